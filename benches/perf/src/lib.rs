@@ -1,0 +1,1 @@
+//! Times collectives as nccl-tests does.

@@ -1,0 +1,5 @@
+//! The stable interface between oxccl and its plugins.
+
+mod values;
+
+pub use values::*;

@@ -1,0 +1,1 @@
+//! Vectorised reduction kernels.

@@ -1,0 +1,1 @@
+//! oxccl's collective algorithms.

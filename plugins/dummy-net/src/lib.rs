@@ -1,0 +1,1 @@
+//! The smallest network plugin that carries data.

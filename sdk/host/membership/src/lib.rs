@@ -1,0 +1,1 @@
+//! How ranks meet, exchange mail and learn of deaths.

@@ -1,0 +1,1 @@
+//! Everything an oxccl plugin imports.

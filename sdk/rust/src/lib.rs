@@ -1,0 +1,1 @@
+//! Collective communication across threads, processes and hosts.

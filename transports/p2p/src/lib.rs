@@ -1,0 +1,1 @@
+//! Direct access to a peer's host memory for oxccl.

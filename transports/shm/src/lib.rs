@@ -1,0 +1,1 @@
+//! Shared-memory segments for oxccl.

@@ -62,6 +62,9 @@ macro_rules! for_blocks {
             while $count - $at >= $lanes {
                 $step;
                 $at += $lanes;
+                // Emits nothing, but stops the compiler from vectorising across blocks, with
+                // gathers and shuffles, instead of within one.
+                std::hint::black_box(());
             }
         } else if const { $lanes < widest_block::<$value>() } {
             if $count & $lanes != 0 {

@@ -1,0 +1,131 @@
+//! Every type, operator and instruction set against the reference.
+
+use oxccl_abi::{DataType, ReduceOp};
+use oxccl_reduce::Isa;
+
+use crate::harness::{Call, Random, data_types, kernels, scale};
+use crate::reference;
+
+const SOURCES: [usize; 10] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 17];
+
+/// Just over two tiles.
+fn long(data_type: DataType) -> usize {
+    4096 / reference::stored(data_type, data_type.is_narrow_float()).size().unwrap() + 7
+}
+
+#[test]
+fn short_lengths() {
+    let mut random = Random(1);
+    for (data_type, op) in kernels() {
+        for sources in SOURCES {
+            (0..=65).for_each(|count| {
+                Call::new(data_type, op, sources).check_random(count, &mut random)
+            });
+        }
+    }
+}
+
+#[test]
+fn lengths_around_a_tile() {
+    let mut random = Random(2);
+    for (data_type, op) in kernels() {
+        let tile = (long(data_type) - 7) / 2;
+        for count in [tile - 1, tile, tile + 1, long(data_type)] {
+            for sources in [1, 2, 3, 8] {
+                Call::new(data_type, op, sources).check_random(count, &mut random);
+            }
+        }
+    }
+}
+
+#[test]
+fn in_place_on_each_source_and_on_several() {
+    let mut random = Random(3);
+    for (data_type, op) in kernels() {
+        for sources in SOURCES {
+            let each = (0..sources).map(|source| vec![source]);
+            for in_place in each.chain([vec![0, sources - 1], (0..sources).collect()]) {
+                let count = if op == ReduceOp::SUM && sources <= 5 { long(data_type) } else { 79 };
+                Call { in_place, ..Call::new(data_type, op, sources) }
+                    .check_random(count, &mut random);
+            }
+        }
+    }
+}
+
+#[test]
+fn every_mix_of_wide_and_narrow() {
+    let mut random = Random(4);
+    for (data_type, op) in kernels().filter(|(data_type, _)| data_type.is_narrow_float()) {
+        for sources in 1..=4 {
+            for mix in 0..4 << sources {
+                let mut call = Call {
+                    wide_target: mix & 1 != 0,
+                    divisor: (mix & 2 != 0).then_some(3),
+                    wide_sources: (0..sources).map(|source| mix >> 2 >> source & 1 != 0).collect(),
+                    ..Call::new(data_type, op, sources)
+                };
+                call.check_random(63, &mut random);
+                call.in_place
+                    .extend(call.wide_sources.iter().rposition(|&wide| wide == call.wide_target));
+                call.check_random(
+                    if op == ReduceOp::SUM { long(data_type) } else { 31 },
+                    &mut random,
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn divisors() {
+    let mut random = Random(5);
+    for (data_type, op) in kernels() {
+        for divisor in [1, 2, 3, 7, 128, 255, 300, 65_537, (1 << 24) + 1, 1 << 31, u32::MAX] {
+            for sources in [1, 2, 5] {
+                let count = if op == ReduceOp::AVERAGE { long(data_type) } else { 21 };
+                let in_place = Vec::from_iter((divisor % 2 == 1).then_some(sources - 1));
+                Call { divisor: Some(divisor), in_place, ..Call::new(data_type, op, sources) }
+                    .check_random(count, &mut random);
+            }
+        }
+    }
+}
+
+#[test]
+fn every_pair_of_bytes() {
+    let inputs = [(0..1 << 16).map(|i| i >> 8).collect(), (0..1 << 16).map(|i| i & 0xff).collect()];
+    for (data_type, op) in kernels().filter(|(data_type, _)| data_type.size() == Some(1)) {
+        Call::new(data_type, op, 2).check(&inputs, 0);
+    }
+}
+
+#[test]
+fn scaling_is_a_rounded_product() {
+    let mut random = Random(6);
+    for data_type in data_types() {
+        for count in (0..=65).chain([127, 1000]) {
+            let input: Vec<u64> = (0..count).map(|_| random.element(data_type)).collect();
+            let factor = random.element(data_type);
+            let product = |&x| {
+                reference::reduce(
+                    data_type,
+                    ReduceOp::PRODUCT,
+                    &[(x, false), (factor, false)],
+                    false,
+                    None,
+                )
+            };
+            let expected: Vec<u64> = input.iter().map(product).collect();
+            for isa in Isa::available() {
+                for in_place in [false, true] {
+                    assert_eq!(
+                        scale(isa, data_type, &input, factor, in_place),
+                        expected,
+                        "{isa}, {data_type}"
+                    );
+                }
+            }
+        }
+    }
+}

@@ -1,1 +1,29 @@
-//! How ranks meet, exchange mail and learn of deaths.
+//! How the ranks of a job meet, exchange mail and learn of deaths.
+//!
+//! Every rank calls [`Job::join`], which returns once all have come. A [`Channel`] then carries
+//! one communicator's control messages. The calls are synchronous; one background thread serves
+//! every rank in the process. `docs/membership.md` describes the protocol.
+
+mod background;
+mod door;
+mod error;
+mod handshake;
+mod id;
+mod job;
+mod join;
+mod link;
+mod meeting;
+mod net;
+mod node;
+mod point;
+mod register;
+mod roster;
+mod state;
+mod wire;
+
+pub use error::Error;
+pub use id::{JobId, Reach};
+pub use job::{Channel, Event, Gone, Inbox, Job};
+pub use join::Seat;
+pub use meeting::{Meeting, Store};
+pub use roster::Member;

@@ -1,0 +1,82 @@
+//! The process's one background thread, and the deadlines that it keeps.
+
+use std::cell::Cell;
+use std::sync::{Mutex, PoisonError, mpsc};
+use std::time::Duration;
+
+use tokio::runtime::{Builder, Handle};
+use tokio::time::Instant;
+
+use crate::Error;
+
+/// Stands for "no timeout", and keeps arithmetic on instants from overflowing.
+const FOREVER: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// The runtime and the process that started it: a forked child inherits no thread.
+static RUNTIME: Mutex<Option<(u32, Handle)>> = Mutex::new(None);
+
+thread_local! {
+    static IS_BACKGROUND: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this is the background thread, which must never wait for itself.
+pub(crate) fn is_current() -> bool {
+    IS_BACKGROUND.get()
+}
+
+/// Runs `task` on the background thread and waits for its result.
+pub(crate) fn run<T: Send + 'static>(
+    task: impl Future<Output = T> + Send + 'static,
+) -> Result<T, Error> {
+    if is_current() {
+        return Err(Error::Invalid("an inbox cannot create or join a job".into()));
+    }
+    let (sender, result) = mpsc::channel();
+    runtime()?.spawn(async move { sender.send(task.await).ok() });
+    result.recv().map_err(Error::system("finish a task on the background thread"))
+}
+
+fn runtime() -> Result<Handle, Error> {
+    let mut slot = RUNTIME.lock().unwrap_or_else(PoisonError::into_inner);
+    match &*slot {
+        Some((owner, handle)) if *owner == std::process::id() => Ok(handle.clone()),
+        _ => {
+            let handle = start().map_err(Error::system("start the background thread"))?;
+            // Dropping an inherited runtime would disturb the parent's descriptors.
+            std::mem::forget(slot.replace((std::process::id(), handle.clone())));
+            Ok(handle)
+        }
+    }
+}
+
+fn start() -> std::io::Result<Handle> {
+    let (sender, started) = mpsc::channel();
+    // Without a stack size, the standard library would look for one in the environment.
+    let thread = std::thread::Builder::new().name("oxccl-members".into()).stack_size(2 << 20);
+    thread.spawn(move || {
+        IS_BACKGROUND.set(true);
+        match Builder::new_current_thread().enable_all().build() {
+            Ok(runtime) => {
+                sender.send(Ok(runtime.handle().clone())).ok();
+                runtime.block_on(std::future::pending())
+            }
+            Err(error) => drop(sender.send(Err(error))),
+        }
+    })?;
+    started.recv().map_err(std::io::Error::other)?
+}
+
+/// The instant at which `timeout`, starting now, runs out.
+pub(crate) fn deadline(timeout: Option<Duration>) -> Instant {
+    Instant::now() + timeout.unwrap_or(FOREVER).min(FOREVER)
+}
+
+/// The time left until `deadline`.
+pub(crate) fn remaining(deadline: Instant) -> Duration {
+    deadline.saturating_duration_since(Instant::now())
+}
+
+/// The pause that follows `pause` in a run of failed attempts.
+pub(crate) fn back_off(pause: Duration) -> Duration {
+    (pause * 2).clamp(Duration::from_millis(5), Duration::from_millis(250))
+}

@@ -1,0 +1,105 @@
+//! A listener that lets through only callers who prove that they know the secret.
+
+use std::collections::VecDeque;
+use std::io;
+use std::time::Duration;
+
+use tokio::io::AsyncWriteExt;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::{AbortHandle, JoinSet};
+
+use crate::handshake::{self, Failure, Identity};
+use crate::{Error, wire};
+
+/// Beyond this many unproved callers the oldest is dropped. A rank that is hit dials again.
+const MAX_UNPROVED: usize = 128;
+
+pub(crate) struct Door {
+    listener: TcpListener,
+    identity: Identity,
+    frame_limit: usize,
+    handshakes: JoinSet<Result<Call, Failure>>,
+    by_age: VecDeque<AbortHandle>,
+    /// How many callers spoke our protocol with a wrong key or version.
+    pub(crate) turned_away: u32,
+}
+
+/// A proved connection, and the first frame that came over it.
+pub(crate) struct Call {
+    pub(crate) from: u32,
+    pub(crate) stream: TcpStream,
+    pub(crate) opening: Vec<u8>,
+}
+
+impl Call {
+    /// Tells the caller that its frame was acted on, and hangs up.
+    pub(crate) async fn confirm(mut self) {
+        self.stream.write_u8(1).await.ok();
+    }
+}
+
+impl Door {
+    pub(crate) fn new(
+        listener: std::net::TcpListener,
+        identity: Identity,
+        frame_limit: usize,
+    ) -> Result<Door, Error> {
+        Ok(Door {
+            listener: TcpListener::from_std(listener).map_err(Error::system("watch a listener"))?,
+            identity,
+            frame_limit,
+            handshakes: JoinSet::new(),
+            by_age: VecDeque::new(),
+            turned_away: 0,
+        })
+    }
+
+    /// Waits for the next proved caller. Cancelling this loses none.
+    pub(crate) async fn next(&mut self) -> Call {
+        loop {
+            tokio::select! {
+                accepted = self.listener.accept() => match accepted {
+                    Ok((stream, _)) => self.challenge(stream),
+                    Err(error) => {
+                        tracing::debug!(%error, "could not accept a connection");
+                        self.make_room(self.handshakes.len() / 2 + 1);
+                        tokio::time::sleep(Duration::from_millis(10)).await;
+                    }
+                },
+                Some(outcome) = self.handshakes.join_next() => match outcome {
+                    Ok(Ok(call)) => return call,
+                    Ok(Err(failure @ (Failure::WrongKey | Failure::Version(_)))) => {
+                        tracing::debug!(%failure, "turned a caller away");
+                        self.turned_away = self.turned_away.saturating_add(1);
+                    }
+                    _ => {}
+                },
+            }
+        }
+    }
+
+    /// Closes every socket before it returns, which dropping does not.
+    pub(crate) async fn close(mut self) {
+        drop(self.listener);
+        self.handshakes.shutdown().await;
+    }
+
+    fn challenge(&mut self, mut stream: TcpStream) {
+        let (identity, frame_limit) = (self.identity, self.frame_limit);
+        let handshake = tokio::time::timeout(handshake::LIMIT, async move {
+            let from = identity.answer(&mut stream).await?;
+            let opening = wire::read(&mut stream, frame_limit).await?;
+            Ok(Call { from, stream, opening })
+        });
+        self.make_room(MAX_UNPROVED);
+        let task = self.handshakes.spawn(async { handshake.await.map_err(io::Error::from)? });
+        self.by_age.push_back(task);
+    }
+
+    /// Drops the oldest handshakes until fewer than `limit` are under way.
+    fn make_room(&mut self, limit: usize) {
+        self.by_age.retain(|task| !task.is_finished());
+        let excess = (self.by_age.len() + 1).saturating_sub(limit);
+        self.by_age.drain(..excess).for_each(|task| task.abort());
+    }
+}

@@ -1,0 +1,121 @@
+//! Why a job did not start.
+
+use std::fmt::Display;
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+/// Why a job did not start. The meeting point sends its errors to every rank that checked in.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// An argument is out of range or malformed.
+    #[error("{0}")]
+    Invalid(String),
+    /// The operating system or the launcher's store refused something.
+    #[error("could not {action}: {cause}")]
+    System {
+        /// What was tried.
+        action: String,
+        /// What came of it.
+        cause: String,
+    },
+    /// The meeting point holds another secret.
+    #[error(
+        "the meeting point at {0} has a different job key; give every rank the same key, and \
+         check that no other job uses that port"
+    )]
+    WrongKey(SocketAddr),
+    /// Another program listens where the meeting point should be.
+    #[error("the program at {0} is not an oxccl meeting point; choose a port that is free")]
+    Foreign(SocketAddr),
+    /// The id or the meeting point comes from an incompatible release.
+    #[error(
+        "this rank speaks protocol version {ours} but the meeting point speaks version {theirs}; \
+         use the same release of oxccl on every rank"
+    )]
+    Version {
+        /// This process's version.
+        ours: u16,
+        /// The meeting point's version.
+        theirs: u16,
+    },
+    /// The meeting point is no longer there.
+    #[error(
+        "the meeting point at {0} has closed: the process that opened it has ended or given up, \
+         or the job has met already (an id serves one meeting)"
+    )]
+    Closed(SocketAddr),
+    /// Two ranks have the same number.
+    #[error(
+        "rank {rank} joined twice, from {} and from {}; give each rank its own number",
+        hosts[0], hosts[1]
+    )]
+    DuplicateRank {
+        /// The number.
+        rank: u32,
+        /// The hosts of the two that claim it.
+        hosts: [String; 2],
+    },
+    /// Two ranks differ in the world size or in a setting that all must share.
+    #[error(
+        "ranks disagree on {setting}: rank {} on {} has {}, but rank {} on {} has {}; make it the \
+         same on every rank",
+        ranks[0], hosts[0], values[0], ranks[1], hosts[1], values[1]
+    )]
+    Disagreement {
+        /// The setting's name.
+        setting: String,
+        /// The two ranks.
+        ranks: [u32; 2],
+        /// Their hosts.
+        hosts: Box<[String; 2]>,
+        /// Their values.
+        values: Box<[String; 2]>,
+    },
+    /// Time ran out before every rank had come.
+    #[error(
+        "start-up timed out: {} of {size} never joined{}; check that every rank was started and \
+         can reach the meeting point, or raise the timeout",
+        list(missing), strangers(*turned_away)
+    )]
+    Absent {
+        /// The ranks that never joined, in order.
+        missing: Vec<u32>,
+        /// The world size.
+        size: u32,
+        /// How many callers had a wrong key or protocol version.
+        turned_away: u32,
+    },
+    /// Time ran out at another step.
+    #[error("start-up timed out: {0}")]
+    Timeout(String),
+}
+
+impl Error {
+    /// Whether the cause is that time ran out.
+    pub fn is_timeout(&self) -> bool {
+        matches!(self, Error::Absent { .. } | Error::Timeout(_))
+    }
+
+    pub(crate) fn system<E: Display>(action: impl Display) -> impl FnOnce(E) -> Error {
+        move |cause| Error::System { action: action.to_string(), cause: cause.to_string() }
+    }
+}
+
+/// Writes sorted ranks as "rank 3" or "ranks 1, 4-7".
+pub(crate) fn list(ranks: &[u32]) -> String {
+    let runs = ranks.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
+    format!("{noun} {}", runs.collect::<Vec<_>>().join(", "))
+}
+
+fn strangers(count: u32) -> String {
+    match count {
+        0 => String::new(),
+        _ => format!(" (callers turned away for a wrong job key or protocol version: {count})"),
+    }
+}

@@ -1,0 +1,234 @@
+//! A rank's side of start-up: find the meeting point, check in, await the verdict, link up.
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::{Instant, sleep, timeout_at};
+
+use crate::door::{Call, Door};
+use crate::handshake::{self, Failure, Identity, Key, MEETING};
+use crate::meeting::Venue;
+use crate::node::Node;
+use crate::point::OVERTIME;
+use crate::register::CheckIn;
+use crate::roster::{self, MAX_CARD, MAX_HOST_NAME, MAX_RANKS, Roster, Verdict};
+use crate::{Error, Job, Meeting, Member, Reach, background, error, net, wire};
+
+/// Who a rank is, and on what terms it joins.
+#[derive(Clone, Debug)]
+pub struct Seat {
+    /// This rank's number, below `size`.
+    pub rank: u32,
+    /// How many ranks the job has, up to 65,536.
+    pub size: u32,
+    /// This host's name, for messages; up to 255 bytes.
+    pub host_name: String,
+    /// Opaque facts about this rank, given to every rank; up to 1 KiB.
+    pub card: Vec<u8>,
+    /// Names and values that must be equal on all ranks, or every rank's join fails.
+    pub agreed: Vec<(String, String)>,
+    /// The limit on the whole start-up.
+    pub timeout: Option<Duration>,
+    /// A neighbour that is silent for this long is dead.
+    pub peer_timeout: Option<Duration>,
+}
+
+/// A rank that has checked in.
+struct Waiting {
+    guest: CheckIn,
+    listener: TcpListener,
+    secret: Key,
+    point: SocketAddr,
+}
+
+pub(crate) fn join(mut meeting: Meeting<'_>, seat: Seat) -> Result<Job, Error> {
+    let deadline = background::deadline(seat.timeout);
+    let guest = fill_in(&seat)?;
+    // With an id there is a meeting point already, and checking in is what closes it.
+    if seat.size == 1 && !matches!(meeting, Meeting::Id(_)) {
+        let secret = handshake::random().map_err(Error::system("draw a secret"))?;
+        let (members, doors) = (vec![guest.member], vec![(0, guest.token)]);
+        let roster = Roster { nonce: Key::default(), peer_timeout: None, members, doors };
+        return Ok(Job::new(Arc::new(Node::new(0, secret, roster, None))));
+    }
+    let point = if seat.rank == 0 { meeting.host(deadline)? } else { None };
+    let waiting = check_in(&mut meeting, guest, deadline, seat.timeout.is_some());
+    let grace = if waiting.is_ok() { OVERTIME } else { Duration::ZERO };
+    let job = waiting.and_then(|waiting| background::run(waiting.admitted(deadline + OVERTIME))?);
+    if let Some(point) = point {
+        point.close(grace)?;
+    }
+    // A rank that left before meeting its neighbours could not say goodbye to them.
+    let job = job?;
+    let time_left = background::remaining(deadline + OVERTIME);
+    job.node().wait(time_left, |state| state.unmet_neighbours().is_empty());
+    let unmet = job.node().state().unmet_neighbours();
+    if unmet.is_empty() {
+        return Ok(job);
+    }
+    Err(Error::Timeout(format!(
+        "every rank checked in, but rank {} could not connect to {}; check that the hosts can \
+         reach each other on all TCP ports",
+        seat.rank,
+        error::list(&unmet)
+    )))
+}
+
+/// Checks `seat`, and makes from it a check-in that lacks only addresses.
+fn fill_in(seat: &Seat) -> Result<CheckIn, Error> {
+    let Seat { rank, size, .. } = *seat;
+    if rank >= size {
+        return Err(Error::Invalid(format!(
+            "rank {rank} is out of range for a world size of {size}; ranks count from 0"
+        )));
+    }
+    for (what, amount, limit) in [
+        ("the world size", size as usize, MAX_RANKS as usize),
+        ("the length of the host name", seat.host_name.len(), MAX_HOST_NAME),
+        ("the length of the card", seat.card.len(), MAX_CARD),
+        ("the length of the agreed settings", wire::encode(&seat.agreed).len(), 32 << 10),
+    ] {
+        if amount > limit {
+            return Err(Error::Invalid(format!("{what} is {amount}, over the limit of {limit}")));
+        }
+    }
+    let (host_name, card) = (seat.host_name.clone(), seat.card.clone());
+    Ok(CheckIn {
+        rank,
+        size,
+        member: Member { host_name, address: Ipv4Addr::LOCALHOST.into(), card },
+        ipv6: None,
+        port: 0,
+        token: handshake::random().map_err(Error::system("draw a token"))?,
+        process: std::process::id(),
+        agreed: seat.agreed.iter().cloned().collect(),
+        time_left: Duration::ZERO,
+        peer_timeout: seat.peer_timeout,
+    })
+}
+
+/// Runs on the caller's thread, because stores and name servers block.
+fn check_in(
+    meeting: &mut Meeting<'_>,
+    mut guest: CheckIn,
+    deadline: Instant,
+    timed: bool,
+) -> Result<Waiting, Error> {
+    let (mut listening, mut pause, mut trouble) = (None, Duration::ZERO, String::new());
+    loop {
+        let Venue { addresses, reach, secret } =
+            meeting.locate(timed.then(|| background::remaining(deadline)))?;
+        if let Err(unresolved) = &addresses {
+            trouble.clone_from(unresolved);
+        }
+        let addresses = addresses.unwrap_or_default();
+        guest.ipv6 = addresses.iter().filter(|a| a.is_ipv6()).find_map(|a| net::ipv6_source(*a));
+        for point in addresses {
+            let (listener, port) = match listening.take() {
+                Some(listening) => listening,
+                None => net::listen((reach == Reach::ThisHost).then_some(point.ip()), 0)?,
+            };
+            guest.port = port;
+            let attempt = present(guest.clone(), secret, point, reach, deadline);
+            match background::run(async move { timeout_at(deadline, attempt).await })? {
+                Ok(Ok(())) => return Ok(Waiting { guest, listener, secret, point }),
+                Ok(Err(failure)) => {
+                    trouble = format!("{point}: {failure}");
+                    meeting.may_retry(point, failure)?;
+                }
+                Err(_) if trouble.is_empty() => trouble = format!("{point}: no answer"),
+                Err(_) => {}
+            }
+            listening = Some((listener, port));
+        }
+        pause = background::back_off(pause);
+        std::thread::sleep(pause.min(background::remaining(deadline)));
+        if Instant::now() >= deadline {
+            return Err(Error::Timeout(format!(
+                "rank {} could not reach the meeting point ({trouble}); check that rank 0 was \
+                 started, and that its address and port are right",
+                guest.rank
+            )));
+        }
+    }
+}
+
+async fn present(
+    mut guest: CheckIn,
+    secret: Key,
+    point: SocketAddr,
+    reach: Reach,
+    deadline: Instant,
+) -> Result<(), Failure> {
+    let mut stream = Identity::of_meeting_point(&secret).dial(point, guest.rank).await?;
+    guest.member.address = match reach {
+        Reach::ThisHost => point.ip(),
+        Reach::Network => stream.local_addr()?.ip().to_canonical(),
+    };
+    guest.time_left = background::remaining(deadline);
+    stream.write_all(&wire::encode(&guest)).await?;
+    stream.read_u8().await?;
+    Ok(())
+}
+
+impl Waiting {
+    /// Awaits the verdict; with a roster, starts the rank and serves its part of the tree.
+    async fn admitted(self, deadline: Instant) -> Result<Job, Error> {
+        let Waiting { guest, listener, secret, point } = self;
+        let identity = Identity::of_rank(&secret, guest.rank, &guest.token);
+        let mut door = Door::new(listener, identity, roster::verdict_limit(guest.size))?;
+        let mut early = Vec::new();
+        let (call, verdict) = tokio::select! {
+            biased;
+            news = verdict(&mut door, &mut early) => news,
+            () = vanished(point, guest.size) => return Err(Error::Closed(point)),
+            () = tokio::time::sleep_until(deadline) => return Err(Error::Timeout(format!(
+                "rank {0} checked in at {point} but heard no more; check that the meeting point's \
+                 process is running, and that other hosts can reach port {1} of rank {0}",
+                guest.rank, guest.port
+            ))),
+        };
+        let roster = match verdict {
+            Ok(roster) => roster,
+            Err(error) => {
+                call.confirm().await;
+                return Err(error);
+            }
+        };
+        let node = Arc::new(Node::new(guest.rank, secret, roster, guest.peer_timeout));
+        if guest.size > 1 {
+            node.start(door, early);
+        }
+        let children = roster::children(guest.rank, guest.size);
+        timeout_at(deadline, node.roster.spread(&secret, children)).await.ok();
+        call.confirm().await;
+        Ok(Job::new(node))
+    }
+}
+
+/// Waits for the verdict, and keeps in `early` the calls of ranks that had it sooner.
+async fn verdict(door: &mut Door, early: &mut Vec<Call>) -> (Call, Verdict) {
+    loop {
+        let call = door.next().await;
+        if call.from != MEETING {
+            early.push(call);
+        } else if let Ok(verdict) = wire::decode(&call.opening) {
+            return (call, verdict);
+        }
+    }
+}
+
+/// Returns once the meeting point's port has closed. Larger jobs knock less often.
+async fn vanished(point: SocketAddr, size: u32) {
+    let period = Duration::from_millis(400 + 2 * u64::from(size));
+    loop {
+        sleep(period).await;
+        if net::connect(point).await.is_err_and(|e| e.kind() == io::ErrorKind::ConnectionRefused) {
+            // Its process may have ended in good order with the roster still on its way.
+            return sleep(period).await;
+        }
+    }
+}

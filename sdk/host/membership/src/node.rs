@@ -1,0 +1,199 @@
+//! One rank at work: its state, and the task that answers calls, runs links and feeds inboxes.
+
+use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use tokio::sync::Notify;
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until};
+
+use crate::door::{Call, Door};
+use crate::handshake::{Key, MEETING};
+use crate::link::{Link, Signal};
+use crate::roster::Roster;
+use crate::state::State;
+use crate::{Event, Inbox, background, wire};
+
+/// How long a leaving rank waits for its goodbyes to be acknowledged.
+const FAREWELL: Duration = Duration::from_secs(2);
+/// How long a caller waits for the background thread, which an inbox may be holding up.
+const HAND_OVER: Duration = Duration::from_secs(1);
+
+pub(crate) struct Node {
+    pub(crate) rank: u32,
+    pub(crate) secret: Key,
+    pub(crate) roster: Roster,
+    pub(crate) peer_timeout: Option<Duration>,
+    process: u32,
+    state: Mutex<State>,
+    /// Wakes the task.
+    changed: Notify,
+    /// Wakes callers after each of the task's rounds.
+    progressed: Condvar,
+    /// How many rounds the task has begun, and how many it has ended.
+    rounds: [AtomicU64; 2],
+    running: AtomicBool,
+}
+
+impl Node {
+    pub(crate) fn new(rank: u32, secret: Key, roster: Roster, timeout: Option<Duration>) -> Node {
+        Node {
+            state: Mutex::new(State::new(rank, roster.size())),
+            rank,
+            secret,
+            roster,
+            peer_timeout: timeout,
+            process: std::process::id(),
+            changed: Notify::new(),
+            progressed: Condvar::new(),
+            rounds: Default::default(),
+            running: AtomicBool::new(false),
+        }
+    }
+
+    pub(crate) fn start(self: &Arc<Self>, door: Door, early: Vec<Call>) {
+        self.running.store(true, SeqCst);
+        tokio::spawn(self.clone().serve(door, early));
+    }
+
+    /// Whether this is a copy in a forked child, which must not act for the rank.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
+    }
+
+    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let result = change(&mut self.state());
+        self.changed.notify_one();
+        result
+    }
+
+    /// Blocks until `done` holds, `limit` passes or the task ends; never on the background thread.
+    pub(crate) fn wait(&self, limit: Duration, done: impl Fn(&State) -> bool) {
+        if !background::is_current() {
+            let waiting = |state: &mut State| self.running.load(SeqCst) && !done(state);
+            drop(self.progressed.wait_timeout_while(self.state(), limit, waiting));
+        }
+    }
+
+    pub(crate) fn open(&self, channel: u64, inbox: Arc<dyn Inbox>) {
+        let (displaced, backlog, begun) = self.update(|state| {
+            let displaced = state.open(channel, inbox);
+            let backlog = state.events.back().is_some_and(|(id, _)| *id == channel);
+            (displaced, backlog, self.rounds[0].load(SeqCst))
+        });
+        if displaced.is_some() {
+            tracing::warn!(channel, "opened a channel that was open; the new inbox takes over");
+        }
+        if backlog {
+            self.wait(HAND_OVER, |_| self.rounds[1].load(SeqCst) > begun);
+        }
+    }
+
+    pub(crate) fn send(&self, channel: u64, to: u32, bytes: Vec<u8>) {
+        if to == self.rank || to >= self.roster.size() || bytes.len() > wire::MAX_MAIL {
+            let length = bytes.len();
+            tracing::error!(to, length, "dropped mail that is too long or not for another rank");
+        } else {
+            self.update(|state| state.send(channel, to, bytes));
+        }
+    }
+
+    pub(crate) fn leave(&self) {
+        self.update(State::leave);
+        self.wait(FAREWELL + HAND_OVER, |_| false);
+    }
+
+    async fn serve(self: Arc<Self>, mut door: Door, early: Vec<Call>) {
+        let mut links =
+            Links { node: self.clone(), signals: HashMap::new(), tasks: JoinSet::new() };
+        for call in early {
+            links.answer(call).await;
+        }
+        let mut last_moment = None;
+        loop {
+            self.deliver();
+            let stirred = std::mem::take(&mut self.state().stirred);
+            stirred.into_iter().for_each(|peer| links.signal(peer, Signal::Look));
+            self.wake_callers();
+            if self.state().has_left() {
+                break;
+            }
+            if self.state().is_leaving() {
+                last_moment.get_or_insert_with(|| Instant::now() + FAREWELL);
+            }
+            tokio::select! {
+                () = self.changed.notified() => tokio::task::yield_now().await,
+                call = door.next() => links.answer(call).await,
+                () = sleep_until(last_moment.unwrap_or_else(Instant::now)),
+                    if last_moment.is_some() => break,
+            }
+        }
+        door.close().await;
+        links.tasks.shutdown().await;
+        self.running.store(false, SeqCst);
+        self.wake_callers();
+    }
+
+    /// Runs inboxes with no lock held, since they may call back.
+    fn deliver(&self) {
+        self.rounds[0].fetch_add(1, SeqCst);
+        let events = std::mem::take(&mut self.state().events);
+        for (channel, event) in events {
+            let Some(inbox) = self.state().inbox(channel) else { continue };
+            let sender = if let Event::Mail { from, .. } = event { Some(from) } else { None };
+            match (catch_unwind(AssertUnwindSafe(move || inbox.deliver(event))), sender) {
+                (Ok(Some(reply)), Some(sender)) => self.send(channel, sender, reply),
+                (Ok(_), _) => {}
+                (Err(_), _) => tracing::error!(channel, "an inbox panicked"),
+            }
+        }
+        self.rounds[1].fetch_add(1, SeqCst);
+    }
+
+    fn wake_callers(&self) {
+        // The lock keeps this from falling between a caller's test and its sleep.
+        let _state = self.state();
+        self.progressed.notify_all();
+    }
+}
+
+struct Links {
+    node: Arc<Node>,
+    signals: HashMap<u32, UnboundedSender<Signal>>,
+    tasks: JoinSet<()>,
+}
+
+impl Links {
+    fn signal(&mut self, peer: u32, signal: Signal) {
+        let link = self.signals.entry(peer).or_insert_with(|| {
+            let (sender, receiver) = unbounded_channel();
+            self.tasks.spawn(Link::new(self.node.clone(), peer, receiver).run());
+            sender
+        });
+        link.send(signal).ok();
+    }
+
+    async fn answer(&mut self, call: Call) {
+        if call.from == MEETING {
+            // The roster again, from a rank that stands in for this one's parent.
+            call.confirm().await;
+        } else if call.from < self.node.roster.size() && call.from != self.node.rank {
+            let mut state = self.node.state();
+            if state.is_cut_off(call.from) {
+                call.stream.try_write(&wire::encode(&state.standing(call.from))).ok();
+            } else {
+                state.meet(call.from);
+                drop(state);
+                self.signal(call.from, Signal::Call(call.stream));
+            }
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! The meeting point's book: who has checked in, and whether they make a job. No I/O.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::handshake::{Key, Token};
+use crate::roster::{Roster, Verdict};
+use crate::{Error, Member};
+
+/// What a rank tells the meeting point.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct CheckIn {
+    pub(crate) rank: u32,
+    pub(crate) size: u32,
+    pub(crate) member: Member,
+    /// Its IPv6 address, if it has a route to the meeting point in that family.
+    pub(crate) ipv6: Option<IpAddr>,
+    pub(crate) port: u16,
+    pub(crate) token: Token,
+    pub(crate) process: u32,
+    pub(crate) agreed: BTreeMap<String, String>,
+    pub(crate) time_left: Duration,
+    pub(crate) peer_timeout: Option<Duration>,
+}
+
+#[derive(Default)]
+pub(crate) struct Register {
+    /// Keyed by token too, so that a duplicate is kept and a repeated check-in is not.
+    guests: BTreeMap<(u32, Token), CheckIn>,
+    largest_size: u32,
+    /// Where ranks on other hosts reached the meeting point.
+    public: Option<IpAddr>,
+    /// A fault that leaves it unknown how many ranks will come.
+    clash: Option<Error>,
+}
+
+impl Register {
+    /// Records a check-in that arrived at the local address `reached`.
+    pub(crate) fn add(&mut self, guest: CheckIn, reached: IpAddr) {
+        if !reached.is_loopback() {
+            // IPv6 sorts last, and a rank comes that way only if it lacks IPv4.
+            self.public = self.public.max(Some(reached));
+        }
+        self.largest_size = self.largest_size.max(guest.size);
+        self.clash = self.clash.take().or_else(|| self.clash_with(&guest));
+        self.guests.insert((guest.rank, guest.token), guest);
+    }
+
+    pub(crate) fn guests(&self) -> impl Iterator<Item = &CheckIn> {
+        self.guests.values()
+    }
+
+    pub(crate) fn has_clash(&self) -> bool {
+        self.clash.is_some()
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        self.guests.len() >= self.largest_size.max(1) as usize
+    }
+
+    pub(crate) fn verdict(&self, nonce: Key, turned_away: u32) -> Verdict {
+        if let Some(fault) = self.clash.clone().or_else(|| self.differing_setting()) {
+            return Err(fault);
+        }
+        if !self.is_full() {
+            let present: BTreeSet<u32> = self.guests().map(|guest| guest.rank).collect();
+            let missing = (0..self.largest_size).filter(|rank| !present.contains(rank)).collect();
+            return Err(Error::Absent { missing, size: self.largest_size, turned_away });
+        }
+        Ok(Roster {
+            nonce,
+            peer_timeout: self.guests().filter_map(|guest| guest.peer_timeout).min(),
+            members: self.guests().map(|guest| self.advertise(guest)).collect(),
+            doors: self.guests().map(|guest| (guest.port, guest.token)).collect(),
+        })
+    }
+
+    fn advertise(&self, guest: &CheckIn) -> Member {
+        let address = match (self.public, guest.ipv6) {
+            (Some(public), _) if guest.member.address.is_loopback() => public,
+            (Some(IpAddr::V6(_)), Some(ipv6)) => ipv6,
+            _ => guest.member.address,
+        };
+        Member { address, ..guest.member.clone() }
+    }
+
+    fn clash_with(&self, guest: &CheckIn) -> Option<Error> {
+        let first = self.guests().next()?;
+        if first.size != guest.size {
+            let mut pair = [first, guest];
+            pair.sort_by_key(|guest| guest.rank);
+            return Some(disagreement("the world size", pair, |guest| guest.size.to_string()));
+        }
+        let mut namesakes = self.guests.range((guest.rank, [0; 16])..=(guest.rank, [255; 16]));
+        let (_, twin) = namesakes.find(|(_, other)| other.token != guest.token)?;
+        let hosts = [twin, guest].map(|guest| guest.member.host_name.clone());
+        Some(Error::DuplicateRank { rank: guest.rank, hosts })
+    }
+
+    fn differing_setting(&self) -> Option<Error> {
+        let first = self.guests().next()?;
+        let other = self.guests().find(|guest| guest.agreed != first.agreed)?;
+        let mut names = first.agreed.keys().chain(other.agreed.keys());
+        let name = names.find(|name| first.agreed.get(*name) != other.agreed.get(*name))?;
+        Some(disagreement(name, [first, other], |guest| {
+            guest.agreed.get(name).map_or("no value".into(), |value| format!("\"{value}\""))
+        }))
+    }
+}
+
+fn disagreement(setting: &str, pair: [&CheckIn; 2], value: impl Fn(&CheckIn) -> String) -> Error {
+    Error::Disagreement {
+        setting: setting.into(),
+        ranks: pair.map(|guest| guest.rank),
+        hosts: pair.map(|guest| guest.member.host_name.clone()).into(),
+        values: pair.map(value).into(),
+    }
+}

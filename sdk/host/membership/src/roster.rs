@@ -1,0 +1,125 @@
+//! Who is in the job, how they are joined up, and how that news reaches them.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout_at};
+
+use crate::handshake::{Failure, Identity, Key, MEETING, Token};
+use crate::{Error, background, wire};
+
+pub(crate) const MAX_RANKS: u32 = 1 << 16;
+pub(crate) const MAX_CARD: usize = 1024;
+pub(crate) const MAX_HOST_NAME: usize = 255;
+/// The least time that a rank is given to take the roster, however short the peer timeout.
+const MIN_PATIENCE: Duration = Duration::from_secs(5);
+
+/// What every rank knows about one rank.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Member {
+    /// Its host's name, for messages.
+    pub host_name: String,
+    /// The address at which the other ranks reach it.
+    pub address: IpAddr,
+    /// The facts that it gave about itself.
+    pub card: Vec<u8>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Roster {
+    /// Sets this run apart from others with the same secret.
+    pub(crate) nonce: Key,
+    /// The shortest of the ranks' peer timeouts, which paces everyone's heartbeats.
+    pub(crate) peer_timeout: Option<Duration>,
+    pub(crate) members: Vec<Member>,
+    /// Each rank's port and token.
+    pub(crate) doors: Vec<(u16, Token)>,
+}
+
+/// How a meeting ended.
+pub(crate) type Verdict = Result<Roster, Error>;
+
+/// The longest verdict for a job of `size` ranks. An error may quote two check-ins.
+pub(crate) fn verdict_limit(size: u32) -> usize {
+    2 * wire::MAX_FRAME + size as usize * (MAX_CARD + MAX_HOST_NAME + 64)
+}
+
+/// The ranks at a distance of 2^k from `rank`, either way round the ring.
+pub(crate) fn neighbours(rank: u32, size: u32) -> BTreeSet<u32> {
+    steps(size).flat_map(|step| [(rank + step) % size, (rank + size - step) % size]).collect()
+}
+
+/// The children of `rank` in the binomial tree rooted at rank 0. Each is a neighbour.
+pub(crate) fn children(rank: u32, size: u32) -> impl Iterator<Item = u32> {
+    steps(size - rank).filter(move |step| *step > rank).map(move |step| rank + step)
+}
+
+fn steps(below: u32) -> impl Iterator<Item = u32> {
+    (0..u32::BITS).map(|k| 1 << k).take_while(move |step| *step < below)
+}
+
+impl Roster {
+    pub(crate) fn size(&self) -> u32 {
+        self.members.len() as u32
+    }
+
+    /// Who listens for `rank`, and where.
+    pub(crate) fn door(&self, secret: &Key, rank: u32) -> (Identity, SocketAddr) {
+        let (port, token) = &self.doors[rank as usize];
+        (
+            Identity::of_rank(secret, rank, token),
+            (self.members[rank as usize].address, *port).into(),
+        )
+    }
+
+    /// Hands the roster to `ranks`, and waits until it has reached their subtrees. The children of
+    /// a rank that does not take it are served directly; its neighbours will report its death.
+    pub(crate) async fn spread(&self, secret: &Key, ranks: impl IntoIterator<Item = u32>) {
+        let frame: Arc<[u8]> = wire::encode(&Ok::<_, Error>(self)).into();
+        let patience = self.peer_timeout.map(|timeout| timeout.max(MIN_PATIENCE));
+        let mut untold = Vec::from_iter(ranks);
+        let mut calls = JoinSet::new();
+        loop {
+            for rank in untold.drain(..) {
+                let call = tell(self.door(secret, rank), frame.clone(), patience);
+                calls.spawn(async move { (rank, call.await) });
+            }
+            match calls.join_next().await {
+                Some(Ok((rank, false))) => untold.extend(children(rank, self.size())),
+                Some(_) => {}
+                None => return,
+            }
+        }
+    }
+}
+
+/// Gives an encoded verdict to one rank, and returns whether it was confirmed.
+pub(crate) async fn tell(
+    (identity, address): (Identity, SocketAddr),
+    frame: Arc<[u8]>,
+    patience: Option<Duration>,
+) -> bool {
+    let attempt = || async {
+        let mut stream = identity.dial(address, MEETING).await?;
+        stream.write_all(&frame).await?;
+        Ok::<_, Failure>(stream.read_u8().await?)
+    };
+    let attempts = async {
+        let mut pause = Duration::ZERO;
+        while let Err(failure) = attempt().await {
+            tracing::debug!(%address, %failure, "could not pass on the meeting's verdict");
+            if failure.is_refusal() {
+                return false;
+            }
+            pause = background::back_off(pause);
+            sleep(pause).await;
+        }
+        true
+    };
+    timeout_at(background::deadline(patience), attempts).await.unwrap_or(false)
+}

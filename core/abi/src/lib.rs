@@ -1,5 +1,30 @@
 //! The stable interface between oxccl and its plugins.
+//!
+//! Plugin authors use `oxccl-sdk`, which wraps all of this in plain Rust traits and states each
+//! method's contract. Once released, the interface grows only by appending: a method with a
+//! default body to a trait, a field to [`Module`], or a named value to a set such as
+//! [`Collective`].
 
+// The code that `sabi_trait` generates trips these.
+#![allow(non_local_definitions, unreachable_pub, clippy::undocumented_unsafe_blocks)]
+
+mod algorithm;
+mod call;
+mod device;
+mod memory;
+mod module;
+mod net;
+mod plan;
 mod values;
 
+pub use algorithm::*;
+pub use call::*;
+pub use device::*;
+pub use memory::*;
+pub use module::*;
+pub use net::*;
+pub use plan::*;
 pub use values::*;
+
+/// What a plugin's method returns. The error is text for the user.
+pub type Outcome<T> = abi_stable::std_types::RResult<T, abi_stable::std_types::RString>;

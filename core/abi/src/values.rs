@@ -260,3 +260,17 @@ open_enum! {
         ALGORITHM = 4, "algorithm";
     }
 }
+
+open_enum! {
+    /// What a step of a plan does.
+    Action {
+        /// Moves the bytes of one input.
+        COPY = 0, "copy";
+        /// Combines the inputs; of one input, widens or narrows it.
+        REDUCE = 1, "reduce";
+        /// The last reduction that an element goes through, where an average divides.
+        FINISH = 2, "finish";
+        /// Multiplies one input by this rank's factor of a scaled sum.
+        SCALE = 3, "scale";
+    }
+}

@@ -1,1 +1,118 @@
-//! Finds, checks and loads plugins.
+//! Finds, checks and loads plugins. Linked-in plugins and `.so` files pass the same checks and
+//! come out as the same type.
+
+mod entry;
+mod file;
+
+use std::{
+    fmt, fs,
+    path::{Path, PathBuf},
+};
+
+pub use file::installed_folder;
+use oxccl_abi::{Entry, PluginBox, PluginKind};
+
+/// Where a plugin came from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// It is part of the program.
+    LinkedIn,
+    /// It was loaded from this file.
+    File(PathBuf),
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::LinkedIn => f.write_str("linked in"),
+            Self::File(path) => path.display().fmt(f),
+        }
+    }
+}
+
+/// Why a plugin, or a folder of them, was passed over.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{origin}: {reason}")]
+pub struct Rejection {
+    /// What was passed over.
+    pub origin: Origin,
+    /// Why, on one line.
+    pub reason: String,
+}
+
+/// A plugin that has passed the checks. None of its parts is started yet.
+pub struct Loaded {
+    /// Where it came from.
+    pub origin: Origin,
+    /// The plugin.
+    pub plugin: PluginBox,
+}
+
+impl Loaded {
+    /// The name by which users ask for it.
+    pub fn name(&self) -> &str {
+        self.plugin.name().as_str()
+    }
+}
+
+/// The plugins that a search found.
+#[derive(Default)]
+pub struct Plugins {
+    loaded: Vec<Loaded>,
+    rejected: Vec<Rejection>,
+}
+
+impl Plugins {
+    /// Loads each `liboxccl_*.so` in `folders`, in order of folder and then of file name, and
+    /// then the `linked` plugins. Of several with one name, the first stands.
+    ///
+    /// Loading a file runs its code, so the folders must be as trusted as the program.
+    pub fn search(folders: &[PathBuf], linked: &[&'static Entry]) -> Self {
+        let mut plugins = Self::default();
+        for folder in folders {
+            match plugin_files(folder) {
+                Ok(files) => files.into_iter().for_each(|path| {
+                    plugins.admit(file::open(&path), Origin::File(path));
+                }),
+                Err(e) => {
+                    let reason = format!("cannot list the folder: {e}");
+                    plugins.admit(Err(reason), Origin::File(folder.clone()));
+                }
+            }
+        }
+        linked.iter().for_each(|entry| plugins.admit(Ok(entry), Origin::LinkedIn));
+        plugins
+    }
+
+    /// The plugins that have a part of this kind, in the order found.
+    pub fn providing(&self, kind: PluginKind) -> impl Iterator<Item = &Loaded> {
+        self.loaded.iter().filter(move |loaded| loaded.plugin.provides(kind))
+    }
+
+    /// What was passed over, and why.
+    pub fn rejected(&self) -> &[Rejection] {
+        &self.rejected
+    }
+
+    fn admit(&mut self, entry: Result<&'static Entry, String>, origin: Origin) {
+        match entry.and_then(entry::describe) {
+            Ok(plugin) if self.loaded.iter().any(|known| plugin.name() == known.name()) => {}
+            Ok(plugin) => self.loaded.push(Loaded { origin, plugin }),
+            Err(reason) => self.rejected.push(Rejection { origin, reason }),
+        }
+    }
+}
+
+fn plugin_files(folder: &Path) -> std::io::Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        let name = entry.file_name();
+        let name = name.as_encoded_bytes();
+        if name.starts_with(b"liboxccl_") && name.ends_with(b".so") {
+            files.push(entry.path());
+        }
+    }
+    files.sort();
+    Ok(files)
+}

@@ -1,1 +1,72 @@
 //! Everything an oxccl plugin imports.
+//!
+//! A plugin implements one or more of [`Net`], [`Shm`], [`P2p`], [`Device`] and [`Algorithm`],
+//! and hands a [`Plugin`] to the [`plugin!`] macro. A panic in any method comes back to the
+//! runtime as an error that names the plugin.
+//!
+//! ```
+//! use oxccl_sdk::{Algorithm, Builder, Call, Collective, Facts, Plugin};
+//!
+//! /// The root sends to each rank in turn.
+//! struct Linear;
+//!
+//! impl Algorithm for Linear {
+//!     fn name(&self) -> &'static str {
+//!         "linear"
+//!     }
+//!
+//!     fn cost(&self, call: &Call<'_>, facts: &Facts<'_>) -> Option<f64> {
+//!         let bytes = (call.count * call.element_size * facts.size()) as f64;
+//!         (call.collective == Collective::BROADCAST).then(|| facts.latency + bytes / facts.bandwidth)
+//!     }
+//!
+//!     fn plan(&self, plan: &mut Builder<'_>) {
+//!         let root = plan.call().root;
+//!         if plan.rank() != root {
+//!             return plan.receive(root, plan.output());
+//!         }
+//!         for peer in (0..plan.size()).filter(|&peer| peer != root) {
+//!             plan.send(plan.input(), peer);
+//!         }
+//!         plan.copy(plan.input(), plan.output());
+//!     }
+//! }
+//!
+//! oxccl_sdk::plugin!(Plugin::new("example").algorithms(|_| Ok(vec![Box::new(Linear)])));
+//! ```
+
+mod algorithm;
+mod bridge;
+mod device;
+mod error;
+mod host;
+mod memory;
+mod net;
+mod pages;
+mod plugin;
+mod stream;
+
+pub use algorithm::Algorithm;
+pub use device::Device;
+pub use error::{Error, Result};
+pub use host::Host;
+pub use memory::{P2p, Region, Shm};
+pub use net::{Connection, Listener, Net, NetDevice, ReceiveBuffer, SendBuffer};
+pub use oxccl_abi::{
+    BUFFERED_BYTES, Call, Collective, DataType, DeviceOp, DeviceOperand, DeviceOperands, Entry,
+    Facts, Handle, LogLevel, MemoryKind, NET_QUEUE, NetBuffer, NetProperties, ReduceOp,
+    SCRATCH_LIMIT,
+};
+pub use oxccl_plan::{Builder, Source, Span};
+pub use pages::SharedPages;
+pub use plugin::Plugin;
+pub use stream::{Stream, StreamConnection};
+
+/// What [`plugin!`] expands to. Not for direct use.
+#[doc(hidden)]
+pub mod __macro {
+    pub use abi_stable::library::RootModuleResult;
+    pub use oxccl_abi::{Outcome, PluginBox};
+
+    pub use crate::bridge::{describe, entry, module};
+}

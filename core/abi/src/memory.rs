@@ -1,0 +1,70 @@
+//! Memory that ranks on one host share or read from each other.
+
+use abi_stable::{StableAbi, sabi_trait, std_types::RBox};
+
+use crate::Outcome;
+
+/// A plugin's name for some memory, which a peer gives to its own copy of the plugin.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, StableAbi)]
+pub struct Handle(pub [u8; 80]);
+
+/// Memory mapped into this process until it is dropped.
+#[sabi_trait]
+pub trait Region: Send + Sync {
+    /// The first byte, aligned to a page.
+    fn address(&self) -> *mut u8;
+
+    /// The number of bytes.
+    fn size(&self) -> usize;
+
+    /// The name under which peers map it.
+    #[sabi(last_prefix_field)]
+    fn handle(&self) -> Handle;
+}
+
+/// A [`Region`] from any plugin.
+pub type RegionBox = Region_TO<'static, RBox<()>>;
+
+/// Segments that ranks on one host share. The runtime builds its rings in them.
+#[sabi_trait]
+pub trait Shm: Send + Sync {
+    /// Makes a segment of zeros whose pages take no memory until they are touched.
+    fn create(&self, size: usize) -> Outcome<RegionBox>;
+
+    /// Maps a peer's segment for reading and writing.
+    #[sabi(last_prefix_field)]
+    fn attach(&self, handle: &Handle) -> Outcome<RegionBox>;
+}
+
+/// A [`Shm`] from any plugin.
+pub type ShmBox = Shm_TO<'static, RBox<()>>;
+
+/// Direct access to a peer's buffers.
+#[sabi_trait]
+pub trait P2p: Send + Sync {
+    /// Allocates zeros that peers can map.
+    fn allocate(&self, size: usize) -> Outcome<RegionBox>;
+
+    /// Maps a peer's allocation for reading and writing.
+    fn map(&self, handle: &Handle) -> Outcome<RegionBox>;
+
+    /// Names any buffer of this process, so that a peer can read it.
+    fn export(&self, address: usize, size: usize) -> Outcome<Handle>;
+
+    /// Copies `size` bytes, from `offset` in a peer's exported buffer, to `target`.
+    ///
+    /// # Safety
+    /// `target` must be valid for writing `size` bytes.
+    #[sabi(last_prefix_field)]
+    unsafe fn read(
+        &self,
+        handle: &Handle,
+        offset: usize,
+        target: *mut u8,
+        size: usize,
+    ) -> Outcome<()>;
+}
+
+/// A [`P2p`] from any plugin.
+pub type P2pBox = P2p_TO<'static, RBox<()>>;

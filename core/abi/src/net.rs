@@ -1,0 +1,133 @@
+//! Networks: ordered, reliable messages between two ranks.
+
+use abi_stable::{
+    StableAbi, sabi_trait,
+    std_types::{RBox, ROption, RSlice, RString, RVec},
+};
+
+use crate::{MemoryKind, Outcome};
+
+/// The most sends, and the most receives, that are outstanding on a connection.
+pub const NET_QUEUE: usize = 32;
+
+/// What the runtime must know about a network.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, StableAbi)]
+pub struct NetProperties {
+    /// Among networks that two ranks share, the highest serves. One below zero serves only when
+    /// the user names it.
+    pub priority: i32,
+    /// Whether a connection carries messages only from the side that connected.
+    pub one_way: bool,
+    /// Whether every buffer must be registered before it is posted.
+    pub needs_registration: bool,
+}
+
+/// One adapter of a network.
+#[repr(C)]
+#[derive(Clone, Debug, StableAbi)]
+pub struct NetDevice {
+    /// The name that an administrator knows it by.
+    pub name: RString,
+    /// Its folder under `/sys/devices`, or empty.
+    pub pci_path: RString,
+    /// Megabits a second, or 0 if unknown.
+    pub speed: u64,
+    /// The kinds of memory that it sends from and receives into.
+    pub memory: RVec<MemoryKind>,
+}
+
+/// Memory that is registered or posted.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, StableAbi)]
+pub struct NetBuffer {
+    /// The first byte.
+    pub address: *mut u8,
+    /// The number of bytes.
+    pub size: usize,
+    /// Where it lives.
+    pub kind: MemoryKind,
+    /// When posted, what registration returned; when registering a dma-buf, its descriptor.
+    pub key: u64,
+}
+
+/// A network.
+#[sabi_trait]
+pub trait Net: Send + Sync {
+    /// Its fixed properties.
+    fn properties(&self) -> Outcome<NetProperties>;
+
+    /// Its adapters, best first.
+    fn devices(&self) -> Outcome<RVec<NetDevice>>;
+
+    /// Starts listening on an adapter.
+    fn listen(&self, device: usize) -> Outcome<ListenerBox>;
+
+    /// Starts connecting to a listener's address.
+    #[sabi(last_prefix_field)]
+    fn connect(&self, device: usize, address: RSlice<'_, u8>) -> Outcome<ConnectionBox>;
+}
+
+/// A [`Net`] from any plugin.
+pub type NetBox = Net_TO<'static, RBox<()>>;
+
+/// Waits for a connection.
+#[sabi_trait]
+pub trait Listener: Send {
+    /// What a peer connects to.
+    fn address(&self) -> Outcome<RVec<u8>>;
+
+    /// A connection, if one has come.
+    #[sabi(last_prefix_field)]
+    fn accept(&mut self) -> Outcome<ROption<ConnectionBox>>;
+}
+
+/// A [`Listener`] from any plugin.
+pub type ListenerBox = Listener_TO<'static, RBox<()>>;
+
+/// Ordered messages to and from one peer. Once it is dropped, no posted buffer is touched and no
+/// registration stands.
+#[sabi_trait]
+pub trait Connection: Send {
+    /// Whether it is established. Nothing else is called before it is.
+    fn ready(&mut self) -> Outcome<bool>;
+
+    /// Registers memory, and returns the key for buffers inside it.
+    ///
+    /// # Safety
+    /// The memory must stay valid until it is deregistered or the connection is dropped.
+    unsafe fn register(&mut self, buffer: NetBuffer) -> Outcome<u64>;
+
+    /// Ends a registration.
+    fn deregister(&mut self, key: u64) -> Outcome<()>;
+
+    /// Queues a message.
+    ///
+    /// # Safety
+    /// The buffer must stay valid and unchanged until the send completes or the connection is
+    /// dropped.
+    unsafe fn post_send(&mut self, buffer: NetBuffer) -> Outcome<()>;
+
+    /// Queues a buffer for the next message, which is no larger.
+    ///
+    /// # Safety
+    /// The buffer must stay valid and unused until the receive completes or the connection is
+    /// dropped.
+    unsafe fn post_receive(&mut self, buffer: NetBuffer) -> Outcome<()>;
+
+    /// Moves sends along, and returns how many more have completed.
+    fn poll_send(&mut self) -> Outcome<usize>;
+
+    /// Moves the oldest receive along, and returns the message's size if it has completed.
+    fn poll_receive(&mut self) -> Outcome<ROption<usize>>;
+
+    /// Whether what was received into device memory is visible to the device yet.
+    fn flush(&mut self, buffer: NetBuffer) -> Outcome<bool>;
+
+    /// A descriptor that is readable or writable when polling would make progress.
+    #[sabi(last_prefix_field)]
+    fn descriptor(&self) -> Outcome<ROption<i32>>;
+}
+
+/// A [`Connection`] from any plugin.
+pub type ConnectionBox = Connection_TO<'static, RBox<()>>;

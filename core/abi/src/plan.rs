@@ -1,0 +1,95 @@
+//! A plan: what one rank does in one collective, as data.
+
+use abi_stable::{StableAbi, std_types::RVec};
+
+use crate::{Action, Place};
+
+/// A send of at most this many bytes, on a link with nothing else in flight, completes before
+/// the peer receives it. A plan may count on no other buffering.
+pub const BUFFERED_BYTES: usize = 4096;
+
+/// How many rounds of a plan may be in flight on a rank. Each has its own copy of the scratch.
+pub const ROUNDS_IN_FLIGHT: usize = 4;
+
+/// The most scratch, in bytes over all rounds in flight, that a plan with a built-in operator
+/// may use.
+pub const SCRATCH_LIMIT: usize = 8 << 20;
+
+/// One rank's part in a collective: a list of steps, run in rounds.
+///
+/// In round `r` a step works on elements `r * chunk .. (r + 1) * chunk` of its operands, for as
+/// many rounds as its count needs and at least one. Operands in the input and output advance
+/// with the round; those in scratch do not. Messages between two ranks are matched in order of
+/// round, then of position in the list.
+#[repr(C)]
+#[derive(Clone, Debug, PartialEq, Eq, StableAbi)]
+pub struct Plan {
+    /// The steps.
+    pub steps: RVec<Step>,
+    /// Elements that a step handles in a round.
+    pub chunk: usize,
+    /// Elements of scratch, in the call's type, that one round uses.
+    pub scratch: usize,
+    /// Elements of wide scratch that one round uses.
+    pub wide_scratch: usize,
+}
+
+/// An action from one or more operands to another. A copy to a peer is a send, a copy from one
+/// is a receive, and a reduction with peers among its inputs receives and reduces at once.
+#[repr(C)]
+#[derive(Clone, Debug, PartialEq, Eq, StableAbi)]
+pub struct Step {
+    /// What the step does.
+    pub action: Action,
+    /// What it reads. A reduction brackets them pairwise: a range of inputs splits at the largest
+    /// power of two below its length.
+    pub inputs: RVec<Operand>,
+    /// What it writes.
+    pub output: Operand,
+    /// Elements in each operand, over all rounds.
+    pub count: usize,
+    /// Earlier steps that must finish a round before this one starts the same round.
+    pub after: RVec<usize>,
+}
+
+/// Where a step reads or writes.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, StableAbi)]
+pub struct Operand {
+    /// Which buffer, or a peer.
+    pub place: Place,
+    /// Whether the elements are f32 instead of the call's narrower float type.
+    pub wide: bool,
+    /// The first element in the buffer, or the peer's rank.
+    pub at: usize,
+}
+
+impl Plan {
+    /// The number of rounds in which a step of `count` elements takes part.
+    pub fn rounds_of(&self, count: usize) -> usize {
+        count.div_ceil(self.chunk).max(1)
+    }
+
+    /// The number of rounds of the longest step.
+    pub fn rounds(&self) -> usize {
+        self.rounds_of(self.steps.iter().map(|step| step.count).max().unwrap_or(0))
+    }
+
+    /// Bytes of scratch that one round uses.
+    pub fn scratch_bytes(&self, element_size: usize) -> usize {
+        let wide = self.wide_scratch.saturating_mul(size_of::<f32>());
+        self.scratch.saturating_mul(element_size).saturating_add(wide)
+    }
+}
+
+impl Operand {
+    /// The rank that this operand names, if it is a peer.
+    pub fn peer(&self) -> Option<usize> {
+        (self.place == Place::PEER).then_some(self.at)
+    }
+
+    /// Bytes in one of its elements, in a call whose own have `element_size`.
+    pub fn width(&self, element_size: usize) -> usize {
+        if self.wide { size_of::<f32>() } else { element_size }
+    }
+}

@@ -1,0 +1,52 @@
+//! Plugins as files.
+
+use std::{
+    env,
+    ffi::{CStr, OsStr},
+    mem,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+};
+
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+use oxccl_abi::{ENTRY_SYMBOL, Entry};
+
+/// Loads a plugin's file, for good: objects that it made may be anywhere in the process.
+pub(crate) fn open(path: &Path) -> Result<&'static Entry, String> {
+    // Binding every symbol now makes a missing one an error here, not a crash later.
+    // SAFETY: this runs the file's initialisers; the user chose the folder that holds it.
+    let library = unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) }.map_err(|e| {
+        let text = e.to_string();
+        text.strip_prefix(&format!("{}: ", path.display())).unwrap_or(&text).to_owned()
+    })?;
+    // SAFETY: the symbol is data, and only its address is taken.
+    let symbol = unsafe { library.get::<*const Entry>(ENTRY_SYMBOL.as_bytes()) };
+    let entry = *symbol.map_err(|_| format!("it is no oxccl plugin: it lacks {ENTRY_SYMBOL}"))?;
+    mem::forget(library);
+    // SAFETY: the library is never unloaded, and the entry's header is checked before the rest.
+    unsafe { entry.as_ref() }.ok_or_else(|| format!("its {ENTRY_SYMBOL} is null"))
+}
+
+/// `lib/oxccl` in the tree where the program or library that holds this code is installed, if
+/// there is such a folder.
+pub fn installed_folder() -> Option<PathBuf> {
+    let file = own_library().or_else(|| env::current_exe().ok())?.canonicalize().ok()?;
+    let folder = file.parent()?;
+    [folder.join("../lib/oxccl"), folder.join("lib/oxccl")].into_iter().find(|path| path.is_dir())
+}
+
+/// The shared library that holds this code, unless the program itself does.
+fn own_library() -> Option<PathBuf> {
+    let object_of = |address: usize| {
+        // SAFETY: `Dl_info` is all pointers, for which zero is valid.
+        let mut info: libc::Dl_info = unsafe { mem::zeroed() };
+        // SAFETY: `dladdr` takes any address, and writes only `info`.
+        (unsafe { libc::dladdr(address as *const _, &mut info) } != 0).then_some(info)
+    };
+    let own = object_of(own_library as *const () as usize)?;
+    // SAFETY: `getauxval` has no preconditions.
+    let program = object_of(unsafe { libc::getauxval(libc::AT_PHDR) } as usize)?;
+    // SAFETY: `dladdr` succeeded, so the name is a C string that lives as long as this code.
+    let name = unsafe { CStr::from_ptr(own.dli_fname) };
+    (own.dli_fbase != program.dli_fbase).then(|| OsStr::from_bytes(name.to_bytes()).into())
+}

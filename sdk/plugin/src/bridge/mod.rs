@@ -1,0 +1,152 @@
+//! Implements the stable traits with a plugin's plain ones, and stops panics at the boundary,
+//! where abi_stable would end the process.
+
+mod net;
+mod parts;
+
+use std::{
+    mem::ManuallyDrop,
+    panic::{AssertUnwindSafe, catch_unwind},
+};
+
+use abi_stable::{
+    library::{CheckTypeLayout, LibHeader, RootModuleResult},
+    prefix_type::{PrefixRefTrait, PrefixTypeTrait},
+    sabi_trait::TD_Opaque,
+    std_types::{RErr, ROk, RStr, RVec},
+};
+use oxccl_abi::{
+    self as abi, AlgorithmBox, DeviceBox, Entry, HostArc, Module, ModuleRef, NetBox, Outcome,
+    P2pBox, PluginBox, PluginKind, ShmBox,
+};
+
+use crate::{Error, Host, Plugin, Result};
+
+/// Runs plugin code, and turns a panic into an error.
+#[inline]
+fn guarded<T>(plugin: &str, code: impl FnOnce() -> Result<T>) -> Outcome<T> {
+    match catch_unwind(AssertUnwindSafe(code)) {
+        Ok(Ok(value)) => ROk(value),
+        Ok(Err(error)) => RErr(error.to_string().into()),
+        Err(panic) => {
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+            RErr(format!("plugin {plugin} panicked: {text}").into())
+        }
+    }
+}
+
+/// A plugin's object, with the name to blame for its panics.
+struct Guard<T> {
+    plugin: &'static str,
+    inner: ManuallyDrop<T>,
+}
+
+impl<T> Guard<T> {
+    fn new(plugin: &'static str, inner: T) -> Self {
+        Self { plugin, inner: ManuallyDrop::new(inner) }
+    }
+
+    #[inline]
+    fn with<R>(&self, code: impl FnOnce(&T) -> Result<R>) -> Outcome<R> {
+        guarded(self.plugin, || code(&self.inner))
+    }
+
+    #[inline]
+    fn with_mut<R>(&mut self, code: impl FnOnce(&mut T) -> Result<R>) -> Outcome<R> {
+        guarded(self.plugin, || code(&mut self.inner))
+    }
+}
+
+impl<T> Drop for Guard<T> {
+    fn drop(&mut self) {
+        // SAFETY: `inner` is dropped here and nowhere else.
+        let _ = catch_unwind(AssertUnwindSafe(|| unsafe { ManuallyDrop::drop(&mut self.inner) }));
+    }
+}
+
+impl Plugin {
+    fn start<T, R>(
+        &self,
+        start: Option<fn(&Host) -> Result<T>>,
+        host: HostArc,
+        wrap: impl FnOnce(T) -> R,
+    ) -> Outcome<R> {
+        let start = start.ok_or_else(|| Error::new("the plugin has no such part"));
+        guarded(self.name, || Ok(wrap(start?(&Host(host))?)))
+    }
+}
+
+/// Keeps the stable trait, and its types, off the public [`Plugin`].
+struct Described(Plugin);
+
+impl abi::Plugin for Described {
+    fn name(&self) -> RStr<'_> {
+        self.0.name.into()
+    }
+
+    fn provides(&self, kind: PluginKind) -> bool {
+        match kind {
+            PluginKind::NET => self.0.net.is_some(),
+            PluginKind::SHM => self.0.shm.is_some(),
+            PluginKind::P2P => self.0.p2p.is_some(),
+            PluginKind::DEVICE => self.0.device.is_some(),
+            PluginKind::ALGORITHM => self.0.algorithms.is_some(),
+            _ => false,
+        }
+    }
+
+    fn net(&self, host: HostArc) -> Outcome<NetBox> {
+        let Self(plugin) = self;
+        plugin.start(plugin.net, host, |net| {
+            NetBox::from_value(Guard::new(plugin.name, net), TD_Opaque)
+        })
+    }
+
+    fn shm(&self, host: HostArc) -> Outcome<ShmBox> {
+        let Self(plugin) = self;
+        plugin.start(plugin.shm, host, |shm| {
+            ShmBox::from_value(Guard::new(plugin.name, shm), TD_Opaque)
+        })
+    }
+
+    fn p2p(&self, host: HostArc) -> Outcome<P2pBox> {
+        let Self(plugin) = self;
+        plugin.start(plugin.p2p, host, |p2p| {
+            P2pBox::from_value(Guard::new(plugin.name, p2p), TD_Opaque)
+        })
+    }
+
+    fn device(&self, host: HostArc) -> Outcome<DeviceBox> {
+        let Self(plugin) = self;
+        let wrap = |device| DeviceBox::from_value(Guard::new(plugin.name, device), TD_Opaque);
+        plugin.start(plugin.device, host, wrap)
+    }
+
+    fn algorithms(&self, host: HostArc) -> Outcome<RVec<AlgorithmBox>> {
+        let Self(plugin) = self;
+        let wrap = |algorithm| parts::algorithm(plugin.name, algorithm);
+        plugin.start(plugin.algorithms, host, |all| all.into_iter().map(wrap).collect())
+    }
+}
+
+/// The stable form of the plugin that `describe` returns.
+pub fn describe(describe: fn() -> Plugin) -> Outcome<PluginBox> {
+    guarded("description", || Ok(PluginBox::from_value(Described(describe()), TD_Opaque)))
+}
+
+/// The root module of a plugin.
+pub fn module(plugin: extern "C" fn() -> Outcome<PluginBox>) -> RootModuleResult {
+    let module: ModuleRef = Module { plugin }.leak_into_prefix();
+    // SAFETY: this only erases the type, which the loader restores after checking its layout.
+    ROk(unsafe { module.to_prefix_ref().cast() })
+}
+
+/// The entry of a plugin.
+///
+/// # Safety
+/// `constructor` must return what [`module`] made.
+pub const unsafe fn entry(constructor: extern "C" fn() -> RootModuleResult) -> Entry {
+    // SAFETY: by the caller's promise, the constructor makes a `ModuleRef`.
+    Entry(unsafe { LibHeader::from_constructor::<ModuleRef>(constructor, CheckTypeLayout::Yes) })
+}

@@ -1,0 +1,94 @@
+//! The stable forms of [`Net`], [`Listener`] and [`Connection`].
+
+use abi_stable::{
+    sabi_trait::TD_Opaque,
+    std_types::{ROption, RSlice, RVec},
+};
+use oxccl_abi::{self as abi, ConnectionBox, ListenerBox, NetBuffer, NetProperties, Outcome};
+
+use super::Guard;
+use crate::{Connection, Listener, Net, NetDevice, ReceiveBuffer, SendBuffer};
+
+fn connection(plugin: &'static str, connection: Box<dyn Connection>) -> ConnectionBox {
+    ConnectionBox::from_value(Guard::new(plugin, connection), TD_Opaque)
+}
+
+impl abi::Net for Guard<Box<dyn Net>> {
+    fn properties(&self) -> Outcome<NetProperties> {
+        self.with(|net| Ok(net.properties()))
+    }
+
+    fn devices(&self) -> Outcome<RVec<abi::NetDevice>> {
+        let stable = |NetDevice { name, pci_path, speed, memory }| abi::NetDevice {
+            name: name.into(),
+            pci_path: pci_path.into(),
+            speed,
+            memory: memory.into(),
+        };
+        self.with(|net| Ok(net.devices()?.into_iter().map(stable).collect()))
+    }
+
+    fn listen(&self, device: usize) -> Outcome<ListenerBox> {
+        let wrap = |listener| ListenerBox::from_value(Guard::new(self.plugin, listener), TD_Opaque);
+        self.with(|net| net.listen(device).map(wrap))
+    }
+
+    fn connect(&self, device: usize, address: RSlice<'_, u8>) -> Outcome<ConnectionBox> {
+        self.with(|net| Ok(connection(self.plugin, net.connect(device, &address)?)))
+    }
+}
+
+impl abi::Listener for Guard<Box<dyn Listener>> {
+    fn address(&self) -> Outcome<RVec<u8>> {
+        self.with(|listener| Ok(listener.address()?.into()))
+    }
+
+    fn accept(&mut self) -> Outcome<ROption<ConnectionBox>> {
+        let plugin = self.plugin;
+        self.with_mut(|listener| Ok(listener.accept()?.map(|new| connection(plugin, new)).into()))
+    }
+}
+
+impl abi::Connection for Guard<Box<dyn Connection>> {
+    fn ready(&mut self) -> Outcome<bool> {
+        self.with_mut(|connection| connection.ready())
+    }
+
+    unsafe fn register(&mut self, buffer: NetBuffer) -> Outcome<u64> {
+        self.with_mut(|connection| connection.register(buffer))
+    }
+
+    fn deregister(&mut self, key: u64) -> Outcome<()> {
+        self.with_mut(|connection| connection.deregister(key))
+    }
+
+    unsafe fn post_send(&mut self, buffer: NetBuffer) -> Outcome<()> {
+        self.with_mut(|connection| connection.post_send(SendBuffer(buffer)))
+    }
+
+    unsafe fn post_receive(&mut self, buffer: NetBuffer) -> Outcome<()> {
+        self.with_mut(|connection| connection.post_receive(ReceiveBuffer(buffer)))
+    }
+
+    fn poll_send(&mut self) -> Outcome<usize> {
+        self.with_mut(|connection| {
+            let mut completed = 0;
+            while connection.poll_send()?.is_some() {
+                completed += 1;
+            }
+            Ok(completed)
+        })
+    }
+
+    fn poll_receive(&mut self) -> Outcome<ROption<usize>> {
+        self.with_mut(|connection| Ok(connection.poll_receive()?.map(|(_, size)| size).into()))
+    }
+
+    fn flush(&mut self, buffer: NetBuffer) -> Outcome<bool> {
+        self.with_mut(|connection| connection.flush(buffer))
+    }
+
+    fn descriptor(&self) -> Outcome<ROption<i32>> {
+        self.with(|connection| Ok(connection.descriptor().into()))
+    }
+}

@@ -1,0 +1,131 @@
+//! The stable forms of [`Algorithm`], [`Shm`], [`P2p`] and [`Device`].
+
+use abi_stable::{
+    sabi_trait::TD_Opaque,
+    std_types::{ROption, RSlice, RStr, RString, RVec},
+};
+use oxccl_abi::{self as abi, AlgorithmBox, Outcome, Plan, RegionBox};
+
+use super::Guard;
+use crate::{Algorithm, Builder, Call, Device, DeviceOp, Facts, Handle, P2p, Region, Shm};
+
+struct Named {
+    name: &'static str,
+    algorithm: Guard<Box<dyn Algorithm>>,
+}
+
+pub(super) fn algorithm(plugin: &'static str, algorithm: Box<dyn Algorithm>) -> AlgorithmBox {
+    let named = Named { name: algorithm.name(), algorithm: Guard::new(plugin, algorithm) };
+    AlgorithmBox::from_value(named, TD_Opaque)
+}
+
+impl abi::Algorithm for Named {
+    fn name(&self) -> RStr<'_> {
+        self.name.into()
+    }
+
+    fn cost(&self, call: &Call<'_>, facts: &Facts<'_>) -> Outcome<ROption<f64>> {
+        self.algorithm.with(|algorithm| Ok(algorithm.cost(call, facts).into()))
+    }
+
+    fn plan(&self, call: &Call<'_>, facts: &Facts<'_>, rank: usize) -> Outcome<Plan> {
+        self.algorithm.with(|algorithm| {
+            let mut builder = Builder::new(call, facts, rank);
+            algorithm.plan(&mut builder);
+            Ok(builder.build())
+        })
+    }
+}
+
+/// A region whose answers were taken once, under a guard.
+struct Mapped {
+    address: usize,
+    size: usize,
+    handle: Handle,
+    _region: Guard<Box<dyn Region>>,
+}
+
+fn region(plugin: &'static str, region: Box<dyn Region>) -> RegionBox {
+    let (address, size, handle) = (region.address() as usize, region.size(), region.handle());
+    let mapped = Mapped { address, size, handle, _region: Guard::new(plugin, region) };
+    RegionBox::from_value(mapped, TD_Opaque)
+}
+
+impl abi::Region for Mapped {
+    fn address(&self) -> *mut u8 {
+        self.address as *mut u8
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn handle(&self) -> Handle {
+        self.handle
+    }
+}
+
+impl abi::Shm for Guard<Box<dyn Shm>> {
+    fn create(&self, size: usize) -> Outcome<RegionBox> {
+        self.with(|shm| Ok(region(self.plugin, shm.create(size)?)))
+    }
+
+    fn attach(&self, handle: &Handle) -> Outcome<RegionBox> {
+        self.with(|shm| Ok(region(self.plugin, shm.attach(handle)?)))
+    }
+}
+
+impl abi::P2p for Guard<Box<dyn P2p>> {
+    fn allocate(&self, size: usize) -> Outcome<RegionBox> {
+        self.with(|p2p| Ok(region(self.plugin, p2p.allocate(size)?)))
+    }
+
+    fn map(&self, handle: &Handle) -> Outcome<RegionBox> {
+        self.with(|p2p| Ok(region(self.plugin, p2p.map(handle)?)))
+    }
+
+    fn export(&self, address: usize, size: usize) -> Outcome<Handle> {
+        self.with(|p2p| p2p.export(address, size))
+    }
+
+    unsafe fn read(&self, from: &Handle, offset: usize, to: *mut u8, size: usize) -> Outcome<()> {
+        // SAFETY: the caller promises that `to` is valid for writing `size` bytes.
+        let target = unsafe { std::slice::from_raw_parts_mut(to, size) };
+        self.with(|p2p| p2p.read(from, offset, target))
+    }
+}
+
+impl abi::Device for Guard<Box<dyn Device>> {
+    fn pci_paths(&self) -> Outcome<RVec<RString>> {
+        self.with(|devices| Ok(devices.pci_paths()?.into_iter().map(Into::into).collect()))
+    }
+
+    fn recognise(&self, address: u64) -> Outcome<ROption<usize>> {
+        self.with(|devices| Ok(devices.recognise(address)?.into()))
+    }
+
+    fn allocate(&self, device: usize, size: usize) -> Outcome<u64> {
+        self.with(|devices| devices.allocate(device, size))
+    }
+
+    unsafe fn free(&self, device: usize, address: u64) -> Outcome<()> {
+        self.with(|devices| devices.free(device, address))
+    }
+
+    unsafe fn pin(&self, device: usize, address: *mut u8, size: usize) -> Outcome<u64> {
+        self.with(|devices| devices.pin(device, address as usize, size))
+    }
+
+    unsafe fn unpin(&self, device: usize, address: *mut u8) -> Outcome<()> {
+        self.with(|devices| devices.unpin(device, address as usize))
+    }
+
+    unsafe fn enqueue(
+        &self,
+        device: usize,
+        stream: usize,
+        batch: RSlice<'_, DeviceOp<'_>>,
+    ) -> Outcome<()> {
+        self.with(|devices| devices.enqueue(device, stream, &batch))
+    }
+}

@@ -1,0 +1,31 @@
+//! The error that a plugin's methods return.
+
+use std::fmt;
+
+/// Why a plugin's method failed, as text for the user: what happened, and what to try.
+///
+/// Any standard error converts to one with `?`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error(String);
+
+/// What a plugin's methods return.
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    /// An error that reads as `text`.
+    pub fn new(text: impl fmt::Display) -> Self {
+        Self(text.to_string())
+    }
+}
+
+impl<E: std::error::Error> From<E> for Error {
+    fn from(error: E) -> Self {
+        Self::new(error)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}

@@ -1,0 +1,132 @@
+//! Anonymous memory that another process of the same user can map.
+
+use std::{
+    fs,
+    os::fd::{AsFd, AsRawFd, OwnedFd},
+    ptr,
+};
+
+use bytemuck::{Pod, Zeroable};
+use rustix::{
+    fs::{FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags},
+    mm::{MapFlags, ProtFlags},
+    rand::GetRandomFlags,
+};
+
+use crate::{Error, Handle, Region, Result};
+
+/// Where to find the pages, and how to tell that what is found there is them.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+struct Name {
+    process: u32,
+    descriptor: i32,
+    token: [u64; 2],
+    size: usize,
+}
+
+impl Name {
+    fn file_name(&self) -> String {
+        format!("oxccl-{:016x}{:016x}", self.token[0], self.token[1])
+    }
+}
+
+/// A [`Region`] of anonymous memory that another process of the same user can map.
+///
+/// It has no name in any file system, so it takes no room in `/dev/shm` and ends with the last
+/// process that maps it. A peer opens it through `/proc`, and so must share the creator's PID
+/// namespace. The creator holds one descriptor for it.
+#[derive(Debug)]
+pub struct SharedPages {
+    address: *mut u8,
+    name: Name,
+    /// Held by the creator only.
+    file: Option<OwnedFd>,
+}
+
+// SAFETY: a mapping belongs to the process, and this type never reads or writes through it.
+unsafe impl Send for SharedPages {}
+// SAFETY: as above.
+unsafe impl Sync for SharedPages {}
+
+impl SharedPages {
+    /// Makes `size` bytes of zeros, which take no memory until they are touched.
+    pub fn create(size: usize) -> Result<Self> {
+        let create = || -> rustix::io::Result<Self> {
+            let mut name = Name { process: std::process::id(), size, ..Name::zeroed() };
+            let token = bytemuck::bytes_of_mut(&mut name.token);
+            rustix::rand::getrandom(token, GetRandomFlags::empty())?;
+            let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+            let file = rustix::fs::memfd_create(name.file_name(), flags)?;
+            rustix::fs::ftruncate(&file, size as u64)?;
+            // A file that shrank would turn a peer's read into SIGBUS.
+            rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK)?;
+            name.descriptor = file.as_raw_fd();
+            Ok(Self { address: map(&file, size)?, name, file: Some(file) })
+        };
+        create().map_err(|e| Error::new(format!("cannot make {size} bytes of shared memory: {e}")))
+    }
+
+    /// Maps the pages that a peer's [`Region::handle`] names.
+    pub fn open(handle: &Handle) -> Result<Self> {
+        let name: Name = bytemuck::pod_read_unaligned(&handle.0[..size_of::<Name>()]);
+        let path = format!("/proc/{}/fd/{}", name.process, name.descriptor);
+        let open = || -> Result<Self> {
+            // In another PID namespace the path is some other file, so look before opening it.
+            let found = rustix::fs::open(&path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+            let found_path = format!("/proc/self/fd/{}", found.as_raw_fd());
+            let expected = format!("/memfd:{} (deleted)", name.file_name());
+            if fs::read_link(&found_path)?.as_os_str() != expected.as_str() {
+                return Err(Error::new("it is another file"));
+            }
+            let file = fs::File::options().read(true).write(true).open(found_path)?;
+            if file.metadata()?.len() < name.size as u64 {
+                return Err(Error::new("it is too short"));
+            }
+            Ok(Self { address: map(&file, name.size)?, name, file: None })
+        };
+        open().map_err(|e| Error::new(format!("cannot map a peer's memory at {path}: {e}")))
+    }
+
+    /// In the creator, frees the memory at once: every mapping of it reads as zeros again. In a
+    /// peer or a forked child it does nothing.
+    pub fn discard(&mut self) -> Result<()> {
+        if let Some(file) = self.file.as_ref().filter(|_| self.name.process == std::process::id()) {
+            let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            let pages = self.name.size.next_multiple_of(rustix::param::page_size());
+            rustix::fs::fallocate(file, flags, 0, pages as u64)?;
+        }
+        Ok(())
+    }
+}
+
+fn map(file: impl AsFd, size: usize) -> rustix::io::Result<*mut u8> {
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: the kernel picks the address, so no existing memory is replaced.
+    Ok(unsafe { rustix::mm::mmap(ptr::null_mut(), size, access, MapFlags::SHARED, file, 0) }?
+        .cast())
+}
+
+// SAFETY: the mapping is readable and writable, of a file that cannot shrink, until `drop`.
+unsafe impl Region for SharedPages {
+    fn address(&self) -> *mut u8 {
+        self.address
+    }
+
+    fn size(&self) -> usize {
+        self.name.size
+    }
+
+    fn handle(&self) -> Handle {
+        let mut handle = Handle([0; _]);
+        handle.0[..size_of::<Name>()].copy_from_slice(bytemuck::bytes_of(&self.name));
+        handle
+    }
+}
+
+impl Drop for SharedPages {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping that `map` made, and a region's users end with it.
+        let _ = unsafe { rustix::mm::munmap(self.address.cast(), self.name.size) };
+    }
+}

@@ -1,0 +1,75 @@
+//! How a plugin declares what it provides.
+
+use crate::{Algorithm, Device, Host, Net, P2p, Result, Shm};
+
+/// Starts one part of a plugin. An error means that the part is unavailable, and says why.
+type Start<T> = fn(&Host) -> Result<T>;
+
+/// A plugin's name, and the functions that start its parts. Give it to
+/// [`plugin!`](crate::plugin!).
+#[derive(Clone, Copy, Debug)]
+pub struct Plugin {
+    pub(crate) name: &'static str,
+    pub(crate) net: Option<Start<Box<dyn Net>>>,
+    pub(crate) shm: Option<Start<Box<dyn Shm>>>,
+    pub(crate) p2p: Option<Start<Box<dyn P2p>>>,
+    pub(crate) device: Option<Start<Box<dyn Device>>>,
+    pub(crate) algorithms: Option<Start<Vec<Box<dyn Algorithm>>>>,
+}
+
+impl Plugin {
+    /// A plugin that users know as `name`, with no parts yet.
+    pub fn new(name: &'static str) -> Self {
+        Self { name, net: None, shm: None, p2p: None, device: None, algorithms: None }
+    }
+
+    /// Adds a network.
+    pub fn net(self, start: Start<Box<dyn Net>>) -> Self {
+        Self { net: Some(start), ..self }
+    }
+
+    /// Adds shared memory.
+    pub fn shm(self, start: Start<Box<dyn Shm>>) -> Self {
+        Self { shm: Some(start), ..self }
+    }
+
+    /// Adds peer access.
+    pub fn p2p(self, start: Start<Box<dyn P2p>>) -> Self {
+        Self { p2p: Some(start), ..self }
+    }
+
+    /// Adds devices.
+    pub fn device(self, start: Start<Box<dyn Device>>) -> Self {
+        Self { device: Some(start), ..self }
+    }
+
+    /// Adds algorithms.
+    pub fn algorithms(self, start: Start<Vec<Box<dyn Algorithm>>>) -> Self {
+        Self { algorithms: Some(start), ..self }
+    }
+}
+
+/// Makes a [`Plugin`] loadable, by defining and exporting `pub static ENTRY`.
+///
+/// Only one plugin in a program may export its entry. A crate that is also linked in writes
+/// `plugin!(..., export_if = feature = "export")`, and exports it only under that condition.
+#[macro_export]
+macro_rules! plugin {
+    ($plugin:expr $(,)?) => {
+        $crate::plugin!($plugin, export_if = all());
+    };
+    ($plugin:expr, export_if = $condition:meta $(,)?) => {
+        /// The way into this plugin.
+        #[cfg_attr($condition, unsafe(export_name = "oxccl_plugin"))]
+        pub static ENTRY: $crate::Entry = {
+            extern "C" fn __describe() -> $crate::__macro::Outcome<$crate::__macro::PluginBox> {
+                $crate::__macro::describe(|| $plugin)
+            }
+            extern "C" fn __module() -> $crate::__macro::RootModuleResult {
+                $crate::__macro::module(__describe)
+            }
+            // SAFETY: `__module` returns what `module` made.
+            unsafe { $crate::__macro::entry(__module) }
+        };
+    };
+}

@@ -1,0 +1,159 @@
+//! Turns a non-blocking byte stream into a [`Connection`].
+
+use std::{
+    collections::VecDeque,
+    io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write},
+    ops::Range,
+    os::fd::RawFd,
+};
+
+use crate::{Connection, Error, NET_QUEUE, ReceiveBuffer, Result, SendBuffer};
+
+/// Each message goes behind its size, as this many little-endian bytes.
+const PREFIX: usize = 8;
+
+/// The most that is read ahead: enough for any small frame to arrive in one read.
+const READ_AHEAD: usize = 4352;
+
+/// A byte stream whose reads and writes return [`ErrorKind::WouldBlock`] instead of waiting.
+///
+/// Writing to a closed stream must be an error, never a `SIGPIPE`.
+pub trait Stream: Read + Write + Send {
+    /// Whether it is connected yet.
+    fn ready(&mut self) -> io::Result<bool> {
+        Ok(true)
+    }
+
+    /// See [`Connection::descriptor`].
+    fn descriptor(&self) -> Option<RawFd> {
+        None
+    }
+}
+
+/// Messages over a [`Stream`].
+///
+/// Sends that are posted together leave in one vectored write. A small message arrives in one
+/// read, and a large one is read straight into its buffer.
+#[derive(Debug)]
+pub struct StreamConnection<S> {
+    stream: S,
+    sends: VecDeque<([u8; PREFIX], SendBuffer)>,
+    /// Bytes written, counted from the prefix of the oldest send.
+    written: usize,
+    receives: VecDeque<ReceiveBuffer>,
+    /// The part of the oldest receive's message that is still to come, once its size is known.
+    missing: Option<Range<usize>>,
+    ahead: Vec<u8>,
+    /// The bytes of `ahead` that were read and are not yet delivered.
+    unread: Range<usize>,
+}
+
+/// The bytes that a read or write moved, or `None` if it would have waited.
+fn moved(result: io::Result<usize>) -> Result<Option<usize>> {
+    match result {
+        Ok(0) => Err(Error::new("the peer closed the connection")),
+        Ok(bytes) => Ok(Some(bytes)),
+        Err(e) if matches!(e.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => Ok(None),
+        Err(e) => Err(e.into()),
+    }
+}
+
+impl<S: Stream> StreamConnection<S> {
+    /// Wraps `stream`.
+    pub fn new(stream: S) -> Self {
+        Self {
+            stream,
+            sends: VecDeque::with_capacity(NET_QUEUE),
+            written: 0,
+            receives: VecDeque::with_capacity(2),
+            missing: None,
+            ahead: Vec::new(),
+            unread: 0..0,
+        }
+    }
+
+    fn take_written(&mut self) -> Option<SendBuffer> {
+        let size = PREFIX + self.sends.front()?.1.raw().size;
+        self.written = self.written.checked_sub(size)?;
+        self.sends.pop_front().map(|send| send.1)
+    }
+}
+
+impl<S: Stream> Connection for StreamConnection<S> {
+    fn ready(&mut self) -> Result<bool> {
+        Ok(self.stream.ready()?)
+    }
+
+    fn post_send(&mut self, buffer: SendBuffer) -> Result<()> {
+        self.sends.push_back((buffer.raw().size.to_le_bytes(), buffer));
+        Ok(())
+    }
+
+    fn post_receive(&mut self, buffer: ReceiveBuffer) -> Result<()> {
+        let wanted = (PREFIX + buffer.raw().size).min(READ_AHEAD);
+        if self.ahead.len() < wanted {
+            self.ahead.reserve_exact(wanted - self.ahead.len());
+            self.ahead.resize(wanted, 0);
+        }
+        self.receives.push_back(buffer);
+        Ok(())
+    }
+
+    fn poll_send(&mut self) -> Result<Option<SendBuffer>> {
+        let done = self.take_written();
+        if done.is_some() || self.sends.is_empty() {
+            return Ok(done);
+        }
+        let mut slices = [IoSlice::new(&[]); 16];
+        let parts = self.sends.iter().flat_map(|(prefix, buffer)| [prefix, buffer.bytes()]);
+        let used = slices.iter_mut().zip(parts).map(|(s, part)| *s = IoSlice::new(part)).count();
+        let mut slices = &mut slices[..used];
+        IoSlice::advance_slices(&mut slices, self.written);
+        self.written += moved(self.stream.write_vectored(slices))?.unwrap_or(0);
+        Ok(self.take_written())
+    }
+
+    fn poll_receive(&mut self) -> Result<Option<(ReceiveBuffer, usize)>> {
+        let Some(buffer) = self.receives.front_mut() else { return Ok(None) };
+        let room = buffer.bytes_mut();
+        while self.missing.is_none() {
+            if let Some(prefix) = self.ahead[self.unread.clone()].first_chunk() {
+                let size = usize::from_le_bytes(*prefix);
+                if size > room.len() {
+                    let room = room.len();
+                    return Err(Error::new(format!("{size} bytes came where {room} at most fit")));
+                }
+                self.unread.start += PREFIX;
+                self.missing = Some(0..size);
+            } else {
+                self.ahead.copy_within(self.unread.clone(), 0);
+                self.unread = 0..self.unread.len();
+                match moved(self.stream.read(&mut self.ahead[self.unread.end..]))? {
+                    Some(bytes) => self.unread.end += bytes,
+                    None => return Ok(None),
+                }
+            }
+        }
+        let missing = self.missing.get_or_insert_default();
+        let ready = missing.len().min(self.unread.len());
+        room[missing.start..][..ready].copy_from_slice(&self.ahead[self.unread.start..][..ready]);
+        self.unread.start += ready;
+        missing.start += ready;
+        if missing.start < missing.end {
+            let mut slices =
+                [IoSliceMut::new(&mut room[missing.clone()]), IoSliceMut::new(&mut self.ahead)];
+            let bytes = moved(self.stream.read_vectored(&mut slices))?.unwrap_or(0);
+            self.unread = 0..bytes.saturating_sub(missing.len());
+            missing.start += bytes.min(missing.len());
+        }
+        let whole = self.missing.take_if(|missing| missing.start == missing.end);
+        Ok(whole.and_then(|message| Some((self.receives.pop_front()?, message.end))))
+    }
+
+    fn descriptor(&self) -> Option<RawFd> {
+        self.stream.descriptor()
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,1 +1,19 @@
-//! Builds and checks plans.
+//! Builds and checks plans. Nothing here does I/O.
+//!
+//! An algorithm writes its steps into a [`Builder`], which works out their dependencies. The
+//! engine [`validate`]s a plan before it trusts it with pointers, and tests [`check`] the plans of
+//! all ranks together.
+
+mod builder;
+mod check;
+mod hazards;
+mod layout;
+mod range_map;
+mod span;
+mod validate;
+
+pub use builder::Builder;
+pub use check::{Flaw, check};
+pub use layout::Layout;
+pub use span::{Source, Span};
+pub use validate::{Malformed, validate};

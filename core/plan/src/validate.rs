@@ -1,0 +1,120 @@
+//! What must hold of one rank's plan before it may be run on real memory.
+
+use std::collections::HashSet;
+
+use oxccl_abi::{
+    Action, Call, Operand, Place, Plan, ROUNDS_IN_FLIGHT, ReduceOp, SCRATCH_LIMIT, Step,
+};
+
+use crate::Layout;
+
+/// Why a plan cannot be run.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Malformed {
+    /// The chunk has no elements.
+    #[error("its chunk is empty")]
+    EmptyChunk,
+    /// The plan needs more scratch than [`SCRATCH_LIMIT`].
+    #[error("it needs {0} bytes of scratch, and the limit is {SCRATCH_LIMIT}")]
+    TooMuchScratch(usize),
+    /// A step breaks a rule.
+    #[error("step {step} {rule}")]
+    Step {
+        /// The step's position.
+        step: usize,
+        /// What is wrong with it.
+        rule: &'static str,
+    },
+}
+
+/// Checks that `rank`'s plan stays inside its buffers, leaves its input alone and names only
+/// real peers. It says nothing of whether the plan is right: see [`check`](crate::check).
+pub fn validate(plan: &Plan, call: &Call<'_>, rank: usize, size: usize) -> Result<(), Malformed> {
+    if plan.chunk == 0 {
+        return Err(Malformed::EmptyChunk);
+    }
+    let copies = plan.rounds().min(ROUNDS_IN_FLIGHT);
+    let scratch = plan.scratch_bytes(call.element_size).saturating_mul(copies);
+    // One element of a user's type can be large, and an ordered operator needs one from each rank.
+    let limit = SCRATCH_LIMIT.max(ROUNDS_IN_FLIGHT * 2 * size * call.element_size);
+    if scratch > if call.op.is_custom() { limit } else { SCRATCH_LIMIT } {
+        return Err(Malformed::TooMuchScratch(scratch));
+    }
+    let rules = Rules { plan, call, rank, size, layout: Layout::new(call, rank, size) };
+    plan.steps.iter().enumerate().try_for_each(|(index, step)| {
+        rules.step(index, step).map_err(|rule| Malformed::Step { step: index, rule })
+    })
+}
+
+struct Rules<'a> {
+    plan: &'a Plan,
+    call: &'a Call<'a>,
+    rank: usize,
+    size: usize,
+    layout: Layout,
+}
+
+fn require(holds: bool, rule: &'static str) -> Result<(), &'static str> {
+    if holds { Ok(()) } else { Err(rule) }
+}
+
+impl Rules<'_> {
+    fn step(&self, index: usize, step: &Step) -> Result<(), &'static str> {
+        let Step { inputs, output, count, .. } = step;
+        require(step.after.iter().all(|&other| other < index), "waits for a later step")?;
+        require(output.place != Place::INPUT, "writes the input")?;
+        require(!inputs.is_empty(), "has no input")?;
+        inputs.iter().chain([output]).try_for_each(|operand| self.operand(operand, *count))?;
+        let mut peers = HashSet::new();
+        let distinct = inputs.iter().filter_map(Operand::peer).all(|peer| peers.insert(peer));
+        require(distinct, "receives twice from one peer")?;
+
+        let extent = |operand: &Operand| self.layout.extent(*operand, *count, self.plan.chunk);
+        if let Some(written) = extent(output) {
+            let shifted = |read: &_| written.overlaps(read) && written != *read;
+            let clean = !inputs.iter().filter_map(extent).any(|read| shifted(&read));
+            require(clean, "writes a range that partly overlaps one that it reads")?;
+        }
+
+        let (local_input, local_output) = (peers.is_empty(), output.peer().is_none());
+        let one_to_one = inputs.len() == 1 && inputs[0].wide == output.wide;
+        match step.action {
+            Action::COPY => {
+                require(one_to_one, "copies other than one input of the output's width")?;
+                require(local_input || local_output, "copies from a peer to a peer")
+            }
+            Action::REDUCE | Action::FINISH => {
+                require(self.call.collective.reduces(), "reduces in a call with no operator")?;
+                require(local_output, "reduces into a peer")
+            }
+            Action::SCALE => {
+                require(self.call.op == ReduceOp::SCALED_SUM, "scales in a call with no factor")?;
+                let plain = one_to_one && local_input && local_output && !output.wide;
+                require(plain, "scales other than one local range in the call's type")
+            }
+            _ => Err("has an unknown action"),
+        }
+    }
+
+    fn operand(&self, operand: &Operand, count: usize) -> Result<(), &'static str> {
+        if operand.wide {
+            let widens = self.call.data_type.is_narrow_float() && !self.call.op.is_custom();
+            require(widens, "widens a type that has no wide form")?;
+            let own = matches!(operand.place, Place::SCRATCH | Place::PEER);
+            require(own, "takes a user's buffer as wide")?;
+        }
+        let (len, room) = match operand.place {
+            Place::INPUT => (count, self.layout.input_len()),
+            Place::OUTPUT => (count, self.layout.output_len()),
+            Place::SCRATCH if operand.wide => (count.min(self.plan.chunk), self.plan.wide_scratch),
+            Place::SCRATCH => (count.min(self.plan.chunk), self.plan.scratch),
+            Place::PEER => {
+                let real = operand.at < self.size && operand.at != self.rank;
+                return require(real, "names a peer that is itself or not in the communicator");
+            }
+            _ => return Err("has an operand in an unknown place"),
+        };
+        let inside = operand.at.checked_add(len).is_some_and(|end| end <= room);
+        require(inside, "reaches past the end of a buffer")
+    }
+}

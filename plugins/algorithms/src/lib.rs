@@ -1,1 +1,38 @@
-//! oxccl's collective algorithms.
+//! oxccl's collective algorithms, one to a file. Each file starts with its cost for n ranks and
+//! B bytes in all, where α is a link's latency and β its time for a byte.
+
+mod binomial;
+mod bruck;
+mod circulant;
+mod cost;
+mod direct;
+mod doubling;
+mod one_shot;
+mod pairwise;
+mod ranks;
+mod ring;
+#[cfg(test)]
+mod tests;
+mod two_shot;
+
+use oxccl_sdk::{Algorithm, Plugin};
+
+/// Every algorithm. Of two with the same cost, the earlier runs.
+fn all() -> Vec<Box<dyn Algorithm>> {
+    vec![
+        Box::new(direct::Direct),
+        Box::new(one_shot::OneShot),
+        Box::new(two_shot::TwoShot),
+        Box::new(pairwise::Pairwise),
+        Box::new(binomial::Binomial),
+        Box::new(doubling::Doubling),
+        Box::new(circulant::Circulant),
+        Box::new(bruck::Bruck),
+        Box::new(ring::Ring),
+    ]
+}
+
+oxccl_sdk::plugin!(
+    Plugin::new("algorithms").algorithms(|_| Ok(all())),
+    export_if = feature = "export"
+);

@@ -1,1 +1,78 @@
-//! The smallest network plugin that carries data.
+//! The smallest network plugin that carries data: Unix sockets between the ranks of one host.
+//! It serves only when `OXCCL_NET=dummy` asks for it.
+
+use std::{
+    ffi::OsStr,
+    io::{self, ErrorKind, Read, Write},
+    os::unix::ffi::OsStrExt,
+};
+
+use oxccl_sdk::{
+    Connection, Listener, Net, NetDevice, NetProperties, Plugin, Result, Stream, StreamConnection,
+};
+use socket2::{Domain, SockAddr, Socket, Type};
+
+struct Dummy;
+
+impl Net for Dummy {
+    fn properties(&self) -> NetProperties {
+        NetProperties { priority: -1, one_way: false, needs_registration: false }
+    }
+
+    fn devices(&self) -> Result<Vec<NetDevice>> {
+        Ok(vec![NetDevice::new("dummy0")])
+    }
+
+    fn listen(&self, _device: usize) -> Result<Box<dyn Listener>> {
+        let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
+        // Given no name, the kernel picks an abstract one, which leaves no file behind.
+        socket.bind(&SockAddr::unix("")?)?;
+        socket.listen(64)?;
+        Ok(Box::new(Unix(socket)))
+    }
+
+    fn connect(&self, _device: usize, address: &[u8]) -> Result<Box<dyn Connection>> {
+        let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
+        socket.connect(&SockAddr::unix(OsStr::from_bytes(address))?)?;
+        Ok(Box::new(StreamConnection::new(Unix(socket))))
+    }
+}
+
+struct Unix(Socket);
+
+impl Listener for Unix {
+    fn address(&self) -> Result<Vec<u8>> {
+        Ok([b"\0", self.0.local_addr()?.as_abstract_namespace().unwrap_or_default()].concat())
+    }
+
+    fn accept(&mut self) -> Result<Option<Box<dyn Connection>>> {
+        match self.0.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) {
+            Ok((socket, _)) => Ok(Some(Box::new(StreamConnection::new(Unix(socket))))),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+}
+
+impl Stream for Unix {}
+
+impl Read for Unix {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer)
+    }
+}
+
+impl Write for Unix {
+    fn write(&mut self, buffer: &[u8]) -> io::Result<usize> {
+        self.0.send_with_flags(buffer, libc::MSG_NOSIGNAL)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+oxccl_sdk::plugin!(
+    Plugin::new("dummy").net(|_| Ok(Box::new(Dummy))),
+    export_if = feature = "export"
+);

@@ -1,0 +1,35 @@
+//! All-to-all as n exchanges: in exchange k, ranks r and k - r swap their blocks.
+//!
+//! Cost: α + (n - 1)/n Bβ, and n - 1 messages. Out of place the exchanges overlap freely; in
+//! place, swapping with one partner needs only a chunk of scratch.
+
+use oxccl_sdk::{Algorithm, Builder, Call, Collective, Facts};
+
+use crate::cost::{Size, Work};
+
+pub(crate) struct Pairwise;
+
+impl Algorithm for Pairwise {
+    fn name(&self) -> &'static str {
+        "pairwise"
+    }
+
+    fn cost(&self, call: &Call<'_>, facts: &Facts<'_>) -> Option<f64> {
+        let Collective::ALL_TO_ALL = call.collective.even() else { return None };
+        let size = Size::of(call, facts);
+        let moved = size.share() * size.bytes;
+        Work { hops: 1.0, messages: size.peers, moved, ..Work::default() }.seconds(facts)
+    }
+
+    fn plan(&self, plan: &mut Builder<'_>) {
+        let (rank, size) = (plan.rank(), plan.size());
+        plan.pipeline(2);
+        let partners = (0..size).map(|k| (k + size - rank) % size).filter(|&peer| peer != rank);
+        for peer in partners {
+            let block = plan.kept(plan.input_block(peer));
+            plan.send(block, peer);
+            plan.receive(peer, plan.output_block(peer));
+        }
+        plan.copy(plan.input_block(rank), plan.output_block(rank));
+    }
+}

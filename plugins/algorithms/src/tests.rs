@@ -1,0 +1,179 @@
+//! Every algorithm goes through the checker for every call that it says it serves.
+
+use std::collections::BTreeSet;
+
+use oxccl_sdk::{Builder, Call, Collective, DataType, Facts, ReduceOp};
+
+use crate::all;
+
+#[derive(Clone, Copy, Debug)]
+struct Case {
+    call: Call<'static>,
+    size: usize,
+    /// Bit r, modulo 8, says whether rank r calls in place.
+    in_place: u8,
+    chunk_bytes: usize,
+}
+
+impl Case {
+    /// Uneven counts, some of them zero, and symmetric as all-to-all in place needs.
+    fn count(&self, a: usize, b: usize) -> usize {
+        self.call.count * ((a * b + a + b + 1) % 4) / 2
+    }
+
+    /// Checks each algorithm that serves the case, and returns their names.
+    fn check(&self) -> Vec<&'static str> {
+        let Self { call, size, .. } = *self;
+        let hosts = vec![0; size];
+        let mut facts = Facts::new(&hosts, true);
+        facts.chunk_bytes = self.chunk_bytes;
+        let row = |a| (0..size).map(|b| self.count(a, b)).collect();
+        let counts: Vec<Vec<usize>> = (0..size).map(row).collect();
+        let call_of = |rank: usize| {
+            let mut call = call;
+            call.in_place = self.in_place >> (rank % 8) & 1 == 1;
+            let (shared, is_root) = (&counts[0][..], rank == call.root);
+            if call.collective.is_uneven() {
+                call.count = shared[rank];
+            }
+            match call.collective {
+                Collective::ALL_GATHER_V => call.with_counts(&[], shared),
+                Collective::REDUCE_SCATTER_V => call.with_counts(shared, &[]),
+                Collective::GATHER_V if is_root => call.with_counts(&[], shared),
+                Collective::SCATTER_V if is_root => call.with_counts(shared, &[]),
+                Collective::ALL_TO_ALL_V => call.with_counts(&counts[rank], &counts[rank]),
+                _ => call,
+            }
+        };
+        let calls: Vec<Call<'_>> = (0..size).map(call_of).collect();
+        let mut served = Vec::new();
+        for algorithm in all().iter().filter(|a| a.cost(&calls[0].shared(), &facts).is_some()) {
+            let plan = |rank: usize| {
+                let mut builder = Builder::new(&calls[rank], &facts, rank);
+                algorithm.plan(&mut builder);
+                builder.build()
+            };
+            let plans: Vec<_> = (0..size).map(plan).collect();
+            if let Err(flaw) = oxccl_plan::check(&calls, &plans) {
+                panic!("{}: {flaw}\n{self:?}", algorithm.name());
+            }
+            served.push(algorithm.name());
+        }
+        assert!(!served.is_empty(), "nothing serves {self:?}");
+        served
+    }
+}
+
+/// Each collective with each arithmetic that changes a plan.
+fn calls(count: usize) -> Vec<Call<'static>> {
+    let arithmetic = [
+        (DataType::F32, ReduceOp::SUM),
+        (DataType::F32, ReduceOp::ORDERED),
+        (DataType::I64, ReduceOp::SCALED_SUM),
+        (DataType::BF16, ReduceOp::SUM),
+        (DataType::F16, ReduceOp::AVERAGE),
+        (DataType::F8E4M3, ReduceOp::SCALED_SUM),
+    ];
+    let mut calls = Vec::new();
+    for &collective in Collective::ALL {
+        let count = if collective == Collective::BARRIER { 0 } else { count };
+        for &(data_type, op) in arithmetic.iter().take(if collective.reduces() { 6 } else { 1 }) {
+            let mut call = Call::new(collective, data_type, count);
+            call.op = op;
+            calls.push(call);
+        }
+    }
+    calls
+}
+
+fn with_root(mut call: Call<'static>, root: usize) -> Call<'static> {
+    call.root = if call.collective.is_rooted() { root } else { 0 };
+    call
+}
+
+#[test]
+fn every_algorithm_is_right_for_every_root() {
+    let mut seen = BTreeSet::new();
+    for size in (1..=9).chain([16, 17]) {
+        for call in calls(3) {
+            for root in 0..if call.collective.is_rooted() { size } else { 1 } {
+                let case = Case {
+                    call: with_root(call, root),
+                    size,
+                    in_place: 0b0110_0101,
+                    chunk_bytes: 1 << 16,
+                };
+                seen.extend(case.check());
+            }
+        }
+    }
+    assert_eq!(seen, all().iter().map(|algorithm| algorithm.name()).collect());
+}
+
+#[test]
+fn empty_buffered_unbuffered_and_looping_messages_are_right_in_and_out_of_place() {
+    for size in [1, 2, 3, 4, 5, 8] {
+        for (count, chunk_bytes) in
+            [(0, 64), (1, 64), (150, 64), (5000, 1 << 16), (90_001, 1 << 13)]
+        {
+            for call in calls(count) {
+                for in_place in [0, 0xff, 0b1001_0010] {
+                    Case { call: with_root(call, size / 2), size, in_place, chunk_bytes }.check();
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn larger_communicators_are_right() {
+    for size in [33, 64] {
+        for call in calls(100) {
+            Case { call: with_root(call, 21), size, in_place: 0x0f, chunk_bytes: 1 << 16 }.check();
+        }
+    }
+}
+
+#[test]
+fn scratch_stays_within_the_limit_at_any_size() {
+    for (size, count) in [(2, 1 << 40), (7, 1 << 17), (7, 1 << 15), (300, 1 << 30), (300, 800)] {
+        let hosts = vec![0; size];
+        let facts = Facts::new(&hosts, false);
+        for mut call in calls(count).into_iter().filter(|call| !call.collective.is_uneven()) {
+            call.in_place = true;
+            for algorithm in all().iter().filter(|a| a.cost(&call.shared(), &facts).is_some()) {
+                let mut builder = Builder::new(&call, &facts, 0);
+                algorithm.plan(&mut builder);
+                let verdict = oxccl_plan::validate(&builder.build(), &call, 0, size);
+                assert_eq!(verdict, Ok(()), "{} of {call:?}", algorithm.name());
+            }
+        }
+    }
+}
+
+#[test]
+fn small_calls_take_few_hops_and_large_ones_move_few_bytes() {
+    let cheapest = |collective, count, size, shared_memory| {
+        let hosts = vec![0; size];
+        let (call, facts) =
+            (Call::new(collective, DataType::F32, count), Facts::new(&hosts, shared_memory));
+        let costs = all().into_iter().filter_map(|a| Some((a.cost(&call, &facts)?, a.name())));
+        costs.min_by(|a, b| a.0.total_cmp(&b.0)).unwrap().1
+    };
+    for (collective, small, large) in [
+        (Collective::ALL_REDUCE, "doubling", "ring"),
+        (Collective::REDUCE, "binomial", "ring"),
+        (Collective::BROADCAST, "binomial", "ring"),
+        (Collective::ALL_GATHER, "circulant", "ring"),
+        (Collective::REDUCE_SCATTER, "circulant", "ring"),
+        (Collective::GATHER, "binomial", "direct"),
+        (Collective::SCATTER, "binomial", "direct"),
+        (Collective::ALL_TO_ALL, "bruck", "pairwise"),
+    ] {
+        assert_eq!(cheapest(collective, 2, 64, false), small, "{collective}");
+        assert_eq!(cheapest(collective, 1 << 26, 64, false), large, "{collective}");
+    }
+    assert_eq!(cheapest(Collective::BARRIER, 0, 64, false), "circulant");
+    assert_eq!(cheapest(Collective::ALL_REDUCE, 2, 2, true), "oneshot");
+    assert_eq!(cheapest(Collective::ALL_REDUCE, 1 << 22, 8, true), "twoshot");
+}

@@ -1,0 +1,52 @@
+//! Each rank takes charge of one part of the buffer: that part comes straight to it, and it sends
+//! the result straight on.
+//!
+//! Cost: 2α + 2(n - 1)/n Bβ, and 2(n - 1) messages. The fewest bytes, with nothing rounded on the
+//! way, for large calls among ranks that can all talk at once.
+
+use oxccl_sdk::{Algorithm, Builder, Call, Collective, Facts};
+
+use crate::{
+    cost::{Size, Work},
+    ranks::{everyone, others},
+};
+
+pub(crate) struct TwoShot;
+
+impl Algorithm for TwoShot {
+    fn name(&self) -> &'static str {
+        "twoshot"
+    }
+
+    fn cost(&self, call: &Call<'_>, facts: &Facts<'_>) -> Option<f64> {
+        let (Collective::ALL_REDUCE | Collective::REDUCE) = call.collective else { return None };
+        let size = Size::of(call, facts);
+        let (messages, touched) = (2.0 * size.peers, size.share() * size.bytes);
+        // Between two ranks, a reduce would only send half of the work away to get it back.
+        let pointless = call.collective == Collective::REDUCE && facts.size() < 3;
+        let work = Work { hops: 2.0, messages, moved: 2.0 * touched, touched, fan: size.peers };
+        work.seconds(facts).filter(|_| !pointless)
+    }
+
+    fn plan(&self, plan: &mut Builder<'_>) {
+        let (call, rank, size) = (plan.call(), plan.rank(), plan.size());
+        let wants_result = |rank| call.collective == Collective::ALL_REDUCE || rank == call.root;
+        plan.pipeline(size);
+        for peer in others(plan) {
+            plan.send(plan.input().part(peer, size), peer);
+        }
+        let own = plan.input().part(rank, size);
+        let result = if wants_result(rank) {
+            plan.output().part(rank, size)
+        } else {
+            plan.scratch(own.len())
+        };
+        plan.finish(everyone(plan, own), result);
+        for peer in others(plan).filter(|&peer| wants_result(peer)) {
+            plan.send(result, peer);
+        }
+        for peer in others(plan).rev().filter(|_| wants_result(rank)) {
+            plan.receive(peer, plan.output().part(peer, size));
+        }
+    }
+}

@@ -1,1 +1,33 @@
 //! Runs plans over links.
+//!
+//! An [`Engine`] is one rank of one communicator: a state machine that never waits. Whoever holds
+//! it calls [`Engine::poll`] to move data and [`Engine::tend`], with the time, for everything
+//! slower. It has no sockets, threads or clock of its own: plugins carry its data, and a
+//! [`Courier`] carries the letters by which ranks make links and compare calls.
+
+mod allocations;
+mod cache;
+mod collectives;
+mod connect;
+mod description;
+mod engine;
+mod failure;
+mod frame;
+mod history;
+mod link;
+mod mail;
+mod parts;
+mod program;
+mod run;
+mod tagged;
+mod watch;
+
+pub use allocations::Allocations;
+pub use collectives::{Combine, Job};
+pub use engine::{Engine, Rest, Ticket};
+pub use failure::{Failure, FailureKind};
+pub use frame::LARGEST_REDUCED_ELEMENT;
+pub use link::{Doorbell, LinkReport, Traffic};
+pub use mail::{Courier, Mailbox, News};
+pub use parts::{NetPart, Part, Parts, Setup};
+pub use tagged::{TAG_BITS, Transfer};

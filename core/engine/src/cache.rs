@@ -1,0 +1,135 @@
+//! Chooses an algorithm for each new call, and keeps the programs of recent ones.
+
+use oxccl_abi::{Call, Facts};
+use oxccl_reduce::Kernel;
+
+use crate::{
+    Setup,
+    description::{mix, names},
+    link::Links,
+    program::Program,
+};
+
+/// The cache keeps at most this many programs, and this many ops and counts among them.
+const PROGRAMS_KEPT: usize = 256;
+const WEIGHT_KEPT: usize = 8192;
+
+struct Entry {
+    /// The call, with its counts held apart.
+    call: Call<'static>,
+    counts: [Box<[usize]>; 2],
+    last_used: u64,
+    program: Program,
+}
+
+impl Entry {
+    #[inline]
+    fn is_for(&self, call: &Call<'_>) -> bool {
+        names(&self.call) == names(call)
+            && (self.call.count, self.call.element_size) == (call.count, call.element_size)
+            && self.call.in_place == call.in_place
+            && (!call.collective.is_uneven()
+                || *self.counts[0] == *call.input_counts()
+                    && *self.counts[1] == *call.output_counts())
+    }
+
+    fn weight(&self) -> usize {
+        self.program.ops.len() + self.counts[0].len() + self.counts[1].len()
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Cache {
+    /// A hash of each entry's call, to search by.
+    hashes: Vec<u64>,
+    entries: Vec<Entry>,
+    /// The entry of the latest call.
+    current: usize,
+    clock: u64,
+}
+
+impl Cache {
+    /// The program of the latest call, if there was one.
+    #[inline]
+    pub(crate) fn current(&self) -> Option<&Program> {
+        self.entries.get(self.current).map(|entry| &entry.program)
+    }
+
+    /// Makes `call`'s program the current one.
+    #[inline]
+    pub(crate) fn select(
+        &mut self,
+        call: &Call<'_>,
+        setup: &Setup,
+        links: &mut Links,
+    ) -> Result<&Program, String> {
+        if !self.entries.get(self.current).is_some_and(|entry| entry.is_for(call)) {
+            self.search(call, setup, links)?;
+        }
+        Ok(&self.entries[self.current].program)
+    }
+
+    fn search(&mut self, call: &Call<'_>, setup: &Setup, links: &mut Links) -> Result<(), String> {
+        let hash = mix(names(call), call.count as u64);
+        let matches =
+            |&index: &usize| self.hashes[index] == hash && self.entries[index].is_for(call);
+        self.clock += 1;
+        self.current = match (0..self.hashes.len()).find(matches) {
+            Some(index) => index,
+            None => {
+                let program = compile(call, setup, links)?;
+                let counts = [call.input_counts().into(), call.output_counts().into()];
+                let entry =
+                    Entry { call: call.with_counts(&[], &[]), counts, last_used: 0, program };
+                self.make_room(entry.weight());
+                self.hashes.push(hash);
+                self.entries.push(entry);
+                self.entries.len() - 1
+            }
+        };
+        self.entries[self.current].last_used = self.clock;
+        Ok(())
+    }
+
+    fn make_room(&mut self, wanted: usize) {
+        let mut weight = wanted + self.entries.iter().map(Entry::weight).sum::<usize>();
+        while (weight > WEIGHT_KEPT || self.entries.len() >= PROGRAMS_KEPT)
+            && let Some(oldest) = (0..self.entries.len()).min_by_key(|&i| self.entries[i].last_used)
+        {
+            self.hashes.swap_remove(oldest);
+            weight -= self.entries.swap_remove(oldest).weight();
+        }
+    }
+}
+
+fn compile(call: &Call<'_>, setup: &Setup, links: &mut Links) -> Result<Program, String> {
+    let mut facts = Facts::new(&setup.hosts, setup.shared_memory);
+    facts.chunk_bytes = setup.chunk_bytes.unwrap_or(facts.chunk_bytes);
+    let chosen = choose(&call.shared(), &facts, setup)?;
+    let algorithm = &setup.parts.algorithms[chosen];
+    let blame = |why: &dyn std::fmt::Display| {
+        format!("algorithm {} gave no usable plan: {why}", algorithm.name())
+    };
+    let plan = algorithm.plan(call, &facts, setup.rank).into_result().map_err(|e| blame(&e))?;
+    oxccl_plan::validate(&plan, call, setup.rank, facts.size()).map_err(|e| blame(&e))?;
+    let built_in = call.collective.reduces() && !call.op.is_custom();
+    let kernel = built_in.then(|| Kernel::new(call.data_type, call.op)).transpose();
+    Ok(Program::bind(&plan, call, facts.size(), chosen, kernel.map_err(|e| e.to_string())?, links))
+}
+
+/// The forced algorithm if it serves the call, else the first of the cheapest.
+fn choose(call: &Call<'_>, facts: &Facts<'_>, setup: &Setup) -> Result<usize, String> {
+    let mut best: Option<(usize, f64)> = None;
+    for (index, algorithm) in setup.parts.algorithms.iter().enumerate() {
+        let cost = algorithm.cost(call, facts).into_result();
+        match cost
+            .map_err(|e| format!("algorithm {} gave no cost: {e}", algorithm.name()))?
+            .into_option()
+        {
+            Some(_) if setup.parts.forced == Some(index) => return Ok(index),
+            Some(cost) if best.is_none_or(|best| cost < best.1) => best = Some((index, cost)),
+            _ => {}
+        }
+    }
+    best.map(|best| best.0).ok_or_else(|| "no algorithm that is loaded serves the call".into())
+}

@@ -1,0 +1,128 @@
+//! A communicator's collectives, which run one at a time in the order that they were submitted.
+
+use std::{collections::VecDeque, ptr::NonNull};
+
+use oxccl_abi::{Call, Collective, DataType};
+use oxccl_reduce::Source;
+
+use crate::{
+    Setup,
+    cache::Cache,
+    history::History,
+    link::Links,
+    program::Program,
+    run::{Run, Stop},
+};
+
+/// A user's operator, over untyped memory.
+pub trait Combine: Sync {
+    /// Does as [`oxccl_reduce::reduce_with`], and returns false if the operator panicked.
+    ///
+    /// # Safety
+    /// As for that function, with elements of the operator's type.
+    unsafe fn combine(&self, target: *mut u8, sources: &[Source], count: usize) -> bool;
+}
+
+/// A collective call with its buffers. Every lifetime in it is erased: see
+/// [`Engine::submit`](crate::Engine::submit).
+#[derive(Clone, Copy, Debug)]
+pub struct Job {
+    /// The call.
+    pub call: Call<'static>,
+    /// The start of the input. In place it overlaps the output, the smaller of the two being this
+    /// rank's block of the larger.
+    pub input: *const u8,
+    /// The start of the output.
+    pub output: *mut u8,
+    /// This rank's factor in a scaled sum, as the bytes of one element.
+    pub factor: [u8; 8],
+    /// The operator, if it is the user's own.
+    pub combine: Option<NonNull<dyn Combine>>,
+}
+
+// SAFETY: the submitter lends the buffers and the operator to whichever thread polls.
+unsafe impl Send for Job {}
+
+impl Job {
+    pub(crate) fn barrier() -> Self {
+        let (call, nothing) =
+            (Call::new(Collective::BARRIER, DataType::U8, 0), std::ptr::dangling_mut());
+        Self { call, input: nothing, output: nothing, factor: [0; 8], combine: None }
+    }
+}
+
+/// Why the collectives cannot go on.
+#[derive(Debug)]
+pub(crate) enum Halt {
+    Run(Stop),
+    /// The call got no program, for this reason.
+    Unplanned(Job, String),
+}
+
+pub(crate) struct Collectives {
+    waiting: VecDeque<Job>,
+    cache: Cache,
+    run: Run,
+    submitted: u64,
+    completed: u64,
+}
+
+impl Collectives {
+    pub(crate) fn new() -> Self {
+        let (waiting, cache) = (VecDeque::with_capacity(16), Cache::default());
+        Self { waiting, cache, run: Run::new(), submitted: 0, completed: 0 }
+    }
+
+    /// Queues a job, and returns its number.
+    #[inline]
+    pub(crate) fn submit(&mut self, job: &Job) -> u64 {
+        self.waiting.push_back(*job);
+        self.submitted += 1;
+        self.submitted
+    }
+
+    #[inline]
+    pub(crate) fn completed(&self) -> u64 {
+        self.completed
+    }
+
+    #[inline]
+    pub(crate) fn is_busy(&self) -> bool {
+        self.completed < self.submitted
+    }
+
+    /// The run and program of the call that is under way.
+    pub(crate) fn running(&self) -> Option<(&Run, &Program)> {
+        Some((&self.run, self.cache.current()?)).filter(|_| self.completed < self.run.sequence)
+    }
+
+    /// The position of the algorithm of the latest call.
+    pub(crate) fn latest_algorithm(&self) -> Option<usize> {
+        Some(self.cache.current()?.algorithm)
+    }
+
+    #[inline]
+    pub(crate) fn poll(
+        &mut self,
+        setup: &Setup,
+        history: &History,
+        links: &mut Links,
+    ) -> Result<(), Box<Halt>> {
+        let program = if self.completed < self.run.sequence {
+            self.cache.current().expect("a running call has a program")
+        } else {
+            let Some(job) = self.waiting.front() else { return Ok(()) };
+            let program = self.cache.select(&job.call, setup, links);
+            let program = program.map_err(|why| Halt::Unplanned(*job, why))?;
+            self.run.start(program, job);
+            self.waiting.pop_front();
+            history.record(self.run.sequence, &program.description);
+            links.replenish_pool();
+            links.commons.moves += 1;
+            program
+        };
+        self.run.poll(program, links).map_err(Halt::Run)?;
+        self.completed += u64::from(self.run.is_complete());
+        Ok(())
+    }
+}

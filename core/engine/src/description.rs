@@ -1,0 +1,71 @@
+//! The part of a call that all ranks must agree on, and its signature.
+
+use std::fmt;
+
+use oxccl_abi::{Call, Collective, DataType, ReduceOp};
+use serde::{Deserialize, Serialize};
+
+/// Folds `word` into `hash`, the same way in every build.
+#[inline]
+pub(crate) fn mix(hash: u64, word: u64) -> u64 {
+    let product = u128::from(hash ^ word ^ 0x243f_6a88_85a3_08d3) * 0x9e37_79b9_7f4a_7c15;
+    (product >> 64) as u64 ^ product as u64
+}
+
+/// The shared part of a call, packed so that a history can hold it in atomics: the names and the
+/// root, the element's size, the count, and a hash of any uneven counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Description(pub(crate) [u64; 4]);
+
+impl Description {
+    pub(crate) fn of(call: &Call<'_>) -> Self {
+        let call = call.shared();
+        let counts = || call.input_counts().iter().chain(call.output_counts()).map(|&n| n as u64);
+        let count = call.count as u64 + counts().sum::<u64>();
+        Self([names(&call), call.element_size as u64, count, counts().fold(0, mix)])
+    }
+
+    pub(crate) fn signature(&self) -> u64 {
+        self.0.into_iter().fold(0, mix)
+    }
+}
+
+/// A call's collective, type, operator and root, in one word.
+#[inline]
+pub(crate) fn names(call: &Call<'_>) -> u64 {
+    let codes = [call.collective.code(), call.data_type.code(), call.op.code(), 0];
+    u64::from(u32::from_le_bytes(codes)) | (call.root as u64) << 32
+}
+
+/// An element type, as messages name it.
+pub(crate) fn element_name(data_type: DataType, size: u64) -> String {
+    if data_type == DataType::OPAQUE {
+        format!("{size}-byte {data_type}")
+    } else {
+        data_type.to_string()
+    }
+}
+
+impl fmt::Display for Description {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [names, element_size, count, counts] = self.0;
+        let [collective, data_type, op, ..] = names.to_le_bytes();
+        let collective = Collective::from_code(collective);
+        if collective == Collective::BARRIER {
+            return write!(f, "{collective}");
+        }
+        write!(f, "{collective}({}", element_name(DataType::from_code(data_type), element_size))?;
+        if !collective.is_uneven() {
+            write!(f, ", count {count}")?;
+        } else if collective.counts_are_shared() {
+            write!(f, ", counts that sum to {count} and hash to {:04x}", counts as u16)?;
+        }
+        if collective.reduces() {
+            write!(f, ", {}", ReduceOp::from_code(op))?;
+        }
+        if collective.is_rooted() {
+            write!(f, ", root {}", names >> 32)?;
+        }
+        f.write_str(")")
+    }
+}

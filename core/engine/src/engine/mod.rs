@@ -1,0 +1,239 @@
+//! One rank of one communicator.
+
+mod news;
+mod tend;
+
+use std::{os::fd::RawFd, sync::Arc, time::Instant};
+
+use self::news::Doubt;
+use crate::{
+    Courier, Doorbell, Failure, FailureKind, Job, LinkReport, Mailbox, Setup, Transfer,
+    collectives::Collectives,
+    connect::Connector,
+    link::Links,
+    mail::encode,
+    tagged::Tagged,
+    watch::{Stall, Watch},
+};
+
+/// Stands for a submitted call until its outcome is collected, which must be done once only.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ticket(Claim);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Claim {
+    Collective(u64),
+    Transfer(usize),
+    /// The communicator had already failed.
+    Refused,
+}
+
+/// What a caller with nothing to do can sleep on. Neither covers everything, so it must wake in
+/// time to poll again.
+pub struct Rest {
+    /// Rung by peers in shared memory.
+    pub doorbell: Option<Doorbell>,
+    /// Some of the networks' descriptors, each with whether it is awaited for writing.
+    pub descriptors: [Option<(RawFd, bool)>; 16],
+}
+
+/// One rank of one communicator. No method waits.
+pub struct Engine {
+    setup: Setup,
+    courier: Box<dyn Courier>,
+    mailbox: Arc<Mailbox>,
+    links: Links,
+    connector: Connector,
+    collectives: Collectives,
+    tagged: Tagged,
+    watch: Watch,
+    /// Counts the frames of collectives, to tell their progress from the engine's.
+    collective_moves: u64,
+    collective_stall: Stall,
+    /// When the network links are next polled whether or not a call needs them.
+    next_service: Option<Instant>,
+    /// A failure that is certain, while its cause is being established.
+    doubt: Option<Box<Doubt>>,
+    failure: Option<Failure>,
+}
+
+/// The courier of an engine that has closed.
+struct Nobody;
+
+impl Courier for Nobody {
+    fn send(&self, _: usize, _: Vec<u8>) {}
+
+    fn announce(&self, _: Vec<u8>) {}
+
+    fn name(&self, rank: usize) -> String {
+        format!("rank {rank}")
+    }
+}
+
+impl Engine {
+    /// An engine whose `courier` brings its news to `mailbox`. It has no links until calls need
+    /// them.
+    pub fn new(setup: Setup, courier: Box<dyn Courier>, mailbox: Arc<Mailbox>) -> Self {
+        Self {
+            links: Links::new(setup.id as u32, setup.hosts.len(), setup.parts.clone()),
+            setup,
+            courier,
+            mailbox,
+            connector: Connector::default(),
+            collectives: Collectives::new(),
+            tagged: Tagged::default(),
+            watch: Watch::default(),
+            collective_moves: 0,
+            collective_stall: Stall::default(),
+            next_service: None,
+            doubt: None,
+            failure: None,
+        }
+    }
+
+    /// Queues a collective behind those before it.
+    ///
+    /// # Safety
+    /// The job's buffers must be as long as its call says, with a count for each rank wherever
+    /// the call needs them, and its root a rank. They, the counts and the operator must stay
+    /// valid, and otherwise unused, until [`Self::outcome`] gives an outcome, the engine fails or
+    /// it is dropped. Any thread that polls may use them.
+    #[inline]
+    pub unsafe fn submit(&mut self, job: &Job) -> Ticket {
+        if self.failure.is_some() {
+            return Ticket(Claim::Refused);
+        }
+        Ticket(Claim::Collective(self.collectives.submit(job)))
+    }
+
+    /// Queues a send or a receive.
+    ///
+    /// # Safety
+    /// As for [`Self::submit`], of the transfer's buffer.
+    pub unsafe fn transfer(&mut self, transfer: &Transfer) -> Ticket {
+        if self.failure.is_some() {
+            return Ticket(Claim::Refused);
+        }
+        Ticket(Claim::Transfer(self.tagged.submit(transfer, &mut self.links)))
+    }
+
+    /// How a call ended, if it has. Its buffers are then free.
+    #[inline]
+    pub fn outcome(&mut self, ticket: Ticket) -> Option<Result<(), Failure>> {
+        match ticket.0 {
+            Claim::Collective(number) if number <= self.collectives.completed() => {
+                return Some(Ok(()));
+            }
+            Claim::Transfer(slot) => {
+                if let Some(outcome) = self.tagged.collect(slot) {
+                    return Some(outcome.map_err(|clash| self.clash(&clash)));
+                }
+            }
+            _ => {}
+        }
+        self.failure.clone().map(Err)
+    }
+
+    /// Moves data as far as it goes without waiting, and says whether any moved.
+    #[inline]
+    pub fn poll(&mut self) -> bool {
+        let before = self.links.commons.moves;
+        if self.mailbox.has_news() {
+            self.read_news();
+        }
+        if self.collectives.is_busy() && self.is_sound() {
+            let before = self.links.commons.moves;
+            let result = self.collectives.poll(&self.setup, &self.mailbox.history, &mut self.links);
+            self.collective_moves += self.links.commons.moves - before;
+            if let Err(halt) = result {
+                self.halt(*halt);
+            }
+        }
+        if self.tagged.is_busy()
+            && self.is_sound()
+            && let Err((link, fault)) = self.tagged.poll(&mut self.links)
+        {
+            self.fault(self.links.routes[link].peer, fault);
+        }
+        if self.links.announced < self.links.routes.len() {
+            self.start_links();
+        }
+        self.links.commons.moves != before
+    }
+
+    #[inline]
+    fn is_sound(&self) -> bool {
+        self.failure.is_none() && self.doubt.is_none()
+    }
+
+    /// Whether somebody must go on polling and tending, even if no caller waits.
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        let calls = self.collectives.is_busy() || self.tagged.is_busy();
+        let upkeep = self.links.commons.unsettled || self.connector.is_dialling();
+        self.mailbox.has_news()
+            || self.failure.is_none() && (calls || upkeep || self.doubt.is_some())
+    }
+
+    /// What to sleep on, just after [`Self::tend`].
+    pub fn rest(&mut self) -> Rest {
+        let mut descriptors = [None; _];
+        let links = self.links.routes.iter_mut().filter_map(|route| route.link.as_net());
+        for (slot, found) in descriptors.iter_mut().zip(links.flat_map(|link| link.descriptors())) {
+            *slot = Some(found);
+        }
+        Rest { doorbell: self.connector.segment().cloned().map(Doorbell), descriptors }
+    }
+
+    /// Fails every call, now and later, here and on the other ranks. When it returns, no buffer
+    /// is in use. `why` ends the sentence "rank so-and-so ...".
+    pub fn abort(&mut self, why: &str) {
+        let rank = self.setup.rank;
+        let text = format!("{} {why}", self.courier.name(rank));
+        self.fail(Failure { kind: FailureKind::Aborted, rank, text });
+    }
+
+    /// Why the communicator has failed, if it has.
+    pub fn failure(&self) -> Option<&Failure> {
+        self.failure.as_ref()
+    }
+
+    /// Lets go of all links and of the courier, without troubling the other ranks.
+    pub fn close(&mut self) {
+        self.courier = Box::new(Nobody);
+        self.abort("destroyed the communicator");
+    }
+
+    /// How this rank is linked to each peer that it has talked to.
+    pub fn links(&self) -> Vec<LinkReport> {
+        self.links.report()
+    }
+
+    /// The name of the algorithm of the latest collective.
+    pub fn latest_algorithm(&self) -> Option<&str> {
+        Some(self.setup.parts.algorithms[self.collectives.latest_algorithm()?].name().as_str())
+    }
+
+    /// Fails, and tells the other ranks why.
+    #[cold]
+    fn fail(&mut self, failure: Failure) {
+        if self.failure.is_none() {
+            self.courier.announce(encode(&failure));
+            self.stop(failure);
+        }
+    }
+
+    fn stop(&mut self, failure: Failure) {
+        self.connector.close();
+        self.links.close();
+        self.tagged.close();
+        self.doubt = None;
+        self.failure = Some(failure);
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.close();
+    }
+}

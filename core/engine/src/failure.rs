@@ -1,0 +1,32 @@
+//! Why a call failed.
+
+use serde::{Deserialize, Serialize};
+
+/// What kind of thing went wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FailureKind {
+    /// A rank aborted the communicator.
+    Aborted,
+    /// A rank died, or left while it was waited for.
+    PeerGone,
+    /// Two ranks made different calls.
+    Mismatch,
+    /// A call made no progress in time.
+    Timeout,
+    /// Two ranks could not be linked, or their link carried nonsense.
+    Transport,
+    /// An algorithm gave no usable plan.
+    Plugin,
+}
+
+/// Why a call failed. It travels to the other ranks, so its text never says "this rank".
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{text}")]
+pub struct Failure {
+    /// What kind of thing went wrong.
+    pub kind: FailureKind,
+    /// The rank at fault, as far as is known.
+    pub rank: usize,
+    /// What happened, where, and what to try.
+    pub text: String,
+}

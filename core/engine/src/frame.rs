@@ -1,0 +1,76 @@
+//! What goes in front of every piece of data on every link.
+
+use bytemuck::{Pod, Zeroable};
+use oxccl_abi::BUFFERED_BYTES;
+
+/// The largest element that can be reduced: a link that is short of room falls back to frames of
+/// this size, and a reduction needs whole elements.
+pub const LARGEST_REDUCED_ELEMENT: usize = BUFFERED_BYTES;
+
+/// The epoch of a communicator that has not failed. Zero is what freed memory reads as.
+pub(crate) const LIVE_EPOCH: u16 = 1;
+
+/// What a frame is for. A link carries it without looking.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Label {
+    pub(crate) purpose: u8,
+    /// The number of the call, or of the tagged message.
+    pub(crate) sequence: u64,
+    pub(crate) signature: u64,
+}
+
+/// Half a cache line, so that a small payload shares the line.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub(crate) struct Header {
+    /// The frame's position on its link, from 1, wrapping. In a ring it is written last.
+    pub(crate) number: u32,
+    pub(crate) len: u32,
+    pub(crate) communicator: u32,
+    pub(crate) epoch: u16,
+    /// Where the payload is, in the link's own terms.
+    pub(crate) carriage: u8,
+    pub(crate) purpose: u8,
+    pub(crate) sequence: u64,
+    pub(crate) signature: u64,
+}
+
+impl Header {
+    /// The header of the frame that follows `earlier` others.
+    #[inline]
+    pub(crate) fn new(
+        communicator: u32,
+        earlier: u64,
+        label: Label,
+        carriage: u8,
+        len: usize,
+    ) -> Self {
+        let Label { purpose, sequence, signature } = label;
+        let (number, len) = (Self::number_after(earlier), len as u32);
+        Self {
+            number,
+            len,
+            communicator,
+            epoch: LIVE_EPOCH,
+            carriage,
+            purpose,
+            sequence,
+            signature,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn number_after(earlier: u64) -> u32 {
+        (earlier as u32).wrapping_add(1)
+    }
+
+    #[inline]
+    pub(crate) fn is_from(&self, communicator: u32) -> bool {
+        self.communicator == communicator && self.epoch == LIVE_EPOCH
+    }
+
+    #[inline]
+    pub(crate) fn label(&self) -> Label {
+        Label { purpose: self.purpose, sequence: self.sequence, signature: self.signature }
+    }
+}

@@ -1,0 +1,309 @@
+//! Links: an ordered stream of frames each way between two ranks, over any transport.
+//!
+//! A sender offers bytes, and the link takes as many as suit it and picks how they travel. A
+//! receiver peeks at the next frame's label, then either reads it into place or views it where it
+//! lies. Nothing here waits.
+
+mod memory;
+mod net;
+mod shm;
+
+use std::sync::Arc;
+
+pub(crate) use memory::Bytes;
+pub(crate) use net::{NetLink, Tried, Wire, Wires};
+use serde::{Deserialize, Serialize};
+pub use shm::Doorbell;
+pub(crate) use shm::{Access, Pool, Segment, ShmLink};
+
+use crate::{Parts, allocations::Snapshot, frame::Label};
+
+/// Collectives and tagged messages have a link each, so that neither queues behind the other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Lane {
+    Collective,
+    Tagged,
+}
+
+impl Lane {
+    pub(crate) const ALL: [Self; 2] = [Self::Collective, Self::Tagged];
+}
+
+/// Bytes to send.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Outgoing {
+    pub(crate) label: Label,
+    pub(crate) address: *const u8,
+    pub(crate) len: usize,
+    /// Frames hold a whole number of these.
+    pub(crate) granule: usize,
+    /// The size of the whole message, if the receiver will only copy it; else 0.
+    pub(crate) copied_whole: usize,
+}
+
+/// What must happen on a link before the bytes that were offered may change, and the sender may
+/// stop polling: so many frames handed to the network, and so many taken by the peer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Due {
+    pub(crate) flushed: u64,
+    pub(crate) taken: u64,
+}
+
+/// The next frame.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Head {
+    pub(crate) label: Label,
+    /// Its bytes that are not yet consumed.
+    pub(crate) len: usize,
+}
+
+/// Why a link can go no further.
+#[derive(Debug)]
+pub(crate) struct Fault(pub(crate) Box<str>);
+
+impl Fault {
+    #[cold]
+    pub(crate) fn new(reason: impl std::fmt::Display) -> Self {
+        Self(reason.to_string().into())
+    }
+}
+
+/// Bytes that a rank has sent to a peer, by how they went.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// Copied through shared memory.
+    pub staged: u64,
+    /// Read by the peer straight from this rank's private memory.
+    pub read: u64,
+    /// Used by the peer where they lay, in a shared buffer.
+    pub mapped: u64,
+    /// Sent over a network.
+    pub network: u64,
+}
+
+/// How a rank is linked to one peer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LinkReport {
+    /// The peer.
+    pub peer: usize,
+    /// The plugin whose memory or network carries the link.
+    pub plugin: String,
+    /// What this rank has sent over it.
+    pub sent: Traffic,
+}
+
+/// What an engine's links share.
+pub(crate) struct Commons {
+    pub(crate) communicator: u32,
+    pub(crate) parts: Arc<Parts>,
+    pub(crate) pool: Pool,
+    pub(crate) blocks: memory::Blocks,
+    pub(crate) allocations: Snapshot,
+    /// Whether some network link has work that no call will poll it for.
+    pub(crate) unsettled: bool,
+    /// Counts frames that have moved, so that a caller can tell progress from none.
+    pub(crate) moves: u64,
+}
+
+pub(crate) enum Link {
+    /// Not made yet: it takes nothing and gives nothing.
+    Pending,
+    Shm(Box<ShmLink>),
+    Net(Box<NetLink>),
+}
+
+impl Link {
+    /// Sends a frame of some of the bytes, all of them if they are few enough to be buffered, and
+    /// returns how many, unless there is no room.
+    ///
+    /// # Safety
+    /// The bytes must stay valid and unchanged until `due` is met or the link is dropped.
+    #[inline]
+    pub(crate) unsafe fn send(
+        &mut self,
+        commons: &mut Commons,
+        outgoing: &Outgoing,
+        due: &mut Due,
+    ) -> Result<Option<usize>, Fault> {
+        match self {
+            Self::Pending => Ok(None),
+            // SAFETY: the caller's promise.
+            Self::Shm(link) => unsafe { link.send(commons, outgoing, due) },
+            // SAFETY: the caller's promise.
+            Self::Net(link) => Ok(unsafe { link.send(commons, outgoing, due) }),
+        }
+    }
+
+    /// Moves sends along, and says whether `due` is met.
+    #[inline]
+    pub(crate) fn has_met(&mut self, commons: &mut Commons, due: Due) -> bool {
+        match self {
+            _ if due == Due::default() => true,
+            Self::Pending => false,
+            Self::Shm(link) => link.has_met(commons, due),
+            Self::Net(link) => link.has_met(commons, due),
+        }
+    }
+
+    /// The next frame, once it has begun to arrive.
+    #[inline]
+    pub(crate) fn peek(&mut self, commons: &mut Commons) -> Result<Option<Head>, Fault> {
+        match self {
+            Self::Pending => Ok(None),
+            Self::Shm(link) => link.peek(commons),
+            Self::Net(link) => link.peek(commons),
+        }
+    }
+
+    /// After a peek, where the frame's next bytes can be read, and how many: whole granules, if
+    /// the sender kept to them. They stay there until they are consumed.
+    #[inline]
+    pub(crate) fn view(
+        &mut self,
+        commons: &mut Commons,
+        granule: usize,
+    ) -> Result<Option<(*const u8, usize)>, Fault> {
+        match self {
+            Self::Pending => Ok(None),
+            Self::Shm(link) => link.view(commons, granule).map(Some),
+            Self::Net(link) => link.view(commons),
+        }
+    }
+
+    /// Passes over `len` of the bytes that were viewed.
+    #[inline]
+    pub(crate) fn consume(&mut self, commons: &mut Commons, len: usize) -> Result<(), Fault> {
+        match self {
+            Self::Pending => {}
+            Self::Shm(link) => link.consume(commons, len)?,
+            Self::Net(link) => link.consume(commons, len),
+        }
+        Ok(())
+    }
+
+    /// After a peek, moves some of the frame's bytes to `target` and consumes them. Until it
+    /// returns their number, it must be called again with the same target.
+    ///
+    /// # Safety
+    /// `target` must have room for the rest of the frame, and stay valid and unused until then or
+    /// until the link is dropped.
+    #[inline]
+    pub(crate) unsafe fn read(
+        &mut self,
+        commons: &mut Commons,
+        target: *mut u8,
+    ) -> Result<Option<usize>, Fault> {
+        match self {
+            Self::Pending => Ok(None),
+            // SAFETY: the caller's promise.
+            Self::Shm(link) => unsafe { link.read(commons, target) }.map(Some),
+            // SAFETY: the caller's promise.
+            Self::Net(link) => unsafe { link.read(commons, target) },
+        }
+    }
+
+    pub(crate) fn as_net(&mut self) -> Option<&mut NetLink> {
+        if let Self::Net(link) = self { Some(link) } else { None }
+    }
+}
+
+/// A link and whom it leads to.
+pub(crate) struct Route {
+    pub(crate) link: Link,
+    pub(crate) peer: usize,
+    pub(crate) lane: Lane,
+}
+
+/// All of an engine's links. A link keeps its index from when it is first wanted.
+pub(crate) struct Links {
+    pub(crate) routes: Vec<Route>,
+    pub(crate) commons: Commons,
+    /// For each rank and lane, the index of the link plus 1, or 0.
+    indices: Vec<[u32; 2]>,
+    /// How many of the routes the connector has seen.
+    pub(crate) announced: usize,
+}
+
+impl Links {
+    pub(crate) fn new(communicator: u32, size: usize, parts: Arc<Parts>) -> Self {
+        let commons = Commons {
+            communicator,
+            parts,
+            pool: Pool::default(),
+            blocks: memory::Blocks::default(),
+            allocations: Snapshot::default(),
+            unsettled: false,
+            moves: 0,
+        };
+        Self { routes: Vec::new(), commons, indices: vec![[0; 2]; size], announced: 0 }
+    }
+
+    #[inline]
+    pub(crate) fn find(&self, peer: usize, lane: Lane) -> Option<usize> {
+        (self.indices[peer][lane as usize] as usize).checked_sub(1)
+    }
+
+    /// The index of the link to `peer`, which the connector will make if it is new.
+    #[inline]
+    pub(crate) fn want(&mut self, peer: usize, lane: Lane) -> usize {
+        self.find(peer, lane).unwrap_or_else(|| {
+            self.routes.push(Route { link: Link::Pending, peer, lane });
+            self.indices[peer][lane as usize] = self.routes.len() as u32;
+            self.routes.len() - 1
+        })
+    }
+
+    #[inline]
+    pub(crate) fn get(&mut self, index: usize) -> (&mut Link, &mut Commons) {
+        (&mut self.routes[index].link, &mut self.commons)
+    }
+
+    /// Takes back slices of the pool from links that are idle, if it is running out.
+    #[inline]
+    pub(crate) fn replenish_pool(&mut self) {
+        if self.commons.pool.is_low() {
+            for route in &mut self.routes {
+                if let Link::Shm(link) = &mut route.link {
+                    link.reclaim(&mut self.commons);
+                }
+            }
+        }
+    }
+
+    /// Polls every network link for what no call is asking of it: acknowledgements, replays, and
+    /// the frame that lets a peer's small send complete.
+    pub(crate) fn service(&mut self) -> Result<(), (usize, Fault)> {
+        self.commons.unsettled = false;
+        for Route { link, peer, .. } in &mut self.routes {
+            if let Link::Net(link) = link {
+                link.service(&mut self.commons).map_err(|fault| (*peer, fault))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Drops every link, after which no plugin touches a user's buffer.
+    pub(crate) fn close(&mut self) {
+        self.routes.iter_mut().for_each(|route| route.link = Link::Pending);
+        self.commons.blocks = memory::Blocks::default();
+        self.commons.unsettled = false;
+        self.announced = self.routes.len();
+    }
+
+    pub(crate) fn report(&self) -> Vec<LinkReport> {
+        let report = |peer: usize| {
+            let mut report = LinkReport { peer, plugin: String::new(), sent: Traffic::default() };
+            for index in Lane::ALL.into_iter().filter_map(|lane| self.find(peer, lane)) {
+                match &self.routes[index].link {
+                    Link::Pending => {}
+                    Link::Shm(link) => link.report(&mut report),
+                    Link::Net(link) => link.report(&mut report),
+                }
+            }
+            (!report.plugin.is_empty()).then_some(report)
+        };
+        (0..self.indices.len()).filter_map(report).collect()
+    }
+}

@@ -1,0 +1,101 @@
+//! A link through shared memory.
+//!
+//! Every frame takes a slot in a ring in the receiver's segment. Its payload is in the slot, beside
+//! the ring, in a slice of the sender's pool, or still in the sender's buffer.
+
+mod receive;
+mod segment;
+mod send;
+
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+pub use segment::Doorbell;
+pub(crate) use segment::Segment;
+pub(crate) use send::Pool;
+use serde::{Deserialize, Serialize};
+
+use self::segment::Port;
+use super::{Lane, LinkReport, Traffic};
+
+/// Where a frame's payload is.
+mod carriage {
+    /// In its slot.
+    pub(super) const SLOT: u8 = 0;
+    /// Beside the ring, at an offset that the slot gives.
+    pub(super) const SIDE: u8 = 1;
+    /// In the slice of the sender's pool that the slot gives.
+    pub(super) const POOL: u8 = 2;
+    /// In a private buffer of the sender's, which the receiver reads through `P2p`.
+    pub(super) const PRIVATE: u8 = 3;
+    /// In an allocation of the sender's, which the receiver maps.
+    pub(super) const MAPPED: u8 = 4;
+}
+
+/// What the slot of a private or mapped payload holds.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Loan {
+    offset: usize,
+    handle: [u8; 80],
+}
+
+/// What a probe showed that one rank can do with another's buffers.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Access {
+    pub(crate) read: bool,
+    pub(crate) map: bool,
+}
+
+pub(crate) struct ShmLink {
+    plugin: String,
+    mine: Arc<Segment>,
+    theirs: Arc<Segment>,
+    /// The port in this rank's segment, and the one in the peer's.
+    inbound: Port,
+    outbound: Port,
+    /// What the peer can do with this rank's buffers.
+    access: Access,
+    sender: send::Sender,
+    receiver: receive::Receiver,
+    traffic: Traffic,
+}
+
+// SAFETY: the pointers lead into segments, mappings and blocks that the link owns or shares.
+unsafe impl Send for ShmLink {}
+
+impl ShmLink {
+    /// A link between two ranks, each given as its segment and its index on the host.
+    pub(crate) fn new(
+        plugin: &str,
+        (mine, my_index): (Arc<Segment>, usize),
+        (theirs, their_index): (Arc<Segment>, usize),
+        lane: Lane,
+        access: Access,
+    ) -> Self {
+        Self {
+            plugin: plugin.into(),
+            inbound: mine.port(their_index, lane),
+            outbound: theirs.port(my_index, lane),
+            mine,
+            theirs,
+            access,
+            sender: send::Sender::default(),
+            receiver: receive::Receiver::default(),
+            traffic: Traffic::default(),
+        }
+    }
+
+    /// A rank's link to itself, which needs no plugin.
+    pub(crate) fn to_self(lane: Lane) -> Self {
+        let segment = Arc::new(Segment::private());
+        Self::new("", (segment.clone(), 0), (segment, 0), lane, Access::default())
+    }
+
+    pub(super) fn report(&self, report: &mut LinkReport) {
+        report.plugin.clone_from(&self.plugin);
+        report.sent.staged += self.traffic.staged;
+        report.sent.read += self.traffic.read;
+        report.sent.mapped += self.traffic.mapped;
+    }
+}

@@ -1,0 +1,202 @@
+//! The receiving half of a link through shared memory: finding each payload where it lies.
+
+use std::{ptr, sync::atomic::Ordering::Release};
+
+use oxccl_abi::{Handle, P2pBox, RegionBox};
+
+use super::{
+    Loan, ShmLink, carriage,
+    segment::{SIDE_BYTES, SLICE, SLOT_PAYLOAD},
+};
+use crate::{
+    frame::{Header, Label},
+    link::{Bytes, Commons, Fault, Head},
+};
+
+/// The most of a peer's allocations that stay mapped.
+const MAPPINGS_KEPT: usize = 128;
+
+/// The most that is copied at a time, so that one poll stays short.
+const LONGEST_COPY: usize = 1 << 20;
+
+/// The most of a private buffer that is fetched at a time for a reduction, to stay in the cache.
+const FETCH: usize = 64 << 10;
+
+/// The frame that is being consumed.
+#[derive(Clone, Copy)]
+struct Current {
+    label: Label,
+    carriage: u8,
+    /// Bytes not yet consumed.
+    left: usize,
+    /// Where the next of them are, and how many are there: fewer only of a private payload.
+    address: *const u8,
+    at_hand: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Receiver {
+    consumed: u64,
+    current: Option<Current>,
+    /// For a private payload: its handle, and the offset of what is not yet fetched.
+    private: Option<(Handle, usize)>,
+    fetched: Option<Bytes>,
+    /// Most recently used last.
+    mappings: Vec<(Handle, RegionBox)>,
+}
+
+fn p2p(commons: &Commons) -> Result<&P2pBox, Fault> {
+    let p2p = commons.parts.p2p.as_ref().map(|p2p| &p2p.part);
+    p2p.ok_or_else(|| Fault::new("a buffer was lent although peer access is off"))
+}
+
+impl ShmLink {
+    #[inline]
+    pub(in crate::link) fn peek(&mut self, commons: &mut Commons) -> Result<Option<Head>, Fault> {
+        if let Some(current) = &self.receiver.current {
+            return Ok(Some(Head { label: current.label, len: current.left }));
+        }
+        let Some(header) = self.inbound.published(self.receiver.consumed) else { return Ok(None) };
+        let (label, len) = (header.label(), header.len as usize);
+        let in_slot = header.carriage == carriage::SLOT && len <= SLOT_PAYLOAD;
+        let (address, at_hand) = if in_slot && header.is_from(commons.communicator) {
+            (self.inbound.payload(self.receiver.consumed).cast_const(), len)
+        } else {
+            self.locate(commons, &header)?
+        };
+        let current = Current { label, carriage: header.carriage, left: len, address, at_hand };
+        self.receiver.current = Some(current);
+        Ok(Some(Head { label, len }))
+    }
+
+    /// Where a payload is that is not in its slot, and how much of it can be read there.
+    fn locate(&mut self, commons: &Commons, header: &Header) -> Result<(*const u8, usize), Fault> {
+        // SAFETY: the frame is published, so its slot stays as it is; any bytes make a `Loan`.
+        let Loan { offset, handle } =
+            unsafe { self.inbound.payload(self.receiver.consumed).cast::<Loan>().read_unaligned() };
+        let len = header.len as usize;
+        let fits = |room: usize| offset.checked_add(len).is_some_and(|end| end <= room);
+        let address = match header.carriage {
+            _ if !header.is_from(commons.communicator) => None,
+            carriage::SIDE => fits(SIDE_BYTES).then(|| self.inbound.side(offset)),
+            carriage::POOL => self.theirs.slice(offset).filter(|_| len <= SLICE),
+            carriage::MAPPED => {
+                let region = self.mapping(commons, Handle(handle))?;
+                fits(region.size()).then(|| region.address().wrapping_add(offset))
+            }
+            carriage::PRIVATE => {
+                self.receiver.private = Some((Handle(handle), offset));
+                return Ok((ptr::dangling(), 0));
+            }
+            _ => None,
+        };
+        Ok((address.ok_or_else(|| Fault::new("a frame in shared memory is malformed"))?, len))
+    }
+
+    fn mapping(&mut self, commons: &Commons, handle: Handle) -> Result<&RegionBox, Fault> {
+        let mappings = &mut self.receiver.mappings;
+        if let Some(known) = mappings.iter().rposition(|mapping| mapping.0 == handle) {
+            mappings[known..].rotate_left(1);
+        } else {
+            let region = p2p(commons)?.map(&handle).into_result().map_err(Fault::new)?;
+            if mappings.len() == MAPPINGS_KEPT {
+                mappings.remove(0);
+            }
+            mappings.push((handle, region));
+        }
+        Ok(&mappings[mappings.len() - 1].1)
+    }
+
+    #[inline]
+    fn current(&mut self) -> &mut Current {
+        self.receiver.current.as_mut().expect("a frame was peeked")
+    }
+
+    /// Copies the next `len` bytes of a private payload.
+    ///
+    /// # Safety
+    /// `target` must have room for them.
+    unsafe fn fetch(
+        &mut self,
+        commons: &Commons,
+        target: *mut u8,
+        len: usize,
+    ) -> Result<(), Fault> {
+        let (handle, offset) = self.receiver.private.as_mut().expect("the payload is private");
+        // SAFETY: the caller's promise.
+        unsafe { p2p(commons)?.read(handle, *offset, target, len) }
+            .into_result()
+            .map_err(Fault::new)?;
+        *offset += len;
+        Ok(())
+    }
+
+    #[inline]
+    pub(in crate::link) fn view(
+        &mut self,
+        commons: &mut Commons,
+        granule: usize,
+    ) -> Result<(*const u8, usize), Fault> {
+        let Current { left, at_hand, .. } = *self.current();
+        if at_hand == 0 && left > 0 {
+            let len = left.min(FETCH - FETCH % granule);
+            let block = self.receiver.fetched.get_or_insert_with(|| commons.blocks.take()).at(0);
+            // SAFETY: a block is larger than `FETCH`.
+            unsafe { self.fetch(commons, block, len) }?;
+            (self.current().address, self.current().at_hand) = (block, len);
+        }
+        Ok((self.current().address, self.current().at_hand))
+    }
+
+    /// # Safety
+    /// As for [`Link::read`](crate::link::Link::read).
+    #[inline]
+    pub(in crate::link) unsafe fn read(
+        &mut self,
+        commons: &mut Commons,
+        target: *mut u8,
+    ) -> Result<usize, Fault> {
+        let Current { left, at_hand, address, .. } = *self.current();
+        let len = if at_hand == 0 { left } else { at_hand }.min(LONGEST_COPY);
+        if at_hand < len {
+            // SAFETY: the caller promises room for the rest of the frame.
+            unsafe { self.fetch(commons, target, len) }?;
+            self.current().at_hand = len;
+        } else {
+            // SAFETY: as above, and `peek` checked that the payload lies in mapped memory.
+            unsafe { ptr::copy_nonoverlapping(address, target, len) };
+        }
+        self.consume(commons, len)?;
+        Ok(len)
+    }
+
+    #[inline]
+    pub(in crate::link) fn consume(
+        &mut self,
+        commons: &mut Commons,
+        len: usize,
+    ) -> Result<(), Fault> {
+        let current = self.current();
+        current.address = current.address.wrapping_add(len);
+        current.at_hand -= len;
+        current.left -= len;
+        commons.moves += 1;
+        if current.left > 0 {
+            return Ok(());
+        }
+        if current.carriage >= carriage::PRIVATE {
+            // A rank that was stopped may wake long after the owner gave up and reused the buffer.
+            if !self.theirs.still_lends() {
+                return Err(Fault::new(
+                    "the sender gave the call up while its buffer was being read",
+                ));
+            }
+            commons.blocks.give_back(self.receiver.fetched.take());
+        }
+        self.receiver.current = None;
+        self.receiver.consumed += 1;
+        self.outbound.consumed().store(self.receiver.consumed, Release);
+        self.theirs.wake();
+        Ok(())
+    }
+}

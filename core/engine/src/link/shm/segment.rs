@@ -1,0 +1,259 @@
+//! The layout of a rank's shared segment, and every access to it that needs an ordering.
+//!
+//! A segment holds a header, a port for each lane of each rank on the host, and the pool. A rank
+//! polls only its own ports; each has one writer, the peer that it is for.
+
+use std::{
+    ptr,
+    sync::{
+        Arc,
+        atomic::{
+            AtomicU32, AtomicU64,
+            Ordering::{Acquire, Relaxed, Release, SeqCst},
+            fence,
+        },
+    },
+    time::Duration,
+};
+
+use oxccl_abi::RegionBox;
+use rustix::thread::futex;
+
+use crate::{
+    frame::{Header, LIVE_EPOCH},
+    link::{Bytes, Lane},
+};
+
+/// Frames that may be in a ring at once.
+pub(super) const SLOTS: usize = 64;
+/// Bytes of payload that fit in a slot, behind the header.
+pub(super) const SLOT_PAYLOAD: usize = 128 - size_of::<Header>();
+/// Bytes of a port for payloads that fit no slot and are too small for the pool.
+pub(super) const SIDE_BYTES: usize = 16 << 10;
+/// Bytes in a slice of the pool.
+pub(super) const SLICE: usize = 32 << 10;
+/// Slices in the pool.
+pub(super) const SLICES: usize = 256;
+
+/// Neighbouring cache lines are fetched in pairs, so what has different writers is 128 apart.
+#[repr(C, align(128))]
+struct Padded<T>(T);
+
+#[repr(C)]
+struct Front {
+    token: AtomicU64,
+    epoch: AtomicU32,
+    /// 1 while the owner sleeps, or is about to.
+    asleep: Padded<AtomicU32>,
+}
+
+#[repr(C, align(128))]
+struct Slot {
+    header: Header,
+    payload: [u8; SLOT_PAYLOAD],
+}
+
+#[repr(C)]
+struct PortLayout {
+    /// How many of the owner's frames the peer has consumed.
+    consumed: Padded<AtomicU64>,
+    slots: [Slot; SLOTS],
+    side: [u8; SIDE_BYTES],
+}
+
+enum Backing {
+    Shared {
+        _region: RegionBox,
+    },
+    /// For a rank's link to itself.
+    Private {
+        _bytes: Bytes,
+    },
+}
+
+/// A rank's segment, mapped by itself or by a peer.
+pub(crate) struct Segment {
+    base: *mut u8,
+    ranks: usize,
+    has_pool: bool,
+    _backing: Backing,
+}
+
+// SAFETY: `base` points into the backing, which is `Send + Sync`. Shared words are atomics, and
+// the rest is reached through ports, whose protocol gives each byte one user at a time.
+unsafe impl Send for Segment {}
+// SAFETY: as above.
+unsafe impl Sync for Segment {}
+
+impl Segment {
+    /// Bytes in the segment of one of `ranks` ranks on a host.
+    pub(crate) fn size(ranks: usize, has_pool: bool) -> usize {
+        let ports = size_of::<Front>() + ranks * Lane::ALL.len() * size_of::<PortLayout>();
+        if has_pool { ports.next_multiple_of(SLICE) + SLICES * SLICE } else { ports }
+    }
+
+    /// The segment in `region`, unless that is too small or misaligned.
+    pub(crate) fn new(region: RegionBox, ranks: usize, has_pool: bool) -> Option<Self> {
+        let base = region.address();
+        let fits =
+            region.size() >= Self::size(ranks, has_pool) && base.cast::<Front>().is_aligned();
+        fits.then_some(Self {
+            base,
+            ranks,
+            has_pool,
+            _backing: Backing::Shared { _region: region },
+        })
+    }
+
+    pub(super) fn private() -> Self {
+        let bytes = Bytes::new(Self::size(1, false));
+        Self {
+            base: bytes.at(0),
+            ranks: 1,
+            has_pool: false,
+            _backing: Backing::Private { _bytes: bytes },
+        }
+    }
+
+    #[inline]
+    fn front(&self) -> &Front {
+        // SAFETY: every segment starts with an aligned `Front`, which is all atomics.
+        unsafe { &*self.base.cast() }
+    }
+
+    /// Marks the owner's segment as live, with a token by which peers know it.
+    pub(crate) fn open(&self, token: u64) {
+        self.front().epoch.store(LIVE_EPOCH.into(), Relaxed);
+        self.front().token.store(token, Release);
+    }
+
+    pub(crate) fn token(&self) -> u64 {
+        self.front().token.load(Acquire)
+    }
+
+    /// Tells peers that buffers which the owner lent them may have changed.
+    pub(crate) fn revoke(&self) {
+        self.front().epoch.store(0, Relaxed);
+        fence(SeqCst);
+    }
+
+    /// Whether what was just read from the owner's buffers was still on loan.
+    pub(super) fn still_lends(&self) -> bool {
+        fence(Acquire);
+        self.front().epoch.load(Relaxed) == u32::from(LIVE_EPOCH)
+    }
+
+    /// Wakes the owner if it sleeps. No fence comes before this, so an owner that is just falling
+    /// asleep can be missed; it then wakes at the end of its nap.
+    #[inline]
+    pub(super) fn wake(&self) {
+        let asleep = &self.front().asleep.0;
+        if asleep.load(Relaxed) != 0 {
+            asleep.store(0, Relaxed);
+            let _ = futex::wake(asleep, futex::Flags::empty(), i32::MAX as u32);
+        }
+    }
+
+    /// The port for the host's `index`th rank.
+    pub(super) fn port(&self, index: usize, lane: Lane) -> Port {
+        assert!(index < self.ranks);
+        let ports = self.base.wrapping_add(size_of::<Front>()).cast::<PortLayout>();
+        Port(ports.wrapping_add(index * Lane::ALL.len() + lane as usize))
+    }
+
+    #[inline]
+    pub(super) fn has_pool(&self) -> bool {
+        self.has_pool
+    }
+
+    /// Where a slice of the pool starts, if there is such a slice.
+    #[inline]
+    pub(super) fn slice(&self, index: usize) -> Option<*mut u8> {
+        let pool = Self::size(self.ranks, false).next_multiple_of(SLICE);
+        (self.has_pool && index < SLICES).then(|| self.base.wrapping_add(pool + index * SLICE))
+    }
+}
+
+/// One direction of a link. It must not outlive its segment.
+#[derive(Clone, Copy)]
+pub(super) struct Port(*mut PortLayout);
+
+impl Port {
+    #[inline]
+    fn slot(self, frame: u64) -> *mut Slot {
+        // SAFETY: the port lies inside a live segment.
+        unsafe { &raw mut (*self.0).slots[frame as usize % SLOTS] }
+    }
+
+    #[inline]
+    pub(super) fn payload(self, frame: u64) -> *mut u8 {
+        self.slot(frame).cast::<u8>().wrapping_add(size_of::<Header>())
+    }
+
+    #[inline]
+    pub(super) fn side(self, offset: usize) -> *mut u8 {
+        // SAFETY: the port lies inside a live segment.
+        unsafe { &raw mut (*self.0).side }.cast::<u8>().wrapping_add(offset)
+    }
+
+    /// Publishes a frame whose payload is written.
+    ///
+    /// # Safety
+    /// The caller is the port's only writer, and the reader has consumed the slot's last frame.
+    #[inline]
+    pub(super) unsafe fn publish(self, frame: u64, header: Header) {
+        const NUMBER: usize = size_of::<u32>();
+        let slot = self.slot(frame).cast::<u8>();
+        let rest = &bytemuck::bytes_of(&header)[NUMBER..];
+        // SAFETY: until the number changes, the reader reads nothing else in the slot.
+        unsafe {
+            ptr::copy_nonoverlapping(rest.as_ptr(), slot.add(NUMBER), rest.len());
+            AtomicU32::from_ptr(slot.cast()).store(header.number, Release);
+        }
+    }
+
+    /// The header of a frame, once it is published.
+    #[inline]
+    pub(super) fn published(self, frame: u64) -> Option<Header> {
+        let slot = self.slot(frame);
+        // SAFETY: the number is only ever accessed atomically while it can change, and the rest
+        // does not change between its publication and the reader's consuming it.
+        unsafe {
+            let number = AtomicU32::from_ptr(slot.cast()).load(Acquire);
+            (number == Header::number_after(frame)).then(|| slot.cast::<Header>().read())
+        }
+    }
+
+    /// The count of consumed frames, which travels against the frames that it counts.
+    #[inline]
+    pub(super) fn consumed(&self) -> &AtomicU64 {
+        // SAFETY: the port lies inside a live segment, and this field is an atomic.
+        unsafe { &(*self.0).consumed.0 }
+    }
+}
+
+/// Lets a rank sleep until a peer on its host sends to it or takes what it sent.
+#[derive(Clone)]
+pub struct Doorbell(pub(crate) Arc<Segment>);
+
+impl Doorbell {
+    /// Asks peers to ring. The engine must be polled once more before [`Self::sleep`].
+    pub fn arm(&self) {
+        self.0.front().asleep.0.store(1, Relaxed);
+        fence(SeqCst);
+    }
+
+    /// Sleeps until a peer rings, or for `limit`, and disarms the bell.
+    pub fn sleep(&self, limit: Duration) {
+        let asleep = &self.0.front().asleep.0;
+        if let Ok(limit) = futex::Timespec::try_from(limit) {
+            let _ = futex::wait(asleep, futex::Flags::empty(), 1, Some(&limit));
+        }
+        self.disarm();
+    }
+
+    /// Spares peers the system call of ringing.
+    pub fn disarm(&self) {
+        self.0.front().asleep.0.store(0, Relaxed);
+    }
+}

@@ -1,0 +1,222 @@
+//! The sending half of a link through shared memory: how each payload travels.
+
+use std::{ptr, sync::atomic::Ordering::Acquire};
+
+use oxccl_abi::BUFFERED_BYTES;
+
+use super::{
+    Loan, ShmLink, carriage,
+    segment::{SIDE_BYTES, SLICE, SLICES, SLOT_PAYLOAD, SLOTS},
+};
+use crate::{
+    frame::Header,
+    link::{Commons, Due, Fault, Outgoing, memory::ByteRing},
+};
+
+/// The smallest message that a peer copies straight from a private buffer. Below it, pinning the
+/// pages costs more than a second copy does.
+const READ_FROM: usize = 512 << 10;
+
+/// The most bytes that one frame lends.
+const LARGEST_LOAN: usize = 1 << 30;
+
+/// The most slices of the pool that one link holds.
+const SLICES_PER_LINK: usize = 16;
+
+/// The free slices of this rank's pool, which all its links share.
+#[derive(Debug)]
+pub(crate) struct Pool(Vec<u16>);
+
+impl Default for Pool {
+    fn default() -> Self {
+        Self((0..SLICES as u16).rev().collect())
+    }
+}
+
+impl Pool {
+    #[inline]
+    pub(crate) fn is_low(&self) -> bool {
+        self.0.len() < SLICES / 4
+    }
+}
+
+/// What a frame holds until the peer has consumed it.
+#[derive(Clone, Copy, Default)]
+struct Held {
+    side: u64,
+    slice: Option<u16>,
+}
+
+pub(super) struct Sender {
+    sent: u64,
+    /// How many frames the peer was last seen to have consumed.
+    taken: u64,
+    side: ByteRing<SIDE_BYTES>,
+    slices: usize,
+    held: [Held; SLOTS],
+}
+
+impl Default for Sender {
+    fn default() -> Self {
+        Self {
+            sent: 0,
+            taken: 0,
+            side: ByteRing::default(),
+            slices: 0,
+            held: [Held::default(); SLOTS],
+        }
+    }
+}
+
+/// The most of `len` that is a whole number of granules and no more than `room`.
+#[inline]
+fn fitting(len: usize, room: usize, granule: usize) -> usize {
+    if len <= room { len } else { room - room % granule }
+}
+
+impl ShmLink {
+    /// Frees what consumed frames held. This reads a line that the peer writes, so it is done only
+    /// when something is needed.
+    pub(in crate::link) fn reclaim(&mut self, commons: &mut Commons) {
+        let sender = &mut self.sender;
+        let taken = self.inbound.consumed().load(Acquire).min(sender.sent);
+        while sender.taken < taken {
+            let held = sender.held[sender.taken as usize % SLOTS];
+            sender.side.release(held.side);
+            sender.slices -= usize::from(held.slice.is_some());
+            commons.pool.0.extend(held.slice);
+            sender.taken += 1;
+        }
+    }
+
+    pub(in crate::link) fn has_met(&mut self, commons: &mut Commons, due: Due) -> bool {
+        if self.sender.taken < due.taken {
+            self.reclaim(commons);
+        }
+        self.sender.taken >= due.taken
+    }
+
+    /// # Safety
+    /// As for [`Link::send`](crate::link::Link::send).
+    #[inline]
+    pub(in crate::link) unsafe fn send(
+        &mut self,
+        commons: &mut Commons,
+        outgoing: &Outgoing,
+        due: &mut Due,
+    ) -> Result<Option<usize>, Fault> {
+        if self.sender.sent - self.sender.taken == SLOTS as u64 {
+            self.reclaim(commons);
+            if self.sender.sent - self.sender.taken == SLOTS as u64 {
+                return Ok(None);
+            }
+        }
+        let Outgoing { address, len, .. } = *outgoing;
+        if len <= SLOT_PAYLOAD {
+            // SAFETY: the slot is free and has room, and the caller vouches for the source.
+            unsafe {
+                ptr::copy_nonoverlapping(address, self.outbound.payload(self.sender.sent), len)
+            };
+            self.traffic.staged += len as u64;
+            return Ok(Some(self.publish(commons, outgoing, carriage::SLOT, len, None)));
+        }
+        if len > BUFFERED_BYTES
+            && let Some(len) = self.lend(commons, outgoing)?
+        {
+            due.taken = self.sender.sent;
+            return Ok(Some(len));
+        }
+        // SAFETY: the caller's promise.
+        Ok(unsafe { self.stage(commons, outgoing) })
+    }
+
+    /// Lends the bytes where they lie, if the peer can get at them and that is the faster way.
+    fn lend(&mut self, commons: &mut Commons, outgoing: &Outgoing) -> Result<Option<usize>, Fault> {
+        let Some(p2p) = &commons.parts.p2p else { return Ok(None) };
+        let address = outgoing.address.expose_provenance();
+        let len = fitting(outgoing.len, LARGEST_LOAN, outgoing.granule);
+        let (carriage, (handle, offset)) = if self.access.map
+            && let Some(found) =
+                commons.allocations.find(commons.parts.allocations, &p2p.name, address, len)
+        {
+            self.traffic.mapped += len as u64;
+            (carriage::MAPPED, found)
+        } else if self.access.read && (outgoing.copied_whole >= READ_FROM || !self.mine.has_pool())
+        {
+            self.traffic.read += len as u64;
+            (
+                carriage::PRIVATE,
+                (p2p.part.export(address, len).into_result().map_err(Fault::new)?, 0),
+            )
+        } else {
+            return Ok(None);
+        };
+        self.describe(Loan { offset, handle: handle.0 });
+        Ok(Some(self.publish(commons, outgoing, carriage, len, None)))
+    }
+
+    /// Copies some of the bytes to the pool or, if they are few or it is empty, beside the ring.
+    ///
+    /// # Safety
+    /// The bytes must be valid.
+    unsafe fn stage(&mut self, commons: &mut Commons, outgoing: &Outgoing) -> Option<usize> {
+        let Outgoing { address, len, granule, .. } = *outgoing;
+        let mut slice = None;
+        if len > BUFFERED_BYTES && self.mine.has_pool() {
+            self.reclaim(commons);
+            if self.sender.slices == SLICES_PER_LINK {
+                return None;
+            }
+            slice = commons.pool.0.pop();
+        }
+        let (carriage, place, target, len) = if let Some(slice) = slice {
+            self.sender.slices += 1;
+            (
+                carriage::POOL,
+                slice.into(),
+                self.mine.slice(slice.into())?,
+                fitting(len, SLICE, granule),
+            )
+        } else {
+            let len = fitting(len, BUFFERED_BYTES, granule);
+            let offset = self.sender.side.reserve(len).or_else(|| {
+                self.reclaim(commons);
+                self.sender.side.reserve(len)
+            })?;
+            (carriage::SIDE, offset, self.outbound.side(offset), len)
+        };
+        // SAFETY: the target was just reserved for `len` bytes; the caller vouches for the source.
+        unsafe { ptr::copy_nonoverlapping(address, target, len) };
+        self.describe::<usize>(place);
+        self.traffic.staged += len as u64;
+        Some(self.publish(commons, outgoing, carriage, len, slice))
+    }
+
+    /// Writes, in the next slot, where its payload is.
+    #[inline]
+    fn describe<T: bytemuck::Pod>(&mut self, place: T) {
+        const { assert!(size_of::<T>() <= SLOT_PAYLOAD) };
+        // SAFETY: `send` found the slot free, and it has room.
+        unsafe { self.outbound.payload(self.sender.sent).cast::<T>().write_unaligned(place) }
+    }
+
+    #[inline]
+    fn publish(
+        &mut self,
+        commons: &mut Commons,
+        outgoing: &Outgoing,
+        carriage: u8,
+        len: usize,
+        slice: Option<u16>,
+    ) -> usize {
+        let sender = &mut self.sender;
+        let header = Header::new(commons.communicator, sender.sent, outgoing.label, carriage, len);
+        // SAFETY: only this link writes the port, and `send` found the slot free.
+        unsafe { self.outbound.publish(sender.sent, header) };
+        sender.held[sender.sent as usize % SLOTS] = Held { side: sender.side.mark(), slice };
+        sender.sent += 1;
+        commons.moves += 1;
+        self.theirs.wake();
+        len
+    }
+}

@@ -1,0 +1,73 @@
+//! What an engine is assembled from.
+
+use std::{sync::Arc, time::Duration};
+
+use oxccl_abi::{AlgorithmBox, NetBox, NetProperties, P2pBox, ShmBox};
+
+use crate::Allocations;
+
+/// A started part of a plugin.
+pub struct Part<T> {
+    /// The plugin's name. Two ranks use a part together only if they agree on this.
+    pub name: String,
+    /// The part.
+    pub part: T,
+}
+
+/// A started network.
+pub struct NetPart {
+    /// The plugin's name.
+    pub name: String,
+    /// The network.
+    pub net: NetBox,
+    /// What it said of itself.
+    pub properties: NetProperties,
+    /// The adapter that this rank uses.
+    pub device: usize,
+}
+
+/// The plugins that a rank's communicators share.
+pub struct Parts {
+    /// Shared memory, unless it is off.
+    pub shm: Option<Part<ShmBox>>,
+    /// Peer access, unless it is off.
+    pub p2p: Option<Part<P2pBox>>,
+    /// The networks, best first.
+    pub nets: Vec<NetPart>,
+    /// The algorithms, in the same order on every rank.
+    pub algorithms: Vec<AlgorithmBox>,
+    /// The algorithm that runs wherever it serves, by position.
+    pub forced: Option<usize>,
+    /// The buffers of this process that peers can map.
+    pub allocations: &'static Allocations,
+    /// Tells the user something that they did not ask to hear.
+    pub warn: fn(&str),
+}
+
+/// One rank's place in a communicator.
+pub struct Setup {
+    /// The communicator's number, the same on all its ranks.
+    pub id: u64,
+    /// This rank.
+    pub rank: usize,
+    /// Each rank's host, numbered from 0 in order of first appearance.
+    pub hosts: Vec<u32>,
+    /// Whether all ranks are expected to share memory; the same on all of them.
+    pub shared_memory: bool,
+    /// The size of chunk for pipelined plans, if not the default; the same on all ranks.
+    pub chunk_bytes: Option<usize>,
+    /// A secret that all ranks share, with which connections prove themselves.
+    pub key: [u8; 32],
+    /// How long a call may go without progress.
+    pub timeout: Option<Duration>,
+    /// The plugins.
+    pub parts: Arc<Parts>,
+}
+
+impl Setup {
+    /// A value that only holders of the key can compute for these `words` in this communicator.
+    pub(crate) fn proof(&self, words: &[u64]) -> blake3::Hash {
+        let mut hasher = blake3::Hasher::new_keyed(&self.key);
+        hasher.update(&self.id.to_le_bytes()).update(bytemuck::cast_slice(words)).finalize()
+    }
+}

@@ -1,0 +1,219 @@
+//! One run of a program: which ops may go, and how far each has got.
+
+mod ops;
+
+use oxccl_abi::ROUNDS_IN_FLIGHT;
+use oxccl_reduce::Source;
+
+use crate::{
+    Job,
+    frame::Label,
+    link::{Bytes, Due, Fault, Links},
+    program::{Op, Program, Work},
+};
+
+/// Why a run cannot go on.
+#[derive(Debug)]
+pub(crate) enum Stop {
+    /// The link with this index failed.
+    Link(usize, Fault),
+    /// The next frame on the link is not of this call, or not of the size that the step expects.
+    Foreign { link: usize, label: Label, expected_bytes: usize },
+    /// A user's operator panicked.
+    Panicked,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Cursor {
+    /// The round that the op is in. Only a send can have earlier ones that are not `done`.
+    round: usize,
+    done: usize,
+    /// How much of the round is behind it: bytes of a send or receive, else elements.
+    offset: usize,
+}
+
+/// The state of the call that is running. Its memory is kept from call to call.
+pub(crate) struct Run {
+    pub(crate) sequence: u64,
+    job: Job,
+    buffers: [*mut u8; 3],
+    scratch: Bytes,
+    cursors: Vec<Cursor>,
+    /// What each send's rounds in flight wait for.
+    dues: Vec<[Due; ROUNDS_IN_FLIGHT]>,
+    /// Whose turn it is on each channel, as a position in its list of ops.
+    turns: Vec<usize>,
+    /// A bit for each op that may be able to move.
+    awake: Vec<u64>,
+    /// The oldest round that is not complete, and how many ops have yet to complete it.
+    floor: usize,
+    at_floor: usize,
+    sources: Vec<Source>,
+}
+
+// SAFETY: the pointers are a job's, which its submitter lent to whichever thread polls.
+unsafe impl Send for Run {}
+
+impl Run {
+    pub(crate) fn new() -> Self {
+        Self {
+            sequence: 0,
+            job: Job::barrier(),
+            buffers: [std::ptr::null_mut(); 3],
+            scratch: Bytes::new(0),
+            cursors: Vec::new(),
+            dues: Vec::new(),
+            turns: Vec::new(),
+            awake: Vec::new(),
+            floor: 0,
+            at_floor: 0,
+            sources: Vec::new(),
+        }
+    }
+
+    /// Begins the next call.
+    #[inline]
+    pub(crate) fn start(&mut self, program: &Program, job: &Job) {
+        let ops = program.ops.len();
+        if self.scratch.size() < program.scratch_bytes {
+            self.scratch = Bytes::new(0);
+            self.scratch = Bytes::new(program.scratch_bytes);
+        }
+        if self.dues.len() < ops {
+            self.dues.resize(ops, Default::default());
+        }
+        self.sequence += 1;
+        self.job = *job;
+        self.buffers = [job.input.cast_mut(), job.output, self.scratch.at(0)];
+        self.cursors.clear();
+        self.cursors.resize(ops, Cursor::default());
+        self.turns.clear();
+        self.turns.resize(program.channels.len(), 0);
+        self.awake.clear();
+        self.awake.extend(program.sources.iter().copied());
+        (self.floor, self.at_floor) = (0, ops);
+    }
+
+    #[inline]
+    pub(crate) fn is_complete(&self) -> bool {
+        self.at_floor == 0
+    }
+
+    /// Gives each op that is awake one go, in the plan's order.
+    #[inline]
+    pub(crate) fn poll(&mut self, program: &Program, links: &mut Links) -> Result<(), Stop> {
+        for word in 0..self.awake.len() {
+            let mut ahead = u64::MAX;
+            while self.awake[word] & ahead != 0 {
+                let bit = (self.awake[word] & ahead).trailing_zeros();
+                ahead = u64::MAX << bit << 1;
+                self.awake[word] &= !(1 << bit);
+                if self.advance(program, word * 64 + bit as usize, links)? {
+                    self.awake[word] |= 1 << bit;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Moves an op as far as it goes in one round. False if only another op can let it go on.
+    #[inline]
+    fn advance(
+        &mut self,
+        program: &Program,
+        index: usize,
+        links: &mut Links,
+    ) -> Result<bool, Stop> {
+        let op = &program.ops[index];
+        let mut awake = self.may_work(program, index);
+        if awake {
+            let Cursor { round, .. } = self.cursors[index];
+            let len = (op.count - round.wrapping_mul(program.chunk)).min(program.chunk);
+            if self.work(program, index, len, links)? {
+                links.commons.moves += 1;
+                self.cursors[index] = Cursor { round: round + 1, offset: 0, ..self.cursors[index] };
+                op.shared_channels.iter().for_each(|&channel| self.pass_turn(program, channel));
+                awake = round + 1 < op.rounds;
+            }
+        }
+        while self.cursors[index].done < self.cursors[index].round {
+            if let Work::Send { to, .. } = &op.work {
+                let due = &mut self.dues[index][self.cursors[index].done % ROUNDS_IN_FLIGHT];
+                let (link, commons) = links.get(to.link);
+                if !link.has_met(commons, *due) {
+                    return Ok(true);
+                }
+                *due = Due::default();
+            }
+            self.complete(program, op, index);
+        }
+        Ok(awake)
+    }
+
+    #[inline]
+    fn may_work(&self, program: &Program, index: usize) -> bool {
+        let (op, round) = (&program.ops[index], self.cursors[index].round);
+        let is_past =
+            |&other: &usize| self.cursors[other].done >= program.ops[other].rounds.min(round + 1);
+        let has_turn = |&channel: &usize| program.channels[channel][self.turns[channel]] == index;
+        round < op.rounds
+            && round < self.floor + ROUNDS_IN_FLIGHT
+            && op.after.iter().all(is_past)
+            && op.shared_channels.iter().all(has_turn)
+    }
+
+    #[inline]
+    fn wake(&mut self, index: usize) {
+        self.awake[index / 64] |= 1 << (index % 64);
+    }
+
+    /// Gives a channel to the next op that has a round left.
+    fn pass_turn(&mut self, program: &Program, channel: usize) {
+        let (users, turn) = (&program.channels[channel], self.turns[channel]);
+        let has_rounds =
+            |&next: &usize| self.cursors[users[next]].round < program.ops[users[next]].rounds;
+        if let Some(next) = (turn + 1..users.len()).chain(0..=turn).find(has_rounds) {
+            self.turns[channel] = next;
+            self.wake(users[next]);
+        }
+    }
+
+    #[inline]
+    fn complete(&mut self, program: &Program, op: &Op, index: usize) {
+        op.before.iter().for_each(|&later| self.wake(later));
+        self.at_floor -= usize::from(self.cursors[index].done == self.floor);
+        self.cursors[index].done += 1;
+        while self.at_floor == 0 && self.floor + 1 < program.rounds {
+            self.floor += 1;
+            for (index, op) in program.ops.iter().enumerate() {
+                if self.cursors[index].done < op.rounds {
+                    self.at_floor += usize::from(self.cursors[index].done == self.floor);
+                    self.wake(index);
+                }
+            }
+        }
+    }
+
+    /// The links that the run is waiting on, each with whether it waits to receive.
+    pub(crate) fn awaited(&self, program: &Program, links: &mut Links) -> Vec<(usize, bool)> {
+        let mut awaited = Vec::new();
+        for (index, op) in program.ops.iter().enumerate() {
+            let in_flight = self.cursors[index].done < self.cursors[index].round;
+            if !in_flight && !self.may_work(program, index) {
+                continue;
+            }
+            let receives = !matches!(op.work, Work::Send { .. });
+            let remotes: Vec<usize> = op.remotes().map(|remote| remote.link).collect();
+            // Of a reduction's several inputs, those that have come hold nobody up.
+            let mut is_silent = |&link: &usize| {
+                let (link, commons) = links.get(link);
+                !matches!(link.peek(commons), Ok(Some(_)))
+            };
+            let silent: Vec<usize> =
+                remotes.iter().copied().filter(|l| receives && is_silent(l)).collect();
+            let blamed = if silent.is_empty() { remotes } else { silent };
+            awaited.extend(blamed.into_iter().map(|link| (link, receives)));
+        }
+        awaited
+    }
+}

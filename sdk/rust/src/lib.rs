@@ -1,1 +1,53 @@
 //! Collective communication across threads, processes and hosts.
+//!
+//! Every rank of a job runs the same program, and makes the same calls in the same order:
+//!
+//! ```
+//! use oxccl::Sum;
+//!
+//! let world = oxccl::init()?;
+//! let input = vec![world.rank() as f32 + 1.0; 1024];
+//! let mut output = vec![0.0; 1024];
+//! world.all_reduce(&input, &mut output, Sum)?;
+//! assert_eq!(output[0], (1..=world.size()).sum::<usize>() as f32);
+//! # Ok::<(), oxccl::Error>(())
+//! ```
+//!
+//! Start it with `oxccl run --np 4 -- PROGRAM`. On its own it is a job of one rank.
+//!
+//! - [`Communicator`] has the blocking calls, and splits into smaller communicators.
+//! - [`op`] has the same calls as values, for [`Communicator::start`] and for a [`Group`].
+//! - [`Config`] gives settings in code, and other ways to form a job.
+//! - [`SharedBuffer`] is memory that peers on the host read with no copy.
+
+mod buffer;
+mod communicator;
+mod config;
+mod drive;
+mod element;
+mod error;
+mod group;
+mod member;
+pub mod op;
+mod operator;
+mod plugins;
+mod request;
+mod values;
+
+pub use buffer::SharedBuffer;
+pub use bytemuck::Pod;
+pub use communicator::Communicator;
+pub use config::{Config, JobId, init};
+pub use element::{Integer, Number};
+pub use error::{Error, ErrorKind, Result};
+pub use group::Group;
+pub use half::{bf16, f16};
+pub use op::Operation;
+pub use operator::{
+    Average, BitAnd, BitOr, BitXor, Builtin, Custom, Max, Min, Operator, Product, ScaledSum, Sum,
+};
+pub use oxccl_engine::{LinkReport, Traffic};
+pub use oxccl_membership::{Reach, Store};
+pub use oxccl_reduce::{F8E4M3, F8E5M2};
+pub use plugins::PluginReport;
+pub use request::{Failed, Request};

@@ -1,0 +1,104 @@
+//! Buffers that peers on the same host read with no copy.
+
+use std::{
+    fmt,
+    ops::{Deref, DerefMut},
+    ptr::NonNull,
+    sync::OnceLock,
+};
+
+use bytemuck::Pod;
+use oxccl_abi::{P2pBox, RegionBox};
+use oxccl_engine::{Allocations, Part};
+use oxccl_settings::{Settings, Values};
+
+use crate::{Error, ErrorKind, Result, plugins::Catalogue};
+
+pub(crate) static ALLOCATIONS: Allocations = Allocations::new();
+
+/// The plugin that allocates: the first that the environment's settings find.
+static ALLOCATOR: OnceLock<Option<Part<P2pBox>>> = OnceLock::new();
+
+/// A slice in memory that peers on the same host map, and reduce or copy from where it lies.
+///
+/// It works with any communicator, and each rank chooses for itself whether to use one. Each
+/// holds a file descriptor, so make a few large ones and keep them.
+pub struct SharedBuffer<T: Pod> {
+    elements: NonNull<[T]>,
+    region: RegionBox,
+}
+
+// SAFETY: it owns its elements as a `Vec` does; peers read them only during a call that has them.
+unsafe impl<T: Pod + Send> Send for SharedBuffer<T> {}
+// SAFETY: as above.
+unsafe impl<T: Pod + Sync> Sync for SharedBuffer<T> {}
+
+impl<T: Pod> SharedBuffer<T> {
+    /// A buffer of `len` zeros.
+    pub fn zeroed(len: usize) -> Result<Self> {
+        let too_large =
+            |_| Error::invalid(format!("a shared buffer of {len} elements is too large"));
+        let size = std::alloc::Layout::array::<T>(len).map_err(too_large)?.size();
+        let allocator = ALLOCATOR.get_or_init(|| {
+            let values = Values::from_env();
+            Catalogue::search(&values, &Settings::read(&values).0).start_p2p()
+        });
+        let failed = |why: &str| Error::new(ErrorKind::Plugin, format!("no shared buffer: {why}"));
+        let allocator = allocator.as_ref().ok_or_else(|| failed("no plugin gives peer access"))?;
+        let region =
+            allocator.part.allocate(size.max(1)).into_result().map_err(|why| failed(&why))?;
+        let start = NonNull::new(region.address().cast::<T>()).filter(|start| start.is_aligned());
+        let start = start
+            .filter(|_| region.size() >= size)
+            .ok_or_else(|| failed("its memory does not fit"))?;
+        ALLOCATIONS.insert(&allocator.name, &region);
+        Ok(Self { elements: NonNull::slice_from_raw_parts(start, len), region })
+    }
+
+    /// A buffer that holds a copy of `elements`.
+    pub fn from_slice(elements: &[T]) -> Result<Self> {
+        let mut buffer = Self::zeroed(elements.len())?;
+        buffer.copy_from_slice(elements);
+        Ok(buffer)
+    }
+}
+
+impl<T: Pod> Drop for SharedBuffer<T> {
+    fn drop(&mut self) {
+        ALLOCATIONS.remove(&self.region);
+    }
+}
+
+impl<T: Pod> Deref for SharedBuffer<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: the region is aligned, large enough and this buffer's alone; any bytes are a `T`.
+        unsafe { self.elements.as_ref() }
+    }
+}
+
+impl<T: Pod> DerefMut for SharedBuffer<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: as for `deref`.
+        unsafe { self.elements.as_mut() }
+    }
+}
+
+impl<T: Pod> AsRef<[T]> for SharedBuffer<T> {
+    fn as_ref(&self) -> &[T] {
+        self
+    }
+}
+
+impl<T: Pod> AsMut<[T]> for SharedBuffer<T> {
+    fn as_mut(&mut self) -> &mut [T] {
+        self
+    }
+}
+
+impl<T: Pod + fmt::Debug> fmt::Debug for SharedBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (**self).fmt(f)
+    }
+}

@@ -1,0 +1,165 @@
+//! A rank's handle on a set of ranks.
+
+use std::{
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    thread,
+};
+
+use crate::{
+    Error, LinkReport, Operation, PluginReport, Result,
+    drive::Driver,
+    member::{Member, WORLD},
+    op,
+};
+
+/// One rank's part in a set of ranks that make collective calls together.
+///
+/// It may be shared among threads, so long as collectives are made in the same order on every
+/// rank. Dropping it waits until peers have what this rank sent them; dropping it in a panic
+/// aborts it.
+pub struct Communicator {
+    pub(crate) shared: Arc<Shared>,
+    rank: usize,
+    size: usize,
+}
+
+/// What a communicator shares with its requests.
+pub(crate) struct Shared {
+    pub(crate) driver: Arc<Driver>,
+    member: Arc<Member>,
+    id: u64,
+    /// Each rank's rank in the job.
+    ranks: Arc<[u32]>,
+    splits: AtomicU64,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            self.driver.abort("panicked");
+        }
+        self.driver.destroy(self.member.settings.timeout);
+    }
+}
+
+impl Communicator {
+    /// The communicator of all ranks of a job.
+    pub(crate) fn world(member: Member) -> Self {
+        let (rank, ranks) =
+            (member.job.rank() as usize, (0..member.job.members().len() as u32).collect());
+        Self::new(Arc::new(member), WORLD, ranks, rank)
+    }
+
+    fn new(member: Arc<Member>, id: u64, ranks: Arc<[u32]>, rank: usize) -> Self {
+        let (driver, size) = (member.open(id, &ranks, rank), ranks.len());
+        Self {
+            shared: Arc::new(Shared { driver, member, id, ranks, splits: AtomicU64::new(0) }),
+            rank,
+            size,
+        }
+    }
+
+    /// This rank, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// The name of the host that `rank` runs on.
+    ///
+    /// # Panics
+    /// If there is no such rank.
+    pub fn host_name(&self, rank: usize) -> &str {
+        &self.shared.member.job.members()[self.shared.ranks[rank] as usize].host_name
+    }
+
+    #[inline]
+    pub(crate) fn run(&self, mut operation: impl Operation) -> Result<()> {
+        let call = operation.prepare(self.rank, self.size)?;
+        // SAFETY: the operation stays here, untouched, until the call is over.
+        unsafe { self.shared.driver.run(&call) }
+    }
+
+    /// Returns once every rank has entered.
+    pub fn barrier(&self) -> Result<()> {
+        self.run(op::barrier())
+    }
+
+    /// Makes a communicator for each `color` that some rank gives, with its ranks in order of
+    /// `key`, and then of their rank here. A rank that gives none gets none. This is a collective.
+    pub fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Self>> {
+        #[repr(C)]
+        #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+        struct Wish {
+            color: i64,
+            key: i64,
+        }
+        let shared = &*self.shared;
+        let mine = Wish { color: color.map_or(-1, i64::from), key };
+        let mut wishes = vec![mine; self.size];
+        self.all_gather_in_place(&mut wishes)?;
+        let number = shared.splits.fetch_add(1, Ordering::Relaxed);
+
+        let mut chosen: Vec<usize> =
+            (0..self.size).filter(|&r| wishes[r].color == mine.color).collect();
+        chosen.sort_by_key(|&rank| wishes[rank].key);
+        let place = chosen.iter().position(|&rank| rank == self.rank);
+        let child = color.zip(place).map(|(color, rank)| {
+            let hash = blake3::hash(bytemuck::bytes_of(&[shared.id, number, color.into()]));
+            let id: u64 = bytemuck::pod_read_unaligned(&hash.as_bytes()[..size_of::<u64>()]);
+            let ranks = chosen.iter().map(|&rank| shared.ranks[rank]).collect();
+            Self::new(shared.member.clone(), id.max(WORLD + 1), ranks, rank)
+        });
+        // No rank may write to the new communicator before all have opened it.
+        self.barrier()?;
+        Ok(child)
+    }
+
+    /// Makes another communicator of the same ranks, whose calls and failures are its own. This is
+    /// a collective.
+    pub fn duplicate(&self) -> Result<Self> {
+        Ok(self.split(Some(0), 0)?.expect("a rank that gives a color gets a communicator"))
+    }
+
+    /// Makes every call fail, now and later, on this rank and soon on the others. It waits for no
+    /// peer, and any thread may call it.
+    pub fn abort(&self) {
+        self.shared.driver.abort("aborted the communicator");
+    }
+
+    /// Why the communicator can no longer be used, if it cannot.
+    pub fn failure(&self) -> Option<Error> {
+        self.shared.driver.take().engine.failure().cloned().map(Error::from_failure)
+    }
+
+    /// How this rank is linked to each peer that it has talked to, and what it has sent.
+    pub fn links(&self) -> Vec<LinkReport> {
+        self.shared.driver.take().engine.links()
+    }
+
+    /// The plugins that this rank has started.
+    pub fn plugins(&self) -> &[PluginReport] {
+        &self.shared.member.plugins
+    }
+
+    /// The name of the algorithm that ran, or is running, the latest collective.
+    pub fn latest_algorithm(&self) -> Option<String> {
+        self.shared.driver.take().engine.latest_algorithm().map(Into::into)
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Communicator").field("rank", &self.rank).field("size", &self.size).finish()
+    }
+}

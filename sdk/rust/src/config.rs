@@ -1,0 +1,180 @@
+//! The ways to form a job.
+
+use std::{env, ffi::OsString, fmt, str::FromStr, thread};
+
+use oxccl_membership::{Meeting, Reach, Store};
+use oxccl_settings::{Settings, Values};
+
+use crate::{Communicator, Error, ErrorKind, Result, error::warn, member::Member};
+
+/// Joins the job that the environment describes: see [`Config::init`].
+pub fn init() -> Result<Communicator> {
+    Config::new().init()
+}
+
+/// Where a job meets, and its secret. Whoever has it can join the job.
+#[derive(Clone, Debug)]
+pub struct JobId(oxccl_membership::JobId);
+
+impl JobId {
+    /// The id as bytes, for carrying to the other ranks.
+    pub fn to_bytes(&self) -> [u8; 128] {
+        self.0.to_bytes()
+    }
+
+    /// The id that [`Self::to_bytes`] gave.
+    pub fn from_bytes(bytes: &[u8; 128]) -> Result<Self> {
+        oxccl_membership::JobId::from_bytes(bytes).map(Self).map_err(Error::invalid)
+    }
+}
+
+/// The settings with which a rank joins a job. `docs/settings.md` lists them.
+///
+/// ```
+/// let config = oxccl::Config::new().set("TIMEOUT", "30");
+/// std::thread::scope(|scope| {
+///     for world in config.threads(4)? {
+///         scope.spawn(move || world.barrier().unwrap());
+///     }
+///     Ok::<(), oxccl::Error>(())
+/// })?;
+/// # Ok::<(), oxccl::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Config {
+    values: Values,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+/// Shows no values, since the job's secret is among them.
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Config").finish_non_exhaustive()
+    }
+}
+
+fn startup(text: impl fmt::Display) -> Error {
+    Error::new(ErrorKind::Startup, text)
+}
+
+/// A variable that a launcher sets.
+fn launched<T: FromStr>(name: &str, wanted: &str) -> Result<Option<T>> {
+    let Some(text) = env::var_os(name).filter(|text| !text.is_empty()) else { return Ok(None) };
+    let value = text.to_str().and_then(|text| text.trim().parse().ok());
+    value.map(Some).ok_or_else(|| startup(format!("{name} is {text:?}, and must be {wanted}")))
+}
+
+fn required<T>(name: &str, value: Option<T>) -> Result<T> {
+    value.ok_or_else(|| {
+        startup(format!(
+            "{name} is not set. Start the program with `oxccl run`, or set RANK, WORLD_SIZE, \
+             MASTER_ADDR, MASTER_PORT and OXCCL_JOB_KEY, a secret of your choice, for every rank"
+        ))
+    })
+}
+
+impl Config {
+    /// The settings in the environment.
+    pub fn new() -> Self {
+        Self { values: Values::from_env() }
+    }
+
+    /// Overrides the setting `OXCCL_<name>`. An empty value restores its default.
+    #[must_use]
+    pub fn set(mut self, name: &str, value: impl Into<OsString>) -> Self {
+        self.values.set(name, value.into());
+        self
+    }
+
+    /// Joins the job that `RANK`, `WORLD_SIZE`, `MASTER_ADDR`, `MASTER_PORT` and `OXCCL_JOB_KEY`
+    /// describe, as `oxccl run` sets them. Without the first two, the job is this rank alone.
+    pub fn init(&self) -> Result<Communicator> {
+        const NUMBER: &str = "a whole number";
+        let (rank, size) = match (launched("RANK", NUMBER)?, launched("WORLD_SIZE", NUMBER)?) {
+            (None, None) => (0, 1),
+            (rank, size) => (required("RANK", rank)?, required("WORLD_SIZE", size)?),
+        };
+        if size == 1 {
+            let alone =
+                Meeting::Address { host: "127.0.0.1", port: 1, key: "alone", one_host: true };
+            return self.meet(&self.settings(), alone, rank, size);
+        }
+        let host: String =
+            required("MASTER_ADDR", launched("MASTER_ADDR", "a host's name or address")?)?;
+        let port: std::num::NonZeroU16 =
+            required("MASTER_PORT", launched("MASTER_PORT", "a port from 1 to 65535")?)?;
+        let key = required("OXCCL_JOB_KEY", self.values.text("JOB_KEY"))?;
+        let one_host = launched("LOCAL_WORLD_SIZE", NUMBER)? == Some(size);
+        let meeting = Meeting::Address { host: &host, port: port.get(), key: &key, one_host };
+        self.meet(&self.settings(), meeting, rank, size)
+    }
+
+    /// Opens a meeting point in this process, for one job. Carry its id to every rank, by any
+    /// means that keeps a secret, and have each [`Self::join`].
+    pub fn create_job(&self, reach: Reach) -> Result<JobId> {
+        let timeout = Settings::read(&self.values).0.timeout;
+        oxccl_membership::JobId::create(reach, timeout).map(JobId).map_err(Error::from_meeting)
+    }
+
+    /// Joins a job as `rank` of `size`, and returns when all ranks have.
+    pub fn join(&self, id: &JobId, rank: usize, size: usize) -> Result<Communicator> {
+        self.meet(&self.settings(), Meeting::Id(id.0.clone()), rank, size)
+    }
+
+    /// As [`Self::join`], where rank 0 creates the job and a launcher's `store` carries its id.
+    pub fn join_through(
+        &self,
+        store: &mut dyn Store,
+        reach: Reach,
+        rank: usize,
+        size: usize,
+    ) -> Result<Communicator> {
+        self.meet(&self.settings(), Meeting::Store { store, reach }, rank, size)
+    }
+
+    /// Makes all `size` ranks of a job in this process, for its threads or for a
+    /// [`Group`](crate::Group).
+    pub fn threads(&self, size: usize) -> Result<Vec<Communicator>> {
+        check_seat(0, size)?;
+        let (settings, id) = (&self.settings(), &self.create_job(Reach::ThisHost)?);
+        thread::scope(|scope| {
+            let start = |rank| {
+                let join = move || self.meet(settings, Meeting::Id(id.0.clone()), rank, size);
+                let started = thread::Builder::new().spawn_scoped(scope, join);
+                started.map_err(|e| startup(format!("cannot start a thread for rank {rank}: {e}")))
+            };
+            let joining = (0..size).map(start).collect::<Result<Vec<_>>>()?;
+            joining
+                .into_iter()
+                .map(|rank| rank.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+                .collect()
+        })
+    }
+
+    fn settings(&self) -> Settings {
+        let (settings, ignored) = Settings::read(&self.values);
+        ignored.iter().for_each(|ignored| warn(&ignored.to_string()));
+        settings
+    }
+
+    fn meet(
+        &self,
+        settings: &Settings,
+        meeting: Meeting<'_>,
+        rank: usize,
+        size: usize,
+    ) -> Result<Communicator> {
+        let (rank, size) = check_seat(rank, size)?;
+        Member::join(&self.values, settings, meeting, rank, size).map(Communicator::world)
+    }
+}
+
+fn check_seat(rank: usize, size: usize) -> Result<(u32, u32)> {
+    let seat = u32::try_from(size).ok().filter(|_| rank < size).map(|size| (rank as u32, size));
+    seat.ok_or_else(|| Error::invalid(format!("there is no rank {rank} in a job of {size} ranks")))
+}

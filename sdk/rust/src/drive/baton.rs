@@ -1,0 +1,85 @@
+//! The right to drive an engine.
+
+use std::{
+    cell::UnsafeCell,
+    ops::{Deref, DerefMut},
+    sync::{
+        Mutex, PoisonError,
+        atomic::{
+            AtomicBool,
+            Ordering::{Acquire, Relaxed, Release},
+        },
+    },
+    thread,
+};
+
+/// A value that one thread holds at a time, for short spells.
+///
+/// With no rival, taking it is one compare-and-swap and putting it down a plain store. A rival is
+/// served before the last holder can take it again, which a mutex does not promise.
+pub(super) struct Baton<T> {
+    held: AtomicBool,
+    wanted: AtomicBool,
+    rivals: Mutex<()>,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: `held` gives the value to one thread at a time.
+unsafe impl<T: Send> Sync for Baton<T> {}
+
+pub(crate) struct Held<'a, T>(&'a Baton<T>);
+
+impl<T> Baton<T> {
+    pub(super) fn new(value: T) -> Self {
+        let (held, wanted) = Default::default();
+        Self { held, wanted, rivals: Mutex::new(()), value: UnsafeCell::new(value) }
+    }
+
+    #[inline]
+    pub(super) fn take(&self) -> Held<'_, T> {
+        if self.wanted.load(Relaxed) || !self.grab() {
+            self.queue();
+        }
+        Held(self)
+    }
+
+    #[inline]
+    fn grab(&self) -> bool {
+        self.held.compare_exchange(false, true, Acquire, Relaxed).is_ok()
+    }
+
+    #[cold]
+    fn queue(&self) {
+        let _first = self.rivals.lock().unwrap_or_else(PoisonError::into_inner);
+        self.wanted.store(true, Relaxed);
+        while !self.grab() {
+            thread::yield_now();
+        }
+        self.wanted.store(false, Relaxed);
+    }
+}
+
+impl<T> Deref for Held<'_, T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        // SAFETY: this is the only holder.
+        unsafe { &*self.0.value.get() }
+    }
+}
+
+impl<T> DerefMut for Held<'_, T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: this is the only holder.
+        unsafe { &mut *self.0.value.get() }
+    }
+}
+
+impl<T> Drop for Held<'_, T> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.held.store(false, Release);
+    }
+}

@@ -1,0 +1,116 @@
+//! The error of every call.
+
+use std::fmt;
+
+use oxccl_engine::{Failure, FailureKind};
+
+/// What every fallible call returns.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// What kind of thing went wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The call was refused before it began. The communicator is as it was.
+    InvalidArgument,
+    /// The job could not be formed.
+    Startup,
+    /// A plugin is missing, or failed.
+    Plugin,
+    /// A value could not be serialised or read back. The communicator is as it was.
+    Value,
+    /// Two ranks made different calls.
+    Mismatch,
+    /// A rank died, or left while it was waited for.
+    PeerGone,
+    /// Start-up or a call did not finish in time.
+    Timeout,
+    /// Two ranks could not be linked.
+    Transport,
+    /// A rank aborted the communicator, or panicked.
+    Aborted,
+}
+
+/// Why a call failed. Its text says what happened, where, and what to try.
+///
+/// [`Communicator::failure`](crate::Communicator::failure) says whether the communicator can
+/// still be used. After a failed call the output is unspecified.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, PartialEq, Eq)]
+struct Details {
+    kind: ErrorKind,
+    rank: Option<usize>,
+    text: String,
+}
+
+impl Error {
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, text: impl fmt::Display) -> Self {
+        Self(Box::new(Details { kind, rank: None, text: text.to_string() }))
+    }
+
+    #[cold]
+    pub(crate) fn invalid(text: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::InvalidArgument, text)
+    }
+
+    pub(crate) fn blaming(mut self, rank: usize) -> Self {
+        self.0.rank = Some(rank);
+        self
+    }
+
+    #[cold]
+    pub(crate) fn from_failure(Failure { kind, rank, text }: Failure) -> Self {
+        let kind = match kind {
+            FailureKind::Aborted => ErrorKind::Aborted,
+            FailureKind::PeerGone => ErrorKind::PeerGone,
+            FailureKind::Mismatch => ErrorKind::Mismatch,
+            FailureKind::Timeout => ErrorKind::Timeout,
+            FailureKind::Transport => ErrorKind::Transport,
+            FailureKind::Plugin => ErrorKind::Plugin,
+        };
+        Self::new(kind, text).blaming(rank)
+    }
+
+    pub(crate) fn from_meeting(error: oxccl_membership::Error) -> Self {
+        Self::new(if error.is_timeout() { ErrorKind::Timeout } else { ErrorKind::Startup }, error)
+    }
+
+    /// What kind of thing went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The rank of the communicator that is at fault, where one is known.
+    pub fn rank(&self) -> Option<usize> {
+        self.0.rank
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.text)
+    }
+}
+
+/// This is what a `main` that returns the error prints, so it reads as a sentence too.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.0.kind)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Tells the user something that they did not ask to hear: through their `tracing` subscriber if
+/// it listens, and otherwise on standard error.
+pub(crate) fn warn(text: &str) {
+    use std::io::Write;
+    if tracing::enabled!(tracing::Level::WARN) {
+        tracing::warn!("{text}");
+    } else {
+        let _ = std::io::stderr().write_all(format!("oxccl: warning: {text}\n").as_bytes());
+    }
+}

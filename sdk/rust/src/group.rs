@@ -1,0 +1,101 @@
+//! Calls that progress together.
+
+use std::fmt;
+
+use crate::{
+    Communicator, Operation, Result,
+    drive::{self, Pending},
+    op::{self, Prepared, Sealed},
+};
+
+/// Calls that start together and are waited for together, on any number of communicators.
+///
+/// Sends and receives that would deadlock one at a time are safe in a group, and one thread can
+/// use a group to make a collective's call for several ranks.
+///
+/// ```
+/// use oxccl::{Group, Sum, op};
+///
+/// let ranks = oxccl::Config::new().threads(3)?;
+/// let mut data = [[1], [2], [3]];
+/// let mut group = Group::new();
+/// for (rank, data) in ranks.iter().zip(&mut data) {
+///     group.add(rank, op::all_reduce_in_place(data, Sum));
+/// }
+/// group.run()?;
+/// assert_eq!(data, [[6]; 3]);
+/// # Ok::<(), oxccl::Error>(())
+/// ```
+#[derive(Default)]
+#[must_use = "a group does nothing until it is run"]
+pub struct Group<'a> {
+    calls: Vec<(&'a Communicator, Box<dyn Sealed + 'a>)>,
+}
+
+impl<'a> Group<'a> {
+    /// A group of no calls.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a call. A communicator's collectives run in the order that they were added.
+    pub fn add(&mut self, communicator: &'a Communicator, operation: impl Operation + 'a) {
+        self.calls.push((communicator, Box::new(operation)));
+    }
+
+    /// Makes all the calls, and returns the first error among them once all are over. If any has
+    /// a wrong argument, none is made.
+    pub fn run(mut self) -> Result<()> {
+        // Keeping each engine's calls together lets one poll serve them all.
+        self.calls.sort_by_key(|(communicator, _)| std::ptr::from_ref(&*communicator.shared));
+        let mut prepared = Vec::with_capacity(self.calls.len());
+        for (communicator, operation) in &mut self.calls {
+            prepared.push((
+                *communicator,
+                operation.prepare(communicator.rank(), communicator.size())?,
+            ));
+        }
+        let submit = |(communicator, call): &(&'a Communicator, Prepared)| {
+            // SAFETY: the operations stay in `self`, untouched, until after the wait.
+            unsafe { Pending::submit(&communicator.shared.driver, call) }
+        };
+        drive::wait(&mut prepared.iter().map(submit).collect::<Vec<_>>())
+    }
+}
+
+impl fmt::Debug for Group<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Group").field("calls", &self.calls.len()).finish()
+    }
+}
+
+/// Sends and receives. They match by peer and tag, in order among those of one tag, and are
+/// independent of collectives. A rank may send to itself.
+impl Communicator {
+    /// Sends `data` to rank `to`. It may wait until that rank receives it.
+    pub fn send<T: bytemuck::Pod>(&self, data: &[T], to: usize, tag: u32) -> Result<()> {
+        self.run(op::send(data, to, tag))
+    }
+
+    /// Fills `data` with a message from rank `from`. A message of another length or type is an
+    /// error, and is dropped.
+    pub fn recv<T: bytemuck::Pod>(&self, data: &mut [T], from: usize, tag: u32) -> Result<()> {
+        self.run(op::recv(data, from, tag))
+    }
+
+    /// Sends and receives at once, as a [`Group`] of the two would.
+    pub fn send_recv<T: bytemuck::Pod>(
+        &self,
+        input: &[T],
+        to: usize,
+        output: &mut [T],
+        from: usize,
+        tag: u32,
+    ) -> Result<()> {
+        let (mut send, mut receive) = (op::send(input, to, tag), op::recv(output, from, tag));
+        let (rank, size) = (self.rank(), self.size());
+        let calls = [receive.prepare(rank, size)?, send.prepare(rank, size)?];
+        // SAFETY: the operations stay where they are, untouched, until after the wait.
+        drive::wait(&mut calls.map(|call| unsafe { Pending::submit(&self.shared.driver, &call) }))
+    }
+}

@@ -1,0 +1,165 @@
+//! A rank's membership of a job, from which each of its communicators is assembled.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+};
+
+use oxccl_engine::{Courier, Engine, Mailbox, News, Parts, Setup};
+use oxccl_membership::{Channel, Event, Gone, Inbox, Job, Meeting, Seat};
+use oxccl_settings::{Settings, Values};
+use oxccl_topology::Place;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Error, ErrorKind, PluginReport, Result,
+    drive::{Driver, worker},
+    plugins::Assembly,
+};
+
+/// The number of the communicator of all ranks.
+pub(crate) const WORLD: u64 = 0;
+
+/// What each rank tells all the others at start.
+#[derive(Serialize, Deserialize)]
+struct Card {
+    place: Place,
+    shares_memory: bool,
+}
+
+pub(crate) struct Member {
+    pub(crate) job: Job,
+    pub(crate) settings: Settings,
+    pub(crate) plugins: Vec<PluginReport>,
+    parts: Arc<Parts>,
+    cards: Vec<Card>,
+    crowded: bool,
+}
+
+impl Member {
+    pub(crate) fn join(
+        values: &Values,
+        settings: &Settings,
+        meeting: Meeting<'_>,
+        rank: u32,
+        size: u32,
+    ) -> Result<Self> {
+        let assembly = Assembly::start(values, settings)?;
+        let card = Card { place: Place::here(), shares_memory: assembly.shares_memory() };
+        let or_unset = |value: Option<String>| value.unwrap_or_else(|| "unset".into());
+        let agreed = [
+            ("oxccl's version", env!("CARGO_PKG_VERSION").into()),
+            ("OXCCL_ALGO", or_unset(settings.algo.clone())),
+            ("OXCCL_CHUNK_BYTES", or_unset(settings.chunk_bytes.map(|bytes| bytes.to_string()))),
+            ("the list of algorithms", assembly.algorithm_names()),
+        ];
+        let startup = |error: postcard::Error| {
+            Error::new(ErrorKind::Startup, format!("a rank's card: {error}"))
+        };
+        let seat = Seat {
+            rank,
+            size,
+            host_name: card.place.host_name().into(),
+            card: postcard::to_stdvec(&card).map_err(startup)?,
+            agreed: agreed.map(|(name, value)| (name.into(), value)).into(),
+            timeout: settings.timeout,
+            peer_timeout: settings.peer_timeout,
+        };
+        let job = Job::join(meeting, seat).map_err(Error::from_meeting)?;
+        let cards =
+            job.members().iter().map(|member| postcard::from_bytes(&member.card).map_err(startup));
+        let cards = cards.collect::<Result<Vec<Card>>>()?;
+        let crowded = card.place.is_crowded(cards.iter().map(|card| &card.place));
+        let (parts, plugins) = assembly.finish(job.members()[rank as usize].address)?;
+        Ok(Self {
+            job,
+            settings: settings.clone(),
+            plugins,
+            parts: Arc::new(parts),
+            cards,
+            crowded,
+        })
+    }
+
+    /// Makes the engine of communicator `id`, in which this is `rank` among the job's `ranks`.
+    pub(crate) fn open(&self, id: u64, ranks: &Arc<[u32]>, rank: usize) -> Arc<Driver> {
+        let cards = || ranks.iter().map(|&rank| &self.cards[rank as usize]);
+        let hosts = oxccl_topology::hosts(cards().map(|card| &card.place));
+        let setup = Setup {
+            id,
+            rank,
+            shared_memory: hosts.iter().all(|&host| host == 0)
+                && cards().all(|card| card.shares_memory),
+            hosts,
+            chunk_bytes: self.settings.chunk_bytes,
+            key: self.job.derive_key("oxccl links"),
+            timeout: self.settings.timeout,
+            parts: self.parts.clone(),
+        };
+        let mailbox = Arc::new(Mailbox::default());
+        let driver = Arc::new_cyclic(|driver| {
+            let places = ranks.iter().enumerate().map(|(place, &rank)| (rank, place)).collect();
+            let inbox = Letterbox { mailbox: mailbox.clone(), driver: driver.clone(), places };
+            let channel = self.job.open(id, Arc::new(inbox));
+            let courier = Post { channel, job: self.job.clone(), ranks: ranks.clone() };
+            Driver::new(Engine::new(setup, Box::new(courier), mailbox), self.crowded)
+        });
+        // News that came meanwhile found no driver to enlist.
+        driver.leave(driver.take());
+        driver
+    }
+}
+
+/// Carries a communicator's letters over the job's control connections.
+struct Post {
+    channel: Channel,
+    job: Job,
+    ranks: Arc<[u32]>,
+}
+
+impl Courier for Post {
+    fn send(&self, to: usize, bytes: Vec<u8>) {
+        self.channel.send(self.ranks[to], bytes);
+    }
+
+    fn announce(&self, bytes: Vec<u8>) {
+        self.channel.announce(bytes);
+    }
+
+    fn name(&self, rank: usize) -> String {
+        let in_job = self.ranks[rank] as usize;
+        let host = &self.job.members()[in_job].host_name;
+        if in_job == rank {
+            format!("rank {rank} on {host}")
+        } else {
+            format!("rank {rank} (rank {in_job} of the job) on {host}")
+        }
+    }
+}
+
+/// Hands a communicator's news to its engine, on the job's background thread.
+struct Letterbox {
+    mailbox: Arc<Mailbox>,
+    driver: Weak<Driver>,
+    /// The rank in the communicator of each of the job's ranks that has one.
+    places: HashMap<u32, usize>,
+}
+
+impl Inbox for Letterbox {
+    fn deliver(&self, event: Event) -> Option<Vec<u8>> {
+        let reply = self.mailbox.deliver(match event {
+            Event::Mail { from, bytes } => News::Letter { from: *self.places.get(&from)?, bytes },
+            Event::Notice { bytes, .. } => News::Notice(bytes),
+            Event::Gone { rank, why } => {
+                let death = if let Gone::Died(how) = why { Some(how) } else { None };
+                News::Gone { rank: *self.places.get(&rank)?, death }
+            }
+        });
+        // Pairs with the end of `open`: one of the two sees both the news and the driver.
+        std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+        if let Some(driver) = self.driver.upgrade().filter(|_| reply.is_none()) {
+            worker::enlist(&driver);
+        }
+        reply
+    }
+}

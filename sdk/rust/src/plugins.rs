@@ -1,0 +1,219 @@
+//! Finds and starts the plugins that a rank uses.
+
+use std::{net::IpAddr, path::PathBuf};
+
+use abi_stable::{
+    sabi_trait::TD_Opaque,
+    std_types::{RArc, ROption, RStr, RString},
+};
+use oxccl_abi::{
+    AlgorithmBox, Entry, HostArc, LogLevel, Outcome, P2pBox, PluginBox, PluginKind, ShmBox,
+};
+use oxccl_engine::{NetPart, Part, Parts};
+use oxccl_loader::{Loaded, Origin, Plugins};
+use oxccl_settings::{Settings, Values};
+
+use crate::{Error, ErrorKind, Result, buffer::ALLOCATIONS, error::warn};
+
+static LINKED_IN: [&Entry; 4] =
+    [&oxccl_shm::ENTRY, &oxccl_p2p::ENTRY, &oxccl_socket::ENTRY, &oxccl_algorithms::ENTRY];
+
+/// A plugin that a rank has started.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PluginReport {
+    /// Its name.
+    pub name: String,
+    /// The file that it was loaded from, unless it is linked in.
+    pub file: Option<PathBuf>,
+}
+
+#[derive(Clone)]
+struct Services {
+    plugin: String,
+    values: Values,
+    address: Option<IpAddr>,
+}
+
+impl oxccl_abi::Host for Services {
+    fn setting(&self, name: RStr<'_>) -> ROption<RString> {
+        // The job's secret is not a plugin's business.
+        self.values.text(name.as_str()).filter(|_| name != "JOB_KEY").map(Into::into).into()
+    }
+
+    fn address(&self) -> ROption<RString> {
+        self.address.map(|address| address.to_string().into()).into()
+    }
+
+    fn log(&self, level: LogLevel, text: RStr<'_>) {
+        // A subscriber's panic must not cross into the plugin.
+        let _ = std::panic::catch_unwind(|| match level {
+            LogLevel::WARN => warn(&format!("plugin {}: {text}", self.plugin)),
+            LogLevel::INFO => tracing::info!("plugin {}: {text}", self.plugin),
+            _ => tracing::trace!("plugin {}: {text}", self.plugin),
+        });
+    }
+}
+
+/// The plugins that were found, and a record of those that have been started.
+pub(crate) struct Catalogue {
+    found: Plugins,
+    values: Values,
+    started: Vec<PluginReport>,
+}
+
+impl Catalogue {
+    pub(crate) fn search(values: &Values, settings: &Settings) -> Self {
+        let folders: Vec<_> =
+            settings.plugin_path.iter().cloned().chain(oxccl_loader::installed_folder()).collect();
+        let found =
+            Plugins::search(&folders, if settings.builtin_disable { &[] } else { &LINKED_IN });
+        Self { found, values: values.clone(), started: Vec::new() }
+    }
+
+    /// Starts the parts of one kind that are `wanted`, in the order found, until `enough` have
+    /// started. It also returns why each of the others did not.
+    fn start<T>(
+        &mut self,
+        (kind, start): (PluginKind, impl Fn(&PluginBox, HostArc) -> Outcome<T>),
+        address: Option<IpAddr>,
+        wanted: impl Fn(&str) -> bool,
+        enough: usize,
+    ) -> (Vec<Part<T>>, Vec<String>) {
+        let (mut parts, mut excuses) = (Vec::new(), Vec::new());
+        for loaded @ Loaded { plugin, origin } in
+            self.found.providing(kind).filter(|l| wanted(l.name()))
+        {
+            if parts.len() == enough {
+                break;
+            }
+            let name = loaded.name().to_owned();
+            let services = Services { plugin: name.clone(), values: self.values.clone(), address };
+            match start(plugin, HostArc::from_ptr(RArc::new(services), TD_Opaque)).into_result() {
+                Ok(part) => {
+                    let file =
+                        if let Origin::File(path) = origin { Some(path.clone()) } else { None };
+                    let report = PluginReport { name: name.clone(), file };
+                    if !self.started.contains(&report) {
+                        self.started.push(report);
+                    }
+                    parts.push(Part { name, part });
+                }
+                Err(why) => {
+                    tracing::info!("{kind} plugin {name} is unavailable: {why}");
+                    excuses.push(format!("{name} is unavailable: {why}"));
+                }
+            }
+        }
+        (parts, excuses)
+    }
+
+    pub(crate) fn start_p2p(&mut self) -> Option<Part<P2pBox>> {
+        self.start((PluginKind::P2P, PluginBox::p2p), None, |_| true, 1).0.pop()
+    }
+}
+
+/// A rank's plugins before it has met its job, when all but the networks can start.
+pub(crate) struct Assembly {
+    catalogue: Catalogue,
+    net: Option<String>,
+    shm: Option<Part<ShmBox>>,
+    p2p: Option<Part<P2pBox>>,
+    algorithms: Vec<AlgorithmBox>,
+    forced: Option<usize>,
+}
+
+fn missing(text: String) -> Error {
+    Error::new(ErrorKind::Plugin, text)
+}
+
+impl Assembly {
+    pub(crate) fn start(values: &Values, settings: &Settings) -> Result<Self> {
+        let mut catalogue = Catalogue::search(values, settings);
+        for rejection in catalogue.found.rejected() {
+            warn(&format!("passed over {rejection}"));
+        }
+        let nets: Vec<&str> =
+            catalogue.found.providing(PluginKind::NET).map(Loaded::name).collect();
+        if let Some(net) =
+            settings.net.as_ref().filter(|net| !nets.iter().any(|n| n.eq_ignore_ascii_case(net)))
+        {
+            return Err(missing(format!(
+                "there is no network {net:?}, which OXCCL_NET or NCCL_NET asks for; found {nets:?}. \
+                 Add its folder to OXCCL_PLUGIN_PATH"
+            )));
+        }
+        let shm = catalogue
+            .start((PluginKind::SHM, PluginBox::shm), None, |_| !settings.shm_disable, 1)
+            .0
+            .pop();
+        let p2p = if settings.p2p_disable { None } else { catalogue.start_p2p() };
+
+        let kind = (PluginKind::ALGORITHM, PluginBox::algorithms);
+        let (mut sets, excuses) = catalogue.start(kind, None, |_| true, usize::MAX);
+        // Ranks must list them alike, wherever each found them.
+        sets.sort_by(|a, b| a.name.cmp(&b.name));
+        let algorithms: Vec<AlgorithmBox> = sets.into_iter().flat_map(|set| set.part).collect();
+        if algorithms.is_empty() {
+            let advice = "check OXCCL_PLUGIN_PATH and OXCCL_BUILTIN_DISABLE".to_owned();
+            return Err(missing(format!(
+                "no plugin has algorithms: {}",
+                [excuses, vec![advice]].concat().join("; ")
+            )));
+        }
+        let mut assembly =
+            Self { catalogue, net: settings.net.clone(), shm, p2p, algorithms, forced: None };
+        if let Some(name) = &settings.algo {
+            let position =
+                assembly.algorithms.iter().position(|a| a.name().eq_ignore_ascii_case(name));
+            let unknown = || {
+                missing(format!(
+                    "OXCCL_ALGO is {name:?}, which is none of: {}",
+                    assembly.algorithm_names()
+                ))
+            };
+            assembly.forced = Some(position.ok_or_else(unknown)?);
+        }
+        Ok(assembly)
+    }
+
+    pub(crate) fn shares_memory(&self) -> bool {
+        self.shm.is_some() || self.p2p.is_some()
+    }
+
+    pub(crate) fn algorithm_names(&self) -> String {
+        self.algorithms
+            .iter()
+            .map(|algorithm| algorithm.name().as_str())
+            .collect::<Vec<_>>()
+            .join(", ")
+    }
+
+    /// Starts the networks, now that the rank knows its `address`.
+    pub(crate) fn finish(mut self, address: IpAddr) -> Result<(Parts, Vec<PluginReport>)> {
+        let open = |plugin: &PluginBox, host| -> Outcome<_> {
+            let net = abi_stable::rtry!(plugin.net(host));
+            if abi_stable::rtry!(net.devices()).is_empty() {
+                return Outcome::RErr("it has no devices".into());
+            }
+            net.properties().map(|properties| (net, properties))
+        };
+        let asked = self.net.as_deref();
+        let wanted = |name: &str| asked.is_none_or(|asked| asked.eq_ignore_ascii_case(name));
+        let (started, excuses) =
+            self.catalogue.start((PluginKind::NET, open), Some(address), wanted, usize::MAX);
+        if asked.is_some() && started.is_empty() {
+            return Err(missing(format!("network {}", excuses.join("; "))));
+        }
+        let part =
+            |Part { name, part: (net, properties) }| NetPart { name, net, properties, device: 0 };
+        let mut nets: Vec<NetPart> = started.into_iter().map(part).collect();
+        nets.retain(|net| net.properties.priority >= 0 || asked.is_some());
+        nets.sort_by_key(|net| std::cmp::Reverse(net.properties.priority));
+        let Self { shm, p2p, algorithms, forced, catalogue, .. } = self;
+        Ok((
+            Parts { shm, p2p, nets, algorithms, forced, allocations: &ALLOCATIONS, warn },
+            catalogue.started,
+        ))
+    }
+}

@@ -1,0 +1,212 @@
+//! Non-blocking calls.
+
+use std::{cell::RefCell, fmt, mem::ManuallyDrop, ptr::NonNull, sync::Arc, thread, time::Instant};
+
+use oxccl_engine::Ticket;
+
+use crate::{
+    Communicator, Error, Operation, Result,
+    communicator::Shared,
+    drive::{self, Pending},
+};
+
+/// Room for any usual operation. Each thread keeps a few, so that a repeated call allocates nothing.
+type Cell = [u128; 16];
+const CELLS_KEPT: usize = 256;
+
+thread_local! {
+    #[allow(clippy::vec_box, reason = "a cell must not move")]
+    static SPARE: RefCell<Vec<Box<std::mem::MaybeUninit<Cell>>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// An operation on the heap, which the engine may point into. Unlike a `Box`, it claims no
+/// exclusive access when it moves, and dropping it leaks the operation.
+struct Lodged<O>(NonNull<O>);
+
+impl<O> Lodged<O> {
+    const FITS: bool = size_of::<O>() <= size_of::<Cell>() && align_of::<O>() <= align_of::<Cell>();
+
+    fn new(operation: O) -> Self {
+        let place: NonNull<O> = if Self::FITS {
+            let spare = SPARE.try_with(|spare| spare.borrow_mut().pop()).ok().flatten();
+            NonNull::from(Box::leak(spare.unwrap_or_else(Box::new_uninit))).cast()
+        } else {
+            NonNull::from(Box::leak(Box::<O>::new_uninit())).cast()
+        };
+        // SAFETY: the place is new, and large and aligned enough.
+        unsafe { place.write(operation) };
+        Self(place)
+    }
+
+    /// # Safety
+    /// The engine must be done with the operation.
+    unsafe fn into_inner(self) -> O {
+        // SAFETY: the place holds an operation that nothing else uses, and came from a box of the
+        // type that it goes back to.
+        unsafe {
+            if !Self::FITS {
+                return *Box::from_raw(self.0.as_ptr());
+            }
+            let (operation, cell) = (self.0.read(), Box::from_raw(self.0.as_ptr().cast()));
+            let _ = SPARE.try_with(|spare| {
+                let mut spare = spare.borrow_mut();
+                if spare.len() < CELLS_KEPT {
+                    spare.push(cell);
+                }
+            });
+            operation
+        }
+    }
+}
+
+/// A call that progresses in the background. It owns its buffers until it is over.
+///
+/// Dropping it waits for the call; leaking it leaks the buffers and the communicator.
+#[must_use = "dropping a request waits for it, and hides its error"]
+pub struct Request<O: Operation> {
+    operation: ManuallyDrop<Lodged<O>>,
+    shared: Arc<Shared>,
+    progress: Progress,
+}
+
+enum Progress {
+    Running(Ticket),
+    Over(Result<()>),
+    /// The operation has been taken back.
+    Spent,
+}
+
+// SAFETY: a request owns its operation, and the engine's pointers into it are the engine's concern.
+unsafe impl<O: Operation + Send> Send for Request<O> {}
+
+/// The error of a non-blocking call, with the buffers that the call owned. `?` turns it into an
+/// [`Error`].
+#[non_exhaustive]
+pub struct Failed<B> {
+    /// What went wrong.
+    pub error: Error,
+    /// The buffers, as [`Request::wait`] would have given them.
+    pub buffers: B,
+}
+
+impl Communicator {
+    /// Starts a call, which then progresses while the caller computes. Collectives run in the
+    /// order that they were started, blocking or not.
+    ///
+    /// ```
+    /// use oxccl::{Sum, op};
+    ///
+    /// let world = oxccl::init()?;
+    /// let request = world.start(op::all_reduce_in_place(vec![1.0_f32; 1024], Sum))?;
+    /// // ... compute ...
+    /// let gradients = request.wait()?;
+    /// assert_eq!(gradients[0], world.size() as f32);
+    /// # Ok::<(), oxccl::Error>(())
+    /// ```
+    ///
+    /// The call must own its buffers, so that they outlive it even if the request is leaked:
+    ///
+    /// ```compile_fail,E0597
+    /// let world = oxccl::init().unwrap();
+    /// let mut data = vec![1.0_f32; 1024];
+    /// std::mem::forget(world.start(oxccl::op::all_reduce_in_place(&mut data, oxccl::Sum)));
+    /// ```
+    pub fn start<O>(&self, operation: O) -> std::result::Result<Request<O>, Failed<O::Buffers>>
+    where
+        O: Operation + Send + 'static,
+    {
+        let mut operation = Lodged::new(operation);
+        // SAFETY: nothing else points to the operation yet.
+        let call = match unsafe { operation.0.as_mut() }.prepare(self.rank(), self.size()) {
+            Ok(call) => call,
+            // SAFETY: the engine never saw it.
+            Err(error) => {
+                return Err(Failed {
+                    error,
+                    buffers: unsafe { operation.into_inner() }.into_buffers(),
+                });
+            }
+        };
+        let mut state = self.shared.driver.take();
+        // SAFETY: the operation borrows nothing, and stays where it is until the call is over.
+        let progress = Progress::Running(unsafe { call.submit(&mut state.engine) });
+        self.shared.driver.leave(state);
+        Ok(Request {
+            operation: ManuallyDrop::new(operation),
+            shared: self.shared.clone(),
+            progress,
+        })
+    }
+}
+
+impl<O: Operation> Request<O> {
+    /// Whether the call is over, so that [`Self::wait`] would return at once.
+    pub fn is_complete(&mut self) -> bool {
+        if let Progress::Running(ticket) = self.progress {
+            let mut state = self.shared.driver.take();
+            state.engine.poll();
+            state.engine.tend(Instant::now());
+            if let Some(outcome) = state.engine.outcome(ticket) {
+                self.progress = Progress::Over(outcome.map_err(Error::from_failure));
+            }
+            self.shared.driver.leave(state);
+        }
+        !matches!(self.progress, Progress::Running(_))
+    }
+
+    /// Waits for the call, and gives back its buffers.
+    pub fn wait(mut self) -> std::result::Result<O::Buffers, Failed<O::Buffers>> {
+        let (outcome, operation) = self.finish().expect("only this and `drop` spend a request");
+        match (outcome, operation.into_buffers()) {
+            (Ok(()), buffers) => Ok(buffers),
+            (Err(error), buffers) => Err(Failed { error, buffers }),
+        }
+    }
+
+    fn finish(&mut self) -> Option<(Result<()>, O)> {
+        let outcome = match std::mem::replace(&mut self.progress, Progress::Spent) {
+            Progress::Running(ticket) => {
+                drive::wait(&mut [Pending::new(&self.shared.driver, ticket)])
+            }
+            Progress::Over(outcome) => outcome,
+            Progress::Spent => return None,
+        };
+        // SAFETY: the call is over, and being spent, the request never comes here again.
+        Some((outcome, unsafe { ManuallyDrop::take(&mut self.operation).into_inner() }))
+    }
+}
+
+impl<O: Operation> Drop for Request<O> {
+    fn drop(&mut self) {
+        if thread::panicking() && matches!(self.progress, Progress::Running(_)) {
+            self.shared.driver.abort("panicked during a call");
+        }
+        self.finish();
+    }
+}
+
+impl<O: Operation> fmt::Debug for Request<O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request").finish_non_exhaustive()
+    }
+}
+
+impl<B> fmt::Debug for Failed<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<B> fmt::Display for Failed<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<B> std::error::Error for Failed<B> {}
+
+impl<B> From<Failed<B>> for Error {
+    fn from(failed: Failed<B>) -> Self {
+        failed.error
+    }
+}

@@ -1,1 +1,48 @@
-//! Times collectives as nccl-tests does.
+//! Times and checks collectives, and reports them in the table and the JSON layout of nccl-tests.
+
+mod case;
+mod collective;
+mod element;
+mod json;
+mod memory;
+mod names;
+mod options;
+mod pattern;
+mod results;
+mod sweep;
+mod table;
+
+use std::io;
+use std::path::PathBuf;
+
+pub use names::{Choice, Collective, DataType, Operator};
+pub use options::{Options, parse_size};
+pub use sweep::run;
+
+/// Why a run could not start or finish, or did not pass.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The options contradict each other, the job or the machine.
+    #[error("{0}")]
+    Options(String),
+    /// The JSON file could not be written.
+    #[error("cannot write the JSON report to {path:?}: {cause}")]
+    Json {
+        /// The file that was asked for.
+        path: PathBuf,
+        /// What the system said.
+        cause: io::Error,
+    },
+    /// The table could not be written.
+    #[error("cannot write the table: {0}")]
+    Table(#[from] io::Error),
+    /// A call failed.
+    #[error(transparent)]
+    Library(#[from] oxccl::Error),
+    /// Another rank could not start, and says why itself.
+    #[error("rank {0} could not start the run")]
+    Peer(usize),
+    /// The run finished, with this many wrong elements over all ranks.
+    #[error("{0} elements came out wrong")]
+    WrongValues(u64),
+}

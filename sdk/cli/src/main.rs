@@ -1,0 +1,38 @@
+//! The `oxccl` command.
+
+mod perf;
+mod run;
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::num::NonZeroUsize;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Runs and measures jobs that use the oxccl collective communication library
+#[derive(Parser)]
+#[command(name = "oxccl", version)]
+enum Command {
+    /// Start a program as the ranks of a job on this host
+    Run(run::Args),
+    /// Time and check a collective, with the flags and the table of nccl-tests
+    Perf(perf::Args),
+}
+
+fn main() -> ExitCode {
+    ExitCode::from(match Command::parse() {
+        Command::Run(args) => args.execute(),
+        Command::Perf(args) => args.execute(),
+    })
+}
+
+/// Prints a line to standard error in one write, so that those of several ranks do not interleave.
+fn complain(message: impl Display) {
+    // If standard error has gone, the exit status still tells, and a job must still be ended.
+    let _ = io::stderr().write_all(format!("oxccl: {message}\n").as_bytes());
+}
+
+fn positive(text: &str) -> Result<NonZeroUsize, &'static str> {
+    text.parse().map_err(|_| "expected a whole number, 1 or more")
+}

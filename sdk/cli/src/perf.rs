@@ -1,0 +1,135 @@
+//! `oxccl perf`.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::{env, io};
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use oxccl_launch::Job;
+use oxccl_perf::{Choice, Collective, DataType, Error, Operator, Options, parse_size};
+
+use crate::run::launch;
+use crate::{complain, positive};
+
+#[derive(clap::Args)]
+// As with nccl-tests, the last of a repeated flag wins.
+#[command(allow_negative_numbers = true, args_override_self = true)]
+pub(crate) struct Args {
+    /// What to time
+    #[arg(value_parser = PossibleValuesParser::new(Collective::NAMES).try_map(|name| name.parse::<Collective>()))]
+    collective: Collective,
+    /// Start N ranks on this host; without it, be one rank of a launcher's job
+    #[arg(long, value_name = "N", value_parser = positive)]
+    np: Option<NonZeroUsize>,
+    /// Do not give each rank cores of its own
+    #[arg(long, requires = "np")]
+    no_pin: bool,
+    /// Marks the ranks that `--np` started
+    #[arg(long, hide = true)]
+    launched: bool,
+    /// The first size; K, M and G are powers of 1024
+    #[arg(short = 'b', long, value_name = "SIZE", default_value = "32M", value_parser = parse_size)]
+    minbytes: usize,
+    /// The limit on sizes
+    #[arg(short = 'e', long, value_name = "SIZE", default_value = "32M", value_parser = parse_size)]
+    maxbytes: usize,
+    /// Add this to each size to get the next
+    #[arg(short = 'i', long, value_name = "SIZE", default_value = "1M", value_parser = parse_size)]
+    stepbytes: usize,
+    /// If more than 1, multiply each size by this instead
+    #[arg(short = 'f', long, value_name = "N", default_value = "1", value_parser = positive)]
+    stepfactor: NonZeroUsize,
+    /// Timed calls for each figure
+    #[arg(short = 'n', long, value_name = "N", default_value = "20", value_parser = positive)]
+    iters: NonZeroUsize,
+    /// Untimed calls before them
+    #[arg(short, long = "warmup_iters", value_name = "N", default_value = "1", value_parser = whole)]
+    warmup_iters: usize,
+    /// Checked calls after them
+    #[arg(short, long, value_name = "N", default_value = "1", value_parser = whole)]
+    check: usize,
+    #[arg(short, long, default_value = "sum", help = choices("The operator", Operator::NAMES))]
+    op: Choice<Operator>,
+    #[arg(short, long, value_name = "TYPE", default_value = "float")]
+    #[arg(help = choices("The type of the elements", DataType::NAMES))]
+    datatype: Choice<DataType>,
+    /// The root: a rank, or all
+    #[arg(short, long, default_value = "0", value_parser = root)]
+    root: Choice<usize>,
+    /// Also write the results to FILE as JSON
+    #[arg(short = 'J', long = "output_file", value_name = "FILE")]
+    output_file: Option<PathBuf>,
+    /// Use oxccl's shared buffers, which peers on the host read with no copy
+    #[arg(long)]
+    shared: bool,
+}
+
+const LAUNCHED: &str = "--launched";
+
+impl Args {
+    pub(crate) fn execute(self) -> u8 {
+        let options = self.options();
+        match self.np.filter(|_| !self.launched) {
+            Some(ranks) => match (options.preflight(ranks.get()), env::current_exe()) {
+                (Err(error), _) => fail(&error, ""),
+                (_, Err(error)) => {
+                    complain(format_args!("cannot find this program to start its ranks: {error}"));
+                    1
+                }
+                (Ok(()), Ok(program)) => {
+                    let subcommand = ["perf", LAUNCHED].map(Into::into);
+                    let args = subcommand.into_iter().chain(env::args_os().skip(2)).collect();
+                    launch(&Job { ranks, pin: !self.no_pin, program: program.into(), args })
+                }
+            },
+            None => match oxccl::init() {
+                Err(error) => fail(&error.into(), ""),
+                Ok(world) => match oxccl_perf::run(&world, &options, &mut io::stdout()) {
+                    Ok(()) => 0,
+                    Err(error) => fail(&error, &format!("rank {}: ", world.rank())),
+                },
+            },
+        }
+    }
+
+    fn options(&self) -> Options {
+        let words = env::args_os().map(|word| word.to_string_lossy().into_owned());
+        Options {
+            collective: self.collective,
+            min_bytes: self.minbytes,
+            max_bytes: self.maxbytes,
+            step_bytes: self.stepbytes,
+            step_factor: self.stepfactor,
+            iterations: self.iters,
+            warmup_iterations: self.warmup_iters,
+            checks: self.check,
+            operator: self.op,
+            data_type: self.datatype,
+            root: self.root,
+            shared: self.shared,
+            json: self.output_file.clone(),
+            command_line: words.filter(|word| word != LAUNCHED).collect(),
+        }
+    }
+}
+
+/// Prints `error`, and returns the status to exit with: 2 for bad options, as from the parser.
+fn fail(error: &Error, speaker: &str) -> u8 {
+    complain(format_args!("{speaker}{error}"));
+    if matches!(error, Error::Options(_)) { 2 } else { 1 }
+}
+
+fn choices(subject: &str, names: &[&str]) -> String {
+    format!("{subject}: {}, or all", names.join(", "))
+}
+
+fn whole(text: &str) -> Result<usize, &'static str> {
+    text.parse().map_err(|_| "expected a whole number, 0 or more")
+}
+
+fn root(text: &str) -> Result<Choice<usize>, &'static str> {
+    match text {
+        "all" | "-1" => Ok(Choice::All),
+        _ => text.parse().map(Choice::One).map_err(|_| "expected a rank, or all"),
+    }
+}

@@ -1,0 +1,36 @@
+//! `oxccl run`.
+
+use std::ffi::OsString;
+use std::num::NonZeroUsize;
+
+use oxccl_launch::Job;
+
+use crate::{complain, positive};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// How many ranks to start
+    #[arg(long, value_name = "N", value_parser = positive, allow_negative_numbers = true)]
+    np: NonZeroUsize,
+    /// Do not give each rank cores of its own
+    #[arg(long)]
+    no_pin: bool,
+    /// The program that each rank runs, and its arguments
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+impl Args {
+    pub(crate) fn execute(mut self) -> u8 {
+        let program = self.command.remove(0);
+        launch(&Job { ranks: self.np, pin: !self.no_pin, program, args: self.command })
+    }
+}
+
+/// Runs `job`, and returns the status to exit with.
+pub(crate) fn launch(job: &Job) -> u8 {
+    job.run(|ending| complain(format_args!("{ending}; ending the job"))).unwrap_or_else(|error| {
+        complain(&error);
+        error.status()
+    })
+}

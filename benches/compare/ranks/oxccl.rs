@@ -1,0 +1,170 @@
+//! oxccl's rank in the comparison: `oxccl-compare-rank SOCKET CAPACITY private|shared`.
+//!
+//! `mpi.c` is the same program for MPI, function by function; change them together. `src/job.rs`
+//! describes the requests that they serve.
+
+use std::io::{BufRead, BufReader, Write};
+use std::ops::DerefMut;
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use oxccl::{Communicator, SharedBuffer, Sum};
+
+/// From this many bytes up, the input is rewritten before every call.
+const REWRITE_FROM: usize = 32 * 1024;
+const PAGE: usize = 4096;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Collective {
+    AllReduce,
+    Broadcast,
+    Reduce,
+    AllGather,
+    ReduceScatter,
+    AllToAll,
+}
+
+use Collective::*;
+
+struct Bench<'a> {
+    world: &'a Communicator,
+    collective: Collective,
+    /// The elements in a block.
+    count: usize,
+    input: &'a mut [f32],
+    output: &'a mut [f32],
+}
+
+/// A whole number under 1024, so that sums are exact.
+fn value(rank: usize, index: usize, call: usize) -> f32 {
+    let position = (index as u32).wrapping_add((rank * 7919 + call) as u32);
+    (position.wrapping_mul(2_654_435_761) >> 22) as i32 as f32
+}
+
+impl Bench<'_> {
+    fn fill(&mut self, call: usize) {
+        let rank = self.world.rank();
+        for (index, element) in self.input.iter_mut().enumerate() {
+            *element = value(rank, index, call);
+        }
+    }
+
+    fn call(&mut self, root: usize) -> oxccl::Result<()> {
+        let (world, input, output) = (self.world, &mut *self.input, &mut *self.output);
+        match self.collective {
+            AllReduce => world.all_reduce(input, output, Sum),
+            Broadcast => world.broadcast_in_place(input, root),
+            Reduce => world.reduce(input, output, Sum, root),
+            AllGather => world.all_gather(input, output),
+            ReduceScatter => world.reduce_scatter(input, output, Sum),
+            AllToAll => world.all_to_all(input, output),
+        }
+    }
+
+    fn expected(&self, index: usize, root: usize) -> f32 {
+        let (own, count) = (self.world.rank() * self.count, self.count);
+        let sum = |index| (0..self.world.size()).map(|rank| value(rank, index, root)).sum();
+        match self.collective {
+            AllReduce | Reduce => sum(index),
+            Broadcast => value(root, index, root),
+            AllGather => value(index / count, index % count, root),
+            ReduceScatter => sum(own + index),
+            AllToAll => value(index / count, own + index % count, root),
+        }
+    }
+
+    /// Counts wrong elements, in a call with the first rank as root and in one with the last.
+    fn check(&mut self) -> oxccl::Result<u128> {
+        let mut wrong = 0;
+        for root in [0, self.world.size() - 1] {
+            self.fill(root);
+            self.output.fill(-1.0);
+            self.call(root)?;
+            if self.collective != Reduce || self.world.rank() == root {
+                let result = if self.collective == Broadcast { &self.input } else { &self.output };
+                for (index, &element) in result.iter().enumerate() {
+                    wrong += u128::from(element != self.expected(index, root));
+                }
+            }
+        }
+        Ok(wrong)
+    }
+
+    /// The nanoseconds that this rank spends in `calls` calls.
+    fn time(&mut self, calls: usize) -> oxccl::Result<u128> {
+        let ranks = self.world.size();
+        let rewrite = size_of_val(self.input).max(size_of_val(self.output)) >= REWRITE_FROM;
+        let batch = if rewrite { 1 } else { calls };
+        let (mut spent, mut root) = (Duration::ZERO, 0);
+        for first in (0..calls).step_by(batch) {
+            self.fill(first);
+            self.world.barrier()?;
+            let start = Instant::now();
+            for _ in 0..batch {
+                self.call(root)?;
+                root = if root + 1 == ranks { 0 } else { root + 1 };
+            }
+            spent += start.elapsed();
+        }
+        Ok(spent.as_nanos())
+    }
+}
+
+fn allocate(capacity: usize, shared: bool) -> Result<Box<dyn DerefMut<Target = [f32]>>> {
+    let padded = capacity + PAGE / size_of::<f32>();
+    Ok(if shared {
+        Box::new(SharedBuffer::<f32>::zeroed(padded)?)
+    } else {
+        Box::new(vec![0.0; padded])
+    })
+}
+
+fn page_aligned(buffer: &mut [f32], length: usize) -> &mut [f32] {
+    let start = buffer.as_ptr().align_offset(PAGE);
+    &mut buffer[start..][..length]
+}
+
+fn main() -> Result<()> {
+    let args: Vec<_> = std::env::args().collect();
+    let [_, socket, capacity, buffers] = &args[..] else {
+        bail!("this program is started by oxccl-compare");
+    };
+    let world = oxccl::init()?;
+    let mut input = allocate(capacity.parse()?, buffers == "shared")?;
+    let mut output = allocate(capacity.parse()?, buffers == "shared")?;
+    let mut driver = &UnixStream::connect(socket)?;
+    driver.write_all(format!("{} {}\n", world.rank(), world.size()).as_bytes())?;
+
+    for request in BufReader::new(driver).lines() {
+        let request = request?;
+        let [name, count, calls] = request.split(' ').collect::<Vec<_>>()[..] else {
+            bail!("malformed request {request:?}");
+        };
+        let (count, calls): (usize, usize) = (count.parse()?, calls.parse()?);
+        let all = count * world.size();
+        let (collective, inputs, outputs) = match name {
+            "all_reduce" => (AllReduce, count, count),
+            "broadcast" => (Broadcast, count, count),
+            "reduce" => (Reduce, count, count),
+            "all_gather" => (AllGather, count, all),
+            "reduce_scatter" => (ReduceScatter, all, count),
+            "alltoall" => (AllToAll, all, all),
+            _ => bail!("unknown collective {name}"),
+        };
+        let (input, output) =
+            (page_aligned(&mut input, inputs), page_aligned(&mut output, outputs));
+        let mut bench = Bench { world: &world, collective, count, input, output };
+        let answer = if calls == 0 {
+            bench.check()?
+        } else {
+            // Other libraries have had the cores and their caches since the last turn.
+            bench.time(calls / 4 + 1)?;
+            bench.time(calls)?
+        };
+        // A library may still owe its peers data, and cannot send it while blocked.
+        world.barrier()?;
+        driver.write_all(format!("{answer}\n").as_bytes())?;
+    }
+    Ok(())
+}

@@ -1,0 +1,31 @@
+//! Builds and calls the comparison with the MPI libraries.
+
+use std::ffi::OsStr;
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::workspace::{self, Workspace};
+
+pub(crate) fn run(
+    workspace: &Workspace,
+    options: impl IntoIterator<Item = impl AsRef<OsStr>>,
+) -> Result<()> {
+    let packages = ["--package", "oxccl-cli", "--package", "oxccl-compare"];
+    workspace::run(workspace.cargo(&["build", "--release"]).args(packages))?;
+    workspace::run(
+        Command::new(workspace.target.join("release/oxccl-compare"))
+            .arg("--peers-dir")
+            .arg(workspace.peers())
+            .args(options),
+    )
+}
+
+/// Checks that every library starts and gets the right results. Times are printed, not judged.
+pub(crate) fn check(workspace: &Workspace) -> Result<()> {
+    for transport in ["shm", "tcp"] {
+        let brief = ["--collective", "all", "--sizes", "8,64K", "--rounds", "1", "--turn-ms", "1"];
+        run(workspace, brief.into_iter().chain(["--strict", "--transport", transport]))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,66 @@
+//! Builds the plugins as shared objects.
+
+use std::{fs, process};
+
+use anyhow::{Context, Result};
+
+use crate::setup::Need;
+use crate::workspace::{Workspace, run};
+
+/// A crate whose `export` feature exports a plugin's entry symbol.
+pub(crate) struct Plugin {
+    pub(crate) package: &'static str,
+    /// What building it takes beyond Rust and a C compiler.
+    pub(crate) needs: &'static [Need],
+}
+
+pub(crate) const PLUGINS: &[Plugin] = &[
+    Plugin { package: "oxccl-shm", needs: &[] },
+    Plugin { package: "oxccl-p2p", needs: &[] },
+    Plugin { package: "oxccl-socket", needs: &[] },
+    Plugin { package: "oxccl-algorithms", needs: &[] },
+    Plugin { package: "oxccl-dummy-net", needs: &[] },
+];
+
+impl Plugin {
+    /// What this machine lacks to build the plugin, if anything.
+    pub(crate) fn lacks(&self) -> Option<String> {
+        let unmet = self.needs.iter().filter(|need| !(need.is_met)());
+        let names: Vec<_> = unmet.map(|need| need.debian_package).collect();
+        (!names.is_empty()).then(|| names.join(", "))
+    }
+
+    fn file_name(&self) -> String {
+        format!("lib{}.so", self.package.replace('-', "_"))
+    }
+
+    fn build(&self, workspace: &Workspace) -> Result<()> {
+        run(workspace.cargo(&["rustc", "--package", self.package, "--lib", "--release"]).args([
+            "--features",
+            "export",
+            "--crate-type",
+            "cdylib",
+        ]))?;
+        // A running test may have the old file mapped, so it is replaced and never rewritten.
+        let name = self.file_name();
+        let staged = workspace.plugins().join(format!(".{name}.{}", process::id()));
+        fs::create_dir_all(workspace.plugins())
+            .and_then(|()| fs::copy(workspace.target.join("release").join(&name), &staged))
+            .and_then(|_| fs::rename(&staged, workspace.plugins().join(&name)))
+            .with_context(|| format!("cannot put {name} in {}", workspace.plugins().display()))
+    }
+}
+
+/// Builds every plugin whose needs are met, and prints what became of each.
+pub(crate) fn build(workspace: &Workspace) -> Result<()> {
+    let mut table = format!("Plugins in {}:\n", workspace.plugins().display());
+    for plugin in PLUGINS {
+        let outcome = match plugin.lacks() {
+            Some(lacks) => format!("not built: lacks {lacks} (see `cargo xtask setup`)"),
+            None => plugin.build(workspace).map(|()| plugin.file_name())?,
+        };
+        table += &format!("  {:<18}{outcome}\n", plugin.package);
+    }
+    print!("{table}");
+    Ok(())
+}

@@ -1,0 +1,169 @@
+//! What calls cost in allocations and memory. Each rank is a process, so all of both are its own.
+
+mod common;
+
+use std::{
+    alloc::{GlobalAlloc, Layout, System},
+    fs,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use common::Transport;
+use oxccl::{Average, Communicator, Custom, ScaledSum, SharedBuffer, Sum, bf16, op};
+
+/// Allocations on any thread but the one that keeps the job's heartbeats.
+static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+/// Bytes on the heap, and the most that there have been.
+static LIVE: AtomicUsize = AtomicUsize::new(0);
+static PEAK: AtomicUsize = AtomicUsize::new(0);
+
+struct Counting;
+
+impl Counting {
+    fn count(layout: Layout) {
+        let mut name = [0_u8; 16];
+        // SAFETY: the buffer has the 16 bytes that a thread's name may take.
+        unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
+        ALLOCATIONS.fetch_add(usize::from(!name.starts_with(MEMBERSHIP_THREAD)), Relaxed);
+        PEAK.fetch_max(LIVE.fetch_add(layout.size(), Relaxed) + layout.size(), Relaxed);
+    }
+}
+
+const MEMBERSHIP_THREAD: &[u8] = b"oxccl-member";
+
+// SAFETY: every call goes on to the system's allocator unchanged.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        Self::count(layout);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        LIVE.fetch_sub(layout.size(), Relaxed);
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static COUNTING: Counting = Counting;
+
+/// Makes one call of each kind, on blocks of `count` elements.
+fn calls(
+    world: &Communicator,
+    input: &[f32],
+    output: &mut [f32],
+    count: usize,
+    owned: &mut Vec<f32>,
+) {
+    let (rank, counts, all) = (world.rank(), [count; 3], 3 * count);
+    let (block, blocks) = (&input[..count], &input[..all]);
+    world.all_reduce(block, &mut output[..count], Sum).unwrap();
+    world.all_reduce_in_place(&mut output[..count], ScaledSum(0.25)).unwrap();
+    world.all_reduce(block, &mut output[..count], Custom::ordered(|a: f32, b: f32| a - b)).unwrap();
+    world.reduce(block, &mut output[..count], Average, 1).unwrap();
+    world.broadcast_in_place(&mut output[..count], 2).unwrap();
+    world.all_gather(block, &mut output[..all]).unwrap();
+    world.reduce_scatter_v(blocks, &mut output[..count], counts, Sum).unwrap();
+    world.gather_v(block, &mut output[..all], counts, 0).unwrap();
+    world.scatter(blocks, &mut output[..count], 1).unwrap();
+    world.all_to_all_in_place(&mut output[..all]).unwrap();
+    world.send_recv(block, (rank + 1) % 3, &mut output[..count], (rank + 2) % 3, 0).unwrap();
+    world.barrier().unwrap();
+    let request = world.start(op::all_reduce_in_place(std::mem::take(owned), Sum)).unwrap();
+    *owned = request.wait().unwrap();
+}
+
+#[test]
+fn a_repeated_call_allocates_nothing() {
+    common::processes(3, || {
+        for transport in [Transport::Both, Transport::Shm, Transport::P2p, Transport::Socket] {
+            let world = transport.config(false).init().unwrap();
+            for count in [2, 256, 16_384, 300_000] {
+                let private = vec![1.0; 3 * count];
+                let shared = SharedBuffer::from_slice(&private).unwrap();
+                let (mut output, mut owned) = (vec![0.0; 3 * count], vec![0.0; count]);
+                let mut allocations = |rounds: usize| {
+                    let before = ALLOCATIONS.load(Relaxed);
+                    for input in [&private[..], &shared[..]].into_iter().cycle().take(rounds) {
+                        calls(&world, input, &mut output, count, &mut owned);
+                    }
+                    ALLOCATIONS.load(Relaxed) - before
+                };
+                assert!(
+                    allocations(2) > 0,
+                    "the first calls build plans, so the count must see them"
+                );
+                allocations(10);
+                assert_eq!(allocations(20), 0, "{transport:?}, {count} elements");
+            }
+            world.barrier().unwrap();
+        }
+    });
+}
+
+/// The size of the shared memory that this process made, touched or not.
+fn shared_bytes() -> usize {
+    let descriptors = fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path());
+    let is_ours =
+        |path: &_| fs::read_link(path).is_ok_and(|to| to.to_string_lossy().contains("memfd:oxccl"));
+    descriptors.filter(is_ours).map(|path| fs::metadata(path).unwrap().len() as usize).sum()
+}
+
+/// The most memory that a rank holds at once beside the user's buffers, over every kind of call.
+fn footprint(transport: Transport, algorithm: &str, bytes: usize) -> (usize, usize) {
+    let config = transport.config(false).set("ALGO", algorithm);
+    let (input, mut output) = (vec![bf16::ONE; bytes / 2], vec![bf16::ONE; bytes / 2]);
+    let before = LIVE.load(Relaxed);
+    PEAK.store(before, Relaxed);
+    let world = config.init().unwrap();
+    let (rank, size) = (world.rank(), world.size());
+    let block = input.len() / size;
+    world.all_reduce(&input, &mut output, Average).unwrap();
+    world.all_reduce_in_place(&mut output, ScaledSum(bf16::ONE)).unwrap();
+    world.reduce(&input, &mut output, Sum, 0).unwrap();
+    world.reduce_scatter_in_place(&mut output, Average).unwrap();
+    world.broadcast_in_place(&mut output, 1).unwrap();
+    world.all_gather_in_place(&mut output).unwrap();
+    world.gather(&input[..block], &mut output, 0).unwrap();
+    world.scatter_in_place(&mut output, 0).unwrap();
+    world.all_to_all_in_place(&mut output).unwrap();
+    for distance in 1..size {
+        let (to, from) = ((rank + distance) % size, (rank + size - distance) % size);
+        world.send_recv(&input[..block], to, &mut output[..block], from, 0).unwrap();
+    }
+    let used = PEAK.load(Relaxed) - before + shared_bytes();
+    world.barrier().unwrap();
+    (used, world.links().len())
+}
+
+fn assert_bounded(transport: Transport, algorithm: &str, bytes: usize) {
+    let (used, peers) = footprint(transport, algorithm, bytes);
+    assert!(
+        used < (32 << 20) + peers * (64 << 10),
+        "{used} bytes on {transport:?} under {algorithm:?}"
+    );
+}
+
+#[test]
+fn a_ranks_own_buffers_do_not_grow_with_the_message() {
+    common::processes(4, || {
+        for transport in [Transport::Both, Transport::P2p, Transport::Socket] {
+            for (algorithm, bytes) in
+                [("", 96 << 20), ("ring", 48 << 20), ("circulant", 1 << 20), ("doubling", 48 << 20)]
+            {
+                assert_bounded(transport, algorithm, bytes);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_ranks_own_buffers_grow_little_with_its_peers() {
+    common::processes(32, || {
+        for transport in [Transport::Both, Transport::P2p, Transport::Socket] {
+            assert_bounded(transport, "twoshot", 8 << 20);
+        }
+    });
+}

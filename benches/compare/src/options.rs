@@ -41,7 +41,7 @@ pub(crate) struct Options {
     #[arg(long)]
     pub(crate) strict: bool,
     /// Where `cargo xtask setup` installed the peers
-    #[arg(long, hide = true)]
+    #[arg(long, hide = true, default_value = "target/peers")]
     pub(crate) peers_dir: PathBuf,
 }
 

@@ -119,12 +119,10 @@ impl Communicator {
         // SAFETY: nothing else points to the operation yet.
         let call = match unsafe { operation.0.as_mut() }.prepare(self.rank(), self.size()) {
             Ok(call) => call,
-            // SAFETY: the engine never saw it.
             Err(error) => {
-                return Err(Failed {
-                    error,
-                    buffers: unsafe { operation.into_inner() }.into_buffers(),
-                });
+                // SAFETY: the engine never saw it.
+                let buffers = unsafe { operation.into_inner() }.into_buffers();
+                return Err(Failed { error, buffers });
             }
         };
         let mut state = self.shared.driver.take();

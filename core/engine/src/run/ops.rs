@@ -107,11 +107,11 @@ impl Run {
             copied_whole: if program.reduces { 0 } else { program.ops[index].count * to.width },
         };
         let due = &mut self.dues[index][round % ROUNDS_IN_FLIGHT];
-        // SAFETY: the range is in bounds, and no op writes it, nor does the call end, until this
-        // round is complete, which waits for `due`.
-        while let Some(sent) =
-            unsafe { link.send(commons, &outgoing, due) }.map_err(|f| Stop::Link(to.link, f))?
-        {
+        loop {
+            // SAFETY: the range is in bounds, and no op writes it, nor does the call end, until
+            // this round is complete, which waits for `due`.
+            let sent = unsafe { link.send(commons, &outgoing, due) };
+            let Some(sent) = sent.map_err(|f| Stop::Link(to.link, f))? else { return Ok(false) };
             if sent == outgoing.len {
                 return Ok(true);
             }
@@ -119,7 +119,6 @@ impl Run {
             outgoing.address = outgoing.address.wrapping_add(sent);
             outgoing.len -= sent;
         }
-        Ok(false)
     }
 
     /// Whether the next frame from a peer has come. It must be of this call, and fit in `room`.

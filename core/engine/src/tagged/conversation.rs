@@ -258,8 +258,8 @@ impl Conversation {
             {}
             let eager = is_small && needed <= self.room_returned + ROOM;
             let size = bytes.to_ne_bytes();
-            // SAFETY: a send's buffer is valid until it ends.
             let payload = if eager {
+                // SAFETY: a send's buffer is valid until it ends.
                 unsafe { std::slice::from_raw_parts(send.address, bytes) }
             } else {
                 &size

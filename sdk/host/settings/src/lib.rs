@@ -6,7 +6,16 @@
 use std::{collections::BTreeMap, env, ffi::OsString, path::PathBuf, time::Duration};
 
 /// The settings that NCCL has too, with the same meaning.
-const SHARED_WITH_NCCL: [&str; 3] = ["SHM_DISABLE", "P2P_DISABLE", "NET"];
+const SHARED_WITH_NCCL: [&str; 8] = [
+    "SHM_DISABLE",
+    "P2P_DISABLE",
+    "NET",
+    "ALGO",
+    "PROTO",
+    "TOPO_FILE",
+    "SOCKET_IFNAME",
+    "SOCKET_FAMILY",
+];
 
 #[derive(Clone, Debug)]
 struct Value {
@@ -56,6 +65,34 @@ impl Values {
     pub fn text(&self, name: &str) -> Option<String> {
         Some(self.0.get(name)?.text.to_string_lossy().into())
     }
+
+    /// The settings that are set, with their values and sources.
+    pub fn report(&self) -> Vec<SettingReport> {
+        let report = |(name, value): (&String, &Value)| SettingReport {
+            name: name.clone(),
+            value: if name == "JOB_KEY" { Some("(hidden)".into()) } else { self.text(name) },
+            default: String::new(),
+            source: value.name.clone(),
+            help: String::new(),
+        };
+        self.0.iter().map(report).collect()
+    }
+}
+
+/// A setting as it stands.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
+pub struct SettingReport {
+    /// Its name, without a prefix.
+    pub name: String,
+    /// Its value, unless the default holds. The job's key reads `(hidden)`.
+    pub value: Option<String>,
+    /// Its default.
+    pub default: String,
+    /// Where the value came from.
+    pub source: String,
+    /// What it means.
+    pub help: String,
 }
 
 /// A value that means nothing for its setting. The default holds.
@@ -76,8 +113,22 @@ pub struct Settings {
     pub p2p_disable: bool,
     /// `NET`: the only network to use.
     pub net: Option<String>,
-    /// `ALGO`: the algorithm to run wherever it serves, in lower case.
+    /// `ALGO`: the algorithms to choose among, as the user wrote them.
     pub algo: Option<String>,
+    /// `PROTO`: the protocols to choose among, as the user wrote them.
+    pub proto: Option<String>,
+    /// `REPRODUCIBLE`: reduce in one fixed order.
+    pub reproducible: bool,
+    /// `TUNING_FILE`: measurements that steer the choice of algorithm.
+    pub tuning_file: Option<PathBuf>,
+    /// `TRACE_FILE`: where to record a timeline.
+    pub trace_file: Option<PathBuf>,
+    /// `TOPO_FILE`: the host's topology, in NCCL's XML.
+    pub topo_file: Option<PathBuf>,
+    /// `SOCKET_IFNAME`: the interfaces to use.
+    pub socket_ifname: Option<String>,
+    /// `SOCKET_FAMILY`: `AF_INET` or `AF_INET6`.
+    pub socket_family: Option<String>,
     /// `CHUNK_BYTES`: the size of chunk for pipelined plans.
     pub chunk_bytes: Option<usize>,
     /// `PLUGIN_PATH`: the folders to search first.
@@ -95,11 +146,21 @@ impl Settings {
     pub fn read(values: &Values) -> (Self, Vec<Ignored>) {
         let mut reader = Reader { values, ignored: Vec::new() };
         let folders = values.0.get("PLUGIN_PATH").map(|value| env::split_paths(&value.text));
+        let path = |name: &str| values.0.get(name).map(|value| PathBuf::from(&value.text));
         let settings = Self {
             shm_disable: reader.flag("SHM_DISABLE"),
             p2p_disable: reader.flag("P2P_DISABLE"),
             net: values.text("NET").map(|name| name.trim().into()),
-            algo: values.text("ALGO").map(|name| name.trim().to_lowercase()),
+            algo: values.text("ALGO").map(|name| name.trim().into()),
+            proto: values.text("PROTO").map(|name| name.trim().into()),
+            reproducible: reader.flag("REPRODUCIBLE"),
+            tuning_file: path("TUNING_FILE"),
+            trace_file: path("TRACE_FILE"),
+            topo_file: path("TOPO_FILE"),
+            socket_ifname: values.text("SOCKET_IFNAME").map(|name| name.trim().into()),
+            socket_family: reader.parse("SOCKET_FAMILY", "AF_INET or AF_INET6", |text| {
+                matches!(text, "AF_INET" | "AF_INET6").then(|| text.into())
+            }),
             chunk_bytes: reader.parse("CHUNK_BYTES", "a number of bytes above 0", |text| {
                 text.parse().ok().filter(|&bytes| bytes > 0)
             }),
@@ -188,7 +249,7 @@ mod tests {
             (settings.timeout, settings.peer_timeout),
             (Some(Duration::from_millis(1500)), None)
         );
-        assert_eq!((settings.algo.unwrap(), settings.net), ("ring".into(), None));
+        assert_eq!((settings.algo.unwrap(), settings.net), ("Ring".into(), None));
         assert_eq!(settings.plugin_path, [PathBuf::from("one"), PathBuf::from("two/three")]);
     }
 

@@ -16,6 +16,9 @@ pub trait Algorithm: Send + Sync {
     /// The predicted seconds for the shared part of a call, or none if it is not served.
     fn cost(&self, call: &Call<'_>, facts: &Facts<'_>) -> Outcome<ROption<f64>>;
 
+    /// Whether its plans for a reduction that it serves keep the reproducible order.
+    fn keeps_order(&self, call: &Call<'_>, facts: &Facts<'_>) -> Outcome<bool>;
+
     /// The plan of `rank`, for a call that has a cost.
     #[sabi(last_prefix_field)]
     fn plan(&self, call: &Call<'_>, facts: &Facts<'_>, rank: usize) -> Outcome<Plan>;

@@ -1,4 +1,4 @@
-//! One rank's call of a collective, and the facts that all ranks agreed at start.
+//! One rank's call of a collective.
 
 use abi_stable::{StableAbi, std_types::RSlice};
 
@@ -80,6 +80,18 @@ impl<'a> Call<'a> {
         if self.collective.counts_are_shared() { call } else { call.with_counts(&[], &[]) }
     }
 
+    /// Bytes in the larger buffer of this shared call among `size` ranks; 0 if some rank does not
+    /// know that.
+    pub fn bytes(&self, size: usize) -> usize {
+        let uneven = self.input_counts().iter().chain(self.output_counts());
+        let elements = match self.collective {
+            Collective::ALL_REDUCE | Collective::REDUCE | Collective::BROADCAST => self.count,
+            collective if collective.is_uneven() => uneven.fold(0, |a, &b| b.saturating_add(a)),
+            _ => self.count.saturating_mul(size),
+        };
+        elements.saturating_mul(self.element_size)
+    }
+
     /// The shape of `rank`'s input.
     #[inline]
     pub fn input_shape(&self, rank: usize) -> Shape {
@@ -116,41 +128,4 @@ pub enum Shape {
     OneBlock,
     /// As a block for each rank, end to end in rank order.
     BlockPerRank,
-}
-
-/// What all ranks of a communicator agreed at start. With the shared part of a call, it is all
-/// that may steer the choice of algorithm and the messages that a plan sends.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, StableAbi)]
-pub struct Facts<'a> {
-    hosts: RSlice<'a, u32>,
-    /// Whether all ranks are expected to share memory.
-    pub shared_memory: bool,
-    /// Seconds from sending an empty message to its arrival, on the slowest kind of link in use.
-    pub latency: f64,
-    /// Seconds that a rank spends on sending or receiving one message, whatever its size.
-    pub overhead: f64,
-    /// Bytes a second that a rank can send, and receive, on that kind of link.
-    pub bandwidth: f64,
-    /// The size of chunk in which a pipelined plan does best.
-    pub chunk_bytes: usize,
-}
-
-impl<'a> Facts<'a> {
-    /// Typical figures for ranks placed on `hosts`, one host number a rank.
-    pub fn new(hosts: &'a [u32], shared_memory: bool) -> Self {
-        let (latency, overhead, bandwidth, chunk_bytes) =
-            if shared_memory { (3e-7, 1e-7, 1e10, 64 << 10) } else { (1e-5, 3e-6, 2e9, 512 << 10) };
-        Self { hosts: hosts.into(), shared_memory, latency, overhead, bandwidth, chunk_bytes }
-    }
-
-    /// The number of ranks.
-    pub fn size(&self) -> usize {
-        self.hosts.len()
-    }
-
-    /// Each rank's host, numbered from 0 in order of first appearance.
-    pub fn hosts(&self) -> &'a [u32] {
-        self.hosts.as_slice()
-    }
 }

@@ -11,6 +11,7 @@
 mod algorithm;
 mod call;
 mod device;
+mod facts;
 mod memory;
 mod module;
 mod net;
@@ -20,6 +21,7 @@ mod values;
 pub use algorithm::*;
 pub use call::*;
 pub use device::*;
+pub use facts::*;
 pub use memory::*;
 pub use module::*;
 pub use net::*;

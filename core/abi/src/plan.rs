@@ -8,7 +8,8 @@ use crate::{Action, Place};
 /// the peer receives it. A plan may count on no other buffering.
 pub const BUFFERED_BYTES: usize = 4096;
 
-/// How many rounds of a plan may be in flight on a rank. Each has its own copy of the scratch.
+/// A step works only once everything this many times earlier is complete. Each round in flight
+/// has its own copy of the scratch.
 pub const ROUNDS_IN_FLIGHT: usize = 4;
 
 /// The most scratch, in bytes over all rounds in flight, that a plan with a built-in operator
@@ -19,8 +20,8 @@ pub const SCRATCH_LIMIT: usize = 8 << 20;
 ///
 /// In round `r` a step works on elements `r * chunk .. (r + 1) * chunk` of its operands, for as
 /// many rounds as its count needs and at least one. Operands in the input and output advance
-/// with the round; those in scratch do not. Messages between two ranks are matched in order of
-/// round, then of position in the list.
+/// with the round; those in scratch do not. A step's time is its round plus its lag. Messages
+/// between two ranks are matched in order of time, then of position in the list.
 #[repr(C)]
 #[derive(Clone, Debug, PartialEq, Eq, StableAbi)]
 pub struct Plan {
@@ -48,6 +49,9 @@ pub struct Step {
     pub output: Operand,
     /// Elements in each operand, over all rounds.
     pub count: usize,
+    /// How many rounds it runs behind, so that a deep pipeline need not fit in the rounds in
+    /// flight. Steps that share scratch must lag alike.
+    pub lag: usize,
     /// Earlier steps that must finish a round before this one starts the same round.
     pub after: RVec<usize>,
 }

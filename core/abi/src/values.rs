@@ -274,3 +274,15 @@ open_enum! {
         SCALE = 3, "scale";
     }
 }
+
+open_enum! {
+    /// How links cut a call's messages into frames. The names are NCCL's.
+    Protocol {
+        /// Every frame shares a ring slot with its header: 96 bytes. On a network, as `LL128`.
+        LL = 0, "LL";
+        /// Frames of up to 4 KiB, each copied into memory that the link owns.
+        LL128 = 1, "LL128";
+        /// Frames of any size, staged or lent. A small message travels as under the others.
+        SIMPLE = 2, "Simple";
+    }
+}

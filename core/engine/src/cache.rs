@@ -1,11 +1,12 @@
 //! Chooses an algorithm for each new call, and keeps the programs of recent ones.
 
-use oxccl_abi::{Call, Facts};
+use oxccl_abi::Call;
+use oxccl_plan::Choice;
 use oxccl_reduce::Kernel;
 
 use crate::{
     Setup,
-    description::{mix, names},
+    description::{Description, mix, names},
     link::Links,
     program::Program,
 };
@@ -46,9 +47,15 @@ pub(crate) struct Cache {
     /// The entry of the latest call.
     current: usize,
     clock: u64,
+    /// The choice for every call, instead of the chooser's.
+    imposed: Option<Choice>,
 }
 
 impl Cache {
+    pub(crate) fn imposing(imposed: Option<Choice>) -> Self {
+        Self { imposed, ..Self::default() }
+    }
+
     /// The program of the latest call, if there was one.
     #[inline]
     pub(crate) fn current(&self) -> Option<&Program> {
@@ -77,7 +84,7 @@ impl Cache {
         self.current = match (0..self.hashes.len()).find(matches) {
             Some(index) => index,
             None => {
-                let program = compile(call, setup, links)?;
+                let program = compile(call, self.imposed.as_ref(), setup, links)?;
                 let counts = [call.input_counts().into(), call.output_counts().into()];
                 let entry =
                     Entry { call: call.with_counts(&[], &[]), counts, last_used: 0, program };
@@ -102,34 +109,30 @@ impl Cache {
     }
 }
 
-fn compile(call: &Call<'_>, setup: &Setup, links: &mut Links) -> Result<Program, String> {
-    let mut facts = Facts::new(&setup.hosts, setup.shared_memory);
-    facts.chunk_bytes = setup.chunk_bytes.unwrap_or(facts.chunk_bytes);
-    let chosen = choose(&call.shared(), &facts, setup)?;
-    let algorithm = &setup.parts.algorithms[chosen];
-    let blame = |why: &dyn std::fmt::Display| {
-        format!("algorithm {} gave no usable plan: {why}", algorithm.name())
-    };
-    let plan = algorithm.plan(call, &facts, setup.rank).into_result().map_err(|e| blame(&e))?;
-    oxccl_plan::validate(&plan, call, setup.rank, facts.size()).map_err(|e| blame(&e))?;
+fn compile(
+    call: &Call<'_>,
+    imposed: Option<&Choice>,
+    setup: &Setup,
+    links: &mut Links,
+) -> Result<Program, String> {
+    let (chooser, facts) = (&setup.parts.chooser, setup.facts());
+    let choice = imposed.cloned().map_or_else(|| chooser.choose(call, &facts), Ok)?;
+    if let Some(why) = choice.fallback.as_ref().filter(|_| setup.rank == 0)
+        && chooser.is_first_fallback(call.collective)
+    {
+        (setup.parts.warn)(why);
+    }
+    tracing::info!(
+        target: "oxccl::tuning",
+        "{}: algorithm {}, protocol {}, chunks of {} bytes, predicted {:.1} us",
+        Description::of(call),
+        chooser.name(&choice),
+        choice.protocol,
+        choice.chunk_bytes,
+        choice.seconds * 1e6
+    );
+    let plan = chooser.plan(&choice, call, &facts, setup.rank)?;
     let built_in = call.collective.reduces() && !call.op.is_custom();
     let kernel = built_in.then(|| Kernel::new(call.data_type, call.op)).transpose();
-    Ok(Program::bind(&plan, call, facts.size(), chosen, kernel.map_err(|e| e.to_string())?, links))
-}
-
-/// The forced algorithm if it serves the call, else the first of the cheapest.
-fn choose(call: &Call<'_>, facts: &Facts<'_>, setup: &Setup) -> Result<usize, String> {
-    let mut best: Option<(usize, f64)> = None;
-    for (index, algorithm) in setup.parts.algorithms.iter().enumerate() {
-        let cost = algorithm.cost(call, facts).into_result();
-        match cost
-            .map_err(|e| format!("algorithm {} gave no cost: {e}", algorithm.name()))?
-            .into_option()
-        {
-            Some(_) if setup.parts.forced == Some(index) => return Ok(index),
-            Some(cost) if best.is_none_or(|best| cost < best.1) => best = Some((index, cost)),
-            _ => {}
-        }
-    }
-    best.map(|best| best.0).ok_or_else(|| "no algorithm that is loaded serves the call".into())
+    Ok(Program::bind(&plan, call, facts.size(), choice, kernel.map_err(|e| e.to_string())?, links))
 }

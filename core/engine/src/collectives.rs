@@ -3,6 +3,7 @@
 use std::{collections::VecDeque, ptr::NonNull};
 
 use oxccl_abi::{Call, Collective, DataType};
+use oxccl_plan::Choice;
 use oxccl_reduce::Source;
 
 use crate::{
@@ -96,9 +97,15 @@ impl Collectives {
         Some((&self.run, self.cache.current()?)).filter(|_| self.completed < self.run.sequence)
     }
 
-    /// The position of the algorithm of the latest call.
-    pub(crate) fn latest_algorithm(&self) -> Option<usize> {
-        Some(self.cache.current()?.algorithm)
+    pub(crate) fn latest_choice(&self) -> Option<&Choice> {
+        Some(&self.cache.current()?.choice)
+    }
+
+    /// Makes later calls use `choice`, unless some call is not over.
+    pub(crate) fn impose(&mut self, choice: Option<Choice>) {
+        if !self.is_busy() {
+            self.cache = Cache::imposing(choice);
+        }
     }
 
     #[inline]

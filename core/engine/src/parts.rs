@@ -2,7 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
-use oxccl_abi::{AlgorithmBox, NetBox, NetProperties, P2pBox, ShmBox};
+use oxccl_abi::{NetBox, NetProperties, P2pBox, ShmBox};
+use oxccl_plan::Chooser;
 
 use crate::Allocations;
 
@@ -34,10 +35,8 @@ pub struct Parts {
     pub p2p: Option<Part<P2pBox>>,
     /// The networks, best first.
     pub nets: Vec<NetPart>,
-    /// The algorithms, in the same order on every rank.
-    pub algorithms: Vec<AlgorithmBox>,
-    /// The algorithm that runs wherever it serves, by position.
-    pub forced: Option<usize>,
+    /// The algorithms, and the rules for choosing among them; the same on every rank.
+    pub chooser: Chooser,
     /// The buffers of this process that peers can map.
     pub allocations: &'static Allocations,
     /// Tells the user something that they did not ask to hear.
@@ -52,10 +51,10 @@ pub struct Setup {
     pub rank: usize,
     /// Each rank's host, numbered from 0 in order of first appearance.
     pub hosts: Vec<u32>,
-    /// Whether all ranks are expected to share memory; the same on all of them.
+    /// Whether ranks on one host are expected to share memory; the same on all of them.
     pub shared_memory: bool,
-    /// The size of chunk for pipelined plans, if not the default; the same on all ranks.
-    pub chunk_bytes: Option<usize>,
+    /// The most ranks of the job that share a core; the same on all of them.
+    pub crowding: f64,
     /// A secret that all ranks share, with which connections prove themselves.
     pub key: [u8; 32],
     /// How long a call may go without progress.
@@ -65,6 +64,11 @@ pub struct Setup {
 }
 
 impl Setup {
+    /// What steers the choice of plan.
+    pub fn facts(&self) -> oxccl_abi::Facts<'_> {
+        self.parts.chooser.facts(&self.hosts, self.shared_memory, self.crowding)
+    }
+
     /// A value that only holders of the key can compute for these `words` in this communicator.
     pub(crate) fn proof(&self, words: &[u64]) -> blake3::Hash {
         let mut hasher = blake3::Hasher::new_keyed(&self.key);

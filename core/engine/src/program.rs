@@ -1,8 +1,9 @@
 //! A plan bound to links, kernels and byte offsets, ready to be run any number of times.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, ops::Range};
 
 use oxccl_abi::{Action, Call, Operand, Place, Plan, ROUNDS_IN_FLIGHT, ReduceOp};
+use oxccl_plan::Choice;
 use oxccl_reduce::Kernel;
 
 use crate::{
@@ -58,6 +59,7 @@ pub(crate) struct Op {
     pub(crate) work: Work,
     pub(crate) count: usize,
     pub(crate) rounds: usize,
+    pub(crate) lag: usize,
     pub(crate) after: Box<[usize]>,
     /// The ops that wait for this one.
     pub(crate) before: Vec<usize>,
@@ -68,15 +70,18 @@ pub(crate) struct Op {
 pub(crate) struct Program {
     pub(crate) description: Description,
     pub(crate) signature: u64,
-    /// The position of the algorithm that made the plan.
-    pub(crate) algorithm: usize,
+    pub(crate) choice: Choice,
     pub(crate) ops: Vec<Op>,
     /// The ops that use each channel, in order.
     pub(crate) channels: Vec<Vec<usize>>,
+    /// The position on each channel of the op that goes first.
+    pub(crate) first_turns: Vec<usize>,
     /// A bit for each op that waits for no other.
     pub(crate) sources: Vec<u64>,
     pub(crate) chunk: usize,
-    pub(crate) rounds: usize,
+    /// The times at which ops work, and how many work at the first.
+    pub(crate) times: Range<usize>,
+    pub(crate) first_ops: usize,
     pub(crate) scratch_bytes: usize,
     /// Whether the call reduces, so that frames must hold whole elements.
     pub(crate) reduces: bool,
@@ -106,7 +111,7 @@ impl Program {
         plan: &Plan,
         call: &Call<'_>,
         size: usize,
-        algorithm: usize,
+        choice: Choice,
         kernel: Option<Kernel>,
         links: &mut Links,
     ) -> Self {
@@ -175,6 +180,7 @@ impl Program {
                 work,
                 count,
                 rounds: plan.rounds_of(count),
+                lag: step.lag,
                 after,
                 before,
                 shared_channels,
@@ -187,15 +193,19 @@ impl Program {
             op.shared_channels = used.filter(|&channel| channels[channel].len() > 1).collect();
             sources[index / 64] |= u64::from(op.after.is_empty()) << (index % 64);
         }
+        let first_turn = |users: &Vec<usize>| (0..users.len()).min_by_key(|&i| ops[users[i]].lag);
+        let start = ops.iter().map(|op| op.lag).min().unwrap_or(0);
         Self {
+            first_turns: channels.iter().filter_map(first_turn).collect(),
+            times: start..ops.iter().map(|op| op.lag + op.rounds).max().unwrap_or(0),
+            first_ops: ops.iter().filter(|op| op.lag == start).count(),
             description,
             signature,
-            algorithm,
+            choice,
             ops,
             channels,
             sources,
             chunk: plan.chunk,
-            rounds,
             scratch_bytes: scratch_stride * rounds.min(ROUNDS_IN_FLIGHT),
             reduces: call.collective.reduces(),
             kernel,

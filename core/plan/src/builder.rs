@@ -22,6 +22,7 @@ pub struct Builder<'a> {
     layout: Layout,
     plan: Plan,
     hazards: Hazards,
+    lag: usize,
     /// The steps that every new step waits for.
     fence: Vec<usize>,
     /// The steps that received something since the last fence.
@@ -42,6 +43,7 @@ impl<'a> Builder<'a> {
             layout: Layout::new(call, rank, facts.size()),
             plan: Plan { steps: Vec::new().into(), chunk: usize::MAX, scratch: 0, wide_scratch: 0 },
             hazards: Hazards::default(),
+            lag: 0,
             fence: Vec::new(),
             receipts: Vec::new(),
             scaled: HashMap::new(),
@@ -97,18 +99,24 @@ impl<'a> Builder<'a> {
     /// Makes the plan a loop over chunks, so that its steps overlap and its scratch is bounded.
     ///
     /// `slots` is the most scratch spans that any rank takes, plus the most peers that any one
-    /// step reduces from; all ranks must give the same number. Spans that overlap must then start
-    /// at the same element.
+    /// step reduces from, and no fewer than the pieces in which the input is read; all ranks must
+    /// give the same number. Spans that overlap must then start at the same element.
     ///
     /// # Panics
     /// If the plan already has steps or scratch.
     pub fn pipeline(&mut self, slots: usize) {
         assert!(self.plan.steps.is_empty() && self.plan.scratch_bytes(1) == 0, "pipeline first");
-        let scaled = if self.call.op == ReduceOp::SCALED_SUM { self.size() } else { 0 };
+        let slots = if self.call.op == ReduceOp::SCALED_SUM { 2 * slots } else { slots };
         let widest = if self.widens() { size_of::<f32>() } else { self.call.element_size };
-        let fits = SCRATCH_LIMIT / ROUNDS_IN_FLIGHT / (slots + scaled).max(1) / widest;
+        let fits = SCRATCH_LIMIT / ROUNDS_IN_FLIGHT / slots.max(1) / widest;
         let chunk = fits.min(self.facts.chunk_bytes / self.call.element_size);
         self.plan.chunk = 1 << chunk.max(1).ilog2();
+    }
+
+    /// Makes the steps that follow run `rounds` behind, in a pipeline deeper than the rounds in
+    /// flight. Give each receiving step the lag of its sender plus one.
+    pub fn lag(&mut self, rounds: usize) {
+        self.lag = rounds;
     }
 
     /// New scratch in the call's type.
@@ -130,6 +138,17 @@ impl<'a> Builder<'a> {
         let wide = self.wide_scratch(span.len);
         self.reduce([span.into()], wide);
         wide
+    }
+
+    /// A piece of the input as a reduction takes it: in a scaled sum, its scaled copy at the start
+    /// of `scratch`. Left to itself, the builder takes new scratch for every piece.
+    pub fn scaled_into(&mut self, input: Span, scratch: Span) -> Span {
+        if self.call.op != ReduceOp::SCALED_SUM {
+            return input;
+        }
+        let scaled = scratch.slice(0..input.len);
+        self.push(Action::SCALE, vec![input.operand], scaled.operand, input.len);
+        scaled
     }
 
     /// The elements of `span`, somewhere that they can be sent from while this rank receives into
@@ -228,6 +247,6 @@ impl<'a> Builder<'a> {
             self.receipts.push(index);
         }
         let (inputs, after) = (inputs.into(), after.into());
-        self.plan.steps.push(Step { action, inputs, output, count, after });
+        self.plan.steps.push(Step { action, inputs, output, count, lag: self.lag, after });
     }
 }

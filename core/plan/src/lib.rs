@@ -1,4 +1,4 @@
-//! Builds and checks plans. Nothing here does I/O.
+//! Builds, chooses and checks plans. Nothing here does I/O.
 //!
 //! An algorithm writes its steps into a [`Builder`], which works out their dependencies. The
 //! engine [`validate`]s a plan before it trusts it with pointers, and tests [`check`] the plans of
@@ -6,14 +6,17 @@
 
 mod builder;
 mod check;
+mod choose;
 mod hazards;
 mod layout;
 mod range_map;
+mod selection;
 mod span;
 mod validate;
 
 pub use builder::Builder;
-pub use check::{Flaw, check};
+pub use check::{Flaw, check, check_reproducible};
+pub use choose::{Choice, Chooser, Measured, Table};
 pub use layout::Layout;
 pub use span::{Source, Span};
 pub use validate::{Malformed, validate};

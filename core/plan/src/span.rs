@@ -21,6 +21,11 @@ impl Span {
         self.len
     }
 
+    /// Where it lies in its buffer.
+    pub fn range(self) -> Range<usize> {
+        self.operand.at..self.operand.at + self.len
+    }
+
     /// Whether it has no elements. An empty message is still sent.
     pub fn is_empty(self) -> bool {
         self.len == 0

@@ -8,6 +8,8 @@ use oxccl_abi::{
 
 use crate::Layout;
 
+const LONGEST_LAG: usize = 1 << 16;
+
 /// Why a plan cannot be run.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Malformed {
@@ -62,6 +64,9 @@ impl Rules<'_> {
     fn step(&self, index: usize, step: &Step) -> Result<(), &'static str> {
         let Step { inputs, output, count, .. } = step;
         require(step.after.iter().all(|&other| other < index), "waits for a later step")?;
+        let lags_enough = step.after.iter().all(|&other| self.plan.steps[other].lag <= step.lag);
+        require(lags_enough, "waits for a step that lags more")?;
+        require(step.lag <= LONGEST_LAG, "lags by more than 65,536 rounds")?;
         require(output.place != Place::INPUT, "writes the input")?;
         require(!inputs.is_empty(), "has no input")?;
         inputs.iter().chain([output]).try_for_each(|operand| self.operand(operand, *count))?;

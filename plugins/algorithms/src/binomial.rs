@@ -1,7 +1,7 @@
 //! A binomial tree over ranges of ranks, which keeps rank order for any root.
 //!
 //! Cost: log n (α + Bβ) for broadcast and reduce, twice that for all-reduce, and
-//! log n α + (n - 1)/n Bβ for gather and scatter, which must fit in scratch.
+//! log n α + (n - 1)/n Bβ for gather and scatter. Those two, and reduce-scatter, must fit in scratch.
 
 use std::ops::Range;
 
@@ -61,28 +61,51 @@ impl Algorithm for Binomial {
     fn cost(&self, call: &Call<'_>, facts: &Facts<'_>) -> Option<f64> {
         let size = Size::of(call, facts);
         let (up, down) = (size.log * size.bytes * size.widening, size.log * size.bytes);
-        let (hops, moved, touched) = match call.collective {
-            Collective::BROADCAST => (size.log, down, 0.0),
-            Collective::REDUCE => (size.log, up, up),
-            Collective::ALL_REDUCE => (2.0 * size.log, up + down, up),
-            Collective::GATHER | Collective::SCATTER if size.bytes <= PACKED_LIMIT => {
-                (size.log, size.share() * size.bytes, size.bytes / 2.0)
+        let (blocks, fits) = (size.share() * size.bytes, size.bytes <= PACKED_LIMIT);
+        let (hops, moved, touched, pipelined) = match call.collective {
+            Collective::BROADCAST => (size.log, down, 0.0, size.bytes),
+            Collective::REDUCE => (size.log, up, up, size.bytes),
+            Collective::ALL_REDUCE => (2.0 * size.log, up + down, up, size.bytes),
+            Collective::GATHER | Collective::SCATTER if fits => {
+                (size.log, blocks, size.bytes / 2.0, 0.0)
             }
+            Collective::REDUCE_SCATTER if fits => (2.0 * size.log, up + blocks, up, 0.0),
             _ => return None,
         };
-        let work = Work { hops, messages: hops, moved, touched, fan: 1.0 };
+        let (far_share, average) = (size.far_log / size.log, size.share() / size.log);
+        let (far_hops, crossing, messages) = (hops * far_share, moved * far_share, hops);
+        let work = Work {
+            hops,
+            far_hops,
+            messages,
+            pipelined,
+            moved,
+            crossing,
+            touched,
+            average,
+            ..Work::NONE
+        };
         work.seconds(facts).filter(|_| facts.size() > 1)
+    }
+
+    fn keeps_order(&self, _: &Call<'_>, _: &Facts<'_>) -> bool {
+        true
     }
 
     fn plan(&self, plan: &mut Builder<'_>) {
         let (collective, node) = (plan.call().collective, Node::new(plan));
         match collective {
             Collective::GATHER => return gather(plan, &node),
-            Collective::SCATTER => return scatter(plan, &node),
+            Collective::SCATTER => return scatter(plan, &node, plan.input()),
+            Collective::REDUCE_SCATTER => {
+                let all = plan.scratch(if node.parent.is_none() { plan.input().len() } else { 0 });
+                reduce(plan, &node, all);
+                return scatter(plan, &node, all);
+            }
             _ => plan.pipeline(2),
         }
         if collective != Collective::BROADCAST {
-            reduce(plan, &node);
+            reduce(plan, &node, plan.output());
         }
         if collective != Collective::REDUCE {
             let from_input = collective == Collective::BROADCAST && node.parent.is_none();
@@ -94,14 +117,15 @@ impl Algorithm for Binomial {
     }
 }
 
-fn reduce(plan: &mut Builder<'_>, node: &Node) {
+/// Reduces all inputs into the root's `result`.
+fn reduce(plan: &mut Builder<'_>, node: &Node, result: Span) {
     let mut partial = plan.input();
     let wide = plan.wide_scratch(partial.len());
     for (level, (child, ranks)) in node.children.iter().enumerate() {
         let theirs = if ranks.len() == 1 { Source::peer(*child) } else { wide.like_from(*child) };
         let sources = in_order(plan, partial, *child, theirs);
         if node.parent.is_none() && level + 1 == node.children.len() {
-            plan.finish(sources, plan.output());
+            plan.finish(sources, result);
         } else {
             plan.reduce(sources, wide);
             partial = wide;
@@ -121,11 +145,12 @@ fn gather(plan: &mut Builder<'_>, node: &Node) {
     node.parent.inspect(|&parent| plan.send(all, parent));
 }
 
-fn scatter(plan: &mut Builder<'_>, node: &Node) {
+/// Gives each rank its block of the root's `blocks`.
+fn scatter(plan: &mut Builder<'_>, node: &Node, blocks: Span) {
     let all = match node.parent {
         Some(parent) if node.children.is_empty() => return plan.receive(parent, plan.output()),
         Some(_) => plan.scratch(node.range.len() * plan.call().count),
-        None => plan.input(),
+        None => blocks,
     };
     node.parent.inspect(|&parent| plan.receive(parent, all));
     for (child, ranks) in node.children.iter().rev() {

@@ -27,7 +27,8 @@ impl Algorithm for Bruck {
         let size = Size::of(call, facts);
         let (hops, moved) = (size.log, size.log * size.bytes / 2.0);
         let touched = (size.log / 2.0 + 1.0) * (size.bytes + size.ranks * STEP_BYTES);
-        let work = Work { hops, messages: hops, moved, touched, fan: 1.0 };
+        let (far_hops, crossing) = (size.far * hops, size.far * moved * size.per_host);
+        let work = Work { hops, far_hops, messages: hops, moved, crossing, touched, ..Work::NONE };
         work.seconds(facts).filter(|_| moved <= PACKED_LIMIT)
     }
 

@@ -34,7 +34,9 @@ impl Algorithm for Circulant {
         let serves = size.bytes <= PACKED_LIMIT && call.op != ReduceOp::ORDERED && facts.size() > 1;
         let (hops, moved) = (size.log, size.share() * size.bytes * size.widening);
         let touched = (size.bytes + size.reduced) * size.widening;
-        Work { hops, messages: hops, moved, touched, fan: 1.0 }.seconds(facts).filter(|_| serves)
+        let (far_hops, crossing) = (size.far * hops, size.far * moved * size.per_host);
+        let work = Work { hops, far_hops, messages: hops, moved, crossing, touched, ..Work::NONE };
+        work.seconds(facts).filter(|_| serves)
     }
 
     fn plan(&self, plan: &mut Builder<'_>) {

@@ -1,41 +1,73 @@
 //! The cost model that all the algorithms price themselves by.
 
-use oxccl_sdk::{Call, Collective, Facts, SCRATCH_LIMIT};
+use oxccl_sdk::{Call, Facts, SCRATCH_LIMIT};
 
 /// The most bytes in a call whose plan gathers all blocks in scratch. It leaves room for them to
 /// be scaled and widened.
 pub(crate) const PACKED_LIMIT: f64 = (SCRATCH_LIMIT / 8) as f64;
 
-/// Bytes a second that a core reduces or copies.
-const MEMORY_BANDWIDTH: f64 = 2e10;
-
 /// The share of a network's bandwidth that is lost for each further peer that sends at once.
 const CONTENTION: f64 = 0.02;
 
+/// Seconds for which each other rank on a core holds a message up.
+const SWITCH: f64 = 1.5e-6;
+
 /// What the busiest rank of a plan does.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Work {
-    /// Messages that must arrive one after another.
+    /// Messages that must arrive one after another, and how many of those go between hosts.
     pub(crate) hops: f64,
-    /// Messages that it sends, or receives if those are more.
+    pub(crate) far_hops: f64,
+    /// Messages that it sends in a round, or receives if those are more.
     pub(crate) messages: f64,
+    /// Bytes in each of those over all rounds, if the plan is pipelined.
+    pub(crate) pipelined: f64,
+    /// The hops for which the pipeline is not yet full.
+    pub(crate) filling: f64,
     /// Bytes that it sends, or receives if those are more.
     pub(crate) moved: f64,
+    /// Bytes that leave or enter the busiest host.
+    pub(crate) crossing: f64,
     /// Bytes that it reduces or packs.
     pub(crate) touched: f64,
-    /// Peers that it talks to at once.
+    /// Peers that send to it at once.
     pub(crate) fan: f64,
+    /// The share of all this that the average rank does.
+    pub(crate) average: f64,
 }
 
 impl Work {
+    pub(crate) const NONE: Self = Self {
+        hops: 0.0,
+        far_hops: 0.0,
+        messages: 0.0,
+        pipelined: 0.0,
+        filling: 0.0,
+        moved: 0.0,
+        crossing: 0.0,
+        touched: 0.0,
+        fan: 1.0,
+        average: 1.0,
+    };
+
+    /// Latency on the longest chain, plus the longer of the time on a core and on the network.
     pub(crate) fn seconds(self, facts: &Facts<'_>) -> Option<f64> {
-        let crowd = if facts.shared_memory { 0.0 } else { (self.fan - 1.0).max(0.0) };
-        Some(
-            self.hops * facts.latency
-                + self.messages * facts.overhead
-                + self.moved / facts.bandwidth * (1.0 + CONTENTION * crowd)
-                + self.touched / MEMORY_BANDWIDTH,
-        )
+        let (near, far) = (facts.near, facts.far);
+        let far_share = if self.hops > 0.0 { self.far_hops / self.hops } else { 0.0 };
+        let blend = |near: f64, far: f64| near + (far - near) * far_share;
+        let overhead = blend(near.overhead, far.overhead);
+        let hop = blend(near.latency, far.latency) + SWITCH * (facts.crowding - 1.0);
+
+        let chunk = self.pipelined.min(facts.chunk_bytes as f64);
+        let rounds = (self.pipelined / facts.chunk_bytes as f64).ceil().max(1.0);
+        let filling = self.filling * chunk * blend(1.0 / near.bandwidth, 1.0 / far.bandwidth);
+        let on_core = 2.0 * self.messages * rounds * overhead
+            + self.moved / near.bandwidth
+            + self.touched / facts.memory_bandwidth;
+        let on_network = self.crossing / far.bandwidth * (1.0 + CONTENTION * (self.fan - 1.0));
+        let sharing = (facts.crowding * self.average).max(1.0);
+        let unpipelined = (self.hops - self.messages).max(0.0) * 2.0 * overhead;
+        Some(self.hops * hop + unpipelined + filling + (on_core * sharing).max(on_network))
     }
 }
 
@@ -47,9 +79,15 @@ pub(crate) struct Size {
     pub(crate) peers: f64,
     /// The base-2 logarithm of n, rounded up.
     pub(crate) log: f64,
+    /// The number of hosts, its logarithm, and 1 if there are several, else 0.
+    pub(crate) hosts: f64,
+    pub(crate) far_log: f64,
+    pub(crate) far: f64,
+    /// The most ranks on a host.
+    pub(crate) per_host: f64,
     /// B, the bytes in the larger buffer.
     pub(crate) bytes: f64,
-    /// The bytes of B that a rank reduces, if it reduces all of them.
+    /// B if the call reduces, else 0.
     pub(crate) reduced: f64,
     /// How many times larger a partial result is when it is kept wide.
     pub(crate) widening: f64,
@@ -57,22 +95,18 @@ pub(crate) struct Size {
 
 impl Size {
     pub(crate) fn of(call: &Call<'_>, facts: &Facts<'_>) -> Self {
-        let ranks = facts.size();
-        let uneven = call.input_counts().iter().chain(call.output_counts()).map(|&n| n as f64);
-        let elements = match call.collective {
-            Collective::ALL_REDUCE | Collective::REDUCE | Collective::BROADCAST => {
-                call.count as f64
-            }
-            collective if collective.is_uneven() => uneven.sum(),
-            _ => call.count as f64 * ranks as f64,
-        };
-        let bytes = elements * call.element_size as f64;
-        let reduces = call.collective.reduces();
+        let (ranks, hosts) = (facts.size(), facts.host_count());
+        let (bytes, reduces) = (call.bytes(ranks) as f64, call.collective.reduces());
         let widens = reduces && call.data_type.is_narrow_float() && !call.op.is_custom();
+        let log = |n: usize| f64::from(n.next_power_of_two().ilog2());
         Self {
             ranks: ranks as f64,
             peers: (ranks - 1) as f64,
-            log: f64::from(ranks.next_power_of_two().ilog2()),
+            log: log(ranks),
+            hosts: hosts as f64,
+            far_log: log(hosts),
+            far: f64::from(u8::from(hosts > 1)),
+            per_host: facts.most_per_host() as f64,
             bytes,
             reduced: if reduces { bytes } else { 0.0 },
             widening: if widens { 4.0 / call.element_size as f64 } else { 1.0 },
@@ -82,5 +116,24 @@ impl Size {
     /// (n - 1) / n: the share of a buffer that belongs to the other ranks.
     pub(crate) fn share(&self) -> f64 {
         self.peers / self.ranks
+    }
+
+    /// One hop in which `senders` ranks of a host each send `block` bytes to every other rank.
+    pub(crate) fn scattering(&self, block: f64, senders: f64) -> Work {
+        Work {
+            hops: 1.0,
+            far_hops: self.far,
+            messages: self.peers,
+            pipelined: block,
+            moved: self.peers * block,
+            crossing: senders * (self.ranks - self.per_host) * block,
+            fan: self.peers.max(1.0),
+            ..Work::NONE
+        }
+    }
+
+    /// One hop in which every other rank sends `block` bytes to the root, or gets them from it.
+    pub(crate) fn rooted(&self, block: f64) -> Work {
+        Work { average: 1.0 / self.ranks, fan: 1.0, ..self.scattering(block, 1.0) }
     }
 }

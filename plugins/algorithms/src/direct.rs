@@ -19,17 +19,20 @@ impl Algorithm for Direct {
 
     fn cost(&self, call: &Call<'_>, facts: &Facts<'_>) -> Option<f64> {
         let size = Size::of(call, facts);
-        let moved = match call.collective.even() {
-            Collective::BROADCAST => size.peers * size.bytes,
-            Collective::ALL_GATHER
-            | Collective::REDUCE_SCATTER
-            | Collective::GATHER
-            | Collective::SCATTER => size.share() * size.bytes,
+        let block = size.bytes / size.ranks;
+        let work = match call.collective.even() {
+            Collective::BROADCAST => size.rooted(size.bytes),
+            Collective::GATHER | Collective::SCATTER => size.rooted(block),
+            Collective::ALL_GATHER | Collective::REDUCE_SCATTER => {
+                size.scattering(block, size.per_host)
+            }
             _ => return None,
         };
-        let fan = if call.collective.is_rooted() { 1.0 } else { size.peers };
-        let touched = size.share() * size.reduced;
-        Work { hops: 1.0, messages: size.peers, moved, touched, fan }.seconds(facts)
+        Work { touched: size.share() * size.reduced, ..work }.seconds(facts)
+    }
+
+    fn keeps_order(&self, _: &Call<'_>, _: &Facts<'_>) -> bool {
+        true
     }
 
     fn plan(&self, plan: &mut Builder<'_>) {

@@ -22,7 +22,26 @@ impl Algorithm for Doubling {
         let size = Size::of(call, facts);
         let hops = size.log + if facts.size().is_power_of_two() { 0.0 } else { 1.0 };
         let moved = hops * size.bytes * size.widening;
-        Work { hops, messages: hops, moved, touched: moved, fan: 1.0 }.seconds(facts)
+        let far_hops = hops * size.far_log / size.log;
+        let crossing = moved * far_hops / hops * size.per_host;
+        let (messages, pipelined, touched) = (hops, size.bytes, moved);
+        let average = f64::from(1 << facts.size().ilog2()) / size.ranks;
+        Work {
+            hops,
+            far_hops,
+            messages,
+            pipelined,
+            moved,
+            crossing,
+            touched,
+            average,
+            ..Work::NONE
+        }
+        .seconds(facts)
+    }
+
+    fn keeps_order(&self, _: &Call<'_>, facts: &Facts<'_>) -> bool {
+        facts.size().is_power_of_two()
     }
 
     fn plan(&self, plan: &mut Builder<'_>) {

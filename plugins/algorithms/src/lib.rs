@@ -7,12 +7,17 @@ mod circulant;
 mod cost;
 mod direct;
 mod doubling;
+mod forest;
+mod halving;
+mod hierarchical;
 mod one_shot;
 mod pairwise;
+mod partials;
 mod ranks;
 mod ring;
 #[cfg(test)]
 mod tests;
+mod tree;
 mod two_shot;
 
 use oxccl_sdk::{Algorithm, Plugin};
@@ -29,6 +34,9 @@ fn all() -> Vec<Box<dyn Algorithm>> {
         Box::new(circulant::Circulant),
         Box::new(bruck::Bruck),
         Box::new(ring::Ring),
+        Box::new(halving::Halving),
+        Box::new(tree::Tree),
+        Box::new(hierarchical::Hierarchical),
     ]
 }
 

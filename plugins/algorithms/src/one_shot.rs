@@ -21,9 +21,16 @@ impl Algorithm for OneShot {
         else {
             return None;
         };
-        let Size { peers, bytes, .. } = Size::of(call, facts);
-        let moved = peers * bytes;
-        Work { hops: 1.0, messages: peers, moved, touched: moved, fan: peers }.seconds(facts)
+        let size = Size::of(call, facts);
+        let work = match call.collective {
+            Collective::REDUCE => size.rooted(size.bytes),
+            _ => size.scattering(size.bytes, size.per_host),
+        };
+        Work { touched: work.moved, ..work }.seconds(facts)
+    }
+
+    fn keeps_order(&self, _: &Call<'_>, _: &Facts<'_>) -> bool {
+        true
     }
 
     fn plan(&self, plan: &mut Builder<'_>) {

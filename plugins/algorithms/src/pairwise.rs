@@ -5,7 +5,7 @@
 
 use oxccl_sdk::{Algorithm, Builder, Call, Collective, Facts};
 
-use crate::cost::{Size, Work};
+use crate::cost::Size;
 
 pub(crate) struct Pairwise;
 
@@ -17,8 +17,7 @@ impl Algorithm for Pairwise {
     fn cost(&self, call: &Call<'_>, facts: &Facts<'_>) -> Option<f64> {
         let Collective::ALL_TO_ALL = call.collective.even() else { return None };
         let size = Size::of(call, facts);
-        let moved = size.share() * size.bytes;
-        Work { hops: 1.0, messages: size.peers, moved, ..Work::default() }.seconds(facts)
+        size.scattering(size.bytes / size.ranks, size.per_host).seconds(facts)
     }
 
     fn plan(&self, plan: &mut Builder<'_>) {

@@ -2,20 +2,20 @@
 //!
 //! Cost: (n - 1)(α + Bβ/n) for all-gather and reduce-scatter, twice that for all-reduce, and
 //! (n - 1)(α + Cβ) + Bβ for broadcast and reduce in chunks of C. A rank talks to two peers only,
-//! so it suits large calls among many ranks. It needs a commutative operator.
+//! so it suits large calls among many ranks. The ranks of a host are neighbours. It needs a
+//! commutative operator.
 
 use oxccl_sdk::{Algorithm, Builder, Call, Collective, Facts, ReduceOp, Span};
 
-use crate::cost::{Size, Work};
+use crate::{
+    cost::{Size, Work},
+    partials,
+};
 
 pub(crate) struct Ring;
 
-/// Whether partial results travel wide. Narrow ones halve the bytes of an f16 or bf16 sum, but
-/// fp8 has too few bits for that, and the sum inside an average could overflow.
-fn travels_wide(call: &Call<'_>) -> bool {
-    let selects = matches!(call.op, ReduceOp::MIN | ReduceOp::MAX);
-    !selects && (call.op == ReduceOp::AVERAGE || call.element_size == 1)
-}
+/// A plan has steps for each rank, which limits their number.
+const MOST_RANKS: usize = 8192;
 
 impl Algorithm for Ring {
     fn name(&self) -> &'static str {
@@ -24,33 +24,56 @@ impl Algorithm for Ring {
 
     fn cost(&self, call: &Call<'_>, facts: &Facts<'_>) -> Option<f64> {
         let size = Size::of(call, facts);
-        let widening = if travels_wide(call) { size.widening } else { 1.0 };
+        let widening = partials::widening(call, &size);
         // Uneven blocks move at the pace of the largest.
         let largest = call.input_counts().iter().chain(call.output_counts()).max();
         let block =
             largest.map_or(size.bytes / size.ranks, |&n| n as f64 * call.element_size as f64);
-        let chain = size.bytes + (size.peers - 1.0) * size.bytes.min(facts.chunk_bytes as f64);
         let (hops, moved) = match call.collective.even() {
             Collective::ALL_GATHER | Collective::REDUCE_SCATTER => {
                 (size.peers, size.peers * block * widening)
             }
             Collective::ALL_REDUCE => (2.0 * size.peers, size.peers * block * (widening + 1.0)),
-            Collective::BROADCAST | Collective::REDUCE => (size.peers, chain * widening),
+            Collective::BROADCAST | Collective::REDUCE => (size.peers, size.bytes * widening),
             _ => return None,
         };
-        let touched = size.reduced * if call.collective.is_rooted() { 1.0 } else { size.share() };
-        let work = Work { hops, messages: hops, moved, touched, fan: 1.0 };
-        work.seconds(facts).filter(|_| facts.size() > 1 && call.op != ReduceOp::ORDERED)
+        let far_hops = hops * (size.hosts - 1.0) / size.peers;
+        let work = Work { hops, far_hops, moved, crossing: size.far * moved, ..Work::NONE };
+        let work = if call.collective.is_rooted() {
+            let (filling, average) = (hops - 1.0, size.share());
+            Work {
+                messages: 1.0,
+                pipelined: size.bytes,
+                filling,
+                touched: size.reduced,
+                average,
+                ..work
+            }
+        } else {
+            Work {
+                messages: hops,
+                pipelined: block,
+                filling: 0.5,
+                touched: size.share() * size.reduced,
+                ..work
+            }
+        };
+        let serves = (2..=MOST_RANKS).contains(&facts.size()) && call.op != ReduceOp::ORDERED;
+        work.seconds(facts).filter(|_| serves)
     }
 
     fn plan(&self, plan: &mut Builder<'_>) {
         let (call, rank, size) = (plan.call(), plan.rank(), plan.size());
         plan.pipeline(3);
         let (input, output) = (plan.input(), plan.output());
-        let ring = Neighbours { next: (rank + 1) % size, previous: (rank + size - 1) % size };
-        // The owners of the blocks that pass through this rank, its own first.
-        let owners = (0..size).map(|back| (rank + size - back) % size);
-        let blocks = |block: &dyn Fn(usize) -> Span| owners.clone().map(block).collect::<Vec<_>>();
+        // The ranks backwards round the ring from this one: the owners of the blocks that pass.
+        let mut owners: Vec<usize> = (0..size).rev().collect();
+        owners.sort_by_key(|&owner| std::cmp::Reverse(plan.facts().hosts()[owner]));
+        let own = owners.iter().take_while(|&&owner| owner != rank).count();
+        owners.rotate_left(own);
+        let ring = Neighbours { next: owners[size - 1], previous: owners[1] };
+        let blocks =
+            |block: &dyn Fn(usize) -> Span| owners.iter().map(|&o| block(o)).collect::<Vec<_>>();
         match call.collective.even() {
             Collective::ALL_GATHER => {
                 let blocks = blocks(&|owner| plan.output_block(owner));
@@ -78,9 +101,8 @@ impl Algorithm for Ring {
             }
             _ if ring.previous == call.root => plan.send(input, ring.next),
             _ => {
-                let partial = partial_scratch(plan, input.len());
-                let hops = (rank + size - 1 - call.root) % size;
-                let arriving = if hops == 1 { input } else { partial };
+                let partial = partials::scratch(plan, input.len());
+                let arriving = if owners[2 % size] == call.root { input } else { partial };
                 let sources = [arriving.like_from(ring.previous), input.into()];
                 if rank == call.root {
                     return plan.finish(sources, output);
@@ -90,10 +112,6 @@ impl Algorithm for Ring {
             }
         }
     }
-}
-
-fn partial_scratch(plan: &mut Builder<'_>, len: usize) -> Span {
-    if travels_wide(&plan.call()) { plan.wide_scratch(len) } else { plan.scratch(len) }
 }
 
 struct Neighbours {
@@ -112,15 +130,20 @@ impl Neighbours {
     fn reduce_scatter(&self, plan: &mut Builder<'_>, blocks: &[Span], result: Span) {
         let longest = blocks.iter().map(|block| block.len()).max().unwrap_or(0);
         // One is filled while the other is sent.
-        let slots = [(); 2].map(|()| partial_scratch(plan, longest));
-        let mut partial = blocks[1];
+        let slots = [(); 2].map(|()| partials::scratch(plan, longest));
+        let scaled = [(); 2].map(|()| {
+            plan.scratch(if plan.call().op == ReduceOp::SCALED_SUM { longest } else { 0 })
+        });
+        let mut partial = plan.scaled_into(blocks[1], scaled[0]);
         for (hop, &block) in blocks[2..].iter().enumerate() {
             plan.send(partial, self.next);
-            let sources = [partial.like_from(self.previous), block.into()];
+            let sources =
+                [partial.like_from(self.previous), plan.scaled_into(block, scaled[1]).into()];
             partial = slots[hop % 2].slice(0..block.len());
             plan.reduce(sources, partial);
         }
         plan.send(partial, self.next);
-        plan.finish([partial.like_from(self.previous), blocks[0].into()], result);
+        let own = plan.scaled_into(blocks[0], scaled[1]);
+        plan.finish([partial.like_from(self.previous), own.into()], result);
     }
 }

@@ -24,7 +24,10 @@ impl Case {
     /// Checks each algorithm that serves the case, and returns their names.
     fn check(&self) -> Vec<&'static str> {
         let Self { call, size, .. } = *self;
-        let hosts = vec![0; size];
+        // Hosts with uneven numbers of ranks, which are not all neighbours.
+        let hosts: Vec<u32> = (0..size as u32)
+            .map(|rank| if rank % 7 == 4 { 0 } else { (rank + 1) * 2 / 5 })
+            .collect();
         let mut facts = Facts::new(&hosts, true);
         facts.chunk_bytes = self.chunk_bytes;
         let row = |a| (0..size).map(|b| self.count(a, b)).collect();
@@ -54,7 +57,10 @@ impl Case {
                 builder.build()
             };
             let plans: Vec<_> = (0..size).map(plan).collect();
-            if let Err(flaw) = oxccl_plan::check(&calls, &plans) {
+            let keeps_order = algorithm.keeps_order(&calls[0].shared(), &facts);
+            let check =
+                if keeps_order { oxccl_plan::check_reproducible } else { oxccl_plan::check };
+            if let Err(flaw) = check(&calls, &plans) {
                 panic!("{}: {flaw}\n{self:?}", algorithm.name());
             }
             served.push(algorithm.name());

@@ -21,11 +21,24 @@ impl Algorithm for TwoShot {
     fn cost(&self, call: &Call<'_>, facts: &Facts<'_>) -> Option<f64> {
         let (Collective::ALL_REDUCE | Collective::REDUCE) = call.collective else { return None };
         let size = Size::of(call, facts);
-        let (messages, touched) = (2.0 * size.peers, size.share() * size.bytes);
         // Between two ranks, a reduce would only send half of the work away to get it back.
         let pointless = call.collective == Collective::REDUCE && facts.size() < 3;
-        let work = Work { hops: 2.0, messages, moved: 2.0 * touched, touched, fan: size.peers };
-        work.seconds(facts).filter(|_| !pointless)
+        let one = size.scattering(size.bytes / size.ranks, size.per_host);
+        let both = Work {
+            hops: 2.0,
+            far_hops: 2.0 * one.far_hops,
+            messages: 2.0 * one.messages,
+            filling: 0.5,
+            moved: 2.0 * one.moved,
+            crossing: 2.0 * one.crossing,
+            touched: one.moved,
+            ..one
+        };
+        both.seconds(facts).filter(|_| !pointless)
+    }
+
+    fn keeps_order(&self, _: &Call<'_>, _: &Facts<'_>) -> bool {
+        true
     }
 
     fn plan(&self, plan: &mut Builder<'_>) {

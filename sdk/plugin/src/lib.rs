@@ -16,8 +16,9 @@
 //!     }
 //!
 //!     fn cost(&self, call: &Call<'_>, facts: &Facts<'_>) -> Option<f64> {
-//!         let bytes = (call.count * call.element_size * facts.size()) as f64;
-//!         (call.collective == Collective::BROADCAST).then(|| facts.latency + bytes / facts.bandwidth)
+//!         let link = if facts.host_count() > 1 { facts.far } else { facts.near };
+//!         let bytes = (call.bytes(facts.size()) * (facts.size() - 1)) as f64;
+//!         (call.collective == Collective::BROADCAST).then(|| link.latency + bytes / link.bandwidth)
 //!     }
 //!
 //!     fn plan(&self, plan: &mut Builder<'_>) {
@@ -54,7 +55,7 @@ pub use memory::{P2p, Region, Shm};
 pub use net::{Connection, Listener, Net, NetDevice, ReceiveBuffer, SendBuffer};
 pub use oxccl_abi::{
     BUFFERED_BYTES, Call, Collective, DataType, DeviceOp, DeviceOperand, DeviceOperands, Entry,
-    Facts, Handle, LogLevel, MemoryKind, NET_QUEUE, NetBuffer, NetProperties, ReduceOp,
+    Facts, Handle, LinkCost, LogLevel, MemoryKind, NET_QUEUE, NetBuffer, NetProperties, ReduceOp,
     SCRATCH_LIMIT,
 };
 pub use oxccl_plan::{Builder, Source, Span};

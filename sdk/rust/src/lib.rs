@@ -30,8 +30,10 @@ mod group;
 mod member;
 pub mod op;
 mod operator;
+mod planner;
 mod plugins;
 mod request;
+mod tuning;
 mod values;
 
 pub use buffer::SharedBuffer;

@@ -33,7 +33,9 @@ pub(crate) struct Member {
     pub(crate) plugins: Vec<PluginReport>,
     parts: Arc<Parts>,
     cards: Vec<Card>,
+    /// Whether ranks outnumber cores on this machine, and by how much where they do so most.
     crowded: bool,
+    crowding: f64,
 }
 
 impl Member {
@@ -46,13 +48,7 @@ impl Member {
     ) -> Result<Self> {
         let assembly = Assembly::start(values, settings)?;
         let card = Card { place: Place::here(), shares_memory: assembly.shares_memory() };
-        let or_unset = |value: Option<String>| value.unwrap_or_else(|| "unset".into());
-        let agreed = [
-            ("oxccl's version", env!("CARGO_PKG_VERSION").into()),
-            ("OXCCL_ALGO", or_unset(settings.algo.clone())),
-            ("OXCCL_CHUNK_BYTES", or_unset(settings.chunk_bytes.map(|bytes| bytes.to_string()))),
-            ("the list of algorithms", assembly.algorithm_names()),
-        ];
+        let version = ("oxccl's version".into(), env!("CARGO_PKG_VERSION").into());
         let startup = |error: postcard::Error| {
             Error::new(ErrorKind::Startup, format!("a rank's card: {error}"))
         };
@@ -61,7 +57,7 @@ impl Member {
             size,
             host_name: card.place.host_name().into(),
             card: postcard::to_stdvec(&card).map_err(startup)?,
-            agreed: agreed.map(|(name, value)| (name.into(), value)).into(),
+            agreed: [&[version], &assembly.agreed[..]].concat(),
             timeout: settings.timeout,
             peer_timeout: settings.peer_timeout,
         };
@@ -70,6 +66,7 @@ impl Member {
             job.members().iter().map(|member| postcard::from_bytes(&member.card).map_err(startup));
         let cards = cards.collect::<Result<Vec<Card>>>()?;
         let crowded = card.place.is_crowded(cards.iter().map(|card| &card.place));
+        let crowding = oxccl_topology::crowding(cards.iter().map(|card| &card.place));
         let (parts, plugins) = assembly.finish(job.members()[rank as usize].address)?;
         Ok(Self {
             job,
@@ -78,6 +75,7 @@ impl Member {
             parts: Arc::new(parts),
             cards,
             crowded,
+            crowding,
         })
     }
 
@@ -88,10 +86,9 @@ impl Member {
         let setup = Setup {
             id,
             rank,
-            shared_memory: hosts.iter().all(|&host| host == 0)
-                && cards().all(|card| card.shares_memory),
+            shared_memory: cards().all(|card| card.shares_memory),
             hosts,
-            chunk_bytes: self.settings.chunk_bytes,
+            crowding: self.crowding,
             key: self.job.derive_key("oxccl links"),
             timeout: self.settings.timeout,
             parts: self.parts.clone(),

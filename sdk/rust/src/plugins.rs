@@ -13,7 +13,7 @@ use oxccl_engine::{NetPart, Part, Parts};
 use oxccl_loader::{Loaded, Origin, Plugins};
 use oxccl_settings::{Settings, Values};
 
-use crate::{Error, ErrorKind, Result, buffer::ALLOCATIONS, error::warn};
+use crate::{Error, ErrorKind, Result, buffer::ALLOCATIONS, error::warn, planner::Planner};
 
 static LINKED_IN: [&Entry; 4] =
     [&oxccl_shm::ENTRY, &oxccl_p2p::ENTRY, &oxccl_socket::ENTRY, &oxccl_algorithms::ENTRY];
@@ -108,6 +108,19 @@ impl Catalogue {
         (parts, excuses)
     }
 
+    /// Every algorithm, in an order that does not depend on where each plugin was found.
+    pub(crate) fn start_algorithms(&mut self) -> Result<Vec<AlgorithmBox>> {
+        let kind = (PluginKind::ALGORITHM, PluginBox::algorithms);
+        let (mut sets, mut excuses) = self.start(kind, None, |_| true, usize::MAX);
+        sets.sort_by(|a, b| a.name.cmp(&b.name));
+        let algorithms: Vec<AlgorithmBox> = sets.into_iter().flat_map(|set| set.part).collect();
+        if algorithms.is_empty() {
+            excuses.push("check OXCCL_PLUGIN_PATH and OXCCL_BUILTIN_DISABLE".into());
+            return Err(missing(format!("no plugin has algorithms: {}", excuses.join("; "))));
+        }
+        Ok(algorithms)
+    }
+
     pub(crate) fn start_p2p(&mut self) -> Option<Part<P2pBox>> {
         self.start((PluginKind::P2P, PluginBox::p2p), None, |_| true, 1).0.pop()
     }
@@ -119,8 +132,9 @@ pub(crate) struct Assembly {
     net: Option<String>,
     shm: Option<Part<ShmBox>>,
     p2p: Option<Part<P2pBox>>,
-    algorithms: Vec<AlgorithmBox>,
-    forced: Option<usize>,
+    chooser: oxccl_plan::Chooser,
+    /// What steers the choice of plan, by name, for the ranks to compare.
+    pub(crate) agreed: Vec<(String, String)>,
 }
 
 fn missing(text: String) -> Error {
@@ -149,44 +163,12 @@ impl Assembly {
             .pop();
         let p2p = if settings.p2p_disable { None } else { catalogue.start_p2p() };
 
-        let kind = (PluginKind::ALGORITHM, PluginBox::algorithms);
-        let (mut sets, excuses) = catalogue.start(kind, None, |_| true, usize::MAX);
-        // Ranks must list them alike, wherever each found them.
-        sets.sort_by(|a, b| a.name.cmp(&b.name));
-        let algorithms: Vec<AlgorithmBox> = sets.into_iter().flat_map(|set| set.part).collect();
-        if algorithms.is_empty() {
-            let advice = "check OXCCL_PLUGIN_PATH and OXCCL_BUILTIN_DISABLE".to_owned();
-            return Err(missing(format!(
-                "no plugin has algorithms: {}",
-                [excuses, vec![advice]].concat().join("; ")
-            )));
-        }
-        let mut assembly =
-            Self { catalogue, net: settings.net.clone(), shm, p2p, algorithms, forced: None };
-        if let Some(name) = &settings.algo {
-            let position =
-                assembly.algorithms.iter().position(|a| a.name().eq_ignore_ascii_case(name));
-            let unknown = || {
-                missing(format!(
-                    "OXCCL_ALGO is {name:?}, which is none of: {}",
-                    assembly.algorithm_names()
-                ))
-            };
-            assembly.forced = Some(position.ok_or_else(unknown)?);
-        }
-        Ok(assembly)
+        let Planner { chooser, agreed } = Planner::among(&mut catalogue, settings)?;
+        Ok(Self { catalogue, net: settings.net.clone(), shm, p2p, chooser, agreed })
     }
 
     pub(crate) fn shares_memory(&self) -> bool {
         self.shm.is_some() || self.p2p.is_some()
-    }
-
-    pub(crate) fn algorithm_names(&self) -> String {
-        self.algorithms
-            .iter()
-            .map(|algorithm| algorithm.name().as_str())
-            .collect::<Vec<_>>()
-            .join(", ")
     }
 
     /// Starts the networks, now that the rank knows its `address`.
@@ -210,10 +192,7 @@ impl Assembly {
         let mut nets: Vec<NetPart> = started.into_iter().map(part).collect();
         nets.retain(|net| net.properties.priority >= 0 || asked.is_some());
         nets.sort_by_key(|net| std::cmp::Reverse(net.properties.priority));
-        let Self { shm, p2p, algorithms, forced, catalogue, .. } = self;
-        Ok((
-            Parts { shm, p2p, nets, algorithms, forced, allocations: &ALLOCATIONS, warn },
-            catalogue.started,
-        ))
+        let Self { shm, p2p, chooser, catalogue, .. } = self;
+        Ok((Parts { shm, p2p, nets, chooser, allocations: &ALLOCATIONS, warn }, catalogue.started))
     }
 }

@@ -211,7 +211,18 @@ impl Engine {
 
     /// The name of the algorithm of the latest collective.
     pub fn latest_algorithm(&self) -> Option<&str> {
-        Some(self.setup.parts.algorithms[self.collectives.latest_algorithm()?].name().as_str())
+        Some(self.setup.parts.chooser.name(self.collectives.latest_choice()?))
+    }
+
+    /// What the engine was made from.
+    pub fn setup(&self) -> &Setup {
+        &self.setup
+    }
+
+    /// Makes every later collective use `choice`, or with none the chooser's again, so that they
+    /// can be measured. All ranks must do so between the same two calls, with none under way.
+    pub fn impose(&mut self, choice: Option<oxccl_plan::Choice>) {
+        self.collectives.impose(choice);
     }
 
     /// Fails, and tells the other ranks why.

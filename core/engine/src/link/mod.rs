@@ -35,10 +35,17 @@ pub(crate) struct Outgoing {
     pub(crate) label: Label,
     pub(crate) address: *const u8,
     pub(crate) len: usize,
+    pub(crate) protocol: oxccl_abi::Protocol,
     /// Frames hold a whole number of these.
     pub(crate) granule: usize,
     /// The size of the whole message, if the receiver will only copy it; else 0.
     pub(crate) copied_whole: usize,
+}
+
+/// The most of `len` that is a whole number of granules and no more than `room`.
+#[inline]
+fn fitting(len: usize, room: usize, granule: usize) -> usize {
+    if len <= room { len } else { room - room % granule }
 }
 
 /// What must happen on a link before the bytes that were offered may change, and the sender may
@@ -115,8 +122,8 @@ pub(crate) enum Link {
 }
 
 impl Link {
-    /// Sends a frame of some of the bytes, all of them if they are few enough to be buffered, and
-    /// returns how many, unless there is no room.
+    /// Sends a frame of some of the bytes, and returns how many, unless there is no room. The
+    /// simple protocol sends all of them if they are few enough to be buffered.
     ///
     /// # Safety
     /// The bytes must stay valid and unchanged until `due` is met or the link is dropped.

@@ -45,7 +45,7 @@ pub(crate) struct Run {
     turns: Vec<usize>,
     /// A bit for each op that may be able to move.
     awake: Vec<u64>,
-    /// The oldest round that is not complete, and how many ops have yet to complete it.
+    /// The earliest time that is not complete, and how many ops have yet to complete it.
     floor: usize,
     at_floor: usize,
     sources: Vec<Source>,
@@ -88,10 +88,10 @@ impl Run {
         self.cursors.clear();
         self.cursors.resize(ops, Cursor::default());
         self.turns.clear();
-        self.turns.resize(program.channels.len(), 0);
+        self.turns.extend(program.first_turns.iter().copied());
         self.awake.clear();
         self.awake.extend(program.sources.iter().copied());
-        (self.floor, self.at_floor) = (0, ops);
+        (self.floor, self.at_floor) = (program.times.start, program.first_ops);
     }
 
     #[inline]
@@ -132,7 +132,9 @@ impl Run {
             if self.work(program, index, len, links)? {
                 links.commons.moves += 1;
                 self.cursors[index] = Cursor { round: round + 1, offset: 0, ..self.cursors[index] };
-                op.shared_channels.iter().for_each(|&channel| self.pass_turn(program, channel));
+                for &channel in &op.shared_channels {
+                    self.pass_turn(program, channel, round + op.lag);
+                }
                 awake = round + 1 < op.rounds;
             }
         }
@@ -157,7 +159,7 @@ impl Run {
             |&other: &usize| self.cursors[other].done >= program.ops[other].rounds.min(round + 1);
         let has_turn = |&channel: &usize| program.channels[channel][self.turns[channel]] == index;
         round < op.rounds
-            && round < self.floor + ROUNDS_IN_FLIGHT
+            && round + op.lag < self.floor + ROUNDS_IN_FLIGHT
             && op.after.iter().all(is_past)
             && op.shared_channels.iter().all(has_turn)
     }
@@ -167,12 +169,15 @@ impl Run {
         self.awake[index / 64] |= 1 << (index % 64);
     }
 
-    /// Gives a channel to the next op that has a round left.
-    fn pass_turn(&mut self, program: &Program, channel: usize) {
-        let (users, turn) = (&program.channels[channel], self.turns[channel]);
-        let has_rounds =
-            |&next: &usize| self.cursors[users[next]].round < program.ops[users[next]].rounds;
-        if let Some(next) = (turn + 1..users.len()).chain(0..=turn).find(has_rounds) {
+    /// Gives a channel, which was last used at time `now`, to the op whose message is next.
+    fn pass_turn(&mut self, program: &Program, channel: usize, now: usize) {
+        let users = &program.channels[channel];
+        let time = |position: usize| {
+            let (op, round) = (&program.ops[users[position]], self.cursors[users[position]].round);
+            (round < op.rounds).then_some((round + op.lag, position))
+        };
+        let at_once = (self.turns[channel] + 1..users.len()).filter_map(time).find(|t| t.0 == now);
+        if let Some((_, next)) = at_once.or_else(|| (0..users.len()).filter_map(time).min()) {
             self.turns[channel] = next;
             self.wake(users[next]);
         }
@@ -181,13 +186,13 @@ impl Run {
     #[inline]
     fn complete(&mut self, program: &Program, op: &Op, index: usize) {
         op.before.iter().for_each(|&later| self.wake(later));
-        self.at_floor -= usize::from(self.cursors[index].done == self.floor);
+        self.at_floor -= usize::from(self.cursors[index].done + op.lag == self.floor);
         self.cursors[index].done += 1;
-        while self.at_floor == 0 && self.floor + 1 < program.rounds {
+        while self.at_floor == 0 && self.floor + 1 < program.times.end {
             self.floor += 1;
             for (index, op) in program.ops.iter().enumerate() {
                 if self.cursors[index].done < op.rounds {
-                    self.at_floor += usize::from(self.cursors[index].done == self.floor);
+                    self.at_floor += usize::from(self.cursors[index].done + op.lag == self.floor);
                     self.wake(index);
                 }
             }

@@ -103,6 +103,7 @@ impl Run {
             label: self.label(to),
             address: self.address(from, round).wrapping_add(offset),
             len: bytes - offset,
+            protocol: program.choice.protocol,
             granule: if program.reduces { to.width } else { 1 },
             copied_whole: if program.reduces { 0 } else { program.ops[index].count * to.width },
         };

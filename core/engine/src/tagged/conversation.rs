@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use oxccl_abi::{BUFFERED_BYTES, DataType};
+use oxccl_abi::{BUFFERED_BYTES, DataType, Protocol};
 
 use super::{Outcomes, TAG_BITS, Transfer};
 use crate::{
@@ -124,8 +124,14 @@ fn send_small(
     bytes: &[u8],
     due: &mut Due,
 ) -> Result<bool, Fault> {
-    let outgoing =
-        Outgoing { label, address: bytes.as_ptr(), len: bytes.len(), granule: 1, copied_whole: 0 };
+    let outgoing = Outgoing {
+        label,
+        address: bytes.as_ptr(),
+        len: bytes.len(),
+        protocol: Protocol::SIMPLE,
+        granule: 1,
+        copied_whole: 0,
+    };
     // SAFETY: a link copies a payload this small before it returns.
     Ok(unsafe { link.send(commons, &outgoing, due) }?.is_some())
 }
@@ -318,6 +324,7 @@ impl Conversation {
                 },
                 address: send.address.wrapping_add(send.moved),
                 len: send.envelope.bytes - send.moved,
+                protocol: Protocol::SIMPLE,
                 granule: 1,
                 copied_whole: send.envelope.bytes,
             };

@@ -84,7 +84,7 @@ impl<'a> Machine<'a> {
         let mut moved = true;
         while std::mem::take(&mut moved) {
             for rank in 0..self.ranks.len() {
-                let floor = self.waiting(rank).map(|step| self.ranks[rank].done[step]).min();
+                let floor = self.waiting(rank).map(|step| self.time(rank, step)).min();
                 let horizon = floor.unwrap_or(0) + ROUNDS_IN_FLIGHT;
                 for step in 0..self.plans[rank].steps.len() {
                     if self.is_ready(rank, step, horizon) {
@@ -120,6 +120,10 @@ impl<'a> Machine<'a> {
         self.ranks[rank].done[step] == plan.rounds_of(plan.steps[step].count)
     }
 
+    fn time(&self, rank: usize, step: usize) -> usize {
+        self.ranks[rank].done[step] + self.plans[rank].steps[step].lag
+    }
+
     fn waiting(&self, rank: usize) -> impl Iterator<Item = usize> {
         (0..self.plans[rank].steps.len()).filter(move |&step| !self.is_finished(rank, step))
     }
@@ -133,10 +137,10 @@ impl<'a> Machine<'a> {
             let users = state.channels[&(peer, sends)].iter();
             let pending = users.filter(|&&user| !self.is_finished(rank, user));
             self.links.contains_key(&link) != sends
-                && pending.min_by_key(|&&user| state.done[user]) == Some(&index)
+                && pending.min_by_key(|&&user| self.time(rank, user)) == Some(&index)
         };
         !self.is_finished(rank, index)
-            && round < horizon
+            && self.time(rank, index) < horizon
             && step.after.iter().all(|&other| is_past(other))
             && channels_of(step).all(has_turn)
     }

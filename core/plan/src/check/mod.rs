@@ -40,6 +40,16 @@ pub enum Flaw {
 /// # Panics
 /// If there is not one plan for each call.
 pub fn check(calls: &[Call<'_>], plans: &[Plan]) -> Result<(), Flaw> {
+    prove(calls, plans, false)
+}
+
+/// As [`check`], and proves too that a reduction brackets the ranks pairwise and rounds only once,
+/// so that its bits depend on the inputs alone.
+pub fn check_reproducible(calls: &[Call<'_>], plans: &[Plan]) -> Result<(), Flaw> {
+    prove(calls, plans, true)
+}
+
+fn prove(calls: &[Call<'_>], plans: &[Plan], reproducible: bool) -> Result<(), Flaw> {
     assert_eq!(calls.len(), plans.len(), "one plan for each call");
     let size = calls.len();
     let layouts: Vec<Layout> = (0..size).map(|r| Layout::new(&calls[r], r, size)).collect();
@@ -51,7 +61,7 @@ pub fn check(calls: &[Call<'_>], plans: &[Plan]) -> Result<(), Flaw> {
     }
     let mut machine = machine::Machine::new(calls, plans, &layouts);
     machine.run()?;
-    results::verify(&mut machine, calls, &layouts)
+    results::verify(&mut machine, calls, &layouts, reproducible)
 }
 
 /// A set of small numbers.

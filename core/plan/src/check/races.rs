@@ -40,8 +40,11 @@ pub(super) fn find(plan: &Plan, layout: &Layout) -> Option<(usize, usize)> {
                     let shared = rounds(first).min(rounds(second));
                     let ordered = mine.iter().any(|(n, set)| *n == shared && set.contains(first));
                     // Rounds overlap, so a shifted range meets another round's elements.
-                    let shifted =
-                        looped && !a.memory.is_scratch() && a.range.start != b.range.start;
+                    let shifted = looped
+                        && match a.memory.is_scratch() {
+                            true => plan.steps[first].lag != step.lag,
+                            false => a.range.start != b.range.start,
+                        };
                     if !ordered || shifted {
                         return Some((first, second));
                     }

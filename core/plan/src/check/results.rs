@@ -4,7 +4,7 @@ use oxccl_abi::{Call, Collective, ReduceOp, Shape};
 
 use super::{
     Flaw,
-    expr::{Expr, Meaning},
+    expr::{Expr, Exprs, Meaning},
     machine::Machine,
 };
 use crate::Layout;
@@ -13,8 +13,11 @@ pub(super) fn verify(
     machine: &mut Machine<'_>,
     calls: &[Call<'_>],
     layouts: &[Layout],
+    reproducible: bool,
 ) -> Result<(), Flaw> {
     let size = calls.len();
+    let reduction = calls.first().filter(|call| reproducible && call.collective.reduces());
+    let promised = reduction.and_then(|call| pairwise(&mut machine.exprs, call, size).ok());
     let mut first: Option<Vec<(usize, Expr)>> = None;
     for (rank, call) in calls.iter().enumerate() {
         if call.collective == Collective::BARRIER
@@ -37,6 +40,9 @@ pub(super) fn verify(
                 let flaw = |what: String| Flaw::Output { rank, element, what };
                 let expr = run.expr.ok_or_else(|| flaw("is never written".into()))?;
                 judge(machine.exprs.meaning(expr), call, origin, size).map_err(flaw)?;
+                if promised.is_some_and(|promised| promised != expr) {
+                    return Err(flaw("is not bracketed pairwise and rounded once".into()));
+                }
                 let index = source.start + element - block.start;
                 if run.index != index {
                     return Err(flaw(format!("holds input element {}, not {index}", run.index)));
@@ -59,6 +65,20 @@ pub(super) fn verify(
         }
     }
     Ok(())
+}
+
+/// The one expression that reproducible mode allows.
+fn pairwise(exprs: &mut Exprs, call: &Call<'_>, size: usize) -> Result<Expr, String> {
+    let operand = |rank| match (exprs.input(rank), call.op) {
+        (input, ReduceOp::SCALED_SUM) => exprs.scaled(input, rank),
+        (input, _) => Ok(input),
+    };
+    let operands = (0..size).map(operand).collect::<Result<Vec<_>, _>>()?;
+    let mut expr = exprs.combined(&operands)?;
+    if call.op == ReduceOp::AVERAGE {
+        expr = exprs.divided(expr)?;
+    }
+    Ok(if call.data_type.is_narrow_float() { exprs.rounded(expr) } else { expr })
 }
 
 /// Whether `meaning` is what `call` should leave in a block that comes from `origin`.

@@ -41,14 +41,22 @@ impl Place {
     /// Whether the ranks on this one's machine, of all those in `job`, outnumber the cores that
     /// they have between them. A rank that spins would then keep another from running.
     pub fn is_crowded<'a>(&self, job: impl IntoIterator<Item = &'a Self>) -> bool {
-        let (mut ranks, mut cores) = (0_u32, Vec::<u8>::new());
-        for place in job.into_iter().filter(|place| place.machine == self.machine) {
-            ranks += 1;
-            cores.resize(cores.len().max(place.cores.len()), 0);
-            cores.iter_mut().zip(&place.cores).for_each(|(all, own)| *all |= own);
-        }
-        ranks > cores.iter().map(|byte| byte.count_ones()).sum()
+        crowding(job.into_iter().filter(|place| place.machine == self.machine)) > 1.0
     }
+}
+
+/// The most ranks that share a core on any machine, and at least 1.
+pub fn crowding<'a>(places: impl IntoIterator<Item = &'a Place>) -> f64 {
+    let mut machines: HashMap<&str, (f64, Vec<u8>)> = HashMap::new();
+    for place in places {
+        let (ranks, cores) = machines.entry(&place.machine).or_default();
+        *ranks += 1.0;
+        cores.resize(cores.len().max(place.cores.len()), 0);
+        cores.iter_mut().zip(&place.cores).for_each(|(all, own)| *all |= own);
+    }
+    let count =
+        |cores: &[u8]| f64::from(cores.iter().map(|byte| byte.count_ones()).sum::<u32>().max(1));
+    machines.values().map(|(ranks, cores)| ranks / count(cores)).fold(1.0, f64::max)
 }
 
 /// The host of each place, numbered from 0 in order of first appearance. Ranks on one host may be

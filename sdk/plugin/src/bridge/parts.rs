@@ -28,6 +28,10 @@ impl abi::Algorithm for Named {
         self.algorithm.with(|algorithm| Ok(algorithm.cost(call, facts).into()))
     }
 
+    fn keeps_order(&self, call: &Call<'_>, facts: &Facts<'_>) -> Outcome<bool> {
+        self.algorithm.with(|algorithm| Ok(algorithm.keeps_order(call, facts)))
+    }
+
     fn plan(&self, call: &Call<'_>, facts: &Facts<'_>, rank: usize) -> Outcome<Plan> {
         self.algorithm.with(|algorithm| {
             let mut builder = Builder::new(call, facts, rank);

@@ -2,13 +2,13 @@
 
 use std::{collections::VecDeque, ptr};
 
-use oxccl_abi::{BUFFERED_BYTES, NET_QUEUE};
+use oxccl_abi::{BUFFERED_BYTES, NET_QUEUE, Protocol};
 
 use super::{ACK_IN_AT, ACK_SIZE, NetHeader, NetLink, SEPARATE, Tried, WANTS_ACK, WINDOW, Wires};
 use crate::{
     frame::Header,
     link::{
-        Bytes, Commons, Due, Outgoing,
+        Bytes, Commons, Due, Outgoing, fitting,
         memory::{BLOCK, ByteRing},
     },
 };
@@ -143,7 +143,8 @@ impl NetLink {
     ) -> Option<usize> {
         self.wires.as_ref()?;
         let Outgoing { label, address, len: offered, granule, .. } = *outgoing;
-        let len = if offered <= BLOCK { offered } else { BLOCK - BLOCK % granule };
+        let room = if outgoing.protocol == Protocol::SIMPLE { BLOCK } else { BUFFERED_BYTES };
+        let len = fitting(offered, room, granule);
         let separate = len > BUFFERED_BYTES;
         let size = size_of::<NetHeader>() + if separate { 0 } else { len };
         let before = self.sender.window.mark();

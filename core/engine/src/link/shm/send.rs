@@ -2,7 +2,7 @@
 
 use std::{ptr, sync::atomic::Ordering::Acquire};
 
-use oxccl_abi::BUFFERED_BYTES;
+use oxccl_abi::{BUFFERED_BYTES, Protocol};
 
 use super::{
     Loan, ShmLink, carriage,
@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     frame::Header,
-    link::{Commons, Due, Fault, Outgoing, memory::ByteRing},
+    link::{Commons, Due, Fault, Outgoing, fitting, memory::ByteRing},
 };
 
 /// The smallest message that a peer copies straight from a private buffer. Below it, pinning the
@@ -68,12 +68,6 @@ impl Default for Sender {
     }
 }
 
-/// The most of `len` that is a whole number of granules and no more than `room`.
-#[inline]
-fn fitting(len: usize, room: usize, granule: usize) -> usize {
-    if len <= room { len } else { room - room % granule }
-}
-
 impl ShmLink {
     /// Frees what consumed frames held. This reads a line that the peer writes, so it is done only
     /// when something is needed.
@@ -111,7 +105,12 @@ impl ShmLink {
                 return Ok(None);
             }
         }
-        let Outgoing { address, len, .. } = *outgoing;
+        let Outgoing { address, len, granule, .. } = *outgoing;
+        let len = match outgoing.protocol {
+            Protocol::LL => fitting(len, SLOT_PAYLOAD, granule),
+            Protocol::LL128 => fitting(len, BUFFERED_BYTES, granule),
+            _ => len,
+        };
         if len <= SLOT_PAYLOAD {
             // SAFETY: the slot is free and has room, and the caller vouches for the source.
             unsafe {
@@ -127,7 +126,7 @@ impl ShmLink {
             return Ok(Some(len));
         }
         // SAFETY: the caller's promise.
-        Ok(unsafe { self.stage(commons, outgoing) })
+        Ok(unsafe { self.stage(commons, &Outgoing { len, ..*outgoing }) })
     }
 
     /// Lends the bytes where they lie, if the peer can get at them and that is the faster way.

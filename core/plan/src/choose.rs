@@ -1,0 +1,268 @@
+//! Picks the algorithm, protocol and chunk for a call. Every rank picks alike.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use oxccl_abi::{
+    AlgorithmBox, BUFFERED_BYTES, Call, Collective, DataType, Facts, LinkCost, Plan, Protocol,
+    ReduceOp,
+};
+
+use crate::{selection::Selection, validate};
+
+/// The sizes of chunk at which a call is priced. Of two that cost the same, the earlier is used.
+const CHUNKS: [usize; 7] = [64 << 10, 128 << 10, 256 << 10, 512 << 10, 1 << 20, 32 << 10, 16 << 10];
+
+/// NCCL's algorithms that need hardware of its own. Asking for one is no mistake.
+const ABSENT: [&str; 4] = ["CollNetDirect", "CollNetChain", "NVLS", "NVLSTree"];
+
+/// NCCL's name for all-gather and reduce-scatter in log n rounds, and the algorithm that is that.
+const ALIAS: (&str, &str) = ("PAT", "circulant");
+
+/// The bytes in a frame of [`Protocol::LL`], and the largest element that it reduces: a buffered
+/// message must still fit in a ring when frames hold whole elements.
+const LL_BYTES: usize = 96;
+const LL_ELEMENT: usize = 16;
+
+/// How a call is to be run.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Choice {
+    /// The position of the algorithm in the chooser's list.
+    pub algorithm: usize,
+    /// How links cut its messages.
+    pub protocol: Protocol,
+    /// See [`Facts::chunk_bytes`].
+    pub chunk_bytes: usize,
+    /// What the algorithm predicts.
+    pub seconds: f64,
+    /// If this is not what the user asked for, a sentence that says why.
+    pub fallback: Option<String>,
+}
+
+/// What was fastest for one collective at one size.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Measured {
+    /// The even form of the collective.
+    pub collective: Collective,
+    /// Bytes in the larger buffer.
+    pub bytes: usize,
+    /// The algorithm's name.
+    pub algorithm: String,
+    /// The protocol.
+    pub protocol: Protocol,
+    /// The chunk.
+    pub chunk_bytes: usize,
+}
+
+/// What was measured on a real job.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Table {
+    /// A link through shared memory. Like the next two, it serves communicators of any shape.
+    pub memory: Option<LinkCost>,
+    /// A link over the network within a host.
+    pub loopback: Option<LinkCost>,
+    /// A link between hosts.
+    pub network: Option<LinkCost>,
+    /// The job's ranks, hosts, and whether it shared memory.
+    pub shape: (usize, usize, bool),
+    /// The winners, for communicators of that shape.
+    pub winners: Vec<Measured>,
+}
+
+/// The algorithms, and all that steers the choice among them.
+pub struct Chooser {
+    algorithms: Vec<AlgorithmBox>,
+    allowed: Selection,
+    protocols: Selection,
+    /// A bit for each collective that has fallen back.
+    fallen_back: AtomicU64,
+    /// The only size of chunk to use.
+    pub chunk_bytes: Option<usize>,
+    /// Whether reductions must keep the reproducible order.
+    pub reproducible: bool,
+    /// What was measured.
+    pub table: Table,
+}
+
+/// Whether the bits of a call's result can depend on the order of reduction.
+fn order_matters(call: &Call<'_>) -> bool {
+    let float =
+        call.data_type.is_narrow_float() || matches!(call.data_type, DataType::F32 | DataType::F64);
+    let selects = matches!(call.op, ReduceOp::MIN | ReduceOp::MAX);
+    call.collective.reduces() && (call.op.is_custom() || float && !selects)
+}
+
+impl Chooser {
+    /// Chooses freely among `algorithms`, by their own predictions.
+    pub fn new(algorithms: Vec<AlgorithmBox>) -> Self {
+        let (allowed, protocols, fallen_back, table) = Default::default();
+        Self {
+            algorithms,
+            allowed,
+            protocols,
+            fallen_back,
+            chunk_bytes: None,
+            reproducible: false,
+            table,
+        }
+    }
+
+    /// The names of the algorithms.
+    pub fn names(&self) -> Vec<&str> {
+        self.algorithms.iter().map(|algorithm| algorithm.name().as_str()).collect()
+    }
+
+    /// Limits the algorithms as a value of `NCCL_ALGO` says, and returns its usual spelling.
+    pub fn limit_algorithms(&mut self, text: &str) -> Result<String, String> {
+        self.allowed = Selection::parse(text, &[&self.names()[..], &[ALIAS.0], &ABSENT].concat())?;
+        Ok(self.allowed.text())
+    }
+
+    /// Limits the protocols as a value of `NCCL_PROTO` says, and returns its usual spelling.
+    pub fn limit_protocols(&mut self, text: &str) -> Result<String, String> {
+        let known: Vec<&str> = Protocol::ALL.iter().map(|protocol| protocol.name()).collect();
+        self.protocols = Selection::parse(text, &known)?;
+        Ok(self.protocols.text())
+    }
+
+    /// The facts of ranks placed on `hosts`, with whatever was measured.
+    pub fn facts<'a>(&self, hosts: &'a [u32], shared_memory: bool, crowding: f64) -> Facts<'a> {
+        let mut facts = Facts::new(hosts, shared_memory);
+        let near = if shared_memory { self.table.memory } else { self.table.loopback };
+        facts.near = near.unwrap_or(facts.near);
+        facts.far = self.table.network.unwrap_or(facts.far);
+        (facts.reproducible, facts.crowding) = (self.reproducible, crowding);
+        facts
+    }
+
+    /// The name of a choice's algorithm.
+    pub fn name(&self, choice: &Choice) -> &str {
+        self.algorithms[choice.algorithm].name().as_str()
+    }
+
+    /// Every algorithm that may serve `call`, whatever the user asked for, with each size of chunk.
+    pub fn candidates(&self, call: &Call<'_>, facts: &Facts<'_>) -> Result<Vec<Choice>, String> {
+        let (call, mut facts, mut all) = (call.shared(), *facts, Vec::new());
+        let chunks = self.chunk_bytes.as_ref().map_or(&CHUNKS[..], std::slice::from_ref);
+        let needs_order = facts.reproducible && order_matters(&call);
+        for (algorithm, plugin) in self.algorithms.iter().enumerate() {
+            let blame = |why| format!("algorithm {} gave no cost: {why}", plugin.name());
+            for &chunk_bytes in chunks {
+                facts.chunk_bytes = chunk_bytes;
+                let cost = plugin.cost(&call, &facts).into_result().map_err(blame)?;
+                if let Some(seconds) = cost.into_option()
+                    && (!needs_order
+                        || plugin.keeps_order(&call, &facts).into_result().map_err(blame)?)
+                {
+                    all.push(Choice {
+                        algorithm,
+                        protocol: Protocol::SIMPLE,
+                        chunk_bytes,
+                        seconds,
+                        fallback: None,
+                    });
+                }
+            }
+        }
+        Ok(all)
+    }
+
+    /// Among the algorithms that the user allows, or else among all: the one that was measured to
+    /// be fastest, or else the one that predicts the least time.
+    pub fn choose(&self, call: &Call<'_>, facts: &Facts<'_>) -> Result<Choice, String> {
+        let (collective, bytes) = (call.collective, call.shared().bytes(facts.size()));
+        let (allowed, others): (Vec<_>, _) =
+            self.candidates(call, facts)?.into_iter().partition(|choice| {
+                let name = self.name(choice);
+                self.allowed
+                    .allows(collective, &[name, if name == ALIAS.1 { ALIAS.0 } else { name }])
+            });
+        let pool = if allowed.is_empty() { &others } else { &allowed };
+        let measured = self.measured(collective, bytes, facts).and_then(|winner| {
+            let is_winner = |c: &&Choice| {
+                self.name(c) == winner.algorithm && c.chunk_bytes == winner.chunk_bytes
+            };
+            Some((pool.iter().find(is_winner)?, winner.protocol))
+        });
+        // A larger protocol carries a small message just as a smaller one does.
+        let smallest = match bytes {
+            _ if bytes == 0 || bytes > BUFFERED_BYTES => Protocol::SIMPLE,
+            ..=LL_BYTES => Protocol::LL,
+            _ => Protocol::LL128,
+        };
+        let cheapest = pool.iter().min_by(|a, b| a.seconds.total_cmp(&b.seconds));
+        let (choice, best) = measured
+            .or(cheapest.map(|choice| (choice, smallest)))
+            .ok_or("no algorithm that is loaded serves the call")?;
+
+        let fits = |protocol: &Protocol| {
+            *protocol != Protocol::LL || !collective.reduces() || call.element_size <= LL_ELEMENT
+        };
+        let mut usable =
+            [best, Protocol::SIMPLE, Protocol::LL128, Protocol::LL].into_iter().filter(fits);
+        let protocol =
+            usable.clone().find(|protocol| self.protocols.allows(collective, &[protocol.name()]));
+        let excuse = |setting: &str, asked: &Selection, used: &str| {
+            let mode = if facts.reproducible && order_matters(call) {
+                " in reproducible mode"
+            } else {
+                ""
+            };
+            format!(
+                "{setting}={} allows nothing that serves this {collective}{mode}; using {used}",
+                asked.text()
+            )
+        };
+        let used = protocol.or(usable.next()).unwrap_or(Protocol::SIMPLE);
+        let fallback = match protocol {
+            // Alone, a rank sends nothing, so it makes no difference.
+            _ if facts.size() == 1 => None,
+            _ if allowed.is_empty() => Some(excuse("NCCL_ALGO", &self.allowed, self.name(choice))),
+            None => Some(excuse("NCCL_PROTO", &self.protocols, used.name())),
+            Some(_) => None,
+        };
+        Ok(Choice { protocol: used, fallback, ..choice.clone() })
+    }
+
+    /// The winner at the nearest size, if that is within a factor of four.
+    fn measured(
+        &self,
+        collective: Collective,
+        bytes: usize,
+        facts: &Facts<'_>,
+    ) -> Option<&Measured> {
+        let same_shape =
+            self.table.shape == (facts.size(), facts.host_count(), facts.shared_memory);
+        let winners =
+            self.table.winners.iter().filter(|w| same_shape && w.collective == collective);
+        let ratio =
+            |w: &Measured| w.bytes.max(bytes).max(1) as f64 / w.bytes.min(bytes).max(1) as f64;
+        winners.filter(|w| ratio(w) <= 4.0).min_by(|a, b| ratio(a).total_cmp(&ratio(b)))
+    }
+
+    /// True only the first time that it is asked about a collective, so that a warning comes once.
+    pub fn is_first_fallback(&self, collective: Collective) -> bool {
+        let bit = 1 << (collective.even().code() % 64);
+        self.fallen_back.fetch_or(bit, Ordering::Relaxed) & bit == 0
+    }
+
+    /// `rank`'s plan, validated.
+    pub fn plan(
+        &self,
+        choice: &Choice,
+        call: &Call<'_>,
+        facts: &Facts<'_>,
+        rank: usize,
+    ) -> Result<Plan, String> {
+        let mut facts = *facts;
+        facts.chunk_bytes = choice.chunk_bytes;
+        let blame = |why: &dyn std::fmt::Display| {
+            format!("algorithm {} gave no usable plan: {why}", self.name(choice))
+        };
+        let plan = self.algorithms[choice.algorithm]
+            .plan(call, &facts, rank)
+            .into_result()
+            .map_err(|e| blame(&e))?;
+        validate(&plan, call, rank, facts.size()).map_err(|e| blame(&e))?;
+        Ok(plan)
+    }
+}

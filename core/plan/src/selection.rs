@@ -1,0 +1,128 @@
+//! The grammar of `NCCL_ALGO` and `NCCL_PROTO`: `[function:][^]name,name;function:...`.
+
+use std::collections::BTreeMap;
+
+use oxccl_abi::Collective;
+
+/// Which of some names each collective may use.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Selection {
+    /// By the even form of a collective, or none for all that are not listed.
+    rules: BTreeMap<Option<Collective>, Rule>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Rule {
+    excludes: bool,
+    /// In lower case.
+    names: Vec<String>,
+}
+
+/// A collective as the grammar spells it.
+fn function(collective: Collective) -> String {
+    collective.name().replace('_', "")
+}
+
+impl Selection {
+    /// Reads `text`, in which each name must be among `known`, in any case.
+    pub(crate) fn parse(text: &str, known: &[&str]) -> Result<Self, String> {
+        let mut rules = BTreeMap::new();
+        let entries = text.split(';').map(str::trim).filter(|entry| !entry.is_empty());
+        for (position, entry) in entries.enumerate() {
+            let (collective, list) = match entry.split_once(':') {
+                Some((prefix, list)) => (Some(Self::collective(prefix.trim())?), list.trim()),
+                None if position == 0 => (None, entry),
+                None => {
+                    return Err(format!(
+                        "{entry:?} needs a collective and a colon before it, as all but the first entry do"
+                    ));
+                }
+            };
+            let (excludes, list) =
+                list.strip_prefix('^').map_or((false, list), |rest| (true, rest));
+            let names: Vec<&str> =
+                list.split(',').map(str::trim).filter(|name| !name.is_empty()).collect();
+            if let Some(name) =
+                names.iter().find(|name| !known.iter().any(|k| k.eq_ignore_ascii_case(name)))
+            {
+                return Err(format!("{name:?} is none of: {}", known.join(", ")));
+            }
+            if names.is_empty() {
+                return Err(format!("{entry:?} names nothing"));
+            }
+            let names = names.into_iter().map(str::to_ascii_lowercase).collect();
+            rules.insert(collective, Rule { excludes, names });
+        }
+        Ok(Self { rules })
+    }
+
+    fn collective(name: &str) -> Result<Collective, String> {
+        let even = || Collective::ALL.iter().copied().filter(|collective| !collective.is_uneven());
+        even().find(|&c| function(c).eq_ignore_ascii_case(&name.replace('_', ""))).ok_or_else(
+            || {
+                format!(
+                    "{name:?} is none of: {}",
+                    even().map(function).collect::<Vec<_>>().join(", ")
+                )
+            },
+        )
+    }
+
+    /// Whether `collective` may use something that answers to any of `names`.
+    pub(crate) fn allows(&self, collective: Collective, names: &[&str]) -> bool {
+        let rule = self.rules.get(&Some(collective.even())).or(self.rules.get(&None));
+        rule.is_none_or(|rule| {
+            let is_listed = |name: &&str| rule.names.iter().any(|n| n.eq_ignore_ascii_case(name));
+            names.iter().any(is_listed) != rule.excludes
+        })
+    }
+
+    /// The same text for all spellings of one selection, and an empty one for none.
+    pub(crate) fn text(&self) -> String {
+        let entry = |(collective, rule): (&Option<Collective>, &Rule)| {
+            let prefix =
+                collective.map(|collective| function(collective) + ":").unwrap_or_default();
+            format!("{prefix}{}{}", if rule.excludes { "^" } else { "" }, rule.names.join(","))
+        };
+        self.rules.iter().map(entry).collect::<Vec<_>>().join(";")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const KNOWN: [&str; 3] = ["Ring", "Tree", "NVLS"];
+
+    fn allowed(text: &str, collective: Collective) -> Vec<&'static str> {
+        let selection = Selection::parse(text, &KNOWN).unwrap();
+        KNOWN.into_iter().filter(|name| selection.allows(collective, &[name])).collect()
+    }
+
+    #[test]
+    fn later_entries_replace_earlier_ones_for_their_collective() {
+        let text = "ring;allreduce:^tree;AllGather:tree;allgather:nvls,TREE";
+        assert_eq!(allowed(text, Collective::BROADCAST), ["Ring"]);
+        assert_eq!(allowed(text, Collective::ALL_REDUCE), ["Ring", "NVLS"]);
+        assert_eq!(allowed(text, Collective::ALL_GATHER_V), ["Tree", "NVLS"]);
+        assert_eq!(allowed("reduce:ring", Collective::ALL_REDUCE), KNOWN);
+        assert_eq!(allowed("", Collective::REDUCE), KNOWN);
+    }
+
+    #[test]
+    fn spacing_and_case_make_no_difference() {
+        let text = |text| Selection::parse(text, &KNOWN).unwrap().text();
+        assert_eq!(text(" Ring , tree, ; all_reduce : ^ NVLS ;"), "ring,tree;allreduce:^nvls");
+    }
+
+    #[test]
+    fn a_mistake_is_named_with_what_would_do() {
+        let error = |text| Selection::parse(text, &KNOWN).unwrap_err();
+        assert_eq!(error("ring,tre"), r#""tre" is none of: Ring, Tree, NVLS"#);
+        assert!(
+            error("bcast:ring").starts_with(r#""bcast" is none of: allreduce, reduce, broadcast,"#)
+        );
+        assert!(error("reduce:ring;tree").starts_with(r#""tree" needs a collective"#));
+        assert_eq!(error("reduce:^"), r#""reduce:^" names nothing"#);
+    }
+}

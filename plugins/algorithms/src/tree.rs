@@ -1,0 +1,25 @@
+//! The pipelined double binary tree, for all-reduce, and for broadcast and reduce from any root.
+//!
+//! Cost: log n (α + 2Cβ) + Bβ in chunks of C, and twice that for all-reduce. Half of the buffer
+//! goes through each of two trees, and no rank is inside both. It needs a commutative operator.
+
+use oxccl_sdk::{Algorithm, Builder, Call, Facts};
+
+use crate::forest::{self, Forest};
+
+pub(crate) struct Tree;
+
+impl Algorithm for Tree {
+    fn name(&self) -> &'static str {
+        "tree"
+    }
+
+    fn cost(&self, call: &Call<'_>, facts: &Facts<'_>) -> Option<f64> {
+        forest::cost(call, facts, facts.size(), 1)
+    }
+
+    fn plan(&self, plan: &mut Builder<'_>) {
+        let members = |rank| vec![rank];
+        Forest { groups: plan.size(), largest: 1, group_of: |rank| rank, members }.plan(plan);
+    }
+}

@@ -1,0 +1,96 @@
+//! The ways to form a job.
+
+use std::{env, io, sync::OnceLock, thread, time::Duration};
+
+use oxccl::{ErrorKind, JobId, Reach, Store};
+
+use crate::{
+    common::{assert_passed, config, is_rank, outputs, processes, ranks},
+    support::{assert_fails, assert_usable},
+};
+
+#[test]
+fn an_id_travels_as_bytes() {
+    let bytes = config().create_job(Reach::ThisHost).unwrap().to_bytes();
+    thread::scope(|scope| {
+        for rank in 0..3 {
+            scope.spawn(move || {
+                let id = JobId::from_bytes(&bytes).unwrap();
+                assert_eq!(id.to_bytes(), bytes);
+                let world = config().join(&id, rank, 3).unwrap();
+                assert_eq!((world.rank(), world.size()), (rank, 3));
+                assert_usable(&world);
+            });
+        }
+    });
+    assert_fails(JobId::from_bytes(&[0; 128]), ErrorKind::InvalidArgument, &["id"]);
+}
+
+#[test]
+fn an_id_travels_through_a_store() {
+    struct Board<'a>(&'a OnceLock<(String, Vec<u8>)>);
+
+    impl Store for Board<'_> {
+        fn publish(&mut self, key: &str, value: &[u8]) -> io::Result<()> {
+            self.0.set((key.into(), value.into())).map_err(|_| io::Error::other("it is full"))
+        }
+
+        fn fetch(&mut self, key: &str, _: Option<Duration>) -> io::Result<Vec<u8>> {
+            let (published, value) = self.0.wait();
+            assert_eq!(key, published);
+            Ok(value.clone())
+        }
+    }
+
+    let board = OnceLock::new();
+    let join = |rank| config().join_through(&mut Board(&board), Reach::ThisHost, rank, 3);
+    thread::scope(|scope| {
+        for rank in 0..3 {
+            scope.spawn(move || assert_usable(&join(rank).unwrap()));
+        }
+    });
+    assert_fails(join(0), ErrorKind::Startup, &["it is full"]);
+}
+
+#[test]
+fn a_seat_that_does_not_exist_is_refused() {
+    let id = config().set("TIMEOUT", "1").create_job(Reach::ThisHost).unwrap();
+    let refused = ErrorKind::InvalidArgument;
+    assert_fails(config().join(&id, 2, 2), refused, &["no rank 2 in a job of 2"]);
+    assert_fails(config().threads(0), refused, &["a job of 0 ranks"]);
+}
+
+#[test]
+fn processes_join_by_their_environment() {
+    processes(3, || {
+        let world = config().init().unwrap();
+        assert_eq!((world.rank().to_string(), world.size()), (env::var("RANK").unwrap(), 3));
+        assert_usable(&world);
+    });
+}
+
+#[test]
+fn a_bad_environment_is_explained() {
+    if is_rank() {
+        let (error, expected) = (config().init().unwrap_err(), env::var("EXPECTED").unwrap());
+        return assert!(error.to_string().contains(&expected), "{error}");
+    }
+    let cases = [
+        ("RANK", "", "RANK is not set. Start the program with `oxccl run`"),
+        ("RANK", "-1", r#"RANK is "-1", and must be a whole number"#),
+        ("RANK", "2", "there is no rank 2 in a job of 2 ranks"),
+        ("WORLD_SIZE", "", "WORLD_SIZE is not set"),
+        ("WORLD_SIZE", "0", "a job of 0 ranks"),
+        ("MASTER_ADDR", "", "MASTER_ADDR is not set"),
+        ("MASTER_PORT", "0", "must be a port from 1 to 65535"),
+        ("MASTER_PORT", "65536", "must be a port from 1 to 65535"),
+        ("OXCCL_JOB_KEY", "", "OXCCL_JOB_KEY is not set"),
+        ("OXCCL_ALGO", "fastest", r#"OXCCL_ALGO is "fastest", which is none of: "#),
+    ];
+    let command = |(name, value, expected)| {
+        let mut command = ranks(2, |_| Vec::new()).remove(0);
+        command.env(name, value).env("EXPECTED", expected);
+        command
+    };
+    outputs(cases.map(command).into()).iter().for_each(assert_passed);
+}

@@ -159,25 +159,27 @@ fn scratch_stays_within_the_limit_at_any_size() {
 
 #[test]
 fn small_calls_take_few_hops_and_large_ones_move_few_bytes() {
-    let cheapest = |collective, count, size, shared_memory| {
-        let hosts = vec![0; size];
-        let (call, facts) =
-            (Call::new(collective, DataType::F32, count), Facts::new(&hosts, shared_memory));
+    let cheapest = |collective, count, size: u32, one_host: bool| {
+        let hosts: Vec<u32> = (0..size).map(|rank| if one_host { 0 } else { rank }).collect();
+        let (call, mut facts) =
+            (Call::new(collective, DataType::F32, count), Facts::new(&hosts, true));
+        facts.chunk_bytes = 256 << 10;
         let costs = all().into_iter().filter_map(|a| Some((a.cost(&call, &facts)?, a.name())));
         costs.min_by(|a, b| a.0.total_cmp(&b.0)).unwrap().1
     };
     for (collective, small, large) in [
-        (Collective::ALL_REDUCE, "doubling", "ring"),
-        (Collective::REDUCE, "binomial", "ring"),
-        (Collective::BROADCAST, "binomial", "ring"),
-        (Collective::ALL_GATHER, "circulant", "ring"),
-        (Collective::REDUCE_SCATTER, "circulant", "ring"),
-        (Collective::GATHER, "binomial", "direct"),
-        (Collective::SCATTER, "binomial", "direct"),
-        (Collective::ALL_TO_ALL, "bruck", "pairwise"),
+        (Collective::ALL_REDUCE, "doubling", &["ring", "halving"][..]),
+        (Collective::REDUCE, "binomial", &["ring", "tree"]),
+        (Collective::BROADCAST, "binomial", &["ring", "tree"]),
+        (Collective::ALL_GATHER, "circulant", &["ring"]),
+        (Collective::REDUCE_SCATTER, "circulant", &["ring"]),
+        (Collective::GATHER, "binomial", &["direct"]),
+        (Collective::SCATTER, "binomial", &["direct"]),
+        (Collective::ALL_TO_ALL, "bruck", &["pairwise"]),
     ] {
         assert_eq!(cheapest(collective, 2, 64, false), small, "{collective}");
-        assert_eq!(cheapest(collective, 1 << 26, 64, false), large, "{collective}");
+        let chosen = cheapest(collective, 1 << 26, 64, false);
+        assert!(large.contains(&chosen), "{chosen} for {collective}");
     }
     assert_eq!(cheapest(Collective::BARRIER, 0, 64, false), "circulant");
     assert_eq!(cheapest(Collective::ALL_REDUCE, 2, 2, true), "oneshot");

@@ -99,7 +99,7 @@ fn the_dummy_network() {
 fn each_transport_between_processes() {
     common::processes(3, || {
         for transport in Transport::ALL {
-            let loaded = transport as usize % 2 == 0;
+            let loaded = (transport as usize).is_multiple_of(2);
             let world = transport.config(loaded).init().unwrap();
             suite::run(&world, share(transport as usize, 2));
             assert_served_by(&world, transport, loaded);

@@ -75,5 +75,6 @@ fn workspace_tests(workspace: &Workspace) -> Result<()> {
 fn cargo_test(workspace: &Workspace, args: &[&str]) -> Command {
     let mut cargo = workspace.cargo(&["test"]);
     cargo.args(args).env("OXCCL_TEST_PLUGINS", workspace.plugins());
+    cargo.env("OXCCL_CONF_FILE", "none");
     cargo
 }

@@ -122,8 +122,9 @@ fn compile(
     {
         (setup.parts.warn)(why);
     }
-    tracing::info!(
-        target: "oxccl::tuning",
+    oxccl_log::info!(
+        COLL | TUNING,
+        setup.rank,
         "{}: algorithm {}, protocol {}, chunks of {} bytes, predicted {:.1} us",
         Description::of(call),
         chooser.name(&choice),

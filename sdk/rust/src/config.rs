@@ -2,10 +2,11 @@
 
 use std::{env, ffi::OsString, fmt, str::FromStr, thread};
 
+use oxccl_log::info;
 use oxccl_membership::{Meeting, Reach, Store};
 use oxccl_settings::{Settings, Values};
 
-use crate::{Communicator, Error, ErrorKind, Result, error::warn, member::Member};
+use crate::{Communicator, Error, ErrorKind, Result, error::warn, log, member::Member};
 
 /// Joins the job that the environment describes: see [`Config::init`].
 pub fn init() -> Result<Communicator> {
@@ -79,7 +80,7 @@ fn required<T>(name: &str, value: Option<T>) -> Result<T> {
 }
 
 impl Config {
-    /// The settings in the environment.
+    /// The settings in the environment and in NCCL's configuration files.
     pub fn new() -> Self {
         Self { values: Values::from_env() }
     }
@@ -94,6 +95,10 @@ impl Config {
     /// Joins the job that `RANK`, `WORLD_SIZE`, `MASTER_ADDR`, `MASTER_PORT` and `OXCCL_JOB_KEY`
     /// describe, as `oxccl run` sets them. Without the first two, the job is this rank alone.
     pub fn init(&self) -> Result<Communicator> {
+        self.meet_as_launched(&self.settings()).inspect_err(|error| self.explain(error))
+    }
+
+    fn meet_as_launched(&self, settings: &Settings) -> Result<Communicator> {
         const NUMBER: &str = "a whole number";
         let (rank, size) = match (launched("RANK", NUMBER)?, launched("WORLD_SIZE", NUMBER)?) {
             (None, None) => (0, 1),
@@ -102,7 +107,7 @@ impl Config {
         if size == 1 {
             let alone =
                 Meeting::Address { host: "127.0.0.1", port: 1, key: "alone", one_host: true };
-            return self.meet(&self.settings(), alone, rank, size);
+            return self.meet(settings, alone, rank, size);
         }
         let host: String =
             required("MASTER_ADDR", launched("MASTER_ADDR", "a host's name or address")?)?;
@@ -111,13 +116,13 @@ impl Config {
         let key = required("OXCCL_JOB_KEY", self.values.text("JOB_KEY"))?;
         let one_host = launched("LOCAL_WORLD_SIZE", NUMBER)? == Some(size);
         let meeting = Meeting::Address { host: &host, port: port.get(), key: &key, one_host };
-        self.meet(&self.settings(), meeting, rank, size)
+        self.meet(settings, meeting, rank, size)
     }
 
     /// Opens a meeting point in this process, for one job. Carry its id to every rank, by any
     /// means that keeps a secret, and have each [`Self::join`].
     pub fn create_job(&self, reach: Reach) -> Result<JobId> {
-        let timeout = Settings::read(&self.values).0.timeout;
+        let timeout = self.settings().timeout;
         oxccl_membership::JobId::create(reach, timeout).map(JobId).map_err(Error::from_meeting)
     }
 
@@ -158,6 +163,7 @@ impl Config {
 
     fn settings(&self) -> Settings {
         let (settings, ignored) = Settings::read(&self.values);
+        log::start(&settings);
         ignored.iter().for_each(|ignored| warn(&ignored.to_string()));
         settings
     }
@@ -170,7 +176,43 @@ impl Config {
         size: usize,
     ) -> Result<Communicator> {
         let (rank, size) = check_seat(rank, size)?;
-        Member::join(&self.values, settings, meeting, rank, size).map(Communicator::world)
+        log::as_rank(rank as usize, || {
+            info!(INIT, rank as usize, "rank {rank} nranks {size} - Init START");
+            let announced = self.announce(&[]);
+            let member = Member::join(&self.values, settings, meeting, rank, size)
+                .inspect_err(|error| self.explain(error))?;
+            // Only now is it known which settings the plugins have.
+            self.announce(&announced);
+            self.warn_of_unknown_names(true);
+            for plugin in &member.plugins {
+                let origin =
+                    plugin.file.as_ref().map_or("linked in".into(), |f| f.to_string_lossy());
+                info!(INIT, rank as usize, "started plugin {} ({origin})", plugin.name);
+            }
+            let world = Communicator::world(member);
+            let host = world.host_name(world.rank());
+            info!(INIT, world.rank(), "rank {rank} nranks {size} host {host} - Init COMPLETE");
+            Ok(world)
+        })
+    }
+
+    /// Logs the settings that have values, but for those logged `already`, and returns them all.
+    fn announce(&self, already: &[String]) -> Vec<String> {
+        let lines = self.values.announcements();
+        for line in lines.iter().filter(|line| !already.contains(line)) {
+            info!(ENV, None, "{line}");
+        }
+        lines
+    }
+
+    /// Logs why start-up failed, and points out misspelt settings, which may be the cause.
+    fn explain(&self, error: &Error) {
+        self.warn_of_unknown_names(false);
+        log::failure(&error.to_string());
+    }
+
+    fn warn_of_unknown_names(&self, plugins_have_started: bool) {
+        self.values.unknown(plugins_have_started).iter().for_each(|name| warn(&name.to_string()));
     }
 }
 

@@ -71,6 +71,7 @@ impl Error {
             FailureKind::Transport => ErrorKind::Transport,
             FailureKind::Plugin => ErrorKind::Plugin,
         };
+        crate::log::failure(&text);
         Self::new(kind, text).blaming(rank)
     }
 
@@ -104,13 +105,7 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {}
 
-/// Tells the user something that they did not ask to hear: through their `tracing` subscriber if
-/// it listens, and otherwise on standard error.
+/// Tells the user, once, something that they did not ask to hear.
 pub(crate) fn warn(text: &str) {
-    use std::io::Write;
-    if tracing::enabled!(tracing::Level::WARN) {
-        tracing::warn!("{text}");
-    } else {
-        let _ = std::io::stderr().write_all(format!("oxccl: warning: {text}\n").as_bytes());
-    }
+    crate::log::warning(None, text);
 }

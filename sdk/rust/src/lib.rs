@@ -27,6 +27,7 @@ mod drive;
 mod element;
 mod error;
 mod group;
+mod log;
 mod member;
 pub mod op;
 mod operator;

@@ -49,8 +49,8 @@ impl oxccl_abi::Host for Services {
         // A subscriber's panic must not cross into the plugin.
         let _ = std::panic::catch_unwind(|| match level {
             LogLevel::WARN => warn(&format!("plugin {}: {text}", self.plugin)),
-            LogLevel::INFO => tracing::info!("plugin {}: {text}", self.plugin),
-            _ => tracing::trace!("plugin {}: {text}", self.plugin),
+            LogLevel::INFO => oxccl_log::info!(INIT, None, "plugin {}: {text}", self.plugin),
+            _ => oxccl_log::trace!(INIT, None, "plugin {}: {text}", self.plugin),
         });
     }
 }
@@ -100,7 +100,7 @@ impl Catalogue {
                     parts.push(Part { name, part });
                 }
                 Err(why) => {
-                    tracing::info!("{kind} plugin {name} is unavailable: {why}");
+                    oxccl_log::info!(INIT, None, "{kind} plugin {name} is unavailable: {why}");
                     excuses.push(format!("{name} is unavailable: {why}"));
                 }
             }

@@ -12,7 +12,7 @@ use std::{
 use oxccl_abi::ListenerBox;
 use serde::{Deserialize, Serialize};
 
-use super::Context;
+use super::{Context, link_name};
 use crate::{
     NetPart,
     link::{Bytes, Fault, Link, NetLink, Tried, Wire, Wires},
@@ -119,7 +119,9 @@ impl End {
                             return Ok(());
                         }
                         Ok(false) => waiting.push_back(candidate),
-                        Err(reason) => tracing::info!("dropped a connection: {reason}"),
+                        Err(reason) => {
+                            oxccl_log::info!(NET, None, "dropped a connection: {reason}")
+                        }
                     }
                 }
                 Self::Listening(listener, waiting)
@@ -258,7 +260,7 @@ impl Dial {
         let name = &context.setup.parts.nets[nets[self.attempt.net]].name;
         let why = format!("network {name} failed between them: {reason}");
         let peer = context.links.routes[index].peer;
-        tracing::info!("ranks {} and {peer} redial: {why}", context.setup.rank);
+        oxccl_log::info!(INIT | NET, context.setup.rank, "redialling rank {peer}: {why}");
         self.attempt.number += 1;
         self.strikes += u32::from(self.work.is_some());
         if self.strikes == STRIKES {
@@ -308,6 +310,13 @@ impl Dial {
         let (link, commons) = context.links.get(index);
         if let Some(link) = link.as_net() {
             link.resume(commons, &net.name, wires, received);
+            oxccl_log::info!(
+                INIT | NET,
+                setup.rank,
+                "{} via NET/{}",
+                link_name(setup, peer, lane),
+                net.name
+            );
         }
         Ok(())
     }

@@ -50,7 +50,9 @@ fn neighbours(setup: &Setup) -> impl Iterator<Item = usize> {
 
 /// A step of a probe may fail: the ranks then do without it.
 fn optional<T>(what: &str, result: Result<T, RString>) -> Option<T> {
-    result.inspect_err(|reason| tracing::info!("doing without {what}: {reason}")).ok()
+    let log =
+        |reason: &_| oxccl_log::info!(INIT | SHM | P2P, None, "doing without {what}: {reason}");
+    result.inspect_err(log).ok()
 }
 
 impl Local {
@@ -103,6 +105,13 @@ impl Local {
     ) -> ShmLink {
         let index = |rank| neighbours(setup).take_while(|&other| other < rank).count();
         let (mine, theirs) = ((self.segment.clone(), index(setup.rank)), (theirs, index(peer)));
+        let (name, Access { read, map }) = (super::link_name(setup, peer, lane), verdict.access);
+        oxccl_log::info!(
+            INIT | SHM | P2P,
+            setup.rank,
+            "{name} via SHM/{} (peer can read: {read}, can map: {map})",
+            self.offer.segment.0
+        );
         ShmLink::new(&self.offer.segment.0, mine, theirs, lane, verdict.access)
     }
 }

@@ -43,6 +43,11 @@ impl Context<'_> {
     }
 }
 
+/// A link, as the log names it.
+fn link_name(setup: &Setup, peer: usize, lane: Lane) -> String {
+    format!("comm {:#x} {lane:?} link {} -> {peer}", setup.id, setup.rank)
+}
+
 enum Way {
     AwaitingCard,
     /// This rank has tried the peer's memory, and got its segment if that worked.

@@ -61,7 +61,7 @@ impl Door {
                 accepted = self.listener.accept() => match accepted {
                     Ok((stream, _)) => self.challenge(stream),
                     Err(error) => {
-                        tracing::debug!(%error, "could not accept a connection");
+                        oxccl_log::trace!(BOOTSTRAP, None, "could not accept a caller: {error}");
                         self.make_room(self.handshakes.len() / 2 + 1);
                         tokio::time::sleep(Duration::from_millis(10)).await;
                     }
@@ -69,7 +69,7 @@ impl Door {
                 Some(outcome) = self.handshakes.join_next() => match outcome {
                     Ok(Ok(call)) => return call,
                     Ok(Err(failure @ (Failure::WrongKey | Failure::Version(_)))) => {
-                        tracing::debug!(%failure, "turned a caller away");
+                        oxccl_log::info!(BOOTSTRAP, None, "turned a caller away: {failure}");
                         self.turned_away = self.turned_away.saturating_add(1);
                     }
                     _ => {}

@@ -88,7 +88,11 @@ impl Link {
                 match identity.dial(address, rank).await {
                     Ok(stream) => return Some(stream),
                     Err(failure) if failure.is_refusal() => break,
-                    Err(failure) => tracing::debug!(rank, peer, %failure, "will dial again"),
+                    Err(failure) => oxccl_log::trace!(
+                        BOOTSTRAP,
+                        rank as usize,
+                        "will dial rank {peer} again: {failure}"
+                    ),
                 }
                 pause = background::back_off(pause);
             }
@@ -150,7 +154,10 @@ impl Link {
                     match self.digest(&mut input) {
                         Ok(had_messages) => ack_due |= had_messages,
                         Err(error) => {
-                            tracing::warn!(rank, peer, %error, "dropped a garbled connection");
+                            oxccl_log::warn!(
+                                rank as usize,
+                                "dropped a garbled connection to rank {peer}: {error}"
+                            );
                             return Continue(None);
                         }
                     }

@@ -90,7 +90,7 @@ impl Node {
             (displaced, backlog, self.rounds[0].load(SeqCst))
         });
         if displaced.is_some() {
-            tracing::warn!(channel, "opened a channel that was open; the new inbox takes over");
+            oxccl_log::warn!(None, "channel {channel} was open; the new inbox takes over");
         }
         if backlog {
             self.wait(HAND_OVER, |_| self.rounds[1].load(SeqCst) > begun);
@@ -100,7 +100,7 @@ impl Node {
     pub(crate) fn send(&self, channel: u64, to: u32, bytes: Vec<u8>) {
         if to == self.rank || to >= self.roster.size() || bytes.len() > wire::MAX_MAIL {
             let length = bytes.len();
-            tracing::error!(to, length, "dropped mail that is too long or not for another rank");
+            oxccl_log::warn!(None, "dropped {length} bytes for rank {to}: too long, or not a peer");
         } else {
             self.update(|state| state.send(channel, to, bytes));
         }
@@ -152,7 +152,7 @@ impl Node {
             match (catch_unwind(AssertUnwindSafe(move || inbox.deliver(event))), sender) {
                 (Ok(Some(reply)), Some(sender)) => self.send(channel, sender, reply),
                 (Ok(_), _) => {}
-                (Err(_), _) => tracing::error!(channel, "an inbox panicked"),
+                (Err(_), _) => oxccl_log::warn!(None, "the inbox of channel {channel} panicked"),
             }
         }
         self.rounds[1].fetch_add(1, SeqCst);

@@ -72,7 +72,7 @@ async fn serve(mut door: Door, secret: Key, nonce: Key, mut deadline: Instant) {
 }
 
 async fn break_the_news(register: &Register, secret: &Key, error: Error) {
-    tracing::debug!(%error, "the job failed to meet");
+    oxccl_log::info!(BOOTSTRAP, None, "the job failed to meet: {error}");
     let frame: Arc<[u8]> = wire::encode(&Err::<Roster, _>(error)).into();
     // Ranks in this process hear last, because it may exit as soon as they do.
     for ours in [false, true] {

@@ -112,7 +112,11 @@ pub(crate) async fn tell(
     let attempts = async {
         let mut pause = Duration::ZERO;
         while let Err(failure) = attempt().await {
-            tracing::debug!(%address, %failure, "could not pass on the meeting's verdict");
+            oxccl_log::trace!(
+                BOOTSTRAP,
+                None,
+                "could not pass the verdict to {address}: {failure}"
+            );
             if failure.is_refusal() {
                 return false;
             }

@@ -220,7 +220,7 @@ impl State {
         if self.gone.get(&rank).is_some_and(|known| *known != Gone::Closed || why == Gone::Closed) {
             return;
         }
-        tracing::debug!(rank = self.rank, peer = rank, ?why, "a rank is gone");
+        oxccl_log::info!(BOOTSTRAP | RAS, self.rank as usize, "rank {rank} is gone: {why:?}");
         if let Some(peer) = self.peers.get_mut(&rank) {
             peer.unacknowledged = VecDeque::new();
             self.stirred.insert(rank);

@@ -51,9 +51,9 @@ impl Transport {
     }
 }
 
-/// Default settings, but for a timeout that ends a hung test.
+/// Default settings, whatever this machine's files say, but for a timeout that ends a hung test.
 pub(crate) fn config() -> Config {
-    Config::new().set("TIMEOUT", "60")
+    Config::new().set("CONF_FILE", "none").set("TIMEOUT", "60")
 }
 
 /// Where `cargo xtask build-plugins` put the plugins.

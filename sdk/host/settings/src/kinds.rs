@@ -1,0 +1,100 @@
+//! The types of setting, and how each is spelled.
+
+use std::{env, ffi::OsStr, path::PathBuf, time::Duration};
+
+use oxccl_log::{Level, Subsystems};
+
+pub(crate) struct Kind<T> {
+    /// What a value must be.
+    pub(crate) wanted: &'static str,
+    pub(crate) parse: fn(&OsStr) -> Option<T>,
+}
+
+/// NCCL turns a switch on for 1 alone, so -1 leaves it off.
+pub(crate) const SWITCH: Kind<bool> = Kind {
+    wanted: "0 or 1",
+    parse: |text| integer(trimmed(text)?).filter(|n| (-1..=1).contains(n)).map(|n| n == 1),
+};
+
+pub(crate) const BYTES: Kind<Option<usize>> = Kind {
+    wanted: "a number of bytes above 0",
+    parse: |text| match integer(trimmed(text)?)? {
+        -1 => Some(None),
+        bytes => usize::try_from(bytes).ok().filter(|&bytes| bytes > 0).map(Some),
+    },
+};
+
+pub(crate) const SECONDS: Kind<Option<Duration>> =
+    Kind { wanted: "a number of seconds, or 0 for no limit", parse: |text| limit(trimmed(text)?) };
+
+pub(crate) const TEXT: Kind<Option<String>> =
+    Kind { wanted: "text", parse: |text| Some(Some(trimmed(text)?.into())) };
+
+pub(crate) const FILE: Kind<Option<PathBuf>> =
+    Kind { wanted: "a path", parse: |text| Some(Some(text.into())) };
+
+pub(crate) const FOLDERS: Kind<Vec<PathBuf>> = Kind {
+    wanted: "paths separated by colons",
+    parse: |text| Some(env::split_paths(text).filter(|f| !f.as_os_str().is_empty()).collect()),
+};
+
+pub(crate) const FAMILY: Kind<Option<String>> = Kind {
+    wanted: "AF_INET or AF_INET6",
+    parse: |text| {
+        trimmed(text).filter(|t| matches!(*t, "AF_INET" | "AF_INET6")).map(|t| Some(t.into()))
+    },
+};
+
+pub(crate) const LEVEL: Kind<Option<Level>> = Kind {
+    wanted: "NONE, VERSION, WARN, INFO or TRACE",
+    parse: |text| match trimmed(text)?.to_ascii_uppercase().as_str() {
+        "NONE" => Some(None),
+        "VERSION" => Some(Some(Level::Version)),
+        "WARN" => Some(Some(Level::Warn)),
+        // NCCL's ABORT lies between INFO and TRACE.
+        "INFO" | "ABORT" => Some(Some(Level::Info)),
+        "TRACE" => Some(Some(Level::Trace)),
+        _ => None,
+    },
+};
+
+pub(crate) const SUBSYSTEMS: Kind<Subsystems> = Kind {
+    wanted: "a list of NCCL's subsystems, such as INIT,NET or ^COLL or ALL",
+    parse: |text| subsystems(&trimmed(text)?.to_ascii_uppercase()),
+};
+
+fn trimmed(text: &OsStr) -> Option<&str> {
+    text.to_str().map(str::trim)
+}
+
+/// An integer as C spells it: decimal, hexadecimal after `0x`, or octal after `0`.
+fn integer(text: &str) -> Option<i64> {
+    let sign = if text.starts_with('-') { -1 } else { 1 };
+    let text = text.strip_prefix(['-', '+']).unwrap_or(text);
+    let (digits, radix) = match text.as_bytes() {
+        [b'0', b'x' | b'X', ..] => (&text[2..], 16),
+        [b'0', ..] => (text, 8),
+        _ => (text, 10),
+    };
+    let magnitude = i64::from_str_radix(digits, radix).ok();
+    magnitude.filter(|_| !digits.starts_with(['-', '+'])).map(|magnitude| sign * magnitude)
+}
+
+fn limit(text: &str) -> Option<Option<Duration>> {
+    /// Longer ones could overflow a clock, and nobody will see the difference.
+    const LONGEST: Duration = Duration::from_secs(1 << 32);
+    let limit = match integer(text) {
+        Some(-1) => Duration::ZERO,
+        Some(seconds) => Duration::from_secs(seconds.try_into().ok()?),
+        None if !text.contains(['.', 'e', 'E']) => return None,
+        None => Duration::try_from_secs_f64(text.parse().ok()?).ok()?,
+    };
+    Some(Some(limit.min(LONGEST)).filter(|limit| !limit.is_zero()))
+}
+
+fn subsystems(text: &str) -> Option<Subsystems> {
+    let excluded = text.strip_prefix('^');
+    let names = excluded.unwrap_or(text).split(',').map(str::trim).filter(|name| !name.is_empty());
+    let named: Subsystems = names.map(Subsystems::from_name).collect::<Option<_>>()?;
+    Some(if excluded.is_some() { !named } else { named })
+}

@@ -1,0 +1,181 @@
+//! The table that declares every setting. `docs/settings.md` is generated from it.
+
+use std::{ffi::OsStr, path::PathBuf, time::Duration};
+
+use oxccl_log::{Level, Subsystems};
+
+use self::{
+    Fallback::{Is, Unset},
+    Prefix::{Nccl, Own},
+};
+use crate::{Ignored, Values, kinds::*};
+
+/// Whether a setting answers to `NCCL_` as well as to `OXCCL_`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Prefix {
+    Own,
+    Nccl,
+}
+
+/// What holds when the user gives nothing.
+#[derive(Clone, Copy)]
+enum Fallback {
+    /// This value.
+    Is(&'static str),
+    /// No value, with this effect.
+    Unset(&'static str),
+}
+
+pub(crate) struct Row {
+    pub(crate) name: &'static str,
+    pub(crate) prefix: Prefix,
+    fallback: Fallback,
+    pub(crate) wanted: &'static str,
+    pub(crate) accepts: fn(&OsStr) -> bool,
+    pub(crate) help: &'static str,
+}
+
+impl Row {
+    pub(crate) fn named(name: &str) -> Option<&'static Self> {
+        TABLE.iter().find(|row| row.name == name)
+    }
+
+    pub(crate) fn default(&self) -> &'static str {
+        let (Is(text) | Unset(text)) = self.fallback;
+        text
+    }
+}
+
+fn read<T: Default>(values: &Values, name: &str, kind: &Kind<T>, fallback: Fallback) -> T {
+    let default = if let Is(text) = fallback { Some(OsStr::new(text)) } else { None };
+    values.in_force(name).or(default).and_then(kind.parse).unwrap_or_default()
+}
+
+/// Makes [`TABLE`], and a field of [`Settings`] for each row that names one.
+macro_rules! settings {
+    ($(
+        $(#[doc = $help:literal])+
+        $name:ident($prefix:ident, $kind:ident, $fallback:expr) $(=> $field:ident: $type:ty)?;
+    )+) => {
+        pub(crate) static TABLE: &[Row] = &[$(Row {
+            name: stringify!($name),
+            prefix: $prefix,
+            fallback: $fallback,
+            wanted: $kind.wanted,
+            accepts: |text| ($kind.parse)(text).is_some(),
+            help: concat!($($help),+).trim_ascii(),
+        }),+];
+
+        /// The runtime's own settings. `docs/settings.md` describes each.
+        #[derive(Clone, Debug, PartialEq, Eq)]
+        pub struct Settings {
+            $($(
+                #[doc = concat!("`", stringify!($name), "`.")]
+                pub $field: $type,
+            )?)+
+        }
+
+        impl Settings {
+            /// What `values` mean, and those of them that mean nothing.
+            pub fn read(values: &Values) -> (Self, Vec<Ignored>) {
+                let settings = Self {
+                    $($($field: read(values, stringify!($name), &$kind, $fallback),)?)+
+                };
+                (settings, values.ignored())
+            }
+        }
+    };
+}
+
+settings! {
+    /// The algorithms to choose among, as in `ring;allreduce:^tree`: see docs/algorithms.md. Must
+    /// be the same on all ranks
+    ALGO(Nccl, TEXT, Unset("all")) => algo: Option<String>;
+    /// The protocols to choose among, in the grammar of `ALGO`: see docs/algorithms.md. Must be the
+    /// same on all ranks
+    PROTO(Nccl, TEXT, Unset("all")) => proto: Option<String>;
+    /// The most that a step of a pipelined plan moves in a round. Must be the same on all ranks
+    CHUNK_BYTES(Own, BYTES, Unset("automatic")) => chunk_bytes: Option<usize>;
+    /// 1: the bits of a reduction depend on its inputs alone. Must be the same on all ranks
+    REPRODUCIBLE(Own, SWITCH, Is("0")) => reproducible: bool;
+    /// Measurements from `oxccl tune`, which steer the choice of algorithm
+    TUNING_FILE(Own, FILE, Unset("none")) => tuning_file: Option<PathBuf>;
+
+    /// 1: stage nothing through shared memory
+    SHM_DISABLE(Nccl, SWITCH, Is("0")) => shm_disable: bool;
+    /// 1: never read or map a peer's buffers. With `SHM_DISABLE`, this leaves the network
+    P2P_DISABLE(Nccl, SWITCH, Is("0")) => p2p_disable: bool;
+    /// The only network to use, by its plugin's name. If it is missing, start-up fails
+    NET(Nccl, TEXT, Unset("the best")) => net: Option<String>;
+    /// The interfaces to use, by prefixes separated by commas. `=` in front makes the names exact,
+    /// and `^` before that excludes them
+    SOCKET_IFNAME(Nccl, TEXT, Unset("automatic")) => socket_ifname: Option<String>;
+    /// The only version of IP to use
+    SOCKET_FAMILY(Nccl, FAMILY, Unset("either")) => socket_family: Option<String>;
+    /// The host's topology, in NCCL's XML
+    TOPO_FILE(Nccl, FILE, Unset("detected")) => topo_file: Option<PathBuf>;
+
+    /// Folders to search first for plugins: see docs/plugins.md
+    PLUGIN_PATH(Own, FOLDERS, Unset("none")) => plugin_path: Vec<PathBuf>;
+    /// 1: use no linked-in plugin
+    BUILTIN_DISABLE(Own, SWITCH, Is("0")) => builtin_disable: bool;
+
+    /// How long start-up, or a call that makes no progress, may last
+    TIMEOUT(Own, SECONDS, Is("600")) => timeout: Option<Duration>;
+    /// How long a rank may be silent before it counts as dead
+    PEER_TIMEOUT(Own, SECONDS, Is("60")) => peer_timeout: Option<Duration>;
+    /// The secret that a job's ranks share. It is never shown
+    JOB_KEY(Own, TEXT, Unset("none"));
+
+    /// How much to log
+    DEBUG(Nccl, LEVEL, Is("NONE")) => debug: Option<Level>;
+    /// What to log about at `INFO` and `TRACE`
+    DEBUG_SUBSYS(Nccl, SUBSYSTEMS, Is("INIT,BOOTSTRAP,ENV")) => debug_subsys: Subsystems;
+    /// The file to append the log to. `%h` is the host, `%p` the process and `%%` a percent sign
+    DEBUG_FILE(Nccl, FILE, Unset("standard output")) => debug_file: Option<PathBuf>;
+    /// Where to record one timeline of all ranks' calls, for Perfetto
+    TRACE_FILE(Own, FILE, Unset("none")) => trace_file: Option<PathBuf>;
+    /// The user's file of settings. `none` reads no file, not even /etc/nccl.conf
+    CONF_FILE(Nccl, FILE, Unset("~/.nccl.conf"));
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{env, fs};
+
+    use super::*;
+
+    #[test]
+    fn every_default_is_a_value_of_its_kind() {
+        for row in TABLE.iter().filter(|row| matches!(row.fallback, Is(_))) {
+            assert!((row.accepts)(row.default().as_ref()), "{}", row.name);
+        }
+    }
+
+    #[test]
+    fn the_manual_has_this_table() {
+        const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../../docs/settings.md");
+        const HEAD: &str = "| Name | Value | Default | Meaning |\n|---|---|---|---|\n";
+        let link = |word: &str| match word.trim_end_matches('.').strip_prefix("docs/") {
+            Some(page) => word.replace(&format!("docs/{page}"), &format!("[{page}]({page})")),
+            None => word.into(),
+        };
+        let line = |row @ Row { name, wanted, .. }: &Row| {
+            let mark = if row.prefix == Nccl { " †" } else { "" };
+            let help = row.help.split(' ').map(link).collect::<Vec<_>>().join(" ");
+            format!("| `{name}`{mark} | {wanted} | {} | {help} |", row.default())
+        };
+        let table = TABLE.iter().map(line).collect::<Vec<_>>().join("\n");
+
+        let page = fs::read_to_string(PAGE).unwrap();
+        let (before, rest) = page.split_once(HEAD).expect("the table's head is missing");
+        let fresh = format!("{before}{HEAD}{table}\n\n{}", rest.split_once("\n\n").unwrap().1);
+        if env::var_os("OXCCL_TEST_REGENERATE").is_some() {
+            fs::write(PAGE, &fresh).unwrap();
+        }
+        assert!(
+            fs::read_to_string(PAGE).unwrap() == fresh,
+            "docs/settings.md is stale: run `OXCCL_TEST_REGENERATE=1 cargo test -p oxccl-settings`"
+        );
+    }
+}

@@ -1,0 +1,269 @@
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use oxccl_log::{Level, Subsystems};
+use tempfile::TempDir;
+
+use super::*;
+
+fn variables(variables: &[(&str, &str)]) -> Values {
+    Values::from_variables(variables.iter().map(|&(name, text)| (name.into(), text.into())))
+}
+
+fn texts(ignored: &[Ignored]) -> Vec<String> {
+    ignored.iter().map(Ignored::to_string).collect()
+}
+
+/// The settings that one variable gives, which must get no warning.
+#[track_caller]
+fn with(name: &str, text: &str) -> Settings {
+    let (settings, ignored) = Settings::read(&variables(&[(name, text)]));
+    assert_eq!(ignored, []);
+    settings
+}
+
+/// A folder that stands for both the user's home and `/etc`.
+struct Machine(TempDir);
+
+impl Machine {
+    fn new() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    fn write(&self, name: &str, bytes: impl AsRef<[u8]>) -> String {
+        let path = self.0.path().join(name);
+        fs::write(&path, bytes).unwrap();
+        path.to_str().unwrap().into()
+    }
+
+    fn values(&self, environment: &[(&str, &str)]) -> Values {
+        let folder = self.0.path();
+        variables(environment).with_files(Some(folder.into()), folder.join("nccl.conf"))
+    }
+}
+
+/// What a user's file gives, with `FILE` for its path in warnings.
+fn conf(bytes: impl AsRef<[u8]>) -> (Settings, Vec<String>) {
+    let machine = Machine::new();
+    let path = machine.write(".nccl.conf", bytes);
+    let (settings, ignored) = Settings::read(&machine.values(&[]));
+    (settings, texts(&ignored).iter().map(|text| text.replace(&path, "FILE")).collect())
+}
+
+#[test]
+fn each_source_beats_the_next() {
+    let machine = Machine::new();
+    let net = |environment: &[(&str, &str)]| machine.values(environment).text("NET");
+    assert_eq!(net(&[]), None);
+    machine.write("nccl.conf", "OXCCL_NET=system\nNCCL_ALGO=system");
+    assert_eq!(net(&[]).unwrap(), "system");
+    machine.write(".nccl.conf", "NCCL_NET=home\nNCCL_PROTO=home");
+    assert_eq!(net(&[]).unwrap(), "home");
+    let named = machine.write("named", "OXCCL_NET=named");
+    for name in ["NCCL_CONF_FILE", "OXCCL_CONF_FILE"] {
+        let (settings, _) = Settings::read(&machine.values(&[(name, &named)]));
+        assert_eq!(settings.net.unwrap(), "named");
+        assert_eq!((settings.algo.unwrap(), settings.proto), ("system".into(), None));
+    }
+    let mut values = machine.values(&[("NCCL_CONF_FILE", &named), ("NCCL_NET", "environment")]);
+    assert_eq!(values.text("NET").unwrap(), "environment");
+    values.set("NCCL_NET", "code".into());
+    assert_eq!(values.text("NET").unwrap(), "code");
+
+    assert_eq!(net(&[("NCCL_NET", "")]), None);
+    assert_eq!(net(&[("OXCCL_CONF_FILE", "none")]), None);
+    assert_eq!(net(&[("NCCL_CONF_FILE", "/dev/null")]).unwrap(), "system");
+    let mut values = machine.values(&[]);
+    values.set("CONF_FILE", named.into());
+    assert_eq!(values.text("NET").unwrap(), "named");
+    values.set("NET", "".into());
+    assert_eq!(values.text("NET"), None);
+}
+
+#[test]
+fn oxccl_beats_nccl_within_a_source() {
+    let (own, nccl) = (("OXCCL_NET", "own"), ("NCCL_NET", "nccl"));
+    for pair in [[own, nccl], [nccl, own]] {
+        assert_eq!(variables(&pair).text("NET").unwrap(), "own");
+        let (settings, warnings) = conf(pair.map(|(k, v)| format!("{k}={v}\n")).concat());
+        assert_eq!((settings.net.unwrap(), warnings), ("own".into(), vec![]));
+    }
+    assert_eq!(with("NCCL_TIMEOUT", "5").timeout, Some(Duration::from_secs(600)));
+}
+
+#[test]
+fn values_read_as_people_write_them() {
+    for text in ["4096", "0x1000", "0X1000", "010000", " +4096\r"] {
+        assert_eq!(with("OXCCL_CHUNK_BYTES", text).chunk_bytes, Some(4096), "{text}");
+    }
+    assert_eq!(with("OXCCL_CHUNK_BYTES", "-1").chunk_bytes, None);
+    for (text, is_on) in [("1", true), ("0x1", true), ("01", true), ("0", false), ("-1", false)] {
+        assert_eq!(with("NCCL_P2P_DISABLE", text).p2p_disable, is_on, "{text}");
+    }
+    for (text, millis) in [("1.5", 1500), ("0x1e", 30_000), ("1e1", 10_000), ("0", 0), ("-1", 0)] {
+        let limit = (millis > 0).then(|| Duration::from_millis(millis));
+        assert_eq!(with("OXCCL_TIMEOUT", text).timeout, limit, "{text}");
+    }
+    let folders = with("OXCCL_PLUGIN_PATH", ":one::two/three:").plugin_path;
+    assert_eq!(folders, [PathBuf::from("one"), PathBuf::from("two/three")]);
+    assert_eq!(with("NCCL_ALGO", "Ring ").algo.unwrap(), "Ring");
+    assert_eq!(with("NCCL_DEBUG", "info").debug, Some(Level::Info));
+
+    let subsystems = |text| with("NCCL_DEBUG_SUBSYS", text).debug_subsys;
+    assert_eq!(subsystems(""), Subsystems::INIT | Subsystems::BOOTSTRAP | Subsystems::ENV);
+    assert_eq!(subsystems("coll, Net,"), Subsystems::COLL | Subsystems::NET);
+    assert_eq!(subsystems("^COLL,NET"), Subsystems::ALL - Subsystems::COLL - Subsystems::NET);
+    assert_eq!(subsystems("ALL"), Subsystems::all());
+}
+
+#[test]
+fn a_bad_value_is_named_and_the_default_holds() {
+    let defaults = Settings::read(&Values::default()).0;
+    let bad: [(&str, &[&str]); 6] = [
+        ("NCCL_SHM_DISABLE", &["yes", "2", "1x", "--1", "0x-1"]),
+        ("OXCCL_CHUNK_BYTES", &["0", "-2", "64K", "0x", "089", "99999999999999999999"]),
+        ("OXCCL_TIMEOUT", &["-3", "08", "nan", "inf", "1,5"]),
+        ("NCCL_SOCKET_FAMILY", &["ipv4"]),
+        ("NCCL_DEBUG", &["LOUD"]),
+        ("NCCL_DEBUG_SUBSYS", &["INIT,NETT"]),
+    ];
+    for (name, text) in bad.iter().flat_map(|(name, all)| all.iter().map(move |t| (*name, *t))) {
+        let values = variables(&[(name, text)]);
+        let (settings, ignored) = Settings::read(&values);
+        assert_eq!((&settings, ignored.len()), (&defaults, 1), "{name}={text}");
+        assert!(ignored[0].0.starts_with(&format!("{name}={text:?} in the environment")));
+        assert_eq!(values.text(name.split_once('_').unwrap().1), None);
+    }
+    let (settings, warnings) = conf("# a comment\r\n\r\nNCCL_SHM_DISABLE=yes\r\n");
+    assert_eq!(settings, defaults);
+    assert_eq!(warnings, [r#"NCCL_SHM_DISABLE="yes" in FILE:3 is ignored: it must be 0 or 1"#]);
+    assert!(conf(format!("OXCCL_TIMEOUT={}", "é".repeat(100_000))).1[0].len() < 1000);
+}
+
+#[test]
+fn files_as_people_save_them_read_as_the_clean_one() {
+    let lines = [
+        ("NCCL_ALGO", "ring;allreduce:^tree"),
+        ("NCCL_SOCKET_IFNAME", "=eth0,eth1"),
+        ("OXCCL_TRACE_FILE", "my runs/a#1.json"),
+        ("OXCCL_TIMEOUT", "0x10"),
+    ];
+    let spelled = |form: &str| lines.map(|(k, v)| form.replace('K', k).replace("<v>", v)).concat();
+    let clean = spelled("K=<v>\n");
+    let (expected, warnings) = conf(&clean);
+    assert_eq!(warnings, [""; 0]);
+    assert_eq!(expected.socket_ifname.as_deref(), Some("=eth0,eth1"));
+    assert_eq!(expected.trace_file.as_deref(), Some(Path::new("my runs/a#1.json")));
+
+    let forms = [
+        "K=<v>\r\n",
+        "K=<v>\r",
+        "\u{feff}K=<v>\n",
+        "\n \t\n  K \t= <v>\u{a0} \n",
+        "# K=1\n  #K=2\n; K=3\nK=<v> # it's \"so\"\n",
+        "K=\"<v>\"\n",
+        "export\tK = '<v>'# why\n",
+        "[nccl]\nset -a\nPATH=\"/bin\nNCCL_IB_HCA=mlx5\nK=<v>\nK=<v>\n",
+    ];
+    let long = "x".repeat(300_000);
+    let others = [
+        clean.trim_end().into(),
+        format!("#{long}OXCCL_TIMEOUT=1\nOTHER={long}\n{clean}").into(),
+        [b"# caf\xe9\n", clean.as_bytes()].concat(),
+    ];
+    for bytes in forms.map(|form| spelled(form).into_bytes()).into_iter().chain(others) {
+        let shown = excerpt(&String::from_utf8_lossy(&bytes));
+        assert_eq!(conf(bytes), (expected.clone(), vec![]), "{shown:?}");
+    }
+    assert_eq!(conf(format!("NCCL_NET={long}")).0.net.unwrap(), long);
+}
+
+#[test]
+fn a_line_that_cannot_be_read_is_named_and_the_others_hold() {
+    let (settings, warnings) = conf(
+        b"NCCL_NET=first\nNCCL_NET=second\nOXCCL_JOB_KEY secret\nNCCL_ALGO=\"Ring\n\
+          NCCL_PROTO='LL' x\nnccl_debug=INFO\nNCCL_CONF_FILE=other\nNCCL_TOPO_FILE=caf\xe9\n",
+    );
+    assert_eq!(settings, with("NCCL_NET", "first"));
+    let expected = [
+        "NCCL_NET in FILE:2 is ignored: FILE:1 came first",
+        "OXCCL_JOB_KEY in FILE:3 is ignored: there is no `=` after it",
+        "NCCL_ALGO in FILE:4 is ignored: its quote is never closed",
+        "NCCL_PROTO in FILE:5 is ignored: there is text after its closing quote",
+        "nccl_debug in FILE:6 is ignored: names are in capitals",
+        "NCCL_CONF_FILE in FILE:7 is ignored: one file cannot name another",
+        "NCCL_TOPO_FILE in FILE:8 is ignored: its value is not UTF-8",
+    ];
+    assert_eq!(warnings, expected);
+    assert_eq!(conf("NCCL_NET\n".repeat(1000)).1.len(), 20);
+}
+
+#[test]
+fn a_file_that_cannot_be_read_is_named() {
+    let mut bytes = b"NCCL_NET=a\n".to_vec();
+    bytes.resize(1 << 20, b'\n');
+    assert_eq!(conf(&bytes), (with("NCCL_NET", "a"), vec![]));
+    bytes.push(b'\n');
+    assert_eq!(conf(&bytes).1, [r#""FILE" is ignored: it is larger than 1 MiB"#]);
+    assert_eq!(conf(b"\xff\xfeN\0C\0").1, [r#""FILE" is ignored: it is not UTF-8 text"#]);
+
+    let machine = Machine::new();
+    let folder = machine.0.path().to_str().unwrap();
+    for (path, why) in [(&*format!("{folder}/missing"), "No such"), (folder, "it is not a regular")]
+    {
+        let ignored = texts(&Settings::read(&machine.values(&[("NCCL_CONF_FILE", path)])).1);
+        let start = format!("{path:?}, named by NCCL_CONF_FILE in the environment, is ignored: ");
+        assert!(ignored.len() == 1 && ignored[0].starts_with(&(start + why)), "{ignored:?}");
+    }
+}
+
+#[test]
+fn an_unknown_name_gets_a_suggestion() {
+    let slips = [
+        ("TIMOUT", "TIMEOUT"),
+        ("algo", "ALGO"),
+        ("ALGORITHM", "ALGO"),
+        ("JOBKEY", "JOB_KEY"),
+        ("DISABLE_SHM", "SHM_DISABLE"),
+        ("DEBUG_SUBSYSTEM", "DEBUG_SUBSYS"),
+    ];
+    for (slip, meant) in slips {
+        let unknown = texts(&variables(&[(&format!("OXCCL_{slip}"), "secret")]).unknown(false));
+        let expected = format!(
+            "OXCCL_{slip} in the environment is ignored: neither oxccl nor a running plugin has \
+             such a setting. Did you mean OXCCL_{meant}?"
+        );
+        assert_eq!(unknown, [expected]);
+    }
+    let values = variables(&[("OXCCL_WIDGET", "1"), ("OXCCL_TEST_X", "1"), ("NCCL_WIDGETS", "1")]);
+    assert_eq!((values.unknown(false).len(), values.unknown(true).len()), (0, 1));
+    let plugin = values.clone();
+    assert_eq!(plugin.text("WIDGETS"), None);
+    assert!(values.unknown(true)[0].0.ends_with("Did you mean OXCCL_WIDGETS?"));
+    assert_eq!(plugin.text("WIDGET").unwrap(), "1");
+    assert_eq!(values.unknown(true), []);
+}
+
+#[test]
+fn the_report_gives_sources_and_hides_the_key() {
+    let machine = Machine::new();
+    let path = machine.write("nccl.conf", "\nNCCL_ALGO=Tree");
+    let key = ("OXCCL_JOB_KEY", "hunter2");
+    let mut values = machine.values(&[key, ("OXCCL_JOBKEY", key.1), ("OXCCL_TIMEOUT", "soon")]);
+    values.set("NET", "socket".into());
+    let report = values.report();
+    let row = |name: &str| {
+        let row = report.iter().find(|row| row.name == name).unwrap();
+        (row.value.as_deref(), row.source.as_str())
+    };
+    assert_eq!(row("ALGO"), (Some("Tree"), &*format!("NCCL_ALGO in {path}:2")));
+    assert_eq!(row("NET"), (Some("socket"), "OXCCL_NET in code"));
+    assert_eq!(row("PROTO"), (None, "default"));
+    assert_eq!(row("TIMEOUT"), (None, "default (OXCCL_TIMEOUT in the environment is ignored)"));
+    assert_eq!(row("JOB_KEY"), (Some("(hidden)"), "OXCCL_JOB_KEY in the environment"));
+    let everything = (&values, &report, values.announcements(), Settings::read(&values));
+    assert!(!format!("{everything:?}").contains(key.1));
+}

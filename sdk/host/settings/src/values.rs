@@ -1,0 +1,274 @@
+//! What the user set, and where.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
+    env,
+    ffi::{OsStr, OsString},
+    fmt,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use serde::Serialize;
+
+use crate::{
+    Ignored, excerpt,
+    file::Conf,
+    table::{Prefix, Row, TABLE},
+};
+
+const SECRET: &str = "JOB_KEY";
+
+/// The most unknown names that get a warning.
+const MAX_UNKNOWN: usize = 20;
+
+#[derive(Clone)]
+pub(crate) enum Source {
+    Code,
+    Environment,
+    /// A file, and a line of it.
+    File(Arc<Path>, usize),
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Code => f.write_str("code"),
+            Self::Environment => f.write_str("environment"),
+            Self::File(path, line) => write!(f, "{}:{line}", path.display()),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Value {
+    pub(crate) text: OsString,
+    /// How the user spelled its name.
+    pub(crate) name: String,
+    pub(crate) source: Source,
+}
+
+impl Value {
+    fn place(&self) -> String {
+        let article = if matches!(self.source, Source::Environment) { "the " } else { "" };
+        format!("in {article}{}", self.source)
+    }
+
+    pub(crate) fn origin(&self) -> String {
+        format!("{} {}", excerpt(&self.name), self.place())
+    }
+
+    fn shown(&self) -> String {
+        let is_secret = setting_of(&self.name) == Some(SECRET);
+        if is_secret { "(hidden)".into() } else { self.text.to_string_lossy().into() }
+    }
+}
+
+/// The setting that a variable gives, if any. Any name may be a plugin's.
+pub(crate) fn setting_of(variable: &str) -> Option<&str> {
+    let is_shared = |name: &&str| Row::named(name).is_some_and(|row| row.prefix == Prefix::Nccl);
+    variable.strip_prefix("OXCCL_").or_else(|| variable.strip_prefix("NCCL_").filter(is_shared))
+}
+
+/// The values of one source, by name without a prefix.
+#[derive(Clone, Default)]
+pub(crate) struct Layer(BTreeMap<String, Value>);
+
+impl Layer {
+    /// Takes a value, unless it loses to one that is here, which is then returned.
+    pub(crate) fn offer(&mut self, value: Value) -> Option<&Value> {
+        let is_own = |value: &Value| value.name.starts_with("OXCCL_");
+        match self.0.entry(setting_of(&value.name)?.into()) {
+            Entry::Occupied(held) if is_own(held.get()) || !is_own(&value) => Some(held.into_mut()),
+            entry => {
+                entry.insert_entry(value);
+                None
+            }
+        }
+    }
+}
+
+/// What the user set, by name without a prefix. Plugins may have settings of their own.
+#[derive(Clone, Default)]
+pub struct Values {
+    code: Layer,
+    environment: Layer,
+    files: Vec<Conf>,
+    /// The usual files of the user and of the system.
+    usual: [Option<PathBuf>; 2],
+    /// The names that were looked up as text, here or in a clone.
+    asked: Arc<Mutex<BTreeSet<String>>>,
+}
+
+/// Shows no values, since the job's secret is among them.
+impl fmt::Debug for Values {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Values").finish_non_exhaustive()
+    }
+}
+
+/// A setting as it stands.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct SettingReport {
+    /// Its name, without a prefix.
+    pub name: String,
+    /// Its value, unless the default holds. The job's key reads `(hidden)`.
+    pub value: Option<String>,
+    /// Its default.
+    pub default: String,
+    /// `default`, or the name and place that gave the value.
+    pub source: String,
+    /// What it means.
+    pub help: String,
+}
+
+impl Values {
+    /// The values in this process's environment and in the configuration files.
+    pub fn from_env() -> Self {
+        Self::from_variables(env::vars_os()).with_files(env::home_dir(), "/etc/nccl.conf".into())
+    }
+
+    /// The values among some environment variables. No file is read.
+    pub fn from_variables(variables: impl IntoIterator<Item = (OsString, OsString)>) -> Self {
+        let mut values = Self::default();
+        for (name, text) in variables {
+            let name = name.to_string_lossy().into();
+            values.environment.offer(Value { text, name, source: Source::Environment });
+        }
+        values
+    }
+
+    pub(crate) fn with_files(mut self, home: Option<PathBuf>, system: PathBuf) -> Self {
+        self.usual = [home.map(|home| home.join(".nccl.conf")), Some(system)];
+        self.read_files();
+        self
+    }
+
+    fn read_files(&mut self) {
+        let [user, system] = self.usual.each_ref().map(Option::as_deref);
+        let usual = |path: &Path| Conf::read(path, None);
+        let files = match self.given("CONF_FILE") {
+            Some(named) if named.text == "none" => [None, None],
+            Some(named) => [Some(Conf::read(named.text.as_ref(), Some(named))), system.map(usual)],
+            None => [user.map(usual), system.map(usual)],
+        };
+        self.files = files.into_iter().flatten().collect();
+    }
+
+    /// Sets a value, whose name may have a prefix. An empty one restores the default.
+    pub fn set(&mut self, name: &str, text: OsString) {
+        let name = setting_of(name).unwrap_or(name);
+        let value = Value { text, name: format!("OXCCL_{name}"), source: Source::Code };
+        self.code.0.insert(name.into(), value);
+        if name == "CONF_FILE" {
+            self.read_files();
+        }
+    }
+
+    fn layers(&self) -> impl Iterator<Item = &Layer> {
+        [&self.code, &self.environment].into_iter().chain(self.files.iter().map(|file| &file.layer))
+    }
+
+    /// The value in the first source that has one, unless that is blank.
+    fn given(&self, name: &str) -> Option<&Value> {
+        let first = self.layers().find_map(|layer| layer.0.get(name));
+        first.filter(|value| !value.text.as_encoded_bytes().trim_ascii().is_empty())
+    }
+
+    /// The value that was given, if it means something.
+    pub(crate) fn in_force(&self, name: &str) -> Option<&OsStr> {
+        let text = self.given(name)?.text.as_os_str();
+        Row::named(name).is_none_or(|row| (row.accepts)(text)).then_some(text)
+    }
+
+    fn asked(&self) -> MutexGuard<'_, BTreeSet<String>> {
+        self.asked.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// A value as text, without space around it, unless the default holds. Asking for a name makes
+    /// it a known one.
+    pub fn text(&self, name: &str) -> Option<String> {
+        self.asked().insert(name.into());
+        Some(self.in_force(name)?.to_string_lossy().trim().into())
+    }
+
+    /// The names in the table, and then those that plugins asked for.
+    fn known(&self) -> Vec<String> {
+        let asked = self.asked();
+        let others = asked.iter().filter(|name| Row::named(name).is_none()).cloned();
+        TABLE.iter().map(|row| row.name.into()).chain(others).collect()
+    }
+
+    pub(crate) fn ignored(&self) -> Vec<Ignored> {
+        let bad = TABLE.iter().filter_map(|row| {
+            let value = self.given(row.name).filter(|value| !(row.accepts)(&value.text))?;
+            let (name, text, place) = (&value.name, excerpt(&value.shown()), value.place());
+            Some(Ignored(format!("{name}={text:?} {place} is ignored: it must be {}", row.wanted)))
+        });
+        self.files.iter().flat_map(|file| file.ignored.iter().cloned()).chain(bad).collect()
+    }
+
+    /// The `OXCCL_` names that are not in the table and that no plugin has asked for. Until
+    /// `plugins_have_started`, only those that look like a slip for a known one count.
+    pub fn unknown(&self, plugins_have_started: bool) -> Vec<Ignored> {
+        let known = self.known();
+        let names: BTreeSet<&String> = self.layers().flat_map(|layer| layer.0.keys()).collect();
+        let unknown = names.into_iter().filter(|n| !known.contains(n) && !n.starts_with("TEST_"));
+        let given = unknown.filter_map(|name| Some((name, self.given(name)?))).take(MAX_UNKNOWN);
+        let complain = |(name, value): (&String, &Value)| {
+            let advice = match nearest(name, &known) {
+                Some(meant) => format!("Did you mean OXCCL_{meant}?"),
+                None if plugins_have_started => "`oxccl info` lists the settings".into(),
+                None => return None,
+            };
+            let why = "neither oxccl nor a running plugin has such a setting";
+            Some(Ignored(format!("{} is ignored: {why}. {advice}", value.origin())))
+        };
+        given.filter_map(complain).collect()
+    }
+
+    /// Every setting in the table, and those that plugins have asked for.
+    pub fn report(&self) -> Vec<SettingReport> {
+        let report = |name: String| {
+            let (row, given) = (Row::named(&name), self.given(&name));
+            let value = given.filter(|_| self.in_force(&name).is_some());
+            let source = match (value, given) {
+                (Some(value), _) => value.origin(),
+                (None, Some(bad)) => format!("default ({} is ignored)", bad.origin()),
+                (None, None) => "default".into(),
+            };
+            SettingReport {
+                value: value.map(Value::shown),
+                default: row.map_or("none", Row::default).into(),
+                source,
+                help: row.map_or("A plugin's own setting", |row| row.help).into(),
+                name,
+            }
+        };
+        self.known().into_iter().map(report).collect()
+    }
+
+    /// A sentence for each known setting that has a value, worded as in NCCL's log.
+    pub fn announcements(&self) -> Vec<String> {
+        let announce = |name: &String| {
+            let value = self.given(name).filter(|_| self.in_force(name).is_some())?;
+            Some(format!("{} set by {} to {}", value.name, value.source, excerpt(&value.shown())))
+        };
+        self.known().iter().filter_map(announce).collect()
+    }
+}
+
+/// The known name that `name` is most likely a slip for, if it is near any.
+fn nearest<'a>(name: &str, known: &'a [String]) -> Option<&'a String> {
+    let name = excerpt(name).to_ascii_uppercase();
+    let words = |name: &str| name.split('_').map(String::from).collect::<BTreeSet<_>>();
+    let slips = |candidate: &'a String| {
+        let edits = strsim::osa_distance(&name, candidate);
+        let is_near = edits <= candidate.len() / 3
+            || strsim::jaro_winkler(&name, candidate) > 0.88
+            || words(&name) == words(candidate);
+        is_near.then_some((edits, candidate))
+    };
+    known.iter().filter_map(slips).min().map(|(_, candidate)| candidate)
+}

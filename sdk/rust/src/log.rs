@@ -1,0 +1,153 @@
+//! Writes warnings, and the log that `NCCL_DEBUG` asks for.
+
+use std::{
+    cell::Cell,
+    collections::BTreeSet,
+    ffi::OsString,
+    fs::File,
+    io::{self, Write},
+    os::unix::ffi::{OsStrExt, OsStringExt},
+    path::{Path, PathBuf},
+    process,
+    sync::{Mutex, OnceLock, PoisonError},
+};
+
+use oxccl_log::{Level, Line, Subsystems};
+use oxccl_settings::Settings;
+
+/// A process has one log, set up by the first settings that ask for it.
+static LOG: OnceLock<Log> = OnceLock::new();
+
+thread_local! {
+    /// The rank that this thread is starting, for lines that do not know theirs.
+    static RANK: Cell<Option<usize>> = const { Cell::new(None) };
+}
+
+struct Log {
+    level: Level,
+    subsystems: Subsystems,
+    host: String,
+    /// None for standard output.
+    file: Option<File>,
+}
+
+/// Takes charge of the runtime's warnings, and starts the log if `settings` ask for one.
+pub(crate) fn start(settings: &Settings) {
+    oxccl_log::listen(hear);
+    let Some(level) = settings.debug else { return };
+    let mut failure = None;
+    LOG.get_or_init(|| {
+        let name = rustix::system::uname().nodename().to_string_lossy().replace('/', "-");
+        let host = name.split('.').next().unwrap_or_default().to_owned();
+        let pattern = settings.debug_file.as_deref().filter(|_| level > Level::Version);
+        let file = pattern.map(|pattern| expand(pattern, &host)).and_then(|path| {
+            // Appending lets ranks share a file.
+            let opened = File::options().create(true).append(true).open(&path);
+            opened.map_err(|e| failure = Some(format!("cannot log to {path:?}: {e}"))).ok()
+        });
+        let log = Log { level, subsystems: settings.debug_subsys, host, file };
+        let version = concat!("oxccl version ", env!("CARGO_PKG_VERSION"));
+        if level >= Level::Info {
+            log.line(Level::Info, None, version);
+        } else {
+            log.write(&format!("{version}\n"));
+        }
+        log
+    });
+    if let Some(failure) = failure {
+        warning(None, &failure);
+    }
+}
+
+/// Runs `work`, whose lines are those of `rank`.
+pub(crate) fn as_rank<T>(rank: usize, work: impl FnOnce() -> T) -> T {
+    let before = RANK.replace(Some(rank));
+    let result = work();
+    RANK.set(before);
+    result
+}
+
+/// Whether this process has yet to say `text`.
+fn is_news(text: &str) -> bool {
+    /// Past this many, a text may be said again.
+    const REMEMBERED: usize = 4096;
+    static SAID: Mutex<BTreeSet<[u8; blake3::OUT_LEN]>> = Mutex::new(BTreeSet::new());
+    let mut said = SAID.lock().unwrap_or_else(PoisonError::into_inner);
+    if said.len() == REMEMBERED {
+        said.clear();
+    }
+    said.insert(blake3::hash(text.as_bytes()).into())
+}
+
+/// Says `text` once: to the log and the program's `tracing` subscriber, or on standard error if
+/// neither listens.
+pub(crate) fn warning(rank: Option<usize>, text: &str) {
+    if !is_news(text) {
+        return;
+    }
+    let log = at(Level::Warn).inspect(|log| log.line(Level::Warn, rank, text));
+    if tracing::enabled!(target: "oxccl", tracing::Level::WARN) {
+        tracing::warn!(target: "oxccl", rank, "{text}");
+    } else if log.is_none() {
+        let _ = io::stderr().write_all(format!("oxccl: warning: {}\n", one_line(text)).as_bytes());
+    }
+}
+
+/// Notes an error that the caller is given, in the log alone.
+pub(crate) fn failure(text: &str) {
+    if let Some(log) = at(Level::Warn).filter(|_| is_news(text)) {
+        log.line(Level::Warn, None, text);
+    }
+}
+
+fn at(level: Level) -> Option<&'static Log> {
+    LOG.get().filter(|log| log.level >= level)
+}
+
+fn hear(Line { level, subsystems, rank, text }: Line<'_>) {
+    if level == Level::Warn {
+        warning(rank, &text.to_string());
+    } else if let Some(log) = at(level).filter(|log| log.subsystems.intersects(subsystems)) {
+        log.line(level, rank, &text.to_string());
+    }
+}
+
+impl Log {
+    fn line(&self, level: Level, rank: Option<usize>, text: &str) {
+        let (host, pid, tid) = (&self.host, process::id(), rustix::thread::gettid().as_raw_pid());
+        let rank = rank.or(RANK.get()).map_or("-".into(), |rank| rank.to_string());
+        let level = format!("{level:?}").to_uppercase();
+        self.write(&format!("{host}:{pid}:{tid} [{rank}] NCCL {level} {}\n", one_line(text)));
+    }
+
+    /// One write, so that ranks' lines do not mix. A log that fails must not fail the job.
+    fn write(&self, line: &str) {
+        let _ = match self.file.as_ref() {
+            Some(mut file) => file.write_all(line.as_bytes()),
+            None => io::stdout().write_all(line.as_bytes()),
+        };
+    }
+}
+
+/// `text` with its control characters spelled out, so that none starts a line or steers a terminal.
+fn one_line(text: &str) -> String {
+    let spell = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
+    text.chars().map(spell).collect()
+}
+
+/// `pattern` with `%h`, `%p` and `%%` replaced.
+fn expand(pattern: &Path, host: &str) -> PathBuf {
+    let (mut rest, mut path) = (pattern.as_os_str().as_bytes(), Vec::new());
+    let pid = process::id().to_string();
+    loop {
+        let piece;
+        (piece, rest) = match rest {
+            [b'%', b'h', rest @ ..] => (host.as_bytes(), rest),
+            [b'%', b'p', rest @ ..] => (pid.as_bytes(), rest),
+            [b'%', b'%', rest @ ..] => (&b"%"[..], rest),
+            [] => return OsString::from_vec(path).into(),
+            _ => rest.split_at(1),
+        };
+        path.extend(piece);
+    }
+}

@@ -67,8 +67,9 @@ pub(crate) fn as_rank<T>(rank: usize, work: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Whether this process has yet to say `text`.
-fn is_news(text: &str) -> bool {
+/// Calls `say`, and returns true, unless this process has said `text`. Threads take turns, so that
+/// ranks with the same warnings give them in order.
+fn once(text: &str, say: impl FnOnce()) -> bool {
     /// Past this many, a text may be said again.
     const REMEMBERED: usize = 4096;
     static SAID: Mutex<BTreeSet<[u8; blake3::OUT_LEN]>> = Mutex::new(BTreeSet::new());
@@ -76,27 +77,30 @@ fn is_news(text: &str) -> bool {
     if said.len() == REMEMBERED {
         said.clear();
     }
-    said.insert(blake3::hash(text.as_bytes()).into())
+    said.insert(blake3::hash(text.as_bytes()).into()).then(say).is_some()
 }
 
 /// Says `text` once: to the log and the program's `tracing` subscriber, or on standard error if
 /// neither listens.
 pub(crate) fn warning(rank: Option<usize>, text: &str) {
-    if !is_news(text) {
-        return;
-    }
-    let log = at(Level::Warn).inspect(|log| log.line(Level::Warn, rank, text));
-    if tracing::enabled!(target: "oxccl", tracing::Level::WARN) {
+    let subscribed = tracing::enabled!(target: "oxccl", tracing::Level::WARN);
+    let is_news = once(text, || match at(Level::Warn) {
+        Some(log) => log.line(Level::Warn, rank, text),
+        None if subscribed => {}
+        None => {
+            let line = format!("oxccl: warning: {}\n", one_line(text));
+            let _ = io::stderr().write_all(line.as_bytes());
+        }
+    });
+    if is_news {
         tracing::warn!(target: "oxccl", rank, "{text}");
-    } else if log.is_none() {
-        let _ = io::stderr().write_all(format!("oxccl: warning: {}\n", one_line(text)).as_bytes());
     }
 }
 
 /// Notes an error that the caller is given, in the log alone.
 pub(crate) fn failure(text: &str) {
-    if let Some(log) = at(Level::Warn).filter(|_| is_news(text)) {
-        log.line(Level::Warn, None, text);
+    if let Some(log) = at(Level::Warn) {
+        once(text, || log.line(Level::Warn, None, text));
     }
 }
 

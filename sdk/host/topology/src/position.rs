@@ -1,0 +1,65 @@
+//! Positions in a host's PCI tree, and the distances between them.
+
+use std::{cmp::Reverse, fmt};
+
+use serde::Serialize;
+
+use crate::Device;
+
+/// What lies between two devices of a host, under NCCL's names. Nearer compares less.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "UPPERCASE")]
+#[non_exhaustive]
+pub enum Distance {
+    /// One PCI switch.
+    Pix,
+    /// Several PCI switches, and no processor.
+    Pxb,
+    /// A processor's host bridge. This is also the distance when nothing is known.
+    Phb,
+    /// The link between two NUMA nodes.
+    Sys,
+}
+
+impl fmt::Display for Distance {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Pix => "PIX",
+            Self::Pxb => "PXB",
+            Self::Phb => "PHB",
+            Self::Sys => "SYS",
+        })
+    }
+}
+
+/// Where a device, or a set of cores, is attached. The default is that nothing is known.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Position {
+    /// Its NUMA node, if it is known to be on just one.
+    pub numa_node: Option<u32>,
+    /// The bus ids of the switches above it, from the processor down.
+    pub(crate) switches: Vec<String>,
+}
+
+impl Position {
+    /// The distance to `other`.
+    pub fn distance(&self, other: &Self) -> Distance {
+        if self.numa_node.zip(other.numa_node).is_some_and(|(own, other)| own != other) {
+            Distance::Sys
+        } else if self.switches.is_empty() || self.switches.first() != other.switches.first() {
+            Distance::Phb
+        } else if self.switches == other.switches {
+            Distance::Pix
+        } else {
+            Distance::Pxb
+        }
+    }
+
+    /// The equally good adapters for whatever is here, as positions in `nics`, in order: the
+    /// nearest, and of those the fastest.
+    pub fn rails(&self, nics: &[Device]) -> Vec<usize> {
+        let score = |nic: &Device| (self.distance(&nic.position), Reverse(nic.speed));
+        let best = nics.iter().map(score).min();
+        (0..nics.len()).filter(|&index| Some(score(&nics[index])) == best).collect()
+    }
+}

@@ -1,5 +1,6 @@
 //! TCP for oxccl, over IPv4 and IPv6.
 
+mod interfaces;
 mod stream;
 
 use std::{
@@ -15,16 +16,42 @@ use oxccl_sdk::{
 };
 use socket2::{Domain, Socket, Type};
 
-use crate::stream::TcpStream;
+use crate::{
+    interfaces::{Choice, Interface},
+    stream::TcpStream,
+};
 
-/// TCP from the address at which the other ranks are known to reach this one.
 struct Tcp {
-    address: IpAddr,
+    interfaces: Vec<Interface>,
+    /// Whether the user chose them. Otherwise routing picks the source of a connection.
+    binds: bool,
 }
 
 fn start(host: &Host) -> Result<Box<dyn Net>> {
     let address = host.address().ok_or_else(|| Error::new("this rank has no IP address"))?;
-    Ok(Box::new(Tcp { address }))
+    let choice = Choice::new(|name| host.setting(name))?;
+    let interfaces = choice.for_rank(&Interface::all(), address)?;
+    Ok(Box::new(Tcp { interfaces, binds: !choice.is_default() }))
+}
+
+/// The address that `SOCKET_IFNAME` and `SOCKET_FAMILY`, as `setting` gives them, put first on
+/// this host. With neither it is `usual`.
+pub fn chosen_address(setting: impl Fn(&str) -> Option<String>, usual: IpAddr) -> Result<IpAddr> {
+    match Choice::new(setting)? {
+        choice if choice.is_default() => Ok(usual),
+        choice => Ok(choice.matching(&Interface::all(), usual)?[0].address),
+    }
+}
+
+fn describe(interface: &Interface) -> NetDevice {
+    let sysfs = Path::new("/sys/class/net").join(&interface.name);
+    let mut device = NetDevice::new(&interface.name);
+    if let Ok(path) = fs::canonicalize(sysfs.join("device")) {
+        device.pci_path = path.display().to_string();
+    }
+    let speed = fs::read_to_string(sysfs.join("speed")).unwrap_or_default();
+    device.speed = speed.trim().parse().unwrap_or(0);
+    device
 }
 
 fn socket(address: SocketAddr) -> Result<Socket> {
@@ -38,32 +65,26 @@ impl Net for Tcp {
     }
 
     fn devices(&self) -> Result<Vec<NetDevice>> {
-        // Listing interfaces is barred in some sandboxes, and TCP works without their names.
-        let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
-        let Some(interface) = interfaces.into_iter().find(|i| i.ip() == self.address) else {
-            return Ok(vec![NetDevice::new(self.address.to_string())]);
-        };
-        let sysfs = Path::new("/sys/class/net").join(&interface.name);
-        let mut device = NetDevice::new(interface.name);
-        if let Ok(path) = fs::canonicalize(sysfs.join("device")) {
-            device.pci_path = path.display().to_string();
-        }
-        let speed = fs::read_to_string(sysfs.join("speed")).unwrap_or_default();
-        device.speed = speed.trim().parse().unwrap_or(0);
-        Ok(vec![device])
+        Ok(self.interfaces.iter().map(describe).collect())
     }
 
-    fn listen(&self, _device: usize) -> Result<Box<dyn Listener>> {
-        let address = SocketAddr::new(self.address, 0);
+    fn listen(&self, device: usize) -> Result<Box<dyn Listener>> {
+        let address = SocketAddr::new(self.interfaces[device].address, 0);
         let socket = socket(address)?;
         let listening = socket.bind(&address.into()).and_then(|()| socket.listen(64));
-        listening.map_err(|e| Error::new(format!("cannot listen on {}: {e}", self.address)))?;
+        listening.map_err(|e| Error::new(format!("cannot listen on {}: {e}", address.ip())))?;
         Ok(Box::new(TcpListener(socket)))
     }
 
-    fn connect(&self, _device: usize, address: &[u8]) -> Result<Box<dyn Connection>> {
+    fn connect(&self, device: usize, address: &[u8]) -> Result<Box<dyn Connection>> {
         let address: SocketAddr = str::from_utf8(address)?.parse()?;
         let socket = socket(address)?;
+        if self.binds {
+            let source = self.interfaces[device].address;
+            socket.bind(&SocketAddr::new(source, 0).into()).map_err(|e| {
+                Error::new(format!("cannot connect to {address} from {source}: {e}"))
+            })?;
+        }
         match socket.connect(&address.into()) {
             Err(e) if e.raw_os_error() != Some(libc::EINPROGRESS) => {
                 Err(Error::new(format!("cannot connect to {address}: {e}")))

@@ -23,8 +23,10 @@ pub struct NetPart {
     pub net: NetBox,
     /// What it said of itself.
     pub properties: NetProperties,
-    /// The adapter that this rank uses.
-    pub device: usize,
+    /// The equally good adapters that this rank uses, in the network's order. There is at least one.
+    pub rails: Vec<usize>,
+    /// How far round `rails` this rank starts, so that those on one host spread over them.
+    pub turn: usize,
 }
 
 /// The plugins that a rank's communicators share.

@@ -1,5 +1,6 @@
 //! The `oxccl` command.
 
+mod info;
 mod perf;
 mod run;
 
@@ -18,12 +19,15 @@ enum Command {
     Run(run::Args),
     /// Time and check a collective, with the flags and the table of nccl-tests
     Perf(perf::Args),
+    /// Show this host's plugins, devices, distances and settings
+    Info(info::Args),
 }
 
 fn main() -> ExitCode {
     ExitCode::from(match Command::parse() {
         Command::Run(args) => args.execute(),
         Command::Perf(args) => args.execute(),
+        Command::Info(args) => args.execute(),
     })
 }
 

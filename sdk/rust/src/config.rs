@@ -6,7 +6,7 @@ use oxccl_log::info;
 use oxccl_membership::{Meeting, Reach, Store};
 use oxccl_settings::{Settings, Values};
 
-use crate::{Communicator, Error, ErrorKind, Result, error::warn, log, member::Member};
+use crate::{Communicator, Error, ErrorKind, Info, Result, error::warn, log, member::Member};
 
 /// Joins the job that the environment describes: see [`Config::init`].
 pub fn init() -> Result<Communicator> {
@@ -122,7 +122,7 @@ impl Config {
     /// Opens a meeting point in this process, for one job. Carry its id to every rank, by any
     /// means that keeps a secret, and have each [`Self::join`].
     pub fn create_job(&self, reach: Reach) -> Result<JobId> {
-        let timeout = self.settings().timeout;
+        let (timeout, reach) = (self.settings().timeout, self.aim(reach)?);
         oxccl_membership::JobId::create(reach, timeout).map(JobId).map_err(Error::from_meeting)
     }
 
@@ -139,6 +139,7 @@ impl Config {
         rank: usize,
         size: usize,
     ) -> Result<Communicator> {
+        let reach = if rank == 0 { self.aim(reach)? } else { reach };
         self.meet(&self.settings(), Meeting::Store { store, reach }, rank, size)
     }
 
@@ -159,6 +160,19 @@ impl Config {
                 .map(|rank| rank.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
                 .collect()
         })
+    }
+
+    /// The plugins, devices and settings that a rank of a job across hosts would find here.
+    pub fn info(&self) -> Result<Info> {
+        Info::gather(&self.values, &self.settings())
+    }
+
+    /// Puts a meeting point for other hosts on the interface that the user chose.
+    fn aim(&self, reach: Reach) -> Result<Reach> {
+        let Reach::Network = reach else { return Ok(reach) };
+        let usual = oxccl_membership::public_address().map_err(Error::from_meeting)?;
+        let chosen = oxccl_socket::chosen_address(|name| self.values.text(name), usual);
+        chosen.map(Reach::At).map_err(startup)
     }
 
     fn settings(&self) -> Settings {

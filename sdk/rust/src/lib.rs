@@ -27,8 +27,10 @@ mod drive;
 mod element;
 mod error;
 mod group;
+mod info;
 mod log;
 mod member;
+mod networks;
 pub mod op;
 mod operator;
 mod planner;
@@ -45,6 +47,7 @@ pub use element::{Integer, Number};
 pub use error::{Error, ErrorKind, Result};
 pub use group::Group;
 pub use half::{bf16, f16};
+pub use info::{DeviceInfo, Info, PluginInfo};
 pub use op::Operation;
 pub use operator::{
     Average, BitAnd, BitOr, BitXor, Builtin, Custom, Max, Min, Operator, Product, ScaledSum, Sum,
@@ -52,5 +55,7 @@ pub use operator::{
 pub use oxccl_engine::{LinkReport, Traffic};
 pub use oxccl_membership::{Reach, Store};
 pub use oxccl_reduce::{F8E4M3, F8E5M2};
+pub use oxccl_settings::SettingReport;
+pub use oxccl_topology::Distance;
 pub use plugins::PluginReport;
 pub use request::{Failed, Request};

@@ -67,7 +67,9 @@ impl Member {
         let cards = cards.collect::<Result<Vec<Card>>>()?;
         let crowded = card.place.is_crowded(cards.iter().map(|card| &card.place));
         let crowding = oxccl_topology::crowding(cards.iter().map(|card| &card.place));
-        let (parts, plugins) = assembly.finish(job.members()[rank as usize].address)?;
+        let index = card.place.neighbours(cards[..rank as usize].iter().map(|card| &card.place));
+        let address = job.members()[rank as usize].address;
+        let (parts, plugins) = assembly.finish(settings, address, &card.place, index)?;
         Ok(Self {
             job,
             settings: settings.clone(),

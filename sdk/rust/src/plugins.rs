@@ -9,11 +9,14 @@ use abi_stable::{
 use oxccl_abi::{
     AlgorithmBox, Entry, HostArc, LogLevel, Outcome, P2pBox, PluginBox, PluginKind, ShmBox,
 };
-use oxccl_engine::{NetPart, Part, Parts};
+use oxccl_engine::{Part, Parts};
 use oxccl_loader::{Loaded, Origin, Plugins};
 use oxccl_settings::{Settings, Values};
+use oxccl_topology::Place;
 
-use crate::{Error, ErrorKind, Result, buffer::ALLOCATIONS, error::warn, planner::Planner};
+use crate::{
+    Error, ErrorKind, Result, buffer::ALLOCATIONS, error::warn, networks::Survey, planner::Planner,
+};
 
 static LINKED_IN: [&Entry; 4] =
     [&oxccl_shm::ENTRY, &oxccl_p2p::ENTRY, &oxccl_socket::ENTRY, &oxccl_algorithms::ENTRY];
@@ -57,7 +60,7 @@ impl oxccl_abi::Host for Services {
 
 /// The plugins that were found, and a record of those that have been started.
 pub(crate) struct Catalogue {
-    found: Plugins,
+    pub(crate) found: Plugins,
     values: Values,
     started: Vec<PluginReport>,
 }
@@ -121,6 +124,22 @@ impl Catalogue {
         Ok(algorithms)
     }
 
+    /// The names of the plugins that have a part of this kind, in the order found.
+    pub(crate) fn names(&self, kind: PluginKind) -> Vec<String> {
+        self.found.providing(kind).map(|loaded| loaded.name().into()).collect()
+    }
+
+    /// Starts one plugin's part, or says why it is unavailable.
+    pub(crate) fn start_named<T>(
+        &mut self,
+        kind: (PluginKind, impl Fn(&PluginBox, HostArc) -> Outcome<T>),
+        address: Option<IpAddr>,
+        name: &str,
+    ) -> std::result::Result<T, String> {
+        let (mut parts, excuses) = self.start(kind, address, |found| found == name, 1);
+        parts.pop().map(|started| started.part).ok_or_else(|| excuses.concat())
+    }
+
     pub(crate) fn start_p2p(&mut self) -> Option<Part<P2pBox>> {
         self.start((PluginKind::P2P, PluginBox::p2p), None, |_| true, 1).0.pop()
     }
@@ -129,7 +148,6 @@ impl Catalogue {
 /// A rank's plugins before it has met its job, when all but the networks can start.
 pub(crate) struct Assembly {
     catalogue: Catalogue,
-    net: Option<String>,
     shm: Option<Part<ShmBox>>,
     p2p: Option<Part<P2pBox>>,
     chooser: oxccl_plan::Chooser,
@@ -164,34 +182,23 @@ impl Assembly {
         let p2p = if settings.p2p_disable { None } else { catalogue.start_p2p() };
 
         let Planner { chooser, agreed } = Planner::among(&mut catalogue, settings)?;
-        Ok(Self { catalogue, net: settings.net.clone(), shm, p2p, chooser, agreed })
+        Ok(Self { catalogue, shm, p2p, chooser, agreed })
     }
 
     pub(crate) fn shares_memory(&self) -> bool {
         self.shm.is_some() || self.p2p.is_some()
     }
 
-    /// Starts the networks, now that the rank knows its `address`.
-    pub(crate) fn finish(mut self, address: IpAddr) -> Result<(Parts, Vec<PluginReport>)> {
-        let open = |plugin: &PluginBox, host| -> Outcome<_> {
-            let net = abi_stable::rtry!(plugin.net(host));
-            if abi_stable::rtry!(net.devices()).is_empty() {
-                return Outcome::RErr("it has no devices".into());
-            }
-            net.properties().map(|properties| (net, properties))
-        };
-        let asked = self.net.as_deref();
-        let wanted = |name: &str| asked.is_none_or(|asked| asked.eq_ignore_ascii_case(name));
-        let (started, excuses) =
-            self.catalogue.start((PluginKind::NET, open), Some(address), wanted, usize::MAX);
-        if asked.is_some() && started.is_empty() {
-            return Err(missing(format!("network {}", excuses.join("; "))));
-        }
-        let part =
-            |Part { name, part: (net, properties) }| NetPart { name, net, properties, device: 0 };
-        let mut nets: Vec<NetPart> = started.into_iter().map(part).collect();
-        nets.retain(|net| net.properties.priority >= 0 || asked.is_some());
-        nets.sort_by_key(|net| std::cmp::Reverse(net.properties.priority));
+    /// Starts the networks, now that the rank knows its `address`, and its `index` on its host.
+    pub(crate) fn finish(
+        mut self,
+        settings: &Settings,
+        address: IpAddr,
+        place: &Place,
+        index: usize,
+    ) -> Result<(Parts, Vec<PluginReport>)> {
+        let survey = Survey::take(&mut self.catalogue, settings, address)?;
+        let nets = survey.parts(settings, place, index)?;
         let Self { shm, p2p, chooser, catalogue, .. } = self;
         Ok((Parts { shm, p2p, nets, chooser, allocations: &ALLOCATIONS, warn }, catalogue.started))
     }

@@ -11,7 +11,7 @@ use std::{
 };
 
 use common::{Transport, assert_passed, is_rank};
-use oxccl::Communicator;
+use oxccl::{Communicator, Config, Reach};
 use suite::Share;
 
 /// Holds namespaces open until its standard input closes.
@@ -54,7 +54,7 @@ fn run(prefix: &[String], line: &str) {
 
 struct Cluster {
     hosts: Vec<Holder>,
-    _switch: Holder,
+    switch: Holder,
 }
 
 impl Cluster {
@@ -63,7 +63,7 @@ impl Cluster {
         let switch = Holder::new(&[], &["--user", "--map-root-user", "--net"]);
         let on_switch = switch.enter(&[("user", "user"), ("net", "net")]);
         run(&on_switch, "ip link add switch up type bridge");
-        let mut cluster = Self { hosts: Vec::new(), _switch: switch };
+        let mut cluster = Self { hosts: Vec::new(), switch };
         for (number, name) in names.iter().enumerate() {
             let host =
                 Holder::new(&on_switch, &["--net", "--uts", "--pid", "--fork", "--mount-proc"]);
@@ -85,6 +85,19 @@ impl Cluster {
             }
         }
         cluster
+    }
+
+    /// Gives each host another interface, `name`, on a switch of its own.
+    fn add_network(&self, name: &str, address: impl Fn(usize) -> String) {
+        let on_switch = self.switch.enter(&[("user", "user"), ("net", "net")]);
+        run(&on_switch, &format!("ip link add {name}-switch up type bridge"));
+        for (number, host) in self.hosts.iter().enumerate() {
+            let peer = format!("peer name {name} netns {}", host.0.id());
+            let port = format!("{name}-port{number} up master {name}-switch");
+            run(&on_switch, &format!("ip link add {port} type veth {peer}"));
+            run(&self.enter(number), &format!("ip address add {} dev {name}", address(number)));
+            run(&self.enter(number), &format!("ip link set {name} up"));
+        }
     }
 
     fn enter(&self, host: usize) -> Vec<String> {
@@ -113,16 +126,17 @@ fn ipv4(host: usize) -> String {
     format!("192.0.2.{}/24", host + 1)
 }
 
-/// Bytes that this host has sent on its interface.
-fn bytes_on_the_wire() -> u64 {
+/// Bytes that this host has sent on an interface.
+fn bytes_on(interface: &str) -> u64 {
     let table = fs::read_to_string("/proc/net/dev").unwrap();
-    let line = table.lines().find_map(|line| line.trim().strip_prefix("eth0:")).unwrap();
+    let start = format!("{interface}:");
+    let line = table.lines().find_map(|line| line.trim().strip_prefix(&start)).unwrap();
     line.split_whitespace().nth(8).unwrap().parse().unwrap()
 }
 
 /// Runs the suite, and asserts that memory was shared within hosts and the wire used between them.
 fn suite_across_hosts(world: &Communicator, part: usize, of: usize) {
-    let before = bytes_on_the_wire();
+    let before = bytes_on("eth0");
     suite::run(world, Share { part, of, every_size: false, seed: of });
     let placement = env::var("OXCCL_TEST_PLACEMENT").unwrap().into_bytes();
     let links = world.links();
@@ -133,7 +147,7 @@ fn suite_across_hosts(world: &Communicator, part: usize, of: usize) {
     }
     let sent: u64 = links.iter().map(|link| link.sent.network).sum();
     assert!(
-        sent > 100_000 && bytes_on_the_wire() - before >= sent,
+        sent > 100_000 && bytes_on("eth0") - before >= sent,
         "{sent} bytes were not on the wire"
     );
 }
@@ -171,4 +185,87 @@ fn hosts_that_share_a_name_and_no_memory() {
         return Cluster::new(&["twin", "twin"], ipv4).launch(&[0, 1, 0, 1], "192.0.2.1");
     }
     suite_across_hosts(&common::config().init().unwrap(), 2, 5);
+}
+
+/// Two hosts that meet on `eth0`, and also have `rail0`, `rail1` and `cut0`, over which they
+/// cannot reach each other.
+fn launch_with_rails(placement: &[usize]) {
+    let cluster = Cluster::new(&["ash", "birch"], ipv4);
+    cluster.add_network("rail0", |host| format!("198.51.100.{}/24", host + 1));
+    cluster.add_network("rail1", |host| format!("203.0.113.{}/24", host + 1));
+    cluster.add_network("cut0", |host| format!("10.0.{host}.1/24"));
+    // The kernel marks an interface as running a moment after it is brought up.
+    for host in 0..2 {
+        let words = [cluster.enter(host), ["ip", "link"].map(String::from).into()].concat();
+        let is_running = || {
+            let links = Command::new(&words[0]).args(&words[1..]).output().unwrap().stdout;
+            String::from_utf8(links).unwrap().matches("state UP").count() == 4
+        };
+        assert!((0..2000).any(|_| is_running()), "the interfaces did not come up");
+    }
+    cluster.launch(placement, "192.0.2.1");
+}
+
+/// Has each rank swap `len` bytes, `times` over, with its like on the other host. It returns the
+/// shares, in tenths of all that, which this host sent on `eth0`, `rail0` and `rail1`.
+fn tenths_sent(config: &Config, len: usize, times: usize) -> [usize; 3] {
+    let count = || ["eth0", "rail0", "rail1"].map(|interface| bytes_on(interface) as usize);
+    let world = config.init().unwrap();
+    let (before, half) = (count(), world.size() / 2);
+    let pair = world.split(Some((world.rank() % half) as _), 0).unwrap().unwrap();
+    let input: Vec<u8> = (0..len).map(|index| (index % 251) as u8).collect();
+    let mut output = vec![0; 2 * len];
+    world.barrier().unwrap();
+    for _ in 0..times {
+        pair.all_gather(&input, &mut output).unwrap();
+    }
+    assert!(output.chunks(len).all(|block| block == input));
+    world.barrier().unwrap();
+    let after = count();
+    [0, 1, 2].map(|index| (after[index] - before[index]) * 10 / (len * times * half))
+}
+
+#[test]
+fn large_messages_are_striped_over_the_chosen_interfaces() {
+    if !is_rank() {
+        return launch_with_rails(&[0, 1]);
+    }
+    let choosing = |pattern: &str| common::config().set("SOCKET_IFNAME", pattern);
+    assert_eq!(tenths_sent(&common::config(), 4 << 20, 4), [10, 0, 0]);
+    assert_eq!(tenths_sent(&choosing("rail"), 4 << 20, 4), [0, 5, 5]);
+    let whole_frames = choosing("rail").set("CHUNK_BYTES", "262144");
+    assert_eq!(tenths_sent(&whole_frames, 4 << 20, 4), [0, 5, 5]);
+    assert_eq!(tenths_sent(&choosing("rail"), 32 << 10, 64), [0, 10, 0]);
+    assert_eq!(tenths_sent(&choosing("^=eth0,cut0,rail0"), 4 << 20, 4), [0, 0, 10]);
+    // The first of these leads nowhere, so the link ends up on the second alone.
+    assert_eq!(tenths_sent(&choosing("cut,rail1"), 4 << 20, 4), [0, 0, 10]);
+
+    let error = choosing("wlan").create_job(Reach::Network).unwrap_err().to_string();
+    assert!(error.contains("\"wlan\"") && error.contains("rail1 (203.0.113."), "{error}");
+    let id = choosing("rail1").create_job(Reach::Network).unwrap();
+    assert!(format!("{id:?}").contains("203.0.113."), "{id:?}");
+}
+
+#[test]
+fn the_ranks_of_a_host_spread_over_its_rails() {
+    if !is_rank() {
+        return launch_with_rails(&[0, 0, 1, 1]);
+    }
+    let config = common::config().set("SOCKET_IFNAME", "rail");
+    assert_eq!(tenths_sent(&config, 32 << 10, 64), [0, 5, 5]);
+    suite::run(&config.init().unwrap(), Share { part: 3, of: 5, every_size: false, seed: 5 });
+}
+
+#[test]
+fn a_topology_file_gives_a_rank_its_nearest_interface() {
+    if !is_rank() {
+        return launch_with_rails(&[0, 1]);
+    }
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let xml = r#"<system version="1">
+        <cpu numaid="0" affinity="0"><nic><net name="rail0"/></nic></cpu>
+        <cpu numaid="1" affinity="ALL"><nic><net name="rail1"/></nic></cpu></system>"#;
+    fs::write(&file, xml.replace("ALL", &"f".repeat(256))).unwrap();
+    let config = common::config().set("SOCKET_IFNAME", "rail").set("TOPO_FILE", file.path());
+    assert_eq!(tenths_sent(&config, 4 << 20, 4), [0, 0, 10]);
 }

@@ -12,17 +12,17 @@ use std::{
 use oxccl_abi::ListenerBox;
 use serde::{Deserialize, Serialize};
 
-use super::{Context, link_name};
+use super::{Context, Course, link_name};
 use crate::{
     NetPart,
-    link::{Bytes, Fault, Link, NetLink, Tried, Wire, Wires},
+    link::{Bytes, Fault, Link, NetLink, Rail, Tried, Wires},
     mail::Letter,
 };
 
 /// How long connections may take once both ranks are at work on them.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-/// How many attempts in a row may fail on one network before the next is tried.
+/// How many attempts in a row may fail on one course before the next is tried.
 const STRIKES: u32 = 3;
 
 /// The most connections that may be waiting to prove themselves at one listener.
@@ -31,8 +31,8 @@ const CANDIDATES: usize = 16;
 /// Which try at a link this is. Later attempts compare greater.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Attempt {
-    /// The position of the network among those that both ranks have.
-    net: usize,
+    /// The position of the course among those that the ranks have.
+    course: usize,
     number: u64,
 }
 
@@ -48,15 +48,15 @@ pub(crate) struct Invitation {
 /// A connection whose first message, the proof, is on its way.
 struct Greeting {
     /// First, so that it is dropped before the memory that it may be using.
-    wire: Wire,
+    rail: Rail,
     proof: Bytes,
     /// The registration of the proof, once it is posted.
     posted: Option<u64>,
 }
 
 impl Greeting {
-    fn new(wire: Wire) -> Self {
-        Self { wire, proof: Bytes::new(blake3::OUT_LEN), posted: None }
+    fn new(rail: Rail) -> Self {
+        Self { rail, proof: Bytes::new(blake3::OUT_LEN), posted: None }
     }
 
     /// Sends `proof`, or receives one and compares it; true once that is done.
@@ -64,28 +64,28 @@ impl Greeting {
         let bytes = self.proof.at(0).cast::<[u8; blake3::OUT_LEN]>();
         let key = match self.posted {
             Some(key) => key,
-            None if !self.wire.connection.ready().into_result()? => return Ok(false),
-            // SAFETY: the bytes are large enough and outlive the wire, or else its use of them.
+            None if !self.rail.connection.ready().into_result()? => return Ok(false),
+            // SAFETY: the bytes are large enough and outlive the rail, or else its use of them.
             None => unsafe {
-                let buffer = self.wire.prepare(bytes.cast(), blake3::OUT_LEN)?;
+                let buffer = self.rail.prepare(bytes.cast(), blake3::OUT_LEN)?;
                 if sends {
                     bytes.write(proof.into());
-                    self.wire.connection.post_send(buffer).into_result()?;
+                    self.rail.connection.post_send(buffer).into_result()?;
                 } else {
-                    self.wire.connection.post_receive(buffer).into_result()?;
+                    self.rail.connection.post_receive(buffer).into_result()?;
                 }
                 *self.posted.insert(buffer.key)
             },
         };
         let done = match sends {
-            true => self.wire.connection.poll_send().into_result()? > 0,
-            false => self.wire.poll_receive()?.is_some(),
+            true => self.rail.connection.poll_send().into_result()? > 0,
+            false => self.rail.poll_receive()?.is_some(),
         };
         // SAFETY: the transfer has completed, so nothing else uses the bytes.
         if done && proof != unsafe { bytes.read() } {
             return Err("a connection did not know the job's secret".into());
         }
-        if done { self.wire.release(key).map(|()| true) } else { Ok(false) }
+        if done { self.rail.release(key).map(|()| true) } else { Ok(false) }
     }
 }
 
@@ -95,27 +95,27 @@ enum End {
     Unaddressed,
     Connecting(Greeting),
     Listening(ListenerBox, VecDeque<Greeting>),
-    Made(Wire),
+    Made(Rail),
 }
 
 impl End {
     fn advance(&mut self, net: &NetPart, proof: impl Fn(bool) -> blake3::Hash) -> Tried<()> {
         *self = match std::mem::replace(self, Self::Unaddressed) {
             Self::Connecting(mut greeting) => match greeting.advance(proof(true), true)? {
-                true => Self::Made(greeting.wire),
+                true => Self::Made(greeting.rail),
                 false => Self::Connecting(greeting),
             },
             Self::Listening(mut listener, mut candidates) => {
                 if let Some(connection) = listener.accept().into_result()?.into_option() {
                     candidates.truncate(CANDIDATES - 1);
-                    let wire = Wire::new(connection, net.properties.needs_registration);
-                    candidates.push_front(Greeting::new(wire));
+                    let rail = Rail::new(connection, net.properties.needs_registration);
+                    candidates.push_front(Greeting::new(rail));
                 }
                 let mut waiting = VecDeque::new();
                 for mut candidate in candidates {
                     match candidate.advance(proof(false), false) {
                         Ok(true) => {
-                            *self = Self::Made(candidate.wire);
+                            *self = Self::Made(candidate.rail);
                             return Ok(());
                         }
                         Ok(false) => waiting.push_back(candidate),
@@ -159,14 +159,14 @@ impl Dial {
         &mut self,
         context: &mut Context<'_>,
         index: usize,
-        nets: &[usize],
+        courses: &[Course],
     ) -> Result<(), Fault> {
         let link = &mut context.links.routes[index].link;
         if !matches!(link, Link::Pending) {
             return Ok(());
         }
         *link = Link::Net(Box::new(NetLink::new()));
-        self.begin(context, index, nets, "they share no memory and have no network in common")
+        self.begin(context, index, courses, "they share no memory and have no network in common")
     }
 
     /// Drops what the link has, listens, and invites the peer to the present attempt.
@@ -174,11 +174,12 @@ impl Dial {
         &mut self,
         context: &mut Context<'_>,
         index: usize,
-        nets: &[usize],
+        courses: &[Course],
         why: &str,
     ) -> Result<(), Fault> {
         let setup = context.setup;
-        let net = &setup.parts.nets[*nets.get(self.attempt.net).ok_or_else(|| Fault::new(why))?];
+        let course = courses.get(self.attempt.course).ok_or_else(|| Fault::new(why))?;
+        let net = &setup.parts.nets[course.net];
         let route = &mut context.links.routes[index];
         let (peer, lane) = (route.peer, route.lane);
         let Some(link) = route.link.as_net() else { return Ok(()) };
@@ -190,14 +191,15 @@ impl Dial {
             false => (setup.rank > peer, setup.rank < peer),
         };
         let work = self.work.insert(Work::default());
-        work.ends.extend((0..Wires::KINDS).filter(|_| connects).map(|_| End::Unaddressed));
-        let listen = |_| {
-            let listener = net.net.listen(net.device).into_result()?;
+        work.ends
+            .extend(Wires::layout(&course.rails).filter(|_| connects).map(|_| End::Unaddressed));
+        let listen = |rail: usize| {
+            let listener = net.net.listen(net.rails[rail]).into_result()?;
             let address = listener.address().into_result()?.into_vec();
             work.ends.push(End::Listening(listener, VecDeque::new()));
             Ok(address)
         };
-        match (0..Wires::KINDS).filter(|_| listens).map(listen).collect::<Tried<_>>() {
+        match Wires::layout(&course.rails).filter(|_| listens).map(listen).collect::<Tried<_>>() {
             Ok(addresses) => {
                 let invitation = Invitation { attempt: self.attempt, addresses, received };
                 context.send(peer, &Letter::Invitation(lane, invitation));
@@ -211,27 +213,29 @@ impl Dial {
         &mut self,
         context: &mut Context<'_>,
         index: usize,
-        nets: &[usize],
+        courses: &[Course],
         invitation: Invitation,
     ) -> Result<(), Fault> {
         if invitation.attempt > self.attempt {
-            if invitation.attempt.net > self.attempt.net {
+            if invitation.attempt.course > self.attempt.course {
                 self.strikes = 0;
             }
             self.attempt = invitation.attempt;
-            self.begin(context, index, nets, "a letter named a network that they do not share")?;
+            self.begin(context, index, courses, "a letter named a network that they do not share")?;
         }
         let Some(work) = self.work.as_mut().filter(|_| invitation.attempt == self.attempt) else {
             return Ok(());
         };
-        let net = &context.setup.parts.nets[nets[self.attempt.net]];
+        let course = &courses[self.attempt.course];
+        let net = &context.setup.parts.nets[course.net];
         work.received = Some(invitation.received);
         let unaddressed = work.ends.iter_mut().filter(|end| matches!(end, End::Unaddressed));
-        for (end, address) in unaddressed.zip(&invitation.addresses) {
-            match net.net.connect(net.device, address.as_slice().into()).into_result() {
+        let ways = Wires::layout(&course.rails).zip(&invitation.addresses);
+        for (end, (rail, address)) in unaddressed.zip(ways) {
+            match net.net.connect(net.rails[rail], address.as_slice().into()).into_result() {
                 Ok(connection) => {
-                    let wire = Wire::new(connection, net.properties.needs_registration);
-                    *end = End::Connecting(Greeting::new(wire));
+                    let rail = Rail::new(connection, net.properties.needs_registration);
+                    *end = End::Connecting(Greeting::new(rail));
                 }
                 Err(reason) => work.failure = Some(reason.into()),
             }
@@ -250,30 +254,32 @@ impl Dial {
         &mut self,
         context: &mut Context<'_>,
         index: usize,
-        nets: &[usize],
+        courses: &[Course],
         broken: Option<String>,
         now: Instant,
     ) -> Result<bool, Fault> {
-        let Some(reason) = broken.or_else(|| self.advance(context, index, nets, now).err()) else {
+        let Some(reason) = broken.or_else(|| self.advance(context, index, courses, now).err())
+        else {
             return Ok(self.work.is_some());
         };
-        let name = &context.setup.parts.nets[nets[self.attempt.net]].name;
+        let name = &context.setup.parts.nets[courses[self.attempt.course].net].name;
         let why = format!("network {name} failed between them: {reason}");
         let peer = context.links.routes[index].peer;
         oxccl_log::info!(INIT | NET, context.setup.rank, "redialling rank {peer}: {why}");
         self.attempt.number += 1;
         self.strikes += u32::from(self.work.is_some());
         if self.strikes == STRIKES {
-            (self.attempt, self.strikes) = (Attempt { net: self.attempt.net + 1, number: 0 }, 0);
+            (self.attempt, self.strikes) =
+                (Attempt { course: self.attempt.course + 1, number: 0 }, 0);
         }
-        self.begin(context, index, nets, &why).map(|()| true)
+        self.begin(context, index, courses, &why).map(|()| true)
     }
 
     fn advance(
         &mut self,
         context: &mut Context<'_>,
         index: usize,
-        nets: &[usize],
+        courses: &[Course],
         now: Instant,
     ) -> Result<(), String> {
         let (setup, attempt) = (context.setup, self.attempt);
@@ -281,12 +287,13 @@ impl Dial {
         if let Some(reason) = work.failure.take() {
             return Err(reason);
         }
-        let net = &setup.parts.nets[nets[attempt.net]];
+        let course = &courses[attempt.course];
+        let (net, each_way) = (&setup.parts.nets[course.net], Wires::layout(&course.rails).count());
         let (peer, lane) = (context.links.routes[index].peer, context.links.routes[index].lane);
         for (position, end) in work.ends.iter_mut().enumerate() {
             let proof = |connects| {
                 let (from, to) = if connects { (setup.rank, peer) } else { (peer, setup.rank) };
-                let place = [from, to, lane as usize, position % Wires::KINDS, attempt.net];
+                let place = [from, to, lane as usize, position % each_way, attempt.course];
                 setup.proof(&[&place.map(|word| word as u64)[..], &[attempt.number]].concat())
             };
             end.advance(net, proof)?;
@@ -304,8 +311,8 @@ impl Dial {
                 Err(format!("no connection within {PATIENCE:?}"))
             };
         }
-        let made = |end| if let End::Made(wire) = end { Some(wire) } else { None };
-        let wires = Wires(work.ends.drain(..).filter_map(made).collect());
+        let made = |end| if let End::Made(rail) = end { Some(rail) } else { None };
+        let wires = Wires::new(work.ends.drain(..).filter_map(made), course.rails.len());
         (self.work, self.strikes) = (None, 0);
         let (link, commons) = context.links.get(index);
         if let Some(link) = link.as_net() {

@@ -4,6 +4,7 @@
 //! its verdict, and they share memory only if both succeeded. Otherwise they dial, over the best
 //! network that both have. A rank answers whether or not it wants the link itself.
 
+mod course;
 mod dial;
 mod local;
 
@@ -14,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::local::Verdict;
 use self::{
+    course::{Course, Offering},
     dial::Dial,
     local::{Local, Offer},
 };
@@ -27,7 +29,7 @@ use crate::{
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Card {
     memory: Option<Offer>,
-    nets: Vec<String>,
+    nets: Vec<Offering>,
 }
 
 /// What making a link needs from the engine.
@@ -59,8 +61,8 @@ enum Way {
 struct Peer {
     way: Way,
     offered_memory: bool,
-    /// The networks that both ranks have, best first, as positions in this rank's list.
-    nets: Vec<usize>,
+    /// The ways across networks that both ranks have, best first.
+    courses: Vec<Course>,
     dials: [Dial; 2],
 }
 
@@ -107,10 +109,10 @@ impl Connector {
         let local = is_near.then(|| self.local.get_or_insert_with(|| Local::new(setup)).as_ref());
         let memory = local.flatten().map(Local::offer);
         let offered_memory = memory.is_some();
-        let nets = setup.parts.nets.iter().map(|net| net.name.clone()).collect();
+        let nets = setup.parts.nets.iter().map(Offering::of).collect();
         context.send(peer, &Letter::Card(Card { memory, nets }));
-        let (way, nets, dials) = (Way::AwaitingCard, Vec::new(), Default::default());
-        self.peers.insert(peer, Peer { way, offered_memory, nets, dials });
+        let (way, courses, dials) = (Way::AwaitingCard, Vec::new(), Default::default());
+        self.peers.insert(peer, Peer { way, offered_memory, courses, dials });
     }
 
     /// Makes, or starts dialling, each link to `peer` that is wanted, once the way is settled.
@@ -126,7 +128,7 @@ impl Connector {
                     context.links.commons.moves += 1;
                 }
                 (Link::Pending, Way::Network, _) => {
-                    state.dials[lane as usize].open(context, index, &state.nets)?;
+                    state.dials[lane as usize].open(context, index, &state.courses)?;
                     self.dialling = true;
                 }
                 _ => {}
@@ -147,13 +149,8 @@ impl Connector {
         let Some(state) = self.peers.get_mut(&from) else { return Ok(()) };
         match (letter, &mut state.way) {
             (Letter::Card(card), Way::AwaitingCard) => {
-                let position =
-                    |name: &String| setup.parts.nets.iter().position(|n| n.name == *name);
-                state.nets = card.nets.iter().filter_map(position).collect();
-                // Both must rank the networks alike, so the lower rank's order stands.
-                if setup.rank < from {
-                    state.nets.sort_unstable();
-                }
+                let own: Vec<_> = setup.parts.nets.iter().map(Offering::of).collect();
+                state.courses = course::courses(&own, &card.nets, setup.rank < from);
                 state.way = match card.memory.filter(|_| state.offered_memory) {
                     Some(offer) => {
                         let (segment, verdict) = offer.probe(setup, from);
@@ -170,8 +167,8 @@ impl Connector {
             (Letter::Invitation(lane, invitation), Way::Network) => {
                 let index = context.links.want(from, lane);
                 let dial = &mut state.dials[lane as usize];
-                dial.open(context, index, &state.nets)?;
-                dial.accept_invitation(context, index, &state.nets, invitation)?;
+                dial.open(context, index, &state.courses)?;
+                dial.accept_invitation(context, index, &state.courses, invitation)?;
                 self.dialling = true;
             }
             (Letter::Ready(lane, attempt), Way::Network) => {
@@ -199,7 +196,7 @@ impl Connector {
             };
             let (broken, dial) = (link.take_broken(), &mut state.dials[lane as usize]);
             if !has_gone(peer) {
-                let result = dial.tend(context, index, &state.nets, broken, now);
+                let result = dial.tend(context, index, &state.courses, broken, now);
                 self.dialling |= result.map_err(|fault| (peer, fault))?;
             }
         }

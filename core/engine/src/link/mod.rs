@@ -11,7 +11,7 @@ mod shm;
 use std::sync::Arc;
 
 pub(crate) use memory::Bytes;
-pub(crate) use net::{NetLink, Tried, Wire, Wires};
+pub(crate) use net::{NetLink, Rail, Tried, Wires};
 use serde::{Deserialize, Serialize};
 pub use shm::Doorbell;
 pub(crate) use shm::{Access, Pool, Segment, ShmLink};

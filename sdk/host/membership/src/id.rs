@@ -17,6 +17,8 @@ pub enum Reach {
     ThisHost,
     /// Ranks may be on other hosts.
     Network,
+    /// As `Network`, where they reach this host at the given address.
+    At(IpAddr),
 }
 
 /// The address of a meeting point, and the secret that admits a rank to it.
@@ -38,6 +40,7 @@ impl JobId {
         let ip = match reach {
             Reach::ThisHost => IpAddr::from(Ipv4Addr::LOCALHOST),
             Reach::Network => net::public_address()?,
+            Reach::At(ip) => ip,
         };
         let (listener, port) = net::listen((reach == Reach::ThisHost).then_some(ip), 0)?;
         let secret = handshake::random().map_err(Error::system("draw a secret"))?;
@@ -48,7 +51,7 @@ impl JobId {
     /// The id as it is carried to the other ranks. These bytes hold the secret.
     pub fn to_bytes(&self) -> [u8; 128] {
         let mut bytes = [0; 128];
-        let fields = wire::encode(&(self.address, self.reach == Reach::Network, self.secret));
+        let fields = wire::encode(&(self.address, self.reach != Reach::ThisHost, self.secret));
         bytes[..8].copy_from_slice(&handshake::preamble());
         bytes[8..8 + fields.len()].copy_from_slice(&fields);
         bytes

@@ -166,7 +166,7 @@ async fn present(
     let mut stream = Identity::of_meeting_point(&secret).dial(point, guest.rank).await?;
     guest.member.address = match reach {
         Reach::ThisHost => point.ip(),
-        Reach::Network => stream.local_addr()?.ip().to_canonical(),
+        Reach::Network | Reach::At(_) => stream.local_addr()?.ip().to_canonical(),
     };
     guest.time_left = background::remaining(deadline);
     stream.write_all(&wire::encode(&guest)).await?;

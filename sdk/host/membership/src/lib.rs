@@ -26,4 +26,5 @@ pub use id::{JobId, Reach};
 pub use job::{Channel, Event, Gone, Inbox, Job};
 pub use join::Seat;
 pub use meeting::{Meeting, Store};
+pub use net::public_address;
 pub use roster::Member;

@@ -54,7 +54,7 @@ pub(crate) fn ipv6_source(remote: SocketAddr) -> Option<IpAddr> {
 }
 
 /// The address at which other hosts are most likely to reach this one.
-pub(crate) fn public_address() -> Result<IpAddr, Error> {
+pub fn public_address() -> Result<IpAddr, Error> {
     let interfaces = if_addrs::get_if_addrs().map_err(Error::system("list network interfaces"))?;
     let usable = interfaces.iter().filter(|interface| {
         let needs_scope = interface.ip().is_ipv6() && interface.is_link_local();

@@ -44,7 +44,8 @@ impl Place {
 
     /// How many of `others` are on its host.
     pub fn neighbours<'a>(&self, others: impl IntoIterator<Item = &'a Self>) -> usize {
-        let is_near = |other: &&Self| (&other.host_name, &other.machine) == (&self.host_name, &self.machine);
+        let is_near =
+            |other: &&Self| (&other.host_name, &other.machine) == (&self.host_name, &self.machine);
         others.into_iter().filter(is_near).count()
     }
 

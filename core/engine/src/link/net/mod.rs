@@ -6,13 +6,15 @@
 
 mod receive;
 mod send;
+mod stripes;
 mod wire;
 
 use std::os::fd::RawFd;
 
 use bytemuck::{Pod, Zeroable};
 use oxccl_abi::BUFFERED_BYTES;
-pub(crate) use wire::{Tried, Wire, Wires};
+use wire::Wire;
+pub(crate) use wire::{Rail, Tried, Wires};
 
 use super::{Bytes, Commons, Fault, LinkReport};
 use crate::frame::Header;
@@ -137,9 +139,7 @@ impl NetLink {
     /// The descriptors on which progress would show, each with whether it is for writing.
     pub(crate) fn descriptors(&mut self) -> impl Iterator<Item = (RawFd, bool)> + use<> {
         let descriptor = |wire: &mut Wire, wanted: bool, writes: bool| {
-            let found =
-                wanted.then(|| wire.connection.descriptor().into_result().ok()?.into_option());
-            found.flatten().map(|fd| (fd, writes))
+            Some((wanted.then(|| wire.descriptor(writes))??, writes))
         };
         let (flushed, acknowledged) = (self.sender.is_flushed(), self.is_acknowledged());
         let all = self.wires.as_mut().map(|wires| {

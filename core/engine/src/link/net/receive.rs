@@ -63,7 +63,7 @@ impl NetLink {
         let wire = wires.frames_in();
         let buffer = wire.own(self.memory.at(HEAD_AT), HEAD_SIZE);
         // SAFETY: the last frame is consumed, so nothing uses these bytes of the link's own.
-        unsafe { wire.connection.post_receive(buffer) }.into_result()
+        unsafe { wire.post_receive(buffer) }
     }
 
     pub(in crate::link) fn peek(&mut self, commons: &mut Commons) -> Result<Option<Head>, Fault> {
@@ -122,10 +122,10 @@ impl NetLink {
                 // written again until this one completes.
                 unsafe {
                     buffer.address.cast::<u64>().write_unaligned(receiver.whole);
-                    wire.connection.post_send(buffer).into_result()?;
+                    wire.post_send(buffer)?;
                 }
             }
-            if wire.connection.poll_send().into_result()? == 0 {
+            if wire.poll_send()? == 0 {
                 commons.unsettled = true;
                 break;
             }
@@ -145,7 +145,7 @@ impl NetLink {
                 // SAFETY: the caller's promise.
                 let buffer = unsafe { wire.prepare(target, header.len as usize) }?;
                 // SAFETY: the caller's promise.
-                unsafe { wire.connection.post_receive(buffer) }.into_result()?;
+                unsafe { wire.post_receive(buffer) }?;
                 link.receiver.stage = Stage::Fetching { header, key: buffer.key };
             }
             let Stage::Fetching { header, key } = link.receiver.stage else { return Ok(None) };

@@ -244,12 +244,11 @@ impl NetLink {
                     false => wire.own(message.address, message.size),
                 };
                 message.key = buffer.key;
-                wire.connection.post_send(buffer).into_result()?;
+                wire.post_send(buffer)?;
             }
             sender.posted += 1;
         }
-        let completed =
-            wire.connection.poll_send().into_result()?.min(sender.posted - sender.completed);
+        let completed = wire.poll_send()?.min(sender.posted - sender.completed);
         for message in sender.kept.range(sender.completed..sender.completed + completed) {
             if message.is_payload {
                 wire.release(message.key)?;
@@ -266,7 +265,7 @@ impl NetLink {
         let wire = wires.acks_in();
         let buffer = wire.own(self.memory.at(ACK_IN_AT), ACK_SIZE);
         // SAFETY: these bytes of the link's own are read only after the receive completes.
-        unsafe { wire.connection.post_receive(buffer) }.into_result()
+        unsafe { wire.post_receive(buffer) }
     }
 
     pub(super) fn read_acks(&mut self, wires: &mut Wires, commons: &mut Commons) -> Tried<()> {

@@ -4,10 +4,14 @@
 //!
 //! `OXCCL_STRICT_FAULT` makes it fail: `reset=N` cuts each connection after about N bytes,
 //! `refuse` lets none be made, `panic` panics in connecting, and `unavailable` does not start.
+//! `dead=N` lets none be made on device N. `OXCCL_STRICT_DEVICES` is the number of devices, each of
+//! which reaches only the peer's of the same number. Each connection that sent adds a line to the
+//! file `OXCCL_STRICT_TALLY` as it closes: its device, and the bytes of its messages.
 
 use std::{
     collections::HashMap,
     ffi::OsStr,
+    fs::File,
     io::{self, ErrorKind, Read, Write},
     ops::Range,
     os::unix::ffi::OsStrExt,
@@ -29,12 +33,15 @@ fn demand(holds: bool, rule: &str) {
 
 struct Strict {
     fault: String,
+    devices: usize,
+    tally: Option<String>,
 }
 
 fn start(host: &Host) -> Result<Box<dyn Net>> {
+    let devices = host.setting("STRICT_DEVICES").map_or(Ok(1), |count| count.parse())?;
     match host.setting("STRICT_FAULT").unwrap_or_default() {
         fault if fault == "unavailable" => Err(Error::new("it was told not to start")),
-        fault => Ok(Box::new(Strict { fault })),
+        fault => Ok(Box::new(Strict { fault, devices, tally: host.setting("STRICT_TALLY") })),
     }
 }
 
@@ -48,35 +55,40 @@ impl Net for Strict {
     }
 
     fn devices(&self) -> Result<Vec<NetDevice>> {
-        Ok(vec![NetDevice::new("strict0")])
+        Ok((0..self.devices).map(|device| NetDevice::new(format!("strict{device}"))).collect())
     }
 
-    fn listen(&self, _: usize) -> Result<Box<dyn Listener>> {
+    fn listen(&self, device: usize) -> Result<Box<dyn Listener>> {
         let socket = socket()?;
         socket.bind(&SockAddr::unix("")?)?;
         socket.listen(8)?;
-        Ok(Box::new(Door(socket)))
+        Ok(Box::new(Door(socket, device as u8)))
     }
 
-    fn connect(&self, _: usize, address: &[u8]) -> Result<Box<dyn Connection>> {
+    fn connect(&self, device: usize, address: &[u8]) -> Result<Box<dyn Connection>> {
         static CONNECTIONS: AtomicUsize = AtomicUsize::new(0);
         assert_ne!(self.fault, "panic", "it was told to");
-        if self.fault == "refuse" {
+        demand(usize::from(address[0]) == device, "unlike devices are paired");
+        if self.fault == "refuse" || self.fault == format!("dead={device}") {
             return Err(Error::new("it was told to refuse"));
         }
         let socket = socket()?;
-        socket.connect(&SockAddr::unix(OsStr::from_bytes(address))?)?;
+        socket.connect(&SockAddr::unix(OsStr::from_bytes(&address[1..]))?)?;
         let limit: Option<usize> = self.fault.strip_prefix("reset=").map(str::parse).transpose()?;
         let scatter = CONNECTIONS.fetch_add(7919, Ordering::Relaxed);
-        Ok(Checked::boxed(socket, true, limit.map_or(usize::MAX, |limit| limit + scatter % limit)))
+        let life = limit.map_or(usize::MAX, |limit| limit + scatter % limit);
+        let mut connection = Checked::boxed(socket, true, life);
+        connection.tally = self.tally.clone().map(|path| Tally { path, device, bytes: 0 });
+        Ok(connection)
     }
 }
 
-struct Door(Socket);
+struct Door(Socket, u8);
 
 impl Listener for Door {
     fn address(&self) -> Result<Vec<u8>> {
-        Ok([b"\0", self.0.local_addr()?.as_abstract_namespace().unwrap_or_default()].concat())
+        Ok([&[self.1, 0], self.0.local_addr()?.as_abstract_namespace().unwrap_or_default()]
+            .concat())
     }
 
     fn accept(&mut self) -> Result<Option<Box<dyn Connection>>> {
@@ -132,6 +144,19 @@ impl Write for Fitful {
     }
 }
 
+struct Tally {
+    path: String,
+    device: usize,
+    bytes: usize,
+}
+
+impl Drop for Tally {
+    fn drop(&mut self) {
+        let mut file = File::options().append(true).create(true).open(&self.path).unwrap();
+        file.write_all(format!("{} {}\n", self.device, self.bytes).as_bytes()).unwrap();
+    }
+}
+
 struct Checked {
     inner: StreamConnection<Fitful>,
     sends: bool,
@@ -140,13 +165,22 @@ struct Checked {
     next_key: u64,
     /// The key of each buffer that is posted, oldest first.
     posted: Vec<u64>,
+    tally: Option<Tally>,
 }
 
 impl Checked {
-    fn boxed(socket: Socket, sends: bool, life: usize) -> Box<dyn Connection> {
+    fn boxed(socket: Socket, sends: bool, life: usize) -> Box<Self> {
         let inner = StreamConnection::new(Fitful { socket, calls: 0, life });
-        let (registered, posted) = Default::default();
-        Box::new(Self { inner, sends, polls_until_ready: 3, registered, next_key: 1, posted })
+        let (registered, posted, tally) = Default::default();
+        Box::new(Self {
+            inner,
+            sends,
+            polls_until_ready: 3,
+            registered,
+            next_key: 1,
+            posted,
+            tally,
+        })
     }
 
     fn post(&mut self, buffer: NetBuffer, sends: bool) {
@@ -189,6 +223,7 @@ impl Connection for Checked {
 
     fn post_send(&mut self, buffer: SendBuffer) -> Result<()> {
         self.post(buffer.raw(), true);
+        self.tally.iter_mut().for_each(|tally| tally.bytes += buffer.raw().size);
         self.inner.post_send(buffer)
     }
 

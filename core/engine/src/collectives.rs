@@ -94,7 +94,12 @@ impl Collectives {
 
     /// The run and program of the call that is under way.
     pub(crate) fn running(&self) -> Option<(&Run, &Program)> {
-        Some((&self.run, self.cache.current()?)).filter(|_| self.completed < self.run.sequence)
+        self.latest().filter(|_| self.completed < self.run.sequence)
+    }
+
+    /// The run and program of the latest call, whose counts may be gone once it has an outcome.
+    pub(crate) fn latest(&self) -> Option<(&Run, &Program)> {
+        Some((&self.run, self.cache.current()?))
     }
 
     pub(crate) fn latest_choice(&self) -> Option<&Choice> {

@@ -36,6 +36,7 @@ mod operator;
 mod planner;
 mod plugins;
 mod request;
+mod trace;
 mod tuning;
 mod values;
 

@@ -15,6 +15,7 @@ use crate::{
     Error, ErrorKind, PluginReport, Result,
     drive::{Driver, worker},
     plugins::Assembly,
+    trace::Tracer,
 };
 
 /// The number of the communicator of all ranks.
@@ -25,6 +26,8 @@ pub(crate) const WORLD: u64 = 0;
 struct Card {
     place: Place,
     shares_memory: bool,
+    /// Whether it has opened a file for the job's trace, or why it could not. Only rank 0 tries.
+    traces: std::result::Result<bool, String>,
 }
 
 pub(crate) struct Member {
@@ -36,6 +39,7 @@ pub(crate) struct Member {
     /// Whether ranks outnumber cores on this machine, and by how much where they do so most.
     crowded: bool,
     crowding: f64,
+    tracer: Option<Tracer>,
 }
 
 impl Member {
@@ -47,7 +51,9 @@ impl Member {
         size: u32,
     ) -> Result<Self> {
         let assembly = Assembly::start(values, settings)?;
-        let card = Card { place: Place::here(), shares_memory: assembly.shares_memory() };
+        let trace_file = Tracer::file(settings.trace_file.as_deref(), rank);
+        let traces = trace_file.as_ref().map(Option::is_some).map_err(Clone::clone);
+        let card = Card { place: Place::here(), shares_memory: assembly.shares_memory(), traces };
         let version = ("oxccl's version".into(), env!("CARGO_PKG_VERSION").into());
         let startup = |error: postcard::Error| {
             Error::new(ErrorKind::Startup, format!("a rank's card: {error}"))
@@ -65,6 +71,8 @@ impl Member {
         let cards =
             job.members().iter().map(|member| postcard::from_bytes(&member.card).map_err(startup));
         let cards = cards.collect::<Result<Vec<Card>>>()?;
+        let traces = cards[0].traces.as_ref().map_err(|why| Error::new(ErrorKind::Startup, why))?;
+        let tracer = traces.then(|| Tracer::start(&job, trace_file.ok().flatten())).transpose()?;
         let crowded = card.place.is_crowded(cards.iter().map(|card| &card.place));
         let crowding = oxccl_topology::crowding(cards.iter().map(|card| &card.place));
         let index = card.place.neighbours(cards[..rank as usize].iter().map(|card| &card.place));
@@ -78,6 +86,7 @@ impl Member {
             cards,
             crowded,
             crowding,
+            tracer,
         })
     }
 
@@ -101,7 +110,11 @@ impl Member {
             let inbox = Letterbox { mailbox: mailbox.clone(), driver: driver.clone(), places };
             let channel = self.job.open(id, Arc::new(inbox));
             let courier = Post { channel, job: self.job.clone(), ranks: ranks.clone() };
-            Driver::new(Engine::new(setup, Box::new(courier), mailbox), self.crowded)
+            let mut engine = Engine::new(setup, Box::new(courier), mailbox);
+            if let Some(tracer) = &self.tracer {
+                engine.observe(tracer.observer(id, ranks));
+            }
+            Driver::new(engine, self.crowded)
         });
         // News that came meanwhile found no driver to enlist.
         driver.leave(driver.take());

@@ -12,6 +12,7 @@ use crate::{
     connect::Connector,
     link::Links,
     mail::encode,
+    observer::{Observed, Observer},
     tagged::Tagged,
     watch::{Stall, Watch},
 };
@@ -55,6 +56,7 @@ pub struct Engine {
     /// A failure that is certain, while its cause is being established.
     doubt: Option<Box<Doubt>>,
     failure: Option<Failure>,
+    observed: Option<Box<Observed>>,
 }
 
 /// The courier of an engine that has closed.
@@ -88,7 +90,13 @@ impl Engine {
             next_service: None,
             doubt: None,
             failure: None,
+            observed: None,
         }
+    }
+
+    /// Has `observer` follow the collectives, none of which may have been submitted yet.
+    pub fn observe(&mut self, observer: Box<dyn Observer>) {
+        self.observed = Some(Box::new(Observed::new(observer)));
     }
 
     /// Queues a collective behind those before it.
@@ -137,6 +145,9 @@ impl Engine {
     /// Moves data as far as it goes without waiting, and says whether any moved.
     #[inline]
     pub fn poll(&mut self) -> bool {
+        if self.observed.is_some() {
+            return self.poll_observed();
+        }
         let before = self.links.commons.moves;
         if self.mailbox.has_news() {
             self.read_news();
@@ -159,6 +170,20 @@ impl Engine {
             self.start_links();
         }
         self.links.commons.moves != before
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn poll_observed(&mut self) -> bool {
+        let mut observed = self.observed.take().expect("the engine is observed");
+        let (before, was_busy) = (observed.observer.now(), self.collectives.is_busy());
+        let moved = self.poll();
+        if let Some((run, program)) = self.collectives.latest().filter(|_| was_busy) {
+            let algorithm = self.setup.parts.chooser.name(&program.choice);
+            observed.tell(before, (run, program), algorithm, &self.links);
+        }
+        self.observed = Some(observed);
+        moved
     }
 
     #[inline]

@@ -2,13 +2,14 @@
 
 mod ops;
 
-use oxccl_abi::ROUNDS_IN_FLIGHT;
+use oxccl_abi::{Call, ROUNDS_IN_FLIGHT};
 use oxccl_reduce::Source;
 
 use crate::{
     Job,
     frame::Label,
     link::{Bytes, Due, Fault, Links},
+    observer::Progress,
     program::{Op, Program, Work},
 };
 
@@ -197,6 +198,15 @@ impl Run {
                 }
             }
         }
+    }
+
+    pub(crate) fn call(&self) -> &Call<'_> {
+        &self.job.call
+    }
+
+    pub(crate) fn progress(&self, program: &Program, index: usize) -> Progress {
+        let Cursor { round, done, .. } = self.cursors[index];
+        Progress { freed: round + usize::from(self.may_work(program, index)), worked: round, done }
     }
 
     /// The links that the run is waiting on, each with whether it waits to receive.

@@ -2,6 +2,7 @@
 
 mod info;
 mod perf;
+mod plan;
 mod run;
 
 use std::fmt::Display;
@@ -21,6 +22,8 @@ enum Command {
     Perf(perf::Args),
     /// Show this host's plugins, devices, distances and settings
     Info(info::Args),
+    /// Show the algorithm, steps and predicted time of a collective, with no job running
+    Plan(plan::Args),
 }
 
 fn main() -> ExitCode {
@@ -28,6 +31,7 @@ fn main() -> ExitCode {
         Command::Run(args) => args.execute(),
         Command::Perf(args) => args.execute(),
         Command::Info(args) => args.execute(),
+        Command::Plan(args) => args.execute(),
     })
 }
 

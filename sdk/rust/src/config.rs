@@ -43,7 +43,7 @@ impl JobId {
 /// ```
 #[derive(Clone)]
 pub struct Config {
-    values: Values,
+    pub(crate) values: Values,
 }
 
 impl Default for Config {
@@ -175,7 +175,7 @@ impl Config {
         chosen.map(Reach::At).map_err(startup)
     }
 
-    fn settings(&self) -> Settings {
+    pub(crate) fn settings(&self) -> Settings {
         let (settings, ignored) = Settings::read(&self.values);
         log::start(&settings);
         ignored.iter().for_each(|ignored| warn(&ignored.to_string()));

@@ -19,6 +19,7 @@
 //! - [`op`] has the same calls as values, for [`Communicator::start`] and for a [`Group`].
 //! - [`Config`] gives settings in code, and other ways to form a job.
 //! - [`SharedBuffer`] is memory that peers on the host read with no copy.
+//! - [`inspect`] shows what a call would do, with no job running.
 
 mod buffer;
 mod communicator;
@@ -28,6 +29,7 @@ mod element;
 mod error;
 mod group;
 mod info;
+pub mod inspect;
 mod log;
 mod member;
 mod networks;

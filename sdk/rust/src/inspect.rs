@@ -1,0 +1,184 @@
+//! Shows what a collective would do and how long it would take, with no job running.
+//!
+//! ```
+//! use oxccl::inspect::{Collective, Format, Query};
+//!
+//! let query = Query { hosts: 2, root: 3, ..Query::new(Collective::BROADCAST, 8) };
+//! let report = oxccl::Config::new().set("ALGO", "ring").inspect(&query)?;
+//! assert_eq!(report.plans[3].sends_to, [4]);
+//! println!("{}", report.render(Format::Text));
+//! # Ok::<(), oxccl::Error>(())
+//! ```
+
+use std::time::{Duration, Instant};
+
+use oxccl_abi::{Call, Plan};
+pub use oxccl_abi::{Collective, DataType, ReduceOp};
+pub use oxccl_plan::{Format, RankReport, Report, StepReport};
+use oxccl_plan::{Unsimulated, simulate};
+use oxccl_reduce::Kernel;
+
+use crate::{Config, Error, ErrorKind, Result, planner::Planner, plugins::Catalogue};
+
+/// The largest job and call that can be asked about.
+const MOST_RANKS: usize = 1 << 18;
+const MOST_BYTES: usize = 1 << 48;
+
+/// The most ranks and steps in a report, unless it is of one rank.
+const RANKS_SHOWN: usize = 32;
+const STEPS_SHOWN: usize = 2048;
+
+/// How long the plans of all ranks may take to build. An algorithm that reads every rank's host for
+/// each plan makes few steps, so the simulator's own budget does not catch it.
+const BUILD_TIME: Duration = Duration::from_secs(40);
+
+/// A call out of place, and the job that makes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Query {
+    /// Which collective: any with even counts.
+    pub collective: Collective,
+    /// How many ranks there are; 262,144 at most.
+    pub ranks: usize,
+    /// How many hosts they fill, in rank order and as evenly as they can.
+    pub hosts: usize,
+    /// The root, if the collective takes one.
+    pub root: usize,
+    /// Bytes in the larger buffer, which are rounded down to whole elements in each block.
+    pub bytes: usize,
+    /// The type of an element.
+    pub data_type: DataType,
+    /// The operator, if the collective takes one.
+    pub op: ReduceOp,
+    /// The one rank to show, in full. Otherwise the root and the first ranks are shown, up to 32
+    /// ranks and 2,048 steps.
+    pub rank: Option<usize>,
+}
+
+impl Query {
+    /// A call on one host, of 1 MiB of f32, that sums and has its root at rank 0.
+    pub fn new(collective: Collective, ranks: usize) -> Self {
+        let (data_type, op) = (DataType::F32, ReduceOp::SUM);
+        Self { collective, ranks, hosts: 1, root: 0, bytes: 1 << 20, data_type, op, rank: None }
+    }
+
+    fn call(&self) -> Result<Call<'static>> {
+        let Self { collective, ranks, hosts, bytes, data_type, .. } = *self;
+        let mut call = Call::new(collective, data_type, 1);
+        call.root = if collective.is_rooted() { self.root } else { 0 };
+        call.op = if collective.reduces() { self.op } else { call.op };
+        let problem = if collective.is_uneven() || !Collective::ALL.contains(&collective) {
+            format!("only a collective with even counts can be shown, and {collective} is not one")
+        } else if !(1..=MOST_RANKS).contains(&ranks) {
+            format!("a job of {ranks} ranks cannot be shown: it must have from 1 to {MOST_RANKS}")
+        } else if !(1..=ranks).contains(&hosts) {
+            format!("the ranks cannot fill {hosts} hosts: there must be from 1 to {ranks}")
+        } else if call.root >= ranks {
+            format!("root {} is not a rank of this job, whose last is {}", call.root, ranks - 1)
+        } else if let Some(rank) = self.rank.filter(|&rank| rank >= ranks) {
+            format!("there is no rank {rank} in this job, whose last is {}", ranks - 1)
+        } else if bytes > MOST_BYTES {
+            format!("a call of {bytes} bytes cannot be shown: the limit is {MOST_BYTES}")
+        } else {
+            Kernel::new(data_type, call.op).map_err(Error::invalid)?;
+            call.count =
+                if collective == Collective::BARRIER { 0 } else { bytes / call.bytes(ranks) };
+            return Ok(call);
+        };
+        Err(Error::invalid(problem))
+    }
+
+    /// The ranks to show, in order, with their plans.
+    fn shown(
+        &self,
+        root: usize,
+        plan_of: impl Fn(usize) -> std::result::Result<Plan, String>,
+    ) -> std::result::Result<Vec<(usize, Plan)>, String> {
+        let first = self.rank.unwrap_or(root);
+        let mut shown = vec![(first, plan_of(first)?)];
+        let mut steps = shown[0].1.steps.len();
+        let others = (0..self.ranks).filter(|&rank| rank != first);
+        for rank in others.take(if self.rank.is_some() { 0 } else { RANKS_SHOWN - 1 }) {
+            let plan = plan_of(rank)?;
+            steps += plan.steps.len();
+            if steps > STEPS_SHOWN {
+                break;
+            }
+            shown.push((rank, plan));
+        }
+        shown.sort_by_key(|(rank, _)| *rank);
+        Ok(shown)
+    }
+}
+
+/// Whether the plans of all `ranks` will take too long, once enough were `built` to tell.
+fn would_overrun(spent: Duration, built: u32, ranks: usize) -> bool {
+    built >= 64 && spent > BUILD_TIME / 16 && spent * ranks as u32 > BUILD_TIME * built
+}
+
+impl Config {
+    /// What a job with these settings would do for a call. See [`inspect`](crate::inspect).
+    pub fn inspect(&self, query: &Query) -> Result<Report> {
+        let (call, settings) = (query.call()?, self.settings());
+        let bytes = call.bytes(query.ranks);
+        let chooser =
+            Planner::among(&mut Catalogue::search(&self.values, &settings), &settings)?.chooser;
+        let host_of = |rank: usize| (rank * query.hosts / query.ranks) as u32;
+        let hosts: Vec<u32> = (0..query.ranks).map(host_of).collect();
+        let facts = chooser.facts(&hosts, !(settings.shm_disable && settings.p2p_disable), 1.0);
+        let unplanned = |why: String| Error::new(ErrorKind::Plugin, why);
+        let choice = chooser.choose(&call, &facts).map_err(unplanned)?;
+        let plan_of = |rank| chooser.plan(&choice, &call, &facts, rank);
+
+        let shown = query.shown(call.root, plan_of).map_err(unplanned)?;
+        let watched: Vec<usize> = shown.iter().map(|(rank, _)| *rank).collect();
+        let (start, mut built, mut is_slow) = (Instant::now(), 0, false);
+        let simulation = simulate(&call, &facts, &watched, |rank| {
+            is_slow = would_overrun(start.elapsed(), built, query.ranks);
+            built += 1;
+            if is_slow { Err(String::new()) } else { plan_of(rank) }
+        });
+        let (seconds, timelines, unsimulated) = match simulation {
+            Ok(simulation) => (simulation.seconds, simulation.timelines, None),
+            Err(why @ Unsimulated::TooLarge) => (choice.seconds, Vec::new(), Some(why.to_string())),
+            Err(_) if is_slow => {
+                let why = format!("the plans of all ranks would take over {BUILD_TIME:?} to build");
+                (choice.seconds, Vec::new(), Some(why))
+            }
+            Err(why) => return Err(unplanned(why.to_string())),
+        };
+        let mut timelines = timelines.into_iter();
+        let limit = query.rank.map_or(STEPS_SHOWN, |_| usize::MAX);
+        let describe = |(rank, plan): &(usize, Plan)| {
+            RankReport::new(*rank, hosts[*rank], plan, timelines.next(), limit)
+        };
+        let chunk_bytes = shown[0].1.chunk.saturating_mul(call.element_size);
+        Ok(Report {
+            collective: call.collective.name(),
+            data_type: call.data_type.name(),
+            op: call.collective.reduces().then_some(call.op.name()),
+            root: call.collective.is_rooted().then_some(call.root),
+            bytes,
+            ranks: query.ranks,
+            hosts: query.hosts,
+            algorithm: chooser.name(&choice).into(),
+            protocol: choice.protocol.to_string(),
+            fallback: choice.fallback.clone(),
+            chunk_bytes: chunk_bytes.min(bytes),
+            predicted_seconds: seconds,
+            formula_seconds: choice.seconds,
+            unsimulated,
+            plans: shown.iter().map(describe).collect(),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slow_plans_are_given_up_early_but_not_for_one_heavy_root() {
+        let after = |seconds, built| would_overrun(Duration::from_secs(seconds), built, 100_000);
+        assert_eq!([after(3, 1000), after(3, 10_000), after(3, 1)], [true, false, false]);
+    }
+}

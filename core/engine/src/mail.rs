@@ -56,6 +56,8 @@ pub(crate) struct Account {
     pub(crate) call: Option<Description>,
     pub(crate) latest: u64,
     pub(crate) latest_call: Option<Description>,
+    /// The rank that holds it up in that call, however indirectly, if it has worked that out.
+    pub(crate) held_up_by: Option<usize>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -90,6 +92,8 @@ pub struct Mailbox {
     has_news: AtomicBool,
     events: Mutex<VecDeque<Event>>,
     pub(crate) history: History,
+    /// A call of this rank's, and the rank that holds it up.
+    held_up: Mutex<Option<(u64, usize)>>,
 }
 
 impl Mailbox {
@@ -125,13 +129,18 @@ impl Mailbox {
         std::mem::take(&mut events)
     }
 
+    pub(crate) fn blame(&self, sequence: u64, rank: usize) {
+        *self.held_up.lock().unwrap_or_else(PoisonError::into_inner) = Some((sequence, rank));
+    }
+
     fn account(&self, asked: u64) -> Account {
+        let held_up = *self.held_up.lock().unwrap_or_else(PoisonError::into_inner);
         let latest = self.history.latest();
         Account {
             asked,
             call: self.history.get(asked),
             latest,
-            latest_call: self.history.get(latest),
+            latest_call: self.history.get(latest), held_up_by: held_up.filter(|held| held.0 == latest).map(|held| held.1),
         }
     }
 }

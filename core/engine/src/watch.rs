@@ -6,7 +6,7 @@ use std::{
 };
 
 use crate::{
-    Failure, FailureKind,
+    Failure, FailureKind, Mailbox,
     connect::Context,
     link::Lane,
     mail::{Account, Letter, Tally, encode},
@@ -34,6 +34,11 @@ pub(crate) struct Stall {
 }
 
 impl Stall {
+    /// Under a short timeout it asks more often, so that blame has time to travel.
+    fn should_ask(&self, lasted: Duration, timeout: Option<Duration>) -> bool {
+        lasted >= self.asked + timeout.map_or(ASK_AFTER, |timeout| ASK_AFTER.min(timeout / 16))
+    }
+
     /// The time since `moves` last changed, as far as this has seen.
     pub(crate) fn lasted(&mut self, moves: u64, now: Instant) -> Duration {
         if self.moves != moves {
@@ -47,6 +52,7 @@ impl Stall {
 pub(crate) struct Wait<'a> {
     pub(crate) stall: &'a mut Stall,
     pub(crate) lasted: Duration,
+    pub(crate) timeout: Option<Duration>,
     /// The call, as messages name it.
     pub(crate) what: String,
     /// The number of the call, if it is a collective.
@@ -101,7 +107,7 @@ impl Watch {
         timeout: Option<Duration>,
     ) -> bool {
         let departures = !(self.gone.is_empty() && self.closing.is_empty());
-        lasted >= stall.asked + ASK_AFTER
+        stall.should_ask(lasted, timeout)
             || timeout.is_some_and(|timeout| lasted >= timeout)
             || departures && lasted >= LAST_WORDS
     }
@@ -118,8 +124,7 @@ impl Watch {
     pub(crate) fn judge(
         &mut self,
         wait: Wait<'_>,
-        context: &mut Context<'_>,
-        now: Instant,
+        context: &mut Context<'_>, mailbox: &Mailbox, now: Instant,
     ) -> Result<(), Failure> {
         let me = context.courier.name(context.setup.rank);
         let mut known_for = |rank: usize| {
@@ -161,31 +166,41 @@ impl Watch {
 
         peers.sort_unstable();
         peers.dedup();
-        if let Some(timeout) = context.setup.timeout.filter(|&timeout| wait.lasted >= timeout) {
-            return Err(self.timeout(&wait, &peers, &me, timeout, context));
+        let culprits = self.culprits(&peers, wait.sequence);
+        if let Some(timeout) = wait.timeout.filter(|&timeout| wait.lasted >= timeout) {
+            return Err(self.timeout(&wait, &culprits, &me, timeout, context));
         }
-        if wait.lasted >= wait.stall.asked + ASK_AFTER {
+        if wait.stall.should_ask(wait.lasted, wait.timeout) {
+            // Before the first answers, every peer looks silent.
+            if let (Some(sequence), [first, ..]) = (wait.sequence, &culprits[..])
+                && !wait.stall.asked.is_zero()
+            {
+                mailbox.blame(sequence, *first);
+            }
             wait.stall.asked = wait.lasted;
             let ask = encode(&Letter::Ask(wait.sequence.unwrap_or(0)));
-            let others = peers.iter().filter(|&&peer| peer != context.setup.rank);
-            others.take(PEERS_ASKED).for_each(|&peer| context.courier.send(peer, ask.clone()));
+            let indirect = culprits.first().filter(|first| !peers.contains(first));
+            let asked = indirect.into_iter().chain(&peers).filter(|&&p| p != context.setup.rank);
+            asked.take(PEERS_ASKED).for_each(|&peer| context.courier.send(peer, ask.clone()));
         }
         Ok(())
     }
 
-    fn timeout(
-        &self,
-        wait: &Wait<'_>,
-        peers: &[usize],
-        me: &str,
-        timeout: Duration,
-        context: &Context<'_>,
-    ) -> Failure {
-        let has_arrived = |peer: &usize| {
-            self.accounts.get(peer).is_some_and(|account| Some(account.latest) >= wait.sequence)
-        };
-        let mut peers = peers.to_vec();
-        peers.sort_by_key(has_arrived);
+    /// Who holds up a wait for `peers`: those that have not reached the call or do not answer, or
+    /// else whoever they say holds them up, or else they themselves.
+    fn culprits(&self, peers: &[usize], sequence: Option<u64>) -> Vec<usize> {
+        let account = |peer: &usize| self.accounts.get(peer).filter(|a| Some(a.asked) == sequence);
+        let is_late = |peer: &usize| account(peer).is_none_or(|a| a.latest < a.asked);
+        let mut late: Vec<usize> = peers.iter().copied().filter(is_late).collect();
+        // Of those not heard from, some were never asked.
+        late.sort_by_key(|peer| account(peer).is_none());
+        if late.is_empty() {
+            late.extend(peers.iter().find_map(|peer| account(peer)?.held_up_by));
+        }
+        if late.is_empty() { peers.to_vec() } else { late }
+    }
+
+    fn timeout(&self, wait: &Wait<'_>, peers: &[usize], me: &str, timeout: Duration, context: &Context<'_>) -> Failure {
         let doing = |&peer: &usize| {
             let name = context.courier.name(peer);
             match self.accounts.get(&peer) {

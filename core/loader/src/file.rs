@@ -3,6 +3,8 @@
 use std::{
     env,
     ffi::{CStr, OsStr},
+    fs::File,
+    io::Read,
     mem,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
@@ -11,8 +13,27 @@ use std::{
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use oxccl_abi::{ENTRY_SYMBOL, Entry};
 
+/// Whether a file ends before its ELF header says that it does. The dynamic loader would map the
+/// missing part, and touching that ends the process.
+fn is_cut_short(path: &Path) -> bool {
+    let check = || {
+        let (mut file, mut header) = (File::open(path).ok()?, [0; size_of::<libc::Elf64_Ehdr>()]);
+        file.read_exact(&mut header).ok()?;
+        // SAFETY: the header is all integers, and the array is as large.
+        let header = unsafe { header.as_ptr().cast::<libc::Elf64_Ehdr>().read_unaligned() };
+        // Linkers put the table of sections last.
+        let table = u64::from(header.e_shnum) * u64::from(header.e_shentsize);
+        let is_short = file.metadata().ok()?.len() < header.e_shoff.saturating_add(table);
+        Some(header.e_ident.starts_with(b"\x7fELF\x02") && is_short)
+    };
+    check().unwrap_or(false)
+}
+
 /// Loads a plugin's file, for good: objects that it made may be anywhere in the process.
 pub(crate) fn open(path: &Path) -> Result<&'static Entry, String> {
+    if is_cut_short(path) {
+        return Err("it is cut short; copy it again".into());
+    }
     // Binding every symbol now makes a missing one an error here, not a crash later.
     // SAFETY: this runs the file's initialisers; the user chose the folder that holds it.
     let library = unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) }.map_err(|e| {

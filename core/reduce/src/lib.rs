@@ -20,6 +20,7 @@
 //! # Ok::<(), oxccl_reduce::Unsupported>(())
 //! ```
 
+mod copy;
 mod arithmetic;
 mod custom;
 mod float_mode;
@@ -35,6 +36,7 @@ mod tree;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+pub use copy::copy;
 pub use custom::reduce_with;
 pub use fp8::{F8E4M3, F8E5M2};
 pub use isa::Isa;

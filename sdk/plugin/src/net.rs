@@ -61,9 +61,12 @@ pub trait Listener: Send {
 ///
 /// Each receive takes one whole message, which is no larger than its buffer. At most
 /// [`NET_QUEUE`](crate::NET_QUEUE) sends, and as many receives, are outstanding. They complete
-/// in order, by giving their buffers back. After an error the connection is dropped, and dropping
-/// it must end all use of its buffers and registrations.
-pub trait Connection: Send {
+/// in order, by giving their buffers back. After an error the connection is dropped.
+///
+/// # Safety
+/// Dropping it must end all use of the buffers and registrations that it was given, by any thread
+/// or adapter. [`StreamConnection`](crate::StreamConnection) needs no such promise.
+pub unsafe trait Connection: Send {
     /// Whether it is established. Nothing else is called before it is.
     fn ready(&mut self) -> Result<bool> {
         Ok(true)

@@ -79,7 +79,8 @@ impl<S: Stream> StreamConnection<S> {
     }
 }
 
-impl<S: Stream> Connection for StreamConnection<S> {
+// SAFETY: it owns the buffers, and lends them to the stream only for the length of a call.
+unsafe impl<S: Stream> Connection for StreamConnection<S> {
     fn ready(&mut self) -> Result<bool> {
         Ok(self.stream.ready()?)
     }

@@ -1,6 +1,6 @@
 //! Non-blocking calls.
 
-use std::{cell::RefCell, fmt, mem::ManuallyDrop, ptr::NonNull, sync::Arc, thread, time::Instant};
+use std::{cell::RefCell, fmt, ptr::NonNull, sync::Arc, thread, time::Instant};
 
 use oxccl_engine::Ticket;
 
@@ -19,35 +19,37 @@ thread_local! {
     static SPARE: RefCell<Vec<Box<std::mem::MaybeUninit<Cell>>>> = const { RefCell::new(Vec::new()) };
 }
 
-/// An operation on the heap, which the engine may point into. Unlike a `Box`, it claims no
-/// exclusive access when it moves, and dropping it leaks the operation.
-struct Lodged<O>(NonNull<O>);
+/// An operation of any type on the heap, which the engine may point into. Unlike a `Box`, it
+/// claims no exclusive access when it moves, and dropping it leaks the operation.
+struct Lodged<B> {
+    place: NonNull<()>,
+    /// Frees the place, and gives the buffers of the operation that was in it.
+    evict: unsafe fn(NonNull<()>) -> B,
+}
 
-impl<O> Lodged<O> {
-    const FITS: bool = size_of::<O>() <= size_of::<Cell>() && align_of::<O>() <= align_of::<Cell>();
+const fn fits<O>() -> bool {
+    size_of::<O>() <= size_of::<Cell>() && align_of::<O>() <= align_of::<Cell>()
+}
 
-    fn new(operation: O) -> Self {
-        let place: NonNull<O> = if Self::FITS {
-            let spare = SPARE.try_with(|spare| spare.borrow_mut().pop()).ok().flatten();
-            NonNull::from(Box::leak(spare.unwrap_or_else(Box::new_uninit))).cast()
-        } else {
-            NonNull::from(Box::leak(Box::<O>::new_uninit())).cast()
-        };
-        // SAFETY: the place is new, and large and aligned enough.
-        unsafe { place.write(operation) };
-        Self(place)
-    }
+fn lodge<O: Operation>(operation: O) -> Lodged<O::Buffers> {
+    let place: NonNull<O> = if fits::<O>() {
+        let spare = SPARE.try_with(|spare| spare.borrow_mut().pop()).ok().flatten();
+        NonNull::from(Box::leak(spare.unwrap_or_else(Box::new_uninit))).cast()
+    } else {
+        NonNull::from(Box::leak(Box::<O>::new_uninit())).cast()
+    };
+    // SAFETY: the place is new, and large and aligned enough.
+    unsafe { place.write(operation) };
+    Lodged { place: place.cast(), evict: evict::<O> }
+}
 
-    /// # Safety
-    /// The engine must be done with the operation.
-    unsafe fn into_inner(self) -> O {
-        // SAFETY: the place holds an operation that nothing else uses, and came from a box of the
-        // type that it goes back to.
-        unsafe {
-            if !Self::FITS {
-                return *Box::from_raw(self.0.as_ptr());
-            }
-            let (operation, cell) = (self.0.read(), Box::from_raw(self.0.as_ptr().cast()));
+/// # Safety
+/// `place` must come from [`lodge`] of an `O`, which nothing uses any more.
+unsafe fn evict<O: Operation>(place: NonNull<()>) -> O::Buffers {
+    // SAFETY: the caller's promise; the place goes back to a box of the type that it came from.
+    let operation: O = unsafe {
+        if fits::<O>() {
+            let (operation, cell) = (place.cast().read(), Box::from_raw(place.as_ptr().cast()));
             let _ = SPARE.try_with(|spare| {
                 let mut spare = spare.borrow_mut();
                 if spare.len() < CELLS_KEPT {
@@ -55,16 +57,19 @@ impl<O> Lodged<O> {
                 }
             });
             operation
+        } else {
+            *Box::from_raw(place.as_ptr().cast())
         }
-    }
+    };
+    operation.into_buffers()
 }
 
-/// A call that progresses in the background. It owns its buffers until it is over.
+/// A call that progresses in the background. It owns its buffers, `B`, until it is over.
 ///
 /// Dropping it waits for the call; leaking it leaks the buffers and the communicator.
 #[must_use = "dropping a request waits for it, and hides its error"]
-pub struct Request<O: Operation> {
-    operation: ManuallyDrop<Lodged<O>>,
+pub struct Request<B> {
+    operation: Lodged<B>,
     shared: Arc<Shared>,
     progress: Progress,
 }
@@ -76,8 +81,8 @@ enum Progress {
     Spent,
 }
 
-// SAFETY: a request owns its operation, and the engine's pointers into it are the engine's concern.
-unsafe impl<O: Operation + Send> Send for Request<O> {}
+// SAFETY: a request owns its operation, which `start` requires to be `Send`.
+unsafe impl<B: Send> Send for Request<B> {}
 
 /// The error of a non-blocking call, with the buffers that the call owned. `?` turns it into an
 /// [`Error`].
@@ -111,17 +116,17 @@ impl Communicator {
     /// let mut data = vec![1.0_f32; 1024];
     /// std::mem::forget(world.start(oxccl::op::all_reduce_in_place(&mut data, oxccl::Sum)));
     /// ```
-    pub fn start<O>(&self, operation: O) -> std::result::Result<Request<O>, Failed<O::Buffers>>
+    pub fn start<O>(&self, operation: O) -> std::result::Result<Request<O::Buffers>, Failed<O::Buffers>>
     where
         O: Operation + Send + 'static,
     {
-        let mut operation = Lodged::new(operation);
+        let operation = lodge(operation);
         // SAFETY: nothing else points to the operation yet.
-        let call = match unsafe { operation.0.as_mut() }.prepare(self.rank(), self.size()) {
+        let call = match unsafe { operation.place.cast::<O>().as_mut() }.prepare(self.rank(), self.size()) {
             Ok(call) => call,
             Err(error) => {
                 // SAFETY: the engine never saw it.
-                let buffers = unsafe { operation.into_inner() }.into_buffers();
+                let buffers = unsafe { evict::<O>(operation.place) };
                 return Err(Failed { error, buffers });
             }
         };
@@ -130,14 +135,14 @@ impl Communicator {
         let progress = Progress::Running(unsafe { call.submit(&mut state.engine) });
         self.shared.driver.leave(state);
         Ok(Request {
-            operation: ManuallyDrop::new(operation),
+            operation,
             shared: self.shared.clone(),
             progress,
         })
     }
 }
 
-impl<O: Operation> Request<O> {
+impl<B> Request<B> {
     /// Whether the call is over, so that [`Self::wait`] would return at once.
     pub fn is_complete(&mut self) -> bool {
         if let Progress::Running(ticket) = self.progress {
@@ -153,15 +158,14 @@ impl<O: Operation> Request<O> {
     }
 
     /// Waits for the call, and gives back its buffers.
-    pub fn wait(mut self) -> std::result::Result<O::Buffers, Failed<O::Buffers>> {
-        let (outcome, operation) = self.finish().expect("only this and `drop` spend a request");
-        match (outcome, operation.into_buffers()) {
+    pub fn wait(mut self) -> std::result::Result<B, Failed<B>> {
+        match self.finish().expect("only this and `drop` spend a request") {
             (Ok(()), buffers) => Ok(buffers),
             (Err(error), buffers) => Err(Failed { error, buffers }),
         }
     }
 
-    fn finish(&mut self) -> Option<(Result<()>, O)> {
+    fn finish(&mut self) -> Option<(Result<()>, B)> {
         let outcome = match std::mem::replace(&mut self.progress, Progress::Spent) {
             Progress::Running(ticket) => {
                 drive::wait(&mut [Pending::new(&self.shared.driver, ticket)])
@@ -170,11 +174,11 @@ impl<O: Operation> Request<O> {
             Progress::Spent => return None,
         };
         // SAFETY: the call is over, and being spent, the request never comes here again.
-        Some((outcome, unsafe { ManuallyDrop::take(&mut self.operation).into_inner() }))
+        Some((outcome, unsafe { (self.operation.evict)(self.operation.place) }))
     }
 }
 
-impl<O: Operation> Drop for Request<O> {
+impl<B> Drop for Request<B> {
     fn drop(&mut self) {
         if thread::panicking() && matches!(self.progress, Progress::Running(_)) {
             self.shared.driver.abort("panicked during a call");
@@ -183,7 +187,7 @@ impl<O: Operation> Drop for Request<O> {
     }
 }
 
-impl<O: Operation> fmt::Debug for Request<O> {
+impl<B> fmt::Debug for Request<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Request").finish_non_exhaustive()
     }

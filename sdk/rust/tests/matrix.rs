@@ -39,6 +39,12 @@ fn assert_served_by(world: &Communicator, transport: Transport, loaded: bool) {
     for plugin in world.plugins() {
         assert_eq!(plugin.file.is_some(), loaded || plugin.name == "strict", "{plugin:?}");
     }
+    // Whichever algorithms ran, this sends something large and something small to every peer.
+    for count in [1, 10_000] {
+        let data = oxccl::SharedBuffer::<u32>::zeroed(count * world.size()).unwrap();
+        let counts = vec![count; world.size()];
+        world.all_to_all_v(&data, &mut data.to_vec(), &counts, &counts).unwrap();
+    }
     let links = world.links();
     assert_eq!(links.len(), world.size() - 1);
     for link in links {

@@ -24,7 +24,7 @@ pub struct Ticket(Claim);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Claim {
     Collective(u64),
-    Transfer(usize),
+    Transfer { slot: usize, link: usize },
     /// The communicator had already failed.
     Refused,
 }
@@ -122,7 +122,16 @@ impl Engine {
         if self.failure.is_some() {
             return Ticket(Claim::Refused);
         }
-        Ticket(Claim::Transfer(self.tagged.submit(transfer, &mut self.links)))
+        let (slot, link) = self.tagged.submit(transfer, &mut self.links);
+        Ticket(Claim::Transfer { slot, link })
+    }
+
+    /// Notes that a caller is now waiting for a call. A send or receive has no deadline until
+    /// then, since a receive may be posted long before its message is due.
+    pub fn await_call(&mut self, ticket: Ticket) {
+        if let Claim::Transfer { slot, link } = ticket.0 {
+            self.tagged.await_transfer(slot, link);
+        }
     }
 
     /// How a call ended, if it has. Its buffers are then free.
@@ -132,7 +141,7 @@ impl Engine {
             Claim::Collective(number) if number <= self.collectives.completed() => {
                 return Some(Ok(()));
             }
-            Claim::Transfer(slot) => {
+            Claim::Transfer { slot, .. } => {
                 if let Some(outcome) = self.tagged.collect(slot) {
                     return Some(outcome.map_err(|clash| self.clash(&clash)));
                 }

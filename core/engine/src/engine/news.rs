@@ -45,7 +45,8 @@ impl Engine {
         match letter {
             Letter::Closing(theirs) => {
                 // Polling takes in whatever the peer is waiting to hear has arrived.
-                let serviced = context.links.service();
+                let drained = self.tagged.drain(from, context.links).map_err(|fault| (from, fault));
+                let serviced = drained.and_then(|()| context.links.service());
                 courier.send(from, encode(&Letter::Receipt(tally(&mut context, from))));
                 self.watch.note_closing(from, theirs);
                 self.acknowledge(from, theirs);

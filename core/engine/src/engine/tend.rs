@@ -75,20 +75,20 @@ impl Engine {
             if self.watch.is_due(stall, lasted, timeout) {
                 let what = format!("call {}, {}", run.sequence, program.description);
                 let links = run.awaited(program, context.links);
-                let wait = Wait { stall, lasted, what, sequence: Some(run.sequence), links };
-                self.watch.judge(wait, &mut context, now)?;
+                let wait = Wait { stall, lasted, what, timeout, sequence: Some(run.sequence), links };
+                self.watch.judge(wait, &mut context, &self.mailbox, now)?;
             }
         }
         for conversation in self.tagged.active() {
             let Some((tag, sends)) = conversation.oldest() else { continue };
+            let timeout = timeout.filter(|_| !conversation.awaited.is_empty());
             let stall = &mut conversation.stall;
             let lasted = stall.lasted(conversation.moves, now);
             if self.watch.is_due(stall, lasted, timeout) {
                 let what = format!("a {} with tag {tag}", if sends { "send" } else { "receive" });
                 let links = vec![(conversation.link, !sends)];
                 self.watch.judge(
-                    Wait { stall, lasted, what, sequence: None, links },
-                    &mut context,
+                    Wait { stall, lasted, what, timeout, sequence: None, links }, &mut context, &self.mailbox,
                     now,
                 )?;
             }

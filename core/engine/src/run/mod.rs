@@ -222,7 +222,8 @@ impl Run {
             // Of a reduction's several inputs, those that have come hold nobody up.
             let mut is_silent = |&link: &usize| {
                 let (link, commons) = links.get(link);
-                !matches!(link.peek(commons), Ok(Some(_)))
+                let is_arriving = link.as_net().is_some_and(|link| !link.has_whole_frame());
+                is_arriving || !matches!(link.peek(commons), Ok(Some(_)))
             };
             let silent: Vec<usize> =
                 remotes.iter().copied().filter(|l| receives && is_silent(l)).collect();

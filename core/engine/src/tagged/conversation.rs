@@ -33,6 +33,9 @@ const OVERHEAD: usize = 64;
 /// The room for small messages that no receive has asked for yet.
 const ROOM: u64 = 2 * (BUFFERED_BYTES + OVERHEAD) as u64;
 
+/// The most frames, or pieces of one, that a poll takes in, so that it stays short.
+const FRAMES_A_POLL: usize = 8;
+
 /// What a send and its receive must agree on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Envelope {
@@ -95,6 +98,9 @@ pub(crate) struct Conversation {
     /// Counts its frames, to tell its own progress from the engine's.
     pub(crate) moves: u64,
 
+    /// The slots of the transfers that a caller is waiting for. Only those have a deadline.
+    pub(crate) awaited: Vec<usize>,
+
     unsent: VecDeque<Pending>,
     offered: VecDeque<Pending>,
     streaming: VecDeque<Pending>,
@@ -149,6 +155,7 @@ impl Conversation {
         Self {
             link,
             peer,
+            awaited: Vec::with_capacity(4),
             offered: queue(),
             streaming: queue(),
             settling: queue(),
@@ -180,6 +187,9 @@ impl Conversation {
     pub(super) fn submit(&mut self, slot: usize, transfer: &Transfer, outcomes: &mut Outcomes) {
         let (envelope, address) = (Envelope::of(transfer), transfer.address);
         let pending = Pending { slot, envelope, address, number: 0, moved: 0, due: Due::default() };
+        if self.oldest().is_none() {
+            self.stall = Stall::default();
+        }
         if transfer.sends {
             return self.unsent.push_back(pending);
         }
@@ -233,9 +243,12 @@ impl Conversation {
         let before = commons.moves;
         self.announce(link, commons, outcomes)?;
         // A send that finds no room may be waiting for a peer that is itself stuck sending.
-        while (self.awaits_frames() || !self.unsent.is_empty() || !self.streaming.is_empty())
-            && self.receive(link, commons, outcomes)?
-        {}
+        for _ in 0..FRAMES_A_POLL {
+            let is_sending = !self.unsent.is_empty() || !self.streaming.is_empty();
+            if !((is_sending || self.awaits_frames()) && self.receive(link, commons, outcomes)?) {
+                break;
+            }
+        }
         self.reply(link, commons)?;
         self.stream(link, commons)?;
         self.settling.retain(|send| {
@@ -243,7 +256,16 @@ impl Conversation {
             outcomes.slots[send.slot] = met.then_some(Ok(()));
             !met
         });
+        self.awaited.retain(|&slot| outcomes.slots[slot].is_none());
         self.moves += commons.moves - before;
+        Ok(())
+    }
+
+    /// Takes in every frame that has come, wanted or not.
+    pub(super) fn drain(&mut self, links: &mut Links, outcomes: &mut Outcomes) -> Result<(), Fault> {
+        let (link, commons) = links.get(self.link);
+        while self.receive(link, commons, outcomes)? {}
+        self.awaited.retain(|&slot| outcomes.slots[slot].is_none());
         Ok(())
     }
 

@@ -6,7 +6,7 @@ use oxccl_abi::DataType;
 
 use self::conversation::Conversation;
 pub(crate) use self::conversation::{Clash, Envelope};
-use crate::link::{Fault, Lane, Links};
+use crate::{link::{Fault, Lane, Links}, watch::Stall};
 
 /// Tags have this many bits.
 pub const TAG_BITS: u32 = 40;
@@ -50,9 +50,16 @@ pub(crate) struct Tagged {
     outcomes: Outcomes,
 }
 
+fn conversation(all: &mut Vec<Option<Box<Conversation>>>, link: usize, peer: usize) -> &mut Conversation {
+    if all.len() <= link {
+        all.resize_with(link + 1, || None);
+    }
+    all[link].get_or_insert_with(|| Box::new(Conversation::new(link, peer)))
+}
+
 impl Tagged {
-    /// Queues a transfer, and returns the slot in which its outcome will be.
-    pub(crate) fn submit(&mut self, transfer: &Transfer, links: &mut Links) -> usize {
+    /// Queues a transfer, and returns the slot in which its outcome will be, and its link.
+    pub(crate) fn submit(&mut self, transfer: &Transfer, links: &mut Links) -> (usize, usize) {
         let outcomes = &mut self.outcomes;
         let slot = outcomes.free.pop().unwrap_or_else(|| {
             outcomes.slots.push(None);
@@ -60,16 +67,25 @@ impl Tagged {
             outcomes.slots.len() - 1
         });
         let link = links.want(transfer.peer, Lane::Tagged);
-        if self.conversations.len() <= link {
-            self.conversations.resize_with(link + 1, || None);
-        }
-        let new = || Box::new(Conversation::new(link, transfer.peer));
-        let conversation = self.conversations[link].get_or_insert_with(new);
         if !self.active.contains(&link) {
             self.active.push(link);
         }
-        conversation.submit(slot, transfer, outcomes);
-        slot
+        conversation(&mut self.conversations, link, transfer.peer).submit(slot, transfer, outcomes);
+        (slot, link)
+    }
+
+    /// Starts the deadline of a transfer.
+    pub(crate) fn await_transfer(&mut self, slot: usize, link: usize) {
+        if let (None, Some(Some(conversation))) = (&self.outcomes.slots[slot], self.conversations.get_mut(link)) {
+            conversation.awaited.push(slot);
+            conversation.stall = Stall::default();
+        }
+    }
+
+    /// Takes in whatever `peer` has sent, so that it need not wait to hear that it arrived.
+    pub(crate) fn drain(&mut self, peer: usize, links: &mut Links) -> Result<(), Fault> {
+        let Some(link) = links.find(peer, Lane::Tagged) else { return Ok(()) };
+        conversation(&mut self.conversations, link, peer).drain(links, &mut self.outcomes)
     }
 
     /// The outcome in `slot`, which is freed, if there is one.

@@ -204,7 +204,8 @@ impl Listener for Puppet {
     }
 }
 
-impl Connection for Puppet {
+// SAFETY: it uses a buffer only inside its own methods.
+unsafe impl Connection for Puppet {
     fn ready(&mut self) -> Result<bool> {
         self.act("ready").map(|()| false)
     }

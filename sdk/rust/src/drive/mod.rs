@@ -166,7 +166,11 @@ impl Driver {
 /// Drives the engines of `calls` until all are over, and returns the first error among them.
 pub(crate) fn wait(calls: &mut [Pending<'_>]) -> Result<()> {
     let same_engine = |a: &Pending<'_>, b: &Pending<'_>| Arc::ptr_eq(a.driver, b.driver);
-    calls.chunk_by(same_engine).for_each(|calls| calls[0].driver.take().callers += 1);
+    for calls in calls.chunk_by(same_engine) {
+        let mut state = calls[0].driver.take();
+        state.callers += 1;
+        calls.iter().filter_map(|call| call.ticket).for_each(|ticket| state.engine.await_call(ticket));
+    }
     let crowded = calls.iter().any(|call| call.driver.crowded);
     let polls = if crowded { 1 } else { POLLS };
     let (mut patience, mut armed) = (Patience::default(), None::<Doorbell>);

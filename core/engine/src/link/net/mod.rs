@@ -40,11 +40,19 @@ const ACK_IN_AT: usize = HEAD_AT + HEAD_SIZE;
 const ACK_OUT_AT: usize = ACK_IN_AT + ACK_SIZE;
 const ACK_SIZE: usize = size_of::<u64>();
 
+/// How many connections in a row may fail on the same frame before the link gives up.
+const FRUITLESS_RESUMES: u32 = 8;
+
 pub(crate) struct NetLink {
     /// First, so that it is dropped before the memory that it may be using.
     wires: Option<Wires>,
     /// Why the last connections failed, until the connector asks.
     broken: Option<String>,
+    last_error: Option<String>,
+    /// The frames that had got through, either way, when the link last resumed, and how many times
+    /// in a row it has resumed with frames waiting and no more through.
+    delivered: u64,
+    fruitless: u32,
     plugin: String,
     sender: send::Sender,
     receiver: receive::Receiver,
@@ -60,6 +68,9 @@ impl NetLink {
         Self {
             wires: None,
             broken: None,
+            last_error: None,
+            delivered: 0,
+            fruitless: 0,
             plugin: String::new(),
             sender: send::Sender::new(),
             receiver: receive::Receiver::default(),
@@ -85,6 +96,10 @@ impl NetLink {
     ) {
         self.plugin = plugin.into();
         self.acknowledge(commons, received);
+        let delivered = self.receiver.whole + received;
+        let is_waiting = std::mem::take(&mut self.receiver.was_cut_off) || !self.is_acknowledged();
+        self.fruitless = if is_waiting && delivered == self.delivered { self.fruitless + 1 } else { 0 };
+        self.delivered = delivered;
         self.wires = Some(wires);
         self.attempt(commons, |link, wires, _| {
             // SAFETY: the wires are dropped before the memory.
@@ -112,7 +127,8 @@ impl NetLink {
             Err(reason) => {
                 drop(wires);
                 self.disconnect(commons);
-                self.broken = Some(reason.into());
+                self.last_error = Some(reason.into());
+                self.broken.clone_from(&self.last_error);
                 commons.unsettled = true;
                 None
             }
@@ -124,6 +140,10 @@ impl NetLink {
     }
 
     pub(super) fn service(&mut self, commons: &mut Commons) -> Result<(), Fault> {
+        if self.fruitless >= FRUITLESS_RESUMES {
+            let why = self.last_error.as_deref().unwrap_or("the peer's end failed");
+            return Err(Fault::new(format!("network {} keeps failing: {why}", self.plugin)));
+        }
         self.attempt(commons, |link, wires, commons| {
             link.flush(wires, commons)?;
             link.send_ack(wires, commons)

@@ -32,6 +32,8 @@ pub(super) struct Receiver {
     stage: Stage,
     /// Holds the payload of a frame that is to be viewed.
     block: Option<Bytes>,
+    /// Whether a connection was lost in the middle of a frame, since the link last resumed.
+    pub(super) was_cut_off: bool,
     owes_ack: bool,
     ack_in_flight: bool,
 }
@@ -44,6 +46,7 @@ impl Receiver {
     /// With the connection gone, a frame that was on its way will come again from its start.
     pub(super) fn rewind(&mut self, commons: &mut Commons) {
         (self.owes_ack, self.ack_in_flight) = (false, false);
+        self.was_cut_off |= matches!(self.stage, Stage::Announced(_) | Stage::Fetching { .. });
         if !matches!(self.stage, Stage::Whole { .. }) {
             self.stage = Stage::Listening;
             commons.blocks.give_back(self.block.take());
@@ -54,6 +57,10 @@ impl Receiver {
 impl NetLink {
     pub(crate) fn frames_received(&self) -> u64 {
         self.receiver.whole
+    }
+
+    pub(crate) fn has_whole_frame(&self) -> bool {
+        matches!(self.receiver.stage, Stage::Whole { .. })
     }
 
     pub(super) fn expect_frame(&mut self, wires: &mut Wires) -> Tried<()> {

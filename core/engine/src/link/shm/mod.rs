@@ -15,7 +15,7 @@ pub(crate) use segment::Segment;
 pub(crate) use send::Pool;
 use serde::{Deserialize, Serialize};
 
-use self::segment::Port;
+use self::segment::{Port, SLICES};
 use super::{Lane, LinkReport, Traffic};
 
 /// Where a frame's payload is.
@@ -26,10 +26,30 @@ mod carriage {
     pub(super) const SIDE: u8 = 1;
     /// In the slice of the sender's pool that the slot gives.
     pub(super) const POOL: u8 = 2;
+    /// In a slice of either rank's pool, which the receiver keeps for sending in its turn.
+    pub(super) const GIFT: u8 = 3;
     /// In a private buffer of the sender's, which the receiver reads through `P2p`.
-    pub(super) const PRIVATE: u8 = 3;
+    pub(super) const PRIVATE: u8 = 4;
     /// In an allocation of the sender's, which the receiver maps.
-    pub(super) const MAPPED: u8 = 4;
+    pub(super) const MAPPED: u8 = 5;
+}
+
+/// The most slices that each rank gives to a link for good.
+const GIFTS: usize = 8;
+
+/// A slice that passes back and forth on one link, as this rank numbers it: its index, plus
+/// [`SLICES`] if it is in the peer's pool.
+///
+/// A core writes cache lines that it has just read far faster than lines that another core last
+/// read: six times, between the dies of an AMD EPYC. So a rank sends in what it received in.
+#[derive(Clone, Copy)]
+struct Gift(usize);
+
+impl Gift {
+    /// The same slice as the peer numbers it.
+    fn turned(self) -> Self {
+        Self(self.0 ^ SLICES)
+    }
 }
 
 /// What the slot of a private or mapped payload holds.
@@ -56,6 +76,8 @@ pub(crate) struct ShmLink {
     outbound: Port,
     /// What the peer can do with this rank's buffers.
     access: Access,
+    /// The slices that this rank was given and has not sent back, most recently read last.
+    gifts: Vec<Gift>,
     sender: send::Sender,
     receiver: receive::Receiver,
     traffic: Traffic,
@@ -80,6 +102,7 @@ impl ShmLink {
             mine,
             theirs,
             access,
+            gifts: Vec::with_capacity(2 * GIFTS),
             sender: send::Sender::default(),
             receiver: receive::Receiver::default(),
             traffic: Traffic::default(),
@@ -90,6 +113,10 @@ impl ShmLink {
     pub(crate) fn to_self(lane: Lane) -> Self {
         let segment = Arc::new(Segment::private());
         Self::new("", (segment.clone(), 0), (segment, 0), lane, Access::default())
+    }
+
+    fn gift_address(&self, Gift(number): Gift) -> Option<*mut u8> {
+        number.checked_sub(SLICES).map_or_else(|| self.mine.slice(number), |i| self.theirs.slice(i))
     }
 
     pub(super) fn report(&self, report: &mut LinkReport) {

@@ -5,7 +5,7 @@ use std::{ptr, sync::atomic::Ordering::Release};
 use oxccl_abi::{Handle, P2pBox, RegionBox};
 
 use super::{
-    Loan, ShmLink, carriage,
+    Gift, Loan, ShmLink, carriage,
     segment::{SIDE_BYTES, SLICE, SLOT_PAYLOAD},
 };
 use crate::{
@@ -41,6 +41,8 @@ pub(super) struct Receiver {
     /// For a private payload: its handle, and the offset of what is not yet fetched.
     private: Option<(Handle, usize)>,
     fetched: Option<Bytes>,
+    /// The slice that holds the frame, if it is a gift.
+    gift: Option<Gift>,
     /// Most recently used last.
     mappings: Vec<(Handle, RegionBox)>,
 }
@@ -80,6 +82,10 @@ impl ShmLink {
             _ if !header.is_from(commons.communicator) => None,
             carriage::SIDE => fits(SIDE_BYTES).then(|| self.inbound.side(offset)),
             carriage::POOL => self.theirs.slice(offset).filter(|_| len <= SLICE),
+            carriage::GIFT => {
+                self.receiver.gift = Some(Gift(offset));
+                self.gift_address(Gift(offset)).filter(|_| len <= SLICE)
+            }
             carriage::MAPPED => {
                 let region = self.mapping(commons, Handle(handle))?;
                 fits(region.size()).then(|| region.address().wrapping_add(offset))
@@ -164,7 +170,7 @@ impl ShmLink {
             self.current().at_hand = len;
         } else {
             // SAFETY: as above, and `peek` checked that the payload lies in mapped memory.
-            unsafe { ptr::copy_nonoverlapping(address, target, len) };
+            unsafe { oxccl_reduce::copy(target, address, len) };
         }
         self.consume(commons, len)?;
         Ok(len)
@@ -184,7 +190,9 @@ impl ShmLink {
         if current.left > 0 {
             return Ok(());
         }
-        if current.carriage >= carriage::PRIVATE {
+        if current.carriage == carriage::GIFT {
+            self.gifts.extend(self.receiver.gift.take());
+        } else if current.carriage >= carriage::PRIVATE {
             // A rank that was stopped may wake long after the owner gave up and reused the buffer.
             if !self.theirs.still_lends() {
                 return Err(Fault::new(

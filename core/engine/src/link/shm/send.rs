@@ -5,7 +5,7 @@ use std::{ptr, sync::atomic::Ordering::Acquire};
 use oxccl_abi::{BUFFERED_BYTES, Protocol};
 
 use super::{
-    Loan, ShmLink, carriage,
+    GIFTS, Gift, Loan, ShmLink, carriage,
     segment::{SIDE_BYTES, SLICE, SLICES, SLOT_PAYLOAD, SLOTS},
 };
 use crate::{
@@ -53,6 +53,7 @@ pub(super) struct Sender {
     taken: u64,
     side: ByteRing<SIDE_BYTES>,
     slices: usize,
+    given: usize,
     held: [Held; SLOTS],
 }
 
@@ -62,7 +63,7 @@ impl Default for Sender {
             sent: 0,
             taken: 0,
             side: ByteRing::default(),
-            slices: 0,
+            slices: 0, given: 0,
             held: [Held::default(); SLOTS],
         }
     }
@@ -160,15 +161,18 @@ impl ShmLink {
     /// The bytes must be valid.
     unsafe fn stage(&mut self, commons: &mut Commons, outgoing: &Outgoing) -> Option<usize> {
         let Outgoing { address, len, granule, .. } = *outgoing;
-        let mut slice = None;
-        if len > BUFFERED_BYTES && self.mine.has_pool() {
+        let (mut slice, is_large) = (None, len > BUFFERED_BYTES && self.mine.has_pool());
+        let gift = if is_large { self.gift(commons) } else { None };
+        if is_large && gift.is_none() {
             self.reclaim(commons);
             if self.sender.slices == SLICES_PER_LINK {
                 return None;
             }
             slice = commons.pool.0.pop();
         }
-        let (carriage, place, target, len) = if let Some(slice) = slice {
+        let (carriage, place, target, len) = if let Some(gift) = gift {
+            (carriage::GIFT, gift.turned().0, self.gift_address(gift)?, fitting(len, SLICE, granule))
+        } else if let Some(slice) = slice {
             self.sender.slices += 1;
             (
                 carriage::POOL,
@@ -185,10 +189,20 @@ impl ShmLink {
             (carriage::SIDE, offset, self.outbound.side(offset), len)
         };
         // SAFETY: the target was just reserved for `len` bytes; the caller vouches for the source.
-        unsafe { ptr::copy_nonoverlapping(address, target, len) };
+        unsafe { oxccl_reduce::copy(target, address, len) };
         self.describe::<usize>(place);
         self.traffic.staged += len as u64;
         Some(self.publish(commons, outgoing, carriage, len, slice))
+    }
+
+    /// A slice to send for good: the last that was received, or a new one if the pool has plenty.
+    fn gift(&mut self, commons: &mut Commons) -> Option<Gift> {
+        self.gifts.pop().or_else(|| {
+            let can_spare = self.sender.given < GIFTS && commons.pool.0.len() > SLICES / 2;
+            let slice = commons.pool.0.pop_if(|_| can_spare)?;
+            self.sender.given += 1;
+            Some(Gift(slice.into()))
+        })
     }
 
     /// Writes, in the next slot, where its payload is.

@@ -200,7 +200,8 @@ impl Checked {
     }
 }
 
-impl Connection for Checked {
+// SAFETY: the buffers go straight to the inner connection, which is dropped with this one.
+unsafe impl Connection for Checked {
     fn ready(&mut self) -> Result<bool> {
         self.polls_until_ready = self.polls_until_ready.saturating_sub(1);
         Ok(self.polls_until_ready == 0)

@@ -1,6 +1,6 @@
 //! Chooses an algorithm for each new call, and keeps the programs of recent ones.
 
-use oxccl_abi::Call;
+use oxccl_abi::{Call, Collective};
 use oxccl_plan::Choice;
 use oxccl_reduce::Kernel;
 
@@ -47,12 +47,12 @@ pub(crate) struct Cache {
     /// The entry of the latest call.
     current: usize,
     clock: u64,
-    /// The choice for every call, instead of the chooser's.
-    imposed: Option<Choice>,
+    /// The choice for one collective, instead of the chooser's.
+    imposed: Option<(Collective, Choice)>,
 }
 
 impl Cache {
-    pub(crate) fn imposing(imposed: Option<Choice>) -> Self {
+    pub(crate) fn imposing(imposed: Option<(Collective, Choice)>) -> Self {
         Self { imposed, ..Self::default() }
     }
 
@@ -84,7 +84,8 @@ impl Cache {
         self.current = match (0..self.hashes.len()).find(matches) {
             Some(index) => index,
             None => {
-                let program = compile(call, self.imposed.as_ref(), setup, links)?;
+                let imposed = self.imposed.as_ref().filter(|imposed| imposed.0 == call.collective);
+                let program = compile(call, imposed.map(|imposed| &imposed.1), setup, links)?;
                 let counts = [call.input_counts().into(), call.output_counts().into()];
                 let entry =
                     Entry { call: call.with_counts(&[], &[]), counts, last_used: 0, program };

@@ -107,7 +107,7 @@ impl Collectives {
     }
 
     /// Makes later calls use `choice`, unless some call is not over.
-    pub(crate) fn impose(&mut self, choice: Option<Choice>) {
+    pub(crate) fn impose(&mut self, choice: Option<(Collective, Choice)>) {
         if !self.is_busy() {
             self.cache = Cache::imposing(choice);
         }

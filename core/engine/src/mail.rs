@@ -140,7 +140,8 @@ impl Mailbox {
             asked,
             call: self.history.get(asked),
             latest,
-            latest_call: self.history.get(latest), held_up_by: held_up.filter(|held| held.0 == latest).map(|held| held.1),
+            latest_call: self.history.get(latest),
+            held_up_by: held_up.filter(|held| held.0 == latest).map(|held| held.1),
         }
     }
 }

@@ -46,6 +46,7 @@ pub struct Parts {
 }
 
 /// One rank's place in a communicator.
+#[derive(Clone)]
 pub struct Setup {
     /// The communicator's number, the same on all its ranks.
     pub id: u64,

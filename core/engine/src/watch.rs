@@ -124,7 +124,9 @@ impl Watch {
     pub(crate) fn judge(
         &mut self,
         wait: Wait<'_>,
-        context: &mut Context<'_>, mailbox: &Mailbox, now: Instant,
+        context: &mut Context<'_>,
+        mailbox: &Mailbox,
+        now: Instant,
     ) -> Result<(), Failure> {
         let me = context.courier.name(context.setup.rank);
         let mut known_for = |rank: usize| {
@@ -200,7 +202,14 @@ impl Watch {
         if late.is_empty() { peers.to_vec() } else { late }
     }
 
-    fn timeout(&self, wait: &Wait<'_>, peers: &[usize], me: &str, timeout: Duration, context: &Context<'_>) -> Failure {
+    fn timeout(
+        &self,
+        wait: &Wait<'_>,
+        peers: &[usize],
+        me: &str,
+        timeout: Duration,
+        context: &Context<'_>,
+    ) -> Failure {
         let doing = |&peer: &usize| {
             let name = context.courier.name(peer);
             match self.accounts.get(&peer) {

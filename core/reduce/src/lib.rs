@@ -20,8 +20,8 @@
 //! # Ok::<(), oxccl_reduce::Unsupported>(())
 //! ```
 
-mod copy;
 mod arithmetic;
+mod copy;
 mod custom;
 mod float_mode;
 mod format;

@@ -12,6 +12,10 @@ const CONTENTION: f64 = 0.02;
 /// Seconds for which each other rank on a core holds a message up.
 const SWITCH: f64 = 1.5e-6;
 
+/// The bytes of a message that stay in a core's cache, and what the rest cost beside them.
+const CACHED: f64 = (64 << 10) as f64;
+const UNCACHED: f64 = 1.5;
+
 /// What the busiest rank of a plan does.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Work {
@@ -61,8 +65,10 @@ impl Work {
         let chunk = self.pipelined.min(facts.chunk_bytes as f64);
         let rounds = (self.pipelined / facts.chunk_bytes as f64).ceil().max(1.0);
         let filling = self.filling * chunk * blend(1.0 / near.bandwidth, 1.0 / far.bandwidth);
+        let message = if chunk > 0.0 { chunk } else { self.moved / self.messages.max(1.0) };
+        let spilled = if facts.shared_memory { (1.0 - CACHED / message).max(0.0) } else { 0.0 };
         let on_core = 2.0 * self.messages * rounds * overhead
-            + self.moved / near.bandwidth
+            + self.moved / near.bandwidth * (1.0 + (UNCACHED - 1.0) * spilled * (1.0 - far_share))
             + self.touched / facts.memory_bandwidth;
         let on_network = self.crossing / far.bandwidth * (1.0 + CONTENTION * (self.fan - 1.0));
         let sharing = (facts.crowding * self.average).max(1.0);

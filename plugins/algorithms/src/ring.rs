@@ -50,13 +50,7 @@ impl Algorithm for Ring {
                 ..work
             }
         } else {
-            Work {
-                messages: hops,
-                pipelined: block,
-                filling: 0.5,
-                touched: size.share() * size.reduced,
-                ..work
-            }
+            Work { messages: hops, pipelined: block, touched: size.share() * size.reduced, ..work }
         };
         let serves = (2..=MOST_RANKS).contains(&facts.size()) && call.op != ReduceOp::ORDERED;
         work.seconds(facts).filter(|_| serves)

@@ -28,7 +28,6 @@ impl Algorithm for TwoShot {
             hops: 2.0,
             far_hops: 2.0 * one.far_hops,
             messages: 2.0 * one.messages,
-            filling: 0.5,
             moved: 2.0 * one.moved,
             crossing: 2.0 * one.crossing,
             touched: one.moved,

@@ -4,6 +4,7 @@ mod info;
 mod perf;
 mod plan;
 mod run;
+mod tune;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -24,6 +25,8 @@ enum Command {
     Info(info::Args),
     /// Show the algorithm, steps and predicted time of a collective, with no job running
     Plan(plan::Args),
+    /// Measure a job's links and algorithms, and write a file for OXCCL_TUNING_FILE
+    Tune(tune::Args),
 }
 
 fn main() -> ExitCode {
@@ -31,6 +34,7 @@ fn main() -> ExitCode {
         Command::Run(args) => args.execute(),
         Command::Perf(args) => args.execute(),
         Command::Info(args) => args.execute(),
+        Command::Tune(args) => args.execute(),
         Command::Plan(args) => args.execute(),
     })
 }

@@ -5,10 +5,9 @@ use std::path::PathBuf;
 use std::{env, io};
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use oxccl_launch::Job;
 use oxccl_perf::{Choice, Collective, DataType, Error, Operator, Options, parse_size};
 
-use crate::run::launch;
+use crate::run::{LAUNCHED, launch_self};
 use crate::{complain, positive};
 
 #[derive(clap::Args)]
@@ -64,23 +63,13 @@ pub(crate) struct Args {
     shared: bool,
 }
 
-const LAUNCHED: &str = "--launched";
-
 impl Args {
     pub(crate) fn execute(self) -> u8 {
         let options = self.options();
         match self.np.filter(|_| !self.launched) {
-            Some(ranks) => match (options.preflight(ranks.get()), env::current_exe()) {
-                (Err(error), _) => fail(&error, ""),
-                (_, Err(error)) => {
-                    complain(format_args!("cannot find this program to start its ranks: {error}"));
-                    1
-                }
-                (Ok(()), Ok(program)) => {
-                    let subcommand = ["perf", LAUNCHED].map(Into::into);
-                    let args = subcommand.into_iter().chain(env::args_os().skip(2)).collect();
-                    launch(&Job { ranks, pin: !self.no_pin, program: program.into(), args })
-                }
+            Some(ranks) => match options.preflight(ranks.get()) {
+                Ok(()) => launch_self(ranks, !self.no_pin),
+                Err(error) => fail(&error, ""),
             },
             None => match oxccl::init() {
                 Err(error) => fail(&error.into(), ""),

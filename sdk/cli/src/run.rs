@@ -28,9 +28,25 @@ impl Args {
 }
 
 /// Runs `job`, and returns the status to exit with.
-pub(crate) fn launch(job: &Job) -> u8 {
+fn launch(job: &Job) -> u8 {
     job.run(|ending| complain(format_args!("{ending}; ending the job"))).unwrap_or_else(|error| {
         complain(&error);
         error.status()
     })
+}
+
+/// The flag that marks the ranks which [`launch_self`] started.
+pub(crate) const LAUNCHED: &str = "--launched";
+
+/// Runs this very command again as the ranks of a job.
+pub(crate) fn launch_self(ranks: NonZeroUsize, pin: bool) -> u8 {
+    let mut args: Vec<_> = std::env::args_os().skip(1).collect();
+    args.insert(1, LAUNCHED.into());
+    match std::env::current_exe() {
+        Ok(program) => launch(&Job { ranks, pin, program: program.into(), args }),
+        Err(error) => {
+            complain(format_args!("cannot find this program to start its ranks: {error}"));
+            1
+        }
+    }
 }

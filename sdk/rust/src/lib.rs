@@ -62,3 +62,4 @@ pub use oxccl_settings::SettingReport;
 pub use oxccl_topology::Distance;
 pub use plugins::PluginReport;
 pub use request::{Failed, Request};
+pub use tuning::{Timing, Trial, Tuning};

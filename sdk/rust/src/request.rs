@@ -116,13 +116,18 @@ impl Communicator {
     /// let mut data = vec![1.0_f32; 1024];
     /// std::mem::forget(world.start(oxccl::op::all_reduce_in_place(&mut data, oxccl::Sum)));
     /// ```
-    pub fn start<O>(&self, operation: O) -> std::result::Result<Request<O::Buffers>, Failed<O::Buffers>>
+    pub fn start<O>(
+        &self,
+        operation: O,
+    ) -> std::result::Result<Request<O::Buffers>, Failed<O::Buffers>>
     where
         O: Operation + Send + 'static,
     {
         let operation = lodge(operation);
         // SAFETY: nothing else points to the operation yet.
-        let call = match unsafe { operation.place.cast::<O>().as_mut() }.prepare(self.rank(), self.size()) {
+        let call = match unsafe { operation.place.cast::<O>().as_mut() }
+            .prepare(self.rank(), self.size())
+        {
             Ok(call) => call,
             Err(error) => {
                 // SAFETY: the engine never saw it.
@@ -134,11 +139,7 @@ impl Communicator {
         // SAFETY: the operation borrows nothing, and stays where it is until the call is over.
         let progress = Progress::Running(unsafe { call.submit(&mut state.engine) });
         self.shared.driver.leave(state);
-        Ok(Request {
-            operation,
-            shared: self.shared.clone(),
-            progress,
-        })
+        Ok(Request { operation, shared: self.shared.clone(), progress })
     }
 }
 

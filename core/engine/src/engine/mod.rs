@@ -24,7 +24,10 @@ pub struct Ticket(Claim);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Claim {
     Collective(u64),
-    Transfer { slot: usize, link: usize },
+    Transfer {
+        slot: usize,
+        link: usize,
+    },
     /// The communicator had already failed.
     Refused,
 }
@@ -253,9 +256,9 @@ impl Engine {
         &self.setup
     }
 
-    /// Makes every later collective use `choice`, or with none the chooser's again, so that they
+    /// Makes later calls of one collective use `choice`, or with none the chooser's, so that it
     /// can be measured. All ranks must do so between the same two calls, with none under way.
-    pub fn impose(&mut self, choice: Option<oxccl_plan::Choice>) {
+    pub fn impose(&mut self, choice: Option<(oxccl_abi::Collective, oxccl_plan::Choice)>) {
         self.collectives.impose(choice);
     }
 

@@ -75,7 +75,8 @@ impl Engine {
             if self.watch.is_due(stall, lasted, timeout) {
                 let what = format!("call {}, {}", run.sequence, program.description);
                 let links = run.awaited(program, context.links);
-                let wait = Wait { stall, lasted, what, timeout, sequence: Some(run.sequence), links };
+                let wait =
+                    Wait { stall, lasted, what, timeout, sequence: Some(run.sequence), links };
                 self.watch.judge(wait, &mut context, &self.mailbox, now)?;
             }
         }
@@ -88,7 +89,9 @@ impl Engine {
                 let what = format!("a {} with tag {tag}", if sends { "send" } else { "receive" });
                 let links = vec![(conversation.link, !sends)];
                 self.watch.judge(
-                    Wait { stall, lasted, what, timeout, sequence: None, links }, &mut context, &self.mailbox,
+                    Wait { stall, lasted, what, timeout, sequence: None, links },
+                    &mut context,
+                    &self.mailbox,
                     now,
                 )?;
             }

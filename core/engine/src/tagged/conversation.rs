@@ -262,7 +262,11 @@ impl Conversation {
     }
 
     /// Takes in every frame that has come, wanted or not.
-    pub(super) fn drain(&mut self, links: &mut Links, outcomes: &mut Outcomes) -> Result<(), Fault> {
+    pub(super) fn drain(
+        &mut self,
+        links: &mut Links,
+        outcomes: &mut Outcomes,
+    ) -> Result<(), Fault> {
         let (link, commons) = links.get(self.link);
         while self.receive(link, commons, outcomes)? {}
         self.awaited.retain(|&slot| outcomes.slots[slot].is_none());

@@ -6,7 +6,10 @@ use oxccl_abi::DataType;
 
 use self::conversation::Conversation;
 pub(crate) use self::conversation::{Clash, Envelope};
-use crate::{link::{Fault, Lane, Links}, watch::Stall};
+use crate::{
+    link::{Fault, Lane, Links},
+    watch::Stall,
+};
 
 /// Tags have this many bits.
 pub const TAG_BITS: u32 = 40;
@@ -50,7 +53,11 @@ pub(crate) struct Tagged {
     outcomes: Outcomes,
 }
 
-fn conversation(all: &mut Vec<Option<Box<Conversation>>>, link: usize, peer: usize) -> &mut Conversation {
+fn conversation(
+    all: &mut Vec<Option<Box<Conversation>>>,
+    link: usize,
+    peer: usize,
+) -> &mut Conversation {
     if all.len() <= link {
         all.resize_with(link + 1, || None);
     }
@@ -76,7 +83,9 @@ impl Tagged {
 
     /// Starts the deadline of a transfer.
     pub(crate) fn await_transfer(&mut self, slot: usize, link: usize) {
-        if let (None, Some(Some(conversation))) = (&self.outcomes.slots[slot], self.conversations.get_mut(link)) {
+        if let (None, Some(Some(conversation))) =
+            (&self.outcomes.slots[slot], self.conversations.get_mut(link))
+        {
             conversation.awaited.push(slot);
             conversation.stall = Stall::default();
         }

@@ -169,7 +169,10 @@ pub(crate) fn wait(calls: &mut [Pending<'_>]) -> Result<()> {
     for calls in calls.chunk_by(same_engine) {
         let mut state = calls[0].driver.take();
         state.callers += 1;
-        calls.iter().filter_map(|call| call.ticket).for_each(|ticket| state.engine.await_call(ticket));
+        calls
+            .iter()
+            .filter_map(|call| call.ticket)
+            .for_each(|ticket| state.engine.await_call(ticket));
     }
     let crowded = calls.iter().any(|call| call.driver.crowded);
     let polls = if crowded { 1 } else { POLLS };

@@ -1,10 +1,16 @@
 //! The tuning file: JSON, which `docs/algorithms.md` describes.
 
-use std::{fs::File, io::Read, path::Path};
+use std::{
+    fs::{File, Permissions},
+    io::{self, Read, Write},
+    os::unix::fs::PermissionsExt,
+    path::Path,
+};
 
 use oxccl_abi::{Collective, LinkCost, Protocol};
 use oxccl_plan::{Measured, Table};
 use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
 
 use crate::{Error, ErrorKind, Result};
 
@@ -69,6 +75,40 @@ pub(crate) fn load(path: &Path) -> Result<Table> {
             format!("cannot use the tuning file {}: {why}", path.display()),
         )
     })
+}
+
+/// A new file beside `path`, to be renamed over it.
+pub(super) fn draft(path: &Path) -> io::Result<NamedTempFile> {
+    if path.is_dir() {
+        return Err(io::ErrorKind::IsADirectory.into());
+    }
+    let folder = std::path::absolute(path)?.with_file_name("");
+    tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder)
+}
+
+pub(super) fn save(table: &Table, path: &Path) -> io::Result<()> {
+    let link = |link: Option<LinkCost>| {
+        link.map(|LinkCost { latency, overhead, bandwidth }| Link { latency, overhead, bandwidth })
+    };
+    let winner = |measured: &Measured| Winner {
+        collective: measured.collective.name().into(),
+        bytes: measured.bytes,
+        algorithm: measured.algorithm.clone(),
+        protocol: measured.protocol.name().into(),
+        chunk_bytes: measured.chunk_bytes,
+    };
+    let (ranks, hosts, shared_memory) = table.shape;
+    let links = Links {
+        memory: link(table.memory),
+        loopback: link(table.loopback),
+        network: link(table.network),
+    };
+    let winners = table.winners.iter().map(winner).collect();
+    let stored = Stored { oxccl_tuning: VERSION, ranks, hosts, shared_memory, links, winners };
+    let mut file = draft(path)?;
+    file.write_all((serde_json::to_string_pretty(&stored)? + "\n").as_bytes())?;
+    file.persist(path)?;
+    Ok(())
 }
 
 fn parse(text: &str) -> std::result::Result<Table, String> {

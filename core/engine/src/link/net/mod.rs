@@ -98,7 +98,8 @@ impl NetLink {
         self.acknowledge(commons, received);
         let delivered = self.receiver.whole + received;
         let is_waiting = std::mem::take(&mut self.receiver.was_cut_off) || !self.is_acknowledged();
-        self.fruitless = if is_waiting && delivered == self.delivered { self.fruitless + 1 } else { 0 };
+        self.fruitless =
+            if is_waiting && delivered == self.delivered { self.fruitless + 1 } else { 0 };
         self.delivered = delivered;
         self.wires = Some(wires);
         self.attempt(commons, |link, wires, _| {

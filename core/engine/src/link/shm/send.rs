@@ -63,7 +63,8 @@ impl Default for Sender {
             sent: 0,
             taken: 0,
             side: ByteRing::default(),
-            slices: 0, given: 0,
+            slices: 0,
+            given: 0,
             held: [Held::default(); SLOTS],
         }
     }
@@ -171,7 +172,12 @@ impl ShmLink {
             slice = commons.pool.0.pop();
         }
         let (carriage, place, target, len) = if let Some(gift) = gift {
-            (carriage::GIFT, gift.turned().0, self.gift_address(gift)?, fitting(len, SLICE, granule))
+            (
+                carriage::GIFT,
+                gift.turned().0,
+                self.gift_address(gift)?,
+                fitting(len, SLICE, granule),
+            )
         } else if let Some(slice) = slice {
             self.sender.slices += 1;
             (

@@ -1,0 +1,79 @@
+//! Copying to or from memory that another core has just used.
+
+/// Below this, choosing a loop costs more than it saves.
+#[cfg(target_arch = "x86_64")]
+const LOOPS_FROM: usize = 1024;
+
+/// Copies `len` bytes. For a few kilobytes or more, the C library uses a string instruction, which
+/// is slower than plain vector moves when the lines are in another core's cache.
+///
+/// # Safety
+/// As for [`std::ptr::copy_nonoverlapping`].
+#[inline]
+pub unsafe fn copy(target: *mut u8, source: *const u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if len >= LOOPS_FROM {
+        if is_x86_feature_detected!("avx512f") {
+            // SAFETY: the CPU has the instructions, and the caller vouches for the memory.
+            return unsafe { x86::avx512(target, source, len) };
+        } else if is_x86_feature_detected!("avx2") {
+            // SAFETY: as above.
+            return unsafe { x86::avx2(target, source, len) };
+        }
+    }
+    // SAFETY: the caller's promise.
+    unsafe { target.copy_from_nonoverlapping(source, len) }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::{__m256i, __m512i};
+
+    /// Copies at least one vector. All but the first and last are stored aligned.
+    ///
+    /// # Safety
+    /// As for [`super::copy`].
+    #[inline(always)]
+    unsafe fn vectors<V>(target: *mut u8, source: *const u8, len: usize) {
+        let (width, last) = (size_of::<V>(), len - size_of::<V>());
+        // SAFETY: every offset is at most `last`, so each vector lies inside both ranges.
+        unsafe {
+            let load = |offset: usize| source.add(offset).cast::<V>().read_unaligned();
+            target.cast::<V>().write_unaligned(load(0));
+            let mut offset = target.addr().next_multiple_of(width) - target.addr();
+            while offset < last {
+                // Volatile, or the compiler would turn the loop back into a call of the library.
+                target.add(offset).cast::<V>().write_volatile(load(offset));
+                offset += width;
+            }
+            target.add(last).cast::<V>().write_unaligned(load(last));
+        }
+    }
+
+    #[target_feature(enable = "avx512f")]
+    pub(super) unsafe fn avx512(target: *mut u8, source: *const u8, len: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { vectors::<__m512i>(target, source, len) }
+    }
+
+    #[target_feature(enable = "avx2")]
+    pub(super) unsafe fn avx2(target: *mut u8, source: *const u8, len: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { vectors::<__m256i>(target, source, len) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn it_copies_exactly_the_range_at_any_alignment() {
+        let source: Vec<u8> = (0..1400_u32).map(|i| (i % 251) as u8 + 1).collect();
+        for (start, len) in (0..65).flat_map(|start| (1000..1100).map(move |len| (start, len))) {
+            let (mut target, mut expected) = ([0; 1300], [0; 1300]);
+            expected[start..][..len].copy_from_slice(&source[3..][..len]);
+            // SAFETY: both ranges are inside their arrays.
+            unsafe { super::copy(target[start..].as_mut_ptr(), source[3..].as_ptr(), len) };
+            assert_eq!(target, expected);
+        }
+    }
+}

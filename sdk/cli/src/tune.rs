@@ -1,0 +1,100 @@
+//! `oxccl tune`.
+
+use std::io::{self, Write};
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use oxccl::{Timing, Trial};
+use oxccl_perf::parse_size;
+
+use crate::run::launch_self;
+use crate::{complain, positive};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Start N ranks on this host; without it, be one rank of a launcher's job
+    #[arg(long, value_name = "N", value_parser = positive)]
+    np: Option<NonZeroUsize>,
+    /// Marks the ranks that `--np` started
+    #[arg(long, hide = true)]
+    launched: bool,
+    /// Where rank 0 writes the file for OXCCL_TUNING_FILE
+    #[arg(short, long, value_name = "FILE", default_value = "oxccl-tuning.json")]
+    output: PathBuf,
+    /// Only compare the automatic choice with the fastest; write no file
+    #[arg(long, conflicts_with = "output")]
+    check: bool,
+    /// The collectives to measure, instead of all
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    collectives: Vec<String>,
+    /// Bytes of the larger buffer; K, M and G are powers of 1024
+    #[arg(long, value_name = "SIZES", value_delimiter = ',', value_parser = parse_size)]
+    #[arg(default_value = "8,128,1K,4K,16K,64K,256K,1M,4M,16M")]
+    sizes: Vec<usize>,
+    /// List everything that was tried
+    #[arg(long)]
+    verbose: bool,
+}
+
+fn describe(timing: &Timing) -> String {
+    let Timing { algorithm, protocol, chunk_bytes, seconds, .. } = timing;
+    format!("{algorithm:<12} {protocol:<6} {:>5}K {:>11.2}", chunk_bytes >> 10, seconds * 1e6)
+}
+
+impl Args {
+    pub(crate) fn execute(self) -> u8 {
+        match self.np.filter(|_| !self.launched) {
+            Some(ranks) => launch_self(ranks, true),
+            None => self.tune().inspect_err(|why| complain(why)).map_or(1, |()| 0),
+        }
+    }
+
+    fn tune(&self) -> Result<(), Box<dyn std::error::Error>> {
+        let world = oxccl::init()?;
+        let writes = world.rank() == 0 && !self.check;
+        let unwritable = |error| format!("cannot write {}: {error}", self.output.display());
+        if writes {
+            oxccl::Tuning::check_path(&self.output).map_err(unwritable)?;
+        }
+        // A closed pipe should not cost the measurements.
+        let say = |line: String| _ = (world.rank() == 0).then(|| writeln!(io::stdout(), "{line}"));
+        let columns =
+            |title| format!("{title:<12} {:<6} {:>6} {:>11}", "proto", "chunk", "time (us)");
+        let (automatic, fastest) = (columns("automatic"), columns("fastest"));
+        say(format!(
+            "{:<14} {:>10}  {automatic} {:>11}  {fastest} {:>6}",
+            "collective", "bytes", "simulated", "ratio"
+        ));
+        let mut ratios = Vec::new();
+        let report =
+            |Trial { collective, bytes, automatic, simulated, tried, ratio, .. }: &Trial| {
+                let simulated =
+                    simulated.map_or("-".into(), |seconds| format!("{:.2}", seconds * 1e6));
+                let (automatic, fastest) = (describe(automatic), describe(&tried[0]));
+                say(format!(
+                    "{collective:<14} {bytes:>10}  {automatic} {simulated:>11}  {fastest} {ratio:>6.2}"
+                ));
+                tried
+                    .iter()
+                    .skip(1)
+                    .filter(|_| self.verbose)
+                    .for_each(|t| say(format!("{:80}{}", "", describe(t))));
+                ratios.push(*ratio);
+            };
+        let collectives: Vec<&str> = self.collectives.iter().map(String::as_str).collect();
+        let tuning = world.tune(&collectives, &self.sizes, report)?;
+        let mean = (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp();
+        let worst = ratios.iter().copied().fold(1.0, f64::max);
+        say(format!(
+            "The automatic choice took {mean:.2} times the fastest (geometric mean), and {worst:.2} at worst."
+        ));
+        if writes {
+            tuning.save(&self.output).map_err(unwritable)?;
+            say(format!(
+                "To use the fastest, set OXCCL_TUNING_FILE={} on every rank.",
+                self.output.display()
+            ));
+        }
+        Ok(())
+    }
+}

@@ -1,8 +1,14 @@
-//! Building, validating and checking plans, on an all-reduce in which every rank talks to all.
+//! Building, validating and checking plans, on an all-reduce in which every rank talks to all;
+//! and choosing and building one rank's plan in a very large job.
 
+use abi_stable::{
+    sabi_trait::TD_Opaque,
+    std_types::{RArc, ROption, RStr, RString},
+};
 use criterion::Criterion;
-use oxccl_abi::{Call, Collective, DataType, Facts, Plan};
-use oxccl_plan::{Builder, Source, check, validate};
+use oxccl_abi::{Call, Collective, DataType, Facts, Host, HostArc, LogLevel, Plan, PluginKind};
+use oxccl_loader::Plugins;
+use oxccl_plan::{Builder, Chooser, Source, check, validate};
 
 fn build(call: &Call<'_>, facts: &Facts<'_>, rank: usize) -> Plan {
     let mut plan = Builder::new(call, facts, rank);
@@ -12,6 +18,33 @@ fn build(call: &Call<'_>, facts: &Facts<'_>, rank: usize) -> Plan {
     let source = |peer| if peer == rank { input.into() } else { Source::peer(peer) };
     plan.finish((0..size).map(source), plan.output());
     plan.build()
+}
+
+#[derive(Clone)]
+struct NoSettings;
+
+impl Host for NoSettings {
+    fn setting(&self, _: RStr<'_>) -> ROption<RString> {
+        ROption::RNone
+    }
+
+    fn address(&self) -> ROption<RString> {
+        ROption::RNone
+    }
+
+    fn log(&self, _: LogLevel, _: RStr<'_>) {}
+}
+
+fn built_in_algorithms() -> Chooser {
+    let plugins = Plugins::search(&[], &[&oxccl_algorithms::ENTRY]);
+    let loaded = plugins.providing(PluginKind::ALGORITHM).next().unwrap();
+    Chooser::new(
+        loaded
+            .plugin
+            .algorithms(HostArc::from_ptr(RArc::new(NoSettings), TD_Opaque))
+            .unwrap()
+            .into(),
+    )
 }
 
 fn main() {
@@ -28,6 +61,23 @@ fn main() {
         });
         group.bench_function("check all", |b| b.iter(|| check(&vec![call; size], &plans).unwrap()));
         group.finish();
+    }
+
+    let chooser = built_in_algorithms();
+    let hosts: Vec<u32> = (0..131_072).map(|rank| rank / 8).collect();
+    for bytes in [8, 1 << 20, 1 << 30] {
+        let call = Call::new(Collective::ALL_REDUCE, DataType::F32, bytes / 4);
+        criterion.bench_function(
+            &format!("plans/131072 ranks/choose and build one/{bytes}"),
+            |b| {
+                b.iter(|| {
+                    let facts = chooser.facts(&hosts, true, 1.0);
+                    chooser
+                        .plan(&chooser.choose(&call, &facts).unwrap(), &call, &facts, 65_537)
+                        .unwrap()
+                });
+            },
+        );
     }
     criterion.final_summary();
 }

@@ -29,6 +29,7 @@ pub struct Facts<'a> {
     hosts: RSlice<'a, u32>,
     host_count: usize,
     most_per_host: usize,
+    contiguous: bool,
     /// Whether ranks on one host are expected to share memory.
     pub shared_memory: bool,
     /// Whether a reduction must be in the pairwise order of the ranks, and rounded only once.
@@ -55,6 +56,7 @@ impl<'a> Facts<'a> {
             hosts: hosts.into(),
             host_count: ranks.len(),
             most_per_host: ranks.into_iter().max().unwrap_or(0),
+            contiguous: hosts.is_sorted(),
             shared_memory,
             reproducible: false,
             near: if shared_memory { LinkCost::MEMORY } else { LinkCost::NETWORK },
@@ -78,6 +80,11 @@ impl<'a> Facts<'a> {
     /// The number of hosts.
     pub fn host_count(&self) -> usize {
         self.host_count
+    }
+
+    /// Whether the ranks of each host are consecutive.
+    pub fn is_contiguous(&self) -> bool {
+        self.contiguous
     }
 
     /// The most ranks on any host.

@@ -85,6 +85,8 @@ pub(crate) struct Program {
     pub(crate) scratch_bytes: usize,
     /// Whether the call reduces, so that frames must hold whole elements.
     pub(crate) reduces: bool,
+    /// Whether it only copies, from or to a root.
+    pub(crate) is_one_way: bool,
     /// None for a call that moves data or has a user's operator.
     pub(crate) kernel: Option<Kernel>,
 }
@@ -208,6 +210,7 @@ impl Program {
             chunk: plan.chunk,
             scratch_bytes: scratch_stride * rounds.min(ROUNDS_IN_FLIGHT),
             reduces: call.collective.reduces(),
+            is_one_way: call.collective.is_rooted() && !call.collective.reduces(),
             kernel,
         }
     }

@@ -184,8 +184,10 @@ impl Chooser {
             Some((pool.iter().find(is_winner)?, winner.protocol))
         });
         // A larger protocol carries a small message just as a smaller one does.
-        let smallest = match bytes {
-            _ if bytes == 0 || bytes > BUFFERED_BYTES => Protocol::SIMPLE,
+        let widest =
+            if call.data_type.is_narrow_float() { size_of::<f32>() / call.element_size } else { 1 };
+        let smallest = match bytes.saturating_mul(widest) {
+            bytes if bytes == 0 || bytes > BUFFERED_BYTES => Protocol::SIMPLE,
             ..=LL_BYTES => Protocol::LL,
             _ => Protocol::LL128,
         };
@@ -233,7 +235,7 @@ impl Chooser {
         let same_shape =
             self.table.shape == (facts.size(), facts.host_count(), facts.shared_memory);
         let winners =
-            self.table.winners.iter().filter(|w| same_shape && w.collective == collective);
+            self.table.winners.iter().filter(|w| same_shape && w.collective == collective.even());
         let ratio =
             |w: &Measured| w.bytes.max(bytes).max(1) as f64 / w.bytes.min(bytes).max(1) as f64;
         winners.filter(|w| ratio(w) <= 4.0).min_by(|a, b| ratio(a).total_cmp(&ratio(b)))

@@ -66,6 +66,15 @@ impl Rules<'_> {
         require(step.after.iter().all(|&other| other < index), "waits for a later step")?;
         let lags_enough = step.after.iter().all(|&other| self.plan.steps[other].lag <= step.lag);
         require(lags_enough, "waits for a step that lags more")?;
+        let uses_scratch = |step: &Step| {
+            step.inputs.iter().chain([&step.output]).any(|o| o.place == Place::SCRATCH)
+        };
+        let differs =
+            |other: &Step| other.lag != step.lag && uses_scratch(other) && uses_scratch(step);
+        require(
+            !step.after.iter().any(|&other| differs(&self.plan.steps[other])),
+            "shares scratch with a step that lags less",
+        )?;
         require(step.lag <= LONGEST_LAG, "lags by more than 65,536 rounds")?;
         require(output.place != Place::INPUT, "writes the input")?;
         require(!inputs.is_empty(), "has no input")?;

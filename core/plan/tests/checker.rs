@@ -127,6 +127,35 @@ fn a_rounding_that_differs_between_ranks_is_found() {
 }
 
 #[test]
+fn an_order_that_all_ranks_share_may_still_not_be_the_reproducible_one() {
+    let call = all_reduce(4);
+    let calls = [call; 4];
+    assert_eq!(oxccl_plan::check_reproducible(&calls, &plans(&call, 4, exchange)), Ok(()));
+    let left_to_right = plans(&call, 4, |plan| {
+        send_to_all(plan);
+        let sources = sources(plan);
+        plan.reduce(sources[..3].iter().copied(), plan.output());
+        plan.finish([plan.output().into(), sources[3]], plan.output());
+    });
+    assert_eq!(verdict(call, &left_to_right), "right");
+    let flaw = oxccl_plan::check_reproducible(&calls, &left_to_right).unwrap_err().to_string();
+    assert_eq!(flaw, "element 0 of rank 0's output is not bracketed pairwise and rounded once");
+}
+
+#[test]
+fn steps_that_share_scratch_must_lag_alike() {
+    let call = all_reduce(1 << 20);
+    let plans = plans(&call, 1, |plan| {
+        plan.pipeline(1);
+        let scratch = plan.scratch(1 << 20);
+        plan.finish([plan.input().into()], scratch);
+        plan.lag(1);
+        plan.copy(scratch, plan.output());
+    });
+    assert!(verdict(call, &plans).ends_with("step 1 shares scratch with a step that lags less"));
+}
+
+#[test]
 fn operators_get_what_they_need() {
     let reversed_and_unfinished = |plan: &mut Builder<'_>| {
         send_to_all(plan);

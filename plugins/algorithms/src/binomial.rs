@@ -85,7 +85,7 @@ impl Algorithm for Binomial {
             average,
             ..Work::NONE
         };
-        work.seconds(facts).filter(|_| facts.size() > 1)
+        work.seconds(call, facts).filter(|_| facts.size() > 1)
     }
 
     fn keeps_order(&self, _: &Call<'_>, _: &Facts<'_>) -> bool {

@@ -29,7 +29,7 @@ impl Algorithm for Bruck {
         let touched = (size.log / 2.0 + 1.0) * (size.bytes + size.ranks * STEP_BYTES);
         let (far_hops, crossing) = (size.far * hops, size.far * moved * size.per_host);
         let work = Work { hops, far_hops, messages: hops, moved, crossing, touched, ..Work::NONE };
-        work.seconds(facts).filter(|_| moved <= PACKED_LIMIT)
+        work.seconds(call, facts).filter(|_| moved <= PACKED_LIMIT)
     }
 
     fn plan(&self, plan: &mut Builder<'_>) {

@@ -10,11 +10,16 @@ pub(crate) const PACKED_LIMIT: f64 = (SCRATCH_LIMIT / 8) as f64;
 const CONTENTION: f64 = 0.02;
 
 /// Seconds for which each other rank on a core holds a message up.
-const SWITCH: f64 = 1.5e-6;
+const SWITCH: f64 = 4e-6;
 
 /// The bytes of a message that stay in a core's cache, and what the rest cost beside them.
 const CACHED: f64 = (64 << 10) as f64;
 const UNCACHED: f64 = 1.5;
+
+/// The smallest one-way message that a peer on the host reads where it lies, and the seconds that
+/// each such read costs.
+const READ_FROM: f64 = (512 << 10) as f64;
+const READ: f64 = 3e-6;
 
 /// What the busiest rank of a plan does.
 #[derive(Clone, Copy, Debug)]
@@ -55,25 +60,33 @@ impl Work {
     };
 
     /// Latency on the longest chain, plus the longer of the time on a core and on the network.
-    pub(crate) fn seconds(self, facts: &Facts<'_>) -> Option<f64> {
+    pub(crate) fn seconds(self, call: &Call<'_>, facts: &Facts<'_>) -> Option<f64> {
         let (near, far) = (facts.near, facts.far);
         let far_share = if self.hops > 0.0 { self.far_hops / self.hops } else { 0.0 };
         let blend = |near: f64, far: f64| near + (far - near) * far_share;
         let overhead = blend(near.overhead, far.overhead);
-        let hop = blend(near.latency, far.latency) + SWITCH * (facts.crowding - 1.0);
+        let switch = SWITCH * (facts.crowding - 1.0);
+        let hop = blend(near.latency, far.latency) + switch;
 
         let chunk = self.pipelined.min(facts.chunk_bytes as f64);
         let rounds = (self.pipelined / facts.chunk_bytes as f64).ceil().max(1.0);
         let filling = self.filling * chunk * blend(1.0 / near.bandwidth, 1.0 / far.bandwidth);
+        let stalls = (rounds - 1.0) * self.hops * switch / 2.0;
+        let unpipelined = (self.hops - self.messages).max(0.0) * 2.0 * overhead;
+
+        let in_memory = if facts.shared_memory { 1.0 - far_share } else { 0.0 };
         let message = if chunk > 0.0 { chunk } else { self.moved / self.messages.max(1.0) };
-        let spilled = if facts.shared_memory { (1.0 - CACHED / message).max(0.0) } else { 0.0 };
-        let on_core = 2.0 * self.messages * rounds * overhead
-            + self.moved / near.bandwidth * (1.0 + (UNCACHED - 1.0) * spilled * (1.0 - far_share))
+        let is_one_way = call.collective.is_rooted() && !call.collective.reduces();
+        let (reads, spilled) = match is_one_way && self.pipelined >= READ_FROM {
+            true => (READ * in_memory, 0.0),
+            false => (0.0, (1.0 - CACHED / message).max(0.0) * in_memory),
+        };
+        let on_core = self.messages * rounds * (2.0 * overhead + reads)
+            + self.moved / near.bandwidth * (1.0 + (UNCACHED - 1.0) * spilled)
             + self.touched / facts.memory_bandwidth;
         let on_network = self.crossing / far.bandwidth * (1.0 + CONTENTION * (self.fan - 1.0));
-        let sharing = (facts.crowding * self.average).max(1.0);
-        let unpipelined = (self.hops - self.messages).max(0.0) * 2.0 * overhead;
-        Some(self.hops * hop + unpipelined + filling + (on_core * sharing).max(on_network))
+        let busy = (on_core * (facts.crowding * self.average).max(1.0)).max(on_network);
+        Some(self.hops * hop + unpipelined + filling + stalls + busy)
     }
 }
 
@@ -85,7 +98,7 @@ pub(crate) struct Size {
     pub(crate) peers: f64,
     /// The base-2 logarithm of n, rounded up.
     pub(crate) log: f64,
-    /// The number of hosts, its logarithm, and 1 if there are several, else 0.
+    /// The number of hosts; how many of log n levels of ranks go between hosts; and 1 if there are several, else 0.
     pub(crate) hosts: f64,
     pub(crate) far_log: f64,
     pub(crate) far: f64,
@@ -110,7 +123,7 @@ impl Size {
             peers: (ranks - 1) as f64,
             log: log(ranks),
             hosts: hosts as f64,
-            far_log: log(hosts),
+            far_log: log(if facts.is_contiguous() { hosts } else { ranks }),
             far: f64::from(u8::from(hosts > 1)),
             per_host: facts.most_per_host() as f64,
             bytes,
@@ -140,6 +153,8 @@ impl Size {
 
     /// One hop in which every other rank sends `block` bytes to the root, or gets them from it.
     pub(crate) fn rooted(&self, block: f64) -> Work {
-        Work { average: 1.0 / self.ranks, fan: 1.0, ..self.scattering(block, 1.0) }
+        let both_ways = self.scattering(block, 1.0);
+        // A link's bandwidth is that of a rank which both sends and receives.
+        Work { moved: both_ways.moved / 2.0, average: 2.0 / self.ranks, fan: 1.0, ..both_ways }
     }
 }

@@ -28,7 +28,7 @@ impl Algorithm for Direct {
             }
             _ => return None,
         };
-        Work { touched: size.share() * size.reduced, ..work }.seconds(facts)
+        Work { touched: size.share() * size.reduced, ..work }.seconds(call, facts)
     }
 
     fn keeps_order(&self, _: &Call<'_>, _: &Facts<'_>) -> bool {

@@ -37,7 +37,7 @@ impl Algorithm for Doubling {
             average,
             ..Work::NONE
         }
-        .seconds(facts)
+        .seconds(call, facts)
     }
 
     fn keeps_order(&self, _: &Call<'_>, facts: &Facts<'_>) -> bool {

@@ -110,7 +110,7 @@ pub(crate) fn cost(
     let work = Work {
         hops,
         far_hops: phases * levels.min(size.far_log + size.far),
-        messages: phases * (levels.min(2.0) + largest as f64 - 1.0),
+        messages: phases * (if lanes > 1.0 { 2.0 } else { levels.min(2.0) } + largest as f64 - 1.0),
         pipelined: size.bytes / lanes,
         filling: (hops - 1.0).max(0.0) * levels.clamp(1.0, 2.0),
         moved: within + across / largest as f64,
@@ -119,7 +119,7 @@ pub(crate) fn cost(
         fan: levels.clamp(1.0, 3.0),
         average: size.share(),
     };
-    work.seconds(facts)
+    work.seconds(call, facts)
 }
 
 impl<G: Fn(usize) -> usize, M: Fn(usize) -> Vec<usize>> Forest<G, M> {

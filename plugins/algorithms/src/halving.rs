@@ -58,7 +58,12 @@ impl Algorithm for Halving {
                 halved * (segments / size.ranks).max(1.0 - 1.0 / segments).min(1.0),
             ),
         };
-        let far_bytes = if size.per_host > 1.0 { 1.0 - 1.0 / size.hosts } else { 1.0 };
+        // The levels inside a host come first if its ranks are neighbours, and move the most.
+        let far_bytes = if facts.is_contiguous() {
+            (1.0 - 1.0 / size.hosts) / size.share()
+        } else {
+            size.per_host
+        };
         let work = Work {
             hops: hops * segments,
             far_hops: hops * segments * size.far_log / size.log,
@@ -66,9 +71,11 @@ impl Algorithm for Halving {
             moved: up + down,
             crossing: size.far * (up + down) * far_bytes,
             touched: up,
+            // Partners change at every level, so their flows meet in the network.
+            fan: levels,
             ..Work::NONE
         };
-        work.seconds(facts)
+        work.seconds(call, facts)
             .filter(|_| 2.0 * size.log * segments <= MOST_HOPS && work.messages <= 8.0 * MOST_HOPS)
     }
 

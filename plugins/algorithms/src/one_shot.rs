@@ -26,7 +26,7 @@ impl Algorithm for OneShot {
             Collective::REDUCE => size.rooted(size.bytes),
             _ => size.scattering(size.bytes, size.per_host),
         };
-        Work { touched: work.moved, ..work }.seconds(facts)
+        Work { touched: size.peers * size.bytes, ..work }.seconds(call, facts)
     }
 
     fn keeps_order(&self, _: &Call<'_>, _: &Facts<'_>) -> bool {

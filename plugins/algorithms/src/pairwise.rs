@@ -17,7 +17,7 @@ impl Algorithm for Pairwise {
     fn cost(&self, call: &Call<'_>, facts: &Facts<'_>) -> Option<f64> {
         let Collective::ALL_TO_ALL = call.collective.even() else { return None };
         let size = Size::of(call, facts);
-        size.scattering(size.bytes / size.ranks, size.per_host).seconds(facts)
+        size.scattering(size.bytes / size.ranks, size.per_host).seconds(call, facts)
     }
 
     fn plan(&self, plan: &mut Builder<'_>) {

@@ -53,7 +53,7 @@ impl Algorithm for Ring {
             Work { messages: hops, pipelined: block, touched: size.share() * size.reduced, ..work }
         };
         let serves = (2..=MOST_RANKS).contains(&facts.size()) && call.op != ReduceOp::ORDERED;
-        work.seconds(facts).filter(|_| serves)
+        work.seconds(call, facts).filter(|_| serves)
     }
 
     fn plan(&self, plan: &mut Builder<'_>) {

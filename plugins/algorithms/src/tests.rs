@@ -100,7 +100,7 @@ fn with_root(mut call: Call<'static>, root: usize) -> Call<'static> {
 #[test]
 fn every_algorithm_is_right_for_every_root() {
     let mut seen = BTreeSet::new();
-    for size in (1..=9).chain([16, 17]) {
+    for size in 1..=33 {
         for call in calls(3) {
             for root in 0..if call.collective.is_rooted() { size } else { 1 } {
                 let case = Case {
@@ -133,9 +133,23 @@ fn empty_buffered_unbuffered_and_looping_messages_are_right_in_and_out_of_place(
 
 #[test]
 fn larger_communicators_are_right() {
-    for size in [33, 64] {
-        for call in calls(100) {
+    for size in [48, 100, 256] {
+        for call in calls(size).into_iter().filter(|call| size < 100 || call.op == ReduceOp::SUM) {
             Case { call: with_root(call, 21), size, in_place: 0x0f, chunk_bytes: 1 << 16 }.check();
+        }
+    }
+}
+
+#[test]
+fn deep_pipelines_and_many_segments_are_right() {
+    for (size, count, chunk_bytes) in [
+        (23, 30_000, 1 << 13),
+        (32, 30_000, 1 << 13),
+        (7, 2_500_000, 1 << 20),
+        (6, 2_500_000, 1 << 20),
+    ] {
+        for call in calls(count).into_iter().filter(|c| size < 8 || c.bytes(2) == c.bytes(1)) {
+            Case { call: with_root(call, size - 2), size, in_place: 0x5a, chunk_bytes }.check();
         }
     }
 }

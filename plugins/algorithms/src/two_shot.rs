@@ -33,7 +33,7 @@ impl Algorithm for TwoShot {
             touched: one.moved,
             ..one
         };
-        both.seconds(facts).filter(|_| !pointless)
+        both.seconds(call, facts).filter(|_| !pointless)
     }
 
     fn keeps_order(&self, _: &Call<'_>, _: &Facts<'_>) -> bool {

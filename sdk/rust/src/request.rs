@@ -144,7 +144,8 @@ impl Communicator {
 }
 
 impl<B> Request<B> {
-    /// Whether the call is over, so that [`Self::wait`] would return at once.
+    /// Whether the call is over, so that [`Self::wait`] would return at once. A send or
+    /// receive that is only polled like this fails if its peer goes, but has no deadline.
     pub fn is_complete(&mut self) -> bool {
         if let Progress::Running(ticket) = self.progress {
             let mut state = self.shared.driver.take();

@@ -2,6 +2,7 @@
 //! bridged to each other and to nothing else.
 
 mod common;
+mod exact;
 mod suite;
 
 use std::{
@@ -268,4 +269,79 @@ fn a_topology_file_gives_a_rank_its_nearest_interface() {
     fs::write(&file, xml.replace("ALL", &"f".repeat(256))).unwrap();
     let config = common::config().set("SOCKET_IFNAME", "rail").set("TOPO_FILE", file.path());
     assert_eq!(tenths_sent(&config, 4 << 20, 4), [0, 0, 10]);
+}
+
+#[test]
+fn the_hierarchical_algorithm_on_hosts_with_uneven_ranks() {
+    if !is_rank() {
+        return Cluster::new(&["ash", "birch", "cedar"], ipv4)
+            .launch(&[0, 0, 1, 2, 1, 0], "192.0.2.1");
+    }
+    let world =
+        common::config().set("ALGO", "hierarchical").set("CHUNK_BYTES", "16384").init().unwrap();
+    assert!(
+        suite::run(&world, Share { part: 0, of: 2, every_size: false, seed: 6 })
+            .contains("hierarchical")
+    );
+}
+
+#[test]
+fn reproducible_sums_do_not_depend_on_placement() {
+    if !is_rank() {
+        let cluster = Cluster::new(&["ash", "birch", "cedar"], ipv4);
+        return [[0, 0, 0, 1, 1, 1], [0, 1, 2, 0, 1, 0]]
+            .iter()
+            .for_each(|hosts| cluster.launch(hosts, "192.0.2.1"));
+    }
+    for algorithm in ["", "hierarchical", "halving", "binomial"] {
+        let world =
+            common::config().set("REPRODUCIBLE", "1").set("ALGO", algorithm).init().unwrap();
+        exact::assert_pairwise(&world, &[4, 1000, 100_000, 5 << 20]);
+    }
+}
+
+#[test]
+fn under_nccl_algo_tree_every_collective_runs_and_broadcast_uses_the_tree() {
+    const RANKS: usize = 4;
+    if is_rank() {
+        let world = common::config().init().unwrap();
+        let rank = world.rank();
+        for root in 0..RANKS {
+            let mut data = vec![rank; 100_000];
+            world.broadcast_in_place(&mut data, root).unwrap();
+            assert_eq!(data, vec![root; 100_000]);
+        }
+        for _again in 0..2 {
+            let (mut sums, mut all, mut own) = ([0; RANKS], [0; RANKS], [0]);
+            world.all_reduce(&[rank; RANKS], &mut sums, oxccl::Sum).unwrap();
+            world.all_gather(&[rank], &mut all).unwrap();
+            world.reduce_scatter(&all, &mut own, oxccl::Sum).unwrap();
+            assert_eq!((sums, all, own), ([6; RANKS], [0, 1, 2, 3], [RANKS * rank]));
+        }
+        return;
+    }
+    let (cluster, folder) = (Cluster::new(&["ash", "birch"], ipv4), tempfile::tempdir().unwrap());
+    let path = folder.path().join("trace.json");
+    let mut ranks = common::ranks(RANKS, |rank| cluster.enter(rank / 2));
+    for rank in &mut ranks {
+        rank.envs([("MASTER_ADDR", "192.0.2.1"), ("NCCL_ALGO", "Tree")])
+            .env("OXCCL_TRACE_FILE", &path);
+    }
+    let outputs = common::outputs(ranks);
+    outputs.iter().for_each(assert_passed);
+    let warnings: String =
+        outputs.iter().map(|rank| String::from_utf8_lossy(&rank.stderr)).collect();
+    for (collective, times) in
+        [("all_gather", 1), ("reduce_scatter", 1), ("broadcast", 0), ("all_reduce", 0)]
+    {
+        let warning = format!("NCCL_ALGO=tree allows nothing that serves this {collective};");
+        assert_eq!(warnings.matches(&warning).count(), times, "{warnings}");
+    }
+    let trace: serde_json::Value = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
+    let events = trace["traceEvents"].as_array().unwrap().iter();
+    let broadcasts = events.filter(|event| event["ph"] == "B" && event["name"] == "broadcast");
+    assert_eq!(
+        broadcasts.map(|event| &event["args"]["algorithm"]).collect::<Vec<_>>(),
+        ["tree"; RANKS * RANKS]
+    );
 }

@@ -12,7 +12,8 @@ use suite::Share;
 
 const RANK_COUNTS: [usize; 10] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 16];
 
-const ALGORITHMS: [&str; 9] = [
+/// All but `hierarchical`, which needs several hosts.
+const ALGORITHMS: [&str; 11] = [
     "direct",
     "oneshot",
     "twoshot",
@@ -22,6 +23,8 @@ const ALGORITHMS: [&str; 9] = [
     "circulant",
     "bruck",
     "ring",
+    "halving",
+    "tree",
 ];
 
 fn is_full() -> bool {
@@ -129,6 +132,17 @@ fn each_algorithm_in_many_small_rounds() {
 }
 
 #[test]
+fn each_protocol_carries_every_size() {
+    for (turn, protocol) in ["LL", "LL128", "Simple"].into_iter().enumerate() {
+        for transport in [Transport::Both, Transport::Socket] {
+            threads(&transport.config(false).set("PROTO", protocol), 3, |world| {
+                suite::run(&world, share(turn, 5))
+            });
+        }
+    }
+}
+
+#[test]
 fn connections_that_keep_being_reset_lose_and_repeat_nothing() {
     for size in [2, 3] {
         let config = Transport::Strict.config(false).set("STRICT_FAULT", "reset=300000");
@@ -158,7 +172,7 @@ fn a_network_that_cannot_connect_gives_way_to_the_next() {
 /// The sum depends on the order here, so ranks that each added in their own would disagree.
 #[test]
 fn every_rank_gets_the_same_bits_from_a_sum_that_cancels() {
-    let reducing = ["", "oneshot", "twoshot", "binomial", "doubling", "ring"];
+    let reducing = ["", "oneshot", "twoshot", "binomial", "doubling", "ring", "halving", "tree"];
     for (size, algorithm) in (3..=10).flat_map(|size| reducing.map(|algorithm| (size, algorithm))) {
         let transport = [Transport::Both, Transport::Socket][size % 2];
         let bits = threads(&transport.config(false).set("ALGO", algorithm), size, |world| {

@@ -38,8 +38,8 @@ pub(crate) struct Outgoing {
     pub(crate) protocol: oxccl_abi::Protocol,
     /// Frames hold a whole number of these.
     pub(crate) granule: usize,
-    /// The size of the whole message, if the receiver will only copy it; else 0.
-    pub(crate) copied_whole: usize,
+    /// The size of the whole message, if the receiver will only copy it and sends nothing back; else 0.
+    pub(crate) one_way_bytes: usize,
 }
 
 /// The most of `len` that is a whole number of granules and no more than `room`.

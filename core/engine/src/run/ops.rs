@@ -105,7 +105,7 @@ impl Run {
             len: bytes - offset,
             protocol: program.choice.protocol,
             granule: if program.reduces { to.width } else { 1 },
-            copied_whole: if program.reduces { 0 } else { program.ops[index].count * to.width },
+            one_way_bytes: if program.is_one_way { program.ops[index].count * to.width } else { 0 },
         };
         let due = &mut self.dues[index][round % ROUNDS_IN_FLIGHT];
         loop {

@@ -136,7 +136,7 @@ fn send_small(
         len: bytes.len(),
         protocol: Protocol::SIMPLE,
         granule: 1,
-        copied_whole: 0,
+        one_way_bytes: 0,
     };
     // SAFETY: a link copies a payload this small before it returns.
     Ok(unsafe { link.send(commons, &outgoing, due) }?.is_some())
@@ -352,7 +352,7 @@ impl Conversation {
                 len: send.envelope.bytes - send.moved,
                 protocol: Protocol::SIMPLE,
                 granule: 1,
-                copied_whole: send.envelope.bytes,
+                one_way_bytes: send.envelope.bytes,
             };
             // SAFETY: a send's buffer is valid until it ends, which waits for `due`.
             let Some(sent) = unsafe { link.send(commons, &outgoing, &mut send.due) }? else {

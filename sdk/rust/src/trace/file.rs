@@ -42,8 +42,12 @@ impl TraceFile {
             // Opening a pipe that nobody reads would otherwise wait for ever.
             let at_once = rustix::fs::OFlags::NONBLOCK.bits() as i32;
             let mut options = File::options();
-            let file = options.write(true).create(true).truncate(true).custom_flags(at_once);
+            let file = options.write(true).create(true).truncate(false).custom_flags(at_once);
             let file = file.open(path)?;
+            if matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock)) {
+                return Err(io::Error::other("another job is writing its trace there"));
+            }
+            file.set_len(0)?;
             file.write_all_at(&[HEAD, TAIL].concat(), 0).map(|()| file)
         };
         let file = open().map_err(|cause| {

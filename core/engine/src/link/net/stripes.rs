@@ -13,6 +13,9 @@ use super::wire::{Rail, Tried};
 /// The smallest stripe.
 const STRIPE: usize = 64 << 10;
 
+/// The smallest message that takes its turn on the rails. Headers are all smaller, and stay on the first.
+const ROTATES_FROM: usize = 16 << 10;
+
 /// The rails that a message takes.
 #[derive(Clone, Copy)]
 struct Spread {
@@ -23,10 +26,10 @@ struct Spread {
 impl Spread {
     /// For the next message in one direction, whose `turn` it moves on.
     fn next(turn: &mut usize, size: usize, rails: usize) -> Self {
-        if size < STRIPE {
+        if size < ROTATES_FROM {
             return Self { start: 0, count: 1 };
         }
-        let spread = Self { start: *turn, count: (size / STRIPE).min(rails) };
+        let spread = Self { start: *turn, count: (size / STRIPE).clamp(1, rails) };
         *turn = (*turn + spread.count) % rails;
         spread
     }

@@ -13,8 +13,8 @@ use crate::{
     link::{Commons, Due, Fault, Outgoing, fitting, memory::ByteRing},
 };
 
-/// The smallest message that a peer copies straight from a private buffer. Below it, pinning the
-/// pages costs more than a second copy does.
+/// The smallest one-way message that a peer copies straight from a private buffer. Below it, and in
+/// exchanges, whose slices stay in the cache, pinning the pages costs more than a second copy does.
 const READ_FROM: usize = 512 << 10;
 
 /// The most bytes that one frame lends.
@@ -142,7 +142,7 @@ impl ShmLink {
         {
             self.traffic.mapped += len as u64;
             (carriage::MAPPED, found)
-        } else if self.access.read && (outgoing.copied_whole >= READ_FROM || !self.mine.has_pool())
+        } else if self.access.read && (outgoing.one_way_bytes >= READ_FROM || !self.mine.has_pool())
         {
             self.traffic.read += len as u64;
             (

@@ -17,18 +17,24 @@ pub(crate) struct Suite {
     pub(crate) needs: &'static [Need],
 }
 
-pub(crate) const WIDER_SUITES: &[Suite] = &[Suite {
-    package: "oxccl",
-    target: "hosts",
-    why: "makes hosts of namespaces: needs root or user namespaces, ip, unshare and nsenter",
-    needs: &[
-        Need { debian_package: "iproute2", is_met: || has_program("ip") },
-        Need {
-            debian_package: "util-linux",
-            is_met: || has_program("unshare") && has_program("nsenter"),
-        },
-    ],
-}];
+/// The `hosts` suite of a package.
+const fn across_hosts(package: &'static str) -> Suite {
+    Suite {
+        package,
+        target: "hosts",
+        why: "makes hosts of namespaces: needs root or user namespaces, ip, unshare and nsenter",
+        needs: &[
+            Need { debian_package: "iproute2", is_met: || has_program("ip") },
+            Need {
+                debian_package: "util-linux",
+                is_met: || has_program("unshare") && has_program("nsenter"),
+            },
+        ],
+    }
+}
+
+pub(crate) const WIDER_SUITES: &[Suite] =
+    &[across_hosts("oxccl"), across_hosts("oxccl-membership")];
 
 /// Runs what needs only Rust and a C compiler, and lists the rest.
 pub(crate) fn basic(workspace: &Workspace) -> Result<()> {

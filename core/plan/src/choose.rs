@@ -12,11 +12,8 @@ use crate::{selection::Selection, validate};
 /// The sizes of chunk at which a call is priced. Of two that cost the same, the earlier is used.
 const CHUNKS: [usize; 7] = [64 << 10, 128 << 10, 256 << 10, 512 << 10, 1 << 20, 32 << 10, 16 << 10];
 
-/// NCCL's algorithms that need hardware of its own. Asking for one is no mistake.
-const ABSENT: [&str; 4] = ["CollNetDirect", "CollNetChain", "NVLS", "NVLSTree"];
-
-/// NCCL's name for all-gather and reduce-scatter in log n rounds, and the algorithm that is that.
-const ALIAS: (&str, &str) = ("PAT", "circulant");
+/// Another name that users may give, and the algorithm that it means, if there is one.
+pub type Alias = (&'static str, Option<&'static str>);
 
 /// The bytes in a frame of [`Protocol::LL`], and the largest element that it reduces: a buffered
 /// message must still fit in a ring when frames hold whole elements.
@@ -71,6 +68,7 @@ pub struct Table {
 /// The algorithms, and all that steers the choice among them.
 pub struct Chooser {
     algorithms: Vec<AlgorithmBox>,
+    aliases: &'static [Alias],
     allowed: Selection,
     protocols: Selection,
     /// A bit for each collective that has fallen back.
@@ -97,6 +95,7 @@ impl Chooser {
         let (allowed, protocols, fallen_back, table) = Default::default();
         Self {
             algorithms,
+            aliases: &[],
             allowed,
             protocols,
             fallen_back,
@@ -112,8 +111,14 @@ impl Chooser {
     }
 
     /// Limits the algorithms as a value of `NCCL_ALGO` says, and returns its usual spelling.
-    pub fn limit_algorithms(&mut self, text: &str) -> Result<String, String> {
-        self.allowed = Selection::parse(text, &[&self.names()[..], &[ALIAS.0], &ABSENT].concat())?;
+    pub fn limit_algorithms(
+        &mut self,
+        text: &str,
+        aliases: &'static [Alias],
+    ) -> Result<String, String> {
+        let known: Vec<&str> =
+            self.names().into_iter().chain(aliases.iter().map(|a| a.0)).collect();
+        (self.allowed, self.aliases) = (Selection::parse(text, &known)?, aliases);
         Ok(self.allowed.text())
     }
 
@@ -173,8 +178,8 @@ impl Chooser {
         let (allowed, others): (Vec<_>, _) =
             self.candidates(call, facts)?.into_iter().partition(|choice| {
                 let name = self.name(choice);
-                self.allowed
-                    .allows(collective, &[name, if name == ALIAS.1 { ALIAS.0 } else { name }])
+                let alias = self.aliases.iter().find(|alias| alias.1 == Some(name));
+                self.allowed.allows(collective, &[name, alias.map_or(name, |alias| alias.0)])
             });
         let pool = if allowed.is_empty() { &others } else { &allowed };
         let measured = self.measured(collective, bytes, facts).and_then(|winner| {

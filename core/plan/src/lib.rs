@@ -18,7 +18,7 @@ mod validate;
 
 pub use builder::Builder;
 pub use check::{Flaw, check, check_reproducible};
-pub use choose::{Choice, Chooser, Measured, Table};
+pub use choose::{Alias, Choice, Chooser, Measured, Table};
 pub use export::{Format, RankReport, Report, StepReport};
 pub use layout::Layout;
 pub use simulate::{Message, SIMULATED_ROUNDS, Simulation, Timeline, Unsimulated, simulate};

@@ -1,9 +1,19 @@
 //! Turns settings into the rules by which algorithms are chosen.
 
-use oxccl_plan::Chooser;
+use oxccl_plan::{Alias, Chooser};
 use oxccl_settings::Settings;
 
 use crate::{Error, ErrorKind, Result, plugins::Catalogue, tuning};
+
+/// NCCL's names that are not also ours. All but the first need hardware of NCCL's own, and asking
+/// for one is no mistake.
+const NCCL_NAMES: [Alias; 5] = [
+    ("PAT", Some("circulant")),
+    ("CollNetDirect", None),
+    ("CollNetChain", None),
+    ("NVLS", None),
+    ("NVLSTree", None),
+];
 
 pub(crate) struct Planner {
     pub(crate) chooser: Chooser,
@@ -22,7 +32,7 @@ impl Planner {
         };
         let [algo, proto] =
             [&settings.algo, &settings.proto].map(|text| text.as_deref().unwrap_or(""));
-        let algo = chooser.limit_algorithms(algo).map_err(refuse("ALGO"))?;
+        let algo = chooser.limit_algorithms(algo, &NCCL_NAMES).map_err(refuse("ALGO"))?;
         let proto = chooser.limit_protocols(proto).map_err(refuse("PROTO"))?;
         (chooser.chunk_bytes, chooser.reproducible) = (settings.chunk_bytes, settings.reproducible);
         let mut tuning = String::new();

@@ -236,7 +236,8 @@ fn large_messages_are_striped_over_the_chosen_interfaces() {
     assert_eq!(tenths_sent(&choosing("rail"), 4 << 20, 4), [0, 5, 5]);
     let whole_frames = choosing("rail").set("CHUNK_BYTES", "262144");
     assert_eq!(tenths_sent(&whole_frames, 4 << 20, 4), [0, 5, 5]);
-    assert_eq!(tenths_sent(&choosing("rail"), 32 << 10, 64), [0, 10, 0]);
+    assert_eq!(tenths_sent(&choosing("rail"), 32 << 10, 64), [0, 5, 5]);
+    assert_eq!(tenths_sent(&choosing("rail"), 12 << 10, 64), [0, 10, 0]);
     assert_eq!(tenths_sent(&choosing("^=eth0,cut0,rail0"), 4 << 20, 4), [0, 0, 10]);
     // The first of these leads nowhere, so the link ends up on the second alone.
     assert_eq!(tenths_sent(&choosing("cut,rail1"), 4 << 20, 4), [0, 0, 10]);

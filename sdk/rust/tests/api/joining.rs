@@ -85,7 +85,7 @@ fn a_bad_environment_is_explained() {
         ("MASTER_PORT", "0", "must be a port from 1 to 65535"),
         ("MASTER_PORT", "65536", "must be a port from 1 to 65535"),
         ("OXCCL_JOB_KEY", "", "OXCCL_JOB_KEY is not set"),
-        ("OXCCL_ALGO", "fastest", r#"OXCCL_ALGO is "fastest", which is none of: "#),
+        ("OXCCL_ALGO", "fastest", r#"in OXCCL_ALGO or NCCL_ALGO, "fastest" is none of: "#),
     ];
     let command = |(name, value, expected)| {
         let mut command = ranks(2, |_| Vec::new()).remove(0);

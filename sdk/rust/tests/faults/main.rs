@@ -7,6 +7,7 @@ mod support;
 
 mod absences;
 mod confinement;
+mod deadlines;
 mod mismatches;
 mod plugins;
 mod signals;

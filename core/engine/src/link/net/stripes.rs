@@ -176,7 +176,7 @@ mod tests {
     #[test]
     fn stripes_take_the_rails_in_turn() {
         let mut turn = 0;
-        let rails = [STRIPE, STRIPE - 1, STRIPE, 2 * STRIPE, 4 * STRIPE]
+        let rails = [STRIPE, ROTATES_FROM - 1, ROTATES_FROM, 2 * STRIPE, 4 * STRIPE]
             .map(|size| Spread::next(&mut turn, size, 3).rails(3).collect::<Vec<_>>());
         assert_eq!(rails, [&[0][..], &[0], &[1], &[2, 0], &[1, 2, 0]]);
     }

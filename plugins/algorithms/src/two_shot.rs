@@ -28,7 +28,8 @@ impl Algorithm for TwoShot {
             hops: 2.0,
             far_hops: 2.0 * one.far_hops,
             messages: 2.0 * one.messages,
-            moved: 2.0 * one.moved,
+            // In a reduce the second hop is one-way, and only the root has much of it to do.
+            moved: one.moved * if call.collective.is_rooted() { 1.25 } else { 2.0 },
             crossing: 2.0 * one.crossing,
             touched: one.moved,
             ..one

@@ -38,8 +38,12 @@ pub(crate) struct Outgoing {
     pub(crate) protocol: oxccl_abi::Protocol,
     /// Frames hold a whole number of these.
     pub(crate) granule: usize,
-    /// The size of the whole message, if the receiver will only copy it and sends nothing back; else 0.
-    pub(crate) one_way_bytes: usize,
+    /// The size of the whole message.
+    pub(crate) whole: usize,
+    /// Whether the receiver will only copy it, and send nothing back.
+    pub(crate) is_one_way: bool,
+    /// Whether the call itself wrote the bytes, as the next call is likely to again.
+    pub(crate) is_result: bool,
 }
 
 /// The most of `len` that is a whole number of granules and no more than `room`.

@@ -12,7 +12,7 @@ use super::{Cursor, Run, Stop};
 use crate::{
     frame::Label,
     link::{Fault, Links, Outgoing},
-    program::{Input, Local, Program, Remote, Work},
+    program::{INPUT, Input, Local, Program, Remote, Work},
 };
 
 /// The purpose of every frame on a collective's link.
@@ -105,7 +105,9 @@ impl Run {
             len: bytes - offset,
             protocol: program.choice.protocol,
             granule: if program.reduces { to.width } else { 1 },
-            one_way_bytes: if program.is_one_way { program.ops[index].count * to.width } else { 0 },
+            whole: program.ops[index].count * to.width,
+            is_one_way: program.is_one_way,
+            is_result: from.buffer != INPUT,
         };
         let due = &mut self.dues[index][round % ROUNDS_IN_FLIGHT];
         loop {

@@ -136,7 +136,9 @@ fn send_small(
         len: bytes.len(),
         protocol: Protocol::SIMPLE,
         granule: 1,
-        one_way_bytes: 0,
+        whole: bytes.len(),
+        is_one_way: true,
+        is_result: false,
     };
     // SAFETY: a link copies a payload this small before it returns.
     Ok(unsafe { link.send(commons, &outgoing, due) }?.is_some())
@@ -352,7 +354,9 @@ impl Conversation {
                 len: send.envelope.bytes - send.moved,
                 protocol: Protocol::SIMPLE,
                 granule: 1,
-                one_way_bytes: send.envelope.bytes,
+                whole: send.envelope.bytes,
+                is_one_way: true,
+                is_result: false,
             };
             // SAFETY: a send's buffer is valid until it ends, which waits for `due`.
             let Some(sent) = unsafe { link.send(commons, &outgoing, &mut send.due) }? else {

@@ -64,15 +64,9 @@ fn ranks_advertise_addresses_that_other_hosts_reach() {
     if let Ok(rank) = std::env::var("MEMBERSHIP_TEST_RANK") {
         return run_rank(rank.parse().unwrap());
     }
-    let isolated = |script| {
-        let mut command = Command::new("unshare");
-        command.args(["--map-root-user", "--net", "--mount", "sh", "-c", script, "sh"]);
-        command
-    };
-    if !isolated("ip link add type veth").status().is_ok_and(|s| s.success()) {
-        return eprintln!("skipped: this needs user namespaces, veth and the ip command");
-    }
-    let output = isolated(TWO_HOSTS).arg(std::env::current_exe().unwrap()).output().unwrap();
+    let mut command = Command::new("unshare");
+    command.args(["--map-root-user", "--net", "--mount", "sh", "-c", TWO_HOSTS, "sh"]);
+    let output = command.arg(std::env::current_exe().unwrap()).output().unwrap();
     let said = [output.stdout, output.stderr].concat();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&said));
 }

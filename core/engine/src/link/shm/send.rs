@@ -17,6 +17,10 @@ use crate::{
 /// exchanges, whose slices stay in the cache, pinning the pages costs more than a second copy does.
 const READ_FROM: usize = 512 << 10;
 
+/// The smallest result that is lent from a shared buffer in an exchange. A smaller one would still
+/// be in the peer's cache when the next call writes it, which costs more than a copy.
+const RESULTS_MAPPED_FROM: usize = 4 << 20;
+
 /// The most bytes that one frame lends.
 const LARGEST_LOAN: usize = 1 << 30;
 
@@ -136,14 +140,17 @@ impl ShmLink {
         let Some(p2p) = &commons.parts.p2p else { return Ok(None) };
         let address = outgoing.address.expose_provenance();
         let len = fitting(outgoing.len, LARGEST_LOAN, outgoing.granule);
+        let Outgoing { whole, is_one_way, is_result, .. } = *outgoing;
+        let reads = is_one_way && whole >= READ_FROM || !self.mine.has_pool();
+        let maps = reads || !is_result || whole >= RESULTS_MAPPED_FROM;
         let (carriage, (handle, offset)) = if self.access.map
+            && maps
             && let Some(found) =
                 commons.allocations.find(commons.parts.allocations, &p2p.name, address, len)
         {
             self.traffic.mapped += len as u64;
             (carriage::MAPPED, found)
-        } else if self.access.read && (outgoing.one_way_bytes >= READ_FROM || !self.mine.has_pool())
-        {
+        } else if self.access.read && reads {
             self.traffic.read += len as u64;
             (
                 carriage::PRIVATE,
@@ -156,14 +163,15 @@ impl ShmLink {
         Ok(Some(self.publish(commons, outgoing, carriage, len, None)))
     }
 
-    /// Copies some of the bytes to the pool or, if they are few or it is empty, beside the ring.
+    /// Copies some of the bytes to a gift, else to the pool or, if they are few or it is empty,
+    /// beside the ring.
     ///
     /// # Safety
     /// The bytes must be valid.
     unsafe fn stage(&mut self, commons: &mut Commons, outgoing: &Outgoing) -> Option<usize> {
         let Outgoing { address, len, granule, .. } = *outgoing;
         let (mut slice, is_large) = (None, len > BUFFERED_BYTES && self.mine.has_pool());
-        let gift = if is_large { self.gift(commons) } else { None };
+        let gift = if self.mine.has_pool() { self.gift(commons) } else { None };
         if is_large && gift.is_none() {
             self.reclaim(commons);
             if self.sender.slices == SLICES_PER_LINK {

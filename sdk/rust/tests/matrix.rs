@@ -6,26 +6,11 @@
 mod common;
 mod suite;
 
-use common::{Transport, threads};
+use common::{ALGORITHMS, Transport, threads};
 use oxccl::{Communicator, Sum};
 use suite::Share;
 
 const RANK_COUNTS: [usize; 10] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 16];
-
-/// All but `hierarchical`, which needs several hosts.
-const ALGORITHMS: [&str; 11] = [
-    "direct",
-    "oneshot",
-    "twoshot",
-    "pairwise",
-    "binomial",
-    "doubling",
-    "circulant",
-    "bruck",
-    "ring",
-    "halving",
-    "tree",
-];
 
 fn is_full() -> bool {
     std::env::var_os("OXCCL_TEST_FULL").is_some()

@@ -5,21 +5,9 @@ use std::{array, fmt::Debug};
 use oxccl::{Communicator, Custom, Operator, Pod};
 
 use crate::{
-    common::{Transport, threads},
+    common::{ALGORITHMS, Transport, threads},
     support::{TRANSPORTS, everywhere},
 };
-
-const ALGORITHMS: [&str; 9] = [
-    "direct",
-    "oneshot",
-    "twoshot",
-    "pairwise",
-    "binomial",
-    "doubling",
-    "circulant",
-    "bruck",
-    "ring",
-];
 
 /// Checks every reducing collective, at every root, against a fold in rank order.
 fn check<T: Pod + PartialEq + Debug>(

@@ -12,6 +12,21 @@ use std::{
 
 use oxccl::{Communicator, Config};
 
+/// All but `hierarchical`, which needs several hosts.
+pub(crate) const ALGORITHMS: [&str; 11] = [
+    "direct",
+    "oneshot",
+    "twoshot",
+    "pairwise",
+    "binomial",
+    "doubling",
+    "circulant",
+    "bruck",
+    "ring",
+    "halving",
+    "tree",
+];
+
 /// What carries a job's data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Transport {

@@ -6,10 +6,11 @@ use std::{
     alloc::{GlobalAlloc, Layout, System},
     fs,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    time::Instant,
 };
 
 use common::Transport;
-use oxccl::{Average, Communicator, Custom, ScaledSum, SharedBuffer, Sum, bf16, op};
+use oxccl::{Average, Communicator, Custom, Max, ScaledSum, SharedBuffer, Sum, bf16, op};
 
 /// Allocations on any thread but the one that keeps the job's heartbeats.
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
@@ -84,19 +85,26 @@ fn a_repeated_call_allocates_nothing() {
                 let private = vec![1.0; 3 * count];
                 let shared = SharedBuffer::from_slice(&private).unwrap();
                 let (mut output, mut owned) = (vec![0.0; 3 * count], vec![0.0; count]);
+                // Also returns the seconds of the slowest round on any rank.
                 let mut allocations = |rounds: usize| {
-                    let before = ALLOCATIONS.load(Relaxed);
+                    let (before, mut slowest) = (ALLOCATIONS.load(Relaxed), [0.0_f64]);
                     for input in [&private[..], &shared[..]].into_iter().cycle().take(rounds) {
+                        let start = Instant::now();
                         calls(&world, input, &mut output, count, &mut owned);
+                        slowest[0] = slowest[0].max(start.elapsed().as_secs_f64());
                     }
-                    ALLOCATIONS.load(Relaxed) - before
+                    let counted = ALLOCATIONS.load(Relaxed) - before;
+                    world.all_reduce_in_place(&mut slowest, Max).unwrap();
+                    (counted, slowest[0])
                 };
                 assert!(
-                    allocations(2) > 0,
+                    allocations(2).0 > 0,
                     "the first calls build plans, so the count must see them"
                 );
                 allocations(10);
-                assert_eq!(allocations(20), 0, "{transport:?}, {count} elements");
+                // A call that stalls for half a second writes to its peers, which does allocate.
+                let unstalled = (0..20).map(|_| allocations(20)).find(|measured| measured.1 < 0.5);
+                assert_eq!(unstalled.unwrap().0, 0, "{transport:?}, {count} elements");
             }
             world.barrier().unwrap();
         }

@@ -68,6 +68,10 @@ impl Blocks {
 
     /// A block for a frame that a step is reducing. A plan's fan-in bounds these.
     pub(crate) fn take(&mut self) -> Bytes {
+        // Making plenty at once, untouched, keeps timing from deciding which call allocates.
+        if self.free.is_empty() && self.lent == 0 {
+            self.free.resize_with(Self::PLENTY, || Bytes::new(BLOCK));
+        }
         self.lent += 1;
         self.free.pop().unwrap_or_else(|| {
             self.free.reserve(self.lent);

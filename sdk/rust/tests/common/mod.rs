@@ -173,5 +173,8 @@ pub(crate) fn processes(size: usize, rank: impl FnOnce()) {
     if is_rank() {
         return rank();
     }
-    outputs(ranks(size, |_| Vec::new())).iter().for_each(assert_passed);
+    let mut outputs = outputs(ranks(size, |_| Vec::new()));
+    // A rank that failed by itself says more than those that it took with it.
+    outputs.sort_by_key(|output| String::from_utf8_lossy(&output.stderr).contains("Aborted: "));
+    outputs.iter().for_each(assert_passed);
 }

@@ -64,6 +64,8 @@ fn messages_that_nobody_receives_do_not_hold_up_a_drop() {
         let peer = 1 - world.rank();
         world.send_recv(&[1], peer, &mut [0], peer, 0).unwrap();
         world.send(&[2], peer, 1).unwrap();
+        // A send to a rank that has already left may rightly fail.
+        world.barrier().unwrap();
         let start = Instant::now();
         drop(world);
         assert!(start.elapsed() < Duration::from_secs(30), "the drop waited for its deadline");

@@ -92,7 +92,7 @@ impl Selection {
 mod tests {
     use super::*;
 
-    const KNOWN: [&str; 3] = ["Ring", "Tree", "NVLS"];
+    const KNOWN: [&str; 3] = ["Ash", "Birch", "ELM"];
 
     fn allowed(text: &str, collective: Collective) -> Vec<&'static str> {
         let selection = Selection::parse(text, &KNOWN).unwrap();
@@ -101,28 +101,28 @@ mod tests {
 
     #[test]
     fn later_entries_replace_earlier_ones_for_their_collective() {
-        let text = "ring;allreduce:^tree;AllGather:tree;allgather:nvls,TREE";
-        assert_eq!(allowed(text, Collective::BROADCAST), ["Ring"]);
-        assert_eq!(allowed(text, Collective::ALL_REDUCE), ["Ring", "NVLS"]);
-        assert_eq!(allowed(text, Collective::ALL_GATHER_V), ["Tree", "NVLS"]);
-        assert_eq!(allowed("reduce:ring", Collective::ALL_REDUCE), KNOWN);
+        let text = "ash;allreduce:^birch;AllGather:birch;allgather:elm,BIRCH";
+        assert_eq!(allowed(text, Collective::BROADCAST), ["Ash"]);
+        assert_eq!(allowed(text, Collective::ALL_REDUCE), ["Ash", "ELM"]);
+        assert_eq!(allowed(text, Collective::ALL_GATHER_V), ["Birch", "ELM"]);
+        assert_eq!(allowed("reduce:ash", Collective::ALL_REDUCE), KNOWN);
         assert_eq!(allowed("", Collective::REDUCE), KNOWN);
     }
 
     #[test]
     fn spacing_and_case_make_no_difference() {
         let text = |text| Selection::parse(text, &KNOWN).unwrap().text();
-        assert_eq!(text(" Ring , tree, ; all_reduce : ^ NVLS ;"), "ring,tree;allreduce:^nvls");
+        assert_eq!(text(" Ash , birch, ; all_reduce : ^ ELM ;"), "ash,birch;allreduce:^elm");
     }
 
     #[test]
     fn a_mistake_is_named_with_what_would_do() {
         let error = |text| Selection::parse(text, &KNOWN).unwrap_err();
-        assert_eq!(error("ring,tre"), r#""tre" is none of: Ring, Tree, NVLS"#);
+        assert_eq!(error("ash,birc"), r#""birc" is none of: Ash, Birch, ELM"#);
         assert!(
-            error("bcast:ring").starts_with(r#""bcast" is none of: allreduce, reduce, broadcast,"#)
+            error("bcast:ash").starts_with(r#""bcast" is none of: allreduce, reduce, broadcast,"#)
         );
-        assert!(error("reduce:ring;tree").starts_with(r#""tree" needs a collective"#));
+        assert!(error("reduce:ash;birch").starts_with(r#""birch" needs a collective"#));
         assert_eq!(error("reduce:^"), r#""reduce:^" names nothing"#);
     }
 }

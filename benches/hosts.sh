@@ -15,6 +15,8 @@ fi
 unset HAS_OWN_NAMESPACES
 hosts=$1 per_host=$2 rate=$3
 shift 3
+# An ordinary user's PATH may lack `ip` and `tc`.
+PATH+=:/usr/sbin:/sbin
 
 mount -t tmpfs none /run
 ip link add switch up type bridge
@@ -32,7 +34,7 @@ for ((host = 0; host < hosts; host++)); do
 done
 
 # A veth claims 10 Gbit/s whatever its limit, so a topology file says what an adapter's driver would.
-export OXCCL_TOPO_FILE=/run/topology.xml
+export OXCCL_TOPO_FILE=/run/topology.xml OXCCL_SOCKET_IFNAME=eth0
 megabits=$(($(tc -json qdisc show dev port0 | grep -oP '"rate":\K\d+') / 125000))
 echo "<system version='1'><cpu numaid='0'><nic><net name='eth0' speed='$megabits'/></nic></cpu></system>" >$OXCCL_TOPO_FILE
 

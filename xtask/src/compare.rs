@@ -1,40 +1,62 @@
-//! Builds and calls the comparison with the MPI libraries.
+//! Builds and calls the comparison with the MPI libraries and Gloo.
 
 use std::ffi::OsStr;
+use std::fs;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use crate::setup;
+use crate::needs::Need;
 use crate::suites::Suite;
-use crate::workspace::{self, Workspace};
+use crate::workspace::{self, Workspace, has_program};
+use crate::{python, setup};
 
 pub(crate) const SUITE: Suite = Suite {
     name: "compare",
-    about: "the results of a brief `cargo xtask compare`; needs the MPI libraries",
-    needs: &[],
+    about: "the results of a brief `cargo xtask compare`; needs the peers, namespaces and tc",
+    needs: &[
+        Need::debian("iproute2", |_| has_program("tc")),
+        Need::debian("util-linux", |_| has_program("unshare")),
+        python::TORCH,
+    ],
     run: check,
 };
 
-pub(crate) fn run(
-    workspace: &Workspace,
-    options: impl IntoIterator<Item = impl AsRef<OsStr>>,
-) -> Result<()> {
+pub(crate) fn run(workspace: &Workspace, options: &[impl AsRef<OsStr>]) -> Result<()> {
     workspace.build_releases()?;
-    workspace::run(
-        Command::new(workspace.target.join("release/oxccl-compare"))
-            .arg("--peers-dir")
-            .arg(workspace.peers())
-            .args(options),
-    )
+    let compare = |own: &[&OsStr]| {
+        let mut command = Command::new(workspace.target.join("release/oxccl-compare"));
+        command.args(own).arg("--peers-dir").arg(workspace.peers()).args(options);
+        command
+    };
+    // The wheel takes a while to build. Bad options list nothing, and are reported below.
+    let rows = compare(&["--list".as_ref()]).output()?.stdout;
+    if String::from_utf8_lossy(&rows).lines().any(|row| row == "torch") {
+        let python = python::with_torch(workspace)?;
+        return workspace::run(&mut compare(&["--python".as_ref(), python.as_ref()]));
+    }
+    workspace::run(&mut compare(&[]))
 }
 
-/// Checks that every library starts and gets the right results. Times are printed, not judged.
+/// Checks that every library starts and gets the right results, in every row and in a custom
+/// table, and that one on the wrong transport is caught. Times are printed, not judged.
 fn check(workspace: &Workspace) -> Result<()> {
     setup::peers(workspace)?;
-    for transport in ["shm", "tcp"] {
-        let brief = ["--collective", "all", "--sizes", "8,64K", "--rounds", "1", "--turn-ms", "1"];
-        run(workspace, brief.into_iter().chain(["--strict", "--transport", transport]))?;
-    }
+    let brief = ["--rounds", "1", "--turn-ms", "1", "--timeout", "120", "--strict"];
+    let folder = tempfile::tempdir()?;
+    let chart = folder.path().join("speed.svg");
+    run(workspace, &[&brief[..], &["--chart", &chart.to_string_lossy()]].concat())?;
+    ensure!(fs::read_to_string(chart)?.contains("8 ranks on 2 cores"), "the chart lacks a row");
+
+    let build = workspace.target.join("release/oxccl-compare-rank");
+    let variants = ["--build", &build.to_string_lossy(), "--setting", "OXCCL_CHECKSUM=1"];
+    let custom = ["--collective", "all", "--sizes", "8,64K", "--transport", "tcp"];
+    run(workspace, &[&brief[..], &variants, &custom].concat())?;
+
+    let mut cheat = Command::new(workspace.target.join("release/oxccl-compare"));
+    cheat.args(brief).args(["--no-peers", "--sizes", "16M", "--transport", "tcp"]);
+    let said = cheat.args(["--setting", "OXCCL_SHM_DISABLE=0"]).output()?.stderr;
+    let said = String::from_utf8_lossy(&said);
+    ensure!(said.contains("did not go over TCP"), "shared memory passed for TCP: {said}");
     Ok(())
 }

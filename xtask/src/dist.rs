@@ -1,13 +1,13 @@
 //! Installs the command, the C library and the plugins in a tree that can be moved.
 
-use std::fs::{self, Permissions};
-use std::io::Write;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::fs;
+use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::files::{put, put_copy};
 use crate::plugins;
 use crate::workspace::Workspace;
 
@@ -36,11 +36,7 @@ pub(crate) fn install(workspace: &Workspace, prefix: &Path) -> Result<()> {
     plugins::build(workspace)?;
     workspace.build_releases()?;
 
-    let copy = |source: &Path, name: &str, mode: u32| {
-        let bytes =
-            fs::read(source).with_context(|| format!("cannot read {}", source.display()))?;
-        put(&prefix.join(name), &bytes, mode)
-    };
+    let copy = |source: &Path, name: &str, mode: u32| put_copy(source, &prefix.join(name), mode);
     let built = workspace.target.join("release");
     copy(&built.join("oxccl"), "bin/oxccl", 0o755)?;
     copy(&built.join("libnccl.so"), "lib/libnccl.so.2", 0o755)?;
@@ -58,17 +54,4 @@ pub(crate) fn install(workspace: &Workspace, prefix: &Path) -> Result<()> {
     }
     println!("Installed in {}", prefix.display());
     Ok(())
-}
-
-/// Replaces a file and never rewrites it, since a running job may have it mapped.
-fn put(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
-    let write = || -> Result<()> {
-        let folder = path.parent().context("it has no folder")?;
-        fs::create_dir_all(folder)?;
-        let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-        draft.write_all(bytes)?;
-        draft.as_file().set_permissions(Permissions::from_mode(mode))?;
-        Ok(draft.persist(path).map(drop)?)
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
 }

@@ -1,11 +1,12 @@
 //! The suite that starts jobs under the real launchers.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use crate::needs::{Need, from_conda_forge, install_once, is_complete, is_installed};
+use crate::needs::{Need, is_installed};
+use crate::python::{TORCH, torch};
 use crate::setup;
 use crate::suites::Suite;
-use crate::workspace::{Workspace, has_program, run};
+use crate::workspace::{has_program, run};
 
 pub(crate) const SUITE: Suite = Suite {
     name: "launchers",
@@ -17,15 +18,7 @@ pub(crate) const SUITE: Suite = Suite {
         Need::debian("slurmd", |_| Path::new("/usr/sbin/slurmd").exists()),
         // Slurm's PMIx plugin loads the library by the name that this package gives it.
         Need::debian("libpmix-dev", |_| is_installed("libpmix-dev")),
-        Need {
-            name: "PyTorch",
-            is_met: |workspace| is_complete(&torch(workspace)),
-            install: Some(|workspace| {
-                let (prefix, packages) = (torch(workspace), ["pytorch-cpu", "libblas=*=*openblas"]);
-                install_once(&prefix, || from_conda_forge(&prefix, &packages))
-            }),
-            variables: |_| Vec::new(),
-        },
+        TORCH,
     ],
     run: |workspace| {
         setup::peers(workspace)?;
@@ -34,7 +27,3 @@ pub(crate) const SUITE: Suite = Suite {
         run(&mut test)
     },
 };
-
-fn torch(workspace: &Workspace) -> PathBuf {
-    workspace.tools().join("torch")
-}

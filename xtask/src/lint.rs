@@ -10,7 +10,8 @@ use crate::workspace::{Workspace, run};
 use crate::{gpu, rdma};
 
 /// The Python that is not a test.
-const PYTHON_SOURCE: &[&str] = &["plugins/gpu/bundle"];
+const PYTHON_SOURCE: &[&str] =
+    &["benches/compare/ranks", "plugins/gpu/bundle", "sdk/python/python", "sdk/python/examples"];
 
 pub(crate) fn check(workspace: &Workspace) -> Result<()> {
     python(workspace)?;

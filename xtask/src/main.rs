@@ -3,6 +3,7 @@
 mod compare;
 mod compiler;
 mod dist;
+mod files;
 mod fuzz;
 mod gpu;
 mod launchers;
@@ -11,6 +12,7 @@ mod needs;
 mod new_plugin;
 mod packages;
 mod plugins;
+mod python;
 mod rdma;
 mod setup;
 mod suites;
@@ -70,7 +72,7 @@ enum Task {
     GpuBundle,
     /// Run rustfmt, Clippy and rustdoc on all Rust, and ruff and mypy on Python
     Lint,
-    /// Time oxccl beside the MPI libraries (`compare --help` lists the options)
+    /// Time oxccl beside its peers and its targets (`compare --help` lists the options)
     #[command(disable_help_flag = true)]
     Compare {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
@@ -109,6 +111,6 @@ fn perform(task: Task) -> Result<()> {
         Task::Guest { command } => rdma::guest::run_command(&workspace, command),
         Task::GpuBundle => gpu::bundle(&workspace),
         Task::Lint => lint::check(&workspace),
-        Task::Compare { options } => compare::run(&workspace, options),
+        Task::Compare { options } => compare::run(&workspace, &options),
     }
 }

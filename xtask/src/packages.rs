@@ -25,7 +25,7 @@ pub(crate) const SUITE: Suite = Suite {
 };
 
 /// Runs a line of shell in `folder`, and checks that it prints `expected`.
-fn shell(folder: &Path, line: &str, expected: &str) -> Result<()> {
+pub(crate) fn shell(folder: &Path, line: &str, expected: &str) -> Result<()> {
     let mut shell = Command::new("bash");
     shell.args(["-euc", line]).current_dir(folder);
     let output =
@@ -76,13 +76,16 @@ pub(crate) fn snapshot(workspace: &Workspace) -> Result<String> {
     Ok(format!("file://{}", repository.display()))
 }
 
+/// Makes a build in the dev profile quick, and has it share what it can with others like it.
+pub(crate) fn unoptimised<'a>(workspace: &Workspace, build: &'a mut Command) -> &'a mut Command {
+    build.env("CARGO_TARGET_DIR", workspace.target.join("packages"));
+    build.envs([("CARGO_PROFILE_DEV_DEBUG", "false"), ("CARGO_PROFILE_DEV_OPT_LEVEL", "0")])
+}
+
 fn from_git(workspace: &Workspace, outside: &Path) -> Result<()> {
-    let (url, builds) = (snapshot(workspace)?, workspace.target.join("packages"));
-    // Both builds are unoptimised, and share what they can.
+    let url = snapshot(workspace)?;
     let cargo = |args: &[&str]| {
-        let mut cargo = workspace.cargo(args);
-        cargo.env("CARGO_TARGET_DIR", &builds).env("CARGO_PROFILE_DEV_DEBUG", "false");
-        run(cargo.env("CARGO_PROFILE_DEV_OPT_LEVEL", "0").current_dir(outside))
+        run(unoptimised(workspace, &mut workspace.cargo(args)).current_dir(outside))
     };
     cargo(&["install", "--quiet", "--debug", "--root", "cargo", "--git", &url, "oxccl-cli"])?;
     shell(outside, &format!("cargo/bin/{PERF}"), PERF_PASSED)?;

@@ -1,9 +1,8 @@
 //! Builds the plugins as shared objects.
 
-use std::{fs, process};
+use anyhow::Result;
 
-use anyhow::{Context, Result};
-
+use crate::files::put_copy;
 use crate::needs::{Need, lacking};
 use crate::workspace::{Workspace, run};
 use crate::{gpu, rdma};
@@ -47,13 +46,8 @@ impl Plugin {
             "--crate-type",
             "cdylib",
         ]))?;
-        // A running test may have the old file mapped, so it is replaced and never rewritten.
         let (name, folder) = (self.file_name(), workspace.plugins().join(self.subfolder()));
-        let staged = folder.join(format!(".{name}.{}", process::id()));
-        fs::create_dir_all(&folder)
-            .and_then(|()| fs::copy(workspace.target.join("release").join(&name), &staged))
-            .and_then(|_| fs::rename(&staged, folder.join(&name)))
-            .with_context(|| format!("cannot put {name} in {}", folder.display()))
+        put_copy(&workspace.target.join("release").join(&name), &folder.join(&name), 0o755)
     }
 }
 

@@ -9,6 +9,13 @@ use crate::plugins::PLUGINS;
 use crate::suites::WIDER_SUITES;
 use crate::workspace::{Workspace, has_program};
 
+/// Each folder of peers, and its packages. The comparison's settings are chosen for these versions.
+const CONDA_PEERS: [(&str, &[&str]); 2] = [
+    ("openmpi", &["openmpi==5.0.11", "ucc==1.8.0", "ucx==1.22.0"]),
+    ("mpich", &["mpich==5.0.2", "ucx==1.22.0"]),
+];
+const INTEL_MPI: &[&str] = &["impi-rt==2021.18.1", "impi-devel==2021.18.1"];
+
 /// The MPI libraries where there is no micromamba. They are older, and come without UCC.
 const DEBIAN_PEERS: &[Need] = &[
     Need::debian("openmpi-bin", |_| has_program("mpiexec.openmpi")),
@@ -33,7 +40,7 @@ pub(crate) fn install(workspace: &Workspace) -> Result<()> {
 /// Installs the MPI libraries.
 pub(crate) fn peers(workspace: &Workspace) -> Result<()> {
     let peers = workspace.peers();
-    for (folder, packages) in [("openmpi", &["openmpi", "ucc"][..]), ("mpich", &["mpich"])] {
+    for (folder, packages) in CONDA_PEERS {
         let prefix = peers.join(folder);
         if has_program("micromamba") {
             install_once(&prefix, || from_conda_forge(&prefix, packages))?;
@@ -43,7 +50,7 @@ pub(crate) fn peers(workspace: &Workspace) -> Result<()> {
     }
     if cfg!(target_arch = "x86_64") {
         let prefix = peers.join("intel");
-        install_once(&prefix, || from_pypi(workspace, &prefix, &["impi-rt", "impi-devel"]))?;
+        install_once(&prefix, || from_pypi(workspace, &prefix, INTEL_MPI))?;
     }
     Ok(())
 }

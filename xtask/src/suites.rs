@@ -93,6 +93,7 @@ pub(crate) const WIDER_SUITES: &[Suite] = &[
     launchers::SUITE,
     compiler::SUITE,
     crate::packages::SUITE,
+    crate::python::SUITE,
     compare::SUITE,
 ];
 

@@ -56,10 +56,13 @@ impl Workspace {
         cargo
     }
 
-    /// Builds the command, the C library and the comparison, together for the same reason.
+    /// Builds the command, the C library and the comparison.
     pub(crate) fn build_releases(&self) -> Result<()> {
-        let packages = ["oxccl-c", "oxccl-cli", "oxccl-compare"].map(|name| ["--package", name]);
-        run(self.cargo(&["build", "--release"]).args(packages.as_flattened()))
+        let packages =
+            ["oxccl-cli", "oxccl-compare", "oxccl-features"].map(|name| ["--package", name]);
+        run(self.cargo(&["build", "--release"]).args(packages.as_flattened()))?;
+        // Beside an rlib, it would get no link-time optimisation.
+        run(&mut self.cargo(&["rustc", "--release", "--package", "oxccl-c", "--crate-type=cdylib"]))
     }
 
     /// `cargo test`, with the built plugins and none of the user's settings files.

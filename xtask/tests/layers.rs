@@ -13,6 +13,7 @@ use serde_json::Value;
 struct Crate {
     folder: PathBuf,
     imports: Vec<PathBuf>,
+    is_public: bool,
 }
 
 fn root() -> &'static Path {
@@ -34,7 +35,11 @@ fn crates_in(folder: &str) -> Vec<Crate> {
         let dependencies = package["dependencies"].as_array().unwrap().iter();
         let imports =
             dependencies.filter(|d| d["kind"] != "dev").filter_map(|d| inside(&d["path"]));
-        Crate { folder: manifest.parent().unwrap().into(), imports: imports.collect() }
+        Crate {
+            folder: manifest.parent().unwrap().into(),
+            imports: imports.collect(),
+            is_public: package["publish"].is_null(),
+        }
     };
     let all = metadata["packages"].as_array().unwrap().iter().map(describe);
     let crates: Vec<Crate> = all.filter(|found| found.folder.starts_with(folder)).collect();
@@ -45,7 +50,7 @@ fn crates_in(folder: &str) -> Vec<Crate> {
 impl Crate {
     #[track_caller]
     fn assert_imports_only(&self, allowed: &[&str]) {
-        let Self { folder, imports } = self;
+        let Self { folder, imports, .. } = self;
         for import in imports {
             let is_allowed = allowed.iter().any(|allowed| import.starts_with(allowed));
             assert!(is_allowed, "{folder:?} imports {import:?}, and may import only {allowed:?}");
@@ -107,8 +112,9 @@ fn the_sdk_and_the_host_crates_know_no_plugin_or_front_end() {
 
 #[test]
 fn front_ends_reach_the_runtime_only_through_oxccl() {
-    let tools = ["benches/chart", "benches/hp2p", "benches/launch", "benches/perf"];
-    let folders = ["sdk/c", "sdk/cli", "benches/compare", "examples"];
+    let tools =
+        ["benches/chart", "benches/hp2p", "benches/launch", "benches/perf", "benches/suite"];
+    let folders = ["sdk/c", "sdk/cli", "sdk/python", "benches/compare", "examples"];
     let crates = folders.into_iter().chain(tools).flat_map(crates_in);
     for front_end in crates.filter(|found| !found.folder.starts_with("examples/plugins")) {
         front_end.assert_imports_only(&[&["sdk/rust"][..], &tools].concat());
@@ -125,4 +131,11 @@ fn the_top_level_folders_are_those_of_the_design() {
         names.filter(|name| !name.starts_with('.') && name != "target").collect();
     let expected = ["benches", "core", "docs", "examples", "plugins", "sdk", "transports", "xtask"];
     assert_eq!(Vec::from_iter(found), expected);
+}
+
+#[test]
+fn only_the_crates_that_users_import_may_be_published() {
+    let public = crates_in("").into_iter().filter(|found| found.is_public);
+    let folders = BTreeSet::from_iter(public.map(|found| found.folder));
+    assert_eq!(Vec::from_iter(folders), ["sdk/plugin", "sdk/rust"].map(PathBuf::from));
 }

@@ -1,15 +1,16 @@
 //! oxccl's rank in the comparison: `oxccl-compare-rank SOCKET CAPACITY private|shared`.
 //!
-//! `mpi.c` is the same program for MPI, function by function; change them together. `src/job.rs`
+//! `rank.c` is the same program in C, function by function; change them together. `src/job.rs`
 //! describes the requests that they serve.
 
 use std::io::{BufRead, BufReader, Write};
 use std::ops::DerefMut;
 use std::os::unix::net::UnixStream;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Result, bail};
 use oxccl::{Communicator, SharedBuffer, Sum};
+use oxccl_benches::ways::Way;
 
 /// From this many bytes up, the input is rewritten before every call.
 const REWRITE_FROM: usize = 32 * 1024;
@@ -23,6 +24,8 @@ enum Collective {
     AllGather,
     ReduceScatter,
     AllToAll,
+    /// One integer, summed at a root.
+    Integer(Way),
 }
 
 use Collective::*;
@@ -59,6 +62,10 @@ impl Bench<'_> {
             AllGather => world.all_gather(input, output),
             ReduceScatter => world.reduce_scatter(input, output, Sum),
             AllToAll => world.all_to_all(input, output),
+            Integer(way) => {
+                output[0] = way.reduce(world, input[0] as i64, root)?.unwrap_or(-1) as f32;
+                Ok(())
+            }
         }
     }
 
@@ -66,7 +73,7 @@ impl Bench<'_> {
         let (own, count) = (self.world.rank() * self.count, self.count);
         let sum = |index| (0..self.world.size()).map(|rank| value(rank, index, root)).sum();
         match self.collective {
-            AllReduce | Reduce => sum(index),
+            AllReduce | Reduce | Integer(_) => sum(index),
             Broadcast => value(root, index, root),
             AllGather => value(index / count, index % count, root),
             ReduceScatter => sum(own + index),
@@ -81,7 +88,7 @@ impl Bench<'_> {
             self.fill(root);
             self.output.fill(-1.0);
             self.call(root)?;
-            if self.collective != Reduce || self.world.rank() == root {
+            if !matches!(self.collective, Reduce | Integer(_)) || self.world.rank() == root {
                 let result = if self.collective == Broadcast { &self.input } else { &self.output };
                 for (index, &element) in result.iter().enumerate() {
                     wrong += u128::from(element != self.expected(index, root));
@@ -91,13 +98,16 @@ impl Bench<'_> {
         Ok(wrong)
     }
 
-    /// The nanoseconds that this rank spends in `calls` calls.
-    fn time(&mut self, calls: usize) -> oxccl::Result<u128> {
+    /// Makes `calls` calls. Returns the calls in a batch, then the nanoseconds that this rank spent
+    /// in each batch.
+    fn time(&mut self, calls: usize) -> oxccl::Result<Vec<u128>> {
         let ranks = self.world.size();
         let rewrite = size_of_val(self.input).max(size_of_val(self.output)) >= REWRITE_FROM;
         let batch = if rewrite { 1 } else { calls };
-        let (mut spent, mut root) = (Duration::ZERO, 0);
+        let (mut answer, mut root) = (vec![batch as u128], 0);
         for first in (0..calls).step_by(batch) {
+            // A rank that is done must not take a core, or the memory bus, from one that is timed.
+            self.world.barrier()?;
             self.fill(first);
             self.world.barrier()?;
             let start = Instant::now();
@@ -105,9 +115,10 @@ impl Bench<'_> {
                 self.call(root)?;
                 root = if root + 1 == ranks { 0 } else { root + 1 };
             }
-            spent += start.elapsed();
+            let spent = start.elapsed();
+            answer.push(spent.as_nanos());
         }
-        Ok(spent.as_nanos())
+        Ok(answer)
     }
 }
 
@@ -150,13 +161,16 @@ fn main() -> Result<()> {
             "all_gather" => (AllGather, count, all),
             "reduce_scatter" => (ReduceScatter, all, count),
             "alltoall" => (AllToAll, all, all),
-            _ => bail!("unknown collective {name}"),
+            _ => match Way::ALL.into_iter().find(|way| way.name() == name) {
+                Some(way) => (Integer(way), 1, 1),
+                None => bail!("unknown work {name}"),
+            },
         };
         let (input, output) =
             (page_aligned(&mut input, inputs), page_aligned(&mut output, outputs));
         let mut bench = Bench { world: &world, collective, count, input, output };
         let answer = if calls == 0 {
-            bench.check()?
+            vec![bench.check()?]
         } else {
             // Other libraries have had the cores and their caches since the last turn.
             bench.time(calls / 4 + 1)?;
@@ -164,7 +178,8 @@ fn main() -> Result<()> {
         };
         // A library may still owe its peers data, and cannot send it while blocked.
         world.barrier()?;
-        driver.write_all(format!("{answer}\n").as_bytes())?;
+        let answer: Vec<_> = answer.iter().map(u128::to_string).collect();
+        driver.write_all((answer.join(" ") + "\n").as_bytes())?;
     }
     Ok(())
 }

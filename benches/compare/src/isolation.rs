@@ -10,7 +10,7 @@ use std::{env, fs, io, mem};
 use anyhow::{Context, Result};
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
 use rustix::process::{getegid, geteuid};
-use rustix::thread::{UnshareFlags, unshare_unsafe};
+use rustix::thread::{CpuSet, UnshareFlags, sched_getaffinity, sched_setaffinity, unshare_unsafe};
 use socket2::{Domain, Socket, Type};
 
 /// Moves this process, which must have one thread, to a network of its own with only `lo`, under
@@ -45,6 +45,26 @@ pub(crate) fn own_shared_memory() -> Option<&'static Path> {
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).ok()?;
     mount("tmpfs", folder, "tmpfs", MountFlags::empty(), None).ok()?;
     Some(folder)
+}
+
+/// The bytes that `lo` has carried so far.
+pub(crate) fn loopback_bytes() -> Result<usize> {
+    let table = fs::read_to_string("/proc/self/net/dev")?;
+    let counts = table.lines().find_map(|line| line.trim_start().strip_prefix("lo:"));
+    let bytes = counts.and_then(|counts| counts.split_whitespace().next());
+    Ok(bytes.context("there is no loopback interface")?.parse()?)
+}
+
+/// Does `work` on no more than `cores` processors, to which the processes that it starts keep too.
+pub(crate) fn on_cores<T>(cores: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let allowed = sched_getaffinity(None)?;
+    let Some(shares) = oxccl_launch::core_shares(cores)? else { return work() };
+    let mut fewer = CpuSet::new();
+    shares.iter().for_each(|share| fewer.set(share[0]));
+    sched_setaffinity(None, &fewer)?;
+    let outcome = work();
+    sched_setaffinity(None, &allowed)?;
+    outcome
 }
 
 /// Tries it in a child, since there is no way back, and some systems let a user make namespaces

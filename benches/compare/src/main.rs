@@ -1,22 +1,30 @@
-//! Times oxccl beside the MPI libraries, and prints the ratios as a Markdown table.
+//! Times oxccl beside its peers, and prints the figures and their targets as Markdown tables.
 //!
 //! The same loop can be three times slower a few seconds later, so separate runs cannot be
 //! compared. Here every library's job is alive at once, blocked on a socket. In each round they
 //! take short turns on the same cores, and a ratio is the median of those within rounds.
 
+mod cell;
+mod chart;
 mod contest;
 mod isolation;
 mod job;
 mod libraries;
 mod options;
 mod report;
+mod results;
+mod rows;
 
 use std::process::ExitCode;
+use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
+use contest::Arena;
 use options::Options;
+use report::{Section, Verdict};
+use rows::Row;
 
 fn main() -> ExitCode {
     match compare(&Options::parse()) {
@@ -29,12 +37,71 @@ fn main() -> ExitCode {
 }
 
 fn compare(options: &Options) -> Result<()> {
-    let cells = options.cells()?;
+    let rows = options.rows();
+    if let Some(path) = &options.chart {
+        let is_drawn = chart::PANELS.iter().any(|(row, _)| rows.contains(row));
+        ensure!(is_drawn, "--chart draws none of these rows");
+        oxccl_chart::file::check(path).with_context(|| format!("cannot write {path:?}"))?;
+    }
+    if options.list {
+        rows.iter().for_each(|row| println!("{}", row.name()));
+        return Ok(());
+    }
+
     isolation::own_network()?;
     let scratch =
         isolation::own_shared_memory().map_or_else(tempfile::tempdir, tempfile::tempdir_in)?;
-    let results = contest::run(options, &cells, scratch.path())?;
-    print!("{}", report::markdown(options, &results));
-    ensure!(!options.strict || results.dropped.is_empty(), "a peer was dropped");
+    libraries::unpack(scratch.path())?;
+    let arena = Arena { options, scratch: scratch.path() };
+    for variable in libraries::inherited(std::env::vars_os()) {
+        println!("- From the environment: {variable}\n");
+    }
+    let dropped = match rows.is_empty() {
+        true => {
+            let dropped = show(&rows::custom(&arena)?);
+            options.peers_left_out().iter().for_each(|peer| println!("- Without {peer}"));
+            dropped
+        }
+        false => measure(&arena, &rows)?,
+    };
+    ensure!(!options.strict || dropped == 0, "a peer was dropped");
     Ok(())
+}
+
+/// Measures every row, even after one has failed, and returns how many peers were dropped.
+fn measure(arena: &Arena, rows: &[Row]) -> Result<usize> {
+    let (mut sections, mut failed, mut dropped) = (vec![], vec![], 0);
+    let start = Instant::now();
+    for &row in rows {
+        println!("## {}\n", row.title());
+        let section = row.measure(arena).unwrap_or_else(|error| {
+            failed.push(row.name());
+            let [subject, figure, target] = ["-", "failed to run", "-"].map(String::from);
+            let verdicts = vec![Verdict { subject, figure, target, met: Some(false) }];
+            Section { text: format!("{error:#}\n"), verdicts, ..Section::default() }
+        });
+        dropped += show(&section);
+        eprintln!("compare: {} ended after {} s", row.name(), start.elapsed().as_secs());
+        sections.push((row.name(), section));
+    }
+    println!("## Targets\n\n{}", report::targets(&sections));
+    let panel = |&(row, heading): &(Row, _)| {
+        Some((heading, &sections[rows.iter().position(|&it| it == row)?].1))
+    };
+    let panels: Vec<_> = chart::PANELS.iter().filter_map(panel).collect();
+    if let Some(path) = &arena.options.chart
+        && panels.iter().all(|(_, section)| !section.leads.is_empty())
+    {
+        oxccl_chart::file::save(path, chart::svg(&panels).as_bytes())
+            .with_context(|| format!("cannot write {path:?}"))?;
+    }
+    ensure!(failed.is_empty(), "these rows failed to run: {}", failed.join(", "));
+    Ok(dropped)
+}
+
+/// Prints it, and returns how many peers were dropped.
+fn show(section: &Section) -> usize {
+    println!("{}", section.text);
+    section.dropped.iter().for_each(|it| println!("- {} was dropped {}\n", it.name, it.cause));
+    section.dropped.len()
 }

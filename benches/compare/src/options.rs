@@ -1,33 +1,34 @@
 //! What to compare.
 
-use std::fmt;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::builder::PossibleValuesParser;
-use clap::{ValueEnum, value_parser};
+use clap::{ArgGroup, ValueEnum, value_parser};
 
-/// Times oxccl beside the MPI libraries, on f32 (summed, where the collective reduces)
+use crate::cell::{COLLECTIVES, Cell};
+use crate::libraries::{Library, Oxccl, Peer, Program, Transport};
+use crate::rows::Row;
+
+/// Times oxccl beside its peers, and prints each figure beside its target
 #[derive(clap::Parser)]
 #[command(name = "compare", bin_name = "cargo xtask compare")]
+#[command(group = ArgGroup::new("custom").multiple(true).conflicts_with_all(["rows", "chart"]))]
 pub(crate) struct Options {
-    /// The collectives, separated by commas
-    #[arg(long, value_delimiter = ',', default_value = "all_reduce")]
-    #[arg(value_parser = PossibleValuesParser::new(COLLECTIVES.iter().chain(&["all"])))]
-    collective: Vec<String>,
-    /// The sizes of the larger buffer, separated by commas
-    #[arg(long, value_delimiter = ',', default_value = "8,1K,64K,1M,16M")]
-    #[arg(value_parser = oxccl_perf::parse_size)]
-    sizes: Vec<usize>,
-    /// The ranks of each job; they are pinned unless they outnumber the cores
-    #[arg(long, default_value_t = 2, value_parser = value_parser!(u16).range(2..=1024))]
-    ranks: u16,
-    /// What carries the data
-    #[arg(long, default_value = "shm")]
-    pub(crate) transport: Transport,
-    /// The peers, separated by commas [default: all that are installed]
+    /// The rows to measure [default: all]
+    rows: Vec<Row>,
+    /// The MPI libraries, separated by commas [default: all that are installed]
     #[arg(long, value_delimiter = ',')]
-    pub(crate) peers: Vec<Peer>,
+    peers: Vec<Peer>,
+    /// Leave the MPI libraries out
+    #[arg(long, conflicts_with_all = ["peers", "chart"])]
+    no_peers: bool,
+    /// Also time this other build of oxccl-compare-rank; may be repeated
+    #[arg(long, value_name = "PROGRAM")]
+    build: Vec<PathBuf>,
+    /// Also time oxccl with these variables, separated by spaces; may be repeated
+    #[arg(long, value_name = "NAME=VALUE", value_parser = parse_settings)]
+    setting: Vec<Settings>,
     /// The turns that each library takes at each size
     #[arg(long, default_value_t = 15, value_parser = value_parser!(u16).range(1..))]
     pub(crate) rounds: u16,
@@ -40,72 +41,176 @@ pub(crate) struct Options {
     /// Fail if a peer is dropped
     #[arg(long)]
     pub(crate) strict: bool,
+    /// Draw the rows all-reduce, shared, tcp and crowded in this SVG file
+    #[arg(long, value_name = "FILE")]
+    pub(crate) chart: Option<PathBuf>,
     /// Where `cargo xtask setup` installed the peers
     #[arg(long, hide = true, default_value = "target/peers")]
-    pub(crate) peers_dir: PathBuf,
+    peers_dir: PathBuf,
+    /// A Python that has PyTorch and oxccl
+    #[arg(long, hide = true, default_value = "python3")]
+    pub(crate) python: PathBuf,
+    /// Only print the names of the rows that would be measured
+    #[arg(long, hide = true)]
+    pub(crate) list: bool,
+    #[command(flatten, next_help_heading = "A table of your own, instead of the rows")]
+    pub(crate) custom: Custom,
 }
 
-const COLLECTIVES: &[&str] =
-    &["all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter", "alltoall"];
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub(crate) enum Transport {
-    /// Whatever each library does best on one host
-    Shm,
-    /// TCP on loopback
-    Tcp,
+#[derive(clap::Args)]
+#[group(skip)]
+pub(crate) struct Custom {
+    /// The collectives, on f32, separated by commas [default: all_reduce]
+    #[arg(long, group = "custom", value_delimiter = ',')]
+    #[arg(value_parser = PossibleValuesParser::new(COLLECTIVES.iter().chain(&["all"])))]
+    collective: Vec<String>,
+    /// The sizes of the larger buffer, separated by commas [default: 8,1K,64K,1M,16M]
+    #[arg(long, group = "custom", value_delimiter = ',', value_parser = parse_size)]
+    sizes: Vec<usize>,
+    /// The ranks of each job; they are pinned, and dealt out evenly if they outnumber the cores [default: 2]
+    #[arg(long, group = "custom", value_parser = value_parser!(u16).range(2..=1024))]
+    ranks: Option<u16>,
+    /// What carries the data [default: shm]
+    #[arg(long, group = "custom")]
+    transport: Option<Transport>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub(crate) enum Peer {
-    Openmpi,
-    /// Open MPI with UCC's collectives
-    Ucc,
-    Mpich,
-    Intel,
+pub(crate) const SIZES: &[usize] = &[8, 1 << 10, 64 << 10, 1 << 20, 16 << 20];
+
+#[derive(Clone)]
+struct Settings(Vec<(String, String)>);
+
+fn parse_settings(text: &str) -> Result<Settings> {
+    let parse = |pair: &str| {
+        let (name, value) = pair.split_once('=').filter(|(name, _)| !name.is_empty())?;
+        Some((name.to_owned(), value.to_owned()))
+    };
+    let pairs: Option<Vec<_>> = text.split_whitespace().map(parse).collect();
+    let pairs = pairs.filter(|pairs| !pairs.is_empty());
+    pairs.map(Settings).context("expected a variable and its value, such as OXCCL_ALGO=ring")
 }
 
-/// A row of the table: a collective at a size.
-#[derive(Clone, Copy)]
-pub(crate) struct Cell {
-    pub(crate) collective: &'static str,
-    /// The elements in a block.
-    pub(crate) count: usize,
-    /// The elements in the larger buffer.
-    pub(crate) length: usize,
+fn parse_size(text: &str) -> Result<usize> {
+    let size = oxccl_perf::parse_size(text).map_err(anyhow::Error::msg)?;
+    ensure!((1..=1 << 30).contains(&size), "sizes must be from 1 byte to 1G");
+    Ok(size)
 }
 
 impl Options {
-    pub(crate) fn ranks(&self) -> usize {
-        self.ranks.into()
+    /// None, if a custom table is asked for.
+    pub(crate) fn rows(&self) -> Vec<Row> {
+        let Custom { collective, sizes, ranks, transport } = &self.custom;
+        let is_custom =
+            !collective.is_empty() || !sizes.is_empty() || ranks.is_some() || transport.is_some();
+        let is_chosen = |row: &Row| !is_custom && (self.rows.is_empty() || self.rows.contains(row));
+        Row::value_variants().iter().copied().filter(is_chosen).collect()
     }
 
-    /// Each size is rounded down to whole blocks, but up to one element a block.
-    pub(crate) fn cells(&self) -> Result<Vec<Cell>> {
-        let in_range = |size| (1..=1 << 30).contains(size);
-        ensure!(self.sizes.iter().all(in_range), "sizes must be from 1 byte to 1G");
-        let is_chosen = |name: &str| self.collective.iter().any(|it| it == name || it == "all");
-        let mut cells = Vec::new();
-        for &collective in COLLECTIVES.iter().filter(|name| is_chosen(name)) {
-            let blocks = match collective {
-                "all_gather" | "reduce_scatter" | "alltoall" => self.ranks(),
-                _ => 1,
-            };
-            for size in &self.sizes {
-                let count = (size / size_of::<f32>() / blocks).max(1);
-                cells.push(Cell { collective, count, length: count * blocks });
+    /// The MPI libraries that take part.
+    pub(crate) fn peers(&self) -> Result<Vec<Library>> {
+        const HINT: &str = "run `cargo xtask setup`";
+        let mut libraries = Vec::new();
+        if self.no_peers {
+            return Ok(libraries);
+        }
+        for peer in Peer::value_variants().iter().filter(|peer| self.is_chosen(peer)) {
+            match peer.find(&self.peers_dir) {
+                Some(mpi) => libraries.push(Library::Mpi(mpi)),
+                None if self.peers.is_empty() => {}
+                None => bail!("{} is not installed; {HINT}", peer.name()),
             }
         }
-        Ok(cells)
+        ensure!(!libraries.is_empty(), "no MPI library is installed; {HINT}");
+        Ok(libraries)
+    }
+
+    /// The MPI libraries for this architecture that do not take part, each with the reason.
+    pub(crate) fn peers_left_out(&self) -> Vec<String> {
+        let note = |peer: &Peer| match self.is_chosen(peer) {
+            false => Some(format!("{} (not chosen)", peer.name())),
+            true if peer.find(&self.peers_dir).is_some() => None,
+            true => Some(format!("{} (not installed)", peer.name())),
+        };
+        Peer::value_variants().iter().filter(|peer| peer.exists_here()).filter_map(note).collect()
+    }
+
+    fn is_chosen(&self, peer: &Peer) -> bool {
+        !self.no_peers && (self.peers.is_empty() || self.peers.contains(peer))
+    }
+
+    /// What `--build` and `--setting` make of `plain`.
+    pub(crate) fn variants(&self, plain: &Oxccl) -> Vec<Oxccl> {
+        let build = |(path, number): (&PathBuf, usize)| Oxccl {
+            program: Program::Build(path.clone(), number),
+            ..plain.clone()
+        };
+        let set = |settings: &Settings| Oxccl { settings: settings.0.clone(), ..plain.clone() };
+        self.build.iter().zip(1..).map(build).chain(self.setting.iter().map(set)).collect()
     }
 }
 
-impl fmt::Display for Cell {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let bytes = self.length * size_of::<f32>();
-        let units = [(1 << 20, "MiB"), (1 << 10, "KiB")];
-        let (size, unit) =
-            units.into_iter().find(|&(size, _)| bytes.is_multiple_of(size)).unwrap_or((1, "B"));
-        write!(f, "{} {} {unit}", self.collective, bytes / size)
+impl Custom {
+    pub(crate) fn ranks(&self) -> usize {
+        self.ranks.unwrap_or(2).into()
+    }
+
+    pub(crate) fn transport(&self) -> Transport {
+        self.transport.unwrap_or(Transport::Shm)
+    }
+
+    pub(crate) fn cells(&self) -> Vec<Cell> {
+        let is_chosen = |name: &&str| self.collective.iter().any(|it| it == name || it == "all");
+        let chosen: Vec<_> = COLLECTIVES.iter().copied().filter(is_chosen).collect();
+        let collectives = if chosen.is_empty() { &COLLECTIVES[..1] } else { &chosen };
+        let sizes = if self.sizes.is_empty() { SIZES } else { &self.sizes };
+        Cell::grid(collectives, sizes, self.ranks())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    fn rows(args: &[&str]) -> Option<Vec<Row>> {
+        Some(Options::try_parse_from([&["compare"], args].concat()).ok()?.rows())
+    }
+
+    #[test]
+    fn a_run_is_of_every_row_of_those_named_or_of_a_custom_table() {
+        assert_eq!(rows(&["--rounds", "3"]).unwrap(), Row::value_variants());
+        assert_eq!(rows(&["tcp", "shared", "tcp"]).unwrap(), [Row::Shared, Row::Tcp]);
+        assert_eq!(rows(&["--ranks", "2", "--sizes", "8"]).unwrap(), []);
+    }
+
+    #[test]
+    fn a_peer_is_left_out_if_it_is_not_chosen_or_not_installed() {
+        let folder = tempfile::tempdir().unwrap();
+        let left_out = |peers: &str| {
+            let args = ["compare", "--peers-dir", folder.path().to_str().unwrap(), peers];
+            Options::parse_from(args).peers_left_out()
+        };
+        let intel = cfg!(target_arch = "x86_64").then_some("Intel MPI (not installed)");
+        let programs = folder.path().join("openmpi/bin");
+        std::fs::create_dir_all(&programs).unwrap();
+        for name in ["mpicc", "mpiexec"] {
+            std::fs::write(programs.join(name), "").unwrap();
+        }
+        let expected: Vec<_> = ["MPICH (not chosen)"].into_iter().chain(intel).collect();
+        assert_eq!(left_out("--peers=openmpi,ucx,ucc,intel"), expected);
+        assert_eq!(left_out("--no-peers")[0], "Open MPI (not chosen)");
+    }
+
+    #[test]
+    fn what_makes_no_sense_is_refused() {
+        let bad: [&[&str]; 5] = [
+            &["tcp", "--sizes", "8"],
+            &["--sizes", "0"],
+            &["--sizes", "2G"],
+            &["--setting", "ring"],
+            &["--setting", " "],
+        ];
+        bad.iter().for_each(|args| assert_eq!(rows(args), None, "{args:?}"));
     }
 }

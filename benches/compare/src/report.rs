@@ -1,118 +1,166 @@
-//! Turns times into ratios, and prints them.
+//! What a row found, in Markdown.
 
-use crate::contest::{Column, Results};
-use crate::options::{Options, Transport};
+use crate::results::{Dropped, Results, Role, Summary, median};
 
-pub(crate) fn markdown(options: &Options, results: &Results) -> String {
-    let Results { cells, columns, .. } = results;
-    let own: Vec<_> = columns.iter().filter(|column| !column.is_peer).collect();
-    let leads: Vec<Vec<_>> = own
-        .iter()
-        .map(|own| (0..cells.len()).map(|cell| lead(own, columns, cell)).collect())
-        .collect();
+/// What a row found.
+#[derive(Default)]
+pub(crate) struct Section {
+    pub(crate) text: String,
+    pub(crate) verdicts: Vec<Verdict>,
+    pub(crate) dropped: Vec<Dropped>,
+    /// The peers that the verdicts and the leads should cover and do not, each with the reason.
+    pub(crate) lacking: Vec<String>,
+    /// For the chart: each size, and the lowest lead there of oxccl's own columns.
+    pub(crate) leads: Vec<(String, Option<f64>)>,
+}
 
-    let mut titles = vec![String::new()];
-    titles.extend(columns.iter().map(|column| column.name.to_owned()));
-    titles.extend(own.iter().map(|own| own.name.replace("oxccl", "Ratio")));
-    let mut rows = vec![titles];
-    for (index, cell) in cells.iter().enumerate() {
-        let time = |column: &Column| column.times.get(index).map(|turns| median(turns.clone()));
-        let times = columns.iter().map(|column| time(column).map(microseconds));
-        let ratios = leads.iter().map(|leads| leads[index].map(|lead| format!("{lead:.2}x")));
-        let figures = times.chain(ratios).map(|text| text.unwrap_or("-".to_owned()));
-        rows.push([cell.to_string()].into_iter().chain(figures).collect());
+/// A figure beside its target.
+pub(crate) struct Verdict {
+    pub(crate) subject: String,
+    pub(crate) figure: String,
+    pub(crate) target: String,
+    /// `None` if there is no target, or no figure.
+    pub(crate) met: Option<bool>,
+}
+
+impl Section {
+    /// The table of `results`, with no verdict yet.
+    pub(crate) fn of(results: &Results) -> Self {
+        let mut text = format!(
+            "Microseconds a call on the slowest rank, median of {} rounds; ranks are {}.\n",
+            results.rounds,
+            if results.crowded { "pinned, several to a core" } else { "pinned" },
+        );
+        let mut ratios = Vec::new();
+        if results.with_role(Role::Peer).next().is_some() {
+            text += "Ratio: the best peer's time over oxccl's, median of paired rounds.\n";
+            let columns = results.columns.iter().filter(|column| column.role != Role::Peer);
+            ratios.extend(
+                columns.map(|it| (it.name.replacen("oxccl", "Ratio", 1), results.leads(it))),
+            );
+        }
+        if results.with_role(Role::Variant).next().is_some() {
+            text += "Gain: plain oxccl's time over its variant's, median of paired rounds.\n";
+            let columns = results.with_role(Role::Variant);
+            ratios.extend(
+                columns.map(|it| (it.name.replacen("oxccl", "Gain", 1), results.gains(it))),
+            );
+        }
+        text += &format!("\n{}", table(&lines(results, &ratios), 1));
+        let lacking = results.dropped.iter().map(|it| format!("{} (dropped)", it.name)).collect();
+        Self { text, dropped: results.dropped.clone(), lacking, ..Self::default() }
     }
+}
 
-    let mut text = format!(
-        "f32 on {} {} ranks over {}. Microseconds a call on the slowest rank, median of {} rounds.\n\
-         Ratio: the best peer's time over oxccl's, median of paired rounds; above 1, oxccl leads.\n\n{}\n",
-        options.ranks(),
-        if results.pinned { "pinned" } else { "oversubscribed" },
-        if options.transport == Transport::Shm { "shared memory" } else { "loopback TCP" },
-        options.rounds,
-        table(&rows),
-    );
-    for (own, leads) in own.iter().zip(&leads) {
-        if let Some((mean, worst, cell)) = summary(leads) {
-            let (name, cell) = (own.name, cells[cell]);
-            text += &format!("- {name}: geometric mean {mean:.2}x; worst {worst:.2}x, at {cell}\n");
+/// The titles, a line for each cell, and what sums up the `ratios`.
+fn lines(results: &Results, ratios: &[(String, Vec<Option<f64>>)]) -> Vec<Vec<String>> {
+    let Results { cells, columns, .. } = results;
+    let names = columns.iter().map(|it| &it.name).chain(ratios.iter().map(|it| &it.0));
+    let mut lines = vec![[String::new()].into_iter().chain(names.cloned()).collect()];
+    for (at, cell) in cells.iter().enumerate() {
+        let times = columns.iter().map(|it| or_dash(median(&it.times[at]).map(microseconds)));
+        let ratios = ratios.iter().map(|it| or_dash(it.1[at].map(times_as_fast)));
+        lines.push([cell.to_string()].into_iter().chain(times).chain(ratios).collect());
+    }
+    let mut sum_up = |label: &str, pick: fn(Summary) -> f64| {
+        let mut line = vec![label.to_owned()];
+        line.resize(1 + columns.len(), String::new());
+        line.extend(
+            ratios.iter().map(|it| or_dash(Summary::of(&it.1).map(pick).map(times_as_fast))),
+        );
+        lines.push(line);
+    };
+    if !ratios.is_empty() && cells.len() > 1 {
+        sum_up("geometric mean", |summary| summary.geometric_mean);
+        sum_up("lowest", |summary| summary.lowest);
+    }
+    lines
+}
+
+/// The table that ends a run, of the verdicts in these named rows.
+pub(crate) fn targets(rows: &[(String, Section)]) -> String {
+    let mut lines = vec![["Row", "Of", "Measured", "Target", ""].map(String::from).to_vec()];
+    for (row, Section { verdicts, lacking, .. }) in rows {
+        let caveat = (!lacking.is_empty()).then(|| format!("without {}", lacking.join(", ")));
+        for Verdict { subject, figure, target, met } in verdicts {
+            let word = met.map(|met| if met { "met" } else { "MISSED" });
+            let outcome = word.into_iter().chain(caveat.as_deref()).collect::<Vec<_>>().join(" ");
+            lines.push([row, subject, figure, target, &outcome].map(String::from).to_vec());
         }
     }
-    text.extend(results.not_installed.iter().map(|name| format!("- {name} is not installed\n")));
-    text.extend(results.dropped.iter().map(|note| format!("- {note}\n")));
-    text
+    table(&lines, 5)
 }
 
-/// How many times faster `own` is in a cell than the peer that does best against it.
-fn lead(own: &Column, columns: &[Column], cell: usize) -> Option<f64> {
-    let peers = columns.iter().filter(|column| column.is_peer);
-    let paired = |peer: &Vec<f64>| {
-        median(peer.iter().zip(&own.times[cell]).map(|(peer, own)| peer / own).collect())
-    };
-    peers.filter_map(|peer| peer.times.get(cell)).map(paired).reduce(f64::min)
+pub(crate) fn or_dash(figure: Option<String>) -> String {
+    figure.unwrap_or("-".into())
 }
 
-/// The geometric mean, and the worst lead with its cell.
-fn summary(leads: &[Option<f64>]) -> Option<(f64, f64, usize)> {
-    let known: Vec<_> = (0..leads.len()).filter_map(|cell| Some((leads[cell]?, cell))).collect();
-    let &(worst, cell) = known.iter().min_by(|a, b| a.0.total_cmp(&b.0))?;
-    let mean_log = known.iter().map(|(lead, _)| lead.ln()).sum::<f64>() / known.len() as f64;
-    Some((mean_log.exp(), worst, cell))
-}
-
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
+pub(crate) fn times_as_fast(ratio: f64) -> String {
+    format!("{ratio:.2}x")
 }
 
 /// At least three significant digits.
-fn microseconds(time: f64) -> String {
+pub(crate) fn microseconds(time: f64) -> String {
     let decimals = [100.0, 10.0, 1.0].iter().take_while(|&&bound| time < bound).count();
     format!("{time:.decimals$}")
 }
 
-/// The first row holds the titles, and the first column the labels.
-fn table(rows: &[Vec<String>]) -> String {
-    let width = |column: usize| rows.iter().map(|row| row[column].len()).fold(3, usize::max);
+/// The first row holds the titles, and the first `labels` columns hold words.
+pub(crate) fn table(rows: &[Vec<String>], labels: usize) -> String {
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).fold(3, usize::max);
     let line = |cell: &dyn Fn(usize, usize) -> String| {
         let cells: Vec<_> = (0..rows[0].len()).map(|column| cell(column, width(column))).collect();
         format!("| {} |\n", cells.join(" | "))
     };
     let row = |row: &Vec<String>| {
-        line(&|column, width| match column {
-            0 => format!("{:<width$}", row[column]),
-            _ => format!("{:>width$}", row[column]),
+        line(&|column, width| match column < labels {
+            true => format!("{:<width$}", row[column]),
+            false => format!("{:>width$}", row[column]),
         })
     };
-    let rule = line(&|column, width| format!("{:->width$}", if column == 0 { "" } else { ":" }));
+    let rule =
+        line(&|column, width| format!("{:->width$}", if column < labels { "" } else { ":" }));
     [row(&rows[0]), rule].into_iter().chain(rows[1..].iter().map(row)).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::results::tests::results;
 
-    fn column(is_peer: bool, times: &[&[f64]]) -> Column {
-        Column { name: "", is_peer, times: times.iter().map(|turns| turns.to_vec()).collect() }
+    #[test]
+    fn a_verdict_names_the_peers_that_its_own_row_lacks() {
+        let row = |dropped| {
+            let results = Results { dropped, ..results(&[(Role::Own, &[&[1.0]])]) };
+            let [subject, figure, target] = ["oxccl", "2x", "1x"].map(String::from);
+            let verdicts = vec![Verdict { subject, figure, target, met: Some(true) }];
+            ("row".to_owned(), Section { verdicts, ..Section::of(&results) })
+        };
+        let dropped = Dropped { name: "MPICH".into(), cause: "at its start".into() };
+        let table = targets(&[row(vec![dropped]), row(vec![])]);
+        let outcomes = table.lines().skip(2).filter_map(|line| line.split('|').nth(5));
+        assert_eq!(
+            outcomes.map(str::trim).collect::<Vec<_>>(),
+            ["met without MPICH (dropped)", "met"]
+        );
     }
 
     #[test]
-    fn a_lead_pairs_rounds_and_is_over_the_best_peer_still_running() {
-        // The machine slows tenfold during the second round.
-        let columns = [
-            column(false, &[&[1.0, 1.0, 10.0], &[1.0; 3], &[1.0; 3]]),
-            column(true, &[&[2.0, 20.0, 20.0]]),
-            column(true, &[&[3.0, 3.0, 30.0], &[5.0; 3]]),
-        ];
-        let leads = [0, 1, 2].map(|cell| lead(&columns[0], &columns, cell));
-        assert_eq!(leads, [Some(2.0), Some(5.0), None]);
-    }
-
-    #[test]
-    fn the_summary_leaves_out_cells_with_no_peer() {
-        let (mean, worst, cell) = summary(&[Some(8.0), None, Some(0.5)]).unwrap();
-        assert!((mean - 2.0).abs() < 1e-12);
-        assert_eq!((worst, cell), (0.5, 2));
-        assert_eq!(summary(&[None]), None);
+    fn a_table_ends_with_the_mean_and_the_lowest_of_its_ratios() {
+        let results = results(&[
+            (Role::Peer, &[&[8.0], &[100.0], &[]]),
+            (Role::Own, &[&[1.0], &[200.0], &[0.25]]),
+        ]);
+        let table = "\
+|                   | peer | oxccl | Ratio |
+| ----------------- | ---: | ----: | ----: |
+| all_reduce 8 B    | 8.00 |  1.00 | 8.00x |
+| all_reduce 1 KiB  |  100 |   200 | 0.50x |
+| all_reduce 64 KiB |    - | 0.250 |     - |
+| geometric mean    |      |       | 2.00x |
+| lowest            |      |       | 0.50x |
+";
+        assert_eq!(Section::of(&results).text.split_once("\n\n").unwrap().1, table);
     }
 }

@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use oxccl::unstable::line_value;
+
 use crate::{Error, KEYS, Options};
 
 impl Options {
@@ -39,28 +41,10 @@ impl Options {
             return Ok(Some(format!("the unknown key {} is ignored{hint}", excerpt(&name))));
         };
         let refuse = |text, why: &str| format!("{name} cannot be {}: {why}", excerpt(text));
-        let value = value(rest).map_err(|why| refuse(rest.trim(), why))?;
+        let value = line_value(rest).map_err(|why| refuse(rest.trim(), why))?;
         (key.set)(self, value).map_err(|why| refuse(value, &why))?;
         Ok(None)
     }
-}
-
-/// What follows the `=`, without its quotes or comment.
-fn value(text: &str) -> Result<&str, &'static str> {
-    let mut comments = text.match_indices('#').map(|(at, _)| &text[..at]);
-    let bare = comments.find(|before| before.ends_with(char::is_whitespace)).unwrap_or(text).trim();
-    let value = match bare.chars().next() {
-        Some(quote @ ('"' | '\'')) => match text.trim_start()[1..].split_once(quote) {
-            Some((inside, after))
-                if after.trim().is_empty() || after.trim_start().starts_with('#') =>
-            {
-                inside
-            }
-            _ => return Err("expected its closing quote at the end"),
-        },
-        _ => bare,
-    };
-    if value.contains(char::REPLACEMENT_CHARACTER) { Err("it is not UTF-8") } else { Ok(value) }
 }
 
 fn excerpt(text: &str) -> String {
@@ -115,15 +99,15 @@ mod tests {
             (b"nb_shuffle = 1,000", "nb_shuffle cannot be \"1,000\""),
             (b"max_time =", "max_time cannot be \"\""),
             (b"align = 24", "expected a power of two"),
-            (b"outname = 'a", "closing quote"),
-            (b"outname = \xe9t\xe9", "it is not UTF-8"),
+            (b"outname = 'a", "its quote is never closed"),
+            (b"outname = \xe9t\xe9", "its value is not UTF-8"),
             (b"nb_msg: 3", "line 1: expected `key = value`, and found \"nb_msg: 3\""),
         ];
         for (bytes, expected) in cases {
             let error = read(bytes).unwrap_err();
             assert!(error.contains(expected), "{error}");
         }
-        assert!(read(vec![b'#'; 2 << 20]).unwrap_err().ends_with("it is over 1 MiB"));
+        assert!(read(vec![b'#'; 2 << 20]).unwrap_err().ends_with("it is larger than 1 MiB"));
     }
 
     #[test]

@@ -20,13 +20,13 @@ mod summary;
 mod tally;
 mod verdict;
 
-use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
 pub use formats::render;
 pub use options::{KEYS, Key, Options};
-pub use run::{Outcome, run};
+pub use run::{Outcome, join, run};
+pub use signals::ignore_early_requests;
 
 /// Why a run could not start or finish.
 #[derive(Debug, thiserror::Error)]
@@ -65,13 +65,5 @@ fn unwritable(path: &Path) -> impl FnOnce(io::Error) -> Error {
 
 /// The bytes of a file of at most so many `mebibytes`.
 fn read(path: &Path, mebibytes: u64) -> Result<Vec<u8>, Error> {
-    let bytes = fs::metadata(path).and_then(|found| match found.len() {
-        // A pipe could be endless, or be empty for the second rank that reads it.
-        _ if !found.is_file() => Err(io::Error::other("it is not a regular file")),
-        len if len > mebibytes << 20 => {
-            Err(io::Error::other(format!("it is over {mebibytes} MiB")))
-        }
-        _ => fs::read(path),
-    });
-    bytes.map_err(unreadable(path))
+    oxccl::unstable::read_file(path, mebibytes).map_err(unreadable(path))
 }

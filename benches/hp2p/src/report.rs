@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 
+use oxccl::unstable::printable;
 use serde::{Deserialize, Serialize};
 
 use crate::options::Settings;
@@ -75,12 +76,6 @@ impl Rank {
         };
         hosts.iter().zip(places).enumerate().map(name).collect()
     }
-}
-
-/// `text`, with escapes for what a terminal would act on.
-pub(crate) fn printable(text: &str) -> String {
-    let show = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
-    text.chars().map(show).collect()
 }
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use bytemuck::Zeroable;
-use oxccl::{Communicator, ErrorKind, Max};
+use oxccl::{Communicator, ErrorKind, Max, unstable::withhold_warnings};
 
 use crate::buffers::Buffers;
 use crate::gpu::{self, Gpu};
@@ -45,6 +45,18 @@ impl Outcome {
     }
 }
 
+/// Joins the job that started this process.
+pub fn join(options: &Options) -> Result<Communicator, Error> {
+    hide_names(&options.settings);
+    oxccl::init().map_err(|error| Error::Job(describe(&error, options.settings.anonymous)))
+}
+
+fn hide_names(settings: &Settings) {
+    if settings.anonymous {
+        withhold_warnings("the library has a warning that may name hosts; without -y, it is shown");
+    }
+}
+
 /// Runs the benchmark as one rank of `world`. Rank 0 prints the results and writes the report.
 ///
 /// This takes over SIGUSR1, SIGALRM, SIGTERM and SIGINT for the rest of the process's life.
@@ -55,6 +67,7 @@ pub fn run(world: &Communicator, options: &Options) -> Result<Outcome, Error> {
     }
     let failed = |error| Error::Job(describe(&error, options.settings.anonymous));
     let settings = world.broadcast_value(Some(&settings), 0).map_err(failed)?;
+    hide_names(&settings);
     let rounds = world.duplicate().map_err(failed)?;
     let job = Job { world, rounds: &rounds, options, settings: &settings };
     let (buffers, memory, keeper) = job.agree(job.prepare())?;

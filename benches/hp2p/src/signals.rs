@@ -26,6 +26,15 @@ impl Requests {
     }
 }
 
+/// Keeps a request for a report from killing a rank that has none to give yet. Processes that this
+/// one starts inherit that.
+pub fn ignore_early_requests() {
+    for signal in [SIGUSR1, SIGALRM] {
+        // SAFETY: no handler is installed.
+        unsafe { libc::signal(signal, libc::SIG_IGN) };
+    }
+}
+
 /// Ends the listening thread, in a panic too.
 struct Closer(Handle);
 

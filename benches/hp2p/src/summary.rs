@@ -3,11 +3,12 @@
 use std::collections::HashSet;
 use std::fmt;
 
+use oxccl::unstable::printable;
 use oxccl_chart::figure;
 use serde::Serialize;
 
 use crate::options::Settings;
-use crate::report::{Outlier, Rank, Report, State, Statistics, Subject, printable};
+use crate::report::{Outlier, Rank, Report, State, Statistics, Subject};
 use crate::statistics::Spread;
 
 /// The most findings of one sort that are spelt out.

@@ -64,6 +64,12 @@ pub trait Device: Send + Sync {
     /// Makes a stream.
     #[sabi(last_prefix_field)]
     fn stream(&self, device: usize) -> Outcome<DeviceStreamBox>;
+
+    /// Where `device` finds the pinned or managed memory at `address`, if it is either.
+    fn locate(&self, device: usize, address: u64) -> Outcome<ROption<u64>> {
+        let _ = (device, address);
+        Outcome::ROk(ROption::RNone)
+    }
 }
 
 /// A [`Device`] from any plugin.

@@ -16,8 +16,10 @@ pub struct LinkCost {
 
 impl LinkCost {
     /// Typical of shared memory.
+    #[doc(hidden)]
     pub const MEMORY: Self = Self { latency: 1.5e-7, overhead: 5e-8, bandwidth: 1.2e10 };
     /// Typical of TCP within a host, or on a fast network.
+    #[doc(hidden)]
     pub const NETWORK: Self = Self { latency: 4e-6, overhead: 4e-6, bandwidth: 2.5e9 };
 }
 

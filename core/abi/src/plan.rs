@@ -9,12 +9,17 @@ use crate::{Action, Place};
 pub const BUFFERED_BYTES: usize = 4096;
 
 /// The most bytes that travel in one slot of a shared-memory ring, beside their header.
+#[doc(hidden)]
 pub const INLINE_BYTES: usize = 96;
 
-/// The smallest one-way message that a peer on the host copies straight from a private buffer.
-/// Below it, and in exchanges, whose slices stay in the cache, pinning the pages costs more than a
-/// second copy does.
+/// The smallest message that a peer on the host copies straight from a private buffer, if the sender
+/// has other work. Below it, pinning the pages costs more than a second copy does.
+#[doc(hidden)]
 pub const READ_FROM: usize = 512 << 10;
+
+/// The fewest receivers that together fetch faster than one sender copies for them.
+#[doc(hidden)]
+pub const FETCHERS: usize = 3;
 
 /// A step works only once everything this many times earlier is complete. Each round in flight
 /// has its own copy of the scratch.

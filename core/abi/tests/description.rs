@@ -98,9 +98,10 @@ fn describe_types(roots: &[&'static TypeLayout]) -> Lines {
 }
 
 /// Describes the constants and named values in `source`, which are compiled into every plugin.
+/// A hidden constant only tunes oxccl's own crates, and may change.
 fn describe_values(source: &str) -> Lines {
     let (mut lines, mut set) = (Lines::new(), None);
-    for line in source.lines() {
+    for line in source.replace("#[doc(hidden)]\npub const", "const").lines() {
         if let Some(constant) = line.strip_prefix("pub const ") {
             lines.insert(constant.trim_end_matches(';').into());
         } else if line == "open_enum! {" {

@@ -131,14 +131,7 @@ impl Cache {
         setup.tell_choice(call, &choice);
         let built_in = call.collective.reduces() && !call.op.is_custom();
         let kernel = built_in.then(|| Kernel::new(call.data_type, call.op)).transpose();
-        Ok(Program::bind(
-            &plan,
-            call,
-            facts.size(),
-            choice,
-            kernel.map_err(|e| e.to_string())?,
-            links,
-        ))
+        Ok(Program::bind(&plan, call, setup, choice, kernel.map_err(|e| e.to_string())?, links))
     }
 }
 

@@ -61,6 +61,7 @@ pub(crate) enum Halt {
 }
 
 pub(crate) struct Collectives {
+    /// Jobs that came while another was not complete. Any other goes straight to the run.
     waiting: VecDeque<Job>,
     cache: Cache,
     run: Run,
@@ -80,9 +81,12 @@ impl Collectives {
     }
 
     /// Queues a job, and returns its number.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn submit(&mut self, job: &Job) -> u64 {
-        self.waiting.push_back(*job);
+        match self.is_busy() {
+            true => self.waiting.push_back(*job),
+            false => self.run.job = *job,
+        }
         self.submitted += 1;
         self.submitted
     }
@@ -132,11 +136,13 @@ impl Collectives {
         let program = if self.completed < self.run.sequence {
             self.cache.current().expect("a running call has a program")
         } else {
-            let Some(job) = self.waiting.front() else { return Ok(()) };
-            let program = self.cache.select(&job.call, setup, links);
-            let program = program.map_err(|why| Halt::Unplanned(*job, why))?;
-            self.run.start(program, job);
-            self.waiting.pop_front();
+            if self.waiting.len() as u64 == self.submitted - self.completed {
+                let Some(job) = self.waiting.pop_front() else { return Ok(()) };
+                self.run.job = job;
+            }
+            let program = self.cache.select(&self.run.job.call, setup, links);
+            let program = program.map_err(|why| Halt::Unplanned(self.run.job, why))?;
+            self.run.start(program);
             history.record(self.run.sequence, &program.description, program.signature);
             links.replenish_pool();
             links.commons.moves += 1;

@@ -2,13 +2,14 @@
 //!
 //! An [`Engine`] is one rank of one communicator: a state machine that never waits. Whoever holds
 //! it calls [`Engine::poll`] to move data and [`Engine::tend`], with the time, for everything
-//! slower. It has no sockets, threads or clock of its own: plugins carry its data, and a
+//! slower. It has no sockets, threads or timers of its own: plugins carry its data, and a
 //! [`Courier`] carries the letters by which ranks make links and compare calls.
 
 mod allocations;
 mod cache;
 mod collectives;
 mod connect;
+mod cpu;
 mod description;
 mod diary;
 mod engine;
@@ -21,6 +22,7 @@ mod observer;
 mod parts;
 mod program;
 mod run;
+mod shortcuts;
 mod tagged;
 mod watch;
 

@@ -85,6 +85,8 @@ pub struct Setup {
     pub shared_memory: bool,
     /// The most ranks of the job that share a core; the same on all of them.
     pub crowding: f64,
+    /// The ranks that share a core on this one's machine.
+    pub own_crowding: f64,
     /// A secret that all ranks share, with which connections prove themselves.
     pub key: [u8; 32],
     /// How long a call may go without progress.

@@ -9,6 +9,8 @@ use oxccl_reduce::Kernel;
 use crate::{
     description::Description,
     link::{Lane, Links},
+    parts::Setup,
+    shortcuts::{self, Shortcuts},
 };
 
 /// The buffers that a run is given, by index.
@@ -17,7 +19,7 @@ pub(crate) const OUTPUT: usize = 1;
 pub(crate) const SCRATCH: usize = 2;
 
 /// Bytes in one of a run's buffers.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Local {
     pub(crate) buffer: usize,
     pub(crate) offset: usize,
@@ -45,6 +47,14 @@ pub(crate) enum Input {
     Remote(Remote),
 }
 
+impl Input {
+    pub(crate) fn width(&self) -> usize {
+        match self {
+            Self::Local(Local { width, .. }) | Self::Remote(Remote { width, .. }) => *width,
+        }
+    }
+}
+
 #[derive(Debug)]
 pub(crate) enum Work {
     Send { from: Local, to: Remote },
@@ -65,6 +75,7 @@ pub(crate) struct Op {
     pub(crate) before: Vec<usize>,
     /// The channels on which it takes turns with other ops.
     pub(crate) shared_channels: Vec<usize>,
+    pub(crate) shortcuts: Shortcuts,
 }
 
 pub(crate) struct Program {
@@ -82,11 +93,11 @@ pub(crate) struct Program {
     /// The times at which ops work, and how many work at the first.
     pub(crate) times: Range<usize>,
     pub(crate) first_ops: usize,
+    /// Whether it has one round and no turns, so that an op may work once all before it are done.
+    pub(crate) is_brief: bool,
     pub(crate) scratch_bytes: usize,
     /// Whether the call reduces, so that frames must hold whole elements.
     pub(crate) reduces: bool,
-    /// Whether it only copies, from or to a root.
-    pub(crate) is_one_way: bool,
     /// None for a call that moves data or has a user's operator.
     pub(crate) kernel: Option<Kernel>,
 }
@@ -112,7 +123,7 @@ impl Program {
     pub(crate) fn bind(
         plan: &Plan,
         call: &Call<'_>,
-        size: usize,
+        setup: &Setup,
         choice: Choice,
         kernel: Option<Kernel>,
         links: &mut Links,
@@ -171,7 +182,7 @@ impl Program {
                     Work::Reduce {
                         inputs,
                         to: local(output),
-                        divisor: divides.then_some(size as u32),
+                        divisor: divides.then_some(setup.hosts.len() as u32),
                     }
                 }
             };
@@ -186,8 +197,10 @@ impl Program {
                 after,
                 before,
                 shared_channels,
+                shortcuts: Shortcuts::default(),
             });
         }
+        shortcuts::find(&mut ops, call, setup, choice.protocol);
 
         let mut sources = vec![0; ops.len().div_ceil(64)];
         for (index, op) in ops.iter_mut().enumerate() {
@@ -201,6 +214,8 @@ impl Program {
             first_turns: channels.iter().filter_map(first_turn).collect(),
             times: start..ops.iter().map(|op| op.lag + op.rounds).max().unwrap_or(0),
             first_ops: ops.iter().filter(|op| op.lag == start).count(),
+            is_brief: ops.iter().all(|op| (op.rounds, op.lag) == (1, start))
+                && channels.iter().all(|users| users.len() == 1),
             description,
             signature,
             choice,
@@ -210,7 +225,6 @@ impl Program {
             chunk: plan.chunk,
             scratch_bytes: scratch_stride * rounds.min(ROUNDS_IN_FLIGHT),
             reduces: call.collective.reduces(),
-            is_one_way: call.collective.is_rooted() && !call.collective.reduces(),
             kernel,
         }
     }

@@ -8,8 +8,9 @@ use std::{
 
 use abi_stable::{
     StableAbi,
-    abi_stability::abi_checking::check_layout_compatibility,
+    abi_stability::abi_checking::{CheckingGlobals, check_layout_compatibility_with_globals},
     library::{AbiHeaderRef, LibHeader, RootModule},
+    type_layout::TypeLayout,
 };
 use oxccl_abi::{Entry, ModuleRef, PluginBox};
 
@@ -37,12 +38,63 @@ fn check(entry: &'static Entry) -> Result<ModuleRef, String> {
     if major(theirs.version.as_str()) != major(ours.version.as_str()) {
         return Err(format!("it was built for plugin interface {theirs}, and this is {ours}"));
     }
-    // abi_stable's own check lets only the plugin be the newer one, so try it both ways round.
     let layout = header.layout().ok_or("it carries no description of its interface")?;
-    let is_older = || check_layout_compatibility(layout, ModuleRef::LAYOUT).is_ok();
-    if header.ensure_layout::<ModuleRef>().is_err() && !is_older() {
+    if !agree(ModuleRef::LAYOUT, layout) {
         return Err(format!("its types differ from those of plugin interface {ours}; rebuild it"));
     }
     // SAFETY: the layouts agree up to what one side has appended, which both sides allow for.
     unsafe { header.init_root_module_with_unchecked_layout() }.map_err(|e| e.to_string())
+}
+
+/// Whether either layout is the other, with something appended or nothing.
+fn agree(ours: &'static TypeLayout, theirs: &'static TypeLayout) -> bool {
+    // abi_stable's shared record of earlier checks would hold a plugin to the tables of older ones.
+    let grows = |older, newer| {
+        check_layout_compatibility_with_globals(older, newer, &CheckingGlobals::new()).is_ok()
+    };
+    grows(ours, theirs) || grows(theirs, ours)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// An interface whose outer table stays as it is, and leads to one with these fields too.
+    macro_rules! release {
+        ($name:ident { $($appended:tt)* }) => {
+            #[allow(dead_code, unreachable_pub)]
+            mod $name {
+                #[repr(C)]
+                #[derive(abi_stable::StableAbi)]
+                #[sabi(kind(Prefix(prefix_ref = Root)))]
+                pub struct Outer {
+                    #[sabi(last_prefix_field)]
+                    pub inner: Leaf,
+                }
+
+                #[repr(C)]
+                #[derive(abi_stable::StableAbi)]
+                #[sabi(kind(Prefix(prefix_ref = Leaf)))]
+                pub struct Inner {
+                    #[sabi(last_prefix_field)]
+                    pub first: u32,
+                    $($appended)*
+                }
+            }
+        };
+    }
+
+    release!(older {});
+    release!(present { pub second: u32, });
+    release!(newer { pub second: u32, pub third: u32, });
+    release!(bent { pub second: i32, });
+
+    #[test]
+    fn a_verdict_does_not_depend_on_the_plugins_before() {
+        let fits = |theirs| agree(present::Root::LAYOUT, theirs);
+        let ages = [older::Root::LAYOUT, present::Root::LAYOUT, newer::Root::LAYOUT];
+        for (first, second) in ages.iter().flat_map(|&first| ages.map(|second| (first, second))) {
+            assert_eq!([first, second, bent::Root::LAYOUT].map(fits), [true, true, false]);
+        }
+    }
 }

@@ -14,7 +14,7 @@ mod waits;
 
 use std::{fmt, sync::OnceLock};
 
-pub use waits::{ranks, warn_after};
+pub use waits::{ASKED_AT_ONCE, TIME_TO_ANSWER, ranks, roll_call_lasts, warn_after};
 
 /// How much is logged. Each level includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -8,6 +8,19 @@ pub fn warn_after(timeout: Option<Duration>) -> Duration {
     timeout.map_or(USUAL, |timeout| USUAL.min(timeout / 2))
 }
 
+/// How many ranks are asked a question at a time, which bounds the descriptors that it takes.
+pub const ASKED_AT_ONCE: usize = 32;
+
+/// How long each of them is given.
+pub const TIME_TO_ANSWER: Duration = Duration::from_secs(1);
+
+/// How long a question to `asked` ranks lasts, if so many are `unheard` by then. Silent ranks keep
+/// the others waiting for their turns, and only those that have had one may be called silent.
+pub fn roll_call_lasts(asked: usize, unheard: usize) -> Duration {
+    let turns = 1 + unheard / (ASKED_AT_ONCE / 2);
+    TIME_TO_ANSWER * turns as u32 + Duration::from_millis(asked as u64)
+}
+
 /// Writes ranks that are in order as "rank 3" or "ranks 1, 4-7".
 ///
 /// ```

@@ -35,6 +35,7 @@ pub struct Builder<'a> {
 
 impl<'a> Builder<'a> {
     /// An empty plan for `rank`.
+    #[doc(hidden)]
     pub fn new(call: &Call<'a>, facts: &Facts<'a>, rank: usize) -> Self {
         Self {
             call: *call,
@@ -52,6 +53,7 @@ impl<'a> Builder<'a> {
     }
 
     /// The finished plan.
+    #[doc(hidden)]
     pub fn build(self) -> Plan {
         self.plan
     }
@@ -113,8 +115,9 @@ impl<'a> Builder<'a> {
         self.plan.chunk = 1 << chunk.max(1).ilog2();
     }
 
-    /// Makes the steps that follow run `rounds` behind, in a pipeline deeper than the rounds in
-    /// flight. Give each receiving step the lag of its sender plus one.
+    /// Makes the steps that follow run `rounds` behind the start, in a pipeline deeper than the
+    /// rounds in flight. It replaces the lag before, and does not add to it. Give each receiving
+    /// step the lag of its sender plus one: with another, it can take the wrong message.
     pub fn lag(&mut self, rounds: usize) {
         self.lag = rounds;
     }

@@ -118,23 +118,11 @@ fn plans_past_the_budget_are_refused() {
 #[test]
 fn an_algorithms_name_stays_text() {
     let name = "<b>&lt;\"\\N\n\u{1b}";
-    let report = Report {
-        collective: "barrier",
-        data_type: "u8",
-        op: None,
-        root: None,
-        bytes: 0,
-        ranks: 1,
-        hosts: 1,
-        algorithm: name.into(),
-        protocol: "any".into(),
-        fallback: None,
-        chunk_bytes: 0,
-        predicted_seconds: 0.0,
-        formula_seconds: 0.0,
-        unsimulated: None,
-        plans: Vec::new(),
-    };
+    let call = Call::new(Collective::BARRIER, DataType::U8, 0);
+    let protocol = oxccl_abi::Protocol::LL;
+    let choice =
+        oxccl_plan::Choice { algorithm: 0, protocol, chunk_bytes: 0, seconds: 0.0, fallback: None };
+    let report = Report::new(&call, &facts(&[0]), name, &choice);
     assert!(report.render(Format::Text).contains(r#"<b>&lt;"\N  ,"#));
     assert!(report.render(Format::Svg).contains(r#"&lt;b&gt;&amp;lt;"\N  ,"#));
     assert!(report.render(Format::Dot).contains(r#"<b>&amp;lt;\"\\N  ,"#));

@@ -1,18 +1,19 @@
-//! Copying to or from memory that another core has just used.
+//! Copying payloads.
 
 /// Below this, choosing a loop costs more than it saves.
 #[cfg(target_arch = "x86_64")]
 const LOOPS_FROM: usize = 1024;
 
 /// Copies `len` bytes. For a few kilobytes or more, the C library uses a string instruction, which
-/// is slower than plain vector moves when the lines are in another core's cache.
+/// is slower than plain vector moves when the lines are in another core's cache. On AMD it also
+/// crawls if the target is a few bytes further into its page than the source, as `malloc` puts it.
 ///
 /// # Safety
-/// As for [`std::ptr::copy_nonoverlapping`].
+/// As for [`std::ptr::copy`].
 #[inline]
 pub unsafe fn copy(target: *mut u8, source: *const u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    if len >= LOOPS_FROM {
+    if len >= LOOPS_FROM && target.addr().abs_diff(source.addr()) >= len {
         if is_x86_feature_detected!("avx512f") {
             // SAFETY: the CPU has the instructions, and the caller vouches for the memory.
             return unsafe { x86::avx512(target, source, len) };
@@ -22,7 +23,7 @@ pub unsafe fn copy(target: *mut u8, source: *const u8, len: usize) {
         }
     }
     // SAFETY: the caller's promise.
-    unsafe { target.copy_from_nonoverlapping(source, len) }
+    unsafe { target.copy_from(source, len) }
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -32,7 +33,7 @@ mod x86 {
     /// Copies at least one vector. All but the first and last are stored aligned.
     ///
     /// # Safety
-    /// As for [`super::copy`].
+    /// As for [`std::ptr::copy_nonoverlapping`].
     #[inline(always)]
     unsafe fn vectors<V>(target: *mut u8, source: *const u8, len: usize) {
         let (width, last) = (size_of::<V>(), len - size_of::<V>());
@@ -41,9 +42,18 @@ mod x86 {
             let load = |offset: usize| source.add(offset).cast::<V>().read_unaligned();
             target.cast::<V>().write_unaligned(load(0));
             let mut offset = target.addr().next_multiple_of(width) - target.addr();
+            // Volatile, or the compiler would turn the loops back into calls of the library.
+            let step = |offset: usize| target.add(offset).cast::<V>().write_volatile(load(offset));
+            // At one vector a turn, the pace would depend on where the linker put the loop.
+            while offset + 3 * width < last {
+                step(offset);
+                step(offset + width);
+                step(offset + 2 * width);
+                step(offset + 3 * width);
+                offset += 4 * width;
+            }
             while offset < last {
-                // Volatile, or the compiler would turn the loop back into a call of the library.
-                target.add(offset).cast::<V>().write_volatile(load(offset));
+                step(offset);
                 offset += width;
             }
             target.add(last).cast::<V>().write_unaligned(load(last));
@@ -68,12 +78,25 @@ mod tests {
     #[test]
     fn it_copies_exactly_the_range_at_any_alignment() {
         let source: Vec<u8> = (0..1400_u32).map(|i| (i % 251) as u8 + 1).collect();
-        for (start, len) in (0..65).flat_map(|start| (1000..1100).map(move |len| (start, len))) {
-            let (mut target, mut expected) = ([0; 1300], [0; 1300]);
+        for (start, len) in (0..65).flat_map(|start| (1000..1300).map(move |len| (start, len))) {
+            let (mut target, mut expected) = ([0; 1400], [0; 1400]);
             expected[start..][..len].copy_from_slice(&source[3..][..len]);
             // SAFETY: both ranges are inside their arrays.
             unsafe { super::copy(target[start..].as_mut_ptr(), source[3..].as_ptr(), len) };
             assert_eq!(target, expected);
+        }
+    }
+
+    #[test]
+    fn the_ranges_may_overlap() {
+        let original: Vec<u8> = (0..4000_u32).map(|i| (i % 251) as u8).collect();
+        for to in [0, 1, 1290, 1300, 1310, 2499, 2500] {
+            let (mut found, mut expected) = (original.clone(), original.clone());
+            expected.copy_within(1300..2500, to);
+            let start = found.as_mut_ptr();
+            // SAFETY: both ranges are inside the vector.
+            unsafe { super::copy(start.add(to), start.add(1300), 1200) };
+            assert_eq!(found, expected);
         }
     }
 }

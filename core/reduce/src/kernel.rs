@@ -49,6 +49,7 @@ impl Kernel {
     ///
     /// # Errors
     /// As for [`Self::new`], and if this CPU lacks `isa`.
+    #[doc(hidden)]
     pub fn with_isa(isa: Isa, data_type: DataType, op: ReduceOp) -> Result<Kernel, Unsupported> {
         if !isa.is_available() {
             return Err(Unsupported::Isa(isa));

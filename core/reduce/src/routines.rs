@@ -153,5 +153,5 @@ unsafe fn combine_bytes<L: Loops, O: Operator<u8>, T>(
 /// Both pointers are valid for `count` elements of type `T`, at any alignment.
 pub(crate) unsafe fn copy<T>(target: *mut u8, source: *const u8, count: usize) {
     // SAFETY: the caller's promise; this copy allows overlap.
-    unsafe { target.copy_from(source, count * size_of::<T>()) }
+    unsafe { crate::copy(target, source, count * size_of::<T>()) }
 }

@@ -1,23 +1,13 @@
 //! Runs an example as a job.
 
-use std::{
-    net::{TcpListener, TcpStream},
-    process::{Child, Command, Stdio},
-};
+#[path = "../../../sdk/rust/tests/common/port.rs"]
+mod port;
 
-/// A loopback port that a closed connection holds, so that the kernel gives it only to a listener
-/// that asks for it by number.
-fn free_port() -> u16 {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let address = listener.local_addr().unwrap();
-    let _client = TcpStream::connect(address).unwrap();
-    drop(listener.accept().unwrap());
-    address.port()
-}
+use std::process::{Child, Command, Stdio};
 
 /// Starts `size` ranks of `program`, with more `variables`.
 pub(crate) fn start(program: &str, size: usize, variables: &[(&str, &str)]) -> Vec<Child> {
-    let port = free_port().into();
+    let port = port::free_port().into();
     let start = |rank| {
         let numbers = [
             ("RANK", rank),

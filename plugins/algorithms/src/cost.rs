@@ -1,6 +1,7 @@
 //! The cost model that all the algorithms price themselves by.
 
-use oxccl_sdk::{Call, Facts, READ_FROM, SCRATCH_LIMIT};
+use oxccl_sdk::unstable::{FETCHERS, READ_FROM};
+use oxccl_sdk::{Call, Collective, Facts, SCRATCH_LIMIT};
 
 /// The most bytes in a call whose plan gathers all blocks in scratch. It leaves room for them to
 /// be scaled and widened.
@@ -74,8 +75,9 @@ impl Work {
 
         let in_memory = if facts.shared_memory { 1.0 - far_share } else { 0.0 };
         let message = if chunk > 0.0 { chunk } else { self.moved / self.messages.max(1.0) };
-        let is_one_way = call.collective.is_rooted() && !call.collective.reduces();
-        let (reads, spilled) = match is_one_way && self.pipelined >= READ_FROM as f64 {
+        let spreads = matches!(call.collective.even(), Collective::BROADCAST | Collective::SCATTER);
+        let is_fetched = spreads && self.messages >= FETCHERS as f64;
+        let (reads, spilled) = match is_fetched && self.pipelined >= READ_FROM as f64 {
             true => (READ * in_memory, 0.0),
             false => (0.0, (1.0 - CACHED / message).max(0.0) * in_memory),
         };

@@ -24,11 +24,19 @@ impl Algorithm for Pairwise {
         let (rank, size) = (plan.rank(), plan.size());
         plan.pipeline(2);
         let partners = (0..size).map(|k| (k + size - rank) % size).filter(|&peer| peer != rank);
-        for peer in partners {
+        let own =
+            |plan: &mut Builder<'_>| plan.copy(plan.input_block(rank), plan.output_block(rank));
+        for (exchange, peer) in partners.enumerate() {
             let block = plan.kept(plan.input_block(peer));
             plan.send(block, peer);
+            // This rank's own block is copied while the first is on its way.
+            if exchange == 0 {
+                own(plan);
+            }
             plan.receive(peer, plan.output_block(peer));
         }
-        plan.copy(plan.input_block(rank), plan.output_block(rank));
+        if size == 1 {
+            own(plan);
+        }
     }
 }

@@ -17,6 +17,18 @@ pub(crate) struct Ring;
 /// A plan has steps for each rank, which limits their number.
 const MOST_RANKS: usize = 8192;
 
+/// The same part of each block, starting with this rank's own and going backwards round the ring.
+type Strand = Vec<Span>;
+
+/// How many strands a call has.
+///
+/// A block cannot leave before it has come, which idles the network at every hop. So large blocks
+/// go round in two strands, and one travels while the other is turned round.
+fn strands(call: &Call<'_>, facts: &Facts<'_>) -> usize {
+    let is_large = call.shared().bytes(facts.size()) / facts.size() >= 256 << 10;
+    if is_large && facts.host_count() > 1 && !call.collective.is_rooted() { 2 } else { 1 }
+}
+
 impl Algorithm for Ring {
     fn name(&self) -> &'static str {
         "ring"
@@ -58,7 +70,8 @@ impl Algorithm for Ring {
 
     fn plan(&self, plan: &mut Builder<'_>) {
         let (call, rank, size) = (plan.call(), plan.rank(), plan.size());
-        plan.pipeline(3);
+        let strands = strands(&call, &plan.facts());
+        plan.pipeline(2 * strands + 1);
         let (input, output) = (plan.input(), plan.output());
         // The ranks backwards round the ring from this one: the owners of the blocks that pass.
         let mut owners: Vec<usize> = (0..size).rev().collect();
@@ -66,12 +79,16 @@ impl Algorithm for Ring {
         let own = owners.iter().take_while(|&&owner| owner != rank).count();
         owners.rotate_left(own);
         let ring = Neighbours { next: owners[size - 1], previous: owners[1] };
-        let blocks =
-            |block: &dyn Fn(usize) -> Span| owners.iter().map(|&o| block(o)).collect::<Vec<_>>();
+        let blocks = |block: &dyn Fn(usize) -> Span| {
+            let strand = |i| owners.iter().map(|&owner| block(owner).part(i, strands)).collect();
+            (0..strands).map(strand).collect::<Vec<Strand>>()
+        };
         match call.collective.even() {
             Collective::ALL_GATHER => {
                 let blocks = blocks(&|owner| plan.output_block(owner));
-                plan.copy(input, blocks[0]);
+                for (i, strand) in blocks.iter().enumerate() {
+                    plan.copy(input.part(i, strands), strand[0]);
+                }
                 ring.all_gather(plan, &blocks);
             }
             Collective::REDUCE_SCATTER => {
@@ -79,9 +96,9 @@ impl Algorithm for Ring {
                 ring.reduce_scatter(plan, &blocks, output);
             }
             Collective::ALL_REDUCE => {
-                let results = blocks(&|owner| output.part(owner, size));
-                ring.reduce_scatter(plan, &blocks(&|owner| input.part(owner, size)), results[0]);
-                ring.all_gather(plan, &results);
+                let own = output.part(rank, size);
+                ring.reduce_scatter(plan, &blocks(&|owner| input.part(owner, size)), own);
+                ring.all_gather(plan, &blocks(&|owner| output.part(owner, size)));
             }
             Collective::BROADCAST if rank == call.root => {
                 plan.send(input, ring.next);
@@ -114,30 +131,39 @@ struct Neighbours {
 }
 
 impl Neighbours {
-    fn all_gather(&self, plan: &mut Builder<'_>, blocks: &[Span]) {
-        for pair in blocks.windows(2) {
-            plan.send(pair[0], self.next);
-            plan.receive(self.previous, pair[1]);
+    fn all_gather(&self, plan: &mut Builder<'_>, strands: &[Strand]) {
+        for hop in 1..plan.size() {
+            for blocks in strands {
+                plan.send(blocks[hop - 1], self.next);
+                plan.receive(self.previous, blocks[hop]);
+            }
         }
     }
 
-    fn reduce_scatter(&self, plan: &mut Builder<'_>, blocks: &[Span], result: Span) {
-        let longest = blocks.iter().map(|block| block.len()).max().unwrap_or(0);
-        // One is filled while the other is sent.
-        let slots = [(); 2].map(|()| partials::scratch(plan, longest));
-        let scaled = [(); 2].map(|()| {
-            plan.scratch(if plan.call().op == ReduceOp::SCALED_SUM { longest } else { 0 })
-        });
-        let mut partial = plan.scaled_into(blocks[1], scaled[0]);
-        for (hop, &block) in blocks[2..].iter().enumerate() {
-            plan.send(partial, self.next);
-            let sources =
-                [partial.like_from(self.previous), plan.scaled_into(block, scaled[1]).into()];
-            partial = slots[hop % 2].slice(0..block.len());
-            plan.reduce(sources, partial);
+    fn reduce_scatter(&self, plan: &mut Builder<'_>, strands: &[Strand], result: Span) {
+        let longest = strands.iter().flatten().map(|block| block.len()).max().unwrap_or(0);
+        let scaled_len = if plan.call().op == ReduceOp::SCALED_SUM { longest } else { 0 };
+        let mut states = Vec::new();
+        for blocks in strands {
+            // One is filled while the other is sent.
+            let slots = [(); 2].map(|()| partials::scratch(plan, longest));
+            let [first, scaled] = [(); 2].map(|()| plan.scratch(scaled_len));
+            states.push((plan.scaled_into(blocks[1], first), slots, scaled));
         }
-        plan.send(partial, self.next);
-        let own = plan.scaled_into(blocks[0], scaled[1]);
-        plan.finish([partial.like_from(self.previous), own.into()], result);
+        for hop in 2..=plan.size() {
+            for (i, (blocks, (partial, slots, scaled))) in
+                strands.iter().zip(&mut states).enumerate()
+            {
+                plan.send(*partial, self.next);
+                let own = plan.scaled_into(blocks[hop % blocks.len()], *scaled);
+                let sources = [partial.like_from(self.previous), own.into()];
+                if hop < blocks.len() {
+                    *partial = slots[hop % 2].slice(0..own.len());
+                    plan.reduce(sources, *partial);
+                } else {
+                    plan.finish(sources, result.part(i, strands.len()));
+                }
+            }
+        }
     }
 }

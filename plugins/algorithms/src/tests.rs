@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use oxccl_plan::Sample;
-use oxccl_sdk::{Builder, Call, Collective, DataType, Facts, ReduceOp};
+use oxccl_sdk::{Algorithm, Builder, Call, Collective, DataType, Facts, ReduceOp};
 
-use crate::all;
+use crate::{all, ring::Ring};
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
@@ -104,6 +104,23 @@ fn deep_pipelines_and_many_segments_are_right() {
     ] {
         for call in Sample::kinds(count).filter(|c| size < 8 || c.bytes(2) == c.bytes(1)) {
             Case { call: with_root(call, size - 2), size, in_place: 0x5a, chunk_bytes }.check();
+        }
+    }
+}
+
+#[test]
+fn a_ring_across_hosts_sends_large_blocks_in_two_strands() {
+    let steps = |hosts: &[u32], count| {
+        let call = Call::new(Collective::ALL_REDUCE, DataType::F32, count);
+        let mut builder = Builder::new(&call, &Facts::new(hosts, true), 0);
+        Ring.plan(&mut builder);
+        builder.build().steps.len()
+    };
+    let single = steps(&[0, 1, 2], 1000);
+    assert_eq!([steps(&[0, 0, 0], 1 << 20), steps(&[0, 1, 2], 1 << 20)], [single, 2 * single]);
+    for (size, in_place) in [(4, 0), (5, 0xff)] {
+        for call in Sample::kinds(400_001).filter(|call| !call.collective.is_rooted()) {
+            Case { call, size, in_place, chunk_bytes: 1 << 17 }.check();
         }
     }
 }

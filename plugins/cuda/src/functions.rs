@@ -1,6 +1,6 @@
 //! The driver's functions.
 
-use std::ffi::{c_char, c_int, c_uint};
+use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use cudarc::driver::sys::{self, CUdevice_attribute, CUmemRangeHandleType, CUpointer_attribute};
 use libloading::Library;
@@ -19,8 +19,8 @@ table! {
         enable_peer(context: Object, flags: c_uint);
         allocate(address: *mut u64, size: usize);
         pointer_attributes(
-            count: c_uint, queries: *const [CUpointer_attribute; 2],
-            answers: *const [*mut c_int; 2], address: u64
+            count: c_uint, queries: *const [CUpointer_attribute; 4],
+            answers: *const [*mut c_void; 4], address: u64
         );
         range_handle(
             handle: *mut c_int, address: u64, size: usize, kind: CUmemRangeHandleType, flags: u64

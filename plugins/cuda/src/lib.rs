@@ -9,7 +9,7 @@ use std::ptr;
 use std::sync::{LazyLock, Mutex, PoisonError};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUpointer_attribute as Query};
-use oxccl_gpu::{Driver, Extensions, Images, Object, Status, Vendor, text};
+use oxccl_gpu::{Driver, Extensions, Images, Memory, Object, Status, Vendor, text};
 use oxccl_sdk::{Plugin, Result};
 
 use functions::Functions;
@@ -95,16 +95,32 @@ impl Vendor for Cuda {
         let _ = unsafe { (self.own.pop_context)(&mut previous) };
     }
 
-    fn recognise(&self, address: u64) -> Result<Option<c_int>> {
-        let (mut kind, mut device) = (0, 0);
-        let queries =
-            [Query::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, Query::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL];
-        let answers = [&raw mut kind, &raw mut device];
-        // SAFETY: both answers are integers. Unlike the form for one query, this one takes an
-        // address that it does not know without an error.
-        let status = unsafe { (self.own.pointer_attributes)(2, &queries, &answers, address) };
+    fn recognise(&self, address: u64) -> Result<Memory> {
+        const HOST: u32 = sys::CUmemorytype::CU_MEMORYTYPE_HOST as u32;
+        const DEVICE: u32 = sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32;
+        let (mut kind, mut device, mut managed, mut alias) = (0_u32, 0_i32, 0_u32, 0_u64);
+        let queries = [
+            Query::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+            Query::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+            Query::CU_POINTER_ATTRIBUTE_IS_MANAGED,
+            Query::CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
+        ];
+        let answers = [
+            (&raw mut kind).cast(),
+            (&raw mut device).cast(),
+            (&raw mut managed).cast(),
+            (&raw mut alias).cast(),
+        ];
+        // SAFETY: each answer has room for its query. Unlike the form for one query, this one takes
+        // an address that it does not know without an error.
+        let status = unsafe { (self.own.pointer_attributes)(4, &queries, &answers, address) };
         self.check(status, &format_args!("tell what memory is at {address:#x}"))?;
-        Ok((kind == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as c_int).then_some(device))
+        Ok(match kind {
+            _ if managed != 0 => Memory::Managed(device.max(0)),
+            DEVICE => Memory::Device(device),
+            HOST => Memory::Pinned(alias),
+            _ => Memory::Unknown,
+        })
     }
 
     fn allocate(&self, address: &mut u64, size: usize) -> Status {

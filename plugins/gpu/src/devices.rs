@@ -6,7 +6,7 @@ use oxccl_sdk::{
 
 use crate::driver::Gpu;
 use crate::memory::{Allocation, Export, Mapping, Pinned};
-use crate::{Driver, Status, queue::Queue, stream::Stream};
+use crate::{Driver, Memory, Status, queue::Queue, stream::Stream};
 
 struct Devices(&'static Driver);
 
@@ -14,6 +14,13 @@ impl Driver {
     /// What a plugin hands to the runtime.
     pub fn devices(&'static self) -> Box<dyn Device> {
         Box::new(Devices(self))
+    }
+}
+
+impl Devices {
+    fn memory_at(&self, address: u64) -> Result<Memory> {
+        // A driver may refuse to be asked about null.
+        if address == 0 { Ok(Memory::Unknown) } else { self.0.vendor.recognise(address) }
     }
 }
 
@@ -27,11 +34,23 @@ impl Device for Devices {
     }
 
     fn recognise(&self, address: u64) -> Result<Option<usize>> {
-        // A driver may refuse to be asked about null.
-        if address == 0 {
-            return Ok(None);
+        Ok(match self.memory_at(address)? {
+            Memory::Device(device) | Memory::Managed(device) => Some(device.try_into()?),
+            Memory::Pinned(_) | Memory::Unknown => None,
+        })
+    }
+
+    fn locate(&self, device: usize, address: u64) -> Result<Option<u64>> {
+        let mut memory = self.memory_at(address)?;
+        if let Memory::Pinned(_) = memory {
+            let _entered = self.0.gpu(device)?.enter()?;
+            memory = self.memory_at(address)?;
         }
-        Ok(self.0.vendor.recognise(address)?.map(usize::try_from).transpose()?)
+        Ok(match memory {
+            Memory::Pinned(found @ 1..) => Some(found),
+            Memory::Managed(_) => Some(address),
+            _ => None,
+        })
     }
 
     fn allocate(&self, device: usize, size: usize) -> Result<Box<dyn DeviceMemory>> {

@@ -19,4 +19,4 @@ pub use api::{Api, Extensions, IpcHandle, Object, Status, text};
 #[doc(hidden)]
 pub use binding::{function, type_of};
 pub use driver::{Driver, Images};
-pub use vendor::Vendor;
+pub use vendor::{Memory, Vendor};

@@ -7,6 +7,19 @@ use oxccl_sdk::{Error, Result};
 
 use crate::{Extensions, Object, Status};
 
+/// What a driver says is at an address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Memory {
+    /// Pageable host memory, or nothing that the driver knows.
+    Unknown,
+    /// Pinned host memory, with its address on the device that is entered, or else 0.
+    Pinned(u64),
+    /// Memory of this device: allocated, from a pool, or mapped by the program.
+    Device(c_int),
+    /// Managed memory, which this device allocated and any may use.
+    Managed(c_int),
+}
+
 /// One vendor's side of a [`Driver`](crate::Driver). A method that takes no device is called with
 /// one [entered](Self::enter).
 pub trait Vendor: Send + Sync {
@@ -28,8 +41,8 @@ pub trait Vendor: Send + Sync {
     /// Undoes the latest [`Self::enter`].
     fn leave(&self, previous: Object);
 
-    /// The device that holds `address`, which is not null. It needs no device entered.
-    fn recognise(&self, address: u64) -> Result<Option<c_int>>;
+    /// What is at `address`, which is not null. It needs no device entered.
+    fn recognise(&self, address: u64) -> Result<Memory>;
 
     /// Allocates memory in which peers see writes while a kernel still runs.
     fn allocate(&self, address: &mut u64, size: usize) -> Status;

@@ -9,7 +9,7 @@ use std::{
 
 use oxccl_sdk::{
     DmaBuf, Error, MemoryKind, NetBuffer, Result,
-    nccl::{DEVICE_MEMORY, HOST_MEMORY, Opaque, request_limit},
+    unstable::nccl::{DEVICE_MEMORY, HOST_MEMORY, Opaque, request_limit},
 };
 
 use crate::{

@@ -9,7 +9,7 @@ use std::{
 
 use oxccl_sdk::{
     Error, NetDevice, Result,
-    nccl::{
+    unstable::nccl::{
         Config, HANDLE_BYTES, Logger, MEMORY_BITS, MESSAGE_LIMIT, Opaque, Out, Properties, SUCCESS,
         Status, Table,
     },

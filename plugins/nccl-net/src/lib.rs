@@ -14,10 +14,10 @@ use std::sync::Arc;
 
 use oxccl_sdk::{
     Connection, Error, Host, Listener, LogLevel, Net, NetDevice, NetProperties, Plugin, Result,
-    nccl::Logger,
+    unstable::nccl::Logger,
 };
 
-pub use crate::search::{is_named_for_nccl, is_plugin};
+pub use crate::search::{is_named_for_nccl, is_plugin, must_load};
 use crate::{
     connection::Wire,
     crew::Promise,

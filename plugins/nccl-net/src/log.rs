@@ -11,7 +11,7 @@ use std::{
 
 use oxccl_sdk::{
     Error, Host, LogLevel, Result,
-    nccl::{LOG_ABORT, LOG_TRACE, LOG_WARN, Logger, SUCCESS, Status},
+    unstable::nccl::{LOG_ABORT, LOG_TRACE, LOG_WARN, Logger, SUCCESS, Status},
 };
 
 unsafe extern "C" {

@@ -5,7 +5,7 @@ use std::{ffi::c_void, mem, path::Path};
 use libloading::os::unix::Library;
 use oxccl_sdk::{
     Error, Result,
-    nccl::{VERSIONS, open_library},
+    unstable::nccl::{VERSIONS, open_library},
 };
 
 const PREFIXES: [&str; 2] = ["libnccl-net", "librccl-net"];
@@ -57,6 +57,18 @@ impl Candidate {
         }
         Err(Error::new(failures.join(", and ")))
     }
+}
+
+/// Fails if the setting `NET_PLUGIN` names plugins, and not one of them loads.
+pub fn must_load(setting: &str) -> Result<()> {
+    let mut failures = Vec::new();
+    for candidate in candidates(Some(setting)) {
+        match candidate.load() {
+            Ok(_) => return Ok(()),
+            Err(why) => failures.push(why.to_string()),
+        }
+    }
+    if failures.is_empty() { Ok(()) } else { Err(Error::new(failures.join(", and "))) }
 }
 
 /// Whether a file exports a table. This loads it.

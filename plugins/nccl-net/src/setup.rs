@@ -11,7 +11,7 @@ use std::{
 
 use oxccl_sdk::{
     Connection, Listener, Result,
-    nccl::{HANDLE_BYTES, Opaque},
+    unstable::nccl::{HANDLE_BYTES, Opaque},
 };
 
 use crate::{

@@ -16,7 +16,8 @@ const LIBRARIES: [&str; 2] = ["libamdhip64.so.7", "libamdhip64.so.6"];
 pub(crate) struct PointerAttributes {
     pub(crate) kind: u32,
     pub(crate) device: c_int,
-    _rest: [u64; 3],
+    pub(crate) device_pointer: u64,
+    _rest: [u64; 2],
 }
 
 const _: () = assert!(size_of::<PointerAttributes>() == size_of::<hiprt::hipPointerAttribute_t>());

@@ -6,7 +6,7 @@ use std::ffi::c_int;
 use std::sync::LazyLock;
 
 use hip_sys::hiprt::{hipDeviceAttribute_t, hipDeviceMallocFinegrained};
-use oxccl_gpu::{Driver, Extensions, Images, Object, Status, Vendor, text};
+use oxccl_gpu::{Driver, Extensions, Images, Memory, Object, Status, Vendor, text};
 use oxccl_sdk::{Error, Plugin, Result};
 
 use functions::{Functions, Others, PointerAttributes, RangeHandle};
@@ -24,6 +24,7 @@ static DRIVER: LazyLock<Result<Driver>> = LazyLock::new(|| {
 });
 
 // The bindings' codes for these are those of HIP 5, or missing.
+const MEMORY_TYPE_HOST: u32 = 1;
 const MEMORY_TYPE_DEVICE: u32 = 2;
 const MEMORY_TYPE_MANAGED: u32 = 3;
 const RANGE_HANDLE_DMA_BUF: u32 = 1;
@@ -71,12 +72,17 @@ impl Vendor for Hip {
         let _ = unsafe { (self.own.set_device)(previous as c_int) };
     }
 
-    fn recognise(&self, address: u64) -> Result<Option<c_int>> {
+    fn recognise(&self, address: u64) -> Result<Memory> {
         let mut found = PointerAttributes::default();
         // SAFETY: it writes one such struct.
         let status = unsafe { (self.own.pointer_attributes)(&mut found, address) };
         self.check(status, &format_args!("tell what memory is at {address:#x}"))?;
-        Ok(matches!(found.kind, MEMORY_TYPE_DEVICE | MEMORY_TYPE_MANAGED).then_some(found.device))
+        Ok(match found.kind {
+            MEMORY_TYPE_HOST => Memory::Pinned(found.device_pointer),
+            MEMORY_TYPE_DEVICE => Memory::Device(found.device),
+            MEMORY_TYPE_MANAGED => Memory::Managed(found.device),
+            _ => Memory::Unknown,
+        })
     }
 
     fn allocate(&self, address: &mut u64, size: usize) -> Status {

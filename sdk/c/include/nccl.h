@@ -1,7 +1,9 @@
 /* oxccl's C API: binary-compatible with NCCL 2.28, and also for buffers in host memory.
  *
- * On host buffers the stream is ignored, and a call outside a group returns when it is done. On
- * device buffers it returns once it is on the stream. docs/c.md has the rest. */
+ * On pageable host buffers the stream is ignored, and a call outside a group returns when it is
+ * done. On device, managed or pinned buffers it returns once it is on the stream. Where a GPU's
+ * driver is installed and oxccl cannot use it, a call with a stream is refused. docs/c.md has the
+ * rest. */
 
 #ifndef NCCL_H_
 #define NCCL_H_
@@ -210,7 +212,7 @@ typedef enum {
 } ncclRedOp_t;
 
 typedef enum {
-  ncclScalarDevice = 0,       /* read at each call; it must be in host memory */
+  ncclScalarDevice = 0,       /* read as each call runs; if pageable, as it is made */
   ncclScalarHostImmediate = 1 /* read now */
 } ncclScalarResidence_t;
 

@@ -1,9 +1,6 @@
 //! Collectives, sends and receives.
 
-use std::{
-    ffi::{c_int, c_void},
-    sync::Arc,
-};
+use std::ffi::{c_int, c_void};
 
 use oxccl::{
     device::{Call, DataType, Span, StreamRef, op},
@@ -24,40 +21,26 @@ type Stream = *mut c_void;
 
 /// A call whose buffers are known, and which has not begun.
 pub(crate) struct Request {
-    pub(crate) comm: Arc<Comm>,
     pub(crate) call: Call<'static>,
     pub(crate) stream: StreamRef<'static>,
-    /// The addresses of the buffers that it touches.
-    touched: [Option<u64>; 2],
+    pub(crate) is_on_gpu: bool,
     /// The collective, or none for a send or receive; the type; and the longer buffer's length.
     outline: (Option<Collective>, DataType, usize),
 }
 
 impl Request {
-    #[inline]
-    pub(crate) fn side(&self) -> Result<Side<'_>> {
-        self.comm.callable()?.side(self.touched.into_iter().flatten())
-    }
-
-    #[inline]
-    fn make(&self) -> Result<()> {
-        Ok(match self.side()? {
-            // SAFETY: the buffers are the host's, and the caller's until this returns.
-            Side::Host(world) => world.run(unsafe { self.call.on_host() }),
-            Side::Gpu(ranks) => ranks.enqueue(self.stream, self.call),
-        }?)
-    }
-
     /// What to ask the simulator. A message is a broadcast between two ranks.
-    pub(crate) fn query(&self) -> Result<Query> {
-        let (world, (collective, data_type, len)) = (&self.comm.ranks()?.world, self.outline);
+    pub(crate) fn query(&self, comm: &Comm) -> Result<Query> {
+        let (world, (collective, data_type, len)) = (&comm.ranks()?.world, self.outline);
         let mut hosts: Vec<_> = (0..world.size()).map(|rank| world.host_name(rank)).collect();
         hosts.sort_unstable();
         hosts.dedup();
         let (collective, ranks) =
             collective.map_or((Collective::BROADCAST, 2), |c| (c, world.size()));
-        let (hosts, bytes) = (hosts.len().min(ranks), len * data_type.size().unwrap_or(0));
-        Ok(Query { hosts, bytes, data_type, rank: Some(0), ..Query::new(collective, ranks) })
+        let mut query = Query::new(collective, ranks);
+        (query.hosts, query.rank) = (hosts.len().min(ranks), Some(0));
+        (query.bytes, query.data_type) = (len * data_type.size().unwrap_or(0), data_type);
+        Ok(query)
     }
 }
 
@@ -81,7 +64,8 @@ struct Common {
 }
 
 impl Common {
-    /// Makes, or adds to the group, the call that `describe` gives for the send and receive buffers.
+    /// Makes, or adds to the group, the call that `describe` gives for the send and receive
+    /// buffers, and for whether they are on the GPU.
     ///
     /// # Safety
     /// The buffers and the stream must be as the header says.
@@ -90,11 +74,12 @@ impl Common {
         self,
         collective: Option<Collective>,
         buffers: [(Address, Blocks); 2],
-        describe: impl FnOnce(&Comm, Span<'static>, Span<'static>) -> Result<Call<'static>>,
+        describe: impl FnOnce(&Comm, bool, [Span<'static>; 2]) -> Result<Call<'static>>,
     ) -> Code {
         group::member(self.function, || {
             let (comm, data_type) = (self.comm.get()?, operators::data_type(self.data_type)?);
-            let world = &comm.ranks()?.world;
+            let ranks = comm.callable()?;
+            let world = &ranks.world;
             let is_own = |root: c_int| root as usize == world.rank();
             let extent = |name: &str, (address, blocks): (Address, Blocks)| {
                 let blocks = match blocks {
@@ -113,18 +98,27 @@ impl Common {
                 }
             };
             let extents = [extent("sendbuff", buffers[0])?, extent("recvbuff", buffers[1])?];
-            // SAFETY: the caller's promise.
-            let [input, output] =
-                extents.map(|(at, len)| unsafe { Span::from_raw(at, len, data_type) });
-            let request = Request {
-                call: describe(&comm, input, output)?,
+            let mut touched = extents.map(|(at, len)| (len > 0).then_some(at));
+            let is_on_gpu = ranks.place(&mut touched, self.stream.addr())?;
+            let span = |side: usize| {
                 // SAFETY: the caller's promise.
-                stream: unsafe { StreamRef::from_raw(self.stream.addr()) },
-                touched: extents.map(|(at, len)| (len > 0).then_some(at)),
-                outline: (collective, data_type, extents[0].1.max(extents[1].1)),
-                comm,
+                unsafe { Span::from_raw(touched[side].unwrap_or(0), extents[side].1, data_type) }
             };
-            group::defer_request(request)?.map_or(Ok(()), |request| request.make())?;
+            let call = describe(&comm, is_on_gpu, [span(0), span(1)])?;
+            // SAFETY: the caller's promise.
+            let stream = unsafe { StreamRef::from_raw(self.stream.addr()) };
+            match ranks.side(is_on_gpu) {
+                _ if group::is_open() => {
+                    let outline = (collective, data_type, extents[0].1.max(extents[1].1));
+                    group::defer_request(
+                        comm.clone(),
+                        Request { call, stream, is_on_gpu, outline },
+                    );
+                }
+                // SAFETY: the buffers are the host's, and the caller's until this returns.
+                Side::Host(world) => world.run(unsafe { call.on_host() })?,
+                Side::Gpu(ranks) => ranks.enqueue(stream, call)?,
+            }
             Ok(Code::SUCCESS)
         })
     }
@@ -132,10 +126,10 @@ impl Common {
 
 /// An `ncclRedOp_t` or a rank, as a function of [`op`] takes it.
 macro_rules! argument {
-    ($comm:ident, op, $value:ident) => {
-        operators::reduction($comm, $value)?
+    ($comm:ident, $is_on_gpu:ident, op, $value:ident) => {
+        operators::reduction($comm, $value, $is_on_gpu)?
     };
-    ($comm:ident, root, $value:ident) => {
+    ($comm:ident, $is_on_gpu:ident, root, $value:ident) => {
         natural("root", $value)?
     };
 }
@@ -155,8 +149,8 @@ macro_rules! collectives {
         ) -> Code {
             use Blocks::*;
             let common = Common { function: stringify!($function), count, data_type, comm, stream };
-            let describe = |_comm: &Comm, input, output| {
-                Ok(op::$describe(input, output, $(argument!(_comm, $extra, $extra)),*))
+            let describe = |_comm: &Comm, _is_on_gpu, [input, output]: [Span<'static>; 2]| {
+                Ok(op::$describe(input, output, $(argument!(_comm, _is_on_gpu, $extra, $extra)),*))
             };
             let buffers = [(input, $sent), (output, $received)];
             // SAFETY: the header asks that of the caller.
@@ -199,7 +193,8 @@ unsafe extern "C" fn ncclSend(
     stream: Stream,
 ) -> Code {
     let common = Common { function: "ncclSend", count, data_type, comm, stream };
-    let send = |_: &Comm, data, _| Ok(op::send(data, natural("peer", peer)?, 0));
+    let send =
+        |_: &Comm, _, [data, _]: [Span<'static>; 2]| Ok(op::send(data, natural("peer", peer)?, 0));
     // SAFETY: the header asks that of the caller.
     unsafe { common.submit(None, [(data, Blocks::One), (data, Blocks::None)], send) }
 }
@@ -214,7 +209,8 @@ unsafe extern "C" fn ncclRecv(
     stream: Stream,
 ) -> Code {
     let common = Common { function: "ncclRecv", count, data_type, comm, stream };
-    let receive = |_: &Comm, _, data| Ok(op::recv(data, natural("peer", peer)?, 0));
+    let receive =
+        |_: &Comm, _, [_, data]: [Span<'static>; 2]| Ok(op::recv(data, natural("peer", peer)?, 0));
     // SAFETY: the header asks that of the caller.
     unsafe { common.submit(None, [(data, Blocks::None), (data, Blocks::One)], receive) }
 }

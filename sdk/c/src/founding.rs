@@ -13,9 +13,10 @@ use oxccl::{Communicator, Config, JobId, Reach, device::Device};
 use crate::{
     comm::Comm,
     config::{Options, RawConfig},
+    gpus::{GPUS, current_gpu},
     group,
     handle::Handle,
-    ranks::{GPUS, Ranks, current_gpu},
+    ranks::Ranks,
     result::{Code, Fault, Result, contained, exported, given, natural, starting},
 };
 
@@ -253,7 +254,7 @@ unsafe extern "C" fn ncclCommSplit(
         let color = (color != NO_COLOR).then_some(color.cast_unsigned());
         let split = move |world: &Communicator| Ok(world.split(color, key.into())?);
         // SAFETY: the header asks that of the caller.
-        unsafe { Founding::from_parent(comm.get()?, config, split) }?
+        unsafe { Founding::from_parent(comm.get()?.clone(), config, split) }?
             .submit(color.and(Some(stored)))
     })
 }
@@ -268,7 +269,7 @@ unsafe extern "C" fn ncclCommShrink(
     flags: c_int,
 ) -> Code {
     group::member("ncclCommShrink", || {
-        let (stored, parent) = (cleared("newcomm", child)?, comm.get()?);
+        let (stored, parent) = (cleared("newcomm", child)?, comm.get()?.clone());
         let (ranks, count) = (parent.callable()?, natural("excludeRanksCount", count)?);
         let (own, size) = (ranks.world.rank(), ranks.world.size());
         if count >= size || (count > 0 && excluded.is_null()) {

@@ -3,12 +3,14 @@
 use std::{
     cell::{Cell, RefCell},
     ffi::c_uint,
+    sync::Arc,
 };
 
 use oxccl::device;
 
 use crate::{
     calls::Request,
+    comm::Comm,
     config::Preamble,
     founding::Founding,
     ranks::Side,
@@ -17,7 +19,7 @@ use crate::{
 
 #[derive(Default)]
 struct Deferred {
-    requests: Vec<Request>,
+    requests: Vec<(Arc<Comm>, Request)>,
     foundings: Vec<Founding>,
     /// The first call that was refused.
     refused: Option<Fault>,
@@ -33,7 +35,7 @@ thread_local! {
 #[inline]
 pub(crate) fn member(function: &str, body: impl FnOnce() -> Result<Code>) -> Code {
     contained(body).unwrap_or_else(|fault| {
-        if DEPTH.get() > 0 {
+        if is_open() {
             let text = format!("{function}: {}", fault.text).into();
             let note = |deferred: &RefCell<Deferred>| {
                 deferred.borrow_mut().refused.get_or_insert(Fault { text, ..fault });
@@ -44,20 +46,18 @@ pub(crate) fn member(function: &str, body: impl FnOnce() -> Result<Code>) -> Cod
     })
 }
 
-/// Gives `request` back unless a group is open.
 #[inline]
-pub(crate) fn defer_request(request: Request) -> Result<Option<Request>> {
-    if DEPTH.get() == 0 {
-        return Ok(Some(request));
-    }
-    request.comm.callable()?;
-    DEFERRED.with_borrow_mut(|deferred| deferred.requests.push(request));
-    Ok(None)
+pub(crate) fn is_open() -> bool {
+    DEPTH.get() > 0
+}
+
+pub(crate) fn defer_request(comm: Arc<Comm>, request: Request) {
+    DEFERRED.with_borrow_mut(|deferred| deferred.requests.push((comm, request)));
 }
 
 /// Gives `founding` back unless a group is open.
 pub(crate) fn defer_founding(founding: Founding) -> Option<Founding> {
-    if DEPTH.get() == 0 {
+    if !is_open() {
         return Some(founding);
     }
     DEFERRED.with_borrow_mut(|deferred| deferred.foundings.push(founding));
@@ -72,10 +72,10 @@ fn close() -> Result<Deferred> {
     deferred.refused.clone().map_or(Ok(deferred), Err)
 }
 
-fn make(requests: &[Request]) -> Result<()> {
+fn make(requests: &[(Arc<Comm>, Request)]) -> Result<()> {
     let (mut on_host, mut on_gpus) = (oxccl::Group::new(), device::Group::new());
-    for request in requests {
-        match request.side()? {
+    for (comm, request) in requests {
+        match comm.callable()?.side(request.is_on_gpu) {
             // SAFETY: the buffers are the host's, and the caller's until the group has ended.
             Side::Host(world) => on_host.add(world, unsafe { request.call.on_host() }),
             Side::Gpu(ranks) => on_gpus.add(ranks, request.stream, request.call),
@@ -116,8 +116,8 @@ extern "C" fn ncclGroupSimulateEnd(info: Option<&mut SimInfo>) -> Code {
         if info.preamble.magic != SIM_INFO_MAGIC {
             return Err(Fault::argument("simInfo did not start as NCCL_SIM_INFO_INITIALIZER"));
         }
-        let predict = |request: &Request| {
-            Ok(request.comm.options.settings.inspect(&request.query()?)?.predicted_seconds)
+        let predict = |(comm, request): &(Arc<Comm>, Request)| {
+            Ok(comm.options.settings.inspect(&request.query(comm)?)?.predicted_seconds)
         };
         info.microseconds = (requests.iter().map(predict).sum::<Result<f64>>()? * 1e6) as f32;
         Ok(())

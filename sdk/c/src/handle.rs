@@ -2,8 +2,16 @@
 //! abort a communicator that another is calling, and a stale handle harms no memory.
 
 use std::{
+    cell::UnsafeCell,
     collections::VecDeque,
-    sync::{Arc, Mutex},
+    ops::Deref,
+    sync::{
+        Arc, Mutex,
+        atomic::{
+            AtomicUsize,
+            Ordering::{AcqRel, Acquire, Relaxed, Release},
+        },
+    },
 };
 
 use crate::{
@@ -18,10 +26,44 @@ const RESTING: usize = 64;
 
 static FREE: Mutex<VecDeque<&'static Slot>> = Mutex::new(VecDeque::new());
 
+/// What a slot's claims are the sum of: its handle's until that is retired, and each loan's.
+const HANDLE: usize = 1;
+const LOAN: usize = 2;
+
+/// It counts its own users, since a lock and an `Arc` would double a call's atomic operations.
 #[repr(C)]
 struct Slot {
     magic: u64,
-    comm: Mutex<Option<Arc<Comm>>>,
+    claims: AtomicUsize,
+    comm: UnsafeCell<Option<Arc<Comm>>>,
+}
+
+// SAFETY: `comm` is read only under a claim. It is written by whoever gave up the last, and then
+// by whoever takes the slot from `FREE`.
+unsafe impl Sync for Slot where Arc<Comm>: Send + Sync {}
+
+/// A handle's communicator, for the length of a call.
+pub(crate) struct Loan(&'static Slot);
+
+impl Deref for Loan {
+    type Target = Arc<Comm>;
+
+    #[inline]
+    fn deref(&self) -> &Arc<Comm> {
+        // SAFETY: this is a claim, and a slot that has any is full.
+        unsafe { (*self.0.comm.get()).as_ref().unwrap_unchecked() }
+    }
+}
+
+impl Drop for Loan {
+    #[inline]
+    fn drop(&mut self) {
+        if self.0.claims.fetch_sub(LOAN, AcqRel) == LOAN {
+            // SAFETY: that was the last claim, and there can be no other until the slot is reused.
+            let _comm = unsafe { self.0.comm.get().replace(None) };
+            lock(&FREE).push_back(self.0);
+        }
+    }
 }
 
 #[repr(transparent)]
@@ -34,9 +76,12 @@ impl Handle {
     pub(crate) fn new(comm: Arc<Comm>) -> Self {
         let mut free = lock(&FREE);
         let rested = (free.len() > RESTING).then(|| free.pop_front()).flatten();
-        let fresh = || &*Box::leak(Box::new(Slot { magic: MAGIC, comm: Mutex::new(None) }));
+        let fresh =
+            || &*Box::leak(Box::new(Slot { magic: MAGIC, claims: 0.into(), comm: None.into() }));
         let slot = rested.unwrap_or_else(fresh);
-        *lock(&slot.comm) = Some(comm);
+        // SAFETY: the slot has no claim, and is this thread's.
+        unsafe { *slot.comm.get() = Some(comm) };
+        slot.claims.store(HANDLE, Release);
         Self(Some(slot))
     }
 
@@ -51,16 +96,16 @@ impl Handle {
     }
 
     #[inline]
-    pub(crate) fn get(self) -> Result<Arc<Comm>> {
-        lock(&self.slot()?.comm).clone().ok_or_else(freed)
+    pub(crate) fn get(self) -> Result<Loan> {
+        let (slot, lend) = (self.slot()?, |claims| (claims & HANDLE != 0).then_some(claims + LOAN));
+        slot.claims.fetch_update(Acquire, Relaxed, lend).map(|_| Loan(slot)).map_err(|_| freed())
     }
 
     /// Takes the communicator out, after which the handle is stale.
     pub(crate) fn retire(self) -> Result<Arc<Comm>> {
-        let slot = self.slot()?;
-        let comm = lock(&slot.comm).take().ok_or_else(freed)?;
-        lock(&FREE).push_back(slot);
-        Ok(comm)
+        let loan = self.get()?;
+        let was_live = loan.0.claims.fetch_and(!HANDLE, AcqRel) & HANDLE != 0;
+        was_live.then(|| loan.clone()).ok_or_else(freed)
     }
 }
 

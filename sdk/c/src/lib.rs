@@ -10,6 +10,7 @@ mod comm;
 mod config;
 mod ending;
 mod founding;
+mod gpus;
 mod group;
 mod handle;
 mod memory;

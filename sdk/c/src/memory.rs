@@ -14,8 +14,8 @@ use oxccl::{Registration, SharedBuffer};
 
 use crate::{
     founding::Out,
+    gpus::{current_gpu, host_can_read},
     handle::Handle,
-    ranks::{current_gpu, is_on_a_gpu},
     result::{Code, Fault, Result, exported, given, lock},
 };
 
@@ -73,8 +73,7 @@ unsafe fn register(
     if isize::try_from(size).is_err() || buffer.addr().checked_add(size).is_none() {
         return Err(Fault::argument(format!("a size of {size} is too large")));
     }
-    let gpu = comm.ranks()?.gpu();
-    let is_on_host = !gpu.map_or(Ok(false), |gpu| is_on_a_gpu(gpu, buffer.addr() as u64))?;
+    let is_on_host = comm.ranks().map(|_| host_can_read(buffer.addr() as u64))?;
     // SAFETY: the caller's promise.
     let registration = is_on_host.then(|| unsafe { Registration::new(buffer, size) });
     *handle = NEXT.fetch_add(1, Relaxed);

@@ -12,8 +12,9 @@ use oxccl::device::{DataType, ReduceOp, Reduction};
 use crate::{
     comm::Comm,
     founding::Out,
+    gpus::host_can_read,
     handle::Handle,
-    ranks::is_on_a_gpu,
+    ranks::Ranks,
     result::{Code, Fault, Result, exported, given, lock},
 };
 
@@ -51,8 +52,30 @@ pub(crate) type Operators = BTreeMap<c_int, ScaledSum>;
 #[derive(Clone, Copy)]
 pub(crate) enum ScaledSum {
     By(Reduction),
-    /// By whatever is at this host address when a call is made.
-    At(usize, DataType),
+    /// By whatever a scalar is at each call.
+    At(Scalar, DataType),
+}
+
+/// A scalar's addresses on the host and on the rank's GPU. It has at least one.
+#[derive(Clone, Copy)]
+pub(crate) struct Scalar {
+    host: Option<usize>,
+    gpu: Option<u64>,
+}
+
+impl Scalar {
+    fn at(address: usize, ranks: &Ranks) -> Result<Self> {
+        ranks.unserved.map_or(Ok(()), |gpus| gpus.check([address as u64], 0))?;
+        let Some(gpu) = ranks.gpu() else { return Ok(Self { host: Some(address), gpu: None }) };
+        let (found, is_readable) = (gpu.address_of(address as u64)?, host_can_read(address as u64));
+        // What neither knows is a graph's allocation.
+        let gpu = found.or((!is_readable).then_some(address as u64));
+        Ok(Self { host: is_readable.then_some(address), gpu })
+    }
+
+    fn on_host(self, why: &str) -> Result<usize> {
+        self.host.ok_or_else(|| Fault::argument(format!("the scalar is on a GPU, and {why}")))
+    }
 }
 
 /// # Safety
@@ -65,15 +88,24 @@ unsafe fn scaled_by(address: usize, data_type: DataType) -> Reduction {
 }
 
 #[inline]
-pub(crate) fn reduction(comm: &Comm, number: c_int) -> Result<Reduction> {
-    if let Some(&op) = BUILT_IN.get(number as usize) {
-        return Ok(op.into());
-    }
-    match *lock(&comm.operators).get(&number).ok_or_else(|| unknown(number))? {
-        ScaledSum::By(reduction) => Ok(reduction),
-        // SAFETY: whoever created the operator promised it.
-        ScaledSum::At(address, data_type) => Ok(unsafe { scaled_by(address, data_type) }),
-    }
+pub(crate) fn reduction(comm: &Comm, number: c_int, is_on_gpu: bool) -> Result<Reduction> {
+    BUILT_IN
+        .get(number as usize)
+        .map_or_else(|| created(comm, number, is_on_gpu), |&op| Ok(op.into()))
+}
+
+fn created(comm: &Comm, number: c_int, is_on_gpu: bool) -> Result<Reduction> {
+    Ok(match *lock(&comm.operators).get(&number).ok_or_else(|| unknown(number))? {
+        ScaledSum::By(reduction) => reduction,
+        ScaledSum::At(Scalar { gpu: Some(address), .. }, data_type) if is_on_gpu => {
+            // SAFETY: whoever created the operator promised it.
+            unsafe { Reduction::scaled_sum_at(data_type, address) }
+        }
+        // SAFETY: likewise.
+        ScaledSum::At(scalar, data_type) => unsafe {
+            scaled_by(scalar.on_host("the buffers are the host's")?, data_type)
+        },
+    })
 }
 
 fn unknown(number: c_int) -> Fault {
@@ -98,13 +130,14 @@ unsafe extern "C" fn ncclRedOpCreatePreMulSum(
     exported("ncclRedOpCreatePreMulSum", || {
         let (op, data_type, comm) = (given("op", op)?, data_type(type_number)?, comm.get()?);
         let address = given("scalar", scalar)?.as_ptr().expose_provenance();
-        if comm.ranks()?.gpu().map_or(Ok(false), |gpu| is_on_a_gpu(gpu, address as u64))? {
-            return Err(Fault::usage("oxccl cannot read a scalar on a GPU; keep it on the host"));
-        }
+        let scalar = Scalar::at(address, comm.ranks()?)?;
         let sum = match residence {
-            AT_EACH_CALL => ScaledSum::At(address, data_type),
-            // SAFETY: the header asks that of the caller.
-            NOW => ScaledSum::By(unsafe { scaled_by(address, data_type) }),
+            AT_EACH_CALL => ScaledSum::At(scalar, data_type),
+            NOW => {
+                let address = scalar.on_host("residence says that it is on the host")?;
+                // SAFETY: the header asks that of the caller.
+                ScaledSum::By(unsafe { scaled_by(address, data_type) })
+            }
             other => return Err(Fault::argument(format!("residence is {other}, not 0 or 1"))),
         };
         lock(&comm.operators).insert(*op.write(next_number()), sum);

@@ -1,35 +1,21 @@
 //! A formed communicator, which takes host memory and, on a rank that has a GPU, that GPU's.
 
-use std::sync::LazyLock;
-
 use oxccl::{
-    Communicator, Config, Error, Sum,
+    Communicator, Error, Sum,
     device::{Device, DeviceCommunicator},
 };
 
-use crate::result::{Fault, Result};
-
-/// The GPUs of the first vendor that has any.
-pub(crate) static GPUS: LazyLock<Vec<Device>> = LazyLock::new(|| {
-    let config = Config::new();
-    ["cuda", "rocm"].into_iter().find_map(|vendor| config.devices(vendor).ok()).unwrap_or_default()
-});
-
-/// This thread's current GPU.
-pub(crate) fn current_gpu() -> Result<Option<Device>> {
-    for gpu in GPUS.iter() {
-        if gpu.is_current()? {
-            return Ok(Some(gpu.clone()));
-        }
-    }
-    Ok(None)
-}
+use crate::{
+    gpus::{Unserved, host_can_read},
+    result::{Fault, Result},
+};
 
 pub(crate) struct Ranks {
     on_gpu: Option<DeviceCommunicator>,
     /// Stands in for that on a rank with no GPU, if others have one.
     beside_gpus: Option<Communicator>,
     all_have_gpus: bool,
+    pub(crate) unserved: Option<&'static Unserved>,
     pub(crate) world: Communicator,
 }
 
@@ -49,6 +35,7 @@ impl Ranks {
             on_gpu: gpu.map(|gpu| world.on_device(gpu)).transpose()?,
             beside_gpus: (gpu.is_none() && gpus != [0]).then(|| world.on_host()).transpose()?,
             all_have_gpus: gpus == [world.size() as u64],
+            unserved: Unserved::find(),
             world,
         })
     }
@@ -57,26 +44,57 @@ impl Ranks {
         self.on_gpu.as_ref().map(DeviceCommunicator::device)
     }
 
-    /// What serves a call that touches these `addresses`. With none, the GPU does.
+    /// Whether a call on the buffers at `addresses` is the GPU's. If so, they become its addresses.
     #[inline]
-    pub(crate) fn side(&self, addresses: impl Iterator<Item = u64>) -> Result<Side<'_>> {
-        let Some(on_gpu) = &self.on_gpu else {
-            return Ok(Side::Host(self.beside_gpus.as_ref().unwrap_or(&self.world)));
-        };
-        // The GPU's side refuses whatever is not its own, so the host gets only what is all its own.
-        let mut is_on_host = false;
-        for address in addresses {
-            if is_on_a_gpu(on_gpu.device(), address)? {
-                return Ok(Side::Gpu(on_gpu));
+    pub(crate) fn place(&self, addresses: &mut [Option<u64>; 2], stream: usize) -> Result<bool> {
+        match (self.gpu(), self.unserved) {
+            (None, None) => Ok(false),
+            (None, Some(gpus)) => {
+                gpus.check(addresses.iter().flatten().copied(), stream).map(|()| false)
             }
-            is_on_host = true;
+            (Some(gpu), _) => self.place_beside(gpu, addresses, stream),
         }
-        match (is_on_host, self.all_have_gpus) {
-            (false, _) => Ok(Side::Gpu(on_gpu)),
-            (true, true) => Ok(Side::Host(&self.world)),
-            (true, false) => Err(Fault::usage(
-                "some ranks have no GPU, so those that have one must give buffers on it",
-            )),
+    }
+
+    fn place_beside(
+        &self,
+        gpu: &Device,
+        addresses: &mut [Option<u64>; 2],
+        stream: usize,
+    ) -> Result<bool> {
+        let (mut on_gpu, mut pageable, mut has_reachable) = (*addresses, None, false);
+        for address in on_gpu.iter_mut().flatten() {
+            match gpu.address_of(*address)? {
+                Some(found) => (*address, has_reachable) = (found, true),
+                // A graph's allocation has no owner until the graph runs. The default stream
+                // cannot be captured.
+                None if stream != 0 && !host_can_read(*address) => has_reachable = true,
+                None => pageable = Some(*address),
+            }
+        }
+        let Some(pageable) = pageable else {
+            *addresses = on_gpu;
+            return Ok(true);
+        };
+        // Even beside pinned memory, which the host could take: a rank that is not the root sees
+        // only that buffer, and gives the call to its GPU.
+        if has_reachable {
+            let text = format!("{pageable:#x} is not memory of {gpu}, and the other buffer is");
+            return Err(Fault::argument(text + " its own, managed or pinned"));
+        }
+        if !self.all_have_gpus {
+            let rule = "some ranks have no GPU, so those that have one must give buffers on it";
+            return Err(Fault::usage(rule));
+        }
+        Ok(false)
+    }
+
+    /// What serves a call that was [placed](Self::place).
+    #[inline]
+    pub(crate) fn side(&self, is_on_gpu: bool) -> Side<'_> {
+        match &self.on_gpu {
+            Some(on_gpu) if is_on_gpu => Side::Gpu(on_gpu),
+            _ => Side::Host(self.beside_gpus.as_ref().unwrap_or(&self.world)),
         }
     }
 
@@ -98,14 +116,4 @@ impl Ranks {
     pub(crate) fn synchronize(&self) -> Result<()> {
         Ok(self.on_gpu.as_ref().map_or(Ok(()), DeviceCommunicator::synchronize)?)
     }
-}
-
-/// Whether `address` is on any GPU, of which `likely` is asked first.
-pub(crate) fn is_on_a_gpu(likely: &Device, address: u64) -> Result<bool> {
-    for gpu in [likely].into_iter().chain(GPUS.iter().filter(|gpu| *gpu != likely)) {
-        if gpu.holds(address)? {
-            return Ok(true);
-        }
-    }
-    Ok(false)
 }

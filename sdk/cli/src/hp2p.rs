@@ -80,6 +80,7 @@ impl Args {
         if let Some(Tool::Render { file, output }) = &self.tool {
             return oxccl_hp2p::render(file, output).map(|()| 0);
         }
+        oxccl_hp2p::ignore_early_requests();
         let mut options = Options::default();
         let warnings = self.config.as_ref().map(|path| options.read(path)).transpose()?;
         for (key, value) in &self.flags.0 {
@@ -89,7 +90,7 @@ impl Args {
             options.preflight(ranks.get())?;
             return Ok(self.launch.start(ranks));
         }
-        let world = oxccl::init().map_err(|error| Error::Job(error.to_string()))?;
+        let world = oxccl_hp2p::join(&options)?;
         for warning in warnings.iter().flatten().filter(|_| world.rank() == 0) {
             complain(format_args!("warning: {warning}"));
         }

@@ -2,11 +2,14 @@
 
 use std::io::{self, Write};
 
-use oxccl::{Config, Info};
+use oxccl::{
+    Config,
+    unstable::{DeviceInfo, Info, info, printable},
+};
 
 use crate::{
     complain,
-    print::{cell, json, print, printable, table},
+    print::{cell, json, print, table},
 };
 
 #[derive(clap::Args)]
@@ -18,7 +21,7 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) fn execute(self) -> u8 {
-        let Ok(info) = Config::new().info().map_err(complain) else { return 1 };
+        let Ok(info) = info(&Config::new()).map_err(complain) else { return 1 };
         print(|out| if self.json { json(out, &info) } else { tables(out, &info) })
     }
 }
@@ -30,7 +33,7 @@ fn tables(out: &mut dyn Write, info: &Info) -> io::Result<()> {
     });
     table(out, ["Plugin", "Kind", "Origin", "State"], plugins)?;
 
-    let label = |(index, device): (usize, &oxccl::DeviceInfo)| {
+    let label = |(index, device): (usize, &DeviceInfo)| {
         let before = info.devices[..index].iter().filter(|other| other.kind == device.kind);
         format!("{}{}", device.kind.to_uppercase(), before.count())
     };

@@ -66,6 +66,12 @@ fn complain(message: impl Display) {
     let _ = io::stderr().write_all(format!("oxccl: {message}\n").as_bytes());
 }
 
+/// Prints `error`, and returns the status to exit with: 2 for a bad argument, as from the parser.
+fn fail(error: &oxccl::Error) -> u8 {
+    complain(error);
+    if error.kind() == oxccl::ErrorKind::InvalidArgument { 2 } else { 1 }
+}
+
 fn positive(text: &str) -> Result<NonZeroUsize, &'static str> {
     text.parse().map_err(|_| "expected a whole number, 1 or more")
 }

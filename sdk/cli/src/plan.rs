@@ -1,14 +1,13 @@
 //! `oxccl plan`.
 
-use std::io::{self, Write};
 use std::num::NonZeroUsize;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use oxccl::Config;
 use oxccl::inspect::{Collective, DataType, Format, Query, ReduceOp};
-use oxccl::{Config, ErrorKind};
 use oxccl_perf::parse_size;
 
-use crate::{complain, positive};
+use crate::{fail, positive, print::print};
 
 const COLLECTIVES: &[(&str, Collective)] = &[
     ("all_reduce", Collective::ALL_REDUCE),
@@ -93,22 +92,13 @@ impl Args {
     pub(crate) fn execute(self) -> u8 {
         let Self { collective, ranks, hosts, algo, root, bytes, data_type, op, rank, format } =
             self;
-        let (ranks, hosts) = (ranks.get(), hosts.get());
-        let query = Query { collective, ranks, hosts, root, bytes, data_type, op, rank };
+        let mut query = Query::new(collective, ranks.get());
+        (query.hosts, query.root, query.rank) = (hosts.get(), root, rank);
+        (query.bytes, query.data_type, query.op) = (bytes, data_type, op);
         let config = algo.into_iter().fold(Config::new(), |config, algo| config.set("ALGO", algo));
-        let report = match config.inspect(&query) {
-            Ok(report) => report,
-            Err(error) => {
-                complain(&error);
-                return if error.kind() == ErrorKind::InvalidArgument { 2 } else { 1 };
-            }
-        };
-        match io::stdout().write_all(report.render(format).as_bytes()) {
-            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-                complain(format_args!("cannot write the plan: {error}"));
-                1
-            }
-            _ => 0,
+        match config.inspect(&query) {
+            Ok(report) => print(|out| out.write_all(report.render(format).as_bytes())),
+            Err(error) => fail(&error),
         }
     }
 }

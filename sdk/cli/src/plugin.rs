@@ -4,11 +4,11 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use oxccl::check::Options;
-use oxccl::{Config, ErrorKind};
+use oxccl::Config;
+use oxccl::unstable::{CheckOptions, check_plugin};
 use oxccl_perf::parse_size;
 
-use crate::complain;
+use crate::{complain, fail};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -25,10 +25,10 @@ pub(crate) struct Check {
     patience: Duration,
     /// The largest message or buffer
     #[arg(long, value_name = "BYTES", value_parser = parse_size)]
-    #[arg(default_value_t = Options::default().largest)]
+    #[arg(default_value_t = CheckOptions::default().largest)]
     largest: usize,
     /// How many connections are open at once
-    #[arg(long, value_name = "N", default_value_t = Options::default().connections)]
+    #[arg(long, value_name = "N", default_value_t = CheckOptions::default().connections)]
     connections: usize,
     /// Try only these rules or groups, such as net.order,shm
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
@@ -43,21 +43,18 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 impl Command {
     pub(crate) fn execute(self) -> u8 {
         let Self::Check(Check { file, patience, largest, connections, rules }) = self;
-        let mut options = Options::default();
+        let mut options = CheckOptions::default();
         (options.patience, options.largest) = (patience, largest);
         (options.connections, options.rules) = (connections, rules);
         // If standard output has gone, the exit status still tells.
         let show = |verdict: &_| _ = writeln!(io::stdout(), "{verdict}");
-        match Config::new().check_plugin(&file, options, show).map(|report| report.broken()) {
+        match check_plugin(&Config::new(), &file, options, show).map(|report| report.broken()) {
             Ok(broken) if broken.is_empty() => 0,
             Ok(broken) => {
                 complain(format_args!("the plugin breaks {}", broken.join(", ")));
                 1
             }
-            Err(error) => {
-                complain(&error);
-                if error.kind() == ErrorKind::InvalidArgument { 2 } else { 1 }
-            }
+            Err(error) => fail(&error),
         }
     }
 }

@@ -2,6 +2,8 @@
 
 use std::io::{self, ErrorKind, Write};
 
+use oxccl::unstable::printable;
+
 use crate::complain;
 
 /// Prints what `write` writes, and returns the status to exit with.
@@ -23,12 +25,6 @@ pub(crate) fn json(out: &mut dyn Write, value: &impl serde::Serialize) -> io::Re
 
 pub(crate) fn cell(value: &Option<impl ToString>) -> String {
     value.as_ref().map_or_else(|| "-".into(), ToString::to_string)
-}
-
-/// Text that cannot break a line or steer a terminal.
-pub(crate) fn printable(text: &str) -> String {
-    let shown = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.into() };
-    text.chars().map(shown).collect()
 }
 
 pub(crate) fn table<'a>(

@@ -7,12 +7,12 @@ use std::{
 
 use oxccl::{
     Config,
-    status::{Rank, State, Status},
+    unstable::{Rank, State, Status, list_ranks, printable},
 };
 
 use crate::{
     complain,
-    print::{cell, json, print, printable, table},
+    print::{cell, json, print, table},
 };
 
 #[derive(clap::Args)]
@@ -123,5 +123,5 @@ fn histories(out: &mut dyn Write, job: &Status) -> io::Result<()> {
 }
 
 fn list(ranks: &[usize]) -> String {
-    oxccl::status::list_ranks(ranks.iter().copied())
+    list_ranks(ranks.iter().copied())
 }

@@ -3,11 +3,12 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use oxccl::{Timing, Trial};
+use oxccl::unstable::{Timing, Trial, tune};
+use oxccl_chart::file;
 use oxccl_perf::parse_size;
 
-use crate::complain;
 use crate::run::SelfLaunch;
+use crate::{complain, fail};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -40,7 +41,14 @@ impl Args {
     pub(crate) fn execute(self) -> u8 {
         match self.launch.ranks() {
             Some(ranks) => self.launch.start(ranks),
-            None => self.tune().inspect_err(|why| complain(why)).map_or(1, |()| 0),
+            None => match self.tune().map_err(|error| error.downcast::<oxccl::Error>()) {
+                Ok(()) => 0,
+                Err(Ok(error)) => fail(&error),
+                Err(Err(other)) => {
+                    complain(other);
+                    1
+                }
+            },
         }
     }
 
@@ -49,20 +57,23 @@ impl Args {
         let writes = world.rank() == 0 && !self.check;
         let unwritable = |error| format!("cannot write {}: {error}", self.output.display());
         if writes {
-            oxccl::Tuning::check_path(&self.output).map_err(unwritable)?;
+            file::check(&self.output).map_err(unwritable)?;
         }
         // A closed pipe should not cost the measurements.
         let say = |line: String| _ = (world.rank() == 0).then(|| writeln!(io::stdout(), "{line}"));
         let columns =
             |title| format!("{title:<12} {:<6} {:>6} {:>11}", "proto", "chunk", "time (us)");
         let (automatic, fastest) = (columns("automatic"), columns("fastest"));
-        say(format!(
+        let heading = format!(
             "{:<14} {:>10}  {automatic} {:>11}  {fastest} {:>6}",
             "collective", "bytes", "simulated", "ratio"
-        ));
+        );
         let mut ratios = Vec::new();
         let report =
             |Trial { collective, bytes, automatic, simulated, tried, ratio, .. }: &Trial| {
+                if ratios.is_empty() {
+                    say(heading.clone());
+                }
                 let simulated =
                     simulated.map_or("-".into(), |seconds| format!("{:.2}", seconds * 1e6));
                 let (automatic, fastest) = (describe(automatic), describe(&tried[0]));
@@ -77,14 +88,14 @@ impl Args {
                 ratios.push(*ratio);
             };
         let collectives: Vec<&str> = self.collectives.iter().map(String::as_str).collect();
-        let tuning = world.tune(&collectives, &self.sizes, report)?;
+        let tuning = tune(&world, &collectives, &self.sizes, report)?;
         let mean = (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp();
         let worst = ratios.iter().copied().fold(1.0, f64::max);
         say(format!(
             "The automatic choice took {mean:.2} times the fastest (geometric mean), and {worst:.2} at worst."
         ));
         if writes {
-            tuning.save(&self.output).map_err(unwritable)?;
+            file::save(&self.output, tuning.as_bytes()).map_err(unwritable)?;
             say(format!(
                 "To use the fastest, set OXCCL_TUNING_FILE={} on every rank.",
                 self.output.display()

@@ -170,10 +170,14 @@ struct Running {
 
 impl Running {
     fn start(flags: &str) -> Self {
+        Self::start_with(flags, &[])
+    }
+
+    fn start_with(flags: &str, variables: &[(&str, &str)]) -> Self {
         let folder = Folder::new();
         let rank = format!("echo $RANK $$; exec \"$0\" hp2p -n 1000000000000 -f json {flags}");
         let mut command = oxccl("run --np 3 sh -c");
-        command.args([&rank, common::OXCCL]).current_dir(&folder.0);
+        command.args([&rank, common::OXCCL]).current_dir(&folder.0).envs(variables.to_vec());
         let mut launcher = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(launcher.stdout.take().unwrap()).lines();
         let mut greetings = [(); 3].map(|()| lines.next().unwrap().unwrap());
@@ -235,4 +239,32 @@ fn the_death_of_any_rank_leaves_a_report_and_betrays_no_hidden_name() {
         assert_eq!(report["ranks"][2], json!({"label": "rank_2", "host": "host_0"}));
         assert!(said.contains("Verdict") && !said.contains(&format!("on {host}")), "{said}");
     }
+}
+
+#[test]
+fn the_warnings_of_the_library_betray_no_hidden_name() {
+    let mut run = Running::start_with("-s 8 -y", &[("OXCCL_TIMEOUT", "6")]);
+    kill_process(run.ranks[2], Signal::STOP).unwrap();
+    let first = BufReader::new(run.launcher.stderr.as_mut().unwrap()).lines().next();
+    run.end(2, Signal::KILL);
+    assert!(first.unwrap().unwrap().ends_with("may name hosts; without -y, it is shown"));
+}
+
+#[test]
+fn a_request_for_a_report_during_start_up_does_no_harm() {
+    let folder = Folder::new();
+    let rank = "while [ $RANK = 1 -a ! -e go ]; do sleep 0.01; done; exec \"$0\" hp2p -n 1 -f json";
+    let mut command = oxccl("run --np 2 sh -c");
+    command.args([rank, common::OXCCL]).current_dir(&folder.0).env("NCCL_DEBUG", "INFO");
+    let mut launcher = command.stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(launcher.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let line = lines.find(|line| line.ends_with("Init START")).unwrap();
+    let waiting = Pid::from_raw(line.split(':').nth(1).unwrap().parse().unwrap()).unwrap();
+    for signal in [Signal::USR1, Signal::ALARM] {
+        kill_process(waiting, signal).unwrap();
+    }
+    fs::write(folder.path("go"), "").unwrap();
+    let said = Vec::from_iter(lines);
+    assert!(launcher.wait().unwrap().success(), "{said:?}");
+    assert_eq!(folder.report()["ending"]["state"], "finished");
 }

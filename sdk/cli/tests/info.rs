@@ -66,7 +66,12 @@ fn settings_have_their_source_and_the_key_is_hidden() {
 }
 
 #[test]
-fn a_file_with_no_end_is_refused() {
-    let (_, error) = expect_status(oxccl("info").env("NCCL_TOPO_FILE", "/dev/zero"), 1);
-    assert!(error.contains("/dev/zero") && error.contains("1 MiB"), "{error}");
+fn a_file_that_is_endless_or_too_large_is_refused() {
+    let large = tempfile::NamedTempFile::new().unwrap();
+    large.as_file().set_len((1 << 20) + 1).unwrap();
+    let large = large.path().to_str().unwrap();
+    for (path, cause) in [("/dev/zero", "not a regular file"), (large, "larger than 1 MiB")] {
+        let (_, error) = expect_status(oxccl("info").env("NCCL_TOPO_FILE", path), 1);
+        assert!(error.contains(path) && error.contains(cause), "{error}");
+    }
 }

@@ -40,3 +40,16 @@ fn an_unwritable_path_fails_before_anything_is_measured() {
         assert!(text.contains(&format!("cannot write {path}")), "{text}");
     }
 }
+
+#[test]
+fn a_bad_argument_is_named_and_gives_status_2() {
+    for (args, cause) in [
+        (&["--np", "2", "--collectives", "sum"][..], "\"sum\" is none of: all_reduce"),
+        (&["--np", "2", "--sizes", "2G"], "2147483648 bytes is over the limit"),
+        (&[], "there is nothing to measure with one rank"),
+    ] {
+        let (output, text) = oxccl(&[&["tune", "--check"], args].concat(), "");
+        assert_eq!(output.status.code(), Some(2), "{text}");
+        assert!(output.stdout.is_empty() && text.contains(cause), "{text}");
+    }
+}

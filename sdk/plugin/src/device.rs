@@ -31,6 +31,13 @@ pub trait Device: Send + Sync {
     /// The device that holds `address`, or none for host memory, pinned or not.
     fn recognise(&self, address: u64) -> Result<Option<usize>>;
 
+    /// The address at which `device` reads and writes `address`, if that is pinned host memory,
+    /// or managed memory of any device. With none, calls take only the device's own memory.
+    fn locate(&self, device: usize, address: u64) -> Result<Option<u64>> {
+        let _ = (device, address);
+        Ok(None)
+    }
+
     /// Allocates `size` bytes, at least 1, of any contents, aligned to 256 bytes. Running out is
     /// an error whose text has "out of memory".
     fn allocate(&self, device: usize, size: usize) -> Result<Box<dyn DeviceMemory>>;

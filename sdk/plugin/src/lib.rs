@@ -44,12 +44,12 @@ mod error;
 mod host;
 mod memory;
 mod message;
-#[doc(hidden)]
-pub mod nccl;
 mod net;
 mod pages;
 mod plugin;
 mod stream;
+#[doc(hidden)]
+pub mod unstable;
 
 pub use algorithm::Algorithm;
 pub use device::{Device, DeviceGraph, DeviceMemory, DeviceProperties, DeviceQueue, DeviceStream};
@@ -62,7 +62,7 @@ pub use oxccl_abi::{
     BUFFERED_BYTES, Call, Collective, DEVICE_SLOTS, DEVICE_SOURCES, DEVICE_TRANSFERS, DataType,
     DeviceFlag, DeviceList, DeviceOp, DeviceOperand, DeviceStatus, DeviceTransfer, DmaBuf, Entry,
     Facts, Handle, Keepsake, LinkCost, LogLevel, MemoryKind, NET_QUEUE, NetBuffer, NetProperties,
-    NetWake, READ_FROM, ReduceOp, SCRATCH_LIMIT, Stamp,
+    NetWake, ReduceOp, SCRATCH_LIMIT, Shape, Stamp,
 };
 #[cfg(feature = "check")]
 pub use oxccl_conformance as check;
@@ -78,13 +78,4 @@ pub use {pages::fuzz_pages_handle, stream::fuzz::fuzz_stream};
 #[cfg(feature = "kernels")]
 pub mod kernels {
     pub use oxccl_reduce::{Kernel, Source, Target, Unsupported};
-}
-
-/// What [`plugin!`] expands to. Not for direct use.
-#[doc(hidden)]
-pub mod __macro {
-    pub use abi_stable::library::RootModuleResult;
-    pub use oxccl_abi::{Outcome, PluginBox};
-
-    pub use crate::bridge::{describe, entry, module};
 }

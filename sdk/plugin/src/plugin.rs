@@ -73,14 +73,14 @@ macro_rules! plugin {
         /// The way into this plugin.
         #[cfg_attr($condition, unsafe(export_name = "oxccl_plugin"))]
         pub static ENTRY: $crate::Entry = {
-            extern "C" fn __describe() -> $crate::__macro::Outcome<$crate::__macro::PluginBox> {
-                $crate::__macro::describe(|| $plugin)
+            extern "C" fn __describe() -> $crate::unstable::Outcome<$crate::unstable::PluginBox> {
+                $crate::unstable::describe(|| $plugin)
             }
-            extern "C" fn __module() -> $crate::__macro::RootModuleResult {
-                $crate::__macro::module(__describe)
+            extern "C" fn __module() -> $crate::unstable::RootModuleResult {
+                $crate::unstable::module(__describe)
             }
             // SAFETY: `__module` returns what `module` made.
-            unsafe { $crate::__macro::entry(__module) }
+            unsafe { $crate::unstable::entry(__module) }
         };
     };
 }

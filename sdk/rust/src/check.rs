@@ -6,8 +6,7 @@ use std::{
     path::{self, Path},
 };
 
-use oxccl_conformance::Check;
-pub use oxccl_conformance::{Finding, Options, Report, Verdict};
+use oxccl_conformance::{Check, Options, Report, Verdict};
 use oxccl_loader::Loaded;
 
 use crate::{Config, Error, ErrorKind, Result, plugins};
@@ -26,32 +25,29 @@ fn load(config: Config, file: &Path) -> std::result::Result<(Config, Loaded), St
     Ok((config, loaded.map_err(|why| why.to_string())?))
 }
 
-impl Config {
-    /// Checks the plugin in `file` with these settings, and shows `each` verdict as it comes.
-    ///
-    /// One of NCCL's own network plugins is checked as oxccl runs it. A file that has both
-    /// interfaces counts as NCCL's if it is named as NCCL's plugins are.
-    ///
-    /// Each rule runs in new processes, which are this program started again with the same
-    /// arguments. So the program must come straight to this call, which there does not return.
-    pub fn check_plugin(
-        &self,
-        file: &Path,
-        options: Options,
-        each: impl FnMut(&Verdict),
-    ) -> Result<Report> {
-        let (config, file) = (self.clone(), file.to_owned());
-        let load = move || {
-            let (config, loaded) = load(config.clone(), &file)?;
-            // This starts the log.
-            config.settings();
-            let host =
-                plugins::host(loaded.name(), &config.values, Some(Ipv4Addr::LOCALHOST.into()));
-            Ok((loaded.plugin, host))
-        };
-        Check::hosted(load).options(options).run(each).map_err(|error| match error.kind() {
-            io::ErrorKind::InvalidInput => Error::invalid(error),
-            _ => Error::new(ErrorKind::Startup, format!("cannot run the check: {error}")),
-        })
-    }
+/// Checks the plugin in `file` with these settings, and shows `each` verdict as it comes.
+///
+/// One of NCCL's own network plugins is checked as oxccl runs it. A file that has both
+/// interfaces counts as NCCL's if it is named as NCCL's plugins are.
+///
+/// Each rule runs in new processes, which are this program started again with the same
+/// arguments. So the program must come straight to this call, which there does not return.
+pub fn check_plugin(
+    config: &Config,
+    file: &Path,
+    options: Options,
+    each: impl FnMut(&Verdict),
+) -> Result<Report> {
+    let (config, file) = (config.clone(), file.to_owned());
+    let load = move || {
+        let (config, loaded) = load(config.clone(), &file)?;
+        // This starts the log.
+        config.settings();
+        let host = plugins::host(loaded.name(), &config.values, Some(Ipv4Addr::LOCALHOST.into()));
+        Ok((loaded.plugin, host))
+    };
+    Check::hosted(load).options(options).run(each).map_err(|error| match error.kind() {
+        io::ErrorKind::InvalidInput => Error::invalid(error),
+        _ => Error::new(ErrorKind::Startup, format!("cannot run the check: {error}")),
+    })
 }

@@ -7,6 +7,7 @@ use std::{
         atomic::{AtomicU64, Ordering},
     },
     thread,
+    time::Instant,
 };
 
 use oxccl_membership::Channel;
@@ -103,11 +104,23 @@ impl Communicator {
     }
 
     /// Makes a call from [`op`], and returns when it is over.
-    #[inline]
-    pub fn run(&self, mut operation: impl Operation) -> Result<()> {
+    #[inline(always)]
+    pub fn run(&self, operation: impl Operation) -> Result<()> {
+        self.run_watched(operation, &mut || {})
+    }
+
+    /// As [`Self::run`], for an interpreter that must handle signals. While the call waits, it
+    /// calls `meanwhile` often, and that may abort the communicator.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn run_watched(
+        &self,
+        mut operation: impl Operation,
+        meanwhile: &mut dyn FnMut(),
+    ) -> Result<()> {
         let call = operation.prepare(self.rank, self.size)?;
         // SAFETY: the operation stays here, untouched, until the call is over.
-        unsafe { self.shared.driver.run(&call) }
+        unsafe { self.shared.driver.run(&call, meanwhile) }
     }
 
     /// Returns once every rank has entered.
@@ -158,7 +171,16 @@ impl Communicator {
 
     /// Why the communicator can no longer be used, if it cannot. It waits for no call, and any
     /// thread may ask while calls go on in the background.
+    ///
+    /// Half a second after a rank has died, or has exited without dropping the communicator, this
+    /// says so even if no call has failed. Calls that need nothing of that rank may still succeed.
     pub fn failure(&self) -> Option<Error> {
+        let death = || self.shared.driver.take().engine.death(Instant::now());
+        self.ending().or_else(|| death().map(Error::from_failure))
+    }
+
+    /// The failure that every call now ends in, if there is one.
+    pub(crate) fn ending(&self) -> Option<Error> {
         self.shared.driver.take().engine.failure().cloned().map(Error::from_failure)
     }
 

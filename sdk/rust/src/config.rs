@@ -7,7 +7,7 @@ use oxccl_log::info;
 use oxccl_membership::{Job, Meeting, Reach, Store};
 use oxccl_settings::{Settings, Values};
 
-use crate::{Communicator, Error, ErrorKind, Info, Result, error::warn, log, member::Member};
+use crate::{Communicator, Error, ErrorKind, Result, error::warn, log, member::Member};
 
 /// Joins the job that the environment describes: see [`Config::init`].
 pub fn init() -> Result<Communicator> {
@@ -156,11 +156,6 @@ impl Config {
                 .map(|rank| rank.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
                 .collect()
         })
-    }
-
-    /// The plugins, devices and settings that a rank of a job across hosts would find here.
-    pub fn info(&self) -> Result<Info> {
-        Info::gather(&self.values, &self.settings())
     }
 
     /// Puts a meeting point for other hosts on the interface that the user chose.

@@ -1,9 +1,9 @@
 //! Calls that progress together.
 
-use std::fmt;
+use std::{fmt, time::Instant};
 
 use crate::{
-    Communicator, Operation, Result,
+    Communicator, Error, Operation, Result,
     drive::{self, Pending},
     op::{self, Prepared, Sealed},
 };
@@ -45,7 +45,13 @@ impl<'a> Group<'a> {
 
     /// Makes all the calls, and returns the first error among them once all are over. If any has
     /// a wrong argument, none is made.
-    pub fn run(mut self) -> Result<()> {
+    pub fn run(self) -> Result<()> {
+        self.run_watched(&mut || {})
+    }
+
+    /// See [`Communicator::run_watched`].
+    #[doc(hidden)]
+    pub fn run_watched(mut self, meanwhile: &mut dyn FnMut()) -> Result<()> {
         // Keeping each engine's calls together lets one poll serve them all.
         self.calls.sort_by_key(|(communicator, _)| std::ptr::from_ref(&*communicator.shared));
         let mut prepared = Vec::with_capacity(self.calls.len());
@@ -59,7 +65,7 @@ impl<'a> Group<'a> {
             // SAFETY: the operations stay in `self`, untouched, until after the wait.
             unsafe { Pending::submit(&communicator.shared.driver, call) }
         };
-        drive::wait(&mut prepared.iter().map(submit).collect::<Vec<_>>())
+        drive::wait_watched(&mut prepared.iter().map(submit).collect::<Vec<_>>(), meanwhile)
     }
 }
 
@@ -81,6 +87,18 @@ impl Communicator {
     /// error, and is dropped.
     pub fn recv<T: bytemuck::Pod>(&self, data: &mut [T], from: usize, tag: u32) -> Result<()> {
         self.run(op::recv(data, from, tag))
+    }
+
+    /// The ranks from which a message with this tag has come that no receive has asked for, in
+    /// order. It does not wait: to receive from any rank, repeat it until it names one. If it
+    /// finds none, and a rank has died, it fails.
+    pub fn probe(&self, tag: u32) -> Result<Vec<usize>> {
+        let mut state = self.shared.driver.take();
+        state.engine.poll();
+        state.engine.tend(Instant::now());
+        let senders = state.engine.senders(tag.into());
+        self.shared.driver.leave(state);
+        senders.map_err(Error::from_failure)
     }
 
     /// Sends and receives at once, as a [`Group`] of the two would.

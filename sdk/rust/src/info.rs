@@ -1,13 +1,13 @@
 //! What a rank would find on this host.
 
 use oxccl_abi::{HostArc, PluginBox, PluginKind};
-use oxccl_settings::{SettingReport, Settings, Values};
+use oxccl_settings::{SettingReport, Settings};
 use oxccl_topology::{Device, Distance, Kind, Place};
 use serde::Serialize;
 
-use crate::{Error, Result, device, networks::Survey, plugins::Catalogue};
+use crate::{Config, Error, Result, device, networks::Survey, plugins::Catalogue};
 
-/// The plugins, devices and settings of this host, from [`Config::info`](crate::Config::info).
+/// The plugins, devices and settings of this host.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Info {
@@ -58,35 +58,32 @@ pub struct DeviceInfo {
     pub rails: Vec<String>,
 }
 
-impl Info {
-    pub(crate) fn gather(values: &Values, settings: &Settings) -> Result<Self> {
-        let mut catalogue = Catalogue::search(values, settings);
-        let address = oxccl_membership::public_address().map_err(Error::from_meeting)?;
-        let survey = Survey::take(&mut catalogue, settings, address)?;
-        let vendors = catalogue.names(PluginKind::DEVICE);
-        let gpus =
-            vendors.iter().flat_map(|name| device::Device::all(&mut catalogue, name)).flatten();
-        let locate = |gpu: device::Device| {
-            let name = format!("{}:{} {}", gpu.vendor(), gpu.number(), gpu.name());
-            survey.topology.locate(&name, gpu.pci_path(), 0)
-        };
-        let gpus = gpus.map(locate).collect();
-        let (positions, devices): (Vec<_>, _) = devices(&survey, gpus)
-            .into_iter()
-            .map(|(device, info)| (device.position, info))
-            .unzip();
-        let row = |from: usize| {
-            let cell = |to: usize| (from != to).then(|| positions[from].distance(&positions[to]));
-            (0..positions.len()).map(cell).collect()
-        };
-        Ok(Self {
-            plugins: plugins(&mut catalogue, settings, &survey),
-            topology_file: survey.topology.file().map(|file| file.display().to_string()),
-            devices,
-            distances: (0..positions.len()).map(row).collect(),
-            settings: values.report(),
-        })
-    }
+/// The plugins, devices and settings that a rank of a job across hosts would find here.
+pub fn info(config: &Config) -> Result<Info> {
+    let (values, settings) = (&config.values, &config.settings());
+    let mut catalogue = Catalogue::search(values, settings);
+    let address = oxccl_membership::public_address().map_err(Error::from_meeting)?;
+    let survey = Survey::take(&mut catalogue, settings, address)?;
+    let vendors = catalogue.names(PluginKind::DEVICE);
+    let gpus = vendors.iter().flat_map(|name| device::Device::all(&mut catalogue, name)).flatten();
+    let locate = |gpu: device::Device| {
+        let name = format!("{}:{} {}", gpu.vendor(), gpu.number(), gpu.name());
+        survey.topology.locate(&name, gpu.pci_path(), 0)
+    };
+    let gpus = gpus.map(locate).collect();
+    let (positions, devices): (Vec<_>, _) =
+        devices(&survey, gpus).into_iter().map(|(device, info)| (device.position, info)).unzip();
+    let row = |from: usize| {
+        let cell = |to: usize| (from != to).then(|| positions[from].distance(&positions[to]));
+        (0..positions.len()).map(cell).collect()
+    };
+    Ok(Info {
+        plugins: plugins(&mut catalogue, settings, &survey),
+        topology_file: survey.topology.file().map(|file| file.display().to_string()),
+        devices,
+        distances: (0..positions.len()).map(row).collect(),
+        settings: values.report(),
+    })
 }
 
 fn plugins(catalogue: &mut Catalogue, settings: &Settings, survey: &Survey) -> Vec<PluginInfo> {

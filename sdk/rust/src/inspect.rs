@@ -3,7 +3,8 @@
 //! ```
 //! use oxccl::inspect::{Collective, Format, Query};
 //!
-//! let query = Query { hosts: 2, root: 3, ..Query::new(Collective::BROADCAST, 8) };
+//! let mut query = Query::new(Collective::BROADCAST, 8);
+//! (query.hosts, query.root) = (2, 3);
 //! let report = oxccl::Config::new().set("ALGO", "ring").inspect(&query)?;
 //! assert_eq!(report.plans[3].sends_to, [4]);
 //! println!("{}", report.render(Format::Text));
@@ -34,6 +35,7 @@ const BUILD_TIME: Duration = Duration::from_secs(40);
 
 /// A call out of place, and the job that makes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Query {
     /// Which collective: any with even counts.
     pub collective: Collective,
@@ -119,7 +121,6 @@ impl Config {
     /// What a job with these settings would do for a call. See [`inspect`](crate::inspect).
     pub fn inspect(&self, query: &Query) -> Result<Report> {
         let (call, settings) = (query.call()?, self.settings());
-        let bytes = call.bytes(query.ranks);
         let chooser =
             Planner::among(&mut Catalogue::search(&self.values, &settings), &settings)?.chooser;
         let host_of = |rank: usize| (rank * query.hosts / query.ranks) as u32;
@@ -151,24 +152,11 @@ impl Config {
         let describe = |(rank, plan): &(usize, Plan)| {
             RankReport::new(*rank, hosts[*rank], plan, timelines.next(), limit)
         };
-        let chunk_bytes = shown[0].1.chunk.saturating_mul(call.element_size);
-        Ok(Report {
-            collective: call.collective.name(),
-            data_type: call.data_type.name(),
-            op: call.collective.reduces().then_some(call.op.name()),
-            root: call.collective.is_rooted().then_some(call.root),
-            bytes,
-            ranks: query.ranks,
-            hosts: query.hosts,
-            algorithm: chooser.name(&choice).into(),
-            protocol: choice.protocol.to_string(),
-            fallback: choice.fallback.clone(),
-            chunk_bytes: chunk_bytes.min(bytes),
-            predicted_seconds: seconds,
-            formula_seconds: choice.seconds,
-            unsimulated,
-            plans: shown.iter().map(describe).collect(),
-        })
+        let mut report = Report::new(&call, &facts, chooser.name(&choice), &choice);
+        report.chunk_bytes = shown[0].1.chunk.saturating_mul(call.element_size).min(report.bytes);
+        (report.predicted_seconds, report.unsimulated) = (seconds, unsimulated);
+        report.plans = shown.iter().map(describe).collect();
+        Ok(report)
     }
 }
 

@@ -22,10 +22,11 @@
 //! - [`Registered`] is memory that networks such as RDMA register only once.
 //! - [`device`] has the calls on the memory of GPUs.
 //! - [`inspect`] shows what a call would do, with no job running.
-//! - [`status`] shows what the ranks of a running job are doing.
+//!
+//! All that these pages show keeps working in later releases: see `docs/stability.md`.
 
 mod buffer;
-pub mod check;
+mod check;
 mod communicator;
 mod config;
 pub mod device;
@@ -45,9 +46,11 @@ mod plugins;
 mod recovery;
 mod registered;
 mod request;
-pub mod status;
+mod status;
 mod trace;
 mod tuning;
+#[doc(hidden)]
+pub mod unstable;
 mod values;
 
 pub use buffer::SharedBuffer;
@@ -58,7 +61,6 @@ pub use element::{Integer, Number};
 pub use error::{Error, ErrorKind, Result};
 pub use group::Group;
 pub use half::{bf16, f16};
-pub use info::{DeviceInfo, Info, PluginInfo};
 pub use op::Operation;
 pub use operator::{
     Average, BitAnd, BitOr, BitXor, Builtin, Custom, Max, Min, Operator, Product, ScaledSum, Sum,
@@ -66,9 +68,13 @@ pub use operator::{
 pub use oxccl_engine::{LinkReport, Traffic};
 pub use oxccl_membership::{Reach, Store};
 pub use oxccl_reduce::{F8E4M3, F8E5M2};
-pub use oxccl_settings::SettingReport;
-pub use oxccl_topology::Distance;
 pub use plugins::PluginReport;
 pub use registered::{Registered, Registration};
 pub use request::{Failed, Request};
-pub use tuning::{Timing, Trial, Tuning};
+
+/// Runs the examples in the README and the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+#[doc = include_str!("../../../docs/faults.md")]
+#[doc = include_str!("../../../docs/inspecting.md")]
+struct Manual;

@@ -18,6 +18,9 @@ use oxccl_settings::Settings;
 /// A process has one log, set up by the first settings that ask for it.
 static LOG: OnceLock<Log> = OnceLock::new();
 
+/// What standard error gets in the place of each warning.
+static NOTICE: OnceLock<&str> = OnceLock::new();
+
 thread_local! {
     /// The rank that this thread is starting, for lines that do not know theirs.
     static RANK: Cell<Option<usize>> = const { Cell::new(None) };
@@ -88,13 +91,20 @@ pub(crate) fn warning(rank: Option<usize>, text: &str) {
         Some(log) => log.line(Level::Warn, rank, text),
         None if subscribed => {}
         None => {
-            let line = format!("oxccl: warning: {}\n", one_line(text));
+            let text = NOTICE.get().map_or(text, |notice| notice);
+            let line = format!("oxccl: warning: {}\n", printable(text));
             let _ = io::stderr().write_all(line.as_bytes());
         }
     });
     if is_news {
         tracing::warn!(target: "oxccl", rank, "{text}");
     }
+}
+
+/// From now on, has standard error get `notice` in the place of each warning, since a warning may
+/// name hosts and their addresses. A log that the user asked for is left as it is.
+pub fn withhold_warnings(notice: &'static str) {
+    NOTICE.get_or_init(|| notice);
 }
 
 /// Notes an error that the caller is given, in the log alone.
@@ -121,7 +131,7 @@ impl Log {
         let (host, pid, tid) = (&self.host, process::id(), rustix::thread::gettid().as_raw_pid());
         let rank = rank.or(RANK.get()).map_or("-".into(), |rank| rank.to_string());
         let level = format!("{level:?}").to_uppercase();
-        self.write(&format!("{host}:{pid}:{tid} [{rank}] NCCL {level} {}\n", one_line(text)));
+        self.write(&format!("{host}:{pid}:{tid} [{rank}] NCCL {level} {}\n", printable(text)));
     }
 
     /// One write, so that ranks' lines do not mix. A log that fails must not fail the job.
@@ -134,7 +144,7 @@ impl Log {
 }
 
 /// `text` with its control characters spelled out, so that none starts a line or steers a terminal.
-fn one_line(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     let spell = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
     text.chars().map(spell).collect()
 }

@@ -45,8 +45,8 @@ pub(crate) struct Member {
     values: Values,
     parts: Arc<Parts>,
     cards: Vec<Card>,
-    /// Whether ranks outnumber cores on this machine, and by how much where they do so most.
-    crowded: bool,
+    /// The ranks to a core on this machine, and on the machine where they are most.
+    own_crowding: f64,
     crowding: f64,
     tracer: Option<Tracer>,
     diaries: Arc<Diaries>,
@@ -100,7 +100,7 @@ impl Member {
         let cards = cards.collect::<Result<Vec<Card>>>()?;
         let traces = cards[0].traces.as_ref().map_err(|why| Error::new(ErrorKind::Startup, why))?;
         let tracer = traces.then(|| Tracer::start(&job, trace_file.ok().flatten())).transpose()?;
-        let crowded = card.place.is_crowded(cards.iter().map(|card| &card.place));
+        let own_crowding = card.place.crowding(cards.iter().map(|card| &card.place));
         let crowding = oxccl_topology::crowding(cards.iter().map(|card| &card.place));
         let (mut parts, plugins) = finish(assembly, settings, &job, &cards)?;
         let slowest = job.least(parts.chooser.claimed_bandwidth as u64, settings.timeout);
@@ -115,7 +115,7 @@ impl Member {
             values: config.values.clone(),
             parts: Arc::new(parts),
             cards,
-            crowded,
+            own_crowding,
             crowding,
             tracer,
         })
@@ -148,6 +148,7 @@ impl Member {
             shared_memory: cards().all(|card| card.shares_memory),
             hosts,
             crowding: self.crowding,
+            own_crowding: self.own_crowding,
             key: self.job.derive_key("oxccl links"),
             timeout: self.settings.timeout,
             parts: self.parts.clone(),
@@ -162,7 +163,7 @@ impl Member {
             if let Some(tracer) = &self.tracer {
                 engine.observe(tracer.observer(id, ranks));
             }
-            Driver::new(engine, self.crowded)
+            Driver::new(engine, self.own_crowding > 1.0)
         });
         // News that came meanwhile found no driver to enlist.
         driver.leave(driver.take());

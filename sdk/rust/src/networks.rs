@@ -101,6 +101,21 @@ impl Survey {
         }
     }
 
+    /// Fails if the user named NCCL's plugins, and they were tried, and none could be loaded.
+    fn check_named_plugins(&self, settings: &Settings) -> Result<()> {
+        let gave_way = |(name, why): &(String, String)| {
+            name == oxccl_nccl_net::NAME && !why.ends_with(NAMES_ANOTHER)
+        };
+        let named = settings.net_plugin.as_deref().filter(|_| self.unused.iter().any(gave_way));
+        named.map_or(Ok(()), oxccl_nccl_net::must_load).map_err(|why| {
+            let text = format!(
+                "cannot load what OXCCL_NET_PLUGIN or NCCL_NET_PLUGIN names: {why}. Set it to \
+                 `none` to do without"
+            );
+            Error::new(ErrorKind::Plugin, text)
+        })
+    }
+
     /// Bytes a second that this host's `ranks` can send to others, going by what the rails of
     /// the one at `place` claim, if each of the others has as many.
     pub(crate) fn bandwidth(&self, place: &Place, ranks: usize) -> f64 {
@@ -128,6 +143,7 @@ impl Survey {
         place: &Place,
         index: usize,
     ) -> Result<Vec<NetPart>> {
+        self.check_named_plugins(settings)?;
         if self.networks.is_empty()
             && let Some(complaint) = self.complaint(settings)
         {

@@ -1,6 +1,13 @@
 //! Non-blocking calls.
 
-use std::{cell::RefCell, fmt, ptr::NonNull, sync::Arc, thread, time::Instant};
+use std::{
+    cell::RefCell,
+    fmt,
+    ptr::NonNull,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
 
 use oxccl_engine::Ticket;
 
@@ -156,6 +163,16 @@ impl<B> Request<B> {
                 self.progress = Progress::Over(outcome.map_err(Error::from_failure));
             }
             self.shared.driver.leave(state);
+        }
+        !matches!(self.progress, Progress::Running(_))
+    }
+
+    /// As [`Self::is_complete`], after waiting up to `limit` for the call.
+    pub fn completes_within(&mut self, limit: Duration) -> bool {
+        if let Progress::Running(ticket) = self.progress
+            && let Some(outcome) = drive::wait_for(&self.shared.driver, ticket, limit)
+        {
+            self.progress = Progress::Over(outcome);
         }
         !matches!(self.progress, Progress::Running(_))
     }

@@ -4,9 +4,7 @@
 
 use std::{collections::BTreeMap, fs, process, sync::Arc, time::Duration};
 
-pub use oxccl_engine::{Activity, Waiting};
-use oxccl_engine::{Diaries, ends_of_waits};
-pub use oxccl_log::ranks as list_ranks;
+use oxccl_engine::{Activity, Diaries, ends_of_waits};
 use oxccl_membership::{Answer, Channel, Directory, Event, Inbox, Job};
 use serde::{Deserialize, Serialize};
 
@@ -206,15 +204,9 @@ pub fn fuzz_report(bytes: &[u8]) {
 
 #[cfg(test)]
 mod tests {
-    use proptest::{prelude::*, test_runner::RngSeed};
+    use proptest::prelude::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: RngSeed::Fixed(7),
-            failure_persistence: None,
-            ..Default::default()
-        })]
-
         #[test]
         fn any_report_is_survived(ranks: Vec<u8>, damage: Option<(prop::sample::Index, u8)>) {
             let (text, ranks) = (String::new, Vec::from_iter(ranks.iter().map(|&r| r as usize % 5)));

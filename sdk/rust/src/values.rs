@@ -1,5 +1,7 @@
 //! Collectives on serde values, whose size may differ from rank to rank.
 
+use std::io;
+
 use bytemuck::{Pod, Zeroable};
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -17,8 +19,11 @@ const _: () = assert!(TAIL_TAG < 1 << oxccl_engine::TAG_BITS);
 
 const HEAD_BYTES: usize = 27;
 
+/// The most ranks whose heads a root gathers on its stack.
+const FEW_RANKS: usize = 16;
+
 /// The start of a value. With a frame's header it fills a cache line, and a value that fits in it
-/// costs one call.
+/// costs one call and no allocation.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Head {
@@ -30,53 +35,116 @@ struct Head {
 
 struct Encoded {
     head: Head,
-    bytes: Vec<u8>,
+    /// All the bytes, unless they fit in the head.
+    long: Vec<u8>,
+}
+
+impl io::Write for Encoded {
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.write_all(bytes).map(|()| bytes.len())
+    }
+
+    #[inline]
+    fn write_all(&mut self, bytes: &[u8]) -> io::Result<()> {
+        let len = self.head.len as usize;
+        match self.head.start.get_mut(len..len + bytes.len()) {
+            Some(room) => {
+                room.copy_from_slice(bytes);
+                self.head.len += bytes.len() as u32;
+            }
+            None => self.spill(bytes),
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 impl Encoded {
+    #[inline]
+    fn empty() -> Self {
+        Self { head: Head::zeroed(), long: Vec::new() }
+    }
+
+    #[inline]
     fn of(value: &impl Serialize) -> Self {
-        let encoded = rmp_serde::to_vec_named(value).map_err(|e| e.to_string()).and_then(|bytes| {
-            let too_large =
-                format_args!("it takes {} bytes, and the limit is {LARGEST_VALUE}", bytes.len());
-            if bytes.len() <= LARGEST_VALUE { Ok(bytes) } else { Err(too_large.to_string()) }
-        });
-        let (is_excuse, bytes) =
-            (encoded.is_err().into(), encoded.unwrap_or_else(String::into_bytes));
-        let mut head = Head { len: bytes.len() as u32, is_excuse, start: [0; _] };
-        head.start.iter_mut().zip(&bytes).for_each(|(to, from)| *to = *from);
-        Self { head, bytes }
+        let mut encoded = Self::empty();
+        match rmp_serde::encode::write_named(&mut encoded, value) {
+            Ok(()) if encoded.long.len() <= LARGEST_VALUE => encoded,
+            Ok(()) => Self::excuse(format_args!(
+                "it takes {} bytes, and the limit is {LARGEST_VALUE}",
+                encoded.long.len()
+            )),
+            Err(why) => Self::excuse(format_args!("{why}")),
+        }
+    }
+
+    #[cold]
+    fn excuse(why: std::fmt::Arguments<'_>) -> Self {
+        let mut encoded = Self::empty();
+        encoded.head.is_excuse = 1;
+        io::Write::write_fmt(&mut encoded, why).expect("it takes any bytes");
+        encoded
+    }
+
+    /// Appends bytes that the head has no room for.
+    fn spill(&mut self, bytes: &[u8]) {
+        if self.long.is_empty() {
+            self.long.extend_from_slice(&self.head.start[..self.head.len as usize]);
+            self.long.extend_from_slice(bytes);
+            self.head.start.copy_from_slice(&self.long[..HEAD_BYTES]);
+        } else {
+            self.long.extend_from_slice(bytes);
+        }
+        self.head.len = self.long.len().try_into().unwrap_or(u32::MAX);
     }
 
     /// Room for the value that `head` starts.
+    #[inline]
     fn starting(head: Head, rank: usize) -> Result<Self> {
-        if head.len as usize > LARGEST_VALUE {
+        let (len, mut long) = (head.len as usize, Vec::new());
+        if len > LARGEST_VALUE {
             return Err(unusable(
                 rank,
-                format!("claims {} bytes, and the limit is {LARGEST_VALUE}", head.len),
+                format!("claims {len} bytes, and the limit is {LARGEST_VALUE}"),
             ));
         }
-        let mut bytes = vec![0; head.len as usize];
-        bytes.iter_mut().zip(head.start).for_each(|(to, from)| *to = from);
-        Ok(Self { head, bytes })
+        if len > HEAD_BYTES {
+            long = vec![0; len];
+            long[..HEAD_BYTES].copy_from_slice(&head.start);
+        }
+        Ok(Self { head, long })
     }
 
+    #[inline]
+    fn bytes(&self) -> &[u8] {
+        self.head.start.get(..self.head.len as usize).unwrap_or(&self.long)
+    }
+
+    #[inline]
     fn tail(&mut self) -> Option<&mut [u8]> {
-        self.bytes.get_mut(HEAD_BYTES..).filter(|tail| !tail.is_empty())
+        self.long.get_mut(HEAD_BYTES..)
     }
 
+    #[inline]
     fn check(&self, rank: usize) -> Result<()> {
-        let excuse = || format!("cannot be serialised: {}", String::from_utf8_lossy(&self.bytes));
+        let excuse = || format!("cannot be serialised: {}", String::from_utf8_lossy(self.bytes()));
         if self.head.is_excuse == 0 { Ok(()) } else { Err(unusable(rank, excuse())) }
     }
 
+    #[inline]
     fn decode<V: DeserializeOwned>(&self, rank: usize) -> Result<V> {
         self.check(rank)?;
         let wanted = std::any::type_name::<V>();
-        rmp_serde::from_slice(&self.bytes)
+        rmp_serde::from_slice(self.bytes())
             .map_err(|e| unusable(rank, format!("is no {wanted}: {e}")))
     }
 }
 
+#[cold]
 fn unusable(rank: usize, why: String) -> Error {
     Error::new(ErrorKind::Value, format!("rank {rank}'s value {why}")).blaming(rank)
 }
@@ -141,15 +209,24 @@ impl Communicator {
         V: Serialize + DeserializeOwned,
     {
         let mut own = Encoded::of(value);
-        let mut heads = vec![Head::zeroed(); if self.rank() == root { self.size() } else { 0 }];
-        self.gather(&[own.head], &mut heads, root)?;
         if self.rank() != root {
+            self.gather(&[own.head], &mut [], root)?;
             own.tail().map_or(Ok(()), |tail| self.run(Send::new(&*tail, root, TAIL_TAG)))?;
             return own.check(self.rank());
         }
+        let (mut few, mut many);
+        let heads = if self.size() <= FEW_RANKS {
+            few = [Head::zeroed(); FEW_RANKS];
+            &mut few[..self.size()]
+        } else {
+            many = vec![Head::zeroed(); self.size()];
+            &mut many[..]
+        };
+        // The root reads its own value where it is, so nothing need copy that.
+        self.gather_in_place(heads, root)?;
         // After a bad value the rest are still received, or their ranks would wait for ever.
         let mut outcome = Ok(());
-        for (rank, head) in heads.into_iter().enumerate() {
+        for (rank, &head) in heads.iter().enumerate() {
             let decoded = if rank == root {
                 own.decode(rank)
             } else {

@@ -6,7 +6,7 @@ mod exact;
 use std::fs;
 
 use common::{Transport, config, threads};
-use oxccl::{Config, ErrorKind, Sum};
+use oxccl::{Config, ErrorKind, Sum, unstable::tune};
 
 #[test]
 fn reproducible_sums_have_the_same_bits_under_any_algorithm_transport_and_size() {
@@ -115,7 +115,7 @@ fn a_bad_tuning_file_is_named_with_the_cause() {
         (VERSION_1.replace("LL128", "LL64"), r#""LL64" is none of: LL, LL128, Simple"#),
         (VERSION_1.replace("hosts", "host"), "unknown field `host`"),
         (VERSION_1[..200].into(), "EOF while parsing"),
-        (" ".repeat(2 << 20), "it is larger than 1048576 bytes"),
+        (" ".repeat(2 << 20), "it is larger than 1 MiB"),
     ] {
         fs::write(&file, text).unwrap();
         let error = config().set("TUNING_FILE", file.path()).threads(1).unwrap_err();
@@ -133,7 +133,7 @@ fn what_tuning_finds_fastest_is_what_then_runs() {
     let path = folder.path().join("tuning.json");
     let winners = threads(&config(), 4, |world| {
         let mut winners = Vec::new();
-        let tuning = world.tune(&["all_reduce", "broadcast", "allgather"], &[16_384], |trial| {
+        let tuning = tune(&world, &["all_reduce", "broadcast", "allgather"], &[16_384], |trial| {
             assert!(
                 trial.tried.len() > 2
                     && trial.tried.contains(&trial.automatic)
@@ -145,10 +145,9 @@ fn what_tuning_finds_fastest_is_what_then_runs() {
             assert!(trial.simulated.unwrap() > 0.0);
             winners.push(trial.tried[0].algorithm.clone());
         });
-        tuning.unwrap().save(&path).unwrap();
+        fs::write(&path, tuning.unwrap()).unwrap();
         assert!(
-            world
-                .tune(&["gossip"], &[8], |_| {})
+            tune(&world, &["gossip"], &[8], |_| {})
                 .unwrap_err()
                 .to_string()
                 .contains("is none of: all_reduce")

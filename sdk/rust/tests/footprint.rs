@@ -72,6 +72,8 @@ fn calls(
     world.all_to_all_in_place(&mut output[..all]).unwrap();
     world.send_recv(block, (rank + 1) % 3, &mut output[..count], (rank + 2) % 3, 0).unwrap();
     world.barrier().unwrap();
+    world.broadcast_value(Some(&(count, 0.5)), 1).unwrap();
+    world.reduce_values(&count, usize::wrapping_add, 2).unwrap();
     let request = world.start(op::all_reduce_in_place(std::mem::take(owned), Sum)).unwrap();
     *owned = request.wait().unwrap();
 }

@@ -33,14 +33,12 @@ pub fn fuzz_handshake(bytes: &[u8]) {
 
 #[cfg(test)]
 mod tests {
-    use proptest::{collection::vec, prelude::*, sample::Index, test_runner::RngSeed};
+    use proptest::{collection::vec, prelude::*, sample::Index};
 
     use super::*;
     use crate::port::{Fabric, tests::port};
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(5), ..ProptestConfig::default() })]
-
         #[test]
         fn any_pattern_is_taken_or_refused(pattern in "[=^]{0,2}(mlx5|_1|0|[:,]|[-2 é]){0,12}") {
             fuzz_hca(pattern.as_bytes());

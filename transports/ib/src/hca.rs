@@ -61,6 +61,11 @@ impl Filter {
         let is_listed = entry.is_some() || self.entries.is_empty();
         (is_listed != self.excludes).then(|| entry.map_or([None; 2], |entry| entry.cabling))
     }
+
+    /// Whether no port of `device` may be used, however many it has.
+    pub(crate) fn shuns(&self, device: &str) -> bool {
+        (1..=u8::MAX).all(|port| self.admits(device, port).is_none())
+    }
 }
 
 #[cfg(test)]
@@ -91,6 +96,13 @@ mod tests {
             let admitted = |&index: &usize| filter.admits(PORTS[index].0, PORTS[index].1).is_some();
             assert_eq!(Vec::from_iter((0..PORTS.len()).filter(admitted)), expected, "{pattern}");
         }
+    }
+
+    #[test]
+    fn a_device_is_shunned_only_if_all_its_ports_are() {
+        let shuns = |pattern| Filter::parse(pattern).unwrap().shuns("mlx5_1");
+        assert_eq!(["^mlx5", "=mlx5_10", "bnxt:1"].map(shuns), [true; 3]);
+        assert_eq!(["", "mlx5:2", "^mlx5_1:1", "^=mlx5"].map(shuns), [false; 4]);
     }
 
     #[test]

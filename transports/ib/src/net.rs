@@ -104,6 +104,10 @@ fn at_port(device: &str, number: u8) -> impl Fn(Error) -> Error {
 
 /// Each port of a device, or why it cannot serve.
 fn survey(host: &Host, device: &str, filter: &Filter, options: Options) -> Vec<Result<Rail>> {
+    // Opening an adapter that is broken, or another job's, can hang or fail noisily.
+    if filter.shuns(device) {
+        return vec![Err(Error::new(format!("{device}: IB_HCA leaves it out")))];
+    }
     let domain = match Domain::open(device) {
         Ok(domain) => domain,
         Err(error) => return vec![Err(Error::new(format!("{device}: {error}")))],

@@ -21,6 +21,14 @@ impl TcpStream {
     /// A socket that was accepted, or that is `connecting`.
     pub(crate) fn new(socket: Socket, connecting: Option<(SocketAddr, Token)>) -> io::Result<Self> {
         socket.set_tcp_nodelay(true)?;
+        let peer =
+            connecting.map(|(place, _)| place).or_else(|| socket.peer_addr().ok()?.as_socket());
+        let own = socket.local_addr()?.as_socket();
+        if own.zip(peer).is_some_and(|(own, peer)| own.ip() == peer.ip()) {
+            // Nothing within a host is congested, and pacing costs time. Where the system refuses
+            // this, its own choice serves.
+            let _ = socket.set_tcp_congestion(b"reno");
+        }
         let greeting = connecting.map(|(place, token)| (place, token.to_le_bytes().into()));
         Ok(Self { socket, greeting })
     }
@@ -63,5 +71,25 @@ impl Write for TcpStream {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{self, Ipv4Addr};
+
+    use super::*;
+
+    #[test]
+    fn neither_end_of_a_connection_within_a_host_is_paced() {
+        let listener = net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let place = listener.local_addr().unwrap();
+        let caller = net::TcpStream::connect(place).unwrap();
+        for (socket, connecting) in
+            [(caller, Some((place, 0))), (listener.accept().unwrap().0, None)]
+        {
+            let stream = TcpStream::new(socket.into(), connecting).unwrap();
+            assert!(stream.socket.tcp_congestion().unwrap().starts_with(b"reno"));
+        }
     }
 }

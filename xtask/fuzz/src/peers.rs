@@ -37,7 +37,7 @@ pub(crate) const TARGETS: &[Target] = &[
         seeds: &[b"\x03\0\0\0\0\0\0\0abc"],
         run: launchers::fuzz_torch_store,
     },
-    target("status-report", oxccl::status::fuzz_report),
+    target("status-report", oxccl::unstable::fuzz_report),
     target("account", oxccl_engine::fuzz_account),
     target("letter", oxccl_engine::fuzz_letter),
     Target { name: "net-message", seeds: &[&HEADER], run: oxccl_engine::fuzz_net_message },

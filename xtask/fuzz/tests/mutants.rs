@@ -1,11 +1,6 @@
 //! Each target's properties, on seeded mutations of its inputs.
 
-use proptest::{
-    collection::vec,
-    prelude::*,
-    sample::Index,
-    test_runner::{Config, RngSeed},
-};
+use proptest::{collection::vec, prelude::*, sample::Index};
 
 /// Cuts some bytes out at a place, and puts in some from another place, and one more.
 type Edit = (Index, usize, Index, usize, Option<u8>);
@@ -21,7 +16,7 @@ fn mutate(seed: &[u8], edits: &[Edit]) -> Vec<u8> {
 }
 
 proptest! {
-    #![proptest_config(Config { rng_seed: RngSeed::Fixed(7), cases: 400, ..Config::default() })]
+    #![proptest_config(ProptestConfig::with_cases(400))]
 
     #[test]
     fn no_parser_misbehaves(

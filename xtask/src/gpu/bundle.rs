@@ -9,14 +9,21 @@ use serde_json::Value;
 
 use super::{HIP, NVRTC};
 use crate::needs::meet;
-use crate::plugins;
 use crate::workspace::{Workspace, run};
+use crate::{plugins, python};
 
 const MOST_BYTES: u64 = 60 << 20;
 
 /// Each program, and the kind of target that it is.
-const PROGRAMS: [[&str; 2]; 4] =
-    [["--test", "driver"], ["--example", "rate"], ["--test", "devices"], ["--bin", "oxccl"]];
+const PROGRAMS: [[&str; 2]; 3] =
+    [["--test", "driver"], ["--example", "rate"], ["--test", "devices"]];
+
+const SCRIPTS: [&str; 4] = [
+    "plugins/gpu/bundle/run",
+    "plugins/gpu/bundle/peers.py",
+    "plugins/gpu/bundle/preload.py",
+    "sdk/python/tests/pytorch/on_gpus.py",
+];
 
 pub(crate) fn make(workspace: &Workspace) -> Result<()> {
     meet(workspace, &[NVRTC, HIP])?;
@@ -31,7 +38,7 @@ pub(super) fn pack(workspace: &Workspace) -> Result<PathBuf> {
     if folder.exists() {
         fs::remove_dir_all(&folder)?;
     }
-    ["bin", "plugins"].iter().try_for_each(|part| fs::create_dir_all(folder.join(part)))?;
+    ["bin", "lib", "plugins"].iter().try_for_each(|part| fs::create_dir_all(folder.join(part)))?;
     let mut size = 0;
     let messages = build(workspace)?;
     for [_, name] in PROGRAMS {
@@ -43,8 +50,14 @@ pub(super) fn pack(workspace: &Workspace) -> Result<PathBuf> {
     for name in ["liboxccl_cuda.so", "liboxccl_rocm.so"] {
         size += strip(&workspace.plugins().join(name), &folder.join("plugins").join(name))?;
     }
-    for name in ["run", "peers.py"] {
-        size += fs::copy(workspace.root.join("plugins/gpu/bundle").join(name), folder.join(name))?;
+    workspace.build_releases()?;
+    for (built, name) in [("oxccl", "bin/oxccl"), ("libnccl.so", "lib/libnccl.so.2")] {
+        size += strip(&workspace.target.join("release").join(built), &folder.join(name))?;
+    }
+    python::with_torch(workspace)?;
+    let scripts = SCRIPTS.map(|script| workspace.root.join(script));
+    for file in scripts.into_iter().chain([python::wheel(workspace)?]) {
+        size += fs::copy(&file, folder.join(file.file_name().context("a file has no name")?))?;
     }
     println!("The bundle has {} MiB.", size.div_ceil(1 << 20));
     ensure!(size < MOST_BYTES, "the bundle must be under {} MiB", MOST_BYTES >> 20);

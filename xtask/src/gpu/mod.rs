@@ -21,7 +21,7 @@ pub(crate) const CXX: Need = Need::debian("g++", |_| has_program("c++"));
 
 pub(crate) const SUITE: Suite = Suite {
     name: "gpu",
-    about: "the CUDA and ROCm plugins, on stand-in drivers; needs NVRTC, HIP, g++ and namespaces",
+    about: "the GPU plugins, on stand-in drivers; needs NVRTC, HIP, g++, micromamba and namespaces",
     needs: &[NVRTC, HIP, CXX, Need::debian("iproute2", |_| has_program("ip"))],
     run: on_stand_ins,
 };
@@ -44,7 +44,7 @@ fn on_stand_ins(workspace: &Workspace) -> Result<()> {
 }
 
 /// Builds the stand-in drivers, and returns their folder.
-fn stand_ins(workspace: &Workspace) -> Result<PathBuf> {
+pub(crate) fn stand_ins(workspace: &Workspace) -> Result<PathBuf> {
     run(&mut workspace.cargo(&["build", "--package", "oxccl-stand-in"]))?;
     let folder = workspace.target.join("stand-ins");
     if folder.exists() {

@@ -2,7 +2,9 @@
 //! an `i32`; a name for each; then matrices of bytes a second and of seconds, as `f64`s, and one of
 //! rounds, as `i32`s.
 
-use crate::report::{MEBIBYTE, Report, printable};
+use oxccl::unstable::printable;
+
+use crate::report::{MEBIBYTE, Report};
 
 /// The room for a name under Open MPI. Each MPI library has its own.
 const NAME_BYTES: usize = 256;

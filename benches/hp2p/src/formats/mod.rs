@@ -105,10 +105,12 @@ fn decode(bytes: &[u8]) -> Result<Report, String> {
     }
     let text = encoding_rs::UTF_8.decode(bytes).0;
     let json = html::data(&text).unwrap_or(&text);
-    let header = serde_json::from_str(json).ok().filter(|header: &Header| header.format == FORMAT);
-    let version = header
-        .ok_or("it is not a whole report in oxccl's HTML or JSON, or in HP2P's binary layout")?
-        .version;
+    let foreign = "it is not a whole report in oxccl's HTML or JSON, or in HP2P's binary layout";
+    let version = match serde_json::from_str(json) {
+        Ok(Header { format, version }) if format == FORMAT => version,
+        Ok(_) => return Err(foreign.into()),
+        Err(error) => return Err(format!("{foreign}. As JSON: {error}")),
+    };
     if version != VERSION {
         return Err(format!("it is of version {version}, and this oxccl reads version {VERSION}"));
     }
@@ -158,11 +160,25 @@ mod tests {
     }
 
     #[test]
+    fn a_report_of_version_1_is_read_in_every_later_release() {
+        let json = include_str!("version-1.json");
+        let page = format!(r#"<p><script type="application/json" id="report">{json}</script>"#);
+        for text in [json, &page] {
+            let report = decode(text.as_bytes()).unwrap();
+            assert_eq!((&*report.ranks[2].label, report.settings.message_bytes), ("rank_2", 1024));
+            assert_eq!(report.pairs.between(0, 1), Some((1, 195.5)));
+            assert_eq!(report.verdict.outliers[0].names, ["rank_1", "rank_2"]);
+            assert!(Format::Png.encode(&report, "").starts_with(b"\x89PNG"));
+        }
+    }
+
+    #[test]
     fn a_report_that_cannot_be_used_says_why() {
         let json = Format::Json.encode(&simulate(&["a", "b"], (Pairing::All, 1), |_| 1.0), "");
         let json = String::from_utf8(json).unwrap();
         let why = |text: &str| decode(text.as_bytes()).unwrap_err();
         assert!(why(&json[..json.len() / 2]).starts_with("it is not a whole report"));
+        assert!(why("{\"version\": 1,\n}").ends_with("As JSON: trailing comma at line 2 column 1"));
         assert!(
             why(&json.replace("\"version\":1", "\"version\":2")).starts_with("it is of version 2")
         );

@@ -141,6 +141,14 @@ impl Connector {
         Ok(())
     }
 
+    /// Wants a link in `lane` to each peer that shares memory with this rank. Such a peer makes its
+    /// own end and sends, with no letter that would make this one.
+    pub(crate) fn listen(&self, links: &mut Links, lane: Lane) {
+        for (&peer, _) in self.peers.iter().filter(|peer| matches!(peer.1.way, Way::Memory(..))) {
+            links.want(peer, lane);
+        }
+    }
+
     /// Sends this rank's card, unless the peer has it.
     fn introduce(&mut self, context: &Context, peer: usize) {
         let setup = &context.setup;

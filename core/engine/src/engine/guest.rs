@@ -16,7 +16,7 @@ use crate::{
     DeviceRange, Failure, FailureKind, Parts, Transfer,
     description::Description,
     frame::Label,
-    link::{Due, Fault, Lane, Outgoing},
+    link::{Due, Fault, Flow, Lane, Outgoing},
     watch::{Stall, Wait},
 };
 
@@ -181,7 +181,7 @@ impl Ports<'_> {
                 protocol: Protocol::SIMPLE,
                 granule,
                 whole: step_bytes,
-                is_one_way: false,
+                flow: Flow::Exchange,
                 is_result: true,
             };
             // SAFETY: the caller's promise, and arriving waits for `due`.

@@ -133,7 +133,7 @@ impl Engine {
     /// the call needs them, and its root a rank. They, the counts and the operator must stay
     /// valid, and otherwise unused, until [`Self::outcome`] gives an outcome, the engine fails or
     /// it is dropped. Any thread that polls may use them.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn submit(&mut self, job: &Job) -> Ticket {
         if self.failure.is_some() {
             return Ticket(Claim::Refused);

@@ -65,6 +65,23 @@ impl Engine {
         }
     }
 
+    /// The ranks from which a message with this tag has come, and waits for a receive. If there
+    /// are none and a rank is dead, that is the error, though the communicator carries on.
+    pub fn senders(&mut self, tag: u64) -> Result<Vec<usize>, Failure> {
+        if self.is_sound() {
+            self.connector.listen(&mut self.context.links, Lane::Tagged);
+            self.start_links();
+        }
+        if self.is_sound() {
+            match self.tagged.senders(tag, &mut self.context.links) {
+                Ok(senders) if !senders.is_empty() => return Ok(senders),
+                Ok(_) => self.watch.death(&*self.context.courier).map_or(Ok(()), Err)?,
+                Err((peer, fault)) => self.fault(peer, fault),
+            }
+        }
+        self.failure.clone().map_or(Ok(Vec::new()), Err)
+    }
+
     fn acknowledge(&mut self, peer: usize, tally: Tally) {
         for lane in Lane::ALL {
             let Some(index) = self.context.links.find(peer, lane) else { continue };

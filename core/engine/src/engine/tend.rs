@@ -24,6 +24,7 @@ impl Engine {
     /// anything moved. Call it whenever polling has stalled, and before sleeping.
     pub fn tend(&mut self, now: Instant) -> bool {
         let before = self.context.links.commons.moves;
+        self.watch.date_death(now);
         if self.is_sound() {
             self.tend_links(now);
         }
@@ -39,6 +40,14 @@ impl Engine {
             self.fail(failure);
         }
         self.failure.is_some() != had_failed || self.context.links.commons.moves != before
+    }
+
+    /// The death that will fail the next call that stalls. Asking fails nothing, since the dead rank
+    /// may have done its part in all the calls that are left.
+    pub fn death(&mut self, now: Instant) -> Option<Failure> {
+        // The news may have come in the poll that ended a call, after which nothing was tended.
+        self.watch.date_death(now);
+        self.watch.has_mourned(now).then(|| self.watch.death(&*self.context.courier))?
     }
 
     fn tend_links(&mut self, now: Instant) {

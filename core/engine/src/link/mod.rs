@@ -37,6 +37,18 @@ impl Lane {
     pub(crate) const ALL: [Self; 2] = [Self::Collective, Self::Tagged];
 }
 
+/// How a call uses a link, which decides the fastest way through shared memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Flow {
+    /// Both ranks are busy sending.
+    #[default]
+    Exchange,
+    /// Nothing comes back, and the sender has time to copy.
+    OneWay,
+    /// Nothing comes back, and the sender has other work, so the receiver had better fetch it.
+    Fetched,
+}
+
 /// Bytes to send.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Outgoing {
@@ -48,8 +60,7 @@ pub(crate) struct Outgoing {
     pub(crate) granule: usize,
     /// The size of the whole message.
     pub(crate) whole: usize,
-    /// Whether the receiver will only copy it, and send nothing back.
-    pub(crate) is_one_way: bool,
+    pub(crate) flow: Flow,
     /// Whether the call itself wrote the bytes, as the next call is likely to again.
     pub(crate) is_result: bool,
 }
@@ -153,7 +164,7 @@ impl Link {
     ///
     /// # Safety
     /// The bytes must stay valid and unchanged until `due` is met or the link is dropped.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn send(
         &mut self,
         commons: &mut Commons,
@@ -181,7 +192,7 @@ impl Link {
     }
 
     /// The next frame, once it has begun to arrive.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn peek(&mut self, commons: &mut Commons) -> Result<Option<Head>, Fault> {
         match self {
             Self::Pending => Ok(None),
@@ -192,7 +203,7 @@ impl Link {
 
     /// After a peek, where the frame's next bytes can be read, and how many: whole granules, if
     /// the sender kept to them. They stay there until they are consumed.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn view(
         &mut self,
         commons: &mut Commons,
@@ -206,7 +217,7 @@ impl Link {
     }
 
     /// Passes over `len` of the bytes that were viewed.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn consume(&mut self, commons: &mut Commons, len: usize) -> Result<(), Fault> {
         match self {
             Self::Pending => {}
@@ -222,7 +233,7 @@ impl Link {
     /// # Safety
     /// `target` must have room for the rest of the frame, and each byte stay valid and unused until
     /// it has been consumed or the link is dropped.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn read(
         &mut self,
         commons: &mut Commons,
@@ -231,7 +242,7 @@ impl Link {
         match self {
             Self::Pending => Ok(None),
             // SAFETY: the caller's promise.
-            Self::Shm(link) => unsafe { link.read(commons, target) }.map(Some),
+            Self::Shm(link) => unsafe { link.read::<false>(commons, target) }.map(Some),
             // SAFETY: the caller's promise.
             Self::Net(link) => unsafe { link.read(commons, target) },
         }

@@ -1,6 +1,7 @@
 //! One run of a program: which ops may go, and how far each has got.
 
 mod ops;
+mod tiles;
 
 use oxccl_abi::{Call, ROUNDS_IN_FLIGHT};
 use oxccl_reduce::Source;
@@ -36,7 +37,8 @@ struct Cursor {
 /// The state of the call that is running. Its memory is kept from call to call.
 pub(crate) struct Run {
     pub(crate) sequence: u64,
-    job: Job,
+    /// The call that is running, or is about to.
+    pub(crate) job: Job,
     buffers: [*mut u8; 3],
     scratch: Bytes,
     cursors: Vec<Cursor>,
@@ -44,6 +46,9 @@ pub(crate) struct Run {
     dues: Vec<[Due; ROUNDS_IN_FLIGHT]>,
     /// Whose turn it is on each channel, as a position in its list of ops.
     turns: Vec<usize>,
+    /// The first op that is not done, while a brief program is run in its order. Meanwhile,
+    /// `turns` and `awake` are not kept.
+    next: Option<usize>,
     /// A bit for each op that may be able to move.
     awake: Vec<u64>,
     /// The earliest time that is not complete, and how many ops have yet to complete it.
@@ -65,6 +70,7 @@ impl Run {
             cursors: Vec::new(),
             dues: Vec::new(),
             turns: Vec::new(),
+            next: None,
             awake: Vec::new(),
             floor: 0,
             at_floor: 0,
@@ -72,9 +78,9 @@ impl Run {
         }
     }
 
-    /// Begins the next call.
+    /// Begins its job, as the next call.
     #[inline]
-    pub(crate) fn start(&mut self, program: &Program, job: &Job) {
+    pub(crate) fn start(&mut self, program: &Program) {
         let ops = program.ops.len();
         if self.scratch.size() < program.scratch_bytes {
             self.scratch = Bytes::new(0);
@@ -84,15 +90,23 @@ impl Run {
             self.dues.resize(ops, Default::default());
         }
         self.sequence += 1;
-        self.job = *job;
-        self.buffers = [job.input.cast_mut(), job.output, self.scratch.at(0)];
+        self.buffers = [self.job.input.cast_mut(), self.job.output, self.scratch.at(0)];
         self.cursors.clear();
         self.cursors.resize(ops, Cursor::default());
-        self.turns.clear();
-        self.turns.extend(program.first_turns.iter().copied());
-        self.awake.clear();
-        self.awake.extend(program.sources.iter().copied());
         (self.floor, self.at_floor) = (program.times.start, program.first_ops);
+        self.next = Some(0);
+        if !program.is_brief {
+            self.leave_order(program);
+        }
+    }
+
+    /// Has ops go as they become free, from the start or from where the plan's order stopped.
+    fn leave_order(&mut self, program: &Program) {
+        self.turns.clone_from(&program.first_turns);
+        self.awake.clone_from(&program.sources);
+        if let Some(next @ 1..) = self.next.take() {
+            (next..program.ops.len()).for_each(|index| self.wake(index));
+        }
     }
 
     #[inline]
@@ -100,9 +114,32 @@ impl Run {
         self.at_floor == 0
     }
 
-    /// Gives each op that is awake one go, in the plan's order.
+    /// Moves the run as far as it goes without waiting. Most small calls need no scheduling: every
+    /// op is done at its first go, but for the last, which waits for a peer.
     #[inline]
     pub(crate) fn poll(&mut self, program: &Program, links: &mut Links) -> Result<(), Stop> {
+        while let Some(index) = self.next {
+            let Some(op) = program.ops.get(index) else { return Ok(()) };
+            if self.work(program, index, op.count, links)? {
+                links.commons.moves += 1;
+                let is_done = self.dues[index][0] == Due::default();
+                self.cursors[index] = Cursor { round: 1, done: is_done.into(), offset: 0 };
+                if is_done {
+                    self.at_floor -= 1;
+                    self.next = Some(index + 1);
+                    continue;
+                }
+            } else if self.at_floor == 1 {
+                return Ok(());
+            }
+            self.leave_order(program);
+        }
+        self.poll_awake(program, links)
+    }
+
+    /// Gives each op that is awake one go, in the plan's order.
+    #[inline(never)]
+    fn poll_awake(&mut self, program: &Program, links: &mut Links) -> Result<(), Stop> {
         for word in 0..self.awake.len() {
             let mut ahead = u64::MAX;
             while self.awake[word] & ahead != 0 {
@@ -158,11 +195,16 @@ impl Run {
         let (op, round) = (&program.ops[index], self.cursors[index].round);
         let is_past =
             |&other: &usize| self.cursors[other].done >= program.ops[other].rounds.min(round + 1);
-        let has_turn = |&channel: &usize| program.channels[channel][self.turns[channel]] == index;
         round < op.rounds
             && round + op.lag < self.floor + ROUNDS_IN_FLIGHT
             && op.after.iter().all(is_past)
-            && op.shared_channels.iter().all(has_turn)
+            && self.has_turn(program, index)
+    }
+
+    #[inline]
+    fn has_turn(&self, program: &Program, index: usize) -> bool {
+        let is_next = |&channel: &usize| program.channels[channel][self.turns[channel]] == index;
+        program.ops[index].shared_channels.iter().all(is_next)
     }
 
     #[inline]

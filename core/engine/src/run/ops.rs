@@ -3,15 +3,14 @@
 //! Every pointer here comes from a plan that was validated against the call's counts, and from
 //! buffers that the job's submitter promised are that long.
 
-use std::ptr;
-
 use oxccl_abi::ROUNDS_IN_FLIGHT;
 use oxccl_reduce::{Source, Target};
 
 use super::{Cursor, Run, Stop};
 use crate::{
+    cpu::Uncached,
     frame::Label,
-    link::{Fault, Links, Outgoing},
+    link::{Fault, Link, Links, Outgoing},
     program::{INPUT, Input, Local, Program, Remote, Work},
 };
 
@@ -23,12 +22,12 @@ impl Run {
     }
 
     #[inline]
-    fn label(&self, remote: &Remote) -> Label {
+    pub(super) fn label(&self, remote: &Remote) -> Label {
         Label::of_step(self.sequence, remote.signature)
     }
 
     /// Works on the `len` elements of an op's present round. True once they are all behind it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn work(
         &mut self,
         program: &Program,
@@ -36,17 +35,22 @@ impl Run {
         len: usize,
         links: &mut Links,
     ) -> Result<bool, Stop> {
-        let round = self.cursors[index].round;
+        let (round, shortcuts) = (self.cursors[index].round, &program.ops[index].shortcuts);
         match &program.ops[index].work {
             Work::Send { from, to } => self.send(program, index, from, to, len * to.width, links),
             Work::Receive { from, to } => {
                 self.receive(program, index, from, to, len * to.width, links)
             }
             Work::Reduce { inputs, to, divisor } => {
-                while let Some(count) = self.gather(program, index, inputs, len, links)? {
+                while let Some(mut count) = self.gather(program, index, inputs, len, links)? {
                     let Cursor { offset, .. } = self.cursors[index];
                     let ptr = self.address(to, round).wrapping_add(offset * to.width);
-                    self.combine(program, Target { ptr, wide: to.wide }, count, *divisor)?;
+                    let target = Target { ptr, wide: to.wide };
+                    if shortcuts.relay.is_some() || shortcuts.is_uncached {
+                        count = self.combine_by_shortcut(program, index, target, count, links)?;
+                    } else {
+                        self.combine(program, target, count, *divisor)?;
+                    }
                     for input in inputs {
                         if let Input::Remote(from) = input {
                             let (link, commons) = links.get(from.link);
@@ -62,10 +66,15 @@ impl Run {
                 Ok(false)
             }
             Work::Copy { from, to } => {
-                // SAFETY: both ranges are in bounds; see the module's comment.
+                let (source, target) = (self.address(from, round), self.address(to, round));
+                // SAFETY: both ranges are in bounds; see the module's comment. An uncached copy is
+                // between two buffers of a call that is not in place.
                 unsafe {
-                    ptr::copy(self.address(from, round), self.address(to, round), len * to.width)
-                };
+                    match shortcuts.is_uncached {
+                        true => Uncached.copy(target, source, len * to.width),
+                        false => oxccl_reduce::copy(target, source, len * to.width),
+                    }
+                }
                 Ok(true)
             }
             Work::Scale { from, to } => {
@@ -84,7 +93,7 @@ impl Run {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(
         &mut self,
         program: &Program,
@@ -96,6 +105,10 @@ impl Run {
     ) -> Result<bool, Stop> {
         let (link, commons) = links.get(to.link);
         let Cursor { round, offset, .. } = self.cursors[index];
+        // The reduction before it may have relayed all of the round.
+        if offset > 0 && offset == bytes {
+            return Ok(true);
+        }
         let mut outgoing = Outgoing {
             label: self.label(to),
             address: self.address(from, round).wrapping_add(offset),
@@ -103,7 +116,7 @@ impl Run {
             protocol: program.choice.protocol,
             granule: if program.reduces { to.width } else { 1 },
             whole: program.ops[index].count * to.width,
-            is_one_way: program.is_one_way,
+            flow: program.ops[index].shortcuts.flow,
             is_result: from.buffer != INPUT,
         };
         let due = &mut self.dues[index][round % ROUNDS_IN_FLIGHT];
@@ -122,7 +135,7 @@ impl Run {
     }
 
     /// Whether the next frame from a peer has come. It must be of this call, and fit in `room`.
-    #[inline]
+    #[inline(always)]
     fn expect(
         &self,
         program: &Program,
@@ -145,7 +158,7 @@ impl Run {
         Ok(true)
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive(
         &mut self,
         program: &Program,
@@ -158,9 +171,17 @@ impl Run {
         while self.expect(program, from, bytes - self.cursors[index].offset, links)? {
             let Cursor { round, offset, .. } = self.cursors[index];
             let (link, commons) = links.get(from.link);
+            let target = self.address(to, round).wrapping_add(offset);
             // SAFETY: the frame fits in the rest of the range, which no other op touches until
             // this round is complete.
-            let read = unsafe { link.read(commons, self.address(to, round).wrapping_add(offset)) };
+            let read = unsafe {
+                match link {
+                    Link::Shm(link) if program.ops[index].shortcuts.is_uncached => {
+                        link.read::<true>(commons, target).map(Some)
+                    }
+                    _ => link.read(commons, target),
+                }
+            };
             let Some(read) = read.map_err(|f| Stop::Link(from.link, f))? else { break };
             self.cursors[index].offset += read;
             if offset + read == bytes {
@@ -171,7 +192,7 @@ impl Run {
     }
 
     /// Points `sources` at the next elements of each input, and returns how many all of them have.
-    #[inline]
+    #[inline(always)]
     fn gather(
         &mut self,
         program: &Program,
@@ -210,8 +231,8 @@ impl Run {
         Ok(complete.then_some(count))
     }
 
-    #[inline]
-    fn combine(
+    #[inline(always)]
+    pub(super) fn combine(
         &self,
         program: &Program,
         target: Target,

@@ -29,7 +29,7 @@ pub(crate) struct Conversation {
     /// The slots of the transfers that a caller has waited for. Only those have a deadline.
     pub(crate) awaited: Vec<usize>,
     outbox: Outbox,
-    inbox: Inbox,
+    pub(super) inbox: Inbox,
 }
 
 // SAFETY: the pointers are transfers', which their submitters lent to whichever thread polls.

@@ -5,7 +5,7 @@ use oxccl_abi::{BUFFERED_BYTES, DataType, Protocol};
 use super::{TAG_BITS, Transfer};
 use crate::{
     frame::Label,
-    link::{Commons, Due, Fault, Link, Outgoing},
+    link::{Commons, Due, Fault, Flow, Link, Outgoing},
 };
 
 const EAGER: u8 = 1;
@@ -55,7 +55,7 @@ fn outgoing(label: Label, address: *const u8, len: usize, whole: usize) -> Outgo
         protocol,
         granule: 1,
         whole,
-        is_one_way: true,
+        flow: Flow::Fetched,
         is_result: false,
     }
 }

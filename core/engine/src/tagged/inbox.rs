@@ -47,6 +47,11 @@ impl Inbox {
         self.accepted.front().or(self.unmatched.front())
     }
 
+    /// Whether a message with this tag has come before its receive.
+    pub(super) fn holds(&self, tag: u64) -> bool {
+        self.early.iter().any(|early| early.envelope.tag() == tag)
+    }
+
     pub(super) fn owes_reply(&self) -> bool {
         !self.replies.is_empty()
     }

@@ -14,7 +14,7 @@ pub(crate) use self::frames::Envelope;
 #[cfg(any(fuzzing, test))]
 pub use self::frames::fuzz_tagged_frame;
 use crate::{
-    link::{Due, Fault, Lane, Links},
+    link::{Due, Fault, Lane, Links, Route},
     watch::Stall,
 };
 
@@ -151,6 +151,23 @@ impl Tagged {
     pub(crate) fn drain(&mut self, peer: usize, links: &mut Links) -> Result<(), Fault> {
         let Some(link) = links.find(peer, Lane::Tagged) else { return Ok(()) };
         conversation(&mut self.conversations, link, links).drain(links, &mut self.outcomes)
+    }
+
+    /// The peers from which a message with this tag has come before its receive, in order.
+    pub(crate) fn senders(
+        &mut self,
+        tag: u64,
+        links: &mut Links,
+    ) -> Result<Vec<usize>, (usize, Fault)> {
+        let mut senders = Vec::new();
+        for link in 0..links.routes.len() {
+            let Route { peer, lane: Lane::Tagged, .. } = links.routes[link] else { continue };
+            let conversation = conversation(&mut self.conversations, link, links);
+            conversation.drain(links, &mut self.outcomes).map_err(|fault| (peer, fault))?;
+            senders.extend(conversation.inbox.holds(tag).then_some(peer));
+        }
+        senders.sort_unstable();
+        Ok(senders)
     }
 
     /// The outcome in `slot`, which is freed, if there is one.

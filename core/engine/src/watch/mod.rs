@@ -179,6 +179,19 @@ impl Watch {
         Some(Failure { kind: FailureKind::PeerGone, rank: *rank, text })
     }
 
+    /// Notes when the first death was heard of, if it has just been.
+    pub(crate) fn date_death(&mut self, now: Instant) {
+        if let Some(heard) = self.deaths.first().and_then(|death| self.gone.get_mut(&death.0)) {
+            heard.get_or_insert(now);
+        }
+    }
+
+    /// Whether a death has been known for as long as it lets any call wait.
+    pub(crate) fn has_mourned(&self, now: Instant) -> bool {
+        let heard = self.deaths.first().and_then(|death| *self.gone.get(&death.0)?);
+        heard.is_some_and(|heard| now >= heard + AFTER_A_DEATH)
+    }
+
     /// Fails a wait that cannot end, or has gone on too long, and asks its peers what they do.
     pub(crate) fn judge(
         &mut self,

@@ -1,18 +1,12 @@
 //! Asks every rank what it is doing, and works out who holds a wait up.
 
-use std::{
-    collections::BTreeMap,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, time::Instant};
 
 use crate::{
     connect::Context,
     diary::{Account, ends_of_waits},
     mail::{Letter, encode},
 };
-
-/// How long ranks are given to answer, and a millisecond more for each.
-const PATIENCE: Duration = Duration::from_secs(1);
 
 /// The most ranks that are given with their hosts, and the most doings that are told apart.
 const SPELT_OUT: usize = 16;
@@ -34,7 +28,8 @@ pub(super) struct Finding {
 impl Roll {
     /// Calls the roll of the ranks `present`, unless that is under way, and says whether it is over.
     pub(super) fn is_taken(&mut self, present: &[usize], context: &Context, now: Instant) -> bool {
-        let patience = PATIENCE + Duration::from_millis(present.len() as u64);
+        let unheard = present.iter().filter(|rank| !self.accounts.contains_key(rank)).count();
+        let patience = oxccl_log::roll_call_lasts(present.len(), unheard);
         // The wait that called it may have ended long ago.
         let Some(called) = self.called.filter(|&called| now < called + 3 * patience) else {
             (self.called, self.accounts) = (Some(now), BTreeMap::new());
@@ -42,8 +37,7 @@ impl Roll {
             present.iter().for_each(|&rank| context.courier.send_once(rank, ask.clone()));
             return false;
         };
-        let is_over =
-            now >= called + patience || present.iter().all(|rank| self.accounts.contains_key(rank));
+        let is_over = now >= called + patience || unheard == 0;
         self.called.take_if(|_| is_over).is_some()
     }
 

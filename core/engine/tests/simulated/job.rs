@@ -146,6 +146,7 @@ impl Job {
                 hosts: schedule.hosts.clone(),
                 shared_memory: true,
                 crowding: 1.0,
+                own_crowding: 1.0,
                 key: [7; 32],
                 // With no timeout, a wait that nothing else would end shows as a hang.
                 timeout: None,

@@ -6,13 +6,14 @@ mod text;
 
 use std::{collections::BTreeSet, fmt};
 
-use oxccl_abi::{Action, Operand, Plan, Step};
+use oxccl_abi::{Action, Call, Facts, Operand, Plan, Step};
 use serde::Serialize;
 
-use crate::Timeline;
+use crate::{Choice, Timeline};
 
 /// How to show a [`Report`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Format {
     /// A table of steps for each rank.
     Text,
@@ -26,6 +27,7 @@ pub enum Format {
 
 /// What a call would do, and how long it would take. Times are in seconds.
 #[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
 pub struct Report {
     /// The collective.
     pub collective: &'static str,
@@ -62,6 +64,7 @@ pub struct Report {
 
 /// One rank's plan.
 #[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
 pub struct RankReport {
     /// The rank.
     pub rank: usize,
@@ -82,6 +85,7 @@ pub struct RankReport {
 
 /// One step of a plan.
 #[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
 pub struct StepReport {
     /// `send`, `receive`, `copy`, `reduce` or `scale`. A reduction may receive its inputs.
     pub kind: &'static str,
@@ -106,6 +110,28 @@ pub struct StepReport {
 }
 
 impl Report {
+    /// Describes the `choice` of `algorithm` for a call, with its formula's time and no plans yet.
+    #[doc(hidden)]
+    pub fn new(call: &Call<'_>, facts: &Facts<'_>, algorithm: &str, choice: &Choice) -> Self {
+        Self {
+            collective: call.collective.name(),
+            data_type: call.data_type.name(),
+            op: call.collective.reduces().then_some(call.op.name()),
+            root: call.collective.is_rooted().then_some(call.root),
+            bytes: call.bytes(facts.size()),
+            ranks: facts.size(),
+            hosts: facts.host_count(),
+            algorithm: algorithm.into(),
+            protocol: choice.protocol.to_string(),
+            fallback: choice.fallback.clone(),
+            chunk_bytes: choice.chunk_bytes,
+            predicted_seconds: choice.seconds,
+            formula_seconds: choice.seconds,
+            unsimulated: None,
+            plans: Vec::new(),
+        }
+    }
+
     /// The report in a format.
     pub fn render(&self, format: Format) -> String {
         let mut out = String::new();
@@ -152,6 +178,7 @@ impl Report {
 
 impl RankReport {
     /// Describes the first `limit` steps of a rank's plan, with their times if it was simulated.
+    #[doc(hidden)]
     pub fn new(
         rank: usize,
         host: u32,

@@ -23,6 +23,8 @@ fn devices_are_told_apart_and_so_is_their_memory() {
     for address in [0, host.as_ptr() as u64, rig.flag(0)] {
         assert!(rig.devices.recognise(address).unwrap().is_none());
     }
+    assert!(rig.devices.locate(0, host.as_ptr() as u64).unwrap().is_none());
+    assert_eq!(rig.devices.locate(0, rig.flag(0)).unwrap(), Some(rig.flag(0)).into());
     let error = rig.devices.allocate(found.len(), 1).err().unwrap();
     assert!(error.starts_with(&format!("there is no GPU {}", found.len())), "{error}");
 }

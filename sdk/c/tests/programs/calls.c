@@ -126,6 +126,8 @@ static void one_thread_drives_all_ranks(void) {
     OK(ncclGroupStart());
     OK(ncclSend(sent[rank], COUNT, ncclInt, (rank + 1) % RANKS, comms[rank], NULL));
     OK(ncclRecv(received[rank], COUNT, ncclInt, (rank + RANKS - 1) % RANKS, comms[rank], NULL));
+    OK(ncclSend(NULL, 0, ncclInt, (rank + 1) % RANKS, comms[rank], NULL));
+    OK(ncclRecv(NULL, 0, ncclInt, (rank + RANKS - 1) % RANKS, comms[rank], NULL));
     OK(ncclAllReduce(sent[rank], &sums[rank], 1, ncclInt, ncclSum, comms[rank], NULL));
     OK(ncclGroupEnd());
   }

@@ -1,8 +1,9 @@
-/* Calls on a GPU's memory, through CUDA's driver. The last two cases need the stand-in's two GPUs. */
+/* Calls on a GPU's memory, through CUDA's driver. Some cases need two GPUs. */
 
 #include "harness.h"
 
 #include <dlfcn.h>
+#include <sys/mman.h>
 
 /* Calls a function of the driver, all of whose arguments here fit a register. */
 #define CUDA(name, ...) CHECK(!call_driver(#name, (size_t[4]){__VA_ARGS__}))
@@ -49,14 +50,12 @@ static void both_memories_rank(ncclUniqueId id, int rank, int size) {
   ncclComm_t comm = joined(id, rank, size), reversed;
   int *in = counting(rank + 1, stream), *out = counting(0, stream), host[COUNT];
   size_t graph, replay;
-  ncclRedOp_t op;
 
   OK(ncclAllReduce(in, out, COUNT, ncclInt, ncclSum, comm, stream));
   check_counts(out, 3, stream);
   check_works(comm, rank, size);
   FAILS(ncclAllReduce(in, host, COUNT, ncclInt, ncclSum, comm, stream), ncclInvalidArgument,
         "not memory of");
-  FAILS(ncclRedOpCreatePreMulSum(&op, in, ncclInt, ncclScalarDevice, comm), ncclInvalidUsage, "GPU");
 
   OK(ncclCommSplit(comm, 0, -rank, &reversed, NULL));
   OK(ncclGroupStart());
@@ -80,6 +79,117 @@ static void both_memories_rank(ncclUniqueId id, int rank, int size) {
 }
 
 static void both_memories(void) { fork_ranks(2, -1, both_memories_rank); }
+
+/* Host memory that starts as zeros. */
+static void *pinned(void) {
+  void *host = mmap(NULL, BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  CUDA(cuMemHostRegister_v2, (size_t)host, BYTES, 3);
+  return host;
+}
+
+/* Holds the stream's later work until the result is set to 1. */
+static _Atomic size_t *hold(cudaStream_t stream) {
+  size_t address;
+  _Atomic size_t *flag = pinned();
+  CUDA(cuMemHostGetDevicePointer_v2, (size_t)&address, (size_t)flag, 0);
+  CUDA(cuStreamWaitValue64_v2, (size_t)stream, address, 1, 1);
+  return flag;
+}
+
+static size_t end_capture(cudaStream_t stream) {
+  size_t graph, replay;
+  CUDA(cuStreamEndCapture, (size_t)stream, (size_t)&graph);
+  CUDA(cuGraphInstantiateWithFlags, (size_t)&replay, graph, 0);
+  return replay;
+}
+
+static void every_kind_of_memory_rank(ncclUniqueId id, int rank, int size) {
+  int *kinds[3], *in_graph, host[COUNT];
+  use_gpu(1);
+  CUDA(cuMemAllocManaged, (size_t)&kinds[0], BYTES, 1);
+  cudaStream_t stream = use_gpu(0);
+  CUDA(cuMemAllocAsync, (size_t)&kinds[1], BYTES, (size_t)stream);
+  kinds[2] = pinned();
+  ncclComm_t comm = joined(id, rank, size);
+  int *in = counting(rank + 1, stream), *out = counting(0, stream);
+
+  /* Each pair of kinds. A call that ignored the stream would add what was there before. */
+  for (int turn = 0; turn < 9; turn++) {
+    int *data = kinds[rank ? turn / 3 : turn % 3];
+    _Atomic size_t *flag = hold(stream);
+    OK(ncclAllReduce(in, data, COUNT, ncclInt, ncclSum, comm, stream));
+    OK(ncclAllReduce(data, data, COUNT, ncclInt, ncclSum, comm, stream));
+    OK(ncclAllReduce(data, out, COUNT, ncclInt, ncclSum, comm, stream));
+    *flag = 1;
+    check_counts(out, 12, stream);
+  }
+  CHECK(kinds[0][7] == 42 && kinds[2][7] == 42);
+
+  /* Other ranks would see only the pinned buffer, and so wait on their GPUs for a root on the host. */
+  FAILS(ncclReduce(kinds[2], host, COUNT, ncclInt, ncclSum, rank, comm, stream),
+        ncclInvalidArgument, "or pinned");
+
+  CUDA(cuStreamBeginCapture_v2, (size_t)stream, 0);
+  CUDA(cuMemAllocAsync, (size_t)&in_graph, BYTES, (size_t)stream);
+  OK(ncclAllReduce(in, in_graph, COUNT, ncclInt, ncclSum, comm, stream));
+  OK(ncclAllReduce(in_graph, in_graph, COUNT, ncclInt, ncclSum, comm, stream));
+  FAILS(ncclAllReduce(in_graph, host, COUNT, ncclInt, ncclSum, comm, stream), ncclInvalidArgument,
+        "not memory of");
+  CUDA(cuGraphLaunch, end_capture(stream), (size_t)stream);
+  CUDA(cuStreamSynchronize, (size_t)stream);
+  check_counts(in_graph, 6, stream);
+
+  int *elsewhere = counting(0, use_gpu(1));
+  FAILS(ncclBcast(elsewhere, 1, ncclInt, 0, comm, stream), ncclInvalidArgument, "but of device 1");
+  OK(ncclCommDestroy(comm));
+}
+
+static void every_kind_of_memory(void) { fork_ranks(2, -1, every_kind_of_memory_rank); }
+
+static void a_scalar_is_read_as_the_call_runs_rank(ncclUniqueId id, int rank, int size) {
+  cudaStream_t stream = use_gpu(0);
+  ncclComm_t comm = joined(id, rank, size);
+  int *in = counting(1, stream), *out = counting(0, stream), host = 1;
+  int *scalar = rank ? pinned() : counting(0, stream);
+  ncclRedOp_t op;
+  OK(ncclRedOpCreatePreMulSum(&op, scalar, ncclInt, ncclScalarDevice, comm));
+  CUDA(cuStreamBeginCapture_v2, (size_t)stream, 0);
+  OK(ncclAllReduce(in, out, COUNT, ncclInt, op, comm, stream));
+  size_t replay = end_capture(stream);
+  for (int factor = 2; factor < 5; factor++) {
+    if (rank) *scalar = 10 * factor;
+    else CUDA(cuMemcpyHtoDAsync_v2, (size_t)scalar, (size_t)&factor, sizeof factor, (size_t)stream);
+    CUDA(cuGraphLaunch, replay, (size_t)stream);
+    check_counts(out, 11 * factor, stream);
+  }
+  OK(ncclRedOpCreatePreMulSum(&op, in, ncclInt, ncclScalarDevice, comm));
+  FAILS(ncclAllReduce(&host, &host, 1, ncclInt, op, comm, stream), ncclInvalidArgument, "on a GPU");
+  FAILS(ncclRedOpCreatePreMulSum(&op, in, ncclInt, ncclScalarHostImmediate, comm),
+        ncclInvalidArgument, "on a GPU");
+  OK(ncclCommDestroy(comm));
+}
+
+static void a_scalar_is_read_as_the_call_runs(void) {
+  fork_ranks(2, -1, a_scalar_is_read_as_the_call_runs_rank);
+}
+
+static void the_plugin_is_missing(void) {
+  const char *why = "there is no device plugin \"cuda\"";
+  int *data, host = 1;
+  ncclComm_t comm;
+  ncclRedOp_t op;
+  unsetenv("OXCCL_PLUGIN_PATH");
+  OK(ncclCommInitAll(&comm, 1, NULL));
+  cudaStream_t stream = use_gpu(0);
+  CUDA(cuMemAlloc_v2, (size_t)&data, BYTES);
+  check_works(comm, 0, 1);
+  FAILS(ncclAllReduce(&host, data, 1, ncclInt, ncclSum, comm, NULL), ncclInvalidUsage, why);
+  FAILS(ncclAllReduce(data, &host, 1, ncclInt, ncclSum, comm, NULL), ncclInvalidUsage, why);
+  FAILS(ncclBcast(pinned(), 1, ncclInt, 0, comm, stream), ncclInvalidUsage, why);
+  FAILS(ncclRedOpCreatePreMulSum(&op, data, ncclInt, ncclScalarDevice, comm), ncclInvalidUsage, why);
+  check_works(comm, 0, 1);
+  OK(ncclCommDestroy(comm));
+}
 
 static void one_thread_drives_two_gpus(void) {
   const int gpus[] = {1, 0};
@@ -126,4 +236,5 @@ static void one_has_no_gpu_rank(ncclUniqueId id, int rank, int size) {
 
 static void one_has_no_gpu(void) { fork_ranks(2, -1, one_has_no_gpu_rank); }
 
-MAIN(TEST(both_memories), TEST(one_thread_drives_two_gpus), TEST(one_has_no_gpu))
+MAIN(TEST(both_memories), TEST(every_kind_of_memory), TEST(a_scalar_is_read_as_the_call_runs),
+     TEST(the_plugin_is_missing), TEST(one_thread_drives_two_gpus), TEST(one_has_no_gpu))

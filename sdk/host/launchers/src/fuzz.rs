@@ -42,17 +42,11 @@ pub fn fuzz_torch_store(bytes: &[u8]) {
 
 #[cfg(test)]
 mod tests {
-    use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+    use proptest::{collection::vec, prelude::*};
 
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: RngSeed::Fixed(7),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
-
         #[test]
         fn damaged_pmi_replies(reply in "((cmd|rc|kvsname|value)=?[01aé=]{0,3}[ \t\n]?){0,6}") {
             fuzz_pmi_reply(reply.as_bytes());

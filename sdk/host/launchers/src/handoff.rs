@@ -17,6 +17,7 @@ use std::{
 
 use oxccl_membership::Store;
 use rustix::process::geteuid;
+use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::deadline::{Deadline, timed_out};
 
@@ -37,8 +38,21 @@ impl Handoff {
         Self { name: meeting_name(identity), server: None }
     }
 
-    fn address(&self, key: &str) -> io::Result<SocketAddr> {
-        SocketAddr::from_abstract_name(format!("{key}-{}-{}", geteuid().as_raw(), self.name))
+    fn address(&self, key: &str) -> String {
+        format!("{key}-{}-{}", geteuid().as_raw(), self.name)
+    }
+}
+
+/// Connects, unless nobody listens yet or the listener's queue is full. A blocking call would wait
+/// for room, with no limit.
+fn knock(address: &str) -> io::Result<Option<UnixStream>> {
+    let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
+    match socket.connect(&SockAddr::unix(format!("\0{address}"))?) {
+        Ok(()) => socket.set_nonblocking(false).map(|()| Some(socket.into())),
+        Err(e) if matches!(e.kind(), ErrorKind::ConnectionRefused | ErrorKind::WouldBlock) => {
+            Ok(None)
+        }
+        Err(error) => Err(error),
     }
 }
 
@@ -54,7 +68,8 @@ fn is_own_user(peer: &UnixStream) -> bool {
 
 impl Store for Handoff {
     fn publish(&mut self, key: &str, value: &[u8]) -> io::Result<()> {
-        let listener = UnixListener::bind_addr(&self.address(key)?)?;
+        let listener =
+            UnixListener::bind_addr(&SocketAddr::from_abstract_name(self.address(key))?)?;
         let (own, value) = (listener.try_clone()?, value.to_vec());
         let serve = move || {
             for mut peer in own.incoming().map_while(io::Result::ok).filter(is_own_user) {
@@ -68,11 +83,8 @@ impl Store for Handoff {
     }
 
     fn fetch(&mut self, key: &str, timeout: Option<Duration>) -> io::Result<Vec<u8>> {
-        let (address, deadline) = (self.address(key)?, Deadline::after(timeout));
-        let mut server = deadline.retry(|| match UnixStream::connect_addr(&address) {
-            Err(error) if error.kind() == ErrorKind::ConnectionRefused => Ok(None),
-            connected => connected.map(Some),
-        })?;
+        let (address, deadline) = (self.address(key), Deadline::after(timeout));
+        let mut server = deadline.retry(|| knock(&address))?;
         if !is_own_user(&server) {
             return Err(io::Error::other("another user holds the job's socket"));
         }
@@ -107,5 +119,17 @@ mod tests {
         assert_eq!(client.fetch("other", brief).unwrap_err().kind(), ErrorKind::TimedOut);
         drop(server);
         assert_eq!(client.fetch("key", brief).unwrap_err().kind(), ErrorKind::TimedOut);
+    }
+
+    #[test]
+    fn a_server_that_is_stopped_with_its_queue_full_is_given_up_in_time() {
+        let mut client = Handoff::new(&std::process::id().to_string());
+        let (address, server) =
+            (client.address("key"), Socket::new(Domain::UNIX, Type::STREAM, None).unwrap());
+        server.bind(&SockAddr::unix(format!("\0{address}")).unwrap()).unwrap();
+        server.listen(1).unwrap();
+        let queued = Vec::from_iter(std::iter::from_fn(|| knock(&address).unwrap()));
+        let outcome = client.fetch("key", Some(Duration::from_millis(20)));
+        assert_eq!((queued.is_empty(), outcome.unwrap_err().kind()), (false, ErrorKind::TimedOut));
     }
 }

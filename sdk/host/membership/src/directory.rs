@@ -8,6 +8,7 @@ use std::io::{self, Read, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
+use oxccl_log::ASKED_AT_ONCE;
 use rustix::fs::{MemfdFlags, memfd_create};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::Semaphore;
@@ -17,7 +18,7 @@ use tokio::time::timeout;
 use crate::fork::Private;
 use crate::handshake::{self, ENQUIRER, Failure, Identity, Key, VISITOR};
 use crate::roster::{self, MAX_RANKS, Roster};
-use crate::visit::{AT_ONCE, Query};
+use crate::visit::Query;
 use crate::{Answer, Error, Member, background, meeting, wire};
 
 const FILE_NAME: &str = "oxccl-job";
@@ -90,7 +91,7 @@ impl Directory {
         let ranks = 0..self.roster.size();
         let doors = Vec::from_iter(ranks.map(|rank| self.roster.door(&self.secret, rank)));
         background::run(async move {
-            let (mut visits, turns) = (JoinSet::new(), Arc::new(Semaphore::new(AT_ONCE)));
+            let (mut visits, turns) = (JoinSet::new(), Arc::new(Semaphore::new(ASKED_AT_ONCE)));
             for (rank, door) in doors.into_iter().enumerate() {
                 let (query, turns) =
                     (Query { from: VISITOR, channel, bytes: Vec::new() }, turns.clone());

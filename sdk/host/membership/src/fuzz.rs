@@ -64,12 +64,6 @@ fn use_verdict(verdict: Verdict) {
 }
 
 #[cfg(test)]
-pub(crate) fn seeded() -> proptest::test_runner::Config {
-    let rng_seed = proptest::test_runner::RngSeed::Fixed(7);
-    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
-}
-
-#[cfg(test)]
 mod tests {
     use std::time::Duration;
 
@@ -137,7 +131,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 1000, ..seeded() })]
+        #![proptest_config(ProptestConfig::with_cases(1000))]
 
         #[test]
         fn damaged_frames(bytes in damaged(frames())) {

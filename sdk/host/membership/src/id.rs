@@ -12,6 +12,7 @@ use crate::{Error, background, net, wire};
 
 /// From where ranks may join.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Reach {
     /// All ranks are on this host, and every listener is on loopback only.
     ThisHost,

@@ -9,7 +9,6 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use crate::node::VISIT;
 use crate::{Channel, Error, Event, Gone, Inbox, Job, background, error, roster, wire};
 
 /// Its mail is held until it is opened.
@@ -101,8 +100,9 @@ impl Exchange<'_> {
     fn call_roll(&mut self, awaited: u32) -> Result<u64, Error> {
         let others = (0..self.job.node().roster.size()).filter(|rank| *rank != self.job.rank());
         others.clone().for_each(|rank| self.channel.send_once(rank, wire::body(&Letter::Ping)));
-        let deadline = Instant::now() + VISIT;
-        while self.listen(deadline)? {}
+        let (called, asked) = (Instant::now(), others.clone().count());
+        let lasts = |heard: usize| oxccl_log::roll_call_lasts(asked, asked.saturating_sub(heard));
+        while self.listen(called + lasts(self.present.len()))? {}
         let mut late = Vec::from_iter(others.filter(|rank| !self.present.contains(rank)));
         late.extend(late.is_empty().then_some(awaited));
         Err(Error::Timeout(format!("{} joined, but did not finish starting", error::list(&late))))

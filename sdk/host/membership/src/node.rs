@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use oxccl_log::{ASKED_AT_ONCE, TIME_TO_ANSWER};
 use tokio::sync::Notify;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::task::JoinSet;
@@ -16,15 +17,13 @@ use crate::handshake::{ENQUIRER, Key, MEETING, VISITOR};
 use crate::link::{Link, Signal};
 use crate::roster::Roster;
 use crate::state::State;
-use crate::visit::{AT_ONCE, Query};
+use crate::visit::Query;
 use crate::{Answer, Event, Inbox, Process, background, directory, wire};
 
 /// How long a leaving rank waits for its goodbyes to be acknowledged.
 const FAREWELL: Duration = Duration::from_secs(2);
 /// How long a caller waits for the background thread, which an inbox may be holding up.
 const HAND_OVER: Duration = Duration::from_secs(1);
-/// How long a rank is given to answer a visit.
-pub(crate) const VISIT: Duration = Duration::from_secs(1);
 
 type Way = fn(&mut State, u64, u32, Vec<u8>);
 
@@ -137,7 +136,7 @@ impl Node {
             self.deliver();
             let stirred = std::mem::take(&mut self.state().stirred);
             stirred.into_iter().for_each(|peer| links.signal(peer, Signal::Look));
-            while visits.len() < AT_ONCE
+            while visits.len() < ASKED_AT_ONCE
                 && let Some(errand) = { self.state().errands.pop_front() }
             {
                 visits.spawn(self.clone().visit(errand));
@@ -168,7 +167,7 @@ impl Node {
 
     async fn visit(self: Arc<Self>, (to, query): (u32, Query)) {
         let (channel, door) = (query.channel, self.roster.door(&self.secret, to));
-        if let Answer::Given(Some(bytes)) = query.put(door, VISIT).await {
+        if let Answer::Given(Some(bytes)) = query.put(door, TIME_TO_ANSWER).await {
             self.state().post(channel, Event::Mail { from: to, bytes });
         }
     }

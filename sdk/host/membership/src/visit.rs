@@ -12,9 +12,6 @@ use tokio::time::{sleep, timeout};
 use crate::handshake::{Failure, Identity, VISITOR};
 use crate::{background, wire};
 
-/// How many visits one rank, or one outsider, makes at a time.
-pub(crate) const AT_ONCE: usize = 32;
-
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Query {
     /// A rank, or [`VISITOR`] for an outsider.

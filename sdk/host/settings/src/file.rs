@@ -1,17 +1,11 @@
 //! Reads a configuration file.
 
-use std::{
-    fs::{self, File},
-    io::{self, Read},
-    path::Path,
-};
+use std::{io, path::Path};
 
 use crate::{
-    Ignored, excerpt,
+    Ignored, excerpt, line_value, read_file,
     values::{Layer, Source, Value, setting_of},
 };
-
-const MAX_BYTES: u64 = 1 << 20;
 
 /// The most lines of one file that get a warning.
 const MAX_COMPLAINTS: usize = 20;
@@ -60,12 +54,9 @@ impl Conf {
         if name != name.to_ascii_uppercase() {
             return Err("names are in capitals".into());
         }
-        let text = value(rest.strip_prefix('=').ok_or("there is no `=` after it")?)?;
+        let text = line_value(rest.strip_prefix('=').ok_or("there is no `=` after it")?)?;
         if setting_of(name) == Some("CONF_FILE") {
             return Err("one file cannot name another".into());
-        }
-        if text.contains(char::REPLACEMENT_CHARACTER) {
-            return Err("its value is not UTF-8".into());
         }
         let earlier = self.layer.offer(Value { text: text.into(), name: name.into(), source });
         match earlier.filter(|earlier| earlier.name == name && earlier.text != text) {
@@ -76,14 +67,7 @@ impl Conf {
 }
 
 fn text_of(path: &Path) -> io::Result<String> {
-    // Opening a pipe could wait for ever.
-    if !fs::metadata(path)?.is_file() && path != Path::new("/dev/null") {
-        return Err(io::Error::other("it is not a regular file"));
-    }
-    let mut bytes = Vec::new();
-    if File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
-        return Err(io::Error::other(format!("it is larger than {} MiB", MAX_BYTES >> 20)));
-    }
+    let bytes = read_file(path, 1)?;
     if bytes.contains(&0) {
         return Err(io::Error::other("it is not UTF-8 text"));
     }
@@ -99,17 +83,4 @@ fn assignment(line: &str) -> Option<(&str, &str)> {
     let end = line.find(|c: char| !c.is_alphanumeric() && c != '_').unwrap_or(line.len());
     let (name, rest) = line.split_at(end);
     setting_of(&name.to_ascii_uppercase()).map(|_| (name, rest.trim_start()))
-}
-
-/// What follows the `=`, without its quotes or comment.
-fn value(text: &str) -> Result<&str, &'static str> {
-    let start = text.trim_start();
-    if let Some(quote) = start.chars().next().filter(|c| matches!(c, '"' | '\'')) {
-        let (inside, after) = start[1..].split_once(quote).ok_or("its quote is never closed")?;
-        let is_over = after.trim_start().chars().next().is_none_or(|c| c == '#');
-        return if is_over { Ok(inside) } else { Err("there is text after its closing quote") };
-    }
-    let mut hashes = text.match_indices('#').map(|(at, _)| at);
-    let comment = hashes.find(|&at| text[..at].ends_with(char::is_whitespace));
-    Ok(text[..comment.unwrap_or(text.len())].trim())
 }

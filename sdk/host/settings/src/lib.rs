@@ -4,12 +4,14 @@
 //! and [`Settings`] what it means. The environment is read, and never written.
 
 mod file;
+mod input;
 mod kinds;
 mod table;
 #[cfg(test)]
 mod tests;
 mod values;
 
+pub use input::{line_value, read_file};
 pub use table::Settings;
 pub use values::{SettingReport, Values};
 

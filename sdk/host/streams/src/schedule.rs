@@ -14,7 +14,8 @@ use crate::{
     pipe::{Lane, Pipe, Way},
 };
 
-/// Scratch beyond a plan's, for a reduction of more inputs than a device takes at once.
+/// Scratch beyond a plan's, for a reduction of more inputs than a device takes at once, and
+/// for copies of a factor.
 pub(crate) const SPARE_BYTES: usize = 2 << 20;
 
 /// One message of a step in each round.
@@ -135,8 +136,15 @@ impl Schedule {
     }
 
     /// The operations of `job`, with `room` bytes of scratch at `scratch`. Every round uses the
-    /// same scratch: steps that share any run at the same time.
-    pub(crate) fn lower(&self, job: &Job, scratch: u64, room: usize) -> Result<Batch, String> {
+    /// same scratch: steps that share any run at the same time. A `factor` is the address of the
+    /// job's own.
+    pub(crate) fn lower(
+        &self,
+        job: &Job,
+        factor: Option<u64>,
+        scratch: u64,
+        room: usize,
+    ) -> Result<Batch, String> {
         let too_much = || Err(format!("algorithm {} needs too much scratch", self.algorithm));
         let Some(spare) = room.checked_sub(self.spare_at) else { return too_much() };
         let (mut batch, mut counts) = (Batch::default(), vec![0; self.pipes.len()]);
@@ -177,7 +185,7 @@ impl Schedule {
                     step.inputs.iter().chain([&step.output]).map(locate).collect();
                 let target = sources.pop().expect("a step has an output");
                 let spare = (scratch + self.spare_at as u64, spare);
-                if self.work(&mut batch, job, act, (target, sources), spare).is_none() {
+                if self.work(&mut batch, (job, factor), act, (target, sources), spare).is_none() {
                     return too_much();
                 }
             }
@@ -193,7 +201,7 @@ impl Schedule {
     fn work(
         &self,
         batch: &mut Batch,
-        job: &Job,
+        (job, factor): (&Job, Option<u64>),
         act: Act,
         (target, sources): (DeviceOperand, Vec<DeviceOperand>),
         spare: (u64, usize),
@@ -204,6 +212,9 @@ impl Schedule {
             _ if count == 0 => {}
             Action::COPY => {
                 batch.copy(target.address, source, count * step.output.width(call.element_size));
+            }
+            Action::SCALE if let Some(factor) = factor => {
+                scale_by(batch, factor, [target.address, source], count, call, spare)?;
             }
             Action::SCALE => {
                 let (target, factor) = (target.address, job.factor);
@@ -217,6 +228,37 @@ impl Schedule {
         }
         Some(())
     }
+}
+
+/// Multiplies by the element at `factor`. A device's own scaling takes a constant, so this fills the
+/// `spare` scratch with the element, and takes products with that.
+fn scale_by(
+    batch: &mut Batch,
+    factor: u64,
+    [target, source]: [u64; 2],
+    count: usize,
+    &Call { data_type, element_size: size, .. }: &Call<'_>,
+    (spare, room): (u64, usize),
+) -> Option<()> {
+    // Operands that are aligned alike go fastest.
+    const ALIGNMENT: usize = 256;
+    let copies = spare + target % ALIGNMENT as u64;
+    let most = (room / ALIGNMENT).checked_sub(1).filter(|&units| units > 0)? * ALIGNMENT / size;
+    let bytes = count.min(most) * size;
+    batch.copy(copies, factor, size);
+    let mut filled = size;
+    while filled < bytes {
+        batch.copy(copies + filled as u64, copies, filled.min(bytes - filled));
+        filled *= 2;
+    }
+    let narrow = |address| DeviceOperand { address, wide: false };
+    for first in (0..count).step_by(most) {
+        let [target, source] = [target, source].map(|start| narrow(start + (first * size) as u64));
+        let (sources, count) = (vec![source, narrow(copies)], most.min(count - first));
+        let op = ReduceOp::PRODUCT;
+        batch.reduce(Reduction { target, sources, count, data_type, op, divisor: 0 });
+    }
+    Some(())
 }
 
 /// A reduction as some that a device takes. Groups whose size is a power of two keep the order.

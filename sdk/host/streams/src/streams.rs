@@ -185,12 +185,13 @@ impl Streams {
         Ok(schedule)
     }
 
-    /// Readies a group's calls, each with its stream: the collectives in order, and then all sends
-    /// and receives at once. It allocates on first talking to a peer through the proxy.
+    /// Readies a group's calls, each with its stream and the address of any factor that is on the
+    /// device: the collectives in order, and then all sends and receives at once.
+    /// It allocates on first talking to a peer through the proxy.
     ///
     /// # Safety
     /// The streams must be of this rank's device, and the counts of the calls still valid.
-    pub unsafe fn draft(&self, calls: &[(usize, Work)]) -> Result<Draft<'_>, Refusal> {
+    pub unsafe fn draft(&self, calls: &[(usize, Work, Option<u64>)]) -> Result<Draft<'_>, Refusal> {
         let mut on: Vec<usize> = calls.iter().map(|call| call.0).collect();
         on.sort_unstable();
         on.dedup();
@@ -209,12 +210,12 @@ impl Streams {
 
         let (desk, rank) = (&mut *lock(&self.desk), self.setup.rank);
         let (mut lowered, mut own, mut others) = (Vec::new(), Vec::new(), Vec::new());
-        for (_, work) in calls {
+        for (_, work, factor) in calls {
             match work {
                 Work::Collective(job) => {
                     let schedule = self.schedule(desk, &job.call)?;
                     let room = self.terms.scratch_bytes() + SPARE_BYTES;
-                    let batch = schedule.lower(job, self.scratch, room);
+                    let batch = schedule.lower(job, *factor, self.scratch, room);
                     lowered.push((schedule.record.clone(), batch.map_err(Refusal::Unplanned)?));
                     desk.latest = Some(schedule);
                 }

@@ -65,7 +65,7 @@ fn lower(
     let schedule = Schedule::new(plan, call, size, String::new(), &pipes);
     let outgoing = pipes.values().filter(|pipe| pipe.way.sends);
     let free = outgoing.flat_map(Pipe::gates).map(|flag| flag.device()).collect();
-    (schedule.lower(&job, 0, terms.scratch_bytes()).unwrap(), free)
+    (schedule.lower(&job, None, 0, terms.scratch_bytes()).unwrap(), free)
 }
 
 /// Runs every rank as far as it goes, and says whether all ended.

@@ -3,8 +3,6 @@
 use std::{
     collections::BTreeMap,
     error::Error,
-    fs::File,
-    io::Read,
     iter,
     path::{Path, PathBuf},
 };
@@ -16,7 +14,6 @@ use quick_xml::{
 
 use crate::{Position, notation};
 
-const MOST_BYTES: u64 = 1 << 20;
 const MOST_DEPTH: usize = 32;
 const MOST_ENTRIES: usize = 1024;
 
@@ -68,11 +65,7 @@ struct Scope {
 impl Listing {
     pub(crate) fn read(path: &Path) -> Result<Self, FileError> {
         let error = |cause: String| FileError { path: path.into(), cause };
-        let mut bytes = Vec::new();
-        let read = File::open(path).and_then(|f| f.take(MOST_BYTES + 1).read_to_end(&mut bytes));
-        if read.map_err(|e| error(e.to_string()))? as u64 > MOST_BYTES {
-            return Err(error(format!("it is larger than the limit of {} MiB", MOST_BYTES >> 20)));
-        }
+        let bytes = oxccl_settings::read_file(path, 1).map_err(|e| error(e.to_string()))?;
         let text = str::from_utf8(&bytes).map_err(|e| error(format!("it is not UTF-8: {e}")))?;
         let text = text.trim_start_matches('\u{feff}');
         let mut reader = Reader::from_str(text);

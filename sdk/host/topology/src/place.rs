@@ -55,10 +55,10 @@ impl Place {
         self.cores.iter().zip(mask).all(|(own, allowed)| own & !allowed == 0)
     }
 
-    /// Whether the ranks on this one's machine, of all those in `job`, outnumber the cores that
-    /// they have between them. A rank that spins would then keep another from running.
-    pub fn is_crowded<'a>(&self, job: impl IntoIterator<Item = &'a Self>) -> bool {
-        crowding(job.into_iter().filter(|place| place.machine == self.machine)) > 1.0
+    /// How many of the ranks in `job` share a core on this one's machine, and at least 1. Above
+    /// that, a rank that spins would keep another from running.
+    pub fn crowding<'a>(&self, job: impl IntoIterator<Item = &'a Self>) -> f64 {
+        crowding(job.into_iter().filter(|place| place.machine == self.machine))
     }
 }
 
@@ -106,11 +106,17 @@ mod tests {
     #[test]
     fn ranks_are_crowded_by_the_cores_that_they_have_between_them() {
         let pinned = [place("a", "1", &[0]), place("a", "1", &[9]), place("b", "2", &[0])];
-        assert!(!pinned[0].is_crowded(&pinned));
+        assert_eq!(pinned[0].crowding(&pinned), 1.0);
         let containers =
             [place("a", "1", &[0, 1]), place("b", "1", &[0, 1]), place("c", "1", &[1])];
-        assert!(containers[0].is_crowded(&containers));
+        assert_eq!(containers[0].crowding(&containers), 1.5);
         let here = [Place::here()];
-        assert!(!here[0].is_crowded(&here));
+        assert_eq!(here[0].crowding(&here), 1.0);
+    }
+
+    #[test]
+    fn a_crowd_on_another_machine_is_the_jobs_but_not_this_ranks() {
+        let job = [place("a", "1", &[0]), place("b", "2", &[0]), place("b", "2", &[0])];
+        assert_eq!((job[0].crowding(&job), job[1].crowding(&job), crowding(&job)), (1.0, 2.0, 2.0));
     }
 }

@@ -163,7 +163,7 @@ fn a_bad_file_is_named_with_the_cause() {
         (inside("<pci busid='3b'/>"), "like 0000:3b:00.0"),
         (inside(&"<a>".repeat(32)), "deeper than the limit of 32"),
         (inside(&"<pci busid='0:0:0.0'/>".repeat(1025)), "limit of 1024"),
-        (inside(&" ".repeat(1 << 20)), "larger than the limit of 1 MiB"),
+        (inside(&" ".repeat(1 << 20)), "it is larger than 1 MiB"),
     ] {
         let error = host.load(xml).unwrap_err().to_string();
         assert!(error.contains("host.xml") && error.contains(cause), "{error}");

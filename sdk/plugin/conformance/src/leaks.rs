@@ -8,6 +8,10 @@ use crate::probe::{Look, Probe, fail};
 const WARM_UP: usize = 8;
 const ROUNDS: usize = 32;
 
+/// A leak grows in every batch of rounds. The C library's stacks and arenas grow too, whenever more
+/// threads overlap than before, but they soon stop.
+const BATCHES: usize = 3;
+
 /// How long the plugin's own threads may take to clear up.
 const SETTLE: Duration = Duration::from_secs(2);
 
@@ -43,12 +47,22 @@ fn kibibytes(field: &str) -> usize {
 /// Runs `round` many times, and fails if the process grows with them.
 pub(crate) fn demand_none(probe: &Probe, mut round: impl FnMut()) {
     (0..WARM_UP).for_each(|_| round());
-    let before = GAUGES.map(|gauge| (gauge.read)());
-    (0..ROUNDS).for_each(|_| round());
+    let read = || GAUGES.map(|gauge| (gauge.read)());
+    // A peer does the same rounds, so their number must not depend on what this process finds.
+    let starts = [(); BATCHES].map(|()| {
+        let before = read();
+        (0..ROUNDS).for_each(|_| round());
+        before
+    });
     let mut leak = None;
     probe.within(SETTLE.min(probe.options.patience), || {
-        let growth = GAUGES.iter().zip(before).map(|(g, old)| (g, (g.read)().saturating_sub(old)));
-        leak = growth.into_iter().find(|(gauge, more)| *more as f64 > gauge.noise * ROUNDS as f64);
+        let readings = [&starts[..], &[read()]].concat();
+        let least = |at: usize| {
+            let growth = readings.windows(2).map(|pair| pair[1][at].saturating_sub(pair[0][at]));
+            growth.min().unwrap_or(0)
+        };
+        let mut growth = GAUGES.iter().enumerate().map(|(at, gauge)| (gauge, least(at)));
+        leak = growth.find(|(gauge, more)| *more as f64 > gauge.noise * ROUNDS as f64);
         Look::done_if(leak.is_none())
     });
     if let Some((gauge, more)) = leak {

@@ -48,6 +48,17 @@ pub(crate) fn watched<T>(name: &'static str, code: impl FnOnce() -> T) -> T {
     answer
 }
 
+/// Returns once `work` has a thread that is running. Starting one takes the dynamic loader's lock,
+/// which a plugin that hangs as it loads would hold for good.
+fn set_going(work: impl FnOnce() + Send + 'static) {
+    let (running, is_running) = mpsc::channel();
+    thread::spawn(move || {
+        let _ = running.send(());
+        work();
+    });
+    let _ = is_running.recv();
+}
+
 fn watch(patience: Duration) {
     loop {
         thread::sleep(BEAT);
@@ -230,8 +241,8 @@ pub(crate) fn work(check: &Check, task: &Task) -> ! {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
 
     let (patience, (sender, from_peer)) = (check.options.patience, mpsc::channel());
-    thread::spawn(move || watch(patience));
-    thread::spawn(move || {
+    set_going(move || watch(patience));
+    set_going(move || {
         let _ = talk::read(io::stdin()).try_for_each(|value| sender.send(value));
         // SAFETY: it takes no pointer. Unlike `exit`, it runs none of the plugin's code.
         unsafe { libc::_exit(1) }

@@ -42,6 +42,10 @@ impl abi::Device for Guard<Box<dyn Device>> {
         self.with(|vendor| Ok(vendor.recognise(address)?.into()))
     }
 
+    fn locate(&self, device: usize, address: u64) -> Outcome<ROption<u64>> {
+        self.with(|vendor| Ok(vendor.locate(device, address)?.into()))
+    }
+
     fn allocate(&self, device: usize, size: usize) -> Outcome<DeviceMemoryBox> {
         self.with(|vendor| Ok(memory(self.plugin, vendor.allocate(device, size)?)))
     }

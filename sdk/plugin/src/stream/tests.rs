@@ -1,6 +1,6 @@
 use std::sync::{Arc, Mutex};
 
-use proptest::{prelude::*, test_runner::RngSeed};
+use proptest::prelude::*;
 
 use super::*;
 use crate::{MemoryKind, NetBuffer};
@@ -59,12 +59,6 @@ fn lend(bytes: &mut [u8]) -> NetBuffer {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
-
     #[test]
     fn messages_arrive_whole_and_in_order_however_the_stream_cuts_them(
         sizes in prop::collection::vec(prop_oneof![0..20usize, 4000..9000usize], 1..NET_QUEUE),

@@ -35,6 +35,10 @@ impl Device for Puppet {
         self.act(&format!("recognise {address}")).map(|()| (address != 0).then_some(1))
     }
 
+    fn locate(&self, device: usize, address: u64) -> Result<Option<u64>> {
+        self.act(&format!("locate {device} {address}")).map(|()| Some(128))
+    }
+
     fn allocate(&self, device: usize, size: usize) -> Result<Box<dyn DeviceMemory>> {
         Ok(self.make(&format!("allocate {device} {size}"))?)
     }
@@ -129,6 +133,7 @@ fn device_and_memory() {
     assert_eq!(stage.call("current", || device.current()), 2);
     assert_eq!(stage.call("recognise 64", || device.recognise(64)), RSome(1));
     assert_eq!(stage.call("recognise 0", || device.recognise(0)), RNone);
+    assert_eq!(stage.call("locate 1 64", || device.locate(1, 64)), RSome(128));
     stage.call("reach 1 2", || device.reach(1, 2));
     stage.call(&format!("map 1 {:?}", handle()), || device.map(1, &handle()));
     let host = std::ptr::without_provenance_mut(4096);

@@ -51,7 +51,7 @@ impl DeviceCommunicator {
     /// Another thread that enqueues on this communicator meanwhile waits too.
     pub fn synchronize(&self) -> Result<()> {
         self.streams.synchronize().map_err(|why| self.broke(&why))?;
-        self.failure().map_or(Ok(()), Err)
+        self.ending().map_or(Ok(()), Err)
     }
 
     /// Makes every call fail, now and later, on this rank and soon on the others, and releases any
@@ -63,15 +63,19 @@ impl DeviceCommunicator {
     /// Why the communicator can no longer be used, if it cannot. Once a stream has passed a call,
     /// none here means that the call's output is right.
     pub fn failure(&self) -> Option<Error> {
+        self.ending().or_else(|| self.ranks.failure())
+    }
+
+    fn ending(&self) -> Option<Error> {
         // A device that has met another rank's call stops before the engine has learnt which.
-        while self.streams.has_stopped() && self.ranks.failure().is_none() {
+        while self.streams.has_stopped() && self.ranks.ending().is_none() {
             let mut state = self.ranks.shared.driver.take();
             state.engine.poll();
             state.engine.tend(Instant::now());
             self.ranks.shared.driver.leave(state);
             thread::sleep(Duration::from_micros(200));
         }
-        self.ranks.failure()
+        self.ranks.ending()
     }
 
     /// How this rank's messages go to `peer`, once it has sent any, or sooner on its own host.
@@ -103,12 +107,14 @@ impl DeviceCommunicator {
         }
     }
 
-    /// Fails unless `span` is on this device. Memory that a graph allocates has no owner until the
+    /// Fails unless this device reaches `span`. Memory that a graph allocates has no owner until the
     /// graph runs, so in a capture only a [`Buffer`](super::Buffer) can be checked.
     fn must_hold(&self, span: &Span<'_>, is_captured: bool) -> Result<()> {
         match span.owner {
             Some(owner) => self.device.must_own("a buffer", &owner.device),
-            None if is_captured || self.device.holds(span.address)? => Ok(()),
+            None if is_captured || self.device.address_of(span.address)? == Some(span.address) => {
+                Ok(())
+            }
             None => Err(Error::invalid(format!("{span:?} are not memory of {}", self.device))),
         }
     }
@@ -210,8 +216,9 @@ fn draft<'a>(calls: &[Entry<'a>]) -> Result<Draft<'a>> {
         let owner = stream.owner.map_or(&ranks.device, |stream| &stream.device);
         ranks.device.must_own("the stream", owner)?;
         let (work, touched) = call.prepare(ranks.rank(), ranks.size())?;
-        works.push((stream.handle, work));
-        spans.extend(touched.into_iter().flatten());
+        let factor = call.late_factor();
+        works.push((stream.handle, work, factor.map(|factor| factor.address)));
+        spans.extend(touched.into_iter().chain([factor]).flatten());
     }
     // SAFETY: the streams are the device's, as was checked or promised, and the calls still borrow
     // their counts.

@@ -105,14 +105,18 @@ impl Span<'_> {
     /// `len` elements at `address`, which may have any alignment.
     ///
     /// # Safety
-    /// They must be memory of the device that a call is made on, or of the host for
+    /// They must be memory that the call's device [reaches](Device::address_of), or the host's for
     /// [`Call::on_host`](super::Call::on_host), and stay allocated until every
     /// call that is given them has ended on its stream: in a graph, for as long as it is launched.
+    #[inline]
     pub unsafe fn from_raw(address: u64, len: usize, data_type: DataType) -> Self {
+        // The engine makes slices of buffers, and not even an empty one may start at null.
+        let address = if (address, len) == (0, 0) { align_of::<u128>() as u64 } else { address };
         Self { address, len, data_type, element_size: data_type.size().unwrap_or(0), owner: None }
     }
 
     /// Its bytes, unless they would pass the last address.
+    #[inline]
     pub(super) fn bytes(&self) -> Option<std::ops::Range<u64>> {
         let size = isize::try_from(self.len.checked_mul(self.element_size)?).ok()?;
         Some(self.address..self.address.checked_add(size as u64)?)

@@ -119,10 +119,21 @@ impl Device {
         Ok(self.asked("find the current device", self.plugin.current())? == self.number)
     }
 
-    /// Whether `address` is in its memory.
-    pub fn holds(&self, address: u64) -> Result<bool> {
-        let holder = self.asked("look at an address", self.plugin.recognise(address))?;
-        Ok(holder.into_option() == Some(self.number))
+    /// What a [`Span`] must have for the memory at `address`: the device's own, managed memory or
+    /// pinned host memory. It is none for pageable memory, and an error for another device's.
+    pub fn address_of(&self, address: u64) -> Result<Option<u64>> {
+        let holder =
+            self.asked("look at an address", self.plugin.recognise(address))?.into_option();
+        if holder == Some(self.number) {
+            return Ok(Some(address));
+        }
+        let found = self.asked("look at an address", self.plugin.locate(self.number, address))?;
+        match (found.into_option(), holder) {
+            (None, Some(other)) => Err(Error::invalid(format!(
+                "{address:#x} is not memory of {self}, but of device {other}"
+            ))),
+            (found, _) => Ok(found),
+        }
     }
 
     fn asked<T>(&self, doing: impl fmt::Display, answer: Outcome<T>) -> Result<T> {

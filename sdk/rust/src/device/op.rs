@@ -8,8 +8,6 @@
 
 use oxccl_abi::{Collective, ReduceOp, Shape};
 use oxccl_engine::{Job, Transfer};
-use oxccl_plan::Layout;
-use oxccl_reduce::Kernel;
 use oxccl_streams::Work;
 
 use super::{Reduction, Span};
@@ -19,7 +17,7 @@ use crate::{
     Error, Operation, Result,
     op::{
         Sealed,
-        prepare::{self, Arguments, Prepared, View},
+        prepare::{self, Arguments, Prepared, View, invalid},
     },
 };
 
@@ -44,6 +42,7 @@ struct Details<'a> {
 }
 
 impl<'a> Details<'a> {
+    #[inline]
     fn of(collective: Collective, input: Span<'a>, output: Span<'a>) -> Self {
         let reduction = ReduceOp::SUM.into();
         Self { collective, buffers: [input, output], reduction, root: 0, counts: [&[], &[]] }
@@ -53,6 +52,7 @@ impl<'a> Details<'a> {
 macro_rules! collectives {
     ($($name:ident($($arg:ident: $ty:ty),*) = $collective:ident {$($field:ident: $value:expr),*};)*) => {$(
         #[doc = concat!("[`Communicator::", stringify!($name), "`], on a device.")]
+        #[inline]
         pub fn $name<'a>(input: impl Into<Span<'a>>, output: impl Into<Span<'a>>, $($arg: $ty),*) -> Call<'a> {
             let plain = Details::of(Collective::$collective, input.into(), output.into());
             Call(Kind::Collective(Details { $($field: $value,)* ..plain }))
@@ -98,17 +98,29 @@ pub fn recv<'a>(data: impl Into<Span<'a>>, from: usize, tag: u32) -> Call<'a> {
     Call(Kind::Transfer { data: data.into(), peer: from, tag, sends: false })
 }
 
-#[inline]
-fn view(call: impl std::fmt::Display, span: &Span<'_>) -> Result<View> {
-    let problem = if span.element_size == 0 && span.owner.is_none() {
-        format!("type {} is not one whose size is known", span.data_type.code())
+#[inline(always)]
+fn view(call: impl std::fmt::Display, span: Span<'_>) -> Result<View> {
+    if span.element_size == 0 && span.owner.is_none() {
+        let code = span.data_type.code();
+        return Err(invalid(call, move || format!("type {code} is not one whose size is known")));
     } else if span.bytes().is_none() {
-        format!("{span:?} pass the last address")
-    } else {
-        let address = std::ptr::with_exposed_provenance_mut(span.address as usize);
-        return Ok(View { address, len: span.len });
+        return Err(invalid(call, move || format!("{span:?} pass the last address")));
+    }
+    Ok(View {
+        address: std::ptr::with_exposed_provenance_mut(span.address as usize),
+        len: span.len,
+    })
+}
+
+/// The bytes that come before `rank`'s block in a buffer of a checked call.
+#[inline(always)]
+fn own_offset(call: &oxccl_abi::Call<'_>, shape: Shape, counts: &[usize], rank: usize) -> u64 {
+    let elements = match shape {
+        Shape::BlockPerRank if call.collective.is_uneven() => counts[..rank].iter().sum(),
+        Shape::BlockPerRank => rank * call.count,
+        Shape::OneBlock | Shape::Unused => 0,
     };
-    Err(Error::invalid(format!("{call}: {problem}")))
+    (elements * call.element_size) as u64
 }
 
 /// The buffers that a call reads or writes.
@@ -117,8 +129,11 @@ type Touched<'a> = [Option<Span<'a>>; 2];
 struct OnHost<'a>(Call<'a>);
 
 impl Sealed for OnHost<'_> {
-    #[inline]
+    #[inline(always)]
     fn prepare(&mut self, rank: usize, size: usize) -> Result<Prepared> {
+        if self.0.late_factor().is_some() {
+            return Err(Error::invalid("a call in host memory cannot have its factor on a device"));
+        }
         Ok(Prepared(self.0.prepare(rank, size)?.0))
     }
 }
@@ -140,8 +155,17 @@ impl<'a> Call<'a> {
         OnHost(self)
     }
 
+    /// The factor, if the device reads it as the call runs.
+    #[inline(always)]
+    pub(super) fn late_factor(&self) -> Option<Span<'a>> {
+        let Kind::Collective(Details { reduction, .. }) = &self.0 else { return None };
+        let (data_type, address) = reduction.factor.filter(|_| reduction.is_late)?;
+        // SAFETY: whoever made the reduction promised it.
+        Some(unsafe { Span::from_raw(u64::from_ne_bytes(address), 1, data_type) })
+    }
+
     /// Checks the call for one of `size` ranks, and gives the buffers that it touches too.
-    #[inline]
+    #[inline(always)]
     pub(super) fn prepare(&self, rank: usize, size: usize) -> Result<(Work, Touched<'a>)> {
         let (work, touched) = match self.0 {
             Kind::Collective(details) => {
@@ -149,7 +173,7 @@ impl<'a> Call<'a> {
                 (Work::Collective(job), touched)
             }
             Kind::Transfer { data, peer, tag, sends } => {
-                let View { address, len } = view(if sends { "send" } else { "recv" }, &data)?;
+                let View { address, len } = view(if sends { "send" } else { "recv" }, data)?;
                 let Span { data_type, element_size, .. } = data;
                 let (tag, bytes) = (tag.into(), len * element_size);
                 let transfer =
@@ -158,24 +182,27 @@ impl<'a> Call<'a> {
                 (Work::Transfer(transfer), [Some(data), None])
             }
         };
-        Ok((work, touched.map(|span| span.filter(|span| span.len > 0))))
+        let has_elements = |span: &Span<'_>| span.len > 0;
+        Ok((work, [touched[0].filter(has_elements), touched[1].filter(has_elements)]))
     }
 }
 
 impl<'a> Details<'a> {
-    #[inline]
+    /// It keeps to the rule of [`prepare`] for code that is inlined.
+    #[inline(always)]
     fn prepare(self, rank: usize, size: usize) -> Result<(Job, Touched<'a>)> {
         let Self { collective, buffers: [input, output], reduction, root, counts } = self;
-        let invalid = |problem: String| Error::invalid(format!("{collective}: {problem}"));
-        let (data_type, Reduction { op, factor }) = (input.data_type, reduction);
-        let [from, to] = [view(collective, &input)?, view(collective, &output)?];
+        let (data_type, Reduction { op, factor, .. }) = (input.data_type, reduction);
+        let (from, to) = (view(collective, input)?, view(collective, output)?);
         if (data_type, input.element_size) != (output.data_type, output.element_size) {
-            return Err(invalid(format!("the input has {input:?}, but the output has {output:?}")));
+            let problem = move || format!("the input has {input:?}, but the output has {output:?}");
+            return Err(invalid(collective, problem));
         }
         if collective.reduces() {
-            Kernel::new(data_type, op).map_err(|why| invalid(why.to_string()))?;
+            prepare::check_kernel(collective, data_type, op)?;
             if factor.map(|factor| factor.0) != (op == ReduceOp::SCALED_SUM).then_some(data_type) {
-                return Err(invalid(format!("a scaled sum needs a factor of type {data_type}")));
+                let problem = move || format!("a scaled sum needs a factor of type {data_type}");
+                return Err(invalid(collective, problem));
             }
         }
         let mut call = oxccl_abi::Call::new(collective, data_type, 0);
@@ -184,21 +211,22 @@ impl<'a> Details<'a> {
         let prepared = arguments.prepare(factor.map_or([0; 8], |factor| factor.1), None)?;
         let Work::Collective(mut job) = prepared.0 else { unreachable!("it is a collective") };
 
-        let sides = [(input, call.input_shape(rank)), (output, call.output_shape(rank))];
-        let touched = sides.map(|(span, shape)| (shape != Shape::Unused).then_some(span));
-        if let [Some(a), Some(b)] = touched.map(|span| span?.bytes())
+        let shapes = [call.input_shape(rank), call.output_shape(rank)];
+        let (reads, writes) = (shapes[0] != Shape::Unused, shapes[1] != Shape::Unused);
+        if let (true, true, Some(a), Some(b)) = (reads, writes, input.bytes(), output.bytes())
             && a.start.max(b.start) < a.end.min(b.end)
         {
-            let layout = Layout::new(&job.call, rank, size);
-            let own = |start: u64, at: usize| start + (at * input.element_size) as u64;
+            let own_input = a.start + own_offset(&job.call, shapes[0], counts[0], rank);
+            let own_output = b.start + own_offset(&job.call, shapes[1], counts[1], rank);
             let is_alike = collective.even() != Collective::ALL_TO_ALL || counts[0] == counts[1];
-            let [input_at, output_at] = [layout.input_block(rank), layout.output_block(rank)];
-            if !is_alike || own(a.start, input_at.start) != own(b.start, output_at.start) {
-                let spans = format!("the input, {input:?}, overlaps the output, {output:?}");
-                return Err(invalid(format!("{spans}, and not as in a call in place")));
+            if !is_alike || own_input != own_output {
+                return Err(invalid(collective, move || {
+                    let spans = format!("the input, {input:?}, overlaps the output, {output:?}");
+                    format!("{spans}, and not as in a call in place")
+                }));
             }
             job.call.in_place = true;
         }
-        Ok((job, touched))
+        Ok((job, [reads.then_some(input), writes.then_some(output)]))
     }
 }

@@ -13,12 +13,22 @@ pub struct Reduction {
     pub(super) op: ReduceOp,
     /// The type of a scaled sum's factor, and its bytes.
     pub(super) factor: Option<(DataType, [u8; 8])>,
+    /// Whether those are instead its address on the device.
+    pub(super) is_late: bool,
 }
 
 impl Reduction {
     /// A [`ScaledSum`] whose factor is the element of `data_type` at the start of `factor`.
     pub fn scaled_sum(data_type: DataType, factor: [u8; 8]) -> Self {
-        Self { op: ReduceOp::SCALED_SUM, factor: Some((data_type, factor)) }
+        Self { op: ReduceOp::SCALED_SUM, factor: Some((data_type, factor)), is_late: false }
+    }
+
+    /// A [`ScaledSum`] whose factor the device reads from `address` as each call runs.
+    ///
+    /// # Safety
+    /// As for [`Span::from_raw`](super::Span::from_raw), with one element.
+    pub unsafe fn scaled_sum_at(data_type: DataType, address: u64) -> Self {
+        Self { is_late: true, ..Self::scaled_sum(data_type, address.to_ne_bytes()) }
     }
 
     fn of<T: Number>(operator: &impl Sealed<T>) -> Self {
@@ -27,14 +37,15 @@ impl Reduction {
             bytes[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&value));
             (data_type::<T>(), bytes)
         });
-        Self { op: operator.op(), factor }
+        Self { op: operator.op(), factor, is_late: false }
     }
 }
 
 /// Any operator that needs no factor and no closure.
 impl From<ReduceOp> for Reduction {
+    #[inline]
     fn from(op: ReduceOp) -> Self {
-        Self { op, factor: None }
+        Self { op, factor: None, is_late: false }
     }
 }
 

@@ -32,7 +32,7 @@ impl Heirloom {
         !self.owner.is_current()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn take(&self) -> Held<'_, State> {
         if self.is_inherited() { self.stand_in() } else { &self.own }.take()
     }

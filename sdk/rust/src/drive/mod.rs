@@ -21,8 +21,12 @@ use self::{
 };
 use crate::{Error, Result, error::warn, op::Prepared};
 
-/// Polls that a blocking call makes before it first looks at the clock, and between looks.
+/// Polls that a blocking call makes between looks at the clock.
 const POLLS: usize = 48;
+
+/// How many polls that move nothing count as one before the first look. They are so short that
+/// [`POLLS`] of them would not outlast a message between two cores.
+const IDLE_POLLS: usize = 8;
 
 /// How often, at the least, a communicator that is being destroyed asks its peers again.
 const ASK_AGAIN: Duration = Duration::from_millis(100);
@@ -100,7 +104,7 @@ impl Driver {
         Self { state: Heirloom::new(engine), enlisted: AtomicBool::new(false), crowded }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(&self) -> Held<'_, State> {
         self.state.take()
     }
@@ -124,25 +128,40 @@ impl Driver {
         self.take().engine.abort(why);
     }
 
-    /// Makes a call and waits for it.
+    /// Makes a call and waits for it. It calls `meanwhile` as [`wait_while`] does `goes_on`.
     ///
     /// # Safety
     /// As for [`Prepared::submit`], until this returns.
-    pub(crate) unsafe fn run(self: &Arc<Self>, call: &Prepared) -> Result<()> {
+    #[inline(always)]
+    pub(crate) unsafe fn run(
+        self: &Arc<Self>,
+        call: &Prepared,
+        meanwhile: &mut dyn FnMut(),
+    ) -> Result<()> {
         let mut pending = Pending { driver: self, ticket: None, outcome: None };
         let mut state = self.take();
         // SAFETY: the caller's promise, which `pending` keeps even in a panic.
         pending.ticket = Some(unsafe { call.submit(&mut state.engine) });
-        for _ in 0..if self.crowded { 1 } else { POLLS } {
-            state.engine.poll();
+        self.finish(pending, state, meanwhile)
+    }
+
+    /// The rest of [`Self::run`], which is inlined so that a call is built in the engine.
+    fn finish(
+        self: &Arc<Self>,
+        mut pending: Pending<'_>,
+        mut state: Held<'_, State>,
+        meanwhile: &mut dyn FnMut(),
+    ) -> Result<()> {
+        let mut left = if self.crowded { 1 } else { POLLS * IDLE_POLLS };
+        while left > 0 {
+            left = left.saturating_sub(if state.engine.poll() { IDLE_POLLS } else { 1 });
             if pending.is_over(&mut state.engine) {
                 self.leave(state);
                 return pending.take_outcome();
             }
-            hint::spin_loop();
         }
         drop(state);
-        wait(std::slice::from_mut(&mut pending))
+        wait_watched(std::slice::from_mut(&mut pending), meanwhile)
     }
 
     /// Waits, for `timeout` at most, until peers have all that this rank sent, and closes.
@@ -174,6 +193,32 @@ impl Driver {
 
 /// Drives the engines of `calls` until all are over, and returns the first error among them.
 pub(crate) fn wait(calls: &mut [Pending<'_>]) -> Result<()> {
+    wait_watched(calls, &mut || {})
+}
+
+/// As [`wait`], calling `meanwhile` as [`wait_while`] does `goes_on`.
+pub(crate) fn wait_watched(calls: &mut [Pending<'_>], meanwhile: &mut dyn FnMut()) -> Result<()> {
+    wait_while(calls, &mut || {
+        meanwhile();
+        true
+    });
+    calls.iter_mut().try_for_each(Pending::take_outcome)
+}
+
+/// Drives the engine of a call that has its buffers for good, until it is over or `limit` passes.
+pub(crate) fn wait_for(
+    driver: &Arc<Driver>,
+    ticket: Ticket,
+    limit: Duration,
+) -> Option<Result<()>> {
+    let (mut calls, start) = ([Pending::new(driver, ticket)], Instant::now());
+    wait_while(&mut calls, &mut || start.elapsed() < limit);
+    calls[0].outcome.replace(Ok(()))
+}
+
+/// Drives the engines of `calls` until all are over, or `goes_on` says no. That is asked between
+/// polls and after each nap, with no engine held.
+fn wait_while(calls: &mut [Pending<'_>], goes_on: &mut dyn FnMut() -> bool) {
     let same_engine = |a: &Pending<'_>, b: &Pending<'_>| Arc::ptr_eq(a.driver, b.driver);
     for calls in calls.chunk_by(same_engine) {
         let mut state = calls[0].driver.take();
@@ -201,7 +246,7 @@ pub(crate) fn wait(calls: &mut [Pending<'_>]) -> Result<()> {
             }
             waiting = waiting.or((!is_over).then_some(driver));
         }
-        let Some(driver) = waiting else { break };
+        let Some(driver) = waiting.filter(|_| goes_on()) else { break };
         if moved {
             patience.reset();
             armed.take().inspect(Doorbell::disarm);
@@ -229,5 +274,4 @@ pub(crate) fn wait(calls: &mut [Pending<'_>]) -> Result<()> {
         state.callers -= 1;
         calls[0].driver.leave(state);
     }
-    calls.iter_mut().try_for_each(Pending::take_outcome)
 }

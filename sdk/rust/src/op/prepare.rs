@@ -1,10 +1,13 @@
 //! Checks a call's arguments, so that the engine can trust them with pointers.
+//!
+//! All of it is inlined into the caller, where most checks fold away. That needs the arguments to
+//! stay out of memory, so nothing takes their address: errors are worded from copies.
 
 use std::{fmt::Display, ptr::NonNull};
 
-use oxccl_abi::{Call, Collective, ReduceOp, Shape};
+use oxccl_abi::{Call, Collective, DataType, ReduceOp, Shape};
 use oxccl_engine::{Combine, Engine, Job, LARGEST_REDUCED_ELEMENT, Ticket, Transfer};
-use oxccl_reduce::Kernel;
+use oxccl_reduce::{Isa, Kernel};
 use oxccl_streams::Work;
 
 use crate::{Error, Result};
@@ -21,13 +24,13 @@ impl Prepared {
     /// # Safety
     /// The operation must be neither moved nor used until the ticket's outcome is known, and
     /// `engine` must be that of the communicator which it was prepared for.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn submit(&self, engine: &mut Engine) -> Ticket {
         // SAFETY: preparing checked the lengths, counts and ranks; the caller vouches for the rest.
         unsafe {
             match &self.0 {
                 Work::Collective(job) => engine.submit(job),
-                Work::Transfer(transfer) => engine.transfer(transfer),
+                Work::Transfer(transfer) => engine.transfer(&{ *transfer }),
             }
         }
     }
@@ -40,31 +43,48 @@ pub(crate) struct View {
     pub(crate) len: usize,
 }
 
-#[inline]
-fn check_rank(what: impl Display, rank: usize, size: usize) -> Result<()> {
+/// The error for an argument of `call`, with the `problem` worded away from the path of good calls.
+#[cold]
+#[inline(never)]
+pub(crate) fn invalid(call: impl Display, problem: impl FnOnce() -> String) -> Error {
+    Error::invalid(format!("{call}: {}", problem()))
+}
+
+#[inline(always)]
+fn check_rank(call: impl Display, role: &str, rank: usize, size: usize) -> Result<()> {
     if rank < size {
         return Ok(());
     }
-    Err(Error::invalid(format!(
-        "{what} is {rank}, but the communicator has ranks 0 to {}",
-        size - 1
-    )))
+    Err(invalid(call, move || {
+        format!("the {role} is {rank}, but the communicator has ranks 0 to {}", size - 1)
+    }))
 }
 
-#[inline]
+#[inline(always)]
 fn check_element(call: impl Display, element_size: usize, largest: usize) -> Result<()> {
     if (1..=largest).contains(&element_size) {
         return Ok(());
     }
-    Err(Error::invalid(format!(
-        "{call}: an element has {element_size} bytes, and must have 1 to {largest}; use smaller \
-         elements, or a serde value"
-    )))
+    Err(invalid(call, move || {
+        format!(
+            "an element has {element_size} bytes, and must have 1 to {largest}; use smaller \
+             elements, or a serde value"
+        )
+    }))
+}
+
+#[inline(always)]
+pub(crate) fn check_kernel(call: Collective, data_type: DataType, op: ReduceOp) -> Result<()> {
+    // Every instruction set has the same kernels, and this one need not be detected.
+    match Kernel::with_isa(Isa::Portable, data_type, op) {
+        Ok(_) => Ok(()),
+        Err(why) => Err(invalid(call, move || why.to_string())),
+    }
 }
 
 pub(crate) fn transfer(transfer: Transfer, size: usize) -> Result<Prepared> {
     let call = if transfer.sends { "send" } else { "recv" };
-    check_rank(format_args!("{call}: the peer"), transfer.peer, size)?;
+    check_rank(call, "peer", transfer.peer, size)?;
     check_element(call, transfer.element_size, LARGEST_ELEMENT)?;
     Ok(Prepared(Work::Transfer(transfer)))
 }
@@ -91,30 +111,30 @@ impl Arguments<'_> {
     ) -> Result<Prepared> {
         let Self { mut call, input, rank, size, counts, .. } = self;
         let collective = call.collective;
-        check_rank(format_args!("{collective}: the root"), call.root, size)?;
+        check_rank(collective, "root", call.root, size)?;
         let largest = if collective.reduces() { LARGEST_REDUCED_ELEMENT } else { LARGEST_ELEMENT };
         check_element(collective, call.element_size, largest)?;
         if matches!(call.op, ReduceOp::BIT_AND | ReduceOp::BIT_OR | ReduceOp::BIT_XOR) {
-            Kernel::new(call.data_type, call.op)
-                .map_err(|e| Error::invalid(format!("{collective}: {e}")))?;
+            check_kernel(collective, call.data_type, call.op)?;
         }
 
         let shapes = [call.input_shape(rank), call.output_shape(rank)];
-        let addresses = if let Some(output) = self.output {
+        let (input, output) = if let Some(output) = self.output {
             call.count = self.count_apart(shapes, [input.len, output.len])?;
-            [input.address, output.address]
+            (input.address, output.address)
         } else {
             let (start, count) = self.own_block()?;
             (call.count, call.in_place) = (count, true);
             let own = input.address.wrapping_add(start * call.element_size);
-            shapes.map(|shape| if shape == Shape::OneBlock { own } else { input.address })
+            let address = |shape| if shape == Shape::OneBlock { own } else { input.address };
+            (address(shapes[0]), address(shapes[1]))
         };
-        let used = |side: usize| {
-            let counts = if shapes[side] == Shape::BlockPerRank { counts[side] } else { &[] };
+        let used = |shape: Shape, counts: &[usize]| {
+            let counts = if shape == Shape::BlockPerRank { counts } else { &[] };
             // SAFETY: only the lifetime changes; `Prepared::submit` makes the caller answer for it.
             unsafe { &*std::ptr::from_ref(counts) }
         };
-        let (call, [input, output]) = (call.with_counts(used(0), used(1)), addresses);
+        let call = call.with_counts(used(shapes[0], counts[0]), used(shapes[1], counts[1]));
         Ok(Prepared(Work::Collective(Job { call, input, output, factor, combine })))
     }
 
@@ -122,28 +142,39 @@ impl Arguments<'_> {
     #[inline(always)]
     fn count_apart(&self, shapes: [Shape; 2], lens: [usize; 2]) -> Result<usize> {
         const NAMES: [&str; 2] = ["input", "output"];
-        let collective = self.call.collective;
-        let mut own: Option<(usize, usize)> = None;
-        for side in 0..2 {
-            let count = match shapes[side] {
-                Shape::Unused => continue,
-                Shape::OneBlock => lens[side],
-                Shape::BlockPerRank => self.block(NAMES[side], lens[side], self.counts[side])?.1,
-            };
-            if let Some((other, expected)) = own.replace((side, count)).filter(|own| own.1 != count)
-            {
-                let describe = |side: usize, count: usize| match shapes[side] {
-                    Shape::OneBlock => format!("the {} has {count} elements", NAMES[side]),
-                    _ => format!(
-                        "the {} has {} elements, {count} of them this rank's",
-                        NAMES[side], lens[side]
-                    ),
-                };
-                let (first, second) = (describe(other, expected), describe(side, count));
-                return Err(Error::invalid(format!("{collective}: {first}, but {second}")));
+        let input = self.own_count(NAMES[0], shapes[0], lens[0], self.counts[0])?;
+        let output = self.own_count(NAMES[1], shapes[1], lens[1], self.counts[1])?;
+        match (input, output) {
+            (Some(input), Some(output)) if input != output => {
+                Err(invalid(self.call.collective, move || {
+                    let describe = |side: usize, count: usize| match shapes[side] {
+                        Shape::OneBlock => format!("the {} has {count} elements", NAMES[side]),
+                        _ => format!(
+                            "the {} has {} elements, {count} of them this rank's",
+                            NAMES[side], lens[side]
+                        ),
+                    };
+                    format!("{}, but {}", describe(0, input), describe(1, output))
+                }))
             }
+            _ => Ok(input.or(output).unwrap_or(0)),
         }
-        Ok(own.map_or(0, |own| own.1))
+    }
+
+    /// The size of this rank's block in a buffer, if it uses that.
+    #[inline(always)]
+    fn own_count(
+        &self,
+        buffer: &str,
+        shape: Shape,
+        len: usize,
+        counts: &[usize],
+    ) -> Result<Option<usize>> {
+        Ok(match shape {
+            Shape::Unused => None,
+            Shape::OneBlock => Some(len),
+            Shape::BlockPerRank => Some(self.block(buffer, len, counts)?.1),
+        })
     }
 
     /// Where this rank's block starts in the one buffer of a call in place, and its size.
@@ -158,24 +189,24 @@ impl Arguments<'_> {
     }
 
     /// Where this rank's block starts in a buffer that has one for each rank, and its size.
+    #[inline(always)]
     fn block(&self, buffer: &str, len: usize, counts: &[usize]) -> Result<(usize, usize)> {
         let Self { call: Call { collective, .. }, rank, size, .. } = *self;
-        let total = || counts.iter().map(|&count| count as u128).sum::<u128>();
-        let problem = if !collective.is_uneven() {
-            if len.is_multiple_of(size) {
-                return Ok((len / size * rank, len / size));
-            }
-            format!("the {buffer} has {len} elements, which do not divide among {size} ranks")
-        } else if counts.len() != size {
-            format!(
-                "the {buffer} has {} counts, and needs one for each of {size} ranks",
-                counts.len()
-            )
-        } else if total() != len as u128 {
-            format!("the {buffer} has {len} elements, but its counts sum to {}", total())
-        } else {
+        let total = move || counts.iter().map(|&count| count as u128).sum::<u128>();
+        if !collective.is_uneven() && len.is_multiple_of(size) {
+            return Ok((len / size * rank, len / size));
+        } else if collective.is_uneven() && counts.len() == size && total() == len as u128 {
             return Ok((counts[..rank].iter().sum(), counts[rank]));
-        };
-        Err(Error::invalid(format!("{collective}: {problem}")))
+        }
+        Err(invalid(collective, move || {
+            if !collective.is_uneven() {
+                format!("the {buffer} has {len} elements, which do not divide among {size} ranks")
+            } else if counts.len() != size {
+                let given = counts.len();
+                format!("the {buffer} has {given} counts, and needs one for each of {size} ranks")
+            } else {
+                format!("the {buffer} has {len} elements, but its counts sum to {}", total())
+            }
+        }))
     }
 }

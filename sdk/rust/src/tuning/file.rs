@@ -1,21 +1,14 @@
 //! The tuning file: JSON, which `docs/algorithms.md` describes.
 
-use std::{
-    fs::{File, Permissions},
-    io::{self, Read, Write},
-    os::unix::fs::PermissionsExt,
-    path::Path,
-};
+use std::path::Path;
 
 use oxccl_abi::{Collective, LinkCost, Protocol};
 use oxccl_plan::{Measured, Table};
 use serde::{Deserialize, Serialize};
-use tempfile::NamedTempFile;
 
 use crate::{Error, ErrorKind, Result};
 
 const VERSION: u64 = 1;
-const LARGEST_FILE: u64 = 1 << 20;
 
 #[derive(Deserialize)]
 struct Versioned {
@@ -61,12 +54,8 @@ struct Winner {
 
 pub(crate) fn load(path: &Path) -> Result<Table> {
     let read = || {
-        let mut text = String::new();
-        let file = File::open(path).map_err(|e| e.to_string())?;
-        file.take(LARGEST_FILE + 1).read_to_string(&mut text).map_err(|e| e.to_string())?;
-        if text.len() as u64 > LARGEST_FILE {
-            return Err(format!("it is larger than {LARGEST_FILE} bytes"));
-        }
+        let bytes = oxccl_settings::read_file(path, 1).map_err(|e| e.to_string())?;
+        let text = str::from_utf8(&bytes).map_err(|e| format!("it is not UTF-8: {e}"))?;
         parse(text.trim_start_matches('\u{feff}'))
     };
     read().map_err(|why| {
@@ -77,20 +66,7 @@ pub(crate) fn load(path: &Path) -> Result<Table> {
     })
 }
 
-/// A new file beside `path`, to be renamed over it.
-pub(super) fn draft(path: &Path) -> io::Result<NamedTempFile> {
-    if path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
-        return Err(io::ErrorKind::IsADirectory.into());
-    }
-    // The renaming would put a plain file in the place of a device such as /dev/null.
-    if path.exists() && !path.is_file() {
-        return Err(io::Error::other("it is not a regular file"));
-    }
-    let folder = std::path::absolute(path)?.with_file_name("");
-    tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder)
-}
-
-pub(super) fn save(table: &Table, path: &Path) -> io::Result<()> {
+pub(super) fn text(table: &Table) -> String {
     let link = |link: Option<LinkCost>| {
         link.map(|LinkCost { latency, overhead, bandwidth }| Link { latency, overhead, bandwidth })
     };
@@ -109,10 +85,7 @@ pub(super) fn save(table: &Table, path: &Path) -> io::Result<()> {
     };
     let winners = table.winners.iter().map(winner).collect();
     let stored = Stored { oxccl_tuning: VERSION, ranks, hosts, shared_memory, links, winners };
-    let mut file = draft(path)?;
-    file.write_all((serde_json::to_string_pretty(&stored)? + "\n").as_bytes())?;
-    file.persist(path)?;
-    Ok(())
+    serde_json::to_string_pretty(&stored).expect("it has no maps") + "\n"
 }
 
 fn parse(text: &str) -> std::result::Result<Table, String> {

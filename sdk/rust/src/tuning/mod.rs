@@ -5,11 +5,9 @@ mod contest;
 mod file;
 mod links;
 
-use std::{fmt, io, path::Path};
-
 pub(crate) use file::load;
 use oxccl_abi::{Collective, Protocol};
-use oxccl_plan::{Measured, Table};
+use oxccl_plan::Measured;
 
 use crate::{Communicator, Error, Result};
 
@@ -61,80 +59,50 @@ pub struct Trial {
     pub ratio: f64,
 }
 
-/// What [`Communicator::tune`] measured.
-#[derive(Clone)]
-pub struct Tuning(Table);
-
-impl Tuning {
-    /// Fails now if [`Self::save`] could not write to `path` later.
-    pub fn check_path(path: &Path) -> io::Result<()> {
-        file::draft(path).map(drop)
+/// Measures this job's links, and then every algorithm, protocol and chunk for each of the named
+/// `collectives` (all, if none is named) at each of the `sizes`, in bytes. `report` gets each
+/// result as it comes. This is a collective, which every rank gives the same arguments.
+///
+/// It returns the text of a file for `OXCCL_TUNING_FILE`.
+pub fn tune(
+    world: &Communicator,
+    collectives: &[&str],
+    sizes: &[usize],
+    mut report: impl FnMut(&Trial),
+) -> Result<String> {
+    let is_named = |c: Collective, name: &str| c.name().replace('_', "") == name.replace('_', "");
+    if let Some(name) =
+        collectives.iter().find(|name| !CONTESTED.iter().any(|&c| is_named(c, name)))
+    {
+        let known = CONTESTED.map(Collective::name).join(", ");
+        return Err(Error::invalid(format!("tune: {name:?} is none of: {known}")));
     }
-
-    /// Writes the file that `OXCCL_TUNING_FILE` loads. An older one stays whole until it is replaced.
-    pub fn save(&self, path: &Path) -> io::Result<()> {
-        file::save(&self.0, path)
+    if world.size() < 2 {
+        return Err(Error::invalid("tune: there is nothing to measure with one rank"));
     }
+    if let Some(bytes) = sizes.iter().find(|&&bytes| bytes > LARGEST) {
+        return Err(Error::invalid(format!("tune: {bytes} bytes is over the limit of {LARGEST}")));
+    }
+    let world = world.duplicate()?;
+    let mut table = links::measure(&world)?;
+    let wanted = |&c: &Collective| {
+        collectives.is_empty() || collectives.iter().any(|name| is_named(c, name))
+    };
+    for collective in CONTESTED.into_iter().filter(wanted) {
+        for &bytes in if collective == Collective::BARRIER { &[0] } else { sizes } {
+            let trial = contest::hold(&world, collective, bytes, &table)?;
+            let Timing { algorithm, protocol, chunk_bytes, .. } = trial.tried[0].clone();
+            let protocol = Protocol::ALL.iter().copied().find(|known| known.name() == protocol);
+            let (bytes, protocol) = (trial.bytes, protocol.unwrap_or(Protocol::SIMPLE));
+            table.winners.push(Measured { collective, bytes, algorithm, protocol, chunk_bytes });
+            report(&trial);
+        }
+    }
+    Ok(file::text(&table))
 }
 
-impl fmt::Debug for Tuning {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Tuning").finish_non_exhaustive()
-    }
-}
-
-impl Communicator {
-    /// Measures this job's links, and then every algorithm, protocol and chunk for each of the named
-    /// `collectives` (all, if none is named) at each of the `sizes`, in bytes. `report` gets each
-    /// result as it comes. This is a collective, which every rank gives the same arguments.
-    pub fn tune(
-        &self,
-        collectives: &[&str],
-        sizes: &[usize],
-        mut report: impl FnMut(&Trial),
-    ) -> Result<Tuning> {
-        let is_named =
-            |c: Collective, name: &str| c.name().replace('_', "") == name.replace('_', "");
-        if let Some(name) =
-            collectives.iter().find(|name| !CONTESTED.iter().any(|&c| is_named(c, name)))
-        {
-            let known = CONTESTED.map(Collective::name).join(", ");
-            return Err(Error::invalid(format!("tune: {name:?} is none of: {known}")));
-        }
-        if self.size() < 2 {
-            return Err(Error::invalid("tune: there is nothing to measure with one rank"));
-        }
-        if let Some(bytes) = sizes.iter().find(|&&bytes| bytes > LARGEST) {
-            return Err(Error::invalid(format!(
-                "tune: {bytes} bytes is over the limit of {LARGEST}"
-            )));
-        }
-        let world = self.duplicate()?;
-        let mut table = links::measure(&world)?;
-        let wanted = |&c: &Collective| {
-            collectives.is_empty() || collectives.iter().any(|name| is_named(c, name))
-        };
-        for collective in CONTESTED.into_iter().filter(wanted) {
-            for &bytes in if collective == Collective::BARRIER { &[0] } else { sizes } {
-                let trial = contest::hold(&world, collective, bytes, &table)?;
-                let Timing { algorithm, protocol, chunk_bytes, .. } = trial.tried[0].clone();
-                let protocol = Protocol::ALL.iter().copied().find(|known| known.name() == protocol);
-                let (bytes, protocol) = (trial.bytes, protocol.unwrap_or(Protocol::SIMPLE));
-                table.winners.push(Measured {
-                    collective,
-                    bytes,
-                    algorithm,
-                    protocol,
-                    chunk_bytes,
-                });
-                report(&trial);
-            }
-        }
-        Ok(Tuning(table))
-    }
-}
-
-fn median(mut values: Vec<f64>) -> f64 {
+/// The middle one of some `values`, or the greater of the middle two.
+pub fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values[values.len() / 2]
 }

@@ -1,6 +1,11 @@
 //! A wrong argument is a clear error, and costs the communicator nothing.
 
-use oxccl::{Builtin, Communicator, Custom, ErrorKind::InvalidArgument, Result, SharedBuffer, Sum};
+use oxccl::{
+    Builtin, Communicator, Custom,
+    ErrorKind::InvalidArgument,
+    Result, SharedBuffer, Sum,
+    device::{DataType, Span, op},
+};
 
 use crate::{
     common::{config, threads},
@@ -148,4 +153,33 @@ fn elements_of_no_size_or_too_large() {
 fn a_shared_buffer_that_cannot_exist() {
     refused(SharedBuffer::<u64>::zeroed(usize::MAX / 4).map(drop), "is too large");
     assert!(SharedBuffer::<u64>::zeroed(0).unwrap().is_empty());
+}
+
+#[test]
+fn raw_buffers_may_overlap_only_at_the_ranks_own_block() {
+    threads(&config(), 3, |world| {
+        let (rank, counts) = (world.rank(), [1, 3, 2]);
+        // Gathers blocks that start at `starts`, taking this rank's from `from`.
+        let gather = |starts: [usize; 4], from: usize| {
+            let mut data = [0_u32; 6];
+            data[starts[rank]..starts[rank + 1]].fill(rank as u32 + 1);
+            let address = data.as_mut_ptr().expose_provenance() as u64;
+            // SAFETY: both spans lie in `data`, which outlasts the call.
+            unsafe {
+                let len = starts[rank + 1] - starts[rank];
+                let input = Span::from_raw(address + 4 * from as u64, len, DataType::U32);
+                let output = Span::from_raw(address, data.len(), DataType::U32);
+                let call = match starts[1] {
+                    2 => op::all_gather(input, output),
+                    _ => op::all_gather_v(input, output, &counts),
+                };
+                world.run(call.on_host()).map(|()| data)
+            }
+        };
+        let (even, uneven) = ([0, 2, 4, 6], [0, 1, 4, 6]);
+        for (starts, gathered) in [(even, [1, 1, 2, 2, 3, 3]), (uneven, [1, 2, 2, 2, 3, 3])] {
+            refused(gather(starts, 3).map(drop), "overlaps");
+            assert_eq!(gather(starts, starts[rank]).unwrap(), gathered);
+        }
+    });
 }

@@ -26,6 +26,28 @@ fn tags_are_received_in_any_order_whatever_their_sizes() {
 }
 
 #[test]
+fn a_probe_names_the_senders_of_one_tag_until_their_messages_are_received() {
+    everywhere(3, |world| {
+        let lens = [0, 3, LARGE];
+        if let rank @ 1.. = world.rank() {
+            world.send(&pattern(rank, lens[rank]), 0, 7).unwrap();
+            return world.barrier().unwrap();
+        }
+        while world.probe(7).unwrap() != [1, 2] {
+            std::thread::yield_now();
+        }
+        assert!(world.probe(8).unwrap().is_empty());
+        for (from, left) in [(2, &[1][..]), (1, &[])] {
+            let mut data = vec![0_u32; lens[from]];
+            world.recv(&mut data, from, 7).unwrap();
+            assert!(data == pattern(from, lens[from]));
+            assert_eq!(world.probe(7).unwrap(), left);
+        }
+        world.barrier().unwrap();
+    });
+}
+
+#[test]
 fn messages_of_one_tag_keep_their_order() {
     everywhere(2, |world| {
         let mut messages: Vec<_> =

@@ -3,7 +3,10 @@
 use oxccl::ErrorKind;
 use serde::{Deserialize, Serialize, Serializer, ser::Error};
 
-use crate::support::{assert_fails, assert_usable, everywhere};
+use crate::{
+    common,
+    support::{assert_fails, assert_usable, everywhere},
+};
 
 fn text(rank: usize, len: usize) -> String {
     (0..len).map(|i| char::from(b'a' + ((rank + i) % 26) as u8)).collect()
@@ -22,6 +25,15 @@ fn values_of_every_size_arrive() {
             let joined = world.reduce_values(&mine, |a, b| a + "," + &b, root).unwrap();
             assert!(joined == all.map(|all| all.join(",")));
         }
+    });
+}
+
+#[test]
+fn a_root_of_many_ranks_gets_every_value() {
+    common::threads(&common::config(), 17, |world| {
+        let all =
+            (world.rank() == 16).then(|| Vec::from_iter((0..17).map(|rank| vec![rank; 2 * rank])));
+        assert_eq!(world.gather_values(&vec![world.rank(); 2 * world.rank()], 16).unwrap(), all);
     });
 }
 

@@ -2,9 +2,10 @@
 
 #![allow(dead_code, reason = "each test program uses some of this")]
 
+mod port;
+
 use std::{
     env, fs,
-    net::TcpListener,
     path::{Path, PathBuf},
     process::{Command, Output, Stdio},
     thread,
@@ -121,7 +122,7 @@ pub(crate) fn is_rank() -> bool {
 /// `prefix` gives for each. They meet on loopback unless `MASTER_ADDR` is changed.
 pub(crate) fn ranks(size: usize, prefix: impl Fn(usize) -> Vec<String>) -> Vec<Command> {
     let test = thread::current().name().unwrap().to_owned();
-    let port = free_port();
+    let port = port::free_port();
     let command = |rank: usize| {
         let mut words: Vec<PathBuf> = prefix(rank).into_iter().map(Into::into).collect();
         words.push(env::current_exe().unwrap());
@@ -140,16 +141,6 @@ pub(crate) fn ranks(size: usize, prefix: impl Fn(usize) -> Vec<String>) -> Vec<C
         command
     };
     (0..size).map(command).collect()
-}
-
-/// A loopback port that the kernel gives to nobody else for a minute: a connection to it has just
-/// closed, and only a listener that asks for it by number can take it meanwhile.
-fn free_port() -> u16 {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let address = listener.local_addr().unwrap();
-    let _client = std::net::TcpStream::connect(address).unwrap();
-    drop(listener.accept().unwrap());
-    address.port()
 }
 
 /// Runs the commands at once, to their ends.

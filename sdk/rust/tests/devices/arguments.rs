@@ -64,7 +64,8 @@ fn wrong_uses_of_streams_are_refused() {
         assert_fails(group.enqueue(), InvalidArgument, &["ranks 0 and 1 need a stream each"]);
 
         let buffer = one.allocate::<u32>(3).unwrap();
-        assert!(one.holds(buffer.address()).unwrap() && one.is_current().unwrap());
+        assert_eq!(one.address_of(buffer.address()).unwrap(), Some(buffer.address()));
+        assert!(one.is_current().unwrap());
         assert_fails(stream.write(&buffer, &[0_u32; 2]), InvalidArgument, &["8 bytes"]);
         assert_fails(stream.capture(|| stream.synchronize()), InvalidArgument, &["captures"]);
         let half_captured = stream.capture(|| {

@@ -8,6 +8,7 @@ mod arguments;
 mod cluster;
 #[path = "../common/mod.rs"]
 mod common;
+mod factors;
 mod faults;
 mod order;
 mod rig;

@@ -65,9 +65,31 @@ fn a_rank_that_is_killed_while_idle_fails_the_next_call_of_any_kind() {
     }
 }
 
+#[test]
+fn an_idle_communicator_reports_a_death_and_asking_fails_no_call() {
+    if is_rank() {
+        let world = config().init().unwrap();
+        reach("idle");
+        pause();
+        assert_names_the_dead(await_failure(&world));
+        reach("failure");
+        let mut word = [0];
+        world.send_recv(&[7], world.rank(), &mut word, world.rank(), 0).unwrap();
+        assert_eq!(word, [7]);
+        return pause();
+    }
+    let mut cast = stage(3, 0, &[("VICTIM", 1)]);
+    cast.hear(0..3, "idle");
+    kill_and_time(cast, 1, "with no call to follow");
+}
+
 /// Leaves a call to the background, and asks for the communicator's failure until there is one.
 fn poll_for_failure(world: &Communicator) -> Result<()> {
     let _request = world.start(op::barrier());
+    await_failure(world)
+}
+
+fn await_failure(world: &Communicator) -> Result<()> {
     while world.failure().is_none() {
         thread::sleep(Duration::from_millis(1));
     }

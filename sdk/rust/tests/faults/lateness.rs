@@ -4,7 +4,7 @@ use std::{process, thread, time::Duration};
 
 use oxccl::{
     ErrorKind, Sum,
-    status::{State, Status},
+    unstable::{State, Status},
 };
 
 use crate::{
@@ -55,6 +55,26 @@ fn many_late_ranks_are_all_listed_in_few_words() {
     let ranks = common::config().set("TIMEOUT", "1").threads(24).unwrap();
     let words = ["rank 1 on", "rank 16 on", "ranks 17-23 (not arrived: before any collective)"];
     assert_fails(ranks[0].barrier(), ErrorKind::Timeout, &words);
+}
+
+#[test]
+fn silent_ranks_that_are_asked_first_do_not_get_the_others_blamed() {
+    if is_rank() {
+        let timeout = if given::<usize>("RANK") == 0 { "8" } else { "0" };
+        let world = config().set("TIMEOUT", timeout).init().unwrap();
+        reach("idle");
+        pause();
+        let words = ["rank 16 on", "ranks 17-44 (not answering: stopped or cut off). If"];
+        assert_fails(world.barrier(), ErrorKind::Timeout, &words);
+        reach("failure");
+        return pause();
+    }
+    // Rank 0 has no connection to 35 of the silent ranks, nor to some of those after them.
+    let mut cast = stage(52, 0, &[]);
+    cast.hear(0..52, "idle");
+    (1..45).for_each(|rank| cast.stop(rank));
+    cast.release((45..52).chain([0]));
+    cast.hear([0], "failure");
 }
 
 #[test]

@@ -1,8 +1,8 @@
 //! A reader of a peer's buffer learns that the loan had ended.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
-use oxccl::{Custom, ErrorKind, SharedBuffer};
+use oxccl::{Custom, ErrorKind, SharedBuffer, Sum};
 
 use crate::{
     common::{Transport, threads},
@@ -42,4 +42,40 @@ fn assert_late_reader_fails<B: AsRef<[u32]>>(make: impl Fn(usize) -> B + Sync) {
 fn a_reader_that_outlasts_a_loan_fails() {
     assert_late_reader_fails(|len| vec![1; len]);
     assert_late_reader_fails(|len| SharedBuffer::zeroed(len).unwrap());
+}
+
+/// In a chain, rank 1 reads rank 0's buffer and passes each sum straight on to the root. Both stand
+/// still in their operators while rank 0 gives up, so no news can keep the root from the last sums.
+#[test]
+fn what_was_read_after_a_loan_is_not_passed_on() {
+    const SLICE: usize = (32 << 10) / size_of::<u32>();
+    let latch = Latch::default();
+    let config = Transport::Both.config(false).set("ALGO", "ring").set("CHUNK_BYTES", "65536");
+    threads(&config, 3, |world| {
+        let (input, mut output) = (SharedBuffer::zeroed(2 * SLICE).unwrap(), vec![0; 2 * SLICE]);
+        world.reduce(&input[..], &mut output, Sum, 2).unwrap();
+        world.barrier().unwrap();
+        let (rank, sums) = (world.rank(), AtomicUsize::new(0));
+        let stalling = |a: u32, b: u32| {
+            if matches!((rank, sums.fetch_add(1, Relaxed)), (1, SLICE) | (2, 0)) {
+                latch.signal();
+                latch.wait(2 + rank);
+            }
+            a + b
+        };
+        std::thread::scope(|scope| {
+            if rank == 0 {
+                scope.spawn(|| {
+                    latch.wait(2);
+                    world.abort();
+                    latch.signal();
+                });
+            }
+            let outcome = world.reduce(&input[..], &mut output, Custom::commutative(stalling), 2);
+            if rank == 1 {
+                latch.signal();
+            }
+            assert_fails(outcome, ErrorKind::Aborted, &["rank 0"]);
+        });
+    });
 }

@@ -8,6 +8,7 @@ mod diary;
 mod loans;
 mod rails;
 mod registrations;
+mod shortcuts;
 #[path = "../support/mod.rs"]
 #[allow(dead_code, reason = "other test programs use the rest")]
 mod support;

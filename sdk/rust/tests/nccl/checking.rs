@@ -2,7 +2,7 @@
 
 use std::{env, os::unix::fs::symlink, path::Path, time::Duration};
 
-use oxccl::check::{Finding, Options};
+use oxccl::unstable::{CheckOptions, Finding, check_plugin};
 
 use crate::{
     Built,
@@ -17,11 +17,11 @@ fn assert_conforms<T>(build: impl FnOnce() -> T, file: impl FnOnce(&T) -> &Path)
         let (built, mut rank) = (build(), ranks(1, |_| Vec::new()).remove(0));
         return assert_passed(&rank.env("FILE", file(&built)).output().unwrap());
     }
-    let mut options = Options::default();
+    let mut options = CheckOptions::default();
     (options.largest, options.connections) = (1 << 20, 8);
     options.patience = Duration::from_secs(60);
     let file = env::var_os("FILE").unwrap();
-    let report = config().check_plugin(file.as_ref(), options, |_| {}).unwrap();
+    let report = check_plugin(&config(), file.as_ref(), options, |_| {}).unwrap();
     assert!(report.verdicts.iter().all(|v| matches!(v.finding, Finding::Kept(_))), "{report}");
     assert!(report.to_string().contains("nccl-net (net)"), "{report}");
 }

@@ -2,7 +2,7 @@
 
 use std::{env, fs, process::Command};
 
-use oxccl::{Config, ErrorKind};
+use oxccl::{Config, ErrorKind, unstable::info};
 
 use crate::{
     Built, VERSIONS, assert_served_by,
@@ -113,11 +113,11 @@ fn files_are_found_by_nccls_names() {
 }
 
 #[test]
-fn a_named_file_that_cannot_be_used_costs_one_line_of_warning() {
+fn a_named_file_that_cannot_be_used_fails_start_up_unless_another_loads() {
     if served_as_expected() {
         return;
     }
-    let old = Built::fussy(5, &[]);
+    let (old, empty) = (Built::fussy(5, &[]), Built::fussy(9, &["DEVICES=0"]));
     let [junk, short, absent] =
         ["junk.so", "short.so", "absent.so"].map(|f| old.folder.path().join(f));
     fs::write(&junk, "not a library\n".repeat(20)).unwrap();
@@ -128,8 +128,12 @@ fn a_named_file_that_cannot_be_used_costs_one_line_of_warning() {
         (&short, "short.so: it is cut short"),
         (&absent, "absent.so: cannot open"),
     ] {
-        let [_, warnings] = in_process("socket", |command| command.env("NCCL_NET_PLUGIN", file));
-        assert!(warnings.lines().count() == 1 && warnings.contains(why), "{warnings}");
+        let config = networked().set("NET_PLUGIN", file);
+        assert_refused(&config, &["NCCL_NET_PLUGIN names", why]);
+        assert_chosen(&config.set("NET", "Socket"), "socket");
+        let both = format!("{},{}", file.display(), empty.file.display());
+        let [_, warnings] = in_process("socket", |command| command.env("NCCL_NET_PLUGIN", both));
+        assert_eq!(warnings.lines().filter(|line| line.contains(why)).count(), 1, "{warnings}");
     }
 }
 
@@ -169,7 +173,7 @@ fn a_gpu_gets_the_device_whose_pci_path_is_nearest() {
         let plugin = Built::fussy(version, &["DEVICES=2"]);
         let file = plugin.folder.path().join("topology.xml");
         fs::write(&file, TOPOLOGY).unwrap();
-        let devices = trying(&[&plugin]).set("TOPO_FILE", file).info().unwrap().devices;
+        let devices = info(&trying(&[&plugin]).set("TOPO_FILE", file)).unwrap().devices;
         let gpu = devices.iter().find(|device| device.kind == "gpu").unwrap();
         assert_eq!(gpu.rails, ["fussy1"]);
         let far = devices.iter().find(|device| device.name == "fussy0").unwrap();

@@ -4,7 +4,7 @@ use std::{env, time::Duration};
 
 use oxccl::{
     ErrorKind, Sum,
-    status::{State, Status},
+    unstable::{State, Status},
 };
 
 use crate::{

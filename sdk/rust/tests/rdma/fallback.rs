@@ -1,6 +1,6 @@
 //! What is found, and what users are told when RDMA cannot serve.
 
-use oxccl::{Config, Sum};
+use oxccl::{Config, Sum, unstable::info};
 
 use crate::{
     common::is_rank,
@@ -9,7 +9,7 @@ use crate::{
 
 /// Why `oxccl info` says that the plugin is not used.
 fn excuse(config: &Config) -> Option<String> {
-    let mut plugins = config.info().unwrap().plugins.into_iter();
+    let mut plugins = info(config).unwrap().plugins.into_iter();
     plugins.find(|plugin| plugin.origin == plugin_file().to_str().unwrap()).unwrap().unused
 }
 
@@ -21,7 +21,7 @@ fn assert_has(text: &str, words: &[&str]) {
 #[test]
 fn ports_are_listed_with_their_speed_in_order_of_rail() {
     let ports = |pattern: &str| {
-        let devices = config(0, 1).set("IB_HCA", pattern).info().unwrap().devices.into_iter();
+        let devices = info(&config(0, 1).set("IB_HCA", pattern)).unwrap().devices.into_iter();
         let ports = devices.filter(|device| device.network.as_deref() == Some("ib"));
         Vec::from_iter(ports.inspect(|port| assert!(port.speed > Some(0))).map(|port| port.name))
     };
@@ -35,7 +35,8 @@ fn info_says_why_no_port_serves() {
     let why = |name, value| excuse(&config(0, 1).set(name, value)).unwrap();
     assert_eq!(excuse(&config(0, 1)), None);
     assert_has(&why("IB_DISABLE", "1"), &["IB_DISABLE is set"]);
-    assert_has(&why("IB_HCA", "mlx5"), &["left0 port 1: IB_HCA leaves it out"]);
+    assert_has(&why("IB_HCA", "mlx5"), &["left0: IB_HCA leaves it out"]);
+    assert_has(&why("IB_HCA", "left:2"), &["left0 port 1: IB_HCA leaves it out"]);
     assert_has(&why("IB_GID_INDEX", "9"), &["IB_GID_INDEX is 9", "10.0.0.1 (RoCE v2)"]);
     let _repair = Repair;
     Cut::Unplugged(0).make();

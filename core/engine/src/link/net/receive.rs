@@ -1,6 +1,6 @@
 //! The receiving half of a link over a `Net`: one train at a time, and of it only whole frames.
 
-use std::{collections::VecDeque, mem, ptr, slice};
+use std::{collections::VecDeque, mem, slice};
 
 use bytemuck::Zeroable;
 use oxccl_abi::{MemoryKind, NetBuffer};
@@ -265,7 +265,7 @@ impl NetLink {
         if address != target {
             commons.devices.require_host(target, &self.plugin)?;
             // SAFETY: the frame is the link's own, and the caller promises room for it.
-            unsafe { ptr::copy(address, target, len) };
+            unsafe { oxccl_reduce::copy(target, address, len) };
         }
         self.consume(commons, len);
         Ok(Some(len))

@@ -1,6 +1,6 @@
 //! The sending half of a link over a `Net`: trains are kept until they are acknowledged.
 
-use std::{collections::VecDeque, ptr, slice};
+use std::{collections::VecDeque, slice};
 
 use oxccl_abi::{BUFFERED_BYTES, MemoryKind, NetBuffer, Protocol};
 
@@ -282,7 +282,7 @@ impl NetLink {
             }
             start.cast::<NetHeader>().write(head);
             if !lent {
-                ptr::copy_nonoverlapping(address, payload, len);
+                oxccl_reduce::copy(payload, address, len);
             }
         }
         let train = Train {

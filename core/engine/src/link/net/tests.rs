@@ -16,7 +16,7 @@ use oxccl_abi::{
 use super::*;
 use crate::{
     frame::{Header, Label},
-    link::{DeviceRange, Due, Link, Links, Outgoing},
+    link::{DeviceRange, Due, Flow, Link, Links, Outgoing},
 };
 
 /// Where the device's memory seems to be. No CPU can touch it there.
@@ -154,7 +154,7 @@ fn outgoing(address: usize, len: usize) -> Outgoing {
         protocol: Protocol::SIMPLE,
         granule: 1,
         whole: len,
-        is_one_way: true,
+        flow: Flow::OneWay,
         is_result: false,
     }
 }

@@ -5,6 +5,7 @@
 
 #[cfg(any(fuzzing, test))]
 mod fuzz;
+mod pace;
 mod receive;
 mod ring;
 mod segment;

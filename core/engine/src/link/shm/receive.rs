@@ -9,6 +9,7 @@ use super::{
     segment::{SIDE_BYTES, SLICE, SLOT_PAYLOAD},
 };
 use crate::{
+    cpu::{self, Uncached},
     frame::{self, Header, Label},
     link::{Bytes, Commons, Fault, Head, memory::BLOCK},
 };
@@ -52,7 +53,7 @@ fn p2p(commons: &Commons) -> Result<&P2pBox, Fault> {
 }
 
 impl ShmLink {
-    #[inline]
+    #[inline(always)]
     pub(in crate::link) fn peek(&mut self, commons: &mut Commons) -> Result<Option<Head>, Fault> {
         if let Some(current) = &self.receiver.current {
             return Ok(Some(Head { label: current.label, len: current.left }));
@@ -112,6 +113,21 @@ impl ShmLink {
         self.theirs.still_lends().then_some(()).ok_or_else(given_up)
     }
 
+    /// Checks that what has been read of the frame being viewed was still the sender's to give.
+    pub(crate) fn confirm_viewed(&self) -> Result<(), Fault> {
+        match &self.receiver.current {
+            Some(current) if current.carriage >= carriage::PRIVATE => self.check_loan(),
+            _ => Ok(()),
+        }
+    }
+
+    #[inline(never)]
+    fn end_loan(&mut self, commons: &mut Commons) -> Result<(), Fault> {
+        self.check_loan()?;
+        commons.blocks.give_back(self.receiver.fetched.take());
+        Ok(())
+    }
+
     /// Where a payload is, given what is in its `slot`, and how much of it can be read there.
     fn locate(
         &mut self,
@@ -159,6 +175,13 @@ impl ShmLink {
         Ok(&mappings[mappings.len() - 1].1)
     }
 
+    /// Takes the gift that holds the frame being viewed, if that is all unconsumed and has `len`
+    /// bytes.
+    pub(super) fn take_viewed_gift(&mut self, len: usize) -> Option<Gift> {
+        let (current, start) = (self.receiver.current?, self.gift_address(self.receiver.gift?)?);
+        self.receiver.gift.take_if(|_| current.left == len && current.address == start)
+    }
+
     #[inline]
     fn current(&mut self) -> &mut Current {
         self.receiver.current.as_mut().expect("a frame was peeked")
@@ -183,7 +206,7 @@ impl ShmLink {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(in crate::link) fn view(
         &mut self,
         commons: &mut Commons,
@@ -200,10 +223,12 @@ impl ShmLink {
         Ok((self.current().address, self.current().at_hand))
     }
 
+    /// If `UNCACHED`, it writes the target past the cache where it can.
+    ///
     /// # Safety
     /// As for [`Link::read`](crate::link::Link::read).
-    #[inline]
-    pub(in crate::link) unsafe fn read(
+    #[inline(always)]
+    pub(crate) unsafe fn read<const UNCACHED: bool>(
         &mut self,
         commons: &mut Commons,
         target: *mut u8,
@@ -217,13 +242,18 @@ impl ShmLink {
             self.current().at_hand = len;
         } else {
             // SAFETY: as above, and `peek` checked that the payload lies in mapped memory.
-            unsafe { oxccl_reduce::copy(target, address, len) };
+            unsafe {
+                match UNCACHED {
+                    true => Uncached.copy(target, address, len),
+                    false => oxccl_reduce::copy(target, address, len),
+                }
+            }
         }
         self.consume(commons, len)?;
         Ok(len)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(in crate::link) fn consume(
         &mut self,
         commons: &mut Commons,
@@ -240,11 +270,13 @@ impl ShmLink {
         if current.carriage == carriage::GIFT {
             self.gifts.extend(self.receiver.gift.take());
         } else if current.carriage >= carriage::PRIVATE {
-            self.check_loan()?;
-            commons.blocks.give_back(self.receiver.fetched.take());
+            self.end_loan(commons)?;
         }
         self.receiver.current = None;
         self.ring.consume();
+        // An answer is likely, and the peer is not yet polling for it. If this core has the slot's
+        // line by then, the line crosses between the cores once and not twice.
+        cpu::claim(self.ring.vacant());
         self.theirs.wake();
         Ok(())
     }

@@ -6,12 +6,14 @@ use oxccl_abi::{BUFFERED_BYTES, Protocol, READ_FROM};
 
 use super::{
     GIFTS, Gift, Loan, ShmLink, carriage,
+    pace::Pace,
     segment::{SIDE_BYTES, SLICE, SLICES, SLOT_PAYLOAD, SLOTS},
 };
 use crate::{
-    frame::{self, Header},
+    cpu,
+    frame::{self, Header, Label},
     link::{
-        Commons, Due, Fault, Outgoing, fitting,
+        Commons, Due, Fault, Flow, Outgoing, fitting,
         memory::{BLOCK, ByteRing},
     },
 };
@@ -55,6 +57,7 @@ pub(super) struct Sender {
     slices: usize,
     given: usize,
     held: [Held; SLOTS],
+    pace: Pace,
 }
 
 impl Sender {
@@ -64,6 +67,7 @@ impl Sender {
             slices: 0,
             given: 0,
             held: [Held::default(); SLOTS],
+            pace: Pace::default(),
         }
     }
 }
@@ -88,20 +92,25 @@ impl ShmLink {
         self.ring.taken() >= due.taken
     }
 
+    #[inline]
+    fn has_room(&mut self, commons: &mut Commons) -> bool {
+        if !self.ring.has_room() {
+            self.reclaim(commons);
+        }
+        self.ring.has_room()
+    }
+
     /// # Safety
     /// As for [`Link::send`](crate::link::Link::send).
-    #[inline]
+    #[inline(always)]
     pub(in crate::link) unsafe fn send(
         &mut self,
         commons: &mut Commons,
         outgoing: &Outgoing,
         due: &mut Due,
     ) -> Result<Option<usize>, Fault> {
-        if !self.ring.has_room() {
-            self.reclaim(commons);
-            if !self.ring.has_room() {
-                return Ok(None);
-            }
+        if !self.has_room(commons) {
+            return Ok(None);
         }
         let Outgoing { address, len, granule, .. } = *outgoing;
         if len > BUFFERED_BYTES {
@@ -135,9 +144,10 @@ impl ShmLink {
         // A frame is checked whole before any of it is used.
         let len =
             fitting(outgoing.len, if self.checks { BLOCK } else { LARGEST_LOAN }, outgoing.granule);
-        let Outgoing { whole, is_one_way, is_result, .. } = *outgoing;
-        let reads = is_one_way && whole >= READ_FROM || !self.mine.has_pool();
-        let maps = reads || !is_result || whole >= RESULTS_MAPPED_FROM;
+        let Outgoing { whole, flow, is_result, .. } = *outgoing;
+        let reads = flow == Flow::Fetched && whole >= READ_FROM || !self.mine.has_pool();
+        let results_from = if flow == Flow::Exchange { RESULTS_MAPPED_FROM } else { READ_FROM };
+        let maps = reads || !is_result || whole >= results_from;
         let (carriage, (handle, offset)) = if self.access.map
             && maps
             && let Some(found) =
@@ -165,6 +175,7 @@ impl ShmLink {
     /// The bytes must be valid.
     unsafe fn stage(&mut self, commons: &mut Commons, outgoing: &Outgoing) -> Option<usize> {
         let Outgoing { address, len, granule, .. } = *outgoing;
+        cpu::claim(self.ring.vacant());
         let (mut slice, is_large) = (None, len > BUFFERED_BYTES && self.mine.has_pool());
         let gift = if self.mine.has_pool() { self.gift(commons) } else { None };
         if is_large && gift.is_none() {
@@ -198,10 +209,45 @@ impl ShmLink {
             (carriage::SIDE, offset, self.outbound.side(offset), len)
         };
         // SAFETY: the target was just reserved for `len` bytes; the caller vouches for the source.
-        unsafe { oxccl_reduce::copy(target, address, len) };
+        unsafe {
+            match slice.is_some() && outgoing.flow == Flow::OneWay {
+                true => self.sender.pace.copy(target, address, len),
+                false => oxccl_reduce::copy(target, address, len),
+            }
+        }
         self.describe::<usize>(place);
         self.traffic.staged += len as u64;
         Some(self.publish(commons, outgoing, carriage, len, slice))
+    }
+
+    /// Where the caller may itself write the next frame, and how many of `len` bytes fit there. It
+    /// must then call [`Self::send_vacancy`] before it sends anything else.
+    ///
+    /// If it `replaces` the next `len` bytes that it views here, byte for byte, the place may be
+    /// theirs: those lines are about to be in the nearest cache anyway.
+    pub(crate) fn vacancy(
+        &mut self,
+        commons: &mut Commons,
+        len: usize,
+        granule: usize,
+        replaces: bool,
+    ) -> Option<(*mut u8, usize)> {
+        // A checksum is of the source, so that it covers the copy too.
+        if self.checks || !self.mine.has_pool() || !self.has_room(commons) {
+            return None;
+        }
+        let viewed = if replaces { self.take_viewed_gift(len) } else { None };
+        let gift = viewed.or_else(|| self.gift(commons))?;
+        self.describe::<usize>(gift.turned().0);
+        Some((self.gift_address(gift)?, fitting(len, SLICE, granule)))
+    }
+
+    /// Sends the `len` bytes that were written at the last [`Self::vacancy`].
+    pub(crate) fn send_vacancy(&mut self, commons: &mut Commons, label: Label, len: usize) {
+        self.traffic.staged += len as u64;
+        let header =
+            Header::new(commons.communicator, self.ring.sent(), label, carriage::GIFT, len);
+        self.post(commons, &header, None);
     }
 
     /// A slice to send for good: the last that was received, or a new one if the pool has plenty.
@@ -218,11 +264,11 @@ impl ShmLink {
     #[inline]
     fn describe<T: bytemuck::Pod>(&mut self, place: T) {
         const { assert!(size_of::<T>() <= SLOT_PAYLOAD) };
-        // SAFETY: `send` found the slot free, and it has room.
+        // SAFETY: the slot was found free, and it has room.
         unsafe { self.ring.vacant().payload().cast::<T>().write_unaligned(place) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn publish(
         &mut self,
         commons: &mut Commons,
@@ -237,13 +283,19 @@ impl ShmLink {
             header.carriage |= carriage::CHECKED;
             self.seal(header, outgoing.address);
         }
-        // SAFETY: only this link writes the port, and `send` found the slot free.
-        unsafe { self.ring.vacant().set_header(&header) };
+        self.post(commons, &header, slice);
+        len
+    }
+
+    #[inline(always)]
+    fn post(&mut self, commons: &mut Commons, header: &Header, slice: Option<u16>) {
+        let sent = self.ring.sent();
+        // SAFETY: only this link writes the port, and the slot was found free.
+        unsafe { self.ring.vacant().set_header(header) };
         self.ring.publish();
         self.sender.held[sent as usize % SLOTS] = Held { side: self.sender.side.mark(), slice };
         commons.moves += 1;
         self.theirs.wake();
-        len
     }
 
     /// Writes the next frame's checksum, from the payload's `source` and not from a copy.

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::{ptr, slice};
 
-use crate::capture::{Graph, UserObject};
+use crate::capture::{self, Graph, UserObject};
 use crate::copy::{self, End};
 use crate::export::Out;
 use crate::machine::{self, CONTEXTS, Gpu, MULTIPROCESSORS, gpu};
@@ -61,19 +61,31 @@ export! {
     cuPointerGetAttributes: (count: u32, queries: *const u32, answers: *mut Out<c_int>, address: u64) {
         // SAFETY: the caller gives `count` of each.
         let queries = unsafe { slice::from_raw_parts(queries, count as usize) };
-        let found = memory::describe(address);
+        let memory::Description { kind, gpu, alias } = memory::describe(address);
         queries.iter().enumerate().try_for_each(|(index, query)| {
             // SAFETY: as above.
-            unsafe { answers.add(index).read() }.set(match query {
-                2 => found.map_or(0, |(on_device, _)| if on_device { 2 } else { 1 }),
-                9 => found.map_or(-2, |(_, device)| device),
-                _ => return Err(INVALID_VALUE),
-            })
+            let answer = unsafe { answers.add(index).read() };
+            match query {
+                // Managed memory is called unified here, so only its own attribute is sure.
+                2 => answer.set([0, 1, 2, 4][kind as usize]),
+                3 => answer.cast().set(alias),
+                8 => answer.set((kind == 3).into()),
+                9 => answer.set(gpu),
+                _ => Err(INVALID_VALUE),
+            }
         })
     }
+    cuMemAllocManaged: (address: Out<u64>, size: usize, flags: u32) {
+        require(flags == 1, INVALID_VALUE)?;
+        address.set(memory::allocate_managed(size)?)
+    }
     cuMemAllocAsync: (address: Out<u64>, size: usize, stream: usize) {
-        Stream::get(stream)?.forbid_capture()?;
-        address.set(if size == 0 { 0 } else { memory::allocate(size, true)? })
+        let stream = Stream::get(stream)?;
+        address.set(match (size, capture::status(&stream).0) {
+            (0, _) => 0,
+            (_, 0) => memory::allocate(size, true)?,
+            _ => memory::allocate_in_graph(size, &stream)?,
+        })
     }
     cuMemFreeAsync: (address: u64, stream: usize) {
         let stream = Stream::get(stream)?;

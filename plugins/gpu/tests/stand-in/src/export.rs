@@ -14,6 +14,11 @@ impl<T> Out<T> {
         self.0.map(|to| unsafe { to.write(value) }).ok_or(INVALID_VALUE)
     }
 
+    /// The same place, for a result whose type depends on the question.
+    pub(crate) fn cast<U>(self) -> Out<U> {
+        Out(self.0.map(NonNull::cast))
+    }
+
     /// Sets a result that the caller need not ask for.
     pub(crate) fn offer(self, value: T) {
         let _ = self.set(value);

@@ -12,7 +12,8 @@ use crate::status::{self, *};
 struct PointerAttributes {
     kind: u32,
     device: c_int,
-    _rest: [u64; 3],
+    alias: u64,
+    _rest: [u64; 2],
 }
 
 #[unsafe(no_mangle)]
@@ -40,9 +41,8 @@ export! {
     }
     hipPointerGetAttributes: (attributes: Out<PointerAttributes>, address: u64) {
         require(address != 0, INVALID_VALUE)?;
-        let known = |(on_device, device)| (if on_device { 2 } else { 1 }, device);
-        let (kind, device) = memory::describe(address).map_or((0, -2), known);
-        attributes.set(PointerAttributes { kind, device, _rest: [0; 3] })
+        let memory::Description { kind, gpu: device, alias } = memory::describe(address);
+        attributes.set(PointerAttributes { kind, device, alias, _rest: [0; 2] })
     }
     hipMemcpy: (to: u64, from: u64, size: usize, kind: u32) {
         // Only the kind that goes by the addresses.

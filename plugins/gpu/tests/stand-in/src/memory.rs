@@ -16,6 +16,7 @@ use rustix::param::page_size;
 
 use crate::machine::{self, Gpu, MACHINE};
 use crate::status::*;
+use crate::stream::Stream;
 use crate::{capture, stream};
 
 static REGIONS: Mutex<BTreeMap<u64, Arc<Region>>> = Mutex::new(BTreeMap::new());
@@ -40,6 +41,8 @@ pub(crate) enum Kind {
     Pinned {
         portable: bool,
     },
+    /// The host and every GPU have it at one address.
+    Managed,
 }
 
 impl Region {
@@ -51,9 +54,13 @@ impl Region {
             mmap_anonymous(ptr::null_mut(), size + 2 * page_size(), ProtFlags::empty(), flags)
         };
         let address = (range.or(Err(OUT_OF_MEMORY))?.addr() + host % page_size()) as u64;
-        let region = Arc::new(Self { address, size, host, gpu, kind });
-        REGIONS.lock().unwrap().insert(address, region.clone());
-        Ok(region)
+        Ok(Arc::new(Self { address, size, host, gpu, kind }).enter())
+    }
+
+    /// Makes its addresses valid.
+    pub(crate) fn enter(self: Arc<Self>) -> Arc<Self> {
+        REGIONS.lock().unwrap().insert(self.address, self.clone());
+        self
     }
 
     pub(crate) fn of_file(
@@ -81,6 +88,7 @@ impl Region {
                 }
                 Kind::Mapped => false,
                 Kind::Pinned { portable } => portable,
+                Kind::Managed => true,
             }
     }
 
@@ -96,7 +104,7 @@ impl Drop for Region {
             self.gpu.allocated.fetch_sub(self.size as u64, SeqCst);
         }
         if !matches!(self.kind, Kind::Pinned { .. }) {
-            // SAFETY: `of_file` mapped it, and whoever uses it holds the region.
+            // SAFETY: its maker mapped it, and whoever uses it holds the region.
             unsafe { munmap(self.host as *mut _, self.size) }.expect("the range is mapped");
         }
     }
@@ -122,15 +130,57 @@ pub(crate) fn pinned(host: usize, size: usize) -> Option<Arc<Region>> {
     REGIONS.lock().unwrap().values().find(overlaps).cloned()
 }
 
-/// Whether `address` is in device memory, and its GPU; or none if the driver does not know it.
-pub(crate) fn describe(address: u64) -> Option<(bool, c_int)> {
-    let region = find(address, 1).or_else(|| pinned(address as usize, 1))?;
-    Some((!matches!(region.kind, Kind::Pinned { .. }), region.gpu.number))
+/// What a driver says of an address.
+pub(crate) struct Description {
+    /// HIP's code: 0 for unknown, 1 for pinned, 2 for a device's and 3 for managed.
+    pub(crate) kind: u32,
+    pub(crate) gpu: c_int,
+    /// Where the thread's GPU finds it, or 0.
+    pub(crate) alias: u64,
+}
+
+pub(crate) fn describe(address: u64) -> Description {
+    let on_host = || pinned(address as usize, 1).map(|region| (region.host as u64, region));
+    let on_device = find(address, 1).map(|region| (region.address, region));
+    let Some((start, region)) = on_device.or_else(on_host) else {
+        return Description { kind: 0, gpu: -2, alias: 0 };
+    };
+    let kind = match region.kind {
+        Kind::Pinned { .. } => 1,
+        Kind::Allocated { .. } | Kind::Mapped => 2,
+        Kind::Managed => 3,
+    };
+    let is_reached = machine::chosen().is_ok_and(|gpu| region.is_reached_by(gpu));
+    let alias = if is_reached { region.address + (address - start) } else { 0 };
+    Description { kind, gpu: region.gpu.number, alias }
 }
 
 pub(crate) fn allocate(size: usize, pooled: bool) -> Result<u64> {
-    let gpu = machine::current()?;
     capture::forbid()?;
+    Ok(take(size, pooled)?.address)
+}
+
+/// Allocates in a capture. The driver does not know the address until the graph has come that far.
+pub(crate) fn allocate_in_graph(size: usize, stream: &Stream) -> Result<u64> {
+    let region = take(size, true)?;
+    region.withdraw();
+    let address = region.address;
+    stream.submit(move || drop(region.clone().enter())).map(|()| address)
+}
+
+pub(crate) fn allocate_managed(size: usize) -> Result<u64> {
+    let (gpu, access) = (machine::current()?, ProtFlags::READ | ProtFlags::WRITE);
+    capture::forbid()?;
+    // SAFETY: the kernel picks the place.
+    let host = unsafe { mmap_anonymous(ptr::null_mut(), size, access, MapFlags::PRIVATE) };
+    let host = host.or(Err(INVALID_VALUE))? as usize;
+    Ok(Arc::new(Region { address: host as u64, size, host, gpu, kind: Kind::Managed })
+        .enter()
+        .address)
+}
+
+fn take(size: usize, pooled: bool) -> Result<Arc<Region>> {
+    let gpu = machine::current()?;
     require(size > 0, INVALID_VALUE)?;
     let file = File::from(memfd_create("stand-in", MemfdFlags::CLOEXEC).or(Err(OUT_OF_MEMORY))?);
     file.set_len(size as u64).or(Err(OUT_OF_MEMORY))?;
@@ -144,7 +194,7 @@ pub(crate) fn allocate(size: usize, pooled: bool) -> Result<u64> {
     // New memory is not zeroed. Spoiling all of it would take pages that may never be used.
     // SAFETY: the mapping is new and that large.
     unsafe { region.locate(region.address).write_bytes(0xa5, size.min(64 << 10)) };
-    Ok(region.address)
+    Ok(region)
 }
 
 /// Withdraws `region` once all work that is now on its GPU is done, however long that waits.
@@ -158,7 +208,7 @@ pub(crate) fn retire(region: &Region) -> Result {
 
 pub(crate) fn free(address: u64) -> Result {
     let region = starting_at(address)?;
-    require(matches!(region.kind, Kind::Allocated { .. }), INVALID_VALUE)?;
+    require(matches!(region.kind, Kind::Allocated { .. } | Kind::Managed), INVALID_VALUE)?;
     retire(&region)
 }
 

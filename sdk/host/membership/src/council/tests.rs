@@ -77,7 +77,7 @@ impl World {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 3000, ..crate::fuzz::seeded() })]
+    #![proptest_config(ProptestConfig::with_cases(3000))]
 
     #[test]
     fn all_conclude_alike_whoever_goes_and_when(

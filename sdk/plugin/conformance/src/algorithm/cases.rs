@@ -61,12 +61,13 @@ fn cases(shapes: Vec<(usize, usize, usize)>) -> impl Iterator<Item = Case> {
 }
 
 /// Cases that the checker can prove: many sizes of job, and then messages that are empty, that a
-/// link buffers, that it does not, and that take many rounds.
+/// link buffers, that it does not, that take many rounds, and that have several MiB.
 pub(super) fn provable() -> impl Iterator<Item = Case> {
     let jobs = (1..=9).chain([12, 16, 17]).map(|size| (size, 3, 64 << 10));
     let messages = [(0, 16 << 10), (5000, 64 << 10), (40_001, 16 << 10)];
     let sized = |size| messages.map(|(count, chunk_bytes)| (size, count, chunk_bytes));
-    cases(jobs.chain([2, 3, 4, 7].into_iter().flat_map(sized)).collect())
+    let large = [(2, 1 << 21, 1 << 20), (3, 3_000_001, 2 << 20)];
+    cases(jobs.chain([2, 3, 4, 7].into_iter().flat_map(sized)).chain(large).collect())
 }
 
 /// Cases that are too large to prove.

@@ -5,7 +5,7 @@ mod fabric;
 use std::{cell::RefCell, collections::VecDeque, rc::Rc};
 
 use oxccl_sdk::{MemoryKind, NET_QUEUE, NetBuffer};
-use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+use proptest::{collection::vec, prelude::*};
 
 use self::fabric::{Adapter, Fabric};
 use super::*;
@@ -128,12 +128,7 @@ fn limits() -> impl Strategy<Value = Limits> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 200,
-        rng_seed: RngSeed::Fixed(5),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(ProptestConfig::with_cases(200))]
 
     /// Each burst repeats one act, so that one end runs as far ahead of the other as it can.
     #[test]

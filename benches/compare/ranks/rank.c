@@ -1,0 +1,186 @@
+/* A C library's rank in the comparison: `PROGRAM SOCKET CAPACITY private|shared`. `mpi.c` and
+ * `nccl.c` each include it, and define the functions that it declares.
+ *
+ * `oxccl.rs` is the same program in Rust, function by function; change them together.
+ * `src/job.rs` describes the requests that they serve. */
+
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <time.h>
+#include <unistd.h>
+
+/* From this many bytes up, the input is rewritten before every call. */
+enum { REWRITE_FROM = 32 * 1024, PAGE = 4096 };
+
+enum collective {
+    ALL_REDUCE, BROADCAST, REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, INTEGER, UNKNOWN
+};
+
+static const char *const NAMES[] = {
+    "all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter", "alltoall", "integer",
+};
+
+struct bench {
+    int rank, ranks;
+    enum collective collective;
+    /* The elements in a block, in the input and in the output. */
+    size_t count, inputs, outputs;
+    float *input, *output;
+};
+
+/* Sets `rank` and `ranks`. A job has `socket` to itself, and any longer path that starts with it. */
+static void join(struct bench *b, const char *socket);
+static void *allocate_shared(size_t bytes);
+static void barrier(void);
+static void call_on_floats(const struct bench *b, int root);
+/* Gives `root` the sum of the ranks' numbers. */
+static int64_t reduce_integer(int64_t number, int root);
+static void leave(void);
+
+static void fail(const char *what) {
+    perror(what);
+    exit(1);
+}
+
+static uint64_t now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (uint64_t)time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+/* A whole number under 1024, so that sums are exact. */
+static float value(size_t rank, size_t index, size_t call) {
+    uint32_t position = (uint32_t)index + (uint32_t)(rank * 7919 + call);
+    return (float)(int32_t)(position * 2654435761u >> 22);
+}
+
+static void fill(const struct bench *b, size_t call) {
+    for (size_t index = 0; index < b->inputs; index++) b->input[index] = value(b->rank, index, call);
+}
+
+static void call(const struct bench *b, int root) {
+    if (b->collective == INTEGER) b->output[0] = (float)reduce_integer((int64_t)b->input[0], root);
+    else call_on_floats(b, root);
+}
+
+static float sum(const struct bench *b, size_t index, int root) {
+    float total = 0;
+    for (int rank = 0; rank < b->ranks; rank++) total += value(rank, index, root);
+    return total;
+}
+
+static float expected(const struct bench *b, size_t index, int root) {
+    const size_t own = b->rank * b->count, count = b->count;
+    switch (b->collective) {
+    case ALL_REDUCE:
+    case INTEGER:
+    case REDUCE: return sum(b, index, root);
+    case BROADCAST: return value(root, index, root);
+    case ALL_GATHER: return value(index / count, index % count, root);
+    case REDUCE_SCATTER: return sum(b, own + index, root);
+    default: return value(index / count, own + index % count, root);
+    }
+}
+
+/* Counts wrong elements, in a call with the first rank as root and in one with the last. */
+static uint64_t check(const struct bench *b) {
+    uint64_t wrong = 0;
+    for (int last = 0; last < 2; last++) {
+        const int root = last ? b->ranks - 1 : 0;
+        fill(b, root);
+        for (size_t index = 0; index < b->outputs; index++) b->output[index] = -1;
+        call(b, root);
+        if ((b->collective != REDUCE && b->collective != INTEGER) || b->rank == root) {
+            const float *result = b->collective == BROADCAST ? b->input : b->output;
+            for (size_t index = 0; index < b->outputs; index++)
+                wrong += result[index] != expected(b, index, root);
+        }
+    }
+    return wrong;
+}
+
+/* Makes `calls` calls. Gives `answer` the calls in a batch, then the nanoseconds that this rank
+ * spent in each batch, and returns how many numbers that is. */
+static size_t time_calls(const struct bench *b, size_t calls, uint64_t *answer) {
+    const size_t longer = b->inputs > b->outputs ? b->inputs : b->outputs;
+    const size_t batch = longer * sizeof(float) >= REWRITE_FROM ? 1 : calls;
+    size_t length = 0;
+    answer[length++] = batch;
+    int root = 0;
+    for (size_t first = 0; first < calls; first += batch) {
+        /* A rank that is done must not take a core, or the memory bus, from one that is timed. */
+        barrier();
+        fill(b, first);
+        barrier();
+        const uint64_t start = now();
+        for (size_t done = 0; done < batch; done++) {
+            call(b, root);
+            root = root + 1 == b->ranks ? 0 : root + 1;
+        }
+        answer[length++] = now() - start;
+    }
+    return length;
+}
+
+static float *allocate(size_t capacity, int shared) {
+    if (shared) return allocate_shared(capacity * sizeof(float));
+    void *buffer;
+    if (posix_memalign(&buffer, PAGE, capacity * sizeof(float))) fail("allocating a buffer");
+    return buffer;
+}
+
+static int connect_to(const char *path) {
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    strncpy(address.sun_path, path, sizeof address.sun_path - 1);
+    const int driver = socket(AF_UNIX, SOCK_STREAM, 0);
+    if (driver < 0 || connect(driver, (struct sockaddr *)&address, sizeof address)) fail(path);
+    return driver;
+}
+
+int main(int argc, char **argv) {
+    if (argc != 4) {
+        fputs("this program is started by oxccl-compare\n", stderr);
+        return 2;
+    }
+    struct bench b;
+    join(&b, argv[1]);
+    b.input = allocate(strtoull(argv[2], NULL, 10), !strcmp(argv[3], "shared"));
+    b.output = allocate(strtoull(argv[2], NULL, 10), !strcmp(argv[3], "shared"));
+    const int driver = connect_to(argv[1]);
+    dprintf(driver, "%d %d\n", b.rank, b.ranks);
+
+    FILE *requests = fdopen(driver, "r"), *answers = fdopen(dup(driver), "w");
+    if (!requests || !answers) fail("opening the driver's socket");
+    char name[32];
+    size_t calls;
+    while (fscanf(requests, "%31s %zu %zu", name, &b.count, &calls) == 3) {
+        b.collective = 0;
+        while (b.collective < UNKNOWN && strcmp(name, NAMES[b.collective])) b.collective++;
+        if (b.collective == UNKNOWN) fail("unknown collective");
+        const size_t all = b.count * b.ranks;
+        b.inputs = b.collective == REDUCE_SCATTER || b.collective == ALL_TO_ALL ? all : b.count;
+        b.outputs = b.collective == ALL_GATHER || b.collective == ALL_TO_ALL ? all : b.count;
+        uint64_t *const answer = malloc((calls + 1) * sizeof *answer);
+        if (!answer) fail("allocating an answer");
+        size_t length = 1;
+        if (calls == 0) {
+            answer[0] = check(&b);
+        } else {
+            /* Other libraries have had the cores and their caches since the last turn. */
+            time_calls(&b, calls / 4 + 1, answer);
+            length = time_calls(&b, calls, answer);
+        }
+        /* A library may still owe its peers data, and cannot send it while blocked. */
+        barrier();
+        for (size_t at = 0; at < length; at++)
+            fprintf(answers, "%llu%c", (unsigned long long)answer[at], at + 1 < length ? ' ' : '\n');
+        fflush(answers);
+        free(answer);
+    }
+    leave();
+    return 0;
+}

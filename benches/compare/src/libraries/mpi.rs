@@ -1,0 +1,161 @@
+//! How each MPI library is found, built against and launched.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+use super::{Setting, Transport, compile};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Peer {
+    Openmpi,
+    /// Open MPI with its messages carried by UCX
+    Ucx,
+    /// Open MPI with UCC's collectives
+    Ucc,
+    Mpich,
+    Intel,
+}
+
+/// An installed peer.
+#[derive(Clone)]
+pub(crate) struct Mpi {
+    pub(super) peer: Peer,
+    prefix: PathBuf,
+    /// What Debian appends to the names of the programs.
+    suffix: &'static str,
+}
+
+impl Peer {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Openmpi => "Open MPI",
+            Self::Ucx => "Open MPI + UCX",
+            Self::Ucc => "Open MPI + UCC",
+            Self::Mpich => "MPICH",
+            Self::Intel => "Intel MPI",
+        }
+    }
+
+    /// Whether it is made for this architecture.
+    pub(crate) fn exists_here(self) -> bool {
+        self != Self::Intel || cfg!(target_arch = "x86_64")
+    }
+
+    /// Looks in the folder that `cargo xtask setup` fills, then for Debian's package.
+    pub(crate) fn find(self, peers_dir: &Path) -> Option<Mpi> {
+        let (folder, debian_suffix) = match self {
+            Self::Openmpi => ("openmpi", Some(".openmpi")),
+            Self::Ucx | Self::Ucc => ("openmpi", None),
+            Self::Mpich => ("mpich", Some(".mpich")),
+            Self::Intel => ("intel", None),
+        };
+        let own = Mpi { peer: self, prefix: peers_dir.join(folder), suffix: "" };
+        let debian = debian_suffix.map(|suffix| Mpi { peer: self, prefix: "/usr".into(), suffix });
+        let is_whole = |mpi: &Mpi| ["mpicc", "mpiexec"].iter().all(|name| mpi.path(name).exists());
+        [own].into_iter().chain(debian).find(is_whole)
+    }
+}
+
+impl Mpi {
+    /// The command that starts a job, but for the arguments of its ranks.
+    pub(super) fn launcher(&self, setting: &Setting) -> Result<Command> {
+        let program = setting.programs.join(format!("{:?}", self.peer));
+        let mut mpicc = self.command("mpicc");
+        compile(mpicc.envs([("OMPI_CC", "cc"), ("MPICH_CC", "cc")]), "mpi.c", &[], &program)?;
+        let mut mpiexec = self.command("mpiexec");
+        self.configure(&mut mpiexec, setting);
+        mpiexec.args(["-n", &setting.ranks.to_string()]).arg(program);
+        Ok(mpiexec)
+    }
+
+    fn path(&self, program: &str) -> PathBuf {
+        self.prefix.join(format!("bin/{program}{}", self.suffix))
+    }
+
+    fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(self.path(program));
+        if self.suffix.is_empty() {
+            // Outside the system's folders, its programs find each other and its libraries by variable.
+            let inherited = env::var_os("PATH").unwrap_or_default();
+            let path = [self.prefix.join("bin").into_os_string(), inherited].join(":".as_ref());
+            command.env("PATH", path).env("LD_LIBRARY_PATH", self.prefix.join("lib"));
+        }
+        if self.peer == Peer::Intel {
+            command
+                .env("I_MPI_ROOT", &self.prefix)
+                .env("FI_PROVIDER_PATH", self.prefix.join("lib"));
+        }
+        command
+    }
+
+    /// Binds ranks or has them yield, keeps to `lo`, and allows only the transport asked for.
+    fn configure(&self, mpiexec: &mut Command, setting: &Setting) {
+        let (tcp, yielding) = (setting.transport == Transport::Tcp, setting.crowded);
+        let mut variables = vec![("UCX_NET_DEVICES", "lo"), ("FI_TCP_IFACE", "lo")];
+        // Otherwise a large call's scratch memory is mapped, and faulted in, anew each time.
+        variables.extend([("MALLOC_MMAP_MAX_", "0"), ("MALLOC_TRIM_THRESHOLD_", "4294967296")]);
+        variables.push(("UCX_TLS", if tcp { "tcp,self" } else { "sm,self" }));
+        if tcp {
+            // With UCX's own sizes, a large call takes two or three times as long.
+            variables.extend([("UCX_TCP_TX_SEG_SIZE", "256k"), ("UCX_TCP_RX_SEG_SIZE", "256k")]);
+            variables.push(("UCX_RNDV_THRESH", "inf"));
+        }
+        let binding = if yielding { "none" } else { "hwthread" };
+        match self.peer {
+            Peer::Openmpi | Peer::Ucx | Peer::Ucc => {
+                mpiexec.args(["--allow-run-as-root", "--use-hwthread-cpus", "--bind-to", binding]);
+                variables.extend([
+                    ("OMPI_MCA_pml", if self.peer == Peer::Ucx { "ucx" } else { "ob1" }),
+                    ("OMPI_MCA_btl", if tcp { "self,tcp" } else { "self,sm" }),
+                    ("OMPI_MCA_btl_tcp_if_include", "lo"),
+                    ("OMPI_MCA_oob_tcp_if_include", "lo"),
+                    ("PRTE_MCA_prte_if_include", "lo"),
+                ]);
+                if yielding {
+                    mpiexec.arg("--oversubscribe");
+                    variables.push(("OMPI_MCA_mpi_yield_when_idle", "1"));
+                }
+                if self.peer == Peer::Ucx {
+                    // Otherwise it takes UCX only where there is an RDMA adapter.
+                    variables.push(("OMPI_MCA_pml_ucx_tls", "any"));
+                    variables.push(("OMPI_MCA_pml_ucx_devices", "any"));
+                }
+                if self.peer == Peer::Ucc {
+                    variables.push(("OMPI_MCA_coll_ucc_enable", "1"));
+                    variables.push(("OMPI_MCA_coll_ucc_priority", "100"));
+                }
+            }
+            Peer::Mpich => {
+                mpiexec.args(["-launcher", "fork", "-iface", "lo", "-bind-to", binding]);
+                if yielding {
+                    variables.push(("MPIR_CVAR_POLLS_BEFORE_YIELD", "1"));
+                    // It gives up the core only when throttled, and in good time only by sleeping.
+                    variables.push(("MPIR_CVAR_CH4_PROGRESS_THROTTLE", "1"));
+                    variables.push(("MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT", "1"));
+                    variables.push(("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1"));
+                }
+                if tcp {
+                    variables.push(("MPIR_CVAR_NOLOCAL", "1"));
+                }
+            }
+            Peer::Intel => {
+                mpiexec.args(["-bootstrap", "fork", "-iface", "lo", "-localhost", "127.0.0.1"]);
+                if yielding {
+                    variables.extend([("I_MPI_PIN", "0"), ("I_MPI_SPIN_COUNT", "1")]);
+                    variables.push(("I_MPI_THREAD_YIELD", "2"));
+                }
+                variables.push(("FI_PROVIDER", "tcp"));
+                variables.push(("I_MPI_FABRICS", if tcp { "ofi" } else { "shm" }));
+                if tcp {
+                    // Otherwise its collectives still go through shared memory.
+                    variables.push(("I_MPI_COLL_INTRANODE", "pt2pt"));
+                }
+            }
+        }
+        mpiexec.envs(variables);
+    }
+}

@@ -1,0 +1,144 @@
+//! Times, and the ratios that are made of them.
+
+use crate::cell::Cell;
+
+pub(crate) struct Results {
+    pub(crate) cells: Vec<Cell>,
+    pub(crate) columns: Vec<Column>,
+    pub(crate) rounds: usize,
+    /// Whether the ranks outnumbered the cores.
+    pub(crate) crowded: bool,
+    pub(crate) dropped: Vec<Dropped>,
+}
+
+/// A peer that failed.
+#[derive(Clone)]
+pub(crate) struct Dropped {
+    pub(crate) name: String,
+    /// Where and why.
+    pub(crate) cause: String,
+}
+
+/// One library's times.
+pub(crate) struct Column {
+    pub(crate) name: String,
+    pub(crate) role: Role,
+    /// Microseconds a call, by cell and round. A peer may lack the last rounds of a cell, or all.
+    pub(crate) times: Vec<Vec<f64>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Role {
+    Peer,
+    /// oxccl as it is, to which the targets apply.
+    Own,
+    /// oxccl changed in some way, to be held against the first of its own columns.
+    Variant,
+}
+
+/// A column's ratios, over the cells that have one.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Summary {
+    pub(crate) geometric_mean: f64,
+    pub(crate) lowest: f64,
+    /// The index of the lowest cell.
+    pub(crate) at: usize,
+}
+
+impl Results {
+    pub(crate) fn with_role(&self, role: Role) -> impl Iterator<Item = &Column> {
+        self.columns.iter().filter(move |column| column.role == role)
+    }
+
+    /// In each cell, how many times as fast `column` is as the peer that does best against it.
+    pub(crate) fn leads(&self, column: &Column) -> Vec<Option<f64>> {
+        self.against(column, || self.with_role(Role::Peer))
+    }
+
+    /// In each cell, how many times as fast `variant` is as plain oxccl.
+    pub(crate) fn gains(&self, variant: &Column) -> Vec<Option<f64>> {
+        self.against(variant, || self.with_role(Role::Own).take(1))
+    }
+
+    fn against<'a, Rivals: Iterator<Item = &'a Column>>(
+        &self,
+        column: &Column,
+        rivals: impl Fn() -> Rivals,
+    ) -> Vec<Option<f64>> {
+        let lead = |cell: usize| {
+            let ratio = |rival: &Column| {
+                paired(&rival.times[cell], &column.times[cell], |rival, own| rival / own)
+            };
+            rivals().filter_map(ratio).reduce(f64::min)
+        };
+        (0..column.times.len()).map(lead).collect()
+    }
+}
+
+/// The median of what `relate` makes of two times from the same round.
+pub(crate) fn paired(a: &[f64], b: &[f64], relate: impl Fn(f64, f64) -> f64) -> Option<f64> {
+    median(&a.iter().zip(b).map(|(&a, &b)| relate(a, b)).collect::<Vec<_>>())
+}
+
+pub(crate) fn median(values: &[f64]) -> Option<f64> {
+    let mut values = values.to_vec();
+    values.sort_by(f64::total_cmp);
+    Some((values.get(values.len() / 2)? + values[(values.len() - 1) / 2]) / 2.0)
+}
+
+impl Summary {
+    pub(crate) fn of(ratios: &[Option<f64>]) -> Option<Self> {
+        let known: Vec<_> = (0..ratios.len()).filter_map(|at| Some((ratios[at]?, at))).collect();
+        let &(lowest, at) = known.iter().min_by(|a, b| a.0.total_cmp(&b.0))?;
+        let mean_log = known.iter().map(|(ratio, _)| ratio.ln()).sum::<f64>() / known.len() as f64;
+        Some(Self { geometric_mean: mean_log.exp(), lowest, at })
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+    use crate::options::SIZES;
+
+    /// Columns of all-reduces at the first few of the usual sizes.
+    pub(crate) fn results(columns: &[(Role, &[&[f64]])]) -> Results {
+        let column = |&(role, times): &(Role, &[&[f64]])| Column {
+            name: if role == Role::Peer { "peer" } else { "oxccl" }.into(),
+            role,
+            times: times.iter().map(|turns| turns.to_vec()).collect(),
+        };
+        Results {
+            cells: Cell::grid(&["all_reduce"], &SIZES[..columns[0].1.len()], 2),
+            columns: columns.iter().map(column).collect(),
+            rounds: 3,
+            crowded: false,
+            dropped: Vec::new(),
+        }
+    }
+
+    #[test]
+    fn a_lead_pairs_rounds_and_is_over_the_best_peer_still_running() {
+        // The machine slows tenfold during the second round.
+        let results = results(&[
+            (Role::Own, &[&[1.0, 1.0, 10.0], &[1.0; 3], &[1.0; 3]]),
+            (Role::Peer, &[&[2.0, 20.0, 20.0], &[], &[]]),
+            (Role::Peer, &[&[3.0, 3.0, 30.0], &[5.0; 3], &[]]),
+        ]);
+        assert_eq!(results.leads(&results.columns[0]), [Some(2.0), Some(5.0), None]);
+    }
+
+    #[test]
+    fn a_gain_is_over_the_first_own_column() {
+        let results =
+            results(&[(Role::Own, &[&[4.0]]), (Role::Own, &[&[1.0]]), (Role::Variant, &[&[2.0]])]);
+        assert_eq!(results.gains(&results.columns[2]), [Some(2.0)]);
+    }
+
+    #[test]
+    fn the_summary_leaves_out_cells_with_no_peer() {
+        let summary = Summary::of(&[Some(8.0), None, Some(0.5)]).unwrap();
+        assert!((summary.geometric_mean - 2.0).abs() < 1e-12);
+        assert_eq!((summary.lowest, summary.at), (0.5, 2));
+        assert_eq!(Summary::of(&[None]), None);
+    }
+}

@@ -1,0 +1,3 @@
+//! What the criterion suite shares with the comparison against MPI.
+
+pub mod ways;

@@ -1,0 +1,43 @@
+//! What the readers of users' files have in common.
+
+use std::{
+    fs::{self, File},
+    io::{self, Read},
+    path::Path,
+};
+
+/// The bytes of a file of at most so many `mebibytes`.
+pub fn read_file(path: &Path, mebibytes: u64) -> io::Result<Vec<u8>> {
+    let (found, limit) = (fs::metadata(path)?, mebibytes << 20);
+    // A pipe could wait for ever, or be empty for the second rank that reads it.
+    if !found.is_file() && path != Path::new("/dev/null") {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    let mut bytes = Vec::new();
+    // A file of the kernel's may hold more than its length says.
+    if found.len() > limit
+        || File::open(path)?.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit
+    {
+        return Err(io::Error::other(format!("it is larger than {mebibytes} MiB")));
+    }
+    Ok(bytes)
+}
+
+/// The value in the `text` after a line's `=`, without its quotes or comment.
+pub fn line_value(text: &str) -> Result<&str, &'static str> {
+    let start = text.trim_start();
+    let value = if let Some(quote) = start.chars().next().filter(|c| matches!(c, '"' | '\'')) {
+        let (inside, after) = start[1..].split_once(quote).ok_or("its quote is never closed")?;
+        let is_over = after.trim_start().chars().next().is_none_or(|c| c == '#');
+        is_over.then_some(inside).ok_or("there is text after its closing quote")?
+    } else {
+        let mut hashes = text.match_indices('#').map(|(at, _)| at);
+        let comment = hashes.find(|&at| text[..at].ends_with(char::is_whitespace));
+        text[..comment.unwrap_or(text.len())].trim()
+    };
+    if value.contains(char::REPLACEMENT_CHARACTER) {
+        Err("its value is not UTF-8")
+    } else {
+        Ok(value)
+    }
+}

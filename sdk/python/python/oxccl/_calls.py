@@ -1,0 +1,197 @@
+"""The collectives, sends and receives, whichever way they are made."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from operator import index
+from typing import Generic, Literal, TypeVar
+
+from ._errors import InvalidArgumentError
+from ._native import KINDS, OPS, TYPES, Call, View
+
+Operator = Literal["sum", "product", "max", "min", "average", "and", "or", "xor"]
+Counts = Sequence[int] | None
+
+# A vendor, a device's number and a stream's handle, or None on the host.
+Place = tuple[str, int, int] | None
+R = TypeVar("R", covariant=True)
+
+_OPERATORS = {name: code for name, code in OPS.items() if name != "scaled_sum"}
+# These types are reduced as bytes or as pairs of floats, which is right only for some operators.
+_ONLY = {
+    "bool": ("and", "or", "xor", "max", "min"),
+    "complex64": ("sum", "average"),
+    "complex128": ("sum", "average"),
+}
+
+
+class Calls(ABC, Generic[R]):
+    """The calls of a communicator, of its `start`, of a group or on a stream.
+
+    Arrays are used where they lie, as flat runs of elements: their shapes do not matter. An array
+    with a block for each rank has them end to end, in rank order. They are equal, unless `counts`
+    gives the elements in each. A call is in place if `data` and `out` are the same memory, or the
+    smaller is this rank's block of the larger. They may not overlap in any other way.
+    """
+
+    _place: Place = None
+
+    def all_reduce(self, data: object, out: object = None, *, op: Operator = "sum") -> R:
+        """Gives every rank the reduction of all `data`: in `out`, or else in place."""
+        return self._call("all_reduce", data, data if out is None else out, op)
+
+    def reduce(self, data: object, out: object = None, *, root: int, op: Operator = "sum") -> R:
+        """Gives `root` the reduction of all `data`: in `out`, or else in place."""
+        out = data if out is None else out
+        return self._call("reduce", data, out if root == self.rank else _UNUSED, op, root)
+
+    def broadcast(self, data: object, *, root: int) -> R:
+        """Fills every other rank's `data` with that of `root`."""
+        return self._call("broadcast", data, data, None, root, writes=root != self.rank)
+
+    def all_gather(self, data: object, out: object, *, counts: Counts = None) -> R:
+        """Fills block r of every rank's `out` with rank r's `data`."""
+        return self._call("all_gather", data, out, counts=counts)
+
+    def reduce_scatter(
+        self, data: object, out: object, *, op: Operator = "sum", counts: Counts = None
+    ) -> R:
+        """Fills rank r's `out` with the reduction of block r of all `data`."""
+        return self._call("reduce_scatter", data, out, op, counts=counts)
+
+    def gather(self, data: object, out: object, *, root: int, counts: Counts = None) -> R:
+        """Fills block r of the root's `out` with rank r's `data`.
+
+        Other ranks' `out` may be None. If the root has `counts` they give some too, such as `()`.
+        """
+        out = out if root == self.rank else _UNUSED
+        return self._call("gather", data, out, None, root, counts=counts)
+
+    def scatter(self, data: object, out: object, *, root: int, counts: Counts = None) -> R:
+        """Fills rank r's `out` with block r of the root's `data`.
+
+        Other ranks' `data` may be None. If the root has `counts` they give some too, such as `()`.
+        """
+        data = data if root == self.rank else _UNUSED
+        return self._call("scatter", data, out, None, root, counts=counts)
+
+    def all_to_all(
+        self, data: object, out: object, *, counts: Counts = None, out_counts: Counts = None
+    ) -> R:
+        """Fills block s of rank r's `out` with block r of rank s's `data`."""
+        if (counts is None) != (out_counts is None):
+            raise InvalidArgumentError("all_to_all: give both counts and out_counts, or neither")
+        return self._call("all_to_all", data, out, counts=counts, out_counts=out_counts)
+
+    def barrier(self) -> R:
+        """Ends once every rank has entered."""
+        return self._make(Call(KINDS["barrier"], TYPES["uint8"]), None)
+
+    def send(self, data: object, to: int, *, tag: int = 0) -> R:
+        """Sends `data` to rank `to`. It may last until that rank receives it."""
+        return self._call("send", data, _UNUSED, None, to, tag)
+
+    def recv(self, out: object, source: int, *, tag: int = 0) -> R:
+        """Fills `out` with a message from rank `source`, which has the same type and length."""
+        return self._call("recv", _UNUSED, out, None, source, tag)
+
+    @property
+    @abstractmethod
+    def rank(self) -> int:
+        """This rank, from 0."""
+
+    @abstractmethod
+    def _make(self, call: Call, views: object) -> R:
+        """Makes a call, whose memory lasts as long as `views` does."""
+
+    def _call(
+        self,
+        kind: str,
+        data: object,
+        out: object,
+        op: Operator | None = None,
+        peer: int = 0,
+        tag: int = 0,
+        counts: Counts = None,
+        out_counts: Counts = None,
+        writes: bool = True,
+    ) -> R:
+        place = self._place
+        if data is out:
+            source = target = View(data, f"{kind}: data", writes, place)
+        elif out is _UNUSED:
+            source = target = View(data, f"{kind}: data", False, place)
+        else:
+            source = target = View(out, f"{kind}: out", True, place)
+            if data is not _UNUSED:
+                source = View(data, f"{kind}: data", False, place)
+            if source.dtype != target.dtype:
+                raise InvalidArgumentError(
+                    f"{kind}: data has {source.dtype}, but out has {target.dtype}"
+                )
+        call = Call(
+            KINDS[kind if counts is None else f"{kind}_v"],
+            source.data_type,
+            source.address,
+            0 if data is _UNUSED else source.len,
+            target.address,
+            0 if out is _UNUSED else target.len,
+            _operator(kind, op, source.dtype) if kind in _REDUCING else 0,
+            peer,
+            tag,
+            None if counts is None else _scaled(counts, source),
+            None if out_counts is None else _scaled(out_counts, source),
+        )
+        return self._make(call, (source, target))
+
+
+_REDUCING = frozenset({"all_reduce", "reduce", "reduce_scatter"})
+# Stands for an array that a rank does not use. None would hide a user's mistake.
+_UNUSED = object()
+
+
+def _operator(kind: str, op: Operator | None, dtype: str) -> int:
+    allowed = _ONLY.get(dtype, _OPERATORS)
+    if op is None or op not in allowed:
+        raise InvalidArgumentError(
+            f"{kind}: op is {op!r}, and for {dtype} must be one of {', '.join(allowed)}"
+        )
+    return _OPERATORS[op]
+
+
+def _scaled(counts: Sequence[int], view: View) -> list[int]:
+    # NumPy's narrow integers would wrap.
+    return [index(count) * view.parts for count in counts]
+
+
+class _Group(Calls[None]):
+    """Puts calls off."""
+
+    def __init__(self, owner: Calls[None]) -> None:
+        self._owner, self._place = owner, owner._place
+        self.calls: list[Call] = []
+        self.views: list[object] = []
+        self.is_open = True
+
+    @property
+    def rank(self) -> int:
+        return self._owner.rank
+
+    def _make(self, call: Call, views: object) -> None:
+        if not self.is_open:
+            raise InvalidArgumentError("the group has ended; make its calls inside the with block")
+        self.calls.append(call)
+        self.views.append(views)
+
+
+@contextmanager
+def grouped(owner: Calls[None], make: Callable[[list[Call]], None]) -> Iterator[Calls[None]]:
+    """Gathers calls, and gives them to `make` unless the block raises."""
+    group = _Group(owner)
+    try:
+        yield group
+        group.is_open = False
+        make(group.calls)
+    finally:
+        group.is_open = False
+        group.views.clear()

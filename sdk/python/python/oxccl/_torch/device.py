@@ -1,0 +1,153 @@
+"""Collectives on a GPU's streams."""
+
+import time
+import warnings
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch
+from torch import Tensor
+from torch.futures import Future
+
+from .._errors import Error, InvalidArgumentError
+from .._native import Call, Ranks
+from .staging import Staging
+from .uncompiled import uncompiled
+from .work import FINISHED, NO_TIMEOUT, Work, overdue, seconds
+
+OPEN_GPUS: list["Gpu"] = []
+"""Those of all groups."""
+
+
+def check_gpus() -> None:
+    """Raises a failure on any group's GPU that has not been raised: its output may be in use."""
+    for gpu in OPEN_GPUS.copy():
+        if not gpu.has_raised:
+            gpu.check()
+
+
+class Gpu:
+    """A group's communicator on one device. Making it is a collective."""
+
+    def __init__(self, ranks: Ranks, device: torch.device) -> None:
+        self.device = device
+        self.side_stream = torch.cuda.Stream(device)
+        """Where calls with `async_op` run."""
+        self._ranks = ranks.on_device("rocm" if torch.version.hip else "cuda", device.index)
+        self._is_open, self.has_raised, self._side_is_ahead = True, False, False
+        self._failure: Exception | None = None
+        OPEN_GPUS.append(self)
+
+    def enqueue(self, calls: Sequence[Call], staging: Staging, is_async: bool) -> Work:
+        """Makes calls after the work on the current stream."""
+        if staging.device != self.device:
+            raise InvalidArgumentError(
+                f"this rank of the group works on {self.device}, and got a tensor on "
+                f"{staging.device}; give each device a process, or a group"
+            )
+        self.check()
+        current = torch.cuda.current_stream(self.device)
+        if not is_async:
+            # The call would wait for earlier ones anyway, but not for their copies.
+            if self._side_is_ahead and not torch.cuda.is_current_stream_capturing():
+                current.wait_stream(self.side_stream)
+                self._side_is_ahead = False
+            staging.begin()
+            # The allocator gives freed memory only to later work on its stream, so none is held.
+            self._ranks.enqueue(current.cuda_stream, calls)
+            staging.finish()
+            return FINISHED
+        self.side_stream.wait_stream(current)
+        self._side_is_ahead = True
+        with torch.cuda.stream(self.side_stream):
+            staging.begin()
+            self._ranks.enqueue(self.side_stream.cuda_stream, calls)
+            staging.finish()
+        return GpuWork(self, staging, current)
+
+    def check(self) -> None:
+        """Raises if a call has failed, which a stream cannot say."""
+        if self._is_open:
+            self._failure = self._ranks.failure()
+        if self._failure:
+            self.has_raised = True
+            raise self._failure
+
+    def drain(self) -> None:
+        """Waits for the calls, their copies and the current stream, and raises if a call failed."""
+        try:
+            self._ranks.synchronize()
+        except Error as error:
+            self._failure, self.has_raised = error, True
+            raise
+        self.side_stream.synchronize()
+        torch.cuda.current_stream(self.device).synchronize()
+
+    def abort(self) -> None:
+        self.has_raised = True
+        self._ranks.abort()
+        self._failure = self._ranks.failure()
+
+    def close(self) -> None:
+        OPEN_GPUS.remove(self)
+        try:
+            if not self.has_raised:
+                self._ranks.synchronize()
+        except Error as error:
+            self._failure = error
+            text = f"the last calls on {self.device} failed, and their output is wrong: {error}"
+            warnings.warn(text, RuntimeWarning, stacklevel=1)
+        finally:
+            self._is_open = False
+            self._ranks.close()
+
+
+@uncompiled
+class GpuWork(Work):
+    """Calls on the side stream.
+
+    The allocator may give a tensor's memory to later work on `origin` as soon as the tensor is
+    dropped. So the tensors are held until `origin` has waited for the calls. Only if it does not is
+    the allocator told of the side stream, as that keeps memory from reuse for much longer.
+    """
+
+    def __init__(self, gpu: Gpu, staging: Staging, origin: torch.cuda.Stream) -> None:
+        super().__init__(staging.results)
+        self._gpu, self._origin, self._held = gpu, origin, staging.held
+        self._done = gpu.side_stream.record_event()
+        self._future: Future[list[Tensor]] | None = None
+
+    def wait(self, timeout: timedelta | None = NO_TIMEOUT) -> bool:
+        """Makes the current stream wait. As with NCCL, the host waits too if there is a timeout."""
+        if limit := seconds(timeout):
+            began = time.monotonic()
+            while not self._done.query():
+                if (waited := time.monotonic() - began) > limit:
+                    raise overdue(limit)
+                time.sleep(min(waited / 8, 0.005))
+        current = torch.cuda.current_stream(self._gpu.device)
+        current.wait_event(self._done)
+        if current == self._origin:
+            self._held = []
+        self._gpu.check()
+        return True
+
+    def block_current_stream(self) -> None:
+        self.wait()
+
+    def get_future(self) -> Future[list[Tensor]]:
+        """A future that is complete at once, and makes the streams of its users wait."""
+        if self._future is None:
+            self._future = Future(devices=[self._gpu.device])
+            with torch.cuda.stream(self._gpu.side_stream):
+                self._future.set_result(self._results)
+        return self._future
+
+    def _test(self) -> bool:
+        is_over = bool(self._done.query())
+        self._gpu.check()
+        return is_over
+
+    def __del__(self) -> None:
+        for tensor in self._held:
+            tensor.record_stream(self._gpu.side_stream)

@@ -1,0 +1,129 @@
+"""Calls on host memory that progress in the background, and their futures."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Protocol
+
+from torch import Tensor
+from torch.futures import Future
+
+from .staging import Staging
+from .uncompiled import uncompiled
+from .work import NO_TIMEOUT, Work, overdue, seconds
+
+Task = Callable[[], None]
+
+
+class Pending(Protocol):
+    """A `Request`, or what stands for one."""
+
+    def test(self) -> bool: ...
+    def wait(self, timeout: float | None = None) -> bool: ...
+
+
+class Watchers:
+    """A group's threads that wait for calls, to complete futures. They start on first need."""
+
+    def __init__(self) -> None:
+        self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
+        self._ordered: threading.Thread | None = None
+        self._others: list[threading.Thread] = []
+        self._lock = threading.Lock()
+
+    def in_order(self, task: Task) -> None:
+        """For collectives, which end in order, so that one thread serves them all."""
+        if threading.current_thread() is self._ordered:
+            # A future's callback has made a call, and may wait for that call's future.
+            return task()
+        with self._lock:
+            self._ordered = self._ordered or _start(self._serve)
+        self._tasks.put(task)
+
+    def apart(self, task: Task) -> None:
+        """For sends and receives, which end in any order."""
+        with self._lock:
+            self._others = [*filter(threading.Thread.is_alive, self._others), _start(task)]
+
+    def close(self) -> None:
+        """Ends the threads, once the calls are over. At exit, one inside PyTorch would crash."""
+        self._tasks.put(None)
+        for thread in (self._ordered, *self._others):
+            if thread and thread is not threading.current_thread():
+                thread.join()
+
+    def _serve(self) -> None:
+        while task := self._tasks.get():
+            task()
+            del task  # It holds tensors.
+
+
+def _start(task: Task) -> threading.Thread:
+    thread = threading.Thread(target=task, name="oxccl-futures", daemon=True)
+    thread.start()
+    return thread
+
+
+@uncompiled
+class HostWork(Work):
+    """Calls on host memory. `watch` runs a task that waits for them on another thread."""
+
+    def __init__(
+        self, requests: Sequence[Pending], staging: Staging, watch: Callable[[Task], None]
+    ) -> None:
+        super().__init__(staging.results)
+        self._requests, self._staging, self._watch = requests, staging, watch
+        self._future: Future[list[Tensor]] | None = None
+
+    def wait(self, timeout: timedelta | None = NO_TIMEOUT) -> bool:
+        limit, began = seconds(timeout), time.monotonic()
+        for request in self._requests:
+            if not request.wait(limit and max(began + limit - time.monotonic(), 0)):
+                raise overdue(limit)
+        self._staging.finish()
+        return True
+
+    def get_future(self) -> Future[list[Tensor]]:
+        if self._future is None:
+            outcome: Future[list[Tensor]] = Future()
+            # C++ takes what `set_exception` stored for a result, and DDP crashes on it. It does see
+            # the error of a callback that raises.
+            self._future = outcome.then(Future.value)
+            if self.is_completed():
+                self._complete(outcome)
+            else:
+                self._watch(lambda: self._complete(outcome))
+        return self._future
+
+    def _test(self) -> bool:
+        return all(request.test() for request in self._requests) and self.wait()
+
+    def _complete(self, outcome: Future[list[Tensor]]) -> None:
+        try:
+            self.wait()
+        except Exception as error:
+            outcome.set_exception(error)
+        else:
+            outcome.set_result(self._results)
+
+
+@uncompiled
+class Receive(HostWork):
+    """A receive. `source` says where its message came from."""
+
+    def __init__(
+        self,
+        request: Pending,
+        staging: Staging,
+        watch: Callable[[Task], None],
+        source: Callable[[], int],
+    ) -> None:
+        super().__init__([request], staging, watch)
+        self._source = source
+
+    def _source_rank(self) -> int:
+        return self._source()
+
+    source_rank = _source_rank

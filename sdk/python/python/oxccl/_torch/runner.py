@@ -1,0 +1,134 @@
+"""Runs a group's calls where their tensors are, and ends its communicators."""
+
+import atexit
+import sys
+from collections import deque
+
+import torch
+from torch import Tensor
+
+from .._native import Ranks, Request
+from .any_source import Matcher
+from .calls import Calls, tag_of
+from .device import OPEN_GPUS, Gpu, check_gpus
+from .host import HostWork, Receive, Watchers
+from .order import Writers
+from .staging import Staging
+from .work import FINISHED, Batch, Work
+
+_OPEN: list["Runner"] = []
+
+
+class Runner:
+    """One rank's communicators and threads. `limit` is the group's timeout, in seconds."""
+
+    def __init__(self, ranks: Ranks, limit: float | None) -> None:
+        self._ranks, self._rank, self._size = ranks, ranks.rank, ranks.size
+        self._gpu: Gpu | None = None
+        self._watchers = Watchers()
+        self._matcher = Matcher(ranks, limit)
+        self.writers = Writers()
+        self.recent: deque[Work] = deque(maxlen=256)
+        """Works that PyTorch's C++ may hold alone. It cannot wait for one that Python has freed."""
+        self._batch: list[Work] | None = None
+        _OPEN.append(self)
+
+    def calls(self, like: Tensor | None, on_host: bool = False) -> Calls:
+        """No calls yet, for tensors on the device of `like`."""
+        return Calls(Staging(like, on_host, self.writers.wait_for), self._rank, self._size)
+
+    def run(self, calls: Calls, is_async: bool) -> Work:
+        """Makes collective calls."""
+        staging = calls.staging
+        check_gpus()
+        if staging.device.type != "cpu":
+            self._gpu = self._gpu or Gpu(self._ranks, staging.device)
+            return self._hand_over(self._gpu.enqueue(calls.list, staging, is_async))
+        staging.begin()
+        if not is_async:
+            self._ranks.run_group(calls.list)
+            staging.finish()
+            return FINISHED
+        requests = self._start(calls)
+        work = HostWork(requests, staging, self._watchers.in_order)
+        if staging.written:
+            self.writers.add(work, requests[-1], staging)
+        return self._hand_over(work)
+
+    def barrier(self, is_async: bool) -> Work:
+        if self._gpu:
+            self._gpu.drain()
+        # Only then does `run` know whether other groups' calls went well.
+        for device in {gpu.device for gpu in OPEN_GPUS.copy()}:
+            torch.cuda.current_stream(device).synchronize()
+        calls = self.calls(None)
+        calls.staging.follows = list(self.writers.staged)
+        calls.barrier()
+        return self.run(calls, is_async)
+
+    # A GPU runs its sends and receives in order, unless they are grouped, and PyTorch does not tell
+    # a Python backend which belong together. So they go through the host, where order is free.
+
+    def send(self, tensor: Tensor, peer: int, tag: int) -> Work:
+        calls = self.calls(tensor, on_host=True)
+        calls.send(tensor, peer, tag)
+        calls.staging.begin()
+        check_gpus()
+        return self._hand_over(HostWork(self._start(calls), calls.staging, self._watchers.apart))
+
+    def recv(self, tensor: Tensor, peer: int | None, tag: int) -> Work:
+        calls = self.calls(tensor, on_host=True)
+        into = calls.staging.output([tensor])
+
+        def post(source: int) -> Request:
+            calls.recv(tensor, into, source, tag)
+            return self._start(calls)[0]
+
+        if peer is None:
+            open = self._matcher.receive(tag_of(tag), post)
+            return self._hand_over(Receive(open, calls.staging, self._watchers.apart, open.source))
+        with self._matcher.lock:
+            request = post(peer)
+        return self._hand_over(Receive(request, calls.staging, self._watchers.apart, lambda: peer))
+
+    def begin_batch(self) -> None:
+        self._batch = []
+
+    def end_batch(self) -> Work:
+        works, self._batch = self._batch or [], None
+        return Batch(works)
+
+    def abort(self) -> None:
+        if self._gpu:
+            self._gpu.abort()
+        self._ranks.abort()
+        self.close()
+
+    def close(self) -> None:
+        if self not in _OPEN:
+            return
+        _OPEN.remove(self)
+        self._matcher.close()
+        self.recent.clear()
+        try:
+            if self._gpu:
+                self._gpu.close()
+        finally:
+            self._ranks.close()
+            self._watchers.close()
+
+    def _start(self, calls: Calls) -> list[Request]:
+        return [self._ranks.start(call, calls.staging.held) for call in calls.list]
+
+    def _hand_over(self, work: Work) -> Work:
+        if self._batch is not None:
+            self._batch.append(work)
+        return work
+
+
+@atexit.register
+def _end_all() -> None:
+    """After an uncaught exception, calls in flight may never be matched, so nothing waits."""
+    end = Runner.abort if hasattr(sys, "last_value") else Runner.close
+    for runner in _OPEN[::-1]:
+        end(runner)

@@ -1,0 +1,25 @@
+"""Keeps `torch.compile` out of the backend.
+
+It compiles any Python that runs under a compiled function, even what DDP's C++ calls, and fails on
+ours. `torch.compiler.disable` would take seconds to import and microseconds in every call.
+"""
+
+from types import FunctionType
+from typing import TypeVar
+
+import torch
+
+_Class = TypeVar("_Class", bound=type)
+
+_frames = torch._C._dynamo.eval_frame
+_SKIP_WITH_CALLEES = _frames._FrameExecStrategy(
+    _frames._FrameAction.SKIP, _frames._FrameAction.SKIP
+)
+
+
+def uncompiled(cls: _Class) -> _Class:
+    """Has the class's own methods, and all that they call, run as they are."""
+    for method in vars(cls).values():
+        if isinstance(method, FunctionType):
+            _frames.set_code_exec_strategy(method.__code__, _SKIP_WITH_CALLEES)
+    return cls

@@ -1,0 +1,125 @@
+//! A call whose kind, type and operator are chosen at run time.
+
+use oxccl::{
+    device::{self, DataType, ReduceOp, Reduction, Span, op},
+    inspect::Collective,
+};
+use pyo3::prelude::*;
+
+use crate::error::invalid;
+
+/// The kinds that are not collectives. The others have their collectives' codes.
+const SEND: u8 = 254;
+const RECV: u8 = 255;
+
+pub(crate) fn kinds() -> impl Iterator<Item = (&'static str, u8)> {
+    let collectives = Collective::ALL.iter().map(|kind| (kind.name(), kind.code()));
+    collectives.chain([("send", SEND), ("recv", RECV)])
+}
+
+pub(crate) fn operators() -> impl Iterator<Item = (String, u8)> {
+    let built_in = ReduceOp::ALL.iter().filter(|op| !op.is_custom());
+    built_in.map(|op| (op.name().replace(' ', "_"), op.code()))
+}
+
+#[pyclass(frozen, module = "oxccl._native")]
+pub(crate) struct Call {
+    /// It points into `_counts`.
+    call: device::Call<'static>,
+    _counts: [Vec<usize>; 2],
+    pub(crate) receives: bool,
+}
+
+#[pymethods]
+impl Call {
+    #[new]
+    #[pyo3(signature = (
+        kind, data_type = 1, input = 0, input_len = 0, output = 0, output_len = 0, op = 0, peer = 0,
+        tag = 0, counts = None, output_counts = None, factor = None
+    ))]
+    #[allow(clippy::too_many_arguments, reason = "Python names them")]
+    fn new(
+        py: Python<'_>,
+        kind: u8,
+        data_type: u8,
+        input: u64,
+        input_len: usize,
+        output: u64,
+        output_len: usize,
+        op: u8,
+        peer: i64,
+        tag: i64,
+        counts: Option<Vec<i64>>,
+        output_counts: Option<Vec<i64>>,
+        factor: Option<&[u8]>,
+    ) -> PyResult<Self> {
+        let natural = |what: &str, number: i64| {
+            usize::try_from(number)
+                .map_err(|_| invalid(py, format_args!("{what} is {number}, which is negative")))
+        };
+        let naturals = |counts: Option<Vec<i64>>| {
+            counts
+                .into_iter()
+                .flatten()
+                .map(|count| natural("a count", count))
+                .collect::<PyResult<Vec<_>>>()
+        };
+        let peer = natural(if kind < SEND { "the root" } else { "the peer" }, peer)?;
+        let tag = u32::try_from(tag).map_err(|_| {
+            invalid(py, format_args!("the tag is {tag}, and must be 0 to {}", u32::MAX))
+        })?;
+        let data_type = DataType::from_code(data_type);
+        let reduction = match factor {
+            None => ReduceOp::from_code(op).into(),
+            Some(factor) if Some(factor.len()) == data_type.size() => {
+                let padded = std::array::from_fn(|index| factor.get(index).copied().unwrap_or(0));
+                Reduction::scaled_sum(data_type, padded)
+            }
+            Some(_) => return Err(invalid(py, format_args!("the factor is not one {data_type}"))),
+        };
+        let span = |address: u64, len: usize| match (address, len) {
+            (0, 1..) => Err(invalid(py, format_args!("a buffer of {len} elements has no memory"))),
+            // SAFETY: whoever makes the call answers for the memory.
+            _ => Ok(unsafe { Span::from_raw(address, len, data_type) }),
+        };
+        let (input, output) = (span(input, input_len)?, span(output, output_len)?);
+        let owned = [naturals(counts)?, naturals(output_counts)?];
+        // SAFETY: the vectors' elements stay where they are, unchanged, as long as `self` lives,
+        // and `get` lends the call for no longer.
+        let [counts, output_counts] =
+            owned.each_ref().map(|counts| unsafe { &*std::ptr::from_ref(counts.as_slice()) });
+        let call = match Collective::from_code(kind) {
+            Collective::ALL_REDUCE => op::all_reduce(input, output, reduction),
+            Collective::REDUCE => op::reduce(input, output, reduction, peer),
+            Collective::BROADCAST => op::broadcast(input, output, peer),
+            Collective::ALL_GATHER => op::all_gather(input, output),
+            Collective::REDUCE_SCATTER => op::reduce_scatter(input, output, reduction),
+            Collective::GATHER => op::gather(input, output, peer),
+            Collective::SCATTER => op::scatter(input, output, peer),
+            Collective::ALL_TO_ALL => op::all_to_all(input, output),
+            Collective::ALL_GATHER_V => op::all_gather_v(input, output, counts),
+            Collective::REDUCE_SCATTER_V => op::reduce_scatter_v(input, output, counts, reduction),
+            Collective::GATHER_V => op::gather_v(input, output, counts, peer),
+            Collective::SCATTER_V => op::scatter_v(input, output, counts, peer),
+            Collective::ALL_TO_ALL_V => op::all_to_all_v(input, output, counts, output_counts),
+            Collective::BARRIER => op::barrier(),
+            _ if kind == SEND => op::send(input, peer, tag),
+            _ if kind == RECV => op::recv(output, peer, tag),
+            _ => return Err(invalid(py, format_args!("there is no call of kind {kind}"))),
+        };
+        Ok(Self { call, _counts: owned, receives: kind == RECV })
+    }
+}
+
+impl Call {
+    #[inline]
+    pub(crate) fn get(&self) -> device::Call<'_> {
+        self.call
+    }
+
+    /// # Safety
+    /// `self` must outlive the result.
+    pub(crate) unsafe fn unbounded(&self) -> device::Call<'static> {
+        self.call
+    }
+}

@@ -1,0 +1,92 @@
+//! Communicators on a device.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use oxccl::device::{DeviceCommunicator, Group, StreamRef};
+use pyo3::prelude::*;
+
+use crate::{
+    call::Call,
+    error::OrRaise,
+    life::{Member, Owned},
+    waiting::aside,
+};
+
+impl Member for DeviceCommunicator {
+    fn abort(&self) {
+        self.abort();
+    }
+
+    fn failure(&self) -> Option<oxccl::Error> {
+        self.failure()
+    }
+
+    /// Only waiting for the device would tell.
+    fn is_busy(&self) -> bool {
+        true
+    }
+
+    /// Dropping it would wait too, but no abort could reach it then.
+    fn settle(&self) {
+        if self.failure().is_none() {
+            drop(self.synchronize());
+        }
+    }
+}
+
+#[pyclass(frozen, weakref, module = "oxccl._native")]
+pub(crate) struct DeviceRanks {
+    member: Owned<DeviceCommunicator>,
+    /// Whether the user has been told of its failure, or has ended it.
+    is_reported: AtomicBool,
+}
+
+impl DeviceRanks {
+    pub(crate) fn new(ranks: DeviceCommunicator) -> Self {
+        Self { member: Owned::new(ranks), is_reported: AtomicBool::new(false) }
+    }
+
+    fn noted(&self, py: Python<'_>, outcome: PyResult<()>) -> PyResult<()> {
+        if outcome.is_err() && self.member.failure(py).is_some() {
+            self.is_reported.store(true, Relaxed);
+        }
+        outcome
+    }
+}
+
+#[pymethods]
+impl DeviceRanks {
+    fn enqueue(&self, py: Python<'_>, stream: usize, calls: Vec<Py<Call>>) -> PyResult<()> {
+        let ranks = self.member.open(py)?;
+        let enqueue = || {
+            // SAFETY: the caller answers for the stream.
+            let (stream, mut group) = (unsafe { StreamRef::from_raw(stream) }, Group::new());
+            calls.iter().for_each(|call| group.add(&ranks, stream, call.get().get()));
+            group.enqueue()
+        };
+        self.noted(py, py.detach(enqueue).or_raise(py))
+    }
+
+    fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
+        let ranks = self.member.open(py)?;
+        self.noted(py, aside(py, move || ranks.synchronize(), || self.abort()))
+    }
+
+    fn report(&self, py: Python<'_>) -> PyResult<()> {
+        if self.is_reported.load(Relaxed) { Ok(()) } else { self.synchronize(py) }
+    }
+
+    fn failure(&self, py: Python<'_>) -> Option<PyErr> {
+        self.member.failure(py)
+    }
+
+    fn abort(&self) {
+        self.is_reported.store(true, Relaxed);
+        self.member.abort();
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        self.is_reported.store(true, Relaxed);
+        self.member.close(py)
+    }
+}

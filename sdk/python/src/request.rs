@@ -1,0 +1,180 @@
+//! Calls in the background, which outlive their requests if need be.
+
+use std::{
+    collections::VecDeque,
+    process,
+    sync::{Arc, Condvar, Mutex, OnceLock},
+    time::{Duration, Instant},
+};
+
+use oxccl::{Communicator, Error};
+use pyo3::prelude::*;
+
+use crate::{
+    call::Call,
+    error::{OrRaise, invalid, raised},
+    lock,
+    ranks::Ranks,
+    waiting::SIGNAL_DELAY,
+};
+
+/// A call that has been started.
+pub(crate) struct Flight {
+    /// Absent while a thread waits on it, and once it is over.
+    running: Mutex<Option<Running>>,
+    returned: Condvar,
+    outcome: OnceLock<oxccl::Result<()>>,
+    receives: bool,
+    process: u32,
+}
+
+struct Running {
+    /// First, because dropping it waits until the rest is no longer used.
+    request: oxccl::Request<()>,
+    _lent: (Py<Call>, Py<PyAny>),
+}
+
+impl Flight {
+    /// Waits up to `limit` for the outcome. One thread at a time does that for all.
+    fn advance(&self, limit: Duration) -> Option<&oxccl::Result<()>> {
+        let mut slot = lock(&self.running);
+        let Some(mut running) = slot.take() else {
+            if self.outcome.get().is_none() && !limit.is_zero() {
+                drop(self.returned.wait_timeout(slot, limit));
+            }
+            return self.outcome.get();
+        };
+        drop(slot);
+        let lent = if running.request.completes_within(limit) {
+            let Running { request, _lent } = running;
+            let outcome = request.wait().map_err(Error::from);
+            let _slot = lock(&self.running);
+            self.outcome.get_or_init(|| outcome);
+            Some(_lent)
+        } else {
+            *lock(&self.running) = Some(running);
+            None
+        };
+        self.returned.notify_all();
+        // Freeing an object can run any Python, so it comes last.
+        drop(lent);
+        self.outcome.get()
+    }
+
+    /// Whether this is a forked child's copy, which a thread that the child lacks may be holding.
+    fn is_inherited(&self) -> bool {
+        self.process != process::id()
+    }
+
+    fn is_over(&self) -> bool {
+        self.is_inherited() || self.advance(Duration::ZERO).is_some()
+    }
+
+    fn finish(&self) {
+        while !self.is_inherited() && self.advance(Duration::from_secs(1)).is_none() {}
+    }
+}
+
+/// A communicator's calls that are not known to be over.
+#[derive(Default)]
+pub(crate) struct Flights(Mutex<VecDeque<Arc<Flight>>>);
+
+impl Flights {
+    pub(crate) fn start(
+        &self,
+        world: &Communicator,
+        call: Bound<'_, Call>,
+        keep: Py<PyAny>,
+    ) -> PyResult<Arc<Flight>> {
+        self.sweep();
+        // SAFETY: the flight holds the call, and the owner of its memory, until it is over.
+        let request = world.start(unsafe { call.get().unbounded().on_host() });
+        let request = request.map_err(|failed| raised(call.py(), &failed.error))?;
+        let flight = Arc::new(Flight {
+            receives: call.get().receives,
+            running: Mutex::new(Some(Running { request, _lent: (call.unbind(), keep) })),
+            returned: Condvar::new(),
+            outcome: OnceLock::new(),
+            process: process::id(),
+        });
+        lock(&self.0).push_back(flight.clone());
+        Ok(flight)
+    }
+
+    /// Forgets calls that are over, and so frees the buffers of those whose requests were dropped.
+    /// It goes round the queue faster than that grows, and at a constant cost a call.
+    fn sweep(&self) {
+        let mut misses = lock(&self.0).len().min(2);
+        while misses > 0 {
+            let Some(flight) = lock(&self.0).pop_front() else { return };
+            // Asking starts a transfer's deadline, which is its request's to do while it has one.
+            let is_dropped = Arc::strong_count(&flight) == 1;
+            if flight.outcome.get().is_none() && !(is_dropped && flight.is_over()) {
+                lock(&self.0).push_back(flight);
+                misses -= 1;
+            }
+        }
+    }
+
+    fn all(&self) -> VecDeque<Arc<Flight>> {
+        lock(&self.0).clone()
+    }
+
+    pub(crate) fn any_running(&self) -> bool {
+        self.all().iter().any(|flight| !flight.is_over())
+    }
+
+    /// Waits for all but receives, whose messages may never be sent.
+    pub(crate) fn settle(&self, world: &Communicator) {
+        self.all().iter().filter(|flight| !flight.receives).for_each(|flight| flight.finish());
+        if self.any_running() {
+            world.abort();
+        }
+        self.all().iter().for_each(|flight| flight.finish());
+    }
+}
+
+#[pyclass(frozen, module = "oxccl._native")]
+pub(crate) struct Request {
+    pub(crate) flight: Arc<Flight>,
+    /// Keeps the communicator open.
+    pub(crate) ranks: Py<Ranks>,
+}
+
+impl Request {
+    /// In a forked child, a call that was not over fails as its communicator has.
+    fn check_process(&self, py: Python<'_>) -> PyResult<()> {
+        let is_lost = self.flight.outcome.get().is_none() && self.flight.is_inherited();
+        is_lost.then(|| self.ranks.get().failure(py)).flatten().map_or(Ok(()), Err)
+    }
+}
+
+#[pymethods]
+impl Request {
+    fn test(&self, py: Python<'_>) -> PyResult<bool> {
+        self.check_process(py)?;
+        let outcome = self.flight.outcome.get().or_else(|| self.flight.advance(Duration::ZERO));
+        let outcome = outcome.cloned();
+        Ok(outcome.transpose().or_raise(py)?.is_some())
+    }
+
+    #[pyo3(signature = (timeout = None))]
+    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<bool> {
+        if timeout.is_some_and(f64::is_nan) {
+            return Err(invalid(py, "the timeout is not a number"));
+        }
+        self.check_process(py)?;
+        let limit = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok());
+        let (limit, start) = (limit.unwrap_or(Duration::MAX), Instant::now());
+        while self.flight.outcome.get().is_none() {
+            let left = limit.saturating_sub(start.elapsed());
+            if py.detach(|| self.flight.advance(left.min(SIGNAL_DELAY)).is_none()) {
+                if start.elapsed() >= limit {
+                    return Ok(false);
+                }
+                py.check_signals()?;
+            }
+        }
+        self.test(py)
+    }
+}

@@ -1,0 +1,72 @@
+"""Making and destroying groups."""
+
+import os
+import threading
+import time
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch_ranks import on_ranks, same
+
+
+def check_sum(me, members, group=None):
+    dist.all_reduce(tensor := me.own(9), group=group)
+    same(tensor, me.all(9)[members].sum(0))
+
+
+@on_ranks
+def test_subgroups(me):
+    assert dist.get_backend() == dist.group.WORLD.name() == "oxccl"
+    for members in [[1], [0, me.size - 1], list(me.ranks)[1:]]:
+        group = dist.new_group(members, group_desc="some")
+        if me.rank in members:
+            assert group.group_desc == "some"
+            check_sum(me, members, group)
+            dist.broadcast(tensor := me.own(3), members[-1], group)
+            same(tensor, me.values(members[-1], 3))
+        dist.destroy_process_group(group)
+    pair = sorted([me.rank, me.rank ^ 1])
+    group = dist.new_group(pair, use_local_synchronization=True)
+    check_sum(me, pair, group)
+    dist.destroy_process_group(group)
+
+
+@on_ranks
+def test_a_mesh(me):
+    mesh = init_device_mesh(me.device.type, (me.size // 2, 2), mesh_dim_names=("down", "across"))
+    check_sum(me, list(me.ranks)[me.rank % 2 :: 2], mesh.get_group("down"))
+    check_sum(me, sorted([me.rank, me.rank ^ 1]), mesh.get_group("across"))
+
+
+@on_ranks
+def test_destroying_finishes_calls_and_leaves_nothing_and_the_store_serves_again(me):
+    def holdings():
+        return threading.active_count(), len(os.listdir("/proc/self/fd"))
+
+    dist.destroy_process_group()
+    counts = []
+    for backend, late_rank in [("oxccl", 0), ("oxccl", 1), ("cpu:oxccl,cuda:oxccl", 0)]:
+        time.sleep(0.1 * (me.rank == late_rank))
+        me.init(backend, device_id=me.device if me.device.type == "cuda" else None)
+        future = dist.all_reduce(me.own(1 << 20), async_op=True).get_future()
+        dist.destroy_process_group()
+        assert future.done()
+        same(future.value(), [me.all(1 << 20).sum(0)])
+        counts.append(holdings())
+    assert counts[-1] <= counts[0], counts
+
+
+@on_ranks
+def test_a_job_key_hides_the_id_and_must_be_the_same(me):
+    with mock.patch.dict(os.environ, OXCCL_JOB_KEY="a secret"):
+        check_sum(me, list(me.ranks), group := dist.new_group())
+    dist.destroy_process_group(group)
+    dist.barrier()
+    with mock.patch.dict(os.environ, OXCCL_JOB_KEY=f"secret {me.rank}"):
+        text = "different OXCCL_JOB_KEY" if me.rank else "rank.* 1"
+        with pytest.raises(RuntimeError, match=text):
+            dist.new_group(timeout=timedelta(seconds=4 if me.rank == 0 else 60))
+    dist.barrier()

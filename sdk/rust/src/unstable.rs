@@ -1,0 +1,15 @@
+//! What only oxccl's own commands and benchmarks use. Any release may change it.
+
+pub use oxccl_conformance::{Finding, Options as CheckOptions};
+pub use oxccl_log::ranks as list_ranks;
+pub use oxccl_settings::{line_value, read_file};
+
+#[cfg(any(test, fuzzing))]
+pub use crate::status::fuzz_report;
+pub use crate::{
+    check::check_plugin,
+    info::{DeviceInfo, Info, PluginInfo, info},
+    log::{printable, withhold_warnings},
+    status::{Holdup, Rank, Report as RankReport, State, Status},
+    tuning::{Timing, Trial, median, tune},
+};

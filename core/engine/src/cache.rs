@@ -112,6 +112,8 @@ impl Cache {
         }
     }
 
+    #[cold]
+    #[inline(never)]
     fn compile(
         &self,
         call: &Call<'_>,

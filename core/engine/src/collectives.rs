@@ -83,10 +83,12 @@ impl Collectives {
     /// Queues a job, and returns its number.
     #[inline(always)]
     pub(crate) fn submit(&mut self, job: &Job) -> u64 {
-        match self.is_busy() {
-            true => self.waiting.push_back(*job),
-            false => self.run.job = *job,
-        }
+        // No call takes the job itself, so it is built in its place and not first on the stack.
+        let place = match self.is_busy() {
+            true => self.waiting.push_back_mut(Job::barrier()),
+            false => &mut self.run.job,
+        };
+        *place = *job;
         self.submitted += 1;
         self.submitted
     }

@@ -42,6 +42,17 @@ struct Slot {
 // by whoever takes the slot from `FREE`.
 unsafe impl Sync for Slot where Arc<Comm>: Send + Sync {}
 
+impl Slot {
+    /// # Safety
+    /// The caller must have given up the last claim. There can then be no other until it is reused.
+    #[cold]
+    unsafe fn vacate(&'static self) {
+        // SAFETY: the caller's promise.
+        let _comm = unsafe { self.comm.get().replace(None) };
+        lock(&FREE).push_back(self);
+    }
+}
+
 /// A handle's communicator, for the length of a call.
 pub(crate) struct Loan(&'static Slot);
 
@@ -56,12 +67,11 @@ impl Deref for Loan {
 }
 
 impl Drop for Loan {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if self.0.claims.fetch_sub(LOAN, AcqRel) == LOAN {
-            // SAFETY: that was the last claim, and there can be no other until the slot is reused.
-            let _comm = unsafe { self.0.comm.get().replace(None) };
-            lock(&FREE).push_back(self.0);
+            // SAFETY: that was the last claim.
+            unsafe { self.0.vacate() };
         }
     }
 }

@@ -87,11 +87,13 @@ unsafe fn scaled_by(address: usize, data_type: DataType) -> Reduction {
     Reduction::scaled_sum(data_type, factor)
 }
 
-#[inline]
+/// The arms meet outside a `Result`, which keeps a built-in operator in registers.
+#[inline(always)]
 pub(crate) fn reduction(comm: &Comm, number: c_int, is_on_gpu: bool) -> Result<Reduction> {
-    BUILT_IN
-        .get(number as usize)
-        .map_or_else(|| created(comm, number, is_on_gpu), |&op| Ok(op.into()))
+    Ok(match BUILT_IN.get(number as usize) {
+        Some(&op) => op.into(),
+        None => created(comm, number, is_on_gpu)?,
+    })
 }
 
 fn created(comm: &Comm, number: c_int, is_on_gpu: bool) -> Result<Reduction> {

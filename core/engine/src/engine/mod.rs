@@ -171,9 +171,16 @@ impl Engine {
     #[inline(always)]
     pub fn outcome(&mut self, ticket: Ticket) -> Option<Result<(), Failure>> {
         match ticket.0 {
-            Claim::Collective(number) if number <= self.collectives.completed() => {
-                return Some(Ok(()));
-            }
+            Claim::Collective(number) if number <= self.collectives.completed() => Some(Ok(())),
+            Claim::Collective(_) if self.failure.is_none() => None,
+            _ => self.other_outcome(&ticket.0),
+        }
+    }
+
+    /// It stands apart so that a collective's caller, which asks at each poll, takes no jump table.
+    #[inline(never)]
+    fn other_outcome(&mut self, claim: &Claim) -> Option<Result<(), Failure>> {
+        match *claim {
             // A stand-in has no links, and gets the tickets of the engine that it stands in for.
             Claim::Transfer { slot, link } if link < self.context.links.routes.len() => {
                 if let Some(outcome) = self.tagged.collect(slot) {

@@ -142,13 +142,15 @@ impl Driver {
         let mut state = self.take();
         // SAFETY: the caller's promise, which `pending` keeps even in a panic.
         pending.ticket = Some(unsafe { call.submit(&mut state.engine) });
-        self.finish(pending, state, meanwhile)
+        self.finish(&mut pending, state, meanwhile)
     }
 
     /// The rest of [`Self::run`], which is inlined so that a call is built in the engine.
+    ///
+    /// `pending` is lent, since copying what was just written field by field stalls the processor.
     fn finish(
         self: &Arc<Self>,
-        mut pending: Pending<'_>,
+        pending: &mut Pending<'_>,
         mut state: Held<'_, State>,
         meanwhile: &mut dyn FnMut(),
     ) -> Result<()> {
@@ -161,7 +163,7 @@ impl Driver {
             }
         }
         drop(state);
-        wait_watched(std::slice::from_mut(&mut pending), meanwhile)
+        wait_watched(std::slice::from_mut(pending), meanwhile)
     }
 
     /// Waits, for `timeout` at most, until peers have all that this rank sent, and closes.

@@ -6,6 +6,7 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Lines, Read};
 use std::path::PathBuf;
 use std::process::{Child, ChildStdout, Command, Stdio};
+use std::thread;
 
 use rustix::process::{Pid, Signal, kill_process};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
@@ -122,8 +123,6 @@ fn snapshots_warnings_and_the_time_limit() {
     assert_eq!(err.matches("an exchange, more than").count(), 6, "{err}");
     assert!(folder.report()["rounds"][2]["seconds"][2].as_f64().unwrap() > 0.0);
 
-    let (out, err) = folder.run("--np 2 -n 200 -s 8 -X 1 -M -1 -f json", 0);
-    assert!(err.contains("times the mean so far") && out.matches("Wrote").count() == 1, "{err}");
     let (out, _) = folder.run("--np 2 -n 3 -s 8 -A 1e-9 -f json", 0);
     assert_eq!(out.matches("Wrote").count(), 3, "{out}");
 
@@ -215,6 +214,18 @@ fn any_rank_can_ask_for_a_report_or_end_the_run() {
     let (report, _) = run.end(1, Signal::TERM);
     assert!(first < second && second <= report["rounds_done"].as_u64().unwrap());
     assert_eq!(report["ending"], json!({"state": "stopped", "cause": "rank 1 was told to stop"}));
+}
+
+/// One slow first round can hold the mean above any set number of later ones, so none is set.
+#[test]
+fn a_pair_that_is_slower_than_the_mean_draws_a_warning() {
+    let mut run = Running::start("-s 8 -X 1 -M -1 -t 120");
+    let mut warnings = BufReader::new(run.launcher.stderr.take().unwrap()).lines();
+    let first = warnings.next().expect("no warning came").unwrap();
+    thread::spawn(|| warnings.count());
+    let (_, said) = run.end(1, Signal::TERM);
+    assert!(first.ends_with("times the mean so far"), "{first}");
+    assert_eq!(said.matches("Wrote").count(), 1, "{said}");
 }
 
 #[test]

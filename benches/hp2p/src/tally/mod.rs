@@ -213,6 +213,18 @@ pub(crate) mod tests {
     }
 
     #[test]
+    fn an_exchange_is_held_against_the_earlier_ones_of_its_kind() {
+        let mut tally = Tally::new(Options::default().settings, Rank::all(&["a", "a"], false));
+        let rounds = [("shm", 1.0), ("shm", 3.0), ("socket", 9.0), ("shm", 8.0), ("socket", 1.0)];
+        let usual = rounds.map(|(carrier, seconds)| {
+            let mut samples = [1, 0].map(|peer| Sample { peer, seconds, ..Sample::zeroed() });
+            samples.iter_mut().for_each(|sample| sample.set_carrier(carrier));
+            tally.add(&samples, [Duration::ZERO; 3])[0].usual
+        });
+        assert_eq!(usual, [None, Some(1.0), None, Some(2.0), Some(9.0)]);
+    }
+
+    #[test]
     fn the_statistics_follow_the_formulas_of_hp2p() {
         // Rounds of 1 + 2 and of 4 + 2 MiB/s. The fifth rank sits out, and the sums stay finite.
         let mut bandwidths = [1.0, 2.0, 4.0, 2.0].into_iter();

@@ -34,6 +34,8 @@ pub(crate) fn child_id(origin: [u64; 3]) -> u64 {
 struct Card {
     place: Place,
     shares_memory: bool,
+    /// Whether it is an old rank of a job that grows.
+    is_founder: bool,
     /// Whether it has opened a file for the job's trace, or why it could not. Only rank 0 tries.
     traces: std::result::Result<bool, String>,
 }
@@ -78,7 +80,8 @@ impl Member {
         let assembly = Assembly::start(&config.values, settings)?;
         let trace_file = Tracer::file(settings.trace_file.as_deref(), rank);
         let traces = trace_file.as_ref().map(Option::is_some).map_err(Clone::clone);
-        let card = Card { place: Place::here(), shares_memory: assembly.shares_memory(), traces };
+        let (shares_memory, is_founder) = (assembly.shares_memory(), config.founders.is_some());
+        let card = Card { place: Place::here(), shares_memory, is_founder, traces };
         let version = ("oxccl's version".into(), env!("CARGO_PKG_VERSION").into());
         let startup = |error: postcard::Error| {
             Error::new(ErrorKind::Startup, format!("a rank's card: {error}"))
@@ -105,6 +108,9 @@ impl Member {
         let (mut parts, plugins) = finish(assembly, settings, &job, &cards)?;
         let slowest = job.least(parts.chooser.claimed_bandwidth as u64, settings.timeout);
         parts.chooser.claimed_bandwidth = slowest.map_err(Error::from_meeting)? as f64;
+        if !is_founder && cards.iter().any(|card| card.is_founder) {
+            job.await_welcome(settings.timeout).map_err(Error::from_meeting)?;
+        }
         let diaries = Arc::<Diaries>::default();
         Ok(Self {
             _status: status::serve(&job, diaries.clone()),

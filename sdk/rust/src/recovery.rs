@@ -119,7 +119,9 @@ impl Config {
         let accord = world.agree(&mut sittings, &[], grown.is_ok())?;
         let failed =
             || Error::new(ErrorKind::Startup, "grow: another rank could not join the new job");
-        grown.and_then(|grown| if accord.unanimous { Ok(grown) } else { Err(failed()) })
+        grown
+            .and_then(|grown| if accord.unanimous { Ok(grown) } else { Err(failed()) })
+            .inspect(|grown| grown.shared.member.job.welcome())
     }
 }
 

@@ -138,7 +138,8 @@ impl Director {
             Report::Working(processes)
                 if processes.len() == RANKS && self.lost.contains(&processes[0]) => {}
             Report::Working(processes) => {
-                assert!(!processes.iter().any(|p| self.lost.contains(p)), "the job has split");
+                let has_split = processes.iter().any(|p| self.lost.contains(p));
+                assert!(!has_split, "the job has split: {processes:?} and {:?}", self.working);
                 if processes.len() == RANKS {
                     self.working = processes;
                     return true;

@@ -27,6 +27,7 @@ mod register;
 mod roster;
 mod state;
 mod visit;
+mod welcome;
 mod wire;
 
 pub use council::{Accord, LeftOut};

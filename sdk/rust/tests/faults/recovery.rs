@@ -196,6 +196,24 @@ fn a_new_rank_is_told_when_the_job_cannot_grow() {
     });
 }
 
+/// Or they would shrink to themselves, and there would be two jobs.
+#[test]
+fn new_ranks_do_not_get_into_a_job_that_meets_and_is_then_given_up() {
+    let config = &common::config();
+    let (world, id) = (config.threads(1).unwrap().remove(0), config.create_job(Reach::ThisHost));
+    let id = &id.unwrap();
+    // Its calls still work, so its growth fails only at the last step.
+    assert_fails(world.shrink(&[0]), ErrorKind::LeftOut, &["excluded it"]);
+    thread::scope(|scope| {
+        // Ranks 3 and 5 are no neighbours of rank 0.
+        for rank in 1..8 {
+            let join = move || config.join(id, rank, 8);
+            scope.spawn(move || assert_fails(join(), ErrorKind::PeerGone, &["rank 0", "left"]));
+        }
+        assert_fails(config.grow(&world, Some(id), 8), ErrorKind::LeftOut, &["excluded it"]);
+    });
+}
+
 #[test]
 fn a_rank_that_cannot_join_fails_the_growth_and_leaves_nobody_out() {
     let id = &common::config().create_job(Reach::ThisHost).unwrap();

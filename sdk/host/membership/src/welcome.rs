@@ -1,0 +1,62 @@
+//! How the new ranks of a job that grows hear that its founders have agreed to keep it.
+//!
+//! A death can let a new rank through start-up and fail the founders. Left to itself, that rank
+//! would shrink, and there would be two jobs.
+
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use crate::{Error, Event, Inbox, Job, background, wire};
+
+const CHANNEL: u64 = u64::MAX - 3;
+
+/// The channel's one notice.
+type Word = Result<(), Error>;
+
+struct Forward(mpsc::Sender<Event>);
+
+impl Inbox for Forward {
+    fn deliver(&self, event: Event) -> Option<Vec<u8>> {
+        self.0.send(event).ok().and(None)
+    }
+}
+
+impl Job {
+    /// Ends the new ranks' [wait](Self::await_welcome). Every founder calls this, or else leaves.
+    pub fn welcome(&self) {
+        self.tell(&Ok(()));
+    }
+
+    /// Waits for a founder's [`Self::welcome`], and fails if any rank goes first.
+    pub fn await_welcome(&self, timeout: Option<Duration>) -> Result<(), Error> {
+        let (sender, events) = mpsc::channel();
+        let _channel = self.open(CHANNEL, Arc::new(Forward(sender)));
+        let deadline = background::deadline(timeout);
+        let error = loop {
+            match events.recv_timeout(background::remaining(deadline)) {
+                Ok(Event::Notice { bytes, .. }) => {
+                    return wire::decode::<Word>(&bytes)
+                        .map_err(Error::system("read a welcome"))?;
+                }
+                Ok(Event::Gone { rank, why }) => {
+                    break Error::lost(rank, &self.members()[rank as usize], &why);
+                }
+                Ok(Event::Mail { .. }) => {}
+                Err(_) => {
+                    break Error::Timeout(
+                        "every rank joined, but the old ranks have not agreed to grow".into(),
+                    );
+                }
+            }
+        };
+        // Or ranks that are no neighbours of the one at fault would blame this one.
+        let word = Err(error);
+        self.tell(&word);
+        word
+    }
+
+    fn tell(&self, word: &Word) {
+        self.node().update(|state| state.announce(CHANNEL, wire::body(word)));
+        self.node().flush();
+    }
+}

@@ -114,7 +114,8 @@ impl Config {
         id.map(JobId).map_err(Error::from_meeting)
     }
 
-    /// Joins a job as `rank` of `size`, and returns when all ranks have.
+    /// Joins a job as `rank` of `size`, and returns when all ranks have. In a job that
+    /// [grows](Self::grow), it also waits until the old ranks have agreed to keep it.
     pub fn join(&self, id: &JobId, rank: usize, size: usize) -> Result<Communicator> {
         self.meet(&self.settings(), Meeting::Id(id.0.clone()), rank, size)
     }

@@ -92,8 +92,9 @@ impl Config {
     /// those call this, and one of them gives an `id` from [`Self::create_job`]. Each new rank
     /// [joins](Self::join) with that id, as a rank from `world.size()` up.
     ///
-    /// If it fails, then it does on all ranks of `world` that live, and on the new ranks. The
-    /// former can [shrink] `world` and try again, with a new id.
+    /// If it fails, then it does on all ranks of `world` that carry on, and on the new ranks. The
+    /// former can [shrink] `world` and try again, with a new id. A rank that is lost at the very
+    /// end, old or new, fails the first call instead.
     ///
     /// [shrink]: Communicator::shrink
     pub fn grow(

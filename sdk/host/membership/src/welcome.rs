@@ -32,25 +32,22 @@ impl Job {
         let (sender, events) = mpsc::channel();
         let _channel = self.open(CHANNEL, Arc::new(Forward(sender)));
         let deadline = background::deadline(timeout);
-        let error = loop {
+        let word = loop {
             match events.recv_timeout(background::remaining(deadline)) {
                 Ok(Event::Notice { bytes, .. }) => {
-                    return wire::decode::<Word>(&bytes)
-                        .map_err(Error::system("read a welcome"))?;
+                    break wire::decode::<Word>(&bytes).map_err(Error::system("read a welcome"))?;
                 }
                 Ok(Event::Gone { rank, why }) => {
-                    break Error::lost(rank, &self.members()[rank as usize], &why);
+                    break Err(Error::lost(rank, &self.members()[rank as usize], &why));
                 }
                 Ok(Event::Mail { .. }) => {}
                 Err(_) => {
-                    break Error::Timeout(
-                        "every rank joined, but the old ranks have not agreed to grow".into(),
-                    );
+                    let why = "every rank joined, but the old ranks have not agreed to grow";
+                    break Err(Error::Timeout(why.into()));
                 }
             }
         };
-        // Or ranks that are no neighbours of the one at fault would blame this one.
-        let word = Err(error);
+        // Should this rank go now, its neighbours have the word first, and do not blame it.
         self.tell(&word);
         word
     }

@@ -22,7 +22,9 @@ pub(crate) struct Args {
 impl Args {
     pub(crate) fn execute(self) -> u8 {
         let Ok(info) = info(&Config::new()).map_err(complain) else { return 1 };
-        print(|out| if self.json { json(out, &info) } else { tables(out, &info) })
+        let status = print(|out| if self.json { json(out, &info) } else { tables(out, &info) });
+        info.errors.iter().for_each(complain);
+        status.max(u8::from(!info.errors.is_empty()))
     }
 }
 

@@ -66,6 +66,18 @@ fn settings_have_their_source_and_the_key_is_hidden() {
 }
 
 #[test]
+fn a_bad_setting_stops_other_commands_and_is_shown_among_the_rest() {
+    let expected = r#"OXCCL_CHECKSUM="always" in the environment is invalid"#;
+    let (text, error) = expect_status(oxccl("info").env("OXCCL_CHECKSUM", "always"), 1);
+    let line = text.lines().find(|line| line.starts_with("CHECKSUM")).unwrap();
+    assert!(line.contains("is invalid") && error.contains(expected), "{line}\n{error}");
+    for words in ["perf all_reduce", "plan all_reduce --ranks 2"] {
+        let (_, error) = expect_status(oxccl(words).env("OXCCL_CHECKSUM", "always"), 1);
+        assert!(error.contains(expected), "{error}");
+    }
+}
+
+#[test]
 fn a_file_that_is_endless_or_too_large_is_refused() {
     let large = tempfile::NamedTempFile::new().unwrap();
     large.as_file().set_len((1 << 20) + 1).unwrap();

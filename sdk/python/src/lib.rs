@@ -11,6 +11,7 @@ mod error;
 mod life;
 mod ranks;
 mod request;
+mod settings;
 mod shared;
 mod view;
 mod waiting;
@@ -30,9 +31,11 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<device::DeviceRanks>()?;
     module.add_class::<ranks::Ranks>()?;
     module.add_class::<request::Request>()?;
+    module.add_class::<settings::BackendSettings>()?;
     module.add_class::<shared::SharedMemory>()?;
     module.add_class::<view::View>()?;
     module.add_function(wrap_pyfunction!(ranks::create_job, module)?)?;
+    module.add_function(wrap_pyfunction!(settings::backend_settings, module)?)?;
     py.import("atexit")?.call_method1("register", (wrap_pyfunction!(life::close_all, module)?,))?;
     Ok(())
 }

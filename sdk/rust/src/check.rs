@@ -38,11 +38,12 @@ pub fn check_plugin(
     options: Options,
     each: impl FnMut(&Verdict),
 ) -> Result<Report> {
+    config.settings()?;
     let (config, file) = (config.clone(), file.to_owned());
     let load = move || {
         let (config, loaded) = load(config.clone(), &file)?;
         // This starts the log.
-        config.settings();
+        config.lenient_settings();
         let host = plugins::host(loaded.name(), &config.values, Some(Ipv4Addr::LOCALHOST.into()));
         Ok((loaded.plugin, host))
     };

@@ -72,7 +72,8 @@ impl Config {
         Self { values: Values::from_env(), founders: None }
     }
 
-    /// Overrides the setting `OXCCL_<name>`. An empty value restores its default.
+    /// Overrides the setting `OXCCL_<name>`. An empty value restores its default, and a bad one
+    /// fails whatever uses these settings.
     #[must_use]
     pub fn set(mut self, name: &str, value: impl Into<OsString>) -> Self {
         self.values.set(name, value.into());
@@ -83,7 +84,7 @@ impl Config {
     /// or `srun`, or the one that `RANK`, `WORLD_SIZE`, `MASTER_ADDR`, `MASTER_PORT` and
     /// `OXCCL_JOB_KEY` describe. With none of those, the job is this rank alone.
     pub fn init(&self) -> Result<Communicator> {
-        self.meet_as_launched(&self.settings()).inspect_err(|error| self.explain(error))
+        self.meet_as_launched(&self.settings()?).inspect_err(|error| self.explain(error))
     }
 
     fn meet_as_launched(&self, settings: &Settings) -> Result<Communicator> {
@@ -109,7 +110,7 @@ impl Config {
     /// Opens a meeting point in this process, for one job. Carry its id to every rank, by any
     /// means that keeps a secret, and have each [`Self::join`].
     pub fn create_job(&self, reach: Reach) -> Result<JobId> {
-        let (Settings { port_range, timeout, .. }, reach) = (self.settings(), self.aim(reach)?);
+        let (Settings { port_range, timeout, .. }, reach) = (self.settings()?, self.aim(reach)?);
         let id = oxccl_membership::JobId::create(reach, port_range, timeout);
         id.map(JobId).map_err(Error::from_meeting)
     }
@@ -117,7 +118,7 @@ impl Config {
     /// Joins a job as `rank` of `size`, and returns when all ranks have. In a job that
     /// [grows](Self::grow), it also waits until the old ranks have agreed to keep it.
     pub fn join(&self, id: &JobId, rank: usize, size: usize) -> Result<Communicator> {
-        self.meet(&self.settings(), Meeting::Id(id.0.clone()), rank, size)
+        self.meet(&self.settings()?, Meeting::Id(id.0.clone()), rank, size)
     }
 
     /// As [`Self::join`], where rank 0 creates the job and a launcher's `store` carries its id.
@@ -128,7 +129,7 @@ impl Config {
         rank: usize,
         size: usize,
     ) -> Result<Communicator> {
-        self.meet(&self.settings(), self.through(store, reach, rank)?, rank, size)
+        self.meet(&self.settings()?, self.through(store, reach, rank)?, rank, size)
     }
 
     fn through<'a>(
@@ -144,7 +145,7 @@ impl Config {
     /// [`Group`](crate::Group).
     pub fn threads(&self, size: usize) -> Result<Vec<Communicator>> {
         check_seat(0, size)?;
-        let (settings, id) = (&self.settings(), &self.create_job(Reach::ThisHost)?);
+        let (settings, id) = (&self.settings()?, &self.create_job(Reach::ThisHost)?);
         thread::scope(|scope| {
             let start = |rank| {
                 let join = move || self.meet(settings, Meeting::Id(id.0.clone()), rank, size);
@@ -167,7 +168,18 @@ impl Config {
         chosen.map(Reach::At).map_err(startup)
     }
 
-    pub(crate) fn settings(&self) -> Settings {
+    /// What the values mean, unless any is a mistake that stops start-up.
+    pub(crate) fn settings(&self) -> Result<Settings> {
+        let settings = self.lenient_settings();
+        let errors = Vec::from_iter(self.values.errors().iter().map(ToString::to_string));
+        if errors.is_empty() {
+            return Ok(settings);
+        }
+        Err(startup(errors.join("; "))).inspect_err(|error| self.explain(error))
+    }
+
+    /// What the good values mean. It starts the log, and gives the warnings.
+    pub(crate) fn lenient_settings(&self) -> Settings {
         let (settings, ignored) = Settings::read(&self.values);
         log::start(&settings);
         ignored.iter().for_each(|ignored| warn(&ignored.to_string()));

@@ -22,6 +22,8 @@ pub struct Info {
     pub distances: Vec<Vec<Option<Distance>>>,
     /// The settings.
     pub settings: Vec<SettingReport>,
+    /// The mistakes in the settings that would stop start-up.
+    pub errors: Vec<String>,
 }
 
 /// One part of a plugin, or a file or folder that gave none.
@@ -60,7 +62,7 @@ pub struct DeviceInfo {
 
 /// The plugins, devices and settings that a rank of a job across hosts would find here.
 pub fn info(config: &Config) -> Result<Info> {
-    let (values, settings) = (&config.values, &config.settings());
+    let (values, settings) = (&config.values, &config.lenient_settings());
     let mut catalogue = Catalogue::search(values, settings);
     let address = oxccl_membership::public_address().map_err(Error::from_meeting)?;
     let survey = Survey::take(&mut catalogue, settings, address)?;
@@ -83,6 +85,7 @@ pub fn info(config: &Config) -> Result<Info> {
         devices,
         distances: (0..positions.len()).map(row).collect(),
         settings: values.report(),
+        errors: values.errors().iter().map(ToString::to_string).collect(),
     })
 }
 

@@ -120,7 +120,7 @@ fn would_overrun(spent: Duration, built: u32, ranks: usize) -> bool {
 impl Config {
     /// What a job with these settings would do for a call. See [`inspect`](crate::inspect).
     pub fn inspect(&self, query: &Query) -> Result<Report> {
-        let (call, settings) = (query.call()?, self.settings());
+        let (call, settings) = (query.call()?, self.settings()?);
         let chooser =
             Planner::among(&mut Catalogue::search(&self.values, &settings), &settings)?.chooser;
         let host_of = |rank: usize| (rank * query.hosts / query.ranks) as u32;

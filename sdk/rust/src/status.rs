@@ -105,6 +105,7 @@ impl Status {
     /// The job of the rank that listens at `host` and `port`. It must have met through a job key,
     /// which `config` has as `JOB_KEY`.
     pub fn at(host: &str, port: u16, config: &Config) -> Result<Self> {
+        config.settings()?;
         let key = config.values.text("JOB_KEY");
         let key = key.ok_or_else(|| Error::invalid("set OXCCL_JOB_KEY to the job's key"))?;
         Self::ask(&Directory::fetch(host, port, &key, PATIENCE).map_err(Error::from_meeting)?)

@@ -138,13 +138,13 @@ fn the_users_file_is_read_and_each_mistake_warns_once() {
     }
     let home = tempfile::tempdir().unwrap();
     let path = home.path().join(".nccl.conf");
-    let text = "\u{feff}export OXCCL_NET = \"strict\"\r\nOXCCL_CHUNK_BYTES=lots # why not\r\n\
+    let text = "\u{feff}export OXCCL_NET = \"strict\"\r\nNCCL_BUFFSIZE=lots # why not\r\n\
                 OXCCL_TIMOUT=5\r\nOXCCL_STRICT_FAULT=reset=1000000";
     fs::write(&path, text).unwrap();
     // Empty values keep this machine's `/etc/nccl.conf` out of it.
     let report = oxccl_settings::Values::default().report();
-    let names = report.iter().map(|setting| format!("OXCCL_{}", setting.name));
-    let masks: Vec<_> = names.filter(|name| !text.contains(name)).collect();
+    let unset = report.iter().filter(|setting| !text.contains(&setting.name));
+    let masks: Vec<_> = unset.map(|setting| format!("OXCCL_{}", setting.name)).collect();
     let mut variables: Vec<_> = masks.iter().map(|name| (name.as_str(), "")).collect();
     let plugins = strict_folder();
     variables.extend([
@@ -158,7 +158,7 @@ fn the_users_file_is_read_and_each_mistake_warns_once() {
     assert_counts(
         &err,
         &[
-            (&format!("OXCCL_CHUNK_BYTES=\"lots\" in {} is ignored", at(2)), 1),
+            (&format!("NCCL_BUFFSIZE=\"lots\" in {} is ignored", at(2)), 1),
             (&format!("OXCCL_TIMOUT in {} is ignored", at(3)), 1),
             ("Did you mean OXCCL_TIMEOUT?", 1),
             (r"OXCCL_\u{1b}[2J\nFORGED in the environment", 1),
@@ -181,6 +181,32 @@ fn a_failed_start_is_logged_and_points_out_a_slip() {
     assert_counts(&err, &[("Did you mean OXCCL_JOB_KEY?", 1), ("not set", 0), ("hunter2", 0)]);
     let [out, _] = run(&[&slip[..], &[("NCCL_DEBUG", "WARN")]].concat());
     assert_counts(&out, &[("NCCL WARN OXCCL_JOB_KEY is not set", 1)]);
+}
+
+#[test]
+fn a_bad_value_or_a_missing_file_fails_every_way_to_start() {
+    let id = common::config().create_job(oxccl::Reach::ThisHost).unwrap();
+    for (name, value, expected) in [
+        (
+            "PORT_RANGE",
+            "5:9",
+            r#"OXCCL_PORT_RANGE="5:9" in code (Config::set) is invalid: it must"#,
+        ),
+        ("CONF_FILE", "/no/such", r#"cannot read "/no/such", named by OXCCL_CONF_FILE in code"#),
+    ] {
+        let config = common::config().set(name, value);
+        for error in [
+            config.init().err(),
+            config.create_job(oxccl::Reach::ThisHost).err(),
+            config.join(&id, 0, 1).err(),
+            config.threads(2).err(),
+            config.devices("cuda").err(),
+        ] {
+            let error = error.expect("it started");
+            assert_eq!(error.kind(), oxccl::ErrorKind::Startup);
+            assert!(error.to_string().starts_with(expected), "{error}");
+        }
+    }
 }
 
 /// Counts oxccl's warnings, and its other events.
@@ -210,7 +236,7 @@ fn a_program_may_install_its_subscriber_later() {
     if is_rank() {
         job();
         tracing::subscriber::set_global_default(Counter).unwrap();
-        threads(&common::config().set("PEER_TIMEOUT", "never"), 2, drop);
+        threads(&common::config().set("PEER_TIMOUT", "5"), 2, drop);
         assert_eq!(EVENTS[0].load(Relaxed), 1);
         return assert!(EVENTS[1].load(Relaxed) > 0);
     }

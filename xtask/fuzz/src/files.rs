@@ -91,10 +91,11 @@ fn settings(bytes: &[u8]) {
         values.set("CONF_FILE", path.into());
         let (settings, ignored) = Settings::read(&values);
         let name = path.to_str().expect("a plain name");
-        for warning in ignored.iter().map(text) {
+        let errors = values.errors();
+        for warning in ignored.iter().map(text).chain(errors.iter().map(text)) {
             assert!(warning.contains(name), "{warning}");
         }
-        Ok(format!("{settings:?} {}", ignored.len()).replace(name, ""))
+        Ok(format!("{settings:?} {} {}", ignored.len(), errors.len()).replace(name, ""))
     });
 }
 

@@ -3,11 +3,11 @@
 use std::{io, path::Path};
 
 use crate::{
-    Ignored, excerpt, line_value, read_file,
-    values::{Layer, Source, Value, setting_of},
+    Ignored, Invalid, excerpt, line_value, read_file,
+    values::{Layer, Source, Value, is_strict, setting_of},
 };
 
-/// The most lines of one file that get a warning.
+/// The most lines of one file that get a warning, and the most that get an error.
 const MAX_COMPLAINTS: usize = 20;
 
 /// What a file gave.
@@ -15,18 +15,26 @@ const MAX_COMPLAINTS: usize = 20;
 pub(crate) struct Conf {
     pub(crate) layer: Layer,
     pub(crate) ignored: Vec<Ignored>,
+    pub(crate) errors: Vec<Invalid>,
 }
 
 impl Conf {
     /// Reads `path`, which may be missing unless the user `named` it.
     pub(crate) fn read(path: &Path, named: Option<&Value>) -> Self {
         use io::ErrorKind::{NotADirectory, NotFound};
-        match text_of(path) {
-            Ok(text) => Self::parse(path, &text),
-            Err(e) if named.is_none() && matches!(e.kind(), NotFound | NotADirectory) => {
+        match (text_of(path), named) {
+            (Ok(text), _) => Self::parse(path, &text),
+            (Err(error), None) if matches!(error.kind(), NotFound | NotADirectory) => {
                 Self::default()
             }
-            Err(error) => {
+            (Err(error), Some(named)) if is_strict(&named.name) => {
+                let text = format!(
+                    "cannot read {path:?}, named by {}: {error}. Name a file of settings, or `none`",
+                    named.origin()
+                );
+                Self { errors: vec![Invalid(text)], ..Self::default() }
+            }
+            (Err(error), _) => {
                 let by = named.map(|value| format!(", named by {},", value.origin()));
                 let text = format!("{path:?}{} is ignored: {error}", by.unwrap_or_default());
                 Self { ignored: vec![Ignored(text)], ..Self::default() }
@@ -39,30 +47,42 @@ impl Conf {
         for (index, line) in text.replace("\r\n", "\n").split(['\n', '\r']).enumerate() {
             let Some((name, rest)) = assignment(line) else { continue };
             let source = Source::File(path.clone(), index + 1);
-            if let Err(why) = conf.take(name, rest, source.clone())
-                && conf.ignored.len() < MAX_COMPLAINTS
-            {
-                let text = format!("{} in {source} is ignored: {why}", excerpt(name));
-                conf.ignored.push(Ignored(text));
-            }
+            let origin = format!("{} in {source}", excerpt(name));
+            let why_ignored = match value_of(name, rest) {
+                Ok(text) => conf.take(Value { text: text.into(), name: name.into(), source }),
+                Err(why) if is_strict(&name.to_ascii_uppercase()) => {
+                    let text =
+                        format!("cannot read {origin}: {why}. Write NAME=value, or remove it");
+                    conf.errors.push(Invalid(text));
+                    None
+                }
+                Err(why) => Some(why.into()),
+            };
+            conf.ignored
+                .extend(why_ignored.map(|why| Ignored(format!("{origin} is ignored: {why}"))));
+            conf.ignored.truncate(MAX_COMPLAINTS);
+            conf.errors.truncate(MAX_COMPLAINTS);
         }
         conf
     }
 
-    /// Takes in one line. A reason to ignore it never quotes the value, which may be a secret.
-    fn take(&mut self, name: &str, rest: &str, source: Source) -> Result<(), String> {
-        if name != name.to_ascii_uppercase() {
-            return Err("names are in capitals".into());
-        }
-        let text = line_value(rest.strip_prefix('=').ok_or("there is no `=` after it")?)?;
-        if setting_of(name) == Some("CONF_FILE") {
-            return Err("one file cannot name another".into());
-        }
-        let earlier = self.layer.offer(Value { text: text.into(), name: name.into(), source });
-        match earlier.filter(|earlier| earlier.name == name && earlier.text != text) {
-            Some(earlier) => Err(format!("{} came first", earlier.source)),
-            None => Ok(()),
-        }
+    /// Takes in one line's value, or says which earlier line it contradicts.
+    fn take(&mut self, value: Value) -> Option<String> {
+        let earlier = self.layer.offer(value.clone())?;
+        let differs = earlier.name == value.name && earlier.text != value.text;
+        differs.then(|| format!("{} came first", earlier.source))
+    }
+}
+
+/// The value in the `rest` of a line. An error never quotes the value, which may be a secret.
+fn value_of<'a>(name: &str, rest: &'a str) -> Result<&'a str, &'static str> {
+    if name != name.to_ascii_uppercase() {
+        return Err("names are in capitals");
+    }
+    let text = line_value(rest.strip_prefix('=').ok_or("there is no `=` after it")?)?;
+    match setting_of(name) {
+        Some("CONF_FILE") => Err("one file cannot name another"),
+        _ => Ok(text),
     }
 }
 

@@ -8,17 +8,25 @@ use oxccl_ports::PortRange;
 pub(crate) struct Kind<T> {
     /// What a value must be.
     pub(crate) wanted: &'static str,
+    /// The one spelling that plugins are given, for a kind that users may spell in several ways.
+    pub(crate) canonical: Option<fn(T) -> String>,
     pub(crate) parse: fn(&OsStr) -> Option<T>,
 }
 
-/// NCCL turns a switch on for 1 alone, so -1 leaves it off.
 pub(crate) const SWITCH: Kind<bool> = Kind {
-    wanted: "0 or 1",
-    parse: |text| integer(trimmed(text)?).filter(|n| (-1..=1).contains(n)).map(|n| n == 1),
+    wanted: "1, true, on or yes, or 0, false, off or no",
+    canonical: Some(|is_on| u8::from(is_on).to_string()),
+    parse: |text| match trimmed(text)?.to_ascii_lowercase().as_str() {
+        "true" | "on" | "yes" => Some(true),
+        "false" | "off" | "no" => Some(false),
+        // NCCL turns a switch on for 1 alone, so -1 leaves it off.
+        number => integer(number).filter(|n| (-1..=1).contains(n)).map(|n| n == 1),
+    },
 };
 
 pub(crate) const BYTES: Kind<Option<usize>> = Kind {
     wanted: "a number of bytes above 0",
+    canonical: None,
     parse: |text| match integer(trimmed(text)?)? {
         -1 => Some(None),
         bytes => usize::try_from(bytes).ok().filter(|&bytes| bytes > 0).map(Some),
@@ -30,6 +38,7 @@ macro_rules! bounded {
     ($($name:ident: $least:literal to $most:literal;)+) => {$(
         pub(crate) const $name: Kind<()> = Kind {
             wanted: concat!("a number from ", $least, " to ", $most),
+            canonical: None,
             parse: |text| {
                 let number = integer(trimmed(text)?)?;
                 (number == -1 || ($least..=$most).contains(&number)).then_some(())
@@ -46,22 +55,27 @@ bounded! {
     QUEUE_PAIRS: 1 to 128;
 }
 
-pub(crate) const SECONDS: Kind<Option<Duration>> =
-    Kind { wanted: "a number of seconds, or 0 for no limit", parse: |text| limit(trimmed(text)?) };
+pub(crate) const TIME: Kind<Option<Duration>> = Kind {
+    wanted: "a time, as in 90, 500ms, 90s, 10m or 2h, or 0 for no limit",
+    canonical: Some(|limit| limit.unwrap_or_default().as_secs_f64().to_string()),
+    parse: |text| limit(&trimmed(text)?.to_ascii_lowercase()),
+};
 
 pub(crate) const TEXT: Kind<Option<String>> =
-    Kind { wanted: "text", parse: |text| Some(Some(trimmed(text)?.into())) };
+    Kind { wanted: "text", canonical: None, parse: |text| Some(Some(trimmed(text)?.into())) };
 
 pub(crate) const FILE: Kind<Option<PathBuf>> =
-    Kind { wanted: "a path", parse: |text| Some(Some(text.into())) };
+    Kind { wanted: "a path", canonical: None, parse: |text| Some(Some(text.into())) };
 
 pub(crate) const FOLDERS: Kind<Vec<PathBuf>> = Kind {
     wanted: "paths separated by colons",
+    canonical: None,
     parse: |text| Some(env::split_paths(text).filter(|f| !f.as_os_str().is_empty()).collect()),
 };
 
 pub(crate) const FAMILY: Kind<Option<String>> = Kind {
     wanted: "AF_INET or AF_INET6",
+    canonical: None,
     parse: |text| {
         trimmed(text).filter(|t| matches!(*t, "AF_INET" | "AF_INET6")).map(|t| Some(t.into()))
     },
@@ -69,12 +83,14 @@ pub(crate) const FAMILY: Kind<Option<String>> = Kind {
 
 pub(crate) const PORTS: Kind<PortRange> = Kind {
     wanted: "a range of ports, as in 50000-50999",
+    canonical: None,
     parse: |text| PortRange::parse(trimmed(text)?),
 };
 
 /// How many of NCCL's distances, from the nearest, are near enough. Its numbers go on past `SYS`.
 pub(crate) const DISTANCE: Kind<u8> = Kind {
     wanted: "LOC, PIX, PXB, PHB or SYS, or 0 to 4",
+    canonical: None,
     parse: |text| {
         let (names, text) = (["LOC", "PIX", "PXB", "PHB", "SYS"], trimmed(text)?);
         let named = names.iter().position(|name| name.eq_ignore_ascii_case(text));
@@ -85,6 +101,7 @@ pub(crate) const DISTANCE: Kind<u8> = Kind {
 
 pub(crate) const LEVEL: Kind<Option<Level>> = Kind {
     wanted: "NONE, VERSION, WARN, INFO or TRACE",
+    canonical: None,
     parse: |text| match trimmed(text)?.to_ascii_uppercase().as_str() {
         "NONE" => Some(None),
         "VERSION" => Some(Some(Level::Version)),
@@ -98,6 +115,7 @@ pub(crate) const LEVEL: Kind<Option<Level>> = Kind {
 
 pub(crate) const SUBSYSTEMS: Kind<Subsystems> = Kind {
     wanted: "a list of NCCL's subsystems, such as INIT,NET or ^COLL or ALL",
+    canonical: None,
     parse: |text| subsystems(&trimmed(text)?.to_ascii_uppercase()),
 };
 
@@ -121,11 +139,18 @@ fn integer(text: &str) -> Option<i64> {
 fn limit(text: &str) -> Option<Option<Duration>> {
     /// Longer ones could overflow a clock, and nobody will see the difference.
     const LONGEST: Duration = Duration::from_secs(1 << 32);
-    let limit = match integer(text) {
-        Some(-1) => Duration::ZERO,
-        Some(seconds) => Duration::from_secs(seconds.try_into().ok()?),
-        None if !text.contains(['.', 'e', 'E']) => return None,
-        None => Duration::try_from_secs_f64(text.parse().ok()?).ok()?,
+    const UNITS: [(&str, f64); 4] = [("ms", 0.001), ("s", 1.0), ("m", 60.0), ("h", 3600.0)];
+    let scaled = |number: &str, unit: f64| {
+        Duration::try_from_secs_f64(number.trim_end().parse::<f64>().ok()? * unit).ok()
+    };
+    let with_unit = UNITS.iter().find_map(|&(name, unit)| Some((text.strip_suffix(name)?, unit)));
+    let limit = match (with_unit, integer(text)) {
+        (Some((number, unit)), _) => scaled(number, unit)?,
+        (None, Some(-1)) => Duration::ZERO,
+        (None, Some(seconds)) => Duration::from_secs(seconds.try_into().ok()?),
+        // Such as 08, which is not octal and must not pass for decimal.
+        (None, None) if !text.contains(['.', 'e']) => return None,
+        (None, None) => scaled(text, 1.0)?,
     };
     Some(Some(limit.min(LONGEST)).filter(|limit| !limit.is_zero()))
 }

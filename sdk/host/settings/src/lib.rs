@@ -20,6 +20,12 @@ pub use values::{SettingReport, Values};
 #[error("{0}")]
 pub struct Ignored(String);
 
+/// Something that the user wrote and that stops start-up. Its text says where it is, and what is
+/// allowed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(String);
+
 /// The user's text, cut short if it would swamp a message.
 fn excerpt(text: &str) -> String {
     match text.char_indices().nth(200) {

@@ -33,6 +33,8 @@ pub(crate) struct Row {
     fallback: Fallback,
     pub(crate) wanted: &'static str,
     pub(crate) accepts: fn(&OsStr) -> bool,
+    /// A value as plugins are given it, if its kind has a canonical spelling.
+    pub(crate) canonical: fn(&OsStr) -> Option<String>,
     pub(crate) help: &'static str,
 }
 
@@ -64,6 +66,7 @@ macro_rules! settings {
             fallback: $fallback,
             wanted: $kind.wanted,
             accepts: |text| ($kind.parse)(text).is_some(),
+            canonical: |text| Some($kind.canonical?(($kind.parse)(text)?)),
             help: concat!($($help),+).trim_ascii(),
         }),+];
 
@@ -74,13 +77,17 @@ macro_rules! settings {
                 #[doc = concat!("`", stringify!($name), "`.")]
                 pub $field: $type,
             )?)+
+            /// Whether `timeout` is the user's choice, and not the default.
+            pub timeout_is_set: bool,
         }
 
         impl Settings {
-            /// What `values` mean, and those of them that mean nothing.
+            /// What `values` mean, and the warnings about them. A bad value is passed over here, so
+            /// whatever acts on the settings must first look at [`Values::errors`].
             pub fn read(values: &Values) -> (Self, Vec<Ignored>) {
                 let settings = Self {
                     $($($field: read(values, stringify!($name), &$kind, $fallback),)?)+
+                    timeout_is_set: values.in_force("TIMEOUT").is_some(),
                 };
                 (settings, values.ignored())
             }
@@ -149,9 +156,15 @@ settings! {
     BUILTIN_DISABLE(Own, SWITCH, Is("0")) => builtin_disable: bool;
 
     /// How long start-up, or a call that makes no progress, may last
-    TIMEOUT(Own, SECONDS, Is("600")) => timeout: Option<Duration>;
+    TIMEOUT(Own, TIME, Is("600")) => timeout: Option<Duration>;
     /// How long a rank may be silent before it counts as dead
-    PEER_TIMEOUT(Own, SECONDS, Is("60")) => peer_timeout: Option<Duration>;
+    PEER_TIMEOUT(Own, TIME, Is("60")) => peer_timeout: Option<Duration>;
+    /// How long a failed call on a GPU holds its stream before the GPU is stopped with an error:
+    /// see docs/gpu.md
+    FAILURE_GRACE(Own, TIME, Is("60")) => failure_grace: Option<Duration>;
+    /// 1: the PyTorch backend lets a process go on after a failed call on a GPU, and does not end
+    /// it: see docs/pytorch.md
+    TORCH_CONTINUE_ON_FAILURE(Own, SWITCH, Is("0")) => torch_continue_on_failure: bool;
     /// 1: check every payload, on every transport, against a checksum made by its sender. Must be
     /// the same on all ranks
     CHECKSUM(Own, SWITCH, Is("0")) => checksum: bool;
@@ -192,6 +205,9 @@ mod tests {
             None => word.into(),
         };
         let line = |row @ Row { name, wanted, .. }: &Row| {
+            // The page spells these two kinds out below the table.
+            let short = [(SWITCH.wanted, "a switch"), (TIME.wanted, "a time")];
+            let wanted = short.iter().find(|kind| kind.0 == *wanted).map_or(*wanted, |kind| kind.1);
             let mark = if row.prefix == Nccl { " †" } else { "" };
             let help = row.help.split(' ').map(link).collect::<Vec<_>>().join(" ");
             format!("| `{name}`{mark} | {wanted} | {} | {help} |", row.default())

@@ -13,15 +13,16 @@ fn variables(variables: &[(&str, &str)]) -> Values {
     Values::from_variables(variables.iter().map(|&(name, text)| (name.into(), text.into())))
 }
 
-fn texts(ignored: &[Ignored]) -> Vec<String> {
-    ignored.iter().map(Ignored::to_string).collect()
+fn texts(mistakes: &[impl ToString]) -> Vec<String> {
+    mistakes.iter().map(ToString::to_string).collect()
 }
 
 /// The settings that one variable gives, which must get no warning.
 #[track_caller]
 fn with(name: &str, text: &str) -> Settings {
-    let (settings, ignored) = Settings::read(&variables(&[(name, text)]));
-    assert_eq!(ignored, []);
+    let values = variables(&[(name, text)]);
+    let (settings, ignored) = Settings::read(&values);
+    assert_eq!((ignored, values.errors()), (vec![], vec![]));
     settings
 }
 
@@ -45,12 +46,14 @@ impl Machine {
     }
 }
 
-/// What a user's file gives, with `FILE` for its path in warnings.
+/// What a user's file gives, with `FILE` for its path in its warnings and then its errors.
 fn conf(bytes: impl AsRef<[u8]>) -> (Settings, Vec<String>) {
     let machine = Machine::new();
     let path = machine.write(".nccl.conf", bytes);
-    let (settings, ignored) = Settings::read(&machine.values(&[]));
-    (settings, texts(&ignored).iter().map(|text| text.replace(&path, "FILE")).collect())
+    let values = machine.values(&[]);
+    let (settings, ignored) = Settings::read(&values);
+    let mistakes = [texts(&ignored), texts(&values.errors())].concat();
+    (settings, mistakes.iter().map(|text| text.replace(&path, "FILE")).collect())
 }
 
 #[test]
@@ -120,12 +123,44 @@ fn values_read_as_people_write_them() {
 }
 
 #[test]
-fn a_bad_value_is_named_and_the_default_holds() {
+fn switches_take_words_and_times_take_units() {
+    for (words, is_on) in [(["true", "On", " YES "], true), (["False", "OFF", "no"], false)] {
+        for word in words {
+            assert_eq!(with("OXCCL_REPRODUCIBLE", word).reproducible, is_on, "{word}");
+            assert_eq!(with("NCCL_SHM_DISABLE", word).shm_disable, is_on, "{word}");
+        }
+    }
+    let times = [("250ms", 250), ("90s", 90_000), ("010 S", 10_000), ("10m", 600_000)];
+    for (text, millis) in times.into_iter().chain([("2h", 7_200_000), ("1.5H", 5_400_000)]) {
+        let limit = Some(Duration::from_millis(millis));
+        assert_eq!(with("OXCCL_TIMEOUT", text).timeout, limit, "{text}");
+    }
+    assert_eq!(with("OXCCL_FAILURE_GRACE", "0s").failure_grace, None);
+    assert_eq!(with("OXCCL_FAILURE_GRACE", "").failure_grace, Some(Duration::from_secs(60)));
+}
+
+#[test]
+fn plugins_get_switches_and_times_as_numbers() {
+    let values =
+        variables(&[("NCCL_IB_DISABLE", "Yes"), ("OXCCL_TIMEOUT", "2m"), ("OXCCL_WIDGET", "yes")]);
+    let texts = ["IB_DISABLE", "TIMEOUT", "WIDGET"].map(|name| values.text(name).unwrap());
+    assert_eq!(texts, ["1", "120", "yes"]);
+}
+
+#[test]
+fn a_timeout_that_was_given_is_told_from_the_default() {
+    let is_set = ["600", "0", ""].map(|text| with("OXCCL_TIMEOUT", text).timeout_is_set);
+    assert_eq!(is_set, [true, true, false]);
+    assert!(conf("OXCCL_TIMEOUT=10m").0.timeout_is_set);
+}
+
+#[test]
+fn a_bad_value_is_an_error_under_our_name_and_a_warning_under_nccls() {
     let defaults = Settings::read(&Values::default()).0;
     let bad: [(&str, &[&str]); 6] = [
-        ("NCCL_SHM_DISABLE", &["yes", "2", "1x", "--1", "0x-1"]),
+        ("NCCL_SHM_DISABLE", &["maybe", "2", "1x", "--1", "0x-1"]),
         ("OXCCL_CHUNK_BYTES", &["0", "-2", "64K", "0x", "089", "99999999999999999999"]),
-        ("OXCCL_TIMEOUT", &["-3", "08", "nan", "inf", "1,5"]),
+        ("OXCCL_TIMEOUT", &["-3", "08", "nan", "inf", "1,5", "s", "-1s", "infs", "2d", "1h30m"]),
         ("NCCL_SOCKET_FAMILY", &["ipv4"]),
         ("NCCL_DEBUG", &["LOUD"]),
         ("NCCL_DEBUG_SUBSYS", &["INIT,NETT"]),
@@ -133,14 +168,40 @@ fn a_bad_value_is_named_and_the_default_holds() {
     for (name, text) in bad.iter().flat_map(|(name, all)| all.iter().map(move |t| (*name, *t))) {
         let values = variables(&[(name, text)]);
         let (settings, ignored) = Settings::read(&values);
-        assert_eq!((&settings, ignored.len()), (&defaults, 1), "{name}={text}");
-        assert!(ignored[0].0.starts_with(&format!("{name}={text:?} in the environment")));
+        let (said, unsaid, fate) = match name.starts_with("OXCCL_") {
+            true => (texts(&values.errors()), texts(&ignored), "invalid"),
+            false => (texts(&ignored), texts(&values.errors()), "ignored"),
+        };
+        assert_eq!((&settings, said.len(), unsaid.len()), (&defaults, 1, 0), "{name}={text}");
+        let start = format!("{name}={text:?} in the environment is {fate}: it must be ");
+        assert!(said[0].starts_with(&start), "{said:?}");
         assert_eq!(values.text(name.split_once('_').unwrap().1), None);
     }
-    let (settings, warnings) = conf("# a comment\r\n\r\nNCCL_SHM_DISABLE=yes\r\n");
+    let (settings, warnings) = conf("# a comment\r\n\r\nNCCL_DEBUG=LOUD\r\nOXCCL_DEBUG_SUBSYS=x");
     assert_eq!(settings, defaults);
-    assert_eq!(warnings, [r#"NCCL_SHM_DISABLE="yes" in FILE:3 is ignored: it must be 0 or 1"#]);
+    let expected = [
+        r#"NCCL_DEBUG="LOUD" in FILE:3 is ignored: it must be NONE, VERSION, WARN, INFO or TRACE"#,
+        "OXCCL_DEBUG_SUBSYS=\"x\" in FILE:4 is invalid: it must be a list of NCCL's subsystems, \
+         such as INIT,NET or ^COLL or ALL",
+    ];
+    assert_eq!(warnings, expected);
     assert!(conf(format!("OXCCL_TIMEOUT={}", "é".repeat(100_000))).1[0].len() < 1000);
+}
+
+#[test]
+fn a_bad_value_neither_hides_a_good_one_nor_is_hidden() {
+    let machine = Machine::new();
+    machine.write("nccl.conf", "NCCL_SHM_DISABLE=1");
+    let mut values = machine.values(&[("NCCL_SHM_DISABLE", "maybe"), ("OXCCL_TIMEOUT", "soon")]);
+    let (settings, ignored) = Settings::read(&values);
+    assert_eq!((settings.shm_disable, ignored.len()), (true, 1));
+
+    values.set("TIMEOUT", "5".into());
+    values.set("NCCL_BUFFSIZE", "lots".into());
+    let errors = texts(&values.errors());
+    assert_eq!(errors.len(), 2, "{errors:?}");
+    assert!(errors[0].starts_with(r#"OXCCL_BUFFSIZE="lots" in code (Config::set) is invalid"#));
+    assert!(errors[1].starts_with(r#"OXCCL_TIMEOUT="soon" in the environment is invalid"#));
 }
 
 #[test]
@@ -190,12 +251,12 @@ fn a_line_that_cannot_be_read_is_named_and_the_others_hold() {
     assert_eq!(settings, with("NCCL_NET", "first"));
     let expected = [
         "NCCL_NET in FILE:2 is ignored: FILE:1 came first",
-        "OXCCL_JOB_KEY in FILE:3 is ignored: there is no `=` after it",
         "NCCL_ALGO in FILE:4 is ignored: its quote is never closed",
         "NCCL_PROTO in FILE:5 is ignored: there is text after its closing quote",
         "nccl_debug in FILE:6 is ignored: names are in capitals",
         "NCCL_CONF_FILE in FILE:7 is ignored: one file cannot name another",
         "NCCL_TOPO_FILE in FILE:8 is ignored: its value is not UTF-8",
+        "cannot read OXCCL_JOB_KEY in FILE:3: there is no `=` after it. Write NAME=value, or remove it",
     ];
     assert_eq!(warnings, expected);
     assert_eq!(conf("NCCL_NET\n".repeat(1000)).1.len(), 20);
@@ -217,6 +278,11 @@ fn a_file_that_cannot_be_read_is_named() {
         let ignored = texts(&Settings::read(&machine.values(&[("NCCL_CONF_FILE", path)])).1);
         let start = format!("{path:?}, named by NCCL_CONF_FILE in the environment, is ignored: ");
         assert!(ignored.len() == 1 && ignored[0].starts_with(&(start + why)), "{ignored:?}");
+        assert_eq!(machine.values(&[("NCCL_CONF_FILE", path)]).errors(), []);
+
+        let errors = texts(&machine.values(&[("OXCCL_CONF_FILE", path)]).errors());
+        let start = format!("cannot read {path:?}, named by OXCCL_CONF_FILE in the environment: ");
+        assert!(errors.len() == 1 && errors[0].starts_with(&(start + why)), "{errors:?}");
     }
 }
 
@@ -262,7 +328,7 @@ fn the_report_gives_sources_and_hides_the_key() {
     assert_eq!(row("ALGO"), (Some("Tree"), &*format!("NCCL_ALGO in {path}:2")));
     assert_eq!(row("NET"), (Some("socket"), "OXCCL_NET in code"));
     assert_eq!(row("PROTO"), (None, "default"));
-    assert_eq!(row("TIMEOUT"), (None, "default (OXCCL_TIMEOUT in the environment is ignored)"));
+    assert_eq!(row("TIMEOUT"), (None, "default (OXCCL_TIMEOUT in the environment is invalid)"));
     assert_eq!(row("JOB_KEY"), (Some("(hidden)"), "OXCCL_JOB_KEY in the environment"));
     let everything = (&values, &report, values.announcements(), Settings::read(&values));
     assert!(!format!("{everything:?}").contains(key.1));

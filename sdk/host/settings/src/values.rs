@@ -12,7 +12,7 @@ use std::{
 use serde::Serialize;
 
 use crate::{
-    Ignored, excerpt,
+    Ignored, Invalid, excerpt,
     file::Conf,
     table::{Prefix, Row, TABLE},
 };
@@ -62,6 +62,27 @@ impl Value {
         let is_secret = setting_of(&self.name) == Some(SECRET);
         if is_secret { "(hidden)".into() } else { self.text.to_string_lossy().into() }
     }
+
+    fn is_blank(&self) -> bool {
+        self.text.as_encoded_bytes().trim_ascii().is_empty()
+    }
+
+    /// What its setting needs, if this value is not that. A plugin judges its own settings.
+    fn unmet_need(&self) -> Option<&'static str> {
+        let row = Row::named(setting_of(&self.name)?)?;
+        (!self.is_blank() && !(row.accepts)(&self.text)).then_some(row.wanted)
+    }
+
+    /// Its name, its text and its place.
+    fn quoted(&self) -> String {
+        let how = if matches!(self.source, Source::Code) { " (Config::set)" } else { "" };
+        format!("{}={:?} {}{how}", self.name, excerpt(&self.shown()), self.place())
+    }
+}
+
+/// Whether a mistake in a variable is an error. Under an `NCCL_` name it gets a warning, as in NCCL.
+pub(crate) fn is_strict(variable: &str) -> bool {
+    variable.starts_with("OXCCL_")
 }
 
 /// The setting that a variable gives, if any. Any name may be a plugin's.
@@ -77,7 +98,7 @@ pub(crate) struct Layer(BTreeMap<String, Value>);
 impl Layer {
     /// Takes a value, unless it loses to one that is here, which is then returned.
     pub(crate) fn offer(&mut self, value: Value) -> Option<&Value> {
-        let is_own = |value: &Value| value.name.starts_with("OXCCL_");
+        let is_own = |value: &Value| is_strict(&value.name);
         match self.0.entry(setting_of(&value.name)?.into()) {
             Entry::Occupied(held) if is_own(held.get()) || !is_own(&value) => Some(held.into_mut()),
             entry => {
@@ -170,27 +191,38 @@ impl Values {
         [&self.code, &self.environment].into_iter().chain(self.files.iter().map(|file| &file.layer))
     }
 
-    /// The value in the first source that has one, unless that is blank.
-    fn given(&self, name: &str) -> Option<&Value> {
-        let first = self.layers().find_map(|layer| layer.0.get(name));
-        first.filter(|value| !value.text.as_encoded_bytes().trim_ascii().is_empty())
+    /// The values of a setting in the sources that have one, good or bad, first source first.
+    fn candidates(&self, name: &str) -> impl Iterator<Item = &Value> {
+        self.layers().filter_map(move |layer| layer.0.get(name))
     }
 
-    /// The value that was given, if it means something.
+    /// The first value that is not bad, unless that is blank.
+    fn given(&self, name: &str) -> Option<&Value> {
+        let first = self.candidates(name).find(|value| value.unmet_need().is_none());
+        first.filter(|value| !value.is_blank())
+    }
+
+    /// The text of the value that holds, unless the default does.
     pub(crate) fn in_force(&self, name: &str) -> Option<&OsStr> {
-        let text = self.given(name)?.text.as_os_str();
-        Row::named(name).is_none_or(|row| (row.accepts)(text)).then_some(text)
+        Some(&self.given(name)?.text)
+    }
+
+    /// A setting's bad values, each with what the setting needs.
+    fn bad(&self, name: &str) -> impl Iterator<Item = (&Value, &'static str)> {
+        self.candidates(name).filter_map(|value| Some((value, value.unmet_need()?)))
     }
 
     fn asked(&self) -> MutexGuard<'_, BTreeSet<String>> {
         self.asked.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// A value as text, without space around it, unless the default holds. Asking for a name makes
-    /// it a known one.
+    /// A value as text, without space around it, unless the default holds. A switch reads 0 or 1,
+    /// and a time is in seconds. Asking for a name makes it a known one.
     pub fn text(&self, name: &str) -> Option<String> {
         self.asked().insert(name.into());
-        Some(self.in_force(name)?.to_string_lossy().trim().into())
+        let text = self.in_force(name)?;
+        let canonical = Row::named(name).and_then(|row| (row.canonical)(text));
+        Some(canonical.unwrap_or_else(|| text.to_string_lossy().trim().into()))
     }
 
     /// The names in the table, and then those that plugins asked for.
@@ -201,12 +233,21 @@ impl Values {
     }
 
     pub(crate) fn ignored(&self) -> Vec<Ignored> {
-        let bad = TABLE.iter().filter_map(|row| {
-            let value = self.given(row.name).filter(|value| !(row.accepts)(&value.text))?;
-            let (name, text, place) = (&value.name, excerpt(&value.shown()), value.place());
-            Some(Ignored(format!("{name}={text:?} {place} is ignored: it must be {}", row.wanted)))
+        let bad = TABLE.iter().flat_map(|row| self.bad(row.name));
+        let bad = bad.filter(|(value, _)| !is_strict(&value.name)).map(|(value, wanted)| {
+            Ignored(format!("{} is ignored: it must be {wanted}", value.quoted()))
         });
         self.files.iter().flat_map(|file| file.ignored.iter().cloned()).chain(bad).collect()
+    }
+
+    /// The mistakes that stop start-up. A bad value counts even where an earlier source overrides
+    /// it, since the user may not know of that source: front ends set some values in code.
+    pub fn errors(&self) -> Vec<Invalid> {
+        let bad = TABLE.iter().flat_map(|row| self.bad(row.name));
+        let bad = bad.filter(|(value, _)| is_strict(&value.name)).map(|(value, wanted)| {
+            Invalid(format!("{} is invalid: it must be {wanted}", value.quoted()))
+        });
+        self.files.iter().flat_map(|file| file.errors.iter().cloned()).chain(bad).collect()
     }
 
     /// The `OXCCL_` names that are not in the table and that no plugin has asked for. Until
@@ -231,13 +272,13 @@ impl Values {
     /// Every setting in the table, and those that plugins have asked for.
     pub fn report(&self) -> Vec<SettingReport> {
         let report = |name: String| {
-            let (row, given) = (Row::named(&name), self.given(&name));
-            let value = given.filter(|_| self.in_force(&name).is_some());
-            let source = match (value, given) {
-                (Some(value), _) => value.origin(),
-                (None, Some(bad)) => format!("default ({} is ignored)", bad.origin()),
-                (None, None) => "default".into(),
-            };
+            let row = Row::named(&name);
+            let value = self.given(&name);
+            let mut source = value.map_or("default".into(), Value::origin);
+            for (bad, _) in self.bad(&name) {
+                let fate = if is_strict(&bad.name) { "invalid" } else { "ignored" };
+                source += &format!(" ({} is {fate})", bad.origin());
+            }
             SettingReport {
                 value: value.map(Value::shown),
                 default: row.map_or("none", Row::default).into(),
@@ -252,7 +293,7 @@ impl Values {
     /// A sentence for each known setting that has a value, worded as in NCCL's log.
     pub fn announcements(&self) -> Vec<String> {
         let announce = |name: &String| {
-            let value = self.given(name).filter(|_| self.in_force(name).is_some())?;
+            let value = self.given(name)?;
             Some(format!("{} set by {} to {}", value.name, value.source, excerpt(&value.shown())))
         };
         self.known().iter().filter_map(announce).collect()

@@ -161,5 +161,23 @@ class SharedMemory:
     def __new__(cls, size: int) -> SharedMemory: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
+@final
+class BackendSettings:
+    """The settings on which the PyTorch backend acts by itself."""
+
+    @property
+    def timeout(self) -> float | None:
+        """`TIMEOUT` in seconds: 0 for no limit, and None if no source sets it."""
+
+    @property
+    def failure_grace(self) -> float | None:
+        """`FAILURE_GRACE` in seconds, or None for no limit."""
+
+    @property
+    def torch_continue_on_failure(self) -> bool: ...
+
+def backend_settings() -> BackendSettings:
+    """Reads the environment and the settings files. A bad value raises `StartupError`."""
+
 def create_job(one_host: bool, settings: Mapping[str, str]) -> bytes:
     """Opens a meeting point in this process, and gives its id: 128 bytes, which hold a secret."""

@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch.distributed as dist
+from oxccl._torch.meeting import time_limit
 from torch.distributed.device_mesh import init_device_mesh
 from torch_ranks import on_ranks, same
 
@@ -57,6 +58,17 @@ def test_destroying_finishes_calls_and_leaves_nothing_and_the_store_serves_again
         same(future.value(), [me.all(1 << 20).sum(0)])
         counts.append(holdings())
     assert counts[-1] <= counts[0], counts
+
+
+def test_the_timeout_is_read_as_the_library_reads_it(tmp_path, monkeypatch):
+    monkeypatch.delenv("OXCCL_TIMEOUT", raising=False)
+    monkeypatch.setenv("OXCCL_CONF_FILE", str(file := tmp_path / "conf"))
+    for text, limit in [("", 7), ("2h", 7200), ("0x10", 16), ("0", None)]:
+        file.write_text(f"OXCCL_TIMEOUT={text}")
+        assert time_limit(timedelta(seconds=7)) == limit
+    monkeypatch.setenv("OXCCL_TIMEOUT", "soon")
+    with pytest.raises(RuntimeError, match='OXCCL_TIMEOUT="soon" in the environment is invalid'):
+        time_limit(timedelta(seconds=7))
 
 
 @on_ranks

@@ -56,7 +56,7 @@ impl Config {
     /// The devices of the plugin called `vendor`, such as `cuda` or `rocm`, by the vendor's
     /// numbers. There is at least one: with no driver or no device, the error says why.
     pub fn devices(&self, vendor: &str) -> Result<Vec<Device>> {
-        let mut catalogue = Catalogue::search(&self.values, &self.settings());
+        let mut catalogue = Catalogue::search(&self.values, &self.settings()?);
         let names = catalogue.names(PluginKind::DEVICE);
         let found = if names.iter().any(|name| name == vendor) {
             Device::all(&mut catalogue, vendor)

@@ -14,7 +14,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from .._errors import DeadlineError, StartupError
-from .._native import KINDS, Call, Ranks, create_job
+from .._native import KINDS, Call, Ranks, backend_settings, create_job
 
 _TICKETS = "oxccl/tickets"
 _TAG_BYTES = 32
@@ -24,9 +24,8 @@ _FOR_EVER = 2_000_000
 
 def time_limit(timeout: timedelta) -> float | None:
     """A group's timeout in seconds. Errors tell the user to raise OXCCL_TIMEOUT, so that wins."""
-    try:
-        limit = float(os.environ["OXCCL_TIMEOUT"])
-    except (KeyError, ValueError):
+    limit = backend_settings().timeout
+    if limit is None:
         limit = timeout.total_seconds()
     return limit if 0 < limit < _FOR_EVER else None
 

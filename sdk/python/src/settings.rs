@@ -1,0 +1,26 @@
+//! The settings on which the PyTorch backend acts by itself.
+
+use oxccl::{Config, unstable};
+use pyo3::prelude::*;
+
+use crate::error::OrRaise;
+
+#[pyclass(frozen, get_all, module = "oxccl._native")]
+pub(crate) struct BackendSettings {
+    /// In seconds: 0 for no limit, and none if the user has not set it.
+    timeout: Option<f64>,
+    /// In seconds, or none for no limit.
+    failure_grace: Option<f64>,
+    torch_continue_on_failure: bool,
+}
+
+#[pyfunction]
+pub(crate) fn backend_settings(py: Python<'_>) -> PyResult<BackendSettings> {
+    let settings = py.detach(|| unstable::settings(&Config::new())).or_raise(py)?;
+    let timeout = settings.timeout.unwrap_or_default().as_secs_f64();
+    Ok(BackendSettings {
+        timeout: settings.timeout_is_set.then_some(timeout),
+        failure_grace: settings.failure_grace.map(|grace| grace.as_secs_f64()),
+        torch_continue_on_failure: settings.torch_continue_on_failure,
+    })
+}

@@ -24,7 +24,9 @@ impl Devices {
     }
 }
 
-impl Device for Devices {
+// SAFETY: memory, streams and waits are the driver's own, and the kernels touch only the ranges
+// that an operation names.
+unsafe impl Device for Devices {
     fn devices(&self) -> Result<Vec<DeviceProperties>> {
         Ok(self.0.gpus.iter().map(|gpu| gpu.properties.clone()).collect())
     }
@@ -57,7 +59,12 @@ impl Device for Devices {
         Ok(Box::new(Allocation::new(self.0.gpu(device)?, size)?))
     }
 
-    fn pin(&self, device: usize, address: usize, size: usize) -> Result<Box<dyn DeviceMemory>> {
+    unsafe fn pin(
+        &self,
+        device: usize,
+        address: usize,
+        size: usize,
+    ) -> Result<Box<dyn DeviceMemory>> {
         Ok(Box::new(Pinned::new(self.0.gpu(device)?, address, size)?))
     }
 
@@ -80,7 +87,12 @@ impl Device for Devices {
         if status == Status::PEER_ACCESS_ALREADY_ENABLED { Ok(()) } else { enabled }
     }
 
-    fn queue(&self, device: usize, status: u64, yields: bool) -> Result<Box<dyn DeviceQueue>> {
+    unsafe fn queue(
+        &self,
+        device: usize,
+        status: u64,
+        yields: bool,
+    ) -> Result<Box<dyn DeviceQueue>> {
         Ok(Box::new(Queue::new(self.0.gpu(device)?, status, yields)?))
     }
 

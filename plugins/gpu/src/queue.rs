@@ -44,7 +44,9 @@ impl Queue {
         const STATE: [u8; 16] = [0; 16];
         let extensions = gpu.driver.vendor.extensions(gpu.number);
         let (functions, state) = (gpu.functions()?, Allocation::new(gpu, STATE.len())?);
-        Stream::new(gpu)?.write(state.address(), &STATE)?;
+        let stream = Stream::new(gpu)?;
+        // SAFETY: the allocation is new, and as long as `STATE`.
+        unsafe { stream.write(state.address(), &STATE) }?;
         let (done, captured) = (Event::new(gpu)?, Event::new(gpu)?);
         gpu.facts.queues.fetch_add(1, Relaxed);
         let yields = yields && extensions.is_some();
@@ -130,7 +132,7 @@ impl Queue {
 }
 
 impl DeviceQueue for Queue {
-    fn retain(&mut self, stream: usize, keepsake: Keepsake) -> Result<bool> {
+    unsafe fn retain(&mut self, stream: usize, keepsake: Keepsake) -> Result<bool> {
         unsafe extern "C" fn destroy(keepsake: *mut c_void) {
             // SAFETY: the driver passes the box below, once.
             drop(unsafe { Box::from_raw(keepsake.cast::<Keepsake>()) });
@@ -153,7 +155,7 @@ impl DeviceQueue for Queue {
         Ok(true)
     }
 
-    fn enqueue(&mut self, stream: usize, batch: &[DeviceOp<'_>]) -> Result<()> {
+    unsafe fn enqueue(&mut self, stream: usize, batch: &[DeviceOp<'_>]) -> Result<()> {
         let packer = Packer {
             queue: self.state.address(),
             status: self.status,

@@ -34,15 +34,15 @@ impl DeviceStream for Stream {
         self.handle
     }
 
-    fn write(&self, target: u64, source: &[u8]) -> Result<()> {
+    unsafe fn write(&self, target: u64, source: &[u8]) -> Result<()> {
         let (copy, size) = (self.gpu.api.copy_to_device, source.len());
-        // SAFETY: the copy is over before the borrow is.
+        // SAFETY: the caller gives a valid device range, and the copy is over before the borrow is.
         self.copy(size, || unsafe { copy(target, source.as_ptr(), size, self.handle) })
     }
 
-    fn read(&self, source: u64, target: &mut [u8]) -> Result<()> {
+    unsafe fn read(&self, source: u64, target: &mut [u8]) -> Result<()> {
         let (copy, size) = (self.gpu.api.copy_to_host, target.len());
-        // SAFETY: the copy is over before the borrow is.
+        // SAFETY: the caller gives a valid device range, and the copy is over before the borrow is.
         self.copy(size, || unsafe { copy(target.as_mut_ptr(), source, size, self.handle) })
     }
 
@@ -87,7 +87,7 @@ struct Graph {
 }
 
 impl DeviceGraph for Graph {
-    fn launch(&mut self, stream: usize) -> Result<()> {
+    unsafe fn launch(&mut self, stream: usize) -> Result<()> {
         // SAFETY: the graph is this value's, and the runtime vouches for the stream.
         let launch = || unsafe { (self.gpu.api.graph_launch)(self.executable, stream) };
         self.gpu.call("launch a graph", launch)

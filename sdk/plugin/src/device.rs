@@ -21,7 +21,29 @@ pub struct DeviceProperties {
 /// change the thread's current device, or spoil a capture that some stream is in. Only
 /// [`Self::allocate`], [`Self::pin`], [`Self::map`], [`Self::reach`], [`Self::queue`] and the
 /// dropping of their results may wait for the whole device.
-pub trait Device: Send + Sync {
+///
+/// # Safety
+/// The runtime builds safe buffers and streams on these methods and on the objects that they
+/// return, so all of them must do as documented. In particular, a [`DeviceMemory`] is valid for
+/// its whole size until it is dropped, no two allocations overlap, queued work touches only the
+/// ranges that it names, and that work is over when a `synchronize` returns `Ok`.
+///
+/// ```compile_fail,E0200
+/// # use oxccl_sdk::*;
+/// # struct Mine;
+/// impl Device for Mine { // needs `unsafe impl`
+/// #   fn devices(&self) -> Result<Vec<DeviceProperties>> { todo!() }
+/// #   fn current(&self) -> Result<usize> { todo!() }
+/// #   fn recognise(&self, _: u64) -> Result<Option<usize>> { todo!() }
+/// #   fn allocate(&self, _: usize, _: usize) -> Result<Box<dyn DeviceMemory>> { todo!() }
+/// #   unsafe fn pin(&self, _: usize, _: usize, _: usize) -> Result<Box<dyn DeviceMemory>> { todo!() }
+/// #   fn map(&self, _: usize, _: &Handle) -> Result<Box<dyn DeviceMemory>> { todo!() }
+/// #   fn reach(&self, _: usize, _: usize) -> Result<()> { todo!() }
+/// #   unsafe fn queue(&self, _: usize, _: u64, _: bool) -> Result<Box<dyn DeviceQueue>> { todo!() }
+/// #   fn stream(&self, _: usize) -> Result<Box<dyn DeviceStream>> { todo!() }
+/// }
+/// ```
+pub unsafe trait Device: Send + Sync {
     /// The devices, by their numbers. There is at least one: a plugin that has none does not start.
     fn devices(&self) -> Result<Vec<DeviceProperties>>;
 
@@ -44,7 +66,21 @@ pub trait Device: Send + Sync {
 
     /// Lets `device` read and write whole pages of host memory, coherently with the host and with
     /// other devices. They may be a shared mapping, and outlast the result.
-    fn pin(&self, device: usize, address: usize, size: usize) -> Result<Box<dyn DeviceMemory>>;
+    ///
+    /// # Safety
+    /// The pages must stay mapped, readable and writable until the result is dropped.
+    ///
+    /// ```compile_fail,E0133
+    /// # fn call(vendor: &dyn oxccl_sdk::Device) {
+    /// vendor.pin(0, 4096, 4096); // needs `unsafe`
+    /// # }
+    /// ```
+    unsafe fn pin(
+        &self,
+        device: usize,
+        address: usize,
+        size: usize,
+    ) -> Result<Box<dyn DeviceMemory>>;
 
     /// Lets `device` read an allocation that another process [exported](DeviceMemory::export),
     /// on the same device or another. Several devices of a process may map one allocation. An
@@ -60,7 +96,22 @@ pub trait Device: Send + Sync {
     ///
     /// With `yields`, another process takes turns on the device, so a wait should give the device
     /// up and not spin.
-    fn queue(&self, device: usize, status: u64, yields: bool) -> Result<Box<dyn DeviceQueue>>;
+    ///
+    /// # Safety
+    /// The status must stay pinned for as long as any of the queue's work can run, and the host
+    /// may use it only through atomics.
+    ///
+    /// ```compile_fail,E0133
+    /// # fn call(vendor: &dyn oxccl_sdk::Device) {
+    /// vendor.queue(0, 8, false); // needs `unsafe`
+    /// # }
+    /// ```
+    unsafe fn queue(
+        &self,
+        device: usize,
+        status: u64,
+        yields: bool,
+    ) -> Result<Box<dyn DeviceQueue>>;
 
     /// Makes a stream that does not synchronise with the default one.
     fn stream(&self, device: usize) -> Result<Box<dyn DeviceStream>>;
@@ -89,7 +140,16 @@ pub trait DeviceMemory: Send + Sync {
 pub trait DeviceQueue: Send {
     /// Whether `stream` is being captured. If so, `keepsake` is held until the graph and all that
     /// is made from it are destroyed and have finished, or for ever if the driver cannot tell.
-    fn retain(&mut self, stream: usize, keepsake: Keepsake) -> Result<bool>;
+    ///
+    /// # Safety
+    /// `stream` must be 0, or a live stream of the vendor's on the queue's device.
+    ///
+    /// ```compile_fail,E0133
+    /// # fn call(queue: &mut dyn oxccl_sdk::DeviceQueue, keepsake: oxccl_sdk::Keepsake) {
+    /// queue.retain(8, keepsake); // needs `unsafe`
+    /// # }
+    /// ```
+    unsafe fn retain(&mut self, stream: usize, keepsake: Keepsake) -> Result<bool>;
 
     /// Queues `batch`, in order, on `stream`, which may be being captured. It neither waits nor
     /// allocates, and may fuse operations: a few dozen on a few kilobytes should be one launch.
@@ -97,7 +157,18 @@ pub trait DeviceQueue: Send {
     ///
     /// Whatever its stream, a batch runs after the one before it if neither is captured, or if
     /// both are in one capture. Where the driver allows, so does each launch of a captured one.
-    fn enqueue(&mut self, stream: usize, batch: &[DeviceOp<'_>]) -> Result<()>;
+    ///
+    /// # Safety
+    /// `stream` must be as for [`Self::retain`]. Whenever the work runs, which for captured work is
+    /// at each launch, every range and flag in the batch must be valid on the device, and nothing
+    /// else may write a range that the work reads, or use a range that it writes.
+    ///
+    /// ```compile_fail,E0133
+    /// # fn call(queue: &mut dyn oxccl_sdk::DeviceQueue) {
+    /// queue.enqueue(0, &[oxccl_sdk::DeviceOp::Copy { target: 8, source: 16, bytes: 1 }]); // needs `unsafe`
+    /// # }
+    /// ```
+    unsafe fn enqueue(&mut self, stream: usize, batch: &[DeviceOp<'_>]) -> Result<()>;
 
     /// Waits for every batch that was not captured. Their streams may have been destroyed.
     fn synchronize(&mut self) -> Result<()>;
@@ -110,10 +181,30 @@ pub trait DeviceStream: Send + Sync {
     fn handle(&self) -> usize;
 
     /// Queues a copy of `source`, which is not empty, to `target`, and waits for the stream.
-    fn write(&self, target: u64, source: &[u8]) -> Result<()>;
+    ///
+    /// # Safety
+    /// `target` must be the device's address of `source.len()` writable bytes, which nothing else
+    /// uses during the copy.
+    ///
+    /// ```compile_fail,E0133
+    /// # fn call(stream: &dyn oxccl_sdk::DeviceStream) {
+    /// stream.write(8, &[1]); // needs `unsafe`
+    /// # }
+    /// ```
+    unsafe fn write(&self, target: u64, source: &[u8]) -> Result<()>;
 
     /// Queues a copy of `source` to `target`, which is not empty, and waits for the stream.
-    fn read(&self, source: u64, target: &mut [u8]) -> Result<()>;
+    ///
+    /// # Safety
+    /// `source` must be the device's address of `target.len()` readable bytes, which nothing
+    /// writes during the copy.
+    ///
+    /// ```compile_fail,E0133
+    /// # fn call(stream: &dyn oxccl_sdk::DeviceStream) {
+    /// stream.read(8, &mut [0]); // needs `unsafe`
+    /// # }
+    /// ```
+    unsafe fn read(&self, source: u64, target: &mut [u8]) -> Result<()>;
 
     /// Waits for all work on the stream.
     fn synchronize(&self) -> Result<()>;
@@ -128,5 +219,15 @@ pub trait DeviceStream: Send + Sync {
 /// Captured work, ready to run. Dropping it lets its launches finish.
 pub trait DeviceGraph: Send {
     /// Queues the work on `stream`.
-    fn launch(&mut self, stream: usize) -> Result<()>;
+    ///
+    /// # Safety
+    /// `stream` must be 0, or a live stream of the vendor's. All that was captured must meet the
+    /// conditions of [`DeviceQueue::enqueue`] until this launch has finished.
+    ///
+    /// ```compile_fail,E0133
+    /// # fn call(graph: &mut dyn oxccl_sdk::DeviceGraph) {
+    /// graph.launch(0); // needs `unsafe`
+    /// # }
+    /// ```
+    unsafe fn launch(&mut self, stream: usize) -> Result<()>;
 }

@@ -21,7 +21,21 @@ pub unsafe trait Region: Send + Sync {
 
 /// Segments that ranks on one host share. The runtime builds its rings in them, so these methods
 /// run only when a link is made.
-pub trait Shm: Send + Sync {
+///
+/// # Safety
+/// The runtime trusts what it finds in a segment. So each call of [`Self::create`] must give new
+/// memory, and [`Self::attach`] the very segment that the handle names, or an error. The plugin
+/// must not touch a segment that it has returned, or let anything but `attach` reach it.
+///
+/// ```compile_fail,E0200
+/// # use oxccl_sdk::*;
+/// # struct Mine;
+/// impl Shm for Mine { // needs `unsafe impl`
+/// #   fn create(&self, _: usize) -> Result<Box<dyn Region>> { todo!() }
+/// #   fn attach(&self, _: &Handle) -> Result<Box<dyn Region>> { todo!() }
+/// }
+/// ```
+pub unsafe trait Shm: Send + Sync {
     /// Makes a segment of zeros whose pages take no memory until they are touched. It must not
     /// outlive the processes that map it, however they end.
     fn create(&self, size: usize) -> Result<Box<dyn Region>>;
@@ -33,7 +47,29 @@ pub trait Shm: Send + Sync {
 
 /// Direct access to a peer's buffers. The runtime probes each pair of ranks, and does without
 /// whatever fails.
-pub trait P2p: Send + Sync {
+///
+/// # Safety
+/// A `SharedBuffer` lends its allocation out as a `&mut [T]`. So each call of [`Self::allocate`]
+/// must give new, initialised memory, and [`Self::map`] the very allocation that the handle names,
+/// or an error. The plugin must not touch an allocation while its region lives, or let anything but
+/// `map` reach it, and must never write a buffer that was exported.
+///
+/// A plugin that returned the same pages twice could thus not be written in safe code:
+///
+/// ```compile_fail,E0200
+/// # use oxccl_sdk::*;
+/// struct Twice(SharedPages);
+///
+/// impl P2p for Twice { // needs `unsafe impl`
+///     fn allocate(&self, _size: usize) -> Result<Box<dyn Region>> {
+///         Ok(Box::new(SharedPages::open(&self.0.handle())?))
+///     }
+/// #   fn map(&self, _: &Handle) -> Result<Box<dyn Region>> { todo!() }
+/// #   fn export(&self, _: usize, _: usize) -> Result<Handle> { todo!() }
+/// #   fn read(&self, _: &Handle, _: usize, _: &mut [u8]) -> Result<()> { todo!() }
+/// }
+/// ```
+pub unsafe trait P2p: Send + Sync {
     /// Allocates zeros that peers can map. Dropping them may free the memory at once, but a
     /// peer's mapping must stay readable and never show another allocation.
     fn allocate(&self, size: usize) -> Result<Box<dyn Region>>;

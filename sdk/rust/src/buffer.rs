@@ -78,7 +78,8 @@ impl<T: Pod> Deref for SharedBuffer<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: the region is aligned, large enough and this buffer's alone; any bytes are a `T`.
+        // SAFETY: `zeroed` checked the region's alignment and size, and any bytes are a `T`. The
+        // unsafe trait `P2p` promises that the memory is initialised, and this buffer's alone.
         unsafe { self.elements.as_ref() }
     }
 }

@@ -44,7 +44,9 @@ struct HostAccess {
     process: u32,
 }
 
-impl P2p for HostAccess {
+// SAFETY: each allocation is a new file, whose handle has a random token that `open` checks. It is
+// emptied only when its region is dropped, and exported buffers are only read.
+unsafe impl P2p for HostAccess {
     fn allocate(&self, size: usize) -> Result<Box<dyn Region>> {
         Ok(Box::new(Allocation(SharedPages::create(size)?)))
     }

@@ -4,7 +4,8 @@ use oxccl_sdk::{Handle, Plugin, Region, Result, SharedPages, Shm};
 
 struct Segments;
 
-impl Shm for Segments {
+// SAFETY: each segment is a new file, whose handle has a random token that `open` checks.
+unsafe impl Shm for Segments {
     fn create(&self, size: usize) -> Result<Box<dyn Region>> {
         Ok(Box::new(SharedPages::create(size)?))
     }

@@ -40,7 +40,9 @@ struct Vendor {
     streams: Arc<Streams>,
 }
 
-impl Device for Vendor {
+// SAFETY: each allocation is pages of its own, mapped until it is dropped. A stream's thread
+// touches only what its operations name, and `synchronize` waits for that thread.
+unsafe impl Device for Vendor {
     fn devices(&self) -> Result<Vec<DeviceProperties>> {
         let device = |number| DeviceProperties {
             name: NAME.into(),
@@ -66,7 +68,12 @@ impl Device for Vendor {
         Memory::on(device, pages?)
     }
 
-    fn pin(&self, _device: usize, address: usize, _size: usize) -> Result<Box<dyn DeviceMemory>> {
+    unsafe fn pin(
+        &self,
+        _device: usize,
+        address: usize,
+        _size: usize,
+    ) -> Result<Box<dyn DeviceMemory>> {
         Ok(Box::new(Pinned(address as u64)))
     }
 
@@ -78,7 +85,12 @@ impl Device for Vendor {
         Ok(())
     }
 
-    fn queue(&self, _device: usize, status: u64, _yields: bool) -> Result<Box<dyn DeviceQueue>> {
+    unsafe fn queue(
+        &self,
+        _device: usize,
+        status: u64,
+        _yields: bool,
+    ) -> Result<Box<dyn DeviceQueue>> {
         Ok(Box::new(Queue::new(self.streams.clone(), status)))
     }
 

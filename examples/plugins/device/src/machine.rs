@@ -1,5 +1,5 @@
-//! What each operation does. Every address in one is valid whenever it runs: the runtime sees to
-//! that.
+//! What each operation does. Every address in one is valid whenever it runs: the caller of
+//! `DeviceQueue::enqueue` promises that.
 
 use std::{
     collections::HashSet,

@@ -39,13 +39,13 @@ impl Queue {
 }
 
 impl DeviceQueue for Queue {
-    fn retain(&mut self, stream: usize, keepsake: Keepsake) -> Result<bool> {
+    unsafe fn retain(&mut self, stream: usize, keepsake: Keepsake) -> Result<bool> {
         self.streams.with(stream, |worker| {
             worker.capture.as_mut().map(|capture| capture.keepsakes.push(keepsake)).is_some()
         })
     }
 
-    fn enqueue(&mut self, stream: usize, batch: &[DeviceOp<'_>]) -> Result<()> {
+    unsafe fn enqueue(&mut self, stream: usize, batch: &[DeviceOp<'_>]) -> Result<()> {
         let (work, machine) = (Work::new(batch)?, self.machine.clone());
         let run = move || work.run(&mut machine.lock().unwrap());
         self.streams.with(stream, |worker| {

@@ -74,14 +74,14 @@ impl DeviceStream for Stream {
         self.handle
     }
 
-    fn write(&self, target: u64, source: &[u8]) -> Result<()> {
+    unsafe fn write(&self, target: u64, source: &[u8]) -> Result<()> {
         self.synchronize()?;
-        // SAFETY: the runtime gives only addresses of the device's, whose memory is the host's.
+        // SAFETY: the caller gives a valid range of the device's, whose memory is the host's.
         unsafe { ptr::copy(source.as_ptr(), target as *mut u8, source.len()) };
         Ok(())
     }
 
-    fn read(&self, source: u64, target: &mut [u8]) -> Result<()> {
+    unsafe fn read(&self, source: u64, target: &mut [u8]) -> Result<()> {
         self.synchronize()?;
         // SAFETY: as for `write`.
         unsafe { ptr::copy(source as *const u8, target.as_mut_ptr(), target.len()) };
@@ -120,7 +120,7 @@ struct Graph {
 }
 
 impl DeviceGraph for Graph {
-    fn launch(&mut self, stream: usize) -> Result<()> {
+    unsafe fn launch(&mut self, stream: usize) -> Result<()> {
         // The launch holds the keepsakes too, since it may outlast the graph.
         let capture = self.capture.clone();
         let job = Arc::new(move || capture.jobs.iter().for_each(|job| job()));

@@ -40,7 +40,9 @@ thread_local!(static CURRENT: Cell<usize> = const { Cell::new(0) });
 
 struct Vendor(Arc<dyn Device>);
 
-impl Device for Vendor {
+// SAFETY: it is the example device but for one fault, and only the check uses it, in a process
+// whose crash counts as a broken rule.
+unsafe impl Device for Vendor {
     fn devices(&self) -> Result<Vec<DeviceProperties>> {
         let devices = self.0.devices()?;
         Ok(if has("twin_devices") { vec![devices[0].clone(); 2] } else { devices })
@@ -63,8 +65,14 @@ impl Device for Vendor {
         self.0.allocate(device, size).map_err(vague)
     }
 
-    fn pin(&self, device: usize, address: usize, size: usize) -> Result<Box<dyn DeviceMemory>> {
-        self.0.pin(device, address, size)
+    unsafe fn pin(
+        &self,
+        device: usize,
+        address: usize,
+        size: usize,
+    ) -> Result<Box<dyn DeviceMemory>> {
+        // SAFETY: the caller keeps the pages valid.
+        unsafe { self.0.pin(device, address, size) }
     }
 
     fn map(&self, device: usize, handle: &Handle) -> Result<Box<dyn DeviceMemory>> {
@@ -79,9 +87,15 @@ impl Device for Vendor {
         self.0.reach(device, peer)
     }
 
-    fn queue(&self, device: usize, status: u64, yields: bool) -> Result<Box<dyn DeviceQueue>> {
+    unsafe fn queue(
+        &self,
+        device: usize,
+        status: u64,
+        yields: bool,
+    ) -> Result<Box<dyn DeviceQueue>> {
         let vendor = self.0.clone();
-        let make = Box::new(move || vendor.queue(device, status, yields).unwrap());
+        // SAFETY: the caller keeps the status pinned.
+        let make = Box::new(move || unsafe { vendor.queue(device, status, yields) }.unwrap());
         Ok(Box::new(Queue { make, inner: HashMap::new() }))
     }
 
@@ -105,12 +119,13 @@ impl Queue {
 }
 
 impl DeviceQueue for Queue {
-    fn retain(&mut self, stream: usize, keepsake: Keepsake) -> Result<bool> {
+    unsafe fn retain(&mut self, stream: usize, keepsake: Keepsake) -> Result<bool> {
         let keepsake = if has("drops_keepsakes") { Keepsake(RArc::new(0)) } else { keepsake };
-        self.inner(stream).retain(stream, keepsake)
+        // SAFETY: the caller gives a live stream.
+        unsafe { self.inner(stream).retain(stream, keepsake) }
     }
 
-    fn enqueue(&mut self, stream: usize, batch: &[DeviceOp<'_>]) -> Result<()> {
+    unsafe fn enqueue(&mut self, stream: usize, batch: &[DeviceOp<'_>]) -> Result<()> {
         for &op in batch {
             let backwards: Vec<_>;
             let mut op = op;
@@ -129,13 +144,15 @@ impl DeviceQueue for Queue {
                     for transfer in transfers.iter() {
                         let alone =
                             DeviceOp::Exchange { transfers: slice::from_ref(transfer).into() };
-                        self.inner(stream).enqueue(stream, &[alone])?;
+                        // SAFETY: it is a part of the caller's batch.
+                        unsafe { self.inner(stream).enqueue(stream, &[alone]) }?;
                     }
                     continue;
                 }
                 _ => {}
             }
-            self.inner(stream).enqueue(stream, &[op])?;
+            // SAFETY: no fault widens a range of the caller's operation.
+            unsafe { self.inner(stream).enqueue(stream, &[op]) }?;
         }
         Ok(())
     }

@@ -51,7 +51,9 @@ impl Pages {
     }
 }
 
-impl Shm for Pages {
+// SAFETY: each segment is pages of its own, but for a fault. Only the check uses it, and holds no
+// reference into a region while it calls the plugin.
+unsafe impl Shm for Pages {
     fn create(&self, size: usize) -> Result<Box<dyn Region>> {
         let size = if has("short_allocations") { size.min(4096) } else { size };
         let mut pages = POOL.lock()?.pop().map_or_else(|| SharedPages::create(size), Ok)?;
@@ -76,7 +78,8 @@ impl Shm for Pages {
     }
 }
 
-impl P2p for Pages {
+// SAFETY: as for `Shm`.
+unsafe impl P2p for Pages {
     fn allocate(&self, size: usize) -> Result<Box<dyn Region>> {
         self.create(size)
     }

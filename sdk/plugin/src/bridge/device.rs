@@ -51,7 +51,10 @@ impl abi::Device for Guard<Box<dyn Device>> {
     }
 
     unsafe fn pin(&self, device: usize, address: *mut u8, size: usize) -> Outcome<DeviceMemoryBox> {
-        self.with(|vendor| Ok(memory(self.plugin, vendor.pin(device, address as usize, size)?)))
+        self.with(|vendor| {
+            // SAFETY: the caller keeps the pages valid until the result is dropped.
+            Ok(memory(self.plugin, unsafe { vendor.pin(device, address as usize, size) }?))
+        })
     }
 
     fn map(&self, device: usize, handle: &Handle) -> Outcome<DeviceMemoryBox> {
@@ -64,7 +67,8 @@ impl abi::Device for Guard<Box<dyn Device>> {
 
     unsafe fn queue(&self, device: usize, status: u64, yields: bool) -> Outcome<DeviceQueueBox> {
         self.with(|vendor| {
-            let queue = Guard::new(self.plugin, vendor.queue(device, status, yields)?);
+            // SAFETY: the caller keeps the status pinned while the queue's work runs.
+            let queue = Guard::new(self.plugin, unsafe { vendor.queue(device, status, yields) }?);
             Ok(DeviceQueueBox::from_value(queue, TD_Opaque))
         })
     }
@@ -95,11 +99,13 @@ impl abi::DeviceMemory for Located<Box<dyn DeviceMemory>, u64> {
 
 impl abi::DeviceQueue for Guard<Box<dyn DeviceQueue>> {
     unsafe fn retain(&mut self, stream: usize, keepsake: Keepsake) -> Outcome<bool> {
-        self.with_mut(|queue| queue.retain(stream, keepsake))
+        // SAFETY: the caller gives a stream of the queue's device.
+        self.with_mut(|queue| unsafe { queue.retain(stream, keepsake) })
     }
 
     unsafe fn enqueue(&mut self, stream: usize, batch: RSlice<'_, DeviceOp<'_>>) -> Outcome<()> {
-        self.with_mut(|queue| queue.enqueue(stream, &batch))
+        // SAFETY: the caller gives such a stream, and addresses that are valid when the work runs.
+        self.with_mut(|queue| unsafe { queue.enqueue(stream, &batch) })
     }
 
     fn synchronize(&mut self) -> Outcome<()> {
@@ -115,10 +121,10 @@ impl abi::DeviceStream for Located<Box<dyn DeviceStream>, usize> {
     unsafe fn copy(&self, device: u64, host: *mut u8, size: usize, to_host: bool) -> Outcome<()> {
         self.0.with(|stream| match (size, to_host) {
             (0, _) => stream.synchronize(),
-            // SAFETY: the caller promises that the range is valid.
-            (_, true) => stream.read(device, unsafe { slice::from_raw_parts_mut(host, size) }),
+            // SAFETY: the caller promises that both ranges are valid.
+            (_, true) => unsafe { stream.read(device, slice::from_raw_parts_mut(host, size)) },
             // SAFETY: likewise.
-            (_, false) => stream.write(device, unsafe { slice::from_raw_parts(host, size) }),
+            (_, false) => unsafe { stream.write(device, slice::from_raw_parts(host, size)) },
         })
     }
 
@@ -140,6 +146,7 @@ impl abi::DeviceStream for Located<Box<dyn DeviceStream>, usize> {
 
 impl abi::DeviceGraph for Guard<Box<dyn DeviceGraph>> {
     unsafe fn launch(&mut self, stream: usize) -> Outcome<()> {
-        self.with_mut(|graph| graph.launch(stream))
+        // SAFETY: the caller gives a stream of the vendor's, and keeps the work's memory valid.
+        self.with_mut(|graph| unsafe { graph.launch(stream) })
     }
 }

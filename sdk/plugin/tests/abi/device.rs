@@ -21,7 +21,8 @@ impl Puppet {
     }
 }
 
-impl Device for Puppet {
+// SAFETY: the tests only compare its addresses, and never follow them.
+unsafe impl Device for Puppet {
     fn devices(&self) -> Result<Vec<DeviceProperties>> {
         self.act("devices")?;
         Ok(vec![DeviceProperties { name: "a".into(), pci_path: "pci0/a".into(), uuid: [3; 16] }])
@@ -43,7 +44,12 @@ impl Device for Puppet {
         Ok(self.make(&format!("allocate {device} {size}"))?)
     }
 
-    fn pin(&self, device: usize, address: usize, size: usize) -> Result<Box<dyn DeviceMemory>> {
+    unsafe fn pin(
+        &self,
+        device: usize,
+        address: usize,
+        size: usize,
+    ) -> Result<Box<dyn DeviceMemory>> {
         Ok(self.make(&format!("pin {device} {address} {size}"))?)
     }
 
@@ -55,7 +61,12 @@ impl Device for Puppet {
         self.act(&format!("reach {device} {peer}"))
     }
 
-    fn queue(&self, device: usize, status: u64, yields: bool) -> Result<Box<dyn DeviceQueue>> {
+    unsafe fn queue(
+        &self,
+        device: usize,
+        status: u64,
+        yields: bool,
+    ) -> Result<Box<dyn DeviceQueue>> {
         Ok(self.make(&format!("queue {device} {status} {yields}"))?)
     }
 
@@ -80,11 +91,11 @@ impl DeviceMemory for Puppet {
 }
 
 impl DeviceQueue for Puppet {
-    fn retain(&mut self, stream: usize, keepsake: Keepsake) -> Result<bool> {
+    unsafe fn retain(&mut self, stream: usize, keepsake: Keepsake) -> Result<bool> {
         self.act(&format!("retain {stream} {}", keepsake.0)).map(|()| true)
     }
 
-    fn enqueue(&mut self, stream: usize, batch: &[DeviceOp<'_>]) -> Result<()> {
+    unsafe fn enqueue(&mut self, stream: usize, batch: &[DeviceOp<'_>]) -> Result<()> {
         self.act(&format!("enqueue {stream} {batch:?}"))
     }
 
@@ -98,11 +109,11 @@ impl DeviceStream for Puppet {
         9
     }
 
-    fn write(&self, target: u64, source: &[u8]) -> Result<()> {
+    unsafe fn write(&self, target: u64, source: &[u8]) -> Result<()> {
         self.act(&format!("write {target} {source:?}"))
     }
 
-    fn read(&self, source: u64, target: &mut [u8]) -> Result<()> {
+    unsafe fn read(&self, source: u64, target: &mut [u8]) -> Result<()> {
         self.act(&format!("read {source} {}", target.len())).map(|()| target.fill(7))
     }
 
@@ -120,7 +131,7 @@ impl DeviceStream for Puppet {
 }
 
 impl DeviceGraph for Puppet {
-    fn launch(&mut self, stream: usize) -> Result<()> {
+    unsafe fn launch(&mut self, stream: usize) -> Result<()> {
         self.act(&format!("launch {stream}"))
     }
 }

@@ -81,7 +81,8 @@ unsafe impl Region for Pages {
     }
 }
 
-impl Shm for Puppet {
+// SAFETY: each region is new memory, and no test takes an attached one for a peer's.
+unsafe impl Shm for Puppet {
     fn create(&self, size: usize) -> Result<Box<dyn Region>> {
         act!(self, "create {size}");
         Ok(self.region(size))
@@ -93,7 +94,8 @@ impl Shm for Puppet {
     }
 }
 
-impl P2p for Puppet {
+// SAFETY: as for `Shm`, and an exported address is never followed.
+unsafe impl P2p for Puppet {
     fn allocate(&self, size: usize) -> Result<Box<dyn Region>> {
         act!(self, "allocate {size}");
         Ok(self.region(size))

@@ -110,6 +110,21 @@ pub trait DeviceQueue: Send {
     /// Waits for every batch that was not captured.
     #[sabi(last_prefix_field)]
     fn synchronize(&mut self) -> Outcome<()>;
+
+    /// Has the queue, once it has stopped, hold each batch's stream at the
+    /// [`DeviceFlag`](crate::DeviceFlag) at `flag`. It returns false if the queue cannot.
+    ///
+    /// # Safety
+    /// `flag` must be pinned for as long as the queue's work runs, and the queue have had no batch.
+    unsafe fn hold_when_stopped(&mut self, flag: u64) -> Outcome<bool> {
+        let _ = flag;
+        Outcome::ROk(false)
+    }
+
+    /// Whether `synchronize` also waits for the launches of captured batches.
+    fn waits_for_graphs(&self) -> bool {
+        false
+    }
 }
 
 /// A [`DeviceQueue`] from any plugin.

@@ -16,6 +16,13 @@ pub const DEVICE_TRANSFERS: usize = 64;
 /// The most sources of a [`DeviceOp::Reduce`].
 pub const DEVICE_SOURCES: usize = 256;
 
+/// The value of a stopped queue's [hold flag](crate::DeviceQueue::hold_when_stopped) that lets its
+/// streams go on.
+pub const HOLD_RELEASE: u64 = 1;
+
+/// The value of that flag that ends the device's work with an error, which the driver then returns.
+pub const HOLD_TRAP: u64 = 2;
+
 /// A semaphore in pinned host memory, aligned to 16 bytes. One device waits for it, and another
 /// device or a host raises it.
 #[repr(C)]

@@ -30,6 +30,7 @@ pub(crate) enum Work<'a> {
 pub(crate) struct Packer {
     pub(crate) queue: u64,
     pub(crate) status: u64,
+    pub(crate) hold: u64,
     pub(crate) multiprocessors: u32,
     /// How many queues of this process share the GPU.
     pub(crate) queues: usize,
@@ -52,8 +53,8 @@ impl Packer {
         submit: impl FnMut(Work<'_>) -> Result<()>,
     ) -> Result<()> {
         ops.iter().try_for_each(steps::validate)?;
-        let (queue, status) = (self.queue, self.status);
-        let batch = Batch { queue, status, length: 0, words: [0; BATCH_WORDS] };
+        let Self { queue, status, hold, .. } = *self;
+        let batch = Batch { queue, status, hold, length: 0, words: [0; BATCH_WORDS] };
         let mut launch = Launch { batch, kernel: None, blocks: 1, submit };
         // The first operation in the launch, while that has several blocks.
         let (mut at, mut first) = (0, 0);

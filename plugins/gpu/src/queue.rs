@@ -24,6 +24,8 @@ pub(crate) struct Queue {
     /// The counter, and whether the queue has stopped.
     state: Allocation,
     status: u64,
+    /// The flag at which it waits once it has stopped, or 0 for none.
+    hold: u64,
     yields: bool,
     /// Follows the latest batch to be queued, by itself or in a graph's launch.
     done: Event,
@@ -50,7 +52,18 @@ impl Queue {
         let (done, captured) = (Event::new(gpu)?, Event::new(gpu)?);
         gpu.facts.queues.fetch_add(1, Relaxed);
         let yields = yields && extensions.is_some();
-        Ok(Self { gpu, functions, extensions, state, status, yields, done, captured, latest: None })
+        Ok(Self {
+            gpu,
+            functions,
+            extensions,
+            state,
+            status,
+            hold: 0,
+            yields,
+            done,
+            captured,
+            latest: None,
+        })
     }
 
     fn capture(&self, stream: Object) -> Result<Option<Capture>> {
@@ -159,6 +172,7 @@ impl DeviceQueue for Queue {
         let packer = Packer {
             queue: self.state.address(),
             status: self.status,
+            hold: self.hold,
             multiprocessors: self.gpu.facts.multiprocessors,
             queues: self.gpu.facts.queues.load(Relaxed),
             yields: self.yields,
@@ -176,6 +190,16 @@ impl DeviceQueue for Queue {
         // SAFETY: the event is this queue's.
         let wait = || unsafe { (self.gpu.api.event_synchronize)(self.done.handle) };
         self.gpu.call("finish a communicator's work", wait)
+    }
+
+    unsafe fn hold_when_stopped(&mut self, flag: u64) -> Result<bool> {
+        self.hold = flag;
+        Ok(true)
+    }
+
+    /// Only with the extensions does a graph's launch record `done`.
+    fn waits_for_graphs(&self) -> bool {
+        self.extensions.is_some()
     }
 }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use oxccl_gpu_kernels::layout::{self as code, Batch, Kernel};
 use oxccl_sdk::{
     DEVICE_SLOTS, DEVICE_TRANSFERS, DataType, DeviceFlag, DeviceOp, DeviceOperand, DeviceTransfer,
-    Error, ReduceOp, Result, Stamp,
+    Error, HOLD_RELEASE, HOLD_TRAP, ReduceOp, Result, Stamp,
 };
 
 const MOST_SOURCES: usize = 1 << code::DEPTH;
@@ -18,6 +18,7 @@ const _: () = {
     assert!(code::SLOTS as usize == DEVICE_SLOTS && size_of::<DeviceFlag>() == 16);
     assert!(DEVICE_TRANSFERS * DEVICE_SLOTS <= code::THREADS as usize);
     assert!(DEVICE_TRANSFERS * code::TRANSFER_WORDS < code::BATCH_WORDS);
+    assert!(code::HOLD_RELEASE == HOLD_RELEASE && code::HOLD_TRAP == HOLD_TRAP);
     assert!(DATA_WORDS + MOST_SOURCES <= code::BATCH_WORDS);
 };
 

@@ -172,6 +172,28 @@ pub trait DeviceQueue: Send {
 
     /// Waits for every batch that was not captured. Their streams may have been destroyed.
     fn synchronize(&mut self) -> Result<()>;
+
+    /// Has the queue hold its streams once it has stopped, so that a failed call does not look
+    /// finished. It returns false if the queue cannot. oxccl then holds them with a second queue,
+    /// which costs a launch a call, and ends the process where it would have stopped the device.
+    ///
+    /// The batch in which the queue stops, and each after it, waits at the
+    /// [`DeviceFlag`](crate::DeviceFlag) at `flag`, storing 1 in its `turns` as it polls. It never
+    /// changes the flag's value. At [`HOLD_RELEASE`](crate::HOLD_RELEASE) the batch ends. At
+    /// [`HOLD_TRAP`](crate::HOLD_TRAP) the device's work ends in an error, which every wait for it
+    /// returns.
+    ///
+    /// # Safety
+    /// `flag` must be pinned for as long as the queue's work runs, and the queue have had no batch.
+    unsafe fn hold_when_stopped(&mut self, flag: u64) -> Result<bool> {
+        let _ = flag;
+        Ok(false)
+    }
+
+    /// Whether [`Self::synchronize`] also waits for the launches of captured batches.
+    fn waits_for_graphs(&self) -> bool {
+        false
+    }
 }
 
 /// A stream, for a program that has no binding to the vendor's library. Dropping it lets its work

@@ -3,7 +3,7 @@
 use std::{
     fmt,
     sync::{
-        Arc,
+        Arc, Mutex,
         atomic::{AtomicU64, Ordering},
     },
     thread,
@@ -11,6 +11,7 @@ use std::{
 };
 
 use oxccl_membership::Channel;
+use oxccl_streams::HoldHandle;
 
 use crate::{
     Error, LinkReport, Operation, PluginReport, Result,
@@ -39,6 +40,8 @@ pub(crate) struct Shared {
     pub(crate) id: u64,
     /// Each rank's rank in the job.
     pub(crate) ranks: Arc<[u32]>,
+    /// The device communicators that were made from it.
+    pub(crate) bound: Mutex<Vec<HoldHandle>>,
     splits: AtomicU64,
 }
 
@@ -76,6 +79,7 @@ impl Communicator {
                 member,
                 id,
                 ranks,
+                bound: Mutex::default(),
                 splits: AtomicU64::new(0),
             }),
             rank,

@@ -118,6 +118,6 @@ impl fmt::Debug for Error {
 impl std::error::Error for Error {}
 
 /// Tells the user, once, something that they did not ask to hear.
-pub(crate) fn warn(text: &str) {
+pub fn warn(text: &str) {
     crate::log::warning(None, text);
 }

@@ -8,6 +8,7 @@ pub use oxccl_settings::{Settings, line_value, read_file};
 pub use crate::status::fuzz_report;
 pub use crate::{
     check::check_plugin,
+    error::warn,
     info::{DeviceInfo, Info, PluginInfo, info},
     log::{printable, withhold_warnings},
     status::{Holdup, Rank, Report as RankReport, State, Status},

@@ -34,9 +34,9 @@ pub trait Guest: Send {
     /// Whether it needs polling.
     fn is_busy(&self) -> bool;
 
-    /// Gives up its calls, now that the engine has failed and its links are closed. It is called
-    /// again until it returns true, and is then dropped.
-    fn release(&mut self) -> bool;
+    /// Gives up its calls, now that the engine has failed and its links are closed. It is then
+    /// dropped.
+    fn stop(&mut self, failure: &Failure);
 }
 
 /// The part of a collective's call that all ranks must agree on.
@@ -139,7 +139,7 @@ impl Ports<'_> {
     /// a device's memory.
     ///
     /// # Safety
-    /// The memory and its dma-buf must last until the guest is released.
+    /// The memory and its dma-buf must last until the guest is stopped.
     pub unsafe fn add_device_range(&mut self, range: DeviceRange) {
         // SAFETY: the caller's promise; the links are closed before that.
         unsafe { self.0.context.links.commons.add_device_range(range) };
@@ -149,7 +149,7 @@ impl Ports<'_> {
     /// follow.
     ///
     /// # Safety
-    /// Its bytes must be valid, and otherwise unused, until it has arrived or the guest is released.
+    /// Its bytes must be valid, and otherwise unused, until it has arrived or the guest is stopped.
     pub unsafe fn carry(&mut self, parcel: &mut Parcel) -> bool {
         while !parcel.progress.is_carried && self.0.is_sound() {
             // SAFETY: the caller's promise.
@@ -251,17 +251,20 @@ impl Engine {
         (self.context.links.commons.parts, self.context.setup.parts) = (parts.clone(), parts);
         self.tagged.in_order = vec![true; self.context.setup.hosts.len()];
         self.lodger = Some(Box::new(Lodger { guest, stall: Stall::default(), next_look: None }));
-        if self.failure.is_some() {
-            self.release_guest();
-        }
+        self.stop_guest();
     }
 
     pub(super) fn guest_has_work(&self) -> bool {
-        self.lodger.as_ref().is_some_and(|it| self.failure.is_some() || it.guest.is_busy())
+        self.lodger.as_ref().is_some_and(|it| it.guest.is_busy())
     }
 
-    pub(super) fn release_guest(&mut self) {
-        self.lodger.take_if(|lodger| lodger.guest.release());
+    /// Stops the guest, if the engine has failed.
+    pub(super) fn stop_guest(&mut self) {
+        if let Some(failure) = &self.failure
+            && let Some(mut lodger) = self.lodger.take()
+        {
+            lodger.guest.stop(failure);
+        }
     }
 
     /// Runs `visit` unless the engine is in doubt or has failed.
@@ -269,9 +272,7 @@ impl Engine {
         let mut lodger = self.lodger.take()?;
         let answer = self.is_sound().then(|| visit(&mut lodger, self));
         self.lodger = Some(lodger);
-        if self.failure.is_some() {
-            self.release_guest();
-        }
+        self.stop_guest();
         answer
     }
 

@@ -335,7 +335,7 @@ impl Engine {
         self.doubt = None;
         self.mailbox.diary.note_failure(&failure);
         self.failure = Some(failure);
-        self.release_guest();
+        self.stop_guest();
     }
 }
 

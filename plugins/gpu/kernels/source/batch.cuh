@@ -5,6 +5,8 @@ struct Batch {
     u64 queue;
     // A `DeviceStatus`.
     u64 status;
+    // The `DeviceFlag` at which the queue waits once it has stopped, or 0 for none.
+    u64 hold;
     u64 length;
     u64 words[BATCH_WORDS];
 

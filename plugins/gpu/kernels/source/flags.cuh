@@ -85,3 +85,18 @@ INLINE bool wait(const Batch& batch, FlagStep step, Waiter* waiters) {
         pause(polls);
     }
 }
+
+// Keeps a stopped queue's stream from going on, as if its call had finished, until the host says
+// what is to happen. The flag is left raised, for the launches that follow.
+INLINE void hold(const Batch& batch) {
+    const auto is_held = [&](u32 thread) {
+        if (thread != 0) return false;
+        const u64 value = acquire(batch.hold);
+        if (value == HOLD_TRAP) trap();
+        if (value == HOLD_RELEASE) return false;
+        // The host starts the grace period when it sees this.
+        poke(batch.hold + 8, 1);
+        return true;
+    };
+    for (u32 polls = 0; any_thread(is_held); polls++) pause(polls);
+}

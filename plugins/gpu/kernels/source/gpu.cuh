@@ -43,6 +43,9 @@ INLINE void pause(u32) { __builtin_amdgcn_s_sleep(1); }
 
 // A barrier does not wait for stores to leave their wave, and a release waits only for its own.
 INLINE void drain() { __builtin_amdgcn_s_waitcnt(0); }
+
+// Ends all of the process's work on the GPU with an error.
+INLINE void trap() { __builtin_trap(); }
 #else
 #define KERNEL(name, ...)                                 \
     extern "C" __global__ __launch_bounds__(THREADS, 2)   \
@@ -89,6 +92,8 @@ INLINE void pause(u32 polls) {
 
 // A release already covers what the block wrote before its last barrier.
 INLINE void drain() {}
+
+INLINE void trap() { asm volatile("trap;"); }
 #endif
 
 template <class T> INLINE void write(u64 address, T value) { *(T*)address = value; }

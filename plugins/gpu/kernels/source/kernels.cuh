@@ -33,6 +33,7 @@ template <class Type, bool EXCHANGES> INLINE void run(const Batch& batch) {
             });
         }
     }
+    if (stopped && batch.hold) hold(batch);
 }
 
 KERNEL(oxccl_int8, run<Integer<u8>, true>)

@@ -70,6 +70,11 @@ shared! {
     /// Trait of a step: it computes nothing, and so does not saturate.
     COPIED: u16 = 4;
 
+    /// Value of the hold flag: a stopped queue's stream goes on.
+    HOLD_RELEASE: u64 = 1;
+    /// Value of the hold flag: the kernel traps.
+    HOLD_TRAP: u64 = 2;
+
     /// Marks an operand's address if its elements are f32 in place of a narrower float.
     WIDE: u64 = 1 << 63;
     /// Marks a flag's address if the queue's counter is added to its stamp.
@@ -84,6 +89,8 @@ pub struct Batch {
     pub queue: u64,
     /// The address of the queue's `DeviceStatus`.
     pub status: u64,
+    /// The address of the flag at which the queue waits once it has stopped, or 0 for none.
+    pub hold: u64,
     /// How many of the words are used.
     pub length: u64,
     /// The steps.

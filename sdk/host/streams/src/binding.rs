@@ -3,6 +3,7 @@
 use std::{
     hash::{BuildHasher, RandomState},
     sync::{Arc, LazyLock},
+    time::Duration,
 };
 
 use oxccl_abi::DeviceBox;
@@ -12,7 +13,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use crate::{
     Streams,
     estate::{Estate, Holdings, Takes},
-    graveyard,
+    graveyard, lock,
     neighbours::Street,
     schedule::SPARE_BYTES,
     terms::{Company, Terms},
@@ -43,6 +44,8 @@ pub struct Seat {
     pub uuid: [u8; 16],
     /// How the rank's best network may take the device's memory.
     pub takes: Takes,
+    /// How long a failed call may hold its stream before the device is stopped.
+    pub failure_grace: Option<Duration>,
 }
 
 /// What a rank's card says of its device.
@@ -137,23 +140,35 @@ pub fn bind<G: Gather>(
         |other: usize| other == rank || kin(rank).is_some() && kin(other) == kin(rank);
     let residents = stations.clone().filter(|station| is_resident(station.0)).collect();
     let seat = seat.ok().flatten();
-    let mut own = seat.as_ref().map(|seat| {
-        (Street::new(&setup, terms, residents), Holdings::new(seat.vendor.clone(), seat.number))
-    });
-    let offer = own.as_mut().map(|(street, holdings)| street.offer(holdings));
-    let offers = agree(ranks, offer.unwrap_or_else(|| Ok(Default::default())))?;
-    let verdicts = own.as_mut().map(|(street, holdings)| street.probe(holdings, &offers));
+    let start = |seat: &Seat| {
+        let takes_turns = |(other, station): (usize, &Station)| {
+            hosts[other] == hosts[rank] && station.uuid == seat.uuid && station.process != process()
+        };
+        let holdings = Holdings::new(seat.vendor.clone(), seat.number);
+        let yields = stations.clone().any(takes_turns);
+        let estate = Estate::new(holdings, yields, rank, seat.failure_grace)?;
+        Ok((Street::new(&setup, terms, residents), estate))
+    };
+    let mut own: Result<_, String> = seat.as_ref().map(start).transpose();
+    let offer = match &mut own {
+        Ok(Some((street, estate))) => street.offer(estate),
+        Ok(None) => Ok(Default::default()),
+        Err(why) => Err(why.clone()),
+    };
+    let offers = agree(ranks, offer)?;
+    let mut own = own.ok().flatten();
+    let verdicts = own.as_mut().map(|(street, estate)| street.probe(estate, &offers));
     let verdicts = ranks.gather(&verdicts.unwrap_or_default())?;
 
-    let settle = |((street, mut holdings), seat): ((Street<'_>, Holdings), Seat)| {
+    let settle = |((street, mut estate), seat): ((Street<'_>, Estate), Seat)| {
+        let mut holdings = lock(&estate.holdings);
         let (neighbours, pipes) = street.settle(&mut holdings, &verdicts)?;
         let scratch = holdings.allocate(terms.scratch_bytes() + SPARE_BYTES)?;
         let address = scratch.address();
         holdings.own.push(scratch);
-        let takes_turns = |(other, station): (usize, &Station)| {
-            hosts[other] == hosts[rank] && station.uuid == seat.uuid && station.process != process()
-        };
-        let estate = Estate::new(holdings, neighbours, pipes, stations.clone().any(takes_turns))?;
+        drop(holdings);
+        estate.neighbours = neighbours;
+        lock(&estate.books).pipes = pipes;
         let takes = |(other, card): (usize, &Card)| {
             let is_far = hosts[other] != hosts[rank] || card.memory.is_none() || memory.is_none();
             if is_far && card.net == cards[rank].net { seat.takes } else { Takes::default() }

@@ -9,17 +9,20 @@ use std::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering},
     },
+    time::Duration,
 };
 
 use oxccl_abi::{
     BUFFERED_BYTES, DeviceBox, DeviceMemoryBox, DeviceQueueBox, DeviceStatus, RegionBox,
 };
-use oxccl_engine::DeviceRange;
+use oxccl_engine::{DeviceRange, Failure};
 use rustix::mm::{MapFlags, ProtFlags};
 
 use crate::{
     asked,
     flag::{Address, Flag, RAISED, Words},
+    guarded_queue,
+    hold::{Hold, HoldSupport},
     ledger::Ledger,
     lock,
     neighbours::Neighbours,
@@ -95,7 +98,7 @@ impl Holdings {
     }
 
     /// New pinned memory: a page of words, and then `size` bytes.
-    fn pinned(&mut self, size: usize) -> Result<(Words, Address), String> {
+    pub(crate) fn pinned(&mut self, size: usize) -> Result<(Words, Address), String> {
         let page = rustix::param::page_size();
         let pages = Pages::new(page + size.next_multiple_of(page))?;
         // SAFETY: the pages are kept below.
@@ -156,6 +159,8 @@ pub(crate) struct Dials {
     /// As `current`, for a call that the proxy must not miss. It raises `heard` for the next.
     pub(crate) bell: Flag,
     pub(crate) heard: Flag,
+    /// What a guarded queue waits for before it ends a batch.
+    guard_ready: Flag,
 }
 
 /// What the callers add to, and the watcher reads.
@@ -174,6 +179,7 @@ pub(crate) struct Estate {
     pub(crate) holdings: Mutex<Holdings>,
     pub(crate) books: Mutex<Books>,
     pub(crate) dials: Dials,
+    pub(crate) hold: Hold,
     pub(crate) neighbours: Neighbours,
     /// Whether the communicator is being dropped, and whether the watcher has no more to do then.
     pub(crate) is_leaving: AtomicBool,
@@ -183,30 +189,71 @@ pub(crate) struct Estate {
 }
 
 impl Estate {
+    /// Has a queue, and as yet no neighbours or pipes. A held stream gets `grace`.
     pub(crate) fn new(
         mut holdings: Holdings,
-        neighbours: Neighbours,
-        pipes: BTreeMap<Way, Pipe>,
         yields: bool,
+        rank: usize,
+        grace: Option<Duration>,
     ) -> Result<Self, String> {
         let (status, _) = holdings.pinned(0)?;
         // A cache line each, as both sides write.
-        let [current, done, bell, heard] = [1, 2, 3, 4].map(|line| status.add(128 * line).flag(0));
+        let line = |number: usize| status.add(128 * number);
+        let [current, done, bell, heard, held, guard_ready] =
+            [1, 2, 3, 4, 5, 6].map(|number| line(number).flag(0));
+        let guard_status = line(7);
         heard.raise(RAISED);
+        guard_ready.raise(RAISED);
         let abort = status.add(offset_of!(DeviceStatus, abort));
         let stopped_at = status.add(offset_of!(DeviceStatus, stopped_at));
-        // SAFETY: the status is pinned and zeroed, and is dropped after the queue.
-        let queue = unsafe { holdings.vendor.queue(holdings.number, status.device(), yields) };
+
+        let new_queue = |status: Words| {
+            // SAFETY: the status is pinned and zeroed, and is dropped after the queue.
+            let queue = unsafe { holdings.vendor.queue(holdings.number, status.device(), yields) };
+            asked("load the kernels", queue)
+        };
+        let mut queue = new_queue(status)?;
+        // SAFETY: the flag is beside the status, and the queue has had no batch.
+        let holds = asked("set up a queue", unsafe { queue.hold_when_stopped(held.device()) })?;
+        let support = HoldSupport { traps: holds, waits_for_graphs: queue.waits_for_graphs() };
+        if !holds {
+            queue = guarded_queue::new(queue, new_queue(guard_status)?, held, guard_ready);
+        }
         Ok(Self {
-            queue: Mutex::new(asked("load the kernels", queue)?),
+            queue: Mutex::new(queue),
             holdings: Mutex::new(holdings),
-            books: Mutex::new(Books { pipes, ..Books::default() }),
-            dials: Dials { abort, stopped_at, current, done, bell, heard },
-            neighbours,
+            books: Mutex::default(),
+            dials: Dials { abort, stopped_at, current, done, bell, heard, guard_ready },
+            hold: Hold::new(held, support, rank, grace),
+            neighbours: Neighbours::new(),
             is_leaving: AtomicBool::new(false),
             is_settled: AtomicBool::new(false),
             has_failed: AtomicBool::new(false),
         })
+    }
+
+    /// Waits in the driver for the queue's batches, however long a stream is held.
+    pub(crate) fn synchronize(&self) -> Result<(), String> {
+        asked("wait for the device", lock(&self.queue).synchronize())
+    }
+
+    /// Raises every flag that an aborted queue may wait for, so that it wakes and stops. That must
+    /// be repeated, because a wait that began before the abort may yet lower one.
+    pub(crate) fn end_waits(&self) {
+        let books = lock(&self.books);
+        let own = [self.dials.heard, self.dials.guard_ready];
+        let gates = books.pipes.values().flat_map(Pipe::gates).chain(own);
+        gates.filter(|flag| flag.value() == 0).for_each(|flag| flag.raise(u64::MAX));
+    }
+
+    /// Whether the queue has stopped in a call, or has been aborted before the end of one.
+    pub(crate) fn has_cut_calls_short(&self) -> bool {
+        self.dials.stopped_at.load() != 0 || self.is_aborted() && self.is_running()
+    }
+
+    /// The failure for which a stream is held, if one is.
+    pub(crate) fn hold_cause(&self) -> Option<Failure> {
+        self.hold.cause(self.has_cut_calls_short())
     }
 
     pub(crate) fn is_aborted(&self) -> bool {

@@ -107,6 +107,12 @@ impl Flag {
         Some(self.value()).filter(|&value| value != 0).inspect(|_| self.0.store(0))
     }
 
+    /// Lowers a flag that no device is using, and forgets that any has waited for it.
+    pub(crate) fn reset(self) {
+        self.0.add(offset_of!(DeviceFlag, turns)).store(0);
+        self.0.store(0);
+    }
+
     pub(crate) fn turns(self) -> u64 {
         self.0.add(offset_of!(DeviceFlag, turns)).load()
     }

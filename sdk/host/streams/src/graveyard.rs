@@ -9,12 +9,47 @@ use std::sync::{
     Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, Weak, atomic::Ordering::Acquire,
 };
 
-use crate::{estate::Estate, lock, neighbours::Stage};
+use oxccl_abi::DeviceMemoryBox;
+
+use crate::{estate::Estate, lock, neighbours::Stage, watchdog};
 
 /// Shared by launches, and held alone while memory is freed.
 static QUIET: RwLock<()> = RwLock::new(());
 static LIVING: Mutex<Vec<Weak<Estate>>> = Mutex::new(Vec::new());
 static BURIED: Mutex<Vec<Arc<Estate>>> = Mutex::new(Vec::new());
+/// A program's own buffers and streams, which it dropped while a stream was held.
+static DEFERRED: Mutex<Vec<Box<dyn Send>>> = Mutex::new(Vec::new());
+
+/// Drops `owner` once no call is on a device.
+pub fn free_later(owner: impl Send + 'static) {
+    lock(&DEFERRED).push(Box::new(owner));
+}
+
+/// A program's device memory. Dropping it does not wait for a held stream, as freeing it would.
+pub struct DeviceAllocation {
+    address: u64,
+    memory: Option<DeviceMemoryBox>,
+}
+
+impl DeviceAllocation {
+    /// Takes charge of `memory`.
+    pub fn new(memory: DeviceMemoryBox) -> Self {
+        Self { address: memory.address(), memory: Some(memory) }
+    }
+
+    /// The first byte, as the device sees it.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for DeviceAllocation {
+    fn drop(&mut self) {
+        if watchdog::any_is_held() {
+            free_later(self.memory.take());
+        }
+    }
+}
 
 /// Keeps memory from being freed until the result is dropped.
 pub(crate) fn forbid() -> RwLockReadGuard<'static, ()> {
@@ -35,9 +70,13 @@ pub(crate) fn bury(estate: Arc<Estate>) {
 pub(crate) fn sweep() -> bool {
     let Ok(_quiet) = QUIET.try_write() else { return true };
     let may_wait = |it: Arc<Estate>| it.is_running() || it.is_in_graphs() && !it.is_aborted();
-    if lock(&LIVING).iter().filter_map(Weak::upgrade).any(may_wait) {
+    if lock(&LIVING).iter().filter_map(Weak::upgrade).any(may_wait) || watchdog::any_is_held() {
         return false;
     }
+    watchdog::prune();
+    // Dropping these may defer more, so the lock is let go first.
+    let deferred = std::mem::take(&mut *lock(&DEFERRED));
+    drop(deferred);
     let mut buried = lock(&BURIED);
     for estate in buried.iter() {
         lock(&estate.holdings).mapped.clear();

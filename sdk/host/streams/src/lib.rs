@@ -11,20 +11,27 @@ mod estate;
 mod exchange;
 mod flag;
 mod graveyard;
+mod guarded_queue;
+mod hold;
 mod launch;
 mod ledger;
+mod mapping_check;
 mod neighbours;
 mod pipe;
 mod proxy;
+mod release;
 mod schedule;
 mod streams;
 mod terms;
+mod watchdog;
 mod watcher;
 
 pub use binding::{Binding, Gather, Seat, bind};
 pub use estate::Takes;
+pub use graveyard::{DeviceAllocation, free_later};
 pub use launch::{Draft, launch};
 pub use pipe::Route;
+pub use release::{HoldHandle, Release, wait_unless};
 pub use streams::{Refusal, Streams, Work};
 
 #[cfg(test)]

@@ -13,8 +13,10 @@ use serde::{Deserialize, Serialize};
 use crate::{
     asked,
     binding::Station,
-    estate::Holdings,
-    flag::{Address, Words},
+    estate::{Estate, Holdings},
+    flag::{Address, Words, stamp_of},
+    lock,
+    mapping_check::MappingCheck,
     pipe::{Lane, Pipe, Route, Way},
     terms::Terms,
 };
@@ -141,6 +143,12 @@ impl<'a> Street<'a> {
         self.residents[owner].1.process ^ self.setup.id ^ owner as u64
     }
 
+    /// What the tokens in the slots of `owner` for `reader` follow from. No other slots have had it.
+    fn seed(&self, owner: usize, reader: usize) -> u64 {
+        let job = bytemuck::pod_read_unaligned(&self.setup.key[..size_of::<u64>()]);
+        stamp_of(&[job, self.token(owner), reader as u64])
+    }
+
     /// Keeps a region that is large enough, and returns its address.
     fn keep(&self, holdings: &mut Holdings, region: RegionBox) -> Result<usize, String> {
         if region.size() < self.region_bytes() {
@@ -152,7 +160,19 @@ impl<'a> Street<'a> {
     }
 
     /// Makes this rank's own memory.
-    pub(crate) fn offer(&mut self, holdings: &mut Holdings) -> Result<Offer, String> {
+    pub(crate) fn offer(&mut self, estate: &Estate) -> Result<Offer, String> {
+        let offer = self.allocate(&mut lock(&estate.holdings))?;
+        if let Some((slots, _)) = offer.slots {
+            let check = MappingCheck::new(estate)?;
+            for (reader, ..) in self.others() {
+                let first = slots + self.offsets(self.position, reader).1 as u64;
+                check.mark(first, self.share(), self.seed(self.position, reader))?;
+            }
+        }
+        Ok(offer)
+    }
+
+    fn allocate(&mut self, holdings: &mut Holdings) -> Result<Offer, String> {
         let (parts, rank, size) = (&self.setup.parts, self.setup.rank, self.region_bytes());
         let region = match (&parts.shm, &parts.p2p) {
             _ if self.residents.len() == 1 => return Ok(Offer::default()),
@@ -185,20 +205,48 @@ impl<'a> Street<'a> {
     }
 
     /// Tries what each neighbour offers, and gives a verdict for each resident.
-    pub(crate) fn probe(&mut self, holdings: &mut Holdings, offers: &[Offer]) -> Vec<Verdict> {
+    pub(crate) fn probe(&mut self, estate: &Estate, offers: &[Offer]) -> Vec<Verdict> {
         let (mut verdicts, own) = (vec![Verdict::Neither; self.residents.len()], self.setup.rank);
-        for (position, rank, station) in self.others().filter(|_| self.pages.is_some()) {
+        // A rank maps its peers' slots only if it lends its own.
+        let check = self.slots.as_ref().and_then(|_| optional(own, MappingCheck::new(estate)));
+        for (position, rank, _) in self.others().filter(|_| self.pages.is_some()) {
             let Offer { region: Some(region), slots } = &offers[rank] else { continue };
-            let Some(mut found) = optional(own, self.attach(holdings, position, region)) else {
-                continue;
-            };
-            let slots = slots.as_ref().filter(|_| self.residents[self.position].1.lends);
-            let first = slots.and_then(|slots| optional(own, self.map(holdings, station, slots)));
-            found.slots = first.map(|first| first + self.offsets(position, self.position).1 as u64);
-            verdicts[position] = if first.is_some() { Verdict::Mapped } else { Verdict::Staged };
+            let attached = self.attach(&mut lock(&estate.holdings), position, region);
+            let Some(mut found) = optional(own, attached) else { continue };
+            found.slots = (check.as_ref().zip(slots.as_ref()))
+                .and_then(|(check, slots)| self.map_and_verify(estate, check, position, slots));
+            verdicts[position] =
+                if found.slots.is_some() { Verdict::Mapped } else { Verdict::Staged };
             self.found.insert(rank, found);
         }
         verdicts
+    }
+
+    /// The address of this rank's slots among those of `owner`, if its device can really read them.
+    fn map_and_verify(
+        &self,
+        estate: &Estate,
+        check: &MappingCheck<'_>,
+        owner: usize,
+        slots: &(u64, Option<Vec<u8>>),
+    ) -> Option<u64> {
+        let own = self.setup.rank;
+        let (peer, station) = self.residents[owner];
+        let mapped_before = lock(&estate.holdings).mapped.len();
+        let all = optional(own, self.map(&mut lock(&estate.holdings), station, slots))?;
+        let first = all + self.offsets(owner, self.position).1 as u64;
+        if let Err(why) = check.verify(first, self.share(), self.seed(owner, self.position)) {
+            oxccl_log::warn!(
+                own,
+                "rank {own} cannot read the GPU memory of rank {peer}: {why}. Their data goes \
+                 through host memory instead, which is slower. Check the host's IOMMU and PCIe ACS \
+                 settings, or set NCCL_P2P_DISABLE=1"
+            );
+            // The peer may free its slots once it has heard, so they are unmapped first.
+            lock(&estate.holdings).mapped.truncate(mapped_before);
+            return None;
+        }
+        Some(first)
     }
 
     fn attach(&self, holdings: &mut Holdings, owner: usize, name: &[u8]) -> Result<Found, String> {

@@ -4,17 +4,17 @@ use std::{
     collections::{BTreeMap, HashMap},
     sync::{
         Arc, Mutex,
-        atomic::Ordering::{Acquire, Release},
+        atomic::Ordering::{self, Acquire},
     },
     thread,
     time::{Duration, Instant},
 };
 
-use oxccl_abi::{Call, Collective, DataType, Keepsake, ReduceOp};
-use oxccl_engine::{Identity, Job, Setup, Transfer};
+use oxccl_abi::{Call, Collective, DataType, DeviceOp, Keepsake, ReduceOp};
+use oxccl_engine::{Failure, Identity, Job, Setup, Transfer};
 
 use crate::{
-    Draft, Route, asked,
+    Draft, HoldHandle, Release, Route, asked,
     estate::{Estate, Takes},
     exchange,
     flag::stamp_of,
@@ -23,6 +23,7 @@ use crate::{
     pipe::{Lane, Pipe, Way},
     schedule::{self, SPARE_BYTES, Schedule},
     terms::Terms,
+    wait_unless,
 };
 
 /// The most acts, and the most schedules, that are kept.
@@ -238,24 +239,78 @@ impl Streams {
         Ok(Draft { streams: self, on, keepsake, calls: lowered })
     }
 
-    /// Waits for every call that was not captured.
+    /// Waits for every call that was not captured, or until the rank [has stopped](Self::has_stopped).
     pub fn synchronize(&self) -> Result<(), String> {
-        asked("wait for the device", lock(&self.estate().queue).synchronize())
+        let estate = self.estate().clone();
+        if !(self.has_stopped() || estate.is_running() || estate.is_in_graphs()) {
+            return estate.synchronize();
+        }
+        let waited = wait_unless(move || estate.synchronize(), || self.has_stopped().then_some(()));
+        waited.unwrap_or(Ok(()))
+    }
+
+    /// As [`Self::synchronize`], and also for the work that is on `stream`, which must not be
+    /// capturing.
+    ///
+    /// # Safety
+    /// The stream must be of this rank's device.
+    pub unsafe fn synchronize_stream(&self, stream: usize) -> Result<(), Refusal> {
+        {
+            let _quiet = graveyard::forbid();
+            let mut queue = lock(&self.estate().queue);
+            // SAFETY: the caller promises that the stream is the device's.
+            let is_captured = unsafe { queue.retain(stream, Keepsake(Arc::new(0).into())) };
+            if asked("look at a stream", is_captured).map_err(Refusal::Device)? {
+                let rule = "a graph cannot capture a call on pageable host memory; use the \
+                            device's own memory, or managed or pinned memory";
+                return Err(Refusal::Invalid(rule.into()));
+            }
+            // A batch that does nothing ends after the stream's work, and the queue can be waited for.
+            let marker = [DeviceOp::Advance { by: 0 }];
+            // SAFETY: as above, and the batch has no address.
+            let enqueued = unsafe { queue.enqueue(stream, marker[..].into()) };
+            asked("wait for a stream", enqueued).map_err(Refusal::Device)?;
+        }
+        self.synchronize().map_err(Refusal::Device)
+    }
+
+    /// A handle on whether its streams are held.
+    pub fn hold_handle(&self) -> HoldHandle {
+        HoldHandle(Arc::downgrade(self.estate()))
+    }
+
+    /// Lets the streams go on from the calls that have been enqueued, if those fail or have failed.
+    pub fn release(&self) -> Release {
+        Release::begin(self.estate().clone())
+    }
+
+    /// Notes that the program knows of the failure, so that a held stream gets no deadline.
+    pub fn acknowledge_failure(&self) {
+        self.estate().hold.acknowledge();
+    }
+
+    /// The failure that has cut a call short, unless the program has acknowledged it or released
+    /// the call.
+    pub fn unacknowledged_failure(&self) -> Option<Failure> {
+        let estate = self.estate();
+        estate.hold.unacknowledged_failure().filter(|_| estate.has_cut_calls_short())
     }
 
     /// Waits until this rank's calls are over and its peers have what it sent, or the engine fails,
-    /// as it does at its deadline.
+    /// as it does at its deadline. A call that fails does not hold its stream.
     pub fn finish(&self) {
         let estate = self.estate();
-        let is_sound = self.synchronize().is_ok();
+        let is_sound = self.release().wait().is_ok();
+        estate.hold.close();
         estate.neighbours.values().for_each(|neighbour| neighbour.announce(Stage::Leaving));
-        estate.is_leaving.store(is_sound, Release);
+        estate.is_leaving.store(is_sound, Ordering::Release);
         (self.wake)();
         let start = Instant::now();
         while is_sound && !estate.is_settled.load(Acquire) && !estate.is_aborted() {
             thread::sleep((start.elapsed() / 8).min(PATIENCE / 10));
         }
-        estate.has_failed.store(!estate.is_settled.swap(true, Release), Release);
+        let was_settled = estate.is_settled.swap(true, Ordering::Release);
+        estate.has_failed.store(!was_settled, Ordering::Release);
     }
 }
 

@@ -1,5 +1,5 @@
 //! Follows a device from inside the engine: runs the proxies, says what the device waits for, and
-//! releases it when the communicator fails. It makes no call to a driver, so none can hold it up.
+//! stops it when the communicator fails. It makes no call to a driver, so none can hold it up.
 
 use std::{
     collections::BTreeMap,
@@ -10,10 +10,9 @@ use std::{
             fence,
         },
     },
-    time::{Duration, Instant},
 };
 
-use oxccl_engine::{Awaited, Guest, Identity, Ports, Stalled};
+use oxccl_engine::{Awaited, Failure, Guest, Identity, Ports, Stalled};
 
 use crate::{
     estate::{Books, Estate},
@@ -23,11 +22,8 @@ use crate::{
     neighbours::Stage,
     pipe::{Lane, Pipe, Way},
     proxy::Proxy,
+    watchdog,
 };
-
-/// Far longer than a device takes between finding a flag raised and lowering it, even if other
-/// processes have their turns meanwhile.
-const LONGEST_TURN: Duration = Duration::from_secs(5);
 
 pub(crate) struct Watcher {
     estate: Arc<Estate>,
@@ -39,7 +35,6 @@ pub(crate) struct Watcher {
     latest: (u64, Option<Identity>),
     /// How many collectives had been replayed when it last saw an eager one begin.
     replays: u64,
-    aborted: Option<Instant>,
 }
 
 fn awaited(Way { peer, lane, sends }: Way) -> Awaited {
@@ -48,14 +43,7 @@ fn awaited(Way { peer, lane, sends }: Way) -> Awaited {
 
 impl Watcher {
     pub(crate) fn new(estate: Arc<Estate>) -> Self {
-        Self {
-            estate,
-            proxies: BTreeMap::new(),
-            carried: 0,
-            latest: (0, None),
-            replays: 0,
-            aborted: None,
-        }
+        Self { estate, proxies: BTreeMap::new(), carried: 0, latest: (0, None), replays: 0 }
     }
 
     fn call(&self) -> Option<(u64, Identity)> {
@@ -165,17 +153,11 @@ impl Guest for Watcher {
             || is_leaving.load(Acquire) && !is_settled.load(Acquire)
     }
 
-    fn release(&mut self) -> bool {
-        let dials = self.estate.dials;
-        dials.abort.store(1);
+    fn stop(&mut self, failure: &Failure) {
+        self.estate.dials.abort.store(1);
         fence(SeqCst);
-        // A wait that began before the abort may yet lower a flag that is raised here.
-        let is_recent = self.aborted.get_or_insert_with(Instant::now).elapsed() < LONGEST_TURN;
-        let may_replay = is_recent && dials.stopped_at.load() == 0 && self.estate.is_in_graphs();
-        let is_last = !may_replay && !self.estate.is_running();
-        let books = lock(&self.estate.books);
-        let gates = books.pipes.values().flat_map(Pipe::gates).chain([dials.heard]);
-        gates.filter(|flag| flag.value() == 0).for_each(|flag| flag.raise(u64::MAX));
-        is_last
+        self.estate.hold.fail(failure, self.estate.has_cut_calls_short());
+        self.estate.end_waits();
+        watchdog::watch(self.estate.clone());
     }
 }

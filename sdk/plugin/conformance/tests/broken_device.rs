@@ -21,6 +21,7 @@ faults! {
     scales_nothing: "device.scale", "in a scaling of i8";
     never_advances: "device.flags", "is 2, not 42";
     ignores_stamps: "device.stop", "work ran after a wrong stamp";
+    pretends_to_hold: "device.hold", "did not wait at its hold flag";
     unordered_streams: "device.order", "overtook";
     serial_exchange: "device.exchange", "`synchronize` did not return";
     drops_keepsakes: "device.graph", "let its keepsake go";
@@ -159,5 +160,9 @@ impl DeviceQueue for Queue {
 
     fn synchronize(&mut self) -> Result<()> {
         self.inner.values_mut().try_for_each(|queue| queue.synchronize())
+    }
+
+    unsafe fn hold_when_stopped(&mut self, _: u64) -> Result<bool> {
+        Ok(has("pretends_to_hold"))
     }
 }

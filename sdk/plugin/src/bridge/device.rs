@@ -111,6 +111,15 @@ impl abi::DeviceQueue for Guard<Box<dyn DeviceQueue>> {
     fn synchronize(&mut self) -> Outcome<()> {
         self.with_mut(|queue| queue.synchronize())
     }
+
+    unsafe fn hold_when_stopped(&mut self, flag: u64) -> Outcome<bool> {
+        // SAFETY: the caller keeps the flag pinned, and has queued no batch.
+        self.with_mut(|queue| unsafe { queue.hold_when_stopped(flag) })
+    }
+
+    fn waits_for_graphs(&self) -> bool {
+        self.with(|queue| Ok(queue.waits_for_graphs())).unwrap_or(false)
+    }
 }
 
 impl abi::DeviceStream for Located<Box<dyn DeviceStream>, usize> {

@@ -1,11 +1,11 @@
 //! Makes a communicator whose ranks may be on devices.
 
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 
 use oxccl_abi::MemoryKind;
 use oxccl_engine::{NetPart, Parts};
 use oxccl_settings::Settings;
-use oxccl_streams::{Gather, Seat, Streams, Takes};
+use oxccl_streams::{Gather, HoldHandle, Release, Seat, Streams, Takes};
 use oxccl_topology::{Position, Topology};
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -21,7 +21,16 @@ impl Communicator {
     pub fn on_device(&self, device: &Device) -> Result<DeviceCommunicator> {
         let (ranks, streams) = self.bind(Some(device))?;
         let streams = streams.expect("a rank with a device gets streams");
+        let mut bound = self.shared.bound.lock().unwrap_or_else(PoisonError::into_inner);
+        bound.retain(|hold| !hold.is_gone());
+        bound.push(streams.hold_handle());
         Ok(DeviceCommunicator { ranks, streams, device: device.clone() })
+    }
+
+    /// Keeps the calls that were enqueued on its device communicators from holding their streams.
+    pub(crate) fn release_streams(&self) {
+        let bound = self.shared.bound.lock().unwrap_or_else(PoisonError::into_inner);
+        bound.iter().filter_map(HoldHandle::release).for_each(Release::end_in_background);
     }
 
     /// The part in [`Self::on_device`] of a rank that works in host memory.
@@ -73,6 +82,7 @@ impl Communicator {
             uuid: device.properties.uuid,
             // A checksum is the host's to compute.
             takes: takes.first().copied().filter(|_| !settings.checksum).unwrap_or_default(),
+            failure_grace: settings.failure_grace,
         };
         Ok((Arc::new(parts), seat))
     }

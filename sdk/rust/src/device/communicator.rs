@@ -13,9 +13,13 @@ use crate::{Communicator, Error, ErrorKind, LinkReport, Result};
 /// One rank's part, on its device, in a set of ranks that make calls together: see
 /// [`Communicator::on_device`].
 ///
-/// Its calls run in the order that they were enqueued, whatever their streams. When it fails, every
-/// stream that waits in one goes on, with unspecified output. Dropping it waits for its calls, and
-/// until peers have what it sent; dropping it in a panic aborts it.
+/// Its calls run in the order that they were enqueued, whatever their streams. A call that fails
+/// holds its stream, so that no later work uses its output, until this is [aborted](Self::abort) or
+/// dropped or its parent is [shrunk](Communicator::shrink). If the program has not asked for the
+/// [failure](Self::failure) within `OXCCL_FAILURE_GRACE`, the device is stopped with an error.
+///
+/// Dropping it waits for its calls, and until peers have what it sent; dropping it in a panic aborts
+/// it.
 pub struct DeviceCommunicator {
     /// Closed before `streams` is dropped.
     pub(super) ranks: Communicator,
@@ -47,23 +51,66 @@ impl DeviceCommunicator {
         group.enqueue()
     }
 
-    /// Waits for the calls that were enqueued outside graphs, and says whether all went well.
+    /// Waits for the calls that were enqueued outside graphs, or until the communicator fails.
     /// Another thread that enqueues on this communicator meanwhile waits too.
     pub fn synchronize(&self) -> Result<()> {
         self.streams.synchronize().map_err(|why| self.broke(&why))?;
         self.ending().map_or(Ok(()), Err)
     }
 
-    /// Makes every call fail, now and later, on this rank and soon on the others, and releases any
-    /// stream that waits in one. It waits for no peer or device, and any thread may call it.
-    pub fn abort(&self) {
-        self.ranks.abort();
+    /// As [`Self::synchronize`], and for the work on `stream` too, before a call on the host that
+    /// must follow that work. It fails if the stream is capturing.
+    #[doc(hidden)]
+    pub fn synchronize_stream(&self, stream: StreamRef<'_>) -> Result<()> {
+        self.must_be_usable()?;
+        // SAFETY: whoever made the `StreamRef` promised that the stream is the device's.
+        unsafe { self.streams.synchronize_stream(stream.handle) }.map_err(|e| self.refused(e))?;
+        self.ending().map_or(Ok(()), Err)
     }
 
-    /// Why the communicator can no longer be used, if it cannot. Once a stream has passed a call,
-    /// none here means that the call's output is right.
+    /// Makes every call fail, now and later, on this rank and soon on the others, and releases any
+    /// stream that waits in one, with unspecified output. It waits for no peer or device, and any
+    /// thread may call it.
+    pub fn abort(&self) {
+        if self.ranks.shared.driver.is_inherited() {
+            return;
+        }
+        let release = self.streams.release();
+        self.ranks.abort();
+        release.end_in_background();
+    }
+
+    /// After an abort, waits until the streams have passed the calls.
+    #[doc(hidden)]
+    pub fn wait_until_released(&self) -> Result<()> {
+        if self.ranks.shared.driver.is_inherited() {
+            return Ok(());
+        }
+        self.streams.release().wait().map_err(|why| self.device.error(why))
+    }
+
+    /// Why the communicator can no longer be used, if it cannot. A program that gets an error here
+    /// must release the streams itself: the device is then never stopped for it.
     pub fn failure(&self) -> Option<Error> {
+        self.peek_failure().inspect(|_| self.streams.acknowledge_failure())
+    }
+
+    /// As [`Self::failure`], for a front end that asks on its own account and not the program's.
+    #[doc(hidden)]
+    pub fn peek_failure(&self) -> Option<Error> {
         self.ending().or_else(|| self.ranks.failure())
+    }
+
+    /// The failure that has cut a call short, unless the program has asked for it or has released
+    /// the streams.
+    #[doc(hidden)]
+    pub fn unacknowledged_failure(&self) -> Option<Error> {
+        self.ending().and(self.streams.unacknowledged_failure()).map(Error::from_failure)
+    }
+
+    fn must_be_usable(&self) -> Result<()> {
+        let is_over = self.streams.has_stopped() || self.ranks.shared.driver.is_inherited();
+        is_over.then(|| self.peek_failure()).flatten().map_or(Ok(()), Err)
     }
 
     fn ending(&self) -> Option<Error> {
@@ -207,10 +254,7 @@ fn must_be_apart(ranks: &[&[Entry<'_>]]) -> Result<()> {
 /// Checks and readies the calls of one rank, and has their streams hold their buffers.
 fn draft<'a>(calls: &[Entry<'a>]) -> Result<Draft<'a>> {
     let ranks = calls[0].0;
-    let is_over = ranks.streams.has_stopped() || ranks.ranks.shared.driver.is_inherited();
-    if let Some(failure) = is_over.then(|| ranks.failure()).flatten() {
-        return Err(failure);
-    }
+    ranks.must_be_usable()?;
     let (mut works, mut spans) = (Vec::new(), Vec::new());
     for (_, stream, call) in calls {
         let owner = stream.owner.map_or(&ranks.device, |stream| &stream.device);
@@ -226,6 +270,7 @@ fn draft<'a>(calls: &[Entry<'a>]) -> Result<Draft<'a>> {
     spans.iter().try_for_each(|span| ranks.must_hold(span, draft.is_captured()))?;
     for stream in calls.iter().filter_map(|call| call.1.owner) {
         stream.hold(spans.iter().filter_map(|span| span.owner));
+        stream.watch([ranks.streams.hold_handle()]);
     }
     Ok(draft)
 }

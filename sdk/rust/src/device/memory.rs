@@ -9,13 +9,14 @@ use std::{
 };
 
 use bytemuck::Pod;
-use oxccl_abi::{DataType, DeviceMemoryBox};
+use oxccl_abi::DataType;
+use oxccl_streams::DeviceAllocation;
 
 use super::Device;
 use crate::{Error, Result, element::data_type};
 
 pub(super) struct Allocation {
-    pub(super) memory: DeviceMemoryBox,
+    pub(super) memory: DeviceAllocation,
     pub(super) device: Device,
 }
 
@@ -38,7 +39,8 @@ impl Device {
         let size = Layout::array::<T>(len).map_err(too_large)?.size();
         let memory = self.plugin.allocate(self.number, size.max(1));
         let memory = self.asked(format_args!("allocate {size} bytes"), memory)?;
-        let allocation = Arc::new(Allocation { memory, device: self.clone() });
+        let allocation =
+            Arc::new(Allocation { memory: DeviceAllocation::new(memory), device: self.clone() });
         Ok(Buffer { allocation, len, element: PhantomData })
     }
 }

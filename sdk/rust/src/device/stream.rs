@@ -9,6 +9,7 @@ use std::{
 
 use bytemuck::Pod;
 use oxccl_abi::{DeviceGraphBox, DeviceStreamBox};
+use oxccl_streams::{HoldHandle, free_later, wait_unless};
 
 use super::{Device, Span, memory::Allocation};
 use crate::{Error, Result};
@@ -16,11 +17,14 @@ use crate::{Error, Result};
 /// Buffers that work may be using, by their addresses.
 type Held = HashMap<u64, Arc<Allocation>>;
 
-/// A stream, for a program that has none of the vendor's. Dropping it waits for its work.
+/// A stream, for a program that has none of the vendor's. Dropping it waits for its work, unless a
+/// failed call holds it.
 pub struct Stream {
-    stream: DeviceStreamBox,
+    stream: Arc<DeviceStreamBox>,
     pub(super) device: Device,
     held: RefCell<Held>,
+    /// The communicators that have calls on it.
+    callers: RefCell<Vec<HoldHandle>>,
     is_capturing: Cell<bool>,
 }
 
@@ -29,6 +33,7 @@ pub struct Graph {
     graph: DeviceGraphBox,
     device: Device,
     held: Held,
+    callers: Vec<HoldHandle>,
 }
 
 /// A stream as a call takes it: a [`Stream`], or one from another library.
@@ -60,14 +65,24 @@ impl Device {
     /// Makes a stream, which does not synchronise with the default one.
     pub fn stream(&self) -> Result<Stream> {
         let stream = self.asked("make a stream", self.plugin.stream(self.number))?;
-        let (held, is_capturing) = Default::default();
-        Ok(Stream { stream, device: self.clone(), held, is_capturing })
+        let (held, callers, is_capturing) = Default::default();
+        Ok(Stream { stream: Arc::new(stream), device: self.clone(), held, callers, is_capturing })
     }
 }
 
 impl Stream {
     pub(super) fn hold<'a>(&self, buffers: impl Iterator<Item = &'a Arc<Allocation>>) {
         self.held.borrow_mut().extend(buffers.map(|one| (one.memory.address(), one.clone())));
+    }
+
+    /// Has a wait for the stream end if a failed call of one of these communicators holds it.
+    pub(super) fn watch(&self, communicators: impl IntoIterator<Item = HoldHandle>) {
+        let mut callers = self.callers.borrow_mut();
+        for communicator in communicators {
+            if !callers.contains(&communicator) {
+                callers.push(communicator);
+            }
+        }
     }
 
     fn must_be_eager(&self, doing: &str) -> Result<()> {
@@ -77,12 +92,21 @@ impl Stream {
         Ok(())
     }
 
-    /// Waits for the stream's work. That ends too if its communicator fails, so ask
-    /// [`DeviceCommunicator::failure`](super::DeviceCommunicator::failure) afterwards.
+    /// Waits for the stream's work, or returns the failure of a call that holds the stream.
     pub fn synchronize(&self) -> Result<()> {
         self.must_be_eager("be waited for")?;
-        self.device.asked("wait for a stream", self.stream.synchronize())?;
+        let callers = self.callers.borrow().clone();
+        let stream = self.stream.clone();
+        let waited = match callers.is_empty() {
+            true => Ok(stream.synchronize()),
+            false => wait_unless(
+                move || stream.synchronize(),
+                || callers.iter().find_map(HoldHandle::cause),
+            ),
+        };
+        self.device.asked("wait for a stream", waited.map_err(Error::from_failure)?)?;
         self.held.take();
+        self.callers.take();
         Ok(())
     }
 
@@ -107,6 +131,10 @@ impl Stream {
         span.owner.map_or(Ok(()), |owner| self.device.must_own("the buffer", &owner.device))?;
         if span.len.checked_mul(span.element_size) != Some(size) {
             return Err(Error::invalid(format!("{span:?} are not the {size} bytes on the host")));
+        }
+        // A held stream would block the copy, which cannot be given up.
+        if !self.callers.borrow().is_empty() {
+            self.synchronize()?;
         }
         // SAFETY: the caller's promise, and the span is this device's.
         let copied = unsafe { self.stream.copy(span.address, host, size, to_host) };
@@ -133,7 +161,9 @@ impl Stream {
         calls()?;
         self.is_capturing.set(false);
         let graph = self.device.asked("end a capture", self.stream.end_capture())?;
-        Ok(Graph { graph, device: self.device.clone(), held: self.held.borrow().clone() })
+        let held = self.held.borrow().clone();
+        let callers = self.callers.borrow().clone();
+        Ok(Graph { graph, device: self.device.clone(), held, callers })
     }
 }
 
@@ -141,8 +171,8 @@ impl Drop for Stream {
     fn drop(&mut self) {
         // In a panic its work may be waiting for a communicator that has yet to be aborted.
         if std::thread::panicking() || self.synchronize().is_err() {
-            // The device may still be using them.
-            std::mem::forget(self.held.take());
+            // The device may still be using them, and HIP would wait to destroy the stream.
+            free_later((self.stream.clone(), self.held.take()));
         }
     }
 }
@@ -154,6 +184,7 @@ impl Graph {
         stream.must_be_eager("launch a graph")?;
         self.device.must_own("the stream", &stream.device)?;
         stream.hold(self.held.values());
+        stream.watch(self.callers.iter().cloned());
         // SAFETY: the stream now holds the buffers, and the graph holds what the calls need.
         self.device.asked("launch a graph", unsafe { self.graph.launch(stream.stream.handle()) })
     }

@@ -6,6 +6,7 @@ mod patience;
 pub(crate) mod worker;
 
 use std::{
+    collections::BTreeSet,
     hint,
     sync::{self, Arc, atomic::AtomicBool},
     thread,
@@ -169,6 +170,7 @@ impl Driver {
     /// Waits, for `timeout` at most, until peers have all that this rank sent, and closes.
     pub(crate) fn destroy(&self, timeout: Option<Duration>) {
         let (start, mut ask_at) = (Instant::now(), Duration::ZERO);
+        let mut warning = Some(oxccl_log::warn_after(timeout));
         loop {
             let mut state = self.take();
             let (engine, waited) = (&mut state.engine, start.elapsed());
@@ -182,6 +184,13 @@ impl Driver {
                 // What this rank has received ends its peers' own waits.
                 engine.announce_closing();
                 return engine.close();
+            }
+            if let Some(after) = warning.take_if(|after| waited >= *after) {
+                let ranks = oxccl_log::ranks(BTreeSet::from_iter(undrained));
+                warn(&format!(
+                    "destroying a communicator has waited {after:?} for {ranks} to receive what \
+                     was sent"
+                ));
             }
             if waited >= ask_at {
                 engine.announce_closing();

@@ -1,4 +1,4 @@
-//! Whatever goes wrong, streams go on and the error can be asked for.
+//! Whatever goes wrong, a wait for the stream ends with an error that names the cause.
 
 use std::{thread, time::Duration};
 
@@ -26,15 +26,16 @@ fn an_abort_releases_every_waiting_stream() {
             _ => {}
         }
         world.barrier().unwrap();
+        graph.launch(&rig.stream).unwrap();
         if world.rank() == 0 {
             thread::sleep(Duration::from_millis(50));
             rig.ranks.abort();
         }
-        graph.launch(&rig.stream).unwrap();
         assert_fails(rig.finish(), Aborted, &["rank 0", "aborted"]);
         assert_fails(rig.group([op::barrier()]), Aborted, &["rank 0"]);
-        graph.launch(&rig.stream).unwrap();
         assert_fails(rig.ranks.synchronize(), Aborted, &["rank 0"]);
+        rig.ranks.abort();
+        rig.stream.synchronize().unwrap();
     });
 }
 
@@ -60,12 +61,12 @@ fn a_peer_dies(route: usize) {
 }
 
 #[test]
-fn a_dead_neighbour_releases_the_others() {
+fn a_dead_neighbour_is_named() {
     a_peer_dies(0);
 }
 
 #[test]
-fn a_dead_peer_of_the_proxy_releases_the_others() {
+fn a_dead_peer_of_the_proxy_is_named() {
     a_peer_dies(2);
 }
 
@@ -111,8 +112,11 @@ fn differ(
             calls(world.rank(), data, output).into_iter().try_for_each(|call| rig.group([call]));
         if world.rank() == 1 {
             assert_fails(rig.finish(), Mismatch, words);
+            rig.ranks.abort();
             assert_eq!(output.get(), [0; 8]);
         }
+        world.barrier().unwrap();
+        rig.ranks.abort();
     });
 }
 

@@ -10,6 +10,7 @@ mod cluster;
 mod common;
 mod factors;
 mod faults;
+mod holds;
 mod order;
 mod rig;
 mod routes;

@@ -182,10 +182,5 @@ fn streams_and_graphs_keep_alive_what_their_calls_use() {
         graph.launch(&stream).unwrap();
         stream.read(&output, &mut result).unwrap();
         assert_eq!(result, summed(5..7, LONG));
-
-        // With its communicator gone a graph neither waits, nor touches memory that was freed.
-        drop(ranks);
-        graph.launch(&stream).unwrap();
-        stream.synchronize().unwrap();
     });
 }

@@ -54,6 +54,23 @@ fn devices_that_do_not_are_staged() {
 }
 
 #[test]
+fn a_mapping_that_shows_the_wrong_data_is_not_used() {
+    with_variable(
+        3,
+        "OXCCL_TEST_BROKEN_PEER_ACCESS=1",
+        |_| true,
+        || {
+            let world = small_pipes(config()).init().unwrap();
+            let rig = Rig::on(&world, &device("cuda", world.rank() % 2));
+            let route = |peer: usize| [Route::Mapped, Route::Staged][(peer + world.rank()) % 2];
+            run(&rig, part(0, 29, 2), route);
+            let threads = |world| run(&Rig::new(&world), part(1, 97, 1), |_| Route::Staged);
+            common::threads(&small_pipes(config()), 2, threads);
+        },
+    );
+}
+
+#[test]
 fn a_process_that_cannot_map_gets_its_messages_staged() {
     with_variable(
         3,

@@ -20,6 +20,7 @@ inline void release(u64 flag, u64 value) {
     __atomic_store_n(at<u64>(flag), value, __ATOMIC_RELEASE);
 }
 inline void pause(u32 polls) { grid::pause(polls); }
+inline void trap() { grid::trap(); }
 
 template <class T> T read(u64 address) {
     T value;

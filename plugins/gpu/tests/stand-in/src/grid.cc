@@ -21,6 +21,7 @@ bool stand_in_resolve(void* launch, uint64_t address, size_t size, Range* range)
 bool stand_in_admit(void* launch);
 void stand_in_retire(void* launch);
 bool stand_in_rest(void* launch, uint32_t polls);
+void stand_in_trap(void* launch);
 }
 
 namespace grid {
@@ -50,6 +51,12 @@ thread_local Grid* current;
 void pause(uint32_t polls) {
     current->running->polls = polls;
     swapcontext(&current->running->context, &current->scheduler);
+}
+
+void trap() {
+    stand_in_trap(current->launch);
+    current->faulted = true;
+    setcontext(&current->scheduler);
 }
 
 // A GPU also faults on an access that is not aligned to its size.

@@ -70,7 +70,7 @@ pub(crate) fn open(handle: Handle, flags: u32) -> Result<u64> {
     let same = |file: &std::fs::Metadata| file.ino() == inode;
     let found = std::fs::metadata(&path).ok().filter(same).ok_or(INVALID_HANDLE)?;
     let file = File::options().read(true).write(true).open(path).or(Err(MAP_FAILED))?;
-    let region = Region::of_file(gpu, file, found.len() as usize, |_| Kind::Mapped)?;
+    let region = Region::of_file(gpu, file, found.len() as usize, |_| Kind::Mapped { owner })?;
     open.insert((gpu.number, inode), (region.address, 1));
     Ok(region.address)
 }

@@ -170,7 +170,8 @@ extern "C" fn stand_in_resolve(
 ) -> bool {
     match reach(launch.gpu, address, size) {
         Ok(region) => {
-            *range = [region.address, region.address + region.size as u64, region.host as u64];
+            let host = region.bytes_seen_by(launch.gpu) as u64;
+            *range = [region.address, region.address + region.size as u64, host];
             launch.regions.push(region);
         }
         Err(fault) => {
@@ -182,6 +183,11 @@ extern "C" fn stand_in_resolve(
         }
     }
     launch.gpu.health().is_ok()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn stand_in_trap(launch: &Launch) {
+    launch.gpu.fail(LAUNCH_FAILED);
 }
 
 /// Takes room for a block, if there is any. A multiprocessor holds two.

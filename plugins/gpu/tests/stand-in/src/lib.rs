@@ -11,6 +11,7 @@
 //! | `OXCCL_TEST_GPUS` | 4 | The number of GPUs |
 //! | `OXCCL_TEST_GPU_MEMORY` | 8 GiB | The bytes that a process may allocate on each |
 //! | `OXCCL_TEST_PEER_ACCESS` | 1 | Whether one GPU can reach another's memory |
+//! | `OXCCL_TEST_BROKEN_PEER_ACCESS` | 0 | Whether such access is granted, and then reads zeros |
 //! | `OXCCL_TEST_IPC` | 1 | Whether a process can map another's |
 //! | `OXCCL_TEST_DRIVER_ERROR` | 0 | A code with which the driver fails to start |
 //!

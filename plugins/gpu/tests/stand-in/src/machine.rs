@@ -21,6 +21,7 @@ pub(crate) struct Machine {
     pub(crate) gpus: Vec<Gpu>,
     pub(crate) memory: u64,
     pub(crate) peer_access: bool,
+    pub(crate) broken_peer_access: bool,
     pub(crate) ipc: bool,
     start_error: u32,
 }
@@ -52,6 +53,7 @@ pub(crate) static MACHINE: LazyLock<Machine> = LazyLock::new(|| {
         gpus: (0..setting("GPUS", 4)).take(visible).map(gpu).collect(),
         memory: setting("GPU_MEMORY", 8 << 30),
         peer_access: setting("PEER_ACCESS", 1) != 0,
+        broken_peer_access: setting("BROKEN_PEER_ACCESS", 0) != 0,
         ipc: setting("IPC", 1) != 0,
         start_error: setting("DRIVER_ERROR", 0) as u32,
     }

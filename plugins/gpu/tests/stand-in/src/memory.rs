@@ -36,8 +36,10 @@ pub(crate) enum Kind {
         file: File,
         pooled: bool,
     },
-    /// Another process's allocation.
-    Mapped,
+    /// Another process's allocation, on the GPU with this number.
+    Mapped {
+        owner: c_int,
+    },
     Pinned {
         portable: bool,
     },
@@ -67,7 +69,7 @@ impl Region {
         gpu: &'static Gpu,
         file: File,
         size: usize,
-        kind: fn(File) -> Kind,
+        kind: impl FnOnce(File) -> Kind,
     ) -> Result<Arc<Self>> {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks the place.
@@ -86,10 +88,24 @@ impl Region {
                 Kind::Allocated { pooled, .. } => {
                     !pooled && gpu.peers.lock().unwrap().contains(&self.gpu.number)
                 }
-                Kind::Mapped => false,
+                Kind::Mapped { .. } => false,
                 Kind::Pinned { portable } => portable,
                 Kind::Managed => true,
             }
+    }
+
+    /// Where the bytes are that a kernel on `gpu` finds in it.
+    pub(crate) fn bytes_seen_by(&self, gpu: &Gpu) -> usize {
+        let owner = match self.kind {
+            Kind::Allocated { .. } => self.gpu.number,
+            Kind::Mapped { owner } => owner,
+            Kind::Pinned { .. } | Kind::Managed => gpu.number,
+        };
+        if MACHINE.broken_peer_access && owner != gpu.number {
+            // Untouched, so that it takes no memory, and leaked, since a kernel may go on reading it.
+            return vec![0_u8; self.size].leak().as_mut_ptr() as usize;
+        }
+        self.host
     }
 
     /// Where the byte at the device address `address` is.
@@ -147,7 +163,7 @@ pub(crate) fn describe(address: u64) -> Description {
     };
     let kind = match region.kind {
         Kind::Pinned { .. } => 1,
-        Kind::Allocated { .. } | Kind::Mapped => 2,
+        Kind::Allocated { .. } | Kind::Mapped { .. } => 2,
         Kind::Managed => 3,
     };
     let is_reached = machine::chosen().is_ok_and(|gpu| region.is_reached_by(gpu));
@@ -186,11 +202,7 @@ fn take(size: usize, pooled: bool) -> Result<Arc<Region>> {
     file.set_len(size as u64).or(Err(OUT_OF_MEMORY))?;
     let take = |used: u64| used.checked_add(size as u64).filter(|&sum| sum <= MACHINE.memory);
     gpu.allocated.fetch_update(SeqCst, SeqCst, take).or(Err(OUT_OF_MEMORY))?;
-    let kind = match pooled {
-        true => |file| Kind::Allocated { file, pooled: true },
-        false => |file| Kind::Allocated { file, pooled: false },
-    };
-    let region = Region::of_file(gpu, file, size, kind)?;
+    let region = Region::of_file(gpu, file, size, |file| Kind::Allocated { file, pooled })?;
     // New memory is not zeroed. Spoiling all of it would take pages that may never be used.
     // SAFETY: the mapping is new and that large.
     unsafe { region.locate(region.address).write_bytes(0xa5, size.min(64 << 10)) };

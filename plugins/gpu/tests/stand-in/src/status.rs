@@ -41,6 +41,7 @@ errors! {
     ALREADY_REGISTERED = 712, c"part or all of the requested memory range is already mapped";
     NOT_REGISTERED = 713, c"pointer does not correspond to a registered memory region";
     MISALIGNED_ADDRESS = 716, c"misaligned address";
+    LAUNCH_FAILED = 719, c"unspecified launch failure";
     NOT_SUPPORTED = 801, c"operation not supported";
     CAPTURE_UNSUPPORTED = 900, c"operation not permitted when stream is capturing";
     CAPTURE_INVALIDATED = 901, c"operation failed due to a previous error during capture";

@@ -24,6 +24,7 @@ pub(crate) const RULES: &[Rule] = &[
     Rule::alone("device.scale", arithmetic::scale, "scaling gives the host's bits"),
     Rule::alone("device.flags", waits::flags, "a wait holds its stream until its flag is raised"),
     Rule::alone("device.stop", waits::stop, "an abort or a wrong stamp stops the queue"),
+    Rule::alone("device.hold", waits::hold, "a stopped queue holds its stream, if it says it does"),
     Rule::alone("device.order", waits::order, "batches keep their order across streams"),
     Rule::alone("device.exchange", waits::exchange, "transfers do not hold each other up"),
     Rule::alone("device.graph", waits::graph, "captured work runs at each launch, and only then"),

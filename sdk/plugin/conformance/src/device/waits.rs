@@ -3,7 +3,7 @@
 use std::thread;
 
 use abi_stable::std_types::RArc;
-use oxccl_abi::{DEVICE_SLOTS, DeviceOp, DeviceTransfer, Keepsake, Stamp};
+use oxccl_abi::{DEVICE_SLOTS, DeviceOp, DeviceTransfer, HOLD_RELEASE, Keepsake, Stamp};
 
 use super::{
     on_rig,
@@ -79,6 +79,37 @@ pub(super) fn stop(probe: &Probe) {
             demand!(rig.load(GATE) == stamp, "the wait that stopped changed its flag's value");
         });
     }
+}
+
+/// A trap is not tried, since some drivers end the process for it.
+pub(super) fn hold(probe: &Probe) {
+    const HOLD: Word = Word::flag(2);
+    on_both_queues(probe, |rig| {
+        let flag = rig.address(HOLD);
+        // SAFETY: the flag is in the rig's pinned memory, and the queue is new.
+        if !call("hold_when_stopped", || unsafe { rig.queue.hold_when_stopped(flag) }) {
+            return;
+        }
+        rig.store(GATE, 6);
+        // First the batch that meets the wrong stamp, and then one that comes after the stop.
+        for batch in [rig.wait(GATE, plain(7)), DeviceOp::Advance { by: 0 }] {
+            rig.enqueue(&[batch]);
+            rig.await_word(HOLD.turns(), 1, "a stopped queue did not wait at its hold flag");
+            let stream = &*rig.stream;
+            thread::scope(|scope| {
+                let waiter = scope.spawn(|| stream.synchronize());
+                thread::sleep(A_WHILE / 4);
+                demand!(!waiter.is_finished(), "a stopped queue let its stream go on");
+                rig.store(HOLD, HOLD_RELEASE);
+                probe.until("a release did not end the hold", || {
+                    Look::done_if(waiter.is_finished())
+                });
+            });
+            demand!(rig.load(HOLD) == HOLD_RELEASE, "a hold changed its flag's value");
+            rig.store(HOLD, 0);
+            rig.store(HOLD.turns(), 0);
+        }
+    });
 }
 
 pub(super) fn order(probe: &Probe) {

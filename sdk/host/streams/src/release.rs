@@ -1,0 +1,102 @@
+//! What the rest of the library does about held streams: waits that a hold cannot block, and releases.
+
+use std::{
+    sync::{
+        Arc, Weak,
+        mpsc::{self, RecvTimeoutError},
+    },
+    thread,
+    time::Duration,
+};
+
+use oxccl_engine::Failure;
+
+use crate::estate::Estate;
+
+/// How often a wait in the driver looks for a failure.
+const INTERVAL: Duration = Duration::from_millis(2);
+
+/// Makes a call to a driver that a held stream would block, on another thread. It returns the
+/// result, or else the first reason that `gives_up` has, and leaves the thread to end by itself.
+pub fn wait_unless<T: Send + 'static, E>(
+    blocking: impl Fn() -> T + Send + Sync + 'static,
+    gives_up: impl Fn() -> Option<E>,
+) -> Result<T, E> {
+    gives_up().map_or(Ok(()), Err)?;
+    let blocking = Arc::new(blocking);
+    let (sender, receiver) = mpsc::channel();
+    let on_thread = blocking.clone();
+    let wait = move || {
+        let result = on_thread();
+        // The caller may need to be the last owner of what the call uses.
+        drop(on_thread);
+        drop(sender.send(result));
+    };
+    // If no thread starts, the channel closes and this thread makes the call.
+    drop(thread::Builder::new().name("oxccl-wait".into()).spawn(wait));
+    loop {
+        match receiver.recv_timeout(INTERVAL) {
+            Ok(result) => return Ok(result),
+            Err(RecvTimeoutError::Timeout) => gives_up().map_or(Ok(()), Err)?,
+            Err(RecvTimeoutError::Disconnected) => return Ok(blocking()),
+        }
+    }
+}
+
+/// A handle on whether a rank's streams are held, which does not keep its communicator alive.
+#[derive(Clone, Debug)]
+pub struct HoldHandle(pub(crate) Weak<Estate>);
+
+impl HoldHandle {
+    /// The failure for which a stream is held, if one is.
+    pub fn cause(&self) -> Option<Failure> {
+        self.0.upgrade()?.hold_cause()
+    }
+
+    /// Lets the streams go on from the calls that have been enqueued, if those fail or have failed.
+    pub fn release(&self) -> Option<Release> {
+        self.0.upgrade().map(Release::begin)
+    }
+
+    /// Whether the communicator has been freed.
+    pub fn is_gone(&self) -> bool {
+        self.0.strong_count() == 0
+    }
+}
+
+impl PartialEq for HoldHandle {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.ptr_eq(&other.0)
+    }
+}
+
+/// A release that is in force until the device has passed the calls that came before it.
+#[must_use = "until a release is ended, a graph's failed calls look finished"]
+pub struct Release {
+    estate: Arc<Estate>,
+    number: u64,
+}
+
+impl Release {
+    pub(crate) fn begin(estate: Arc<Estate>) -> Self {
+        Self { number: estate.hold.begin_release(), estate }
+    }
+
+    /// Waits for the device, and then ends the release.
+    pub fn wait(self) -> Result<(), String> {
+        let passed = self.estate.synchronize();
+        self.estate.hold.end_release(self.number);
+        passed
+    }
+
+    /// As [`Self::wait`], on another thread.
+    pub fn end_in_background(self) {
+        let started = thread::Builder::new().name("oxccl-release".into()).spawn(|| self.wait());
+        if let Err(e) = started {
+            oxccl_log::warn!(
+                None,
+                "failed calls will not hold their streams, for lack of a thread: {e}"
+            );
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! The thread that serves the devices of failed and destroyed communicators.
+//!
+//! Their engines have stopped, but their streams may be held and their graphs may still be launched.
+//! The thread runs only while there are such communicators. It makes no call to a driver, so a held
+//! stream cannot hold it up.
+
+use std::{
+    process,
+    sync::{Arc, Mutex, atomic::Ordering::Acquire},
+    thread,
+    time::{Duration, Instant},
+};
+
+use crate::{estate::Estate, lock};
+
+/// The time between checks, and while some stream is being released, which may take a check a call.
+const INTERVAL: Duration = Duration::from_millis(50);
+const INTERVAL_IN_RELEASE: Duration = Duration::from_millis(1);
+
+struct Watched {
+    estates: Vec<Arc<Estate>>,
+    /// The process in which the thread runs, if it does.
+    process: Option<u32>,
+}
+
+static WATCHED: Mutex<Watched> = Mutex::new(Watched { estates: Vec::new(), process: None });
+
+/// Serves the device of a communicator that has just failed or been destroyed.
+pub(crate) fn watch(estate: Arc<Estate>) {
+    let mut watched = lock(&WATCHED);
+    if watched.process.take_if(|owner| *owner != process::id()).is_some() {
+        // This is a forked child, and those communicators are its parent's.
+        std::mem::forget(std::mem::take(&mut watched.estates));
+    }
+    if !is_needed(&estate) {
+        return;
+    }
+    watched.estates.push(estate);
+    if watched.process.is_none() {
+        match thread::Builder::new().name("oxccl-watchdog".into()).spawn(run) {
+            Ok(_) => watched.process = Some(process::id()),
+            Err(e) => {
+                oxccl_log::warn!(None, "a held stream has no deadline, for lack of a thread: {e}")
+            }
+        }
+    }
+}
+
+/// Lets go of the communicators that no call can reach any more, so that they can be freed.
+pub(crate) fn prune() {
+    lock(&WATCHED).estates.retain(|estate| is_needed(estate));
+}
+
+/// Whether any stream of the process is held. Freeing device memory would wait for it.
+pub(crate) fn any_is_held() -> bool {
+    lock(&WATCHED).estates.iter().any(|estate| estate.hold_cause().is_some())
+}
+
+fn is_needed(estate: &Estate) -> bool {
+    !estate.is_settled.load(Acquire) || estate.is_in_graphs()
+}
+
+fn run() {
+    loop {
+        prune();
+        let mut watched = lock(&WATCHED);
+        if watched.estates.is_empty() {
+            watched.process = None;
+            return;
+        }
+        let mut is_releasing = false;
+        for estate in &watched.estates {
+            estate.end_waits();
+            is_releasing |= estate.hold.check(Instant::now());
+        }
+        drop(watched);
+        thread::sleep(if is_releasing { INTERVAL_IN_RELEASE } else { INTERVAL });
+    }
+}

@@ -177,13 +177,16 @@ def ddp(rank: int, group: Any) -> None:
 
 
 def diagnosed(rank: int, _group: Any) -> None:
-    """A call that NCCL would hang in ends, and both sides are named. So it is oxccl that serves."""
+    """A call that NCCL would hang in is diagnosed, and holds its stream. So oxccl serves it."""
     doomed = dist.new_group()
     dist.all_reduce(data(rank, 7 + rank), group=doomed)
-    torch.cuda.synchronize()
-    why = latest_error(communicator(doomed))
+    comm, state = communicator(doomed), ctypes.c_int(0)
+    while state.value == 0:
+        assert ctypes.CDLL(None).ncclCommGetAsyncError(comm, ctypes.byref(state)) == 0
+    why, is_held = latest_error(comm), not torch.cuda.current_stream().query()
     dist.distributed_c10d._abort_process_group(doomed)
-    assert "all_reduce" in why, why
+    torch.cuda.synchronize()
+    assert "all_reduce" in why and is_held, why
 
 
 def refused(rank: int, group: Any) -> None:

@@ -1,9 +1,9 @@
 /* oxccl's C API: binary-compatible with NCCL 2.28, and also for buffers in host memory.
  *
- * On pageable host buffers the stream is ignored, and a call outside a group returns when it is
- * done. On device, managed or pinned buffers it returns once it is on the stream. Where a GPU's
- * driver is installed and oxccl cannot use it, a call with a stream is refused. docs/c.md has the
- * rest. */
+ * On device, managed or pinned buffers a call returns once it is on the stream. On pageable host
+ * buffers it waits for the stream, cannot be captured, and outside a group returns when it is done.
+ * A call that fails on a GPU holds its stream until its communicator is aborted, revoked, shrunk or
+ * destroyed. docs/c.md has the rest. */
 
 #ifndef NCCL_H_
 #define NCCL_H_
@@ -68,7 +68,8 @@ const char *ncclGetErrorString(ncclResult_t result);
  * error. The text lasts until this thread asks again. */
 const char *ncclGetLastError(ncclComm_t comm);
 
-/* Stores ncclSuccess, ncclInProgress, or the error that ended the communicator. */
+/* Stores ncclSuccess, ncclInProgress, or the error that ended the communicator. A program that gets
+ * an error here must release the streams itself: the GPU is then never stopped for it. */
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError);
 
 /* ---- Making and ending communicators ---- */
@@ -135,8 +136,8 @@ ncclResult_t ncclCommInitAll(ncclComm_t *comms, int ndev, const int *devlist);
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *newcomm,
                            ncclConfig_t *config);
 
-/* Makes a communicator without the listed ranks, which need not take part, and without any others
- * that are dead. It works on one that has failed. */
+/* Makes a communicator of exactly the ranks that are not listed; those that are need not take part.
+ * If another rank is dead, it returns ncclRemoteError and names it. It works on one that has failed. */
 #define NCCL_SHRINK_DEFAULT 0
 #define NCCL_SHRINK_ABORT 1 /* first ends the calls that are under way in `comm` */
 ncclResult_t ncclCommShrink(ncclComm_t comm, int *excludeRanksList, int excludeRanksCount,
@@ -145,11 +146,17 @@ ncclResult_t ncclCommShrink(ncclComm_t comm, int *excludeRanksList, int excludeR
 /* Waits for the calls that are on streams, and refuses further ones. */
 ncclResult_t ncclCommFinalize(ncclComm_t comm);
 
-/* Waits for its calls, and until peers have what this rank sent, and frees it. NULL is allowed. */
+/* Waits for its calls, and until peers have what this rank sent, and frees it. If a call failed on
+ * the GPU and the program has not asked, it frees it and returns that error. NULL is allowed. */
 ncclResult_t ncclCommDestroy(ncclComm_t comm);
 
-/* Ends its calls, also those that other threads wait in, and frees it. NULL is allowed. */
+/* Ends its calls, also those that other threads wait in, waits until their streams have passed them,
+ * and frees it. In a group the waiting is left to the group's end. NULL is allowed. */
 ncclResult_t ncclCommAbort(ncclComm_t comm);
+
+/* As ncclCommAbort, but the communicator is left, with no error, to be split, shrunk or destroyed. */
+#define NCCL_REVOKE_DEFAULT 0
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int revokeFlags);
 
 ncclResult_t ncclCommCount(const ncclComm_t comm, int *count);
 ncclResult_t ncclCommUserRank(const ncclComm_t comm, int *rank);

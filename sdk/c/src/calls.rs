@@ -115,8 +115,11 @@ impl Common {
                         Request { call, stream, is_on_gpu, outline },
                     );
                 }
-                // SAFETY: the buffers are the host's, and the caller's until this returns.
-                Side::Host(world) => world.run(unsafe { call.on_host() })?,
+                Side::Host(world) => {
+                    ranks.wait_for(stream)?;
+                    // SAFETY: the buffers are the host's, and the caller's until this returns.
+                    world.run(unsafe { call.on_host() })?;
+                }
                 Side::Gpu(ranks) => ranks.enqueue(stream, call)?,
             }
             Ok(Code::SUCCESS)

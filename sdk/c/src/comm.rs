@@ -21,15 +21,24 @@ pub(crate) struct Comm {
     ranks: OnceLock<Result<Ranks>>,
     /// Splits and shrinks of it that are under way.
     pub(crate) children_forming: AtomicUsize,
+    /// Whether it takes no more calls, being finalized or revoked.
     pub(crate) finalized: AtomicBool,
+    revoked: AtomicBool,
     aborted: AtomicBool,
 }
 
 impl Comm {
     pub(crate) fn forming(options: Options) -> Self {
-        let (operators, registrations, ranks, children_forming, finalized, aborted) =
-            Default::default();
-        Self { options, operators, registrations, ranks, children_forming, finalized, aborted }
+        Self {
+            options,
+            operators: Mutex::default(),
+            registrations: Mutex::default(),
+            ranks: OnceLock::new(),
+            children_forming: AtomicUsize::new(0),
+            finalized: AtomicBool::new(false),
+            revoked: AtomicBool::new(false),
+            aborted: AtomicBool::new(false),
+        }
     }
 
     /// Ends its forming.
@@ -46,6 +55,27 @@ impl Comm {
         self.ranks.get().into_iter().flatten().for_each(Ranks::abort);
     }
 
+    /// Ends its calls, and leaves it to be split, shrunk or destroyed.
+    pub(crate) fn revoke(&self) -> Result<()> {
+        let ranks = self.ranks()?;
+        if self.finalized.swap(true, SeqCst) {
+            return Err(Fault::argument("comm was finalized or revoked already"));
+        }
+        self.revoked.store(true, SeqCst);
+        ranks.abort();
+        Ok(())
+    }
+
+    pub(crate) fn is_revoked(&self) -> bool {
+        self.revoked.load(SeqCst)
+    }
+
+    /// The ranks, if a communicator may be made from them now.
+    pub(crate) fn as_parent(&self) -> Result<&Ranks> {
+        let is_ready = self.children_forming.load(SeqCst) == 0;
+        if self.is_revoked() && is_ready { self.ranks() } else { self.callable() }
+    }
+
     #[inline]
     pub(crate) fn ranks(&self) -> Result<&Ranks> {
         self.ranks.get().ok_or_else(unready)?.as_ref().map_err(Fault::clone)
@@ -58,7 +88,8 @@ impl Comm {
             return Err(unready());
         }
         if self.finalized.load(SeqCst) {
-            return Err(Fault::usage("comm was finalized"));
+            let how = if self.is_revoked() { "comm was revoked" } else { "comm was finalized" };
+            return Err(Fault::usage(how));
         }
         self.ranks()
     }
@@ -67,6 +98,9 @@ impl Comm {
     pub(crate) fn state(&self) -> Result<Code> {
         if self.ranks.get().is_none() || self.children_forming.load(SeqCst) > 0 {
             return Ok(Code::IN_PROGRESS);
+        }
+        if self.is_revoked() {
+            return Ok(Code::SUCCESS);
         }
         self.ranks()?.failure().map_or(Ok(Code::SUCCESS), |error| Err(error.into()))
     }

@@ -7,7 +7,7 @@ use std::{
     ptr,
 };
 
-use oxccl::Config;
+use oxccl::{Config, unstable};
 
 use crate::result::{Fault, Result};
 
@@ -44,7 +44,13 @@ pub(crate) struct Options {
 
 impl Options {
     pub(crate) fn usual() -> Self {
-        Self { blocking: true, settings: Config::new() }
+        // NCCL has no deadline, so a program written for it has its own or wants none. A bad
+        // setting is left for start-up to report.
+        let mut settings = Config::new();
+        if unstable::settings(&settings).is_ok_and(|read| !read.timeout_is_set) {
+            settings = settings.set("TIMEOUT", "0");
+        }
+        Self { blocking: true, settings }
     }
 
     /// These, with what `config` sets.

@@ -8,7 +8,7 @@ use std::{
     thread::{self, JoinHandle},
 };
 
-use oxccl::{Communicator, Config, JobId, Reach, device::Device};
+use oxccl::{Communicator, JobId, Reach, device::Device};
 
 use crate::{
     comm::Comm,
@@ -18,6 +18,7 @@ use crate::{
     handle::Handle,
     ranks::Ranks,
     result::{Code, Fault, Result, contained, exported, given, natural, starting},
+    shrink,
 };
 
 /// Where a function stores what it gives back.
@@ -74,7 +75,7 @@ impl Founding {
         config: *const RawConfig,
         meet: impl FnOnce(&Communicator) -> Result<Option<Communicator>> + Send + 'static,
     ) -> Result<Self> {
-        let gpu = parent.callable()?.gpu().cloned();
+        let gpu = parent.as_parent()?.gpu().cloned();
         // SAFETY: the caller's promise.
         let options = unsafe { parent.options.clone().with(config) }?;
         let busy = Parent::new(parent.clone());
@@ -141,7 +142,7 @@ fn cleared<'a>(name: &str, out: Out<'a, Handle>) -> Result<&'a mut Handle> {
 extern "C" fn ncclGetUniqueId(id: Out<'_, UniqueId>) -> Code {
     exported("ncclGetUniqueId", || {
         let id = given("uniqueId", id)?;
-        id.write(UniqueId(Config::new().create_job(Reach::Network)?.to_bytes()));
+        id.write(UniqueId(Options::usual().settings.create_job(Reach::Network)?.to_bytes()));
         Ok(())
     })
 }
@@ -252,10 +253,15 @@ unsafe extern "C" fn ncclCommSplit(
     group::member("ncclCommSplit", || {
         let stored = cleared("newcomm", child)?;
         let color = (color != NO_COLOR).then_some(color.cast_unsigned());
-        let split = move |world: &Communicator| Ok(world.split(color, key.into())?);
+        let parent = comm.get()?.clone();
+        let is_revoked = parent.is_revoked();
+        let split = move |world: &Communicator| {
+            // A revoked communicator makes no collective, but its ranks can still agree on another.
+            let working = is_revoked.then(|| shrink::exactly(world, &[])).transpose()?;
+            Ok(working.as_ref().unwrap_or(world).split(color, key.into())?)
+        };
         // SAFETY: the header asks that of the caller.
-        unsafe { Founding::from_parent(comm.get()?.clone(), config, split) }?
-            .submit(color.and(Some(stored)))
+        unsafe { Founding::from_parent(parent, config, split) }?.submit(color.and(Some(stored)))
     })
 }
 
@@ -270,7 +276,7 @@ unsafe extern "C" fn ncclCommShrink(
 ) -> Code {
     group::member("ncclCommShrink", || {
         let (stored, parent) = (cleared("newcomm", child)?, comm.get()?.clone());
-        let (ranks, count) = (parent.callable()?, natural("excludeRanksCount", count)?);
+        let (ranks, count) = (parent.as_parent()?, natural("excludeRanksCount", count)?);
         let (own, size) = (ranks.world.rank(), ranks.world.size());
         if count >= size || (count > 0 && excluded.is_null()) {
             return Err(Fault::argument(format!(
@@ -288,7 +294,7 @@ unsafe extern "C" fn ncclCommShrink(
             other.ok_or_else(|| Fault::argument(wrong()))
         };
         let excluded = listed.into_iter().flatten().map(other).collect::<Result<Vec<_>>>()?;
-        let shrink = move |world: &Communicator| Ok(Some(world.shrink(&excluded)?));
+        let shrink = move |world: &Communicator| shrink::exactly(world, &excluded).map(Some);
         // SAFETY: the header asks that of the caller.
         let founding = unsafe { Founding::from_parent(parent.clone(), config, shrink) }?;
         if flags == SHRINK_ABORT {

@@ -1,7 +1,6 @@
 //! The process's GPUs, and what keeps their pointers from the host's code.
 
 use std::{
-    ffi::CStr,
     io, ptr,
     sync::{
         LazyLock,
@@ -11,16 +10,15 @@ use std::{
 
 use oxccl::{Config, device::Device};
 
-use crate::result::{Fault, Result};
-
-/// Each vendor's plugin, and the names that its driver has.
-const VENDORS: [(&str, &[&CStr]); 2] =
-    [("cuda", &[c"libcuda.so.1"]), ("rocm", &[c"libamdhip64.so.7", c"libamdhip64.so.6"])];
+use crate::{
+    driver::Driver,
+    result::{Fault, Result},
+};
 
 /// The GPUs of the first vendor that has any.
 pub(crate) static GPUS: LazyLock<Vec<Device>> = LazyLock::new(|| {
     let config = Config::new();
-    VENDORS.iter().find_map(|(vendor, _)| config.devices(vendor).ok()).unwrap_or_default()
+    ["cuda", "rocm"].iter().find_map(|vendor| config.devices(vendor).ok()).unwrap_or_default()
 });
 
 /// This thread's current GPU.
@@ -35,16 +33,18 @@ pub(crate) fn current_gpu() -> Result<Option<Device>> {
 
 /// False for a GPU's memory, whether or not its driver knows the address yet. It is a system call.
 pub(crate) fn host_can_read(address: u64) -> bool {
-    let mut byte = 0_u8;
-    let [to, from] = [&raw mut byte, ptr::without_provenance_mut(address as usize)]
-        .map(|start| libc::iovec { iov_base: start.cast(), iov_len: 1 });
-    // SAFETY: it writes only `byte`, and the kernel checks the other address.
-    let read = unsafe { libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0) };
-    read == 1 || io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT)
+    // A wait of no time on a futex has the kernel read the word, and no sandbox denies that call.
+    let word = ptr::without_provenance::<u32>(address as usize & !(size_of::<u32>() - 1));
+    let operation = libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG;
+    let no_time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: it writes nothing, and the kernel checks the address.
+    let waited = unsafe { libc::syscall(libc::SYS_futex, word, operation, 0x5a5a_1234, &no_time) };
+    waited == 0 || io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT)
 }
 
 /// A driver that is installed and has no working plugin. The program may have GPUs that oxccl lacks.
 pub(crate) struct Unserved {
+    driver: Driver,
     why: String,
     /// Addresses that the host could read, so that a repeated call makes no system call.
     readable: [AtomicU64; 251],
@@ -53,17 +53,14 @@ pub(crate) struct Unserved {
 impl Unserved {
     pub(crate) fn find() -> Option<&'static Self> {
         static FOUND: LazyLock<Option<Unserved>> = LazyLock::new(|| {
-            // SAFETY: a driver is as trusted as the system, and is never unloaded.
-            let loads =
-                |name: &&CStr| !unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY) }.is_null();
-            let (vendor, _) = VENDORS.iter().find(|(_, driver)| driver.iter().any(loads))?;
-            let why = Config::new().devices(vendor).err()?.to_string();
-            Some(Unserved { why, readable: [const { AtomicU64::new(0) }; _] })
+            let driver = Driver::find()?;
+            let why = Config::new().devices(driver.vendor).err()?.to_string();
+            Some(Unserved { driver, why, readable: [const { AtomicU64::new(0) }; _] })
         });
         GPUS.is_empty().then(|| FOUND.as_ref()).flatten()
     }
 
-    /// Refuses what looks like a call on a GPU. Only its stream gives managed or pinned memory away.
+    /// Refuses what looks like a call on a GPU.
     pub(crate) fn check(
         &self,
         addresses: impl IntoIterator<Item = u64>,
@@ -72,6 +69,10 @@ impl Unserved {
         let refuse =
             |sign: &str| Fault::usage(format!("{sign}, and oxccl has no GPU: {}", self.why));
         for address in addresses {
+            // Kernels may be using managed or pinned memory, though the host can read it.
+            if self.driver.knows(address) == Some(true) {
+                return Err(refuse(&format!("{address:#x} is a GPU's, managed or pinned memory")));
+            }
             let known = &self.readable[address as usize % self.readable.len()];
             if known.load(Relaxed) != address {
                 if !host_can_read(address) {
@@ -81,5 +82,14 @@ impl Unserved {
             }
         }
         if stream == 0 { Ok(()) } else { Err(refuse("the call has a stream")) }
+    }
+
+    pub(crate) fn wait_for_default_stream(&self) -> Result<()> {
+        self.driver.wait_for_default_stream().map_err(|code| {
+            Fault::usage(format!(
+                "the call cannot follow the work on the default stream, which is being captured or \
+                 has failed: the driver gave error {code}"
+            ))
+        })
     }
 }

@@ -12,6 +12,7 @@ use crate::{
     calls::Request,
     comm::Comm,
     config::Preamble,
+    ending::Cleanup,
     founding::Founding,
     ranks::Side,
     result::{Code, Fault, Result, contained, exported, given, starting},
@@ -21,6 +22,7 @@ use crate::{
 struct Deferred {
     requests: Vec<(Arc<Comm>, Request)>,
     foundings: Vec<Founding>,
+    cleanups: Vec<Cleanup>,
     /// The first call that was refused.
     refused: Option<Fault>,
 }
@@ -64,20 +66,39 @@ pub(crate) fn defer_founding(founding: Founding) -> Option<Founding> {
     None
 }
 
-/// Closes a group, and gives its calls if it was the outermost.
-fn close() -> Result<Deferred> {
+/// Gives `cleanup` back unless a group is open.
+pub(crate) fn defer_cleanup(cleanup: Cleanup) -> Option<Cleanup> {
+    if !is_open() {
+        return Some(cleanup);
+    }
+    DEFERRED.with_borrow_mut(|deferred| deferred.cleanups.push(cleanup));
+    None
+}
+
+/// Closes a group. `finish` gets its calls if it was the outermost and none was refused, and its
+/// clean-ups run afterwards in any case.
+fn close<T>(
+    finish: impl FnOnce(Vec<(Arc<Comm>, Request)>, Vec<Founding>) -> Result<T>,
+) -> Result<T> {
     let depth = DEPTH.get().checked_sub(1).ok_or_else(|| Fault::usage("no group is open"))?;
     DEPTH.set(depth);
-    let deferred = if depth == 0 { DEFERRED.take() } else { Deferred::default() };
-    deferred.refused.clone().map_or(Ok(deferred), Err)
+    let Deferred { requests, foundings, cleanups, refused } =
+        if depth == 0 { DEFERRED.take() } else { Deferred::default() };
+    let outcome = refused.map_or_else(|| finish(requests, foundings), Err);
+    let cleaned = Vec::from_iter(cleanups.into_iter().map(Cleanup::run));
+    outcome.and_then(|value| cleaned.into_iter().collect::<Result<()>>().map(|()| value))
 }
 
 fn make(requests: &[(Arc<Comm>, Request)]) -> Result<()> {
     let (mut on_host, mut on_gpus) = (oxccl::Group::new(), device::Group::new());
     for (comm, request) in requests {
-        match comm.callable()?.side(request.is_on_gpu) {
-            // SAFETY: the buffers are the host's, and the caller's until the group has ended.
-            Side::Host(world) => on_host.add(world, unsafe { request.call.on_host() }),
+        let ranks = comm.callable()?;
+        match ranks.side(request.is_on_gpu) {
+            Side::Host(world) => {
+                ranks.wait_for(request.stream)?;
+                // SAFETY: the buffers are the host's, and the caller's until the group has ended.
+                on_host.add(world, unsafe { request.call.on_host() });
+            }
             Side::Gpu(ranks) => on_gpus.add(ranks, request.stream, request.call),
         }
     }
@@ -95,9 +116,10 @@ extern "C" fn ncclGroupStart() -> Code {
 #[unsafe(no_mangle)]
 extern "C" fn ncclGroupEnd() -> Code {
     starting("ncclGroupEnd", || {
-        let Deferred { requests, foundings, .. } = close()?;
-        make(&requests)?;
-        Founding::begin_all(foundings)
+        close(|requests, foundings| {
+            make(&requests)?;
+            Founding::begin_all(foundings)
+        })
     })
 }
 
@@ -112,7 +134,8 @@ const SIM_INFO_MAGIC: c_uint = 0x7468_5283;
 #[unsafe(no_mangle)]
 extern "C" fn ncclGroupSimulateEnd(info: Option<&mut SimInfo>) -> Code {
     exported("ncclGroupSimulateEnd", || {
-        let (Deferred { requests, .. }, info) = (close()?, given("simInfo", info)?);
+        let requests = close(|requests, _| Ok(requests))?;
+        let info = given("simInfo", info)?;
         if info.preamble.magic != SIM_INFO_MAGIC {
             return Err(Fault::argument("simInfo did not start as NCCL_SIM_INFO_INITIALIZER"));
         }

@@ -5,9 +5,12 @@
 
 #![allow(non_snake_case, reason = "the functions have NCCL's names")]
 
+#[macro_use]
+mod aliases;
 mod calls;
 mod comm;
 mod config;
+mod driver;
 mod ending;
 mod founding;
 mod gpus;
@@ -18,3 +21,5 @@ mod operators;
 mod queries;
 mod ranks;
 mod result;
+mod shrink;
+mod unsupported;

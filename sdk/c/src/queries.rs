@@ -9,7 +9,7 @@ use crate::{
     founding::Out,
     handle::Handle,
     ranks::Ranks,
-    result::{self, Code, Fault, contained, exported, given},
+    result::{self, Code, contained, exported, given},
 };
 
 /// The release of NCCL whose interface this is, as in `nccl.h`.
@@ -70,21 +70,4 @@ extern "C" fn ncclCommUserRank(comm: Handle, rank: Out<'_, c_int>) -> Code {
 extern "C" fn ncclCommCuDevice(comm: Handle, device: Out<'_, c_int>) -> Code {
     let number = |ranks: &Ranks| ranks.gpu().map_or(-1, |gpu| gpu.number() as c_int);
     tell("ncclCommCuDevice", comm, device, number)
-}
-
-/// PyTorch links to the two functions of NCCL's device-side API. Their arguments are not read.
-fn device_side(function: &str) -> Code {
-    let why =
-        "oxccl has no device-side API, so a kernel cannot make calls; make them from the host";
-    Fault::usage(why).report(function)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ncclDevCommCreate() -> Code {
-    device_side("ncclDevCommCreate")
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ncclDevCommDestroy() -> Code {
-    device_side("ncclDevCommDestroy")
 }

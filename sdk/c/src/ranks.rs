@@ -2,7 +2,7 @@
 
 use oxccl::{
     Communicator, Error, Sum,
-    device::{Device, DeviceCommunicator},
+    device::{Device, DeviceCommunicator, StreamRef},
 };
 
 use crate::{
@@ -11,7 +11,7 @@ use crate::{
 };
 
 pub(crate) struct Ranks {
-    on_gpu: Option<DeviceCommunicator>,
+    pub(crate) on_gpu: Option<DeviceCommunicator>,
     /// Stands in for that on a rank with no GPU, if others have one.
     beside_gpus: Option<Communicator>,
     all_have_gpus: bool,
@@ -95,6 +95,18 @@ impl Ranks {
         match &self.on_gpu {
             Some(on_gpu) if is_on_gpu => Side::Gpu(on_gpu),
             _ => Side::Host(self.beside_gpus.as_ref().unwrap_or(&self.world)),
+        }
+    }
+
+    /// Waits for the work on `stream`, which may be writing the buffers of a call on the host: some
+    /// GPUs take pageable memory. It fails in a capture, which could not replay such a call.
+    #[inline]
+    pub(crate) fn wait_for(&self, stream: StreamRef<'_>) -> Result<()> {
+        match (&self.on_gpu, self.unserved) {
+            (None, None) => Ok(()),
+            (Some(on_gpu), _) => Ok(on_gpu.synchronize_stream(stream)?),
+            // `place` has refused any stream but the default one.
+            (None, Some(gpus)) => gpus.wait_for_default_stream(),
         }
     }
 

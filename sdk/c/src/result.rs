@@ -63,6 +63,11 @@ impl Fault {
         Self { code: Code::SYSTEM, text: text.into() }
     }
 
+    #[cold]
+    pub(crate) fn remote(text: impl Into<Box<str>>) -> Self {
+        Self { code: Code::REMOTE, text: text.into() }
+    }
+
     /// Makes this the process's latest error.
     #[cold]
     pub(crate) fn report(&self, function: &str) -> Code {

@@ -4,7 +4,7 @@ mod common;
 
 use std::{collections::BTreeSet, fs, process::Command};
 
-use common::{library, output, run_cases, source};
+use common::{exports, library, output, run_cases, source};
 
 #[test]
 fn calls() {
@@ -17,18 +17,22 @@ fn lives() {
 }
 
 #[test]
-fn it_exports_what_the_header_declares_and_the_two_that_pytorch_links_to() {
+fn interposed() {
+    run_cases("interposed", |_| {});
+}
+
+#[test]
+fn it_exports_what_the_header_declares_and_an_alias_for_each_function() {
     let header = fs::read_to_string(source("include/nccl.h")).unwrap();
-    let declared = header.lines().filter_map(|line| {
+    let declared = BTreeSet::from_iter(header.lines().filter_map(|line| {
         let rest = line.strip_prefix("ncclResult_t ").or(line.strip_prefix("const char *"))?;
-        Some(rest.split_once('(')?.0)
-    });
-    let expected: BTreeSet<_> =
-        declared.chain(["ncclDevCommCreate", "ncclDevCommDestroy"]).collect();
-    let symbols = output(Command::new("nm").args(["-D", "--defined-only"]).arg(library()));
-    let exported = symbols.lines().filter_map(|line| line.split_whitespace().last());
-    assert_eq!(exported.collect::<BTreeSet<_>>(), expected);
-    assert_eq!(expected.len(), 41);
+        Some(rest.split_once('(')?.0.to_owned())
+    }));
+    let (functions, aliases): (BTreeSet<_>, BTreeSet<_>) =
+        exports(&library()).into_iter().partition(|name| name.starts_with("nccl"));
+    assert_eq!(Vec::from_iter(declared.difference(&functions)), [""; 0]);
+    assert_eq!(aliases, functions.iter().map(|name| format!("p{name}")).collect());
+    assert_eq!((declared.len(), functions.len()), (40, 97));
     assert!(output(Command::new("readelf").arg("-d").arg(library())).contains("[libnccl.so.2]"));
 }
 

@@ -1,6 +1,9 @@
 //! Builds the C programs in `programs` against the header and the library, and runs their cases.
 
+#![allow(dead_code, reason = "each test program uses some of this")]
+
 use std::{
+    collections::BTreeSet,
     env,
     path::{Path, PathBuf},
     process::Command,
@@ -22,15 +25,31 @@ pub(crate) fn output(command: &mut Command) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
+/// The names that a library exports.
+pub(crate) fn exports(library: &Path) -> BTreeSet<String> {
+    let symbols = output(Command::new("nm").args(["-D", "--defined-only"]).arg(library));
+    symbols.lines().filter_map(|line| line.split_whitespace().last()).map(Into::into).collect()
+}
+
 /// Runs every case of the program `name`, each as a command that `prepare` has seen.
 pub(crate) fn run_cases(name: &str, prepare: impl Fn(&mut Command)) {
+    run_cases_with_headers(name, &[source("include")], prepare);
+}
+
+/// As [`run_cases`], with the headers in `folders`.
+pub(crate) fn run_cases_with_headers(
+    name: &str,
+    folders: &[PathBuf],
+    prepare: impl Fn(&mut Command),
+) {
     let folder = tempfile::tempdir().unwrap();
     std::os::unix::fs::symlink(library(), folder.path().join("libnccl.so.2")).unwrap();
     let program = folder.path().join(name);
     output(
         Command::new("cc")
-            .args(["-std=c11", "-Wall", "-Wextra", "-Werror", "-pthread", "-I"])
-            .args([source("include"), source(&format!("tests/programs/{name}.c")), library()])
+            .args(["-std=c11", "-Wall", "-Wextra", "-Werror", "-pthread"])
+            .args(folders.iter().flat_map(|folder| [Path::new("-I"), folder]))
+            .args([source(&format!("tests/programs/{name}.c")), library()])
             .args(["-ldl", "-Wl,-rpath,$ORIGIN", "-o"])
             .arg(&program),
     );

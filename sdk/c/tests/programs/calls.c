@@ -160,7 +160,10 @@ static void bad_arguments(void) {
   void *pointer;
 #define REFUSED(call, words) FAILS(call, ncclInvalidArgument, words)
   OK(ncclGetVersion(&number));
+  CHECK(number == NCCL_VERSION(2, 28, 9));
+#ifdef OXCCL
   CHECK(number == NCCL_VERSION_CODE && number == NCCL_VERSION(NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH));
+#endif
   CHECK(strstr(ncclGetErrorString(ncclInvalidUsage), "usage") && ncclGetErrorString(99));
   REFUSED(ncclGetVersion(NULL), "version is NULL");
   REFUSED(ncclGetUniqueId(NULL), "uniqueId is NULL");

@@ -3,7 +3,14 @@
 #include "harness.h"
 
 #include <dlfcn.h>
+#include <errno.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <pthread.h>
+#include <stdbool.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
 
 /* Calls a function of the driver, all of whose arguments here fit a register. */
 #define CUDA(name, ...) CHECK(!call_driver(#name, (size_t[4]){__VA_ARGS__}))
@@ -173,6 +180,156 @@ static void a_scalar_is_read_as_the_call_runs(void) {
   fork_ranks(2, -1, a_scalar_is_read_as_the_call_runs_rank);
 }
 
+/* Stands for a kernel that writes pageable memory, as one can on some machines. */
+struct late_writer {
+  _Atomic size_t *flag;
+  volatile int value;
+};
+
+static void *write_and_release(void *argument) {
+  struct late_writer *writer = argument;
+  usleep(200000);
+  writer->value = 42;
+  *writer->flag = 1;
+  return NULL;
+}
+
+/* A call on pageable memory, by a communicator's only rank, must see what its stream wrote. */
+static void check_follows_its_stream(ncclComm_t comm, cudaStream_t stream, bool in_group) {
+  struct late_writer writer = {hold(stream), 0};
+  pthread_t thread;
+  int sum = 0;
+  CHECK(!pthread_create(&thread, NULL, write_and_release, &writer));
+  if (in_group) OK(ncclGroupStart());
+  OK(ncclAllReduce((int *)&writer.value, &sum, 1, ncclInt, ncclSum, comm, stream));
+  if (in_group) OK(ncclGroupEnd());
+  CHECK(sum == 42);
+  CHECK(!pthread_join(thread, NULL));
+}
+
+static void pageable_memory_follows_its_stream_and_cannot_be_captured(void) {
+  cudaStream_t stream = use_gpu(0);
+  ncclComm_t comm;
+  int host = 1;
+  OK(ncclCommInitAll(&comm, 1, NULL));
+  check_follows_its_stream(comm, stream, false);
+  check_follows_its_stream(comm, stream, true);
+  check_follows_its_stream(comm, NULL, false);
+
+  CUDA(cuStreamBeginCapture_v2, (size_t)stream, 0);
+  FAILS(ncclBcast(&host, 1, ncclInt, 0, comm, stream), ncclInvalidArgument, "cannot capture");
+  OK(ncclGroupStart());
+  OK(ncclBcast(&host, 1, ncclInt, 0, comm, stream));
+  FAILS(ncclGroupEnd(), ncclInvalidArgument, "cannot capture");
+  end_capture(stream);
+  check_works(comm, 0, 1);
+  OK(ncclCommDestroy(comm));
+}
+
+/* A container's filter may deny the reading of other processes' memory. */
+static void a_graphs_memory_is_known_in_a_sandbox(void) {
+  struct sock_filter rules[] = {
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 0, 1),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+  };
+  CHECK(!prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+  CHECK(!prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){4, rules}));
+  cudaStream_t stream = use_gpu(0);
+  ncclComm_t comm;
+  int *in = counting(1, stream), *in_graph;
+  OK(ncclCommInitAll(&comm, 1, NULL));
+  CUDA(cuStreamBeginCapture_v2, (size_t)stream, 0);
+  CUDA(cuMemAllocAsync, (size_t)&in_graph, BYTES, (size_t)stream);
+  OK(ncclAllReduce(in, in_graph, COUNT, ncclInt, ncclSum, comm, stream));
+  CUDA(cuGraphLaunch, end_capture(stream), (size_t)stream);
+  CUDA(cuStreamSynchronize, (size_t)stream);
+  check_counts(in_graph, 1, stream);
+}
+
+enum { NOT_READY = 600, LAUNCH_FAILED = 719 };
+
+static int query(cudaStream_t stream) {
+  return call_driver("cuStreamQuery", (size_t[4]){(size_t)stream});
+}
+
+/* Through this, each other rank tells rank 0 that its call is on its stream. */
+static int enqueued[2];
+
+/* Rank 0 dies, and each survivor ends its failed call in another way. */
+static void a_failed_call_holds_its_stream_rank(ncclUniqueId id, int rank, int size) {
+  cudaStream_t stream = use_gpu(rank % 4);
+  ncclComm_t comm = joined(id, rank, size), rest;
+  ncclResult_t state = ncclSuccess;
+  int *data = counting(1, stream), others[] = {0, 1, 2, 4};
+  char byte = 0;
+  if (rank == 0) {
+    for (int peer = 1; peer < size; peer++) CHECK(read(enqueued[0], &byte, 1) == 1);
+    raise(SIGKILL);
+  }
+  OK(ncclAllReduce(data, data, COUNT, ncclInt, ncclSum, comm, stream));
+  CHECK(write(enqueued[1], &byte, 1) == 1);
+  if (rank == 4) {
+    FAILS(ncclCommDestroy(comm), ncclRemoteError, "rank 0");
+    CUDA(cuStreamSynchronize, (size_t)stream);
+    return;
+  }
+
+  /* NCCL's guide takes a stream that has finished for success, before it asks for an error. */
+  for (; state == ncclSuccess; usleep(1000)) {
+    CHECK(query(stream) == NOT_READY);
+    OK(ncclCommGetAsyncError(comm, &state));
+  }
+  CHECK(state == ncclRemoteError);
+  usleep(700000);
+  CHECK(query(stream) == NOT_READY);
+  if (rank == 1) OK(ncclCommAbort(comm));
+  if (rank == 2) OK(ncclCommRevoke(comm, NCCL_REVOKE_DEFAULT));
+  if (rank == 3) OK(ncclCommShrink(comm, others, 4, &rest, NULL, NCCL_SHRINK_DEFAULT));
+  CUDA(cuStreamSynchronize, (size_t)stream);
+  if (rank != 1) OK(ncclCommDestroy(comm));
+}
+
+static void a_failed_call_holds_its_stream(void) {
+  CHECK(!pipe(enqueued));
+  fork_ranks(5, 0, a_failed_call_holds_its_stream_rank);
+}
+
+static void a_program_that_never_asks_gets_a_device_error(void) {
+  ncclComm_t comms[2];
+  setenv("OXCCL_FAILURE_GRACE", "200ms", 1);
+  OK(ncclCommInitAll(comms, 2, NULL));
+  cudaStream_t stream = use_gpu(0);
+  int *data = counting(1, stream);
+  CUDA(cuStreamBeginCapture_v2, (size_t)stream, 0);
+  OK(ncclAllReduce(data, data, COUNT, ncclInt, ncclSum, comms[0], stream));
+  size_t replay = end_capture(stream);
+  OK(ncclCommAbort(comms[1]));
+  CUDA(cuGraphLaunch, replay, (size_t)stream);
+  CHECK(call_driver("cuStreamSynchronize", (size_t[4]){(size_t)stream}) == LAUNCH_FAILED);
+}
+
+/* The first to be aborted has its call behind one of the other's, which will never finish. */
+static void aborts_in_a_group_do_not_wait_for_each_other(void) {
+  ncclComm_t stuck[2], behind[2];
+  unsetenv("OXCCL_TIMEOUT");
+  OK(ncclCommInitAll(stuck, 2, NULL));
+  OK(ncclCommInitAll(behind, 2, NULL));
+  cudaStream_t stream = use_gpu(0);
+  int *data = counting(1, stream);
+  OK(ncclAllReduce(data, data, COUNT, ncclInt, ncclSum, stuck[0], stream));
+  OK(ncclAllReduce(data, data, COUNT, ncclInt, ncclSum, behind[0], stream));
+  OK(ncclGroupStart());
+  OK(ncclCommAbort(behind[0]));
+  CHECK(query(stream) == NOT_READY);
+  OK(ncclCommAbort(stuck[0]));
+  OK(ncclGroupEnd());
+  CUDA(cuStreamSynchronize, (size_t)stream);
+  OK(ncclCommAbort(stuck[1]));
+  OK(ncclCommAbort(behind[1]));
+}
+
 static void the_plugin_is_missing(void) {
   const char *why = "there is no device plugin \"cuda\"";
   int *data, host = 1;
@@ -187,6 +344,12 @@ static void the_plugin_is_missing(void) {
   FAILS(ncclAllReduce(data, &host, 1, ncclInt, ncclSum, comm, NULL), ncclInvalidUsage, why);
   FAILS(ncclBcast(pinned(), 1, ncclInt, 0, comm, stream), ncclInvalidUsage, why);
   FAILS(ncclRedOpCreatePreMulSum(&op, data, ncclInt, ncclScalarDevice, comm), ncclInvalidUsage, why);
+
+  /* The host can read these, and would race with the default stream's kernels. */
+  CUDA(cuMemAllocManaged, (size_t)&data, BYTES, 1);
+  FAILS(ncclBcast(data, 1, ncclInt, 0, comm, NULL), ncclInvalidUsage, why);
+  FAILS(ncclBcast(pinned(), 1, ncclInt, 0, comm, NULL), ncclInvalidUsage, why);
+  check_follows_its_stream(comm, NULL, false);
   check_works(comm, 0, 1);
   OK(ncclCommDestroy(comm));
 }
@@ -237,4 +400,8 @@ static void one_has_no_gpu_rank(ncclUniqueId id, int rank, int size) {
 static void one_has_no_gpu(void) { fork_ranks(2, -1, one_has_no_gpu_rank); }
 
 MAIN(TEST(both_memories), TEST(every_kind_of_memory), TEST(a_scalar_is_read_as_the_call_runs),
-     TEST(the_plugin_is_missing), TEST(one_thread_drives_two_gpus), TEST(one_has_no_gpu))
+     TEST(the_plugin_is_missing), TEST(one_thread_drives_two_gpus), TEST(one_has_no_gpu),
+     TEST(pageable_memory_follows_its_stream_and_cannot_be_captured),
+     TEST(a_graphs_memory_is_known_in_a_sandbox), TEST(a_failed_call_holds_its_stream),
+     TEST(a_program_that_never_asks_gets_a_device_error),
+     TEST(aborts_in_a_group_do_not_wait_for_each_other))

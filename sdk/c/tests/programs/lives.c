@@ -116,6 +116,62 @@ static void surviving_rank(ncclUniqueId id, int rank, int size) {
 
 static void a_death_is_named_and_survived(void) { fork_ranks(3, 0, surviving_rank); }
 
+/* Rank 3 is listed. Rank 1 is not, and is gone too. */
+static void shrinking_exactly_rank(ncclUniqueId id, int rank, int size) {
+  ncclComm_t comm = joined(id, rank, size), rest;
+  int listed[] = {3, 1};
+  if (rank % 2) {
+    OK(ncclCommDestroy(comm));
+    return;
+  }
+  FAILS(ncclCommShrink(comm, listed, 1, &rest, NULL, NCCL_SHRINK_DEFAULT), ncclRemoteError,
+        "also lack rank 1,");
+  CHECK(rest == NULL);
+  OK(ncclCommShrink(comm, listed, 2, &rest, NULL, NCCL_SHRINK_DEFAULT));
+  check_works(rest, rank / 2, 3);
+  OK(ncclCommDestroy(rest));
+  OK(ncclCommDestroy(comm));
+}
+
+static void shrinking_gives_the_ranks_asked_for_or_fails(void) {
+  fork_ranks(5, -1, shrinking_exactly_rank);
+}
+
+static int joined_pipe[2];
+
+static void revoking_rank(ncclUniqueId id, int rank, int size) {
+  ncclComm_t comm = joined(id, rank, size), reversed, rest;
+  ncclResult_t state;
+  int data = 0, last = size - 1;
+  FAILS(ncclCommRevoke(comm, 1), ncclInvalidArgument, "revokeFlags");
+  /* Rank 0 revokes only once the others are past their start-up, which that would fail. */
+  if (rank == 0) {
+    for (int peer = 1; peer < size; peer++) CHECK(read(joined_pipe[0], &data, 1) == 1);
+  } else {
+    CHECK(write(joined_pipe[1], &data, 1) == 1);
+    FAILS(ncclRecv(&data, 1, ncclInt, 0, comm, NULL), ncclRemoteError, "rank 0");
+  }
+  OK(ncclCommRevoke(comm, NCCL_REVOKE_DEFAULT));
+  OK(ncclCommGetAsyncError(comm, &state));
+  CHECK(state == ncclSuccess);
+  FAILS(ncclBcast(&data, 1, ncclInt, 0, comm, NULL), ncclInvalidUsage, "revoked");
+  FAILS(ncclCommRevoke(comm, NCCL_REVOKE_DEFAULT), ncclInvalidArgument, "already");
+  OK(ncclCommSplit(comm, 0, -rank, &reversed, NULL));
+  check_works(reversed, last - rank, size);
+  OK(ncclCommDestroy(reversed));
+  if (rank != last) {
+    OK(ncclCommShrink(comm, &last, 1, &rest, NULL, NCCL_SHRINK_DEFAULT));
+    check_works(rest, rank, last);
+    OK(ncclCommDestroy(rest));
+  }
+  OK(ncclCommDestroy(comm));
+}
+
+static void a_revoked_communicator_can_be_split_and_shrunk(void) {
+  CHECK(!pipe(joined_pipe));
+  fork_ranks(3, -1, revoking_rank);
+}
+
 static void differing_rank(ncclUniqueId id, int rank, int size) {
   ncclComm_t comm = joined(id, rank, size);
   float data = 1;
@@ -152,4 +208,5 @@ static void abort_ends_another_threads_call(void) {
 
 MAIN(TEST(joining_in_a_group), TEST(joining_without_blocking), TEST(a_start_that_fails),
      TEST(splitting_and_shrinking), TEST(a_death_is_named_and_survived), TEST(calls_that_differ),
-     TEST(abort_ends_another_threads_call))
+     TEST(abort_ends_another_threads_call), TEST(shrinking_gives_the_ranks_asked_for_or_fails),
+     TEST(a_revoked_communicator_can_be_split_and_shrunk))

@@ -1,0 +1,32 @@
+//! NCCL's profiling interface: each function `ncclName` is also exported as `pncclName`.
+
+/// Exports each function under its name with `p` in front. Rust has no symbol aliases, so the
+/// second name is a jump, which leaves the arguments of any signature as they are.
+macro_rules! profiling_aliases {
+    ($($function:ident)*) => {$(
+        const _: () = {
+            #[unsafe(naked)]
+            #[unsafe(export_name = concat!("p", stringify!($function)))]
+            extern "C" fn alias() {
+                #[cfg(target_arch = "x86_64")]
+                std::arch::naked_asm!(concat!("jmp ", stringify!($function)));
+                #[cfg(not(target_arch = "x86_64"))]
+                std::arch::naked_asm!(concat!("b ", stringify!($function)));
+            }
+        };
+    )*};
+}
+
+// The functions that `nccl.h` declares.
+profiling_aliases! {
+    ncclGetVersion ncclGetErrorString ncclGetLastError ncclCommGetAsyncError
+    ncclGetUniqueId ncclCommInitRank ncclCommInitRankConfig ncclCommInitRankScalable ncclCommInitAll
+    ncclCommSplit ncclCommShrink ncclCommFinalize ncclCommDestroy ncclCommAbort ncclCommRevoke
+    ncclCommCount ncclCommUserRank ncclCommCuDevice
+    ncclMemAlloc ncclMemFree ncclCommRegister ncclCommDeregister
+    ncclCommWindowRegister ncclCommWindowDeregister
+    ncclRedOpCreatePreMulSum ncclRedOpDestroy
+    ncclAllReduce ncclReduce ncclReduceScatter ncclBroadcast ncclBcast ncclAllGather
+    ncclAlltoAll ncclGather ncclScatter ncclSend ncclRecv
+    ncclGroupStart ncclGroupEnd ncclGroupSimulateEnd
+}

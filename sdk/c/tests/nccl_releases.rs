@@ -1,0 +1,39 @@
+//! The library beside NVIDIA's own releases of NCCL, whose folders `OXCCL_TEST_NCCL` lists.
+
+mod common;
+
+use std::{env, fs, path::PathBuf};
+
+use common::{exports, library, run_cases_with_headers};
+
+fn releases() -> Vec<PathBuf> {
+    let folders = env::var_os("OXCCL_TEST_NCCL").expect("run `cargo xtask test nccl`");
+    env::split_paths(&folders).collect()
+}
+
+/// Under `LD_PRELOAD`, one that it lacked would bind to the real library.
+#[test]
+fn it_exports_every_function_that_they_do() {
+    let ours = exports(&library());
+    for release in releases() {
+        let theirs = exports(&release.join("lib/libnccl.so.2"));
+        assert!(theirs.contains("ncclAllReduce"), "{release:?}");
+        assert_eq!(Vec::from_iter(theirs.difference(&ours)), [""; 0], "{release:?}");
+    }
+}
+
+#[test]
+fn programs_that_are_built_with_their_headers_run_on_it() {
+    // NCCL's header takes only two types from CUDA's.
+    let cuda = tempfile::tempdir().unwrap();
+    let types = "#include <stddef.h>\ntypedef void *cudaStream_t, *cudaEvent_t;\n";
+    fs::write(cuda.path().join("cuda_runtime.h"), types).unwrap();
+    for empty in ["cuda_fp16.h", "cuda_bf16.h", "cuda_fp8.h"] {
+        fs::write(cuda.path().join(empty), "").unwrap();
+    }
+    for release in releases() {
+        for program in ["calls", "lives"] {
+            run_cases_with_headers(program, &[release.join("include"), cuda.path().into()], |_| {});
+        }
+    }
+}

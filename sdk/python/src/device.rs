@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 
 use crate::{
     call::Call,
-    error::OrRaise,
+    error::{OrRaise, raised},
     life::{Member, Owned},
     waiting::aside,
 };
@@ -18,7 +18,7 @@ impl Member for DeviceCommunicator {
     }
 
     fn failure(&self) -> Option<oxccl::Error> {
-        self.failure()
+        self.peek_failure()
     }
 
     /// Only waiting for the device would tell.
@@ -28,7 +28,7 @@ impl Member for DeviceCommunicator {
 
     /// Dropping it would wait too, but no abort could reach it then.
     fn settle(&self) {
-        if self.failure().is_none() {
+        if self.peek_failure().is_none() {
             drop(self.synchronize());
         }
     }
@@ -56,12 +56,14 @@ impl DeviceRanks {
 
 #[pymethods]
 impl DeviceRanks {
-    fn enqueue(&self, py: Python<'_>, stream: usize, calls: Vec<Py<Call>>) -> PyResult<()> {
+    fn enqueue(&self, py: Python<'_>, calls: Vec<(usize, Py<Call>)>) -> PyResult<()> {
         let ranks = self.member.open(py)?;
         let enqueue = || {
-            // SAFETY: the caller answers for the stream.
-            let (stream, mut group) = (unsafe { StreamRef::from_raw(stream) }, Group::new());
-            calls.iter().for_each(|call| group.add(&ranks, stream, call.get().get()));
+            let mut group = Group::new();
+            for (stream, call) in &calls {
+                // SAFETY: the caller answers for the stream.
+                group.add(&ranks, unsafe { StreamRef::from_raw(*stream) }, call.get().get());
+            }
             group.enqueue()
         };
         self.noted(py, py.detach(enqueue).or_raise(py))
@@ -78,6 +80,12 @@ impl DeviceRanks {
 
     fn failure(&self, py: Python<'_>) -> Option<PyErr> {
         self.member.failure(py)
+    }
+
+    /// None once it is closed.
+    fn unacknowledged_failure(&self, py: Python<'_>) -> Option<PyErr> {
+        let ranks = self.member.open(py).ok()?;
+        ranks.unacknowledged_failure().map(|error| raised(py, &error))
     }
 
     fn abort(&self) {

@@ -8,12 +8,14 @@ from typing import Generic, Literal, TypeVar
 
 from ._errors import InvalidArgumentError
 from ._native import KINDS, OPS, TYPES, Call, View
+from ._streams import current_stream
 
 Operator = Literal["sum", "product", "max", "min", "average", "and", "or", "xor"]
 Counts = Sequence[int] | None
 
-# A vendor, a device's number and a stream's handle, or None on the host.
-Place = tuple[str, int, int] | None
+# A vendor, a device's number and a stream's handle, or None on the host. With no handle, each call
+# takes the current stream of its arrays' library.
+Place = tuple[str, int, int | None] | None
 R = TypeVar("R", covariant=True)
 
 _OPERATORS = {name: code for name, code in OPS.items() if name != "scaled_sum"}
@@ -85,7 +87,9 @@ class Calls(ABC, Generic[R]):
 
     def barrier(self) -> R:
         """Ends once every rank has entered."""
-        return self._make(Call(KINDS["barrier"], TYPES["uint8"]), None)
+        return self._make(
+            Call(KINDS["barrier"], TYPES["uint8"]), None, self._place and self._place[2]
+        )
 
     def send(self, data: object, to: int, *, tag: int = 0) -> R:
         """Sends `data` to rank `to`. It may last until that rank receives it."""
@@ -101,8 +105,8 @@ class Calls(ABC, Generic[R]):
         """This rank, from 0."""
 
     @abstractmethod
-    def _make(self, call: Call, views: object) -> R:
-        """Makes a call, whose memory lasts as long as `views` does."""
+    def _make(self, call: Call, views: object, stream: int | None) -> R:
+        """Makes a call, whose memory lasts as long as `views` does. A barrier may lack a stream."""
 
     def _call(
         self,
@@ -116,7 +120,12 @@ class Calls(ABC, Generic[R]):
         out_counts: Counts = None,
         writes: bool = True,
     ) -> R:
-        place = self._place
+        place, stream = None, None
+        if self._place:
+            vendor, number, stream = self._place
+            if stream is None:
+                stream = current_stream(kind, (data, out), number) or 0
+            place = vendor, number, stream
         if data is out:
             source = target = View(data, f"{kind}: data", writes, place)
         elif out is _UNUSED:
@@ -142,7 +151,7 @@ class Calls(ABC, Generic[R]):
             None if counts is None else _scaled(counts, source),
             None if out_counts is None else _scaled(out_counts, source),
         )
-        return self._make(call, (source, target))
+        return self._make(call, (source, target), stream)
 
 
 _REDUCING = frozenset({"all_reduce", "reduce", "reduce_scatter"})
@@ -170,6 +179,7 @@ class _Group(Calls[None]):
     def __init__(self, owner: Calls[None]) -> None:
         self._owner, self._place = owner, owner._place
         self.calls: list[Call] = []
+        self.streams: list[int | None] = []
         self.views: list[object] = []
         self.is_open = True
 
@@ -177,21 +187,24 @@ class _Group(Calls[None]):
     def rank(self) -> int:
         return self._owner.rank
 
-    def _make(self, call: Call, views: object) -> None:
+    def _make(self, call: Call, views: object, stream: int | None) -> None:
         if not self.is_open:
             raise InvalidArgumentError("the group has ended; make its calls inside the with block")
         self.calls.append(call)
+        self.streams.append(stream)
         self.views.append(views)
 
 
 @contextmanager
-def grouped(owner: Calls[None], make: Callable[[list[Call]], None]) -> Iterator[Calls[None]]:
-    """Gathers calls, and gives them to `make` unless the block raises."""
+def grouped(
+    owner: Calls[None], make: Callable[[list[Call], list[int | None]], None]
+) -> Iterator[Calls[None]]:
+    """Gathers calls, and gives them with their streams to `make` unless the block raises."""
     group = _Group(owner)
     try:
         yield group
         group.is_open = False
-        make(group.calls)
+        make(group.calls, group.streams)
     finally:
         group.is_open = False
         group.views.clear()

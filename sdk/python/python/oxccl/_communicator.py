@@ -43,7 +43,7 @@ class _Started(Calls[Request]):
     def rank(self) -> int:
         return self._ranks.rank
 
-    def _make(self, call: _native.Call, views: object) -> Request:
+    def _make(self, call: _native.Call, views: object, stream: int | None) -> Request:
         return Request(self._ranks.start(call, views))
 
 
@@ -80,7 +80,7 @@ class Communicator(Calls[None], Closable):
 
         Sends and receives that would deadlock one at a time are safe in a group.
         """
-        return grouped(self, self._ranks.run_group)
+        return grouped(self, lambda calls, _: self._ranks.run_group(calls))
 
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
         """A collective that makes a communicator for each `color`, or None for a rank with none.
@@ -103,12 +103,12 @@ class Communicator(Calls[None], Closable):
         `vendor` is "cuda" or "rocm", and `number` is this rank's device as the vendor counts.
         """
         ranks = self._ranks.on_device(vendor, _natural("the device", number))
-        return DeviceCommunicator(ranks, self.rank, self.size, (vendor, number, 0))
+        return DeviceCommunicator(ranks, self.rank, self.size, (vendor, number, None))
 
     def __repr__(self) -> str:
         return f"<oxccl.Communicator: rank {self.rank} of {self.size}>"
 
-    def _make(self, call: _native.Call, views: object) -> None:
+    def _make(self, call: _native.Call, views: object, stream: int | None) -> None:
         self._ranks.run(call)
 
 

@@ -1,7 +1,6 @@
 """Communicators on a GPU."""
 
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Protocol
 
 from . import _native
@@ -21,11 +20,13 @@ class StreamCalls(Calls[None]):
     stream's queue is full, and Ctrl-C cannot interrupt that.
     """
 
-    _place: tuple[str, int, int]
+    _place: tuple[str, int, int | None]
     _stream: object = None
     """The owner of the stream's handle, which may destroy it with its last reference."""
 
-    def __init__(self, ranks: _native.DeviceRanks, rank: int, place: tuple[str, int, int]) -> None:
+    def __init__(
+        self, ranks: _native.DeviceRanks, rank: int, place: tuple[str, int, int | None]
+    ) -> None:
         self._ranks, self._rank, self._place = ranks, rank, place
 
     @property
@@ -38,15 +39,22 @@ class StreamCalls(Calls[None]):
 
         Sends and receives that would deadlock one at a time are safe in a group.
         """
-        return grouped(self, partial(self._ranks.enqueue, self._place[2]))
+        return grouped(self, self._enqueue)
 
-    def _make(self, call: _native.Call, views: object) -> None:
-        self._ranks.enqueue(self._place[2], (call,))
+    def _make(self, call: _native.Call, views: object, stream: int | None) -> None:
+        self._ranks.enqueue([(stream or 0, call)])
+
+    def _enqueue(self, calls: list[_native.Call], streams: list[int | None]) -> None:
+        # A barrier has no array to tell its stream by, and so joins the group's other calls.
+        usual = next((stream for stream in streams if stream is not None), 0)
+        chosen = [usual if stream is None else stream for stream in streams]
+        self._ranks.enqueue(list(zip(chosen, calls, strict=True)))
 
 
 class DeviceCommunicator(StreamCalls, Closable):
-    """One rank's part, on its GPU, in a set of ranks. Its own calls go on the default stream.
+    """One rank's part, on its GPU, in a set of ranks.
 
+    Its own calls go on the current stream of their arrays' library, or else the default stream.
     Get one from `Communicator.on_device`. The end of its `with` block waits for the calls, and
     raises a failure that has not been raised yet.
     """
@@ -54,7 +62,7 @@ class DeviceCommunicator(StreamCalls, Closable):
     _ranks: _native.DeviceRanks
 
     def __init__(
-        self, ranks: _native.DeviceRanks, rank: int, size: int, place: tuple[str, int, int]
+        self, ranks: _native.DeviceRanks, rank: int, size: int, place: tuple[str, int, None]
     ) -> None:
         super().__init__(ranks, rank, place)
         self._size = size
@@ -79,7 +87,10 @@ class DeviceCommunicator(StreamCalls, Closable):
         return calls
 
     def synchronize(self) -> None:
-        """Waits for the calls on all streams, and raises if any failed. Ctrl-C aborts them."""
+        """Waits for the calls on all streams, and raises if any failed. Ctrl-C aborts them.
+
+        A call that failed holds its stream until the communicator is aborted or closed.
+        """
         self._ranks.synchronize()
 
     def _report(self) -> None:

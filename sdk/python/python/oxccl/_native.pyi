@@ -109,10 +109,10 @@ class Ranks:
 class DeviceRanks:
     """A communicator on a device."""
 
-    def enqueue(self, stream: int, calls: Sequence[Call]) -> None:
-        """Puts calls on a stream, as a group. Their memory must last until it has passed them.
+    def enqueue(self, calls: Sequence[tuple[int, Call]]) -> None:
+        """Puts each call on its stream, as a group. Its memory must last until the stream is past.
 
-        It waits while the stream's queue is full, and then runs no signal handlers.
+        It waits while a stream's queue is full, and then runs no signal handlers.
         """
 
     def synchronize(self) -> None:
@@ -120,6 +120,9 @@ class DeviceRanks:
 
     def report(self) -> None:
         """As `synchronize`, unless its failure has been raised, or this rank has ended it."""
+
+    def unacknowledged_failure(self) -> Exception | None:
+        """The failure that has cut a call short, until the communicator is aborted or closed."""
 
     def failure(self) -> Exception | None: ...
     def abort(self) -> None: ...

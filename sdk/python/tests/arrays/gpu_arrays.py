@@ -8,6 +8,18 @@ import numpy as np
 from lending import Floats
 
 
+class DriverFloats(Floats):
+    """An array that names its library's current stream, as CuPy's and Numba's do."""
+
+    def __init__(self, driver, address, count):
+        super().__init__(address, count, (2, 0))
+        self.driver = driver
+
+    @property
+    def __cuda_array_interface__(self):
+        return {"stream": self.driver.current.value or 1}
+
+
 class Driver:
     """The driver alone, which may be the stand-in."""
 
@@ -31,7 +43,7 @@ class Driver:
         values, address = np.array(values, "float32"), c_void_p()
         self.call("cuMemAlloc_v2", byref(address), c_size_t(values.nbytes))
         self.copy("cuMemcpyHtoDAsync_v2", address, c_void_p(values.ctypes.data), values.nbytes)
-        return Floats(address.value, values.size, (2, 0))
+        return DriverFloats(self, address.value, values.size)
 
     def managed(self, values):
         values, address = np.array(values, "float32"), c_void_p()

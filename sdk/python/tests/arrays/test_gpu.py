@@ -6,15 +6,19 @@ for the driver, if one is wanted. OXCCL_TEST_GPU_ARRAYS lists the libraries to t
 
 import os
 import shutil
+import sys
+import time
 import traceback
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import oxccl
 import pytest
 from gpu_arrays import LIBRARIES
 from lending import Floats
+from oxccl._streams import current_stream
 from ranks import ending, process
 
 
@@ -35,6 +39,24 @@ def on_another_stream(gpu, arrays):
         assert arrays.get(out).tolist() == [1, 4, 4]
     if isinstance(data, Floats):
         assert data.streams == [stream]
+
+
+def on_the_librarys_current_stream(gpu, arrays):
+    """The library's next work must follow the call, however late the other rank is."""
+    with arrays.stream() as stream:
+        data, out = arrays.put([gpu.rank + 1]), arrays.put([0, 0])
+        time.sleep(0.2 * gpu.rank)
+        gpu.all_reduce(data)
+        assert arrays.get(data).tolist() == [3]
+        time.sleep(0.2 * gpu.rank)
+        with gpu.group() as group:
+            group.barrier()
+            group.all_gather(data, out)
+        assert arrays.get(out).tolist() == [3, 3]
+    if isinstance(data, Floats):
+        assert data.streams == [stream, stream]
+        with arrays.stream(), pytest.raises(oxccl.InvalidArgumentError, match="streams differ"):
+            gpu.all_reduce(data, LIBRARIES["driver"]().put([0]))
 
 
 def on_a_stream_that_is_not_current(gpu, arrays):
@@ -108,6 +130,7 @@ def with_a_failure_that_only_the_blocks_end_can_tell(gpu, arrays):
 CASES = [
     on_the_default_stream,
     on_another_stream,
+    on_the_librarys_current_stream,
     on_a_stream_that_is_not_current,
     in_a_group,
     on_a_stream_that_nobody_else_keeps,
@@ -167,3 +190,14 @@ def test_a_plugin_inside_the_package_is_found_and_an_exit_waits_for_the_device(t
     shutil.copy(Path(os.environ["OXCCL_TEST_PLUGINS"], "liboxccl_cuda.so"), package / "lib/oxccl")
     found = endings(leave_a_call_to_the_exit, PYTHONPATH=str(tmp_path), OXCCL_PLUGIN_PATH="")
     assert found == [(0, "[3.]\n"), (0, "")]
+
+
+def test_pytorch_and_cupy_are_asked_for_their_current_streams(monkeypatch):
+    """Stand-ins for both, as neither has arrays on a GPU here."""
+    tensor, array = type("Tensor", (), {"is_cuda": True}), type("ndarray", (), {})
+    torch = SimpleNamespace(current_stream=lambda device: SimpleNamespace(cuda_stream=70 + device))
+    cupy = SimpleNamespace(get_current_stream=lambda device: SimpleNamespace(ptr=80 + device))
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=tensor, cuda=torch))
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=array, cuda=cupy))
+    found = [current_stream("call", (kind(), object()), 3) for kind in (tensor, array, object)]
+    assert found == [73, 83, None]

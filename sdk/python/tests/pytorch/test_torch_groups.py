@@ -7,6 +7,7 @@ from datetime import timedelta
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 from oxccl._torch.meeting import time_limit
 from torch.distributed.device_mesh import init_device_mesh
@@ -82,3 +83,16 @@ def test_a_job_key_hides_the_id_and_must_be_the_same(me):
         with pytest.raises(RuntimeError, match=text):
             dist.new_group(timeout=timedelta(seconds=4 if me.rank == 0 else 60))
     dist.barrier()
+
+
+@on_ranks
+def test_it_claims_only_the_devices_that_exist(me):
+    from torch.distributed._shard import sharded_tensor, sharding_spec
+
+    claimed = ["cpu", "cuda"] if torch.cuda.device_count() else ["cpu"]
+    assert sorted(device.type for device in dist.group.WORLD._device_types) == claimed
+    places = [f"rank:{rank}/{me.device.type}" for rank in me.ranks]
+    if claimed == ["cpu"]:
+        sharded = sharded_tensor.ones(sharding_spec.ChunkShardingSpec(0, places), me.size, 2)
+        sharded.gather(0, whole := None if me.rank else me.zeros(me.size, 2))
+        assert whole is None or whole.eq(1).all()

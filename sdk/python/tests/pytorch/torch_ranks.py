@@ -138,6 +138,8 @@ class World:
 
 def serve(pipe, rank, size, device, folder):
     os.environ.update(LOCAL_WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME="lo")
+    # One process runs many checks, some of which fail a call on purpose.
+    os.environ.update(OXCCL_TORCH_CONTINUE_ON_FAILURE="1")
     os.environ.pop("OXCCL_TIMEOUT", None)
     torch.set_num_threads(1)
     faulthandler.enable()

@@ -18,13 +18,22 @@ DEVICE_TYPES = ("cpu", "cuda")
 
 def register() -> None:
     """Makes the backend's name known to `init_process_group`."""
+    import torch
     import torch.distributed as dist
 
+    # Counting GPUs may start their driver, which an import must not do. That waits for a group.
+    devices = DEVICE_TYPES if torch.backends.cuda.is_built() else ("cpu",)
     if dist.is_available():
-        dist.Backend.register_backend(NAME, _create, devices=list(DEVICE_TYPES))
+        dist.Backend.register_backend(NAME, _create, devices=list(devices))
 
 
 def _create(store: Store, rank: int, size: int, timeout: timedelta) -> ProcessGroup:
+    import torch
+    import torch.distributed as dist
+
     from .group import Group
 
-    return Group(store, rank, size, timeout)
+    # PyTorch puts its own tensors on a GPU wherever a backend claims one.
+    devices = list(DEVICE_TYPES) if torch.cuda.device_count() else ["cpu"]
+    dist.Backend.backend_capability[NAME] = devices
+    return Group(store, rank, size, timeout, devices)

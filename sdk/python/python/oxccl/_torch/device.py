@@ -13,6 +13,7 @@ from .._errors import Error, InvalidArgumentError
 from .._native import Call, Ranks
 from .staging import Staging
 from .uncompiled import uncompiled
+from .watchdog import Watch
 from .work import FINISHED, NO_TIMEOUT, Work, overdue, seconds
 
 OPEN_GPUS: list["Gpu"] = []
@@ -36,6 +37,7 @@ class Gpu:
         self._ranks = ranks.on_device("rocm" if torch.version.hip else "cuda", device.index)
         self._is_open, self.has_raised, self._side_is_ahead = True, False, False
         self._failure: Exception | None = None
+        self._watch = Watch(self._ranks)
         OPEN_GPUS.append(self)
 
     def enqueue(self, calls: Sequence[Call], staging: Staging, is_async: bool) -> Work:
@@ -46,6 +48,8 @@ class Gpu:
                 f"{staging.device}; give each device a process, or a group"
             )
         self.check()
+        if not self._is_open:
+            raise InvalidArgumentError("the group has been destroyed")
         current = torch.cuda.current_stream(self.device)
         if not is_async:
             # The call would wait for earlier ones anyway, but not for their copies.
@@ -54,21 +58,21 @@ class Gpu:
                 self._side_is_ahead = False
             staging.begin()
             # The allocator gives freed memory only to later work on its stream, so none is held.
-            self._ranks.enqueue(current.cuda_stream, calls)
+            self._ranks.enqueue([(current.cuda_stream, call) for call in calls])
             staging.finish()
             return FINISHED
         self.side_stream.wait_stream(current)
         self._side_is_ahead = True
         with torch.cuda.stream(self.side_stream):
             staging.begin()
-            self._ranks.enqueue(self.side_stream.cuda_stream, calls)
+            self._ranks.enqueue([(self.side_stream.cuda_stream, call) for call in calls])
             staging.finish()
         return GpuWork(self, staging, current)
 
     def check(self) -> None:
-        """Raises if a call has failed, which a stream cannot say."""
-        if self._is_open:
-            self._failure = self._ranks.failure()
+        """Raises if the communicator has failed, which a stream cannot say."""
+        if self._is_open and (failure := self._ranks.failure()):
+            self._note(failure)
         if self._failure:
             self.has_raised = True
             raise self._failure
@@ -76,30 +80,52 @@ class Gpu:
     def drain(self) -> None:
         """Waits for the calls, their copies and the current stream, and raises if a call failed."""
         try:
-            self._ranks.synchronize()
+            if self._is_open:
+                self._ranks.synchronize()
         except Error as error:
-            self._failure, self.has_raised = error, True
+            self._note(error)
+            self.has_raised = True
             raise
         self.side_stream.synchronize()
         torch.cuda.current_stream(self.device).synchronize()
 
     def abort(self) -> None:
-        self.has_raised = True
+        """Releases the streams, as the user has asked.
+
+        It does not wait for them: they may be held up by a group that is aborted next.
+        """
+        if not self._is_open:
+            return
         self._ranks.abort()
-        self._failure = self._ranks.failure()
+        self._failure, self.has_raised = self._ranks.failure(), True
+        self._let_go()
 
     def close(self) -> None:
-        OPEN_GPUS.remove(self)
+        if not self._is_open:
+            return
+        ranks = self._ranks
         try:
-            if not self.has_raised:
-                self._ranks.synchronize()
+            ranks.synchronize()
         except Error as error:
-            self._failure = error
-            text = f"the last calls on {self.device} failed, and their output is wrong: {error}"
-            warnings.warn(text, RuntimeWarning, stacklevel=1)
+            self._note(error)
+            if not self.has_raised:
+                text = f"the last calls on {self.device} failed, and their output is wrong: {error}"
+                warnings.warn(text, RuntimeWarning, stacklevel=1)
         finally:
-            self._is_open = False
-            self._ranks.close()
+            self._let_go()
+            ranks.close()
+
+    def _note(self, failure: Exception) -> None:
+        """Keeps a failure to raise, unless the watchdog ends the process for it."""
+        self._watch.check()
+        self._failure = failure
+
+    def _let_go(self) -> None:
+        """Drops the communicator, which then closes in the background."""
+        OPEN_GPUS.remove(self)
+        self._watch.stop()
+        self._is_open = False
+        del self._ranks, self._watch
 
 
 @uncompiled

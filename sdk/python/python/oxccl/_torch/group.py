@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._errors import InvalidArgumentError
 from .._native import KINDS, Call
-from . import DEVICE_TYPES, NAME, sparse
+from . import NAME, placeholder, sparse
 from .calls import Calls
 from .device import OPEN_GPUS, check_gpus
 from .elements import PLAIN_REDUCTIONS
@@ -50,7 +50,9 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
     `opts` are a call's options, or else its root or operator, as in `group.broadcast(tensor, 0)`.
     """
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, timeout: timedelta, device_types: list[str]
+    ) -> None:
         # Given a store too, the constructor would make a class whose methods C++ cannot reach.
         super().__init__(rank, size)
         self._store, self._name, self._description = store, "", ""
@@ -58,8 +60,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         self._ranks = meet(store, rank, size, limit)
         self._runner = Runner(self._ranks, limit)
         self._staged = self._runner.writers.staged
-        for device_type in DEVICE_TYPES:
-            self._register_backend(torch.device(device_type), self.BackendType.CUSTOM, None)
+        self._placeholder = placeholder.register(self, device_types)
 
     def allreduce(self, tensors: One, opts: Any = None) -> Work:
         if type(opts) is _AllreduceOptions and not opts.asyncOp and len(tensors) == 1:
@@ -224,8 +225,8 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
 
     # PyTorch keeps what follows in a C++ backend, which a group in Python cannot have.
 
-    def _get_backend(self, device: torch.device) -> "_Abilities":
-        return _Abilities()
+    def _get_backend(self, device: torch.device) -> placeholder.Abilities:
+        return placeholder.Abilities()
 
     def get_group_store(self) -> dist.Store:
         return self._store
@@ -254,18 +255,6 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
 
     def _run(self, calls: Calls, opts: Any) -> Work:
         return self._runner.run(calls, _is_async(opts))
-
-
-class _Abilities:
-    """What PyTorch asks of a backend before it takes a special way, as when given a `device_id`."""
-
-    supports_splitting = supports_shrinking = supports_coalescing = supports_time_estimate = False
-
-    def name(self) -> str:
-        return NAME
-
-    def supports_tensor_alloc(self, device: torch.device) -> bool:
-        return False
 
 
 def _one(tensors: One) -> Tensor:

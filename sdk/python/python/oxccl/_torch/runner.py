@@ -14,6 +14,7 @@ from .device import OPEN_GPUS, Gpu, check_gpus
 from .host import HostWork, Receive, Watchers
 from .order import Writers
 from .staging import Staging
+from .watchdog import check_all
 from .work import FINISHED, Batch, Work
 
 _OPEN: list["Runner"] = []
@@ -129,6 +130,7 @@ class Runner:
 @atexit.register
 def _end_all() -> None:
     """After an uncaught exception, calls in flight may never be matched, so nothing waits."""
+    check_all()
     end = Runner.abort if hasattr(sys, "last_value") else Runner.close
     for runner in _OPEN[::-1]:
         end(runner)

@@ -1,0 +1,79 @@
+"""The PyTorch backend's handling of a failed call on a GPU.
+
+Its own class makes the calls, on the driver's streams in the place of PyTorch's, so that the tests
+run with a PyTorch that has no CUDA.
+"""
+
+import os
+from contextlib import suppress
+from ctypes import c_size_t, c_void_p
+from types import SimpleNamespace
+
+import oxccl
+import pytest
+from gpu_arrays import Driver
+from oxccl._native import KINDS, OPS, TYPES, Call
+from test_gpu import endings
+
+
+def step(world):
+    """Starts an all-reduce of gradients in which the ranks differ, and an update behind it."""
+    import torch
+    from oxccl._torch.device import Gpu
+
+    driver, device = Driver(), torch.device("cuda", 0)
+    stream = SimpleNamespace(
+        cuda_stream=0, synchronize=lambda: driver.call("cuStreamSynchronize", None)
+    )
+    torch.cuda.Stream = torch.cuda.current_stream = lambda _: stream
+    gpu, count = Gpu(world._ranks, device), 4 + world.rank
+    gradients, weights = driver.put([1] * count), driver.put([0] * count)
+    at = gradients.address
+    call = Call(KINDS["all_reduce"], TYPES["float32"], at, count, at, count, OPS["sum"])
+    gpu.enqueue([call], SimpleNamespace(device=device, begin=bool, finish=bool), is_async=False)
+    driver.call("cuMemcpyDtoDAsync_v2", c_void_p(weights.address), c_void_p(at), c_size_t(4), None)
+    return gpu, lambda: print("saved", driver.get(weights), flush=True)
+
+
+def save_at_once(world):
+    _gpu, save = step(world)
+    save()
+
+
+def save_after_catching_the_error(world):
+    gpu, save = step(world)
+    with suppress(oxccl.Error):
+        gpu.drain()
+    save()
+
+
+def save_after_destroying_the_group(world):
+    gpu, save = step(world)
+    gpu.close()
+    save()
+
+
+def carry_on(world):
+    gpu, save = step(world)
+    save()
+    with pytest.raises(oxccl.MismatchError, match="count 5"):
+        gpu.check()
+    gpu.abort()
+    world.barrier()
+
+
+@pytest.mark.parametrize(
+    "program", [save_at_once, save_after_catching_the_error, save_after_destroying_the_group]
+)
+def test_no_checkpoint_follows_a_failed_all_reduce(program):
+    for status, said in endings(program, OXCCL_PLUGIN_PATH=os.environ["OXCCL_TEST_PLUGINS"]):
+        assert (status, "saved" in said) == (1, False)
+        assert "count 5" in said and "The process ends here" in said
+
+
+def test_a_user_may_choose_to_carry_on():
+    plugins = os.environ["OXCCL_TEST_PLUGINS"]
+    for status, said in endings(
+        carry_on, OXCCL_PLUGIN_PATH=plugins, OXCCL_TORCH_CONTINUE_ON_FAILURE="1"
+    ):
+        assert (status, "saved" in said) == (0, True)

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -143,6 +143,28 @@ pub(crate) fn from_pypi(workspace: &Workspace, prefix: &Path, packages: &[&str])
     meet(workspace, [&PYTHON_VENV])?;
     run(Command::new("python3").args(["-m", "venv"]).arg(prefix))?;
     run(Command::new(prefix.join("bin/python")).args(["-m", "pip", "install", "-q"]).args(packages))
+}
+
+/// The interpreter of a virtual environment.
+pub(crate) struct Python(pub(crate) PathBuf);
+
+impl Python {
+    /// The folder of its packages.
+    pub(crate) fn site_packages(&self) -> Result<PathBuf> {
+        let program = "import sysconfig; print(sysconfig.get_path('purelib'), end='')";
+        let output = Command::new(&self.0).args(["-c", program]).output()?;
+        Ok(String::from_utf8(output.stdout)?.into())
+    }
+}
+
+/// As [`from_pypi`], and moves an environment that is there already to the newest releases allowed.
+pub(crate) fn newest_from_pypi(
+    workspace: &Workspace,
+    prefix: &Path,
+    packages: &[&str],
+) -> Result<Python> {
+    from_pypi(workspace, prefix, &[&["--upgrade"], packages].concat())?;
+    Ok(Python(prefix.join("bin/python")))
 }
 
 pub(crate) fn is_installed(debian_package: &str) -> bool {

@@ -12,7 +12,7 @@ use crate::packages::{GIT, shell, snapshot, unoptimised};
 use crate::suites::Suite;
 use crate::workspace::{Workspace, run};
 
-/// A Python with PyTorch for the CPU, and the tools that build and test the package.
+/// A Python with the newest PyTorch for the CPU, and the tools that build and test the package.
 pub(crate) const TORCH: Need = Need {
     name: "PyTorch",
     is_met: |workspace| {
@@ -22,46 +22,68 @@ pub(crate) const TORCH: Need = Need {
     variables: |_| Vec::new(),
 };
 
+/// A Python with the oldest supported PyTorch that conda-forge builds for the CPU.
+const OLDEST_TORCH: Need = Need {
+    name: "the oldest PyTorch",
+    is_met: |workspace| is_complete(&oldest_torch(workspace)),
+    install: Some(|workspace| {
+        let prefix = oldest_torch(workspace);
+        install_once(&prefix, || with_conda_torch(&prefix, "pytorch 2.12.1 cpu_*"))
+    }),
+    variables: |_| Vec::new(),
+};
+
 pub(crate) const SUITE: Suite = Suite {
     name: "python",
     about: "the Python package, its PyTorch backend, and pip; needs micromamba, git, NVRTC and g++",
-    needs: &[TORCH, GIT, gpu::NVRTC, gpu::CXX],
+    needs: &[TORCH, OLDEST_TORCH, GIT, gpu::NVRTC, gpu::CXX],
     run: |workspace| {
-        let mut pytest = Command::new(with_torch(workspace)?);
-        pytest.args(["-m", "pytest", "-q"]).current_dir(workspace.root.join(PACKAGE));
-        pytest.envs([
-            ("OXCCL_CONF_FILE", "none"),
-            ("NCCL_SOCKET_IFNAME", "lo"),
-            ("GLOO_SOCKET_IFNAME", "lo"),
-        ]);
-        pytest.env("OXCCL_TEST_STAND_INS", gpu::stand_ins(workspace)?);
-        run(pytest.env("OXCCL_TEST_PLUGINS", workspace.plugins()))?;
+        pytest(workspace, &with_torch(workspace)?, "tests")?;
+        let oldest = with_wheel(workspace, &oldest_torch(workspace), "python-oldest")?;
+        pytest(workspace, &oldest, BACKEND_TESTS)?;
         each_way_to_install(workspace)
     },
 };
 
+pub(crate) const BACKEND_TESTS: &str = "tests/pytorch";
+
+/// Runs the package's tests in `folder`, with a `python` that has the package.
+pub(crate) fn pytest(workspace: &Workspace, python: &Path, folder: &str) -> Result<()> {
+    run(Command::new(python).args(["-c", "import torch; print('PyTorch', torch.__version__)"]))?;
+    let mut pytest = Command::new(python);
+    pytest.args(["-m", "pytest", "-q", folder]).current_dir(workspace.root.join(PACKAGE));
+    pytest.envs([
+        ("OXCCL_CONF_FILE", "none"),
+        ("NCCL_SOCKET_IFNAME", "lo"),
+        ("GLOO_SOCKET_IFNAME", "lo"),
+    ]);
+    pytest.env("OXCCL_TEST_STAND_INS", gpu::stand_ins(workspace)?);
+    run(pytest.env("OXCCL_TEST_PLUGINS", workspace.plugins()))
+}
+
 const PACKAGE: &str = "sdk/python";
 
 pub(crate) fn torch(workspace: &Workspace) -> PathBuf {
-    workspace.tools().join("torch")
+    workspace.tools().join("torch-newest")
+}
+
+fn oldest_torch(workspace: &Workspace) -> PathBuf {
+    workspace.tools().join("torch-oldest")
+}
+
+/// The Python is whichever that `release` of PyTorch is built for.
+fn with_conda_torch(prefix: &Path, release: &str) -> Result<()> {
+    from_conda_forge(prefix, &[release, "python>=3.11", "numpy", "pytest=9.1", "pip"])
 }
 
 fn install_torch(workspace: &Workspace) -> Result<()> {
-    const PACKAGES: &[&str] = &[
-        "python=3.12",
-        "pytorch-cpu=2.13.0",
-        "libblas=*=*openblas",
-        "numpy=2.5",
-        "pytest=9.1",
-        "pip",
-    ];
     let prefix = torch(workspace);
     // It may be complete, and yet lack some of the packages.
     if prefix.exists() {
         fs::remove_dir_all(&prefix)?;
     }
     install_once(&prefix, || {
-        from_conda_forge(&prefix, PACKAGES)?;
+        with_conda_torch(&prefix, "pytorch >=2.14.1 cpu_*")?;
         run(pip(&prefix, "install").arg("maturin==1.17.0"))
     })
 }
@@ -84,26 +106,31 @@ fn pip_on_checkout(workspace: &Workspace, verb: &str) -> Result<Command> {
     Ok(pip)
 }
 
-fn built(workspace: &Workspace) -> PathBuf {
-    workspace.target.join("python")
-}
+/// Where in the build folder the wheel is.
+const WHEELS: &str = "wheel";
 
 /// The wheel that [`with_torch`] built.
 pub(crate) fn wheel(workspace: &Workspace) -> Result<PathBuf> {
-    let wheel = fs::read_dir(built(workspace).join("wheel"))?.next();
+    let wheel = fs::read_dir(workspace.target.join(WHEELS))?.next();
     Ok(wheel.context("pip made no wheel")??.path())
 }
 
 /// Builds an optimised wheel, and gives a Python that has it and PyTorch.
 pub(crate) fn with_torch(workspace: &Workspace) -> Result<PathBuf> {
     meet(workspace, [&TORCH])?;
-    let folder = built(workspace);
+    let folder = workspace.target.join(WHEELS);
     if folder.exists() {
         fs::remove_dir_all(&folder)?;
     }
-    run(pip_on_checkout(workspace, "wheel")?.arg("--wheel-dir").arg(folder.join("wheel")))?;
-    run(Command::new(torch(workspace).join("bin/python"))
-        .args(["-m", "venv", "--system-site-packages", "--without-pip"])
+    run(pip_on_checkout(workspace, "wheel")?.arg("--wheel-dir").arg(folder))?;
+    with_wheel(workspace, &torch(workspace), "python")
+}
+
+/// Gives a Python, in the build folder's `name`, that has the wheel and the packages at `prefix`.
+fn with_wheel(workspace: &Workspace, prefix: &Path, name: &str) -> Result<PathBuf> {
+    let folder = workspace.target.join(name);
+    run(Command::new(prefix.join("bin/python"))
+        .args(["-m", "venv", "--clear", "--system-site-packages", "--without-pip"])
         .arg(&folder))?;
     run(pip(&folder, "install").arg("--ignore-installed").arg(wheel(workspace)?))?;
     Ok(folder.join("bin/python"))

@@ -92,13 +92,14 @@ pub(crate) const WIDER_SUITES: &[Suite] = &[
     HP2P,
     launchers::SUITE,
     compiler::SUITE,
+    crate::nccl::SUITE,
     crate::packages::SUITE,
     crate::python::SUITE,
     compare::SUITE,
 ];
 
 /// What `soak` runs.
-const SOAKS: &[Suite] = &[MATRIX, SCHEDULES, CHAOS, crate::fuzz::SUITE];
+const SOAKS: &[Suite] = &[MATRIX, SCHEDULES, CHAOS, crate::pytorch::SUITE, crate::fuzz::SUITE];
 
 /// Runs what needs only Rust and a C compiler, and lists the rest.
 pub(crate) fn basic(workspace: &Workspace) -> Result<()> {

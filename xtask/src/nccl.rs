@@ -1,0 +1,31 @@
+//! The suite that holds `libnccl.so.2` to NVIDIA's oldest and newest releases of NCCL.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::needs::newest_from_pypi;
+use crate::suites::Suite;
+use crate::workspace::{Workspace, run};
+
+/// The release that the oldest supported PyTorch comes with, and whichever is newest.
+const RELEASES: [(&str, &str); 2] =
+    [("nccl-oldest", "nvidia-nccl-cu13==2.28.9"), ("nccl-newest", "nvidia-nccl-cu13")];
+
+pub(crate) const SUITE: Suite = Suite {
+    name: "nccl",
+    about: "the C API beside the oldest and newest NCCL; needs pip to fetch those",
+    needs: &[],
+    run: |workspace| {
+        let folders = RELEASES.map(|(folder, package)| install(workspace, folder, package));
+        let folders = folders.into_iter().collect::<Result<Vec<_>>>()?;
+        let mut test = workspace.cargo_test(&["--test", "nccl_releases"]);
+        run(test.env("OXCCL_TEST_NCCL", std::env::join_paths(folders)?))
+    },
+};
+
+/// Installs a release, and returns the folder that has its `lib` and `include`.
+fn install(workspace: &Workspace, folder: &str, package: &str) -> Result<PathBuf> {
+    let python = newest_from_pypi(workspace, &workspace.tools().join(folder), &[package])?;
+    Ok(python.site_packages()?.join("nvidia/nccl"))
+}

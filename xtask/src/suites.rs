@@ -20,8 +20,9 @@ pub(crate) struct Suite {
 
 const HOSTS: Suite = Suite {
     name: "hosts",
-    about: "hosts made of namespaces; needs root or user namespaces, ip, unshare and nsenter",
+    about: "hosts made of namespaces; needs root or user namespaces, ip, nft, unshare and nsenter",
     needs: &[
+        Need::debian("nftables", |_| has_program("nft")),
         Need::debian("iproute2", |_| has_program("ip")),
         Need::debian("util-linux", |_| has_program("unshare") && has_program("nsenter")),
     ],

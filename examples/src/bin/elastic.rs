@@ -84,6 +84,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         if !matches!(error.kind(), ErrorKind::PeerGone | ErrorKind::Timeout) {
             return Err(error.into());
         }
+        // After a partition this fails on all sides but one, so only that one starts replacements.
         world = world.shrink(&[])?;
         let mut id = None;
         if world.rank() == 0 {
@@ -93,8 +94,12 @@ fn main() -> Result<(), Box<dyn Error>> {
                 replacements.push(start_replacement(id, rank, size)?);
             }
         }
-        // If that fails, so will the next call, or else the survivors carry on by themselves.
-        world = config.grow(&world, id.as_ref(), size).unwrap_or(world);
+        match config.grow(&world, id.as_ref(), size) {
+            Ok(grown) => world = grown,
+            Err(error) if error.kind() == ErrorKind::LeftOut => return Err(error.into()),
+            // The next call fails too, or else the survivors carry on by themselves.
+            Err(_) => {}
+        }
     }
     if world.rank() == 0 {
         println!(

@@ -25,7 +25,8 @@ pub enum ErrorKind {
     Mismatch,
     /// A rank died, or left while it was waited for.
     PeerGone,
-    /// The other ranks carry on without this one: they gave it up for dead, or shrank.
+    /// The other ranks carry on without this one: they gave it up for dead, or shrank. Or they may
+    /// be doing so, out of its reach, and its own side is too small to carry on.
     LeftOut,
     /// Start-up or a call did not finish in time.
     Timeout,

@@ -83,6 +83,7 @@ impl Member {
         let (shares_memory, is_founder) = (assembly.shares_memory(), config.founders.is_some());
         let card = Card { place: Place::here(), shares_memory, is_founder, traces };
         let version = ("oxccl's version".into(), env!("CARGO_PKG_VERSION").into());
+        let quorum = ("OXCCL_QUORUM_DISABLE".into(), u8::from(settings.quorum_disable).to_string());
         let startup = |error: postcard::Error| {
             Error::new(ErrorKind::Startup, format!("a rank's card: {error}"))
         };
@@ -91,7 +92,7 @@ impl Member {
             size,
             host_name: card.place.host_name().into(),
             card: postcard::to_stdvec(&card).map_err(startup)?,
-            agreed: [&[version], &assembly.agreed[..]].concat(),
+            agreed: [&[version, quorum], &assembly.agreed[..]].concat(),
             timeout: settings.timeout,
             peer_timeout: settings.peer_timeout,
             ports: settings.port_range,

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use oxccl_membership::{Accord, Channel};
+use oxccl_membership::{Accord, Channel, LeftOut};
 
 use crate::{Communicator, Config, Error, ErrorKind, JobId, Result, member::child_id};
 
@@ -30,6 +30,10 @@ impl Communicator {
     /// in `excluded`, or that does not call within `OXCCL_TIMEOUT`. They need nothing of it. If it
     /// does call this, now or later, it gets [`ErrorKind::LeftOut`]. A rank that dies during this
     /// call may still be in the result, which then fails and can be shrunk in turn.
+    ///
+    /// At most one side of a partition carries on. The survivors must outnumber the ranks that may
+    /// be alive and out of reach, listed or not, and a tie goes to the side with the lowest rank.
+    /// Otherwise they get [`ErrorKind::LeftOut`] too. `OXCCL_QUORUM_DISABLE` waives this rule.
     ///
     /// This communicator is left as it is: [abort](Self::abort) it first, if other ranks may be
     /// waiting in it.
@@ -79,12 +83,28 @@ impl Communicator {
     fn agree(&self, sittings: &mut u64, excluded: &[u32], assent: bool) -> Result<Accord> {
         let shared = &*self.shared;
         *sittings += 1;
-        let timeout = shared.member.settings.timeout;
-        shared.council.channel.agree(&shared.ranks, excluded, assent, timeout).map_err(|why| {
-            let (rank, host) = (self.rank(), self.host_name(self.rank()));
-            let text = format!("the other ranks carry on without rank {rank} on {host}: {why}");
-            Error::new(ErrorKind::LeftOut, text).blaming(rank)
-        })
+        let (settings, channel) = (&shared.member.settings, &shared.council.channel);
+        let needs_quorum = !settings.quorum_disable;
+        let accord = channel.agree(&shared.ranks, excluded, assent, needs_quorum, settings.timeout);
+        accord.map_err(|why| self.left_out(why))
+    }
+
+    fn left_out(&self, why: LeftOut) -> Error {
+        let (rank, host) = (self.rank(), self.host_name(self.rank()));
+        let text = match why {
+            LeftOut::Excluded(why) => {
+                format!("the other ranks carry on without rank {rank} on {host}: {why}")
+            }
+            LeftOut::Outnumbered { present, unknown } => format!(
+                "rank {rank} on {host} must not carry on: its side has only {present} of {} \
+                 ranks, and {} may be alive and carrying on, out of its reach. End this rank, and \
+                 restart the job if no other side runs. If something else ensures that only one \
+                 side can run, set OXCCL_QUORUM_DISABLE=1 on every rank",
+                self.size(),
+                oxccl_log::ranks(unknown)
+            ),
+        };
+        Error::new(ErrorKind::LeftOut, text).blaming(rank)
     }
 }
 

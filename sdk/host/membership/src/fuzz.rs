@@ -13,7 +13,7 @@ use crate::{Directory, JobId, handshake, least, wire};
 /// The frames that a rank's peers send, while it takes part in an agreement.
 pub fn fuzz_frames(mut bytes: &[u8]) {
     let mut state = State::new(2, 5);
-    state.enter_council(0, Arc::from([3, 0, 2, 4]), &[], true);
+    state.enter_council(0, Arc::from([3, 0, 2, 4]), &[], true, true);
     for from in [3, 0, 1, 4].into_iter().cycle() {
         let Ok(Some(frame)) = wire::take(&mut bytes) else { return };
         state.receive(from, frame);
@@ -92,7 +92,7 @@ mod tests {
         CheckIn {
             rank,
             size: 2,
-            member: Member { host_name: "ash".into(), address, card: vec![1] },
+            member: Member { host_name: "ash".into(), address, card: vec![1], namespace: None },
             ipv6: None,
             port: 1,
             token: [0; _],
@@ -114,6 +114,8 @@ mod tests {
             Message::LeftOut { channel, rank: 4, why: text() },
             Message::Died { rank: 0, how: text() },
             Message::Goodbye,
+            Message::Refused { rank: 1 },
+            Message::Ended { rank: 0 },
         ];
         let numbered = (0..).zip(messages).map(|(turn, message)| Frame::Message(turn / 4, message));
         let others = [Frame::Ack(1), Frame::Ping, Frame::Expelled(text())];

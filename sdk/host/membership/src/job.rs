@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::council::{Council, QUORUM_WAIT};
 use crate::node::Node;
 use crate::state::State;
 use crate::{Accord, Error, LeftOut, Meeting, Member, Seat, error, join, wire};
@@ -161,26 +162,35 @@ impl Channel {
     ///
     /// They carry on without a rank that is gone or has dropped the channel, that any of them has
     /// `excluded`, or that keeps them waiting for `timeout`. It is out of later agreements too.
+    ///
+    /// With `needs_quorum`, which all give alike, they must outnumber the ranks that may be alive
+    /// and out of reach. Then at most one side of a partition carries on.
     pub fn agree(
         &self,
         ranks: &Arc<[u32]>,
         excluded: &[u32],
         assent: bool,
+        needs_quorum: bool,
         timeout: Option<Duration>,
     ) -> Result<Accord, LeftOut> {
         let (node, id) = (self.job.node(), self.id);
         let mut warning = Some(oxccl_log::warn_after(timeout));
-        node.update(|state| state.enter_council(id, ranks.clone(), excluded, assent));
+        let quorum_wait = timeout.map_or(QUORUM_WAIT, |timeout| timeout.min(QUORUM_WAIT));
+        node.update(|state| state.enter_council(id, ranks.clone(), excluded, assent, needs_quorum));
         loop {
             let start = Instant::now();
             node.wait(TICK, |state| state.council(id).is_none_or(|council| !council.is_sitting()));
-            let (outcome, wait) = (node.state())
-                .in_council(id, |c| (c.take_outcome(), c.wait(start.elapsed().min(TICK))))
-                .expect("a channel has a council");
+            let step = |council: &mut Council| {
+                let wait = council.wait(start.elapsed().min(TICK));
+                council.give_up_after(quorum_wait);
+                (council.take_outcome(), wait)
+            };
+            let (outcome, wait) =
+                node.update(|state| state.in_council(id, step)).expect("a channel has a council");
             if let Some(outcome) = outcome {
                 return outcome;
             }
-            let Some((waited, late)) = wait else { continue };
+            let Some((waited, late)) = wait.filter(|(_, late)| !late.is_empty()) else { continue };
             if let Some(after) = warning.take_if(|after| waited >= *after) {
                 let (rank, late) = (node.rank as usize, error::list(&late));
                 oxccl_log::warn!(

@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::door::{Call, Door};
 use crate::handshake::{self, Failure, Identity, Key, MEETING};
+use crate::marker::Marker;
 use crate::meeting::Venue;
 use crate::net::Listener;
 use crate::node::Node;
@@ -53,7 +54,7 @@ struct Waiting {
 
 pub(crate) fn join(mut meeting: Meeting<'_>, seat: Seat) -> Result<Job, Error> {
     let deadline = background::deadline(seat.timeout);
-    let guest = fill_in(&seat)?;
+    let mut guest = fill_in(&seat)?;
     // With an id there is a meeting point already, and checking in is what closes it.
     if seat.size == 1 && !matches!(meeting, Meeting::Id(_)) {
         let secret = handshake::random().map_err(Error::system("draw a secret"))?;
@@ -61,10 +62,16 @@ pub(crate) fn join(mut meeting: Meeting<'_>, seat: Seat) -> Result<Job, Error> {
         let roster = Roster { nonce: Key::default(), peer_timeout: None, members, doors };
         return Ok(Job::new(Arc::new(Node::new(0, secret, roster, None))));
     }
+    // The background thread is the one that looks for other ranks' markers. A rank without a marker
+    // is watched as if it were on another host.
+    let token = guest.token;
+    let marker = background::run(async move { Marker::bind(&token).ok() })?;
+    guest.member.namespace = marker.as_ref().map(|marker| marker.namespace);
     let point = if seat.rank == 0 { meeting.host(&seat, &guest.member)? } else { None };
     let waiting = check_in(&mut meeting, guest, deadline, &seat);
     let grace = if waiting.is_ok() { OVERTIME } else { Duration::ZERO };
-    let admit = |waiting: Waiting| waiting.admitted(deadline + OVERTIME, seat.founders.clone());
+    let founders = seat.founders.clone();
+    let admit = |waiting: Waiting| waiting.admitted(deadline + OVERTIME, founders, marker);
     let job = waiting.and_then(|waiting| background::run(admit(waiting))?);
     if let Some(point) = point {
         point.close(grace)?;
@@ -107,7 +114,7 @@ fn fill_in(seat: &Seat) -> Result<CheckIn, Error> {
     Ok(CheckIn {
         rank,
         size,
-        member: Member { host_name, address: Ipv4Addr::LOCALHOST.into(), card },
+        member: Member { host_name, address: Ipv4Addr::LOCALHOST.into(), card, namespace: None },
         ipv6: None,
         port: 0,
         token: handshake::random().map_err(Error::system("draw a token"))?,
@@ -193,6 +200,7 @@ impl Waiting {
         self,
         deadline: Instant,
         founders: Option<(Job, Arc<[u32]>)>,
+        marker: Option<Marker>,
     ) -> Result<Job, Error> {
         let Waiting { guest, listener, secret, point, keeper } = self;
         let identities = [
@@ -230,7 +238,7 @@ impl Waiting {
         };
         let node = Arc::new(Node::new(guest.rank, secret, roster, guest.peer_timeout));
         if guest.size > 1 {
-            node.start(door, early);
+            node.start(door, early, marker);
         }
         let children = roster::children(guest.rank, guest.size);
         timeout_at(deadline, node.roster.spread(&secret, children)).await.ok();

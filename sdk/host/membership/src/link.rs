@@ -1,6 +1,7 @@
 //! The task that keeps one connection to one peer, and decides when that peer is gone.
 
 use std::io;
+use std::net::SocketAddr;
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,15 +10,20 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at, sleep, timeout};
 
+use crate::handshake::Token;
+use crate::lifeline::{Evidence, Lifeline, Lifelines};
 use crate::message::Frame;
 use crate::net::Stream;
 use crate::node::Node;
-use crate::{Gone, background, roster, wire};
+use crate::state::State;
+use crate::{Gone, background, marker, roster, wire};
 
 /// How long the higher rank of a pair waits for the lower to dial, when both want a connection.
 const DEFERENCE: Duration = Duration::from_millis(50);
 /// How long news of a death may take, before a rank that is not there is taken to have left.
 const NEWS_DELAY: Duration = Duration::from_millis(250);
+/// How long a peer may refuse connections, with no proof that it has ended, before it is given up.
+const LONGEST_REFUSAL: Duration = Duration::from_secs(10);
 /// How long the last frame to a peer that is gone may take.
 const PARTING: Duration = Duration::from_millis(100);
 const SLOWEST_BEAT: Duration = Duration::from_secs(2);
@@ -28,6 +34,8 @@ pub(crate) enum Signal {
     Look,
     /// The peer has dialled.
     Call(Stream),
+    /// The peer has opened a lifeline.
+    Lifeline(Lifeline),
 }
 
 enum Connection {
@@ -39,6 +47,9 @@ pub(crate) struct Link {
     node: Arc<Node>,
     peer: u32,
     is_neighbour: bool,
+    /// The token of the peer's marker, if this rank can see that. Otherwise lifelines serve.
+    marker: Option<Token>,
+    lifelines: Lifelines,
     signals: UnboundedReceiver<Signal>,
     beat: Interval,
     /// Counted in beats and not read off a clock, so time that this process spent stopped is not
@@ -56,7 +67,17 @@ impl Link {
         beat.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let is_neighbour = roster::neighbours(node.rank, node.roster.size()).contains(&peer);
         let pause = if is_neighbour && node.rank > peer { DEFERENCE } else { Duration::ZERO };
-        Link { node, peer, is_neighbour, signals, beat, silence: Duration::ZERO, pause }
+        Link {
+            marker: node.roster.marker(node.rank, peer),
+            lifelines: Lifelines::default(),
+            node,
+            peer,
+            is_neighbour,
+            signals,
+            beat,
+            silence: Duration::ZERO,
+            pause,
+        }
     }
 
     pub(crate) async fn run(mut self) {
@@ -72,51 +93,43 @@ impl Link {
                 Break(()) => None,
             };
         }
+        self.lifelines.close().await;
     }
 
     /// Dials until one end gets through. Returns nothing if the peer is gone.
     async fn connect(&mut self) -> Option<Connection> {
         let (rank, peer, mut pause) = (self.node.rank, self.peer, self.pause);
         let (identity, address) = self.node.roster.door(&self.node.secret, peer);
-        let met = self.node.state().has_met(peer);
-        let watched = self.is_watched();
-        let mut dial = std::pin::pin!(async move {
-            loop {
-                if !pause.is_zero() {
-                    sleep(pause).await;
-                }
-                match identity.dial(address, rank).await {
-                    Ok(stream) => return Some(stream),
-                    Err(failure) if failure.is_refusal() => break,
-                    Err(failure) => oxccl_log::trace!(
-                        BOOTSTRAP,
-                        rank as usize,
-                        "will dial rank {peer} again: {failure}"
-                    ),
-                }
-                pause = background::back_off(pause);
+        let attempt = |pause: Duration| async move {
+            if !pause.is_zero() {
+                sleep(pause).await;
             }
-            sleep(if watched { Duration::ZERO } else { NEWS_DELAY }).await;
-            None
-        });
+            identity.dial(address, rank).await
+        };
+        let mut dial = std::pin::pin!(attempt(pause));
+        // The sum of the pauses after refusals. Like silence, it is not read off a clock.
+        let mut refused_for = Duration::ZERO;
         while !self.node.state().is_cut_off(peer) {
+            self.withhold_proof_while_excluding();
             tokio::select! {
                 biased;
-                signal = self.signals.recv() => if let Signal::Call(stream) = signal? {
-                    return Some(Connection::Answered(stream));
+                signal = self.signals.recv() => match signal? {
+                    Signal::Look => {}
+                    Signal::Call(stream) => return Some(Connection::Answered(stream)),
+                    Signal::Lifeline(lifeline) => self.lifelines.add(lifeline),
                 },
-                stream = &mut dial => {
-                    match stream {
-                        Some(stream) => return Some(Connection::Dialled(stream)),
-                        None if met => self.give_up(format!(
-                            "its connection to rank {rank} closed and it refused a new one"
-                        )),
-                        None if watched => self.give_up(format!(
-                            "it checked in, but refused a connection from rank {rank} to {address}"
-                        )),
-                        None => self.node.update(|state| state.part(peer, Gone::Closed)),
+                outcome = &mut dial => {
+                    let failure = match outcome {
+                        Ok(stream) => return Some(Connection::Dialled(stream)),
+                        Err(failure) => failure,
+                    };
+                    oxccl_log::trace!(BOOTSTRAP, rank as usize, "dialling rank {peer}: {failure}");
+                    pause = background::back_off(pause);
+                    if failure.is_refusal() {
+                        self.judge_refusal(address, refused_for);
+                        refused_for += pause;
                     }
-                    break;
+                    dial.set(attempt(pause));
                 }
                 _ = self.beat.tick() => if let Some(limit) = self.count_silence() {
                     self.give_up(format!("rank {rank} could not reach it at {address} for {limit:?}"));
@@ -124,6 +137,59 @@ impl Link {
             }
         }
         None
+    }
+
+    /// Decides whether the peer is gone, now that it has refused connections for `refused_for`.
+    ///
+    /// Proof of its end is looked for only here. By now any connection to it has been read to the
+    /// end, so this rank knows whatever the peer had agreed to.
+    fn judge_refusal(&mut self, address: SocketAddr, refused_for: Duration) {
+        let (rank, peer) = (self.node.rank, self.peer);
+        let evidence = self.lifelines.check();
+        let has_proof =
+            evidence == Evidence::Closed || self.marker.as_ref().is_some_and(marker::is_released);
+        let (is_watched, is_neighbour) = (self.is_watched(), self.is_neighbour);
+        let is_remote = self.marker.is_none();
+        let limit = self.node.peer_timeout.map_or(LONGEST_REFUSAL, |t| t.min(LONGEST_REFUSAL));
+        let refusal = |state: &State| match state.has_met(peer) {
+            true => format!("its connection to rank {rank} closed and it refused a new one"),
+            false => {
+                format!("it checked in, but refused a connection from rank {rank} to {address}")
+            }
+        };
+        let is_concluded = self.node.update(|state| {
+            if state.is_leaving() || state.has_ended(peer) {
+                // News of a death would have come before another rank's proof.
+                state.part(peer, Gone::Closed);
+            } else if is_watched {
+                // It owed this rank a goodbye. Before the first lifeline is up, which is while the
+                // job starts, a refusal is all there is to go by.
+                let is_starting = is_neighbour && is_remote && evidence == Evidence::Missing;
+                if has_proof {
+                    state.declare_dead(peer, format!("its process has ended: {}", refusal(state)));
+                    state.note_ended(peer);
+                } else if is_starting || evidence == Evidence::ClosedIndirectly {
+                    state.declare_dead(peer, refusal(state));
+                }
+            } else {
+                // It may have left in good order, which only its own peers were told.
+                if !has_proof {
+                    state.ask_about(peer);
+                }
+                if refused_for >= NEWS_DELAY && (has_proof || state.is_dispersing()) {
+                    state.part(peer, Gone::Closed);
+                    if has_proof {
+                        state.note_ended(peer);
+                    }
+                }
+            }
+            state.is_cut_off(peer)
+        });
+        if !is_concluded && refused_for >= limit {
+            self.give_up(format!(
+                "it refused connections from rank {rank} to {address} for {limit:?}"
+            ));
+        }
     }
 
     /// Moves frames until the peer is gone, or until the connection breaks or is replaced.
@@ -141,6 +207,10 @@ impl Link {
         let (mut input, mut output) = (Vec::new(), Vec::new());
         let (mut cursor, mut ack_due, mut writable) = (0, true, true);
         while !self.node.state().is_cut_off(peer) {
+            self.withhold_proof_while_excluding();
+            if self.dials_lifeline() {
+                self.lifelines.ensure(|| self.node.roster.door(&self.node.secret, peer), rank);
+            }
             if output.is_empty() {
                 self.fill(&mut output, &mut cursor, std::mem::take(&mut ack_due));
             }
@@ -171,10 +241,12 @@ impl Link {
                     Some(Signal::Look) => {}
                     Some(Signal::Call(_)) if insist => insist = false,
                     Some(Signal::Call(stream)) => return Continue(Some(stream)),
+                    Some(Signal::Lifeline(lifeline)) => self.lifelines.add(lifeline),
                     None => return Break(()),
                 },
                 _ = self.beat.tick(), if self.is_neighbour || self.is_adopted() => {
                     ack_due = true;
+                    self.lifelines.check();
                     if !self.is_neighbour {
                         output.extend(wire::encode(&Frame::Ping));
                     }
@@ -217,6 +289,18 @@ impl Link {
     fn count_silence(&mut self) -> Option<Duration> {
         self.silence += self.beat.period();
         self.node.peer_timeout.filter(|limit| self.silence + 2 * self.beat.period() > *limit)
+    }
+
+    fn dials_lifeline(&self) -> bool {
+        self.marker.is_none()
+            && if self.is_neighbour { self.node.rank < self.peer } else { self.is_adopted() }
+    }
+
+    /// A peer that has yet to hear that it is left out must not get proof that this rank has ended:
+    /// it would discount a rank that may have helped the others to carry on without it.
+    fn withhold_proof_while_excluding(&mut self) {
+        let is_excluding = self.node.state().is_excluding(self.peer);
+        self.lifelines.withhold_proof(is_excluding);
     }
 
     /// Whether the peer would have said goodbye to this rank, had it left in good order.

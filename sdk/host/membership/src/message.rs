@@ -1,5 +1,7 @@
 //! What travels on a connection between two ranks.
 
+use std::net::SocketAddr;
+
 use serde::{Deserialize, Serialize};
 
 use crate::council::Letter;
@@ -14,6 +16,10 @@ pub(crate) enum Frame {
     Expelled(String),
     /// Asks for a heartbeat from a rank that would send none.
     Ping,
+    /// Opens a lifeline, and gives the caller's address as the caller sees it.
+    Lifeline(SocketAddr),
+    /// The answer to that, and the last frame on a lifeline.
+    LifelineAccepted { is_direct: bool },
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -25,6 +31,10 @@ pub(crate) enum Message {
     LeftOut { channel: u64, rank: u32, why: String },
     Died { rank: u32, how: String },
     Goodbye,
+    // Asks any rank that has proof of the rank's end to flood `Ended`.
+    Refused { rank: u32 },
+    // There is proof that the rank has left the job, or that its process has ended.
+    Ended { rank: u32 },
 }
 
 impl Message {
@@ -39,9 +49,14 @@ impl Message {
 }
 
 /// What a flooded message is about. Only the first on each topic counts.
+///
+/// A new peer is given the news in this order, so it hears who was left out before it hears the
+/// proofs that could let it carry on.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Topic {
     Death(u32),
     Notice(u64),
     LeftOut(u64, u32),
+    Refused(u32),
+    Ended(u32),
 }

@@ -10,11 +10,14 @@ use oxccl_log::{ASKED_AT_ONCE, TIME_TO_ANSWER};
 use tokio::sync::Notify;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::door::{Call, Door};
 use crate::handshake::{ENQUIRER, Key, MEETING, VISITOR};
+use crate::lifeline::Lifeline;
 use crate::link::{Link, Signal};
+use crate::marker::Marker;
+use crate::message::Frame;
 use crate::roster::Roster;
 use crate::state::State;
 use crate::visit::Query;
@@ -59,9 +62,9 @@ impl Node {
         }
     }
 
-    pub(crate) fn start(self: &Arc<Self>, door: Door, early: Vec<Call>) {
+    pub(crate) fn start(self: &Arc<Self>, door: Door, early: Vec<Call>, marker: Option<Marker>) {
         self.running.store(true, SeqCst);
-        tokio::spawn(self.clone().serve(door, early));
+        tokio::spawn(self.clone().serve(door, early, marker));
     }
 
     /// Whether this is a copy in a forked child, which must not act for the rank.
@@ -121,7 +124,7 @@ impl Node {
         self.wait(FAREWELL + HAND_OVER, |_| false);
     }
 
-    async fn serve(self: Arc<Self>, mut door: Door, early: Vec<Call>) {
+    async fn serve(self: Arc<Self>, mut door: Door, early: Vec<Call>, marker: Option<Marker>) {
         let mut links =
             Links { node: self.clone(), signals: HashMap::new(), tasks: JoinSet::new() };
         let directory = directory::publish(&self.secret, &self.roster).inspect_err(|error| {
@@ -158,9 +161,12 @@ impl Node {
             }
         }
         door.close().await;
+        // With its signals closed, each link closes its sockets and ends.
+        links.signals.clear();
+        timeout(HAND_OVER, async { while links.tasks.join_next().await.is_some() {} }).await.ok();
         links.tasks.shutdown().await;
         visits.shutdown().await;
-        drop(directory);
+        drop((directory, marker));
         self.running.store(false, SeqCst);
         self.wake_callers();
     }
@@ -233,7 +239,13 @@ impl Links {
             } else {
                 state.meet(call.from);
                 drop(state);
-                self.signal(call.from, Signal::Call(call.stream));
+                let signal = match wire::decode(&call.opening) {
+                    Ok(Frame::Lifeline(caller)) => {
+                        Signal::Lifeline(Lifeline::accept(call.stream, caller))
+                    }
+                    _ => Signal::Call(call.stream),
+                };
+                self.signal(call.from, signal);
             }
         }
     }

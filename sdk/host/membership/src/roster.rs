@@ -11,6 +11,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use crate::handshake::{Failure, Identity, Key, MEETING, Token};
+use crate::marker::Namespace;
 use crate::{Error, background, wire};
 
 pub(crate) const MAX_RANKS: u32 = 1 << 16;
@@ -28,6 +29,8 @@ pub struct Member {
     pub address: IpAddr,
     /// The facts that it gave about itself.
     pub card: Vec<u8>,
+    /// Where its marker is, if it has one.
+    pub(crate) namespace: Option<Namespace>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -91,6 +94,15 @@ impl Roster {
             Identity::of_rank(secret, rank, token),
             (self.members[rank as usize].address, *port).into(),
         )
+    }
+
+    /// The token of `peer`, if `rank` can see its marker. The addresses must match too, since
+    /// machines restored from one snapshot have the same kernel and namespaces.
+    pub(crate) fn marker(&self, rank: u32, peer: u32) -> Option<Token> {
+        let [own, other] = [rank, peer].map(|rank| &self.members[rank as usize]);
+        let is_near = own.namespace.is_some()
+            && (own.namespace, own.address) == (other.namespace, other.address);
+        is_near.then_some(self.doors[peer as usize].1)
     }
 
     /// Hands the roster to `ranks`, and waits until it has reached their subtrees. The children of

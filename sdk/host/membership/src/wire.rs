@@ -8,7 +8,7 @@ use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 
 /// Changes whenever anything on the wire does.
-pub(crate) const VERSION: u16 = 2;
+pub(crate) const VERSION: u16 = 3;
 /// The longest mail or notice.
 pub(crate) const MAX_MAIL: usize = 64 << 10;
 /// The longest frame, a roster aside.

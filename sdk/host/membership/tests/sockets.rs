@@ -61,8 +61,9 @@ fn a_job_of_one_has_no_socket() {
 fn a_rank_holds_one_listener_and_a_connection_for_each_power_of_two_each_way() {
     let census = Census::new();
     let jobs = job_of(33);
-    // Steps of 1, 2, 4, 8 and 16 each way; a step of 32 is a step of 1. One more is the rank's file.
-    eventually(|| (census.opened().len() == jobs.len() * (2 + 10)).then_some(()));
+    // Steps of 1, 2, 4, 8 and 16 each way; a step of 32 is a step of 1.
+    // The rank's listener, file and marker are three more.
+    eventually(|| (census.opened().len() == jobs.len() * (3 + 10)).then_some(()));
 }
 
 #[test]

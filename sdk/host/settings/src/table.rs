@@ -159,6 +159,9 @@ settings! {
     TIMEOUT(Own, TIME, Is("600")) => timeout: Option<Duration>;
     /// How long a rank may be silent before it counts as dead
     PEER_TIMEOUT(Own, TIME, Is("60")) => peer_timeout: Option<Duration>;
+    /// 1: any survivors may shrink, however few, so each side of a partition may carry on: see
+    /// docs/faults.md. Must be the same on all ranks
+    QUORUM_DISABLE(Own, SWITCH, Is("0")) => quorum_disable: bool;
     /// How long a failed call on a GPU holds its stream before the GPU is stopped with an error:
     /// see docs/gpu.md
     FAILURE_GRACE(Own, TIME, Is("60")) => failure_grace: Option<Duration>;

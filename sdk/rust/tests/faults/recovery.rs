@@ -122,6 +122,30 @@ fn a_sound_communicator_shrinks_by_a_list_and_stays_sound() {
 }
 
 #[test]
+fn a_few_ranks_may_list_the_many_that_can_hear_it() {
+    threads(&common::config(), 6, |world| {
+        if world.rank() == 3 {
+            assert_made_of(&world.shrink(&[0, 1, 2, 4, 5]).unwrap(), [3]);
+        }
+        world.barrier().unwrap();
+    });
+}
+
+#[test]
+fn of_two_ranks_that_list_each_other_at_most_one_carries_on() {
+    for _ in 0..30 {
+        let together = std::sync::Barrier::new(2);
+        let shrunk = threads(&common::config(), 2, |world| {
+            together.wait();
+            let outcome = world.shrink(&[1 - world.rank()]);
+            together.wait();
+            outcome.inspect_err(|error| assert_eq!(error.kind(), ErrorKind::LeftOut)).is_ok()
+        });
+        assert_ne!(shrunk, [true, true]);
+    }
+}
+
+#[test]
 fn new_ranks_join_the_survivors() {
     for transport in TRANSPORTS {
         let config = &transport.config(false);

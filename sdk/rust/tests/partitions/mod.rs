@@ -1,9 +1,9 @@
 //! Hosts that are cut off, or that reach each other only in some ways.
 
-use std::{env, time::Duration};
+use std::{env, ops::Range, thread, time::Duration};
 
 use oxccl::{
-    ErrorKind, Sum,
+    Communicator, Config, ErrorKind, Reach, Sum,
     unstable::{State, Status},
 };
 
@@ -15,49 +15,217 @@ use crate::{
 
 const PLACEMENT: [usize; 6] = [0, 0, 1, 1, 2, 2];
 const NAMES: [&str; 3] = ["ash", "birch", "cedar"];
+const PEER_TIMEOUT: Duration = Duration::from_secs(4);
 
-fn start(cluster: &Cluster, cut: usize) -> Cast {
-    let ranks = ranks(PLACEMENT.len(), |rank| cluster.enter(PLACEMENT[rank]));
-    Cast::start(ranks, &[("MASTER_ADDR", "192.0.2.1"), ("CUT", &cut.to_string())])
+fn start(cluster: &Cluster, placement: &[usize], variables: &[(&str, &str)]) -> Cast {
+    let ranks = ranks(placement.len(), |rank| cluster.enter(placement[rank]));
+    Cast::start(ranks, &[variables, &[("MASTER_ADDR", "192.0.2.1")]].concat())
+}
+
+/// Packets to and from `host` vanish, and no host is told why.
+fn cut_by_silence(cluster: &Cluster, host: usize) {
+    run(&cluster.on_switch(), &format!("ip link set port{host} nomaster"));
+}
+
+/// A firewall on `host` answers with a reset every packet to or from the `addresses`.
+fn cut_by_resets(cluster: &Cluster, host: usize, addresses: &str) {
+    let chain = |hook: &str, filter: &str| {
+        format!(
+            "add chain ip cut {hook} {{ type filter hook {hook} priority 0; }}; add rule ip cut \
+             {hook} {filter} {addresses} tcp flags & rst == 0 reject with tcp reset"
+        )
+    };
+    let input = chain("input", "iifname eth0 ip saddr");
+    let output = chain("output", "oifname eth0 ip daddr");
+    run(&cluster.enter(host), &format!("nft add table ip cut; {input}; {output}"));
+}
+
+const EVERY_HOST: &str = "192.0.2.0/24";
+
+fn impatient() -> Config {
+    config().set("PEER_TIMEOUT", PEER_TIMEOUT.as_secs().to_string())
+}
+
+/// Reaches "work" after the first call, and "failure" after the last.
+fn work_until_failure(world: &Communicator) -> oxccl::Error {
+    let mut calls = std::iter::repeat_with(|| world.all_reduce_in_place(&mut [0; 5000], Sum));
+    calls.next().unwrap().unwrap();
+    reach("work");
+    calls.find_map(Result::err).inspect(|_| reach("failure")).unwrap()
+}
+
+#[track_caller]
+fn assert_made_of(world: &Communicator, ranks: impl IntoIterator<Item = usize>) {
+    let mut found = vec![world.job_rank(world.rank()); world.size()];
+    world.all_gather_in_place(&mut found).unwrap();
+    assert_eq!(found, Vec::from_iter(ranks));
+}
+
+#[track_caller]
+fn assert_outnumbered(outcome: oxccl::Result<Communicator>, others: Range<usize>) {
+    let error = outcome.expect_err("both sides carry on");
+    let words = format!("{} may be alive", oxccl::unstable::list_ranks(others));
+    assert_eq!(error.kind(), ErrorKind::LeftOut, "{error}");
+    assert!(
+        [&words, "OXCCL_QUORUM_DISABLE"].iter().all(|w| error.to_string().contains(w)),
+        "{error}"
+    );
 }
 
 /// With `--nocapture` it prints how soon all knew.
 #[test]
-fn each_side_of_a_partition_names_the_other_and_shrinks_to_itself() {
-    const PEER_TIMEOUT: Duration = Duration::from_secs(4);
+fn each_side_of_a_partition_names_the_other_and_only_the_larger_shrinks() {
     if is_rank() {
         let cut: usize = env::var("CUT").unwrap().parse().unwrap();
-        let world =
-            config().set("PEER_TIMEOUT", PEER_TIMEOUT.as_secs().to_string()).init().unwrap();
-        let is_near = |rank: &usize| (PLACEMENT[*rank] == cut) == (PLACEMENT[world.rank()] == cut);
-        let mut calls = std::iter::repeat_with(|| world.all_reduce_in_place(&mut [0; 50_000], Sum));
-        calls.next().unwrap().unwrap();
-        reach("work");
-        let error = calls.find_map(Result::err).unwrap();
-        reach("failure");
+        let world = impatient().init().unwrap();
+        let is_cut = |rank: usize| PLACEMENT[rank] == cut;
+        let error = work_until_failure(&world);
         let named = error.rank().unwrap();
         let words = format!("rank {named} on {} died", NAMES[PLACEMENT[named]]);
-        assert!(error.kind() == ErrorKind::PeerGone && !is_near(&named), "{error}");
+        assert_eq!(error.kind(), ErrorKind::PeerGone, "{error}");
+        assert!(is_cut(named) != is_cut(world.rank()), "{error}");
         assert!(error.to_string().starts_with(&words), "{error}");
 
-        let side = world.shrink(&[]).unwrap();
-        let mut found = vec![world.rank(); side.size()];
-        side.all_gather_in_place(&mut found).unwrap();
-        return assert_eq!(found, Vec::from_iter((0..world.size()).filter(is_near)));
+        let larger = if cut == 0 { 2..6 } else { 0..4 };
+        return match is_cut(world.rank()) {
+            true => assert_outnumbered(world.shrink(&[]), larger),
+            false => assert_made_of(&world.shrink(&[]).unwrap(), larger),
+        };
     }
-    for cut in [0, 2] {
+    for (cut, way) in [(0, "silence"), (2, "resets")] {
         let cluster = Cluster::new(&NAMES, ipv4);
-        let mut cast = start(&cluster, cut);
+        let mut cast = start(&cluster, &PLACEMENT, &[("CUT", &cut.to_string())]);
         cast.hear(0..6, "work");
-        // Packets vanish, and no host is told why.
-        run(&cluster.on_switch(), &format!("ip link set port{cut} nomaster"));
+        match way {
+            "silence" => cut_by_silence(&cluster, cut),
+            _ => cut_by_resets(&cluster, cut, EVERY_HOST),
+        }
         let (severed, known) = (now(), cast.hear(0..6, "failure"));
-        println!(
-            "host {cut} cut off, under {PEER_TIMEOUT:?}: all knew after {:?}",
-            known - severed
-        );
+        let delay = known.saturating_sub(severed);
+        println!("host {cut} cut off by {way}, under {PEER_TIMEOUT:?}: all knew after {delay:?}");
         cast.finish_all();
     }
+}
+
+#[test]
+fn of_two_equal_sides_that_list_each_other_the_one_with_the_lowest_rank_shrinks() {
+    if is_rank() {
+        let world = config().set("TIMEOUT", "4").init().unwrap();
+        world.barrier().unwrap();
+        reach("work");
+        pause();
+        let (own, other) = if world.rank() < 2 { (0..2, 2..4) } else { (2..4, 0..2) };
+        let shrunk = world.shrink(&Vec::from_iter(other.clone()));
+        return match own.start == 0 || env::var("OXCCL_QUORUM_DISABLE").unwrap() == "on" {
+            true => assert_made_of(&shrunk.unwrap(), own),
+            false => assert_outnumbered(shrunk, other),
+        };
+    }
+    for waived in ["off", "on"] {
+        let cluster = Cluster::new(&NAMES[..2], ipv4);
+        let mut cast = start(&cluster, &[0, 0, 1, 1], &[("OXCCL_QUORUM_DISABLE", waived)]);
+        cast.hear(0..4, "work");
+        cut_by_silence(&cluster, 1);
+        cast.finish_all();
+    }
+}
+
+#[test]
+fn a_side_that_is_cut_off_while_the_job_grows_is_left_out() {
+    if is_rank() {
+        let config = impatient();
+        let world = config.init().unwrap();
+        world.barrier().unwrap();
+        reach("work");
+        pause();
+        let id = (world.rank() == 0).then(|| config.create_job(Reach::Network).unwrap());
+        let grown = config.grow(&world, id.as_ref(), 4);
+        if world.rank() == 0 {
+            assert_outnumbered(grown, 1..3);
+            return assert_outnumbered(world.shrink(&[]), 1..3);
+        }
+        assert_eq!(grown.unwrap_err().kind(), ErrorKind::PeerGone);
+        return assert_made_of(&world.shrink(&[]).unwrap(), 1..3);
+    }
+    let cluster = Cluster::new(&NAMES, ipv4);
+    let mut cast = start(&cluster, &[0, 1, 2], &[]);
+    cast.hear(0..3, "work");
+    cut_by_silence(&cluster, 0);
+    cast.finish_all();
+}
+
+#[test]
+fn of_two_ranks_that_cannot_reach_each_other_one_carries_on_with_the_rest() {
+    if is_rank() {
+        let world = impatient().init().unwrap();
+        work_until_failure(&world);
+        let ranks = match world.shrink(&[]) {
+            Ok(side) => Vec::from_iter((0..side.size()).map(|rank| side.job_rank(rank))),
+            Err(error) => {
+                assert_eq!(error.kind(), ErrorKind::LeftOut, "{error}");
+                Vec::new()
+            }
+        };
+        println!("\nshrank to {ranks:?}");
+        return pause();
+    }
+    let cluster = Cluster::new(&NAMES, ipv4);
+    let mut cast = start(&cluster, &[0, 1, 2], &[]);
+    cast.hear(0..3, "work");
+    cut_by_resets(&cluster, 0, "192.0.2.3");
+    let found = [0, 1, 2].map(|rank| cast.await_words(rank, "shrank to "));
+    assert!(
+        found == ["[0, 1]", "[0, 1]", "[]"] || found == ["[]", "[1, 2]", "[1, 2]"],
+        "{found:?}"
+    );
+    cast.finish_all();
+}
+
+#[test]
+fn a_moment_of_resets_loses_no_rank() {
+    if is_rank() {
+        let world = config().init().unwrap();
+        world.barrier().unwrap();
+        reach("work");
+        pause();
+        // It sends on every control connection, and dials ranks that it has never spoken to.
+        return assert_made_of(&world.shrink(&[]).unwrap(), 0..6);
+    }
+    let cluster = Cluster::new(&NAMES, ipv4);
+    let mut cast = start(&cluster, &PLACEMENT, &[]);
+    cast.hear(0..6, "work");
+    cut_by_resets(&cluster, 1, EVERY_HOST);
+    cast.release(0..6);
+    thread::sleep(Duration::from_millis(2500));
+    run(&cluster.enter(1), "nft delete table ip cut");
+    cast.finish_all();
+}
+
+#[test]
+fn a_process_that_ends_on_another_host_does_not_count() {
+    if is_rank() {
+        // Silence kills nobody, and rank 2 alone is no majority.
+        let world = config().set("PEER_TIMEOUT", "0").init().unwrap();
+        world.barrier().unwrap();
+        reach("work");
+        pause();
+        if world.rank() < 2 {
+            // Stopped, it leaves mail unread, and so its kernel resets that connection at the end.
+            let script = "kill -STOP $PPID; sleep 2.5; kill -KILL $PPID";
+            std::process::Command::new("sh").args(["-c", script]).status().unwrap();
+        }
+        let error = world.barrier().unwrap_err();
+        assert!(error.to_string().contains("its process has ended"), "{error}");
+        return assert_made_of(&world.shrink(&[]).unwrap(), [2]);
+    }
+    let cluster = Cluster::new(&NAMES, ipv4);
+    // Behind a shell, since nsenter stops when its own child does.
+    let behind_shell = ["sh", "-c", "\"$@\"; exit $?", "sh"].map(String::from);
+    let ranks = ranks(3, |rank| [&cluster.enter(rank)[..], &behind_shell].concat());
+    let mut cast = Cast::start(ranks, &[("MASTER_ADDR", "192.0.2.1")]);
+    cast.hear(0..3, "work");
+    cast.release(0..3);
+    cast.finish([2]);
 }
 
 #[test]
@@ -74,11 +242,11 @@ fn a_partition_that_heals_in_time_goes_unseen() {
         return;
     }
     let cluster = Cluster::new(&NAMES, ipv4);
-    let mut cast = start(&cluster, 1);
+    let mut cast = start(&cluster, &PLACEMENT, &[]);
     cast.hear(0..6, "work");
-    run(&cluster.on_switch(), "ip link set port1 nomaster");
+    cut_by_silence(&cluster, 1);
     cast.release(0..6);
-    std::thread::sleep(Duration::from_millis(2500));
+    thread::sleep(Duration::from_millis(2500));
     run(&cluster.on_switch(), "ip link set port1 master switch");
     cast.hear(0..6, "the end");
     cast.finish_all();

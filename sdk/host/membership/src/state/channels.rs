@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::State;
-use crate::council::Council;
+use crate::council::{Council, LOST_TOUCH};
 use crate::message::{Message, Topic};
 use crate::visit::Query;
 use crate::{Event, Gone, Inbox};
@@ -28,6 +28,15 @@ impl State {
         self.mailboxes.insert(channel, mailbox);
         if let Some(Message::Notice { from, bytes, .. }) = self.news.get(&Topic::Notice(channel)) {
             self.post(channel, Event::Notice { from: *from, bytes: bytes.clone() });
+        }
+        for rank in self.ended.clone() {
+            self.in_council(channel, |council| council.discount(rank));
+        }
+        if let Some(Message::LeftOut { why, .. }) =
+            self.news.get(&Topic::LeftOut(channel, self.rank))
+        {
+            let (rank, why) = (self.rank, why.clone());
+            self.in_council(channel, |council| council.lose(rank, || why));
         }
         let mut gone = Vec::from_iter(self.gone.clone());
         // A death may be why the others left, so it comes first.
@@ -85,9 +94,10 @@ impl State {
         ranks: Arc<[u32]>,
         excluded: &[u32],
         assent: bool,
+        needs_quorum: bool,
     ) {
         self.leave_out(channel, excluded, &format!("rank {} of the job excluded it", self.rank));
-        self.in_council(channel, |council| council.enter(ranks, assent));
+        self.in_council(channel, |council| council.enter(ranks, assent, needs_quorum));
     }
 
     /// Tells the whole job that the channel's agreements go on without `ranks`. One that has been
@@ -114,6 +124,13 @@ impl State {
         let result = act(&mut mailbox.council);
         let letters = std::mem::take(&mut mailbox.council.outbox);
         mailbox.correspondents.extend(letters.iter().map(|(to, _)| to));
+        // These go ahead of the proposal, so a rank that accepts it has passed them on.
+        for rank in std::mem::take(&mut mailbox.council.exclusions) {
+            if !self.news.contains_key(&Topic::Death(rank)) {
+                let message = Message::LeftOut { channel, rank, why: LOST_TOUCH.into() };
+                self.flood(Topic::LeftOut(channel, rank), &message, self.rank);
+            }
+        }
         for (to, letter) in letters {
             self.queue(to, Message::Council { channel, letter });
         }

@@ -23,6 +23,8 @@ struct Peer {
     acknowledged: u64,
     received: u64,
     met: bool,
+    /// How many messages it must acknowledge to know of every agreement that has left it out.
+    excluded_until: u64,
 }
 
 #[derive(Default)]
@@ -31,8 +33,10 @@ pub(crate) struct State {
     size: u32,
     peers: BTreeMap<u32, Peer>,
     gone: BTreeMap<u32, Gone>,
+    /// Ranks that are proved to have left the job or to have ended. Others that are gone may live.
+    ended: BTreeSet<u32>,
     news: BTreeMap<Topic, Message>,
-    /// The topics of `news` but for deaths, oldest first.
+    /// The topics of `news` that are about channels, oldest first.
     passing: VecDeque<Topic>,
     /// Ranks that are watched in place of neighbours that have died.
     adopted: BTreeSet<u32>,
@@ -98,6 +102,42 @@ impl State {
         self.peers.get(&peer).is_some_and(|peer| peer.met)
     }
 
+    pub(crate) fn has_ended(&self, peer: u32) -> bool {
+        self.ended.contains(&peer)
+    }
+
+    /// Whether `peer` has yet to acknowledge that it is left out of some agreement.
+    pub(crate) fn is_excluding(&self, peer: u32) -> bool {
+        self.peers.get(&peer).is_some_and(|peer| peer.acknowledged < peer.excluded_until)
+    }
+
+    /// Whether most of this rank's neighbours have left, so that the job seems to be ending, and
+    /// nobody may be there to answer [`Self::ask_about`].
+    pub(crate) fn is_dispersing(&self) -> bool {
+        let neighbours = roster::neighbours(self.rank, self.size);
+        let left = neighbours.iter().filter(|rank| self.fate(**rank) == Some(&Gone::Closed));
+        2 * left.count() > neighbours.len()
+    }
+
+    /// Asks the whole job for proof that `rank` has ended.
+    pub(crate) fn ask_about(&mut self, rank: u32) {
+        self.act_on(self.rank, Message::Refused { rank });
+    }
+
+    /// Takes it as proved that `rank` has ended. The proof is flooded only if the job has heard of
+    /// trouble with that rank, so that a job that ends in good order floods nothing.
+    pub(crate) fn note_ended(&mut self, rank: u32) {
+        let is_news = self.ended.insert(rank);
+        if [Topic::Death(rank), Topic::Refused(rank)].iter().any(|t| self.news.contains_key(t)) {
+            self.flood(Topic::Ended(rank), &Message::Ended { rank }, self.rank);
+        }
+        if is_news {
+            for channel in Vec::from_iter(self.mailboxes.keys().copied()) {
+                self.in_council(channel, |council| council.discount(rank));
+            }
+        }
+    }
+
     pub(crate) fn has_adopted(&self, peer: u32) -> bool {
         self.adopted.contains(&peer)
     }
@@ -146,7 +186,10 @@ impl State {
                 peer.received += 1;
                 self.act_on(from, message);
             }
-            Frame::Message(..) | Frame::Ping => {}
+            Frame::Message(..)
+            | Frame::Ping
+            | Frame::Lifeline(_)
+            | Frame::LifelineAccepted { .. } => {}
             Frame::Expelled(how) => self.part(self.rank, Gone::Died(how)),
         }
     }
@@ -209,7 +252,10 @@ impl State {
                     self.in_council(channel, |council| council.receive(sender, letter));
                 }
             }
-            Message::Closed { channel } => self.post_gone(channel, sender, Gone::Closed),
+            Message::Closed { channel } => {
+                self.in_council(channel, |council| council.discount(sender));
+                self.post_gone(channel, sender, Gone::Closed);
+            }
             Message::LeftOut { channel, rank, ref why } => {
                 if rank < self.size && self.flood(Topic::LeftOut(channel, rank), &message, sender) {
                     self.in_council(channel, |council| council.lose(rank, || why.clone()));
@@ -225,7 +271,22 @@ impl State {
                     self.part(rank, Gone::Died(how.clone()));
                 }
             }
-            Message::Goodbye => self.part(sender, Gone::Closed),
+            Message::Goodbye => {
+                self.note_ended(sender);
+                self.part(sender, Gone::Closed);
+            }
+            Message::Refused { rank } => {
+                let is_new = rank < self.size && self.flood(Topic::Refused(rank), &message, sender);
+                if is_new && self.has_ended(rank) {
+                    self.note_ended(rank);
+                }
+            }
+            Message::Ended { rank } => {
+                // This may overtake the rank's last mail, so channels hear of it from its link.
+                if rank < self.size && self.flood(Topic::Ended(rank), &message, sender) {
+                    self.note_ended(rank);
+                }
+            }
         }
     }
 
@@ -238,7 +299,7 @@ impl State {
             self.queue(peer, message.clone());
         }
         self.news.insert(topic, message.clone());
-        if !matches!(topic, Topic::Death(_)) {
+        if !matches!(topic, Topic::Death(_) | Topic::Refused(_) | Topic::Ended(_)) {
             self.passing.push_back(topic);
         }
         if self.passing.len() > NEWS_KEPT + self.size as usize {
@@ -265,6 +326,9 @@ impl State {
             self.stirred.insert(to);
             let peer = self.peers.entry(to).or_default();
             peer.backlog += message.weight();
+            if matches!(message, Message::LeftOut { rank, .. } if rank == to) {
+                peer.excluded_until = peer.acknowledged + peer.unacknowledged.len() as u64 + 1;
+            }
             peer.unacknowledged.push_back(message);
             if peer.backlog > MAX_BACKLOG {
                 let how = format!(

@@ -38,7 +38,7 @@ export OXCCL_TOPO_FILE=/run/topology.xml OXCCL_SOCKET_IFNAME=eth0
 megabits=$(($(tc -json qdisc show dev port0 | grep -oP '"rate":\K\d+') / 125000))
 echo "<system version='1'><cpu numaid='0'><nic><net name='eth0' speed='$megabits'/></nic></cpu></system>" >$OXCCL_TOPO_FILE
 
-export WORLD_SIZE=$((hosts * per_host)) MASTER_ADDR=192.0.2.1 MASTER_PORT=29500 OXCCL_JOB_KEY=$SRANDOM$SRANDOM
+export WORLD_SIZE=$((hosts * per_host)) MASTER_ADDR=192.0.2.1 MASTER_PORT=29500 OXCCL_JOB_KEY=$(od -An -N16 -tx8 /dev/urandom | tr -d " ")
 ranks=()
 for ((rank = 0; rank < WORLD_SIZE; rank++)); do
     name=host$((rank / per_host))

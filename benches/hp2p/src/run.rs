@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use bytemuck::Zeroable;
-use oxccl::{Communicator, ErrorKind, Max, unstable::withhold_warnings};
+use oxccl::{Communicator, Config, ErrorKind, Max, unstable::withhold_warnings};
 
 use crate::buffers::Buffers;
 use crate::gpu::{self, Gpu};
@@ -48,7 +48,10 @@ impl Outcome {
 /// Joins the job that started this process.
 pub fn join(options: &Options) -> Result<Communicator, Error> {
     hide_names(&options.settings);
-    oxccl::init().map_err(|error| Error::Job(describe(&error, options.settings.anonymous)))
+    let anonymous = options.settings.anonymous;
+    // A trace names each rank's host.
+    let config = if anonymous { Config::new().set("TRACE_FILE", "") } else { Config::new() };
+    config.init().map_err(|error| Error::Job(describe(&error, anonymous)))
 }
 
 fn hide_names(settings: &Settings) {
@@ -161,7 +164,7 @@ impl Job<'_> {
             gpu::Memory::new(oxccl_perf::device_of(world, plugin)?, settings.message_bytes)
         };
         let memory = settings.device.as_deref().map(on_device).transpose();
-        let memory = memory.map_err(|error| Error::Job(error.to_string()))?;
+        let memory = memory.map_err(|error| self.failed(&error))?;
         Ok((Buffers::new(settings).ok_or_else(too_large)?, memory, keeper.transpose()?))
     }
 

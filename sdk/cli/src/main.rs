@@ -61,7 +61,9 @@ fn main() -> ExitCode {
 }
 
 /// Prints a line to standard error in one write, so that those of several ranks do not interleave.
+/// Control characters are spelled out, since a message may quote hosts, plugins and files.
 fn complain(message: impl Display) {
+    let message = oxccl::unstable::printable(&message.to_string());
     // If standard error has gone, the exit status still tells, and a job must still be ended.
     let _ = io::stderr().write_all(format!("oxccl: {message}\n").as_bytes());
 }

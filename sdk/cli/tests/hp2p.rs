@@ -262,6 +262,19 @@ fn the_warnings_of_the_library_betray_no_hidden_name() {
 }
 
 #[test]
+fn neither_the_log_nor_a_trace_betrays_a_hidden_name() {
+    let folder = Folder::new();
+    fs::write(folder.path("conf"), "NCCL_DEBUG=INFO\nOXCCL_TRACE_FILE=trace.json").unwrap();
+    for log_file in ["", "log.%h"] {
+        let mut command = folder.command("--np 2 -n 1 -s 8 -f json -y");
+        command.envs([("OXCCL_CONF_FILE", "conf"), ("NCCL_DEBUG_FILE", log_file)]);
+        let (out, err) = expect_status(&mut command, 0);
+        assert!(!out.contains("NCCL") && !err.contains("NCCL"), "{out}{err}");
+        assert_eq!(folder.files(), ["conf", "resu.json"]);
+    }
+}
+
+#[test]
 fn a_request_for_a_report_during_start_up_does_no_harm() {
     let folder = Folder::new();
     let rank = "while [ $RANK = 1 -a ! -e go ]; do sleep 0.01; done; exec \"$0\" hp2p -n 1 -f json";

@@ -58,7 +58,7 @@ fn it_says_why_a_plugin_is_not_used() {
 #[test]
 fn settings_have_their_source_and_the_key_is_hidden() {
     let mut command = oxccl("info");
-    command.envs([("NCCL_P2P_DISABLE", "1"), ("OXCCL_JOB_KEY", "swordfish")]);
+    command.envs([("NCCL_P2P_DISABLE", "1"), ("OXCCL_JOB_KEY", "swordfish and a marlin")]);
     let text = expect_status(&mut command, 0).0;
     let line = text.lines().find(|line| line.starts_with("P2P_DISABLE")).unwrap();
     assert!(line.contains(" 1 ") && line.contains("NCCL_P2P_DISABLE"), "{line}");
@@ -75,6 +75,15 @@ fn a_bad_setting_stops_other_commands_and_is_shown_among_the_rest() {
         let (_, error) = expect_status(oxccl(words).env("OXCCL_CHECKSUM", "always"), 1);
         assert!(error.contains(expected), "{error}");
     }
+}
+
+#[test]
+fn an_error_spells_out_control_characters() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("\x1b[2J\nforged");
+    fs::write(&file, "OXCCL_TIMEOUT=soon").unwrap();
+    let (_, error) = expect_status(oxccl("perf all_reduce").env("OXCCL_CONF_FILE", file), 1);
+    assert!(error.contains(r"\u{1b}[2J\nforged:1 is invalid"), "{error:?}");
 }
 
 #[test]

@@ -80,7 +80,7 @@ fn it_shows_each_ranks_calls_and_that_a_stopped_rank_holds_up_the_rest() {
     let (out, _) = expect_status(at().env("OXCCL_JOB_KEY", KEY), 0);
     assert_eq!(serde_json::from_str::<Value>(&out).unwrap()[0]["ranks"][2]["process"], process);
     assert!(!out.contains(KEY));
-    let (out, err) = expect_status(at().env("OXCCL_JOB_KEY", "a guess"), 1);
+    let (out, err) = expect_status(at().env("OXCCL_JOB_KEY", "a guess that is long enough"), 1);
     assert!(out.is_empty() && err.contains("its key differs"), "{out}{err}");
     assert!(expect_status(&mut at(), 1).1.contains("set OXCCL_JOB_KEY"));
 }

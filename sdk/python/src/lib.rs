@@ -8,6 +8,7 @@ mod device;
 mod dlpack;
 mod element;
 mod error;
+mod invitation;
 mod life;
 mod ranks;
 mod request;
@@ -29,6 +30,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("OPS", call::operators().into_py_dict(py)?)?;
     module.add_class::<call::Call>()?;
     module.add_class::<device::DeviceRanks>()?;
+    module.add_class::<invitation::Invitation>()?;
     module.add_class::<ranks::Ranks>()?;
     module.add_class::<request::Request>()?;
     module.add_class::<settings::BackendSettings>()?;

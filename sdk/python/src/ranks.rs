@@ -51,7 +51,7 @@ pub(crate) struct Ranks {
     size: usize,
 }
 
-fn config(settings: &Bound<'_, PyMapping>) -> PyResult<Config> {
+pub(crate) fn config(settings: &Bound<'_, PyMapping>) -> PyResult<Config> {
     let all = PyDict::new(settings.py());
     all.update(settings)?;
     let all: BTreeMap<String, OsString> = all.extract()?;

@@ -4,7 +4,7 @@ use std::{ffi::OsString, fmt, sync::Arc, thread};
 
 use oxccl_launchers::{Launch, Terms, Way};
 use oxccl_log::info;
-use oxccl_membership::{Job, Meeting, Reach, Store};
+use oxccl_membership::{Job, JobKey, Meeting, Reach, Store};
 use oxccl_settings::{Settings, Values};
 
 use crate::{Communicator, Error, ErrorKind, Result, error::warn, log, member::Member};
@@ -14,9 +14,10 @@ pub fn init() -> Result<Communicator> {
     Config::new().init()
 }
 
-/// Where a job meets, and its secret. Whoever has it can join the job.
+/// Where a job meets, and its secret. Whoever has it can join the job, unless it was created
+/// with `OXCCL_JOB_KEY` set: then a rank needs that key too.
 #[derive(Clone, Debug)]
-pub struct JobId(oxccl_membership::JobId);
+pub struct JobId(pub(crate) oxccl_membership::JobId);
 
 impl JobId {
     /// The id as bytes, for carrying to the other ranks.
@@ -108,10 +109,12 @@ impl Config {
     }
 
     /// Opens a meeting point in this process, for one job. Carry its id to every rank, by any
-    /// means that keeps a secret, and have each [`Self::join`].
+    /// means that keeps a secret, and have each [`Self::join`]. If `JOB_KEY` is set, every rank
+    /// needs the same key, and the id alone admits nobody.
     pub fn create_job(&self, reach: Reach) -> Result<JobId> {
         let (Settings { port_range, timeout, .. }, reach) = (self.settings()?, self.aim(reach)?);
-        let id = oxccl_membership::JobId::create(reach, port_range, timeout);
+        let id =
+            oxccl_membership::JobId::create(reach, port_range, timeout, self.job_key().as_ref());
         id.map(JobId).map_err(Error::from_meeting)
     }
 
@@ -166,6 +169,15 @@ impl Config {
         let usual = oxccl_membership::public_address().map_err(Error::from_meeting)?;
         let chosen = oxccl_socket::chosen_address(|name| self.values.text(name), usual);
         chosen.map(Reach::At).map_err(startup)
+    }
+
+    pub(crate) fn job_key(&self) -> Option<JobKey> {
+        self.values.text("JOB_KEY").as_deref().map(JobKey::new)
+    }
+
+    /// Spares other ranks the wait for a meeting that cannot succeed.
+    pub(crate) fn call_off(&self, id: &JobId, why: &str) {
+        id.0.call_off(self.job_key().as_ref(), why);
     }
 
     /// What the values mean, unless any is a mistake that stops start-up.

@@ -36,6 +36,7 @@ mod error;
 mod group;
 mod info;
 pub mod inspect;
+mod invitation;
 mod log;
 mod member;
 mod networks;

@@ -37,7 +37,7 @@ struct Log {
 /// Takes charge of the runtime's warnings, and starts the log if `settings` ask for one.
 pub(crate) fn start(settings: &Settings) {
     oxccl_log::listen(hear);
-    let Some(level) = settings.debug else { return };
+    let Some(level) = settings.debug.filter(|_| NOTICE.get().is_none()) else { return };
     let mut failure = None;
     LOG.get_or_init(|| {
         let name = rustix::system::uname().nodename().to_string_lossy().replace('/', "-");
@@ -102,7 +102,7 @@ pub(crate) fn warning(rank: Option<usize>, text: &str) {
 }
 
 /// From now on, has standard error get `notice` in the place of each warning, since a warning may
-/// name hosts and their addresses. A log that the user asked for is left as it is.
+/// name hosts and their addresses. The log is turned off, since each of its lines names the host.
 pub fn withhold_warnings(notice: &'static str) {
     NOTICE.get_or_init(|| notice);
 }
@@ -115,7 +115,7 @@ pub(crate) fn failure(text: &str) {
 }
 
 fn at(level: Level) -> Option<&'static Log> {
-    LOG.get().filter(|log| log.level >= level)
+    LOG.get().filter(|log| log.level >= level && NOTICE.get().is_none())
 }
 
 fn hear(Line { level, subsystems, rank, text }: Line<'_>) {

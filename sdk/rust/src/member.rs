@@ -96,6 +96,7 @@ impl Member {
             timeout: settings.timeout,
             peer_timeout: settings.peer_timeout,
             ports: settings.port_range,
+            key: config.job_key(),
             founders: config.founders.clone(),
         };
         let job = Job::join(meeting, seat).map_err(Error::from_meeting)?;

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use oxccl_membership::{Accord, Channel, LeftOut};
+use oxccl_membership::{Accord, Channel, LeftOut, Seal};
 
 use crate::{Communicator, Config, Error, ErrorKind, JobId, Result, member::child_id};
 
@@ -133,6 +133,9 @@ impl Config {
         let mut sittings = world.sittings()?;
         let mut config = self.clone();
         config.founders = Some((world.shared.member.job.clone(), world.shared.ranks.clone()));
+        let call_off = |id: Option<&JobId>, error: &Error| {
+            id.into_iter().for_each(|id| self.call_off(id, &error.to_string()));
+        };
         let shared_id = share(world, id).inspect_err(|error| call_off(id, error));
         let grown = shared_id.and_then(|id| {
             config.join(&id, world.rank(), size).inspect_err(|error| call_off(Some(&id), error))
@@ -147,18 +150,20 @@ impl Config {
     }
 }
 
-/// The id that the first rank to give one gave.
+/// The id that the first rank to give one gave. Links carry data in the clear, so it goes sealed
+/// with a key of the old job's.
 fn share(world: &Communicator, id: Option<&JobId>) -> Result<JobId> {
-    const NONE: [u8; 128] = [0; _];
-    let mut ids = vec![id.map_or(NONE, JobId::to_bytes); world.size()];
+    const NONE: [u8; 128 + Seal::OVERHEAD] = [0; _];
+    let seal = Seal::new(world.shared.member.job.derive_key("oxccl grow: seal on the new id"));
+    // Even a rank that cannot seal its id takes part, so that the others do not wait for it.
+    let sealed = id.map(|id| seal.close(&id.to_bytes())).transpose();
+    let own = sealed.iter().flatten().find_map(|sealed| sealed[..].try_into().ok());
+    let mut ids = vec![own.unwrap_or(NONE); world.size()];
     world.all_gather_in_place(&mut ids)?;
+    let failed = |why: String| Error::new(ErrorKind::Startup, format!("grow: {why}"));
+    sealed.map_err(|error| failed(format!("cannot encrypt the id: {error}")))?;
     let given = ids.iter().find(|id| **id != NONE);
-    JobId::from_bytes(given.ok_or_else(|| Error::invalid("grow: no rank gave an id"))?)
-}
-
-/// Spares other ranks the wait for a meeting to which this one will not come.
-fn call_off(id: Option<&JobId>, error: &Error) {
-    if let Some(Ok(id)) = id.map(|id| oxccl_membership::JobId::from_bytes(&id.to_bytes())) {
-        id.call_off(&error.to_string());
-    }
+    let given = given.ok_or_else(|| Error::invalid("grow: no rank gave an id"))?;
+    let id = seal.open(given).and_then(|id| id.try_into().ok());
+    JobId::from_bytes(&id.ok_or_else(|| failed("the id was damaged on its way".into()))?)
 }

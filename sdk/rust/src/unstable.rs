@@ -10,6 +10,7 @@ pub use crate::{
     check::check_plugin,
     error::warn,
     info::{DeviceInfo, Info, PluginInfo, info},
+    invitation::Invitation,
     log::{printable, withhold_warnings},
     status::{Holdup, Rank, Report as RankReport, State, Status},
     tuning::{Timing, Trial, median, tune},

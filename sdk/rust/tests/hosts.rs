@@ -50,6 +50,43 @@ fn hosts_with_several_ranks_each() {
     }
 }
 
+/// A socket that receives every packet of this host, and the bytes of those that it has so far.
+fn capture_packets() -> impl FnOnce() -> Vec<u8> {
+    use rustix::net::{AddressFamily, SocketFlags, SocketType, eth, socket_with};
+    let (family, flags) = (AddressFamily::PACKET, SocketFlags::NONBLOCK);
+    let socket = socket_with(family, SocketType::RAW, flags, Some(eth::ALL)).unwrap();
+    move || {
+        let (mut packet, mut all) = (vec![0; 1 << 16], Vec::new());
+        while let Ok(length) = rustix::io::read(&socket, &mut packet) {
+            all.extend(&packet[..length]);
+        }
+        all
+    }
+}
+
+#[test]
+fn growing_sends_no_secret_in_the_clear() {
+    if !is_rank() {
+        return Cluster::new(&["ash", "birch"], ipv4).launch(&[0, 1], "192.0.2.1");
+    }
+    const PLAIN: [u8; 16] = *b"sent as it is...";
+    let config = common::config();
+    let world = config.init().unwrap();
+    world.barrier().unwrap();
+    let captured = capture_packets();
+    let id = (world.rank() == 0).then(|| config.create_job(Reach::Network).unwrap());
+    let grown = config.grow(&world, id.as_ref(), 2).unwrap();
+    world.all_gather_in_place(&mut [PLAIN; 2]).unwrap();
+    if let Some(id) = id {
+        let packets = captured();
+        let was_sent = |bytes: &[u8]| packets.windows(bytes.len()).any(|sent| sent == bytes);
+        assert!(was_sent(&PLAIN), "the capture is incomplete");
+        // The id's header and address come first, and take fewer than 24 bytes.
+        assert!(!was_sent(&id.to_bytes()[24..48]), "the secret was sent");
+    }
+    grown.barrier().unwrap();
+}
+
 #[test]
 fn hosts_with_only_ipv6() {
     if !is_rank() {

@@ -74,7 +74,7 @@ fn each_level_adds_to_the_last() {
     assert_counts(&out, &[("oxccl version ", 1), ("NCCL WARN NCCL_SHM_DISABLE", 1), ("INFO", 0)]);
     assert_eq!(err, "");
 
-    let [out, _] = run(&[("NCCL_DEBUG", "INFO"), ("OXCCL_JOB_KEY", "hunter2")]);
+    let [out, _] = run(&[("NCCL_DEBUG", "INFO"), ("OXCCL_JOB_KEY", "hunter2, and then some")]);
     assert_counts(
         &out,
         &[

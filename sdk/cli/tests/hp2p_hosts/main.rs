@@ -40,7 +40,7 @@ fn hp2p(cluster: &Cluster, placement: &[usize], flags: &str, status: i32) -> Run
         command.envs([
             ("MASTER_ADDR", "192.0.2.1"),
             ("MASTER_PORT", "29500"),
-            ("OXCCL_JOB_KEY", "key"),
+            ("OXCCL_JOB_KEY", "a key that the test knows"),
         ]);
         command
     };

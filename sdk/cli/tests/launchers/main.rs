@@ -12,7 +12,7 @@ use std::{env, process::Command, thread};
 use site::{ADDRESSES, NAMES, Site, installed, outcome};
 
 const OXCCL: &str = env!("CARGO_BIN_EXE_oxccl");
-const KEY: [(&str, &str); 1] = [("OXCCL_JOB_KEY", "a secret")];
+const KEY: [(&str, &str); 1] = [("OXCCL_JOB_KEY", "a key that the test knows")];
 
 fn perf() -> String {
     format!("{OXCCL} perf all_reduce -b 64K -e 64K -n 1")

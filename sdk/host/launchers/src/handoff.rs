@@ -35,7 +35,22 @@ pub(crate) struct Handoff {
 
 impl Handoff {
     pub(crate) fn new(identity: &str) -> Self {
-        Self { name: meeting_name(identity), server: None }
+        Self::named(meeting_name(identity))
+    }
+
+    pub(crate) fn named(name: String) -> Self {
+        Self { name, server: None }
+    }
+
+    /// As [`Store::fetch`], for a value that is known to have been published. If nobody listens,
+    /// it fails at once with [`ErrorKind::ConnectionRefused`].
+    pub(crate) fn fetch_published(
+        &self,
+        key: &str,
+        timeout: Option<Duration>,
+    ) -> io::Result<Vec<u8>> {
+        let (address, deadline) = (self.address(key), Deadline::after(timeout));
+        read_value(deadline.retry(|| knock(&address))?, deadline)
     }
 
     fn address(&self, key: &str) -> String {
@@ -43,17 +58,24 @@ impl Handoff {
     }
 }
 
-/// Connects, unless nobody listens yet or the listener's queue is full. A blocking call would wait
-/// for room, with no limit.
+/// Connects, unless the listener's queue is full. A blocking call would wait for room, with no limit.
 fn knock(address: &str) -> io::Result<Option<UnixStream>> {
     let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
     match socket.connect(&SockAddr::unix(format!("\0{address}"))?) {
         Ok(()) => socket.set_nonblocking(false).map(|()| Some(socket.into())),
-        Err(e) if matches!(e.kind(), ErrorKind::ConnectionRefused | ErrorKind::WouldBlock) => {
-            Ok(None)
-        }
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
         Err(error) => Err(error),
     }
+}
+
+fn read_value(mut server: UnixStream, deadline: Deadline) -> io::Result<Vec<u8>> {
+    if !is_own_user(&server) {
+        return Err(io::Error::other("another user holds the job's socket"));
+    }
+    let mut value = Vec::new();
+    server.set_read_timeout(deadline.left()?)?;
+    server.read_to_end(&mut value).map_err(timed_out)?;
+    Ok(value)
 }
 
 fn is_own_user(peer: &UnixStream) -> bool {
@@ -84,14 +106,12 @@ impl Store for Handoff {
 
     fn fetch(&mut self, key: &str, timeout: Option<Duration>) -> io::Result<Vec<u8>> {
         let (address, deadline) = (self.address(key), Deadline::after(timeout));
-        let mut server = deadline.retry(|| knock(&address))?;
-        if !is_own_user(&server) {
-            return Err(io::Error::other("another user holds the job's socket"));
-        }
-        let mut value = Vec::new();
-        server.set_read_timeout(deadline.left()?)?;
-        server.read_to_end(&mut value).map_err(timed_out)?;
-        Ok(value)
+        let attempt = || match knock(&address) {
+            // Rank 0 has yet to publish.
+            Err(error) if error.kind() == ErrorKind::ConnectionRefused => Ok(None),
+            outcome => outcome,
+        };
+        read_value(deadline.retry(attempt)?, deadline)
     }
 }
 

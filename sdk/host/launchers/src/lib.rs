@@ -6,6 +6,7 @@ mod deadline;
 #[cfg(any(fuzzing, test))]
 pub mod fuzz;
 mod handoff;
+mod invitation;
 mod nesting;
 mod pmi;
 mod pmix;
@@ -16,6 +17,8 @@ mod variables;
 use std::time::Duration;
 
 use oxccl_membership::Store;
+
+pub use crate::invitation::{Invitation, InvitationError};
 
 /// What the user has set that bears on meeting.
 pub struct Terms {

@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use oxccl_membership::Store;
+use oxccl_membership::{JobKey, Seal, Store};
 
 use crate::{
     Launch, Launcher, Result, Terms, Way,
@@ -33,35 +33,10 @@ fn read(terms: &Terms) -> Result<Launch> {
         if optional::<String>("TORCHELASTIC_USE_AGENT_STORE")?.as_deref() != Some("True") {
             return Ok(Way::Address { host, port, key: key.into() });
         }
-        let seal = Seal(blake3::derive_key("oxccl launchers: seal on a job id", key.as_bytes()));
+        let seal = Seal::for_store(&JobKey::new(key));
         let name = meeting_name(&identity(&["TORCHELASTIC_RUN_ID"]));
         Ok(Way::Store(Box::new(AgentStore { host, port, name, seal, timeout: terms.timeout })))
     })
-}
-
-/// Hides and authenticates a value. Its keyed hash goes first, and also picks the key stream.
-pub(crate) struct Seal(pub(crate) [u8; 32]);
-
-impl Seal {
-    fn hash(&self, purpose: u8, bytes: &[u8]) -> blake3::Hasher {
-        blake3::Hasher::new_keyed(&self.0).update(&[purpose]).update(bytes).clone()
-    }
-
-    fn mask(&self, tag: &[u8], bytes: &[u8]) -> Vec<u8> {
-        let mut stream = vec![0; bytes.len()];
-        self.hash(1, tag).finalize_xof().fill(&mut stream);
-        bytes.iter().zip(stream).map(|(byte, mask)| byte ^ mask).collect()
-    }
-
-    pub(crate) fn close(&self, value: &[u8]) -> Vec<u8> {
-        let tag = self.hash(0, value).finalize();
-        [tag.as_bytes(), &self.mask(tag.as_bytes(), value)[..]].concat()
-    }
-
-    pub(crate) fn open(&self, sealed: &[u8]) -> Option<Vec<u8>> {
-        let (tag, masked) = sealed.split_first_chunk::<{ blake3::OUT_LEN }>()?;
-        Some(self.mask(tag, masked)).filter(|value| self.hash(0, value).finalize() == *tag)
-    }
 }
 
 /// The requests of PyTorch's `TCPStore` that are used. The first carries [`GREETING`].
@@ -135,7 +110,7 @@ impl AgentStore {
 
 impl Store for AgentStore {
     fn publish(&mut self, key: &str, value: &[u8]) -> io::Result<()> {
-        self.ask(key, Some(&self.seal.close(value)), Deadline::after(self.timeout)).map(drop)
+        self.ask(key, Some(&self.seal.close(value)?), Deadline::after(self.timeout)).map(drop)
     }
 
     fn fetch(&mut self, key: &str, timeout: Option<Duration>) -> io::Result<Vec<u8>> {
@@ -154,20 +129,6 @@ mod tests {
         for length in [VALUE_LIMIT + 1, u64::MAX] {
             let error = read_counted(&length.to_ne_bytes()[..]).unwrap_err().to_string();
             assert!(error.contains(&format!("holds {length} bytes")), "{error}");
-        }
-    }
-
-    #[test]
-    fn a_seal_hides_its_value_and_opens_only_whole_and_with_its_key() {
-        let (seal, value) = (Seal([1; 32]), [7; 128]);
-        let sealed = seal.close(&value);
-        assert!(!sealed.windows(4).any(|bytes| bytes == [7; 4]));
-        assert_eq!(seal.open(&sealed).unwrap(), value);
-        assert_eq!(Seal([2; 32]).open(&sealed), None);
-        for position in 0..sealed.len() {
-            let mut changed = sealed.clone();
-            changed[position] ^= 1;
-            assert_eq!([seal.open(&changed), seal.open(&sealed[..position])], [None, None]);
         }
     }
 }

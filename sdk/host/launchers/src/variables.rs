@@ -39,8 +39,8 @@ pub(crate) fn required<T: Value>(name: &str) -> Result<T> {
 pub(crate) fn unset(name: &str) -> String {
     format!(
         "{name} is not set. Start the program with `oxccl run`, torchrun, mpirun or srun, or set \
-         RANK, WORLD_SIZE, MASTER_ADDR, MASTER_PORT and OXCCL_JOB_KEY, a secret of your choice, \
-         for every rank"
+         RANK, WORLD_SIZE, MASTER_ADDR, MASTER_PORT and OXCCL_JOB_KEY, a secret of at least 16 \
+         bytes, for every rank"
     )
 }
 

@@ -24,8 +24,8 @@ pub enum Error {
     },
     /// The meeting point holds another secret.
     #[error(
-        "the meeting point at {0} has a different job key; give every rank the same key, and \
-         check that no other job uses that port"
+        "the meeting point at {0} has a different job key; give every rank, and whoever creates \
+         the id, the same OXCCL_JOB_KEY, and check that no other job uses that port"
     )]
     WrongKey(SocketAddr),
     /// Another program listens where the meeting point should be.

@@ -129,7 +129,12 @@ mod tests {
     }
 
     fn id() -> Vec<u8> {
-        wire::encode(&(std::net::SocketAddr::from((Ipv4Addr::LOCALHOST, 1)), false, [7_u8; 32]))
+        wire::encode(&(
+            std::net::SocketAddr::from((Ipv4Addr::LOCALHOST, 1)),
+            false,
+            [7_u8; 32],
+            [7_u8; 8],
+        ))
     }
 
     proptest! {

@@ -10,6 +10,8 @@ use crate::handshake::{self, Key};
 use crate::point::{self, Keeper, Point};
 use crate::{Error, background, net, wire};
 
+type KeyCheck = [u8; 8];
+
 /// From where ranks may join.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -22,12 +24,37 @@ pub enum Reach {
     At(IpAddr),
 }
 
-/// The address of a meeting point, and the secret that admits a rank to it.
+/// The user's job key, which goes into the secret of every id that is made or used with it.
+#[derive(Clone)]
+pub struct JobKey(Key);
+
+impl JobKey {
+    /// The key that the user wrote as `text`.
+    pub fn new(text: &str) -> JobKey {
+        JobKey(blake3::derive_key("oxccl membership: job key", text.as_bytes()))
+    }
+
+    pub(crate) fn derive(&self, context: &str, material: &[u8]) -> Key {
+        blake3::derive_key(context, &[&self.0, material].concat())
+    }
+}
+
+impl fmt::Debug for JobKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("JobKey").finish_non_exhaustive()
+    }
+}
+
+/// The address of a meeting point, and what admits a rank to it: alone, or with the job key that it
+/// was made with.
 #[derive(Clone)]
 pub struct JobId {
     pub(crate) address: SocketAddr,
     pub(crate) reach: Reach,
-    pub(crate) secret: Key,
+    /// Random. With no job key, it is the secret.
+    seed: Key,
+    /// Tells a rank whose key is wrong from one that holds an earlier job's id.
+    key_check: KeyCheck,
 }
 
 impl JobId {
@@ -37,14 +64,16 @@ impl JobId {
         reach: Reach,
         ports: PortRange,
         timeout: Option<Duration>,
+        key: Option<&JobKey>,
     ) -> Result<JobId, Error> {
-        Ok(JobId::open(reach, ports, timeout, None)?.0)
+        Ok(JobId::open(reach, ports, timeout, key, None)?.0)
     }
 
     pub(crate) fn open(
         reach: Reach,
         ports: PortRange,
         timeout: Option<Duration>,
+        key: Option<&JobKey>,
         keeper: Keeper,
     ) -> Result<(JobId, Point), Error> {
         let ip = match reach {
@@ -54,21 +83,41 @@ impl JobId {
         };
         let (listener, port) =
             net::listen_in((reach == Reach::ThisHost).then_some(ip), ports, None)?;
-        let secret = handshake::random().map_err(Error::system("draw a secret"))?;
-        let point = Point::open(listener, secret, timeout, keeper)?;
-        Ok((JobId { address: (ip, port).into(), reach, secret }, point))
+        let seed = handshake::random().map_err(Error::system("draw a secret"))?;
+        let mut id = JobId { address: (ip, port).into(), reach, seed, key_check: [0; _] };
+        id.key_check = id.check_of(key);
+        let point = Point::open(listener, id.secret(key), timeout, keeper)?;
+        Ok((id, point))
+    }
+
+    /// The secret for a holder of `key`. The address goes into it too, so that whoever can change
+    /// an id on its way cannot lead the ranks through a relay.
+    pub(crate) fn secret(&self, key: Option<&JobKey>) -> Key {
+        let material = wire::body(&(self.seed, self.address));
+        key.map_or(self.seed, |key| key.derive("oxccl membership: secret of an id", &material))
+    }
+
+    fn check_of(&self, key: Option<&JobKey>) -> KeyCheck {
+        let hash = blake3::derive_key("oxccl membership: key check", &self.secret(key));
+        std::array::from_fn(|index| hash[index])
+    }
+
+    /// Whether the id was made with `key`.
+    pub(crate) fn goes_with(&self, key: Option<&JobKey>) -> bool {
+        self.key_check == self.check_of(key)
     }
 
     /// Closes the meeting point, which tells `why` to the ranks that wait there.
-    pub fn call_off(&self, why: &str) {
+    pub fn call_off(&self, key: Option<&JobKey>, why: &str) {
         let error = Error::CalledOff(why.into());
-        background::run(point::call_off(self.address, self.secret, error)).ok();
+        background::run(point::call_off(self.address, self.secret(key), error)).ok();
     }
 
-    /// The id as it is carried to the other ranks. These bytes hold the secret.
+    /// The id as it is carried to the other ranks. With no job key, these bytes hold the secret.
     pub fn to_bytes(&self) -> [u8; 128] {
         let mut bytes = [0; 128];
-        let fields = wire::encode(&(self.address, self.reach != Reach::ThisHost, self.secret));
+        let network = self.reach != Reach::ThisHost;
+        let fields = wire::encode(&(self.address, network, self.seed, self.key_check));
         bytes[..8].copy_from_slice(&handshake::preamble());
         bytes[8..8 + fields.len()].copy_from_slice(&fields);
         bytes
@@ -84,10 +133,10 @@ impl JobId {
             wire::VERSION => {}
             theirs => return Err(Error::Version { ours: wire::VERSION, theirs }),
         }
-        let (address, network, secret) =
+        let (address, network, seed, key_check) =
             wire::take(&mut &bytes[8..]).ok().flatten().ok_or_else(invalid)?;
         let reach = if network { Reach::Network } else { Reach::ThisHost };
-        let id = JobId { address, reach, secret };
+        let id = JobId { address, reach, seed, key_check };
         if network || id.address.ip().is_loopback() { Ok(id) } else { Err(invalid()) }
     }
 }

@@ -17,7 +17,7 @@ use crate::node::Node;
 use crate::point::{self, Keeper, OVERTIME};
 use crate::register::{Business, CheckIn};
 use crate::roster::{self, MAX_CARD, MAX_HOST_NAME, MAX_RANKS, Roster, Verdict};
-use crate::{Error, Gone, Job, Meeting, Member, Reach, background, error, net, wire};
+use crate::{Error, Gone, Job, JobKey, Meeting, Member, Reach, background, error, net, wire};
 
 /// Who a rank is, and on what terms it joins.
 #[derive(Clone, Debug)]
@@ -38,6 +38,8 @@ pub struct Seat {
     pub peer_timeout: Option<Duration>,
     /// The ports on which this rank, and a meeting point that it opens for a store, may listen.
     pub ports: PortRange,
+    /// The job key that goes with an id, or with one that this rank makes for a store.
+    pub key: Option<JobKey>,
     /// Another job of this rank's, and those of its ranks that are to be the first of this one. If
     /// one of them goes, every rank's join fails at once.
     pub founders: Option<(Job, Arc<[u32]>)>,
@@ -134,8 +136,8 @@ fn check_in(
 ) -> Result<Waiting, Error> {
     let (mut listening, mut pause, mut trouble) = (None, Duration::ZERO, String::new());
     loop {
-        let Venue { addresses, reach, secret } =
-            meeting.locate(seat.timeout.map(|_| background::remaining(deadline)))?;
+        let Venue { addresses, reach, secret, has_other_key } = meeting
+            .locate(seat.key.as_ref(), seat.timeout.map(|_| background::remaining(deadline)))?;
         if let Err(unresolved) = &addresses {
             trouble.clone_from(unresolved);
         }
@@ -156,6 +158,8 @@ fn check_in(
                     oxccl_log::info!(BOOTSTRAP, guest.rank as usize, "checked in at {point}");
                     return Ok(Waiting { guest, listener, secret, point, keeper });
                 }
+                // It was dialled all the same, so that the meeting point counts this caller.
+                Ok(Err(Failure::WrongKey)) if has_other_key => return Err(Error::WrongKey(point)),
                 Ok(Err(failure)) => {
                     trouble = format!("{point}: {failure}");
                     meeting.may_retry(point, failure)?;

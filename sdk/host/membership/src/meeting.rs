@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::handshake::{Failure, Key};
 use crate::point::Point;
-use crate::{Error, JobId, Member, Reach, Seat, net, wire};
+use crate::{Error, JobId, JobKey, Member, Reach, Seat, net, wire};
 
 const STORE_KEY: &str = "oxccl-job-id";
 
@@ -49,6 +49,8 @@ pub(crate) struct Venue {
     pub(crate) addresses: Result<Vec<SocketAddr>, String>,
     pub(crate) reach: Reach,
     pub(crate) secret: Key,
+    /// Whether it comes from an id that was made with another job key than this rank's.
+    pub(crate) has_other_key: bool,
 }
 
 impl Meeting<'_> {
@@ -58,7 +60,8 @@ impl Meeting<'_> {
         match *self {
             Meeting::Id(_) => Ok(None),
             Meeting::Store { ref mut store, reach } => {
-                let (id, point) = JobId::open(reach, seat.ports, seat.timeout, keeper)?;
+                let (id, point) =
+                    JobId::open(reach, seat.ports, seat.timeout, seat.key.as_ref(), keeper)?;
                 if let Err(cause) = store.publish(STORE_KEY, &id.to_bytes()) {
                     point.close(Duration::ZERO)?;
                     return Err(Error::system("publish the job id in the launcher's store")(cause));
@@ -77,20 +80,29 @@ impl Meeting<'_> {
         }
     }
 
-    pub(crate) fn locate(&mut self, timeout: Option<Duration>) -> Result<Venue, Error> {
+    pub(crate) fn locate(
+        &mut self,
+        job_key: Option<&JobKey>,
+        timeout: Option<Duration>,
+    ) -> Result<Venue, Error> {
         let id = match *self {
             Meeting::Id(ref id) => id.clone(),
             Meeting::Store { ref mut store, .. } => fetch(*store, timeout)?,
             Meeting::Address { host, port, key, one_host } => {
                 let (port, secret) = (checked(port)?, secret_from(key));
-                let Some(ip) = loopback(host, one_host) else {
-                    let addresses = resolve(host, port);
-                    return Ok(Venue { addresses, reach: Reach::Network, secret });
+                let (addresses, reach) = match loopback(host, one_host) {
+                    Some(ip) => (Ok(vec![(ip, port).into()]), Reach::ThisHost),
+                    None => (resolve(host, port), Reach::Network),
                 };
-                JobId { address: (ip, port).into(), reach: Reach::ThisHost, secret }
+                return Ok(Venue { addresses, reach, secret, has_other_key: false });
             }
         };
-        Ok(Venue { addresses: Ok(vec![id.address]), reach: id.reach, secret: id.secret })
+        Ok(Venue {
+            addresses: Ok(vec![id.address]),
+            reach: id.reach,
+            secret: id.secret(job_key),
+            has_other_key: !id.goes_with(job_key),
+        })
     }
 
     /// Fails unless another attempt could go better.

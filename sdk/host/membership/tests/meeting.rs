@@ -71,8 +71,9 @@ fn assert_says(error: &Error, words: &str) {
 #[test]
 fn ranks_meet_by_id() {
     for size in SIZES {
-        let bytes =
-            JobId::create(Reach::ThisHost, Default::default(), Some(LONG)).unwrap().to_bytes();
+        let bytes = JobId::create(Reach::ThisHost, Default::default(), Some(LONG), None)
+            .unwrap()
+            .to_bytes();
         let meeting = || Meeting::Id(JobId::from_bytes(&bytes).unwrap());
         assert_met(&each(0..size, |rank| Job::join(meeting(), seat(rank, size)).unwrap()));
     }
@@ -135,7 +136,7 @@ fn one_address_serves_job_after_job() {
 
 #[test]
 fn ranks_meet_from_inside_a_tokio_runtime() {
-    let id = JobId::create(Reach::ThisHost, Default::default(), Some(LONG)).unwrap();
+    let id = JobId::create(Reach::ThisHost, Default::default(), Some(LONG), None).unwrap();
     let ranks = each(0..2, |rank| {
         let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
         runtime
@@ -251,7 +252,7 @@ fn another_version_or_program_on_the_port_is_named() {
 
 #[test]
 fn an_id_is_checked_hides_its_secret_and_serves_once() {
-    let id = JobId::create(Reach::ThisHost, Default::default(), None).unwrap();
+    let id = JobId::create(Reach::ThisHost, Default::default(), None, None).unwrap();
     assert!(format!("{id:?}").ends_with("reach: ThisHost, .. }"));
     assert!(matches!(JobId::from_bytes(&[0; 128]), Err(Error::Invalid(_))));
     let mut newer = id.to_bytes();

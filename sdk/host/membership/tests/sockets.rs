@@ -125,9 +125,14 @@ fn creating_and_destroying_leaks_no_descriptor() {
     let port = Port::new();
     assert!(each([0, 1, 1], |rank| port.join(seat(rank, 3))).iter().all(Result::is_err));
     drop(port);
-    let id = JobId::create(Reach::ThisHost, Default::default(), None).unwrap();
+    let id = JobId::create(Reach::ThisHost, Default::default(), None, None).unwrap();
     Job::join(Meeting::Id(id), seat(0, 1)).unwrap();
-    JobId::create(Reach::ThisHost, Default::default(), Some(std::time::Duration::from_millis(20)))
-        .unwrap();
+    JobId::create(
+        Reach::ThisHost,
+        Default::default(),
+        Some(std::time::Duration::from_millis(20)),
+        None,
+    )
+    .unwrap();
     eventually(|| census.opened().is_empty().then_some(()));
 }

@@ -48,13 +48,14 @@ fn strangers_that_idle_reset_or_send_junk_keep_nobody_out() {
 
 #[test]
 fn the_secret_stays_off_the_wire_and_a_recording_admits_nobody() {
-    let id = JobId::create(Reach::ThisHost, Default::default(), Some(LONG)).unwrap();
+    let id = JobId::create(Reach::ThisHost, Default::default(), Some(LONG), None).unwrap();
     let proxy = TcpListener::bind("127.0.0.1:0").unwrap();
-    // An id is 12 bytes of header, the address in postcard, the reach and the secret.
+    // An id is 12 bytes of header, the address in postcard, the reach, the secret and a check.
     let bytes = id.to_bytes();
-    let (point, network, secret): (std::net::SocketAddr, bool, [u8; 32]) =
+    let (point, network, secret, check): (std::net::SocketAddr, bool, [u8; 32], [u8; 8]) =
         postcard::from_bytes(&bytes[12..]).unwrap();
-    let fields = postcard::to_stdvec(&(proxy.local_addr().unwrap(), network, secret)).unwrap();
+    let fields =
+        postcard::to_stdvec(&(proxy.local_addr().unwrap(), network, secret, check)).unwrap();
     let mut detour = [0; 128];
     let header = [&bytes[..8], &(fields.len() as u32).to_le_bytes(), &fields].concat();
     detour[..header.len()].copy_from_slice(&header);

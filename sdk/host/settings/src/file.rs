@@ -1,6 +1,6 @@
 //! Reads a configuration file.
 
-use std::{io, path::Path};
+use std::{fs, io, os::unix::fs::PermissionsExt, path::Path};
 
 use crate::{
     Ignored, Invalid, excerpt, line_value, read_file,
@@ -62,6 +62,12 @@ impl Conf {
                 .extend(why_ignored.map(|why| Ignored(format!("{origin} is ignored: {why}"))));
             conf.ignored.truncate(MAX_COMPLAINTS);
             conf.errors.truncate(MAX_COMPLAINTS);
+        }
+        let is_open =
+            || fs::metadata(&path).is_ok_and(|file| file.permissions().mode() & 0o044 != 0);
+        if let Some(key) = conf.layer.secret().filter(|_| is_open()) {
+            let advice = "Run `chmod 600` on the file";
+            conf.ignored.push(Ignored(format!("other users can read {}. {advice}", key.origin())));
         }
         conf
     }

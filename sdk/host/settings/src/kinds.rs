@@ -64,6 +64,12 @@ pub(crate) const TIME: Kind<Option<Duration>> = Kind {
 pub(crate) const TEXT: Kind<Option<String>> =
     Kind { wanted: "text", canonical: None, parse: |text| Some(Some(trimmed(text)?.into())) };
 
+pub(crate) const KEY: Kind<()> = Kind {
+    wanted: "a secret of at least 16 bytes, with no unexpanded `$NAME` or `$(...)`",
+    canonical: None,
+    parse: |text| trimmed(text).filter(|key| key.len() >= 16 && !is_unexpanded(key)).map(drop),
+};
+
 pub(crate) const FILE: Kind<Option<PathBuf>> =
     Kind { wanted: "a path", canonical: None, parse: |text| Some(Some(text.into())) };
 
@@ -121,6 +127,15 @@ pub(crate) const SUBSYSTEMS: Kind<Subsystems> = Kind {
 
 fn trimmed(text: &OsStr) -> Option<&str> {
     text.to_str().map(str::trim)
+}
+
+/// Whether `text` was meant for a shell to expand. A `$` in a generated password seldom looks so.
+fn is_unexpanded(text: &str) -> bool {
+    let is_expansion = |after: &str| {
+        let name = after.bytes().take_while(|byte| byte.is_ascii_uppercase() || *byte == b'_');
+        after.starts_with(['(', '{']) || name.count() >= 3
+    };
+    text.starts_with(['$', '`']) || text.split('$').skip(1).any(is_expansion)
 }
 
 /// An integer as C spells it: decimal, hexadecimal after `0x`, or octal after `0`.

@@ -15,7 +15,8 @@ pub use input::{line_value, read_file};
 pub use table::Settings;
 pub use values::{SettingReport, Values};
 
-/// Something that the user wrote and that has no effect. Its text says where it is, and why.
+/// A warning: something that the user wrote has no effect, or is not safe. Its text says where it
+/// is, and why.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Ignored(String);

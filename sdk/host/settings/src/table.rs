@@ -171,8 +171,9 @@ settings! {
     /// 1: check every payload, on every transport, against a checksum made by its sender. Must be
     /// the same on all ranks
     CHECKSUM(Own, SWITCH, Is("0")) => checksum: bool;
-    /// The secret that a job's ranks share. It is never shown
-    JOB_KEY(Own, TEXT, Unset("none"));
+    /// The secret that a job's ranks share, such as the output of `openssl rand -hex 32`. It is
+    /// never shown
+    JOB_KEY(Own, KEY, Unset("none"));
 
     /// How much to log
     DEBUG(Nccl, LEVEL, Is("NONE")) => debug: Option<Level>;

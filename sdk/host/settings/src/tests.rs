@@ -1,5 +1,6 @@
 use std::{
     fs,
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -287,6 +288,18 @@ fn a_file_that_cannot_be_read_is_named() {
 }
 
 #[test]
+fn a_key_in_a_file_that_others_can_read_gets_a_warning() {
+    let machine = Machine::new();
+    let path = machine.write(".nccl.conf", "OXCCL_JOB_KEY=a key that is long enough");
+    let warning =
+        format!("other users can read OXCCL_JOB_KEY in {path}:1. Run `chmod 600` on the file");
+    for (mode, times) in [(0o600, 0), (0o640, 1), (0o604, 1)] {
+        fs::set_permissions(&path, fs::Permissions::from_mode(mode)).unwrap();
+        assert_eq!(texts(&Settings::read(&machine.values(&[])).1), vec![warning.clone(); times]);
+    }
+}
+
+#[test]
 fn an_unknown_name_gets_a_suggestion() {
     let slips = [
         ("TIMOUT", "TIMEOUT"),
@@ -317,7 +330,7 @@ fn an_unknown_name_gets_a_suggestion() {
 fn the_report_gives_sources_and_hides_the_key() {
     let machine = Machine::new();
     let path = machine.write("nccl.conf", "\nNCCL_ALGO=Tree");
-    let key = ("OXCCL_JOB_KEY", "hunter2");
+    let key = ("OXCCL_JOB_KEY", "hunter2, and then some");
     let mut values = machine.values(&[key, ("OXCCL_JOBKEY", key.1), ("OXCCL_TIMEOUT", "soon")]);
     values.set("NET", "socket".into());
     let report = values.report();

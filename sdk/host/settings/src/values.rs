@@ -96,6 +96,11 @@ pub(crate) fn setting_of(variable: &str) -> Option<&str> {
 pub(crate) struct Layer(BTreeMap<String, Value>);
 
 impl Layer {
+    /// The job's key, if this source has one.
+    pub(crate) fn secret(&self) -> Option<&Value> {
+        self.0.get(SECRET).filter(|value| !value.is_blank())
+    }
+
     /// Takes a value, unless it loses to one that is here, which is then returned.
     pub(crate) fn offer(&mut self, value: Value) -> Option<&Value> {
         let is_own = |value: &Value| is_strict(&value.name);

@@ -165,6 +165,29 @@ class SharedMemory:
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 @final
+class Invitation:
+    """A meeting point, and a message that leads the right ranks to it and is safe to publish.
+
+    With a job key, the message holds the job's id sealed. With none, it names a socket that gives
+    the id to this user's processes on this host, and `one_host` is implied.
+    """
+
+    def __new__(cls, one_host: bool, settings: Mapping[str, str]) -> Invitation: ...
+    @staticmethod
+    def accept(message: bytes, rank: int, settings: Mapping[str, str]) -> bytes:
+        """The id that a message stands for. It raises `StartupError` if this rank cannot get it."""
+
+    @property
+    def job(self) -> bytes: ...
+    @property
+    def message(self) -> bytes: ...
+    def call_off(self, why: str) -> None:
+        """Fails the ranks that wait at the meeting point."""
+
+    def close(self) -> None:
+        """Stops giving out the id."""
+
+@final
 class BackendSettings:
     """The settings on which the PyTorch backend acts by itself."""
 

@@ -1,17 +1,22 @@
 """Making and destroying groups."""
 
 import os
+import socket
+import subprocess
+import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from oxccl._torch.meeting import time_limit
+from oxccl import StartupError
+from oxccl._torch.meeting import meet, time_limit
 from torch.distributed.device_mesh import init_device_mesh
-from torch_ranks import on_ranks, same
+from torch_ranks import PATIENCE, on_ranks, same
 
 
 def check_sum(me, members, group=None):
@@ -72,17 +77,103 @@ def test_the_timeout_is_read_as_the_library_reads_it(tmp_path, monkeypatch):
         time_limit(timedelta(seconds=7))
 
 
+def environment(**variables):
+    """Sets these, and leaves no job key, file of settings or launcher's variable but them."""
+    unset = {"OXCCL_JOB_KEY": "", "OXCCL_CONF_FILE": "none", "LOCAL_WORLD_SIZE": ""}
+    return mock.patch.dict(os.environ, unset | variables)
+
+
 @on_ranks
-def test_a_job_key_hides_the_id_and_must_be_the_same(me):
-    with mock.patch.dict(os.environ, OXCCL_JOB_KEY="a secret"):
-        check_sum(me, list(me.ranks), group := dist.new_group())
+def test_a_job_key_in_a_file_must_be_the_same(me):
+    def key_file(key):
+        (file := me.folder / f"key-{me.rank}").touch(0o600)
+        file.write_text(f"OXCCL_JOB_KEY={key}")
+        return environment(OXCCL_CONF_FILE=str(file), LOCAL_WORLD_SIZE=str(me.size))
+
+    for odd_rank, odd_key in [(None, ""), (1, "another key that is long"), (1, ""), (0, "")]:
+        with key_file(odd_key if me.rank == odd_rank else "a key that is long enough"):
+            del os.environ["OXCCL_JOB_KEY"]
+            if odd_rank is None:
+                check_sum(me, list(me.ranks), group := dist.new_group())
+                dist.destroy_process_group(group)
+            else:
+                with pytest.raises(StartupError, match="the same OXCCL_JOB_KEY"):
+                    meet(me.store(f"keys-{odd_rank}-{odd_key}"), me.rank, me.size, PATIENCE)
+        dist.barrier()
+
+
+class RecordingStore:
+    """A store that remembers all that was set."""
+
+    def __init__(self):
+        self.store, self.values = dist.HashStore(), []
+
+    def set(self, key, value):
+        self.values.append(value.encode() if isinstance(value, str) else value)
+        self.store.set(key, value)
+
+    def __getattr__(self, name):
+        return getattr(self.store, name)
+
+
+def test_with_no_key_the_store_is_given_too_little_to_hold_a_secret():
+    store = RecordingStore()
+    with environment(), ThreadPoolExecutor(3) as pool:
+        for ranks in list(pool.map(lambda rank: meet(store, rank, 3, PATIENCE), range(3))):
+            assert ranks.size == 3
+            ranks.close()
+    # A socket's name, in hexadecimal. The secret alone would take 64 digits.
+    assert len(store.values) == 2
+    assert all(len(value) < 64 for value in store.values)
+
+
+@on_ranks
+def test_with_no_key_and_no_launcher_a_subgroup_meets_on_one_host(me):
+    with environment():
+        group = dist.new_group([0, me.size - 1])
+    if me.rank in (0, me.size - 1):
+        check_sum(me, [0, me.size - 1], group)
     dist.destroy_process_group(group)
-    dist.barrier()
-    with mock.patch.dict(os.environ, OXCCL_JOB_KEY=f"secret {me.rank}"):
-        text = "different OXCCL_JOB_KEY" if me.rank else "rank.* 1"
-        with pytest.raises(RuntimeError, match=text):
-            dist.new_group(timeout=timedelta(seconds=4 if me.rank == 0 else 60))
-    dist.barrier()
+
+
+def test_every_rank_hears_why_rank_0_cannot_open_a_meeting_point():
+    def attempt(rank):
+        with pytest.raises(StartupError, match=r"every port in OXCCL_PORT_RANGE=.* is in use"):
+            meet(store, rank, 3, PATIENCE)
+
+    store = dist.HashStore()
+    with (
+        socket.create_server(("127.0.0.1", 0)) as taken,
+        environment(OXCCL_PORT_RANGE=str(taken.getsockname()[1])),
+        ThreadPoolExecutor(3) as pool,
+    ):
+        list(pool.map(attempt, range(3)))
+
+
+MEET_AND_PRINT = """
+import sys, torch.distributed as dist
+from oxccl._torch.meeting import meet
+try:
+    meet(dist.FileStore(sys.argv[1], -1), int(sys.argv[2]), 3, 60)
+except RuntimeError as error:
+    print(type(error).__name__, error)
+"""
+
+
+def test_with_no_key_a_group_across_hosts_is_refused_on_every_rank(tmp_path):
+    elsewhere = ["unshare", "--map-current-user", "--net"]
+    if subprocess.run([*elsewhere, "true"], check=False).returncode:
+        pytest.skip("it needs user namespaces")
+    command = [sys.executable, "-c", MEET_AND_PRINT, str(tmp_path / "store")]
+    with environment():
+        ranks = [
+            subprocess.Popen([*prefix, *command, str(rank)], stdout=subprocess.PIPE, text=True)
+            for rank, prefix in enumerate([[], [], elsewhere])
+        ]
+    for said in [rank.communicate()[0] for rank in ranks]:
+        assert said.startswith("StartupError"), said
+        assert "OXCCL_JOB_KEY is not set" in said
+        assert "openssl rand -hex 32" in said
 
 
 @on_ranks

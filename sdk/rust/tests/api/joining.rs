@@ -26,22 +26,58 @@ fn an_id_travels_as_bytes() {
     assert_fails(JobId::from_bytes(&[0; 128]), ErrorKind::InvalidArgument, &["id"]);
 }
 
-#[test]
-fn an_id_travels_through_a_store() {
-    struct Board<'a>(&'a OnceLock<(String, Vec<u8>)>);
+struct Board<'a>(&'a OnceLock<(String, Vec<u8>)>);
 
-    impl Store for Board<'_> {
-        fn publish(&mut self, key: &str, value: &[u8]) -> io::Result<()> {
-            self.0.set((key.into(), value.into())).map_err(|_| io::Error::other("it is full"))
-        }
-
-        fn fetch(&mut self, key: &str, _: Option<Duration>) -> io::Result<Vec<u8>> {
-            let (published, value) = self.0.wait();
-            assert_eq!(key, published);
-            Ok(value.clone())
-        }
+impl Store for Board<'_> {
+    fn publish(&mut self, key: &str, value: &[u8]) -> io::Result<()> {
+        self.0.set((key.into(), value.into())).map_err(|_| io::Error::other("it is full"))
     }
 
+    fn fetch(&mut self, key: &str, _: Option<Duration>) -> io::Result<Vec<u8>> {
+        let (published, value) = self.0.wait();
+        assert_eq!(key, published);
+        Ok(value.clone())
+    }
+}
+
+#[test]
+fn an_id_admits_only_those_who_have_its_key() {
+    const KEYS: [&str; 3] = ["the first of two keys", "the second of two keys", ""];
+    let keyed = |key: &str| config().set("JOB_KEY", key).set("TIMEOUT", "5");
+    for right in KEYS {
+        let id = keyed(right).create_job(Reach::ThisHost).unwrap();
+        let board = OnceLock::from(("oxccl-job-id".into(), id.to_bytes().into()));
+        for wrong in KEYS.into_iter().filter(|key| *key != right) {
+            let words = ["different job key", "OXCCL_JOB_KEY"];
+            assert_fails(keyed(wrong).join(&id, 0, 1), ErrorKind::Startup, &words);
+            let fetched = keyed(wrong).join_through(&mut Board(&board), Reach::ThisHost, 1, 2);
+            assert_fails(fetched, ErrorKind::Startup, &words);
+        }
+        assert_usable(&keyed(right).join(&id, 0, 1).unwrap());
+    }
+}
+
+#[test]
+fn a_key_that_is_no_secret_is_refused_and_not_shown() {
+    for key in [
+        "fifteen bytes..",
+        "$(openssl rand -hex 32)",
+        "$my_long_secret_key",
+        "job-${my_long_secret}",
+        "job-$MY_LONG_SECRET",
+        "`openssl rand -hex 32`",
+    ] {
+        let started = config().set("JOB_KEY", key).threads(1);
+        let error = assert_fails(started, ErrorKind::Startup, &["OXCCL_JOB_KEY", "16 bytes"]);
+        assert!(!error.to_string().contains(key), "{error}");
+    }
+    for key in ["sixteen bytes...", "x7$k2!Qm$9vLp0$Zr"] {
+        assert_eq!(config().set("JOB_KEY", key).threads(2).unwrap().len(), 2);
+    }
+}
+
+#[test]
+fn an_id_travels_through_a_store() {
     let board = OnceLock::new();
     let join = |rank| config().join_through(&mut Board(&board), Reach::ThisHost, rank, 3);
     thread::scope(|scope| {

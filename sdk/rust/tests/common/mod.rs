@@ -134,7 +134,7 @@ pub(crate) fn ranks(size: usize, prefix: impl Fn(usize) -> Vec<String>) -> Vec<C
         );
         command.envs([
             ("MASTER_ADDR", "127.0.0.1"),
-            ("OXCCL_JOB_KEY", &test),
+            ("OXCCL_JOB_KEY", &format!("the key of the test {test}")),
             ("OXCCL_TEST_RANK", "1"),
         ]);
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());

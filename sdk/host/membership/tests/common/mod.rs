@@ -25,6 +25,7 @@ pub(crate) fn seat(rank: u32, size: u32) -> Seat {
         timeout: Some(LONG),
         peer_timeout: Some(LONG),
         ports: Default::default(),
+        key: None,
         founders: None,
     }
 }

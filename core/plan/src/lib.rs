@@ -18,7 +18,7 @@ mod span;
 mod validate;
 
 pub use builder::Builder;
-pub use check::{Flaw, check, check_reproducible};
+pub use check::{Flaw, check, check_reproducible, check_rounded_once};
 pub use choose::{Alias, Choice, Chooser, Measured, Table};
 pub use export::{Format, RankReport, Report, StepReport};
 pub use layout::Layout;

@@ -143,6 +143,29 @@ fn an_order_that_all_ranks_share_may_still_not_be_the_reproducible_one() {
 }
 
 #[test]
+fn a_partial_result_that_is_rounded_is_found() {
+    let flaw = |op, is_wide: bool| {
+        let mut call = Call::new(Collective::REDUCE, DataType::BF16, 4);
+        call.op = op;
+        let plans = plans(&call, 3, |plan| {
+            if plan.rank() > 0 {
+                return plan.send(plan.input(), 0);
+            }
+            let partial = if is_wide { plan.wide_scratch(4) } else { plan.scratch(4) };
+            plan.reduce([plan.input().into(), Source::peer(1)], partial);
+            plan.finish([partial.into(), Source::peer(2)], plan.output());
+        });
+        oxccl_plan::check_rounded_once(&[call; 3], &plans).err().map(|flaw| flaw.to_string())
+    };
+    let found = flaw(ReduceOp::SUM, false).unwrap();
+    assert!(
+        found.starts_with("element 0 of rank 0's output is rounded to bf16 2 times"),
+        "{found}"
+    );
+    assert_eq!([flaw(ReduceOp::SUM, true), flaw(ReduceOp::MAX, false)], [None, None]);
+}
+
+#[test]
 fn steps_that_share_scratch_must_lag_alike() {
     let call = all_reduce(1 << 20);
     let plans = plans(&call, 1, |plan| {

@@ -103,8 +103,10 @@ pub(crate) fn cost(
         } else {
             1.0
         };
+    // Within a group only inputs and final results travel, and neither is wide.
+    let narrow = size.bytes * phases;
     let within =
-        inside * bytes * if rooted { largest as f64 - 1.0 } else { 1.0 - 1.0 / largest as f64 };
+        inside * narrow * if rooted { largest as f64 - 1.0 } else { 1.0 - 1.0 / largest as f64 };
     let spans_hosts = if largest == 1 { size.per_host.min(2.0) } else { 1.0 };
     let hops = phases * (levels + inside);
     let work = Work {

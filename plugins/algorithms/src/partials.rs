@@ -4,16 +4,15 @@ use oxccl_sdk::{Builder, Call, ReduceOp, Span};
 
 use crate::cost::Size;
 
-/// Narrow partial results halve the bytes of an f16 or bf16 sum, but fp8 has too few bits for
-/// that, and the sum inside an average could overflow.
+/// A partial result of a narrow float travels as f32, so that only the final result is rounded. A
+/// minimum or maximum is one of the inputs, and loses nothing by staying narrow.
 fn travels_wide(call: &Call<'_>) -> bool {
-    let selects = matches!(call.op, ReduceOp::MIN | ReduceOp::MAX);
-    !selects && (call.op == ReduceOp::AVERAGE || call.element_size == 1)
+    !matches!(call.op, ReduceOp::MIN | ReduceOp::MAX)
 }
 
-/// How many times larger than an input a partial result is.
+/// How many times larger than an input a partial result is. Two ranks send each other only inputs.
 pub(crate) fn widening(call: &Call<'_>, size: &Size) -> f64 {
-    if travels_wide(call) { size.widening } else { 1.0 }
+    if travels_wide(call) && size.ranks > 2.0 { size.widening } else { 1.0 }
 }
 
 /// New scratch for a partial result.

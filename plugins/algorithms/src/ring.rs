@@ -3,7 +3,7 @@
 //! Cost: (n - 1)(α + Bβ/n) for all-gather and reduce-scatter, twice that for all-reduce, and
 //! (n - 1)(α + Cβ) + Bβ for broadcast and reduce in chunks of C. A rank talks to two peers only,
 //! so it suits large calls among many ranks. The ranks of a host are neighbours. It needs a
-//! commutative operator.
+//! commutative operator. Partial results of narrow floats travel as f32.
 
 use oxccl_sdk::{Algorithm, Builder, Call, Collective, Facts, ReduceOp, Span};
 
@@ -41,11 +41,15 @@ impl Algorithm for Ring {
         let largest = call.input_counts().iter().chain(call.output_counts()).max();
         let block =
             largest.map_or(size.bytes / size.ranks, |&n| n as f64 * call.element_size as f64);
+        // A block's first hop carries an input, and its later ones a partial result.
+        let mean_widening = (1.0 + (size.peers - 1.0) * widening) / size.peers;
         let (hops, moved) = match call.collective.even() {
             Collective::ALL_GATHER | Collective::REDUCE_SCATTER => {
-                (size.peers, size.peers * block * widening)
+                (size.peers, size.peers * block * mean_widening)
             }
-            Collective::ALL_REDUCE => (2.0 * size.peers, size.peers * block * (widening + 1.0)),
+            Collective::ALL_REDUCE => {
+                (2.0 * size.peers, size.peers * block * (mean_widening + 1.0))
+            }
             Collective::BROADCAST | Collective::REDUCE => (size.peers, size.bytes * widening),
             _ => return None,
         };

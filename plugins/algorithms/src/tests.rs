@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use oxccl_plan::Sample;
+use oxccl_abi::Action;
+use oxccl_plan::{Sample, check_reproducible, check_rounded_once};
 use oxccl_sdk::{Algorithm, Builder, Call, Collective, DataType, Facts, ReduceOp};
 
-use crate::{all, ring::Ring};
+use crate::{all, ring::Ring, tree::Tree};
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
@@ -34,8 +35,7 @@ impl Case {
             };
             let plans: Vec<_> = (0..size).map(plan).collect();
             let keeps_order = algorithm.keeps_order(&calls[0].shared(), &facts);
-            let check =
-                if keeps_order { oxccl_plan::check_reproducible } else { oxccl_plan::check };
+            let check = if keeps_order { check_reproducible } else { check_rounded_once };
             if let Err(flaw) = check(&calls, &plans) {
                 panic!("{}: {flaw}\n{self:?}", algorithm.name());
             }
@@ -91,6 +91,57 @@ fn larger_communicators_are_right() {
         for call in Sample::kinds(size).filter(|call| size < 100 || call.op == ReduceOp::SUM) {
             Case { call: with_root(call, 21), size, in_place: 0x0f, chunk_bytes: 1 << 16 }.check();
         }
+    }
+}
+
+/// The checker would take minutes over so many ranks, so this looks at the steps themselves.
+#[test]
+fn no_algorithm_narrows_a_partial_result_of_512_ranks() {
+    let hosts: Vec<u32> = (0..512).map(|rank| rank / 8).collect();
+    let (facts, mut seen) = (Facts::new(&hosts, true), BTreeSet::new());
+    let is_narrow_sum = |call: &Call<'_>| call.widens() && !call.collective.is_uneven();
+    for call in [1, 1 << 20].into_iter().flat_map(Sample::kinds).filter(is_narrow_sum) {
+        for algorithm in all().iter().filter(|a| a.cost(&call, &facts).is_some()) {
+            for rank in [0, 8, 130, 256, 511] {
+                let mut builder = Builder::new(&call, &facts, rank);
+                algorithm.plan(&mut builder);
+                let steps = builder.build().steps;
+                let mut partials = steps.iter().filter(|step| step.action == Action::REDUCE);
+                assert!(partials.all(|step| step.output.wide), "{} of {call:?}", algorithm.name());
+                seen.extend(steps.iter().any(|step| step.output.wide).then(|| algorithm.name()));
+            }
+        }
+    }
+    let with_partials =
+        ["binomial", "circulant", "doubling", "halving", "hierarchical", "ring", "tree"];
+    assert_eq!(Vec::from_iter(seen), with_partials);
+}
+
+#[test]
+fn narrow_products_and_scaled_sums_are_rounded_once() {
+    for op in [ReduceOp::PRODUCT, ReduceOp::SCALED_SUM, ReduceOp::AVERAGE, ReduceOp::MAX] {
+        for mut call in Sample::kinds(5000).filter(|call| call.data_type == DataType::BF16) {
+            call.op = op;
+            Case { call: with_root(call, 3), size: 11, in_place: 0x5a, chunk_bytes: 4096 }.check();
+        }
+    }
+}
+
+#[test]
+fn wide_partial_results_are_priced_where_they_travel() {
+    let cost = |algorithm: &dyn Algorithm, size: u32, data_type: DataType, op| {
+        let hosts: Vec<u32> = (0..size).collect();
+        let count = (1 << 30) / data_type.size().unwrap();
+        let mut call = Call::new(Collective::ALL_REDUCE, data_type, count);
+        call.op = op;
+        algorithm.cost(&call, &Facts::new(&hosts, true)).unwrap()
+    };
+    for algorithm in [&Ring as &dyn Algorithm, &Tree] {
+        let over_f32 = |size, op| {
+            cost(algorithm, size, DataType::BF16, op) / cost(algorithm, size, DataType::F32, op)
+        };
+        assert!((1.4..=1.5).contains(&over_f32(64, ReduceOp::SUM)), "{}", algorithm.name());
+        assert_eq!([over_f32(64, ReduceOp::MAX), over_f32(2, ReduceOp::SUM)], [1.0; 2]);
     }
 }
 

@@ -22,6 +22,33 @@ fn reproducible_sums_have_the_same_bits_under_any_algorithm_transport_and_size()
     }
 }
 
+#[test]
+fn every_algorithm_rounds_a_narrow_sum_once() {
+    for algorithm in ["oneshot", "twoshot", "binomial", "doubling", "ring", "halving", "tree"] {
+        // The larger size takes several rounds.
+        let config = config().set("ALGO", algorithm).set("CHUNK_BYTES", "4096");
+        threads(&config, 6, |world| {
+            assert_eq!([3, 2500].map(|n| exact::assert_rounded_once(&world, n)), [algorithm; 2]);
+        });
+    }
+}
+
+#[test]
+fn a_ring_of_64_ranks_sums_1_0625_to_68() {
+    threads(&config().set("ALGO", "ring"), 64, |world| {
+        assert_eq!(exact::assert_rounded_once(&world, 1), "ring");
+    });
+}
+
+#[test]
+fn a_tuning_files_winners_round_a_narrow_sum_once() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, VERSION_1).unwrap();
+    threads(&config().set("TUNING_FILE", file.path()), 4, |world| {
+        assert_eq!([4, 2048].map(|n| exact::assert_rounded_once(&world, n)), ["ring", "tree"]);
+    });
+}
+
 /// The algorithms of an all-reduce, a broadcast and an all-gather of `count` f32 among 4 ranks.
 fn chosen(config: &Config, count: usize) -> [String; 3] {
     let mut all = threads(config, 4, |world| {

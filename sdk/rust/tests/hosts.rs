@@ -201,6 +201,7 @@ fn the_hierarchical_algorithm_on_hosts_with_uneven_ranks() {
         suite::run(&world, Share { part: 0, of: 2, every_size: false, seed: 6 })
             .contains("hierarchical")
     );
+    assert_eq!([3, 5000].map(|n| exact::assert_rounded_once(&world, n)), ["hierarchical"; 2]);
 }
 
 #[test]

@@ -27,6 +27,8 @@ pub(super) struct Meaning {
     /// Whether every input in it was scaled.
     pub(super) scaled: bool,
     pub(super) divided: bool,
+    /// The most times that any one input's share of it has been rounded to a narrow float.
+    pub(super) roundings: usize,
     /// Whether the call's type holds it without rounding.
     narrow: bool,
 }
@@ -49,6 +51,7 @@ impl Exprs {
             raw: true,
             scaled: false,
             divided: false,
+            roundings: 0,
             narrow: true,
         };
         self.intern(Node::Input(rank), meaning)
@@ -75,7 +78,9 @@ impl Exprs {
         match self.meaning(expr) {
             Meaning { narrow: true, .. } => expr,
             meaning => {
-                self.intern(Node::Rounded(expr), Meaning { narrow: true, ..meaning.clone() })
+                let roundings = meaning.roundings + 1;
+                let meaning = Meaning { narrow: true, roundings, ..meaning.clone() };
+                self.intern(Node::Rounded(expr), meaning)
             }
         }
     }
@@ -106,6 +111,7 @@ impl Exprs {
             raw: false,
             scaled: a.scaled && b.scaled,
             divided: false,
+            roundings: a.roundings.max(b.roundings),
             narrow: false,
         };
         Ok(self.intern(Node::Combined(left, right), meaning))

@@ -31,6 +31,14 @@ pub enum Flaw {
     EarlyExit { rank: usize, absent: usize },
 }
 
+/// What is proved of a reduction's bits, beyond their being the same on all ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Bits {
+    Any,
+    RoundedOnce,
+    Reproducible,
+}
+
 /// Runs each rank's plan for its call on symbols, with no more buffering than links promise.
 ///
 /// It proves that no step races another, that nothing deadlocks, that every output holds exactly
@@ -40,16 +48,21 @@ pub enum Flaw {
 /// # Panics
 /// If there is not one plan for each call.
 pub fn check(calls: &[Call<'_>], plans: &[Plan]) -> Result<(), Flaw> {
-    prove(calls, plans, false)
+    prove(calls, plans, Bits::Any)
+}
+
+/// As [`check`], and proves too that a reduction of narrow floats rounds no partial result.
+pub fn check_rounded_once(calls: &[Call<'_>], plans: &[Plan]) -> Result<(), Flaw> {
+    prove(calls, plans, Bits::RoundedOnce)
 }
 
 /// As [`check`], and proves too that a reduction brackets the ranks pairwise and rounds only once,
 /// so that its bits depend on the inputs alone.
 pub fn check_reproducible(calls: &[Call<'_>], plans: &[Plan]) -> Result<(), Flaw> {
-    prove(calls, plans, true)
+    prove(calls, plans, Bits::Reproducible)
 }
 
-fn prove(calls: &[Call<'_>], plans: &[Plan], reproducible: bool) -> Result<(), Flaw> {
+fn prove(calls: &[Call<'_>], plans: &[Plan], bits: Bits) -> Result<(), Flaw> {
     assert_eq!(calls.len(), plans.len(), "one plan for each call");
     let size = calls.len();
     let layouts: Vec<Layout> = (0..size).map(|r| Layout::new(&calls[r], r, size)).collect();
@@ -61,7 +74,7 @@ fn prove(calls: &[Call<'_>], plans: &[Plan], reproducible: bool) -> Result<(), F
     }
     let mut machine = machine::Machine::new(calls, plans, &layouts);
     machine.run()?;
-    results::verify(&mut machine, calls, &layouts, reproducible)
+    results::verify(&mut machine, calls, &layouts, bits)
 }
 
 /// A set of small numbers.

@@ -3,7 +3,7 @@
 use oxccl_abi::{Call, Collective, ReduceOp, Shape};
 
 use super::{
-    Flaw,
+    Bits, Flaw,
     expr::{Expr, Exprs, Meaning},
     machine::Machine,
 };
@@ -13,10 +13,11 @@ pub(super) fn verify(
     machine: &mut Machine<'_>,
     calls: &[Call<'_>],
     layouts: &[Layout],
-    reproducible: bool,
+    bits: Bits,
 ) -> Result<(), Flaw> {
     let size = calls.len();
-    let reduction = calls.first().filter(|call| reproducible && call.collective.reduces());
+    let reduction =
+        calls.first().filter(|call| bits == Bits::Reproducible && call.collective.reduces());
     let promised = reduction.and_then(|call| pairwise(&mut machine.exprs, call, size).ok());
     let mut first: Option<Vec<(usize, Expr)>> = None;
     for (rank, call) in calls.iter().enumerate() {
@@ -40,6 +41,13 @@ pub(super) fn verify(
                 let flaw = |what: String| Flaw::Output { rank, element, what };
                 let expr = run.expr.ok_or_else(|| flaw("is never written".into()))?;
                 judge(machine.exprs.meaning(expr), call, origin, size).map_err(flaw)?;
+                let roundings = machine.exprs.meaning(expr).roundings;
+                if bits == Bits::RoundedOnce && roundings > 1 && can_round(call) {
+                    return Err(flaw(format!(
+                        "is rounded to {} {roundings} times; keep partial results in wide scratch",
+                        call.data_type
+                    )));
+                }
                 if promised.is_some_and(|promised| promised != expr) {
                     return Err(flaw("is not bracketed pairwise and rounded once".into()));
                 }
@@ -65,6 +73,11 @@ pub(super) fn verify(
         }
     }
     Ok(())
+}
+
+/// Whether storing a partial result in the call's type can change it.
+fn can_round(call: &Call<'_>) -> bool {
+    call.widens() && !matches!(call.op, ReduceOp::MIN | ReduceOp::MAX)
 }
 
 /// The one expression that reproducible mode allows.

@@ -1,6 +1,7 @@
-//! The bits that reproducible mode promises, from a sequential reference.
+//! The bits that are promised, from a sequential reference: in reproducible mode, and for narrow
+//! floats in any mode.
 
-use oxccl::{Communicator, Number, Sum, bf16};
+use oxccl::{Average, Communicator, Number, Operator, ScaledSum, Sum, bf16, f16};
 
 /// Messages repeat this many values, so that each lands at many places in them.
 const PERIOD: usize = 251;
@@ -59,4 +60,56 @@ pub(crate) fn assert_pairwise(world: &Communicator, sizes: &[usize]) {
         assert_type(world, bytes, |x| x);
         assert_type(world, bytes, bf16::from_f32);
     }
+}
+
+/// Reduces `count` elements a rank by each collective, where `input` gives each rank's, and
+/// `expected` each result. It returns the all-reduce's algorithm.
+fn assert_reduces<T: Number + Into<f32>>(
+    world: &Communicator,
+    (count, op): (usize, impl Operator<T> + Copy),
+    input: impl Fn(usize, usize) -> T,
+    expected: impl Fn(usize) -> T,
+) -> String {
+    let (rank, size) = (world.rank(), world.size());
+    let input = Vec::from_iter((0..count * size).map(|index| input(rank, index)));
+    let assert_same = |what: &str, got: &[T], start: usize| {
+        for (index, &got) in (start..).zip(got) {
+            let (got, expected): (f32, f32) = (got.into(), expected(index).into());
+            assert_eq!(
+                got,
+                expected,
+                "element {index} of {what} by {:?}",
+                world.latest_algorithm()
+            );
+        }
+    };
+    let mut output = input.clone();
+    world.reduce_scatter(&input, &mut output[..count], op).unwrap();
+    assert_same("reduce_scatter", &output[..count], rank * count);
+    world.reduce(&input, &mut output, op, 1).unwrap();
+    assert_same("reduce", if rank == 1 { &output } else { &[] }, 0);
+    world.all_reduce(&input, &mut output, op).unwrap();
+    assert_same("all_reduce", &output, 0);
+    world.latest_algorithm().unwrap()
+}
+
+/// Asserts that sums, averages and scaled sums of narrow floats, `count` for each of an even number
+/// of ranks, are exact but for one rounding. It returns the algorithm of an all-reduce.
+pub(crate) fn assert_rounded_once(world: &Communicator, count: usize) -> String {
+    let size = world.size();
+    // Whole numbers that bf16 holds, and whose sums f32 holds in any order.
+    let whole = |rank, index| (value(rank, index % PERIOD).to_bits() >> 8 & 0xff) as f32;
+    let sum = |index| (0..size).map(|rank| whole(rank, index)).sum::<f32>();
+    let narrow = |rank, index| bf16::from_f32(whole(rank, index));
+    assert_reduces(world, (count, Sum), narrow, |index| bf16::from_f32(sum(index)));
+    assert_reduces(world, (count, Average), narrow, |i| bf16::from_f32(sum(i) / size as f32));
+    let doubled = ScaledSum(bf16::from_f32(2.0));
+    assert_reduces(world, (count, doubled), narrow, |index| bf16::from_f32(2.0 * sum(index)));
+
+    // Half of the ranks together overflow f16, whichever their number.
+    let large = if size < 44 { 40_000.0 } else { 3000.0 };
+    let signed = |rank, _| f16::from_f32(if rank < size / 2 { large } else { -large });
+    assert_reduces(world, (count, Sum), signed, |_| f16::ZERO);
+    let total = bf16::from_f32(1.0625 * size as f32);
+    assert_reduces(world, (count, Sum), |_, _| bf16::from_f32(1.0625), |_| total)
 }

@@ -138,9 +138,13 @@ impl Cache {
 }
 
 impl Setup {
-    /// Logs how a call will be run, and warns if that is not what the user asked for.
+    /// Logs how a call will be run, and warns if that is not what the user asked for, or if an
+    /// algorithm was refused.
     pub fn tell_choice(&self, call: &Call<'_>, choice: &Choice) {
         let chooser = &self.parts.chooser;
+        for warning in chooser.take_warnings(choice).iter().filter(|_| self.rank == 0) {
+            (self.parts.warn)(warning);
+        }
         if let Some(why) = choice.fallback.as_ref().filter(|_| self.rank == 0)
             && chooser.is_first_fallback(call.collective)
         {

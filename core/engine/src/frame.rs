@@ -35,6 +35,43 @@ impl Label {
     }
 }
 
+/// What tells a step's frames from those of the call's other steps. A label carries it added to the
+/// call's signature, so matching it costs nothing.
+///
+/// It holds the step's bytes in all rounds, which checks uneven counts, and the step's position
+/// among those that use the link in its direction. Lags decide the order in which those steps take
+/// turns, so wrong ones bring a frame to a step in another position. The round need not be there:
+/// a link keeps the order of one step's frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct StepKey(u64);
+
+impl StepKey {
+    const BYTES_BITS: u32 = 44;
+
+    pub(crate) fn new(position: usize, bytes: usize) -> Self {
+        Self(((position as u64) << Self::BYTES_BITS).wrapping_add(bytes as u64))
+    }
+
+    /// The key in a step's `signature`, if the step is of a call with the signature `call`.
+    pub(crate) fn within(signature: u64, call: u64) -> Self {
+        Self(signature.wrapping_sub(call))
+    }
+
+    /// The step's signature in a call with the signature `call`.
+    #[inline]
+    pub(crate) fn signature(self, call: u64) -> u64 {
+        call.wrapping_add(self.0)
+    }
+
+    pub(crate) fn position(self) -> u64 {
+        self.0 >> Self::BYTES_BITS
+    }
+
+    pub(crate) fn bytes(self) -> u64 {
+        self.0 & ((1 << Self::BYTES_BITS) - 1)
+    }
+}
+
 /// Half a cache line, so that a small payload shares the line.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

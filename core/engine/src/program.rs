@@ -8,6 +8,7 @@ use oxccl_reduce::Kernel;
 
 use crate::{
     description::Description,
+    frame::StepKey,
     link::{Lane, Links},
     parts::Setup,
     shortcuts::{self, Shortcuts},
@@ -37,7 +38,7 @@ pub(crate) struct Remote {
     pub(crate) channel: usize,
     pub(crate) width: usize,
     pub(crate) wide: bool,
-    /// The call's signature plus the bytes of the whole step, which checks uneven counts too.
+    /// The call's signature with the step's [`StepKey`].
     pub(crate) signature: u64,
 }
 
@@ -156,10 +157,11 @@ impl Program {
                     channels.push(Vec::new());
                     channels.len() - 1
                 });
+                let position = channels[channel].len();
                 channels[channel].push(index);
                 let (link, width) =
                     (links.want(operand.at, Lane::Collective), operand.width(call.element_size));
-                let signature = signature.wrapping_add((step.count * width) as u64);
+                let signature = StepKey::new(position, step.count * width).signature(signature);
                 Remote { link, channel, width, wide: operand.wide, signature }
             };
             let (first, output) = (&step.inputs[0], &step.output);

@@ -11,9 +11,10 @@ use crate::{Layout, Source, Span, hazards::Hazards};
 
 /// Collects one rank's steps.
 ///
-/// Write the steps as if they ran one after another, with sends that do not wait. The builder
-/// orders only those that touch the same memory, drops copies that a call in place makes
-/// needless, and scales the input of a scaled sum before its first use.
+/// Write the steps as if they ran one after another, with sends that do not wait: a rank's nth
+/// send to a peer is for that peer's nth receive from it. The builder orders only steps that touch
+/// the same memory, drops copies that a call in place makes needless, and scales the input of a
+/// scaled sum before its first use.
 #[derive(Debug)]
 pub struct Builder<'a> {
     call: Call<'a>,
@@ -117,7 +118,8 @@ impl<'a> Builder<'a> {
 
     /// Makes the steps that follow run `rounds` behind the start, in a pipeline deeper than the
     /// rounds in flight. It replaces the lag before, and does not add to it. Give each receiving
-    /// step the lag of its sender plus one: with another, it can take the wrong message.
+    /// step the lag of its sender plus one. Lags that bring a message to another step than the one
+    /// that it was written for fail the call, before that step takes any of it.
     pub fn lag(&mut self, rounds: usize) {
         self.lag = rounds;
     }

@@ -7,7 +7,12 @@ use oxccl_abi::{
     Protocol, ReduceOp,
 };
 
-use crate::{selection::Selection, validate};
+use crate::{
+    admission::{Admissions, Applicant},
+    check::Bits,
+    selection::Selection,
+    validate,
+};
 
 /// The sizes of chunk at which a call is priced. Of two that cost the same, the earlier is used.
 const CHUNKS: [usize; 7] = [64 << 10, 128 << 10, 256 << 10, 512 << 10, 1 << 20, 32 << 10, 16 << 10];
@@ -77,6 +82,9 @@ pub struct Chooser {
     protocols: Selection,
     /// A bit for each collective that has fallen back.
     fallen_back: AtomicU64,
+    admissions: Admissions,
+    /// The positions of the algorithms from outside, which serve only if checked or named.
+    pub outside: Vec<usize>,
     /// The only size of chunk to use.
     pub chunk_bytes: Option<usize>,
     /// Whether reductions must keep the reproducible order.
@@ -105,6 +113,8 @@ impl Chooser {
             allowed,
             protocols,
             fallen_back,
+            admissions: Admissions::default(),
+            outside: Vec::new(),
             chunk_bytes: None,
             reproducible: false,
             claimed_bandwidth: LinkCost::NETWORK.bandwidth,
@@ -156,7 +166,8 @@ impl Chooser {
         self.algorithms[choice.algorithm].name().as_str()
     }
 
-    /// Every algorithm that may serve `call`, whatever the user asked for, with each size of chunk.
+    /// Every algorithm that offers to serve `call`, whatever the user asked for, with each size of
+    /// chunk. Ask [`Self::admits`] before running one.
     pub fn candidates(&self, call: &Call<'_>, facts: &Facts<'_>) -> Result<Vec<Choice>, String> {
         let (call, mut facts, mut all) = (call.shared(), *facts, Vec::new());
         let chunks = self.chunk_bytes.as_ref().map_or(&CHUNKS[..], std::slice::from_ref);
@@ -183,22 +194,47 @@ impl Chooser {
         Ok(all)
     }
 
-    /// Among the algorithms that the user allows, or else among all: the one that was measured to
-    /// be fastest, or else the one that predicts the least time.
+    /// Whether `choice` may run `call`. An algorithm from outside must have been named by the user,
+    /// or else have plans that pass the checker. All ranks get the same answer.
+    pub fn admits(&self, choice: &Choice, call: &Call<'_>, facts: &Facts<'_>) -> bool {
+        let (name, shared) = (self.name(choice), call.shared());
+        // A tuning file's winners were measured on f32, which says nothing of how they round.
+        let winner = self.measured(call.collective, shared.bytes(facts.size()), facts);
+        let has_won = winner.is_some_and(|winner| winner.algorithm == name) && !call.widens();
+        if !self.outside.contains(&choice.algorithm)
+            || self.allowed.asks_for(call.collective, name)
+            || has_won
+        {
+            return true;
+        }
+        let mut facts = *facts;
+        facts.chunk_bytes = choice.chunk_bytes;
+        let needs_order = facts.reproducible && order_matters(call);
+        let applicant = Applicant {
+            index: choice.algorithm,
+            name,
+            bits: if needs_order { Bits::Reproducible } else { Bits::RoundedOnce },
+            plan: &|call, rank| self.valid_plan(choice, call, &facts, rank),
+        };
+        self.admissions.admits(&applicant, &shared, &facts)
+    }
+
+    /// Why [`Self::admits`] refused algorithms on the way to `choice`. Each algorithm comes up once
+    /// for failing the checker, and once for being too large for it.
+    pub fn take_warnings(&self, choice: &Choice) -> Vec<String> {
+        self.admissions.take_warnings(Some(choice.algorithm))
+    }
+
+    /// Among the admitted algorithms that the user allows, or else among all that are admitted: the
+    /// one that was measured to be fastest, or else the one that predicts the least time.
     pub fn choose(&self, call: &Call<'_>, facts: &Facts<'_>) -> Result<Choice, String> {
         let (collective, bytes) = (call.collective, call.shared().bytes(facts.size()));
-        let (allowed, others): (Vec<_>, _) =
-            self.candidates(call, facts)?.into_iter().partition(|choice| {
-                let name = self.name(choice);
-                let alias = self.aliases.iter().find(|alias| alias.1 == Some(name));
-                self.allowed.allows(collective, &[name, alias.map_or(name, |alias| alias.0)])
-            });
-        let pool = if allowed.is_empty() { &others } else { &allowed };
-        let measured = self.measured(collective, bytes, facts).and_then(|winner| {
-            let is_winner = |c: &&Choice| {
-                self.name(c) == winner.algorithm && c.chunk_bytes == winner.chunk_bytes
-            };
-            Some((pool.iter().find(is_winner)?, winner.protocol))
+        let mut candidates = self.candidates(call, facts)?;
+        candidates.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+        let (allowed, others): (Vec<_>, _) = candidates.iter().partition(|choice| {
+            let name = self.name(choice);
+            let alias = self.aliases.iter().find(|alias| alias.1 == Some(name));
+            self.allowed.allows(collective, &[name, alias.map_or(name, |alias| alias.0)])
         });
         // A larger protocol carries a small message just as a smaller one does.
         let widest =
@@ -208,10 +244,25 @@ impl Chooser {
             ..=INLINE_BYTES => Protocol::LL,
             _ => Protocol::LL128,
         };
-        let cheapest = pool.iter().min_by(|a, b| a.seconds.total_cmp(&b.seconds));
-        let (choice, best) = measured
-            .or(cheapest.map(|choice| (choice, smallest)))
-            .ok_or("no algorithm that is loaded serves the call")?;
+        let winner = self.measured(collective, bytes, facts);
+        // Admission may run the checker, so it is asked only of a choice that would otherwise run.
+        let best_of = |pool: &[&Choice]| {
+            let as_winner = |&choice: &&Choice| {
+                let winner = winner.filter(|winner| winner.algorithm == self.name(choice))?;
+                (winner.chunk_bytes == choice.chunk_bytes)
+                    .then(|| (choice.clone(), winner.protocol))
+            };
+            let by_cost = pool.iter().map(|&choice| (choice.clone(), smallest));
+            let mut ranked = pool.iter().filter_map(as_winner).chain(by_cost);
+            ranked.find(|(choice, _)| self.admits(choice, call, facts))
+        };
+        let best_allowed = best_of(&allowed);
+        let is_allowed = best_allowed.is_some();
+        let (choice, best) = best_allowed.or_else(|| best_of(&others)).ok_or_else(|| {
+            let mut reasons = self.admissions.take_warnings(None);
+            reasons.insert(0, "no algorithm that is loaded serves the call".into());
+            reasons.join("; ")
+        })?;
 
         let fits = |protocol: &Protocol| {
             *protocol != Protocol::LL || !collective.reduces() || call.element_size <= LL_ELEMENT
@@ -235,11 +286,11 @@ impl Chooser {
         let fallback = match protocol {
             // Alone, a rank sends nothing, so it makes no difference.
             _ if facts.size() == 1 => None,
-            _ if allowed.is_empty() => Some(excuse("NCCL_ALGO", &self.allowed, self.name(choice))),
+            _ if !is_allowed => Some(excuse("NCCL_ALGO", &self.allowed, self.name(&choice))),
             None => Some(excuse("NCCL_PROTO", &self.protocols, used.name())),
             Some(_) => None,
         };
-        Ok(Choice { protocol: used, fallback, ..choice.clone() })
+        Ok(Choice { protocol: used, fallback, ..choice })
     }
 
     /// The winner at the nearest size, if that is within a factor of four.
@@ -272,16 +323,21 @@ impl Chooser {
         facts: &Facts<'_>,
         rank: usize,
     ) -> Result<Plan, String> {
+        self.valid_plan(choice, call, facts, rank)
+            .map_err(|why| format!("algorithm {} gave no usable plan: {why}", self.name(choice)))
+    }
+
+    fn valid_plan(
+        &self,
+        choice: &Choice,
+        call: &Call<'_>,
+        facts: &Facts<'_>,
+        rank: usize,
+    ) -> Result<Plan, String> {
         let mut facts = *facts;
         facts.chunk_bytes = choice.chunk_bytes;
-        let blame = |why: &dyn std::fmt::Display| {
-            format!("algorithm {} gave no usable plan: {why}", self.name(choice))
-        };
-        let plan = self.algorithms[choice.algorithm]
-            .plan(call, &facts, rank)
-            .into_result()
-            .map_err(|e| blame(&e))?;
-        validate(&plan, call, rank, facts.size()).map_err(|e| blame(&e))?;
+        let plan = self.algorithms[choice.algorithm].plan(call, &facts, rank).into_result()?;
+        validate(&plan, call, rank, facts.size()).map_err(|why| why.to_string())?;
         Ok(plan)
     }
 }

@@ -4,6 +4,7 @@
 //! engine [`validate`]s a plan before it trusts it with pointers, and tests [`check`] the plans of
 //! all ranks together. To [`simulate`] them predicts their time, and a [`Report`] shows them.
 
+mod admission;
 mod builder;
 mod check;
 mod choose;

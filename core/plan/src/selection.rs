@@ -68,13 +68,21 @@ impl Selection {
         )
     }
 
+    fn rule(&self, collective: Collective) -> Option<&Rule> {
+        self.rules.get(&Some(collective.even())).or(self.rules.get(&None))
+    }
+
     /// Whether `collective` may use something that answers to any of `names`.
     pub(crate) fn allows(&self, collective: Collective, names: &[&str]) -> bool {
-        let rule = self.rules.get(&Some(collective.even())).or(self.rules.get(&None));
-        rule.is_none_or(|rule| {
+        self.rule(collective).is_none_or(|rule| {
             let is_listed = |name: &&str| rule.names.iter().any(|n| n.eq_ignore_ascii_case(name));
             names.iter().any(is_listed) != rule.excludes
         })
+    }
+
+    /// Whether the rule for `collective` asks for `name`, and does not merely leave it in.
+    pub(crate) fn asks_for(&self, collective: Collective, name: &str) -> bool {
+        self.rule(collective).is_some_and(|rule| !rule.excludes) && self.allows(collective, &[name])
     }
 
     /// The same text for all spellings of one selection, and an empty one for none.

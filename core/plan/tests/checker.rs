@@ -166,6 +166,30 @@ fn a_partial_result_that_is_rounded_is_found() {
 }
 
 #[test]
+fn lags_that_pair_a_send_with_another_receive_are_found() {
+    let call = Call::new(Collective::BROADCAST, DataType::F32, 1 << 20);
+    let with_lags = |lags: [usize; 2]| {
+        let plans = plans(&call, 2, |plan| {
+            plan.pipeline(0);
+            for (half, lag) in lags.into_iter().enumerate() {
+                let output = plan.output().part(half, 2);
+                if plan.rank() == 0 {
+                    plan.send(plan.input().part(half, 2), 1);
+                    plan.copy(plan.input().part(half, 2), output);
+                } else {
+                    plan.lag(lag);
+                    plan.receive(0, output);
+                }
+            }
+        });
+        verdict(call, &plans)
+    };
+    assert_eq!(with_lags([1, 1]), "right");
+    let found = "step 0 of rank 1 is receive 0 from rank 0, but their lags pair it with send 1";
+    assert_eq!(with_lags([1, 2]), found);
+}
+
+#[test]
 fn steps_that_share_scratch_must_lag_alike() {
     let call = all_reduce(1 << 20);
     let plans = plans(&call, 1, |plan| {

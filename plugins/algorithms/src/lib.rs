@@ -40,7 +40,11 @@ fn all() -> Vec<Box<dyn Algorithm>> {
     ]
 }
 
-oxccl_sdk::plugin!(
-    Plugin::new("algorithms").algorithms(|_| Ok(all())),
-    export_if = feature = "export"
-);
+const PLUGIN: &str = "algorithms";
+
+/// Whether the `algorithm` of that `plugin` is one of these, whose plans this crate's tests prove.
+pub fn is_own(plugin: &str, algorithm: &str) -> bool {
+    plugin == PLUGIN && all().iter().any(|own| own.name() == algorithm)
+}
+
+oxccl_sdk::plugin!(Plugin::new(PLUGIN).algorithms(|_| Ok(all())), export_if = feature = "export");

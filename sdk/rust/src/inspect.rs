@@ -19,7 +19,7 @@ pub use oxccl_plan::{Format, RankReport, Report, StepReport};
 use oxccl_plan::{Unsimulated, simulate};
 use oxccl_reduce::Kernel;
 
-use crate::{Config, Error, ErrorKind, Result, planner::Planner, plugins::Catalogue};
+use crate::{Config, Error, ErrorKind, Result, error::warn, planner::Planner, plugins::Catalogue};
 
 /// The largest job and call that can be asked about.
 const MOST_RANKS: usize = 1 << 18;
@@ -128,6 +128,7 @@ impl Config {
         let facts = chooser.facts(&hosts, !(settings.shm_disable && settings.p2p_disable), 1.0);
         let unplanned = |why: String| Error::new(ErrorKind::Plugin, why);
         let choice = chooser.choose(&call, &facts).map_err(unplanned)?;
+        chooser.take_warnings(&choice).iter().for_each(|warning| warn(warning));
         let plan_of = |rank| chooser.plan(&choice, &call, &facts, rank);
 
         let shown = query.shown(call.root, plan_of).map_err(unplanned)?;

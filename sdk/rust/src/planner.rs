@@ -24,7 +24,7 @@ pub(crate) struct Planner {
 impl Planner {
     /// Starts the algorithms in `catalogue`.
     pub(crate) fn among(catalogue: &mut Catalogue, settings: &Settings) -> Result<Self> {
-        let mut chooser = Chooser::new(catalogue.start_algorithms()?);
+        let mut chooser = catalogue.start_algorithms()?;
         let refuse = |name: &'static str| {
             move |why: String| {
                 Error::new(ErrorKind::Startup, format!("in OXCCL_{name} or NCCL_{name}, {why}"))

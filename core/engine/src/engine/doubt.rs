@@ -12,7 +12,7 @@ use super::Engine;
 use crate::{
     Failure, FailureKind,
     description::Description,
-    frame::Label,
+    frame::{Label, StepKey},
     link::Fault,
     mail::{Letter, encode},
 };
@@ -34,9 +34,9 @@ pub(super) struct Doubt {
 enum Question {
     /// Why did the link fail?
     Cause,
-    /// What was the peer's call of this number? For a frame of the right call, there are the bytes
-    /// that its step sends, and those expected.
-    Call(u64, Option<(u64, usize)>),
+    /// What was the peer's call of this number? For a frame of the right call, there are the key
+    /// of the step that sent it, and the key that was expected.
+    Call(u64, Option<(StepKey, StepKey)>),
     /// Which mismatch does this rank say that all are to report?
     Ruling(usize),
 }
@@ -56,36 +56,38 @@ impl Engine {
         }
     }
 
-    /// Asks `peer` about the call whose frame came where one of `expected_bytes` was due.
-    pub(super) fn query_frame(&mut self, peer: usize, label: Label, expected_bytes: usize) {
+    /// Asks `peer` about the call whose frame came where one for the `expected` step was due.
+    pub(super) fn query_frame(&mut self, peer: usize, label: Label, expected: StepKey) {
         let Some((run, program)) = self.collectives.running() else { return };
-        self.query_call(peer, (run.sequence, program.description), Some((label, expected_bytes)));
+        self.query_call(peer, (run.sequence, program.description), Some((label, expected)));
     }
 
     /// Asks `peer` why its data does not belong to this rank's `call`, which has that `sequence`. If
-    /// it came in a `frame`, there are the frame's label and the bytes that were expected.
+    /// it came in a `frame`, there are the frame's label and the key that was expected.
     pub(super) fn query_call(
         &mut self,
         peer: usize,
         (sequence, call): (u64, Description),
-        frame: Option<(Label, usize)>,
+        frame: Option<(Label, StepKey)>,
     ) {
         let text = format!(
             "{} is in {}, and got data from a different call{} of {}. Every rank must make the \
-             same calls in the same order",
+             same calls in the same order{}",
             self.context.courier.name(self.context.setup.rank),
             call.numbered(sequence),
             frame
                 .map_or(", or a different count,".into(), |frame| format!(" {}", frame.0.sequence)),
-            self.context.courier.name(peer)
+            self.context.courier.name(peer),
+            // A device says only that a message was not the one that was due.
+            frame.map_or(". If they do, look for a wrong lag in the algorithm's plans", |_| "")
         );
-        let sizes = frame
-            .filter(|frame| frame.0.sequence == sequence)
-            .map(|(label, expected)| (label.signature.wrapping_sub(call.signature()), expected));
+        let keys = frame.filter(|frame| frame.0.sequence == sequence).map(|(label, expected)| {
+            (StepKey::within(label.signature, call.signature()), expected)
+        });
         let number = frame.map_or(sequence, |frame| frame.0.sequence.min(sequence));
         self.context.courier.send(peer, encode(&Letter::Ask(number)));
         let failure = Failure { kind: FailureKind::Mismatch, rank: peer, text };
-        self.raise(failure, Question::Call(number, sizes));
+        self.raise(failure, Question::Call(number, keys));
     }
 
     /// Ends the doubt if news or the time allows.
@@ -110,8 +112,8 @@ impl Engine {
         self.compare(peer, number, self.watch.last_calls(peer).and_then(|calls| calls.get(number)))
     }
 
-    /// Says whether `theirs`, a peer's call of this number, or its count, differs from this rank's.
-    /// If so the communicator is about to fail.
+    /// Says whether `theirs`, a peer's call of this number, or its count or plan, differs from this
+    /// rank's. If so the communicator is about to fail.
     pub(super) fn compare(
         &mut self,
         peer: usize,
@@ -121,10 +123,10 @@ impl Engine {
         let Some((mine, theirs)) = self.mailbox.diary.history.get(number).zip(theirs) else {
             return false;
         };
-        let sizes = match self.doubt.as_deref() {
+        let keys = match self.doubt.as_deref() {
             Some(Doubt { question: Question::Ruling(_), .. }) => return false,
-            Some(Doubt { question: Question::Call(asked, sizes), failure, .. }) => {
-                sizes.filter(|_| *asked == number && failure.rank == peer)
+            Some(Doubt { question: Question::Call(asked, keys), failure, .. }) => {
+                keys.filter(|_| *asked == number && failure.rank == peer)
             }
             _ => None,
         };
@@ -134,15 +136,29 @@ impl Engine {
             calls.sort_by_key(|call| call.0);
             let [first, second] = calls.map(|(rank, call)| format!("{} called {call}", name(rank)));
             format!("call {number} differs between ranks: {first}, and {second}")
-        } else if let Some((sent, expected)) = sizes {
+        } else if let Some((sent, expected)) = keys.filter(|k| k.0.position() != k.1.position()) {
+            // On a device the engine does not know which algorithm runs.
+            let algorithm = self
+                .latest_algorithm()
+                .map_or("the algorithm".into(), |it| format!("algorithm {it}"));
+            format!(
+                "the plans of call {number}, {mine}, do not fit together: send {} of {} came where \
+                 receive {} of {} was due. Most likely {algorithm} gives a step a wrong lag; run \
+                 `oxccl plugin check` on its plugin",
+                sent.position(),
+                name(peer),
+                expected.position(),
+                name(rank)
+            )
+        } else if let Some((sent, expected)) = keys {
             let size = mine.element_size();
             format!(
                 "the counts of call {number}, {mine}, differ between ranks: {} sends {} elements, \
                  and {} expects {}",
                 name(peer),
-                sent / size,
+                sent.bytes() / size,
                 name(rank),
-                expected as u64 / size
+                expected.bytes() / size
             )
         } else {
             return false;

@@ -15,7 +15,7 @@ use super::{Engine, Ticket};
 use crate::{
     DeviceRange, Failure, FailureKind, Parts, Transfer,
     description::Description,
-    frame::Label,
+    frame::{Label, StepKey},
     link::{Due, Fault, Flow, Lane, Outgoing},
     watch::{Stall, Wait},
 };
@@ -94,6 +94,8 @@ pub struct Parcel {
     pub call: (u64, Identity),
     /// The bytes of the step in all rounds.
     pub step_bytes: usize,
+    /// The step's position among those of the plan that have this peer and direction.
+    pub position: usize,
     /// Frames hold a whole number of these.
     pub granule: usize,
     /// Where the bytes are that a link has not yet taken or given.
@@ -169,7 +171,8 @@ impl Ports<'_> {
     /// As for [`Self::carry`].
     unsafe fn carry_frame(&mut self, parcel: &mut Parcel) -> Result<Option<usize>, Fault> {
         let Parcel { peer, call: (sequence, call), step_bytes, granule, len, .. } = *parcel;
-        let label = Label::of_step(sequence, call.signature().wrapping_add(step_bytes as u64));
+        let key = StepKey::new(parcel.position, step_bytes);
+        let label = Label::of_step(sequence, key.signature(call.signature()));
         let address = std::ptr::with_exposed_provenance_mut(parcel.address);
         let index = self.0.context.links.want(peer, Lane::Collective);
         let (link, commons) = self.0.context.links.get(index);
@@ -190,7 +193,7 @@ impl Ports<'_> {
         match link.peek(commons)? {
             None => Ok(None),
             Some(head) if head.label != label => {
-                self.0.query_call(peer, (sequence, call.0), Some((head.label, step_bytes)));
+                self.0.query_call(peer, (sequence, call.0), Some((head.label, key)));
                 Ok(None)
             }
             Some(head) if head.len > len => {

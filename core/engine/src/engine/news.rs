@@ -110,8 +110,8 @@ impl Engine {
             Halt::Run(Stop::Link(link, fault)) => {
                 self.fault(self.context.links.routes[link].peer, fault)
             }
-            Halt::Run(Stop::Foreign { link, label, expected_bytes }) => {
-                self.query_frame(self.context.links.routes[link].peer, label, expected_bytes);
+            Halt::Run(Stop::Foreign { link, label, expected }) => {
+                self.query_frame(self.context.links.routes[link].peer, label, expected);
             }
         }
     }

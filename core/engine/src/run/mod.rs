@@ -8,7 +8,7 @@ use oxccl_reduce::Source;
 
 use crate::{
     Job,
-    frame::Label,
+    frame::{Label, StepKey},
     link::{Bytes, Due, Fault, Links},
     observer::Progress,
     program::{Op, Program, Work},
@@ -19,8 +19,8 @@ use crate::{
 pub(crate) enum Stop {
     /// The link with this index failed.
     Link(usize, Fault),
-    /// The next frame on the link is not of this call, or not of the size that the step expects.
-    Foreign { link: usize, label: Label, expected_bytes: usize },
+    /// The next frame on the link is not of this call, or not for the step that is due.
+    Foreign { link: usize, label: Label, expected: StepKey },
     /// A user's operator panicked.
     Panicked,
 }

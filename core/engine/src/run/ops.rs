@@ -9,7 +9,7 @@ use oxccl_reduce::{Source, Target};
 use super::{Cursor, Run, Stop};
 use crate::{
     cpu::Uncached,
-    frame::Label,
+    frame::{Label, StepKey},
     link::{Fault, Link, Links, Outgoing},
     program::{INPUT, Input, Local, Program, Remote, Work},
 };
@@ -148,8 +148,8 @@ impl Run {
             return Ok(false);
         };
         if head.label != self.label(from) {
-            let expected_bytes = from.signature.wrapping_sub(program.signature) as usize;
-            return Err(Stop::Foreign { link: from.link, label: head.label, expected_bytes });
+            let expected = StepKey::within(from.signature, program.signature);
+            return Err(Stop::Foreign { link: from.link, label: head.label, expected });
         }
         let whole = !program.reduces || head.len == room || head.len.is_multiple_of(from.width);
         if head.len > room || !whole {

@@ -7,10 +7,13 @@ use oxccl_abi::{
 };
 
 use super::{
-    Flaw, Set,
+    Budget, Flaw, Set,
     expr::{Expr, Exprs},
 };
 use crate::{Layout, layout::Memory, range_map::RangeMap};
+
+/// What one run of one input takes from the [`Budget`].
+const COMPUTE_COST: usize = 64;
 
 /// Consecutive elements that hold `expr` of consecutive input elements.
 #[derive(Clone, Copy, Debug)]
@@ -29,9 +32,21 @@ struct Message {
     runs: Vec<Run>,
     /// The size of an element, and of the whole step, which the receiver must expect.
     shape: (usize, usize, usize),
+    /// The position of the sending step among those that send to this peer. The receiving step
+    /// must have the same among those that receive from that one.
+    position: usize,
     /// The step that completes when this is received, unless it was buffered.
     sender: Option<usize>,
     heard: Set,
+}
+
+/// The steps that send to one peer, or receive from it.
+#[derive(Default)]
+struct Channel {
+    /// In the plan's order.
+    users: Vec<usize>,
+    /// The position among them of the one whose message is next.
+    turn: usize,
 }
 
 struct Rank {
@@ -41,14 +56,15 @@ struct Rank {
     done: Vec<usize>,
     /// The ranks known to have entered the call when each step completed.
     heard: Vec<Set>,
-    /// The steps that send to (true) or receive from (false) each peer.
-    channels: HashMap<(usize, bool), Vec<usize>>,
+    /// By the peer, and whether they send to it.
+    channels: HashMap<(usize, bool), Channel>,
 }
 
 pub(super) struct Machine<'a> {
     calls: &'a [Call<'a>],
     plans: &'a [Plan],
     layouts: &'a [Layout],
+    budget: &'a Budget,
     ranks: Vec<Rank>,
     /// The one message in flight from a rank to another.
     links: HashMap<(usize, usize), Message>,
@@ -61,17 +77,27 @@ fn channels_of(step: &Step) -> impl Iterator<Item = (usize, bool)> {
 }
 
 impl<'a> Machine<'a> {
-    pub(super) fn new(calls: &'a [Call<'a>], plans: &'a [Plan], layouts: &'a [Layout]) -> Self {
+    pub(super) fn new(
+        calls: &'a [Call<'a>],
+        plans: &'a [Plan],
+        layouts: &'a [Layout],
+        budget: &'a Budget,
+    ) -> Self {
         let rank = |plan: &Plan| {
-            let mut channels: HashMap<_, Vec<usize>> = HashMap::new();
+            let mut channels: HashMap<_, Channel> = HashMap::new();
             for (index, step) in plan.steps.iter().enumerate() {
-                channels_of(step).for_each(|key| channels.entry(key).or_default().push(index));
+                channels_of(step)
+                    .for_each(|key| channels.entry(key).or_default().users.push(index));
+            }
+            for Channel { users, turn } in channels.values_mut() {
+                *turn = (0..users.len()).min_by_key(|&at| plan.steps[users[at]].lag).unwrap_or(0);
             }
             let (done, heard) = (vec![0; plan.steps.len()], vec![Set::default(); plan.steps.len()]);
             Rank { memory: Default::default(), done, heard, channels }
         };
         let (ranks, links) = (plans.iter().map(rank).collect(), HashMap::new());
-        let mut machine = Self { calls, plans, layouts, ranks, links, exprs: Exprs::default() };
+        let mut machine =
+            Self { calls, plans, layouts, budget, ranks, links, exprs: Exprs::default() };
         for (rank, layout) in layouts.iter().enumerate() {
             let expr = Some(machine.exprs.input(rank));
             let input = Operand { place: Place::INPUT, wide: false, at: 0 };
@@ -92,6 +118,7 @@ impl<'a> Machine<'a> {
                         moved = true;
                     }
                 }
+                self.budget.check()?;
             }
         }
         let stuck = (0..self.ranks.len()).filter_map(|r| Some((r, self.waiting(r).next()?)));
@@ -131,18 +158,31 @@ impl<'a> Machine<'a> {
     fn is_ready(&self, rank: usize, index: usize, horizon: usize) -> bool {
         let (state, step) = (&self.ranks[rank], &self.plans[rank].steps[index]);
         let round = state.done[index];
+        self.budget.spend(1 + step.after.len());
         let is_past = |other: usize| self.is_finished(rank, other) || state.done[other] > round;
         let has_turn = |(peer, sends): (usize, bool)| {
             let link = if sends { (rank, peer) } else { (peer, rank) };
-            let users = state.channels[&(peer, sends)].iter();
-            let pending = users.filter(|&&user| !self.is_finished(rank, user));
-            self.links.contains_key(&link) != sends
-                && pending.min_by_key(|&&user| self.time(rank, user)) == Some(&index)
+            let Channel { users, turn } = &state.channels[&(peer, sends)];
+            self.budget.spend(1);
+            users[*turn] == index && self.links.contains_key(&link) != sends
         };
         !self.is_finished(rank, index)
             && self.time(rank, index) < horizon
             && step.after.iter().all(|&other| is_past(other))
             && channels_of(step).all(has_turn)
+    }
+
+    /// Ends a step's round, and gives each of its channels to the step whose message is next.
+    fn complete(&mut self, rank: usize, index: usize) {
+        self.ranks[rank].done[index] += 1;
+        for key in channels_of(&self.plans[rank].steps[index]) {
+            let users = &self.ranks[rank].channels[&key].users;
+            self.budget.spend(users.len());
+            let pending = (0..users.len()).filter(|&at| !self.is_finished(rank, users[at]));
+            if let Some(next) = pending.min_by_key(|&at| self.time(rank, users[at])) {
+                self.ranks[rank].channels.entry(key).or_default().turn = next;
+            }
+        }
     }
 
     fn fire(&mut self, rank: usize, index: usize) -> Result<(), String> {
@@ -165,8 +205,15 @@ impl<'a> Machine<'a> {
                 let (want, got) = (text(shape(operand)), text(message.shape));
                 return Err(format!("expects {want} from rank {peer}, which sends {got}"));
             }
+            let position = self.ranks[rank].channels[&(peer, false)].turn;
+            if message.position != position {
+                return Err(format!(
+                    "is receive {position} from rank {peer}, but their lags pair it with send {}",
+                    message.position
+                ));
+            }
             if let Some(sender) = message.sender {
-                self.ranks[peer].done[sender] += 1;
+                self.complete(peer, sender);
             }
             heard.extend(&message.heard);
             inputs.push(message.runs);
@@ -174,17 +221,22 @@ impl<'a> Machine<'a> {
         if inputs.iter().flatten().any(|run| run.expr.is_none()) {
             return Err("reads elements that nothing has written".into());
         }
+        let operands = inputs.len();
         let runs = self.compute(rank, step, inputs)?;
+        self.budget.spend(COMPUTE_COST * operands * runs.len());
 
         self.ranks[rank].heard[index] = heard.clone();
         if let Some(peer) = step.output.peer() {
             let shape = shape(&step.output);
             let sender = (shape.0 * len > BUFFERED_BYTES).then_some(index);
-            self.links.insert((rank, peer), Message { runs, shape, sender, heard });
-            self.ranks[rank].done[index] += usize::from(sender.is_none());
+            let position = self.ranks[rank].channels[&(peer, true)].turn;
+            self.links.insert((rank, peer), Message { runs, shape, position, sender, heard });
+            if sender.is_none() {
+                self.complete(rank, index);
+            }
         } else {
             self.write(rank, step.output, round, &runs);
-            self.ranks[rank].done[index] += 1;
+            self.complete(rank, index);
         }
         Ok(())
     }

@@ -5,6 +5,8 @@ mod machine;
 mod races;
 mod results;
 
+use std::cell::Cell;
+
 use oxccl_abi::{Call, Plan};
 
 use crate::{Layout, Malformed, validate};
@@ -29,6 +31,29 @@ pub enum Flaw {
     Diverges { rank: usize, element: usize },
     #[error("rank {rank} can leave the barrier before rank {absent} enters it")]
     EarlyExit { rank: usize, absent: usize },
+    #[error("the plans are too large to check")]
+    OverBudget,
+}
+
+/// The work that a check may still do, where looking at one step or comparing two operands is 1.
+pub(crate) struct Budget(Cell<usize>);
+
+impl Budget {
+    pub(crate) fn new(work: usize) -> Self {
+        Self(Cell::new(work))
+    }
+
+    fn unlimited() -> Self {
+        Self::new(usize::MAX)
+    }
+
+    fn spend(&self, work: usize) {
+        self.0.set(self.0.get().saturating_sub(work));
+    }
+
+    fn check(&self) -> Result<(), Flaw> {
+        if self.0.get() == 0 { Err(Flaw::OverBudget) } else { Ok(()) }
+    }
 }
 
 /// What is proved of a reduction's bits, beyond their being the same on all ranks.
@@ -48,31 +73,41 @@ pub(crate) enum Bits {
 /// # Panics
 /// If there is not one plan for each call.
 pub fn check(calls: &[Call<'_>], plans: &[Plan]) -> Result<(), Flaw> {
-    prove(calls, plans, Bits::Any)
+    prove(calls, plans, Bits::Any, &Budget::unlimited())
 }
 
 /// As [`check`], and proves too that a reduction of narrow floats rounds no partial result.
 pub fn check_rounded_once(calls: &[Call<'_>], plans: &[Plan]) -> Result<(), Flaw> {
-    prove(calls, plans, Bits::RoundedOnce)
+    prove(calls, plans, Bits::RoundedOnce, &Budget::unlimited())
 }
 
 /// As [`check`], and proves too that a reduction brackets the ranks pairwise and rounds only once,
 /// so that its bits depend on the inputs alone.
 pub fn check_reproducible(calls: &[Call<'_>], plans: &[Plan]) -> Result<(), Flaw> {
-    prove(calls, plans, Bits::Reproducible)
+    prove(calls, plans, Bits::Reproducible, &Budget::unlimited())
 }
 
-fn prove(calls: &[Call<'_>], plans: &[Plan], bits: Bits) -> Result<(), Flaw> {
+pub(crate) fn prove(
+    calls: &[Call<'_>],
+    plans: &[Plan],
+    bits: Bits,
+    budget: &Budget,
+) -> Result<(), Flaw> {
     assert_eq!(calls.len(), plans.len(), "one plan for each call");
     let size = calls.len();
     let layouts: Vec<Layout> = (0..size).map(|r| Layout::new(&calls[r], r, size)).collect();
     for (rank, plan) in plans.iter().enumerate() {
         validate(plan, &calls[rank], rank, size).map_err(|why| Flaw::Malformed { rank, why })?;
+        // The search for races compares every two local operands.
+        let operands = plan.steps.iter().flat_map(|step| step.inputs.iter().chain([&step.output]));
+        let local = operands.filter(|operand| operand.peer().is_none()).count();
+        budget.spend(local.max(plan.steps.len()).saturating_pow(2) / 2);
+        budget.check()?;
         if let Some((first, second)) = races::find(plan, &layouts[rank]) {
             return Err(Flaw::Race { rank, first, second });
         }
     }
-    let mut machine = machine::Machine::new(calls, plans, &layouts);
+    let mut machine = machine::Machine::new(calls, plans, &layouts, budget);
     machine.run()?;
     results::verify(&mut machine, calls, &layouts, bits)
 }

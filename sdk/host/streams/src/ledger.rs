@@ -15,8 +15,9 @@ use crate::{flag::CALL, pipe::Pipe};
 /// What a message is, to the engine.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Cargo {
-    /// One round of a step that moves `step_bytes` in all, in elements of `granule` bytes.
-    Step { step_bytes: usize, granule: usize },
+    /// One round of a step that moves `step_bytes` in all, in elements of `granule` bytes, and has
+    /// this `position` among the steps that use its pipe.
+    Step { step_bytes: usize, granule: usize, position: usize },
     /// A piece of a send.
     Piece { tag: u64, data_type: DataType, element_size: usize },
 }

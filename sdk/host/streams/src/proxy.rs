@@ -91,12 +91,21 @@ impl Proxy {
         let (peer, sends) = (self.pipe.way.peer, self.pipe.way.sends);
         let address = self.pipe.address(slot, bytes);
         let moving = match cargo {
-            Cargo::Step { step_bytes, granule } => {
+            Cargo::Step { step_bytes, granule, position } => {
                 let identity = trip.record.identity.expect("a step is a collective's");
                 let call = (trip.counter / CALL, identity);
                 let (address, len, progress) = (address.host, bytes, Default::default());
-                let parcel =
-                    Parcel { peer, sends, call, step_bytes, granule, address, len, progress };
+                let parcel = Parcel {
+                    peer,
+                    sends,
+                    call,
+                    step_bytes,
+                    position,
+                    granule,
+                    address,
+                    len,
+                    progress,
+                };
                 Moving { slot, stamp: stamp.wrapping_add(trip.counter), load: Load::Parcel(parcel) }
             }
             Cargo::Piece { tag, data_type, element_size } => {

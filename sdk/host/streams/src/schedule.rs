@@ -1,6 +1,6 @@
 //! A plan as the operations of one stream: its steps in order of time, and then of the list.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, mem, sync::Arc};
 
 use oxccl_abi::{
     Action, Call, DEVICE_SOURCES, DeviceOp, DeviceOperand, Operand, Place, Plan, ReduceOp, Step,
@@ -23,6 +23,8 @@ pub(crate) const SPARE_BYTES: usize = 2 << 20;
 struct Use {
     /// A position in the schedule's pipes.
     pipe: usize,
+    /// The step's position among those that use the pipe.
+    position: usize,
     stamp: u64,
     width: usize,
 }
@@ -78,11 +80,14 @@ impl Schedule {
         let mut uses_of = |step: &Step| {
             let one = |(way, operand): (Way, &Operand)| {
                 let (width, next) = (operand.width(call.element_size), used.len());
-                // The size of the whole step checks uneven counts too.
+                let (pipe, users) = used.entry(way).or_insert((next, 0));
+                let position = mem::replace(users, *users + 1);
+                // The size of the whole step checks uneven counts too. The position stops a wrong lag
+                // from bringing a message to another step.
                 let [all, round] =
                     [step.count, step.count.min(plan.chunk)].map(|n| (n * width) as u64);
-                let stamp = stamp_of(&[identity.signature(), all, round]);
-                Use { pipe: *used.entry(way).or_insert(next), stamp, width }
+                let stamp = stamp_of(&[identity.signature(), all, round, position as u64]);
+                Use { pipe: *pipe, position, stamp, width }
             };
             remotes(step).map(one).collect()
         };
@@ -120,13 +125,13 @@ impl Schedule {
         let errand = |&pipe| Errand { pipe, messages: Vec::new() };
         let mut errands: Vec<Errand> = self.pipes.iter().map(errand).collect();
         for &act in self.bursts.iter().flatten() {
-            for &Use { pipe, stamp, width } in &self.uses[act.step] {
+            for &Use { pipe, position, stamp, width } in &self.uses[act.step] {
                 let Errand { pipe, messages } = &mut errands[pipe];
                 if pipe.is_proxied() {
                     let (slot, bytes) = (messages.len() % pipe.depth, self.len(act) * width);
                     let step_bytes = self.plan.steps[act.step].count * width;
-                    let cargo =
-                        Cargo::Step { step_bytes, granule: if reduces { width } else { 1 } };
+                    let granule = if reduces { width } else { 1 };
+                    let cargo = Cargo::Step { step_bytes, granule, position };
                     messages.push(Message { slot, bytes, stamp, cargo });
                 }
             }

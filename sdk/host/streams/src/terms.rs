@@ -97,7 +97,8 @@ impl Terms {
         })
     }
 
-    /// `rank`'s plan by one algorithm, unless that does not fit, on which all ranks agree.
+    /// `rank`'s plan by one algorithm, unless that does not fit or is not admitted, on which all
+    /// ranks agree.
     pub(crate) fn fit(
         &self,
         call: &Call<'_>,
@@ -110,6 +111,9 @@ impl Terms {
         let chunk_bytes = chooser.chunk_bytes.unwrap_or(usize::MAX).min(fits * call.element_size);
         // The smaller protocols would have a link copy from a device's memory.
         let choice = Choice { chunk_bytes, protocol: Protocol::SIMPLE, ..choice };
+        if !chooser.admits(&choice, call, facts) {
+            return Ok(None);
+        }
         let mut plan = chooser.plan(&choice, call, facts, rank)?;
         let is_small = call.collective.counts_are_shared()
             && shared.bytes(facts.size()) / call.element_size <= fits;

@@ -8,9 +8,10 @@ use abi_stable::{
     sabi_trait::TD_Opaque,
     std_types::{RArc, ROption, RStr, RString},
 };
-use oxccl_abi::{AlgorithmBox, Entry, HostArc, LogLevel, Outcome, P2pBox, PluginBox, PluginKind};
+use oxccl_abi::{Entry, HostArc, LogLevel, Outcome, P2pBox, PluginBox, PluginKind};
 use oxccl_engine::Part;
 use oxccl_loader::{Loaded, Origin, Plugins};
+use oxccl_plan::Chooser;
 use oxccl_settings::{Settings, Values};
 
 pub(crate) use self::assembly::Assembly;
@@ -119,18 +120,29 @@ impl Catalogue {
         (parts, excuses)
     }
 
-    /// Every algorithm, in an order that does not depend on where each plugin was found.
-    pub(crate) fn start_algorithms(&mut self) -> Result<Vec<AlgorithmBox>> {
+    /// A chooser among every algorithm. Neither their order, nor which are from outside, depends on
+    /// where each plugin was found.
+    pub(crate) fn start_algorithms(&mut self) -> Result<Chooser> {
         let kind = (PluginKind::ALGORITHM, PluginBox::algorithms);
         let (mut sets, mut excuses) = self.start(kind, None, |_| true, usize::MAX);
         sets.sort_by(|a, b| a.name.cmp(&b.name));
-        let algorithms: Vec<AlgorithmBox> = sets.into_iter().flat_map(|set| set.part).collect();
+        let (mut algorithms, mut outside) = (Vec::new(), Vec::new());
+        for Part { name: plugin, part } in sets {
+            for algorithm in part {
+                if !oxccl_algorithms::is_own(&plugin, algorithm.name().as_str()) {
+                    outside.push(algorithms.len());
+                }
+                algorithms.push(algorithm);
+            }
+        }
         if algorithms.is_empty() {
             excuses.push("check OXCCL_PLUGIN_PATH and OXCCL_BUILTIN_DISABLE".into());
             let text = format!("no plugin has algorithms: {}", excuses.join("; "));
             return Err(Error::new(ErrorKind::Plugin, text));
         }
-        Ok(algorithms)
+        let mut chooser = Chooser::new(algorithms);
+        chooser.outside = outside;
+        Ok(chooser)
     }
 
     /// The names of the plugins that have a part of this kind, in the order found.

@@ -57,7 +57,9 @@ fn ways(
     facts: &Facts<'_>,
 ) -> std::result::Result<Vec<Choice>, String> {
     let (mut ways, bytes) = (vec![chooser.choose(call, facts)?], call.bytes(facts.size()));
-    let all = chooser.candidates(call, facts)?;
+    let mut all = chooser.candidates(call, facts)?;
+    // A winner counts as named by the user, so a wrong algorithm must not get the chance to win.
+    all.retain(|choice| chooser.admits(choice, call, facts));
     let least = all.iter().map(|choice| choice.seconds).fold(f64::INFINITY, f64::min);
     let protocols_differ = (BUFFERED_BYTES + 1..REWRITE_FROM).contains(&bytes);
     for choice in all.into_iter().filter(|choice| choice.seconds <= least * HOPELESS) {

@@ -12,6 +12,7 @@ mod factors;
 mod faults;
 mod holds;
 mod order;
+mod plans;
 mod rig;
 mod routes;
 mod stand_in;

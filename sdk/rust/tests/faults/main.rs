@@ -8,6 +8,7 @@ mod common;
 mod support;
 
 mod absences;
+mod algorithms;
 mod confinement;
 mod deadlines;
 mod deaths;

@@ -1,0 +1,186 @@
+//! Decides whether an algorithm from outside may serve a call that the user has not named it for.
+//!
+//! Each rank builds the plans of all ranks and runs the checker on them. The verdict depends only on
+//! what the ranks share, and its limits count work and not time, so every rank reaches the same one.
+
+use std::{
+    collections::{HashMap, HashSet},
+    mem::{self, Discriminant},
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use oxccl_abi::{Call, Facts, Plan};
+
+use crate::{
+    Flaw, Sample,
+    check::{Bits, Budget, prove},
+};
+
+/// The most ranks whose plans are checked.
+const MOST_RANKS: usize = 256;
+
+/// The most operands that those plans may read, over all ranks and rounds.
+const MOST_READS: usize = 1 << 17;
+
+/// The work that one run of the checker may do. See [`Budget`].
+const BUDGET: usize = 1 << 26;
+
+/// Which ranks call in place, as [`Sample::new`] takes it: none, all, and every other one. A rank
+/// cannot know how its peers call, so the plans must be right in each case.
+const IN_PLACE: [u8; 3] = [0, 0xff, 0x55];
+
+/// The most verdicts that are kept. Forgetting one costs only the time to reach it again.
+const VERDICTS_KEPT: usize = 1024;
+
+/// Why an algorithm may not serve a call.
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Refusal {
+    /// Checking its plans would cost too much.
+    TooLarge,
+    /// It gave no plan, or its plans are wrong in this way.
+    Flawed(String),
+}
+
+/// An algorithm, at one size of chunk.
+pub(crate) struct Applicant<'a> {
+    /// Its position in the chooser's list.
+    pub(crate) index: usize,
+    pub(crate) name: &'a str,
+    /// What its reductions must keep to.
+    pub(crate) bits: Bits,
+    /// Gives a rank's validated plan for that rank's call.
+    pub(crate) plan: &'a dyn Fn(&Call<'_>, usize) -> Result<Plan, String>,
+}
+
+/// What gets one warning: an algorithm, and a kind of refusal.
+type Topic = (usize, Discriminant<Refusal>);
+
+#[derive(Default)]
+struct Records {
+    /// By the algorithm, and by the call and facts written out.
+    verdicts: HashMap<(usize, String), Result<(), Refusal>>,
+    warned: HashSet<Topic>,
+    /// The warnings that nobody has taken yet.
+    warnings: Vec<(Topic, String)>,
+}
+
+/// The verdicts so far, which all of a rank's communicators share.
+#[derive(Default)]
+pub(crate) struct Admissions(Mutex<Records>);
+
+impl Admissions {
+    fn records(&self) -> MutexGuard<'_, Records> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Whether the applicant's plans for the `shared` part of a call pass the checker.
+    pub(crate) fn admits(
+        &self,
+        applicant: &Applicant<'_>,
+        shared: &Call<'_>,
+        facts: &Facts<'_>,
+    ) -> bool {
+        let verdict = if facts.size() > MOST_RANKS {
+            Err(Refusal::TooLarge)
+        } else {
+            let key = (applicant.index, format!("{shared:?} {facts:?}"));
+            // The lock is not held during the check, which other communicators need not wait for.
+            let known = self.records().verdicts.get(&key).cloned();
+            known.unwrap_or_else(|| {
+                let verdict = applicant.check(shared, facts);
+                let verdicts = &mut self.records().verdicts;
+                if verdicts.len() == VERDICTS_KEPT {
+                    verdicts.clear();
+                }
+                verdicts.insert(key, verdict.clone());
+                verdict
+            })
+        };
+        let Err(refusal) = verdict else { return true };
+        let topic = (applicant.index, mem::discriminant(&refusal));
+        let mut records = self.records();
+        if records.warned.insert(topic) {
+            records.warnings.push((topic, applicant.warning(&refusal, shared, facts)));
+        }
+        false
+    }
+
+    /// The warnings that are due, given the algorithm that is `serving` in the end.
+    pub(crate) fn take_warnings(&self, serving: Option<usize>) -> Vec<String> {
+        let Records { warned, warnings, .. } = &mut *self.records();
+        // An algorithm that could be checked with a larger chunk has lost nothing.
+        let needless = serving.map(|index| (index, mem::discriminant(&Refusal::TooLarge)));
+        for (topic, _) in warnings.extract_if(.., |warning| Some(warning.0) == needless) {
+            warned.remove(&topic);
+        }
+        warnings.drain(..).map(|(_, text)| text).collect()
+    }
+}
+
+impl Applicant<'_> {
+    fn check(&self, shared: &Call<'_>, facts: &Facts<'_>) -> Result<(), Refusal> {
+        let size = facts.size();
+        for in_place in IN_PLACE {
+            if shared.collective.counts_are_shared() {
+                let call_of = |rank: usize| {
+                    let mut call = *shared;
+                    call.in_place = in_place >> (rank % 8) & 1 == 1;
+                    let counts = call.input_counts().get(rank).or(call.output_counts().get(rank));
+                    call.count = counts.map_or(call.count, |&own| own);
+                    call
+                };
+                self.check_calls(&Vec::from_iter((0..size).map(call_of)))?;
+                continue;
+            }
+            // Some ranks do not know the real counts, so all check the same made-up ones: blocks of
+            // up to 4 elements, and blocks of up to one and a half chunks.
+            for count in [3, facts.chunk_bytes.div_ceil(shared.element_size)] {
+                let mut call = shared.with_counts(&[], &[]);
+                call.count = count;
+                self.check_calls(&Sample::new(call, size, in_place).calls())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks the plans for one call of each rank.
+    fn check_calls(&self, calls: &[Call<'_>]) -> Result<(), Refusal> {
+        let (mut plans, mut reads) = (Vec::new(), 0_usize);
+        for (rank, call) in calls.iter().enumerate() {
+            let plan = (self.plan)(call, rank)
+                .map_err(|why| Refusal::Flawed(format!("rank {rank} has no usable plan: {why}")))?;
+            for step in &plan.steps {
+                let rounds = plan.rounds_of(step.count);
+                reads = reads.saturating_add(rounds.saturating_mul(step.inputs.len()));
+            }
+            if reads > MOST_READS {
+                return Err(Refusal::TooLarge);
+            }
+            plans.push(plan);
+        }
+        prove(calls, &plans, self.bits, &Budget::new(BUDGET)).map_err(|flaw| match flaw {
+            Flaw::OverBudget => Refusal::TooLarge,
+            flaw => Refusal::Flawed(flaw.to_string()),
+        })
+    }
+
+    fn warning(&self, refusal: &Refusal, shared: &Call<'_>, facts: &Facts<'_>) -> String {
+        let (name, ranks) = (self.name, facts.size());
+        let Call { collective, data_type, .. } = shared;
+        let size = match collective.counts_are_shared() {
+            true => format!("{} bytes of ", shared.bytes(ranks)),
+            false => String::new(),
+        };
+        let plans = format!("its plans for {collective} of {size}{data_type} among {ranks} ranks");
+        match refusal {
+            Refusal::TooLarge => format!(
+                "algorithm {name} does not serve where it cannot be checked: {plans} are too large \
+                 for that. To use it unchecked, name it in NCCL_ALGO"
+            ),
+            Refusal::Flawed(flaw) => format!(
+                "algorithm {name} does not serve where it fails the checker, as {plans} do: {flaw}. \
+                 Mend or remove its plugin, or exclude it with NCCL_ALGO=^{name}"
+            ),
+        }
+    }
+}

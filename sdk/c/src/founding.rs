@@ -3,12 +3,13 @@
 use std::{
     ffi::c_int,
     mem::MaybeUninit,
+    ptr::NonNull,
     slice,
     sync::{Arc, atomic::Ordering::SeqCst},
     thread::{self, JoinHandle},
 };
 
-use oxccl::{Communicator, JobId, Reach, device::Device};
+use oxccl::{Communicator, JobId, Reach, device::Device, unstable};
 
 use crate::{
     comm::Comm,
@@ -147,12 +148,15 @@ extern "C" fn ncclGetUniqueId(id: Out<'_, UniqueId>) -> Code {
     })
 }
 
+/// Joins at `id`, and then closes the meeting point of any `spare` id, which has no deadline.
+///
 /// # Safety
 /// As for [`Options::with`].
 unsafe fn join(
     stored: &mut Handle,
     (rank, size): (c_int, c_int),
     id: &UniqueId,
+    spare: Option<JobId>,
     config: *const RawConfig,
 ) -> Result<Code> {
     let (rank, size) = (natural("rank", rank)?, natural("nranks", size)?);
@@ -162,7 +166,11 @@ unsafe fn join(
     // SAFETY: the caller's promise.
     let (id, options) = (JobId::from_bytes(&id.0)?, unsafe { Options::usual().with(config) }?);
     let settings = options.settings.clone();
-    let meet = move || Ok(Some(settings.join(&id, rank, size)?));
+    let meet = move || {
+        let world = settings.join(&id, rank, size)?;
+        spare.inspect(|spare| unstable::call_off(&settings, spare, "its job met at another id"));
+        Ok(Some(world))
+    };
     Founding::new(options, current_gpu()?, meet).submit(Some(stored))
 }
 
@@ -175,7 +183,7 @@ extern "C" fn ncclCommInitRank(
 ) -> Code {
     group::member("ncclCommInitRank", || {
         // SAFETY: there is no config.
-        unsafe { join(cleared("comm", comm)?, (rank, size), &id, std::ptr::null()) }
+        unsafe { join(cleared("comm", comm)?, (rank, size), &id, None, std::ptr::null()) }
     })
 }
 
@@ -189,7 +197,7 @@ unsafe extern "C" fn ncclCommInitRankConfig(
 ) -> Code {
     group::member("ncclCommInitRankConfig", || {
         // SAFETY: the header asks that of the caller.
-        unsafe { join(cleared("comm", comm)?, (rank, size), &id, config) }
+        unsafe { join(cleared("comm", comm)?, (rank, size), &id, None, config) }
     })
 }
 
@@ -199,7 +207,7 @@ unsafe extern "C" fn ncclCommInitRankScalable(
     size: c_int,
     rank: c_int,
     id_count: c_int,
-    first_id: Option<&UniqueId>,
+    ids: Option<NonNull<UniqueId>>,
     config: *const RawConfig,
 ) -> Code {
     group::member("ncclCommInitRankScalable", || {
@@ -207,16 +215,21 @@ unsafe extern "C" fn ncclCommInitRankScalable(
         if !(1..=size).contains(&id_count) {
             return Err(Fault::argument(format!("nId is {id_count}, and must be 1 to {size}")));
         }
+        // SAFETY: the header asks for that many ids.
+        let ids =
+            unsafe { slice::from_raw_parts(given("commIds", ids)?.as_ptr(), id_count as usize) };
+        // The job meets at the first id, and the rank of each other id's number closes that id.
+        let spare = ids.get(rank as usize).filter(|_| rank > 0);
+        let spare = spare.map(|id| JobId::from_bytes(&id.0)).transpose()?;
         // SAFETY: the header asks that of the caller.
-        unsafe { join(stored, (rank, size), given("commIds", first_id)?, config) }
+        unsafe { join(stored, (rank, size), &ids[0], spare, config) }
     })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommInitAll(comms: *mut Handle, size: c_int, gpus: *const c_int) -> Code {
     starting("ncclCommInitAll", || {
-        let (comms, size) =
-            (given("comms", std::ptr::NonNull::new(comms))?, natural("ndev", size)?);
+        let (comms, size) = (given("comms", NonNull::new(comms))?, natural("ndev", size)?);
         let gpu_of = |rank: usize| {
             // SAFETY: the header asks for a list of that size.
             let listed = (!gpus.is_null()).then(|| unsafe { gpus.add(rank).read() });

@@ -20,3 +20,9 @@ pub use crate::{
 pub fn settings(config: &crate::Config) -> crate::Result<Settings> {
     config.settings()
 }
+
+/// Closes the meeting point of an id that was made with the job key of `config`, and tells `why` to
+/// any rank that waits there.
+pub fn call_off(config: &crate::Config, id: &crate::JobId, why: &str) {
+    config.call_off(id, why);
+}

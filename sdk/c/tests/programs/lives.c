@@ -21,6 +21,18 @@ static void joining_in_a_group(void) {
   }
 }
 
+static void the_spare_ids_of_a_scalable_start_are_closed(void) {
+  ncclUniqueId ids[2];
+  ncclComm_t comms[2], late;
+  for (int at = 0; at < 2; at++) OK(ncclGetUniqueId(&ids[at]));
+  OK(ncclGroupStart());
+  for (int rank = 0; rank < 2; rank++)
+    OK(ncclCommInitRankScalable(&comms[rank], 2, rank, 2, ids, NULL));
+  OK(ncclGroupEnd());
+  CHECK(ncclCommInitRank(&late, 1, ids[1], 0) == ncclSystemError);
+  for (int rank = 0; rank < 2; rank++) OK(ncclCommDestroy(comms[rank]));
+}
+
 static void joining_without_blocking(void) {
   ncclUniqueId id;
   ncclComm_t comms[2], children[2];
@@ -209,4 +221,5 @@ static void abort_ends_another_threads_call(void) {
 MAIN(TEST(joining_in_a_group), TEST(joining_without_blocking), TEST(a_start_that_fails),
      TEST(splitting_and_shrinking), TEST(a_death_is_named_and_survived), TEST(calls_that_differ),
      TEST(abort_ends_another_threads_call), TEST(shrinking_gives_the_ranks_asked_for_or_fails),
-     TEST(a_revoked_communicator_can_be_split_and_shrunk))
+     TEST(a_revoked_communicator_can_be_split_and_shrunk),
+     TEST(the_spare_ids_of_a_scalable_start_are_closed))

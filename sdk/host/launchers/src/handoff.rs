@@ -10,12 +10,15 @@ use std::{
         linux::net::SocketAddrExt,
         unix::net::{SocketAddr, UnixListener, UnixStream},
     },
-    sync::atomic::{AtomicU64, Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering},
+    },
     thread::{self, JoinHandle},
     time::Duration,
 };
 
-use oxccl_membership::Store;
+use oxccl_membership::{Store, descriptors};
 use rustix::process::geteuid;
 use socket2::{Domain, SockAddr, Socket, Type};
 
@@ -30,7 +33,30 @@ pub(crate) fn meeting_name(identity: &str) -> String {
 
 pub(crate) struct Handoff {
     name: String,
-    server: Option<(UnixListener, JoinHandle<()>)>,
+    server: Option<(Arc<Server>, JoinHandle<()>)>,
+}
+
+struct Server {
+    listener: UnixListener,
+    is_closed: AtomicBool,
+}
+
+impl Server {
+    fn serve(&self, value: &[u8]) {
+        while !self.is_closed.load(Ordering::Acquire) {
+            match self.listener.accept() {
+                // A rank that has gone is missed at the meeting point.
+                Ok((mut peer, _)) if is_own_user(&peer) => _ = peer.write_all(value),
+                Ok(_) => {}
+                Err(error) if descriptors::is_shortage(&error) => {
+                    // If this lasts, start-up fails here, and the callers can then be told why.
+                    descriptors::note_failure(&error);
+                    thread::sleep(Duration::from_millis(10));
+                }
+                Err(_) => return,
+            }
+        }
+    }
 }
 
 impl Handoff {
@@ -92,15 +118,10 @@ impl Store for Handoff {
     fn publish(&mut self, key: &str, value: &[u8]) -> io::Result<()> {
         let listener =
             UnixListener::bind_addr(&SocketAddr::from_abstract_name(self.address(key))?)?;
-        let (own, value) = (listener.try_clone()?, value.to_vec());
-        let serve = move || {
-            for mut peer in own.incoming().map_while(io::Result::ok).filter(is_own_user) {
-                // A rank that has gone is missed at the meeting point.
-                let _ = peer.write_all(&value);
-            }
-        };
-        self.server =
-            Some((listener, thread::Builder::new().name("oxccl-handoff".into()).spawn(serve)?));
+        let server = Arc::new(Server { listener, is_closed: AtomicBool::new(false) });
+        let (own, value) = (server.clone(), value.to_vec());
+        let thread = thread::Builder::new().name("oxccl-handoff".into());
+        self.server = Some((server, thread.spawn(move || own.serve(&value))?));
         Ok(())
     }
 
@@ -117,9 +138,10 @@ impl Store for Handoff {
 
 impl Drop for Handoff {
     fn drop(&mut self) {
-        if let Some((listener, thread)) = self.server.take() {
+        if let Some((server, thread)) = self.server.take() {
+            server.is_closed.store(true, Ordering::Release);
             // SAFETY: the descriptor is open. This makes the thread's `accept` fail.
-            unsafe { libc::shutdown(listener.as_raw_fd(), libc::SHUT_RDWR) };
+            unsafe { libc::shutdown(server.listener.as_raw_fd(), libc::SHUT_RDWR) };
             let _ = thread.join();
         }
     }

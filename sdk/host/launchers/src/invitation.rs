@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use oxccl_membership::{JobKey, Seal, Store};
+use oxccl_membership::{JobKey, Seal, Store, descriptors};
 
 use crate::handoff::Handoff;
 
@@ -33,7 +33,7 @@ pub enum InvitationError {
     )]
     NoKey,
     /// The hand-off failed.
-    #[error("rank 0 could not hand it over: {0}")]
+    #[error("rank 0 could not hand it over: {}", descriptors::explain(.0))]
     Handoff(io::Error),
 }
 

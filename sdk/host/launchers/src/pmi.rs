@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use oxccl_membership::Store;
+use oxccl_membership::{Store, descriptors};
 
 use crate::{
     Launch, Launcher, Result, Terms, Way,
@@ -42,7 +42,8 @@ fn read(terms: &Terms) -> Result<Launch> {
             );
         }
         let number: usize = required("PMI_FD")?;
-        let socket = inherited(number).ok_or_else(|| {
+        let uncopied = |error| format!("cannot use PMI_FD: {}", descriptors::explain(&error));
+        let socket = inherited(number).transpose().map_err(uncopied)?.ok_or_else(|| {
             format!(
                 "PMI_FD is {number}, which is not the launcher's socket. Have the launcher start \
                  this program itself, or a script that leaves descriptors open"
@@ -55,13 +56,16 @@ fn read(terms: &Terms) -> Result<Launch> {
 
 /// A copy of a descriptor, if it is a socket that came from the parent. A rank's children inherit
 /// the variable without the socket, and one of their own may then have its number.
-fn inherited(number: usize) -> Option<UnixStream> {
+fn inherited(number: usize) -> Option<io::Result<UnixStream>> {
     let number = RawFd::try_from(number).ok()?;
     // SAFETY: this only reads flags, and fails if the descriptor is not open.
     (unsafe { libc::fcntl(number, libc::F_GETFD) } == 0).then_some(())?;
     // SAFETY: it is open, and the launcher left it for this use.
-    let file = File::from(unsafe { BorrowedFd::borrow_raw(number) }.try_clone_to_owned().ok()?);
-    file.metadata().ok()?.file_type().is_socket().then(|| OwnedFd::from(file).into())
+    let file = match unsafe { BorrowedFd::borrow_raw(number) }.try_clone_to_owned() {
+        Ok(copy) => File::from(copy),
+        Err(error) => return Some(Err(error)),
+    };
+    file.metadata().ok()?.file_type().is_socket().then(|| Ok(OwnedFd::from(file).into()))
 }
 
 struct Pmi {

@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use oxccl_membership::{JobKey, Seal, Store};
+use oxccl_membership::{JobKey, Seal, Store, descriptors};
 
 use crate::{
     Launch, Launcher, Result, Terms, Way,
@@ -93,7 +93,10 @@ impl AgentStore {
     /// Sets `key` if there is a `value`, and then waits for it and reads it.
     fn ask(&self, key: &str, value: Option<&[u8]>, deadline: Deadline) -> io::Result<Vec<u8>> {
         let (host, port) = (&self.host, self.port);
-        let unreachable = |e| io::Error::other(format!("torchrun's is at {host}:{port}: {e}"));
+        let unreachable = |error| match descriptors::is_shortage(&error) {
+            true => error,
+            false => io::Error::other(format!("torchrun's is at {host}:{port}: {error}")),
+        };
         let mut store = self.connect(deadline).map_err(unreachable)?;
         store.set_read_timeout(deadline.left()?)?;
         let key = counted(format!("/{key}/{}", self.name).as_bytes());

@@ -33,7 +33,8 @@ pub(crate) fn run<T: Send + 'static>(
     }
     let (sender, result) = mpsc::channel();
     runtime()?.spawn(async move { sender.send(task.await).ok() });
-    result.recv().map_err(Error::system("finish a task on the background thread"))
+    let outcome = result.recv().map_err(std::io::Error::other);
+    outcome.map_err(Error::system("finish a task on the background thread"))
 }
 
 fn runtime() -> Result<Handle, Error> {

@@ -64,16 +64,17 @@ impl Directory {
             let roster = wire::read(&mut stream, roster::verdict_limit(MAX_RANKS)).await?;
             Ok::<Roster, Failure>(wire::decode(&roster)?)
         };
-        let failed = || Error::system::<String>(format!("ask the rank at {host}:{port}"));
+        let failed =
+            |cause| Error::System { action: format!("ask the rank at {host}:{port}"), cause };
         let mut trouble = String::new();
-        for address in meeting::resolve(host, port).map_err(failed())? {
+        for address in meeting::resolve(host, port).map_err(failed)? {
             trouble = match background::run(async move { timeout(limit, ask(address)).await })? {
                 Ok(Ok(roster)) => return Ok(Directory { secret, roster }),
                 Ok(Err(failure)) => failure.to_string(),
                 Err(_) => "it does not answer".into(),
             };
         }
-        Err(failed()(trouble))
+        Err(failed(trouble))
     }
 
     /// All ranks, in order.

@@ -14,10 +14,12 @@ use tokio::task::{AbortHandle, JoinSet};
 use crate::fork::Private;
 use crate::handshake::{self, Failure, Identity};
 use crate::net::{Listener, Stream};
-use crate::{Error, wire};
+use crate::{Error, descriptors, wire};
 
 /// Beyond this many unproved callers the oldest is dropped. A rank that is hit dials again.
 const MAX_UNPROVED: usize = 128;
+/// This many are left to finish when no descriptor is free, or with few to spare none ever would.
+const MIN_UNPROVED: usize = 4;
 
 pub(crate) struct Door {
     listener: Private<TcpListener>,
@@ -78,12 +80,15 @@ impl Door {
                     Ok(stream) => self.challenge(stream),
                     Err(error) => {
                         oxccl_log::trace!(BOOTSTRAP, None, "could not accept a caller: {error}");
-                        self.make_room(self.handshakes.len() / 2 + 1);
+                        self.make_room((self.handshakes.len() / 2).max(MIN_UNPROVED) + 1);
                         tokio::time::sleep(Duration::from_millis(10)).await;
                     }
                 },
                 Some(outcome) = self.handshakes.join_next() => match outcome {
-                    Ok(Ok(call)) => return call,
+                    Ok(Ok(call)) => {
+                        descriptors::note_progress();
+                        return call;
+                    }
                     Ok(Err(failure @ (Failure::WrongKey | Failure::Version(_)))) => {
                         oxccl_log::info!(BOOTSTRAP, None, "turned a caller away: {failure}");
                         self.turned_away = self.turned_away.saturating_add(1);

@@ -1,11 +1,12 @@
 //! Why a job did not start.
 
 use std::fmt::Display;
+use std::io;
 use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Gone, Member};
+use crate::{Gone, Member, descriptors};
 
 /// Why a job did not start. The meeting point sends its errors to every rank that checked in.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
@@ -21,6 +22,14 @@ pub enum Error {
         action: String,
         /// What came of it.
         cause: String,
+    },
+    /// A process has no file descriptor left.
+    #[error("{} ran out of file descriptors: {limit}", who(rank.as_ref()))]
+    OutOfDescriptors {
+        /// Its rank and host, if it is known to hold a rank.
+        rank: Option<(u32, String)>,
+        /// Which limit it has reached.
+        limit: String,
     },
     /// The meeting point holds another secret.
     #[error(
@@ -117,6 +126,7 @@ impl Error {
     pub fn rank(&self) -> Option<u32> {
         match self {
             Error::Lost { rank, .. } | Error::DuplicateRank { rank, .. } => Some(*rank),
+            Error::OutOfDescriptors { rank, .. } => rank.as_ref().map(|(rank, _)| *rank),
             Error::Absent { missing, .. } => missing.first().copied(),
             _ => None,
         }
@@ -130,9 +140,33 @@ impl Error {
         Error::Lost { rank, host: member.host_name.clone(), fate }
     }
 
-    pub(crate) fn system<E: Display>(action: impl Display) -> impl FnOnce(E) -> Error {
-        move |cause| Error::System { action: action.to_string(), cause: cause.to_string() }
+    pub(crate) fn system(action: impl Display) -> impl FnOnce(io::Error) -> Error {
+        move |cause| match descriptors::is_shortage(&cause) {
+            true => Error::out_of_descriptors(&cause),
+            false => Error::System { action: action.to_string(), cause: cause.to_string() },
+        }
     }
+
+    pub(crate) fn out_of_descriptors(cause: &io::Error) -> Error {
+        Error::OutOfDescriptors { rank: None, limit: descriptors::explain(cause) }
+    }
+
+    /// Whether this process has run out of descriptors, and has yet to say which rank it holds.
+    pub(crate) fn is_own_shortage(&self) -> bool {
+        matches!(self, Error::OutOfDescriptors { rank: None, .. })
+    }
+
+    /// Names `rank` as the one that has run out of descriptors, if this is that process's error.
+    pub(crate) fn of_rank(mut self, number: u32, host: &str) -> Error {
+        if let Error::OutOfDescriptors { rank, .. } = &mut self {
+            rank.get_or_insert_with(|| (number, host.into()));
+        }
+        self
+    }
+}
+
+fn who(rank: Option<&(u32, String)>) -> String {
+    rank.map_or("this process".into(), |(rank, host)| format!("rank {rank} on {host}"))
 }
 
 pub(crate) fn list(ranks: &[u32]) -> String {

@@ -11,6 +11,8 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
+use crate::descriptors;
+
 type List = MutexGuard<'static, Vec<RawFd>>;
 
 /// How many forks lie between this process and the first that used the library.
@@ -75,7 +77,7 @@ impl<T: AsRawFd> Private<T> {
     /// Takes what `open` makes. It must not block.
     pub(crate) fn new(open: impl FnOnce() -> io::Result<T>) -> io::Result<Self> {
         let (process, mut list) = (Process::current(), list());
-        let owner = open()?;
+        let owner = open().inspect_err(descriptors::note_failure)?;
         list.push(owner.as_raw_fd());
         Ok(Private { owner: Some(owner), process })
     }

@@ -16,6 +16,7 @@ use std::time::Duration;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
+use crate::descriptors;
 use crate::net::{self, Stream};
 use crate::wire::VERSION;
 
@@ -95,6 +96,7 @@ impl Identity {
             let [ours, theirs] = self.proofs(caller, [nonce, read(&mut stream).await?]);
             stream.write_all(ours.as_bytes()).await?;
             let proved = theirs == read::<32>(&mut stream).await?;
+            descriptors::note_progress();
             if proved { Ok(stream) } else { Err(Failure::WrongKey) }
         };
         tokio::time::timeout(LIMIT, attempt).await.map_err(io::Error::from)?

@@ -1,5 +1,6 @@
 //! A rank's side of start-up: find the meeting point, check in, await the verdict, link up.
 
+use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,16 +9,20 @@ use oxccl_ports::PortRange;
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, sleep, timeout_at};
 
+use crate::descriptors::{self, Shortage};
 use crate::door::{Call, Door};
 use crate::handshake::{self, Failure, Identity, Key, MEETING};
 use crate::marker::Marker;
 use crate::meeting::Venue;
 use crate::net::Listener;
-use crate::node::Node;
-use crate::point::{self, Keeper, OVERTIME};
+use crate::node::{LocalHandles, Node};
+use crate::point::{self, Keeper, LAST_CALL, OVERTIME};
 use crate::register::{Business, CheckIn};
 use crate::roster::{self, MAX_CARD, MAX_HOST_NAME, MAX_RANKS, Roster, Verdict};
-use crate::{Error, Gone, Job, JobKey, Meeting, Member, Reach, background, error, net, wire};
+use crate::{
+    Error, Gone, Job, JobKey, Meeting, Member, Reach, background, directory, error, least, net,
+    wire,
+};
 
 /// Who a rank is, and on what terms it joins.
 #[derive(Clone, Debug)]
@@ -49,14 +54,16 @@ pub struct Seat {
 struct Waiting {
     guest: CheckIn,
     listener: Listener,
+    marker: Option<Marker>,
     secret: Key,
     point: SocketAddr,
     keeper: Keeper,
 }
 
 pub(crate) fn join(mut meeting: Meeting<'_>, seat: Seat) -> Result<Job, Error> {
-    let deadline = background::deadline(seat.timeout);
-    let mut guest = fill_in(&seat)?;
+    let (deadline, shortage) = (background::deadline(seat.timeout), Shortage::watch());
+    let named = |error: Error| error.of_rank(seat.rank, &seat.host_name);
+    let guest = fill_in(&seat)?;
     // With an id there is a meeting point already, and checking in is what closes it.
     if seat.size == 1 && !matches!(meeting, Meeting::Id(_)) {
         let secret = handshake::random().map_err(Error::system("draw a secret"))?;
@@ -64,34 +71,82 @@ pub(crate) fn join(mut meeting: Meeting<'_>, seat: Seat) -> Result<Job, Error> {
         let roster = Roster { nonce: Key::default(), peer_timeout: None, members, doors };
         return Ok(Job::new(Arc::new(Node::new(0, secret, roster, None))));
     }
-    // The background thread is the one that looks for other ranks' markers. A rank without a marker
-    // is watched as if it were on another host.
-    let token = guest.token;
-    let marker = background::run(async move { Marker::bind(&token).ok() })?;
-    guest.member.namespace = marker.as_ref().map(|marker| marker.namespace);
-    let point = if seat.rank == 0 { meeting.host(&seat, &guest.member)? } else { None };
-    let waiting = check_in(&mut meeting, guest, deadline, &seat);
-    let grace = if waiting.is_ok() { OVERTIME } else { Duration::ZERO };
+    let point =
+        if seat.rank == 0 { meeting.host(&seat, &guest.member).map_err(named)? } else { None };
+    let waiting = check_in(&mut meeting, guest, deadline, &seat, shortage);
+    let mut grace = if waiting.is_ok() { OVERTIME } else { Duration::ZERO };
     let founders = seat.founders.clone();
-    let admit = |waiting: Waiting| waiting.admitted(deadline + OVERTIME, founders, marker);
+    let admit = |waiting: Waiting| waiting.admitted(deadline + OVERTIME, founders, shortage);
     let job = waiting.and_then(|waiting| background::run(admit(waiting))?);
-    if let Some(point) = point {
-        point.close(grace)?;
+    if let Err(error) = &job
+        && error.is_own_shortage()
+    {
+        // This rank's sockets are closed by now, which leaves room to tell the others. A meeting
+        // point in this process hears through the declaration.
+        descriptors::declare_shortage();
+        grace = OVERTIME;
+        if point.is_none() {
+            report_shortage(&mut meeting, &seat, named(error.clone()));
+        }
     }
-    // A rank that left before meeting its neighbours could not say goodbye to them.
-    let job = job?;
-    let time_left = background::remaining(deadline + OVERTIME);
-    job.node().wait(time_left, |state| state.unmet_neighbours().is_empty());
-    let unmet = job.node().state().unmet_neighbours();
-    if unmet.is_empty() {
-        return Ok(job);
+    let closed = point.map_or(Ok(()), |point| point.close(grace));
+    let job = job.and_then(|job| closed.map(|()| job)).map_err(named)?;
+    meet_neighbours(&job, deadline + OVERTIME, shortage).map_err(named)?;
+    Ok(job)
+}
+
+/// Tells the meeting point that this rank has run out of descriptors, if that can still be done.
+fn report_shortage(meeting: &mut Meeting<'_>, seat: &Seat, error: Error) {
+    let venue = meeting.locate(seat.key.as_ref(), Some(LAST_CALL));
+    if let Ok(Venue { addresses: Ok(addresses), secret, .. }) = venue {
+        background::run(point::call_off_early(addresses, secret, error)).ok();
     }
-    Err(Error::Timeout(format!(
-        "every rank checked in, but rank {} could not connect to {}; check that the hosts can \
-         reach each other on all TCP ports, or those of OXCCL_PORT_RANGE",
-        seat.rank,
-        error::list(&unmet)
-    )))
+}
+
+/// Waits for a connection to each neighbour. A rank that left before that could not say goodbye.
+fn meet_neighbours(job: &Job, deadline: Instant, shortage: Shortage) -> Result<(), Error> {
+    let (node, rank) = (job.node(), job.rank());
+    loop {
+        node.wait(descriptors::POLL, |state| state.unmet_neighbours().is_empty());
+        if let Err(error) = shortage.check() {
+            leave_with(node, &error);
+            return Err(error);
+        }
+        let unmet = node.state().unmet_neighbours();
+        if unmet.is_empty() {
+            return Ok(());
+        }
+        if Instant::now() >= deadline {
+            return Err(Error::Timeout(format!(
+                "every rank checked in, but rank {rank} could not connect to {}; check that the \
+                 hosts can reach each other on all TCP ports, or those of OXCCL_PORT_RANGE",
+                error::list(&unmet)
+            )));
+        }
+    }
+}
+
+/// Leaves a job that has met. The neighbours that this rank has reached pass its `error` on, and
+/// every rank gets it in the last step of start-up.
+fn leave_with(node: &Node, error: &Error) {
+    let host = &node.roster.members[node.rank as usize].host_name;
+    let news = wire::body(&error.clone().of_rank(node.rank, host));
+    node.update(|state| {
+        state.announce(least::CHANNEL, news);
+        state.leave();
+    });
+}
+
+/// The outcome of opening something that a rank can do without, unless descriptors have run out.
+fn optional<T>(opened: io::Result<T>, rank: u32, loss: &str) -> Result<Option<T>, Error> {
+    match opened {
+        Ok(opened) => Ok(Some(opened)),
+        Err(cause) if descriptors::is_shortage(&cause) => Err(Error::out_of_descriptors(&cause)),
+        Err(cause) => {
+            oxccl_log::info!(BOOTSTRAP | RAS, rank as usize, "{loss}: {cause}");
+            Ok(None)
+        }
+    }
 }
 
 /// Checks `seat`, and makes from it a check-in that lacks only addresses.
@@ -133,7 +188,13 @@ fn check_in(
     mut guest: CheckIn,
     deadline: Instant,
     seat: &Seat,
+    shortage: Shortage,
 ) -> Result<Waiting, Error> {
+    // The background thread is the one that looks for other ranks' markers.
+    let token = guest.token;
+    let marker = background::run(async move { Marker::bind(&token) })?;
+    let marker = optional(marker, guest.rank, "it will be watched as if on another host")?;
+    guest.member.namespace = marker.as_ref().map(|marker| marker.namespace);
     let (mut listening, mut pause, mut trouble) = (None, Duration::ZERO, String::new());
     loop {
         let Venue { addresses, reach, secret, has_other_key } = meeting
@@ -153,10 +214,16 @@ fn check_in(
             };
             guest.port = port;
             let attempt = present(guest.clone(), secret, point, reach, deadline);
-            match background::run(async move { timeout_at(deadline, attempt).await })? {
+            let attempt = async move {
+                tokio::select! {
+                    outcome = timeout_at(deadline, attempt) => Ok(outcome),
+                    error = shortage.arises() => Err(error),
+                }
+            };
+            match background::run(attempt)?? {
                 Ok(Ok(keeper)) => {
                     oxccl_log::info!(BOOTSTRAP, guest.rank as usize, "checked in at {point}");
-                    return Ok(Waiting { guest, listener, secret, point, keeper });
+                    return Ok(Waiting { guest, listener, marker, secret, point, keeper });
                 }
                 // It was dialled all the same, so that the meeting point counts this caller.
                 Ok(Err(Failure::WrongKey)) if has_other_key => return Err(Error::WrongKey(point)),
@@ -169,6 +236,7 @@ fn check_in(
             }
             listening = Some((listener, port));
         }
+        shortage.check()?;
         pause = background::back_off(pause);
         std::thread::sleep(pause.min(background::remaining(deadline)));
         if Instant::now() >= deadline {
@@ -204,9 +272,9 @@ impl Waiting {
         self,
         deadline: Instant,
         founders: Option<(Job, Arc<[u32]>)>,
-        marker: Option<Marker>,
+        shortage: Shortage,
     ) -> Result<Job, Error> {
-        let Waiting { guest, listener, secret, point, keeper } = self;
+        let Waiting { guest, listener, marker, secret, point, keeper } = self;
         let identities = [
             Identity::of_rank(&secret, guest.rank, &guest.token),
             Identity::for_enquirers(&secret),
@@ -216,6 +284,7 @@ impl Waiting {
         let (call, verdict) = tokio::select! {
             biased;
             news = verdict(&mut door, &mut early, guest.size) => news,
+            error = shortage.arises() => return Err(error),
             () = vanished(point, guest.size) => return Err(match keeper {
                 Some((rank, member)) => {
                     let how = format!("its meeting point at {point} has closed");
@@ -242,11 +311,16 @@ impl Waiting {
         };
         let node = Arc::new(Node::new(guest.rank, secret, roster, guest.peer_timeout));
         if guest.size > 1 {
-            node.start(door, early, marker);
+            let directory = directory::publish(&secret, &node.roster);
+            let directory = optional(directory, guest.rank, "this process will show no job")?;
+            node.start(door, early, LocalHandles { _marker: marker, _directory: directory });
         }
         let children = roster::children(guest.rank, guest.size);
-        timeout_at(deadline, node.roster.spread(&secret, children)).await.ok();
-        call.confirm().await;
+        tokio::select! {
+            _ = timeout_at(deadline, node.roster.spread(&secret, children)) => call.confirm().await,
+            // The caller fails next. With no confirmation, the parent serves this rank's children.
+            error = shortage.arises() => leave_with(&node, &error),
+        }
         Ok(Job::new(node))
     }
 }

@@ -6,6 +6,7 @@
 
 mod background;
 mod council;
+pub mod descriptors;
 mod directory;
 mod door;
 mod error;

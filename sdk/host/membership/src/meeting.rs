@@ -2,8 +2,10 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::os::unix::net::UnixDatagram;
 use std::time::Duration;
 
+use crate::fork::Private;
 use crate::handshake::{Failure, Key};
 use crate::point::Point;
 use crate::{Error, JobId, JobKey, Member, Reach, Seat, net, wire};
@@ -156,7 +158,12 @@ fn loopback(host: &str, one_host: bool) -> Option<IpAddr> {
 /// IPv4 comes first, so a rank that arrives over IPv6 is known to have nothing else.
 pub(crate) fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>, String> {
     let found = (unbracketed(host), port).to_socket_addrs();
-    let mut addresses = Vec::from_iter(found.map_err(|error| format!("{host}: {error}"))?);
+    let unresolved = |error| {
+        // A resolver that could open no file may say only that the name is unknown.
+        drop(Private::new(UnixDatagram::unbound));
+        format!("{host}: {error}")
+    };
+    let mut addresses = Vec::from_iter(found.map_err(unresolved)?);
     addresses.sort_by_key(SocketAddr::is_ipv6);
     Ok(addresses)
 }

@@ -1,6 +1,7 @@
 //! One rank at work: its state, and the task that answers calls, runs links and feeds inboxes.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -13,6 +14,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::door::{Call, Door};
+use crate::fork::Private;
 use crate::handshake::{ENQUIRER, Key, MEETING, VISITOR};
 use crate::lifeline::Lifeline;
 use crate::link::{Link, Signal};
@@ -21,7 +23,7 @@ use crate::message::Frame;
 use crate::roster::Roster;
 use crate::state::State;
 use crate::visit::Query;
-use crate::{Answer, Event, Inbox, Process, background, directory, wire};
+use crate::{Answer, Event, Inbox, Process, background, wire};
 
 /// How long a leaving rank waits for its goodbyes to be acknowledged.
 const FAREWELL: Duration = Duration::from_secs(2);
@@ -29,6 +31,12 @@ const FAREWELL: Duration = Duration::from_secs(2);
 const HAND_OVER: Duration = Duration::from_secs(1);
 
 type Way = fn(&mut State, u64, u32, Vec<u8>);
+
+/// What other processes on this host find the rank by. They stay open until it has left.
+pub(crate) struct LocalHandles {
+    pub(crate) _marker: Option<Marker>,
+    pub(crate) _directory: Option<Private<File>>,
+}
 
 pub(crate) struct Node {
     pub(crate) rank: u32,
@@ -62,9 +70,9 @@ impl Node {
         }
     }
 
-    pub(crate) fn start(self: &Arc<Self>, door: Door, early: Vec<Call>, marker: Option<Marker>) {
+    pub(crate) fn start(self: &Arc<Self>, door: Door, early: Vec<Call>, handles: LocalHandles) {
         self.running.store(true, SeqCst);
-        tokio::spawn(self.clone().serve(door, early, marker));
+        tokio::spawn(self.clone().serve(door, early, handles));
     }
 
     /// Whether this is a copy in a forked child, which must not act for the rank.
@@ -124,12 +132,9 @@ impl Node {
         self.wait(FAREWELL + HAND_OVER, |_| false);
     }
 
-    async fn serve(self: Arc<Self>, mut door: Door, early: Vec<Call>, marker: Option<Marker>) {
+    async fn serve(self: Arc<Self>, mut door: Door, early: Vec<Call>, handles: LocalHandles) {
         let mut links =
             Links { node: self.clone(), signals: HashMap::new(), tasks: JoinSet::new() };
-        let directory = directory::publish(&self.secret, &self.roster).inspect_err(|error| {
-            oxccl_log::info!(RAS, self.rank as usize, "this process will show no job: {error}");
-        });
         let mut visits = JoinSet::new();
         for call in early {
             links.answer(call).await;
@@ -166,7 +171,7 @@ impl Node {
         timeout(HAND_OVER, async { while links.tasks.join_next().await.is_some() {} }).await.ok();
         links.tasks.shutdown().await;
         visits.shutdown().await;
-        drop((directory, marker));
+        drop(handles);
         self.running.store(false, SeqCst);
         self.wake_callers();
     }
@@ -224,8 +229,11 @@ impl Links {
 
     async fn answer(&mut self, call: Call) {
         if call.from == MEETING {
-            // The roster again, from a rank that stands in for this one's parent.
-            call.confirm().await;
+            // The roster again, from a rank that stands in for this one's parent. A rank that
+            // leaves may not have passed it on.
+            if !self.node.state().is_leaving() {
+                call.confirm().await;
+            }
         } else if call.from == ENQUIRER {
             self.tasks.spawn(call.reply(&self.node.roster));
         } else if call.from == VISITOR {

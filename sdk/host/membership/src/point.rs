@@ -12,6 +12,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
+use crate::descriptors::Shortage;
 use crate::door::Door;
 use crate::handshake::{self, Identity, Key, VISITOR};
 use crate::net::{self, Listener};
@@ -22,7 +23,7 @@ use crate::{Error, Gone, Member, background, error, wire};
 /// How long past the deadline a verdict may take to arrive.
 pub(crate) const OVERTIME: Duration = Duration::from_secs(5);
 /// How long a meeting that cannot succeed stays open, so that latecomers hear why.
-const LAST_CALL: Duration = Duration::from_secs(2);
+pub(crate) const LAST_CALL: Duration = Duration::from_secs(2);
 /// The same after a death, of which those who have come must hear soon.
 const BRIEF_LAST_CALL: Duration = Duration::from_millis(300);
 /// How long one rank is given to take bad news.
@@ -43,10 +44,11 @@ impl Point {
         keeper: Keeper,
     ) -> Result<Point, Error> {
         let nonce = handshake::random().map_err(Error::system("draw a nonce"))?;
+        let shortage = Shortage::watch();
         background::run(async move {
             let door =
                 Door::new(listener, [Identity::of_meeting_point(&secret); 2], wire::MAX_FRAME)?;
-            Ok(Point(tokio::spawn(serve(door, secret, nonce, limit, keeper))))
+            Ok(Point(tokio::spawn(serve(door, secret, nonce, limit, keeper, shortage))))
         })?
     }
 
@@ -67,11 +69,13 @@ async fn serve(
     nonce: Key,
     limit: Option<Duration>,
     mut keeper: Keeper,
+    shortage: Shortage,
 ) {
     let (mut register, mut deadline) = (Register::default(), background::deadline(limit));
     let mut round = pin!(find_death(Vec::new()));
     let after = oxccl_log::warn_after(limit);
     let mut warning = Some(Instant::now() + after);
+    let mut is_out_of_descriptors = false;
     while !register.is_full() && Instant::now() < deadline {
         let objection = tokio::select! {
             call = door.next() => 'call: {
@@ -93,41 +97,78 @@ async fn serve(
                 call.reply(&keeper).await;
                 None
             },
+            // The ranks in this process fail too, which frees descriptors for telling the others.
+            error = shortage.arises(), if !register.has_clash() => Some(error),
             death = &mut round => {
                 let guests = register.guests().map(|g| (g.rank, g.member.clone(), g.door()));
                 round.set(find_death(guests.collect()));
-                death
+                death.map(|death| shortage.check().err().unwrap_or(death))
             }
             () = sleep_until(warning.map_or(deadline, |due| due.min(deadline))) => {
                 let missing = register.missing();
-                if warning.take().is_some() && Instant::now() < deadline && !missing.is_empty() {
+                let is_waiting = Instant::now() < deadline && !register.has_clash();
+                if warning.take().is_some() && is_waiting && !missing.is_empty() {
                     let missing = error::list(&missing);
                     oxccl_log::warn!(None, "start-up has waited {after:?} for {missing} to join");
                 }
                 None
             }
         };
-        if let Some(error) = objection {
-            register.object(error);
-            deadline = deadline.min(Instant::now() + BRIEF_LAST_CALL);
+        if let Some(error) = objection.filter(|_| !is_out_of_descriptors) {
+            // Such a rank fails at the very start, when many others have yet to come.
+            is_out_of_descriptors = matches!(error, Error::OutOfDescriptors { .. });
+            let last_call = if is_out_of_descriptors { LAST_CALL } else { BRIEF_LAST_CALL };
+            register.object(name_keeper(error, &keeper));
+            deadline = deadline.min(Instant::now() + last_call);
         }
     }
-    match register.verdict(nonce, door.turned_away) {
-        Ok(roster) => drop(timeout_at(deadline + OVERTIME, roster.spread(&secret, [0])).await),
-        Err(error) => break_the_news(&register, &secret, error).await,
+    let failure = match register.verdict(nonce, door.turned_away) {
+        Ok(roster) => tokio::select! {
+            _ = timeout_at(deadline + OVERTIME, roster.spread(&secret, [0])) => None,
+            error = shortage.arises() => Some(name_keeper(error, &keeper)),
+        },
+        Err(error) => Some(error),
+    };
+    if let Some(error) = failure {
+        break_the_news(&register, &secret, error).await;
     }
     door.close().await;
 }
 
-/// Has the meeting point at `address` give `error` to every rank, if it is still there.
-pub(crate) async fn call_off(address: SocketAddr, secret: Key, error: Error) {
+/// Says whose process it is, if `error` is that the meeting point's has run out of descriptors.
+fn name_keeper(error: Error, keeper: &Keeper) -> Error {
+    match (error, keeper) {
+        (error, Some((rank, member))) => error.of_rank(*rank, &member.host_name),
+        (Error::OutOfDescriptors { rank: None, limit }, None) => Error::CalledOff(format!(
+            "the process that created the id ran out of file descriptors: {limit}"
+        )),
+        (error, None) => error,
+    }
+}
+
+/// Has the meeting point at `address` give `error` to every rank, and returns whether it was there.
+pub(crate) async fn call_off(address: SocketAddr, secret: Key, error: Error) -> bool {
     let attempt = async {
         let mut stream = Identity::of_meeting_point(&secret).dial(address, VISITOR).await.ok()?;
         stream.write_all(&wire::encode(&Business::Err(error))).await.ok()?;
         // It hangs up once it has read that.
-        stream.read_u8().await.ok()
+        stream.read_u8().await.ok();
+        Some(())
     };
-    timeout(BAD_NEWS, attempt).await.ok();
+    timeout(BAD_NEWS, attempt).await == Ok(Some(()))
+}
+
+/// As [`call_off`], where the meeting point may not be open yet. It tries for a moment only.
+pub(crate) async fn call_off_early(addresses: Vec<SocketAddr>, secret: Key, error: Error) {
+    let attempts = async {
+        for &address in addresses.iter().cycle() {
+            if call_off(address, secret, error.clone()).await {
+                return;
+            }
+            sleep(Duration::from_millis(50)).await;
+        }
+    };
+    timeout(LAST_CALL, attempts).await.ok();
 }
 
 /// Waits a moment, and knocks at the door of each rank that has checked in.

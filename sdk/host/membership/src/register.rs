@@ -82,7 +82,11 @@ impl Register {
     }
 
     pub(crate) fn is_full(&self) -> bool {
-        self.guests.len() >= self.largest_size.max(1) as usize
+        // A rank that has reported its own failure may never check in.
+        let failed = self.clash.as_ref().and_then(Error::rank);
+        let is_excused = failed.is_some_and(|rank| self.with_rank(rank).next().is_none());
+        !self.guests.is_empty()
+            && self.guests.len() + usize::from(is_excused) >= self.largest_size as usize
     }
 
     pub(crate) fn verdict(&self, nonce: Key, turned_away: u32) -> Verdict {
@@ -104,6 +108,10 @@ impl Register {
         })
     }
 
+    fn with_rank(&self, rank: u32) -> impl Iterator<Item = &CheckIn> {
+        self.guests.range((rank, [0; 16])..=(rank, [255; 16])).map(|(_, guest)| guest)
+    }
+
     fn advertise(&self, guest: &CheckIn) -> Member {
         let address = match (self.public, guest.ipv6) {
             (Some(public), _) if guest.member.address.is_loopback() => public,
@@ -120,8 +128,7 @@ impl Register {
             pair.sort_by_key(|guest| guest.rank);
             return Some(disagreement("the world size", pair, |guest| guest.size.to_string()));
         }
-        let mut namesakes = self.guests.range((guest.rank, [0; 16])..=(guest.rank, [255; 16]));
-        let (_, twin) = namesakes.find(|(_, other)| other.token != guest.token)?;
+        let twin = self.with_rank(guest.rank).find(|other| other.token != guest.token)?;
         let hosts = [twin, guest].map(|guest| guest.member.host_name.clone());
         Some(Error::DuplicateRank { rank: guest.rank, hosts })
     }

@@ -111,6 +111,8 @@ impl Cast {
 
 impl Drop for Cast {
     fn drop(&mut self) {
-        self.living().into_iter().for_each(|rank| _ = self.kill(rank));
+        for (child, _) in self.0.iter_mut().flatten() {
+            _ = child.kill().and_then(|()| child.wait());
+        }
     }
 }

@@ -12,6 +12,7 @@ mod algorithms;
 mod confinement;
 mod deadlines;
 mod deaths;
+mod descriptors;
 mod forks;
 mod lateness;
 mod mismatches;

@@ -53,7 +53,10 @@ impl oxccl_abi::Host for Nothing {
     fn log(&self, _: LogLevel, _: RStr<'_>) {}
 }
 
-fn start<T>(entry: &'static Entry, part: fn(&PluginBox, HostArc) -> oxccl_abi::Outcome<T>) -> T {
+pub(crate) fn start<T>(
+    entry: &'static Entry,
+    part: fn(&PluginBox, HostArc) -> oxccl_abi::Outcome<T>,
+) -> T {
     let plugin = oxccl_loader::Loaded::linked(entry).unwrap().plugin;
     part(&plugin, HostArc::from_ptr(RArc::new(Nothing), TD_Opaque)).unwrap()
 }

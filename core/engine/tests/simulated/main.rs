@@ -10,6 +10,7 @@ mod job;
 mod network;
 mod post;
 mod rank;
+mod sums;
 
 use std::{env, ops::Range, panic};
 

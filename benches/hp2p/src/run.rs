@@ -159,7 +159,9 @@ impl Job<'_> {
         let keeper = [0, deputy].contains(&world.rank()).then(|| {
             Keeper::new(world.rank(), options, settings, Rank::all(&hosts, settings.anonymous))
         });
-        let too_large = || Error::Options("cannot allocate the buffers; lower -s".into());
+        let limit = oxccl::unstable::Limit::Memory;
+        let too_large =
+            || Error::Options(format!("cannot allocate the buffers: {limit}, or lower -s"));
         let on_device = |plugin| {
             gpu::Memory::new(oxccl_perf::device_of(world, plugin)?, settings.message_bytes)
         };

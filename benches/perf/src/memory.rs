@@ -31,10 +31,8 @@ fn allocate(bytes: usize, shared: bool) -> Result<Box<dyn DerefMut<Target = [u8]
     if shared {
         return Ok(Box::new(SharedBuffer::<u8>::zeroed(bytes)?));
     }
-    let mut buffer = Vec::new();
-    buffer.try_reserve_exact(bytes).map_err(|_| {
-        Error::Options(format!("cannot allocate a buffer of {bytes} bytes; lower -e"))
+    let buffer = oxccl::unstable::filled(0, bytes).map_err(|limit| {
+        Error::Options(format!("cannot allocate a buffer of {bytes} bytes: {limit}, or lower -e"))
     })?;
-    buffer.resize(bytes, 0);
     Ok(Box::new(buffer))
 }

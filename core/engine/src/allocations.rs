@@ -58,14 +58,14 @@ pub(crate) struct Snapshot {
 }
 
 impl Snapshot {
-    /// The allocation that holds a buffer, and where the buffer starts in it.
+    /// The allocation that holds a buffer, where the buffer starts in it, and its size.
     pub(crate) fn find(
         &mut self,
         source: &Allocations,
         plugin: &str,
         address: usize,
         size: usize,
-    ) -> Option<(Handle, usize)> {
+    ) -> Option<(Handle, usize, usize)> {
         let version = source.version.load(Ordering::Acquire);
         if version != self.version {
             let live = source.live.lock().unwrap_or_else(PoisonError::into_inner);
@@ -74,6 +74,6 @@ impl Snapshot {
         }
         let found = self.live[..self.live.partition_point(|one| one.start <= address)].last()?;
         let offset = address - found.start;
-        (offset + size <= found.size).then_some((found.handle, offset))
+        (offset + size <= found.size).then_some((found.handle, offset, found.size))
     }
 }

@@ -10,7 +10,7 @@ use crate::{
     Setup,
     cache::{Cache, Planner},
     history::History,
-    link::Links,
+    link::{Fault, Links},
     program::Program,
     run::{Run, Stop},
 };
@@ -58,6 +58,8 @@ pub(crate) enum Halt {
     Run(Stop),
     /// The call got no program, for this reason.
     Unplanned(Job, String),
+    /// The call got no scratch.
+    Unstarted(Fault),
 }
 
 pub(crate) struct Collectives {
@@ -144,7 +146,7 @@ impl Collectives {
             }
             let program = self.cache.select(&self.run.job.call, setup, links);
             let program = program.map_err(|why| Halt::Unplanned(self.run.job, why))?;
-            self.run.start(program);
+            self.run.start(program).map_err(Halt::Unstarted)?;
             history.record(self.run.sequence, &program.description, program.signature);
             links.replenish_pool();
             links.commons.moves += 1;

@@ -19,6 +19,8 @@ pub enum FailureKind {
     Transport,
     /// An algorithm gave no usable plan.
     Plugin,
+    /// A rank ran out of memory or descriptors.
+    Exhausted,
 }
 
 /// Why a call failed. It travels to the other ranks, so its text never says "this rank".

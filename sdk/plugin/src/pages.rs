@@ -1,12 +1,13 @@
 //! Anonymous memory that another process of the same user can map.
 
 use std::{
-    fs,
+    fs, io,
     os::fd::{AsFd, AsRawFd, OwnedFd},
     ptr,
 };
 
 use bytemuck::{Pod, Zeroable};
+use oxccl_limits::{check_file_size, explain};
 use rustix::{
     fs::{FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags},
     mm::{MapFlags, ProtFlags},
@@ -64,28 +65,32 @@ impl SharedPages {
             name.descriptor = file.as_raw_fd();
             Ok(Self { address: map(&file, size)?, name, file: Some(file) })
         };
-        create().map_err(|e| Error::new(format!("cannot make {size} bytes of shared memory: {e}")))
+        let failed = |why| Error::new(format!("cannot make {size} bytes of shared memory: {why}"));
+        check_file_size(size).map_err(|limit| failed(limit.to_string()))?;
+        create().map_err(|error| failed(explain(error)))
     }
 
     /// Maps the pages that a peer's [`Region::handle`] names.
     pub fn open(handle: &Handle) -> Result<Self> {
         let name: Name = bytemuck::pod_read_unaligned(&handle.0[..size_of::<Name>()]);
         let path = format!("/proc/{}/fd/{}", name.process, name.descriptor);
-        let open = || -> Result<Self> {
+        let open = || -> io::Result<Self> {
             // In another PID namespace the path is some other file, so look before opening it.
             let found = rustix::fs::open(&path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
             let found_path = format!("/proc/self/fd/{}", found.as_raw_fd());
             let expected = format!("/memfd:{} (deleted)", name.file_name());
             if fs::read_link(&found_path)?.as_os_str() != expected.as_str() {
-                return Err(Error::new("it is another file"));
+                return Err(io::Error::other("it is another file"));
             }
             let file = fs::File::options().read(true).write(true).open(found_path)?;
             if file.metadata()?.len() < name.size as u64 {
-                return Err(Error::new("it is too short"));
+                return Err(io::Error::other("it is too short"));
             }
             Ok(Self { address: map(&file, name.size)?, name, file: None })
         };
-        open().map_err(|e| Error::new(format!("cannot map a peer's memory at {path}: {e}")))
+        open().map_err(|e| {
+            Error::new(format!("cannot map a peer's memory at {path}: {}", explain(e)))
+        })
     }
 
     /// In the creator, frees the memory at once: every mapping of it reads as zeros again. In a

@@ -10,6 +10,7 @@ use std::{
 use bytemuck::Pod;
 use oxccl_abi::{P2pBox, RegionBox};
 use oxccl_engine::{Allocations, Lease, Part};
+use oxccl_limits::{check_descriptors, check_file_size, check_memory};
 use oxccl_settings::{Settings, Values};
 
 use crate::{Error, ErrorKind, Result, plugins::Catalogue};
@@ -48,8 +49,15 @@ impl<T: Pod> SharedBuffer<T> {
         });
         let failed = |why: &str| Error::new(ErrorKind::Plugin, format!("no shared buffer: {why}"));
         let allocator = allocator.as_ref().ok_or_else(|| failed("no plugin gives peer access"))?;
-        let region =
-            allocator.part.allocate(size.max(1)).into_result().map_err(|why| failed(&why))?;
+        let exhausted = |limit| {
+            Error::new(ErrorKind::Exhausted, format!("no shared buffer of {size} bytes: {limit}"))
+        };
+        let region = allocator.part.allocate(size.max(1)).into_result().map_err(|why| {
+            // A plugin's error is only text, so the system is asked whether a limit is behind it.
+            let limits = check_file_size(size).and(check_descriptors(1)).and(check_memory(size));
+            limits.map_or_else(exhausted, |()| failed(&why))
+        })?;
+        check_memory(0).map_err(exhausted)?;
         let start = NonNull::new(region.address().cast::<T>()).filter(|start| start.is_aligned());
         let start = start
             .filter(|_| region.size() >= size)

@@ -3,6 +3,9 @@
 use std::fmt;
 
 use oxccl_engine::{Failure, FailureKind};
+use oxccl_limits::Limit;
+
+use crate::Communicator;
 
 /// What every fallible call returns.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -34,6 +37,8 @@ pub enum ErrorKind {
     Transport,
     /// A rank aborted the communicator, or panicked.
     Aborted,
+    /// A rank ran out of host memory or of file descriptors. The text names the limit.
+    Exhausted,
 }
 
 /// Why a call failed. Its text says what happened, where, and what to try.
@@ -77,6 +82,7 @@ impl Error {
             FailureKind::Timeout => ErrorKind::Timeout,
             FailureKind::Transport => ErrorKind::Transport,
             FailureKind::Plugin => ErrorKind::Plugin,
+            FailureKind::Exhausted => ErrorKind::Exhausted,
         };
         crate::log::failure(&text);
         Self::new(kind, text).blaming(rank)
@@ -117,6 +123,17 @@ impl fmt::Debug for Error {
 }
 
 impl std::error::Error for Error {}
+
+impl Communicator {
+    /// Fails the communicator on every rank, since this one has met a `limit` and its peers would
+    /// wait for it. `action` ends the sentence "rank so-and-so cannot ...".
+    #[cold]
+    pub(crate) fn exhaust(&self, action: &str, limit: Limit) -> Error {
+        let engine = &mut self.shared.driver.take().engine;
+        engine.exhaust(action, limit);
+        Error::from_failure(engine.failure().expect("the engine has just failed").clone())
+    }
+}
 
 /// Tells the user, once, something that they did not ask to hear.
 pub fn warn(text: &str) {

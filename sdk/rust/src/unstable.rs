@@ -1,6 +1,7 @@
 //! What only oxccl's own commands and benchmarks use. Any release may change it.
 
 pub use oxccl_conformance::{Finding, Options as CheckOptions};
+pub use oxccl_limits::{Limit, check_memory, filled};
 pub use oxccl_log::ranks as list_ranks;
 pub use oxccl_settings::{Settings, line_value, read_file};
 

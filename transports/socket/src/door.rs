@@ -10,7 +10,9 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
-use oxccl_sdk::{Connection, Error, Listener, PortRange, Result, StreamConnection};
+use oxccl_sdk::{
+    Connection, Error, Listener, PortRange, Result, StreamConnection, unstable::explain,
+};
 use socket2::Socket;
 
 use crate::{
@@ -55,8 +57,9 @@ fn listen(address: IpAddr, ports: PortRange) -> io::Result<(Socket, SocketAddr)>
 impl Door {
     /// Listens at the first of `addresses`, and at any of the others that it can.
     pub(crate) fn open(addresses: &[IpAddr], ports: PortRange) -> Result<Self> {
-        let first = listen(addresses[0], ports)
-            .map_err(|e| Error::new(format!("cannot listen on {}: {e}", addresses[0])))?;
+        let first = listen(addresses[0], ports).map_err(|e| {
+            Error::new(format!("cannot listen on {}: {}", addresses[0], explain(e)))
+        })?;
         let others = addresses[1..].iter().flat_map(|&address| listen(address, ports));
         Ok(Self { sockets: [first].into_iter().chain(others).collect(), hall: Mutex::default() })
     }
@@ -125,7 +128,7 @@ impl Listener for TcpListener {
     fn accept(&mut self) -> Result<Option<Box<dyn Connection>>> {
         let mut hall = self.door.hall();
         if self.looks == hall.looks {
-            let failed = |e| Error::new(format!("cannot accept a connection: {e}"));
+            let failed = |e| Error::new(format!("cannot accept a connection: {}", explain(e)));
             self.door.look(&mut hall).map_err(failed)?;
         }
         self.looks = hall.looks;

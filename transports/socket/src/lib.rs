@@ -14,7 +14,7 @@ use std::{
 
 use oxccl_sdk::{
     Connection, Error, Host, Listener, Net, NetDevice, NetProperties, Plugin, PortRange, Result,
-    StreamConnection,
+    StreamConnection, unstable::explain,
 };
 use socket2::{Domain, Socket, Type};
 
@@ -109,7 +109,8 @@ impl Net for Tcp {
                 _ => TcpStream::new(socket, Some((place, address.token))),
             }
         };
-        let failed = |e| Error::new(format!("cannot connect to {place} from {}: {e}", own[0]));
+        let failed =
+            |e| Error::new(format!("cannot connect to {place} from {}: {}", own[0], explain(e)));
         Ok(Box::new(StreamConnection::new(connect().map_err(failed)?)))
     }
 }

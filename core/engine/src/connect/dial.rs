@@ -224,7 +224,14 @@ impl Dial {
                 }
             }
             State::Dialling(handshake) => {
-                match handshake.advance(line, self.lost_when_up.is_some(), &mut self.trouble, now) {
+                let has_worked = self.lost_when_up.is_some();
+                let outcome = handshake.advance(line, has_worked, &mut self.trouble, now);
+                // Neither another attempt nor another path would get round a limit.
+                if let Some(limit) = handshake.limit {
+                    let peer = line.courier.name(line.peer);
+                    return Err(Fault::exhausted(format!("open a connection to {peer}"), limit));
+                }
+                match outcome {
                     Some(Outcome::Made(wires, peer)) => {
                         self.rise(line, (link, commons), wires, peer)?
                     }

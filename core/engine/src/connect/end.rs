@@ -41,13 +41,15 @@ impl Adapter<'_> {
         self.device().map_or_else(|| format!("rail {}", self.rail), |device| device.name.into())
     }
 
-    fn greet(self, connection: ConnectionBox) -> Greeting {
+    fn greet(self, connection: ConnectionBox) -> Tried<Greeting> {
         let registration = self.net.properties.needs_registration;
         let kinds = registration.then(|| self.device()).flatten().map(|device| device.memory);
         let takes = |kind: &MemoryKind| kinds.as_ref().is_some_and(|kinds| kinds.contains(kind));
         let device = [MemoryKind::DEVICE, MemoryKind::DMA_BUF].into_iter().find(takes);
         let rail = Rail::new(connection, Demands { registration, device });
-        Greeting { rail, proof: Bytes::new(blake3::OUT_LEN), is_posted: false }
+        // The handshake finds the limit behind any error of an end's.
+        let proof = Bytes::new(blake3::OUT_LEN, "for a proof").map_err(|_| "out of memory")?;
+        Ok(Greeting { rail, proof, is_posted: false })
     }
 
     /// An end that listens, and its address.
@@ -61,7 +63,7 @@ impl Adapter<'_> {
     pub(super) fn connect(self, address: &[u8]) -> Tried<End> {
         check_length(address)?;
         let connection = self.net.net.connect(self.net.rails[self.rail], address.into());
-        Ok(End::Connecting(self.greet(connection.into_result()?)))
+        Ok(End::Connecting(self.greet(connection.into_result()?)?))
     }
 }
 
@@ -126,7 +128,7 @@ impl End {
             Self::Listening(mut listener, mut candidates) => {
                 if let Some(connection) = listener.accept().into_result()?.into_option() {
                     candidates.truncate(CANDIDATES - 1);
-                    candidates.push_front(adapter.greet(connection));
+                    candidates.push_front(adapter.greet(connection)?);
                 }
                 let mut waiting = VecDeque::new();
                 for mut candidate in candidates {

@@ -8,6 +8,7 @@
 use std::time::{Duration, Instant};
 
 use abi_stable::std_types::RString;
+use oxccl_limits::{Limit, check_descriptors, check_memory};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -25,6 +26,10 @@ const ROUND: Duration = Duration::from_millis(100);
 /// otherwise.
 const SHORT_PATIENCE: u32 = 20;
 const LONG_PATIENCE: u32 = 100;
+
+/// An end that fails while fewer descriptors are free has failed for want of them. Its failure may
+/// have closed this many less one.
+const DESCRIPTORS_NEEDED: usize = 3;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Invitation {
@@ -69,6 +74,8 @@ pub(super) struct Handshake {
     said: Report,
     heard: Report,
     next_round: Option<Instant>,
+    /// The limit that this rank was at when one of its ends failed.
+    pub(super) limit: Option<Limit>,
 }
 
 impl Handshake {
@@ -87,8 +94,17 @@ impl Handshake {
         let layout: Vec<usize> = Wires::layout(&course.paths).collect();
         let ends = layout.iter().filter(|_| connects).map(|&path| (path, End::Unaddressed));
         let (ends, (counts_heard, own, said, heard, next_round)) = (ends.collect(), <_>::default());
-        let mut new =
-            Self { attempt, course, ends, counts: counts_heard, own, said, heard, next_round };
+        let mut new = Self {
+            attempt,
+            course,
+            ends,
+            counts: counts_heard,
+            own,
+            said,
+            heard,
+            next_round,
+            limit: None,
+        };
         let mut addresses = Vec::new();
         for path in layout.into_iter().filter(|_| listens) {
             let (end, address) = new.tried(line, path, trouble, Adapter::listen).unzip();
@@ -112,6 +128,8 @@ impl Handshake {
         }
         let adapter = line.adapter(path);
         let failed = |reason: &RString| {
+            let checked = check_descriptors(DESCRIPTORS_NEEDED).and_then(|()| check_memory(0));
+            self.limit = self.limit.or(checked.err());
             let is_panic = adapter.net.note_error(reason);
             let all = self.course.paths.iter().copied();
             self.own.failed |= set_of(all.filter(|&other| is_panic || other == path));

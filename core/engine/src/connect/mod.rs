@@ -132,10 +132,12 @@ impl Connector {
             let (peer, lane) = (route.peer, route.lane);
             context.links.announced += 1;
             if peer == context.setup.rank {
-                route.link = Link::Shm(Box::new(ShmLink::to_self(&context.links.commons, lane)));
+                let link = ShmLink::to_self(&context.links.commons, lane);
+                route.link = Link::Shm(Box::new(link.map_err(|fault| (peer, fault))?));
             } else {
-                self.introduce(context, peer);
-                self.realise(context, peer).map_err(|fault| (peer, fault))?;
+                self.introduce(context, peer)
+                    .and_then(|()| self.realise(context, peer))
+                    .map_err(|fault| (peer, fault))?;
             }
         }
         Ok(())
@@ -150,19 +152,22 @@ impl Connector {
     }
 
     /// Sends this rank's card, unless the peer has it.
-    fn introduce(&mut self, context: &Context, peer: usize) {
+    fn introduce(&mut self, context: &Context, peer: usize) -> Result<(), Fault> {
         let setup = &context.setup;
         if self.peers.contains_key(&peer) {
-            return;
+            return Ok(());
         }
         let is_near = setup.hosts[peer] == setup.hosts[setup.rank];
-        let local = is_near.then(|| self.local.get_or_insert_with(|| Local::new(setup)).as_ref());
-        let memory = local.flatten().map(Local::offer);
+        if is_near && self.local.is_none() {
+            self.local = Some(Local::new(setup)?);
+        }
+        let memory = self.local.iter().flatten().find(|_| is_near).map(Local::offer);
         let offered_memory = memory.is_some();
         let nets = setup.parts.nets.iter().map(Offering::of).collect();
         context.send(peer, &Letter::Card(Card { memory, nets }));
         let (way, paths, dials) = (Way::AwaitingCard, Paths::default(), Default::default());
         self.peers.insert(peer, Peer { way, offered_memory, paths, dials });
+        Ok(())
     }
 
     /// Makes, or starts dialling, each link to `peer` that is wanted, once the way is settled.
@@ -179,7 +184,7 @@ impl Connector {
                     commons.moves += 1;
                 }
                 (Link::Pending, Way::Network, _) => {
-                    *link = Link::Net(Box::new(NetLink::new(lane, commons.origin)));
+                    *link = Link::Net(Box::new(NetLink::new(lane, commons.origin)?));
                     self.dialling |= state.dial(context, index, Dial::begin)?;
                 }
                 _ => {}
@@ -196,7 +201,7 @@ impl Connector {
         letter: Letter,
     ) -> Result<(), Fault> {
         let setup = &context.setup;
-        self.introduce(context, from);
+        self.introduce(context, from)?;
         let Some(state) = self.peers.get_mut(&from) else { return Ok(()) };
         match (letter, &mut state.way) {
             (Letter::Card(card), Way::AwaitingCard) => {
@@ -204,7 +209,7 @@ impl Connector {
                 state.paths = Paths::between(&own, &card.nets, setup.rank < from);
                 state.way = match card.memory.filter(|_| state.offered_memory) {
                     Some(offer) => {
-                        let (segment, verdict) = offer.probe(setup, from);
+                        let (segment, verdict) = offer.probe(setup, from)?;
                         context.send(from, &Letter::Verdict(verdict));
                         Way::AwaitingVerdict(segment.map(Arc::new))
                     }

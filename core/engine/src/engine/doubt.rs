@@ -13,7 +13,7 @@ use crate::{
     Failure, FailureKind,
     description::Description,
     frame::{Label, StepKey},
-    link::Fault,
+    link::{Cause, Fault},
     mail::{Letter, encode},
 };
 
@@ -47,7 +47,12 @@ impl Engine {
     }
 
     #[cold]
-    pub(super) fn fault(&mut self, peer: usize, Fault(why): Fault) {
+    pub(super) fn fault(&mut self, peer: usize, fault: Fault) {
+        let why = match fault.into_cause() {
+            Cause::Link(why) => why,
+            // No word from the peer could explain this better, so there is nothing to wait for.
+            Cause::Exhausted(action, limit) => return self.exhaust(&action, limit),
+        };
         let [me, other] =
             [self.context.setup.rank, peer].map(|rank| self.context.courier.name(rank));
         let text = format!("there is no working link between {me} and {other}: {why}");

@@ -1,5 +1,7 @@
 //! How an engine takes news: of its peers, and of things gone wrong.
 
+use oxccl_limits::Limit;
+
 use super::Engine;
 use crate::{
     Failure, FailureKind,
@@ -106,6 +108,7 @@ impl Engine {
                 let text = format!("{me} cannot run {}: {why}", Description::of(&job.call));
                 self.fail(Failure { kind: FailureKind::Plugin, rank, text });
             }
+            Halt::Unstarted(fault) => self.fault(rank, fault),
             Halt::Run(Stop::Panicked) => self.abort("panicked in its operator"),
             Halt::Run(Stop::Link(link, fault)) => {
                 self.fault(self.context.links.routes[link].peer, fault)
@@ -114,6 +117,15 @@ impl Engine {
                 self.query_frame(self.context.links.routes[link].peer, label, expected);
             }
         }
+    }
+
+    /// Fails every call, here and on the other ranks, because this rank has met a `limit`. `action`
+    /// ends the sentence "rank so-and-so cannot ...".
+    #[cold]
+    pub fn exhaust(&mut self, action: &str, limit: Limit) {
+        let rank = self.context.setup.rank;
+        let text = format!("{} cannot {action}: {limit}", self.context.courier.name(rank));
+        self.fail(Failure { kind: FailureKind::Exhausted, rank, text });
     }
 
     /// The error of a send and receive that did not fit. The communicator carries on.

@@ -5,7 +5,9 @@ use std::{
     ptr::NonNull,
 };
 
-use super::Lease;
+use oxccl_limits::{Limit, check_descriptors, check_memory};
+
+use super::{Fault, Lease};
 
 /// Zeroed bytes at a fixed address, aligned to a pair of cache lines, and reached only through
 /// raw pointers because plugins hold some while they are in use.
@@ -29,20 +31,31 @@ impl Bytes {
         Layout::array::<u8>(size + Self::ALIGN).expect("sizes are bounded by the plan's limits")
     }
 
-    pub(crate) fn new(size: usize) -> Self {
-        // SAFETY: the layout is never empty.
+    /// No bytes, and no allocation.
+    pub(crate) fn empty() -> Self {
+        Self { allocation: NonNull::dangling(), size: 0, lease: None }
+    }
+
+    /// `size` bytes, unless they cannot be had or would leave the process with no memory to spare.
+    /// The error says that they were for `purpose`.
+    pub(crate) fn new(size: usize, purpose: &str) -> Result<Self, Fault> {
+        if size == 0 {
+            return Ok(Self::empty());
+        }
+        // SAFETY: the layout is not empty.
         let allocation = NonNull::new(unsafe { alloc::alloc_zeroed(Self::layout(size)) });
-        let allocation =
-            allocation.unwrap_or_else(|| alloc::handle_alloc_error(Self::layout(size)));
-        Self { allocation, size, lease: None }
+        let bytes = allocation.map(|allocation| Self { allocation, size, lease: None });
+        // The bytes are freed before the error is worded, which takes memory too.
+        let bytes = bytes.ok_or(Limit::Memory).and_then(|bytes| check_memory(0).map(|()| bytes));
+        bytes.map_err(|limit| Fault::exhausted(format!("allocate {size} bytes {purpose}"), limit))
     }
 
     /// Bytes that networks may keep registered.
-    pub(crate) fn leased(size: usize) -> Self {
-        let mut bytes = Self::new(size);
+    pub(crate) fn leased(size: usize, purpose: &str) -> Result<Self, Fault> {
+        let mut bytes = Self::new(size, purpose)?;
         // SAFETY: the bytes never move, and dropping them ends the lease first.
         bytes.lease = Some(unsafe { Lease::new(bytes.at(0), size) });
-        bytes
+        Ok(bytes)
     }
 
     pub(crate) fn size(&self) -> usize {
@@ -59,9 +72,18 @@ impl Bytes {
 impl Drop for Bytes {
     fn drop(&mut self) {
         self.lease = None;
-        // SAFETY: this is the allocation and layout of `new`.
-        unsafe { alloc::dealloc(self.allocation.as_ptr(), Self::layout(self.size)) }
+        if self.size > 0 {
+            // SAFETY: this is the allocation and layout of `new`.
+            unsafe { alloc::dealloc(self.allocation.as_ptr(), Self::layout(self.size)) }
+        }
     }
+}
+
+/// After a plugin has failed to make or map `size` bytes of shared memory: fails if this process is
+/// at a limit that explains it.
+pub(crate) fn check_mapping(size: usize) -> Result<(), Limit> {
+    // One descriptor finds a peer's file, and another opens it.
+    check_descriptors(2).and_then(|()| check_memory(size))
 }
 
 /// The size of a block, and so the most that a frame on a network holds.
@@ -79,20 +101,30 @@ impl Blocks {
     const PLENTY: usize = 32;
 
     /// A block for a frame that a step is reducing. A plan's fan-in bounds these.
-    pub(crate) fn take(&mut self) -> Bytes {
-        // Making plenty at once, untouched, keeps timing from deciding which call allocates.
-        if self.free.is_empty() && self.lent == 0 {
-            self.free.resize_with(Self::PLENTY, || Bytes::leased(BLOCK));
+    pub(crate) fn take(&mut self) -> Result<Bytes, Fault> {
+        if self.free.is_empty() {
+            self.allocate()?;
         }
         self.lent += 1;
-        self.free.pop().unwrap_or_else(|| {
-            self.free.reserve(self.lent);
-            Bytes::leased(BLOCK)
-        })
+        Ok(self.free.pop().expect("a block is free"))
     }
 
-    pub(crate) fn take_if_plenty(&mut self) -> Option<Bytes> {
-        (self.lent < Self::PLENTY).then(|| self.take())
+    pub(crate) fn take_if_plenty(&mut self) -> Result<Option<Bytes>, Fault> {
+        (self.lent < Self::PLENTY).then(|| self.take()).transpose()
+    }
+
+    #[cold]
+    fn allocate(&mut self) -> Result<(), Fault> {
+        // Making plenty at once, untouched, keeps timing from deciding which call allocates.
+        let count = if self.lent == 0 { Self::PLENTY } else { 1 };
+        let blocks = (0..count).map(|_| Bytes::leased(BLOCK, "for a frame").ok());
+        let blocks: Vec<_> = blocks.collect::<Option<_>>().ok_or_else(|| {
+            let action = format!("allocate {} bytes for the frames of its links", count * BLOCK);
+            Fault::exhausted(action, Limit::Memory)
+        })?;
+        self.free.reserve(self.lent + count);
+        self.free.extend(blocks);
+        Ok(())
     }
 
     pub(crate) fn give_back(&mut self, block: Option<Bytes>) {

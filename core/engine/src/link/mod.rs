@@ -14,10 +14,11 @@ use std::sync::Arc;
 
 pub use device::DeviceRange;
 pub use lease::Lease;
-pub(crate) use memory::Bytes;
+pub(crate) use memory::{Bytes, check_mapping};
 #[cfg(any(fuzzing, test))]
 pub use net::fuzz_net_message;
 pub(crate) use net::{Counts, Demands, NetLink, Rail, Tried, Way, Wires, host};
+use oxccl_limits::Limit;
 use serde::{Deserialize, Serialize};
 pub use shm::Doorbell;
 #[cfg(any(fuzzing, test))]
@@ -89,12 +90,29 @@ pub(crate) struct Head {
 
 /// Why a link can go no further.
 #[derive(Debug)]
-pub(crate) struct Fault(pub(crate) Box<str>);
+pub(crate) struct Fault(Box<Cause>);
+
+#[derive(Debug)]
+pub(crate) enum Cause {
+    /// The link is at fault, or the peer is.
+    Link(String),
+    /// This rank met a limit. The text is what it could not do, as in "allocate 8 bytes".
+    Exhausted(String, Limit),
+}
 
 impl Fault {
     #[cold]
     pub(crate) fn new(reason: impl std::fmt::Display) -> Self {
-        Self(reason.to_string().into())
+        Self(Box::new(Cause::Link(reason.to_string())))
+    }
+
+    #[cold]
+    pub(crate) fn exhausted(action: impl std::fmt::Display, limit: Limit) -> Self {
+        Self(Box::new(Cause::Exhausted(action.to_string(), limit)))
+    }
+
+    pub(crate) fn into_cause(self) -> Cause {
+        *self.0
     }
 
     /// A frame of `len` bytes that came over `plugin` does not match its checksum.

@@ -66,7 +66,7 @@ impl Run {
             sequence: 0,
             job: Job::barrier(),
             buffers: [std::ptr::null_mut(); 3],
-            scratch: Bytes::new(0),
+            scratch: Bytes::empty(),
             cursors: Vec::new(),
             dues: Vec::new(),
             turns: Vec::new(),
@@ -80,11 +80,10 @@ impl Run {
 
     /// Begins its job, as the next call.
     #[inline]
-    pub(crate) fn start(&mut self, program: &Program) {
+    pub(crate) fn start(&mut self, program: &Program) -> Result<(), Fault> {
         let ops = program.ops.len();
         if self.scratch.size() < program.scratch_bytes {
-            self.scratch = Bytes::new(0);
-            self.scratch = Bytes::leased(program.scratch_bytes);
+            self.grow_scratch(program.scratch_bytes)?;
         }
         if self.dues.len() < ops {
             self.dues.resize(ops, Default::default());
@@ -98,6 +97,15 @@ impl Run {
         if !program.is_brief {
             self.leave_order(program);
         }
+        Ok(())
+    }
+
+    #[cold]
+    fn grow_scratch(&mut self, size: usize) -> Result<(), Fault> {
+        // The old scratch goes first, so that the two are never held at once.
+        self.scratch = Bytes::empty();
+        self.scratch = Bytes::leased(size, "of scratch")?;
+        Ok(())
     }
 
     /// Has ops go as they become free, from the start or from where the plan's order stopped.

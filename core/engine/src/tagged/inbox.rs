@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use oxccl_limits::Limit;
+
 use super::{
     Clash, OVERHEAD, Outcomes, Pending, ROOM,
     frames::{Envelope, Frame, nonsense},
@@ -83,6 +85,9 @@ impl Inbox {
         } else if self.stash.len() + bytes.map_or(0, <[u8]>::len) > ROOM as usize {
             return Err(Fault::new("more small messages came than there was credit for"));
         } else {
+            // A peer may offer any number of messages.
+            let exhausted = |_| Fault::exhausted("keep a peer's early messages", Limit::Memory);
+            self.early.try_reserve(1).map_err(exhausted)?;
             self.stash.extend_from_slice(bytes.unwrap_or_default());
             self.early.push_back(Early { envelope, number, stashed: bytes.is_some() });
         }

@@ -10,6 +10,13 @@ use crate::{Communicator, Max, Result, Sum};
 /// From this size up the input is rewritten before each call: an untouched one flatters shared memory.
 pub(super) const REWRITE_FROM: usize = 32 << 10;
 
+/// `len` ones, to measure with.
+pub(super) fn buffer<T: Clone + From<u8>>(world: &Communicator, len: usize) -> Result<Vec<T>> {
+    oxccl_limits::filled(T::from(1), len).map_err(|limit| {
+        world.exhaust(&format!("allocate {} bytes to measure with", len * size_of::<T>()), limit)
+    })
+}
+
 pub(super) struct Bench<'a> {
     world: &'a Communicator,
     call: Call<'static>,
@@ -18,11 +25,12 @@ pub(super) struct Bench<'a> {
 }
 
 impl<'a> Bench<'a> {
-    pub(super) fn new(world: &'a Communicator, call: Call<'static>) -> Self {
+    pub(super) fn new(world: &'a Communicator, call: Call<'static>) -> Result<Self> {
         // As the root, a rank has its largest buffers.
         let layout = Layout::new(&call, 0, world.size());
-        let (input, output) = (vec![1.0; layout.input_len()], vec![1.0; layout.output_len()]);
-        Self { world, call, input, output }
+        let (input, output) =
+            (buffer(world, layout.input_len())?, buffer(world, layout.output_len())?);
+        Ok(Self { world, call, input, output })
     }
 
     /// The ranks that take turns at being the root.

@@ -121,7 +121,7 @@ pub(super) fn hold(
     let ways = ways(chooser, &call, &facts).map_err(|why| Error::new(ErrorKind::Plugin, why))?;
 
     // The automatic choice stays first until the final is over.
-    let mut bench = Bench::new(world, call);
+    let mut bench = Bench::new(world, call)?;
     let mut ranked = heats(&mut bench, ways)?;
     ranked[1..].sort_by(|a, b| a.best().total_cmp(&b.best()));
     let (runners, finalists) = (ranked.len().min(1 + RIVALS), ranked.len().min(2));

@@ -5,7 +5,7 @@ use std::time::Instant;
 use oxccl_abi::LinkCost;
 use oxccl_plan::Table;
 
-use super::median;
+use super::{bench::buffer, median};
 use crate::{Communicator, Result};
 
 /// A table with the communicator's shape and links, the same on every rank.
@@ -44,7 +44,7 @@ fn between(world: &Communicator, peer: usize) -> Result<LinkCost> {
             0 => world.send(&[0_u64], other, 0).and_then(|()| world.recv(&mut [0_u64], other, 0)),
             _ => world.recv(&mut [0_u64], other, 0).and_then(|()| world.send(&[0_u64], other, 0)),
         })?;
-        let (input, mut output) = (vec![1_u8; BYTES], vec![0; BYTES]);
+        let (input, mut output) = (buffer::<u8>(world, BYTES)?, buffer(world, BYTES)?);
         figures[1] = typical(SWAPS, &mut || world.send_recv(&input, other, &mut output, other, 0))?;
     }
     world.broadcast_in_place(&mut figures, 0)?;

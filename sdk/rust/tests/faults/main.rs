@@ -13,6 +13,7 @@ mod confinement;
 mod deadlines;
 mod deaths;
 mod descriptors;
+mod exhaustion;
 mod forks;
 mod lateness;
 mod mismatches;

@@ -60,10 +60,10 @@ unsafe impl Send for NetLink {}
 
 impl NetLink {
     /// A link that has no connections yet, and counts its frames from `origin`.
-    pub(crate) fn new(lane: Lane, origin: u64) -> Self {
+    pub(crate) fn new(lane: Lane, origin: u64) -> Result<Self, Fault> {
         // Credit holds a conversation to two of the largest small frames.
         let window = if lane == Lane::Tagged { 17 << 9 } else { 17 << 10 };
-        Self {
+        Ok(Self {
             wires: None,
             broken: None,
             is_awaited: false,
@@ -73,8 +73,8 @@ impl NetLink {
             sender: send::Sender::new(window, origin),
             receiver: receive::Receiver::new(origin),
             acks: acks::Acks::default(),
-            memory: Bytes::leased(WINDOW_AT + window),
-        }
+            memory: Bytes::leased(WINDOW_AT + window, "for a link")?,
+        })
     }
 
     /// Drops the connections, and with them any frame that had not wholly arrived.

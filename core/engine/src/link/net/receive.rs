@@ -89,28 +89,33 @@ impl Receiver {
 
     /// The place of the next payload, if it is time to post for it. `target` is that of the train's
     /// first byte that is not consumed.
-    fn place(&mut self, commons: &mut Commons, target: Option<*mut u8>) -> Option<Piece> {
+    fn place(
+        &mut self,
+        commons: &mut Commons,
+        target: Option<*mut u8>,
+    ) -> Result<Option<Piece>, Fault> {
         let depth = match target {
             _ if !self.pipelines => 1,
             Some(_) => AHEAD_IN_PLACE,
             None => AHEAD_IN_BLOCKS,
         };
         if self.unplaced == 0 || self.pieces.len() >= depth {
-            return None;
+            return Ok(None);
         }
         let (address, block) = match target {
             Some(target) => (target.wrapping_add(self.placed()), None),
             None => {
                 let block = match self.pieces.is_empty() {
-                    true => commons.blocks.take(),
+                    true => Some(commons.blocks.take()?),
                     false => commons.blocks.take_if_plenty()?,
                 };
+                let Some(block) = block else { return Ok(None) };
                 (block.at(0), Some(block))
             }
         };
         let len = self.unplaced.min(self.head.header.len as usize);
         self.unplaced -= len;
-        Some(Piece { address, len, block })
+        Ok(Some(Piece { address, len, block }))
     }
 }
 
@@ -222,15 +227,21 @@ impl NetLink {
         if self.receiver.unplaced > 0 {
             let kind = target.map_or(MemoryKind::HOST, |target| commons.devices.kind_at(target));
             self.check_device(kind != MemoryKind::HOST)?;
-            self.attempt(commons, |link, wires, commons| {
-                while let Some(piece) = link.receiver.place(commons, target) {
+            // Having no block is this rank's fault, which new connections would not mend.
+            let placed = self.attempt(commons, |link, wires, commons| {
+                loop {
+                    let piece = match link.receiver.place(commons, target) {
+                        Ok(Some(piece)) => piece,
+                        Ok(None) => return link.expect_header(wires).map(Ok),
+                        Err(fault) => return Ok(Err(fault)),
+                    };
                     let buffer = NetBuffer { kind, ..host(piece.address, piece.len) };
                     link.receiver.pieces.push_back(piece);
                     // SAFETY: the caller's promise, or a block that the piece keeps.
                     unsafe { wires.frames(Way::In).post(buffer, Way::In) }?;
                 }
-                link.expect_header(wires)
             });
+            placed.transpose()?;
         }
         if self.receiver.arrived == 0 && !self.receiver.pieces.is_empty() {
             let size = self.attempt(commons, |_, wires, _| wires.frames(Way::In).poll_receive());

@@ -253,9 +253,8 @@ impl NetLink {
 
         let (sender, start) = (&mut self.sender, self.memory.at(head_at));
         let copies = separate && !is_on_device && len <= COPIED_UP_TO;
-        let block = (copies && sender.blocks.len() < BLOCKS_KEPT)
-            .then(|| commons.blocks.take_if_plenty())
-            .flatten();
+        let wants_block = copies && sender.blocks.len() < BLOCKS_KEPT;
+        let block = if wants_block { commons.blocks.take_if_plenty()? } else { None };
         let (is_copied, lent) = (block.is_some(), separate && block.is_none());
         let payload = match &block {
             _ if lent => address.cast_mut(),

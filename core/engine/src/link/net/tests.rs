@@ -16,6 +16,7 @@ use oxccl_abi::{
 use super::*;
 use crate::{
     frame::{Header, Label},
+    link::Cause,
     link::{DeviceRange, Due, Flow, Link, Links, Outgoing},
 };
 
@@ -141,7 +142,7 @@ fn link(device: &Arc<Mutex<Device>>, kind: Option<MemoryKind>) -> (Link, Links) 
     let range = DeviceRange { address: BASE as u64, size: SIZE, dma_buf: Some(9) };
     // SAFETY: only the mirror uses the range, and it keeps the device.
     unsafe { links.commons.add_device_range(range) };
-    let mut link = NetLink::new(Lane::Collective, 0);
+    let mut link = NetLink::new(Lane::Collective, 0).unwrap();
     link.resume(&mut links.commons, "mirror", wires(device, kind), Counts::default());
     (Link::Net(Box::new(link)), links)
 }
@@ -217,7 +218,8 @@ fn an_adapter_that_takes_no_device_memory_is_never_given_any() {
     let host = vec![0_u8; 5000];
     for from in [BASE, host.as_ptr().expose_provenance()] {
         let (mut link, mut links) = link(&Arc::default(), None);
-        let Fault(text) = pass(&mut link, &mut links.commons, from, BASE, host.len()).unwrap_err();
+        let fault = pass(&mut link, &mut links.commons, from, BASE, host.len()).unwrap_err();
+        let Cause::Link(text) = fault.into_cause() else { panic!("the link is at fault") };
         assert!(text.contains("mirror") && text.contains("NCCL_NET_GDR_LEVEL"), "{text}");
     }
 }
@@ -227,7 +229,7 @@ fn connections_that_cannot_register_the_links_memory_are_fruitless() {
     for refuses in [false, true] {
         let device = Device { refuses_to_register: refuses, ..Device::default() };
         let wires = wires(&Arc::new(Mutex::new(device)), None);
-        let (mut link, mut links) = (NetLink::new(Lane::Collective, 0), Links::bare());
+        let (mut link, mut links) = (NetLink::new(Lane::Collective, 0).unwrap(), Links::bare());
         assert_eq!(link.resume(&mut links.commons, "mirror", wires, Counts::default()), refuses);
         assert_eq!(link.take_broken().is_some(), refuses);
     }
@@ -244,7 +246,8 @@ fn a_damaged_label_fails_its_checksum_before_it_is_shown() {
         // SAFETY: the payload outlasts the link.
         let sent = unsafe { link.send(&mut links.commons, &outgoing, &mut Due::default()) };
         assert_eq!(sent.unwrap(), Some(len));
-        let Fault(text) = link.peek(&mut links.commons).unwrap_err();
+        let fault = link.peek(&mut links.commons).unwrap_err();
+        let Cause::Link(text) = fault.into_cause() else { panic!("the link is at fault") };
         assert!(text.contains("corrupted on its way over mirror"), "{text}");
     }
 }

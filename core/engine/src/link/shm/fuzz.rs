@@ -12,7 +12,10 @@ use crate::{
 /// payload outside the segment.
 pub fn fuzz_shm_frame(bytes: &[u8]) {
     let Some((header, rest)) = bytes.split_at_checked(size_of::<Header>()) else { return };
-    let (commons, segment) = (&mut Links::bare().commons, Arc::new(Segment::private(true)));
+    let (commons, segment) = (
+        &mut Links::bare().commons,
+        Arc::new(Segment::private(true).expect("there is memory for a pool")),
+    );
     let end = || (segment.clone(), 0);
     let mut link = ShmLink::new(commons, "", end(), end(), Lane::Collective, Access::default());
     // SAFETY: the ring is new, and the slot has room.

@@ -25,7 +25,7 @@ use self::{
     ring::Ring,
     segment::{Body, Port, SLICES, SLOTS},
 };
-use super::{Commons, Lane, LinkReport, Traffic};
+use super::{Commons, Fault, Lane, LinkReport, Traffic};
 
 /// Where a frame's payload is.
 mod carriage {
@@ -69,7 +69,10 @@ impl Gift {
 struct Loan {
     offset: usize,
     handle: [u8; 80],
+    /// The bytes that the handle names, which say why mapping them failed.
+    size: usize,
 }
+const _: () = assert!(size_of::<Loan>() <= segment::SLOT_PAYLOAD);
 
 /// What a probe showed that one rank can do with another's buffers.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -129,9 +132,9 @@ impl ShmLink {
     }
 
     /// A rank's link to itself, which needs no plugin.
-    pub(crate) fn to_self(commons: &Commons, lane: Lane) -> Self {
-        let segment = Arc::new(Segment::private(false));
-        Self::new(commons, "", (segment.clone(), 0), (segment, 0), lane, Access::default())
+    pub(crate) fn to_self(commons: &Commons, lane: Lane) -> Result<Self, Fault> {
+        let segment = Arc::new(Segment::private(false)?);
+        Ok(Self::new(commons, "", (segment.clone(), 0), (segment, 0), lane, Access::default()))
     }
 
     fn gift_address(&self, Gift(number): Gift) -> Option<*mut u8> {

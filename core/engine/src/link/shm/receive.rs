@@ -3,6 +3,7 @@
 use std::{ptr, slice};
 
 use oxccl_abi::{Handle, P2pBox, RegionBox};
+use oxccl_limits::check_memory;
 
 use super::{
     Gift, Loan, ShmLink, carriage,
@@ -11,7 +12,7 @@ use super::{
 use crate::{
     cpu::{self, Uncached},
     frame::{self, Header, Label},
-    link::{Bytes, Commons, Fault, Head, memory::BLOCK},
+    link::{Bytes, Commons, Fault, Head, check_mapping, memory::BLOCK},
 };
 
 /// The most of a peer's allocations that stay mapped.
@@ -45,6 +46,24 @@ pub(super) struct Receiver {
     gift: Option<Gift>,
     /// Most recently used last.
     mappings: Vec<(Handle, RegionBox)>,
+}
+
+impl Receiver {
+    /// The block that a private payload is fetched into.
+    fn block(&mut self, commons: &mut Commons) -> Result<*mut u8, Fault> {
+        let block = self.fetched.take().map_or_else(|| commons.blocks.take(), Ok)?;
+        Ok(self.fetched.insert(block).at(0))
+    }
+}
+
+/// Maps a peer's allocation, which its frame says has `size` bytes.
+#[cold]
+fn map(commons: &Commons, handle: &Handle, size: usize) -> Result<RegionBox, Fault> {
+    let exhausted = |limit| Fault::exhausted("map a peer's shared buffer", limit);
+    let region = p2p(commons)?.map(handle).into_result();
+    let region =
+        region.map_err(|why| check_mapping(size).map_or_else(exhausted, |()| Fault::new(why)))?;
+    check_memory(0).map(|()| region).map_err(exhausted)
 }
 
 fn p2p(commons: &Commons) -> Result<&P2pBox, Fault> {
@@ -88,7 +107,7 @@ impl ShmLink {
         let plain = Header { carriage: header.carriage ^ carriage::CHECKED, ..header };
         let (mut address, at_hand) = self.locate(commons, &plain, slot)?;
         if at_hand < len {
-            let block = self.receiver.fetched.get_or_insert_with(|| commons.blocks.take()).at(0);
+            let block = self.receiver.block(commons)?;
             // SAFETY: the block has room.
             unsafe { self.fetch(commons, block, len.min(BLOCK)) }?;
             address = block;
@@ -136,7 +155,7 @@ impl ShmLink {
         slot: *const u8,
     ) -> Result<(*const u8, usize), Fault> {
         // SAFETY: the frame is published, so its slot stays as it is; any bytes make a `Loan`.
-        let Loan { offset, handle } = unsafe { slot.cast::<Loan>().read_unaligned() };
+        let Loan { offset, handle, size } = unsafe { slot.cast::<Loan>().read_unaligned() };
         let len = header.len as usize;
         let fits = |room: usize| offset.checked_add(len).is_some_and(|end| end <= room);
         let address = match header.carriage {
@@ -149,7 +168,7 @@ impl ShmLink {
                 self.gift_address(Gift(offset)).filter(|_| len <= SLICE)
             }
             carriage::MAPPED => {
-                let region = self.mapping(commons, Handle(handle))?;
+                let region = self.mapping(commons, Handle(handle), size)?;
                 fits(region.size()).then(|| region.address().wrapping_add(offset))
             }
             carriage::PRIVATE => {
@@ -161,12 +180,17 @@ impl ShmLink {
         Ok((address.ok_or_else(|| Fault::new("a frame in shared memory is malformed"))?, len))
     }
 
-    fn mapping(&mut self, commons: &Commons, handle: Handle) -> Result<&RegionBox, Fault> {
+    fn mapping(
+        &mut self,
+        commons: &Commons,
+        handle: Handle,
+        size: usize,
+    ) -> Result<&RegionBox, Fault> {
         let mappings = &mut self.receiver.mappings;
         if let Some(known) = mappings.iter().rposition(|mapping| mapping.0 == handle) {
             mappings[known..].rotate_left(1);
         } else {
-            let region = p2p(commons)?.map(&handle).into_result().map_err(Fault::new)?;
+            let region = map(commons, &handle, size)?;
             if mappings.len() == MAPPINGS_KEPT {
                 mappings.remove(0);
             }
@@ -215,7 +239,7 @@ impl ShmLink {
         let Current { left, at_hand, .. } = *self.current();
         if at_hand == 0 && left > 0 {
             let len = left.min(FETCH - FETCH % granule);
-            let block = self.receiver.fetched.get_or_insert_with(|| commons.blocks.take()).at(0);
+            let block = self.receiver.block(commons)?;
             // SAFETY: a block is larger than `FETCH`.
             unsafe { self.fetch(commons, block, len) }?;
             (self.current().address, self.current().at_hand) = (block, len);

@@ -23,7 +23,7 @@ use rustix::thread::futex;
 use super::ring::{self, Epoch, Padded};
 use crate::{
     frame::Header,
-    link::{Bytes, Lane},
+    link::{Bytes, Fault, Lane},
 };
 
 /// Frames that may be in a ring at once.
@@ -135,9 +135,10 @@ impl Segment {
         })
     }
 
-    pub(super) fn private(has_pool: bool) -> Self {
-        let bytes = Bytes::new(Self::size(1, has_pool));
-        Self { base: bytes.at(0), ranks: 1, has_pool, _backing: Backing::Private { _bytes: bytes } }
+    pub(super) fn private(has_pool: bool) -> Result<Self, Fault> {
+        let bytes = Bytes::new(Self::size(1, has_pool), "for its link to itself")?;
+        let base = bytes.at(0);
+        Ok(Self { base, ranks: 1, has_pool, _backing: Backing::Private { _bytes: bytes } })
     }
 
     #[inline]

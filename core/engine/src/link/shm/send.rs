@@ -148,7 +148,7 @@ impl ShmLink {
         let reads = flow == Flow::Fetched && whole >= READ_FROM || !self.mine.has_pool();
         let results_from = if flow == Flow::Exchange { RESULTS_MAPPED_FROM } else { READ_FROM };
         let maps = reads || !is_result || whole >= results_from;
-        let (carriage, (handle, offset)) = if self.access.map
+        let (carriage, (handle, offset, size)) = if self.access.map
             && maps
             && let Some(found) =
                 commons.allocations.find(commons.parts.allocations, &p2p.name, address, len)
@@ -159,12 +159,12 @@ impl ShmLink {
             self.traffic.read += len as u64;
             (
                 carriage::PRIVATE,
-                (p2p.part.export(address, len).into_result().map_err(Fault::new)?, 0),
+                (p2p.part.export(address, len).into_result().map_err(Fault::new)?, 0, len),
             )
         } else {
             return Ok(None);
         };
-        self.describe(Loan { offset, handle: handle.0 });
+        self.describe(Loan { offset, handle: handle.0, size });
         Ok(Some(self.publish(commons, outgoing, carriage, len, None)))
     }
 

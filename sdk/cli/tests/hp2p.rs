@@ -145,6 +145,35 @@ fn every_format_renders_and_a_given_plotly_is_used() {
 }
 
 #[test]
+fn rendering_in_little_memory_ends_in_a_picture_or_an_error() {
+    let folder = Folder::new();
+    folder.run("--np 3 -n 3 -s 8 -f json", 0);
+    let render = |report: String, status| {
+        fs::write(folder.path("given.json"), report).unwrap();
+        let script = r#"ulimit -d 65536; exec "$0" hp2p render given.json"#;
+        let mut command = Command::new("sh");
+        command.args(["-c", script, common::OXCCL]).env("RUST_BACKTRACE", "0");
+        expect_status(command.current_dir(&folder.0), status).1
+    };
+    let mut report = folder.report();
+    render(report.to_string(), 0);
+
+    report["pairs"]["bandwidth"] = json!("@");
+    let empty_rows = format!("[{}[]]", "[],".repeat(8 << 20));
+    let refusal = render(report.to_string().replace(r#""@""#, &empty_rows), 2);
+    assert!(refusal.contains("its pairs do not match its ranks"), "{refusal}");
+
+    // A real report of this many ranks needs more than the limit.
+    const RANKS: usize = 1200;
+    report["ranks"] = json!(vec![&report["ranks"][0]; RANKS]);
+    report["pairs"].as_object_mut().unwrap().values_mut().for_each(|it| *it = json!("@"));
+    let rows = (1..RANKS).map(|row| format!(",[{}0]", "0,".repeat(row - 1)));
+    let triangle = format!("[[]{}]", String::from_iter(rows));
+    let refusal = render(report.to_string().replace(r#""@""#, &triangle), 2);
+    assert!(refusal.contains("(ulimit -d) is 65536 KiB"), "{refusal}");
+}
+
+#[test]
 fn a_terminal_gets_a_progress_bar() {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let (folder, mut screen) = (Folder::new(), File::from(openpt(flags).unwrap()));

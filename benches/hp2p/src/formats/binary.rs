@@ -38,23 +38,28 @@ pub(super) struct Matrix<'a> {
     rounds: &'a [[u8; 4]],
 }
 
+/// The number of ranks and the bytes of a name in a file of `len` bytes that has this `start`.
+/// `None` unless the length fits the number that it starts with, as no text's does.
+pub(super) fn layout(start: [u8; 4], len: usize) -> Option<(usize, usize)> {
+    let count = usize::try_from(i32::from_ne_bytes(start)).ok()?;
+    let names =
+        len.checked_sub(start.len())?.checked_sub((count * count).checked_mul(CELL_BYTES)?)?;
+    let width = names.checked_div(count)?;
+    (width * count == names && NAME_BYTES_READ.contains(&width) && width.is_power_of_two())
+        .then_some((count, width))
+}
+
 impl<'a> Matrix<'a> {
-    /// `None` unless the length of `bytes` fits the number that they start with, as no text's does.
+    /// `None` unless `bytes` have a [`layout`].
     pub(super) fn decode(bytes: &'a [u8]) -> Option<Self> {
-        let (count, rest) = bytes.split_first_chunk()?;
-        let count = usize::try_from(i32::from_ne_bytes(*count)).ok()?;
-        let cells = count * count;
-        let (names, matrices) =
-            rest.split_at(rest.len().checked_sub(cells.checked_mul(CELL_BYTES)?)?);
-        let width = names.len().checked_div(count)?;
+        let (start, rest) = bytes.split_first_chunk()?;
+        let (count, width) = layout(*start, bytes.len())?;
+        let (cells, (names, matrices)) = (count * count, rest.split_at(count * width));
         let label = |name: &[u8]| {
             let name = name.split(|&byte| byte == 0).next().unwrap_or_default();
             printable(&String::from_utf8_lossy(name))
         };
-        (width * count == names.len()
-            && NAME_BYTES_READ.contains(&width)
-            && width.is_power_of_two())
-        .then(|| Self {
+        Some(Self {
             labels: names.chunks(width).map(label).collect(),
             rates: matrices[..8 * cells].as_chunks().0,
             rounds: matrices[16 * cells..].as_chunks().0,

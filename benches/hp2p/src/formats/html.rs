@@ -1,6 +1,6 @@
 //! One page that holds the report, its charts' code and plotly.js.
 
-use std::io::{self, Write};
+use std::io::{self, BufRead, Read, Write};
 
 use serde::Serialize;
 use serde_json::ser::{Formatter, Serializer};
@@ -55,7 +55,18 @@ pub(super) fn inlined(script: &str) -> String {
     script.replace("</script", r"<\/script")
 }
 
-/// The JSON of the report in a page.
-pub(super) fn data(page: &str) -> Option<&str> {
-    Some(page.split_once(REPORT_TAG)?.1.split_once(END_TAG)?.0)
+/// Reads a page up to the JSON of its report, and says whether it has one.
+pub(super) fn skip_to_data(page: &mut impl BufRead) -> io::Result<bool> {
+    let (tag, mut matched) = (REPORT_TAG.as_bytes(), 0);
+    for byte in page.bytes() {
+        // The tag's first byte is nowhere else in it, so a match can begin anew only there.
+        matched = match byte? {
+            byte if byte == tag[matched] => matched + 1,
+            byte => usize::from(byte == tag[0]),
+        };
+        if matched == tag.len() {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }

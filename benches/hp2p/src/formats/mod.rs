@@ -3,16 +3,22 @@
 mod binary;
 mod html;
 mod picture;
+mod stored;
+mod survey;
 
 use std::borrow::Cow;
-use std::io;
+use std::fs::{self, File};
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use oxccl::unstable::check_memory;
 use oxccl_chart::file;
-use serde::Deserialize;
 
-use crate::report::{FORMAT, Report, VERSION};
+use crate::report::Report;
 use crate::{Error, Options, read, unreadable, unwritable};
+
+/// The largest report that is read.
+const MOST_MEBIBYTES: u64 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Format {
@@ -87,36 +93,38 @@ pub fn render(input: &Path, output: &Path) -> Result<(), Error> {
     let Some(format) = Format::of(output) else {
         return Err(Error::Options(format!("{output:?} must end in .png, .html, .json or .bin")));
     };
-    let bytes = read(input, 4096)?;
-    let rendered = match binary::Matrix::decode(&bytes) {
-        Some(matrix) if format == Format::Png => Ok(picture::of_matrix(&matrix)),
-        Some(_) => Err("a binary report holds only enough for a PNG".into()),
-        None => decode(&bytes).map(|report| format.encode(&report, html::PLOTLY)),
-    };
-    let rendered = rendered.map_err(io::Error::other).map_err(unreadable(input))?;
+    let rendered = convert(input, format).map_err(unreadable(input))?;
     file::save(output, &rendered).map_err(unwritable(output))
 }
 
-fn decode(bytes: &[u8]) -> Result<Report, String> {
-    #[derive(Deserialize)]
-    struct Header {
-        format: String,
-        version: u32,
+fn convert(input: &Path, format: Format) -> io::Result<Vec<u8>> {
+    // Opening a pipe could wait for ever.
+    let found = fs::metadata(input)?;
+    if !found.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    } else if found.len() > MOST_MEBIBYTES << 20 {
+        return Err(io::Error::other(format!("it is larger than {MOST_MEBIBYTES} MiB")));
     }
-    let text = encoding_rs::UTF_8.decode(bytes).0;
-    let json = html::data(&text).unwrap_or(&text);
-    let foreign = "it is not a whole report in oxccl's HTML or JSON, or in HP2P's binary layout";
-    let version = match serde_json::from_str(json) {
-        Ok(Header { format, version }) if format == FORMAT => version,
-        Ok(_) => return Err(foreign.into()),
-        Err(error) => return Err(format!("{foreign}. As JSON: {error}")),
-    };
-    if version != VERSION {
-        return Err(format!("it is of version {version}, and this oxccl reads version {VERSION}"));
+    let (mut file, len) = (File::open(input)?, found.len() as usize);
+    let mut start = [0; _];
+    if file.read_exact(&mut start).is_err() || binary::layout(start, len).is_none() {
+        return Ok(format.encode(&stored::decode(file)?, html::PLOTLY));
+    } else if format != Format::Png {
+        return Err(io::Error::other("a binary report holds only enough for a PNG"));
     }
-    let report: Report = serde_json::from_str(json).map_err(|error| error.to_string())?;
-    let is_whole = report.pairs.fits(report.ranks.len());
-    if is_whole { Ok(report) } else { Err("its pairs do not match its ranks".into()) }
+    // The picture's figures and pixels take up to twice as much as the file.
+    check_room(3 * len)?;
+    let bytes = fs::read(input)?;
+    let matrix = binary::Matrix::decode(&bytes);
+    Ok(picture::of_matrix(&matrix.ok_or_else(|| io::Error::other("it changed as it was read"))?))
+}
+
+/// Fails unless there is memory for `bytes` of a report, and for a page or a picture besides.
+fn check_room(bytes: usize) -> io::Result<()> {
+    let bytes = bytes + (16 << 20);
+    check_memory(bytes).map_err(|limit| {
+        io::Error::other(format!("it needs about {} MiB of memory, and {limit}", bytes >> 20))
+    })
 }
 
 #[cfg(test)]
@@ -124,6 +132,10 @@ mod tests {
     use super::*;
     use crate::pairing::Pairing;
     use crate::tally::tests::simulate;
+
+    fn decode(bytes: &[u8]) -> Result<Report, String> {
+        stored::decode(io::Cursor::new(bytes)).map_err(|error| error.to_string())
+    }
 
     fn names(output: &str, formats: &[Format]) -> Vec<String> {
         let options =
@@ -183,6 +195,41 @@ mod tests {
             why(&json.replace("\"version\":1", "\"version\":2")).starts_with("it is of version 2")
         );
         assert!(why(&json.replace("[[],[1]]", "[[]]")).starts_with("its pairs do not match"));
+    }
+
+    #[test]
+    fn a_report_opens_whole_however_it_was_saved_again() {
+        let json = include_str!("version-1.json");
+        let report = decode(json.as_bytes()).unwrap();
+        // Its keys come out sorted, so that the pairs are before the ranks and the version.
+        let sorted = format!("{:#}", serde_json::from_str::<serde_json::Value>(json).unwrap());
+        let page = String::from_utf8(Format::Html.encode(&report, "")).unwrap();
+        for text in [sorted.replace('\n', "\r\n"), page] {
+            let marked = format!("\u{feff}{text}");
+            let utf16 = Vec::from_iter(marked.encode_utf16().flat_map(u16::to_le_bytes));
+            for bytes in [text.as_bytes(), marked.as_bytes(), &utf16] {
+                assert_eq!(decode(bytes).as_ref(), Ok(&report));
+            }
+        }
+    }
+
+    #[test]
+    fn a_bloated_report_is_refused_where_it_outgrows_a_real_one() {
+        const UNEVEN: &str = "its pairs do not match its ranks";
+        const BLOATED: &str = "it holds far more than a report of its ranks does";
+        let json = include_str!("version-1.json");
+        for (place, filler, why, most_read) in [
+            (r#""kind": [[], "#, "[],", UNEVEN, 1 << 16),
+            (r#""kind": [[], ["#, "0,", UNEVEN, 1 << 16),
+            (r#""ranks": ["#, r#"["",""],"#, UNEVEN, 1 << 20),
+            (r#""label": ""#, "x", BLOATED, 1 << 16),
+            (r#""names": ["#, r#""","#, BLOATED, 9 << 20),
+        ] {
+            let bloat = place.to_owned() + &filler.repeat((16 << 20) / filler.len());
+            let mut file = io::Cursor::new(json.replacen(place, &bloat, 1));
+            let error = stored::decode(&mut file).unwrap_err().to_string();
+            assert!(error.starts_with(why) && file.position() < most_read, "{place}: {error}");
+        }
     }
 
     #[test]

@@ -33,7 +33,7 @@ impl Report {
         Ok(Self { file, path, start_time: now(), results: Vec::new() })
     }
 
-    pub(crate) fn add(&mut self, row: &Row, options: &Options) {
+    pub(crate) fn add(&mut self, row: &Row) {
         self.results.push(json!({
             "size": row.bytes,
             "count": row.count,
@@ -42,7 +42,8 @@ impl Report {
             "root": format!("{:6}", row.root()),
             "out_of_place": figures(&row.out_of_place),
             "in_place": figures(&row.in_place),
-            "actual_iterations": options.iterations,
+            "actual_iterations": row.iterations,
+            "algorithm": row.algorithm,
             "experiment_name": "",
         }));
     }
@@ -63,6 +64,7 @@ impl Report {
             "nccl_version": version_code(),
             "config": config(options, ranks),
             "results": self.results,
+            "transports": summary.transports,
             "out_of_bounds": {
                 "count": summary.wrong.outputs,
                 "okay": (summary.wrong.outputs == 0).to_string(),

@@ -1,5 +1,6 @@
 //! Times and checks collectives, and reports them in the table and the JSON layout of nccl-tests.
 
+mod carriers;
 mod case;
 mod collective;
 mod element;

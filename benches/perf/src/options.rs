@@ -21,6 +21,8 @@ pub struct Options {
     pub step_factor: NonZeroUsize,
     /// Timed calls for each figure.
     pub iterations: NonZeroUsize,
+    /// Whether short calls are repeated more often than that, until they fill a steady span of time.
+    pub repeats_short_calls: bool,
     /// Untimed calls before them.
     pub warmup_iterations: usize,
     /// Checked calls after them.
@@ -37,6 +39,8 @@ pub struct Options {
     pub device: Option<String>,
     /// If not 0, the timed calls are captured in a graph, which is launched this many times.
     pub graph_launches: usize,
+    /// Whether the table names each size's algorithm, and the transports.
+    pub shows_carriers: bool,
     /// Where rank 0 writes the JSON report.
     pub json: Option<PathBuf>,
     /// Where rank 0 draws time and bandwidth by size.

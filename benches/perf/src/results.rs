@@ -22,6 +22,10 @@ pub(crate) struct Row {
     pub(crate) count: usize,
     pub(crate) out_of_place: Figures,
     pub(crate) in_place: Figures,
+    /// The timed calls for each figure.
+    pub(crate) iterations: usize,
+    /// None for sends and receives.
+    pub(crate) algorithm: Option<String>,
 }
 
 impl Row {
@@ -62,6 +66,8 @@ pub(crate) struct Wrong {
 #[derive(Default)]
 pub(crate) struct Summary {
     pub(crate) wrong: Wrong,
+    /// What carried data between ranks. None did, if there is one rank.
+    pub(crate) transports: Vec<String>,
     bus_bandwidth_sum: f64,
     figures: usize,
 }

@@ -5,7 +5,7 @@ use std::process;
 use std::time::Instant;
 
 use oxccl::device::Device;
-use oxccl::{Average, Communicator, Min, Sum};
+use oxccl::{Average, Communicator, Max, Min, Sum};
 
 use crate::case::{Case, Placement};
 use crate::element::{Element, with_type};
@@ -15,7 +15,11 @@ use crate::options::Series;
 use crate::pattern::Pattern;
 use crate::plot::{self, Plot};
 use crate::results::{Figures, Process, Row, Summary, Wrong};
-use crate::{Error, Options, json, table};
+use crate::{Collective, Error, Options, carriers, json, table};
+
+/// The seconds that repeated short calls should fill, and the most calls that they may take.
+const STEADY_SECONDS: f64 = 0.02;
+const MOST_REPEATS: f64 = 1e5;
 
 /// Runs the benchmark as one rank of `world`. Rank 0 writes the table to `out`, row by row.
 pub fn run(world: &Communicator, options: &Options, out: &mut dyn Write) -> Result<(), Error> {
@@ -32,15 +36,16 @@ pub fn run(world: &Communicator, options: &Options, out: &mut dyn Write) -> Resu
     for series in options.series(world.size()) {
         for bytes in options.sizes() {
             let row = with_type!(series.data_type, T => bench.row::<T>(series, bytes))?;
-            table::row(out, &row)?;
+            table::row(out, options, &row)?;
             summary.add(&row);
             plot.iter_mut().for_each(|plot| plot.add(&row));
             if let Some(report) = &mut report {
-                report.add(&row, options);
+                report.add(&row);
             }
         }
     }
 
+    summary.transports = carriers::transports(world, gpu)?;
     table::footer(out, options, &summary)?;
     if let Some(report) = report {
         report.finish(out, options, &processes, &summary)?;
@@ -116,6 +121,7 @@ impl Bench<'_> {
         let count = series.collective.count(limit, size_of::<T>(), world.size());
         let (inputs, outputs) = series.collective.blocks(world.size());
         let bytes = inputs.max(outputs) * count * size_of::<T>();
+        let (mut iterations, mut algorithm) = (options.iterations.get(), None);
         let mut measure = |placement: Placement| -> Result<Figures, Error> {
             let mut case = Case::<T>::new(world, &mut self.memory, series, count, placement);
             gpu.map(|gpu| case.move_to(gpu)).transpose()?;
@@ -123,7 +129,18 @@ impl Bench<'_> {
             let seeds = ((limit as u64 * 2 + placement as u64) << 20)..;
             let mut patterns = seeds.map(|seed| Pattern::new(seed, world.size()));
             patterns.by_ref().take(1).try_for_each(|pattern| case.fill(pattern))?;
-            let seconds = time(world, options, gpu, &mut case)?;
+            if options.repeats_short_calls && placement == Placement::OutOfPlace {
+                // The trial is also the warm-up. Every rank must come to the same number.
+                let mut trial = [time(world, options, gpu, &mut case, iterations)?];
+                world.all_reduce_in_place(&mut trial, Max)?;
+                iterations = iterations.max((STEADY_SECONDS / trial[0]).min(MOST_REPEATS) as usize);
+            }
+            let mut seconds = [time(world, options, gpu, &mut case, iterations)?];
+            if series.collective != Collective::SendRecv {
+                algorithm = carriers::algorithm(world, gpu);
+            }
+            world.all_reduce_in_place(&mut seconds, Average)?;
+            let [seconds] = seconds;
             let algorithm_bandwidth = bytes as f64 / 1e9 / seconds.max(f64::MIN_POSITIVE);
             Ok(Figures {
                 microseconds: seconds * 1e6,
@@ -138,22 +155,24 @@ impl Bench<'_> {
             })
         };
         let out_of_place = measure(Placement::OutOfPlace)?;
-        Ok(Row { series, bytes, count, out_of_place, in_place: measure(Placement::InPlace)? })
+        let in_place = measure(Placement::InPlace)?;
+        Ok(Row { series, bytes, count, out_of_place, in_place, iterations, algorithm })
     }
 }
 
-/// The seconds that a call takes, averaged over ranks.
+/// The seconds that a call takes on this rank, over that many `iterations`.
 fn time<T: Element>(
     world: &Communicator,
     options: &Options,
     gpu: Option<&Gpu>,
     case: &mut Case<T>,
+    iterations: usize,
 ) -> Result<f64, Error> {
     // One call more than asked for, since the first of a kind sets up links and a plan.
     for _ in 0..=options.warmup_iterations {
         case.call()?;
     }
-    let mut calls = || (0..options.iterations.get()).try_for_each(|_| case.call());
+    let mut calls = || (0..iterations).try_for_each(|_| case.call());
     let capturing = gpu.filter(|_| options.graph_launches > 0);
     let mut graph = capturing.map(|gpu| gpu.capture(&mut calls)).transpose()?;
     let finish = || gpu.map_or(Ok(()), Gpu::finish);
@@ -165,10 +184,8 @@ fn time<T: Element>(
         None => calls()?,
     }
     finish()?;
-    let made = options.iterations.get() as f64 * options.graph_launches.max(1) as f64;
-    let mut seconds = [start.elapsed().as_secs_f64() / made];
-    world.all_reduce_in_place(&mut seconds, Average)?;
-    Ok(seconds[0])
+    let made = iterations as f64 * options.graph_launches.max(1) as f64;
+    Ok(start.elapsed().as_secs_f64() / made)
 }
 
 /// Makes a call with each pattern, until one comes out wrong. It replays a graph, if there is a

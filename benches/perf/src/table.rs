@@ -30,17 +30,22 @@ pub(crate) fn header(out: &mut dyn Write, options: &Options, ranks: &[Process]) 
         )?;
     }
     writeln!(out, "#\n#{:62}{:35}in-place", "", "out-of-place")?;
+    let algorithm = if options.shows_carriers { "  algorithm" } else { "" };
     let titles = [
-        (["size", "count", "type", "redop", "root"], ["time", "algbw", "busbw", "#wrong"]),
-        (["(B)", "(elements)", "", "", ""], ["(us)", "(GB/s)", "(GB/s)", ""]),
+        (
+            ["size", "count", "type", "redop", "root"],
+            ["time", "algbw", "busbw", "#wrong"],
+            algorithm,
+        ),
+        (["(B)", "(elements)", "", "", ""], ["(us)", "(GB/s)", "(GB/s)", ""], ""),
     ];
-    for (case, figures) in titles {
-        writeln!(out, "#{}", &line(&[&case[..], &figures, &figures].concat())[1..])?;
+    for (case, figures, last) in titles {
+        writeln!(out, "#{}{last}", &line(&[&case[..], &figures, &figures].concat())[1..])?;
     }
     out.flush()
 }
 
-pub(crate) fn row(out: &mut dyn Write, row: &Row) -> io::Result<()> {
+pub(crate) fn row(out: &mut dyn Write, options: &Options, row: &Row) -> io::Result<()> {
     let case = [
         row.bytes.to_string(),
         row.count.to_string(),
@@ -48,11 +53,11 @@ pub(crate) fn row(out: &mut dyn Write, row: &Row) -> io::Result<()> {
         row.operator_name().to_owned(),
         row.root().to_string(),
     ];
-    writeln!(
-        out,
-        "{}",
-        line(&[&case[..], &cells(&row.out_of_place), &cells(&row.in_place)].concat())
-    )?;
+    let mut text = line(&[&case[..], &cells(&row.out_of_place), &cells(&row.in_place)].concat());
+    if options.shows_carriers {
+        text.extend(["  ", row.algorithm.as_deref().unwrap_or("N/A")]);
+    }
+    writeln!(out, "{text}")?;
     out.flush()
 }
 
@@ -61,6 +66,14 @@ pub(crate) fn footer(out: &mut dyn Write, options: &Options, summary: &Summary) 
     let verdict = if failures == 0 { "OK" } else { "FAILED" };
     writeln!(out, "# Out of bounds values : {failures} {verdict}")?;
     writeln!(out, "# Avg bus bandwidth    : {} ", general(summary.average_bus_bandwidth()))?;
+    if options.shows_carriers {
+        let names = summary.transports.join(", ");
+        writeln!(
+            out,
+            "# Transport            : {}",
+            if names.is_empty() { "N/A" } else { &names }
+        )?;
+    }
     writeln!(out, "#\n# Collective test concluded: {}_perf\n#", options.collective)?;
     out.flush()
 }

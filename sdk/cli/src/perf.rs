@@ -10,6 +10,9 @@ use oxccl_perf::{Choice, Collective, DataType, Error, Operator, Options, parse_s
 use crate::run::{LAUNCHED, SelfLaunch};
 use crate::{complain, positive};
 
+const ITERATIONS: NonZeroUsize = NonZeroUsize::new(20).unwrap();
+const SWEEP_FACTOR: NonZeroUsize = NonZeroUsize::new(2).unwrap();
+
 #[derive(clap::Args)]
 // As with nccl-tests, the last of a repeated flag wins.
 #[command(allow_negative_numbers = true, args_override_self = true)]
@@ -19,21 +22,27 @@ pub(crate) struct Args {
     collective: Collective,
     #[command(flatten)]
     launch: SelfLaunch,
+    /// Go from 8 B to 16 MiB, repeat short calls until their times are steady, and name the
+    /// algorithms and transports
+    #[arg(long)]
+    sweep: bool,
     /// The first size; K, M and G are powers of 1024
     #[arg(short = 'b', long, value_name = "SIZE", default_value = "32M", value_parser = parse_size)]
+    #[arg(default_value_if("sweep", "true", "8"))]
     minbytes: usize,
     /// The limit on sizes
     #[arg(short = 'e', long, value_name = "SIZE", default_value = "32M", value_parser = parse_size)]
+    #[arg(default_value_if("sweep", "true", "16M"))]
     maxbytes: usize,
-    /// Add this to each size to get the next
-    #[arg(short = 'i', long, value_name = "SIZE", default_value = "1M", value_parser = parse_size)]
-    stepbytes: usize,
-    /// If more than 1, multiply each size by this instead
-    #[arg(short = 'f', long, value_name = "N", default_value = "1", value_parser = positive)]
-    stepfactor: NonZeroUsize,
-    /// Timed calls for each figure
-    #[arg(short = 'n', long, value_name = "N", default_value = "20", value_parser = positive)]
-    iters: NonZeroUsize,
+    /// Add this to each size to get the next [default: 1M]
+    #[arg(short = 'i', long, value_name = "SIZE", value_parser = parse_size)]
+    stepbytes: Option<usize>,
+    /// If more than 1, multiply each size by this instead [default: 1]
+    #[arg(short = 'f', long, value_name = "N", value_parser = positive)]
+    stepfactor: Option<NonZeroUsize>,
+    /// Timed calls for each figure [default: 20]
+    #[arg(short = 'n', long, value_name = "N", value_parser = positive)]
+    iters: Option<NonZeroUsize>,
     /// Untimed calls before them
     #[arg(short, long = "warmup_iters", value_name = "N", default_value = "1", value_parser = whole)]
     warmup_iters: usize,
@@ -85,13 +94,17 @@ impl Args {
 
     fn options(&self) -> Options {
         let words = env::args_os().map(|word| word.to_string_lossy().into_owned());
+        let factor =
+            if self.sweep && self.stepbytes.is_none() { SWEEP_FACTOR } else { NonZeroUsize::MIN };
         Options {
             collective: self.collective,
             min_bytes: self.minbytes,
             max_bytes: self.maxbytes,
-            step_bytes: self.stepbytes,
-            step_factor: self.stepfactor,
-            iterations: self.iters,
+            step_bytes: self.stepbytes.unwrap_or(1 << 20),
+            step_factor: self.stepfactor.unwrap_or(factor),
+            iterations: self.iters.unwrap_or(ITERATIONS),
+            // A graph holds every timed call, so their number stays as it is.
+            repeats_short_calls: self.sweep && self.iters.is_none() && self.graph_launches == 0,
             warmup_iterations: self.warmup_iters,
             checks: self.check,
             operator: self.op,
@@ -100,6 +113,7 @@ impl Args {
             shared: self.shared,
             device: self.device.clone(),
             graph_launches: self.graph_launches,
+            shows_carriers: self.sweep,
             json: self.output_file.clone(),
             plot: self.plot.clone(),
             command_line: words.filter(|word| word != LAUNCHED).collect(),

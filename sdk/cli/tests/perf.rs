@@ -5,6 +5,7 @@ mod common;
 use std::fs;
 use std::process::Command;
 
+use oxccl::inspect::{DataType, Query};
 use oxccl_perf::Collective;
 use serde_json::{Value, json};
 
@@ -42,6 +43,44 @@ fn the_table_has_the_layout_of_nccl_tests() {
     assert_eq!(rows(&table).iter().map(|row| row[0]).collect::<Vec<_>>(), ["8", "64", "512"]);
     let average = table.split("\n# Avg bus bandwidth    : ").nth(1).unwrap();
     assert!(average.lines().next().unwrap().trim().parse::<f64>().unwrap() > 0.0);
+}
+
+#[test]
+fn a_sweep_goes_from_8_bytes_to_16_mebibytes_and_names_what_carried_it() {
+    let (table, _) =
+        expect_status(&mut oxccl("perf all_reduce --np 2 --sweep -d double -n 1 -w 0 -c 0"), 0);
+    let sizes = rows(&table).into_iter().map(|row| row[0].parse::<usize>().unwrap());
+    assert!(sizes.eq((3..=24).map(|power| 1 << power)), "{table}");
+    assert!(
+        table.contains("#wrong  algorithm\n") && table.contains("\n# Transport            : shm\n")
+    );
+    for row in [&rows(&table)[0], &rows(&table)[21]] {
+        let mut query = Query::new(oxccl::inspect::Collective::ALL_REDUCE, 2);
+        (query.bytes, query.data_type) = (row[0].parse().unwrap(), DataType::F64);
+        assert_eq!(row[13..], [oxccl::Config::new().inspect(&query).unwrap().algorithm]);
+    }
+}
+
+#[test]
+fn flags_and_settings_steer_a_sweep_and_the_json_says_what_ran() {
+    let folder = tempfile::tempdir().unwrap();
+    let sweep = |name: &str, flags: &str| {
+        let mut command = oxccl(&format!("perf {name} --np 2 --sweep {flags} -J {name}"));
+        command.envs([("OXCCL_SHM_DISABLE", "1"), ("OXCCL_P2P_DISABLE", "1")]);
+        let (table, _) = expect_status(command.env("NCCL_ALGO", "ring").current_dir(&folder), 0);
+        assert!(table.contains("\n# Transport            : socket\n"), "{table}");
+        let report: Value =
+            serde_json::from_slice(&fs::read(folder.path().join(name)).unwrap()).unwrap();
+        assert_eq!(report["transports"], json!(["socket"]));
+        let row = |row: &Value| json!([row["size"], row["algorithm"], row["actual_iterations"]]);
+        Vec::from_iter(report["results"].as_array().unwrap().iter().map(row))
+    };
+    assert_eq!(
+        sweep("all_reduce", "-b 64 -e 128 -n 3"),
+        [json!([64, "ring", 3]), json!([128, "ring", 3])]
+    );
+    assert_eq!(sweep("sendrecv", "-e 40 -i 32 -n 1"), [json!([8, null, 1]), json!([40, null, 1])]);
+    assert!(sweep("reduce", "-e 8")[0][2].as_u64().unwrap() >= 20);
 }
 
 #[test]

@@ -15,8 +15,8 @@ use rustix::process::{Resource, getrlimit};
 const LONGEST_RUN: u64 = 500;
 /// A failure after a gap of more milliseconds starts a new run. Retries come more often than this.
 const LONGEST_GAP: u64 = 400;
-/// How often a [`Shortage`] is looked at.
-pub(crate) const POLL: Duration = Duration::from_millis(20);
+/// How often a [`Shortage`] is looked at. Every waiting rank wakes this often.
+pub(crate) const POLL: Duration = Duration::from_millis(200);
 
 /// When the current run's first and last failures were. The first is 0 if there is no run.
 static FIRST_FAILURE: AtomicU64 = AtomicU64::new(0);

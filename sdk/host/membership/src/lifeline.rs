@@ -71,7 +71,7 @@ impl Drop for Lifeline {
 }
 
 /// What the lifelines to a peer say of it.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Evidence {
     /// There has been no lifeline yet.
     #[default]
@@ -155,5 +155,63 @@ impl Lifelines {
     pub(crate) async fn close(&mut self) {
         self.held.clear();
         self.dialling.shutdown().await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{Ipv4Addr, TcpListener};
+
+    use super::*;
+    use crate::net;
+
+    /// What a lifeline says once the peer, which gave `port_offset` more than its port, has done
+    /// `end` with its own side.
+    fn evidence_after(port_offset: u16, end: fn(Lifelines)) -> Evidence {
+        let observe = async move {
+            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+            let dialled = net::connect(listener.local_addr().unwrap()).await.unwrap();
+            let accepted = listener.accept().unwrap().0;
+            accepted.set_nonblocking(true).unwrap();
+            let accepted = Stream::new(|| tokio::net::TcpStream::from_std(accepted)).unwrap();
+            accepted.writable().await.unwrap();
+
+            let mut caller = dialled.local_addr().unwrap();
+            caller.set_port(caller.port().wrapping_add(port_offset));
+            let (mut own, mut peers) = (Lifelines::default(), Lifelines::default());
+            own.add(Lifeline::accept(accepted, caller));
+            let mut lifeline = Lifeline::new(dialled, true);
+            wire::read(&mut lifeline.stream, wire::MAX_FRAME).await.unwrap();
+            peers.add(lifeline);
+
+            end(peers);
+            while !own.held.is_empty() {
+                own.check();
+                sleep(Duration::from_millis(1)).await;
+            }
+            own.check()
+        };
+        background::run(observe).unwrap()
+    }
+
+    /// Closes the sockets as the end of a process does, with no destructor of a lifeline's.
+    fn exit(mut lifelines: Lifelines) {
+        for lifeline in lifelines.held.drain(..) {
+            let lifeline = std::mem::ManuallyDrop::new(lifeline);
+            // SAFETY: the lifeline is never used or dropped, so this is its stream's only owner.
+            drop(unsafe { std::ptr::read(&lifeline.stream) });
+        }
+    }
+
+    #[test]
+    fn only_the_end_of_a_process_that_is_reached_directly_is_proof() {
+        assert_eq!(evidence_after(0, exit), Evidence::Closed);
+        assert_eq!(evidence_after(1, exit), Evidence::ClosedIndirectly);
+        assert_eq!(evidence_after(0, drop), Evidence::NotClosed);
+        let exit_while_excluding = |mut lifelines: Lifelines| {
+            lifelines.withhold_proof(true);
+            exit(lifelines);
+        };
+        assert_eq!(evidence_after(0, exit_while_excluding), Evidence::NotClosed);
     }
 }

@@ -74,7 +74,8 @@ async fn serve(
     let (mut register, mut deadline) = (Register::default(), background::deadline(limit));
     let mut round = pin!(find_death(Vec::new()));
     let after = oxccl_log::warn_after(limit);
-    let mut warning = Some(Instant::now() + after);
+    // An id may be made long before it is used, so the wait starts with the first check-in.
+    let mut warning = None;
     let mut is_out_of_descriptors = false;
     while !register.is_full() && Instant::now() < deadline {
         let objection = tokio::select! {
@@ -90,6 +91,9 @@ async fn serve(
                 }
                 // Once one rank gives up the job cannot meet, so all are told then who is missing.
                 deadline = deadline.min(background::deadline(Some(guest.time_left)));
+                if register.guests().next().is_none() {
+                    warning = Some(Instant::now() + after);
+                }
                 register.add(guest, reached);
                 if register.has_clash() {
                     deadline = deadline.min(Instant::now() + LAST_CALL);
@@ -104,7 +108,7 @@ async fn serve(
                 round.set(find_death(guests.collect()));
                 death.map(|death| shortage.check().err().unwrap_or(death))
             }
-            () = sleep_until(warning.map_or(deadline, |due| due.min(deadline))) => {
+            () = sleep_until(warning.map_or(deadline, |due: Instant| due.min(deadline))) => {
                 let missing = register.missing();
                 let is_waiting = Instant::now() < deadline && !register.has_clash();
                 if warning.take().is_some() && is_waiting && !missing.is_empty() {

@@ -32,8 +32,9 @@ impl Communicator {
     /// call may still be in the result, which then fails and can be shrunk in turn.
     ///
     /// At most one side of a partition carries on. The survivors must outnumber the ranks that may
-    /// be alive and out of reach, listed or not, and a tie goes to the side with the lowest rank.
-    /// Otherwise they get [`ErrorKind::LeftOut`] too. `OXCCL_QUORUM_DISABLE` waives this rule.
+    /// be alive and out of reach, and a tie goes to the side with the lowest rank. Otherwise they
+    /// get [`ErrorKind::LeftOut`] too. `OXCCL_QUORUM_DISABLE` waives this rule. Ranks in `excluded`
+    /// do not count, so list only those that you know will not carry on by themselves.
     ///
     /// This communicator is left as it is: [abort](Self::abort) it first, if other ranks may be
     /// waiting in it.

@@ -11,6 +11,9 @@
 //! ended, has closed the channel, or has said that it knows that it is left out. A tie goes to the
 //! side that has the first of all those ranks. Any two quorums then share a rank, which follows one
 //! leader at a time and tells the next what it accepted.
+//!
+//! A rank that the user listed is discounted on the user's word, but only once it has had time to
+//! answer. So ranks that can reach each other never both carry on, even if each lists the other.
 
 #[cfg(test)]
 mod tests;
@@ -23,6 +26,9 @@ use serde::{Deserialize, Serialize};
 
 /// The longest that a leader without a quorum waits for more ranks to be discounted.
 pub(crate) const QUORUM_WAIT: Duration = Duration::from_secs(5);
+
+/// How long of that it waits for listed ranks to answer, before it discounts them.
+pub(crate) const LISTED_WAIT: Duration = Duration::from_secs(2);
 
 /// Why a rank is left out, where no more is known.
 pub(crate) const LOST_TOUCH: &str = "they had lost touch with it";
@@ -77,6 +83,8 @@ pub(crate) struct Motion {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Report {
     assent: bool,
+    /// The ranks that the reporting rank's user listed.
+    listed: Places,
     /// The last motion that the rank accepted, behind its leader's place.
     accepted: Option<(usize, Motion)>,
 }
@@ -147,11 +155,19 @@ impl Council {
     }
 
     /// Enters the next agreement among `ranks`, which include this one.
-    pub(crate) fn enter(&mut self, ranks: Arc<[u32]>, assent: bool, needs_quorum: bool) {
+    pub(crate) fn enter(
+        &mut self,
+        ranks: Arc<[u32]>,
+        listed: &[u32],
+        assent: bool,
+        needs_quorum: bool,
+    ) {
+        let listed = BTreeSet::from_iter(listed);
+        let listed = Places::of(&ranks, |rank| listed.contains(rank));
         self.sitting = self.left_out.is_none().then(|| Sitting {
             ranks,
             needs_quorum,
-            own: Report { assent, accepted: None },
+            own: Report { assent, listed, accepted: None },
             leader: None,
             summoned_by: BTreeSet::new(),
             reports: BTreeMap::new(),
@@ -205,12 +221,25 @@ impl Council {
         }
     }
 
+    /// The agreement, if this rank leads it and has been without a quorum for `limit`.
+    fn without_quorum_for(&self, limit: Duration) -> Option<&Sitting> {
+        self.sitting.as_ref().filter(|sitting| sitting.lacks_quorum && sitting.waited >= limit)
+    }
+
+    /// Discounts the ranks that this leader's side listed, once it has lacked a quorum for `limit`.
+    pub(crate) fn discount_listed_after(&mut self, limit: Duration) {
+        let Some(sitting) = self.without_quorum_for(limit) else { return };
+        let reports = Vec::from_iter(sitting.reports_of_present(&self.absent));
+        let is_listed = |place: usize| reports.iter().any(|report| report.listed.has(place));
+        let places = (0..sitting.ranks.len()).filter(|place| is_listed(*place));
+        for rank in Vec::from_iter(places.map(|place| sitting.ranks[place])) {
+            self.discount(rank);
+        }
+    }
+
     /// Gives up for this leader's side, if it has been without a quorum for `limit`.
     pub(crate) fn give_up_after(&mut self, limit: Duration) {
-        let Some(sitting) = self.sitting.as_ref().filter(|s| s.lacks_quorum && s.waited >= limit)
-        else {
-            return;
-        };
+        let Some(sitting) = self.without_quorum_for(limit) else { return };
         let present = self.others().count() + 1;
         let unknown = Places::of(&sitting.ranks, |rank| self.is_unknown(rank));
         let left_out = sitting.outnumbered(present, &unknown);
@@ -379,9 +408,14 @@ impl Council {
 }
 
 impl Sitting {
-    fn motion(&self, absent: &BTreeSet<u32>) -> Motion {
+    /// The reports of the ranks that are not `absent`, this rank's own included.
+    fn reports_of_present(&self, absent: &BTreeSet<u32>) -> impl Iterator<Item = &Report> {
         let heard = self.reports.iter().filter(|(rank, _)| !absent.contains(rank));
-        let reports = Vec::from_iter(heard.map(|(_, report)| report).chain([&self.own]));
+        heard.map(|(_, report)| report).chain([&self.own])
+    }
+
+    fn motion(&self, absent: &BTreeSet<u32>) -> Motion {
+        let reports = Vec::from_iter(self.reports_of_present(absent));
         let accepted = reports.iter().filter_map(|report| report.accepted.as_ref());
         if let Some((_, motion)) = accepted.max_by_key(|(leader, _)| *leader) {
             return motion.clone();

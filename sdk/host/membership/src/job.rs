@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::council::{Council, QUORUM_WAIT};
+use crate::council::{Council, LISTED_WAIT, QUORUM_WAIT};
 use crate::node::Node;
 use crate::state::State;
 use crate::{Accord, Error, LeftOut, Meeting, Member, Seat, error, join, wire};
@@ -164,7 +164,8 @@ impl Channel {
     /// `excluded`, or that keeps them waiting for `timeout`. It is out of later agreements too.
     ///
     /// With `needs_quorum`, which all give alike, they must outnumber the ranks that may be alive
-    /// and out of reach. Then at most one side of a partition carries on.
+    /// and out of reach, and that none of them has `excluded`. Then at most one side of a partition
+    /// carries on.
     pub fn agree(
         &self,
         ranks: &Arc<[u32]>,
@@ -182,6 +183,7 @@ impl Channel {
             node.wait(TICK, |state| state.council(id).is_none_or(|council| !council.is_sitting()));
             let step = |council: &mut Council| {
                 let wait = council.wait(start.elapsed().min(TICK));
+                council.discount_listed_after(quorum_wait.min(LISTED_WAIT));
                 council.give_up_after(quorum_wait);
                 (council.take_outcome(), wait)
             };

@@ -108,14 +108,12 @@ fn each_side_of_a_partition_names_the_other_and_only_the_larger_shrinks() {
 }
 
 #[test]
-fn of_two_equal_sides_that_list_each_other_the_one_with_the_lowest_rank_shrinks() {
+fn of_two_equal_sides_the_one_with_the_lowest_rank_shrinks_unless_the_rule_is_waived() {
     if is_rank() {
-        let world = config().set("TIMEOUT", "4").init().unwrap();
-        world.barrier().unwrap();
-        reach("work");
-        pause();
+        let world = impatient().init().unwrap();
+        work_until_failure(&world);
         let (own, other) = if world.rank() < 2 { (0..2, 2..4) } else { (2..4, 0..2) };
-        let shrunk = world.shrink(&Vec::from_iter(other.clone()));
+        let shrunk = world.shrink(&[]);
         return match own.start == 0 || env::var("OXCCL_QUORUM_DISABLE").unwrap() == "on" {
             true => assert_made_of(&shrunk.unwrap(), own),
             false => assert_outnumbered(shrunk, other),
@@ -128,6 +126,24 @@ fn of_two_equal_sides_that_list_each_other_the_one_with_the_lowest_rank_shrinks(
         cut_by_silence(&cluster, 1);
         cast.finish_all();
     }
+}
+
+#[test]
+fn a_few_ranks_carry_on_without_the_many_on_a_silent_host_that_one_of_them_lists() {
+    if is_rank() {
+        let world = config().init().unwrap();
+        world.barrier().unwrap();
+        reach("work");
+        pause();
+        let listed: &[usize] = if world.rank() == 4 { &[0, 1, 2] } else { &[] };
+        return assert_made_of(&world.shrink(listed).unwrap(), 3..5);
+    }
+    let cluster = Cluster::new(&NAMES[..2], ipv4);
+    let mut cast = start(&cluster, &[0, 0, 0, 1, 1], &[]);
+    cast.hear(0..5, "work");
+    cut_by_silence(&cluster, 0);
+    cast.release(3..5);
+    cast.finish(3..5);
 }
 
 #[test]

@@ -65,7 +65,7 @@ impl World {
         let ranks = self.ranks().collect();
         let needs_quorum = self.needs_quorum;
         if self.entered.insert(rank) {
-            self.act(rank, |council| council.enter(ranks, rank != 1, needs_quorum));
+            self.act(rank, |council| council.enter(ranks, &[], rank != 1, needs_quorum));
         }
     }
 
@@ -186,7 +186,7 @@ proptest! {
 #[test]
 fn a_leader_that_has_come_is_given_twice_as_long() {
     let (mut council, second) = (Council::new(2), Duration::from_secs(1));
-    council.enter([0, 1, 2].into(), true, true);
+    council.enter([0, 1, 2].into(), &[], true, true);
     assert_eq!(council.wait(second), Some((second, vec![0])));
     council.receive(0, (0, Step::Summon));
     assert_eq!(council.wait(second), Some((second / 2, vec![0])));
@@ -198,7 +198,7 @@ fn a_leader_that_has_come_is_given_twice_as_long() {
 fn alone(rank: u32, ranks: &[u32], discounted: &[u32]) -> Result<Vec<u32>, LeftOut> {
     let mut council = Council::new(rank);
     ranks.iter().filter(|other| **other != rank).for_each(|lost| council.lose(*lost, String::new));
-    council.enter(ranks.into(), true, true);
+    council.enter(ranks.into(), &[], true, true);
     discounted.iter().for_each(|rank| council.discount(*rank));
     council.give_up_after(Duration::ZERO);
     council.take_outcome().unwrap().map(|accord| accord.ranks)
@@ -219,11 +219,35 @@ fn a_tie_goes_to_the_first_rank_that_may_be_alive() {
 fn ranks_that_one_agreement_left_out_do_not_count_in_the_next() {
     let mut council = Council::new(0);
     council.lose(3, String::new);
-    council.enter([0, 1, 2, 3].into(), true, true);
+    council.enter([0, 1, 2, 3].into(), &[], true, true);
     let motion = Motion { present: Places(vec![0b0011]), unanimous: true };
     council.receive(1, (0, Step::Commit(motion)));
     assert_eq!(council.take_outcome().unwrap().unwrap().ranks, [0, 1]);
     council.lose(1, String::new);
-    council.enter([0, 1, 2, 3].into(), true, true);
+    council.enter([0, 1, 2, 3].into(), &[], true, true);
     assert_eq!(council.take_outcome().unwrap().unwrap().ranks, [0]);
+}
+
+#[test]
+fn ranks_that_a_follower_listed_stop_counting_once_they_have_had_time_to_answer() {
+    let (ranks, second) = (Arc::from([0, 1, 2, 3, 4]), Duration::from_secs(1));
+    let (mut leader, mut follower) = (Council::new(3), Council::new(4));
+    for (council, listed) in [(&mut leader, &[][..]), (&mut follower, &[0, 1, 2])] {
+        (0..3).for_each(|rank| council.lose(rank, String::new));
+        council.enter(Arc::clone(&ranks), listed, true, true);
+    }
+    let mut pass = |time| {
+        leader.wait(time);
+        leader.discount_listed_after(second);
+        for _ in 0..4 {
+            follower.outbox.drain(..).for_each(|(_, letter)| leader.receive(4, letter));
+            let letters = leader.outbox.drain(..).filter(|(to, _)| *to == 4);
+            letters.for_each(|(_, letter)| follower.receive(3, letter));
+        }
+        [leader.take_outcome(), follower.take_outcome()]
+    };
+    assert_eq!(pass(Duration::ZERO), [None, None]);
+    assert_eq!(pass(second / 2), [None, None]);
+    let accord = Some(Ok(Accord { ranks: vec![3, 4], unanimous: true }));
+    assert_eq!(pass(second / 2), [accord.clone(), accord]);
 }

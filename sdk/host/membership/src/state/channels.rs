@@ -97,7 +97,7 @@ impl State {
         needs_quorum: bool,
     ) {
         self.leave_out(channel, excluded, &format!("rank {} of the job excluded it", self.rank));
-        self.in_council(channel, |council| council.enter(ranks, assent, needs_quorum));
+        self.in_council(channel, |council| council.enter(ranks, excluded, assent, needs_quorum));
     }
 
     /// Tells the whole job that the channel's agreements go on without `ranks`. One that has been

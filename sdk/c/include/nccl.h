@@ -74,7 +74,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError);
 
 /* ---- Making and ending communicators ---- */
 
-/* Where a job meets, and its secret: whoever has it can join. */
+/* Where a job meets, and its secret: whoever has it, and OXCCL_JOB_KEY if that is set, can join. */
 #define NCCL_UNIQUE_ID_BYTES 128
 typedef struct {
   char internal[NCCL_UNIQUE_ID_BYTES];

@@ -58,6 +58,12 @@ pub trait Plugin: Send + Sync {
     /// Starts its algorithms.
     #[sabi(last_prefix_field)]
     fn algorithms(&self, host: HostArc) -> Outcome<RVec<AlgorithmBox>>;
+
+    /// Rises when one of oxccl's own plugins is corrected, so that an older file of that name does
+    /// not take the place of the linked-in copy. Other plugins have 0.
+    fn revision(&self) -> u32 {
+        0
+    }
 }
 
 /// Any [`Plugin`].

@@ -95,7 +95,12 @@ impl Plugins {
                 }
             }
         }
-        linked.iter().for_each(|entry| plugins.admit(Loaded::linked(entry)));
+        for outcome in linked.iter().map(|entry| Loaded::linked(entry)) {
+            if let Ok(own) = &outcome {
+                plugins.reject_older_than(own);
+            }
+            plugins.admit(outcome);
+        }
         plugins
     }
 
@@ -107,6 +112,16 @@ impl Plugins {
     /// What was passed over, and why.
     pub fn rejected(&self) -> &[Rejection] {
         &self.rejected
+    }
+
+    fn reject_older_than(&mut self, own: &Loaded) {
+        let is_older = |known: &mut Loaded| {
+            known.name() == own.name() && known.plugin.revision() < own.plugin.revision()
+        };
+        for Loaded { origin, .. } in self.loaded.extract_if(.., is_older) {
+            let reason = "it is older than the linked-in copy; delete or rebuild it".into();
+            self.rejected.push(Rejection { origin, reason });
+        }
     }
 
     fn admit(&mut self, outcome: Result<Loaded, Rejection>) {

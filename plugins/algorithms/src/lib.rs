@@ -42,9 +42,15 @@ fn all() -> Vec<Box<dyn Algorithm>> {
 
 const PLUGIN: &str = "algorithms";
 
+/// Raise this when a plan's result is corrected. Revision 0 rounded narrow floats at each hop.
+const REVISION: u32 = 1;
+
 /// Whether the `algorithm` of that `plugin` is one of these, whose plans this crate's tests prove.
-pub fn is_own(plugin: &str, algorithm: &str) -> bool {
-    plugin == PLUGIN && all().iter().any(|own| own.name() == algorithm)
+pub fn is_own(plugin: &str, revision: u32, algorithm: &str) -> bool {
+    plugin == PLUGIN && revision >= REVISION && all().iter().any(|own| own.name() == algorithm)
 }
 
-oxccl_sdk::plugin!(Plugin::new(PLUGIN).algorithms(|_| Ok(all())), export_if = feature = "export");
+oxccl_sdk::plugin!(
+    Plugin::new(PLUGIN).revision(REVISION).algorithms(|_| Ok(all())),
+    export_if = feature = "export"
+);

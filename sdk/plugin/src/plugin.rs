@@ -10,6 +10,7 @@ type Start<T> = fn(&Host) -> Result<T>;
 #[derive(Clone, Copy, Debug)]
 pub struct Plugin {
     pub(crate) name: &'static str,
+    pub(crate) revision: u32,
     pub(crate) net: Option<Start<Box<dyn Net>>>,
     pub(crate) shm: Option<Start<Box<dyn Shm>>>,
     pub(crate) p2p: Option<Start<Box<dyn P2p>>>,
@@ -20,7 +21,13 @@ pub struct Plugin {
 impl Plugin {
     /// A plugin that users know as `name`, with no parts yet.
     pub fn new(name: &'static str) -> Self {
-        Self { name, net: None, shm: None, p2p: None, device: None, algorithms: None }
+        Self { name, revision: 0, net: None, shm: None, p2p: None, device: None, algorithms: None }
+    }
+
+    /// For oxccl's own plugins: see `oxccl_abi::Plugin::revision`.
+    #[doc(hidden)]
+    pub fn revision(self, revision: u32) -> Self {
+        Self { revision, ..self }
     }
 
     /// Adds a network.

@@ -51,6 +51,7 @@ impl Planner {
             ("OXCCL_REPRODUCIBLE", u8::from(settings.reproducible).to_string()),
             ("OXCCL_TUNING_FILE", tuning),
             ("the list of algorithms", chooser.names().join(", ")),
+            ("the number of algorithms from outside", chooser.outside.len().to_string()),
         ];
         let pair = |(name, value): (&str, String)| {
             (name.into(), if value.is_empty() { "unset".into() } else { value })

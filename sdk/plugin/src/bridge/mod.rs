@@ -86,6 +86,10 @@ impl abi::Plugin for Described {
         self.0.name.into()
     }
 
+    fn revision(&self) -> u32 {
+        self.0.revision
+    }
+
     fn provides(&self, kind: PluginKind) -> bool {
         match kind {
             PluginKind::NET => self.0.net.is_some(),

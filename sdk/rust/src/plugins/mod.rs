@@ -128,8 +128,10 @@ impl Catalogue {
         sets.sort_by(|a, b| a.name.cmp(&b.name));
         let (mut algorithms, mut outside) = (Vec::new(), Vec::new());
         for Part { name: plugin, part } in sets {
+            let loaded = self.found.providing(PluginKind::ALGORITHM).find(|it| it.name() == plugin);
+            let revision = loaded.map_or(0, |loaded| loaded.plugin.revision());
             for algorithm in part {
-                if !oxccl_algorithms::is_own(&plugin, algorithm.name().as_str()) {
+                if !oxccl_algorithms::is_own(&plugin, revision, algorithm.name().as_str()) {
                     outside.push(algorithms.len());
                 }
                 algorithms.push(algorithm);

@@ -73,9 +73,23 @@ fn an_algorithm_whose_plans_fail_costs_one_warning_and_the_next_serves() {
         let outputs = outputs(ranks);
         outputs.iter().for_each(assert_passed);
         let said: String = outputs.iter().map(|o| String::from_utf8_lossy(&o.stderr)).collect();
-        let warnings = Vec::from_iter(said.lines().filter(|line| line.contains("warning")));
+        let warnings =
+            Vec::from_iter(said.lines().filter(|line| line.starts_with("oxccl: warning")));
         let [warning] = warnings[..] else { panic!("not one warning: {said}") };
         assert!([algorithm, flaw, "NCCL_ALGO"].iter().all(|word| warning.contains(word)), "{said}");
+    }
+}
+
+#[test]
+fn an_old_file_of_oxccls_own_algorithms_gives_way_to_the_linked_in_copy() {
+    if is_rank() {
+        return assert_ne!(all_reduce(&with(config(), "sound").init().unwrap(), 5), "sound");
+    }
+    let mut ranks = ranks(2, |_| Vec::new());
+    ranks.iter_mut().for_each(|rank| _ = rank.env("TEST_OLD_ALGORITHMS", "1"));
+    for output in outputs(ranks) {
+        assert_passed(&output);
+        assert!(String::from_utf8_lossy(&output.stderr).contains("older than the linked-in copy"));
     }
 }
 

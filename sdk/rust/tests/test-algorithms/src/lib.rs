@@ -3,7 +3,12 @@
 
 use oxccl_sdk::{Algorithm, Builder, Call, Collective, Error, Facts, Host, Plugin, Result, Source};
 
-oxccl_sdk::plugin!(Plugin::new("test-algorithms").algorithms(start));
+oxccl_sdk::plugin!(Plugin::new(name()).algorithms(start));
+
+/// With `TEST_OLD_ALGORITHMS` in the environment, it poses as an old build of oxccl's own.
+fn name() -> &'static str {
+    if std::env::var_os("TEST_OLD_ALGORITHMS").is_some() { "algorithms" } else { "test-algorithms" }
+}
 
 #[derive(Clone, Copy)]
 struct Free {

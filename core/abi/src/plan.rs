@@ -34,7 +34,8 @@ pub const SCRATCH_LIMIT: usize = 8 << 20;
 /// In round `r` a step works on elements `r * chunk .. (r + 1) * chunk` of its operands, for as
 /// many rounds as its count needs and at least one. Operands in the input and output advance
 /// with the round; those in scratch do not. A step's time is its round plus its lag. Messages
-/// between two ranks are matched in order of time, then of position in the list.
+/// between two ranks are matched in order of time, then of position in the list. That order
+/// must pair the nth send to a peer in the list with the nth receive from this rank in the peer's.
 #[repr(C)]
 #[derive(Clone, Debug, PartialEq, Eq, StableAbi)]
 pub struct Plan {

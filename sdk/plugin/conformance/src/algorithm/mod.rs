@@ -107,7 +107,8 @@ fn cost(probe: &Probe) {
 fn plans(probe: &Probe) {
     let mut proved = 0;
     let idle = served(probe, cases::provable(), |question| {
-        oxccl_plan::check(question.calls, &question.plans()).unwrap_or_else(|f| question.fail(f));
+        let verdict = oxccl_plan::check_rounded_once(question.calls, &question.plans());
+        verdict.unwrap_or_else(|flaw| question.fail(flaw));
         proved += 1;
     });
     probe.note(format!("{proved} calls proved"));

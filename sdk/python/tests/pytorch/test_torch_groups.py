@@ -72,9 +72,6 @@ def test_the_timeout_is_read_as_the_library_reads_it(tmp_path, monkeypatch):
     for text, limit in [("", 7), ("2h", 7200), ("0x10", 16), ("0", None)]:
         file.write_text(f"OXCCL_TIMEOUT={text}")
         assert time_limit(timedelta(seconds=7)) == limit
-    monkeypatch.setenv("OXCCL_TIMEOUT", "soon")
-    with pytest.raises(RuntimeError, match='OXCCL_TIMEOUT="soon" in the environment is invalid'):
-        time_limit(timedelta(seconds=7))
 
 
 def environment(**variables):
@@ -99,6 +96,18 @@ def test_a_job_key_in_a_file_must_be_the_same(me):
             else:
                 with pytest.raises(StartupError, match="the same OXCCL_JOB_KEY"):
                     meet(me.store(f"keys-{odd_rank}-{odd_key}"), me.rank, me.size, PATIENCE)
+        dist.barrier()
+
+
+@on_ranks
+def test_one_ranks_bad_setting_fails_every_rank_with_the_reason(me):
+    for odd_rank in [0, 1]:
+        timeout = "soon" if me.rank == odd_rank else ""
+        with (
+            environment(OXCCL_TIMEOUT=timeout, LOCAL_WORLD_SIZE=str(me.size)),
+            pytest.raises(StartupError, match='OXCCL_TIMEOUT="soon" in the environment is invalid'),
+        ):
+            dist.new_group()
         dist.barrier()
 
 

@@ -30,7 +30,10 @@ _FOR_EVER = 2_000_000
 
 def time_limit(timeout: timedelta) -> float | None:
     """A group's timeout in seconds. Errors tell the user to raise OXCCL_TIMEOUT, so that wins."""
-    limit = backend_settings().timeout
+    limit = None
+    # A bad setting fails `meet` too, which tells the other ranks.
+    with suppress(StartupError):
+        limit = backend_settings().timeout
     if limit is None:
         limit = timeout.total_seconds()
     return limit if 0 < limit < _FOR_EVER else None

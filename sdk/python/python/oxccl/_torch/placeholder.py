@@ -33,8 +33,9 @@ class _Backend(Abilities, torch._C._distributed_c10d.Backend):  # type: ignore[m
 def register(group: dist.ProcessGroup, device_types: list[str]) -> Any:
     """Tells `group` which devices it serves. The group must keep the result."""
     backend = None
-    # From this release on, PyTorch attaches hooks to a new group's backend, so there must be one.
-    if torch.__version__ >= "2.15.0.dev0":
+    # From 2.15 on, PyTorch attaches hooks to a new group's backend, so there must be one. Python
+    # can make one from 2.14 on.
+    if torch.__version__ >= "2.14.0.dev0":
         backend = _Backend(group.rank(), group.size())
         group._set_default_backend(group.BackendType.CUSTOM)
     for device_type in device_types:

@@ -10,7 +10,7 @@ fn a_pipe_that_nobody_writes_to_is_refused_and_not_waited_for() {
     let folder = tempfile::tempdir().unwrap();
     mkfifoat(CWD, folder.path().join("pipe"), Mode::RWXU).unwrap();
     for (setting, words, status) in [
-        (Some("OXCCL_CONF_FILE"), "perf all_reduce -b 8 -e 8", 0),
+        (Some("OXCCL_CONF_FILE"), "perf all_reduce -b 8 -e 8", 1),
         (Some("OXCCL_TOPO_FILE"), "info", 1),
         (Some("OXCCL_TUNING_FILE"), "plan barrier --ranks 2", 1),
         (None, "hp2p -i pipe", 2),

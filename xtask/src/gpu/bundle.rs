@@ -47,6 +47,15 @@ pub(super) fn pack(workspace: &Workspace) -> Result<PathBuf> {
         let program = program.with_context(|| format!("cargo did not say where {name} is"))?;
         size += strip(program.as_ref(), &folder.join("bin").join(name))?;
     }
+    // Nearly half of the bundle would be this program, so `run` unpacks it.
+    let devices = folder.join("bin/devices");
+    size -= fs::metadata(&devices)?.len();
+    run(Command::new("gzip").arg("--fast").arg(&devices))?;
+    size += fs::metadata(devices.with_extension("gz"))?.len();
+    // `devices` looks for this beside itself.
+    let algorithms = "liboxccl_test_algorithms.so";
+    let built = workspace.target.join("debug/deps").join(algorithms);
+    size += strip(&built, &folder.join("bin").join(algorithms))?;
     for name in ["liboxccl_cuda.so", "liboxccl_rocm.so"] {
         size += strip(&workspace.plugins().join(name), &folder.join("plugins").join(name))?;
     }

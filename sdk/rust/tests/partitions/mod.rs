@@ -204,17 +204,24 @@ fn a_moment_of_resets_loses_no_rank() {
         world.barrier().unwrap();
         reach("work");
         pause();
+        let mut data = vec![1; 50_000];
+        if env::var("FIRST").unwrap() == "all-reduce" {
+            world.all_reduce_in_place(&mut data, Sum).unwrap();
+            assert!(data.iter().all(|&sum| sum == 6));
+        }
         // It sends on every control connection, and dials ranks that it has never spoken to.
         return assert_made_of(&world.shrink(&[]).unwrap(), 0..6);
     }
-    let cluster = Cluster::new(&NAMES, ipv4);
-    let mut cast = start(&cluster, &PLACEMENT, &[]);
-    cast.hear(0..6, "work");
-    cut_by_resets(&cluster, 1, EVERY_HOST);
-    cast.release(0..6);
-    thread::sleep(Duration::from_millis(2500));
-    run(&cluster.enter(1), "nft delete table ip cut");
-    cast.finish_all();
+    for first in ["shrink", "all-reduce"] {
+        let cluster = Cluster::new(&NAMES, ipv4);
+        let mut cast = start(&cluster, &PLACEMENT, &[("FIRST", first)]);
+        cast.hear(0..6, "work");
+        cut_by_resets(&cluster, 1, EVERY_HOST);
+        cast.release(0..6);
+        thread::sleep(Duration::from_millis(2500));
+        run(&cluster.enter(1), "nft delete table ip cut");
+        cast.finish_all();
+    }
 }
 
 #[test]

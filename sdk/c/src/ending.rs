@@ -28,13 +28,11 @@ impl Cleanup {
         let Some(gpu) = comm.ranks().ok().and_then(|ranks| ranks.on_gpu.as_ref()) else {
             return Ok(());
         };
-        // A GPU that has been lost must not keep a program from cleaning up.
-        match self {
-            Self::AfterAbort(_) => drop(gpu.wait_until_released()),
-            Self::AfterDestroy(_) => drop(gpu.synchronize()),
+        match (gpu.release_and_wait(), &self) {
+            // This is the last chance to say that a call failed.
+            (Some(error), Self::AfterDestroy(_)) => Err(error.into()),
+            _ => Ok(()),
         }
-        // Freeing it releases its streams, so this is the last chance to say that a call failed.
-        gpu.unacknowledged_failure().map_or(Ok(()), |error| Err(error.into()))
     }
 
     fn submit(self) -> Result<()> {

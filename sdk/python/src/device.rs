@@ -1,6 +1,9 @@
 //! Communicators on a device.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
 
 use oxccl::device::{DeviceCommunicator, Group, StreamRef};
 use pyo3::prelude::*;
@@ -72,6 +75,21 @@ impl DeviceRanks {
     fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
         let ranks = self.member.open(py)?;
         self.noted(py, aside(py, move || ranks.synchronize(), || self.abort()))
+    }
+
+    fn synchronize_unasked(&self, py: Python<'_>) -> PyResult<()> {
+        let ranks = self.member.open(py)?;
+        aside(py, move || ranks.synchronize_unasked(), || self.abort())
+    }
+
+    fn release_and_wait(&self, py: Python<'_>) -> PyResult<Option<PyErr>> {
+        let ranks = self.member.open(py)?;
+        Ok(py.detach(|| ranks.release_and_wait()).map(|error| raised(py, &error)))
+    }
+
+    fn passes_calls_within(&self, py: Python<'_>, seconds: u64) -> PyResult<bool> {
+        let ranks = self.member.open(py)?;
+        Ok(py.detach(|| ranks.passes_calls_within(Duration::from_secs(seconds))))
     }
 
     fn report(&self, py: Python<'_>) -> PyResult<()> {

@@ -58,8 +58,9 @@ impl Communicator {
         let mut sittings = self.sittings()?;
         // Ranks that conclude sooner may write to it at once.
         let channel = shared.member.job.reserve(child_id([shared.id, *sittings, SHRUNK]));
-        let Accord { ranks, .. } = self.agree(&mut sittings, &excluded, true)?;
+        // The agreement may wait for a late rank for longer than a stream can be held.
         self.release_streams();
+        let Accord { ranks, .. } = self.agree(&mut sittings, &excluded, true)?;
         let rank = ranks.iter().position(|&rank| rank == shared.member.job.rank());
         let rank = rank.expect("an accord has the rank that it is given to");
         oxccl_log::info!(INIT, rank, "shrank from {} ranks to {}", self.size(), ranks.len());

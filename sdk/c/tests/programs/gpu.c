@@ -330,6 +330,53 @@ static void aborts_in_a_group_do_not_wait_for_each_other(void) {
   OK(ncclCommAbort(behind[1]));
 }
 
+/* Both have failed, and the program has asked why, so no grace period would end a deadlock. */
+static void failed_communicators_on_one_stream_can_be_ended_in_any_order(void) {
+  ncclResult_t (*const endings[])(ncclComm_t) = {ncclCommAbort, ncclCommDestroy};
+  for (int way = 0; way < 2; way++) {
+    ncclComm_t first[2], behind[2];
+    OK(ncclCommInitAll(first, 2, NULL));
+    OK(ncclCommInitAll(behind, 2, NULL));
+    cudaStream_t stream = use_gpu(0);
+    int *data = counting(1, stream);
+    OK(ncclAllReduce(data, data, COUNT, ncclInt, ncclSum, first[0], stream));
+    OK(ncclAllReduce(data, data, COUNT, ncclInt, ncclSum, behind[0], stream));
+    OK(ncclCommAbort(first[1]));
+    OK(ncclCommAbort(behind[1]));
+    CHECK(after(ncclSuccess, first[0]) == ncclRemoteError);
+    CHECK(after(ncclSuccess, behind[0]) == ncclRemoteError);
+    OK(endings[way](behind[0]));
+    CHECK(query(stream) == NOT_READY);
+    OK(endings[way](first[0]));
+    CUDA(cuStreamSynchronize, (size_t)stream);
+  }
+}
+
+static void *release_soon(void *flag) {
+  usleep(500000);
+  *(_Atomic size_t *)flag = 1;
+  return NULL;
+}
+
+static void destroy_reports_a_graphs_call_that_failed_before_it_began(void) {
+  ncclComm_t comms[2];
+  pthread_t thread;
+  OK(ncclCommInitAll(comms, 2, NULL));
+  cudaStream_t stream = use_gpu(0);
+  int *data = counting(1, stream);
+  CUDA(cuStreamBeginCapture_v2, (size_t)stream, 0);
+  OK(ncclAllReduce(data, data, COUNT, ncclInt, ncclSum, comms[0], stream));
+  size_t replay = end_capture(stream);
+  _Atomic size_t *flag = hold(stream);
+  CUDA(cuGraphLaunch, replay, (size_t)stream);
+  CHECK(!pthread_create(&thread, NULL, release_soon, flag));
+  OK(ncclCommRevoke(comms[1], NCCL_REVOKE_DEFAULT));
+  usleep(200000);
+  FAILS(ncclCommDestroy(comms[0]), ncclRemoteError, "rank 1");
+  CHECK(!pthread_join(thread, NULL));
+  OK(ncclCommDestroy(comms[1]));
+}
+
 static void the_plugin_is_missing(void) {
   const char *why = "there is no device plugin \"cuda\"";
   int *data, host = 1;
@@ -404,4 +451,6 @@ MAIN(TEST(both_memories), TEST(every_kind_of_memory), TEST(a_scalar_is_read_as_t
      TEST(pageable_memory_follows_its_stream_and_cannot_be_captured),
      TEST(a_graphs_memory_is_known_in_a_sandbox), TEST(a_failed_call_holds_its_stream),
      TEST(a_program_that_never_asks_gets_a_device_error),
-     TEST(aborts_in_a_group_do_not_wait_for_each_other))
+     TEST(aborts_in_a_group_do_not_wait_for_each_other),
+     TEST(failed_communicators_on_one_stream_can_be_ended_in_any_order),
+     TEST(destroy_reports_a_graphs_call_that_failed_before_it_began))

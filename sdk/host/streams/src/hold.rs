@@ -58,7 +58,9 @@ struct State {
     has_ended: bool,
     /// Whether the program has asked for the failure, and so will release the stream itself.
     is_acknowledged: bool,
+    /// Whether a warning has been printed since the last release, and whether one ever has.
     has_warned: bool,
+    has_ever_warned: bool,
     /// How long a stream has been held, as of the latest check.
     held: Option<(Duration, Instant)>,
 }
@@ -77,8 +79,7 @@ impl Hold {
     pub(crate) fn fail(&self, failure: &Failure, cuts_calls_short: bool) {
         let state = &mut *lock(&self.state);
         state.failure = Some(failure.clone());
-        let is_own_abort = failure.kind == FailureKind::Aborted && failure.rank == self.rank;
-        if cuts_calls_short && !is_own_abort {
+        if cuts_calls_short && !self.is_own_abort(failure) {
             self.warn(state, failure);
         }
         self.apply_release(state);
@@ -96,8 +97,19 @@ impl Hold {
     }
 
     /// Holds later calls again, unless a later release is in force.
-    pub(crate) fn end_release(&self, number: u64) {
+    pub(crate) fn end_release(&self, number: u64, cut_calls_short: bool) {
         let state = &mut *lock(&self.state);
+        // A graph's call shows only once it runs, which may be after the failure and the release.
+        if let Some(failure) = state.failure.as_ref().filter(|it| !self.is_own_abort(it))
+            && cut_calls_short
+            && !std::mem::replace(&mut state.has_ever_warned, true)
+        {
+            let rank = self.rank;
+            oxccl_log::warn!(
+                rank,
+                "a call on the GPU of rank {rank} failed: {failure}. Its output is unspecified"
+            );
+        }
         if number != state.releases {
             return;
         }
@@ -117,10 +129,22 @@ impl Hold {
         lock(&self.state).is_acknowledged = true;
     }
 
-    /// The failure, while the program has neither asked for it nor released its calls.
-    pub(crate) fn unacknowledged_failure(&self) -> Option<Failure> {
+    /// Whether the program has asked for the failure, or has released the calls that it cut short.
+    pub(crate) fn is_failure_known(&self) -> bool {
         let state = lock(&self.state);
-        state.failure.clone().filter(|_| !state.is_acknowledged && !state.has_ended)
+        state.is_acknowledged || state.has_ended
+    }
+
+    /// Whether a release is waiting for the device to pass the calls.
+    pub(crate) fn is_release_pending(&self) -> bool {
+        let state = lock(&self.state);
+        state.is_releasing && state.release_ends.is_none()
+    }
+
+    /// The failure, if a release is in force, so that a call which is launched now would not be held.
+    pub(crate) fn released_failure(&self) -> Option<Failure> {
+        let state = lock(&self.state);
+        state.failure.clone().filter(|_| state.is_releasing)
     }
 
     /// The failure for which a stream is held, or is about to be if it `cut_calls_short`.
@@ -153,6 +177,10 @@ impl Hold {
         false
     }
 
+    fn is_own_abort(&self, failure: &Failure) -> bool {
+        failure.kind == FailureKind::Aborted && failure.rank == self.rank
+    }
+
     /// How long a stream may be held. A program that has asked for the failure sets its own
     /// deadline, but that does not cover a graph that it launches after releasing the calls.
     fn deadline(&self, state: &State) -> Option<Duration> {
@@ -181,6 +209,7 @@ impl Hold {
         if std::mem::replace(&mut state.has_warned, true) {
             return;
         }
+        state.has_ever_warned = true;
         let rank = self.rank;
         let event = match state.has_ended {
             true => format!("rank {rank} launched a graph whose communicator has ended"),

@@ -74,6 +74,10 @@ pub unsafe fn launch(mut drafts: Vec<Draft<'_>>) -> Result<(), (usize, String)> 
     let _quiet = graveyard::forbid();
     let ranks: Vec<&Streams> = drafts.iter().map(|draft| draft.streams).collect();
     let mut queues: Vec<_> = ranks.iter().map(|rank| lock(&rank.estate().queue)).collect();
+    // A release waits for the queue under this lock. A call that came after it would be held anew.
+    if let Some(index) = ranks.iter().position(|rank| rank.estate().is_aborted()) {
+        return Err((index, "the communicator has ended".into()));
+    }
     let batches: Vec<Batch> = drafts.iter_mut().map(Draft::enter).collect();
     ranks.iter().for_each(|rank| (rank.wake)());
     let batches: Vec<Vec<DeviceOp<'_>>> = batches.iter().map(Batch::ops).collect();

@@ -11,7 +11,7 @@ use std::{
 
 use oxccl_engine::Failure;
 
-use crate::estate::Estate;
+use crate::{estate::Estate, watchdog};
 
 /// How often a wait in the driver looks for a failure.
 const INTERVAL: Duration = Duration::from_millis(2);
@@ -23,6 +23,14 @@ pub fn wait_unless<T: Send + 'static, E>(
     gives_up: impl Fn() -> Option<E>,
 ) -> Result<T, E> {
     gives_up().map_or(Ok(()), Err)?;
+    wait_on_thread(blocking, gives_up)
+}
+
+/// As [`wait_unless`], but the call is made even if there is a reason to give up from the start.
+pub(crate) fn wait_on_thread<T: Send + 'static, E>(
+    blocking: impl Fn() -> T + Send + Sync + 'static,
+    gives_up: impl Fn() -> Option<E>,
+) -> Result<T, E> {
     let blocking = Arc::new(blocking);
     let (sender, receiver) = mpsc::channel();
     let on_thread = blocking.clone();
@@ -51,6 +59,11 @@ impl HoldHandle {
     /// The failure for which a stream is held, if one is.
     pub fn cause(&self) -> Option<Failure> {
         self.0.upgrade()?.hold_cause()
+    }
+
+    /// The failure, if a call that is launched now would be skipped and not held.
+    pub fn released_failure(&self) -> Option<Failure> {
+        self.0.upgrade()?.hold.released_failure()
     }
 
     /// Lets the streams go on from the calls that have been enqueued, if those fail or have failed.
@@ -83,15 +96,26 @@ impl Release {
     }
 
     /// Waits for the device, and then ends the release.
+    ///
+    /// Failed calls may be queued behind a stream that another communicator holds, which the program
+    /// can release only after this returns. The release then ends in the background.
     pub fn wait(self) -> Result<(), String> {
+        let estate = self.estate.clone();
+        let is_behind_another = || estate.is_aborted() && watchdog::another_is_held(&estate);
+        wait_on_thread(move || self.finish(), || is_behind_another().then_some(()))
+            .unwrap_or(Ok(()))
+    }
+
+    fn finish(&self) -> Result<(), String> {
         let passed = self.estate.synchronize();
-        self.estate.hold.end_release(self.number);
+        self.estate.hold.end_release(self.number, self.estate.has_cut_calls_short());
         passed
     }
 
-    /// As [`Self::wait`], on another thread.
+    /// Waits for the device on another thread, and then ends the release.
     pub fn end_in_background(self) {
-        let started = thread::Builder::new().name("oxccl-release".into()).spawn(|| self.wait());
+        let thread = thread::Builder::new().name("oxccl-release".into());
+        let started = thread.spawn(move || self.finish());
         if let Err(e) = started {
             oxccl_log::warn!(
                 None,

@@ -11,7 +11,7 @@ use std::{
 };
 
 use oxccl_abi::{Call, Collective, DataType, DeviceOp, Keepsake, ReduceOp};
-use oxccl_engine::{Failure, Identity, Job, Setup, Transfer};
+use oxccl_engine::{Identity, Job, Setup, Transfer};
 
 use crate::{
     Draft, HoldHandle, Release, Route, asked,
@@ -289,11 +289,21 @@ impl Streams {
         self.estate().hold.acknowledge();
     }
 
-    /// The failure that has cut a call short, unless the program has acknowledged it or released
-    /// the call.
-    pub fn unacknowledged_failure(&self) -> Option<Failure> {
-        let estate = self.estate();
-        estate.hold.unacknowledged_failure().filter(|_| estate.has_cut_calls_short())
+    /// Whether the program has acknowledged the failure, or has released its calls.
+    pub fn is_failure_known(&self) -> bool {
+        self.estate().hold.is_failure_known()
+    }
+
+    /// Whether a failure has ended some call before its output was complete.
+    pub fn has_cut_calls_short(&self) -> bool {
+        self.estate().has_cut_calls_short()
+    }
+
+    /// Whether the device passes the calls that have been enqueued within `limit`.
+    pub fn passes_calls_within(&self, limit: Duration) -> bool {
+        let (estate, start) = (self.estate().clone(), Instant::now());
+        let is_overdue = || (start.elapsed() > limit).then_some(());
+        matches!(wait_unless(move || estate.synchronize(), is_overdue), Ok(Ok(())))
     }
 
     /// Waits until this rank's calls are over and its peers have what it sent, or the engine fails,

@@ -56,8 +56,14 @@ pub(crate) fn any_is_held() -> bool {
     lock(&WATCHED).estates.iter().any(|estate| estate.hold_cause().is_some())
 }
 
+/// Whether a stream is held for a communicator other than `own`.
+pub(crate) fn another_is_held(own: &Arc<Estate>) -> bool {
+    let is_held = |estate: &Arc<Estate>| !Arc::ptr_eq(estate, own) && estate.hold_cause().is_some();
+    lock(&WATCHED).estates.iter().any(is_held)
+}
+
 fn is_needed(estate: &Estate) -> bool {
-    !estate.is_settled.load(Acquire) || estate.is_in_graphs()
+    !estate.is_settled.load(Acquire) || estate.is_in_graphs() || estate.hold.is_release_pending()
 }
 
 fn run() {

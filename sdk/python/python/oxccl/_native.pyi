@@ -118,6 +118,15 @@ class DeviceRanks:
     def synchronize(self) -> None:
         """Waits for the calls, and raises if any failed. Ctrl-C aborts the communicator."""
 
+    def synchronize_unasked(self) -> None:
+        """As `synchronize`, but a failure stays unacknowledged."""
+
+    def release_and_wait(self) -> Exception | None:
+        """Waits for the calls, releasing any that fail, and gives an unacknowledged failure."""
+
+    def passes_calls_within(self, seconds: int) -> bool:
+        """Whether the device gets past the calls that have been enqueued in that time."""
+
     def report(self) -> None:
         """As `synchronize`, unless its failure has been raised, or this rank has ended it."""
 

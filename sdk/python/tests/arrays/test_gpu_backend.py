@@ -4,7 +4,9 @@ Its own class makes the calls, on the driver's streams in the place of PyTorch's
 run with a PyTorch that has no CUDA.
 """
 
+import atexit
 import os
+import signal
 from contextlib import suppress
 from ctypes import c_size_t, c_void_p
 from types import SimpleNamespace
@@ -18,6 +20,10 @@ from test_gpu import endings
 
 def step(world):
     """Starts an all-reduce of gradients in which the ranks differ, and an update behind it."""
+    return step_on(*gpu_of(world), count=4 + world.rank)
+
+
+def gpu_of(world):
     import torch
     from oxccl._torch.device import Gpu
 
@@ -26,11 +32,15 @@ def step(world):
         cuda_stream=0, synchronize=lambda: driver.call("cuStreamSynchronize", None)
     )
     torch.cuda.Stream = torch.cuda.current_stream = lambda _: stream
-    gpu, count = Gpu(world._ranks, device), 4 + world.rank
+    return Gpu(world._ranks, device), driver
+
+
+def step_on(gpu, driver, count):
     gradients, weights = driver.put([1] * count), driver.put([0] * count)
     at = gradients.address
     call = Call(KINDS["all_reduce"], TYPES["float32"], at, count, at, count, OPS["sum"])
-    gpu.enqueue([call], SimpleNamespace(device=device, begin=bool, finish=bool), is_async=False)
+    staging = SimpleNamespace(device=gpu.device, begin=bool, finish=bool)
+    gpu.enqueue([call], staging, is_async=False)
     driver.call("cuMemcpyDtoDAsync_v2", c_void_p(weights.address), c_void_p(at), c_size_t(4), None)
     return gpu, lambda: print("saved", driver.get(weights), flush=True)
 
@@ -53,6 +63,34 @@ def save_after_destroying_the_group(world):
     save()
 
 
+def step_without_rank_1(world):
+    """Rank 1 never makes the call, and leaves once rank 0 has gone."""
+    gpu, driver = gpu_of(world)
+    if world.rank == 1:
+        with suppress(oxccl.Error):
+            world.barrier()
+        os._exit(0)
+    return step_on(gpu, driver, count=4)
+
+
+def save_after_an_interrupt(world):
+    gpu, save = step_without_rank_1(world)
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.alarm(1)
+    with suppress(KeyboardInterrupt):
+        gpu.drain()
+    save()
+
+
+def save_in_an_exit_handler(world):
+    saves = []
+    atexit.register(lambda: saves[0][1]())
+    saves.append(step_without_rank_1(world))
+    import oxccl._torch.runner  # noqa: F401
+
+    raise ValueError("a bug")
+
+
 def carry_on(world):
     gpu, save = step(world)
     save()
@@ -69,6 +107,16 @@ def test_no_checkpoint_follows_a_failed_all_reduce(program):
     for status, said in endings(program, OXCCL_PLUGIN_PATH=os.environ["OXCCL_TEST_PLUGINS"]):
         assert (status, "saved" in said) == (1, False)
         assert "count 5" in said and "The process ends here" in said
+
+
+@pytest.mark.parametrize(
+    ("program", "event"),
+    [(save_after_an_interrupt, "KeyboardInterrupt"), (save_in_an_exit_handler, "uncaught")],
+)
+def test_no_checkpoint_follows_an_all_reduce_that_the_program_left(program, event):
+    (status, said), _ = endings(program, OXCCL_PLUGIN_PATH=os.environ["OXCCL_TEST_PLUGINS"])
+    assert (status, "saved" in said) == (1, False)
+    assert event in said and "The process ends here" in said
 
 
 def test_a_user_may_choose_to_carry_on():

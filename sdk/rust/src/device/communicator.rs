@@ -53,7 +53,15 @@ impl DeviceCommunicator {
 
     /// Waits for the calls that were enqueued outside graphs, or until the communicator fails.
     /// Another thread that enqueues on this communicator meanwhile waits too.
+    ///
+    /// A program that gets an error here has asked for the [failure](Self::failure).
     pub fn synchronize(&self) -> Result<()> {
+        self.synchronize_unasked().inspect_err(|_| self.streams.acknowledge_failure())
+    }
+
+    /// As [`Self::synchronize`], for a front end that waits on its own account and not the program's.
+    #[doc(hidden)]
+    pub fn synchronize_unasked(&self) -> Result<()> {
         self.streams.synchronize().map_err(|why| self.broke(&why))?;
         self.ending().map_or(Ok(()), Err)
     }
@@ -80,13 +88,23 @@ impl DeviceCommunicator {
         release.end_in_background();
     }
 
-    /// After an abort, waits until the streams have passed the calls.
+    /// Waits until the streams have passed the calls, and releases any that fail. It returns the
+    /// failure that cut a call short, unless the program had asked for that or released the streams.
     #[doc(hidden)]
-    pub fn wait_until_released(&self) -> Result<()> {
+    pub fn release_and_wait(&self) -> Option<Error> {
         if self.ranks.shared.driver.is_inherited() {
-            return Ok(());
+            return None;
         }
-        self.streams.release().wait().map_err(|why| self.device.error(why))
+        let was_known = self.streams.is_failure_known();
+        // A device that has been lost must not keep a program from cleaning up.
+        drop(self.streams.release().wait());
+        self.ending().filter(|_| !was_known && self.streams.has_cut_calls_short())
+    }
+
+    /// Whether the device passes the calls that have been enqueued within `limit`.
+    #[doc(hidden)]
+    pub fn passes_calls_within(&self, limit: Duration) -> bool {
+        self.ranks.shared.driver.is_inherited() || self.streams.passes_calls_within(limit)
     }
 
     /// Why the communicator can no longer be used, if it cannot. A program that gets an error here
@@ -105,7 +123,8 @@ impl DeviceCommunicator {
     /// the streams.
     #[doc(hidden)]
     pub fn unacknowledged_failure(&self) -> Option<Error> {
-        self.ending().and(self.streams.unacknowledged_failure()).map(Error::from_failure)
+        self.ending()
+            .filter(|_| !self.streams.is_failure_known() && self.streams.has_cut_calls_short())
     }
 
     fn must_be_usable(&self) -> Result<()> {
@@ -230,7 +249,11 @@ impl<'a> Group<'a> {
         for (ranks, drafts) in launches {
             // SAFETY: the streams hold the buffers, and any that are raw were vouched for.
             let launched = unsafe { oxccl_streams::launch(drafts) };
-            launched.map_err(|(index, why)| ranks[index][0].0.broke(&why))?;
+            if let Err((index, why)) = launched {
+                let ranks = ranks[index][0].0;
+                ranks.must_be_usable()?;
+                return Err(ranks.broke(&why));
+            }
         }
         Ok(())
     }

@@ -183,6 +183,9 @@ impl Graph {
     pub fn launch(&mut self, stream: &Stream) -> Result<()> {
         stream.must_be_eager("launch a graph")?;
         self.device.must_own("the stream", &stream.device)?;
+        if let Some(failure) = self.callers.iter().find_map(HoldHandle::released_failure) {
+            return Err(Error::from_failure(failure));
+        }
         stream.hold(self.held.values());
         stream.watch(self.callers.iter().cloned());
         // SAFETY: the stream now holds the buffers, and the graph holds what the calls need.

@@ -12,7 +12,7 @@ use oxccl::{
     Communicator, Config,
     ErrorKind::*,
     Sum,
-    device::{Device, DeviceCommunicator, op},
+    device::{Device, DeviceCommunicator, Stream, op},
 };
 
 use crate::{
@@ -38,8 +38,18 @@ impl LaterWork {
     }
 
     fn enqueue(&self, rig: &Rig) {
+        self.try_enqueue(&rig.stream).unwrap();
+    }
+
+    fn try_enqueue(&self, stream: &Stream) -> oxccl::Result<()> {
         let copy = op::all_reduce(self.buffer.slice(..1), self.buffer.slice(1..), Sum);
-        self.alone.enqueue(&rig.stream, copy).unwrap();
+        self.alone.enqueue(stream, copy)
+    }
+
+    /// Asserts that the work meets a device error. On a busy machine the trap may come first.
+    fn assert_trapped(&self, stream: &Stream) {
+        let outcome = self.try_enqueue(stream).and_then(|()| self.alone.synchronize());
+        assert_fails(outcome, Device, &["launch failure"]);
     }
 
     /// Asserts that the work has not run after a while, and that it does after `release`.
@@ -152,6 +162,36 @@ fn a_program_that_has_asked_for_the_failure_keeps_its_device() {
     });
 }
 
+#[test]
+fn a_shrink_that_waits_for_longer_than_the_grace_period_keeps_the_device() {
+    common::processes(2, || {
+        let world = config().set("FAILURE_GRACE", "2s").init().unwrap();
+        let (rig, later) = (Rig::new(&world), LaterWork::new(&device(&vendor(), world.rank())));
+        fail(&world, &rig, false, false);
+        match world.rank() {
+            0 => later.enqueue(&rig),
+            _ => thread::sleep(Duration::from_secs(3)),
+        }
+        world.shrink(&[]).unwrap().barrier().unwrap();
+        later.alone.synchronize().unwrap();
+    });
+}
+
+#[test]
+fn a_graph_that_is_launched_just_after_an_abort_does_not_look_finished() {
+    common::processes(2, || {
+        let world = config().init().unwrap();
+        for _ in 0..10 {
+            let rig = Rig::new(&world);
+            let mut graph = rig.stream.capture(|| rig.group([op::barrier()])).unwrap();
+            world.barrier().unwrap();
+            rig.ranks.abort();
+            let outcome = graph.launch(&rig.stream).and_then(|()| rig.stream.synchronize());
+            assert_fails(outcome, Aborted, &["aborted"]);
+        }
+    });
+}
+
 /// A trap spoils the device for the process, and on a real AMD GPU ends the process.
 mod stand_in {
     use super::*;
@@ -163,8 +203,7 @@ mod stand_in {
         let (rig, later) = (Rig::on(&world, &device), LaterWork::new(&device));
         fail(&world, &rig, true, in_graph);
         if world.rank() == 0 {
-            later.enqueue(&rig);
-            assert_fails(later.alone.synchronize(), Device, &["launch failure"]);
+            later.assert_trapped(&rig.stream);
         }
         drop(world.barrier());
     }
@@ -202,9 +241,7 @@ mod stand_in {
                 }
                 drop(ranks);
                 graph.launch(&stream).unwrap();
-                let copy = op::broadcast(&later.buffer, &later.buffer, 0);
-                later.alone.enqueue(&stream, copy).unwrap();
-                assert_fails(later.alone.synchronize(), Device, &["launch failure"]);
+                later.assert_trapped(&stream);
             }
         });
         for output in outputs {

@@ -81,7 +81,7 @@ class Gpu:
         """Waits for the calls, their copies and the current stream, and raises if a call failed."""
         try:
             if self._is_open:
-                self._ranks.synchronize()
+                self._watch.synchronize()
         except Error as error:
             self._note(error)
             self.has_raised = True
@@ -105,9 +105,10 @@ class Gpu:
             return
         ranks = self._ranks
         try:
-            ranks.synchronize()
+            self._watch.synchronize()
         except Error as error:
             self._note(error)
+            self._watch.release()
             if not self.has_raised:
                 text = f"the last calls on {self.device} failed, and their output is wrong: {error}"
                 warnings.warn(text, RuntimeWarning, stacklevel=1)

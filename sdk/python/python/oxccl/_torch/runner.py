@@ -14,7 +14,7 @@ from .device import OPEN_GPUS, Gpu, check_gpus
 from .host import HostWork, Receive, Watchers
 from .order import Writers
 from .staging import Staging
-from .watchdog import check_all
+from .watchdog import check_all, prepare_aborts_at_exit
 from .work import FINISHED, Batch, Work
 
 _OPEN: list["Runner"] = []
@@ -129,8 +129,11 @@ class Runner:
 
 @atexit.register
 def _end_all() -> None:
-    """After an uncaught exception, calls in flight may never be matched, so nothing waits."""
+    """After an uncaught exception, calls in flight may never be matched, so they are aborted."""
     check_all()
-    end = Runner.abort if hasattr(sys, "last_value") else Runner.close
+    end = Runner.close
+    if hasattr(sys, "last_value"):
+        prepare_aborts_at_exit()
+        end = Runner.abort
     for runner in _OPEN[::-1]:
         end(runner)

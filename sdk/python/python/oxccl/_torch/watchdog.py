@@ -11,10 +11,13 @@ import threading
 import time
 from contextlib import suppress
 
+from .._errors import Error
 from .._native import DeviceRanks, backend_settings
 
 _INTERVAL = 0.1
 """The seconds between checks."""
+_EXIT_WAIT = 2
+"""The seconds that calls get to finish after an uncaught exception."""
 
 _watched: set["Watch"] = set()
 _thread: threading.Thread | None = None
@@ -35,9 +38,33 @@ class Watch:
     def check(self) -> None:
         """If a call has failed, ends the process, or releases the stream if the user chose that."""
         if failure := self._ranks.unacknowledged_failure():
-            if not self._continues:
-                _end_process(failure)
+            self._end_unless_chosen(f"failed: {failure}")
             self._ranks.abort()
+
+    def synchronize(self) -> None:
+        """Waits for the calls. A signal handler that raises aborts them, which is a failure too."""
+        try:
+            self._ranks.synchronize_unasked()
+        except Error:
+            raise
+        except BaseException as interruption:
+            if self._ranks.failure():
+                self._end_unless_chosen(f"was interrupted by {interruption!r}")
+            raise
+
+    def release(self) -> None:
+        """Lets the stream go on after a failure, unless that cuts a graph's call short."""
+        if failure := self._ranks.release_and_wait():
+            self._end_unless_chosen(f"failed: {failure}")
+
+    def prepare_abort_at_exit(self) -> None:
+        """Keeps later exit handlers from saving the output of calls that the abort cuts short."""
+        if not self._continues and not self._ranks.passes_calls_within(_EXIT_WAIT):
+            _end_process("was unfinished after an uncaught exception")
+
+    def _end_unless_chosen(self, event: str) -> None:
+        if not self._continues:
+            _end_process(event)
 
     def stop(self) -> None:
         _watched.discard(self)
@@ -48,17 +75,22 @@ def check_all() -> None:
         watch.check()
 
 
+def prepare_aborts_at_exit() -> None:
+    for watch in _watched.copy():
+        watch.prepare_abort_at_exit()
+
+
 def _run() -> None:
     while True:
         time.sleep(_INTERVAL)
         check_all()
 
 
-def _end_process(failure: Exception) -> None:
+def _end_process(event: str) -> None:
     with suppress(Exception):
         sys.stdout.flush()
     text = (
-        f"oxccl: a collective on a GPU failed: {failure}. The process ends here, so that no "
+        f"oxccl: a collective on a GPU {event}. The process ends here, so that no "
         "optimiser step or checkpoint uses its output. To get an exception instead, set "
         "OXCCL_TORCH_CONTINUE_ON_FAILURE=1\n"
     )

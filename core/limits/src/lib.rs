@@ -35,6 +35,11 @@ pub enum Limit {
 }
 
 impl Limit {
+    /// The limit that a system's `error` reports, if it reports one.
+    pub fn behind(error: &io::Error) -> Option<Self> {
+        Errno::from_io_error(error).and_then(Self::of)
+    }
+
     fn of(errno: Errno) -> Option<Self> {
         match errno {
             Errno::NOMEM => Some(Self::Memory),
@@ -88,7 +93,7 @@ impl std::error::Error for Limit {}
 /// The text of a system's error, and then that of the limit behind it, if there is one.
 pub fn explain(error: impl Into<io::Error>) -> String {
     let error = error.into();
-    match Errno::from_io_error(&error).and_then(Limit::of) {
+    match Limit::behind(&error) {
         Some(limit) => format!("{error}: {limit}"),
         None => error.to_string(),
     }

@@ -42,7 +42,7 @@ enum Refusal {
 }
 
 /// An algorithm, at one size of chunk.
-pub(crate) struct Applicant<'a> {
+pub(crate) struct OutsideAlgorithm<'a> {
     /// Its position in the chooser's list.
     pub(crate) index: usize,
     pub(crate) name: &'a str,
@@ -73,21 +73,21 @@ impl Admissions {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Whether the applicant's plans for the `shared` part of a call pass the checker.
+    /// Whether the algorithm's plans for the `shared` part of a call pass the checker.
     pub(crate) fn admits(
         &self,
-        applicant: &Applicant<'_>,
+        algorithm: &OutsideAlgorithm<'_>,
         shared: &Call<'_>,
         facts: &Facts<'_>,
     ) -> bool {
         let verdict = if facts.size() > MOST_RANKS {
             Err(Refusal::TooLarge)
         } else {
-            let key = (applicant.index, format!("{shared:?} {facts:?}"));
+            let key = (algorithm.index, format!("{shared:?} {facts:?}"));
             // The lock is not held during the check, which other communicators need not wait for.
             let known = self.records().verdicts.get(&key).cloned();
             known.unwrap_or_else(|| {
-                let verdict = applicant.check(shared, facts);
+                let verdict = algorithm.check(shared, facts);
                 let verdicts = &mut self.records().verdicts;
                 if verdicts.len() == VERDICTS_KEPT {
                     verdicts.clear();
@@ -97,10 +97,10 @@ impl Admissions {
             })
         };
         let Err(refusal) = verdict else { return true };
-        let topic = (applicant.index, mem::discriminant(&refusal));
+        let topic = (algorithm.index, mem::discriminant(&refusal));
         let mut records = self.records();
         if records.warned.insert(topic) {
-            records.warnings.push((topic, applicant.warning(&refusal, shared, facts)));
+            records.warnings.push((topic, algorithm.warning(&refusal, shared, facts)));
         }
         false
     }
@@ -117,7 +117,7 @@ impl Admissions {
     }
 }
 
-impl Applicant<'_> {
+impl OutsideAlgorithm<'_> {
     fn check(&self, shared: &Call<'_>, facts: &Facts<'_>) -> Result<(), Refusal> {
         let size = facts.size();
         for in_place in IN_PLACE {

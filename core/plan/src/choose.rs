@@ -8,7 +8,7 @@ use oxccl_abi::{
 };
 
 use crate::{
-    admission::{Admissions, Applicant},
+    admission::{Admissions, OutsideAlgorithm},
     check::Bits,
     selection::Selection,
     validate,
@@ -197,26 +197,26 @@ impl Chooser {
     /// Whether `choice` may run `call`. An algorithm from outside must have been named by the user,
     /// or else have plans that pass the checker. All ranks get the same answer.
     pub fn admits(&self, choice: &Choice, call: &Call<'_>, facts: &Facts<'_>) -> bool {
+        if !self.outside.contains(&choice.algorithm) {
+            return true;
+        }
         let (name, shared) = (self.name(choice), call.shared());
         // A tuning file's winners were measured on f32, which says nothing of how they round.
         let winner = self.measured(call.collective, shared.bytes(facts.size()), facts);
         let has_won = winner.is_some_and(|winner| winner.algorithm == name) && !call.widens();
-        if !self.outside.contains(&choice.algorithm)
-            || self.allowed.asks_for(call.collective, name)
-            || has_won
-        {
+        if has_won || self.allowed.asks_for(call.collective, name) {
             return true;
         }
         let mut facts = *facts;
         facts.chunk_bytes = choice.chunk_bytes;
         let needs_order = facts.reproducible && order_matters(call);
-        let applicant = Applicant {
+        let algorithm = OutsideAlgorithm {
             index: choice.algorithm,
             name,
             bits: if needs_order { Bits::Reproducible } else { Bits::RoundedOnce },
             plan: &|call, rank| self.valid_plan(choice, call, &facts, rank),
         };
-        self.admissions.admits(&applicant, &shared, &facts)
+        self.admissions.admits(&algorithm, &shared, &facts)
     }
 
     /// Why [`Self::admits`] refused algorithms on the way to `choice`. Each algorithm comes up once

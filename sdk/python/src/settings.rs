@@ -9,8 +9,6 @@ use crate::error::OrRaise;
 pub(crate) struct BackendSettings {
     /// In seconds: 0 for no limit, and none if the user has not set it.
     timeout: Option<f64>,
-    /// In seconds, or none for no limit.
-    failure_grace: Option<f64>,
     torch_continue_on_failure: bool,
 }
 
@@ -20,7 +18,6 @@ pub(crate) fn backend_settings(py: Python<'_>) -> PyResult<BackendSettings> {
     let timeout = settings.timeout.unwrap_or_default().as_secs_f64();
     Ok(BackendSettings {
         timeout: settings.timeout_is_set.then_some(timeout),
-        failure_grace: settings.failure_grace.map(|grace| grace.as_secs_f64()),
         torch_continue_on_failure: settings.torch_continue_on_failure,
     })
 }

@@ -19,7 +19,7 @@ impl Invitation {
         let key = config.job_key();
         let id = config.create_job(if key.is_some() { reach } else { Reach::ThisHost })?;
         let carrier = Carrier::new(&id.to_bytes(), key.as_ref()).map_err(|error| {
-            let why = oxccl_membership::descriptors::explain(&error);
+            let why = oxccl_limits::explain(error);
             let text = format!("cannot offer the job's id to the other ranks: {why}");
             config.call_off(&id, &text);
             Error::new(ErrorKind::Startup, text)

@@ -3,7 +3,7 @@
 pub use oxccl_conformance::{Finding, Options as CheckOptions};
 pub use oxccl_limits::{Limit, check_memory, filled};
 pub use oxccl_log::ranks as list_ranks;
-pub use oxccl_settings::{Settings, line_value, read_file};
+pub use oxccl_settings::{Settings, line_value, open_file, read_file};
 
 #[cfg(any(test, fuzzing))]
 pub use crate::status::fuzz_report;

@@ -7,11 +7,11 @@ mod stored;
 mod survey;
 
 use std::borrow::Cow;
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use oxccl::unstable::check_memory;
+use oxccl::unstable::{check_memory, open_file};
 use oxccl_chart::file;
 
 use crate::report::Report;
@@ -98,14 +98,8 @@ pub fn render(input: &Path, output: &Path) -> Result<(), Error> {
 }
 
 fn convert(input: &Path, format: Format) -> io::Result<Vec<u8>> {
-    // Opening a pipe could wait for ever.
-    let found = fs::metadata(input)?;
-    if !found.is_file() {
-        return Err(io::Error::other("it is not a regular file"));
-    } else if found.len() > MOST_MEBIBYTES << 20 {
-        return Err(io::Error::other(format!("it is larger than {MOST_MEBIBYTES} MiB")));
-    }
-    let (mut file, len) = (File::open(input)?, found.len() as usize);
+    let mut file = open_file(input, MOST_MEBIBYTES)?;
+    let len = file.metadata()?.len() as usize;
     let mut start = [0; _];
     if file.read_exact(&mut start).is_err() || binary::layout(start, len).is_none() {
         return Ok(format.encode(&stored::decode(file)?, html::PLOTLY));

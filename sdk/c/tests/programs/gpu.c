@@ -296,15 +296,19 @@ static void a_failed_call_holds_its_stream(void) {
   fork_ranks(5, 0, a_failed_call_holds_its_stream_rank);
 }
 
+static size_t captured_all_reduce(ncclComm_t comm, cudaStream_t stream) {
+  int *data = counting(1, stream);
+  CUDA(cuStreamBeginCapture_v2, (size_t)stream, 0);
+  OK(ncclAllReduce(data, data, COUNT, ncclInt, ncclSum, comm, stream));
+  return end_capture(stream);
+}
+
 static void a_program_that_never_asks_gets_a_device_error(void) {
   ncclComm_t comms[2];
   setenv("OXCCL_FAILURE_GRACE", "200ms", 1);
   OK(ncclCommInitAll(comms, 2, NULL));
   cudaStream_t stream = use_gpu(0);
-  int *data = counting(1, stream);
-  CUDA(cuStreamBeginCapture_v2, (size_t)stream, 0);
-  OK(ncclAllReduce(data, data, COUNT, ncclInt, ncclSum, comms[0], stream));
-  size_t replay = end_capture(stream);
+  size_t replay = captured_all_reduce(comms[0], stream);
   OK(ncclCommAbort(comms[1]));
   CUDA(cuGraphLaunch, replay, (size_t)stream);
   CHECK(call_driver("cuStreamSynchronize", (size_t[4]){(size_t)stream}) == LAUNCH_FAILED);
@@ -363,10 +367,7 @@ static void destroy_reports_a_graphs_call_that_failed_before_it_began(void) {
   pthread_t thread;
   OK(ncclCommInitAll(comms, 2, NULL));
   cudaStream_t stream = use_gpu(0);
-  int *data = counting(1, stream);
-  CUDA(cuStreamBeginCapture_v2, (size_t)stream, 0);
-  OK(ncclAllReduce(data, data, COUNT, ncclInt, ncclSum, comms[0], stream));
-  size_t replay = end_capture(stream);
+  size_t replay = captured_all_reduce(comms[0], stream);
   _Atomic size_t *flag = hold(stream);
   CUDA(cuGraphLaunch, replay, (size_t)stream);
   CHECK(!pthread_create(&thread, NULL, release_soon, flag));

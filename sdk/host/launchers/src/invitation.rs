@@ -9,7 +9,8 @@ use std::{
     time::Duration,
 };
 
-use oxccl_membership::{JobKey, Seal, Store, descriptors};
+use oxccl_limits::explain;
+use oxccl_membership::{JobKey, Seal, Store};
 
 use crate::handoff::Handoff;
 
@@ -33,8 +34,8 @@ pub enum InvitationError {
     )]
     NoKey,
     /// The hand-off failed.
-    #[error("rank 0 could not hand it over: {}", descriptors::explain(.0))]
-    Handoff(io::Error),
+    #[error("rank 0 could not hand it over: {0}")]
+    Handoff(String),
 }
 
 /// Rank 0's side. Keep it until the ranks have met.
@@ -76,7 +77,7 @@ impl Invitation {
                 let id = Handoff::named(hex::encode(name)).fetch_published(HANDOFF_KEY, timeout);
                 id.map_err(|error| match error.kind() {
                     ErrorKind::ConnectionRefused => InvitationError::NoKey,
-                    _ => InvitationError::Handoff(error),
+                    _ => InvitationError::Handoff(explain(error)),
                 })
             }
             _ => Err(InvitationError::DifferentKey),

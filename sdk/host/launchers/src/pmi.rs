@@ -12,7 +12,8 @@ use std::{
     time::Duration,
 };
 
-use oxccl_membership::{Store, descriptors};
+use oxccl_limits::explain;
+use oxccl_membership::Store;
 
 use crate::{
     Launch, Launcher, Result, Terms, Way,
@@ -42,7 +43,7 @@ fn read(terms: &Terms) -> Result<Launch> {
             );
         }
         let number: usize = required("PMI_FD")?;
-        let uncopied = |error| format!("cannot use PMI_FD: {}", descriptors::explain(&error));
+        let uncopied = |error| format!("cannot use PMI_FD: {}", explain(error));
         let socket = inherited(number).transpose().map_err(uncopied)?.ok_or_else(|| {
             format!(
                 "PMI_FD is {number}, which is not the launcher's socket. Have the launcher start \

@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use rustix::process::{Resource, getrlimit};
+use oxccl_limits::Limit;
 
 /// How many milliseconds a run of failures may last.
 const LONGEST_RUN: u64 = 500;
@@ -27,19 +27,7 @@ static CODE: AtomicI32 = AtomicI32::new(libc::EMFILE);
 
 /// Whether `error` says that the process or the system has no descriptor left.
 pub fn is_shortage(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
-}
-
-/// The text of `error`, with the limit and what to do about it if it is a shortage.
-pub fn explain(error: &io::Error) -> String {
-    match error.raw_os_error() {
-        Some(libc::EMFILE) => {
-            let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-            format!("the process's limit on open files (ulimit -n) is {limit}; raise it")
-        }
-        Some(libc::ENFILE) => "the host's limit on open files (fs.file-max) is reached".into(),
-        _ => error.to_string(),
-    }
+    matches!(Limit::behind(error), Some(Limit::Descriptors | Limit::SystemFiles))
 }
 
 /// Takes note of a failure that will be retried, if it is a shortage.

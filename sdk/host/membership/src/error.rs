@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io;
 use std::net::SocketAddr;
 
+use oxccl_limits::Limit;
 use serde::{Deserialize, Serialize};
 
 use crate::{Gone, Member, descriptors};
@@ -148,7 +149,8 @@ impl Error {
     }
 
     pub(crate) fn out_of_descriptors(cause: &io::Error) -> Error {
-        Error::OutOfDescriptors { rank: None, limit: descriptors::explain(cause) }
+        let limit = Limit::behind(cause).unwrap_or(Limit::Descriptors);
+        Error::OutOfDescriptors { rank: None, limit: limit.to_string() }
     }
 
     /// Whether this process has run out of descriptors, and has yet to say which rank it holds.

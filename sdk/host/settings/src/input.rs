@@ -6,21 +6,31 @@ use std::{
     path::Path,
 };
 
-/// The bytes of a file of at most so many `mebibytes`.
-pub fn read_file(path: &Path, mebibytes: u64) -> io::Result<Vec<u8>> {
-    let (found, limit) = (fs::metadata(path)?, mebibytes << 20);
+/// Opens a file that says it has at most so many `mebibytes`.
+pub fn open_file(path: &Path, mebibytes: u64) -> io::Result<File> {
+    let found = fs::metadata(path)?;
     // A pipe could wait for ever, or be empty for the second rank that reads it.
     if !found.is_file() && path != Path::new("/dev/null") {
         return Err(io::Error::other("it is not a regular file"));
     }
+    check_length(found.len(), mebibytes)?;
+    File::open(path)
+}
+
+/// The bytes of a file of at most so many `mebibytes`.
+pub fn read_file(path: &Path, mebibytes: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     // A file of the kernel's may hold more than its length says.
-    if found.len() > limit
-        || File::open(path)?.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit
-    {
+    open_file(path, mebibytes)?.take((mebibytes << 20) + 1).read_to_end(&mut bytes)?;
+    check_length(bytes.len() as u64, mebibytes)?;
+    Ok(bytes)
+}
+
+fn check_length(bytes: u64, mebibytes: u64) -> io::Result<()> {
+    if bytes > mebibytes << 20 {
         return Err(io::Error::other(format!("it is larger than {mebibytes} MiB")));
     }
-    Ok(bytes)
+    Ok(())
 }
 
 /// The value in the `text` after a line's `=`, without its quotes or comment.

@@ -11,7 +11,7 @@ mod table;
 mod tests;
 mod values;
 
-pub use input::{line_value, read_file};
+pub use input::{line_value, open_file, read_file};
 pub use table::Settings;
 pub use values::{SettingReport, Values};
 

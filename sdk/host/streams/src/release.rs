@@ -27,7 +27,7 @@ pub fn wait_unless<T: Send + 'static, E>(
 }
 
 /// As [`wait_unless`], but the call is made even if there is a reason to give up from the start.
-pub(crate) fn wait_on_thread<T: Send + 'static, E>(
+fn wait_on_thread<T: Send + 'static, E>(
     blocking: impl Fn() -> T + Send + Sync + 'static,
     gives_up: impl Fn() -> Option<E>,
 ) -> Result<T, E> {

@@ -205,10 +205,6 @@ class BackendSettings:
         """`TIMEOUT` in seconds: 0 for no limit, and None if no source sets it."""
 
     @property
-    def failure_grace(self) -> float | None:
-        """`FAILURE_GRACE` in seconds, or None for no limit."""
-
-    @property
     def torch_continue_on_failure(self) -> bool: ...
 
 def backend_settings() -> BackendSettings:

@@ -48,7 +48,7 @@ fn impatient() -> Config {
 
 /// Reaches "work" after the first call, and "failure" after the last.
 fn work_until_failure(world: &Communicator) -> oxccl::Error {
-    let mut calls = std::iter::repeat_with(|| world.all_reduce_in_place(&mut [0; 5000], Sum));
+    let mut calls = std::iter::repeat_with(|| world.all_reduce_in_place(&mut [0; 50_000], Sum));
     calls.next().unwrap().unwrap();
     reach("work");
     calls.find_map(Result::err).inspect(|_| reach("failure")).unwrap()

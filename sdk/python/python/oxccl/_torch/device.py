@@ -98,7 +98,7 @@ class Gpu:
             return
         self._ranks.abort()
         self._failure, self.has_raised = self._ranks.failure(), True
-        self._let_go()
+        self._detach()
 
     def close(self) -> None:
         if not self._is_open:
@@ -113,7 +113,7 @@ class Gpu:
                 text = f"the last calls on {self.device} failed, and their output is wrong: {error}"
                 warnings.warn(text, RuntimeWarning, stacklevel=1)
         finally:
-            self._let_go()
+            self._detach()
             ranks.close()
 
     def _note(self, failure: Exception) -> None:
@@ -121,7 +121,7 @@ class Gpu:
         self._watch.check()
         self._failure = failure
 
-    def _let_go(self) -> None:
+    def _detach(self) -> None:
         """Drops the communicator, which then closes in the background."""
         OPEN_GPUS.remove(self)
         self._watch.stop()

@@ -105,6 +105,17 @@ fn hosts_that_share_a_name_and_no_memory() {
     suite_across_hosts(&common::config().init().unwrap(), 2, 5);
 }
 
+#[test]
+fn each_test_host_has_its_own_dev_shm() {
+    let cluster = Cluster::new(&["ash", "birch"], ipv4);
+    let [first, second] = [0, 1].map(|host| {
+        let enter = cluster.enter(host);
+        let mut stat = Command::new(&enter[0]);
+        stat.args(&enter[1..]).args(["stat", "--format=%d", "/dev/shm"]).output().unwrap().stdout
+    });
+    assert_ne!(first, second);
+}
+
 /// Two hosts that meet on `eth0`, and also have `rail0`, `rail1` and `cut0`, over which they
 /// cannot reach each other.
 fn launch_with_rails(placement: &[usize]) {

@@ -74,6 +74,8 @@ impl Cluster {
             );
             for line in [
                 &format!("hostname {name}"),
+                // Process ids repeat between hosts, and OpenMP names a file here after its process.
+                "mount -t tmpfs memory /dev/shm",
                 "ip link set lo up",
                 &format!("ip address add {} dev eth0", address(number)),
                 "ip link set eth0 up",

@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 use crate::needs::Need;
-use crate::suites::Suite;
+use crate::suites::{Suite, When};
 use crate::workspace::{self, Workspace, has_program};
 use crate::{python, setup};
 
@@ -19,6 +19,15 @@ pub(crate) const SUITE: Suite = Suite {
         Need::debian("util-linux", |_| has_program("unshare")),
         python::TORCH,
     ],
+    when: When::Changed(&[
+        "benches/compare",
+        "benches/hosts.sh",
+        "benches/launch",
+        "benches/perf",
+        "benches/suite/src",
+        "xtask/src/compare.rs",
+        "xtask/src/setup.rs",
+    ]),
     run: check,
 };
 

@@ -6,13 +6,14 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 use crate::needs::Need;
-use crate::suites::Suite;
+use crate::suites::{Suite, When};
 use crate::workspace::{Workspace, has_program, run};
 
 pub(crate) const SUITE: Suite = Suite {
     name: "fuzz",
     about: "each parser of bytes from a peer or a file under libFuzzer, for a minute",
     needs: &[Need::debian("g++", |_| has_program("c++"))],
+    when: When::Always,
     run: |workspace| fuzz(workspace, &[], 60),
 };
 

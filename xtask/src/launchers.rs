@@ -5,7 +5,7 @@ use std::path::Path;
 use crate::needs::{Need, is_installed};
 use crate::python::{TORCH, torch};
 use crate::setup;
-use crate::suites::Suite;
+use crate::suites::{Suite, When};
 use crate::workspace::{has_program, run};
 
 pub(crate) const SUITE: Suite = Suite {
@@ -20,6 +20,15 @@ pub(crate) const SUITE: Suite = Suite {
         Need::debian("libpmix-dev", |_| is_installed("libpmix-dev")),
         TORCH,
     ],
+    when: When::Changed(&[
+        "sdk/host/launchers",
+        "sdk/host/membership",
+        "benches/launch",
+        "sdk/cli/tests/launchers",
+        "sdk/rust/tests/harness",
+        "xtask/src/launchers.rs",
+        "xtask/src/setup.rs",
+    ]),
     run: |workspace| {
         setup::peers(workspace)?;
         let mut test = workspace.cargo_test(&["--test", "launchers"]);

@@ -4,23 +4,33 @@ use std::process::Command;
 
 use anyhow::Result;
 
+use crate::gpu;
 use crate::needs::{from_pypi, install_once, meet};
 use crate::plugins::PLUGINS;
+use crate::stages::Stages;
 use crate::workspace::{Workspace, run};
-use crate::{gpu, rdma};
 
 /// The Python that is not a test.
 const PYTHON_SOURCE: &[&str] =
     &["benches/compare/ranks", "plugins/gpu/bundle", "sdk/python/python", "sdk/python/examples"];
 
+const PYTHON_TOOLS: &[&str] = &["ruff==0.17.8", "mypy==2.5.0"];
+
 pub(crate) fn check(workspace: &Workspace) -> Result<()> {
-    python(workspace)?;
-    rust(workspace)
+    let mut stages = Stages::new();
+    stages.run("ruff and mypy", || python(workspace))?;
+    stages.run("rustfmt", || run(&mut workspace.cargo(&["fmt", "--all", "--check"])))?;
+    let needs = PLUGINS.iter().flat_map(|plugin| plugin.needs).chain([&gpu::CXX]);
+    stages.run("install", || meet(workspace, needs))?;
+    stages.run("clippy", || clippy(workspace))?;
+    stages.run("rustdoc", || {
+        run(workspace.cargo_on_all("doc").arg("--no-deps").env("RUSTDOCFLAGS", "-D warnings"))
+    })
 }
 
 fn python(workspace: &Workspace) -> Result<()> {
     let prefix = workspace.tools().join("python-lint");
-    install_once(&prefix, || from_pypi(workspace, &prefix, &["ruff==0.17.8", "mypy==2.5.0"]))?;
+    install_once(&prefix, PYTHON_TOOLS, || from_pypi(workspace, &prefix, PYTHON_TOOLS))?;
     let tool = |name: &str, args: &[&str]| {
         run(Command::new(prefix.join("bin").join(name))
             .args(args)
@@ -32,18 +42,12 @@ fn python(workspace: &Workspace) -> Result<()> {
     tool("mypy", &[&["--strict", "--ignore-missing-imports"], PYTHON_SOURCE].concat())
 }
 
-fn rust(workspace: &Workspace) -> Result<()> {
-    run(&mut workspace.cargo(&["fmt", "--all", "--check"]))?;
-    meet(workspace, PLUGINS.iter().flat_map(|plugin| plugin.needs).chain([&gpu::CXX]))?;
+fn clippy(workspace: &Workspace) -> Result<()> {
     // --all-targets leaves out test targets declared with `test = false`; the pattern names them.
     for targets in [&["--all-targets"][..], &["--test", "*"]] {
-        let mut clippy = workspace.cargo(&["clippy", "--workspace", rdma::WHOLE]);
-        run(clippy.args(targets).args(["--", "-D", "warnings"]))?;
+        run(workspace.cargo_on_all("clippy").args(targets).args(["--", "-D", "warnings"]))?;
     }
     run(workspace
         .cargo(&["clippy", "--package", "oxccl-fuzz", "--features", "libfuzzer-sys"])
-        .args(["--", "--cfg", "fuzzing", "-D", "warnings"]))?;
-    run(workspace
-        .cargo(&["doc", "--workspace", rdma::WHOLE, "--no-deps"])
-        .env("RUSTDOCFLAGS", "-D warnings"))
+        .args(["--", "--cfg", "fuzzing", "-D", "warnings"]))
 }

@@ -1,7 +1,7 @@
 //! Builds, tests and measures oxccl: `cargo xtask COMMAND`.
 
+mod authoring;
 mod compare;
-mod compiler;
 mod dist;
 mod files;
 mod fuzz;
@@ -12,11 +12,14 @@ mod nccl;
 mod needs;
 mod new_plugin;
 mod packages;
+mod passes;
 mod plugins;
+mod programs;
 mod python;
 mod pytorch;
 mod rdma;
 mod setup;
+mod stages;
 mod suites;
 mod workspace;
 
@@ -26,6 +29,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 
+use suites::Selection;
 use workspace::Workspace;
 
 /// Builds, tests and measures oxccl
@@ -43,13 +47,16 @@ enum Task {
     },
     /// Install what the plugins, the wider test suites and the MPI peers need
     Setup,
-    /// Run the tests that need only Rust and a C compiler
+    /// Run the quick tests, which need only Rust and a C compiler
     Test {
-        /// Run `setup`, then every suite
+        /// Also run every suite, installing what each needs
         #[arg(long)]
         all: bool,
+        /// As --all, but skip a heavy suite that has passed on this machine with the same inputs
+        #[arg(long, conflicts_with = "all")]
+        changed: bool,
         /// Run only this one of the suites that --all adds
-        #[arg(conflicts_with = "all")]
+        #[arg(conflicts_with_all = ["all", "changed"])]
         suite: Option<String>,
     },
     /// Run the tests that take long
@@ -106,8 +113,9 @@ fn perform(task: Task) -> Result<()> {
         }
         Task::Setup => setup::install(&workspace),
         Task::Test { suite: Some(name), .. } => suites::only(&workspace, &name),
-        Task::Test { all: false, .. } => suites::basic(&workspace),
-        Task::Test { all: true, .. } => suites::all(&workspace),
+        Task::Test { all: true, .. } => suites::wider(&workspace, Selection::All),
+        Task::Test { changed: true, .. } => suites::wider(&workspace, Selection::Changed),
+        Task::Test { .. } => suites::basic(&workspace),
         Task::Soak { suite } => suites::soak(&workspace, suite.as_deref()),
         Task::Fuzz { targets, seconds } => fuzz::fuzz(&workspace, &targets, seconds),
         Task::Guest { command } => rdma::guest::run_command(&workspace, command),

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use crate::needs::newest_from_pypi;
-use crate::suites::Suite;
+use crate::suites::{Suite, When};
 use crate::workspace::{Workspace, run};
 
 /// The release that the oldest supported PyTorch comes with, and whichever is newest.
@@ -16,6 +16,7 @@ pub(crate) const SUITE: Suite = Suite {
     name: "nccl",
     about: "the C API beside the oldest and newest NCCL; needs pip to fetch those",
     needs: &[],
+    when: When::Changed(&["sdk/c", "xtask/src/nccl.rs"]),
     run: |workspace| {
         let folders = RELEASES.map(|(folder, package)| install(workspace, folder, package));
         let folders = folders.into_iter().collect::<Result<Vec<_>>>()?;

@@ -109,17 +109,23 @@ impl<'a> Downloads<'a> {
     }
 }
 
-/// The file that marks a folder as complete.
+/// The file that marks a folder as complete. It lists what was asked for, so that a folder which
+/// an earlier commit filled with other versions is made again.
 const STAMP: &str = ".installed";
 
-/// Whether [`install_once`] has made the folder `prefix`.
-pub(crate) fn is_complete(prefix: &Path) -> bool {
-    prefix.join(STAMP).exists()
+/// Whether [`install_once`] has made the folder `prefix` with these `contents`.
+pub(crate) fn is_complete(prefix: &Path, contents: &[&str]) -> bool {
+    fs::read_to_string(prefix.join(STAMP)).is_ok_and(|stamp| stamp == contents.join("\n"))
 }
 
-/// Calls `install` to make the folder `prefix`, unless an earlier call got to its end.
-pub(crate) fn install_once(prefix: &Path, install: impl FnOnce() -> Result<()>) -> Result<()> {
-    if is_complete(prefix) {
+/// Calls `install` to make the folder `prefix`, unless an earlier call for the same `contents`
+/// got to its end.
+pub(crate) fn install_once(
+    prefix: &Path,
+    contents: &[&str],
+    install: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    if is_complete(prefix, contents) {
         return Ok(());
     }
     println!("Installing {}", prefix.display());
@@ -127,7 +133,7 @@ pub(crate) fn install_once(prefix: &Path, install: impl FnOnce() -> Result<()>) 
         fs::remove_dir_all(prefix).with_context(|| format!("cannot clear {}", prefix.display()))?;
     }
     install()?;
-    Ok(fs::write(prefix.join(STAMP), "")?)
+    Ok(fs::write(prefix.join(STAMP), contents.join("\n"))?)
 }
 
 pub(crate) fn from_conda_forge(prefix: &Path, packages: &[&str]) -> Result<()> {
@@ -173,4 +179,23 @@ pub(crate) fn is_installed(debian_package: &str) -> bool {
 
 pub(crate) fn succeeds(command: &mut Command) -> bool {
     command.output().is_ok_and(|output| output.status.success())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_folder_is_installed_again_only_for_other_contents() {
+        let home = tempfile::tempdir().unwrap();
+        let prefix = home.path().join("tool");
+        let install = |version: &str, file: &str| {
+            install_once(&prefix, &[version], || Ok(fs::create_dir_all(prefix.join(file))?))
+                .unwrap();
+            ["a", "b", "c"].map(|name| prefix.join(name).exists())
+        };
+        assert_eq!(install("tool==1", "a"), [true, false, false]);
+        assert_eq!(install("tool==1", "b"), [true, false, false]);
+        assert_eq!(install("tool==2", "c"), [false, false, true]);
+    }
 }

@@ -6,21 +6,49 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use crate::dist;
 use crate::needs::Need;
-use crate::suites::Suite;
+use crate::python::{PACKAGE, TORCH, pip, pip_on_checkout, torch};
+use crate::suites::{Suite, When};
 use crate::workspace::{Workspace, has_program, run};
+use crate::{dist, gpu, python};
 
 pub(crate) const GIT: Need = Need::debian("git", |_| has_program("git"));
+
+/// What decides how the packages are built and laid out, and the programs that try them.
+const WHEN: When = When::Changed(&[
+    "*Cargo.toml",
+    "Cargo.lock",
+    "*/build.rs",
+    ".gitignore",
+    "core/loader",
+    "examples/c",
+    "examples/src/bin/all_reduce.rs",
+    "sdk/c/include",
+    "sdk/cli/src/main.rs",
+    "sdk/python/pyproject.toml",
+    "xtask/src",
+]);
 
 pub(crate) const SUITE: Suite = Suite {
     name: "packages",
     about: "`dist`, and cargo from a git URL; needs git and pkg-config",
     needs: &[GIT, Need::debian("pkg-config", |_| has_program("pkg-config"))],
+    when: WHEN,
     run: |workspace| {
         let outside = tempfile::tempdir()?;
         moved_tree(workspace, outside.path())?;
         from_git(workspace, outside.path())
+    },
+};
+
+pub(crate) const PIP: Suite = Suite {
+    name: "pip",
+    about: "the optimised wheel, and pip from a folder and a git URL; needs what `python` does, and git",
+    needs: &[TORCH, GIT, gpu::NVRTC, gpu::CXX],
+    when: WHEN,
+    run: |workspace| {
+        python::pytest(workspace, &python::with_torch(workspace)?, "tests/arrays")?;
+        each_way_to_pip_install(workspace)
     },
 };
 
@@ -57,7 +85,7 @@ fn moved_tree(workspace: &Workspace, outside: &Path) -> Result<()> {
 }
 
 /// The URL of a new repository that holds the checkout as it is, committed or not.
-pub(crate) fn snapshot(workspace: &Workspace) -> Result<String> {
+fn snapshot(workspace: &Workspace) -> Result<String> {
     let repository = workspace.target.join("snapshot.git");
     if repository.exists() {
         fs::remove_dir_all(&repository)?;
@@ -77,7 +105,7 @@ pub(crate) fn snapshot(workspace: &Workspace) -> Result<String> {
 }
 
 /// Makes a build in the dev profile quick, and has it share what it can with others like it.
-pub(crate) fn unoptimised<'a>(workspace: &Workspace, build: &'a mut Command) -> &'a mut Command {
+fn unoptimised<'a>(workspace: &Workspace, build: &'a mut Command) -> &'a mut Command {
     build.env("CARGO_TARGET_DIR", workspace.target.join("packages"));
     build.envs([("CARGO_PROFILE_DEV_DEBUG", "false"), ("CARGO_PROFILE_DEV_OPT_LEVEL", "0")])
 }
@@ -98,4 +126,37 @@ fn from_git(workspace: &Workspace, outside: &Path) -> Result<()> {
     cargo(&["add", "--quiet", "--manifest-path", "user/Cargo.toml", "--git", &url, "oxccl"])?;
     cargo(&["install", "--quiet", "--debug", "--root", "cargo", "--path", "user"])?;
     shell(outside, "cargo/bin/oxccl run --np 2 -- cargo/bin/user", "rank 1 of 2")
+}
+
+/// Runs an all-reduce outside the checkout after each way, in a Python that has no other package.
+fn each_way_to_pip_install(workspace: &Workspace) -> Result<()> {
+    const PROGRAM: &str = "\
+import array, oxccl
+with oxccl.init() as world:
+    data = array.array('i', [world.rank + 1])
+    world.all_reduce(data)
+print(f'rank {world.rank} of {world.size}: {data[0]}\\n', end='')
+";
+    let (outside, prefix) = (tempfile::tempdir()?, torch(workspace));
+    let outside = outside.path();
+    fs::write(outside.join("program.py"), PROGRAM)?;
+    workspace.build_test_libraries()?;
+    std::os::unix::fs::symlink(workspace.target.join("debug/oxccl"), outside.join("launch"))?;
+    std::os::unix::fs::symlink(prefix.join("bin/python"), outside.join("python"))?;
+
+    let (mut from_wheel, mut from_git) = (pip(&prefix, "install"), pip(&prefix, "install"));
+    from_wheel.arg(python::wheel(workspace)?);
+    from_git.arg(format!("git+{}#subdirectory={PACKAGE}", snapshot(workspace)?));
+    unoptimised(workspace, &mut from_git).env("MATURIN_PEP517_ARGS", "--profile dev");
+    let ways = [
+        ("wheel", from_wheel),
+        ("folder", pip_on_checkout(workspace, "install")?),
+        ("git", from_git),
+    ];
+    for (name, mut pip) in ways {
+        run(pip.args(["--target", name]).current_dir(outside))?;
+        let line = format!("PYTHONPATH={name} ./launch run --np 2 -- ./python -S program.py");
+        shell(outside, &line, "rank 1 of 2: 3")?;
+    }
+    Ok(())
 }

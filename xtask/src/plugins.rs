@@ -1,5 +1,8 @@
 //! Builds the plugins as shared objects.
 
+use std::fs;
+use std::path::Path;
+
 use anyhow::Result;
 
 use crate::files::put_copy;
@@ -7,10 +10,14 @@ use crate::needs::{Need, lacking};
 use crate::workspace::{Workspace, run};
 use crate::{gpu, rdma};
 
-/// A crate whose `export` feature exports a plugin's entry symbol.
+/// The package that has each plugin's shared object as an example.
+const FILES: &str = "oxccl-plugin-files";
+
+/// One of oxccl's own plugins.
 pub(crate) struct Plugin {
     pub(crate) package: &'static str,
-    /// What building it takes beyond Rust and a C compiler.
+    /// What building it takes beyond Rust and a C compiler. If there is anything, the plugin is an
+    /// optional dependency of [`FILES`].
     pub(crate) needs: &'static [Need],
 }
 
@@ -38,17 +45,6 @@ impl Plugin {
     fn subfolder(&self) -> &'static str {
         if EXTERNAL.contains(&self.package) { "external/" } else { "" }
     }
-
-    fn build(&self, workspace: &Workspace) -> Result<()> {
-        run(workspace.cargo(&["rustc", "--package", self.package, "--lib", "--release"]).args([
-            "--features",
-            "export",
-            "--crate-type",
-            "cdylib",
-        ]))?;
-        let (name, folder) = (self.file_name(), workspace.plugins().join(self.subfolder()));
-        put_copy(&workspace.target.join("release").join(&name), &folder.join(&name), 0o755)
-    }
 }
 
 /// The plugins that this machine cannot build, and what it lacks for each.
@@ -58,24 +54,53 @@ pub(crate) fn unbuildable(
     PLUGINS.iter().filter_map(|plugin| Some((plugin, lacking(workspace, plugin.needs)?)))
 }
 
-/// The files that [`build`] leaves in the plugins' folder for any job to find.
-pub(crate) fn shipped(workspace: &Workspace) -> impl Iterator<Item = String> {
-    let is_built = |plugin: &&Plugin| lacking(workspace, plugin.needs).is_none();
-    PLUGINS.iter().filter(is_built).filter(|p| p.subfolder().is_empty()).map(Plugin::file_name)
+fn buildable(workspace: &Workspace) -> impl Iterator<Item = &'static Plugin> {
+    PLUGINS.iter().filter(|plugin| lacking(workspace, plugin.needs).is_none())
 }
 
-/// Builds every plugin whose needs are met, and prints what became of each.
+/// The flags that have cargo build the optional plugins whose needs are met.
+pub(crate) fn features(workspace: &Workspace) -> impl Iterator<Item = String> {
+    let optional = buildable(workspace).filter(|plugin| !plugin.needs.is_empty());
+    optional.map(|plugin| format!("--features={FILES}/{}", plugin.package))
+}
+
+/// The files that [`build`] leaves in the plugins' folder for any job to find.
+pub(crate) fn shipped(workspace: &Workspace) -> impl Iterator<Item = String> {
+    buildable(workspace).filter(|plugin| plugin.subfolder().is_empty()).map(Plugin::file_name)
+}
+
+/// Builds every plugin whose needs are met, optimised, and prints what became of each.
 pub(crate) fn build(workspace: &Workspace) -> Result<()> {
-    let mut table = format!("Plugins in {}:\n", workspace.plugins().display());
+    let mut cargo = workspace.cargo(&["build", "--release", "--package", FILES, "--examples"]);
+    run(cargo.args(features(workspace)))?;
+    collect(workspace, "release", &workspace.plugins())?;
+    println!("Plugins in {}:", workspace.plugins().display());
     for plugin in PLUGINS {
         let outcome = match lacking(workspace, plugin.needs) {
             Some(lacks) => format!("not built: lacks {lacks} (see `cargo xtask setup`)"),
-            None => plugin
-                .build(workspace)
-                .map(|()| plugin.subfolder().to_owned() + &plugin.file_name())?,
+            None => plugin.subfolder().to_owned() + &plugin.file_name(),
         };
-        table += &format!("  {:<18}{outcome}\n", plugin.package);
+        println!("  {:<18}{outcome}", plugin.package);
     }
-    print!("{table}");
     Ok(())
+}
+
+/// Fills [`Workspace::test_plugins`], in the profile and with the features of the tests.
+pub(crate) fn build_for_tests(workspace: &Workspace) -> Result<()> {
+    run(workspace.cargo_on_all("build").arg("--examples"))?;
+    // A file of a plugin that is gone must not serve a test.
+    let folder = workspace.test_plugins();
+    if folder.exists() {
+        fs::remove_dir_all(&folder)?;
+    }
+    collect(workspace, "debug", &folder)
+}
+
+/// Copies the plugins from cargo's folder for `profile` to `folder`.
+fn collect(workspace: &Workspace, profile: &str, folder: &Path) -> Result<()> {
+    let built = workspace.target.join(profile).join("examples");
+    buildable(workspace).try_for_each(|plugin| {
+        let name = plugin.file_name();
+        put_copy(&built.join(&name), &folder.join(plugin.subfolder()).join(&name), 0o755)
+    })
 }

@@ -6,18 +6,20 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use crate::files::put_copy;
 use crate::gpu;
-use crate::needs::{Need, from_conda_forge, install_once, is_complete, meet};
-use crate::packages::{GIT, shell, snapshot, unoptimised};
-use crate::suites::Suite;
+use crate::needs::{Need, Python, from_conda_forge, install_once, is_complete, meet};
+use crate::suites::{Suite, When};
 use crate::workspace::{Workspace, run};
+
+const NEWEST_RELEASE: &str = "pytorch >=2.14.1 cpu_*";
+const OLDEST_RELEASE: &str = "pytorch 2.12.1 cpu_*";
+const MATURIN: &str = "maturin==1.17.0";
 
 /// A Python with the newest PyTorch for the CPU, and the tools that build and test the package.
 pub(crate) const TORCH: Need = Need {
     name: "PyTorch",
-    is_met: |workspace| {
-        is_complete(&torch(workspace)) && torch(workspace).join("bin/maturin").exists()
-    },
+    is_met: |workspace| is_complete(&torch(workspace), &[NEWEST_RELEASE, MATURIN]),
     install: Some(install_torch),
     variables: |_| Vec::new(),
 };
@@ -25,23 +27,29 @@ pub(crate) const TORCH: Need = Need {
 /// A Python with the oldest supported PyTorch that conda-forge builds for the CPU.
 const OLDEST_TORCH: Need = Need {
     name: "the oldest PyTorch",
-    is_met: |workspace| is_complete(&oldest_torch(workspace)),
+    is_met: |workspace| is_complete(&oldest_torch(workspace), &[OLDEST_RELEASE]),
     install: Some(|workspace| {
         let prefix = oldest_torch(workspace);
-        install_once(&prefix, || with_conda_torch(&prefix, "pytorch 2.12.1 cpu_*"))
+        install_once(&prefix, &[OLDEST_RELEASE], || with_conda_torch(&prefix, OLDEST_RELEASE))
     }),
     variables: |_| Vec::new(),
 };
 
 pub(crate) const SUITE: Suite = Suite {
     name: "python",
-    about: "the Python package, its PyTorch backend, and pip; needs micromamba, git, NVRTC and g++",
-    needs: &[TORCH, OLDEST_TORCH, GIT, gpu::NVRTC, gpu::CXX],
+    about: "the Python package and its PyTorch backend; needs micromamba, NVRTC and g++",
+    needs: &[TORCH, gpu::NVRTC, gpu::CXX],
+    when: When::Always,
+    run: |workspace| pytest(workspace, &with_test_build(workspace, &torch(workspace))?, "tests"),
+};
+
+pub(crate) const OLDEST: Suite = Suite {
+    name: "oldest-torch",
+    about: "the backend on the oldest PyTorch that conda-forge has; needs what `python` does",
+    needs: &[TORCH, OLDEST_TORCH, gpu::CXX],
+    when: When::Changed(&[PACKAGE, "xtask/src/python.rs"]),
     run: |workspace| {
-        pytest(workspace, &with_torch(workspace)?, "tests")?;
-        let oldest = with_wheel(workspace, &oldest_torch(workspace), "python-oldest")?;
-        pytest(workspace, &oldest, BACKEND_TESTS)?;
-        each_way_to_install(workspace)
+        pytest(workspace, &with_test_build(workspace, &oldest_torch(workspace))?, BACKEND_TESTS)
     },
 };
 
@@ -52,16 +60,12 @@ pub(crate) fn pytest(workspace: &Workspace, python: &Path, folder: &str) -> Resu
     run(Command::new(python).args(["-c", "import torch; print('PyTorch', torch.__version__)"]))?;
     let mut pytest = Command::new(python);
     pytest.args(["-m", "pytest", "-q", folder]).current_dir(workspace.root.join(PACKAGE));
-    pytest.envs([
-        ("OXCCL_CONF_FILE", "none"),
-        ("NCCL_SOCKET_IFNAME", "lo"),
-        ("GLOO_SOCKET_IFNAME", "lo"),
-    ]);
+    pytest.envs([("NCCL_SOCKET_IFNAME", "lo"), ("GLOO_SOCKET_IFNAME", "lo")]);
     pytest.env("OXCCL_TEST_STAND_INS", gpu::stand_ins(workspace)?);
-    run(pytest.env("OXCCL_TEST_PLUGINS", workspace.plugins()))
+    run(pytest.envs(workspace.test_variables()))
 }
 
-const PACKAGE: &str = "sdk/python";
+pub(crate) const PACKAGE: &str = "sdk/python";
 
 pub(crate) fn torch(workspace: &Workspace) -> PathBuf {
     workspace.tools().join("torch-newest")
@@ -78,17 +82,13 @@ fn with_conda_torch(prefix: &Path, release: &str) -> Result<()> {
 
 fn install_torch(workspace: &Workspace) -> Result<()> {
     let prefix = torch(workspace);
-    // It may be complete, and yet lack some of the packages.
-    if prefix.exists() {
-        fs::remove_dir_all(&prefix)?;
-    }
-    install_once(&prefix, || {
-        with_conda_torch(&prefix, "pytorch >=2.14.1 cpu_*")?;
-        run(pip(&prefix, "install").arg("maturin==1.17.0"))
+    install_once(&prefix, &[NEWEST_RELEASE, MATURIN], || {
+        with_conda_torch(&prefix, NEWEST_RELEASE)?;
+        run(pip(&prefix, "install").arg(MATURIN))
     })
 }
 
-fn pip(prefix: &Path, verb: &str) -> Command {
+pub(crate) fn pip(prefix: &Path, verb: &str) -> Command {
     let mut pip = Command::new(prefix.join("bin/python"));
     pip.args(["-m", "pip", verb, "--quiet", "--no-deps", "--disable-pip-version-check"]);
     pip.env("PIP_ROOT_USER_ACTION", "ignore");
@@ -96,7 +96,7 @@ fn pip(prefix: &Path, verb: &str) -> Command {
 }
 
 /// A pip command that builds the checkout's package with the pinned maturin, in the build folder.
-fn pip_on_checkout(workspace: &Workspace, verb: &str) -> Result<Command> {
+pub(crate) fn pip_on_checkout(workspace: &Workspace, verb: &str) -> Result<Command> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     // After the others, so that conda's programs hide none of the machine's.
     let path = std::env::split_paths(&path).chain([torch(workspace).join("bin")]);
@@ -123,48 +123,36 @@ pub(crate) fn with_torch(workspace: &Workspace) -> Result<PathBuf> {
         fs::remove_dir_all(&folder)?;
     }
     run(pip_on_checkout(workspace, "wheel")?.arg("--wheel-dir").arg(folder))?;
-    with_wheel(workspace, &torch(workspace), "python")
+    let folder = workspace.target.join("python");
+    let python = environment(&folder, &torch(workspace))?;
+    run(pip(&folder, "install").arg("--ignore-installed").arg(wheel(workspace)?))?;
+    Ok(python.0)
 }
 
-/// Gives a Python, in the build folder's `name`, that has the wheel and the packages at `prefix`.
-fn with_wheel(workspace: &Workspace, prefix: &Path, name: &str) -> Result<PathBuf> {
-    let folder = workspace.target.join(name);
+/// Gives a Python that has the packages at `prefix`, and oxccl's with the module that is built with
+/// the tests. For a wheel, maturin would compile all of oxccl again with other features.
+fn with_test_build(workspace: &Workspace, prefix: &Path) -> Result<PathBuf> {
+    workspace.build_test_libraries()?;
+    let python = environment(&workspace.target.join("debug/python"), prefix)?;
+    let site = python.site_packages()?;
+    let source = workspace.root.join(PACKAGE);
+    run(Command::new("cp").arg("--recursive").arg(source.join("python/oxccl")).arg(&site))?;
+    let module = workspace.target.join("debug/liboxccl_python.so");
+    put_copy(&module, &site.join("oxccl/_native.abi3.so"), 0o755)?;
+    // The metadata has the entry point by which PyTorch finds the backend.
+    run(Command::new(torch(workspace).join("bin/maturin"))
+        .args(["pep517", "write-dist-info", "--interpreter"])
+        .arg(&python.0)
+        .arg("--metadata-directory")
+        .arg(site)
+        .current_dir(source))?;
+    Ok(python.0)
+}
+
+/// Makes an empty virtual environment in `folder` that sees the packages at `prefix`.
+fn environment(folder: &Path, prefix: &Path) -> Result<Python> {
     run(Command::new(prefix.join("bin/python"))
         .args(["-m", "venv", "--clear", "--system-site-packages", "--without-pip"])
-        .arg(&folder))?;
-    run(pip(&folder, "install").arg("--ignore-installed").arg(wheel(workspace)?))?;
-    Ok(folder.join("bin/python"))
-}
-
-/// Runs an all-reduce outside the checkout after each, in a Python that has no other package.
-fn each_way_to_install(workspace: &Workspace) -> Result<()> {
-    const PROGRAM: &str = "\
-import array, oxccl
-with oxccl.init() as world:
-    data = array.array('i', [world.rank + 1])
-    world.all_reduce(data)
-print(f'rank {world.rank} of {world.size}: {data[0]}\\n', end='')
-";
-    let (outside, prefix) = (tempfile::tempdir()?, torch(workspace));
-    let outside = outside.path();
-    fs::write(outside.join("program.py"), PROGRAM)?;
-    workspace.build_releases()?;
-    std::os::unix::fs::symlink(workspace.target.join("release/oxccl"), outside.join("launch"))?;
-    std::os::unix::fs::symlink(prefix.join("bin/python"), outside.join("python"))?;
-
-    let (mut from_wheel, mut from_git) = (pip(&prefix, "install"), pip(&prefix, "install"));
-    from_wheel.arg(wheel(workspace)?);
-    from_git.arg(format!("git+{}#subdirectory={PACKAGE}", snapshot(workspace)?));
-    unoptimised(workspace, &mut from_git).env("MATURIN_PEP517_ARGS", "--profile dev");
-    let ways = [
-        ("wheel", from_wheel),
-        ("folder", pip_on_checkout(workspace, "install")?),
-        ("git", from_git),
-    ];
-    for (name, mut pip) in ways {
-        run(pip.args(["--target", name]).current_dir(outside))?;
-        let line = format!("PYTHONPATH={name} ./launch run --np 2 -- ./python -S program.py");
-        shell(outside, &line, "rank 1 of 2: 3")?;
-    }
-    Ok(())
+        .arg(folder))?;
+    Ok(Python(folder.join("bin/python")))
 }

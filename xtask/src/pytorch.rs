@@ -8,7 +8,7 @@ use crate::gpu;
 use crate::needs::newest_from_pypi;
 use crate::packages::shell;
 use crate::python::{self, TORCH};
-use crate::suites::Suite;
+use crate::suites::{Suite, When};
 use crate::workspace::{Workspace, run};
 
 /// The oldest supported release, and whichever is newest.
@@ -19,6 +19,7 @@ pub(crate) const SUITE: Suite = Suite {
     name: "pytorch",
     about: "the oldest and newest PyTorch for CUDA, which take 6 GB each",
     needs: &[TORCH, gpu::CXX],
+    when: When::Always,
     run: |workspace| {
         python::with_torch(workspace)?;
         workspace.build_releases()?;

@@ -43,14 +43,14 @@ pub(crate) fn peers(workspace: &Workspace) -> Result<()> {
     for (folder, packages) in CONDA_PEERS {
         let prefix = peers.join(folder);
         if has_program("micromamba") {
-            install_once(&prefix, || from_conda_forge(&prefix, packages))?;
-        } else if !is_complete(&prefix) {
+            install_once(&prefix, packages, || from_conda_forge(&prefix, packages))?;
+        } else if !is_complete(&prefix, packages) {
             meet(workspace, DEBIAN_PEERS)?;
         }
     }
     if cfg!(target_arch = "x86_64") {
         let prefix = peers.join("intel");
-        install_once(&prefix, || from_pypi(workspace, &prefix, INTEL_MPI))?;
+        install_once(&prefix, INTEL_MPI, || from_pypi(workspace, &prefix, INTEL_MPI))?;
     }
     Ok(())
 }

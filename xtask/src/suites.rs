@@ -1,12 +1,13 @@
 //! Runs the test suites.
 
-use std::time::Instant;
-
 use anyhow::{Context, Result};
 
 use crate::needs::{Need, meet};
+use crate::passes::Passes;
+use crate::plugins::PLUGINS;
+use crate::stages::Stages;
 use crate::workspace::{Workspace, has_program, run};
-use crate::{compare, compiler, gpu, launchers, plugins, rdma, setup};
+use crate::{authoring, compare, gpu, launchers, packages, plugins, programs, python, rdma};
 
 /// Tests that plain `cargo xtask test` leaves out. Their targets are declared with `test = false`.
 pub(crate) struct Suite {
@@ -14,9 +15,27 @@ pub(crate) struct Suite {
     /// What it tests and why it is left out, to follow its name and a colon.
     pub(crate) about: &'static str,
     pub(crate) needs: &'static [Need],
+    pub(crate) when: When,
     /// Runs it, once its needs are met and the plugins are built.
     pub(crate) run: fn(&Workspace) -> Result<()>,
 }
+
+/// When `test --changed` runs a suite.
+pub(crate) enum When {
+    Always,
+    /// Unless the suite has passed on this machine with the same files at these git pathspecs.
+    /// They name what only this suite tests. Code that the other tests cover stays out of them.
+    Changed(&'static [&'static str]),
+}
+
+/// What decides how every suite is built and run.
+const COMMON_INPUTS: &[&str] = &[
+    ".cargo",
+    "xtask/src/needs.rs",
+    "xtask/src/plugins.rs",
+    "xtask/src/suites.rs",
+    "xtask/src/workspace.rs",
+];
 
 const HOSTS: Suite = Suite {
     name: "hosts",
@@ -26,6 +45,7 @@ const HOSTS: Suite = Suite {
         Need::debian("iproute2", |_| has_program("ip")),
         Need::debian("util-linux", |_| has_program("unshare") && has_program("nsenter")),
     ],
+    when: When::Always,
     run: |workspace| run(&mut workspace.cargo_test(&["--test", "hosts"])),
 };
 
@@ -37,6 +57,13 @@ const HP2P: Suite = Suite {
         Need::debian("util-linux", |_| has_program("nsenter")),
         Need::debian("chromium", |_| has_program("chromium")),
     ],
+    when: When::Changed(&[
+        "benches/hp2p",
+        "benches/chart",
+        "sdk/cli/src/hp2p.rs",
+        "sdk/cli/tests/hp2p_hosts",
+        "sdk/rust/tests/harness",
+    ]),
     run: |workspace| {
         let target = ["--test", "hp2p_hosts"];
         // Each test measures, or keeps every core busy.
@@ -48,6 +75,7 @@ const SCALE: Suite = Suite {
     name: "scale",
     about: "128 processes, and 32 hosts; needs what `hosts` does",
     needs: HOSTS.needs,
+    when: When::Always,
     run: |workspace| {
         let mut test = workspace.cargo_test(&["--test", "scale"]);
         run(test.args(["--", "--nocapture", "--test-threads=1"]))
@@ -58,9 +86,11 @@ const MATRIX: Suite = Suite {
     name: "matrix",
     about: "every collective, type, operator, rank count and transport",
     needs: &[],
+    when: When::Always,
     run: |workspace| {
-        let target = ["--release", "--test", "matrix"];
-        run(workspace.cargo_test(&target).env("OXCCL_TEST_FULL", "1"))
+        plugins::build(workspace)?;
+        let mut test = workspace.cargo_test(&["--release", "--test", "one_host", "matrix::"]);
+        run(test.env("OXCCL_TEST_PLUGINS", workspace.plugins()).env("OXCCL_TEST_FULL", "1"))
     },
 };
 
@@ -68,8 +98,9 @@ const CHAOS: Suite = Suite {
     name: "chaos",
     about: "one job through 200 random kills and stops, in shared memory and over TCP",
     needs: &[],
+    when: When::Always,
     run: |workspace| {
-        let mut test = workspace.cargo_test(&["--test", "chaos"]);
+        let mut test = workspace.cargo_test(&["--test", "one_host", "chaos::"]);
         run(test.env("OXCCL_TEST_FULL", "1"))
     },
 };
@@ -78,6 +109,7 @@ const SCHEDULES: Suite = Suite {
     name: "schedules",
     about: "10,000 seeded schedules of faults on a simulated network",
     needs: &[],
+    when: When::Always,
     run: |workspace| {
         let target = ["--test", "simulated", "--", "--nocapture"];
         run(workspace.cargo_test(&target).env("OXCCL_TEST_SEEDS", "0..10000"))
@@ -87,24 +119,36 @@ const SCHEDULES: Suite = Suite {
 /// What `test --all` adds.
 pub(crate) const WIDER_SUITES: &[Suite] = &[
     HOSTS,
-    rdma::SUITE,
-    gpu::SUITE,
     SCALE,
-    HP2P,
-    launchers::SUITE,
-    compiler::SUITE,
+    gpu::SUITE,
+    python::SUITE,
+    python::OLDEST,
     crate::nccl::SUITE,
-    crate::packages::SUITE,
-    crate::python::SUITE,
+    authoring::SUITE,
+    authoring::COMPILER,
+    rdma::SUITE,
+    launchers::SUITE,
+    HP2P,
+    packages::SUITE,
+    packages::PIP,
+    gpu::BUNDLE,
     compare::SUITE,
 ];
 
 /// What `soak` runs.
 const SOAKS: &[Suite] = &[MATRIX, SCHEDULES, CHAOS, crate::pytorch::SUITE, crate::fuzz::SUITE];
 
-/// Runs what needs only Rust and a C compiler, and lists the rest.
+/// Which of [`WIDER_SUITES`] to run.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Selection {
+    All,
+    /// As each suite's [`When`] says.
+    Changed,
+}
+
+/// Runs the quick tests, and lists the rest.
 pub(crate) fn basic(workspace: &Workspace) -> Result<()> {
-    workspace_tests(workspace)?;
+    quick_tests(workspace, &mut Stages::new())?;
     println!("Passed. Left out, and run by `cargo xtask test --all`:");
     for Suite { name, about, .. } in WIDER_SUITES {
         println!("  {name}: {about}");
@@ -115,12 +159,34 @@ pub(crate) fn basic(workspace: &Workspace) -> Result<()> {
     Ok(())
 }
 
-/// Installs what is missing and runs everything.
-pub(crate) fn all(workspace: &Workspace) -> Result<()> {
-    setup::install(workspace)?;
-    workspace_tests(workspace)?;
-    WIDER_SUITES.iter().try_for_each(|suite| suite.timed(workspace))?;
-    println!("Passed, with nothing left out.");
+/// Runs the quick tests and the selected suites, and installs what those need.
+pub(crate) fn wider(workspace: &Workspace, selection: Selection) -> Result<()> {
+    let passes = Passes::of(&workspace.root)?;
+    let mut stages = Stages::new();
+    meet(workspace, [&packages::GIT])?;
+    let mut selected = Vec::new();
+    for suite in WIDER_SUITES {
+        match suite.inputs() {
+            Some(inputs)
+                if selection == Selection::Changed && passes.has(suite.name, &inputs)? =>
+            {
+                stages.skip(suite.name, "it has passed on this machine with the same inputs");
+            }
+            _ => selected.push(suite),
+        }
+    }
+
+    let of_plugins = PLUGINS.iter().flat_map(|plugin| plugin.needs);
+    let needs = of_plugins.chain(selected.iter().flat_map(|suite| suite.needs));
+    stages.run("install", || meet(workspace, needs))?;
+    quick_tests(workspace, &mut stages)?;
+    for suite in selected {
+        let run = || (suite.run)(workspace);
+        stages.run(suite.name, || match suite.inputs() {
+            Some(inputs) => passes.record(suite.name, &inputs, run),
+            None => run(),
+        })?;
+    }
     Ok(())
 }
 
@@ -138,11 +204,12 @@ pub(crate) fn soak(workspace: &Workspace, name: Option<&str>) -> Result<()> {
 }
 
 impl Suite {
-    fn timed(&self, workspace: &Workspace) -> Result<()> {
-        let start = Instant::now();
-        (self.run)(workspace).with_context(|| format!("in the {} suite", self.name))?;
-        println!("The {} suite passed in {} s.", self.name, start.elapsed().as_secs());
-        Ok(())
+    /// Its inputs, unless it always runs.
+    fn inputs(&self) -> Option<Vec<&'static str>> {
+        match self.when {
+            When::Always => None,
+            When::Changed(own) => Some([own, COMMON_INPUTS].concat()),
+        }
     }
 }
 
@@ -154,12 +221,18 @@ fn named<'a>(suites: &'a [Suite], name: &str) -> Result<&'a Suite> {
 }
 
 fn run_with_needs(workspace: &Workspace, suites: &[&Suite]) -> Result<()> {
-    meet(workspace, suites.iter().flat_map(|suite| suite.needs))?;
-    plugins::build(workspace)?;
-    suites.iter().try_for_each(|suite| suite.timed(workspace))
+    let mut stages = Stages::new();
+    stages.run("install", || meet(workspace, suites.iter().flat_map(|suite| suite.needs)))?;
+    stages.run("build", || plugins::build_for_tests(workspace))?;
+    suites.iter().try_for_each(|suite| stages.run(suite.name, || (suite.run)(workspace)))
 }
 
-fn workspace_tests(workspace: &Workspace) -> Result<()> {
-    plugins::build(workspace)?;
-    run(&mut workspace.cargo_test(&[]))
+fn quick_tests(workspace: &Workspace, stages: &mut Stages) -> Result<()> {
+    let built = stages.run("build", || {
+        // This compiles the plugins too, beside the tests, so the next step only copies them.
+        let built = programs::build(&mut workspace.cargo_test(&["--no-run"]))?;
+        plugins::build_for_tests(workspace)?;
+        Ok(built)
+    })?;
+    stages.run("tests", || programs::test(workspace, built))
 }

@@ -6,6 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::needs::Variables;
 use crate::{plugins, setup};
 
 /// The checkout and its build folder, as absolute paths.
@@ -25,8 +26,14 @@ impl Workspace {
         Ok(Self { root, target })
     }
 
+    /// The optimised plugins, for users.
     pub(crate) fn plugins(&self) -> PathBuf {
         self.target.join("plugins")
+    }
+
+    /// The plugins that are built with the tests.
+    pub(crate) fn test_plugins(&self) -> PathBuf {
+        self.target.join("debug/plugins")
     }
 
     pub(crate) fn peers(&self) -> PathBuf {
@@ -53,7 +60,15 @@ impl Workspace {
         let mut cargo = self.cargo(&[verb, "--workspace"]);
         cargo
             .args(plugins::unbuildable(self).flat_map(|(plugin, _)| ["--exclude", plugin.package]));
+        cargo.args(plugins::features(self));
         cargo
+    }
+
+    /// Builds what suites use and no test program links: the command, the Python module and the
+    /// stand-in drivers.
+    pub(crate) fn build_test_libraries(&self) -> Result<()> {
+        // Asking for the examples gives the dependencies the features that they have in tests.
+        run(self.cargo_on_all("build").args(["--lib", "--bins", "--examples"]))
     }
 
     /// Builds the command, the C library and the comparison.
@@ -65,10 +80,15 @@ impl Workspace {
         run(&mut self.cargo(&["rustc", "--release", "--package", "oxccl-c", "--crate-type=cdylib"]))
     }
 
-    /// `cargo test`, with the built plugins and none of the user's settings files.
+    /// What gives a test the built plugins, and none of the user's settings files.
+    pub(crate) fn test_variables(&self) -> Variables {
+        vec![("OXCCL_TEST_PLUGINS", self.test_plugins().into()), ("OXCCL_CONF_FILE", "none".into())]
+    }
+
+    /// `cargo test`, with [`Self::test_variables`].
     pub(crate) fn cargo_test(&self, args: &[&str]) -> Command {
         let mut cargo = self.cargo_on_all("test");
-        cargo.args(args).env("OXCCL_TEST_PLUGINS", self.plugins()).env("OXCCL_CONF_FILE", "none");
+        cargo.args(args).envs(self.test_variables());
         cargo
     }
 }

@@ -1,9 +1,8 @@
 //! Runs an example as a job.
 
-#[path = "../../../sdk/rust/tests/common/port.rs"]
-mod port;
-
 use std::process::{Child, Command, Stdio};
+
+use oxccl_harness::port;
 
 /// Starts `size` ranks of `program`, with more `variables`.
 pub(crate) fn start(program: &str, size: usize, variables: &[(&str, &str)]) -> Vec<Child> {

@@ -50,7 +50,10 @@ pub fn is_own(plugin: &str, revision: u32, algorithm: &str) -> bool {
     plugin == PLUGIN && revision >= REVISION && all().iter().any(|own| own.name() == algorithm)
 }
 
-oxccl_sdk::plugin!(
-    Plugin::new(PLUGIN).revision(REVISION).algorithms(|_| Ok(all())),
-    export_if = feature = "export"
-);
+/// The plugin, which `plugins/files` also builds as a shared object.
+pub fn plugin() -> Plugin {
+    Plugin::new(PLUGIN).revision(REVISION).algorithms(|_| Ok(all()))
+}
+
+// Programs link this copy in, so it exports no entry.
+oxccl_sdk::plugin!(plugin(), export_if = any());

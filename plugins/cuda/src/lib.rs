@@ -14,10 +14,10 @@ use oxccl_sdk::{Plugin, Result};
 
 use functions::Functions;
 
-oxccl_sdk::plugin!(
-    Plugin::new("cuda").device(|_| Ok(DRIVER.as_ref().map_err(Clone::clone)?.devices())),
-    export_if = feature = "export"
-);
+/// The plugin, which `plugins/files` builds as a shared object.
+pub fn plugin() -> Plugin {
+    Plugin::new("cuda").device(|_| Ok(DRIVER.as_ref().map_err(Clone::clone)?.devices()))
+}
 
 static IMAGES: Images = &include!(concat!(env!("OUT_DIR"), "/images.rs"));
 

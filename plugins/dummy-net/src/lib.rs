@@ -87,8 +87,7 @@ impl Write for Unix {
     }
 }
 
-oxccl_sdk::plugin!(
-    Plugin::new("dummy").net(start),
-    export_if = feature = "export",
-    nccl = c"dummy"
-);
+/// The plugin, which `plugins/files` builds as a shared object.
+pub fn plugin() -> Plugin {
+    Plugin::new("dummy").net(start)
+}

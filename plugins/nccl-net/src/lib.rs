@@ -113,4 +113,10 @@ impl Net for Foreign {
     }
 }
 
-oxccl_sdk::plugin!(Plugin::new(NAME).net(start), export_if = feature = "export");
+/// The plugin, which `plugins/files` also builds as a shared object.
+pub fn plugin() -> Plugin {
+    Plugin::new(NAME).net(start)
+}
+
+// Programs link this copy in, so it exports no entry.
+oxccl_sdk::plugin!(plugin(), export_if = any());

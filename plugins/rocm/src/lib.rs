@@ -11,10 +11,10 @@ use oxccl_sdk::{Error, Plugin, Result};
 
 use functions::{Functions, Others, PointerAttributes, RangeHandle};
 
-oxccl_sdk::plugin!(
-    Plugin::new("rocm").device(|_| Ok(DRIVER.as_ref().map_err(Clone::clone)?.devices())),
-    export_if = feature = "export"
-);
+/// The plugin, which `plugins/files` builds as a shared object.
+pub fn plugin() -> Plugin {
+    Plugin::new("rocm").device(|_| Ok(DRIVER.as_ref().map_err(Clone::clone)?.devices()))
+}
 
 static IMAGES: Images = &include!(concat!(env!("OUT_DIR"), "/images.rs"));
 

@@ -1,7 +1,5 @@
 //! What calls cost in allocations and memory. Each rank is a process, so all of both are its own.
 
-mod common;
-
 use std::{
     alloc::{GlobalAlloc, Layout, System},
     fs,
@@ -11,6 +9,7 @@ use std::{
 
 use common::Transport;
 use oxccl::{Average, Communicator, Custom, Max, ScaledSum, SharedBuffer, Sum, bf16, op};
+use oxccl_harness::common;
 
 /// Allocations on any thread but the one that keeps the job's heartbeats.
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);

@@ -1,13 +1,11 @@
 //! Large jobs start and reduce under `ulimit -n 1024`. Each prints what its ranks used.
 
-mod cluster;
-mod common;
-
 use std::{fs, time::Instant};
 
 use cluster::{Cluster, ipv4};
 use common::{assert_passed, is_rank};
 use oxccl::{Max, Sum};
+use oxccl_harness::{cluster, common};
 
 /// This process's descriptors, and its KiB of memory, with shared pages split among their users.
 fn usage() -> [f64; 2] {

@@ -4,28 +4,31 @@
 //! the protocol on a connection, written against the `queues` trait. `verbs` implements that
 //! trait, and is the only module that sees libibverbs.
 
-#![cfg_attr(not(feature = "export"), allow(dead_code, reason = "only the tests use the rest"))]
+#![cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only the tests use the rest"))]
 
 mod advice;
 mod channel;
-#[cfg(feature = "export")]
+#[cfg(feature = "verbs")]
 mod connection;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
 mod gid;
 mod handshake;
 mod hca;
-#[cfg(feature = "export")]
+#[cfg(feature = "verbs")]
 mod net;
 mod options;
 mod port;
 mod queues;
 mod regions;
-#[cfg(feature = "export")]
+#[cfg(feature = "verbs")]
 mod verbs;
 
 #[cfg(fuzzing)]
 pub use fuzz::{fuzz_handshake, fuzz_hca};
 
-#[cfg(feature = "export")]
-oxccl_sdk::plugin!(oxccl_sdk::Plugin::new("ib").net(net::start));
+/// The plugin, which `plugins/files` builds as a shared object.
+#[cfg(feature = "verbs")]
+pub fn plugin() -> oxccl_sdk::Plugin {
+    oxccl_sdk::Plugin::new("ib").net(net::start)
+}

@@ -86,10 +86,13 @@ unsafe impl P2p for HostAccess {
     }
 }
 
-oxccl_sdk::plugin!(
-    Plugin::new("p2p").p2p(|_| Ok(Box::new(HostAccess { process: std::process::id() }))),
-    export_if = feature = "export"
-);
+/// The plugin, which `plugins/files` also builds as a shared object.
+pub fn plugin() -> Plugin {
+    Plugin::new("p2p").p2p(|_| Ok(Box::new(HostAccess { process: std::process::id() })))
+}
+
+// Programs link this copy in, so it exports no entry.
+oxccl_sdk::plugin!(plugin(), export_if = any());
 
 #[cfg(test)]
 mod tests {

@@ -15,7 +15,10 @@ unsafe impl Shm for Segments {
     }
 }
 
-oxccl_sdk::plugin!(
-    Plugin::new("shm").shm(|_| Ok(Box::new(Segments))),
-    export_if = feature = "export"
-);
+/// The plugin, which `plugins/files` also builds as a shared object.
+pub fn plugin() -> Plugin {
+    Plugin::new("shm").shm(|_| Ok(Box::new(Segments)))
+}
+
+// Programs link this copy in, so it exports no entry.
+oxccl_sdk::plugin!(plugin(), export_if = any());

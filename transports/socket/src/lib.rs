@@ -115,4 +115,10 @@ impl Net for Tcp {
     }
 }
 
-oxccl_sdk::plugin!(Plugin::new("socket").net(start), export_if = feature = "export");
+/// The plugin, which `plugins/files` also builds as a shared object.
+pub fn plugin() -> Plugin {
+    Plugin::new("socket").net(start)
+}
+
+// Programs link this copy in, so it exports no entry.
+oxccl_sdk::plugin!(plugin(), export_if = any());

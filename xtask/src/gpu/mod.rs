@@ -4,7 +4,7 @@ mod bundle;
 mod toolkits;
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
@@ -13,7 +13,7 @@ pub(crate) use bundle::make as bundle;
 pub(crate) use toolkits::{HIP, NVRTC};
 
 use crate::needs::Need;
-use crate::suites::Suite;
+use crate::suites::{Suite, When};
 use crate::workspace::{Workspace, has_program, run};
 
 /// The stand-ins compile the kernels for the CPU.
@@ -23,29 +23,61 @@ pub(crate) const SUITE: Suite = Suite {
     name: "gpu",
     about: "the GPU plugins, on stand-in drivers; needs NVRTC, HIP, g++, micromamba and namespaces",
     needs: &[NVRTC, HIP, CXX, Need::debian("iproute2", |_| has_program("ip"))],
-    run: on_stand_ins,
+    when: When::Always,
+    run: |workspace| {
+        let drivers = stand_ins(workspace)?;
+        rehearse(workspace, &drivers, "cuda", &bundle::of_test_build(workspace)?)?;
+        // These use both vendors at once.
+        run_on(
+            workspace,
+            &drivers,
+            "cuda",
+            workspace.cargo_test(&["--test", "devices"]).arg("stand_in::"),
+        )?;
+        run_on(workspace, &drivers, "cuda", &mut workspace.cargo_test(&["--test", "on_gpus"]))
+    },
 };
 
-/// Runs the tests that need no stand-in through the bundle's script, which tests that too.
-fn on_stand_ins(workspace: &Workspace) -> Result<()> {
-    let (libraries, bundle) = (stand_ins(workspace)?, bundle::pack(workspace)?);
-    let on = |vendor: &str, command: &mut Command| {
-        command.envs((HIP.variables)(workspace));
-        command.env("LD_LIBRARY_PATH", &libraries).env("OXCCL_TEST_DEVICE", vendor);
-        run(command.env("OXCCL_TEST_PLUGINS", workspace.plugins()).env("OXCCL_CONF_FILE", "none"))
-    };
-    for vendor in ["cuda", "rocm"] {
-        on(vendor, Command::new(bundle.join("run")).args([vendor, "--rehearse"]))?;
-        on(vendor, Command::new(bundle.join("bin/driver")).arg("stand_in::"))?;
-    }
-    // These use both vendors at once.
-    on("cuda", workspace.cargo_test(&["--test", "devices"]).arg("stand_in::"))?;
-    on("cuda", &mut workspace.cargo_test(&["--test", "on_gpus"]))
+pub(crate) const BUNDLE: Suite = Suite {
+    name: "gpu-bundle",
+    about: "the optimised bundle, on the stand-in for ROCm; needs what `gpu` does",
+    needs: SUITE.needs,
+    when: When::Changed(&[
+        "core/abi",
+        "plugins/gpu",
+        "plugins/rocm",
+        "sdk/rust/tests/devices",
+        "xtask/src/gpu",
+    ]),
+    run: |workspace| rehearse(workspace, &stand_ins(workspace)?, "rocm", &bundle::pack(workspace)?),
+};
+
+/// Runs the tests that need no stand-in through the bundle's script, which tests that too, and then
+/// the plugin's tests that do need one.
+fn rehearse(workspace: &Workspace, drivers: &Path, vendor: &str, bundle: &Path) -> Result<()> {
+    run_on(
+        workspace,
+        drivers,
+        vendor,
+        Command::new(bundle.join("run")).args([vendor, "--rehearse"]),
+    )?;
+    run_on(workspace, drivers, vendor, Command::new(bundle.join("bin/driver")).arg("stand_in::"))
+}
+
+/// Runs `command` with the stand-in `drivers`, on the devices of `vendor`.
+fn run_on(
+    workspace: &Workspace,
+    drivers: &Path,
+    vendor: &str,
+    command: &mut Command,
+) -> Result<()> {
+    command.envs((HIP.variables)(workspace)).envs(workspace.test_variables());
+    run(command.env("LD_LIBRARY_PATH", drivers).env("OXCCL_TEST_DEVICE", vendor))
 }
 
 /// Builds the stand-in drivers, and returns their folder.
 pub(crate) fn stand_ins(workspace: &Workspace) -> Result<PathBuf> {
-    run(&mut workspace.cargo(&["build", "--package", "oxccl-stand-in"]))?;
+    workspace.build_test_libraries()?;
     let folder = workspace.target.join("stand-ins");
     if folder.exists() {
         fs::remove_dir_all(&folder)?;

@@ -13,14 +13,18 @@ use crate::workspace::{Workspace, has_program, run};
 pub(crate) const NVRTC: Need = Need {
     name: "NVRTC",
     is_met: |workspace| CUDA.find(workspace).is_some(),
-    install: Some(|workspace| install_once(&CUDA.prefix(workspace), || install_nvrtc(workspace))),
+    install: Some(|workspace| {
+        install_once(&CUDA.prefix(workspace), &[CUDA.package], || install_nvrtc(workspace))
+    }),
     variables: |workspace| CUDA.variables(workspace),
 };
 
 pub(crate) const HIP: Need = Need {
     name: "HIP",
     is_met: |workspace| ROCM.find(workspace).is_some(),
-    install: Some(|workspace| install_once(&ROCM.prefix(workspace), || install_hip(workspace))),
+    install: Some(|workspace| {
+        install_once(&ROCM.prefix(workspace), &[ROCM.package], || install_hip(workspace))
+    }),
     variables: |workspace| ROCM.variables(workspace),
 };
 
@@ -31,18 +35,23 @@ struct Toolkit {
     usual: (&'static str, &'static str),
     /// Its folder among the tools, and where it is in that.
     installed: (&'static str, &'static str),
+    /// What is installed there.
+    package: &'static str,
 }
 
 const CUDA: Toolkit = Toolkit {
     variable: "CUDA_PATH",
     usual: ("/usr/local/cuda", "lib64/libnvrtc.so"),
     installed: ("nvrtc", "wheel/nvidia/cuda_nvrtc"),
+    // The first of CUDA 12, because a driver takes no PTX from a compiler newer than itself.
+    package: "nvidia-cuda-nvrtc-cu12==12.0.140",
 };
 
 const ROCM: Toolkit = Toolkit {
     variable: "HIP_PATH",
     usual: ("/opt/rocm", "include/hip/hip_runtime_api.h"),
     installed: ("hip", "."),
+    package: "hip-runtime-amd=6.3.3",
 };
 
 impl Toolkit {
@@ -54,7 +63,9 @@ impl Toolkit {
         let (usual, prefix) = (Path::new(self.usual.0), self.prefix(workspace));
         (env::var_os(self.variable).map(PathBuf::from))
             .or_else(|| usual.join(self.usual.1).exists().then(|| usual.into()))
-            .or_else(|| is_complete(&prefix).then(|| prefix.join(self.installed.1)))
+            .or_else(|| {
+                is_complete(&prefix, &[self.package]).then(|| prefix.join(self.installed.1))
+            })
     }
 
     fn variables(&self, workspace: &Workspace) -> Variables {
@@ -62,11 +73,10 @@ impl Toolkit {
     }
 }
 
-/// The first of CUDA 12, because a driver takes no PTX from a compiler newer than itself.
 fn install_nvrtc(workspace: &Workspace) -> Result<()> {
     let prefix = CUDA.prefix(workspace);
     let target = format!("--target={}", prefix.join("wheel").display());
-    from_pypi(workspace, &prefix, &[&target, "--no-deps", "nvidia-cuda-nvrtc-cu12==12.0.140"])
+    from_pypi(workspace, &prefix, &[&target, "--no-deps", CUDA.package])
 }
 
 /// conda-forge has the libraries but not the headers, which hip-sys looks for and does not read.
@@ -74,7 +84,7 @@ fn install_nvrtc(workspace: &Workspace) -> Result<()> {
 fn install_hip(workspace: &Workspace) -> Result<()> {
     ensure!(has_program("micromamba"), "install ROCm 6 or later, or micromamba to fetch it");
     let prefix = ROCM.prefix(workspace);
-    from_conda_forge(&prefix, &["hip-runtime-amd=6.3.3"])?;
+    from_conda_forge(&prefix, &[ROCM.package])?;
     let scratch = tempfile::tempdir_in(&prefix)?;
     let debian = Downloads::new(scratch.path());
     run(&mut debian.apt("download libamdhip64-dev"))?;

@@ -12,6 +12,9 @@ use crate::workspace::{Workspace, has_program};
 /// The versions that serve, best first.
 const VERSIONS: [u32; 7] = [15, 14, 13, 12, 11, 10, 9];
 
+/// What is fetched from conda-forge if the machine has none of those.
+const PACKAGES: &[&str] = &["libclang13=15"];
+
 pub(super) const NEED: Need = Need {
     name: "libclang 15 or older",
     is_met: |workspace| find(workspace).is_some(),
@@ -37,8 +40,9 @@ fn find(workspace: &Workspace) -> Option<PathBuf> {
         [format!("/usr/lib/llvm-{version}/lib"), format!("/usr/lib64/llvm{version}/lib64")]
     });
     let usual = versioned.chain(["/usr/lib64".into()]).map(PathBuf::from);
-    let fetched =
-        || is_complete(&home(workspace)).then(|| home(workspace).join("lib/libclang.so.13"));
+    let fetched = || {
+        is_complete(&home(workspace), PACKAGES).then(|| home(workspace).join("lib/libclang.so.13"))
+    };
     named.into_iter().chain(usual).find_map(|folder| old_one_in(&folder)).or_else(fetched)
 }
 
@@ -74,7 +78,7 @@ fn variables(workspace: &Workspace) -> Variables {
 fn fetch(workspace: &Workspace) -> Result<()> {
     let home = home(workspace);
     if has_program("micromamba") {
-        return install_once(&home, || from_conda_forge(&home, &["libclang13=15"]));
+        return install_once(&home, PACKAGES, || from_conda_forge(&home, PACKAGES));
     }
     meet(workspace, [&Need::debian("libclang1-15", NEED.is_met)]).context(ADVICE)
 }

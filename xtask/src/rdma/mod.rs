@@ -10,7 +10,7 @@ use std::process::{self, Command};
 use anyhow::Result;
 
 use crate::needs::{Need, is_installed, lacking, meet, succeeds};
-use crate::suites::Suite;
+use crate::suites::{Suite, When};
 use crate::workspace::{Workspace, has_program, run};
 
 const PKG_CONFIG: Need = Need::debian("pkg-config", |_| has_program("pkg-config"));
@@ -20,9 +20,6 @@ const RDMACM: Need = Need::debian("librdmacm-dev", |_| has_library("librdmacm"))
 
 /// What rdma-sys looks for.
 pub(crate) const HEADERS_AND_LIBCLANG: &[Need] = &[PKG_CONFIG, VERBS, RDMACM, libclang::NEED];
-
-/// The flag without which cargo leaves out the part of the plugin that has these needs.
-pub(crate) const WHOLE: &str = "--features=oxccl-ib/export";
 
 pub(crate) const SUITE: Suite = Suite {
     name: "rdma",
@@ -36,6 +33,15 @@ pub(crate) const SUITE: Suite = Suite {
         Need::debian("ibverbs-providers", |_| is_installed("ibverbs-providers")),
         parts::NEED,
     ],
+    when: When::Changed(&[
+        "transports/ib",
+        "core/engine/src/link/net",
+        "core/abi",
+        "sdk/plugin",
+        "sdk/rust/tests/rdma",
+        "sdk/rust/tests/harness",
+        "xtask/src/rdma",
+    ]),
     run: test,
 };
 

@@ -13,8 +13,10 @@ use crate::workspace::{Workspace, has_program, run};
 
 pub(super) const NEED: Need = Need {
     name: "QEMU and a kernel for the RDMA guest",
-    is_met: |workspace| is_complete(&home(workspace)),
-    install: Some(|workspace| install_once(&home(workspace), || unpack(&home(workspace)))),
+    is_met: |workspace| is_complete(&home(workspace), &[MODULES]),
+    install: Some(|workspace| {
+        install_once(&home(workspace), &[MODULES], || unpack(&home(workspace)))
+    }),
     variables: |_| Vec::new(),
 };
 

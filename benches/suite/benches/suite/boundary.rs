@@ -45,10 +45,10 @@ fn loaded() -> Vec<AlgorithmBox> {
     let build = || {
         let target = Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap();
         let mut cargo = Command::new(env!("CARGO"));
-        cargo.args(["rustc", "--quiet", "--release", "--package", "oxccl-algorithms"]);
-        cargo.args(["--features", "export", "--crate-type", "cdylib", "--target-dir"]).arg(target);
+        cargo.args(["build", "--quiet", "--release", "--package", "oxccl-plugin-files"]);
+        cargo.args(["--example", "oxccl_algorithms", "--target-dir"]).arg(target);
         assert!(cargo.status().unwrap().success(), "cannot build the plugin");
-        target.join("release")
+        target.join("release/examples")
     };
     let folder = env::var_os("OXCCL_TEST_PLUGINS").map_or_else(build, PathBuf::from);
     start(&Loaded::open(&folder.join("liboxccl_algorithms.so")).unwrap())

@@ -9,8 +9,7 @@ use std::{
 use tempfile::TempDir;
 
 use crate::{
-    bad_files,
-    common::expect_status,
+    common::{assert_harmless, expect_status},
     outside::{Built, cargo, from_template, root, target},
 };
 
@@ -137,7 +136,7 @@ fn plugins_and_hosts_work_across_an_append() {
 #[test]
 fn another_major_version_is_passed_over() {
     let plugin = Release::copy("999.0.0").network("future");
-    bad_files::assert_harmless(&plugin.file, "it was built for plugin interface 999.0.0");
+    assert_harmless(&plugin.file, "it was built for plugin interface 999.0.0");
 }
 
 #[test]
@@ -145,5 +144,5 @@ fn a_change_that_is_no_append_is_passed_over() {
     let release = Release::copy("1.998.0");
     // The sizes stay, so only the description of the types can tell.
     release.replace("core/abi/src/net.rs", "pub priority: i32", "pub priority: u32");
-    bad_files::assert_harmless(&release.network("bent").file, "its types differ");
+    assert_harmless(&release.network("bent").file, "its types differ");
 }

@@ -1,15 +1,12 @@
 //! `oxccl hp2p` on hosts made of namespaces, and its report in a browser.
 
-#[path = "../../../rust/tests/cluster/mod.rs"]
-mod cluster;
-#[path = "../../../rust/tests/common/mod.rs"]
-mod common;
 mod page;
 mod verdicts;
 
 use std::fs;
 use std::process::Command;
 
+use oxccl_harness::{cluster, common};
 use serde_json::Value;
 use tempfile::TempDir;
 

@@ -1,14 +1,11 @@
 //! Jobs under the real launchers, on hosts made of namespaces.
 
-#[path = "../../../rust/tests/cluster/mod.rs"]
-mod cluster;
-#[path = "../../../rust/tests/common/mod.rs"]
-mod common;
 mod site;
 mod slurm;
 
 use std::{env, process::Command, thread};
 
+use oxccl_harness::{cluster, common};
 use site::{ADDRESSES, NAMES, Site, installed, outcome};
 
 const OXCCL: &str = env!("CARGO_BIN_EXE_oxccl");

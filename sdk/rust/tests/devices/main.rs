@@ -4,10 +4,6 @@
 //! need the stand-ins.
 
 mod arguments;
-#[path = "../cluster/mod.rs"]
-mod cluster;
-#[path = "../common/mod.rs"]
-mod common;
 mod factors;
 mod faults;
 mod holds;
@@ -16,8 +12,5 @@ mod plans;
 mod rig;
 mod routes;
 mod stand_in;
-#[path = "../suite/mod.rs"]
-mod suite;
-#[path = "../support/mod.rs"]
-#[allow(dead_code, reason = "these tests use some of it")]
-mod support;
+
+use oxccl_harness::{cluster, common, suite, support};

@@ -25,7 +25,7 @@ pub(crate) fn part(turn: usize, of: usize, seed: usize) -> Share {
 
 /// Runs the suite, and asserts that messages to each peer took the `expected` route and no other.
 pub(crate) fn run(rig: &Rig, share: Share, expected: impl Fn(usize) -> Route) {
-    suite::run(rig, share);
+    suite::run_on(rig, share);
     // Whichever cases ran, this sends something large to every peer.
     let counts = vec![10_000; rig.size()];
     let data = rig.put(&vec![0_u32; 10_000 * rig.size()]);

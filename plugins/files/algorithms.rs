@@ -1,0 +1,3 @@
+//! `liboxccl_algorithms.so`.
+
+oxccl_sdk::plugin!(oxccl_algorithms::plugin());

@@ -1,0 +1,3 @@
+//! `liboxccl_cuda.so`.
+
+oxccl_sdk::plugin!(oxccl_cuda::plugin());

@@ -1,0 +1,3 @@
+//! `liboxccl_ib.so`.
+
+oxccl_sdk::plugin!(oxccl_ib::plugin());

@@ -1,0 +1,3 @@
+//! `liboxccl_rocm.so`.
+
+oxccl_sdk::plugin!(oxccl_rocm::plugin());

@@ -1,0 +1,3 @@
+//! `liboxccl_shm.so`.
+
+oxccl_sdk::plugin!(oxccl_shm::plugin());

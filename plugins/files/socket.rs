@@ -1,0 +1,3 @@
+//! `liboxccl_socket.so`.
+
+oxccl_sdk::plugin!(oxccl_socket::plugin());

@@ -1,0 +1,8 @@
+//! Jobs on loopback, from start-up to the loss of a rank.
+
+mod channels;
+#[path = "../common/mod.rs"]
+mod common;
+mod deaths;
+mod meeting;
+mod strangers;

@@ -1,0 +1,12 @@
+//! The public API, used rightly and wrongly.
+
+mod arguments;
+mod collectives;
+mod groups;
+mod joining;
+mod lifetimes;
+mod operators;
+mod requests;
+mod splits;
+mod tags;
+mod values;

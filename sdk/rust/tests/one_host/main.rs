@@ -1,0 +1,13 @@
+//! Jobs whose ranks are threads or processes of this machine.
+
+mod api;
+mod chaos;
+mod choosing;
+mod faults;
+mod links;
+mod matrix;
+mod nccl;
+mod settings;
+mod trace;
+
+use oxccl_harness::{cast, common, exact, suite, support};

@@ -1,0 +1,118 @@
+//! External networks: NCCL's own plugins, and the dummy through both interfaces.
+
+mod built;
+mod checking;
+mod choosing;
+mod memory;
+
+use std::{ops::RangeInclusive, path::PathBuf};
+
+use built::Built;
+use oxccl::{Communicator, Config};
+
+use crate::common::{self, Transport, plugin_folder, threads};
+use crate::suite::{self, Share};
+
+const VERSIONS: RangeInclusive<u8> = 6..=12;
+
+fn dummy() -> PathBuf {
+    plugin_folder().join("external/liboxccl_dummy_net.so")
+}
+
+/// Settings under which ranks share no memory.
+fn networked() -> Config {
+    Transport::Socket.config(false)
+}
+
+/// Asserts that collectives work, and that `network` carries them to every peer.
+#[track_caller]
+fn assert_served_by(world: &Communicator, network: &str) {
+    let (own, counts) = (vec![world.rank(); world.size()], vec![1; world.size()]);
+    let (own, mut all): (Vec<_>, _) = (own.iter().map(|&r| r as u32).collect(), vec![0; own.len()]);
+    world.all_to_all_v(&own, &mut all, &counts, &counts).unwrap();
+    assert_eq!(all, Vec::from_iter(0..world.size() as u32));
+    let plugins: Vec<_> = world.links().into_iter().map(|link| link.plugin).collect();
+    assert_eq!(plugins, vec![network; world.size() - 1]);
+}
+
+/// Runs one of every `of` cases of the suite.
+fn carry_suite(world: &Communicator, network: &str, turn: u8, of: usize) {
+    let seed = usize::from(turn);
+    suite::run(world, Share { part: seed % of, of, every_size: false, seed });
+    assert_served_by(world, network);
+}
+
+#[test]
+fn the_dummy_carries_the_suite_through_our_interface() {
+    let config = networked().set("PLUGIN_PATH", dummy().parent().unwrap()).set("NET", "Dummy");
+    threads(&config, 4, |world| carry_suite(&world, "dummy", 0, 1));
+}
+
+#[test]
+fn the_dummy_carries_the_suite_through_nccls_interface() {
+    let config = Transport::Socket.config(true).set("NET_PLUGIN", dummy()).set("NET", "Dummy");
+    threads(&config, 4, |world| {
+        carry_suite(&world, "nccl-net/dummy", 0, 1);
+        assert!(world.plugins().iter().any(|p| p.name == "nccl-net" && p.file.is_some()));
+    });
+}
+
+#[test]
+fn the_dummy_exports_every_version() {
+    let file = format!("FILE_NAME={:?}", dummy());
+    for version in VERSIONS {
+        let shim = Built::new("one_version.c", "libshim.so", version, &[&file]);
+        let config = networked().set("NET_PLUGIN", &shim.file);
+        threads(&config, 2, |world| carry_suite(&world, "nccl-net/dummy", version, 7));
+    }
+}
+
+#[test]
+fn the_dummy_joins_processes_through_nccls_interface() {
+    common::processes(3, || {
+        let world = networked().set("NET_PLUGIN", dummy()).init().unwrap();
+        carry_suite(&world, "nccl-net/dummy", 1, 7);
+    });
+}
+
+/// Runs part of the suite over `fussy.c`, and asserts that all that was opened is then closed.
+fn carry_suite_over(plugin: &Built, size: usize, turn: u8) {
+    let config = networked().set("NET_PLUGIN", &plugin.file);
+    threads(&config, size, |world| carry_suite(&world, "nccl-net/Fussy", turn, 7));
+    plugin.assert_settles("fussy_open", 0);
+}
+
+#[test]
+fn a_fussy_plugin_serves_at_every_version() {
+    for version in VERSIONS {
+        let devices = format!("DEVICES={}", 1 + version % 2);
+        carry_suite_over(&Built::fussy(version, &[&devices]), 3, version);
+    }
+}
+
+#[test]
+fn a_plugin_whose_connect_and_accept_block_serves() {
+    for version in [6, 12] {
+        carry_suite_over(&Built::fussy(version, &["BLOCKS"]), 4, version);
+    }
+}
+
+#[test]
+fn a_plugin_that_gives_no_sizes_serves() {
+    for version in [6, 12] {
+        carry_suite_over(&Built::fussy(version, &["SIZELESS"]), 3, version);
+    }
+}
+
+#[test]
+fn the_same_plugin_serves_after_every_communicator_is_destroyed() {
+    for (version, inits, contexts) in [(10, 1, 1), (11, 6, 0)] {
+        let plugin = Built::fussy(version, &[]);
+        for _again in 0..3 {
+            let config = networked().set("NET_PLUGIN", &plugin.file);
+            threads(&config, 2, |world| assert_served_by(&world, "nccl-net/Fussy"));
+            plugin.assert_settles("fussy_contexts", contexts);
+        }
+        assert_eq!(plugin.count("fussy_inits"), inits);
+    }
+}

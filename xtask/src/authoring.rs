@@ -15,6 +15,7 @@ const WHEN: When = When::Changed(&[
     "Cargo.toml",
     "Cargo.lock",
     "core/abi",
+    "core/fork",
     "core/limits",
     "core/loader",
     "core/plan",

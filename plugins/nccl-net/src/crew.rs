@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use oxccl_sdk::Result;
+use oxccl_sdk::{Result, unstable::PerProcess};
 
 /// How long jobs wait for a worker before they get more.
 const STUCK: Duration = Duration::from_millis(10);
@@ -22,6 +22,7 @@ const NAP: Duration = Duration::from_micros(250);
 /// Takes a step, and says whether that was its last.
 type Job = Box<dyn FnMut() -> bool + Send>;
 
+#[derive(Default)]
 struct Crew {
     jobs: VecDeque<Job>,
     workers: usize,
@@ -30,11 +31,10 @@ struct Crew {
     active: Option<Instant>,
 }
 
-static CREW: Mutex<Crew> =
-    Mutex::new(Crew { jobs: VecDeque::new(), workers: 0, has_overseer: false, active: None });
+static CREW: PerProcess<Mutex<Crew>> = PerProcess::new();
 
 /// Tells the overseer that a job has come or a worker has gone.
-static CHANGED: Condvar = Condvar::new();
+static CHANGED: PerProcess<Condvar> = PerProcess::new();
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -47,18 +47,18 @@ fn spawn(body: fn()) -> Result<()> {
 
 /// Has `job` called until it returns true.
 pub(crate) fn run(job: impl FnMut() -> bool + Send + 'static) -> Result<()> {
-    let mut crew = lock(&CREW);
+    let mut crew = lock(CREW.get());
     if !crew.has_overseer {
         spawn(oversee)?;
         crew.has_overseer = true;
     }
     crew.jobs.push_back(Box::new(job));
-    CHANGED.notify_one();
+    CHANGED.get().notify_one();
     Ok(())
 }
 
 fn oversee() {
-    let mut crew = lock(&CREW);
+    let mut crew = lock(CREW.get());
     while crew.workers > 0 || !crew.jobs.is_empty() {
         if crew.workers == 0 || crew.active.is_none_or(|active| active.elapsed() >= STUCK) {
             // Doubling keeps the wait short even where every job blocks.
@@ -66,13 +66,13 @@ fn oversee() {
             crew.workers += (0..wanted).filter(|_| spawn(work).is_ok()).count();
             crew.active = Some(Instant::now());
         }
-        crew = CHANGED.wait_timeout(crew, STUCK).unwrap_or_else(PoisonError::into_inner).0;
+        crew = CHANGED.get().wait_timeout(crew, STUCK).unwrap_or_else(PoisonError::into_inner).0;
     }
     crew.has_overseer = false;
 }
 
 fn work() {
-    let (mut crew, mut turns) = (lock(&CREW), 0);
+    let (mut crew, mut turns) = (lock(CREW.get()), 0);
     while let Some(mut job) = crew.jobs.pop_front() {
         crew.active = Some(Instant::now());
         turns = if turns > crew.jobs.len() { 0 } else { turns } + 1;
@@ -83,11 +83,11 @@ fn work() {
         if ends_round && unfinished.is_some() {
             thread::sleep(NAP);
         }
-        crew = lock(&CREW);
+        crew = lock(CREW.get());
         crew.jobs.extend(unfinished);
     }
     crew.workers -= 1;
-    CHANGED.notify_one();
+    CHANGED.get().notify_one();
 }
 
 /// What a job will make. Dropping this ends the job before its next step.

@@ -11,6 +11,7 @@ use std::{
 
 use oxccl_sdk::{
     Error, Host, LogLevel, Result,
+    unstable::PerProcess,
     unstable::nccl::{LOG_ABORT, LOG_TRACE, LOG_WARN, Logger, SUCCESS, Status},
 };
 
@@ -20,7 +21,7 @@ unsafe extern "C" {
 }
 
 /// The logger is not told whose line it has, so the latest host gets them all.
-static HOST: Mutex<Option<Host>> = Mutex::new(None);
+static HOST: PerProcess<Mutex<Option<Host>>> = PerProcess::new();
 
 thread_local! {
     /// While this thread is in a plugin's function, the warnings that it has logged.
@@ -29,13 +30,13 @@ thread_local! {
 
 /// The logger for plugins, which from now on writes to `host`.
 pub(crate) fn logger(host: &Host) -> Logger {
-    *HOST.lock().unwrap_or_else(PoisonError::into_inner) = Some(host.clone());
+    *HOST.get().lock().unwrap_or_else(PoisonError::into_inner) = Some(host.clone());
     oxccl_nccl_set_sink(sink);
     oxccl_nccl_log
 }
 
 pub(crate) fn log(level: LogLevel, text: &str) {
-    let host = HOST.lock().unwrap_or_else(PoisonError::into_inner).clone();
+    let host = HOST.get().lock().unwrap_or_else(PoisonError::into_inner).clone();
     host.inspect(|host| host.log(level, text));
 }
 

@@ -12,6 +12,7 @@ use std::{
     sync::{Mutex, OnceLock, PoisonError},
 };
 
+use oxccl_fork::PerProcess;
 use oxccl_log::{Level, Line, Subsystems};
 use oxccl_settings::Settings;
 
@@ -75,8 +76,8 @@ pub(crate) fn as_rank<T>(rank: usize, work: impl FnOnce() -> T) -> T {
 fn once(text: &str, say: impl FnOnce()) -> bool {
     /// Past this many, a text may be said again.
     const REMEMBERED: usize = 4096;
-    static SAID: Mutex<BTreeSet<[u8; blake3::OUT_LEN]>> = Mutex::new(BTreeSet::new());
-    let mut said = SAID.lock().unwrap_or_else(PoisonError::into_inner);
+    static SAID: PerProcess<Mutex<BTreeSet<[u8; blake3::OUT_LEN]>>> = PerProcess::new();
+    let mut said = SAID.get().lock().unwrap_or_else(PoisonError::into_inner);
     if said.len() == REMEMBERED {
         said.clear();
     }

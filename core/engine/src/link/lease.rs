@@ -6,7 +6,6 @@
 use std::{
     collections::BTreeMap,
     ops::Range,
-    process,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -14,6 +13,7 @@ use std::{
 };
 
 use oxccl_abi::DmaBuf;
+use oxccl_fork::PerProcess;
 
 /// How many leases that start before a buffer are tried for one that holds it. It bounds the
 /// search for memory that has none.
@@ -34,8 +34,6 @@ pub(super) struct Terms {
     pub(super) id: LeaseId,
     pub(super) addresses: Range<usize>,
     pub(super) dma_buf: Option<DmaBuf>,
-    /// Which made it. A forked child inherits leases whose end it never hears of.
-    process: u32,
 }
 
 impl Terms {
@@ -47,8 +45,10 @@ impl Terms {
 type Leases = BTreeMap<LeaseId, (Terms, Vec<Weak<dyn Holder>>)>;
 
 fn leases() -> MutexGuard<'static, Leases> {
-    static LEASES: Mutex<Leases> = Mutex::new(BTreeMap::new());
-    LEASES.lock().unwrap_or_else(PoisonError::into_inner)
+    // A forked child would never hear of the end of an inherited lease, whose registrations are
+    // its parent's.
+    static LEASES: PerProcess<Mutex<Leases>> = PerProcess::new();
+    LEASES.get().lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Lets the networks of every engine in this process keep some memory registered. When it has been
@@ -56,7 +56,6 @@ fn leases() -> MutexGuard<'static, Leases> {
 #[derive(Debug)]
 pub struct Lease {
     id: LeaseId,
-    process: u32,
 }
 
 impl Lease {
@@ -74,19 +73,15 @@ impl Lease {
     /// As for [`Self::new`], and the dma-buf must stay open as long.
     pub(super) unsafe fn in_dma_buf(start: usize, size: usize, dma_buf: Option<DmaBuf>) -> Self {
         static COUNT: AtomicU64 = AtomicU64::new(0);
-        let (id, process) = ((start, COUNT.fetch_add(1, Relaxed)), process::id());
-        let terms = Terms { id, addresses: start..start.saturating_add(size), dma_buf, process };
+        let id = (start, COUNT.fetch_add(1, Relaxed));
+        let terms = Terms { id, addresses: start..start.saturating_add(size), dma_buf };
         leases().insert(id, (terms, Vec::new()));
-        Self { id, process }
+        Self { id }
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        // In a forked child, the registrations are the parent's.
-        if self.process != process::id() {
-            return;
-        }
         let ended = leases().remove(&self.id);
         let holders = ended.iter().flat_map(|lease| &lease.1).filter_map(Weak::upgrade);
         holders.for_each(|holder| holder.release(self.id));
@@ -97,8 +92,7 @@ impl Drop for Lease {
 pub(super) fn hold(addresses: &Range<usize>, holder: &Arc<impl Holder + 'static>) -> Option<Terms> {
     let mut leases = leases();
     let mut nearest = leases.range_mut(..=(addresses.start, u64::MAX)).rev().take(SEARCHED);
-    let serves = |terms: &Terms| terms.covers(addresses) && terms.process == process::id();
-    let (_, (terms, holders)) = nearest.find(|(_, (terms, _))| serves(terms))?;
+    let (_, (terms, holders)) = nearest.find(|(_, (terms, _))| terms.covers(addresses))?;
     let holder = Arc::downgrade(holder) as Weak<dyn Holder>;
     holders.retain(|other| other.strong_count() > 0 && !other.ptr_eq(&holder));
     holders.push(holder);
@@ -120,9 +114,18 @@ mod tests {
         let (memory, holder) = ([0_u8; 64], Arc::new(Idle));
         let addresses = memory.as_ptr().addr()..memory.as_ptr().addr() + memory.len();
         // SAFETY: the memory outlasts the lease.
-        let lease = unsafe { Lease::new(memory.as_ptr(), memory.len()) };
+        let _lease = unsafe { Lease::new(memory.as_ptr(), memory.len()) };
         assert!(hold(&addresses, &holder).is_some());
-        leases().get_mut(&lease.id).unwrap().0.process += 1;
-        assert!(hold(&addresses, &holder).is_none());
+
+        // SAFETY: the child only allocates, which the C library allows, and ends without returning.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            let is_held = hold(&addresses, &holder).is_some();
+            // SAFETY: this runs none of the parent's exit handlers.
+            unsafe { libc::_exit(is_held.into()) }
+        }
+        let mut status = -1;
+        // SAFETY: `status` is valid for writing.
+        assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
     }
 }

@@ -4,16 +4,16 @@ use std::cell::Cell;
 use std::sync::{Mutex, PoisonError, mpsc};
 use std::time::Duration;
 
+use oxccl_fork::PerProcess;
 use tokio::runtime::{Builder, Handle};
 use tokio::time::Instant;
 
-use crate::{Error, Process};
+use crate::Error;
 
 /// Stands for "no timeout", and keeps arithmetic on instants from overflowing.
 const FOREVER: Duration = Duration::from_secs(365 * 24 * 3600);
 
-/// The runtime and the process that started it: a forked child inherits no thread.
-static RUNTIME: Mutex<Option<(Process, Handle)>> = Mutex::new(None);
+static RUNTIME: PerProcess<Mutex<Option<Handle>>> = PerProcess::new();
 
 thread_local! {
     static IS_BACKGROUND: Cell<bool> = const { Cell::new(false) };
@@ -38,16 +38,12 @@ pub(crate) fn run<T: Send + 'static>(
 }
 
 fn runtime() -> Result<Handle, Error> {
-    let mut slot = RUNTIME.lock().unwrap_or_else(PoisonError::into_inner);
-    match &*slot {
-        Some((owner, handle)) if owner.is_current() => Ok(handle.clone()),
-        _ => {
-            let handle = start().map_err(Error::system("start the background thread"))?;
-            // Dropping an inherited runtime would disturb the parent's descriptors.
-            std::mem::forget(slot.replace((Process::current(), handle.clone())));
-            Ok(handle)
-        }
+    let mut slot = RUNTIME.get().lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(handle) = &*slot {
+        return Ok(handle.clone());
     }
+    let handle = start().map_err(Error::system("start the background thread"))?;
+    Ok(slot.insert(handle).clone())
 }
 
 fn start() -> std::io::Result<Handle> {

@@ -8,15 +8,14 @@ use std::io;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+
+use oxccl_fork::Process;
 
 use crate::descriptors;
 
 type List = MutexGuard<'static, Vec<RawFd>>;
 
-/// How many forks lie between this process and the first that used the library.
-static GENERATION: AtomicU32 = AtomicU32::new(0);
 /// Locked while a descriptor is opened or closed, and across a fork.
 static OPEN: Mutex<Vec<RawFd>> = Mutex::new(Vec::new());
 
@@ -25,11 +24,16 @@ thread_local! {
 }
 
 fn list() -> List {
+    static REGISTERED: Once = Once::new();
+    REGISTERED.call_once(|| {
+        // SAFETY: the handlers neither allocate nor unwind.
+        unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+    });
     OPEN.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 extern "C" fn before_fork() {
-    FORKING.set(Some(ManuallyDrop::new(list())));
+    FORKING.set(Some(ManuallyDrop::new(OPEN.lock().unwrap_or_else(PoisonError::into_inner))));
 }
 
 extern "C" fn in_parent() {
@@ -37,32 +41,9 @@ extern "C" fn in_parent() {
 }
 
 extern "C" fn in_child() {
-    GENERATION.fetch_add(1, Relaxed);
     if let Some(mut open) = FORKING.take().map(ManuallyDrop::into_inner) {
         // SAFETY: each belongs to a `Private`, which in a child never uses or closes it.
         open.drain(..).for_each(|descriptor| unsafe { rustix::io::close(descriptor) });
-    }
-}
-
-/// Tells a process from the children that it forks, with no system call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Process(u32);
-
-impl Process {
-    /// The calling process.
-    pub fn current() -> Process {
-        static REGISTERED: Once = Once::new();
-        REGISTERED.call_once(|| {
-            // SAFETY: the handlers neither allocate nor unwind.
-            unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
-        });
-        Process(GENERATION.load(Relaxed))
-    }
-
-    /// Whether the caller is this process, and not a child that inherited the value.
-    #[inline]
-    pub fn is_current(self) -> bool {
-        self.0 == GENERATION.load(Relaxed)
     }
 }
 

@@ -37,7 +37,6 @@ mod wire;
 pub use council::{Accord, LeftOut};
 pub use directory::Directory;
 pub use error::Error;
-pub use fork::Process;
 pub use id::{JobId, JobKey, Reach};
 pub use job::{Channel, Event, Gone, Inbox, Job};
 pub use join::Seat;

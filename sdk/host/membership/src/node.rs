@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use oxccl_fork::Process;
 use oxccl_log::{ASKED_AT_ONCE, TIME_TO_ANSWER};
 use tokio::sync::Notify;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
@@ -23,7 +24,7 @@ use crate::message::Frame;
 use crate::roster::Roster;
 use crate::state::State;
 use crate::visit::Query;
-use crate::{Answer, Event, Inbox, Process, background, wire};
+use crate::{Answer, Event, Inbox, background, wire};
 
 /// How long a leaving rank waits for its goodbyes to be acknowledged.
 const FAREWELL: Duration = Duration::from_secs(2);

@@ -5,11 +5,12 @@
 //! stream cannot hold it up.
 
 use std::{
-    process,
     sync::{Arc, Mutex, atomic::Ordering::Acquire},
     thread,
     time::{Duration, Instant},
 };
+
+use oxccl_fork::PerProcess;
 
 use crate::{estate::Estate, lock};
 
@@ -17,28 +18,24 @@ use crate::{estate::Estate, lock};
 const INTERVAL: Duration = Duration::from_millis(50);
 const INTERVAL_IN_RELEASE: Duration = Duration::from_millis(1);
 
+#[derive(Default)]
 struct Watched {
     estates: Vec<Arc<Estate>>,
-    /// The process in which the thread runs, if it does.
-    process: Option<u32>,
+    has_thread: bool,
 }
 
-static WATCHED: Mutex<Watched> = Mutex::new(Watched { estates: Vec::new(), process: None });
+static WATCHED: PerProcess<Mutex<Watched>> = PerProcess::new();
 
 /// Serves the device of a communicator that has just failed or been destroyed.
 pub(crate) fn watch(estate: Arc<Estate>) {
-    let mut watched = lock(&WATCHED);
-    if watched.process.take_if(|owner| *owner != process::id()).is_some() {
-        // This is a forked child, and those communicators are its parent's.
-        std::mem::forget(std::mem::take(&mut watched.estates));
-    }
+    let mut watched = lock(WATCHED.get());
     if !is_needed(&estate) {
         return;
     }
     watched.estates.push(estate);
-    if watched.process.is_none() {
+    if !watched.has_thread {
         match thread::Builder::new().name("oxccl-watchdog".into()).spawn(run) {
-            Ok(_) => watched.process = Some(process::id()),
+            Ok(_) => watched.has_thread = true,
             Err(e) => {
                 oxccl_log::warn!(None, "a held stream has no deadline, for lack of a thread: {e}")
             }
@@ -48,18 +45,18 @@ pub(crate) fn watch(estate: Arc<Estate>) {
 
 /// Lets go of the communicators that no call can reach any more, so that they can be freed.
 pub(crate) fn prune() {
-    lock(&WATCHED).estates.retain(|estate| is_needed(estate));
+    lock(WATCHED.get()).estates.retain(|estate| is_needed(estate));
 }
 
 /// Whether any stream of the process is held. Freeing device memory would wait for it.
 pub(crate) fn any_is_held() -> bool {
-    lock(&WATCHED).estates.iter().any(|estate| estate.hold_cause().is_some())
+    lock(WATCHED.get()).estates.iter().any(|estate| estate.hold_cause().is_some())
 }
 
 /// Whether a stream is held for a communicator other than `own`.
 pub(crate) fn another_is_held(own: &Arc<Estate>) -> bool {
     let is_held = |estate: &Arc<Estate>| !Arc::ptr_eq(estate, own) && estate.hold_cause().is_some();
-    lock(&WATCHED).estates.iter().any(is_held)
+    lock(WATCHED.get()).estates.iter().any(is_held)
 }
 
 fn is_needed(estate: &Estate) -> bool {
@@ -69,9 +66,9 @@ fn is_needed(estate: &Estate) -> bool {
 fn run() {
     loop {
         prune();
-        let mut watched = lock(&WATCHED);
+        let mut watched = lock(WATCHED.get());
         if watched.estates.is_empty() {
-            watched.process = None;
+            watched.has_thread = false;
             return;
         }
         let mut is_releasing = false;

@@ -5,6 +5,7 @@ pub mod nccl;
 
 pub use abi_stable::library::RootModuleResult;
 pub use oxccl_abi::{FETCHERS, Outcome, PluginBox, READ_FROM};
+pub use oxccl_fork::PerProcess;
 pub use oxccl_limits::explain;
 
 pub use crate::bridge::{describe, entry, module};

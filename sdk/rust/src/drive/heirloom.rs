@@ -3,7 +3,7 @@
 use std::{mem::ManuallyDrop, sync::OnceLock};
 
 use oxccl_engine::{Engine, Setup};
-use oxccl_membership::Process;
+use oxccl_fork::Process;
 
 use super::{
     State,

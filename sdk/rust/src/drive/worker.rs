@@ -3,14 +3,14 @@
 
 use std::{
     sync::{
-        Arc, Mutex, PoisonError,
+        Arc, Mutex, OnceLock, PoisonError,
         atomic::{Ordering, fence},
     },
     thread::{self, Thread},
     time::{Duration, Instant},
 };
 
-use oxccl_membership::Process;
+use oxccl_fork::PerProcess;
 
 use super::Driver;
 use crate::error::warn;
@@ -20,9 +20,9 @@ use crate::error::warn;
 const EAGER: Duration = Duration::from_micros(50);
 const LONGEST_NAP: Duration = Duration::from_millis(1);
 
-static NEWCOMERS: Mutex<Vec<Arc<Driver>>> = Mutex::new(Vec::new());
-/// The thread, and the process that started it: a forked child must start its own.
-static THREAD: Mutex<Option<(Process, Option<Thread>)>> = Mutex::new(None);
+static NEWCOMERS: PerProcess<Mutex<Vec<Arc<Driver>>>> = PerProcess::new();
+/// The thread, or `None` if it could not be started.
+static THREAD: PerProcess<OnceLock<Option<Thread>>> = PerProcess::new();
 
 /// Has the worker drive an engine until it has no work, or a caller does.
 #[cold]
@@ -33,13 +33,9 @@ pub(crate) fn enlist(driver: &Arc<Driver>) {
         let failed = |e: &_| warn(&format!("calls progress only while they are awaited: {e}"));
         started.inspect_err(failed).ok().map(|handle| handle.thread().clone())
     };
-    let mut slot = THREAD.lock().unwrap_or_else(PoisonError::into_inner);
-    slot.take_if(|(owner, _)| !owner.is_current());
-    let (_, Some(thread)) = slot.get_or_insert_with(|| (Process::current(), start())) else {
-        return;
-    };
+    let Some(thread) = THREAD.get().get_or_init(start) else { return };
     if !driver.enlisted.swap(true, Ordering::SeqCst) {
-        NEWCOMERS.lock().unwrap_or_else(PoisonError::into_inner).push(driver.clone());
+        NEWCOMERS.get().lock().unwrap_or_else(PoisonError::into_inner).push(driver.clone());
     }
     thread.unpark();
 }
@@ -48,7 +44,7 @@ fn work() {
     let (mut drivers, mut last_moved) = (Vec::<Arc<Driver>>::new(), Instant::now());
     loop {
         let known = drivers.len();
-        drivers.append(&mut NEWCOMERS.lock().unwrap_or_else(PoisonError::into_inner));
+        drivers.append(&mut NEWCOMERS.get().lock().unwrap_or_else(PoisonError::into_inner));
         let (now, mut moved) = (Instant::now(), drivers.len() > known);
         drivers.retain(|driver| {
             let mut state = driver.state.take();

@@ -106,6 +106,13 @@ impl DeviceRanks {
         ranks.unacknowledged_failure().map(|error| raised(py, &error))
     }
 
+    /// Keeps the interpreter's lock, so that no other thread goes on with the failed call's output.
+    fn deliver_failure(&self, py: Python<'_>) {
+        if let Ok(ranks) = self.member.open(py) {
+            ranks.deliver_failure();
+        }
+    }
+
     fn abort(&self) {
         self.is_reported.store(true, Relaxed);
         self.member.abort();

@@ -115,6 +115,13 @@ impl Job {
         blake3::derive_key(context, [self.node().secret, self.node().roster.nonce].as_flattened())
     }
 
+    /// Waits, a second at most, until peers have all the mail and notices that this rank has queued.
+    pub fn flush(&self) {
+        if !self.node().is_inherited() {
+            self.node().flush();
+        }
+    }
+
     /// Starts delivering channel `id`'s events to `inbox`. Those already known, such as deaths,
     /// are delivered before this returns. An id serves once in a job.
     ///

@@ -133,6 +133,9 @@ class DeviceRanks:
     def unacknowledged_failure(self) -> Exception | None:
         """The failure that has cut a call short, until the communicator is aborted or closed."""
 
+    def deliver_failure(self) -> None:
+        """Waits, a second at most, until peers have been told of this rank's failure."""
+
     def failure(self) -> Exception | None: ...
     def abort(self) -> None: ...
     def close(self) -> None: ...

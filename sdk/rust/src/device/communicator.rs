@@ -127,6 +127,13 @@ impl DeviceCommunicator {
             .filter(|_| !self.streams.is_failure_known() && self.streams.has_cut_calls_short())
     }
 
+    /// Waits, a second at most, until peers have been told of this rank's failure. If the process
+    /// ended first, they would know only that it died.
+    #[doc(hidden)]
+    pub fn deliver_failure(&self) {
+        self.ranks.shared.member.job.flush();
+    }
+
     fn must_be_usable(&self) -> Result<()> {
         let is_over = self.streams.has_stopped() || self.ranks.shared.driver.is_inherited();
         is_over.then(|| self.peek_failure()).flatten().map_or(Ok(()), Err)

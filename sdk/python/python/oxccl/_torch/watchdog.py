@@ -64,6 +64,7 @@ class Watch:
 
     def _end_unless_chosen(self, event: str) -> None:
         if not self._continues:
+            self._ranks.deliver_failure()
             _end_process(event)
 
     def stop(self) -> None:

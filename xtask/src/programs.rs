@@ -3,8 +3,6 @@
 //! `cargo test` runs one program at a time, so a test that waits for a deadline holds up every
 //! later program.
 
-use std::cmp::Reverse;
-use std::fs;
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -20,6 +18,9 @@ use crate::workspace::Workspace;
 /// part of their time, but each also runs several ranks, so more would starve the ranks.
 const PROGRAMS_AT_ONCE: usize = 2;
 const TESTS_AT_ONCE: &str = "4";
+
+/// These programs start first, so that none is left running alone at the end.
+const SLOWEST: [&str; 3] = ["one_host", "footprint", "oxccl_algorithms"];
 
 /// A program that cargo built.
 pub(crate) struct Program {
@@ -51,9 +52,7 @@ pub(crate) fn build(cargo: &mut Command) -> Result<Vec<Program>> {
 /// Runs the tests among `programs`, and the examples in the documentation.
 pub(crate) fn test(workspace: &Workspace, mut programs: Vec<Program>) -> Result<()> {
     programs.retain(|program| program.is_test);
-    // The largest programs take longest. Started first, they do not run alone at the end.
-    programs
-        .sort_by_cached_key(|program| Reverse(fs::metadata(&program.file).map(|m| m.len()).ok()));
+    programs.sort_by_key(|program| !SLOWEST.contains(&program.name.as_str()));
     let mut commands = Vec::from_iter(programs.into_iter().map(|program| {
         let mut command = Command::new(&program.file);
         command.current_dir(&program.package).envs(workspace.test_variables());

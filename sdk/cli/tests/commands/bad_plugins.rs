@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use crate::common::{assert_harmless, expect_status, oxccl};
 
-/// One of the plugins that `cargo xtask build-plugins` made.
+/// One of the plugins that were built for the tests.
 fn ours(name: &str) -> PathBuf {
     let folder = env::var_os("OXCCL_TEST_PLUGINS").expect("run this with `cargo xtask test`");
     Path::new(&folder).join(format!("liboxccl_{name}.so"))

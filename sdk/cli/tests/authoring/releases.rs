@@ -26,6 +26,8 @@ impl Release {
         release.edit("Cargo.toml", |text| {
             let (head, rest) = text.split_once("\nmembers = [").unwrap();
             let tail = rest.split_once("\n\n").unwrap().1;
+            // The profiles name packages that the copy lacks.
+            let tail = tail.split_once("\n[profile.").unwrap().0;
             format!("{head}\nmembers = [\"examples/plugins/*\"]\n\n{tail}")
         });
         let ours = format!("version = \"{}\"", release.version());

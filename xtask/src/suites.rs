@@ -1,6 +1,6 @@
 //! Runs the test suites.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::needs::{Need, meet};
 use crate::passes::Passes;
@@ -180,13 +180,17 @@ pub(crate) fn wider(workspace: &Workspace, selection: Selection) -> Result<()> {
     let needs = of_plugins.chain(selected.iter().flat_map(|suite| suite.needs));
     stages.run("install", || meet(workspace, needs))?;
     quick_tests(workspace, &mut stages)?;
+    // A run is long, so it goes on after a suite has failed, and shows every failure.
+    let mut failed = Vec::new();
     for suite in selected {
         let run = || (suite.run)(workspace);
-        stages.run(suite.name, || match suite.inputs() {
+        let result = stages.run(suite.name, || match suite.inputs() {
             Some(inputs) => passes.record(suite.name, &inputs, run),
             None => run(),
-        })?;
+        });
+        failed.extend(result.err().map(|error| format!("{error:#}")));
     }
+    ensure!(failed.is_empty(), "{}", failed.join("\n"));
     Ok(())
 }
 

@@ -1,7 +1,7 @@
 //! Files that cannot be used, and how `oxccl plugin check` ends for what goes wrong.
 
 use std::{
-    env, fs,
+    fs,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -12,8 +12,7 @@ use crate::common::{assert_harmless, expect_status, oxccl};
 
 /// One of the plugins that were built for the tests.
 fn ours(name: &str) -> PathBuf {
-    let folder = env::var_os("OXCCL_TEST_PLUGINS").expect("run this with `cargo xtask test`");
-    Path::new(&folder).join(format!("liboxccl_{name}.so"))
+    oxccl_harness::common::plugin_folder().join(format!("liboxccl_{name}.so"))
 }
 
 /// Compiles C `code` to `liboxccl_NAME.so`, in a folder of its own.

@@ -31,6 +31,16 @@ fn in_processes(configs: &[Config], rank: impl FnOnce(&Communicator)) {
     }
 }
 
+/// Makes a first call, and returns once both ranks have finished it: a rank that failed sooner would
+/// fail its peer's first call too. They wait on another communicator, which the caller keeps so that
+/// its memory is not freed under the limit.
+fn warm_up(world: &Communicator) -> Communicator {
+    let other = world.duplicate().unwrap();
+    assert_usable(world);
+    other.barrier().unwrap();
+    other
+}
+
 /// Lowers a limit of rank 1 until the result is dropped.
 struct Lowered(Resource, Option<u64>);
 
@@ -92,7 +102,7 @@ fn no_room_for_a_pool_or_for_a_peers_fails_the_call() {
 fn no_room_for_blocks_fails_the_call() {
     in_processes(&[Transport::Socket.config(false)], |world| {
         let mut data = vec![1_u32; LARGE];
-        assert_usable(world);
+        let _other = warm_up(world);
         let _limit = Lowered::address_space(world, 4);
         assert_exhausted(world, world.all_reduce_in_place(&mut data, Sum), &["ulimit -v"]);
     });
@@ -102,7 +112,7 @@ fn no_room_for_blocks_fails_the_call() {
 fn no_room_for_scratch_fails_the_call() {
     in_processes(&[Transport::Both.config(false).set("ALGO", "reduce:halving")], |world| {
         let mut data = vec![1_u32; LARGE];
-        assert_usable(world);
+        let _other = warm_up(world);
         let _limit = Lowered::sparing(world, Resource::Data, "VmData:", 3);
         let outcome = world.reduce_in_place(&mut data, Sum, 0);
         assert_exhausted(world, outcome, &["scratch", "ulimit -d"]);
@@ -133,7 +143,7 @@ fn no_descriptor_for_a_link_fails_the_call() {
 fn no_room_for_a_shared_buffer_is_an_error_and_none_for_a_peers_fails_the_call() {
     in_processes(&[Transport::Both.config(false)], |world| {
         let mut data = SharedBuffer::<u8>::zeroed(64 << 20).unwrap();
-        assert_usable(world);
+        let _other = warm_up(world);
         let _limit = Lowered::address_space(world, 16);
         if world.rank() == 1 {
             let another = SharedBuffer::<u8>::zeroed(64 << 20).map(drop);
@@ -148,7 +158,7 @@ fn no_room_for_a_shared_buffer_is_an_error_and_none_for_a_peers_fails_the_call()
 fn no_room_to_receive_a_value_fails_the_call() {
     in_processes(&[Transport::Both, Transport::Socket].map(|it| it.config(false)), |world| {
         let value = "x".repeat(if world.rank() == 0 { 32 << 20 } else { 0 });
-        assert_usable(world);
+        let _other = warm_up(world);
         let _limit = Lowered::address_space(world, 16);
         let outcome = match env::var("CONFIG").unwrap().as_str() {
             "0" => world.broadcast_value(Some(&value), 0).map(drop),
@@ -162,7 +172,7 @@ fn no_room_to_receive_a_value_fails_the_call() {
 fn no_room_to_encode_or_decode_a_value_leaves_the_communicator_usable() {
     in_processes(&[Transport::Both.config(false)], |world| {
         let value = "x".repeat(32 << 20);
-        assert_usable(world);
+        let _other = warm_up(world);
         let limit = Lowered::address_space(world, 16);
         let outcome = world.broadcast_value(Some(&value), 1).map(drop);
         assert_fails(outcome, ErrorKind::Exhausted, &["rank 1's value", "ulimit -v"]);

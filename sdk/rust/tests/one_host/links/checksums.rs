@@ -11,7 +11,7 @@ use oxccl::{Communicator, ErrorKind, SharedBuffer, Sum, op};
 
 use super::diary::Diary;
 use crate::{
-    common::{Transport, config, threads},
+    common::{Transport, config, processes, threads},
     support::{LARGE, Latch, assert_fails, pattern, summed},
 };
 
@@ -111,11 +111,14 @@ fn assert_damage_is_found<B: AsMut<[u8]> + Send + 'static>(
 
 #[test]
 fn a_byte_that_changes_in_shared_memory_is_found() {
-    for (number, len) in (0..).zip([32, 1000, 20_000]) {
-        let mark = [b"a mark of the checksum test ".as_slice(), &[number]].concat();
-        let make = || [&mark[..], &vec![0; len - mark.len()]].concat();
-        assert_damage_is_found(Transport::Shm, make, |_| damage_shared_copies(&mark));
-    }
+    // It reads all the shared memory of its process, so no other test may run there.
+    processes(1, || {
+        for (number, len) in (0..).zip([32, 1000, 20_000]) {
+            let mark = [b"a mark of the checksum test ".as_slice(), &[number]].concat();
+            let make = || [&mark[..], &vec![0; len - mark.len()]].concat();
+            assert_damage_is_found(Transport::Shm, make, |_| damage_shared_copies(&mark));
+        }
+    });
 }
 
 #[test]

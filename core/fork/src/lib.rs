@@ -62,7 +62,7 @@ impl<T: Default> PerProcess<T> {
             {
                 return value;
             }
-            // This takes no lock, which a fork could leave locked. If threads race, one value wins.
+            // A lock around this could itself be held at a fork. If threads race, one value wins.
             let new = Box::into_raw(Box::new((Process::current(), T::default())));
             if self.latest.compare_exchange(latest, new, AcqRel, Acquire).is_err() {
                 // SAFETY: the box was not stored, so no other thread has seen it.

@@ -9,6 +9,7 @@ use std::{
 
 use oxccl_sdk::{
     Error, NetDevice, Result,
+    unstable::PerProcess,
     unstable::nccl::{
         Config, HANDLE_BYTES, Logger, MEMORY_BITS, MESSAGE_LIMIT, Opaque, Out, Properties, SUCCESS,
         Status, Table,
@@ -39,10 +40,15 @@ unsafe impl Send for Instance {}
 unsafe impl Sync for Instance {}
 
 /// How `init` went for each table, by address, of the versions that are initialised only once.
-/// It is also locked around every `init` and `finalize`, which NCCL never runs two of at a time.
 fn initialised() -> MutexGuard<'static, BTreeMap<usize, Result<()>>> {
     static INITIALISED: Mutex<BTreeMap<usize, Result<()>>> = Mutex::new(BTreeMap::new());
     INITIALISED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Held around every `init` and `finalize`, which NCCL never runs two of at a time.
+fn take_turn() -> MutexGuard<'static, ()> {
+    static TURN: PerProcess<Mutex<()>> = PerProcess::new();
+    TURN.get().lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 extern "C" fn no_profiler(_: Out, _: c_int, _: Opaque, _: i64, _: Opaque) -> Status {
@@ -62,6 +68,7 @@ const NO_WISHES: Config = Config { traffic_class: -1 };
 impl Instance {
     pub(crate) fn start(export: Export, logger: Logger) -> Result<Self> {
         let Export { table: source, version } = export;
+        let _alone = take_turn();
         let mut initialised = initialised();
         // SAFETY: the symbol's name gave the version, and only `init` writes a table.
         let read = || unsafe { Table::read(source, version) };
@@ -167,7 +174,7 @@ impl Instance {
 impl Drop for Instance {
     fn drop(&mut self) {
         if let Some(finalize) = self.table.finalize {
-            let _alone = initialised();
+            let _alone = take_turn();
             // SAFETY: every listener and connection holds the instance, so all are closed.
             note(call("finalize", || Some(unsafe { finalize(self.context) })));
         }

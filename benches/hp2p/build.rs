@@ -27,5 +27,5 @@ fn main() {
         .with_file_name("resource/plotly.min.js");
     let copy = Path::new(&env::var_os("OUT_DIR").expect("cargo sets it")).join("plotly.js");
     std::fs::copy(script, copy).expect("the plotly crate holds plotly.js");
-    println!("cargo::rerun-if-changed=Cargo.toml");
+    println!("cargo::rerun-if-changed=../../Cargo.lock");
 }

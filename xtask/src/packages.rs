@@ -26,6 +26,7 @@ const WHEN: When = When::Changed(&[
     "sdk/c/include",
     "sdk/cli/src/main.rs",
     "sdk/python/pyproject.toml",
+    "sdk/python/tests/arrays/test_package.py",
     "xtask/src",
 ]);
 
@@ -47,7 +48,7 @@ pub(crate) const PIP: Suite = Suite {
     needs: &[TORCH, GIT, gpu::NVRTC, gpu::CXX],
     when: WHEN,
     run: |workspace| {
-        python::pytest(workspace, &python::with_torch(workspace)?, "tests/arrays")?;
+        python::pytest(workspace, &python::with_torch(workspace)?, "tests")?;
         each_way_to_pip_install(workspace)
     },
 };

@@ -7,7 +7,6 @@ use std::env;
 use std::ffi::OsStr;
 use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -59,18 +58,19 @@ impl Passes {
     /// Hashes the inputs, the compiler's version, and the variables that choose which tests run.
     fn file(&self, suite: &str, inputs: &[&str]) -> Result<PathBuf> {
         let mut hasher = DefaultHasher::new();
+        // git lists the files that are not ignored. With an empty repository of its own, it lists the
+        // same ones whether they are committed or not, and the checkout need not be a clone.
+        let repository = tempfile::tempdir()?;
+        self.output(Command::new("git").args(["init", "--bare"]).arg(repository.path()))?;
+        let mut list = Command::new("git");
+        list.env("GIT_DIR", repository.path()).env("GIT_WORK_TREE", &self.checkout);
         // An input that has moved is an error, or the suite would never run again.
-        let list = "ls-files -z --cached --others --exclude-standard --error-unmatch --".split(' ');
-        let listed = self.output(Command::new("git").args(list).args(inputs))?;
-        let mut names =
-            Vec::from_iter(listed.split(|&byte| byte == 0).filter(|name| !name.is_empty()));
-        // git lists the files that it does not track yet apart from the others.
-        names.sort();
-        for name in names.into_iter().map(OsStr::from_bytes) {
-            match fs::read(self.checkout.join(name)) {
-                Err(error) if error.kind() == ErrorKind::NotFound => {}
-                contents => (name, contents?).hash(&mut hasher),
-            }
+        list.args("ls-files -z --others --exclude-standard --error-unmatch --".split(' '));
+        let listed = self.output(list.args(inputs))?;
+        for name in listed.split(|&byte| byte == 0).filter(|name| !name.is_empty()) {
+            let path = self.checkout.join(OsStr::from_bytes(name));
+            let contents = fs::read(&path).with_context(|| format!("cannot read {path:?}"))?;
+            (name, contents).hash(&mut hasher);
         }
         self.output(Command::new("rustc").arg("--version"))?.hash(&mut hasher);
         let is_choice = |name: &OsStr| name.as_bytes().starts_with(b"OXCCL_TEST_");
@@ -103,7 +103,6 @@ mod tests {
             Passes { checkout: home.path().join("checkout"), folder: home.path().join("passes") };
         write(&passes, "in/a", "first");
         write(&passes, ".gitignore", "*.pyc");
-        git(&passes, "init --quiet");
         assert!(!passes.has("one", INPUTS).unwrap());
         passes.record("one", INPUTS, || Ok(())).unwrap();
         (home, passes)
@@ -113,10 +112,6 @@ mod tests {
         put(&passes.checkout.join(name), text.as_bytes(), 0o644).unwrap();
     }
 
-    fn git(passes: &Passes, words: &str) {
-        passes.output(Command::new("git").args(words.split(' '))).unwrap();
-    }
-
     #[test]
     fn a_pass_stands_for_its_own_suite_until_an_input_changes() {
         let (_home, passes) = passed();
@@ -124,7 +119,6 @@ mod tests {
         assert!(stands() && !passes.has("other", INPUTS).unwrap());
         write(&passes, "out", "no input");
         write(&passes, "in/a.pyc", "ignored");
-        git(&passes, "add --all");
         assert!(stands());
 
         write(&passes, "in/a", "second");

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 
 use anyhow::Result;
 
@@ -72,8 +73,7 @@ pub(crate) fn shipped(workspace: &Workspace) -> impl Iterator<Item = String> {
 /// Builds every plugin whose needs are met, optimised, and prints what became of each.
 pub(crate) fn build(workspace: &Workspace) -> Result<()> {
     let mut cargo = workspace.cargo(&["build", "--release", "--package", FILES, "--examples"]);
-    run(cargo.args(features(workspace)))?;
-    collect(workspace, "release", &workspace.plugins())?;
+    build_into(workspace, cargo.args(features(workspace)), "release", &workspace.plugins())?;
     println!("Plugins in {}:", workspace.plugins().display());
     for plugin in PLUGINS {
         let outcome = match lacking(workspace, plugin.needs) {
@@ -87,18 +87,26 @@ pub(crate) fn build(workspace: &Workspace) -> Result<()> {
 
 /// Fills [`Workspace::test_plugins`], in the profile and with the features of the tests.
 pub(crate) fn build_for_tests(workspace: &Workspace) -> Result<()> {
-    run(workspace.cargo_on_all("build").arg("--examples"))?;
     // A file of a plugin that is gone must not serve a test.
     let folder = workspace.test_plugins();
     if folder.exists() {
         fs::remove_dir_all(&folder)?;
     }
-    collect(workspace, "debug", &folder)
+    build_into(workspace, workspace.cargo_on_all("build").arg("--examples"), "debug", &folder)
 }
 
-/// Copies the plugins from cargo's folder for `profile` to `folder`.
-fn collect(workspace: &Workspace, profile: &str, folder: &Path) -> Result<()> {
+/// Runs `cargo`, which builds the plugins in its folder for `profile`, and copies them to `folder`.
+fn build_into(
+    workspace: &Workspace,
+    cargo: &mut Command,
+    profile: &str,
+    folder: &Path,
+) -> Result<()> {
+    // These are links, which cargo makes again for each target that still exists.
     let built = workspace.target.join(profile).join("examples");
+    let links = PLUGINS.iter().map(|plugin| built.join(plugin.file_name()));
+    links.filter(|link| link.exists()).try_for_each(fs::remove_file)?;
+    run(cargo)?;
     buildable(workspace).try_for_each(|plugin| {
         let name = plugin.file_name();
         put_copy(&built.join(&name), &folder.join(plugin.subfolder()).join(&name), 0o755)

@@ -12,14 +12,17 @@ use crate::needs::{Need, Python, from_conda_forge, install_once, is_complete, me
 use crate::suites::{Suite, When};
 use crate::workspace::{Workspace, run};
 
-const NEWEST_RELEASE: &str = "pytorch >=2.14.1 cpu_*";
-const OLDEST_RELEASE: &str = "pytorch 2.12.1 cpu_*";
+/// The Python is whichever each release of PyTorch is built for.
+const NEWEST_PACKAGES: &[&str] =
+    &["pytorch >=2.14.1 cpu_*", "python>=3.11", "numpy", PYTEST, "pip"];
+const OLDEST_PACKAGES: &[&str] = &["pytorch 2.12.1 cpu_*", "python>=3.11", "numpy", PYTEST, "pip"];
+const PYTEST: &str = "pytest=9.1";
 const MATURIN: &str = "maturin==1.17.0";
 
 /// A Python with the newest PyTorch for the CPU, and the tools that build and test the package.
 pub(crate) const TORCH: Need = Need {
     name: "PyTorch",
-    is_met: |workspace| is_complete(&torch(workspace), &[NEWEST_RELEASE, MATURIN]),
+    is_met: |workspace| is_complete(&torch(workspace), &[NEWEST_PACKAGES, &[MATURIN]].concat()),
     install: Some(install_torch),
     variables: |_| Vec::new(),
 };
@@ -27,10 +30,10 @@ pub(crate) const TORCH: Need = Need {
 /// A Python with the oldest supported PyTorch that conda-forge builds for the CPU.
 const OLDEST_TORCH: Need = Need {
     name: "the oldest PyTorch",
-    is_met: |workspace| is_complete(&oldest_torch(workspace), &[OLDEST_RELEASE]),
+    is_met: |workspace| is_complete(&oldest_torch(workspace), OLDEST_PACKAGES),
     install: Some(|workspace| {
         let prefix = oldest_torch(workspace);
-        install_once(&prefix, &[OLDEST_RELEASE], || with_conda_torch(&prefix, OLDEST_RELEASE))
+        install_once(&prefix, OLDEST_PACKAGES, || from_conda_forge(&prefix, OLDEST_PACKAGES))
     }),
     variables: |_| Vec::new(),
 };
@@ -75,15 +78,10 @@ fn oldest_torch(workspace: &Workspace) -> PathBuf {
     workspace.tools().join("torch-oldest")
 }
 
-/// The Python is whichever that `release` of PyTorch is built for.
-fn with_conda_torch(prefix: &Path, release: &str) -> Result<()> {
-    from_conda_forge(prefix, &[release, "python>=3.11", "numpy", "pytest=9.1", "pip"])
-}
-
 fn install_torch(workspace: &Workspace) -> Result<()> {
     let prefix = torch(workspace);
-    install_once(&prefix, &[NEWEST_RELEASE, MATURIN], || {
-        with_conda_torch(&prefix, NEWEST_RELEASE)?;
+    install_once(&prefix, &[NEWEST_PACKAGES, &[MATURIN]].concat(), || {
+        from_conda_forge(&prefix, NEWEST_PACKAGES)?;
         run(pip(&prefix, "install").arg(MATURIN))
     })
 }

@@ -58,6 +58,7 @@ const HP2P: Suite = Suite {
         Need::debian("chromium", |_| has_program("chromium")),
     ],
     when: When::Changed(&[
+        "Cargo.lock",
         "benches/hp2p",
         "benches/chart",
         "sdk/cli/src/hp2p.rs",
@@ -180,18 +181,7 @@ pub(crate) fn wider(workspace: &Workspace, selection: Selection) -> Result<()> {
     let needs = of_plugins.chain(selected.iter().flat_map(|suite| suite.needs));
     stages.run("install", || meet(workspace, needs))?;
     quick_tests(workspace, &mut stages)?;
-    // A run is long, so it goes on after a suite has failed, and shows every failure.
-    let mut failed = Vec::new();
-    for suite in selected {
-        let run = || (suite.run)(workspace);
-        let result = stages.run(suite.name, || match suite.inputs() {
-            Some(inputs) => passes.record(suite.name, &inputs, run),
-            None => run(),
-        });
-        failed.extend(result.err().map(|error| format!("{error:#}")));
-    }
-    ensure!(failed.is_empty(), "{}", failed.join("\n"));
-    Ok(())
+    run_suites(workspace, &mut stages, &selected)
 }
 
 /// Installs what one of the wider suites needs, and runs it.
@@ -226,9 +216,26 @@ fn named<'a>(suites: &'a [Suite], name: &str) -> Result<&'a Suite> {
 
 fn run_with_needs(workspace: &Workspace, suites: &[&Suite]) -> Result<()> {
     let mut stages = Stages::new();
-    stages.run("install", || meet(workspace, suites.iter().flat_map(|suite| suite.needs)))?;
+    let needs = suites.iter().flat_map(|suite| suite.needs).chain([&packages::GIT]);
+    stages.run("install", || meet(workspace, needs))?;
     stages.run("build", || plugins::build_for_tests(workspace))?;
-    suites.iter().try_for_each(|suite| stages.run(suite.name, || (suite.run)(workspace)))
+    run_suites(workspace, &mut stages, suites)
+}
+
+/// Suites take long, so this goes on after one has failed, and reports every failure.
+fn run_suites(workspace: &Workspace, stages: &mut Stages, suites: &[&Suite]) -> Result<()> {
+    let passes = Passes::of(&workspace.root)?;
+    let mut failed = Vec::new();
+    for suite in suites {
+        let run = || (suite.run)(workspace);
+        let result = stages.run(suite.name, || match suite.inputs() {
+            Some(inputs) => passes.record(suite.name, &inputs, run),
+            None => run(),
+        });
+        failed.extend(result.err().map(|error| format!("{error:#}")));
+    }
+    ensure!(failed.is_empty(), "{}", failed.join("\n"));
+    Ok(())
 }
 
 fn quick_tests(workspace: &Workspace, stages: &mut Stages) -> Result<()> {

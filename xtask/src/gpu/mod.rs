@@ -13,16 +13,19 @@ pub(crate) use bundle::make as bundle;
 pub(crate) use toolkits::{HIP, NVRTC};
 
 use crate::needs::Need;
+use crate::python;
 use crate::suites::{Suite, When};
 use crate::workspace::{Workspace, has_program, run};
 
 /// The stand-ins compile the kernels for the CPU.
 pub(crate) const CXX: Need = Need::debian("g++", |_| has_program("c++"));
 
+const IP: Need = Need::debian("iproute2", |_| has_program("ip"));
+
 pub(crate) const SUITE: Suite = Suite {
     name: "gpu",
     about: "the GPU plugins, on stand-in drivers; needs NVRTC, HIP, g++, micromamba and namespaces",
-    needs: &[NVRTC, HIP, CXX, Need::debian("iproute2", |_| has_program("ip"))],
+    needs: &[NVRTC, HIP, CXX, IP],
     when: When::Always,
     run: |workspace| {
         let drivers = stand_ins(workspace)?;
@@ -40,16 +43,23 @@ pub(crate) const SUITE: Suite = Suite {
 
 pub(crate) const BUNDLE: Suite = Suite {
     name: "gpu-bundle",
-    about: "the optimised bundle, on the stand-in for ROCm; needs what `gpu` does",
-    needs: SUITE.needs,
+    about: "the optimised bundle, on the stand-ins for both vendors; needs what `gpu` and `python` do",
+    needs: &[NVRTC, HIP, CXX, IP, python::TORCH],
     when: When::Changed(&[
         "core/abi",
+        "plugins/cuda",
         "plugins/gpu",
         "plugins/rocm",
+        "sdk/python/tests/pytorch/on_gpus.py",
         "sdk/rust/tests/devices",
         "xtask/src/gpu",
     ]),
-    run: |workspace| rehearse(workspace, &stand_ins(workspace)?, "rocm", &bundle::pack(workspace)?),
+    run: |workspace| {
+        let (drivers, bundle) = (stand_ins(workspace)?, bundle::pack(workspace)?);
+        ["cuda", "rocm"]
+            .iter()
+            .try_for_each(|vendor| rehearse(workspace, &drivers, vendor, &bundle))
+    },
 };
 
 /// Runs the tests that need no stand-in through the bundle's script, which tests that too, and then

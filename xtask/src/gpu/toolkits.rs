@@ -33,16 +33,15 @@ struct Toolkit {
     variable: &'static str,
     /// Where the vendor installs it, and a file that shows that it has all that is needed.
     usual: (&'static str, &'static str),
-    /// Its folder among the tools, and where it is in that.
-    installed: (&'static str, &'static str),
-    /// What is installed there.
+    /// What is installed otherwise, and where the toolkit is in that package's folder.
     package: &'static str,
+    subfolder: &'static str,
 }
 
 const CUDA: Toolkit = Toolkit {
     variable: "CUDA_PATH",
     usual: ("/usr/local/cuda", "lib64/libnvrtc.so"),
-    installed: ("nvrtc", "wheel/nvidia/cuda_nvrtc"),
+    subfolder: "wheel/nvidia/cuda_nvrtc",
     // The first of CUDA 12, because a driver takes no PTX from a compiler newer than itself.
     package: "nvidia-cuda-nvrtc-cu12==12.0.140",
 };
@@ -50,22 +49,21 @@ const CUDA: Toolkit = Toolkit {
 const ROCM: Toolkit = Toolkit {
     variable: "HIP_PATH",
     usual: ("/opt/rocm", "include/hip/hip_runtime_api.h"),
-    installed: ("hip", "."),
+    subfolder: ".",
     package: "hip-runtime-amd=6.3.3",
 };
 
 impl Toolkit {
+    /// The name has the version, so that cargo compiles the kernels again for another.
     fn prefix(&self, workspace: &Workspace) -> PathBuf {
-        workspace.tools().join(self.installed.0)
+        workspace.tools().join(self.package.replace('=', "-"))
     }
 
     fn find(&self, workspace: &Workspace) -> Option<PathBuf> {
         let (usual, prefix) = (Path::new(self.usual.0), self.prefix(workspace));
         (env::var_os(self.variable).map(PathBuf::from))
             .or_else(|| usual.join(self.usual.1).exists().then(|| usual.into()))
-            .or_else(|| {
-                is_complete(&prefix, &[self.package]).then(|| prefix.join(self.installed.1))
-            })
+            .or_else(|| is_complete(&prefix, &[self.package]).then(|| prefix.join(self.subfolder)))
     }
 
     fn variables(&self, workspace: &Workspace) -> Variables {

@@ -10,6 +10,7 @@ use std::process::{self, Command};
 use anyhow::Result;
 
 use crate::needs::{Need, is_installed, lacking, meet, succeeds};
+use crate::plugins;
 use crate::suites::{Suite, When};
 use crate::workspace::{Workspace, has_program, run};
 
@@ -34,7 +35,9 @@ pub(crate) const SUITE: Suite = Suite {
         parts::NEED,
     ],
     when: When::Changed(&[
+        "Cargo.lock",
         "transports/ib",
+        "plugins/files/ib.rs",
         "core/engine/src/link/net",
         "core/abi",
         "sdk/plugin",
@@ -69,6 +72,9 @@ fn test(workspace: &Workspace) -> Result<()> {
     let words = format!("['env', {own:?}, '/proc/{}/exe', 'guest']", process::id());
     let runner = format!("target.'cfg(all())'.runner = {words}");
     let mut cargo = workspace.cargo_test(&["--test", "rdma"]);
+    // No other suite can run the optimised `ib` plugin.
+    plugins::build(workspace)?;
+    cargo.env("OXCCL_TEST_PLUGINS", workspace.plugins());
     cargo.args(["--config", &runner, "--", "--test-threads=1"]);
     run(cargo.args(env::var_os("OXCCL_TEST_ONLY")))
 }

@@ -13,12 +13,14 @@ use crate::workspace::{Workspace, has_program, run};
 
 pub(super) const NEED: Need = Need {
     name: "QEMU and a kernel for the RDMA guest",
-    is_met: |workspace| is_complete(&home(workspace), &[MODULES]),
+    is_met: |workspace| is_complete(&home(workspace), &[MODULES, QEMU]),
     install: Some(|workspace| {
-        install_once(&home(workspace), &[MODULES], || unpack(&home(workspace)))
+        install_once(&home(workspace), &[MODULES, QEMU], || unpack(&home(workspace)))
     }),
     variables: |_| Vec::new(),
 };
+
+const QEMU: &str = "qemu-system-x86 qemu-system-common qemu-system-data seabios";
 
 /// In the order in which they load.
 const MODULES: &str = "virtio_ring virtio virtio_pci_modern_dev virtio_pci_legacy_dev virtio_pci \
@@ -58,7 +60,7 @@ fn unpack(home: &Path) -> Result<()> {
     let mut qemu = debian.apt("install --yes --download-only --reinstall --no-install-recommends");
     qemu.args(["-o", "Debug::NoLocking=1", "-o"])
         .arg(format!("Dir::Cache::archives={}", packages.display()));
-    run(qemu.args(["qemu-system-x86", "qemu-system-common", "qemu-system-data", "seabios"]))?;
+    run(qemu.args(QEMU.split(' ')))?;
     debian.extract(&home.join("qemu"))?;
 
     run(debian.apt("download busybox-static").arg(kernel_package()?))?;

@@ -70,7 +70,12 @@ impl Passes {
         for name in listed.split(|&byte| byte == 0).filter(|name| !name.is_empty()) {
             let path = self.checkout.join(OsStr::from_bytes(name));
             let contents = fs::read(&path).with_context(|| format!("cannot read {path:?}"))?;
-            (name, contents).hash(&mut hasher);
+            // Each addition to the ABI raises its crate's version, which changes no dependency. A
+            // new version of an outside crate still shows, by its checksum in the lock file.
+            let is_manifest = path.ends_with("Cargo.toml") || path.ends_with("Cargo.lock");
+            let is_version = |line: &&[u8]| is_manifest && line.starts_with(b"version = ");
+            let lines = contents.split(|&byte| byte == b'\n').filter(|line| !is_version(line));
+            (name, Vec::from_iter(lines)).hash(&mut hasher);
         }
         self.output(Command::new("rustc").arg("--version"))?.hash(&mut hasher);
         let is_choice = |name: &OsStr| name.as_bytes().starts_with(b"OXCCL_TEST_");
@@ -129,6 +134,20 @@ mod tests {
         assert!(!stands());
         fs::rename(passes.checkout.join("in/a"), passes.checkout.join("in/new")).unwrap();
         assert!(!stands());
+    }
+
+    #[test]
+    fn a_new_version_of_a_crate_counts_only_if_it_is_from_outside() {
+        let (_home, passes) = passed();
+        let lock = |version: &str, checksum: &str| {
+            let text = format!("version = \"{version}\"\nchecksum = \"{checksum}\"\n");
+            write(&passes, "in/Cargo.lock", &text);
+            passes.has("one", INPUTS).unwrap()
+        };
+        assert!(!lock("1.0.0", "a"));
+        passes.record("one", INPUTS, || Ok(())).unwrap();
+        assert!(lock("1.1.0", "a"));
+        assert!(!lock("1.1.0", "b"));
     }
 
     #[test]

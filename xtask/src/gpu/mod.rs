@@ -46,7 +46,6 @@ pub(crate) const BUNDLE: Suite = Suite {
     about: "the optimised bundle, on the stand-ins for both vendors; needs what `gpu` and `python` do",
     needs: &[NVRTC, HIP, CXX, IP, python::TORCH],
     when: When::Changed(&[
-        "core/abi",
         "plugins/cuda",
         "plugins/gpu",
         "plugins/rocm",

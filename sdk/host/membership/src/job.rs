@@ -30,6 +30,8 @@ struct Presence(Arc<Node>);
 #[derive(Debug)]
 pub struct Channel {
     job: Job,
+    /// The id of the first channel in its series.
+    series: u64,
     id: u64,
 }
 
@@ -39,6 +41,20 @@ pub trait Inbox: Send + Sync {
     /// [`Channel::send`] and [`Channel::announce`]. Bytes returned for [`Event::Mail`] are mailed
     /// back to its sender.
     fn deliver(&self, event: Event) -> Option<Vec<u8>>;
+}
+
+/// Replies to mail for channels that this rank has not opened yet.
+pub trait EarlyResponder: Send + Sync {
+    /// The reply to `bytes`, if they have one. The channel still gets the mail once it is opened,
+    /// which may have happened meanwhile. `has_closed` is [`Job::has_closed`].
+    ///
+    /// It runs on the background thread and must not block.
+    fn respond(
+        &self,
+        channel: u64,
+        bytes: &[u8],
+        has_closed: &dyn Fn(u64) -> bool,
+    ) -> Option<Vec<u8>>;
 }
 
 /// Something that happened on a channel.
@@ -125,9 +141,8 @@ impl Job {
     /// Starts delivering channel `id`'s events to `inbox`. Those already known, such as deaths,
     /// are delivered before this returns. An id serves once in a job.
     ///
-    /// Channel 0's mail is held until it is opened. Any other channel must be opened or reserved
-    /// by all its users before one of them sends, because mail for it is otherwise answered with
-    /// [`Gone::Closed`].
+    /// Mail that comes before a channel is opened is held for it. Mail that comes after it is
+    /// dropped is answered with [`Gone::Closed`].
     pub fn open(&self, id: u64, inbox: Arc<dyn Inbox>) -> Channel {
         let channel = self.reserve(id);
         channel.open(inbox);
@@ -136,8 +151,25 @@ impl Job {
 
     /// Holds channel `id`'s events until [`Channel::open`].
     pub fn reserve(&self, id: u64) -> Channel {
+        self.reserve_nth(id, 0)
+    }
+
+    /// Reserves channel `series + number`. A rank reserves the channels of a series in rising
+    /// order, so that it can remember any number of them as closed in constant space.
+    pub fn reserve_nth(&self, series: u64, number: u64) -> Channel {
+        let id = series + number;
         self.node().state().reserve(id);
-        Channel { job: self.clone(), id }
+        Channel { job: self.clone(), series, id }
+    }
+
+    /// Whether this rank has dropped channel `id`. It forgets all but the last 256 series.
+    pub fn has_closed(&self, id: u64) -> bool {
+        self.node().state().has_closed(id)
+    }
+
+    /// Has `responder` reply to mail for channels that are not open yet. The first one given stays.
+    pub fn respond_early(&self, responder: Arc<dyn EarlyResponder>) {
+        self.node().early_responder.get_or_init(|| responder);
     }
 }
 
@@ -225,7 +257,7 @@ impl Channel {
 impl Drop for Channel {
     fn drop(&mut self) {
         if !self.job.node().is_inherited() {
-            drop(self.job.node().update(|state| state.close(self.id)));
+            drop(self.job.node().update(|state| state.close(self.series, self.id)));
         }
     }
 }

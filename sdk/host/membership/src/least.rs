@@ -11,7 +11,6 @@ use tokio::time::Instant;
 
 use crate::{Channel, Error, Event, Gone, Inbox, Job, background, error, roster, wire};
 
-/// Its mail is held until it is opened.
 pub(crate) const CHANNEL: u64 = u64::MAX - 2;
 
 #[derive(Serialize, Deserialize)]

@@ -38,7 +38,7 @@ pub use council::{Accord, LeftOut};
 pub use directory::Directory;
 pub use error::Error;
 pub use id::{JobId, JobKey, Reach};
-pub use job::{Channel, Event, Gone, Inbox, Job};
+pub use job::{Channel, EarlyResponder, Event, Gone, Inbox, Job};
 pub use join::Seat;
 pub use meeting::{Meeting, Store};
 pub use net::public_address;

@@ -27,7 +27,7 @@ pub(crate) enum Message {
     Mail { channel: u64, bytes: Vec<u8> },
     Council { channel: u64, letter: Letter },
     Closed { channel: u64 },
-    Notice { channel: u64, from: u32, bytes: Vec<u8> },
+    Notice { channel: u64, from: u32, number: u64, bytes: Vec<u8> },
     LeftOut { channel: u64, rank: u32, why: String },
     Died { rank: u32, how: String },
     Goodbye,

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use oxccl_fork::Process;
@@ -24,7 +24,7 @@ use crate::message::Frame;
 use crate::roster::Roster;
 use crate::state::State;
 use crate::visit::Query;
-use crate::{Answer, Event, Inbox, background, wire};
+use crate::{Answer, EarlyResponder, Event, Inbox, background, wire};
 
 /// How long a leaving rank waits for its goodbyes to be acknowledged.
 const FAREWELL: Duration = Duration::from_secs(2);
@@ -44,6 +44,7 @@ pub(crate) struct Node {
     pub(crate) secret: Key,
     pub(crate) roster: Roster,
     pub(crate) peer_timeout: Option<Duration>,
+    pub(crate) early_responder: OnceLock<Arc<dyn EarlyResponder>>,
     process: Process,
     state: Mutex<State>,
     /// Wakes the task.
@@ -63,6 +64,7 @@ impl Node {
             secret,
             roster,
             peer_timeout: timeout,
+            early_responder: OnceLock::new(),
             process: Process::current(),
             changed: Notify::new(),
             progressed: Condvar::new(),
@@ -186,6 +188,12 @@ impl Node {
 
     fn deliver(&self) {
         self.rounds[0].fetch_add(1, SeqCst);
+        let early_mail = std::mem::take(&mut self.state().early_mail);
+        for (channel, sender, bytes) in early_mail {
+            if let Some(reply) = self.respond_early(channel, &bytes) {
+                self.send(State::send, channel, sender, reply);
+            }
+        }
         let events = std::mem::take(&mut self.state().events);
         for (channel, event) in events {
             let sender = if let Event::Mail { from, .. } = event { Some(from) } else { None };
@@ -194,6 +202,11 @@ impl Node {
             }
         }
         self.rounds[1].fetch_add(1, SeqCst);
+    }
+
+    /// The reply to mail for a channel that is not open yet, if the mail has one.
+    fn respond_early(&self, channel: u64, bytes: &[u8]) -> Option<Vec<u8>> {
+        self.early_responder.get()?.respond(channel, bytes, &|id| self.state().has_closed(id))
     }
 
     /// Runs an inbox with no lock held, since it may call back.
@@ -239,7 +252,11 @@ impl Links {
             self.tasks.spawn(call.reply(&self.node.roster));
         } else if call.from == VISITOR {
             let Ok(Query { from, channel, bytes }) = wire::decode(&call.opening) else { return };
-            let reply = self.node.hand_over(channel, Event::Mail { from, bytes });
+            let is_open = self.node.state().inbox(channel).is_some();
+            let reply = match is_open {
+                true => self.node.hand_over(channel, Event::Mail { from, bytes }),
+                false => self.node.respond_early(channel, &bytes),
+            };
             self.tasks.spawn(call.reply(&reply));
         } else if call.from < self.node.roster.size() && call.from != self.node.rank {
             let mut state = self.node.state();

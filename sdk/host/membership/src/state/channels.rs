@@ -53,12 +53,17 @@ impl State {
     }
 
     /// Returns the channel's inbox, to be dropped outside any lock.
-    pub(crate) fn close(&mut self, channel: u64) -> Option<Arc<dyn Inbox>> {
+    pub(crate) fn close(&mut self, series: u64, channel: u64) -> Option<Arc<dyn Inbox>> {
+        self.used_ids.insert(series, channel);
         let mailbox = self.mailboxes.remove(&channel)?;
         for peer in mailbox.correspondents {
             self.queue(peer, Message::Closed { channel });
         }
         mailbox.inbox
+    }
+
+    pub(crate) fn has_closed(&self, channel: u64) -> bool {
+        !self.mailboxes.contains_key(&channel) && self.used_ids.contains(channel)
     }
 
     pub(crate) fn inbox(&self, channel: u64) -> Option<Arc<dyn Inbox>> {
@@ -84,7 +89,8 @@ impl State {
     }
 
     pub(crate) fn announce(&mut self, channel: u64, bytes: Vec<u8>) {
-        let notice = Message::Notice { channel, from: self.rank, bytes };
+        self.announced += 1;
+        let notice = Message::Notice { channel, from: self.rank, number: self.announced, bytes };
         self.flood(Topic::Notice(channel), &notice, self.rank);
     }
 
@@ -137,8 +143,12 @@ impl State {
         Some(result)
     }
 
-    /// Whether the channel is there for what `sender` wrote. If not, the sender is told.
+    /// Whether the channel can take what `sender` wrote, now or once it is opened. If the channel is
+    /// closed, the sender is told.
     pub(super) fn admit(&mut self, channel: u64, sender: u32) -> bool {
+        if !self.has_closed(channel) {
+            self.reserve(channel);
+        }
         let mailbox = self.mailboxes.get_mut(&channel);
         let is_there = mailbox.map(|mailbox| mailbox.correspondents.insert(sender)).is_some();
         if !is_there {

@@ -1,13 +1,15 @@
 //! One rank's protocol after start-up: mail, notices, deaths and goodbyes. No sockets or clock.
 
 mod channels;
+mod closed;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use self::channels::Mailbox;
+use self::closed::UsedIds;
 use crate::message::{Frame, Message, Topic};
 use crate::visit::Query;
-use crate::{Event, Gone, least, roster};
+use crate::{Event, Gone, roster};
 
 /// How much news of channels is kept, beyond one item for each rank.
 const NEWS_KEPT: usize = 256;
@@ -38,12 +40,20 @@ pub(crate) struct State {
     news: BTreeMap<Topic, Message>,
     /// The topics of `news` that are about channels, oldest first.
     passing: VecDeque<Topic>,
+    /// How many notices this rank has announced.
+    announced: u64,
+    /// For each rank, the highest number among its notices that `news` has forgotten. Without it,
+    /// a burst of more than `NEWS_KEPT` notices could be flooded round the job for ever.
+    forgotten: BTreeMap<u32, u64>,
     /// Ranks that are watched in place of neighbours that have died.
     adopted: BTreeSet<u32>,
     mailboxes: BTreeMap<u64, Mailbox>,
+    used_ids: UsedIds,
     leaving: bool,
     /// Events for the driver to deliver, each with its channel.
     pub(crate) events: VecDeque<(u64, Event)>,
+    /// Copies of the mail for channels that are not open yet, each with its channel and sender.
+    pub(crate) early_mail: VecDeque<(u64, u32, Vec<u8>)>,
     /// Peers whose links the driver must start or wake.
     pub(crate) stirred: BTreeSet<u32>,
     /// Visits for the driver to make, each behind its rank.
@@ -54,7 +64,6 @@ pub(crate) struct State {
 impl State {
     pub(crate) fn new(rank: u32, size: u32) -> State {
         let mut state = State { rank, size, ..State::default() };
-        [0, least::CHANNEL].into_iter().for_each(|channel| state.reserve(channel));
         roster::neighbours(rank, size).into_iter().for_each(|peer| state.befriend(peer));
         state
     }
@@ -244,6 +253,9 @@ impl State {
         match message {
             Message::Mail { channel, bytes } => {
                 if self.admit(channel, sender) {
+                    if self.inbox(channel).is_none() {
+                        self.early_mail.push_back((channel, sender, bytes.clone()));
+                    }
                     self.post(channel, Event::Mail { from: sender, bytes });
                 }
             }
@@ -261,8 +273,9 @@ impl State {
                     self.in_council(channel, |council| council.lose(rank, || why.clone()));
                 }
             }
-            Message::Notice { channel, from, ref bytes } => {
-                if from < self.size && self.flood(Topic::Notice(channel), &message, sender) {
+            Message::Notice { channel, from, number, ref bytes } => {
+                let is_new = from < self.size && Some(&number) > self.forgotten.get(&from);
+                if is_new && self.flood(Topic::Notice(channel), &message, sender) {
                     self.post(channel, Event::Notice { from, bytes: bytes.clone() });
                 }
             }
@@ -302,8 +315,12 @@ impl State {
         if !matches!(topic, Topic::Death(_) | Topic::Refused(_) | Topic::Ended(_)) {
             self.passing.push_back(topic);
         }
-        if self.passing.len() > NEWS_KEPT + self.size as usize {
-            self.passing.pop_front().and_then(|oldest| self.news.remove(&oldest));
+        if self.passing.len() > NEWS_KEPT + self.size as usize
+            && let Some(oldest) = self.passing.pop_front()
+            && let Some(Message::Notice { from, number, .. }) = self.news.remove(&oldest)
+        {
+            let highest = self.forgotten.entry(from).or_default();
+            *highest = number.max(*highest);
         }
         true
     }
@@ -350,6 +367,7 @@ mod tests {
     #[test]
     fn mail_that_is_never_acknowledged_is_bounded() {
         let mut state = State::new(0, 2);
+        state.reserve(0);
         (0..1000).for_each(|_| state.send(0, 1, vec![0; 64 << 10]));
         assert_eq!(state.fate(1), None);
         (0..100).for_each(|_| state.send(0, 1, vec![0; 64 << 10]));
@@ -365,5 +383,17 @@ mod tests {
         (0..1000).for_each(|channel| state.announce(channel, Vec::new()));
         assert_eq!(state.news.len(), 1 + NEWS_KEPT + 2);
         assert!(matches!(state.standing(1), Frame::Expelled(_)));
+    }
+
+    #[test]
+    fn a_forgotten_notice_that_comes_by_another_route_is_not_flooded_again() {
+        let mut state = State::new(0, 4);
+        for sender in [1, 2] {
+            for number in 0..1000 {
+                let notice = Message::Notice { channel: number, from: 1, number, bytes: vec![] };
+                state.receive(sender, Frame::Message(number, notice));
+            }
+        }
+        assert_eq!(state.peers[&3].unacknowledged.len(), 1000);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, mpsc};
 
-use oxccl_membership::{Channel, Event, Inbox};
+use oxccl_membership::{Channel, EarlyResponder, Event, Inbox};
 
 use crate::common::*;
 
@@ -41,9 +41,10 @@ fn an_inbox_answers_and_bad_mail_is_dropped() {
 }
 
 #[test]
-fn channel_0_holds_its_events_and_others_bounce_mail() {
+fn a_channel_holds_events_until_it_is_opened_and_bounces_mail_once_it_is_dropped() {
     let jobs = job_of(2);
     let (world, other) = (Line::open(&jobs[0], 0), Line::open(&jobs[0], 1));
+    drop(jobs[1].reserve(1));
     world.send(1, "early");
     world.channel.announce("bad".into());
     other.send(1, "lost");
@@ -51,6 +52,26 @@ fn channel_0_holds_its_events_and_others_bounce_mail() {
     let late = Line::open(&jobs[1], 0);
     assert_eq!([late.next(), late.next()], [mail(0, "early"), notice(0, "bad")]);
     world.assert_quiet();
+}
+
+#[test]
+fn mail_for_a_channel_that_is_not_open_yet_gets_an_early_reply_and_is_held_too() {
+    struct NotYet;
+    impl EarlyResponder for NotYet {
+        fn respond(&self, id: u64, _: &[u8], closed: &dyn Fn(u64) -> bool) -> Option<Vec<u8>> {
+            Some(format!("{id} is not open; 11 is closed: {}", closed(11)).into())
+        }
+    }
+    let jobs = job_of(SIZE);
+    let far = &jobs[FAR as usize];
+    far.respond_early(Arc::new(NotYet));
+    drop([0, 1].map(|number| far.reserve_nth(10, number)));
+    let line = Line::open(&jobs[0], 12);
+    line.channel.send_once(FAR, "once".into());
+    assert_eq!(line.next(), mail(FAR, "12 is not open; 11 is closed: true"));
+    line.send(FAR, "kept");
+    assert_eq!(line.next(), mail(FAR, "12 is not open; 11 is closed: true"));
+    assert_eq!(Line::open(far, 12).next(), mail(0, "kept"));
 }
 
 #[test]

@@ -8,7 +8,7 @@ use crate::{
     Setup,
     description::{Description, mix, names},
     link::Links,
-    program::Program,
+    program::{Op, Program},
 };
 
 /// The cache keeps at most this many programs, and this many ops and counts among them.
@@ -53,6 +53,8 @@ pub(crate) struct Cache {
     /// The choice for one collective, instead of the chooser's.
     imposed: Option<(Collective, Choice)>,
     pub(crate) planner: Option<Planner>,
+    /// The choice for the latest call, if its program has been trimmed away.
+    trimmed_choice: Option<Choice>,
 }
 
 impl Cache {
@@ -64,6 +66,23 @@ impl Cache {
     #[inline]
     pub(crate) fn current(&self) -> Option<&Program> {
         self.entries.get(self.current).map(|entry| &entry.program)
+    }
+
+    pub(crate) fn latest_choice(&self) -> Option<&Choice> {
+        self.current().map(|program| &program.choice).or(self.trimmed_choice.as_ref())
+    }
+
+    /// About how much memory the programs take, with the state of a run of them.
+    pub(crate) fn bytes(&self) -> usize {
+        let weight: usize = self.entries.iter().map(Entry::weight).sum();
+        self.entries.capacity() * size_of::<Entry>() + weight * 2 * size_of::<Op>()
+    }
+
+    /// Drops every program.
+    pub(crate) fn trim(&mut self) {
+        self.trimmed_choice = self.latest_choice().cloned();
+        self.entries = Vec::new();
+        self.hashes = Vec::new();
     }
 
     /// Makes `call`'s program the current one.
@@ -93,6 +112,9 @@ impl Cache {
                 let entry =
                     Entry { call: call.with_counts(&[], &[]), counts, last_used: 0, program };
                 self.make_room(entry.weight());
+                links.commons.needs_upkeep = true;
+                // Most communicators make few kinds of call, so the first gets no spare room.
+                self.entries.reserve_exact(usize::from(self.entries.is_empty()));
                 self.hashes.push(hash);
                 self.entries.push(entry);
                 self.entries.len() - 1

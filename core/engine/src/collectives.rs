@@ -73,8 +73,13 @@ pub(crate) struct Collectives {
 
 impl Collectives {
     pub(crate) fn new() -> Self {
-        let (waiting, cache) = (VecDeque::with_capacity(16), Cache::default());
-        Self { waiting, cache, run: Run::new(), submitted: 0, completed: 0 }
+        Self {
+            waiting: VecDeque::new(),
+            cache: Cache::default(),
+            run: Run::new(),
+            submitted: 0,
+            completed: 0,
+        }
     }
 
     /// Has the first call follow call number `origin`.
@@ -87,12 +92,34 @@ impl Collectives {
     pub(crate) fn submit(&mut self, job: &Job) -> u64 {
         // No call takes the job itself, so it is built in its place and not first on the stack.
         let place = match self.is_busy() {
-            true => self.waiting.push_back_mut(Job::barrier()),
+            true => self.queue(),
             false => &mut self.run.job,
         };
         *place = *job;
         self.submitted += 1;
         self.submitted
+    }
+
+    /// A place behind the jobs that are waiting.
+    #[inline(never)]
+    fn queue(&mut self) -> &mut Job {
+        // With this much room, timing seldom decides whether a call allocates.
+        self.waiting.reserve(if self.waiting.capacity() == 0 { 16 } else { 0 });
+        self.waiting.push_back_mut(Job::barrier())
+    }
+
+    /// About how much memory [`Self::trim`] would free.
+    pub(crate) fn spare_bytes(&self) -> usize {
+        self.cache.bytes() + self.run.scratch_bytes() + self.waiting.capacity() * size_of::<Job>()
+    }
+
+    /// Frees the programs and scratch. Every call must be over.
+    pub(crate) fn trim(&mut self) {
+        assert!(!self.is_busy());
+        self.cache.trim();
+        self.waiting = VecDeque::new();
+        self.run = Run::new();
+        self.run.sequence = self.completed;
     }
 
     #[inline]
@@ -116,7 +143,7 @@ impl Collectives {
     }
 
     pub(crate) fn latest_choice(&self) -> Option<&Choice> {
-        Some(&self.cache.current()?.choice)
+        self.cache.latest_choice()
     }
 
     pub(crate) fn plan_by(&mut self, planner: Planner) {
@@ -147,7 +174,9 @@ impl Collectives {
             let program = self.cache.select(&self.run.job.call, setup, links);
             let program = program.map_err(|why| Halt::Unplanned(self.run.job, why))?;
             self.run.start(program).map_err(Halt::Unstarted)?;
-            history.record(self.run.sequence, &program.description, program.signature);
+            if history.record(self.run.sequence, &program.description, program.signature) {
+                links.commons.needs_upkeep = true;
+            }
             links.replenish_pool();
             links.commons.moves += 1;
             program

@@ -2,12 +2,20 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError, Weak,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
 };
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Failure, Mailbox, description::Description, history::History};
+use crate::{
+    Failure, Mailbox,
+    description::Description,
+    history::History,
+    mail::{Letter, decode, encode},
+};
 
 /// The most ranks that a wait is said to be for.
 const RANKS_SHOWN: usize = 256;
@@ -43,8 +51,10 @@ pub struct Activity {
 }
 
 /// A rank's answer to "what was your call number so-and-so?".
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Account {
+    /// Whether the rank has made the communicator.
+    pub(crate) is_made: bool,
     pub(crate) asked: u64,
     pub(crate) call: Option<Description>,
     pub(crate) latest: u64,
@@ -70,7 +80,20 @@ struct Notes {
 pub(crate) struct Diary {
     pub(crate) history: History,
     notes: Mutex<Notes>,
+    /// Whether this rank's program has been told of the failure, or caused it.
+    pub(crate) is_failure_known: AtomicBool,
+    communicator: u64,
     shelf: Weak<Diaries>,
+}
+
+impl Drop for Diary {
+    fn drop(&mut self) {
+        if let Some(shelf) = self.shelf.upgrade() {
+            let volumes = &mut *lock(&shelf.0);
+            volumes.all.remove(&self.communicator);
+            volumes.waiting.remove(&self.communicator);
+        }
+    }
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -81,10 +104,20 @@ impl Diary {
     pub(crate) fn note_wait(&self, waiter: Waiter, sequence: Option<u64>, mut wait: Waiting) {
         wait.ranks.truncate(RANKS_SHOWN);
         lock(&self.notes).waits.insert(waiter, (sequence, wait));
+        self.shelf.upgrade().map(|shelf| lock(&shelf.0).waiting.insert(self.communicator));
     }
 
     pub(crate) fn end_wait(&self, waiter: Waiter) {
-        lock(&self.notes).waits.remove(&waiter);
+        let waits = &mut lock(&self.notes).waits;
+        waits.remove(&waiter);
+        if let Some(shelf) = self.shelf.upgrade().filter(|_| waits.is_empty()) {
+            lock(&shelf.0).waiting.remove(&self.communicator);
+        }
+    }
+
+    /// The failure, if this rank's program knows of it.
+    pub(crate) fn known_failure(&self) -> Option<Failure> {
+        self.is_failure_known.load(SeqCst).then(|| lock(&self.notes).failure.clone())?
     }
 
     pub(crate) fn note_failure(&self, failure: &Failure) {
@@ -109,14 +142,14 @@ impl Diary {
     pub(crate) fn account(&self, asked: u64) -> Account {
         let (latest, wait) = (self.history.latest(), self.waits().into_iter().next());
         let shelf = self.shelf.upgrade().filter(|_| wait.is_none());
-        let others = shelf.iter().flat_map(|shelf| shelf.volumes());
         Account {
+            is_made: true,
             asked,
             call: self.history.get(asked),
             latest,
             latest_call: self.history.get(latest),
             is_over: self.history.finished() >= latest,
-            elsewhere: others.flat_map(|volume| volume.waits()).next(),
+            elsewhere: shelf.and_then(|shelf| shelf.any_wait()),
             wait,
         }
     }
@@ -125,6 +158,8 @@ impl Diary {
 #[derive(Clone, Debug)]
 struct Volume {
     id: u64,
+    /// How many communicators the rank made before it.
+    position: u64,
     ranks: Arc<[u32]>,
     mailbox: Weak<Mailbox>,
 }
@@ -153,28 +188,75 @@ impl Volume {
     }
 }
 
+#[derive(Debug, Default)]
+struct Volumes {
+    all: BTreeMap<u64, Volume>,
+    /// The communicators that may have a stalled call, so that a question need not search them all.
+    waiting: BTreeSet<u64>,
+    made: u64,
+}
+
 /// What one rank of a job does in all its communicators.
 #[derive(Debug, Default)]
-pub struct Diaries(Mutex<Vec<Volume>>);
+pub struct Diaries(Mutex<Volumes>);
 
 impl Diaries {
     /// Makes the mailbox of communicator `id`, which has these `ranks` of the job.
     pub fn mailbox(self: &Arc<Self>, id: u64, ranks: Arc<[u32]>) -> Arc<Mailbox> {
         let mut mailbox = Mailbox::default();
+        mailbox.diary.communicator = id;
         mailbox.diary.shelf = Arc::downgrade(self);
         let (mailbox, mut volumes) = (Arc::new(mailbox), lock(&self.0));
-        volumes.retain(|volume| volume.mailbox.strong_count() > 0);
-        volumes.push(Volume { id, ranks, mailbox: Arc::downgrade(&mailbox) });
+        let volume =
+            Volume { id, position: volumes.made, ranks, mailbox: Arc::downgrade(&mailbox) };
+        volumes.all.insert(id, volume);
+        volumes.made += 1;
         mailbox
     }
 
     /// Each communicator's, in the order that they were made.
     pub fn activities(&self) -> Vec<Activity> {
-        self.volumes().iter().filter_map(Volume::activity).collect()
+        let mut volumes = Vec::from_iter(lock(&self.0).all.values().cloned());
+        volumes.sort_by_key(|volume| volume.position);
+        volumes.iter().filter_map(Volume::activity).collect()
     }
 
-    fn volumes(&self) -> Vec<Volume> {
-        lock(&self.0).clone()
+    /// The reply to a letter for `communicator` that came before this rank had made it, if the letter
+    /// is a question. `has_closed` says whether the rank has destroyed a communicator.
+    pub fn reply_early(
+        &self,
+        communicator: u64,
+        letter: &[u8],
+        has_closed: &dyn Fn(u64) -> bool,
+    ) -> Option<Vec<u8>> {
+        let Letter::Ask { call, parent } = decode(letter)? else { return None };
+        // The parent is looked at first: a rank that makes the communicator does so before the
+        // parent ends, so the later look then finds it.
+        let failure = parent.and_then(|id| self.find(id)?.diary.known_failure());
+        let has_parent_ended = failure.is_some() || parent.is_some_and(has_closed);
+        let reply = match self.find(communicator) {
+            Some(mailbox) => Letter::Account(mailbox.diary.account(call).into()),
+            None if has_closed(communicator) => return None,
+            None if has_parent_ended => Letter::NeverMade(failure),
+            None => {
+                let account = Account { asked: call, elsewhere: self.any_wait(), ..<_>::default() };
+                Letter::Account(account.into())
+            }
+        };
+        Some(encode(&reply))
+    }
+
+    fn find(&self, communicator: u64) -> Option<Arc<Mailbox>> {
+        lock(&self.0).all.get(&communicator)?.mailbox.upgrade()
+    }
+
+    /// A stalled call in any communicator.
+    fn any_wait(&self) -> Option<Waiting> {
+        let volumes = lock(&self.0);
+        let waiting = volumes.waiting.iter().filter_map(|id| volumes.all.get(id).cloned());
+        let waiting = Vec::from_iter(waiting);
+        drop(volumes);
+        waiting.iter().flat_map(Volume::waits).next()
     }
 }
 

@@ -1,9 +1,15 @@
 //! A rank's latest calls, which another thread can read while the rank makes more.
 
-use std::sync::atomic::{
-    AtomicU64,
-    Ordering::{Acquire, Relaxed, Release},
-    fence,
+use std::{
+    collections::VecDeque,
+    sync::{
+        Mutex, MutexGuard, PoisonError,
+        atomic::{
+            AtomicU64,
+            Ordering::{Acquire, Relaxed, Release},
+            fence,
+        },
+    },
 };
 
 use serde::{Deserialize, Serialize};
@@ -12,6 +18,8 @@ use crate::{Transfer, description::Description};
 
 /// More than the calls by which a rank that only sends can run ahead of its peer.
 const RUNS_KEPT: usize = 1024;
+/// The runs that an idle communicator keeps.
+const FEW_RUNS: usize = 16;
 const TRANSFERS_KEPT: usize = 8;
 
 /// Stands for calls that began and ended while nobody was looking.
@@ -66,7 +74,8 @@ pub(crate) struct History {
     latest: AtomicU64,
     finished: AtomicU64,
     signature: AtomicU64,
-    runs: Ring<RUNS_KEPT>,
+    /// Oldest first, each behind the number of its first call. A repeated call takes no lock.
+    runs: Mutex<VecDeque<(u64, Description)>>,
     transfers: Ring<TRANSFERS_KEPT>,
 }
 
@@ -95,15 +104,47 @@ fn find(
 }
 
 impl History {
-    /// Notes that a collective has begun. Only like calls have the same `signature`.
+    /// Notes that a collective has begun. Only like calls have the same `signature`. It says
+    /// whether the history took more memory.
     #[inline]
-    pub(crate) fn record(&self, sequence: u64, description: &Description, signature: u64) {
-        if self.signature.load(Relaxed) != signature {
-            let [names, size, count, counts] = description.0;
-            self.runs.push([sequence, names, size, count, counts]);
-            self.signature.store(signature, Relaxed);
-        }
+    pub(crate) fn record(&self, sequence: u64, description: &Description, signature: u64) -> bool {
+        let has_grown = self.signature.load(Relaxed) != signature
+            && self.begin_run(sequence, description, signature);
         self.latest.store(sequence, Release);
+        has_grown
+    }
+
+    #[inline(never)]
+    fn begin_run(&self, sequence: u64, description: &Description, signature: u64) -> bool {
+        self.signature.store(signature, Relaxed);
+        let mut runs = self.runs();
+        let len = runs.len();
+        let must_grow = len == runs.capacity() && len < RUNS_KEPT;
+        if must_grow {
+            runs.reserve_exact(if len < FEW_RUNS { FEW_RUNS } else { RUNS_KEPT } - len);
+        } else if len == RUNS_KEPT {
+            runs.pop_front();
+        }
+        runs.push_back((sequence, *description));
+        must_grow
+    }
+
+    /// The memory that [`Self::trim`] would free.
+    pub(crate) fn spare_bytes(&self) -> usize {
+        self.runs().capacity().saturating_sub(FEW_RUNS) * size_of::<(u64, Description)>()
+    }
+
+    /// Forgets all but the last few runs.
+    pub(crate) fn trim(&self) {
+        let mut runs = self.runs();
+        let older = runs.len().saturating_sub(FEW_RUNS);
+        runs.drain(..older);
+        runs.shrink_to(FEW_RUNS);
+    }
+
+    /// How many calls of any kind have begun.
+    pub(crate) fn calls(&self) -> u64 {
+        self.latest() + self.transfers.pushed.load(Relaxed)
     }
 
     /// As [`Self::record`], where the calls since the last one may have been missed.
@@ -138,18 +179,18 @@ impl History {
 
     /// That collective, unless it has not begun or is forgotten.
     pub(crate) fn get(&self, sequence: u64) -> Option<Description> {
-        find(self.latest(), self.runs(), sequence)
+        find(self.latest(), self.runs().iter().rev().copied(), sequence)
     }
 
-    fn runs(&self) -> impl Iterator<Item = (u64, Description)> {
-        self.runs.newest_first().map(|[first, words @ ..]| (first, Description(words)))
+    fn runs(&self) -> MutexGuard<'_, VecDeque<(u64, Description)>> {
+        self.runs.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The calls that a peer may yet find to differ from its own: those since the last in which
     /// this rank heard from all.
     pub(crate) fn unconfirmed(&self) -> Extract {
         let (latest, mut runs) = (self.latest(), Vec::new());
-        for run in self.runs() {
+        for &run in self.runs().iter().rev() {
             runs.push(run);
             if !run.1.collective().is_rooted() {
                 break;
@@ -188,7 +229,9 @@ mod tests {
 
     fn history_of(calls: impl IntoIterator<Item = Description>) -> History {
         let history = History::default();
-        (1..).zip(calls).for_each(|(number, call)| history.record(number, &call, call.signature()));
+        for (number, call) in (1..).zip(calls) {
+            history.record(number, &call, call.signature());
+        }
         history
     }
 

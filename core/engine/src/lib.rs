@@ -3,7 +3,8 @@
 //! An [`Engine`] is one rank of one communicator: a state machine that never waits. Whoever holds
 //! it calls [`Engine::poll`] to move data and [`Engine::tend`], with the time, for everything
 //! slower. It has no sockets, threads or timers of its own: plugins carry its data, and a
-//! [`Courier`] carries the letters by which ranks make links and compare calls.
+//! [`Courier`] carries the letters by which ranks make links and compare calls. A rank's engines
+//! send over its [`SharedLinks`], and only the busy ones make links of their own.
 
 mod allocations;
 mod cache;
@@ -22,6 +23,7 @@ mod observer;
 mod parts;
 mod program;
 mod run;
+mod shared;
 mod shortcuts;
 mod tagged;
 mod watch;
@@ -30,13 +32,16 @@ pub use allocations::Allocations;
 pub use cache::Planner;
 pub use collectives::{Combine, Job};
 pub use diary::{Activity, Diaries, Waiting, ends_of_waits};
-pub use engine::{Awaited, Engine, Guest, Identity, Parcel, Passage, Ports, Rest, Stalled, Ticket};
+pub use engine::{
+    Awaited, Engine, Guest, Identity, Parcel, Passage, Ports, Stalled, Ticket, WakeSource,
+};
 pub use failure::{Failure, FailureKind};
 pub use frame::LARGEST_REDUCED_ELEMENT;
-pub use link::{DeviceRange, Doorbell, Lease, LinkReport, Traffic};
+pub use link::{ArmedDoorbell, DeviceRange, Doorbell, Lease, LinkReport, Traffic};
 pub use mail::{Courier, Mailbox, News};
 pub use observer::{Observer, Sight};
 pub use parts::{NetPart, NetRecord, Part, Parts, Setup};
+pub use shared::SharedLinks;
 pub use tagged::{TAG_BITS, Transfer};
 #[cfg(any(fuzzing, test))]
 pub use {

@@ -4,7 +4,7 @@ use std::{
     collections::{BTreeMap, VecDeque},
     mem,
     sync::{
-        Mutex, PoisonError,
+        Mutex, OnceLock, PoisonError,
         atomic::{AtomicBool, Ordering},
     },
 };
@@ -15,8 +15,10 @@ use crate::{
     Failure,
     connect::{Card, Note, Verdict},
     diary::{Account, Diary},
+    engine::Switch,
     history::Extract,
     link::Lane,
+    watch::RollCallMessage,
 };
 
 /// The most bytes in a letter or a notice. Nothing in one is given more room than it has bytes for.
@@ -41,6 +43,25 @@ pub trait Courier: Send {
 
     /// A rank as messages name it, with its host.
     fn name(&self, rank: usize) -> String;
+
+    /// Whether this rank has destroyed `communicator`, as opposed to having it or being yet to make
+    /// it. Only [`SharedLinks`](crate::SharedLinks) ask.
+    fn has_closed(&self, _communicator: u64) -> bool {
+        false
+    }
+}
+
+/// The courier of an engine that has closed.
+pub(crate) struct Nobody;
+
+impl Courier for Nobody {
+    fn send(&self, _: usize, _: Vec<u8>) {}
+
+    fn announce(&self, _: Vec<u8>) {}
+
+    fn name(&self, rank: usize) -> String {
+        format!("rank {rank}")
+    }
 }
 
 /// What a courier brings.
@@ -70,13 +91,27 @@ pub(crate) enum Letter {
     /// The sender is being destroyed, and wants a `Receipt`.
     Closing(Tally),
     Receipt(Tally),
-    Ask(u64),
+    /// Wants an `Account` of this call, and another when the call begins if it has not yet. The
+    /// communicator's parent is for a rank that has not made the communicator.
+    Ask {
+        call: u64,
+        parent: Option<u64>,
+    },
     Account(Box<Account>),
+    /// The sender will never make the communicator: it has destroyed the parent or, if there is a
+    /// failure, has seen the parent fail.
+    NeverMade(Option<Failure>),
+    RollCall(RollCallMessage),
     /// The sender found that calls differ, and wants a `Ruling` on what to report.
     Accusation(Failure),
     Ruling(Failure),
     /// The sender is leaving, and will answer no `Ask`.
     LastCalls(Extract),
+    Switch(Switch),
+    /// The sender needs the frames on a shared link taken in, and wants a `Receipt`.
+    Drain,
+    /// The sender has given up a shared link, for this reason.
+    Broken(String),
 }
 
 impl Letter {
@@ -86,7 +121,7 @@ impl Letter {
     }
 }
 
-fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Option<T> {
+pub(crate) fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Option<T> {
     (bytes.len() <= LONGEST_LETTER).then(|| postcard::from_bytes(bytes).ok())?
 }
 
@@ -100,6 +135,15 @@ pub(crate) enum Event {
     Unreadable(usize),
     Failed(Failure),
     Gone(usize, Option<String>),
+    /// A rank has asked about a call that had not begun.
+    Asked {
+        from: usize,
+        call: u64,
+    },
+    /// The rank's budget wants the communicator's private links back.
+    ReleaseLinks,
+    /// The rank's budget wants the communicator's caches freed.
+    Trim,
 }
 
 #[derive(Debug, Default)]
@@ -146,10 +190,11 @@ impl Queue {
 }
 
 /// What an engine shares with the thread that brings its news.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Mailbox {
     has_news: AtomicBool,
     queue: Mutex<Queue>,
+    waker: OnceLock<Box<dyn Fn() + Send + Sync>>,
     pub(crate) diary: Diary,
 }
 
@@ -159,8 +204,12 @@ impl Mailbox {
     pub fn deliver(&self, news: News) -> Option<Vec<u8>> {
         let event = match news {
             News::Letter { from, bytes } => match decode(&bytes) {
-                Some(Letter::Ask(asked)) => {
-                    return Some(encode(&Letter::Account(self.diary.account(asked).into())));
+                Some(Letter::Ask { call, .. }) => {
+                    let account = self.diary.account(call);
+                    if account.latest < call {
+                        self.post(Event::Asked { from, call });
+                    }
+                    return Some(encode(&Letter::Account(account.into())));
                 }
                 Some(Letter::Accusation(failure)) => {
                     return Some(encode(&Letter::Ruling(self.diary.rule(failure))));
@@ -171,10 +220,26 @@ impl Mailbox {
             News::Notice(bytes) => Event::Failed(decode(&bytes)?),
             News::Gone { rank, death } => Event::Gone(rank, death),
         };
+        self.post(event);
+        None
+    }
+
+    pub(crate) fn post(&self, event: Event) {
         let mut queue = self.queue.lock().unwrap_or_else(PoisonError::into_inner);
         queue.push(event);
         self.has_news.store(true, Ordering::Release);
-        None
+        drop(queue);
+        self.wake();
+    }
+
+    /// Has `waker` called after each piece of news, so that somebody polls. It must not block, and
+    /// must be given before any news comes.
+    pub fn wake_with(&self, waker: Box<dyn Fn() + Send + Sync>) {
+        self.waker.get_or_init(|| waker);
+    }
+
+    pub(crate) fn wake(&self) {
+        self.waker.get().inspect(|waker| waker());
     }
 
     /// Whether news is waiting for the engine to be polled.

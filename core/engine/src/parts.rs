@@ -77,10 +77,12 @@ pub struct Parts {
 pub struct Setup {
     /// The communicator's number, the same on all its ranks.
     pub id: u64,
+    /// The communicator that it is made from, if that must still be working for a rank to make it.
+    pub parent: Option<u64>,
     /// This rank.
     pub rank: usize,
     /// Each rank's host, numbered from 0 in order of first appearance.
-    pub hosts: Vec<u32>,
+    pub hosts: Arc<[u32]>,
     /// Whether ranks on one host are expected to share memory; the same on all of them.
     pub shared_memory: bool,
     /// The most ranks of the job that share a core; the same on all of them.

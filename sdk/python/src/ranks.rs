@@ -120,16 +120,16 @@ impl Ranks {
         let world = &self.member.open(py)?.world;
         // SAFETY: the caller answers for the memory until this returns.
         let call = unsafe { call.get().on_host() };
-        watched(py, |meanwhile| world.run_watched(call, meanwhile), || world.abort())
+        watched(py, |progress| world.run_with_progress(call, progress), || world.abort())
     }
 
     fn run_group(&self, py: Python<'_>, calls: Vec<Py<Call>>) -> PyResult<()> {
         let world = &self.member.open(py)?.world;
-        let run = |meanwhile: &mut dyn FnMut()| {
+        let run = |progress: &mut dyn FnMut() -> bool| {
             let mut group = Group::new();
             // SAFETY: the caller answers for the memory until this returns.
             calls.iter().for_each(|call| group.add(world, unsafe { call.get().get().on_host() }));
-            group.run_watched(meanwhile)
+            group.run_with_progress(progress)
         };
         watched(py, run, || world.abort())
     }

@@ -24,7 +24,7 @@ fn handles_signals() -> bool {
 #[inline]
 pub(crate) fn watched(
     py: Python<'_>,
-    call: impl FnOnce(&mut dyn FnMut()) -> oxccl::Result<()> + Send,
+    call: impl FnOnce(&mut dyn FnMut() -> bool) -> oxccl::Result<()> + Send,
     abort: impl Fn() + Sync,
 ) -> PyResult<()> {
     let (mut interruption, mut checked) = (None, None);
@@ -38,6 +38,7 @@ pub(crate) fn watched(
                     interruption.iter().for_each(|_| abort());
                 }
             }
+            false
         })
     });
     interruption.map_or_else(|| outcome.or_raise(py), Err)

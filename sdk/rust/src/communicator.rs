@@ -2,12 +2,9 @@
 
 use std::{
     fmt,
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicU64, Ordering},
-    },
+    sync::{Arc, Mutex},
     thread,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use oxccl_membership::Channel;
@@ -15,11 +12,15 @@ use oxccl_streams::HoldHandle;
 
 use crate::{
     Error, LinkReport, Operation, PluginReport, Result,
+    children::Children,
     drive::Driver,
-    member::{Member, WORLD, child_id},
+    member::{Linking, Member, RankList, Recipe},
     op,
     recovery::Council,
 };
+
+/// The number of the communicator of all ranks.
+pub(crate) const WORLD: u64 = 0;
 
 /// One rank's part in a set of ranks that make collective calls together.
 ///
@@ -35,14 +36,15 @@ pub struct Communicator {
 /// What a communicator shares with its requests.
 pub(crate) struct Shared {
     pub(crate) driver: Arc<Driver>,
+    /// It holds the channel, which must be closed before `_streams` is dropped.
     pub(crate) council: Council,
+    _streams: Streams,
     pub(crate) member: Arc<Member>,
     pub(crate) id: u64,
-    /// Each rank's rank in the job.
-    pub(crate) ranks: Arc<[u32]>,
+    pub(crate) list: Arc<RankList>,
     /// The device communicators that were made from it.
     pub(crate) bound: Mutex<Vec<HoldHandle>>,
-    splits: AtomicU64,
+    pub(crate) children: Children,
 }
 
 impl Drop for Shared {
@@ -50,41 +52,52 @@ impl Drop for Shared {
         if thread::panicking() {
             self.driver.abort("panicked");
         }
-        self.driver.destroy(self.member.settings.timeout);
+        self.driver.destroy();
+    }
+}
+
+/// Frees what the shared links keep for a communicator, when it is dropped.
+struct Streams {
+    member: Arc<Member>,
+    communicator: u64,
+}
+
+impl Drop for Streams {
+    fn drop(&mut self) {
+        self.member.shared_links.links().inspect(|links| links.forget(self.communicator));
     }
 }
 
 impl Communicator {
-    /// The communicator of all ranks of a job.
+    /// The communicator of all ranks of a job. It has private links from the start, so that a
+    /// program with one communicator makes no shared links.
     pub(crate) fn world(member: Member) -> Self {
-        let (rank, ranks) =
-            (member.job.rank() as usize, (0..member.job.members().len() as u32).collect());
+        let recipe = Recipe {
+            list: member.everyone.clone(),
+            parent: None,
+            timeout: member.settings.timeout,
+            linking: Linking::Private,
+        };
         let channel = member.job.reserve(WORLD);
-        Self::new(Arc::new(member), channel, ranks, rank)
+        Self::new(Arc::new(member), channel, recipe)
     }
 
-    pub(crate) fn new(
-        member: Arc<Member>,
-        channel: Channel,
-        ranks: Arc<[u32]>,
-        rank: usize,
-    ) -> Self {
+    pub(crate) fn new(member: Arc<Member>, channel: Channel, recipe: Recipe) -> Self {
         let (id, channel) = (channel.id(), Arc::new(channel));
-        let (driver, size) = (member.open(channel.clone(), &ranks, rank), ranks.len());
-        let council = Council::new(channel);
-        Self {
-            shared: Arc::new(Shared {
-                driver,
-                council,
-                member,
-                id,
-                ranks,
-                bound: Mutex::default(),
-                splits: AtomicU64::new(0),
-            }),
-            rank,
-            size,
-        }
+        let driver = member.open(channel.clone(), &recipe);
+        let rank = driver.take().engine.setup().rank;
+        let size = recipe.list.ranks.len();
+        let shared = Shared {
+            driver,
+            council: Council::new(channel),
+            _streams: Streams { member: member.clone(), communicator: id },
+            member,
+            id,
+            list: recipe.list,
+            bound: Mutex::default(),
+            children: Children::default(),
+        };
+        Self { shared: Arc::new(shared), rank, size }
     }
 
     /// This rank, from 0.
@@ -104,27 +117,40 @@ impl Communicator {
     /// # Panics
     /// If there is no such rank.
     pub fn host_name(&self, rank: usize) -> &str {
-        &self.shared.member.job.members()[self.shared.ranks[rank] as usize].host_name
+        &self.shared.member.job.members()[self.shared.list.ranks[rank] as usize].host_name
     }
 
     /// Makes a call from [`op`], and returns when it is over.
     #[inline(always)]
     pub fn run(&self, operation: impl Operation) -> Result<()> {
-        self.run_watched(operation, &mut || {})
+        self.run_with_progress(operation, || false)
     }
 
-    /// As [`Self::run`], for an interpreter that must handle signals. While the call waits, it
-    /// calls `meanwhile` often, and that may abort the communicator.
-    #[doc(hidden)]
+    /// As [`Self::run`], for a caller that must keep other work going while it waits, such as
+    /// another library's messages or an interpreter's signal handlers.
+    ///
+    /// Unless the call ends within a few microseconds, this thread calls `progress` between its
+    /// polls, and at least every 10 ms. The wait never sleeps while `progress` returns true.
+    /// `progress` may use any communicator, and may abort this one.
+    ///
+    /// ```
+    /// let world = oxccl::init()?;
+    /// # fn poll_other_library() {}
+    /// world.run_with_progress(oxccl::op::barrier(), || {
+    ///     poll_other_library();
+    ///     true
+    /// })?;
+    /// # Ok::<(), oxccl::Error>(())
+    /// ```
     #[inline(always)]
-    pub fn run_watched(
+    pub fn run_with_progress(
         &self,
         mut operation: impl Operation,
-        meanwhile: &mut dyn FnMut(),
+        mut progress: impl FnMut() -> bool,
     ) -> Result<()> {
         let call = operation.prepare(self.rank, self.size)?;
         // SAFETY: the operation stays here, untouched, until the call is over.
-        unsafe { self.shared.driver.run(&call, meanwhile) }
+        unsafe { self.shared.driver.run(&call, &mut progress) }
     }
 
     /// Returns once every rank has entered.
@@ -132,39 +158,19 @@ impl Communicator {
         self.run(op::barrier())
     }
 
-    /// Makes a communicator for each `color` that some rank gives, with its ranks in order of
-    /// `key`, and then of their rank here. A rank that gives none gets none. This is a collective.
-    pub fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Self>> {
-        #[repr(C)]
-        #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-        struct Wish {
-            color: i64,
-            key: i64,
-        }
-        let shared = &*self.shared;
-        let mine = Wish { color: color.map_or(-1, i64::from), key };
-        let mut wishes = vec![mine; self.size];
-        self.all_gather_in_place(&mut wishes)?;
-        let number = shared.splits.fetch_add(1, Ordering::Relaxed);
-
-        let mut chosen: Vec<usize> =
-            (0..self.size).filter(|&r| wishes[r].color == mine.color).collect();
-        chosen.sort_by_key(|&rank| wishes[rank].key);
-        let place = chosen.iter().position(|&rank| rank == self.rank);
-        let child = color.zip(place).map(|(color, rank)| {
-            let channel = shared.member.job.reserve(child_id([shared.id, number, color.into()]));
-            let ranks = chosen.iter().map(|&rank| shared.ranks[rank]).collect();
-            Self::new(shared.member.clone(), channel, ranks, rank)
-        });
-        // No rank may write to the new communicator before all have opened it.
-        self.barrier()?;
-        Ok(child)
+    /// How long a call may go without progress before it fails the communicator, if there is a limit.
+    pub fn timeout(&self) -> Option<Duration> {
+        self.shared.driver.take().engine.setup().timeout
     }
 
-    /// Makes another communicator of the same ranks, whose calls and failures are its own. This is
-    /// a collective.
-    pub fn duplicate(&self) -> Result<Self> {
-        Ok(self.split(Some(0), 0)?.expect("a rank that gives a color gets a communicator"))
+    /// Replaces `OXCCL_TIMEOUT` for this rank's calls on this communicator, those under way
+    /// included. Communicators that are made from it later start with the same timeout.
+    ///
+    /// With none or zero, as with `OXCCL_TIMEOUT=0`, a call waits for ever and only warns.
+    pub fn set_timeout(&self, timeout: Option<Duration>) {
+        let mut state = self.shared.driver.take();
+        state.engine.set_timeout(timeout.filter(|timeout| !timeout.is_zero()));
+        self.shared.driver.leave(state);
     }
 
     /// Makes every call fail, now and later, on this rank and soon on the others. It waits for no
@@ -185,7 +191,7 @@ impl Communicator {
 
     /// The failure that every call now ends in, if there is one.
     pub(crate) fn ending(&self) -> Option<Error> {
-        self.shared.driver.take().engine.failure().cloned().map(Error::from_failure)
+        self.shared.driver.take().engine.report_failure().map(Error::from_failure)
     }
 
     /// How this rank is linked to each peer that it has talked to, and what it has sent.

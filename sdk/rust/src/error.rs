@@ -131,7 +131,7 @@ impl Communicator {
     pub(crate) fn exhaust(&self, action: &str, limit: Limit) -> Error {
         let engine = &mut self.shared.driver.take().engine;
         engine.exhaust(action, limit);
-        Error::from_failure(engine.failure().expect("the engine has just failed").clone())
+        Error::from_failure(engine.report_failure().expect("the engine has just failed"))
     }
 }
 

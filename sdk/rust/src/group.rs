@@ -46,12 +46,11 @@ impl<'a> Group<'a> {
     /// Makes all the calls, and returns the first error among them once all are over. If any has
     /// a wrong argument, none is made.
     pub fn run(self) -> Result<()> {
-        self.run_watched(&mut || {})
+        self.run_with_progress(|| false)
     }
 
-    /// See [`Communicator::run_watched`].
-    #[doc(hidden)]
-    pub fn run_watched(mut self, meanwhile: &mut dyn FnMut()) -> Result<()> {
+    /// As [`Self::run`], calling `progress` as [`Communicator::run_with_progress`] does.
+    pub fn run_with_progress(mut self, mut progress: impl FnMut() -> bool) -> Result<()> {
         // Keeping each engine's calls together lets one poll serve them all.
         self.calls.sort_by_key(|(communicator, _)| std::ptr::from_ref(&*communicator.shared));
         let mut prepared = Vec::with_capacity(self.calls.len());
@@ -65,7 +64,7 @@ impl<'a> Group<'a> {
             // SAFETY: the operations stay in `self`, untouched, until after the wait.
             unsafe { Pending::submit(&communicator.shared.driver, call) }
         };
-        drive::wait_watched(&mut prepared.iter().map(submit).collect::<Vec<_>>(), meanwhile)
+        drive::wait(&mut prepared.iter().map(submit).collect::<Vec<_>>(), &mut progress)
     }
 }
 
@@ -94,8 +93,7 @@ impl Communicator {
     /// finds none, and a rank has died, it fails.
     pub fn probe(&self, tag: u32) -> Result<Vec<usize>> {
         let mut state = self.shared.driver.take();
-        state.engine.poll();
-        state.engine.tend(Instant::now());
+        state.advance(Instant::now());
         let senders = state.engine.senders(tag.into());
         self.shared.driver.leave(state);
         senders.map_err(Error::from_failure)
@@ -114,6 +112,7 @@ impl Communicator {
         let (rank, size) = (self.rank(), self.size());
         let calls = [receive.prepare(rank, size)?, send.prepare(rank, size)?];
         // SAFETY: the operations stay where they are, untouched, until after the wait.
-        drive::wait(&mut calls.map(|call| unsafe { Pending::submit(&self.shared.driver, &call) }))
+        let mut pending = calls.map(|call| unsafe { Pending::submit(&self.shared.driver, &call) });
+        drive::wait(&mut pending, &mut || false)
     }
 }

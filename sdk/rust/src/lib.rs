@@ -27,8 +27,10 @@
 
 mod buffer;
 mod check;
+mod children;
 mod communicator;
 mod config;
+mod courier;
 pub mod device;
 mod drive;
 mod element;
@@ -47,6 +49,7 @@ mod plugins;
 mod recovery;
 mod registered;
 mod request;
+mod shared_links;
 mod status;
 mod trace;
 mod tuning;

@@ -1,32 +1,65 @@
 //! A rank's membership of a job, from which each of its communicators is assembled.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Weak},
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use oxccl_engine::{Courier, Diaries, Engine, Mailbox, News, Parts, Setup};
-use oxccl_membership::{Channel, Event, Gone, Inbox, Job, Meeting, Seat};
+use oxccl_engine::{Diaries, Engine, Mailbox, Parts, Setup};
+use oxccl_membership::{Channel, Job, Meeting, Seat};
 use oxccl_settings::{Settings, Values};
 use oxccl_topology::Place;
 use serde::{Deserialize, Serialize};
 
 use crate::{
     Config, Error, ErrorKind, PluginReport, Result,
+    courier::{Letterbox, NotYetMade, Post},
     drive::{Driver, worker},
     plugins::Assembly,
-    status,
+    shared_links, status,
     trace::Tracer,
 };
 
-/// The number of the communicator of all ranks.
-pub(crate) const WORLD: u64 = 0;
+/// The ranks of a communicator, and where they are. Its duplicates share the list.
+pub(crate) struct RankList {
+    /// Each rank's rank in the job.
+    pub(crate) ranks: Arc<[u32]>,
+    /// The inverse of `ranks`.
+    positions: HashMap<u32, u32>,
+    hosts: Arc<[u32]>,
+    shares_memory: bool,
+}
 
-/// The number of a communicator that is made from another. The highest serve other purposes.
-pub(crate) fn child_id(origin: [u64; 3]) -> u64 {
-    let hash = blake3::hash(bytemuck::bytes_of(&origin));
-    let id: u64 = bytemuck::pod_read_unaligned(&hash.as_bytes()[..size_of::<u64>()]);
-    id.clamp(WORLD + 1, u64::MAX - 16)
+impl RankList {
+    fn new(ranks: Arc<[u32]>, job: &[Card]) -> Arc<Self> {
+        let cards = || ranks.iter().map(|&rank| &job[rank as usize]);
+        Arc::new(Self {
+            positions: ranks.iter().copied().zip(0..).collect(),
+            hosts: oxccl_topology::hosts(cards().map(|card| &card.place)).into(),
+            shares_memory: cards().all(|card| card.shares_memory),
+            ranks,
+        })
+    }
+
+    /// What a rank of the job is in the communicator, if it is there.
+    pub(crate) fn position(&self, job_rank: u32) -> Option<usize> {
+        self.positions.get(&job_rank).map(|&position| position as usize)
+    }
+}
+
+/// Which links a new communicator starts on. All its ranks choose alike.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Linking {
+    /// The rank's shared links, until it is busy.
+    Shared,
+    /// Its own, for good.
+    Private,
+}
+
+/// What a communicator is made from.
+pub(crate) struct Recipe {
+    pub(crate) list: Arc<RankList>,
+    /// See [`Setup::parent`].
+    pub(crate) parent: Option<u64>,
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) linking: Linking,
 }
 
 /// What each rank tells all the others at start.
@@ -45,11 +78,12 @@ pub(crate) struct Member {
     pub(crate) settings: Settings,
     pub(crate) plugins: Vec<PluginReport>,
     values: Values,
-    parts: Arc<Parts>,
+    /// That of the shared links, which every communicator's is a variation of.
+    setup: Setup,
     cards: Vec<Card>,
-    /// The ranks to a core on this machine, and on the machine where they are most.
-    own_crowding: f64,
-    crowding: f64,
+    /// All the ranks of the job.
+    pub(crate) everyone: Arc<RankList>,
+    pub(crate) shared_links: shared_links::Owner,
     tracer: Option<Tracer>,
     diaries: Arc<Diaries>,
     _status: Channel,
@@ -113,7 +147,28 @@ impl Member {
         if !is_founder && cards.iter().any(|card| card.is_founder) {
             job.await_welcome(settings.timeout).map_err(Error::from_meeting)?;
         }
+
+        let everyone = RankList::new((0..size).collect(), &cards);
+        let setup = Setup {
+            id: shared_links::CHANNEL,
+            parent: None,
+            rank: rank as usize,
+            hosts: everyone.hosts.clone(),
+            shared_memory: everyone.shares_memory,
+            crowding,
+            own_crowding,
+            key: job.derive_key("oxccl links"),
+            timeout: None,
+            parts: Arc::new(parts),
+        };
+        let channel = Arc::new(job.reserve(setup.id));
+        let post =
+            Post { channel: channel.clone(), job: job.clone(), ranks: everyone.ranks.clone() };
+        let mailbox = Arc::<Mailbox>::default();
+        let shared_links = shared_links::Owner::new(setup.clone(), Box::new(post), &mailbox);
+        channel.open(Arc::new(Letterbox { mailbox, list: everyone.clone() }));
         let diaries = Arc::<Diaries>::default();
+        job.respond_early(Arc::new(NotYetMade(diaries.clone())));
         Ok(Self {
             _status: status::serve(&job, diaries.clone()),
             diaries,
@@ -121,10 +176,10 @@ impl Member {
             settings: settings.clone(),
             plugins,
             values: config.values.clone(),
-            parts: Arc::new(parts),
+            setup,
             cards,
-            own_crowding,
-            crowding,
+            everyone,
+            shared_links,
             tracer,
         })
     }
@@ -134,105 +189,41 @@ impl Member {
         let assembly = Assembly::start(&self.values, &self.settings)?;
         let (mut parts, _) = finish(assembly, &self.settings, &self.job, &self.cards)?;
         // These steer the choice of plan, and were agreed at start.
-        parts.chooser.claimed_bandwidth = self.parts.chooser.claimed_bandwidth;
-        parts.chooser.table = self.parts.chooser.table.clone();
+        parts.chooser.claimed_bandwidth = self.setup.parts.chooser.claimed_bandwidth;
+        parts.chooser.table = self.setup.parts.chooser.table.clone();
         Ok(parts)
     }
 
-    /// Makes the engine of the communicator on `channel`, in which this is `rank` among the job's
-    /// `ranks`.
-    pub(crate) fn open(
-        &self,
-        channel: Arc<Channel>,
-        ranks: &Arc<[u32]>,
-        rank: usize,
-    ) -> Arc<Driver> {
-        let id = channel.id();
-        let cards = || ranks.iter().map(|&rank| &self.cards[rank as usize]);
-        let hosts = oxccl_topology::hosts(cards().map(|card| &card.place));
+    /// Makes the engine of the communicator on `channel`.
+    pub(crate) fn open(&self, channel: Arc<Channel>, recipe: &Recipe) -> Arc<Driver> {
+        let (id, ranks) = (channel.id(), &recipe.list.ranks);
         let setup = Setup {
             id,
-            rank,
-            shared_memory: cards().all(|card| card.shares_memory),
-            hosts,
-            crowding: self.crowding,
-            own_crowding: self.own_crowding,
-            key: self.job.derive_key("oxccl links"),
-            timeout: self.settings.timeout,
-            parts: self.parts.clone(),
+            parent: recipe.parent,
+            rank: recipe.list.position(self.job.rank()).expect("a rank is in its own communicator"),
+            hosts: recipe.list.hosts.clone(),
+            shared_memory: recipe.list.shares_memory,
+            timeout: recipe.timeout,
+            ..self.setup.clone()
         };
         let mailbox = self.diaries.mailbox(id, ranks.clone());
-        let driver = Arc::new_cyclic(|driver| {
-            let places = ranks.iter().enumerate().map(|(place, &rank)| (rank, place)).collect();
-            let inbox = Letterbox { mailbox: mailbox.clone(), driver: driver.clone(), places };
-            channel.open(Arc::new(inbox));
-            let courier = Post { channel, job: self.job.clone(), ranks: ranks.clone() };
-            let mut engine = Engine::new(setup, Box::new(courier), mailbox);
-            if let Some(tracer) = &self.tracer {
-                engine.observe(tracer.observer(id, ranks));
-            }
-            Driver::new(engine, self.own_crowding > 1.0)
-        });
-        // News that came meanwhile found no driver to enlist.
-        driver.leave(driver.take());
+        let post = Post { channel: channel.clone(), job: self.job.clone(), ranks: ranks.clone() };
+        let mut engine = Engine::new(setup, Box::new(post), mailbox.clone());
+        if let Some(links) = self.shared_links.links().filter(|_| recipe.linking == Linking::Shared)
+        {
+            engine.share(links.clone(), ranks.clone());
+        }
+        if let Some(tracer) = &self.tracer {
+            engine.observe(tracer.observer(id, ranks));
+        }
+        let driver = Arc::new(Driver::new(engine, self.setup.own_crowding > 1.0));
+        mailbox.wake_with(worker::waker(&driver));
+        channel.open(Arc::new(Letterbox { mailbox, list: recipe.list.clone() }));
         driver
     }
-}
 
-/// Carries a communicator's letters over the job's control connections.
-struct Post {
-    channel: Arc<Channel>,
-    job: Job,
-    ranks: Arc<[u32]>,
-}
-
-impl Courier for Post {
-    fn send(&self, to: usize, bytes: Vec<u8>) {
-        self.channel.send(self.ranks[to], bytes);
-    }
-
-    fn send_once(&self, to: usize, bytes: Vec<u8>) {
-        self.channel.send_once(self.ranks[to], bytes);
-    }
-
-    fn announce(&self, bytes: Vec<u8>) {
-        self.channel.announce(bytes);
-    }
-
-    fn name(&self, rank: usize) -> String {
-        let in_job = self.ranks[rank] as usize;
-        let host = &self.job.members()[in_job].host_name;
-        if in_job == rank {
-            format!("rank {rank} on {host}")
-        } else {
-            format!("rank {rank} (rank {in_job} of the job) on {host}")
-        }
-    }
-}
-
-/// Hands a communicator's news to its engine, on the job's background thread.
-struct Letterbox {
-    mailbox: Arc<Mailbox>,
-    driver: Weak<Driver>,
-    /// The rank in the communicator of each of the job's ranks that has one.
-    places: HashMap<u32, usize>,
-}
-
-impl Inbox for Letterbox {
-    fn deliver(&self, event: Event) -> Option<Vec<u8>> {
-        let reply = self.mailbox.deliver(match event {
-            Event::Mail { from, bytes } => News::Letter { from: *self.places.get(&from)?, bytes },
-            Event::Notice { bytes, .. } => News::Notice(bytes),
-            Event::Gone { rank, why } => {
-                let death = if let Gone::Died(how) = why { Some(how) } else { None };
-                News::Gone { rank: *self.places.get(&rank)?, death }
-            }
-        });
-        // Pairs with the end of `open`: one of the two sees both the news and the driver.
-        std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
-        if let Some(driver) = self.driver.upgrade().filter(|_| reply.is_none()) {
-            worker::enlist(&driver);
-        }
-        reply
+    /// The list of these `ranks` of the job.
+    pub(crate) fn list(&self, ranks: Arc<[u32]>) -> Arc<RankList> {
+        RankList::new(ranks, &self.cards)
     }
 }

@@ -4,10 +4,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use oxccl_membership::{Accord, Channel, LeftOut, Seal};
 
-use crate::{Communicator, Config, Error, ErrorKind, JobId, Result, member::child_id};
-
-/// Stands in a child's number where a split has its color.
-const SHRUNK: u64 = u64::MAX;
+use crate::{
+    Communicator, Config, Error, ErrorKind, JobId, Result,
+    children::Origin,
+    member::{Linking, Recipe},
+};
 
 /// What a communicator's ranks agree over, even once it has failed.
 pub(crate) struct Council {
@@ -27,7 +28,7 @@ impl Communicator {
     /// them calls this, whether or not this communicator has failed, and all get the same ranks.
     ///
     /// They leave out a rank that is dead or has dropped this communicator, that any of them lists
-    /// in `excluded`, or that does not call within `OXCCL_TIMEOUT`. They need nothing of it. If it
+    /// in `excluded`, or that does not call within the [timeout](Self::timeout). They need nothing of it. If it
     /// does call this, now or later, it gets [`ErrorKind::LeftOut`]. A rank that dies during this
     /// call may still be in the result, which then fails and can be shrunk in turn.
     ///
@@ -52,19 +53,25 @@ impl Communicator {
         let shared = &*self.shared;
         let in_job = |&rank: &usize| {
             let missing = || format!("shrink: there is no rank {rank} among {}", self.size());
-            shared.ranks.get(rank).copied().ok_or_else(|| Error::invalid(missing()))
+            shared.list.ranks.get(rank).copied().ok_or_else(|| Error::invalid(missing()))
         };
         let excluded = excluded.iter().map(in_job).collect::<Result<Vec<_>>>()?;
         let mut sittings = self.sittings()?;
-        // Ranks that conclude sooner may write to it at once.
-        let channel = shared.member.job.reserve(child_id([shared.id, *sittings, SHRUNK]));
+        // If this rank is left out, dropping the channel tells those that write to it.
+        let channel = shared.member.job.reserve_nth(Origin::Shrink.series(shared.id), *sittings);
         // The agreement may wait for a late rank for longer than a stream can be held.
         self.release_streams();
         let Accord { ranks, .. } = self.agree(&mut sittings, &excluded, true)?;
         let rank = ranks.iter().position(|&rank| rank == shared.member.job.rank());
         let rank = rank.expect("an accord has the rank that it is given to");
         oxccl_log::info!(INIT, rank, "shrank from {} ranks to {}", self.size(), ranks.len());
-        Ok(Self::new(shared.member.clone(), channel, ranks.into(), rank))
+        let recipe = Recipe {
+            list: shared.member.list(ranks.into()),
+            parent: None,
+            timeout: self.timeout(),
+            linking: Linking::Shared,
+        };
+        Ok(Self::new(shared.member.clone(), channel, recipe))
     }
 
     /// What `rank` of this communicator is in the job, whatever splits and shrinks lie between.
@@ -72,7 +79,7 @@ impl Communicator {
     /// # Panics
     /// If there is no such rank.
     pub fn job_rank(&self, rank: usize) -> usize {
-        self.shared.ranks[rank] as usize
+        self.shared.list.ranks[rank] as usize
     }
 
     fn sittings(&self) -> Result<MutexGuard<'_, u64>> {
@@ -87,7 +94,8 @@ impl Communicator {
         *sittings += 1;
         let (settings, channel) = (&shared.member.settings, &shared.council.channel);
         let needs_quorum = !settings.quorum_disable;
-        let accord = channel.agree(&shared.ranks, excluded, assent, needs_quorum, settings.timeout);
+        let accord =
+            channel.agree(&shared.list.ranks, excluded, assent, needs_quorum, self.timeout());
         accord.map_err(|why| self.left_out(why))
     }
 
@@ -134,7 +142,7 @@ impl Config {
         }
         let mut sittings = world.sittings()?;
         let mut config = self.clone();
-        config.founders = Some((world.shared.member.job.clone(), world.shared.ranks.clone()));
+        config.founders = Some((world.shared.member.job.clone(), world.shared.list.ranks.clone()));
         let call_off = |id: Option<&JobId>, error: &Error| {
             id.into_iter().for_each(|id| self.call_off(id, &error.to_string()));
         };

@@ -14,7 +14,7 @@ use oxccl_engine::Ticket;
 use crate::{
     Communicator, Error, Operation, Result,
     communicator::Shared,
-    drive::{self, Pending},
+    drive::{self, CallbackThread, Pending},
 };
 
 /// Room for any usual operation. Each thread keeps a few, so that a repeated call allocates nothing.
@@ -157,8 +157,7 @@ impl<B> Request<B> {
         if let Progress::Running(ticket) = self.progress {
             let mut state = self.shared.driver.take();
             state.engine.await_call(ticket);
-            state.engine.poll();
-            state.engine.tend(Instant::now());
+            state.advance(Instant::now());
             if let Some(outcome) = state.engine.outcome(ticket) {
                 self.progress = Progress::Over(outcome.map_err(Error::from_failure));
             }
@@ -178,17 +177,62 @@ impl<B> Request<B> {
     }
 
     /// Waits for the call, and gives back its buffers.
-    pub fn wait(mut self) -> std::result::Result<B, Failed<B>> {
-        match self.finish().expect("only this and `drop` spend a request") {
+    pub fn wait(self) -> std::result::Result<B, Failed<B>> {
+        self.wait_with_progress(|| false)
+    }
+
+    /// As [`Self::wait`], calling `progress` as [`Communicator::run_with_progress`] does.
+    pub fn wait_with_progress(
+        mut self,
+        mut progress: impl FnMut() -> bool,
+    ) -> std::result::Result<B, Failed<B>> {
+        match self.finish(&mut progress).expect("only this and `drop` spend a request") {
             (Ok(()), buffers) => Ok(buffers),
             (Err(error), buffers) => Err(Failed { error, buffers }),
         }
     }
 
-    fn finish(&mut self) -> Option<(Result<()>, B)> {
+    /// Has `callback` given what [`Self::wait`] would return, once the call is over. This returns at
+    /// once, and starts the deadline of a send or receive.
+    ///
+    /// One thread of oxccl's runs all of a process's callbacks, one at a time. A callback may make
+    /// calls and wait for them, but must not wait for another callback. Its panic is caught. If the
+    /// system will not start that thread, this one waits for the call and runs the callback.
+    ///
+    /// ```
+    /// use oxccl::{Sum, op};
+    ///
+    /// let world = oxccl::init()?;
+    /// let (sender, results) = std::sync::mpsc::channel();
+    /// let request = world.start(op::all_reduce_in_place(vec![1_u32; 4], Sum))?;
+    /// request.on_complete(move |result| sender.send(result).unwrap());
+    /// assert_eq!(results.recv().unwrap()?, [world.size() as u32; 4]);
+    /// # Ok::<(), oxccl::Error>(())
+    /// ```
+    pub fn on_complete(
+        mut self,
+        callback: impl FnOnce(std::result::Result<B, Failed<B>>) + Send + 'static,
+    ) where
+        B: Send + 'static,
+    {
+        let Some(thread) = CallbackThread::get() else { return callback(self.wait()) };
+        let Progress::Running(ticket) = self.progress else {
+            return thread.run(Box::new(move || callback(self.wait())));
+        };
+        let driver = self.shared.driver.clone();
+        let complete = move |outcome| {
+            self.progress = Progress::Over(outcome);
+            callback(self.wait());
+        };
+        let mut state = driver.take();
+        state.on_complete(ticket, thread, Box::new(complete));
+        driver.leave(state);
+    }
+
+    fn finish(&mut self, progress: drive::Progress<'_>) -> Option<(Result<()>, B)> {
         let outcome = match std::mem::replace(&mut self.progress, Progress::Spent) {
             Progress::Running(ticket) => {
-                drive::wait(&mut [Pending::new(&self.shared.driver, ticket)])
+                drive::wait(&mut [Pending::new(&self.shared.driver, ticket)], progress)
             }
             Progress::Over(outcome) => outcome,
             Progress::Spent => return None,
@@ -203,7 +247,7 @@ impl<B> Drop for Request<B> {
         if thread::panicking() && matches!(self.progress, Progress::Running(_)) {
             self.shared.driver.abort("panicked during a call");
         }
-        self.finish();
+        self.finish(&mut || false);
     }
 }
 

@@ -10,6 +10,7 @@ use std::{
 use common::Transport;
 use oxccl::{Average, Communicator, Custom, Max, ScaledSum, SharedBuffer, Sum, bf16, op};
 use oxccl_harness::common;
+use rustix::process::{Resource, Rlimit, setrlimit};
 
 /// Allocations on any thread but the one that keeps the job's heartbeats.
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
@@ -199,6 +200,61 @@ fn a_peer_on_a_network_that_gets_both_kinds_of_call_costs_under_64_kib() {
         let each = (held_after_talking_to_all(&copy) - before) / (SIZE - 1);
         world.barrier().unwrap();
         assert!(each < 64 << 10, "{each} bytes");
+    });
+}
+
+/// Uses a communicator of 4 ranks as a program might. With `count` elements a block, its caches
+/// and scratch are worth freeing.
+fn use_in_several_ways(ranks: &Communicator, count: usize) {
+    let (rank, mut data) = (ranks.rank(), vec![1_u32; 4 * count]);
+    ranks.all_reduce_in_place(&mut data, Sum).unwrap();
+    assert!(data.iter().all(|&sum| sum == 4));
+    ranks.reduce_scatter_in_place(&mut data, Sum).unwrap();
+    ranks.broadcast_in_place(&mut data[..1], 3).unwrap();
+    let mut got = [0];
+    ranks.send_recv(&[rank], (rank + 1) % 4, &mut got, (rank + 3) % 4, 0).unwrap();
+    assert_eq!(got, [(rank + 3) % 4]);
+}
+
+#[test]
+fn ten_thousand_used_communicators_take_16_kib_each_at_most_and_no_descriptor() {
+    const COMMUNICATORS: usize = 10_000;
+    let descriptors = || fs::read_dir("/proc/self/fd").unwrap().count();
+    common::processes(4, || {
+        let limit = Rlimit { current: Some(1024), maximum: Some(1024) };
+        setrlimit(Resource::Nofile, limit).unwrap();
+        for transport in [Transport::Both, Transport::Socket] {
+            let world = transport.config(false).init().unwrap();
+            // The first makes the shared links, and the split has the parent make its own.
+            let first = world.split(Some(0), 0).unwrap().unwrap();
+            first.all_to_all_in_place(&mut [0_u8; 4]).unwrap();
+            world.barrier().unwrap();
+            let (bytes_before, descriptors_before) =
+                (LIVE.load(Relaxed) + shared_bytes(), descriptors());
+            let start = Instant::now();
+            let make = |number: usize| {
+                let ranks = match number % 3 {
+                    0 => world.duplicate().unwrap(),
+                    1 => world.subset(&[2, 3, 0, 1]).unwrap(),
+                    _ => first.split(Some(0), 0).unwrap().unwrap(),
+                };
+                use_in_several_ways(&ranks, if number.is_multiple_of(50) { 20_000 } else { 1 });
+                ranks
+            };
+            let all = Vec::from_iter((0..COMMUNICATORS).map(make));
+            all.iter().for_each(|ranks| ranks.barrier().unwrap());
+            let each = (LIVE.load(Relaxed) + shared_bytes() - bytes_before) / COMMUNICATORS;
+            // Those that there are belong to `first`, which its splits have made busy.
+            let more_descriptors = descriptors().saturating_sub(descriptors_before);
+            let used = start.elapsed();
+            world.barrier().unwrap();
+            drop(all);
+            let dropped = start.elapsed() - used;
+            println!("{transport:?}: {each} bytes each, {more_descriptors} more descriptors");
+            println!("made and used in {used:?}, dropped in {dropped:?}");
+            assert!(each <= 16 << 10, "{each} bytes each over {transport:?}");
+            assert!(more_descriptors <= 16, "{more_descriptors} descriptors over {transport:?}");
+        }
     });
 }
 

@@ -25,8 +25,8 @@ use self::{
     paths::{Offering, Paths},
 };
 use crate::{
-    Courier, Setup,
-    link::{Fault, Lane, Link, Links, NetLink, Route, Segment, ShmLink},
+    Courier, Doorbell, Setup, WakeSource,
+    link::{Fault, Lane, Link, Links, Mode, NetLink, Route, Segment, ShmLink},
     mail::{Letter, encode},
 };
 
@@ -47,6 +47,11 @@ pub(crate) struct Context {
 impl Context {
     pub(crate) fn send(&self, to: usize, letter: &Letter) {
         self.courier.send(to, encode(letter));
+    }
+
+    /// The letter that asks a rank what it is doing, and what its `call` of that number was.
+    pub(crate) fn question(&self, call: u64) -> Vec<u8> {
+        encode(&Letter::Ask { call, parent: self.setup.parent })
     }
 }
 
@@ -118,7 +123,7 @@ pub(crate) struct Connector {
 }
 
 impl Connector {
-    pub(crate) fn segment(&self) -> Option<&Arc<Segment>> {
+    fn segment(&self) -> Option<&Arc<Segment>> {
         Some(&self.local.as_ref()?.as_ref()?.segment)
     }
 
@@ -128,19 +133,51 @@ impl Connector {
 
     /// Sets about the links that were wanted since the last time.
     pub(crate) fn start(&mut self, context: &mut Context) -> Result<(), (usize, Fault)> {
-        while let Some(route) = context.links.routes.get_mut(context.links.announced) {
-            let (peer, lane) = (route.peer, route.lane);
+        while let Some(&Route { peer, .. }) = context.links.routes.get(context.links.announced) {
             context.links.announced += 1;
-            if peer == context.setup.rank {
-                let link = ShmLink::to_self(&context.links.commons, lane);
-                route.link = Link::Shm(Box::new(link.map_err(|fault| (peer, fault))?));
-            } else {
-                self.introduce(context, peer)
-                    .and_then(|()| self.realise(context, peer))
-                    .map_err(|fault| (peer, fault))?;
+            if context.links.sharing.as_ref().is_none_or(|it| it.mode(peer) == Mode::Private) {
+                self.connect(context, peer).map_err(|fault| (peer, fault))?;
             }
         }
         Ok(())
+    }
+
+    /// Sets about every private link to `peer` that is wanted.
+    pub(crate) fn connect(&mut self, context: &mut Context, peer: usize) -> Result<(), Fault> {
+        if peer != context.setup.rank {
+            return self.introduce(context, peer).and_then(|()| self.realise(context, peer));
+        }
+        for lane in Lane::ALL {
+            let Some(index) = context.links.find(peer, lane) else { continue };
+            let (link, commons) = context.links.get(index);
+            if let link @ Link::Pending = link.private() {
+                *link = Link::Shm(Box::new(ShmLink::to_self(commons, lane)?));
+            }
+        }
+        Ok(())
+    }
+
+    /// Forgets `peer`, whose links have been dropped, so that new ones would start from the cards.
+    pub(crate) fn forget(&mut self, peer: usize) {
+        self.peers.remove(&peer);
+    }
+
+    /// Gives `found` what progress on the `links` would show on, and says whether that is all.
+    pub(crate) fn wake_sources(
+        &self,
+        links: &mut Links,
+        found: &mut dyn FnMut(WakeSource),
+    ) -> bool {
+        self.segment().inspect(|&segment| found(WakeSource::Doorbell(Doorbell(segment.clone()))));
+        let mut is_all = !self.dialling;
+        let networks = links.routes.iter_mut().filter_map(|route| route.link.as_net());
+        for descriptor in networks.flat_map(|link| link.descriptors()) {
+            match descriptor {
+                Some((descriptor, writes)) => found(WakeSource::Descriptor { descriptor, writes }),
+                None => is_all = false,
+            }
+        }
+        is_all
     }
 
     /// Wants a link in `lane` to each peer that shares memory with this rank. Such a peer makes its
@@ -176,6 +213,7 @@ impl Connector {
         for lane in Lane::ALL {
             let Some(index) = context.links.find(peer, lane) else { continue };
             let (link, commons) = context.links.get(index);
+            let link = link.private();
             match (&link, &state.way, &self.local) {
                 (Link::Pending, Way::Memory(theirs, verdict), Some(Some(local))) => {
                     let made =
@@ -261,6 +299,7 @@ impl Connector {
     pub(crate) fn close(&mut self) {
         if let Some(segment) = self.segment() {
             segment.revoke();
+            segment.wake();
         }
         *self = Self::default();
     }

@@ -90,7 +90,7 @@ impl Engine {
             (StepKey::within(label.signature, call.signature()), expected)
         });
         let number = frame.map_or(sequence, |frame| frame.0.sequence.min(sequence));
-        self.context.courier.send(peer, encode(&Letter::Ask(number)));
+        self.context.courier.send(peer, self.context.question(number));
         let failure = Failure { kind: FailureKind::Mismatch, rank: peer, text };
         self.raise(failure, Question::Call(number, keys));
     }

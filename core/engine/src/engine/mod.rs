@@ -4,18 +4,26 @@ mod doubt;
 mod guest;
 mod news;
 mod pieces;
+mod switch;
 mod tend;
+mod upkeep;
 
-use std::{os::fd::RawFd, sync::Arc, time::Instant};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::Ordering::SeqCst},
+    time::{Duration, Instant},
+};
 
 pub use self::guest::{Awaited, Guest, Identity, Parcel, Passage, Ports, Stalled};
+pub(crate) use self::switch::Switch;
+pub use self::tend::WakeSource;
 use self::{doubt::Doubt, guest::Lodger, pieces::Pieces};
 use crate::{
-    Courier, Doorbell, Failure, FailureKind, Job, LinkReport, Mailbox, Planner, Setup, Transfer,
+    Courier, Failure, FailureKind, Job, LinkReport, Mailbox, Planner, Setup, SharedLinks, Transfer,
     collectives::Collectives,
     connect::{Connector, Context},
-    link::Links,
-    mail::encode,
+    link::{Links, Sharing},
+    mail::{Nobody, encode},
     observer::{Observed, Observer},
     tagged::Tagged,
     watch::{Stall, Watch},
@@ -38,15 +46,6 @@ enum Claim {
     Refused,
 }
 
-/// What a caller with nothing to do can sleep on. Neither covers everything, so it must wake in
-/// time to poll again.
-pub struct Rest {
-    /// Rung by peers in shared memory.
-    pub doorbell: Option<Doorbell>,
-    /// Some of the networks' descriptors, each with whether it is awaited for writing.
-    pub descriptors: [Option<(RawFd, bool)>; 16],
-}
-
 /// One rank of one communicator. No method waits.
 pub struct Engine {
     context: Context,
@@ -55,6 +54,10 @@ pub struct Engine {
     collectives: Collectives,
     tagged: Tagged,
     watch: Watch,
+    /// The ranks that have asked about a call which has not begun, each with that call's number.
+    askers: BTreeMap<usize, u64>,
+    /// Whether the rank's budget has asked for the caches to be freed.
+    is_trim_due: bool,
     /// Counts the frames of collectives, to tell their progress from the engine's.
     collective_moves: u64,
     collective_stall: Stall,
@@ -66,19 +69,6 @@ pub struct Engine {
     observed: Option<Box<Observed>>,
     lodger: Option<Box<Lodger>>,
     pieces: Option<Box<Pieces>>,
-}
-
-/// The courier of an engine that has closed.
-struct Nobody;
-
-impl Courier for Nobody {
-    fn send(&self, _: usize, _: Vec<u8>) {}
-
-    fn announce(&self, _: Vec<u8>) {}
-
-    fn name(&self, rank: usize) -> String {
-        format!("rank {rank}")
-    }
 }
 
 impl Engine {
@@ -93,6 +83,8 @@ impl Engine {
             collectives: Collectives::new(),
             tagged: Tagged::default(),
             watch: Watch::default(),
+            askers: BTreeMap::new(),
+            is_trim_due: false,
             collective_moves: 0,
             collective_stall: Stall::default(),
             next_service: None,
@@ -102,6 +94,18 @@ impl Engine {
             lodger: None,
             pieces: None,
         }
+    }
+
+    /// Has a new engine send over `links` until it is busy, where it would have made links of its
+    /// own. `ranks` has each rank's rank in the job. All ranks of the communicator must do the same.
+    pub fn share(&mut self, links: Arc<SharedLinks>, ranks: Arc<[u32]>) {
+        self.context.links.sharing = Some(Box::new(Sharing {
+            links,
+            communicator: self.context.setup.id,
+            ranks,
+            modes: BTreeMap::new(),
+            past_traffic: BTreeMap::new(),
+        }));
     }
 
     /// An engine that touches nothing and fails every call, as after [`Self::abort`], to stand in
@@ -191,7 +195,7 @@ impl Engine {
             Claim::Pieces(number) if self.pieces.is_some() => return self.pieces_outcome(number),
             _ => {}
         }
-        self.failure.clone().map(Err)
+        self.report_failure().map(Err)
     }
 
     /// Moves data as far as it goes without waiting, and says whether any moved.
@@ -225,8 +229,8 @@ impl Engine {
         {
             self.fault(self.context.links.routes[link].peer, fault);
         }
-        if self.context.links.announced < self.context.links.routes.len() {
-            self.start_links();
+        if self.context.links.commons.needs_upkeep {
+            self.do_upkeep();
         }
         self.context.links.commons.moves != before
     }
@@ -254,20 +258,12 @@ impl Engine {
     #[inline]
     pub fn has_work(&self) -> bool {
         let calls = self.collectives.is_busy() || self.tagged.is_busy();
-        let upkeep = self.context.links.commons.unsettled || self.connector.is_dialling();
+        let upkeep = self.context.links.commons.unsettled
+            || self.connector.is_dialling()
+            || self.watch.is_calling_roll();
         self.mailbox.has_news()
             || self.failure.is_none() && (calls || upkeep || self.doubt.is_some())
             || self.lodger.is_some() && self.guest_has_work()
-    }
-
-    /// What to sleep on, just after [`Self::tend`].
-    pub fn rest(&mut self) -> Rest {
-        let mut descriptors = [None; _];
-        let links = self.context.links.routes.iter_mut().filter_map(|route| route.link.as_net());
-        for (slot, found) in descriptors.iter_mut().zip(links.flat_map(|link| link.descriptors())) {
-            *slot = Some(found);
-        }
-        Rest { doorbell: self.connector.segment().cloned().map(Doorbell), descriptors }
     }
 
     /// Fails every call, now and later, here and on the other ranks. When it returns, no buffer
@@ -276,11 +272,30 @@ impl Engine {
         let rank = self.context.setup.rank;
         let text = format!("{} {why}", self.context.courier.name(rank));
         self.fail(Failure { kind: FailureKind::Aborted, rank, text });
+        self.report_failure();
     }
 
     /// Why the communicator has failed, if it has.
     pub fn failure(&self) -> Option<&Failure> {
         self.failure.as_ref()
+    }
+
+    /// As [`Self::failure`], for a caller that passes the failure on to the program.
+    pub fn report_failure(&mut self) -> Option<Failure> {
+        let failure = self.failure.clone()?;
+        self.mailbox.diary.is_failure_known.store(true, SeqCst);
+        Some(failure)
+    }
+
+    /// The failure, if the program has been told of it or caused it. A rank makes no communicator
+    /// from this one after that, and says so to peers that wait for it there.
+    pub fn known_failure(&self) -> Option<Failure> {
+        self.mailbox.diary.known_failure()
+    }
+
+    /// Sets how long a call may go without progress, for the calls under way too.
+    pub fn set_timeout(&mut self, timeout: Option<Duration>) {
+        self.context.setup.timeout = timeout;
     }
 
     /// Lets go of all links and of the courier, without troubling the other ranks.
@@ -293,7 +308,7 @@ impl Engine {
     }
 
     /// How this rank is linked to each peer that it has talked to.
-    pub fn links(&self) -> Vec<LinkReport> {
+    pub fn links(&mut self) -> Vec<LinkReport> {
         self.context.links.report()
     }
 

@@ -22,16 +22,23 @@ impl Engine {
             match event {
                 _ if self.failure.is_some() => {}
                 Event::Letter(from, letter) => self.read_letter(from, letter),
-                Event::Unreadable(from) => {
-                    self.fault(from, Fault::new("letters came unreadable, too long or too many"))
-                }
+                Event::Unreadable(from) => self.fault(from, Fault::unreadable_letters()),
                 Event::Failed(failure) => self.stop(self.checked(failure)),
                 Event::Gone(rank, Some(how)) if rank == self.context.setup.rank => {
                     let me = self.context.courier.name(rank);
                     let text = format!("the other ranks have given {me} up for dead: {how}");
                     self.stop(Failure { kind: FailureKind::LeftOut, rank, text });
                 }
-                Event::Gone(rank, death) => self.watch.note_gone(rank, death),
+                Event::Gone(rank, death) => {
+                    self.watch.note_gone(rank, death);
+                    self.cancel_switch(rank);
+                }
+                Event::Asked { from, call } => {
+                    self.askers.insert(from, call);
+                    self.context.links.commons.needs_upkeep = true;
+                }
+                Event::ReleaseLinks => self.release_private_links(),
+                Event::Trim => self.trim(),
             }
         }
     }
@@ -57,8 +64,16 @@ impl Engine {
                 self.watch.note_account(from, *account, &self.context);
                 self.compare(from, number, call);
             }
+            Letter::NeverMade(failure) => self.fail(self.never_made(from, failure)),
+            Letter::RollCall(message) => self.watch.note_roll_call(from, message, &self.context),
+            Letter::Switch(switch) => {
+                if let Err(fault) = self.read_switch(from, switch) {
+                    self.fault(from, fault);
+                }
+            }
             Letter::Ruling(failure) => self.fail(self.checked(failure)),
             Letter::LastCalls(calls) => self.watch.note_last_calls(from, calls),
+            _ if !self.has_private_links_to(from) => {}
             letter => {
                 if let Err(fault) = self.connector.read(&mut self.context, from, letter) {
                     self.fault(from, fault);
@@ -67,12 +82,31 @@ impl Engine {
         }
     }
 
+    /// The error for a `rank` that will never make this communicator, because the parent has had this
+    /// `failure` or, with none, because the rank has destroyed the parent.
+    fn never_made(&self, rank: usize, failure: Option<Failure>) -> Failure {
+        let kind = failure.as_ref().map_or(FailureKind::PeerGone, |failure| failure.kind);
+        let why = failure.map_or(
+            "it has dropped the communicator that this one is made from. Every rank must make the \
+             same communicators"
+                .into(),
+            |failure| format!("the communicator that this one is made from has failed: {failure}"),
+        );
+        let name = self.context.courier.name(rank);
+        Failure {
+            kind,
+            rank,
+            text: format!("{name} will never make this communicator, since {why}"),
+        }
+    }
+
     /// The ranks from which a message with this tag has come, and waits for a receive. If there
     /// are none and a rank is dead, that is the error, though the communicator carries on.
     pub fn senders(&mut self, tag: u64) -> Result<Vec<usize>, Failure> {
         if self.is_sound() {
             self.connector.listen(&mut self.context.links, Lane::Tagged);
-            self.start_links();
+            self.context.links.want_unread(Lane::Tagged);
+            self.do_upkeep();
         }
         if self.is_sound() {
             match self.tagged.senders(tag, &mut self.context.links) {
@@ -81,7 +115,7 @@ impl Engine {
                 Err((peer, fault)) => self.fault(peer, fault),
             }
         }
-        self.failure.clone().map_or(Ok(Vec::new()), Err)
+        self.report_failure().map_or(Ok(Vec::new()), Err)
     }
 
     fn acknowledge(&mut self, peer: usize, tally: Tally) {

@@ -73,7 +73,7 @@ impl Engine {
         if self.failure.is_none() {
             self.pieces().open.insert(number, (tickets, is_awaited));
         }
-        self.failure.clone().map(Err)
+        self.report_failure().map(Err)
     }
 
     /// Whether a piece has ended well. One that does not fit fails the communicator, since the two

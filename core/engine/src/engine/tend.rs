@@ -1,23 +1,45 @@
 //! The slow half of an engine's work: whatever needs the time.
 
-use std::time::{Duration, Instant};
+use std::{
+    os::fd::RawFd,
+    time::{Duration, Instant},
+};
 
 use super::Engine;
 use crate::{
-    Failure,
+    Doorbell, Failure,
+    link::{Route, SERVICE_EVERY},
     mail::Letter,
     watch::{Wait, tally},
 };
 
-/// How often network links that no call is polling are polled anyway.
-const SERVICE_EVERY: Duration = Duration::from_micros(200);
+/// Something that a thread can sleep on until an engine may be able to move.
+pub enum WakeSource {
+    /// Rung by peers in shared memory.
+    Doorbell(Doorbell),
+    /// A network's descriptor. Another thread that polls the engine may close it at any time.
+    Descriptor {
+        /// The descriptor.
+        descriptor: RawFd,
+        /// Whether it is awaited for writing, and not for reading.
+        writes: bool,
+    },
+}
 
 impl Engine {
-    #[cold]
-    pub(super) fn start_links(&mut self) {
-        if let Err((peer, fault)) = self.connector.start(&mut self.context) {
-            self.fault(peer, fault);
+    /// Gives `found` what to sleep on, just after [`Self::tend`]. News also ends a sleep, through
+    /// the [mailbox](crate::Mailbox::wake_with).
+    ///
+    /// It returns the longest sleep after which deadlines are still kept. There is none if some
+    /// progress would show on no source, so that the engine must be polled often.
+    pub fn wake_sources(&mut self, found: &mut dyn FnMut(WakeSource)) -> Option<Duration> {
+        let links = &mut self.context.links;
+        let mut is_all = self.connector.wake_sources(links, found) && !links.commons.unsettled;
+        if let Some(shared) = links.shared_in_use() {
+            is_all &= shared.wake_sources(found).is_some();
         }
+        let is_polled = self.guest_has_work() || self.doubt.is_some();
+        (is_all && !is_polled).then(|| self.watch.longest_sleep(self.context.setup.timeout))
     }
 
     /// Makes and mends links, keeps deadlines and compares calls with peers, and says whether
@@ -27,6 +49,7 @@ impl Engine {
         self.watch.date_death(now);
         if self.is_sound() {
             self.tend_links(now);
+            self.watch.tend_roll_call(&self.context, &self.mailbox.diary, now);
         }
         let had_failed = self.failure.is_some();
         if self.doubt.is_some() {
@@ -51,6 +74,8 @@ impl Engine {
     }
 
     fn tend_links(&mut self, now: Instant) {
+        // What moves on shared links may be another communicator's, and so is no progress here.
+        self.context.links.shared_in_use().map(|shared| shared.tend(now));
         let is_due = self.next_service.is_none_or(|due| now >= due);
         if !(is_due || self.context.links.commons.unsettled || self.connector.is_dialling()) {
             return;
@@ -95,14 +120,13 @@ impl Engine {
     /// The peers that may yet need something that this rank sent over a network. Dropping the
     /// engine before there are none could lose it.
     pub fn undrained(&mut self) -> Vec<usize> {
-        let routes = self
-            .context
-            .links
-            .routes
-            .iter_mut()
-            .filter(|r| !self.watch.has_stopped_receiving(r.peer));
-        let waits = |route: &mut crate::link::Route| {
-            route.link.as_net().is_some_and(|link| !link.is_acknowledged()).then_some(route.peer)
+        let links = &mut self.context.links;
+        let routes = links.routes.iter_mut().filter(|r| !self.watch.has_stopped_receiving(r.peer));
+        let waits = |Route { link, peer, lane }: &mut Route| {
+            let sharing = links.sharing.as_ref();
+            let is_drained = link.as_net().is_none_or(|link| link.is_acknowledged())
+                && sharing.is_none_or(|it| it.links.is_delivered(it.stream(*peer, *lane)));
+            (!is_drained).then_some(*peer)
         };
         routes.filter_map(waits).collect()
     }
@@ -110,6 +134,12 @@ impl Engine {
     /// Tells every peer on a network that this rank will make no more calls, and asks what it has
     /// received. It may be repeated.
     pub fn announce_closing(&mut self) {
+        if let Some(sharing) = &self.context.links.sharing {
+            let routes = self.context.links.routes.iter();
+            for route in routes.filter(|route| !self.watch.has_stopped_receiving(route.peer)) {
+                sharing.links.confirm_delivery(sharing.stream(route.peer, route.lane));
+            }
+        }
         let routes =
             self.context.links.routes.iter_mut().filter(|route| !self.watch.has_gone(route.peer));
         let mut peers: Vec<usize> =

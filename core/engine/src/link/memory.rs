@@ -5,6 +5,7 @@ use std::{
     ptr::NonNull,
 };
 
+use oxccl_abi::BUFFERED_BYTES;
 use oxccl_limits::{Limit, check_descriptors, check_memory};
 
 use super::{Fault, Lease};
@@ -58,6 +59,12 @@ impl Bytes {
         Ok(bytes)
     }
 
+    /// Bytes for a frame. A network receives straight into them, unless they are few.
+    pub(crate) fn for_frame(size: usize) -> Result<Self, Fault> {
+        const PURPOSE: &str = "for a frame";
+        if size > BUFFERED_BYTES { Self::leased(size, PURPOSE) } else { Self::new(size, PURPOSE) }
+    }
+
     pub(crate) fn size(&self) -> usize {
         self.size
     }
@@ -109,8 +116,12 @@ impl Blocks {
         Ok(self.free.pop().expect("a block is free"))
     }
 
+    pub(crate) fn has_plenty(&self) -> bool {
+        self.lent < Self::PLENTY
+    }
+
     pub(crate) fn take_if_plenty(&mut self) -> Result<Option<Bytes>, Fault> {
-        (self.lent < Self::PLENTY).then(|| self.take()).transpose()
+        self.has_plenty().then(|| self.take()).transpose()
     }
 
     #[cold]

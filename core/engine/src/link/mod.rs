@@ -3,12 +3,17 @@
 //! A sender offers bytes, and the link takes as many as suit it and picks how they travel. A
 //! receiver peeks at the next frame's label, then either reads it into place or views it where it
 //! lies. Nothing here waits.
+//!
+//! A link is *private* to one communicator and lane, or else it is a stream on a link that all of a
+//! rank's communicators [share](crate::shared).
 
 mod device;
 mod lease;
 mod memory;
 mod net;
+mod shared;
 mod shm;
+mod table;
 
 use std::sync::Arc;
 
@@ -20,15 +25,17 @@ pub use net::fuzz_net_message;
 pub(crate) use net::{Counts, Demands, NetLink, Rail, Tried, Way, Wires, host};
 use oxccl_limits::Limit;
 use serde::{Deserialize, Serialize};
-pub use shm::Doorbell;
+pub(crate) use shared::{Mode, Need, SharedLink, Sharing};
 #[cfg(any(fuzzing, test))]
 pub use shm::fuzz_shm_frame;
 pub(crate) use shm::{Access, Pool, Segment, ShmLink};
+pub use shm::{ArmedDoorbell, Doorbell};
+pub(crate) use table::{Links, Route, SERVICE_EVERY};
 
 use crate::{Parts, allocations::Snapshot, frame::Label};
 
 /// Collectives and tagged messages have a link each, so that neither queues behind the other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Lane {
     Collective,
     Tagged,
@@ -48,7 +55,14 @@ pub(crate) enum Flow {
     OneWay,
     /// Nothing comes back, and the sender has other work, so the receiver had better fetch it.
     Fetched,
+    /// The sender may give up at any time, so the link must copy the bytes before it returns. If
+    /// more follows at once, a network may send both frames together.
+    Copied { more_follows: bool },
 }
+
+/// The largest frame that a network link copies, so that its send need not wait for an
+/// acknowledgement.
+pub(crate) const LARGEST_COPIED: usize = 128 << 10;
 
 /// Bytes to send.
 #[derive(Clone, Copy, Debug)]
@@ -68,7 +82,7 @@ pub(crate) struct Outgoing {
 
 /// The most of `len` that is a whole number of granules and no more than `room`.
 #[inline]
-fn fitting(len: usize, room: usize, granule: usize) -> usize {
+pub(crate) fn fitting(len: usize, room: usize, granule: usize) -> usize {
     if len <= room { len } else { room - room % granule }
 }
 
@@ -109,6 +123,11 @@ impl Fault {
     #[cold]
     pub(crate) fn exhausted(action: impl std::fmt::Display, limit: Limit) -> Self {
         Self(Box::new(Cause::Exhausted(action.to_string(), limit)))
+    }
+
+    #[cold]
+    pub(crate) fn unreadable_letters() -> Self {
+        Self::new("letters came unreadable, too long or too many")
     }
 
     pub(crate) fn into_cause(self) -> Cause {
@@ -165,6 +184,8 @@ pub(crate) struct Commons {
     pub(crate) origin: u64,
     /// Whether some network link has work that no call will poll it for.
     pub(crate) unsettled: bool,
+    /// Whether the engine has something rare to see to after this poll, such as a link to make.
+    pub(crate) needs_upkeep: bool,
     /// Counts frames that have moved, so that a caller can tell progress from none.
     pub(crate) moves: u64,
 }
@@ -174,6 +195,7 @@ pub(crate) enum Link {
     Pending,
     Shm(Box<ShmLink>),
     Net(Box<NetLink>),
+    Shared(Box<SharedLink>),
 }
 
 impl Link {
@@ -195,6 +217,8 @@ impl Link {
             Self::Shm(link) => unsafe { link.send(commons, outgoing, due) },
             // SAFETY: the caller's promise.
             Self::Net(link) => unsafe { link.send(commons, outgoing, due) },
+            // SAFETY: the caller promises that the bytes are valid until `due` is met.
+            Self::Shared(link) => unsafe { link.send(commons, outgoing, due) },
         }
     }
 
@@ -206,6 +230,7 @@ impl Link {
             Self::Pending => false,
             Self::Shm(link) => link.has_met(commons, due),
             Self::Net(link) => link.has_met(commons, due),
+            Self::Shared(link) => link.has_met(commons, due),
         }
     }
 
@@ -216,6 +241,7 @@ impl Link {
             Self::Pending => Ok(None),
             Self::Shm(link) => link.peek(commons),
             Self::Net(link) => link.peek(commons),
+            Self::Shared(link) => link.peek(commons),
         }
     }
 
@@ -231,6 +257,7 @@ impl Link {
             Self::Pending => Ok(None),
             Self::Shm(link) => link.view(commons, granule).map(Some),
             Self::Net(link) => link.view(commons),
+            Self::Shared(link) => Ok(Some(link.view())),
         }
     }
 
@@ -241,8 +268,16 @@ impl Link {
             Self::Pending => {}
             Self::Shm(link) => link.consume(commons, len)?,
             Self::Net(link) => link.consume(commons, len),
+            Self::Shared(_) => self.consume_shared(commons, len),
         }
         Ok(())
+    }
+
+    #[inline(never)]
+    fn consume_shared(&mut self, commons: &mut Commons, len: usize) {
+        if let Some(private) = self.as_shared().and_then(|link| link.consume(commons, len)) {
+            *self = private;
+        }
     }
 
     /// After a peek, moves some of the frame's bytes to `target` and consumes them. It must then be
@@ -263,128 +298,67 @@ impl Link {
             Self::Shm(link) => unsafe { link.read::<false>(commons, target) }.map(Some),
             // SAFETY: the caller's promise.
             Self::Net(link) => unsafe { link.read(commons, target) },
+            Self::Shared(link) => {
+                // SAFETY: the caller promises room for the rest of the frame.
+                let len = unsafe { link.copy_to(target) };
+                self.consume_shared(commons, len);
+                Ok(Some(len))
+            }
         }
     }
 
+    pub(crate) fn as_shared(&mut self) -> Option<&mut SharedLink> {
+        if let Self::Shared(link) = self { Some(link) } else { None }
+    }
+
+    /// The link itself or, for a stream on a shared link, the private link that it moves to or from.
+    pub(crate) fn private(&mut self) -> &mut Self {
+        if let Self::Shared(link) = self { &mut link.private } else { self }
+    }
+
+    /// The private link, if it is over a network.
     pub(crate) fn as_net(&mut self) -> Option<&mut NetLink> {
-        if let Self::Net(link) = self { Some(link) } else { None }
-    }
-}
-
-/// A link and whom it leads to.
-pub(crate) struct Route {
-    pub(crate) link: Link,
-    pub(crate) peer: usize,
-    pub(crate) lane: Lane,
-}
-
-/// All of an engine's links. A link keeps its index from when it is first wanted.
-pub(crate) struct Links {
-    pub(crate) routes: Vec<Route>,
-    pub(crate) commons: Commons,
-    /// For each rank and lane, the index of the link plus 1, or 0.
-    indices: Vec<[u32; 2]>,
-    /// How many of the routes the connector has seen.
-    pub(crate) announced: usize,
-}
-
-impl Links {
-    pub(crate) fn new(communicator: u32, size: usize, parts: Arc<Parts>) -> Self {
-        let commons = Commons {
-            communicator,
-            parts,
-            pool: Pool::default(),
-            blocks: memory::Blocks::default(),
-            allocations: Snapshot::default(),
-            devices: device::DeviceRanges::default(),
-            origin: 0,
-            unsettled: false,
-            moves: 0,
-        };
-        Self { routes: Vec::new(), commons, indices: vec![[0; 2]; size], announced: 0 }
+        if let Self::Net(link) = self.private() { Some(link) } else { None }
     }
 
-    /// The links of a lone rank that has no plugins.
-    #[cfg(any(fuzzing, test))]
-    fn bare() -> Self {
-        static ALLOCATIONS: crate::Allocations = crate::Allocations::new();
-        let parts = Parts {
-            shm: None,
-            p2p: None,
-            nets: Vec::new(),
-            chooser: oxccl_plan::Chooser::new(Vec::new()),
-            allocations: &ALLOCATIONS,
-            checksum: false,
-            warn: |_| {},
-        };
-        Self::new(0, 1, Arc::new(parts))
-    }
-
-    #[inline]
-    pub(crate) fn find(&self, peer: usize, lane: Lane) -> Option<usize> {
-        (self.indices[peer][lane as usize] as usize).checked_sub(1)
-    }
-
-    /// The index of the link to `peer`, which the connector will make if it is new.
-    #[inline]
-    pub(crate) fn want(&mut self, peer: usize, lane: Lane) -> usize {
-        self.find(peer, lane).unwrap_or_else(|| {
-            self.routes.push(Route { link: Link::Pending, peer, lane });
-            self.indices[peer][lane as usize] = self.routes.len() as u32;
-            self.routes.len() - 1
-        })
-    }
-
-    #[inline]
-    pub(crate) fn get(&mut self, index: usize) -> (&mut Link, &mut Commons) {
-        (&mut self.routes[index].link, &mut self.commons)
-    }
-
-    /// Takes back slices of the pool from links that are idle, if it is running out.
-    #[inline]
-    pub(crate) fn replenish_pool(&mut self) {
-        if self.commons.pool.is_low() {
-            for route in &mut self.routes {
-                if let Link::Shm(link) = &mut route.link {
-                    link.reclaim(&mut self.commons);
-                }
-            }
+    /// Whether it is made, and has connections if it needs any.
+    pub(crate) fn is_connected(&self) -> bool {
+        match self {
+            Self::Pending | Self::Shared(_) => false,
+            Self::Shm(_) => true,
+            Self::Net(link) => link.is_connected(),
         }
     }
 
-    /// Polls every network link for what no call is asking of it: acknowledgements, replays, and
-    /// the frame that lets a peer's small send complete.
-    pub(crate) fn service(&mut self) -> Result<(), (usize, Fault)> {
-        self.commons.unsettled = false;
-        for Route { link, peer, .. } in &mut self.routes {
-            if let Link::Net(link) = link {
-                link.service(&mut self.commons).map_err(|fault| (*peer, fault))?;
-            }
+    /// How many frames a private link has sent and consumed, unless it holds an unconsumed frame
+    /// that those counts do not show.
+    pub(crate) fn counts(&self, commons: &Commons) -> Option<Counts> {
+        match self {
+            Self::Pending => Some(Counts { sent: commons.origin, received: commons.origin }),
+            Self::Shm(link) => Some(link.counts()),
+            Self::Net(link) => (!link.has_train()).then(|| link.counts()),
+            Self::Shared(_) => None,
         }
-        Ok(())
     }
 
-    /// Drops every link, after which no plugin touches a user's buffer.
-    pub(crate) fn close(&mut self) {
-        self.routes.iter_mut().for_each(|route| route.link = Link::Pending);
-        self.commons.blocks = memory::Blocks::default();
-        self.commons.devices = device::DeviceRanges::default();
-        self.commons.unsettled = false;
-        self.announced = self.routes.len();
-    }
-
-    pub(crate) fn report(&self) -> Vec<LinkReport> {
-        let report = |peer: usize| {
-            let mut report = LinkReport { peer, plugin: String::new(), sent: Traffic::default() };
-            for index in Lane::ALL.into_iter().filter_map(|lane| self.find(peer, lane)) {
-                match &self.routes[index].link {
-                    Link::Pending => {}
-                    Link::Shm(link) => link.report(&mut report),
-                    Link::Net(link) => link.report(&mut report),
-                }
+    /// Drops a private link on which both ranks have consumed every frame and will send no more.
+    pub(crate) fn release(&mut self, commons: &mut Commons) {
+        match std::mem::replace(self, Self::Pending) {
+            Self::Shm(link) => link.release(commons),
+            Self::Net(mut link) => {
+                link.acknowledge(commons, link.frames_sent());
+                link.disconnect(commons);
             }
-            (!report.plugin.is_empty()).then_some(report)
-        };
-        (0..self.indices.len()).filter_map(report).collect()
+            Self::Pending | Self::Shared(_) => {}
+        }
+    }
+
+    /// Adds the plugin of a private link, and what it has sent, to `report`.
+    pub(crate) fn report(&self, report: &mut LinkReport) {
+        match self {
+            Self::Shm(link) => link.report(report),
+            Self::Net(link) => link.report(report),
+            Self::Pending | Self::Shared(_) => {}
+        }
     }
 }

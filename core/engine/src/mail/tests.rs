@@ -33,7 +33,8 @@ fn a_rank_that_floods_is_reported_and_crowds_nobody_out() {
 #[test]
 fn a_letter_past_the_limit_is_not_read() {
     for (len, is_read) in [(LONGEST_LETTER, true), (LONGEST_LETTER + 1, false)] {
-        let (mailbox, mut bytes) = (Mailbox::default(), encode(&Letter::Ask(1)));
+        let (mailbox, mut bytes) =
+            (Mailbox::default(), encode(&Letter::Ask { call: 1, parent: None }));
         bytes.resize(len, 0);
         assert_eq!(mailbox.deliver(News::Letter { from: 0, bytes }).is_some(), is_read);
     }
@@ -44,7 +45,7 @@ proptest! {
 
     #[test]
     fn any_letter_is_refused_or_reads_back(
-        kind in 0..12_u8,
+        kind in 0..17_u8,
         // Small bytes are the tags and lengths of what follows.
         rest in prop::collection::vec(prop_oneof![8 => 0..3_u8, 1 => any::<u8>()], 0..100),
     ) {

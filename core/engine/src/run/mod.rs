@@ -100,6 +100,10 @@ impl Run {
         Ok(())
     }
 
+    pub(crate) fn scratch_bytes(&self) -> usize {
+        self.scratch.size()
+    }
+
     #[cold]
     fn grow_scratch(&mut self, size: usize) -> Result<(), Fault> {
         // The old scratch goes first, so that the two are never held at once.

@@ -28,6 +28,8 @@ pub(crate) struct Conversation {
     pub(crate) moves: u64,
     /// The slots of the transfers that a caller has waited for. Only those have a deadline.
     pub(crate) awaited: Vec<usize>,
+    /// Whether its queues have spare room, as they do from their use until they are trimmed.
+    pub(super) has_room: bool,
     outbox: Outbox,
     pub(super) inbox: Inbox,
 }
@@ -44,9 +46,16 @@ impl Conversation {
             stall: Stall::default(),
             moves: 0,
             awaited: Vec::with_capacity(4),
+            has_room: false,
             outbox: Outbox::new(origin),
             inbox: Inbox::new(peer, origin),
         }
+    }
+
+    pub(super) fn set_room(&mut self, in_use: bool) {
+        self.has_room = in_use;
+        self.outbox.set_room(in_use);
+        self.inbox.set_room(in_use);
     }
 
     pub(super) fn is_busy(&self) -> bool {

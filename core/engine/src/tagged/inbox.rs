@@ -7,7 +7,7 @@ use oxccl_limits::Limit;
 use super::{
     Clash, OVERHEAD, Outcomes, Pending, ROOM,
     frames::{Envelope, Frame, nonsense},
-    queue,
+    set_room,
 };
 use crate::link::{Commons, Due, Fault, Head, Link};
 
@@ -35,13 +35,24 @@ impl Inbox {
     pub(super) fn new(peer: usize, origin: u64) -> Self {
         Self {
             peer,
-            unmatched: queue(),
-            accepted: queue(),
-            early: queue(),
-            stash: Vec::with_capacity(ROOM as usize),
-            replies: queue(),
+            unmatched: VecDeque::new(),
+            accepted: VecDeque::new(),
+            early: VecDeque::new(),
+            stash: Vec::new(),
+            replies: VecDeque::new(),
             room_freed: origin,
             room_reported: origin,
+        }
+    }
+
+    pub(super) fn set_room(&mut self, in_use: bool) {
+        set_room(&mut self.unmatched, in_use);
+        set_room(&mut self.accepted, in_use);
+        set_room(&mut self.early, in_use);
+        set_room(&mut self.replies, in_use);
+        match in_use {
+            true => self.stash.reserve_exact(ROOM as usize - self.stash.len()),
+            false => self.stash.shrink_to_fit(),
         }
     }
 

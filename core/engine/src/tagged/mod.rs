@@ -83,9 +83,10 @@ impl Pending {
     }
 }
 
-/// A queue with room enough that, as a rule, timing does not decide whether a call allocates.
-fn queue<T>() -> VecDeque<T> {
-    VecDeque::with_capacity(4)
+/// Gives a queue room enough that, as a rule, timing does not decide whether a call allocates. If it
+/// is not `in_use`, the queue gives up its spare room instead.
+fn set_room<T>(queue: &mut VecDeque<T>, in_use: bool) {
+    if in_use { queue.reserve(4) } else { queue.shrink_to_fit() }
 }
 
 /// How each transfer that has not been collected ended, if it has.
@@ -109,12 +110,17 @@ pub(crate) struct Tagged {
 fn conversation<'a>(
     all: &'a mut Vec<Option<Box<Conversation>>>,
     link: usize,
-    links: &Links,
+    links: &mut Links,
 ) -> &'a mut Conversation {
     if all.len() <= link {
         all.resize_with(link + 1, || None);
     }
-    all[link].get_or_insert_with(|| Box::new(Conversation::new(link, links)))
+    let conversation = all[link].get_or_insert_with(|| Box::new(Conversation::new(link, links)));
+    if !conversation.has_room {
+        conversation.set_room(true);
+        links.commons.needs_upkeep = true;
+    }
+    conversation
 }
 
 impl Tagged {
@@ -198,6 +204,17 @@ impl Tagged {
     pub(crate) fn active(&mut self) -> impl Iterator<Item = &mut Conversation> {
         let all = self.conversations.iter_mut().flatten().map(Box::as_mut);
         all.filter(|conversation| conversation.is_busy())
+    }
+
+    /// About how much memory [`Self::trim`] would free.
+    pub(crate) fn spare_bytes(&self) -> usize {
+        let in_use = self.conversations.iter().flatten().filter(|it| it.has_room).count();
+        in_use * (ROOM as usize + 24 * size_of::<Pending>())
+    }
+
+    /// Frees the room that is kept for messages and transfers to come.
+    pub(crate) fn trim(&mut self) {
+        self.conversations.iter_mut().flatten().for_each(|it| it.set_room(false));
     }
 
     /// Forgets every transfer that has not ended.

@@ -7,7 +7,7 @@ use oxccl_abi::BUFFERED_BYTES;
 use super::{
     Clash, OVERHEAD, Outcomes, Pending, ROOM,
     frames::{Envelope, Frame, nonsense},
-    queue,
+    set_room,
 };
 use crate::link::{Commons, Fault, Link};
 
@@ -28,12 +28,19 @@ impl Outbox {
     pub(super) fn new(origin: u64) -> Self {
         Self {
             unsent: VecDeque::new(),
-            offered: queue(),
-            streaming: queue(),
-            settling: queue(),
+            offered: VecDeque::new(),
+            streaming: VecDeque::new(),
+            settling: VecDeque::new(),
             announced: origin,
             room_used: origin,
             room_returned: origin,
+        }
+    }
+
+    pub(super) fn set_room(&mut self, in_use: bool) {
+        for queue in [&mut self.unsent, &mut self.offered, &mut self.streaming, &mut self.settling]
+        {
+            set_room(queue, in_use);
         }
     }
 

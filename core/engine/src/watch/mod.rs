@@ -1,25 +1,30 @@
 //! Decides when a wait has become a failure, and whose.
 
-mod roll;
+mod blame;
+mod report;
+mod roll_call;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     time::{Duration, Instant},
 };
 
-use self::roll::Roll;
+use oxccl_log::TIME_TO_ANSWER;
+
 #[cfg(any(fuzzing, test))]
-pub use self::roll::fuzz_account;
+pub use self::blame::fuzz_account;
+pub(crate) use self::roll_call::Message as RollCallMessage;
+use self::roll_call::RollCall;
 use crate::{
     Courier, Failure, FailureKind,
     connect::Context,
     diary::{Account, Diary, Waiter, Waiting},
     history::Extract,
     link::Lane,
-    mail::{Letter, Tally, encode},
+    mail::Tally,
 };
 
-/// How long a wait lasts before the peers are asked what they are doing, and again between asks.
+/// How long a wait lasts before the peers are asked what they are doing, and between later looks.
 const ASK_AFTER: Duration = Duration::from_millis(500);
 
 /// How long what a peer sent before it went is given to arrive.
@@ -43,13 +48,21 @@ pub(crate) struct Stall {
     seen: Option<Instant>,
     lasted: Duration,
     asked: Duration,
+    /// The peers that have been asked, each with how long the wait had lasted by then.
+    asked_peers: Vec<(usize, Duration)>,
+    /// While it waits for a roll call, the earliest whose report would do.
+    report_from: Option<Instant>,
     has_warned: bool,
 }
 
+/// Under a short timeout a wait is looked at more often, so that peers know in time whom it is for.
+fn ask_after(timeout: Option<Duration>) -> Duration {
+    timeout.map_or(ASK_AFTER, |timeout| ASK_AFTER.min(timeout / 16))
+}
+
 impl Stall {
-    /// Under a short timeout it asks more often, so that peers know whom they wait for in time.
     fn should_ask(&self, timeout: Option<Duration>) -> bool {
-        self.lasted >= self.asked + timeout.map_or(ASK_AFTER, |timeout| ASK_AFTER.min(timeout / 16))
+        self.lasted >= self.asked + ask_after(timeout)
     }
 }
 
@@ -85,7 +98,9 @@ pub(crate) struct Watch {
     /// Ranks that are being destroyed, and all that they sent over networks.
     closing: BTreeMap<usize, Tally>,
     last_calls: BTreeMap<usize, Extract>,
-    roll: Roll,
+    /// Ranks whose last word was that they had not made the communicator.
+    yet_to_make: BTreeSet<usize>,
+    roll_call: Option<Box<RollCall>>,
     search: Option<Search>,
     /// The waits that are in the diary.
     noted: BTreeSet<Waiter>,
@@ -118,7 +133,39 @@ impl Watch {
         if let Some(wait) = &mut account.wait {
             wait.ranks.retain(|&rank| rank < context.setup.hosts.len());
         }
-        self.roll.accounts.insert(rank, account);
+        match account.is_made {
+            true => self.yet_to_make.remove(&rank),
+            false => self.yet_to_make.insert(rank),
+        };
+        if let Some(roll_call) = &mut self.roll_call {
+            roll_call.note_account(rank, account);
+        }
+    }
+
+    pub(crate) fn note_roll_call(
+        &mut self,
+        from: usize,
+        message: RollCallMessage,
+        context: &Context,
+    ) {
+        self.roll_call.get_or_insert_default().note_message(from, message, context);
+    }
+
+    #[inline]
+    pub(crate) fn is_calling_roll(&self) -> bool {
+        self.roll_call.as_ref().is_some_and(|roll_call| roll_call.is_under_way())
+    }
+
+    pub(crate) fn tend_roll_call(&mut self, context: &Context, diary: &Diary, now: Instant) {
+        if let Some(roll_call) = self.roll_call.as_mut().filter(|it| it.is_under_way()) {
+            roll_call.tend((context, diary), &|rank| self.gone.contains_key(&rank), now);
+        }
+    }
+
+    /// How long the engine may go untended while a call waits, and still keep the deadlines here.
+    pub(crate) fn longest_sleep(&self, timeout: Option<Duration>) -> Duration {
+        let is_urgent = self.is_calling_roll() || !self.gone.is_empty();
+        ask_after(timeout).min(if is_urgent { LAST_WORDS } else { ASK_AFTER })
     }
 
     pub(crate) fn has_gone(&self, rank: usize) -> bool {
@@ -164,6 +211,7 @@ impl Watch {
         stall.seen = Some(now.max(seen));
         let departures = !(self.gone.is_empty() && self.closing.is_empty());
         stall.should_ask(timeout)
+            || stall.report_from.is_some()
             || timeout.is_some_and(|timeout| stall.lasted >= timeout)
             || departures && stall.lasted >= LAST_WORDS
     }
@@ -206,7 +254,7 @@ impl Watch {
         let (lasted, timeout) = (wait.stall.lasted, context.setup.timeout);
         if wait.stall.should_ask(timeout) {
             wait.stall.asked = lasted;
-            self.ask(&peers, wait.sequence, context);
+            self.ask(wait.stall, &peers, wait.sequence, context);
             if wait.is_awaited {
                 let (call, seconds) = (wait.what.clone(), lasted.as_secs_f64());
                 let waiting = Waiting { call, seconds, ranks: peers.clone() };
@@ -214,7 +262,11 @@ impl Watch {
                 self.noted.insert(wait.waiter);
             }
         }
-        if wait.is_awaited { self.judge_lateness(wait, &peers, context, now) } else { Ok(()) }
+        if wait.is_awaited {
+            self.judge_lateness(wait, &peers, (context, diary), now)
+        } else {
+            Ok(())
+        }
     }
 
     fn judge_departures(
@@ -233,7 +285,9 @@ impl Watch {
             let route = &mut context.links.routes[index];
             let (peer, lane) = (route.peer, route.lane as usize);
             let received = route.link.as_net().map_or(0, |link| link.frames_received());
-            let is_spent = |tally: &Tally| !receives || received >= tally.sent[lane];
+            // A tally says nothing of the frames on a shared link.
+            let is_private = route.link.as_shared().is_none();
+            let is_spent = |tally: &Tally| !receives || is_private && received >= tally.sent[lane];
             if known_for(peer) >= Some(LAST_WORDS)
                 || lasted >= ASK_AFTER && self.closing.get(&peer).is_some_and(is_spent)
             {
@@ -260,21 +314,32 @@ impl Watch {
         &mut self,
         Wait { stall, what, sequence, .. }: Wait<'_>,
         peers: &[usize],
-        context: &Context,
+        (context, diary): (&Context, &Diary),
         now: Instant,
     ) -> Result<(), Failure> {
         let (me, timeout) = (context.setup.rank, context.setup.timeout);
         let expired = timeout.filter(|&timeout| stall.lasted >= timeout);
         let warning = Some(oxccl_log::warn_after(timeout)).filter(|_| !stall.has_warned);
         let Some(limit) = expired.or(warning.filter(|&after| stall.lasted >= after)) else {
+            stall.report_from = None;
             return Ok(());
         };
+
+        // Ranks that stall some time apart can share a report, if it is from well within this wait.
+        // The report behind an error must be newer, so that it does not blame a rank that has come.
+        let age = if expired.is_some() { TIME_TO_ANSWER.min(limit / 4) } else { limit / 4 };
+        let earliest = *stall.report_from.get_or_insert(now.checked_sub(age).unwrap_or(now));
+        let accounts = self.roll_call.get_or_insert_default().accounts(earliest, context);
+        let Some(accounts) = accounts else {
+            self.tend_roll_call(context, diary, now);
+            return Ok(());
+        };
+        stall.report_from = None;
+
         let others = (0..context.setup.hosts.len()).filter(|&rank| rank != me);
         let present = Vec::from_iter(others.filter(|&rank| !self.has_gone(rank)));
-        if !self.roll.is_taken(&present, context, now) {
-            return Ok(());
-        }
-        let roll::Finding { rank, text } = self.roll.finding(&present, peers, sequence, context);
+        let blame::Finding { rank, text } =
+            blame::finding(&accounts, &present, peers, sequence, context);
         let name = context.courier.name(me);
         let text = format!("{name} made no progress for {limit:?} in {what}, waiting for {text}");
         if expired.is_some() {
@@ -286,10 +351,26 @@ impl Watch {
         Ok(())
     }
 
-    fn ask(&mut self, peers: &[usize], sequence: Option<u64>, context: &Context) {
-        let (me, ask) = (context.setup.rank, encode(&Letter::Ask(sequence.unwrap_or(0))));
-        let asked = peers.iter().filter(|&&peer| peer != me).take(PEERS_ASKED);
-        asked.for_each(|&peer| context.courier.send(peer, ask.clone()));
+    /// Asks each peer once in a wait, since a peer that has not arrived answers again when it does.
+    /// Only a peer that has yet to make the communicator is asked again, as it may never make it.
+    fn ask(
+        &mut self,
+        stall: &mut Stall,
+        peers: &[usize],
+        sequence: Option<u64>,
+        context: &Context,
+    ) {
+        let me = context.setup.rank;
+        let is_stale = |&(peer, at): &(usize, Duration)| {
+            self.yet_to_make.contains(&peer) && stall.lasted >= at + at / 4
+        };
+        stall.asked_peers.retain(|asked| !is_stale(asked));
+        for &peer in peers.iter().filter(|&&peer| peer != me).take(PEERS_ASKED) {
+            if stall.asked_peers.iter().all(|asked| asked.0 != peer) {
+                stall.asked_peers.push((peer, stall.lasted));
+                context.courier.send(peer, context.question(sequence.unwrap_or(0)));
+            }
+        }
         if let Some(sequence) = sequence {
             self.search.take_if(|search| search.sequence != sequence);
             self.search.get_or_insert(Search { sequence, asked: Some(me) });
@@ -304,7 +385,7 @@ impl Watch {
         let Some(last) = *asked else { return };
         let mut ring = (1..size).map(|step| (last + step) % size).take_while(|&rank| rank != me);
         *asked = ring.find(|rank| !self.gone.contains_key(rank));
-        asked.inspect(|&rank| context.courier.send_once(rank, encode(&Letter::Ask(*sequence))));
+        asked.inspect(|&rank| context.courier.send_once(rank, context.question(*sequence)));
     }
 }
 

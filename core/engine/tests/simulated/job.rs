@@ -72,6 +72,8 @@ pub(crate) struct Schedule {
     pub(crate) origin: u64,
     pub(crate) checksum: bool,
     pub(crate) faults: Vec<Fault>,
+    /// Whether the engines start on shared links.
+    pub(crate) shares_links: bool,
 }
 
 impl Schedule {
@@ -85,8 +87,19 @@ impl Schedule {
             origin: [0, (1 << 31) - 2, (1 << 32) - if shares { 70 } else { 2 }][rng.usize(..3)],
             checksum,
             faults: (0..rng.usize(..7)).map(|_| Fault::draw(&mut rng, checksum)).collect(),
+            shares_links: false,
             rng,
         }
+    }
+
+    /// A schedule on shared links, with enough data that most engines move to private ones and back.
+    pub(crate) fn sharing(seed: u64) -> Self {
+        let plain = Self::of(seed);
+        let (calls, largest) = match seed % 3 {
+            0 => (plain.calls, plain.largest),
+            _ => (2 * plain.calls, 250_000),
+        };
+        Self { calls, largest, shares_links: true, ..plain }
     }
 
     /// The plugins of `rank`. `agreed` draws the same for each.
@@ -145,8 +158,9 @@ impl Job {
         let rank = |rank| {
             let setup = Setup {
                 id: 1,
+                parent: None,
                 rank,
-                hosts: schedule.hosts.clone(),
+                hosts: schedule.hosts.as_slice().into(),
                 shared_memory: true,
                 crowding: 1.0,
                 own_crowding: 1.0,
@@ -155,7 +169,7 @@ impl Job {
                 timeout: None,
                 parts: Arc::new(schedule.parts(&world, rank, agreed.clone())),
             };
-            Rank::new(setup, Post::new(&world, rank, size), schedule.origin)
+            Rank::new(setup, Post::new(&world, rank, size), schedule.origin, schedule.shares_links)
         };
         let ranks = (0..size).map(rank).collect();
         WARNINGS.set(0);

@@ -7,7 +7,9 @@
 mod calls;
 mod faults;
 mod job;
+mod lateness;
 mod network;
+mod one_thread;
 mod post;
 mod rank;
 mod sums;
@@ -24,9 +26,18 @@ fn seeds() -> Range<u64> {
 
 #[test]
 fn no_schedule_hangs_or_gives_a_wrong_result() {
+    assert_every_seed_ends_well(Schedule::of);
+}
+
+#[test]
+fn no_schedule_on_shared_links_hangs_or_gives_a_wrong_result() {
+    assert_every_seed_ends_well(Schedule::sharing);
+}
+
+fn assert_every_seed_ends_well(schedule: fn(u64) -> Schedule) {
     let (mut broken, mut endings) = (Vec::new(), std::collections::BTreeMap::new());
     for seed in seeds() {
-        match panic::catch_unwind(|| Job::new(Schedule::of(seed)).run()) {
+        match panic::catch_unwind(|| Job::new(schedule(seed)).run()) {
             Ok(story) => *endings.entry(story.ending).or_insert(0) += 1,
             Err(_) => {
                 println!("seed {seed} failed; OXCCL_TEST_SEEDS={seed}..{} repeats it", seed + 1);

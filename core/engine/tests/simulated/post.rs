@@ -10,13 +10,21 @@ use oxccl_engine::{Courier, News};
 
 use crate::network::Shared;
 
+/// Whom a rank's letters are for. Both kinds travel in one order, as on a control connection.
+#[derive(Clone, Copy)]
+pub(crate) enum Channel {
+    Engine,
+    SharedLinks,
+}
+
 /// What is on its way from one rank to each, and when it arrives.
-type Outbox = Vec<VecDeque<(Duration, News)>>;
+type Outbox = Vec<VecDeque<(Duration, Channel, News)>>;
 
 #[derive(Clone)]
 pub(crate) struct Post {
     world: Shared,
     rank: usize,
+    channel: Channel,
     /// With whether the rank still sends.
     outbox: Arc<Mutex<(Outbox, bool)>>,
 }
@@ -24,14 +32,19 @@ pub(crate) struct Post {
 impl Post {
     pub(crate) fn new(world: &Shared, rank: usize, size: usize) -> Self {
         let outbox = (0..size).map(|_| VecDeque::new()).collect();
-        Self { world: world.clone(), rank, outbox: Arc::new(Mutex::new((outbox, true))) }
+        let outbox = Arc::new(Mutex::new((outbox, true)));
+        Self { world: world.clone(), rank, channel: Channel::Engine, outbox }
+    }
+
+    pub(crate) fn on(&self, channel: Channel) -> Self {
+        Self { channel, ..self.clone() }
     }
 
     fn dispatch(&self, to: impl Fn(usize) -> bool, news: impl Fn() -> News) {
         let (outbox, sends) = &mut *self.outbox.lock().unwrap();
         for (rank, queue) in outbox.iter_mut().enumerate() {
             if *sends && rank != self.rank && to(rank) {
-                queue.push_back((self.world.lock().arrival(), news()));
+                queue.push_back((self.world.lock().arrival(), self.channel, news()));
             }
         }
     }
@@ -42,13 +55,18 @@ impl Post {
         if death.is_some() {
             self.outbox.lock().unwrap().0.iter_mut().for_each(VecDeque::clear);
         }
-        self.dispatch(|_| true, || News::Gone { rank: self.rank, death: death.map(Into::into) });
+        let gone = || News::Gone { rank: self.rank, death: death.map(Into::into) };
+        for channel in [Channel::Engine, Channel::SharedLinks] {
+            self.on(channel).dispatch(|_| true, gone);
+        }
         self.outbox.lock().unwrap().1 = false;
     }
 
     /// The next news from this rank that has reached rank `to`.
-    pub(crate) fn arrived(&self, to: usize, now: Duration) -> Option<News> {
-        Some(self.outbox.lock().unwrap().0[to].pop_front_if(|news| news.0 <= now)?.1)
+    pub(crate) fn arrived(&self, to: usize, now: Duration) -> Option<(Channel, News)> {
+        let (_, channel, news) =
+            self.outbox.lock().unwrap().0[to].pop_front_if(|it| it.0 <= now)?;
+        Some((channel, news))
     }
 }
 

@@ -6,17 +6,19 @@ use std::{
 };
 
 use fastrand::Rng;
-use oxccl_engine::{Courier, Engine, Failure, Mailbox, News, Setup};
+use oxccl_engine::{Courier, Engine, Failure, Mailbox, News, Setup, SharedLinks};
 
 use crate::{
     calls::{Running, Step},
-    post::Post,
+    post::{Channel, Post},
 };
 
 pub(crate) struct Rank {
     /// First, so that it is dropped before the buffers. None once the rank has gone.
     pub(crate) engine: Option<Engine>,
     mailbox: Arc<Mailbox>,
+    /// With their mailbox. The engine may leave them unused.
+    shared: (Arc<SharedLinks>, Arc<Mailbox>),
     pub(crate) post: Post,
     running: Vec<Running>,
     spent: Vec<Running>,
@@ -30,24 +32,44 @@ pub(crate) struct Rank {
 }
 
 impl Rank {
-    pub(crate) fn new(setup: Setup, post: Post, origin: u64) -> Self {
-        let mailbox = Arc::new(Mailbox::default());
+    pub(crate) fn new(setup: Setup, post: Post, origin: u64, shares_links: bool) -> Self {
+        let [mailbox, links_mailbox] = [(); 2].map(|()| Arc::<Mailbox>::default());
+        let (courier, size) = (Box::new(post.on(Channel::SharedLinks)), setup.hosts.len() as u32);
+        let links_setup = Setup { id: 2, ..setup.clone() };
+        let links = Arc::new(SharedLinks::new(links_setup, courier, links_mailbox.clone()));
         let mut engine = Engine::new(setup, Box::new(post.clone()), mailbox.clone());
         engine.count_from(origin);
-        let (running, spent, steps, busy_until, stopped_until, failure) = Default::default();
-        let engine = Some(engine);
-        Self { engine, mailbox, post, running, spent, steps, busy_until, stopped_until, failure }
+        if shares_links {
+            engine.share(links.clone(), (0..size).collect());
+        }
+        Self {
+            engine: Some(engine),
+            mailbox,
+            shared: (links, links_mailbox),
+            post,
+            running: Vec::new(),
+            spent: Vec::new(),
+            steps: 0,
+            busy_until: Duration::ZERO,
+            stopped_until: Duration::ZERO,
+            failure: None,
+        }
     }
 
-    pub(crate) fn hear(&mut self, from: usize, news: News) {
-        if let Some(answer) = self.mailbox.deliver(news) {
-            self.post.send(from, answer);
+    pub(crate) fn hear(&mut self, from: usize, (channel, news): (Channel, News)) {
+        let mailbox = match channel {
+            Channel::Engine => &self.mailbox,
+            Channel::SharedLinks => &self.shared.1,
+        };
+        if let Some(answer) = mailbox.deliver(news) {
+            self.post.on(channel).send(from, answer);
         }
     }
 
     pub(crate) fn end(&mut self, death: Option<&str>) {
         self.post.close(death);
         self.engine = None;
+        self.shared.0.close();
         self.spent.iter().for_each(Running::assert_untouched_since);
     }
 
@@ -60,6 +82,7 @@ impl Rank {
         now: Duration,
     ) -> bool {
         let Some(engine) = &mut self.engine else { return false };
+        let links_moved = self.shared.0.has_work() && self.shared.0.tend(start + now);
         let is_free = self.running.is_empty() && now >= self.busy_until;
         let next = steps.get(self.steps).filter(|_| self.failure.is_none());
         if let Some(step) = next.filter(|_| is_free) {
@@ -70,9 +93,9 @@ impl Rank {
         }
         let is_closing = next.is_none() && self.running.is_empty();
         if self.running.is_empty() && !is_closing && !engine.has_work() {
-            return false;
+            return links_moved;
         }
-        let mut moved = (0..rng.usize(1..4)).fold(false, |moved, _| moved | engine.poll());
+        let mut moved = (0..rng.usize(1..4)).fold(links_moved, |moved, _| moved | engine.poll());
         let was_running = !self.running.is_empty();
         for mut call in std::mem::take(&mut self.running) {
             match engine.outcome(call.ticket) {
@@ -87,6 +110,10 @@ impl Rank {
         }
         if was_running && self.running.is_empty() {
             self.busy_until = now + Duration::from_millis([0, 0, 0, 1, 30, 2500][rng.usize(..6)]);
+            // This stands for the budget, which may ask for that at any time.
+            if rng.bool() {
+                engine.release_private_links();
+            }
             return true;
         }
         moved |= engine.tend(start + now);

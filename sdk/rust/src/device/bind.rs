@@ -10,7 +10,7 @@ use oxccl_topology::{Position, Topology};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Device, DeviceCommunicator};
-use crate::{Communicator, Error, ErrorKind, Result, drive::worker};
+use crate::{Communicator, Error, ErrorKind, Result, drive::worker, member::Linking};
 
 impl Communicator {
     /// Makes another communicator of the same ranks, in which this one works on `device`. This is
@@ -47,7 +47,8 @@ impl Communicator {
             Ok(found) => (found.as_ref().map(|found| found.0.clone()), Ok(found.map(|f| f.1))),
             Err(error) => (None, Err(error.to_string())),
         };
-        let ranks = self.duplicate()?;
+        // A device has adapters and memory of its own, which shared links cannot use.
+        let ranks = self.duplicate_on(Linking::Private)?;
         let driver = &ranks.shared.driver;
         let mut setup = driver.take().engine.setup().clone();
         setup.parts = parts.unwrap_or(setup.parts);
@@ -57,9 +58,7 @@ impl Communicator {
             seat,
             self.shared.member.settings.buffer_bytes,
         )?;
-        let weak = Arc::downgrade(driver);
-        let wake = move || weak.upgrade().iter().for_each(worker::enlist);
-        let streams = binding.start(&mut driver.take().engine, Box::new(wake));
+        let streams = binding.start(&mut driver.take().engine, worker::waker(driver));
         // No rank may write to it before all have readied their engines.
         self.barrier()?;
         Ok((ranks, streams))

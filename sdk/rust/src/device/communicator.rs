@@ -43,6 +43,16 @@ impl DeviceCommunicator {
         &self.device
     }
 
+    /// See [`Communicator::timeout`].
+    pub fn timeout(&self) -> Option<Duration> {
+        self.ranks.timeout()
+    }
+
+    /// See [`Communicator::set_timeout`].
+    pub fn set_timeout(&self, timeout: Option<Duration>) {
+        self.ranks.set_timeout(timeout);
+    }
+
     /// Puts a call on `stream`, or in the graph that it is capturing, and returns without waiting
     /// for the device or for any peer, unless the driver's queue of launches is full.
     pub fn enqueue<'a>(&'a self, stream: impl Into<StreamRef<'a>>, call: Call<'a>) -> Result<()> {
@@ -143,8 +153,7 @@ impl DeviceCommunicator {
         // A device that has met another rank's call stops before the engine has learnt which.
         while self.streams.has_stopped() && self.ranks.ending().is_none() {
             let mut state = self.ranks.shared.driver.take();
-            state.engine.poll();
-            state.engine.tend(Instant::now());
+            state.advance(Instant::now());
             self.ranks.shared.driver.leave(state);
             thread::sleep(Duration::from_micros(200));
         }

@@ -50,6 +50,21 @@ impl<T> Baton<T> {
         Held(self, PhantomData)
     }
 
+    /// As [`Self::take`], but it gives up if the holder does not put the value down soon.
+    pub(super) fn try_take(&self) -> Option<Held<'_, T>> {
+        const TRIES: usize = 16;
+        let _first = self.rivals.try_lock().ok()?;
+        self.wanted.store(true, Relaxed);
+        let is_taken = (0..TRIES).any(|_| {
+            self.grab() || {
+                thread::yield_now();
+                false
+            }
+        });
+        self.wanted.store(false, Relaxed);
+        is_taken.then(|| Held(self, PhantomData))
+    }
+
     #[inline]
     fn grab(&self) -> bool {
         self.held.compare_exchange(false, true, Acquire, Relaxed).is_ok()

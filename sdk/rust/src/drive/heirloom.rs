@@ -37,6 +37,10 @@ impl Heirloom {
         if self.is_inherited() { self.stand_in() } else { &self.own }.take()
     }
 
+    pub(super) fn try_take(&self) -> Option<Held<'_, State>> {
+        if self.is_inherited() { self.stand_in() } else { &self.own }.try_take()
+    }
+
     #[cold]
     fn stand_in(&self) -> &Baton<State> {
         const WHY: &str = "was forked, and the child cannot use its parent's communicator";

@@ -1,33 +1,29 @@
 //! Who drives an engine, and when: the caller that waits for it, or else the worker.
 
 mod baton;
+mod callbacks;
 mod heirloom;
 mod patience;
+mod relay;
+mod sleep;
+mod wait;
 pub(crate) mod worker;
 
 use std::{
     collections::BTreeSet,
-    hint,
     sync::{self, Arc, atomic::AtomicBool},
     thread,
     time::{Duration, Instant},
 };
 
-use oxccl_engine::{Doorbell, Engine, Ticket};
+use oxccl_engine::{Engine, Ticket, WakeSource};
 
-use self::{
-    baton::Held,
-    heirloom::Heirloom,
-    patience::{Patience, Pause},
+use self::{baton::Held, heirloom::Heirloom, worker::Task};
+pub(crate) use self::{
+    callbacks::CallbackThread,
+    wait::{Pending, Progress, wait, wait_for},
 };
-use crate::{Error, Result, error::warn, op::Prepared};
-
-/// Polls that a blocking call makes between looks at the clock.
-const POLLS: usize = 48;
-
-/// How many polls that move nothing count as one before the first look. They are so short that
-/// [`POLLS`] of them would not outlast a message between two cores.
-const IDLE_POLLS: usize = 8;
+use crate::{Error, Result, error::warn};
 
 /// How often, at the least, a communicator that is being destroyed asks its peers again.
 const ASK_AGAIN: Duration = Duration::from_millis(100);
@@ -36,11 +32,51 @@ pub(crate) struct State {
     pub(crate) engine: Engine,
     /// How many threads are waiting for calls. While any is, the worker stands back.
     callers: usize,
+    /// The calls that end in a callback, in the order that they were given one.
+    callbacks: Vec<(Ticket, CallbackThread, Callback)>,
 }
+
+type Callback = Box<dyn FnOnce(Result<()>) + Send>;
 
 impl State {
     fn new(engine: Engine) -> Self {
-        Self { engine, callers: 0 }
+        Self { engine, callers: 0, callbacks: Vec::new() }
+    }
+
+    /// Does all that the engine can do without waiting, and says whether anything moved.
+    pub(crate) fn advance(&mut self, now: Instant) -> bool {
+        let moved = self.engine.poll() | self.engine.tend(now);
+        self.complete_callbacks();
+        moved
+    }
+
+    /// Has `thread` run `callback` with the outcome of a call that nobody else waits for.
+    pub(crate) fn on_complete(
+        &mut self,
+        ticket: Ticket,
+        thread: CallbackThread,
+        callback: Callback,
+    ) {
+        self.engine.await_call(ticket);
+        self.callbacks.push((ticket, thread, callback));
+    }
+
+    fn complete_callbacks(&mut self) {
+        let mut index = 0;
+        while let Some(&(ticket, ..)) = self.callbacks.get(index) {
+            let Some(outcome) = self.engine.outcome(ticket) else {
+                index += 1;
+                continue;
+            };
+            let (_, thread, callback) = self.callbacks.remove(index);
+            thread.run(Box::new(move || callback(outcome.map_err(Error::from_failure))));
+        }
+    }
+
+    /// Whether it has work that only the worker would do.
+    #[inline]
+    fn is_unattended(&self) -> bool {
+        (self.engine.has_work() || !self.callbacks.is_empty()) && self.callers == 0
     }
 }
 
@@ -51,53 +87,6 @@ pub(crate) struct Driver {
     enlisted: AtomicBool,
     /// Whether ranks outnumber cores here, so that spinning would hold a peer up.
     crowded: bool,
-}
-
-/// A call that the engine may still be working on. Dropping it in that state, as a panic would,
-/// aborts the communicator, so the engine never outlasts the loan of a buffer.
-pub(crate) struct Pending<'a> {
-    driver: &'a Arc<Driver>,
-    ticket: Option<Ticket>,
-    outcome: Option<Result<()>>,
-}
-
-impl Drop for Pending<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        if self.outcome.is_none() {
-            self.driver.abort("panicked during a call");
-        }
-    }
-}
-
-impl<'a> Pending<'a> {
-    /// Takes over the wait for `ticket`.
-    pub(crate) fn new(driver: &'a Arc<Driver>, ticket: Ticket) -> Self {
-        Self { driver, ticket: Some(ticket), outcome: None }
-    }
-
-    /// Submits a call without starting on it.
-    ///
-    /// # Safety
-    /// As for [`Prepared::submit`], until the result is dropped; it must not be leaked.
-    pub(crate) unsafe fn submit(driver: &'a Arc<Driver>, call: &Prepared) -> Self {
-        // SAFETY: the caller's promise.
-        Self::new(driver, unsafe { call.submit(&mut driver.take().engine) })
-    }
-
-    #[inline(always)]
-    fn is_over(&mut self, engine: &mut Engine) -> bool {
-        if self.outcome.is_none() {
-            let outcome = self.ticket.and_then(|ticket| engine.outcome(ticket));
-            self.outcome = outcome.map(|outcome| outcome.map_err(Error::from_failure));
-        }
-        self.outcome.is_some()
-    }
-
-    #[inline]
-    fn take_outcome(&mut self) -> Result<()> {
-        self.outcome.replace(Ok(())).expect("the call is over")
-    }
 }
 
 impl Driver {
@@ -118,7 +107,7 @@ impl Driver {
     /// Puts the engine down, and leaves whatever it still has to do to the worker.
     #[inline]
     pub(crate) fn leave(self: &Arc<Self>, state: Held<'_, State>) {
-        let is_unattended = state.engine.has_work() && state.callers == 0;
+        let is_unattended = state.is_unattended();
         drop(state);
         if is_unattended {
             worker::enlist(self);
@@ -126,56 +115,21 @@ impl Driver {
     }
 
     pub(crate) fn abort(&self, why: &str) {
-        self.take().engine.abort(why);
-    }
-
-    /// Makes a call and waits for it. It calls `meanwhile` as [`wait_while`] does `goes_on`.
-    ///
-    /// # Safety
-    /// As for [`Prepared::submit`], until this returns.
-    #[inline(always)]
-    pub(crate) unsafe fn run(
-        self: &Arc<Self>,
-        call: &Prepared,
-        meanwhile: &mut dyn FnMut(),
-    ) -> Result<()> {
-        let mut pending = Pending { driver: self, ticket: None, outcome: None };
         let mut state = self.take();
-        // SAFETY: the caller's promise, which `pending` keeps even in a panic.
-        pending.ticket = Some(unsafe { call.submit(&mut state.engine) });
-        self.finish(&mut pending, state, meanwhile)
+        state.engine.abort(why);
+        state.complete_callbacks();
     }
 
-    /// The rest of [`Self::run`], which is inlined so that a call is built in the engine.
-    ///
-    /// `pending` is lent, since copying what was just written field by field stalls the processor.
-    fn finish(
-        self: &Arc<Self>,
-        pending: &mut Pending<'_>,
-        mut state: Held<'_, State>,
-        meanwhile: &mut dyn FnMut(),
-    ) -> Result<()> {
-        let mut left = if self.crowded { 1 } else { POLLS * IDLE_POLLS };
-        while left > 0 {
-            left = left.saturating_sub(if state.engine.poll() { IDLE_POLLS } else { 1 });
-            if pending.is_over(&mut state.engine) {
-                self.leave(state);
-                return pending.take_outcome();
-            }
-        }
-        drop(state);
-        wait_watched(std::slice::from_mut(pending), meanwhile)
-    }
-
-    /// Waits, for `timeout` at most, until peers have all that this rank sent, and closes.
-    pub(crate) fn destroy(&self, timeout: Option<Duration>) {
+    /// Waits, for the timeout at most, until peers have all that this rank sent, and closes.
+    pub(crate) fn destroy(&self) {
+        let timeout = self.take().engine.setup().timeout;
         let (start, mut ask_at) = (Instant::now(), Duration::ZERO);
         let mut warning = Some(oxccl_log::warn_after(timeout));
         loop {
             let mut state = self.take();
-            let (engine, waited) = (&mut state.engine, start.elapsed());
-            engine.poll();
-            engine.tend(start + waited);
+            let waited = start.elapsed();
+            state.advance(start + waited);
+            let engine = &mut state.engine;
             let undrained = engine.undrained();
             if undrained.is_empty() || timeout.is_some_and(|timeout| waited >= timeout) {
                 if !undrained.is_empty() {
@@ -202,87 +156,26 @@ impl Driver {
     }
 }
 
-/// Drives the engines of `calls` until all are over, and returns the first error among them.
-pub(crate) fn wait(calls: &mut [Pending<'_>]) -> Result<()> {
-    wait_watched(calls, &mut || {})
-}
-
-/// As [`wait`], calling `meanwhile` as [`wait_while`] does `goes_on`.
-pub(crate) fn wait_watched(calls: &mut [Pending<'_>], meanwhile: &mut dyn FnMut()) -> Result<()> {
-    wait_while(calls, &mut || {
-        meanwhile();
-        true
-    });
-    calls.iter_mut().try_for_each(Pending::take_outcome)
-}
-
-/// Drives the engine of a call that has its buffers for good, until it is over or `limit` passes.
-pub(crate) fn wait_for(
-    driver: &Arc<Driver>,
-    ticket: Ticket,
-    limit: Duration,
-) -> Option<Result<()>> {
-    let (mut calls, start) = ([Pending::new(driver, ticket)], Instant::now());
-    wait_while(&mut calls, &mut || start.elapsed() < limit);
-    calls[0].outcome.replace(Ok(()))
-}
-
-/// Drives the engines of `calls` until all are over, or `goes_on` says no. That is asked between
-/// polls and after each nap, with no engine held.
-fn wait_while(calls: &mut [Pending<'_>], goes_on: &mut dyn FnMut() -> bool) {
-    let same_engine = |a: &Pending<'_>, b: &Pending<'_>| Arc::ptr_eq(a.driver, b.driver);
-    for calls in calls.chunk_by(same_engine) {
-        let mut state = calls[0].driver.take();
-        state.callers += 1;
-        calls
-            .iter()
-            .filter_map(|call| call.ticket)
-            .for_each(|ticket| state.engine.await_call(ticket));
+/// A thread that holds the engine for long, as in a slow operator, must not hold the worker up. The
+/// worker then tries again after a nap.
+impl Task for Driver {
+    fn enlisted(&self) -> &AtomicBool {
+        &self.enlisted
     }
-    let crowded = calls.iter().any(|call| call.driver.crowded);
-    let polls = if crowded { 1 } else { POLLS };
-    let (mut patience, mut armed) = (Patience::default(), None::<Doorbell>);
-    loop {
-        let (mut moved, mut waiting) = (false, None);
-        for calls in calls.chunk_by_mut(same_engine) {
-            let driver = calls[0].driver;
-            let engine = &mut driver.take().engine;
-            let is_over = (0..polls).any(|_| {
-                moved |= engine.poll();
-                calls.iter_mut().all(|call| call.is_over(engine))
-            });
-            // An engine whose calls are over is still this thread's to tend, while others wait.
-            if !is_over || waiting.is_some() || engine.has_work() {
-                moved |= engine.tend(Instant::now());
-            }
-            waiting = waiting.or((!is_over).then_some(driver));
-        }
-        let Some(driver) = waiting.filter(|_| goes_on()) else { break };
-        if moved {
-            patience.reset();
-            armed.take().inspect(Doorbell::disarm);
-            continue;
-        }
-        match patience.next(Instant::now(), crowded) {
-            Pause::Spin => hint::spin_loop(),
-            Pause::Yield => thread::yield_now(),
-            Pause::Nap(limit) => {
-                let rest = driver.take().engine.rest();
-                match &rest.doorbell {
-                    // Poll once more, for whatever came before peers could see that they must ring.
-                    Some(doorbell) if armed.is_none() => armed.insert(doorbell.clone()).arm(),
-                    _ => {
-                        patience::nap(&rest, limit);
-                        armed.take().inspect(Doorbell::disarm);
-                    }
-                }
-            }
-        }
+
+    fn advance(&self, now: Instant) -> bool {
+        self.state.try_take().is_some_and(|mut state| state.callers == 0 && state.advance(now))
     }
-    armed.inspect(Doorbell::disarm);
-    for calls in calls.chunk_by(same_engine) {
-        let mut state = calls[0].driver.take();
-        state.callers -= 1;
-        calls[0].driver.leave(state);
+
+    fn has_work(&self) -> bool {
+        self.state.try_take().is_none_or(|state| state.is_unattended())
+    }
+
+    fn wake_sources(&self, found: &mut dyn FnMut(WakeSource)) -> Option<Duration> {
+        self.state.try_take()?.engine.wake_sources(found)
+    }
+
+    fn abort_after_panic(&self) {
+        self.abort("panicked in oxccl's background thread");
     }
 }

@@ -1,13 +1,15 @@
 //! How a caller waits: it spins, then yields, then naps.
 
 use std::{
-    os::fd::BorrowedFd,
+    os::fd::RawFd,
     thread,
     time::{Duration, Instant},
 };
 
-use oxccl_engine::Rest;
-use rustix::event::{PollFd, PollFlags, Timespec};
+use oxccl_engine::{ArmedDoorbell, Engine, WakeSource};
+use rustix::event::Timespec;
+
+use super::sleep::watch;
 
 /// How long after the last progress a caller spins, if it has a core to itself, and yields.
 const SPIN: Duration = Duration::from_micros(40);
@@ -39,20 +41,42 @@ impl Patience {
     }
 }
 
-/// Sleeps until a descriptor is ready or, if there is none, until the armed doorbell rings.
-pub(super) fn nap(rest: &Rest, limit: Duration) {
-    let watch = |(fd, writes)| {
-        // SAFETY: another thread may close it meanwhile, which only ends or wastes the nap.
-        let fd = unsafe { BorrowedFd::borrow_raw(fd) };
-        PollFd::from_borrowed_fd(fd, if writes { PollFlags::OUT } else { PollFlags::IN })
-    };
-    match (rest.descriptors[0], &rest.doorbell) {
-        (Some(first), _) => {
-            let mut watched = rest.descriptors.map(|found| watch(found.unwrap_or(first)));
-            let _ = rustix::event::poll(&mut watched, Timespec::try_from(limit).ok().as_ref());
+/// What a caller naps on. It need not cover everything, since a nap is short.
+#[derive(Default)]
+pub(super) struct Nap {
+    doorbell: Option<ArmedDoorbell>,
+    /// Each with whether it is awaited for writing.
+    descriptors: [Option<(RawFd, bool)>; 16],
+}
+
+impl Nap {
+    /// Arms the first of the engine's sources. The engine must be polled once more before the nap,
+    /// for whatever came before peers could see that they must ring.
+    pub(super) fn prepare(engine: &mut Engine) -> Self {
+        let mut nap = Self::default();
+        let mut places = nap.descriptors.iter_mut();
+        engine.wake_sources(&mut |source| match source {
+            WakeSource::Doorbell(doorbell) => {
+                _ = nap.doorbell.get_or_insert_with(|| doorbell.arm())
+            }
+            WakeSource::Descriptor { descriptor, writes } => {
+                places.next().into_iter().for_each(|place| *place = Some((descriptor, writes)));
+            }
+        });
+        nap
+    }
+
+    /// Sleeps until a descriptor is ready or, if there is none, until the doorbell rings.
+    pub(super) fn take(self, limit: Duration) {
+        match (self.descriptors[0], self.doorbell) {
+            (Some(first), _) => {
+                let all = self.descriptors.map(|found| found.unwrap_or(first));
+                let mut watched = all.map(|(descriptor, writes)| watch(descriptor, writes));
+                let _ = rustix::event::poll(&mut watched, Timespec::try_from(limit).ok().as_ref());
+            }
+            (None, Some(doorbell)) => doorbell.sleep(Some(limit)),
+            (None, None) => thread::sleep(limit),
         }
-        (None, Some(doorbell)) => doorbell.sleep(limit),
-        (None, None) => thread::sleep(limit),
     }
 }
 

@@ -2,73 +2,168 @@
 //! that a peer wants made or mended. It starts on first need.
 
 use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Arc, Mutex, OnceLock, PoisonError,
-        atomic::{Ordering, fence},
+        atomic::{AtomicBool, Ordering::SeqCst, fence},
     },
-    thread::{self, Thread},
+    thread,
     time::{Duration, Instant},
 };
 
+use oxccl_engine::WakeSource;
 use oxccl_fork::PerProcess;
 
-use super::Driver;
+use super::sleep::{Sleeper, Waker};
 use crate::error::warn;
 
-/// How long after the last progress the worker keeps polling. It then naps and never yields: it
+/// How long after the last progress the worker keeps polling. It then sleeps and never yields: it
 /// may share a core with a caller that computes, and only a sleeper is let back on promptly.
 const EAGER: Duration = Duration::from_micros(50);
-const LONGEST_NAP: Duration = Duration::from_millis(1);
 
-static NEWCOMERS: PerProcess<Mutex<Vec<Arc<Driver>>>> = PerProcess::new();
-/// The thread, or `None` if it could not be started.
-static THREAD: PerProcess<OnceLock<Option<Thread>>> = PerProcess::new();
+/// What the worker drives: a communicator's engine, or a rank's shared links. No method waits.
+pub(crate) trait Task: Send + Sync {
+    /// Whether the worker has it on its list.
+    fn enlisted(&self) -> &AtomicBool;
 
-/// Has the worker drive an engine until it has no work, or a caller does.
-#[cold]
-pub(crate) fn enlist(driver: &Arc<Driver>) {
-    fence(Ordering::SeqCst);
-    let start = || {
-        let started = thread::Builder::new().name("oxccl-worker".into()).spawn(work);
-        let failed = |e: &_| warn(&format!("calls progress only while they are awaited: {e}"));
-        started.inspect_err(failed).ok().map(|handle| handle.thread().clone())
-    };
-    let Some(thread) = THREAD.get().get_or_init(start) else { return };
-    if !driver.enlisted.swap(true, Ordering::SeqCst) {
-        NEWCOMERS.get().lock().unwrap_or_else(PoisonError::into_inner).push(driver.clone());
-    }
-    thread.unpark();
+    /// Does what it can, and says whether anything moved.
+    fn advance(&self, now: Instant) -> bool;
+
+    /// Whether it needs the worker. Once it has said no, new work must [`enlist`] it again.
+    fn has_work(&self) -> bool;
+
+    /// As [`Engine::wake_sources`](oxccl_engine::Engine::wake_sources).
+    fn wake_sources(&self, found: &mut dyn FnMut(WakeSource)) -> Option<Duration>;
+
+    /// Fails its calls, after one of its methods has panicked.
+    fn abort_after_panic(&self);
 }
 
-fn work() {
-    let (mut drivers, mut last_moved) = (Vec::<Arc<Driver>>::new(), Instant::now());
+static NEWCOMERS: PerProcess<Mutex<Vec<Arc<dyn Task>>>> = PerProcess::new();
+/// Wakes the thread. It is `None` if the thread could not be started.
+static WAKER: PerProcess<OnceLock<Option<Arc<Waker>>>> = PerProcess::new();
+
+/// Has the worker drive a task until it has no work, or a caller does.
+#[cold]
+pub(crate) fn enlist(task: &Arc<impl Task + 'static>) {
+    fence(SeqCst);
+    let Some(waker) = WAKER.get().get_or_init(start) else { return };
+    if !task.enlisted().swap(true, SeqCst) {
+        NEWCOMERS.get().lock().unwrap_or_else(PoisonError::into_inner).push(task.clone());
+    }
+    waker.wake();
+}
+
+/// Enlists `task` at each call, for as long as the task lives.
+pub(crate) fn waker(task: &Arc<impl Task + 'static>) -> Box<dyn Fn() + Send + Sync> {
+    let task = Arc::downgrade(task);
+    Box::new(move || task.upgrade().iter().for_each(enlist))
+}
+
+fn start() -> Option<Arc<Waker>> {
+    let waker = Arc::<Waker>::default();
+    let own = waker.clone();
+    let started = thread::Builder::new().name("oxccl-worker".into()).spawn(|| work(own));
+    let failed = |e: &_| warn(&format!("calls progress only while they are awaited: {e}"));
+    started.inspect_err(failed).ok().map(|_| waker)
+}
+
+fn work(waker: Arc<Waker>) {
+    let mut sleeper = Sleeper::new(waker);
+    let mut tasks = Vec::<Arc<dyn Task>>::new();
+    let mut last_moved = Instant::now();
     loop {
-        let known = drivers.len();
-        drivers.append(&mut NEWCOMERS.get().lock().unwrap_or_else(PoisonError::into_inner));
-        let (now, mut moved) = (Instant::now(), drivers.len() > known);
-        drivers.retain(|driver| {
-            let mut state = driver.state.take();
-            if state.callers == 0 {
-                moved |= state.engine.poll() | state.engine.tend(now);
-                if state.engine.has_work() {
-                    return true;
-                }
-            }
-            driver.enlisted.store(false, Ordering::SeqCst);
-            fence(Ordering::SeqCst);
-            // News may have come from a thread that saw the engine as still enlisted.
-            state.callers == 0
-                && state.engine.has_work()
-                && !driver.enlisted.swap(true, Ordering::SeqCst)
+        sleeper.begin_pass();
+        let had_none = tasks.is_empty();
+        tasks.append(&mut NEWCOMERS.get().lock().unwrap_or_else(PoisonError::into_inner));
+        let now = Instant::now();
+        let mut moved = had_none && !tasks.is_empty();
+        tasks.retain(|task| {
+            let stays = || {
+                moved |= task.advance(now);
+                task.has_work() || is_enlisted_again(&**task)
+            };
+            // A task that panicked stays for one more pass, to complete its calls.
+            guarded(&**task, stays).unwrap_or(true)
         });
         if moved {
             last_moved = Instant::now();
+            sleeper.note_progress();
         }
         let idle = now.saturating_duration_since(last_moved);
-        if drivers.is_empty() {
-            thread::park();
-        } else if idle > EAGER {
-            thread::park_timeout((idle / 8).min(LONGEST_NAP));
+        if tasks.is_empty() || idle > EAGER {
+            sleeper.sleep(idle, |found| {
+                let limit = |task: &Arc<dyn Task>| guarded(&**task, || task.wake_sources(found))?;
+                // `None` is less than any limit.
+                tasks.iter().map(limit).min().unwrap_or(Some(Duration::MAX))
+            });
+        }
+    }
+}
+
+/// Takes a task off the list, unless work has come from a thread that saw it as still enlisted.
+fn is_enlisted_again(task: &dyn Task) -> bool {
+    task.enlisted().store(false, SeqCst);
+    fence(SeqCst);
+    task.has_work() && !task.enlisted().swap(true, SeqCst)
+}
+
+/// Does `work` on a task. A panic fails that task alone, and the worker goes on with the others.
+fn guarded<T>(task: &dyn Task, work: impl FnOnce() -> T) -> Option<T> {
+    let answer = catch_unwind(AssertUnwindSafe(work)).ok();
+    if answer.is_none() {
+        drop(catch_unwind(AssertUnwindSafe(|| task.abort_after_panic())));
+    }
+    answer
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+
+    /// Has work until it has been advanced once, which panics if it `is_faulty`.
+    struct Once {
+        enlisted: AtomicBool,
+        is_done: AtomicBool,
+        is_faulty: bool,
+        events: mpsc::Sender<&'static str>,
+    }
+
+    impl Task for Once {
+        fn enlisted(&self) -> &AtomicBool {
+            &self.enlisted
+        }
+
+        fn advance(&self, _: Instant) -> bool {
+            if !self.is_done.swap(true, SeqCst) {
+                assert!(!self.is_faulty, "the task is faulty");
+                self.events.send("advanced").unwrap();
+            }
+            false
+        }
+
+        fn has_work(&self) -> bool {
+            !self.is_done.load(SeqCst)
+        }
+
+        fn wake_sources(&self, _: &mut dyn FnMut(WakeSource)) -> Option<Duration> {
+            None
+        }
+
+        fn abort_after_panic(&self) {
+            self.events.send("aborted").unwrap();
+        }
+    }
+
+    #[test]
+    fn a_task_that_panics_is_aborted_and_later_tasks_still_run() {
+        let (events, heard) = mpsc::channel();
+        for (is_faulty, expected) in [(true, "aborted"), (false, "advanced")] {
+            let (enlisted, is_done) = Default::default();
+            enlist(&Arc::new(Once { enlisted, is_done, is_faulty, events: events.clone() }));
+            assert_eq!(heard.recv_timeout(Duration::from_secs(60)), Ok(expected));
         }
     }
 }

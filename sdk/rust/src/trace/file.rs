@@ -15,7 +15,7 @@ use super::{
     clock::now,
     log::{Event, What},
 };
-use crate::{error::warn, member::WORLD};
+use crate::{communicator::WORLD, error::warn};
 
 const HEAD: &[u8] = b"{\"displayTimeUnit\":\"ns\",\"traceEvents\":[";
 const TAIL: &[u8] = b"\n]}\n";

@@ -134,6 +134,10 @@ impl NetLink {
         }
     }
 
+    pub(super) fn is_connected(&self) -> bool {
+        self.wires.is_some()
+    }
+
     pub(crate) fn take_broken(&mut self) -> Option<String> {
         self.broken.take()
     }
@@ -181,8 +185,9 @@ impl NetLink {
         Ok(())
     }
 
-    /// The descriptors on which progress would show, each with whether it is for writing.
-    pub(crate) fn descriptors(&mut self) -> impl Iterator<Item = (RawFd, bool)> + use<> {
+    /// The descriptors on which progress would show, each with whether it is for writing. There
+    /// is a `None` for each connection that has no descriptor.
+    pub(crate) fn descriptors(&mut self) -> impl Iterator<Item = Option<(RawFd, bool)>> + use<> {
         let (flushed, acknowledged) = (self.sender.is_flushed(), self.is_acknowledged());
         let all = self.wires.as_mut().map(|wires| {
             [
@@ -191,7 +196,7 @@ impl NetLink {
                 (!acknowledged).then(|| wires.acks(Way::In).descriptor(Way::In)),
             ]
         });
-        all.into_iter().flatten().flatten().flatten()
+        all.into_iter().flatten().flatten()
     }
 
     pub(super) fn report(&self, report: &mut LinkReport) {

@@ -124,6 +124,11 @@ impl NetLink {
         self.receiver.whole
     }
 
+    /// Whether a frame has begun to arrive, and is not yet consumed.
+    pub(crate) fn has_train(&self) -> bool {
+        self.receiver.has_train()
+    }
+
     pub(crate) fn has_whole_frame(&self) -> bool {
         self.receiver.arrived > 0
     }

@@ -13,13 +13,10 @@ use super::{
 use crate::{
     frame::Header,
     link::{
-        Bytes, Commons, Due, Fault, Outgoing, fitting,
+        Bytes, Commons, Due, Fault, Flow, LARGEST_COPIED, Outgoing, fitting,
         memory::{BLOCK, ByteRing},
     },
 };
-
-/// The largest payload that is copied, so that its send need not wait for an acknowledgement.
-const COPIED_UP_TO: usize = 128 << 10;
 
 /// The most trains, and the most blocks, that are kept for replay. An acknowledgement is asked for
 /// at half of either, or of the window, and whenever what none was asked for would leave no room
@@ -189,13 +186,18 @@ fn train_len(outgoing: &Outgoing, checksum: bool) -> usize {
     }
     // A header has room for the checksum of one frame.
     let room = if checksum { BLOCK } else { LONGEST_TRAIN };
-    let is_just_over = offered > room && offered < room + COPIED_UP_TO;
+    let is_just_over = offered > room && offered < room + LARGEST_COPIED;
     fitting(offered, if is_just_over { room / 2 } else { room }, granule)
 }
 
 impl NetLink {
     pub(crate) fn frames_sent(&self) -> u64 {
         self.sender.frames
+    }
+
+    /// How many frames the peer is known to have received.
+    pub(crate) fn acknowledged(&self) -> u64 {
+        self.sender.acknowledged
     }
 
     pub(crate) fn is_acknowledged(&self) -> bool {
@@ -242,19 +244,26 @@ impl NetLink {
         self.check_device(is_on_device)?;
         let separate = len > BUFFERED_BYTES || is_on_device;
         let size = size_of::<NetHeader>() + if separate { 0 } else { len };
-        let Some((head_at, window)) = self.sender.reserve(size).or_else(|| {
+        debug_assert!(!matches!(outgoing.flow, Flow::Copied { .. }) || len <= LARGEST_COPIED);
+        let needs_block = separate && matches!(outgoing.flow, Flow::Copied { .. });
+        let reserve = |sender: &mut Sender| {
+            (!needs_block || sender.blocks.len() < BLOCKS_KEPT).then(|| sender.reserve(size))?
+        };
+        let Some((head_at, window)) = reserve(&mut self.sender).or_else(|| {
             self.is_awaited = true;
             self.attempt(commons, Self::flush);
             self.attempt(commons, Self::read_acks);
-            self.sender.reserve(size)
+            reserve(&mut self.sender)
         }) else {
             return Ok(None);
         };
 
         let (sender, start) = (&mut self.sender, self.memory.at(head_at));
-        let copies = separate && !is_on_device && len <= COPIED_UP_TO;
+        let copies = separate && !is_on_device && len <= LARGEST_COPIED;
         let wants_block = copies && sender.blocks.len() < BLOCKS_KEPT;
-        let block = if wants_block { commons.blocks.take_if_plenty()? } else { None };
+        let is_scarce = !commons.blocks.has_plenty();
+        let block = (needs_block || wants_block && !is_scarce).then(|| commons.blocks.take());
+        let block = block.transpose()?;
         let (is_copied, lent) = (block.is_some(), separate && block.is_none());
         let payload = match &block {
             _ if lent => address.cast_mut(),
@@ -262,8 +271,9 @@ impl NetLink {
             None => start.wrapping_add(size_of::<NetHeader>()),
         };
         sender.blocks.extend(block);
-        // A lent train that a long one follows is acknowledged along with it.
-        let must_ask = lent && offered - len <= COPIED_UP_TO;
+        // A lent train that a long one follows is acknowledged along with it. A block that is taken
+        // while blocks are scarce must come back soon.
+        let must_ask = lent && offered - len <= LARGEST_COPIED || is_copied && is_scarce;
         let asks = sender.asks(Backlog { window, trains: 1, blocks: is_copied.into() }, must_ask);
         let carriage = if separate { SEPARATE } else { 0 } | if asks { WANTS_ACK } else { 0 };
         let frame_len = fitting(len, BLOCK, granule);
@@ -305,7 +315,7 @@ impl NetLink {
         commons.moves += 1;
 
         // The rest of a long message is posted first, to leave in the same system call.
-        if len == offered {
+        if len == offered && outgoing.flow != (Flow::Copied { more_follows: true }) {
             self.attempt(commons, Self::flush);
         }
         if lent {

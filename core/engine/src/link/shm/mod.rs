@@ -3,6 +3,7 @@
 //! Every frame takes a slot in a ring in the receiver's segment. Its payload is in the slot, beside
 //! the ring, in a slice of the sender's pool, or still in the sender's buffer.
 
+mod doorbell;
 #[cfg(any(fuzzing, test))]
 mod fuzz;
 mod pace;
@@ -14,9 +15,9 @@ mod send;
 use std::sync::{self, Arc};
 
 use bytemuck::{Pod, Zeroable};
+pub use doorbell::{ArmedDoorbell, Doorbell};
 #[cfg(any(fuzzing, test))]
 pub use fuzz::fuzz_shm_frame;
-pub use segment::Doorbell;
 pub(crate) use segment::Segment;
 pub(crate) use send::Pool;
 use serde::{Deserialize, Serialize};
@@ -25,7 +26,7 @@ use self::{
     ring::Ring,
     segment::{Body, Port, SLICES, SLOTS},
 };
-use super::{Commons, Fault, Lane, LinkReport, Traffic};
+use super::{Commons, Counts, Fault, Lane, LinkReport, Traffic};
 
 /// Where a frame's payload is.
 mod carriage {
@@ -139,6 +140,10 @@ impl ShmLink {
 
     fn gift_address(&self, Gift(number): Gift) -> Option<*mut u8> {
         number.checked_sub(SLICES).map_or_else(|| self.mine.slice(number), |i| self.theirs.slice(i))
+    }
+
+    pub(super) fn counts(&self) -> Counts {
+        Counts { sent: self.ring.sent(), received: self.ring.consumed() }
     }
 
     pub(super) fn report(&self, report: &mut LinkReport) {

@@ -5,20 +5,14 @@
 
 use std::{
     cell::UnsafeCell,
-    sync::{
-        Arc,
-        atomic::{
-            AtomicU32, AtomicU64,
-            Ordering::{Acquire, Relaxed, Release, SeqCst},
-            fence,
-        },
+    sync::atomic::{
+        AtomicU32, AtomicU64,
+        Ordering::{Acquire, Release},
     },
-    time::Duration,
 };
 
 use bytemuck::Zeroable;
 use oxccl_abi::RegionBox;
-use rustix::thread::futex;
 
 use super::ring::{self, Epoch, Padded};
 use crate::{
@@ -42,8 +36,8 @@ pub(super) const SLICES: usize = 256;
 struct Front {
     token: AtomicU64,
     epoch: Epoch,
-    /// 1 while the owner sleeps, or is about to.
-    asleep: Padded<AtomicU32>,
+    /// The owner's [`Doorbell`](super::Doorbell).
+    doorbell: Padded<AtomicU32>,
 }
 
 /// Bytes of a header that are its number, which the ring keeps.
@@ -167,15 +161,9 @@ impl Segment {
         self.front().epoch.still_lends()
     }
 
-    /// Wakes the owner if it sleeps. No fence comes before this, so an owner that is just falling
-    /// asleep can be missed; it then wakes at the end of its nap.
     #[inline]
-    pub(super) fn wake(&self) {
-        let asleep = &self.front().asleep.0;
-        if asleep.load(Relaxed) != 0 {
-            asleep.store(0, Relaxed);
-            let _ = futex::wake(asleep, futex::Flags::empty(), i32::MAX as u32);
-        }
+    pub(super) fn doorbell_word(&self) -> &AtomicU32 {
+        &self.front().doorbell.0
     }
 
     /// The port for the host's `index`th rank.
@@ -218,31 +206,5 @@ impl Port {
     pub(super) fn checksum(self, earlier: u64) -> *mut u32 {
         // SAFETY: the port lies inside a live segment.
         unsafe { &raw mut (*self.0).checksums[earlier as usize % SLOTS] }
-    }
-}
-
-/// Lets a rank sleep until a peer on its host sends to it or takes what it sent.
-#[derive(Clone)]
-pub struct Doorbell(pub(crate) Arc<Segment>);
-
-impl Doorbell {
-    /// Asks peers to ring. The engine must be polled once more before [`Self::sleep`].
-    pub fn arm(&self) {
-        self.0.front().asleep.0.store(1, Relaxed);
-        fence(SeqCst);
-    }
-
-    /// Sleeps until a peer rings, or for `limit`, and disarms the bell.
-    pub fn sleep(&self, limit: Duration) {
-        let asleep = &self.0.front().asleep.0;
-        if let Ok(limit) = futex::Timespec::try_from(limit) {
-            let _ = futex::wait(asleep, futex::Flags::empty(), 1, Some(&limit));
-        }
-        self.disarm();
-    }
-
-    /// Spares peers the system call of ringing.
-    pub fn disarm(&self) {
-        self.0.front().asleep.0.store(0, Relaxed);
     }
 }

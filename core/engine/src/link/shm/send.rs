@@ -55,7 +55,8 @@ struct Held {
 pub(super) struct Sender {
     side: ByteRing,
     slices: usize,
-    given: usize,
+    /// The slices of this rank's pool that it has given to the link.
+    given: Vec<u16>,
     held: [Held; SLOTS],
     pace: Pace,
 }
@@ -65,7 +66,7 @@ impl Sender {
         Self {
             side: ByteRing::new(SIDE_BYTES, origin),
             slices: 0,
-            given: 0,
+            given: Vec::with_capacity(GIFTS),
             held: [Held::default(); SLOTS],
             pace: Pace::default(),
         }
@@ -83,6 +84,15 @@ impl ShmLink {
             sender.slices -= usize::from(held.slice.is_some());
             commons.pool.0.extend(held.slice);
         }
+    }
+
+    /// Returns the link's slices to the pool, and clears its port for a later link. Both ranks must
+    /// have consumed every frame, and must send no more.
+    pub(in crate::link) fn release(mut self, commons: &mut Commons) {
+        self.reclaim(commons);
+        commons.pool.0.append(&mut self.sender.given);
+        // SAFETY: the peer has nothing left to write in the port, and the link ends here.
+        unsafe { self.inbound.ring().cast_mut().write_bytes(0, 1) };
     }
 
     pub(in crate::link) fn has_met(&mut self, commons: &mut Commons, due: Due) -> bool {
@@ -128,6 +138,7 @@ impl ShmLink {
             return Ok(Some(self.publish(commons, outgoing, carriage::SLOT, len, None)));
         }
         if len > BUFFERED_BYTES
+            && !matches!(outgoing.flow, Flow::Copied { .. })
             && let Some(len) = self.lend(commons, outgoing)?
         {
             due.taken = self.ring.sent();
@@ -253,9 +264,9 @@ impl ShmLink {
     /// A slice to send for good: the last that was received, or a new one if the pool has plenty.
     fn gift(&mut self, commons: &mut Commons) -> Option<Gift> {
         self.gifts.pop().or_else(|| {
-            let can_spare = self.sender.given < GIFTS && commons.pool.0.len() > SLICES / 2;
+            let can_spare = self.sender.given.len() < GIFTS && commons.pool.0.len() > SLICES / 2;
             let slice = commons.pool.0.pop_if(|_| can_spare)?;
-            self.sender.given += 1;
+            self.sender.given.push(slice);
             Some(Gift(slice.into()))
         })
     }

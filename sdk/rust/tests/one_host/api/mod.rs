@@ -7,6 +7,8 @@ mod joining;
 mod lifetimes;
 mod operators;
 mod requests;
+mod sharing;
 mod splits;
 mod tags;
 mod values;
+mod waits;

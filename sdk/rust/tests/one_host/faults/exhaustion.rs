@@ -140,6 +140,24 @@ fn no_descriptor_for_a_link_fails_the_call() {
 }
 
 #[test]
+fn a_shared_link_that_could_not_be_made_fails_no_later_communicator() {
+    in_processes(&[Transport::Both, Transport::Socket].map(|it| it.config(false)), |world| {
+        assert_usable(world);
+        let mut held = Vec::new();
+        while held.last().is_none_or(|file: &fs::File| file.as_raw_fd() < 99) {
+            held.push(fs::File::open("/dev/null").unwrap());
+        }
+        let (limit, first) =
+            (Lowered::to(world, Resource::Nofile, 100), world.duplicate().unwrap());
+        world.barrier().unwrap();
+        assert_exhausted(&first, first.barrier(), &["(ulimit -n) is 100"]);
+        drop(limit);
+        world.barrier().unwrap();
+        assert_usable(&world.duplicate().unwrap());
+    });
+}
+
+#[test]
 fn no_room_for_a_shared_buffer_is_an_error_and_none_for_a_peers_fails_the_call() {
     in_processes(&[Transport::Both.config(false)], |world| {
         let mut data = SharedBuffer::<u8>::zeroed(64 << 20).unwrap();

@@ -35,11 +35,11 @@ fn a_timeout_lists_every_rank_that_has_not_arrived_and_what_it_does() {
                 let outcome = world.all_reduce_in_place(&mut [0; 64], Sum);
                 latch.signal();
                 let words = [
-                    "for 4s in call 4, all_reduce(i32, count 64, sum), waiting for rank",
+                    "for 4s in call 3, all_reduce(i32, count 64, sum), waiting for rank",
                     "rank 2 on",
                     "rank 7 on",
                     "rank 10 on",
-                    "(not arrived: in no call since call 3, broadcast(u8, count 3, root 0))",
+                    "(not arrived: in no call since call 2, broadcast(u8, count 3, root 0))",
                     "rank 5 on",
                     "(not arrived: in a receive with tag 9, of another communicator, held up by rank 7",
                 ];
@@ -171,7 +171,7 @@ fn status_follows_waits_across_communicators_and_finds_a_circle() {
                         "receive(5 bytes, tag 7) from rank 4"
                     );
                     assert_eq!(first(3).current.as_deref(), Some("call 1, barrier"));
-                    assert_eq!((&first(5).current, first(5).recent.len()), (&None, 2));
+                    assert_eq!((&first(5).current, first(5).recent.len()), (&None, 1));
                     half.abort();
                     return world.abort();
                 }

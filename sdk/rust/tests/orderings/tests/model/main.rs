@@ -113,3 +113,16 @@ fn a_baton_has_one_holder_who_sees_what_the_last_wrote() {
         assert_eq!(baton.take().0.get(), 3);
     });
 }
+
+#[test]
+fn a_baton_that_is_only_tried_for_has_one_holder_too() {
+    assert_needs_every_ordering(2, || {
+        let baton = Arc::new(Baton::new(Plain::default()));
+        let add = |held: &mut Plain| held.0.set(held.0.get() + 1);
+        let shared = baton.clone();
+        let rival = thread::spawn(move || shared.try_take().map(|mut held| add(&mut held)));
+        add(&mut baton.take());
+        let is_added = rival.join().unwrap().is_some();
+        assert_eq!(baton.take().0.get(), if is_added { 2 } else { 1 });
+    });
+}

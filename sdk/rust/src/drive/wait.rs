@@ -1,0 +1,199 @@
+//! How a caller drives engines until its calls are over.
+
+use std::{
+    hint,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use oxccl_engine::{Engine, Ticket};
+
+use super::{
+    Driver, State,
+    baton::Held,
+    patience::{Nap, Patience, Pause},
+};
+use crate::{Error, Result, op::Prepared};
+
+/// Polls that a blocking call makes between looks at the clock.
+const POLLS: usize = 48;
+
+/// How many polls that move nothing count as one before the first look. They are so short that
+/// [`POLLS`] of them would not outlast a message between two cores.
+const IDLE_POLLS: usize = 8;
+
+/// A caller's progress function: see [`Communicator::run_with_progress`](crate::Communicator::run_with_progress).
+pub(crate) type Progress<'a> = &'a mut dyn FnMut() -> bool;
+
+/// What a wait does next.
+#[derive(PartialEq, Eq)]
+enum Next {
+    Stop,
+    StayAwake,
+    MayNap,
+}
+
+/// A call that the engine may still be working on. Dropping it in that state, as a panic would,
+/// aborts the communicator, so the engine never outlasts the loan of a buffer.
+pub(crate) struct Pending<'a> {
+    driver: &'a Arc<Driver>,
+    ticket: Option<Ticket>,
+    outcome: Option<Result<()>>,
+}
+
+impl Drop for Pending<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.outcome.is_none() {
+            self.driver.abort("panicked during a call");
+        }
+    }
+}
+
+impl<'a> Pending<'a> {
+    /// Takes over the wait for `ticket`.
+    pub(crate) fn new(driver: &'a Arc<Driver>, ticket: Ticket) -> Self {
+        Self { driver, ticket: Some(ticket), outcome: None }
+    }
+
+    /// Submits a call without starting on it.
+    ///
+    /// # Safety
+    /// As for [`Prepared::submit`], until the result is dropped; it must not be leaked.
+    pub(crate) unsafe fn submit(driver: &'a Arc<Driver>, call: &Prepared) -> Self {
+        // SAFETY: the caller's promise.
+        Self::new(driver, unsafe { call.submit(&mut driver.take().engine) })
+    }
+
+    #[inline(always)]
+    fn is_over(&mut self, engine: &mut Engine) -> bool {
+        if self.outcome.is_none() {
+            let outcome = self.ticket.and_then(|ticket| engine.outcome(ticket));
+            self.outcome = outcome.map(|outcome| outcome.map_err(Error::from_failure));
+        }
+        self.outcome.is_some()
+    }
+
+    #[inline]
+    fn take_outcome(&mut self) -> Result<()> {
+        self.outcome.replace(Ok(())).expect("the call is over")
+    }
+}
+
+impl Driver {
+    /// Makes a call and waits for it. It calls `progress` as [`wait_while`] does `next`.
+    ///
+    /// # Safety
+    /// As for [`Prepared::submit`], until this returns.
+    #[inline(always)]
+    pub(crate) unsafe fn run(
+        self: &Arc<Self>,
+        call: &Prepared,
+        progress: Progress<'_>,
+    ) -> Result<()> {
+        let mut pending = Pending { driver: self, ticket: None, outcome: None };
+        let mut state = self.take();
+        // SAFETY: the caller's promise, which `pending` keeps even in a panic.
+        pending.ticket = Some(unsafe { call.submit(&mut state.engine) });
+        self.finish(&mut pending, state, progress)
+    }
+
+    /// The rest of [`Self::run`], which is inlined so that a call is built in the engine.
+    ///
+    /// `pending` is lent, since copying what was just written field by field stalls the processor.
+    fn finish(
+        self: &Arc<Self>,
+        pending: &mut Pending<'_>,
+        mut state: Held<'_, State>,
+        progress: Progress<'_>,
+    ) -> Result<()> {
+        let mut left = if self.crowded { 1 } else { POLLS * IDLE_POLLS };
+        while left > 0 {
+            left = left.saturating_sub(if state.engine.poll() { IDLE_POLLS } else { 1 });
+            if pending.is_over(&mut state.engine) {
+                self.leave(state);
+                return pending.take_outcome();
+            }
+        }
+        drop(state);
+        wait(std::slice::from_mut(pending), progress)
+    }
+}
+
+/// Drives the engines of `calls` until all are over, and returns the first error among them. It
+/// calls `progress` as [`wait_while`] does `next`.
+pub(crate) fn wait(calls: &mut [Pending<'_>], progress: Progress<'_>) -> Result<()> {
+    wait_while(calls, &mut || if progress() { Next::StayAwake } else { Next::MayNap });
+    calls.iter_mut().try_for_each(Pending::take_outcome)
+}
+
+/// Drives the engine of a call that has its buffers for good, until it is over or `limit` passes.
+pub(crate) fn wait_for(
+    driver: &Arc<Driver>,
+    ticket: Ticket,
+    limit: Duration,
+) -> Option<Result<()>> {
+    let (mut calls, start) = ([Pending::new(driver, ticket)], Instant::now());
+    wait_while(&mut calls, &mut || if start.elapsed() < limit { Next::MayNap } else { Next::Stop });
+    calls[0].outcome.replace(Ok(()))
+}
+
+/// Drives the engines of `calls` until all are over, or `next` says to stop. That is asked between
+/// polls and after each nap, with no engine held.
+fn wait_while(calls: &mut [Pending<'_>], next: &mut dyn FnMut() -> Next) {
+    let same_engine = |a: &Pending<'_>, b: &Pending<'_>| Arc::ptr_eq(a.driver, b.driver);
+    for calls in calls.chunk_by(same_engine) {
+        let mut state = calls[0].driver.take();
+        state.callers += 1;
+        calls
+            .iter()
+            .filter_map(|call| call.ticket)
+            .for_each(|ticket| state.engine.await_call(ticket));
+    }
+    let crowded = calls.iter().any(|call| call.driver.crowded);
+    let polls = if crowded { 1 } else { POLLS };
+    let mut patience = Patience::default();
+    let mut prepared = None::<Nap>;
+    loop {
+        let (mut moved, mut waiting) = (false, None);
+        for calls in calls.chunk_by_mut(same_engine) {
+            let driver = calls[0].driver;
+            let mut state = driver.take();
+            let engine = &mut state.engine;
+            let is_over = (0..polls).any(|_| {
+                moved |= engine.poll();
+                calls.iter_mut().all(|call| call.is_over(engine))
+            });
+            // An engine whose calls are over is still this thread's to tend, while others wait.
+            if !is_over || waiting.is_some() || engine.has_work() {
+                moved |= engine.tend(Instant::now());
+            }
+            state.complete_callbacks();
+            waiting = waiting.or((!is_over).then_some(driver));
+        }
+        let Some(driver) = waiting else { break };
+        let next = next();
+        if next == Next::Stop {
+            break;
+        }
+        let nap = prepared.take();
+        if moved {
+            patience.reset();
+            continue;
+        }
+        match (patience.next(Instant::now(), crowded), nap) {
+            (Pause::Spin, _) => hint::spin_loop(),
+            (Pause::Nap(limit), Some(nap)) if next == Next::MayNap => nap.take(limit),
+            (Pause::Nap(_), None) if next == Next::MayNap => {
+                prepared = Some(Nap::prepare(&mut driver.take().engine));
+            }
+            _ => thread::yield_now(),
+        }
+    }
+    for calls in calls.chunk_by(same_engine) {
+        let mut state = calls[0].driver.take();
+        state.callers -= 1;
+        calls[0].driver.leave(state);
+    }
+}

@@ -3,8 +3,9 @@
 use std::ffi::{c_int, c_void};
 
 use oxccl::{
-    device::{Call, DataType, Span, StreamRef, op},
-    inspect::{Collective, Query},
+    device::StreamRef,
+    inspect::Query,
+    untyped::{Call, Collective, DataType, Span},
 };
 
 use crate::{
@@ -127,19 +128,19 @@ impl Common {
     }
 }
 
-/// An `ncclRedOp_t` or a rank, as a function of [`op`] takes it.
-macro_rules! argument {
-    ($comm:ident, $is_on_gpu:ident, op, $value:ident) => {
-        operators::reduction($comm, $value, $is_on_gpu)?
+/// Gives a call an `ncclRedOp_t` or a root.
+macro_rules! with_argument {
+    ($call:ident, $comm:ident, $is_on_gpu:ident, op, $value:ident) => {
+        $call.reduction(operators::reduction($comm, $value, $is_on_gpu)?)
     };
-    ($comm:ident, $is_on_gpu:ident, root, $value:ident) => {
-        natural("root", $value)?
+    ($call:ident, $comm:ident, $is_on_gpu:ident, root, $value:ident) => {
+        $call.root(natural("root", $value)?)
     };
 }
 
 /// Each line has a function, its arguments after the type, what it is, and its buffers' blocks.
 macro_rules! collectives {
-    ($($function:ident($($extra:ident),*) = $describe:ident $collective:ident: $sent:expr => $received:expr;)*) => {$(
+    ($($function:ident($($extra:ident),*) = $collective:ident: $sent:expr => $received:expr;)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $function(
             input: Address,
@@ -153,7 +154,9 @@ macro_rules! collectives {
             use Blocks::*;
             let common = Common { function: stringify!($function), count, data_type, comm, stream };
             let describe = |_comm: &Comm, _is_on_gpu, [input, output]: [Span<'static>; 2]| {
-                Ok(op::$describe(input, output, $(argument!(_comm, _is_on_gpu, $extra, $extra)),*))
+                let call = Call::collective(Collective::$collective, input, output);
+                $(let call = with_argument!(call, _comm, _is_on_gpu, $extra, $extra);)*
+                Ok(call)
             };
             let buffers = [(input, $sent), (output, $received)];
             // SAFETY: the header asks that of the caller.
@@ -163,14 +166,14 @@ macro_rules! collectives {
 }
 
 collectives! {
-    ncclAllReduce(op) = all_reduce ALL_REDUCE: One => One;
-    ncclReduce(op, root) = reduce REDUCE: One => OneAt(root);
-    ncclReduceScatter(op) = reduce_scatter REDUCE_SCATTER: Each => One;
-    ncclBroadcast(root) = broadcast BROADCAST: OneAt(root) => One;
-    ncclAllGather() = all_gather ALL_GATHER: One => Each;
-    ncclAlltoAll() = all_to_all ALL_TO_ALL: Each => Each;
-    ncclGather(root) = gather GATHER: One => EachAt(root);
-    ncclScatter(root) = scatter SCATTER: EachAt(root) => One;
+    ncclAllReduce(op) = ALL_REDUCE: One => One;
+    ncclReduce(op, root) = REDUCE: One => OneAt(root);
+    ncclReduceScatter(op) = REDUCE_SCATTER: Each => One;
+    ncclBroadcast(root) = BROADCAST: OneAt(root) => One;
+    ncclAllGather() = ALL_GATHER: One => Each;
+    ncclAlltoAll() = ALL_TO_ALL: Each => Each;
+    ncclGather(root) = GATHER: One => EachAt(root);
+    ncclScatter(root) = SCATTER: EachAt(root) => One;
 }
 
 #[unsafe(no_mangle)]
@@ -196,8 +199,9 @@ unsafe extern "C" fn ncclSend(
     stream: Stream,
 ) -> Code {
     let common = Common { function: "ncclSend", count, data_type, comm, stream };
-    let send =
-        |_: &Comm, _, [data, _]: [Span<'static>; 2]| Ok(op::send(data, natural("peer", peer)?, 0));
+    let send = |_: &Comm, _, [data, _]: [Span<'static>; 2]| {
+        Ok(Call::send(data, natural("peer", peer)?, 0))
+    };
     // SAFETY: the header asks that of the caller.
     unsafe { common.submit(None, [(data, Blocks::One), (data, Blocks::None)], send) }
 }
@@ -212,8 +216,9 @@ unsafe extern "C" fn ncclRecv(
     stream: Stream,
 ) -> Code {
     let common = Common { function: "ncclRecv", count, data_type, comm, stream };
-    let receive =
-        |_: &Comm, _, [_, data]: [Span<'static>; 2]| Ok(op::recv(data, natural("peer", peer)?, 0));
+    let receive = |_: &Comm, _, [_, data]: [Span<'static>; 2]| {
+        Ok(Call::recv(data, natural("peer", peer)?, 0))
+    };
     // SAFETY: the header asks that of the caller.
     unsafe { common.submit(None, [(data, Blocks::None), (data, Blocks::One)], receive) }
 }

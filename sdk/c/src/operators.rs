@@ -7,7 +7,7 @@ use std::{
     sync::atomic::{AtomicU32, Ordering::Relaxed},
 };
 
-use oxccl::device::{DataType, ReduceOp, Reduction};
+use oxccl::untyped::{DataType, ReduceOp, Reduction};
 
 use crate::{
     comm::Comm,

@@ -1,9 +1,6 @@
 //! A call whose kind, type and operator are chosen at run time.
 
-use oxccl::{
-    device::{self, DataType, ReduceOp, Reduction, Span, op},
-    inspect::Collective,
-};
+use oxccl::untyped::{self, Collective, DataType, ReduceOp, Reduction, Span};
 use pyo3::prelude::*;
 
 use crate::error::invalid;
@@ -25,7 +22,7 @@ pub(crate) fn operators() -> impl Iterator<Item = (String, u8)> {
 #[pyclass(frozen, module = "oxccl._native")]
 pub(crate) struct Call {
     /// It points into `_counts`.
-    call: device::Call<'static>,
+    call: untyped::Call<'static>,
     _counts: [Vec<usize>; 2],
     pub(crate) receives: bool,
 }
@@ -88,23 +85,13 @@ impl Call {
         // and `get` lends the call for no longer.
         let [counts, output_counts] =
             owned.each_ref().map(|counts| unsafe { &*std::ptr::from_ref(counts.as_slice()) });
-        let call = match Collective::from_code(kind) {
-            Collective::ALL_REDUCE => op::all_reduce(input, output, reduction),
-            Collective::REDUCE => op::reduce(input, output, reduction, peer),
-            Collective::BROADCAST => op::broadcast(input, output, peer),
-            Collective::ALL_GATHER => op::all_gather(input, output),
-            Collective::REDUCE_SCATTER => op::reduce_scatter(input, output, reduction),
-            Collective::GATHER => op::gather(input, output, peer),
-            Collective::SCATTER => op::scatter(input, output, peer),
-            Collective::ALL_TO_ALL => op::all_to_all(input, output),
-            Collective::ALL_GATHER_V => op::all_gather_v(input, output, counts),
-            Collective::REDUCE_SCATTER_V => op::reduce_scatter_v(input, output, counts, reduction),
-            Collective::GATHER_V => op::gather_v(input, output, counts, peer),
-            Collective::SCATTER_V => op::scatter_v(input, output, counts, peer),
-            Collective::ALL_TO_ALL_V => op::all_to_all_v(input, output, counts, output_counts),
-            Collective::BARRIER => op::barrier(),
-            _ if kind == SEND => op::send(input, peer, tag),
-            _ if kind == RECV => op::recv(output, peer, tag),
+        let call = match (kind, Collective::from_code(kind)) {
+            (SEND, _) => untyped::Call::send(input, peer, tag),
+            (RECV, _) => untyped::Call::recv(output, peer, tag),
+            (_, collective) if Collective::ALL.contains(&collective) => {
+                let call = untyped::Call::collective(collective, input, output);
+                call.reduction(reduction).root(peer).counts(counts).output_counts(output_counts)
+            }
             _ => return Err(invalid(py, format_args!("there is no call of kind {kind}"))),
         };
         Ok(Self { call, _counts: owned, receives: kind == RECV })
@@ -113,13 +100,13 @@ impl Call {
 
 impl Call {
     #[inline]
-    pub(crate) fn get(&self) -> device::Call<'_> {
+    pub(crate) fn get(&self) -> untyped::Call<'_> {
         self.call
     }
 
     /// # Safety
     /// `self` must outlive the result.
-    pub(crate) unsafe fn unbounded(&self) -> device::Call<'static> {
+    pub(crate) unsafe fn unbounded(&self) -> untyped::Call<'static> {
         self.call
     }
 }

@@ -1,6 +1,6 @@
 //! The types of arrays' elements, as the buffer protocol and DLPack give them.
 
-use oxccl::device::DataType;
+use oxccl::untyped::DataType;
 
 /// DLPack's classes of type.
 const INT: u8 = 0;

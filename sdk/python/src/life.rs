@@ -99,7 +99,12 @@ impl<T: Member> Owned<T> {
             stage: Mutex::new(Stage::Open(member)),
         });
         let mut lives = lock(&LIVES);
-        lives.retain(|life| !life.is_closed());
+        // Sweeping only when the list is full keeps the cost of a communicator constant.
+        if lives.len() == lives.capacity() {
+            lives.retain(|life| !life.is_closed());
+            let open = lives.len();
+            lives.reserve(open);
+        }
         lives.push(life.clone());
         Self(life)
     }

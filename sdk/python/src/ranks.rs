@@ -1,6 +1,6 @@
 //! Communicators on the host.
 
-use std::{collections::BTreeMap, ffi::OsString};
+use std::{collections::BTreeMap, ffi::OsString, time::Duration};
 
 use oxccl::{Communicator, Config, Group, JobId, Reach};
 use pyo3::{
@@ -147,6 +147,35 @@ impl Ranks {
     fn split(&self, py: Python<'_>, color: Option<u32>, key: i64) -> PyResult<Option<Self>> {
         let child = self.derive(py, move |world| world.split(color, key))?;
         Ok(child.map(|child| Self::new(child, self.config.clone())))
+    }
+
+    fn duplicate(&self, py: Python<'_>) -> PyResult<Self> {
+        let world = &self.member.open(py)?.world;
+        Ok(Self::new(py.detach(|| world.duplicate()).or_raise(py)?, self.config.clone()))
+    }
+
+    fn subset(&self, py: Python<'_>, ranks: Vec<usize>) -> PyResult<Self> {
+        let world = &self.member.open(py)?.world;
+        Ok(Self::new(py.detach(|| world.subset(&ranks)).or_raise(py)?, self.config.clone()))
+    }
+
+    #[getter]
+    fn timeout(&self, py: Python<'_>) -> PyResult<Option<f64>> {
+        Ok(self.member.open(py)?.world.timeout().map(|timeout| timeout.as_secs_f64()))
+    }
+
+    #[setter]
+    fn set_timeout(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<()> {
+        let convert = |seconds: f64| {
+            Duration::try_from_secs_f64(seconds).map_err(|_| {
+                invalid(
+                    py,
+                    format_args!("the timeout is {seconds}; give 0 or more seconds, or None"),
+                )
+            })
+        };
+        self.member.open(py)?.world.set_timeout(seconds.map(convert).transpose()?);
+        Ok(())
     }
 
     fn shrink(&self, py: Python<'_>, excluded: Vec<usize>) -> PyResult<Self> {

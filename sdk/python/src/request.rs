@@ -20,12 +20,18 @@ use crate::{
 
 /// A call that has been started.
 pub(crate) struct Flight {
-    /// Absent while a thread waits on it, and once it is over.
-    running: Mutex<Option<Running>>,
+    slot: Mutex<Slot>,
     returned: Condvar,
     outcome: OnceLock<oxccl::Result<()>>,
     receives: bool,
     process: u32,
+}
+
+struct Slot {
+    /// Absent while a thread waits on it, once it has been given to the callbacks, and once it is
+    /// over.
+    running: Option<Running>,
+    callbacks: Vec<Py<PyAny>>,
 }
 
 struct Running {
@@ -36,29 +42,68 @@ struct Running {
 
 impl Flight {
     /// Waits up to `limit` for the outcome. One thread at a time does that for all.
-    fn advance(&self, limit: Duration) -> Option<&oxccl::Result<()>> {
-        let mut slot = lock(&self.running);
-        let Some(mut running) = slot.take() else {
+    fn advance(self: &Arc<Self>, limit: Duration) -> Option<&oxccl::Result<()>> {
+        let mut slot = lock(&self.slot);
+        let Some(mut running) = slot.running.take() else {
             if self.outcome.get().is_none() && !limit.is_zero() {
                 drop(self.returned.wait_timeout(slot, limit));
             }
             return self.outcome.get();
         };
         drop(slot);
-        let lent = if running.request.completes_within(limit) {
-            let Running { request, _lent } = running;
-            let outcome = request.wait().map_err(Error::from);
-            let _slot = lock(&self.running);
-            self.outcome.get_or_init(|| outcome);
-            Some(_lent)
+        let is_over = running.request.completes_within(limit);
+        let mut slot = lock(&self.slot);
+        let mut lent = None;
+        if !slot.callbacks.is_empty() {
+            drop(slot);
+            self.end_in_callbacks(running);
         } else {
-            *lock(&self.running) = Some(running);
-            None
-        };
+            if is_over {
+                self.outcome.get_or_init(|| running.request.wait().map_err(Error::from));
+                lent = Some(running._lent);
+            } else {
+                slot.running = Some(running);
+            }
+            drop(slot);
+        }
         self.returned.notify_all();
         // Freeing an object can run any Python, so it comes last.
         drop(lent);
         self.outcome.get()
+    }
+
+    /// Has `callback` called once the call is over. If it is over already, it gives it back.
+    fn add_callback(self: &Arc<Self>, callback: Py<PyAny>) -> Option<Py<PyAny>> {
+        let mut slot = lock(&self.slot);
+        if self.outcome.get().is_some() {
+            return Some(callback);
+        }
+        slot.callbacks.push(callback);
+        // A thread that is waiting on the call does this when it comes back.
+        let running = slot.running.take();
+        drop(slot);
+        running.into_iter().for_each(|running| self.end_in_callbacks(running));
+        None
+    }
+
+    /// Has oxccl's callback thread record the outcome, and then call the callbacks.
+    fn end_in_callbacks(self: &Arc<Self>, Running { request, _lent }: Running) {
+        let flight = self.clone();
+        request.on_complete(move |outcome| {
+            let mut slot = lock(&flight.slot);
+            flight.outcome.get_or_init(|| outcome.map_err(Error::from));
+            let callbacks = std::mem::take(&mut slot.callbacks);
+            drop(slot);
+            flight.returned.notify_all();
+            Python::try_attach(|py| {
+                for callback in callbacks {
+                    if let Err(error) = callback.call0(py) {
+                        error.write_unraisable(py, Some(callback.bind(py)));
+                    }
+                }
+                drop(_lent);
+            });
+        });
     }
 
     /// Whether this is a forked child's copy, which a thread that the child lacks may be holding.
@@ -66,11 +111,11 @@ impl Flight {
         self.process != process::id()
     }
 
-    fn is_over(&self) -> bool {
+    fn is_over(self: &Arc<Self>) -> bool {
         self.is_inherited() || self.advance(Duration::ZERO).is_some()
     }
 
-    fn finish(&self) {
+    fn finish(self: &Arc<Self>) {
         while !self.is_inherited() && self.advance(Duration::from_secs(1)).is_none() {}
     }
 }
@@ -92,7 +137,10 @@ impl Flights {
         let request = request.map_err(|failed| raised(call.py(), &failed.error))?;
         let flight = Arc::new(Flight {
             receives: call.get().receives,
-            running: Mutex::new(Some(Running { request, _lent: (call.unbind(), keep) })),
+            slot: Mutex::new(Slot {
+                running: Some(Running { request, _lent: (call.unbind(), keep) }),
+                callbacks: Vec::new(),
+            }),
             returned: Condvar::new(),
             outcome: OnceLock::new(),
             process: process::id(),
@@ -156,6 +204,12 @@ impl Request {
         let outcome = self.flight.outcome.get().or_else(|| self.flight.advance(Duration::ZERO));
         let outcome = outcome.cloned();
         Ok(outcome.transpose().or_raise(py)?.is_some())
+    }
+
+    fn add_done_callback(&self, py: Python<'_>, callback: Py<PyAny>) -> PyResult<()> {
+        self.check_process(py)?;
+        let unused = py.detach(|| self.flight.add_callback(callback));
+        unused.map_or(Ok(()), |callback| callback.call0(py).map(drop))
     }
 
     #[pyo3(signature = (timeout = None))]

@@ -21,6 +21,7 @@
 //! - [`SharedBuffer`] is memory that peers on the host read with no copy.
 //! - [`Registered`] is memory that networks such as RDMA register only once.
 //! - [`device`] has the calls on the memory of GPUs.
+//! - [`untyped`] has the calls for programs that learn their types only as they run.
 //! - [`inspect`] shows what a call would do, with no job running.
 //!
 //! All that these pages show keeps working in later releases: see `docs/stability.md`.
@@ -55,6 +56,7 @@ mod trace;
 mod tuning;
 #[doc(hidden)]
 pub mod unstable;
+pub mod untyped;
 mod values;
 
 pub use buffer::SharedBuffer;

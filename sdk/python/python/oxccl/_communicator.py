@@ -1,6 +1,6 @@
 """Communicators on the host, and the ways to form a job."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from operator import index
 
@@ -33,6 +33,14 @@ class Request:
         """
         if not self._request.wait(timeout):
             raise TimeoutError(f"the call is still going on after {timeout} s")
+
+    def add_done_callback(self, callback: Callable[["Request"], object]) -> None:
+        """Calls `callback(request)` once the call is over, well or not: at once, if that is known.
+
+        Otherwise one thread of oxccl's runs it, as it does all callbacks in the process. So a
+        callback must not wait for another request that has one.
+        """
+        self._request.add_done_callback(lambda: callback(self))
 
 
 class _Started(Calls[Request]):
@@ -71,6 +79,19 @@ class Communicator(Calls[None], Closable):
         return self._ranks.size
 
     @property
+    def timeout(self) -> float | None:
+        """The seconds that a call may go without progress, if there is a limit.
+
+        Setting it replaces `OXCCL_TIMEOUT` on this rank, for this communicator and for those that
+        are made from it later. 0 is the same as `None`.
+        """
+        return self._ranks.timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float | None) -> None:
+        self._ranks.timeout = seconds
+
+    @property
     def start(self) -> Calls[Request]:
         """The same calls, which return at once: `request = world.start.all_reduce(data)`."""
         return self._started
@@ -89,6 +110,14 @@ class Communicator(Calls[None], Closable):
         """
         ranks = self._ranks.split(None if color is None else _natural("color", color), key)
         return None if ranks is None else Communicator(ranks)
+
+    def duplicate(self) -> "Communicator":
+        """Makes another communicator of the same ranks. Each calls this, and none waits."""
+        return Communicator(self._ranks.duplicate())
+
+    def subset(self, ranks: Iterable[int]) -> "Communicator":
+        """Makes a communicator of `ranks`, in that order. Only they call this, and none waits."""
+        return Communicator(self._ranks.subset([_natural("a rank", rank) for rank in ranks]))
 
     def shrink(self, excluded: Iterable[int] = ()) -> "Communicator":
         """Makes a communicator of the ranks that carry on, each of which calls this.

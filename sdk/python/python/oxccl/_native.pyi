@@ -4,7 +4,7 @@ Whatever waits does so without the GIL, and runs signal handlers meanwhile. If o
 of Ctrl-C does, the exception comes out of the call.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Final, final
 
 VERSION: Final[str]
@@ -55,6 +55,9 @@ class Request:
     def test(self) -> bool:
         """Whether the call is over. It raises if the call failed."""
 
+    def add_done_callback(self, callback: Callable[[], object]) -> None:
+        """Calls `callback` on a thread of oxccl's once the call is over, or here if it is."""
+
     def wait(self, timeout: float | None = None) -> bool:
         """Waits for the call, and raises if it failed.
 
@@ -67,6 +70,8 @@ class Ranks:
 
     `settings` override the environment's, and are named without `OXCCL_`: `{"TIMEOUT": "30"}`.
     """
+
+    timeout: float | None
 
     @staticmethod
     def init(settings: Mapping[str, str]) -> Ranks: ...
@@ -92,6 +97,8 @@ class Ranks:
         """
 
     def split(self, color: int | None, key: int) -> Ranks | None: ...
+    def duplicate(self) -> Ranks: ...
+    def subset(self, ranks: Sequence[int]) -> Ranks: ...
     def shrink(self, excluded: Sequence[int]) -> Ranks: ...
     def on_device(self, vendor: str, number: int) -> DeviceRanks:
         """A collective that makes a communicator on a device of "cuda" or "rocm"."""

@@ -192,7 +192,7 @@ impl DeviceCommunicator {
     /// Fails unless this device reaches `span`. Memory that a graph allocates has no owner until the
     /// graph runs, so in a capture only a [`Buffer`](super::Buffer) can be checked.
     fn must_hold(&self, span: &Span<'_>, is_captured: bool) -> Result<()> {
-        match span.owner {
+        match span.allocation() {
             Some(owner) => self.device.must_own("a buffer", &owner.device),
             None if is_captured || self.device.address_of(span.address)? == Some(span.address) => {
                 Ok(())
@@ -308,7 +308,7 @@ fn draft<'a>(calls: &[Entry<'a>]) -> Result<Draft<'a>> {
     let draft = unsafe { ranks.streams.draft(&works) }.map_err(|why| ranks.refused(why))?;
     spans.iter().try_for_each(|span| ranks.must_hold(span, draft.is_captured()))?;
     for stream in calls.iter().filter_map(|call| call.1.owner) {
-        stream.hold(spans.iter().filter_map(|span| span.owner));
+        stream.hold(spans.iter().filter_map(|span| span.allocation()));
         stream.watch([ranks.streams.hold_handle()]);
     }
     Ok(draft)

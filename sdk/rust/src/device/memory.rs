@@ -9,11 +9,10 @@ use std::{
 };
 
 use bytemuck::Pod;
-use oxccl_abi::DataType;
 use oxccl_streams::DeviceAllocation;
 
 use super::Device;
-use crate::{Error, Result, element::data_type};
+use crate::{Error, Result, element::data_type, untyped::Span};
 
 pub(super) struct Allocation {
     pub(super) memory: DeviceAllocation,
@@ -93,46 +92,15 @@ impl<T: Pod> fmt::Debug for Buffer<T> {
     }
 }
 
-/// Elements in a device's memory, as a call takes them. Their type is checked at run time.
-#[derive(Clone, Copy)]
-pub struct Span<'a> {
-    pub(super) address: u64,
-    pub(super) len: usize,
-    pub(super) data_type: DataType,
-    pub(super) element_size: usize,
-    pub(super) owner: Option<&'a Arc<Allocation>>,
-}
-
-impl Span<'_> {
-    /// `len` elements at `address`, which may have any alignment.
-    ///
-    /// # Safety
-    /// They must be memory that the call's device [reaches](Device::address_of), or the host's for
-    /// [`Call::on_host`](super::Call::on_host), and stay allocated until every
-    /// call that is given them has ended on its stream: in a graph, for as long as it is launched.
-    #[inline]
-    pub unsafe fn from_raw(address: u64, len: usize, data_type: DataType) -> Self {
-        // The engine makes slices of buffers, and not even an empty one may start at null.
-        let address = if (address, len) == (0, 0) { align_of::<u128>() as u64 } else { address };
-        Self { address, len, data_type, element_size: data_type.size().unwrap_or(0), owner: None }
-    }
-
-    /// Its bytes, unless they would pass the last address.
-    #[inline]
-    pub(super) fn bytes(&self) -> Option<std::ops::Range<u64>> {
-        let size = isize::try_from(self.len.checked_mul(self.element_size)?).ok()?;
-        Some(self.address..self.address.checked_add(size as u64)?)
+impl<'a> Span<'a> {
+    /// The allocation that it is in, if it is from a [`Buffer`].
+    pub(super) fn allocation(&self) -> Option<&'a Arc<Allocation>> {
+        self.owner?.downcast_ref()
     }
 }
 
 impl<'a, T: Pod> From<&'a Buffer<T>> for Span<'a> {
     fn from(buffer: &'a Buffer<T>) -> Self {
         buffer.slice(..)
-    }
-}
-
-impl fmt::Debug for Span<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} elements of {} at {:#x}", self.len, self.data_type, self.address)
     }
 }

@@ -27,20 +27,17 @@ mod bind;
 mod communicator;
 mod memory;
 pub mod op;
-mod reduction;
 mod stream;
 
 use std::{fmt, sync::Arc};
 
 pub use communicator::{DeviceCommunicator, Group};
-pub use memory::{Buffer, Span};
-pub use op::Call;
-pub use oxccl_abi::{DataType, ReduceOp};
+pub use memory::Buffer;
 use oxccl_abi::{DeviceBox, DeviceProperties, Outcome, PluginBox, PluginKind};
 pub use oxccl_streams::Route;
-pub use reduction::Reduction;
 pub use stream::{Graph, Stream, StreamRef};
 
+pub use crate::untyped::{Call, DataType, ReduceOp, Reduction, Span};
 use crate::{Config, Error, ErrorKind, Result, plugins::Catalogue};
 
 /// One GPU.

@@ -128,7 +128,8 @@ impl Stream {
     /// `host` must be valid for `size` bytes.
     unsafe fn copy(&self, span: Span<'_>, host: *mut u8, size: usize, to_host: bool) -> Result<()> {
         self.must_be_eager("copy to or from the host")?;
-        span.owner.map_or(Ok(()), |owner| self.device.must_own("the buffer", &owner.device))?;
+        span.allocation()
+            .map_or(Ok(()), |owner| self.device.must_own("the buffer", &owner.device))?;
         if span.len.checked_mul(span.element_size) != Some(size) {
             return Err(Error::invalid(format!("{span:?} are not the {size} bytes on the host")));
         }

@@ -10,5 +10,6 @@ mod requests;
 mod sharing;
 mod splits;
 mod tags;
+mod untyped;
 mod values;
 mod waits;

@@ -1,4 +1,4 @@
-//! Operators, as calls on a device take them.
+//! Operators, as untyped calls take them.
 
 use oxccl_abi::{DataType, ReduceOp};
 

@@ -73,6 +73,8 @@ struct Notes {
     /// Each behind the number of its call, if that is a collective.
     waits: BTreeMap<Waiter, (Option<u64>, Waiting)>,
     failure: Option<Failure>,
+    /// Whether the failure was announced, and so is every rank's.
+    is_announced: bool,
     ruling: Option<Failure>,
 }
 
@@ -113,6 +115,16 @@ impl Diary {
         if let Some(shelf) = self.shelf.upgrade().filter(|_| waits.is_empty()) {
             lock(&shelf.0).waiting.remove(&self.communicator);
         }
+    }
+
+    pub(crate) fn note_announced(&self) {
+        lock(&self.notes).is_announced = true;
+    }
+
+    /// The failure, if it is every rank's.
+    pub(crate) fn announced_failure(&self) -> Option<Failure> {
+        let notes = lock(&self.notes);
+        notes.failure.clone().filter(|_| notes.is_announced)
     }
 
     /// The failure, if this rank's program knows of it.

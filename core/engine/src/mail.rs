@@ -101,6 +101,8 @@ pub(crate) enum Letter {
     /// The sender will never make the communicator: it has destroyed the parent or, if there is a
     /// failure, has seen the parent fail.
     NeverMade(Option<Failure>),
+    /// Answers an `Ask` on a communicator that has failed.
+    Failed(Failure),
     RollCall(RollCallMessage),
     /// The sender found that calls differ, and wants a `Ruling` on what to report.
     Accusation(Failure),
@@ -205,6 +207,10 @@ impl Mailbox {
         let event = match news {
             News::Letter { from, bytes } => match decode(&bytes) {
                 Some(Letter::Ask { call, .. }) => {
+                    // The notice is missed by a rank that makes the communicator much later.
+                    if let Some(failure) = self.diary.announced_failure() {
+                        return Some(encode(&Letter::Failed(failure)));
+                    }
                     let account = self.diary.account(call);
                     if account.latest < call {
                         self.post(Event::Asked { from, call });
@@ -214,6 +220,7 @@ impl Mailbox {
                 Some(Letter::Accusation(failure)) => {
                     return Some(encode(&Letter::Ruling(self.diary.rule(failure))));
                 }
+                Some(Letter::Failed(failure)) => Event::Failed(failure),
                 Some(letter) => Event::Letter(from, letter),
                 None => Event::Unreadable(from),
             },

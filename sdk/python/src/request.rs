@@ -72,21 +72,22 @@ impl Flight {
         self.outcome.get()
     }
 
-    /// Has `callback` called once the call is over. If it is over already, it gives it back.
-    fn add_callback(self: &Arc<Self>, callback: Py<PyAny>) -> Option<Py<PyAny>> {
+    /// Has `callback` called once the call is over. It says false if the call is over already.
+    fn add_callback(self: &Arc<Self>, callback: Py<PyAny>) -> bool {
         let mut slot = lock(&self.slot);
         if self.outcome.get().is_some() {
-            return Some(callback);
+            return false;
         }
         slot.callbacks.push(callback);
         // A thread that is waiting on the call does this when it comes back.
         let running = slot.running.take();
         drop(slot);
         running.into_iter().for_each(|running| self.end_in_callbacks(running));
-        None
+        true
     }
 
-    /// Has oxccl's callback thread record the outcome, and then call the callbacks.
+    /// Has oxccl's callback thread record the outcome, and then call the callbacks. They must be
+    /// quick, since the outcomes of other calls wait behind them.
     fn end_in_callbacks(self: &Arc<Self>, Running { request, _lent }: Running) {
         let flight = self.clone();
         request.on_complete(move |outcome| {
@@ -206,10 +207,9 @@ impl Request {
         Ok(outcome.transpose().or_raise(py)?.is_some())
     }
 
-    fn add_done_callback(&self, py: Python<'_>, callback: Py<PyAny>) -> PyResult<()> {
+    fn notify(&self, py: Python<'_>, callback: Py<PyAny>) -> PyResult<bool> {
         self.check_process(py)?;
-        let unused = py.detach(|| self.flight.add_callback(callback));
-        unused.map_or(Ok(()), |callback| callback.call0(py).map(drop))
+        Ok(py.detach(|| self.flight.add_callback(callback)))
     }
 
     #[pyo3(signature = (timeout = None))]

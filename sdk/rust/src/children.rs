@@ -5,7 +5,7 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
 use crate::{
@@ -37,13 +37,26 @@ impl Origin<'_> {
         let mut hasher = blake3::Hasher::new();
         hasher.update(&parent.to_le_bytes()).update(&[kind]).update(bytemuck::cast_slice(detail));
         let hash: u64 = bytemuck::pod_read_unaligned(&hasher.finalize().as_bytes()[..8]);
-        hash.clamp(WORLD + 1, u64::MAX - (1 << 48))
+        WORLD + 1 + hash % (u64::MAX - (1 << 48))
     }
 }
 
-/// Counts a communicator's children.
+/// Counts a communicator's children. It is locked while one is made, since the channels of a series
+/// must be reserved in order.
 #[derive(Default)]
 pub(crate) struct Children(Mutex<Counts>);
+
+impl Children {
+    fn lock(&self) -> MutexGuard<'_, Counts> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Adds one to a counter, and returns what it was.
+fn take_next(counter: &mut u64) -> u64 {
+    *counter += 1;
+    *counter - 1
+}
 
 #[derive(Default)]
 struct Counts {
@@ -66,7 +79,8 @@ impl Communicator {
         let mine = Wish { color: color.map_or(-1, i64::from), key };
         let mut wishes = vec![mine; self.size()];
         self.all_gather_in_place(&mut wishes)?;
-        let number = self.count_child(|counts| &mut counts.splits);
+        let mut counts = self.shared.children.lock();
+        let number = take_next(&mut counts.splits);
         let Some(color) = color else { return Ok(None) };
 
         let mut chosen =
@@ -136,16 +150,9 @@ impl Communicator {
             return Err(Error::from_failure(failure));
         }
         let series = origin.series(self.shared.id);
-        let number = self.count_child(|counts| counts.by_series.entry(series).or_default());
+        let mut counts = self.shared.children.lock();
+        let number = take_next(counts.by_series.entry(series).or_default());
         Ok(self.child((series, number), list, linking))
-    }
-
-    /// Adds one to a counter, and returns what it was.
-    fn count_child(&self, counter: impl FnOnce(&mut Counts) -> &mut u64) -> u64 {
-        let mut counts = self.shared.children.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let counter = counter(&mut counts);
-        *counter += 1;
-        *counter - 1
     }
 
     fn child(&self, (series, number): (u64, u64), list: Arc<RankList>, linking: Linking) -> Self {
@@ -153,5 +160,18 @@ impl Communicator {
         let recipe =
             Recipe { list, parent: Some(self.shared.id), timeout: self.timeout(), linking };
         Self::new(member.clone(), member.job.reserve_nth(series, number), recipe)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn the_series_of_many_colors_all_differ() {
+        let series = (0..300_000).map(|color| Origin::Split { color }.series(WORLD));
+        assert_eq!(HashSet::<u64>::from_iter(series).len(), 300_000);
     }
 }

@@ -134,6 +134,7 @@ impl Member {
             founders: config.founders.clone(),
         };
         let job = Job::join(meeting, seat).map_err(Error::from_meeting)?;
+        let channel = Arc::new(job.reserve(shared_links::CHANNEL));
         let cards =
             job.members().iter().map(|member| postcard::from_bytes(&member.card).map_err(startup));
         let cards = cards.collect::<Result<Vec<Card>>>()?;
@@ -161,7 +162,6 @@ impl Member {
             timeout: None,
             parts: Arc::new(parts),
         };
-        let channel = Arc::new(job.reserve(setup.id));
         let post =
             Post { channel: channel.clone(), job: job.clone(), ranks: everyone.ranks.clone() };
         let mailbox = Arc::<Mailbox>::default();

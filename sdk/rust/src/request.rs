@@ -222,7 +222,13 @@ impl<B> Request<B> {
         let driver = self.shared.driver.clone();
         let complete = move |outcome| {
             self.progress = Progress::Over(outcome);
-            callback(self.wait());
+            let shared = self.shared.clone();
+            let result = self.wait();
+            // Destroying a communicator waits for peers, which must not hold up other callbacks.
+            if let Some(last) = Arc::into_inner(shared) {
+                drop(thread::Builder::new().name("oxccl-destroy".into()).spawn(|| drop(last)));
+            }
+            callback(result);
         };
         let mut state = driver.take();
         state.on_complete(ticket, thread, Box::new(complete));

@@ -3,6 +3,7 @@
 mod abstraction;
 mod boundary;
 mod collectives;
+mod communicators;
 mod kernels;
 mod pair;
 mod plans;
@@ -25,6 +26,7 @@ fn main() {
     boundary::run(criterion);
     plans::run(criterion);
     collectives::run(criterion);
+    communicators::run(criterion);
     abstraction::run(criterion);
     criterion.final_summary();
 }

@@ -302,9 +302,11 @@ impl Engine {
     pub fn close(&mut self) {
         if self.failure.is_none() {
             self.leave_last_calls();
+            let rank = self.context.setup.rank;
+            let text = format!("rank {rank} destroyed the communicator");
+            self.stop(Failure { kind: FailureKind::Aborted, rank, text });
         }
         self.context.courier = Box::new(Nobody);
-        self.abort("destroyed the communicator");
     }
 
     /// How this rank is linked to each peer that it has talked to.
@@ -339,6 +341,7 @@ impl Engine {
         if self.failure.is_none() {
             let failure = failure.abridged();
             self.context.courier.announce(encode(&failure));
+            self.mailbox.diary.note_announced();
             self.stop(failure);
         }
     }

@@ -23,7 +23,10 @@ impl Engine {
                 _ if self.failure.is_some() => {}
                 Event::Letter(from, letter) => self.read_letter(from, letter),
                 Event::Unreadable(from) => self.fault(from, Fault::unreadable_letters()),
-                Event::Failed(failure) => self.stop(self.checked(failure)),
+                Event::Failed(failure) => {
+                    self.mailbox.diary.note_announced();
+                    self.stop(self.checked(failure));
+                }
                 Event::Gone(rank, Some(how)) if rank == self.context.setup.rank => {
                     let me = self.context.courier.name(rank);
                     let text = format!("the other ranks have given {me} up for dead: {how}");

@@ -45,7 +45,7 @@ proptest! {
 
     #[test]
     fn any_letter_is_refused_or_reads_back(
-        kind in 0..17_u8,
+        kind in 0..18_u8,
         // Small bytes are the tags and lengths of what follows.
         rest in prop::collection::vec(prop_oneof![8 => 0..3_u8, 1 => any::<u8>()], 0..100),
     ) {

@@ -61,6 +61,8 @@ pub(super) struct Mux {
     pub(super) peers: Vec<Peer>,
     /// The ranks that have left or died.
     pub(super) gone: BTreeSet<usize>,
+    /// The indices of links whose peers have died, each with when that was first seen in `tend`.
+    pub(super) dying: BTreeMap<usize, Option<Instant>>,
     /// A stream is here from its first frame, even if this rank has yet to make its communicator.
     pub(super) streams: BTreeMap<StreamId, Stream>,
     /// Communicators that have failed or are being destroyed.
@@ -87,6 +89,7 @@ impl Mux {
             mailbox,
             peers: Vec::new(),
             gone: BTreeSet::new(),
+            dying: BTreeMap::new(),
             streams: BTreeMap::new(),
             stopped: BTreeSet::new(),
             buffers: Buffers::default(),

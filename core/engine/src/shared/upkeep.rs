@@ -8,7 +8,7 @@ use std::{
 use super::{StreamId, mux::Mux};
 use crate::{
     WakeSource,
-    link::{Cause, Fault, Lane, Link, SERVICE_EVERY},
+    link::{Cause, Fault, Lane, Link, NetLink, SERVICE_EVERY},
     mail::{Event, Letter, Nobody},
     watch::tally,
 };
@@ -16,6 +16,9 @@ use crate::{
 /// How long a link stays full before the peer is asked to drain it. The peer may be in no call, or
 /// in a call that does not use the link.
 const DRAIN_AFTER: Duration = Duration::from_millis(1);
+
+/// How long a link outlasts the news of its peer's death.
+const LAST_FRAMES: Duration = Duration::from_secs(1);
 
 impl Mux {
     #[inline]
@@ -36,7 +39,11 @@ impl Mux {
                 _ = self.on_link(index, |mux| mux.read_letter(index, letter));
             }
             Event::Unreadable(from) => self.break_link(from, Fault::unreadable_letters()),
-            Event::Gone(rank, _) => _ = self.gone.insert(rank),
+            Event::Gone(rank, death) => {
+                self.gone.insert(rank);
+                let link = self.context.links.find(rank, Lane::Collective);
+                self.dying.extend(link.filter(|_| death.is_some()).map(|index| (index, None)));
+            }
             _ => {}
         }
     }
@@ -83,6 +90,7 @@ impl Mux {
             self.context.links.commons.unsettled = true;
         }
         self.receive_from_all();
+        self.drop_links_to_the_dead(now);
 
         // Links that had no room.
         self.has_backlog = false;
@@ -105,8 +113,31 @@ impl Mux {
 
     pub(super) fn receive_from_all(&mut self) {
         for index in 0..self.peers.len() {
+            // Finding no frame here is no wait, which would have the link probed.
+            let was_awaited = self.network(index).is_some_and(NetLink::take_awaited);
             // A stream learns of a broken link when it next needs the link.
             _ = self.on_link(index, |mux| mux.receive(index, None));
+            self.network(index).into_iter().for_each(|link| link.set_awaited(was_awaited));
+        }
+    }
+
+    fn network(&mut self, index: usize) -> Option<&mut NetLink> {
+        self.context.links.get(index).0.as_net()
+    }
+
+    /// Drops the links to ranks that have died, once their last frames have had time to arrive. A
+    /// connection to a host that has vanished may never report an error.
+    fn drop_links_to_the_dead(&mut self, now: Instant) {
+        let is_due =
+            |_: &usize, heard: &mut Option<Instant>| now >= *heard.get_or_insert(now) + LAST_FRAMES;
+        for (index, _) in self.dying.extract_if(.., is_due) {
+            let (link, commons) = self.context.links.get(index);
+            // A peer that was only stopped may yet write to its rings, which are never used again.
+            if link.as_net().is_some() {
+                link.release(commons);
+            }
+            *link = Link::Pending;
+            self.connector.forget(self.context.links.routes[index].peer);
         }
     }
 
@@ -137,6 +168,7 @@ impl Mux {
 
     pub(super) fn has_work(&self) -> bool {
         self.has_backlog
+            || !self.dying.is_empty()
             || self.context.links.commons.unsettled
             || self.connector.is_dialling()
             || self.mailbox.has_news()
@@ -197,6 +229,7 @@ impl Mux {
         self.connector.close();
         self.context.links.close();
         self.has_backlog = false;
+        self.dying.clear();
         self.is_closed = true;
     }
 }

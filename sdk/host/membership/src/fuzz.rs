@@ -13,7 +13,6 @@ use crate::{Directory, JobId, handshake, least, wire};
 /// The frames that a rank's peers send, while it takes part in an agreement.
 pub fn fuzz_frames(mut bytes: &[u8]) {
     let mut state = State::new(2, 5);
-    state.reserve(0);
     state.enter_council(0, Arc::from([3, 0, 2, 4]), &[], true, true);
     for from in [3, 0, 1, 4].into_iter().cycle() {
         let Ok(Some(frame)) = wire::take(&mut bytes) else { return };
@@ -109,7 +108,7 @@ mod tests {
         let messages = [
             Message::Council { channel, letter: (0, Step::Summon) },
             Message::Mail { channel, bytes: vec![1] },
-            Message::Notice { channel, from: 1, number: 0, bytes: vec![1] },
+            Message::Notice { channel, from: 1, number: 1, bytes: vec![1] },
             Message::Council { channel, letter: (0, Step::Accept) },
             Message::Closed { channel },
             Message::LeftOut { channel, rank: 4, why: text() },

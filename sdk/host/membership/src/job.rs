@@ -141,8 +141,9 @@ impl Job {
     /// Starts delivering channel `id`'s events to `inbox`. Those already known, such as deaths,
     /// are delivered before this returns. An id serves once in a job.
     ///
-    /// Mail that comes before a channel is opened is held for it. Mail that comes after it is
-    /// dropped is answered with [`Gone::Closed`].
+    /// Mail that comes before a channel is opened is held for it, though not for good once all who
+    /// wrote to it have dropped it. Mail that comes after it is dropped is answered with
+    /// [`Gone::Closed`].
     pub fn open(&self, id: u64, inbox: Arc<dyn Inbox>) -> Channel {
         let channel = self.reserve(id);
         channel.open(inbox);

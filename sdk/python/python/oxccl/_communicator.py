@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from operator import index
 
 from . import _native
+from ._callbacks import callback_queue
 from ._calls import Calls, grouped
 from ._device import DeviceCommunicator
 from ._errors import InvalidArgumentError
@@ -37,10 +38,12 @@ class Request:
     def add_done_callback(self, callback: Callable[["Request"], object]) -> None:
         """Calls `callback(request)` once the call is over, well or not: at once, if that is known.
 
-        Otherwise one thread of oxccl's runs it, as it does all callbacks in the process. So a
-        callback must not wait for another request that has one.
+        Otherwise one thread runs it, as it does all callbacks in the process, one at a time. A
+        callback may make calls and wait for them. The interpreter's exit does not wait for it.
         """
-        self._request.add_done_callback(lambda: callback(self))
+        queue = callback_queue()
+        if not self._request.notify(lambda: queue.put(lambda: callback(self))):
+            callback(self)
 
 
 class _Started(Calls[Request]):

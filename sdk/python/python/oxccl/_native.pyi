@@ -55,8 +55,11 @@ class Request:
     def test(self) -> bool:
         """Whether the call is over. It raises if the call failed."""
 
-    def add_done_callback(self, callback: Callable[[], object]) -> None:
-        """Calls `callback` on a thread of oxccl's once the call is over, or here if it is."""
+    def notify(self, callback: Callable[[], object]) -> bool:
+        """Has a thread of oxccl's call `callback`, which must not wait, once the call is over.
+
+        It returns False, and does nothing, if the call is known to be over already.
+        """
 
     def wait(self, timeout: float | None = None) -> bool:
         """Waits for the call, and raises if it failed.

@@ -72,7 +72,7 @@ def test_a_communicator_has_its_own_timeout():
 
 def test_callbacks_run_in_order_once_the_call_is_over_even_if_one_raises(monkeypatch):
     events, added = queue.SimpleQueue(), threading.Event()
-    monkeypatch.setattr(sys, "unraisablehook", lambda report: events.put(report.exc_type))
+    monkeypatch.setattr(sys, "excepthook", lambda kind, *_: events.put(kind))
 
     def run(world):
         data = np.array([world.rank + 1])
@@ -101,5 +101,18 @@ def test_a_callback_hears_of_a_failure():
         world.abort()
         with pytest.raises(oxccl.AbortedError):
             done.get(timeout=SECONDS).wait()
+
+    on_threads(1, run)
+
+
+def test_a_callback_may_wait_for_a_request_that_has_a_callback_too():
+    def run(world):
+        done, data = queue.SimpleQueue(), np.zeros(2)
+        first, second = (world.start.recv(data[tag : tag + 1], 0, tag) for tag in range(2))
+        first.add_done_callback(lambda _: done.put(second.wait(SECONDS)))
+        second.add_done_callback(lambda _: done.put("second"))
+        for tag in range(2):
+            world.send(np.ones(1), 0, tag)
+        assert {done.get(timeout=SECONDS) for _ in range(2)} == {None, "second"}
 
     on_threads(1, run)

@@ -84,7 +84,11 @@ impl Sleeper {
 
     /// Call this before each look at the tasks. A wake-up from now on ends the next sleep.
     pub(super) fn begin_pass(&mut self) {
-        self.waker.is_woken.store(false, SeqCst);
+        // Whatever woke it may have disarmed a source, or brought a task whose sources are not armed.
+        if self.waker.is_woken.swap(false, SeqCst) {
+            self.false_alarms += u32::from(self.quiet_passes == 1);
+            self.quiet_passes = 0;
+        }
     }
 
     pub(super) fn note_progress(&mut self) {
@@ -106,7 +110,7 @@ impl Sleeper {
         self.doorbells.clear();
         self.descriptors.clear();
         if self.false_alarms >= FALSE_ALARMS {
-            self.false_alarms -= 1;
+            self.false_alarms = FALSE_ALARMS - 1;
             self.quiet_passes = 0;
             return self.park(nap);
         }

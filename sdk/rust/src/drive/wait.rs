@@ -142,15 +142,7 @@ pub(crate) fn wait_for(
 /// Drives the engines of `calls` until all are over, or `next` says to stop. That is asked between
 /// polls and after each nap, with no engine held.
 fn wait_while(calls: &mut [Pending<'_>], next: &mut dyn FnMut() -> Next) {
-    let same_engine = |a: &Pending<'_>, b: &Pending<'_>| Arc::ptr_eq(a.driver, b.driver);
-    for calls in calls.chunk_by(same_engine) {
-        let mut state = calls[0].driver.take();
-        state.callers += 1;
-        calls
-            .iter()
-            .filter_map(|call| call.ticket)
-            .for_each(|ticket| state.engine.await_call(ticket));
-    }
+    let Attended(calls) = &mut Attended::new(calls);
     let crowded = calls.iter().any(|call| call.driver.crowded);
     let polls = if crowded { 1 } else { POLLS };
     let mut patience = Patience::default();
@@ -191,9 +183,34 @@ fn wait_while(calls: &mut [Pending<'_>], next: &mut dyn FnMut() -> Next) {
             _ => thread::yield_now(),
         }
     }
-    for calls in calls.chunk_by(same_engine) {
-        let mut state = calls[0].driver.take();
-        state.callers -= 1;
-        calls[0].driver.leave(state);
+}
+
+fn same_engine(a: &Pending<'_>, b: &Pending<'_>) -> bool {
+    Arc::ptr_eq(a.driver, b.driver)
+}
+
+/// Calls whose engines this thread drives in place of the worker. Dropping it gives them back, also
+/// if a progress function panics.
+struct Attended<'a, 'b>(&'a mut [Pending<'b>]);
+
+impl<'a, 'b> Attended<'a, 'b> {
+    fn new(calls: &'a mut [Pending<'b>]) -> Self {
+        for calls in calls.chunk_by(same_engine) {
+            let mut state = calls[0].driver.take();
+            state.callers += 1;
+            let tickets = calls.iter().filter_map(|call| call.ticket);
+            tickets.for_each(|ticket| state.engine.await_call(ticket));
+        }
+        Self(calls)
+    }
+}
+
+impl Drop for Attended<'_, '_> {
+    fn drop(&mut self) {
+        for calls in self.0.chunk_by(same_engine) {
+            let mut state = calls[0].driver.take();
+            state.callers -= 1;
+            calls[0].driver.leave(state);
+        }
     }
 }

@@ -146,6 +146,10 @@ impl NetLink {
         mem::take(&mut self.is_awaited)
     }
 
+    pub(crate) fn set_awaited(&mut self, is_awaited: bool) {
+        self.is_awaited = is_awaited;
+    }
+
     pub(crate) fn counts(&self) -> Counts {
         Counts { sent: self.frames_sent(), received: self.frames_received() }
     }

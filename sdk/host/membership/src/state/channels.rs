@@ -1,6 +1,7 @@
 //! The part of a rank's state that belongs to its channels.
 
 use std::collections::BTreeSet;
+use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
 use super::State;
@@ -9,22 +10,33 @@ use crate::message::{Message, Topic};
 use crate::visit::Query;
 use crate::{Event, Gone, Inbox};
 
+/// For how many abandoned channels the mail is kept.
+const ABANDONED_KEPT: usize = 256;
+
 pub(super) struct Mailbox {
     /// Absent while the channel is only reserved, with its events in `held`.
     inbox: Option<Arc<dyn Inbox>>,
     held: Vec<Event>,
+    /// Whether this rank has reserved it, and not only been written to on it.
+    is_reserved: bool,
     correspondents: BTreeSet<u32>,
     council: Council,
 }
 
 impl State {
-    /// Holds the channel's events from now on, starting with those that are known already.
     pub(crate) fn reserve(&mut self, channel: u64) {
+        self.hold(channel);
+        self.mailboxes.entry(channel).and_modify(|mailbox| mailbox.is_reserved = true);
+    }
+
+    /// Holds the channel's events from now on, starting with those that are known already.
+    fn hold(&mut self, channel: u64) {
         if self.mailboxes.contains_key(&channel) {
             return;
         }
         let (council, correspondents) = (Council::new(self.rank), BTreeSet::new());
-        let mailbox = Mailbox { inbox: None, held: Vec::new(), correspondents, council };
+        let mailbox =
+            Mailbox { inbox: None, held: Vec::new(), is_reserved: false, correspondents, council };
         self.mailboxes.insert(channel, mailbox);
         if let Some(Message::Notice { from, bytes, .. }) = self.news.get(&Topic::Notice(channel)) {
             self.post(channel, Event::Notice { from: *from, bytes: bytes.clone() });
@@ -147,7 +159,7 @@ impl State {
     /// closed, the sender is told.
     pub(super) fn admit(&mut self, channel: u64, sender: u32) -> bool {
         if !self.has_closed(channel) {
-            self.reserve(channel);
+            self.hold(channel);
         }
         let mailbox = self.mailboxes.get_mut(&channel);
         let is_there = mailbox.map(|mailbox| mailbox.correspondents.insert(sender)).is_some();
@@ -155,6 +167,24 @@ impl State {
             self.queue(sender, Message::Closed { channel });
         }
         is_there
+    }
+
+    /// Notes that `sender` has closed a channel. Once all who wrote to a channel have closed it, and
+    /// this rank has not reserved it, its mail is kept only for a while. This rank may be yet to open
+    /// the channel, but it may also have closed the channel too long ago to remember.
+    pub(super) fn note_abandoned(&mut self, channel: u64, sender: u32) {
+        if let Some(mailbox) = self.mailboxes.get_mut(&channel).filter(|it| !it.is_reserved) {
+            mailbox.correspondents.remove(&sender);
+            self.abandoned.extend(mailbox.correspondents.is_empty().then_some(channel));
+        }
+        if self.abandoned.len() > ABANDONED_KEPT
+            && let Some(oldest) = self.abandoned.pop_front()
+            && let Entry::Occupied(entry) = self.mailboxes.entry(oldest)
+            && !entry.get().is_reserved
+            && entry.get().correspondents.is_empty()
+        {
+            entry.remove();
+        }
     }
 
     pub(super) fn post_gone(&mut self, channel: u64, rank: u32, why: Gone) {

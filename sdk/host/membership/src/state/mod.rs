@@ -2,14 +2,16 @@
 
 mod channels;
 mod closed;
+mod seen;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use self::channels::Mailbox;
 use self::closed::UsedIds;
+use self::seen::SeenNumbers;
 use crate::message::{Frame, Message, Topic};
 use crate::visit::Query;
-use crate::{Event, Gone, roster};
+use crate::{Event, Gone, least, roster};
 
 /// How much news of channels is kept, beyond one item for each rank.
 const NEWS_KEPT: usize = 256;
@@ -42,13 +44,15 @@ pub(crate) struct State {
     passing: VecDeque<Topic>,
     /// How many notices this rank has announced.
     announced: u64,
-    /// For each rank, the highest number among its notices that `news` has forgotten. Without it,
-    /// a burst of more than `NEWS_KEPT` notices could be flooded round the job for ever.
-    forgotten: BTreeMap<u32, u64>,
+    /// The numbers of each rank's notices. Without them, a burst of more than `NEWS_KEPT` notices
+    /// could be flooded round the job for ever.
+    seen_notices: BTreeMap<u32, SeenNumbers>,
     /// Ranks that are watched in place of neighbours that have died.
     adopted: BTreeSet<u32>,
     mailboxes: BTreeMap<u64, Mailbox>,
     used_ids: UsedIds,
+    /// Channels that others wrote to and closed before this rank reserved them, oldest first.
+    abandoned: VecDeque<u64>,
     leaving: bool,
     /// Events for the driver to deliver, each with its channel.
     pub(crate) events: VecDeque<(u64, Event)>,
@@ -64,6 +68,8 @@ pub(crate) struct State {
 impl State {
     pub(crate) fn new(rank: u32, size: u32) -> State {
         let mut state = State { rank, size, ..State::default() };
+        // What comes on these during start-up counts, even if its sender leaves at once.
+        [0, least::CHANNEL].into_iter().for_each(|channel| state.reserve(channel));
         roster::neighbours(rank, size).into_iter().for_each(|peer| state.befriend(peer));
         state
     }
@@ -267,6 +273,7 @@ impl State {
             Message::Closed { channel } => {
                 self.in_council(channel, |council| council.discount(sender));
                 self.post_gone(channel, sender, Gone::Closed);
+                self.note_abandoned(channel, sender);
             }
             Message::LeftOut { channel, rank, ref why } => {
                 if rank < self.size && self.flood(Topic::LeftOut(channel, rank), &message, sender) {
@@ -274,7 +281,9 @@ impl State {
                 }
             }
             Message::Notice { channel, from, number, ref bytes } => {
-                let is_new = from < self.size && Some(&number) > self.forgotten.get(&from);
+                let is_new = from < self.size
+                    && from != self.rank
+                    && self.seen_notices.entry(from).or_default().insert(number);
                 if is_new && self.flood(Topic::Notice(channel), &message, sender) {
                     self.post(channel, Event::Notice { from, bytes: bytes.clone() });
                 }
@@ -315,12 +324,8 @@ impl State {
         if !matches!(topic, Topic::Death(_) | Topic::Refused(_) | Topic::Ended(_)) {
             self.passing.push_back(topic);
         }
-        if self.passing.len() > NEWS_KEPT + self.size as usize
-            && let Some(oldest) = self.passing.pop_front()
-            && let Some(Message::Notice { from, number, .. }) = self.news.remove(&oldest)
-        {
-            let highest = self.forgotten.entry(from).or_default();
-            *highest = number.max(*highest);
+        if self.passing.len() > NEWS_KEPT + self.size as usize {
+            self.passing.pop_front().and_then(|oldest| self.news.remove(&oldest));
         }
         true
     }
@@ -367,7 +372,6 @@ mod tests {
     #[test]
     fn mail_that_is_never_acknowledged_is_bounded() {
         let mut state = State::new(0, 2);
-        state.reserve(0);
         (0..1000).for_each(|_| state.send(0, 1, vec![0; 64 << 10]));
         assert_eq!(state.fate(1), None);
         (0..100).for_each(|_| state.send(0, 1, vec![0; 64 << 10]));
@@ -386,12 +390,25 @@ mod tests {
     }
 
     #[test]
+    fn mail_is_kept_only_for_the_latest_channels_that_their_senders_have_closed() {
+        let mut state = State::new(0, 3);
+        state.act_on(2, Message::Mail { channel: 2, bytes: vec![1] });
+        for channel in 1..=1000 {
+            state.act_on(1, Message::Mail { channel, bytes: vec![1] });
+            state.act_on(1, Message::Closed { channel });
+        }
+        let is_held = [1, 2, 744, 745, 1000].map(|channel| state.mailboxes.contains_key(&channel));
+        assert_eq!(is_held, [false, true, false, true, true]);
+    }
+
+    #[test]
     fn a_forgotten_notice_that_comes_by_another_route_is_not_flooded_again() {
         let mut state = State::new(0, 4);
         for sender in [1, 2] {
-            for number in 0..1000 {
-                let notice = Message::Notice { channel: number, from: 1, number, bytes: vec![] };
-                state.receive(sender, Frame::Message(number, notice));
+            for channel in 0..1000 {
+                let notice =
+                    Message::Notice { channel, from: 1, number: channel + 1, bytes: vec![] };
+                state.receive(sender, Frame::Message(channel, notice));
             }
         }
         assert_eq!(state.peers[&3].unacknowledged.len(), 1000);

@@ -182,14 +182,17 @@ fn a_probe_finds_a_message_on_a_shared_link() {
 }
 
 #[test]
-fn thousands_of_aborts_at_once_all_arrive() {
+fn thousands_of_aborts_at_once_all_arrive_even_at_a_rank_that_makes_the_communicators_later() {
     threads(&Transport::Both.config(false), 4, |world| {
-        let copies = duplicates(&world, 2000);
+        let early = (world.rank() != 0).then(|| duplicates(&world, 2000));
         world.barrier().unwrap();
         if world.rank() == 3 {
-            copies.iter().for_each(Communicator::abort);
+            early.iter().flatten().for_each(Communicator::abort);
         }
-        for copy in &copies {
+        world.barrier().unwrap();
+        let copies = early.unwrap_or_else(|| duplicates(&world, 2000));
+        // Rank 0 has missed most notices, and learns by asking after half a second.
+        for copy in copies.iter().step_by(if world.rank() == 0 { 999 } else { 1 }) {
             assert_fails(copy.barrier(), ErrorKind::Aborted, &["rank 3"]);
         }
         assert_usable(&world.duplicate().unwrap());

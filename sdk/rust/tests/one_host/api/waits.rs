@@ -1,6 +1,7 @@
 //! Callbacks, progress functions and a communicator's own timeout.
 
 use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, mpsc},
     time::Duration,
 };
@@ -129,4 +130,21 @@ fn a_communicator_has_its_own_timeout_which_its_children_start_with() {
         assert_usable(&child);
         assert_usable(&world);
     });
+}
+
+#[test]
+fn a_panic_in_a_progress_function_spares_a_communicator_whose_call_was_over() {
+    let ranks = config().threads(2).unwrap();
+    let alone = ranks[0].subset(&[0]).unwrap();
+    let mut group = Group::new();
+    group.add(&alone, op::barrier());
+    group.add(&ranks[0], op::barrier());
+    let run = AssertUnwindSafe(|| group.run_with_progress(|| panic!("no progress")));
+    assert!(catch_unwind(run).is_err());
+    assert_fails(ranks[0].barrier(), ErrorKind::Aborted, &["panicked"]);
+
+    // Only the worker can run this call.
+    let (sender, results) = mpsc::channel();
+    alone.start(op::barrier()).unwrap().on_complete(move |result| sender.send(result).unwrap());
+    assert!(results.recv_timeout(LONG).unwrap().is_ok());
 }

@@ -1,6 +1,6 @@
 //! A rank runs out of memory or descriptors: every rank gets an error that names the limit.
 
-use std::{env, fs, os::fd::AsRawFd};
+use std::{env, fs, os::fd::IntoRawFd};
 
 use oxccl::{Communicator, Config, ErrorKind, Result, SharedBuffer, Sum};
 use rustix::process::{Resource, getrlimit, setrlimit};
@@ -41,6 +41,16 @@ fn warm_up(world: &Communicator) -> Communicator {
     other
 }
 
+/// Has `lower` take effect before either rank's first call on `world`, whose links the other rank's
+/// worker would otherwise help to make in time.
+fn before_any_link(world: &Communicator, lower: impl FnOnce() -> Lowered) -> Lowered {
+    let other = world.duplicate().unwrap();
+    other.barrier().unwrap();
+    let lowered = lower();
+    other.barrier().unwrap();
+    lowered
+}
+
 /// Lowers a limit of rank 1 until the result is dropped.
 struct Lowered(Resource, Option<u64>);
 
@@ -62,6 +72,12 @@ impl Lowered {
 
     fn address_space(world: &Communicator, mebibytes: u64) -> Self {
         Self::sparing(world, Resource::As, "VmSize:", mebibytes)
+    }
+
+    /// Leaves none of 100 descriptors free.
+    fn descriptors(world: &Communicator) -> Self {
+        while fs::File::open("/dev/null").unwrap().into_raw_fd() < 99 {}
+        Self::to(world, Resource::Nofile, 100)
     }
 
     fn set(&self, current: Option<u64>) {
@@ -93,7 +109,7 @@ fn no_room_for_a_pool_or_for_a_peers_fails_the_call() {
             "0" => (4, "cannot make"),
             _ => (14, "cannot map"),
         };
-        let _limit = Lowered::address_space(world, spare);
+        let _limit = before_any_link(world, || Lowered::address_space(world, spare));
         assert_exhausted(world, world.barrier(), &[words, "shared memory", "ulimit -v"]);
     });
 }
@@ -122,7 +138,7 @@ fn no_room_for_scratch_fails_the_call() {
 #[test]
 fn a_limit_on_the_size_of_files_fails_the_call_and_raises_no_signal() {
     in_processes(&[Transport::Both.config(false)], |world| {
-        let _limit = Lowered::to(world, Resource::Fsize, MEBIBYTE);
+        let _limit = before_any_link(world, || Lowered::to(world, Resource::Fsize, MEBIBYTE));
         assert_exhausted(world, world.barrier(), &["(ulimit -f) is 1048576 bytes"]);
     });
 }
@@ -130,11 +146,7 @@ fn a_limit_on_the_size_of_files_fails_the_call_and_raises_no_signal() {
 #[test]
 fn no_descriptor_for_a_link_fails_the_call() {
     in_processes(&[Transport::Both, Transport::Socket].map(|it| it.config(false)), |world| {
-        let mut held = Vec::new();
-        while held.last().is_none_or(|file: &fs::File| file.as_raw_fd() < 99) {
-            held.push(fs::File::open("/dev/null").unwrap());
-        }
-        let _limit = Lowered::to(world, Resource::Nofile, 100);
+        let _limit = before_any_link(world, || Lowered::descriptors(world));
         assert_exhausted(world, world.barrier(), &["(ulimit -n) is 100"]);
     });
 }
@@ -143,12 +155,7 @@ fn no_descriptor_for_a_link_fails_the_call() {
 fn a_shared_link_that_could_not_be_made_fails_no_later_communicator() {
     in_processes(&[Transport::Both, Transport::Socket].map(|it| it.config(false)), |world| {
         assert_usable(world);
-        let mut held = Vec::new();
-        while held.last().is_none_or(|file: &fs::File| file.as_raw_fd() < 99) {
-            held.push(fs::File::open("/dev/null").unwrap());
-        }
-        let (limit, first) =
-            (Lowered::to(world, Resource::Nofile, 100), world.duplicate().unwrap());
+        let (limit, first) = (Lowered::descriptors(world), world.duplicate().unwrap());
         world.barrier().unwrap();
         assert_exhausted(&first, first.barrier(), &["(ulimit -n) is 100"]);
         drop(limit);

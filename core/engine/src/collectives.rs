@@ -9,7 +9,7 @@ use oxccl_reduce::Source;
 use crate::{
     Setup,
     cache::{Cache, Planner},
-    history::History,
+    history::{History, Recorder},
     link::{Fault, Links},
     program::Program,
     run::{Run, Stop},
@@ -67,16 +67,18 @@ pub(crate) struct Collectives {
     waiting: VecDeque<Job>,
     cache: Cache,
     run: Run,
+    pub(crate) recorder: Recorder,
     submitted: u64,
     completed: u64,
 }
 
 impl Collectives {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(history: &History) -> Self {
         Self {
             waiting: VecDeque::new(),
             cache: Cache::default(),
             run: Run::new(),
+            recorder: Recorder::new(history),
             submitted: 0,
             completed: 0,
         }
@@ -110,13 +112,17 @@ impl Collectives {
 
     /// About how much memory [`Self::trim`] would free.
     pub(crate) fn spare_bytes(&self) -> usize {
-        self.cache.bytes() + self.run.scratch_bytes() + self.waiting.capacity() * size_of::<Job>()
+        self.cache.bytes()
+            + self.recorder.spare_bytes()
+            + self.run.scratch_bytes()
+            + self.waiting.capacity() * size_of::<Job>()
     }
 
-    /// Frees the programs and scratch. Every call must be over.
-    pub(crate) fn trim(&mut self) {
+    /// Frees the programs, the scratch and most of the history. Every call must be over.
+    pub(crate) fn trim(&mut self, history: &History) {
         assert!(!self.is_busy());
         self.cache.trim();
+        self.recorder.trim(history);
         self.waiting = VecDeque::new();
         self.run = Run::new();
         self.run.sequence = self.completed;
@@ -174,7 +180,12 @@ impl Collectives {
             let program = self.cache.select(&self.run.job.call, setup, links);
             let program = program.map_err(|why| Halt::Unplanned(self.run.job, why))?;
             self.run.start(program).map_err(Halt::Unstarted)?;
-            if history.record(self.run.sequence, &program.description, program.signature) {
+            if self.recorder.record(
+                history,
+                self.run.sequence,
+                &program.description,
+                program.signature,
+            ) {
                 links.commons.needs_upkeep = true;
             }
             links.replenish_pool();

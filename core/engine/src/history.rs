@@ -1,14 +1,11 @@
 //! A rank's latest calls, which another thread can read while the rank makes more.
 
-use std::{
-    collections::VecDeque,
-    sync::{
-        Mutex, MutexGuard, PoisonError,
-        atomic::{
-            AtomicU64,
-            Ordering::{Acquire, Relaxed, Release},
-            fence,
-        },
+use std::sync::{
+    Arc, Mutex, MutexGuard, PoisonError,
+    atomic::{
+        AtomicU64,
+        Ordering::{Acquire, Relaxed, Release},
+        fence,
     },
 };
 
@@ -32,24 +29,28 @@ struct Entry {
     words: [AtomicU64; 5],
 }
 
-/// The latest `N` entries. One thread at a time pushes them.
+/// The latest entries, a power of two of them. One thread at a time pushes them.
 #[derive(Debug)]
-struct Ring<const N: usize> {
+struct Ring {
     pushed: AtomicU64,
-    entries: [Entry; N],
+    entries: Box<[Entry]>,
 }
 
-impl<const N: usize> Default for Ring<N> {
-    fn default() -> Self {
-        Self { pushed: AtomicU64::new(0), entries: std::array::from_fn(|_| Entry::default()) }
+impl Ring {
+    fn new(len: usize) -> Self {
+        debug_assert!(len.is_power_of_two());
+        Self { pushed: AtomicU64::new(0), entries: (0..len).map(|_| Entry::default()).collect() }
     }
-}
 
-impl<const N: usize> Ring<N> {
+    #[inline]
+    fn entry(&self, position: u64) -> &Entry {
+        &self.entries[position as usize & (self.entries.len() - 1)]
+    }
+
     #[inline]
     fn push(&self, words: [u64; 5]) {
         let position = self.pushed.load(Relaxed) + 1;
-        let entry = &self.entries[position as usize % N];
+        let entry = self.entry(position);
         entry.position.store(0, Relaxed);
         fence(Release);
         entry.words.iter().zip(words).for_each(|(word, value)| word.store(value, Relaxed));
@@ -59,7 +60,7 @@ impl<const N: usize> Ring<N> {
 
     fn newest_first(&self) -> impl Iterator<Item = [u64; 5]> {
         (1..=self.pushed.load(Acquire)).rev().map_while(|position| {
-            let entry = &self.entries[position as usize % N];
+            let entry = self.entry(position);
             let before = entry.position.load(Acquire);
             let words = entry.words.each_ref().map(|word| word.load(Relaxed));
             fence(Acquire);
@@ -69,14 +70,31 @@ impl<const N: usize> Ring<N> {
 }
 
 /// Collectives are numbered from 1. A run of like ones takes one entry.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct History {
     latest: AtomicU64,
     finished: AtomicU64,
-    signature: AtomicU64,
-    /// Oldest first, each behind the number of its first call. A repeated call takes no lock.
-    runs: Mutex<VecDeque<(u64, Description)>>,
-    transfers: Ring<TRANSFERS_KEPT>,
+    /// Only readers, and a [`Recorder`] that changes the ring's size, take the lock.
+    runs: Mutex<Arc<Ring>>,
+    transfers: Ring,
+}
+
+impl Default for History {
+    fn default() -> Self {
+        Self {
+            latest: AtomicU64::new(0),
+            finished: AtomicU64::new(0),
+            runs: Mutex::new(Arc::new(Ring::new(FEW_RUNS))),
+            transfers: Ring::new(TRANSFERS_KEPT),
+        }
+    }
+}
+
+/// Writes the collectives of one [`History`], which each of its methods must be given.
+pub(crate) struct Recorder {
+    runs: Arc<Ring>,
+    /// That of the latest call.
+    signature: u64,
 }
 
 /// The end of a history: the number of its last call, and its runs, newest first, each behind the
@@ -103,56 +121,70 @@ fn find(
         .filter(|&call| call != UNSEEN)
 }
 
-impl History {
+impl Recorder {
+    pub(crate) fn new(history: &History) -> Self {
+        Self { runs: history.ring().clone(), signature: 0 }
+    }
+
     /// Notes that a collective has begun. Only like calls have the same `signature`. It says
     /// whether the history took more memory.
     #[inline]
-    pub(crate) fn record(&self, sequence: u64, description: &Description, signature: u64) -> bool {
-        let has_grown = self.signature.load(Relaxed) != signature
-            && self.begin_run(sequence, description, signature);
-        self.latest.store(sequence, Release);
-        has_grown
+    pub(crate) fn record(
+        &mut self,
+        history: &History,
+        sequence: u64,
+        description: &Description,
+        signature: u64,
+    ) -> bool {
+        let mut must_grow = false;
+        if self.signature != signature {
+            must_grow = self.runs.entries.len() == FEW_RUNS
+                && self.runs.pushed.load(Relaxed) == FEW_RUNS as u64;
+            if must_grow {
+                self.resize(history, RUNS_KEPT);
+            }
+            let [names, size, count, counts] = description.0;
+            self.runs.push([sequence, names, size, count, counts]);
+            self.signature = signature;
+        }
+        history.latest.store(sequence, Release);
+        must_grow
     }
 
-    #[inline(never)]
-    fn begin_run(&self, sequence: u64, description: &Description, signature: u64) -> bool {
-        self.signature.store(signature, Relaxed);
-        let mut runs = self.runs();
-        let len = runs.len();
-        let must_grow = len == runs.capacity() && len < RUNS_KEPT;
-        if must_grow {
-            runs.reserve_exact(if len < FEW_RUNS { FEW_RUNS } else { RUNS_KEPT } - len);
-        } else if len == RUNS_KEPT {
-            runs.pop_front();
+    /// As [`Self::record`], where the calls since the last one may have been missed.
+    pub(crate) fn record_seen(&mut self, history: &History, sequence: u64, call: &Description) {
+        if sequence > history.latest() + 1 {
+            self.record(history, history.latest() + 1, &UNSEEN, UNSEEN.signature());
         }
-        runs.push_back((sequence, *description));
-        must_grow
+        self.record(history, sequence, call, call.signature());
     }
 
     /// The memory that [`Self::trim`] would free.
     pub(crate) fn spare_bytes(&self) -> usize {
-        self.runs().capacity().saturating_sub(FEW_RUNS) * size_of::<(u64, Description)>()
+        (self.runs.entries.len() - FEW_RUNS) * size_of::<Entry>()
     }
 
     /// Forgets all but the last few runs.
-    pub(crate) fn trim(&self) {
-        let mut runs = self.runs();
-        let older = runs.len().saturating_sub(FEW_RUNS);
-        runs.drain(..older);
-        runs.shrink_to(FEW_RUNS);
+    pub(crate) fn trim(&mut self, history: &History) {
+        if self.spare_bytes() > 0 {
+            self.resize(history, FEW_RUNS);
+        }
     }
 
+    /// Moves the last few runs to a new ring of `len` entries.
+    #[cold]
+    fn resize(&mut self, history: &History, len: usize) {
+        let kept = Vec::from_iter(self.runs.newest_first().take(FEW_RUNS));
+        self.runs = Arc::new(Ring::new(len));
+        kept.into_iter().rev().for_each(|run| self.runs.push(run));
+        *history.ring() = self.runs.clone();
+    }
+}
+
+impl History {
     /// How many calls of any kind have begun.
     pub(crate) fn calls(&self) -> u64 {
         self.latest() + self.transfers.pushed.load(Relaxed)
-    }
-
-    /// As [`Self::record`], where the calls since the last one may have been missed.
-    pub(crate) fn record_seen(&self, sequence: u64, description: &Description) {
-        if sequence > self.latest() + 1 {
-            self.record(self.latest() + 1, &UNSEEN, UNSEEN.signature());
-        }
-        self.record(sequence, description, description.signature());
     }
 
     #[inline]
@@ -179,10 +211,16 @@ impl History {
 
     /// That collective, unless it has not begun or is forgotten.
     pub(crate) fn get(&self, sequence: u64) -> Option<Description> {
-        find(self.latest(), self.runs().iter().rev().copied(), sequence)
+        find(self.latest(), self.runs().into_iter(), sequence)
     }
 
-    fn runs(&self) -> MutexGuard<'_, VecDeque<(u64, Description)>> {
+    /// Newest first, each behind the number of its first call.
+    fn runs(&self) -> Vec<(u64, Description)> {
+        let ring = self.ring().clone();
+        ring.newest_first().map(|[first, words @ ..]| (first, Description(words))).collect()
+    }
+
+    fn ring(&self) -> MutexGuard<'_, Arc<Ring>> {
         self.runs.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -190,7 +228,7 @@ impl History {
     /// this rank heard from all.
     pub(crate) fn unconfirmed(&self) -> Extract {
         let (latest, mut runs) = (self.latest(), Vec::new());
-        for &run in self.runs().iter().rev() {
+        for run in self.runs() {
             runs.push(run);
             if !run.1.collective().is_rooted() {
                 break;
@@ -229,8 +267,9 @@ mod tests {
 
     fn history_of(calls: impl IntoIterator<Item = Description>) -> History {
         let history = History::default();
+        let mut recorder = Recorder::new(&history);
         for (number, call) in (1..).zip(calls) {
-            history.record(number, &call, call.signature());
+            recorder.record(&history, number, &call, call.signature());
         }
         history
     }
@@ -247,9 +286,26 @@ mod tests {
     }
 
     #[test]
+    fn a_trimmed_history_keeps_its_last_runs_and_grows_again() {
+        let call = |number: u64| describe(Collective::BROADCAST, number);
+        let history = History::default();
+        let mut recorder = Recorder::new(&history);
+        for number in 1..=200 {
+            recorder.record(&history, number, &call(number), call(number).signature());
+            if number == 100 {
+                recorder.trim(&history);
+                assert_eq!(recorder.spare_bytes(), 0);
+            }
+        }
+        let expected = [None, Some(call(85)), Some(call(200))];
+        assert_eq!([84, 85, 200].map(|number| history.get(number)), expected);
+    }
+
+    #[test]
     fn calls_that_were_missed_are_not_taken_for_those_around_them() {
         let (history, call) = (History::default(), describe(Collective::BROADCAST, 1));
-        [1, 2, 5].into_iter().for_each(|number| history.record_seen(number, &call));
+        let mut recorder = Recorder::new(&history);
+        [1, 2, 5].into_iter().for_each(|number| recorder.record_seen(&history, number, &call));
         let expected = [Some(call), Some(call), None, None, Some(call)];
         assert_eq!([1, 2, 3, 4, 5].map(|number| history.get(number)), expected);
     }

@@ -128,7 +128,7 @@ impl Ports<'_> {
     /// except while the guest waits in it.
     pub fn record(&mut self, sequence: u64, call: &Identity) {
         let history = &self.0.mailbox.diary.history;
-        history.record_seen(sequence, &call.0);
+        self.0.collectives.recorder.record_seen(history, sequence, &call.0);
         history.finish(sequence);
     }
 

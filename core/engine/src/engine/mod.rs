@@ -78,9 +78,9 @@ impl Engine {
         let links = Links::new(setup.id as u32, setup.hosts.len(), setup.parts.clone());
         Self {
             context: Context { setup, courier, links },
-            mailbox,
             connector: Connector::default(),
-            collectives: Collectives::new(),
+            collectives: Collectives::new(&mailbox.diary.history),
+            mailbox,
             tagged: Tagged::default(),
             watch: Watch::default(),
             askers: BTreeMap::new(),

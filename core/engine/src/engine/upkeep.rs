@@ -33,9 +33,7 @@ impl Engine {
     fn account_for_caches(&mut self) {
         let sharing = self.context.links.sharing.as_ref();
         let Some(sharing) = sharing.filter(|sharing| sharing.modes.is_empty()) else { return };
-        let history = &self.mailbox.diary.history;
-        let bytes =
-            self.collectives.spare_bytes() + self.tagged.spare_bytes() + history.spare_bytes();
+        let bytes = self.collectives.spare_bytes() + self.tagged.spare_bytes();
         if bytes > ALWAYS_KEPT {
             let holder = (sharing.communicator, &self.mailbox);
             sharing.links.budget(|budget, _| budget.set_cached(holder, bytes));
@@ -55,9 +53,8 @@ impl Engine {
             .as_ref()
             .is_some_and(|sharing| sharing.modes.is_empty())
         {
-            self.collectives.trim();
+            self.collectives.trim(&self.mailbox.diary.history);
             self.tagged.trim();
-            self.mailbox.diary.history.trim();
         }
     }
 

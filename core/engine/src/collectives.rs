@@ -163,7 +163,9 @@ impl Collectives {
         }
     }
 
-    #[inline]
+    /// All of a small call's work is inlined here. Each loop that waits for a call inlines
+    /// `Engine::poll` instead, so that a poll is one function call.
+    #[inline(never)]
     pub(crate) fn poll(
         &mut self,
         setup: &Setup,

@@ -199,7 +199,7 @@ impl Engine {
     }
 
     /// Moves data as far as it goes without waiting, and says whether any moved.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> bool {
         if self.observed.is_some() {
             return self.poll_observed();

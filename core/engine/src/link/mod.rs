@@ -198,6 +198,8 @@ pub(crate) enum Link {
     Shared(Box<SharedLink>),
 }
 
+/// The methods that a small call uses test for shared memory alone, and leave every other kind of
+/// link to a function apart. A match on all four kinds compiles to a jump table, which is slower.
 impl Link {
     /// Sends a frame of some of the bytes, and returns how many, unless there is no room. The
     /// simple protocol sends all of them if they are few enough to be buffered.
@@ -212,10 +214,25 @@ impl Link {
         due: &mut Due,
     ) -> Result<Option<usize>, Fault> {
         match self {
-            Self::Pending => Ok(None),
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller promises that the bytes are valid until `due` is met.
             Self::Shm(link) => unsafe { link.send(commons, outgoing, due) },
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller promises that the bytes are valid until `due` is met.
+            _ => unsafe { self.send_elsewhere(commons, outgoing, due) },
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::send`].
+    #[inline(never)]
+    unsafe fn send_elsewhere(
+        &mut self,
+        commons: &mut Commons,
+        outgoing: &Outgoing,
+        due: &mut Due,
+    ) -> Result<Option<usize>, Fault> {
+        match self {
+            Self::Pending | Self::Shm(_) => Ok(None),
+            // SAFETY: the caller promises that the bytes are valid until `due` is met.
             Self::Net(link) => unsafe { link.send(commons, outgoing, due) },
             // SAFETY: the caller promises that the bytes are valid until `due` is met.
             Self::Shared(link) => unsafe { link.send(commons, outgoing, due) },
@@ -238,8 +255,15 @@ impl Link {
     #[inline(always)]
     pub(crate) fn peek(&mut self, commons: &mut Commons) -> Result<Option<Head>, Fault> {
         match self {
-            Self::Pending => Ok(None),
             Self::Shm(link) => link.peek(commons),
+            _ => self.peek_elsewhere(commons),
+        }
+    }
+
+    #[inline(never)]
+    fn peek_elsewhere(&mut self, commons: &mut Commons) -> Result<Option<Head>, Fault> {
+        match self {
+            Self::Pending | Self::Shm(_) => Ok(None),
             Self::Net(link) => link.peek(commons),
             Self::Shared(link) => link.peek(commons),
         }
@@ -254,8 +278,18 @@ impl Link {
         granule: usize,
     ) -> Result<Option<(*const u8, usize)>, Fault> {
         match self {
-            Self::Pending => Ok(None),
             Self::Shm(link) => link.view(commons, granule).map(Some),
+            _ => self.view_elsewhere(commons),
+        }
+    }
+
+    #[inline(never)]
+    fn view_elsewhere(
+        &mut self,
+        commons: &mut Commons,
+    ) -> Result<Option<(*const u8, usize)>, Fault> {
+        match self {
+            Self::Pending | Self::Shm(_) => Ok(None),
             Self::Net(link) => link.view(commons),
             Self::Shared(link) => Ok(Some(link.view())),
         }
@@ -265,18 +299,22 @@ impl Link {
     #[inline(always)]
     pub(crate) fn consume(&mut self, commons: &mut Commons, len: usize) -> Result<(), Fault> {
         match self {
-            Self::Pending => {}
             Self::Shm(link) => link.consume(commons, len)?,
-            Self::Net(link) => link.consume(commons, len),
-            Self::Shared(_) => self.consume_shared(commons, len),
+            _ => self.consume_elsewhere(commons, len),
         }
         Ok(())
     }
 
     #[inline(never)]
-    fn consume_shared(&mut self, commons: &mut Commons, len: usize) {
-        if let Some(private) = self.as_shared().and_then(|link| link.consume(commons, len)) {
-            *self = private;
+    fn consume_elsewhere(&mut self, commons: &mut Commons, len: usize) {
+        match self {
+            Self::Pending | Self::Shm(_) => {}
+            Self::Net(link) => link.consume(commons, len),
+            Self::Shared(link) => {
+                if let Some(private) = link.consume(commons, len) {
+                    *self = private;
+                }
+            }
         }
     }
 
@@ -293,15 +331,29 @@ impl Link {
         target: *mut u8,
     ) -> Result<Option<usize>, Fault> {
         match self {
-            Self::Pending => Ok(None),
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller promises room for the rest of the frame, for as long as it takes.
             Self::Shm(link) => unsafe { link.read::<false>(commons, target) }.map(Some),
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller promises room for the rest of the frame, for as long as it takes.
+            _ => unsafe { self.read_elsewhere(commons, target) },
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::read`].
+    #[inline(never)]
+    unsafe fn read_elsewhere(
+        &mut self,
+        commons: &mut Commons,
+        target: *mut u8,
+    ) -> Result<Option<usize>, Fault> {
+        match self {
+            Self::Pending | Self::Shm(_) => Ok(None),
+            // SAFETY: the caller promises room for the rest of the frame, for as long as it takes.
             Self::Net(link) => unsafe { link.read(commons, target) },
             Self::Shared(link) => {
                 // SAFETY: the caller promises room for the rest of the frame.
                 let len = unsafe { link.copy_to(target) };
-                self.consume_shared(commons, len);
+                self.consume_elsewhere(commons, len);
                 Ok(Some(len))
             }
         }

@@ -90,7 +90,6 @@ pub(crate) struct SharedLink {
 impl SharedLink {
     /// # Safety
     /// As for [`Link::send`].
-    #[inline(never)]
     pub(super) unsafe fn send(
         &mut self,
         commons: &mut Commons,
@@ -115,7 +114,6 @@ impl SharedLink {
         Ok(Some(len))
     }
 
-    #[inline(never)]
     pub(super) fn has_met(&mut self, commons: &mut Commons, due: Due) -> bool {
         self.private.has_met(commons, due)
     }
@@ -137,7 +135,6 @@ impl SharedLink {
         })
     }
 
-    #[inline(never)]
     pub(super) fn peek(&mut self, commons: &mut Commons) -> Result<Option<Head>, Fault> {
         if self.current.is_none() && self.mode != Mode::Releasing {
             let taken = self.links.take(self.id);
@@ -154,7 +151,6 @@ impl SharedLink {
     }
 
     /// Passes over `len` bytes. It returns the private link once that is all there is left to use.
-    #[inline(never)]
     pub(super) fn consume(&mut self, commons: &mut Commons, len: usize) -> Option<Link> {
         commons.moves += 1;
         self.current.as_mut()?.1 += len;

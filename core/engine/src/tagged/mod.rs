@@ -188,6 +188,7 @@ impl Tagged {
         !self.active.is_empty()
     }
 
+    #[inline(never)]
     pub(crate) fn poll(&mut self, links: &mut Links) -> Result<(), (usize, Fault)> {
         let mut result = Ok(());
         self.active.retain(|&link| {

@@ -34,6 +34,13 @@ enum Next {
     MayNap,
 }
 
+impl Next {
+    #[inline]
+    fn after(progress: Progress<'_>) -> Self {
+        if progress() { Self::StayAwake } else { Self::MayNap }
+    }
+}
+
 /// A call that the engine may still be working on. Dropping it in that state, as a panic would,
 /// aborts the communicator, so the engine never outlasts the loan of a buffer.
 pub(crate) struct Pending<'a> {
@@ -117,14 +124,15 @@ impl Driver {
             }
         }
         drop(state);
-        wait(std::slice::from_mut(pending), progress)
+        wait_while(std::slice::from_mut(pending), || Next::after(progress));
+        pending.take_outcome()
     }
 }
 
 /// Drives the engines of `calls` until all are over, and returns the first error among them. It
 /// calls `progress` as [`wait_while`] does `next`.
 pub(crate) fn wait(calls: &mut [Pending<'_>], progress: Progress<'_>) -> Result<()> {
-    wait_while(calls, &mut || if progress() { Next::StayAwake } else { Next::MayNap });
+    wait_while(calls, || Next::after(progress));
     calls.iter_mut().try_for_each(Pending::take_outcome)
 }
 
@@ -135,13 +143,17 @@ pub(crate) fn wait_for(
     limit: Duration,
 ) -> Option<Result<()>> {
     let (mut calls, start) = ([Pending::new(driver, ticket)], Instant::now());
-    wait_while(&mut calls, &mut || if start.elapsed() < limit { Next::MayNap } else { Next::Stop });
+    wait_while(&mut calls, || if start.elapsed() < limit { Next::MayNap } else { Next::Stop });
     calls[0].outcome.replace(Ok(()))
 }
 
 /// Drives the engines of `calls` until all are over, or `next` says to stop. That is asked between
 /// polls and after each nap, with no engine held.
-fn wait_while(calls: &mut [Pending<'_>], next: &mut dyn FnMut() -> Next) {
+///
+/// Where ranks outnumber cores every call comes here to yield, and inlining it makes a small call a
+/// few percent faster.
+#[inline(always)]
+fn wait_while(calls: &mut [Pending<'_>], mut next: impl FnMut() -> Next) {
     let Attended(calls) = &mut Attended::new(calls);
     let crowded = calls.iter().any(|call| call.driver.crowded);
     let polls = if crowded { 1 } else { POLLS };
@@ -194,6 +206,7 @@ fn same_engine(a: &Pending<'_>, b: &Pending<'_>) -> bool {
 struct Attended<'a, 'b>(&'a mut [Pending<'b>]);
 
 impl<'a, 'b> Attended<'a, 'b> {
+    #[inline(always)]
     fn new(calls: &'a mut [Pending<'b>]) -> Self {
         for calls in calls.chunk_by(same_engine) {
             let mut state = calls[0].driver.take();
@@ -206,6 +219,7 @@ impl<'a, 'b> Attended<'a, 'b> {
 }
 
 impl Drop for Attended<'_, '_> {
+    #[inline(always)]
     fn drop(&mut self) {
         for calls in self.0.chunk_by(same_engine) {
             let mut state = calls[0].driver.take();

@@ -136,10 +136,14 @@ fn launch_with_rails(placement: &[usize]) {
 fn tenths_sent(config: &Config, len: usize, times: usize) -> [usize; 3] {
     let count = || ["eth0", "rail0", "rail1"].map(|interface| bytes_on(interface) as usize);
     let world = config.init().unwrap();
-    let (before, half) = (count(), world.size() / 2);
+    let half = world.size() / 2;
     let pair = world.split(Some((world.rank() % half) as _), 0).unwrap().unwrap();
     let input: Vec<u8> = (0..len).map(|index| (index % 251) as u8).collect();
     let mut output = vec![0; 2 * len];
+    // The pair moves to private links first, since new links start their turns on the rails anew.
+    (0..2).for_each(|_| pair.all_gather_in_place(&mut vec![0_u8; 4 << 20]).unwrap());
+    world.barrier().unwrap();
+    let before = count();
     world.barrier().unwrap();
     for _ in 0..times {
         pair.all_gather(&input, &mut output).unwrap();

@@ -196,7 +196,8 @@ fn strangers_at_the_port_of_data_links_get_nothing() {
             let mut seen = [0];
             while seen[0] < 300 {
                 seen = [visits.load(Relaxed)];
-                world.duplicate().unwrap().all_reduce_in_place(&mut seen, Sum).unwrap();
+                // Unlike a duplicate, this makes links of its own each time.
+                world.on_host().unwrap().all_reduce_in_place(&mut seen, Sum).unwrap();
             }
             is_over.store(true, Relaxed);
             assert_sums(&world);

@@ -33,6 +33,18 @@ fn every_collective_at_2_to_4_ranks_is_carried_by_rdma() {
 }
 
 #[test]
+fn duplicates_share_a_link_over_rdma_and_a_busy_one_gets_its_own() {
+    job(&[0, 1].map(|rank| config(rank, 1)), |world| {
+        let copies = [(); 3].map(|()| world.duplicate().unwrap());
+        for len in [1, 1000, 50_000] {
+            copies.iter().for_each(|copy| assert_sums(copy, len));
+        }
+        (0..2).for_each(|_| assert_sums(&copies[0], 1 << 19));
+        assert!(copies.iter().all(|copy| networks(copy) == ["ib"]));
+    });
+}
+
+#[test]
 fn two_rails_share_large_messages() {
     let configs = [0, 1].map(|rank| config(rank, 2).set("IB_QPS_PER_CONNECTION", ["2", "4"][rank]));
     let packets = packets_during(|| drop(job(&configs, |world| assert_sums(&world, 1 << 19))));

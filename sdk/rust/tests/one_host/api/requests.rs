@@ -1,10 +1,13 @@
 //! Non-blocking calls.
 
-use std::{mem, thread};
+use std::{fs, mem, sync::mpsc, thread, time::Duration};
 
 use oxccl::{ErrorKind, Sum, op};
 
-use crate::support::{LARGE, assert_fails, assert_usable, everywhere, pattern, summed, with_latch};
+use crate::{
+    common::processes,
+    support::{LARGE, assert_fails, assert_usable, everywhere, pattern, summed, with_latch},
+};
 
 #[test]
 fn calls_progress_while_their_caller_is_outside_the_library() {
@@ -118,5 +121,44 @@ fn a_failed_call_gives_its_buffers_back() {
         let failed = request.wait().unwrap_err();
         assert_eq!((failed.error.kind(), failed.buffers.0), (ErrorKind::Aborted, vec![1, 2]));
         latch.signal();
+    });
+}
+
+/// How many times the worker has gone to sleep.
+fn sleeps_of_the_worker() -> usize {
+    let threads = fs::read_dir("/proc/self/task").unwrap().map(|entry| entry.unwrap().path());
+    let mut statuses = threads.filter_map(|path| fs::read_to_string(path.join("status")).ok());
+    let status = statuses.find(|status| status.contains("oxccl-worker")).unwrap();
+    let count = status.split_once("\nvoluntary_ctxt_switches:").unwrap().1;
+    count.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+#[test]
+fn the_worker_does_not_poll_for_a_receive_that_is_posted() {
+    processes(1, || {
+        with_latch(2, |world, latch| {
+            let both = [&world, &world.duplicate().unwrap()];
+            let peer = 1 - world.rank();
+            for ranks in both {
+                ranks.send_recv(&[1], peer, &mut [0], peer, 0).unwrap();
+            }
+            if world.rank() == 1 {
+                latch.wait(1);
+                return both.iter().for_each(|ranks| ranks.send(&[7], 0, 0).unwrap());
+            }
+            let (sender, results) = mpsc::channel();
+            for (ranks, sender) in both.into_iter().zip([sender.clone(), sender]) {
+                let request = ranks.start(op::recv([0], 1, 0)).unwrap();
+                request.on_complete(move |result| sender.send(result.unwrap()).unwrap());
+            }
+            // A busy machine makes fewer sleeps, and polling would make a thousand.
+            let before = sleeps_of_the_worker();
+            thread::sleep(Duration::from_secs(1));
+            let sleeps = sleeps_of_the_worker() - before;
+            latch.signal();
+            assert_eq!(Vec::from_iter(results), [[7], [7]]);
+            println!("{sleeps} sleeps");
+            assert!(sleeps < 100, "{sleeps} sleeps");
+        });
     });
 }

@@ -71,7 +71,7 @@ pub fn run(world: &Communicator, options: &Options) -> Result<Outcome, Error> {
     let failed = |error| Error::Job(describe(&error, options.settings.anonymous));
     let settings = world.broadcast_value(Some(&settings), 0).map_err(failed)?;
     hide_names(&settings);
-    let rounds = world.duplicate().map_err(failed)?;
+    let rounds = oxccl::unstable::duplicate_with_private_links(world).map_err(failed)?;
     let job = Job { world, rounds: &rounds, options, settings: &settings };
     let (buffers, memory, keeper) = job.agree(job.prepare())?;
     let devices = memory.as_ref().map(|memory| world.on_device(&memory.device));

@@ -27,3 +27,11 @@ pub fn settings(config: &crate::Config) -> crate::Result<Settings> {
 pub fn call_off(config: &crate::Config, id: &crate::JobId, why: &str) {
     config.call_off(id, why);
 }
+
+/// A duplicate that has private links to every peer from the start, for measuring links. An
+/// ordinary duplicate would be slower to some peers than to others.
+pub fn duplicate_with_private_links(
+    world: &crate::Communicator,
+) -> crate::Result<crate::Communicator> {
+    world.duplicate_on(crate::member::Linking::Private)
+}

@@ -195,8 +195,9 @@ fn a_peer_on_a_network_that_gets_both_kinds_of_call_costs_under_64_kib() {
         };
         // What the job's first communicator costs includes the job's own connections.
         held_after_talking_to_all(&world);
-        // One has private links, and the other makes the shared links.
-        for copy in [world.on_host().unwrap(), world.duplicate().unwrap()].iter() {
+        let private = oxccl::unstable::duplicate_with_private_links(&world).unwrap();
+        // The second makes the shared links.
+        for copy in &[private, world.duplicate().unwrap()] {
             let before = LIVE.load(Relaxed);
             let each = (held_after_talking_to_all(copy) - before) / (SIZE - 1);
             world.barrier().unwrap();

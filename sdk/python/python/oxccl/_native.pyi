@@ -74,8 +74,6 @@ class Ranks:
     `settings` override the environment's, and are named without `OXCCL_`: `{"TIMEOUT": "30"}`.
     """
 
-    timeout: float | None
-
     @staticmethod
     def init(settings: Mapping[str, str]) -> Ranks: ...
     @staticmethod
@@ -84,6 +82,10 @@ class Ranks:
     def rank(self) -> int: ...
     @property
     def size(self) -> int: ...
+    @property
+    def timeout(self) -> float | None: ...
+    @timeout.setter
+    def timeout(self, seconds: float | None) -> None: ...
     def run(self, call: Call) -> None:
         """Makes a call and waits for it. Ctrl-C aborts the communicator."""
 

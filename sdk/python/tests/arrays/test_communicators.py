@@ -108,11 +108,11 @@ def test_a_callback_hears_of_a_failure():
 def test_a_callback_may_wait_for_a_request_that_has_a_callback_too():
     def run(world):
         done, data = queue.SimpleQueue(), np.zeros(2)
-        first, second = (world.start.recv(data[tag : tag + 1], 0, tag) for tag in range(2))
+        first, second = (world.start.recv(data[tag : tag + 1], 0, tag=tag) for tag in range(2))
         first.add_done_callback(lambda _: done.put(second.wait(SECONDS)))
         second.add_done_callback(lambda _: done.put("second"))
         for tag in range(2):
-            world.send(np.ones(1), 0, tag)
+            world.send(np.ones(1), 0, tag=tag)
         assert {done.get(timeout=SECONDS) for _ in range(2)} == {None, "second"}
 
     on_threads(1, run)

@@ -9,7 +9,7 @@ pub(crate) use file::load;
 use oxccl_abi::{Collective, Protocol};
 use oxccl_plan::Measured;
 
-use crate::{Communicator, Error, Result};
+use crate::{Communicator, Error, Result, member::Linking};
 
 /// The collectives that more than one algorithm serves.
 const CONTESTED: [Collective; 9] = [
@@ -83,7 +83,7 @@ pub fn tune(
     if let Some(bytes) = sizes.iter().find(|&&bytes| bytes > LARGEST) {
         return Err(Error::invalid(format!("tune: {bytes} bytes is over the limit of {LARGEST}")));
     }
-    let world = world.duplicate_on(crate::member::Linking::Private)?;
+    let world = world.duplicate_on(Linking::Private)?;
     let mut table = links::measure(&world)?;
     let wanted = |&c: &Collective| {
         collectives.is_empty() || collectives.iter().any(|name| is_named(c, name))

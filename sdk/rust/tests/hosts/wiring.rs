@@ -196,8 +196,8 @@ fn strangers_at_the_port_of_data_links_get_nothing() {
             let mut seen = [0];
             while seen[0] < 300 {
                 seen = [visits.load(Relaxed)];
-                // Unlike a duplicate, this makes links of its own each time.
-                world.on_host().unwrap().all_reduce_in_place(&mut seen, Sum).unwrap();
+                let relinked = oxccl::unstable::duplicate_with_private_links(&world).unwrap();
+                relinked.all_reduce_in_place(&mut seen, Sum).unwrap();
             }
             is_over.store(true, Relaxed);
             assert_sums(&world);

@@ -9,7 +9,7 @@ use oxccl_reduce::Source;
 use crate::{
     Job,
     frame::{Label, StepKey},
-    link::{Bytes, Due, Fault, Links},
+    link::{Bytes, Due, Fault, Link, Links},
     observer::Progress,
     program::{Op, Program, Work},
 };
@@ -276,7 +276,8 @@ impl Run {
             // Of a reduction's several inputs, those that have come hold nobody up.
             let mut is_silent = |&link: &usize| {
                 let (link, commons) = links.get(link);
-                let is_arriving = link.as_net().is_some_and(|link| !link.has_whole_frame());
+                // A stream that is moving to a private link is still read from the shared one.
+                let is_arriving = matches!(link, Link::Net(link) if !link.has_whole_frame());
                 is_arriving || !matches!(link.peek(commons), Ok(Some(_)))
             };
             let silent: Vec<usize> =

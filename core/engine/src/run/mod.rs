@@ -272,18 +272,16 @@ impl Run {
                 continue;
             }
             let receives = !matches!(op.work, Work::Send { .. });
-            let remotes: Vec<usize> = op.remotes().map(|remote| remote.link).collect();
-            // Of a reduction's several inputs, those that have come hold nobody up.
-            let mut is_silent = |&link: &usize| {
+            // Of a reduction's several inputs, those that have come hold nobody up. All may have,
+            // if the last came after the poll, and the sender of an earlier one may rightly be gone.
+            let is_silent = |&link: &usize| {
                 let (link, commons) = links.get(link);
                 // A stream that is moving to a private link is still read from the shared one.
                 let is_arriving = matches!(link, Link::Net(link) if !link.has_whole_frame());
-                is_arriving || !matches!(link.peek(commons), Ok(Some(_)))
+                !receives || is_arriving || !matches!(link.peek(commons), Ok(Some(_)))
             };
-            let silent: Vec<usize> =
-                remotes.iter().copied().filter(|l| receives && is_silent(l)).collect();
-            let blamed = if silent.is_empty() { remotes } else { silent };
-            awaited.extend(blamed.into_iter().map(|link| (link, receives)));
+            let silent = op.remotes().map(|remote| remote.link).filter(is_silent);
+            awaited.extend(silent.map(|link| (link, receives)));
         }
         awaited
     }

@@ -49,6 +49,15 @@ fn assert_every_seed_ends_well(schedule: fn(u64) -> Schedule) {
     assert_eq!(broken, [0; 0], "these seeds failed");
 }
 
+/// In each, a rank leaves once it has sent its input to a reduction, and the last input comes just
+/// between a poll and the search for who holds the reduction up.
+#[test]
+fn a_rank_that_has_sent_its_part_and_left_is_not_blamed_for_a_slower_one() {
+    for seed in [4026, 5015] {
+        assert!(Job::new(Schedule::sharing(seed)).run().ending.starts_with("succeeded"));
+    }
+}
+
 #[test]
 fn a_seed_tells_the_same_story_each_time() {
     for seed in 0..10 {

@@ -19,6 +19,7 @@ pub(crate) struct Rank {
     mailbox: Arc<Mailbox>,
     /// With their mailbox. The engine may leave them unused.
     shared: (Arc<SharedLinks>, Arc<Mailbox>),
+    shares_links: bool,
     pub(crate) post: Post,
     running: Vec<Running>,
     spent: Vec<Running>,
@@ -46,6 +47,7 @@ impl Rank {
             engine: Some(engine),
             mailbox,
             shared: (links, links_mailbox),
+            shares_links,
             post,
             running: Vec::new(),
             spent: Vec::new(),
@@ -111,7 +113,7 @@ impl Rank {
         if was_running && self.running.is_empty() {
             self.busy_until = now + Duration::from_millis([0, 0, 0, 1, 30, 2500][rng.usize(..6)]);
             // This stands for the budget, which may ask for that at any time.
-            if rng.bool() {
+            if self.shares_links && rng.bool() {
                 engine.release_private_links();
             }
             return true;

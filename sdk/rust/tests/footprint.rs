@@ -2,9 +2,10 @@
 
 use std::{
     alloc::{GlobalAlloc, Layout, System},
-    fs,
+    fs, mem,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
-    time::Instant,
+    thread,
+    time::{Duration, Instant},
 };
 
 use common::Transport;
@@ -87,25 +88,34 @@ fn a_repeated_call_allocates_nothing() {
                 let private = vec![1.0; 3 * count];
                 let shared = SharedBuffer::from_slice(&private).unwrap();
                 let (mut output, mut owned) = (vec![0.0; 3 * count], vec![0.0; count]);
-                // Also returns the seconds of the slowest round on any rank.
-                let mut allocations = |rounds: usize| {
-                    let (before, mut slowest) = (ALLOCATIONS.load(Relaxed), [0.0_f64]);
+                // A call that stalls for half a second writes to its peers, which does allocate, and
+                // the answers may come during later calls. So this also says whether no rank was that
+                // slow, in these rounds or in those before them.
+                let mut was_slow = false;
+                let mut reduction_seconds = 0.0_f64;
+                let mut allocations = |rounds: usize, pause: Duration| {
+                    let mut slowest = [reduction_seconds];
+                    thread::sleep(pause);
+                    let before = ALLOCATIONS.load(Relaxed);
                     for input in [&private[..], &shared[..]].into_iter().cycle().take(rounds) {
                         let start = Instant::now();
                         calls(&world, input, &mut output, count, &mut owned);
                         slowest[0] = slowest[0].max(start.elapsed().as_secs_f64());
                     }
                     let counted = ALLOCATIONS.load(Relaxed) - before;
+                    let start = Instant::now();
                     world.all_reduce_in_place(&mut slowest, Max).unwrap();
-                    (counted, slowest[0])
+                    reduction_seconds = start.elapsed().as_secs_f64();
+                    let is_slow = slowest[0] >= 0.5;
+                    (counted, !(mem::replace(&mut was_slow, is_slow) || is_slow))
                 };
-                assert!(
-                    allocations(2).0 > 0,
-                    "the first calls build plans, so the count must see them"
-                );
-                allocations(10);
-                // A call that stalls for half a second writes to its peers, which does allocate.
-                let unstalled = (0..20).map(|_| allocations(20)).find(|measured| measured.1 < 0.5);
+                let first = allocations(2, Duration::ZERO).0;
+                assert!(first > 0, "the first calls build plans, so the count must see them");
+                allocations(10, Duration::ZERO);
+                // A link that has been idle between two calls has not stalled.
+                let is_paused = matches!(transport, Transport::Socket);
+                let pause = Duration::from_millis(if is_paused { 600 } else { 0 });
+                let unstalled = (0..20).map(|_| allocations(20, pause)).find(|it| it.1);
                 assert_eq!(unstalled.unwrap().0, 0, "{transport:?}, {count} elements");
             }
             world.barrier().unwrap();

@@ -4,7 +4,10 @@
 //! it poll its own ends, which may show it an error. If it keeps answering that it has sent what has
 //! not come, the connections are dead, or too slow to tell from dead.
 
-use std::time::{Duration, Instant};
+use std::{
+    mem,
+    time::{Duration, Instant},
+};
 
 use crate::link::{Counts, NetLink};
 
@@ -19,7 +22,8 @@ const ANSWERS_ON_THE_LAST_PATH: u32 = 20;
 #[derive(Default)]
 pub(super) struct Probe {
     progress: u64,
-    /// When the link last moved, or the peer last answered.
+    frames_sent: u64,
+    /// When a call was first seen waiting since the link last moved, or the peer last answered.
     since: Option<Instant>,
     is_asking: bool,
     bad_answers: u32,
@@ -35,9 +39,17 @@ impl Probe {
     /// Whether to ask the peer now.
     pub(super) fn is_due(&mut self, link: &mut NetLink, now: Instant) -> bool {
         let is_awaited = link.take_awaited();
-        if self.progress != link.progress() {
+        let has_progressed = self.progress != link.progress();
+        if has_progressed {
             self.reset();
             self.progress = link.progress();
+        }
+        let has_sent = mem::replace(&mut self.frames_sent, link.frames_sent()) != self.frames_sent;
+        // The wait that was noted may be over by now. Timing it would count the program's own time
+        // between two calls as a stall.
+        if has_progressed || has_sent {
+            self.since = None;
+            return false;
         }
         if !is_awaited || self.is_asking {
             return false;
@@ -53,7 +65,7 @@ impl Probe {
         peer: Counts,
         is_last: bool,
     ) -> Option<usize> {
-        if !std::mem::take(&mut self.is_asking) || self.progress != link.progress() {
+        if !mem::take(&mut self.is_asking) || self.progress != link.progress() {
             return None;
         }
         let lagging = link.lagging_rail(peer);

@@ -37,6 +37,14 @@ pub(super) struct Waker {
 }
 
 impl Waker {
+    /// Opens `event` on the calling thread. The worker might not run until much later, and would then
+    /// take a descriptor at a time that no call accounts for.
+    pub(super) fn new() -> Self {
+        let waker = Self::default();
+        waker.open_event();
+        waker
+    }
+
     /// Opens `event` unless it is open, and says whether it is.
     fn open_event(&self) -> bool {
         self.event.get().is_some()
@@ -70,7 +78,6 @@ impl Sleeper {
     /// decide which call allocates.
     pub(super) fn new(waker: Arc<Waker>) -> Self {
         waker.thread.get_or_init(thread::current);
-        waker.open_event();
         let for_relays = waker.clone();
         Self {
             relays: Relays::new(Arc::new(move || for_relays.wake())),

@@ -61,7 +61,7 @@ pub(crate) fn waker(task: &Arc<impl Task + 'static>) -> Box<dyn Fn() + Send + Sy
 }
 
 fn start() -> Option<Arc<Waker>> {
-    let waker = Arc::<Waker>::default();
+    let waker = Arc::new(Waker::new());
     let own = waker.clone();
     let started = thread::Builder::new().name("oxccl-worker".into()).spawn(|| work(own));
     let failed = |e: &_| warn(&format!("calls progress only while they are awaited: {e}"));

@@ -3,7 +3,7 @@
 use std::{
     alloc::{GlobalAlloc, Layout, System},
     fs, mem,
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     thread,
     time::{Duration, Instant},
 };
@@ -13,8 +13,10 @@ use oxccl::{Average, Communicator, Custom, Max, ScaledSum, SharedBuffer, Sum, bf
 use oxccl_harness::common;
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-/// Allocations on any thread but the one that keeps the job's heartbeats.
+/// Allocations on any thread but the one that keeps the job's heartbeats, and the test harness's.
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+/// Whether the main thread only runs the test harness, which allocates after 60 s to report a slow test.
+static MAIN_IS_HARNESS: AtomicBool = AtomicBool::new(false);
 /// Bytes on the heap, and the most that there have been.
 static LIVE: AtomicUsize = AtomicUsize::new(0);
 static PEAK: AtomicUsize = AtomicUsize::new(0);
@@ -26,9 +28,15 @@ impl Counting {
         let mut name = [0_u8; 16];
         // SAFETY: the buffer has the 16 bytes that a thread's name may take.
         unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
-        ALLOCATIONS.fetch_add(usize::from(!name.starts_with(MEMBERSHIP_THREAD)), Relaxed);
+        let is_harness = MAIN_IS_HARNESS.load(Relaxed) && is_main_thread();
+        let is_counted = !(is_harness || name.starts_with(MEMBERSHIP_THREAD));
+        ALLOCATIONS.fetch_add(usize::from(is_counted), Relaxed);
         PEAK.fetch_max(LIVE.fetch_add(layout.size(), Relaxed) + layout.size(), Relaxed);
     }
+}
+
+fn is_main_thread() -> bool {
+    rustix::thread::gettid() == rustix::process::getpid()
 }
 
 const MEMBERSHIP_THREAD: &[u8] = b"oxccl-member";
@@ -82,6 +90,7 @@ fn calls(
 #[test]
 fn a_repeated_call_allocates_nothing() {
     common::processes(3, || {
+        MAIN_IS_HARNESS.store(!is_main_thread(), Relaxed);
         for transport in [Transport::Both, Transport::Shm, Transport::P2p, Transport::Socket] {
             let world = transport.config(false).init().unwrap();
             for count in [2, 256, 16_384, 300_000] {

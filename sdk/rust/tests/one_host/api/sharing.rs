@@ -160,7 +160,9 @@ fn a_busy_communicator_takes_the_private_links_of_an_idle_one_which_can_have_the
         };
         let calls = Vec::from_iter(copies.iter().map(&mut calls_until_private));
         assert!(calls[..16].iter().all(|calls| (2..=4).contains(calls)), "{calls:?}");
-        assert!(calls[16..].iter().all(|&calls| calls > 4), "{calls:?}");
+        // Each eviction takes 64 MiB on the shared link. If the first is slow to take effect, the
+        // second comes while the same communicator is still waiting.
+        assert!(calls[16] > 50 && calls[16] + calls[17] > 100, "{calls:?}");
         assert!(calls_until_private(&copies[0]) > 1, "the first has kept its links");
     });
 }

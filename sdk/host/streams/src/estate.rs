@@ -248,7 +248,8 @@ impl Estate {
 
     /// Whether the queue has stopped in a call, or has been aborted before the end of one.
     pub(crate) fn has_cut_calls_short(&self) -> bool {
-        self.dials.stopped_at.load() != 0 || self.is_aborted() && self.is_running()
+        // The stop is read last, since a queue that stops is no longer running.
+        self.is_aborted() && self.is_running() || self.dials.stopped_at.load() != 0
     }
 
     /// The failure for which a stream is held, if one is.

@@ -242,7 +242,9 @@ impl Streams {
     /// Waits for every call that was not captured, or until the rank [has stopped](Self::has_stopped).
     pub fn synchronize(&self) -> Result<(), String> {
         let estate = self.estate().clone();
-        if !(self.has_stopped() || estate.is_running() || estate.is_in_graphs()) {
+        // A device that stops is no longer running, so the stop is read last. In the other order, one
+        // that stopped between the reads would look idle, and the wait would block on its held stream.
+        if !(estate.is_running() || estate.is_in_graphs() || self.has_stopped()) {
             return estate.synchronize();
         }
         let waited = wait_unless(move || estate.synchronize(), || self.has_stopped().then_some(()));

@@ -102,7 +102,7 @@ impl Communicator {
     }
 
     pub(crate) fn duplicate_on(&self, linking: Linking) -> Result<Self> {
-        self.next_child(Origin::Duplicate(linking), self.shared.list.clone(), linking)
+        self.next_child(Origin::Duplicate(linking), self.shared.list.clone())
     }
 
     /// Makes a communicator of some of this one's `ranks`, in the order given.
@@ -118,9 +118,7 @@ impl Communicator {
     /// ```
     pub fn subset(&self, ranks: &[usize]) -> Result<Self> {
         let invalid = |problem: String| Err(Error::invalid(format!("subset: {problem}")));
-        if let Some(rank) = ranks.iter().find(|&&rank| rank >= self.size()) {
-            return invalid(format!("there is no rank {rank} among {}", self.size()));
-        }
+        let job_ranks = self.job_ranks("subset", ranks)?;
         let mut sorted = ranks.to_vec();
         sorted.sort_unstable();
         if let Some(pair) = sorted.windows(2).find(|pair| pair[0] == pair[1]) {
@@ -130,25 +128,29 @@ impl Communicator {
             let rank = self.rank();
             return invalid(format!("rank {rank} is not listed, and only listed ranks call this"));
         }
-        let job_ranks: Arc<[u32]> =
-            ranks.iter().map(|&rank| self.shared.list.ranks[rank]).collect();
         let list = self.shared.member.list(job_ranks.clone());
-        self.next_child(Origin::Subset { job_ranks: &job_ranks }, list, Linking::Shared)
+        self.next_child(Origin::Subset { job_ranks: &job_ranks }, list)
+    }
+
+    /// What `ranks` of this communicator are in the job. The error names the `call` that was given them.
+    pub(crate) fn job_ranks(&self, call: &str, ranks: &[usize]) -> Result<Arc<[u32]>> {
+        let in_job = |&rank: &usize| {
+            let missing = || format!("{call}: there is no rank {rank} among {}", self.size());
+            self.shared.list.ranks.get(rank).copied().ok_or_else(|| Error::invalid(missing()))
+        };
+        ranks.iter().map(in_job).collect()
     }
 
     /// The next child of this `origin`.
     ///
     /// A failure that the program has not seen does not count. Peers may have made the child before
     /// this communicator failed, and how far this rank lags behind them must not decide the result.
-    fn next_child(
-        &self,
-        origin: Origin<'_>,
-        list: Arc<RankList>,
-        linking: Linking,
-    ) -> Result<Self> {
+    fn next_child(&self, origin: Origin<'_>, list: Arc<RankList>) -> Result<Self> {
         if let Some(failure) = self.shared.driver.take().engine.known_failure() {
             return Err(Error::from_failure(failure));
         }
+        let linking =
+            if let Origin::Duplicate(linking) = origin { linking } else { Linking::Shared };
         let series = origin.series(self.shared.id);
         let mut counts = self.shared.children.lock();
         let number = take_next(counts.by_series.entry(series).or_default());

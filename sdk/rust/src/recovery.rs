@@ -51,11 +51,7 @@ impl Communicator {
     /// ```
     pub fn shrink(&self, excluded: &[usize]) -> Result<Self> {
         let shared = &*self.shared;
-        let in_job = |&rank: &usize| {
-            let missing = || format!("shrink: there is no rank {rank} among {}", self.size());
-            shared.list.ranks.get(rank).copied().ok_or_else(|| Error::invalid(missing()))
-        };
-        let excluded = excluded.iter().map(in_job).collect::<Result<Vec<_>>>()?;
+        let excluded = self.job_ranks("shrink", excluded)?;
         let mut sittings = self.sittings()?;
         // If this rank is left out, dropping the channel tells those that write to it.
         let channel = shared.member.job.reserve_nth(Origin::Shrink.series(shared.id), *sittings);

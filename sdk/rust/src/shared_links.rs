@@ -63,7 +63,7 @@ impl Task for Upkeep {
     }
 
     fn wake_sources(&self, found: &mut dyn FnMut(WakeSource)) -> Option<Duration> {
-        self.links.wake_sources(found)
+        self.links.wake_sources(found).then_some(Duration::MAX)
     }
 
     fn abort_after_panic(&self) {

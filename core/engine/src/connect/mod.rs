@@ -270,14 +270,15 @@ impl Connector {
         self.realise(context, from)
     }
 
-    /// Moves every dial along, and redials links whose connections have failed. `has_gone` says
-    /// which peers are not worth dialling.
+    /// Services the network links, moves every dial along, and redials links whose connections have
+    /// failed. `has_gone` says which peers are not worth dialling.
     pub(crate) fn tend(
         &mut self,
         context: &mut Context,
         now: Instant,
         has_gone: impl Fn(usize) -> bool,
     ) -> Result<(), (usize, Fault)> {
+        context.links.service()?;
         self.dialling = false;
         for index in 0..context.links.routes.len() {
             let peer = context.links.routes[index].peer;

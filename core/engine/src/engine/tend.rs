@@ -36,7 +36,7 @@ impl Engine {
         let links = &mut self.context.links;
         let mut is_all = self.connector.wake_sources(links, found) && !links.commons.unsettled;
         if let Some(shared) = links.shared_in_use() {
-            is_all &= shared.wake_sources(found).is_some();
+            is_all &= shared.wake_sources(found);
         }
         let is_polled = self.guest_has_work() || self.doubt.is_some();
         (is_all && !is_polled).then(|| self.watch.longest_sleep(self.context.setup.timeout))
@@ -81,11 +81,8 @@ impl Engine {
             return;
         }
         self.next_service = Some(now + SERVICE_EVERY);
-        let serviced = self.context.links.service();
         let has_gone = |peer| self.watch.has_gone(peer);
-        if let Err((peer, fault)) =
-            serviced.and_then(|()| self.connector.tend(&mut self.context, now, has_gone))
-        {
+        if let Err((peer, fault)) = self.connector.tend(&mut self.context, now, has_gone) {
             self.fault(peer, fault);
         }
     }

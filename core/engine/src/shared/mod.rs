@@ -16,7 +16,7 @@ mod upkeep;
 
 use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use self::mux::Mux;
@@ -43,23 +43,25 @@ impl SharedLinks {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Does `work` on the links, after reading their news and before handing over what is left.
     fn with<T>(&self, work: impl FnOnce(&mut Mux) -> T) -> T {
+        self.with_progress(work).0
+    }
+
+    /// Does `work` on the links, after reading their news and before handing over what is left. It
+    /// also says whether anything moved.
+    fn with_progress<T>(&self, work: impl FnOnce(&mut Mux) -> T) -> (T, bool) {
         let mux = &mut *self.lock();
         let moves = mux.context.links.commons.moves;
         mux.read_news();
         let answer = work(mux);
-        mux.wake_if_needed(moves);
-        answer
+        let has_moved = mux.context.links.commons.moves != moves;
+        mux.wake_if_needed(has_moved);
+        (answer, has_moved)
     }
 
     /// Makes and mends links and takes in their frames, and says whether anything moved.
     pub fn tend(&self, now: Instant) -> bool {
-        let moves = self.lock().context.links.commons.moves;
-        self.with(|mux| {
-            mux.tend(now);
-            mux.context.links.commons.moves != moves
-        })
+        self.with_progress(|mux| mux.tend(now)).1
     }
 
     /// Whether the links need tending. Once it has said no, new work wakes the mailbox.
@@ -69,9 +71,9 @@ impl SharedLinks {
         mux.is_attended
     }
 
-    /// As [`Engine::wake_sources`](crate::Engine::wake_sources). If another thread polls the links
-    /// and takes what the sleeper waits for, the mailbox is woken.
-    pub fn wake_sources(&self, found: &mut dyn FnMut(WakeSource)) -> Option<Duration> {
+    /// Gives `found` what to sleep on, and says whether all progress would show there. If another
+    /// thread polls the links and takes what the sleeper waits for, the mailbox is woken.
+    pub fn wake_sources(&self, found: &mut dyn FnMut(WakeSource)) -> bool {
         self.lock().wake_sources(found)
     }
 

@@ -80,11 +80,8 @@ impl Mux {
         self.next_service = Some(now + SERVICE_EVERY);
 
         // Acknowledgements, replays and dials.
-        let serviced = self.context.links.service();
         let has_gone = |peer| self.gone.contains(&peer);
-        if let Err((peer, fault)) =
-            serviced.and_then(|()| self.connector.tend(&mut self.context, now, has_gone))
-        {
+        if let Err((peer, fault)) = self.connector.tend(&mut self.context, now, has_gone) {
             self.break_link(peer, fault);
             // The links after that one were passed over.
             self.context.links.commons.unsettled = true;
@@ -174,20 +171,18 @@ impl Mux {
             || self.mailbox.has_news()
     }
 
-    /// Wakes the mailbox for work that nobody attends to, or for a sleeper if the links have moved
-    /// since their count was `moves`.
-    pub(super) fn wake_if_needed(&mut self, moves: u64) {
-        let has_moved = self.context.links.commons.moves != moves;
+    /// Wakes the mailbox for work that nobody attends to, or for a sleeper if anything `has_moved`.
+    pub(super) fn wake_if_needed(&mut self, has_moved: bool) {
         let is_new_work = self.has_work() && !mem::replace(&mut self.is_attended, true);
         if is_new_work | (has_moved && mem::take(&mut self.has_sleeper)) {
             self.mailbox.wake();
         }
     }
 
-    pub(super) fn wake_sources(&mut self, found: &mut dyn FnMut(WakeSource)) -> Option<Duration> {
+    pub(super) fn wake_sources(&mut self, found: &mut dyn FnMut(WakeSource)) -> bool {
         self.has_sleeper = true;
         let is_covered = self.connector.wake_sources(&mut self.context.links, found);
-        (is_covered && !self.has_work()).then_some(Duration::MAX)
+        is_covered && !self.has_work()
     }
 
     /// Gives up the link to `peer` for good, and tells the peer. Its streams then ask for private

@@ -7,6 +7,7 @@ mod faults;
 mod links;
 mod matrix;
 mod nccl;
+mod reserved_port;
 mod settings;
 mod trace;
 

@@ -119,11 +119,8 @@ pub fn is_rank() -> bool {
 /// The commands that run the calling test again as each of `size` ranks, behind the words that
 /// `prefix` gives for each. They meet on loopback unless `MASTER_ADDR` is changed.
 pub fn ranks(size: usize, prefix: impl Fn(usize) -> Vec<String>) -> Vec<Command> {
-    ranks_at(port::free_port(), size, prefix)
-}
-
-fn ranks_at(port: u16, size: usize, prefix: impl Fn(usize) -> Vec<String>) -> Vec<Command> {
     let test = thread::current().name().unwrap().to_owned();
+    let port = port::free_port();
     let command = |rank: usize| {
         let mut words: Vec<PathBuf> = prefix(rank).into_iter().map(Into::into).collect();
         words.push(env::current_exe().unwrap());
@@ -169,10 +166,7 @@ pub fn processes(size: usize, rank: impl FnOnce()) {
     if is_rank() {
         return rank();
     }
-    // The ranks may form one job after another on the port, minutes apart.
-    let port = port::free_port();
-    let _held = port::hold(port);
-    let mut outputs = outputs(ranks_at(port, size, |_| Vec::new()));
+    let mut outputs = outputs(ranks(size, |_| Vec::new()));
     // A rank that failed by itself says more than those that it took with it.
     outputs.sort_by_key(|output| String::from_utf8_lossy(&output.stderr).contains("Aborted: "));
     outputs.iter().for_each(assert_passed);

@@ -1,27 +1,22 @@
 //! A port for a job to meet at.
 
-use std::{
-    net::{Ipv4Addr, SocketAddrV4, TcpListener, TcpStream},
-    os::fd::OwnedFd,
+use std::net::{Ipv4Addr, SocketAddrV4};
+
+use rustix::net::{
+    AddressFamily, SocketFlags, SocketType, bind, getsockname, socket_with, sockopt,
 };
 
-use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with, sockopt};
-
-/// A loopback port that the kernel gives to nobody else for a minute: a connection to it has just
-/// closed, and only a listener that asks for it by number can take it meanwhile.
+/// A loopback port that the kernel gives to nobody else while this process lives. Only a listener
+/// that asks for the port by number can take it.
+///
+/// The socket that reserves the port never listens. A child that another thread is starting has a
+/// copy of every descriptor until its `exec`, so a listener may keep its port after it is dropped.
 pub fn free_port() -> u16 {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let address = listener.local_addr().unwrap();
-    let _client = TcpStream::connect(address).unwrap();
-    drop(listener.accept().unwrap());
-    address.port()
-}
-
-/// Keeps a [`free_port`] as it is for longer than a minute, until the result is dropped.
-pub(crate) fn hold(port: u16) -> OwnedFd {
     let socket =
         socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None).unwrap();
+    bind(&socket, &SocketAddrV4::new(Ipv4Addr::LOCALHOST, 0)).unwrap();
     sockopt::set_socket_reuseaddr(&socket, true).unwrap();
-    bind(&socket, &SocketAddrV4::new(Ipv4Addr::LOCALHOST, port)).unwrap();
-    socket
+    let port = SocketAddrV4::try_from(getsockname(&socket).unwrap()).unwrap().port();
+    std::mem::forget(socket);
+    port
 }

@@ -5,7 +5,7 @@ use abi_stable::{StableAbi, std_types::RVec};
 use crate::{Action, Place};
 
 /// A send of at most this many bytes, on a link with nothing else in flight, completes before
-/// the peer receives it. A plan may count on no other buffering.
+/// the peer receives it. A plan may count on no other buffering between ranks in host memory.
 pub const BUFFERED_BYTES: usize = 4096;
 
 /// The most bytes that travel in one slot of a shared-memory ring, beside their header.
@@ -36,6 +36,9 @@ pub const SCRATCH_LIMIT: usize = 8 << 20;
 /// with the round; those in scratch do not. A step's time is its round plus its lag. Messages
 /// between two ranks are matched in order of time, then of position in the list. That order
 /// must pair the nth send to a peer in the list with the nth receive from this rank in the peer's.
+///
+/// A device runs the steps one at a time in that same order, and may hold as few as 8 messages to a
+/// peer before a send waits. A plan must not deadlock that way either.
 #[repr(C)]
 #[derive(Clone, Debug, PartialEq, Eq, StableAbi)]
 pub struct Plan {

@@ -8,7 +8,7 @@ use oxccl_reduce::Source;
 
 use crate::{
     Setup,
-    cache::{Cache, Planner},
+    cache::Cache,
     history::{History, Recorder},
     link::{Fault, Links},
     program::Program,
@@ -150,10 +150,6 @@ impl Collectives {
 
     pub(crate) fn latest_choice(&self) -> Option<&Choice> {
         self.cache.latest_choice()
-    }
-
-    pub(crate) fn plan_by(&mut self, planner: Planner) {
-        self.cache.planner = Some(planner);
     }
 
     /// Makes later calls use `choice`, unless some call is not over.

@@ -44,8 +44,7 @@ impl Description {
 }
 
 /// A call's collective, type, operator and root, in one word.
-#[inline]
-pub(crate) fn names(call: &Call<'_>) -> u64 {
+fn names(call: &Call<'_>) -> u64 {
     let codes = [call.collective.code(), call.data_type.code(), call.op.code(), 0];
     u64::from(u32::from_le_bytes(codes)) | (call.root as u64) << 32
 }

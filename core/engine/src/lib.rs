@@ -21,7 +21,9 @@ mod link;
 mod mail;
 mod observer;
 mod parts;
+mod planning;
 mod program;
+mod region;
 mod run;
 mod shared;
 mod shortcuts;
@@ -29,7 +31,6 @@ mod tagged;
 mod watch;
 
 pub use allocations::Allocations;
-pub use cache::Planner;
 pub use collectives::{Combine, Job};
 pub use diary::{Activity, Diaries, Waiting, ends_of_waits};
 pub use engine::{
@@ -37,10 +38,11 @@ pub use engine::{
 };
 pub use failure::{Failure, FailureKind};
 pub use frame::LARGEST_REDUCED_ELEMENT;
-pub use link::{ArmedDoorbell, DeviceRange, Doorbell, Lease, LinkReport, Traffic};
+pub use link::{ArmedDoorbell, DeviceRange, Doorbell, Lane, Lease, LinkReport, Traffic};
 pub use mail::{Courier, Mailbox, News};
 pub use observer::{Observer, Sight};
 pub use parts::{NetPart, NetRecord, Part, Parts, Setup};
+pub use region::{Exhausted, RegionKind, RegionOffer, handle_from, ok_or_log};
 pub use shared::SharedLinks;
 pub use tagged::{TAG_BITS, Transfer};
 #[cfg(any(fuzzing, test))]

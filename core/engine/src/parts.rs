@@ -6,7 +6,7 @@ use std::{
 };
 
 use oxccl_abi::{NetBox, NetProperties, P2pBox, ShmBox};
-use oxccl_plan::Chooser;
+use oxccl_plan::{Chooser, Devices};
 
 use crate::Allocations;
 
@@ -85,6 +85,8 @@ pub struct Setup {
     pub hosts: Arc<[u32]>,
     /// Whether ranks on one host are expected to share memory; the same on all of them.
     pub shared_memory: bool,
+    /// Which ranks are on devices, if any are.
+    pub devices: Option<Arc<Devices>>,
     /// The most ranks of the job that share a core; the same on all of them.
     pub crowding: f64,
     /// The ranks that share a core on this one's machine.
@@ -98,11 +100,6 @@ pub struct Setup {
 }
 
 impl Setup {
-    /// What steers the choice of plan.
-    pub fn facts(&self) -> oxccl_abi::Facts<'_> {
-        self.parts.chooser.facts(&self.hosts, self.shared_memory, self.crowding)
-    }
-
     /// A value that only holders of the key can compute for these `words` in this communicator.
     pub(crate) fn proof(&self, words: &[u64]) -> blake3::Hash {
         let mut hasher = blake3::Hasher::new_keyed(&self.key);

@@ -9,11 +9,11 @@ use std::{
     sync::{Mutex, MutexGuard, PoisonError},
 };
 
-use oxccl_abi::{Call, Facts, Plan};
+use oxccl_abi::{Call, Plan};
 
 use crate::{
-    Flaw, Sample,
-    check::{Bits, Budget, prove},
+    Bits, Flaw, Sample, Target,
+    check::{Budget, check_within},
 };
 
 /// The most ranks whose plans are checked.
@@ -48,7 +48,7 @@ pub(crate) struct OutsideAlgorithm<'a> {
     pub(crate) name: &'a str,
     /// What its reductions must keep to.
     pub(crate) bits: Bits,
-    /// Gives a rank's validated plan for that rank's call.
+    /// Gives the plan that a rank would run for that rank's call.
     pub(crate) plan: &'a dyn Fn(&Call<'_>, usize) -> Result<Plan, String>,
 }
 
@@ -57,7 +57,7 @@ type Topic = (usize, Discriminant<Refusal>);
 
 #[derive(Default)]
 struct Records {
-    /// By the algorithm, and by the call and facts written out.
+    /// By the algorithm, and by the call and target written out.
     verdicts: HashMap<(usize, String), Result<(), Refusal>>,
     warned: HashSet<Topic>,
     /// The warnings that nobody has taken yet.
@@ -78,16 +78,16 @@ impl Admissions {
         &self,
         algorithm: &OutsideAlgorithm<'_>,
         shared: &Call<'_>,
-        facts: &Facts<'_>,
+        target: &Target<'_>,
     ) -> bool {
-        let verdict = if facts.size() > MOST_RANKS {
+        let verdict = if target.facts.size() > MOST_RANKS {
             Err(Refusal::TooLarge)
         } else {
-            let key = (algorithm.index, format!("{shared:?} {facts:?}"));
+            let key = (algorithm.index, format!("{shared:?} {target:?}"));
             // The lock is not held during the check, which other communicators need not wait for.
             let known = self.records().verdicts.get(&key).cloned();
             known.unwrap_or_else(|| {
-                let verdict = algorithm.check(shared, facts);
+                let verdict = algorithm.check(shared, target);
                 let verdicts = &mut self.records().verdicts;
                 if verdicts.len() == VERDICTS_KEPT {
                     verdicts.clear();
@@ -100,7 +100,7 @@ impl Admissions {
         let topic = (algorithm.index, mem::discriminant(&refusal));
         let mut records = self.records();
         if records.warned.insert(topic) {
-            records.warnings.push((topic, algorithm.warning(&refusal, shared, facts)));
+            records.warnings.push((topic, algorithm.warning(&refusal, shared, target)));
         }
         false
     }
@@ -118,8 +118,8 @@ impl Admissions {
 }
 
 impl OutsideAlgorithm<'_> {
-    fn check(&self, shared: &Call<'_>, facts: &Facts<'_>) -> Result<(), Refusal> {
-        let size = facts.size();
+    fn check(&self, shared: &Call<'_>, target: &Target<'_>) -> Result<(), Refusal> {
+        let size = target.facts.size();
         for in_place in IN_PLACE {
             if shared.collective.counts_are_shared() {
                 let call_of = |rank: usize| {
@@ -129,22 +129,25 @@ impl OutsideAlgorithm<'_> {
                     call.count = counts.map_or(call.count, |&own| own);
                     call
                 };
-                self.check_calls(&Vec::from_iter((0..size).map(call_of)))?;
+                self.check_calls(&Vec::from_iter((0..size).map(call_of)), target)?;
                 continue;
             }
             // Some ranks do not know the real counts, so all check the same made-up ones: blocks of
-            // up to 4 elements, and blocks of up to one and a half chunks.
-            for count in [3, facts.chunk_bytes.div_ceil(shared.element_size)] {
+            // up to 4 elements, blocks of up to one and a half chunks, and on devices blocks of
+            // more chunks than a pipe holds.
+            let chunk = target.facts.chunk_bytes.div_ceil(shared.element_size);
+            let over_pipe = target.devices.map(|devices| 2 * (devices.slots() + 1) * chunk);
+            for count in [3, chunk].into_iter().chain(over_pipe) {
                 let mut call = shared.with_counts(&[], &[]);
                 call.count = count;
-                self.check_calls(&Sample::new(call, size, in_place).calls())?;
+                self.check_calls(&Sample::new(call, size, in_place).calls(), target)?;
             }
         }
         Ok(())
     }
 
     /// Checks the plans for one call of each rank.
-    fn check_calls(&self, calls: &[Call<'_>]) -> Result<(), Refusal> {
+    fn check_calls(&self, calls: &[Call<'_>], target: &Target<'_>) -> Result<(), Refusal> {
         let (mut plans, mut reads) = (Vec::new(), 0_usize);
         for (rank, call) in calls.iter().enumerate() {
             let plan = (self.plan)(call, rank)
@@ -158,20 +161,23 @@ impl OutsideAlgorithm<'_> {
             }
             plans.push(plan);
         }
-        prove(calls, &plans, self.bits, &Budget::new(BUDGET)).map_err(|flaw| match flaw {
+        let budget = Budget::new(BUDGET);
+        check_within(calls, &plans, self.bits, target.devices, &budget).map_err(|flaw| match flaw {
             Flaw::OverBudget => Refusal::TooLarge,
             flaw => Refusal::Flawed(flaw.to_string()),
         })
     }
 
-    fn warning(&self, refusal: &Refusal, shared: &Call<'_>, facts: &Facts<'_>) -> String {
-        let (name, ranks) = (self.name, facts.size());
+    fn warning(&self, refusal: &Refusal, shared: &Call<'_>, target: &Target<'_>) -> String {
+        let (name, ranks) = (self.name, target.facts.size());
         let Call { collective, data_type, .. } = shared;
         let size = match collective.counts_are_shared() {
             true => format!("{} bytes of ", shared.bytes(ranks)),
             false => String::new(),
         };
-        let plans = format!("its plans for {collective} of {size}{data_type} among {ranks} ranks");
+        let place = target.on_devices_text();
+        let plans =
+            format!("its plans for {collective} of {size}{data_type} among {ranks} ranks{place}");
         match refusal {
             Refusal::TooLarge => format!(
                 "algorithm {name} does not serve where it cannot be checked: {plans} are too large \

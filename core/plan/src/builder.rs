@@ -15,6 +15,10 @@ use crate::{Layout, Source, Span, hazards::Hazards};
 /// send to a peer is for that peer's nth receive from it. The builder orders only steps that touch
 /// the same memory, drops copies that a call in place makes needless, and scales the input of a
 /// scaled sum before its first use.
+///
+/// A device does run the steps one after another, and its ninth send to a peer may wait until the
+/// peer has received the first. The rule `algorithm.device` of `oxccl plugin check` proves that a
+/// plan allows for that.
 #[derive(Debug)]
 pub struct Builder<'a> {
     call: Call<'a>,
@@ -103,7 +107,8 @@ impl<'a> Builder<'a> {
     ///
     /// `slots` is the most scratch spans that any rank takes, plus the most peers that any one
     /// step reduces from, and no fewer than the pieces in which the input is read; all ranks must
-    /// give the same number. Spans that overlap must then start at the same element.
+    /// give the same number. Spans that overlap must then start at the same element, unless they
+    /// are parts of a span that is no longer than a chunk.
     ///
     /// # Panics
     /// If the plan already has steps or scratch.

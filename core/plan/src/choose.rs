@@ -8,8 +8,8 @@ use oxccl_abi::{
 };
 
 use crate::{
+    Bits, Target,
     admission::{Admissions, OutsideAlgorithm},
-    check::Bits,
     selection::Selection,
     validate,
 };
@@ -167,56 +167,85 @@ impl Chooser {
     }
 
     /// Every algorithm that offers to serve `call`, whatever the user asked for, with each size of
-    /// chunk. Ask [`Self::admits`] before running one.
-    pub fn candidates(&self, call: &Call<'_>, facts: &Facts<'_>) -> Result<Vec<Choice>, String> {
-        let (call, mut facts, mut all) = (call.shared(), *facts, Vec::new());
+    /// chunk that it may run with. Ask [`Self::admits`] before running one.
+    pub fn candidates(&self, call: &Call<'_>, target: &Target<'_>) -> Result<Vec<Choice>, String> {
+        let (call, mut all) = (call.shared(), Vec::new());
         let chunks = self.chunk_bytes.as_ref().map_or(&CHUNKS[..], std::slice::from_ref);
-        let needs_order = facts.reproducible && order_matters(&call);
-        for (algorithm, plugin) in self.algorithms.iter().enumerate() {
-            let blame = |why| format!("algorithm {} gave no cost: {why}", plugin.name());
+        for algorithm in 0..self.algorithms.len() {
+            let priced = |chunk| self.priced(algorithm, &call, &target.with_chunk(chunk).facts);
+            let first = all.len();
             for &chunk_bytes in chunks {
-                facts.chunk_bytes = chunk_bytes;
-                let cost = plugin.cost(&call, &facts).into_result().map_err(blame)?;
-                if let Some(seconds) = cost.into_option()
-                    && (!needs_order
-                        || plugin.keeps_order(&call, &facts).into_result().map_err(blame)?)
-                {
-                    all.push(Choice {
-                        algorithm,
-                        protocol: Protocol::SIMPLE,
-                        chunk_bytes,
-                        seconds,
-                        fallback: None,
-                    });
-                }
+                all.extend(priced(chunk_bytes)?);
+            }
+            // A launch costs so much that a device's chunk is as large as a slot allows. Costs are
+            // modelled on a host's chunks, though, so the cheapest of those is still the price.
+            if let Some(devices) = target.devices {
+                let seconds = all.drain(first..).map(|choice| choice.seconds).reduce(f64::min);
+                let chunk = devices.chunk_bytes(&call).min(self.chunk_bytes.unwrap_or(usize::MAX));
+                let repriced = |it: Choice| Choice { seconds: seconds.unwrap_or(it.seconds), ..it };
+                all.extend(priced(chunk)?.map(repriced));
             }
         }
         Ok(all)
     }
 
-    /// Whether `choice` may run `call`. An algorithm from outside must have been named by the user,
-    /// or else have plans that pass the checker. All ranks get the same answer.
-    pub fn admits(&self, choice: &Choice, call: &Call<'_>, facts: &Facts<'_>) -> bool {
+    /// One algorithm as a candidate for the `shared` part of a call, if it offers to serve.
+    fn priced(
+        &self,
+        algorithm: usize,
+        shared: &Call<'_>,
+        facts: &Facts<'_>,
+    ) -> Result<Option<Choice>, String> {
+        let plugin = &self.algorithms[algorithm];
+        let blame = |why| format!("algorithm {} gave no cost: {why}", plugin.name());
+        let cost = plugin.cost(shared, facts).into_result().map_err(blame)?;
+        let Some(seconds) = cost.into_option() else { return Ok(None) };
+        let needs_order = facts.reproducible && order_matters(shared);
+        if needs_order && !plugin.keeps_order(shared, facts).into_result().map_err(blame)? {
+            return Ok(None);
+        }
+        let chunk_bytes = facts.chunk_bytes;
+        Ok(Some(Choice {
+            algorithm,
+            protocol: Protocol::SIMPLE,
+            chunk_bytes,
+            seconds,
+            fallback: None,
+        }))
+    }
+
+    /// Whether `choice` may run `call`. Its plans must fit any devices' pipes. An algorithm from
+    /// outside must also have been named by the user, or else have plans that pass the checker. All
+    /// ranks get the same answer.
+    pub fn admits(&self, choice: &Choice, call: &Call<'_>, target: &Target<'_>) -> bool {
+        let (name, shared) = (self.name(choice), call.shared());
+        let target = &target.with_chunk(choice.chunk_bytes);
+        let facts = &target.facts;
+        let written_plan =
+            |call: &Call<'_>, rank| self.written_plan(choice, call, facts, rank).ok();
+        if target.devices.is_some_and(|devices| !devices.plans_fit(&shared, facts, written_plan)) {
+            return false;
+        }
         if !self.outside.contains(&choice.algorithm) {
             return true;
         }
-        let (name, shared) = (self.name(choice), call.shared());
-        // A tuning file's winners were measured on f32, which says nothing of how they round.
+        // A tuning file's winners were measured on f32 in host memory, which says nothing of how
+        // they round, or of whether they deadlock on a device.
         let winner = self.measured(call.collective, shared.bytes(facts.size()), facts);
-        let has_won = winner.is_some_and(|winner| winner.algorithm == name) && !call.widens();
+        let has_won = winner.is_some_and(|winner| winner.algorithm == name)
+            && !call.widens()
+            && target.devices.is_none();
         if has_won || self.allowed.asks_for(call.collective, name) {
             return true;
         }
-        let mut facts = *facts;
-        facts.chunk_bytes = choice.chunk_bytes;
         let needs_order = facts.reproducible && order_matters(call);
         let algorithm = OutsideAlgorithm {
             index: choice.algorithm,
             name,
             bits: if needs_order { Bits::Reproducible } else { Bits::RoundedOnce },
-            plan: &|call, rank| self.valid_plan(choice, call, &facts, rank),
+            plan: &|call, rank| self.runnable_plan(choice, call, target, rank),
         };
-        self.admissions.admits(&algorithm, &shared, &facts)
+        self.admissions.admits(&algorithm, &shared, target)
     }
 
     /// Why [`Self::admits`] refused algorithms on the way to `choice`. Each algorithm comes up once
@@ -227,9 +256,10 @@ impl Chooser {
 
     /// Among the admitted algorithms that the user allows, or else among all that are admitted: the
     /// one that was measured to be fastest, or else the one that predicts the least time.
-    pub fn choose(&self, call: &Call<'_>, facts: &Facts<'_>) -> Result<Choice, String> {
+    pub fn choose(&self, call: &Call<'_>, target: &Target<'_>) -> Result<Choice, String> {
+        let (facts, has_devices) = (&target.facts, target.devices.is_some());
         let (collective, bytes) = (call.collective, call.shared().bytes(facts.size()));
-        let mut candidates = self.candidates(call, facts)?;
+        let mut candidates = self.candidates(call, target)?;
         candidates.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
         let (allowed, others): (Vec<_>, _) = candidates.iter().partition(|choice| {
             let name = self.name(choice);
@@ -249,18 +279,21 @@ impl Chooser {
         let best_of = |pool: &[&Choice]| {
             let as_winner = |&choice: &&Choice| {
                 let winner = winner.filter(|winner| winner.algorithm == self.name(choice))?;
-                (winner.chunk_bytes == choice.chunk_bytes)
+                (has_devices || winner.chunk_bytes == choice.chunk_bytes)
                     .then(|| (choice.clone(), winner.protocol))
             };
             let by_cost = pool.iter().map(|&choice| (choice.clone(), smallest));
             let mut ranked = pool.iter().filter_map(as_winner).chain(by_cost);
-            ranked.find(|(choice, _)| self.admits(choice, call, facts))
+            ranked.find(|(choice, _)| self.admits(choice, call, target))
         };
         let best_allowed = best_of(&allowed);
         let is_allowed = best_allowed.is_some();
         let (choice, best) = best_allowed.or_else(|| best_of(&others)).ok_or_else(|| {
             let mut reasons = self.admissions.take_warnings(None);
-            reasons.insert(0, "no algorithm that is loaded serves the call".into());
+            reasons.insert(
+                0,
+                format!("no algorithm that is loaded serves the call{}", target.on_devices_text()),
+            );
             reasons.join("; ")
         })?;
 
@@ -269,8 +302,11 @@ impl Chooser {
         };
         let mut usable =
             [best, Protocol::SIMPLE, Protocol::LL128, Protocol::LL].into_iter().filter(fits);
-        let protocol =
-            usable.clone().find(|protocol| self.protocols.allows(collective, &[protocol.name()]));
+        let protocol = match has_devices {
+            // The smaller protocols would have a link copy from a device's memory.
+            true => Some(Protocol::SIMPLE),
+            false => usable.clone().find(|it| self.protocols.allows(collective, &[it.name()])),
+        };
         let excuse = |setting: &str, asked: &Selection, used: &str| {
             let mode = if facts.reproducible && order_matters(call) {
                 " in reproducible mode"
@@ -278,8 +314,9 @@ impl Chooser {
                 ""
             };
             format!(
-                "{setting}={} allows nothing that serves this {collective}{mode}; using {used}",
-                asked.text()
+                "{setting}={} allows nothing that serves this {collective}{}{mode}; using {used}",
+                asked.text(),
+                target.on_devices_text()
             )
         };
         let used = protocol.or(usable.next()).unwrap_or(Protocol::SIMPLE);
@@ -315,28 +352,46 @@ impl Chooser {
         self.fallen_back.fetch_or(bit, Ordering::Relaxed) & bit == 0
     }
 
-    /// `rank`'s plan, validated.
+    /// The plan that `rank` runs, validated.
     pub fn plan(
         &self,
         choice: &Choice,
         call: &Call<'_>,
-        facts: &Facts<'_>,
+        target: &Target<'_>,
         rank: usize,
     ) -> Result<Plan, String> {
-        self.valid_plan(choice, call, facts, rank)
+        self.runnable_plan(choice, call, &target.with_chunk(choice.chunk_bytes), rank)
             .map_err(|why| format!("algorithm {} gave no usable plan: {why}", self.name(choice)))
     }
 
-    fn valid_plan(
+    /// The algorithm's plan, with its rounds merged for any devices. Admission and the executors
+    /// all get their plans from here. The `target` has the choice's chunk.
+    fn runnable_plan(
+        &self,
+        choice: &Choice,
+        call: &Call<'_>,
+        target: &Target<'_>,
+        rank: usize,
+    ) -> Result<Plan, String> {
+        let mut plan = self.written_plan(choice, call, &target.facts, rank)?;
+        if let Some(devices) = target.devices {
+            if self.chunk_bytes.is_none() {
+                devices.merge_rounds(&mut plan, call);
+            }
+            devices.validate(&plan, call, rank).map_err(|why| why.to_string())?;
+        }
+        Ok(plan)
+    }
+
+    /// The plan as the algorithm wrote it, validated.
+    fn written_plan(
         &self,
         choice: &Choice,
         call: &Call<'_>,
         facts: &Facts<'_>,
         rank: usize,
     ) -> Result<Plan, String> {
-        let mut facts = *facts;
-        facts.chunk_bytes = choice.chunk_bytes;
-        let plan = self.algorithms[choice.algorithm].plan(call, &facts, rank).into_result()?;
+        let plan = self.algorithms[choice.algorithm].plan(call, facts, rank).into_result()?;
         validate(&plan, call, rank, facts.size()).map_err(|why| why.to_string())?;
         Ok(plan)
     }

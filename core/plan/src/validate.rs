@@ -16,9 +16,27 @@ pub enum Malformed {
     /// The chunk has no elements.
     #[error("its chunk is empty")]
     EmptyChunk,
-    /// The plan needs more scratch than [`SCRATCH_LIMIT`].
-    #[error("it needs {0} bytes of scratch, and the limit is {SCRATCH_LIMIT}")]
-    TooMuchScratch(usize),
+    /// The plan needs more scratch than its executor has.
+    #[error("it needs {bytes} bytes of scratch, and the limit is {limit}")]
+    TooMuchScratch {
+        /// What it needs, over all rounds in flight.
+        bytes: usize,
+        /// [`SCRATCH_LIMIT`], or more for a user's operator or on a device.
+        limit: usize,
+    },
+    /// A message does not fit a slot of a device's pipe.
+    #[error(
+        "step {step} has a message of {bytes} bytes, and a device's slot holds {slot}; call \
+         `pipeline` on every rank"
+    )]
+    OverSlot {
+        /// The step's position.
+        step: usize,
+        /// The size of the message.
+        bytes: usize,
+        /// The size of a slot.
+        slot: usize,
+    },
     /// A step breaks a rule.
     #[error("step {step} {rule}")]
     Step {
@@ -32,15 +50,28 @@ pub enum Malformed {
 /// Checks that `rank`'s plan stays inside its buffers, leaves its input alone and names only
 /// real peers. It says nothing of whether the plan is right: see [`check`](crate::check).
 pub fn validate(plan: &Plan, call: &Call<'_>, rank: usize, size: usize) -> Result<(), Malformed> {
+    // One element of a user's type can be large, and an ordered operator needs one from each rank.
+    let for_operator = ROUNDS_IN_FLIGHT * 2 * size * call.element_size;
+    let limit = if call.op.is_custom() { SCRATCH_LIMIT.max(for_operator) } else { SCRATCH_LIMIT };
+    validate_within(plan, call, rank, size, ROUNDS_IN_FLIGHT, limit)
+}
+
+/// As [`validate`], for an executor that has `limit` bytes of scratch for so many `rounds_in_flight`.
+pub(crate) fn validate_within(
+    plan: &Plan,
+    call: &Call<'_>,
+    rank: usize,
+    size: usize,
+    rounds_in_flight: usize,
+    limit: usize,
+) -> Result<(), Malformed> {
     if plan.chunk == 0 {
         return Err(Malformed::EmptyChunk);
     }
-    let copies = plan.rounds().min(ROUNDS_IN_FLIGHT);
-    let scratch = plan.scratch_bytes(call.element_size).saturating_mul(copies);
-    // One element of a user's type can be large, and an ordered operator needs one from each rank.
-    let limit = SCRATCH_LIMIT.max(ROUNDS_IN_FLIGHT * 2 * size * call.element_size);
-    if scratch > if call.op.is_custom() { limit } else { SCRATCH_LIMIT } {
-        return Err(Malformed::TooMuchScratch(scratch));
+    let copies = plan.rounds().min(rounds_in_flight);
+    let bytes = plan.scratch_bytes(call.element_size).saturating_mul(copies);
+    if bytes > limit {
+        return Err(Malformed::TooMuchScratch { bytes, limit });
     }
     let rules = Rules { plan, call, rank, size, layout: Layout::new(call, rank, size) };
     plan.steps.iter().enumerate().try_for_each(|(index, step)| {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use oxccl_abi::Action;
-use oxccl_plan::{Sample, check_reproducible, check_rounded_once};
+use oxccl_plan::{Bits, Sample, check};
 use oxccl_sdk::{Algorithm, Builder, Call, Collective, DataType, Facts, ReduceOp};
 
 use crate::{all, ring::Ring, tree::Tree};
@@ -35,8 +35,8 @@ impl Case {
             };
             let plans: Vec<_> = (0..size).map(plan).collect();
             let keeps_order = algorithm.keeps_order(&calls[0].shared(), &facts);
-            let check = if keeps_order { check_reproducible } else { check_rounded_once };
-            if let Err(flaw) = check(&calls, &plans) {
+            let bits = if keeps_order { Bits::Reproducible } else { Bits::RoundedOnce };
+            if let Err(flaw) = check(&calls, &plans, bits, None) {
                 panic!("{}: {flaw}\n{self:?}", algorithm.name());
             }
             served.push(algorithm.name());

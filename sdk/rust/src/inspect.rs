@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use oxccl_abi::{Call, Plan};
 pub use oxccl_abi::{Collective, DataType, ReduceOp};
 pub use oxccl_plan::{Format, RankReport, Report, StepReport};
-use oxccl_plan::{Unsimulated, simulate};
+use oxccl_plan::{Target, Unsimulated, simulate};
 use oxccl_reduce::Kernel;
 
 use crate::{Config, Error, ErrorKind, Result, error::warn, planner::Planner, plugins::Catalogue};
@@ -127,9 +127,10 @@ impl Config {
         let hosts: Vec<u32> = (0..query.ranks).map(host_of).collect();
         let facts = chooser.facts(&hosts, !(settings.shm_disable && settings.p2p_disable), 1.0);
         let unplanned = |why: String| Error::new(ErrorKind::Plugin, why);
-        let choice = chooser.choose(&call, &facts).map_err(unplanned)?;
+        let target = Target::new(facts, None);
+        let choice = chooser.choose(&call, &target).map_err(unplanned)?;
         chooser.take_warnings(&choice).iter().for_each(|warning| warn(warning));
-        let plan_of = |rank| chooser.plan(&choice, &call, &facts, rank);
+        let plan_of = |rank| chooser.plan(&choice, &call, &target, rank);
 
         let shown = query.shown(call.root, plan_of).map_err(unplanned)?;
         let watched: Vec<usize> = shown.iter().map(|(rank, _)| *rank).collect();

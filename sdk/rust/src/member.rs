@@ -156,6 +156,7 @@ impl Member {
             rank: rank as usize,
             hosts: everyone.hosts.clone(),
             shared_memory: everyone.shares_memory,
+            devices: None,
             crowding,
             own_crowding,
             key: job.derive_key("oxccl links"),

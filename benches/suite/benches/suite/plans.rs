@@ -3,7 +3,7 @@
 
 use criterion::Criterion;
 use oxccl_abi::{Call, Collective, DataType, Facts, Plan};
-use oxccl_plan::{Builder, Chooser, Source, check, validate};
+use oxccl_plan::{Bits, Builder, Chooser, Source, Target, check, validate};
 
 use crate::boundary;
 
@@ -28,7 +28,9 @@ pub(crate) fn run(criterion: &mut Criterion) {
         group.bench_function("validate one", |b| {
             b.iter(|| validate(&plans[0], &call, 0, size).unwrap())
         });
-        group.bench_function("check all", |b| b.iter(|| check(&vec![call; size], &plans).unwrap()));
+        group.bench_function("check all", |b| {
+            b.iter(|| check(&vec![call; size], &plans, Bits::Any, None).unwrap())
+        });
         group.finish();
     }
 
@@ -40,9 +42,9 @@ pub(crate) fn run(criterion: &mut Criterion) {
             &format!("plans/131072 ranks/choose and build one/{bytes}"),
             |b| {
                 b.iter(|| {
-                    let facts = chooser.facts(&hosts, true, 1.0);
+                    let target = Target::new(chooser.facts(&hosts, true, 1.0), None);
                     chooser
-                        .plan(&chooser.choose(&call, &facts).unwrap(), &call, &facts, 65_537)
+                        .plan(&chooser.choose(&call, &target).unwrap(), &call, &target, 65_537)
                         .unwrap()
                 });
             },

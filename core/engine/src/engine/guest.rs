@@ -66,8 +66,8 @@ impl fmt::Display for Identity {
 pub struct Awaited {
     /// Its rank.
     pub peer: usize,
-    /// Whether the wait is in a send or a receive, and not in a collective.
-    pub is_tagged: bool,
+    /// Whether the wait is in a collective, or in a send or a receive.
+    pub lane: Lane,
     /// Whether it is for a message, and not for room.
     pub receives: bool,
 }
@@ -230,7 +230,7 @@ impl Ports<'_> {
     /// was not the one that was due in `call`, its latest collective, or in a receive.
     pub fn report_foreign(&mut self, from: Awaited, call: Option<(u64, Identity)>) {
         let (engine, peer) = (&mut *self.0, from.peer);
-        match call.filter(|_| !from.is_tagged) {
+        match call.filter(|_| from.lane == Lane::Collective) {
             _ if !engine.is_sound() => {}
             Some((sequence, call)) => engine.query_call(peer, (sequence, call.0), None),
             None => {
@@ -304,17 +304,15 @@ impl Engine {
             diary.history.finish(diary.history.latest());
             return Ok(());
         };
-        let call = call.filter(|_| peers.iter().any(|peer| !peer.is_tagged));
+        let call = call.filter(|_| peers.iter().any(|peer| peer.lane == Lane::Collective));
         call.inspect(|call| diary.history.finish(call.0 - 1));
         if !self.watch.is_due((None, stall, moves), self.context.setup.timeout, diary, now) {
             return Ok(());
         }
         let what = call.map_or("a send or receive".into(), |call| call.1.0.numbered(call.0));
         // A link that nothing is sent over costs little, and stands for the peer.
-        let link = |&Awaited { peer, is_tagged, receives }| {
-            let lane = if is_tagged { Lane::Tagged } else { Lane::Collective };
-            (self.context.links.want(peer, lane), receives)
-        };
+        let link =
+            |&Awaited { peer, lane, receives }| (self.context.links.want(peer, lane), receives);
         let (links, sequence) = (peers.iter().map(link).collect(), call.map(|call| call.0));
         let wait = Wait { waiter: None, stall, is_awaited: true, what, sequence, links };
         self.watch.judge(wait, &mut self.context, diary, now)

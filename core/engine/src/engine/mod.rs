@@ -19,7 +19,7 @@ pub(crate) use self::switch::Switch;
 pub use self::tend::WakeSource;
 use self::{doubt::Doubt, guest::Lodger, pieces::Pieces};
 use crate::{
-    Courier, Failure, FailureKind, Job, LinkReport, Mailbox, Planner, Setup, SharedLinks, Transfer,
+    Courier, Failure, FailureKind, Job, LinkReport, Mailbox, Setup, SharedLinks, Transfer,
     collectives::Collectives,
     connect::{Connector, Context},
     link::{Links, Sharing},
@@ -328,11 +328,6 @@ impl Engine {
     /// can be measured. All ranks must do so between the same two calls, with none under way.
     pub fn impose(&mut self, choice: Option<(oxccl_abi::Collective, oxccl_plan::Choice)>) {
         self.collectives.impose(choice);
-    }
-
-    /// Has `planner` plan every collective, none of which may have been submitted yet.
-    pub fn plan_by(&mut self, planner: Planner) {
-        self.collectives.plan_by(planner);
     }
 
     /// Fails, and tells the other ranks why.

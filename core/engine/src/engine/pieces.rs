@@ -3,7 +3,12 @@
 //! Both ends cut a message into pieces of one size, and a last that is shorter. So two messages of
 //! different lengths differ in some piece.
 
-use std::collections::{HashMap, VecDeque};
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+};
+
+use oxccl_plan::Devices;
 
 use super::{Claim, Engine, Ticket};
 use crate::{Failure, Transfer};
@@ -23,11 +28,15 @@ impl Pieces {
 }
 
 impl Engine {
-    /// Cuts transfers with the ranks that `peers` marks into pieces of `bytes`, and pairs them in
-    /// order, as a guest does.
-    pub fn send_in_pieces(&mut self, peers: Vec<bool>, bytes: usize) {
+    /// Readies a rank in host memory to work with `devices`. It plans its collectives for them. It
+    /// cuts its transfers with them into pieces of `piece_bytes`, and pairs those in order, as a guest
+    /// does. No call may have been submitted yet.
+    pub fn join_devices(&mut self, devices: Arc<Devices>, piece_bytes: usize) {
+        let peers = devices.on_device().to_vec();
+        self.context.setup.devices = Some(devices);
         self.tagged.in_order.clone_from(&peers);
-        self.pieces = Some(Box::new(Pieces { peers, bytes, open: HashMap::new(), next: 0 }));
+        self.pieces =
+            Some(Box::new(Pieces { peers, bytes: piece_bytes, open: HashMap::new(), next: 0 }));
     }
 
     fn pieces(&mut self) -> &mut Pieces {

@@ -34,15 +34,18 @@ pub(crate) use table::{Links, Route, SERVICE_EVERY};
 
 use crate::{Parts, allocations::Snapshot, frame::Label};
 
-/// Collectives and tagged messages have a link each, so that neither queues behind the other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) enum Lane {
+/// Collectives and tagged messages have a link or a pipe each, so that neither queues behind the other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Lane {
+    /// For collectives.
     Collective,
+    /// For sends and receives.
     Tagged,
 }
 
 impl Lane {
-    pub(crate) const ALL: [Self; 2] = [Self::Collective, Self::Tagged];
+    /// Both.
+    pub const ALL: [Self; 2] = [Self::Collective, Self::Tagged];
 }
 
 /// How a call uses a link, which decides the fastest way through shared memory.

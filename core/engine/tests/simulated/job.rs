@@ -162,6 +162,7 @@ impl Job {
                 rank,
                 hosts: schedule.hosts.as_slice().into(),
                 shared_memory: true,
+                devices: None,
                 crowding: 1.0,
                 own_crowding: 1.0,
                 key: [7; 32],

@@ -12,6 +12,7 @@ mod network;
 mod one_thread;
 mod post;
 mod rank;
+mod regions;
 mod sums;
 
 use std::{env, ops::Range, panic};

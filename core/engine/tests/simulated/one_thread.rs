@@ -47,16 +47,12 @@ impl Courier for Direct {
     }
 }
 
-/// `size` engines, which may use only `algorithm`.
-pub(crate) fn engines(
-    size: usize,
-    algorithm: &str,
-    warn: fn(&str),
-) -> (Vec<Engine>, Arc<Exchange>) {
+/// Shared memory, and a chooser that allows only `algorithm`.
+pub(crate) fn parts(algorithm: &str, warn: fn(&str)) -> Parts {
     static ALLOCATIONS: Allocations = Allocations::new();
     let mut chooser = Chooser::new(start(&oxccl_algorithms::ENTRY, PluginBox::algorithms).into());
     chooser.limit_algorithms(algorithm, &[]).unwrap();
-    let parts = Arc::new(Parts {
+    Parts {
         shm: Some(Part { name: "shm".into(), part: start(&oxccl_shm::ENTRY, PluginBox::shm) }),
         p2p: None,
         nets: Vec::new(),
@@ -64,7 +60,16 @@ pub(crate) fn engines(
         allocations: &ALLOCATIONS,
         checksum: false,
         warn,
-    });
+    }
+}
+
+/// `size` engines, which may use only `algorithm`.
+pub(crate) fn engines(
+    size: usize,
+    algorithm: &str,
+    warn: fn(&str),
+) -> (Vec<Engine>, Arc<Exchange>) {
+    let parts = Arc::new(parts(algorithm, warn));
     let exchange = Arc::new(Exchange {
         mailboxes: (0..size).map(|_| Arc::default()).collect(),
         is_silent: (0..size).map(|_| AtomicBool::new(false)).collect(),
@@ -77,6 +82,7 @@ pub(crate) fn engines(
             rank,
             hosts: vec![0; size].into(),
             shared_memory: true,
+            devices: None,
             crowding: 1.0,
             own_crowding: 1.0,
             key: [7; 32],

@@ -4,12 +4,13 @@ mod expr;
 mod machine;
 mod races;
 mod results;
+mod scheduler;
 
-use std::cell::Cell;
+use std::{cell::Cell, fmt};
 
 use oxccl_abi::{Call, Plan};
 
-use crate::{Layout, Malformed, validate};
+use crate::{Channel, Devices, Layout, Malformed, serial::end_time, validate};
 
 /// What is wrong with a set of plans.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -19,8 +20,8 @@ pub enum Flaw {
     Malformed { rank: usize, why: Malformed },
     #[error("on rank {rank}, steps {first} and {second} touch the same elements in no fixed order")]
     Race { rank: usize, first: usize, second: usize },
-    #[error("deadlock: {}", stuck.iter().map(|(r, s)| format!("rank {r} waits at step {s}")).collect::<Vec<_>>().join(", "))]
-    Deadlock { stuck: Vec<(usize, usize)> },
+    #[error("deadlock: {}", Vec::from_iter(stuck.iter().map(Stuck::to_string)).join(", "))]
+    Deadlock { stuck: Vec<Stuck> },
     #[error("rank {from} sends a message that rank {to} never receives")]
     Unreceived { from: usize, to: usize },
     #[error("step {step} of rank {rank} {what}")]
@@ -33,6 +34,28 @@ pub enum Flaw {
     EarlyExit { rank: usize, absent: usize },
     #[error("the plans are too large to check")]
     OverBudget,
+}
+
+/// Where a rank stands in a deadlock.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Stuck {
+    /// The rank.
+    pub rank: usize,
+    /// The first step that it cannot run.
+    pub step: usize,
+    /// If the rank is on a device, the pipe that holds up that step and so all later ones.
+    pub pipe: Option<Channel>,
+}
+
+impl fmt::Display for Stuck {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {} waits at step {}", self.rank, self.step)?;
+        match self.pipe {
+            Some(Channel { peer, sends: true }) => write!(f, " for a free slot to rank {peer}"),
+            Some(Channel { peer, sends: false }) => write!(f, " for a message from rank {peer}"),
+            None => Ok(()),
+        }
+    }
 }
 
 /// The work that a check may still do, where looking at one step or comparing two operands is 1.
@@ -58,13 +81,19 @@ impl Budget {
 
 /// What is proved of a reduction's bits, beyond their being the same on all ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Bits {
+pub enum Bits {
+    /// Nothing more.
     Any,
+    /// A reduction of narrow floats rounds no partial result.
     RoundedOnce,
+    /// A reduction brackets the ranks pairwise and rounds only once, so that its bits depend on the
+    /// inputs alone.
     Reproducible,
 }
 
-/// Runs each rank's plan for its call on symbols, with no more buffering than links promise.
+/// Runs each rank's plan for its call on symbols, with no more buffering than links promise. Where
+/// there are `devices`, each rank runs by its own executor's rule, and the plans are those that the
+/// [`Chooser`](crate::Chooser) gives for them.
 ///
 /// It proves that no step races another, that nothing deadlocks, that every output holds exactly
 /// the right inputs, and that all ranks of an all-reduce hold the same expression, brackets and
@@ -72,32 +101,36 @@ pub(crate) enum Bits {
 ///
 /// # Panics
 /// If there is not one plan for each call.
-pub fn check(calls: &[Call<'_>], plans: &[Plan]) -> Result<(), Flaw> {
-    prove(calls, plans, Bits::Any, &Budget::unlimited())
-}
-
-/// As [`check`], and proves too that a reduction of narrow floats rounds no partial result.
-pub fn check_rounded_once(calls: &[Call<'_>], plans: &[Plan]) -> Result<(), Flaw> {
-    prove(calls, plans, Bits::RoundedOnce, &Budget::unlimited())
-}
-
-/// As [`check`], and proves too that a reduction brackets the ranks pairwise and rounds only once,
-/// so that its bits depend on the inputs alone.
-pub fn check_reproducible(calls: &[Call<'_>], plans: &[Plan]) -> Result<(), Flaw> {
-    prove(calls, plans, Bits::Reproducible, &Budget::unlimited())
-}
-
-pub(crate) fn prove(
+pub fn check(
     calls: &[Call<'_>],
     plans: &[Plan],
     bits: Bits,
+    devices: Option<&Devices>,
+) -> Result<(), Flaw> {
+    check_within(calls, plans, bits, devices, &Budget::unlimited())
+}
+
+/// As [`check`], but gives up when the `budget` is spent.
+pub(crate) fn check_within(
+    calls: &[Call<'_>],
+    plans: &[Plan],
+    bits: Bits,
+    devices: Option<&Devices>,
     budget: &Budget,
 ) -> Result<(), Flaw> {
     assert_eq!(calls.len(), plans.len(), "one plan for each call");
     let size = calls.len();
     let layouts: Vec<Layout> = (0..size).map(|r| Layout::new(&calls[r], r, size)).collect();
     for (rank, plan) in plans.iter().enumerate() {
-        validate(plan, &calls[rank], rank, size).map_err(|why| Flaw::Malformed { rank, why })?;
+        let validity = match devices {
+            Some(devices) => devices.validate(plan, &calls[rank], rank),
+            None => validate(plan, &calls[rank], rank, size),
+        };
+        validity.map_err(|why| Flaw::Malformed { rank, why })?;
+        if devices.is_some_and(|devices| devices.on_device()[rank]) {
+            // Putting the steps in serial order looks at each of them at each time.
+            budget.spend(end_time(plan).saturating_mul(plan.steps.len()));
+        }
         // The search for races compares every two local operands.
         let operands = plan.steps.iter().flat_map(|step| step.inputs.iter().chain([&step.output]));
         let local = operands.filter(|operand| operand.peer().is_none()).count();
@@ -107,7 +140,7 @@ pub(crate) fn prove(
             return Err(Flaw::Race { rank, first, second });
         }
     }
-    let mut machine = machine::Machine::new(calls, plans, &layouts, budget);
+    let mut machine = machine::Machine::new(calls, plans, &layouts, devices, budget);
     machine.run()?;
     results::verify(&mut machine, calls, &layouts, bits)
 }

@@ -1,7 +1,7 @@
 //! The checker accepts a right plan, and names each fault that is planted in it.
 
 use oxccl_abi::{BUFFERED_BYTES, Call, Collective, DataType, Facts, Place, Plan, ReduceOp};
-use oxccl_plan::{Builder, Source, check};
+use oxccl_plan::{Bits, Builder, Source, check};
 
 fn all_reduce(count: usize) -> Call<'static> {
     Call::new(Collective::ALL_REDUCE, DataType::F32, count)
@@ -23,7 +23,8 @@ fn plans(call: &Call<'_>, size: usize, write: impl Fn(&mut Builder<'_>)) -> Vec<
 }
 
 fn verdict(call: Call<'_>, plans: &[Plan]) -> String {
-    check(&vec![call; plans.len()], plans).map_or_else(|flaw| flaw.to_string(), |()| "right".into())
+    check(&vec![call; plans.len()], plans, Bits::Any, None)
+        .map_or_else(|flaw| flaw.to_string(), |()| "right".into())
 }
 
 fn send_to_all(plan: &mut Builder<'_>) {
@@ -130,7 +131,7 @@ fn a_rounding_that_differs_between_ranks_is_found() {
 fn an_order_that_all_ranks_share_may_still_not_be_the_reproducible_one() {
     let call = all_reduce(4);
     let calls = [call; 4];
-    assert_eq!(oxccl_plan::check_reproducible(&calls, &plans(&call, 4, exchange)), Ok(()));
+    assert_eq!(check(&calls, &plans(&call, 4, exchange), Bits::Reproducible, None), Ok(()));
     let left_to_right = plans(&call, 4, |plan| {
         send_to_all(plan);
         let sources = sources(plan);
@@ -138,7 +139,7 @@ fn an_order_that_all_ranks_share_may_still_not_be_the_reproducible_one() {
         plan.finish([plan.output().into(), sources[3]], plan.output());
     });
     assert_eq!(verdict(call, &left_to_right), "right");
-    let flaw = oxccl_plan::check_reproducible(&calls, &left_to_right).unwrap_err().to_string();
+    let flaw = check(&calls, &left_to_right, Bits::Reproducible, None).unwrap_err().to_string();
     assert_eq!(flaw, "element 0 of rank 0's output is not bracketed pairwise and rounded once");
 }
 
@@ -155,7 +156,7 @@ fn a_partial_result_that_is_rounded_is_found() {
             plan.reduce([plan.input().into(), Source::peer(1)], partial);
             plan.finish([partial.into(), Source::peer(2)], plan.output());
         });
-        oxccl_plan::check_rounded_once(&[call; 3], &plans).err().map(|flaw| flaw.to_string())
+        check(&[call; 3], &plans, Bits::RoundedOnce, None).err().map(|flaw| flaw.to_string())
     };
     let found = flaw(ReduceOp::SUM, false).unwrap();
     assert!(

@@ -1,4 +1,6 @@
 //! Checks and simulates plans that are written by hand.
 
+mod cache;
 mod checker;
+mod devices;
 mod simulator;

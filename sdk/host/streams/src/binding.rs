@@ -8,6 +8,7 @@ use std::{
 
 use oxccl_abi::DeviceBox;
 use oxccl_engine::{Engine, Setup};
+use oxccl_plan::Devices;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
@@ -16,7 +17,7 @@ use crate::{
     graveyard, lock,
     neighbours::Street,
     schedule::SPARE_BYTES,
-    terms::{Company, Terms},
+    terms::{self, Terms},
     watcher::Watcher,
 };
 
@@ -77,10 +78,8 @@ fn process() -> u64 {
 /// What binding gives a rank, to start its engine with.
 pub struct Binding {
     setup: Setup,
-    terms: Terms,
-    /// Which ranks have devices.
-    devices: Vec<bool>,
-    /// If this one has: what it holds, its scratch, and how a network takes its memory to each peer.
+    devices: Arc<Devices>,
+    /// If this rank has a device: what it holds, its scratch, and how a network takes its memory to each peer.
     own: Option<(Estate, u64, Vec<Takes>)>,
 }
 
@@ -124,15 +123,13 @@ pub fn bind<G: Gather>(
         let Card { station, memory, .. } = &cards[rank];
         Some((hosts[rank], &station.as_ref()?.vendor, memory.as_ref()?))
     };
-    let devices: Vec<bool> = cards.iter().map(|card| card.station.is_some()).collect();
-    let company = Company {
-        ranks: cards.len(),
-        is_on_one_host: hosts.iter().all(|&host| host == 0),
-        all_have_devices: !devices.contains(&false),
-        all_share_memory: (0..cards.len())
-            .all(|other| kin(other).is_some() && kin(other) == kin(0)),
-    };
-    let terms = Terms::new(company, cards.iter().filter_map(|card| card.pipe_bytes).min());
+    let devices = terms::devices(
+        hosts,
+        cards.iter().map(|card| card.station.is_some()).collect(),
+        cards.iter().filter_map(|card| card.pipe_bytes).min(),
+        (0..cards.len()).all(|other| kin(other).is_some() && kin(other) == kin(0)),
+    );
+    let terms = Terms::new(&devices);
 
     let stations =
         cards.iter().enumerate().filter_map(|(r, card)| Some((r, card.station.as_ref()?)));
@@ -157,13 +154,13 @@ pub fn bind<G: Gather>(
     };
     let offers = agree(ranks, offer)?;
     let mut own = own.ok().flatten();
-    let verdicts = own.as_mut().map(|(street, estate)| street.probe(estate, &offers));
-    let verdicts = ranks.gather(&verdicts.unwrap_or_default())?;
+    let routes = own.as_mut().map(|(street, estate)| street.probe(estate, &offers));
+    let routes = agree(ranks, routes.unwrap_or(Ok(Vec::new())))?;
 
     let settle = |((street, mut estate), seat): ((Street<'_>, Estate), Seat)| {
         let mut holdings = lock(&estate.holdings);
-        let (neighbours, pipes) = street.settle(&mut holdings, &verdicts)?;
-        let scratch = holdings.allocate(terms.scratch_bytes() + SPARE_BYTES)?;
+        let (neighbours, pipes) = street.settle(&mut holdings, &routes)?;
+        let scratch = holdings.allocate(devices.scratch_bytes() + SPARE_BYTES)?;
         let address = scratch.address();
         holdings.own.push(scratch);
         drop(holdings);
@@ -177,7 +174,7 @@ pub fn bind<G: Gather>(
     };
     let own: Result<_, String> = own.zip(seat).map(settle).transpose();
     agree(ranks, own.as_ref().map(drop).map_err(Clone::clone))?;
-    Ok(Binding { own: own.ok().flatten(), setup, terms, devices })
+    Ok(Binding { own: own.ok().flatten(), setup, devices: Arc::new(devices) })
 }
 
 impl Binding {
@@ -185,17 +182,17 @@ impl Binding {
     /// makes its calls through the result, and `wake` must then have the engine polled and tended
     /// for as long as it has work.
     pub fn start(self, engine: &mut Engine, wake: Box<dyn Fn() + Send + Sync>) -> Option<Streams> {
-        let Self { setup, terms, devices, own } = self;
+        let Self { setup, devices, own } = self;
         let Some((estate, scratch, takes)) = own else {
-            engine.plan_by(Box::new(move |call, setup| {
-                terms.plan(call, (&setup.parts.chooser, &setup.facts()), setup.rank)
-            }));
-            engine.send_in_pieces(devices, terms.piece_bytes);
+            if devices.on_device().contains(&true) {
+                let piece_bytes = Terms::new(&devices).piece_bytes;
+                engine.join_devices(devices, piece_bytes);
+            }
             return None;
         };
         let estate = Arc::new(estate);
         graveyard::register(&estate);
         engine.take_in(Box::new(Watcher::new(estate.clone())), setup.parts.clone());
-        Some(Streams::new(setup, terms, estate, scratch, takes, wake))
+        Some(Streams::new(setup, devices, estate, scratch, takes, wake))
     }
 }

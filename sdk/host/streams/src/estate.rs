@@ -132,10 +132,10 @@ impl Holdings {
         terms: &Terms,
         takes: &mut Takes,
     ) -> Result<(Pipe, Option<DeviceRange>), String> {
-        let bytes = way.lane.bytes(terms);
+        let bytes = terms.pipe_bytes(way.lane);
         let range =
             if *takes == Takes::default() { None } else { self.for_network(bytes, *takes)? };
-        let small_bytes = way.lane.depth(terms) * BUFFERED_BYTES;
+        let small_bytes = terms.depth(way.lane) * BUFFERED_BYTES;
         let (flags, pinned) = self.pinned(if range.is_some() { small_bytes } else { bytes })?;
         Pipe::open(flags);
         let Some(DeviceRange { address, .. }) = range else {

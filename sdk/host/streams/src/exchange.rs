@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use oxccl_abi::{DEVICE_SLOTS, DEVICE_TRANSFERS, DeviceTransfer};
-use oxccl_engine::Transfer;
+use oxccl_engine::{Lane, Transfer};
 
 use crate::{
     batch::Batch,
     flag::stamp_of,
     ledger::{Cargo, Errand, Message, Record},
-    pipe::{Lane, Pipe, Way},
+    pipe::{Pipe, Way},
 };
 
 pub(crate) fn way(transfer: &Transfer) -> Way {

@@ -6,8 +6,8 @@
 
 use std::collections::BTreeMap;
 
-use oxccl_abi::{DeviceMemoryBox, Handle, RegionBox};
-use oxccl_engine::Setup;
+use oxccl_abi::{DeviceMemoryBox, RegionBox};
+use oxccl_engine::{Lane, RegionKind, RegionOffer, Setup, handle_from, ok_or_log};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -17,13 +17,17 @@ use crate::{
     flag::{Address, Words, stamp_of},
     lock,
     mapping_check::MappingCheck,
-    pipe::{Lane, Pipe, Route, Way},
+    pipe::{FLAG_BYTES, Pipe, Route, Way},
     terms::Terms,
 };
 
-/// Where in a page, after the flags, its owner's token and stage are.
-const TOKEN_AT: usize = Lane::ALL.len() * Lane::FLAG_BYTES;
-const STAGE_AT: usize = TOKEN_AT + size_of::<u64>();
+/// Where in a page its owner's stage is, and where the flags start. The region's token comes first.
+const STAGE_AT: usize = RegionOffer::TOKEN_BYTES;
+const FLAGS_AT: usize = FLAG_BYTES;
+const _: () = assert!(FLAGS_AT + Lane::ALL.len() * FLAG_BYTES <= 4096, "the smallest page");
+
+/// What the log says that a rank does without, if it cannot map a peer's slots.
+const MAPPING: &str = "mapped device memory";
 
 /// How far a rank is with dropping its communicator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -63,17 +67,9 @@ impl Neighbour {
 /// What a rank shows its neighbours.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Offer {
-    region: Option<Vec<u8>>,
+    region: Option<RegionOffer>,
     /// The address of its slots on the device, and their name if other processes can map them.
     slots: Option<(u64, Option<Vec<u8>>)>,
-}
-
-/// How a rank can read what a neighbour sends, if it can.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Verdict {
-    Neither,
-    Staged,
-    Mapped,
 }
 
 /// What a rank got of a neighbour's memory.
@@ -96,15 +92,6 @@ pub(crate) struct Street<'a> {
     found: BTreeMap<usize, Found>,
 }
 
-/// A step of a probe may fail: the ranks then take another route.
-fn optional<T>(rank: usize, result: Result<T, String>) -> Option<T> {
-    result.inspect_err(|why| oxccl_log::info!(INIT | P2P | SHM, rank, "{why}")).ok()
-}
-
-fn handle(bytes: &[u8]) -> Result<Handle, String> {
-    bytes.try_into().map(Handle).map_err(|_| "a peer's handle has the wrong length".into())
-}
-
 impl<'a> Street<'a> {
     pub(crate) fn new(
         setup: &'a Setup,
@@ -122,7 +109,7 @@ impl<'a> Street<'a> {
 
     /// Bytes of slots that a rank has for each neighbour.
     fn share(&self) -> usize {
-        Lane::ALL.iter().map(|lane| lane.bytes(&self.terms)).sum()
+        Lane::ALL.iter().map(|&lane| self.terms.pipe_bytes(lane)).sum()
     }
 
     fn page_bytes(&self) -> usize {
@@ -139,24 +126,9 @@ impl<'a> Street<'a> {
         (index * rustix::param::page_size(), index * self.share())
     }
 
-    fn token(&self, owner: usize) -> u64 {
-        self.residents[owner].1.process ^ self.setup.id ^ owner as u64
-    }
-
     /// What the tokens in the slots of `owner` for `reader` follow from. No other slots have had it.
     fn seed(&self, owner: usize, reader: usize) -> u64 {
-        let job = bytemuck::pod_read_unaligned(&self.setup.key[..size_of::<u64>()]);
-        stamp_of(&[job, self.token(owner), reader as u64])
-    }
-
-    /// Keeps a region that is large enough, and returns its address.
-    fn keep(&self, holdings: &mut Holdings, region: RegionBox) -> Result<usize, String> {
-        if region.size() < self.region_bytes() {
-            return Err("a region of shared memory is too small".into());
-        }
-        let address = region.address().expose_provenance();
-        holdings.regions.push(region);
-        Ok(address)
+        stamp_of(&[RegionKind::Pipes.token(self.setup, self.residents[owner].0), reader as u64])
     }
 
     /// Makes this rank's own memory.
@@ -173,18 +145,15 @@ impl<'a> Street<'a> {
     }
 
     fn allocate(&mut self, holdings: &mut Holdings) -> Result<Offer, String> {
-        let (parts, rank, size) = (&self.setup.parts, self.setup.rank, self.region_bytes());
-        let region = match (&parts.shm, &parts.p2p) {
-            _ if self.residents.len() == 1 => return Ok(Offer::default()),
-            (Some(shm), _) => shm.part.create(size),
-            (None, Some(p2p)) => p2p.part.allocate(size),
-            (None, None) => return Ok(Offer::default()),
-        };
-        let Some(region) = optional(rank, asked("make shared memory", region)) else {
+        if self.residents.len() == 1 {
+            return Ok(Offer::default());
+        }
+        let size = self.region_bytes();
+        let created = RegionOffer::create(self.setup, RegionKind::Pipes, size);
+        let Some((region, offered)) = created.map_err(|limit| limit.to_string())? else {
             return Ok(Offer::default());
         };
-        let name = region.handle().0.to_vec();
-        let host = self.keep(holdings, region)?;
+        let host = keep(holdings, region);
         // SAFETY: the pages are in a region of the holdings.
         let pages = unsafe { holdings.pin(host, self.page_bytes()) }?;
         self.pages = Some(pages);
@@ -192,34 +161,42 @@ impl<'a> Street<'a> {
             // SAFETY: as above.
             let page = unsafe { Words::new(pages.add(self.offsets(self.position, position).0)) };
             Lane::ALL.iter().for_each(|&lane| Pipe::open(flags(page, lane)));
-            page.add(TOKEN_AT).store(self.token(self.position));
         }
-        let mut offer = Offer { region: Some(name), slots: None };
+        let mut offer = Offer { region: Some(offered), slots: None };
         if self.residents[self.position].1.lends {
             let slots = holdings.allocate(size - self.page_bytes())?;
-            let name = optional(rank, asked("export device memory", slots.export()));
+            let name =
+                ok_or_log(self.setup, "exporting device memory", slots.export().into_result());
             offer.slots = Some((slots.address(), name.map(|name| name.0.to_vec())));
             self.slots = Some(slots);
         }
         Ok(offer)
     }
 
-    /// Tries what each neighbour offers, and gives a verdict for each resident.
-    pub(crate) fn probe(&mut self, estate: &Estate, offers: &[Offer]) -> Vec<Verdict> {
-        let (mut verdicts, own) = (vec![Verdict::Neither; self.residents.len()], self.setup.rank);
+    /// Tries what each neighbour offers. For each resident, gives the route by which this rank can
+    /// read what that resident sends, if there is one.
+    pub(crate) fn probe(
+        &mut self,
+        estate: &Estate,
+        offers: &[Offer],
+    ) -> Result<Vec<Option<Route>>, String> {
+        let (setup, mut routes) = (self.setup, vec![None; self.residents.len()]);
         // A rank maps its peers' slots only if it lends its own.
-        let check = self.slots.as_ref().and_then(|_| optional(own, MappingCheck::new(estate)));
+        let check =
+            self.slots.as_ref().and_then(|_| ok_or_log(setup, MAPPING, MappingCheck::new(estate)));
         for (position, rank, _) in self.others().filter(|_| self.pages.is_some()) {
             let Offer { region: Some(region), slots } = &offers[rank] else { continue };
-            let attached = self.attach(&mut lock(&estate.holdings), position, region);
-            let Some(mut found) = optional(own, attached) else { continue };
+            let attached = region.attach(setup, RegionKind::Pipes, rank, self.region_bytes());
+            let Some(region) = attached.map_err(|limit| limit.to_string())? else { continue };
+            let pinned = self.pin_flags(&mut lock(&estate.holdings), position, region);
+            let Some(mut found) = ok_or_log(setup, "a peer's flags", pinned) else { continue };
             found.slots = (check.as_ref().zip(slots.as_ref()))
                 .and_then(|(check, slots)| self.map_and_verify(estate, check, position, slots));
-            verdicts[position] =
-                if found.slots.is_some() { Verdict::Mapped } else { Verdict::Staged };
+            routes[position] =
+                Some(if found.slots.is_some() { Route::Mapped } else { Route::Staged });
             self.found.insert(rank, found);
         }
-        verdicts
+        Ok(routes)
     }
 
     /// The address of this rank's slots among those of `owner`, if its device can really read them.
@@ -233,7 +210,8 @@ impl<'a> Street<'a> {
         let own = self.setup.rank;
         let (peer, station) = self.residents[owner];
         let mapped_before = lock(&estate.holdings).mapped.len();
-        let all = optional(own, self.map(&mut lock(&estate.holdings), station, slots))?;
+        let mapped = self.map(&mut lock(&estate.holdings), station, slots);
+        let all = ok_or_log(self.setup, MAPPING, mapped)?;
         let first = all + self.offsets(owner, self.position).1 as u64;
         if let Err(why) = check.verify(first, self.share(), self.seed(owner, self.position)) {
             oxccl_log::warn!(
@@ -249,20 +227,17 @@ impl<'a> Street<'a> {
         Some(first)
     }
 
-    fn attach(&self, holdings: &mut Holdings, owner: usize, name: &[u8]) -> Result<Found, String> {
-        let (parts, name) = (&self.setup.parts, handle(name)?);
-        let region = match (&parts.shm, &parts.p2p) {
-            (Some(shm), _) => shm.part.attach(&name),
-            (None, Some(p2p)) => p2p.part.map(&name),
-            (None, None) => return Err("there is no shared memory".into()),
-        };
-        let host = self.keep(holdings, asked("attach a peer's shared memory", region)?)?;
+    /// Keeps the region of the resident at `owner`, and pins its page for this rank.
+    fn pin_flags(
+        &self,
+        holdings: &mut Holdings,
+        owner: usize,
+        region: RegionBox,
+    ) -> Result<Found, String> {
+        let host = keep(holdings, region);
         let (page, slots) = self.offsets(owner, self.position);
         // SAFETY: the page is in a region of the holdings.
         let page = unsafe { Words::new(holdings.pin(host + page, rustix::param::page_size())?) };
-        if page.add(TOKEN_AT).load() != self.token(owner) {
-            return Err("a peer's shared memory is not what it offered".into());
-        }
         Ok(Found { page, staging: host + self.page_bytes() + slots, slots: None })
     }
 
@@ -280,7 +255,8 @@ impl<'a> Street<'a> {
             }
             return Ok(*address);
         }
-        let name = handle(name.as_ref().ok_or("a peer's device memory is not exported")?)?;
+        let name = name.as_deref().and_then(handle_from);
+        let name = name.ok_or("a peer's device memory is not exported")?;
         let mapped = asked("map a peer's device memory", vendor.map(own.number, &name))?;
         let address = mapped.address();
         holdings.mapped.push(mapped);
@@ -288,25 +264,25 @@ impl<'a> Street<'a> {
     }
 
     /// Makes the pipes with each neighbour where both have the other's flags, given every rank's
-    /// verdicts.
+    /// `routes` from [`Self::probe`].
     pub(crate) fn settle(
         mut self,
         holdings: &mut Holdings,
-        verdicts: &[Vec<Verdict>],
+        routes: &[Vec<Option<Route>>],
     ) -> Result<(Neighbours, BTreeMap<Way, Pipe>), String> {
         let (mut neighbours, mut pipes) = (BTreeMap::new(), BTreeMap::new());
         let own_slots = self.slots.as_ref().map(|slots| slots.address());
+        let route_to = |peer: usize| routes[peer].get(self.position).copied().flatten();
         for (position, peer, station) in self.others() {
-            let verdict = verdicts[peer].get(self.position).filter(|&&v| v != Verdict::Neither);
-            let (Some(verdict), Some(found), Some(pages)) =
-                (verdict, self.found.get(&peer), self.pages)
+            let (Some(route_out), Some(found), Some(pages)) =
+                (route_to(peer), self.found.get(&peer), self.pages)
             else {
                 continue;
             };
             let (page, offset) = self.offsets(self.position, position);
             // SAFETY: the page is in a region of the holdings.
             let page = unsafe { Words::new(pages.add(page)) };
-            let lent = own_slots.filter(|_| *verdict == Verdict::Mapped).map(|s| s + offset as u64);
+            let lent = own_slots.filter(|_| route_out == Route::Mapped).map(|s| s + offset as u64);
             let outgoing = (true, page, lent, pages.host + self.page_bytes() + offset);
             for (sends, page, mapped, staging) in
                 [outgoing, (false, found.page, found.slots, found.staging)]
@@ -319,22 +295,26 @@ impl<'a> Street<'a> {
                 for lane in Lane::ALL {
                     let way = Way { peer, lane, sends };
                     pipes.insert(way, Pipe::new(way, route, &self.terms, flags(page, lane), slots));
-                    slots = slots.add(lane.bytes(&self.terms));
+                    slots = slots.add(self.terms.pipe_bytes(lane));
                 }
             }
             let is_in_process = station.process == self.residents[self.position].1.process;
             neighbours.insert(peer, Neighbour { own: page, theirs: found.page, is_in_process });
         }
-        let is_mapped = |(_, peer, _): (_, usize, _)| {
-            verdicts[peer].get(self.position) == Some(&Verdict::Mapped)
-        };
-        if self.others().any(is_mapped) {
+        if self.others().any(|(_, peer, _)| route_to(peer) == Some(Route::Mapped)) {
             holdings.own.extend(self.slots.take());
         }
         Ok((neighbours, pipes))
     }
 }
 
+/// Keeps a region for as long as the holdings last, and returns its address.
+fn keep(holdings: &mut Holdings, region: RegionBox) -> usize {
+    let address = region.address().expose_provenance();
+    holdings.regions.push(region);
+    address
+}
+
 fn flags(page: Words, lane: Lane) -> Words {
-    page.add(lane as usize * Lane::FLAG_BYTES)
+    page.add(FLAGS_AT + lane as usize * FLAG_BYTES)
 }

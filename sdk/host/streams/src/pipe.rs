@@ -2,15 +2,18 @@
 
 use std::fmt;
 
-use oxccl_abi::{BUFFERED_BYTES, DEVICE_SLOTS, DeviceFlag};
+use oxccl_abi::{BUFFERED_BYTES, DeviceFlag};
+use oxccl_engine::Lane;
+use oxccl_plan::Devices;
+use serde::{Deserialize, Serialize};
 
 use crate::{
     flag::{Address, Flag, RAISED, Words},
-    terms::{MOST_SLOTS, Terms},
+    terms::Terms,
 };
 
 /// How a rank's device gets its messages to a peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Route {
     /// The peer's device reads them from this one's memory.
@@ -34,32 +37,10 @@ impl fmt::Display for Route {
     }
 }
 
-/// Collectives, and sends and receives, have pipes of their own: a message that is not wanted yet
-/// must not hold a collective up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(crate) enum Lane {
-    Collective,
-    Tagged,
-}
+const MOST_SLOTS: usize = Devices::MOST_SLOTS;
 
-impl Lane {
-    pub(crate) const ALL: [Self; 2] = [Self::Collective, Self::Tagged];
-
-    /// Bytes that the flags of a pipe of any lane fit in.
-    pub(crate) const FLAG_BYTES: usize = 2 * MOST_SLOTS * size_of::<DeviceFlag>();
-
-    pub(crate) fn depth(self, terms: &Terms) -> usize {
-        if self == Self::Collective { terms.slots } else { DEVICE_SLOTS }
-    }
-
-    pub(crate) fn slot_bytes(self, terms: &Terms) -> usize {
-        if self == Self::Collective { terms.slot_bytes } else { terms.piece_bytes }
-    }
-
-    pub(crate) fn bytes(self, terms: &Terms) -> usize {
-        self.depth(terms) * self.slot_bytes(terms)
-    }
-}
+/// Bytes that the flags of a pipe of any lane fit in.
+pub(crate) const FLAG_BYTES: usize = 2 * MOST_SLOTS * size_of::<DeviceFlag>();
 
 /// Which pipe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -90,8 +71,8 @@ pub(crate) struct Pipe {
 
 impl Pipe {
     pub(crate) fn new(way: Way, route: Route, terms: &Terms, flags: Words, slots: Address) -> Self {
-        let slots = Slots { first: slots, bytes: way.lane.slot_bytes(terms) };
-        Self { way, route, depth: way.lane.depth(terms), flags, slots, small: None }
+        let slots = Slots { first: slots, bytes: terms.slot_bytes(way.lane) };
+        Self { way, route, depth: terms.depth(way.lane), flags, slots, small: None }
     }
 
     /// The same pipe, with slots of [`BUFFERED_BYTES`] in pinned memory at `first`.

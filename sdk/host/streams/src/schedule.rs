@@ -1,17 +1,18 @@
-//! A plan as the operations of one stream: its steps in order of time, and then of the list.
+//! A plan as the operations of one stream: its steps in [serial order](bursts).
 
 use std::{collections::BTreeMap, mem, sync::Arc};
 
 use oxccl_abi::{
     Action, Call, DEVICE_SOURCES, DeviceOp, DeviceOperand, Operand, Place, Plan, ReduceOp, Step,
 };
-use oxccl_engine::{Identity, Job};
+use oxccl_engine::{Identity, Job, Lane};
+use oxccl_plan::{Cached, Channel, StepRound, bursts, messages};
 
 use crate::{
     batch::{ANY, Batch, Reduction, counted, fixed},
     flag::{RAISED, stamp_of},
     ledger::{Cargo, Errand, Message, Record},
-    pipe::{Lane, Pipe, Way},
+    pipe::{Pipe, Way},
 };
 
 /// Scratch beyond a plan's, for a reduction of more inputs than a device takes at once, and
@@ -29,13 +30,6 @@ struct Use {
     width: usize,
 }
 
-/// One step in one round.
-#[derive(Clone, Copy)]
-struct Act {
-    step: usize,
-    round: usize,
-}
-
 /// All that a call needs but its buffers.
 pub(crate) struct Schedule {
     pub(crate) algorithm: String,
@@ -44,8 +38,8 @@ pub(crate) struct Schedule {
     pipes: Vec<Pipe>,
     /// The messages of each step, in the order of its operands.
     uses: Vec<Vec<Use>>,
-    /// Acts that wait together, work, and then signal together.
-    bursts: Vec<Vec<Act>>,
+    /// Steps that wait together, work, and then signal together.
+    bursts: Vec<Vec<StepRound>>,
     /// Where the wide scratch starts, and where it ends.
     wide_at: usize,
     spare_at: usize,
@@ -59,11 +53,17 @@ pub(crate) fn ways(plan: &Plan) -> impl Iterator<Item = Way> {
 }
 
 /// The messages of a step, with the operands that they are.
-pub(crate) fn remotes(step: &Step) -> impl Iterator<Item = (Way, &Operand)> {
-    let operands = step.inputs.iter().map(|input| (input, false)).chain([(&step.output, true)]);
-    operands.filter_map(|(operand, sends)| {
-        Some((Way { peer: operand.peer()?, lane: Lane::Collective, sends }, operand))
-    })
+fn remotes(step: &Step) -> impl Iterator<Item = (Way, &Operand)> {
+    let way = |Channel { peer, sends }| Way { peer, lane: Lane::Collective, sends };
+    messages(step).map(move |(channel, operand)| (way(channel), operand))
+}
+
+impl Cached for Schedule {
+    const WEIGHT_KEPT: usize = 1 << 18;
+
+    fn weight(&self) -> usize {
+        self.bursts.iter().map(Vec::len).sum()
+    }
 }
 
 impl Schedule {
@@ -99,7 +99,7 @@ impl Schedule {
             algorithm,
             record: Arc::default(),
             pipes: used.into_iter().map(|way| pipes[&way.0]).collect(),
-            bursts: bursts(&plan, &uses),
+            bursts: bursts(&plan),
             uses,
             wide_at,
             spare_at: (wide_at + plan.wide_scratch * size_of::<f32>()).next_multiple_of(256),
@@ -111,12 +111,7 @@ impl Schedule {
         schedule
     }
 
-    /// What keeping it costs, roughly, in acts.
-    pub(crate) fn weight(&self) -> usize {
-        self.bursts.iter().map(Vec::len).sum()
-    }
-
-    fn len(&self, Act { step, round }: Act) -> usize {
+    fn len(&self, StepRound { step, round }: StepRound) -> usize {
         (self.plan.steps[step].count - round.wrapping_mul(self.plan.chunk)).min(self.plan.chunk)
     }
 
@@ -124,12 +119,12 @@ impl Schedule {
     fn errands(&self, reduces: bool) -> Vec<Errand> {
         let errand = |&pipe| Errand { pipe, messages: Vec::new() };
         let mut errands: Vec<Errand> = self.pipes.iter().map(errand).collect();
-        for &act in self.bursts.iter().flatten() {
-            for &Use { pipe, position, stamp, width } in &self.uses[act.step] {
+        for &item in self.bursts.iter().flatten() {
+            for &Use { pipe, position, stamp, width } in &self.uses[item.step] {
                 let Errand { pipe, messages } = &mut errands[pipe];
                 if pipe.is_proxied() {
-                    let (slot, bytes) = (messages.len() % pipe.depth, self.len(act) * width);
-                    let step_bytes = self.plan.steps[act.step].count * width;
+                    let (slot, bytes) = (messages.len() % pipe.depth, self.len(item) * width);
+                    let step_bytes = self.plan.steps[item.step].count * width;
                     let granule = if reduces { width } else { 1 };
                     let cargo = Cargo::Step { step_bytes, granule, position };
                     messages.push(Message { slot, bytes, stamp, cargo });
@@ -156,7 +151,7 @@ impl Schedule {
         let mut messages = Vec::new();
         for burst in &self.bursts {
             messages.clear();
-            for one in burst.iter().flat_map(|act| &self.uses[act.step]) {
+            for one in burst.iter().flat_map(|item| &self.uses[item.step]) {
                 let pipe = &self.pipes[one.pipe];
                 let slot = counts[one.pipe] % pipe.depth;
                 counts[one.pipe] += 1;
@@ -166,10 +161,10 @@ impl Schedule {
                 batch.wait(pipe.flags(slot).0, if pipe.way.sends { ANY } else { stamp });
             }
             let mut slots = messages.iter();
-            for &act in burst {
+            for &item in burst {
                 let locate = |operand: &Operand| {
                     let width = operand.width(job.call.element_size);
-                    let passed = act.round.wrapping_mul(self.plan.chunk);
+                    let passed = item.round.wrapping_mul(self.plan.chunk);
                     let at = |start: u64, at: usize| start + (at * width) as u64;
                     let address = match operand.place {
                         Place::INPUT => at(job.input.addr() as u64, operand.at + passed),
@@ -180,17 +175,17 @@ impl Schedule {
                         Place::SCRATCH => at(scratch, operand.at),
                         _ => {
                             let (pipe, slot, _) = slots.next().expect("each message has a slot");
-                            pipe.address(*slot, self.len(act) * width).device
+                            pipe.address(*slot, self.len(item) * width).device
                         }
                     };
                     DeviceOperand { address, wide: operand.wide }
                 };
-                let step = &self.plan.steps[act.step];
+                let step = &self.plan.steps[item.step];
                 let mut sources: Vec<_> =
                     step.inputs.iter().chain([&step.output]).map(locate).collect();
                 let target = sources.pop().expect("a step has an output");
                 let spare = (scratch + self.spare_at as u64, spare);
-                if self.work(&mut batch, (job, factor), act, (target, sources), spare).is_none() {
+                if self.work(&mut batch, (job, factor), item, (target, sources), spare).is_none() {
                     return too_much();
                 }
             }
@@ -202,16 +197,16 @@ impl Schedule {
         Ok(batch)
     }
 
-    /// Adds what an act does to memory, unless the `spare` scratch is too small.
+    /// Adds what one round of a step does to memory, unless the `spare` scratch is too small.
     fn work(
         &self,
         batch: &mut Batch,
         (job, factor): (&Job, Option<u64>),
-        act: Act,
+        item: StepRound,
         (target, sources): (DeviceOperand, Vec<DeviceOperand>),
         spare: (u64, usize),
     ) -> Option<()> {
-        let (step, count, call) = (&self.plan.steps[act.step], self.len(act), &job.call);
+        let (step, count, call) = (&self.plan.steps[item.step], self.len(item), &job.call);
         let (source, data_type) = (sources[0].address, call.data_type);
         match step.action {
             _ if count == 0 => {}
@@ -285,37 +280,3 @@ pub(crate) fn in_groups(
     parts.push(whole);
     Some(parts)
 }
-
-/// Every act in order. Neighbours that only send, or only receive, each on a pipe of its own, go
-/// together: a flag takes as long to read as many do.
-fn bursts(plan: &Plan, uses: &[Vec<Use>]) -> Vec<Vec<Act>> {
-    let direction = |step: usize| {
-        let step = &plan.steps[step];
-        let is_message = step.action == Action::COPY && remotes(step).next().is_some();
-        is_message.then(|| step.output.peer().is_some())
-    };
-    let end = plan.steps.iter().map(|step| step.lag + plan.rounds_of(step.count)).max();
-    let mut bursts = Vec::new();
-    for time in 0..end.unwrap_or(0) {
-        let mut burst: Vec<Act> = Vec::new();
-        for (step, Step { lag, count, .. }) in plan.steps.iter().enumerate() {
-            let Some(round) = time.checked_sub(*lag).filter(|&r| r < plan.rounds_of(*count)) else {
-                continue;
-            };
-            let goes_with = |other: &Act| {
-                direction(step).is_some()
-                    && direction(step) == direction(other.step)
-                    && uses[step][0].pipe != uses[other.step][0].pipe
-            };
-            if burst.len() == LONGEST_BURST || !burst.iter().all(goes_with) {
-                bursts.push(std::mem::take(&mut burst));
-            }
-            burst.push(Act { step, round });
-        }
-        bursts.push(burst);
-    }
-    bursts
-}
-
-/// The most acts that go together, so that the first message does not wait long for the last.
-const LONGEST_BURST: usize = 16;

@@ -1,7 +1,7 @@
 //! A rank's calls on its device: checked and lowered first, and then enqueued.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::BTreeMap,
     sync::{
         Arc, Mutex,
         atomic::Ordering::{self, Acquire},
@@ -10,8 +10,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use oxccl_abi::{Call, Collective, DataType, DeviceOp, Keepsake, ReduceOp};
-use oxccl_engine::{Identity, Job, Setup, Transfer};
+use oxccl_abi::{Call, DeviceOp, Keepsake};
+use oxccl_engine::{Identity, Job, Lane, Setup, Transfer};
+use oxccl_plan::{Devices, PlanCache};
 
 use crate::{
     Draft, HoldHandle, Release, Route, asked,
@@ -20,15 +21,11 @@ use crate::{
     flag::stamp_of,
     graveyard, lock,
     neighbours::Stage,
-    pipe::{Lane, Pipe, Way},
+    pipe::{Pipe, Way},
     schedule::{self, SPARE_BYTES, Schedule},
     terms::Terms,
     wait_unless,
 };
-
-/// The most acts, and the most schedules, that are kept.
-const WEIGHT_KEPT: usize = 1 << 18;
-const SCHEDULES_KEPT: usize = 256;
 
 /// How long dropping waits for other processes to unmap this one's memory, so as to free it now.
 const PATIENCE: Duration = Duration::from_millis(100);
@@ -53,14 +50,8 @@ pub enum Refusal {
     Device(String),
 }
 
-/// What tells one schedule from another.
-type Key = ((Collective, DataType, ReduceOp, bool), [usize; 3], [Vec<usize>; 2]);
-
-#[derive(Default)]
 struct Desk {
-    schedules: HashMap<Key, Arc<Schedule>>,
-    weight: usize,
-    latest: Option<Arc<Schedule>>,
+    schedules: PlanCache<Schedule>,
     /// How a network takes this device's memory on the way to each peer.
     takes: Vec<Takes>,
 }
@@ -70,7 +61,7 @@ struct Desk {
 pub struct Streams {
     id: u64,
     setup: Setup,
-    terms: Terms,
+    devices: Arc<Devices>,
     /// Present until it is dropped.
     estate: Option<Arc<Estate>>,
     scratch: u64,
@@ -80,17 +71,18 @@ pub struct Streams {
 
 impl Streams {
     pub(crate) fn new(
-        setup: Setup,
-        terms: Terms,
+        mut setup: Setup,
+        devices: Arc<Devices>,
         estate: Arc<Estate>,
         scratch: u64,
         takes: Vec<Takes>,
         wake: Box<dyn Fn() + Send + Sync>,
     ) -> Self {
-        let desk = Mutex::new(Desk { takes, ..Desk::default() });
+        setup.devices = Some(devices.clone());
+        let desk = Mutex::new(Desk { takes, schedules: PlanCache::default() });
         let id =
             stamp_of(&[setup.id, bytemuck::pod_read_unaligned(&setup.key[..size_of::<u64>()])]);
-        let streams = Self { id, setup, terms, estate: Some(estate), scratch, desk, wake };
+        let streams = Self { id, setup, devices, estate: Some(estate), scratch, desk, wake };
         for &peer in streams.estate().neighbours.keys() {
             streams.route(peer).inspect(|&route| streams.log(peer, route));
         }
@@ -133,21 +125,21 @@ impl Streams {
 
     /// The name of the algorithm of the latest collective that was enqueued.
     pub fn latest_algorithm(&self) -> Option<String> {
-        lock(&self.desk).latest.as_ref().map(|schedule| schedule.algorithm.clone())
+        lock(&self.desk).schedules.current().map(|schedule| schedule.algorithm.clone())
     }
 
     /// The pipes for `ways`, with those made that are new.
     fn pipes(
         &self,
-        desk: &mut Desk,
+        takes: &mut [Takes],
         ways: impl Iterator<Item = Way>,
     ) -> Result<BTreeMap<Way, Pipe>, Refusal> {
         let (estate, mut pipes) = (self.estate(), BTreeMap::new());
+        let terms = Terms::new(&self.devices);
         for way in ways {
             let known = lock(&estate.books).pipes.get(&way).copied();
             let make = || {
-                let made =
-                    lock(&estate.holdings).proxied(way, &self.terms, &mut desk.takes[way.peer]);
+                let made = lock(&estate.holdings).proxied(way, &terms, &mut takes[way.peer]);
                 let (pipe, range) = made.map_err(Refusal::Device)?;
                 if way.sends && self.route(way.peer).is_none() {
                     self.log(way.peer, pipe.route);
@@ -162,28 +154,14 @@ impl Streams {
         Ok(pipes)
     }
 
-    fn schedule(&self, desk: &mut Desk, call: &Call<'_>) -> Result<Arc<Schedule>, Refusal> {
-        let counts = [call.input_counts().to_vec(), call.output_counts().to_vec()];
-        let Call { collective, data_type, op, in_place, element_size, root, count, .. } = *call;
-        let key = ((collective, data_type, op, in_place), [element_size, root, count], counts);
-        if let Some(schedule) = desk.schedules.get(&key) {
-            return Ok(schedule.clone());
-        }
+    /// Plans a call, and makes the pipes that it needs.
+    fn schedule(&self, takes: &mut [Takes], call: &Call<'_>) -> Result<Schedule, Refusal> {
         let unplanned =
             |why| Refusal::Unplanned(format!("cannot run {}: {why}", Identity::of(call)));
-        let (chooser, facts) = (&self.setup.parts.chooser, self.setup.facts());
-        let planned = self.terms.plan(call, (chooser, &facts), self.setup.rank);
-        let (choice, plan) = planned.map_err(unplanned)?;
-        self.setup.tell_choice(call, &choice);
-        let pipes = self.pipes(desk, schedule::ways(&plan))?;
-        let (algorithm, size) = (chooser.name(&choice), facts.size());
-        let schedule = Arc::new(Schedule::new(plan, call, size, algorithm.into(), &pipes));
-        if desk.weight > WEIGHT_KEPT || desk.schedules.len() == SCHEDULES_KEPT {
-            (desk.schedules, desk.weight) = Default::default();
-        }
-        desk.weight += schedule.weight();
-        desk.schedules.insert(key, schedule.clone());
-        Ok(schedule)
+        let (choice, plan) = self.setup.plan(call, None).map_err(unplanned)?;
+        let pipes = self.pipes(takes, schedule::ways(&plan))?;
+        let algorithm = self.setup.parts.chooser.name(&choice).into();
+        Ok(Schedule::new(plan, call, self.setup.hosts.len(), algorithm, &pipes))
     }
 
     /// Readies a group's calls, each with its stream and the address of any factor that is on the
@@ -209,16 +187,17 @@ impl Streams {
             return Err(Refusal::Invalid(rule.into()));
         }
 
-        let (desk, rank) = (&mut *lock(&self.desk), self.setup.rank);
+        let Desk { schedules, takes } = &mut *lock(&self.desk);
+        let rank = self.setup.rank;
         let (mut lowered, mut own, mut others) = (Vec::new(), Vec::new(), Vec::new());
         for (_, work, factor) in calls {
             match work {
                 Work::Collective(job) => {
-                    let schedule = self.schedule(desk, &job.call)?;
-                    let room = self.terms.scratch_bytes() + SPARE_BYTES;
+                    let schedule =
+                        schedules.select(&job.call, || self.schedule(takes, &job.call))?;
+                    let room = self.devices.scratch_bytes() + SPARE_BYTES;
                     let batch = schedule.lower(job, *factor, self.scratch, room);
                     lowered.push((schedule.record.clone(), batch.map_err(Refusal::Unplanned)?));
-                    desk.latest = Some(schedule);
                 }
                 Work::Transfer(transfer) if transfer.peer == rank => own.push(*transfer),
                 Work::Transfer(transfer) => others.push(*transfer),
@@ -226,9 +205,10 @@ impl Streams {
         }
         if !(own.is_empty() && others.is_empty()) {
             let mut batch = exchange::to_itself(&own).map_err(Refusal::Invalid)?;
-            let pipes = self.pipes(desk, others.iter().map(exchange::way))?;
+            let pipes = self.pipes(takes, others.iter().map(exchange::way))?;
             let seat = (rank, self.setup.hosts.len());
-            let (rest, record) = exchange::lower(&others, seat, self.terms.piece_bytes, &pipes);
+            let piece_bytes = Terms::new(&self.devices).piece_bytes;
+            let (rest, record) = exchange::lower(&others, seat, piece_bytes, &pipes);
             batch.append(rest);
             lowered.push((Arc::new(record), batch));
         }

@@ -11,15 +11,15 @@ use oxccl_abi::{
     LogLevel, Plan, PluginKind, ReduceOp,
 };
 use oxccl_engine::Job;
-use oxccl_plan::Chooser;
+use oxccl_plan::{Bits, Builder, Channel, Chooser, Devices, Flaw, Sample, Target, check};
 
 use crate::{
     batch::{Batch, Reduction},
     flag::{Address, Words},
     launch::share,
-    pipe::{Lane, Pipe, Route, Way},
-    schedule::{self, Schedule},
-    terms::{Company, Terms},
+    pipe::{FLAG_BYTES, Pipe, Route, Way},
+    schedule::{self, SPARE_BYTES, Schedule},
+    terms::{self, Terms},
 };
 
 #[derive(Clone)]
@@ -48,11 +48,12 @@ fn lower(
     plan: Plan,
     call: &Call<'static>,
     (rank, size): (usize, usize),
-    terms: &Terms,
+    devices: &Devices,
 ) -> (Batch, Vec<u64>) {
+    let terms = &Terms::new(devices);
     let pipe = |way: Way| {
         let (from, to) = if way.sends { (rank, way.peer) } else { (way.peer, rank) };
-        let flags = Address::on_device(((from * size + to) * Lane::FLAG_BYTES) as u64);
+        let flags = Address::on_device(((from * size + to) * FLAG_BYTES) as u64);
         // SAFETY: only the device's addresses of these flags are used.
         (
             way,
@@ -65,7 +66,7 @@ fn lower(
     let schedule = Schedule::new(plan, call, size, String::new(), &pipes);
     let outgoing = pipes.values().filter(|pipe| pipe.way.sends);
     let free = outgoing.flat_map(Pipe::gates).map(|flag| flag.device()).collect();
-    (schedule.lower(&job, None, 0, terms.scratch_bytes()).unwrap(), free)
+    (schedule.lower(&job, None, 0, devices.scratch_bytes() + SPARE_BYTES).unwrap(), free)
 }
 
 /// Runs every rank as far as it goes, and says whether all ended.
@@ -90,8 +91,53 @@ fn ends(ranks: &[(Batch, Vec<u64>)]) -> bool {
     left.iter_mut().all(|ops| ops.peek().is_none())
 }
 
-/// The checker proves plans for steps that run at once. A stream runs them one after another, and
-/// so needs its pipes to be deep enough.
+/// Plans for a call of no elements, in which ranks exchange runs of empty messages. Some runs are
+/// longer than a pipe, and some receives are listed out of turn. The only possible flaw is a deadlock.
+fn random_plans(random: &mut fastrand::Rng, call: &Call<'_>, size: usize) -> Vec<Plan> {
+    let mut channels = vec![Vec::new(); size];
+    for _ in 0..random.usize(1..8) {
+        let from = random.usize(..size);
+        let to = (from + random.usize(1..size)) % size;
+        for _ in 0..random.usize(1..12) {
+            channels[from].push(Channel { peer: to, sends: true });
+            channels[to].push(Channel { peer: from, sends: false });
+        }
+    }
+    let hosts = vec![0; size];
+    let plan = |(rank, mut channels): (usize, Vec<Channel>)| {
+        match random.u8(..3) {
+            0 => {}
+            1 => channels.sort_by_key(|channel| !channel.sends),
+            _ => random.shuffle(&mut channels),
+        }
+        let mut builder = Builder::new(call, &Facts::new(&hosts, true), rank);
+        for Channel { peer, sends } in channels {
+            let nothing = builder.scratch(0);
+            if sends { builder.send(nothing, peer) } else { builder.receive(peer, nothing) }
+        }
+        builder.build()
+    };
+    channels.into_iter().enumerate().map(plan).collect()
+}
+
+#[test]
+fn the_checker_finds_a_deadlock_exactly_where_the_devices_operations_have_one() {
+    let call = Call::new(Collective::ALL_GATHER, DataType::F32, 0);
+    let (mut random, mut outcomes) = (fastrand::Rng::with_seed(1), [0; 2]);
+    for _ in 0..2000 {
+        let size = random.usize(2..5);
+        let devices = terms::devices(&vec![0; size], vec![true; size], None, true);
+        let plans = random_plans(&mut random, &call, size);
+        let verdict = check(&vec![call; size], &plans, Bits::Any, Some(&devices));
+        assert!(matches!(verdict, Ok(()) | Err(Flaw::Deadlock { .. })), "{verdict:?}");
+        let lowered = |rank: usize| lower(plans[rank].clone(), &call, (rank, size), &devices);
+        let has_ended = ends(&Vec::from_iter((0..size).map(lowered)));
+        assert_eq!(verdict.is_ok(), has_ended, "{verdict:?} for {plans:?}");
+        outcomes[usize::from(has_ended)] += 1;
+    }
+    assert!(outcomes.iter().all(|&count| count > 300), "{outcomes:?}");
+}
+
 #[test]
 fn no_algorithm_deadlocks_in_the_order_of_a_stream() {
     const CHUNK: usize = 4096;
@@ -113,36 +159,67 @@ fn no_algorithm_deadlocks_in_the_order_of_a_stream() {
     for placement in placements {
         let hosts = (0..).zip(placement).flat_map(|(host, &ranks)| vec![host; ranks]);
         let hosts: Vec<u32> = hosts.collect();
-        let (facts, size) = (Facts::new(&hosts, true), hosts.len());
-        let company = Company {
-            ranks: size,
-            is_on_one_host: placement.len() == 1,
-            all_have_devices: true,
-            all_share_memory: false,
-        };
-        let terms = Terms::new(company, None);
+        let size = hosts.len();
+        let devices = terms::devices(&hosts, vec![true; size], None, false);
+        let target = Target::new(Facts::new(&hosts, true), Some(&devices));
         for &collective in Collective::ALL.iter().filter(|collective| !collective.is_uneven()) {
             let is_whole = collective.is_rooted() || collective == Collective::ALL_REDUCE;
             let rounds = if is_whole { 20 * size } else { 10 };
             let count = if collective == Collective::BARRIER { 0 } else { rounds * CHUNK / 4 };
             let mut call = Call::new(collective, DataType::F32, count);
             call.root = usize::from(collective.is_rooted());
-            let mut choices = chooser.candidates(&call, &facts).unwrap();
-            choices.dedup_by_key(|choice| choice.algorithm);
-            for choice in choices {
+            let choices = chooser.candidates(&call, &target).unwrap();
+            for choice in choices.iter().filter(|choice| chooser.admits(choice, &call, &target)) {
                 let rank = |rank| {
-                    let fitted = terms.fit(&call, (&chooser, &facts), rank, choice.clone());
-                    Some(lower(fitted.unwrap()?.1, &call, (rank, size), &terms))
+                    let plan = chooser.plan(choice, &call, &target, rank).unwrap();
+                    lower(plan, &call, (rank, size), &devices)
                 };
-                let ranks: Vec<_> = (0..size).filter_map(rank).collect();
-                let name = chooser.name(&choice);
-                assert!([0, size].contains(&ranks.len()), "ranks disagree on whether {name} fits");
+                let name = chooser.name(choice);
+                let ranks = Vec::from_iter((0..size).map(rank));
                 assert!(ends(&ranks), "{name} deadlocks in {collective} on {placement:?}");
-                seen.extend(ranks.first().map(|_| name));
+                seen.insert(name);
             }
         }
     }
     assert_eq!(seen, chooser.names().into_iter().collect());
+}
+
+/// No job checks oxccl's own algorithms, so this does, on whatever the chooser lets them serve.
+#[test]
+fn every_algorithm_is_right_on_any_placement_of_devices_and_hosts() {
+    let (mut random, mut seen) = (fastrand::Rng::with_seed(1), BTreeSet::new());
+    let mut chooser = chooser();
+    for mut call in Sample::kinds(1).collect::<Vec<_>>().repeat(4) {
+        let (most_hosts, most_ranks) = random.choice([(16, 1), (8, 4), (4, 9), (3, 18)]).unwrap();
+        let hosts = (0..random.u32(1..=most_hosts))
+            .flat_map(|host| vec![host; random.usize(1..=most_ranks)])
+            .collect::<Vec<u32>>();
+        let size = hosts.len();
+        let device_share = random.choice([1.0, 1.0, 0.5, 0.2]).unwrap();
+        let on_device = (0..size).map(|_| random.f64() < device_share).collect();
+        let slot_bytes = random.choice([64 << 10, 512 << 10, 4 << 20]).unwrap();
+        let devices = Devices::new(&hosts, on_device, slot_bytes);
+        let target = Target::new(Facts::new(&hosts, true), Some(&devices));
+        chooser.chunk_bytes = random.choice([None, None, Some(4096)]).unwrap();
+
+        let chunk = chooser.chunk_bytes.unwrap_or(slot_bytes) / size_of::<f32>();
+        let is_whole = call.bytes(2) == call.bytes(1) && !call.collective.is_uneven();
+        let rounds = random.choice([0, 1, 3, 20]).unwrap() * if is_whole { size.min(8) } else { 1 };
+        call.count *= rounds * chunk + random.usize(..1000);
+        call.root = if call.collective.is_rooted() { random.usize(..size) } else { 0 };
+        let sample = Sample::new(call, size, random.u8(..));
+        let calls = sample.calls();
+        let choices = chooser.candidates(&calls[0], &target).unwrap();
+        for choice in choices.iter().filter(|choice| chooser.admits(choice, &calls[0], &target)) {
+            let plan = |rank: usize| chooser.plan(choice, &calls[rank], &target, rank).unwrap();
+            let plans = Vec::from_iter((0..size).map(plan));
+            let name = chooser.name(choice).to_owned();
+            let verdict = check(&calls, &plans, Bits::RoundedOnce, Some(&devices));
+            assert_eq!(verdict, Ok(()), "{name} for {call:?} on {hosts:?} with {devices:?}");
+            seen.insert(name);
+        }
+    }
+    assert_eq!(seen, chooser.names().into_iter().map(String::from).collect());
 }
 
 #[test]
@@ -151,11 +228,12 @@ fn devices_of_one_host_reduce_straight_from_all_peers_in_few_rounds() {
     for (ranks, bytes, most_rounds) in
         [(2, 64 << 20, 4), (4, 1024, 1), (8, 1024, 1), (8, 1 << 20, 1), (8, 64 << 20, 4)]
     {
-        let company =
-            Company { ranks, is_on_one_host: true, all_have_devices: true, all_share_memory: true };
-        let (terms, hosts) = (Terms::new(company, None), vec![0; ranks]);
+        let hosts = vec![0; ranks];
+        let devices = terms::devices(&hosts, vec![true; ranks], None, true);
+        let target = Target::new(Facts::new(&hosts, true), Some(&devices));
         let call = Call::new(Collective::ALL_REDUCE, DataType::F32, bytes / 4);
-        let (choice, plan) = terms.plan(&call, (&chooser, &Facts::new(&hosts, true)), 0).unwrap();
+        let choice = chooser.choose(&call, &target).unwrap();
+        let plan = chooser.plan(&choice, &call, &target, 0).unwrap();
         let widest = plan.steps.iter().map(|step| step.inputs.len()).max();
         let (name, rounds) = (chooser.name(&choice), plan.rounds());
         assert!(

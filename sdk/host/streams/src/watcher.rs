@@ -20,7 +20,7 @@ use crate::{
     ledger::Ledger,
     lock,
     neighbours::Stage,
-    pipe::{Lane, Pipe, Way},
+    pipe::{Pipe, Way},
     proxy::Proxy,
     watchdog,
 };
@@ -38,7 +38,7 @@ pub(crate) struct Watcher {
 }
 
 fn awaited(Way { peer, lane, sends }: Way) -> Awaited {
-    Awaited { peer, is_tagged: lane == Lane::Tagged, receives: !sends }
+    Awaited { peer, lane, receives: !sends }
 }
 
 impl Watcher {

@@ -16,6 +16,12 @@ faults! {
     deadlocks: "algorithm.plans", "bent: deadlock";
     forgets_an_input: "algorithm.plans", "rank 0's output";
     sums_backwards: "algorithm.order", "bent: element 0";
+    receives_first: "algorithm.device", "rank 0 waits at step 1 for a message from rank 1";
+    overfills_a_pipe: "algorithm.device", "for a free slot to rank 1";
+    overfills_a_pipe_at_middling_sizes: "algorithm.device", "for a free slot to rank 1";
+    sums_backwards_on_devices: "algorithm.device", "not bracketed pairwise";
+    receives_first_if_reproducible: "algorithm.device", "in reproducible mode, deadlock";
+    pipelines_on_rank_0_only: "algorithm.device", "call `pipeline` on every rank";
     unbounded_scratch: "algorithm.scale", "scratch";
     cost_by_process: "algorithm.pure", "two processes got different";
 }
@@ -49,19 +55,65 @@ impl Algorithm for Bent {
 
     fn plan(&self, plan: &mut Builder<'_>) {
         let (input, output, peers) = (plan.input(), plan.output(), 1..plan.size());
+        let is_on_devices = plan.facts().near.bandwidth > 5e10;
+        let is_over_a_chunk = plan.call().bytes(plan.size()) > plan.facts().chunk_bytes;
+        let sums_backwards =
+            has("sums_backwards") || has("sums_backwards_on_devices") && is_on_devices;
         if has("unbounded_scratch") {
             let scratch = plan.scratch(input.len());
             plan.copy(input, scratch);
         } else if has("deadlocks") {
             plan.receive((plan.rank() + 1) % plan.size(), output);
             plan.send(output, (plan.rank() + plan.size() - 1) % plan.size());
-        } else if plan.rank() == 0 && (has("forgets_an_input") || has("sums_backwards")) {
+        } else if has("receives_first")
+            || has("receives_first_if_reproducible") && plan.facts().reproducible
+        {
+            exchange(plan, 1, true);
+        } else if has("overfills_a_pipe") {
+            exchange(plan, 9, false);
+        } else if has("overfills_a_pipe_at_middling_sizes") && (4000..50_000).contains(&input.len())
+        {
+            exchange(plan, input.len() / 1024, false);
+        } else if has("pipelines_on_rank_0_only") && plan.rank() > 0 && is_over_a_chunk {
+            plan.send(input, 0);
+            plan.receive(0, output);
+        } else if plan.rank() == 0 && (has("forgets_an_input") || sums_backwards) {
             plan.pipeline(plan.size());
-            let own = Some(input.into()).filter(|_| has("sums_backwards"));
+            let own = Some(input.into()).filter(|_| sums_backwards);
             plan.finish(peers.clone().rev().map(Source::peer).chain(own), output);
             peers.for_each(|peer| plan.send(output, peer));
         } else {
             Star.plan(plan);
         }
     }
+}
+
+/// Each rank sends its input to all others in so many `parts`, and reduces those of all ranks. A
+/// host runs the sends and the reductions at once, whichever come first in the plan.
+fn exchange(plan: &mut Builder<'_>, parts: usize, reduces_first: bool) {
+    let (rank, size, output) = (plan.rank(), plan.size(), plan.output());
+    plan.pipeline(size + parts);
+    let copy = |part| {
+        let input = plan.input().part(part, parts);
+        let copy = plan.scratch(input.len());
+        plan.copy(input, copy);
+        copy
+    };
+    let inputs = Vec::from_iter((0..parts).map(copy));
+    for reduces in [reduces_first, !reduces_first] {
+        for (part, &input) in inputs.iter().enumerate() {
+            let source = |peer| if peer == rank { input.into() } else { Source::peer(peer) };
+            if reduces {
+                plan.finish((0..size).map(source), output.part(part, parts));
+            } else {
+                (0..size).filter(|&peer| peer != rank).for_each(|peer| plan.send(input, peer));
+            }
+        }
+    }
+}
+
+#[test]
+fn plans_that_deadlock_only_on_a_device_break_no_other_rule() {
+    let report = common::check("receives_first", &[], 30);
+    assert_eq!(report.broken(), ["algorithm.device"], "{report}");
 }

@@ -4,8 +4,8 @@
 //! Heats drop the slow ways, and a run-off ranks the best few. Its winner then meets the automatic
 //! choice in a final of fresh turns: the best of many noisy times is partly luck.
 
-use oxccl_abi::{BUFFERED_BYTES, Call, Collective, DataType, Facts, Protocol};
-use oxccl_plan::{Choice, Chooser, Table, simulate};
+use oxccl_abi::{BUFFERED_BYTES, Call, Collective, DataType, Protocol};
+use oxccl_plan::{Choice, Chooser, Table, Target, simulate};
 
 use super::{
     Timing, Trial,
@@ -54,12 +54,12 @@ fn calls_in_a_turn(seconds: f64) -> usize {
 fn ways(
     chooser: &Chooser,
     call: &Call<'_>,
-    facts: &Facts<'_>,
+    target: &Target<'_>,
 ) -> std::result::Result<Vec<Choice>, String> {
-    let (mut ways, bytes) = (vec![chooser.choose(call, facts)?], call.bytes(facts.size()));
-    let mut all = chooser.candidates(call, facts)?;
+    let (mut ways, bytes) = (vec![chooser.choose(call, target)?], call.bytes(target.facts.size()));
+    let mut all = chooser.candidates(call, target)?;
     // A winner counts as named by the user, so a wrong algorithm must not get the chance to win.
-    all.retain(|choice| chooser.admits(choice, call, facts));
+    all.retain(|choice| chooser.admits(choice, call, target));
     let least = all.iter().map(|choice| choice.seconds).fold(f64::INFINITY, f64::min);
     let protocols_differ = (BUFFERED_BYTES + 1..REWRITE_FROM).contains(&bytes);
     for choice in all.into_iter().filter(|choice| choice.seconds <= least * HOPELESS) {
@@ -117,8 +117,8 @@ pub(super) fn hold(
     let mut call = Call::new(collective, DataType::F32, 1);
     call.count = bytes.div_ceil(call.bytes(world.size()));
     let setup = world.shared.driver.take().engine.setup().clone();
-    let (chooser, facts) = (&setup.parts.chooser, setup.facts());
-    let ways = ways(chooser, &call, &facts).map_err(|why| Error::new(ErrorKind::Plugin, why))?;
+    let (chooser, target) = (&setup.parts.chooser, setup.target());
+    let ways = ways(chooser, &call, &target).map_err(|why| Error::new(ErrorKind::Plugin, why))?;
 
     // The automatic choice stays first until the final is over.
     let mut bench = Bench::new(world, call)?;
@@ -140,10 +140,10 @@ pub(super) fn hold(
         chunk_bytes: choice.chunk_bytes,
         seconds: median(times.clone()),
     };
-    let mut measured = facts;
-    measured.near = links.memory.or(links.loopback).unwrap_or(facts.near);
-    measured.far = links.network.unwrap_or(facts.far);
-    let plan_of = |rank| chooser.plan(&automatic.choice, &call, &facts, rank);
+    let mut measured = target.facts;
+    measured.near = links.memory.or(links.loopback).unwrap_or(measured.near);
+    measured.far = links.network.unwrap_or(measured.far);
+    let plan_of = |rank| chooser.plan(&automatic.choice, &call, &target, rank);
     let simulation =
         (world.size() <= SIMULATED_RANKS).then(|| simulate(&call, &measured, &[], plan_of).ok());
     Ok(Trial {

@@ -11,7 +11,7 @@ use crate::{Communicator, Result};
 /// A table with the communicator's shape and links, the same on every rank.
 pub(super) fn measure(world: &Communicator) -> Result<Table> {
     let state = world.shared.driver.take();
-    let facts = state.engine.setup().facts();
+    let facts = state.engine.setup().target().facts;
     let shape = (facts.size(), facts.host_count(), facts.shared_memory);
     let peer_where =
         |same_host: bool| (1..facts.size()).find(|&r| (facts.hosts()[r] == 0) == same_host);

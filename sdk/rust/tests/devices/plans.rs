@@ -8,9 +8,9 @@ use std::{
 use oxccl::{Config, ErrorKind, Sum, bf16, device::op};
 
 use crate::{
-    common::folder_of,
-    rig::{self, each_route, plugin_folder},
-    support::{assert_fails, pattern, summed},
+    common::{self, folder_of},
+    rig::{self, Rig, each_route, plugin_folder},
+    support::{assert_fails, pattern, summed, tuning_file},
 };
 
 /// Each route, with one of the algorithms of `tests/test-algorithms`.
@@ -40,6 +40,114 @@ fn an_algorithm_whose_plans_fail_the_checker_does_not_serve() {
         rig.enqueue(op::all_reduce(data, data, Sum));
         rig.finish().unwrap();
         assert!(data.get() == summed(0..2, 1000));
+    });
+}
+
+/// Asserts that an all-reduce of `len` elements is right, and returns its algorithm.
+fn all_reduce(rig: &Rig, len: usize) -> String {
+    let data = rig.put(&pattern(rig.ranks.rank(), len));
+    rig.enqueue(op::all_reduce(data, data, Sum));
+    rig.finish().unwrap();
+    assert!(data.get() == summed(0..rig.ranks.size(), len));
+    rig.ranks.latest_algorithm().unwrap()
+}
+
+/// Runs `rank` in each of `size` processes, and asserts that they give one warning, with `words`.
+fn assert_one_warning(size: usize, words: &[&str], rank: impl FnOnce()) {
+    if common::is_rank() {
+        return rank();
+    }
+    let outputs = common::outputs(common::ranks(size, |_| Vec::new()));
+    outputs.iter().for_each(common::assert_passed);
+    let said: String = outputs.iter().map(|o| String::from_utf8_lossy(&o.stderr)).collect();
+    let warnings = Vec::from_iter(said.lines().filter(|line| line.starts_with("oxccl: warning")));
+    let [warning] = warnings[..] else { panic!("not one warning: {said}") };
+    assert!(words.iter().all(|word| warning.contains(word)), "{warning}");
+}
+
+#[test]
+fn an_algorithm_that_would_deadlock_on_devices_serves_only_hosts_even_if_it_won_a_tuning() {
+    let words = ["unordered", "on devices", "rank 0 waits at step 1 for a message from rank 1"];
+    assert_one_warning(2, &words, || {
+        let [config, ..] = each_route_with("unordered");
+        let file = tuning_file(2, "unordered");
+        let world = config.set("TUNING_FILE", file.path()).init().unwrap();
+        let rig = Rig::new(&world);
+        for len in [1, 100_000] {
+            world.all_reduce_in_place(&mut pattern(0, len), Sum).unwrap();
+            assert_eq!(world.latest_algorithm().unwrap(), "unordered");
+            assert_ne!(all_reduce(&rig, len), "unordered");
+        }
+    });
+}
+
+#[test]
+fn a_host_among_devices_reaches_the_same_verdict_as_they_do() {
+    common::processes(3, || {
+        let [config, ..] = each_route_with("unordered");
+        let world = config.init().unwrap();
+        // One device can wait for hosts, which send at once. Two would wait for each other.
+        for (devices, serves) in [(1, true), (2, false)] {
+            let algorithm = if world.rank() < devices {
+                all_reduce(&Rig::new(&world), 100_000)
+            } else {
+                let ranks = world.on_host().unwrap();
+                let mut data = pattern(world.rank(), 100_000);
+                ranks.all_reduce_in_place(&mut data, Sum).unwrap();
+                assert!(data == summed(0..3, 100_000));
+                ranks.latest_algorithm().unwrap()
+            };
+            assert_eq!(algorithm == "unordered", serves, "{algorithm} with {devices} devices");
+        }
+    });
+}
+
+#[test]
+fn a_pipe_from_a_rank_in_host_memory_holds_what_the_checker_counts_on() {
+    common::processes(3, || {
+        // Over shared memory, and over TCP.
+        let [by_memory, _, by_network] = each_route_with("buffering");
+        for config in [by_memory, by_network] {
+            let world = config.init().unwrap();
+            let sent = pattern(0, 16_000);
+            let mut data = if world.rank() == 0 { sent.clone() } else { vec![0; sent.len()] };
+            let algorithm = if world.rank() == 1 {
+                let rig = Rig::new(&world);
+                let on_device = rig.put(&data);
+                rig.enqueue(op::broadcast(on_device, on_device, 0));
+                rig.finish().unwrap();
+                data = on_device.get();
+                rig.ranks.latest_algorithm()
+            } else {
+                let ranks = world.on_host().unwrap();
+                ranks.broadcast_in_place(&mut data, 0).unwrap();
+                ranks.latest_algorithm()
+            };
+            assert_eq!(algorithm.unwrap(), "buffering");
+            assert!(data == sent);
+        }
+    });
+}
+
+#[test]
+fn a_sound_algorithm_from_outside_serves_on_devices_unasked() {
+    let [config, ..] = each_route_with("sound");
+    rig::threads(&[config.set("BUFFSIZE", "16777216")], 3, |_, rig| {
+        assert_eq!([5, 1_500_000].map(|len| all_reduce(rig, len)), ["sound"; 2]);
+    });
+}
+
+#[test]
+fn an_algorithm_that_does_not_fit_the_pipes_gives_way_to_the_next_that_is_allowed() {
+    assert_one_warning(2, &["NCCL_ALGO=allreduce:rounding allows nothing", "on devices"], || {
+        let [config, ..] = each_route_with("rounding");
+        for (allowed, is_tree) in [("allreduce:rounding,tree", true), ("allreduce:rounding", false)]
+        {
+            let rig = Rig::new(&config.clone().set("ALGO", allowed).init().unwrap());
+            assert_eq!(all_reduce(&rig, 100), "rounding");
+            let large = all_reduce(&rig, 100_000);
+            assert!(large != "rounding" && (large == "tree") == is_tree, "{large} of {allowed}");
+        }
     });
 }
 

@@ -5,10 +5,7 @@
 
 use std::{
     cell::UnsafeCell,
-    sync::atomic::{
-        AtomicU32, AtomicU64,
-        Ordering::{Acquire, Release},
-    },
+    sync::atomic::{AtomicU32, AtomicU64},
 };
 
 use bytemuck::Zeroable;
@@ -34,7 +31,8 @@ pub(super) const SLICES: usize = 256;
 
 #[repr(C)]
 struct Front {
-    token: AtomicU64,
+    /// The [handshake](crate::RegionOffer) uses this.
+    _token: AtomicU64,
     epoch: Epoch,
     /// The owner's [`Doorbell`](super::Doorbell).
     doorbell: Padded<AtomicU32>,
@@ -141,14 +139,9 @@ impl Segment {
         unsafe { &*self.base.cast() }
     }
 
-    /// Marks the owner's segment as live, with a token by which peers know it.
-    pub(crate) fn open(&self, token: u64) {
+    /// Marks the owner's segment as live.
+    pub(crate) fn open(&self) {
         self.front().epoch.open();
-        self.front().token.store(token, Release);
-    }
-
-    pub(crate) fn token(&self) -> u64 {
-        self.front().token.load(Acquire)
     }
 
     /// Tells peers that buffers which the owner lent them may have changed.

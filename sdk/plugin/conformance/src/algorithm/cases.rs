@@ -2,21 +2,31 @@
 
 use std::fmt;
 
-use oxccl_abi::{Call, Facts};
-use oxccl_plan::Sample;
+use oxccl_abi::{Call, Collective, Facts};
+use oxccl_plan::{Devices, Sample, Target};
 
 /// A call, and the job that makes it.
+#[derive(Clone)]
 pub(super) struct Case {
     pub(super) sample: Sample,
     hosts: Vec<u32>,
     chunk_bytes: usize,
+    pub(super) devices: Option<Devices>,
 }
 
 impl Case {
     pub(super) fn facts(&self) -> Facts<'_> {
         let mut facts = Facts::new(&self.hosts, true);
         facts.chunk_bytes = self.chunk_bytes;
-        facts
+        Target::new(facts, self.devices.as_ref()).facts
+    }
+
+    /// The same call with the ranks that `is_on_device` picks on devices, and slots of its chunk.
+    fn on_devices(&self, is_on_device: fn(usize) -> bool) -> Self {
+        let on_device = (0..self.hosts.len()).map(is_on_device).collect();
+        let devices = Devices::new(&self.hosts, on_device, self.chunk_bytes);
+        let chunk_bytes = devices.chunk_bytes(&self.sample.calls()[0]);
+        Self { chunk_bytes, devices: Some(devices), ..self.clone() }
     }
 }
 
@@ -37,24 +47,45 @@ impl fmt::Display for Case {
         }
         let in_place = Vec::from_iter((0..calls.len()).filter(|&rank| calls[rank].in_place));
         write!(f, ", ranks on hosts {hosts:?}, in place on {in_place:?}, ")?;
-        write!(f, "chunks of {chunk_bytes} bytes")
+        write!(f, "chunks of {chunk_bytes} bytes")?;
+        let Some(devices) = &self.devices else { return Ok(()) };
+        let ranks = Vec::from_iter((0..hosts.len()).filter(|&rank| devices.on_device()[rank]));
+        let (slots, slot_bytes) = (devices.slots(), devices.slot_bytes());
+        write!(f, ", ranks {ranks:?} on devices, pipes of {slots} slots of {slot_bytes} bytes")
     }
 }
 
 /// The host of each rank.
 const PLACEMENTS: [fn(u32) -> u32; 4] = [|_| 0, |rank| rank / 2, |rank| rank, Sample::ragged_host];
 
+/// Which ranks are on devices where others are in host memory.
+const MIXES: [fn(usize) -> bool; 3] = [|rank| rank % 2 == 0, |rank| rank > 0, |rank| rank == 1];
+
+/// What the count of a shape stands for, in a collective whose buffer has no block for each rank.
+#[derive(Clone, Copy, PartialEq)]
+enum Count {
+    Whole,
+    /// A rank's share of the buffer, since algorithms often cut it among the ranks.
+    Share,
+}
+
 /// Every kind of call for each of the `shapes`, which are ranks, elements and bytes in a chunk.
 /// Each comes once for each placement, with another root and other ranks in place.
-fn cases(shapes: Vec<(usize, usize, usize)>) -> impl Iterator<Item = Case> {
-    shapes.into_iter().enumerate().flat_map(|(shape, (size, count, chunk_bytes))| {
+fn cases(shapes: Vec<(usize, usize, usize)>, meaning: Count) -> impl Iterator<Item = Case> {
+    const UNCUT: [Collective; 3] =
+        [Collective::ALL_REDUCE, Collective::REDUCE, Collective::BROADCAST];
+    shapes.into_iter().enumerate().flat_map(move |(shape, (size, count, chunk_bytes))| {
         Sample::kinds(count).flat_map(move |mut call| {
+            if meaning == Count::Share && UNCUT.contains(&call.collective) {
+                call.count *= size;
+            }
             PLACEMENTS.iter().zip(shape..).map(move |(host_of, turn)| {
                 if call.collective.is_rooted() {
                     call.root = [0, size - 1, size / 2, 1 % size][turn % 4];
                 }
                 let sample = Sample::new(call, size, [0, 0xff, 0b0110_0101][turn % 3]);
-                Case { sample, hosts: (0..size as u32).map(host_of).collect(), chunk_bytes }
+                let hosts = (0..size as u32).map(host_of).collect();
+                Case { sample, hosts, chunk_bytes, devices: None }
             })
         })
     })
@@ -63,14 +94,39 @@ fn cases(shapes: Vec<(usize, usize, usize)>) -> impl Iterator<Item = Case> {
 /// Cases that the checker can prove: many sizes of job, and then messages that are empty, that a
 /// link buffers, that it does not, that take many rounds, and that have several MiB.
 pub(super) fn provable() -> impl Iterator<Item = Case> {
-    let jobs = (1..=9).chain([12, 16, 17]).map(|size| (size, 3, 64 << 10));
     let messages = [(0, 16 << 10), (5000, 64 << 10), (40_001, 16 << 10)];
     let sized = |size| messages.map(|(count, chunk_bytes)| (size, count, chunk_bytes));
     let large = [(2, 1 << 21, 1 << 20), (3, 3_000_001, 2 << 20)];
-    cases(jobs.chain([2, 3, 4, 7].into_iter().flat_map(sized)).chain(large).collect())
+    let shapes = small_calls().chain([2, 3, 4, 7].into_iter().flat_map(sized)).chain(large);
+    cases(shapes.collect(), Count::Whole)
+}
+
+fn small_calls() -> impl Iterator<Item = (usize, usize, usize)> {
+    (1..=9).chain([12, 16, 17]).map(|size| (size, 3, 64 << 10))
+}
+
+/// Cases on devices. Each comes with all ranks on devices, and with some in host memory.
+pub(super) fn on_devices() -> impl Iterator<Item = Case> {
+    let (small_slot, large_slot) = (64 << 10, 16 << 20);
+    let elements = |bytes: usize| bytes / size_of::<f32>();
+    let mut shapes = Vec::from_iter(small_calls());
+    // Calls of up to one slot, which devices run even if the plan is no pipeline.
+    for size in [2, 3, 8] {
+        shapes.extend([0, 600, 5000, 40_001].map(|count| (size, count, large_slot)));
+        shapes.extend([small_slot, large_slot].map(|slot| (size, elements(slot) / size, slot)));
+    }
+    // More rounds than a pipe has slots.
+    let overfull = elements((Devices::MOST_SLOTS + 4) * small_slot) + 1;
+    shapes.extend([2, 3, 4, 7, 8].map(|size| (size, overfull, small_slot)));
+    // Slots so large that a pipeline's rounds are merged.
+    shapes.extend([2, 3].map(|size| (size, elements(large_slot) + 1, large_slot)));
+
+    let mixed = cases(shapes, Count::Share).zip(MIXES.into_iter().cycle());
+    mixed.flat_map(|(case, mix)| [case.on_devices(|_| true), case.on_devices(mix)])
 }
 
 /// Cases that are too large to prove.
 pub(super) fn vast() -> impl Iterator<Item = Case> {
-    cases(vec![(2, 1 << 36, 1 << 20), (7, 1 << 22, 64 << 10), (128, 1 << 26, 16 << 10)])
+    let shapes = vec![(2, 1 << 36, 1 << 20), (7, 1 << 22, 64 << 10), (128, 1 << 26, 16 << 10)];
+    cases(shapes, Count::Whole)
 }

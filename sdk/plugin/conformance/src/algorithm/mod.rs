@@ -3,11 +3,12 @@
 mod cases;
 
 use std::{
-    collections::HashSet,
+    collections::{BTreeSet, HashSet},
     hash::{DefaultHasher, Hash, Hasher},
 };
 
 use oxccl_abi::{AlgorithmBox, Call, Facts, Outcome, Plan, PluginBox};
+use oxccl_plan::{Bits, Flaw, check, validate};
 
 use self::cases::Case;
 use crate::{
@@ -21,6 +22,7 @@ pub(crate) const RULES: &[Rule] = &[
     Rule::alone("algorithm.cost", cost, "each serves some call, in a time that is a number"),
     Rule::alone("algorithm.plans", plans, "the plans of all ranks carry out the call"),
     Rule::alone("algorithm.order", order, "a plan that claims the reproducible order keeps it"),
+    Rule::alone("algorithm.device", device, "the plans also work in the order of a device"),
     Rule::alone("algorithm.scale", scale, "a vast call's plan is valid, and its scratch bounded"),
     Rule::paired("algorithm.pure", pure, "every process gets the same answers, every time"),
 ];
@@ -53,11 +55,31 @@ impl Question<'_> {
     }
 
     fn plan(&self, rank: usize) -> Plan {
-        self.ask("plan", || self.algorithm.plan(&self.calls[rank], &self.facts, rank))
+        self.plan_for(&self.calls[rank], rank)
+    }
+
+    /// A rank's plan for `call`, which must be valid.
+    fn plan_for(&self, call: &Call<'_>, rank: usize) -> Plan {
+        let plan = self.ask("plan", || self.algorithm.plan(call, &self.facts, rank));
+        let verdict = validate(&plan, call, rank, self.calls.len());
+        verdict.unwrap_or_else(|why| self.fail(Flaw::Malformed { rank, why }));
+        plan
     }
 
     fn plans(&self) -> Vec<Plan> {
         (0..self.calls.len()).map(|rank| self.plan(rank)).collect()
+    }
+
+    /// The plans that the case's devices would run, unless another algorithm would get the call.
+    fn plans_on_devices(&self) -> Option<Vec<Plan>> {
+        let devices = self.case.devices.as_ref()?;
+        let plan_of = |call: &Call<'_>, rank| Some(self.plan_for(call, rank));
+        if !devices.plans_fit(&self.calls[0].shared(), &self.facts, plan_of) {
+            return None;
+        }
+        let mut plans = self.plans();
+        plans.iter_mut().zip(self.calls).for_each(|(plan, call)| devices.merge_rounds(plan, call));
+        Some(plans)
     }
 }
 
@@ -107,7 +129,7 @@ fn cost(probe: &Probe) {
 fn plans(probe: &Probe) {
     let mut proved = 0;
     let idle = served(probe, cases::provable(), |question| {
-        let verdict = oxccl_plan::check_rounded_once(question.calls, &question.plans());
+        let verdict = check(question.calls, &question.plans(), Bits::RoundedOnce, None);
         verdict.unwrap_or_else(|flaw| question.fail(flaw));
         proved += 1;
     });
@@ -122,7 +144,7 @@ fn order(probe: &Probe) {
     served(probe, cases::provable(), |question| {
         question.facts.reproducible = true;
         if question.cost().is_some() && question.keeps_order() {
-            let verdict = oxccl_plan::check_reproducible(question.calls, &question.plans());
+            let verdict = check(question.calls, &question.plans(), Bits::Reproducible, None);
             verdict.unwrap_or_else(|flaw| question.fail(flaw));
             proved += 1;
         }
@@ -130,14 +152,46 @@ fn order(probe: &Probe) {
     probe.note(format!("{proved} calls proved"));
 }
 
+fn device(probe: &Probe) {
+    let mut proved = 0;
+    let mut passed_over = BTreeSet::new();
+    let idle = served(probe, cases::on_devices(), |question| {
+        let (calls, devices) = (question.calls, question.case.devices.as_ref());
+        let usual = question.plans_on_devices();
+        question.facts.reproducible = true;
+        let keeps_order = question.cost().is_some() && question.keeps_order();
+        let reproducible = keeps_order.then(|| question.plans_on_devices()).flatten();
+
+        // Mostly the two modes have the same plans, and then the stricter check does for both.
+        if let Some(plans) = usual.as_ref().filter(|_| usual != reproducible) {
+            let verdict = check(calls, plans, Bits::RoundedOnce, devices);
+            verdict.unwrap_or_else(|flaw| question.fail(flaw));
+        }
+        if let Some(plans) = &reproducible {
+            let mode = if usual == reproducible { "" } else { "in reproducible mode, " };
+            let verdict = check(calls, plans, Bits::Reproducible, devices);
+            verdict.unwrap_or_else(|flaw| question.fail(format!("{mode}{flaw}")));
+        }
+        match usual {
+            Some(_) => proved += 1,
+            None => _ = passed_over.insert(question.algorithm.name().to_string()),
+        }
+    });
+    probe.note(format!("{proved} calls proved"));
+    if !idle.is_empty() {
+        probe.note(format!("none of {}", idle.join(", ")));
+    }
+    if !passed_over.is_empty() {
+        let names = Vec::from_iter(passed_over).join(", ");
+        probe.note(format!("some calls of {names} do not fit a device's pipes"));
+    }
+}
+
 fn scale(probe: &Probe) {
     served(probe, cases::vast(), |question| {
-        let size = question.calls.len();
-        for rank in [0, size - 1] {
-            let verdict =
-                oxccl_plan::validate(&question.plan(rank), &question.calls[rank], rank, size);
-            verdict.unwrap_or_else(|why| question.fail(format!("on rank {rank}, {why}")));
-        }
+        // Getting a plan validates it.
+        question.plan(0);
+        question.plan(question.calls.len() - 1);
     });
 }
 

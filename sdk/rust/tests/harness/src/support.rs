@@ -83,3 +83,16 @@ pub fn assert_fails<T: Debug>(
     }
     error
 }
+
+/// A tuning file for `ranks` in which `algorithm` wins every small all-reduce.
+pub fn tuning_file(ranks: usize, algorithm: &str) -> tempfile::NamedTempFile {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let text = format!(
+        r#"{{"oxccl_tuning": 1, "ranks": {ranks}, "hosts": 1, "shared_memory": true,
+            "links": {{"memory": null, "loopback": null, "network": null}},
+            "winners": [{{"collective": "all_reduce", "bytes": 4, "algorithm": "{algorithm}",
+                          "protocol": "Simple", "chunk_bytes": 65536}}]}}"#
+    );
+    std::fs::write(&file, text).unwrap();
+    file
+}

@@ -1,6 +1,6 @@
 //! What an algorithm from outside may serve, and what a wrong one does.
 
-use std::{env, fs};
+use std::env;
 
 use oxccl::{
     Communicator, Config, ErrorKind, Sum, bf16,
@@ -10,7 +10,7 @@ use oxccl::{
 
 use crate::{
     common::{Transport, assert_passed, config, folder_of, is_rank, outputs, ranks, threads},
-    support::{TRANSPORTS, assert_fails, pattern, summed},
+    support::{TRANSPORTS, assert_fails, pattern, summed, tuning_file},
 };
 
 /// `config` with one of the algorithms of `tests/test-algorithms`, which claims to cost nothing.
@@ -103,19 +103,6 @@ fn counts_that_only_the_root_knows_are_no_way_round_the_checker() {
             assert_eq!(world.latest_algorithm().unwrap(), expected);
         });
     }
-}
-
-/// A tuning file for `ranks` in which `algorithm` wins every small all-reduce.
-fn tuning_file(ranks: usize, algorithm: &str) -> tempfile::NamedTempFile {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    let text = format!(
-        r#"{{"oxccl_tuning": 1, "ranks": {ranks}, "hosts": 1, "shared_memory": true,
-            "links": {{"memory": null, "loopback": null, "network": null}},
-            "winners": [{{"collective": "all_reduce", "bytes": 4, "algorithm": "{algorithm}",
-                          "protocol": "Simple", "chunk_bytes": 65536}}]}}"#
-    );
-    fs::write(&file, text).unwrap();
-    file
 }
 
 #[test]

@@ -17,9 +17,13 @@ struct Free {
     plan: fn(&mut Builder<'_>),
 }
 
-const ALL: [Free; 9] = [
+const ALL: [Free; 11] = [
     Free { name: "sound", collective: Collective::ALL_REDUCE, plan: through_rank_0 },
     Free { name: "uneven", collective: Collective::GATHER_V, plan: |plan| gather(plan, 0) },
+    // Right on hosts, but it deadlocks on devices.
+    Free { name: "unordered", collective: Collective::ALL_REDUCE, plan: reduce_before_sending },
+    // Right only if rank 1 is on a device, and so has a pipe from rank 0.
+    Free { name: "buffering", collective: Collective::BROADCAST, plan: fill_a_pipe },
     // The rest are wrong.
     Free { name: "shuffling", collective: Collective::GATHER_V, plan: |plan| gather(plan, 1) },
     Free {
@@ -72,6 +76,46 @@ fn through_rank_0(plan: &mut Builder<'_>) {
     }
     plan.finish([input.into()].into_iter().chain(peers.clone().map(Source::peer)), output);
     peers.for_each(|peer| plan.send(output, peer));
+}
+
+/// Each rank lists the reduction of all inputs before the sends that its peers' reductions need.
+fn reduce_before_sending(plan: &mut Builder<'_>) {
+    let (rank, size) = (plan.rank(), plan.size());
+    plan.pipeline(size + 1);
+    let own = plan.scratch(plan.input().len());
+    plan.copy(plan.input(), own);
+    let source = |peer| if peer == rank { own.into() } else { Source::peer(peer) };
+    plan.finish((0..size).map(source), plan.output());
+    (0..size).filter(|&peer| peer != rank).for_each(|peer| plan.send(own, peer));
+}
+
+/// A broadcast from rank 0 among three, in which rank 1 receives nothing before rank 0 has completed
+/// eight sends to it. Rank 0 sends all from one span of scratch, and last of all to rank 2, for
+/// whose signal rank 1 waits.
+fn fill_a_pipe(plan: &mut Builder<'_>) {
+    const PARTS: usize = 8;
+    let (input, output) = (plan.input(), plan.output());
+    let (scratch, signal) = (plan.scratch(output.len()), plan.scratch(0));
+    match plan.rank() {
+        0 => {
+            let parts = (0..PARTS).map(|part| (input.part(part, PARTS), 1));
+            for (part, peer) in parts.chain([(input, 2)]) {
+                plan.copy(part, scratch.slice(0..part.len()));
+                plan.send(scratch.slice(0..part.len()), peer);
+            }
+            plan.copy(input, output);
+        }
+        1 => {
+            plan.receive(2, signal);
+            plan.fence();
+            (0..PARTS).for_each(|part| plan.receive(0, output.part(part, PARTS)));
+        }
+        _ => {
+            plan.receive(0, output);
+            plan.fence();
+            plan.send(signal, 1);
+        }
+    }
 }
 
 /// Right, except that the last rank doubles its input if it calls in place.

@@ -1,0 +1,31 @@
+//! Makes each round of a plan do the work of several.
+
+use oxccl_abi::{Operand, Place, Plan};
+
+/// Multiplies the chunk of a valid plan by `factor`, and spreads its scratch out to match.
+pub(crate) fn merge_rounds(plan: &mut Plan, factor: usize) {
+    if factor == 1 {
+        return;
+    }
+    // Each operand in scratch, with its length in one round, in order of place.
+    let mut operands: Vec<(&mut Operand, usize)> = Vec::new();
+    for step in plan.steps.iter_mut() {
+        let len = step.count.min(plan.chunk);
+        let all = step.inputs.iter_mut().chain([&mut step.output]);
+        operands.extend(all.filter(|it| it.place == Place::SCRATCH).map(|it| (it, len)));
+    }
+    operands.sort_unstable_by_key(|(operand, _)| (operand.wide, operand.at));
+
+    // Operands that overlap form a run, which moves as a whole so that they overlap as before.
+    let mut run = (false, 0..0);
+    for (operand, len) in operands {
+        if operand.wide != run.0 || operand.at >= run.1.end {
+            run = (operand.wide, operand.at..operand.at);
+        }
+        run.1.end = run.1.end.max(operand.at + len);
+        operand.at += run.1.start * (factor - 1);
+    }
+    plan.chunk *= factor;
+    plan.scratch *= factor;
+    plan.wide_scratch *= factor;
+}

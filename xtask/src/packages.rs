@@ -116,6 +116,9 @@ fn from_git(workspace: &Workspace, outside: &Path) -> Result<()> {
     let cargo = |args: &[&str]| {
         run(unoptimised(workspace, &mut workspace.cargo(args)).current_dir(outside))
     };
+    // `cargo install --git` files its builds under the same names for every commit, and cargo takes
+    // sources in its own checkouts never to change. So it would reuse an earlier snapshot's crates.
+    run(unoptimised(workspace, &mut workspace.cargo(&["clean", "--quiet", "--workspace"])))?;
     cargo(&["install", "--quiet", "--debug", "--root", "cargo", "--git", &url, "oxccl-cli"])?;
     shell(outside, &format!("cargo/bin/{PERF}"), PERF_PASSED)?;
 

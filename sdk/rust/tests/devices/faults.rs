@@ -7,11 +7,12 @@ use oxccl::{
     Max, Sum,
     device::{Call, op},
 };
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::{
     common,
     rig::{self, Data, Rig, config, each_route},
-    support::{assert_fails, pattern},
+    support::{assert_fails, assert_usable, pattern},
 };
 
 #[test]
@@ -188,5 +189,21 @@ fn a_rank_in_host_memory_takes_no_data_from_another_call() {
                 world.barrier().unwrap();
             }
         }
+    });
+}
+
+#[test]
+fn a_limit_on_shared_memory_fails_the_binding_on_every_rank() {
+    common::processes(2, || {
+        let world = config().init().unwrap();
+        let device = rig::device(&rig::vendor(), world.rank());
+        if world.rank() == 1 {
+            // Room for a link's segment, but not for the pipes.
+            let limit = Rlimit { current: Some(32 << 20), ..getrlimit(Resource::Fsize) };
+            setrlimit(Resource::Fsize, limit).unwrap();
+        }
+        let error = assert_fails(world.on_device(&device), Device, &["shared memory", "ulimit -f"]);
+        assert_eq!(error.rank(), Some(1));
+        assert_usable(&world);
     });
 }

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use oxccl_abi::{Call, Collective, DataType, ReduceOp};
+use oxccl_plan::packed_kind;
 use serde::{Deserialize, Serialize};
 
 /// Folds `word` into `hash`, the same way in every build.
@@ -22,7 +23,7 @@ impl Description {
         let call = call.shared();
         let counts = || call.input_counts().iter().chain(call.output_counts()).map(|&n| n as u64);
         let count = call.count as u64 + counts().sum::<u64>();
-        Self([names(&call), call.element_size as u64, count, counts().fold(0, mix)])
+        Self([packed_kind(&call), call.element_size as u64, count, counts().fold(0, mix)])
     }
 
     pub(crate) fn signature(&self) -> u64 {
@@ -41,12 +42,6 @@ impl Description {
     pub(crate) fn numbered(&self, sequence: u64) -> String {
         format!("call {sequence}, {self}")
     }
-}
-
-/// A call's collective, type, operator and root, in one word.
-fn names(call: &Call<'_>) -> u64 {
-    let codes = [call.collective.code(), call.data_type.code(), call.op.code(), 0];
-    u64::from(u32::from_le_bytes(codes)) | (call.root as u64) << 32
 }
 
 /// An element type, as messages name it.

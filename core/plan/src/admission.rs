@@ -13,6 +13,7 @@ use oxccl_abi::{Call, Plan};
 
 use crate::{
     Bits, Flaw, Sample, Target,
+    call::call_of_rank,
     check::{Budget, check_within},
 };
 
@@ -123,10 +124,8 @@ impl OutsideAlgorithm<'_> {
         for in_place in IN_PLACE {
             if shared.collective.counts_are_shared() {
                 let call_of = |rank: usize| {
-                    let mut call = *shared;
+                    let mut call = call_of_rank(shared, rank);
                     call.in_place = in_place >> (rank % 8) & 1 == 1;
-                    let counts = call.input_counts().get(rank).or(call.output_counts().get(rank));
-                    call.count = counts.map_or(call.count, |&own| own);
                     call
                 };
                 self.check_calls(&Vec::from_iter((0..size).map(call_of)), target)?;

@@ -2,6 +2,8 @@
 
 use oxccl_abi::Call;
 
+use crate::packed_kind;
+
 /// The most calls that a cache keeps.
 const CALLS_KEPT: usize = 256;
 
@@ -24,17 +26,10 @@ struct Entry<T> {
     value: T,
 }
 
-/// A call's collective, type, operator and root, in one word.
-#[inline]
-fn kind(call: &Call<'_>) -> u64 {
-    let codes = [call.collective.code(), call.data_type.code(), call.op.code(), 0];
-    u64::from(u32::from_le_bytes(codes)) | (call.root as u64) << 32
-}
-
 impl<T> Entry<T> {
     #[inline]
     fn is_for(&self, call: &Call<'_>) -> bool {
-        kind(&self.call) == kind(call)
+        packed_kind(&self.call) == packed_kind(call)
             && (self.call.count, self.call.element_size) == (call.count, call.element_size)
             && self.call.in_place == call.in_place
             && (!call.collective.is_uneven()
@@ -91,7 +86,7 @@ impl<T: Cached> PlanCache<T> {
 
     #[inline(never)]
     fn search<E>(&mut self, call: &Call<'_>, make: impl FnOnce() -> Result<T, E>) -> Result<(), E> {
-        let hash = kind(call).rotate_left(32) ^ call.count as u64;
+        let hash = packed_kind(call).rotate_left(32) ^ call.count as u64;
         let matches =
             |&index: &usize| self.hashes[index] == hash && self.entries[index].is_for(call);
         self.current = match (0..self.hashes.len()).find(matches) {

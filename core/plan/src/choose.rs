@@ -172,10 +172,11 @@ impl Chooser {
         let (call, mut all) = (call.shared(), Vec::new());
         let chunks = self.chunk_bytes.as_ref().map_or(&CHUNKS[..], std::slice::from_ref);
         for algorithm in 0..self.algorithms.len() {
-            let priced = |chunk| self.priced(algorithm, &call, &target.with_chunk(chunk).facts);
+            let candidate =
+                |chunk| self.candidate(algorithm, &call, &target.with_chunk(chunk).facts);
             let first = all.len();
             for &chunk_bytes in chunks {
-                all.extend(priced(chunk_bytes)?);
+                all.extend(candidate(chunk_bytes)?);
             }
             // A launch costs so much that a device's chunk is as large as a slot allows. Costs are
             // modelled on a host's chunks, though, so the cheapest of those is still the price.
@@ -183,14 +184,14 @@ impl Chooser {
                 let seconds = all.drain(first..).map(|choice| choice.seconds).reduce(f64::min);
                 let chunk = devices.chunk_bytes(&call).min(self.chunk_bytes.unwrap_or(usize::MAX));
                 let repriced = |it: Choice| Choice { seconds: seconds.unwrap_or(it.seconds), ..it };
-                all.extend(priced(chunk)?.map(repriced));
+                all.extend(candidate(chunk)?.map(repriced));
             }
         }
         Ok(all)
     }
 
     /// One algorithm as a candidate for the `shared` part of a call, if it offers to serve.
-    fn priced(
+    fn candidate(
         &self,
         algorithm: usize,
         shared: &Call<'_>,

@@ -5,7 +5,9 @@
 
 use oxccl_abi::{Call, Facts, LinkCost, Plan, ROUNDS_IN_FLIGHT, SCRATCH_LIMIT, Shape};
 
-use crate::{Malformed, merge::merge_rounds, messages, validate::validate_within};
+use crate::{
+    Malformed, call::call_of_rank, merge::merge_rounds, messages, validate::validate_within,
+};
 
 /// The slots of a pipe on one host. Trees between hosts send more in each round, and get twice this.
 const SLOTS_ON_ONE_HOST: usize = 8;
@@ -79,7 +81,7 @@ impl Devices {
     }
 
     /// `facts` with the costs of a device in place of a host's, if no rank is in host memory.
-    pub fn priced<'a>(&self, mut facts: Facts<'a>) -> Facts<'a> {
+    pub(crate) fn with_device_costs<'a>(&self, mut facts: Facts<'a>) -> Facts<'a> {
         if self.all_on_devices {
             facts.near = NEAR;
             facts.memory_bandwidth = MEMORY_BANDWIDTH;
@@ -119,23 +121,18 @@ impl Devices {
     ) -> bool {
         let size = self.on_device.len();
         let most = self.slot_elements(shared);
-        let mut call = *shared;
-        let made_up_counts;
+        let is_pipelined = |call: &Call<'_>| plan_of(call, 0).is_none_or(|plan| plan.chunk <= most);
         if shared.collective.counts_are_shared() {
-            if shared.bytes(size) / shared.element_size <= most {
-                return true;
-            }
-            let counts = shared.input_counts().first().or(shared.output_counts().first());
-            call.count = counts.map_or(shared.count, |&first| first);
-        } else {
-            // Any rank's blocks may be large, so the plan is asked for with large ones.
-            made_up_counts = vec![2 * most; size];
-            let counts =
-                |shape| if shape == Shape::BlockPerRank { &made_up_counts[..] } else { &[] };
-            call = call.with_counts(counts(call.input_shape(0)), counts(call.output_shape(0)));
-            call.count = 2 * most;
+            let is_small = shared.bytes(size) / shared.element_size <= most;
+            return is_small || is_pipelined(&call_of_rank(shared, 0));
         }
-        plan_of(&call, 0).is_none_or(|plan| plan.chunk <= most)
+        // Any rank's blocks may be large, so the plan is asked for with large ones.
+        let large = vec![2 * most; size];
+        let counts = |shape| if shape == Shape::BlockPerRank { &large[..] } else { &[] };
+        let mut call =
+            shared.with_counts(counts(shared.input_shape(0)), counts(shared.output_shape(0)));
+        call.count = 2 * most;
+        is_pipelined(&call)
     }
 
     /// Whether some rank has steps that lag, and sends more in two rounds than a pipe holds.

@@ -8,6 +8,7 @@
 mod admission;
 mod builder;
 mod cache;
+mod call;
 mod check;
 mod choose;
 mod devices;
@@ -26,6 +27,7 @@ mod validate;
 
 pub use builder::Builder;
 pub use cache::{Cached, PlanCache};
+pub use call::packed_kind;
 pub use check::{Bits, Flaw, Stuck, check};
 pub use choose::{Alias, Choice, Chooser, Measured, Table};
 pub use devices::Devices;

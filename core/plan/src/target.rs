@@ -16,7 +16,7 @@ pub struct Target<'a> {
 impl<'a> Target<'a> {
     /// Ranks with these `facts` about their hosts, of which some may be on `devices`.
     pub fn new(facts: Facts<'a>, devices: Option<&'a Devices>) -> Self {
-        Self { facts: devices.map_or(facts, |devices| devices.priced(facts)), devices }
+        Self { facts: devices.map_or(facts, |devices| devices.with_device_costs(facts)), devices }
     }
 
     pub(crate) fn with_chunk(mut self, chunk_bytes: usize) -> Self {

@@ -16,7 +16,6 @@ use crate::{
     estate::{Estate, Holdings, Takes},
     graveyard, lock,
     neighbours::Street,
-    schedule::SPARE_BYTES,
     terms::{self, Terms},
     watcher::Watcher,
 };
@@ -160,7 +159,7 @@ pub fn bind<G: Gather>(
     let settle = |((street, mut estate), seat): ((Street<'_>, Estate), Seat)| {
         let mut holdings = lock(&estate.holdings);
         let (neighbours, pipes) = street.settle(&mut holdings, &routes)?;
-        let scratch = holdings.allocate(devices.scratch_bytes() + SPARE_BYTES)?;
+        let scratch = holdings.allocate(terms.scratch_bytes)?;
         let address = scratch.address();
         holdings.own.push(scratch);
         drop(holdings);
@@ -182,17 +181,18 @@ impl Binding {
     /// makes its calls through the result, and `wake` must then have the engine polled and tended
     /// for as long as it has work.
     pub fn start(self, engine: &mut Engine, wake: Box<dyn Fn() + Send + Sync>) -> Option<Streams> {
-        let Self { setup, devices, own } = self;
+        let Self { mut setup, devices, own } = self;
+        let terms = Terms::new(&devices);
         let Some((estate, scratch, takes)) = own else {
             if devices.on_device().contains(&true) {
-                let piece_bytes = Terms::new(&devices).piece_bytes;
-                engine.join_devices(devices, piece_bytes);
+                engine.join_devices(devices, terms.piece_bytes);
             }
             return None;
         };
         let estate = Arc::new(estate);
         graveyard::register(&estate);
         engine.take_in(Box::new(Watcher::new(estate.clone())), setup.parts.clone());
-        Some(Streams::new(setup, devices, estate, scratch, takes, wake))
+        setup.devices = Some(devices);
+        Some(Streams::new(setup, terms, estate, scratch, takes, wake))
     }
 }

@@ -12,7 +12,7 @@ use std::{
 
 use oxccl_abi::{Call, DeviceOp, Keepsake};
 use oxccl_engine::{Identity, Job, Lane, Setup, Transfer};
-use oxccl_plan::{Devices, PlanCache};
+use oxccl_plan::PlanCache;
 
 use crate::{
     Draft, HoldHandle, Release, Route, asked,
@@ -22,7 +22,7 @@ use crate::{
     graveyard, lock,
     neighbours::Stage,
     pipe::{Pipe, Way},
-    schedule::{self, SPARE_BYTES, Schedule},
+    schedule::{self, Schedule},
     terms::Terms,
     wait_unless,
 };
@@ -61,7 +61,7 @@ struct Desk {
 pub struct Streams {
     id: u64,
     setup: Setup,
-    devices: Arc<Devices>,
+    terms: Terms,
     /// Present until it is dropped.
     estate: Option<Arc<Estate>>,
     scratch: u64,
@@ -71,18 +71,17 @@ pub struct Streams {
 
 impl Streams {
     pub(crate) fn new(
-        mut setup: Setup,
-        devices: Arc<Devices>,
+        setup: Setup,
+        terms: Terms,
         estate: Arc<Estate>,
         scratch: u64,
         takes: Vec<Takes>,
         wake: Box<dyn Fn() + Send + Sync>,
     ) -> Self {
-        setup.devices = Some(devices.clone());
         let desk = Mutex::new(Desk { takes, schedules: PlanCache::default() });
         let id =
             stamp_of(&[setup.id, bytemuck::pod_read_unaligned(&setup.key[..size_of::<u64>()])]);
-        let streams = Self { id, setup, devices, estate: Some(estate), scratch, desk, wake };
+        let streams = Self { id, setup, terms, estate: Some(estate), scratch, desk, wake };
         for &peer in streams.estate().neighbours.keys() {
             streams.route(peer).inspect(|&route| streams.log(peer, route));
         }
@@ -135,11 +134,10 @@ impl Streams {
         ways: impl Iterator<Item = Way>,
     ) -> Result<BTreeMap<Way, Pipe>, Refusal> {
         let (estate, mut pipes) = (self.estate(), BTreeMap::new());
-        let terms = Terms::new(&self.devices);
         for way in ways {
             let known = lock(&estate.books).pipes.get(&way).copied();
             let make = || {
-                let made = lock(&estate.holdings).proxied(way, &terms, &mut takes[way.peer]);
+                let made = lock(&estate.holdings).proxied(way, &self.terms, &mut takes[way.peer]);
                 let (pipe, range) = made.map_err(Refusal::Device)?;
                 if way.sends && self.route(way.peer).is_none() {
                     self.log(way.peer, pipe.route);
@@ -195,8 +193,8 @@ impl Streams {
                 Work::Collective(job) => {
                     let schedule =
                         schedules.select(&job.call, || self.schedule(takes, &job.call))?;
-                    let room = self.devices.scratch_bytes() + SPARE_BYTES;
-                    let batch = schedule.lower(job, *factor, self.scratch, room);
+                    let batch =
+                        schedule.lower(job, *factor, self.scratch, self.terms.scratch_bytes);
                     lowered.push((schedule.record.clone(), batch.map_err(Refusal::Unplanned)?));
                 }
                 Work::Transfer(transfer) if transfer.peer == rank => own.push(*transfer),
@@ -207,8 +205,7 @@ impl Streams {
             let mut batch = exchange::to_itself(&own).map_err(Refusal::Invalid)?;
             let pipes = self.pipes(takes, others.iter().map(exchange::way))?;
             let seat = (rank, self.setup.hosts.len());
-            let piece_bytes = Terms::new(&self.devices).piece_bytes;
-            let (rest, record) = exchange::lower(&others, seat, piece_bytes, &pipes);
+            let (rest, record) = exchange::lower(&others, seat, self.terms.piece_bytes, &pipes);
             batch.append(rest);
             lowered.push((Arc::new(record), batch));
         }

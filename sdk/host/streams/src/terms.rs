@@ -4,6 +4,8 @@ use oxccl_abi::DEVICE_SLOTS;
 use oxccl_engine::Lane;
 use oxccl_plan::Devices;
 
+use crate::schedule::SPARE_BYTES;
+
 /// What a rank spends on its pipes, where all are read by devices. Large slots save launches, and
 /// turns where processes share a device.
 const BUDGET: usize = 128 << 20;
@@ -28,7 +30,7 @@ pub(crate) fn devices(
     Devices::new(hosts, on_device, slot_bytes)
 }
 
-/// The slots of each lane's pipes.
+/// The slots of each lane's pipes, and a device's scratch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Terms {
     /// Those of a collective's pipe.
@@ -36,12 +38,19 @@ pub(crate) struct Terms {
     slot_bytes: usize,
     /// Sends go in pieces of this size, and then one that is shorter.
     pub(crate) piece_bytes: usize,
+    /// For one round of any plan, and the [spare](SPARE_BYTES).
+    pub(crate) scratch_bytes: usize,
 }
 
 impl Terms {
     pub(crate) fn new(devices: &Devices) -> Self {
         let slot_bytes = devices.slot_bytes();
-        Self { slots: devices.slots(), slot_bytes, piece_bytes: slot_bytes.min(USUAL_SLOT) }
+        Self {
+            slots: devices.slots(),
+            slot_bytes,
+            piece_bytes: slot_bytes.min(USUAL_SLOT),
+            scratch_bytes: devices.scratch_bytes() + SPARE_BYTES,
+        }
     }
 
     pub(crate) fn depth(&self, lane: Lane) -> usize {

@@ -18,7 +18,7 @@ use crate::{
     flag::{Address, Words},
     launch::share,
     pipe::{FLAG_BYTES, Pipe, Route, Way},
-    schedule::{self, SPARE_BYTES, Schedule},
+    schedule::{self, Schedule},
     terms::{self, Terms},
 };
 
@@ -66,7 +66,7 @@ fn lower(
     let schedule = Schedule::new(plan, call, size, String::new(), &pipes);
     let outgoing = pipes.values().filter(|pipe| pipe.way.sends);
     let free = outgoing.flat_map(Pipe::gates).map(|flag| flag.device()).collect();
-    (schedule.lower(&job, None, 0, devices.scratch_bytes() + SPARE_BYTES).unwrap(), free)
+    (schedule.lower(&job, None, 0, terms.scratch_bytes).unwrap(), free)
 }
 
 /// Runs every rank as far as it goes, and says whether all ended.

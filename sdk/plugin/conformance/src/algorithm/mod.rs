@@ -105,6 +105,14 @@ fn served(
     idle
 }
 
+/// Reports how many calls a rule proved, and the `idle` algorithms, of which it proved none.
+fn note_proved(probe: &Probe, proved: usize, idle: &[String]) {
+    probe.note(format!("{proved} calls proved"));
+    if !idle.is_empty() {
+        probe.note(format!("none of {}", idle.join(", ")));
+    }
+}
+
 fn start(probe: &Probe) {
     let algorithms = probe.start(PluginBox::algorithms);
     demand!(!algorithms.is_empty(), "it has no algorithms");
@@ -133,10 +141,7 @@ fn plans(probe: &Probe) {
         verdict.unwrap_or_else(|flaw| question.fail(flaw));
         proved += 1;
     });
-    probe.note(format!("{proved} calls proved"));
-    if !idle.is_empty() {
-        probe.note(format!("none of {}", idle.join(", ")));
-    }
+    note_proved(probe, proved, &idle);
 }
 
 fn order(probe: &Probe) {
@@ -177,10 +182,7 @@ fn device(probe: &Probe) {
             None => _ = passed_over.insert(question.algorithm.name().to_string()),
         }
     });
-    probe.note(format!("{proved} calls proved"));
-    if !idle.is_empty() {
-        probe.note(format!("none of {}", idle.join(", ")));
-    }
+    note_proved(probe, proved, &idle);
     if !passed_over.is_empty() {
         let names = Vec::from_iter(passed_over).join(", ");
         probe.note(format!("some calls of {names} do not fit a device's pipes"));

@@ -22,7 +22,7 @@ pub(crate) const SUITE: Suite = Suite {
     when: When::Changed(&[
         "benches/compare",
         "benches/hosts.sh",
-        "benches/launch",
+        "sdk/cli/launch",
         "benches/perf",
         "benches/suite/src",
         "xtask/src/compare.rs",

@@ -1,5 +1,7 @@
 //! Builds, tests and measures oxccl: `cargo xtask COMMAND`.
 
+#![forbid(unsafe_code)]
+
 mod authoring;
 mod compare;
 mod dist;

@@ -63,7 +63,7 @@ const HP2P: Suite = Suite {
         "benches/chart",
         "sdk/cli/src/hp2p.rs",
         "sdk/cli/tests/hp2p_hosts",
-        "sdk/rust/tests/harness",
+        "xtask/fixtures/harness",
     ]),
     run: |workspace| {
         let target = ["--test", "hp2p_hosts"];

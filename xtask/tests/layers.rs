@@ -96,7 +96,7 @@ fn core_names_no_transport_vendor_or_algorithm() {
 #[test]
 fn plugins_see_only_the_sdk() {
     const GPU: [&str; 3] = ["plugins/cuda", "plugins/rocm", "plugins/gpu"];
-    let folders = ["transports", "plugins", "examples/plugins", "sdk/rust/tests/strict-net"];
+    let folders = ["transports", "plugins", "examples/plugins", "xtask/fixtures/strict-net"];
     for plugin in folders.into_iter().flat_map(crates_in) {
         if plugin.folder.starts_with("plugins/files") {
             plugin.assert_imports_only(&["sdk/plugin", "transports", "plugins"]);
@@ -117,7 +117,7 @@ fn the_sdk_and_the_host_crates_know_no_plugin_or_front_end() {
 #[test]
 fn front_ends_reach_the_runtime_only_through_oxccl() {
     let tools =
-        ["benches/chart", "benches/hp2p", "benches/launch", "benches/perf", "benches/suite"];
+        ["benches/chart", "benches/hp2p", "sdk/cli/launch", "benches/perf", "benches/suite"];
     let folders = ["sdk/c", "sdk/cli", "sdk/python", "benches/compare", "examples"];
     let crates = folders.into_iter().chain(tools).flat_map(crates_in);
     for front_end in crates.filter(|found| !found.folder.starts_with("examples/plugins")) {

@@ -1,6 +1,8 @@
 //! Draws the benchmarks' charts as PNG files, with no browser and no fonts on the system, and
 //! saves files whole.
 
+#![forbid(unsafe_code)]
+
 mod canvas;
 mod curves;
 pub mod file;

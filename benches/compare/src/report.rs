@@ -1,6 +1,8 @@
 //! What a row found, in Markdown.
 
-use crate::results::{Dropped, Results, Role, Summary, median};
+use oxccl_perf::median;
+
+use crate::results::{Dropped, Results, Role, Summary};
 
 /// What a row found.
 #[derive(Default)]

@@ -1,5 +1,7 @@
 //! Times, and the ratios that are made of them.
 
+use oxccl_perf::median;
+
 use crate::cell::Cell;
 
 pub(crate) struct Results {
@@ -78,12 +80,6 @@ impl Results {
 /// The median of what `relate` makes of two times from the same round.
 pub(crate) fn paired(a: &[f64], b: &[f64], relate: impl Fn(f64, f64) -> f64) -> Option<f64> {
     median(&a.iter().zip(b).map(|(&a, &b)| relate(a, b)).collect::<Vec<_>>())
-}
-
-pub(crate) fn median(values: &[f64]) -> Option<f64> {
-    let mut values = values.to_vec();
-    values.sort_by(f64::total_cmp);
-    Some((values.get(values.len() / 2)? + values[(values.len() - 1) / 2]) / 2.0)
 }
 
 impl Summary {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use oxccl::unstable::line_value;
+use oxccl_settings::line_value;
 
 use crate::{Error, KEYS, Options};
 

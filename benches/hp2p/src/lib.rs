@@ -65,5 +65,5 @@ fn unwritable(path: &Path) -> impl FnOnce(io::Error) -> Error {
 
 /// The bytes of a file of at most so many `mebibytes`.
 fn read(path: &Path, mebibytes: u64) -> Result<Vec<u8>, Error> {
-    oxccl::unstable::read_file(path, mebibytes).map_err(unreadable(path))
+    oxccl_settings::read_file(path, mebibytes).map_err(unreadable(path))
 }

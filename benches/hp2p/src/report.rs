@@ -3,11 +3,10 @@
 
 use std::collections::HashMap;
 
-use oxccl::unstable::printable;
+use oxccl_log::printable;
 use serde::{Deserialize, Serialize};
 
-use crate::options::Settings;
-use crate::statistics::Spread;
+use crate::{options::Settings, statistics::Spread};
 
 pub(crate) const FORMAT: &str = "oxccl-hp2p";
 /// Rises when a field goes, or changes its meaning.

@@ -3,17 +3,20 @@
 use std::time::Instant;
 
 use bytemuck::Zeroable;
-use oxccl::{Communicator, Config, ErrorKind, Max, unstable::withhold_warnings};
+use oxccl::{Communicator, Config, ErrorKind, Max};
+use oxccl_log::withhold_warnings;
 
-use crate::buffers::Buffers;
-use crate::gpu::{self, Gpu};
-use crate::keeper::Keeper;
-use crate::options::Settings;
-use crate::port::{Port, UNUSED_TAG};
-use crate::report::{Ending, Rank, State};
-use crate::round::{self, Sample};
-use crate::signals::{self, Requests};
-use crate::{Error, Options};
+use crate::{
+    Error, Options,
+    buffers::Buffers,
+    gpu::{self, Gpu},
+    keeper::Keeper,
+    options::Settings,
+    port::{Port, UNUSED_TAG},
+    report::{Ending, Rank, State},
+    round::{self, Sample},
+    signals::{self, Requests},
+};
 
 /// How a run ended, which is the same for all ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,7 +74,7 @@ pub fn run(world: &Communicator, options: &Options) -> Result<Outcome, Error> {
     let failed = |error| Error::Job(describe(&error, options.settings.anonymous));
     let settings = world.broadcast_value(Some(&settings), 0).map_err(failed)?;
     hide_names(&settings);
-    let rounds = oxccl::unstable::duplicate_with_private_links(world).map_err(failed)?;
+    let rounds = world.duplicate_with_private_links().map_err(failed)?;
     let job = Job { world, rounds: &rounds, options, settings: &settings };
     let (buffers, memory, keeper) = job.agree(job.prepare())?;
     let devices = memory.as_ref().map(|memory| world.on_device(&memory.device));
@@ -159,7 +162,7 @@ impl Job<'_> {
         let keeper = [0, deputy].contains(&world.rank()).then(|| {
             Keeper::new(world.rank(), options, settings, Rank::all(&hosts, settings.anonymous))
         });
-        let limit = oxccl::unstable::Limit::Memory;
+        let limit = oxccl_os::Limit::Memory;
         let too_large =
             || Error::Options(format!("cannot allocate the buffers: {limit}, or lower -s"));
         let on_device = |plugin| {

@@ -1,15 +1,16 @@
 //! A report in words and tables, for the terminal and the page alike.
 
-use std::collections::HashSet;
-use std::fmt;
+use std::{collections::HashSet, fmt};
 
-use oxccl::unstable::printable;
 use oxccl_chart::figure;
+use oxccl_log::printable;
 use serde::Serialize;
 
-use crate::options::Settings;
-use crate::report::{Outlier, Rank, Report, State, Statistics, Subject};
-use crate::statistics::Spread;
+use crate::{
+    options::Settings,
+    report::{Outlier, Rank, Report, State, Statistics, Subject},
+    statistics::Spread,
+};
 
 /// The most findings of one sort that are spelt out.
 const SHOWN: usize = 20;

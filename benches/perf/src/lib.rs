@@ -1,5 +1,7 @@
 //! Times and checks collectives, and reports them in the table and the JSON layout of nccl-tests.
 
+#![forbid(unsafe_code)]
+
 mod carriers;
 mod case;
 mod collective;
@@ -21,6 +23,7 @@ use std::path::PathBuf;
 pub use gpu::device_of;
 pub use names::{Choice, Collective, DataType, Operator};
 pub use options::{Options, parse_size};
+pub use results::median;
 pub use sweep::run;
 
 /// Why a run could not start or finish, or did not pass.

@@ -87,3 +87,10 @@ impl Summary {
         self.bus_bandwidth_sum / self.figures as f64
     }
 }
+
+/// The median of `values`, unless there are none.
+pub fn median(values: &[f64]) -> Option<f64> {
+    let mut values = values.to_vec();
+    values.sort_by(f64::total_cmp);
+    Some((values.get(values.len() / 2)? + values[(values.len() - 1) / 2]) / 2.0)
+}

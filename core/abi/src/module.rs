@@ -64,6 +64,12 @@ pub trait Plugin: Send + Sync {
     fn revision(&self) -> u32 {
         0
     }
+
+    /// Fails if the user's settings demand something that it cannot give, which stops the job. It is
+    /// asked when its network does not start, since the job would otherwise do without that.
+    fn check_settings(&self, _host: HostArc) -> Outcome<()> {
+        Outcome::ROk(())
+    }
 }
 
 /// Any [`Plugin`].

@@ -89,6 +89,11 @@ pub trait Net: Send + Sync {
     /// Starts connecting to a listener's address.
     #[sabi(last_prefix_field)]
     fn connect(&self, device: usize, address: RSlice<'_, u8>) -> Outcome<ConnectionBox>;
+
+    /// The error from the first panic in it, or in one of its listeners or connections.
+    fn first_panic(&self) -> ROption<RString> {
+        ROption::RNone
+    }
 }
 
 /// A [`Net`] from any plugin.

@@ -1,10 +1,6 @@
 //! Checks that a plugin speaks this host's interface.
 
-use std::{
-    collections::BTreeMap,
-    ptr,
-    sync::{Mutex, PoisonError},
-};
+use std::{collections::BTreeMap, ptr, sync::Mutex};
 
 use abi_stable::{
     StableAbi,
@@ -13,13 +9,14 @@ use abi_stable::{
     type_layout::TypeLayout,
 };
 use oxccl_abi::{Entry, ModuleRef, PluginBox};
+use oxccl_os::lock;
 
 /// The verdict on each entry, by address: checking a layout is slow, and entries never move.
 static VERDICTS: Mutex<BTreeMap<usize, Result<ModuleRef, String>>> = Mutex::new(BTreeMap::new());
 
 /// The plugin behind `entry`, or why it cannot be used.
 pub(crate) fn describe(entry: &'static Entry) -> Result<PluginBox, String> {
-    let mut verdicts = VERDICTS.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut verdicts = lock(&VERDICTS);
     let module =
         verdicts.entry(ptr::from_ref(entry).addr()).or_insert_with(|| check(entry)).clone();
     drop(verdicts);

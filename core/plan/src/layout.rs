@@ -60,31 +60,39 @@ impl Blocks {
 
 /// A stretch of memory in which operands can overlap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Memory {
+pub enum Memory {
+    /// The input of a call that is not in place.
     Input,
-    /// Also the input of a call in place.
+    /// The output, and the input of a call in place.
     Output,
+    /// Scratch in the call's type.
     Scratch,
+    /// Scratch for wide partial results.
     WideScratch,
 }
 
 impl Memory {
-    pub(crate) const COUNT: usize = 4;
+    /// How many there are.
+    pub const COUNT: usize = 4;
 
-    pub(crate) fn is_scratch(self) -> bool {
+    /// Whether each round has its own.
+    pub fn is_scratch(self) -> bool {
         matches!(self, Self::Scratch | Self::WideScratch)
     }
 }
 
 /// The elements that an operand touches.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Extent {
-    pub(crate) memory: Memory,
-    pub(crate) range: Range<usize>,
+pub struct Extent {
+    /// Where they are.
+    pub memory: Memory,
+    /// Their positions there.
+    pub range: Range<usize>,
 }
 
 impl Extent {
-    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+    /// Whether the two share an element.
+    pub fn overlaps(&self, other: &Self) -> bool {
         self.memory == other.memory
             && self.range.start.max(other.range.start) < self.range.end.min(other.range.end)
     }
@@ -124,7 +132,7 @@ impl Layout {
     }
 
     /// What an operand of `count` elements touches over all rounds, unless it is a peer.
-    pub(crate) fn extent(&self, operand: Operand, count: usize, chunk: usize) -> Option<Extent> {
+    pub fn extent(&self, operand: Operand, count: usize, chunk: usize) -> Option<Extent> {
         let (memory, base, len) = match (operand.place, self.overlay) {
             (Place::INPUT, None) => (Memory::Input, 0, count),
             (Place::INPUT, Some((base, _))) => (Memory::Output, base, count),

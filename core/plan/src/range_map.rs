@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, ops::Range};
 
 /// Maps each position to a value. A run lasts from its key to the next key.
 #[derive(Clone, Debug)]
-pub(crate) struct RangeMap<V>(BTreeMap<usize, V>);
+pub struct RangeMap<V>(BTreeMap<usize, V>);
 
 impl<V: Clone + Default> Default for RangeMap<V> {
     fn default() -> Self {
@@ -14,13 +14,14 @@ impl<V: Clone + Default> Default for RangeMap<V> {
 
 impl<V: Clone> RangeMap<V> {
     /// The runs that make up `range`, each with where it starts.
-    pub(crate) fn runs(&mut self, range: Range<usize>) -> impl Iterator<Item = (usize, &mut V)> {
+    pub fn runs(&mut self, range: Range<usize>) -> impl Iterator<Item = (usize, &mut V)> {
         self.split(range.start);
         self.split(range.end);
         self.0.range_mut(range).map(|(start, value)| (*start, value))
     }
 
-    pub(crate) fn set(&mut self, range: Range<usize>, value: V) {
+    /// Gives all of `range` one value.
+    pub fn set(&mut self, range: Range<usize>, value: V) {
         if range.is_empty() {
             return;
         }

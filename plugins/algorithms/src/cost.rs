@@ -1,7 +1,6 @@
 //! The cost model that all the algorithms price themselves by.
 
-use oxccl_sdk::unstable::{FETCHERS, READ_FROM};
-use oxccl_sdk::{Call, Collective, Facts, SCRATCH_LIMIT};
+use oxccl_sdk::{Call, Collective, FETCHERS, Facts, READ_FROM, SCRATCH_LIMIT};
 
 /// The most bytes in a call whose plan gathers all blocks in scratch. It leaves room for them to
 /// be scaled and widened.

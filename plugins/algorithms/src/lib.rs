@@ -1,6 +1,8 @@
 //! oxccl's collective algorithms, one to a file. Each file starts with its cost for n ranks and
 //! B bytes in all, where α is a link's latency and β its time for a byte.
 
+#![forbid(unsafe_code)]
+
 mod binomial;
 mod bruck;
 mod circulant;
@@ -40,19 +42,12 @@ fn all() -> Vec<Box<dyn Algorithm>> {
     ]
 }
 
-const PLUGIN: &str = "algorithms";
-
 /// Raise this when a plan's result is corrected. Revision 0 rounded narrow floats at each hop.
 const REVISION: u32 = 1;
 
-/// Whether the `algorithm` of that `plugin` is one of these, whose plans this crate's tests prove.
-pub fn is_own(plugin: &str, revision: u32, algorithm: &str) -> bool {
-    plugin == PLUGIN && revision >= REVISION && all().iter().any(|own| own.name() == algorithm)
-}
-
 /// The plugin, which `plugins/files` also builds as a shared object.
 pub fn plugin() -> Plugin {
-    Plugin::new(PLUGIN).revision(REVISION).algorithms(|_| Ok(all()))
+    Plugin::new("algorithms").revision(REVISION).algorithms(|_| Ok(all()))
 }
 
 // Programs link this copy in, so it exports no entry.

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use oxccl_abi::Action;
-use oxccl_plan::{Bits, Sample, check};
 use oxccl_sdk::{Algorithm, Builder, Call, Collective, DataType, Facts, ReduceOp};
+use oxccl_verify::{Bits, Sample, check};
 
 use crate::{all, ring::Ring, tree::Tree};
 
@@ -186,7 +186,7 @@ fn scratch_stays_within_the_limit_at_any_size() {
             for algorithm in all().iter().filter(|a| a.cost(&call.shared(), &facts).is_some()) {
                 let mut builder = Builder::new(&call, &facts, 0);
                 algorithm.plan(&mut builder);
-                let verdict = oxccl_plan::validate(&builder.build(), &call, 0, size);
+                let verdict = oxccl_verify::validate(&builder.build(), &call, 0, size);
                 assert_eq!(verdict, Ok(()), "{} of {call:?}", algorithm.name());
             }
         }

@@ -4,15 +4,16 @@
 
 mod functions;
 
-use std::ffi::c_int;
-use std::ptr;
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::{
+    ffi::c_int,
+    ptr,
+    sync::{LazyLock, Mutex},
+};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUpointer_attribute as Query};
-use oxccl_gpu::{Driver, Extensions, Images, Memory, Object, Status, Vendor, text};
-use oxccl_sdk::{Plugin, Result};
-
 use functions::Functions;
+use oxccl_gpu::{Driver, Extensions, Images, Memory, Object, Status, Vendor, text};
+use oxccl_sdk::{Plugin, Result, lock};
 
 /// The plugin, which `plugins/files` builds as a shared object.
 pub fn plugin() -> Plugin {
@@ -35,7 +36,7 @@ struct Cuda {
 
 impl Cuda {
     fn context(&self, device: c_int) -> Result<Object> {
-        let mut contexts = self.contexts.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut contexts = lock(&self.contexts);
         if let Some(&(_, context)) = contexts.iter().find(|known| known.0 == device) {
             return Ok(context);
         }

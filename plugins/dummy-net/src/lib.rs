@@ -4,6 +4,8 @@
 //! or in `NCCL_NET_PLUGIN`. `OXCCL_DUMMY_FAULT=init` keeps it from starting, and `devices` leaves
 //! it none, so that the next network serves.
 
+#![forbid(unsafe_code)]
+
 use std::{
     ffi::OsStr,
     io::{self, ErrorKind, Read, Write},

@@ -1,17 +1,21 @@
 //! A started driver, and each of its GPUs. There is one a process, and it lasts.
 
-use std::ffi::{CString, c_char, c_int};
-use std::fmt::Display;
-use std::marker::PhantomData;
-use std::sync::atomic::AtomicUsize;
-use std::sync::{Mutex, PoisonError};
-use std::{fs, path::Path};
+use std::{
+    ffi::{CString, c_char, c_int},
+    fmt::Display,
+    fs,
+    marker::PhantomData,
+    path::Path,
+    sync::{Mutex, atomic::AtomicUsize},
+};
 
 use oxccl_gpu_kernels::layout::Kernel;
-use oxccl_sdk::{DeviceProperties, Error, Result};
+use oxccl_sdk::{DeviceProperties, Error, Result, lock};
 
-use crate::api::{CAPTURE_MODE_RELAXED, text};
-use crate::{Api, Object, Status, Vendor};
+use crate::{
+    Api, Object, Status, Vendor,
+    api::{CAPTURE_MODE_RELAXED, text},
+};
 
 /// The kernels, as compiled for each architecture that is named.
 pub type Images = &'static [(&'static str, &'static [u8])];
@@ -151,7 +155,7 @@ impl Gpu {
     /// Every kernel, loaded. A driver that loads lazily would do so at a kernel's first launch,
     /// and first wait for the whole GPU, where another rank's kernel may be waiting for this one.
     pub(crate) fn functions(self) -> Result<Functions> {
-        let mut functions = self.facts.functions.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut functions = lock(&self.facts.functions);
         if let Some(functions) = *functions {
             return Ok(functions);
         }

@@ -7,10 +7,8 @@ use std::{
     sync::Arc,
 };
 
-use oxccl_sdk::{
-    DmaBuf, Error, MemoryKind, NetBuffer, Result,
-    unstable::nccl::{DEVICE_MEMORY, HOST_MEMORY, Opaque, request_limit},
-};
+use oxccl_nccl_abi::{DEVICE_MEMORY, HOST_MEMORY, Opaque, request_limit};
+use oxccl_sdk::{DmaBuf, Error, MemoryKind, NetBuffer, Result};
 
 use crate::{
     instance::Instance,

@@ -6,12 +6,12 @@
 
 use std::{
     collections::VecDeque,
-    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Condvar, Mutex, PoisonError},
     thread,
     time::{Duration, Instant},
 };
 
-use oxccl_sdk::{Result, unstable::PerProcess};
+use oxccl_sdk::{PerProcess, Result, lock};
 
 /// How long jobs wait for a worker before they get more.
 const STUCK: Duration = Duration::from_millis(10);
@@ -35,10 +35,6 @@ static CREW: PerProcess<Mutex<Crew>> = PerProcess::new();
 
 /// Tells the overseer that a job has come or a worker has gone.
 static CHANGED: PerProcess<Condvar> = PerProcess::new();
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 fn spawn(body: fn()) -> Result<()> {
     thread::Builder::new().name("oxccl-nccl-net".into()).spawn(body)?;

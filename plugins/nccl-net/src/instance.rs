@@ -4,17 +4,14 @@ use std::{
     collections::BTreeMap,
     ffi::{CStr, c_char, c_int},
     ptr::null_mut,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Mutex, MutexGuard},
 };
 
-use oxccl_sdk::{
-    Error, NetDevice, Result,
-    unstable::PerProcess,
-    unstable::nccl::{
-        Config, HANDLE_BYTES, Logger, MEMORY_BITS, MESSAGE_LIMIT, Opaque, Out, Properties, SUCCESS,
-        Status, Table,
-    },
+use oxccl_nccl_abi::{
+    Config, HANDLE_BYTES, Logger, MEMORY_BITS, MESSAGE_LIMIT, Opaque, Out, Properties, SUCCESS,
+    Status, Table,
 };
+use oxccl_sdk::{Error, NetDevice, PerProcess, Result, lock};
 
 use crate::{
     log::{call, note},
@@ -42,13 +39,13 @@ unsafe impl Sync for Instance {}
 /// How `init` went for each table, by address, of the versions that are initialised only once.
 fn initialised() -> MutexGuard<'static, BTreeMap<usize, Result<()>>> {
     static INITIALISED: Mutex<BTreeMap<usize, Result<()>>> = Mutex::new(BTreeMap::new());
-    INITIALISED.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&INITIALISED)
 }
 
 /// Held around every `init` and `finalize`, which NCCL never runs two of at a time.
 fn take_turn() -> MutexGuard<'static, ()> {
     static TURN: PerProcess<Mutex<()>> = PerProcess::new();
-    TURN.get().lock().unwrap_or_else(PoisonError::into_inner)
+    lock(TURN.get())
 }
 
 extern "C" fn no_profiler(_: Out, _: c_int, _: Opaque, _: i64, _: Opaque) -> Status {

@@ -12,12 +12,11 @@ mod setup;
 
 use std::sync::Arc;
 
+use oxccl_nccl_abi::Logger;
 use oxccl_sdk::{
     Connection, Error, Host, Listener, LogLevel, Net, NetDevice, NetProperties, Plugin, Result,
-    unstable::nccl::Logger,
 };
 
-pub use crate::search::{is_named_for_nccl, is_plugin, must_load};
 use crate::{
     connection::Wire,
     crew::Promise,
@@ -25,6 +24,8 @@ use crate::{
     search::Export,
     setup::Port,
 };
+
+pub use crate::search::{is_named_for_nccl, is_plugin};
 
 /// The name of this plugin.
 pub const NAME: &str = "nccl-net";
@@ -115,7 +116,7 @@ impl Net for Foreign {
 
 /// The plugin, which `plugins/files` also builds as a shared object.
 pub fn plugin() -> Plugin {
-    Plugin::new(NAME).net(start)
+    Plugin::new(NAME).net(start).check_settings(search::must_load)
 }
 
 // Programs link this copy in, so it exports no entry.

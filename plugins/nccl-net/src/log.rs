@@ -6,14 +6,11 @@
 use std::{
     cell::RefCell,
     ffi::{CStr, c_char, c_int, c_ulong},
-    sync::{Mutex, PoisonError},
+    sync::Mutex,
 };
 
-use oxccl_sdk::{
-    Error, Host, LogLevel, Result,
-    unstable::PerProcess,
-    unstable::nccl::{LOG_ABORT, LOG_TRACE, LOG_WARN, Logger, SUCCESS, Status},
-};
+use oxccl_nccl_abi::{LOG_ABORT, LOG_TRACE, LOG_WARN, Logger, SUCCESS, Status};
+use oxccl_sdk::{Error, Host, LogLevel, PerProcess, Result, lock};
 
 unsafe extern "C" {
     safe fn oxccl_nccl_set_sink(sink: unsafe extern "C" fn(c_int, *const c_char));
@@ -30,13 +27,13 @@ thread_local! {
 
 /// The logger for plugins, which from now on writes to `host`.
 pub(crate) fn logger(host: &Host) -> Logger {
-    *HOST.get().lock().unwrap_or_else(PoisonError::into_inner) = Some(host.clone());
+    *lock(HOST.get()) = Some(host.clone());
     oxccl_nccl_set_sink(sink);
     oxccl_nccl_log
 }
 
 pub(crate) fn log(level: LogLevel, text: &str) {
-    let host = HOST.get().lock().unwrap_or_else(PoisonError::into_inner).clone();
+    let host = lock(HOST.get()).clone();
     host.inspect(|host| host.log(level, text));
 }
 

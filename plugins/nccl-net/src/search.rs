@@ -3,10 +3,8 @@
 use std::{ffi::c_void, mem, path::Path};
 
 use libloading::os::unix::Library;
-use oxccl_sdk::{
-    Error, Result,
-    unstable::nccl::{VERSIONS, open_library},
-};
+use oxccl_nccl_abi::{VERSIONS, open_library};
+use oxccl_sdk::{Error, Host, Result};
 
 const PREFIXES: [&str; 2] = ["libnccl-net", "librccl-net"];
 
@@ -60,15 +58,23 @@ impl Candidate {
 }
 
 /// Fails if the setting `NET_PLUGIN` names plugins, and not one of them loads.
-pub fn must_load(setting: &str) -> Result<()> {
+pub(crate) fn must_load(host: &Host) -> Result<()> {
     let mut failures = Vec::new();
-    for candidate in candidates(Some(setting)) {
+    for candidate in
+        candidates(host.setting("NET_PLUGIN").as_deref()).iter().filter(|it| it.is_named)
+    {
         match candidate.load() {
             Ok(_) => return Ok(()),
             Err(why) => failures.push(why.to_string()),
         }
     }
-    if failures.is_empty() { Ok(()) } else { Err(Error::new(failures.join(", and "))) }
+    if failures.is_empty() {
+        return Ok(());
+    }
+    Err(Error::new(format!(
+        "cannot load what OXCCL_NET_PLUGIN or NCCL_NET_PLUGIN names: {}. Set it to `none` to do without",
+        failures.join(", and ")
+    )))
 }
 
 /// Whether a file exports a table. This loads it.

@@ -9,10 +9,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use oxccl_sdk::{
-    Connection, Listener, Result,
-    unstable::nccl::{HANDLE_BYTES, Opaque},
-};
+use oxccl_nccl_abi::{HANDLE_BYTES, Opaque};
+use oxccl_sdk::{Connection, Listener, Result};
 
 use crate::{
     channel::Channel,

@@ -7,7 +7,7 @@ use std::{
     ptr,
 };
 
-use oxccl::{Config, unstable};
+use oxccl::Config;
 
 use crate::result::{Fault, Result};
 
@@ -47,7 +47,7 @@ impl Options {
         // NCCL has no deadline, so a program written for it has its own or wants none. A bad
         // setting is left for start-up to report.
         let mut settings = Config::new();
-        if unstable::settings(&settings).is_ok_and(|read| !read.timeout_is_set) {
+        if settings.0.settings().is_ok_and(|read| !read.timeout_is_set) {
             settings = settings.set("TIMEOUT", "0");
         }
         Self { blocking: true, settings }

@@ -9,7 +9,7 @@ use std::{
     thread::{self, JoinHandle},
 };
 
-use oxccl::{Communicator, JobId, Reach, device::Device, unstable};
+use oxccl::{Communicator, JobId, Reach, device::Device};
 
 use crate::{
     comm::Comm,
@@ -168,7 +168,7 @@ unsafe fn join(
     let settings = options.settings.clone();
     let meet = move || {
         let world = settings.join(&id, rank, size)?;
-        spare.inspect(|spare| unstable::call_off(&settings, spare, "its job met at another id"));
+        spare.inspect(|spare| settings.0.call_off(&spare.0, "its job met at another id"));
         Ok(Some(world))
     };
     Founding::new(options, current_gpu()?, meet).submit(Some(stored))

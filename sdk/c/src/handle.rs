@@ -14,9 +14,11 @@ use std::{
     },
 };
 
+use oxccl_os::lock;
+
 use crate::{
     comm::Comm,
-    result::{Fault, Result, given, lock},
+    result::{Fault, Result, given},
 };
 
 const MAGIC: u64 = u64::from_be_bytes(*b"oxccl.cm");

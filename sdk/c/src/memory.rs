@@ -11,12 +11,13 @@ use std::{
 };
 
 use oxccl::{Registration, SharedBuffer};
+use oxccl_os::lock;
 
 use crate::{
     founding::Out,
     gpus::{current_gpu, host_can_read},
     handle::Handle,
-    result::{Code, Fault, Result, exported, given, lock},
+    result::{Code, Fault, Result, exported, given},
 };
 
 /// The owner of each allocation, by its address.

@@ -8,6 +8,7 @@ use std::{
 };
 
 use oxccl::untyped::{DataType, ReduceOp, Reduction};
+use oxccl_os::lock;
 
 use crate::{
     comm::Comm,
@@ -15,7 +16,7 @@ use crate::{
     gpus::host_can_read,
     handle::Handle,
     ranks::Ranks,
-    result::{Code, Fault, Result, exported, given, lock},
+    result::{Code, Fault, Result, exported, given},
 };
 
 const TYPES: [DataType; 12] = [

@@ -3,10 +3,11 @@
 use std::{
     ffi::{CStr, c_int},
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::Mutex,
 };
 
 use oxccl::ErrorKind;
+use oxccl_os::lock;
 
 /// `ncclResult_t`.
 #[repr(transparent)]
@@ -96,11 +97,6 @@ static LATEST: Mutex<String> = Mutex::new(String::new());
 
 pub(crate) fn latest() -> String {
     lock(&LATEST).clone()
-}
-
-/// No lock here guards anything that a panic could leave half done.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Runs `body`, and turns a panic into an error.

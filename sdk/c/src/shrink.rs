@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use oxccl::{Communicator, unstable};
+use oxccl::Communicator;
 
 use crate::result::{Fault, Result};
 
@@ -22,6 +22,6 @@ pub(crate) fn exactly(world: &Communicator, excluded: &[usize]) -> Result<Commun
     Err(Fault::remote(format!(
         "the new communicator would also lack {}, which died, came too late or was excluded by \
          another rank. Call ncclCommShrink again with that in excludeRanksList too",
-        unstable::list_ranks(missing)
+        oxccl_log::ranks(missing)
     )))
 }

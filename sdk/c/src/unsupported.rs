@@ -36,7 +36,7 @@ fn refuse_with_group(function: &str, reason: &str) -> Code {
 /// For a function that has no result code, by which a program would know to ask for the reason.
 fn warn(function: &str, reason: &str) {
     refuse(function, reason);
-    oxccl::unstable::warn(&format!("{function}: {reason}"));
+    oxccl_log::warn(&format!("{function}: {reason}"));
 }
 
 /// `ncclTeam_t`.

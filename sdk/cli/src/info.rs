@@ -2,10 +2,9 @@
 
 use std::io::{self, Write};
 
-use oxccl::{
-    Config,
-    unstable::{DeviceInfo, Info, info, printable},
-};
+use oxccl::Config;
+use oxccl_context::{DeviceInfo, Info, info};
+use oxccl_log::printable;
 
 use crate::{
     complain,
@@ -21,7 +20,7 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) fn execute(self) -> u8 {
-        let Ok(info) = info(&Config::new()).map_err(complain) else { return 1 };
+        let Ok(info) = info(&Config::new().0).map_err(complain) else { return 1 };
         let status = print(|out| if self.json { json(out, &info) } else { tables(out, &info) });
         info.errors.iter().for_each(complain);
         status.max(u8::from(!info.errors.is_empty()))

@@ -1,5 +1,8 @@
 //! The `oxccl` command.
 
+#![forbid(unsafe_code)]
+
+mod check;
 mod hp2p;
 mod info;
 mod perf;
@@ -63,7 +66,7 @@ fn main() -> ExitCode {
 /// Prints a line to standard error in one write, so that those of several ranks do not interleave.
 /// Control characters are spelled out, since a message may quote hosts, plugins and files.
 fn complain(message: impl Display) {
-    let message = oxccl::unstable::printable(&message.to_string());
+    let message = oxccl_log::printable(&message.to_string());
     // If standard error has gone, the exit status still tells, and a job must still be ended.
     let _ = io::stderr().write_all(format!("oxccl: {message}\n").as_bytes());
 }

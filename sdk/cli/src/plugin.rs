@@ -1,14 +1,16 @@
 //! `oxccl plugin`.
 
-use std::io::{self, Write};
-use std::path::PathBuf;
-use std::time::Duration;
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+    time::Duration,
+};
 
 use oxccl::Config;
-use oxccl::unstable::{CheckOptions, check_plugin};
+use oxccl_conformance::Options;
 use oxccl_perf::parse_size;
 
-use crate::{complain, fail};
+use crate::{check::check_plugin, complain, fail};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -25,10 +27,10 @@ pub(crate) struct Check {
     patience: Duration,
     /// The largest message or buffer
     #[arg(long, value_name = "BYTES", value_parser = parse_size)]
-    #[arg(default_value_t = CheckOptions::default().largest)]
+    #[arg(default_value_t = Options::default().largest)]
     largest: usize,
     /// How many connections are open at once
-    #[arg(long, value_name = "N", default_value_t = CheckOptions::default().connections)]
+    #[arg(long, value_name = "N", default_value_t = Options::default().connections)]
     connections: usize,
     /// Try only these rules or groups, such as net.order,shm
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
@@ -43,7 +45,7 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 impl Command {
     pub(crate) fn execute(self) -> u8 {
         let Self::Check(Check { file, patience, largest, connections, rules }) = self;
-        let mut options = CheckOptions::default();
+        let mut options = Options::default();
         (options.patience, options.largest) = (patience, largest);
         (options.connections, options.rules) = (connections, rules);
         // If standard output has gone, the exit status still tells.

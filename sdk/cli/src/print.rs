@@ -2,7 +2,7 @@
 
 use std::io::{self, ErrorKind, Write};
 
-use oxccl::unstable::printable;
+use oxccl_log::printable;
 
 use crate::complain;
 

@@ -5,10 +5,9 @@ use std::{
     io::{self, Write},
 };
 
-use oxccl::{
-    Config,
-    unstable::{Rank, State, Status, list_ranks, printable},
-};
+use oxccl::Config;
+use oxccl_context::{Rank, State, Status};
+use oxccl_log::printable;
 
 use crate::{
     complain,
@@ -39,7 +38,7 @@ fn address(text: &str) -> Result<(String, u16), &'static str> {
 impl Args {
     pub(crate) fn execute(self) -> u8 {
         let jobs = match &self.at {
-            Some((host, port)) => Status::at(host, *port, &Config::new()).map(|job| vec![job]),
+            Some((host, port)) => Status::at(host, *port, &Config::new().0).map(|job| vec![job]),
             None => Status::of_processes(self.process),
         };
         let Ok(jobs) = jobs.map_err(complain) else { return 1 };
@@ -123,5 +122,5 @@ fn histories(out: &mut dyn Write, job: &Status) -> io::Result<()> {
 }
 
 fn list(ranks: &[usize]) -> String {
-    list_ranks(ranks.iter().copied())
+    oxccl_log::ranks(ranks.iter().copied())
 }

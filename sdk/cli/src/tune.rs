@@ -1,14 +1,15 @@
 //! `oxccl tune`.
 
-use std::io::{self, Write};
-use std::path::PathBuf;
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+};
 
-use oxccl::unstable::{Timing, Trial, tune};
 use oxccl_chart::file;
 use oxccl_perf::parse_size;
+use oxccl_tune::{Timing, Trial, tune};
 
-use crate::run::SelfLaunch;
-use crate::{complain, fail};
+use crate::{complain, fail, run::SelfLaunch};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {

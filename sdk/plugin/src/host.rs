@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use oxccl_abi::{HostArc, LogLevel};
+use oxccl_ip::PortRange;
 
 /// A plugin's settings and log. A loaded plugin has its own copy of every global, so it asks
 /// here instead of reading the environment or printing.
@@ -19,6 +20,11 @@ impl Host {
     /// the job is on one host, and the plugin should then listen on no other.
     pub fn address(&self) -> Option<IpAddr> {
         self.0.address().into_option()?.parse().ok()
+    }
+
+    /// The ports on which the plugin may listen, as `OXCCL_PORT_RANGE` has them.
+    pub fn ports(&self) -> PortRange {
+        self.setting("PORT_RANGE").and_then(|text| PortRange::parse(&text)).unwrap_or_default()
     }
 
     /// Writes a line to the host's log.

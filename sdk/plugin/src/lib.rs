@@ -41,6 +41,7 @@ mod algorithm;
 mod bridge;
 mod device;
 mod error;
+mod export;
 mod host;
 mod memory;
 mod message;
@@ -48,8 +49,7 @@ mod net;
 mod pages;
 mod plugin;
 mod stream;
-#[doc(hidden)]
-pub mod unstable;
+pub mod tcp;
 
 pub use algorithm::Algorithm;
 pub use device::{Device, DeviceGraph, DeviceMemory, DeviceProperties, DeviceQueue, DeviceStream};
@@ -61,18 +61,32 @@ pub use net::{Connection, Listener, Net, NetDevice, ReceiveBuffer, SendBuffer};
 pub use oxccl_abi::{
     BUFFERED_BYTES, Call, Collective, DEVICE_SLOTS, DEVICE_SOURCES, DEVICE_TRANSFERS, DataType,
     DeviceFlag, DeviceList, DeviceOp, DeviceOperand, DeviceStatus, DeviceTransfer, DmaBuf, Entry,
-    Facts, HOLD_RELEASE, HOLD_TRAP, Handle, Keepsake, LinkCost, LogLevel, MemoryKind, NET_QUEUE,
-    NetBuffer, NetProperties, NetWake, ReduceOp, SCRATCH_LIMIT, Shape, Stamp,
+    FETCHERS, Facts, HOLD_RELEASE, HOLD_TRAP, Handle, Keepsake, LinkCost, LogLevel, MemoryKind,
+    NET_QUEUE, NetBuffer, NetProperties, NetWake, READ_FROM, ReduceOp, SCRATCH_LIMIT, Shape, Stamp,
 };
 #[cfg(feature = "check")]
 pub use oxccl_conformance as check;
+pub use oxccl_ip::PortRange;
+pub use oxccl_os::{PerProcess, Process, explain, lock};
 pub use oxccl_plan::{Builder, Source, Span};
-pub use oxccl_ports::PortRange;
 pub use pages::SharedPages;
 pub use plugin::Plugin;
 pub use stream::{Stream, StreamConnection};
 #[cfg(any(fuzzing, test))]
 pub use {pages::fuzz_pages_handle, stream::fuzz::fuzz_stream};
+
+/// What [`plugin!`] expands to. Any release may change it.
+#[doc(hidden)]
+pub mod __private {
+    pub use abi_stable::library::RootModuleResult;
+    pub use oxccl_abi::{Outcome, PluginBox};
+    pub use oxccl_nccl_abi::Table;
+
+    pub use crate::{
+        bridge::{describe, entry, module},
+        export::{Exported, table},
+    };
+}
 
 /// The host's reduction kernels, whose bits a [`Device`] must match.
 #[cfg(feature = "kernels")]

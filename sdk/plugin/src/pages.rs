@@ -7,7 +7,7 @@ use std::{
 };
 
 use bytemuck::{Pod, Zeroable};
-use oxccl_limits::{check_file_size, explain};
+use oxccl_os::{check_file_size, explain};
 use rustix::{
     fs::{FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags},
     mm::{MapFlags, ProtFlags},

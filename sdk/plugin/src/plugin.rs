@@ -11,6 +11,7 @@ type Start<T> = fn(&Host) -> Result<T>;
 pub struct Plugin {
     pub(crate) name: &'static str,
     pub(crate) revision: u32,
+    pub(crate) check_settings: Option<Start<()>>,
     pub(crate) net: Option<Start<Box<dyn Net>>>,
     pub(crate) shm: Option<Start<Box<dyn Shm>>>,
     pub(crate) p2p: Option<Start<Box<dyn P2p>>>,
@@ -21,7 +22,16 @@ pub struct Plugin {
 impl Plugin {
     /// A plugin that users know as `name`, with no parts yet.
     pub fn new(name: &'static str) -> Self {
-        Self { name, revision: 0, net: None, shm: None, p2p: None, device: None, algorithms: None }
+        Self {
+            name,
+            revision: 0,
+            check_settings: None,
+            net: None,
+            shm: None,
+            p2p: None,
+            device: None,
+            algorithms: None,
+        }
     }
 
     /// For oxccl's own plugins: see `oxccl_abi::Plugin::revision`.
@@ -33,6 +43,12 @@ impl Plugin {
     /// Adds a network.
     pub fn net(self, start: Start<Box<dyn Net>>) -> Self {
         Self { net: Some(start), ..self }
+    }
+
+    /// Has `check` asked when the network does not start. A job does without such a network, unless
+    /// `check` gives an error, which means that the user's settings demand it.
+    pub fn check_settings(self, check: Start<()>) -> Self {
+        Self { check_settings: Some(check), ..self }
     }
 
     /// Adds shared memory.
@@ -80,14 +96,14 @@ macro_rules! plugin {
         /// The way into this plugin.
         #[cfg_attr($condition, unsafe(export_name = "oxccl_plugin"))]
         pub static ENTRY: $crate::Entry = {
-            extern "C" fn __describe() -> $crate::unstable::Outcome<$crate::unstable::PluginBox> {
-                $crate::unstable::describe(|| $plugin)
+            extern "C" fn __describe() -> $crate::__private::Outcome<$crate::__private::PluginBox> {
+                $crate::__private::describe(|| $plugin)
             }
-            extern "C" fn __module() -> $crate::unstable::RootModuleResult {
-                $crate::unstable::module(__describe)
+            extern "C" fn __module() -> $crate::__private::RootModuleResult {
+                $crate::__private::module(__describe)
             }
             // SAFETY: `__module` returns what `module` made.
-            unsafe { $crate::unstable::entry(__module) }
+            unsafe { $crate::__private::entry(__module) }
         };
     };
 }

@@ -2,10 +2,11 @@
 
 use std::sync::Mutex;
 
-use oxccl::{Reach, unstable};
+use oxccl::Reach;
+use oxccl_os::lock;
 use pyo3::{prelude::*, types::PyMapping};
 
-use crate::{error::OrRaise, lock, ranks::config, waiting::aside};
+use crate::{error::OrRaise, ranks::config, waiting::aside};
 
 #[pyclass(frozen, module = "oxccl._native")]
 pub(crate) struct Invitation {
@@ -14,7 +15,7 @@ pub(crate) struct Invitation {
     #[pyo3(get)]
     message: Vec<u8>,
     /// None once it is closed.
-    open: Mutex<Option<unstable::Invitation>>,
+    open: Mutex<Option<oxccl_context::Invitation>>,
 }
 
 #[pymethods]
@@ -23,7 +24,8 @@ impl Invitation {
     fn new(py: Python<'_>, one_host: bool, settings: &Bound<'_, PyMapping>) -> PyResult<Self> {
         let config = config(settings)?;
         let reach = if one_host { Reach::ThisHost } else { Reach::Network };
-        let invitation = py.detach(|| unstable::Invitation::new(config, reach)).or_raise(py)?;
+        let invitation =
+            py.detach(|| oxccl_context::Invitation::new(config.0, reach)).or_raise(py)?;
         Ok(Self {
             job: invitation.id().to_bytes(),
             message: invitation.message().into(),
@@ -39,7 +41,7 @@ impl Invitation {
         settings: &Bound<'_, PyMapping>,
     ) -> PyResult<[u8; 128]> {
         let config = config(settings)?;
-        let accept = move || unstable::Invitation::accept(&config, &message, rank);
+        let accept = move || oxccl_context::Invitation::accept(&config.0, &message, rank);
         Ok(aside(py, accept, || {})?.to_bytes())
     }
 

@@ -17,8 +17,6 @@ mod shared;
 mod view;
 mod waiting;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 use pyo3::{prelude::*, types::IntoPyDict};
 
 #[pymodule(gil_used = true)]
@@ -40,9 +38,4 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(settings::backend_settings, module)?)?;
     py.import("atexit")?.call_method1("register", (wrap_pyfunction!(life::close_all, module)?,))?;
     Ok(())
-}
-
-/// No thread may wait for the GIL, or drop a Python object, while it holds the guard.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -4,18 +4,16 @@
 //! collector never waits, and ranks may close their communicators in different orders.
 
 use std::{
-    io, mem, process,
+    io, mem,
     sync::{Arc, Mutex, Weak, mpsc},
     thread::{self, JoinHandle},
     time::Duration,
 };
 
+use oxccl_os::{Process, lock};
 use pyo3::prelude::*;
 
-use crate::{
-    error::{invalid, raised},
-    lock,
-};
+use crate::error::{invalid, raised};
 
 /// A communicator, on the host or on a device. Dropping it closes it.
 pub(crate) trait Member: Send + Sync + 'static {
@@ -42,7 +40,7 @@ struct Life<T> {
 enum Stage<T> {
     Open(Arc<T>),
     /// The thread, and the process that has it.
-    Closing(JoinHandle<()>, u32),
+    Closing(JoinHandle<()>, Process),
 }
 
 trait Mortal: Send + Sync {
@@ -73,7 +71,7 @@ impl<T: Member> Mortal for Life<T> {
         let thread = thread::Builder::new().name("oxccl-close".into()).spawn(settle)?;
         // The thread gets the last reference, so that the waiting in its drop happens there.
         if let Stage::Open(member) =
-            mem::replace(&mut *stage, Stage::Closing(thread, process::id()))
+            mem::replace(&mut *stage, Stage::Closing(thread, Process::current()))
         {
             drop(sender.send(member));
         }
@@ -83,7 +81,7 @@ impl<T: Member> Mortal for Life<T> {
     fn is_closed(&self) -> bool {
         match &*lock(&self.stage) {
             Stage::Open(_) => false,
-            Stage::Closing(thread, process) => thread.is_finished() || *process != process::id(),
+            Stage::Closing(thread, process) => thread.is_finished() || !process.is_current(),
         }
     }
 }

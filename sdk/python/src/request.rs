@@ -2,18 +2,17 @@
 
 use std::{
     collections::VecDeque,
-    process,
     sync::{Arc, Condvar, Mutex, OnceLock},
     time::{Duration, Instant},
 };
 
 use oxccl::{Communicator, Error};
+use oxccl_os::{Process, lock};
 use pyo3::prelude::*;
 
 use crate::{
     call::Call,
     error::{OrRaise, invalid, raised},
-    lock,
     ranks::Ranks,
     waiting::SIGNAL_DELAY,
 };
@@ -24,7 +23,7 @@ pub(crate) struct Flight {
     returned: Condvar,
     outcome: OnceLock<oxccl::Result<()>>,
     receives: bool,
-    process: u32,
+    process: Process,
 }
 
 struct Slot {
@@ -109,7 +108,7 @@ impl Flight {
 
     /// Whether this is a forked child's copy, which a thread that the child lacks may be holding.
     fn is_inherited(&self) -> bool {
-        self.process != process::id()
+        !self.process.is_current()
     }
 
     fn is_over(self: &Arc<Self>) -> bool {
@@ -144,7 +143,7 @@ impl Flights {
             }),
             returned: Condvar::new(),
             outcome: OnceLock::new(),
-            process: process::id(),
+            process: Process::current(),
         });
         lock(&self.0).push_back(flight.clone());
         Ok(flight)

@@ -1,6 +1,6 @@
 //! The settings on which the PyTorch backend acts by itself.
 
-use oxccl::{Config, unstable};
+use oxccl::Config;
 use pyo3::prelude::*;
 
 use crate::error::OrRaise;
@@ -14,7 +14,7 @@ pub(crate) struct BackendSettings {
 
 #[pyfunction]
 pub(crate) fn backend_settings(py: Python<'_>) -> PyResult<BackendSettings> {
-    let settings = py.detach(|| unstable::settings(&Config::new())).or_raise(py)?;
+    let settings = py.detach(|| Config::new().0.settings()).or_raise(py)?;
     let timeout = settings.timeout.unwrap_or_default().as_secs_f64();
     Ok(BackendSettings {
         timeout: settings.timeout_is_set.then_some(timeout),

@@ -9,13 +9,12 @@ use std::{
 
 use bytemuck::Pod;
 use oxccl_abi::{P2pBox, RegionBox};
-use oxccl_engine::{Allocations, Lease, Part};
-use oxccl_limits::{check_descriptors, check_file_size, check_memory};
-use oxccl_settings::{Settings, Values};
+use oxccl_context::{ALLOCATIONS, Catalogue};
+use oxccl_link::{Lease, Part};
+use oxccl_os::{check_descriptors, check_file_size, check_memory};
+use oxccl_settings::Settings;
 
-use crate::{Error, ErrorKind, Result, plugins::Catalogue};
-
-pub(crate) static ALLOCATIONS: Allocations = Allocations::new();
+use crate::{Config, Error, ErrorKind, Result};
 
 /// The plugin that allocates: the first that the environment's settings find.
 static ALLOCATOR: OnceLock<Option<Part<P2pBox>>> = OnceLock::new();
@@ -44,8 +43,8 @@ impl<T: Pod> SharedBuffer<T> {
             |_| Error::invalid(format!("a shared buffer of {len} elements is too large"));
         let size = std::alloc::Layout::array::<T>(len).map_err(too_large)?.size();
         let allocator = ALLOCATOR.get_or_init(|| {
-            let values = Values::from_env();
-            Catalogue::search(&values, &Settings::read(&values).0).start_p2p()
+            let Config(config) = Config::new();
+            Catalogue::search(&config, &Settings::read(&config.values).0).start_p2p()
         });
         let failed = |why: &str| Error::new(ErrorKind::Plugin, format!("no shared buffer: {why}"));
         let allocator = allocator.as_ref().ok_or_else(|| failed("no plugin gives peer access"))?;

@@ -2,10 +2,12 @@
 
 use std::{fmt, time::Instant};
 
+use oxccl_engine::Submission;
+use oxccl_progress::Pending;
+
 use crate::{
     Communicator, Error, Operation, Result,
-    drive::{self, Pending},
-    op::{self, Prepared, Sealed},
+    op::{self, Sealed},
 };
 
 /// Calls that start together and are waited for together, on any number of communicators.
@@ -60,11 +62,12 @@ impl<'a> Group<'a> {
                 operation.prepare(communicator.rank(), communicator.size())?,
             ));
         }
-        let submit = |(communicator, call): &(&'a Communicator, Prepared)| {
+        let submit = |(communicator, call): &(&'a Communicator, Submission)| {
             // SAFETY: the operations stay in `self`, untouched, until after the wait.
             unsafe { Pending::submit(&communicator.shared.driver, call) }
         };
-        drive::wait(&mut prepared.iter().map(submit).collect::<Vec<_>>(), &mut progress)
+        oxccl_progress::wait(&mut prepared.iter().map(submit).collect::<Vec<_>>(), &mut progress)
+            .map_err(Error::from_call)
     }
 }
 
@@ -113,6 +116,6 @@ impl Communicator {
         let calls = [receive.prepare(rank, size)?, send.prepare(rank, size)?];
         // SAFETY: the operations stay where they are, untouched, until after the wait.
         let mut pending = calls.map(|call| unsafe { Pending::submit(&self.shared.driver, &call) });
-        drive::wait(&mut pending, &mut || false)
+        oxccl_progress::wait(&mut pending, &mut || false).map_err(Error::from_call)
     }
 }

@@ -14,12 +14,16 @@
 use std::time::{Duration, Instant};
 
 use oxccl_abi::{Call, Plan};
-pub use oxccl_abi::{Collective, DataType, ReduceOp};
-pub use oxccl_plan::{Format, RankReport, Report, StepReport};
-use oxccl_plan::{Target, Unsimulated, simulate};
+use oxccl_context::Catalogue;
+use oxccl_inspect::{Unsimulated, simulate};
+use oxccl_log::warn;
 use oxccl_reduce::Kernel;
+use oxccl_select::Target;
 
-use crate::{Config, Error, ErrorKind, Result, error::warn, planner::Planner, plugins::Catalogue};
+use crate::{Config, Error, ErrorKind, Result};
+
+pub use oxccl_abi::{Collective, DataType, ReduceOp};
+pub use oxccl_inspect::{Format, RankReport, Report, StepReport};
 
 /// The largest job and call that can be asked about.
 const MOST_RANKS: usize = 1 << 18;
@@ -120,17 +124,17 @@ fn would_overrun(spent: Duration, built: u32, ranks: usize) -> bool {
 impl Config {
     /// What a job with these settings would do for a call. See [`inspect`](crate::inspect).
     pub fn inspect(&self, query: &Query) -> Result<Report> {
-        let (call, settings) = (query.call()?, self.settings()?);
-        let chooser =
-            Planner::among(&mut Catalogue::search(&self.values, &settings), &settings)?.chooser;
+        let (call, settings) = (query.call()?, self.0.settings()?);
+        let (chooser, _) = Catalogue::search(&self.0, &settings).start_chooser(&settings)?;
         let host_of = |rank: usize| (rank * query.hosts / query.ranks) as u32;
         let hosts: Vec<u32> = (0..query.ranks).map(host_of).collect();
         let facts = chooser.facts(&hosts, !(settings.shm_disable && settings.p2p_disable), 1.0);
         let unplanned = |why: String| Error::new(ErrorKind::Plugin, why);
         let target = Target::new(facts, None);
-        let choice = chooser.choose(&call, &target).map_err(unplanned)?;
+        let choice = chooser.choose(&call, &target).map_err(|why| unplanned(why.to_string()))?;
         chooser.take_warnings(&choice).iter().for_each(|warning| warn(warning));
-        let plan_of = |rank| chooser.plan(&choice, &call, &target, rank);
+        let plan_of =
+            |rank| chooser.plan(&choice, &call, &target, rank).map_err(|why| why.to_string());
 
         let shown = query.shown(call.root, plan_of).map_err(unplanned)?;
         let watched: Vec<usize> = shown.iter().map(|(rank, _)| *rank).collect();

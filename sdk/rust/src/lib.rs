@@ -27,35 +27,18 @@
 //! All that these pages show keeps working in later releases: see `docs/stability.md`.
 
 mod buffer;
-mod check;
-mod children;
 mod communicator;
 mod config;
-mod courier;
 pub mod device;
-mod drive;
 mod element;
-mod error;
 mod group;
-mod info;
+mod grow;
 pub mod inspect;
-mod invitation;
-mod log;
-mod member;
-mod networks;
+mod linked_in;
 pub mod op;
 mod operator;
-mod planner;
-mod plugins;
-mod recovery;
 mod registered;
 mod request;
-mod shared_links;
-mod status;
-mod trace;
-mod tuning;
-#[doc(hidden)]
-pub mod unstable;
 pub mod untyped;
 mod values;
 
@@ -64,17 +47,17 @@ pub use bytemuck::Pod;
 pub use communicator::Communicator;
 pub use config::{Config, JobId, init};
 pub use element::{Integer, Number};
-pub use error::{Error, ErrorKind, Result};
 pub use group::Group;
 pub use half::{bf16, f16};
 pub use op::Operation;
 pub use operator::{
     Average, BitAnd, BitOr, BitXor, Builtin, Custom, Max, Min, Operator, Product, ScaledSum, Sum,
 };
-pub use oxccl_engine::{LinkReport, Traffic};
-pub use oxccl_membership::{Reach, Store};
+pub use oxccl_bootstrap::{Reach, Store};
+pub use oxccl_context::{Error, ErrorKind, PluginReport, Result};
+pub use oxccl_link::{LinkReport, Traffic};
 pub use oxccl_reduce::{F8E4M3, F8E5M2};
-pub use plugins::PluginReport;
+
 pub use registered::{Registered, Registration};
 pub use request::{Failed, Request};
 

@@ -8,7 +8,7 @@ use std::{
     ptr::NonNull,
 };
 
-use oxccl_engine::Lease;
+use oxccl_link::Lease;
 
 /// A buffer that networks such as RDMA register once, on first use, instead of for each message.
 ///

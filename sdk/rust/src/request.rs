@@ -10,12 +10,9 @@ use std::{
 };
 
 use oxccl_engine::Ticket;
+use oxccl_progress::{CallbackThread, Pending};
 
-use crate::{
-    Communicator, Error, Operation, Result,
-    communicator::Shared,
-    drive::{self, CallbackThread, Pending},
-};
+use crate::{Communicator, Error, Operation, Result, communicator::Shared};
 
 /// Room for any usual operation. Each thread keeps a few, so that a repeated call allocates nothing.
 type Cell = [u128; 16];
@@ -144,7 +141,7 @@ impl Communicator {
         };
         let mut state = self.shared.driver.take();
         // SAFETY: the operation borrows nothing, and stays where it is until the call is over.
-        let progress = Progress::Running(unsafe { call.submit(&mut state.engine) });
+        let progress = Progress::Running(unsafe { state.engine.accept(&call) });
         self.shared.driver.leave(state);
         Ok(Request { operation, shared: self.shared.clone(), progress })
     }
@@ -169,9 +166,9 @@ impl<B> Request<B> {
     /// As [`Self::is_complete`], after waiting up to `limit` for the call.
     pub fn completes_within(&mut self, limit: Duration) -> bool {
         if let Progress::Running(ticket) = self.progress
-            && let Some(outcome) = drive::wait_for(&self.shared.driver, ticket, limit)
+            && let Some(outcome) = oxccl_progress::wait_for(&self.shared.driver, ticket, limit)
         {
-            self.progress = Progress::Over(outcome);
+            self.progress = Progress::Over(outcome.map_err(Error::from_call));
         }
         !matches!(self.progress, Progress::Running(_))
     }
@@ -220,8 +217,8 @@ impl<B> Request<B> {
             return thread.run(Box::new(move || callback(self.wait())));
         };
         let driver = self.shared.driver.clone();
-        let complete = move |outcome| {
-            self.progress = Progress::Over(outcome);
+        let complete = move |outcome: oxccl_progress::Outcome| {
+            self.progress = Progress::Over(outcome.map_err(Error::from_call));
             let shared = self.shared.clone();
             let result = self.wait();
             // Destroying a communicator waits for peers, which must not hold up other callbacks.
@@ -235,10 +232,11 @@ impl<B> Request<B> {
         driver.leave(state);
     }
 
-    fn finish(&mut self, progress: drive::Progress<'_>) -> Option<(Result<()>, B)> {
+    fn finish(&mut self, progress: oxccl_progress::Progress<'_>) -> Option<(Result<()>, B)> {
         let outcome = match std::mem::replace(&mut self.progress, Progress::Spent) {
             Progress::Running(ticket) => {
-                drive::wait(&mut [Pending::new(&self.shared.driver, ticket)], progress)
+                oxccl_progress::wait(&mut [Pending::new(&self.shared.driver, ticket)], progress)
+                    .map_err(Error::from_call)
             }
             Progress::Over(outcome) => outcome,
             Progress::Spent => return None,

@@ -3,7 +3,7 @@
 use std::io;
 
 use bytemuck::{Pod, Zeroable};
-use oxccl_limits::{Limit, check_memory, filled, reserve};
+use oxccl_os::{Limit, check_memory, filled, reserve};
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{

@@ -214,7 +214,7 @@ fn a_peer_on_a_network_that_gets_both_kinds_of_call_costs_under_64_kib() {
         };
         // What the job's first communicator costs includes the job's own connections.
         held_after_talking_to_all(&world);
-        let private = oxccl::unstable::duplicate_with_private_links(&world).unwrap();
+        let private = world.duplicate_with_private_links().unwrap();
         // The second makes the shared links.
         for copy in &[private, world.duplicate().unwrap()] {
             let before = LIVE.load(Relaxed);

@@ -4,6 +4,7 @@ use std::{collections::VecDeque, os::fd::BorrowedFd, sync::Arc, time::Duration};
 
 use oxccl_sdk::{
     Connection, DmaBuf, Error, NET_QUEUE, NetBuffer, NetWake, ReceiveBuffer, Result, SendBuffer,
+    tcp::Token,
 };
 
 use crate::{
@@ -24,7 +25,7 @@ pub(crate) struct Reliable {
     sends: VecDeque<SendBuffer>,
     receives: VecDeque<ReceiveBuffer>,
     /// At the end that dialled, the call and its token until the answer comes.
-    call: Option<(Call, u64)>,
+    call: Option<(Call, Token)>,
     /// Both ports, and the peer's host, for errors.
     name: String,
     failure: Option<Error>,
@@ -55,7 +56,7 @@ impl Reliable {
     pub(crate) fn new(
         End { domain, port, options }: End,
         peer: &Port,
-        (mut call, token): (Call, u64),
+        (mut call, token): (Call, Token),
         heard: Option<&[u32]>,
     ) -> Result<Self> {
         port.route(peer)?;
@@ -65,7 +66,7 @@ impl Reliable {
             if let Some(numbers) = heard {
                 channel.queues().connect(peer, numbers, token as u32)?;
             }
-            call.say(&Hello { token, port, queue_pairs: channel.queues().numbers() })?;
+            call.say(&Hello { port, queue_pairs: channel.queues().numbers() })?;
             Ok(channel)
         };
         Ok(Self {

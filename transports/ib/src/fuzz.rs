@@ -48,7 +48,7 @@ mod tests {
         fn a_damaged_handshake_does_no_harm(edits in vec(any::<(Index, u8)>(), 0..4)) {
             let (port, socket) = (port(Fabric::Roce, "fe80::1"), "[::1]:9".parse().unwrap());
             let invitation = Invitation { socket, token: 1, port: port.clone(), lanes: 2 };
-            let hello = Hello { token: 1, port, queue_pairs: vec![17, 18] };
+            let hello = Hello { port, queue_pairs: vec![17, 18] };
             let mut bytes = postcard::to_stdvec(&(invitation, hello)).unwrap();
             edits.iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = *byte);
             fuzz_handshake(&bytes);

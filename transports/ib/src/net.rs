@@ -1,17 +1,18 @@
 //! Finds the ports that may be used, and makes connections on them.
 
 use std::{
-    net::{IpAddr, Ipv4Addr},
-    sync::{Arc, Mutex, PoisonError, Weak},
+    net::Ipv4Addr,
+    sync::{Arc, Mutex, Weak},
 };
 
 use oxccl_sdk::{
-    Connection, Error, Host, Listener, LogLevel, Net, NetDevice, NetProperties, PortRange, Result,
+    Connection, Error, Host, Listener, LogLevel, Net, NetDevice, NetProperties, Result, lock,
+    tcp::Acceptor,
 };
 
 use crate::{
     connection::{End, Reliable},
-    handshake::{Appointment, Call, Door, Invitation},
+    handshake::{Answerer, Call, Invitation},
     hca::{Cabling, Filter},
     options::Options,
     verbs::{Adapter, Domain},
@@ -26,7 +27,7 @@ impl<T> OnDemand<T> {
     }
 
     fn get(&self, open: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
-        let mut shared = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut shared = lock(&self.0);
         let opened = shared.upgrade().map_or_else(|| open().map(Arc::new), Ok)?;
         *shared = Arc::downgrade(&opened);
         Ok(opened)
@@ -46,9 +47,7 @@ struct Rdma {
     rails: Vec<Rail>,
     options: Options,
     /// Where listeners wait for handshakes.
-    address: IpAddr,
-    ports: PortRange,
-    door: OnDemand<Door>,
+    acceptor: Acceptor,
 }
 
 pub(crate) fn start(host: &Host) -> Result<Box<dyn Net>> {
@@ -93,9 +92,7 @@ pub(crate) fn start(host: &Host) -> Result<Box<dyn Net>> {
     }
     rails.sort_by_key(|rail| rail.cabling);
     let address = host.address().unwrap_or(Ipv4Addr::LOCALHOST.into());
-    let ports = host.setting("PORT_RANGE").and_then(|text| PortRange::parse(&text));
-    let ports = ports.unwrap_or_default();
-    Ok(Box::new(Rdma { rails, options, address, ports, door: OnDemand::new() }))
+    Ok(Box::new(Rdma { rails, options, acceptor: Acceptor::new(vec![address], host.ports()) }))
 }
 
 fn at_port(device: &str, number: u8) -> impl Fn(Error) -> Error {
@@ -153,35 +150,40 @@ impl Net for Rdma {
     }
 
     fn listen(&self, device: usize) -> Result<Box<dyn Listener>> {
-        let (end, door) =
-            (self.end(device)?, self.door.get(|| Door::open(self.address, self.ports))?);
-        Ok(Box::new(Acceptor { end, appointment: Appointment::at(door)? }))
+        let end = self.end(device)?;
+        let answerer = Answerer { listener: self.acceptor.listen()?, call: None };
+        Ok(Box::new(RdmaListener { end, answerer }))
     }
 
     fn connect(&self, device: usize, address: &[u8]) -> Result<Box<dyn Connection>> {
         let Invitation { socket, token, port, lanes } = postcard::from_bytes(address)
             .map_err(|_| Error::new("that is not the address of an RDMA listener"))?;
         let end = self.end(device)?.with_at_most(lanes);
-        Ok(Box::new(Reliable::new(end, &port, (Call::dial(socket)?, token), None)?))
+        Ok(Box::new(Reliable::new(end, &port, (Call::dial(socket, token)?, token), None)?))
     }
 }
 
-struct Acceptor {
+struct RdmaListener {
     end: End,
-    appointment: Appointment,
+    answerer: Answerer,
 }
 
-impl Listener for Acceptor {
+impl Listener for RdmaListener {
     fn address(&self) -> Result<Vec<u8>> {
-        let (socket, token) = (self.appointment.socket(), self.appointment.token);
+        let (socket, token) = (self.answerer.listener.places()[0], self.answerer.listener.token());
         let (port, lanes) = (self.end.port.clone(), self.end.options.lanes);
         Ok(postcard::to_stdvec(&Invitation { socket, token, port, lanes })?)
     }
 
     fn accept(&mut self) -> Result<Option<Box<dyn Connection>>> {
-        let Some((call, hello)) = self.appointment.caller()? else { return Ok(None) };
+        let Some((call, hello)) = self.answerer.caller()? else { return Ok(None) };
         let (end, heard) = (self.end.clone(), &hello.queue_pairs[..]);
         let end = end.with_at_most(heard.len());
-        Ok(Some(Box::new(Reliable::new(end, &hello.port, (call, hello.token), Some(heard))?)))
+        Ok(Some(Box::new(Reliable::new(
+            end,
+            &hello.port,
+            (call, self.answerer.listener.token()),
+            Some(heard),
+        )?)))
     }
 }

@@ -8,10 +8,10 @@ use std::{
     any::Any,
     collections::HashMap,
     os::fd::OwnedFd,
-    sync::{Arc, Mutex, PoisonError, Weak},
+    sync::{Arc, Mutex, Weak},
 };
 
-use oxccl_sdk::{Error, MemoryKind, NetBuffer, Result};
+use oxccl_sdk::{Error, MemoryKind, NetBuffer, Result, lock};
 
 use crate::queues::Queues;
 
@@ -68,7 +68,7 @@ impl Pins {
         access: Access,
         pin: impl FnOnce() -> Result<Region>,
     ) -> Result<Arc<Region>> {
-        let mut regions = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut regions = lock(&self.0);
         let key = |access| (memory.address, memory.size, access);
         let live = |access| regions.get(&key(access))?.upgrade();
         if let Some(region) = live(Access::Target).or_else(|| live(access)) {

@@ -5,10 +5,7 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
-use oxccl_sdk::{Error, Result};
-
-/// What a connection sends first, to say which listener it is for.
-pub(crate) type Token = u128;
+use oxccl_sdk::{Error, Result, tcp::Token};
 
 /// As text: the token in hexadecimal, and each place, with spaces between.
 #[derive(Debug, PartialEq, Eq)]

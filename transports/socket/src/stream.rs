@@ -6,10 +6,8 @@ use std::{
     os::fd::{AsRawFd, RawFd},
 };
 
-use oxccl_sdk::Stream;
+use oxccl_sdk::{Stream, tcp::Token};
 use socket2::Socket;
-
-use crate::address::Token;
 
 pub(crate) struct TcpStream {
     socket: Socket,

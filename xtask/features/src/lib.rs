@@ -3,3 +3,5 @@
 //! maturin builds `oxccl-python` alone. If any dependency has other features there than in the
 //! build of the command, nearly all of oxccl is compiled again. `cargo tree --format '{p} {f}'`
 //! shows them for a set of packages.
+
+#![forbid(unsafe_code)]

@@ -3,6 +3,8 @@
 //! `cargo xtask fuzz` runs them under libFuzzer. The parsers of peers' bytes are private to their
 //! crates, which show them only to a build with `--cfg fuzzing` and keep their property tests.
 
+#![forbid(unsafe_code)]
+
 mod files;
 #[cfg(fuzzing)]
 mod peers;

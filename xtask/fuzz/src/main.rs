@@ -2,6 +2,7 @@
 //!
 //! With `OXCCL_TEST_CORPUS` instead, it makes there a folder of seeds for each target, and ends.
 
+#![forbid(unsafe_code)]
 #![no_main]
 
 use std::{env, fs, path::Path, process, sync::LazyLock};

@@ -1,7 +1,7 @@
 //! What comes from another rank, a launcher or a stranger.
 
+use oxccl_bootstrap::fuzz as membership;
 use oxccl_launchers::fuzz as launchers;
-use oxccl_membership::fuzz as membership;
 
 use crate::Target;
 
@@ -37,11 +37,11 @@ pub(crate) const TARGETS: &[Target] = &[
         seeds: &[b"\x03\0\0\0\0\0\0\0abc"],
         run: launchers::fuzz_torch_store,
     },
-    target("status-report", oxccl::unstable::fuzz_report),
+    target("status-report", oxccl_context::fuzz_report),
     target("account", oxccl_engine::fuzz_account),
     target("letter", oxccl_engine::fuzz_letter),
-    Target { name: "net-message", seeds: &[&HEADER], run: oxccl_engine::fuzz_net_message },
-    Target { name: "shm-frame", seeds: &[&HEADER], run: oxccl_engine::fuzz_shm_frame },
+    Target { name: "net-message", seeds: &[&HEADER], run: oxccl_link::fuzz_net_message },
+    Target { name: "shm-frame", seeds: &[&HEADER], run: oxccl_link::fuzz_shm_frame },
     target("tagged-frame", oxccl_engine::fuzz_tagged_frame),
     Target { name: "stream", seeds: &[b"\x09\x03\0\0\0\0\0\0\0abc"], run: oxccl_sdk::fuzz_stream },
     target("pages-handle", oxccl_sdk::fuzz_pages_handle),

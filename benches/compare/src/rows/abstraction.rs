@@ -2,12 +2,15 @@
 
 use anyhow::Result;
 use oxccl_benches::ways::Way;
+use oxccl_perf::median;
 
-use crate::cell::Cell;
-use crate::contest::{Arena, Entry};
-use crate::libraries::{Library, Oxccl, Program, Transport};
-use crate::report::{Section, Verdict, or_dash, table, times_as_fast};
-use crate::results::{Column, Results, Role, median, paired};
+use crate::{
+    cell::Cell,
+    contest::{Arena, Entry},
+    libraries::{Library, Oxccl, Program, Transport},
+    report::{Section, Verdict, or_dash, table, times_as_fast},
+    results::{Column, Results, Role, paired},
+};
 
 /// What a way may cost over the raw call: a share of its time or, failing that, nanoseconds.
 fn allowance(way: Way) -> Option<(f64, Option<f64>)> {

@@ -1,15 +1,18 @@
 //! The rows that hold oxccl against its peers, or against the wire.
 
 use anyhow::{Result, ensure};
+use oxccl_perf::median;
 
 use super::both_apis;
-use crate::cell::{COLLECTIVES, Cell};
-use crate::contest::Arena;
-use crate::isolation::on_cores;
-use crate::libraries::{HOST_LINK_BITS, Library, Oxccl, Program, Transport};
-use crate::options::SIZES;
-use crate::report::{Section, Verdict, microseconds, or_dash, times_as_fast};
-use crate::results::{Column, Results, Role, Summary, median};
+use crate::{
+    cell::{COLLECTIVES, Cell},
+    contest::Arena,
+    isolation::on_cores,
+    libraries::{HOST_LINK_BITS, Library, Oxccl, Program, Transport},
+    options::SIZES,
+    report::{Section, Verdict, microseconds, or_dash, times_as_fast},
+    results::{Column, Results, Role, Summary},
+};
 
 /// A table beside the MPI libraries, on 2 cores.
 pub(super) struct Lead {

@@ -2,7 +2,7 @@
 //! an `i32`; a name for each; then matrices of bytes a second and of seconds, as `f64`s, and one of
 //! rounds, as `i32`s.
 
-use oxccl::unstable::printable;
+use oxccl_log::printable;
 
 use crate::report::{MEBIBYTE, Report};
 

@@ -6,16 +6,18 @@ mod picture;
 mod stored;
 mod survey;
 
-use std::borrow::Cow;
-use std::fs;
-use std::io::{self, Read};
-use std::path::{Path, PathBuf};
+use std::{
+    borrow::Cow,
+    fs,
+    io::{self, Read},
+    path::{Path, PathBuf},
+};
 
-use oxccl::unstable::{check_memory, open_file};
 use oxccl_chart::file;
+use oxccl_os::check_memory;
+use oxccl_settings::open_file;
 
-use crate::report::Report;
-use crate::{Error, Options, read, unreadable, unwritable};
+use crate::{Error, Options, read, report::Report, unreadable, unwritable};
 
 /// The largest report that is read.
 const MOST_MEBIBYTES: u64 = 4096;

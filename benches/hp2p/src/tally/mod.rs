@@ -4,12 +4,14 @@ mod reporting;
 
 use std::time::{Duration, Instant};
 
-use oxccl::unstable::printable;
+use oxccl_log::printable;
 
-use crate::options::Settings;
-use crate::report::{MEBIBYTE, Rank, Round, Triangle};
-use crate::round::Sample;
-use crate::statistics::{Moments, Reservoir, percentile};
+use crate::{
+    options::Settings,
+    report::{MEBIBYTE, Rank, Round, Triangle},
+    round::Sample,
+    statistics::{Moments, Reservoir, percentile},
+};
 
 /// How many rounds the report's charts show.
 const ROUNDS_KEPT: usize = 5000;

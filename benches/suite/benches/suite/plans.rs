@@ -3,7 +3,9 @@
 
 use criterion::Criterion;
 use oxccl_abi::{Call, Collective, DataType, Facts, Plan};
-use oxccl_plan::{Bits, Builder, Chooser, Source, Target, check, validate};
+use oxccl_plan::{Builder, Source};
+use oxccl_select::{Chooser, Target};
+use oxccl_verify::{Bits, check, validate};
 
 use crate::boundary;
 

@@ -6,6 +6,7 @@ mod common;
 mod files;
 mod hp2p;
 mod info;
+mod nccl_plugins;
 mod perf;
 mod plan;
 mod run;

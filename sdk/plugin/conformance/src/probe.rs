@@ -9,7 +9,7 @@ use std::{
     ops::{Deref, DerefMut},
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
-        Mutex, MutexGuard, PoisonError,
+        Mutex,
         mpsc::{self, Receiver},
     },
     thread::{self, ThreadId},
@@ -17,6 +17,7 @@ use std::{
 };
 
 use oxccl_abi::{HostArc, Outcome, PluginBox};
+use oxccl_os::lock;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
@@ -34,10 +35,6 @@ pub(crate) const A_WHILE: Duration = Duration::from_millis(200);
 
 /// The calls into the plugin that have not returned.
 static CALLS: Mutex<Vec<(ThreadId, &str, Instant)>> = Mutex::new(Vec::new());
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Runs the plugin's `code` under the eye of [`watch`].
 pub(crate) fn watched<T>(name: &'static str, code: impl FnOnce() -> T) -> T {

@@ -8,9 +8,10 @@ use std::{
     io::{self, BufRead, BufReader, Read, Write},
     os::{fd::AsFd, unix::net::UnixStream},
     process::Command,
-    sync::{LazyLock, Mutex, PoisonError},
+    sync::{LazyLock, Mutex},
 };
 
+use oxccl_os::lock;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
@@ -59,7 +60,7 @@ impl Said {
         static LINE: LazyLock<io::Result<Mutex<UnixStream>>> =
             LazyLock::new(|| Ok(Mutex::new(io::stdin().as_fd().try_clone_to_owned()?.into())));
         if let Ok(line) = &*LINE {
-            let _ = write(&*line.lock().unwrap_or_else(PoisonError::into_inner), self);
+            let _ = write(&*lock(line), self);
         }
     }
 }

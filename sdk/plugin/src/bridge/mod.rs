@@ -8,13 +8,14 @@ mod parts;
 use std::{
     mem::ManuallyDrop,
     panic::{AssertUnwindSafe, catch_unwind},
+    sync::{Arc, OnceLock},
 };
 
 use abi_stable::{
     library::{CheckTypeLayout, LibHeader, RootModuleResult},
     prefix_type::{PrefixRefTrait, PrefixTypeTrait},
     sabi_trait::TD_Opaque,
-    std_types::{RErr, ROk, RStr, RVec},
+    std_types::{RErr, ROk, RStr, RString, RVec},
 };
 use oxccl_abi::{
     self as abi, AlgorithmBox, DeviceBox, Entry, HostArc, Module, ModuleRef, NetBox, Outcome,
@@ -26,13 +27,28 @@ use crate::{Error, Host, Plugin, Result};
 /// Runs plugin code, and turns a panic into an error.
 #[inline]
 pub(crate) fn guarded<T>(plugin: &str, code: impl FnOnce() -> Result<T>) -> Outcome<T> {
+    recorded(plugin, None, code)
+}
+
+/// The error from the first panic among a network and its listeners and connections.
+type FirstPanic = Arc<OnceLock<RString>>;
+
+/// As [`guarded`], and keeps the error from a panic in `first`.
+#[inline]
+fn recorded<T>(
+    plugin: &str,
+    first: Option<&FirstPanic>,
+    code: impl FnOnce() -> Result<T>,
+) -> Outcome<T> {
     match catch_unwind(AssertUnwindSafe(code)) {
         Ok(Ok(value)) => ROk(value),
         Ok(Err(error)) => RErr(error.to_string().into()),
         Err(panic) => {
             let text = panic.downcast_ref::<String>().map(String::as_str);
             let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
-            RErr(format!("plugin {plugin} panicked: {text}").into())
+            let error = RString::from(format!("plugin {plugin} panicked: {text}"));
+            first.map(|first| first.get_or_init(|| error.clone()));
+            RErr(error)
         }
     }
 }
@@ -41,21 +57,31 @@ pub(crate) fn guarded<T>(plugin: &str, code: impl FnOnce() -> Result<T>) -> Outc
 struct Guard<T> {
     plugin: &'static str,
     inner: ManuallyDrop<T>,
+    first_panic: Option<FirstPanic>,
 }
 
 impl<T> Guard<T> {
     fn new(plugin: &'static str, inner: T) -> Self {
-        Self { plugin, inner: ManuallyDrop::new(inner) }
+        Self { plugin, inner: ManuallyDrop::new(inner), first_panic: None }
+    }
+
+    /// An object that this one made, whose panics count as this one's.
+    fn child<C>(&self, inner: C) -> Guard<C> {
+        Guard {
+            plugin: self.plugin,
+            inner: ManuallyDrop::new(inner),
+            first_panic: self.first_panic.clone(),
+        }
     }
 
     #[inline]
     fn with<R>(&self, code: impl FnOnce(&T) -> Result<R>) -> Outcome<R> {
-        guarded(self.plugin, || code(&self.inner))
+        recorded(self.plugin, self.first_panic.as_ref(), || code(&self.inner))
     }
 
     #[inline]
     fn with_mut<R>(&mut self, code: impl FnOnce(&mut T) -> Result<R>) -> Outcome<R> {
-        guarded(self.plugin, || code(&mut self.inner))
+        recorded(self.plugin, self.first_panic.as_ref(), || code(&mut self.inner))
     }
 }
 
@@ -90,6 +116,10 @@ impl abi::Plugin for Described {
         self.0.revision
     }
 
+    fn check_settings(&self, host: HostArc) -> Outcome<()> {
+        guarded(self.0.name, || self.0.check_settings.map_or(Ok(()), |check| check(&Host(host))))
+    }
+
     fn provides(&self, kind: PluginKind) -> bool {
         match kind {
             PluginKind::NET => self.0.net.is_some(),
@@ -104,7 +134,9 @@ impl abi::Plugin for Described {
     fn net(&self, host: HostArc) -> Outcome<NetBox> {
         let Self(plugin) = self;
         plugin.start(plugin.net, host, |net| {
-            NetBox::from_value(Guard::new(plugin.name, net), TD_Opaque)
+            let mut net = Guard::new(plugin.name, net);
+            net.first_panic = Some(FirstPanic::default());
+            NetBox::from_value(net, TD_Opaque)
         })
     }
 

@@ -11,10 +11,6 @@ use oxccl_abi::{
 use super::Guard;
 use crate::{Connection, Listener, Net, NetDevice, ReceiveBuffer, SendBuffer};
 
-fn connection(plugin: &'static str, connection: Box<dyn Connection>) -> ConnectionBox {
-    ConnectionBox::from_value(Guard::new(plugin, connection), TD_Opaque)
-}
-
 impl abi::Net for Guard<Box<dyn Net>> {
     fn name(&self) -> Outcome<ROption<RString>> {
         self.with(|net| Ok(net.name().map(RString::from).into()))
@@ -35,12 +31,17 @@ impl abi::Net for Guard<Box<dyn Net>> {
     }
 
     fn listen(&self, device: usize) -> Outcome<ListenerBox> {
-        let wrap = |listener| ListenerBox::from_value(Guard::new(self.plugin, listener), TD_Opaque);
-        self.with(|net| net.listen(device).map(wrap))
+        self.with(|net| net.listen(device))
+            .map(|new| ListenerBox::from_value(self.child(new), TD_Opaque))
     }
 
     fn connect(&self, device: usize, address: RSlice<'_, u8>) -> Outcome<ConnectionBox> {
-        self.with(|net| Ok(connection(self.plugin, net.connect(device, &address)?)))
+        self.with(|net| net.connect(device, &address))
+            .map(|new| ConnectionBox::from_value(self.child(new), TD_Opaque))
+    }
+
+    fn first_panic(&self) -> ROption<RString> {
+        self.first_panic.as_ref().and_then(|first| first.get().cloned()).into()
     }
 }
 
@@ -50,8 +51,9 @@ impl abi::Listener for Guard<Box<dyn Listener>> {
     }
 
     fn accept(&mut self) -> Outcome<ROption<ConnectionBox>> {
-        let plugin = self.plugin;
-        self.with_mut(|listener| Ok(listener.accept()?.map(|new| connection(plugin, new)).into()))
+        let accepted = self.with_mut(|listener| listener.accept());
+        accepted
+            .map(|new| new.map(|new| ConnectionBox::from_value(self.child(new), TD_Opaque)).into())
     }
 }
 

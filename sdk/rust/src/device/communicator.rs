@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use oxccl_streams::{Draft, Refusal, Streams};
+use oxccl_device::{Draft, Refusal, Streams};
 
 use super::{Call, Device, Route, Span, StreamRef};
 use crate::{Communicator, Error, ErrorKind, LinkReport, Result};
@@ -264,7 +264,7 @@ impl<'a> Group<'a> {
         }
         for (ranks, drafts) in launches {
             // SAFETY: the streams hold the buffers, and any that are raw were vouched for.
-            let launched = unsafe { oxccl_streams::launch(drafts) };
+            let launched = unsafe { oxccl_device::launch(drafts) };
             if let Err((index, why)) = launched {
                 let ranks = ranks[index][0].0;
                 ranks.must_be_usable()?;

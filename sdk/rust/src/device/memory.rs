@@ -9,7 +9,7 @@ use std::{
 };
 
 use bytemuck::Pod;
-use oxccl_streams::DeviceAllocation;
+use oxccl_device::DeviceAllocation;
 
 use super::Device;
 use crate::{Error, Result, element::data_type, untyped::Span};
@@ -36,7 +36,7 @@ impl Device {
     pub fn allocate<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         let too_large = |_| Error::invalid(format!("a buffer of {len} elements is too large"));
         let size = Layout::array::<T>(len).map_err(too_large)?.size();
-        let memory = self.plugin.allocate(self.number, size.max(1));
+        let memory = self.0.plugin.allocate(self.0.number, size.max(1));
         let memory = self.asked(format_args!("allocate {size} bytes"), memory)?;
         let allocation =
             Arc::new(Allocation { memory: DeviceAllocation::new(memory), device: self.clone() });

@@ -29,102 +29,69 @@ mod memory;
 pub mod op;
 mod stream;
 
-use std::{fmt, sync::Arc};
+use std::fmt;
+
+use oxccl_abi::Outcome;
+use oxccl_context::{Catalogue, Gpu};
+
+use crate::{Config, Error, ErrorKind, Result};
 
 pub use communicator::{DeviceCommunicator, Group};
 pub use memory::Buffer;
-use oxccl_abi::{DeviceBox, DeviceProperties, Outcome, PluginBox, PluginKind};
-pub use oxccl_streams::Route;
+pub use oxccl_device::Route;
 pub use stream::{Graph, Stream, StreamRef};
 
 pub use crate::untyped::{Call, DataType, ReduceOp, Reduction, Span};
-use crate::{Config, Error, ErrorKind, Result, plugins::Catalogue};
 
 /// One GPU.
 #[derive(Clone)]
-pub struct Device {
-    vendor: Arc<str>,
-    plugin: Arc<DeviceBox>,
-    number: usize,
-    properties: Arc<DeviceProperties>,
-}
+pub struct Device(Gpu);
 
 impl Config {
     /// The devices of the plugin called `vendor`, such as `cuda` or `rocm`, by the vendor's
     /// numbers. There is at least one: with no driver or no device, the error says why.
     pub fn devices(&self, vendor: &str) -> Result<Vec<Device>> {
-        let mut catalogue = Catalogue::search(&self.values, &self.settings()?);
-        let names = catalogue.names(PluginKind::DEVICE);
-        let found = if names.iter().any(|name| name == vendor) {
-            Device::all(&mut catalogue, vendor)
-        } else {
-            let rejected = catalogue.found.rejected().iter();
-            let rejected: String = rejected.map(|one| format!("; passed over {one}")).collect();
-            Err(format!(
-                "there is no device plugin {vendor:?}; found {names:?}{rejected}. Add its folder \
-                 to OXCCL_PLUGIN_PATH"
-            ))
-        };
-        found.map_err(|why| Error::new(ErrorKind::Plugin, why))
+        let gpus = Catalogue::search(&self.0, &self.0.settings()?).start_devices(vendor)?;
+        Ok(gpus.into_iter().map(Device).collect())
     }
 }
 
 impl Device {
-    /// Starts a plugin, or says why it is unavailable.
-    pub(crate) fn all(
-        catalogue: &mut Catalogue,
-        vendor: &str,
-    ) -> std::result::Result<Vec<Self>, String> {
-        let start = |plugin: &PluginBox, host| {
-            plugin.device(host).and_then(|started| match started.devices() {
-                Outcome::ROk(all) if all.is_empty() => Outcome::RErr("it has no devices".into()),
-                all => all.map(|all| (Arc::new(started), all)),
-            })
-        };
-        let (plugin, all) = catalogue.start_named((PluginKind::DEVICE, start), None, vendor)?;
-        let device = |(number, properties)| Self {
-            vendor: vendor.into(),
-            plugin: plugin.clone(),
-            number,
-            properties: Arc::new(properties),
-        };
-        Ok(all.into_iter().enumerate().map(device).collect())
-    }
-
     /// The name of its plugin.
     pub fn vendor(&self) -> &str {
-        &self.vendor
+        &self.0.vendor
     }
 
     /// Its number, as the vendor's library counts.
     pub fn number(&self) -> usize {
-        self.number
+        self.0.number
     }
 
     /// The name of its model.
     pub fn name(&self) -> &str {
-        &self.properties.name
+        &self.0.properties.name
     }
 
     /// Its folder under `/sys/devices`, or an empty string where that is unknown.
     pub fn pci_path(&self) -> &str {
-        &self.properties.pci_path
+        &self.0.properties.pci_path
     }
 
     /// Whether the vendor's library has it as the calling thread's current device.
     pub fn is_current(&self) -> Result<bool> {
-        Ok(self.asked("find the current device", self.plugin.current())? == self.number)
+        Ok(self.asked("find the current device", self.0.plugin.current())? == self.0.number)
     }
 
     /// What a [`Span`] must have for the memory at `address`: the device's own, managed memory or
     /// pinned host memory. It is none for pageable memory, and an error for another device's.
     pub fn address_of(&self, address: u64) -> Result<Option<u64>> {
         let holder =
-            self.asked("look at an address", self.plugin.recognise(address))?.into_option();
-        if holder == Some(self.number) {
+            self.asked("look at an address", self.0.plugin.recognise(address))?.into_option();
+        if holder == Some(self.0.number) {
             return Ok(Some(address));
         }
-        let found = self.asked("look at an address", self.plugin.locate(self.number, address))?;
+        let found =
+            self.asked("look at an address", self.0.plugin.locate(self.0.number, address))?;
         match (found.into_option(), holder) {
             (None, Some(other)) => Err(Error::invalid(format!(
                 "{address:#x} is not memory of {self}, but of device {other}"
@@ -152,7 +119,7 @@ impl Device {
 
 impl PartialEq for Device {
     fn eq(&self, other: &Self) -> bool {
-        (&self.vendor, self.number) == (&other.vendor, other.number)
+        (&self.0.vendor, self.0.number) == (&other.0.vendor, other.0.number)
     }
 }
 
@@ -160,7 +127,7 @@ impl Eq for Device {}
 
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} device {}", self.vendor, self.number)
+        write!(f, "{} device {}", self.0.vendor, self.0.number)
     }
 }
 

@@ -9,7 +9,7 @@ use std::{
 
 use bytemuck::Pod;
 use oxccl_abi::{DeviceGraphBox, DeviceStreamBox};
-use oxccl_streams::{HoldHandle, free_later, wait_unless};
+use oxccl_device::{HoldHandle, free_later, wait_unless};
 
 use super::{Device, Span, memory::Allocation};
 use crate::{Error, Result};
@@ -64,7 +64,7 @@ impl<'a> From<&'a Stream> for StreamRef<'a> {
 impl Device {
     /// Makes a stream, which does not synchronise with the default one.
     pub fn stream(&self) -> Result<Stream> {
-        let stream = self.asked("make a stream", self.plugin.stream(self.number))?;
+        let stream = self.asked("make a stream", self.0.plugin.stream(self.0.number))?;
         let (held, callers, is_capturing) = Default::default();
         Ok(Stream { stream: Arc::new(stream), device: self.clone(), held, callers, is_capturing })
     }

@@ -10,11 +10,9 @@ use bytemuck::Pod;
 use oxccl_abi::Collective;
 
 use self::spec::{Apart, Details, InPlace};
-pub(crate) use self::{
-    prepare::Prepared,
-    spec::{Receive, Send, sealed::Sealed},
-};
-use crate::{Communicator, Operator, Result};
+use crate::{Communicator, Error, Operator, Result};
+
+pub(crate) use self::spec::{Receive, Send, sealed::Sealed};
 
 /// A call that has not begun, with its buffers.
 pub trait Operation: Sealed {
@@ -24,6 +22,46 @@ pub trait Operation: Sealed {
 
     /// Takes the call apart.
     fn into_buffers(self) -> Self::Buffers;
+}
+
+impl Communicator {
+    /// Makes a call from [`op`](self), and returns when it is over.
+    #[inline(always)]
+    pub fn run(&self, operation: impl Operation) -> Result<()> {
+        self.run_with_progress(operation, || false)
+    }
+
+    /// As [`Self::run`], for a caller that must keep other work going while it waits, such as
+    /// another library's messages or an interpreter's signal handlers.
+    ///
+    /// Unless the call ends within a few microseconds, this thread calls `progress` between its
+    /// polls, and at least every 10 ms. The wait never sleeps while `progress` returns true.
+    /// `progress` may use any communicator, and may abort this one.
+    ///
+    /// ```
+    /// let world = oxccl::init()?;
+    /// # fn poll_other_library() {}
+    /// world.run_with_progress(oxccl::op::barrier(), || {
+    ///     poll_other_library();
+    ///     true
+    /// })?;
+    /// # Ok::<(), oxccl::Error>(())
+    /// ```
+    #[inline(always)]
+    pub fn run_with_progress(
+        &self,
+        mut operation: impl Operation,
+        mut progress: impl FnMut() -> bool,
+    ) -> Result<()> {
+        let call = operation.prepare(self.rank(), self.size())?;
+        // SAFETY: the operation stays here, untouched, until the call is over.
+        unsafe { self.shared.driver.run(&call, &mut progress) }.map_err(Error::from_call)
+    }
+
+    /// Returns once every rank has entered.
+    pub fn barrier(&self) -> Result<()> {
+        self.run(barrier())
+    }
 }
 
 /// Declares each collective twice: as a value, and as a blocking method.

@@ -6,35 +6,14 @@
 use std::{fmt::Display, ptr::NonNull};
 
 use oxccl_abi::{Call, Collective, DataType, ReduceOp, Shape};
-use oxccl_engine::{Combine, Engine, Job, LARGEST_REDUCED_ELEMENT, Ticket, Transfer};
+use oxccl_engine::{Combine, Job, Submission, Transfer};
+use oxccl_link::LARGEST_REDUCED_ELEMENT;
 use oxccl_reduce::{Isa, Kernel};
-use oxccl_streams::Work;
 
 use crate::{Error, Result};
 
 /// The largest element that can be moved.
 const LARGEST_ELEMENT: usize = u16::MAX as usize;
-
-/// A checked call, which points into the operation that it came from.
-#[derive(Clone, Copy)]
-#[allow(unreachable_pub, reason = "it appears in a sealed trait")]
-pub struct Prepared(pub(crate) Work);
-
-impl Prepared {
-    /// # Safety
-    /// The operation must be neither moved nor used until the ticket's outcome is known, and
-    /// `engine` must be that of the communicator which it was prepared for.
-    #[inline(always)]
-    pub(crate) unsafe fn submit(&self, engine: &mut Engine) -> Ticket {
-        // SAFETY: preparing checked the lengths, counts and ranks; the caller vouches for the rest.
-        unsafe {
-            match &self.0 {
-                Work::Collective(job) => engine.submit(job),
-                Work::Transfer(transfer) => engine.transfer(&{ *transfer }),
-            }
-        }
-    }
-}
 
 /// A user's buffer.
 #[derive(Clone, Copy)]
@@ -82,11 +61,11 @@ pub(crate) fn check_kernel(call: Collective, data_type: DataType, op: ReduceOp) 
     }
 }
 
-pub(crate) fn transfer(transfer: Transfer, size: usize) -> Result<Prepared> {
+pub(crate) fn transfer(transfer: Transfer, size: usize) -> Result<Submission> {
     let call = if transfer.sends { "send" } else { "recv" };
     check_rank(call, "peer", transfer.peer, size)?;
     check_element(call, transfer.element_size, LARGEST_ELEMENT)?;
-    Ok(Prepared(Work::Transfer(transfer)))
+    Ok(Submission::Transfer(transfer))
 }
 
 /// A collective as the user gave it.
@@ -108,7 +87,7 @@ impl Arguments<'_> {
         self,
         factor: [u8; 8],
         combine: Option<NonNull<dyn Combine>>,
-    ) -> Result<Prepared> {
+    ) -> Result<Submission> {
         let Self { mut call, input, rank, size, counts, .. } = self;
         let collective = call.collective;
         check_rank(collective, "root", call.root, size)?;
@@ -131,11 +110,11 @@ impl Arguments<'_> {
         };
         let used = |shape: Shape, counts: &[usize]| {
             let counts = if shape == Shape::BlockPerRank { counts } else { &[] };
-            // SAFETY: only the lifetime changes; `Prepared::submit` makes the caller answer for it.
+            // SAFETY: only the lifetime changes; `Engine::submit` makes the caller answer for it.
             unsafe { &*std::ptr::from_ref(counts) }
         };
         let call = call.with_counts(used(shapes[0], counts[0]), used(shapes[1], counts[1]));
-        Ok(Prepared(Work::Collective(Job { call, input, output, factor, combine })))
+        Ok(Submission::Collective(Job { call, input, output, factor, combine }))
     }
 
     /// The size of this rank's block in a call with two buffers, which must both fit it.

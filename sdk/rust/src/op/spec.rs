@@ -4,11 +4,12 @@ use std::{marker::PhantomData, mem, ptr::NonNull};
 
 use bytemuck::Pod;
 use oxccl_abi::{Call, Collective};
-use oxccl_engine::{Combine, Transfer};
+use oxccl_engine::{Combine, Submission, Transfer};
+use oxccl_link::RawBuf;
 
 use super::{
     Operation,
-    prepare::{self, Arguments, Prepared, View},
+    prepare::{self, Arguments, View},
 };
 use crate::{Operator, Result, element::data_type, operator::NoOperator};
 
@@ -16,7 +17,7 @@ pub(super) mod sealed {
     pub trait Sealed {
         /// Checks the call for one of `size` ranks. What it returns points into `self`, and into
         /// what `self` borrows, so `self` must be neither moved nor used while that is.
-        fn prepare(&mut self, rank: usize, size: usize) -> crate::Result<super::Prepared>;
+        fn prepare(&mut self, rank: usize, size: usize) -> crate::Result<super::Submission>;
     }
 }
 
@@ -149,7 +150,7 @@ where
     D: AsRef<[usize]>,
 {
     #[inline]
-    fn prepare(&mut self, rank: usize, size: usize) -> Result<Prepared> {
+    fn prepare(&mut self, rank: usize, size: usize) -> Result<Submission> {
         let Details { collective, root, operator, counts, output_counts } = &self.details;
         let mut call = Call::new(*collective, data_type::<T>(), 0);
         (call.op, call.root, call.element_size) = (operator.op(), *root, size_of::<T>());
@@ -200,13 +201,13 @@ macro_rules! transfer {
         }
 
         impl<T: Pod, D: $bound<[T]>> sealed::Sealed for $name<T, D> {
-            fn prepare(&mut self, _rank: usize, size: usize) -> Result<Prepared> {
+            fn prepare(&mut self, _rank: usize, size: usize) -> Result<Submission> {
                 let (View { address, len }, element_size) =
                     ($view(self.data.$slice()), size_of::<T>());
-                let (peer, tag, data_type, bytes) =
-                    (self.peer, self.tag, data_type::<T>(), len * element_size);
+                let (peer, tag, data_type) = (self.peer, self.tag, data_type::<T>());
+                let buffer = RawBuf::new(address, len * element_size);
                 let transfer =
-                    Transfer { sends: $sends, peer, tag, data_type, element_size, address, bytes };
+                    Transfer { sends: $sends, peer, tag, data_type, element_size, buffer };
                 prepare::transfer(transfer, size)
             }
         }

@@ -1,15 +1,15 @@
 //! An untyped call, and the checks that its types and buffers need.
 
 use oxccl_abi::{Collective, ReduceOp, Shape};
-use oxccl_engine::{Job, Transfer};
-use oxccl_streams::Work;
+use oxccl_engine::{Job, Submission, Transfer};
+use oxccl_link::RawBuf;
 
 use super::{Reduction, Span};
 use crate::{
     Error, Operation, Result,
     op::{
         Sealed,
-        prepare::{self, Arguments, Prepared, View, invalid},
+        prepare::{self, Arguments, View, invalid},
     },
 };
 
@@ -65,11 +65,11 @@ struct OnHost<'a>(Call<'a>);
 
 impl Sealed for OnHost<'_> {
     #[inline(always)]
-    fn prepare(&mut self, rank: usize, size: usize) -> Result<Prepared> {
+    fn prepare(&mut self, rank: usize, size: usize) -> Result<Submission> {
         if self.0.late_factor().is_some() {
             return Err(Error::invalid("a call in host memory cannot have its factor on a device"));
         }
-        Ok(Prepared(self.0.prepare(rank, size)?.0))
+        Ok(self.0.prepare(rank, size)?.0)
     }
 }
 
@@ -173,20 +173,19 @@ impl<'a> Call<'a> {
 
     /// Checks the call for one of `size` ranks, and gives the buffers that it touches too.
     #[inline(always)]
-    pub(crate) fn prepare(&self, rank: usize, size: usize) -> Result<(Work, Touched<'a>)> {
+    pub(crate) fn prepare(&self, rank: usize, size: usize) -> Result<(Submission, Touched<'a>)> {
         let (work, touched) = match self.0 {
             Kind::Collective(details) => {
                 let (job, touched) = details.prepare(rank, size)?;
-                (Work::Collective(job), touched)
+                (Submission::Collective(job), touched)
             }
             Kind::Transfer { data, peer, tag, sends } => {
                 let View { address, len } = view(if sends { "send" } else { "recv" }, data)?;
                 let Span { data_type, element_size, .. } = data;
-                let (tag, bytes) = (tag.into(), len * element_size);
-                let transfer =
-                    Transfer { sends, peer, tag, data_type, element_size, address, bytes };
+                let (tag, buffer) = (tag.into(), RawBuf::new(address, len * element_size));
+                let transfer = Transfer { sends, peer, tag, data_type, element_size, buffer };
                 prepare::transfer(transfer, size)?;
-                (Work::Transfer(transfer), [Some(data), None])
+                (Submission::Transfer(transfer), [Some(data), None])
             }
         };
         let has_elements = |span: &Span<'_>| span.len > 0;
@@ -219,7 +218,7 @@ impl<'a> Details<'a> {
         (call.op, call.root, call.element_size) = (op, root, input.element_size);
         let arguments = Arguments { call, input: from, output: Some(to), counts, rank, size };
         let prepared = arguments.prepare(factor.map_or([0; 8], |factor| factor.1), None)?;
-        let Work::Collective(mut job) = prepared.0 else { unreachable!("it is a collective") };
+        let Submission::Collective(mut job) = prepared else { unreachable!("it is a collective") };
 
         let shapes = [call.input_shape(rank), call.output_shape(rank)];
         let (reads, writes) = (shapes[0] != Shape::Unused, shapes[1] != Shape::Unused);

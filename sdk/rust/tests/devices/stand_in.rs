@@ -190,7 +190,7 @@ fn pci_distance_chooses_the_adapter_and_whether_it_gets_device_memory() {
             let rig = Rig::on(&config.init().unwrap(), &device("cuda", 0));
             run(&rig, part(0, 97, 8), |_| route);
         }
-        let info = oxccl::unstable::info(&near).unwrap();
+        let info = oxccl_context::info(&near.0).unwrap();
         let shown: Vec<_> = info.devices.iter().filter(|d| d.name.starts_with("cuda")).collect();
         assert_eq!((shown.len(), shown[0].bus_id.as_ref()), (4, Some(&bus_id)));
         assert_eq!(shown[0].rails, ["second"]);

@@ -2,10 +2,8 @@
 
 use std::{env, ops::Range, thread, time::Duration};
 
-use oxccl::{
-    Communicator, Config, ErrorKind, Reach, Sum,
-    unstable::{State, Status},
-};
+use oxccl::{Communicator, Config, ErrorKind, Reach, Sum};
+use oxccl_context::{State, Status};
 
 use crate::{
     cast::{Cast, now, pause, reach},
@@ -64,7 +62,7 @@ fn assert_made_of(world: &Communicator, ranks: impl IntoIterator<Item = usize>) 
 #[track_caller]
 fn assert_outnumbered(outcome: oxccl::Result<Communicator>, others: Range<usize>) {
     let error = outcome.expect_err("both sides carry on");
-    let words = format!("{} may be alive", oxccl::unstable::list_ranks(others));
+    let words = format!("{} may be alive", oxccl_log::ranks(others));
     assert_eq!(error.kind(), ErrorKind::LeftOut, "{error}");
     assert!(
         [&words, "OXCCL_QUORUM_DISABLE"].iter().all(|w| error.to_string().contains(w)),

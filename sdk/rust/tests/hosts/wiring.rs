@@ -196,7 +196,7 @@ fn strangers_at_the_port_of_data_links_get_nothing() {
             let mut seen = [0];
             while seen[0] < 300 {
                 seen = [visits.load(Relaxed)];
-                let relinked = oxccl::unstable::duplicate_with_private_links(&world).unwrap();
+                let relinked = world.duplicate_with_private_links().unwrap();
                 relinked.all_reduce_in_place(&mut seen, Sum).unwrap();
             }
             is_over.store(true, Relaxed);

@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use oxccl::{Config, ErrorKind, Sum, unstable::tune};
+use oxccl::{Config, ErrorKind, Sum};
+use oxccl_tune::tune;
 
 use crate::{
     common::{Transport, config, threads},

@@ -1,6 +1,7 @@
 //! What is found, and what users are told when RDMA cannot serve.
 
-use oxccl::{Config, Sum, unstable::info};
+use oxccl::{Config, Sum};
+use oxccl_context::info;
 
 use crate::{
     common::is_rank,
@@ -21,7 +22,7 @@ fn assert_has(text: &str, words: &[&str]) {
 #[test]
 fn ports_are_listed_with_their_speed_in_order_of_rail() {
     let ports = |pattern: &str| {
-        let devices = info(&config(0, 1).set("IB_HCA", pattern)).unwrap().devices.into_iter();
+        let devices = info(&config(0, 1).set("IB_HCA", pattern).0).unwrap().devices.into_iter();
         let ports = devices.filter(|device| device.network.as_deref() == Some("ib"));
         Vec::from_iter(ports.inspect(|port| assert!(port.speed > Some(0))).map(|port| port.name))
     };

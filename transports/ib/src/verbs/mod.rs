@@ -4,7 +4,9 @@ mod adapter;
 mod domain;
 mod lanes;
 
-use std::{ffi::c_int, io, process, ptr::NonNull};
+use std::{ffi::c_int, io, ptr::NonNull};
+
+use oxccl_sdk::Process;
 
 pub(crate) use adapter::Adapter;
 pub(crate) use domain::Domain;
@@ -15,7 +17,7 @@ pub(crate) use lanes::QueuePairs;
 struct Owned<T> {
     object: NonNull<T>,
     destroy: unsafe extern "C" fn(*mut T) -> c_int,
-    process: u32,
+    process: Process,
 }
 
 // SAFETY: libibverbs is thread-safe.
@@ -33,7 +35,7 @@ impl<T> Owned<T> {
         destroy: unsafe extern "C" fn(*mut T) -> c_int,
     ) -> io::Result<Self> {
         let object = NonNull::new(object).ok_or_else(io::Error::last_os_error)?;
-        Ok(Self { object, destroy, process: process::id() })
+        Ok(Self { object, destroy, process: Process::current() })
     }
 
     fn raw(&self) -> *mut T {
@@ -43,7 +45,7 @@ impl<T> Owned<T> {
     /// Whether this process is a fork of the one that made it. The two share the kernel's object,
     /// which the child must leave alone.
     fn is_inherited(&self) -> bool {
-        self.process != process::id()
+        !self.process.is_current()
     }
 }
 

@@ -3,7 +3,8 @@
 use std::fmt;
 
 use oxccl_abi::{Call, Collective, Facts};
-use oxccl_plan::{Devices, Sample, Target};
+use oxccl_select::Target;
+use oxccl_verify::{Devices, Sample};
 
 /// A call, and the job that makes it.
 #[derive(Clone)]

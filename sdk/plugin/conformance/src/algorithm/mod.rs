@@ -8,7 +8,7 @@ use std::{
 };
 
 use oxccl_abi::{AlgorithmBox, Call, Facts, Outcome, Plan, PluginBox};
-use oxccl_plan::{Bits, Flaw, check, validate};
+use oxccl_verify::{Bits, Flaw, check, validate};
 
 use self::cases::Case;
 use crate::{

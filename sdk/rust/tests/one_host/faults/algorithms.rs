@@ -5,8 +5,8 @@ use std::env;
 use oxccl::{
     Communicator, Config, ErrorKind, Sum, bf16,
     inspect::{Collective, Query},
-    unstable::tune,
 };
+use oxccl_tune::tune;
 
 use crate::{
     common::{Transport, assert_passed, config, folder_of, is_rank, outputs, ranks, threads},

@@ -2,10 +2,8 @@
 
 use std::{process, thread, time::Duration};
 
-use oxccl::{
-    ErrorKind, Sum,
-    unstable::{State, Status},
-};
+use oxccl::{ErrorKind, Sum};
+use oxccl_context::{State, Status};
 
 use super::stage::{config, given, stage, work_until_failure};
 use crate::{

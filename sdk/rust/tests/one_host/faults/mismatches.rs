@@ -188,7 +188,7 @@ fn the_call_of_a_sender_that_has_run_ahead_and_left_is_still_named() {
 fn settings_that_steer_plans_must_agree_at_start() {
     let tuning = tempfile::NamedTempFile::new().unwrap();
     threads(&config(), 2, |world| {
-        let measured = oxccl::unstable::tune(&world, &["all_reduce"], &[8], |_| {}).unwrap();
+        let measured = oxccl_tune::tune(&world, &["all_reduce"], &[8], |_| {}).unwrap();
         (world.rank() == 0).then(|| std::fs::write(tuning.path(), measured).unwrap())
     });
     for (name, values, shown) in [

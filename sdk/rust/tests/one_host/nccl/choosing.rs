@@ -2,7 +2,8 @@
 
 use std::{env, fs, process::Command};
 
-use oxccl::{Config, ErrorKind, unstable::info};
+use oxccl::{Config, ErrorKind};
+use oxccl_context::info;
 
 use super::{Built, VERSIONS, assert_served_by, dummy, networked};
 use crate::common::{assert_passed, is_rank, ranks, threads};
@@ -170,7 +171,7 @@ fn a_gpu_gets_the_device_whose_pci_path_is_nearest() {
         let plugin = Built::fussy(version, &["DEVICES=2"]);
         let file = plugin.folder.path().join("topology.xml");
         fs::write(&file, TOPOLOGY).unwrap();
-        let devices = info(&trying(&[&plugin]).set("TOPO_FILE", file)).unwrap().devices;
+        let devices = info(&trying(&[&plugin]).set("TOPO_FILE", file).0).unwrap().devices;
         let gpu = devices.iter().find(|device| device.kind == "gpu").unwrap();
         assert_eq!(gpu.rails, ["fussy1"]);
         let far = devices.iter().find(|device| device.name == "fussy0").unwrap();

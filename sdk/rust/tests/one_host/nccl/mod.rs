@@ -1,17 +1,17 @@
 //! External networks: NCCL's own plugins, and the dummy through both interfaces.
 
-mod built;
-mod checking;
 mod choosing;
 mod memory;
 
 use std::{ops::RangeInclusive, path::PathBuf};
 
-use built::Built;
 use oxccl::{Communicator, Config};
+use oxccl_harness::nccl::Built;
 
-use crate::common::{self, Transport, plugin_folder, threads};
-use crate::suite::{self, Share};
+use crate::{
+    common::{self, Transport, plugin_folder, threads},
+    suite::{self, Share},
+};
 
 const VERSIONS: RangeInclusive<u8> = 6..=12;
 

@@ -1,0 +1,80 @@
+//! Times one call, run in a given way.
+
+use std::time::Instant;
+
+use oxccl::{Communicator, Max, Result, Sum};
+use oxccl_abi::{Call, Collective};
+use oxccl_plan::Layout;
+use oxccl_select::Choice;
+
+/// From this size up the input is rewritten before each call: an untouched one flatters shared memory.
+pub(crate) const REWRITE_FROM: usize = 32 << 10;
+
+/// `len` ones, to measure with.
+pub(crate) fn buffer<T: Clone + From<u8>>(world: &Communicator, len: usize) -> Result<Vec<T>> {
+    oxccl_os::filled(T::from(1), len).map_err(|limit| {
+        world.exhaust(&format!("allocate {} bytes to measure with", len * size_of::<T>()), limit)
+    })
+}
+
+pub(crate) struct Bench<'a> {
+    world: &'a Communicator,
+    call: Call<'static>,
+    input: Vec<f32>,
+    output: Vec<f32>,
+}
+
+impl<'a> Bench<'a> {
+    pub(crate) fn new(world: &'a Communicator, call: Call<'static>) -> Result<Self> {
+        // As the root, a rank has its largest buffers.
+        let layout = Layout::new(&call, 0, world.size());
+        let (input, output) =
+            (buffer(world, layout.input_len())?, buffer(world, layout.output_len())?);
+        Ok(Self { world, call, input, output })
+    }
+
+    /// The ranks that take turns at being the root.
+    pub(crate) fn roots(&self) -> usize {
+        if self.call.collective.is_rooted() { self.world.size().min(4) } else { 1 }
+    }
+
+    /// Seconds a call, over `calls` calls. Each timed span counts as long as its slowest rank took.
+    pub(crate) fn turn(&mut self, choice: &Choice, calls: usize) -> Result<f64> {
+        let (world, roots) = (self.world, self.roots());
+        world.driver().take().engine.impose(Some((self.call.collective, choice.clone())));
+        let is_small = self.call.bytes(world.size()) < REWRITE_FROM;
+        // Long calls hide the making of their links and plans; short ones need it done first.
+        if is_small || calls > roots.max(2) {
+            (0..roots).try_for_each(|root| self.call(root))?;
+        }
+        let batch = if is_small { calls } else { 1 };
+        let mut spans = Vec::new();
+        for first in (0..calls).step_by(batch) {
+            self.input.fill(first as f32);
+            world.barrier()?;
+            let start = Instant::now();
+            (first..first + batch).try_for_each(|call| self.call(call % roots))?;
+            spans.push(start.elapsed().as_secs_f64());
+            // A rank that is done would fill its input on a core that a slower one needs.
+            world.barrier()?;
+        }
+        world.driver().take().engine.impose(None);
+        world.all_reduce_in_place(&mut spans, Max)?;
+        Ok(spans.iter().sum::<f64>() / calls as f64)
+    }
+
+    fn call(&mut self, root: usize) -> Result<()> {
+        let (world, input, output) = (self.world, &self.input[..], &mut self.output[..]);
+        match self.call.collective {
+            Collective::ALL_REDUCE => world.all_reduce(input, output, Sum),
+            Collective::REDUCE => world.reduce(input, output, Sum, root),
+            Collective::BROADCAST => world.broadcast_in_place(&mut self.input, root),
+            Collective::ALL_GATHER => world.all_gather(input, output),
+            Collective::REDUCE_SCATTER => world.reduce_scatter(input, output, Sum),
+            Collective::GATHER => world.gather(input, output, root),
+            Collective::SCATTER => world.scatter(input, output, root),
+            Collective::ALL_TO_ALL => world.all_to_all(input, output),
+            _ => world.barrier(),
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! The 128 bytes that lead a rank to its job.
+
+use std::{
+    fmt,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    time::Duration,
+};
+
+use oxccl_ip::PortRange;
+
+use crate::{
+    Error, background,
+    handshake::{self, Key},
+    net,
+    point::{self, Keeper, Point},
+    wire,
+};
+
+type KeyCheck = [u8; 8];
+
+/// From where ranks may join.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reach {
+    /// All ranks are on this host, and every listener is on loopback only.
+    ThisHost,
+    /// Ranks may be on other hosts.
+    Network,
+    /// As `Network`, where they reach this host at the given address.
+    At(IpAddr),
+}
+
+/// The user's job key, which goes into the secret of every id that is made or used with it.
+#[derive(Clone)]
+pub struct JobKey(Key);
+
+impl JobKey {
+    /// The key that the user wrote as `text`.
+    pub fn new(text: &str) -> JobKey {
+        JobKey(blake3::derive_key("oxccl membership: job key", text.as_bytes()))
+    }
+
+    pub(crate) fn derive(&self, context: &str, material: &[u8]) -> Key {
+        blake3::derive_key(context, &[&self.0, material].concat())
+    }
+}
+
+impl fmt::Debug for JobKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("JobKey").finish_non_exhaustive()
+    }
+}
+
+/// The address of a meeting point, and what admits a rank to it: alone, or with the job key that it
+/// was made with.
+#[derive(Clone)]
+pub struct JobId {
+    pub(crate) address: SocketAddr,
+    pub(crate) reach: Reach,
+    /// Random. With no job key, it is the secret.
+    seed: Key,
+    /// Tells a rank whose key is wrong from one that holds an earlier job's id.
+    key_check: KeyCheck,
+}
+
+impl JobId {
+    /// Opens a meeting point in this process, which need not hold a rank, and returns its id with
+    /// a fresh secret. It closes once the job has met or failed to, or after `timeout`.
+    pub fn create(
+        reach: Reach,
+        ports: PortRange,
+        timeout: Option<Duration>,
+        key: Option<&JobKey>,
+    ) -> Result<JobId, Error> {
+        Ok(JobId::open(reach, ports, timeout, key, None)?.0)
+    }
+
+    pub(crate) fn open(
+        reach: Reach,
+        ports: PortRange,
+        timeout: Option<Duration>,
+        key: Option<&JobKey>,
+        keeper: Keeper,
+    ) -> Result<(JobId, Point), Error> {
+        let ip = match reach {
+            Reach::ThisHost => IpAddr::from(Ipv4Addr::LOCALHOST),
+            Reach::Network => net::public_address()?,
+            Reach::At(ip) => ip,
+        };
+        let (listener, port) =
+            net::listen_in((reach == Reach::ThisHost).then_some(ip), ports, None)?;
+        let seed = handshake::random().map_err(Error::system("draw a secret"))?;
+        let mut id = JobId { address: (ip, port).into(), reach, seed, key_check: [0; _] };
+        id.key_check = id.check_of(key);
+        let point = Point::open(listener, id.secret(key), timeout, keeper)?;
+        Ok((id, point))
+    }
+
+    /// The secret for a holder of `key`. The address goes into it too, so that whoever can change
+    /// an id on its way cannot lead the ranks through a relay.
+    pub(crate) fn secret(&self, key: Option<&JobKey>) -> Key {
+        let material = wire::body(&(self.seed, self.address));
+        key.map_or(self.seed, |key| key.derive("oxccl membership: secret of an id", &material))
+    }
+
+    fn check_of(&self, key: Option<&JobKey>) -> KeyCheck {
+        let hash = blake3::derive_key("oxccl membership: key check", &self.secret(key));
+        std::array::from_fn(|index| hash[index])
+    }
+
+    /// Whether the id was made with `key`.
+    pub(crate) fn goes_with(&self, key: Option<&JobKey>) -> bool {
+        self.key_check == self.check_of(key)
+    }
+
+    /// Closes the meeting point, which tells `why` to the ranks that wait there.
+    pub fn call_off(&self, key: Option<&JobKey>, why: &str) {
+        let error = Error::CalledOff(why.into());
+        background::run(point::call_off(self.address, self.secret(key), error)).ok();
+    }
+
+    /// The id as it is carried to the other ranks. With no job key, these bytes hold the secret.
+    pub fn to_bytes(&self) -> [u8; 128] {
+        let mut bytes = [0; 128];
+        let network = self.reach != Reach::ThisHost;
+        let fields = wire::encode(&(self.address, network, self.seed, self.key_check));
+        bytes[..8].copy_from_slice(&handshake::preamble());
+        bytes[8..8 + fields.len()].copy_from_slice(&fields);
+        bytes
+    }
+
+    /// Reads what [`JobId::to_bytes`] wrote.
+    pub fn from_bytes(bytes: &[u8; 128]) -> Result<JobId, Error> {
+        let invalid = || {
+            let advice = "pass all 128 bytes, unchanged, from the process that created it";
+            Error::Invalid(format!("this is not an oxccl job id; {advice}"))
+        };
+        match handshake::version_in(bytes).ok_or_else(invalid)? {
+            wire::VERSION => {}
+            theirs => return Err(Error::Version { ours: wire::VERSION, theirs }),
+        }
+        let (address, network, seed, key_check) =
+            wire::take(&mut &bytes[8..]).ok().flatten().ok_or_else(invalid)?;
+        let reach = if network { Reach::Network } else { Reach::ThisHost };
+        let id = JobId { address, reach, seed, key_check };
+        if network || id.address.ip().is_loopback() { Ok(id) } else { Err(invalid()) }
+    }
+}
+
+impl fmt::Debug for JobId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("JobId");
+        fields.field("address", &self.address).field("reach", &self.reach).finish_non_exhaustive()
+    }
+}

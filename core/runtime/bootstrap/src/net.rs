@@ -1,0 +1,117 @@
+//! Sockets and the choice of addresses.
+
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket},
+    time::Duration,
+};
+
+use oxccl_ip::PortRange;
+use socket2::{Domain, SockRef, Socket, Type};
+use tokio::{net::TcpStream, time::timeout};
+
+use crate::{Error, fork::Private};
+
+pub(crate) type Listener = Private<TcpListener>;
+pub(crate) type Stream = Private<TcpStream>;
+
+/// How long a knock waits for the other host.
+const KNOCK: Duration = Duration::from_secs(1);
+
+/// Listens on a free one of `ports`, but not on `spared`, which a meeting point may be about to take.
+pub(crate) fn listen_in(
+    ip: Option<IpAddr>,
+    ports: PortRange,
+    spared: Option<u16>,
+) -> Result<(Listener, u16), Error> {
+    let in_use = || Err(io::ErrorKind::AddrInUse.into());
+    let listening =
+        ports.take(|port| if Some(port) == spared { in_use() } else { listen(ip, port) });
+    listening.map_err(Error::system("listen on a free port"))
+}
+
+/// Listens at `ip`, or else on every address of both families. Port 0 picks a free one.
+pub(crate) fn listen(ip: Option<IpAddr>, port: u16) -> io::Result<(Listener, u16)> {
+    let open = |ip: IpAddr| Private::new(|| bind((ip, port).into()));
+    let listener = match open(ip.unwrap_or(Ipv6Addr::UNSPECIFIED.into())) {
+        Err(error) if ip.is_none() && error.kind() != io::ErrorKind::AddrInUse => {
+            open(Ipv4Addr::UNSPECIFIED.into())
+        }
+        outcome => outcome,
+    }?;
+    let port = listener.local_addr()?.port();
+    Ok((listener, port))
+}
+
+fn socket(address: SocketAddr) -> io::Result<Socket> {
+    Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
+}
+
+fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = socket(address)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_reuse_address(address.port() != 0)?;
+    socket.bind(&address.into())?;
+    socket.listen(4096)?;
+    Ok(socket.into())
+}
+
+pub(crate) async fn connect(address: SocketAddr) -> io::Result<Stream> {
+    let stream = Private::new(|| {
+        let socket = socket(address)?;
+        // The port that the system gives it may be one that a listener will ask for.
+        socket.set_reuse_address(true)?;
+        match socket.connect(&address.into()) {
+            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+            _ => TcpStream::from_std(socket.into()),
+        }
+    })?;
+    stream.writable().await?;
+    stream.take_error()?.map_or(Ok(()), Err)?;
+    // TCP joins a socket to itself if it is given the very port, unused, that it dials.
+    if stream.local_addr()? == address {
+        reset(stream);
+        return Err(io::ErrorKind::ConnectionRefused.into());
+    }
+    stream.set_nodelay(true)?;
+    Ok(stream)
+}
+
+/// Closes a connection so that nothing of it lingers.
+fn reset(stream: Stream) {
+    SockRef::from(&*stream).set_linger(Some(Duration::ZERO)).ok();
+}
+
+/// Knocks at `address`, and says whether its host answered that nothing listens there.
+pub(crate) async fn is_closed(address: SocketAddr) -> bool {
+    let outcome = timeout(KNOCK, connect(address)).await.map(|made| made.map(reset));
+    matches!(outcome, Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused)
+}
+
+/// The time between knocks during start-up. Larger jobs knock less often.
+pub(crate) fn knock_period(size: usize) -> Duration {
+    Duration::from_millis(200 + size as u64)
+}
+
+/// The local address that traffic to `remote` would come from. Sends nothing.
+pub(crate) fn ipv6_source(remote: SocketAddr) -> Option<IpAddr> {
+    let socket = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).ok()?;
+    socket.connect(remote).ok()?;
+    Some(socket.local_addr().ok()?.ip()).filter(|ip| !ip.is_loopback())
+}
+
+/// The address at which other hosts are most likely to reach this one.
+pub fn public_address() -> Result<IpAddr, Error> {
+    let interfaces = if_addrs::get_if_addrs().map_err(Error::system("list network interfaces"))?;
+    let usable = interfaces.iter().filter(|interface| {
+        let needs_scope = interface.ip().is_ipv6() && interface.is_link_local();
+        interface.is_oper_up() && !needs_scope
+    });
+    let best = usable.min_by_key(|interface| {
+        let bridge = ["docker", "virbr", "br-"].iter().any(|name| interface.name.starts_with(name));
+        (interface.is_loopback(), bridge, interface.is_link_local(), interface.ip().is_ipv6())
+    });
+    Ok(best.map_or(Ipv4Addr::LOCALHOST.into(), |interface| interface.ip()))
+}

@@ -1,0 +1,147 @@
+//! Ranks as threads, and inboxes that tests can wait on.
+
+// Each test program uses its own part of this.
+#![allow(dead_code)]
+
+use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use oxccl_bootstrap::{Channel, Error, Event, Gone, Inbox, Job, Meeting, Seat};
+use socket2::{Domain, Socket, Type};
+
+/// How long a test waits for something that must happen.
+pub(crate) const LONG: Duration = Duration::from_secs(30);
+pub(crate) const KEY: &str = "correct horse battery staple";
+
+pub(crate) fn seat(rank: u32, size: u32) -> Seat {
+    Seat {
+        rank,
+        size,
+        host_name: format!("host{rank}"),
+        card: vec![rank as u8; 1024],
+        agreed: vec![("ALGO".into(), "ring".into())],
+        timeout: Some(LONG),
+        peer_timeout: Some(LONG),
+        ports: Default::default(),
+        key: None,
+        founders: None,
+    }
+}
+
+/// A loopback port, held as a launcher holds it: bound and not listening.
+pub(crate) struct Port {
+    pub(crate) address: SocketAddr,
+    _held: Socket,
+}
+
+impl Port {
+    pub(crate) fn new() -> Port {
+        Port::on("127.0.0.1".parse().unwrap()).unwrap()
+    }
+
+    pub(crate) fn on(ip: IpAddr) -> std::io::Result<Port> {
+        let any = SocketAddr::new(ip, 0);
+        let socket = Socket::new(Domain::for_address(any), Type::STREAM, None)?;
+        socket.set_reuse_address(true)?;
+        socket.bind(&any.into())?;
+        Ok(Port { address: socket.local_addr()?.as_socket().unwrap(), _held: socket })
+    }
+
+    pub(crate) fn join(&self, seat: Seat) -> Result<Job, Error> {
+        join_at("127.0.0.1", self.address.port(), seat)
+    }
+
+    /// Connects as soon as something listens here.
+    pub(crate) fn connect(&self) -> TcpStream {
+        eventually(|| TcpStream::connect(self.address).ok())
+    }
+}
+
+pub(crate) fn join_at(host: &str, port: u16, seat: Seat) -> Result<Job, Error> {
+    Job::join(Meeting::Address { host, port, key: KEY, one_host: false }, seat)
+}
+
+/// Runs `work` on every item at once, each on a thread.
+pub(crate) fn each<I: Send, T: Send>(
+    items: impl IntoIterator<Item = I>,
+    work: impl Fn(I) -> T + Sync,
+) -> Vec<T> {
+    thread::scope(|scope| {
+        let work = &work;
+        let threads = Vec::from_iter(items.into_iter().map(|item| scope.spawn(move || work(item))));
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+pub(crate) fn job_of(size: u32) -> Vec<Job> {
+    let port = Port::new();
+    each(0..size, |rank| port.join(seat(rank, size)).unwrap())
+}
+
+#[track_caller]
+pub(crate) fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(value) = attempt() {
+            return value;
+        }
+        assert!(start.elapsed() < LONG, "it never happened");
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// Passes events on, and answers "ping" with "pong".
+pub(crate) struct Forward(pub(crate) mpsc::Sender<Event>);
+
+impl Inbox for Forward {
+    fn deliver(&self, event: Event) -> Option<Vec<u8>> {
+        let ping = matches!(&event, Event::Mail { bytes, .. } if bytes == b"ping");
+        self.0.send(event).ok();
+        ping.then(|| b"pong".to_vec())
+    }
+}
+
+/// An open channel and what it has received.
+pub(crate) struct Line {
+    pub(crate) channel: Channel,
+    pub(crate) events: mpsc::Receiver<Event>,
+}
+
+impl Line {
+    pub(crate) fn open(job: &Job, id: u64) -> Line {
+        let (sender, events) = mpsc::channel();
+        Line { channel: job.open(id, Arc::new(Forward(sender))), events }
+    }
+
+    pub(crate) fn on_all(jobs: &[Job], id: u64) -> Vec<Line> {
+        jobs.iter().map(|job| Line::open(job, id)).collect()
+    }
+
+    pub(crate) fn send(&self, to: u32, text: &str) {
+        self.channel.send(to, text.into());
+    }
+
+    #[track_caller]
+    pub(crate) fn next(&self) -> Event {
+        self.events.recv_timeout(LONG).unwrap()
+    }
+
+    #[track_caller]
+    pub(crate) fn assert_quiet(&self) {
+        assert_eq!(self.events.try_recv().ok(), None);
+    }
+}
+
+pub(crate) fn mail(from: u32, text: &str) -> Event {
+    Event::Mail { from, bytes: text.into() }
+}
+
+pub(crate) fn notice(from: u32, text: &str) -> Event {
+    Event::Notice { from, bytes: text.into() }
+}
+
+pub(crate) fn closed(rank: u32) -> Event {
+    Event::Gone { rank, why: Gone::Closed }
+}

@@ -1,0 +1,86 @@
+//! A rank's settings, before it has joined a job.
+
+use std::sync::Arc;
+
+use oxccl_abi::Entry;
+use oxccl_bootstrap::{Job, JobId, JobKey, Reach};
+use oxccl_ip::InterfaceChoice;
+use oxccl_log::warn;
+use oxccl_select::Alias;
+use oxccl_settings::{Settings, Values};
+
+use crate::{Error, Result};
+
+/// What a program has without loading any file. The runtime knows no plugin but through this.
+pub struct LinkedIn {
+    /// The plugins.
+    pub plugins: &'static [&'static Entry],
+    /// Other names for their algorithms.
+    pub aliases: &'static [Alias],
+}
+
+/// The settings with which a rank joins a job.
+#[derive(Clone)]
+pub struct Config {
+    /// As the user gave them.
+    pub values: Values,
+    /// What is linked into the program.
+    pub linked_in: &'static LinkedIn,
+    /// While a job grows, that job and those of its ranks that are to join.
+    pub founders: Option<(Job, Arc<[u32]>)>,
+}
+
+impl Config {
+    /// Opens a meeting point in this process, for one job.
+    pub fn create_job(&self, reach: Reach) -> Result<JobId> {
+        let (Settings { port_range, timeout, .. }, reach) = (self.settings()?, self.aim(reach)?);
+        JobId::create(reach, port_range, timeout, self.job_key().as_ref())
+            .map_err(Error::from_meeting)
+    }
+
+    /// Puts a meeting point for other hosts on the interface that the user chose.
+    pub(crate) fn aim(&self, reach: Reach) -> Result<Reach> {
+        let Reach::Network = reach else { return Ok(reach) };
+        let usual = oxccl_bootstrap::public_address().map_err(Error::from_meeting)?;
+        let choice = InterfaceChoice::new(|name| self.values.text(name));
+        let chosen = choice.and_then(|choice| choice.first_address(usual));
+        chosen.map(Reach::At).map_err(Error::startup)
+    }
+
+    pub(crate) fn job_key(&self) -> Option<JobKey> {
+        self.values.text("JOB_KEY").as_deref().map(JobKey::new)
+    }
+
+    /// Spares other ranks the wait for a meeting that cannot succeed.
+    pub fn call_off(&self, id: &JobId, why: &str) {
+        id.call_off(self.job_key().as_ref(), why);
+    }
+
+    /// What the values mean, unless any is a mistake that stops start-up.
+    pub fn settings(&self) -> Result<Settings> {
+        let settings = self.lenient_settings();
+        let errors = Vec::from_iter(self.values.errors().iter().map(ToString::to_string));
+        if errors.is_empty() {
+            return Ok(settings);
+        }
+        Err(Error::startup(errors.join("; "))).inspect_err(|error| self.explain(error))
+    }
+
+    /// What the good values mean. It starts the log, and gives the warnings.
+    pub fn lenient_settings(&self) -> Settings {
+        let (settings, ignored) = Settings::read(&self.values);
+        oxccl_log::start(settings.debug, settings.debug_subsys, settings.debug_file.as_deref());
+        ignored.iter().for_each(|ignored| warn(&ignored.to_string()));
+        settings
+    }
+
+    /// Logs why start-up failed, and points out misspelt settings, which may be the cause.
+    pub(crate) fn explain(&self, error: &Error) {
+        self.warn_of_unknown_names(false);
+        oxccl_log::failure(&error.to_string());
+    }
+
+    pub(crate) fn warn_of_unknown_names(&self, plugins_have_started: bool) {
+        self.values.unknown(plugins_have_started).iter().for_each(|name| warn(&name.to_string()));
+    }
+}

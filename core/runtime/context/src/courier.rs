@@ -1,0 +1,78 @@
+//! Carries engines' letters over the job's control connections.
+
+use std::sync::Arc;
+
+use oxccl_bootstrap::{Channel, EarlyResponder, Event, Gone, Inbox, Job};
+use oxccl_engine::Diaries;
+use oxccl_link::{Courier, News};
+
+use crate::RankList;
+
+/// Sends the letters of one engine.
+pub(crate) struct Post {
+    pub(crate) channel: Arc<Channel>,
+    pub(crate) job: Job,
+    pub(crate) ranks: Arc<[u32]>,
+}
+
+impl Courier for Post {
+    fn send(&self, to: usize, bytes: Vec<u8>) {
+        self.channel.send(self.ranks[to], bytes);
+    }
+
+    fn send_once(&self, to: usize, bytes: Vec<u8>) {
+        self.channel.send_once(self.ranks[to], bytes);
+    }
+
+    fn announce(&self, bytes: Vec<u8>) {
+        self.channel.announce(bytes);
+    }
+
+    fn name(&self, rank: usize) -> String {
+        let in_job = self.ranks[rank] as usize;
+        let host = &self.job.members()[in_job].host_name;
+        if in_job == rank {
+            format!("rank {rank} on {host}")
+        } else {
+            format!("rank {rank} (rank {in_job} of the job) on {host}")
+        }
+    }
+
+    fn has_closed(&self, communicator: u64) -> bool {
+        self.job.has_closed(communicator)
+    }
+}
+
+/// Hands news to a mailbox, on the job's background thread.
+pub(crate) struct Letterbox<F> {
+    /// Gives any reply.
+    pub(crate) deliver: F,
+    pub(crate) list: Arc<RankList>,
+}
+
+impl<F: Fn(News) -> Option<Vec<u8>> + Send + Sync + 'static> Inbox for Letterbox<F> {
+    fn deliver(&self, event: Event) -> Option<Vec<u8>> {
+        (self.deliver)(match event {
+            Event::Mail { from, bytes } => News::Letter { from: self.list.position(from)?, bytes },
+            Event::Notice { bytes, .. } => News::Notice(bytes),
+            Event::Gone { rank, why } => {
+                let death = if let Gone::Died(how) = why { Some(how) } else { None };
+                News::Gone { rank: self.list.position(rank)?, death }
+            }
+        })
+    }
+}
+
+/// Answers peers that wait for this rank in a communicator which it has not made yet.
+pub(crate) struct NotYetMade(pub(crate) Arc<Diaries>);
+
+impl EarlyResponder for NotYetMade {
+    fn respond(
+        &self,
+        channel: u64,
+        bytes: &[u8],
+        has_closed: &dyn Fn(u64) -> bool,
+    ) -> Option<Vec<u8>> {
+        self.0.reply_early(channel, bytes, has_closed)
+    }
+}

@@ -1,0 +1,138 @@
+//! The error of every call.
+
+use std::fmt;
+
+use oxccl_engine::{Failure, FailureKind};
+
+/// What every fallible call returns.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// What kind of thing went wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The call was refused before it began. The communicator is as it was.
+    InvalidArgument,
+    /// The job could not be formed.
+    Startup,
+    /// A plugin is missing, or failed.
+    Plugin,
+    /// A GPU or its driver failed, or is out of memory.
+    Device,
+    /// A value could not be serialised or read back. The communicator is as it was.
+    Value,
+    /// Two ranks made different calls.
+    Mismatch,
+    /// A rank died, or left while it was waited for.
+    PeerGone,
+    /// The other ranks carry on without this one: they gave it up for dead, or shrank. Or they may
+    /// be doing so, out of its reach, and its own side is too small to carry on.
+    LeftOut,
+    /// Start-up or a call did not finish in time.
+    Timeout,
+    /// Two ranks could not be linked.
+    Transport,
+    /// A rank aborted the communicator, or panicked.
+    Aborted,
+    /// A rank ran out of host memory or of file descriptors. The text names the limit.
+    Exhausted,
+}
+
+/// Why a call failed. Its text says what happened, where, and what to try.
+///
+/// `Communicator::failure` says whether the communicator can
+/// still be used. After a failed call the output is unspecified, and an input that is
+/// not also the output is as it was.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, PartialEq, Eq)]
+struct Details {
+    kind: ErrorKind,
+    rank: Option<usize>,
+    text: String,
+}
+
+impl Error {
+    #[doc(hidden)]
+    #[cold]
+    pub fn new(kind: ErrorKind, text: impl fmt::Display) -> Self {
+        Self(Box::new(Details { kind, rank: None, text: text.to_string() }))
+    }
+
+    #[doc(hidden)]
+    #[cold]
+    pub fn invalid(text: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::InvalidArgument, text)
+    }
+
+    #[doc(hidden)]
+    pub fn blaming(mut self, rank: usize) -> Self {
+        self.0.rank = Some(rank);
+        self
+    }
+
+    #[doc(hidden)]
+    #[cold]
+    pub fn from_failure(Failure { kind, rank, text }: Failure) -> Self {
+        let kind = match kind {
+            FailureKind::Aborted => ErrorKind::Aborted,
+            FailureKind::PeerGone => ErrorKind::PeerGone,
+            FailureKind::LeftOut => ErrorKind::LeftOut,
+            FailureKind::Mismatch => ErrorKind::Mismatch,
+            FailureKind::Timeout => ErrorKind::Timeout,
+            FailureKind::Transport => ErrorKind::Transport,
+            FailureKind::Plugin => ErrorKind::Plugin,
+            FailureKind::Exhausted => ErrorKind::Exhausted,
+        };
+        oxccl_log::failure(&text);
+        Self::new(kind, text).blaming(rank)
+    }
+
+    /// The error of a call that the engine has failed.
+    #[doc(hidden)]
+    #[cold]
+    #[allow(clippy::boxed_local, reason = "the box is opened off the path of good calls")]
+    pub fn from_call(failure: Box<Failure>) -> Self {
+        Self::from_failure(*failure)
+    }
+
+    pub(crate) fn startup(text: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Startup, text)
+    }
+
+    pub(crate) fn from_meeting(error: oxccl_bootstrap::Error) -> Self {
+        let kind = match error {
+            oxccl_bootstrap::Error::Lost { .. } => ErrorKind::PeerGone,
+            _ if error.is_timeout() => ErrorKind::Timeout,
+            _ => ErrorKind::Startup,
+        };
+        let rank = error.rank().map(|rank| rank as usize);
+        Self(Box::new(Details { kind, rank, text: error.to_string() }))
+    }
+
+    /// What kind of thing went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The rank of the communicator that is at fault, where one is known.
+    pub fn rank(&self) -> Option<usize> {
+        self.0.rank
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.text)
+    }
+}
+
+/// This is what a `main` that returns the error prints, so it reads as a sentence too.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.0.kind)
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,56 @@
+//! A job whose id travels through a store that anyone may read, as PyTorch's is.
+
+use oxccl_bootstrap::{JobId, Reach};
+use oxccl_launchers::Invitation as Carrier;
+
+use crate::{Config, Error, Result};
+
+/// A meeting point, and a message that leads the right ranks to it and is safe to publish. Keep it
+/// until the ranks have met.
+pub struct Invitation {
+    config: Config,
+    id: JobId,
+    carrier: Carrier,
+}
+
+impl Invitation {
+    /// Opens a meeting point for ranks within `reach`. With no job key, only this user's ranks on
+    /// this host can be given the id, so it listens on loopback.
+    pub fn new(config: Config, reach: Reach) -> Result<Self> {
+        let key = config.job_key();
+        let id = config.create_job(if key.is_some() { reach } else { Reach::ThisHost })?;
+        let carrier = Carrier::new(&id.to_bytes(), key.as_ref()).map_err(|error| {
+            let why = oxccl_os::explain(error);
+            let text = format!("cannot offer the job's id to the other ranks: {why}");
+            config.call_off(&id, &text);
+            Error::startup(text)
+        })?;
+        Ok(Self { config, id, carrier })
+    }
+
+    /// The job's id.
+    pub fn id(&self) -> &JobId {
+        &self.id
+    }
+
+    /// What to put in the store.
+    pub fn message(&self) -> &[u8] {
+        self.carrier.message()
+    }
+
+    /// Fails the ranks that wait at the meeting point, and tells them `why`.
+    pub fn call_off(&self, why: &str) {
+        self.config.call_off(&self.id, why);
+    }
+
+    /// The id that `message` stands for, as `rank` gets it with these settings.
+    pub fn accept(config: &Config, message: &[u8], rank: usize) -> Result<JobId> {
+        let timeout = config.settings()?.timeout;
+        let failed =
+            |why: String| Error::startup(format!("rank {rank} cannot get the job's id: {why}"));
+        let id = Carrier::accept(message, config.job_key().as_ref(), timeout);
+        let id = id.map_err(|why| failed(why.to_string()))?;
+        let short = |id: Vec<u8>| failed(format!("rank 0 gave {} bytes, not 128", id.len()));
+        JobId::from_bytes(&id.try_into().map_err(short)?).map_err(Error::invalid)
+    }
+}

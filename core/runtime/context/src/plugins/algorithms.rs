@@ -1,0 +1,95 @@
+//! Starts the algorithms, and turns settings into the rules by which algorithms are chosen.
+
+use std::path::Path;
+
+use oxccl_abi::{AlgorithmBox, PluginBox, PluginKind};
+use oxccl_link::Part;
+use oxccl_loader::Loaded;
+use oxccl_select::{Chooser, Table};
+use oxccl_settings::Settings;
+
+use super::{Catalogue, host};
+use crate::{Error, ErrorKind, Result};
+
+impl Catalogue {
+    /// A chooser among every algorithm, and all that steers it, by name, for the ranks of a job to compare.
+    pub fn start_chooser(
+        &mut self,
+        settings: &Settings,
+    ) -> Result<(Chooser, Vec<(String, String)>)> {
+        let mut chooser = self.start_algorithms()?;
+        let refuse = |name: &'static str| {
+            move |why: String| Error::startup(format!("in OXCCL_{name} or NCCL_{name}, {why}"))
+        };
+        let [algo, proto] =
+            [&settings.algo, &settings.proto].map(|text| text.as_deref().unwrap_or(""));
+        let algo =
+            chooser.limit_algorithms(algo, self.linked_in.aliases).map_err(refuse("ALGO"))?;
+        let proto = chooser.limit_protocols(proto).map_err(refuse("PROTO"))?;
+        (chooser.chunk_bytes, chooser.reproducible) = (settings.chunk_bytes, settings.reproducible);
+        let mut tuning = String::new();
+        if let Some(path) = &settings.tuning_file {
+            chooser.table = read_tuning_file(path).map_err(|why| {
+                Error::startup(format!("cannot use the tuning file {}: {why}", path.display()))
+            })?;
+            let hash = blake3::hash(format!("{:?}", chooser.table).as_bytes());
+            tuning = format!("a file whose contents hash to {:.12}", hash.to_hex());
+        }
+        let agreed = [
+            ("OXCCL_ALGO or NCCL_ALGO", algo),
+            ("OXCCL_PROTO or NCCL_PROTO", proto),
+            (
+                "OXCCL_CHUNK_BYTES",
+                settings.chunk_bytes.map(|bytes| bytes.to_string()).unwrap_or_default(),
+            ),
+            ("OXCCL_REPRODUCIBLE", u8::from(settings.reproducible).to_string()),
+            ("OXCCL_TUNING_FILE", tuning),
+            ("the list of algorithms", chooser.names().join(", ")),
+            ("the number of algorithms from outside", chooser.outside.len().to_string()),
+        ];
+        let pair = |(name, value): (&str, String)| {
+            (name.into(), if value.is_empty() { "unset".into() } else { value })
+        };
+        Ok((chooser, agreed.map(pair).into()))
+    }
+
+    /// Neither the order of the algorithms, nor which are from outside, depends on where each plugin was
+    /// found.
+    fn start_algorithms(&mut self) -> Result<Chooser> {
+        let kind = (PluginKind::ALGORITHM, PluginBox::algorithms);
+        let (mut sets, mut excuses) = self.start(kind, None, |_| true, usize::MAX);
+        sets.sort_by(|a, b| a.name.cmp(&b.name));
+        let (mut algorithms, mut outside) = (Vec::new(), Vec::new());
+        for Part { name: plugin, part } in sets {
+            let own = self.own_algorithms(&plugin);
+            for algorithm in part {
+                if !own.iter().any(|own| own.name() == algorithm.name()) {
+                    outside.push(algorithms.len());
+                }
+                algorithms.push(algorithm);
+            }
+        }
+        if algorithms.is_empty() {
+            excuses.push("check OXCCL_PLUGIN_PATH and OXCCL_BUILTIN_DISABLE".into());
+            let text = format!("no plugin has algorithms: {}", excuses.join("; "));
+            return Err(Error::new(ErrorKind::Plugin, text));
+        }
+        let mut chooser = Chooser::new(algorithms);
+        chooser.outside = outside;
+        Ok(chooser)
+    }
+
+    /// The algorithms of `plugin` that oxccl's tests prove: those of its linked-in copy, if it has one
+    /// and is no older than that.
+    fn own_algorithms(&self, plugin: &str) -> Vec<AlgorithmBox> {
+        let revision = self.find(PluginKind::ALGORITHM, plugin).map_or(0, |found| found.revision());
+        let mut copies = self.linked_in.plugins.iter().flat_map(|entry| Loaded::linked(entry));
+        let copy = copies.find(|copy| copy.name() == plugin && copy.plugin.revision() <= revision);
+        let started = copy.map(|copy| copy.plugin.algorithms(host(plugin, &self.values, None)));
+        started.and_then(|started| started.into_result().ok()).map_or(Vec::new(), Vec::from)
+    }
+}
+
+fn read_tuning_file(path: &Path) -> std::result::Result<Table, Box<dyn std::error::Error>> {
+    Ok(Table::from_file(&oxccl_settings::read_file(path, 1)?)?)
+}

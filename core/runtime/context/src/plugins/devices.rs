@@ -1,0 +1,102 @@
+//! Starts a plugin's devices, and chooses the adapters that a rank on one of them uses.
+
+use std::sync::Arc;
+
+use oxccl_abi::{DeviceBox, DeviceProperties, MemoryKind, Outcome, PluginBox, PluginKind};
+use oxccl_device::{Seat, Takes};
+use oxccl_link::{NetPart, Parts};
+use oxccl_settings::Settings;
+use oxccl_topology::{Position, Topology};
+
+use super::Catalogue;
+use crate::{Error, ErrorKind, Result};
+
+/// One device of a started plugin.
+#[derive(Clone)]
+pub struct Gpu {
+    /// The plugin's name.
+    pub vendor: Arc<str>,
+    /// The plugin.
+    pub plugin: Arc<DeviceBox>,
+    /// Its number, as the vendor's library counts.
+    pub number: usize,
+    /// What the plugin says of it.
+    pub properties: Arc<DeviceProperties>,
+}
+
+impl Catalogue {
+    /// The devices of the plugin called `vendor`. There is at least one.
+    pub fn start_devices(&mut self, vendor: &str) -> Result<Vec<Gpu>> {
+        let failed = |why| Error::new(ErrorKind::Plugin, why);
+        if self.find(PluginKind::DEVICE, vendor).is_none() {
+            let (names, rejected) = (self.names(PluginKind::DEVICE), self.found.rejected().iter());
+            let rejected: String = rejected.map(|one| format!("; passed over {one}")).collect();
+            return Err(failed(format!(
+                "there is no device plugin {vendor:?}; found {names:?}{rejected}. Add its folder \
+                 to OXCCL_PLUGIN_PATH"
+            )));
+        }
+        let start = |plugin: &PluginBox, host| {
+            plugin.device(host).and_then(|started| match started.devices() {
+                Outcome::ROk(all) if all.is_empty() => Outcome::RErr("it has no devices".into()),
+                all => all.map(|all| (Arc::new(started), all)),
+            })
+        };
+        let (plugin, all) =
+            self.start_named((PluginKind::DEVICE, start), None, vendor).map_err(failed)?;
+        let gpu = |(number, properties)| Gpu {
+            vendor: vendor.into(),
+            plugin: plugin.clone(),
+            number,
+            properties: Arc::new(properties),
+        };
+        Ok(all.into_iter().enumerate().map(gpu).collect())
+    }
+}
+
+/// The seat of a rank on `gpu`. The rank's `parts` get the adapters that are nearest to that.
+pub(crate) fn seat(gpu: &Gpu, parts: &mut Parts, settings: &Settings) -> Result<Seat> {
+    let topology = Topology::load(settings.topo_file.as_deref()).map_err(Error::startup)?;
+    let position = topology.locate("", &gpu.properties.pci_path, 0).position;
+    let nets = parts.nets.iter_mut();
+    let takes: Vec<Takes> =
+        nets.map(|net| aim(net, &topology, &position, settings)).collect::<Result<_>>()?;
+    Ok(Seat {
+        name: gpu.vendor.to_string(),
+        vendor: gpu.plugin.clone(),
+        number: gpu.number,
+        uuid: gpu.properties.uuid,
+        // A checksum is the host's to compute.
+        takes: takes.first().copied().filter(|_| !settings.checksum).unwrap_or_default(),
+        failure_grace: settings.failure_grace,
+    })
+}
+
+/// Gives a network the rails for a device at `position`, and says how they all take its memory.
+fn aim(
+    net: &mut NetPart,
+    topology: &Topology,
+    position: &Position,
+    settings: &Settings,
+) -> Result<Takes> {
+    let failed = |why| Error::new(ErrorKind::Plugin, format!("network {}: {why}", net.name));
+    let offered = net.net.devices().into_result().map_err(failed)?;
+    let located: Vec<_> =
+        offered.iter().map(|nic| topology.locate(&nic.name, &nic.pci_path, nic.speed)).collect();
+    let rails = position.rails(&located);
+    let Some(&first) = rails.first() else { return Err(failed("it has no devices".into())) };
+    let distance = position.distance(&located[first].position);
+    let is_near = (distance as u8) < settings.gdr_level && net.properties.needs_registration;
+    let all_take = |kind| is_near && rails.iter().all(|&rail| offered[rail].memory.contains(&kind));
+    let takes =
+        Takes { pointer: all_take(MemoryKind::DEVICE), dma_buf: all_take(MemoryKind::DMA_BUF) };
+    let names: Vec<_> = rails.iter().map(|&rail| &located[rail].name).collect();
+    oxccl_log::info!(
+        INIT | NET | GRAPH,
+        None,
+        "network {} uses {names:?} for the device, at distance {distance}: {takes:?}",
+        net.name
+    );
+    net.rails = rails;
+    Ok(takes)
+}

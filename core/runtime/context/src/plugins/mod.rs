@@ -1,0 +1,151 @@
+//! Finds and starts the plugins that a rank uses.
+
+mod algorithms;
+mod assembly;
+mod devices;
+mod networks;
+
+use std::{net::IpAddr, path::PathBuf};
+
+use abi_stable::{
+    sabi_trait::TD_Opaque,
+    std_types::{RArc, ROption, RStr, RString},
+};
+use oxccl_abi::{HostArc, LogLevel, Outcome, P2pBox, PluginBox, PluginKind};
+use oxccl_link::{Allocations, Part};
+use oxccl_loader::{Loaded, Origin, Plugins};
+use oxccl_log::warn;
+use oxccl_settings::{Settings, Values};
+
+use crate::{Config, LinkedIn};
+
+pub use self::devices::Gpu;
+pub(crate) use self::{assembly::Assembly, devices::seat, networks::Survey};
+
+/// The buffers of this process that peers can map.
+pub static ALLOCATIONS: Allocations = Allocations::new();
+
+/// A plugin that a rank has started.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PluginReport {
+    /// Its name.
+    pub name: String,
+    /// The file that it was loaded from, unless it is linked in.
+    pub file: Option<PathBuf>,
+}
+
+#[derive(Clone)]
+struct Services {
+    plugin: String,
+    values: Values,
+    address: Option<IpAddr>,
+}
+
+impl oxccl_abi::Host for Services {
+    fn setting(&self, name: RStr<'_>) -> ROption<RString> {
+        // The job's secret is not a plugin's business.
+        self.values.text(name.as_str()).filter(|_| name != "JOB_KEY").map(Into::into).into()
+    }
+
+    fn address(&self) -> ROption<RString> {
+        self.address.map(|address| address.to_string().into()).into()
+    }
+
+    fn log(&self, level: LogLevel, text: RStr<'_>) {
+        // A subscriber's panic must not cross into the plugin.
+        let _ = std::panic::catch_unwind(|| match level {
+            LogLevel::WARN => warn(&format!("plugin {}: {text}", self.plugin)),
+            LogLevel::INFO => oxccl_log::info!(INIT | NET, None, "plugin {}: {text}", self.plugin),
+            _ => oxccl_log::trace!(INIT | NET, None, "plugin {}: {text}", self.plugin),
+        });
+    }
+}
+
+/// The host of `plugin`, in a rank that the others reach at `address`.
+pub fn host(plugin: &str, values: &Values, address: Option<IpAddr>) -> HostArc {
+    let services = Services { plugin: plugin.into(), values: values.clone(), address };
+    HostArc::from_ptr(RArc::new(services), TD_Opaque)
+}
+
+/// The plugins that were found, and a record of those that have been started.
+pub struct Catalogue {
+    pub(crate) found: Plugins,
+    values: Values,
+    linked_in: &'static LinkedIn,
+    started: Vec<PluginReport>,
+}
+
+impl Catalogue {
+    /// Finds the plugins, and starts none.
+    pub fn search(Config { values, linked_in, .. }: &Config, settings: &Settings) -> Self {
+        let folders: Vec<_> =
+            settings.plugin_path.iter().cloned().chain(oxccl_loader::installed_folder()).collect();
+        let found = Plugins::search(
+            &folders,
+            if settings.builtin_disable { &[] } else { linked_in.plugins },
+        );
+        Self { found, values: values.clone(), linked_in, started: Vec::new() }
+    }
+
+    /// Starts the parts of one kind that are `wanted`, in the order found, until `enough` have
+    /// started. It also returns why each of the others did not.
+    fn start<T>(
+        &mut self,
+        (kind, start): (PluginKind, impl Fn(&PluginBox, HostArc) -> Outcome<T>),
+        address: Option<IpAddr>,
+        wanted: impl Fn(&str) -> bool,
+        enough: usize,
+    ) -> (Vec<Part<T>>, Vec<String>) {
+        let (mut parts, mut excuses) = (Vec::new(), Vec::new());
+        for loaded @ Loaded { plugin, origin } in
+            self.found.providing(kind).filter(|l| wanted(l.name()))
+        {
+            if parts.len() == enough {
+                break;
+            }
+            let name = loaded.name().to_owned();
+            match start(plugin, host(&name, &self.values, address)).into_result() {
+                Ok(part) => {
+                    let file =
+                        if let Origin::File(path) = origin { Some(path.clone()) } else { None };
+                    let report = PluginReport { name: name.clone(), file };
+                    if !self.started.contains(&report) {
+                        self.started.push(report);
+                    }
+                    parts.push(Part { name, part });
+                }
+                Err(why) => {
+                    oxccl_log::info!(INIT, None, "{kind} plugin {name} is unavailable: {why}");
+                    excuses.push(format!("{name} is unavailable: {why}"));
+                }
+            }
+        }
+        (parts, excuses)
+    }
+
+    /// The names of the plugins that have a part of this kind, in the order found.
+    pub(crate) fn names(&self, kind: PluginKind) -> Vec<String> {
+        self.found.providing(kind).map(|loaded| loaded.name().into()).collect()
+    }
+
+    fn find(&self, kind: PluginKind, name: &str) -> Option<&PluginBox> {
+        self.found.providing(kind).find(|found| found.name() == name).map(|found| &found.plugin)
+    }
+
+    /// Starts one plugin's part, or says why it is unavailable.
+    pub(crate) fn start_named<T>(
+        &mut self,
+        kind: (PluginKind, impl Fn(&PluginBox, HostArc) -> Outcome<T>),
+        address: Option<IpAddr>,
+        name: &str,
+    ) -> std::result::Result<T, String> {
+        let (mut parts, excuses) = self.start(kind, address, |found| found == name, 1);
+        parts.pop().map(|started| started.part).ok_or_else(|| excuses.concat())
+    }
+
+    /// The first plugin for peer access that starts.
+    pub fn start_p2p(&mut self) -> Option<Part<P2pBox>> {
+        self.start((PluginKind::P2P, PluginBox::p2p), None, |_| true, 1).0.pop()
+    }
+}

@@ -1,0 +1,158 @@
+//! Starts a rank's networks, and chooses the adapters that it uses.
+
+use std::{cell::Cell, cmp::Reverse, net::IpAddr};
+
+use abi_stable::rtry;
+use oxccl_abi::{LinkCost, NetBox, NetDevice, NetProperties, Outcome, PluginBox, PluginKind};
+use oxccl_link::NetPart;
+use oxccl_settings::Settings;
+use oxccl_topology::{Device, Place, Topology};
+
+use super::{Catalogue, host};
+use crate::{Error, ErrorKind, Result};
+
+/// A network that may serve.
+pub(crate) struct Network {
+    /// Its plugin's name, and after a slash its own if it has one.
+    pub(crate) name: String,
+    pub(crate) devices: Vec<Device>,
+    net: NetBox,
+    properties: NetProperties,
+}
+
+/// A host's layout and its networks.
+pub(crate) struct Survey {
+    pub(crate) topology: Topology,
+    /// Best first.
+    pub(crate) networks: Vec<Network>,
+    /// The name of each other network's plugin, and a sentence on why it does not serve.
+    pub(crate) unused: Vec<(String, String)>,
+    /// Why the job must not start: the settings demand one of those networks.
+    refusal: Option<String>,
+}
+
+const NAMES_ANOTHER: &str = "OXCCL_NET or NCCL_NET names another";
+
+/// Whether the user asked for the network `name`, or for none.
+fn allows(settings: &Settings, name: &str) -> bool {
+    settings.net.as_ref().is_none_or(|asked| asked.eq_ignore_ascii_case(name))
+}
+
+impl Survey {
+    /// Starts the networks of a rank that the others reach at `address`.
+    pub(crate) fn take(
+        catalogue: &mut Catalogue,
+        settings: &Settings,
+        address: IpAddr,
+    ) -> Result<Self> {
+        let topology = Topology::load(settings.topo_file.as_deref()).map_err(Error::startup)?;
+        let is_another = Cell::new(false);
+        let open = |plugin: &PluginBox, host| -> Outcome<_> {
+            let net = rtry!(plugin.net(host));
+            let own = rtry!(net.name()).into_option().map(String::from);
+            let names: Vec<_> = [plugin.name().into()].into_iter().chain(own).collect();
+            if !names.iter().any(|name| allows(settings, name)) {
+                is_another.set(true);
+                return Outcome::RErr(NAMES_ANOTHER.into());
+            }
+            let locate = |d: &NetDevice| topology.locate(&d.name, &d.pci_path, d.speed);
+            let devices: Vec<Device> = rtry!(net.devices()).iter().map(locate).collect();
+            if devices.is_empty() {
+                return Outcome::RErr("it has no devices".into());
+            }
+            let name = names.join("/");
+            net.properties().map(|properties| Network { name, devices, net, properties })
+        };
+        let (mut networks, mut unused, mut refusal) = (Vec::new(), Vec::new(), None);
+        let plugins = catalogue.names(PluginKind::NET);
+        // Where no plugin has the name that was asked for, a network may, once it has started.
+        let is_known = plugins.iter().any(|name| allows(settings, name));
+        for name in plugins {
+            is_another.set(is_known && !allows(settings, &name));
+            let network = match is_another.get() {
+                true => Err(format!("{name} is passed over: {NAMES_ANOTHER}")),
+                false => catalogue.start_named((PluginKind::NET, open), Some(address), &name),
+            };
+            match network {
+                Ok(network) if network.properties.priority < 0 && settings.net.is_none() => {
+                    let why =
+                        format!("{name} is passed over: it serves only if OXCCL_NET names it");
+                    unused.push((name, why));
+                }
+                Ok(network) => networks.push(network),
+                Err(why) => {
+                    if let Some(plugin) =
+                        catalogue.find(PluginKind::NET, &name).filter(|_| !is_another.get())
+                    {
+                        let checked =
+                            plugin.check_settings(host(&name, &catalogue.values, Some(address)));
+                        refusal = refusal.or(checked.into_result().err().map(String::from));
+                    }
+                    unused.push((name, why));
+                }
+            }
+        }
+        networks.sort_by_key(|network| Reverse(network.properties.priority));
+        Ok(Self { topology, networks, unused, refusal })
+    }
+
+    /// What is wrong with having no network. A job on one host needs none, unless the user has
+    /// asked for something of one.
+    fn complaint(&self, settings: &Settings) -> Option<String> {
+        let whys = |wanted: &dyn Fn(&str) -> bool| {
+            let unused = self.unused.iter().filter(|(name, _)| wanted(name));
+            unused.map(|(_, why)| why.as_str()).collect::<Vec<_>>().join("; ")
+        };
+        let asked = [&settings.net, &settings.socket_ifname, &settings.socket_family];
+        match (whys(&|name| allows(settings, name)), &settings.net) {
+            (none, Some(net)) if none.is_empty() => Some(format!(
+                "there is no network {net:?}, which OXCCL_NET or NCCL_NET asks for. Add its folder \
+                 to OXCCL_PLUGIN_PATH, or its file to NCCL_NET_PLUGIN ({})",
+                whys(&|_| true)
+            )),
+            (whys, _) if whys.is_empty() || asked.iter().all(|s| s.is_none()) => None,
+            (whys, _) => Some(format!("network {whys}")),
+        }
+    }
+
+    /// Bytes a second that this host's `ranks` can send to others, going by what the rails of
+    /// the one at `place` claim, if each of the others has as many.
+    pub(crate) fn bandwidth(&self, place: &Place, ranks: usize) -> f64 {
+        /// Bytes of payload a second for each claimed megabit.
+        const PAYLOAD: f64 = 0.95 * 1e6 / 8.0;
+        let typical = LinkCost::NETWORK.bandwidth;
+        let Some(Network { devices, properties, .. }) = self.networks.first() else {
+            return typical;
+        };
+        let rails = self.topology.position_of(place).rails(devices);
+        let speed = rails.first().map_or(0, |&rail| devices[rail].speed);
+        let alike = devices.iter().filter(|device| device.speed == speed).count();
+        match speed as f64 * alike.min(ranks * rails.len()) as f64 {
+            0.0 => typical,
+            megabits if properties.needs_registration => megabits * PAYLOAD,
+            // A network that needs no registration copies, at the pace of the ranks' cores.
+            megabits => (megabits * PAYLOAD).min(ranks as f64 * typical),
+        }
+    }
+
+    /// The networks of the rank at `place`, before which come `index` others on its host.
+    pub(crate) fn parts(
+        self,
+        settings: &Settings,
+        place: &Place,
+        index: usize,
+    ) -> Result<Vec<NetPart>> {
+        let complaint = self.complaint(settings).filter(|_| self.networks.is_empty());
+        if let Some(why) = self.refusal.or(complaint) {
+            return Err(Error::new(ErrorKind::Plugin, why));
+        }
+        let position = self.topology.position_of(place);
+        let part = |Network { name, devices, net, properties }| {
+            let rails = position.rails(&devices);
+            let names: Vec<_> = rails.iter().map(|&rail| &devices[rail].name).collect();
+            oxccl_log::info!(INIT | NET | GRAPH, None, "network {name} uses {names:?}");
+            NetPart { name, net, properties, rails, turn: index, warned: Default::default() }
+        };
+        Ok(self.networks.into_iter().map(part).collect())
+    }
+}

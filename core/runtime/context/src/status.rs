@@ -1,0 +1,222 @@
+//! What the ranks of a running job are doing, as seen from outside it.
+//!
+//! Ranks answer on their background threads, so a job that hangs answers too.
+
+use std::{collections::BTreeMap, fs, process, sync::Arc, time::Duration};
+
+use oxccl_bootstrap::{Answer, Channel, Directory, Event, Inbox, Job};
+use oxccl_engine::{Activity, Diaries, ends_of_waits};
+use serde::{Deserialize, Serialize};
+
+use crate::{Config, Error, Result};
+
+/// The membership channel on which ranks are asked.
+const CHANNEL: u64 = u64::MAX - 1;
+
+/// How long a rank is given to answer.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// What a rank's answer must fit in.
+const LONGEST_REPORT: usize = 60 << 10;
+
+/// A running job.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Status {
+    /// Its ranks, in order.
+    pub ranks: Vec<Rank>,
+    /// The ranks at the ends of the chains of waits.
+    pub holdups: Vec<Holdup>,
+    /// The ranks whose waits lead only round in a circle.
+    pub deadlocked: Vec<usize>,
+}
+
+/// A rank that is waited for, and waits for nobody itself.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Holdup {
+    /// The rank.
+    pub rank: usize,
+    /// Those that wait for it, directly or not.
+    pub waiting: Vec<usize>,
+}
+
+/// One rank of a running job.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Rank {
+    /// Its number in the job.
+    pub rank: usize,
+    /// Its host's name.
+    pub host: String,
+    /// Whether it answered.
+    pub state: State,
+    /// What it said.
+    #[serde(flatten)]
+    pub report: Report,
+}
+
+/// Whether a rank answered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum State {
+    /// It did.
+    Running,
+    /// It did not: it is stopped, or its host is cut off.
+    Silent,
+    /// It has died or left the job.
+    Gone,
+}
+
+/// What a rank says of itself.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// Its process, on its host.
+    pub process: Option<u32>,
+    /// What it does in each communicator, with those that wait first.
+    pub communicators: Vec<Activity>,
+    /// How many more communicators it has than its answer had room for.
+    pub omitted: usize,
+}
+
+impl Status {
+    /// The jobs that have a rank in `process` or its descendants or, with none, in any process on
+    /// this host. It finds only those of this user, whose secrets the system lets it read.
+    pub fn of_processes(process: Option<u32>) -> Result<Vec<Self>> {
+        let mut jobs: Vec<Directory> = Vec::new();
+        for found in family(process)? {
+            let directories = match Directory::of_process(found) {
+                Err(error) if process == Some(found) => {
+                    return Err(Error::startup(format!(
+                        "cannot look into process {found}: {error}"
+                    )));
+                }
+                directories => directories.unwrap_or_default(),
+            };
+            for directory in directories {
+                if !jobs.iter().any(|job| job.is_same_job(&directory)) {
+                    jobs.push(directory);
+                }
+            }
+        }
+        jobs.iter().map(Self::ask).collect()
+    }
+
+    /// The job of the rank that listens at `host` and `port`. It must have met through a job key,
+    /// which `config` has as `JOB_KEY`.
+    pub fn at(host: &str, port: u16, config: &Config) -> Result<Self> {
+        config.settings()?;
+        let key = config.values.text("JOB_KEY");
+        let key = key.ok_or_else(|| Error::invalid("set OXCCL_JOB_KEY to the job's key"))?;
+        Self::ask(&Directory::fetch(host, port, &key, PATIENCE).map_err(Error::from_meeting)?)
+    }
+
+    fn ask(job: &Directory) -> Result<Self> {
+        let answers = job.ask_all(CHANNEL, PATIENCE).map_err(Error::from_meeting)?;
+        let hosts = job.members().iter().map(|member| member.host_name.clone());
+        Ok(Self::of_answers(hosts.zip(answers)))
+    }
+
+    fn of_answers(answers: impl Iterator<Item = (String, Answer)>) -> Self {
+        let describe = |(rank, (host, answer))| {
+            let (state, bytes) = match answer {
+                Answer::Given(bytes) => (State::Running, bytes.unwrap_or_default()),
+                Answer::Silence => (State::Silent, Vec::new()),
+                Answer::Refusal => (State::Gone, Vec::new()),
+            };
+            Rank { rank, host, state, report: postcard::from_bytes(&bytes).unwrap_or_default() }
+        };
+        let ranks = Vec::from_iter(answers.enumerate().map(describe));
+        let awaited_by = |rank: &Rank| {
+            let waits = rank.report.communicators.iter().flat_map(|activity| &activity.waits);
+            waits.flat_map(|wait| &wait.ranks).copied().filter(|&r| r < ranks.len()).collect()
+        };
+        let awaited: Vec<Vec<usize>> = ranks.iter().map(awaited_by).collect();
+        let (mut held_up, mut deadlocked) = (BTreeMap::<usize, Vec<usize>>::new(), Vec::new());
+        for (rank, peers) in awaited.iter().enumerate().filter(|(_, peers)| !peers.is_empty()) {
+            let ends = ends_of_waits(peers, |peer| &awaited[peer]);
+            deadlocked.extend(ends.is_empty().then_some(rank));
+            ends.into_iter().for_each(|end| held_up.entry(end).or_default().push(rank));
+        }
+        let holdups = held_up.into_iter().map(|(rank, waiting)| Holdup { rank, waiting }).collect();
+        Self { ranks, holdups, deadlocked }
+    }
+}
+
+/// `root` and its descendants or, with none, every process.
+fn family(root: Option<u32>) -> Result<Vec<u32>> {
+    let entries =
+        fs::read_dir("/proc").map_err(|e| Error::startup(format!("cannot list /proc: {e}")))?;
+    let all = entries.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let Some(root) = root else { return Ok(all.collect()) };
+    let parent_of = |process: u32| {
+        let status = fs::read(format!("/proc/{process}/status")).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse::<u32>().ok())
+    };
+    let mut others = Vec::from_iter(all.map(|process| (process, parent_of(process))));
+    let (mut family, mut next) = (vec![root], 0);
+    while let Some(&parent) = family.get(next) {
+        family.extend(others.extract_if(.., |other| other.1 == Some(parent)).map(|child| child.0));
+        next += 1;
+    }
+    Ok(family)
+}
+
+/// Answers for a rank, until the channel is dropped.
+pub(crate) fn serve(job: &Job, diaries: Arc<Diaries>) -> Channel {
+    if let Some(door) = job.door() {
+        oxccl_log::info!(
+            INIT | RAS,
+            job.rank() as usize,
+            "`oxccl status --at {door}` shows the job"
+        );
+    }
+    job.open(CHANNEL, Arc::new(Desk(diaries)))
+}
+
+struct Desk(Arc<Diaries>);
+
+impl Inbox for Desk {
+    fn deliver(&self, event: Event) -> Option<Vec<u8>> {
+        let Event::Mail { .. } = event else { return None };
+        let mut communicators = self.0.activities();
+        communicators.sort_by_key(|one| (one.waits.is_empty(), one.current.is_none()));
+        let (all, mut room) = (communicators.len(), LONGEST_REPORT);
+        communicators.retain(|one| {
+            let size = postcard::to_stdvec(one).map_or(usize::MAX, |bytes| bytes.len());
+            room.checked_sub(size).inspect(|&left| room = left).is_some()
+        });
+        let omitted = all - communicators.len();
+        postcard::to_stdvec(&Report { process: Some(process::id()), communicators, omitted }).ok()
+    }
+}
+
+/// Takes `bytes` as the answer of each rank of a small job.
+#[cfg(any(test, fuzzing))]
+pub fn fuzz_report(bytes: &[u8]) {
+    let answer = (String::new(), Answer::Given(Some(bytes.to_vec())));
+    let status = Status::of_answers(std::iter::repeat_n(answer, 3));
+    assert!(status.holdups.iter().all(|holdup| holdup.rank < 3));
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    proptest! {
+        #[test]
+        fn any_report_is_survived(ranks: Vec<u8>, damage: Option<(prop::sample::Index, u8)>) {
+            let (text, ranks) = (String::new, Vec::from_iter(ranks.iter().map(|&r| r as usize % 5)));
+            let waits = vec![(text(), 0.0, ranks)];
+            let activity = (text(), 3_usize, Some(text()), vec![text()], waits, Some(text()));
+            let mut bytes = postcard::to_stdvec(&(Some(1_u32), vec![activity], 0_usize)).unwrap();
+            if let Some((place, byte)) = damage {
+                *place.get_mut(&mut bytes) = byte;
+            }
+            super::fuzz_report(&bytes);
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! The calls that a device may be running, by the numbers under which it reports them.
+//!
+//! A graph replays a call without telling the host, so only the device knows which call is next.
+
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Weak},
+};
+
+use oxccl_engine::Transfer;
+use oxccl_select::Description;
+
+use crate::{flag::CALL, pipe::Pipe};
+
+/// What a message is, to the engine.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Cargo {
+    /// One round of a step that moves `step_bytes` in all, in elements of `granule` bytes, and has
+    /// this `position` among the steps that use its pipe.
+    Step { step_bytes: usize, granule: usize, position: usize },
+    /// A piece of a send.
+    Piece(Transfer),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Message {
+    pub(crate) slot: usize,
+    pub(crate) bytes: usize,
+    /// The value of its flag, without the counter.
+    pub(crate) stamp: u64,
+    pub(crate) cargo: Cargo,
+}
+
+/// Messages that the proxy must carry, in order.
+#[derive(Debug)]
+pub(crate) struct Errand {
+    pub(crate) pipe: Pipe,
+    pub(crate) messages: Vec<Message>,
+}
+
+/// What the host needs to know of a call.
+#[derive(Debug, Default)]
+pub(crate) struct Record {
+    /// None for sends and receives.
+    pub(crate) identity: Option<Description>,
+    pub(crate) errands: Vec<Errand>,
+}
+
+/// A call's number fits below the counter, with a bit that keeps it from being 0, and one for
+/// whether it is captured.
+const NUMBERS: u64 = CALL / 4;
+const CAPTURED: u64 = 2;
+
+#[derive(Default)]
+pub(crate) struct Ledger {
+    /// Calls that run once, in order, each with how many such collectives there are up to it.
+    eager: VecDeque<(Arc<Record>, u64)>,
+    collectives: u64,
+    /// How many came before them.
+    retired: u64,
+    /// Calls in graphs, each with what its graph holds.
+    captured: Vec<Option<(Arc<Record>, Weak<u8>)>>,
+    vacant: Vec<usize>,
+}
+
+impl Ledger {
+    /// Enters a call, which is captured if it has a `keepsake`, and returns its number.
+    pub(crate) fn enter(&mut self, record: Arc<Record>, keepsake: Option<&Arc<u8>>) -> u64 {
+        let Some(keepsake) = keepsake else {
+            let serial = self.entered();
+            self.collectives += u64::from(record.identity.is_some());
+            self.eager.push_back((record, self.collectives));
+            return (serial % NUMBERS) << 2 | 1;
+        };
+        let index = self.vacant.pop().unwrap_or_else(|| {
+            self.captured.push(None);
+            self.captured.len() - 1
+        });
+        self.captured[index] = Some((record, Arc::downgrade(keepsake)));
+        (index as u64) << 2 | CAPTURED | 1
+    }
+
+    /// Whether `calls` more, of either kind, can be told apart.
+    pub(crate) fn has_room(&self, calls: usize) -> bool {
+        let most = self.eager.len().max(self.captured.len() - self.vacant.len());
+        (most + calls) as u64 <= NUMBERS
+    }
+
+    /// How many calls that run once there have been.
+    pub(crate) fn entered(&self) -> u64 {
+        self.retired + self.eager.len() as u64
+    }
+
+    /// The position among the eager calls of the one with this number, unless it is captured.
+    fn position(&self, number: u64) -> Option<usize> {
+        let position = (number >> 2).wrapping_sub(self.retired) % NUMBERS;
+        (number & CAPTURED == 0).then_some(position as usize)
+    }
+
+    pub(crate) fn get(&self, number: u64) -> Option<&Arc<Record>> {
+        match self.position(number) {
+            Some(position) => Some(&self.eager.get(position)?.0),
+            None => Some(&self.captured.get((number >> 2) as usize)?.as_ref()?.0),
+        }
+    }
+
+    /// The eager collectives from the one with this number backwards, each with its count.
+    pub(crate) fn back_from(&self, number: u64) -> impl Iterator<Item = (u64, Description)> {
+        let known = self.position(number).filter(|&position| position < self.eager.len());
+        let earlier = self.eager.range(..known.map_or(0, |position| position + 1));
+        earlier.rev().filter_map(|(record, count)| Some((*count, record.identity?)))
+    }
+
+    /// Forgets the first `done` eager calls.
+    pub(crate) fn retire(&mut self, done: u64) {
+        while self.retired < done && self.eager.pop_front().is_some() {
+            self.retired += 1;
+        }
+    }
+
+    /// The positions of the captured calls whose graphs are gone.
+    pub(crate) fn abandoned(&self) -> Vec<usize> {
+        let is_gone = |&index: &usize| {
+            self.captured[index].as_ref().is_some_and(|call| call.1.upgrade().is_none())
+        };
+        (0..self.captured.len()).filter(is_gone).collect()
+    }
+
+    pub(crate) fn forget(&mut self, abandoned: Vec<usize>) {
+        for index in abandoned {
+            self.captured[index] = None;
+            self.vacant.push(index);
+        }
+    }
+
+    pub(crate) fn has_eager(&self) -> bool {
+        !self.eager.is_empty()
+    }
+
+    pub(crate) fn is_in_graphs(&self) -> bool {
+        self.captured.iter().flatten().any(|call| call.1.upgrade().is_some())
+    }
+
+    pub(crate) fn has_captured(&self) -> bool {
+        self.captured.len() > self.vacant.len()
+    }
+}

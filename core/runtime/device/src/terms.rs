@@ -1,0 +1,67 @@
+//! The sizes of the pipes of a communicator with devices, on which all its ranks agree.
+
+use oxccl_abi::DEVICE_SLOTS;
+use oxccl_link::Lane;
+use oxccl_verify::Devices;
+
+use crate::schedule::SPARE_BYTES;
+
+/// What a rank spends on its pipes, where all are read by devices. Large slots save launches, and
+/// turns where processes share a device.
+const BUDGET: usize = 128 << 20;
+
+/// The size of a slot where some pair needs the proxy, and the largest piece of a send.
+const USUAL_SLOT: usize = 512 << 10;
+
+/// The devices of ranks on `hosts`, given the user's wish for the bytes in a pipe, and whether no
+/// pair is expected to need the proxy.
+pub(crate) fn devices(
+    hosts: &[u32],
+    on_device: Vec<bool>,
+    pipe_bytes: Option<usize>,
+    all_share_memory: bool,
+) -> Devices {
+    let slots = Devices::slots_among(hosts);
+    let slot_bytes = match pipe_bytes {
+        Some(bytes) => bytes / slots,
+        None if all_share_memory => BUDGET / slots / (hosts.len() - 1).max(1),
+        None => USUAL_SLOT,
+    };
+    Devices::new(hosts, on_device, slot_bytes)
+}
+
+/// The slots of each lane's pipes, and a device's scratch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Terms {
+    /// Those of a collective's pipe.
+    slots: usize,
+    slot_bytes: usize,
+    /// Sends go in pieces of this size, and then one that is shorter.
+    pub(crate) piece_bytes: usize,
+    /// For one round of any plan, and the [spare](SPARE_BYTES).
+    pub(crate) scratch_bytes: usize,
+}
+
+impl Terms {
+    pub(crate) fn new(devices: &Devices) -> Self {
+        let slot_bytes = devices.slot_bytes();
+        Self {
+            slots: devices.slots(),
+            slot_bytes,
+            piece_bytes: slot_bytes.min(USUAL_SLOT),
+            scratch_bytes: devices.scratch_bytes() + SPARE_BYTES,
+        }
+    }
+
+    pub(crate) fn depth(&self, lane: Lane) -> usize {
+        if lane == Lane::Collective { self.slots } else { DEVICE_SLOTS }
+    }
+
+    pub(crate) fn slot_bytes(&self, lane: Lane) -> usize {
+        if lane == Lane::Collective { self.slot_bytes } else { self.piece_bytes }
+    }
+
+    pub(crate) fn pipe_bytes(&self, lane: Lane) -> usize {
+        self.depth(lane) * self.slot_bytes(lane)
+    }
+}

@@ -1,0 +1,289 @@
+//! Schedules, run on a model of devices that has only flags.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use abi_stable::{
+    sabi_trait::TD_Opaque,
+    std_types::{RArc, RNone, ROption, RStr, RString},
+};
+use oxccl_abi::{
+    Call, Collective, DEVICE_SOURCES, DataType, DeviceOp, DeviceOperand, Facts, Host, HostArc,
+    LogLevel, Plan, PluginKind, ReduceOp,
+};
+use oxccl_engine::Job;
+use oxccl_plan::Builder;
+use oxccl_select::{Chooser, Target};
+use oxccl_verify::{Bits, Channel, Devices, Flaw, Sample, check};
+
+use crate::{
+    batch::{Batch, Reduction},
+    flag::{Address, Words},
+    launch::share,
+    pipe::{FLAG_BYTES, Pipe, Route, Way},
+    schedule::{self, Schedule},
+    terms::{self, Terms},
+};
+
+#[derive(Clone)]
+struct Silent;
+
+impl Host for Silent {
+    fn setting(&self, _: RStr<'_>) -> ROption<RString> {
+        RNone
+    }
+
+    fn address(&self) -> ROption<RString> {
+        RNone
+    }
+
+    fn log(&self, _: LogLevel, _: RStr<'_>) {}
+}
+
+fn chooser() -> Chooser {
+    let plugins = oxccl_loader::Plugins::search(&[], &[&oxccl_algorithms::ENTRY]);
+    let plugin = &plugins.providing(PluginKind::ALGORITHM).next().unwrap().plugin;
+    Chooser::new(plugin.algorithms(HostArc::from_ptr(RArc::new(Silent), TD_Opaque)).unwrap().into())
+}
+
+/// A rank's operations, and the flags that start raised.
+fn lower(
+    plan: Plan,
+    call: &Call<'static>,
+    (rank, size): (usize, usize),
+    devices: &Devices,
+) -> (Batch, Vec<u64>) {
+    let terms = &Terms::new(devices);
+    let pipe = |way: Way| {
+        let (from, to) = if way.sends { (rank, way.peer) } else { (way.peer, rank) };
+        let flags = Address::on_device(((from * size + to) * FLAG_BYTES) as u64);
+        // SAFETY: only the device's addresses of these flags are used.
+        (
+            way,
+            Pipe::new(way, Route::Mapped, terms, unsafe { Words::new(flags) }, Address::default()),
+        )
+    };
+    let pipes: BTreeMap<Way, Pipe> = schedule::ways(&plan).map(pipe).collect();
+    let nowhere = std::ptr::null_mut();
+    let job = Job { call: *call, input: nowhere, output: nowhere, factor: [0; 8], combine: None };
+    let schedule = Schedule::new(plan, call, size, String::new(), &pipes);
+    let outgoing = pipes.values().filter(|pipe| pipe.way.sends);
+    let free = outgoing.flat_map(Pipe::gates).map(|flag| flag.device()).collect();
+    (schedule.lower(&job, None, 0, terms.scratch_bytes).unwrap(), free)
+}
+
+/// Runs every rank as far as it goes, and says whether all ended.
+fn ends(ranks: &[(Batch, Vec<u64>)]) -> bool {
+    let mut raised: HashMap<u64, u64> = ranks.iter().flat_map(|r| &r.1).map(|&f| (f, 1)).collect();
+    let mut left: Vec<_> = ranks.iter().map(|rank| rank.0.ops().into_iter().peekable()).collect();
+    let mut may_pass = |op: &DeviceOp<'_>| match *op {
+        DeviceOp::Signal { flag, stamp } => {
+            assert_eq!(raised.insert(flag, stamp.value), None, "a flag is raised twice");
+            true
+        }
+        DeviceOp::Wait { flag, expected } => {
+            let check = |value: &u64| assert!([0, *value].contains(&expected.value));
+            raised.remove(&flag).inspect(check).is_some()
+        }
+        _ => true,
+    };
+    let mut run = |ops: &mut std::iter::Peekable<_>| {
+        std::iter::from_fn(|| ops.next_if(&mut may_pass)).count()
+    };
+    while left.iter_mut().map(&mut run).sum::<usize>() > 0 {}
+    left.iter_mut().all(|ops| ops.peek().is_none())
+}
+
+/// Plans for a call of no elements, in which ranks exchange runs of empty messages. Some runs are
+/// longer than a pipe, and some receives are listed out of turn. The only possible flaw is a deadlock.
+fn random_plans(random: &mut fastrand::Rng, call: &Call<'_>, size: usize) -> Vec<Plan> {
+    let mut channels = vec![Vec::new(); size];
+    for _ in 0..random.usize(1..8) {
+        let from = random.usize(..size);
+        let to = (from + random.usize(1..size)) % size;
+        for _ in 0..random.usize(1..12) {
+            channels[from].push(Channel { peer: to, sends: true });
+            channels[to].push(Channel { peer: from, sends: false });
+        }
+    }
+    let hosts = vec![0; size];
+    let plan = |(rank, mut channels): (usize, Vec<Channel>)| {
+        match random.u8(..3) {
+            0 => {}
+            1 => channels.sort_by_key(|channel| !channel.sends),
+            _ => random.shuffle(&mut channels),
+        }
+        let mut builder = Builder::new(call, &Facts::new(&hosts, true), rank);
+        for Channel { peer, sends } in channels {
+            let nothing = builder.scratch(0);
+            if sends { builder.send(nothing, peer) } else { builder.receive(peer, nothing) }
+        }
+        builder.build()
+    };
+    channels.into_iter().enumerate().map(plan).collect()
+}
+
+#[test]
+fn the_checker_finds_a_deadlock_exactly_where_the_devices_operations_have_one() {
+    let call = Call::new(Collective::ALL_GATHER, DataType::F32, 0);
+    let (mut random, mut outcomes) = (fastrand::Rng::with_seed(1), [0; 2]);
+    for _ in 0..2000 {
+        let size = random.usize(2..5);
+        let devices = terms::devices(&vec![0; size], vec![true; size], None, true);
+        let plans = random_plans(&mut random, &call, size);
+        let verdict = check(&vec![call; size], &plans, Bits::Any, Some(&devices));
+        assert!(matches!(verdict, Ok(()) | Err(Flaw::Deadlock { .. })), "{verdict:?}");
+        let lowered = |rank: usize| lower(plans[rank].clone(), &call, (rank, size), &devices);
+        let has_ended = ends(&Vec::from_iter((0..size).map(lowered)));
+        assert_eq!(verdict.is_ok(), has_ended, "{verdict:?} for {plans:?}");
+        outcomes[usize::from(has_ended)] += 1;
+    }
+    assert!(outcomes.iter().all(|&count| count > 300), "{outcomes:?}");
+}
+
+#[test]
+fn no_algorithm_deadlocks_in_the_order_of_a_stream() {
+    const CHUNK: usize = 4096;
+    let (mut chooser, mut seen) = (chooser(), BTreeSet::new());
+    chooser.chunk_bytes = Some(CHUNK);
+    let placements: [&[usize]; 11] = [
+        &[2],
+        &[3],
+        &[7],
+        &[8],
+        &[1, 1],
+        &[1; 9],
+        &[4, 4],
+        &[8, 1, 1],
+        &[1, 1, 18],
+        &[2, 3, 1, 2],
+        &[1, 1, 6, 1],
+    ];
+    for placement in placements {
+        let hosts = (0..).zip(placement).flat_map(|(host, &ranks)| vec![host; ranks]);
+        let hosts: Vec<u32> = hosts.collect();
+        let size = hosts.len();
+        let devices = terms::devices(&hosts, vec![true; size], None, false);
+        let target = Target::new(Facts::new(&hosts, true), Some(&devices));
+        for &collective in Collective::ALL.iter().filter(|collective| !collective.is_uneven()) {
+            let is_whole = collective.is_rooted() || collective == Collective::ALL_REDUCE;
+            let rounds = if is_whole { 20 * size } else { 10 };
+            let count = if collective == Collective::BARRIER { 0 } else { rounds * CHUNK / 4 };
+            let mut call = Call::new(collective, DataType::F32, count);
+            call.root = usize::from(collective.is_rooted());
+            let choices = chooser.candidates(&call, &target).unwrap();
+            for choice in choices.iter().filter(|choice| chooser.admits(choice, &call, &target)) {
+                let rank = |rank| {
+                    let plan = chooser.plan(choice, &call, &target, rank).unwrap();
+                    lower(plan, &call, (rank, size), &devices)
+                };
+                let name = chooser.name(choice);
+                let ranks = Vec::from_iter((0..size).map(rank));
+                assert!(ends(&ranks), "{name} deadlocks in {collective} on {placement:?}");
+                seen.insert(name);
+            }
+        }
+    }
+    assert_eq!(seen, chooser.names().into_iter().collect());
+}
+
+/// No job checks oxccl's own algorithms, so this does, on whatever the chooser lets them serve.
+#[test]
+fn every_algorithm_is_right_on_any_placement_of_devices_and_hosts() {
+    let (mut random, mut seen) = (fastrand::Rng::with_seed(1), BTreeSet::new());
+    let mut chooser = chooser();
+    for mut call in Sample::kinds(1).collect::<Vec<_>>().repeat(4) {
+        let (most_hosts, most_ranks) = random.choice([(16, 1), (8, 4), (4, 9), (3, 18)]).unwrap();
+        let hosts = (0..random.u32(1..=most_hosts))
+            .flat_map(|host| vec![host; random.usize(1..=most_ranks)])
+            .collect::<Vec<u32>>();
+        let size = hosts.len();
+        let device_share = random.choice([1.0, 1.0, 0.5, 0.2]).unwrap();
+        let on_device = (0..size).map(|_| random.f64() < device_share).collect();
+        let slot_bytes = random.choice([64 << 10, 512 << 10, 4 << 20]).unwrap();
+        let devices = Devices::new(&hosts, on_device, slot_bytes);
+        let target = Target::new(Facts::new(&hosts, true), Some(&devices));
+        chooser.chunk_bytes = random.choice([None, None, Some(4096)]).unwrap();
+
+        let chunk = chooser.chunk_bytes.unwrap_or(slot_bytes) / size_of::<f32>();
+        let is_whole = call.bytes(2) == call.bytes(1) && !call.collective.is_uneven();
+        let rounds = random.choice([0, 1, 3, 20]).unwrap() * if is_whole { size.min(8) } else { 1 };
+        call.count *= rounds * chunk + random.usize(..1000);
+        call.root = if call.collective.is_rooted() { random.usize(..size) } else { 0 };
+        let sample = Sample::new(call, size, random.u8(..));
+        let calls = sample.calls();
+        let choices = chooser.candidates(&calls[0], &target).unwrap();
+        for choice in choices.iter().filter(|choice| chooser.admits(choice, &calls[0], &target)) {
+            let plan = |rank: usize| chooser.plan(choice, &calls[rank], &target, rank).unwrap();
+            let plans = Vec::from_iter((0..size).map(plan));
+            let name = chooser.name(choice).to_owned();
+            let verdict = check(&calls, &plans, Bits::RoundedOnce, Some(&devices));
+            assert_eq!(verdict, Ok(()), "{name} for {call:?} on {hosts:?} with {devices:?}");
+            seen.insert(name);
+        }
+    }
+    assert_eq!(seen, chooser.names().into_iter().map(String::from).collect());
+}
+
+#[test]
+fn devices_of_one_host_reduce_straight_from_all_peers_in_few_rounds() {
+    let chooser = chooser();
+    for (ranks, bytes, most_rounds) in
+        [(2, 64 << 20, 4), (4, 1024, 1), (8, 1024, 1), (8, 1 << 20, 1), (8, 64 << 20, 4)]
+    {
+        let hosts = vec![0; ranks];
+        let devices = terms::devices(&hosts, vec![true; ranks], None, true);
+        let target = Target::new(Facts::new(&hosts, true), Some(&devices));
+        let call = Call::new(Collective::ALL_REDUCE, DataType::F32, bytes / 4);
+        let choice = chooser.choose(&call, &target).unwrap();
+        let plan = chooser.plan(&choice, &call, &target, 0).unwrap();
+        let widest = plan.steps.iter().map(|step| step.inputs.len()).max();
+        let (name, rounds) = (chooser.name(&choice), plan.rounds());
+        assert!(
+            widest == Some(ranks) && rounds <= most_rounds,
+            "{bytes} bytes among {ranks} take {rounds} rounds of {name}"
+        );
+    }
+}
+
+#[test]
+fn a_short_batch_is_enqueued_whole_in_the_first_turn_of_a_group() {
+    assert_eq!(share(9, 0, 100), 0..9);
+    for (len, turns) in [(9, 100), (5000, 1), (5000, 40), (5000, 100)] {
+        assert!((0..turns).flat_map(|turn| share(len, turn, turns)).eq(0..len));
+    }
+}
+
+#[test]
+fn a_reduction_of_very_many_sources_keeps_its_brackets() {
+    /// A range splits at the largest power of two below its length.
+    fn bracket(terms: &[String]) -> String {
+        let [_, _, ..] = terms else { return terms[0].clone() };
+        let (left, right) = terms.split_at(terms.len().next_power_of_two() / 2);
+        format!("({} {})", bracket(left), bracket(right))
+    }
+    const SPARE: u64 = 1 << 20;
+    let (data_type, op) = (DataType::F16, ReduceOp::AVERAGE);
+    let call = Call::new(Collective::ALL_REDUCE, data_type, 3);
+    for size in [DEVICE_SOURCES, DEVICE_SOURCES + 1, 3 * DEVICE_SOURCES + 7] {
+        let at = |address| DeviceOperand { address, wide: false };
+        let sources = (0..size as u64).map(at).collect();
+        let whole = Reduction { target: at(0), sources, count: 3, data_type, op, divisor: 9 };
+        assert_eq!(
+            schedule::in_groups(whole.clone(), &call, (SPARE, 11)).is_some(),
+            size <= DEVICE_SOURCES
+        );
+        let names: Vec<String> = (0..size).map(|source| source.to_string()).collect();
+        let mut memory: HashMap<u64, String> = (0..).zip(names.clone()).collect();
+        for part in schedule::in_groups(whole, &call, (SPARE, 48)).unwrap() {
+            let is_last = part.target.address == 0;
+            assert!(part.sources.len() <= DEVICE_SOURCES);
+            assert_eq!(
+                (part.target.wide, part.divisor),
+                if is_last { (false, 9) } else { (true, 0) }
+            );
+            let terms: Vec<_> = part.sources.iter().map(|s| memory[&s.address].clone()).collect();
+            memory.insert(part.target.address, bracket(&terms));
+        }
+        assert_eq!(memory[&0], bracket(&names));
+    }
+}

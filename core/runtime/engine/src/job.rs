@@ -1,0 +1,54 @@
+//! A collective call with its buffers, as the engine and a device take it.
+
+use std::ptr::NonNull;
+
+use oxccl_abi::{Call, Collective, DataType};
+use oxccl_reduce::Source;
+
+use crate::Transfer;
+
+/// A user's operator, over untyped memory.
+pub trait Combine: Sync {
+    /// Does as [`oxccl_reduce::reduce_with`], and returns false if the operator panicked.
+    ///
+    /// # Safety
+    /// As for that function, with elements of the operator's type.
+    unsafe fn combine(&self, target: *mut u8, sources: &[Source], count: usize) -> bool;
+}
+
+/// A collective call with its buffers. Every lifetime in it is erased: see
+/// [`Engine::submit`](crate::Engine::submit).
+#[derive(Clone, Copy, Debug)]
+pub struct Job {
+    /// The call.
+    pub call: Call<'static>,
+    /// The start of the input. In place it overlaps the output, the smaller of the two being this
+    /// rank's block of the larger.
+    pub input: *const u8,
+    /// The start of the output.
+    pub output: *mut u8,
+    /// This rank's factor in a scaled sum, as the bytes of one element.
+    pub factor: [u8; 8],
+    /// The operator, if it is the user's own.
+    pub combine: Option<NonNull<dyn Combine>>,
+}
+
+// SAFETY: the submitter lends the buffers and the operator to whichever thread polls.
+unsafe impl Send for Job {}
+
+impl Job {
+    pub(crate) fn barrier() -> Self {
+        let (call, nothing) =
+            (Call::new(Collective::BARRIER, DataType::U8, 0), std::ptr::dangling_mut());
+        Self { call, input: nothing, output: nothing, factor: [0; 8], combine: None }
+    }
+}
+
+/// A checked call.
+#[derive(Clone, Copy, Debug)]
+pub enum Submission {
+    /// A collective. On a device its operator is a built-in one.
+    Collective(Job),
+    /// A send or a receive.
+    Transfer(Transfer),
+}

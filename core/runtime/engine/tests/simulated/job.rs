@@ -1,0 +1,265 @@
+//! One schedule, from its seed to the verdict on how it ended.
+
+use std::{
+    cell::{Cell, RefCell},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use abi_stable::{
+    sabi_trait::TD_Opaque,
+    std_types::{RArc, ROption, RStr, RString},
+};
+use fastrand::Rng;
+use oxccl_abi::{Entry, HostArc, LogLevel, NetProperties, PluginBox};
+use oxccl_engine::FailureKind;
+use oxccl_link::{Allocations, NetPart, Part, Parts, Setup};
+use oxccl_select::Chooser;
+
+use crate::{
+    calls::Step,
+    faults::Fault,
+    network::{Network, Shared},
+    one_thread::planner,
+    post::Post,
+    rank::Rank,
+};
+
+/// No call that ends takes so long: on a link's last path, each silent break doubles the wait.
+const HUNG: Duration = Duration::from_secs(3600);
+const MOST_TURNS: usize = 3_000_000;
+
+thread_local! {
+    /// The network that the plugin starts next.
+    static NEXT: RefCell<Option<Network>> = const { RefCell::new(None) };
+    static WARNINGS: Cell<usize> = const { Cell::new(0) };
+}
+
+oxccl_sdk::plugin!(
+    oxccl_sdk::Plugin::new("simulated").net(|_| Ok(Box::new(NEXT.take().unwrap()))),
+    export_if = any()
+);
+
+#[derive(Clone)]
+struct Nothing;
+
+impl oxccl_abi::Host for Nothing {
+    fn setting(&self, _: RStr<'_>) -> ROption<RString> {
+        ROption::RNone
+    }
+
+    fn address(&self) -> ROption<RString> {
+        ROption::RNone
+    }
+
+    fn log(&self, _: LogLevel, _: RStr<'_>) {}
+}
+
+pub(crate) fn start<T>(
+    entry: &'static Entry,
+    part: fn(&PluginBox, HostArc) -> oxccl_abi::Outcome<T>,
+) -> T {
+    let plugin = oxccl_loader::Loaded::linked(entry).unwrap().plugin;
+    part(&plugin, HostArc::from_ptr(RArc::new(Nothing), TD_Opaque)).unwrap()
+}
+
+#[derive(Debug)]
+pub(crate) struct Schedule {
+    pub(crate) rng: Rng,
+    pub(crate) hosts: Vec<u32>,
+    pub(crate) calls: usize,
+    /// The most elements in a block.
+    pub(crate) largest: usize,
+    /// What counts of calls, frames and bytes start at.
+    pub(crate) origin: u64,
+    pub(crate) checksum: bool,
+    pub(crate) faults: Vec<Fault>,
+    /// Whether the engines start on shared links.
+    pub(crate) shares_links: bool,
+}
+
+impl Schedule {
+    pub(crate) fn of(seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let (size, shares, checksum) = (rng.u32(2..=5), rng.u8(..5) == 0, rng.u8(..4) == 0);
+        Self {
+            hosts: (0..size).map(|rank| if shares { rank / 2 } else { rank }).collect(),
+            calls: rng.usize(1..10),
+            largest: [2000, 2000, 40_000, 40_000, 250_000][rng.usize(..5)],
+            origin: [0, (1 << 31) - 2, (1 << 32) - if shares { 70 } else { 2 }][rng.usize(..3)],
+            checksum,
+            faults: (0..rng.usize(..7)).map(|_| Fault::draw(&mut rng, checksum)).collect(),
+            shares_links: false,
+            rng,
+        }
+    }
+
+    /// A schedule on shared links, with enough data that most engines move to private ones and back.
+    pub(crate) fn sharing(seed: u64) -> Self {
+        let plain = Self::of(seed);
+        let (calls, largest) = match seed % 3 {
+            0 => (plain.calls, plain.largest),
+            _ => (2 * plain.calls, 250_000),
+        };
+        Self { calls, largest, shares_links: true, ..plain }
+    }
+
+    /// The plugins of `rank`. `agreed` draws the same for each.
+    fn parts(&mut self, world: &Shared, rank: usize, mut agreed: Rng) -> (Parts, Chooser) {
+        static ALLOCATIONS: Allocations = Allocations::new();
+        let mut chooser =
+            Chooser::new(start(&oxccl_algorithms::ENTRY, PluginBox::algorithms).into());
+        let algorithm = agreed.choice(chooser.names()).unwrap().to_owned();
+        chooser.limit_algorithms(&algorithm, &[]).unwrap();
+        chooser.chunk_bytes = Some([20_000, 200_000, 1 << 20][agreed.usize(..3)]);
+        let (rails, are_uneven) = (agreed.usize(1..=3), agreed.u8(..5) == 0);
+        let rails = if are_uneven { self.rng.usize(1..=3) } else { rails };
+        let net = |(number, rails)| {
+            let (one_way, needs_registration) = (agreed.bool(), agreed.bool());
+            let properties = NetProperties { priority: 0, one_way, needs_registration };
+            NEXT.set(Some(Network { world: world.clone(), rank, number, rails, properties }));
+            let (name, net) = (format!("net{number}"), start(&ENTRY, PluginBox::net));
+            let (rails, warned) = ((0..rails).collect(), Default::default());
+            NetPart { name, net, properties, rails, turn: rank, warned }
+        };
+        let parts = Parts {
+            shm: Some(Part { name: "shm".into(), part: start(&oxccl_shm::ENTRY, PluginBox::shm) }),
+            p2p: None,
+            nets: [(0, rails), (1, 1)].map(net).into(),
+            allocations: &ALLOCATIONS,
+            checksum: self.checksum,
+            warn: |text| WARNINGS.set(WARNINGS.get() + usize::from(text.contains("carry on"))),
+        };
+        (parts, chooser)
+    }
+}
+
+/// How a schedule went.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Story {
+    pub(crate) ending: &'static str,
+    turns: usize,
+    lasted: Duration,
+}
+
+pub(crate) struct Job {
+    schedule: Schedule,
+    world: Shared,
+    steps: Vec<Step>,
+    ranks: Vec<Rank>,
+    /// The faults that have happened, each with the rank that it was drawn for.
+    struck: Vec<(Fault, usize)>,
+}
+
+impl Job {
+    pub(crate) fn new(mut schedule: Schedule) -> Self {
+        let (world, size) = (Shared::new(schedule.rng.fork()), schedule.hosts.len());
+        let (agreed, largest) = (schedule.rng.fork(), schedule.largest);
+        let steps = (0..schedule.calls).map(|_| Step::new(&mut schedule.rng, size, largest));
+        let steps = steps.collect();
+        let rank = |rank| {
+            let (parts, chooser) = schedule.parts(&world, rank, agreed.clone());
+            let setup = Setup {
+                id: 1,
+                parent: None,
+                rank,
+                hosts: schedule.hosts.as_slice().into(),
+                shared_memory: true,
+                own_crowding: 1.0,
+                key: [7; 32],
+                // With no timeout, a wait that nothing else would end shows as a hang.
+                timeout: None,
+                parts: Arc::new(parts),
+            };
+            let planner = planner(&setup, Arc::new(chooser));
+            Rank::new(
+                (setup, planner),
+                Post::new(&world, rank, size),
+                schedule.origin,
+                schedule.shares_links,
+            )
+        };
+        let ranks = (0..size).map(rank).collect();
+        WARNINGS.set(0);
+        Self { schedule, world, steps, ranks, struck: Vec::new() }
+    }
+
+    pub(crate) fn run(mut self) -> Story {
+        let (start, size, mut rng) = (Instant::now(), self.ranks.len(), self.schedule.rng.fork());
+        let odds = [3, 20, 20, 150, 1000][rng.usize(..5)];
+        let (mut turns, mut idle) = (0, 0);
+        while self.ranks.iter().any(|rank| rank.engine.is_some()) {
+            let (now, moves) = {
+                let world = self.world.lock();
+                (world.now, world.moves)
+            };
+            assert!(now < HUNG && turns < MOST_TURNS, "it hung at {now:?}: {}", self.describe());
+            turns += 1;
+            let rank = rng.usize(..size);
+            let mut moved = false;
+            if now >= self.ranks[rank].stopped_until {
+                for from in 0..size {
+                    while let Some(news) = self.ranks[from].post.arrived(rank, now) {
+                        self.ranks[rank].hear(from, news);
+                    }
+                }
+                moved = self.ranks[rank].turn(&self.steps, &mut rng, start, now);
+            }
+            moved |= self.world.lock().moves != moves;
+            if moved && rng.usize(..odds) == 0 {
+                self.strike(rng.usize(..size));
+            }
+            // The longer nothing moves, the faster time passes.
+            idle = if moved { 0 } else { idle + 1 };
+            self.world.lock().now += Duration::from_micros(10 << (idle / size).min(10));
+        }
+        let lasted = self.world.lock().now;
+        Story { ending: self.judge(), turns, lasted }
+    }
+
+    fn strike(&mut self, rank: usize) {
+        let (Some(&fault), victim) = (self.schedule.faults.last(), &mut self.ranks[rank]) else {
+            return;
+        };
+        if victim.engine.is_some() && fault.strike(&mut self.world.lock(), rank, victim) {
+            self.schedule.faults.pop();
+            self.struck.push((fault, rank));
+            if fault == Fault::Kill {
+                victim.end(Some("it was killed"));
+            }
+        }
+    }
+
+    fn describe(&self) -> String {
+        let rank = |rank: &Rank| (rank.engine.is_some(), rank.steps, rank.failure.clone());
+        let ranks: Vec<_> = self.ranks.iter().map(rank).collect();
+        format!(
+            "after {:?}, (alive, steps, failure) is {ranks:#?} of {:?}",
+            self.struck, self.steps
+        )
+    }
+
+    /// Asserts that nothing went wrong which the faults do not account for.
+    fn judge(&self) -> &'static str {
+        let suffered = |test: fn(Fault) -> bool| self.struck.iter().any(|struck| test(struck.0));
+        let failures = || self.ranks.iter().filter_map(|rank| rank.failure.as_ref());
+        for failure in failures() {
+            let names_the_dead = failure.kind == FailureKind::PeerGone
+                && self.struck.contains(&(Fault::Kill, failure.rank));
+            let is_excused = names_the_dead
+                || suffered(|fault| fault == Fault::Flip) && failure.kind != FailureKind::Mismatch
+                || suffered(|fault| fault == Fault::Isolate)
+                    && failure.kind == FailureKind::Transport;
+            assert!(is_excused, "{failure}: {}", self.describe());
+        }
+        let was_harmed = suffered(|fault| !matches!(fault, Fault::Stop | Fault::Stranger));
+        assert!(was_harmed || WARNINGS.get() == 0, "a path was given up: {}", self.describe());
+        match failures().next().map(|failure| failure.kind) {
+            Some(FailureKind::PeerGone) => "named a rank that died",
+            Some(_) => "named a link that was cut off or corrupted",
+            None if WARNINGS.get() > 0 => "succeeded on other paths",
+            None if was_harmed => "succeeded after a fault",
+            None => "succeeded",
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! One rank, driven as the library drives it: by a caller that waits, or else only if it has work.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use fastrand::Rng;
+use oxccl_engine::{Budget, Engine, Failure, Mailbox};
+use oxccl_link::{Courier, LinksMailbox, Multiplexer, News, Setup, SharedLinks};
+use oxccl_select::Planner;
+
+use crate::{
+    calls::{Running, Step},
+    post::{Channel, Post},
+};
+
+pub(crate) struct Rank {
+    /// First, so that it is dropped before the buffers. None once the rank has gone.
+    pub(crate) engine: Option<Engine>,
+    mailbox: Arc<Mailbox>,
+    /// With their mailbox. The engine may leave them unused.
+    shared: (Arc<SharedLinks>, Arc<LinksMailbox>),
+    shares_links: bool,
+    pub(crate) post: Post,
+    running: Vec<Running>,
+    spent: Vec<Running>,
+    /// How many steps it has begun.
+    pub(crate) steps: usize,
+    /// When it next begins a step or, after the last, asks its peers what they have received.
+    busy_until: Duration,
+    /// Until then it does nothing at all.
+    pub(crate) stopped_until: Duration,
+    pub(crate) failure: Option<Failure>,
+}
+
+impl Rank {
+    pub(crate) fn new(
+        (setup, planner): (Setup, Planner),
+        post: Post,
+        origin: u64,
+        shares_links: bool,
+    ) -> Self {
+        let (mailbox, links_mailbox) = (Arc::<Mailbox>::default(), Arc::<LinksMailbox>::default());
+        let (courier, size) = (Box::new(post.on(Channel::SharedLinks)), setup.hosts.len() as u32);
+        let links_setup = Setup { id: 2, ..setup.clone() };
+        let links = Arc::new(SharedLinks::new(links_setup, courier, links_mailbox.clone()));
+        let mut engine = Engine::new(setup, planner, Box::new(post.clone()), mailbox.clone());
+        engine.count_from(origin);
+        if shares_links {
+            engine.share(Arc::new(Budget::new(links.clone())), (0..size).collect());
+        }
+        Self {
+            engine: Some(engine),
+            mailbox,
+            shared: (links, links_mailbox),
+            shares_links,
+            post,
+            running: Vec::new(),
+            spent: Vec::new(),
+            steps: 0,
+            busy_until: Duration::ZERO,
+            stopped_until: Duration::ZERO,
+            failure: None,
+        }
+    }
+
+    pub(crate) fn hear(&mut self, from: usize, (channel, news): (Channel, News)) {
+        if let Channel::SharedLinks = channel {
+            self.shared.1.deliver(news);
+        } else if let Some(answer) = self.mailbox.deliver(news) {
+            self.post.on(channel).send(from, answer);
+        }
+    }
+
+    pub(crate) fn end(&mut self, death: Option<&str>) {
+        self.post.close(death);
+        self.engine = None;
+        self.shared.0.close();
+        self.spent.iter().for_each(Running::assert_untouched_since);
+    }
+
+    /// Takes one turn, at `now` after `start`, and says whether anything moved.
+    pub(crate) fn turn(
+        &mut self,
+        steps: &[Step],
+        rng: &mut Rng,
+        start: Instant,
+        now: Duration,
+    ) -> bool {
+        let Some(engine) = &mut self.engine else { return false };
+        let links_moved = self.shared.0.has_work() && self.shared.0.tend(start + now);
+        let is_free = self.running.is_empty() && now >= self.busy_until;
+        let next = steps.get(self.steps).filter(|_| self.failure.is_none());
+        if let Some(step) = next.filter(|_| is_free) {
+            self.steps += 1;
+            // SAFETY: the buffers are kept for longer than the engine.
+            self.running = unsafe { step.submit(engine) };
+            self.running.iter().for_each(|call| engine.await_call(call.ticket));
+        }
+        let is_closing = next.is_none() && self.running.is_empty();
+        if self.running.is_empty() && !is_closing && !engine.has_work() {
+            return links_moved;
+        }
+        let mut moved = (0..rng.usize(1..4)).fold(links_moved, |moved, _| moved | engine.poll());
+        let was_running = !self.running.is_empty();
+        for mut call in std::mem::take(&mut self.running) {
+            match engine.outcome(call.ticket) {
+                None => self.running.push(call),
+                Some(outcome) => {
+                    call.finish(outcome.is_ok());
+                    self.spent.push(call);
+                    self.failure = self.failure.take().or(outcome.err());
+                    moved = true;
+                }
+            }
+        }
+        if was_running && self.running.is_empty() {
+            self.busy_until = now + Duration::from_millis([0, 0, 0, 1, 30, 2500][rng.usize(..6)]);
+            // This stands for the budget, which may ask for that at any time.
+            if self.shares_links && rng.bool() {
+                engine.release_private_links();
+            }
+            return true;
+        }
+        moved |= engine.tend(start + now);
+        if is_closing && is_free {
+            let is_drained = engine.undrained().is_empty();
+            engine.announce_closing();
+            self.busy_until = now + Duration::from_millis(100);
+            if is_drained {
+                self.end(None);
+            }
+        }
+        moved
+    }
+}

@@ -1,0 +1,202 @@
+//! Chooses interfaces by `SOCKET_IFNAME` and `SOCKET_FAMILY`.
+
+use std::net::IpAddr;
+
+/// Why the settings choose no interface.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum InterfaceError {
+    /// `SOCKET_FAMILY` has this value.
+    #[error("SOCKET_FAMILY is {0:?}, and must be AF_INET or AF_INET6")]
+    Family(String),
+    /// No interface is as the first text says. The second lists those that there are.
+    #[error("no running interface {0}; there are: {1}")]
+    NoMatch(String, String),
+}
+
+type Result<T> = std::result::Result<T, InterfaceError>;
+
+/// One address of an interface that is running.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Interface {
+    /// The interface's name.
+    pub name: String,
+    /// The address.
+    pub address: IpAddr,
+}
+
+impl Interface {
+    /// Those of this host. Listing is barred in some sandboxes, and TCP works without it.
+    pub fn all() -> Vec<Self> {
+        let all = if_addrs::get_if_addrs().unwrap_or_default().into_iter();
+        let usable = all.filter(|i| i.is_oper_up() && !(i.ip().is_ipv6() && i.is_link_local()));
+        usable.map(|i| Self { address: i.ip(), name: i.name }).collect()
+    }
+}
+
+/// Whether `name` matches a pattern `[^][=]a,b`: `^` excludes, and `=` compares whole names
+/// instead of prefixes. As in NCCL, an entry ends at a colon, and an empty list has every name.
+fn matches(pattern: &str, name: &str) -> bool {
+    let (excludes, list) = pattern.strip_prefix('^').map_or((false, pattern), |l| (true, l));
+    let (exact, list) = list.strip_prefix('=').map_or((false, list), |l| (true, l));
+    let entries = list.split(',').filter_map(|entry| entry.split(':').next()).map(str::trim);
+    let mut entries = entries.filter(|entry| !entry.is_empty()).peekable();
+    let is_listed = entries.peek().is_none()
+        || entries.any(|entry| if exact { name == entry } else { name.starts_with(entry) });
+    is_listed != excludes
+}
+
+/// What the user asked for.
+pub struct InterfaceChoice {
+    pattern: Option<String>,
+    ipv6: Option<bool>,
+}
+
+impl InterfaceChoice {
+    /// Reads the two settings, which `setting` gives by their names.
+    pub fn new(setting: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        let setting = |name| Some(setting(name)?.trim().to_owned()).filter(|s| !s.is_empty());
+        let family = |text: String| match text.to_uppercase().as_str() {
+            "AF_INET" => Ok(false),
+            "AF_INET6" => Ok(true),
+            _ => Err(InterfaceError::Family(text)),
+        };
+        let ipv6 = setting("SOCKET_FAMILY").map(family).transpose()?;
+        Ok(Self { pattern: setting("SOCKET_IFNAME"), ipv6 })
+    }
+
+    /// Whether the user chose nothing.
+    pub fn is_default(&self) -> bool {
+        self.pattern.is_none() && self.ipv6.is_none()
+    }
+
+    /// The interfaces for a rank that the others reach at `reached`. If that is a loopback
+    /// address, the job is on one host and uses no other.
+    pub fn for_rank(&self, all: &[Interface], reached: IpAddr) -> Result<Vec<Interface>> {
+        if self.pattern.is_some() || !reached.is_loopback() && self.ipv6.is_some() {
+            let chosen = self.matching(all, reached)?;
+            if !reached.is_loopback() {
+                return Ok(chosen);
+            }
+        }
+        let nameless = || Interface { name: reached.to_string(), address: reached };
+        Ok(vec![all.iter().find(|i| i.address == reached).cloned().unwrap_or_else(nameless)])
+    }
+
+    /// The address that the settings put first on this host. With no setting it is `usual`.
+    pub fn first_address(&self, usual: IpAddr) -> Result<IpAddr> {
+        if self.is_default() {
+            Ok(usual)
+        } else {
+            Ok(self.matching(&Interface::all(), usual)?[0].address)
+        }
+    }
+
+    /// One address of each interface that matches, in order of name. With no pattern, only the
+    /// interface that has the address `usual` does.
+    fn matching(&self, all: &[Interface], usual: IpAddr) -> Result<Vec<Interface>> {
+        let is_named = |name: &str| match &self.pattern {
+            Some(pattern) => matches(pattern, name),
+            None => all.iter().any(|i| i.name == name && i.address == usual),
+        };
+        let mut chosen = all.to_vec();
+        chosen
+            .retain(|i| is_named(&i.name) && self.ipv6.is_none_or(|v6| v6 == i.address.is_ipv6()));
+        if chosen.iter().any(|i| !i.address.is_loopback()) {
+            chosen.retain(|i| !i.address.is_loopback());
+        }
+        // The length comes first so that eth2 is before eth10.
+        chosen.sort_by_key(|Interface { name, address }| {
+            (name.len(), name.clone(), *address != usual, address.is_ipv6() != usual.is_ipv6())
+        });
+        chosen.dedup_by(|a, b| a.name == b.name);
+        if chosen.is_empty() { Err(self.nothing_among(all, usual)) } else { Ok(chosen) }
+    }
+
+    /// The address of the other version of IP that a `chosen` interface has, if it may be used.
+    pub fn twin(&self, all: &[Interface], chosen: &Interface) -> Option<IpAddr> {
+        let mut addresses = all.iter().filter(|i| i.name == chosen.name).map(|i| i.address);
+        let twin = addresses.find(|address| address.is_ipv6() != chosen.address.is_ipv6());
+        twin.filter(|twin| self.ipv6.is_none() && !twin.is_loopback())
+    }
+
+    fn nothing_among(&self, all: &[Interface], usual: IpAddr) -> InterfaceError {
+        let names = match &self.pattern {
+            Some(pattern) => format!("matches SOCKET_IFNAME={pattern:?}"),
+            None => format!("has the address {usual}"),
+        };
+        let family = match self.ipv6 {
+            Some(true) => " and has an address of SOCKET_FAMILY=AF_INET6",
+            Some(false) => " and has an address of SOCKET_FAMILY=AF_INET",
+            None => "",
+        };
+        let all: Vec<_> = all.iter().map(|i| format!("{} ({})", i.name, i.address)).collect();
+        InterfaceError::NoMatch(names + family, all.join(", "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The chosen addresses, or the error.
+    fn choose(pattern: &str, family: &str, reached: &str) -> String {
+        let all = [
+            ("lo", "127.0.0.1"),
+            ("eth10", "192.0.2.10"),
+            ("eth1", "192.0.2.1"),
+            ("ib0", "192.0.2.20"),
+            ("eth1", "2001:db8::1"),
+        ];
+        let all =
+            all.map(|(name, ip)| Interface { name: name.into(), address: ip.parse().unwrap() });
+        let setting =
+            |name: &str| Some(if name == "SOCKET_IFNAME" { pattern } else { family }.into());
+        match InterfaceChoice::new(setting).and_then(|c| c.for_rank(&all, reached.parse().unwrap()))
+        {
+            Ok(chosen) => {
+                chosen.iter().map(|i| i.address.to_string()).collect::<Vec<_>>().join(" ")
+            }
+            Err(error) => error.to_string(),
+        }
+    }
+
+    #[test]
+    fn patterns_follow_the_grammar_of_nccl() {
+        for (pattern, addresses) in [
+            ("", "192.0.2.20"),
+            ("eth1", "192.0.2.1 192.0.2.10"),
+            ("=eth1", "192.0.2.1"),
+            ("=eth1:2, ib0,", "192.0.2.20 192.0.2.1"),
+            ("^eth1", "192.0.2.20"),
+            ("^=eth1,ib0", "192.0.2.10"),
+            ("lo", "127.0.0.1"),
+        ] {
+            assert_eq!(choose(pattern, "", "192.0.2.20"), addresses, "{pattern}");
+        }
+    }
+
+    #[test]
+    fn the_family_is_the_settings_or_else_the_jobs() {
+        assert_eq!(choose("eth", "AF_INET6", "192.0.2.20"), "2001:db8::1");
+        assert_eq!(choose("", "AF_INET6", "192.0.2.1"), "2001:db8::1");
+        assert_eq!(choose("=eth1", "", "2001:db8::1"), "2001:db8::1");
+        assert_eq!(choose("=eth1", "af_inet", "2001:db8::1"), "192.0.2.1");
+    }
+
+    #[test]
+    fn a_job_on_one_host_stays_on_loopback() {
+        assert_eq!(choose("eth", "", "127.0.0.1"), "127.0.0.1");
+        assert_eq!(choose("", "AF_INET6", "127.0.0.1"), "127.0.0.1");
+    }
+
+    #[test]
+    fn a_choice_of_nothing_lists_what_there_is() {
+        for (pattern, family) in [("wlan", ""), ("^", ""), ("ib", "AF_INET6"), ("", "AF_INET6")] {
+            let error = choose(pattern, family, "192.0.2.20");
+            assert!(error.contains(pattern) && error.contains("ib0 (192.0.2.20)"), "{error}");
+        }
+        assert!(choose("", "6", "192.0.2.20").contains("must be AF_INET or AF_INET6"));
+    }
+}

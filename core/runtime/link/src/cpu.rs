@@ -1,0 +1,123 @@
+//! Steers the processor's caches. Only x86-64 is steered: elsewhere copies are plain.
+
+#[cfg(target_arch = "x86_64")]
+use std::arch::{
+    asm,
+    x86_64::{_mm_sfence, _mm_stream_si128, _mm512_stream_si512, _rdtsc},
+};
+
+/// Asks for the cache line at `address`, which this core is about to write.
+#[inline]
+pub(crate) fn claim<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch changes no memory, and never faults.
+    unsafe {
+        asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// A count that grows with time, for comparing one copy with another. It may jump.
+#[inline]
+pub(crate) fn ticks() -> u64 {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has the instruction.
+    unsafe {
+        _rdtsc()
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    0
+}
+
+/// Copies straight to memory, without first fetching the target's lines from there or from another
+/// core. The copies are complete, and ordered before later stores, once it is dropped.
+pub struct Uncached;
+
+impl Uncached {
+    /// # Safety
+    /// As for [`std::ptr::copy_nonoverlapping`]. Nothing may use the target until `self` is dropped.
+    #[inline]
+    pub(crate) unsafe fn copy(&self, target: *mut u8, source: *const u8, len: usize) {
+        // SAFETY: the caller's promise, and the processor has the instructions.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            match is_x86_feature_detected!("avx512f") {
+                true => stream_lines(target, source, len),
+                false => stream(target, source, len, _mm_stream_si128),
+            }
+        }
+        // SAFETY: the caller's promise.
+        #[cfg(not(target_arch = "x86_64"))]
+        unsafe {
+            target.copy_from_nonoverlapping(source, len);
+        }
+    }
+}
+
+impl Drop for Uncached {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: every x86-64 processor has the instruction.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            _mm_sfence();
+        }
+    }
+}
+
+/// Copies with `store`, but for the ends that fill no aligned vector.
+///
+/// # Safety
+/// As for [`Uncached::copy`], and the processor must have the instruction.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+unsafe fn stream<V>(target: *mut u8, source: *const u8, len: usize, store: unsafe fn(*mut V, V)) {
+    let width = size_of::<V>();
+    let start = (target.addr().wrapping_neg() % width).min(len);
+    let end = len - (len - start) % width;
+    // SAFETY: the caller's promise covers all three parts, and the middle one is whole, aligned
+    // vectors.
+    unsafe {
+        target.copy_from_nonoverlapping(source, start);
+        for at in (start..end).step_by(width) {
+            store(target.add(at).cast(), source.add(at).cast::<V>().read_unaligned());
+        }
+        target.add(end).copy_from_nonoverlapping(source.add(end), len - end);
+    }
+}
+
+/// # Safety
+/// As for [`stream`].
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx512f")]
+unsafe fn stream_lines(target: *mut u8, source: *const u8, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { stream(target, source, len, _mm512_stream_si512) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn assert_fills_exactly_its_range(copy: impl Fn(&Uncached, *mut u8, *const u8, usize)) {
+        let source: Vec<u8> = (1..=255).collect();
+        for (start, len) in (0..65).flat_map(|start| (0..200).map(move |len| (start, len))) {
+            let (mut target, mut expected) = ([0; 300], [0; 300]);
+            expected[start..][..len].copy_from_slice(&source[3..][..len]);
+            copy(&Uncached, target[start..].as_mut_ptr(), source[3..].as_ptr(), len);
+            assert_eq!(target, expected);
+        }
+    }
+
+    #[test]
+    fn an_uncached_copy_fills_exactly_its_range_at_any_alignment() {
+        // SAFETY: both ranges are inside their arrays.
+        assert_fills_exactly_its_range(|it, to, from, len| unsafe { it.copy(to, from, len) });
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: as above, and every x86-64 processor has the instruction.
+        assert_fills_exactly_its_range(|_, to, from, len| unsafe {
+            stream(to, from, len, _mm_stream_si128);
+        });
+    }
+}

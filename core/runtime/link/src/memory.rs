@@ -1,0 +1,232 @@
+//! Private memory that links and plans work in.
+
+use std::{
+    alloc::{self, Layout},
+    ptr::NonNull,
+};
+
+use oxccl_abi::BUFFERED_BYTES;
+use oxccl_os::{Limit, check_descriptors, check_memory};
+
+use crate::{Fault, Lease, RawBuf};
+
+/// Zeroed bytes at a fixed address, aligned to a pair of cache lines, and reached only through
+/// [`RawBuf`]s because plugins hold some while they are in use.
+#[derive(Debug)]
+pub struct Bytes {
+    allocation: NonNull<u8>,
+    size: usize,
+    lease: Option<Lease>,
+}
+
+// SAFETY: the bytes are owned, and this type never reads or writes them.
+unsafe impl Send for Bytes {}
+// SAFETY: as above.
+unsafe impl Sync for Bytes {}
+
+impl Bytes {
+    const ALIGN: usize = 128;
+
+    /// Aligning by hand lets the allocator hand out untouched pages instead of clearing them.
+    fn layout(size: usize) -> Layout {
+        Layout::array::<u8>(size + Self::ALIGN).expect("sizes are bounded by the plan's limits")
+    }
+
+    /// No bytes, and no allocation.
+    pub fn empty() -> Self {
+        Self { allocation: NonNull::dangling(), size: 0, lease: None }
+    }
+
+    /// `size` bytes, unless they cannot be had or would leave the process with no memory to spare.
+    /// The error says that they were for `purpose`.
+    pub(crate) fn new(size: usize, purpose: &str) -> Result<Self, Fault> {
+        if size == 0 {
+            return Ok(Self::empty());
+        }
+        // SAFETY: the layout is not empty.
+        let allocation = NonNull::new(unsafe { alloc::alloc_zeroed(Self::layout(size)) });
+        let bytes = allocation.map(|allocation| Self { allocation, size, lease: None });
+        // The bytes are freed before the error is worded, which takes memory too.
+        let bytes = bytes.ok_or(Limit::Memory).and_then(|bytes| check_memory(0).map(|()| bytes));
+        bytes.map_err(|limit| Fault::exhausted(format!("allocate {size} bytes {purpose}"), limit))
+    }
+
+    /// Bytes that networks may keep registered.
+    pub fn leased(size: usize, purpose: &str) -> Result<Self, Fault> {
+        let mut bytes = Self::new(size, purpose)?;
+        // SAFETY: the bytes never move, and dropping them ends the lease first.
+        bytes.lease = Some(unsafe { Lease::new(bytes.all().start(), size) });
+        Ok(bytes)
+    }
+
+    /// Bytes for a frame. A network receives straight into them, unless they are few.
+    pub(crate) fn for_frame(size: usize) -> Result<Self, Fault> {
+        const PURPOSE: &str = "for a frame";
+        if size > BUFFERED_BYTES { Self::leased(size, PURPOSE) } else { Self::new(size, PURPOSE) }
+    }
+
+    /// All the bytes.
+    #[inline]
+    pub fn all(&self) -> RawBuf {
+        let start = self.allocation.as_ptr().map_addr(|start| start.next_multiple_of(Self::ALIGN));
+        RawBuf::new(start, self.size)
+    }
+}
+
+impl Drop for Bytes {
+    fn drop(&mut self) {
+        self.lease = None;
+        if self.size > 0 {
+            // SAFETY: this is the allocation and layout of `new`.
+            unsafe { alloc::dealloc(self.allocation.as_ptr(), Self::layout(self.size)) }
+        }
+    }
+}
+
+/// After a plugin has failed to make or map `size` bytes of shared memory: fails if this process is
+/// at a limit that explains it.
+pub(crate) fn check_mapping(size: usize) -> Result<(), Limit> {
+    // One descriptor finds a peer's file, and another opens it.
+    check_descriptors(2).and_then(|()| check_memory(size))
+}
+
+/// The size of a block, and so the most that a frame on a network holds.
+pub(crate) const BLOCK: usize = 256 << 10;
+
+/// Blocks that all of an engine's links share, for frames that wait to be reduced or replayed.
+#[derive(Debug, Default)]
+pub(crate) struct Blocks {
+    free: Vec<Bytes>,
+    lent: usize,
+}
+
+impl Blocks {
+    /// Beyond this many, blocks go only to frames that cannot do without.
+    const PLENTY: usize = 32;
+
+    /// A block for a frame that a step is reducing. A plan's fan-in bounds these.
+    pub(crate) fn take(&mut self) -> Result<Bytes, Fault> {
+        if self.free.is_empty() {
+            self.allocate()?;
+        }
+        self.lent += 1;
+        Ok(self.free.pop().expect("a block is free"))
+    }
+
+    pub(crate) fn has_plenty(&self) -> bool {
+        self.lent < Self::PLENTY
+    }
+
+    pub(crate) fn take_if_plenty(&mut self) -> Result<Option<Bytes>, Fault> {
+        self.has_plenty().then(|| self.take()).transpose()
+    }
+
+    #[cold]
+    fn allocate(&mut self) -> Result<(), Fault> {
+        // Making plenty at once, untouched, keeps timing from deciding which call allocates.
+        let count = if self.lent == 0 { Self::PLENTY } else { 1 };
+        let blocks = (0..count).map(|_| Bytes::leased(BLOCK, "for a frame").ok());
+        let blocks: Vec<_> = blocks.collect::<Option<_>>().ok_or_else(|| {
+            let action = format!("allocate {} bytes for the frames of its links", count * BLOCK);
+            Fault::exhausted(action, Limit::Memory)
+        })?;
+        self.free.reserve(self.lent + count);
+        self.free.extend(blocks);
+        Ok(())
+    }
+
+    pub(crate) fn give_back(&mut self, block: Option<Bytes>) {
+        self.lent -= usize::from(block.is_some());
+        self.free.extend(block);
+    }
+}
+
+/// Hands out contiguous stretches of a circular buffer, which come back in the same order.
+#[derive(Debug)]
+pub(crate) struct ByteRing {
+    capacity: usize,
+    /// Where the last stretch ended.
+    offset: usize,
+    /// Bytes ever reserved or skipped, and ever released.
+    head: u64,
+    tail: u64,
+}
+
+impl ByteRing {
+    /// A ring that counts its bytes from `origin`.
+    pub(crate) fn new(capacity: usize, origin: u64) -> Self {
+        Self { capacity, offset: 0, head: origin, tail: origin }
+    }
+
+    pub(crate) fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// Where `len` bytes would go, and how much of the ring that would take.
+    #[inline]
+    fn place(&self, len: usize) -> (usize, usize) {
+        let (len, left) = (len.next_multiple_of(64), self.capacity - self.offset);
+        if len > left { (0, left + len) } else { (self.offset, len) }
+    }
+
+    /// Whether `len` bytes could be reserved if only the last `used` were.
+    #[inline]
+    pub(crate) fn would_fit(&self, len: usize, used: usize) -> bool {
+        used + self.place(len).1 <= self.capacity
+    }
+
+    /// The offset of `len` free bytes, which start a cache line.
+    #[inline]
+    pub(crate) fn reserve(&mut self, len: usize) -> Option<usize> {
+        self.would_fit(len, self.used()).then(|| {
+            let (offset, taken) = self.place(len);
+            self.offset = offset + len.next_multiple_of(64);
+            self.head += taken as u64;
+            offset
+        })
+    }
+
+    /// Has an empty ring start again at its front, where the most fits.
+    #[inline]
+    pub(crate) fn restart_if_empty(&mut self) {
+        if self.used() == 0 {
+            self.offset = 0;
+        }
+    }
+
+    #[inline]
+    pub(crate) fn used(&self) -> usize {
+        (self.head - self.tail) as usize
+    }
+
+    /// What to give [`Self::release`] to free everything reserved so far.
+    #[inline]
+    pub(crate) fn mark(&self) -> u64 {
+        self.head
+    }
+
+    #[inline]
+    pub(crate) fn release(&mut self, mark: u64) {
+        self.tail = mark;
+    }
+}
+
+/// Slices in a rank's pool in shared memory.
+pub(crate) const SLICES: usize = 256;
+
+/// The free slices of this rank's pool, which all its links share.
+#[derive(Debug)]
+pub(crate) struct Pool(pub(crate) Vec<u16>);
+
+impl Default for Pool {
+    fn default() -> Self {
+        Self((0..SLICES as u16).rev().collect())
+    }
+}
+
+impl Pool {
+    #[inline]
+    pub(crate) fn is_low(&self) -> bool {
+        self.0.len() < SLICES / 4
+    }
+}

@@ -1,0 +1,156 @@
+//! The handshake by which two ranks on one host come to share memory, for links and for devices.
+//!
+//! The owner creates a region, writes a token in its first word, and sends a [`RegionOffer`]. The
+//! peer attaches the region and looks for the token. Only holders of the job's key can compute a
+//! token, so a handle that opens some other memory, as one from another container may, is found out.
+
+use std::{
+    fmt,
+    sync::atomic::{
+        AtomicU64,
+        Ordering::{Acquire, Release},
+    },
+};
+
+use oxccl_abi::{Handle, Outcome, RegionBox};
+use oxccl_os::{Limit, check_file_size, check_memory};
+use serde::{Deserialize, Serialize};
+
+use crate::{Exhausted, Setup, memory::check_mapping};
+
+/// What a region is for. A rank's regions have different tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RegionKind {
+    /// The rings and the pool of its links.
+    Segment,
+    /// A word by which a peer finds out whether it can map and read the rank's buffers.
+    AccessProbe,
+    /// The flags and slots of its device's pipes.
+    Pipes,
+}
+
+impl RegionKind {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Segment => "shared memory",
+            Self::AccessProbe => "peer access",
+            Self::Pipes => "memory that devices share",
+        }
+    }
+
+    /// The value by which such a region is known to be that of `owner`, in this communicator.
+    pub fn token(self, setup: &Setup, owner: usize) -> u64 {
+        let proof = setup.proof(&[owner as u64, self as u64]);
+        bytemuck::pod_read_unaligned(&proof.as_bytes()[..RegionOffer::TOKEN_BYTES])
+    }
+}
+
+/// What a peer needs to attach a region.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RegionOffer {
+    pub(crate) plugin: String,
+    /// Whether the plugin's `Shm` made the region, and not its `P2p`.
+    pub(crate) is_from_shm: bool,
+    handle: Vec<u8>,
+}
+
+impl RegionOffer {
+    /// The bytes at the start of a region that hold its token.
+    pub const TOKEN_BYTES: usize = size_of::<u64>();
+
+    /// A new region of `size` bytes and its offer, unless no plugin can make one.
+    pub fn create(
+        setup: &Setup,
+        kind: RegionKind,
+        size: usize,
+    ) -> Result<Option<(RegionBox, Self)>, Exhausted> {
+        let parts = &setup.parts;
+        let shm = parts.shm.as_ref().filter(|_| kind != RegionKind::AccessProbe);
+        let (plugin, answer) = match (shm, &parts.p2p) {
+            (Some(shm), _) => (&shm.name, shm.part.create(size)),
+            (None, Some(p2p)) => (&p2p.name, p2p.part.allocate(size)),
+            (None, None) => return Ok(None),
+        };
+        let check = || check_file_size(size).and_then(|()| check_mapping(size));
+        let created = within_limits(answer, size, check).map_err(|limit| Exhausted {
+            action: format!("make {size} bytes of shared memory"),
+            limit,
+        })?;
+        let region = match kind {
+            // Without these the job is much slower, so the user hears of it.
+            RegionKind::Segment | RegionKind::Pipes => created
+                .inspect_err(|why| (parts.warn)(&format!("{why}; using the network instead")))
+                .ok(),
+            RegionKind::AccessProbe => ok_or_log(setup, kind.name(), created),
+        };
+        Ok(region.map(|region| {
+            token_word(&region).store(kind.token(setup, setup.rank), Release);
+            let handle = region.handle().0.to_vec();
+            (region, Self { plugin: plugin.clone(), is_from_shm: shm.is_some(), handle })
+        }))
+    }
+
+    /// The region of `size` bytes that `owner` offers, if this rank has the plugin that made it and
+    /// really shares it.
+    pub fn attach(
+        &self,
+        setup: &Setup,
+        kind: RegionKind,
+        owner: usize,
+        size: usize,
+    ) -> Result<Option<RegionBox>, Exhausted> {
+        let Some(handle) = handle_from(&self.handle) else { return Ok(None) };
+        let answer = match (self.is_from_shm, &setup.parts.shm, &setup.parts.p2p) {
+            (true, Some(shm), _) if shm.name == self.plugin => shm.part.attach(&handle),
+            (false, _, Some(p2p)) if p2p.name == self.plugin => p2p.part.map(&handle),
+            _ => return Ok(None),
+        };
+        let attached = within_limits(answer, size, || check_mapping(size)).map_err(|limit| {
+            Exhausted { action: format!("map {size} bytes of a peer's shared memory"), limit }
+        })?;
+        let proved = attached.and_then(|region| {
+            if token_word(&region).load(Acquire) != kind.token(setup, owner) {
+                return Err(format!("the memory is not what rank {owner} offered"));
+            }
+            Ok(region)
+        });
+        Ok(ok_or_log(setup, kind.name(), proved))
+    }
+}
+
+/// A plugin's handle from the bytes that a peer sent, if they have its length.
+pub fn handle_from(bytes: &[u8]) -> Option<Handle> {
+    bytes.try_into().ok().map(Handle)
+}
+
+/// The result of a step that the ranks can do without. If it failed, the log says why they lack `what`.
+pub fn ok_or_log<T>(setup: &Setup, what: &str, result: Result<T, impl fmt::Display>) -> Option<T> {
+    let log =
+        |why: &_| oxccl_log::info!(INIT | SHM | P2P, setup.rank, "doing without {what}: {why}");
+    result.inspect_err(log).ok()
+}
+
+/// A plugin's answer to a request for `size` bytes, unless this rank is at a limit. After an error,
+/// `check` asks the system whether a limit was the cause.
+fn within_limits(
+    answer: Outcome<RegionBox>,
+    size: usize,
+    check: impl FnOnce() -> Result<(), Limit>,
+) -> Result<Result<RegionBox, String>, Limit> {
+    let region = match answer.into_result() {
+        Ok(region) => region,
+        Err(why) => return check().map(|()| Err(why.into())),
+    };
+    check_memory(0)?;
+    let has_room = region.size() >= size.max(RegionOffer::TOKEN_BYTES);
+    if !(has_room && region.address().cast::<AtomicU64>().is_aligned()) {
+        return Ok(Err("a region of shared memory is too small or misaligned".into()));
+    }
+    Ok(Ok(region))
+}
+
+/// The first word of a region that [`within_limits`] has passed.
+fn token_word(region: &RegionBox) -> &AtomicU64 {
+    // SAFETY: the region has an aligned first word, which every rank uses only as an atomic.
+    unsafe { AtomicU64::from_ptr(region.address().cast()) }
+}

@@ -1,0 +1,59 @@
+//! What the holder of an engine has.
+
+use std::time::Instant;
+
+use oxccl_engine::{Engine, Failure, Ticket};
+
+use crate::CallbackThread;
+
+/// How a call ended. The failure is boxed, so that success costs one word.
+pub type Outcome = Result<(), Box<Failure>>;
+
+/// An engine, and who is waiting for it.
+pub struct State {
+    /// The engine.
+    pub engine: Engine,
+    /// How many threads are waiting for calls. While any is, the worker stands back.
+    pub(crate) callers: usize,
+    /// The calls that end in a callback, in the order that they were given one.
+    callbacks: Vec<(Ticket, CallbackThread, Callback)>,
+}
+
+type Callback = Box<dyn FnOnce(Outcome) + Send>;
+
+impl State {
+    pub(crate) fn new(engine: Engine) -> Self {
+        Self { engine, callers: 0, callbacks: Vec::new() }
+    }
+
+    /// Does all that the engine can do without waiting, and says whether anything moved.
+    pub fn advance(&mut self, now: Instant) -> bool {
+        let moved = self.engine.poll() | self.engine.tend(now);
+        self.complete_callbacks();
+        moved
+    }
+
+    /// Has `thread` run `callback` with the outcome of a call that nobody else waits for.
+    pub fn on_complete(&mut self, ticket: Ticket, thread: CallbackThread, callback: Callback) {
+        self.engine.await_call(ticket);
+        self.callbacks.push((ticket, thread, callback));
+    }
+
+    pub(crate) fn complete_callbacks(&mut self) {
+        let mut index = 0;
+        while let Some(&(ticket, ..)) = self.callbacks.get(index) {
+            let Some(outcome) = self.engine.outcome(ticket) else {
+                index += 1;
+                continue;
+            };
+            let (_, thread, callback) = self.callbacks.remove(index);
+            thread.run(Box::new(move || callback(outcome.map_err(Box::new))));
+        }
+    }
+
+    /// Whether it has work that only the worker would do.
+    #[inline]
+    pub(crate) fn is_unattended(&self) -> bool {
+        (self.engine.has_work() || !self.callbacks.is_empty()) && self.callers == 0
+    }
+}

@@ -1,0 +1,88 @@
+//! The part of a call that all ranks must agree on, and its signature.
+
+use std::fmt;
+
+use oxccl_abi::{Call, Collective, DataType, ReduceOp};
+use serde::{Deserialize, Serialize};
+
+/// Folds `word` into `hash`, the same way in every build.
+#[inline]
+fn mix(hash: u64, word: u64) -> u64 {
+    let product = u128::from(hash ^ word ^ 0x243f_6a88_85a3_08d3) * 0x9e37_79b9_7f4a_7c15;
+    (product >> 64) as u64 ^ product as u64
+}
+
+/// The shared part of a call, packed so that a history can hold it in atomics: the names and the
+/// root, the element's size, the count, and a hash of any uneven counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Description(pub [u64; 4]);
+
+impl Description {
+    /// That of `call`.
+    pub fn of(call: &Call<'_>) -> Self {
+        let call = call.shared();
+        let counts = || call.input_counts().iter().chain(call.output_counts()).map(|&n| n as u64);
+        let count = call.count as u64 + counts().sum::<u64>();
+        Self([packed_kind(&call), call.element_size as u64, count, counts().fold(0, mix)])
+    }
+
+    /// A hash of it, the same on every rank.
+    pub fn signature(&self) -> u64 {
+        self.0.into_iter().fold(0, mix)
+    }
+
+    /// Which collective the call is.
+    pub fn collective(&self) -> Collective {
+        Collective::from_code(self.0[0] as u8)
+    }
+
+    /// The bytes in an element.
+    pub fn element_size(&self) -> u64 {
+        self.0[1]
+    }
+
+    /// The call, as messages name it.
+    pub fn numbered(&self, sequence: u64) -> String {
+        format!("call {sequence}, {self}")
+    }
+}
+
+/// An element type, as messages name it.
+pub fn element_name(data_type: DataType, size: u64) -> String {
+    if data_type == DataType::OPAQUE {
+        format!("{size}-byte {data_type}")
+    } else {
+        data_type.to_string()
+    }
+}
+
+impl fmt::Display for Description {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [names, element_size, count, counts] = self.0;
+        let (collective, [_, data_type, op, ..]) = (self.collective(), names.to_le_bytes());
+        if collective == Collective::BARRIER {
+            return write!(f, "{collective}");
+        }
+        write!(f, "{collective}({}", element_name(DataType::from_code(data_type), element_size))?;
+        if !collective.is_uneven() {
+            write!(f, ", count {count}")?;
+        } else if collective.counts_are_shared() {
+            write!(f, ", counts that sum to {count} and hash to {:04x}", counts as u16)?;
+        }
+        if collective.reduces() {
+            write!(f, ", {}", ReduceOp::from_code(op))?;
+        }
+        if collective.is_rooted() {
+            write!(f, ", root {}", names >> 32)?;
+        }
+        f.write_str(")")
+    }
+}
+
+/// A call's collective, type and operator in the first three bytes of a word, and its root in the
+/// last four.
+#[inline]
+pub(crate) fn packed_kind(call: &Call<'_>) -> u64 {
+    let codes = [call.collective.code(), call.data_type.code(), call.op.code(), 0];
+    u64::from(u32::from_le_bytes(codes)) | (call.root as u64) << 32
+}

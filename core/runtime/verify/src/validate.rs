@@ -1,0 +1,163 @@
+//! What must hold of one rank's plan before it may be run on real memory.
+
+use std::collections::HashSet;
+
+use oxccl_abi::{
+    Action, Call, Operand, Place, Plan, ROUNDS_IN_FLIGHT, ReduceOp, SCRATCH_LIMIT, Step,
+};
+use oxccl_plan::Layout;
+
+const LONGEST_LAG: usize = 1 << 16;
+
+/// Why a plan cannot be run.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Malformed {
+    /// The chunk has no elements.
+    #[error("its chunk is empty")]
+    EmptyChunk,
+    /// The plan needs more scratch than its executor has.
+    #[error("it needs {bytes} bytes of scratch, and the limit is {limit}")]
+    TooMuchScratch {
+        /// What it needs, over all rounds in flight.
+        bytes: usize,
+        /// [`SCRATCH_LIMIT`], or more for a user's operator or on a device.
+        limit: usize,
+    },
+    /// A message does not fit a slot of a device's pipe.
+    #[error(
+        "step {step} has a message of {bytes} bytes, and a device's slot holds {slot}; call \
+         `pipeline` on every rank"
+    )]
+    OverSlot {
+        /// The step's position.
+        step: usize,
+        /// The size of the message.
+        bytes: usize,
+        /// The size of a slot.
+        slot: usize,
+    },
+    /// A step breaks a rule.
+    #[error("step {step} {rule}")]
+    Step {
+        /// The step's position.
+        step: usize,
+        /// What is wrong with it.
+        rule: &'static str,
+    },
+}
+
+/// Checks that `rank`'s plan stays inside its buffers, leaves its input alone and names only
+/// real peers. It says nothing of whether the plan is right: see [`check`](crate::check).
+pub fn validate(plan: &Plan, call: &Call<'_>, rank: usize, size: usize) -> Result<(), Malformed> {
+    // One element of a user's type can be large, and an ordered operator needs one from each rank.
+    let for_operator = ROUNDS_IN_FLIGHT * 2 * size * call.element_size;
+    let limit = if call.op.is_custom() { SCRATCH_LIMIT.max(for_operator) } else { SCRATCH_LIMIT };
+    validate_within(plan, call, rank, size, ROUNDS_IN_FLIGHT, limit)
+}
+
+/// As [`validate`], for an executor that has `limit` bytes of scratch for so many `rounds_in_flight`.
+pub(crate) fn validate_within(
+    plan: &Plan,
+    call: &Call<'_>,
+    rank: usize,
+    size: usize,
+    rounds_in_flight: usize,
+    limit: usize,
+) -> Result<(), Malformed> {
+    if plan.chunk == 0 {
+        return Err(Malformed::EmptyChunk);
+    }
+    let copies = plan.rounds().min(rounds_in_flight);
+    let bytes = plan.scratch_bytes(call.element_size).saturating_mul(copies);
+    if bytes > limit {
+        return Err(Malformed::TooMuchScratch { bytes, limit });
+    }
+    let rules = Rules { plan, call, rank, size, layout: Layout::new(call, rank, size) };
+    plan.steps.iter().enumerate().try_for_each(|(index, step)| {
+        rules.step(index, step).map_err(|rule| Malformed::Step { step: index, rule })
+    })
+}
+
+struct Rules<'a> {
+    plan: &'a Plan,
+    call: &'a Call<'a>,
+    rank: usize,
+    size: usize,
+    layout: Layout,
+}
+
+fn require(holds: bool, rule: &'static str) -> Result<(), &'static str> {
+    if holds { Ok(()) } else { Err(rule) }
+}
+
+impl Rules<'_> {
+    fn step(&self, index: usize, step: &Step) -> Result<(), &'static str> {
+        let Step { inputs, output, count, .. } = step;
+        require(step.after.iter().all(|&other| other < index), "waits for a later step")?;
+        let lags_enough = step.after.iter().all(|&other| self.plan.steps[other].lag <= step.lag);
+        require(lags_enough, "waits for a step that lags more")?;
+        let uses_scratch = |step: &Step| {
+            step.inputs.iter().chain([&step.output]).any(|o| o.place == Place::SCRATCH)
+        };
+        let differs =
+            |other: &Step| other.lag != step.lag && uses_scratch(other) && uses_scratch(step);
+        require(
+            !step.after.iter().any(|&other| differs(&self.plan.steps[other])),
+            "shares scratch with a step that lags less",
+        )?;
+        require(step.lag <= LONGEST_LAG, "lags by more than 65,536 rounds")?;
+        require(output.place != Place::INPUT, "writes the input")?;
+        require(!inputs.is_empty(), "has no input")?;
+        inputs.iter().chain([output]).try_for_each(|operand| self.operand(operand, *count))?;
+        let mut peers = HashSet::new();
+        let distinct = inputs.iter().filter_map(Operand::peer).all(|peer| peers.insert(peer));
+        require(distinct, "receives twice from one peer")?;
+
+        let extent = |operand: &Operand| self.layout.extent(*operand, *count, self.plan.chunk);
+        if let Some(written) = extent(output) {
+            let shifted = |read: &_| written.overlaps(read) && written != *read;
+            let clean = !inputs.iter().filter_map(extent).any(|read| shifted(&read));
+            require(clean, "writes a range that partly overlaps one that it reads")?;
+        }
+
+        let (local_input, local_output) = (peers.is_empty(), output.peer().is_none());
+        let one_to_one = inputs.len() == 1 && inputs[0].wide == output.wide;
+        match step.action {
+            Action::COPY => {
+                require(one_to_one, "copies other than one input of the output's width")?;
+                require(local_input || local_output, "copies from a peer to a peer")
+            }
+            Action::REDUCE | Action::FINISH => {
+                require(self.call.collective.reduces(), "reduces in a call with no operator")?;
+                require(local_output, "reduces into a peer")
+            }
+            Action::SCALE => {
+                require(self.call.op == ReduceOp::SCALED_SUM, "scales in a call with no factor")?;
+                let plain = one_to_one && local_input && local_output && !output.wide;
+                require(plain, "scales other than one local range in the call's type")
+            }
+            _ => Err("has an unknown action"),
+        }
+    }
+
+    fn operand(&self, operand: &Operand, count: usize) -> Result<(), &'static str> {
+        if operand.wide {
+            require(self.call.widens(), "widens a type that has no wide form")?;
+            let own = matches!(operand.place, Place::SCRATCH | Place::PEER);
+            require(own, "takes a user's buffer as wide")?;
+        }
+        let (len, room) = match operand.place {
+            Place::INPUT => (count, self.layout.input_len()),
+            Place::OUTPUT => (count, self.layout.output_len()),
+            Place::SCRATCH if operand.wide => (count.min(self.plan.chunk), self.plan.wide_scratch),
+            Place::SCRATCH => (count.min(self.plan.chunk), self.plan.scratch),
+            Place::PEER => {
+                let real = operand.at < self.size && operand.at != self.rank;
+                return require(real, "names a peer that is itself or not in the communicator");
+            }
+            _ => return Err("has an operand in an unknown place"),
+        };
+        let inside = operand.at.checked_add(len).is_some_and(|end| end <= room);
+        require(inside, "reaches past the end of a buffer")
+    }
+}

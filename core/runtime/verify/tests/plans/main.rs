@@ -1,0 +1,4 @@
+//! Checks and simulates plans that are written by hand.
+
+mod checker;
+mod devices;

@@ -20,7 +20,7 @@ const WHEN: When = When::Changed(&[
     "core/plan",
     "core/reduce",
     "core/runtime/ip",
-"core/runtime/verify",
+    "core/runtime/verify",
     "sdk/plugin",
     "examples/plugins",
     "sdk/cli/src/plugin.rs",
@@ -37,6 +37,14 @@ pub(crate) const SUITE: Suite = Suite {
     needs: &[],
     when: WHEN,
     run: |workspace| run(&mut workspace.cargo_test(&["--test", "authoring"])),
+};
+
+pub(crate) const RELEASED: Suite = Suite {
+    name: "released",
+    about: "the example plugins as the first release built them; needs the git history",
+    needs: &[],
+    when: When::Always,
+    run: |workspace| run(&mut workspace.cargo_test(&["--test", "released"])),
 };
 
 pub(crate) const COMPILER: Suite = Suite {

@@ -20,6 +20,7 @@ mod programs;
 mod python;
 mod pytorch;
 mod rdma;
+mod sanitizer;
 mod setup;
 mod stages;
 mod suites;

@@ -137,7 +137,15 @@ pub(crate) const WIDER_SUITES: &[Suite] = &[
 ];
 
 /// What `soak` runs.
-const SOAKS: &[Suite] = &[MATRIX, SCHEDULES, CHAOS, crate::pytorch::SUITE, crate::fuzz::SUITE];
+const SOAKS: &[Suite] = &[
+    MATRIX,
+    SCHEDULES,
+    CHAOS,
+    crate::sanitizer::SUITE,
+    authoring::RELEASED,
+    crate::pytorch::SUITE,
+    crate::fuzz::SUITE,
+];
 
 /// Which of [`WIDER_SUITES`] to run.
 #[derive(Clone, Copy, PartialEq)]

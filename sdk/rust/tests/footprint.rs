@@ -280,6 +280,20 @@ fn ten_thousand_used_communicators_take_16_kib_each_at_most_and_no_descriptor() 
     });
 }
 
+/// Queues keep the room that they once needed, which may be this much more in a later round.
+const ROOM_KEPT: usize = 4 << 10;
+
+/// How much higher the heap stands after rounds 36 to 40 of `work` than after rounds 6 to 10. Each is
+/// the lowest of its five, since other threads may have yet to free what a round used.
+fn lasting_growth(work: &dyn Fn()) -> usize {
+    let levels: [usize; 40] = std::array::from_fn(|_| {
+        work();
+        LIVE.load(Relaxed)
+    });
+    let [early, late] = [5, 35].map(|first| *levels[first..first + 5].iter().min().unwrap());
+    late.saturating_sub(early)
+}
+
 #[test]
 fn jobs_and_communicators_leave_no_memory_behind() {
     let jobs = |times: usize| {
@@ -297,16 +311,15 @@ fn jobs_and_communicators_leave_no_memory_behind() {
         (0..times).for_each(|_| world.duplicate().unwrap().shrink(&[]).unwrap().barrier().unwrap());
         world.barrier().unwrap();
     };
-    // Queues keep the room that they once needed, so some growth is no leak. One that is goes on.
     let assert_level = |work: &dyn Fn()| {
-        let growth = |_| {
-            let before = LIVE.load(Relaxed);
-            work();
-            LIVE.load(Relaxed).saturating_sub(before)
-        };
-        assert!((0..20).map(growth).any(|bytes| bytes == 0), "the heap grew every time");
+        let bytes = lasting_growth(work);
+        eprintln!("GROWTH {bytes}");
+        assert!(bytes < ROOM_KEPT, "the heap grew by {bytes} bytes");
     };
     common::processes(1, || {
+        // A word for each job, in a vector that seldom grows, is a leak that must show.
+        let leaked = std::cell::RefCell::new(Vec::new());
+        assert!(lasting_growth(&|| leaked.borrow_mut().extend([0_u64; 30])) >= ROOM_KEPT);
         assert_level(&|| jobs(10));
         let ranks = common::config().threads(2).unwrap();
         assert_level(&|| {

@@ -1,4 +1,5 @@
-//! Large jobs start and reduce under `ulimit -n 1024`. Each prints what its ranks used.
+//! Large jobs start and reduce under `ulimit -n 1024`, within the descriptors and memory that the
+//! manual states. Each prints what its ranks used.
 
 use std::{fs, time::Instant};
 
@@ -54,6 +55,16 @@ fn rank() {
          {m0:.1} after an all-reduce of 8 B, {f1} and {m1:.1} after one of 1 MiB, \
          {f2} and {m2:.1} once linked to every other"
     );
+
+    // A peer costs one descriptor on this host and three over TCP, and while ranks link each may have
+    // a control connection too. The rest are the overlay's, and the rank's own.
+    let peers = f64::from(size - 1);
+    let each = if world.links()[0].plugin == "shm" { 2.0 } else { 4.0 };
+    let most = 24.0 + each * peers;
+    assert!([f0, f1, f2].iter().all(|&descriptors| descriptors <= most), "over {most} descriptors");
+    // Under 64 KiB for each peer, besides the buffers that a 1 MiB call touches.
+    let most = 4.0 + peers / 16.0;
+    assert!([m0, m1, m2].iter().all(|&mebibytes| mebibytes <= most), "over {most} MiB");
 }
 
 /// Runs `size` ranks, each behind the words that `enter` gives, and prints rank 0's figures.

@@ -53,6 +53,28 @@ const COLLECTIVES: [(Collective, Make); 8] = [
     (Collective::ALL_TO_ALL, |world, from, to, _| world.all_to_all(from, to)),
 ];
 
+/// Asserts that `make` carries out its collective, so that what is timed is the real call. Every element
+/// of a rank's input is its rank plus 1, and rank 1 is the root.
+fn assert_right(ranks: &[Communicator], (collective, make): (Collective, Make), bytes: usize) {
+    let prepare = |rank: usize| {
+        move |_| {
+            let (input, mut output) = (vec![rank as f32 + 1.0; bytes / 4], vec![0.0; bytes / 4]);
+            make(&ranks[rank], &input, &mut output, 1).unwrap();
+            let halves = match (collective, rank) {
+                (Collective::REDUCE | Collective::GATHER, 0) => [0.0, 0.0],
+                (Collective::ALL_REDUCE | Collective::REDUCE, _) => [3.0, 3.0],
+                (Collective::BROADCAST, _) => [2.0, 2.0],
+                (Collective::REDUCE_SCATTER, _) => [3.0, 0.0],
+                (Collective::SCATTER, _) => [2.0, 0.0],
+                _ => [1.0, 2.0],
+            };
+            let is_right = |(half, value): (&[f32], f32)| half.iter().all(|&it| it == value);
+            assert!(output.chunks(bytes / 8).zip(halves).all(is_right), "{collective} of {bytes}");
+        }
+    };
+    on_two_cores(0, prepare);
+}
+
 /// Times one collective, with the ranks as root in turn. If it is given, `algorithm` must run.
 fn time(
     criterion: &mut Criterion,
@@ -68,6 +90,7 @@ fn time(
     let mut group = criterion.benchmark_group(format!("collectives/{collective}"));
     group.sampling_mode(SamplingMode::Flat).throughput(Throughput::Bytes(bytes as u64));
     group.bench_function(format!("{}/{bytes}", algorithm.unwrap_or("chosen")), |b| {
+        assert_right(ranks, (collective, make), bytes);
         b.iter_custom(|n| on_two_cores(n, prepare));
         algorithm.inspect(|&name| assert_eq!(ranks[0].latest_algorithm().unwrap(), name));
     });

@@ -1,24 +1,38 @@
 //! Gives arbitrary bytes to each parser, and what it makes of them to the code that acts on it.
-//! Nothing may panic.
+//! Nothing may panic, and each function says what else must hold.
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
+use crate::message::Frame;
 use crate::register::{Business, Register};
 use crate::roster::{self, Verdict};
 use crate::state::State;
 use crate::visit::Query;
 use crate::{Directory, JobId, handshake, least, wire};
 
-/// The frames that a rank's peers send, while it takes part in an agreement.
+/// The frames that a rank's peers send, while it takes part in an agreement. Whatever they say, the rank
+/// acknowledges just the messages that came in order, numbers its own without gaps, and never takes
+/// back a peer that it has cut off.
 pub fn fuzz_frames(mut bytes: &[u8]) {
     let mut state = State::new(2, 5);
     state.enter_council(0, Arc::from([3, 0, 2, 4]), &[], true, true);
+    let mut taken = [0; 5];
     for from in [3, 0, 1, 4].into_iter().cycle() {
         let Ok(Some(frame)) = wire::take(&mut bytes) else { return };
+        let was_cut_off = [0, 1, 3, 4].map(|peer| (peer, state.is_cut_off(peer)));
+        let taken = &mut taken[from as usize];
+        let is_next = matches!(frame, Frame::Message(number, _) if number == *taken);
+        *taken += u64::from(is_next && !state.is_cut_off(from));
         state.receive(from, frame);
-        let mut cursor = 0;
-        while state.next_frame(from, &mut cursor).is_some() {}
+        if let Frame::Ack(count) = state.standing(from) {
+            assert_eq!(count, *taken);
+        }
+        assert!(was_cut_off.iter().all(|&(peer, was)| !was || state.is_cut_off(peer)));
+        let (mut cursor, mut last) = (0, None);
+        while let Some(Frame::Message(number, _)) = state.next_frame(from, &mut cursor) {
+            assert!(last.replace(number).is_none_or(|last| number == last + 1));
+        }
     }
 }
 
@@ -71,7 +85,7 @@ mod tests {
 
     use super::*;
     use crate::council::Step;
-    use crate::message::{Frame, Message};
+    use crate::message::Message;
     use crate::register::CheckIn;
     use crate::{Error, Member};
 

@@ -206,13 +206,49 @@ pub fn fuzz_report(bytes: &[u8]) {
 mod tests {
     use proptest::prelude::*;
 
+    use super::*;
+
+    /// The answer of a rank that waits for `ranks`.
+    fn waiting_for(ranks: &[usize]) -> Vec<u8> {
+        let text = String::new;
+        let waits = vec![(text(), 0.0, ranks)];
+        let activity = (text(), 3_usize, Some(text()), vec![text()], waits, Some(text()));
+        postcard::to_stdvec(&(Some(1_u32), vec![activity], 0_usize)).unwrap()
+    }
+
     proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: prop::test_runner::RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn the_holdups_are_the_idle_ranks_that_a_chain_of_waits_reaches(
+            // Ranks 5 and 6 are not in the job.
+            awaited in prop::collection::vec(prop::collection::vec(0..7_usize, 0..3), 5),
+        ) {
+            let answer = |ranks: &Vec<usize>| (String::new(), Answer::Given(Some(waiting_for(ranks))));
+            let status = Status::of_answers(awaited.iter().map(answer));
+
+            // The transitive closure, by Warshall's algorithm.
+            let mut reaches: [[bool; 5]; 5] =
+                std::array::from_fn(|from| std::array::from_fn(|to| awaited[from].contains(&to)));
+            for (via, from, to) in (0..125).map(|at| (at / 25, at / 5 % 5, at % 5)) {
+                reaches[from][to] |= reaches[from][via] && reaches[via][to];
+            }
+            let is_idle = |rank: usize| !reaches[rank].contains(&true);
+            let holdup = |rank| Holdup { rank, waiting: (0..5).filter(|&it| reaches[it][rank]).collect() };
+            let holdups = (0..5).filter(|&rank| is_idle(rank)).map(holdup);
+            let holdups = Vec::from_iter(holdups.filter(|holdup| !holdup.waiting.is_empty()));
+            let ends_well = |rank: usize| is_idle(rank) || (0..5).any(|to| reaches[rank][to] && is_idle(to));
+            prop_assert_eq!(status.holdups, holdups);
+            prop_assert_eq!(status.deadlocked, Vec::from_iter((0..5).filter(|&rank| !ends_well(rank))));
+        }
+
         #[test]
         fn any_report_is_survived(ranks: Vec<u8>, damage: Option<(prop::sample::Index, u8)>) {
-            let (text, ranks) = (String::new, Vec::from_iter(ranks.iter().map(|&r| r as usize % 5)));
-            let waits = vec![(text(), 0.0, ranks)];
-            let activity = (text(), 3_usize, Some(text()), vec![text()], waits, Some(text()));
-            let mut bytes = postcard::to_stdvec(&(Some(1_u32), vec![activity], 0_usize)).unwrap();
+            let mut bytes = waiting_for(&Vec::from_iter(ranks.iter().map(|&r| r as usize % 5)));
             if let Some((place, byte)) = damage {
                 *place.get_mut(&mut bytes) = byte;
             }

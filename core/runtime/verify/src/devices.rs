@@ -3,7 +3,7 @@
 //! A device runs a plan in [serial order](crate::bursts). Every message to or from a device goes
 //! through a pipe, which holds a fixed number of messages, each in a slot of a fixed size.
 
-use oxccl_abi::{Call, Facts, Plan, ROUNDS_IN_FLIGHT, SCRATCH_LIMIT, Shape};
+use oxccl_abi::{Call, Facts, LinkCost, Plan, ROUNDS_IN_FLIGHT, SCRATCH_LIMIT, Shape};
 
 use crate::{Malformed, call_of_rank, merge::merge_rounds, messages, validate::validate_within};
 
@@ -16,6 +16,12 @@ const LARGEST_SLOT: usize = 16 << 20;
 
 /// The most rounds of a plan that run as one.
 const MOST_MERGED: usize = 16;
+
+/// A pipe between two devices of a host, and a device's own memory, for pricing algorithms. These
+/// are orders of magnitude, and were not measured: a wait costs far more than on a host, and a byte
+/// far less.
+const NEAR: LinkCost = LinkCost { latency: 1e-5, overhead: 5e-7, bandwidth: 1e11 };
+const MEMORY_BANDWIDTH: f64 = 1e12;
 
 /// Which ranks of a communicator are on devices, and the size of their pipes. All ranks agree on it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -72,9 +78,14 @@ impl Devices {
         if self.all_on_devices { (self.slot_bytes / SMALLEST_SLOT).min(MOST_MERGED) } else { 1 }
     }
 
-    /// Whether no rank is in host memory.
-    pub fn is_all(&self) -> bool {
-        self.all_on_devices
+    /// `facts` with the costs of a device in place of a host's, if no rank is in host memory.
+    pub fn with_device_costs<'a>(&self, mut facts: Facts<'a>) -> Facts<'a> {
+        if self.all_on_devices {
+            facts.near = NEAR;
+            facts.memory_bandwidth = MEMORY_BANDWIDTH;
+            facts.crowding = 1.0;
+        }
+        facts
     }
 
     /// The elements of `call` that fit a slot, even as wide partial results.

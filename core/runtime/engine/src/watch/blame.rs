@@ -122,7 +122,22 @@ mod tests {
             waits: [Option<(String, f64, Vec<usize>)>; 2],
         ) {
             let bytes = encode(&(numbers, waits));
-            prop_assert!(postcard::from_bytes::<Account>(&bytes).is_ok());
+            let account: Account = postcard::from_bytes(&bytes).unwrap();
+            let words = doing(Some(&account), Some(account.asked));
+            prop_assert_eq!(words.starts_with("not arrived: "), account.latest < account.asked);
+            // A wait in this communicator says more than one in another, and either more than a call.
+            let is_elsewhere = account.wait.is_none() && account.elsewhere.is_some();
+            match (account.wait.or(account.elsewhere), account.latest_call) {
+                (Some(wait), _) => {
+                    let ranks = oxccl_log::ranks(wait.ranks) + if is_elsewhere { " of the job" } else { "" };
+                    prop_assert!(words.contains(&wait.call) && words.ends_with(&ranks), "{}", words);
+                }
+                (None, Some(call)) => {
+                    prop_assert!(words.ends_with(&call.numbered(account.latest)), "{}", words);
+                    prop_assert_eq!(words.contains("busy in"), !account.is_over);
+                }
+                (None, None) => prop_assert_eq!(words.contains("has not made"), !account.is_made),
+            }
             fuzz_account(&bytes);
         }
 

@@ -3,7 +3,6 @@
 use std::fmt;
 
 use oxccl_abi::{Call, Collective, Facts};
-use oxccl_select::Target;
 use oxccl_verify::{Devices, Sample};
 
 /// A call, and the job that makes it.
@@ -19,7 +18,7 @@ impl Case {
     pub(super) fn facts(&self) -> Facts<'_> {
         let mut facts = Facts::new(&self.hosts, true);
         facts.chunk_bytes = self.chunk_bytes;
-        Target::new(facts, self.devices.as_ref()).facts
+        self.devices.as_ref().map_or(facts, |devices| devices.with_device_costs(facts))
     }
 
     /// The same call with the ranks that `is_on_device` picks on devices, and slots of its chunk.

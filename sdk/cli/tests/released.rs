@@ -1,0 +1,33 @@
+//! Plugins that were built from the first release's source serve in this one.
+
+mod common;
+#[allow(dead_code, reason = "the tests of authoring use the rest")]
+#[path = "authoring/outside.rs"]
+mod outside;
+
+use std::process::Command;
+
+use common::expect_status;
+use outside::{Built, cargo, root};
+
+const RELEASE: &str = "7c720be";
+
+#[test]
+fn the_released_example_plugins_pass_the_check_and_serve() {
+    let source = tempfile::tempdir().unwrap();
+    let archive = source.path().join("release.tar");
+    expect_status(
+        Command::new("git").args(["archive", RELEASE, "-o"]).arg(&archive).current_dir(root()),
+        0,
+    );
+    expect_status(Command::new("tar").arg("-xf").arg(&archive).current_dir(&source), 0);
+    expect_status(Command::new(env!("CARGO")).arg("fetch").current_dir(&source), 0);
+    let [net, algorithm, device] = ["net", "algorithm", "device"].map(|kind| {
+        let mut build = cargo(&format!("build --package oxccl-example-{kind}"), source.path());
+        Built::by(&mut build, &format!("example_{kind}"))
+    });
+    net.assert_passes("net.order");
+    net.assert_carries("packets");
+    algorithm.assert_passes("algorithm.");
+    device.assert_passes("device.");
+}

@@ -1,0 +1,51 @@
+//! Runs the host's `unsafe` code under AddressSanitizer.
+
+use std::env::consts::ARCH;
+
+use anyhow::Result;
+
+use crate::suites::{Suite, When};
+use crate::workspace::{Workspace, run};
+
+pub(crate) const SUITE: Suite = Suite {
+    name: "sanitizer",
+    about: "the host's unsafe code under AddressSanitizer; builds the runtime again",
+    needs: &[],
+    when: When::Always,
+    run: test,
+};
+
+/// The crates that touch host memory by address, and `oxccl`, whose tests run whole jobs.
+const PACKAGES: &[&str] = &[
+    "oxccl",
+    "oxccl-engine",
+    "oxccl-link",
+    "oxccl-os",
+    "oxccl-p2p",
+    "oxccl-progress",
+    "oxccl-reduce",
+    "oxccl-sdk",
+    "oxccl-shm",
+];
+
+/// Tests that limit or measure the address space, of which the sanitizer reserves terabytes.
+const SKIPPED: &[&str] = &["faults::exhaustion"];
+
+fn test(workspace: &Workspace) -> Result<()> {
+    // Naming the target keeps the flag away from build scripts and macros.
+    let target = format!("--target={ARCH}-unknown-linux-gnu");
+    let mut cargo = workspace.cargo(&["test", &target, "--no-fail-fast", "--lib"]);
+    cargo.args(PACKAGES.iter().flat_map(|package| ["--package", package]));
+    cargo.args(
+        ["abi", "one_host", "reduce", "simulated"].map(|name| ["--test", name]).as_flattened(),
+    );
+    cargo.arg("--").args(SKIPPED.iter().flat_map(|name| ["--skip", name]));
+    // Stable Rust ships the sanitizer's runtime, but takes the flag only with this variable.
+    cargo.env("RUSTC_BOOTSTRAP", "1").env("RUSTFLAGS", "-Zsanitizer=address");
+    // Tests leak on purpose, and `footprint` is what looks for leaks.
+    cargo.env(
+        "ASAN_OPTIONS",
+        "detect_leaks=0:detect_stack_use_after_return=1:allocator_may_return_null=1",
+    );
+    run(cargo.envs(workspace.test_variables()))
+}

@@ -1,0 +1,175 @@
+//! Imports point one way. Tests and benchmarks may reach further than the code that ships.
+
+mod circles;
+mod workspace;
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use workspace::{Crate, compiled_for, crates_in, root, tokens};
+
+const RUNTIME: &str = "core/runtime";
+
+fn minimal_core() -> impl Iterator<Item = &'static Crate> {
+    crates_in("core").into_iter().filter(|found| !found.folder.starts_with(RUNTIME))
+}
+
+fn is_in(folder: &Path, any: &[&str]) -> bool {
+    any.iter().any(|parent| folder.starts_with(parent))
+}
+
+#[track_caller]
+fn assert_imports_only(Crate { folder, imports, .. }: &Crate, allowed: &[&str]) {
+    for (import, _) in imports {
+        assert!(
+            is_in(import, allowed),
+            "{folder:?} imports {import:?}, and may import only {allowed:?}"
+        );
+    }
+}
+
+#[test]
+fn the_minimal_core_has_under_4000_lines_and_imports_only_itself() {
+    let sources = minimal_core().flat_map(Crate::sources);
+    let lines: usize = sources.map(|(_, text)| text.lines().count()).sum();
+    assert!(lines < 4000, "it has {lines} lines");
+    for found in minimal_core() {
+        assert_imports_only(found, &["core"]);
+        assert!(found.imports.iter().all(|it| !it.0.starts_with(RUNTIME)), "{:?}", found.folder);
+    }
+}
+
+#[test]
+fn the_runtime_imports_no_plugin_and_no_front_end() {
+    crates_in(RUNTIME).into_iter().for_each(|found| assert_imports_only(found, &["core"]));
+}
+
+#[test]
+fn only_start_up_names_a_transport_and_nothing_in_core_an_algorithm() {
+    const TRANSPORTS: &str = "socket tcp ib verbs infiniband cuda nvidia rocm hip dummy";
+    const ALGORITHMS: &str = "binomial bruck circulant doubling oneshot twoshot";
+    // Ranks meet over TCP, whatever carries their data, and read settings and files that name devices.
+    let start_up = ["bootstrap", "context", "ip", "launchers", "settings", "topology"];
+    for found in crates_in("core") {
+        let may_name_transports = start_up.iter().any(|name| found.folder.ends_with(name));
+        let transports = TRANSPORTS.split(' ').filter(|_| !may_name_transports);
+        let names = Vec::from_iter(transports.chain(ALGORITHMS.split(' ')));
+        for (path, text) in found.sources() {
+            let text = text.to_lowercase();
+            let mut words = tokens(&text).into_iter().flat_map(|token| token.split('_'));
+            assert_eq!(
+                words.find(|word| names.contains(word)),
+                None,
+                "in {:?}, {path:?}",
+                found.folder
+            );
+        }
+    }
+}
+
+#[test]
+fn only_one_file_of_oxccl_names_its_linked_in_plugins() {
+    let oxccl = crates_in("sdk/rust")[0];
+    let plugins =
+        oxccl.imports.iter().filter(|import| is_in(&import.0, &["plugins", "transports"]));
+    let name = |import: &(PathBuf, bool)| {
+        format!("oxccl_{}", import.0.file_name().unwrap().display()).replace('-', "_")
+    };
+    let names = Vec::from_iter(plugins.map(name));
+    let has_name =
+        |text: &str| tokens(text).iter().any(|token| names.iter().any(|name| name == token));
+    let files = oxccl.sources().into_iter().filter(|(_, text)| has_name(text)).map(|file| file.0);
+    assert_eq!(Vec::from_iter(files), [Path::new("linked_in.rs")]);
+}
+
+#[test]
+fn plugins_see_only_the_sdk() {
+    const GPU: [&str; 3] = ["plugins/cuda", "plugins/rocm", "plugins/gpu"];
+    let folders = ["transports", "plugins", "examples/plugins", "xtask/fixtures/strict-net"];
+    for plugin in folders.into_iter().flat_map(crates_in) {
+        let allowed: &[&str] = match &plugin.folder {
+            folder if folder.starts_with("plugins/files") => {
+                &["sdk/plugin", "transports", "plugins"]
+            }
+            // The two GPU plugins share code, which itself sees only the SDK.
+            folder if is_in(folder, &GPU) => &["sdk/plugin", GPU[2]],
+            _ => &["sdk/plugin"],
+        };
+        assert_imports_only(plugin, allowed);
+        let is_private = |(_, text): &(PathBuf, String)| tokens(text).contains(&"__private");
+        assert!(!plugin.sources().iter().any(is_private), "{:?}", plugin.folder);
+    }
+}
+
+#[test]
+fn a_plugin_compiles_no_simulator_and_its_tests_only_the_checker() {
+    let of_runtime = |with_features| {
+        let compiled = compiled_for("sdk/plugin".as_ref(), with_features).into_iter();
+        Vec::from_iter(
+            compiled.filter_map(|folder| Some(folder.strip_prefix(RUNTIME).ok()?.to_owned())),
+        )
+    };
+    assert_eq!(of_runtime(false), [Path::new("ip")]);
+    assert_eq!(of_runtime(true), ["ip", "verify"].map(Path::new));
+}
+
+#[test]
+fn a_users_program_compiles_no_conformance_kit_command_or_benchmark() {
+    for library in ["sdk/rust", "sdk/c", "sdk/python"] {
+        let unwanted = ["sdk/plugin/conformance", "sdk/cli", "benches", "xtask"];
+        let compiled = compiled_for(library.as_ref(), false);
+        assert_eq!(compiled.iter().find(|folder| is_in(folder, &unwanted)), None, "for {library}");
+    }
+}
+
+#[test]
+fn a_crate_with_no_unsafe_code_forbids_it() {
+    for found in crates_in("") {
+        let sources = found.sources();
+        let is_safe = sources.iter().all(|(_, text)| !tokens(text).contains(&"unsafe"));
+        let roots = sources.iter().filter(|(path, _)| is_in(path, &["lib.rs", "main.rs"]));
+        for (path, text) in roots.filter(|_| is_safe) {
+            assert!(text.contains("#![forbid(unsafe_code)]"), "{:?}, {path:?}", found.folder);
+        }
+    }
+}
+
+#[test]
+fn the_diagram_of_the_layers_has_every_crate_that_ships() {
+    let page = fs::read_to_string(root().join("docs/architecture.md")).unwrap();
+    let diagram = page.split("```").nth(1).unwrap();
+    let drawn = BTreeSet::from_iter(
+        boxes(diagram).into_iter().map(|(folder, name)| Path::new(folder).join(name)),
+    );
+    drawn.iter().for_each(|folder| assert!(root().join(folder).is_dir(), "{folder:?} is drawn"));
+    for found in ["core", "sdk", "transports", "plugins", "benches"].into_iter().flat_map(crates_in)
+    {
+        assert!(
+            drawn.iter().any(|it| found.folder.starts_with(it)),
+            "{:?} is not drawn",
+            found.folder
+        );
+    }
+}
+
+/// Each folder in the diagram, as its parent and its name. A box's first column has the
+/// parent, its second the names, and its third a description.
+fn boxes(lines: &str) -> Vec<(&str, &str)> {
+    let (mut parent, mut found) = ("", Vec::new());
+    for columns in lines.lines().map(|line| Vec::from_iter(line.split('|').map(str::trim))) {
+        let ["", folder, names, _, ""] = columns[..] else { continue };
+        parent = if folder.is_empty() { parent } else { folder };
+        found.extend(names.split_whitespace().map(|name| (parent, name)));
+    }
+    found
+}
+
+#[test]
+fn only_the_crates_that_users_import_may_be_published() {
+    let public = crates_in("").into_iter().filter(|found| found.is_public);
+    let folders = BTreeSet::from_iter(public.map(|found| &found.folder));
+    assert_eq!(Vec::from_iter(folders), ["sdk/plugin", "sdk/rust"].map(Path::new));
+}

@@ -1,11 +1,12 @@
 //! The suites that build plugins outside the workspace, as their authors do.
 
-use std::path::PathBuf;
-use std::process::Command;
+use std::{path::PathBuf, process::Command};
 
-use crate::needs::{Need, from_conda_forge, install_once, is_complete};
-use crate::suites::{Suite, When};
-use crate::workspace::{Workspace, run};
+use crate::{
+    needs::{Need, from_conda_forge, install_once, is_complete},
+    suite::{Suite, When},
+    workspace::{Workspace, run},
+};
 
 /// Releases that can build the SDK.
 const RELEASES: [&str; 2] = ["1.96", "1.95"];

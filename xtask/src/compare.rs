@@ -1,15 +1,15 @@
 //! Builds and calls the comparison with the MPI libraries and Gloo.
 
-use std::ffi::OsStr;
-use std::fs;
-use std::process::Command;
+use std::{ffi::OsStr, fs, process::Command};
 
 use anyhow::{Result, ensure};
 
-use crate::needs::Need;
-use crate::suites::{Suite, When};
-use crate::workspace::{self, Workspace, has_program};
-use crate::{python, setup};
+use crate::{
+    needs::Need,
+    peers, python,
+    suite::{Suite, When},
+    workspace::{self, Workspace, has_program},
+};
 
 pub(crate) const SUITE: Suite = Suite {
     name: "compare",
@@ -26,7 +26,7 @@ pub(crate) const SUITE: Suite = Suite {
         "benches/perf",
         "benches/suite/src",
         "xtask/src/compare.rs",
-        "xtask/src/setup.rs",
+        "xtask/src/peers.rs",
     ]),
     run: check,
 };
@@ -50,7 +50,7 @@ pub(crate) fn run(workspace: &Workspace, options: &[impl AsRef<OsStr>]) -> Resul
 /// Checks that every library starts and gets the right results, in every row and in a custom
 /// table, and that one on the wrong transport is caught. Times are printed, not judged.
 fn check(workspace: &Workspace) -> Result<()> {
-    setup::peers(workspace)?;
+    peers::install(workspace)?;
     let brief = ["--rounds", "1", "--turn-ms", "1", "--timeout", "120", "--strict"];
     let folder = tempfile::tempdir()?;
     let chart = folder.path().join("speed.svg");

@@ -1,13 +1,14 @@
 //! Runs the fuzz targets under libFuzzer.
 
-use std::fs;
-use std::process::Command;
+use std::{fs, process::Command};
 
 use anyhow::{Result, ensure};
 
-use crate::needs::Need;
-use crate::suites::{Suite, When};
-use crate::workspace::{Workspace, has_program, run};
+use crate::{
+    needs::Need,
+    suite::{Suite, When},
+    workspace::{Workspace, has_program, run},
+};
 
 pub(crate) const SUITE: Suite = Suite {
     name: "fuzz",

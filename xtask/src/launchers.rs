@@ -2,11 +2,13 @@
 
 use std::path::Path;
 
-use crate::needs::{Need, is_installed};
-use crate::python::{TORCH, torch};
-use crate::setup;
-use crate::suites::{Suite, When};
-use crate::workspace::{has_program, run};
+use crate::{
+    needs::{Need, is_installed},
+    peers,
+    python::{TORCH, torch},
+    suite::{Suite, When},
+    workspace::{has_program, run},
+};
 
 pub(crate) const SUITE: Suite = Suite {
     name: "launchers",
@@ -27,10 +29,10 @@ pub(crate) const SUITE: Suite = Suite {
         "sdk/cli/tests/launchers",
         "xtask/fixtures/harness",
         "xtask/src/launchers.rs",
-        "xtask/src/setup.rs",
+        "xtask/src/peers.rs",
     ]),
     run: |workspace| {
-        setup::peers(workspace)?;
+        peers::install(workspace)?;
         let mut test = workspace.cargo_test(&["--test", "launchers"]);
         test.env("OXCCL_TEST_PEERS", workspace.peers()).env("OXCCL_TEST_TORCH", torch(workspace));
         run(&mut test)

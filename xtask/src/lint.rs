@@ -4,11 +4,13 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::gpu;
-use crate::needs::{from_pypi, install_once, meet};
-use crate::plugins::PLUGINS;
-use crate::stages::Stages;
-use crate::workspace::{Workspace, run};
+use crate::{
+    needs::{from_pypi, install_once, meet},
+    plugin_list,
+    stages::Stages,
+    toolkits,
+    workspace::{Workspace, run},
+};
 
 /// The Python that is not a test.
 const PYTHON_SOURCE: &[&str] =
@@ -20,7 +22,7 @@ pub(crate) fn check(workspace: &Workspace) -> Result<()> {
     let mut stages = Stages::new();
     stages.run("ruff and mypy", || python(workspace))?;
     stages.run("rustfmt", || run(&mut workspace.cargo(&["fmt", "--all", "--check"])))?;
-    let needs = PLUGINS.iter().flat_map(|plugin| plugin.needs).chain([&gpu::CXX]);
+    let needs = plugin_list::needs().chain([&toolkits::CXX]);
     stages.run("install", || meet(workspace, needs))?;
     stages.run("clippy", || clippy(workspace))?;
     stages.run("rustdoc", || {

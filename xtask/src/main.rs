@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod authoring;
+mod cargo;
 mod compare;
 mod dist;
 mod files;
@@ -15,15 +16,18 @@ mod needs;
 mod new_plugin;
 mod packages;
 mod passes;
+mod peers;
+mod plugin_list;
 mod plugins;
 mod programs;
 mod python;
 mod pytorch;
 mod rdma;
 mod sanitizer;
-mod setup;
 mod stages;
+mod suite;
 mod suites;
+mod toolkits;
 mod workspace;
 
 use std::ffi::OsString;
@@ -106,15 +110,15 @@ fn perform(task: Task) -> Result<()> {
     let workspace = Workspace::find()?;
     match task {
         Task::BuildPlugins => {
-            rdma::offer_libclang(&workspace);
+            toolkits::offer_libclang(&workspace);
             plugins::build(&workspace)
         }
         Task::NewPlugin(args) => args.write(&workspace),
         Task::Dist { prefix } => {
-            rdma::offer_libclang(&workspace);
+            toolkits::offer_libclang(&workspace);
             dist::install(&workspace, &prefix)
         }
-        Task::Setup => setup::install(&workspace),
+        Task::Setup => suites::set_up(&workspace),
         Task::Test { suite: Some(name), .. } => suites::only(&workspace, &name),
         Task::Test { all: true, .. } => suites::wider(&workspace, Selection::All),
         Task::Test { changed: true, .. } => suites::wider(&workspace, Selection::Changed),

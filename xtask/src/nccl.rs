@@ -4,9 +4,11 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use crate::needs::newest_from_pypi;
-use crate::suites::{Suite, When};
-use crate::workspace::{Workspace, run};
+use crate::{
+    needs::newest_from_pypi,
+    suite::{Suite, When},
+    workspace::{Workspace, run},
+};
 
 /// The release that the oldest supported PyTorch comes with, and whichever is newest.
 const RELEASES: [(&str, &str); 2] =

@@ -1,17 +1,15 @@
 //! What a plugin or a suite needs beyond Rust and a C compiler, and the ways to install it.
 
-use std::ffi::OsString;
-use std::fs;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::{
+    fs,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::workspace::{Workspace, has_program, run};
-
-/// Environment variables and their values.
-pub(crate) type Variables = Vec<(&'static str, OsString)>;
+use crate::workspace::{Variables, Workspace, has_program, run};
 
 /// Something that the machine must provide.
 pub(crate) struct Need {

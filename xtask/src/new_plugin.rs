@@ -37,8 +37,11 @@ impl Args {
         ensure!(name.len() <= 64, "a name has at most 64 characters, and this has {}", name.len());
         // The new crate cannot share a name with one that it is built on.
         let plain = name.to_ascii_lowercase().replace('_', "-");
-        let is_taken = matches!(plain.as_str(), "sdk" | "conformance")
-            || workspace.root.join("core").join(&plain).is_dir();
+        let has_crate =
+            |folder: &str| workspace.root.join(folder).join(&plain).join("Cargo.toml").exists();
+        let is_taken = matches!(plain.as_str(), "sdk" | "conformance" | "nccl-abi")
+            || has_crate("core")
+            || has_crate("core/runtime");
         ensure!(!is_taken, "oxccl-{name} is a crate of oxccl's own");
         let is_free = fs::read_dir(dir).map_or(!dir.exists(), |mut files| files.next().is_none());
         ensure!(is_free, "{} is in the way: give a new or empty folder", dir.display());

@@ -1,16 +1,17 @@
 //! Installs oxccl in each way that a user can, and runs an all-reduce outside the checkout.
 
-use std::fs;
-use std::path::Path;
-use std::process::Command;
+use std::{fs, path::Path, process::Command};
 
 use anyhow::{Result, ensure};
 
-use crate::needs::Need;
-use crate::python::{PACKAGE, TORCH, pip, pip_on_checkout, torch};
-use crate::suites::{Suite, When};
-use crate::workspace::{Workspace, has_program, run};
-use crate::{dist, gpu, python};
+use crate::{
+    dist,
+    needs::Need,
+    python::{self, PACKAGE, TORCH, pip, pip_on_checkout, torch},
+    suite::{Suite, When},
+    toolkits,
+    workspace::{Workspace, has_program, run},
+};
 
 pub(crate) const GIT: Need = Need::debian("git", |_| has_program("git"));
 
@@ -45,7 +46,7 @@ pub(crate) const SUITE: Suite = Suite {
 pub(crate) const PIP: Suite = Suite {
     name: "pip",
     about: "the optimised wheel, and pip from a folder and a git URL; needs what `python` does, and git",
-    needs: &[TORCH, GIT, gpu::NVRTC, gpu::CXX],
+    needs: &[TORCH, GIT, toolkits::NVRTC, toolkits::CXX],
     when: WHEN,
     run: |workspace| {
         python::pytest(workspace, &python::with_torch(workspace)?, "tests")?;

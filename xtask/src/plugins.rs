@@ -1,69 +1,15 @@
 //! Builds the plugins as shared objects.
 
-use std::fs;
-use std::path::Path;
-use std::process::Command;
+use std::{fs, path::Path, process::Command};
 
 use anyhow::Result;
 
-use crate::files::put_copy;
-use crate::needs::{Need, lacking};
-use crate::workspace::{Workspace, run};
-use crate::{gpu, rdma};
-
-/// The package that has each plugin's shared object as an example.
-const FILES: &str = "oxccl-plugin-files";
-
-/// One of oxccl's own plugins.
-pub(crate) struct Plugin {
-    pub(crate) package: &'static str,
-    /// What building it takes beyond Rust and a C compiler. If there is anything, the plugin is an
-    /// optional dependency of [`FILES`].
-    pub(crate) needs: &'static [Need],
-}
-
-pub(crate) const PLUGINS: &[Plugin] = &[
-    Plugin { package: "oxccl-shm", needs: &[] },
-    Plugin { package: "oxccl-p2p", needs: &[] },
-    Plugin { package: "oxccl-socket", needs: &[] },
-    Plugin { package: "oxccl-ib", needs: rdma::HEADERS_AND_LIBCLANG },
-    Plugin { package: "oxccl-algorithms", needs: &[] },
-    Plugin { package: "oxccl-cuda", needs: &[gpu::NVRTC] },
-    Plugin { package: "oxccl-rocm", needs: &[gpu::HIP] },
-    Plugin { package: "oxccl-nccl-net", needs: &[] },
-    Plugin { package: "oxccl-dummy-net", needs: &[] },
-];
-
-/// These would take over every job that found them, so they go in a folder of their own.
-const EXTERNAL: &[&str] = &["oxccl-dummy-net"];
-
-impl Plugin {
-    fn file_name(&self) -> String {
-        format!("lib{}.so", self.package.replace('-', "_"))
-    }
-
-    /// Where it goes in the plugins' folder.
-    fn subfolder(&self) -> &'static str {
-        if EXTERNAL.contains(&self.package) { "external/" } else { "" }
-    }
-}
-
-/// The plugins that this machine cannot build, and what it lacks for each.
-pub(crate) fn unbuildable(
-    workspace: &Workspace,
-) -> impl Iterator<Item = (&'static Plugin, String)> {
-    PLUGINS.iter().filter_map(|plugin| Some((plugin, lacking(workspace, plugin.needs)?)))
-}
-
-fn buildable(workspace: &Workspace) -> impl Iterator<Item = &'static Plugin> {
-    PLUGINS.iter().filter(|plugin| lacking(workspace, plugin.needs).is_none())
-}
-
-/// The flags that have cargo build the optional plugins whose needs are met.
-pub(crate) fn features(workspace: &Workspace) -> impl Iterator<Item = String> {
-    let optional = buildable(workspace).filter(|plugin| !plugin.needs.is_empty());
-    optional.map(|plugin| format!("--features={FILES}/{}", plugin.package))
-}
+use crate::{
+    files::put_copy,
+    needs::lacking,
+    plugin_list::{FILES, PLUGINS, Plugin, buildable, features},
+    workspace::{Workspace, run},
+};
 
 /// The files that [`build`] leaves in the plugins' folder for any job to find.
 pub(crate) fn shipped(workspace: &Workspace) -> impl Iterator<Item = String> {

@@ -1,16 +1,20 @@
 //! Builds, installs and tests the Python package.
 
-use std::fs;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Context, Result};
 
-use crate::files::put_copy;
-use crate::gpu;
-use crate::needs::{Need, Python, from_conda_forge, install_once, is_complete, meet};
-use crate::suites::{Suite, When};
-use crate::workspace::{Workspace, run};
+use crate::{
+    files::put_copy,
+    needs::{Need, Python, from_conda_forge, install_once, is_complete, meet},
+    suite::{Suite, When},
+    toolkits,
+    workspace::{Workspace, run},
+};
 
 /// The Python is whichever each release of PyTorch is built for.
 const NEWEST_PACKAGES: &[&str] =
@@ -41,7 +45,7 @@ const OLDEST_TORCH: Need = Need {
 pub(crate) const SUITE: Suite = Suite {
     name: "python",
     about: "the Python package and its PyTorch backend; needs micromamba, NVRTC and g++",
-    needs: &[TORCH, gpu::NVRTC, gpu::CXX],
+    needs: &[TORCH, toolkits::NVRTC, toolkits::CXX],
     when: When::Always,
     run: |workspace| pytest(workspace, &with_test_build(workspace, &torch(workspace))?, "tests"),
 };
@@ -49,7 +53,7 @@ pub(crate) const SUITE: Suite = Suite {
 pub(crate) const OLDEST: Suite = Suite {
     name: "oldest-torch",
     about: "the backend on the oldest PyTorch that conda-forge has; needs what `python` does",
-    needs: &[TORCH, OLDEST_TORCH, gpu::CXX],
+    needs: &[TORCH, OLDEST_TORCH, toolkits::CXX],
     when: When::Changed(&[PACKAGE, "xtask/src/python.rs"]),
     run: |workspace| {
         pytest(workspace, &with_test_build(workspace, &oldest_torch(workspace))?, BACKEND_TESTS)
@@ -64,7 +68,7 @@ pub(crate) fn pytest(workspace: &Workspace, python: &Path, folder: &str) -> Resu
     let mut pytest = Command::new(python);
     pytest.args(["-m", "pytest", "-q", folder]).current_dir(workspace.root.join(PACKAGE));
     pytest.envs([("NCCL_SOCKET_IFNAME", "lo"), ("GLOO_SOCKET_IFNAME", "lo")]);
-    pytest.env("OXCCL_TEST_STAND_INS", gpu::stand_ins(workspace)?);
+    pytest.env("OXCCL_TEST_STAND_INS", workspace.build_stand_ins()?);
     run(pytest.envs(workspace.test_variables()))
 }
 

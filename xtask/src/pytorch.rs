@@ -4,12 +4,14 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::gpu;
-use crate::needs::newest_from_pypi;
-use crate::packages::shell;
-use crate::python::{self, TORCH};
-use crate::suites::{Suite, When};
-use crate::workspace::{Workspace, run};
+use crate::{
+    needs::newest_from_pypi,
+    packages::shell,
+    python::{self, TORCH},
+    suite::{Suite, When},
+    toolkits,
+    workspace::{Workspace, run},
+};
 
 /// The oldest supported release, and whichever is newest.
 const RELEASES: [(&str, &str); 2] =
@@ -18,7 +20,7 @@ const RELEASES: [(&str, &str); 2] =
 pub(crate) const SUITE: Suite = Suite {
     name: "pytorch",
     about: "the oldest and newest PyTorch for CUDA, which take 6 GB each",
-    needs: &[TORCH, gpu::CXX],
+    needs: &[TORCH, toolkits::CXX],
     when: When::Always,
     run: |workspace| {
         python::with_torch(workspace)?;

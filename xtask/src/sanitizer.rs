@@ -4,8 +4,10 @@ use std::env::consts::ARCH;
 
 use anyhow::Result;
 
-use crate::suites::{Suite, When};
-use crate::workspace::{Workspace, run};
+use crate::{
+    suite::{Suite, When},
+    workspace::{Workspace, run},
+};
 
 pub(crate) const SUITE: Suite = Suite {
     name: "sanitizer",

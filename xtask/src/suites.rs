@@ -2,38 +2,26 @@
 
 use anyhow::{Context, Result, ensure};
 
-use crate::needs::{Need, meet};
-use crate::passes::Passes;
-use crate::plugins::PLUGINS;
-use crate::stages::Stages;
-use crate::workspace::{Workspace, has_program, run};
-use crate::{authoring, compare, gpu, launchers, packages, plugins, programs, python, rdma};
-
-/// Tests that plain `cargo xtask test` leaves out. Their targets are declared with `test = false`.
-pub(crate) struct Suite {
-    pub(crate) name: &'static str,
-    /// What it tests and why it is left out, to follow its name and a colon.
-    pub(crate) about: &'static str,
-    pub(crate) needs: &'static [Need],
-    pub(crate) when: When,
-    /// Runs it, once its needs are met and the plugins are built.
-    pub(crate) run: fn(&Workspace) -> Result<()>,
-}
-
-/// When `test --changed` runs a suite.
-pub(crate) enum When {
-    Always,
-    /// Unless the suite has passed on this machine with the same files at these git pathspecs.
-    /// They name what only this suite tests. Code that the other tests cover stays out of them.
-    Changed(&'static [&'static str]),
-}
+use crate::{
+    authoring, compare, gpu, launchers,
+    needs::{Need, meet},
+    packages,
+    passes::Passes,
+    peers, plugin_list, plugins, programs, python, rdma,
+    stages::Stages,
+    suite::{Suite, When},
+    workspace::{Workspace, has_program, run},
+};
 
 /// What decides how every suite is built and run.
 const COMMON_INPUTS: &[&str] = &[
     ".cargo",
+    "xtask/src/cargo.rs",
     "xtask/src/needs.rs",
+    "xtask/src/plugin_list.rs",
     "xtask/src/plugins.rs",
     "xtask/src/suites.rs",
+    "xtask/src/toolkits",
     "xtask/src/workspace.rs",
 ];
 
@@ -155,6 +143,14 @@ pub(crate) enum Selection {
     Changed,
 }
 
+/// Installs what the plugins, the wider suites and the comparison need.
+pub(crate) fn set_up(workspace: &Workspace) -> Result<()> {
+    meet(workspace, plugin_list::needs().chain(WIDER_SUITES.iter().flat_map(|suite| suite.needs)))?;
+    peers::install(workspace)?;
+    println!("All that the plugins, the suites and the comparison need is installed.");
+    Ok(())
+}
+
 /// Runs the quick tests, and lists the rest.
 pub(crate) fn basic(workspace: &Workspace) -> Result<()> {
     quick_tests(workspace, &mut Stages::new())?;
@@ -162,7 +158,7 @@ pub(crate) fn basic(workspace: &Workspace) -> Result<()> {
     for Suite { name, about, .. } in WIDER_SUITES {
         println!("  {name}: {about}");
     }
-    for (plugin, lacks) in plugins::unbuildable(workspace) {
+    for (plugin, lacks) in plugin_list::unbuildable(workspace) {
         println!("  the tests of {}, which needs {lacks}", plugin.package);
     }
     Ok(())
@@ -185,8 +181,7 @@ pub(crate) fn wider(workspace: &Workspace, selection: Selection) -> Result<()> {
         }
     }
 
-    let of_plugins = PLUGINS.iter().flat_map(|plugin| plugin.needs);
-    let needs = of_plugins.chain(selected.iter().flat_map(|suite| suite.needs));
+    let needs = plugin_list::needs().chain(selected.iter().flat_map(|suite| suite.needs));
     stages.run("install", || meet(workspace, needs))?;
     quick_tests(workspace, &mut stages)?;
     run_suites(workspace, &mut stages, &selected)

@@ -1,13 +1,16 @@
 //! Where things are, and how commands are run.
 
-use std::env;
-use std::path::{self, Path, PathBuf};
-use std::process::Command;
+use std::{
+    env,
+    ffi::OsString,
+    path::{self, Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::needs::Variables;
-use crate::{plugins, setup};
+/// Environment variables and their values.
+pub(crate) type Variables = Vec<(&'static str, OsString)>;
 
 /// The checkout and its build folder, as absolute paths.
 pub(crate) struct Workspace {
@@ -45,51 +48,9 @@ impl Workspace {
         self.target.join("tools")
     }
 
-    /// A cargo command for this workspace.
-    pub(crate) fn cargo(&self, args: &[&str]) -> Command {
-        let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-        cargo.args(args).current_dir(&self.root).env("CARGO_TARGET_DIR", &self.target);
-        cargo.envs(setup::needs().flat_map(|need| (need.variables)(self)));
-        cargo
-    }
-
-    /// A cargo command for every package that this machine can build. Pick targets by name, and not
-    /// by package: each set of packages gives the dependencies other features, and so builds
-    /// everything again.
-    pub(crate) fn cargo_on_all(&self, verb: &str) -> Command {
-        let mut cargo = self.cargo(&[verb, "--workspace"]);
-        cargo
-            .args(plugins::unbuildable(self).flat_map(|(plugin, _)| ["--exclude", plugin.package]));
-        cargo.args(plugins::features(self));
-        cargo
-    }
-
-    /// Builds what suites use and no test program links: the command, the Python module and the
-    /// stand-in drivers.
-    pub(crate) fn build_test_libraries(&self) -> Result<()> {
-        // Asking for the examples gives the dependencies the features that they have in tests.
-        run(self.cargo_on_all("build").args(["--lib", "--bins", "--examples"]))
-    }
-
-    /// Builds the command, the C library and the comparison.
-    pub(crate) fn build_releases(&self) -> Result<()> {
-        let packages =
-            ["oxccl-cli", "oxccl-compare", "oxccl-features"].map(|name| ["--package", name]);
-        run(self.cargo(&["build", "--release"]).args(packages.as_flattened()))?;
-        // Beside an rlib, it would get no link-time optimisation.
-        run(&mut self.cargo(&["rustc", "--release", "--package", "oxccl-c", "--crate-type=cdylib"]))
-    }
-
     /// What gives a test the built plugins, and none of the user's settings files.
     pub(crate) fn test_variables(&self) -> Variables {
         vec![("OXCCL_TEST_PLUGINS", self.test_plugins().into()), ("OXCCL_CONF_FILE", "none".into())]
-    }
-
-    /// `cargo test`, with [`Self::test_variables`].
-    pub(crate) fn cargo_test(&self, args: &[&str]) -> Command {
-        let mut cargo = self.cargo_on_all("test");
-        cargo.args(args).envs(self.test_variables());
-        cargo
     }
 }
 

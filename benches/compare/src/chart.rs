@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::report::Section;
-use crate::rows::Row;
+use crate::{options::Row, report::Section};
 
 /// The rows that are drawn, and the headings of their panels.
 pub(crate) const PANELS: [(Row, &str); 4] = [

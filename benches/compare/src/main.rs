@@ -22,9 +22,8 @@ use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
 use contest::Arena;
-use options::Options;
+use options::{Options, Row};
 use report::{Section, Verdict};
-use rows::Row;
 
 fn main() -> ExitCode {
     match compare(&Options::parse()) {

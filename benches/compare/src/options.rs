@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::builder::PossibleValuesParser;
-use clap::{ArgGroup, ValueEnum, value_parser};
+use clap::{ArgGroup, ValueEnum, builder::PossibleValuesParser, value_parser};
 
-use crate::cell::{COLLECTIVES, Cell};
-use crate::libraries::{Library, Oxccl, Peer, Program, Transport};
-use crate::rows::Row;
+use crate::{
+    cell::{COLLECTIVES, Cell},
+    libraries::{Library, Oxccl, Peer, Program, Transport},
+};
 
 /// Times oxccl beside its peers, and prints each figure beside its target
 #[derive(clap::Parser)]
@@ -73,6 +73,41 @@ pub(crate) struct Custom {
     /// What carries the data [default: shm]
     #[arg(long, group = "custom")]
     transport: Option<Transport>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Row {
+    /// All-reduce between 2 ranks over shared memory
+    AllReduce,
+    /// All-reduce between 2 ranks on oxccl's shared buffers
+    Shared,
+    /// The other collectives between 2 ranks over shared memory
+    Collectives,
+    /// All-reduce between 2 ranks over loopback TCP
+    Tcp,
+    /// All-reduce among 8 ranks on 2 cores
+    Crowded,
+    /// All-reduce among 4 hosts on links of 1 Gbit/s
+    Hosts,
+    /// What reproducible sums cost on one host
+    Reproducible,
+    /// The processor time of an idle communicator
+    Idle,
+    /// One integer summed at a root in five ways, beside MPI_Reduce
+    Abstraction,
+    /// PyTorch on 2 ranks, beside Gloo
+    Torch,
+}
+
+impl Row {
+    pub(crate) fn name(self) -> String {
+        self.to_possible_value().expect("no row is hidden").get_name().into()
+    }
+
+    pub(crate) fn title(self) -> String {
+        let value = self.to_possible_value().expect("no row is hidden");
+        value.get_help().expect("every row is documented").to_string()
+    }
 }
 
 pub(crate) const SIZES: &[usize] = &[8, 1 << 10, 64 << 10, 1 << 20, 16 << 20];

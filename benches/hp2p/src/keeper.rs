@@ -1,20 +1,54 @@
 //! Keeps a run's tally, tells the user of it and writes its reports.
 
-use std::fmt::Display;
-use std::io::{self, Write};
-use std::mem;
-use std::time::{Duration, Instant};
+use std::{
+    fmt::Display,
+    io::{self, Write},
+    mem,
+    time::{Duration, Instant},
+};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use oxccl_chart::figure;
 
-use crate::formats::Writer;
-use crate::options::Settings;
-use crate::report::{Ending, Rank, Report, State};
-use crate::round::Sample;
-use crate::summary::{self, Summary};
-use crate::tally::{Exchange, Tally};
-use crate::{Error, Options, Outcome};
+use crate::{
+    Error, Options,
+    formats::Writer,
+    options::Settings,
+    report::{Ending, Rank, Report, State},
+    round::Sample,
+    summary::{self, Summary},
+    tally::{Exchange, Tally},
+};
+
+/// How a run ended, which is the same for all ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// Nothing was found that the options make a failure.
+    Passed,
+    /// There are outliers, and the options make that a failure.
+    Outliers,
+    /// Messages arrived damaged.
+    WrongMessages,
+    /// This signal ended it.
+    Stopped(i32),
+}
+
+impl Outcome {
+    /// Graver outcomes have greater codes.
+    pub(crate) fn code(self) -> i32 {
+        match self {
+            Self::Passed => 0,
+            Self::Outliers => 1,
+            Self::WrongMessages => 2,
+            Self::Stopped(signal) => 2 + signal,
+        }
+    }
+
+    pub(crate) fn from_code(code: i32) -> Self {
+        let plain = [Self::Passed, Self::Outliers, Self::WrongMessages];
+        plain.into_iter().find(|plain| plain.code() == code).unwrap_or(Self::Stopped(code - 2))
+    }
+}
 
 /// Rank 0, or its deputy, which does nothing but tally unless the run fails.
 pub(crate) struct Keeper<'a> {

@@ -24,8 +24,9 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 pub use formats::render;
+pub use keeper::Outcome;
 pub use options::{KEYS, Key, Options};
-pub use run::{Outcome, join, run};
+pub use run::{join, run};
 pub use signals::ignore_early_requests;
 
 /// Why a run could not start or finish.

@@ -1,13 +1,13 @@
 //! What a run is asked to do. One table serves the flags, their help and the configuration file.
 
-use std::path::PathBuf;
-use std::time::Duration;
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
-use crate::formats::{Format, Writer};
-use crate::pairing::Pairing;
+use crate::{Error, pairing::Pairing};
 
 /// The settings of a run. [`Key::set`] and [`Options::read`] change them.
 #[derive(Clone, Debug, PartialEq)]
@@ -42,6 +42,29 @@ pub(crate) struct Settings {
     pub(crate) tolerance: f64,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Format {
+    Html,
+    Json,
+    Png,
+    Binary,
+}
+
+impl Format {
+    pub(crate) fn extension(self) -> &'static str {
+        ["html", "json", "png", "bin"][self as usize]
+    }
+
+    pub(crate) fn named(name: &str) -> Option<Self> {
+        let mut all = [Self::Html, Self::Json, Self::Png, Self::Binary].into_iter();
+        all.find(|format| name.eq_ignore_ascii_case(format.extension()))
+    }
+
+    pub(crate) fn of(path: &Path) -> Option<Self> {
+        Self::named(path.extension()?.to_str()?)
+    }
+}
+
 impl Default for Options {
     fn default() -> Self {
         Self {
@@ -66,14 +89,6 @@ impl Default for Options {
             plotly: None,
             fail_on_outlier: false,
         }
-    }
-}
-
-impl Options {
-    /// Finds, before any rank is started, what would stop a job of `ranks` on this host.
-    pub fn preflight(&self, ranks: usize) -> Result<(), Error> {
-        self.settings.validate(ranks, ranks)?;
-        Writer::new(self)?.check()
     }
 }
 

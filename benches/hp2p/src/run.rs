@@ -7,8 +7,9 @@ use oxccl::{Communicator, Config, ErrorKind, Max};
 use oxccl_log::withhold_warnings;
 
 use crate::{
-    Error, Options,
+    Error, Options, Outcome,
     buffers::Buffers,
+    formats::Writer,
     gpu::{self, Gpu},
     keeper::Keeper,
     options::Settings,
@@ -18,33 +19,11 @@ use crate::{
     signals::{self, Requests},
 };
 
-/// How a run ended, which is the same for all ranks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
-    /// Nothing was found that the options make a failure.
-    Passed,
-    /// There are outliers, and the options make that a failure.
-    Outliers,
-    /// Messages arrived damaged.
-    WrongMessages,
-    /// This signal ended it.
-    Stopped(i32),
-}
-
-impl Outcome {
-    /// Graver outcomes have greater codes.
-    fn code(self) -> i32 {
-        match self {
-            Self::Passed => 0,
-            Self::Outliers => 1,
-            Self::WrongMessages => 2,
-            Self::Stopped(signal) => 2 + signal,
-        }
-    }
-
-    fn from_code(code: i32) -> Self {
-        let plain = [Self::Passed, Self::Outliers, Self::WrongMessages];
-        plain.into_iter().find(|plain| plain.code() == code).unwrap_or(Self::Stopped(code - 2))
+impl Options {
+    /// Finds, before any rank is started, what would stop a job of `ranks` on this host.
+    pub fn preflight(&self, ranks: usize) -> Result<(), Error> {
+        self.settings.validate(ranks, ranks)?;
+        Writer::new(self)?.check()
     }
 }
 

@@ -1,10 +1,8 @@
 //! What a run is asked to do.
 
-use std::iter;
-use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::{iter, num::NonZeroUsize, path::PathBuf};
 
-use crate::{Choice, Collective, DataType, Error, Operator, json, plot};
+use crate::{Choice, Collective, DataType, Error, Operator};
 
 /// The settings of a run. Every rank must be given the same.
 #[derive(Clone, Debug)]
@@ -61,14 +59,6 @@ pub(crate) struct Series {
 }
 
 impl Options {
-    /// Finds, before any rank is started, what would stop a job of `ranks` on this host.
-    pub fn preflight(&self, ranks: usize) -> Result<(), Error> {
-        self.validate(ranks, ranks)?;
-        self.device.as_deref().map(|vendor| oxccl::Config::new().devices(vendor)).transpose()?;
-        self.plot.as_deref().map_or(Ok(()), plot::probe)?;
-        self.json.as_deref().map_or(Ok(()), json::probe)
-    }
-
     pub(crate) fn validate(&self, ranks: usize, ranks_on_host: usize) -> Result<(), Error> {
         let Self { min_bytes, max_bytes, .. } = *self;
         let system = rustix::system::sysinfo();

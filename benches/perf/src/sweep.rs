@@ -21,6 +21,16 @@ use crate::{Collective, Error, Options, carriers, json, table};
 const STEADY_SECONDS: f64 = 0.02;
 const MOST_REPEATS: f64 = 1e5;
 
+impl Options {
+    /// Finds, before any rank is started, what would stop a job of `ranks` on this host.
+    pub fn preflight(&self, ranks: usize) -> Result<(), Error> {
+        self.validate(ranks, ranks)?;
+        self.device.as_deref().map(|vendor| oxccl::Config::new().devices(vendor)).transpose()?;
+        self.plot.as_deref().map_or(Ok(()), plot::probe)?;
+        self.json.as_deref().map_or(Ok(()), json::probe)
+    }
+}
+
 /// Runs the benchmark as one rank of `world`. Rank 0 writes the table to `out`, row by row.
 pub fn run(world: &Communicator, options: &Options, out: &mut dyn Write) -> Result<(), Error> {
     let (memory, device, mut report) = agree(world, prepare(world, options))?;

@@ -16,18 +16,6 @@ use crate::narrow::canonical_f32;
 compile_loops!(Avx2, f16 = HardwareF16<8>, features = "avx2,f16c");
 compile_loops!(Avx512, f16 = HardwareF16<16>, features = "avx512f,avx512bw,avx512dq,avx512vl");
 
-pub(crate) fn has_avx2() -> bool {
-    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
-}
-
-pub(crate) fn has_avx512() -> bool {
-    has_avx2()
-        && is_x86_feature_detected!("avx512f")
-        && is_x86_feature_detected!("avx512bw")
-        && is_x86_feature_detected!("avx512dq")
-        && is_x86_feature_detected!("avx512vl")
-}
-
 /// f16, converted by F16C if `LANES` is 8, and by F16C and AVX-512 F if it is 16.
 pub(crate) struct HardwareF16<const LANES: usize>;
 

@@ -1,49 +1,27 @@
-//! Collectives, sends and receives.
+//! Collectives, sends and receives, and the creation of their operators.
 
-use std::ffi::{c_int, c_void};
+use std::{
+    ffi::{c_int, c_void},
+    ptr::NonNull,
+};
 
 use oxccl::{
     device::StreamRef,
-    inspect::Query,
-    untyped::{Call, Collective, DataType, Span},
+    untyped::{Call, Collective, Span},
 };
+use oxccl_os::lock;
 
 use crate::{
     comm::Comm,
-    group,
+    group::{self, Request},
     handle::Handle,
-    operators,
+    operators::{self, ScaledSum},
     ranks::Side,
-    result::{Code, Fault, Result, natural},
+    result::{Code, Fault, Out, Result, exported, given, natural},
 };
 
 type Address = *const c_void;
 type Stream = *mut c_void;
-
-/// A call whose buffers are known, and which has not begun.
-pub(crate) struct Request {
-    pub(crate) call: Call<'static>,
-    pub(crate) stream: StreamRef<'static>,
-    pub(crate) is_on_gpu: bool,
-    /// The collective, or none for a send or receive; the type; and the longer buffer's length.
-    outline: (Option<Collective>, DataType, usize),
-}
-
-impl Request {
-    /// What to ask the simulator. A message is a broadcast between two ranks.
-    pub(crate) fn query(&self, comm: &Comm) -> Result<Query> {
-        let (world, (collective, data_type, len)) = (&comm.ranks()?.world, self.outline);
-        let mut hosts: Vec<_> = (0..world.size()).map(|rank| world.host_name(rank)).collect();
-        hosts.sort_unstable();
-        hosts.dedup();
-        let (collective, ranks) =
-            collective.map_or((Collective::BROADCAST, 2), |c| (c, world.size()));
-        let mut query = Query::new(collective, ranks);
-        (query.hosts, query.rank) = (hosts.len().min(ranks), Some(0));
-        (query.bytes, query.data_type) = (len * data_type.size().unwrap_or(0), data_type);
-        Ok(query)
-    }
-}
 
 /// How many blocks a buffer has, and on which ranks it is used.
 #[derive(Clone, Copy)]
@@ -131,7 +109,7 @@ impl Common {
 /// Gives a call an `ncclRedOp_t` or a root.
 macro_rules! with_argument {
     ($call:ident, $comm:ident, $is_on_gpu:ident, op, $value:ident) => {
-        $call.reduction(operators::reduction($comm, $value, $is_on_gpu)?)
+        $call.reduction(operators::reduction(&$comm.operators, $value, $is_on_gpu)?)
     };
     ($call:ident, $comm:ident, $is_on_gpu:ident, root, $value:ident) => {
         $call.root(natural("root", $value)?)
@@ -221,4 +199,30 @@ unsafe extern "C" fn ncclRecv(
     };
     // SAFETY: the header asks that of the caller.
     unsafe { common.submit(None, [(data, Blocks::None), (data, Blocks::One)], receive) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ncclRedOpCreatePreMulSum(
+    op: Out<'_, c_int>,
+    scalar: Option<NonNull<c_void>>,
+    type_number: c_int,
+    residence: c_int,
+    comm: Handle,
+) -> Code {
+    exported("ncclRedOpCreatePreMulSum", || {
+        let (op, data_type, comm) =
+            (given("op", op)?, operators::data_type(type_number)?, comm.get()?);
+        let address = given("scalar", scalar)?.as_ptr().expose_provenance();
+        // SAFETY: the header asks that of the caller.
+        let sum = unsafe { ScaledSum::new(address, data_type, residence, comm.ranks()?) }?;
+        lock(&comm.operators).insert(*op.write(operators::next_number()), sum);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclRedOpDestroy(op: c_int, comm: Handle) -> Code {
+    exported("ncclRedOpDestroy", || {
+        lock(&comm.get()?.operators).remove(&op).map(drop).ok_or_else(|| operators::unknown(op))
+    })
 }

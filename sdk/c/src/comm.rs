@@ -1,17 +1,25 @@
 //! A communicator as C has it: one that may still be forming, or may have failed to.
 
-use std::sync::{
-    Mutex, OnceLock,
-    atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
+    },
 };
+
+use oxccl::Registration;
 
 use crate::{
     config::Options,
-    memory::Registrations,
     operators::Operators,
     ranks::Ranks,
     result::{Code, Fault, Result},
 };
+
+/// A communicator's registrations, by their handles. A GPU's memory needs none, since networks see
+/// only the slots that it is staged in.
+type Registrations = BTreeMap<usize, Option<Registration>>;
 
 pub(crate) struct Comm {
     pub(crate) options: Options,
@@ -108,4 +116,28 @@ impl Comm {
 
 fn unready() -> Fault {
     Fault::argument("comm is not ready: wait until ncclCommGetAsyncError gives ncclSuccess")
+}
+
+/// The part of ending a communicator that waits for its streams.
+///
+/// Its calls may be queued behind those of another communicator that the program has yet to abort,
+/// so inside a group this is left to the group's end.
+pub(crate) enum Cleanup {
+    AfterAbort(Arc<Comm>),
+    AfterDestroy(Arc<Comm>),
+}
+
+impl Cleanup {
+    /// Waits, and frees the communicator unless a handle or another thread's call still has it.
+    pub(crate) fn run(self) -> Result<()> {
+        let (Self::AfterAbort(comm) | Self::AfterDestroy(comm)) = &self;
+        let Some(gpu) = comm.ranks().ok().and_then(|ranks| ranks.on_gpu.as_ref()) else {
+            return Ok(());
+        };
+        match (gpu.release_and_wait(), &self) {
+            // This is the last chance to say that a call failed.
+            (Some(error), Self::AfterDestroy(_)) => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
 }

@@ -1,44 +1,13 @@
 //! Ends communicators.
 
-use std::{
-    ffi::c_int,
-    sync::{Arc, atomic::Ordering::SeqCst},
-};
+use std::{ffi::c_int, sync::atomic::Ordering::SeqCst};
 
 use crate::{
-    comm::Comm,
+    comm::Cleanup,
     group,
     handle::Handle,
-    result::{Code, Fault, Result, exported},
+    result::{Code, Fault, exported},
 };
-
-/// The part of ending a communicator that waits for its streams.
-///
-/// Its calls may be queued behind those of another communicator that the program has yet to abort,
-/// so inside a group this is left to the group's end.
-pub(crate) enum Cleanup {
-    AfterAbort(Arc<Comm>),
-    AfterDestroy(Arc<Comm>),
-}
-
-impl Cleanup {
-    /// Waits, and frees the communicator unless a handle or another thread's call still has it.
-    pub(crate) fn run(self) -> Result<()> {
-        let (Self::AfterAbort(comm) | Self::AfterDestroy(comm)) = &self;
-        let Some(gpu) = comm.ranks().ok().and_then(|ranks| ranks.on_gpu.as_ref()) else {
-            return Ok(());
-        };
-        match (gpu.release_and_wait(), &self) {
-            // This is the last chance to say that a call failed.
-            (Some(error), Self::AfterDestroy(_)) => Err(error.into()),
-            _ => Ok(()),
-        }
-    }
-
-    fn submit(self) -> Result<()> {
-        group::defer_cleanup(self).map_or(Ok(()), Self::run)
-    }
-}
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommFinalize(comm: Handle) -> Code {
@@ -53,7 +22,7 @@ extern "C" fn ncclCommFinalize(comm: Handle) -> Code {
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommDestroy(comm: Handle) -> Code {
     exported("ncclCommDestroy", || {
-        if comm.is_null() { Ok(()) } else { Cleanup::AfterDestroy(comm.retire()?).submit() }
+        if comm.is_null() { Ok(()) } else { group::clean_up(Cleanup::AfterDestroy(comm.retire()?)) }
     })
 }
 
@@ -65,7 +34,7 @@ extern "C" fn ncclCommAbort(comm: Handle) -> Code {
         }
         let comm = comm.retire()?;
         comm.abort();
-        Cleanup::AfterAbort(comm).submit()
+        group::clean_up(Cleanup::AfterAbort(comm))
     })
 }
 
@@ -80,6 +49,6 @@ extern "C" fn ncclCommRevoke(comm: Handle, flags: c_int) -> Code {
         }
         let comm = comm.get()?;
         comm.revoke()?;
-        Cleanup::AfterAbort(comm.clone()).submit()
+        group::clean_up(Cleanup::AfterAbort(comm.clone()))
     })
 }

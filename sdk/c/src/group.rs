@@ -6,17 +6,44 @@ use std::{
     sync::Arc,
 };
 
-use oxccl::device;
+use oxccl::{
+    device::{self, StreamRef},
+    inspect::Query,
+    untyped::{Call, Collective, DataType},
+};
 
 use crate::{
-    calls::Request,
-    comm::Comm,
+    comm::{Cleanup, Comm},
     config::Preamble,
-    ending::Cleanup,
     founding::Founding,
     ranks::Side,
     result::{Code, Fault, Result, contained, exported, given, starting},
 };
+
+/// A call whose buffers are known, and which has not begun.
+pub(crate) struct Request {
+    pub(crate) call: Call<'static>,
+    pub(crate) stream: StreamRef<'static>,
+    pub(crate) is_on_gpu: bool,
+    /// The collective, or none for a send or receive; the type; and the longer buffer's length.
+    pub(crate) outline: (Option<Collective>, DataType, usize),
+}
+
+impl Request {
+    /// What to ask the simulator. A message is a broadcast between two ranks.
+    fn query(&self, comm: &Comm) -> Result<Query> {
+        let (world, (collective, data_type, len)) = (&comm.ranks()?.world, self.outline);
+        let mut hosts: Vec<_> = (0..world.size()).map(|rank| world.host_name(rank)).collect();
+        hosts.sort_unstable();
+        hosts.dedup();
+        let (collective, ranks) =
+            collective.map_or((Collective::BROADCAST, 2), |c| (c, world.size()));
+        let mut query = Query::new(collective, ranks);
+        (query.hosts, query.rank) = (hosts.len().min(ranks), Some(0));
+        (query.bytes, query.data_type) = (len * data_type.size().unwrap_or(0), data_type);
+        Ok(query)
+    }
+}
 
 #[derive(Default)]
 struct Deferred {
@@ -57,22 +84,22 @@ pub(crate) fn defer_request(comm: Arc<Comm>, request: Request) {
     DEFERRED.with_borrow_mut(|deferred| deferred.requests.push((comm, request)));
 }
 
-/// Gives `founding` back unless a group is open.
-pub(crate) fn defer_founding(founding: Founding) -> Option<Founding> {
+/// Begins `founding` now, or at the end of the group if one is open.
+pub(crate) fn begin(founding: Founding) -> Result<Code> {
     if !is_open() {
-        return Some(founding);
+        return Founding::begin_all(vec![founding]);
     }
     DEFERRED.with_borrow_mut(|deferred| deferred.foundings.push(founding));
-    None
+    Ok(Code::SUCCESS)
 }
 
-/// Gives `cleanup` back unless a group is open.
-pub(crate) fn defer_cleanup(cleanup: Cleanup) -> Option<Cleanup> {
+/// Runs `cleanup` now, or at the end of the group if one is open.
+pub(crate) fn clean_up(cleanup: Cleanup) -> Result<()> {
     if !is_open() {
-        return Some(cleanup);
+        return cleanup.run();
     }
     DEFERRED.with_borrow_mut(|deferred| deferred.cleanups.push(cleanup));
-    None
+    Ok(())
 }
 
 /// Closes a group. `finish` gets its calls if it was the outermost and none was refused, and its

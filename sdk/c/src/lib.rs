@@ -16,6 +16,7 @@ mod founding;
 mod gpus;
 mod group;
 mod handle;
+mod init;
 mod memory;
 mod operators;
 mod queries;

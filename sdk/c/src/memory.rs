@@ -14,18 +14,13 @@ use oxccl::{Registration, SharedBuffer};
 use oxccl_os::lock;
 
 use crate::{
-    founding::Out,
     gpus::{current_gpu, host_can_read},
     handle::Handle,
-    result::{Code, Fault, Result, exported, given},
+    result::{Code, Fault, Out, Result, exported, given},
 };
 
 /// The owner of each allocation, by its address.
 static ALLOCATIONS: Mutex<BTreeMap<usize, Box<dyn Send>>> = Mutex::new(BTreeMap::new());
-
-/// A communicator's registrations, by their handles. A GPU's memory needs none, since networks see
-/// only the slots that it is staged in.
-pub(crate) type Registrations = BTreeMap<usize, Option<Registration>>;
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclMemAlloc(pointer: Out<'_, *mut c_void>, size: usize) -> Code {

@@ -2,21 +2,21 @@
 
 use std::{
     collections::BTreeMap,
-    ffi::{c_int, c_void},
+    ffi::c_int,
     ptr,
-    sync::atomic::{AtomicU32, Ordering::Relaxed},
+    sync::{
+        Mutex,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
 };
 
 use oxccl::untyped::{DataType, ReduceOp, Reduction};
 use oxccl_os::lock;
 
 use crate::{
-    comm::Comm,
-    founding::Out,
     gpus::host_can_read,
-    handle::Handle,
     ranks::Ranks,
-    result::{Code, Fault, Result, exported, given},
+    result::{Fault, Result},
 };
 
 const TYPES: [DataType; 12] = [
@@ -57,6 +57,28 @@ pub(crate) enum ScaledSum {
     At(Scalar, DataType),
 }
 
+impl ScaledSum {
+    /// # Safety
+    /// `address` must hold an element of that type, whenever `residence` says that it is read.
+    pub(crate) unsafe fn new(
+        address: usize,
+        data_type: DataType,
+        residence: c_int,
+        ranks: &Ranks,
+    ) -> Result<Self> {
+        let scalar = Scalar::at(address, ranks)?;
+        match residence {
+            AT_EACH_CALL => Ok(Self::At(scalar, data_type)),
+            NOW => {
+                let address = scalar.on_host("residence says that it is on the host")?;
+                // SAFETY: the caller's promise.
+                Ok(Self::By(unsafe { scaled_by(address, data_type) }))
+            }
+            other => Err(Fault::argument(format!("residence is {other}, not 0 or 1"))),
+        }
+    }
+}
+
 /// A scalar's addresses on the host and on the rank's GPU. It has at least one.
 #[derive(Clone, Copy)]
 pub(crate) struct Scalar {
@@ -90,15 +112,19 @@ unsafe fn scaled_by(address: usize, data_type: DataType) -> Reduction {
 
 /// The arms meet outside a `Result`, which keeps a built-in operator in registers.
 #[inline(always)]
-pub(crate) fn reduction(comm: &Comm, number: c_int, is_on_gpu: bool) -> Result<Reduction> {
+pub(crate) fn reduction(
+    own: &Mutex<Operators>,
+    number: c_int,
+    is_on_gpu: bool,
+) -> Result<Reduction> {
     Ok(match BUILT_IN.get(number as usize) {
         Some(&op) => op.into(),
-        None => created(comm, number, is_on_gpu)?,
+        None => created(own, number, is_on_gpu)?,
     })
 }
 
-fn created(comm: &Comm, number: c_int, is_on_gpu: bool) -> Result<Reduction> {
-    Ok(match *lock(&comm.operators).get(&number).ok_or_else(|| unknown(number))? {
+fn created(own: &Mutex<Operators>, number: c_int, is_on_gpu: bool) -> Result<Reduction> {
+    Ok(match *lock(own).get(&number).ok_or_else(|| unknown(number))? {
         ScaledSum::By(reduction) => reduction,
         ScaledSum::At(Scalar { gpu: Some(address), .. }, data_type) if is_on_gpu => {
             // SAFETY: whoever created the operator promised it.
@@ -111,46 +137,13 @@ fn created(comm: &Comm, number: c_int, is_on_gpu: bool) -> Result<Reduction> {
     })
 }
 
-fn unknown(number: c_int) -> Fault {
+pub(crate) fn unknown(number: c_int) -> Fault {
     Fault::argument(format!("op is {number}, which was not created for this communicator"))
 }
 
 /// A number that no other communicator's operator has, so that a mix-up is caught.
-fn next_number() -> c_int {
+pub(crate) fn next_number() -> c_int {
     static CREATED: AtomicU32 = AtomicU32::new(0);
     let first = BUILT_IN.len() as u32;
     (first + CREATED.fetch_add(1, Relaxed) % (c_int::MAX as u32 - first)).cast_signed()
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ncclRedOpCreatePreMulSum(
-    op: Out<'_, c_int>,
-    scalar: Option<ptr::NonNull<c_void>>,
-    type_number: c_int,
-    residence: c_int,
-    comm: Handle,
-) -> Code {
-    exported("ncclRedOpCreatePreMulSum", || {
-        let (op, data_type, comm) = (given("op", op)?, data_type(type_number)?, comm.get()?);
-        let address = given("scalar", scalar)?.as_ptr().expose_provenance();
-        let scalar = Scalar::at(address, comm.ranks()?)?;
-        let sum = match residence {
-            AT_EACH_CALL => ScaledSum::At(scalar, data_type),
-            NOW => {
-                let address = scalar.on_host("residence says that it is on the host")?;
-                // SAFETY: the header asks that of the caller.
-                ScaledSum::By(unsafe { scaled_by(address, data_type) })
-            }
-            other => return Err(Fault::argument(format!("residence is {other}, not 0 or 1"))),
-        };
-        lock(&comm.operators).insert(*op.write(next_number()), sum);
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ncclRedOpDestroy(op: c_int, comm: Handle) -> Code {
-    exported("ncclRedOpDestroy", || {
-        lock(&comm.get()?.operators).remove(&op).map(drop).ok_or_else(|| unknown(op))
-    })
 }

@@ -6,10 +6,9 @@ use std::{
 };
 
 use crate::{
-    founding::Out,
     handle::Handle,
     ranks::Ranks,
-    result::{self, Code, contained, exported, given},
+    result::{self, Code, Out, contained, exported, given},
 };
 
 /// The release of NCCL whose interface this is, as in `nccl.h`.

@@ -2,6 +2,7 @@
 
 use std::{
     ffi::{CStr, c_int},
+    mem::MaybeUninit,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Mutex,
 };
@@ -38,6 +39,9 @@ impl Code {
         }
     }
 }
+
+/// Where a function stores what it gives back.
+pub(crate) type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
 
 /// An error as C gets it.
 #[derive(Clone, Debug)]

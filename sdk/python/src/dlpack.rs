@@ -11,7 +11,7 @@ use pyo3::{
     types::{PyDict, PyString},
 };
 
-use crate::{element::Element, view::Layout};
+use crate::element::{Element, Layout};
 
 #[repr(C)]
 struct Tensor {

@@ -100,3 +100,12 @@ impl Element {
         }
     }
 }
+
+/// What either protocol says of an array.
+pub(crate) struct Layout {
+    pub(crate) address: u64,
+    pub(crate) len: usize,
+    pub(crate) element: Element,
+    pub(crate) is_contiguous: bool,
+    pub(crate) is_read_only: bool,
+}

@@ -8,10 +8,11 @@ mod device;
 mod dlpack;
 mod element;
 mod error;
+mod flight;
 mod invitation;
 mod life;
 mod ranks;
-mod request;
+
 mod settings;
 mod shared;
 mod view;
@@ -30,7 +31,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<device::DeviceRanks>()?;
     module.add_class::<invitation::Invitation>()?;
     module.add_class::<ranks::Ranks>()?;
-    module.add_class::<request::Request>()?;
+    module.add_class::<ranks::Request>()?;
     module.add_class::<settings::BackendSettings>()?;
     module.add_class::<shared::SharedMemory>()?;
     module.add_class::<view::View>()?;

@@ -9,18 +9,9 @@ use pyo3::{exceptions::PyException, ffi, intern, prelude::*};
 
 use crate::{
     dlpack::{self, Gpu},
-    element::Element,
+    element::{Element, Layout},
     error::invalid,
 };
-
-/// What either protocol says of an array.
-pub(crate) struct Layout {
-    pub(crate) address: u64,
-    pub(crate) len: usize,
-    pub(crate) element: Element,
-    pub(crate) is_contiguous: bool,
-    pub(crate) is_read_only: bool,
-}
 
 /// A loan through the buffer protocol. PyO3's own refuses scalars, and ctypes' arrays.
 struct Buffer(Box<ffi::Py_buffer>);

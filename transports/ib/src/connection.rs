@@ -12,7 +12,7 @@ use crate::{
     handshake::{Call, Hello},
     options::Options,
     port::Port,
-    regions::Memory,
+    queues::Memory,
     verbs::{Domain, QueuePairs},
 };
 

@@ -1,10 +1,8 @@
 //! What the protocol needs of an adapter.
 
-use std::sync::Arc;
+use std::{any::Any, os::fd::OwnedFd, sync::Arc};
 
-use oxccl_sdk::Result;
-
-use crate::regions::{Access, Memory, Region};
+use oxccl_sdk::{MemoryKind, NetBuffer, Result};
 
 /// The queue pairs of one connection, called lanes, and their one queue of completions. Dropping
 /// it ends all their work.
@@ -76,4 +74,43 @@ pub(crate) struct Completion {
     /// For what has arrived, its size and the sender's note.
     pub(crate) size: u32,
     pub(crate) note: u32,
+}
+
+/// Each allows what those before it do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Access {
+    /// The adapter reads it.
+    Source,
+    /// The adapter writes it, where this end says.
+    Local,
+    /// Peers write it.
+    Target,
+}
+
+#[derive(Debug)]
+pub(crate) struct Memory {
+    pub(crate) address: usize,
+    pub(crate) size: usize,
+    pub(crate) kind: MemoryKind,
+    /// The dma-buf that holds it, and its offset there.
+    pub(crate) dma_buf: Option<(OwnedFd, u64)>,
+}
+
+impl Memory {
+    pub(crate) fn of(buffer: NetBuffer) -> Self {
+        Self { address: buffer.address.addr(), size: buffer.size, kind: buffer.kind, dma_buf: None }
+    }
+
+    pub(crate) fn holds(&self, buffer: &NetBuffer) -> bool {
+        let offset = buffer.address.addr().checked_sub(self.address);
+        offset.and_then(|offset| self.size.checked_sub(offset)) >= Some(buffer.size)
+    }
+}
+
+/// Memory that is pinned until this is dropped.
+pub(crate) struct Region {
+    pub(crate) access: Access,
+    pub(crate) local_key: u32,
+    pub(crate) remote_key: u32,
+    pub(crate) _pin: Box<dyn Any + Send + Sync>,
 }

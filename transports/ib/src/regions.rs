@@ -5,54 +5,13 @@
 //! memory, and be mistaken for a new buffer at the same address.
 
 use std::{
-    any::Any,
     collections::HashMap,
-    os::fd::OwnedFd,
     sync::{Arc, Mutex, Weak},
 };
 
-use oxccl_sdk::{Error, MemoryKind, NetBuffer, Result, lock};
+use oxccl_sdk::{Error, NetBuffer, Result, lock};
 
-use crate::queues::Queues;
-
-/// Each allows what those before it do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum Access {
-    /// The adapter reads it.
-    Source,
-    /// The adapter writes it, where this end says.
-    Local,
-    /// Peers write it.
-    Target,
-}
-
-#[derive(Debug)]
-pub(crate) struct Memory {
-    pub(crate) address: usize,
-    pub(crate) size: usize,
-    pub(crate) kind: MemoryKind,
-    /// The dma-buf that holds it, and its offset there.
-    pub(crate) dma_buf: Option<(OwnedFd, u64)>,
-}
-
-impl Memory {
-    pub(crate) fn of(buffer: NetBuffer) -> Self {
-        Self { address: buffer.address.addr(), size: buffer.size, kind: buffer.kind, dma_buf: None }
-    }
-
-    fn holds(&self, buffer: &NetBuffer) -> bool {
-        let offset = buffer.address.addr().checked_sub(self.address);
-        offset.and_then(|offset| self.size.checked_sub(offset)) >= Some(buffer.size)
-    }
-}
-
-/// Memory that is pinned until this is dropped.
-pub(crate) struct Region {
-    pub(crate) access: Access,
-    pub(crate) local_key: u32,
-    pub(crate) remote_key: u32,
-    pub(crate) _pin: Box<dyn Any + Send + Sync>,
-}
+use crate::queues::{Access, Memory, Queues, Region};
 
 /// The regions of one adapter, so that a buffer used with many peers is pinned once.
 ///
@@ -121,6 +80,8 @@ impl Registry {
 
 #[cfg(test)]
 mod tests {
+    use oxccl_sdk::MemoryKind;
+
     use std::cell::Cell;
 
     use super::*;

@@ -1,24 +1,20 @@
 //! Builds the GPU plugins' tests, and runs them on the stand-in drivers.
 
 mod bundle;
-mod toolkits;
 
-use std::fs;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::{path::Path, process::Command};
 
 use anyhow::Result;
 
+use crate::{
+    needs::Need,
+    python,
+    suite::{Suite, When},
+    toolkits::{CXX, HIP, NVRTC},
+    workspace::{Workspace, has_program, run},
+};
+
 pub(crate) use bundle::make as bundle;
-pub(crate) use toolkits::{HIP, NVRTC};
-
-use crate::needs::Need;
-use crate::python;
-use crate::suites::{Suite, When};
-use crate::workspace::{Workspace, has_program, run};
-
-/// The stand-ins compile the kernels for the CPU.
-pub(crate) const CXX: Need = Need::debian("g++", |_| has_program("c++"));
 
 const IP: Need = Need::debian("iproute2", |_| has_program("ip"));
 
@@ -28,7 +24,7 @@ pub(crate) const SUITE: Suite = Suite {
     needs: &[NVRTC, HIP, CXX, IP],
     when: When::Always,
     run: |workspace| {
-        let drivers = stand_ins(workspace)?;
+        let drivers = workspace.build_stand_ins()?;
         rehearse(workspace, &drivers, "cuda", &bundle::of_test_build(workspace)?)?;
         // These use both vendors at once.
         run_on(
@@ -54,7 +50,7 @@ pub(crate) const BUNDLE: Suite = Suite {
         "xtask/src/gpu",
     ]),
     run: |workspace| {
-        let (drivers, bundle) = (stand_ins(workspace)?, bundle::pack(workspace)?);
+        let (drivers, bundle) = (workspace.build_stand_ins()?, bundle::pack(workspace)?);
         ["cuda", "rocm"]
             .iter()
             .try_for_each(|vendor| rehearse(workspace, &drivers, vendor, &bundle))
@@ -82,20 +78,4 @@ fn run_on(
 ) -> Result<()> {
     command.envs((HIP.variables)(workspace)).envs(workspace.test_variables());
     run(command.env("LD_LIBRARY_PATH", drivers).env("OXCCL_TEST_DEVICE", vendor))
-}
-
-/// Builds the stand-in drivers, and returns their folder.
-pub(crate) fn stand_ins(workspace: &Workspace) -> Result<PathBuf> {
-    workspace.build_test_libraries()?;
-    let folder = workspace.target.join("stand-ins");
-    if folder.exists() {
-        fs::remove_dir_all(&folder)?;
-    }
-    fs::create_dir_all(&folder)?;
-    // Each is a copy, so that it has its own state. The links hide those of a real driver.
-    for (name, link) in [("libcuda.so.1", "libcuda.so"), ("libamdhip64.so.6", "libamdhip64.so.7")] {
-        fs::copy(workspace.target.join("debug/liboxccl_stand_in.so"), folder.join(name))?;
-        std::os::unix::fs::symlink(name, folder.join(link))?;
-    }
-    Ok(folder)
 }

@@ -1,26 +1,20 @@
 //! Builds the RDMA plugin, and tests it on Soft-RoCE in a guest.
 
 pub(crate) mod guest;
-mod libclang;
+
 mod parts;
 
-use std::env;
-use std::process::{self, Command};
+use std::{env, process};
 
 use anyhow::Result;
 
-use crate::needs::{Need, is_installed, lacking, meet, succeeds};
-use crate::plugins;
-use crate::suites::{Suite, When};
-use crate::workspace::{Workspace, has_program, run};
-
-const PKG_CONFIG: Need = Need::debian("pkg-config", |_| has_program("pkg-config"));
-/// Version 1.13 is that of rdma-core 35, the first with `ibv_is_fork_initialized`.
-const VERBS: Need = Need::debian("libibverbs-dev", |_| has_library("libibverbs >= 1.13"));
-const RDMACM: Need = Need::debian("librdmacm-dev", |_| has_library("librdmacm"));
-
-/// What rdma-sys looks for.
-pub(crate) const HEADERS_AND_LIBCLANG: &[Need] = &[PKG_CONFIG, VERBS, RDMACM, libclang::NEED];
+use crate::{
+    needs::{Need, is_installed},
+    plugins,
+    suite::{Suite, When},
+    toolkits::{PKG_CONFIG, RDMACM, VERBS, libclang},
+    workspace::{Workspace, has_program, run},
+};
 
 pub(crate) const SUITE: Suite = Suite {
     name: "rdma",
@@ -47,22 +41,6 @@ pub(crate) const SUITE: Suite = Suite {
     ]),
     run: test,
 };
-
-/// If the plugin lacks only a libclang, fetches one into the build folder, or says what to install.
-pub(crate) fn offer_libclang(workspace: &Workspace) {
-    if lacking(workspace, HEADERS_AND_LIBCLANG).as_deref() != Some(libclang::NEED.name) {
-        return;
-    }
-    if !has_program("micromamba") {
-        eprintln!("xtask: to build oxccl-ib, {}", libclang::ADVICE);
-    } else if let Err(error) = meet(workspace, [&libclang::NEED]) {
-        eprintln!("xtask: {error:#}");
-    }
-}
-
-fn has_library(name: &str) -> bool {
-    succeeds(Command::new("pkg-config").args(["--exists", name]))
-}
 
 /// Has cargo run the tests through `xtask guest`, one at a time, since they cut each other's rails.
 fn test(workspace: &Workspace) -> Result<()> {

@@ -5,46 +5,15 @@ mod costs;
 mod leads;
 
 use anyhow::Result;
-use clap::ValueEnum;
 
-use crate::contest::Arena;
-use crate::libraries::{Library, Oxccl, Program, Transport};
-use crate::report::Section;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub(crate) enum Row {
-    /// All-reduce between 2 ranks over shared memory
-    AllReduce,
-    /// All-reduce between 2 ranks on oxccl's shared buffers
-    Shared,
-    /// The other collectives between 2 ranks over shared memory
-    Collectives,
-    /// All-reduce between 2 ranks over loopback TCP
-    Tcp,
-    /// All-reduce among 8 ranks on 2 cores
-    Crowded,
-    /// All-reduce among 4 hosts on links of 1 Gbit/s
-    Hosts,
-    /// What reproducible sums cost on one host
-    Reproducible,
-    /// The processor time of an idle communicator
-    Idle,
-    /// One integer summed at a root in five ways, beside MPI_Reduce
-    Abstraction,
-    /// PyTorch on 2 ranks, beside Gloo
-    Torch,
-}
+use crate::{
+    contest::Arena,
+    libraries::{Library, Oxccl, Program, Transport},
+    options::Row,
+    report::Section,
+};
 
 impl Row {
-    pub(crate) fn name(self) -> String {
-        self.to_possible_value().expect("no row is hidden").get_name().into()
-    }
-
-    pub(crate) fn title(self) -> String {
-        let value = self.to_possible_value().expect("no row is hidden");
-        value.get_help().expect("every row is documented").to_string()
-    }
-
     pub(crate) fn measure(self, arena: &Arena) -> Result<Section> {
         match self {
             Self::AllReduce => leads::ALL_REDUCE.measure(arena),

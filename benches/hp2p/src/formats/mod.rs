@@ -17,33 +17,12 @@ use oxccl_chart::file;
 use oxccl_os::check_memory;
 use oxccl_settings::open_file;
 
-use crate::{Error, Options, read, report::Report, unreadable, unwritable};
+use crate::{Error, Options, options::Format, read, report::Report, unreadable, unwritable};
 
 /// The largest report that is read.
 const MOST_MEBIBYTES: u64 = 4096;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Format {
-    Html,
-    Json,
-    Png,
-    Binary,
-}
-
 impl Format {
-    fn extension(self) -> &'static str {
-        ["html", "json", "png", "bin"][self as usize]
-    }
-
-    pub(crate) fn named(name: &str) -> Option<Self> {
-        let mut all = [Self::Html, Self::Json, Self::Png, Self::Binary].into_iter();
-        all.find(|format| name.eq_ignore_ascii_case(format.extension()))
-    }
-
-    fn of(path: &Path) -> Option<Self> {
-        Self::named(path.extension()?.to_str()?)
-    }
-
     fn encode(self, report: &Report, plotly: &str) -> Vec<u8> {
         match self {
             Self::Html => html::encode(report, plotly),

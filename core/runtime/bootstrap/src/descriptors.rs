@@ -13,7 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use oxccl_os::Limit;
+pub use crate::error::is_shortage;
 
 /// How many milliseconds a run of failures may last.
 const LONGEST_RUN: u64 = 500;
@@ -28,11 +28,6 @@ static LAST_FAILURE: AtomicU64 = AtomicU64::new(0);
 /// How often the process has been found to be out of descriptors, and the latest error's code.
 static SHORTAGES: AtomicU64 = AtomicU64::new(0);
 static CODE: AtomicI32 = AtomicI32::new(libc::EMFILE);
-
-/// Whether `error` says that the process or the system has no descriptor left.
-pub fn is_shortage(error: &io::Error) -> bool {
-    matches!(Limit::behind(error), Some(Limit::Descriptors | Limit::SystemFiles))
-}
 
 /// Takes note of a failure that will be retried, if it is a shortage.
 pub fn note_failure(error: &io::Error) {

@@ -5,7 +5,7 @@ use std::{fmt::Display, io, net::SocketAddr};
 use oxccl_os::Limit;
 use serde::{Deserialize, Serialize};
 
-use crate::{Gone, Member, descriptors};
+use crate::Gone;
 
 /// Why a job did not start. The meeting point sends its errors to every rank that checked in.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
@@ -131,16 +131,16 @@ impl Error {
         }
     }
 
-    pub(crate) fn lost(rank: u32, member: &Member, why: &Gone) -> Error {
+    pub(crate) fn lost(rank: u32, host: &str, why: &Gone) -> Error {
         let fate = match why {
             Gone::Closed => "left during start-up".into(),
             Gone::Died(how) => format!("died during start-up: {how}"),
         };
-        Error::Lost { rank, host: member.host_name.clone(), fate }
+        Error::Lost { rank, host: host.into(), fate }
     }
 
     pub(crate) fn system(action: impl Display) -> impl FnOnce(io::Error) -> Error {
-        move |cause| match descriptors::is_shortage(&cause) {
+        move |cause| match is_shortage(&cause) {
             true => Error::out_of_descriptors(&cause),
             false => Error::System { action: action.to_string(), cause: cause.to_string() },
         }
@@ -178,4 +178,9 @@ fn strangers(count: u32) -> String {
         0 => String::new(),
         _ => format!(" (callers turned away for a wrong job key or protocol version: {count})"),
     }
+}
+
+/// Whether `error` says that the process or the system has no descriptor left.
+pub fn is_shortage(error: &io::Error) -> bool {
+    matches!(Limit::behind(error), Some(Limit::Descriptors | Limit::SystemFiles))
 }

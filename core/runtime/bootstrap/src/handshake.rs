@@ -9,16 +9,18 @@
 //!
 //! The caller goes first, so a stranger who dials gets nothing to test guesses of a key against.
 
-use std::io;
-use std::net::SocketAddr;
-use std::time::Duration;
+use std::{io, net::SocketAddr, time::Duration};
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
 
-use crate::descriptors;
-use crate::net::{self, Stream};
-use crate::wire::VERSION;
+use crate::{
+    background, descriptors,
+    net::{self, Stream},
+    wire::VERSION,
+};
 
 pub(crate) type Key = [u8; 32];
 /// Drawn by each listener of a rank, so that a later job on the same port is not taken for it.
@@ -144,4 +146,20 @@ async fn read<const N: usize>(stream: &mut TcpStream) -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     stream.read_exact(&mut bytes).await?;
     Ok(bytes)
+}
+
+/// Repeats `attempt`, with pauses that grow, until it succeeds or the listener is shown to be gone.
+pub(crate) async fn persist<T, Attempt: Future<Output = Result<T, Failure>>>(
+    attempt: impl Fn() -> Attempt,
+) -> Option<T> {
+    let mut pause = Duration::ZERO;
+    loop {
+        match attempt().await {
+            Ok(answer) => return Some(answer),
+            Err(failure) if failure.is_refusal() => return None,
+            Err(failure) => oxccl_log::trace!(BOOTSTRAP, None, "a call failed: {failure}"),
+        }
+        pause = background::back_off(pause);
+        tokio::time::sleep(pause).await;
+    }
 }

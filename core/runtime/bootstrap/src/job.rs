@@ -1,14 +1,20 @@
 //! What a rank holds once the job has met.
 
-use std::fmt;
-use std::net::SocketAddr;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::{
+    fmt,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use crate::council::{Council, LISTED_WAIT, QUORUM_WAIT};
-use crate::node::Node;
-use crate::state::State;
-use crate::{Accord, Error, LeftOut, Meeting, Member, Seat, error, join, wire};
+use crate::{
+    Accord, EarlyResponder, Inbox, LeftOut, Member,
+    council::{Council, LISTED_WAIT, QUORUM_WAIT},
+    error,
+    node::Node,
+    state::State,
+    wire,
+};
 
 /// The most of a wait that counts at a time, so that a rank that was stopped blames nobody.
 const TICK: Duration = Duration::from_millis(50);
@@ -25,7 +31,7 @@ struct Presence(Arc<Node>);
 
 /// One communicator's line to the other ranks. It keeps the [`Job`] alive.
 ///
-/// When it is dropped, every rank that it exchanged mail with gets [`Gone::Closed`], after all
+/// When it is dropped, every rank that it exchanged mail with gets [`Gone::Closed`](crate::Gone::Closed), after all
 /// earlier mail and after any notice that this rank announced or was given on the channel.
 #[derive(Debug)]
 pub struct Channel {
@@ -35,72 +41,7 @@ pub struct Channel {
     id: u64,
 }
 
-/// Where a channel's events go.
-pub trait Inbox: Send + Sync {
-    /// Takes one event. It runs on the background thread and must not block, but may call
-    /// [`Channel::send`] and [`Channel::announce`]. Bytes returned for [`Event::Mail`] are mailed
-    /// back to its sender.
-    fn deliver(&self, event: Event) -> Option<Vec<u8>>;
-}
-
-/// Replies to mail for channels that this rank has not opened yet.
-pub trait EarlyResponder: Send + Sync {
-    /// The reply to `bytes`, if they have one. The channel still gets the mail once it is opened,
-    /// which may have happened meanwhile. `has_closed` is [`Job::has_closed`].
-    ///
-    /// It runs on the background thread and must not block.
-    fn respond(
-        &self,
-        channel: u64,
-        bytes: &[u8],
-        has_closed: &dyn Fn(u64) -> bool,
-    ) -> Option<Vec<u8>>;
-}
-
-/// Something that happened on a channel.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Event {
-    /// A rank called [`Channel::send`].
-    Mail {
-        /// The sender.
-        from: u32,
-        /// What it sent.
-        bytes: Vec<u8>,
-    },
-    /// A rank called [`Channel::announce`].
-    Notice {
-        /// The rank that announced it.
-        from: u32,
-        /// What it announced.
-        bytes: Vec<u8>,
-    },
-    /// A rank will take no more mail. [`Gone::Closed`] may be repeated, and may be followed by
-    /// [`Gone::Died`].
-    Gone {
-        /// The rank, which need not use this channel. It is this very rank if the others gave it
-        /// up for dead while it was stopped or cut off.
-        rank: u32,
-        /// What became of it.
-        why: Gone,
-    },
-}
-
-/// What became of a rank.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Gone {
-    /// It dropped this channel, or left the job in good order.
-    Closed,
-    /// It died; the text says how that is known.
-    Died(String),
-}
-
 impl Job {
-    /// Takes `seat` at `meeting`, and blocks until every rank has. A rank that dies just as the
-    /// last checks in does not fail this call: its death is delivered when a channel is opened.
-    pub fn join(meeting: Meeting<'_>, seat: Seat) -> Result<Job, Error> {
-        join::join(meeting, seat)
-    }
-
     pub(crate) fn new(node: Arc<Node>) -> Job {
         Job(Arc::new(Presence(node)))
     }
@@ -143,7 +84,7 @@ impl Job {
     ///
     /// Mail that comes before a channel is opened is held for it, though not for good once all who
     /// wrote to it have dropped it. Mail that comes after it is dropped is answered with
-    /// [`Gone::Closed`].
+    /// [`Gone::Closed`](crate::Gone::Closed).
     pub fn open(&self, id: u64, inbox: Arc<dyn Inbox>) -> Channel {
         let channel = self.reserve(id);
         channel.open(inbox);

@@ -20,9 +20,9 @@ use crate::{
     door::{Call, Door},
     error,
     handshake::{self, Failure, Identity, Key, MEETING},
-    least,
     marker::Marker,
     meeting::Venue,
+    message::START_UP_CHANNEL,
     net::{self, Listener},
     node::{LocalHandles, Node},
     point::{self, Keeper, LAST_CALL, OVERTIME},
@@ -67,39 +67,43 @@ struct Waiting {
     keeper: Keeper,
 }
 
-pub(crate) fn join(mut meeting: Meeting<'_>, seat: Seat) -> Result<Job, Error> {
-    let (deadline, shortage) = (background::deadline(seat.timeout), Shortage::watch());
-    let named = |error: Error| error.of_rank(seat.rank, &seat.host_name);
-    let guest = fill_in(&seat)?;
-    // With an id there is a meeting point already, and checking in is what closes it.
-    if seat.size == 1 && !matches!(meeting, Meeting::Id(_)) {
-        let secret = handshake::random().map_err(Error::system("draw a secret"))?;
-        let (members, doors) = (vec![guest.member], vec![(0, guest.token)]);
-        let roster = Roster { nonce: Key::default(), peer_timeout: None, members, doors };
-        return Ok(Job::new(Arc::new(Node::new(0, secret, roster, None))));
-    }
-    let point =
-        if seat.rank == 0 { meeting.host(&seat, &guest.member).map_err(named)? } else { None };
-    let waiting = check_in(&mut meeting, guest, deadline, &seat, shortage);
-    let mut grace = if waiting.is_ok() { OVERTIME } else { Duration::ZERO };
-    let founders = seat.founders.clone();
-    let admit = |waiting: Waiting| waiting.admitted(deadline + OVERTIME, founders, shortage);
-    let job = waiting.and_then(|waiting| background::run(admit(waiting))?);
-    if let Err(error) = &job
-        && error.is_own_shortage()
-    {
-        // This rank's sockets are closed by now, which leaves room to tell the others. A meeting
-        // point in this process hears through the declaration.
-        descriptors::declare_shortage();
-        grace = OVERTIME;
-        if point.is_none() {
-            report_shortage(&mut meeting, &seat, named(error.clone()));
+impl Job {
+    /// Takes `seat` at `meeting`, and blocks until every rank has. A rank that dies just as the
+    /// last checks in does not fail this call: its death is delivered when a channel is opened.
+    pub fn join(mut meeting: Meeting<'_>, seat: Seat) -> Result<Job, Error> {
+        let (deadline, shortage) = (background::deadline(seat.timeout), Shortage::watch());
+        let named = |error: Error| error.of_rank(seat.rank, &seat.host_name);
+        let guest = fill_in(&seat)?;
+        // With an id there is a meeting point already, and checking in is what closes it.
+        if seat.size == 1 && !matches!(meeting, Meeting::Id(_)) {
+            let secret = handshake::random().map_err(Error::system("draw a secret"))?;
+            let (members, doors) = (vec![guest.member], vec![(0, guest.token)]);
+            let roster = Roster { nonce: Key::default(), peer_timeout: None, members, doors };
+            return Ok(Job::new(Arc::new(Node::new(0, secret, roster, None))));
         }
+        let host = || meeting.host(seat.ports, seat.timeout, seat.key.as_ref(), &guest.member);
+        let point = (seat.rank == 0).then(host).unwrap_or(Ok(None)).map_err(named)?;
+        let waiting = check_in(&mut meeting, guest, deadline, &seat, shortage);
+        let mut grace = if waiting.is_ok() { OVERTIME } else { Duration::ZERO };
+        let founders = seat.founders.clone();
+        let admit = |waiting: Waiting| waiting.admitted(deadline + OVERTIME, founders, shortage);
+        let job = waiting.and_then(|waiting| background::run(admit(waiting))?);
+        if let Err(error) = &job
+            && error.is_own_shortage()
+        {
+            // This rank's sockets are closed by now, which leaves room to tell the others. A meeting
+            // point in this process hears through the declaration.
+            descriptors::declare_shortage();
+            grace = OVERTIME;
+            if point.is_none() {
+                report_shortage(&mut meeting, &seat, named(error.clone()));
+            }
+        }
+        let closed = point.map_or(Ok(()), |point| point.close(grace));
+        let job = job.and_then(|job| closed.map(|()| job)).map_err(named)?;
+        meet_neighbours(&job, deadline + OVERTIME, shortage).map_err(named)?;
+        Ok(job)
     }
-    let closed = point.map_or(Ok(()), |point| point.close(grace));
-    let job = job.and_then(|job| closed.map(|()| job)).map_err(named)?;
-    meet_neighbours(&job, deadline + OVERTIME, shortage).map_err(named)?;
-    Ok(job)
 }
 
 /// Tells the meeting point that this rank has run out of descriptors, if that can still be done.
@@ -139,7 +143,7 @@ fn leave_with(node: &Node, error: &Error) {
     let host = &node.roster.members[node.rank as usize].host_name;
     let news = wire::body(&error.clone().of_rank(node.rank, host));
     node.update(|state| {
-        state.announce(least::CHANNEL, news);
+        state.announce(START_UP_CHANNEL, news);
         state.leave();
     });
 }
@@ -295,7 +299,7 @@ impl Waiting {
             () = vanished(point, guest.size) => return Err(match keeper {
                 Some((rank, member)) => {
                     let how = format!("its meeting point at {point} has closed");
-                    Error::lost(rank, &member, &Gone::Died(how))
+                    Error::lost(rank, &member.host_name, &Gone::Died(how))
                 }
                 None => Error::Closed(point),
             }),
@@ -367,7 +371,7 @@ async fn lost_founder(founders: Option<(Job, Arc<[u32]>)>) -> Error {
         let mut fates =
             (0..).zip(&*ranks).filter_map(|(i, &rank)| Some((i, rank, state.fate(rank)?)));
         if let Some((place, rank, why)) = fates.next() {
-            return Error::lost(place, &job.members()[rank as usize], why);
+            return Error::lost(place, &job.members()[rank as usize].host_name, why);
         }
     }
 }

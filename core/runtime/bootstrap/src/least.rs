@@ -2,16 +2,19 @@
 //!
 //! In step k each rank tells the rank 2^k after it, a neighbour, the least that it has heard.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{Arc, mpsc},
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use crate::{Channel, Error, Event, Gone, Inbox, Job, background, error, roster, wire};
-
-pub(crate) const CHANNEL: u64 = u64::MAX - 2;
+use crate::{
+    Channel, Error, Event, Gone, Inbox, Job, background, error, message::START_UP_CHANNEL, roster,
+    wire,
+};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Letter {
@@ -28,7 +31,7 @@ impl Inbox for Forward {
             Event::Mail { bytes, .. } if matches!(wire::decode(bytes), Ok(Letter::Ping)) => {
                 Some(wire::body(&Letter::Pong))
             }
-            _ => self.0.send(event).ok().and(None),
+            _ => self.0.deliver(event),
         }
     }
 }
@@ -47,7 +50,7 @@ impl Job {
     /// goes instead, or has not called within `timeout`, all the others fail and name it.
     pub fn least(&self, value: u64, timeout: Option<Duration>) -> Result<u64, Error> {
         let (sender, events) = mpsc::channel();
-        let channel = self.open(CHANNEL, Arc::new(Forward(sender)));
+        let channel = self.open(START_UP_CHANNEL, Arc::new(Forward(sender)));
         let (heard, present, gone) = Default::default();
         let mut exchange = Exchange { job: self, channel, events, heard, present, gone };
         let least = exchange.run(value, background::deadline(timeout));
@@ -70,7 +73,11 @@ impl Exchange<'_> {
                 if let Some((&lost, why)) =
                     [rank, from].iter().find_map(|r| self.gone.get_key_value(r))
                 {
-                    return Err(Error::lost(lost, &self.job.members()[lost as usize], why));
+                    return Err(Error::lost(
+                        lost,
+                        &self.job.members()[lost as usize].host_name,
+                        why,
+                    ));
                 }
                 if !self.listen(deadline)? {
                     return self.call_roll(from);

@@ -10,6 +10,7 @@ pub mod descriptors;
 mod directory;
 mod door;
 mod error;
+mod event;
 mod fork;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -18,8 +19,7 @@ mod id;
 mod job;
 mod join;
 mod least;
-mod lifeline;
-mod link;
+
 mod marker;
 mod meeting;
 mod message;
@@ -37,8 +37,9 @@ mod wire;
 pub use council::{Accord, LeftOut};
 pub use directory::Directory;
 pub use error::Error;
+pub use event::{EarlyResponder, Event, Gone, Inbox};
 pub use id::{JobId, JobKey, Reach};
-pub use job::{Channel, EarlyResponder, Event, Gone, Inbox, Job};
+pub use job::{Channel, Job};
 pub use join::Seat;
 pub use meeting::{Meeting, Store};
 pub use net::public_address;

@@ -1,14 +1,22 @@
 //! The three ways of finding a meeting point.
 
-use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
-use std::os::unix::net::UnixDatagram;
-use std::time::Duration;
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs},
+    os::unix::net::UnixDatagram,
+    time::Duration,
+};
 
-use crate::fork::Private;
-use crate::handshake::{Failure, Key};
-use crate::point::Point;
-use crate::{Error, JobId, JobKey, Member, Reach, Seat, net, wire};
+use oxccl_ip::PortRange;
+
+use crate::{
+    Error, JobId, JobKey, Member, Reach,
+    fork::Private,
+    handshake::{Failure, Key},
+    net,
+    point::Point,
+    wire,
+};
 
 const STORE_KEY: &str = "oxccl-job-id";
 
@@ -57,13 +65,18 @@ pub(crate) struct Venue {
 
 impl Meeting<'_> {
     /// Does rank 0's part: opens the meeting point, unless there is one.
-    pub(crate) fn host(&mut self, seat: &Seat, member: &Member) -> Result<Option<Point>, Error> {
+    pub(crate) fn host(
+        &mut self,
+        ports: PortRange,
+        timeout: Option<Duration>,
+        job_key: Option<&JobKey>,
+        member: &Member,
+    ) -> Result<Option<Point>, Error> {
         let keeper = Some((0, member.clone()));
         match *self {
             Meeting::Id(_) => Ok(None),
             Meeting::Store { ref mut store, reach } => {
-                let (id, point) =
-                    JobId::open(reach, seat.ports, seat.timeout, seat.key.as_ref(), keeper)?;
+                let (id, point) = JobId::open(reach, ports, timeout, job_key, keeper)?;
                 if let Err(cause) = store.publish(STORE_KEY, &id.to_bytes()) {
                     point.close(Duration::ZERO)?;
                     return Err(Error::system("publish the job id in the launcher's store")(cause));
@@ -77,7 +90,7 @@ impl Meeting<'_> {
                 );
                 let (listener, _) = net::listen(loopback(host, one_host), checked(port)?)
                     .map_err(Error::system(action))?;
-                Point::open(listener, secret_from(key), seat.timeout, keeper).map(Some)
+                Point::open(listener, secret_from(key), timeout, keeper).map(Some)
             }
         }
     }

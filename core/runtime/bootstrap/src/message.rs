@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::council::Letter;
 
+/// The channel of the last step of start-up.
+pub(crate) const START_UP_CHANNEL: u64 = u64::MAX - 2;
+
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Frame {
     /// How many messages have arrived. It also opens a connection and serves as the heartbeat.

@@ -181,7 +181,7 @@ async fn find_death(guests: Vec<(u32, Member, SocketAddr)>) -> Option<Error> {
     for (rank, member, door) in guests {
         if net::is_closed(door).await {
             let how = format!("it checked in, but now refuses connections to {door}");
-            return Some(Error::lost(rank, &member, &Gone::Died(how)));
+            return Some(Error::lost(rank, &member.host_name, &Gone::Died(how)));
         }
     }
     None

@@ -1,18 +1,25 @@
 //! Who is in the job, how they are joined up, and how that news reaches them.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
-use std::time::Duration;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    task::JoinSet,
+    time::{Instant, sleep_until, timeout_at},
+};
 
-use crate::handshake::{Failure, Identity, Key, MEETING, Token};
-use crate::marker::Namespace;
-use crate::{Error, background, wire};
+use crate::{
+    Error, background,
+    handshake::{Failure, Identity, Key, MEETING, Token, persist},
+    marker::Namespace,
+    wire,
+};
 
 pub(crate) const MAX_RANKS: u32 = 1 << 16;
 pub(crate) const MAX_CARD: usize = 1024;
@@ -147,21 +154,5 @@ pub(crate) async fn tell(
         stream.write_all(&frame).await?;
         Ok::<_, Failure>(stream.read_u8().await?)
     };
-    let attempts = async {
-        let mut pause = Duration::ZERO;
-        while let Err(failure) = attempt().await {
-            oxccl_log::trace!(
-                BOOTSTRAP,
-                None,
-                "could not pass the verdict to {address}: {failure}"
-            );
-            if failure.is_refusal() {
-                return false;
-            }
-            pause = background::back_off(pause);
-            sleep(pause).await;
-        }
-        true
-    };
-    timeout_at(background::deadline(patience), attempts).await.unwrap_or(false)
+    matches!(timeout_at(background::deadline(patience), persist(attempt)).await, Ok(Some(_)))
 }

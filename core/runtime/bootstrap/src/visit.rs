@@ -2,15 +2,15 @@
 //!
 //! Asking every rank this way takes a few descriptors, however large the job.
 
-use std::net::SocketAddr;
-use std::time::Duration;
+use std::{net::SocketAddr, time::Duration};
 
 use serde::{Deserialize, Serialize};
-use tokio::io::AsyncWriteExt;
-use tokio::time::{sleep, timeout};
+use tokio::{io::AsyncWriteExt, time::timeout};
 
-use crate::handshake::{Failure, Identity, VISITOR};
-use crate::{background, wire};
+use crate::{
+    handshake::{Failure, Identity, VISITOR, persist},
+    wire,
+};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Query {
@@ -38,17 +38,10 @@ impl Query {
             stream.write_all(&wire::encode(&self)).await?;
             Ok::<_, Failure>(wire::decode(&wire::read(&mut stream, wire::MAX_FRAME).await?)?)
         };
-        let attempts = async {
-            let mut pause = Duration::ZERO;
-            loop {
-                match attempt().await {
-                    Ok(bytes) => return Answer::Given(bytes),
-                    Err(failure) if failure.is_refusal() => return Answer::Refusal,
-                    Err(_) => pause = background::back_off(pause),
-                }
-                sleep(pause).await;
-            }
-        };
-        timeout(limit, attempts).await.unwrap_or(Answer::Silence)
+        match timeout(limit, persist(attempt)).await {
+            Ok(Some(bytes)) => Answer::Given(bytes),
+            Ok(None) => Answer::Refusal,
+            Err(_) => Answer::Silence,
+        }
     }
 }

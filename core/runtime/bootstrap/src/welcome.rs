@@ -3,23 +3,17 @@
 //! A death can let a new rank through start-up and fail the founders. Left to itself, that rank
 //! would shrink, and there would be two jobs.
 
-use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::{
+    sync::{Arc, mpsc},
+    time::Duration,
+};
 
-use crate::{Error, Event, Inbox, Job, background, wire};
+use crate::{Error, Event, Job, background, wire};
 
 const CHANNEL: u64 = u64::MAX - 3;
 
 /// The channel's one notice.
 type Word = Result<(), Error>;
-
-struct Forward(mpsc::Sender<Event>);
-
-impl Inbox for Forward {
-    fn deliver(&self, event: Event) -> Option<Vec<u8>> {
-        self.0.send(event).ok().and(None)
-    }
-}
 
 impl Job {
     /// Ends the new ranks' [wait](Self::await_welcome). Every founder calls this, or else leaves.
@@ -30,7 +24,7 @@ impl Job {
     /// Waits for a founder's [`Self::welcome`], and fails if any rank goes first.
     pub fn await_welcome(&self, timeout: Option<Duration>) -> Result<(), Error> {
         let (sender, events) = mpsc::channel();
-        let _channel = self.open(CHANNEL, Arc::new(Forward(sender)));
+        let _channel = self.open(CHANNEL, Arc::new(sender));
         let deadline = background::deadline(timeout);
         let word = loop {
             match events.recv_timeout(background::remaining(deadline)) {
@@ -38,7 +32,7 @@ impl Job {
                     break wire::decode::<Word>(&bytes).map_err(Error::system("read a welcome"))?;
                 }
                 Ok(Event::Gone { rank, why }) => {
-                    break Err(Error::lost(rank, &self.members()[rank as usize], &why));
+                    break Err(Error::lost(rank, &self.members()[rank as usize].host_name, &why));
                 }
                 Ok(Event::Mail { .. }) => {}
                 Err(_) => {

@@ -2,41 +2,11 @@
 
 use std::fmt;
 
-use oxccl_engine::{Failure, FailureKind};
+pub use oxccl_engine::ErrorKind;
+use oxccl_engine::Failure;
 
 /// What every fallible call returns.
 pub type Result<T> = std::result::Result<T, Error>;
-
-/// What kind of thing went wrong.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum ErrorKind {
-    /// The call was refused before it began. The communicator is as it was.
-    InvalidArgument,
-    /// The job could not be formed.
-    Startup,
-    /// A plugin is missing, or failed.
-    Plugin,
-    /// A GPU or its driver failed, or is out of memory.
-    Device,
-    /// A value could not be serialised or read back. The communicator is as it was.
-    Value,
-    /// Two ranks made different calls.
-    Mismatch,
-    /// A rank died, or left while it was waited for.
-    PeerGone,
-    /// The other ranks carry on without this one: they gave it up for dead, or shrank. Or they may
-    /// be doing so, out of its reach, and its own side is too small to carry on.
-    LeftOut,
-    /// Start-up or a call did not finish in time.
-    Timeout,
-    /// Two ranks could not be linked.
-    Transport,
-    /// A rank aborted the communicator, or panicked.
-    Aborted,
-    /// A rank ran out of host memory or of file descriptors. The text names the limit.
-    Exhausted,
-}
 
 /// Why a call failed. Its text says what happened, where, and what to try.
 ///
@@ -75,16 +45,6 @@ impl Error {
     #[doc(hidden)]
     #[cold]
     pub fn from_failure(Failure { kind, rank, text }: Failure) -> Self {
-        let kind = match kind {
-            FailureKind::Aborted => ErrorKind::Aborted,
-            FailureKind::PeerGone => ErrorKind::PeerGone,
-            FailureKind::LeftOut => ErrorKind::LeftOut,
-            FailureKind::Mismatch => ErrorKind::Mismatch,
-            FailureKind::Timeout => ErrorKind::Timeout,
-            FailureKind::Transport => ErrorKind::Transport,
-            FailureKind::Plugin => ErrorKind::Plugin,
-            FailureKind::Exhausted => ErrorKind::Exhausted,
-        };
         oxccl_log::failure(&text);
         Self::new(kind, text).blaming(rank)
     }

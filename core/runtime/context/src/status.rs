@@ -6,6 +6,7 @@ use std::{collections::BTreeMap, fs, process, sync::Arc, time::Duration};
 
 use oxccl_bootstrap::{Answer, Channel, Directory, Event, Inbox, Job};
 use oxccl_engine::{Activity, Diaries, ends_of_waits};
+use oxccl_launchers::parent_process;
 use serde::{Deserialize, Serialize};
 
 use crate::{Config, Error, Result};
@@ -151,12 +152,8 @@ fn family(root: Option<u32>) -> Result<Vec<u32>> {
         fs::read_dir("/proc").map_err(|e| Error::startup(format!("cannot list /proc: {e}")))?;
     let all = entries.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     let Some(root) = root else { return Ok(all.collect()) };
-    let parent_of = |process: u32| {
-        let status = fs::read(format!("/proc/{process}/status")).ok()?;
-        let status = String::from_utf8_lossy(&status);
-        status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse::<u32>().ok())
-    };
-    let mut others = Vec::from_iter(all.map(|process| (process, parent_of(process))));
+
+    let mut others = Vec::from_iter(all.map(|process| (process, parent_process(process))));
     let (mut family, mut next) = (vec![root], 0);
     while let Some(&parent) = family.get(next) {
         family.extend(others.extract_if(.., |other| other.1 == Some(parent)).map(|child| child.0));

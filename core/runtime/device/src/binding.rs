@@ -18,7 +18,7 @@ use crate::{
     Streams,
     estate::{Estate, Holdings, Takes},
     graveyard,
-    neighbours::Street,
+    neighbours::{Station, Street},
     terms::{self, Terms},
     watcher::Watcher,
 };
@@ -49,17 +49,6 @@ pub struct Seat {
     pub takes: Takes,
     /// How long a failed call may hold its stream before the device is stopped.
     pub failure_grace: Option<Duration>,
-}
-
-/// What a rank's card says of its device.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Station {
-    vendor: String,
-    pub(crate) number: usize,
-    pub(crate) uuid: [u8; 16],
-    pub(crate) process: u64,
-    /// Whether it maps peers' device memory, and lets them map its own.
-    pub(crate) lends: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -26,8 +26,8 @@ use crate::{
     guarded_queue,
     hold::{Hold, HoldSupport},
     ledger::Ledger,
-    neighbours::Neighbours,
     pipe::{Pipe, Route, Way},
+    stage::Neighbours,
     terms::Terms,
 };
 

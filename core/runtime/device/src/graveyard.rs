@@ -12,7 +12,7 @@ use std::sync::{
 use oxccl_abi::DeviceMemoryBox;
 use oxccl_os::lock;
 
-use crate::{estate::Estate, neighbours::Stage, watchdog};
+use crate::{estate::Estate, stage::Stage, watchdog};
 
 /// Shared by launches, and held alone while memory is freed.
 static QUIET: RwLock<()> = RwLock::new(());

@@ -15,7 +15,7 @@ use std::{
 };
 
 use oxccl_abi::{HOLD_RELEASE, HOLD_TRAP};
-use oxccl_engine::{Failure, FailureKind};
+use oxccl_engine::{ErrorKind, Failure};
 use oxccl_os::lock;
 
 use crate::flag::Flag;
@@ -179,7 +179,7 @@ impl Hold {
     }
 
     fn is_own_abort(&self, failure: &Failure) -> bool {
-        failure.kind == FailureKind::Aborted && failure.rank == self.rank
+        failure.kind == ErrorKind::Aborted && failure.rank == self.rank
     }
 
     /// How long a stream may be held. A program that has asked for the failure sets its own

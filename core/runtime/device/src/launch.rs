@@ -6,8 +6,9 @@ use oxccl_abi::DeviceOp;
 use oxccl_os::lock;
 
 use crate::{
-    Streams, asked,
+    asked,
     batch::{ANY, Batch, counted, fixed},
+    estate::Estate,
     flag::CALL,
     graveyard,
     ledger::Record,
@@ -26,7 +27,9 @@ pub(crate) fn share(len: usize, turn: usize, turns: usize) -> Range<usize> {
 
 /// Calls of one rank that are ready to be enqueued.
 pub struct Draft<'a> {
-    pub(crate) streams: &'a Streams,
+    pub(crate) estate: &'a Estate,
+    /// Has the rank's engine polled.
+    pub(crate) wake: &'a (dyn Fn() + Send + Sync),
     /// The first gets the work, and the others are ordered around it.
     pub(crate) on: Vec<usize>,
     /// What their graph holds, if they are being captured.
@@ -42,7 +45,7 @@ impl Draft<'_> {
 
     /// Enters the calls in the ledger, and adds the operations by which the device reports them.
     fn enter(&mut self) -> Batch {
-        let estate = self.streams.estate();
+        let estate = self.estate;
         let (mut whole, dials) = (Batch::default(), estate.dials);
         let mut books = lock(&estate.books);
         for (record, batch) in self.calls.drain(..) {
@@ -72,14 +75,14 @@ impl Draft<'_> {
 /// as long as it is launched. Drafts must be in an order that all threads keep to.
 pub unsafe fn launch(mut drafts: Vec<Draft<'_>>) -> Result<(), (usize, String)> {
     let _quiet = graveyard::forbid();
-    let ranks: Vec<&Streams> = drafts.iter().map(|draft| draft.streams).collect();
-    let mut queues: Vec<_> = ranks.iter().map(|rank| lock(&rank.estate().queue)).collect();
+
+    let mut queues: Vec<_> = drafts.iter().map(|draft| lock(&draft.estate.queue)).collect();
     // A release waits for the queue under this lock. A call that came after it would be held anew.
-    if let Some(index) = ranks.iter().position(|rank| rank.estate().is_aborted()) {
+    if let Some(index) = drafts.iter().position(|draft| draft.estate.is_aborted()) {
         return Err((index, "the communicator has ended".into()));
     }
     let batches: Vec<Batch> = drafts.iter_mut().map(Draft::enter).collect();
-    ranks.iter().for_each(|rank| (rank.wake)());
+    drafts.iter().for_each(|draft| (draft.wake)());
     let batches: Vec<Vec<DeviceOp<'_>>> = batches.iter().map(Batch::ops).collect();
 
     let mut enqueue = |index: usize, stream: usize, ops: &[DeviceOp<'_>]| {

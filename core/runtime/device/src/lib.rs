@@ -21,6 +21,7 @@ mod pipe;
 mod proxy;
 mod release;
 mod schedule;
+mod stage;
 mod streams;
 mod terms;
 mod watchdog;

@@ -13,55 +13,30 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     asked,
-    binding::Station,
     estate::{Estate, Holdings},
     flag::{Address, Words, stamp_of},
     mapping_check::MappingCheck,
     pipe::{FLAG_BYTES, Pipe, Route, Way},
+    stage::{Neighbour, Neighbours},
     terms::Terms,
 };
 
-/// Where in a page its owner's stage is, and where the flags start. The region's token comes first.
-const STAGE_AT: usize = RegionOffer::TOKEN_BYTES;
+/// Where in a page the flags start, after the region's token and its owner's stage.
 const FLAGS_AT: usize = FLAG_BYTES;
 const _: () = assert!(FLAGS_AT + Lane::ALL.len() * FLAG_BYTES <= 4096, "the smallest page");
 
 /// What the log says that a rank does without, if it cannot map a peer's slots.
 const MAPPING: &str = "mapped device memory";
 
-/// How far a rank is with dropping its communicator.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Stage {
-    Working,
-    /// It will receive no more.
-    Leaving,
-    /// It has let go of its neighbours' device memory.
-    Unmapped,
-}
-
-/// The two pages that a rank shares with a neighbour.
-#[derive(Clone, Copy)]
-pub(crate) struct Neighbour {
-    own: Words,
-    theirs: Words,
-    pub(crate) is_in_process: bool,
-}
-
-/// By their ranks.
-pub(crate) type Neighbours = BTreeMap<usize, Neighbour>;
-
-impl Neighbour {
-    pub(crate) fn announce(&self, stage: Stage) {
-        self.own.add(STAGE_AT).store(stage as u64);
-    }
-
-    pub(crate) fn stage(&self) -> Stage {
-        match self.theirs.add(STAGE_AT).load() {
-            0 => Stage::Working,
-            1 => Stage::Leaving,
-            _ => Stage::Unmapped,
-        }
-    }
+/// What a rank's card says of its device.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Station {
+    pub(crate) vendor: String,
+    pub(crate) number: usize,
+    pub(crate) uuid: [u8; 16],
+    pub(crate) process: u64,
+    /// Whether it maps peers' device memory, and lets them map its own.
+    pub(crate) lends: bool,
 }
 
 /// What a rank shows its neighbours.

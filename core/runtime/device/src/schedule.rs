@@ -17,10 +17,6 @@ use crate::{
     pipe::{Pipe, Way},
 };
 
-/// Scratch beyond a plan's, for a reduction of more inputs than a device takes at once, and
-/// for copies of a factor.
-pub(crate) const SPARE_BYTES: usize = 2 << 20;
-
 /// One message of a step in each round.
 #[derive(Clone, Copy)]
 struct Use {

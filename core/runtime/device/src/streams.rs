@@ -22,9 +22,9 @@ use crate::{
     exchange,
     flag::stamp_of,
     graveyard,
-    neighbours::Stage,
     pipe::{Pipe, Way},
     schedule::{self, Schedule},
+    stage::Stage,
     terms::Terms,
     wait_unless,
 };
@@ -61,7 +61,7 @@ pub struct Streams {
     estate: Option<Arc<Estate>>,
     scratch: u64,
     desk: Mutex<Desk>,
-    pub(crate) wake: Box<dyn Fn() + Send + Sync>,
+    wake: Box<dyn Fn() + Send + Sync>,
 }
 
 impl Streams {
@@ -92,7 +92,7 @@ impl Streams {
         streams
     }
 
-    pub(crate) fn estate(&self) -> &Arc<Estate> {
+    fn estate(&self) -> &Arc<Estate> {
         self.estate.as_ref().expect("the estate is buried only by `drop`")
     }
 
@@ -220,7 +220,7 @@ impl Streams {
             return Err(Refusal::Invalid("too many calls are enqueued or in graphs".into()));
         }
         let keepsake = captured.contains(&true).then_some(keepsake);
-        Ok(Draft { streams: self, on, keepsake, calls: lowered })
+        Ok(Draft { estate, wake: &self.wake, on, keepsake, calls: lowered })
     }
 
     /// Waits for every call that was not captured, or until the rank [has stopped](Self::has_stopped).

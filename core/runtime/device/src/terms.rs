@@ -4,7 +4,9 @@ use oxccl_abi::DEVICE_SLOTS;
 use oxccl_link::Lane;
 use oxccl_verify::Devices;
 
-use crate::schedule::SPARE_BYTES;
+/// Scratch beyond a plan's, for a reduction of more inputs than a device takes at once, and
+/// for copies of a factor.
+const SPARE_BYTES: usize = 2 << 20;
 
 /// What a rank spends on its pipes, where all are read by devices. Large slots save launches, and
 /// turns where processes share a device.

@@ -20,9 +20,9 @@ use crate::{
     estate::{Books, Estate},
     flag::{CALL, RAISED},
     ledger::Ledger,
-    neighbours::Stage,
     pipe::{Pipe, Way},
     proxy::Proxy,
+    stage::Stage,
     watchdog,
 };
 

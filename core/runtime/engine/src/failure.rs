@@ -4,22 +4,32 @@ use serde::{Deserialize, Serialize};
 
 /// What kind of thing went wrong.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum FailureKind {
-    /// A rank aborted the communicator.
-    Aborted,
-    /// A rank died, or left while it was waited for.
-    PeerGone,
-    /// The other ranks gave this one up for dead.
-    LeftOut,
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The call was refused before it began. The communicator is as it was.
+    InvalidArgument,
+    /// The job could not be formed.
+    Startup,
+    /// A plugin is missing, or failed.
+    Plugin,
+    /// A GPU or its driver failed, or is out of memory.
+    Device,
+    /// A value could not be serialised or read back. The communicator is as it was.
+    Value,
     /// Two ranks made different calls.
     Mismatch,
-    /// A call made no progress in time.
+    /// A rank died, or left while it was waited for.
+    PeerGone,
+    /// The other ranks carry on without this one: they gave it up for dead, or shrank. Or they may
+    /// be doing so, out of its reach, and its own side is too small to carry on.
+    LeftOut,
+    /// Start-up or a call did not finish in time.
     Timeout,
-    /// Two ranks could not be linked, or their link carried nonsense.
+    /// Two ranks could not be linked.
     Transport,
-    /// An algorithm gave no usable plan.
-    Plugin,
-    /// A rank ran out of memory or descriptors.
+    /// A rank aborted the communicator, or panicked.
+    Aborted,
+    /// A rank ran out of host memory or of file descriptors. The text names the limit.
     Exhausted,
 }
 
@@ -28,7 +38,7 @@ pub enum FailureKind {
 #[error("{text}")]
 pub struct Failure {
     /// What kind of thing went wrong.
-    pub kind: FailureKind,
+    pub kind: ErrorKind,
     /// The rank at fault, as far as is known.
     pub rank: usize,
     /// What happened, where, and what to try.

@@ -26,7 +26,7 @@ mod watch;
 pub use budget::Budget;
 pub use diary::{Activity, Diaries, WORLD, Waiting, ends_of_waits};
 pub use engine::{Awaited, Engine, Guest, Parcel, Passage, Ports, Stalled, Ticket};
-pub use failure::{Failure, FailureKind};
+pub use failure::{ErrorKind, Failure};
 pub use job::{Combine, Job, Submission};
 pub use mail::Mailbox;
 pub use observer::{Observer, Sight};

@@ -19,6 +19,7 @@ use std::time::Duration;
 use oxccl_bootstrap::Store;
 
 pub use crate::invitation::{Invitation, InvitationError};
+pub use nesting::parent_process;
 
 /// What the user has set that bears on meeting.
 pub struct Terms {

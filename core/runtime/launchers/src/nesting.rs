@@ -14,10 +14,11 @@ pub(crate) fn depth(marks: &[&str]) -> usize {
         own.iter().all(|entry| theirs.split(|&byte| byte == 0).any(|their| their == entry))
     };
     let first = std::os::unix::process::parent_id();
-    iter::successors(Some(first), |&process| parent(process)).take_while(has_them).count()
+    iter::successors(Some(first), |&process| parent_process(process)).take_while(has_them).count()
 }
 
-fn parent(process: u32) -> Option<u32> {
+/// The parent of a process, if it still runs.
+pub fn parent_process(process: u32) -> Option<u32> {
     let status = fs::read(format!("/proc/{process}/status")).ok()?;
     let status = String::from_utf8_lossy(&status);
     status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()

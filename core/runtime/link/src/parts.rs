@@ -89,3 +89,20 @@ impl Setup {
         hasher.update(&self.id.to_le_bytes()).update(bytemuck::cast_slice(words)).finalize()
     }
 }
+
+#[cfg(any(fuzzing, test))]
+impl Parts {
+    /// Those of a rank that has no plugins.
+    pub(crate) fn bare() -> Arc<Self> {
+        static ALLOCATIONS: Allocations = Allocations::new();
+        let parts = Self {
+            shm: None,
+            p2p: None,
+            nets: Vec::new(),
+            allocations: &ALLOCATIONS,
+            checksum: false,
+            warn: |_| {},
+        };
+        Arc::new(parts)
+    }
+}

@@ -3,8 +3,9 @@
 use std::{fs, io, os::unix::fs::PermissionsExt, path::Path};
 
 use crate::{
-    Ignored, Invalid, excerpt, line_value, read_file,
-    values::{Layer, Source, Value, is_strict, setting_of},
+    Ignored, Invalid, excerpt,
+    layer::{Layer, Source, Value, is_strict, setting_of},
+    line_value, read_file,
 };
 
 /// The most lines of one file that get a warning, and the most that get an error.

@@ -8,6 +8,7 @@
 mod file;
 mod input;
 mod kinds;
+mod layer;
 mod table;
 #[cfg(test)]
 mod tests;

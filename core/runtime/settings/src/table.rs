@@ -9,7 +9,7 @@ use self::{
     Fallback::{Is, Unset},
     Prefix::{Nccl, Own},
 };
-use crate::{Ignored, Values, kinds::*};
+use crate::kinds::*;
 
 /// Whether a setting answers to `NCCL_` as well as to `OXCCL_`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,9 +49,9 @@ impl Row {
     }
 }
 
-fn read<T: Default>(values: &Values, name: &str, kind: &Kind<T>, fallback: Fallback) -> T {
+fn read<T: Default>(given: Option<&OsStr>, kind: &Kind<T>, fallback: Fallback) -> T {
     let default = if let Is(text) = fallback { Some(OsStr::new(text)) } else { None };
-    values.in_force(name).or(default).and_then(kind.parse).unwrap_or_default()
+    given.or(default).and_then(kind.parse).unwrap_or_default()
 }
 
 /// Makes [`TABLE`], and a field of [`Settings`] for each row that names one.
@@ -82,14 +82,12 @@ macro_rules! settings {
         }
 
         impl Settings {
-            /// What `values` mean, and the warnings about them. A bad value is passed over here, so
-            /// whatever acts on the settings must first look at [`Values::errors`].
-            pub fn read(values: &Values) -> (Self, Vec<Ignored>) {
-                let settings = Self {
-                    $($($field: read(values, stringify!($name), &$kind, $fallback),)?)+
-                    timeout_is_set: values.in_force("TIMEOUT").is_some(),
-                };
-                (settings, values.ignored())
+            /// The settings that follow from the text that is `in_force` for each name.
+            pub(crate) fn parse<'a>(in_force: impl Fn(&str) -> Option<&'a OsStr>) -> Self {
+                Self {
+                    $($($field: read(in_force(stringify!($name)), &$kind, $fallback),)?)+
+                    timeout_is_set: in_force("TIMEOUT").is_some(),
+                }
             }
         }
     };

@@ -13,8 +13,8 @@ mod tree;
 
 pub use file::{FileError, Kind};
 pub use place::{Place, crowding, hosts};
-pub use position::{Distance, Position};
-pub use tree::{Device, Topology};
+pub use position::{Device, Distance, Position};
+pub use tree::Topology;
 
 #[cfg(test)]
 mod tests;

@@ -4,8 +4,6 @@ use std::{cmp::Reverse, fmt};
 
 use serde::Serialize;
 
-use crate::Device;
-
 /// What lies between two devices of a host, under NCCL's names. Nearer compares less.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "UPPERCASE")]
@@ -62,4 +60,17 @@ impl Position {
         let best = nics.iter().map(score).min();
         (0..nics.len()).filter(|&index| Some(score(&nics[index])) == best).collect()
     }
+}
+
+/// A GPU or a network adapter.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Device {
+    /// Its name, or else its bus id.
+    pub name: String,
+    /// Its PCI address, if it has one.
+    pub bus_id: Option<String>,
+    /// Megabits a second, or 0 if unknown.
+    pub speed: u64,
+    /// Where it is.
+    pub position: Position,
 }

@@ -7,26 +7,13 @@ use std::{
 };
 
 use crate::{
-    FileError, Kind, Place, Position,
+    Device, FileError, Kind, Place, Position,
     file::{Entry, Listing},
     notation,
 };
 
 /// Where a hypervisor's daemon describes the hardware under a virtual machine.
 const DEFAULT_FILE: &str = "/var/run/nvidia-topologyd/virtualTopology.xml";
-
-/// A GPU or a network adapter.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Device {
-    /// Its name, or else its bus id.
-    pub name: String,
-    /// Its PCI address, if it has one.
-    pub bus_id: Option<String>,
-    /// Megabits a second, or 0 if unknown.
-    pub speed: u64,
-    /// Where it is.
-    pub position: Position,
-}
 
 /// The layout of a host.
 #[derive(Debug)]

@@ -1,44 +1,17 @@
 //! What to check, and in what order.
 
-use std::{
-    cell::Cell, collections::HashMap, env, ffi::OsString, io, path::PathBuf, thread, time::Duration,
-};
+use std::{cell::Cell, collections::HashMap, env, ffi::OsString, io, path::PathBuf, thread};
 
 use oxccl_abi::{Entry, HostArc, PluginBox, PluginKind};
 use oxccl_loader::Loaded;
 
 use crate::{
-    Finding, Report, Verdict, host, probe,
-    rule::{self, Rule},
-    supervisor,
-    talk::Task,
+    Finding, Options, Report, Verdict, host, probe, rule::Rule, rules, supervisor, talk::Task,
 };
-
-/// How hard a check works, and how long it waits.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Options {
-    /// How long one call may take, and a transfer may stand still. The default is 10 seconds.
-    pub patience: Duration,
-    /// Bytes in the largest message or buffer, from 4 KiB to 4 GiB. The default is 64 MiB.
-    pub largest: usize,
-    /// How many connections are open at once, from 2 to 4,096. The default is 64.
-    pub connections: usize,
-    /// The only rules to try, such as `net.order`, or groups of them, such as `net`. The default
-    /// is all.
-    pub rules: Vec<String>,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        let patience = Duration::from_secs(10);
-        Self { patience, largest: 64 << 20, connections: 64, rules: Vec::new() }
-    }
-}
 
 impl Options {
     fn validate(&self) -> io::Result<()> {
-        let unknown = self.rules.iter().find(|name| !rule::all().any(|r| r.answers_to(name)));
+        let unknown = self.rules.iter().find(|name| !rules::all().any(|r| r.answers_to(name)));
         let problem = if !(0.1..=86_400.0).contains(&self.patience.as_secs_f64()) {
             format!("a patience of {:?} is not from 0.1 seconds to a day", self.patience)
         } else if !(4 << 10..=4 << 30).contains(&self.largest) {
@@ -46,7 +19,7 @@ impl Options {
         } else if !(2..=4096).contains(&self.connections) {
             format!("{} connections are not from 2 to 4096", self.connections)
         } else if let Some(name) = unknown {
-            let known: Vec<_> = rule::all().map(|rule| rule.name).collect();
+            let known: Vec<_> = rules::all().map(|rule| rule.name).collect();
             format!("there is no rule {name:?}; the rules are {}", known.join(", "))
         } else {
             return Ok(());
@@ -60,16 +33,16 @@ impl Options {
 }
 
 /// Loads a plugin and gives it its host. The map has the settings of [`Check::set`].
-pub(crate) type Load = dyn Fn(&HashMap<String, String>) -> Result<(PluginBox, HostArc), String>;
+type Load = dyn Fn(&HashMap<String, String>) -> Result<(PluginBox, HostArc), String>;
 
 /// A check of one plugin.
 ///
 /// The plugin's settings are the `OXCCL_` variables of the environment, and its address is the
 /// loopback one.
 pub struct Check {
-    pub(crate) load: Box<Load>,
-    pub(crate) settings: HashMap<String, String>,
-    pub(crate) options: Options,
+    load: Box<Load>,
+    settings: HashMap<String, String>,
+    options: Options,
 }
 
 impl Check {
@@ -148,7 +121,9 @@ impl Check {
     ) -> io::Result<Report> {
         thread_local!(static HAS_RUN: Cell<bool> = const { Cell::new(false) });
         if let Some(task) = Task::of_this_process() {
-            probe::work(self, &task);
+            let rule = rules::all().find(|rule| rule.name == task.rule);
+            let test = rule.expect("it is in this program").test;
+            probe::work(test, task.side, &self.options, || (self.load)(&self.settings));
         }
         self.options.validate()?;
         if HAS_RUN.replace(true) {
@@ -162,13 +137,13 @@ impl Check {
             verdicts.push(verdict);
         };
         let try_rule = |rule| supervisor::try_rule(rule, arguments, self.options.patience);
-        let (finding, kinds) = try_rule(&rule::LOAD)?;
+        let (finding, kinds) = try_rule(&rules::LOAD)?;
         let has_loaded = matches!(finding, Finding::Kept(_));
-        record(&rule::LOAD, finding);
+        record(&rules::LOAD, finding);
 
         let provided = |kind: PluginKind| has_loaded && kinds.contains(&kind.code());
-        let mut is_idle = has_loaded && !self.options.selects(&rule::LOAD);
-        for (_, rules) in rule::GROUPS.iter().filter(|group| provided(group.0)) {
+        let mut is_idle = has_loaded && !self.options.selects(&rules::LOAD);
+        for (_, rules) in rules::GROUPS.iter().filter(|group| provided(group.0)) {
             let mut blocker = None;
             for rule in rules.iter().filter(|rule| self.options.selects(rule)) {
                 let finding = match blocker {

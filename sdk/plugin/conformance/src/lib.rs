@@ -12,12 +12,15 @@ mod host;
 mod leaks;
 mod memory;
 mod net;
+mod options;
 mod pattern;
 mod probe;
 mod report;
 mod rule;
+mod rules;
 mod supervisor;
 mod talk;
 
-pub use check::{Check, Options};
+pub use check::Check;
+pub use options::Options;
 pub use report::{Finding, Report, Verdict};

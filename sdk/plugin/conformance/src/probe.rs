@@ -23,8 +23,8 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use crate::{
-    Check, Options, rule,
-    talk::{self, Said, Task},
+    Options,
+    talk::{self, Said},
 };
 
 /// How often a worker shows that it is alive, and looks for a call that does not return.
@@ -228,8 +228,13 @@ impl Probe {
     }
 }
 
-/// Carries out a task, and waits to be killed.
-pub(crate) fn work(check: &Check, task: &Task) -> ! {
+/// Runs one `side` of `test` on the plugin that `load` gives, and waits to be killed.
+pub(crate) fn work(
+    test: fn(&Probe),
+    side: usize,
+    options: &Options,
+    load: impl FnOnce() -> Result<(PluginBox, HostArc), String>,
+) -> ! {
     Said::Alive.send();
     // A C program does not ignore this signal as Rust's do, so a plugin must never raise it.
     // SAFETY: no handler is installed.
@@ -237,22 +242,20 @@ pub(crate) fn work(check: &Check, task: &Task) -> ! {
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
 
-    let (patience, (sender, from_peer)) = (check.options.patience, mpsc::channel());
+    let (patience, (sender, from_peer)) = (options.patience, mpsc::channel());
     set_going(move || watch(patience));
     set_going(move || {
         let _ = talk::read(io::stdin()).try_for_each(|value| sender.send(value));
         // SAFETY: it takes no pointer. Unlike `exit`, it runs none of the plugin's code.
         unsafe { libc::_exit(1) }
     });
-    let test = || {
-        let rule = rule::all().find(|rule| rule.name == task.rule).expect("it is in this program");
-        let (plugin, host) =
-            watched("load", || (check.load)(&check.settings)).unwrap_or_else(|why| fail(why));
-        let (options, from_peer) = (check.options.clone(), Mutex::new(from_peer));
-        let probe = Probe { plugin, options, side: task.side, host, from_peer };
-        (rule.test)(&probe);
+    let run = || {
+        let (plugin, host) = watched("load", load).unwrap_or_else(|why| fail(why));
+        let (options, from_peer) = (options.clone(), Mutex::new(from_peer));
+        let probe = Probe { plugin, options, side, host, from_peer };
+        test(&probe);
         end(Said::Kept)
     };
-    let _ = catch_unwind(AssertUnwindSafe(test));
+    let _ = catch_unwind(AssertUnwindSafe(run));
     fail("the test itself panicked")
 }

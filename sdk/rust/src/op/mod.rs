@@ -9,7 +9,7 @@ mod spec;
 use bytemuck::Pod;
 use oxccl_abi::Collective;
 
-use self::spec::{Apart, Details, InPlace};
+use self::spec::{Apart, InPlace, Spec};
 use crate::{Communicator, Error, Operator, Result};
 
 pub(crate) use self::spec::{Receive, Send, sealed::Sealed};
@@ -67,8 +67,9 @@ impl Communicator {
 /// Declares each collective twice: as a value, and as a blocking method.
 macro_rules! collectives {
     ($(
-        $(#[$doc:meta])* fn $name:ident($($arg:ident: $ty:ty),*) = $details:expr;
-        $(#[$doc_in_place:meta])* fn $in_place:ident($($own_arg:ident: $own_ty:ty),*) = $own_details:expr;
+        $(#[$doc:meta])* fn $name:ident($($arg:ident: $ty:ty),*) = $collective:ident $(.$step:ident $values:tt)*;
+        $(#[$doc_in_place:meta])* fn $in_place:ident($($own_arg:ident: $own_ty:ty),*) =
+            $own_collective:ident $(.$own_step:ident $own_values:tt)*;
     )*) => {
         $(
             #[doc = concat!("[`Communicator::", stringify!($name), "`], as a value.")]
@@ -76,7 +77,7 @@ macro_rules! collectives {
             pub fn $name<T: Pod, I: AsRef<[T]>, O: AsMut<[T]>>(input: I, output: O, $($arg: $ty),*)
                 -> impl Operation<Buffers = (I, O)>
             {
-                $details.on(Apart(input, output))
+                Spec::of(Collective::$collective, Apart(input, output))$(.$step $values)*
             }
 
             #[doc = concat!("[`Communicator::", stringify!($in_place), "`], as a value.")]
@@ -84,7 +85,7 @@ macro_rules! collectives {
             pub fn $in_place<T: Pod, D: AsMut<[T]>>(data: D, $($own_arg: $own_ty),*)
                 -> impl Operation<Buffers = D>
             {
-                $own_details.on(InPlace(data))
+                Spec::of(Collective::$own_collective, InPlace(data))$(.$own_step $own_values)*
             }
         )*
 
@@ -108,85 +109,79 @@ macro_rules! collectives {
 
 collectives! {
     /// Gives every rank the reduction of all inputs, with the same bits.
-    fn all_reduce(op: impl Operator<T>) = Details::of(Collective::ALL_REDUCE).by(op);
+    fn all_reduce(op: impl Operator<T>) = ALL_REDUCE.by(op);
     /// Replaces `data` with the reduction of every rank's.
-    fn all_reduce_in_place(op: impl Operator<T>) = Details::of(Collective::ALL_REDUCE).by(op);
+    fn all_reduce_in_place(op: impl Operator<T>) = ALL_REDUCE.by(op);
 
     /// Gives `root` the reduction of all inputs. Other ranks' outputs are ignored.
-    fn reduce(op: impl Operator<T>, root: usize) = Details::of(Collective::REDUCE).by(op).at(root);
+    fn reduce(op: impl Operator<T>, root: usize) = REDUCE.by(op).at(root);
     /// Replaces `root`'s `data` with the reduction of every rank's.
-    fn reduce_in_place(op: impl Operator<T>, root: usize) = Details::of(Collective::REDUCE).by(op).at(root);
+    fn reduce_in_place(op: impl Operator<T>, root: usize) = REDUCE.by(op).at(root);
 
     /// Gives every rank `root`'s input. Other ranks' inputs are ignored.
-    fn broadcast(root: usize) = Details::of(Collective::BROADCAST).at(root);
+    fn broadcast(root: usize) = BROADCAST.at(root);
     /// Replaces `data` with `root`'s.
-    fn broadcast_in_place(root: usize) = Details::of(Collective::BROADCAST).at(root);
+    fn broadcast_in_place(root: usize) = BROADCAST.at(root);
 
     /// Gives every rank all inputs, end to end in rank order.
-    fn all_gather() = Details::of(Collective::ALL_GATHER);
+    fn all_gather() = ALL_GATHER;
     /// `data` has a block for each rank. Fills the others from their ranks' own blocks.
-    fn all_gather_in_place() = Details::of(Collective::ALL_GATHER);
+    fn all_gather_in_place() = ALL_GATHER;
 
     /// `input` has a block for each rank. Gives each rank the reduction of its blocks.
-    fn reduce_scatter(op: impl Operator<T>) = Details::of(Collective::REDUCE_SCATTER).by(op);
+    fn reduce_scatter(op: impl Operator<T>) = REDUCE_SCATTER.by(op);
     /// `data` has a block for each rank. Replaces this rank's own with its reduction.
-    fn reduce_scatter_in_place(op: impl Operator<T>) = Details::of(Collective::REDUCE_SCATTER).by(op);
+    fn reduce_scatter_in_place(op: impl Operator<T>) = REDUCE_SCATTER.by(op);
 
     /// Gives `root` all inputs, end to end in rank order. Other ranks' outputs are ignored.
-    fn gather(root: usize) = Details::of(Collective::GATHER).at(root);
+    fn gather(root: usize) = GATHER.at(root);
     /// `data` has a block for each rank. Fills `root`'s from each rank's own block.
-    fn gather_in_place(root: usize) = Details::of(Collective::GATHER).at(root);
+    fn gather_in_place(root: usize) = GATHER.at(root);
 
     /// Gives each rank its block of `root`'s input. Other ranks' inputs are ignored.
-    fn scatter(root: usize) = Details::of(Collective::SCATTER).at(root);
+    fn scatter(root: usize) = SCATTER.at(root);
     /// `data` has a block for each rank. Fills this rank's own from `root`'s `data`.
-    fn scatter_in_place(root: usize) = Details::of(Collective::SCATTER).at(root);
+    fn scatter_in_place(root: usize) = SCATTER.at(root);
 
     /// Both buffers have a block for each rank. Block `s` of the output is this rank's block of
     /// rank `s`'s input.
-    fn all_to_all() = Details::of(Collective::ALL_TO_ALL);
+    fn all_to_all() = ALL_TO_ALL;
     /// `data` has a block for each rank. Swaps each with that rank's block for this one.
-    fn all_to_all_in_place() = Details::of(Collective::ALL_TO_ALL);
+    fn all_to_all_in_place() = ALL_TO_ALL;
 
     /// As [`Self::all_gather`], where rank `r`'s block has `counts[r]` elements.
-    fn all_gather_v(counts: impl AsRef<[usize]>) = Details::of(Collective::ALL_GATHER_V).counted(counts);
+    fn all_gather_v(counts: impl AsRef<[usize]>) = ALL_GATHER_V.counted(counts);
     /// As [`Self::all_gather_in_place`], where rank `r`'s block has `counts[r]` elements.
-    fn all_gather_v_in_place(counts: impl AsRef<[usize]>) = Details::of(Collective::ALL_GATHER_V).counted(counts);
+    fn all_gather_v_in_place(counts: impl AsRef<[usize]>) = ALL_GATHER_V.counted(counts);
 
     /// As [`Self::reduce_scatter`], where rank `r`'s block has `counts[r]` elements.
-    fn reduce_scatter_v(counts: impl AsRef<[usize]>, op: impl Operator<T>) =
-        Details::of(Collective::REDUCE_SCATTER_V).by(op).counted(counts);
+    fn reduce_scatter_v(counts: impl AsRef<[usize]>, op: impl Operator<T>) = REDUCE_SCATTER_V.by(op).counted(counts);
     /// As [`Self::reduce_scatter_in_place`], where rank `r`'s block has `counts[r]` elements.
-    fn reduce_scatter_v_in_place(counts: impl AsRef<[usize]>, op: impl Operator<T>) =
-        Details::of(Collective::REDUCE_SCATTER_V).by(op).counted(counts);
+    fn reduce_scatter_v_in_place(counts: impl AsRef<[usize]>, op: impl Operator<T>) = REDUCE_SCATTER_V.by(op).counted(counts);
 
     /// As [`Self::gather`], where rank `r`'s block has `counts[r]` elements. Only `root`'s
     /// counts are read.
-    fn gather_v(counts: impl AsRef<[usize]>, root: usize) =
-        Details::of(Collective::GATHER_V).at(root).counted(counts);
+    fn gather_v(counts: impl AsRef<[usize]>, root: usize) = GATHER_V.at(root).counted(counts);
     /// As [`Self::gather_in_place`], where rank `r`'s block has `counts[r]` elements.
-    fn gather_v_in_place(counts: impl AsRef<[usize]>, root: usize) =
-        Details::of(Collective::GATHER_V).at(root).counted(counts);
+    fn gather_v_in_place(counts: impl AsRef<[usize]>, root: usize) = GATHER_V.at(root).counted(counts);
 
     /// As [`Self::scatter`], where rank `r`'s block has `counts[r]` elements. Only `root`'s
     /// counts are read.
-    fn scatter_v(counts: impl AsRef<[usize]>, root: usize) =
-        Details::of(Collective::SCATTER_V).at(root).counted(counts);
+    fn scatter_v(counts: impl AsRef<[usize]>, root: usize) = SCATTER_V.at(root).counted(counts);
     /// As [`Self::scatter_in_place`], where rank `r`'s block has `counts[r]` elements.
-    fn scatter_v_in_place(counts: impl AsRef<[usize]>, root: usize) =
-        Details::of(Collective::SCATTER_V).at(root).counted(counts);
+    fn scatter_v_in_place(counts: impl AsRef<[usize]>, root: usize) = SCATTER_V.at(root).counted(counts);
 
     /// As [`Self::all_to_all`], sending `input_counts[r]` elements to rank `r` and receiving
     /// `output_counts[r]` from it.
     fn all_to_all_v(input_counts: impl AsRef<[usize]>, output_counts: impl AsRef<[usize]>) =
-        Details::of(Collective::ALL_TO_ALL_V).counted_apart(input_counts, output_counts);
+        ALL_TO_ALL_V.counted_apart(input_counts, Some(output_counts));
     /// As [`Self::all_to_all_in_place`], swapping `counts[r]` elements with rank `r`.
-    fn all_to_all_v_in_place(counts: impl AsRef<[usize]>) = Details::of(Collective::ALL_TO_ALL_V).counted(counts);
+    fn all_to_all_v_in_place(counts: impl AsRef<[usize]>) = ALL_TO_ALL_V.counted(counts);
 }
 
 /// [`Communicator::barrier`], as a value.
 pub fn barrier() -> impl Operation<Buffers = ()> {
-    Details::of(Collective::BARRIER).on::<u8, _>(())
+    Spec::<u8, _>::of(Collective::BARRIER, ())
 }
 
 /// [`Communicator::send`], as a value.

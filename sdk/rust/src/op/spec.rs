@@ -83,65 +83,48 @@ impl Buffers<u8> for () {
 
 type NoCounts = [usize; 0];
 
-/// A collective's arguments other than its buffers.
-pub(super) struct Details<R = NoOperator, C = NoCounts, D = NoCounts> {
+/// A collective on elements of type `T`.
+pub(super) struct Spec<T, B, R = NoOperator, C = NoCounts, D = NoCounts> {
     collective: Collective,
+    buffers: B,
     root: usize,
     operator: R,
-    counts: C,
-    /// The output's counts, where they are not `counts`.
-    output_counts: Option<D>,
+    /// The counts, and the output's where they differ.
+    counts: (C, Option<D>),
+    element: PhantomData<fn(T)>,
 }
 
-impl Details {
+impl<T, B> Spec<T, B> {
     #[inline]
-    pub(super) fn of(collective: Collective) -> Self {
-        Self { collective, root: 0, operator: NoOperator, counts: [], output_counts: None }
+    pub(super) fn of(collective: Collective, buffers: B) -> Self {
+        let element = PhantomData;
+        Self { collective, buffers, root: 0, operator: NoOperator, counts: ([], None), element }
     }
 
     #[inline]
-    pub(super) fn by<R>(self, operator: R) -> Details<R> {
-        Details {
-            collective: self.collective,
-            root: self.root,
-            operator,
-            counts: [],
-            output_counts: None,
-        }
+    pub(super) fn by<R>(self, operator: R) -> Spec<T, B, R> {
+        let Self { collective, buffers, root, counts, element, .. } = self;
+        Spec { collective, buffers, root, operator, counts, element }
     }
 }
 
-impl<R> Details<R> {
+impl<T, B, R> Spec<T, B, R> {
     #[inline]
     pub(super) fn at(self, root: usize) -> Self {
         Self { root, ..self }
     }
 
-    pub(super) fn counted<C>(self, counts: C) -> Details<R, C> {
-        let Self { collective, root, operator, .. } = self;
-        Details { collective, root, operator, counts, output_counts: None }
+    pub(super) fn counted<C>(self, counts: C) -> Spec<T, B, R, C> {
+        self.counted_apart(counts, None)
     }
 
-    pub(super) fn counted_apart<C, D>(self, counts: C, output_counts: D) -> Details<R, C, D> {
-        let Self { collective, root, operator, .. } = self;
-        Details { collective, root, operator, counts, output_counts: Some(output_counts) }
-    }
-}
-
-impl<R, C, D> Details<R, C, D> {
-    #[inline]
-    pub(super) fn on<T, B>(self, buffers: B) -> Spec<T, B, Self> {
-        Spec { buffers, details: self, element: PhantomData }
+    pub(super) fn counted_apart<C, D>(self, input: C, output: Option<D>) -> Spec<T, B, R, C, D> {
+        let Self { collective, buffers, root, operator, element, .. } = self;
+        Spec { collective, buffers, root, operator, counts: (input, output), element }
     }
 }
 
-pub(super) struct Spec<T, B, D> {
-    buffers: B,
-    details: D,
-    element: PhantomData<fn(T)>,
-}
-
-impl<T, B, R, C, D> sealed::Sealed for Spec<T, B, Details<R, C, D>>
+impl<T, B, R, C, D> sealed::Sealed for Spec<T, B, R, C, D>
 where
     T: Pod,
     B: Buffers<T>,
@@ -151,7 +134,8 @@ where
 {
     #[inline]
     fn prepare(&mut self, rank: usize, size: usize) -> Result<Submission> {
-        let Details { collective, root, operator, counts, output_counts } = &self.details;
+        let Self { collective, buffers, root, operator, counts: (counts, output_counts), .. } =
+            self;
         let mut call = Call::new(*collective, data_type::<T>(), 0);
         (call.op, call.root, call.element_size) = (operator.op(), *root, size_of::<T>());
         let mut factor = [0; 8];
@@ -166,14 +150,14 @@ where
         };
         let counts = counts.as_ref();
         let output_counts = output_counts.as_ref().map_or(counts, AsRef::as_ref);
-        let (input, output) = self.buffers.views();
+        let (input, output) = buffers.views();
         let arguments =
             Arguments { call, input, output, counts: [counts, output_counts], rank, size };
         arguments.prepare(factor, operator.closure().map(erase))
     }
 }
 
-impl<T, B: Buffers<T>, D> Operation for Spec<T, B, D>
+impl<T, B: Buffers<T>, R, C, D> Operation for Spec<T, B, R, C, D>
 where
     Self: sealed::Sealed,
 {

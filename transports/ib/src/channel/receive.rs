@@ -7,10 +7,7 @@ use oxccl_sdk::{MemoryKind, NET_QUEUE, NetBuffer, Result};
 use super::{
     Channel, Kind, OFFERED, Offer, SLOTS, SMALL, Ticket, garbled, pieces::lanes_used, too_large,
 };
-use crate::{
-    queues::{Action, Queues, Span},
-    regions::{Access, Region},
-};
+use crate::queues::{Access, Action, Queues, Region, Span};
 
 struct Incoming {
     buffer: NetBuffer,

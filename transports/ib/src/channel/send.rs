@@ -5,10 +5,7 @@ use std::{collections::VecDeque, slice, sync::Arc};
 use oxccl_sdk::{MemoryKind, NET_QUEUE, NetBuffer, Result};
 
 use super::{Channel, Kind, OFFERED, Offer, SMALL, Ticket, pieces, too_large};
-use crate::{
-    queues::{Action, Queues, Span},
-    regions::{Access, Region},
-};
+use crate::queues::{Access, Action, Queues, Region, Span};
 
 struct Outgoing {
     buffer: NetBuffer,

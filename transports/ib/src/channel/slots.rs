@@ -8,8 +8,7 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 use super::SLOTS;
 use crate::{
     advice,
-    queues::{Queues, Span},
-    regions::{Access, Memory, Region},
+    queues::{Access, Memory, Queues, Region, Span},
 };
 
 /// The largest small message: room for what the runtime buffers, and its header.

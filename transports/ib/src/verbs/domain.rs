@@ -8,7 +8,8 @@ use rdma_sys::*;
 use super::{Adapter, Owned};
 use crate::{
     advice,
-    regions::{Access, Memory, Pins, Region},
+    queues::{Access, Memory, Region},
+    regions::Pins,
 };
 
 /// What exists once a GPU's driver lets adapters reach its memory by pointer.

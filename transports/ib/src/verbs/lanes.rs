@@ -17,8 +17,7 @@ use crate::{
     channel::{OFFERED, SLOTS},
     options::Options,
     port::Port,
-    queues::{Action, Completion, Limits, Queues, Span, Work},
-    regions::{Access, Memory, Region},
+    queues::{Access, Action, Completion, Limits, Memory, Queues, Region, Span, Work},
 };
 
 /// The most work that a lane holds, where the adapter allows as much.

@@ -6,12 +6,13 @@ mod seen;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use self::channels::Mailbox;
-use self::closed::UsedIds;
-use self::seen::SeenNumbers;
-use crate::message::{Frame, Message, Topic};
-use crate::visit::Query;
-use crate::{Event, Gone, least, roster};
+use self::{channels::Mailbox, closed::UsedIds, seen::SeenNumbers};
+use crate::{
+    Event, Gone,
+    message::{Frame, Message, START_UP_CHANNEL, Topic},
+    roster,
+    visit::Query,
+};
 
 /// How much news of channels is kept, beyond one item for each rank.
 const NEWS_KEPT: usize = 256;
@@ -69,7 +70,7 @@ impl State {
     pub(crate) fn new(rank: u32, size: u32) -> State {
         let mut state = State { rank, size, ..State::default() };
         // What comes on these during start-up counts, even if its sender leaves at once.
-        [0, least::CHANNEL].into_iter().for_each(|channel| state.reserve(channel));
+        [0, START_UP_CHANNEL].into_iter().for_each(|channel| state.reserve(channel));
         roster::neighbours(rank, size).into_iter().for_each(|peer| state.befriend(peer));
         state
     }

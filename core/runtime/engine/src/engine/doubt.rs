@@ -13,7 +13,7 @@ use oxccl_select::Description;
 
 use super::Engine;
 use crate::{
-    Failure, FailureKind,
+    ErrorKind, Failure,
     letter::{Letter, question},
     program::StepKey,
 };
@@ -58,7 +58,7 @@ impl Engine {
             [self.context.setup.rank, peer].map(|rank| self.context.courier.name(rank));
         let text = format!("there is no working link between {me} and {other}: {why}");
         if self.doubt.is_none() {
-            self.raise(Failure { kind: FailureKind::Transport, rank: peer, text }, Question::Cause);
+            self.raise(Failure { kind: ErrorKind::Transport, rank: peer, text }, Question::Cause);
         }
     }
 
@@ -92,7 +92,7 @@ impl Engine {
         });
         let number = frame.map_or(sequence, |frame| frame.0.sequence.min(sequence));
         self.context.courier.send(peer, question(&self.context.setup, number));
-        let failure = Failure { kind: FailureKind::Mismatch, rank: peer, text };
+        let failure = Failure { kind: ErrorKind::Mismatch, rank: peer, text };
         self.raise(failure, Question::Call(number, keys));
     }
 
@@ -169,7 +169,7 @@ impl Engine {
         } else {
             return false;
         };
-        self.accuse(Failure { kind: FailureKind::Mismatch, rank: peer, text });
+        self.accuse(Failure { kind: ErrorKind::Mismatch, rank: peer, text });
         true
     }
 

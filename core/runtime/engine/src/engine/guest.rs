@@ -13,7 +13,7 @@ use oxccl_select::Description;
 
 use super::{Engine, Ticket};
 use crate::{
-    Failure, FailureKind, Transfer,
+    ErrorKind, Failure, Transfer,
     program::{StepKey, step_label},
     watch::{Stall, Wait},
 };
@@ -210,7 +210,7 @@ impl Ports<'_> {
                     "the next message from {other} differs in tag, type or length from what {me} \
                      expects. On a device, sends and receives match in order"
                 );
-                engine.fail(Failure { kind: FailureKind::Mismatch, rank: peer, text });
+                engine.fail(Failure { kind: ErrorKind::Mismatch, rank: peer, text });
             }
         }
     }

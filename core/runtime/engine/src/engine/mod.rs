@@ -19,7 +19,7 @@ use oxccl_select::Planner;
 
 use self::{doubt::Doubt, guest::Lodger, pieces::Pieces};
 use crate::{
-    Budget, Failure, FailureKind, Job, Mailbox, Submission, Transfer,
+    Budget, ErrorKind, Failure, Job, Mailbox, Submission, Transfer,
     collectives::Collectives,
     letter::Letter,
     observer::{Observed, Observer},
@@ -288,7 +288,7 @@ impl Engine {
     pub fn abort(&mut self, why: &str) {
         let rank = self.context.setup.rank;
         let text = format!("{} {why}", self.context.courier.name(rank));
-        self.fail(Failure { kind: FailureKind::Aborted, rank, text });
+        self.fail(Failure { kind: ErrorKind::Aborted, rank, text });
         self.report_failure();
     }
 
@@ -321,7 +321,7 @@ impl Engine {
             self.leave_last_calls();
             let rank = self.context.setup.rank;
             let text = format!("rank {rank} destroyed the communicator");
-            self.stop(Failure { kind: FailureKind::Aborted, rank, text });
+            self.stop(Failure { kind: ErrorKind::Aborted, rank, text });
         }
         self.context.courier = Box::new(Nobody);
     }

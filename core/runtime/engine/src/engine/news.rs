@@ -5,7 +5,7 @@ use oxccl_select::{Description, element_name};
 
 use super::Engine;
 use crate::{
-    Envelope, Failure, FailureKind,
+    Envelope, ErrorKind, Failure,
     collectives::Halt,
     letter::Letter,
     mail::{Event, Prompt},
@@ -29,7 +29,7 @@ impl Engine {
                 Event::Gone(rank, Some(how)) if rank == self.context.setup.rank => {
                     let me = self.context.courier.name(rank);
                     let text = format!("the other ranks have given {me} up for dead: {how}");
-                    self.stop(Failure { kind: FailureKind::LeftOut, rank, text });
+                    self.stop(Failure { kind: ErrorKind::LeftOut, rank, text });
                 }
                 Event::Gone(rank, death) => {
                     self.watch.note_gone(rank, death);
@@ -89,7 +89,7 @@ impl Engine {
     /// The error for a `rank` that will never make this communicator, because the parent has had this
     /// `failure` or, with none, because the rank has destroyed the parent.
     fn never_made(&self, rank: usize, failure: Option<Failure>) -> Failure {
-        let kind = failure.as_ref().map_or(FailureKind::PeerGone, |failure| failure.kind);
+        let kind = failure.as_ref().map_or(ErrorKind::PeerGone, |failure| failure.kind);
         let why = failure.map_or(
             "it has dropped the communicator that this one is made from. Every rank must make the \
              same communicators"
@@ -134,7 +134,7 @@ impl Engine {
         match halt {
             Halt::Unplanned(job, why) => {
                 let text = format!("{me} cannot run {}: {why}", Description::of(&job.call));
-                self.fail(Failure { kind: FailureKind::Plugin, rank, text });
+                self.fail(Failure { kind: ErrorKind::Plugin, rank, text });
             }
             Halt::Unstarted(fault) => self.fault(rank, fault),
             Halt::Run(Stop::Panicked) => self.abort("panicked in its operator"),
@@ -152,7 +152,7 @@ impl Engine {
     pub fn exhaust(&mut self, why: &Exhausted) {
         let rank = self.context.setup.rank;
         let text = format!("{} {why}", self.context.courier.name(rank));
-        self.fail(Failure { kind: FailureKind::Exhausted, rank, text });
+        self.fail(Failure { kind: ErrorKind::Exhausted, rank, text });
     }
 
     /// The error of a send and receive that did not fit. The communicator carries on.
@@ -177,6 +177,6 @@ impl Engine {
             self.context.courier.name(receiver),
             contents(clash.expected)
         );
-        Failure { kind: FailureKind::Mismatch, rank: clash.peer, text }
+        Failure { kind: ErrorKind::Mismatch, rank: clash.peer, text }
     }
 }

@@ -14,7 +14,7 @@ use oxccl_log::TIME_TO_ANSWER;
 
 use self::roll_call::RollCall;
 use crate::{
-    Failure, FailureKind,
+    ErrorKind, Failure,
     diary::{Account, Diary, Waiter, Waiting},
     history::Extract,
     letter::{RollCallMessage, question},
@@ -223,7 +223,7 @@ impl Watch {
             let later = oxccl_log::ranks(BTreeSet::from_iter(later.iter().map(|death| death.0)));
             text += &format!(". After it, {later} ended too");
         }
-        Some(Failure { kind: FailureKind::PeerGone, rank: *rank, text })
+        Some(Failure { kind: ErrorKind::PeerGone, rank: *rank, text })
     }
 
     /// Notes when the first death was heard of, if it has just been.
@@ -306,7 +306,7 @@ impl Watch {
             context.courier.name(context.setup.rank),
             wait.what
         );
-        Err(Failure { kind: FailureKind::PeerGone, rank, text })
+        Err(Failure { kind: ErrorKind::PeerGone, rank, text })
     }
 
     fn judge_lateness(
@@ -343,7 +343,7 @@ impl Watch {
         let text = format!("{name} made no progress for {limit:?} in {what}, waiting for {text}");
         if expired.is_some() {
             let text = format!("{text}. If that is only slowness, raise OXCCL_TIMEOUT");
-            return Err(Failure { kind: FailureKind::Timeout, rank, text });
+            return Err(Failure { kind: ErrorKind::Timeout, rank, text });
         }
         stall.has_warned = true;
         (context.setup.parts.warn)(&format!("{text}. `oxccl status` shows every rank"));

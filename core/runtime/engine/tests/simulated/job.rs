@@ -12,7 +12,7 @@ use abi_stable::{
 };
 use fastrand::Rng;
 use oxccl_abi::{Entry, HostArc, LogLevel, NetProperties, PluginBox};
-use oxccl_engine::FailureKind;
+use oxccl_engine::ErrorKind;
 use oxccl_link::{Allocations, NetPart, Part, Parts, Setup};
 use oxccl_select::Chooser;
 
@@ -244,18 +244,18 @@ impl Job {
         let suffered = |test: fn(Fault) -> bool| self.struck.iter().any(|struck| test(struck.0));
         let failures = || self.ranks.iter().filter_map(|rank| rank.failure.as_ref());
         for failure in failures() {
-            let names_the_dead = failure.kind == FailureKind::PeerGone
+            let names_the_dead = failure.kind == ErrorKind::PeerGone
                 && self.struck.contains(&(Fault::Kill, failure.rank));
             let is_excused = names_the_dead
-                || suffered(|fault| fault == Fault::Flip) && failure.kind != FailureKind::Mismatch
+                || suffered(|fault| fault == Fault::Flip) && failure.kind != ErrorKind::Mismatch
                 || suffered(|fault| fault == Fault::Isolate)
-                    && failure.kind == FailureKind::Transport;
+                    && failure.kind == ErrorKind::Transport;
             assert!(is_excused, "{failure}: {}", self.describe());
         }
         let was_harmed = suffered(|fault| !matches!(fault, Fault::Stop | Fault::Stranger));
         assert!(was_harmed || WARNINGS.get() == 0, "a path was given up: {}", self.describe());
         match failures().next().map(|failure| failure.kind) {
-            Some(FailureKind::PeerGone) => "named a rank that died",
+            Some(ErrorKind::PeerGone) => "named a rank that died",
             Some(_) => "named a link that was cut off or corrupted",
             None if WARNINGS.get() > 0 => "succeeded on other paths",
             None if was_harmed => "succeeded after a fault",

@@ -7,7 +7,7 @@ use std::{
 };
 
 use oxccl_abi::{Call, Collective, DataType};
-use oxccl_engine::{Engine, Failure, FailureKind, Job, Ticket};
+use oxccl_engine::{Engine, ErrorKind, Failure, Job, Ticket};
 
 use crate::one_thread::engines;
 
@@ -63,7 +63,7 @@ fn a_late_rank_costs_a_few_letters_a_rank_for_a_warning_and_a_timeout_together()
         println!("{letters} letters among {size} ranks");
         assert!(letters <= 20 * size, "{letters} letters among {size} ranks");
         for failure in failures {
-            assert_eq!((failure.kind, failure.rank), (FailureKind::Timeout, LATE), "{failure}");
+            assert_eq!((failure.kind, failure.rank), (ErrorKind::Timeout, LATE), "{failure}");
             assert!(!failure.text.contains("not answering"), "{failure}");
         }
     }
@@ -96,5 +96,5 @@ fn a_late_rank_that_makes_another_call_and_waits_for_nobody_is_found_out_at_once
     // With no elements it sends and receives nothing, so no frame meets the wrong call.
     submit(&mut engines[1], Collective::BROADCAST);
     drive(&mut engines, |_| true, arrival, arrival);
-    assert_eq!(engines[0].failure().map(|failure| failure.kind), Some(FailureKind::Mismatch));
+    assert_eq!(engines[0].failure().map(|failure| failure.kind), Some(ErrorKind::Mismatch));
 }

@@ -55,19 +55,9 @@ impl Links {
     }
 
     /// The links of a lone rank that has no plugins.
-    #[cfg(any(fuzzing, test))]
+    #[cfg(test)]
     pub(crate) fn bare() -> Self {
-        static ALLOCATIONS: crate::Allocations = crate::Allocations::new();
-        let parts = Parts {
-            shm: None,
-            p2p: None,
-            nets: Vec::new(),
-
-            allocations: &ALLOCATIONS,
-            checksum: false,
-            warn: |_| {},
-        };
-        Self::new(0, 1, Arc::new(parts))
+        Self::new(0, 1, Parts::bare())
     }
 
     /// The index of the link to `peer`, if it has been wanted.

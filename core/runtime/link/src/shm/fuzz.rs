@@ -3,16 +3,14 @@
 use std::sync::Arc;
 
 use super::{Access, Segment, ShmLink, segment::SLOT_PAYLOAD};
-use crate::{Lane, Links, frame::Header};
+use crate::{Commons, Lane, Parts, frame::Header};
 
 /// Publishes `bytes` as a header and what follows it, and panics if the receiver then finds a
 /// payload outside the segment.
 pub fn fuzz_shm_frame(bytes: &[u8]) {
     let Some((header, rest)) = bytes.split_at_checked(size_of::<Header>()) else { return };
-    let (commons, segment) = (
-        &mut Links::bare().commons,
-        Arc::new(Segment::private(true).expect("there is memory for a pool")),
-    );
+    let commons = &mut Commons::new(0, Parts::bare());
+    let segment = Arc::new(Segment::private(true).expect("there is memory for a pool"));
     let end = || (segment.clone(), 0);
     let mut link = ShmLink::new(commons, "", end(), end(), Lane::Collective, Access::default());
     // SAFETY: the ring is new, and the slot has room.

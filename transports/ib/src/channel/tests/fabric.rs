@@ -15,8 +15,7 @@ use oxccl_sdk::Result;
 
 use crate::{
     channel::{OFFERED, SLOTS},
-    queues::{Action, Completion, Limits, Queues, Span, Work},
-    regions::{Access, Memory, Region},
+    queues::{Access, Action, Completion, Limits, Memory, Queues, Region, Span, Work},
 };
 
 #[derive(Default)]

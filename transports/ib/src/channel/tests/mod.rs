@@ -9,10 +9,7 @@ use proptest::{collection::vec, prelude::*};
 
 use self::fabric::{Adapter, Fabric};
 use super::*;
-use crate::{
-    queues::Limits,
-    regions::{Access, Memory},
-};
+use crate::queues::{Access, Limits, Memory};
 
 const LIMITS: Limits = Limits { lanes: 1, depth: 64, inline: 220, largest: 1 << 30 };
 

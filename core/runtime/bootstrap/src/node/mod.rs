@@ -1,5 +1,8 @@
 //! One rank at work: its state, and the task that answers calls, runs links and feeds inboxes.
 
+mod lifeline;
+mod link;
+
 use std::{
     collections::HashMap,
     fs::File,
@@ -22,13 +25,15 @@ use tokio::{
     time::{Instant, sleep_until, timeout},
 };
 
+use self::{
+    lifeline::Lifeline,
+    link::{Link, Signal},
+};
 use crate::{
     Answer, EarlyResponder, Event, Inbox, background,
     door::{Call, Door},
     fork::Private,
     handshake::{ENQUIRER, Key, MEETING, VISITOR},
-    lifeline::Lifeline,
-    link::{Link, Signal},
     marker::Marker,
     message::Frame,
     roster::Roster,

@@ -1,5 +1,8 @@
 //! Communicators on the host.
 
+mod request;
+
+pub(crate) use request::Request;
 use std::{collections::BTreeMap, ffi::OsString, time::Duration};
 
 use oxccl::{Communicator, Config, Group, JobId, Reach};
@@ -12,8 +15,8 @@ use crate::{
     call::Call,
     device::DeviceRanks,
     error::{OrRaise, invalid},
+    flight::Flights,
     life::{Member, Owned},
-    request::{Flights, Request},
     waiting::{aside, watched},
 };
 

@@ -1,22 +1,27 @@
 //! The task that keeps one connection to one peer, and decides when that peer is gone.
 
-use std::io;
-use std::net::SocketAddr;
-use std::ops::ControlFlow::{self, Break, Continue};
-use std::sync::Arc;
-use std::time::Duration;
+use std::{
+    io,
+    net::SocketAddr,
+    ops::ControlFlow::{self, Break, Continue},
+    sync::Arc,
+    time::Duration,
+};
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::sync::mpsc::UnboundedReceiver;
-use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at, sleep, timeout};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    sync::mpsc::UnboundedReceiver,
+    time::{Instant, Interval, MissedTickBehavior, interval_at, sleep, timeout},
+};
 
-use crate::handshake::Token;
-use crate::lifeline::{Evidence, Lifeline, Lifelines};
-use crate::message::Frame;
-use crate::net::Stream;
-use crate::node::Node;
-use crate::state::State;
-use crate::{Gone, background, marker, roster, wire};
+use super::{
+    Node,
+    lifeline::{Evidence, Lifeline, Lifelines},
+};
+use crate::{
+    Gone, background, handshake::Token, marker, message::Frame, net::Stream, roster, state::State,
+    wire,
+};
 
 /// How long the higher rank of a pair waits for the lower to dial, when both want a connection.
 const DEFERENCE: Duration = Duration::from_millis(50);

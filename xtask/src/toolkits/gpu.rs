@@ -1,14 +1,16 @@
 //! The vendors' compilers and headers. A toolkit that the machine has comes first.
 
-use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Result, ensure};
 
-use crate::needs::{
-    Downloads, Need, Variables, from_conda_forge, from_pypi, install_once, is_complete,
+use crate::{
+    needs::{Downloads, Need, from_conda_forge, from_pypi, install_once, is_complete},
+    workspace::{Variables, Workspace, has_program, run},
 };
-use crate::workspace::{Workspace, has_program, run};
 
 pub(crate) const NVRTC: Need = Need {
     name: "NVRTC",

@@ -1,13 +1,17 @@
 //! Finds or fetches a libclang that rdma-sys can use. Its bindgen fails with version 16 or newer.
 
-use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::{env, fs};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Context, Result};
 
-use crate::needs::{Need, Variables, from_conda_forge, install_once, is_complete, meet};
-use crate::workspace::{Workspace, has_program};
+use crate::{
+    needs::{Need, from_conda_forge, install_once, is_complete, meet},
+    workspace::{Variables, Workspace, has_program},
+};
 
 /// The versions that serve, best first.
 const VERSIONS: [u32; 7] = [15, 14, 13, 12, 11, 10, 9];
@@ -15,7 +19,7 @@ const VERSIONS: [u32; 7] = [15, 14, 13, 12, 11, 10, 9];
 /// What is fetched from conda-forge if the machine has none of those.
 const PACKAGES: &[&str] = &["libclang13=15"];
 
-pub(super) const NEED: Need = Need {
+pub(crate) const NEED: Need = Need {
     name: "libclang 15 or older",
     is_met: |workspace| find(workspace).is_some(),
     install: Some(fetch),

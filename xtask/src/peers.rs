@@ -1,13 +1,11 @@
-//! Installs what the plugins, the wider suites and the comparison need.
+//! Installs the MPI libraries that oxccl is compared with, and launched by.
 
 use anyhow::Result;
 
-use crate::needs::{
-    Need, from_conda_forge, from_pypi, install_once, is_complete, is_installed, meet,
+use crate::{
+    needs::{Need, from_conda_forge, from_pypi, install_once, is_complete, is_installed, meet},
+    workspace::{Workspace, has_program},
 };
-use crate::plugins::PLUGINS;
-use crate::suites::WIDER_SUITES;
-use crate::workspace::{Workspace, has_program};
 
 /// Each folder of peers, and its packages. The comparison's settings are chosen for these versions.
 const CONDA_PEERS: [(&str, &[&str]); 2] = [
@@ -24,21 +22,7 @@ const DEBIAN_PEERS: &[Need] = &[
     Need::debian("libmpich-dev", |_| is_installed("libmpich-dev")),
 ];
 
-/// The needs of every plugin and suite.
-pub(crate) fn needs() -> impl Iterator<Item = &'static Need> {
-    let of_plugins = PLUGINS.iter().flat_map(|plugin| plugin.needs);
-    of_plugins.chain(WIDER_SUITES.iter().flat_map(|suite| suite.needs))
-}
-
 pub(crate) fn install(workspace: &Workspace) -> Result<()> {
-    meet(workspace, needs())?;
-    peers(workspace)?;
-    println!("All that the plugins, the suites and the comparison need is installed.");
-    Ok(())
-}
-
-/// Installs the MPI libraries.
-pub(crate) fn peers(workspace: &Workspace) -> Result<()> {
     let peers = workspace.peers();
     for (folder, packages) in CONDA_PEERS {
         let prefix = peers.join(folder);

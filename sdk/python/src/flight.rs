@@ -3,25 +3,20 @@
 use std::{
     collections::VecDeque,
     sync::{Arc, Condvar, Mutex, OnceLock},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use oxccl::{Communicator, Error};
 use oxccl_os::{Process, lock};
 use pyo3::prelude::*;
 
-use crate::{
-    call::Call,
-    error::{OrRaise, invalid, raised},
-    ranks::Ranks,
-    waiting::SIGNAL_DELAY,
-};
+use crate::{call::Call, error::raised};
 
 /// A call that has been started.
 pub(crate) struct Flight {
     slot: Mutex<Slot>,
     returned: Condvar,
-    outcome: OnceLock<oxccl::Result<()>>,
+    pub(crate) outcome: OnceLock<oxccl::Result<()>>,
     receives: bool,
     process: Process,
 }
@@ -41,7 +36,7 @@ struct Running {
 
 impl Flight {
     /// Waits up to `limit` for the outcome. One thread at a time does that for all.
-    fn advance(self: &Arc<Self>, limit: Duration) -> Option<&oxccl::Result<()>> {
+    pub(crate) fn advance(self: &Arc<Self>, limit: Duration) -> Option<&oxccl::Result<()>> {
         let mut slot = lock(&self.slot);
         let Some(mut running) = slot.running.take() else {
             if self.outcome.get().is_none() && !limit.is_zero() {
@@ -72,7 +67,7 @@ impl Flight {
     }
 
     /// Has `callback` called once the call is over. It says false if the call is over already.
-    fn add_callback(self: &Arc<Self>, callback: Py<PyAny>) -> bool {
+    pub(crate) fn add_callback(self: &Arc<Self>, callback: Py<PyAny>) -> bool {
         let mut slot = lock(&self.slot);
         if self.outcome.get().is_some() {
             return false;
@@ -107,7 +102,7 @@ impl Flight {
     }
 
     /// Whether this is a forked child's copy, which a thread that the child lacks may be holding.
-    fn is_inherited(&self) -> bool {
+    pub(crate) fn is_inherited(&self) -> bool {
         !self.process.is_current()
     }
 
@@ -179,55 +174,5 @@ impl Flights {
             world.abort();
         }
         self.all().iter().for_each(|flight| flight.finish());
-    }
-}
-
-#[pyclass(frozen, module = "oxccl._native")]
-pub(crate) struct Request {
-    pub(crate) flight: Arc<Flight>,
-    /// Keeps the communicator open.
-    pub(crate) ranks: Py<Ranks>,
-}
-
-impl Request {
-    /// In a forked child, a call that was not over fails as its communicator has.
-    fn check_process(&self, py: Python<'_>) -> PyResult<()> {
-        let is_lost = self.flight.outcome.get().is_none() && self.flight.is_inherited();
-        is_lost.then(|| self.ranks.get().failure(py)).flatten().map_or(Ok(()), Err)
-    }
-}
-
-#[pymethods]
-impl Request {
-    fn test(&self, py: Python<'_>) -> PyResult<bool> {
-        self.check_process(py)?;
-        let outcome = self.flight.outcome.get().or_else(|| self.flight.advance(Duration::ZERO));
-        let outcome = outcome.cloned();
-        Ok(outcome.transpose().or_raise(py)?.is_some())
-    }
-
-    fn notify(&self, py: Python<'_>, callback: Py<PyAny>) -> PyResult<bool> {
-        self.check_process(py)?;
-        Ok(py.detach(|| self.flight.add_callback(callback)))
-    }
-
-    #[pyo3(signature = (timeout = None))]
-    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<bool> {
-        if timeout.is_some_and(f64::is_nan) {
-            return Err(invalid(py, "the timeout is not a number"));
-        }
-        self.check_process(py)?;
-        let limit = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok());
-        let (limit, start) = (limit.unwrap_or(Duration::MAX), Instant::now());
-        while self.flight.outcome.get().is_none() {
-            let left = limit.saturating_sub(start.elapsed());
-            if py.detach(|| self.flight.advance(left.min(SIGNAL_DELAY)).is_none()) {
-                if start.elapsed() >= limit {
-                    return Ok(false);
-                }
-                py.check_signals()?;
-            }
-        }
-        self.test(py)
     }
 }

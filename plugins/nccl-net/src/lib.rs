@@ -116,7 +116,8 @@ impl Net for Foreign {
 
 /// The plugin, which `plugins/files` also builds as a shared object.
 pub fn plugin() -> Plugin {
-    Plugin::new(NAME).net(start).check_settings(search::must_load)
+    // Revision 0 cannot say that the settings demand it.
+    Plugin::new(NAME).revision(1).net(start).check_settings(search::must_load)
 }
 
 // Programs link this copy in, so it exports no entry.

@@ -313,7 +313,6 @@ fn jobs_and_communicators_leave_no_memory_behind() {
     };
     let assert_level = |work: &dyn Fn()| {
         let bytes = lasting_growth(work);
-        eprintln!("GROWTH {bytes}");
         assert!(bytes < ROOM_KEPT, "the heap grew by {bytes} bytes");
     };
     common::processes(1, || {

@@ -20,6 +20,8 @@ use crate::port::Port;
 /// More than any hello takes.
 const LONGEST: u64 = 2048;
 
+const HUNG_UP: &str = "the peer hung up. Check its log";
+
 /// A listener's address.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Invitation {
@@ -87,9 +89,11 @@ impl Call {
             (Ok(hello), _) => Ok(Some(hello)),
             (Err(postcard::Error::DeserializeUnexpectedEnd), Err(error)) => match error.kind() {
                 ErrorKind::WouldBlock => Ok(None),
+                // A peer that closes with our hello unread resets the connection.
+                ErrorKind::ConnectionReset => Err(lost(self.peer, HUNG_UP)),
                 _ => Err(lost(self.peer, error)),
             },
-            _ if self.heard.is_empty() => Err(lost(self.peer, "the peer hung up. Check its log")),
+            _ if self.heard.is_empty() => Err(lost(self.peer, HUNG_UP)),
             _ => Err(lost(self.peer, "something else answered")),
         }
     }
@@ -161,10 +165,7 @@ mod tests {
             assert!(wanted.caller().unwrap().is_none());
             stranger.hear().err()
         });
-        assert!(
-            error.to_string().contains("the handshake over TCP with 127.0.0.1 failed"),
-            "{error}"
-        );
+        assert!(error.to_string().contains("with 127.0.0.1 failed: the peer hung up"), "{error}");
 
         let mut friend = call(token);
         let (mut answered, heard) = until(|| {

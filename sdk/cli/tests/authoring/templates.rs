@@ -42,7 +42,9 @@ fn a_bad_name_or_a_folder_in_use_is_refused() {
     for (name, why) in [
         ("a\"b", "cannot be a name"),
         ("sdk", "oxccl's own"),
-        ("ports", "oxccl's own"),
+        ("plan", "oxccl's own"),
+        ("ip", "oxccl's own"),
+        ("nccl_abi", "oxccl's own"),
         ("ok", "in the way"),
     ] {
         let (_, error) = expect_status(&mut new_plugin(&format!("net {name}"), folder.path()), 1);

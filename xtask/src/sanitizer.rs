@@ -1,8 +1,8 @@
 //! Runs the host's `unsafe` code under AddressSanitizer.
 
-use std::env::consts::ARCH;
+use std::{env::consts::ARCH, fs, path::PathBuf, process::Command};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::{
     suite::{Suite, When},
@@ -20,6 +20,8 @@ pub(crate) const SUITE: Suite = Suite {
 /// The crates that touch host memory by address, and `oxccl`, whose tests run whole jobs.
 const PACKAGES: &[&str] = &[
     "oxccl",
+    "oxccl-bootstrap",
+    "oxccl-c",
     "oxccl-engine",
     "oxccl-link",
     "oxccl-os",
@@ -39,15 +41,29 @@ fn test(workspace: &Workspace) -> Result<()> {
     let mut cargo = workspace.cargo(&["test", &target, "--no-fail-fast", "--lib"]);
     cargo.args(PACKAGES.iter().flat_map(|package| ["--package", package]));
     cargo.args(
-        ["abi", "one_host", "reduce", "simulated"].map(|name| ["--test", name]).as_flattened(),
+        ["abi", "host", "jobs", "one_host", "reduce", "simulated"]
+            .map(|name| ["--test", name])
+            .as_flattened(),
     );
     cargo.arg("--").args(SKIPPED.iter().flat_map(|name| ["--skip", name]));
     // Stable Rust ships the sanitizer's runtime, but takes the flag only with this variable.
-    cargo.env("RUSTC_BOOTSTRAP", "1").env("RUSTFLAGS", "-Zsanitizer=address");
+    cargo.env("RUSTC_BOOTSTRAP", "1");
+    // The test plugins find that runtime in the program that loads them.
+    cargo.env("RUSTFLAGS", "-Zsanitizer=address -Clink-arg=-rdynamic");
     // Tests leak on purpose, and `footprint` is what looks for leaks.
     cargo.env(
         "ASAN_OPTIONS",
         "detect_leaks=0:detect_stack_use_after_return=1:allocator_may_return_null=1",
     );
-    run(cargo.envs(workspace.test_variables()))
+    run(cargo.envs(workspace.test_variables()).env("OXCCL_TEST_SANITIZER", runtime()?))
+}
+
+/// The sanitizer's runtime, which the C programs of the tests link.
+fn runtime() -> Result<PathBuf> {
+    let folder = Command::new("rustc").args(["--print", "target-libdir"]).output()?.stdout;
+    let files = fs::read_dir(String::from_utf8(folder)?.trim())?;
+    let mut paths = files.flatten().map(|file| file.path());
+    paths
+        .find(|path| path.to_string_lossy().ends_with("_rt.asan.a"))
+        .context("this Rust has no AddressSanitizer")
 }

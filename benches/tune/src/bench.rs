@@ -41,7 +41,7 @@ impl<'a> Bench<'a> {
     /// Seconds a call, over `calls` calls. Each timed span counts as long as its slowest rank took.
     pub(crate) fn turn(&mut self, choice: &Choice, calls: usize) -> Result<f64> {
         let (world, roots) = (self.world, self.roots());
-        world.driver().take().engine.impose(Some((self.call.collective, choice.clone())));
+        world.impose(Some((self.call.collective, choice.clone())));
         let is_small = self.call.bytes(world.size()) < REWRITE_FROM;
         // Long calls hide the making of their links and plans; short ones need it done first.
         if is_small || calls > roots.max(2) {
@@ -58,7 +58,7 @@ impl<'a> Bench<'a> {
             // A rank that is done would fill its input on a core that a slower one needs.
             world.barrier()?;
         }
-        world.driver().take().engine.impose(None);
+        world.impose(None);
         world.all_reduce_in_place(&mut spans, Max)?;
         Ok(spans.iter().sum::<f64>() / calls as f64)
     }

@@ -118,7 +118,7 @@ pub(crate) fn hold(
 ) -> Result<Trial> {
     let mut call = Call::new(collective, DataType::F32, 1);
     call.count = bytes.div_ceil(call.bytes(world.size()));
-    let planner = world.driver().take().engine.planner().clone();
+    let planner = world.planner();
     let (chooser, target) = (&planner.chooser, planner.target());
     let ways = ways(chooser, &call, &target).map_err(|why| Error::new(ErrorKind::Plugin, why))?;
 

@@ -11,13 +11,12 @@ use super::bench::buffer;
 
 /// A table with the communicator's shape and links, the same on every rank.
 pub(crate) fn measure(world: &Communicator) -> Result<Table> {
-    let state = world.driver().take();
-    let facts = state.engine.planner().target().facts;
+    let planner = world.planner();
+    let facts = planner.target().facts;
     let shape = (facts.size(), facts.host_count(), facts.shared_memory);
     let peer_where =
         |same_host: bool| (1..facts.size()).find(|&r| (facts.hosts()[r] == 0) == same_host);
     let (near, far) = (peer_where(true), peer_where(false));
-    drop(state);
 
     let cost = |peer: Option<usize>| peer.map(|peer| between(world, peer)).transpose();
     let (near, network) = (cost(near)?, cost(far)?);

@@ -47,6 +47,7 @@ pub(crate) const BUNDLE: Suite = Suite {
         "plugins/rocm",
         "sdk/python/tests/pytorch/on_gpus.py",
         "sdk/rust/tests/devices",
+        "xtask/fixtures/stand-in",
         "xtask/src/gpu",
     ]),
     run: |workspace| {

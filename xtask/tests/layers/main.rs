@@ -52,20 +52,21 @@ fn only_start_up_names_a_transport_and_nothing_in_core_an_algorithm() {
     const TRANSPORTS: &str = "socket tcp ib verbs infiniband cuda nvidia rocm hip dummy";
     const ALGORITHMS: &str = "binomial bruck circulant doubling oneshot twoshot";
     // Ranks meet over TCP, whatever carries their data, and read settings and files that name devices.
-    let start_up = ["bootstrap", "context", "ip", "launchers", "settings", "topology"];
+    let start_up = ["bootstrap", "ip", "launchers", "settings", "topology"];
+    // These words have other meanings too, so they count as names only in quotes.
+    const QUOTED: [&str; 5] =
+        [r#""direct""#, r#""pairwise""#, r#""ring""#, r#"== "shm""#, r#"== "p2p""#];
     for found in crates_in("core") {
         let may_name_transports = start_up.iter().any(|name| found.folder.ends_with(name));
         let transports = TRANSPORTS.split(' ').filter(|_| !may_name_transports);
         let names = Vec::from_iter(transports.chain(ALGORITHMS.split(' ')));
         for (path, text) in found.sources() {
-            let text = text.to_lowercase();
+            // NCCL named the settings that pick an interface after its TCP transport.
+            let text = text.to_lowercase().replace("settings.socket_", "");
             let mut words = tokens(&text).into_iter().flat_map(|token| token.split('_'));
-            assert_eq!(
-                words.find(|word| names.contains(word)),
-                None,
-                "in {:?}, {path:?}",
-                found.folder
-            );
+            let word = words.find(|word| names.contains(word));
+            let phrase = QUOTED.into_iter().find(|phrase| text.contains(phrase));
+            assert_eq!(word.or(phrase), None, "in {:?}, {path:?}", found.folder);
         }
     }
 }
@@ -102,6 +103,13 @@ fn plugins_see_only_the_sdk() {
         let is_private = |(_, text): &(PathBuf, String)| tokens(text).contains(&"__private");
         assert!(!plugin.sources().iter().any(is_private), "{:?}", plugin.folder);
     }
+}
+
+#[test]
+fn example_programs_import_only_oxccl() {
+    let programs =
+        crates_in("examples").into_iter().filter(|it| !it.folder.starts_with("examples/plugins"));
+    programs.for_each(|found| assert_imports_only(found, &["sdk/rust"]));
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 /// What kind of thing went wrong.
+// Users may store a kind by its position, so a new kind goes last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum ErrorKind {

@@ -114,7 +114,7 @@ settings! {
     /// The only network to use, by its name or its plugin's. If it is missing, start-up fails
     NET(Nccl, TEXT, Unset("the best")) => net: Option<String>;
     /// NCCL's own network plugins to try, separated by commas, or `none`: see docs/nccl-plugins.md
-    NET_PLUGIN(Nccl, TEXT, Unset("libnccl-net.so")) => net_plugin: Option<String>;
+    NET_PLUGIN(Nccl, TEXT, Unset("libnccl-net.so"));
     /// The interfaces to use, by prefixes separated by commas. `=` in front makes the names exact,
     /// and `^` before that excludes them
     SOCKET_IFNAME(Nccl, TEXT, Unset("automatic")) => socket_ifname: Option<String>;

@@ -5,6 +5,7 @@
 use std::{
     collections::BTreeSet,
     env,
+    ffi::{OsStr, OsString},
     path::{Path, PathBuf},
     process::Command,
 };
@@ -50,6 +51,7 @@ pub(crate) fn run_cases_with_headers(
             .args(["-std=c11", "-Wall", "-Wextra", "-Werror", "-pthread"])
             .args(folders.iter().flat_map(|folder| [Path::new("-I"), folder]))
             .args([source(&format!("tests/programs/{name}.c")), library()])
+            .args(std::env::var_os("OXCCL_TEST_SANITIZER").iter().flat_map(with_sanitizer))
             .args(["-ldl", "-Wl,-rpath,$ORIGIN", "-o"])
             .arg(&program),
     );
@@ -62,4 +64,11 @@ pub(crate) fn run_cases_with_headers(
         prepare(command.env("OXCCL_TIMEOUT", "60"));
         output(&mut command);
     }
+}
+
+/// The flags that link a sanitizer's `runtime` into a program, where the library will look for it.
+fn with_sanitizer(runtime: &OsString) -> [&OsStr; 5] {
+    let [whole, end, export, math] =
+        ["-Wl,--whole-archive", "-Wl,--no-whole-archive", "-rdynamic", "-lm"].map(OsStr::new);
+    [whole, runtime, end, export, math]
 }

@@ -10,6 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use oxccl_abi::Collective;
 use oxccl_bootstrap::Channel;
 use oxccl_context::{Linking, Member, RankList, Recipe};
 use oxccl_device::HoldHandle;
@@ -17,6 +18,7 @@ use oxccl_engine::WORLD;
 use oxccl_link::Exhausted;
 use oxccl_os::Limit;
 use oxccl_progress::Driver;
+use oxccl_select::{Choice, Planner};
 
 use crate::{
     Error, LinkReport, PluginReport,
@@ -167,10 +169,16 @@ impl Communicator {
         Error::from_failure(engine.report_failure().expect("the engine has just failed"))
     }
 
-    /// What holds its engine, for oxccl's own benchmarks.
+    /// What plans its collectives, for `oxccl tune`.
     #[doc(hidden)]
-    pub fn driver(&self) -> &Driver {
-        &self.shared.driver
+    pub fn planner(&self) -> Planner {
+        self.shared.driver.take().engine.planner().clone()
+    }
+
+    /// Has one collective run as `oxccl tune` chooses, or with none as the planner does.
+    #[doc(hidden)]
+    pub fn impose(&self, choice: Option<(Collective, Choice)>) {
+        self.shared.driver.take().engine.impose(choice);
     }
 
     /// How this rank is linked to each peer that it has talked to, and what it has sent.

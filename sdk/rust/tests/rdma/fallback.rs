@@ -10,7 +10,7 @@ use crate::{
 
 /// Why `oxccl info` says that the plugin is not used.
 fn excuse(config: &Config) -> Option<String> {
-    let mut plugins = info(config).unwrap().plugins.into_iter();
+    let mut plugins = info(&config.0).unwrap().plugins.into_iter();
     plugins.find(|plugin| plugin.origin == plugin_file().to_str().unwrap()).unwrap().unused
 }
 

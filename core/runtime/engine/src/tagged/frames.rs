@@ -5,13 +5,13 @@ use oxccl_link::{Commons, Due, Fault, Flow, Label, Link, Outgoing, RawBuf};
 
 use crate::Envelope;
 
-const EAGER: u8 = 1;
-const OFFER: u8 = 2;
-const ACCEPT: u8 = 3;
-const REJECT: u8 = 4;
+const EAGER: u64 = 1;
+const OFFER: u64 = 2;
+const ACCEPT: u64 = 3;
+const REJECT: u64 = 4;
 /// Some of an accepted message, labelled with its number. It is read straight into place.
-pub(super) const BODY: u8 = 5;
-const CREDIT: u8 = 6;
+pub(super) const BODY: u64 = 5;
+const CREDIT: u64 = 6;
 
 /// The `rest` of the body of the message with this `number`.
 pub(super) fn body(number: u64, envelope: Envelope, rest: RawBuf) -> Outgoing {
@@ -85,7 +85,9 @@ pub(super) fn nonsense() -> Fault {
 pub fn fuzz_tagged_frame(bytes: &[u8]) {
     let Some(([purpose, words @ ..], payload)) = bytes.split_first_chunk::<17>() else { return };
     let [sequence, signature] = bytemuck::pod_read_unaligned(words);
-    if let Some(frame) = Frame::parse(Label { purpose: *purpose, sequence, signature }, payload) {
+    if let Some(frame) =
+        Frame::parse(Label { purpose: (*purpose).into(), sequence, signature }, payload)
+    {
         assert!(payload.len() <= BUFFERED_BYTES);
         frame.encode(|label, payload| assert_eq!(Frame::parse(label, payload), Some(frame)));
     }

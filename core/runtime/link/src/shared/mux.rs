@@ -21,11 +21,11 @@ use crate::{
 
 /// Purposes of the frames that the link itself uses. The lowest bit is the stream's lane, and the
 /// label's sequence is its communicator. A credit has its total as the signature.
-const SELECT: u8 = 0x80;
-const CREDIT: u8 = 0x82;
+const SELECT: u64 = 0x80;
+const CREDIT: u64 = 0x82;
 
-fn control_label(purpose: u8, id: StreamId, signature: u64) -> Label {
-    Label { purpose: purpose | id.lane as u8, sequence: id.communicator, signature }
+fn control_label(purpose: u64, id: StreamId, signature: u64) -> Label {
+    Label { purpose: purpose | id.lane as u64, sequence: id.communicator, signature }
 }
 
 /// The state of the link to one peer.
@@ -241,7 +241,7 @@ impl Mux {
             if label.purpose >= SELECT && len == 0 {
                 link.view(commons, 1)?;
                 link.consume(commons, 0)?;
-                let lane = Lane::ALL[usize::from(label.purpose & 1)];
+                let lane = Lane::ALL[label.purpose as usize & 1];
                 let id = StreamId { communicator: label.sequence, peer: rank, lane };
                 if label.purpose & !1 == SELECT {
                     peer.inbound = Some(id);

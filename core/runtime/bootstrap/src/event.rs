@@ -5,15 +5,16 @@ use std::sync::mpsc;
 /// Where a channel's events go.
 pub trait Inbox: Send + Sync {
     /// Takes one event. It runs on the background thread and must not block, but may call
-    /// [`Channel::send`](crate::Channel::send) and [`Channel::announce`](crate::Channel::announce). Bytes returned for [`Event::Mail`] are mailed
-    /// back to its sender.
+    /// [`Channel::send`](crate::Channel::send) and [`Channel::announce`](crate::Channel::announce).
+    /// Bytes returned for [`Event::Mail`] are mailed back to its sender.
     fn deliver(&self, event: Event) -> Option<Vec<u8>>;
 }
 
 /// Replies to mail for channels that this rank has not opened yet.
 pub trait EarlyResponder: Send + Sync {
     /// The reply to `bytes`, if they have one. The channel still gets the mail once it is opened,
-    /// which may have happened meanwhile. `has_closed` is [`Job::has_closed`](crate::Job::has_closed).
+    /// which may have happened meanwhile.
+    /// `has_closed` is [`Job::has_closed`](crate::Job::has_closed).
     ///
     /// It runs on the background thread and must not block.
     fn respond(

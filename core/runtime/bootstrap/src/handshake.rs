@@ -148,8 +148,10 @@ async fn read<const N: usize>(stream: &mut TcpStream) -> io::Result<[u8; N]> {
     Ok(bytes)
 }
 
-/// Repeats `attempt`, with pauses that grow, until it succeeds or the listener is shown to be gone.
+/// Repeats `attempt`, with pauses that grow, until it succeeds or the listener at `address` is shown
+/// to be gone.
 pub(crate) async fn persist<T, Attempt: Future<Output = Result<T, Failure>>>(
+    address: SocketAddr,
     attempt: impl Fn() -> Attempt,
 ) -> Option<T> {
     let mut pause = Duration::ZERO;
@@ -157,7 +159,9 @@ pub(crate) async fn persist<T, Attempt: Future<Output = Result<T, Failure>>>(
         match attempt().await {
             Ok(answer) => return Some(answer),
             Err(failure) if failure.is_refusal() => return None,
-            Err(failure) => oxccl_log::trace!(BOOTSTRAP, None, "a call failed: {failure}"),
+            Err(failure) => {
+                oxccl_log::trace!(BOOTSTRAP, None, "could not reach {address}: {failure}")
+            }
         }
         pause = background::back_off(pause);
         tokio::time::sleep(pause).await;

@@ -31,8 +31,9 @@ struct Presence(Arc<Node>);
 
 /// One communicator's line to the other ranks. It keeps the [`Job`] alive.
 ///
-/// When it is dropped, every rank that it exchanged mail with gets [`Gone::Closed`](crate::Gone::Closed), after all
-/// earlier mail and after any notice that this rank announced or was given on the channel.
+/// When it is dropped, every rank that it exchanged mail with gets
+/// [`Gone::Closed`](crate::Gone::Closed), after all earlier mail and after any notice that this rank
+/// announced or was given on the channel.
 #[derive(Debug)]
 pub struct Channel {
     job: Job,

@@ -81,8 +81,12 @@ impl Job {
             let roster = Roster { nonce: Key::default(), peer_timeout: None, members, doors };
             return Ok(Job::new(Arc::new(Node::new(0, secret, roster, None))));
         }
-        let host = || meeting.host(seat.ports, seat.timeout, seat.key.as_ref(), &guest.member);
-        let point = (seat.rank == 0).then(host).unwrap_or(Ok(None)).map_err(named)?;
+        let point = match seat.rank {
+            0 => meeting
+                .host(seat.ports, seat.timeout, seat.key.as_ref(), &guest.member)
+                .map_err(named)?,
+            _ => None,
+        };
         let waiting = check_in(&mut meeting, guest, deadline, &seat, shortage);
         let mut grace = if waiting.is_ok() { OVERTIME } else { Duration::ZERO };
         let founders = seat.founders.clone();

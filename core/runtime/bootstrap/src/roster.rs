@@ -154,5 +154,8 @@ pub(crate) async fn tell(
         stream.write_all(&frame).await?;
         Ok::<_, Failure>(stream.read_u8().await?)
     };
-    matches!(timeout_at(background::deadline(patience), persist(attempt)).await, Ok(Some(_)))
+    matches!(
+        timeout_at(background::deadline(patience), persist(address, attempt)).await,
+        Ok(Some(_))
+    )
 }

@@ -38,7 +38,7 @@ impl Query {
             stream.write_all(&wire::encode(&self)).await?;
             Ok::<_, Failure>(wire::decode(&wire::read(&mut stream, wire::MAX_FRAME).await?)?)
         };
-        match timeout(limit, persist(attempt)).await {
+        match timeout(limit, persist(door.1, attempt)).await {
             Ok(Some(bytes)) => Answer::Given(bytes),
             Ok(None) => Answer::Refusal,
             Err(_) => Answer::Silence,

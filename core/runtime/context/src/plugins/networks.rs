@@ -81,8 +81,9 @@ impl Survey {
                 }
                 Ok(network) => networks.push(network),
                 Err(why) => {
-                    if let Some(plugin) =
-                        catalogue.find(PluginKind::NET, &name).filter(|_| !is_another.get())
+                    // Only a network that was wanted, and failed, can stop the job.
+                    if !is_another.get()
+                        && let Some(plugin) = catalogue.find(PluginKind::NET, &name)
                     {
                         let checked =
                             plugin.check_settings(host(&name, &catalogue.values, Some(address)));

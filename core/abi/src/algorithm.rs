@@ -7,16 +7,16 @@ use abi_stable::{
 
 use crate::{Call, Facts, Outcome, Plan};
 
-/// A way to carry out some collectives.
+/// An algorithm for one or more collectives.
 #[sabi_trait]
 pub trait Algorithm: Send + Sync {
-    /// The name by which users ask for it.
+    /// The name that selects the algorithm in `NCCL_ALGO`.
     fn name(&self) -> RStr<'_>;
 
-    /// The predicted seconds for the shared part of a call, or none if it is not served.
+    /// The predicted seconds for a [shared](Call::shared) call, or none if it is unsupported.
     fn cost(&self, call: &Call<'_>, facts: &Facts<'_>) -> Outcome<ROption<f64>>;
 
-    /// Whether its plans for a reduction that it serves keep the reproducible order.
+    /// Whether the algorithm's plans for this reduction keep the reproducible order.
     fn keeps_order(&self, call: &Call<'_>, facts: &Facts<'_>) -> Outcome<bool>;
 
     /// The plan of `rank`, for a call that has a cost.

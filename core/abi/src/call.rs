@@ -43,11 +43,12 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// The same call with the counts of an uneven collective.
+    /// The same call, with the per-rank counts of an uneven (`_V`) collective.
     #[inline]
     pub fn with_counts<'b>(self, input: &'b [usize], output: &'b [usize]) -> Call<'b> {
         let Self { collective, data_type, op, in_place, element_size, root, count, .. } = self;
-        let (input_counts, output_counts) = (input.into(), output.into());
+        let input_counts = input.into();
+        let output_counts = output.into();
         Call {
             collective,
             data_type,
@@ -73,7 +74,7 @@ impl<'a> Call<'a> {
         self.output_counts.as_slice()
     }
 
-    /// Whether its partial results are kept in f32, being of a narrower float type.
+    /// Whether the call reduces a float narrower than f32, and so keeps partial results in f32.
     pub fn widens(&self) -> bool {
         self.collective.reduces() && self.data_type.is_narrow_float() && !self.op.is_custom()
     }
@@ -85,8 +86,8 @@ impl<'a> Call<'a> {
         if self.collective.counts_are_shared() { call } else { call.with_counts(&[], &[]) }
     }
 
-    /// Bytes in the larger buffer of this shared call among `size` ranks; 0 if some rank does not
-    /// know that.
+    /// Bytes in the larger buffer of this [shared](Self::shared) call among `size` ranks, or 0 if
+    /// not every rank knows the counts.
     pub fn bytes(&self, size: usize) -> usize {
         let uneven = self.input_counts().iter().chain(self.output_counts());
         let elements = match self.collective {
@@ -127,10 +128,10 @@ impl<'a> Call<'a> {
 /// How a call uses one of a rank's two buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shape {
-    /// Not at all.
+    /// The buffer is not used.
     Unused,
-    /// As one block of [`Call::count`] elements.
+    /// The buffer is one block of [`Call::count`] elements.
     OneBlock,
-    /// As a block for each rank, end to end in rank order.
+    /// The buffer has a block for each rank, contiguous and in rank order.
     BlockPerRank,
 }

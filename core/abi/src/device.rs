@@ -14,15 +14,15 @@ use crate::{DeviceOp, Handle, Outcome};
 #[repr(C)]
 #[derive(Clone, Debug, PartialEq, Eq, StableAbi)]
 pub struct DeviceProperties {
-    /// The name of its model.
+    /// The name of the device's model.
     pub name: RString,
-    /// Its folder under `/sys/devices`, or empty.
+    /// The device's folder under `/sys/devices`, or empty.
     pub pci_path: RString,
     /// The same in every process that sees this device, and different for any other on the host.
     pub uuid: [u8; 16],
 }
 
-/// A reference whose count the runtime watches. Any thread may drop it.
+/// A reference-counted token that a captured graph holds while it can run. Any thread may drop it.
 #[repr(transparent)]
 #[derive(Clone, Debug, StableAbi)]
 pub struct Keepsake(#[doc(hidden)] pub RArc<u8>);
@@ -36,7 +36,7 @@ pub trait Device: Send + Sync {
     /// The calling thread's current device.
     fn current(&self) -> Outcome<usize>;
 
-    /// The device that holds `address`, if any does.
+    /// The device whose memory contains `address`, if any.
     fn recognise(&self, address: u64) -> Outcome<ROption<usize>>;
 
     /// Allocates device memory.
@@ -51,21 +51,21 @@ pub trait Device: Send + Sync {
     /// Maps an allocation of another process.
     fn map(&self, device: usize, handle: &Handle) -> Outcome<DeviceMemoryBox>;
 
-    /// Lets `device` read what this process allocates on `peer`.
+    /// Enables peer access, so that `device` can read what this process allocates on `peer`.
     fn reach(&self, device: usize, peer: usize) -> Outcome<()>;
 
-    /// Makes a queue.
+    /// Creates a queue. With `yields`, its waits must let other work run on the device.
     ///
     /// # Safety
     /// `status` must be the device's address of a pinned [`DeviceStatus`](crate::DeviceStatus),
     /// for as long as the queue's work runs.
     unsafe fn queue(&self, device: usize, status: u64, yields: bool) -> Outcome<DeviceQueueBox>;
 
-    /// Makes a stream.
+    /// Creates a stream.
     #[sabi(last_prefix_field)]
     fn stream(&self, device: usize) -> Outcome<DeviceStreamBox>;
 
-    /// Where `device` finds the pinned or managed memory at `address`, if it is either.
+    /// The address on `device` of the pinned or managed memory at `address`, if it is either.
     fn locate(&self, device: usize, address: u64) -> Outcome<ROption<u64>> {
         let _ = (device, address);
         Outcome::ROk(ROption::RNone)
@@ -81,7 +81,7 @@ pub trait DeviceMemory: Send + Sync {
     /// The first byte, as the device sees it.
     fn address(&self) -> u64;
 
-    /// The name under which other processes map an allocation.
+    /// The IPC handle with which other processes map this allocation.
     fn export(&self) -> Outcome<Handle>;
 
     /// A new dma-buf descriptor for all of an allocation, which the caller closes.
@@ -111,8 +111,8 @@ pub trait DeviceQueue: Send {
     #[sabi(last_prefix_field)]
     fn synchronize(&mut self) -> Outcome<()>;
 
-    /// Has the queue, once it has stopped, hold each batch's stream at the
-    /// [`DeviceFlag`](crate::DeviceFlag) at `flag`. It returns false if the queue cannot.
+    /// Makes a stopped queue block each batch's stream on the [`DeviceFlag`](crate::DeviceFlag) at
+    /// `flag`. Returns false if the queue does not support that.
     ///
     /// # Safety
     /// `flag` must be pinned for as long as the queue's work runs, and the queue have had no batch.
@@ -136,7 +136,7 @@ pub trait DeviceStream: Send + Sync {
     /// The vendor's handle.
     fn handle(&self) -> usize;
 
-    /// Queues a copy from the host, or with `to_host` to it, and waits for the stream.
+    /// Queues a copy between host and device, and waits for the stream.
     ///
     /// # Safety
     /// Both ranges must be valid.
@@ -156,7 +156,7 @@ pub trait DeviceStream: Send + Sync {
 /// A [`DeviceStream`] from any plugin.
 pub type DeviceStreamBox = DeviceStream_TO<'static, RBox<()>>;
 
-/// Captured work.
+/// An instantiated graph of captured work.
 #[sabi_trait]
 pub trait DeviceGraph: Send {
     /// Queues the work on `stream`.

@@ -1,13 +1,13 @@
-//! The work that a [`DeviceQueue`](crate::DeviceQueue) does.
+//! The operations that a [`DeviceQueue`](crate::DeviceQueue) runs.
 //!
-//! Nothing here differs between two runs of one call, so a graph, which freezes its arguments, can
-//! replay it: whoever waits for a flag also lowers it, and the call's number is kept on the device.
+//! A graph freezes its arguments, so no operation may differ between two runs of a call. That is
+//! why a waiter also resets its flag, and why the call's number is kept on the device.
 
 use abi_stable::{StableAbi, std_types::RSlice};
 
 use crate::{DataType, ReduceOp};
 
-/// The slots that a [`DeviceTransfer`] goes round.
+/// The number of slots in the FIFO that a [`DeviceTransfer`] uses.
 pub const DEVICE_SLOTS: usize = 8;
 
 /// The most transfers in a [`DeviceOp::Exchange`].
@@ -30,8 +30,8 @@ pub const HOLD_TRAP: u64 = 2;
 pub struct DeviceFlag {
     /// Not zero while the flag is raised.
     pub value: u64,
-    /// Written only by the waiter, for the host to watch: odd while it waits, and the next even
-    /// number once it has taken the flag.
+    /// A counter that only the waiter writes, and that the host watches. It is odd during a wait,
+    /// and becomes the next even number when the wait ends.
     pub turns: u64,
 }
 
@@ -39,14 +39,14 @@ pub struct DeviceFlag {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, StableAbi)]
 pub struct DeviceStatus {
-    /// Set by the host, for good, to stop the queue. It then also raises every flag that the queue
-    /// waits for, again and again until the queue has stopped.
+    /// Set by the host to stop the queue permanently. The host then keeps raising every flag that
+    /// the queue waits for, until the queue has stopped.
     pub abort: u64,
-    /// Set by the queue when it stops: the address of the flag at which it did.
+    /// Set by the queue when it stops: the address of the flag that it was waiting for.
     pub stopped_at: u64,
 }
 
-/// A flag's value.
+/// The value to write to a [`DeviceFlag`], or to expect in it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, StableAbi)]
 pub struct Stamp {
@@ -72,19 +72,20 @@ pub struct DeviceOperand {
 /// slot `s = (first + k) % DEVICE_SLOTS`, at `slots + s * slot_bytes`, and flag `s` of each array:
 ///
 /// - To send it: `Wait` for `free[s]`, expecting 0; `Copy` it in; `Signal` `stamp` on `full[s]`.
-/// - To receive it: `Wait` for `full[s]`, expecting `stamp`; `Copy` it out; `Signal` 1 on `free[s]`.
+/// - To receive it: `Wait` for `full[s]`, expecting `stamp`; `Copy` it out; `Signal` 1 on
+///   `free[s]`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, StableAbi)]
 pub struct DeviceTransfer {
-    /// The message's own memory.
+    /// The address of the message.
     pub buffer: u64,
-    /// Its size.
+    /// The size of the message.
     pub bytes: u64,
     /// The first slot.
     pub slots: u64,
-    /// The first [`DeviceFlag`] that says that a slot is full.
+    /// The array of [`DeviceFlag`]s that mark each slot as full.
     pub full: u64,
-    /// The first that says that one is free.
+    /// The array of flags that mark each slot as free.
     pub free: u64,
     /// The value of a full slot's flag. It is not 0, and the counter is not added.
     pub stamp: u64,
@@ -92,7 +93,7 @@ pub struct DeviceTransfer {
     pub slot_bytes: u32,
     /// The slot of the first piece.
     pub first: u8,
-    /// Whether the message leaves `buffer`.
+    /// Whether this side sends `buffer`, instead of receiving into it.
     pub sends: bool,
 }
 

@@ -1,4 +1,4 @@
-//! What all ranks of a communicator agreed at start.
+//! A communicator's topology and link costs, on which all its ranks agree.
 
 use abi_stable::{StableAbi, std_types::RSlice};
 
@@ -6,7 +6,7 @@ use abi_stable::{StableAbi, std_types::RSlice};
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, StableAbi)]
 pub struct LinkCost {
-    /// Seconds that a message is on its way, beyond the time for its bytes.
+    /// Seconds that a message is in flight, not counting the time for its bytes.
     pub latency: f64,
     /// Seconds that a rank spends on sending, or on receiving, a message of any size.
     pub overhead: f64,
@@ -23,8 +23,8 @@ impl LinkCost {
     pub const NETWORK: Self = Self { latency: 4e-6, overhead: 4e-6, bandwidth: 2.5e9 };
 }
 
-/// What all ranks of a communicator agreed at start. With the shared part of a call, it is all
-/// that may steer the choice of algorithm and the messages that a plan sends.
+/// A communicator's topology and link costs, identical on every rank. Only these facts and the
+/// [shared](crate::Call::shared) call may decide the algorithm and the messages of a plan.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, StableAbi)]
 pub struct Facts<'a> {
@@ -42,7 +42,7 @@ pub struct Facts<'a> {
     pub far: LinkCost,
     /// Bytes a second that a core reduces or copies.
     pub memory_bandwidth: f64,
-    /// The most ranks that share a core, at least 1.
+    /// Oversubscription: the most ranks that share a core, at least 1.
     pub crowding: f64,
     /// The most bytes that a step of a pipelined plan moves in a round. The runtime prices a call
     /// with several, and plans with the cheapest.

@@ -1,10 +1,10 @@
-//! The stable interface between oxccl and its plugins.
+//! The stable ABI between oxccl and its plugins. A plugin exports an [`Entry`] that leads to a
+//! [`Plugin`], which starts a [`Net`], [`Shm`], [`P2p`], [`Device`] or [`Algorithm`].
 //!
-//! Plugin authors use `oxccl-sdk`, which wraps all of this in plain Rust traits and states each
-//! method's contract. Once released, the interface grows only by appending: a method with a
-//! default body to a trait, a field to [`Module`], or a named value to a set such as
-//! [`Collective`]. Plain structs and enums never change. `docs/plugins.md` has the rules, and a test
-//! holds this crate to `interface.txt`.
+//! Plugin authors use `oxccl-sdk`, which wraps these in plain Rust traits and states each contract.
+//! The ABI grows only by appending: a method with a default body, a field of [`Module`], or a value
+//! in a set such as [`Collective`]. Plain structs and enums never change. `docs/plugins.md` has the
+//! rules, and a test compares this crate with `interface.txt`.
 
 // The code that `sabi_trait` generates trips these.
 #![allow(non_local_definitions, unreachable_pub, clippy::undocumented_unsafe_blocks)]

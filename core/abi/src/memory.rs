@@ -4,7 +4,7 @@ use abi_stable::{StableAbi, sabi_trait, std_types::RBox};
 
 use crate::Outcome;
 
-/// A plugin's name for some memory, which a peer gives to its own copy of the plugin.
+/// An opaque IPC handle for some memory. A peer passes it to its own instance of the plugin.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, StableAbi)]
 pub struct Handle(pub [u8; 80]);
@@ -18,7 +18,7 @@ pub trait Region: Send + Sync {
     /// The number of bytes.
     fn size(&self) -> usize;
 
-    /// The name under which peers map it.
+    /// The handle with which peers map the region.
     #[sabi(last_prefix_field)]
     fn handle(&self) -> Handle;
 }
@@ -49,7 +49,7 @@ pub trait P2p: Send + Sync {
     /// Maps a peer's allocation for reading and writing.
     fn map(&self, handle: &Handle) -> Outcome<RegionBox>;
 
-    /// Names any buffer of this process, so that a peer can read it.
+    /// Returns a handle with which a peer can read any buffer of this process.
     fn export(&self, address: usize, size: usize) -> Outcome<Handle>;
 
     /// Copies `size` bytes, from `offset` in a peer's exported buffer, to `target`.

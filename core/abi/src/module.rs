@@ -1,4 +1,4 @@
-//! A plugin's entry point, and what the host gives it in return.
+//! A plugin's entry point, and the services that the runtime gives a plugin.
 
 use abi_stable::{
     StableAbi,
@@ -13,11 +13,11 @@ use crate::{AlgorithmBox, DeviceBox, LogLevel, NetBox, Outcome, P2pBox, PluginKi
 /// The name under which a plugin's `.so` exports its [`Entry`].
 pub const ENTRY_SYMBOL: &str = "oxccl_plugin";
 
-/// The way into a plugin, linked in or loaded: its version, its layout and its [`Module`].
+/// The entry point of a linked-in or loaded plugin: its version, layout and [`Module`].
 #[repr(transparent)]
 pub struct Entry(#[doc(hidden)] pub LibHeader);
 
-/// What a plugin may ask of the host.
+/// The runtime that hosts a plugin, as the plugin sees it.
 #[sabi_trait]
 pub trait Host: Send + Sync + Clone {
     /// The value of a setting, named without its prefix.
@@ -26,7 +26,7 @@ pub trait Host: Send + Sync + Clone {
     /// The IP address, as text, at which the job's other ranks reach this one; none outside a job.
     fn address(&self) -> ROption<RString>;
 
-    /// Writes a line to the host's log.
+    /// Writes a line to oxccl's log.
     #[sabi(last_prefix_field)]
     fn log(&self, level: LogLevel, text: RStr<'_>);
 }
@@ -34,28 +34,28 @@ pub trait Host: Send + Sync + Clone {
 /// A [`Host`], as a plugin holds it.
 pub type HostArc = Host_TO<'static, RArc<()>>;
 
-/// A named set of things that the runtime can start.
+/// A named plugin, which provides one or more [kinds](PluginKind) of component.
 #[sabi_trait]
 pub trait Plugin: Send + Sync {
-    /// The name by which users ask for it.
+    /// The name that selects the plugin in settings.
     fn name(&self) -> RStr<'_>;
 
-    /// Whether it has something of this kind to start.
+    /// Whether the plugin provides a component of this kind.
     fn provides(&self, kind: PluginKind) -> bool;
 
-    /// Starts its network.
+    /// Starts the plugin's network.
     fn net(&self, host: HostArc) -> Outcome<NetBox>;
 
-    /// Starts its shared memory.
+    /// Starts the plugin's shared memory.
     fn shm(&self, host: HostArc) -> Outcome<ShmBox>;
 
-    /// Starts its peer access.
+    /// Starts the plugin's direct access to peers' memory.
     fn p2p(&self, host: HostArc) -> Outcome<P2pBox>;
 
-    /// Starts its devices.
+    /// Starts the plugin's devices.
     fn device(&self, host: HostArc) -> Outcome<DeviceBox>;
 
-    /// Starts its algorithms.
+    /// Starts the plugin's algorithms.
     #[sabi(last_prefix_field)]
     fn algorithms(&self, host: HostArc) -> Outcome<RVec<AlgorithmBox>>;
 
@@ -65,8 +65,8 @@ pub trait Plugin: Send + Sync {
         0
     }
 
-    /// Fails if the user's settings demand something that it cannot give, which stops the job. It is
-    /// asked when its network does not start, since the job would otherwise do without that.
+    /// Fails if the user's settings require something that the plugin cannot provide. The runtime
+    /// calls this when the plugin's network does not start, and an error stops the job.
     fn check_settings(&self, _host: HostArc) -> Outcome<()> {
         Outcome::ROk(())
     }

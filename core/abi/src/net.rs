@@ -14,8 +14,8 @@ pub const NET_QUEUE: usize = 32;
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, StableAbi)]
 pub struct NetProperties {
-    /// Among networks that two ranks share, the highest serves: TCP has 0, RDMA 50, and an external
-    /// network usually 100. One below zero serves only when the user names it.
+    /// Two ranks use their common network of highest priority. TCP has 0, RDMA 50, and an external
+    /// network usually 100. A network below zero is used only when the user names it.
     pub priority: i32,
     /// Whether a connection carries messages only from the side that connected.
     pub one_way: bool,
@@ -27,9 +27,9 @@ pub struct NetProperties {
 #[repr(C)]
 #[derive(Clone, Debug, StableAbi)]
 pub struct NetDevice {
-    /// The name that an administrator knows it by.
+    /// The adapter's name, such as `eth0`.
     pub name: RString,
-    /// Its folder under `/sys/devices`, or empty.
+    /// The adapter's folder under `/sys/devices`, or empty.
     pub pci_path: RString,
     /// Megabits a second, or 0 if unknown.
     pub speed: u64,
@@ -45,9 +45,9 @@ pub struct NetBuffer {
     pub address: *mut u8,
     /// The number of bytes.
     pub size: usize,
-    /// Where it lives.
+    /// Whether the memory is on the host or on a device.
     pub kind: MemoryKind,
-    /// When posted or flushed, what registration returned.
+    /// The key that `register` returned, for a buffer that is posted or flushed.
     pub key: u64,
 }
 
@@ -61,26 +61,26 @@ pub struct DmaBuf {
     pub offset: u64,
 }
 
-/// What shows that polling a connection would make progress.
+/// A descriptor that becomes ready when polling a connection would make progress.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, StableAbi)]
 pub struct NetWake {
-    /// A descriptor of the connection's.
+    /// The descriptor, which the connection owns.
     pub descriptor: i32,
-    /// Whether it then becomes writable, instead of readable.
+    /// Whether to wait for the descriptor to be writable, instead of readable.
     pub writable: bool,
 }
 
 /// A network.
 #[sabi_trait]
 pub trait Net: Send + Sync {
-    /// Its own name, if its plugin stands for several networks.
+    /// The network's own name, if its plugin wraps several networks.
     fn name(&self) -> Outcome<ROption<RString>>;
 
-    /// Its fixed properties.
+    /// The network's fixed properties.
     fn properties(&self) -> Outcome<NetProperties>;
 
-    /// Its adapters, best first.
+    /// The network's adapters, best first.
     fn devices(&self) -> Outcome<RVec<NetDevice>>;
 
     /// Starts listening on an adapter.
@@ -90,7 +90,7 @@ pub trait Net: Send + Sync {
     #[sabi(last_prefix_field)]
     fn connect(&self, device: usize, address: RSlice<'_, u8>) -> Outcome<ConnectionBox>;
 
-    /// The error from the first panic in it, or in one of its listeners or connections.
+    /// The error from the first panic in the network, its listeners or its connections.
     fn first_panic(&self) -> ROption<RString> {
         ROption::RNone
     }
@@ -113,11 +113,11 @@ pub trait Listener: Send {
 /// A [`Listener`] from any plugin.
 pub type ListenerBox = Listener_TO<'static, RBox<()>>;
 
-/// Ordered messages to and from one peer. Once it is dropped, no posted buffer is touched and no
-/// registration stands.
+/// Ordered messages to and from one peer. Dropping a connection ends its registrations, and it
+/// touches no posted buffer afterwards.
 #[sabi_trait]
 pub trait Connection: Send {
-    /// Whether it is established. Nothing else is called before it is.
+    /// Whether the connection is established. No other method is called until it is.
     fn ready(&mut self) -> Outcome<bool>;
 
     /// Registers memory, and returns the key for buffers inside it.
@@ -149,16 +149,16 @@ pub trait Connection: Send {
     /// dropped.
     unsafe fn post_receive(&mut self, buffer: NetBuffer) -> Outcome<()>;
 
-    /// Moves sends along, and returns how many more have completed.
+    /// Progresses the sends, and returns how many more have completed.
     fn poll_send(&mut self) -> Outcome<usize>;
 
-    /// Moves the oldest receive along, and returns the message's size if it has completed.
+    /// Progresses the oldest receive, and returns the message's size if it has completed.
     fn poll_receive(&mut self) -> Outcome<ROption<usize>>;
 
     /// Whether what was received into device memory is visible to the device yet.
     fn flush(&mut self, buffer: NetBuffer) -> Outcome<bool>;
 
-    /// What to sleep on, once, until polling the sends, or else the receives, would make progress.
+    /// Arms one wake-up for the sends, or else for the receives, and returns its descriptor.
     #[sabi(last_prefix_field)]
     fn wake(&mut self, sends: bool) -> Outcome<ROption<NetWake>>;
 }

@@ -12,17 +12,17 @@ pub const BUFFERED_BYTES: usize = 4096;
 #[doc(hidden)]
 pub const INLINE_BYTES: usize = 96;
 
-/// The smallest message that a peer on the host copies straight from a private buffer, if the sender
-/// has other work. Below it, pinning the pages costs more than a second copy does.
+/// The smallest message that a local peer reads directly from the sender's private buffer. For a
+/// smaller message, pinning the pages costs more than a second copy.
 #[doc(hidden)]
-pub const READ_FROM: usize = 512 << 10;
+pub const MIN_DIRECT_READ_BYTES: usize = 512 << 10;
 
-/// The fewest receivers that together fetch faster than one sender copies for them.
+/// The fewest receivers whose direct reads are faster than copies by the sender.
 #[doc(hidden)]
-pub const FETCHERS: usize = 3;
+pub const MIN_DIRECT_READERS: usize = 3;
 
-/// A step works only once everything this many times earlier is complete. Each round in flight
-/// has its own copy of the scratch.
+/// A step at time `t` starts only when all steps at time `t - ROUNDS_IN_FLIGHT` are complete. Each
+/// round in flight has its own copy of the scratch.
 pub const ROUNDS_IN_FLIGHT: usize = 4;
 
 /// The most scratch, in bytes over all rounds in flight, that a plan with a built-in operator
@@ -59,15 +59,15 @@ pub struct Plan {
 pub struct Step {
     /// What the step does.
     pub action: Action,
-    /// What it reads. A reduction brackets them pairwise: a range of inputs splits at the largest
-    /// power of two below its length.
+    /// What the step reads. A reduction brackets the inputs pairwise: a range of inputs splits at
+    /// the largest power of two below its length.
     pub inputs: RVec<Operand>,
-    /// What it writes.
+    /// What the step writes.
     pub output: Operand,
     /// Elements in each operand, over all rounds.
     pub count: usize,
-    /// How many rounds it runs behind, so that a deep pipeline need not fit in the rounds in
-    /// flight. Steps that share scratch must lag alike.
+    /// The pipeline offset: how many rounds late the step runs, so that a deep pipeline need not
+    /// fit in the rounds in flight. Steps that share scratch must have the same lag.
     pub lag: usize,
     /// Earlier steps that must finish a round before this one starts the same round.
     pub after: RVec<usize>,
@@ -109,7 +109,7 @@ impl Operand {
         (self.place == Place::PEER).then_some(self.at)
     }
 
-    /// Bytes in one of its elements, in a call whose own have `element_size`.
+    /// Bytes in one element of this operand, in a call whose elements have `element_size`.
     pub fn width(&self, element_size: usize) -> usize {
         if self.wide { size_of::<f32>() } else { element_size }
     }

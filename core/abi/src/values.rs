@@ -276,13 +276,13 @@ open_enum! {
 }
 
 open_enum! {
-    /// How links cut a call's messages into frames. The names are NCCL's.
+    /// A limit on the size of a call's frames. The names are NCCL's, but no flags travel in data.
     Protocol {
         /// Every frame shares a ring slot with its header: 96 bytes. On a network, as `LL128`.
         LL = 0, "LL";
         /// Frames of up to 4 KiB, each copied into memory that the link owns.
         LL128 = 1, "LL128";
-        /// Frames of any size, staged or lent. A small message travels as under the others.
+        /// Frames of any size, copied or zero-copy. A small message travels as under `LL128`.
         SIMPLE = 2, "Simple";
     }
 }

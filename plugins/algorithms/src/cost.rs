@@ -1,6 +1,8 @@
 //! The cost model that all the algorithms price themselves by.
 
-use oxccl_sdk::{Call, Collective, FETCHERS, Facts, READ_FROM, SCRATCH_LIMIT};
+use oxccl_sdk::{
+    Call, Collective, Facts, MIN_DIRECT_READ_BYTES, MIN_DIRECT_READERS, SCRATCH_LIMIT,
+};
 
 /// The most bytes in a call whose plan gathers all blocks in scratch. It leaves room for them to
 /// be scaled and widened.
@@ -75,8 +77,8 @@ impl Work {
         let in_memory = if facts.shared_memory { 1.0 - far_share } else { 0.0 };
         let message = if chunk > 0.0 { chunk } else { self.moved / self.messages.max(1.0) };
         let spreads = matches!(call.collective.even(), Collective::BROADCAST | Collective::SCATTER);
-        let is_fetched = spreads && self.messages >= FETCHERS as f64;
-        let (reads, spilled) = match is_fetched && self.pipelined >= READ_FROM as f64 {
+        let is_fetched = spreads && self.messages >= MIN_DIRECT_READERS as f64;
+        let (reads, spilled) = match is_fetched && self.pipelined >= MIN_DIRECT_READ_BYTES as f64 {
             true => (READ * in_memory, 0.0),
             false => (0.0, (1.0 - CACHED / message).max(0.0) * in_memory),
         };
@@ -97,7 +99,8 @@ pub(crate) struct Size {
     pub(crate) peers: f64,
     /// The base-2 logarithm of n, rounded up.
     pub(crate) log: f64,
-    /// The number of hosts; how many of log n levels of ranks go between hosts; and 1 if there are several, else 0.
+    /// The number of hosts; how many of log n levels of ranks go between hosts; and 1 if there are
+    /// several, else 0.
     pub(crate) hosts: f64,
     pub(crate) far_log: f64,
     pub(crate) far: f64,

@@ -3,7 +3,7 @@
 
 use std::collections::HashSet;
 
-use oxccl_abi::{BUFFERED_BYTES, Call, FETCHERS, Protocol};
+use oxccl_abi::{BUFFERED_BYTES, Call, MIN_DIRECT_READERS, Protocol};
 use oxccl_link::{Flow, Setup};
 
 use super::{OUTPUT, Op, Work};
@@ -39,7 +39,7 @@ pub(crate) fn find(ops: &mut [Op], call: &Call<'_>, setup: &Setup, protocol: Pro
                 Work::Send { to, .. }
                     if call.collective.is_rooted() && !inbound.contains(&to.link) =>
                 {
-                    if receivers < FETCHERS { Flow::OneWay } else { Flow::Fetched }
+                    if receivers < MIN_DIRECT_READERS { Flow::OneWay } else { Flow::Fetched }
                 }
                 _ => Flow::Exchange,
             };

@@ -1,6 +1,6 @@
 //! The sending half of a link through shared memory: how each payload travels.
 
-use oxccl_abi::{BUFFERED_BYTES, Protocol, READ_FROM};
+use oxccl_abi::{BUFFERED_BYTES, MIN_DIRECT_READ_BYTES, Protocol};
 
 use super::{
     GIFTS, Gift, Loan, ShmLink, carriage,
@@ -138,8 +138,10 @@ impl ShmLink {
             outgoing.granule,
         );
         let Outgoing { whole, flow, is_result, .. } = *outgoing;
-        let reads = flow == Flow::Fetched && whole >= READ_FROM || !self.mine.has_pool();
-        let results_from = if flow == Flow::Exchange { RESULTS_MAPPED_FROM } else { READ_FROM };
+        let reads =
+            flow == Flow::Fetched && whole >= MIN_DIRECT_READ_BYTES || !self.mine.has_pool();
+        let results_from =
+            if flow == Flow::Exchange { RESULTS_MAPPED_FROM } else { MIN_DIRECT_READ_BYTES };
         let maps = reads || !is_result || whole >= results_from;
         let (carriage, (handle, offset, size)) = if self.access.map
             && maps

@@ -7,12 +7,13 @@ use oxccl_abi::{Call, Collective};
 use oxccl_plan::Layout;
 use oxccl_select::Choice;
 
-/// From this size up the input is rewritten before each call: an untouched one flatters shared memory.
+/// From this size up the input is rewritten before each call: an untouched one flatters shared
+/// memory.
 pub(crate) const REWRITE_FROM: usize = 32 << 10;
 
 /// `len` ones, to measure with.
 pub(crate) fn buffer<T: Clone + From<u8>>(world: &Communicator, len: usize) -> Result<Vec<T>> {
-    oxccl_os::filled(T::from(1), len).map_err(|limit| {
+    oxccl_os::try_filled(T::from(1), len).map_err(|limit| {
         world.exhaust(&format!("allocate {} bytes to measure with", len * size_of::<T>()), limit)
     })
 }

@@ -1,8 +1,9 @@
 //! Process-wide state that a forked child does not inherit.
 //!
 //! A child has none of its parent's threads, so a lock that one of them held at the fork stays
-//! locked for good. A program cannot know what oxccl's own threads are doing when it forks, so every
-//! static that those threads lock is a [`PerProcess`]. [`Process`] tells a child from its parent.
+//! locked for good. A program cannot know what oxccl's own threads are doing when it forks, so
+//! every static that those threads lock is a [`PerProcess`]. [`Process`] tells a child from its
+//! parent.
 
 use std::marker::PhantomData;
 use std::ptr;
@@ -10,7 +11,7 @@ use std::sync::Once;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicPtr, AtomicU32};
 
-/// How many forks lie between this process and the first that used the library.
+/// The number of forks between the process that first used the library and this process.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
 /// Tells a process from the children that it forks, with no system call.
@@ -41,7 +42,7 @@ impl Process {
 /// No value is ever dropped, so a child leaves its copy of the parent's value untouched.
 pub struct PerProcess<T: 'static> {
     latest: AtomicPtr<(Process, T)>,
-    /// Threads share the value, so this is `Sync` only if `T` is.
+    /// Makes the static `Sync` only if `T` is, because threads share the value.
     shared: PhantomData<&'static T>,
 }
 

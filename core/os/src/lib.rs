@@ -1,5 +1,5 @@
-//! What the runtime and plugins both need of the operating system: its [limits](Limit), and
-//! state that a forked child [does not inherit](PerProcess).
+//! Operating-system helpers for the runtime and for plugins. [`Limit`] names the system limit that
+//! an allocation met, and [`PerProcess`] holds state that a forked child must not inherit.
 
 mod fork;
 mod limits;
@@ -9,8 +9,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use fork::{PerProcess, Process};
 pub use limits::*;
 
-/// Takes a lock even if its last holder panicked. oxccl turns a panic into an error and carries on,
-/// so it keeps behind locks only values that a panic cannot leave unusable.
+/// Takes a lock even if it is poisoned. oxccl turns a panic into an error and continues, so its
+/// locks protect only values that a panic cannot leave unusable.
 #[inline]
 pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -1,9 +1,8 @@
-//! The system's limits on memory, descriptors and files, for code that must fail and not abort when
-//! it meets one.
+//! The system's limits on memory, descriptors and files, for code that must fail instead of abort.
 //!
-//! A [`Limit`] is the error, and reads as the limit's name and value. [`reserve`] and [`filled`]
-//! allocate without aborting. The `check_` functions ask the system whether something could be had,
-//! which also finds the cause of a plugin's error, whose text is not for programs to read.
+//! [`Limit`] is the error, and prints the limit's name and value. [`reserve`] and [`try_filled`]
+//! allocate without aborting. The `check_` functions probe whether a resource is available. The
+//! runtime also uses them to find the cause of a plugin's error, whose text it never parses.
 
 use std::{fmt, io, ptr};
 
@@ -14,11 +13,11 @@ use rustix::{
     process::{Resource, getrlimit},
 };
 
-/// The memory that a large allocation must leave. A small one that fails aborts the process, and
-/// even reporting an error makes some.
+/// The memory that a large allocation must leave free. A failed small allocation aborts the
+/// process, and even reporting an error needs small allocations.
 const HEADROOM: usize = 1 << 20;
 
-/// Allocations below this size are small: they live on the [`HEADROOM`] and do not check for it.
+/// Allocations below this size may use the [`HEADROOM`], and do not check for it.
 const SMALL: usize = 64 << 10;
 
 /// What has run out.
@@ -35,8 +34,8 @@ pub enum Limit {
 }
 
 impl Limit {
-    /// The limit that a system's `error` reports, if it reports one.
-    pub fn behind(error: &io::Error) -> Option<Self> {
+    /// The limit that caused `error`, if any.
+    pub fn from_io_error(error: &io::Error) -> Option<Self> {
         Errno::from_io_error(error).and_then(Self::of)
     }
 
@@ -58,7 +57,9 @@ impl fmt::Display for Limit {
             let value = getrlimit(resource).current? / unit;
             Some(format!("the limit on {name} is {value}{suffix}"))
         };
-        let (kibibytes, bytes, count) = ((1024, " KiB"), (1, " bytes"), (1, ""));
+        let kibibytes = (1024, " KiB");
+        let bytes = (1, " bytes");
+        let count = (1, "");
         let (limits, otherwise) = match self {
             Self::Memory => (
                 [
@@ -90,16 +91,16 @@ impl fmt::Display for Limit {
 
 impl std::error::Error for Limit {}
 
-/// The text of a system's error, and then that of the limit behind it, if there is one.
+/// The text of a system error, followed by the limit that caused it, if any.
 pub fn explain(error: impl Into<io::Error>) -> String {
     let error = error.into();
-    match Limit::behind(&error) {
+    match Limit::from_io_error(&error) {
         Some(limit) => format!("{error}: {limit}"),
         None => error.to_string(),
     }
 }
 
-/// Fails unless `bytes` more of memory could be had, and still leave room for small allocations.
+/// Fails unless `bytes` more of memory are available, with room left for small allocations.
 pub fn check_memory(bytes: usize) -> Result<(), Limit> {
     let size = bytes.saturating_add(HEADROOM);
     let access = ProtFlags::READ | ProtFlags::WRITE;
@@ -117,8 +118,8 @@ pub fn check_descriptors(count: usize) -> Result<(), Limit> {
     opened.err().and_then(Limit::of).map_or(Ok(()), Err)
 }
 
-/// Fails if a file may not have this many `bytes`. Trying would raise `SIGXFSZ`, which ends the
-/// process.
+/// Fails if a file may not have this many `bytes`. Growing a file past the limit would raise
+/// `SIGXFSZ`, which ends the process.
 pub fn check_file_size(bytes: usize) -> Result<(), Limit> {
     let is_over = getrlimit(Resource::Fsize).current.is_some_and(|limit| bytes as u64 > limit);
     if is_over { Err(Limit::FileSize) } else { Ok(()) }
@@ -136,8 +137,8 @@ pub fn reserve<T>(vector: &mut Vec<T>, more: usize) -> Result<(), Limit> {
         .inspect_err(|_| *vector = Vec::new())
 }
 
-/// `vec![value; len]`, unless there is no memory for that.
-pub fn filled<T: Clone>(value: T, len: usize) -> Result<Vec<T>, Limit> {
+/// Like `vec![value; len]`, but fails instead of aborting when memory is short.
+pub fn try_filled<T: Clone>(value: T, len: usize) -> Result<Vec<T>, Limit> {
     let mut vector = Vec::new();
     reserve(&mut vector, len)?;
     vector.resize(len, value);
@@ -150,15 +151,15 @@ mod tests {
 
     #[test]
     fn more_memory_than_there_is_is_an_error() {
-        assert_eq!(filled(7_u8, 3), Ok(vec![7; 3]));
+        assert_eq!(try_filled(7_u8, 3), Ok(vec![7; 3]));
         assert_eq!([check_memory(0), check_memory(1 << 60)], [Ok(()), Err(Limit::Memory)]);
         for len in [1 << 57, usize::MAX] {
-            assert_eq!(filled(0_u32, len), Err(Limit::Memory));
+            assert_eq!(try_filled(0_u32, len), Err(Limit::Memory));
         }
     }
 
     #[test]
-    fn only_an_error_that_a_limit_causes_names_one() {
+    fn an_error_names_a_limit_only_if_the_limit_caused_it() {
         let limit = getrlimit(Resource::Nofile).current.unwrap();
         assert!(explain(Errno::MFILE).ends_with(&format!("(ulimit -n) is {limit}; raise it")));
         assert_eq!(explain(Errno::ACCESS), Errno::ACCESS.to_string());

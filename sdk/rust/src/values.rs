@@ -3,7 +3,7 @@
 use std::io;
 
 use bytemuck::{Pod, Zeroable};
-use oxccl_os::{Limit, check_memory, filled, reserve};
+use oxccl_os::{Limit, check_memory, reserve, try_filled};
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
@@ -21,7 +21,8 @@ const _: () = assert!(TAIL_TAG < 1 << oxccl_engine::TAG_BITS);
 const HEAD_BYTES: usize = 27;
 
 /// From this many bytes up, a value is read back only if there is memory for twice its bytes. A
-/// type's own `Deserialize` aborts the process if it cannot allocate, and a vector grows by doubling.
+/// type's own `Deserialize` aborts the process if it cannot allocate, and a vector grows by
+/// doubling.
 const CHECKED_FROM: usize = 256 << 10;
 
 /// What a value's bytes are.
@@ -138,8 +139,8 @@ impl Encoded {
         Ok(())
     }
 
-    /// Room for `rank`'s value, which `head` starts. If there is no memory for it, `exhausted` gives
-    /// the error.
+    /// Room for `rank`'s value, which `head` starts. If there is no memory for it, `exhausted`
+    /// gives the error.
     #[inline]
     fn starting(
         head: Head,
@@ -155,7 +156,7 @@ impl Encoded {
         }
         if len > HEAD_BYTES {
             let action = || format!("allocate {len} bytes for rank {rank}'s value");
-            long = filled(0, len).map_err(|limit| exhausted(&action(), limit))?;
+            long = try_filled(0, len).map_err(|limit| exhausted(&action(), limit))?;
             long[..HEAD_BYTES].copy_from_slice(&head.start);
         }
         Ok(Self { head, long, overflow: None })

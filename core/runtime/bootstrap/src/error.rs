@@ -147,7 +147,7 @@ impl Error {
     }
 
     pub(crate) fn out_of_descriptors(cause: &io::Error) -> Error {
-        let limit = Limit::behind(cause).unwrap_or(Limit::Descriptors);
+        let limit = Limit::from_io_error(cause).unwrap_or(Limit::Descriptors);
         Error::OutOfDescriptors { rank: None, limit: limit.to_string() }
     }
 
@@ -182,5 +182,5 @@ fn strangers(count: u32) -> String {
 
 /// Whether `error` says that the process or the system has no descriptor left.
 pub fn is_shortage(error: &io::Error) -> bool {
-    matches!(Limit::behind(error), Some(Limit::Descriptors | Limit::SystemFiles))
+    matches!(Limit::from_io_error(error), Some(Limit::Descriptors | Limit::SystemFiles))
 }

@@ -31,10 +31,10 @@ pub struct Builder<'a> {
     /// The steps that every new step waits for.
     fence: Vec<usize>,
     /// The steps that received something since the last fence.
-    receipts: Vec<usize>,
+    receives: Vec<usize>,
     /// The scaled copy of each piece of the input, by its start and length.
     scaled: HashMap<(usize, usize), Operand>,
-    /// The scratch that [`Self::kept`] copies to, last used first.
+    /// The two scratch spans that [`Self::kept`] copies to, most recently used first.
     spares: [Option<Span>; 2],
 }
 
@@ -51,7 +51,7 @@ impl<'a> Builder<'a> {
             hazards: Hazards::default(),
             lag: 0,
             fence: Vec::new(),
-            receipts: Vec::new(),
+            receives: Vec::new(),
             scaled: HashMap::new(),
             spares: [None; 2],
         }
@@ -68,7 +68,7 @@ impl<'a> Builder<'a> {
         self.call
     }
 
-    /// What all ranks agreed at start.
+    /// The communicator's topology and link costs.
     pub fn facts(&self) -> Facts<'a> {
         self.facts
     }
@@ -121,10 +121,10 @@ impl<'a> Builder<'a> {
         self.plan.chunk = 1 << chunk.max(1).ilog2();
     }
 
-    /// Makes the steps that follow run `rounds` behind the start, in a pipeline deeper than the
-    /// rounds in flight. It replaces the lag before, and does not add to it. Give each receiving
-    /// step the lag of its sender plus one. Lags that bring a message to another step than the one
-    /// that it was written for fail the call, before that step takes any of it.
+    /// Sets the pipeline offset: later steps start `rounds` late, for a pipeline deeper than the
+    /// rounds in flight. The value replaces the previous lag. Give each receiving step its sender's
+    /// lag plus one. If lags would deliver a message to the wrong step, the call fails before that
+    /// step takes any data.
     pub fn lag(&mut self, rounds: usize) {
         self.lag = rounds;
     }
@@ -140,7 +140,7 @@ impl<'a> Builder<'a> {
         self.take_scratch(len, self.call.widens())
     }
 
-    /// The elements of `span`, as wide as [`Self::wide_scratch`].
+    /// The elements of `span`, converted to the type of [`Self::wide_scratch`].
     pub fn widened(&mut self, span: Span) -> Span {
         if !self.call.widens() {
             return span;
@@ -150,8 +150,8 @@ impl<'a> Builder<'a> {
         wide
     }
 
-    /// A piece of the input as a reduction takes it: in a scaled sum, its scaled copy at the start
-    /// of `scratch`. Left to itself, the builder takes new scratch for every piece.
+    /// In a scaled sum, scales `input` into the start of `scratch` and returns that copy. Otherwise
+    /// returns `input`. Without this call, the builder takes new scratch for every scaled piece.
     pub fn scaled_into(&mut self, input: Span, scratch: Span) -> Span {
         if self.call.op != ReduceOp::SCALED_SUM {
             return input;
@@ -161,9 +161,9 @@ impl<'a> Builder<'a> {
         scaled
     }
 
-    /// The elements of `span`, somewhere that they can be sent from while this rank receives into
-    /// its output: a copy, if the call is in place and the message is too large to be buffered.
-    /// Copies take turns in two spans of scratch, so each lasts until the next but one.
+    /// A span with the elements of `span` that is safe to send while this rank receives into its
+    /// output. It is a copy if the call is in place and the message is too large to be buffered.
+    /// Copies alternate between two scratch spans, so the third call overwrites the first copy.
     pub fn kept(&mut self, span: Span) -> Span {
         let bytes = span.len.min(self.plan.chunk) * self.call.element_size;
         let shared = self.call.in_place && span.operand.place == Place::INPUT;
@@ -212,8 +212,8 @@ impl<'a> Builder<'a> {
 
     /// Makes all later steps wait for everything received so far, as a barrier needs.
     pub fn fence(&mut self) {
-        if !self.receipts.is_empty() {
-            self.fence = std::mem::take(&mut self.receipts);
+        if !self.receives.is_empty() {
+            self.fence = std::mem::take(&mut self.receives);
         }
     }
 
@@ -249,9 +249,10 @@ impl<'a> Builder<'a> {
         );
         after.extend(&self.fence);
         if inputs.iter().any(|input| input.place == Place::PEER) {
-            self.receipts.push(index);
+            self.receives.push(index);
         }
-        let (inputs, after) = (inputs.into(), after.into());
+        let inputs = inputs.into();
+        let after = after.into();
         self.plan.steps.push(Step { action, inputs, output, count, lag: self.lag, after });
     }
 }

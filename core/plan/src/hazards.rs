@@ -6,7 +6,7 @@ use crate::{
 };
 
 #[derive(Clone, Debug, Default)]
-struct Users {
+struct Accesses {
     writer: Option<usize>,
     /// The other steps that the next writer must wait for.
     others: Vec<usize>,
@@ -15,7 +15,7 @@ struct Users {
 /// The last writer of every element, and its readers since.
 #[derive(Debug, Default)]
 pub(crate) struct Hazards {
-    memory: [RangeMap<Users>; Memory::COUNT],
+    memory: [RangeMap<Accesses>; Memory::COUNT],
     /// The number of rounds of each step so far.
     rounds: Vec<usize>,
 }
@@ -32,17 +32,17 @@ impl Hazards {
         self.rounds.push(rounds);
         let mut after = Vec::new();
         for Extent { memory, range } in reads {
-            for (_, users) in self.memory[memory as usize].runs(range) {
-                after.extend(users.writer);
-                users.others.push(step);
+            for (_, accesses) in self.memory[memory as usize].runs(range) {
+                after.extend(accesses.writer);
+                accesses.others.push(step);
             }
         }
         if let Some(Extent { memory, range }) = write {
-            for (_, users) in self.memory[memory as usize].runs(range) {
-                users.others.extend(users.writer.replace(step));
-                after.extend(users.others.iter().filter(|&&other| other != step));
-                // This step stands in for earlier ones only in the rounds that it takes part in.
-                users.others.retain(|&other| self.rounds[other] > rounds);
+            for (_, accesses) in self.memory[memory as usize].runs(range) {
+                accesses.others.extend(accesses.writer.replace(step));
+                after.extend(accesses.others.iter().filter(|&&other| other != step));
+                // The new step replaces earlier accesses only in the rounds that it takes part in.
+                accesses.others.retain(|&other| self.rounds[other] > rounds);
             }
         }
         after.sort_unstable();

@@ -15,7 +15,7 @@ pub struct Layout {
 
 #[derive(Clone, Debug)]
 enum Blocks {
-    /// One block, which stands for any rank's.
+    /// A single block, used for any rank.
     One(usize),
     Even {
         count: usize,
@@ -72,10 +72,10 @@ pub enum Memory {
 }
 
 impl Memory {
-    /// How many there are.
+    /// The number of variants.
     pub const COUNT: usize = 4;
 
-    /// Whether each round has its own.
+    /// Whether this is scratch, of which each round has its own copy.
     pub fn is_scratch(self) -> bool {
         matches!(self, Self::Scratch | Self::WideScratch)
     }
@@ -84,9 +84,9 @@ impl Memory {
 /// The elements that an operand touches.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Extent {
-    /// Where they are.
+    /// The memory that holds the elements.
     pub memory: Memory,
-    /// Their positions there.
+    /// The elements' positions in that memory.
     pub range: Range<usize>,
 }
 
@@ -105,7 +105,8 @@ impl Layout {
         let input = Blocks::new(call.input_shape(rank), call.count, call.input_counts(), size);
         let output = Blocks::new(call.output_shape(rank), call.count, call.output_counts(), size);
         let overlay = call.in_place.then(|| {
-            let (own_input, own_output) = (input.block(rank).start, output.block(rank).start);
+            let own_input = input.block(rank).start;
+            let own_output = output.block(rank).start;
             (own_output.saturating_sub(own_input), own_input.saturating_sub(own_output))
         });
         Self { input, output, overlay }
@@ -131,7 +132,7 @@ impl Layout {
         self.output.block(rank)
     }
 
-    /// What an operand of `count` elements touches over all rounds, unless it is a peer.
+    /// The elements that an operand of `count` elements touches over all rounds; none for a peer.
     pub fn extent(&self, operand: Operand, count: usize, chunk: usize) -> Option<Extent> {
         let (memory, base, len) = match (operand.place, self.overlay) {
             (Place::INPUT, None) => (Memory::Input, 0, count),

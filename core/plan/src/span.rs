@@ -21,7 +21,7 @@ impl Span {
         self.len
     }
 
-    /// Where it lies in its buffer.
+    /// The span's position in its buffer.
     pub fn range(self) -> Range<usize> {
         self.operand.at..self.operand.at + self.len
     }
@@ -31,7 +31,7 @@ impl Span {
         self.len == 0
     }
 
-    /// Some of its elements. Scratch in a pipelined plan can be sliced only from its start.
+    /// A subrange of the span. Scratch in a pipelined plan can be sliced only from its start.
     ///
     /// # Panics
     /// If `range` is not inside the span.

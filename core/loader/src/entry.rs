@@ -1,4 +1,4 @@
-//! Checks that a plugin speaks this host's interface.
+//! Checks that a plugin was built for a compatible ABI.
 
 use std::{collections::BTreeMap, ptr, sync::Mutex};
 
@@ -11,15 +11,15 @@ use abi_stable::{
 use oxccl_abi::{Entry, ModuleRef, PluginBox};
 use oxccl_os::lock;
 
-/// The verdict on each entry, by address: checking a layout is slow, and entries never move.
-static VERDICTS: Mutex<BTreeMap<usize, Result<ModuleRef, String>>> = Mutex::new(BTreeMap::new());
+/// The result of checking each entry, by address. Checking a layout is slow, and entries never
+/// move.
+static CHECKED: Mutex<BTreeMap<usize, Result<ModuleRef, String>>> = Mutex::new(BTreeMap::new());
 
 /// The plugin behind `entry`, or why it cannot be used.
 pub(crate) fn describe(entry: &'static Entry) -> Result<PluginBox, String> {
-    let mut verdicts = lock(&VERDICTS);
-    let module =
-        verdicts.entry(ptr::from_ref(entry).addr()).or_insert_with(|| check(entry)).clone();
-    drop(verdicts);
+    let mut checked = lock(&CHECKED);
+    let module = checked.entry(ptr::from_ref(entry).addr()).or_insert_with(|| check(entry)).clone();
+    drop(checked);
     module?.plugin()().into_result().map_err(Into::into)
 }
 
@@ -30,22 +30,23 @@ fn check(entry: &'static Entry) -> Result<ModuleRef, String> {
     let header: &LibHeader =
         header.upgrade().map_err(|_| "its entry was not made by oxccl's plugin SDK")?;
 
-    let (theirs, ours) = (header.version_strings(), ModuleRef::VERSION_STRINGS);
+    let theirs = header.version_strings();
+    let ours = ModuleRef::VERSION_STRINGS;
     let major = |version: &str| version.split('.').next().map(str::to_owned);
     if major(theirs.version.as_str()) != major(ours.version.as_str()) {
         return Err(format!("it was built for plugin interface {theirs}, and this is {ours}"));
     }
     let layout = header.layout().ok_or("it carries no description of its interface")?;
-    if !agree(ModuleRef::LAYOUT, layout) {
+    if !is_compatible(ModuleRef::LAYOUT, layout) {
         return Err(format!("its types differ from those of plugin interface {ours}; rebuild it"));
     }
     // SAFETY: the layouts agree up to what one side has appended, which both sides allow for.
     unsafe { header.init_root_module_with_unchecked_layout() }.map_err(|e| e.to_string())
 }
 
-/// Whether either layout is the other, with something appended or nothing.
-fn agree(ours: &'static TypeLayout, theirs: &'static TypeLayout) -> bool {
-    // abi_stable's shared record of earlier checks would hold a plugin to the tables of older ones.
+/// Whether the two layouts are equal, or one extends the other by appending.
+fn is_compatible(ours: &'static TypeLayout, theirs: &'static TypeLayout) -> bool {
+    // Use fresh globals: abi_stable's shared record would compare this plugin with earlier ones.
     let grows = |older, newer| {
         check_layout_compatibility_with_globals(older, newer, &CheckingGlobals::new()).is_ok()
     };
@@ -87,10 +88,12 @@ mod tests {
     release!(bent { pub second: i32, });
 
     #[test]
-    fn a_verdict_does_not_depend_on_the_plugins_before() {
-        let fits = |theirs| agree(present::Root::LAYOUT, theirs);
-        let ages = [older::Root::LAYOUT, present::Root::LAYOUT, newer::Root::LAYOUT];
-        for (first, second) in ages.iter().flat_map(|&first| ages.map(|second| (first, second))) {
+    fn compatibility_does_not_depend_on_plugins_checked_earlier() {
+        let fits = |theirs| is_compatible(present::Root::LAYOUT, theirs);
+        let releases = [older::Root::LAYOUT, present::Root::LAYOUT, newer::Root::LAYOUT];
+        for (first, second) in
+            releases.iter().flat_map(|&first| releases.map(|second| (first, second)))
+        {
             assert_eq!([first, second, bent::Root::LAYOUT].map(fits), [true, true, false]);
         }
     }

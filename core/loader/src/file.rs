@@ -1,4 +1,4 @@
-//! Plugins as files.
+//! Loads plugins from shared-library files.
 
 use std::{
     env,
@@ -15,9 +15,10 @@ use oxccl_abi::{ENTRY_SYMBOL, Entry};
 
 /// Whether a file ends before its ELF header says that it does. The dynamic loader would map the
 /// missing part, and touching that ends the process.
-fn is_cut_short(path: &Path) -> bool {
+fn is_truncated(path: &Path) -> bool {
     let check = || {
-        let (mut file, mut header) = (File::open(path).ok()?, [0; size_of::<libc::Elf64_Ehdr>()]);
+        let mut file = File::open(path).ok()?;
+        let mut header = [0; size_of::<libc::Elf64_Ehdr>()];
         file.read_exact(&mut header).ok()?;
         // SAFETY: the header is all integers, and the array is as large.
         let header = unsafe { header.as_ptr().cast::<libc::Elf64_Ehdr>().read_unaligned() };
@@ -36,8 +37,8 @@ pub fn open_library(path: &Path) -> Result<Library, String> {
         // Opening a pipe would wait for a writer.
         if path.metadata().is_ok_and(|found| !found.is_file()) {
             return Err("it is not a file".into());
-        } else if is_cut_short(path) {
-            return Err("it is cut short; copy it again".into());
+        } else if is_truncated(path) {
+            return Err("the file is truncated; copy it again".into());
         }
     }
     // Binding every symbol now makes a missing one an error here, not a crash later.
@@ -48,7 +49,7 @@ pub fn open_library(path: &Path) -> Result<Library, String> {
     })
 }
 
-/// Loads a plugin's file, for good: objects that it made may be anywhere in the process.
+/// Loads a plugin's file, and never unloads it: its objects may be anywhere in the process.
 pub(crate) fn open(path: &Path) -> Result<&'static Entry, String> {
     let library = open_library(&path::absolute(path).map_err(|e| e.to_string())?)?;
     // SAFETY: the symbol is data, and only its address is taken.

@@ -1,5 +1,5 @@
-//! Finds, checks and loads plugins. Linked-in plugins and `.so` files pass the same checks and
-//! come out as the same type.
+//! Finds, checks and loads plugins. [`Plugins::search`] yields a [`Loaded`] for each linked-in
+//! plugin or `.so` file that passes the ABI check, and a [`Rejection`] for each that does not.
 
 mod entry;
 mod file;
@@ -30,17 +30,17 @@ impl fmt::Display for Origin {
     }
 }
 
-/// Why a plugin, or a folder of them, was passed over.
+/// Why a plugin, or a folder of plugins, was skipped.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{origin}: {reason}")]
 pub struct Rejection {
-    /// What was passed over.
+    /// The plugin or folder that was skipped.
     pub origin: Origin,
     /// Why, on one line.
     pub reason: String,
 }
 
-/// A plugin that has passed the checks. None of its parts is started yet.
+/// A plugin that has passed the ABI check. None of its components is started yet.
 pub struct Loaded {
     /// Where it came from.
     pub origin: Origin,
@@ -66,7 +66,7 @@ impl Loaded {
         }
     }
 
-    /// The name by which users ask for it.
+    /// The name that selects the plugin in settings.
     pub fn name(&self) -> &str {
         self.plugin.name().as_str()
     }
@@ -80,18 +80,18 @@ pub struct Plugins {
 }
 
 impl Plugins {
-    /// Loads each `liboxccl_*.so` in `folders`, in order of folder and then of file name, and
-    /// then the `linked` plugins. Of several with one name, the first stands.
+    /// Loads each `liboxccl_*.so` in `folders`, in order of folder and then of file name, and then
+    /// the `linked` plugins. If several have the same name, the first is used.
     ///
     /// Loading a file runs its code, so the folders must be as trusted as the program.
     pub fn search(folders: &[PathBuf], linked: &[&'static Entry]) -> Self {
         let mut plugins = Self::default();
         for folder in folders {
             match plugin_files(folder) {
-                Ok(files) => files.iter().for_each(|path| plugins.admit(Loaded::open(path))),
+                Ok(files) => files.iter().for_each(|path| plugins.add(Loaded::open(path))),
                 Err(e) => {
                     let reason = format!("cannot list the folder: {e}");
-                    plugins.admit(Err(Rejection { origin: Origin::File(folder.clone()), reason }));
+                    plugins.add(Err(Rejection { origin: Origin::File(folder.clone()), reason }));
                 }
             }
         }
@@ -99,17 +99,17 @@ impl Plugins {
             if let Ok(own) = &outcome {
                 plugins.reject_older_than(own);
             }
-            plugins.admit(outcome);
+            plugins.add(outcome);
         }
         plugins
     }
 
-    /// The plugins that have a part of this kind, in the order found.
+    /// The plugins that provide a component of this kind, in the order found.
     pub fn providing(&self, kind: PluginKind) -> impl Iterator<Item = &Loaded> {
         self.loaded.iter().filter(move |loaded| loaded.plugin.provides(kind))
     }
 
-    /// What was passed over, and why.
+    /// The plugins and folders that were skipped, with the reasons.
     pub fn rejected(&self) -> &[Rejection] {
         &self.rejected
     }
@@ -124,7 +124,7 @@ impl Plugins {
         }
     }
 
-    fn admit(&mut self, outcome: Result<Loaded, Rejection>) {
+    fn add(&mut self, outcome: Result<Loaded, Rejection>) {
         match outcome {
             Ok(new) if self.loaded.iter().any(|known| new.name() == known.name()) => {}
             Ok(new) => self.loaded.push(new),

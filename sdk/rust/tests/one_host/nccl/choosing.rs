@@ -123,7 +123,7 @@ fn a_named_file_that_cannot_be_used_fails_start_up_unless_another_loads() {
     for (file, why) in [
         (&old.file, "libnccl-net.so: it lacks ncclNetPlugin_v6 to v12"),
         (&junk, "junk.so: invalid ELF header"),
-        (&short, "short.so: it is cut short"),
+        (&short, "short.so: the file is truncated"),
         (&absent, "absent.so: cannot open"),
     ] {
         let config = networked().set("NET_PLUGIN", file);

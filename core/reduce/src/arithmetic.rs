@@ -86,10 +86,11 @@ macro_rules! floats {
     ($($type:ty),*) => {$(
         operator!(Sum, $type, |a, b| a + b);
         operator!(Product, $type, |a, b| a * b);
-        // The two picks differ only for zeros, where the union of their bits is -0 if either is,
-        // and when there is a NaN, where the union is a NaN.
+        // The two minimums differ only for zeros, where the OR of their bits is -0 if either is,
+        // and when there is a NaN, where the OR is a NaN.
         operator!(Min, $type, |a, b| {
-            let (one, other) = (if a < b { a } else { b }, if b < a { b } else { a });
+            let one = if a < b { a } else { b };
+let other = if b < a { b } else { a };
             <$type>::from_bits(one.to_bits() | other.to_bits())
         });
         operator!(Max, $type, |a, b| -Min::apply(-a, -b));

@@ -31,7 +31,7 @@ pub unsafe fn reduce_with<T: Pod>(
     }
     let custom = Custom { combine, element: PhantomData };
     let target = Target { ptr: target, wide: false };
-    // SAFETY: the caller's promise, which holds for each span as it does for the whole.
+    // SAFETY: the caller guarantees valid buffers, and each span lies inside them.
     unsafe {
         match *sources {
             [only] => routines::copy::<T>(target.ptr, only.ptr, count),
@@ -56,7 +56,7 @@ impl<T: Pod, F: Fn(T, T) -> T> Pairwise for Custom<T, F> {
     }
 
     unsafe fn pair(&self, target: Target, a: Source, b: Source, count: usize) {
-        // SAFETY: the caller's promise is the same, and every CPU runs plain formats.
+        // SAFETY: the caller guarantees valid buffers, and every CPU runs plain formats.
         unsafe {
             loops::binary::<Plain<T>, Plain<T>, Plain<T>>(
                 target.ptr,

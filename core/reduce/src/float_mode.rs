@@ -53,7 +53,7 @@ mod register {
 
     #[inline(always)]
     pub(super) unsafe fn write(bits: Bits) {
-        // SAFETY: the instruction reads the four bytes of `bits`; the caller answers for the mode.
+        // SAFETY: the instruction reads the four bytes of `bits`; the caller restores the mode.
         unsafe { asm!("ldmxcsr [{}]", in(reg) &raw const bits, options(nostack)) };
     }
 }
@@ -77,7 +77,7 @@ mod register {
 
     #[inline(always)]
     pub(super) unsafe fn write(bits: Bits) {
-        // SAFETY: the instruction only writes the register; the caller answers for the mode.
+        // SAFETY: the instruction only writes the register; the caller restores the mode.
         unsafe { asm!("msr fpcr, {}", in(reg) bits, options(nostack, preserves_flags)) };
     }
 }

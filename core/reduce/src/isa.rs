@@ -108,13 +108,13 @@ macro_rules! compile_loops {
                 A: Format<Value = T::Value>,
                 B: Format<Value = T::Value>,
             {
-                // SAFETY: the caller's promise is the same.
+                // SAFETY: the caller guarantees valid buffers, and a CPU that runs the loop.
                 unsafe { $crate::loops::binary::<T, A, B>(target, a, b, count, O::apply) }
             }
 
             $(#[target_feature(enable = $features)])?
             unsafe fn convert<T: Format, S: Format<Value = T::Value>>(target: *mut u8, source: *const u8, count: usize) {
-                // SAFETY: the caller's promise is the same.
+                // SAFETY: the caller guarantees valid buffers, and a CPU that runs the loop.
                 unsafe { $crate::loops::unary::<T, S>(target, source, count, |value| value) }
             }
 
@@ -124,7 +124,7 @@ macro_rules! compile_loops {
                 T: Format<Value: Number>,
                 S: Format<Value = T::Value>,
             {
-                // SAFETY: the caller's promise is the same.
+                // SAFETY: the caller guarantees valid buffers, and a CPU that runs the loop.
                 unsafe { $crate::loops::unary::<T, S>(target, source, count, |value| value.divide(divisor)) }
             }
 
@@ -136,7 +136,7 @@ macro_rules! compile_loops {
                 operand: [u8; 8],
             ) {
                 let operand = bytemuck::pod_read_unaligned(&operand[..size_of::<T::Element>()]);
-                // SAFETY: the caller's promise is the same.
+                // SAFETY: the caller guarantees valid buffers, and a CPU that runs the loop.
                 unsafe {
                     let [operand] = T::decode([operand]);
                     $crate::loops::unary::<T, T>(target, source, count, |value| O::apply(value, operand))

@@ -16,7 +16,8 @@ use crate::tree::Pairwise;
 #[non_exhaustive]
 pub enum Unsupported {
     /// The type is plain data, or one that this release does not know.
-    #[error("no built-in operator takes elements of type \"{0}\" (code {code}); use a numeric type or a closure", code = .0.code())]
+    #[error("no built-in operator takes elements of type \"{0}\" (code {code}); use a numeric \
+             type or a closure", code = .0.code())]
     Type(DataType),
     /// The operator is a closure, or one that this release does not know.
     #[error("the operator \"{0}\" (code {code}) has no built-in kernel; use a built-in operator", code = .0.code())]
@@ -40,7 +41,8 @@ impl Kernel {
     /// The fastest kernel that this CPU runs.
     ///
     /// # Errors
-    /// If the type or the operator is not built in, or the operator is bitwise and the type a float.
+    /// If the type or the operator is not built in, or the operator is bitwise and the type a
+    /// float.
     pub fn new(data_type: DataType, op: ReduceOp) -> Result<Kernel, Unsupported> {
         Self::with_isa(Isa::best(), data_type, op)
     }
@@ -73,8 +75,8 @@ impl Kernel {
     /// Sets `target[i]` to `sources[0][i] op sources[1][i] op ...` for each `i` below `count`.
     ///
     /// The order is pairwise: a range of sources splits at the largest power of two below its
-    /// length, so five give `((a b) (c d)) e`. Narrow floats are combined as `f32`, and rounded once
-    /// unless the target is wide. A `divisor` divides the result once, before that rounding;
+    /// length, so five give `((a b) (c d)) e`. Narrow floats are combined as `f32`, and rounded
+    /// once unless the target is wide. A `divisor` divides the result once, before that rounding;
     /// integers truncate. Average and scaled sum combine as sum does. A single source is widened,
     /// narrowed or copied. Every NaN that is written is canonical.
     ///
@@ -95,10 +97,10 @@ impl Kernel {
     ) {
         if let (&[a, b], None) = (sources, divisor) {
             let _mode = self.routines.is_float.then(DefaultMode::enter);
-            // SAFETY: the caller's promise is the same.
+            // SAFETY: the caller guarantees `count` elements in all three buffers.
             unsafe { self.pair(target, a, b, count) }
         } else {
-            // SAFETY: the caller's promise is the same.
+            // SAFETY: `reduce_any` has this function's contract.
             unsafe { self.reduce_any(target, sources, count, divisor) }
         }
     }
@@ -112,11 +114,11 @@ impl Kernel {
     #[inline]
     pub unsafe fn scale(&self, target: *mut u8, source: *const u8, count: usize, factor: [u8; 8]) {
         let _mode = self.routines.is_float.then(DefaultMode::enter);
-        // SAFETY: the caller vouches for the buffers, and `with_isa` for the CPU.
+        // SAFETY: the caller guarantees valid buffers, and `with_isa` checked the CPU.
         unsafe { (self.routines.scale)(target, source, count, factor) }
     }
 
-    /// [`Self::reduce`] in full, apart from it so that a plain pair sets up no tiles.
+    /// The general case of [`Self::reduce`]. It is separate so that a plain pair sets up no tiles.
     #[inline(never)]
     unsafe fn reduce_any(
         &self,
@@ -130,9 +132,9 @@ impl Kernel {
         if count == 0 {
             return;
         }
-        // Integers need it too, because they are divided as floats.
+        // Integers need the default mode too, because they are divided as floats.
         let _mode = DefaultMode::enter();
-        // SAFETY: the caller's promise, which holds for each span as it does for the whole.
+        // SAFETY: the caller guarantees valid buffers, and each span lies inside them.
         unsafe {
             match (sources, divisor) {
                 (&[only], None) => self.convert(target, only, count),
@@ -174,7 +176,7 @@ impl Kernel {
     /// As for [`Self::reduce`].
     unsafe fn convert(&self, target: Target, source: Source, count: usize) {
         let convert = self.routines.convert[usize::from(target.wide)][usize::from(source.wide)];
-        // SAFETY: the caller vouches for the buffers, and `with_isa` for the CPU.
+        // SAFETY: the caller guarantees valid buffers, and `with_isa` checked the CPU.
         unsafe { convert(target.ptr, source.ptr, count) }
     }
 }
@@ -193,7 +195,7 @@ impl Pairwise for Kernel {
             [usize::from(a.wide) + usize::from(b.wide)];
         // Built-in operators commute, so one loop serves a wide source on either side.
         let (first, second) = if b.wide { (b, a) } else { (a, b) };
-        // SAFETY: the caller vouches for the buffers, and `with_isa` for the CPU.
+        // SAFETY: the caller guarantees valid buffers, and `with_isa` checked the CPU.
         unsafe { combine(target.ptr, first.ptr, second.ptr, count) }
     }
 }

@@ -94,7 +94,7 @@ fn zip<V: Copy, const N: usize>(mut a: [V; N], b: [V; N], f: impl Fn(V, V) -> V)
 /// Elements `at..at + N` of `buffer` are readable, and the CPU runs the format.
 #[inline(always)]
 unsafe fn load<F: Format, const N: usize>(buffer: *const u8, at: usize) -> [F::Value; N] {
-    // SAFETY: the caller's promise; any bits are a valid element.
+    // SAFETY: the caller guarantees that the block is readable. Any bits are a valid element.
     unsafe {
         F::decode(buffer.cast::<F::Element>().add(at).cast::<[F::Element; N]>().read_unaligned())
     }
@@ -104,7 +104,7 @@ unsafe fn load<F: Format, const N: usize>(buffer: *const u8, at: usize) -> [F::V
 /// Elements `at..at + N` of `buffer` are writable, and the CPU runs the format.
 #[inline(always)]
 unsafe fn store<F: Format, const N: usize>(buffer: *mut u8, at: usize, values: [F::Value; N]) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that the block is writable.
     unsafe {
         buffer
             .cast::<F::Element>()

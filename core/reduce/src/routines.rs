@@ -152,6 +152,6 @@ unsafe fn combine_bytes<L: Loops, O: Operator<u8>, T>(
 /// # Safety
 /// Both pointers are valid for `count` elements of type `T`, at any alignment.
 pub(crate) unsafe fn copy<T>(target: *mut u8, source: *const u8, count: usize) {
-    // SAFETY: the caller's promise; this copy allows overlap.
+    // SAFETY: the caller guarantees that both ranges are valid, and `copy` allows overlap.
     unsafe { crate::copy(target, source, count * size_of::<T>()) }
 }

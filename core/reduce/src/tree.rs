@@ -20,7 +20,7 @@ pub(crate) struct Span {
     pub(crate) count: usize,
 }
 
-/// A way to combine two buffers, and so any number.
+/// Combines two buffers, and builds the pairwise reduction of any number from that.
 pub(crate) trait Pairwise {
     /// A type at least as large as a wide element.
     type Largest: Copy;
@@ -53,7 +53,8 @@ pub(crate) trait Pairwise {
     /// elements, and is that span of a source or disjoint from it.
     unsafe fn fold(&self, target: Target, sources: &[Source], span: Span) {
         let (left, right) = sources.split_at(1 << (sources.len() - 1).ilog2());
-        let (mut left_tile, mut right_tile) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+        let mut left_tile = MaybeUninit::uninit();
+        let mut right_tile = MaybeUninit::uninit();
         // SAFETY: each operand is that span of a source, or a tile that lives until the return.
         unsafe {
             let a = self.operand(&mut left_tile, left, span);
@@ -62,7 +63,8 @@ pub(crate) trait Pairwise {
         }
     }
 
-    /// The combination of `span` of one or more sources: where it lies already, or wide in `tile`.
+    /// Reduces `span` of the sources into `tile`, as wide elements. A single source is used in
+    /// place.
     ///
     /// # Safety
     /// `span` is one of [`Self::spans`], and lies within every source.

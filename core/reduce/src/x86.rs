@@ -26,7 +26,7 @@ impl<const LANES: usize> Format for HardwareF16<LANES> {
     #[inline(always)]
     unsafe fn decode<const N: usize>(elements: [u16; N]) -> [f32; N] {
         assert!(N <= 16, "a block is at most 64 bytes of values");
-        // SAFETY: the caller vouches for the instructions that `LANES` names.
+        // SAFETY: the caller guarantees the instructions that `LANES` names.
         unsafe {
             if const { N <= 8 } {
                 resize(_mm256_cvtph_ps(resize(elements)))
@@ -45,7 +45,7 @@ impl<const LANES: usize> Format for HardwareF16<LANES> {
         const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT;
         // The instruction keeps the upper bits of a NaN, so a canonical one stays canonical.
         let values = format::map(values, canonical_f32);
-        // SAFETY: the caller vouches for the instructions that `LANES` names.
+        // SAFETY: the caller guarantees the instructions that `LANES` names.
         unsafe {
             if const { N <= 8 } {
                 resize(_mm256_cvtps_ph::<NEAREST>(resize(values)))

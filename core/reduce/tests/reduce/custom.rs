@@ -28,13 +28,15 @@ fn check<T: Pod>(counts: &[usize], combine: impl Fn(T, T) -> T) {
                 })
                 .collect();
             for target in 0..=sources {
-                let (mut buffers, mut expected) = (inputs.clone(), inputs.clone());
+                let mut buffers = inputs.clone();
+                let mut expected = inputs.clone();
                 expected[target][1..=len].copy_from_slice(bytemuck::cast_slice(&totals));
                 let ptrs: Vec<_> =
                     buffers.iter_mut().map(|buffer| buffer.as_mut_ptr().wrapping_add(1)).collect();
                 let list: Vec<_> =
                     ptrs[..sources].iter().map(|&ptr| Source { ptr, wide: false }).collect();
-                // SAFETY: the buffers are disjoint, and each holds `count` elements after its first byte.
+                // SAFETY: the buffers are disjoint, and each holds `count` elements after its first
+                // byte.
                 unsafe { reduce_with(ptrs[target], &list, count, &combine) };
                 assert!(
                     buffers == expected,

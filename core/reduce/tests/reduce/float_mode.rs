@@ -20,7 +20,8 @@ fn swap_mode(new: u32) -> u32 {
 
 #[test]
 fn the_callers_mode_is_ignored_and_kept() {
-    let (one, half) = (0x3f80_0000, 0x3f00_0000);
+    let one = 0x3f80_0000;
+    let half = 0x3f00_0000;
     let three_quarters_of_a_last_place = 0x33c0_0000;
     for isa in Isa::available() {
         let sum = |inputs: &[Vec<u64>]| {

@@ -20,7 +20,8 @@ impl Random {
 
     /// Mostly values whose sums and products stay telling, with edge cases and raw bits among them.
     pub(crate) fn element(&mut self, data_type: DataType) -> u64 {
-        let (all, sign) = (mask(data_type), mask(data_type) / 2 + 1);
+        let all = mask(data_type);
+        let sign = mask(data_type) / 2 + 1;
         match self.below(16) {
             0 => [0, 1, sign, sign + 1, sign - 1, sign - 2, all][self.below(7)],
             1 => self.bits() & all,
@@ -141,7 +142,8 @@ impl Call {
             self.in_place.first().map_or(vec![0x5a; count], |&source| inputs[source].clone());
         let mut output = Buffer::new(stored(self.data_type, self.wide_target), &initial, offset);
         let target = Target { ptr: output.ptr(), wide: self.wide_target };
-        let (mut buffers, mut sources) = (vec![], vec![]);
+        let mut buffers = vec![];
+        let mut sources = vec![];
         for (i, (input, &wide)) in inputs.iter().zip(&self.wide_sources).enumerate() {
             buffers.push(Buffer::new(stored(self.data_type, wide), input, offset * (i + 2) % 64));
             let aliased = self.in_place.contains(&i);

@@ -88,7 +88,8 @@ fn float_op(op: ReduceOp, a: f64, b: f64) -> f64 {
 fn fp8_values(data_type: DataType) -> &'static [f64] {
     fn values(count: i32, steps: i32, bias: i32) -> Vec<f64> {
         let value = |bits: i32| {
-            let (exponent, fraction) = (bits / steps, f64::from(bits % steps) / f64::from(steps));
+            let exponent = bits / steps;
+            let fraction = f64::from(bits % steps) / f64::from(steps);
             if exponent == 0 {
                 fraction * 2f64.powi(1 - bias)
             } else {
@@ -128,7 +129,8 @@ pub(crate) fn encode(data_type: DataType, value: f64) -> u64 {
         DataType::F16 => f16::from_f32_const(value as f32).to_bits().into(),
         DataType::BF16 => bf16::from_f32(value as f32).to_bits().into(),
         _ => {
-            let (values, magnitude) = (fp8_values(data_type), f64::from(value as f32).abs());
+            let values = fp8_values(data_type);
+            let magnitude = f64::from(value as f32).abs();
             let below = values.partition_point(|&v| v <= magnitude) - 1;
             let rounds_up = values.get(below + 1).is_some_and(|above| {
                 let middle = (values[below] + above) / 2.0;

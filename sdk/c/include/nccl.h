@@ -113,7 +113,7 @@ typedef struct ncclConfig_v22800 {
         NULL, INT_MIN, INT_MIN, NULL, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN        \
   }
 
-/* Opens a meeting point in this process. Carry the id to every rank of one job. */
+/* Opens a rendezvous server in this process. Carry the id to every rank of one job. */
 ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId);
 
 /* Joins a job, on this thread's current GPU if there is one, and returns when all ranks have. A

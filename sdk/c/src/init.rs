@@ -42,7 +42,7 @@ extern "C" fn ncclGetUniqueId(id: Out<'_, UniqueId>) -> Code {
     })
 }
 
-/// Joins at `id`, and then closes the meeting point of any `spare` id, which has no deadline.
+/// Joins at `id`, and then closes the rendezvous server of any `spare` id, which has no deadline.
 ///
 /// # Safety
 /// As for [`Options::with`].

@@ -2,7 +2,7 @@
 
 use std::{ffi::OsString, fmt, thread};
 
-use oxccl_bootstrap::{Meeting, Reach, Store};
+use oxccl_bootstrap::{Reach, Rendezvous, Store};
 use oxccl_settings::Values;
 
 use crate::{Communicator, Error, ErrorKind, Result, linked_in::LINKED_IN};
@@ -86,7 +86,7 @@ impl Config {
         self.0.join_as_launched().map(Communicator::world)
     }
 
-    /// Opens a meeting point in this process, for one job. Carry its id to every rank, by any
+    /// Opens a rendezvous server in this process, for one job. Carry its id to every rank, by any
     /// means that keeps a secret, and have each [`Self::join`]. If `JOB_KEY` is set, every rank
     /// needs the same key, and the id alone admits nobody.
     pub fn create_job(&self, reach: Reach) -> Result<JobId> {
@@ -97,7 +97,7 @@ impl Config {
     /// [grows](Self::grow), it also waits until the old ranks have agreed to keep it.
     pub fn join(&self, id: &JobId, rank: usize, size: usize) -> Result<Communicator> {
         self.0
-            .meet(&self.0.settings()?, Meeting::Id(id.0.clone()), rank, size)
+            .meet(&self.0.settings()?, Rendezvous::Id(id.0.clone()), rank, size)
             .map(Communicator::world)
     }
 
@@ -122,7 +122,7 @@ impl Config {
             let start = |rank| {
                 let join = move || {
                     self.0
-                        .meet(settings, Meeting::Id(id.0.clone()), rank, size)
+                        .meet(settings, Rendezvous::Id(id.0.clone()), rank, size)
                         .map(Communicator::world)
                 };
                 let started = thread::Builder::new().spawn_scoped(scope, join);

@@ -1,6 +1,6 @@
 //! Forming a larger job from a running one.
 
-use oxccl_bootstrap::Seal;
+use oxccl_bootstrap::IdCipher;
 
 use crate::{Communicator, Config, Error, ErrorKind, JobId, Result};
 
@@ -43,17 +43,17 @@ impl Config {
             || Error::new(ErrorKind::Startup, "grow: another rank could not join the new job");
         grown
             .and_then(|grown| if accord.unanimous { Ok(grown) } else { Err(failed()) })
-            .inspect(|grown| grown.shared.member.job.welcome())
+            .inspect(|grown| grown.shared.member.job.commit_grow())
     }
 }
 
 /// The id that the first rank to give one gave. Links carry data in the clear, so it goes sealed
 /// with a key of the old job's.
 fn share(world: &Communicator, id: Option<&JobId>) -> Result<JobId> {
-    const NONE: [u8; 128 + Seal::OVERHEAD] = [0; _];
-    let seal = Seal::new(world.shared.member.job.derive_key("oxccl grow: seal on the new id"));
+    const NONE: [u8; 128 + IdCipher::OVERHEAD] = [0; _];
+    let seal = IdCipher::new(world.shared.member.job.derive_key("oxccl grow: seal on the new id"));
     // Even a rank that cannot seal its id takes part, so that the others do not wait for it.
-    let sealed = id.map(|id| seal.close(&id.to_bytes())).transpose();
+    let sealed = id.map(|id| seal.seal(&id.to_bytes())).transpose();
     let own = sealed.iter().flatten().find_map(|sealed| sealed[..].try_into().ok());
     let mut ids = vec![own.unwrap_or(NONE); world.size()];
     world.all_gather_in_place(&mut ids)?;

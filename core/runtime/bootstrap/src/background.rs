@@ -1,4 +1,4 @@
-//! The process's one background thread, and the deadlines that it keeps.
+//! The process's one bootstrap thread, which runs all control connections, and its deadlines.
 
 use std::{
     cell::Cell,
@@ -14,7 +14,7 @@ use tokio::{
 
 use crate::Error;
 
-/// Stands for "no timeout", and keeps arithmetic on instants from overflowing.
+/// Used in place of "no timeout", so that arithmetic on instants cannot overflow.
 const FOREVER: Duration = Duration::from_secs(365 * 24 * 3600);
 
 static RUNTIME: PerProcess<Mutex<Option<Handle>>> = PerProcess::new();
@@ -23,22 +23,24 @@ thread_local! {
     static IS_BACKGROUND: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Whether this is the background thread, which must never wait for itself.
+/// Whether this is the bootstrap thread, which must never wait for itself.
 pub(crate) fn is_current() -> bool {
     IS_BACKGROUND.get()
 }
 
-/// Runs `task` on the background thread and waits for its result.
+/// Runs `task` on the bootstrap thread and waits for its result.
 pub(crate) fn run<T: Send + 'static>(
     task: impl Future<Output = T> + Send + 'static,
 ) -> Result<T, Error> {
     if is_current() {
-        return Err(Error::Invalid("an inbox cannot create or join a job".into()));
+        return Err(Error::Invalid(
+            "a control channel's event handler cannot create or join a job".into(),
+        ));
     }
     let (sender, result) = mpsc::channel();
     runtime()?.spawn(async move { sender.send(task.await).ok() });
     let outcome = result.recv().map_err(std::io::Error::other);
-    outcome.map_err(Error::system("finish a task on the background thread"))
+    outcome.map_err(Error::system("finish a task on the bootstrap thread"))
 }
 
 fn runtime() -> Result<Handle, Error> {
@@ -46,14 +48,14 @@ fn runtime() -> Result<Handle, Error> {
     if let Some(handle) = &*slot {
         return Ok(handle.clone());
     }
-    let handle = start().map_err(Error::system("start the background thread"))?;
+    let handle = start().map_err(Error::system("start the bootstrap thread"))?;
     Ok(slot.insert(handle).clone())
 }
 
 fn start() -> std::io::Result<Handle> {
     let (sender, started) = mpsc::channel();
     // Without a stack size, the standard library would look for one in the environment.
-    let thread = std::thread::Builder::new().name("oxccl-members".into()).stack_size(2 << 20);
+    let thread = std::thread::Builder::new().name("oxccl-bootstrap".into()).stack_size(2 << 20);
     thread.spawn(move || {
         IS_BACKGROUND.set(true);
         match Builder::new_current_thread().enable_all().build() {
@@ -77,7 +79,7 @@ pub(crate) fn remaining(deadline: Instant) -> Duration {
     deadline.saturating_duration_since(Instant::now())
 }
 
-/// The pause that follows `pause` in a run of failed attempts.
+/// The next pause between failed attempts, after one of `pause`.
 pub(crate) fn back_off(pause: Duration) -> Duration {
     (pause * 2).clamp(Duration::from_millis(5), Duration::from_millis(250))
 }

@@ -1,8 +1,8 @@
-//! Notices that this process has run out of file descriptors, so that start-up fails at once.
+//! Detects that this process has run out of file descriptors, so that start-up fails promptly.
 //!
-//! Accepting and dialling are retried when no descriptor is free, since other connections may be
-//! about to close. The limit belongs to the whole process, so all those failures are noted here.
-//! Once they have gone on for a while with no connection made, every start-up under way fails.
+//! An accept or a connect is retried when no descriptor is free, since other connections may be
+//! about to close. The limit belongs to the whole process, so all those failures are recorded here.
+//! When they have gone on for a while with no connection made, every start-up in the process fails.
 
 use std::{
     io,
@@ -19,7 +19,7 @@ pub use crate::error::is_shortage;
 const LONGEST_RUN: u64 = 500;
 /// A failure after a gap of more milliseconds starts a new run. Retries come more often than this.
 const LONGEST_GAP: u64 = 400;
-/// How often a [`Shortage`] is looked at. Every waiting rank wakes this often.
+/// How often a [`ShortageWatch`] is polled. Every waiting rank wakes this often.
 pub(crate) const POLL: Duration = Duration::from_millis(200);
 
 /// When the current run's first and last failures were. The first is 0 if there is no run.
@@ -29,7 +29,7 @@ static LAST_FAILURE: AtomicU64 = AtomicU64::new(0);
 static SHORTAGES: AtomicU64 = AtomicU64::new(0);
 static CODE: AtomicI32 = AtomicI32::new(libc::EMFILE);
 
-/// Takes note of a failure that will be retried, if it is a shortage.
+/// Records a failure that will be retried, if its cause is a shortage of descriptors.
 pub fn note_failure(error: &io::Error) {
     static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
     let Some(code) = error.raw_os_error().filter(|_| is_shortage(error)) else { return };
@@ -55,14 +55,14 @@ pub(crate) fn declare_shortage() {
 
 /// Watches for a shortage that is declared from now on.
 #[derive(Clone, Copy)]
-pub(crate) struct Shortage(u64);
+pub(crate) struct ShortageWatch(u64);
 
-impl Shortage {
-    pub(crate) fn watch() -> Shortage {
-        Shortage(SHORTAGES.load(SeqCst))
+impl ShortageWatch {
+    pub(crate) fn watch() -> ShortageWatch {
+        ShortageWatch(SHORTAGES.load(SeqCst))
     }
 
-    /// Fails if there has been one.
+    /// Fails if a shortage has been declared.
     pub(crate) fn check(self) -> Result<(), crate::Error> {
         if SHORTAGES.load(SeqCst) == self.0 {
             return Ok(());
@@ -70,8 +70,8 @@ impl Shortage {
         Err(crate::Error::out_of_descriptors(&io::Error::from_raw_os_error(CODE.load(SeqCst))))
     }
 
-    /// Returns once there has been one.
-    pub(crate) async fn arises(self) -> crate::Error {
+    /// Returns once a shortage has been declared.
+    pub(crate) async fn wait(self) -> crate::Error {
         loop {
             match self.check() {
                 Ok(()) => tokio::time::sleep(POLL).await,

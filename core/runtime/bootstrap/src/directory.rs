@@ -1,7 +1,7 @@
-//! How someone who is no rank finds the ranks of a running job.
+//! How an outside process, such as `oxccl status`, finds the ranks of a running job.
 //!
-//! Each rank keeps the roster and the secret in a nameless file. The kernel lets processes of the
-//! same user open it, through `/proc`, even while the rank is stopped, and it ends with the rank.
+//! Each rank keeps the rank table and the secret in a memfd. Processes of the same user can open
+//! that through `/proc`, even while the rank is stopped, and it disappears with the rank.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -15,34 +15,36 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use crate::fork::Private;
-use crate::handshake::{self, ENQUIRER, Failure, Identity, Key, VISITOR};
-use crate::roster::{self, MAX_RANKS, Roster};
-use crate::visit::Query;
-use crate::{Answer, Error, Member, background, meeting, wire};
+use crate::fork::CloseOnFork;
+use crate::handshake::{self, HandshakeError, Identity, Key, QUERY_CLIENT, TABLE_READER};
+use crate::query::Query;
+use crate::rank_table::{self, MAX_RANKS, RankTable};
+use crate::{Answer, Error, RankInfo, background, rendezvous, wire};
 
 const FILE_NAME: &str = "oxccl-job";
 
-/// Where the ranks of a running job are, and the secret that they ask for.
+/// The addresses of a running job's ranks, and the secret needed to query them.
 pub struct Directory {
     secret: Key,
-    roster: Roster,
+    rank_table: RankTable,
 }
 
 /// Makes the file from which [`Directory::of_process`] reads.
-pub(crate) fn publish(secret: &Key, roster: &Roster) -> io::Result<Private<File>> {
-    let mut file = Private::new(|| Ok(File::from(memfd_create(FILE_NAME, MemfdFlags::CLOEXEC)?)))?;
-    file.write_all(&[&handshake::preamble()[..], secret, &wire::body(roster)].concat())?;
+pub(crate) fn publish(secret: &Key, rank_table: &RankTable) -> io::Result<CloseOnFork<File>> {
+    let mut file =
+        CloseOnFork::new(|| Ok(File::from(memfd_create(FILE_NAME, MemfdFlags::CLOEXEC)?)))?;
+    file.write_all(&[&handshake::preamble()[..], secret, &wire::body(rank_table)].concat())?;
     Ok(file)
 }
 
 impl Directory {
-    /// The job of each rank in a process of this user's.
+    /// The job of each rank that `process` holds. The process must belong to this user.
     pub fn of_process(process: u32) -> io::Result<Vec<Directory>> {
         let wanted = format!("/memfd:{FILE_NAME} (deleted)");
         let paths = fs::read_dir(format!("/proc/{process}/fd"))?.flatten().map(|fd| fd.path());
         let read = |path| {
-            let (limit, mut bytes) = (roster::verdict_limit(MAX_RANKS) as u64, Vec::new());
+            let limit = rank_table::join_result_limit(MAX_RANKS) as u64;
+            let mut bytes = Vec::new();
             File::open(path).ok()?.take(limit).read_to_end(&mut bytes).ok()?;
             Directory::parse(&bytes)
         };
@@ -51,57 +53,62 @@ impl Directory {
     }
 
     pub(crate) fn parse(bytes: &[u8]) -> Option<Directory> {
-        let (secret, roster) = bytes.strip_prefix(&handshake::preamble())?.split_first_chunk()?;
-        Some(Directory { secret: *secret, roster: wire::decode(roster).ok()? })
+        let (secret, rank_table) =
+            bytes.strip_prefix(&handshake::preamble())?.split_first_chunk()?;
+        Some(Directory { secret: *secret, rank_table: wire::decode(rank_table).ok()? })
     }
 
-    /// Asks the rank that listens at `host` and `port`, in a job that met with the job key `key`.
+    /// Gets the directory from the rank that listens at `host` and `port`, using the job key `key`.
     pub fn fetch(host: &str, port: u16, key: &str, limit: Duration) -> Result<Directory, Error> {
-        let secret = meeting::secret_from(key);
+        let secret = rendezvous::secret_from(key);
         let ask = move |address| async move {
-            let mut stream = Identity::for_enquirers(&secret).dial(address, ENQUIRER).await?;
+            let mut stream =
+                Identity::for_table_readers(&secret).connect(address, TABLE_READER).await?;
             stream.write_all(&wire::encode(&())).await?;
-            let roster = wire::read(&mut stream, roster::verdict_limit(MAX_RANKS)).await?;
-            Ok::<Roster, Failure>(wire::decode(&roster)?)
+            let rank_table =
+                wire::read(&mut stream, rank_table::join_result_limit(MAX_RANKS)).await?;
+            Ok::<RankTable, HandshakeError>(wire::decode(&rank_table)?)
         };
         let failed =
             |cause| Error::System { action: format!("ask the rank at {host}:{port}"), cause };
-        let mut trouble = String::new();
-        for address in meeting::resolve(host, port).map_err(failed)? {
-            trouble = match background::run(async move { timeout(limit, ask(address)).await })? {
-                Ok(Ok(roster)) => return Ok(Directory { secret, roster }),
+        let mut last_error = String::new();
+        for address in rendezvous::resolve(host, port).map_err(failed)? {
+            last_error = match background::run(async move { timeout(limit, ask(address)).await })? {
+                Ok(Ok(rank_table)) => return Ok(Directory { secret, rank_table }),
                 Ok(Err(failure)) => failure.to_string(),
                 Err(_) => "it does not answer".into(),
             };
         }
-        Err(failed(trouble))
+        Err(failed(last_error))
     }
 
     /// All ranks, in order.
-    pub fn members(&self) -> &[Member] {
-        &self.roster.members
+    pub fn ranks(&self) -> &[RankInfo] {
+        &self.rank_table.ranks
     }
 
-    /// Whether the two are of one job.
+    /// Whether both directories describe the same job.
     pub fn is_same_job(&self, other: &Directory) -> bool {
-        self.roster.nonce == other.roster.nonce
+        self.rank_table.nonce == other.rank_table.nonce
     }
 
-    /// Gives every rank's inbox of `channel` an empty letter, and each rank `limit` to answer.
+    /// Sends an empty message on `channel` to every rank, and gives each rank `limit` to answer.
     pub fn ask_all(&self, channel: u64, limit: Duration) -> Result<Vec<Answer>, Error> {
-        let ranks = 0..self.roster.size();
-        let doors = Vec::from_iter(ranks.map(|rank| self.roster.door(&self.secret, rank)));
+        let ranks = 0..self.rank_table.size();
+        let endpoints =
+            Vec::from_iter(ranks.map(|rank| self.rank_table.endpoint(&self.secret, rank)));
         background::run(async move {
-            let (mut visits, turns) = (JoinSet::new(), Arc::new(Semaphore::new(ASKED_AT_ONCE)));
-            for (rank, door) in doors.into_iter().enumerate() {
-                let (query, turns) =
-                    (Query { from: VISITOR, channel, bytes: Vec::new() }, turns.clone());
-                visits.spawn(async move {
-                    let _turn = turns.acquire().await;
-                    (rank, query.put(door, limit).await)
+            let mut queries = JoinSet::new();
+            let permits = Arc::new(Semaphore::new(ASKED_AT_ONCE));
+            for (rank, endpoint) in endpoints.into_iter().enumerate() {
+                let query = Query { from: QUERY_CLIENT, channel, bytes: Vec::new() };
+                let permits = permits.clone();
+                queries.spawn(async move {
+                    let _permit = permits.acquire().await;
+                    (rank, query.ask(endpoint, limit).await)
                 });
             }
-            let mut answers = visits.join_all().await;
+            let mut answers = queries.join_all().await;
             answers.sort_by_key(|(rank, _)| *rank);
             answers.into_iter().map(|(_, answer)| answer).collect()
         })

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Gone;
 
-/// Why a job did not start. The meeting point sends its errors to every rank that checked in.
+/// Why a job did not start. The rendezvous server sends its errors to every rank that registered.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -19,56 +19,56 @@ pub enum Error {
     System {
         /// What was tried.
         action: String,
-        /// What came of it.
+        /// The error that resulted.
         cause: String,
     },
     /// A process has no file descriptor left.
     #[error("{} ran out of file descriptors: {limit}", who(rank.as_ref()))]
     OutOfDescriptors {
-        /// Its rank and host, if it is known to hold a rank.
+        /// The process's rank and host, if it is known to hold a rank.
         rank: Option<(u32, String)>,
-        /// Which limit it has reached.
+        /// The limit that the process has reached.
         limit: String,
     },
-    /// The meeting point holds another secret.
+    /// The rendezvous server holds another secret.
     #[error(
-        "the meeting point at {0} has a different job key; give every rank, and whoever creates \
+        "the rendezvous server at {0} has a different job key; give every rank, and whoever creates \
          the id, the same OXCCL_JOB_KEY, and check that no other job uses that port"
     )]
     WrongKey(SocketAddr),
-    /// Another program listens where the meeting point should be.
-    #[error("the program at {0} is not an oxccl meeting point; choose a port that is free")]
+    /// Another program listens where the rendezvous server should be.
+    #[error("the program at {0} is not an oxccl rendezvous server; choose a port that is free")]
     Foreign(SocketAddr),
-    /// The id or the meeting point comes from an incompatible release.
+    /// The id or the rendezvous server comes from an incompatible release.
     #[error(
-        "this rank speaks protocol version {ours} but the meeting point speaks version {theirs}; \
+        "this rank speaks protocol version {ours} but the rendezvous server speaks version {theirs}; \
          use the same release of oxccl on every rank"
     )]
     Version {
         /// This process's version.
         ours: u16,
-        /// The meeting point's version.
+        /// The rendezvous server's version.
         theirs: u16,
     },
-    /// The meeting point is no longer there.
+    /// The rendezvous server is no longer there.
     #[error(
-        "the meeting point at {0} has closed: the process that opened it has ended or given up, \
-         or the job has met already (an id serves one meeting)"
+        "the rendezvous server at {0} has closed: the process that opened it has ended or given \
+         up, or the job has started already (an id can be used once)"
     )]
     Closed(SocketAddr),
-    /// A rank went while the job was starting.
-    #[error("rank {rank} on {host} {fate}. Its own output may say why")]
+    /// A rank left or died while the job was starting.
+    #[error("rank {rank} on {host} {gone_reason}. Its own output may say why")]
     Lost {
         /// The rank.
         rank: u32,
-        /// Its host.
+        /// The rank's host.
         host: String,
-        /// What became of it, and how that is known.
-        fate: String,
+        /// Whether the rank left or died, and how that is known.
+        gone_reason: String,
     },
-    /// One that holds the id gave up on the meeting.
-    #[error("the meeting was called off: {0}")]
-    CalledOff(String),
+    /// A holder of the id cancelled the rendezvous.
+    #[error("start-up was cancelled: {0}")]
+    Cancelled(String),
     /// Two ranks have the same number.
     #[error(
         "rank {rank} joined twice, from {} and from {}; give each rank its own number",
@@ -77,7 +77,7 @@ pub enum Error {
     DuplicateRank {
         /// The number.
         rank: u32,
-        /// The hosts of the two that claim it.
+        /// The hosts of the two processes that claim the number.
         hosts: [String; 2],
     },
     /// Two ranks differ in the world size or in a setting that all must share.
@@ -96,19 +96,19 @@ pub enum Error {
         /// Their values.
         values: Box<[String; 2]>,
     },
-    /// Time ran out before every rank had come.
+    /// Time ran out before every rank had registered.
     #[error(
         "start-up timed out: {} of {size} never joined{}; check that every rank was started and \
-         can reach the meeting point, or raise the timeout",
-        list(missing), strangers(*turned_away)
+         can reach the rendezvous server, or raise the timeout",
+        list(missing), rejected_clause(*rejected)
     )]
     Absent {
         /// The ranks that never joined, in order.
         missing: Vec<u32>,
         /// The world size.
         size: u32,
-        /// How many callers had a wrong key or protocol version.
-        turned_away: u32,
+        /// How many clients had a wrong key or protocol version.
+        rejected: u32,
     },
     /// Time ran out at another step.
     #[error("start-up timed out: {0}")]
@@ -132,11 +132,11 @@ impl Error {
     }
 
     pub(crate) fn lost(rank: u32, host: &str, why: &Gone) -> Error {
-        let fate = match why {
+        let gone_reason = match why {
             Gone::Closed => "left during start-up".into(),
             Gone::Died(how) => format!("died during start-up: {how}"),
         };
-        Error::Lost { rank, host: host.into(), fate }
+        Error::Lost { rank, host: host.into(), gone_reason }
     }
 
     pub(crate) fn system(action: impl Display) -> impl FnOnce(io::Error) -> Error {
@@ -173,10 +173,10 @@ pub(crate) fn list(ranks: &[u32]) -> String {
     oxccl_log::ranks(ranks.iter().map(|&rank| rank as usize))
 }
 
-fn strangers(count: u32) -> String {
+fn rejected_clause(count: u32) -> String {
     match count {
         0 => String::new(),
-        _ => format!(" (callers turned away for a wrong job key or protocol version: {count})"),
+        _ => format!(" (connections rejected for a wrong job key or protocol version: {count})"),
     }
 }
 

@@ -44,55 +44,57 @@ extern "C" fn in_parent() {
 
 extern "C" fn in_child() {
     if let Some(mut open) = FORKING.take().map(ManuallyDrop::into_inner) {
-        // SAFETY: each belongs to a `Private`, which in a child never uses or closes it.
+        // SAFETY: each descriptor belongs to a `CloseOnFork`, which never uses or closes it in a
+        // child.
         open.drain(..).for_each(|descriptor| unsafe { rustix::io::close(descriptor) });
     }
 }
 
 /// A descriptor that forked children do not keep.
-pub(crate) struct Private<T: AsRawFd> {
+pub(crate) struct CloseOnFork<T: AsRawFd> {
     /// Absent only once it has been converted or closed.
     owner: Option<T>,
     process: Process,
 }
 
-impl<T: AsRawFd> Private<T> {
-    /// Takes what `open` makes. It must not block.
+impl<T: AsRawFd> CloseOnFork<T> {
+    /// Wraps the descriptor that `open` returns. `open` must not block, because forks wait for it.
     pub(crate) fn new(open: impl FnOnce() -> io::Result<T>) -> io::Result<Self> {
-        let (process, mut list) = (Process::current(), list());
+        let process = Process::current();
+        let mut list = list();
         let owner = open().inspect_err(descriptors::note_failure)?;
         list.push(owner.as_raw_fd());
-        Ok(Private { owner: Some(owner), process })
+        Ok(CloseOnFork { owner: Some(owner), process })
     }
 
     /// Hands the descriptor to another owner.
     pub(crate) fn convert<U: AsRawFd>(
         mut self,
         convert: impl FnOnce(T) -> io::Result<U>,
-    ) -> io::Result<Private<U>> {
+    ) -> io::Result<CloseOnFork<U>> {
         let mut list = list();
-        let owner = convert(self.strike_off(&mut list).expect("it is open"))?;
+        let owner = convert(self.unlist(&mut list).expect("it is open"))?;
         list.push(owner.as_raw_fd());
-        Ok(Private { owner: Some(owner), process: self.process })
+        Ok(CloseOnFork { owner: Some(owner), process: self.process })
     }
 
-    fn strike_off(&mut self, list: &mut List) -> Option<T> {
+    fn unlist(&mut self, list: &mut List) -> Option<T> {
         self.owner.take().inspect(|owner| list.retain(|other| *other != owner.as_raw_fd()))
     }
 }
 
-impl<T: AsRawFd> Drop for Private<T> {
+impl<T: AsRawFd> Drop for CloseOnFork<T> {
     fn drop(&mut self) {
         if !self.process.is_current() {
             std::mem::forget(self.owner.take());
         } else if self.owner.is_some() {
             let mut list = list();
-            drop(self.strike_off(&mut list));
+            drop(self.unlist(&mut list));
         }
     }
 }
 
-impl<T: AsRawFd> Deref for Private<T> {
+impl<T: AsRawFd> Deref for CloseOnFork<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -100,7 +102,7 @@ impl<T: AsRawFd> Deref for Private<T> {
     }
 }
 
-impl<T: AsRawFd> DerefMut for Private<T> {
+impl<T: AsRawFd> DerefMut for CloseOnFork<T> {
     fn deref_mut(&mut self) -> &mut T {
         self.owner.as_mut().expect("it is open")
     }

@@ -1,22 +1,22 @@
-//! Gives arbitrary bytes to each parser, and what it makes of them to the code that acts on it.
+//! Gives arbitrary bytes to each parser, and the parsed values to the code that acts on them.
 //! Nothing may panic, and each function says what else must hold.
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
+use crate::join_table::{JoinTable, ServerRequest};
 use crate::message::Frame;
-use crate::register::{Business, Register};
-use crate::roster::{self, Verdict};
+use crate::query::Query;
+use crate::rank_table::{self, JoinResult};
 use crate::state::State;
-use crate::visit::Query;
-use crate::{Directory, JobId, handshake, least, wire};
+use crate::{Directory, JobId, allreduce_min, handshake, wire};
 
-/// The frames that a rank's peers send, while it takes part in an agreement. Whatever they say, the rank
-/// acknowledges just the messages that came in order, numbers its own without gaps, and never takes
-/// back a peer that it has cut off.
+/// The frames that a rank's peers send, while it takes part in an agreement. Whatever they say, the
+/// rank acknowledges just the messages that came in order, numbers its own without gaps, and never
+/// takes back a peer that it has cut off.
 pub fn fuzz_frames(mut bytes: &[u8]) {
     let mut state = State::new(2, 5);
-    state.enter_council(0, Arc::from([3, 0, 2, 4]), &[], true, true);
+    state.enter_agreement(0, Arc::from([3, 0, 2, 4]), &[], true, true);
     let mut taken = [0; 5];
     for from in [3, 0, 1, 4].into_iter().cycle() {
         let Ok(Some(frame)) = wire::take(&mut bytes) else { return };
@@ -25,52 +25,53 @@ pub fn fuzz_frames(mut bytes: &[u8]) {
         let is_next = matches!(frame, Frame::Message(number, _) if number == *taken);
         *taken += u64::from(is_next && !state.is_cut_off(from));
         state.receive(from, frame);
-        if let Frame::Ack(count) = state.standing(from) {
+        if let Frame::Ack(count) = state.status_frame(from) {
             assert_eq!(count, *taken);
         }
         assert!(was_cut_off.iter().all(|&(peer, was)| !was || state.is_cut_off(peer)));
-        let (mut cursor, mut last) = (0, None);
+        let mut cursor = 0;
+        let mut last = None;
         while let Some(Frame::Message(number, _)) = state.next_frame(from, &mut cursor) {
             assert!(last.replace(number).is_none_or(|last| number == last + 1));
         }
     }
 }
 
-/// The check-ins that a meeting point gets.
-pub fn fuzz_check_ins(mut bytes: &[u8]) {
-    let mut register = Register::default();
-    while let Ok(Some(business)) = wire::take::<Business>(&mut bytes) {
+/// The join requests that a rendezvous server gets.
+pub fn fuzz_join_requests(mut bytes: &[u8]) {
+    let mut register = JoinTable::default();
+    while let Ok(Some(business)) = wire::take::<ServerRequest>(&mut bytes) {
         match business {
-            Ok(guest) if guest.is_sound() => register.add(guest, Ipv4Addr::LOCALHOST.into()),
+            Ok(joiner) if joiner.is_valid() => register.add(joiner, Ipv4Addr::LOCALHOST.into()),
             Ok(_) => {}
-            Err(error) => register.object(error),
+            Err(error) => register.fail(error),
         }
     }
-    use_verdict(register.verdict([0; _], 0));
+    use_join_result(register.result([0; _], 0));
 }
 
-/// The verdict that a rank gets, and the roster in a rank's file.
-pub fn fuzz_verdict(bytes: &[u8]) {
-    wire::decode(bytes).into_iter().for_each(use_verdict);
+/// The join result that a rank gets, and the rank table in a rank's directory file.
+pub fn fuzz_join_result(bytes: &[u8]) {
+    wire::decode(bytes).into_iter().for_each(use_join_result);
     Directory::parse(&[&handshake::preamble(), bytes].concat());
 }
 
-/// A job's id, the letter of a visit, and those of the last step of start-up.
-pub fn fuzz_id_and_letters(bytes: &[u8]) {
+/// A job's id, a one-shot query, and the messages of [`crate::Job::allreduce_min`].
+pub fn fuzz_id_and_messages(bytes: &[u8]) {
     let mut id = [0; 128];
     id.iter_mut().zip(handshake::preamble().iter().chain(bytes)).for_each(|(to, from)| *to = *from);
     if let Ok(id) = JobId::from_bytes(&id).map(|id| id.to_bytes()) {
         assert_eq!(JobId::from_bytes(&id).map(|again| again.to_bytes()), Ok(id));
     }
-    drop((wire::decode::<Query>(bytes), wire::decode::<least::Letter>(bytes)));
+    drop((wire::decode::<Query>(bytes), wire::decode::<allreduce_min::MinMsg>(bytes)));
 }
 
-fn use_verdict(verdict: Verdict) {
-    match verdict {
-        Ok(roster) => {
-            for rank in 0..roster.size() {
-                roster.door(&[0; _], rank);
-                roster::children(rank, roster.size()).count();
+fn use_join_result(join_result: JoinResult) {
+    match join_result {
+        Ok(rank_table) => {
+            for rank in 0..rank_table.size() {
+                rank_table.endpoint(&[0; _], rank);
+                rank_table::children(rank, rank_table.size()).count();
             }
         }
         Err(error) => assert!(error.to_string().len() < 1 << 24),
@@ -84,12 +85,12 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::council::Step;
+    use crate::agreement::MsgKind;
+    use crate::join_table::JoinRequest;
     use crate::message::Message;
-    use crate::register::CheckIn;
-    use crate::{Error, Member};
+    use crate::{Error, RankInfo};
 
-    /// What `whole` is with a few bytes changed, and perhaps cut short.
+    /// Copies of `whole` with a few bytes changed, and perhaps truncated.
     fn damaged(whole: Vec<u8>) -> impl Strategy<Value = Vec<u8>> {
         let byte = prop_oneof![0..8_u8, any::<u8>()];
         let changes = prop::collection::vec((0..whole.len(), byte), 0..4);
@@ -101,12 +102,17 @@ mod tests {
         })
     }
 
-    fn guest(rank: u32) -> CheckIn {
+    fn joiner(rank: u32) -> JoinRequest {
         let address = Ipv4Addr::LOCALHOST.into();
-        CheckIn {
+        JoinRequest {
             rank,
             size: 2,
-            member: Member { host_name: "ash".into(), address, card: vec![1], namespace: None },
+            info: RankInfo {
+                host_name: "ash".into(),
+                address,
+                peer_info: vec![1],
+                namespace: None,
+            },
             ipv6: None,
             port: 1,
             token: [0; _],
@@ -118,12 +124,13 @@ mod tests {
     }
 
     fn frames() -> Vec<u8> {
-        let (channel, text) = (0, || "why".to_owned());
+        let channel = 0;
+        let text = || "why".to_owned();
         let messages = [
-            Message::Council { channel, letter: (0, Step::Summon) },
-            Message::Mail { channel, bytes: vec![1] },
-            Message::Notice { channel, from: 1, number: 1, bytes: vec![1] },
-            Message::Council { channel, letter: (0, Step::Accept) },
+            Message::Agreement { channel, message: (0, MsgKind::Prepare) },
+            Message::Direct { channel, bytes: vec![1] },
+            Message::Announcement { channel, from: 1, number: 1, bytes: vec![1] },
+            Message::Agreement { channel, message: (0, MsgKind::Accept) },
             Message::Closed { channel },
             Message::LeftOut { channel, rank: 4, why: text() },
             Message::Died { rank: 0, how: text() },
@@ -136,10 +143,10 @@ mod tests {
         numbered.chain(others).flat_map(|frame| wire::encode(&frame)).collect()
     }
 
-    fn verdict() -> Vec<u8> {
-        let mut register = Register::default();
-        (0..2).for_each(|rank| register.add(guest(rank), Ipv4Addr::LOCALHOST.into()));
-        wire::body(&register.verdict([0; _], 0))
+    fn join_result() -> Vec<u8> {
+        let mut register = JoinTable::default();
+        (0..2).for_each(|rank| register.add(joiner(rank), Ipv4Addr::LOCALHOST.into()));
+        wire::body(&register.result([0; _], 0))
     }
 
     fn id() -> Vec<u8> {
@@ -160,19 +167,19 @@ mod tests {
         }
 
         #[test]
-        fn damaged_check_ins(bytes in damaged([0, 1].map(|r| wire::encode(&Business::Ok(guest(r)))).concat())) {
-            fuzz_check_ins(&bytes);
+        fn damaged_join_requests(bytes in damaged([0, 1].map(|r| wire::encode(&ServerRequest::Ok(joiner(r)))).concat())) {
+            fuzz_join_requests(&bytes);
         }
 
         #[test]
-        fn damaged_verdicts(bytes in damaged(verdict())) {
-            fuzz_verdict(&bytes);
-            fuzz_verdict(&[&[0; 32], bytes.get(1..).unwrap_or_default()].concat());
+        fn damaged_join_results(bytes in damaged(join_result())) {
+            fuzz_join_result(&bytes);
+            fuzz_join_result(&[&[0; 32], bytes.get(1..).unwrap_or_default()].concat());
         }
 
         #[test]
         fn damaged_ids(bytes in damaged(id())) {
-            fuzz_id_and_letters(&bytes);
+            fuzz_id_and_messages(&bytes);
         }
 
         #[test]
@@ -184,8 +191,8 @@ mod tests {
     }
 
     #[test]
-    fn a_roster_with_too_few_doors_is_refused() {
-        let lopsided = ([0_u8; 32], None::<Duration>, vec![guest(0).member], Vec::<()>::new());
-        assert!(wire::decode::<Verdict>(&wire::body(&Ok::<_, Error>(lopsided))).is_err());
+    fn a_rank_table_with_too_few_listeners_is_refused() {
+        let lopsided = ([0_u8; 32], None::<Duration>, vec![joiner(0).info], Vec::<()>::new());
+        assert!(wire::decode::<JoinResult>(&wire::body(&Ok::<_, Error>(lopsided))).is_err());
     }
 }

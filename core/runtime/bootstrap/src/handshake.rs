@@ -1,13 +1,14 @@
-//! How both ends of a connection prove that they know the secret.
+//! The handshake in which both ends of a connection prove that they know the secret.
 //!
 //! ```text
-//! caller  -> preamble, who it is, nonce
+//! client  -> preamble, its rank, nonce
 //!         <- preamble, nonce               listener
-//! caller  -> proof
-//!         <- proof, or zeros if the caller's was wrong
+//! client  -> proof
+//!         <- proof, or zeros if the client's was wrong
 //! ```
 //!
-//! The caller goes first, so a stranger who dials gets nothing to test guesses of a key against.
+//! The client proves itself first, so a client without the secret gets nothing to test guesses of
+//! the key against.
 
 use std::{io, net::SocketAddr, time::Duration};
 
@@ -23,20 +24,21 @@ use crate::{
 };
 
 pub(crate) type Key = [u8; 32];
-/// Drawn by each listener of a rank, so that a later job on the same port is not taken for it.
+/// A random value of each rank's listener, so that a later job on the same port is not mistaken for
+/// this job.
 pub(crate) type Token = [u8; 16];
 
-/// In place of a rank: the meeting point, or whoever passes on its verdict.
-pub(crate) const MEETING: u32 = u32::MAX;
-/// In place of a rank: a caller that brings one letter.
-pub(crate) const VISITOR: u32 = u32::MAX - 1;
-/// In place of a rank: a caller that has the secret alone, and asks for the roster.
-pub(crate) const ENQUIRER: u32 = u32::MAX - 2;
+/// A pseudo-rank: the rendezvous server, or a rank that forwards its result.
+pub(crate) const SERVER: u32 = u32::MAX;
+/// A pseudo-rank: a client that sends one query.
+pub(crate) const QUERY_CLIENT: u32 = u32::MAX - 1;
+/// A pseudo-rank: a client that has only the secret, and asks for the rank table.
+pub(crate) const TABLE_READER: u32 = u32::MAX - 2;
 /// How long one attempt may take.
 pub(crate) const LIMIT: Duration = Duration::from_secs(10);
 const MAGIC: &[u8; 6] = b"oxccl\0";
 
-/// Whom a listener stands for.
+/// A listener's rank, and the key that a client must know to connect to it.
 #[derive(Clone, Copy)]
 pub(crate) struct Identity {
     rank: u32,
@@ -44,7 +46,7 @@ pub(crate) struct Identity {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Failure {
+pub(crate) enum HandshakeError {
     #[error("another program answered")]
     Foreign,
     #[error("it speaks protocol version {0}")]
@@ -55,10 +57,10 @@ pub(crate) enum Failure {
     Io(#[from] io::Error),
 }
 
-impl Failure {
-    /// Whether this shows that the listener we want is not there, so that retrying is futile.
+impl HandshakeError {
+    /// Whether this shows that the wanted listener is not there, so that retrying is useless.
     pub(crate) fn is_refusal(&self) -> bool {
-        !matches!(self, Failure::Io(error) if error.kind() != io::ErrorKind::ConnectionRefused)
+        !matches!(self, HandshakeError::Io(error) if error.kind() != io::ErrorKind::ConnectionRefused)
     }
 }
 
@@ -67,59 +69,75 @@ impl Identity {
         Identity { rank, key: blake3::keyed_hash(secret, token).into() }
     }
 
-    pub(crate) fn of_meeting_point(secret: &Key) -> Identity {
-        Identity::of_rank(secret, MEETING, &Token::default())
+    pub(crate) fn of_server(secret: &Key) -> Identity {
+        Identity::of_rank(secret, SERVER, &Token::default())
     }
 
-    /// What every rank of a job is to an [`ENQUIRER`].
-    pub(crate) fn for_enquirers(secret: &Key) -> Identity {
-        Identity::of_rank(secret, ENQUIRER, &Token::default())
+    /// The identity that every rank of a job shows to a [`TABLE_READER`].
+    pub(crate) fn for_table_readers(secret: &Key) -> Identity {
+        Identity::of_rank(secret, TABLE_READER, &Token::default())
     }
 
-    /// The caller's proof and the listener's. `blake3::Hash` compares in constant time.
-    fn proofs(&self, caller: u32, nonces: [Key; 2]) -> [blake3::Hash; 2] {
+    /// The client's proof and the listener's. `blake3::Hash` compares in constant time.
+    fn proofs(&self, client: u32, nonces: [Key; 2]) -> [blake3::Hash; 2] {
         [b"dial", b"pick"].map(|direction| {
             let mut hasher = blake3::Hasher::new_keyed(&self.key);
-            hasher.update(direction).update(&caller.to_le_bytes()).update(&self.rank.to_le_bytes());
+            hasher.update(direction).update(&client.to_le_bytes()).update(&self.rank.to_le_bytes());
             hasher.update(nonces.as_flattened()).finalize()
         })
     }
 
-    /// Connects to this listener at `address`, as `caller`.
-    pub(crate) async fn dial(self, address: SocketAddr, caller: u32) -> Result<Stream, Failure> {
+    /// Connects to the listener with this identity at `address`, as the rank `client`.
+    pub(crate) async fn connect(
+        self,
+        address: SocketAddr,
+        client: u32,
+    ) -> Result<Stream, HandshakeError> {
         let attempt = async {
             let mut stream = net::connect(address).await?;
+
+            // Exchange versions and nonces.
             let nonce = random()?;
-            stream.write_all(&[&preamble()[..], &caller.to_le_bytes(), &nonce].concat()).await?;
-            match version_in(&read::<8>(&mut stream).await?).ok_or(Failure::Foreign)? {
+            stream.write_all(&[&preamble()[..], &client.to_le_bytes(), &nonce].concat()).await?;
+            match version_in(&read::<8>(&mut stream).await?).ok_or(HandshakeError::Foreign)? {
                 VERSION => {}
-                other => return Err(Failure::Version(other)),
+                other => return Err(HandshakeError::Version(other)),
             }
-            let [ours, theirs] = self.proofs(caller, [nonce, read(&mut stream).await?]);
+
+            // Send our proof, and check the listener's.
+            let [ours, theirs] = self.proofs(client, [nonce, read(&mut stream).await?]);
             stream.write_all(ours.as_bytes()).await?;
             let proved = theirs == read::<32>(&mut stream).await?;
             descriptors::note_progress();
-            if proved { Ok(stream) } else { Err(Failure::WrongKey) }
+            if proved { Ok(stream) } else { Err(HandshakeError::WrongKey) }
         };
         tokio::time::timeout(LIMIT, attempt).await.map_err(io::Error::from)?
     }
 
-    /// Answers a call as this listener, or to an [`ENQUIRER`] as `public`, and returns who the
-    /// caller proved to be.
-    pub(crate) async fn answer(self, public: Self, stream: &mut TcpStream) -> Result<u32, Failure> {
+    /// Runs the listener's side of the handshake, and returns the client's rank. A [`TABLE_READER`]
+    /// is checked against `public_identity`.
+    pub(crate) async fn answer(
+        self,
+        public_identity: Self,
+        stream: &mut TcpStream,
+    ) -> Result<u32, HandshakeError> {
         stream.set_nodelay(true)?;
-        let version = version_in(&read::<8>(stream).await?).ok_or(Failure::Foreign)?;
+
+        // Send our version even if the client's differs, so that the client can report both.
+        let version = version_in(&read::<8>(stream).await?).ok_or(HandshakeError::Foreign)?;
         let nonce = random()?;
         stream.write_all(&[&preamble()[..], &nonce].concat()).await?;
         if version != VERSION {
-            return Err(Failure::Version(version));
+            return Err(HandshakeError::Version(version));
         }
-        let caller = stream.read_u32_le().await?;
-        let identity = if caller == ENQUIRER { public } else { self };
-        let [theirs, ours] = identity.proofs(caller, [read(stream).await?, nonce]);
+
+        // Check the client's proof, and send ours only if that was right.
+        let client = stream.read_u32_le().await?;
+        let identity = if client == TABLE_READER { public_identity } else { self };
+        let [theirs, ours] = identity.proofs(client, [read(stream).await?, nonce]);
         let proved = theirs == read::<32>(stream).await?;
         stream.write_all(if proved { ours.as_bytes() } else { &[0; 32] }).await?;
-        if proved { Ok(caller) } else { Err(Failure::WrongKey) }
+        if proved { Ok(client) } else { Err(HandshakeError::WrongKey) }
     }
 }
 
@@ -148,9 +166,9 @@ async fn read<const N: usize>(stream: &mut TcpStream) -> io::Result<[u8; N]> {
     Ok(bytes)
 }
 
-/// Repeats `attempt`, with pauses that grow, until it succeeds or the listener at `address` is shown
+/// Repeats `attempt`, with growing pauses, until it succeeds or the listener at `address` is shown
 /// to be gone.
-pub(crate) async fn persist<T, Attempt: Future<Output = Result<T, Failure>>>(
+pub(crate) async fn retry<T, Attempt: Future<Output = Result<T, HandshakeError>>>(
     address: SocketAddr,
     attempt: impl Fn() -> Attempt,
 ) -> Option<T> {

@@ -1,4 +1,4 @@
-//! The 128 bytes that lead a rank to its job.
+//! The 128-byte job id, which corresponds to NCCL's unique id.
 
 use std::{
     fmt,
@@ -12,13 +12,13 @@ use crate::{
     Error, background,
     handshake::{self, Key},
     net,
-    point::{self, Keeper, Point},
+    server::{self, RendezvousServer, ServerOwner},
     wire,
 };
 
 type KeyCheck = [u8; 8];
 
-/// From where ranks may join.
+/// The hosts from which ranks may join, which decides the addresses that listeners bind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Reach {
@@ -26,11 +26,11 @@ pub enum Reach {
     ThisHost,
     /// Ranks may be on other hosts.
     Network,
-    /// As `Network`, where they reach this host at the given address.
+    /// As `Network`, and the other hosts reach this host at the given address.
     At(IpAddr),
 }
 
-/// The user's job key, which goes into the secret of every id that is made or used with it.
+/// The user's job key, which is mixed into the secret of every id that is made or used with it.
 #[derive(Clone)]
 pub struct JobKey(Key);
 
@@ -51,21 +51,21 @@ impl fmt::Debug for JobKey {
     }
 }
 
-/// The address of a meeting point, and what admits a rank to it: alone, or with the job key that it
-/// was made with.
+/// The address of a rendezvous server, and the seed of the job's secret.
 #[derive(Clone)]
 pub struct JobId {
     pub(crate) address: SocketAddr,
     pub(crate) reach: Reach,
-    /// Random. With no job key, it is the secret.
+    /// Random bytes. With no job key, they are the secret.
     seed: Key,
-    /// Tells a rank whose key is wrong from one that holds an earlier job's id.
+    /// Distinguishes a rank whose key is wrong from a rank that holds an earlier job's id.
     key_check: KeyCheck,
 }
 
 impl JobId {
-    /// Opens a meeting point in this process, which need not hold a rank, and returns its id with
-    /// a fresh secret. It closes once the job has met or failed to, or after `timeout`.
+    /// Starts a rendezvous server in this process, which need not hold a rank, and returns its id
+    /// with a fresh secret. The server closes when start-up has succeeded or failed, or after
+    /// `timeout`.
     pub fn create(
         reach: Reach,
         ports: PortRange,
@@ -80,8 +80,8 @@ impl JobId {
         ports: PortRange,
         timeout: Option<Duration>,
         key: Option<&JobKey>,
-        keeper: Keeper,
-    ) -> Result<(JobId, Point), Error> {
+        owner: ServerOwner,
+    ) -> Result<(JobId, RendezvousServer), Error> {
         let ip = match reach {
             Reach::ThisHost => IpAddr::from(Ipv4Addr::LOCALHOST),
             Reach::Network => net::public_address()?,
@@ -89,15 +89,15 @@ impl JobId {
         };
         let (listener, port) =
             net::listen_in((reach == Reach::ThisHost).then_some(ip), ports, None)?;
-        let seed = handshake::random().map_err(Error::system("draw a secret"))?;
+        let seed = handshake::random().map_err(Error::system("generate a secret"))?;
         let mut id = JobId { address: (ip, port).into(), reach, seed, key_check: [0; _] };
         id.key_check = id.check_of(key);
-        let point = Point::open(listener, id.secret(key), timeout, keeper)?;
-        Ok((id, point))
+        let server = RendezvousServer::open(listener, id.secret(key), timeout, owner)?;
+        Ok((id, server))
     }
 
-    /// The secret for a holder of `key`. The address goes into it too, so that whoever can change
-    /// an id on its way cannot lead the ranks through a relay.
+    /// The secret for a holder of `key`. The address is mixed in too, so that an attacker who can
+    /// change an id in transit cannot route the ranks through a relay.
     pub(crate) fn secret(&self, key: Option<&JobKey>) -> Key {
         let material = wire::body(&(self.seed, self.address));
         key.map_or(self.seed, |key| key.derive("oxccl membership: secret of an id", &material))
@@ -109,17 +109,17 @@ impl JobId {
     }
 
     /// Whether the id was made with `key`.
-    pub(crate) fn goes_with(&self, key: Option<&JobKey>) -> bool {
+    pub(crate) fn matches_key(&self, key: Option<&JobKey>) -> bool {
         self.key_check == self.check_of(key)
     }
 
-    /// Closes the meeting point, which tells `why` to the ranks that wait there.
-    pub fn call_off(&self, key: Option<&JobKey>, why: &str) {
-        let error = Error::CalledOff(why.into());
-        background::run(point::call_off(self.address, self.secret(key), error)).ok();
+    /// Closes the rendezvous server, which gives `why` to the ranks that are waiting.
+    pub fn cancel(&self, key: Option<&JobKey>, why: &str) {
+        let error = Error::Cancelled(why.into());
+        background::run(server::cancel(self.address, self.secret(key), error)).ok();
     }
 
-    /// The id as it is carried to the other ranks. With no job key, these bytes hold the secret.
+    /// The id as bytes for the other ranks. With no job key, these bytes contain the secret.
     pub fn to_bytes(&self) -> [u8; 128] {
         let mut bytes = [0; 128];
         let network = self.reach != Reach::ThisHost;

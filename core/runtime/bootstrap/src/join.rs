@@ -1,4 +1,5 @@
-//! A rank's side of start-up: find the meeting point, check in, await the verdict, link up.
+//! A rank's side of start-up. It finds the rendezvous server, registers there, waits for the rank
+//! table, and connects to its neighbours.
 
 use std::{
     io,
@@ -14,140 +15,154 @@ use tokio::{
 };
 
 use crate::{
-    Error, Gone, Job, JobKey, Meeting, Member, Reach, background,
-    descriptors::{self, Shortage},
-    directory,
-    door::{Call, Door},
-    error,
-    handshake::{self, Failure, Identity, Key, MEETING},
-    marker::Marker,
-    meeting::Venue,
+    Error, Gone, Job, JobKey, RankInfo, Reach, Rendezvous,
+    acceptor::{Acceptor, Incoming},
+    background,
+    descriptors::{self, ShortageWatch},
+    directory, error,
+    handshake::{self, HandshakeError, Identity, Key, SERVER},
+    join_table::{JoinRequest, ServerRequest},
+    liveness_socket::LivenessSocket,
     message::START_UP_CHANNEL,
     net::{self, Listener},
     node::{LocalHandles, Node},
-    point::{self, Keeper, LAST_CALL, OVERTIME},
-    register::{Business, CheckIn},
-    roster::{self, MAX_CARD, MAX_HOST_NAME, MAX_RANKS, Roster, Verdict},
+    rank_table::{self, JoinResult, MAX_HOST_NAME, MAX_PEER_INFO, MAX_RANKS, RankTable},
+    rendezvous::ServerLocation,
+    server::{self, FAILURE_GRACE, RESULT_GRACE, ServerOwner},
     wire,
 };
 
-/// Who a rank is, and on what terms it joins.
+/// The arguments of [`Job::join`].
 #[derive(Clone, Debug)]
-pub struct Seat {
+pub struct JoinArgs {
     /// This rank's number, below `size`.
     pub rank: u32,
     /// How many ranks the job has, up to 65,536.
     pub size: u32,
     /// This host's name, for messages; up to 255 bytes.
     pub host_name: String,
-    /// Opaque facts about this rank, given to every rank; up to 1 KiB.
-    pub card: Vec<u8>,
+    /// Opaque information about this rank, given to every rank; up to 1 KiB.
+    pub peer_info: Vec<u8>,
     /// Names and values that must be equal on all ranks, or every rank's join fails.
     pub agreed: Vec<(String, String)>,
     /// The limit on the whole start-up.
     pub timeout: Option<Duration>,
-    /// A neighbour that is silent for this long is dead.
+    /// A neighbour that is silent for this long is declared dead.
     pub peer_timeout: Option<Duration>,
-    /// The ports on which this rank, and a meeting point that it opens for a store, may listen.
+    /// The ports on which this rank, and any rendezvous server that it starts, may listen.
     pub ports: PortRange,
     /// The job key that goes with an id, or with one that this rank makes for a store.
     pub key: Option<JobKey>,
-    /// Another job of this rank's, and those of its ranks that are to be the first of this one. If
-    /// one of them goes, every rank's join fails at once.
-    pub founders: Option<(Job, Arc<[u32]>)>,
+    /// When a job grows: the old job, and those of its ranks that come first in the new job. If any
+    /// of them is lost, every rank's join fails at once.
+    pub existing_ranks: Option<(Job, Arc<[u32]>)>,
 }
 
-/// A rank that has checked in.
-struct Waiting {
-    guest: CheckIn,
+/// A rank that has registered.
+struct Registered {
+    request: JoinRequest,
     listener: Listener,
-    marker: Option<Marker>,
+    liveness_socket: Option<LivenessSocket>,
     secret: Key,
-    point: SocketAddr,
-    keeper: Keeper,
+    server: SocketAddr,
+    owner: ServerOwner,
 }
 
 impl Job {
-    /// Takes `seat` at `meeting`, and blocks until every rank has. A rank that dies just as the
-    /// last checks in does not fail this call: its death is delivered when a channel is opened.
-    pub fn join(mut meeting: Meeting<'_>, seat: Seat) -> Result<Job, Error> {
-        let (deadline, shortage) = (background::deadline(seat.timeout), Shortage::watch());
-        let named = |error: Error| error.of_rank(seat.rank, &seat.host_name);
-        let guest = fill_in(&seat)?;
-        // With an id there is a meeting point already, and checking in is what closes it.
-        if seat.size == 1 && !matches!(meeting, Meeting::Id(_)) {
-            let secret = handshake::random().map_err(Error::system("draw a secret"))?;
-            let (members, doors) = (vec![guest.member], vec![(0, guest.token)]);
-            let roster = Roster { nonce: Key::default(), peer_timeout: None, members, doors };
-            return Ok(Job::new(Arc::new(Node::new(0, secret, roster, None))));
+    /// Joins the job at `rendezvous`, and blocks until every rank has joined. A rank that dies just
+    /// as the last rank registers does not fail this call: its death is delivered when a channel is
+    /// opened.
+    pub fn join(mut rendezvous: Rendezvous<'_>, args: JoinArgs) -> Result<Job, Error> {
+        let deadline = background::deadline(args.timeout);
+        let shortage = ShortageWatch::watch();
+        let with_rank = |error: Error| error.of_rank(args.rank, &args.host_name);
+        let request = make_request(&args)?;
+        // A job of one rank needs no server. But an id has one already, which registering closes.
+        if args.size == 1 && !matches!(rendezvous, Rendezvous::Id(_)) {
+            let secret = handshake::random().map_err(Error::system("generate a secret"))?;
+            let ranks = vec![request.info];
+            let listeners = vec![(0, request.token)];
+            let rank_table =
+                RankTable { nonce: Key::default(), peer_timeout: None, ranks, listeners };
+            return Ok(Job::new(Arc::new(Node::new(0, secret, rank_table, None))));
         }
-        let point = match seat.rank {
-            0 => meeting
-                .host(seat.ports, seat.timeout, seat.key.as_ref(), &guest.member)
-                .map_err(named)?,
+
+        // Rank 0 starts the server, unless the creator of the id did.
+        let server = match args.rank {
+            0 => rendezvous
+                .start_server(args.ports, args.timeout, args.key.as_ref(), &request.info)
+                .map_err(with_rank)?,
             _ => None,
         };
-        let waiting = check_in(&mut meeting, guest, deadline, &seat, shortage);
-        let mut grace = if waiting.is_ok() { OVERTIME } else { Duration::ZERO };
-        let founders = seat.founders.clone();
-        let admit = |waiting: Waiting| waiting.admitted(deadline + OVERTIME, founders, shortage);
-        let job = waiting.and_then(|waiting| background::run(admit(waiting))?);
+
+        // Register with the server, and wait for the rank table.
+        let registered = register(&mut rendezvous, request, deadline, &args, shortage);
+        let mut grace = if registered.is_ok() { RESULT_GRACE } else { Duration::ZERO };
+        let existing_ranks = args.existing_ranks.clone();
+        let finish = |registered: Registered| {
+            registered.finish(deadline + RESULT_GRACE, existing_ranks, shortage)
+        };
+        let job = registered.and_then(|registered| background::run(finish(registered))?);
         if let Err(error) = &job
             && error.is_own_shortage()
         {
-            // This rank's sockets are closed by now, which leaves room to tell the others. A meeting
-            // point in this process hears through the declaration.
+            // This rank's sockets are closed by now, which frees descriptors for telling the
+            // others. A server in this process learns of the shortage from the declaration.
             descriptors::declare_shortage();
-            grace = OVERTIME;
-            if point.is_none() {
-                report_shortage(&mut meeting, &seat, named(error.clone()));
+            grace = RESULT_GRACE;
+            if server.is_none() {
+                report_shortage(&mut rendezvous, &args, with_rank(error.clone()));
             }
         }
-        let closed = point.map_or(Ok(()), |point| point.close(grace));
-        let job = job.and_then(|job| closed.map(|()| job)).map_err(named)?;
-        meet_neighbours(&job, deadline + OVERTIME, shortage).map_err(named)?;
+
+        // Let the server finish sending its result, then wait for the neighbours.
+        let closed = server.map_or(Ok(()), |server| server.close(grace));
+        let job = job.and_then(|job| closed.map(|()| job)).map_err(with_rank)?;
+        connect_neighbours(&job, deadline + RESULT_GRACE, shortage).map_err(with_rank)?;
         Ok(job)
     }
 }
 
-/// Tells the meeting point that this rank has run out of descriptors, if that can still be done.
-fn report_shortage(meeting: &mut Meeting<'_>, seat: &Seat, error: Error) {
-    let venue = meeting.locate(seat.key.as_ref(), Some(LAST_CALL));
-    if let Ok(Venue { addresses: Ok(addresses), secret, .. }) = venue {
-        background::run(point::call_off_early(addresses, secret, error)).ok();
+/// Tells the rendezvous server that this rank has run out of descriptors, if that is possible.
+fn report_shortage(rendezvous: &mut Rendezvous<'_>, args: &JoinArgs, error: Error) {
+    let venue = rendezvous.locate(args.key.as_ref(), Some(FAILURE_GRACE));
+    if let Ok(ServerLocation { addresses: Ok(addresses), secret, .. }) = venue {
+        background::run(server::cancel_with_retry(addresses, secret, error)).ok();
     }
 }
 
-/// Waits for a connection to each neighbour. A rank that left before that could not say goodbye.
-fn meet_neighbours(job: &Job, deadline: Instant, shortage: Shortage) -> Result<(), Error> {
-    let (node, rank) = (job.node(), job.rank());
+/// Waits for a connection to each neighbour. A rank that left before that could not send its
+/// goodbye, and would look dead.
+fn connect_neighbours(job: &Job, deadline: Instant, shortage: ShortageWatch) -> Result<(), Error> {
+    let node = job.node();
+    let rank = job.rank();
     loop {
-        node.wait(descriptors::POLL, |state| state.unmet_neighbours().is_empty());
+        node.wait(descriptors::POLL, |state| state.unconnected_neighbours().is_empty());
         if let Err(error) = shortage.check() {
             leave_with(node, &error);
             return Err(error);
         }
-        let unmet = node.state().unmet_neighbours();
-        if unmet.is_empty() {
+        let unconnected = node.state().unconnected_neighbours();
+        if unconnected.is_empty() {
             return Ok(());
         }
         if Instant::now() >= deadline {
             return Err(Error::Timeout(format!(
-                "every rank checked in, but rank {rank} could not connect to {}; check that the \
+                "every rank registered, but rank {rank} could not connect to {}; check that the \
                  hosts can reach each other on all TCP ports, or those of OXCCL_PORT_RANGE",
-                error::list(&unmet)
+                error::list(&unconnected)
             )));
         }
     }
 }
 
-/// Leaves a job that has met. The neighbours that this rank has reached pass its `error` on, and
-/// every rank gets it in the last step of start-up.
+/// Leaves a job whose ranks have all registered. The neighbours that this rank has reached flood
+/// its `error`, and every rank gets that in [`Job::allreduce_min`].
 fn leave_with(node: &Node, error: &Error) {
-    let host = &node.roster.members[node.rank as usize].host_name;
-    let news = wire::body(&error.clone().of_rank(node.rank, host));
+    let host = &node.rank_table.ranks[node.rank as usize].host_name;
+    let payload = wire::body(&error.clone().of_rank(node.rank, host));
     node.update(|state| {
-        state.announce(START_UP_CHANNEL, news);
+        state.announce(START_UP_CHANNEL, payload);
         state.leave();
     });
 }
@@ -164,9 +179,9 @@ fn optional<T>(opened: io::Result<T>, rank: u32, loss: &str) -> Result<Option<T>
     }
 }
 
-/// Checks `seat`, and makes from it a check-in that lacks only addresses.
-fn fill_in(seat: &Seat) -> Result<CheckIn, Error> {
-    let Seat { rank, size, .. } = *seat;
+/// Checks `args`, and builds a join request that lacks only addresses.
+fn make_request(args: &JoinArgs) -> Result<JoinRequest, Error> {
+    let JoinArgs { rank, size, .. } = *args;
     if rank >= size {
         return Err(Error::Invalid(format!(
             "rank {rank} is out of range for a world size of {size}; ranks count from 0"
@@ -174,79 +189,102 @@ fn fill_in(seat: &Seat) -> Result<CheckIn, Error> {
     }
     for (what, amount, limit) in [
         ("the world size", size as usize, MAX_RANKS as usize),
-        ("the length of the host name", seat.host_name.len(), MAX_HOST_NAME),
-        ("the length of the card", seat.card.len(), MAX_CARD),
-        ("the length of the agreed settings", wire::encode(&seat.agreed).len(), 32 << 10),
+        ("the length of the host name", args.host_name.len(), MAX_HOST_NAME),
+        ("the length of the peer information", args.peer_info.len(), MAX_PEER_INFO),
+        ("the length of the agreed settings", wire::encode(&args.agreed).len(), 32 << 10),
     ] {
         if amount > limit {
             return Err(Error::Invalid(format!("{what} is {amount}, over the limit of {limit}")));
         }
     }
-    let (host_name, card) = (seat.host_name.clone(), seat.card.clone());
-    Ok(CheckIn {
+    let host_name = args.host_name.clone();
+    let peer_info = args.peer_info.clone();
+    Ok(JoinRequest {
         rank,
         size,
-        member: Member { host_name, address: Ipv4Addr::LOCALHOST.into(), card, namespace: None },
+        info: RankInfo {
+            host_name,
+            address: Ipv4Addr::LOCALHOST.into(),
+            peer_info,
+            namespace: None,
+        },
         ipv6: None,
         port: 0,
-        token: handshake::random().map_err(Error::system("draw a token"))?,
+        token: handshake::random().map_err(Error::system("generate a token"))?,
         process: std::process::id(),
-        agreed: seat.agreed.iter().cloned().collect(),
+        agreed: args.agreed.iter().cloned().collect(),
         time_left: Duration::ZERO,
-        peer_timeout: seat.peer_timeout,
+        peer_timeout: args.peer_timeout,
     })
 }
 
-/// Runs on the caller's thread, because stores and name servers block.
-fn check_in(
-    meeting: &mut Meeting<'_>,
-    mut guest: CheckIn,
+/// Registers with the rendezvous server, retrying until `deadline`. It runs on the caller's thread,
+/// because stores and name lookups block.
+fn register(
+    rendezvous: &mut Rendezvous<'_>,
+    mut request: JoinRequest,
     deadline: Instant,
-    seat: &Seat,
-    shortage: Shortage,
-) -> Result<Waiting, Error> {
-    // The background thread is the one that looks for other ranks' markers.
-    let token = guest.token;
-    let marker = background::run(async move { Marker::bind(&token) })?;
-    let marker = optional(marker, guest.rank, "it will be watched as if on another host")?;
-    guest.member.namespace = marker.as_ref().map(|marker| marker.namespace);
-    let (mut listening, mut pause, mut trouble) = (None, Duration::ZERO, String::new());
+    args: &JoinArgs,
+    shortage: ShortageWatch,
+) -> Result<Registered, Error> {
+    // Bind on the bootstrap thread, whose network namespace is the one in which it probes peers.
+    let token = request.token;
+    let liveness_socket = background::run(async move { LivenessSocket::bind(&token) })?;
+    let liveness_socket =
+        optional(liveness_socket, request.rank, "it will be watched as if on another host")?;
+    request.info.namespace =
+        liveness_socket.as_ref().map(|liveness_socket| liveness_socket.namespace);
+    let mut listening = None;
+    let mut pause = Duration::ZERO;
+    let mut last_error = String::new();
     loop {
-        let Venue { addresses, reach, secret, has_other_key } = meeting
-            .locate(seat.key.as_ref(), seat.timeout.map(|_| background::remaining(deadline)))?;
+        // Look the server up on every attempt: a store may still hold an earlier job's id.
+        let ServerLocation { addresses, reach, secret, has_other_key } = rendezvous
+            .locate(args.key.as_ref(), args.timeout.map(|_| background::remaining(deadline)))?;
         if let Err(unresolved) = &addresses {
-            trouble.clone_from(unresolved);
+            last_error.clone_from(unresolved);
         }
         let addresses = addresses.unwrap_or_default();
-        guest.ipv6 = addresses.iter().filter(|a| a.is_ipv6()).find_map(|a| net::ipv6_source(*a));
-        for point in addresses {
+        request.ipv6 = addresses.iter().filter(|a| a.is_ipv6()).find_map(|a| net::ipv6_source(*a));
+        for server in addresses {
+            // The request names this rank's own listener, which is reused across attempts.
             let (listener, port) = match listening.take() {
                 Some(listening) => listening,
                 None => {
-                    let ip = (reach == Reach::ThisHost).then_some(point.ip());
-                    net::listen_in(ip, seat.ports, Some(point.port()))?
+                    let ip = (reach == Reach::ThisHost).then_some(server.ip());
+                    net::listen_in(ip, args.ports, Some(server.port()))?
                 }
             };
-            guest.port = port;
-            let attempt = present(guest.clone(), secret, point, reach, deadline);
+            request.port = port;
+            let attempt = send_request(request.clone(), secret, server, reach, deadline);
             let attempt = async move {
                 tokio::select! {
                     outcome = timeout_at(deadline, attempt) => Ok(outcome),
-                    error = shortage.arises() => Err(error),
+                    error = shortage.wait() => Err(error),
                 }
             };
             match background::run(attempt)?? {
-                Ok(Ok(keeper)) => {
-                    oxccl_log::info!(BOOTSTRAP, guest.rank as usize, "checked in at {point}");
-                    return Ok(Waiting { guest, listener, marker, secret, point, keeper });
+                Ok(Ok(owner)) => {
+                    oxccl_log::info!(BOOTSTRAP, request.rank as usize, "registered at {server}");
+                    return Ok(Registered {
+                        request,
+                        listener,
+                        liveness_socket,
+                        secret,
+                        server,
+                        owner,
+                    });
                 }
-                // It was dialled all the same, so that the meeting point counts this caller.
-                Ok(Err(Failure::WrongKey)) if has_other_key => return Err(Error::WrongKey(point)),
+                // The rank connected despite its wrong key, so that the server counts the
+                // rejection.
+                Ok(Err(HandshakeError::WrongKey)) if has_other_key => {
+                    return Err(Error::WrongKey(server));
+                }
                 Ok(Err(failure)) => {
-                    trouble = format!("{point}: {failure}");
-                    meeting.may_retry(point, failure)?;
+                    last_error = format!("{server}: {failure}");
+                    rendezvous.may_retry(server, failure)?;
                 }
-                Err(_) if trouble.is_empty() => trouble = format!("{point}: no answer"),
+                Err(_) if last_error.is_empty() => last_error = format!("{server}: no answer"),
                 Err(_) => {}
             }
             listening = Some((listener, port));
@@ -256,126 +294,141 @@ fn check_in(
         std::thread::sleep(pause.min(background::remaining(deadline)));
         if Instant::now() >= deadline {
             return Err(Error::Timeout(format!(
-                "rank {} could not reach the meeting point ({trouble}); check that rank 0 was \
+                "rank {} could not reach the rendezvous server ({last_error}); check that rank 0 was \
                  started, and that its address and port are right",
-                guest.rank
+                request.rank
             )));
         }
     }
 }
 
-async fn present(
-    mut guest: CheckIn,
+async fn send_request(
+    mut request: JoinRequest,
     secret: Key,
-    point: SocketAddr,
+    server: SocketAddr,
     reach: Reach,
     deadline: Instant,
-) -> Result<Keeper, Failure> {
-    let mut stream = Identity::of_meeting_point(&secret).dial(point, guest.rank).await?;
-    guest.member.address = match reach {
-        Reach::ThisHost => point.ip(),
+) -> Result<ServerOwner, HandshakeError> {
+    let mut stream = Identity::of_server(&secret).connect(server, request.rank).await?;
+    request.info.address = match reach {
+        Reach::ThisHost => server.ip(),
         Reach::Network | Reach::At(_) => stream.local_addr()?.ip().to_canonical(),
     };
-    guest.time_left = background::remaining(deadline);
-    stream.write_all(&wire::encode(&Business::Ok(guest))).await?;
+    request.time_left = background::remaining(deadline);
+    stream.write_all(&wire::encode(&ServerRequest::Ok(request))).await?;
     Ok(wire::decode(&wire::read(&mut stream, wire::MAX_FRAME).await?)?)
 }
 
-impl Waiting {
-    /// Awaits the verdict; with a roster, starts the rank and serves its part of the tree.
-    async fn admitted(
+impl Registered {
+    /// Waits for the join result. Given a rank table, starts the rank and forwards the table to its
+    /// children in the tree.
+    async fn finish(
         self,
         deadline: Instant,
-        founders: Option<(Job, Arc<[u32]>)>,
-        shortage: Shortage,
+        existing_ranks: Option<(Job, Arc<[u32]>)>,
+        shortage: ShortageWatch,
     ) -> Result<Job, Error> {
-        let Waiting { guest, listener, marker, secret, point, keeper } = self;
+        let Registered { request, listener, liveness_socket, secret, server, owner } = self;
         let identities = [
-            Identity::of_rank(&secret, guest.rank, &guest.token),
-            Identity::for_enquirers(&secret),
+            Identity::of_rank(&secret, request.rank, &request.token),
+            Identity::for_table_readers(&secret),
         ];
-        let mut door = Door::new(listener, identities, roster::verdict_limit(guest.size))?;
+        let mut acceptor =
+            Acceptor::new(listener, identities, rank_table::join_result_limit(request.size))?;
         let mut early = Vec::new();
-        let (call, verdict) = tokio::select! {
+        let (incoming, await_join_result) = tokio::select! {
             biased;
-            news = verdict(&mut door, &mut early, guest.size) => news,
-            error = shortage.arises() => return Err(error),
-            () = vanished(point, guest.size) => return Err(match keeper {
-                Some((rank, member)) => {
-                    let how = format!("its meeting point at {point} has closed");
-                    Error::lost(rank, &member.host_name, &Gone::Died(how))
+            received = await_join_result(&mut acceptor, &mut early, request.size) => received,
+            error = shortage.wait() => return Err(error),
+            () = server_closed(server, request.size) => return Err(match owner {
+                Some((rank, info)) => {
+                    let how = format!("its rendezvous server at {server} has closed");
+                    Error::lost(rank, &info.host_name, &Gone::Died(how))
                 }
-                None => Error::Closed(point),
+                None => Error::Closed(server),
             }),
-            error = lost_founder(founders) => {
-                point::call_off(point, secret, error.clone()).await;
+            error = lost_existing_rank(existing_ranks) => {
+                server::cancel(server, secret, error.clone()).await;
                 return Err(error);
             }
             () = tokio::time::sleep_until(deadline) => return Err(Error::Timeout(format!(
-                "rank {0} checked in at {point} but heard no more; check that the meeting point's \
-                 process is running, and that other hosts can reach port {1} of rank {0}",
-                guest.rank, guest.port
+                "rank \
+        {0} registered at {server} but got no reply; check that the rendezvous server's process is running, and that other hosts can reach port {1} of rank {0}",
+                request.rank, request.port
             ))),
         };
-        let roster = match verdict {
-            Ok(roster) => roster,
+        let rank_table = match await_join_result {
+            Ok(rank_table) => rank_table,
             Err(error) => {
-                call.confirm().await;
+                incoming.confirm().await;
                 return Err(error);
             }
         };
-        let node = Arc::new(Node::new(guest.rank, secret, roster, guest.peer_timeout));
-        if guest.size > 1 {
-            let directory = directory::publish(&secret, &node.roster);
-            let directory = optional(directory, guest.rank, "this process will show no job")?;
-            node.start(door, early, LocalHandles { _marker: marker, _directory: directory });
+
+        // Start serving peers, and publish the directory for `oxccl status`.
+        let node = Arc::new(Node::new(request.rank, secret, rank_table, request.peer_timeout));
+        if request.size > 1 {
+            let directory = directory::publish(&secret, &node.rank_table);
+            let directory =
+                optional(directory, request.rank, "`oxccl status` will not find this rank")?;
+            node.start(
+                acceptor,
+                early,
+                LocalHandles { _liveness_socket: liveness_socket, _directory: directory },
+            );
         }
-        let children = roster::children(guest.rank, guest.size);
+
+        // Confirm to the parent only when the whole subtree has the table.
+        let children = rank_table::children(request.rank, request.size);
         tokio::select! {
-            _ = timeout_at(deadline, node.roster.spread(&secret, children)) => call.confirm().await,
-            // The caller fails next. With no confirmation, the parent serves this rank's children.
-            error = shortage.arises() => leave_with(&node, &error),
+            _ = timeout_at(deadline, node.rank_table.distribute(&secret, children)) => incoming.confirm().await,
+            // The join fails next. With no confirmation, the parent serves this rank's children.
+            error = shortage.wait() => leave_with(&node, &error),
         }
         Ok(Job::new(node))
     }
 }
 
-/// Waits for the verdict, and keeps in `early` the calls of ranks that had it sooner.
-async fn verdict(door: &mut Door, early: &mut Vec<Call>, size: u32) -> (Call, Verdict) {
+/// Waits for the join result, and keeps in `early` the connections of ranks that got it sooner.
+async fn await_join_result(
+    acceptor: &mut Acceptor,
+    early: &mut Vec<Incoming>,
+    size: u32,
+) -> (Incoming, JoinResult) {
     loop {
-        let call = door.next().await;
-        if call.from != MEETING {
-            early.push(call);
-        } else if let Ok(verdict) = wire::decode::<Verdict>(&call.opening)
-            && !verdict.as_ref().is_ok_and(|roster| roster.size() != size)
+        let incoming = acceptor.next().await;
+        if incoming.from != SERVER {
+            early.push(incoming);
+        } else if let Ok(await_join_result) = wire::decode::<JoinResult>(&incoming.first_frame)
+            && !await_join_result.as_ref().is_ok_and(|rank_table| rank_table.size() != size)
         {
-            return (call, verdict);
+            return (incoming, await_join_result);
         }
     }
 }
 
-/// Returns once the meeting point's port has closed.
-async fn vanished(point: SocketAddr, size: u32) {
-    let period = net::knock_period(size as usize);
+/// Returns once the rendezvous server's port has closed.
+async fn server_closed(server: SocketAddr, size: u32) {
+    let period = net::probe_period(size as usize);
     loop {
         sleep(period).await;
-        if net::is_closed(point).await {
-            // Its process may have ended in good order with the roster still on its way.
+        if net::is_closed(server).await {
+            // The server's process may have exited cleanly with the rank table still in flight.
             return sleep(period).await;
         }
     }
 }
 
-/// Returns once one of the founders is gone from their job.
-async fn lost_founder(founders: Option<(Job, Arc<[u32]>)>) -> Error {
-    let Some((job, ranks)) = founders else { return std::future::pending().await };
+/// Returns once one of the existing ranks is gone from the old job.
+async fn lost_existing_rank(existing_ranks: Option<(Job, Arc<[u32]>)>) -> Error {
+    let Some((job, ranks)) = existing_ranks else { return std::future::pending().await };
     loop {
-        sleep(net::knock_period(0)).await;
+        sleep(net::probe_period(0)).await;
         let state = job.node().state();
-        let mut fates =
-            (0..).zip(&*ranks).filter_map(|(i, &rank)| Some((i, rank, state.fate(rank)?)));
-        if let Some((place, rank, why)) = fates.next() {
-            return Error::lost(place, &job.members()[rank as usize].host_name, why);
+        let mut departures =
+            (0..).zip(&*ranks).filter_map(|(i, &rank)| Some((i, rank, state.gone_reason(rank)?)));
+        if let Some((index, rank, why)) = departures.next() {
+            return Error::lost(index, &job.ranks()[rank as usize].host_name, why);
         }
     }
 }

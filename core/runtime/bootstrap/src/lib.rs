@@ -1,14 +1,18 @@
-//! How the ranks of a job meet, exchange mail and learn of deaths.
+//! Brings the ranks of a job together, carries small control messages among them, and detects ranks
+//! that have died. It is never on the data path.
 //!
-//! Every rank calls [`Job::join`], which returns once all have come. A [`Channel`] then carries
-//! one communicator's control messages. The calls are synchronous; one background thread serves
-//! every rank in the process. `docs/membership.md` describes the protocol.
+//! Every rank calls [`Job::join`] with a [`Rendezvous`] and its [`JoinArgs`], which returns once
+//! all ranks have registered. A [`ControlChannel`] then carries one communicator's control
+//! messages, and runs the agreement behind `shrink` and `grow`. The calls are synchronous, and one
+//! bootstrap thread serves every rank in the process. `docs/internals/bootstrap.md` describes the
+//! protocol.
 
+mod acceptor;
+mod agreement;
+mod allreduce_min;
 mod background;
-mod council;
 pub mod descriptors;
 mod directory;
-mod door;
 mod error;
 mod event;
 mod fork;
@@ -18,31 +22,30 @@ mod handshake;
 mod id;
 mod job;
 mod join;
-mod least;
 
-mod marker;
-mod meeting;
+mod grow_commit;
+mod id_cipher;
+mod join_table;
+mod liveness_socket;
 mod message;
 mod net;
 mod node;
-mod point;
-mod register;
-mod roster;
-mod seal;
+mod query;
+mod rank_table;
+mod rendezvous;
+mod server;
 mod state;
-mod visit;
-mod welcome;
 mod wire;
 
-pub use council::{Accord, LeftOut};
+pub use agreement::{Decision, LeftOut};
 pub use directory::Directory;
 pub use error::Error;
-pub use event::{EarlyResponder, Event, Gone, Inbox};
+pub use event::{EarlyResponder, Event, EventHandler, Gone};
 pub use id::{JobId, JobKey, Reach};
-pub use job::{Channel, Job};
-pub use join::Seat;
-pub use meeting::{Meeting, Store};
+pub use id_cipher::IdCipher;
+pub use job::{ControlChannel, Job};
+pub use join::JoinArgs;
 pub use net::public_address;
-pub use roster::Member;
-pub use seal::Seal;
-pub use visit::Answer;
+pub use query::Answer;
+pub use rank_table::RankInfo;
+pub use rendezvous::{Rendezvous, Store};

@@ -1,12 +1,12 @@
-//! What travels on a connection between two ranks.
+//! The frames and messages of a control connection between two ranks.
 
 use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::council::Letter;
+use crate::agreement::AgreementMsg;
 
-/// The channel of the last step of start-up.
+/// The channel of [`Job::allreduce_min`](crate::Job::allreduce_min), the last step of start-up.
 pub(crate) const START_UP_CHANNEL: u64 = u64::MAX - 2;
 
 #[derive(Serialize, Deserialize)]
@@ -19,18 +19,18 @@ pub(crate) enum Frame {
     Expelled(String),
     /// Asks for a heartbeat from a rank that would send none.
     Ping,
-    /// Opens a lifeline, and gives the caller's address as the caller sees it.
-    Lifeline(SocketAddr),
-    /// The answer to that, and the last frame on a lifeline.
-    LifelineAccepted { is_direct: bool },
+    /// Opens a liveness connection, and gives the client's address as the client sees it.
+    LivenessConn(SocketAddr),
+    /// The answer to that, and the last frame on a liveness connection.
+    LivenessConnAccepted { is_direct: bool },
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Message {
-    Mail { channel: u64, bytes: Vec<u8> },
-    Council { channel: u64, letter: Letter },
+    Direct { channel: u64, bytes: Vec<u8> },
+    Agreement { channel: u64, message: AgreementMsg },
     Closed { channel: u64 },
-    Notice { channel: u64, from: u32, number: u64, bytes: Vec<u8> },
+    Announcement { channel: u64, from: u32, number: u64, bytes: Vec<u8> },
     LeftOut { channel: u64, rank: u32, why: String },
     Died { rank: u32, how: String },
     Goodbye,
@@ -41,24 +41,24 @@ pub(crate) enum Message {
 }
 
 impl Message {
-    /// Roughly the memory that it takes.
-    pub(crate) fn weight(&self) -> usize {
+    /// Roughly the bytes of memory that the message takes.
+    pub(crate) fn memory_size(&self) -> usize {
         size_of::<Message>()
             + match self {
-                Message::Mail { bytes, .. } | Message::Notice { bytes, .. } => bytes.len(),
+                Message::Direct { bytes, .. } | Message::Announcement { bytes, .. } => bytes.len(),
                 _ => 0,
             }
     }
 }
 
-/// What a flooded message is about. Only the first on each topic counts.
+/// What a flooded message is about. Only the first message on each topic counts.
 ///
-/// A new peer is given the news in this order, so it hears who was left out before it hears the
-/// proofs that could let it carry on.
+/// A new peer gets the flooded messages in this order, so it hears who was left out before it hears
+/// the proofs that could give it a quorum.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Topic {
     Death(u32),
-    Notice(u64),
+    Announcement(u64),
     LeftOut(u64, u32),
     Refused(u32),
     Ended(u32),

@@ -10,29 +10,30 @@ use oxccl_ip::PortRange;
 use socket2::{Domain, SockRef, Socket, Type};
 use tokio::{net::TcpStream, time::timeout};
 
-use crate::{Error, fork::Private};
+use crate::{Error, fork::CloseOnFork};
 
-pub(crate) type Listener = Private<TcpListener>;
-pub(crate) type Stream = Private<TcpStream>;
+pub(crate) type Listener = CloseOnFork<TcpListener>;
+pub(crate) type Stream = CloseOnFork<TcpStream>;
 
-/// How long a knock waits for the other host.
-const KNOCK: Duration = Duration::from_secs(1);
+/// How long a probe of a port waits for the other host.
+const PROBE: Duration = Duration::from_secs(1);
 
-/// Listens on a free one of `ports`, but not on `spared`, which a meeting point may be about to take.
+/// Listens on a free port among `ports`. It skips `reserved`, which a rendezvous server may be
+/// about to bind.
 pub(crate) fn listen_in(
     ip: Option<IpAddr>,
     ports: PortRange,
-    spared: Option<u16>,
+    reserved: Option<u16>,
 ) -> Result<(Listener, u16), Error> {
     let in_use = || Err(io::ErrorKind::AddrInUse.into());
     let listening =
-        ports.take(|port| if Some(port) == spared { in_use() } else { listen(ip, port) });
+        ports.take(|port| if Some(port) == reserved { in_use() } else { listen(ip, port) });
     listening.map_err(Error::system("listen on a free port"))
 }
 
 /// Listens at `ip`, or else on every address of both families. Port 0 picks a free one.
 pub(crate) fn listen(ip: Option<IpAddr>, port: u16) -> io::Result<(Listener, u16)> {
-    let open = |ip: IpAddr| Private::new(|| bind((ip, port).into()));
+    let open = |ip: IpAddr| CloseOnFork::new(|| bind((ip, port).into()));
     let listener = match open(ip.unwrap_or(Ipv6Addr::UNSPECIFIED.into())) {
         Err(error) if ip.is_none() && error.kind() != io::ErrorKind::AddrInUse => {
             open(Ipv4Addr::UNSPECIFIED.into())
@@ -59,9 +60,9 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 pub(crate) async fn connect(address: SocketAddr) -> io::Result<Stream> {
-    let stream = Private::new(|| {
+    let stream = CloseOnFork::new(|| {
         let socket = socket(address)?;
-        // The port that the system gives it may be one that a listener will ask for.
+        // The system may give this socket a port that a listener will ask for.
         socket.set_reuse_address(true)?;
         match socket.connect(&address.into()) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
@@ -70,7 +71,7 @@ pub(crate) async fn connect(address: SocketAddr) -> io::Result<Stream> {
     })?;
     stream.writable().await?;
     stream.take_error()?.map_or(Ok(()), Err)?;
-    // TCP joins a socket to itself if it is given the very port, unused, that it dials.
+    // TCP connects a socket to itself if its ephemeral port is the unused port that it connects to.
     if stream.local_addr()? == address {
         reset(stream);
         return Err(io::ErrorKind::ConnectionRefused.into());
@@ -79,19 +80,19 @@ pub(crate) async fn connect(address: SocketAddr) -> io::Result<Stream> {
     Ok(stream)
 }
 
-/// Closes a connection so that nothing of it lingers.
+/// Closes a connection with a reset, so that it leaves no `TIME_WAIT` state.
 fn reset(stream: Stream) {
     SockRef::from(&*stream).set_linger(Some(Duration::ZERO)).ok();
 }
 
-/// Knocks at `address`, and says whether its host answered that nothing listens there.
+/// Probes `address`, and returns whether its host answered that nothing listens there.
 pub(crate) async fn is_closed(address: SocketAddr) -> bool {
-    let outcome = timeout(KNOCK, connect(address)).await.map(|made| made.map(reset));
+    let outcome = timeout(PROBE, connect(address)).await.map(|made| made.map(reset));
     matches!(outcome, Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused)
 }
 
-/// The time between knocks during start-up. Larger jobs knock less often.
-pub(crate) fn knock_period(size: usize) -> Duration {
+/// The time between probes during start-up. Larger jobs probe less often.
+pub(crate) fn probe_period(size: usize) -> Duration {
     Duration::from_millis(200 + size as u64)
 }
 

@@ -9,10 +9,10 @@ use tokio::net::TcpStream;
 
 /// Changes whenever anything on the wire does.
 pub(crate) const VERSION: u16 = 3;
-/// The longest mail or notice.
-pub(crate) const MAX_MAIL: usize = 64 << 10;
-/// The longest frame, a roster aside.
-pub(crate) const MAX_FRAME: usize = MAX_MAIL + 1024;
+/// The longest message or announcement.
+pub(crate) const MAX_MESSAGE: usize = 64 << 10;
+/// The longest frame, a rank table aside.
+pub(crate) const MAX_FRAME: usize = MAX_MESSAGE + 1024;
 
 pub(crate) fn body(value: &impl Serialize) -> Vec<u8> {
     // Postcard fails only on sequences of unknown length, and no message holds one.

@@ -8,7 +8,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use common::*;
-use oxccl_bootstrap::{Job, Meeting, Reach, Store};
+use oxccl_bootstrap::{Job, Reach, Rendezvous, Store};
 
 /// Ranks 0 and 1 run on host a, which resolves its own name to 127.0.1.1, and rank 2 on host b.
 const TWO_HOSTS: &str = r#"
@@ -47,15 +47,17 @@ impl Store for Folder {
 }
 
 fn run_rank(rank: u32) {
-    let meeting = Meeting::Store { store: &mut Folder("/run".into()), reach: Reach::Network };
-    for job in [Job::join(meeting, seat(rank, 3)), join_at("a", 29500, seat(rank, 3))] {
+    let rendezvous = Rendezvous::Store { store: &mut Folder("/run".into()), reach: Reach::Network };
+    for job in [Job::join(rendezvous, join_args(rank, 3)), join_at("a", 29500, join_args(rank, 3))]
+    {
         let job = job.unwrap();
-        let addresses = Vec::from_iter(job.members().iter().map(|m| m.address.to_string()));
+        let addresses = Vec::from_iter(job.ranks().iter().map(|m| m.address.to_string()));
         assert_eq!(addresses, ["10.9.0.1", "10.9.0.1", "10.9.0.2"]);
-        let line = Line::open(&job, 0);
-        line.send((rank + 1) % 3, "hello");
-        let first = std::iter::repeat_with(|| line.next()).find(|e| *e != closed((rank + 1) % 3));
-        assert_eq!(first, Some(mail((rank + 2) % 3, "hello")));
+        let channel = TestChannel::open(&job, 0);
+        channel.send((rank + 1) % 3, "hello");
+        let first =
+            std::iter::repeat_with(|| channel.next()).find(|e| *e != closed((rank + 1) % 3));
+        assert_eq!(first, Some(message((rank + 2) % 3, "hello")));
     }
 }
 

@@ -8,12 +8,12 @@ use std::net::TcpStream;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use common::*;
-use oxccl_bootstrap::{Event, Job, JobId, Meeting, Reach};
+use oxccl_bootstrap::{Event, Job, JobId, Reach, Rendezvous};
 use rustix::process::{PidfdFlags, PidfdGetfdFlags, getpid, pidfd_getfd, pidfd_open};
 use socket2::Socket;
 
 /// Sees only the sockets made during its turn.
-struct Census {
+struct SocketSnapshot {
     before: BTreeSet<(i32, String)>,
     _turn: MutexGuard<'static, ()>,
 }
@@ -27,13 +27,13 @@ fn descriptors() -> BTreeSet<(i32, String)> {
     described.filter(|(_, target)| !target.starts_with("/proc")).collect()
 }
 
-impl Census {
-    fn new() -> Census {
+impl SocketSnapshot {
+    fn new() -> SocketSnapshot {
         static TURN: Mutex<()> = Mutex::new(());
         let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-        // The background thread keeps a few descriptors for good.
+        // The bootstrap thread keeps a few descriptors for good.
         drop(job_of(2));
-        Census { before: descriptors(), _turn: turn }
+        SocketSnapshot { before: descriptors(), _turn: turn }
     }
 
     fn opened(&self) -> Vec<i32> {
@@ -52,81 +52,82 @@ impl Census {
 
 #[test]
 fn a_job_of_one_has_no_socket() {
-    let census = Census::new();
+    let snapshot = SocketSnapshot::new();
     let jobs = job_of(1);
-    assert_eq!((jobs.len(), census.opened()), (1, vec![]));
+    assert_eq!((jobs.len(), snapshot.opened()), (1, vec![]));
 }
 
 #[test]
 fn a_rank_holds_one_listener_and_a_connection_for_each_power_of_two_each_way() {
-    let census = Census::new();
+    let snapshot = SocketSnapshot::new();
     let jobs = job_of(33);
-    // Steps of 1, 2, 4, 8 and 16 each way; a step of 32 is a step of 1.
-    // The rank's listener, file and marker are three more.
-    eventually(|| (census.opened().len() == jobs.len() * (3 + 10)).then_some(()));
+    // Steps of 1, 2, 4, 8 and 16 each way; a step of 32 is a step of 1. The rank's listener,
+    // directory file and liveness socket are three more.
+    eventually(|| (snapshot.opened().len() == jobs.len() * (3 + 10)).then_some(()));
 }
 
 #[test]
-fn listeners_are_on_loopback_and_shrug_off_junk() {
-    let census = Census::new();
-    let lines = Line::on_all(&job_of(2), 0);
-    let listeners = census.sockets(true);
+fn listeners_are_on_loopback_and_ignore_junk() {
+    let snapshot = SocketSnapshot::new();
+    let channels = TestChannel::on_all(&job_of(2), 0);
+    let listeners = snapshot.sockets(true);
     assert_eq!(listeners.len(), 2);
     for listener in listeners {
         let address = listener.local_addr().unwrap().as_socket().unwrap();
         assert!(address.ip().is_loopback());
-        let mut stranger = TcpStream::connect(address).unwrap();
-        stranger.write_all(&[0xff; 100]).unwrap();
-        assert_eq!(stranger.read(&mut [0]).unwrap_or(0), 0);
+        let mut intruder = TcpStream::connect(address).unwrap();
+        intruder.write_all(&[0xff; 100]).unwrap();
+        assert_eq!(intruder.read(&mut [0]).unwrap_or(0), 0);
     }
-    lines[0].send(1, "ping");
-    assert_eq!(lines[0].next(), mail(1, "pong"));
+    channels[0].send(1, "ping");
+    assert_eq!(channels[0].next(), message(1, "pong"));
 }
 
 #[test]
-fn mail_arrives_once_and_in_order_across_resets() {
-    let census = Census::new();
-    let lines = Line::on_all(&job_of(6), 1);
-    let letter = |number: usize| vec![number as u8; 1 + number * 401 % 65536];
+fn messages_arrive_once_and_in_order_across_resets() {
+    let snapshot = SocketSnapshot::new();
+    let channels = TestChannel::on_all(&job_of(6), 1);
+    let message = |number: usize| vec![number as u8; 1 + number * 401 % 65536];
     // Ranks 0 and 1 are neighbours; ranks 2 and 5 are not.
     let routes = [(0, 1), (1, 0), (2, 5), (5, 2)];
     let mut resets = 0;
     for round in 0..10 {
         let numbers = || 100 * round..100 * (round + 1);
         for (from, to) in routes {
-            numbers().for_each(|number| lines[from].channel.send(to as u32, letter(number)));
+            numbers().for_each(|number| channels[from].channel.send(to as u32, message(number)));
         }
         for number in numbers() {
             for (from, to) in routes {
                 assert!(
-                    lines[to].next() == Event::Mail { from: from as u32, bytes: letter(number) }
+                    channels[to].next()
+                        == Event::Message { from: from as u32, bytes: message(number) }
                 );
             }
             if number % 100 == 0 {
                 resets +=
-                    census.sockets(false).iter().flat_map(rustix::net::connect_unspec).count();
+                    snapshot.sockets(false).iter().flat_map(rustix::net::connect_unspec).count();
             }
         }
     }
     assert!(resets >= 10);
-    lines.iter().for_each(Line::assert_quiet);
+    channels.iter().for_each(TestChannel::assert_quiet);
 }
 
 #[test]
 fn creating_and_destroying_leaks_no_descriptor() {
-    let census = Census::new();
+    let snapshot = SocketSnapshot::new();
     for _ in 0..5 {
-        let lines = Line::on_all(&job_of(6), 1);
-        lines[0].send(3, "ping");
-        assert_eq!(lines[0].next(), mail(3, "pong"));
-        drop(lines);
-        assert_eq!(census.opened(), []);
+        let channels = TestChannel::on_all(&job_of(6), 1);
+        channels[0].send(3, "ping");
+        assert_eq!(channels[0].next(), message(3, "pong"));
+        drop(channels);
+        assert_eq!(snapshot.opened(), []);
     }
     let port = Port::new();
-    assert!(each([0, 1, 1], |rank| port.join(seat(rank, 3))).iter().all(Result::is_err));
+    assert!(each([0, 1, 1], |rank| port.join(join_args(rank, 3))).iter().all(Result::is_err));
     drop(port);
     let id = JobId::create(Reach::ThisHost, Default::default(), None, None).unwrap();
-    Job::join(Meeting::Id(id), seat(0, 1)).unwrap();
+    Job::join(Rendezvous::Id(id), join_args(0, 1)).unwrap();
     JobId::create(
         Reach::ThisHost,
         Default::default(),
@@ -134,5 +135,5 @@ fn creating_and_destroying_leaks_no_descriptor() {
         None,
     )
     .unwrap();
-    eventually(|| census.opened().is_empty().then_some(()));
+    eventually(|| snapshot.opened().is_empty().then_some(()));
 }

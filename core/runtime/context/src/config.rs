@@ -31,14 +31,14 @@ pub struct Config {
 }
 
 impl Config {
-    /// Opens a meeting point in this process, for one job.
+    /// Opens a rendezvous server in this process, for one job.
     pub fn create_job(&self, reach: Reach) -> Result<JobId> {
         let (Settings { port_range, timeout, .. }, reach) = (self.settings()?, self.aim(reach)?);
         JobId::create(reach, port_range, timeout, self.job_key().as_ref())
             .map_err(Error::from_meeting)
     }
 
-    /// Puts a meeting point for other hosts on the interface that the user chose.
+    /// Puts a rendezvous server for other hosts on the interface that the user chose.
     pub(crate) fn aim(&self, reach: Reach) -> Result<Reach> {
         let Reach::Network = reach else { return Ok(reach) };
         let usual = oxccl_bootstrap::public_address().map_err(Error::from_meeting)?;
@@ -53,7 +53,7 @@ impl Config {
 
     /// Spares other ranks the wait for a meeting that cannot succeed.
     pub fn call_off(&self, id: &JobId, why: &str) {
-        id.call_off(self.job_key().as_ref(), why);
+        id.cancel(self.job_key().as_ref(), why);
     }
 
     /// What the values mean, unless any is a mistake that stops start-up.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use oxccl_bootstrap::{Channel, EarlyResponder, Event, Gone, Inbox, Job};
+use oxccl_bootstrap::{ControlChannel, EarlyResponder, Event, EventHandler, Gone, Job};
 use oxccl_engine::Diaries;
 use oxccl_link::{Courier, News};
 
@@ -10,7 +10,7 @@ use crate::RankList;
 
 /// Sends the letters of one engine.
 pub(crate) struct Post {
-    pub(crate) channel: Arc<Channel>,
+    pub(crate) channel: Arc<ControlChannel>,
     pub(crate) job: Job,
     pub(crate) ranks: Arc<[u32]>,
 }
@@ -30,7 +30,7 @@ impl Courier for Post {
 
     fn name(&self, rank: usize) -> String {
         let in_job = self.ranks[rank] as usize;
-        let host = &self.job.members()[in_job].host_name;
+        let host = &self.job.ranks()[in_job].host_name;
         if in_job == rank {
             format!("rank {rank} on {host}")
         } else {
@@ -43,18 +43,20 @@ impl Courier for Post {
     }
 }
 
-/// Hands news to a mailbox, on the job's background thread.
+/// Hands news to a mailbox, on the job's bootstrap thread.
 pub(crate) struct Letterbox<F> {
     /// Gives any reply.
     pub(crate) deliver: F,
     pub(crate) list: Arc<RankList>,
 }
 
-impl<F: Fn(News) -> Option<Vec<u8>> + Send + Sync + 'static> Inbox for Letterbox<F> {
+impl<F: Fn(News) -> Option<Vec<u8>> + Send + Sync + 'static> EventHandler for Letterbox<F> {
     fn deliver(&self, event: Event) -> Option<Vec<u8>> {
         (self.deliver)(match event {
-            Event::Mail { from, bytes } => News::Letter { from: self.list.position(from)?, bytes },
-            Event::Notice { bytes, .. } => News::Notice(bytes),
+            Event::Message { from, bytes } => {
+                News::Letter { from: self.list.position(from)?, bytes }
+            }
+            Event::Announcement { bytes, .. } => News::Notice(bytes),
             Event::Gone { rank, why } => {
                 let death = if let Gone::Died(how) = why { Some(how) } else { None };
                 News::Gone { rank: self.list.position(rank)?, death }

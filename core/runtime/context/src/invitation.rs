@@ -5,8 +5,8 @@ use oxccl_launchers::Invitation as Carrier;
 
 use crate::{Config, Error, Result};
 
-/// A meeting point, and a message that leads the right ranks to it and is safe to publish. Keep it
-/// until the ranks have met.
+/// A rendezvous server, and a message that leads the right ranks to it and is safe to publish. Keep
+/// it until the ranks have met.
 pub struct Invitation {
     config: Config,
     id: JobId,
@@ -14,8 +14,8 @@ pub struct Invitation {
 }
 
 impl Invitation {
-    /// Opens a meeting point for ranks within `reach`. With no job key, only this user's ranks on
-    /// this host can be given the id, so it listens on loopback.
+    /// Opens a rendezvous server for ranks within `reach`. With no job key, only this user's ranks
+    /// on this host can be given the id, so it listens on loopback.
     pub fn new(config: Config, reach: Reach) -> Result<Self> {
         let key = config.job_key();
         let id = config.create_job(if key.is_some() { reach } else { Reach::ThisHost })?;
@@ -38,7 +38,7 @@ impl Invitation {
         self.carrier.message()
     }
 
-    /// Fails the ranks that wait at the meeting point, and tells them `why`.
+    /// Fails the ranks that wait at the rendezvous server, and tells them `why`.
     pub fn call_off(&self, why: &str) {
         self.config.call_off(&self.id, why);
     }

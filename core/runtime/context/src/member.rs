@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use oxccl_bootstrap::{Channel, Job, Meeting, Seat};
+use oxccl_bootstrap::{ControlChannel, Job, JoinArgs, Rendezvous};
 use oxccl_engine::{Budget, Diaries, Engine, Mailbox};
 use oxccl_link::{LinksMailbox, Parts, Setup};
 use oxccl_progress::{Driver, SharedLinksOwner, worker};
@@ -63,7 +63,7 @@ pub struct Member {
     budget: Arc<Budget>,
     tracer: Option<Tracer>,
     diaries: Arc<Diaries>,
-    _status: Channel,
+    _status: ControlChannel,
 }
 
 /// Starts the networks of a rank that has joined its job.
@@ -77,14 +77,14 @@ fn finish(
     let place = &cards[rank].place;
     let among = |cards: &[Card]| place.neighbours(cards.iter().map(|card| &card.place));
     let seat = (among(&cards[..rank]), among(cards));
-    assembly.finish(settings, job.members()[rank].address, place, seat)
+    assembly.finish(settings, job.ranks()[rank].address, place, seat)
 }
 
 impl Member {
     pub(crate) fn join(
         config: &Config,
         settings: &Settings,
-        meeting: Meeting<'_>,
+        meeting: Rendezvous<'_>,
         rank: u32,
         size: u32,
     ) -> Result<Self> {
@@ -99,22 +99,24 @@ impl Member {
         let quorum = ("OXCCL_QUORUM_DISABLE".into(), u8::from(settings.quorum_disable).to_string());
         let checksum = ("OXCCL_CHECKSUM".into(), u8::from(settings.checksum).to_string());
         let startup = |error: postcard::Error| Error::startup(format!("a rank's card: {error}"));
-        let seat = Seat {
+        let seat = JoinArgs {
             rank,
             size,
             host_name: card.place.host_name().into(),
-            card: postcard::to_stdvec(&card).map_err(startup)?,
+            peer_info: postcard::to_stdvec(&card).map_err(startup)?,
             agreed: [&[version, quorum], &agreed[..], &[checksum]].concat(),
             timeout: settings.timeout,
             peer_timeout: settings.peer_timeout,
             ports: settings.port_range,
             key: config.job_key(),
-            founders: config.founders.clone(),
+            existing_ranks: config.founders.clone(),
         };
         let job = Job::join(meeting, seat).map_err(Error::from_meeting)?;
         let channel = Arc::new(job.reserve(LINKS_CHANNEL));
-        let cards =
-            job.members().iter().map(|member| postcard::from_bytes(&member.card).map_err(startup));
+        let cards = job
+            .ranks()
+            .iter()
+            .map(|member| postcard::from_bytes(&member.peer_info).map_err(startup));
         let cards = cards.collect::<Result<Vec<Card>>>()?;
         let traces = cards[0].traces.as_ref().map_err(Error::startup)?;
         let tracer = traces.then(|| Tracer::start(&job, trace_file.ok().flatten())).transpose();
@@ -123,10 +125,10 @@ impl Member {
         let own_crowding = card.place.crowding(cards.iter().map(|card| &card.place));
         let crowding = oxccl_topology::crowding(cards.iter().map(|card| &card.place));
         let (parts, plugins, bandwidth) = finish(assembly, settings, &job, &cards)?;
-        let slowest = job.least(bandwidth as u64, settings.timeout);
+        let slowest = job.allreduce_min(bandwidth as u64, settings.timeout);
         chooser.claimed_bandwidth = slowest.map_err(Error::from_meeting)? as f64;
         if !is_founder && cards.iter().any(|card| card.is_founder) {
-            job.await_welcome(settings.timeout).map_err(Error::from_meeting)?;
+            job.await_grow_commit(settings.timeout).map_err(Error::from_meeting)?;
         }
 
         let everyone = RankList::new((0..size).collect(), &cards);
@@ -178,7 +180,8 @@ impl Member {
         })
     }
 
-    /// Starts the rank's transports again, for a communicator on `gpu`, which has adapters of its own.
+    /// Starts the rank's transports again, for a communicator on `gpu`, which has adapters of its
+    /// own.
     pub fn seat(&self, gpu: &Gpu) -> Result<(Arc<Parts>, oxccl_device::Seat)> {
         let assembly = Assembly::start(&self.config, &self.settings);
         let (mut parts, ..) = finish(assembly, &self.settings, &self.job, &self.cards)?;
@@ -187,7 +190,7 @@ impl Member {
     }
 
     /// Makes the engine of the communicator on `channel`.
-    pub fn open(&self, channel: Arc<Channel>, recipe: &Recipe) -> Arc<Driver> {
+    pub fn open(&self, channel: Arc<ControlChannel>, recipe: &Recipe) -> Arc<Driver> {
         let (id, ranks) = (channel.id(), &recipe.list.ranks);
         let setup = Setup {
             id,

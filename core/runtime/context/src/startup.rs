@@ -1,6 +1,6 @@
 //! The ways in which a rank meets its job.
 
-use oxccl_bootstrap::{Meeting, Reach, Store};
+use oxccl_bootstrap::{Reach, Rendezvous, Store};
 use oxccl_launchers::{Launch, Terms, Way};
 use oxccl_log::info;
 use oxccl_settings::Settings;
@@ -20,10 +20,10 @@ impl Config {
         info!(INIT, rank, "started by {launcher}");
         let meeting = match &mut way {
             Way::Alone => {
-                Meeting::Address { host: "127.0.0.1", port: 1, key: "alone", one_host: true }
+                Rendezvous::Address { host: "127.0.0.1", port: 1, key: "alone", one_host: true }
             }
             Way::Address { host, port, key } => {
-                Meeting::Address { host, port: *port, key, one_host }
+                Rendezvous::Address { host, port: *port, key, one_host }
             }
             Way::Store(store) => {
                 let reach = if one_host { Reach::ThisHost } else { Reach::Network };
@@ -39,15 +39,15 @@ impl Config {
         store: &'a mut dyn Store,
         reach: Reach,
         rank: usize,
-    ) -> Result<Meeting<'a>> {
-        Ok(Meeting::Store { store, reach: if rank == 0 { self.aim(reach)? } else { reach } })
+    ) -> Result<Rendezvous<'a>> {
+        Ok(Rendezvous::Store { store, reach: if rank == 0 { self.aim(reach)? } else { reach } })
     }
 
     /// Joins a job as `rank` of `size`.
     pub fn meet(
         &self,
         settings: &Settings,
-        meeting: Meeting<'_>,
+        meeting: Rendezvous<'_>,
         rank: usize,
         size: usize,
     ) -> Result<Member> {
@@ -65,7 +65,7 @@ impl Config {
                     plugin.file.as_ref().map_or("linked in".into(), |f| f.to_string_lossy());
                 info!(INIT, rank as usize, "started plugin {} ({origin})", plugin.name);
             }
-            let host = &member.job.members()[rank as usize].host_name;
+            let host = &member.job.ranks()[rank as usize].host_name;
             info!(INIT, rank as usize, "rank {rank} nranks {size} host {host} - Init COMPLETE");
             Ok(member)
         })

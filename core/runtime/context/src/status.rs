@@ -4,7 +4,7 @@
 
 use std::{collections::BTreeMap, fs, process, sync::Arc, time::Duration};
 
-use oxccl_bootstrap::{Answer, Channel, Directory, Event, Inbox, Job};
+use oxccl_bootstrap::{Answer, ControlChannel, Directory, Event, EventHandler, Job};
 use oxccl_engine::{Activity, Diaries, ends_of_waits};
 use oxccl_launchers::parent_process;
 use serde::{Deserialize, Serialize};
@@ -116,16 +116,16 @@ impl Status {
 
     fn ask(job: &Directory) -> Result<Self> {
         let answers = job.ask_all(CHANNEL, PATIENCE).map_err(Error::from_meeting)?;
-        let hosts = job.members().iter().map(|member| member.host_name.clone());
+        let hosts = job.ranks().iter().map(|member| member.host_name.clone());
         Ok(Self::of_answers(hosts.zip(answers)))
     }
 
     fn of_answers(answers: impl Iterator<Item = (String, Answer)>) -> Self {
         let describe = |(rank, (host, answer))| {
             let (state, bytes) = match answer {
-                Answer::Given(bytes) => (State::Running, bytes.unwrap_or_default()),
-                Answer::Silence => (State::Silent, Vec::new()),
-                Answer::Refusal => (State::Gone, Vec::new()),
+                Answer::Replied(bytes) => (State::Running, bytes.unwrap_or_default()),
+                Answer::TimedOut => (State::Silent, Vec::new()),
+                Answer::Refused => (State::Gone, Vec::new()),
             };
             Rank { rank, host, state, report: postcard::from_bytes(&bytes).unwrap_or_default() }
         };
@@ -163,8 +163,8 @@ fn family(root: Option<u32>) -> Result<Vec<u32>> {
 }
 
 /// Answers for a rank, until the channel is dropped.
-pub(crate) fn serve(job: &Job, diaries: Arc<Diaries>) -> Channel {
-    if let Some(door) = job.door() {
+pub(crate) fn serve(job: &Job, diaries: Arc<Diaries>) -> ControlChannel {
+    if let Some(door) = job.listen_address() {
         oxccl_log::info!(
             INIT | RAS,
             job.rank() as usize,
@@ -176,9 +176,9 @@ pub(crate) fn serve(job: &Job, diaries: Arc<Diaries>) -> Channel {
 
 struct Desk(Arc<Diaries>);
 
-impl Inbox for Desk {
+impl EventHandler for Desk {
     fn deliver(&self, event: Event) -> Option<Vec<u8>> {
-        let Event::Mail { .. } = event else { return None };
+        let Event::Message { .. } = event else { return None };
         let mut communicators = self.0.activities();
         communicators.sort_by_key(|one| (one.waits.is_empty(), one.current.is_none()));
         let (all, mut room) = (communicators.len(), LONGEST_REPORT);
@@ -194,7 +194,7 @@ impl Inbox for Desk {
 /// Takes `bytes` as the answer of each rank of a small job.
 #[cfg(any(test, fuzzing))]
 pub fn fuzz_report(bytes: &[u8]) {
-    let answer = (String::new(), Answer::Given(Some(bytes.to_vec())));
+    let answer = (String::new(), Answer::Replied(Some(bytes.to_vec())));
     let status = Status::of_answers(std::iter::repeat_n(answer, 3));
     assert!(status.holdups.iter().all(|holdup| holdup.rank < 3));
 }
@@ -225,7 +225,7 @@ mod tests {
             // Ranks 5 and 6 are not in the job.
             awaited in prop::collection::vec(prop::collection::vec(0..7_usize, 0..3), 5),
         ) {
-            let answer = |ranks: &Vec<usize>| (String::new(), Answer::Given(Some(waiting_for(ranks))));
+            let answer = |ranks: &Vec<usize>| (String::new(), Answer::Replied(Some(waiting_for(ranks))));
             let status = Status::of_answers(awaited.iter().map(answer));
 
             // The transitive closure, by Warshall's algorithm.

@@ -1,6 +1,6 @@
 //! Gives arbitrary bytes to each parser, and panics if it takes what it should not.
 
-use oxccl_bootstrap::Seal;
+use oxccl_bootstrap::IdCipher;
 
 use crate::{
     pmi::read_reply,
@@ -28,11 +28,11 @@ pub fn fuzz_slurm_hosts(bytes: &[u8]) {
 
 /// A sealed id. Only what was sealed with the key opens, and as what it was.
 pub fn fuzz_sealed_id(bytes: &[u8]) {
-    let seal = Seal::new([1; 32]);
+    let seal = IdCipher::new([1; 32]);
     assert_eq!(seal.open(bytes), None);
-    let sealed = seal.close(bytes).expect("a nonce can be drawn");
+    let sealed = seal.seal(bytes).expect("a nonce can be drawn");
     assert_eq!(seal.open(&sealed).as_deref(), Some(bytes));
-    assert_eq!(Seal::new([2; 32]).open(&sealed), None);
+    assert_eq!(IdCipher::new([2; 32]).open(&sealed), None);
 }
 
 /// A value from torchrun's store. It is taken whole or not at all.

@@ -45,7 +45,7 @@ impl Server {
     fn serve(&self, value: &[u8]) {
         while !self.is_closed.load(Ordering::Acquire) {
             match self.listener.accept() {
-                // A rank that has gone is missed at the meeting point.
+                // A rank that has gone is missed at the rendezvous server.
                 Ok((mut peer, _)) if is_own_user(&peer) => _ = peer.write_all(value),
                 Ok(_) => {}
                 Err(error) if descriptors::is_shortage(&error) => {
@@ -84,7 +84,8 @@ impl Handoff {
     }
 }
 
-/// Connects, unless the listener's queue is full. A blocking call would wait for room, with no limit.
+/// Connects, unless the listener's queue is full. A blocking call would wait for room, with no
+/// limit.
 fn knock(address: &str) -> io::Result<Option<UnixStream>> {
     let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
     match socket.connect(&SockAddr::unix(format!("\0{address}"))?) {

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use oxccl_bootstrap::{JobKey, Seal, Store};
+use oxccl_bootstrap::{IdCipher, JobKey, Store};
 use oxccl_os::explain;
 
 use crate::handoff::Handoff;
@@ -48,7 +48,7 @@ impl Invitation {
     /// Invites to the job with this `id` the holders of `key`, or else this user's processes here.
     pub fn new(id: &[u8], key: Option<&JobKey>) -> io::Result<Self> {
         if let Some(key) = key {
-            let message = [&[SEALED_ID], &Seal::for_store(key).close(id)?[..]].concat();
+            let message = [&[SEALED_ID], &IdCipher::for_store(key).seal(id)?[..]].concat();
             return Ok(Self { message, _handoff: None });
         }
         // The id is random, so this differs between jobs, and it does not give the id away.
@@ -71,7 +71,7 @@ impl Invitation {
     ) -> Result<Vec<u8>, InvitationError> {
         match (message.split_first(), key) {
             (Some((&SEALED_ID, sealed)), Some(key)) => {
-                Seal::for_store(key).open(sealed).ok_or(InvitationError::DifferentKey)
+                IdCipher::for_store(key).open(sealed).ok_or(InvitationError::DifferentKey)
             }
             (Some((&SOCKET_NAME, name)), None) => {
                 let id = Handoff::named(hex::encode(name)).fetch_published(HANDOFF_KEY, timeout);

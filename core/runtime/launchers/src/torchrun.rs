@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use oxccl_bootstrap::{JobKey, Seal, Store, descriptors};
+use oxccl_bootstrap::{IdCipher, JobKey, Store, descriptors};
 
 use crate::{
     Launch, Launcher, Result, Terms, Way,
@@ -33,7 +33,7 @@ fn read(terms: &Terms) -> Result<Launch> {
         if optional::<String>("TORCHELASTIC_USE_AGENT_STORE")?.as_deref() != Some("True") {
             return Ok(Way::Address { host, port, key: key.into() });
         }
-        let seal = Seal::for_store(&JobKey::new(key));
+        let seal = IdCipher::for_store(&JobKey::new(key));
         let name = meeting_name(&identity(&["TORCHELASTIC_RUN_ID"]));
         Ok(Way::Store(Box::new(AgentStore { host, port, name, seal, timeout: terms.timeout })))
     })
@@ -53,7 +53,7 @@ struct AgentStore {
     host: String,
     port: u16,
     name: String,
-    seal: Seal,
+    seal: IdCipher,
     timeout: Option<Duration>,
 }
 
@@ -113,7 +113,7 @@ impl AgentStore {
 
 impl Store for AgentStore {
     fn publish(&mut self, key: &str, value: &[u8]) -> io::Result<()> {
-        self.ask(key, Some(&self.seal.close(value)?), Deadline::after(self.timeout)).map(drop)
+        self.ask(key, Some(&self.seal.seal(value)?), Deadline::after(self.timeout)).map(drop)
     }
 
     fn fetch(&mut self, key: &str, timeout: Option<Duration>) -> io::Result<Vec<u8>> {

@@ -120,6 +120,6 @@ impl Task for Driver {
     }
 
     fn abort_after_panic(&self) {
-        self.abort("panicked in oxccl's background thread");
+        self.abort("panicked in oxccl's bootstrap thread");
     }
 }

@@ -64,6 +64,6 @@ impl Task for Upkeep {
     }
 
     fn abort_after_panic(&self) {
-        self.links.abort("oxccl's background thread panicked");
+        self.links.abort("oxccl's bootstrap thread panicked");
     }
 }

@@ -20,7 +20,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use oxccl_bootstrap::{Channel, Gone, Inbox, Job};
+use oxccl_bootstrap::{ControlChannel, EventHandler, Gone, Job};
 use oxccl_engine::Observer;
 use oxccl_os::Process;
 use serde::{Deserialize, Serialize};
@@ -82,7 +82,7 @@ pub struct Tracer {
 impl Tracer {
     /// Starts to trace. Rank 0 has the `file`.
     pub fn start(job: &Job, file: Option<TraceFile>) -> io::Result<Self> {
-        let log = Arc::new(Log::new(SLICES.div_ceil(job.members().len())));
+        let log = Arc::new(Log::new(SLICES.div_ceil(job.ranks().len())));
         let (notes, inbox) = mpsc::channel();
         let channel = job.open(CHANNEL, Arc::new(Desk(notes.clone())));
         let (job, emptied) = (job.clone(), log.clone());
@@ -113,20 +113,20 @@ impl Drop for Tracer {
     }
 }
 
-/// Takes the channel's mail, on the job's background thread.
+/// Takes the channel's mail, on the job's bootstrap thread.
 struct Desk(Sender<Note>);
 
-impl Inbox for Desk {
+impl EventHandler for Desk {
     fn deliver(&self, event: oxccl_bootstrap::Event) -> Option<Vec<u8>> {
-        use oxccl_bootstrap::Event::{Gone, Mail, Notice};
+        use oxccl_bootstrap::Event::{Announcement, Gone, Message};
         let note = match event {
-            Mail { from, bytes } => match postcard::from_bytes(&bytes).ok()? {
+            Message { from, bytes } => match postcard::from_bytes(&bytes).ok()? {
                 Letter::Ping(asked) => return Some(Letter::Pong(asked, now()).encode()),
                 Letter::Pong(asked, theirs) => Note::Time { asked, theirs, answered: now() },
                 Letter::Events(events) => Note::Events(from, events),
             },
             Gone { rank, why } => Note::Gone(rank, why),
-            Notice { .. } => return None,
+            Announcement { .. } => return None,
         };
         self.0.send(note).ok().and(None)
     }
@@ -134,7 +134,7 @@ impl Inbox for Desk {
 
 /// The work of every rank but 0. It sends no events until rank 0 has told it the time, which also
 /// shows that rank 0 has opened the channel.
-fn report(log: &Log, notes: &Receiver<Note>, channel: &Channel) {
+fn report(log: &Log, notes: &Receiver<Note>, channel: &ControlChannel) {
     let ping = || channel.send(0, Letter::Ping(now()).encode());
     let (mut offset, mut due, mut last_moment) = (Offset::default(), Instant::now(), None);
     while last_moment.is_none_or(|moment| !offset.is_known() && Instant::now() < moment) {
@@ -162,7 +162,7 @@ fn report(log: &Log, notes: &Receiver<Note>, channel: &Channel) {
     }
 }
 
-fn mail(channel: &Channel, events: Vec<Event>, offset: &Offset) {
+fn mail(channel: &ControlChannel, events: Vec<Event>, offset: &Offset) {
     let mut events = events.into_iter().map(|event| Event { at: offset.apply(event.at), ..event });
     while events.len() > 0 {
         channel.send(0, Letter::Events(events.by_ref().take(BATCH).collect()).encode());
@@ -170,9 +170,15 @@ fn mail(channel: &Channel, events: Vec<Event>, offset: &Offset) {
 }
 
 /// The work of rank 0, which keeps its channel open until the others have left.
-fn collect(job: &Job, mut file: TraceFile, log: &Log, notes: &Receiver<Note>, _open: Channel) {
-    file.name_ranks(job.members().iter().map(|member| member.host_name.as_str()));
-    let mut present: BTreeSet<u32> = (1..job.members().len() as u32).collect();
+fn collect(
+    job: &Job,
+    mut file: TraceFile,
+    log: &Log,
+    notes: &Receiver<Note>,
+    _open: ControlChannel,
+) {
+    file.name_ranks(job.ranks().iter().map(|member| member.host_name.as_str()));
+    let mut present: BTreeSet<u32> = (1..job.ranks().len() as u32).collect();
     let (mut due, mut last_moment) = (Instant::now(), None);
     while last_moment.is_none_or(|moment| !present.is_empty() && Instant::now() < moment) {
         match notes.recv_timeout(due.saturating_duration_since(Instant::now())) {

@@ -7,7 +7,8 @@ use oxccl_abi::{Call, Facts, LinkCost, Plan, ROUNDS_IN_FLIGHT, SCRATCH_LIMIT, Sh
 
 use crate::{Malformed, call_of_rank, merge::merge_rounds, messages, validate::validate_within};
 
-/// The slots of a pipe on one host. Trees between hosts send more in each round, and get twice this.
+/// The slots of a pipe on one host. Trees between hosts send more in each round, and get twice
+/// this.
 const SLOTS_ON_ONE_HOST: usize = 8;
 
 /// The least size of a slot, which is whole pages on any system, and the largest.
@@ -23,7 +24,8 @@ const MOST_MERGED: usize = 16;
 const NEAR: LinkCost = LinkCost { latency: 1e-5, overhead: 5e-7, bandwidth: 1e11 };
 const MEMORY_BANDWIDTH: f64 = 1e12;
 
-/// Which ranks of a communicator are on devices, and the size of their pipes. All ranks agree on it.
+/// Which ranks of a communicator are on devices, and the size of their pipes. All ranks agree on
+/// it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Devices {
     on_device: Vec<bool>,
@@ -98,8 +100,9 @@ impl Devices {
         self.slot_elements(call) * call.element_size
     }
 
-    /// Whether an algorithm's plans fit the pipes for the `shared` part of a call. `plan_of` gives a rank's
-    /// plan for that rank's call. No rank goes by its own plan, so all reach the same answer.
+    /// Whether an algorithm's plans fit the pipes for the `shared` part of a call. `plan_of` gives
+    /// a rank's plan for that rank's call. No rank goes by its own plan, so all reach the same
+    /// answer.
     ///
     /// A missing plan counts as fitting: it is reported when the plan is checked or is needed.
     pub fn plans_fit(
@@ -135,9 +138,9 @@ impl Devices {
 
     /// Whether some rank has steps that lag, and sends more in two rounds than a pipe holds.
     ///
-    /// oxccl's own algorithms are not checked in a job. They do this only where one host has so many
-    /// more ranks than another that a rank of the smaller exchanges data for over half a pipe of
-    /// them. Only then are the plans of all ranks worth building.
+    /// oxccl's own algorithms are not registered a job. They do this only where one host has so
+    /// many more ranks than another that a rank of the smaller exchanges data for over half a pipe
+    /// of them. Only then are the plans of all ranks worth building.
     fn may_overfill(
         &self,
         shared: &Call<'_>,

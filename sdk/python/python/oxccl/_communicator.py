@@ -153,7 +153,7 @@ def init(settings: Settings = None) -> Communicator:
 
 
 def create_job(*, one_host: bool = False, settings: Settings = None) -> bytes:
-    """Opens a meeting point in this process, and gives the id with which ranks `join`.
+    """Opens a rendezvous server in this process, and gives the id with which ranks `join`.
 
     The id holds the job's secret. With `one_host`, nothing listens beyond the loopback interface.
     """

@@ -190,7 +190,7 @@ class SharedMemory:
 
 @final
 class Invitation:
-    """A meeting point, and a message that leads the right ranks to it and is safe to publish.
+    """A rendezvous server, and a message that leads the right ranks to it and is safe to publish.
 
     With a job key, the message holds the job's id sealed. With none, it names a socket that gives
     the id to this user's processes on this host, and `one_host` is implied.
@@ -206,7 +206,7 @@ class Invitation:
     @property
     def message(self) -> bytes: ...
     def call_off(self, why: str) -> None:
-        """Fails the ranks that wait at the meeting point."""
+        """Fails the ranks that wait at the rendezvous server."""
 
     def close(self) -> None:
         """Stops giving out the id."""
@@ -226,4 +226,4 @@ def backend_settings() -> BackendSettings:
     """Reads the environment and the settings files. A bad value raises `StartupError`."""
 
 def create_job(one_host: bool, settings: Mapping[str, str]) -> bytes:
-    """Opens a meeting point in this process, and gives its id: 128 bytes, which hold a secret."""
+    """Opens a rendezvous server in this process, and gives its id: 128 bytes, which hold a secret."""

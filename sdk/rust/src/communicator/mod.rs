@@ -11,7 +11,7 @@ use std::{
 };
 
 use oxccl_abi::Collective;
-use oxccl_bootstrap::Channel;
+use oxccl_bootstrap::ControlChannel;
 use oxccl_context::{Linking, Member, RankList, Recipe};
 use oxccl_device::HoldHandle;
 use oxccl_engine::WORLD;
@@ -85,7 +85,7 @@ impl Communicator {
         Self::new(Arc::new(member), channel, recipe)
     }
 
-    pub(crate) fn new(member: Arc<Member>, channel: Channel, recipe: Recipe) -> Self {
+    pub(crate) fn new(member: Arc<Member>, channel: ControlChannel, recipe: Recipe) -> Self {
         let (id, channel) = (channel.id(), Arc::new(channel));
         let driver = member.open(channel.clone(), &recipe);
         let rank = driver.take().engine.setup().rank;
@@ -120,10 +120,11 @@ impl Communicator {
     /// # Panics
     /// If there is no such rank.
     pub fn host_name(&self, rank: usize) -> &str {
-        &self.shared.member.job.members()[self.shared.list.ranks[rank] as usize].host_name
+        &self.shared.member.job.ranks()[self.shared.list.ranks[rank] as usize].host_name
     }
 
-    /// How long a call may go without progress before it fails the communicator, if there is a limit.
+    /// How long a call may go without progress before it fails the communicator, if there is a
+    /// limit.
     pub fn timeout(&self) -> Option<Duration> {
         self.shared.driver.take().engine.setup().timeout
     }

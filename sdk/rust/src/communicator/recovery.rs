@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use oxccl_bootstrap::{Accord, Channel, LeftOut};
+use oxccl_bootstrap::{ControlChannel, Decision, LeftOut};
 use oxccl_context::{Linking, Recipe};
 use oxccl_os::lock;
 
@@ -10,13 +10,13 @@ use crate::{Communicator, Error, ErrorKind, Result, communicator::children::Orig
 
 /// What a communicator's ranks agree over, even once it has failed.
 pub(crate) struct Council {
-    channel: Arc<Channel>,
+    channel: Arc<ControlChannel>,
     /// How many agreements there have been. It is held during one.
     sittings: Mutex<u64>,
 }
 
 impl Council {
-    pub(crate) fn new(channel: Arc<Channel>) -> Self {
+    pub(crate) fn new(channel: Arc<ControlChannel>) -> Self {
         Self { channel, sittings: Mutex::new(0) }
     }
 }
@@ -26,9 +26,9 @@ impl Communicator {
     /// them calls this, whether or not this communicator has failed, and all get the same ranks.
     ///
     /// They leave out a rank that is dead or has dropped this communicator, that any of them lists
-    /// in `excluded`, or that does not call within the [timeout](Self::timeout). They need nothing of it. If it
-    /// does call this, now or later, it gets [`ErrorKind::LeftOut`]. A rank that dies during this
-    /// call may still be in the result, which then fails and can be shrunk in turn.
+    /// in `excluded`, or that does not call within the [timeout](Self::timeout). They need nothing
+    /// of it. If it does call this, now or later, it gets [`ErrorKind::LeftOut`]. A rank that dies
+    /// during this call may still be in the result, which then fails and can be shrunk in turn.
     ///
     /// At most one side of a partition carries on. The survivors must outnumber the ranks that may
     /// be alive and out of reach, and a tie goes to the side with the lowest rank. Otherwise they
@@ -55,7 +55,7 @@ impl Communicator {
         let channel = shared.member.job.reserve_nth(Origin::Shrink.series(shared.id), *sittings);
         // The agreement may wait for a late rank for longer than a stream can be held.
         self.release_streams();
-        let Accord { ranks, .. } = self.agree(&mut sittings, &excluded, true)?;
+        let Decision { ranks, .. } = self.agree(&mut sittings, &excluded, true)?;
         let rank = ranks.iter().position(|&rank| rank == shared.member.job.rank());
         let rank = rank.expect("an accord has the rank that it is given to");
         oxccl_log::info!(INIT, rank, "shrank from {} ranks to {}", self.size(), ranks.len());
@@ -88,7 +88,7 @@ impl Communicator {
         sittings: &mut u64,
         excluded: &[u32],
         assent: bool,
-    ) -> Result<Accord> {
+    ) -> Result<Decision> {
         let shared = &*self.shared;
         *sittings += 1;
         let (settings, channel) = (&shared.member.settings, &shared.council.channel);

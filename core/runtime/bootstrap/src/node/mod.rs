@@ -1,7 +1,8 @@
-//! One rank at work: its state, and the task that answers calls, runs links and feeds inboxes.
+//! A running rank: its state, and the task that accepts connections, starts a task for each peer,
+//! and delivers events to handlers.
 
-mod lifeline;
-mod link;
+mod liveness_conn;
+mod peer;
 
 use std::{
     collections::HashMap,
@@ -26,39 +27,41 @@ use tokio::{
 };
 
 use self::{
-    lifeline::Lifeline,
-    link::{Link, Signal},
+    liveness_conn::LivenessConn,
+    peer::{PeerTask, Signal},
 };
 use crate::{
-    Answer, EarlyResponder, Event, Inbox, background,
-    door::{Call, Door},
-    fork::Private,
-    handshake::{ENQUIRER, Key, MEETING, VISITOR},
-    marker::Marker,
+    Answer, EarlyResponder, Event, EventHandler,
+    acceptor::{Acceptor, Incoming},
+    background,
+    fork::CloseOnFork,
+    handshake::{Key, QUERY_CLIENT, SERVER, TABLE_READER},
+    liveness_socket::LivenessSocket,
     message::Frame,
-    roster::Roster,
+    query::Query,
+    rank_table::RankTable,
     state::State,
-    visit::Query,
     wire,
 };
 
 /// How long a leaving rank waits for its goodbyes to be acknowledged.
-const FAREWELL: Duration = Duration::from_secs(2);
-/// How long a caller waits for the background thread, which an inbox may be holding up.
-const HAND_OVER: Duration = Duration::from_secs(1);
+const GOODBYE_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a caller waits for the bootstrap thread, which an event handler may be delaying.
+const BACKGROUND_WAIT: Duration = Duration::from_secs(1);
 
-type Way = fn(&mut State, u64, u32, Vec<u8>);
+type SendFn = fn(&mut State, u64, u32, Vec<u8>);
 
-/// What other processes on this host find the rank by. They stay open until it has left.
+/// The handles by which other processes on this host find the rank. They stay open until it has
+/// left.
 pub(crate) struct LocalHandles {
-    pub(crate) _marker: Option<Marker>,
-    pub(crate) _directory: Option<Private<File>>,
+    pub(crate) _liveness_socket: Option<LivenessSocket>,
+    pub(crate) _directory: Option<CloseOnFork<File>>,
 }
 
 pub(crate) struct Node {
     pub(crate) rank: u32,
     pub(crate) secret: Key,
-    pub(crate) roster: Roster,
+    pub(crate) rank_table: RankTable,
     pub(crate) peer_timeout: Option<Duration>,
     pub(crate) early_responder: OnceLock<Arc<dyn EarlyResponder>>,
     process: Process,
@@ -73,12 +76,17 @@ pub(crate) struct Node {
 }
 
 impl Node {
-    pub(crate) fn new(rank: u32, secret: Key, roster: Roster, timeout: Option<Duration>) -> Node {
+    pub(crate) fn new(
+        rank: u32,
+        secret: Key,
+        rank_table: RankTable,
+        timeout: Option<Duration>,
+    ) -> Node {
         Node {
-            state: Mutex::new(State::new(rank, roster.size())),
+            state: Mutex::new(State::new(rank, rank_table.size())),
             rank,
             secret,
-            roster,
+            rank_table,
             peer_timeout: timeout,
             early_responder: OnceLock::new(),
             process: Process::current(),
@@ -89,9 +97,14 @@ impl Node {
         }
     }
 
-    pub(crate) fn start(self: &Arc<Self>, door: Door, early: Vec<Call>, handles: LocalHandles) {
+    pub(crate) fn start(
+        self: &Arc<Self>,
+        acceptor: Acceptor,
+        early: Vec<Incoming>,
+        handles: LocalHandles,
+    ) {
         self.running.store(true, SeqCst);
-        tokio::spawn(self.clone().serve(door, early, handles));
+        tokio::spawn(self.clone().serve(acceptor, early, handles));
     }
 
     /// Whether this is a copy in a forked child, which must not act for the rank.
@@ -109,7 +122,7 @@ impl Node {
         result
     }
 
-    /// Blocks until `done` holds, `limit` passes or the task ends; never on the background thread.
+    /// Blocks until `done` holds, `limit` passes or the task ends; never on the bootstrap thread.
     pub(crate) fn wait(&self, limit: Duration, done: impl Fn(&State) -> bool) {
         if !background::is_current() {
             let waiting = |state: &mut State| self.running.load(SeqCst) && !done(state);
@@ -117,177 +130,196 @@ impl Node {
         }
     }
 
-    pub(crate) fn open(&self, channel: u64, inbox: Arc<dyn Inbox>) {
+    pub(crate) fn open(&self, channel: u64, handler: Arc<dyn EventHandler>) {
         let (displaced, backlog, begun) = self.update(|state| {
-            let displaced = state.open(channel, inbox);
+            let displaced = state.open(channel, handler);
             let backlog = state.events.back().is_some_and(|(id, _)| *id == channel);
             (displaced, backlog, self.rounds[0].load(SeqCst))
         });
         if displaced.is_some() {
-            oxccl_log::warn!(None, "channel {channel} was open; the new inbox takes over");
+            oxccl_log::warn!(
+                None,
+                "control channel {channel} was already open; the new handler replaces the old \
+                 one"
+            );
         }
         if backlog {
-            self.wait(HAND_OVER, |_| self.rounds[1].load(SeqCst) > begun);
+            self.wait(BACKGROUND_WAIT, |_| self.rounds[1].load(SeqCst) > begun);
         }
     }
 
-    /// Posts mail by `way`, if it is fit to post.
-    pub(crate) fn send(&self, way: Way, channel: u64, to: u32, bytes: Vec<u8>) {
-        if to == self.rank || to >= self.roster.size() || bytes.len() > wire::MAX_MAIL {
+    /// Queues a message with `send`, if its length and destination are valid.
+    pub(crate) fn send(&self, send: SendFn, channel: u64, to: u32, bytes: Vec<u8>) {
+        if to == self.rank || to >= self.rank_table.size() || bytes.len() > wire::MAX_MESSAGE {
             let length = bytes.len();
             oxccl_log::warn!(None, "dropped {length} bytes for rank {to}: too long, or not a peer");
         } else {
-            self.update(|state| way(state, channel, to, bytes));
+            self.update(|state| send(state, channel, to, bytes));
         }
     }
 
-    /// Waits a moment at most, until peers have all that was sent to them.
+    /// Waits briefly for peers to receive all that was sent to them.
     pub(crate) fn flush(&self) {
-        self.wait(HAND_OVER, State::is_flushed);
+        self.wait(BACKGROUND_WAIT, State::is_flushed);
     }
 
     pub(crate) fn leave(&self) {
         self.update(State::leave);
-        self.wait(FAREWELL + HAND_OVER, |_| false);
+        self.wait(GOODBYE_TIMEOUT + BACKGROUND_WAIT, |_| false);
     }
 
-    async fn serve(self: Arc<Self>, mut door: Door, early: Vec<Call>, handles: LocalHandles) {
-        let mut links =
-            Links { node: self.clone(), signals: HashMap::new(), tasks: JoinSet::new() };
-        let mut visits = JoinSet::new();
-        for call in early {
-            links.answer(call).await;
+    /// The rank's main task. It runs until the rank has left the job, and then closes every socket.
+    async fn serve(
+        self: Arc<Self>,
+        mut acceptor: Acceptor,
+        early: Vec<Incoming>,
+        handles: LocalHandles,
+    ) {
+        let mut peers =
+            PeerTasks { node: self.clone(), signals: HashMap::new(), tasks: JoinSet::new() };
+        let mut queries = JoinSet::new();
+        for incoming in early {
+            peers.answer(incoming).await;
         }
-        let mut last_moment = None;
+        let mut goodbye_deadline = None;
         loop {
+            // Do the work that `State` has queued: events, peers to wake, and one-shot queries.
             self.deliver();
-            let stirred = std::mem::take(&mut self.state().stirred);
-            stirred.into_iter().for_each(|peer| links.signal(peer, Signal::Look));
-            while visits.len() < ASKED_AT_ONCE
-                && let Some(errand) = { self.state().errands.pop_front() }
+            let dirty_peers = std::mem::take(&mut self.state().dirty_peers);
+            dirty_peers.into_iter().for_each(|peer| peers.signal(peer, Signal::Wake));
+            while queries.len() < ASKED_AT_ONCE
+                && let Some(query) = { self.state().pending_queries.pop_front() }
             {
-                visits.spawn(self.clone().visit(errand));
+                queries.spawn(self.clone().run_query(query));
             }
             self.wake_callers();
             if self.state().has_left() {
                 break;
             }
             if self.state().is_leaving() {
-                last_moment.get_or_insert_with(|| Instant::now() + FAREWELL);
+                goodbye_deadline.get_or_insert_with(|| Instant::now() + GOODBYE_TIMEOUT);
             }
+
+            // Sleep until the state changes, a connection arrives, or a task ends.
             tokio::select! {
                 () = self.changed.notified() => tokio::task::yield_now().await,
-                call = door.next() => links.answer(call).await,
-                Some(_) = visits.join_next() => {}
-                Some(_) = links.tasks.join_next() => {}
-                () = sleep_until(last_moment.unwrap_or_else(Instant::now)),
-                    if last_moment.is_some() => break,
+                incoming = acceptor.next() => peers.answer(incoming).await,
+                Some(_) = queries.join_next() => {}
+                Some(_) = peers.tasks.join_next() => {}
+                () = sleep_until(goodbye_deadline.unwrap_or_else(Instant::now)),
+                    if goodbye_deadline.is_some() => break,
             }
         }
-        door.close().await;
-        // With its signals closed, each link closes its sockets and ends.
-        links.signals.clear();
-        timeout(HAND_OVER, async { while links.tasks.join_next().await.is_some() {} }).await.ok();
-        links.tasks.shutdown().await;
-        visits.shutdown().await;
+        acceptor.close().await;
+        // With its signal channel closed, each peer's task closes its sockets and ends.
+        peers.signals.clear();
+        timeout(BACKGROUND_WAIT, async { while peers.tasks.join_next().await.is_some() {} })
+            .await
+            .ok();
+        peers.tasks.shutdown().await;
+        queries.shutdown().await;
         drop(handles);
         self.running.store(false, SeqCst);
         self.wake_callers();
     }
 
-    async fn visit(self: Arc<Self>, (to, query): (u32, Query)) {
-        let (channel, door) = (query.channel, self.roster.door(&self.secret, to));
-        if let Answer::Given(Some(bytes)) = query.put(door, TIME_TO_ANSWER).await {
-            self.state().post(channel, Event::Mail { from: to, bytes });
+    async fn run_query(self: Arc<Self>, (to, query): (u32, Query)) {
+        let channel = query.channel;
+        let endpoint = self.rank_table.endpoint(&self.secret, to);
+        if let Answer::Replied(Some(bytes)) = query.ask(endpoint, TIME_TO_ANSWER).await {
+            self.state().deliver(channel, Event::Message { from: to, bytes });
         }
     }
 
     fn deliver(&self) {
         self.rounds[0].fetch_add(1, SeqCst);
-        let early_mail = std::mem::take(&mut self.state().early_mail);
-        for (channel, sender, bytes) in early_mail {
+        let early_message = std::mem::take(&mut self.state().early_message);
+        for (channel, sender, bytes) in early_message {
             if let Some(reply) = self.respond_early(channel, &bytes) {
                 self.send(State::send, channel, sender, reply);
             }
         }
         let events = std::mem::take(&mut self.state().events);
         for (channel, event) in events {
-            let sender = if let Event::Mail { from, .. } = event { Some(from) } else { None };
-            if let Some((reply, sender)) = self.hand_over(channel, event).zip(sender) {
+            let sender = if let Event::Message { from, .. } = event { Some(from) } else { None };
+            if let Some((reply, sender)) = self.run_handler(channel, event).zip(sender) {
                 self.send(State::send, channel, sender, reply);
             }
         }
         self.rounds[1].fetch_add(1, SeqCst);
     }
 
-    /// The reply to mail for a channel that is not open yet, if the mail has one.
+    /// The reply to a message for a channel that is not open yet, if there is a reply.
     fn respond_early(&self, channel: u64, bytes: &[u8]) -> Option<Vec<u8>> {
         self.early_responder.get()?.respond(channel, bytes, &|id| self.state().has_closed(id))
     }
 
-    /// Runs an inbox with no lock held, since it may call back.
-    fn hand_over(&self, channel: u64, event: Event) -> Option<Vec<u8>> {
-        let inbox = self.state().inbox(channel)?;
-        catch_unwind(AssertUnwindSafe(move || inbox.deliver(event))).unwrap_or_else(|_| {
-            oxccl_log::warn!(None, "the inbox of channel {channel} panicked");
+    /// Runs a channel's handler with no lock held, since the handler may call back.
+    fn run_handler(&self, channel: u64, event: Event) -> Option<Vec<u8>> {
+        let handler = self.state().handler(channel)?;
+        catch_unwind(AssertUnwindSafe(move || handler.deliver(event))).unwrap_or_else(|_| {
+            oxccl_log::warn!(None, "the handler of control channel {channel} panicked");
             None
         })
     }
 
     fn wake_callers(&self) {
-        // The lock keeps this from falling between a caller's test and its sleep.
+        // The lock keeps this notification from falling between a caller's test and its sleep.
         let _state = self.state();
         self.progressed.notify_all();
     }
 }
 
-struct Links {
+struct PeerTasks {
     node: Arc<Node>,
     signals: HashMap<u32, UnboundedSender<Signal>>,
     tasks: JoinSet<()>,
 }
 
-impl Links {
+impl PeerTasks {
     fn signal(&mut self, peer: u32, signal: Signal) {
         let link = self.signals.entry(peer).or_insert_with(|| {
             let (sender, receiver) = unbounded_channel();
-            self.tasks.spawn(Link::new(self.node.clone(), peer, receiver).run());
+            self.tasks.spawn(PeerTask::new(self.node.clone(), peer, receiver).run());
             sender
         });
         link.send(signal).ok();
     }
 
-    async fn answer(&mut self, call: Call) {
-        if call.from == MEETING {
-            // The roster again, from a rank that stands in for this one's parent. A rank that
-            // leaves may not have passed it on.
+    async fn answer(&mut self, incoming: Incoming) {
+        if incoming.from == SERVER {
+            // This is the rank table again, from a rank that replaces this rank's parent in the
+            // tree. A rank that is leaving may not have forwarded the table, so it does not
+            // confirm.
             if !self.node.state().is_leaving() {
-                call.confirm().await;
+                incoming.confirm().await;
             }
-        } else if call.from == ENQUIRER {
-            self.tasks.spawn(call.reply(&self.node.roster));
-        } else if call.from == VISITOR {
-            let Ok(Query { from, channel, bytes }) = wire::decode(&call.opening) else { return };
-            let is_open = self.node.state().inbox(channel).is_some();
+        } else if incoming.from == TABLE_READER {
+            self.tasks.spawn(incoming.reply(&self.node.rank_table));
+        } else if incoming.from == QUERY_CLIENT {
+            let Ok(Query { from, channel, bytes }) = wire::decode(&incoming.first_frame) else {
+                return;
+            };
+            let is_open = self.node.state().handler(channel).is_some();
             let reply = match is_open {
-                true => self.node.hand_over(channel, Event::Mail { from, bytes }),
+                true => self.node.run_handler(channel, Event::Message { from, bytes }),
                 false => self.node.respond_early(channel, &bytes),
             };
-            self.tasks.spawn(call.reply(&reply));
-        } else if call.from < self.node.roster.size() && call.from != self.node.rank {
+            self.tasks.spawn(incoming.reply(&reply));
+        } else if incoming.from < self.node.rank_table.size() && incoming.from != self.node.rank {
             let mut state = self.node.state();
-            if state.is_cut_off(call.from) {
-                call.stream.try_write(&wire::encode(&state.standing(call.from))).ok();
+            if state.is_cut_off(incoming.from) {
+                incoming.stream.try_write(&wire::encode(&state.status_frame(incoming.from))).ok();
             } else {
-                state.meet(call.from);
+                state.mark_connected(incoming.from);
                 drop(state);
-                let signal = match wire::decode(&call.opening) {
-                    Ok(Frame::Lifeline(caller)) => {
-                        Signal::Lifeline(Lifeline::accept(call.stream, caller))
+                let signal = match wire::decode(&incoming.first_frame) {
+                    Ok(Frame::LivenessConn(caller)) => {
+                        Signal::LivenessConn(LivenessConn::accept(incoming.stream, caller))
                     }
-                    _ => Signal::Call(call.stream),
+                    _ => Signal::Accepted(incoming.stream),
                 };
-                self.signal(call.from, signal);
+                self.signal(incoming.from, signal);
             }
         }
     }

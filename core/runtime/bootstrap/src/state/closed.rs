@@ -1,9 +1,9 @@
-//! Tells a channel that this rank has closed from a channel that it has not opened yet.
+//! Distinguishes a channel that this rank has closed from a channel that it has not opened yet.
 
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 
-/// How many series are remembered. Mail for a channel of a forgotten series is held, as if the
+/// How many series are remembered. A message for a channel of a forgotten series is held, as if the
 /// channel were yet to be opened.
 const SERIES_KEPT: usize = 256;
 

@@ -1,4 +1,5 @@
-//! One rank's protocol after start-up: mail, notices, deaths and goodbyes. No sockets or clock.
+//! One rank's protocol after start-up: direct messages, announcements, deaths and goodbyes. It is a
+//! state machine with no sockets or clock, which [`crate::node`] runs.
 
 mod channels;
 mod closed;
@@ -6,29 +7,29 @@ mod seen;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use self::{channels::Mailbox, closed::UsedIds, seen::SeenNumbers};
+use self::{channels::ChannelState, closed::UsedIds, seen::SeenNumbers};
 use crate::{
     Event, Gone,
     message::{Frame, Message, START_UP_CHANNEL, Topic},
-    roster,
-    visit::Query,
+    query::Query,
+    rank_table,
 };
 
-/// How much news of channels is kept, beyond one item for each rank.
-const NEWS_KEPT: usize = 256;
-/// A rank that lets more than this pile up unacknowledged is given up for dead.
+/// How many flooded messages about channels are kept, beyond one for each rank.
+const FLOODED_KEPT: usize = 256;
+/// A rank that leaves more bytes than this unacknowledged is declared dead.
 const MAX_BACKLOG: usize = 64 << 20;
 
-/// A rank that this one has, or wants, a connection with.
+/// A rank that this rank has, or wants, a connection with.
 #[derive(Default)]
 struct Peer {
     unacknowledged: VecDeque<Message>,
-    /// What `unacknowledged` weighs.
+    /// The bytes of memory that `unacknowledged` takes.
     backlog: usize,
     acknowledged: u64,
     received: u64,
-    met: bool,
-    /// How many messages it must acknowledge to know of every agreement that has left it out.
+    has_connected: bool,
+    /// How many messages the peer must acknowledge to know of every agreement that left it out.
     excluded_until: u64,
 }
 
@@ -38,40 +39,41 @@ pub(crate) struct State {
     size: u32,
     peers: BTreeMap<u32, Peer>,
     gone: BTreeMap<u32, Gone>,
-    /// Ranks that are proved to have left the job or to have ended. Others that are gone may live.
+    /// Ranks that are proved to have left the job or to have ended. Other gone ranks may be alive.
     ended: BTreeSet<u32>,
-    news: BTreeMap<Topic, Message>,
-    /// The topics of `news` that are about channels, oldest first.
-    passing: VecDeque<Topic>,
-    /// How many notices this rank has announced.
+    /// The first flooded message on each topic, which every new peer is sent.
+    flooded: BTreeMap<Topic, Message>,
+    /// The topics of `flooded` that are about channels, oldest first.
+    expiring: VecDeque<Topic>,
+    /// How many announcements this rank has made.
     announced: u64,
-    /// The numbers of each rank's notices. Without them, a burst of more than `NEWS_KEPT` notices
-    /// could be flooded round the job for ever.
-    seen_notices: BTreeMap<u32, SeenNumbers>,
+    /// The numbers of each rank's announcements. Without them, a burst of more than `FLOODED_KEPT`
+    /// announcements could circle the job for ever.
+    seen_announcements: BTreeMap<u32, SeenNumbers>,
     /// Ranks that are watched in place of neighbours that have died.
     adopted: BTreeSet<u32>,
-    mailboxes: BTreeMap<u64, Mailbox>,
+    channels: BTreeMap<u64, ChannelState>,
     used_ids: UsedIds,
-    /// Channels that others wrote to and closed before this rank reserved them, oldest first.
+    /// Channels that others used and closed before this rank reserved them, oldest first.
     abandoned: VecDeque<u64>,
     leaving: bool,
-    /// Events for the driver to deliver, each with its channel.
+    /// Events for the node's task to deliver, each with its channel.
     pub(crate) events: VecDeque<(u64, Event)>,
-    /// Copies of the mail for channels that are not open yet, each with its channel and sender.
-    pub(crate) early_mail: VecDeque<(u64, u32, Vec<u8>)>,
-    /// Peers whose links the driver must start or wake.
-    pub(crate) stirred: BTreeSet<u32>,
-    /// Visits for the driver to make, each behind its rank.
-    pub(crate) errands: VecDeque<(u32, Query)>,
+    /// Copies of messages for channels that are not open yet, each with its channel and sender.
+    pub(crate) early_message: VecDeque<(u64, u32, Vec<u8>)>,
+    /// Peers whose tasks must be started or woken.
+    pub(crate) dirty_peers: BTreeSet<u32>,
+    /// One-shot queries to send, each with its destination.
+    pub(crate) pending_queries: VecDeque<(u32, Query)>,
 }
 
-/// What the rank's owner asks for.
+/// The methods that the rank's owner calls.
 impl State {
     pub(crate) fn new(rank: u32, size: u32) -> State {
         let mut state = State { rank, size, ..State::default() };
-        // What comes on these during start-up counts, even if its sender leaves at once.
+        // Events on these channels during start-up count, even if their sender leaves at once.
         [0, START_UP_CHANNEL].into_iter().for_each(|channel| state.reserve(channel));
-        roster::neighbours(rank, size).into_iter().for_each(|peer| state.befriend(peer));
+        rank_table::neighbours(rank, size).into_iter().for_each(|peer| state.add_peer(peer));
         state
     }
 
@@ -96,26 +98,27 @@ impl State {
         self.peers.values().all(|peer| peer.unacknowledged.is_empty())
     }
 
-    pub(crate) fn fate(&self, rank: u32) -> Option<&Gone> {
+    pub(crate) fn gone_reason(&self, rank: u32) -> Option<&Gone> {
         self.gone.get(&rank)
     }
 
     /// The neighbours that have neither been heard from nor given up.
-    pub(crate) fn unmet_neighbours(&self) -> Vec<u32> {
-        let neighbours = roster::neighbours(self.rank, self.size).into_iter();
-        neighbours.filter(|peer| !self.has_met(*peer) && !self.is_cut_off(*peer)).collect()
+    pub(crate) fn unconnected_neighbours(&self) -> Vec<u32> {
+        let neighbours = rank_table::neighbours(self.rank, self.size).into_iter();
+        neighbours.filter(|peer| !self.has_connected(*peer) && !self.is_cut_off(*peer)).collect()
     }
 }
 
-/// What links ask and report.
+/// The methods that the peers' tasks call.
 impl State {
+    /// Whether `peer` is gone, or this rank itself has been declared dead.
     pub(crate) fn is_cut_off(&self, peer: u32) -> bool {
         self.gone.contains_key(&peer) || self.gone.contains_key(&self.rank)
     }
 
-    /// Whether `peer` has ever spoken to this rank, and so owes it a goodbye.
-    pub(crate) fn has_met(&self, peer: u32) -> bool {
-        self.peers.get(&peer).is_some_and(|peer| peer.met)
+    /// Whether `peer` has ever connected to this rank, and so must send it a goodbye.
+    pub(crate) fn has_connected(&self, peer: u32) -> bool {
+        self.peers.get(&peer).is_some_and(|peer| peer.has_connected)
     }
 
     pub(crate) fn has_ended(&self, peer: u32) -> bool {
@@ -129,27 +132,27 @@ impl State {
 
     /// Whether most of this rank's neighbours have left, so that the job seems to be ending, and
     /// nobody may be there to answer [`Self::ask_about`].
-    pub(crate) fn is_dispersing(&self) -> bool {
-        let neighbours = roster::neighbours(self.rank, self.size);
-        let left = neighbours.iter().filter(|rank| self.fate(**rank) == Some(&Gone::Closed));
+    pub(crate) fn is_job_ending(&self) -> bool {
+        let neighbours = rank_table::neighbours(self.rank, self.size);
+        let left = neighbours.iter().filter(|rank| self.gone_reason(**rank) == Some(&Gone::Closed));
         2 * left.count() > neighbours.len()
     }
 
     /// Asks the whole job for proof that `rank` has ended.
     pub(crate) fn ask_about(&mut self, rank: u32) {
-        self.act_on(self.rank, Message::Refused { rank });
+        self.handle_message(self.rank, Message::Refused { rank });
     }
 
-    /// Takes it as proved that `rank` has ended. The proof is flooded only if the job has heard of
-    /// trouble with that rank, so that a job that ends in good order floods nothing.
+    /// Records proof that `rank` has ended. The proof is flooded only if the job has heard of a
+    /// problem with that rank, so a job that ends cleanly floods nothing.
     pub(crate) fn note_ended(&mut self, rank: u32) {
-        let is_news = self.ended.insert(rank);
-        if [Topic::Death(rank), Topic::Refused(rank)].iter().any(|t| self.news.contains_key(t)) {
+        let is_new = self.ended.insert(rank);
+        if [Topic::Death(rank), Topic::Refused(rank)].iter().any(|t| self.flooded.contains_key(t)) {
             self.flood(Topic::Ended(rank), &Message::Ended { rank }, self.rank);
         }
-        if is_news {
-            for channel in Vec::from_iter(self.mailboxes.keys().copied()) {
-                self.in_council(channel, |council| council.discount(rank));
+        if is_new {
+            for channel in Vec::from_iter(self.channels.keys().copied()) {
+                self.with_agreement(channel, |agreement| agreement.mark_non_voting(rank));
             }
         }
     }
@@ -158,14 +161,14 @@ impl State {
         self.adopted.contains(&peer)
     }
 
-    pub(crate) fn meet(&mut self, peer: u32) {
-        self.befriend(peer);
-        self.peers.entry(peer).or_default().met = true;
+    pub(crate) fn mark_connected(&mut self, peer: u32) {
+        self.add_peer(peer);
+        self.peers.entry(peer).or_default().has_connected = true;
     }
 
-    /// The frame that tells `peer` where it stands with this rank.
-    pub(crate) fn standing(&self, peer: u32) -> Frame {
-        match self.news.get(&Topic::Death(peer)) {
+    /// The frame that tells `peer` how much has arrived from it, or that it has been declared dead.
+    pub(crate) fn status_frame(&self, peer: u32) -> Frame {
+        match self.flooded.get(&Topic::Death(peer)) {
             Some(Message::Died { how, .. }) => Frame::Expelled(how.clone()),
             _ => Frame::Ack(self.peers.get(&peer).map_or(0, |peer| peer.received)),
         }
@@ -184,119 +187,124 @@ impl State {
         if self.is_cut_off(from) {
             return;
         }
-        self.meet(from);
+        self.mark_connected(from);
         let peer = self.peers.entry(from).or_default();
         match frame {
             Frame::Ack(count) => {
                 while peer.acknowledged < count
                     && let Some(message) = peer.unacknowledged.pop_front()
                 {
-                    peer.backlog -= message.weight();
+                    peer.backlog -= message.memory_size();
                     peer.acknowledged += 1;
                 }
                 if self.leaving && peer.unacknowledged.is_empty() {
-                    self.part(from, Gone::Closed);
+                    self.mark_gone(from, Gone::Closed);
                 }
             }
+            // Any other number is a repeat from before a reconnection.
             Frame::Message(number, message) if number == peer.received => {
                 peer.received += 1;
-                self.act_on(from, message);
+                self.handle_message(from, message);
             }
             Frame::Message(..)
             | Frame::Ping
-            | Frame::Lifeline(_)
-            | Frame::LifelineAccepted { .. } => {}
-            Frame::Expelled(how) => self.part(self.rank, Gone::Died(how)),
+            | Frame::LivenessConn(_)
+            | Frame::LivenessConnAccepted { .. } => {}
+            Frame::Expelled(how) => self.mark_gone(self.rank, Gone::Died(how)),
         }
     }
 
     /// Declares `rank` dead to the whole job.
     pub(crate) fn declare_dead(&mut self, rank: u32, how: String) {
         if self.leaving {
-            // It may just have left too, and its other neighbours will know better.
-            self.part(rank, Gone::Closed);
+            // The rank may just have left too, and its other neighbours will know better.
+            self.mark_gone(rank, Gone::Closed);
         } else if !self.is_cut_off(rank) {
-            self.act_on(self.rank, Message::Died { rank, how });
+            self.handle_message(self.rank, Message::Died { rank, how });
         }
     }
 
-    /// Gives `rank` up, and tells this rank's channels only. A death overrides a leaving.
-    pub(crate) fn part(&mut self, rank: u32, why: Gone) {
+    /// Marks `rank` as gone, and tells only this rank's channels. A death overrides a clean exit.
+    pub(crate) fn mark_gone(&mut self, rank: u32, why: Gone) {
         if self.gone.get(&rank).is_some_and(|known| *known != Gone::Closed || why == Gone::Closed) {
             return;
         }
         oxccl_log::info!(BOOTSTRAP | RAS, self.rank as usize, "rank {rank} is gone: {why:?}");
         if let Some(peer) = self.peers.get_mut(&rank) {
-            (peer.unacknowledged, peer.backlog) = (VecDeque::new(), 0);
-            self.stirred.insert(rank);
+            peer.unacknowledged = VecDeque::new();
+            peer.backlog = 0;
+            self.dirty_peers.insert(rank);
         }
         if rank == self.rank {
-            self.stirred.extend(self.peers.keys());
+            self.dirty_peers.extend(self.peers.keys());
         }
         self.gone.insert(rank, why.clone());
-        for channel in Vec::from_iter(self.mailboxes.keys().copied()) {
-            self.post_gone(channel, rank, why.clone());
+        for channel in Vec::from_iter(self.channels.keys().copied()) {
+            self.deliver_gone(channel, rank, why.clone());
         }
-        self.close_ranks();
+        self.adopt_nearest();
     }
 
-    /// After a death, watches the nearest rank that is left on each side. So the living stay
-    /// joined up, and each is watched, however many die.
-    fn close_ranks(&mut self) {
-        let is_bereaved = matches!(self.news.keys().next(), Some(Topic::Death(_)));
-        if !is_bereaved || self.leaving {
+    /// After a death, watches the nearest remaining rank on each side. So the survivors stay
+    /// connected, and each is watched, however many ranks die.
+    fn adopt_nearest(&mut self) {
+        let has_deaths = matches!(self.flooded.keys().next(), Some(Topic::Death(_)));
+        if !has_deaths || self.leaving {
             return;
         }
-        let (rank, size) = (self.rank, self.size);
+        let rank = self.rank;
+        let size = self.size;
         let mut ring = (1..size).map(|step| (rank + step) % size).filter(|r| !self.is_cut_off(*r));
         for nearest in [ring.next(), ring.next_back()].into_iter().flatten() {
             self.adopted.insert(nearest);
-            self.befriend(nearest);
-            self.stirred.insert(nearest);
+            self.add_peer(nearest);
+            self.dirty_peers.insert(nearest);
         }
     }
 
-    fn act_on(&mut self, sender: u32, message: Message) {
+    fn handle_message(&mut self, sender: u32, message: Message) {
         match message {
-            Message::Mail { channel, bytes } => {
-                if self.admit(channel, sender) {
-                    if self.inbox(channel).is_none() {
-                        self.early_mail.push_back((channel, sender, bytes.clone()));
+            Message::Direct { channel, bytes } => {
+                if self.accept_sender(channel, sender) {
+                    if self.handler(channel).is_none() {
+                        self.early_message.push_back((channel, sender, bytes.clone()));
                     }
-                    self.post(channel, Event::Mail { from: sender, bytes });
+                    self.deliver(channel, Event::Message { from: sender, bytes });
                 }
             }
-            Message::Council { channel, letter } => {
-                if self.admit(channel, sender) {
-                    self.in_council(channel, |council| council.receive(sender, letter));
+            Message::Agreement { channel, message: inner } => {
+                if self.accept_sender(channel, sender) {
+                    self.with_agreement(channel, |agreement| agreement.receive(sender, inner));
                 }
             }
             Message::Closed { channel } => {
-                self.in_council(channel, |council| council.discount(sender));
-                self.post_gone(channel, sender, Gone::Closed);
+                self.with_agreement(channel, |agreement| agreement.mark_non_voting(sender));
+                self.deliver_gone(channel, sender, Gone::Closed);
                 self.note_abandoned(channel, sender);
             }
             Message::LeftOut { channel, rank, ref why } => {
                 if rank < self.size && self.flood(Topic::LeftOut(channel, rank), &message, sender) {
-                    self.in_council(channel, |council| council.lose(rank, || why.clone()));
+                    self.with_agreement(channel, |agreement| {
+                        agreement.mark_absent(rank, || why.clone())
+                    });
                 }
             }
-            Message::Notice { channel, from, number, ref bytes } => {
+            Message::Announcement { channel, from, number, ref bytes } => {
                 let is_new = from < self.size
                     && from != self.rank
-                    && self.seen_notices.entry(from).or_default().insert(number);
-                if is_new && self.flood(Topic::Notice(channel), &message, sender) {
-                    self.post(channel, Event::Notice { from, bytes: bytes.clone() });
+                    && self.seen_announcements.entry(from).or_default().insert(number);
+                if is_new && self.flood(Topic::Announcement(channel), &message, sender) {
+                    self.deliver(channel, Event::Announcement { from, bytes: bytes.clone() });
                 }
             }
             Message::Died { rank, ref how } => {
                 if rank < self.size && self.flood(Topic::Death(rank), &message, sender) {
-                    self.part(rank, Gone::Died(how.clone()));
+                    self.mark_gone(rank, Gone::Died(how.clone()));
                 }
             }
             Message::Goodbye => {
                 self.note_ended(sender);
-                self.part(sender, Gone::Closed);
+                self.mark_gone(sender, Gone::Closed);
             }
             Message::Refused { rank } => {
                 let is_new = rank < self.size && self.flood(Topic::Refused(rank), &message, sender);
@@ -305,7 +313,8 @@ impl State {
                 }
             }
             Message::Ended { rank } => {
-                // This may overtake the rank's last mail, so channels hear of it from its link.
+                // This may overtake the rank's last message, so channels hear of the end from its
+                // task.
                 if rank < self.size && self.flood(Topic::Ended(rank), &message, sender) {
                     self.note_ended(rank);
                 }
@@ -313,54 +322,55 @@ impl State {
         }
     }
 
-    /// Passes `message` to every peer but `source` if it is the first on its topic, and says so.
+    /// Forwards `message` to every peer but `source` if it is the first on its topic. Returns
+    /// whether it was.
     fn flood(&mut self, topic: Topic, message: &Message, source: u32) -> bool {
-        if self.news.contains_key(&topic) {
+        if self.flooded.contains_key(&topic) {
             return false;
         }
         for peer in Vec::from_iter(self.peers.keys().copied().filter(|peer| *peer != source)) {
             self.queue(peer, message.clone());
         }
-        self.news.insert(topic, message.clone());
+        self.flooded.insert(topic, message.clone());
         if !matches!(topic, Topic::Death(_) | Topic::Refused(_) | Topic::Ended(_)) {
-            self.passing.push_back(topic);
+            self.expiring.push_back(topic);
         }
-        if self.passing.len() > NEWS_KEPT + self.size as usize {
-            self.passing.pop_front().and_then(|oldest| self.news.remove(&oldest));
+        if self.expiring.len() > FLOODED_KEPT + self.size as usize {
+            self.expiring.pop_front().and_then(|oldest| self.flooded.remove(&oldest));
         }
         true
     }
 
-    /// A new peer first gets all the news, so it too hears of a failure before of a leaving.
-    fn befriend(&mut self, rank: u32) {
+    /// A new peer first gets all flooded messages, so it too hears of a failure before a goodbye.
+    fn add_peer(&mut self, rank: u32) {
         if !self.peers.contains_key(&rank) {
-            let news = self.news.values().cloned();
+            let flooded = self.flooded.values().cloned();
             let unacknowledged =
-                VecDeque::from_iter(news.chain(self.leaving.then_some(Message::Goodbye)));
-            let backlog = unacknowledged.iter().map(Message::weight).sum();
+                VecDeque::from_iter(flooded.chain(self.leaving.then_some(Message::Goodbye)));
+            let backlog = unacknowledged.iter().map(Message::memory_size).sum();
             self.peers.insert(rank, Peer { unacknowledged, backlog, ..Peer::default() });
-            self.stirred.insert(rank);
+            self.dirty_peers.insert(rank);
         }
     }
 
     fn queue(&mut self, to: u32, message: Message) {
         if !self.leaving && !self.is_cut_off(to) {
-            self.befriend(to);
-            self.stirred.insert(to);
+            self.add_peer(to);
+            self.dirty_peers.insert(to);
             let peer = self.peers.entry(to).or_default();
-            peer.backlog += message.weight();
+            peer.backlog += message.memory_size();
             if matches!(message, Message::LeftOut { rank, .. } if rank == to) {
                 peer.excluded_until = peer.acknowledged + peer.unacknowledged.len() as u64 + 1;
             }
             peer.unacknowledged.push_back(message);
             if peer.backlog > MAX_BACKLOG {
                 let how = format!(
-                    "it left {} MiB of mail from rank {} unread",
+                    "it left {} MiB of control messages from rank {} unread",
                     MAX_BACKLOG >> 20,
                     self.rank
                 );
-                self.part(to, Gone::Died(how.clone()));
-                self.act_on(self.rank, Message::Died { rank: to, how });
+                self.mark_gone(to, Gone::Died(how.clone()));
+                self.handle_message(self.rank, Message::Died { rank: to, how });
             }
         }
     }
@@ -371,45 +381,45 @@ mod tests {
     use super::*;
 
     #[test]
-    fn mail_that_is_never_acknowledged_is_bounded() {
+    fn unacknowledged_messages_are_bounded() {
         let mut state = State::new(0, 2);
         (0..1000).for_each(|_| state.send(0, 1, vec![0; 64 << 10]));
-        assert_eq!(state.fate(1), None);
+        assert_eq!(state.gone_reason(1), None);
         (0..100).for_each(|_| state.send(0, 1, vec![0; 64 << 10]));
-        let how = "it left 64 MiB of mail from rank 0 unread".into();
-        assert_eq!(state.fate(1), Some(&Gone::Died(how)));
+        let how = "it left 64 MiB of control messages from rank 0 unread".into();
+        assert_eq!(state.gone_reason(1), Some(&Gone::Died(how)));
         assert!(state.is_flushed());
     }
 
     #[test]
-    fn old_notices_are_forgotten_and_deaths_are_not() {
+    fn old_announcements_are_forgotten_and_deaths_are_not() {
         let mut state = State::new(0, 2);
         state.declare_dead(1, String::new());
         (0..1000).for_each(|channel| state.announce(channel, Vec::new()));
-        assert_eq!(state.news.len(), 1 + NEWS_KEPT + 2);
-        assert!(matches!(state.standing(1), Frame::Expelled(_)));
+        assert_eq!(state.flooded.len(), 1 + FLOODED_KEPT + 2);
+        assert!(matches!(state.status_frame(1), Frame::Expelled(_)));
     }
 
     #[test]
-    fn mail_is_kept_only_for_the_latest_channels_that_their_senders_have_closed() {
+    fn messages_are_kept_only_for_the_latest_channels_that_their_senders_have_closed() {
         let mut state = State::new(0, 3);
-        state.act_on(2, Message::Mail { channel: 2, bytes: vec![1] });
+        state.handle_message(2, Message::Direct { channel: 2, bytes: vec![1] });
         for channel in 1..=1000 {
-            state.act_on(1, Message::Mail { channel, bytes: vec![1] });
-            state.act_on(1, Message::Closed { channel });
+            state.handle_message(1, Message::Direct { channel, bytes: vec![1] });
+            state.handle_message(1, Message::Closed { channel });
         }
-        let is_held = [1, 2, 744, 745, 1000].map(|channel| state.mailboxes.contains_key(&channel));
+        let is_held = [1, 2, 744, 745, 1000].map(|channel| state.channels.contains_key(&channel));
         assert_eq!(is_held, [false, true, false, true, true]);
     }
 
     #[test]
-    fn a_forgotten_notice_that_comes_by_another_route_is_not_flooded_again() {
+    fn a_forgotten_announcement_that_comes_by_another_route_is_not_flooded_again() {
         let mut state = State::new(0, 4);
         for sender in [1, 2] {
             for channel in 0..1000 {
-                let notice =
-                    Message::Notice { channel, from: 1, number: channel + 1, bytes: vec![] };
-                state.receive(sender, Frame::Message(channel, notice));
+                let announcement =
+                    Message::Announcement { channel, from: 1, number: channel + 1, bytes: vec![] };
+                state.receive(sender, Frame::Message(channel, announcement));
             }
         }
         assert_eq!(state.peers[&3].unacknowledged.len(), 1000);

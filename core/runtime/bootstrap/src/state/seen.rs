@@ -1,9 +1,10 @@
-//! Remembers which of a rank's notices have been seen, after their texts are forgotten.
+//! Remembers which of a rank's announcements have been seen, after their contents are forgotten.
 
 use std::collections::BTreeSet;
 
-/// A gap stays open until this many later numbers are seen. Gaps arise where a new connection brings
-/// a rank's latest notices first, and they never close where another rank's notice won.
+/// A gap stays open until this many later numbers are seen. Gaps arise where a new connection
+/// brings a rank's latest announcements first. They never close where another rank's announcement
+/// came first on its channel.
 const OUT_OF_ORDER: usize = 4096;
 
 /// A set of numbers from 1, which mostly come in order.

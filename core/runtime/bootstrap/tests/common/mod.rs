@@ -1,4 +1,4 @@
-//! Ranks as threads, and inboxes that tests can wait on.
+//! Ranks as threads, and event handlers that tests can wait on.
 
 // Each test program uses its own part of this.
 #![allow(dead_code)]
@@ -8,25 +8,27 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use oxccl_bootstrap::{Channel, Error, Event, Gone, Inbox, Job, Meeting, Seat};
+use oxccl_bootstrap::{
+    ControlChannel, Error, Event, EventHandler, Gone, Job, JoinArgs, Rendezvous,
+};
 use socket2::{Domain, Socket, Type};
 
 /// How long a test waits for something that must happen.
 pub(crate) const LONG: Duration = Duration::from_secs(30);
 pub(crate) const KEY: &str = "correct horse battery staple";
 
-pub(crate) fn seat(rank: u32, size: u32) -> Seat {
-    Seat {
+pub(crate) fn join_args(rank: u32, size: u32) -> JoinArgs {
+    JoinArgs {
         rank,
         size,
         host_name: format!("host{rank}"),
-        card: vec![rank as u8; 1024],
+        peer_info: vec![rank as u8; 1024],
         agreed: vec![("ALGO".into(), "ring".into())],
         timeout: Some(LONG),
         peer_timeout: Some(LONG),
         ports: Default::default(),
         key: None,
-        founders: None,
+        existing_ranks: None,
     }
 }
 
@@ -49,8 +51,8 @@ impl Port {
         Ok(Port { address: socket.local_addr()?.as_socket().unwrap(), _held: socket })
     }
 
-    pub(crate) fn join(&self, seat: Seat) -> Result<Job, Error> {
-        join_at("127.0.0.1", self.address.port(), seat)
+    pub(crate) fn join(&self, join_args: JoinArgs) -> Result<Job, Error> {
+        join_at("127.0.0.1", self.address.port(), join_args)
     }
 
     /// Connects as soon as something listens here.
@@ -59,8 +61,8 @@ impl Port {
     }
 }
 
-pub(crate) fn join_at(host: &str, port: u16, seat: Seat) -> Result<Job, Error> {
-    Job::join(Meeting::Address { host, port, key: KEY, one_host: false }, seat)
+pub(crate) fn join_at(host: &str, port: u16, join_args: JoinArgs) -> Result<Job, Error> {
+    Job::join(Rendezvous::Address { host, port, key: KEY, one_host: false }, join_args)
 }
 
 /// Runs `work` on every item at once, each on a thread.
@@ -77,7 +79,7 @@ pub(crate) fn each<I: Send, T: Send>(
 
 pub(crate) fn job_of(size: u32) -> Vec<Job> {
     let port = Port::new();
-    each(0..size, |rank| port.join(seat(rank, size)).unwrap())
+    each(0..size, |rank| port.join(join_args(rank, size)).unwrap())
 }
 
 #[track_caller]
@@ -95,28 +97,28 @@ pub(crate) fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
 /// Passes events on, and answers "ping" with "pong".
 pub(crate) struct Forward(pub(crate) mpsc::Sender<Event>);
 
-impl Inbox for Forward {
+impl EventHandler for Forward {
     fn deliver(&self, event: Event) -> Option<Vec<u8>> {
-        let ping = matches!(&event, Event::Mail { bytes, .. } if bytes == b"ping");
+        let ping = matches!(&event, Event::Message { bytes, .. } if bytes == b"ping");
         self.0.send(event).ok();
         ping.then(|| b"pong".to_vec())
     }
 }
 
 /// An open channel and what it has received.
-pub(crate) struct Line {
-    pub(crate) channel: Channel,
+pub(crate) struct TestChannel {
+    pub(crate) channel: ControlChannel,
     pub(crate) events: mpsc::Receiver<Event>,
 }
 
-impl Line {
-    pub(crate) fn open(job: &Job, id: u64) -> Line {
+impl TestChannel {
+    pub(crate) fn open(job: &Job, id: u64) -> TestChannel {
         let (sender, events) = mpsc::channel();
-        Line { channel: job.open(id, Arc::new(Forward(sender))), events }
+        TestChannel { channel: job.open(id, Arc::new(Forward(sender))), events }
     }
 
-    pub(crate) fn on_all(jobs: &[Job], id: u64) -> Vec<Line> {
-        jobs.iter().map(|job| Line::open(job, id)).collect()
+    pub(crate) fn on_all(jobs: &[Job], id: u64) -> Vec<TestChannel> {
+        jobs.iter().map(|job| TestChannel::open(job, id)).collect()
     }
 
     pub(crate) fn send(&self, to: u32, text: &str) {
@@ -134,12 +136,12 @@ impl Line {
     }
 }
 
-pub(crate) fn mail(from: u32, text: &str) -> Event {
-    Event::Mail { from, bytes: text.into() }
+pub(crate) fn message(from: u32, text: &str) -> Event {
+    Event::Message { from, bytes: text.into() }
 }
 
-pub(crate) fn notice(from: u32, text: &str) -> Event {
-    Event::Notice { from, bytes: text.into() }
+pub(crate) fn announcement(from: u32, text: &str) -> Event {
+    Event::Announcement { from, bytes: text.into() }
 }
 
 pub(crate) fn closed(rank: u32) -> Event {

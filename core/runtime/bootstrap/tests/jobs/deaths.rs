@@ -5,7 +5,7 @@ use std::process::{Child, ChildStderr, Command, Stdio};
 use std::thread;
 use std::time::Duration;
 
-use oxccl_bootstrap::{Error, Event, Gone, Job, Seat};
+use oxccl_bootstrap::{Error, Event, Gone, Job, JoinArgs};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::common::*;
@@ -14,20 +14,20 @@ const SIZE: u32 = 12;
 const PEER_TIMEOUT: Duration = Duration::from_secs(3);
 const ROLE: &str = "MEMBERSHIP_TEST_VICTIM";
 
-fn impatient(rank: u32, peer_timeout: Duration) -> Seat {
-    Seat { peer_timeout: Some(peer_timeout), ..seat(rank, SIZE) }
+fn args_with_timeout(rank: u32, peer_timeout: Duration) -> JoinArgs {
+    JoinArgs { peer_timeout: Some(peer_timeout), ..join_args(rank, SIZE) }
 }
 
 /// In the child, joins and reports events on standard error until killed.
 fn serve_if_victim(peer_timeout: Duration) {
     let Ok(role) = std::env::var(ROLE) else { return };
     let (port, rank) = role.split_once(' ').unwrap();
-    let seat = impatient(rank.parse().unwrap(), peer_timeout);
+    let args = args_with_timeout(rank.parse().unwrap(), peer_timeout);
     eprintln!("joining");
-    let line = Line::open(&join_at("127.0.0.1", port.parse().unwrap(), seat).unwrap(), 0);
+    let channel = TestChannel::open(&join_at("127.0.0.1", port.parse().unwrap(), args).unwrap(), 0);
     eprintln!("joined");
     loop {
-        eprintln!("{:?}", line.next());
+        eprintln!("{:?}", channel.next());
     }
 }
 
@@ -53,7 +53,7 @@ impl Victim {
         let port = Port::new();
         let mut victim = Victim::start(&port, rank);
         let others = (0..SIZE).filter(|other| *other != rank);
-        let jobs = each(others, |rank| port.join(impatient(rank, peer_timeout)).unwrap());
+        let jobs = each(others, |rank| port.join(args_with_timeout(rank, peer_timeout)).unwrap());
         victim.await_joining();
         (victim, jobs)
     }
@@ -89,15 +89,15 @@ fn a_killed_rank_is_named_everywhere() {
     serve_if_victim(LONG);
     for rank in [0, 7] {
         let (victim, jobs) = Victim::in_job(rank, LONG);
-        let lines = Line::on_all(&jobs, 1);
+        let channels = TestChannel::on_all(&jobs, 1);
         drop(victim);
-        lines.iter().for_each(|line| assert_death(line.next(), rank, "refused a new one"));
+        channels.iter().for_each(|channel| assert_death(channel.next(), rank, "refused a new one"));
         for id in [0, 2] {
-            for late in Line::on_all(&jobs, id) {
+            for late in TestChannel::on_all(&jobs, id) {
                 assert_death(late.events.try_recv().unwrap(), rank, "refused a new one");
             }
         }
-        lines.iter().for_each(Line::assert_quiet);
+        channels.iter().for_each(TestChannel::assert_quiet);
     }
 }
 
@@ -106,24 +106,24 @@ fn a_silent_rank_is_named_and_blames_nobody_on_waking() {
     let timeout = Duration::from_millis(1500);
     serve_if_victim(timeout);
     let (mut victim, jobs) = Victim::in_job(3, timeout);
-    let lines = Line::on_all(&jobs, 1);
+    let channels = TestChannel::on_all(&jobs, 1);
     thread::sleep(timeout * 3 / 2);
-    lines.iter().for_each(Line::assert_quiet);
+    channels.iter().for_each(TestChannel::assert_quiet);
     victim.signal(Signal::STOP);
-    lines.iter().for_each(|line| assert_death(line.next(), 3, "heard nothing"));
+    channels.iter().for_each(|channel| assert_death(channel.next(), 3, "heard nothing"));
     victim.signal(Signal::CONT);
     let report = victim.report();
     assert!(report.starts_with("Gone { rank: 3, why: Died("), "{report}");
-    lines.iter().for_each(Line::assert_quiet);
+    channels.iter().for_each(TestChannel::assert_quiet);
 }
 
-/// Starts rank 0 here, and a victim as rank 1, which it gives time to check in.
-fn with_victim_checked_in<T>(
+/// Starts rank 0 here and a victim as rank 1, and gives the victim time to register.
+fn with_victim_registered<T>(
     port: &Port,
     then: impl FnOnce(Victim) -> T,
 ) -> (Result<Job, Error>, T) {
     thread::scope(|scope| {
-        let host = scope.spawn(|| port.join(impatient(0, PEER_TIMEOUT)));
+        let host = scope.spawn(|| port.join(args_with_timeout(0, PEER_TIMEOUT)));
         drop(port.connect());
         let mut victim = Victim::start(port, 1);
         assert_eq!(victim.report(), "joining");
@@ -134,38 +134,38 @@ fn with_victim_checked_in<T>(
 }
 
 #[test]
-fn a_rank_that_dies_after_checking_in_is_named_before_the_rest_have_come() {
+fn a_rank_that_dies_after_registering_is_named_before_the_rest_register() {
     serve_if_victim(LONG);
-    let error = with_victim_checked_in(&Port::new(), drop).0.unwrap_err();
+    let error = with_victim_registered(&Port::new(), drop).0.unwrap_err();
     assert!(error.to_string().starts_with("rank 1 on host1 died during start-up"), "{error}");
 }
 
 #[test]
-fn the_roster_passes_a_rank_that_stopped_after_checking_in() {
+fn the_rank_table_bypasses_a_rank_that_stopped_after_registering() {
     serve_if_victim(LONG);
     let port = Port::new();
-    let (host, (mut jobs, _victim)) = with_victim_checked_in(&port, |victim| {
+    let (host, (mut jobs, _victim)) = with_victim_registered(&port, |victim| {
         victim.signal(Signal::STOP);
-        (each(2..SIZE, |rank| port.join(impatient(rank, PEER_TIMEOUT)).unwrap()), victim)
+        (each(2..SIZE, |rank| port.join(args_with_timeout(rank, PEER_TIMEOUT)).unwrap()), victim)
     });
     jobs.push(host.unwrap());
-    for line in Line::on_all(&jobs, 0) {
-        assert_death(line.next(), 1, "could not reach it");
-        line.assert_quiet();
+    for channel in TestChannel::on_all(&jobs, 0) {
+        assert_death(channel.next(), 1, "could not reach it");
+        channel.assert_quiet();
     }
 }
 
 #[test]
-fn ranks_stop_waiting_when_the_meeting_point_dies() {
+fn ranks_stop_waiting_when_the_server_dies() {
     serve_if_victim(LONG);
     let port = Port::new();
     let victim = Victim::start(&port, 0);
     drop(port.connect());
     thread::scope(|scope| {
-        let guest = scope.spawn(|| port.join(seat(1, SIZE)).unwrap_err());
+        let joiner = scope.spawn(|| port.join(join_args(1, SIZE)).unwrap_err());
         thread::sleep(Duration::from_secs(2));
         drop(victim);
-        let error = guest.join().unwrap();
+        let error = joiner.join().unwrap();
         assert!(error.to_string().starts_with("rank 0 on host0 died during start-up"), "{error}");
     });
 }
@@ -176,14 +176,14 @@ fn a_rank_whose_neighbours_have_all_died_is_still_watched() {
     let port = Port::new();
     // Rank 5 is no neighbour of rank 0.
     let mut victims = Vec::from_iter((1..SIZE).map(|rank| Victim::start(&port, rank)));
-    let line = Line::open(&port.join(impatient(0, PEER_TIMEOUT)).unwrap(), 0);
+    let channel = TestChannel::open(&port.join(args_with_timeout(0, PEER_TIMEOUT)).unwrap(), 0);
     victims.iter_mut().for_each(Victim::await_joining);
     let last = victims.remove(4);
     for victim in victims {
         drop(victim);
-        assert!(matches!(line.next(), Event::Gone { rank, .. } if rank != 5));
+        assert!(matches!(channel.next(), Event::Gone { rank, .. } if rank != 5));
     }
     last.signal(Signal::STOP);
     let is_last = |event: &Event| matches!(event, Event::Gone { rank: 5, .. });
-    assert_death(std::iter::repeat_with(|| line.next()).find(is_last).unwrap(), 5, "rank 0");
+    assert_death(std::iter::repeat_with(|| channel.next()).find(is_last).unwrap(), 5, "rank 0");
 }

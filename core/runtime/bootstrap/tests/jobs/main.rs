@@ -4,5 +4,5 @@ mod channels;
 #[path = "../common/mod.rs"]
 mod common;
 mod deaths;
-mod meeting;
-mod strangers;
+mod rendezvous;
+mod unauthenticated;

@@ -111,7 +111,7 @@ fn a_rank_that_is_killed_during_start_up_is_named() {
         let variables = [("VICTIM", &*victim.to_string()), ("TRANSPORT", "0")];
         let log = [("NCCL_DEBUG", "INFO"), ("NCCL_DEBUG_SUBSYS", "BOOTSTRAP")];
         let mut cast = Cast::start(ranks, &[variables, log].concat());
-        (0..3).for_each(|rank| _ = cast.await_words(rank, "checked in"));
+        (0..3).for_each(|rank| _ = cast.await_words(rank, "registered"));
         kill_and_time(cast, victim, "during start-up");
     }
 }

@@ -23,12 +23,12 @@ fn leave_spare(spare: usize) -> usize {
     limit
 }
 
-/// The spares cover each step: the listeners, checking in, the roster, and the neighbours.
+/// The spares cover each step: the listeners, registering, the rank table, and the neighbours.
 #[test]
 fn a_rank_that_runs_out_names_its_limit_and_the_others_name_that_rank() {
     if is_rank() {
         let (config, victim) = (config().set("TIMEOUT", "20"), given::<usize>("VICTIM"));
-        // This starts the background thread, which has descriptors of its own.
+        // This starts the bootstrap thread, which has descriptors of its own.
         drop(config.threads(2).unwrap());
         let limit = (given::<usize>("RANK") == victim).then(|| leave_spare(given("SPARE")));
         reach("the start");

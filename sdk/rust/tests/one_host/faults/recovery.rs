@@ -213,7 +213,7 @@ fn a_new_rank_is_told_when_the_job_cannot_grow() {
             ErrorKind::PeerGone,
             &["rank 1", "has left"],
         );
-        // It hears why, unless it is so slow that the meeting point has closed.
+        // It hears why, unless it is so slow that the rendezvous server has closed.
         let error = newcomer.join().unwrap();
         let is_told = ["has left", "has closed"].iter().any(|why| error.to_string().contains(why));
         assert!(error.kind() == ErrorKind::Startup && is_told, "{error}");
@@ -244,7 +244,7 @@ fn a_rank_that_cannot_join_fails_the_growth_and_leaves_nobody_out() {
     threads(&common::config(), 2, |world| {
         let config = common::config().set("ALGO", ["", "nonesuch"][world.rank()]);
         let error = config.grow(&world, Some(id), 2).unwrap_err();
-        // Rank 0 hears why, unless it is so slow that the meeting point has closed.
+        // Rank 0 hears why, unless it is so slow that the rendezvous server has closed.
         let is_told = ["nonesuch", "has closed"].iter().any(|why| error.to_string().contains(why));
         assert!(is_told, "{error}");
         assert_made_of(&world.shrink(&[]).unwrap(), 0..2);

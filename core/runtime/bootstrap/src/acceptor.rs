@@ -1,4 +1,4 @@
-//! A listener that lets through only callers who prove that they know the secret.
+//! A listener that passes on only the connections that prove knowledge of the job's secret.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -11,55 +11,55 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::TcpListener;
 use tokio::task::{AbortHandle, JoinSet};
 
-use crate::fork::Private;
-use crate::handshake::{self, Failure, Identity};
+use crate::fork::CloseOnFork;
+use crate::handshake::{self, HandshakeError, Identity};
 use crate::net::{Listener, Stream};
 use crate::{Error, descriptors, wire};
 
-/// Beyond this many unproved callers the oldest is dropped. A rank that is hit dials again.
-const MAX_UNPROVED: usize = 128;
-/// This many are left to finish when no descriptor is free, or with few to spare none ever would.
-const MIN_UNPROVED: usize = 4;
+/// Beyond this many unfinished handshakes, the oldest is dropped. A rank that is dropped retries.
+const MAX_UNAUTHENTICATED: usize = 128;
+/// This many handshakes may finish when no descriptor is free. Otherwise none might ever finish.
+const MIN_UNAUTHENTICATED: usize = 4;
 
-pub(crate) struct Door {
-    listener: Private<TcpListener>,
+pub(crate) struct Acceptor {
+    listener: CloseOnFork<TcpListener>,
     identity: Identity,
-    /// Whom it stands for to a caller that does not know its token.
+    /// The identity shown to a client that has the secret but not this listener's token.
     public: Identity,
     frame_limit: usize,
-    handshakes: JoinSet<Result<Call, Failure>>,
+    handshakes: JoinSet<Result<Incoming, HandshakeError>>,
     by_age: VecDeque<AbortHandle>,
-    /// How many callers spoke our protocol with a wrong key or version.
-    pub(crate) turned_away: u32,
+    /// How many clients spoke our protocol with a wrong key or version.
+    pub(crate) rejected: u32,
 }
 
-/// A proved connection, and the first frame that came over it.
-pub(crate) struct Call {
+/// An authenticated connection, and the first frame that came over it.
+pub(crate) struct Incoming {
     pub(crate) from: u32,
     pub(crate) stream: Stream,
-    pub(crate) opening: Vec<u8>,
+    pub(crate) first_frame: Vec<u8>,
 }
 
-impl Call {
-    /// Tells the caller that its frame was acted on, and hangs up.
+impl Incoming {
+    /// Tells the client that its frame was handled, and closes the connection.
     pub(crate) async fn confirm(mut self) {
         self.stream.write_u8(1).await.ok();
     }
 
-    /// Gives the caller a frame, and hangs up.
+    /// Sends the client a frame, and closes the connection.
     pub(crate) fn reply<T: Serialize>(mut self, reply: &T) -> impl Future<Output = ()> + use<T> {
         let frame = wire::encode(reply);
         async move { drop(tokio::time::timeout(handshake::LIMIT, self.stream.write_all(&frame)).await) }
     }
 }
 
-impl Door {
+impl Acceptor {
     pub(crate) fn new(
         listener: Listener,
         [identity, public]: [Identity; 2],
         frame_limit: usize,
-    ) -> Result<Door, Error> {
-        Ok(Door {
+    ) -> Result<Acceptor, Error> {
+        Ok(Acceptor {
             listener: listener
                 .convert(TcpListener::from_std)
                 .map_err(Error::system("watch a listener"))?,
@@ -68,19 +68,19 @@ impl Door {
             frame_limit,
             handshakes: JoinSet::new(),
             by_age: VecDeque::new(),
-            turned_away: 0,
+            rejected: 0,
         })
     }
 
-    /// Waits for the next proved caller. Cancelling this loses none.
-    pub(crate) async fn next(&mut self) -> Call {
+    /// Waits for the next authenticated connection. Cancelling the wait loses no connection.
+    pub(crate) async fn next(&mut self) -> Incoming {
         loop {
             tokio::select! {
                 accepted = accept(&self.listener) => match accepted {
                     Ok(stream) => self.challenge(stream),
                     Err(error) => {
-                        oxccl_log::trace!(BOOTSTRAP, None, "could not accept a caller: {error}");
-                        self.make_room((self.handshakes.len() / 2).max(MIN_UNPROVED) + 1);
+                        oxccl_log::trace!(BOOTSTRAP, None, "could not accept a connection: {error}");
+                        self.make_room((self.handshakes.len() / 2).max(MIN_UNAUTHENTICATED) + 1);
                         tokio::time::sleep(Duration::from_millis(10)).await;
                     }
                 },
@@ -89,9 +89,9 @@ impl Door {
                         descriptors::note_progress();
                         return call;
                     }
-                    Ok(Err(failure @ (Failure::WrongKey | Failure::Version(_)))) => {
-                        oxccl_log::info!(BOOTSTRAP, None, "turned a caller away: {failure}");
-                        self.turned_away = self.turned_away.saturating_add(1);
+                    Ok(Err(failure @ (HandshakeError::WrongKey | HandshakeError::Version(_)))) => {
+                        oxccl_log::info!(BOOTSTRAP, None, "rejected a connection: {failure}");
+                        self.rejected = self.rejected.saturating_add(1);
                     }
                     _ => {}
                 },
@@ -106,13 +106,15 @@ impl Door {
     }
 
     fn challenge(&mut self, mut stream: Stream) {
-        let (identity, public, frame_limit) = (self.identity, self.public, self.frame_limit);
+        let identity = self.identity;
+        let public = self.public;
+        let frame_limit = self.frame_limit;
         let handshake = tokio::time::timeout(handshake::LIMIT, async move {
             let from = identity.answer(public, &mut stream).await?;
-            let opening = wire::read(&mut stream, frame_limit).await?;
-            Ok(Call { from, stream, opening })
+            let first_frame = wire::read(&mut stream, frame_limit).await?;
+            Ok(Incoming { from, stream, first_frame })
         });
-        self.make_room(MAX_UNPROVED);
+        self.make_room(MAX_UNAUTHENTICATED);
         let task = self.handshakes.spawn(async { handshake.await.map_err(io::Error::from)? });
         self.by_age.push_back(task);
     }
@@ -127,7 +129,7 @@ impl Door {
 
 async fn accept(listener: &TcpListener) -> io::Result<Stream> {
     poll_fn(|context| {
-        let accepted = Private::new(|| match listener.poll_accept(context) {
+        let accepted = CloseOnFork::new(|| match listener.poll_accept(context) {
             Poll::Ready(accepted) => Ok(accepted?.0),
             Poll::Pending => Err(io::ErrorKind::WouldBlock.into()),
         });

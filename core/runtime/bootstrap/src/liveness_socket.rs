@@ -1,40 +1,41 @@
 //! How a rank proves that another rank on its host has ended.
 //!
-//! Each rank binds an abstract Unix socket, its marker, for as long as it is in the job. The kernel
-//! frees the name when the process ends, and no firewall or stopped process can make it look free.
-//! Names belong to a network namespace, so only ranks that share one can see each other's.
+//! Each rank binds an abstract Unix socket, its liveness socket, for as long as it is in the job.
+//! The kernel frees the name when the process ends, and no firewall or stopped process can make the
+//! name look free. Names belong to a network namespace, so only ranks that share a namespace can
+//! see each other's sockets.
 
 use std::fs;
 use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
-use crate::fork::Private;
+use crate::fork::CloseOnFork;
 use crate::handshake::Token;
 
-/// Names one network namespace of one running kernel.
+/// Identifies one network namespace of one running kernel.
 pub(crate) type Namespace = [u8; 16];
 
-pub(crate) struct Marker {
+pub(crate) struct LivenessSocket {
     pub(crate) namespace: Namespace,
-    _socket: Private<UnixDatagram>,
+    _socket: CloseOnFork<UnixDatagram>,
 }
 
-impl Marker {
-    /// Binds the marker of the rank that has `token`, in the calling thread's namespace.
-    pub(crate) fn bind(token: &Token) -> io::Result<Marker> {
+impl LivenessSocket {
+    /// Binds the socket of the rank that has `token`, in the calling thread's namespace.
+    pub(crate) fn bind(token: &Token) -> io::Result<LivenessSocket> {
         let kernel = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
         let link = fs::read_link("/proc/thread-self/ns/net")?;
         let mut namespace = Namespace::default();
         let mut hasher = blake3::Hasher::new();
         hasher.update(kernel.as_bytes()).update(link.as_os_str().as_encoded_bytes());
         hasher.finalize_xof().fill(&mut namespace);
-        let _socket = Private::new(|| UnixDatagram::bind_addr(&address(token)?))?;
-        Ok(Marker { namespace, _socket })
+        let _socket = CloseOnFork::new(|| UnixDatagram::bind_addr(&address(token)?))?;
+        Ok(LivenessSocket { namespace, _socket })
     }
 }
 
-/// Whether the marker of the rank that has `token` is certainly gone from this namespace.
+/// Whether the socket of the rank that has `token` is certainly gone from this namespace.
 pub(crate) fn is_released(token: &Token) -> bool {
     let probe = || UnixDatagram::unbound()?.connect_addr(&address(token)?);
     probe().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)

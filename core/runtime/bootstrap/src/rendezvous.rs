@@ -1,4 +1,4 @@
-//! The three ways of finding a meeting point.
+//! The three ways of finding a rendezvous server.
 
 use std::{
     io,
@@ -10,17 +10,17 @@ use std::{
 use oxccl_ip::PortRange;
 
 use crate::{
-    Error, JobId, JobKey, Member, Reach,
-    fork::Private,
-    handshake::{Failure, Key},
+    Error, JobId, JobKey, RankInfo, Reach,
+    fork::CloseOnFork,
+    handshake::{HandshakeError, Key},
     net,
-    point::Point,
+    server::RendezvousServer,
     wire,
 };
 
 const STORE_KEY: &str = "oxccl-job-id";
 
-/// What a launcher offers for carrying the id.
+/// A launcher's key-value store, which carries the job id from rank 0 to the other ranks.
 pub trait Store {
     /// Makes `value` available to every rank under `key`.
     fn publish(&mut self, key: &str, value: &[u8]) -> io::Result<()>;
@@ -29,17 +29,17 @@ pub trait Store {
 }
 
 /// How the ranks find each other.
-pub enum Meeting<'a> {
+pub enum Rendezvous<'a> {
     /// Every rank was handed the id.
     Id(JobId),
     /// Rank 0 creates an id and publishes it; the others fetch it.
     Store {
-        /// Carries the id, under one fixed key.
+        /// The store, which holds the id under one fixed key.
         store: &'a mut dyn Store,
-        /// From where ranks may join.
+        /// The hosts from which ranks may join.
         reach: Reach,
     },
-    /// Rank 0 opens the meeting point at a known port; the others try until it answers.
+    /// Rank 0 starts the rendezvous server at a known port; the others retry until it answers.
     Address {
         /// Rank 0's host: a name, or an address with or without brackets. A loopback address or
         /// `localhost` implies `one_host`.
@@ -53,44 +53,44 @@ pub enum Meeting<'a> {
     },
 }
 
-/// Where a meeting point is said to be.
-pub(crate) struct Venue {
+/// Where a rendezvous server is said to be.
+pub(crate) struct ServerLocation {
     /// The addresses to try in order, or why there are none yet.
     pub(crate) addresses: Result<Vec<SocketAddr>, String>,
     pub(crate) reach: Reach,
     pub(crate) secret: Key,
-    /// Whether it comes from an id that was made with another job key than this rank's.
+    /// Whether the id was made with a different job key from this rank's.
     pub(crate) has_other_key: bool,
 }
 
-impl Meeting<'_> {
-    /// Does rank 0's part: opens the meeting point, unless there is one.
-    pub(crate) fn host(
+impl Rendezvous<'_> {
+    /// Starts the rendezvous server on rank 0, unless the id's creator already runs it.
+    pub(crate) fn start_server(
         &mut self,
         ports: PortRange,
         timeout: Option<Duration>,
         job_key: Option<&JobKey>,
-        member: &Member,
-    ) -> Result<Option<Point>, Error> {
-        let keeper = Some((0, member.clone()));
+        info: &RankInfo,
+    ) -> Result<Option<RendezvousServer>, Error> {
+        let owner = Some((0, info.clone()));
         match *self {
-            Meeting::Id(_) => Ok(None),
-            Meeting::Store { ref mut store, reach } => {
-                let (id, point) = JobId::open(reach, ports, timeout, job_key, keeper)?;
+            Rendezvous::Id(_) => Ok(None),
+            Rendezvous::Store { ref mut store, reach } => {
+                let (id, server) = JobId::open(reach, ports, timeout, job_key, owner)?;
                 if let Err(cause) = store.publish(STORE_KEY, &id.to_bytes()) {
-                    point.close(Duration::ZERO)?;
+                    server.close(Duration::ZERO)?;
                     return Err(Error::system("publish the job id in the launcher's store")(cause));
                 }
-                *self = Meeting::Id(id);
-                Ok(Some(point))
+                *self = Rendezvous::Id(id);
+                Ok(Some(server))
             }
-            Meeting::Address { host, port, key, one_host } => {
+            Rendezvous::Address { host, port, key, one_host } => {
                 let action = format!(
-                    "open the meeting point on port {port} (is another job or rank 0 using it?)"
+                    "open the rendezvous server on port {port} (is another job or rank 0 using it?)"
                 );
                 let (listener, _) = net::listen(loopback(host, one_host), checked(port)?)
                     .map_err(Error::system(action))?;
-                Point::open(listener, secret_from(key), timeout, keeper).map(Some)
+                RendezvousServer::open(listener, secret_from(key), timeout, owner).map(Some)
             }
         }
     }
@@ -99,37 +99,44 @@ impl Meeting<'_> {
         &mut self,
         job_key: Option<&JobKey>,
         timeout: Option<Duration>,
-    ) -> Result<Venue, Error> {
+    ) -> Result<ServerLocation, Error> {
         let id = match *self {
-            Meeting::Id(ref id) => id.clone(),
-            Meeting::Store { ref mut store, .. } => fetch(*store, timeout)?,
-            Meeting::Address { host, port, key, one_host } => {
-                let (port, secret) = (checked(port)?, secret_from(key));
+            Rendezvous::Id(ref id) => id.clone(),
+            Rendezvous::Store { ref mut store, .. } => fetch(*store, timeout)?,
+            Rendezvous::Address { host, port, key, one_host } => {
+                let port = checked(port)?;
+                let secret = secret_from(key);
                 let (addresses, reach) = match loopback(host, one_host) {
                     Some(ip) => (Ok(vec![(ip, port).into()]), Reach::ThisHost),
                     None => (resolve(host, port), Reach::Network),
                 };
-                return Ok(Venue { addresses, reach, secret, has_other_key: false });
+                return Ok(ServerLocation { addresses, reach, secret, has_other_key: false });
             }
         };
-        Ok(Venue {
+        Ok(ServerLocation {
             addresses: Ok(vec![id.address]),
             reach: id.reach,
             secret: id.secret(job_key),
-            has_other_key: !id.goes_with(job_key),
+            has_other_key: !id.matches_key(job_key),
         })
     }
 
-    /// Fails unless another attempt could go better.
-    pub(crate) fn may_retry(&self, point: SocketAddr, failure: Failure) -> Result<(), Error> {
+    /// Fails unless a retry could succeed.
+    pub(crate) fn may_retry(
+        &self,
+        server: SocketAddr,
+        failure: HandshakeError,
+    ) -> Result<(), Error> {
         match (self, failure) {
-            (_, Failure::Version(theirs)) => Err(Error::Version { ours: wire::VERSION, theirs }),
+            (_, HandshakeError::Version(theirs)) => {
+                Err(Error::Version { ours: wire::VERSION, theirs })
+            }
             // The store may still hold an earlier job's id.
-            (Meeting::Store { .. }, _) => Ok(()),
-            (_, Failure::WrongKey) => Err(Error::WrongKey(point)),
-            (Meeting::Id(_), failure) if failure.is_refusal() => Err(Error::Closed(point)),
-            (_, Failure::Foreign) => Err(Error::Foreign(point)),
-            (_, Failure::Io(_)) => Ok(()),
+            (Rendezvous::Store { .. }, _) => Ok(()),
+            (_, HandshakeError::WrongKey) => Err(Error::WrongKey(server)),
+            (Rendezvous::Id(_), failure) if failure.is_refusal() => Err(Error::Closed(server)),
+            (_, HandshakeError::Foreign) => Err(Error::Foreign(server)),
+            (_, HandshakeError::Io(_)) => Ok(()),
         }
     }
 }
@@ -148,7 +155,7 @@ fn fetch(store: &mut dyn Store, timeout: Option<Duration>) -> Result<JobId, Erro
 
 fn checked(port: u16) -> Result<u16, Error> {
     match port {
-        0 => Err(Error::Invalid("the meeting point's port is 0; choose a free port".into())),
+        0 => Err(Error::Invalid("the rendezvous server's port is 0; choose a free port".into())),
         _ => Ok(port),
     }
 }
@@ -158,22 +165,22 @@ pub(crate) fn secret_from(key: &str) -> Key {
 }
 
 fn unbracketed(host: &str) -> &str {
-    host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host)
+    host.strip_prefix('[').and_then(|start_server| start_server.strip_suffix(']')).unwrap_or(host)
 }
 
-/// The loopback address to meet at, if the job is known to be on one host.
+/// The server's loopback address, if the job is known to be on one host.
 fn loopback(host: &str, one_host: bool) -> Option<IpAddr> {
     let literal = unbracketed(host).parse::<IpAddr>().ok().map(|ip| ip.to_canonical());
     let implied = one_host || host.eq_ignore_ascii_case("localhost");
     literal.filter(IpAddr::is_loopback).or(implied.then_some(Ipv4Addr::LOCALHOST.into()))
 }
 
-/// IPv4 comes first, so a rank that arrives over IPv6 is known to have nothing else.
+/// IPv4 comes first, so a rank that arrives over IPv6 is known to have no IPv4 route.
 pub(crate) fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>, String> {
     let found = (unbracketed(host), port).to_socket_addrs();
     let unresolved = |error| {
         // A resolver that could open no file may say only that the name is unknown.
-        drop(Private::new(UnixDatagram::unbound));
+        drop(CloseOnFork::new(UnixDatagram::unbound));
         format!("{host}: {error}")
     };
     let mut addresses = Vec::from_iter(found.map_err(unresolved)?);

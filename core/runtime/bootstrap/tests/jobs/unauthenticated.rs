@@ -1,17 +1,18 @@
-//! What those without the secret can do and see.
+//! What clients without the secret can do and see.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::thread;
 use std::time::Duration;
 
-use oxccl_bootstrap::{Job, JobId, Meeting, Reach};
+use oxccl_bootstrap::{Job, JobId, Reach, Rendezvous};
 
 use crate::common::*;
 
 /// Copies one direction of a connection, and returns what passed.
 fn relay(mut from: &TcpStream, mut to: &TcpStream) -> Vec<u8> {
-    let (mut seen, mut buffer) = (Vec::new(), [0; 4096]);
+    let mut seen = Vec::new();
+    let mut buffer = [0; 4096];
     while let Ok(count @ 1..) = from.read(&mut buffer) {
         seen.extend(&buffer[..count]);
         to.write_all(&buffer[..count]).ok();
@@ -20,25 +21,26 @@ fn relay(mut from: &TcpStream, mut to: &TcpStream) -> Vec<u8> {
     seen
 }
 
-fn contains(bytes: &[u8], part: &[u8]) -> bool {
-    bytes.windows(part.len()).any(|window| window == part)
+fn contains(bytes: &[u8], mark_gone: &[u8]) -> bool {
+    bytes.windows(mark_gone.len()).any(|window| window == mark_gone)
 }
 
 #[test]
-fn strangers_that_idle_reset_or_send_junk_keep_nobody_out() {
+fn clients_that_idle_reset_or_send_junk_keep_nobody_out() {
     let port = Port::new();
     thread::scope(|scope| {
-        let host = scope.spawn(|| port.join(seat(0, 2)).unwrap());
+        let host = scope.spawn(|| port.join(join_args(0, 2)).unwrap());
         let idlers = Vec::from_iter((0..200).map(|_| port.connect()));
         socket2::SockRef::from(&port.connect()).set_linger(Some(Duration::ZERO)).unwrap();
         for junk in [&b"GET / HTTP/1.1\r\n\r\n"[..], &[0xff; 4096]] {
-            let (mut stranger, mut answer) = (port.connect(), Vec::new());
-            stranger.write_all(junk).unwrap();
-            stranger.read_to_end(&mut answer).ok();
+            let mut intruder = port.connect();
+            let mut answer = Vec::new();
+            intruder.write_all(junk).unwrap();
+            intruder.read_to_end(&mut answer).ok();
             assert_eq!(answer, []);
         }
-        let guest = port.join(seat(1, 2)).unwrap();
-        assert_eq!(guest.members(), host.join().unwrap().members());
+        let joiner = port.join(join_args(1, 2)).unwrap();
+        assert_eq!(joiner.ranks(), host.join().unwrap().ranks());
         for mut idler in idlers {
             assert_eq!(idler.read(&mut [0]).unwrap_or(0), 0);
         }
@@ -51,7 +53,7 @@ fn the_secret_stays_off_the_wire_and_a_recording_admits_nobody() {
     let proxy = TcpListener::bind("127.0.0.1:0").unwrap();
     // An id is 12 bytes of header, the address in postcard, the reach, the secret and a check.
     let bytes = id.to_bytes();
-    let (point, network, secret, check): (std::net::SocketAddr, bool, [u8; 32], [u8; 8]) =
+    let (server, network, secret, check): (std::net::SocketAddr, bool, [u8; 32], [u8; 8]) =
         postcard::from_bytes(&bytes[12..]).unwrap();
     let fields =
         postcard::to_stdvec(&(proxy.local_addr().unwrap(), network, secret, check)).unwrap();
@@ -60,18 +62,19 @@ fn the_secret_stays_off_the_wire_and_a_recording_admits_nobody() {
     detour[..header.len()].copy_from_slice(&header);
     let detour = JobId::from_bytes(&detour).unwrap();
 
-    let guest = thread::spawn(|| Job::join(Meeting::Id(detour), seat(1, 2)).unwrap());
-    let (near, far) = (proxy.accept().unwrap().0, TcpStream::connect(point).unwrap());
+    let joiner = thread::spawn(|| Job::join(Rendezvous::Id(detour), join_args(1, 2)).unwrap());
+    let near = proxy.accept().unwrap().0;
+    let far = TcpStream::connect(server).unwrap();
     let seen = each([(&near, &far), (&far, &near)], |(from, to)| relay(from, to));
-    assert!(contains(&seen[0], b"host1"), "the check-in was not recorded");
-    assert!(!secret.chunks(8).any(|part| seen.iter().any(|seen| contains(seen, part))));
+    assert!(contains(&seen[0], b"host1"), "the join request was not recorded");
+    assert!(!secret.chunks(8).any(|mark_gone| seen.iter().any(|seen| contains(seen, mark_gone))));
 
-    let mut replay = TcpStream::connect(point).unwrap();
+    let mut replay = TcpStream::connect(server).unwrap();
     replay.write_all(&seen[0]).unwrap();
     let mut answer = [1; 72];
     replay.read_exact(&mut answer).unwrap();
-    assert_eq!(answer[40..], [0; 32], "the meeting point gave its proof");
+    assert_eq!(answer[40..], [0; 32], "the rendezvous server gave its proof");
 
-    let host = Job::join(Meeting::Id(id), seat(0, 2)).unwrap();
-    assert_eq!(host.members(), guest.join().unwrap().members());
+    let host = Job::join(Rendezvous::Id(id), join_args(0, 2)).unwrap();
+    assert_eq!(host.ranks(), joiner.join().unwrap().ranks());
 }

@@ -1,4 +1,4 @@
-//! Councils under arbitrary schedules, in which ranks die, leave and are left out at any moment.
+//! Agreements under arbitrary schedules, in which ranks die, leave and are left out at any moment.
 
 use std::collections::VecDeque;
 
@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use super::*;
 
 enum Item {
-    Letter(Letter),
+    AgreementMsg(AgreementMsg),
     /// The rank at the other end is absent.
     Absent,
     /// A leader's announcement that this rank is left out.
@@ -15,23 +15,23 @@ enum Item {
 }
 
 struct World {
-    councils: Vec<Council>,
+    agreements: Vec<Agreement>,
     /// What is on its way from one rank to another.
     wires: BTreeMap<(u32, u32), VecDeque<Item>>,
-    /// News that may overtake letters: who has yet to hear of whom.
-    rumours: Vec<(u32, u32)>,
+    /// Losses that may overtake messages: the rank that has yet to hear, and the lost rank.
+    pending_losses: Vec<(u32, u32)>,
     entered: BTreeSet<u32>,
     ended: BTreeSet<u32>,
-    outcomes: BTreeMap<u32, Result<Accord, LeftOut>>,
+    outcomes: BTreeMap<u32, Result<Decision, LeftOut>>,
     needs_quorum: bool,
 }
 
 impl World {
     fn new(size: u32, needs_quorum: bool) -> World {
         World {
-            councils: (0..size).map(Council::new).collect(),
+            agreements: (0..size).map(Agreement::new).collect(),
             wires: BTreeMap::new(),
-            rumours: Vec::new(),
+            pending_losses: Vec::new(),
             entered: BTreeSet::new(),
             ended: BTreeSet::new(),
             outcomes: BTreeMap::new(),
@@ -40,22 +40,23 @@ impl World {
     }
 
     fn ranks(&self) -> std::ops::Range<u32> {
-        0..self.councils.len() as u32
+        0..self.agreements.len() as u32
     }
 
-    fn act(&mut self, rank: u32, action: impl FnOnce(&mut Council)) {
+    fn act(&mut self, rank: u32, action: impl FnOnce(&mut Agreement)) {
         if !self.ended.contains(&rank) {
-            let (everyone, council) = (self.ranks(), &mut self.councils[rank as usize]);
-            action(council);
-            for excluded in council.exclusions.drain(..) {
+            let everyone = self.ranks();
+            let agreement = &mut self.agreements[rank as usize];
+            action(agreement);
+            for excluded in agreement.exclusions.drain(..) {
                 for to in everyone.clone().filter(|to| *to != rank) {
                     self.wires.entry((rank, to)).or_default().push_back(Item::Excluded(excluded));
                 }
             }
-            for (to, letter) in council.outbox.drain(..) {
-                self.wires.entry((rank, to)).or_default().push_back(Item::Letter(letter));
+            for (to, message) in agreement.outbox.drain(..) {
+                self.wires.entry((rank, to)).or_default().push_back(Item::AgreementMsg(message));
             }
-            if let Some(outcome) = council.take_outcome() {
+            if let Some(outcome) = agreement.take_outcome() {
                 self.outcomes.entry(rank).or_insert(outcome);
             }
         }
@@ -65,23 +66,23 @@ impl World {
         let ranks = self.ranks().collect();
         let needs_quorum = self.needs_quorum;
         if self.entered.insert(rank) {
-            self.act(rank, |council| council.enter(ranks, &[], rank != 1, needs_quorum));
+            self.act(rank, |agreement| agreement.enter(ranks, &[], rank != 1, needs_quorum));
         }
     }
 
-    fn spread(&mut self, absent: u32) {
-        self.rumours.extend(self.ranks().map(|hearer| (hearer, absent)));
+    fn distribute(&mut self, absent: u32) {
+        self.pending_losses.extend(self.ranks().map(|hearer| (hearer, absent)));
     }
 
     /// Delivers one of the things that are on their way, and says whether there was any.
     fn deliver(&mut self, pick: usize) -> bool {
         self.wires.retain(|_, wire| !wire.is_empty());
-        let Some(pick) = pick.checked_rem(self.wires.len() + self.rumours.len()) else {
+        let Some(pick) = pick.checked_rem(self.wires.len() + self.pending_losses.len()) else {
             return false;
         };
         let ((from, to), item) = match pick.checked_sub(self.wires.len()) {
             Some(index) => {
-                let (hearer, absent) = self.rumours.swap_remove(index);
+                let (hearer, absent) = self.pending_losses.swap_remove(index);
                 ((absent, hearer), Item::Absent)
             }
             None => {
@@ -89,10 +90,10 @@ impl World {
                 (*ends, wire.pop_front().unwrap())
             }
         };
-        self.act(to, |council| match item {
-            Item::Letter(letter) => council.receive(from, letter),
-            Item::Absent => council.lose(from, String::new),
-            Item::Excluded(rank) => council.lose(rank, String::new),
+        self.act(to, |agreement| match item {
+            Item::AgreementMsg(message) => agreement.receive(from, message),
+            Item::Absent => agreement.mark_absent(from, String::new),
+            Item::Excluded(rank) => agreement.mark_absent(rank, String::new),
         });
         true
     }
@@ -102,21 +103,22 @@ proptest! {
     #![proptest_config(ProptestConfig::with_cases(3000))]
 
     #[test]
-    fn all_conclude_alike_whoever_goes_and_when(
+    fn all_decide_alike_whichever_ranks_are_lost(
         size in 1..10_u32,
         moves in prop::collection::vec((0..64, any::<usize>()), 0..200),
     ) {
         let mut world = World::new(size, false);
-        // The last rank is never lost, so the ranks do not fall into sides that each lose the other.
+        // The last rank is never lost, so the ranks do not fall into sides that each lose the
+        // other.
         let mut lost = BTreeSet::new();
         for (kind, pick) in moves {
             let rank = (pick % size as usize) as u32;
             let first_living = world.ranks().find(|rank| !lost.contains(rank)).unwrap();
             match (kind, if kind == 0 { first_living } else { rank }) {
                 (0..=2, rank) if rank + 1 < size => {
-                    // One that is left out runs on until it hears of it.
+                    // A rank that is left out keeps running until it hears of that.
                     world.ended.extend((kind < 2).then_some(rank));
-                    world.spread(rank);
+                    world.distribute(rank);
                     lost.insert(rank);
                 }
                 (3..=8, rank) if world.outcomes.contains_key(&rank) && world.ended.insert(rank) => {
@@ -139,19 +141,19 @@ proptest! {
             }
         }
 
-        let accord = world.outcomes[&(size - 1)].clone().unwrap();
+        let decision = world.outcomes[&(size - 1)].clone().unwrap();
         for rank in world.ranks() {
             match world.outcomes.get(&rank) {
-                Some(Ok(own)) => prop_assert_eq!(own, &accord),
+                Some(Ok(own)) => prop_assert_eq!(own, &decision),
                 _ => prop_assert!(lost.contains(&rank)),
             }
         }
-        prop_assert_eq!(accord.unanimous, !accord.ranks.contains(&1));
+        prop_assert_eq!(decision.unanimous, !decision.ranks.contains(&1));
     }
 
     /// Any rank may lose any other at any moment, one way or both, and may never tell a third.
     #[test]
-    fn however_the_ranks_are_cut_apart_all_that_carry_on_have_one_accord(
+    fn under_any_partition_all_ranks_that_continue_have_one_decision(
         size in 2..8_u32,
         moves in prop::collection::vec((0..32, any::<usize>(), any::<u8>()), 0..200),
     ) {
@@ -169,39 +171,43 @@ proptest! {
                 _ => false,
             });
             for (from, to) in Vec::from_iter(new_cuts) {
-                world.rumours.extend(cuts.insert((from, to)).then_some((to, from)));
+                world.pending_losses.extend(cuts.insert((from, to)).then_some((to, from)));
             }
             world.wires.retain(|ends, _| !cuts.contains(ends));
             match kind {
-                2 => world.act(rank, |council| council.give_up_after(Duration::ZERO)),
+                2 => world.act(rank, |agreement| agreement.give_up_after(Duration::ZERO)),
                 3..=10 => world.enter(rank),
                 _ => drop(world.deliver(pick)),
             }
         }
-        let accords = Vec::from_iter(world.outcomes.values().flatten());
-        prop_assert!(accords.windows(2).all(|pair| pair[0] == pair[1]), "{accords:?}");
+        let decisions = Vec::from_iter(world.outcomes.values().flatten());
+        prop_assert!(decisions.windows(2).all(|pair| pair[0] == pair[1]), "{decisions:?}");
     }
 }
 
 #[test]
-fn a_leader_that_has_come_is_given_twice_as_long() {
-    let (mut council, second) = (Council::new(2), Duration::from_secs(1));
-    council.enter([0, 1, 2].into(), &[], true, true);
-    assert_eq!(council.wait(second), Some((second, vec![0])));
-    council.receive(0, (0, Step::Summon));
-    assert_eq!(council.wait(second), Some((second / 2, vec![0])));
-    council.lose(0, String::new);
-    assert_eq!(council.wait(second), Some((second, vec![1])));
+fn a_leader_that_has_prepared_is_given_twice_as_long() {
+    let mut agreement = Agreement::new(2);
+    let second = Duration::from_secs(1);
+    agreement.enter([0, 1, 2].into(), &[], true, true);
+    assert_eq!(agreement.wait(second), Some((second, vec![0])));
+    agreement.receive(0, (0, MsgKind::Prepare));
+    assert_eq!(agreement.wait(second), Some((second / 2, vec![0])));
+    agreement.mark_absent(0, String::new);
+    assert_eq!(agreement.wait(second), Some((second, vec![1])));
 }
 
-/// What `rank` concludes alone among `ranks`, once it has `discounted` some and lost the others.
-fn alone(rank: u32, ranks: &[u32], discounted: &[u32]) -> Result<Vec<u32>, LeftOut> {
-    let mut council = Council::new(rank);
-    ranks.iter().filter(|other| **other != rank).for_each(|lost| council.lose(*lost, String::new));
-    council.enter(ranks.into(), &[], true, true);
-    discounted.iter().for_each(|rank| council.discount(*rank));
-    council.give_up_after(Duration::ZERO);
-    council.take_outcome().unwrap().map(|accord| accord.ranks)
+/// What `rank` decides alone among `ranks`, when all others are absent and some are `non_voting`.
+fn alone(rank: u32, ranks: &[u32], non_voting: &[u32]) -> Result<Vec<u32>, LeftOut> {
+    let mut agreement = Agreement::new(rank);
+    ranks
+        .iter()
+        .filter(|other| **other != rank)
+        .for_each(|lost| agreement.mark_absent(*lost, String::new));
+    agreement.enter(ranks.into(), &[], true, true);
+    non_voting.iter().for_each(|rank| agreement.mark_non_voting(*rank));
+    agreement.give_up_after(Duration::ZERO);
+    agreement.take_outcome().unwrap().map(|decision| decision.ranks)
 }
 
 #[test]
@@ -217,37 +223,39 @@ fn a_tie_goes_to_the_first_rank_that_may_be_alive() {
 
 #[test]
 fn ranks_that_one_agreement_left_out_do_not_count_in_the_next() {
-    let mut council = Council::new(0);
-    council.lose(3, String::new);
-    council.enter([0, 1, 2, 3].into(), &[], true, true);
-    let motion = Motion { present: Places(vec![0b0011]), unanimous: true };
-    council.receive(1, (0, Step::Commit(motion)));
-    assert_eq!(council.take_outcome().unwrap().unwrap().ranks, [0, 1]);
-    council.lose(1, String::new);
-    council.enter([0, 1, 2, 3].into(), &[], true, true);
-    assert_eq!(council.take_outcome().unwrap().unwrap().ranks, [0]);
+    let mut agreement = Agreement::new(0);
+    agreement.mark_absent(3, String::new);
+    agreement.enter([0, 1, 2, 3].into(), &[], true, true);
+    let proposal = Proposal { present: RankSet(vec![0b0011]), unanimous: true };
+    agreement.receive(1, (0, MsgKind::Commit(proposal)));
+    assert_eq!(agreement.take_outcome().unwrap().unwrap().ranks, [0, 1]);
+    agreement.mark_absent(1, String::new);
+    agreement.enter([0, 1, 2, 3].into(), &[], true, true);
+    assert_eq!(agreement.take_outcome().unwrap().unwrap().ranks, [0]);
 }
 
 #[test]
 fn ranks_that_a_follower_listed_stop_counting_once_they_have_had_time_to_answer() {
-    let (ranks, second) = (Arc::from([0, 1, 2, 3, 4]), Duration::from_secs(1));
-    let (mut leader, mut follower) = (Council::new(3), Council::new(4));
-    for (council, listed) in [(&mut leader, &[][..]), (&mut follower, &[0, 1, 2])] {
-        (0..3).for_each(|rank| council.lose(rank, String::new));
-        council.enter(Arc::clone(&ranks), listed, true, true);
+    let ranks = Arc::from([0, 1, 2, 3, 4]);
+    let second = Duration::from_secs(1);
+    let mut leader = Agreement::new(3);
+    let mut follower = Agreement::new(4);
+    for (agreement, listed) in [(&mut leader, &[][..]), (&mut follower, &[0, 1, 2])] {
+        (0..3).for_each(|rank| agreement.mark_absent(rank, String::new));
+        agreement.enter(Arc::clone(&ranks), listed, true, true);
     }
     let mut pass = |time| {
         leader.wait(time);
-        leader.discount_listed_after(second);
+        leader.mark_listed_non_voting_after(second);
         for _ in 0..4 {
-            follower.outbox.drain(..).for_each(|(_, letter)| leader.receive(4, letter));
-            let letters = leader.outbox.drain(..).filter(|(to, _)| *to == 4);
-            letters.for_each(|(_, letter)| follower.receive(3, letter));
+            follower.outbox.drain(..).for_each(|(_, message)| leader.receive(4, message));
+            let messages = leader.outbox.drain(..).filter(|(to, _)| *to == 4);
+            messages.for_each(|(_, message)| follower.receive(3, message));
         }
         [leader.take_outcome(), follower.take_outcome()]
     };
     assert_eq!(pass(Duration::ZERO), [None, None]);
     assert_eq!(pass(second / 2), [None, None]);
-    let accord = Some(Ok(Accord { ranks: vec![3, 4], unanimous: true }));
-    assert_eq!(pass(second / 2), [accord.clone(), accord]);
+    let decision = Some(Ok(Decision { ranks: vec![3, 4], unanimous: true }));
+    assert_eq!(pass(second / 2), [decision.clone(), decision]);
 }

@@ -1,0 +1,228 @@
+//! How a rank proves that a neighbour on another host has ended.
+//!
+//! A reset or a refused connection proves nothing, since a firewall sends the same. An orderly
+//! close (a FIN) does come from the peer's kernel, but a killed process sends a FIN only on a
+//! connection with no unread data. So two such neighbours keep a second connection, the liveness
+//! connection, on which nothing is ever sent. A live process only ever resets it, so an orderly
+//! close means that the process has ended.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use socket2::{SockRef, TcpKeepalive};
+use tokio::io::AsyncWriteExt;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use crate::handshake::{self, HandshakeError, Identity};
+use crate::message::Frame;
+use crate::net::Stream;
+use crate::{background, wire};
+
+/// Keeps an idle connection in the tables of firewalls.
+const KEEPALIVE: Duration = Duration::from_secs(60);
+
+pub(crate) struct LivenessConn {
+    stream: Stream,
+    /// Whether both ends see the same address and port for the client. If not, there may be a proxy
+    /// between them, and a close may be the proxy's.
+    is_direct: bool,
+}
+
+impl LivenessConn {
+    fn new(stream: Stream, is_direct: bool) -> LivenessConn {
+        SockRef::from(&*stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE)).ok();
+        LivenessConn { stream, is_direct }
+    }
+
+    /// Accepts a connection that opened with [`Frame::LivenessConn`] and the `client`'s own
+    /// address.
+    pub(crate) fn accept(stream: Stream, client: SocketAddr) -> LivenessConn {
+        let plain = |address: SocketAddr| (address.ip().to_canonical(), address.port());
+        let is_direct = stream.peer_addr().is_ok_and(|seen| plain(seen) == plain(client));
+        // If this write fails, the client gives up and connects again.
+        stream.try_write(&wire::encode(&Frame::LivenessConnAccepted { is_direct })).ok();
+        LivenessConn::new(stream, is_direct)
+    }
+
+    async fn connect(
+        endpoint: (Identity, SocketAddr),
+        rank: u32,
+    ) -> Result<LivenessConn, HandshakeError> {
+        // Wrap the stream before the peer hears what it is for, so that any failure resets it.
+        let mut liveness_conn =
+            LivenessConn::new(endpoint.0.connect(endpoint.1, rank).await?, false);
+        let first_frame = Frame::LivenessConn(liveness_conn.stream.local_addr()?);
+        liveness_conn.stream.write_all(&wire::encode(&first_frame)).await?;
+        let answer = wire::read(&mut liveness_conn.stream, wire::MAX_FRAME).await?;
+        let Frame::LivenessConnAccepted { is_direct } = wire::decode(&answer)? else {
+            return Err(io::Error::from(io::ErrorKind::ConnectionAborted).into());
+        };
+        liveness_conn.is_direct = is_direct;
+        Ok(liveness_conn)
+    }
+
+    /// Chooses whether closing the socket, as the end of this process does, resets the connection.
+    fn reset_on_close(&self, resets: bool) {
+        SockRef::from(&*self.stream).set_linger(resets.then_some(Duration::ZERO)).ok();
+    }
+}
+
+impl Drop for LivenessConn {
+    fn drop(&mut self) {
+        self.reset_on_close(true);
+    }
+}
+
+/// What the liveness connections to a peer show about that peer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Liveness {
+    /// There has been no liveness connection yet.
+    #[default]
+    Missing,
+    /// No connection has been closed with a FIN.
+    NotClosed,
+    /// A connection was closed, perhaps by a proxy.
+    ClosedIndirectly,
+    /// A connection was closed by the peer's kernel.
+    Closed,
+}
+
+/// The liveness connections to one peer. There are two if both ends connected.
+#[derive(Default)]
+pub(crate) struct LivenessConns {
+    held: Vec<LivenessConn>,
+    connecting: JoinSet<LivenessConn>,
+    liveness: Liveness,
+    is_withheld: bool,
+}
+
+impl LivenessConns {
+    pub(crate) fn add(&mut self, liveness_conn: LivenessConn) {
+        // Checking drops the dead connections that the new one replaces.
+        self.check();
+        self.hold(liveness_conn);
+    }
+
+    fn hold(&mut self, liveness_conn: LivenessConn) {
+        liveness_conn.reset_on_close(self.is_withheld);
+        self.held.push(liveness_conn);
+        self.liveness = Liveness::NotClosed;
+    }
+
+    /// Starts connecting to the peer's `endpoint` as `rank`, unless a connection exists or is being
+    /// made.
+    pub(crate) fn ensure(&mut self, endpoint: impl FnOnce() -> (Identity, SocketAddr), rank: u32) {
+        if !self.held.is_empty() || !self.connecting.is_empty() {
+            return;
+        }
+        let endpoint = endpoint();
+        self.connecting.spawn(async move {
+            let mut pause = Duration::ZERO;
+            loop {
+                if let Ok(Ok(made)) =
+                    timeout(handshake::LIMIT, LivenessConn::connect(endpoint, rank)).await
+                {
+                    return made;
+                }
+                pause = background::back_off(pause);
+                sleep(pause).await;
+            }
+        });
+    }
+
+    /// Chooses whether the peer is denied proof, if this process ends now.
+    pub(crate) fn withhold_proof(&mut self, is_withheld: bool) {
+        if self.is_withheld != is_withheld {
+            self.is_withheld = is_withheld;
+            self.check();
+            self.held.iter().for_each(|liveness_conn| liveness_conn.reset_on_close(is_withheld));
+        }
+    }
+
+    /// Polls each connection without waiting, and drops those that have ended.
+    pub(crate) fn check(&mut self) -> Liveness {
+        if let Some(Ok(connected)) = self.connecting.try_join_next() {
+            self.hold(connected);
+        }
+        self.held.retain(|liveness_conn| {
+            // A reset is reported once, and would read as an orderly close if the socket were kept.
+            match SockRef::from(&*liveness_conn.stream).peek(&mut [MaybeUninit::uninit()]) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return true,
+                Ok(0) if liveness_conn.is_direct => self.liveness = Liveness::Closed,
+                Ok(0) => self.liveness = Liveness::ClosedIndirectly,
+                _ => {}
+            }
+            false
+        });
+        self.liveness
+    }
+
+    /// Closes every socket before it returns, which dropping does not.
+    pub(crate) async fn close(&mut self) {
+        self.held.clear();
+        self.connecting.shutdown().await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{Ipv4Addr, TcpListener};
+
+    use super::*;
+    use crate::net;
+
+    /// What a liveness connection shows after the peer has called `end` on its side. The peer
+    /// reported a port that is `port_offset` higher than its real port.
+    fn evidence_after(port_offset: u16, end: fn(LivenessConns)) -> Liveness {
+        let observe = async move {
+            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+            let connected = net::connect(listener.local_addr().unwrap()).await.unwrap();
+            let accepted = listener.accept().unwrap().0;
+            accepted.set_nonblocking(true).unwrap();
+            let accepted = Stream::new(|| tokio::net::TcpStream::from_std(accepted)).unwrap();
+            accepted.writable().await.unwrap();
+
+            let mut client = connected.local_addr().unwrap();
+            client.set_port(client.port().wrapping_add(port_offset));
+            let mut own = LivenessConns::default();
+            let mut peers = LivenessConns::default();
+            own.add(LivenessConn::accept(accepted, client));
+            let mut liveness_conn = LivenessConn::new(connected, true);
+            wire::read(&mut liveness_conn.stream, wire::MAX_FRAME).await.unwrap();
+            peers.add(liveness_conn);
+
+            end(peers);
+            while !own.held.is_empty() {
+                own.check();
+                sleep(Duration::from_millis(1)).await;
+            }
+            own.check()
+        };
+        background::run(observe).unwrap()
+    }
+
+    /// Closes the sockets as a process's exit does, without running `LivenessConn`'s destructor.
+    fn exit(mut liveness_conns: LivenessConns) {
+        for liveness_conn in liveness_conns.held.drain(..) {
+            let liveness_conn = std::mem::ManuallyDrop::new(liveness_conn);
+            // SAFETY: the liveness connection is never used or dropped, so this is its stream's
+            // only owner.
+            drop(unsafe { std::ptr::read(&liveness_conn.stream) });
+        }
+    }
+
+    #[test]
+    fn only_the_end_of_a_process_that_is_reached_directly_is_proof() {
+        assert_eq!(evidence_after(0, exit), Liveness::Closed);
+        assert_eq!(evidence_after(1, exit), Liveness::ClosedIndirectly);
+        assert_eq!(evidence_after(0, drop), Liveness::NotClosed);
+        let exit_while_excluding = |mut liveness_conns: LivenessConns| {
+            liveness_conns.withhold_proof(true);
+            exit(liveness_conns);
+        };
+        assert_eq!(evidence_after(0, exit_while_excluding), Liveness::NotClosed);
+    }
+}

@@ -1,0 +1,351 @@
+//! The task that keeps one connection to one peer, and decides when that peer is gone.
+
+use std::{
+    io,
+    net::SocketAddr,
+    ops::ControlFlow::{self, Break, Continue},
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    sync::mpsc::UnboundedReceiver,
+    time::{Instant, Interval, MissedTickBehavior, interval_at, sleep, timeout},
+};
+
+use super::{
+    Node,
+    liveness_conn::{Liveness, LivenessConn, LivenessConns},
+};
+use crate::{
+    Gone, background, handshake::Token, liveness_socket, message::Frame, net::Stream, rank_table,
+    state::State, wire,
+};
+
+/// How long the higher rank of a pair waits for the lower to connect, when both want a connection.
+const HIGHER_RANK_DELAY: Duration = Duration::from_millis(50);
+/// How long a flooded death may take to arrive. After that, a missing rank is taken to have left.
+const FLOOD_DELAY: Duration = Duration::from_millis(250);
+/// How long a peer may refuse connections, with no proof that it has ended, before it is given up.
+const LONGEST_REFUSAL: Duration = Duration::from_secs(10);
+/// How long the last frame to a peer that is gone may take.
+const LAST_FRAME_TIMEOUT: Duration = Duration::from_millis(100);
+const MAX_HEARTBEAT: Duration = Duration::from_secs(2);
+const MIN_HEARTBEAT: Duration = Duration::from_millis(5);
+
+pub(crate) enum Signal {
+    /// There is something to send, or the peer is gone.
+    Wake,
+    /// The peer has connected to this rank.
+    Accepted(Stream),
+    /// The peer has opened a liveness connection.
+    LivenessConn(LivenessConn),
+}
+
+enum Connection {
+    Outgoing(Stream),
+    Incoming(Stream),
+}
+
+pub(crate) struct PeerTask {
+    node: Arc<Node>,
+    peer: u32,
+    is_neighbour: bool,
+    /// The token of the peer's liveness socket, if this rank can see that socket. Otherwise
+    /// liveness connections are used.
+    liveness_socket: Option<Token>,
+    liveness_conns: LivenessConns,
+    signals: UnboundedReceiver<Signal>,
+    heartbeat: Interval,
+    /// How long the peer has been silent. It is counted in heartbeats and not read from a clock, so
+    /// time that this process spent stopped does not count against the peer.
+    silence: Duration,
+    /// The wait before the next attempt to connect.
+    pause: Duration,
+}
+
+impl PeerTask {
+    pub(crate) fn new(node: Arc<Node>, peer: u32, signals: UnboundedReceiver<Signal>) -> PeerTask {
+        let period = node.rank_table.peer_timeout.map_or(MAX_HEARTBEAT, |timeout| timeout / 16);
+        let period = period.clamp(MIN_HEARTBEAT, MAX_HEARTBEAT);
+        let mut heartbeat = interval_at(Instant::now() + period, period);
+        heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let is_neighbour =
+            rank_table::neighbours(node.rank, node.rank_table.size()).contains(&peer);
+        let pause =
+            if is_neighbour && node.rank > peer { HIGHER_RANK_DELAY } else { Duration::ZERO };
+        PeerTask {
+            liveness_socket: node.rank_table.liveness_socket(node.rank, peer),
+            liveness_conns: LivenessConns::default(),
+            node,
+            peer,
+            is_neighbour,
+            signals,
+            heartbeat,
+            silence: Duration::ZERO,
+            pause,
+        }
+    }
+
+    pub(crate) async fn run(mut self) {
+        let mut next = self.connect().await;
+        while let Some(connection) = next {
+            next = match self.exchange(connection).await {
+                Continue(Some(replacement)) => Some(Connection::Incoming(replacement)),
+                Continue(None) => {
+                    let min_pause =
+                        if self.node.rank > self.peer { HIGHER_RANK_DELAY } else { Duration::ZERO };
+                    self.pause = background::back_off(self.pause).max(min_pause);
+                    self.connect().await
+                }
+                Break(()) => None,
+            };
+        }
+        self.liveness_conns.close().await;
+    }
+
+    /// Connects, or accepts the peer's connection, whichever comes first. Returns nothing if the
+    /// peer is gone.
+    async fn connect(&mut self) -> Option<Connection> {
+        let rank = self.node.rank;
+        let peer = self.peer;
+        let mut pause = self.pause;
+        let (identity, address) = self.node.rank_table.endpoint(&self.node.secret, peer);
+        let attempt = |pause: Duration| async move {
+            if !pause.is_zero() {
+                sleep(pause).await;
+            }
+            identity.connect(address, rank).await
+        };
+        let mut connecting = std::pin::pin!(attempt(pause));
+        // The sum of the pauses after refusals. Like `silence`, it is not read from a clock.
+        let mut refused_for = Duration::ZERO;
+        while !self.node.state().is_cut_off(peer) {
+            self.withhold_proof_while_excluding();
+            tokio::select! {
+                biased;
+                signal = self.signals.recv() => match signal? {
+                    Signal::Wake => {}
+                    Signal::Accepted(stream) => return Some(Connection::Incoming(stream)),
+                    Signal::LivenessConn(liveness_conn) => self.liveness_conns.add(liveness_conn),
+                },
+                outcome = &mut connecting => {
+                    let failure = match outcome {
+                        Ok(stream) => return Some(Connection::Outgoing(stream)),
+                        Err(failure) => failure,
+                    };
+                    oxccl_log::trace!(BOOTSTRAP, rank as usize, "connecting to rank {peer}: {failure}");
+                    pause = background::back_off(pause);
+                    if failure.is_refusal() {
+                        self.handle_refusal(address, refused_for);
+                        refused_for += pause;
+                    }
+                    connecting.set(attempt(pause));
+                }
+                _ = self.heartbeat.tick() => if let Some(limit) = self.count_silence() {
+                    self.give_up(format!("rank {rank} could not reach it at {address} for \
+                                          {limit:?}"));
+                },
+            }
+        }
+        None
+    }
+
+    /// Decides whether the peer is gone, now that it has refused connections for `refused_for`.
+    ///
+    /// Proof of its end is looked for only here. By now any connection to the peer has been read to
+    /// the end, so this rank knows whatever the peer had agreed to.
+    fn handle_refusal(&mut self, address: SocketAddr, refused_for: Duration) {
+        let rank = self.node.rank;
+        let peer = self.peer;
+        let liveness = self.liveness_conns.check();
+        let has_proof = liveness == Liveness::Closed
+            || self.liveness_socket.as_ref().is_some_and(liveness_socket::is_released);
+        let is_watched = self.is_watched();
+        let is_neighbour = self.is_neighbour;
+        let is_remote = self.liveness_socket.is_none();
+        let limit = self.node.peer_timeout.map_or(LONGEST_REFUSAL, |t| t.min(LONGEST_REFUSAL));
+        let refusal = |state: &State| match state.has_connected(peer) {
+            true => format!("its connection to rank {rank} closed and it refused a new one"),
+            false => {
+                format!("it registered, but refused a connection from rank {rank} to {address}")
+            }
+        };
+        let is_gone = self.node.update(|state| {
+            if state.is_leaving() || state.has_ended(peer) {
+                // A flooded death would have arrived before another rank's proof, so the peer left
+                // cleanly.
+                state.mark_gone(peer, Gone::Closed);
+            } else if is_watched {
+                // The peer should have sent this rank a goodbye. Before the first liveness
+                // connection is up, which is while the job starts, a refusal is the only evidence.
+                let is_starting = is_neighbour && is_remote && liveness == Liveness::Missing;
+                if has_proof {
+                    state.declare_dead(peer, format!("its process has ended: {}", refusal(state)));
+                    state.note_ended(peer);
+                } else if is_starting || liveness == Liveness::ClosedIndirectly {
+                    state.declare_dead(peer, refusal(state));
+                }
+            } else {
+                // The peer may have left cleanly, and told only the ranks that it was connected to.
+                if !has_proof {
+                    state.ask_about(peer);
+                }
+                if refused_for >= FLOOD_DELAY && (has_proof || state.is_job_ending()) {
+                    state.mark_gone(peer, Gone::Closed);
+                    if has_proof {
+                        state.note_ended(peer);
+                    }
+                }
+            }
+            state.is_cut_off(peer)
+        });
+        if !is_gone && refused_for >= limit {
+            self.give_up(format!(
+                "it refused connections from rank {rank} to {address} for {limit:?}"
+            ));
+        }
+    }
+
+    /// Moves frames until the peer is gone, or until the connection breaks or is replaced.
+    async fn exchange(&mut self, connection: Connection) -> ControlFlow<(), Option<Stream>> {
+        let rank = self.node.rank;
+        let peer = self.peer;
+        // When both ends connect at once, the lower rank keeps its own connection and drops the
+        // other.
+        let (mut stream, mut keeps_own) = match connection {
+            Connection::Outgoing(stream) => (stream, rank < peer),
+            Connection::Incoming(stream) => {
+                self.silence = Duration::ZERO;
+                (stream, false)
+            }
+        };
+        let (mut reader, mut writer) = stream.split();
+        let mut input = Vec::new();
+        let mut output = Vec::new();
+        let mut cursor = 0;
+        let mut ack_due = true;
+        let mut writable = true;
+        while !self.node.state().is_cut_off(peer) {
+            self.withhold_proof_while_excluding();
+            if self.opens_liveness_conn() {
+                self.liveness_conns
+                    .ensure(|| self.node.rank_table.endpoint(&self.node.secret, peer), rank);
+            }
+            if output.is_empty() {
+                self.fill(&mut output, &mut cursor, std::mem::take(&mut ack_due));
+            }
+            input.reserve(1024);
+            tokio::select! {
+                            read = reader.read_buf(&mut input) => {
+                                if !matches!(read, Ok(1..)) {
+                                    return Continue(None);
+                                }
+                                self.silence = Duration::ZERO;
+            self.pause = Duration::ZERO;
+            keeps_own = false;
+                                match self.handle_input(&mut input) {
+                                    Ok(had_messages) => ack_due |= had_messages,
+                                    Err(error) => {
+                                        oxccl_log::warn!(
+                                            rank as usize,
+                                            "dropped \
+            a control connection to rank {peer} that sent a malformed frame: {error}"
+                                        );
+                                        return Continue(None);
+                                    }
+                                }
+                            }
+                            written = writer.write(&output), if writable && !output.is_empty() => match written {
+                                Ok(count) => drop(output.drain(..count)),
+                                // Read on to the end: a goodbye may be waiting there.
+                                Err(_) => writable = false,
+                            },
+                            signal = self.signals.recv() => match signal {
+                                Some(Signal::Wake) => {}
+                                Some(Signal::Accepted(_)) if keeps_own => keeps_own = false,
+                                Some(Signal::Accepted(stream)) => return Continue(Some(stream)),
+                                Some(Signal::LivenessConn(liveness_conn)) => self.liveness_conns.add(liveness_conn),
+                                None => return Break(()),
+                            },
+                            _ = self.heartbeat.tick(), if self.is_neighbour || self.is_adopted() => {
+                                ack_due = true;
+                                self.liveness_conns.check();
+                                if !self.is_neighbour {
+                                    output.extend(wire::encode(&Frame::Ping));
+                                }
+                                if let Some(limit) = self.count_silence() {
+                                    self.give_up(format!("rank {rank} heard nothing from it for \
+                                                          {limit:?}"));
+                                }
+                            }
+                        }
+        }
+
+        // The peer is gone. If it was declared dead but still runs, this frame tells it so.
+        output.extend(wire::encode(&self.node.state().status_frame(peer)));
+        timeout(LAST_FRAME_TIMEOUT, writer.write_all(&output)).await.ok();
+        Break(())
+    }
+
+    fn fill(&self, output: &mut Vec<u8>, cursor: &mut u64, with_ack: bool) {
+        let state = self.node.state();
+        if with_ack {
+            output.extend(wire::encode(&state.status_frame(self.peer)));
+        }
+        while output.len() < wire::MAX_MESSAGE
+            && let Some(frame) = state.next_frame(self.peer, cursor)
+        {
+            output.extend(wire::encode(&frame));
+        }
+    }
+
+    /// Handles the complete frames in `input`, and returns whether any needs an acknowledgement.
+    fn handle_input(&self, input: &mut Vec<u8>) -> io::Result<bool> {
+        let mut rest = &input[..];
+        let mut had_messages = false;
+        while let Some(frame) = wire::take(&mut rest)? {
+            had_messages |= matches!(frame, Frame::Message(..) | Frame::Ping);
+            self.node.update(|state| state.receive(self.peer, frame));
+        }
+        input.drain(..input.len() - rest.len());
+        Ok(had_messages)
+    }
+
+    /// Adds one heartbeat of silence, and returns the peer timeout if that is about to run out. The
+    /// last heartbeat's time is left for flooding the death.
+    fn count_silence(&mut self) -> Option<Duration> {
+        self.silence += self.heartbeat.period();
+        self.node.peer_timeout.filter(|limit| self.silence + 2 * self.heartbeat.period() > *limit)
+    }
+
+    fn opens_liveness_conn(&self) -> bool {
+        self.liveness_socket.is_none()
+            && if self.is_neighbour { self.node.rank < self.peer } else { self.is_adopted() }
+    }
+
+    /// A peer that has yet to hear that it is left out must not get proof that this rank has ended.
+    /// It would count this rank as non-voting, although this rank may have voted to continue
+    /// without it.
+    fn withhold_proof_while_excluding(&mut self) {
+        let is_excluding = self.node.state().is_excluding(self.peer);
+        self.liveness_conns.withhold_proof(is_excluding);
+    }
+
+    /// Whether the peer would have sent this rank a goodbye, had it left cleanly.
+    fn is_watched(&self) -> bool {
+        self.is_neighbour || self.node.state().has_connected(self.peer)
+    }
+
+    fn is_adopted(&self) -> bool {
+        self.node.state().has_adopted(self.peer)
+    }
+
+    fn give_up(&self, how: String) {
+        match self.is_watched() || self.is_adopted() {
+            true => self.node.update(|state| state.declare_dead(self.peer, how)),
+            false => self.node.update(|state| state.mark_gone(self.peer, Gone::Died(how))),
+        }
+    }
+}

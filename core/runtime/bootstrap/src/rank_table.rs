@@ -1,0 +1,164 @@
+//! The table of a job's ranks, the overlay that connects them, and the table's distribution.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    task::JoinSet,
+    time::{Instant, sleep_until, timeout_at},
+};
+
+use crate::{
+    Error, background,
+    handshake::{HandshakeError, Identity, Key, SERVER, Token, retry},
+    liveness_socket::Namespace,
+    wire,
+};
+
+pub(crate) const MAX_RANKS: u32 = 1 << 16;
+pub(crate) const MAX_PEER_INFO: usize = 1024;
+pub(crate) const MAX_HOST_NAME: usize = 255;
+/// The least time that a rank is given to receive the table, however short the peer timeout.
+const MIN_DELIVERY_TIME: Duration = Duration::from_secs(5);
+
+/// What every rank knows about one rank.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RankInfo {
+    /// The name of the rank's host, for messages.
+    pub host_name: String,
+    /// The address at which the other ranks reach this rank.
+    pub address: IpAddr,
+    /// The opaque information that the rank gave about itself.
+    pub peer_info: Vec<u8>,
+    /// The network namespace of the rank's liveness socket, if it has such a socket.
+    pub(crate) namespace: Option<Namespace>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Self")]
+pub(crate) struct RankTable {
+    /// Distinguishes this run from others with the same secret.
+    pub(crate) nonce: Key,
+    /// The shortest of the ranks' peer timeouts, which paces everyone's heartbeats.
+    pub(crate) peer_timeout: Option<Duration>,
+    pub(crate) ranks: Vec<RankInfo>,
+    /// Each rank's port and token.
+    pub(crate) listeners: Vec<(u16, Token)>,
+}
+
+impl Serialize for RankTable {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        RankTable::serialize(self, serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for RankTable {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let rank_table = RankTable::deserialize(deserializer)?;
+        let size = rank_table.ranks.len();
+        let is_valid = size == rank_table.listeners.len() && size <= MAX_RANKS as usize;
+        is_valid
+            .then_some(rank_table)
+            .ok_or_else(|| de::Error::custom("the lists of a rank table differ in length"))
+    }
+}
+
+/// The result of a rendezvous.
+pub(crate) type JoinResult = Result<RankTable, Error>;
+
+/// The longest join result for a job of `size` ranks. An error may quote two join requests.
+pub(crate) fn join_result_limit(size: u32) -> usize {
+    2 * wire::MAX_FRAME + size as usize * (MAX_PEER_INFO + MAX_HOST_NAME + 64)
+}
+
+/// The ranks at a distance of 2^k from `rank`, either way round the ring.
+pub(crate) fn neighbours(rank: u32, size: u32) -> BTreeSet<u32> {
+    steps(size).flat_map(|step| [(rank + step) % size, (rank + size - step) % size]).collect()
+}
+
+/// The children of `rank` in the binomial tree rooted at rank 0. Each is a neighbour.
+pub(crate) fn children(rank: u32, size: u32) -> impl Iterator<Item = u32> {
+    steps(size - rank).filter(move |step| *step > rank).map(move |step| rank + step)
+}
+
+pub(crate) fn steps(below: u32) -> impl Iterator<Item = u32> {
+    (0..u32::BITS).map(|k| 1 << k).take_while(move |step| *step < below)
+}
+
+impl RankTable {
+    pub(crate) fn size(&self) -> u32 {
+        self.ranks.len() as u32
+    }
+
+    /// The identity and address of `rank`'s listener.
+    pub(crate) fn endpoint(&self, secret: &Key, rank: u32) -> (Identity, SocketAddr) {
+        let (port, token) = &self.listeners[rank as usize];
+        (Identity::of_rank(secret, rank, token), (self.ranks[rank as usize].address, *port).into())
+    }
+
+    /// The token of `peer`, if `rank` can see its liveness socket. The addresses must match too,
+    /// since machines restored from one snapshot have the same boot id and namespaces.
+    pub(crate) fn liveness_socket(&self, rank: u32, peer: u32) -> Option<Token> {
+        let [own, other] = [rank, peer].map(|rank| &self.ranks[rank as usize]);
+        let is_near = own.namespace.is_some()
+            && (own.namespace, own.address) == (other.namespace, other.address);
+        is_near.then_some(self.listeners[peer as usize].1)
+    }
+
+    /// Sends the table to `ranks`, and waits until it has reached their subtrees.
+    ///
+    /// If a rank does not confirm, its children get the table directly, and its neighbours will
+    /// report its death. The children of a slow rank get it directly too, before their own
+    /// neighbours could declare them dead.
+    pub(crate) async fn distribute(&self, secret: &Key, ranks: impl IntoIterator<Item = u32>) {
+        let frame: Arc<[u8]> = wire::encode(&Ok::<_, Error>(self)).into();
+        let time_limit = self.peer_timeout.map(|timeout| timeout.max(MIN_DELIVERY_TIME));
+        let slow = self.peer_timeout.map(|timeout| timeout / 4);
+        let mut unsent = Vec::from_iter(ranks);
+        let mut sent = BTreeSet::new();
+        let mut sends = JoinSet::new();
+        let mut unconfirmed = BTreeMap::<u32, Instant>::new();
+        loop {
+            for rank in unsent.drain(..).filter(|rank| sent.insert(*rank)) {
+                let send = send_join_result(self.endpoint(secret, rank), frame.clone(), time_limit);
+                sends.spawn(async move { (rank, send.await) });
+                unconfirmed.insert(rank, background::deadline(slow));
+            }
+            let oldest = unconfirmed.iter().map(|(rank, due)| (*due, *rank)).min();
+            let (due, oldest) = oldest.unwrap_or((background::deadline(None), 0));
+            let (rank, confirmed) = tokio::select! {
+                send = sends.join_next() => match send {
+                    Some(Ok(outcome)) => outcome,
+                    Some(Err(_)) => continue,
+                    None => return,
+                },
+                () = sleep_until(due) => (oldest, false),
+            };
+            unconfirmed.remove(&rank);
+            unsent.extend(children(rank, self.size()).filter(|_| !confirmed));
+        }
+    }
+}
+
+/// Sends an encoded join result to one rank, and returns whether the rank confirmed it.
+pub(crate) async fn send_join_result(
+    (identity, address): (Identity, SocketAddr),
+    frame: Arc<[u8]>,
+    time_limit: Option<Duration>,
+) -> bool {
+    let attempt = || async {
+        let mut stream = identity.connect(address, SERVER).await?;
+        stream.write_all(&frame).await?;
+        Ok::<_, HandshakeError>(stream.read_u8().await?)
+    };
+    matches!(
+        timeout_at(background::deadline(time_limit), retry(address, attempt)).await,
+        Ok(Some(_))
+    )
+}

@@ -10,14 +10,14 @@ use std::{
 use bytemuck::Pod;
 use oxccl_abi::{P2pBox, RegionBox};
 use oxccl_context::{ALLOCATIONS, Catalogue};
-use oxccl_link::{Lease, Part};
+use oxccl_link::{Named, StableRange};
 use oxccl_os::{check_descriptors, check_file_size, check_memory};
 use oxccl_settings::Settings;
 
 use crate::{Config, Error, ErrorKind, Result};
 
 /// The plugin that allocates: the first that the environment's settings find.
-static ALLOCATOR: OnceLock<Option<Part<P2pBox>>> = OnceLock::new();
+static ALLOCATOR: OnceLock<Option<Named<P2pBox>>> = OnceLock::new();
 
 /// A slice in memory that peers on the same host map, and reduce or copy from where it lies.
 /// Networks such as RDMA keep it registered.
@@ -27,7 +27,7 @@ static ALLOCATOR: OnceLock<Option<Part<P2pBox>>> = OnceLock::new();
 pub struct SharedBuffer<T: Pod> {
     elements: NonNull<[T]>,
     /// Before the region, so that it ends before the memory goes.
-    _lease: Lease,
+    _lease: StableRange,
     region: RegionBox,
 }
 
@@ -51,7 +51,7 @@ impl<T: Pod> SharedBuffer<T> {
         let exhausted = |limit| {
             Error::new(ErrorKind::Exhausted, format!("no shared buffer of {size} bytes: {limit}"))
         };
-        let region = allocator.part.allocate(size.max(1)).into_result().map_err(|why| {
+        let region = allocator.inner.allocate(size.max(1)).into_result().map_err(|why| {
             // A plugin's error is only text, so the system is asked whether a limit is behind it.
             let limits = check_file_size(size).and(check_descriptors(1)).and(check_memory(size));
             limits.map_or_else(exhausted, |()| failed(&why))
@@ -63,7 +63,7 @@ impl<T: Pod> SharedBuffer<T> {
             .ok_or_else(|| failed("its memory does not fit"))?;
         ALLOCATIONS.insert(&allocator.name, &region);
         // SAFETY: the region stays mapped until the lease has been dropped.
-        let _lease = unsafe { Lease::new(region.address(), size) };
+        let _lease = unsafe { StableRange::new(region.address(), size) };
         Ok(Self { elements: NonNull::slice_from_raw_parts(start, len), _lease, region })
     }
 

@@ -8,7 +8,7 @@ use std::{
     ptr::NonNull,
 };
 
-use oxccl_link::Lease;
+use oxccl_link::StableRange;
 
 /// A buffer that networks such as RDMA register once, on first use, instead of for each message.
 ///
@@ -120,7 +120,7 @@ impl<T: fmt::Debug, B> fmt::Debug for Registered<T, B> {
 /// the memory registered.
 #[derive(Debug)]
 pub struct Registration {
-    _lease: Lease,
+    _lease: StableRange,
 }
 
 impl Registration {
@@ -131,6 +131,6 @@ impl Registration {
     /// call is using the memory.
     pub unsafe fn new(address: *const u8, size: usize) -> Self {
         // SAFETY: the caller's promise.
-        Self { _lease: unsafe { Lease::new(address, size) } }
+        Self { _lease: unsafe { StableRange::new(address, size) } }
     }
 }

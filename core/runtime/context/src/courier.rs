@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use oxccl_bootstrap::{ControlChannel, EarlyResponder, Event, EventHandler, Gone, Job};
 use oxccl_engine::Diaries;
-use oxccl_link::{Courier, News};
+use oxccl_link::{OobChannel, OobEvent};
 
 use crate::RankList;
 
@@ -15,7 +15,7 @@ pub(crate) struct Post {
     pub(crate) ranks: Arc<[u32]>,
 }
 
-impl Courier for Post {
+impl OobChannel for Post {
     fn send(&self, to: usize, bytes: Vec<u8>) {
         self.channel.send(self.ranks[to], bytes);
     }
@@ -50,16 +50,16 @@ pub(crate) struct Letterbox<F> {
     pub(crate) list: Arc<RankList>,
 }
 
-impl<F: Fn(News) -> Option<Vec<u8>> + Send + Sync + 'static> EventHandler for Letterbox<F> {
+impl<F: Fn(OobEvent) -> Option<Vec<u8>> + Send + Sync + 'static> EventHandler for Letterbox<F> {
     fn deliver(&self, event: Event) -> Option<Vec<u8>> {
         (self.deliver)(match event {
             Event::Message { from, bytes } => {
-                News::Letter { from: self.list.position(from)?, bytes }
+                OobEvent::Message { from: self.list.position(from)?, bytes }
             }
-            Event::Announcement { bytes, .. } => News::Notice(bytes),
+            Event::Announcement { bytes, .. } => OobEvent::Announcement(bytes),
             Event::Gone { rank, why } => {
                 let death = if let Gone::Died(how) = why { Some(how) } else { None };
-                News::Gone { rank: self.list.position(rank)?, death }
+                OobEvent::Gone { rank: self.list.position(rank)?, death }
             }
         })
     }

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use oxccl_bootstrap::{ControlChannel, Job, JoinArgs, Rendezvous};
 use oxccl_engine::{Budget, Diaries, Engine, Mailbox};
-use oxccl_link::{LinksMailbox, Parts, Setup};
+use oxccl_link::{CommInfo, SharedLinksQueue, Transports};
 use oxccl_progress::{Driver, SharedLinksOwner, worker};
 use oxccl_select::Planner;
 use oxccl_settings::Settings;
@@ -35,9 +35,9 @@ pub enum Linking {
 pub struct Recipe {
     /// Its ranks.
     pub list: Arc<RankList>,
-    /// See [`Setup::parent`].
+    /// See [`CommInfo::parent`].
     pub parent: Option<u64>,
-    /// See [`Setup::timeout`].
+    /// See [`CommInfo::timeout`].
     pub timeout: Option<Duration>,
     /// Which links it starts on.
     pub linking: Linking,
@@ -53,7 +53,7 @@ pub struct Member {
     pub plugins: Vec<PluginReport>,
     config: Config,
     /// Those of the whole job, which every communicator's are a variation of.
-    setup: Setup,
+    setup: CommInfo,
     planner: Planner,
     cards: Vec<Card>,
     /// All the ranks of the job.
@@ -72,7 +72,7 @@ fn finish(
     settings: &Settings,
     job: &Job,
     cards: &[Card],
-) -> Result<(Parts, Vec<PluginReport>, f64)> {
+) -> Result<(Transports, Vec<PluginReport>, f64)> {
     let rank = job.rank() as usize;
     let place = &cards[rank].place;
     let among = |cards: &[Card]| place.neighbours(cards.iter().map(|card| &card.place));
@@ -132,16 +132,16 @@ impl Member {
         }
 
         let everyone = RankList::new((0..size).collect(), &cards);
-        let setup = Setup {
+        let setup = CommInfo {
             id: LINKS_CHANNEL,
             parent: None,
             rank: rank as usize,
             hosts: everyone.hosts.clone(),
             shared_memory: everyone.shares_memory,
-            own_crowding,
+            own_oversubscription: own_crowding,
             key: job.derive_key("oxccl links"),
             timeout: None,
-            parts: Arc::new(parts),
+            transports: Arc::new(parts),
         };
         let planner = Planner {
             chooser: Arc::new(chooser),
@@ -153,7 +153,7 @@ impl Member {
         };
         let post =
             Post { channel: channel.clone(), job: job.clone(), ranks: everyone.ranks.clone() };
-        let mailbox = Arc::<LinksMailbox>::default();
+        let mailbox = Arc::<SharedLinksQueue>::default();
         let shared_links = SharedLinksOwner::new(setup.clone(), Box::new(post), &mailbox);
         let budget = Budget::new(shared_links.links().expect("this process made them").clone());
         let deliver = move |news| {
@@ -182,7 +182,7 @@ impl Member {
 
     /// Starts the rank's transports again, for a communicator on `gpu`, which has adapters of its
     /// own.
-    pub fn seat(&self, gpu: &Gpu) -> Result<(Arc<Parts>, oxccl_device::Seat)> {
+    pub fn seat(&self, gpu: &Gpu) -> Result<(Arc<Transports>, oxccl_device::Seat)> {
         let assembly = Assembly::start(&self.config, &self.settings);
         let (mut parts, ..) = finish(assembly, &self.settings, &self.job, &self.cards)?;
         let seat = plugins::seat(gpu, &mut parts, &self.settings)?;
@@ -192,7 +192,7 @@ impl Member {
     /// Makes the engine of the communicator on `channel`.
     pub fn open(&self, channel: Arc<ControlChannel>, recipe: &Recipe) -> Arc<Driver> {
         let (id, ranks) = (channel.id(), &recipe.list.ranks);
-        let setup = Setup {
+        let setup = CommInfo {
             id,
             parent: recipe.parent,
             rank: recipe.list.position(self.job.rank()).expect("a rank is in its own communicator"),
@@ -216,7 +216,7 @@ impl Member {
         if let Some(tracer) = &self.tracer {
             engine.observe(tracer.observer(id, ranks));
         }
-        let driver = Arc::new(Driver::new(engine, self.setup.own_crowding > 1.0));
+        let driver = Arc::new(Driver::new(engine, self.setup.own_oversubscription > 1.0));
         mailbox.wake_with(worker::waker(&driver));
         let deliver = move |news| mailbox.deliver(news);
         channel.open(Arc::new(Letterbox { deliver, list: recipe.list.clone() }));

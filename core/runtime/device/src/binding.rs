@@ -8,7 +8,7 @@ use std::{
 
 use oxccl_abi::DeviceBox;
 use oxccl_engine::Engine;
-use oxccl_link::Setup;
+use oxccl_link::CommInfo;
 use oxccl_os::lock;
 use oxccl_select::Planner;
 use oxccl_verify::Devices;
@@ -68,9 +68,10 @@ fn process() -> u64 {
 
 /// What binding gives a rank, to start its engine with.
 pub struct Binding {
-    setup: Setup,
+    setup: CommInfo,
     devices: Arc<Devices>,
-    /// If this rank has a device: what it holds, its scratch, and how a network takes its memory to each peer.
+    /// If this rank has a device: what it holds, its scratch, and how a network takes its memory to
+    /// each peer.
     own: Option<(Estate, u64, Vec<Takes>)>,
 }
 
@@ -88,12 +89,12 @@ fn agree<G: Gather, T: Serialize + DeserializeOwned>(
 /// for the size of a pipe, of which the least holds.
 pub fn bind<G: Gather>(
     ranks: &G,
-    setup: Setup,
+    setup: CommInfo,
     seat: Result<Option<Seat>, String>,
     pipe_bytes: Option<usize>,
 ) -> Result<Binding, G::Error> {
     graveyard::sweep();
-    let (parts, rank, hosts) = (&setup.parts, setup.rank, &setup.hosts);
+    let (parts, rank, hosts) = (&setup.transports, setup.rank, &setup.hosts);
     let station = |seat: &Seat| Station {
         vendor: seat.name.clone(),
         number: seat.number,
@@ -183,7 +184,7 @@ impl Binding {
         };
         let estate = Arc::new(estate);
         graveyard::register(&estate);
-        engine.take_in(Box::new(Watcher::new(estate.clone())), setup.parts.clone());
+        engine.take_in(Box::new(Watcher::new(estate.clone())), setup.transports.clone());
         let planner = Planner { devices: Some(devices), ..engine.planner().clone() };
         Some(Streams::new((setup, planner), terms, estate, scratch, takes, wake))
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use oxccl_abi::{DEVICE_SLOTS, DEVICE_TRANSFERS, DeviceTransfer};
 use oxccl_engine::{Envelope, Transfer};
-use oxccl_link::Lane;
+use oxccl_link::LinkClass;
 
 use crate::{
     batch::Batch,
@@ -14,7 +14,7 @@ use crate::{
 };
 
 pub(crate) fn way(transfer: &Transfer) -> Way {
-    Way { peer: transfer.peer, lane: Lane::Tagged, sends: transfer.sends }
+    Way { peer: transfer.peer, lane: LinkClass::Tagged, sends: transfer.sends }
 }
 
 /// The copies that a rank's messages to itself come to.

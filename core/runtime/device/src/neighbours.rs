@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 
 use oxccl_abi::{DeviceMemoryBox, RegionBox};
-use oxccl_link::{Lane, RegionKind, RegionOffer, Setup, handle_from, ok_or_log};
+use oxccl_link::{CommInfo, LinkClass, RegionHandle, RegionKind, handle_from, ok_or_log};
 use oxccl_os::lock;
 use serde::{Deserialize, Serialize};
 
@@ -23,7 +23,7 @@ use crate::{
 
 /// Where in a page the flags start, after the region's token and its owner's stage.
 const FLAGS_AT: usize = FLAG_BYTES;
-const _: () = assert!(FLAGS_AT + Lane::ALL.len() * FLAG_BYTES <= 4096, "the smallest page");
+const _: () = assert!(FLAGS_AT + LinkClass::ALL.len() * FLAG_BYTES <= 4096, "the smallest page");
 
 /// What the log says that a rank does without, if it cannot map a peer's slots.
 const MAPPING: &str = "mapped device memory";
@@ -42,7 +42,7 @@ pub(crate) struct Station {
 /// What a rank shows its neighbours.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Offer {
-    region: Option<RegionOffer>,
+    region: Option<RegionHandle>,
     /// The address of its slots on the device, and their name if other processes can map them.
     slots: Option<(u64, Option<Vec<u8>>)>,
 }
@@ -57,7 +57,7 @@ struct Found {
 
 /// A rank while it meets its neighbours.
 pub(crate) struct Street<'a> {
-    setup: &'a Setup,
+    setup: &'a CommInfo,
     terms: Terms,
     /// This rank and its neighbours, in order.
     residents: Vec<(usize, &'a Station)>,
@@ -69,7 +69,7 @@ pub(crate) struct Street<'a> {
 
 impl<'a> Street<'a> {
     pub(crate) fn new(
-        setup: &'a Setup,
+        setup: &'a CommInfo,
         terms: Terms,
         residents: Vec<(usize, &'a Station)>,
     ) -> Self {
@@ -84,7 +84,7 @@ impl<'a> Street<'a> {
 
     /// Bytes of slots that a rank has for each neighbour.
     fn share(&self) -> usize {
-        Lane::ALL.iter().map(|&lane| self.terms.pipe_bytes(lane)).sum()
+        LinkClass::ALL.iter().map(|&lane| self.terms.pipe_bytes(lane)).sum()
     }
 
     fn page_bytes(&self) -> usize {
@@ -101,9 +101,13 @@ impl<'a> Street<'a> {
         (index * rustix::param::page_size(), index * self.share())
     }
 
-    /// What the tokens in the slots of `owner` for `reader` follow from. No other slots have had it.
+    /// What the tokens in the slots of `owner` for `reader` follow from. No other slots have had
+    /// it.
     fn seed(&self, owner: usize, reader: usize) -> u64 {
-        stamp_of(&[RegionKind::Pipes.token(self.setup, self.residents[owner].0), reader as u64])
+        stamp_of(&[
+            RegionKind::DeviceFifos.token(self.setup, self.residents[owner].0),
+            reader as u64,
+        ])
     }
 
     /// Makes this rank's own memory.
@@ -124,7 +128,7 @@ impl<'a> Street<'a> {
             return Ok(Offer::default());
         }
         let size = self.region_bytes();
-        let created = RegionOffer::create(self.setup, RegionKind::Pipes, size);
+        let created = RegionHandle::create(self.setup, RegionKind::DeviceFifos, size);
         let Some((region, offered)) = created.map_err(|limit| limit.to_string())? else {
             return Ok(Offer::default());
         };
@@ -135,7 +139,7 @@ impl<'a> Street<'a> {
         for (position, ..) in self.others() {
             // SAFETY: as above.
             let page = unsafe { Words::new(pages.add(self.offsets(self.position, position).0)) };
-            Lane::ALL.iter().for_each(|&lane| Pipe::open(flags(page, lane)));
+            LinkClass::ALL.iter().for_each(|&lane| Pipe::open(flags(page, lane)));
         }
         let mut offer = Offer { region: Some(offered), slots: None };
         if self.residents[self.position].1.lends {
@@ -161,7 +165,7 @@ impl<'a> Street<'a> {
             self.slots.as_ref().and_then(|_| ok_or_log(setup, MAPPING, MappingCheck::new(estate)));
         for (position, rank, _) in self.others().filter(|_| self.pages.is_some()) {
             let Offer { region: Some(region), slots } = &offers[rank] else { continue };
-            let attached = region.attach(setup, RegionKind::Pipes, rank, self.region_bytes());
+            let attached = region.attach(setup, RegionKind::DeviceFifos, rank, self.region_bytes());
             let Some(region) = attached.map_err(|limit| limit.to_string())? else { continue };
             let pinned = self.pin_flags(&mut lock(&estate.holdings), position, region);
             let Some(mut found) = ok_or_log(setup, "a peer's flags", pinned) else { continue };
@@ -267,7 +271,7 @@ impl<'a> Street<'a> {
                     // SAFETY: the slots are in a region of the holdings.
                     None => (Route::Staged, unsafe { holdings.pin(staging, self.share()) }?),
                 };
-                for lane in Lane::ALL {
+                for lane in LinkClass::ALL {
                     let way = Way { peer, lane, sends };
                     pipes.insert(way, Pipe::new(way, route, &self.terms, flags(page, lane), slots));
                     slots = slots.add(self.terms.pipe_bytes(lane));
@@ -290,6 +294,6 @@ fn keep(holdings: &mut Holdings, region: RegionBox) -> usize {
     address
 }
 
-fn flags(page: Words, lane: Lane) -> Words {
+fn flags(page: Words, lane: LinkClass) -> Words {
     page.add(FLAGS_AT + lane as usize * FLAG_BYTES)
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use oxccl_abi::{BUFFERED_BYTES, DeviceFlag};
-use oxccl_link::Lane;
+use oxccl_link::LinkClass;
 use oxccl_verify::Devices;
 use serde::{Deserialize, Serialize};
 
@@ -46,7 +46,7 @@ pub(crate) const FLAG_BYTES: usize = 2 * MOST_SLOTS * size_of::<DeviceFlag>();
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Way {
     pub(crate) peer: usize,
-    pub(crate) lane: Lane,
+    pub(crate) lane: LinkClass,
     pub(crate) sends: bool,
 }
 

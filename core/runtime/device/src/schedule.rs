@@ -6,7 +6,7 @@ use oxccl_abi::{
     Action, Call, DEVICE_SOURCES, DeviceOp, DeviceOperand, Operand, Place, Plan, ReduceOp, Step,
 };
 use oxccl_engine::Job;
-use oxccl_link::Lane;
+use oxccl_link::LinkClass;
 use oxccl_select::{Cached, Description};
 use oxccl_verify::{Channel, StepRound, bursts, messages};
 
@@ -52,7 +52,7 @@ pub(crate) fn ways(plan: &Plan) -> impl Iterator<Item = Way> {
 
 /// The messages of a step, with the operands that they are.
 fn remotes(step: &Step) -> impl Iterator<Item = (Way, &Operand)> {
-    let way = |Channel { peer, sends }| Way { peer, lane: Lane::Collective, sends };
+    let way = |Channel { peer, sends }| Way { peer, lane: LinkClass::Collective, sends };
     messages(step).map(move |(channel, operand)| (way(channel), operand))
 }
 
@@ -80,8 +80,8 @@ impl Schedule {
                 let (width, next) = (operand.width(call.element_size), used.len());
                 let (pipe, users) = used.entry(way).or_insert((next, 0));
                 let position = mem::replace(users, *users + 1);
-                // The size of the whole step checks uneven counts too. The position stops a wrong lag
-                // from bringing a message to another step.
+                // The size of the whole step checks uneven counts too. The position stops a wrong
+                // lag from bringing a message to another step.
                 let [all, round] =
                     [step.count, step.count.min(plan.chunk)].map(|n| (n * width) as u64);
                 let stamp = stamp_of(&[identity.signature(), all, round, position as u64]);
@@ -228,8 +228,8 @@ impl Schedule {
     }
 }
 
-/// Multiplies by the element at `factor`. A device's own scaling takes a constant, so this fills the
-/// `spare` scratch with the element, and takes products with that.
+/// Multiplies by the element at `factor`. A device's own scaling takes a constant, so this fills
+/// the `spare` scratch with the element, and takes products with that.
 fn scale_by(
     batch: &mut Batch,
     factor: u64,

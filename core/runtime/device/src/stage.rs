@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use oxccl_link::RegionOffer;
+use oxccl_link::RegionHandle;
 
 use crate::flag::Words;
 
 /// Where in a page its owner's stage is. The region's token comes first.
-const STAGE_AT: usize = RegionOffer::TOKEN_BYTES;
+const STAGE_AT: usize = RegionHandle::TOKEN_BYTES;
 
 /// How far a rank is with dropping its communicator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

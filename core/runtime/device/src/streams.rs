@@ -12,7 +12,7 @@ use std::{
 
 use oxccl_abi::{Call, DeviceOp, Keepsake};
 use oxccl_engine::Submission;
-use oxccl_link::{Lane, Setup};
+use oxccl_link::{CommInfo, LinkClass};
 use oxccl_os::lock;
 use oxccl_select::{Description, PlanCache, Planner};
 
@@ -66,7 +66,7 @@ pub struct Streams {
 
 impl Streams {
     pub(crate) fn new(
-        (setup, planner): (Setup, Planner),
+        (setup, planner): (CommInfo, Planner),
         terms: Terms,
         estate: Arc<Estate>,
         scratch: u64,
@@ -123,7 +123,9 @@ impl Streams {
     /// How messages go to `peer`, once that is settled.
     pub fn route(&self, peer: usize) -> Option<Route> {
         let pipes = &lock(&self.estate().books).pipes;
-        Lane::ALL.iter().find_map(|&lane| Some(pipes.get(&Way { peer, lane, sends: true })?.route))
+        LinkClass::ALL
+            .iter()
+            .find_map(|&lane| Some(pipes.get(&Way { peer, lane, sends: true })?.route))
     }
 
     /// The name of the algorithm of the latest collective that was enqueued.
@@ -223,11 +225,13 @@ impl Streams {
         Ok(Draft { estate, wake: &self.wake, on, keepsake, calls: lowered })
     }
 
-    /// Waits for every call that was not captured, or until the rank [has stopped](Self::has_stopped).
+    /// Waits for every call that was not captured, or until the rank [has
+    /// stopped](Self::has_stopped).
     pub fn synchronize(&self) -> Result<(), String> {
         let estate = self.estate().clone();
-        // A device that stops is no longer running, so the stop is read last. In the other order, one
-        // that stopped between the reads would look idle, and the wait would block on its held stream.
+        // A device that stops is no longer running, so the stop is read last. In the other order,
+        // one that stopped between the reads would look idle, and the wait would block on its held
+        // stream.
         if !(estate.is_running() || estate.is_in_graphs() || self.has_stopped()) {
             return estate.synchronize();
         }
@@ -251,7 +255,8 @@ impl Streams {
                             device's own memory, or managed or pinned memory";
                 return Err(Refusal::Invalid(rule.into()));
             }
-            // A batch that does nothing ends after the stream's work, and the queue can be waited for.
+            // A batch that does nothing ends after the stream's work, and the queue can be waited
+            // for.
             let marker = [DeviceOp::Advance { by: 0 }];
             // SAFETY: as above, and the batch has no address.
             let enqueued = unsafe { queue.enqueue(stream, marker[..].into()) };

@@ -1,7 +1,7 @@
 //! The sizes of the pipes of a communicator with devices, on which all its ranks agree.
 
 use oxccl_abi::DEVICE_SLOTS;
-use oxccl_link::Lane;
+use oxccl_link::LinkClass;
 use oxccl_verify::Devices;
 
 /// Scratch beyond a plan's, for a reduction of more inputs than a device takes at once, and
@@ -55,15 +55,15 @@ impl Terms {
         }
     }
 
-    pub(crate) fn depth(&self, lane: Lane) -> usize {
-        if lane == Lane::Collective { self.slots } else { DEVICE_SLOTS }
+    pub(crate) fn depth(&self, lane: LinkClass) -> usize {
+        if lane == LinkClass::Collective { self.slots } else { DEVICE_SLOTS }
     }
 
-    pub(crate) fn slot_bytes(&self, lane: Lane) -> usize {
-        if lane == Lane::Collective { self.slot_bytes } else { self.piece_bytes }
+    pub(crate) fn slot_bytes(&self, lane: LinkClass) -> usize {
+        if lane == LinkClass::Collective { self.slot_bytes } else { self.piece_bytes }
     }
 
-    pub(crate) fn pipe_bytes(&self, lane: Lane) -> usize {
+    pub(crate) fn pipe_bytes(&self, lane: LinkClass) -> usize {
         self.depth(lane) * self.slot_bytes(lane)
     }
 }

@@ -1,7 +1,7 @@
 //! Makes a program for each new call, and keeps the programs of recent calls.
 
 use oxccl_abi::{Call, Collective};
-use oxccl_link::{Links, Setup};
+use oxccl_link::{CommInfo, Links};
 use oxccl_reduce::Kernel;
 use oxccl_select::{Cached, Choice, PlanCache, PlanError, Planner};
 
@@ -55,7 +55,7 @@ impl Cache {
     pub(crate) fn select(
         &mut self,
         call: &Call<'_>,
-        rank: (&Setup, &Planner),
+        rank: (&CommInfo, &Planner),
         links: &mut Links,
     ) -> Result<&Program, PlanError> {
         self.programs.select(call, || compile(call, self.imposed.as_ref(), rank, links))
@@ -67,7 +67,7 @@ impl Cache {
 fn compile(
     call: &Call<'_>,
     imposed: Option<&(Collective, Choice)>,
-    (setup, planner): (&Setup, &Planner),
+    (setup, planner): (&CommInfo, &Planner),
     links: &mut Links,
 ) -> Result<Program, PlanError> {
     let imposed = imposed.filter(|imposed| imposed.0 == call.collective);
@@ -75,6 +75,6 @@ fn compile(
     let built_in = call.collective.reduces() && !call.op.is_custom();
     let kernel = built_in.then(|| Kernel::new(call.data_type, call.op)).transpose();
     let kernel = kernel.map_err(|why| PlanError::Unserved(format!(": {why}")))?;
-    links.commons.needs_upkeep = true;
+    links.resources.needs_slow_path = true;
     Ok(Program::bind(&plan, call, setup, choice, kernel, links))
 }

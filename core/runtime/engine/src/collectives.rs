@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use oxccl_abi::Collective;
-use oxccl_link::{Fault, Links, Setup};
+use oxccl_link::{CommInfo, LinkError, Links};
 use oxccl_select::{Choice, PlanError, Planner};
 
 use crate::{
@@ -21,7 +21,7 @@ pub(crate) enum Halt {
     /// The call got no program, for this reason.
     Unplanned(Job, PlanError),
     /// The call got no scratch.
-    Unstarted(Fault),
+    Unstarted(LinkError),
 }
 
 pub(crate) struct Collectives {
@@ -128,7 +128,7 @@ impl Collectives {
     #[inline(never)]
     pub(crate) fn poll(
         &mut self,
-        setup: &Setup,
+        setup: &CommInfo,
         history: &History,
         links: &mut Links,
     ) -> Result<(), Box<Halt>> {
@@ -148,10 +148,10 @@ impl Collectives {
                 &program.description,
                 program.signature,
             ) {
-                links.commons.needs_upkeep = true;
+                links.resources.needs_slow_path = true;
             }
             links.replenish_pool();
-            links.commons.moves += 1;
+            links.resources.progress_count += 1;
             program
         };
         self.run.poll(program, links).map_err(Halt::Run)?;

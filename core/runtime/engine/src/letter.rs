@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-use oxccl_link::{ConnectLetter, Counts, Letters, Setup, Tally, encode};
+use oxccl_link::{ClassCounts, CommInfo, ConnectMsg, ControlMessage, Counts, encode};
 use serde::{Deserialize, Serialize};
 
 use crate::{Failure, diary::Account, history::Extract, report::Part};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Letter {
-    Connect(ConnectLetter),
+    Connect(ConnectMsg),
     /// The sender is being destroyed, and wants a `Receipt`.
-    Closing(Tally),
-    Receipt(Tally),
+    Closing(ClassCounts),
+    Receipt(ClassCounts),
     /// Wants an `Account` of this call, and another when the call begins if it has not yet. The
     /// communicator's parent is for a rank that has not made the communicator.
     Ask {
@@ -34,18 +34,19 @@ pub(crate) enum Letter {
     Switch(Switch),
 }
 
-impl Letters for Letter {
-    fn is_repeated(&self) -> bool {
+impl ControlMessage for Letter {
+    fn replaces_earlier(&self) -> bool {
         matches!(self, Self::Closing(_) | Self::Receipt(_) | Self::Account(_))
     }
 }
 
 /// The letter that asks a rank what it is doing, and what its `call` of that number was.
-pub(crate) fn question(setup: &Setup, call: u64) -> Vec<u8> {
+pub(crate) fn question(setup: &CommInfo, call: u64) -> Vec<u8> {
     encode(&Letter::Ask { call, parent: setup.parent })
 }
 
-/// What ranks say to each other along a roll call's tree. Ages stand in for times, since clocks differ.
+/// What ranks say to each other along a roll call's tree. Ages stand in for times, since clocks
+/// differ.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum RollCallMessage {
     /// Asks for a report that is no older than this.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use oxccl_link::{News, Queue, decode, encode};
+use oxccl_link::{ControlQueue, OobEvent, decode, encode};
 
 use crate::{
     Diaries, Failure,
@@ -10,7 +10,7 @@ use crate::{
     letter::Letter,
 };
 
-pub(crate) type Event = oxccl_link::Event<Letter, Prompt>;
+pub(crate) type Event = oxccl_link::ControlEvent<Letter, Prompt>;
 
 /// What an engine must act on, other than a peer's letter or departure.
 #[derive(Debug)]
@@ -30,21 +30,22 @@ pub(crate) enum Prompt {
 /// What an engine shares with the thread that brings its news.
 #[derive(Default)]
 pub struct Mailbox {
-    pub(crate) queue: Queue<Letter, Prompt>,
+    pub(crate) queue: ControlQueue<Letter, Prompt>,
     pub(crate) diary: Arc<Diary>,
 }
 
 impl Mailbox {
-    /// That of communicator `id`, which has these `ranks` of the job, with its diary among `diaries`.
+    /// That of communicator `id`, which has these `ranks` of the job, with its diary among
+    /// `diaries`.
     pub fn new(diaries: &Arc<Diaries>, id: u64, ranks: Arc<[u32]>) -> Self {
-        Self { queue: Queue::default(), diary: diaries.add(id, ranks) }
+        Self { queue: ControlQueue::default(), diary: diaries.add(id, ranks) }
     }
 
     /// Leaves `news` for the engine. A question about this rank's calls is answered on the spot
     /// instead, whatever the rank is doing: the bytes returned go back to the sender.
-    pub fn deliver(&self, news: News) -> Option<Vec<u8>> {
+    pub fn deliver(&self, news: OobEvent) -> Option<Vec<u8>> {
         let event = match news {
-            News::Letter { from, bytes } => match decode(&bytes) {
+            OobEvent::Message { from, bytes } => match decode(&bytes) {
                 Some(Letter::Ask { call, .. }) => {
                     // The notice is missed by a rank that makes the communicator much later.
                     if let Some(failure) = self.diary.announced_failure() {
@@ -60,11 +61,11 @@ impl Mailbox {
                     return Some(encode(&Letter::Ruling(self.diary.rule(failure))));
                 }
                 Some(Letter::Failed(failure)) => Event::Other(Prompt::Failed(failure)),
-                Some(letter) => Event::Letter(from, letter),
-                None => Event::Unreadable(from),
+                Some(letter) => Event::Message(from, letter),
+                None => Event::Malformed(from),
             },
-            News::Notice(bytes) => Event::Other(Prompt::Failed(decode(&bytes)?)),
-            News::Gone { rank, death } => Event::Gone(rank, death),
+            OobEvent::Announcement(bytes) => Event::Other(Prompt::Failed(decode(&bytes)?)),
+            OobEvent::Gone { rank, death } => Event::Gone(rank, death),
         };
         self.queue.post(event);
         None
@@ -74,15 +75,15 @@ impl Mailbox {
         self.queue.post(Event::Other(prompt));
     }
 
-    /// As [`Queue::wake_with`].
+    /// As [`ControlQueue::wake_with`].
     pub fn wake_with(&self, waker: Box<dyn Fn() + Send + Sync>) {
         self.queue.wake_with(waker);
     }
 }
 
 impl Diaries {
-    /// The reply to a letter for `communicator` that came before this rank had made it, if the letter
-    /// is a question. `has_closed` says whether the rank has destroyed a communicator.
+    /// The reply to a letter for `communicator` that came before this rank had made it, if the
+    /// letter is a question. `has_closed` says whether the rank has destroyed a communicator.
     pub fn reply_early(
         &self,
         communicator: u64,
@@ -112,8 +113,8 @@ impl Diaries {
 #[cfg(any(fuzzing, test))]
 pub fn fuzz_letter(bytes: &[u8]) {
     let mailbox = Mailbox::default();
-    mailbox.deliver(News::Letter { from: 0, bytes: bytes.into() });
-    mailbox.deliver(News::Notice(bytes.into()));
+    mailbox.deliver(OobEvent::Message { from: 0, bytes: bytes.into() });
+    mailbox.deliver(OobEvent::Announcement(bytes.into()));
     if let Some(again) = decode::<Letter>(bytes).as_ref().map(encode) {
         assert_eq!(decode::<Letter>(&again).as_ref().map(encode).as_ref(), Some(&again));
     }

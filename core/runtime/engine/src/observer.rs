@@ -94,7 +94,7 @@ impl Observed {
         for round in self.told[step].0..rounds {
             self.told[step].0 = round + 1;
             self.peers.clear();
-            self.peers.extend(op.remotes().map(|remote| links.routes[remote.link].peer));
+            self.peers.extend(op.remotes().map(|remote| links.entries[remote.link].peer));
             let count = (op.count - round * program.chunk).min(program.chunk);
             let began =
                 Sight::RoundBegan { step, round, kind: kind(op), peers: &self.peers, count };

@@ -26,14 +26,16 @@ pub struct Allocations {
 }
 
 impl Allocations {
-    /// None yet.
+    /// An empty list.
     pub const fn new() -> Self {
         Self { version: AtomicU64::new(0), live: Mutex::new(Vec::new()) }
     }
 
     /// Records a region that `plugin` allocated.
     pub fn insert(&self, plugin: &str, region: &RegionBox) {
-        let (start, size, handle) = (region.address().addr(), region.size(), region.handle());
+        let start = region.address().addr();
+        let size = region.size();
+        let handle = region.handle();
         let mut live = self.change();
         let position = live.partition_point(|other| other.start < start);
         live.insert(position, Allocation { start, size, handle, plugin: plugin.into() });
@@ -51,15 +53,16 @@ impl Allocations {
     }
 }
 
-/// An engine's copy of the allocations of its own plugin.
+/// An engine's copy of the allocations that its own plugin made.
 #[derive(Debug, Default)]
-pub(crate) struct Snapshot {
+pub(crate) struct AllocationCache {
     version: u64,
     live: Vec<Allocation>,
 }
 
-impl Snapshot {
-    /// The allocation that holds a buffer, where the buffer starts in it, and its size.
+impl AllocationCache {
+    /// The handle of the allocation that holds a buffer, the buffer's offset in it, and the
+    /// allocation's size.
     pub(crate) fn find(
         &mut self,
         source: &Allocations,
@@ -70,10 +73,13 @@ impl Snapshot {
         let version = source.version.load(Ordering::Acquire);
         if version != self.version {
             let live = lock(&source.live);
-            self.live = live.iter().filter(|one| one.plugin == plugin).cloned().collect();
+            self.live =
+                live.iter().filter(|allocation| allocation.plugin == plugin).cloned().collect();
             self.version = version;
         }
-        let found = self.live[..self.live.partition_point(|one| one.start <= address)].last()?;
+        let found = self.live
+            [..self.live.partition_point(|allocation| allocation.start <= address)]
+            .last()?;
         let offset = address - found.start;
         (offset + size <= found.size).then_some((found.handle, offset, found.size))
     }

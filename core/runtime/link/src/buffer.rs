@@ -1,13 +1,14 @@
-//! The one way in which links name memory.
+//! [`RawBuf`], the only type by which links refer to memory.
 
 use bytemuck::Pod;
 use oxccl_reduce::copy;
 
-use crate::cpu::Uncached;
+use crate::cpu::NonTemporal;
 
-/// Bytes that something else owns: a user's buffer, a link's own memory or a peer's, or a device's.
+/// An address and a length of memory that something else owns: a user's buffer, a link's own
+/// memory, a peer's or a device's.
 ///
-/// Taking a part of it is safe, and panics out of bounds. Touching the bytes is unsafe, because the
+/// Taking a subrange is safe, and panics out of bounds. Touching the bytes is unsafe, because the
 /// caller must know that the owner still keeps them and that nothing else is writing them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RawBuf {
@@ -17,7 +18,7 @@ pub struct RawBuf {
 
 // SAFETY: it is only a range of addresses, and every method that touches them is unsafe.
 unsafe impl Send for RawBuf {}
-// SAFETY: as above.
+// SAFETY: a shared reference gives only a copy of the range.
 unsafe impl Sync for RawBuf {}
 
 impl RawBuf {
@@ -98,23 +99,25 @@ impl RawBuf {
     /// Copies all of `source` to the start. The two may overlap.
     ///
     /// # Safety
-    /// Both must be host memory that is allocated. Nothing else may write `source`, or use the target.
+    /// Both must be host memory that is allocated. Nothing else may write `source`, or use the
+    /// target.
     #[inline]
     pub unsafe fn copy_from(self, source: Self) {
         // SAFETY: the copy lies inside both buffers, which the caller promises are valid.
         unsafe { copy(self.first(source.len).start, source.start, source.len) }
     }
 
-    /// As [`Self::copy_from`], and past the cache if there is an `uncached`.
+    /// As [`Self::copy_from`], but with non-temporal stores if `non_temporal` is given.
     ///
     /// # Safety
-    /// With an `uncached`, the two may not overlap, and the target is in use until that is dropped.
+    /// With `non_temporal`, the two may not overlap, and the target is in use until that is
+    /// dropped.
     #[inline]
-    pub unsafe fn copy_with(self, source: Self, uncached: Option<&Uncached>) {
+    pub unsafe fn copy_with(self, source: Self, non_temporal: Option<&NonTemporal>) {
         // SAFETY: the copy lies inside both buffers, which the caller promises are valid.
         unsafe {
-            match uncached {
-                Some(way) => way.copy(self.first(source.len).start, source.start, source.len),
+            match non_temporal {
+                Some(store) => store.copy(self.first(source.len).start, source.start, source.len),
                 None => self.copy_from(source),
             }
         }
@@ -149,11 +152,12 @@ mod tests {
     #[test]
     fn nothing_is_written_to_a_target_that_is_too_short() {
         let mut memory = [0_u8; 8];
-        let (target, source) = (RawBuf::new(memory.as_mut_ptr(), 3), RawBuf::from(&[1_u8; 4][..]));
+        let target = RawBuf::new(memory.as_mut_ptr(), 3);
+        let source = RawBuf::from(&[1_u8; 4][..]);
         // SAFETY: both buffers are live, and nothing else uses them.
         unsafe {
             assert!(catch_unwind(|| target.copy_from(source)).is_err());
-            assert!(catch_unwind(|| target.copy_with(source, Some(&Uncached))).is_err());
+            assert!(catch_unwind(|| target.copy_with(source, Some(&NonTemporal))).is_err());
             assert!(catch_unwind(|| target.write(1_u32)).is_err());
         }
         assert_eq!(memory, [0; 8]);

@@ -1,4 +1,5 @@
-//! Steers the processor's caches. Only x86-64 is steered: elsewhere copies are plain.
+//! Cache control: prefetches and non-temporal stores. Only x86-64 has them; elsewhere copies are
+//! plain.
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::{
@@ -6,9 +7,9 @@ use std::arch::{
     x86_64::{_mm_sfence, _mm_stream_si128, _mm512_stream_si512, _rdtsc},
 };
 
-/// Asks for the cache line at `address`, which this core is about to write.
+/// Prefetches the cache line at `address`, which this core is about to write.
 #[inline]
-pub(crate) fn claim<T>(address: *const T) {
+pub(crate) fn prefetch_for_write<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch changes no memory, and never faults.
     unsafe {
@@ -18,7 +19,7 @@ pub(crate) fn claim<T>(address: *const T) {
     let _ = address;
 }
 
-/// A count that grows with time, for comparing one copy with another. It may jump.
+/// A timestamp counter, for comparing one copy with another. It may jump.
 #[inline]
 pub(crate) fn ticks() -> u64 {
     #[cfg(target_arch = "x86_64")]
@@ -30,24 +31,27 @@ pub(crate) fn ticks() -> u64 {
     0
 }
 
-/// Copies straight to memory, without first fetching the target's lines from there or from another
-/// core. The copies are complete, and ordered before later stores, once it is dropped.
-pub struct Uncached;
+/// A guard for non-temporal copies, which write to memory without first fetching the target's
+/// lines. Dropping the guard fences, so that the copies are complete and ordered before later
+/// stores.
+pub struct NonTemporal;
 
-impl Uncached {
+impl NonTemporal {
     /// # Safety
-    /// As for [`std::ptr::copy_nonoverlapping`]. Nothing may use the target until `self` is dropped.
+    /// As for [`std::ptr::copy_nonoverlapping`]. Nothing may use the target until `self` is
+    /// dropped.
     #[inline]
     pub(crate) unsafe fn copy(&self, target: *mut u8, source: *const u8, len: usize) {
-        // SAFETY: the caller's promise, and the processor has the instructions.
+        // SAFETY: the caller guarantees valid, disjoint ranges, and the CPU's features are checked
+        // here.
         #[cfg(target_arch = "x86_64")]
         unsafe {
             match is_x86_feature_detected!("avx512f") {
-                true => stream_lines(target, source, len),
+                true => stream_avx512(target, source, len),
                 false => stream(target, source, len, _mm_stream_si128),
             }
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees valid, disjoint ranges.
         #[cfg(not(target_arch = "x86_64"))]
         unsafe {
             target.copy_from_nonoverlapping(source, len);
@@ -55,7 +59,7 @@ impl Uncached {
     }
 }
 
-impl Drop for Uncached {
+impl Drop for NonTemporal {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: every x86-64 processor has the instruction.
@@ -66,18 +70,18 @@ impl Drop for Uncached {
     }
 }
 
-/// Copies with `store`, but for the ends that fill no aligned vector.
+/// Copies with `store`, except for the two ends that do not fill an aligned vector.
 ///
 /// # Safety
-/// As for [`Uncached::copy`], and the processor must have the instruction.
+/// As for [`NonTemporal::copy`], and the processor must have the instruction.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
 unsafe fn stream<V>(target: *mut u8, source: *const u8, len: usize, store: unsafe fn(*mut V, V)) {
     let width = size_of::<V>();
     let start = (target.addr().wrapping_neg() % width).min(len);
     let end = len - (len - start) % width;
-    // SAFETY: the caller's promise covers all three parts, and the middle one is whole, aligned
-    // vectors.
+    // SAFETY: all three parts lie in the caller's valid ranges, and the middle part is whole,
+    // aligned vectors.
     unsafe {
         target.copy_from_nonoverlapping(source, start);
         for at in (start..end).step_by(width) {
@@ -91,8 +95,8 @@ unsafe fn stream<V>(target: *mut u8, source: *const u8, len: usize, store: unsaf
 /// As for [`stream`].
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512f")]
-unsafe fn stream_lines(target: *mut u8, source: *const u8, len: usize) {
-    // SAFETY: the caller's promise.
+unsafe fn stream_avx512(target: *mut u8, source: *const u8, len: usize) {
+    // SAFETY: the caller guarantees valid, disjoint ranges, and a CPU with AVX-512.
     unsafe { stream(target, source, len, _mm512_stream_si512) }
 }
 
@@ -100,22 +104,23 @@ unsafe fn stream_lines(target: *mut u8, source: *const u8, len: usize) {
 mod tests {
     use super::*;
 
-    fn assert_fills_exactly_its_range(copy: impl Fn(&Uncached, *mut u8, *const u8, usize)) {
+    fn assert_fills_exactly_its_range(copy: impl Fn(&NonTemporal, *mut u8, *const u8, usize)) {
         let source: Vec<u8> = (1..=255).collect();
         for (start, len) in (0..65).flat_map(|start| (0..200).map(move |len| (start, len))) {
-            let (mut target, mut expected) = ([0; 300], [0; 300]);
+            let mut target = [0; 300];
+            let mut expected = [0; 300];
             expected[start..][..len].copy_from_slice(&source[3..][..len]);
-            copy(&Uncached, target[start..].as_mut_ptr(), source[3..].as_ptr(), len);
+            copy(&NonTemporal, target[start..].as_mut_ptr(), source[3..].as_ptr(), len);
             assert_eq!(target, expected);
         }
     }
 
     #[test]
-    fn an_uncached_copy_fills_exactly_its_range_at_any_alignment() {
+    fn an_non_temporal_copy_fills_exactly_its_range_at_any_alignment() {
         // SAFETY: both ranges are inside their arrays.
         assert_fills_exactly_its_range(|it, to, from, len| unsafe { it.copy(to, from, len) });
         #[cfg(target_arch = "x86_64")]
-        // SAFETY: as above, and every x86-64 processor has the instruction.
+        // SAFETY: both ranges are inside their arrays, and every x86-64 CPU has the instruction.
         assert_fills_exactly_its_range(|_, to, from, len| unsafe {
             stream(to, from, len, _mm_stream_si128);
         });

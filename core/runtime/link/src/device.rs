@@ -4,22 +4,22 @@ use std::{ops::Range, os::fd::RawFd};
 
 use oxccl_abi::{DmaBuf, MemoryKind};
 
-use crate::{Fault, Lease, RawBuf};
+use crate::{LinkError, RawBuf, StableRange};
 
-/// Some of a device's memory.
+/// A range of a device's memory.
 #[derive(Clone, Copy, Debug)]
 pub struct DeviceRange {
     /// The first byte.
     pub address: u64,
     /// The number of bytes.
     pub size: usize,
-    /// A dma-buf that starts with it.
+    /// A dma-buf that starts at the first byte.
     pub dma_buf: Option<RawFd>,
 }
 
 /// The ranges that are on a device.
 #[derive(Debug, Default)]
-pub struct DeviceRanges(Vec<(Range<usize>, Lease)>);
+pub struct DeviceRanges(Vec<(Range<usize>, StableRange)>);
 
 impl DeviceRanges {
     #[inline]
@@ -32,30 +32,30 @@ impl DeviceRanges {
 
     /// Fails unless the CPU can touch `bytes`, as a link over `plugin` is about to.
     #[inline]
-    pub(crate) fn require_host(&self, bytes: RawBuf, plugin: &str) -> Result<(), Fault> {
+    pub(crate) fn require_host(&self, bytes: RawBuf, plugin: &str) -> Result<(), LinkError> {
         if self.kind_at(bytes) == MemoryKind::HOST { Ok(()) } else { Err(unreachable_by(plugin)) }
     }
 }
 
-/// Why a link over `plugin` cannot carry device memory.
+/// The error for a link over `plugin` that cannot carry device memory.
 #[cold]
-pub(crate) fn unreachable_by(plugin: &str) -> Fault {
-    Fault::new(format!(
+pub(crate) fn unreachable_by(plugin: &str) -> LinkError {
+    LinkError::new(format!(
         "the link is over {plugin}, which cannot take device memory here. Set \
          NCCL_NET_GDR_LEVEL=LOC to go through host memory"
     ))
 }
 
 impl DeviceRanges {
-    /// Has links take any payload or target inside `range` to be on a device.
+    /// Makes links treat any payload or target inside `range` as device memory.
     ///
     /// # Safety
     /// The memory and its dma-buf must last until the links are closed.
     pub unsafe fn add(&mut self, range: DeviceRange) {
         let start = range.address as usize;
         let dma_buf = range.dma_buf.map(|descriptor| DmaBuf { descriptor, offset: 0 });
-        // SAFETY: the caller's promise; closing the links drops the lease.
-        let lease = unsafe { Lease::in_dma_buf(start, range.size, dma_buf) };
-        self.0.push((start..start + range.size, lease));
+        // SAFETY: the caller keeps the memory until the links close, which drops the range.
+        let stable_range = unsafe { StableRange::in_dma_buf(start, range.size, dma_buf) };
+        self.0.push((start..start + range.size, stable_range));
     }
 }

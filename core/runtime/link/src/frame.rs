@@ -1,4 +1,4 @@
-//! Frames: what a sender offers a link, and the header that goes in front of each.
+//! Frames: what a sender gives a link, and the header that goes in front of each frame.
 
 use bytemuck::{Pod, Zeroable};
 use oxccl_abi::{BUFFERED_BYTES, Protocol};
@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::RawBuf;
 
-/// The largest element that can be reduced: a link that is short of room falls back to frames of
+/// The largest element that can be reduced. A link that is short of room falls back to frames of
 /// this size, and a reduction needs whole elements.
-pub const LARGEST_REDUCED_ELEMENT: usize = BUFFERED_BYTES;
+pub const MAX_REDUCED_ELEMENT: usize = BUFFERED_BYTES;
 
 /// The epoch of a communicator that has not failed. Zero is what freed memory reads as.
 const LIVE_EPOCH: u16 = 1;
@@ -21,45 +21,47 @@ pub(crate) fn checksum(header: &[u8], payload: &[u8]) -> u32 {
     hasher.finalize()
 }
 
-/// What a frame is for. A link carries it without looking.
+/// What the receiver matches a frame against. A link carries it without interpreting it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Label {
-    /// The kind of frame. It is below 256, and those from 128 up are the shared link's own.
+pub struct MatchInfo {
+    /// The kind of frame. It is below 256, and kinds from 128 up belong to the shared link.
     ///
-    /// As a byte it would leave padding, whose copying stalls a small call for 15% of its time.
-    pub purpose: u64,
+    /// As a `u8` it would leave padding in the struct, and copying that padding cost a small call
+    /// 15% of its time.
+    pub kind: u64,
     /// The number of the call, or of the tagged message.
     pub sequence: u64,
-    /// What the two ranks must agree on.
+    /// A hash of the arguments on which the two ranks must agree.
     pub signature: u64,
 }
 
-/// Collectives and tagged messages have a link or a pipe each, so that neither queues behind the other.
+/// What a link carries. Collectives and tagged messages each have their own link or device FIFO, so
+/// that neither queues behind the other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Lane {
+pub enum LinkClass {
     /// For collectives.
     Collective,
     /// For sends and receives.
     Tagged,
 }
 
-impl Lane {
-    /// Both.
+impl LinkClass {
+    /// Both classes.
     pub const ALL: [Self; 2] = [Self::Collective, Self::Tagged];
 }
 
-/// How a call uses a link, which decides the fastest way through shared memory.
+/// How a call uses a link, which decides the fastest way to send through shared memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Flow {
+pub enum SendPattern {
     /// Both ranks are busy sending.
     #[default]
     Exchange,
     /// Nothing comes back, and the sender has time to copy.
-    OneWay,
-    /// Nothing comes back, and the sender has other work, so the receiver had better fetch it.
-    Fetched,
-    /// The sender may give up at any time, so the link must copy the bytes before it returns.
-    Copied {
+    OneDirection,
+    /// Nothing comes back, and the sender has other work, so the receiver should do the copy.
+    SenderBusy,
+    /// The sender may abort at any time, so the link must copy the bytes before it returns.
+    MustCopy {
         /// Whether more follows at once, so that a network may send both frames together.
         more_follows: bool,
     },
@@ -67,56 +69,58 @@ pub enum Flow {
 
 /// The largest frame that a network link copies, so that its send need not wait for an
 /// acknowledgement.
-pub(crate) const LARGEST_COPIED: usize = 128 << 10;
+pub(crate) const MAX_COPIED: usize = 128 << 10;
 
 /// Bytes to send.
 #[derive(Clone, Copy, Debug)]
 pub struct Outgoing {
-    /// The label of their frames.
-    pub label: Label,
+    /// The match information of every frame that carries the bytes.
+    pub match_info: MatchInfo,
     /// The bytes.
     pub bytes: RawBuf,
     /// What limits the size of a frame.
     pub protocol: Protocol,
-    /// Frames hold a whole number of these.
+    /// Each frame holds a whole number of granules of this many bytes.
     pub granule: usize,
     /// The size of the whole message.
-    pub whole: usize,
+    pub message_size: usize,
     /// How the call uses the link.
-    pub flow: Flow,
+    pub pattern: SendPattern,
     /// Whether the call itself wrote the bytes, as the next call is likely to again.
     pub is_result: bool,
 }
 
 impl Outgoing {
     /// A whole message that may be cut anywhere.
-    pub fn new(label: Label, bytes: RawBuf, flow: Flow) -> Self {
-        let (protocol, whole) = (Protocol::SIMPLE, bytes.size());
-        Self { label, bytes, protocol, granule: 1, whole, flow, is_result: false }
+    pub fn new(match_info: MatchInfo, bytes: RawBuf, pattern: SendPattern) -> Self {
+        let protocol = Protocol::SIMPLE;
+        let message_size = bytes.size();
+        Self { match_info, bytes, protocol, granule: 1, message_size, pattern, is_result: false }
     }
 }
 
-/// The next frame, or several that have one label and are taken as one.
+/// Describes the next frame, or several frames that match alike and are consumed as one.
 #[derive(Clone, Copy, Debug)]
-pub struct Head {
-    /// Its label.
-    pub label: Label,
-    /// Its bytes that are not yet consumed.
+pub struct FrameInfo {
+    /// What the frame must match.
+    pub match_info: MatchInfo,
+    /// The bytes that are not yet consumed.
     pub len: usize,
 }
 
 /// The most of `len` that is a whole number of granules and no more than `room`.
 #[inline]
-pub(crate) fn fitting(len: usize, room: usize, granule: usize) -> usize {
+pub(crate) fn fit_granules(len: usize, room: usize, granule: usize) -> usize {
     if len <= room { len } else { room - room % granule }
 }
 
-/// What must happen on a link before the bytes that were offered may change, and the sender may
-/// stop polling: so many frames handed to the network, and so many taken by the peer.
+/// When a send is complete, so that its buffer may change and the sender may stop polling. It is
+/// two frame counts: how many the link must have handed to the network, and how many the peer must
+/// have consumed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Due {
+pub struct Completion {
     pub(crate) flushed: u64,
-    pub(crate) taken: u64,
+    pub(crate) peer_consumed: u64,
 }
 
 /// How many frames a link has sent, and how many have wholly arrived.
@@ -127,13 +131,13 @@ pub struct Counts {
 }
 
 impl Counts {
-    /// The counts at the other end, if no frame is on its way.
+    /// The counts at the other end, if no frame is in flight.
     pub fn reversed(self) -> Self {
         Self { sent: self.received, received: self.sent }
     }
 }
 
-/// Half a cache line, so that a small payload shares the line.
+/// A frame's header. It is half a cache line, so that a small payload shares the line.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub(crate) struct Header {
@@ -142,9 +146,9 @@ pub(crate) struct Header {
     pub(crate) len: u32,
     pub(crate) communicator: u32,
     pub(crate) epoch: u16,
-    /// Where the payload is, in the link's own terms.
-    pub(crate) carriage: u8,
-    pub(crate) purpose: u8,
+    /// Where the payload is. Each kind of link has its own values.
+    pub(crate) payload_kind: u8,
+    pub(crate) kind: u8,
     pub(crate) sequence: u64,
     pub(crate) signature: u64,
 }
@@ -155,19 +159,20 @@ impl Header {
     pub(crate) fn new(
         communicator: u32,
         earlier: u64,
-        label: Label,
-        carriage: u8,
+        match_info: MatchInfo,
+        payload_kind: u8,
         len: usize,
     ) -> Self {
-        let Label { purpose, sequence, signature } = label;
-        let (number, len) = (Self::number_after(earlier), len as u32);
+        let MatchInfo { kind, sequence, signature } = match_info;
+        let number = Self::number_after(earlier);
+        let len = len as u32;
         Self {
             number,
             len,
             communicator,
             epoch: LIVE_EPOCH,
-            carriage,
-            purpose: purpose as u8,
+            payload_kind,
+            kind: kind as u8,
             sequence,
             signature,
         }
@@ -184,7 +189,7 @@ impl Header {
     }
 
     #[inline]
-    pub(crate) fn label(&self) -> Label {
-        Label { purpose: self.purpose.into(), sequence: self.sequence, signature: self.signature }
+    pub(crate) fn match_info(&self) -> MatchInfo {
+        MatchInfo { kind: self.kind.into(), sequence: self.sequence, signature: self.signature }
     }
 }

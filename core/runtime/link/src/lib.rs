@@ -1,49 +1,54 @@
-//! Links: an ordered stream of frames each way between two ranks, over any transport. This crate is for
-//! the engine, and has no sockets, threads or timers of its own. Nothing in it waits.
+//! Links, which carry ordered frames in both directions between two ranks, over any transport. The
+//! engine is this crate's only user. The crate has no sockets, threads or timers, and never blocks.
 //!
-//! A sender offers a [`Link`] some bytes, and the link takes as many as suit it and picks how they
-//! travel. A receiver peeks at the next frame's [`Label`], then reads the frame into place or views it
-//! where it lies. All memory is passed as a [`RawBuf`].
+//! A sender gives a [`Link`] some bytes. The link takes as many as suit it, and chooses how they
+//! travel. A receiver peeks at the next frame's [`MatchInfo`], and then reads the frame into its
+//! buffer or views it in place. All memory is passed as a [`RawBuf`].
 //!
-//! A communicator keeps its links in [`Links`], and a [`Connector`] makes them on first use, by letters
-//! that a [`Courier`] carries. All of a rank's communicators start on its [`SharedLinks`].
+//! A communicator keeps its links in [`Links`]. A [`Connector`] makes them on first use, with
+//! control messages that an [`OobChannel`] carries. All of a rank's communicators start on its
+//! [`SharedLinks`]. `docs/internals/links.md` describes the design.
 
 mod allocations;
 mod buffer;
-mod commons;
 mod connect;
+mod resources;
 
+mod comm_info;
+mod control;
 mod cpu;
 mod device;
-mod fault;
+mod error;
 mod frame;
-mod lease;
 mod links;
-mod mail;
 mod memory;
 mod net;
-mod parts;
 mod region;
 mod shared;
 mod shm;
+mod stable_range;
 mod wake;
 
 pub use allocations::Allocations;
 pub use buffer::RawBuf;
-pub use commons::{Commons, LinkReport, Traffic};
-pub use connect::{ConnectLetter, Connector, Context};
-pub use cpu::Uncached;
+pub use comm_info::{CommInfo, Named, Network, Transports};
+pub use connect::{ConnectMsg, Connector, LinkContext};
+pub use control::*;
+pub use cpu::NonTemporal;
 pub use device::DeviceRange;
-pub use fault::{Cause, Exhausted, Fault};
-pub use frame::{Counts, Due, Flow, Head, LARGEST_REDUCED_ELEMENT, Label, Lane, Outgoing};
-pub use lease::Lease;
-pub use links::{Link, Links, Mode, Multiplexer, Need, Route, SERVICE_EVERY, Tally};
-pub use mail::*;
-pub use memory::Bytes;
-pub use parts::{NetPart, Part, Parts, Setup};
-pub use region::{RegionKind, RegionOffer, handle_from, ok_or_log};
-pub use shared::{LinksMailbox, SharedLinks};
+pub use error::{Exhausted, LinkError, LinkErrorKind};
+pub use frame::{
+    Completion, Counts, FrameInfo, LinkClass, MAX_REDUCED_ELEMENT, MatchInfo, Outgoing, SendPattern,
+};
+pub use links::{
+    ClassCounts, Link, LinkEntry, LinkMode, Links, Multiplexer, SERVICE_EVERY, SwitchReason,
+};
+pub use memory::AlignedBuf;
+pub use region::{RegionHandle, RegionKind, handle_from, ok_or_log};
+pub use resources::{LinkReport, LinkResources, Traffic};
+pub use shared::{SharedLinks, SharedLinksQueue};
 pub use shm::{ArmedDoorbell, Doorbell};
+pub use stable_range::StableRange;
 pub use wake::WakeSource;
 #[cfg(any(fuzzing, test))]
 pub use {net::fuzz_net_message, shm::fuzz_shm_frame};

@@ -1,4 +1,4 @@
-//! Private memory that links and plans work in.
+//! The private memory of links and plans: aligned buffers, the block pool and a byte ring.
 
 use std::{
     alloc::{self, Layout},
@@ -8,23 +8,23 @@ use std::{
 use oxccl_abi::BUFFERED_BYTES;
 use oxccl_os::{Limit, check_descriptors, check_memory};
 
-use crate::{Fault, Lease, RawBuf};
+use crate::{LinkError, RawBuf, StableRange};
 
-/// Zeroed bytes at a fixed address, aligned to a pair of cache lines, and reached only through
-/// [`RawBuf`]s because plugins hold some while they are in use.
+/// Zeroed bytes at a fixed address, aligned to a pair of cache lines. They are reached only through
+/// [`RawBuf`]s, because plugins hold pointers into them while transfers are in flight.
 #[derive(Debug)]
-pub struct Bytes {
+pub struct AlignedBuf {
     allocation: NonNull<u8>,
     size: usize,
-    lease: Option<Lease>,
+    stable_range: Option<StableRange>,
 }
 
 // SAFETY: the bytes are owned, and this type never reads or writes them.
-unsafe impl Send for Bytes {}
-// SAFETY: as above.
-unsafe impl Sync for Bytes {}
+unsafe impl Send for AlignedBuf {}
+// SAFETY: a shared reference gives only a `RawBuf`, whose accesses are unsafe.
+unsafe impl Sync for AlignedBuf {}
 
-impl Bytes {
+impl AlignedBuf {
     const ALIGN: usize = 128;
 
     /// Aligning by hand lets the allocator hand out untouched pages instead of clearing them.
@@ -34,35 +34,37 @@ impl Bytes {
 
     /// No bytes, and no allocation.
     pub fn empty() -> Self {
-        Self { allocation: NonNull::dangling(), size: 0, lease: None }
+        Self { allocation: NonNull::dangling(), size: 0, stable_range: None }
     }
 
-    /// `size` bytes, unless they cannot be had or would leave the process with no memory to spare.
-    /// The error says that they were for `purpose`.
-    pub(crate) fn new(size: usize, purpose: &str) -> Result<Self, Fault> {
+    /// Allocates `size` bytes, unless they are not available or would leave the process with no
+    /// memory to spare. The error says that they were for `purpose`.
+    pub(crate) fn new(size: usize, purpose: &str) -> Result<Self, LinkError> {
         if size == 0 {
             return Ok(Self::empty());
         }
         // SAFETY: the layout is not empty.
         let allocation = NonNull::new(unsafe { alloc::alloc_zeroed(Self::layout(size)) });
-        let bytes = allocation.map(|allocation| Self { allocation, size, lease: None });
-        // The bytes are freed before the error is worded, which takes memory too.
+        let bytes = allocation.map(|allocation| Self { allocation, size, stable_range: None });
+        // Free the bytes before formatting the error, which takes memory too.
         let bytes = bytes.ok_or(Limit::Memory).and_then(|bytes| check_memory(0).map(|()| bytes));
-        bytes.map_err(|limit| Fault::exhausted(format!("allocate {size} bytes {purpose}"), limit))
+        bytes.map_err(|limit| {
+            LinkError::exhausted(format!("allocate {size} bytes {purpose}"), limit)
+        })
     }
 
-    /// Bytes that networks may keep registered.
-    pub fn leased(size: usize, purpose: &str) -> Result<Self, Fault> {
+    /// Allocates bytes that networks may keep registered.
+    pub fn stable(size: usize, purpose: &str) -> Result<Self, LinkError> {
         let mut bytes = Self::new(size, purpose)?;
-        // SAFETY: the bytes never move, and dropping them ends the lease first.
-        bytes.lease = Some(unsafe { Lease::new(bytes.all().start(), size) });
+        // SAFETY: the bytes never move, and dropping them ends the stable range first.
+        bytes.stable_range = Some(unsafe { StableRange::new(bytes.all().start(), size) });
         Ok(bytes)
     }
 
-    /// Bytes for a frame. A network receives straight into them, unless they are few.
-    pub(crate) fn for_frame(size: usize) -> Result<Self, Fault> {
+    /// Allocates bytes for a frame. A network receives straight into them, unless they are few.
+    pub(crate) fn for_frame(size: usize) -> Result<Self, LinkError> {
         const PURPOSE: &str = "for a frame";
-        if size > BUFFERED_BYTES { Self::leased(size, PURPOSE) } else { Self::new(size, PURPOSE) }
+        if size > BUFFERED_BYTES { Self::stable(size, PURPOSE) } else { Self::new(size, PURPOSE) }
     }
 
     /// All the bytes.
@@ -73,9 +75,9 @@ impl Bytes {
     }
 }
 
-impl Drop for Bytes {
+impl Drop for AlignedBuf {
     fn drop(&mut self) {
-        self.lease = None;
+        self.stable_range = None;
         if self.size > 0 {
             // SAFETY: this is the allocation and layout of `new`.
             unsafe { alloc::dealloc(self.allocation.as_ptr(), Self::layout(self.size)) }
@@ -93,59 +95,59 @@ pub(crate) fn check_mapping(size: usize) -> Result<(), Limit> {
 /// The size of a block, and so the most that a frame on a network holds.
 pub(crate) const BLOCK: usize = 256 << 10;
 
-/// Blocks that all of an engine's links share, for frames that wait to be reduced or replayed.
+/// Blocks that all of an engine's links share, for frames that wait to be reduced or retransmitted.
 #[derive(Debug, Default)]
-pub(crate) struct Blocks {
-    free: Vec<Bytes>,
-    lent: usize,
+pub(crate) struct BlockPool {
+    free: Vec<AlignedBuf>,
+    in_use: usize,
 }
 
-impl Blocks {
-    /// Beyond this many, blocks go only to frames that cannot do without.
-    const PLENTY: usize = 32;
+impl BlockPool {
+    /// Beyond this many blocks in use, only frames that cannot do without a block get one.
+    const SOFT_LIMIT: usize = 32;
 
     /// A block for a frame that a step is reducing. A plan's fan-in bounds these.
-    pub(crate) fn take(&mut self) -> Result<Bytes, Fault> {
+    pub(crate) fn take(&mut self) -> Result<AlignedBuf, LinkError> {
         if self.free.is_empty() {
             self.allocate()?;
         }
-        self.lent += 1;
+        self.in_use += 1;
         Ok(self.free.pop().expect("a block is free"))
     }
 
-    pub(crate) fn has_plenty(&self) -> bool {
-        self.lent < Self::PLENTY
+    pub(crate) fn is_below_limit(&self) -> bool {
+        self.in_use < Self::SOFT_LIMIT
     }
 
-    pub(crate) fn take_if_plenty(&mut self) -> Result<Option<Bytes>, Fault> {
-        self.has_plenty().then(|| self.take()).transpose()
+    pub(crate) fn take_if_below_limit(&mut self) -> Result<Option<AlignedBuf>, LinkError> {
+        self.is_below_limit().then(|| self.take()).transpose()
     }
 
     #[cold]
-    fn allocate(&mut self) -> Result<(), Fault> {
-        // Making plenty at once, untouched, keeps timing from deciding which call allocates.
-        let count = if self.lent == 0 { Self::PLENTY } else { 1 };
-        let blocks = (0..count).map(|_| Bytes::leased(BLOCK, "for a frame").ok());
+    fn allocate(&mut self) -> Result<(), LinkError> {
+        // Allocate many at once, untouched, so that timing does not decide which call allocates.
+        let count = if self.in_use == 0 { Self::SOFT_LIMIT } else { 1 };
+        let blocks = (0..count).map(|_| AlignedBuf::stable(BLOCK, "for a frame").ok());
         let blocks: Vec<_> = blocks.collect::<Option<_>>().ok_or_else(|| {
             let action = format!("allocate {} bytes for the frames of its links", count * BLOCK);
-            Fault::exhausted(action, Limit::Memory)
+            LinkError::exhausted(action, Limit::Memory)
         })?;
-        self.free.reserve(self.lent + count);
+        self.free.reserve(self.in_use + count);
         self.free.extend(blocks);
         Ok(())
     }
 
-    pub(crate) fn give_back(&mut self, block: Option<Bytes>) {
-        self.lent -= usize::from(block.is_some());
+    pub(crate) fn give_back(&mut self, block: Option<AlignedBuf>) {
+        self.in_use -= usize::from(block.is_some());
         self.free.extend(block);
     }
 }
 
-/// Hands out contiguous stretches of a circular buffer, which come back in the same order.
+/// Allocates contiguous ranges of a circular buffer, which are freed in the same order.
 #[derive(Debug)]
 pub(crate) struct ByteRing {
     capacity: usize,
-    /// Where the last stretch ended.
+    /// Where the last range ended.
     offset: usize,
     /// Bytes ever reserved or skipped, and ever released.
     head: u64,
@@ -153,9 +155,9 @@ pub(crate) struct ByteRing {
 }
 
 impl ByteRing {
-    /// A ring that counts its bytes from `origin`.
-    pub(crate) fn new(capacity: usize, origin: u64) -> Self {
-        Self { capacity, offset: 0, head: origin, tail: origin }
+    /// A ring that counts its bytes from `initial_count`.
+    pub(crate) fn new(capacity: usize, initial_count: u64) -> Self {
+        Self { capacity, offset: 0, head: initial_count, tail: initial_count }
     }
 
     pub(crate) fn capacity(&self) -> usize {
@@ -165,7 +167,8 @@ impl ByteRing {
     /// Where `len` bytes would go, and how much of the ring that would take.
     #[inline]
     fn place(&self, len: usize) -> (usize, usize) {
-        let (len, left) = (len.next_multiple_of(64), self.capacity - self.offset);
+        let len = len.next_multiple_of(64);
+        let left = self.capacity - self.offset;
         if len > left { (0, left + len) } else { (self.offset, len) }
     }
 
@@ -186,7 +189,7 @@ impl ByteRing {
         })
     }
 
-    /// Has an empty ring start again at its front, where the most fits.
+    /// Restarts an empty ring at its front, where the most fits.
     #[inline]
     pub(crate) fn restart_if_empty(&mut self) {
         if self.used() == 0 {
@@ -216,15 +219,15 @@ pub(crate) const SLICES: usize = 256;
 
 /// The free slices of this rank's pool, which all its links share.
 #[derive(Debug)]
-pub(crate) struct Pool(pub(crate) Vec<u16>);
+pub(crate) struct SlicePool(pub(crate) Vec<u16>);
 
-impl Default for Pool {
+impl Default for SlicePool {
     fn default() -> Self {
         Self((0..SLICES as u16).rev().collect())
     }
 }
 
-impl Pool {
+impl SlicePool {
     #[inline]
     pub(crate) fn is_low(&self) -> bool {
         self.0.len() < SLICES / 4

@@ -12,7 +12,7 @@ pub enum WakeSource {
     Descriptor {
         /// The descriptor.
         descriptor: RawFd,
-        /// Whether it is awaited for writing, and not for reading.
+        /// Whether to wait for the descriptor to be writable, instead of readable.
         writes: bool,
     },
 }

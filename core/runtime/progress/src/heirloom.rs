@@ -3,7 +3,7 @@
 use std::{mem::ManuallyDrop, sync::OnceLock};
 
 use oxccl_engine::Engine;
-use oxccl_link::Setup;
+use oxccl_link::CommInfo;
 use oxccl_os::Process;
 use oxccl_select::Planner;
 
@@ -18,7 +18,7 @@ use crate::{
 pub(crate) struct Heirloom {
     owner: Process,
     own: ManuallyDrop<Baton<State>>,
-    setup: Setup,
+    setup: CommInfo,
     planner: Planner,
     stand_in: OnceLock<Box<Baton<State>>>,
 }

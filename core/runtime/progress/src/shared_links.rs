@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use oxccl_link::{Courier, LinksMailbox, Multiplexer, Setup, SharedLinks, WakeSource};
+use oxccl_link::{CommInfo, Multiplexer, OobChannel, SharedLinks, SharedLinksQueue, WakeSource};
 use oxccl_os::Process;
 
 use crate::worker::{self, Task};
@@ -24,7 +24,11 @@ struct Upkeep {
 
 impl SharedLinksOwner {
     /// As [`SharedLinks::new`]. No news may have come to the `mailbox` yet.
-    pub fn new(setup: Setup, courier: Box<dyn Courier>, mailbox: &Arc<LinksMailbox>) -> Self {
+    pub fn new(
+        setup: CommInfo,
+        courier: Box<dyn OobChannel>,
+        mailbox: &Arc<SharedLinksQueue>,
+    ) -> Self {
         let links = Arc::new(SharedLinks::new(setup, courier, mailbox.clone()));
         let task = Arc::new(Upkeep { links, enlisted: AtomicBool::new(false) });
         mailbox.wake_with(worker::waker(&task));
@@ -52,7 +56,7 @@ impl Task for Upkeep {
     }
 
     fn advance(&self, now: Instant) -> bool {
-        self.links.has_work() && self.links.tend(now)
+        self.links.has_work() && self.links.poll(now)
     }
 
     fn has_work(&self) -> bool {

@@ -48,7 +48,7 @@ impl Communicator {
         let ranks = self.duplicate_with_private_links()?;
         let driver = &ranks.shared.driver;
         let mut setup = driver.take().engine.setup().clone();
-        setup.parts = parts.unwrap_or(setup.parts);
+        setup.transports = parts.unwrap_or(setup.transports);
         let binding = oxccl_device::bind(
             &Ranks(self),
             setup,

@@ -7,7 +7,7 @@ use std::{fmt::Display, ptr::NonNull};
 
 use oxccl_abi::{Call, Collective, DataType, ReduceOp, Shape};
 use oxccl_engine::{Combine, Job, Submission, Transfer};
-use oxccl_link::LARGEST_REDUCED_ELEMENT;
+use oxccl_link::MAX_REDUCED_ELEMENT;
 use oxccl_reduce::{Isa, Kernel};
 
 use crate::{Error, Result};
@@ -91,7 +91,7 @@ impl Arguments<'_> {
         let Self { mut call, input, rank, size, counts, .. } = self;
         let collective = call.collective;
         check_rank(collective, "root", call.root, size)?;
-        let largest = if collective.reduces() { LARGEST_REDUCED_ELEMENT } else { LARGEST_ELEMENT };
+        let largest = if collective.reduces() { MAX_REDUCED_ELEMENT } else { LARGEST_ELEMENT };
         check_element(collective, call.element_size, largest)?;
         if matches!(call.op, ReduceOp::BIT_AND | ReduceOp::BIT_OR | ReduceOp::BIT_XOR) {
             check_kernel(collective, call.data_type, call.op)?;

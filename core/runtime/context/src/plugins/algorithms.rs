@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use oxccl_abi::{AlgorithmBox, PluginBox, PluginKind};
-use oxccl_link::Part;
+use oxccl_link::Named;
 use oxccl_loader::Loaded;
 use oxccl_select::{Chooser, Table};
 use oxccl_settings::Settings;
@@ -12,7 +12,8 @@ use super::{Catalogue, host};
 use crate::{Error, ErrorKind, Result};
 
 impl Catalogue {
-    /// A chooser among every algorithm, and all that steers it, by name, for the ranks of a job to compare.
+    /// A chooser among every algorithm, and all that steers it, by name, for the ranks of a job to
+    /// compare.
     pub fn start_chooser(
         &mut self,
         settings: &Settings,
@@ -53,14 +54,14 @@ impl Catalogue {
         Ok((chooser, agreed.map(pair).into()))
     }
 
-    /// Neither the order of the algorithms, nor which are from outside, depends on where each plugin was
-    /// found.
+    /// Neither the order of the algorithms, nor which are from outside, depends on where each
+    /// plugin was found.
     fn start_algorithms(&mut self) -> Result<Chooser> {
         let kind = (PluginKind::ALGORITHM, PluginBox::algorithms);
         let (mut sets, mut excuses) = self.start(kind, None, |_| true, usize::MAX);
         sets.sort_by(|a, b| a.name.cmp(&b.name));
         let (mut algorithms, mut outside) = (Vec::new(), Vec::new());
-        for Part { name: plugin, part } in sets {
+        for Named { name: plugin, inner: part } in sets {
             let own = self.own_algorithms(&plugin);
             for algorithm in part {
                 if !own.iter().any(|own| own.name() == algorithm.name()) {
@@ -79,8 +80,8 @@ impl Catalogue {
         Ok(chooser)
     }
 
-    /// The algorithms of `plugin` that oxccl's tests prove: those of its linked-in copy, if it has one
-    /// and is no older than that.
+    /// The algorithms of `plugin` that oxccl's tests prove: those of its linked-in copy, if it has
+    /// one and is no older than that.
     fn own_algorithms(&self, plugin: &str) -> Vec<AlgorithmBox> {
         let revision = self.find(PluginKind::ALGORITHM, plugin).map_or(0, |found| found.revision());
         let mut copies = self.linked_in.plugins.iter().flat_map(|entry| Loaded::linked(entry));

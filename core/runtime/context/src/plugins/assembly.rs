@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use oxccl_abi::{P2pBox, PluginBox, PluginKind, ShmBox};
-use oxccl_link::{Part, Parts};
+use oxccl_link::{Named, Transports};
 use oxccl_log::warn;
 use oxccl_settings::Settings;
 use oxccl_topology::Place;
@@ -14,8 +14,8 @@ use crate::{Config, Result};
 /// A rank's plugins before it has met its job, when all but the networks can start.
 pub(crate) struct Assembly {
     pub(crate) catalogue: Catalogue,
-    shm: Option<Part<ShmBox>>,
-    p2p: Option<Part<P2pBox>>,
+    shm: Option<Named<ShmBox>>,
+    p2p: Option<Named<P2pBox>>,
 }
 
 impl Assembly {
@@ -38,19 +38,24 @@ impl Assembly {
     }
 
     /// Starts the networks, now that the rank knows its `address`, and its `index` among
-    /// its host's `ranks`. It also gives the bytes a second that the host's adapters claim to carry.
+    /// its host's `ranks`. It also gives the bytes a second that the host's adapters claim to
+    /// carry.
     pub(crate) fn finish(
         mut self,
         settings: &Settings,
         address: IpAddr,
         place: &Place,
         (index, ranks): (usize, usize),
-    ) -> Result<(Parts, Vec<PluginReport>, f64)> {
+    ) -> Result<(Transports, Vec<PluginReport>, f64)> {
         let survey = Survey::take(&mut self.catalogue, settings, address)?;
         let bandwidth = survey.bandwidth(place, ranks);
         let nets = survey.parts(settings, place, index)?;
         let Self { shm, p2p, catalogue } = self;
         let (allocations, checksum) = (&ALLOCATIONS, settings.checksum);
-        Ok((Parts { shm, p2p, nets, allocations, checksum, warn }, catalogue.started, bandwidth))
+        Ok((
+            Transports { shm, p2p, nets, allocations, checksum, warn },
+            catalogue.started,
+            bandwidth,
+        ))
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use oxccl_abi::{DeviceBox, DeviceProperties, MemoryKind, Outcome, PluginBox, PluginKind};
 use oxccl_device::{Seat, Takes};
-use oxccl_link::{NetPart, Parts};
+use oxccl_link::{Network, Transports};
 use oxccl_settings::Settings;
 use oxccl_topology::{Position, Topology};
 
@@ -55,7 +55,7 @@ impl Catalogue {
 }
 
 /// The seat of a rank on `gpu`. The rank's `parts` get the adapters that are nearest to that.
-pub(crate) fn seat(gpu: &Gpu, parts: &mut Parts, settings: &Settings) -> Result<Seat> {
+pub(crate) fn seat(gpu: &Gpu, parts: &mut Transports, settings: &Settings) -> Result<Seat> {
     let topology = Topology::load(settings.topo_file.as_deref()).map_err(Error::startup)?;
     let position = topology.locate("", &gpu.properties.pci_path, 0).position;
     let nets = parts.nets.iter_mut();
@@ -74,7 +74,7 @@ pub(crate) fn seat(gpu: &Gpu, parts: &mut Parts, settings: &Settings) -> Result<
 
 /// Gives a network the rails for a device at `position`, and says how they all take its memory.
 fn aim(
-    net: &mut NetPart,
+    net: &mut Network,
     topology: &Topology,
     position: &Position,
     settings: &Settings,

@@ -12,7 +12,7 @@ use abi_stable::{
     std_types::{RArc, ROption, RStr, RString},
 };
 use oxccl_abi::{HostArc, LogLevel, Outcome, P2pBox, PluginBox, PluginKind};
-use oxccl_link::{Allocations, Part};
+use oxccl_link::{Allocations, Named};
 use oxccl_loader::{Loaded, Origin, Plugins};
 use oxccl_log::warn;
 use oxccl_settings::{Settings, Values};
@@ -96,7 +96,7 @@ impl Catalogue {
         address: Option<IpAddr>,
         wanted: impl Fn(&str) -> bool,
         enough: usize,
-    ) -> (Vec<Part<T>>, Vec<String>) {
+    ) -> (Vec<Named<T>>, Vec<String>) {
         let (mut parts, mut excuses) = (Vec::new(), Vec::new());
         for loaded @ Loaded { plugin, origin } in
             self.found.providing(kind).filter(|l| wanted(l.name()))
@@ -113,7 +113,7 @@ impl Catalogue {
                     if !self.started.contains(&report) {
                         self.started.push(report);
                     }
-                    parts.push(Part { name, part });
+                    parts.push(Named { name, inner: part });
                 }
                 Err(why) => {
                     oxccl_log::info!(INIT, None, "{kind} plugin {name} is unavailable: {why}");
@@ -141,11 +141,11 @@ impl Catalogue {
         name: &str,
     ) -> std::result::Result<T, String> {
         let (mut parts, excuses) = self.start(kind, address, |found| found == name, 1);
-        parts.pop().map(|started| started.part).ok_or_else(|| excuses.concat())
+        parts.pop().map(|started| started.inner).ok_or_else(|| excuses.concat())
     }
 
     /// The first plugin for peer access that starts.
-    pub fn start_p2p(&mut self) -> Option<Part<P2pBox>> {
+    pub fn start_p2p(&mut self) -> Option<Named<P2pBox>> {
         self.start((PluginKind::P2P, PluginBox::p2p), None, |_| true, 1).0.pop()
     }
 }

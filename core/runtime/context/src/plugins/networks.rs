@@ -4,7 +4,7 @@ use std::{cell::Cell, cmp::Reverse, net::IpAddr};
 
 use abi_stable::rtry;
 use oxccl_abi::{LinkCost, NetBox, NetDevice, NetProperties, Outcome, PluginBox, PluginKind};
-use oxccl_link::NetPart;
+use oxccl_link::Network;
 use oxccl_settings::Settings;
 use oxccl_topology::{Device, Place, Topology};
 
@@ -12,7 +12,7 @@ use super::{Catalogue, host};
 use crate::{Error, ErrorKind, Result};
 
 /// A network that may serve.
-pub(crate) struct Network {
+pub(crate) struct StartedNet {
     /// Its plugin's name, and after a slash its own if it has one.
     pub(crate) name: String,
     pub(crate) devices: Vec<Device>,
@@ -24,7 +24,7 @@ pub(crate) struct Network {
 pub(crate) struct Survey {
     pub(crate) topology: Topology,
     /// Best first.
-    pub(crate) networks: Vec<Network>,
+    pub(crate) networks: Vec<StartedNet>,
     /// The name of each other network's plugin, and a sentence on why it does not serve.
     pub(crate) unused: Vec<(String, String)>,
     /// Why the job must not start: the settings demand one of those networks.
@@ -61,7 +61,7 @@ impl Survey {
                 return Outcome::RErr("it has no devices".into());
             }
             let name = names.join("/");
-            net.properties().map(|properties| Network { name, devices, net, properties })
+            net.properties().map(|properties| StartedNet { name, devices, net, properties })
         };
         let (mut networks, mut unused, mut refusal) = (Vec::new(), Vec::new(), None);
         let plugins = catalogue.names(PluginKind::NET);
@@ -122,7 +122,7 @@ impl Survey {
         /// Bytes of payload a second for each claimed megabit.
         const PAYLOAD: f64 = 0.95 * 1e6 / 8.0;
         let typical = LinkCost::NETWORK.bandwidth;
-        let Some(Network { devices, properties, .. }) = self.networks.first() else {
+        let Some(StartedNet { devices, properties, .. }) = self.networks.first() else {
             return typical;
         };
         let rails = self.topology.position_of(place).rails(devices);
@@ -142,17 +142,17 @@ impl Survey {
         settings: &Settings,
         place: &Place,
         index: usize,
-    ) -> Result<Vec<NetPart>> {
+    ) -> Result<Vec<Network>> {
         let complaint = self.complaint(settings).filter(|_| self.networks.is_empty());
         if let Some(why) = self.refusal.or(complaint) {
             return Err(Error::new(ErrorKind::Plugin, why));
         }
         let position = self.topology.position_of(place);
-        let part = |Network { name, devices, net, properties }| {
+        let part = |StartedNet { name, devices, net, properties }| {
             let rails = position.rails(&devices);
             let names: Vec<_> = rails.iter().map(|&rail| &devices[rail].name).collect();
             oxccl_log::info!(INIT | NET | GRAPH, None, "network {name} uses {names:?}");
-            NetPart { name, net, properties, rails, turn: index, warned: Default::default() }
+            Network { name, net, properties, rails, first_rail: index, warned: Default::default() }
         };
         Ok(self.networks.into_iter().map(part).collect())
     }

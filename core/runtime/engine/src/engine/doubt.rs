@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use oxccl_link::{Cause, Fault, Label, encode};
+use oxccl_link::{LinkError, LinkErrorKind, MatchInfo, encode};
 use oxccl_select::Description;
 
 use super::Engine;
@@ -48,14 +48,13 @@ impl Engine {
     }
 
     #[cold]
-    pub(super) fn fault(&mut self, peer: usize, fault: Fault) {
+    pub(super) fn fault(&mut self, peer: usize, fault: LinkError) {
         let why = match *fault.0 {
-            Cause::Link(why) => why,
+            LinkErrorKind::Link(why) => why,
             // No word from the peer could explain this better, so there is nothing to wait for.
-            Cause::Exhausted(why) => return self.exhaust(&why),
+            LinkErrorKind::Exhausted(why) => return self.exhaust(&why),
         };
-        let [me, other] =
-            [self.context.setup.rank, peer].map(|rank| self.context.courier.name(rank));
+        let [me, other] = [self.context.comm.rank, peer].map(|rank| self.context.oob.name(rank));
         let text = format!("there is no working link between {me} and {other}: {why}");
         if self.doubt.is_none() {
             self.raise(Failure { kind: ErrorKind::Transport, rank: peer, text }, Question::Cause);
@@ -63,27 +62,27 @@ impl Engine {
     }
 
     /// Asks `peer` about the call whose frame came where one for the `expected` step was due.
-    pub(super) fn query_frame(&mut self, peer: usize, label: Label, expected: StepKey) {
+    pub(super) fn query_frame(&mut self, peer: usize, label: MatchInfo, expected: StepKey) {
         let Some((run, program)) = self.collectives.running() else { return };
         self.query_call(peer, (run.sequence, program.description), Some((label, expected)));
     }
 
-    /// Asks `peer` why its data does not belong to this rank's `call`, which has that `sequence`. If
-    /// it came in a `frame`, there are the frame's label and the key that was expected.
+    /// Asks `peer` why its data does not belong to this rank's `call`, which has that `sequence`.
+    /// If it came in a `frame`, there are the frame's label and the key that was expected.
     pub(super) fn query_call(
         &mut self,
         peer: usize,
         (sequence, call): (u64, Description),
-        frame: Option<(Label, StepKey)>,
+        frame: Option<(MatchInfo, StepKey)>,
     ) {
         let text = format!(
             "{} is in {}, and got data from a different call{} of {}. Every rank must make the \
              same calls in the same order{}",
-            self.context.courier.name(self.context.setup.rank),
+            self.context.oob.name(self.context.comm.rank),
             call.numbered(sequence),
             frame
                 .map_or(", or a different count,".into(), |frame| format!(" {}", frame.0.sequence)),
-            self.context.courier.name(peer),
+            self.context.oob.name(peer),
             // A device says only that a message was not the one that was due.
             frame.map_or(". If they do, look for a wrong lag in the algorithm's plans", |_| "")
         );
@@ -91,7 +90,7 @@ impl Engine {
             (StepKey::within(label.signature, call.signature()), expected)
         });
         let number = frame.map_or(sequence, |frame| frame.0.sequence.min(sequence));
-        self.context.courier.send(peer, question(&self.context.setup, number));
+        self.context.oob.send(peer, question(&self.context.comm, number));
         let failure = Failure { kind: ErrorKind::Mismatch, rank: peer, text };
         self.raise(failure, Question::Call(number, keys));
     }
@@ -106,7 +105,7 @@ impl Engine {
             Question::Ruling(judge) if self.watch.has_gone(judge) => self.accuse(failure),
             Question::Call(number, _) if self.compare_with_departed(peer, number) => {}
             Question::Cause | Question::Call(..) if self.watch.is_dead(peer) => {
-                self.fail(self.watch.death(&*self.context.courier).unwrap_or(failure));
+                self.fail(self.watch.death(&*self.context.oob).unwrap_or(failure));
             }
             _ if now >= since + limit => self.fail(failure),
             _ => {}
@@ -136,7 +135,7 @@ impl Engine {
             }
             _ => None,
         };
-        let (rank, name) = (self.context.setup.rank, |rank| self.context.courier.name(rank));
+        let (rank, name) = (self.context.comm.rank, |rank| self.context.oob.name(rank));
         let text = if mine != theirs {
             let mut calls = [(rank, mine), (peer, theirs)];
             calls.sort_by_key(|call| call.0);
@@ -174,9 +173,9 @@ impl Engine {
     }
 
     fn accuse(&mut self, failure: Failure) {
-        match (0..self.context.setup.rank).find(|&rank| !self.watch.has_gone(rank)) {
+        match (0..self.context.comm.rank).find(|&rank| !self.watch.has_gone(rank)) {
             Some(judge) => {
-                self.context.courier.send(judge, encode(&Letter::Accusation(failure.clone())));
+                self.context.oob.send(judge, encode(&Letter::Accusation(failure.clone())));
                 self.raise(failure, Question::Ruling(judge));
             }
             None => self.fail(self.mailbox.diary.rule(failure)),
@@ -186,11 +185,11 @@ impl Engine {
     /// Leaves each peer what it needs to tell how its calls differ from this rank's last ones.
     pub(super) fn leave_last_calls(&self) {
         let letter = encode(&Letter::LastCalls(self.mailbox.diary.history.unconfirmed()));
-        let peers = self.context.links.routes.iter().map(|route| route.peer);
+        let peers = self.context.links.entries.iter().map(|route| route.peer);
         let peers =
-            peers.filter(|&peer| peer != self.context.setup.rank && !self.watch.has_gone(peer));
+            peers.filter(|&peer| peer != self.context.comm.rank && !self.watch.has_gone(peer));
         BTreeSet::from_iter(peers)
             .into_iter()
-            .for_each(|peer| self.context.courier.send(peer, letter.clone()));
+            .for_each(|peer| self.context.oob.send(peer, letter.clone()));
     }
 }

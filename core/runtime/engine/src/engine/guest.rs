@@ -8,7 +8,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use oxccl_link::{DeviceRange, Due, Fault, Flow, Lane, Outgoing, Parts, RawBuf};
+use oxccl_link::{
+    Completion, DeviceRange, LinkClass, LinkError, Outgoing, RawBuf, SendPattern, Transports,
+};
 use oxccl_select::Description;
 
 use super::{Engine, Ticket};
@@ -43,7 +45,7 @@ pub struct Awaited {
     /// Its rank.
     pub peer: usize,
     /// Whether the wait is in a collective, or in a send or a receive.
-    pub lane: Lane,
+    pub lane: LinkClass,
     /// Whether it is for a message, and not for room.
     pub receives: bool,
 }
@@ -84,7 +86,7 @@ pub struct Parcel {
 #[derive(Debug, Default)]
 pub struct Passage {
     is_carried: bool,
-    due: Due,
+    due: Completion,
 }
 
 pub(super) struct Lodger {
@@ -108,7 +110,7 @@ impl Ports<'_> {
 
     /// Notes that there is likely to be more to do soon.
     pub fn note_progress(&mut self) {
-        self.0.context.links.commons.moves += 1;
+        self.0.context.links.resources.progress_count += 1;
     }
 
     /// Lets parcels and transfers of more than [`BUFFERED_BYTES`](oxccl_abi::BUFFERED_BYTES) lie in
@@ -118,7 +120,7 @@ impl Ports<'_> {
     /// The memory and its dma-buf must last until the guest is stopped.
     pub unsafe fn add_device_range(&mut self, range: DeviceRange) {
         // SAFETY: the caller's promise; the links are closed before that.
-        unsafe { self.0.context.links.commons.devices.add(range) };
+        unsafe { self.0.context.links.resources.devices.add(range) };
     }
 
     /// Moves a parcel along, and says whether the next one with that peer, in that direction, may
@@ -143,31 +145,31 @@ impl Ports<'_> {
 
     /// # Safety
     /// As for [`Self::carry`].
-    unsafe fn carry_frame(&mut self, parcel: &mut Parcel) -> Result<Option<usize>, Fault> {
+    unsafe fn carry_frame(&mut self, parcel: &mut Parcel) -> Result<Option<usize>, LinkError> {
         let Parcel { peer, call: (sequence, call), step_bytes, granule, bytes, .. } = *parcel;
         let key = StepKey::new(parcel.position, step_bytes);
         let label = step_label(sequence, key.signature(call.signature()));
 
-        let index = self.0.context.links.want(peer, Lane::Collective);
+        let index = self.0.context.links.get_or_add(peer, LinkClass::Collective);
         let (link, commons) = self.0.context.links.get(index);
         if parcel.sends {
             let outgoing = Outgoing {
                 granule,
-                whole: step_bytes,
+                message_size: step_bytes,
                 is_result: true,
-                ..Outgoing::new(label, bytes, Flow::Exchange)
+                ..Outgoing::new(label, bytes, SendPattern::Exchange)
             };
             // SAFETY: the caller's promise, and arriving waits for `due`.
             return unsafe { link.send(commons, &outgoing, &mut parcel.progress.due) };
         }
         match link.peek(commons)? {
             None => Ok(None),
-            Some(head) if head.label != label => {
-                self.0.query_call(peer, (sequence, call), Some((head.label, key)));
+            Some(head) if head.match_info != label => {
+                self.0.query_call(peer, (sequence, call), Some((head.match_info, key)));
                 Ok(None)
             }
             Some(head) if head.len > bytes.size() => {
-                Err(Fault::new("their plans cut a message differently"))
+                Err(LinkError::new("their plans cut a message differently"))
             }
             // SAFETY: the caller's promise.
             Some(_) => unsafe { link.read(commons, bytes) },
@@ -176,9 +178,9 @@ impl Ports<'_> {
 
     /// Whether the links are done with a parcel's memory.
     pub fn has_arrived(&mut self, parcel: &Parcel) -> bool {
-        let index = self.0.context.links.want(parcel.peer, Lane::Collective);
+        let index = self.0.context.links.get_or_add(parcel.peer, LinkClass::Collective);
         let (link, commons) = self.0.context.links.get(index);
-        parcel.progress.is_carried && link.has_met(commons, parcel.progress.due)
+        parcel.progress.is_carried && link.is_complete(commons, parcel.progress.due)
     }
 
     /// Queues a send, or a receive of the peer's next message.
@@ -200,12 +202,12 @@ impl Ports<'_> {
     /// was not the one that was due in `call`, its latest collective, or in a receive.
     pub fn report_foreign(&mut self, from: Awaited, call: Option<(u64, Description)>) {
         let (engine, peer) = (&mut *self.0, from.peer);
-        match call.filter(|_| from.lane == Lane::Collective) {
+        match call.filter(|_| from.lane == LinkClass::Collective) {
             _ if !engine.is_sound() => {}
             Some((sequence, call)) => engine.query_call(peer, (sequence, call), None),
             None => {
                 let [me, other] =
-                    [engine.context.setup.rank, peer].map(|rank| engine.context.courier.name(rank));
+                    [engine.context.comm.rank, peer].map(|rank| engine.context.oob.name(rank));
                 let text = format!(
                     "the next message from {other} differs in tag, type or length from what {me} \
                      expects. On a device, sends and receives match in order"
@@ -219,9 +221,9 @@ impl Ports<'_> {
 impl Engine {
     /// Has `guest` make all of this rank's calls, over links that are made of `parts`. No rank may
     /// have made a call yet.
-    pub fn take_in(&mut self, guest: Box<dyn Guest>, parts: Arc<Parts>) {
-        self.context.replace_parts(parts);
-        self.tagged.in_order = vec![true; self.context.setup.hosts.len()];
+    pub fn take_in(&mut self, guest: Box<dyn Guest>, parts: Arc<Transports>) {
+        self.context.replace_transports(parts);
+        self.tagged.in_order = vec![true; self.context.comm.hosts.len()];
         self.lodger = Some(Box::new(Lodger { guest, stall: Stall::default(), next_look: None }));
         self.stop_guest();
     }
@@ -273,15 +275,16 @@ impl Engine {
             diary.history.finish(diary.history.latest());
             return Ok(());
         };
-        let call = call.filter(|_| peers.iter().any(|peer| peer.lane == Lane::Collective));
+        let call = call.filter(|_| peers.iter().any(|peer| peer.lane == LinkClass::Collective));
         call.inspect(|call| diary.history.finish(call.0 - 1));
-        if !self.watch.is_due((None, stall, moves), self.context.setup.timeout, diary, now) {
+        if !self.watch.is_due((None, stall, moves), self.context.comm.timeout, diary, now) {
             return Ok(());
         }
         let what = call.map_or("a send or receive".into(), |call| call.1.numbered(call.0));
         // A link that nothing is sent over costs little, and stands for the peer.
-        let link =
-            |&Awaited { peer, lane, receives }| (self.context.links.want(peer, lane), receives);
+        let link = |&Awaited { peer, lane, receives }| {
+            (self.context.links.get_or_add(peer, lane), receives)
+        };
         let (links, sequence) = (peers.iter().map(link).collect(), call.map(|call| call.0));
         let wait = Wait { waiter: None, stall, is_awaited: true, what, sequence, links };
         self.watch.judge(wait, &mut self.context, diary, now)

@@ -14,7 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use oxccl_link::{Connector, Context, Courier, LinkReport, Nobody, Setup, encode};
+use oxccl_link::{ClosedChannel, CommInfo, Connector, LinkContext, LinkReport, OobChannel, encode};
 use oxccl_select::Planner;
 
 use self::{doubt::Doubt, guest::Lodger, pieces::Pieces};
@@ -48,7 +48,7 @@ enum Claim {
 
 /// One rank of one communicator. No method waits.
 pub struct Engine {
-    context: Context,
+    context: LinkContext,
     mailbox: Arc<Mailbox>,
     connector: Connector,
     /// None if every link is private.
@@ -74,16 +74,16 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// An engine whose `courier` brings its news to `mailbox`. It has no links until calls need
+    /// An engine whose `oob` brings its news to `mailbox`. It has no links until calls need
     /// them.
     pub fn new(
-        setup: Setup,
+        setup: CommInfo,
         planner: Planner,
-        courier: Box<dyn Courier>,
+        courier: Box<dyn OobChannel>,
         mailbox: Arc<Mailbox>,
     ) -> Self {
         Self {
-            context: Context::new(setup, courier, |letter| encode(&Letter::Connect(letter))),
+            context: LinkContext::new(setup, courier, |letter| encode(&Letter::Connect(letter))),
             connector: Connector::default(),
             budget: None,
             collectives: Collectives::new(planner, &mailbox.diary.history),
@@ -103,17 +103,17 @@ impl Engine {
         }
     }
 
-    /// Has a new engine send over the shared links of `budget` until it is busy. `ranks` has each rank's
-    /// rank in the job. All ranks of the communicator must do the same.
+    /// Has a new engine send over the shared links of `budget` until it is busy. `ranks` has each
+    /// rank's rank in the job. All ranks of the communicator must do the same.
     pub fn share(&mut self, budget: Arc<Budget>, ranks: Arc<[u32]>) {
-        self.context.links.share(budget.links.clone(), self.context.setup.id, ranks);
+        self.context.links.share(budget.links.clone(), self.context.comm.id, ranks);
         self.budget = Some(budget);
     }
 
     /// An engine that touches nothing and fails every call, as after [`Self::abort`], to stand in
     /// for one that must not be used.
-    pub fn stand_in(setup: Setup, planner: Planner, why: &str) -> Self {
-        let mut engine = Self::new(setup, planner, Box::new(Nobody), Arc::default());
+    pub fn stand_in(setup: CommInfo, planner: Planner, why: &str) -> Self {
+        let mut engine = Self::new(setup, planner, Box::new(ClosedChannel), Arc::default());
         engine.abort(why);
         engine
     }
@@ -123,12 +123,12 @@ impl Engine {
         self.observed = Some(Box::new(Observed::new(observer)));
     }
 
-    /// Has a new engine count calls, frames and bytes from `origin`, so that tests reach large
-    /// counts. All ranks must do the same, and the next multiple of 2^32 be over 64 away if any
-    /// share memory.
+    /// Has a new engine count calls, frames and bytes from `initial_count`, so that tests reach
+    /// large counts. All ranks must do the same, and the next multiple of 2^32 be over 64 away if
+    /// any share memory.
     #[doc(hidden)]
     pub fn count_from(&mut self, origin: u64) {
-        self.context.links.commons.origin = origin;
+        self.context.links.resources.initial_count = origin;
         self.collectives.count_from(origin);
     }
 
@@ -203,7 +203,7 @@ impl Engine {
     fn other_outcome(&mut self, claim: &Claim) -> Option<Result<(), Failure>> {
         match *claim {
             // A stand-in has no links, and gets the tickets of the engine that it stands in for.
-            Claim::Transfer { slot, link } if link < self.context.links.routes.len() => {
+            Claim::Transfer { slot, link } if link < self.context.links.entries.len() => {
                 if let Some(outcome) = self.tagged.collect(slot) {
                     self.watch.end_wait(Some(link), &self.mailbox.diary);
                     return Some(outcome.map_err(|clash| self.clash(&clash)));
@@ -221,18 +221,18 @@ impl Engine {
         if self.observed.is_some() {
             return self.poll_observed();
         }
-        let before = self.context.links.commons.moves;
-        if self.mailbox.queue.has_news() {
+        let before = self.context.links.resources.progress_count;
+        if self.mailbox.queue.has_events() {
             self.read_news();
         }
         if self.collectives.is_busy() && self.is_sound() {
-            let before = self.context.links.commons.moves;
+            let before = self.context.links.resources.progress_count;
             let result = self.collectives.poll(
-                &self.context.setup,
+                &self.context.comm,
                 &self.mailbox.diary.history,
                 &mut self.context.links,
             );
-            self.collective_moves += self.context.links.commons.moves - before;
+            self.collective_moves += self.context.links.resources.progress_count - before;
             if let Err(halt) = result {
                 self.halt(*halt);
             }
@@ -244,12 +244,12 @@ impl Engine {
             && self.is_sound()
             && let Err((link, fault)) = self.tagged.poll(&mut self.context.links)
         {
-            self.fault(self.context.links.routes[link].peer, fault);
+            self.fault(self.context.links.entries[link].peer, fault);
         }
-        if self.context.links.commons.needs_upkeep {
+        if self.context.links.resources.needs_slow_path {
             self.do_upkeep();
         }
-        self.context.links.commons.moves != before
+        self.context.links.resources.progress_count != before
     }
 
     #[cold]
@@ -275,10 +275,10 @@ impl Engine {
     #[inline]
     pub fn has_work(&self) -> bool {
         let calls = self.collectives.is_busy() || self.tagged.is_busy();
-        let upkeep = self.context.links.commons.unsettled
-            || self.connector.is_dialling()
+        let upkeep = self.context.links.resources.needs_service
+            || self.connector.is_connecting()
             || self.watch.is_calling_roll();
-        self.mailbox.queue.has_news()
+        self.mailbox.queue.has_events()
             || self.failure.is_none() && (calls || upkeep || self.doubt.is_some())
             || self.lodger.is_some() && self.guest_has_work()
     }
@@ -286,8 +286,8 @@ impl Engine {
     /// Fails every call, now and later, here and on the other ranks. When it returns, no buffer
     /// is in use. `why` ends the sentence "rank so-and-so ...".
     pub fn abort(&mut self, why: &str) {
-        let rank = self.context.setup.rank;
-        let text = format!("{} {why}", self.context.courier.name(rank));
+        let rank = self.context.comm.rank;
+        let text = format!("{} {why}", self.context.oob.name(rank));
         self.fail(Failure { kind: ErrorKind::Aborted, rank, text });
         self.report_failure();
     }
@@ -312,18 +312,18 @@ impl Engine {
 
     /// Sets how long a call may go without progress, for the calls under way too.
     pub fn set_timeout(&mut self, timeout: Option<Duration>) {
-        self.context.setup.timeout = timeout;
+        self.context.comm.timeout = timeout;
     }
 
     /// Lets go of all links and of the courier, without troubling the other ranks.
     pub fn close(&mut self) {
         if self.failure.is_none() {
             self.leave_last_calls();
-            let rank = self.context.setup.rank;
+            let rank = self.context.comm.rank;
             let text = format!("rank {rank} destroyed the communicator");
             self.stop(Failure { kind: ErrorKind::Aborted, rank, text });
         }
-        self.context.courier = Box::new(Nobody);
+        self.context.oob = Box::new(ClosedChannel);
     }
 
     /// How this rank is linked to each peer that it has talked to.
@@ -337,8 +337,8 @@ impl Engine {
     }
 
     /// What the engine was made from.
-    pub fn setup(&self) -> &Setup {
-        &self.context.setup
+    pub fn setup(&self) -> &CommInfo {
+        &self.context.comm
     }
 
     /// What plans its collectives.
@@ -357,7 +357,7 @@ impl Engine {
     fn fail(&mut self, failure: Failure) {
         if self.failure.is_none() {
             let failure = failure.abridged();
-            self.context.courier.announce(encode(&failure));
+            self.context.oob.announce(encode(&failure));
             self.mailbox.diary.note_announced();
             self.stop(failure);
         }
@@ -366,7 +366,7 @@ impl Engine {
     fn stop(&mut self, failure: Failure) {
         self.connector.close();
         self.context.links.close();
-        self.budget.take().inspect(|budget| budget.holders().remove(self.context.setup.id));
+        self.budget.take().inspect(|budget| budget.holders().remove(self.context.comm.id));
         self.tagged.close();
         self.doubt = None;
         self.mailbox.diary.note_failure(&failure);

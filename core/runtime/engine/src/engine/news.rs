@@ -1,6 +1,6 @@
 //! How an engine takes news: of its peers, and of things gone wrong.
 
-use oxccl_link::{Exhausted, Fault, Lane};
+use oxccl_link::{Exhausted, LinkClass, LinkError};
 use oxccl_select::{Description, element_name};
 
 use super::Engine;
@@ -16,18 +16,18 @@ use crate::{
 impl Engine {
     #[cold]
     pub(super) fn read_news(&mut self) {
-        self.context.links.commons.moves += 1;
+        self.context.links.resources.progress_count += 1;
         for event in self.mailbox.queue.take() {
             match event {
                 _ if self.failure.is_some() => {}
-                Event::Letter(from, letter) => self.read_letter(from, letter),
-                Event::Unreadable(from) => self.fault(from, Fault::unreadable_letters()),
+                Event::Message(from, letter) => self.read_letter(from, letter),
+                Event::Malformed(from) => self.fault(from, LinkError::bad_control_message()),
                 Event::Other(Prompt::Failed(failure)) => {
                     self.mailbox.diary.note_announced();
                     self.stop(self.checked(failure));
                 }
-                Event::Gone(rank, Some(how)) if rank == self.context.setup.rank => {
-                    let me = self.context.courier.name(rank);
+                Event::Gone(rank, Some(how)) if rank == self.context.comm.rank => {
+                    let me = self.context.oob.name(rank);
                     let text = format!("the other ranks have given {me} up for dead: {how}");
                     self.stop(Failure { kind: ErrorKind::LeftOut, rank, text });
                 }
@@ -37,7 +37,7 @@ impl Engine {
                 }
                 Event::Other(Prompt::Asked { from, call }) => {
                     self.askers.insert(from, call);
-                    self.context.links.commons.needs_upkeep = true;
+                    self.context.links.resources.needs_slow_path = true;
                 }
                 Event::Other(Prompt::ReleaseLinks) => self.release_private_links(),
                 Event::Other(Prompt::Trim) => self.trim(),
@@ -52,7 +52,7 @@ impl Engine {
                 let drained =
                     self.tagged.drain(from, &mut self.context.links).map_err(|fault| (from, fault));
                 let serviced = drained.and_then(|()| self.context.links.service());
-                let receipt = Letter::Receipt(self.context.links.tally(from));
+                let receipt = Letter::Receipt(self.context.links.class_counts(from));
                 self.context.send(from, &receipt);
                 self.watch.note_closing(from, theirs);
                 self.context.links.acknowledge(from, theirs);
@@ -76,7 +76,7 @@ impl Engine {
             Letter::Ruling(failure) => self.fail(self.checked(failure)),
             Letter::LastCalls(calls) => self.watch.note_last_calls(from, calls),
             Letter::Connect(letter) if self.has_private_links_to(from) => {
-                if let Err(fault) = self.connector.read(&mut self.context, from, letter) {
+                if let Err(fault) = self.connector.on_message(&mut self.context, from, letter) {
                     self.fault(from, fault);
                 }
             }
@@ -86,8 +86,8 @@ impl Engine {
         }
     }
 
-    /// The error for a `rank` that will never make this communicator, because the parent has had this
-    /// `failure` or, with none, because the rank has destroyed the parent.
+    /// The error for a `rank` that will never make this communicator, because the parent has had
+    /// this `failure` or, with none, because the rank has destroyed the parent.
     fn never_made(&self, rank: usize, failure: Option<Failure>) -> Failure {
         let kind = failure.as_ref().map_or(ErrorKind::PeerGone, |failure| failure.kind);
         let why = failure.map_or(
@@ -96,7 +96,7 @@ impl Engine {
                 .into(),
             |failure| format!("the communicator that this one is made from has failed: {failure}"),
         );
-        let name = self.context.courier.name(rank);
+        let name = self.context.oob.name(rank);
         Failure {
             kind,
             rank,
@@ -108,14 +108,14 @@ impl Engine {
     /// are none and a rank is dead, that is the error, though the communicator carries on.
     pub fn senders(&mut self, tag: u64) -> Result<Vec<usize>, Failure> {
         if self.is_sound() {
-            self.connector.listen(&mut self.context.links, Lane::Tagged);
-            self.context.links.want_unread(Lane::Tagged);
+            self.connector.add_shm_links(&mut self.context.links, LinkClass::Tagged);
+            self.context.links.add_unread(LinkClass::Tagged);
             self.do_upkeep();
         }
         if self.is_sound() {
             match self.tagged.senders(tag, &mut self.context.links) {
                 Ok(senders) if !senders.is_empty() => return Ok(senders),
-                Ok(_) => self.watch.death(&*self.context.courier).map_or(Ok(()), Err)?,
+                Ok(_) => self.watch.death(&*self.context.oob).map_or(Ok(()), Err)?,
                 Err((peer, fault)) => self.fault(peer, fault),
             }
         }
@@ -124,13 +124,12 @@ impl Engine {
 
     /// A peer's word on why the communicator fails, with a rank that is one of this one's.
     fn checked(&self, failure: Failure) -> Failure {
-        Failure { rank: failure.rank.min(self.context.setup.hosts.len() - 1), ..failure }
+        Failure { rank: failure.rank.min(self.context.comm.hosts.len() - 1), ..failure }
     }
 
     #[cold]
     pub(super) fn halt(&mut self, halt: Halt) {
-        let (rank, me) =
-            (self.context.setup.rank, self.context.courier.name(self.context.setup.rank));
+        let (rank, me) = (self.context.comm.rank, self.context.oob.name(self.context.comm.rank));
         match halt {
             Halt::Unplanned(job, why) => {
                 let text = format!("{me} cannot run {}: {why}", Description::of(&job.call));
@@ -139,10 +138,10 @@ impl Engine {
             Halt::Unstarted(fault) => self.fault(rank, fault),
             Halt::Run(Stop::Panicked) => self.abort("panicked in its operator"),
             Halt::Run(Stop::Link(link, fault)) => {
-                self.fault(self.context.links.routes[link].peer, fault)
+                self.fault(self.context.links.entries[link].peer, fault)
             }
             Halt::Run(Stop::Foreign { link, label, expected }) => {
-                self.query_frame(self.context.links.routes[link].peer, label, expected);
+                self.query_frame(self.context.links.entries[link].peer, label, expected);
             }
         }
     }
@@ -150,14 +149,14 @@ impl Engine {
     /// Fails every call, here and on the other ranks, because this rank has met a limit.
     #[cold]
     pub fn exhaust(&mut self, why: &Exhausted) {
-        let rank = self.context.setup.rank;
-        let text = format!("{} {why}", self.context.courier.name(rank));
+        let rank = self.context.comm.rank;
+        let text = format!("{} {why}", self.context.oob.name(rank));
         self.fail(Failure { kind: ErrorKind::Exhausted, rank, text });
     }
 
     /// The error of a send and receive that did not fit. The communicator carries on.
     pub(super) fn clash(&self, clash: &Clash) -> Failure {
-        let (mut sender, mut receiver) = (self.context.setup.rank, clash.peer);
+        let (mut sender, mut receiver) = (self.context.comm.rank, clash.peer);
         if !clash.sends {
             std::mem::swap(&mut sender, &mut receiver);
         }
@@ -172,9 +171,9 @@ impl Engine {
         let text = format!(
             "with tag {}, {} sent {}, and {} expected {}{other_tag}; the message was dropped",
             clash.sent.tag(),
-            self.context.courier.name(sender),
+            self.context.oob.name(sender),
             contents(clash.sent),
-            self.context.courier.name(receiver),
+            self.context.oob.name(receiver),
             contents(clash.expected)
         );
         Failure { kind: ErrorKind::Mismatch, rank: clash.peer, text }

@@ -8,25 +8,26 @@ use super::Engine;
 use crate::{Failure, letter::Letter, watch::Wait};
 
 impl Engine {
-    /// Gives `found` what to sleep on, just after [`Self::tend`]. News also ends a sleep, through
+    /// Gives `found` what to sleep on, just after [`Self::poll`]. News also ends a sleep, through
     /// the [mailbox](crate::Mailbox::wake_with).
     ///
     /// It returns the longest sleep after which deadlines are still kept. There is none if some
     /// progress would show on no source, so that the engine must be polled often.
     pub fn wake_sources(&mut self, found: &mut dyn FnMut(WakeSource)) -> Option<Duration> {
         let links = &mut self.context.links;
-        let mut is_all = self.connector.wake_sources(links, found) && !links.commons.unsettled;
+        let mut is_all =
+            self.connector.wake_sources(links, found) && !links.resources.needs_service;
         if let Some(shared) = links.shared_in_use() {
             is_all &= shared.wake_sources(found);
         }
         let is_polled = self.guest_has_work() || self.doubt.is_some();
-        (is_all && !is_polled).then(|| self.watch.longest_sleep(self.context.setup.timeout))
+        (is_all && !is_polled).then(|| self.watch.longest_sleep(self.context.comm.timeout))
     }
 
     /// Makes and mends links, keeps deadlines and compares calls with peers, and says whether
     /// anything moved. Call it whenever polling has stalled, and before sleeping.
     pub fn tend(&mut self, now: Instant) -> bool {
-        let before = self.context.links.commons.moves;
+        let before = self.context.links.resources.progress_count;
         self.watch.date_death(now);
         if self.is_sound() {
             self.tend_links(now);
@@ -36,41 +37,43 @@ impl Engine {
         if self.doubt.is_some() {
             self.weigh_doubt(now);
         } else if !had_failed
-            && self.context.links.commons.moves == before
+            && self.context.links.resources.progress_count == before
             && let Err(failure) = self.judge(now)
             // A rank that left without making this call may have made another instead.
             && !self.compare_with_departed(failure.rank, self.mailbox.diary.history.latest())
         {
             self.fail(failure);
         }
-        self.failure.is_some() != had_failed || self.context.links.commons.moves != before
+        self.failure.is_some() != had_failed
+            || self.context.links.resources.progress_count != before
     }
 
-    /// The death that will fail the next call that stalls. Asking fails nothing, since the dead rank
-    /// may have done its part in all the calls that are left.
+    /// The death that will fail the next call that stalls. Asking fails nothing, since the dead
+    /// rank may have done its part in all the calls that are left.
     pub fn death(&mut self, now: Instant) -> Option<Failure> {
         // The news may have come in the poll that ended a call, after which nothing was tended.
         self.watch.date_death(now);
-        self.watch.has_mourned(now).then(|| self.watch.death(&*self.context.courier))?
+        self.watch.has_mourned(now).then(|| self.watch.death(&*self.context.oob))?
     }
 
     fn tend_links(&mut self, now: Instant) {
         // What moves on shared links may be another communicator's, and so is no progress here.
-        self.context.links.shared_in_use().map(|shared| shared.tend(now));
+        self.context.links.shared_in_use().map(|shared| shared.poll(now));
         let is_due = self.next_service.is_none_or(|due| now >= due);
-        if !(is_due || self.context.links.commons.unsettled || self.connector.is_dialling()) {
+        if !(is_due || self.context.links.resources.needs_service || self.connector.is_connecting())
+        {
             return;
         }
         self.next_service = Some(now + SERVICE_EVERY);
         let has_gone = |peer| self.watch.has_gone(peer);
-        if let Err((peer, fault)) = self.connector.tend(&mut self.context, now, has_gone) {
+        if let Err((peer, fault)) = self.connector.poll(&mut self.context, now, has_gone) {
             self.fault(peer, fault);
         }
     }
 
     fn judge(&mut self, now: Instant) -> Result<(), Failure> {
         self.judge_guest(now)?;
-        let (timeout, diary) = (self.context.setup.timeout, &self.mailbox.diary);
+        let (timeout, diary) = (self.context.comm.timeout, &self.mailbox.diary);
         if let Some((run, program)) = self.collectives.running() {
             let stall = &mut self.collective_stall;
             if self.watch.is_due((None, stall, self.collective_moves), timeout, diary, now) {
@@ -109,7 +112,7 @@ impl Engine {
         let receives = |peer| !self.watch.has_stopped_receiving(peer);
         let peers = self.context.links.confirm_delivery(receives);
         for peer in peers.into_iter().filter(|&peer| !self.watch.has_gone(peer)) {
-            let closing = Letter::Closing(self.context.links.tally(peer));
+            let closing = Letter::Closing(self.context.links.class_counts(peer));
             self.context.send(peer, &closing);
         }
     }

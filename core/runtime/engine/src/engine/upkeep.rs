@@ -12,7 +12,7 @@ impl Engine {
     #[cold]
     #[inline(never)]
     pub(super) fn do_upkeep(&mut self) {
-        self.context.links.commons.needs_upkeep = false;
+        self.context.links.resources.needs_slow_path = false;
         if self.failure.is_some() {
             return;
         }
@@ -36,16 +36,16 @@ impl Engine {
         let Some(budget) = self.budget.as_ref().filter(|_| self.is_all_shared()) else { return };
         let bytes = self.collectives.spare_bytes() + self.tagged.spare_bytes();
         if bytes > ALWAYS_KEPT {
-            budget.holders().set_cached((self.context.setup.id, &self.mailbox), bytes);
+            budget.holders().set_cached((self.context.comm.id, &self.mailbox), bytes);
         }
     }
 
-    /// Frees the caches, as the budget has asked, once no collective is under way. Later calls build
-    /// them again.
+    /// Frees the caches, as the budget has asked, once no collective is under way. Later calls
+    /// build them again.
     pub(super) fn trim(&mut self) {
         self.is_trim_due = self.collectives.is_busy();
         if self.is_trim_due {
-            self.context.links.commons.needs_upkeep = true;
+            self.context.links.resources.needs_slow_path = true;
         } else if self.is_all_shared() {
             self.collectives.trim(&self.mailbox.diary.history);
             self.tagged.trim();
@@ -56,7 +56,7 @@ impl Engine {
     /// read the last call's program.
     fn defer_trim(&mut self) {
         match self.collectives.is_busy() {
-            true => self.context.links.commons.needs_upkeep = true,
+            true => self.context.links.resources.needs_slow_path = true,
             false => self.mailbox.prompt(Prompt::Trim),
         }
     }
@@ -67,8 +67,8 @@ impl Engine {
         let diary = &self.mailbox.diary;
         for (rank, call) in self.askers.extract_if(.., |_, call| *call <= diary.history.latest()) {
             let account = Letter::Account(diary.account(call).into());
-            self.context.courier.send_once(rank, encode(&account));
+            self.context.oob.send_once(rank, encode(&account));
         }
-        self.context.links.commons.needs_upkeep |= !self.askers.is_empty();
+        self.context.links.resources.needs_slow_path |= !self.askers.is_empty();
     }
 }

@@ -1,23 +1,23 @@
-use oxccl_link::{LETTERS_WAITING, LONGEST_LETTER, Tally};
+use oxccl_link::{ClassCounts, MAX_CONTROL_MSG, MAX_QUEUED_MSGS};
 use proptest::prelude::*;
 
 use super::*;
 use crate::{letter::Switch, seeded};
 
 fn deliver(mailbox: &Mailbox, from: usize, letter: &Letter) {
-    assert_eq!(mailbox.deliver(News::Letter { from, bytes: encode(letter) }), None);
+    assert_eq!(mailbox.deliver(OobEvent::Message { from, bytes: encode(letter) }), None);
 }
 
 #[test]
 fn a_letter_that_is_repeated_while_nobody_reads_takes_bounded_room() {
     let mailbox = Mailbox::default();
     for count in 0..=10_000 {
-        deliver(&mailbox, 1, &Letter::Closing(Tally { sent: [count; 2], received: [0; 2] }));
+        deliver(&mailbox, 1, &Letter::Closing(ClassCounts { sent: [count; 2], received: [0; 2] }));
     }
     let events = mailbox.queue.take();
-    assert!(events.len() <= LETTERS_WAITING);
+    assert!(events.len() <= MAX_QUEUED_MSGS);
     assert!(
-        matches!(events.back(), Some(Event::Letter(1, Letter::Closing(t))) if t.sent[0] == 10_000)
+        matches!(events.back(), Some(Event::Message(1, Letter::Closing(t))) if t.sent[0] == 10_000)
     );
 }
 
@@ -27,17 +27,17 @@ fn a_rank_that_floods_is_reported_and_crowds_nobody_out() {
     (0..10_000).for_each(|_| deliver(&mailbox, 1, &probe));
     deliver(&mailbox, 2, &probe);
     let events = Vec::from(mailbox.queue.take());
-    let [.., Event::Unreadable(1), Event::Letter(2, _)] = events[..] else { panic!("{events:?}") };
-    assert_eq!(events.len(), LETTERS_WAITING + 2);
+    let [.., Event::Malformed(1), Event::Message(2, _)] = events[..] else { panic!("{events:?}") };
+    assert_eq!(events.len(), MAX_QUEUED_MSGS + 2);
 }
 
 #[test]
 fn a_letter_past_the_limit_is_not_read() {
-    for (len, is_read) in [(LONGEST_LETTER, true), (LONGEST_LETTER + 1, false)] {
+    for (len, is_read) in [(MAX_CONTROL_MSG, true), (MAX_CONTROL_MSG + 1, false)] {
         let (mailbox, mut bytes) =
             (Mailbox::default(), encode(&Letter::Ask { call: 1, parent: None }));
         bytes.resize(len, 0);
-        assert_eq!(mailbox.deliver(News::Letter { from: 0, bytes }).is_some(), is_read);
+        assert_eq!(mailbox.deliver(OobEvent::Message { from: 0, bytes }).is_some(), is_read);
     }
 }
 

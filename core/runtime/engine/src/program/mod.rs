@@ -5,7 +5,7 @@ mod shortcuts;
 use std::{collections::HashMap, ops::Range};
 
 use oxccl_abi::{Action, Call, Operand, Place, Plan, ROUNDS_IN_FLIGHT, ReduceOp};
-use oxccl_link::{Label, Lane, Links, Setup};
+use oxccl_link::{CommInfo, LinkClass, Links, MatchInfo};
 use oxccl_plan::Layout;
 use oxccl_reduce::Kernel;
 use oxccl_select::{Choice, Description};
@@ -56,8 +56,8 @@ impl StepKey {
 
 /// The label of every frame of a collective's step.
 #[inline]
-pub(crate) fn step_label(sequence: u64, signature: u64) -> Label {
-    Label { purpose: 0, sequence, signature }
+pub(crate) fn step_label(sequence: u64, signature: u64) -> MatchInfo {
+    MatchInfo { kind: 0, sequence, signature }
 }
 
 /// Bytes in one of a run's buffers.
@@ -167,7 +167,7 @@ impl Program {
     pub(crate) fn bind(
         plan: &Plan,
         call: &Call<'_>,
-        setup: &Setup,
+        setup: &CommInfo,
         choice: Choice,
         kernel: Option<Kernel>,
         links: &mut Links,
@@ -202,8 +202,10 @@ impl Program {
                 });
                 let position = channels[channel].len();
                 channels[channel].push(index);
-                let (link, width) =
-                    (links.want(operand.at, Lane::Collective), operand.width(call.element_size));
+                let (link, width) = (
+                    links.get_or_add(operand.at, LinkClass::Collective),
+                    operand.width(call.element_size),
+                );
                 let signature = StepKey::new(position, step.count * width).signature(signature);
                 Remote { link, channel, width, wide: operand.wide, signature }
             };

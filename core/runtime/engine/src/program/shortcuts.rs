@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 
 use oxccl_abi::{BUFFERED_BYTES, Call, MIN_DIRECT_READERS, Protocol};
-use oxccl_link::{Flow, Setup};
+use oxccl_link::{CommInfo, SendPattern};
 
 use super::{OUTPUT, Op, Work};
 
@@ -15,7 +15,7 @@ const UNCACHED_FROM: f64 = (8 << 20) as f64;
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Shortcuts {
     /// For a send, how the link is being used.
-    pub(crate) flow: Flow,
+    pub(crate) flow: SendPattern,
     /// For a reduction, the send of its result, whose frames it may fill as it goes.
     pub(crate) relay: Option<usize>,
     /// Whether the op writes past the cache.
@@ -23,26 +23,27 @@ pub(crate) struct Shortcuts {
 }
 
 /// Gives each op of a call its shortcuts.
-pub(crate) fn find(ops: &mut [Op], call: &Call<'_>, setup: &Setup, protocol: Protocol) {
+pub(crate) fn find(ops: &mut [Op], call: &Call<'_>, setup: &CommInfo, protocol: Protocol) {
     let links = |sends: bool| -> HashSet<usize> {
         let ops = ops.iter().filter(|op| matches!(op.work, Work::Send { .. }) == sends);
         ops.flat_map(Op::remotes).map(|remote| remote.link).collect()
     };
     let (inbound, receivers) = (links(false), links(true).len());
-    let bytes_of_core = call.bytes(setup.hosts.len()) as f64 * setup.own_crowding;
+    let bytes_of_core = call.bytes(setup.hosts.len()) as f64 * setup.own_oversubscription;
     // In place, the output was the input a moment ago, and so is likelier to be cached.
     let is_cold = bytes_of_core >= UNCACHED_FROM && !call.in_place;
     for index in 0..ops.len() {
         let op = &ops[index];
-        let flow =
-            match op.work {
-                Work::Send { to, .. }
-                    if call.collective.is_rooted() && !inbound.contains(&to.link) =>
-                {
-                    if receivers < MIN_DIRECT_READERS { Flow::OneWay } else { Flow::Fetched }
+        let flow = match op.work {
+            Work::Send { to, .. } if call.collective.is_rooted() && !inbound.contains(&to.link) => {
+                if receivers < MIN_DIRECT_READERS {
+                    SendPattern::OneDirection
+                } else {
+                    SendPattern::SenderBusy
                 }
-                _ => Flow::Exchange,
-            };
+            }
+            _ => SendPattern::Exchange,
+        };
         let relays = |&later: &usize| protocol == Protocol::SIMPLE && can_relay(op, &ops[later]);
         let relay = op.before.iter().copied().find(relays);
         let is_alone = op.after.is_empty() && op.before.iter().all(|&later| Some(later) == relay);

@@ -4,7 +4,7 @@ mod ops;
 mod tiles;
 
 use oxccl_abi::{Call, ROUNDS_IN_FLIGHT};
-use oxccl_link::{Bytes, Due, Fault, Label, Link, Links, RawBuf};
+use oxccl_link::{AlignedBuf, Completion, Link, LinkError, Links, MatchInfo, RawBuf};
 use oxccl_reduce::Source;
 
 use crate::{
@@ -16,9 +16,9 @@ use crate::{
 #[derive(Debug)]
 pub(crate) enum Stop {
     /// The link with this index failed.
-    Link(usize, Fault),
+    Link(usize, LinkError),
     /// The next frame on the link is not of this call, or not for the step that is due.
-    Foreign { link: usize, label: Label, expected: StepKey },
+    Foreign { link: usize, label: MatchInfo, expected: StepKey },
     /// A user's operator panicked.
     Panicked,
 }
@@ -38,10 +38,10 @@ pub(crate) struct Run {
     /// The call that is running, or is about to.
     pub(crate) job: Job,
     buffers: [RawBuf; 3],
-    scratch: Bytes,
+    scratch: AlignedBuf,
     cursors: Vec<Cursor>,
     /// What each send's rounds in flight wait for.
-    dues: Vec<[Due; ROUNDS_IN_FLIGHT]>,
+    dues: Vec<[Completion; ROUNDS_IN_FLIGHT]>,
     /// Whose turn it is on each channel, as a position in its list of ops.
     turns: Vec<usize>,
     /// The first op that is not done, while a brief program is run in its order. Meanwhile,
@@ -64,7 +64,7 @@ impl Run {
             sequence: 0,
             job: Job::barrier(),
             buffers: [RawBuf::EMPTY; 3],
-            scratch: Bytes::empty(),
+            scratch: AlignedBuf::empty(),
             cursors: Vec::new(),
             dues: Vec::new(),
             turns: Vec::new(),
@@ -78,7 +78,7 @@ impl Run {
 
     /// Begins its job, as the next call.
     #[inline]
-    pub(crate) fn start(&mut self, program: &Program) -> Result<(), Fault> {
+    pub(crate) fn start(&mut self, program: &Program) -> Result<(), LinkError> {
         let ops = program.ops.len();
         if self.scratch.all().size() < program.scratch_bytes {
             self.grow_scratch(program.scratch_bytes)?;
@@ -108,10 +108,10 @@ impl Run {
     }
 
     #[cold]
-    fn grow_scratch(&mut self, size: usize) -> Result<(), Fault> {
+    fn grow_scratch(&mut self, size: usize) -> Result<(), LinkError> {
         // The old scratch goes first, so that the two are never held at once.
-        self.scratch = Bytes::empty();
-        self.scratch = Bytes::leased(size, "of scratch")?;
+        self.scratch = AlignedBuf::empty();
+        self.scratch = AlignedBuf::stable(size, "of scratch")?;
         Ok(())
     }
 
@@ -136,8 +136,8 @@ impl Run {
         while let Some(index) = self.next {
             let Some(op) = program.ops.get(index) else { return Ok(()) };
             if self.work(program, index, op.count, links)? {
-                links.commons.moves += 1;
-                let is_done = self.dues[index][0] == Due::default();
+                links.resources.progress_count += 1;
+                let is_done = self.dues[index][0] == Completion::default();
                 self.cursors[index] = Cursor { round: 1, done: is_done.into(), offset: 0 };
                 if is_done {
                     self.at_floor -= 1;
@@ -183,7 +183,7 @@ impl Run {
             let Cursor { round, .. } = self.cursors[index];
             let len = (op.count - round.wrapping_mul(program.chunk)).min(program.chunk);
             if self.work(program, index, len, links)? {
-                links.commons.moves += 1;
+                links.resources.progress_count += 1;
                 self.cursors[index] = Cursor { round: round + 1, offset: 0, ..self.cursors[index] };
                 for &channel in &op.shared_channels {
                     self.pass_turn(program, channel, round + op.lag);
@@ -195,10 +195,10 @@ impl Run {
             if let Work::Send { to, .. } = &op.work {
                 let due = &mut self.dues[index][self.cursors[index].done % ROUNDS_IN_FLIGHT];
                 let (link, commons) = links.get(to.link);
-                if !link.has_met(commons, *due) {
+                if !link.is_complete(commons, *due) {
                     return Ok(true);
                 }
-                *due = Due::default();
+                *due = Completion::default();
             }
             self.complete(program, op, index);
         }
@@ -276,7 +276,8 @@ impl Run {
             }
             let receives = !matches!(op.work, Work::Send { .. });
             // Of a reduction's several inputs, those that have come hold nobody up. All may have,
-            // if the last came after the poll, and the sender of an earlier one may rightly be gone.
+            // if the last came after the poll, and the sender of an earlier one may rightly be
+            // gone.
             let is_silent = |&link: &usize| {
                 let (link, commons) = links.get(link);
                 // A stream that is moving to a private link is still read from the shared one.

@@ -1,10 +1,10 @@
 //! What each kind of op does with memory.
 //!
-//! A job's submitter promised that its buffers are as long as its call says, and every range here is
-//! checked to lie inside them.
+//! A job's submitter promised that its buffers are as long as its call says, and every range here
+//! is checked to lie inside them.
 
 use oxccl_abi::ROUNDS_IN_FLIGHT;
-use oxccl_link::{Fault, Label, Link, Links, Outgoing, RawBuf, Uncached};
+use oxccl_link::{Link, LinkError, Links, MatchInfo, NonTemporal, Outgoing, RawBuf};
 use oxccl_reduce::{Source, Target};
 
 use super::{Cursor, Run, Stop};
@@ -19,7 +19,7 @@ impl Run {
     }
 
     #[inline]
-    pub(super) fn label(&self, remote: &Remote) -> Label {
+    pub(super) fn label(&self, remote: &Remote) -> MatchInfo {
         step_label(self.sequence, remote.signature)
     }
 
@@ -63,17 +63,18 @@ impl Run {
             }
             Work::Copy { from, to } => {
                 let (source, target) = (self.range(from, round, len), self.range(to, round, len));
-                // SAFETY: no other op touches the target in this round. An uncached copy is between two
-                // buffers of a call that is not in place.
+                // SAFETY: no other op touches the target in this round. An uncached copy is between
+                // two buffers of a call that is not in place.
                 unsafe {
-                    target.copy_with(source, shortcuts.is_uncached.then(|| Uncached).as_ref())
+                    target.copy_with(source, shortcuts.is_uncached.then(|| NonTemporal).as_ref())
                 };
                 Ok(true)
             }
             Work::Scale { from, to } => {
                 let kernel = program.kernel.as_ref().expect("a scaled sum has a kernel");
                 let (source, target) = (self.range(from, round, len), self.range(to, round, len));
-                // SAFETY: both ranges have `len` elements, and a valid plan has them the same or disjoint.
+                // SAFETY: both ranges have `len` elements, and a valid plan has them the same or
+                // disjoint.
                 unsafe { kernel.scale(target.start(), source.start(), len, self.job.factor) };
                 Ok(true)
             }
@@ -97,12 +98,12 @@ impl Run {
             return Ok(true);
         }
         let mut outgoing = Outgoing {
-            label: self.label(to),
+            match_info: self.label(to),
             bytes: self.range(from, round, len).skip(offset),
             protocol: program.choice.protocol,
             granule: if program.reduces { to.width } else { 1 },
-            whole: program.ops[index].count * to.width,
-            flow: program.ops[index].shortcuts.flow,
+            message_size: program.ops[index].count * to.width,
+            pattern: program.ops[index].shortcuts.flow,
             is_result: from.buffer != INPUT,
         };
         let due = &mut self.dues[index][round % ROUNDS_IN_FLIGHT];
@@ -132,13 +133,16 @@ impl Run {
         let Some(head) = link.peek(commons).map_err(|f| Stop::Link(from.link, f))? else {
             return Ok(false);
         };
-        if head.label != self.label(from) {
+        if head.match_info != self.label(from) {
             let expected = StepKey::within(from.signature, program.signature);
-            return Err(Stop::Foreign { link: from.link, label: head.label, expected });
+            return Err(Stop::Foreign { link: from.link, label: head.match_info, expected });
         }
         let whole = !program.reduces || head.len == room || head.len.is_multiple_of(from.width);
         if head.len > room || !whole {
-            return Err(Stop::Link(from.link, Fault::new("their plans cut a message differently")));
+            return Err(Stop::Link(
+                from.link,
+                LinkError::new("their plans cut a message differently"),
+            ));
         }
         Ok(true)
     }

@@ -3,12 +3,12 @@
 
 use std::mem::MaybeUninit;
 
-use oxccl_link::{LARGEST_REDUCED_ELEMENT, Link, Links, RawBuf, Uncached};
+use oxccl_link::{Link, Links, MAX_REDUCED_ELEMENT, NonTemporal, RawBuf};
 
 use super::{Run, Stop};
 use crate::program::{Program, Work};
 
-const TILE_BYTES: usize = LARGEST_REDUCED_ELEMENT;
+const TILE_BYTES: usize = MAX_REDUCED_ELEMENT;
 
 #[repr(align(64))]
 struct Tile([MaybeUninit<u8>; TILE_BYTES]);
@@ -34,7 +34,7 @@ impl Run {
             && self.has_turn(program, send)
             && let replaces = op.remotes().any(|it| (it.link, it.wide) == (remote.link, to.wide))
             && let (Link::Shm(link), commons) = links.get(remote.link)
-            && let Some(frame) = link.vacancy(commons, count * to.width, to.width, replaces)
+            && let Some(frame) = link.reserve_send(commons, count * to.width, to.width, replaces)
         {
             let bytes = frame.size();
             self.combine_in_tiles(program, index, target, bytes / to.width, Some(frame))?;
@@ -47,7 +47,7 @@ impl Run {
             let (Link::Shm(link), commons) = links.get(remote.link) else {
                 unreachable!("the link has just given a vacancy")
             };
-            link.send_vacancy(commons, self.label(remote), bytes);
+            link.commit_send(commons, self.label(remote), bytes);
             self.cursors[send].offset += bytes;
             return Ok(bytes / to.width);
         }
@@ -74,14 +74,14 @@ impl Run {
             unreachable!("it is a reduction")
         };
         let (mut tile, step) = (Tile([MaybeUninit::uninit(); _]), TILE_BYTES / to.width);
-        let uncached = op.shortcuts.is_uncached.then(|| Uncached);
+        let uncached = op.shortcuts.is_uncached.then(|| NonTemporal);
         for start in (0..count).step_by(step) {
             let (len, at) = (step.min(count - start), start * to.width);
             let own = RawBuf::new(tile.0.as_mut_ptr().cast(), TILE_BYTES);
             let result = frame.map_or(own, |frame| frame.skip(at)).first(len * to.width);
             self.combine(program, (result, to), len, *divisor)?;
-            // SAFETY: the result was just written. Later tiles read none of this part of the target,
-            // even if that is a source.
+            // SAFETY: the result was just written. Later tiles read none of this part of the
+            // target, even if that is a source.
             unsafe { target.skip(at).copy_with(result, uncached.as_ref()) };
             for (source, input) in self.sources.iter_mut().zip(inputs) {
                 source.ptr = source.ptr.wrapping_add(len * input.width());

@@ -5,7 +5,7 @@
 //! and a message that is not wanted yet never blocks one that is.
 
 use oxccl_abi::BUFFERED_BYTES;
-use oxccl_link::{Commons, Due, Fault, Head, Link, Links};
+use oxccl_link::{Completion, FrameInfo, Link, LinkError, LinkResources, Links};
 
 use super::{
     Outcomes, Pending, Transfer,
@@ -34,7 +34,7 @@ pub(crate) struct Conversation {
 
 impl Conversation {
     pub(super) fn new(link: usize, links: &Links) -> Self {
-        let (peer, origin) = (links.routes[link].peer, links.commons.origin);
+        let (peer, origin) = (links.entries[link].peer, links.resources.initial_count);
         Self {
             link,
             peer,
@@ -71,17 +71,22 @@ impl Conversation {
         outcomes: &mut Outcomes,
     ) {
         let (envelope, rest) = (transfer.envelope(), transfer.buffer);
-        let pending = Pending { slot, envelope, rest, number: 0, due: Due::default(), in_order };
+        let pending =
+            Pending { slot, envelope, rest, number: 0, due: Completion::default(), in_order };
         if self.oldest().is_none() {
             self.stall = Stall::default();
         }
         if transfer.sends { self.outbox.push(pending) } else { self.inbox.push(pending, outcomes) }
     }
 
-    pub(super) fn poll(&mut self, links: &mut Links, outcomes: &mut Outcomes) -> Result<(), Fault> {
+    pub(super) fn poll(
+        &mut self,
+        links: &mut Links,
+        outcomes: &mut Outcomes,
+    ) -> Result<(), LinkError> {
         links.replenish_pool();
         let (link, commons) = links.get(self.link);
-        let before = commons.moves;
+        let before = commons.progress_count;
         loop {
             while self.outbox.lacks_credit() && self.receive(link, commons, outcomes)? {}
             if !self.outbox.announce(link, commons)? {
@@ -97,7 +102,7 @@ impl Conversation {
         self.inbox.reply(link, commons)?;
         self.outbox.stream(link, commons, outcomes)?;
         self.awaited.retain(|&slot| outcomes.slots[slot].is_none());
-        self.moves += commons.moves - before;
+        self.moves += commons.progress_count - before;
         Ok(())
     }
 
@@ -106,7 +111,7 @@ impl Conversation {
         &mut self,
         links: &mut Links,
         outcomes: &mut Outcomes,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), LinkError> {
         let (link, commons) = links.get(self.link);
         while self.receive(link, commons, outcomes)? {}
         self.awaited.retain(|&slot| outcomes.slots[slot].is_none());
@@ -117,11 +122,13 @@ impl Conversation {
     fn receive(
         &mut self,
         link: &mut Link,
-        commons: &mut Commons,
+        commons: &mut LinkResources,
         outcomes: &mut Outcomes,
-    ) -> Result<bool, Fault> {
-        let Some(head @ Head { label, len }) = link.peek(commons)? else { return Ok(false) };
-        if label.purpose == BODY {
+    ) -> Result<bool, LinkError> {
+        let Some(head @ FrameInfo { match_info: label, len }) = link.peek(commons)? else {
+            return Ok(false);
+        };
+        if label.kind == BODY {
             return self.inbox.read_body(head, link, commons, outcomes);
         }
         let whole =

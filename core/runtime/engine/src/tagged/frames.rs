@@ -1,7 +1,9 @@
 //! The frames of tagged messages.
 
 use oxccl_abi::BUFFERED_BYTES;
-use oxccl_link::{Commons, Due, Fault, Flow, Label, Link, Outgoing, RawBuf};
+use oxccl_link::{
+    Completion, Link, LinkError, LinkResources, MatchInfo, Outgoing, RawBuf, SendPattern,
+};
 
 use crate::Envelope;
 
@@ -15,8 +17,8 @@ const CREDIT: u64 = 6;
 
 /// The `rest` of the body of the message with this `number`.
 pub(super) fn body(number: u64, envelope: Envelope, rest: RawBuf) -> Outgoing {
-    let label = Label { purpose: BODY, sequence: number, signature: envelope.signature };
-    Outgoing { whole: envelope.bytes, ..Outgoing::new(label, rest, Flow::Fetched) }
+    let label = MatchInfo { kind: BODY, sequence: number, signature: envelope.signature };
+    Outgoing { message_size: envelope.bytes, ..Outgoing::new(label, rest, SendPattern::SenderBusy) }
 }
 
 /// Any frame but a body. The first number is that of the message that it is about.
@@ -34,8 +36,8 @@ pub(super) enum Frame<'a> {
 }
 
 impl<'a> Frame<'a> {
-    pub(super) fn parse(label: Label, payload: &'a [u8]) -> Option<Self> {
-        let Label { purpose, sequence, signature } = label;
+    pub(super) fn parse(label: MatchInfo, payload: &'a [u8]) -> Option<Self> {
+        let MatchInfo { kind: purpose, sequence, signature } = label;
         let envelope = |bytes| Envelope { signature, bytes };
         let stated = || Some(envelope(usize::from_le_bytes(payload.try_into().ok()?)));
         match (purpose, payload.len()) {
@@ -50,7 +52,7 @@ impl<'a> Frame<'a> {
         }
     }
 
-    fn encode<T>(self, with: impl FnOnce(Label, &[u8]) -> T) -> T {
+    fn encode<T>(self, with: impl FnOnce(MatchInfo, &[u8]) -> T) -> T {
         let (purpose, sequence, signature, payload): (_, _, _, &[u8]) = match self {
             Self::Eager(number, envelope, bytes) => (EAGER, number, envelope.signature, bytes),
             Self::Offer(number, e) => (OFFER, number, e.signature, &e.bytes.to_le_bytes()),
@@ -58,26 +60,26 @@ impl<'a> Frame<'a> {
             Self::Reject(number, e) => (REJECT, number, e.signature, &e.bytes.to_le_bytes()),
             Self::Credit(freed) => (CREDIT, freed, 0, &[]),
         };
-        with(Label { purpose, sequence, signature }, payload)
+        with(MatchInfo { kind: purpose, sequence, signature }, payload)
     }
 
     /// Sends it whole, unless there is no room.
     pub(super) fn send(
         self,
         link: &mut Link,
-        commons: &mut Commons,
-        due: &mut Due,
-    ) -> Result<bool, Fault> {
+        commons: &mut LinkResources,
+        due: &mut Completion,
+    ) -> Result<bool, LinkError> {
         self.encode(|label, bytes| {
-            let outgoing = Outgoing::new(label, bytes.into(), Flow::Fetched);
+            let outgoing = Outgoing::new(label, bytes.into(), SendPattern::SenderBusy);
             // SAFETY: a link copies a payload this small before it returns.
             Ok(unsafe { link.send(commons, &outgoing, due) }?.is_some())
         })
     }
 }
 
-pub(super) fn nonsense() -> Fault {
-    Fault::new("a tagged frame came out of turn")
+pub(super) fn nonsense() -> LinkError {
+    LinkError::new("a tagged frame came out of turn")
 }
 
 /// Parses `bytes` as a label and a payload, and panics unless what it took reads back the same.
@@ -86,7 +88,7 @@ pub fn fuzz_tagged_frame(bytes: &[u8]) {
     let Some(([purpose, words @ ..], payload)) = bytes.split_first_chunk::<17>() else { return };
     let [sequence, signature] = bytemuck::pod_read_unaligned(words);
     if let Some(frame) =
-        Frame::parse(Label { purpose: (*purpose).into(), sequence, signature }, payload)
+        Frame::parse(MatchInfo { kind: (*purpose).into(), sequence, signature }, payload)
     {
         assert!(payload.len() <= BUFFERED_BYTES);
         frame.encode(|label, payload| assert_eq!(Frame::parse(label, payload), Some(frame)));

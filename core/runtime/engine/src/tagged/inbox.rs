@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use oxccl_link::{Commons, Due, Fault, Head, Link, RawBuf};
+use oxccl_link::{Completion, FrameInfo, Link, LinkError, LinkResources, RawBuf};
 use oxccl_os::Limit;
 
 use super::{
@@ -90,15 +90,15 @@ impl Inbox {
         (number, envelope): (u64, Envelope),
         bytes: Option<&[u8]>,
         outcomes: &mut Outcomes,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), LinkError> {
         let position = self.unmatched.iter().position(|receive| receive.pairs_with(envelope));
         if let Some(receive) = position.and_then(|position| self.unmatched.remove(position)) {
             self.pair(receive, (number, envelope), bytes.map(RawBuf::from), outcomes);
         } else if self.stash.len() + bytes.map_or(0, <[u8]>::len) > ROOM as usize {
-            return Err(Fault::new("more small messages came than there was credit for"));
+            return Err(LinkError::new("more small messages came than there was credit for"));
         } else {
             // A peer may offer any number of messages.
-            let exhausted = |_| Fault::exhausted("keep a peer's early messages", Limit::Memory);
+            let exhausted = |_| LinkError::exhausted("keep a peer's early messages", Limit::Memory);
             self.early.try_reserve(1).map_err(exhausted)?;
             self.stash.extend_from_slice(bytes.unwrap_or_default());
             self.early.push_back(Early { envelope, number, stashed: bytes.is_some() });
@@ -125,7 +125,8 @@ impl Inbox {
                 Some(Err(Box::new(Clash { peer: self.peer, sends: false, sent, expected })))
             }
             Some(bytes) => {
-                // SAFETY: the caller holds the message, and a receive's buffer is valid until it ends.
+                // SAFETY: the caller holds the message, and a receive's buffer is valid until it
+                // ends.
                 unsafe { receive.rest.copy_from(bytes) };
                 Some(Ok(()))
             }
@@ -136,12 +137,13 @@ impl Inbox {
     /// Reads some of the body at the `head` of the link. False if none has come.
     pub(super) fn read_body(
         &mut self,
-        head: Head,
+        head: FrameInfo,
         link: &mut Link,
-        commons: &mut Commons,
+        commons: &mut LinkResources,
         outcomes: &mut Outcomes,
-    ) -> Result<bool, Fault> {
-        let fits = |r: &&mut Pending| r.number == head.label.sequence && head.len <= r.rest.size();
+    ) -> Result<bool, LinkError> {
+        let fits =
+            |r: &&mut Pending| r.number == head.match_info.sequence && head.len <= r.rest.size();
         let receive = self.accepted.front_mut().filter(fits).ok_or_else(nonsense)?;
         // SAFETY: the buffer is valid until it is full.
         let read = unsafe { link.read(commons, receive.rest) }?;
@@ -154,8 +156,12 @@ impl Inbox {
     }
 
     /// Answers offers, and grants credit.
-    pub(super) fn reply(&mut self, link: &mut Link, commons: &mut Commons) -> Result<(), Fault> {
-        let due = &mut Due::default();
+    pub(super) fn reply(
+        &mut self,
+        link: &mut Link,
+        commons: &mut LinkResources,
+    ) -> Result<(), LinkError> {
+        let due = &mut Completion::default();
         while let Some(reply) = self.replies.front()
             && reply.send(link, commons, due)?
         {

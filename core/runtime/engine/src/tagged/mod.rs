@@ -8,7 +8,7 @@ mod outbox;
 use std::collections::VecDeque;
 
 use oxccl_abi::BUFFERED_BYTES;
-use oxccl_link::{Due, Fault, Lane, Links, RawBuf, Route};
+use oxccl_link::{Completion, LinkClass, LinkEntry, LinkError, Links, RawBuf};
 
 use self::conversation::Conversation;
 use crate::{Envelope, Transfer, watch::Stall};
@@ -41,7 +41,7 @@ struct Pending {
     /// The message's number, once it has one.
     number: u64,
 
-    due: Due,
+    due: Completion,
     /// Whether a receive is paired with the next message, whatever its tag.
     in_order: bool,
 }
@@ -52,8 +52,8 @@ impl Pending {
     }
 }
 
-/// Gives a queue room enough that, as a rule, timing does not decide whether a call allocates. If it
-/// is not `in_use`, the queue gives up its spare room instead.
+/// Gives a queue room enough that, as a rule, timing does not decide whether a call allocates. If
+/// it is not `in_use`, the queue gives up its spare room instead.
 fn set_room<T>(queue: &mut VecDeque<T>, in_use: bool) {
     if in_use { queue.reserve(4) } else { queue.shrink_to_fit() }
 }
@@ -87,7 +87,7 @@ fn conversation<'a>(
     let conversation = all[link].get_or_insert_with(|| Box::new(Conversation::new(link, links)));
     if !conversation.has_room {
         conversation.set_room(true);
-        links.commons.needs_upkeep = true;
+        links.resources.needs_slow_path = true;
     }
     conversation
 }
@@ -101,7 +101,7 @@ impl Tagged {
             outcomes.free.reserve(outcomes.slots.len());
             outcomes.slots.len() - 1
         });
-        let link = links.want(transfer.peer, Lane::Tagged);
+        let link = links.get_or_add(transfer.peer, LinkClass::Tagged);
         if !self.active.contains(&link) {
             self.active.push(link);
         }
@@ -123,8 +123,8 @@ impl Tagged {
     }
 
     /// Takes in whatever `peer` has sent, so that it need not wait to hear that it arrived.
-    pub(crate) fn drain(&mut self, peer: usize, links: &mut Links) -> Result<(), Fault> {
-        let Some(link) = links.find(peer, Lane::Tagged) else { return Ok(()) };
+    pub(crate) fn drain(&mut self, peer: usize, links: &mut Links) -> Result<(), LinkError> {
+        let Some(link) = links.find(peer, LinkClass::Tagged) else { return Ok(()) };
         conversation(&mut self.conversations, link, links).drain(links, &mut self.outcomes)
     }
 
@@ -133,10 +133,12 @@ impl Tagged {
         &mut self,
         tag: u64,
         links: &mut Links,
-    ) -> Result<Vec<usize>, (usize, Fault)> {
+    ) -> Result<Vec<usize>, (usize, LinkError)> {
         let mut senders = Vec::new();
-        for link in 0..links.routes.len() {
-            let Route { peer, lane: Lane::Tagged, .. } = links.routes[link] else { continue };
+        for link in 0..links.entries.len() {
+            let LinkEntry { peer, class: LinkClass::Tagged, .. } = links.entries[link] else {
+                continue;
+            };
             let conversation = conversation(&mut self.conversations, link, links);
             conversation.drain(links, &mut self.outcomes).map_err(|fault| (peer, fault))?;
             senders.extend(conversation.inbox.holds(tag).then_some(peer));
@@ -158,7 +160,7 @@ impl Tagged {
     }
 
     #[inline(never)]
-    pub(crate) fn poll(&mut self, links: &mut Links) -> Result<(), (usize, Fault)> {
+    pub(crate) fn poll(&mut self, links: &mut Links) -> Result<(), (usize, LinkError)> {
         let mut result = Ok(());
         self.active.retain(|&link| {
             let Some(conversation) = &mut self.conversations[link] else { return false };

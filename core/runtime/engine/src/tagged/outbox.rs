@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use oxccl_abi::BUFFERED_BYTES;
-use oxccl_link::{Commons, Fault, Link};
+use oxccl_link::{Link, LinkError, LinkResources};
 
 use super::{
     Clash, OVERHEAD, Outcomes, Pending, ROOM,
@@ -84,8 +84,8 @@ impl Outbox {
     pub(super) fn announce(
         &mut self,
         link: &mut Link,
-        commons: &mut Commons,
-    ) -> Result<bool, Fault> {
+        commons: &mut LinkResources,
+    ) -> Result<bool, LinkError> {
         let Some(&send) = self.unsent.front() else { return Ok(false) };
         let mut send = Pending { number: self.announced, ..send };
         let used = self.room_with(send.envelope).filter(|&used| self.has_room(used));
@@ -104,12 +104,12 @@ impl Outbox {
         Ok(true)
     }
 
-    fn take_offered(&mut self, number: u64) -> Result<Pending, Fault> {
+    fn take_offered(&mut self, number: u64) -> Result<Pending, LinkError> {
         let position = self.offered.iter().position(|send| send.number == number);
         position.and_then(|position| self.offered.remove(position)).ok_or_else(nonsense)
     }
 
-    pub(super) fn accepted(&mut self, number: u64) -> Result<(), Fault> {
+    pub(super) fn accepted(&mut self, number: u64) -> Result<(), LinkError> {
         self.take_offered(number).map(|send| self.streaming.push_back(send))
     }
 
@@ -118,7 +118,7 @@ impl Outbox {
         (peer, number): (usize, u64),
         expected: Envelope,
         outcomes: &mut Outcomes,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), LinkError> {
         let Pending { slot, envelope: sent, .. } = self.take_offered(number)?;
         outcomes.slots[slot] = Some(Err(Box::new(Clash { peer, sends: true, sent, expected })));
         Ok(())
@@ -129,9 +129,9 @@ impl Outbox {
     pub(super) fn stream(
         &mut self,
         link: &mut Link,
-        commons: &mut Commons,
+        commons: &mut LinkResources,
         outcomes: &mut Outcomes,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), LinkError> {
         while let Some(send) = self.streaming.front_mut() {
             let body = body(send.number, send.envelope, send.rest);
             // SAFETY: a send's buffer is valid until it ends, which waits for `due`.
@@ -140,7 +140,7 @@ impl Outbox {
             self.settling.extend(self.streaming.pop_front_if(|send| send.rest.size() == 0));
         }
         self.settling.retain(|send| {
-            let met = link.has_met(commons, send.due);
+            let met = link.is_complete(commons, send.due);
             outcomes.slots[send.slot] = met.then_some(Ok(()));
             !met
         });

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use oxccl_link::Context;
+use oxccl_link::LinkContext;
 
 use crate::diary::{Account, ends_of_waits};
 
@@ -24,9 +24,9 @@ pub(super) fn finding(
     present: &[usize],
     peers: &[usize],
     sequence: Option<u64>,
-    context: &Context,
+    context: &LinkContext,
 ) -> Finding {
-    let me = context.setup.rank;
+    let me = context.comm.rank;
     let awaited_by = |rank| match accounts.get(&rank) {
         _ if rank == me => peers,
         account => account.and_then(|a| a.wait.as_ref()).map_or(&[][..], |wait| &wait.ranks),
@@ -65,7 +65,7 @@ pub(super) fn finding(
     let tell = |(doing, mut ranks): (String, Vec<usize>)| {
         ranks.sort_unstable();
         let rest = ranks.split_off(ranks.len().min(SPELT_OUT));
-        let named = ranks.into_iter().map(|rank| context.courier.name(rank));
+        let named = ranks.into_iter().map(|rank| context.oob.name(rank));
         let rest = (!rest.is_empty()).then(|| oxccl_log::ranks(rest));
         format!("{} ({doing})", Vec::from_iter(named.chain(rest)).join(", "))
     };
@@ -125,7 +125,8 @@ mod tests {
             let account: Account = postcard::from_bytes(&bytes).unwrap();
             let words = doing(Some(&account), Some(account.asked));
             prop_assert_eq!(words.starts_with("not arrived: "), account.latest < account.asked);
-            // A wait in this communicator says more than one in another, and either more than a call.
+            // A wait in this communicator says more than one in another, and either more than a
+            // call.
             let is_elsewhere = account.wait.is_none() && account.elsewhere.is_some();
             match (account.wait.or(account.elsewhere), account.latest_call) {
                 (Some(wait), _) => {

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use oxccl_link::{Context, Courier, Link, Tally};
+use oxccl_link::{ClassCounts, Link, LinkContext, OobChannel};
 use oxccl_log::TIME_TO_ANSWER;
 
 use self::roll_call::RollCall;
@@ -95,7 +95,7 @@ pub(crate) struct Watch {
     /// In the order heard, each with how it is known.
     deaths: Vec<(usize, String)>,
     /// Ranks that are being destroyed, and all that they sent over networks.
-    closing: BTreeMap<usize, Tally>,
+    closing: BTreeMap<usize, ClassCounts>,
     last_calls: BTreeMap<usize, Extract>,
     /// Ranks whose last word was that they had not made the communicator.
     yet_to_make: BTreeSet<usize>,
@@ -113,7 +113,7 @@ impl Watch {
         }
     }
 
-    pub(crate) fn note_closing(&mut self, rank: usize, tally: Tally) {
+    pub(crate) fn note_closing(&mut self, rank: usize, tally: ClassCounts) {
         self.closing.insert(rank, tally);
     }
 
@@ -121,7 +121,12 @@ impl Watch {
         self.last_calls.insert(rank, calls);
     }
 
-    pub(crate) fn note_account(&mut self, rank: usize, mut account: Account, context: &Context) {
+    pub(crate) fn note_account(
+        &mut self,
+        rank: usize,
+        mut account: Account,
+        context: &LinkContext,
+    ) {
         let is_awaited =
             |search: &&mut Search| search.asked == Some(rank) && search.sequence == account.asked;
         match self.search.as_mut().filter(is_awaited) {
@@ -130,7 +135,7 @@ impl Watch {
             None => {}
         }
         if let Some(wait) = &mut account.wait {
-            wait.ranks.retain(|&rank| rank < context.setup.hosts.len());
+            wait.ranks.retain(|&rank| rank < context.comm.hosts.len());
         }
         match account.is_made {
             true => self.yet_to_make.remove(&rank),
@@ -145,7 +150,7 @@ impl Watch {
         &mut self,
         from: usize,
         message: RollCallMessage,
-        context: &Context,
+        context: &LinkContext,
     ) {
         self.roll_call.get_or_insert_default().note_message(from, message, context);
     }
@@ -155,7 +160,7 @@ impl Watch {
         self.roll_call.as_ref().is_some_and(|roll_call| roll_call.is_under_way())
     }
 
-    pub(crate) fn tend_roll_call(&mut self, context: &Context, diary: &Diary, now: Instant) {
+    pub(crate) fn tend_roll_call(&mut self, context: &LinkContext, diary: &Diary, now: Instant) {
         if let Some(roll_call) = self.roll_call.as_mut().filter(|it| it.is_under_way()) {
             roll_call.tend((context, diary), &|rank| self.gone.contains_key(&rank), now);
         }
@@ -216,7 +221,7 @@ impl Watch {
     }
 
     /// The failure to report if any rank is dead. The first may be why the others are.
-    pub(crate) fn death(&self, courier: &dyn Courier) -> Option<Failure> {
+    pub(crate) fn death(&self, courier: &dyn OobChannel) -> Option<Failure> {
         let ((rank, how), later) = self.deaths.split_first()?;
         let mut text = format!("{} died: {how}. Its own output may say why", courier.name(*rank));
         if !later.is_empty() {
@@ -243,14 +248,14 @@ impl Watch {
     pub(crate) fn judge(
         &mut self,
         wait: Wait<'_>,
-        context: &mut Context,
+        context: &mut LinkContext,
         diary: &Diary,
         now: Instant,
     ) -> Result<(), Failure> {
         self.judge_departures(&wait, context, now)?;
-        let peers = wait.links.iter().map(|&(link, _)| context.links.routes[link].peer);
+        let peers = wait.links.iter().map(|&(link, _)| context.links.entries[link].peer);
         let peers = Vec::from_iter(BTreeSet::from_iter(peers));
-        let (lasted, timeout) = (wait.stall.lasted, context.setup.timeout);
+        let (lasted, timeout) = (wait.stall.lasted, context.comm.timeout);
         if wait.stall.should_ask(timeout) {
             wait.stall.asked = lasted;
             self.ask(wait.stall, &peers, wait.sequence, context);
@@ -271,7 +276,7 @@ impl Watch {
     fn judge_departures(
         &mut self,
         wait: &Wait<'_>,
-        context: &mut Context,
+        context: &mut LinkContext,
         now: Instant,
     ) -> Result<(), Failure> {
         let lasted = wait.stall.lasted;
@@ -281,12 +286,13 @@ impl Watch {
         };
         let mut absent = None;
         for &(index, receives) in &wait.links {
-            let route = &context.links.routes[index];
-            let (peer, lane) = (route.peer, route.lane as usize);
+            let route = &context.links.entries[index];
+            let (peer, lane) = (route.peer, route.class as usize);
             // A tally says nothing of the frames on a shared link.
             let is_private = !matches!(route.link, Link::Shared(_));
-            let received = context.links.tally(peer).received[lane];
-            let is_spent = |tally: &Tally| !receives || is_private && received >= tally.sent[lane];
+            let received = context.links.class_counts(peer).received[lane];
+            let is_spent =
+                |tally: &ClassCounts| !receives || is_private && received >= tally.sent[lane];
             if known_for(peer) >= Some(LAST_WORDS)
                 || lasted >= ASK_AFTER && self.closing.get(&peer).is_some_and(is_spent)
             {
@@ -296,14 +302,14 @@ impl Watch {
         let mourned = self.deaths.first().and_then(|death| known_for(death.0));
         // A rank that left after a death most likely left because of it.
         if absent.is_some() || mourned >= Some(AFTER_A_DEATH) {
-            self.death(&*context.courier).map_or(Ok(()), Err)?;
+            self.death(&*context.oob).map_or(Ok(()), Err)?;
         }
         let Some(rank) = absent else { return Ok(()) };
         let text = format!(
             "{} has left the communicator, while {} waits for it in {}. Every rank must make the \
              same calls before it drops the communicator or exits",
-            context.courier.name(rank),
-            context.courier.name(context.setup.rank),
+            context.oob.name(rank),
+            context.oob.name(context.comm.rank),
             wait.what
         );
         Err(Failure { kind: ErrorKind::PeerGone, rank, text })
@@ -313,10 +319,10 @@ impl Watch {
         &mut self,
         Wait { stall, what, sequence, .. }: Wait<'_>,
         peers: &[usize],
-        (context, diary): (&Context, &Diary),
+        (context, diary): (&LinkContext, &Diary),
         now: Instant,
     ) -> Result<(), Failure> {
-        let (me, timeout) = (context.setup.rank, context.setup.timeout);
+        let (me, timeout) = (context.comm.rank, context.comm.timeout);
         let expired = timeout.filter(|&timeout| stall.lasted >= timeout);
         let warning = Some(oxccl_log::warn_after(timeout)).filter(|_| !stall.has_warned);
         let Some(limit) = expired.or(warning.filter(|&after| stall.lasted >= after)) else {
@@ -335,18 +341,18 @@ impl Watch {
         };
         stall.report_from = None;
 
-        let others = (0..context.setup.hosts.len()).filter(|&rank| rank != me);
+        let others = (0..context.comm.hosts.len()).filter(|&rank| rank != me);
         let present = Vec::from_iter(others.filter(|&rank| !self.has_gone(rank)));
         let blame::Finding { rank, text } =
             blame::finding(&accounts, &present, peers, sequence, context);
-        let name = context.courier.name(me);
+        let name = context.oob.name(me);
         let text = format!("{name} made no progress for {limit:?} in {what}, waiting for {text}");
         if expired.is_some() {
             let text = format!("{text}. If that is only slowness, raise OXCCL_TIMEOUT");
             return Err(Failure { kind: ErrorKind::Timeout, rank, text });
         }
         stall.has_warned = true;
-        (context.setup.parts.warn)(&format!("{text}. `oxccl status` shows every rank"));
+        (context.comm.transports.warn)(&format!("{text}. `oxccl status` shows every rank"));
         Ok(())
     }
 
@@ -357,9 +363,9 @@ impl Watch {
         stall: &mut Stall,
         peers: &[usize],
         sequence: Option<u64>,
-        context: &Context,
+        context: &LinkContext,
     ) {
-        let me = context.setup.rank;
+        let me = context.comm.rank;
         let is_stale = |&(peer, at): &(usize, Duration)| {
             self.yet_to_make.contains(&peer) && stall.lasted >= at + at / 4
         };
@@ -367,7 +373,7 @@ impl Watch {
         for &peer in peers.iter().filter(|&&peer| peer != me).take(PEERS_ASKED) {
             if stall.asked_peers.iter().all(|asked| asked.0 != peer) {
                 stall.asked_peers.push((peer, stall.lasted));
-                context.courier.send(peer, question(&context.setup, sequence.unwrap_or(0)));
+                context.oob.send(peer, question(&context.comm, sequence.unwrap_or(0)));
             }
         }
         if let Some(sequence) = sequence {
@@ -378,12 +384,12 @@ impl Watch {
     }
 
     /// Passes over a rank that has not arrived, or has not answered since the last ask.
-    fn search_on(&mut self, context: &Context) {
+    fn search_on(&mut self, context: &LinkContext) {
         let Some(Search { sequence, asked }) = &mut self.search else { return };
-        let (me, size) = (context.setup.rank, context.setup.hosts.len());
+        let (me, size) = (context.comm.rank, context.comm.hosts.len());
         let Some(last) = *asked else { return };
         let mut ring = (1..size).map(|step| (last + step) % size).take_while(|&rank| rank != me);
         *asked = ring.find(|rank| !self.gone.contains_key(rank));
-        asked.inspect(|&rank| context.courier.send_once(rank, question(&context.setup, *sequence)));
+        asked.inspect(|&rank| context.oob.send_once(rank, question(&context.comm, *sequence)));
     }
 }

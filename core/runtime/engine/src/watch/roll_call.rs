@@ -12,7 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use oxccl_link::Context;
+use oxccl_link::LinkContext;
 use oxccl_log::{TIME_TO_ANSWER, roll_call_lasts};
 
 use crate::{
@@ -53,7 +53,7 @@ impl RollCall {
         !(self.unread.is_empty() && self.requests.is_empty())
     }
 
-    pub(super) fn note_message(&mut self, from: usize, message: Message, context: &Context) {
+    pub(super) fn note_message(&mut self, from: usize, message: Message, context: &LinkContext) {
         if matches!(message, Message::Request(_)) {
             context.send(from, &Letter::RollCall(Message::Accepted));
         }
@@ -66,28 +66,28 @@ impl RollCall {
         }
     }
 
-    /// The accounts in a report that was finished at `earliest` or later. If there is no such report
-    /// yet, one is requested.
+    /// The accounts in a report that was finished at `earliest` or later. If there is no such
+    /// report yet, one is requested.
     pub(super) fn accounts(
         &mut self,
         earliest: Instant,
-        context: &Context,
+        context: &LinkContext,
     ) -> Option<BTreeMap<usize, Account>> {
         let report = self.latest.as_ref().filter(|(finished, _)| *finished >= earliest);
         if report.is_none() {
-            self.requests.insert(context.setup.rank, earliest);
+            self.requests.insert(context.comm.rank, earliest);
         }
-        report.map(|(_, parts)| report::unpack(parts, context.setup.hosts.len()))
+        report.map(|(_, parts)| report::unpack(parts, context.comm.hosts.len()))
     }
 
     /// Moves the roll call along. `has_gone` says which ranks are not worth asking.
     pub(super) fn tend(
         &mut self,
-        (context, diary): (&Context, &Diary),
+        (context, diary): (&LinkContext, &Diary),
         has_gone: &dyn Fn(usize) -> bool,
         now: Instant,
     ) {
-        let (me, size) = (context.setup.rank, context.setup.hosts.len());
+        let (me, size) = (context.comm.rank, context.comm.hosts.len());
         for (from, message) in std::mem::take(&mut self.unread) {
             self.read(from, message, size, now);
         }
@@ -142,7 +142,7 @@ impl RollCall {
             Stage::Waiting { ancestor, since: now, is_accepted: false, parts: Vec::new() }
         } else {
             let others = (0..size).filter(|&rank| rank != me && !has_gone(rank));
-            others.for_each(|rank| context.courier.send_once(rank, question(&context.setup, 0)));
+            others.for_each(|rank| context.oob.send_once(rank, question(&context.comm, 0)));
             Stage::Collecting { since: now, accounts: BTreeMap::new() }
         };
     }

@@ -13,13 +13,13 @@ use abi_stable::{
 use fastrand::Rng;
 use oxccl_abi::{Entry, HostArc, LogLevel, NetProperties, PluginBox};
 use oxccl_engine::ErrorKind;
-use oxccl_link::{Allocations, NetPart, Part, Parts, Setup};
+use oxccl_link::{Allocations, CommInfo, Named, Network, Transports};
 use oxccl_select::Chooser;
 
 use crate::{
     calls::Step,
     faults::Fault,
-    network::{Network, Shared},
+    network::{Shared, SimNetwork},
     one_thread::planner,
     post::Post,
     rank::Rank,
@@ -31,7 +31,7 @@ const MOST_TURNS: usize = 3_000_000;
 
 thread_local! {
     /// The network that the plugin starts next.
-    static NEXT: RefCell<Option<Network>> = const { RefCell::new(None) };
+    static NEXT: RefCell<Option<SimNetwork>> = const { RefCell::new(None) };
     static WARNINGS: Cell<usize> = const { Cell::new(0) };
 }
 
@@ -94,7 +94,8 @@ impl Schedule {
         }
     }
 
-    /// A schedule on shared links, with enough data that most engines move to private ones and back.
+    /// A schedule on shared links, with enough data that most engines move to private ones and
+    /// back.
     pub(crate) fn sharing(seed: u64) -> Self {
         let plain = Self::of(seed);
         let (calls, largest) = match seed % 3 {
@@ -105,7 +106,7 @@ impl Schedule {
     }
 
     /// The plugins of `rank`. `agreed` draws the same for each.
-    fn parts(&mut self, world: &Shared, rank: usize, mut agreed: Rng) -> (Parts, Chooser) {
+    fn parts(&mut self, world: &Shared, rank: usize, mut agreed: Rng) -> (Transports, Chooser) {
         static ALLOCATIONS: Allocations = Allocations::new();
         let mut chooser =
             Chooser::new(start(&oxccl_algorithms::ENTRY, PluginBox::algorithms).into());
@@ -117,13 +118,16 @@ impl Schedule {
         let net = |(number, rails)| {
             let (one_way, needs_registration) = (agreed.bool(), agreed.bool());
             let properties = NetProperties { priority: 0, one_way, needs_registration };
-            NEXT.set(Some(Network { world: world.clone(), rank, number, rails, properties }));
+            NEXT.set(Some(SimNetwork { world: world.clone(), rank, number, rails, properties }));
             let (name, net) = (format!("net{number}"), start(&ENTRY, PluginBox::net));
             let (rails, warned) = ((0..rails).collect(), Default::default());
-            NetPart { name, net, properties, rails, turn: rank, warned }
+            Network { name, net, properties, rails, first_rail: rank, warned }
         };
-        let parts = Parts {
-            shm: Some(Part { name: "shm".into(), part: start(&oxccl_shm::ENTRY, PluginBox::shm) }),
+        let parts = Transports {
+            shm: Some(Named {
+                name: "shm".into(),
+                inner: start(&oxccl_shm::ENTRY, PluginBox::shm),
+            }),
             p2p: None,
             nets: [(0, rails), (1, 1)].map(net).into(),
             allocations: &ALLOCATIONS,
@@ -159,17 +163,17 @@ impl Job {
         let steps = steps.collect();
         let rank = |rank| {
             let (parts, chooser) = schedule.parts(&world, rank, agreed.clone());
-            let setup = Setup {
+            let setup = CommInfo {
                 id: 1,
                 parent: None,
                 rank,
                 hosts: schedule.hosts.as_slice().into(),
                 shared_memory: true,
-                own_crowding: 1.0,
+                own_oversubscription: 1.0,
                 key: [7; 32],
                 // With no timeout, a wait that nothing else would end shows as a hang.
                 timeout: None,
-                parts: Arc::new(parts),
+                transports: Arc::new(parts),
             };
             let planner = planner(&setup, Arc::new(chooser));
             Rank::new(

@@ -196,7 +196,7 @@ impl Drop for Socket {
 }
 
 /// One rank's view of one network.
-pub(crate) struct Network {
+pub(crate) struct SimNetwork {
     pub(crate) world: Shared,
     pub(crate) rank: usize,
     pub(crate) number: usize,
@@ -204,7 +204,7 @@ pub(crate) struct Network {
     pub(crate) properties: NetProperties,
 }
 
-impl Net for Network {
+impl Net for SimNetwork {
     fn properties(&self) -> NetProperties {
         self.properties
     }

@@ -7,7 +7,7 @@ use std::sync::{
 
 use oxccl_abi::PluginBox;
 use oxccl_engine::{Engine, Mailbox};
-use oxccl_link::{Allocations, Courier, News, Part, Parts, Setup};
+use oxccl_link::{Allocations, CommInfo, Named, OobChannel, OobEvent, Transports};
 use oxccl_select::{Chooser, Planner};
 
 use crate::job::start;
@@ -24,7 +24,7 @@ impl Exchange {
     fn deliver(&self, from: usize, to: usize, bytes: Vec<u8>) {
         self.letters.fetch_add(1, Relaxed);
         if !self.is_silent[to].load(Relaxed)
-            && let Some(answer) = self.mailboxes[to].deliver(News::Letter { from, bytes })
+            && let Some(answer) = self.mailboxes[to].deliver(OobEvent::Message { from, bytes })
         {
             self.deliver(to, from, answer);
         }
@@ -36,7 +36,7 @@ struct Direct {
     exchange: Arc<Exchange>,
 }
 
-impl Courier for Direct {
+impl OobChannel for Direct {
     fn send(&self, to: usize, bytes: Vec<u8>) {
         self.exchange.deliver(self.rank, to, bytes);
     }
@@ -49,7 +49,7 @@ impl Courier for Direct {
 }
 
 /// The planner of the rank that `setup` describes.
-pub(crate) fn planner(setup: &Setup, chooser: Arc<Chooser>) -> Planner {
+pub(crate) fn planner(setup: &CommInfo, chooser: Arc<Chooser>) -> Planner {
     Planner {
         chooser,
         rank: setup.rank,
@@ -61,11 +61,11 @@ pub(crate) fn planner(setup: &Setup, chooser: Arc<Chooser>) -> Planner {
 }
 
 /// Shared memory alone.
-pub(crate) fn parts(warn: fn(&str)) -> Parts {
+pub(crate) fn parts(warn: fn(&str)) -> Transports {
     static ALLOCATIONS: Allocations = Allocations::new();
 
-    Parts {
-        shm: Some(Part { name: "shm".into(), part: start(&oxccl_shm::ENTRY, PluginBox::shm) }),
+    Transports {
+        shm: Some(Named { name: "shm".into(), inner: start(&oxccl_shm::ENTRY, PluginBox::shm) }),
         p2p: None,
         nets: Vec::new(),
         allocations: &ALLOCATIONS,
@@ -89,16 +89,16 @@ pub(crate) fn engines(
         letters: AtomicUsize::new(0),
     });
     let engine = |rank: usize| {
-        let setup = Setup {
+        let setup = CommInfo {
             id: 1,
             parent: None,
             rank,
             hosts: vec![0; size].into(),
             shared_memory: true,
-            own_crowding: 1.0,
+            own_oversubscription: 1.0,
             key: [7; 32],
             timeout: None,
-            parts: parts.clone(),
+            transports: parts.clone(),
         };
         let courier = Box::new(Direct { rank, exchange: exchange.clone() });
         let planner = planner(&setup, chooser.clone());

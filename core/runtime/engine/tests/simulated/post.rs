@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use oxccl_link::{Courier, News};
+use oxccl_link::{OobChannel, OobEvent};
 
 use crate::network::Shared;
 
@@ -18,7 +18,7 @@ pub(crate) enum Channel {
 }
 
 /// What is on its way from one rank to each, and when it arrives.
-type Outbox = Vec<VecDeque<(Duration, Channel, News)>>;
+type Outbox = Vec<VecDeque<(Duration, Channel, OobEvent)>>;
 
 #[derive(Clone)]
 pub(crate) struct Post {
@@ -40,7 +40,7 @@ impl Post {
         Self { channel, ..self.clone() }
     }
 
-    fn dispatch(&self, to: impl Fn(usize) -> bool, news: impl Fn() -> News) {
+    fn dispatch(&self, to: impl Fn(usize) -> bool, news: impl Fn() -> OobEvent) {
         let (outbox, sends) = &mut *self.outbox.lock().unwrap();
         for (rank, queue) in outbox.iter_mut().enumerate() {
             if *sends && rank != self.rank && to(rank) {
@@ -55,7 +55,7 @@ impl Post {
         if death.is_some() {
             self.outbox.lock().unwrap().0.iter_mut().for_each(VecDeque::clear);
         }
-        let gone = || News::Gone { rank: self.rank, death: death.map(Into::into) };
+        let gone = || OobEvent::Gone { rank: self.rank, death: death.map(Into::into) };
         for channel in [Channel::Engine, Channel::SharedLinks] {
             self.on(channel).dispatch(|_| true, gone);
         }
@@ -63,20 +63,23 @@ impl Post {
     }
 
     /// The next news from this rank that has reached rank `to`.
-    pub(crate) fn arrived(&self, to: usize, now: Duration) -> Option<(Channel, News)> {
+    pub(crate) fn arrived(&self, to: usize, now: Duration) -> Option<(Channel, OobEvent)> {
         let (_, channel, news) =
             self.outbox.lock().unwrap().0[to].pop_front_if(|it| it.0 <= now)?;
         Some((channel, news))
     }
 }
 
-impl Courier for Post {
+impl OobChannel for Post {
     fn send(&self, to: usize, bytes: Vec<u8>) {
-        self.dispatch(|rank| rank == to, || News::Letter { from: self.rank, bytes: bytes.clone() });
+        self.dispatch(
+            |rank| rank == to,
+            || OobEvent::Message { from: self.rank, bytes: bytes.clone() },
+        );
     }
 
     fn announce(&self, bytes: Vec<u8>) {
-        self.dispatch(|_| true, || News::Notice(bytes.clone()));
+        self.dispatch(|_| true, || OobEvent::Announcement(bytes.clone()));
     }
 
     fn name(&self, rank: usize) -> String {

@@ -7,7 +7,7 @@ use std::{
 
 use fastrand::Rng;
 use oxccl_engine::{Budget, Engine, Failure, Mailbox};
-use oxccl_link::{Courier, LinksMailbox, Multiplexer, News, Setup, SharedLinks};
+use oxccl_link::{CommInfo, Multiplexer, OobChannel, OobEvent, SharedLinks, SharedLinksQueue};
 use oxccl_select::Planner;
 
 use crate::{
@@ -20,7 +20,7 @@ pub(crate) struct Rank {
     pub(crate) engine: Option<Engine>,
     mailbox: Arc<Mailbox>,
     /// With their mailbox. The engine may leave them unused.
-    shared: (Arc<SharedLinks>, Arc<LinksMailbox>),
+    shared: (Arc<SharedLinks>, Arc<SharedLinksQueue>),
     shares_links: bool,
     pub(crate) post: Post,
     running: Vec<Running>,
@@ -36,14 +36,15 @@ pub(crate) struct Rank {
 
 impl Rank {
     pub(crate) fn new(
-        (setup, planner): (Setup, Planner),
+        (setup, planner): (CommInfo, Planner),
         post: Post,
         origin: u64,
         shares_links: bool,
     ) -> Self {
-        let (mailbox, links_mailbox) = (Arc::<Mailbox>::default(), Arc::<LinksMailbox>::default());
+        let (mailbox, links_mailbox) =
+            (Arc::<Mailbox>::default(), Arc::<SharedLinksQueue>::default());
         let (courier, size) = (Box::new(post.on(Channel::SharedLinks)), setup.hosts.len() as u32);
-        let links_setup = Setup { id: 2, ..setup.clone() };
+        let links_setup = CommInfo { id: 2, ..setup.clone() };
         let links = Arc::new(SharedLinks::new(links_setup, courier, links_mailbox.clone()));
         let mut engine = Engine::new(setup, planner, Box::new(post.clone()), mailbox.clone());
         engine.count_from(origin);
@@ -65,7 +66,7 @@ impl Rank {
         }
     }
 
-    pub(crate) fn hear(&mut self, from: usize, (channel, news): (Channel, News)) {
+    pub(crate) fn hear(&mut self, from: usize, (channel, news): (Channel, OobEvent)) {
         if let Channel::SharedLinks = channel {
             self.shared.1.deliver(news);
         } else if let Some(answer) = self.mailbox.deliver(news) {
@@ -89,7 +90,7 @@ impl Rank {
         now: Duration,
     ) -> bool {
         let Some(engine) = &mut self.engine else { return false };
-        let links_moved = self.shared.0.has_work() && self.shared.0.tend(start + now);
+        let links_moved = self.shared.0.has_work() && self.shared.0.poll(start + now);
         let is_free = self.running.is_empty() && now >= self.busy_until;
         let next = steps.get(self.steps).filter(|_| self.failure.is_none());
         if let Some(step) = next.filter(|_| is_free) {

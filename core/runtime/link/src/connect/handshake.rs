@@ -1,9 +1,11 @@
 //! One attempt to make all the connections of a link.
 //!
-//! Each rank reports on the attempt until every one of its ends is made or has failed, and keeps
-//! them all until it has the peer's last report. So no path fails because the peer gave up on
-//! another, and both ranks learn which failed. Time counts in rounds of reports, which stand still
-//! while either rank does: a rank that is stopped or starved costs no rail.
+//! Each rank sends reports on the attempt until each of its connections is up or has failed. It
+//! keeps all of them open until it has the peer's last report. So no path fails because the peer
+//! gave up on another path, and both ranks learn which paths failed.
+//!
+//! Time is counted in rounds of reports, which stop while either rank is stopped. So a rank that is
+//! stopped or starved of CPU does not cost a rail.
 
 use std::time::{Duration, Instant};
 
@@ -12,32 +14,33 @@ use oxccl_os::{Limit, check_descriptors, check_memory};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Attempt, Line, Note,
-    end::{Adapter, End},
-    paths::{Course, PathSet, set_of},
-    trouble::Trouble,
+    Attempt, NetConnectMsg, PeerCtx,
+    error_log::ErrorLog,
+    paths::{ActivePaths, PathSet, set_of},
+    pending::{Adapter, PendingConn},
 };
 use crate::{
     Counts,
-    net::{Tried, Way, Wires},
+    net::{ConnSet, Direction, NetResult},
 };
 
 /// The shortest round.
 const ROUND: Duration = Duration::from_millis(100);
 
-/// How many rounds a path has to answer: if there are others, and it has worked or they do, and
-/// otherwise.
-const SHORT_PATIENCE: u32 = 20;
-const LONG_PATIENCE: u32 = 100;
+/// How many rounds a path has to answer. The short timeout applies if there are other paths, and
+/// either the link has worked before or some of those paths have answered.
+const SHORT_TIMEOUT_ROUNDS: u32 = 20;
+const LONG_TIMEOUT_ROUNDS: u32 = 100;
 
-/// An end that fails while fewer descriptors are free has failed for want of them. Its failure may
-/// have closed this many less one.
+/// A connection that fails while fewer descriptors are free has failed for lack of them. The
+/// failure itself may have freed one less than this many.
 const DESCRIPTORS_NEEDED: usize = 3;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Invitation {
+pub(crate) struct ConnectRequest {
     pub(super) attempt: Attempt,
-    /// Where the sender listens, if it does; none where it could not.
+    /// The addresses at which the sender listens, if it listens. An entry is none where listening
+    /// failed.
     addresses: Vec<Option<Vec<u8>>>,
     counts: Counts,
     /// Why the sender's last connections failed.
@@ -45,21 +48,21 @@ pub(crate) struct Invitation {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Report {
+pub(crate) struct HandshakeReport {
     round: u32,
-    /// The paths that have failed, and those of them that did so by not answering.
+    /// The paths that have failed. `silent` has those that failed by not answering.
     failed: PathSet,
     silent: PathSet,
-    /// Whether it is the last: the sender's ends of all the other paths are made.
+    /// Whether this is the last report: the sender is connected on all the other paths.
     is_last: bool,
     /// The first failure.
     pub(super) why: Option<String>,
 }
 
 /// How an attempt ended.
-pub(super) enum Outcome {
-    /// With the peer's counts.
-    Made(Wires, Counts),
+pub(super) enum AttemptResult {
+    /// All connections are up. The counts are the peer's.
+    Connected(ConnSet, Counts),
     Failed {
         failed: PathSet,
         silent: PathSet,
@@ -68,181 +71,204 @@ pub(super) enum Outcome {
 
 pub(super) struct Handshake {
     attempt: Attempt,
-    course: Course,
-    /// In the order of [`Wires`], each with its path.
-    ends: Vec<(usize, End)>,
-    /// From the peer's invitation.
+    active_paths: ActivePaths,
+    /// The connections, in the order of [`ConnSet`], each with its path.
+    pending_conns: Vec<(usize, PendingConn)>,
+    /// The frame counts from the peer's request.
     counts: Option<Counts>,
-    own: Report,
-    said: Report,
-    heard: Report,
+    own_report: HandshakeReport,
+    last_sent: HandshakeReport,
+    peer_report: HandshakeReport,
     next_round: Option<Instant>,
-    /// The limit that this rank was at when one of its ends failed.
+    /// The system limit that this rank was at when one of its connections failed.
     pub(super) limit: Option<Limit>,
 }
 
 impl Handshake {
-    /// Listens, and invites the peer.
+    /// Starts listening, and sends the peer a request with the addresses.
     pub(super) fn begin(
-        line: &Line<'_>,
-        (attempt, course): (Attempt, Course),
+        ctx: &PeerCtx<'_>,
+        (attempt, active_paths): (Attempt, ActivePaths),
         counts: Counts,
-        trouble: &mut Trouble,
+        error_log: &mut ErrorLog,
     ) -> Self {
-        let (rank, why) = (line.setup.rank, trouble.take_untold());
-        let (connects, listens) = match line.setup.parts.nets[course.net].properties.one_way {
-            true => (true, true),
-            false => (rank > line.peer, rank < line.peer),
-        };
-        let layout: Vec<usize> = Wires::layout(&course.paths).collect();
-        let ends = layout.iter().filter(|_| connects).map(|&path| (path, End::Unaddressed));
-        let (ends, (counts_heard, own, said, heard, next_round)) = (ends.collect(), <_>::default());
+        let rank = ctx.comm.rank;
+        let why = error_log.take_unsent();
+
+        // The higher rank connects and the lower listens. On a one-way network, each does both.
+        let (connects, listens) =
+            match ctx.comm.transports.nets[active_paths.net].properties.one_way {
+                true => (true, true),
+                false => (rank > ctx.peer, rank < ctx.peer),
+            };
+        let layout: Vec<usize> = ConnSet::layout(&active_paths.paths).collect();
+        let pending_conns =
+            layout.iter().filter(|_| connects).map(|&path| (path, PendingConn::AwaitingAddress));
         let mut new = Self {
             attempt,
-            course,
-            ends,
-            counts: counts_heard,
-            own,
-            said,
-            heard,
-            next_round,
+            active_paths,
+            pending_conns: pending_conns.collect(),
+            counts: None,
+            own_report: HandshakeReport::default(),
+            last_sent: HandshakeReport::default(),
+            peer_report: HandshakeReport::default(),
+            next_round: None,
             limit: None,
         };
         let mut addresses = Vec::new();
         for path in layout.into_iter().filter(|_| listens) {
-            let (end, address) = new.tried(line, path, trouble, Adapter::listen).unzip();
-            new.ends.push((path, end.unwrap_or(End::Failed)));
+            let (conn, address) = new.try_on_path(ctx, path, error_log, Adapter::listen).unzip();
+            new.pending_conns.push((path, conn.unwrap_or(PendingConn::Failed)));
             addresses.push(address);
         }
-        line.send(Note::Invitation(Invitation { attempt, addresses, counts, why }));
+        ctx.send(NetConnectMsg::ConnectRequest(ConnectRequest { attempt, addresses, counts, why }));
         new
     }
 
-    /// Does `work` on a path's adapter, unless the path has failed, and fails the path with it.
-    fn tried<'a, T>(
+    /// Runs `work` on a path's adapter, unless the path has failed. An error fails the path.
+    fn try_on_path<'a, T>(
         &mut self,
-        line: &Line<'a>,
+        ctx: &PeerCtx<'a>,
         path: usize,
-        trouble: &mut Trouble,
-        work: impl FnOnce(Adapter<'a>) -> Tried<T>,
+        error_log: &mut ErrorLog,
+        work: impl FnOnce(Adapter<'a>) -> NetResult<T>,
     ) -> Option<T> {
-        if (self.own.failed | self.heard.failed) & set_of([path]) != 0 {
+        if (self.own_report.failed | self.peer_report.failed) & set_of([path]) != 0 {
             return None;
         }
-        let adapter = line.adapter(path);
+        let adapter = ctx.adapter(path);
         let failed = |reason: &RString| {
             let checked = check_descriptors(DESCRIPTORS_NEEDED).and_then(|()| check_memory(0));
             self.limit = self.limit.or(checked.err());
             let is_panic = adapter.net.first_panic().is_some();
-            let all = self.course.paths.iter().copied();
-            self.own.failed |= set_of(all.filter(|&other| is_panic || other == path));
-            self.own.why.get_or_insert(trouble.note(reason));
+            let all = self.active_paths.paths.iter().copied();
+            self.own_report.failed |= set_of(all.filter(|&other| is_panic || other == path));
+            self.own_report.why.get_or_insert(error_log.note(reason));
         };
         adapter.net.first_panic().map_or_else(|| work(adapter), Err).inspect_err(failed).ok()
     }
 
-    /// Connects to where the peer's invitation to this attempt says.
+    /// Connects to the addresses in the peer's request for this attempt.
     pub(super) fn accept(
         &mut self,
-        line: &Line<'_>,
-        invitation: Invitation,
-        trouble: &mut Trouble,
+        ctx: &PeerCtx<'_>,
+        request: ConnectRequest,
+        error_log: &mut ErrorLog,
     ) {
-        if self.counts.replace(invitation.counts).is_some() {
+        if self.counts.replace(request.counts).is_some() {
             return;
         }
-        for (index, address) in invitation.addresses.iter().enumerate() {
-            if let (Some(&(path, End::Unaddressed)), Some(address)) =
-                (self.ends.get(index), address)
+        for (index, address) in request.addresses.iter().enumerate() {
+            if let (Some(&(path, PendingConn::AwaitingAddress)), Some(address)) =
+                (self.pending_conns.get(index), address)
             {
-                let end = self.tried(line, path, trouble, |adapter| adapter.connect(address));
-                self.ends[index].1 = end.unwrap_or(End::Failed);
+                let conn =
+                    self.try_on_path(ctx, path, error_log, |adapter| adapter.connect(address));
+                self.pending_conns[index].1 = conn.unwrap_or(PendingConn::Failed);
             }
         }
     }
 
-    pub(super) fn hear(&mut self, report: Report) {
-        self.heard = report;
+    pub(super) fn on_report(&mut self, report: HandshakeReport) {
+        self.peer_report = report;
     }
 
-    /// Moves the attempt along. A link that `has_worked` gives up sooner on paths that are silent.
+    /// Advances the attempt. A link that `has_worked` gives up sooner on paths that are silent.
     pub(super) fn advance(
         &mut self,
-        line: &Line<'_>,
+        ctx: &PeerCtx<'_>,
         has_worked: bool,
-        trouble: &mut Trouble,
+        error_log: &mut ErrorLog,
         now: Instant,
-    ) -> Option<Outcome> {
+    ) -> Option<AttemptResult> {
         let counts = self.counts?;
-        if !self.own.is_last {
-            self.advance_ends(line, trouble);
-            self.keep_time(line, has_worked, trouble, now);
-            self.own.is_last = self.pending() == 0;
-            if self.own != self.said {
-                self.said.clone_from(&self.own);
-                line.send(Note::Report(self.attempt, self.own.clone()));
+
+        // Poll our connections, and report every change to the peer.
+        if !self.own_report.is_last {
+            self.advance_conns(ctx, error_log);
+            self.advance_round(ctx, has_worked, error_log, now);
+            self.own_report.is_last = self.pending() == 0;
+            if self.own_report != self.last_sent {
+                self.last_sent.clone_from(&self.own_report);
+                ctx.send(NetConnectMsg::Report(self.attempt, self.own_report.clone()));
             }
         }
-        if !(self.own.is_last && self.heard.is_last) {
+
+        // Both ranks decide from the same two last reports, so they reach the same result.
+        if !(self.own_report.is_last && self.peer_report.is_last) {
             return None;
         }
-        let failed = (self.own.failed | self.heard.failed) & self.all();
-        let made = |(_, end)| if let End::Made(rail) = end { Some(rail) } else { None };
-        let rails: Vec<_> = std::mem::take(&mut self.ends).into_iter().map(made).collect();
+        let failed = (self.own_report.failed | self.peer_report.failed) & self.all();
+        let connected =
+            |(_, conn)| if let PendingConn::Connected(rail) = conn { Some(rail) } else { None };
+        let rails: Vec<_> =
+            std::mem::take(&mut self.pending_conns).into_iter().map(connected).collect();
         Some(match rails.into_iter().collect::<Option<Vec<_>>>().filter(|_| failed == 0) {
-            Some(rails) => {
-                Outcome::Made(Wires::new(rails.into_iter(), self.course.paths.len()), counts)
-            }
-            None => Outcome::Failed { failed, silent: self.own.silent | self.heard.silent },
+            Some(rails) => AttemptResult::Connected(
+                ConnSet::new(rails.into_iter(), self.active_paths.paths.len()),
+                counts,
+            ),
+            None => AttemptResult::Failed {
+                failed,
+                silent: self.own_report.silent | self.peer_report.silent,
+            },
         })
     }
 
-    fn advance_ends(&mut self, line: &Line<'_>, trouble: &mut Trouble) {
-        let (rank, each_way) = (line.setup.rank, Wires::layout(&self.course.paths).count());
-        let (mut ends, attempt) = (std::mem::take(&mut self.ends), self.attempt);
-        for (position, (path, end)) in ends.iter_mut().enumerate() {
-            let proof = |way| {
+    fn advance_conns(&mut self, ctx: &PeerCtx<'_>, error_log: &mut ErrorLog) {
+        let rank = ctx.comm.rank;
+        let each_direction = ConnSet::layout(&self.active_paths.paths).count();
+        let mut pending_conns = std::mem::take(&mut self.pending_conns);
+        let attempt = self.attempt;
+        for (position, (path, conn)) in pending_conns.iter_mut().enumerate() {
+            let proof = |direction| {
                 let (from, to) =
-                    if way == Way::Out { (rank, line.peer) } else { (line.peer, rank) };
-                let place = [from, to, line.lane as usize, position % each_way].map(|w| w as u64);
-                line.setup.proof(&[&place[..], &attempt.words()].concat())
+                    if direction == Direction::Out { (rank, ctx.peer) } else { (ctx.peer, rank) };
+                let position_words =
+                    [from, to, ctx.class as usize, position % each_direction].map(|w| w as u64);
+                ctx.comm.proof(&[&position_words[..], &attempt.to_words()].concat())
             };
-            self.tried(line, *path, trouble, |adapter| end.advance(adapter, proof));
+            self.try_on_path(ctx, *path, error_log, |adapter| conn.advance(adapter, proof));
         }
-        self.ends = ends;
+        self.pending_conns = pending_conns;
     }
 
     fn all(&self) -> PathSet {
-        set_of(self.course.paths.iter().copied())
+        set_of(self.active_paths.paths.iter().copied())
     }
 
-    /// The paths that have not failed, and have an end that is not made.
+    /// The paths that have not failed, and have a connection that is not up yet.
     fn pending(&self) -> PathSet {
-        let unmade = self.ends.iter().filter(|end| !matches!(end.1, End::Made(_)));
-        set_of(unmade.map(|end| end.0)) & !(self.own.failed | self.heard.failed)
+        let unconnected =
+            self.pending_conns.iter().filter(|conn| !matches!(conn.1, PendingConn::Connected(_)));
+        set_of(unconnected.map(|conn| conn.0)) & !(self.own_report.failed | self.peer_report.failed)
     }
 
-    /// Begins the next round when that is due, and in the end fails the paths that are pending.
-    fn keep_time(
+    /// Begins the next round when that is due. After the last round, fails the paths that are
+    /// pending.
+    fn advance_round(
         &mut self,
-        line: &Line<'_>,
+        ctx: &PeerCtx<'_>,
         has_worked: bool,
-        trouble: &mut Trouble,
+        error_log: &mut ErrorLog,
         now: Instant,
     ) {
-        let peer_keeps_up = self.heard.is_last || self.heard.round >= self.own.round;
+        let peer_keeps_up =
+            self.peer_report.is_last || self.peer_report.round >= self.own_report.round;
         if now < *self.next_round.get_or_insert(now + ROUND) || !peer_keeps_up {
             return;
         }
-        (self.own.round, self.next_round) = (self.own.round + 1, Some(now + ROUND));
+        self.own_report.round = self.own_report.round + 1;
+        self.next_round = Some(now + ROUND);
         let pending = self.pending();
-        let has_others = line.paths.course(self.attempt.lost | pending).is_some();
-        let is_hasty = has_others && (has_worked || pending != self.all());
-        let patience = if is_hasty { SHORT_PATIENCE } else { LONG_PATIENCE };
-        if pending != 0 && self.own.round >= patience {
-            (self.own.failed, self.own.silent) = (self.own.failed | pending, pending);
-            let why = format!("no connection within {:?}", ROUND * patience);
-            self.own.why.get_or_insert(trouble.note(&why));
+        let has_others = ctx.paths.active_paths(self.attempt.lost | pending).is_some();
+        let gives_up_early = has_others && (has_worked || pending != self.all());
+        let max_rounds = if gives_up_early { SHORT_TIMEOUT_ROUNDS } else { LONG_TIMEOUT_ROUNDS };
+        if pending != 0 && self.own_report.round >= max_rounds {
+            self.own_report.failed = self.own_report.failed | pending;
+            self.own_report.silent = pending;
+            let why = format!("no connection within {:?}", ROUND * max_rounds);
+            self.own_report.why.get_or_insert(error_log.note(&why));
         }
     }
 }

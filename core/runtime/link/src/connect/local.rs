@@ -1,4 +1,4 @@
-//! This rank's segment, and the probe of a peer's segment and buffers.
+//! This rank's shared-memory segment, and the probe of a local peer's segment and buffers.
 
 use std::sync::Arc;
 
@@ -6,118 +6,128 @@ use oxccl_abi::RegionBox;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Commons, Fault, Lane, RegionKind, RegionOffer, Setup, handle_from, ok_or_log,
-    shm::{Access, Segment, ShmLink},
+    CommInfo, LinkClass, LinkError, LinkResources, RegionHandle, RegionKind, handle_from,
+    ok_or_log,
+    shm::{PeerAccess, Segment, ShmLink},
 };
 
-const TOKEN_BYTES: usize = RegionOffer::TOKEN_BYTES;
+const TOKEN_BYTES: usize = RegionHandle::TOKEN_BYTES;
 
-/// The memory that a rank shows its neighbours.
+/// The handles that a rank sends to peers on its host.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Offer {
+pub(super) struct ShmHandles {
     /// If `P2p` made the segment, it holds only the rings.
-    segment: RegionOffer,
-    /// A token, as an allocation to map and as the handle of a buffer to read.
-    to_map: Option<RegionOffer>,
+    segment: RegionHandle,
+    /// A token for probing peer access: as an allocation to map, and as a buffer to read.
+    to_map: Option<RegionHandle>,
     to_read: Option<Vec<u8>>,
 }
 
-/// What a rank could do with a peer's offer.
+/// What a rank could do with a peer's handles.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Verdict {
+pub(crate) struct ProbeResult {
     pub(super) attached: bool,
-    access: Access,
+    access: PeerAccess,
 }
 
-pub(super) struct Local {
+pub(super) struct LocalShm {
     pub(super) segment: Arc<Segment>,
-    offer: Offer,
+    handles: ShmHandles,
     _probe: Option<RegionBox>,
 }
 
 /// The ranks on this rank's host.
-fn neighbours(setup: &Setup) -> impl Iterator<Item = usize> {
-    (0..setup.hosts.len()).filter(|&rank| setup.hosts[rank] == setup.hosts[setup.rank])
+fn local_ranks(comm: &CommInfo) -> impl Iterator<Item = usize> {
+    (0..comm.hosts.len()).filter(|&rank| comm.hosts[rank] == comm.hosts[comm.rank])
 }
 
-impl Local {
-    /// None if no plugin can share memory here.
-    pub(super) fn new(setup: &Setup) -> Result<Option<Self>, Fault> {
-        let ranks = neighbours(setup).count();
-        let has_pool = setup.parts.shm.is_some();
+impl LocalShm {
+    /// Creates the segment, or returns none if no plugin can share memory here.
+    pub(super) fn new(comm: &CommInfo) -> Result<Option<Self>, LinkError> {
+        let ranks = local_ranks(comm).count();
+        let has_pool = comm.transports.shm.is_some();
         let size = Segment::size(ranks, has_pool);
-        let Some((region, offered)) = RegionOffer::create(setup, RegionKind::Segment, size)? else {
+        let Some((region, handle)) = RegionHandle::create(comm, RegionKind::Segment, size)? else {
             return Ok(None);
         };
         let Some(segment) = Segment::new(region, ranks, has_pool) else { return Ok(None) };
         segment.open();
 
         let (probe, to_map) =
-            RegionOffer::create(setup, RegionKind::AccessProbe, TOKEN_BYTES)?.unzip();
-        let to_read = probe.as_ref().zip(setup.parts.p2p.as_ref()).and_then(|(probe, p2p)| {
-            let exported = p2p.part.export(probe.address().expose_provenance(), TOKEN_BYTES);
-            Some(ok_or_log(setup, "reads", exported.into_result())?.0.to_vec())
+            RegionHandle::create(comm, RegionKind::AccessProbe, TOKEN_BYTES)?.unzip();
+        let to_read = probe.as_ref().zip(comm.transports.p2p.as_ref()).and_then(|(probe, p2p)| {
+            let exported = p2p.inner.export(probe.address().expose_provenance(), TOKEN_BYTES);
+            Some(ok_or_log(comm, "reads", exported.into_result())?.0.to_vec())
         });
-        let offer = Offer { segment: offered, to_map, to_read };
-        Ok(Some(Self { segment: Arc::new(segment), offer, _probe: probe }))
+        let handles = ShmHandles { segment: handle, to_map, to_read };
+        Ok(Some(Self { segment: Arc::new(segment), handles, _probe: probe }))
     }
 
-    pub(super) fn offer(&self) -> Offer {
-        self.offer.clone()
+    pub(super) fn handles(&self) -> ShmHandles {
+        self.handles.clone()
     }
 
     /// The link to a peer that has attached this rank's segment.
     pub(super) fn link(
         &self,
-        (setup, commons): (&Setup, &Commons),
+        (comm, resources): (&CommInfo, &LinkResources),
         peer: usize,
         theirs: Arc<Segment>,
-        lane: Lane,
-        verdict: &Verdict,
+        class: LinkClass,
+        probe_result: &ProbeResult,
     ) -> ShmLink {
-        let index = |rank| neighbours(setup).take_while(|&other| other < rank).count();
-        let (mine, theirs) = ((self.segment.clone(), index(setup.rank)), (theirs, index(peer)));
-        let (name, Access { read, map }) = (super::link_name(setup, peer, lane), verdict.access);
+        let index = |rank| local_ranks(comm).take_while(|&other| other < rank).count();
+        let mine = (self.segment.clone(), index(comm.rank));
+        let theirs = (theirs, index(peer));
+        let name = super::link_name(comm, peer, class);
+        let PeerAccess { read, map } = probe_result.access;
         oxccl_log::info!(
             INIT | SHM | P2P,
-            setup.rank,
+            comm.rank,
             "{name} via SHM/{} (peer can read: {read}, can map: {map})",
-            self.offer.segment.plugin
+            self.handles.segment.plugin
         );
-        ShmLink::new(commons, &self.offer.segment.plugin, mine, theirs, lane, verdict.access)
+        ShmLink::new(
+            resources,
+            &self.handles.segment.plugin,
+            mine,
+            theirs,
+            class,
+            probe_result.access,
+        )
     }
 }
 
-impl Offer {
-    /// Tries everything that `owner` offers. Sharing is proved by finding its token.
+impl ShmHandles {
+    /// Tries each of `owner`'s handles. Finding the owner's token proves that the memory is shared.
     pub(super) fn probe(
         &self,
-        setup: &Setup,
+        comm: &CommInfo,
         owner: usize,
-    ) -> Result<(Option<Segment>, Verdict), Fault> {
-        let ranks = neighbours(setup).count();
+    ) -> Result<(Option<Segment>, ProbeResult), LinkError> {
+        let ranks = local_ranks(comm).count();
         let has_pool = self.segment.is_from_shm;
         let size = Segment::size(ranks, has_pool);
-        let region = self.segment.attach(setup, RegionKind::Segment, owner, size)?;
+        let region = self.segment.attach(comm, RegionKind::Segment, owner, size)?;
         let segment = region.and_then(|region| Segment::new(region, ranks, has_pool));
-        let mut access = Access { read: false, map: false };
+        let mut access = PeerAccess { read: false, map: false };
         if let Some(to_map) = self.to_map.as_ref().filter(|_| segment.is_some()) {
             access.map =
-                to_map.attach(setup, RegionKind::AccessProbe, owner, TOKEN_BYTES)?.is_some();
-            access.read = self.read_token(setup, &to_map.plugin)
-                == Some(RegionKind::AccessProbe.token(setup, owner));
+                to_map.attach(comm, RegionKind::AccessProbe, owner, TOKEN_BYTES)?.is_some();
+            access.read = self.read_token(comm, &to_map.plugin)
+                == Some(RegionKind::AccessProbe.token(comm, owner));
         }
-        let verdict = Verdict { attached: segment.is_some(), access };
-        Ok((segment, verdict))
+        let probe_result = ProbeResult { attached: segment.is_some(), access };
+        Ok((segment, probe_result))
     }
 
-    /// The word that the owner offers to be read, if this rank can read it through `plugin`.
-    fn read_token(&self, setup: &Setup, plugin: &str) -> Option<u64> {
-        let p2p = setup.parts.p2p.as_ref().filter(|p2p| p2p.name == plugin)?;
+    /// The token in the owner's private buffer, if this rank can read it through `plugin`.
+    fn read_token(&self, comm: &CommInfo, plugin: &str) -> Option<u64> {
+        let p2p = comm.transports.p2p.as_ref().filter(|p2p| p2p.name == plugin)?;
         let handle = handle_from(self.to_read.as_ref()?)?;
         let mut found = 0_u64;
         // SAFETY: the target is a local of that size.
-        let result = unsafe { p2p.part.read(&handle, 0, (&raw mut found).cast(), TOKEN_BYTES) };
-        ok_or_log(setup, "reads of private buffers", result.into_result()).map(|()| found)
+        let result = unsafe { p2p.inner.read(&handle, 0, (&raw mut found).cast(), TOKEN_BYTES) };
+        ok_or_log(comm, "reads of private buffers", result.into_result()).map(|()| found)
     }
 }

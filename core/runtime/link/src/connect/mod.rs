@@ -1,157 +1,171 @@
-//! Makes links on first use, and mends those over a network.
+//! Makes links on first use, and reconnects those that run over a network.
 //!
-//! Two ranks swap cards. If they are on one host, each then tries the other's memory and sends
-//! its verdict, and they share memory only if both succeeded. Otherwise they dial, over the best
-//! network that both have. A rank answers whether or not it wants the link itself.
+//! Two ranks first exchange a [`TransportInfo`]. If they are on one host, each then probes the
+//! other's shared memory and sends its [`ProbeResult`], and they use shared memory only if both
+//! succeeded. Otherwise they connect over the best network that both have. A rank answers these
+//! messages whether or not it needs the link itself.
 
-mod dial;
-mod end;
+mod error_log;
 mod handshake;
 mod local;
 mod paths;
-mod probe;
-mod trouble;
+mod pending;
+mod reconnect;
+mod stall_probe;
 
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use serde::{Deserialize, Serialize};
 
 use self::{
-    dial::{Attempt, Dial, Note},
-    end::Adapter,
-    local::{Local, Offer, Verdict},
-    paths::{Offering, Paths},
+    local::{LocalShm, ProbeResult, ShmHandles},
+    paths::{NetInfo, Paths},
+    pending::Adapter,
+    reconnect::{Attempt, ConnectState, NetConnectMsg},
 };
 use crate::{
-    Courier, Doorbell, Fault, Lane, Link, Links, Mode, Parts, Route, Setup, WakeSource,
-    mail::encode,
+    CommInfo, Doorbell, Link, LinkClass, LinkEntry, LinkError, LinkMode, Links, OobChannel,
+    Transports, WakeSource,
+    control::encode,
     net::NetLink,
     shm::{Segment, ShmLink},
 };
 
-/// What a rank has to offer a peer.
+/// The transports that a rank has, as it tells a peer.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Card {
-    memory: Option<Offer>,
-    nets: Vec<Offering>,
+pub(crate) struct TransportInfo {
+    memory: Option<ShmHandles>,
+    nets: Vec<NetInfo>,
 }
 
-/// What two ranks say to each other to make and mend their links.
+/// A control message with which two ranks make or repair their links.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct ConnectLetter(Letter);
+pub struct ConnectMsg(ConnectMsgKind);
 
 #[derive(Debug, Serialize, Deserialize)]
-enum Letter {
-    Card(Card),
-    Verdict(Verdict),
-    Link(Lane, Note),
+enum ConnectMsgKind {
+    TransportInfo(TransportInfo),
+    ProbeResult(ProbeResult),
+    Link(LinkClass, NetConnectMsg),
 }
 
-/// Some links, and all that making them needs.
-pub struct Context {
-    /// This rank's place, and its plugins.
-    pub setup: Setup,
-    /// Reaches the other ranks.
-    pub courier: Box<dyn Courier>,
+/// A table of links, and everything that is needed to make more.
+pub struct LinkContext {
+    /// This rank's position in the communicator, and its transports.
+    pub comm: CommInfo,
+    /// Carries control messages to the other ranks.
+    pub oob: Box<dyn OobChannel>,
     /// The links.
     pub links: Links,
     wrap: Wrap,
 }
 
-/// Encodes a connector's letter as one of its owner's, which the peer gives to [`Connector::read`].
-type Wrap = fn(ConnectLetter) -> Vec<u8>;
+/// Encodes a [`ConnectMsg`] as one of the owner's messages. The peer's owner unwraps it and calls
+/// [`Connector::on_message`].
+type Wrap = fn(ConnectMsg) -> Vec<u8>;
 
-impl Context {
-    /// It has no links until some are wanted.
-    pub fn new(setup: Setup, courier: Box<dyn Courier>, wrap: Wrap) -> Self {
-        let links = Links::new(setup.id as u32, setup.hosts.len(), setup.parts.clone());
-        Self { setup, courier, links, wrap }
+impl LinkContext {
+    /// A context with no links yet.
+    pub fn new(comm: CommInfo, oob: Box<dyn OobChannel>, wrap: Wrap) -> Self {
+        let links = Links::new(comm.id as u32, comm.hosts.len(), comm.transports.clone());
+        Self { comm, oob, links, wrap }
     }
 
-    /// Has links be made of `parts`. None may be wanted yet.
-    pub fn replace_parts(&mut self, parts: Arc<Parts>) {
-        assert!(self.links.routes.is_empty(), "a link was made of other parts");
-        self.links.commons.parts = parts.clone();
-        self.setup.parts = parts;
+    /// Replaces the transports that links are made from. No link may have been added yet.
+    pub fn replace_transports(&mut self, transports: Arc<Transports>) {
+        assert!(self.links.entries.is_empty(), "a link was made from other transports");
+        self.links.resources.transports = transports.clone();
+        self.comm.transports = transports;
     }
 
-    /// Sends one of the owner's letters.
-    pub fn send(&self, to: usize, letter: &impl Serialize) {
-        self.courier.send(to, encode(letter));
+    /// Sends one of the owner's control messages.
+    pub fn send(&self, to: usize, message: &impl Serialize) {
+        self.oob.send(to, encode(message));
     }
 
-    fn tell(&self, to: usize, letter: Letter) {
-        self.courier.send(to, (self.wrap)(ConnectLetter(letter)));
+    fn send_connect_msg(&self, to: usize, message: ConnectMsgKind) {
+        self.oob.send(to, (self.wrap)(ConnectMsg(message)));
     }
 }
 
-/// Where one link over networks leads, and by what paths.
-struct Line<'a> {
-    setup: &'a Setup,
-    courier: &'a dyn Courier,
+/// What the code that connects one network link needs to know: the peer, the class and the paths.
+struct PeerCtx<'a> {
+    comm: &'a CommInfo,
+    oob: &'a dyn OobChannel,
     peer: usize,
-    lane: Lane,
+    class: LinkClass,
     paths: &'a Paths,
     wrap: Wrap,
 }
 
-impl<'a> Line<'a> {
-    fn send(&self, note: Note) {
-        self.courier.send(self.peer, (self.wrap)(ConnectLetter(Letter::Link(self.lane, note))));
+impl<'a> PeerCtx<'a> {
+    fn send(&self, net_message: NetConnectMsg) {
+        self.oob.send(
+            self.peer,
+            (self.wrap)(ConnectMsg(ConnectMsgKind::Link(self.class, net_message))),
+        );
     }
 
     fn adapter(&self, path: usize) -> Adapter<'a> {
         let path = self.paths.get(path);
-        Adapter { net: &self.setup.parts.nets[path.net], rail: path.rail }
+        Adapter { net: &self.comm.transports.nets[path.net], rail: path.rail }
     }
 }
 
 /// A link, as the log names it.
-fn link_name(setup: &Setup, peer: usize, lane: Lane) -> String {
-    format!("comm {:#x} {lane:?} link {} -> {peer}", setup.id, setup.rank)
+fn link_name(comm: &CommInfo, peer: usize, class: LinkClass) -> String {
+    format!("comm {:#x} {class:?} link {} -> {peer}", comm.id, comm.rank)
 }
 
-enum Way {
-    AwaitingCard,
-    /// This rank has tried the peer's memory, and got its segment if that worked.
-    AwaitingVerdict(Option<Arc<Segment>>),
-    Memory(Arc<Segment>, Verdict),
+/// How far two ranks have come in choosing their transport.
+enum Transport {
+    AwaitingInfo,
+    /// This rank has probed the peer's memory, and has its segment if that worked.
+    AwaitingProbeResult(Option<Arc<Segment>>),
+    Shm(Arc<Segment>, ProbeResult),
     Network,
 }
 
-struct Peer {
-    way: Way,
-    offered_memory: bool,
+struct PeerConnect {
+    transport: Transport,
+    sent_shm_handles: bool,
     paths: Paths,
-    dials: [Dial; 2],
+    connect_states: [ConnectState; 2],
 }
 
-impl Peer {
-    /// Has the dial of the link with this index do `work`, if the link is over networks.
-    fn dial(
+impl PeerConnect {
+    /// Runs `work` on the connection state of link `index`, if the link is over a network. Returns
+    /// whether the link is still connecting.
+    fn connect_state(
         &mut self,
-        context: &mut Context,
+        context: &mut LinkContext,
         index: usize,
-        work: impl FnOnce(&mut Dial, &Line<'_>, dial::Ends<'_>) -> Result<(), Fault>,
-    ) -> Result<bool, Fault> {
-        let Route { link, peer, lane } = &mut context.links.routes[index];
+        work: impl FnOnce(
+            &mut ConnectState,
+            &PeerCtx<'_>,
+            reconnect::LinkAndResources<'_>,
+        ) -> Result<(), LinkError>,
+    ) -> Result<bool, LinkError> {
+        let LinkEntry { link, peer, class } = &mut context.links.entries[index];
         let Some(link) = link.as_net() else { return Ok(false) };
-        let (setup, courier, paths) = (&context.setup, &*context.courier, &self.paths);
-        let line = Line { setup, courier, peer: *peer, lane: *lane, paths, wrap: context.wrap };
-        let dial = &mut self.dials[*lane as usize];
-        work(dial, &line, (link, &mut context.links.commons))?;
-        Ok(dial.is_dialling())
+        let comm = &context.comm;
+        let oob = &*context.oob;
+        let paths = &self.paths;
+        let ctx = PeerCtx { comm, oob, peer: *peer, class: *class, paths, wrap: context.wrap };
+        let connect_state = &mut self.connect_states[*class as usize];
+        work(connect_state, &ctx, (link, &mut context.links.resources))?;
+        Ok(connect_state.is_connecting())
     }
 }
 
-/// Makes and mends the links of one [`Context`].
+/// Makes and repairs the links of one [`LinkContext`].
 #[derive(Default)]
 pub struct Connector {
     /// This rank's shared memory, made when a peer on its host first needs it.
-    local: Option<Option<Local>>,
-    peers: BTreeMap<usize, Peer>,
-    /// Whether some dial needs polling.
-    dialling: bool,
+    local: Option<Option<LocalShm>>,
+    peers: BTreeMap<usize, PeerConnect>,
+    /// Whether some link is connecting, and so needs polling.
+    connecting: bool,
 }
 
 impl Connector {
@@ -159,47 +173,51 @@ impl Connector {
         Some(&self.local.as_ref()?.as_ref()?.segment)
     }
 
-    /// Whether some link is being made over a network, and so needs tending.
-    pub fn is_dialling(&self) -> bool {
-        self.dialling
+    /// Whether some network link is connecting, and so needs [`Self::poll`].
+    pub fn is_connecting(&self) -> bool {
+        self.connecting
     }
 
-    /// Sets about the links that were wanted since the last time.
-    pub fn start(&mut self, context: &mut Context) -> Result<(), (usize, Fault)> {
-        while let Some(&Route { peer, .. }) = context.links.routes.get(context.links.announced) {
-            context.links.announced += 1;
-            if context.links.mode(peer) == Mode::Private {
-                self.connect(context, peer).map_err(|fault| (peer, fault))?;
+    /// Starts making the links that were added since the last call.
+    pub fn start(&mut self, context: &mut LinkContext) -> Result<(), (usize, LinkError)> {
+        while let Some(&LinkEntry { peer, .. }) =
+            context.links.entries.get(context.links.connector_seen)
+        {
+            context.links.connector_seen += 1;
+            if context.links.mode(peer) == LinkMode::Private {
+                self.connect(context, peer).map_err(|error| (peer, error))?;
             }
         }
         Ok(())
     }
 
-    /// Sets about every private link to `peer` that is wanted.
-    pub fn connect(&mut self, context: &mut Context, peer: usize) -> Result<(), Fault> {
-        if peer != context.setup.rank {
-            return self.introduce(context, peer).and_then(|()| self.realise(context, peer));
+    /// Starts making every private link to `peer` that has been added.
+    pub fn connect(&mut self, context: &mut LinkContext, peer: usize) -> Result<(), LinkError> {
+        if peer != context.comm.rank {
+            return self.send_info(context, peer).and_then(|()| self.open_links(context, peer));
         }
-        for lane in Lane::ALL {
-            let Some(index) = context.links.find(peer, lane) else { continue };
-            let (link, commons) = context.links.get(index);
+        for class in LinkClass::ALL {
+            let Some(index) = context.links.find(peer, class) else { continue };
+            let (link, resources) = context.links.get(index);
             if let link @ Link::Pending = link.private() {
-                *link = Link::Shm(Box::new(ShmLink::to_self(commons, lane)?));
+                *link = Link::Shm(Box::new(ShmLink::to_self(resources, class)?));
             }
         }
         Ok(())
     }
 
-    /// Forgets `peer`, whose links have been dropped, so that new ones would start from the cards.
+    /// Forgets `peer`, whose links have been dropped, so that new links would start from the first
+    /// message.
     pub fn forget(&mut self, peer: usize) {
         self.peers.remove(&peer);
     }
 
-    /// Gives `found` what progress on the `links` would show on, and says whether that is all.
+    /// Passes to `found` everything to sleep on for the `links`. Returns whether all progress would
+    /// wake such a sleeper.
     pub fn wake_sources(&self, links: &mut Links, found: &mut dyn FnMut(WakeSource)) -> bool {
         self.segment().inspect(|&segment| found(WakeSource::Doorbell(Doorbell(segment.clone()))));
-        let mut is_all = !self.dialling;
-        let networks = links.routes.iter_mut().filter_map(|route| route.link.as_net());
+        let mut is_all = !self.connecting;
+        let networks = links.entries.iter_mut().filter_map(|entry| entry.link.as_net());
         for descriptor in networks.flat_map(|link| link.descriptors()) {
             match descriptor {
                 Some((descriptor, writes)) => found(WakeSource::Descriptor { descriptor, writes }),
@@ -209,50 +227,60 @@ impl Connector {
         is_all
     }
 
-    /// Wants a link in `lane` to each peer that shares memory with this rank. Such a peer makes its
-    /// own end and sends, with no letter that would make this one.
-    pub fn listen(&self, links: &mut Links, lane: Lane) {
-        for (&peer, _) in self.peers.iter().filter(|peer| matches!(peer.1.way, Way::Memory(..))) {
-            links.want(peer, lane);
+    /// Adds a link of `class` to each peer that shares memory with this rank. Such a peer makes its
+    /// own end and starts sending, without a control message that would add the link here.
+    pub fn add_shm_links(&self, links: &mut Links, class: LinkClass) {
+        for (&peer, _) in
+            self.peers.iter().filter(|peer| matches!(peer.1.transport, Transport::Shm(..)))
+        {
+            links.get_or_add(peer, class);
         }
     }
 
-    /// Sends this rank's card, unless the peer has it.
-    fn introduce(&mut self, context: &Context, peer: usize) -> Result<(), Fault> {
-        let setup = &context.setup;
+    /// Sends this rank's [`TransportInfo`], unless the peer has it.
+    fn send_info(&mut self, context: &LinkContext, peer: usize) -> Result<(), LinkError> {
+        let comm = &context.comm;
         if self.peers.contains_key(&peer) {
             return Ok(());
         }
-        let is_near = setup.hosts[peer] == setup.hosts[setup.rank];
-        if is_near && self.local.is_none() {
-            self.local = Some(Local::new(setup)?);
+        let is_local = comm.hosts[peer] == comm.hosts[comm.rank];
+        if is_local && self.local.is_none() {
+            self.local = Some(LocalShm::new(comm)?);
         }
-        let memory = self.local.iter().flatten().find(|_| is_near).map(Local::offer);
-        let offered_memory = memory.is_some();
-        let nets = setup.parts.nets.iter().map(Offering::of).collect();
-        context.tell(peer, Letter::Card(Card { memory, nets }));
-        let (way, paths, dials) = (Way::AwaitingCard, Paths::default(), Default::default());
-        self.peers.insert(peer, Peer { way, offered_memory, paths, dials });
+        let memory = self.local.iter().flatten().find(|_| is_local).map(LocalShm::handles);
+        let sent_shm_handles = memory.is_some();
+        let nets = comm.transports.nets.iter().map(NetInfo::of).collect();
+        context
+            .send_connect_msg(peer, ConnectMsgKind::TransportInfo(TransportInfo { memory, nets }));
+        let transport = Transport::AwaitingInfo;
+        let paths = Paths::default();
+        let connect_states = Default::default();
+        self.peers.insert(peer, PeerConnect { transport, sent_shm_handles, paths, connect_states });
         Ok(())
     }
 
-    /// Makes, or starts dialling, each link to `peer` that is wanted, once the way is settled.
-    fn realise(&mut self, context: &mut Context, peer: usize) -> Result<(), Fault> {
+    /// Makes, or starts connecting, each pending link to `peer`, once the transport is chosen.
+    fn open_links(&mut self, context: &mut LinkContext, peer: usize) -> Result<(), LinkError> {
         let Some(state) = self.peers.get_mut(&peer) else { return Ok(()) };
-        for lane in Lane::ALL {
-            let Some(index) = context.links.find(peer, lane) else { continue };
-            let (link, commons) = context.links.get(index);
+        for class in LinkClass::ALL {
+            let Some(index) = context.links.find(peer, class) else { continue };
+            let (link, resources) = context.links.get(index);
             let link = link.private();
-            match (&link, &state.way, &self.local) {
-                (Link::Pending, Way::Memory(theirs, verdict), Some(Some(local))) => {
-                    let made =
-                        local.link((&context.setup, commons), peer, theirs.clone(), lane, verdict);
+            match (&link, &state.transport, &self.local) {
+                (Link::Pending, Transport::Shm(theirs, probe_result), Some(Some(local))) => {
+                    let made = local.link(
+                        (&context.comm, resources),
+                        peer,
+                        theirs.clone(),
+                        class,
+                        probe_result,
+                    );
                     *link = Link::Shm(Box::new(made));
-                    commons.moves += 1;
+                    resources.progress_count += 1;
                 }
-                (Link::Pending, Way::Network, _) => {
-                    *link = Link::Net(Box::new(NetLink::new(lane, commons.origin)?));
-                    self.dialling |= state.dial(context, index, Dial::begin)?;
+                (Link::Pending, Transport::Network, _) => {
+                    *link = Link::Net(Box::new(NetLink::new(class, resources.initial_count)?));
+                    self.connecting |= state.connect_state(context, index, ConnectState::begin)?;
                 }
                 _ => {}
             }
@@ -260,72 +288,88 @@ impl Connector {
         Ok(())
     }
 
-    /// Acts on a letter about links.
-    pub fn read(
+    /// Handles a peer's control message about links.
+    pub fn on_message(
         &mut self,
-        context: &mut Context,
+        context: &mut LinkContext,
         from: usize,
-        ConnectLetter(letter): ConnectLetter,
-    ) -> Result<(), Fault> {
-        let setup = &context.setup;
-        self.introduce(context, from)?;
+        ConnectMsg(message): ConnectMsg,
+    ) -> Result<(), LinkError> {
+        let comm = &context.comm;
+        self.send_info(context, from)?;
         let Some(state) = self.peers.get_mut(&from) else { return Ok(()) };
-        match (letter, &mut state.way) {
-            (Letter::Card(card), Way::AwaitingCard) => {
-                let own: Vec<_> = setup.parts.nets.iter().map(Offering::of).collect();
-                state.paths = Paths::between(&own, &card.nets, setup.rank < from);
-                state.way = match card.memory.filter(|_| state.offered_memory) {
-                    Some(offer) => {
-                        let (segment, verdict) = offer.probe(setup, from)?;
-                        context.tell(from, Letter::Verdict(verdict));
-                        Way::AwaitingVerdict(segment.map(Arc::new))
+        match (message, &mut state.transport) {
+            (ConnectMsgKind::TransportInfo(info), Transport::AwaitingInfo) => {
+                let own: Vec<_> = comm.transports.nets.iter().map(NetInfo::of).collect();
+                state.paths = Paths::between(&own, &info.nets, comm.rank < from);
+                state.transport = match info.memory.filter(|_| state.sent_shm_handles) {
+                    Some(handles) => {
+                        let (segment, probe_result) = handles.probe(comm, from)?;
+                        context.send_connect_msg(from, ConnectMsgKind::ProbeResult(probe_result));
+                        Transport::AwaitingProbeResult(segment.map(Arc::new))
                     }
-                    None => Way::Network,
+                    None => Transport::Network,
                 };
             }
-            (Letter::Verdict(verdict), Way::AwaitingVerdict(segment)) => {
-                let segment = segment.take().filter(|_| verdict.attached);
-                state.way = segment.map_or(Way::Network, |theirs| Way::Memory(theirs, verdict));
+            (
+                ConnectMsgKind::ProbeResult(probe_result),
+                Transport::AwaitingProbeResult(segment),
+            ) => {
+                let segment = segment.take().filter(|_| probe_result.attached);
+                state.transport = segment
+                    .map_or(Transport::Network, |theirs| Transport::Shm(theirs, probe_result));
             }
-            (Letter::Link(lane, note), Way::Network) => {
-                let index = context.links.want(from, lane);
-                self.realise(context, from)?;
+            (ConnectMsgKind::Link(class, net_message), Transport::Network) => {
+                let index = context.links.get_or_add(from, class);
+                self.open_links(context, from)?;
                 let Some(state) = self.peers.get_mut(&from) else { return Ok(()) };
-                self.dialling |=
-                    state.dial(context, index, |dial, line, ends| dial.read(line, ends, note))?;
+                self.connecting |=
+                    state.connect_state(context, index, |with_connect_state, ctx, ends| {
+                        with_connect_state.on_message(ctx, ends, net_message)
+                    })?;
             }
-            _ => return Err(Fault::new("a letter came out of turn")),
+            _ => {
+                let name = context.oob.name(from);
+                return Err(LinkError::new(format!(
+                    "an unexpected control message came from {name} while connecting. Check that \
+                     both ranks run the same build of oxccl"
+                )));
+            }
         }
-        self.realise(context, from)
+        self.open_links(context, from)
     }
 
-    /// Services the network links, moves every dial along, and redials links whose connections have
-    /// failed. `has_gone` says which peers are not worth dialling.
-    pub fn tend(
+    /// Services the network links, advances every attempt to connect, and reconnects links that
+    /// have failed. `is_gone` says which peers are not worth connecting to.
+    pub fn poll(
         &mut self,
-        context: &mut Context,
+        context: &mut LinkContext,
         now: Instant,
-        has_gone: impl Fn(usize) -> bool,
-    ) -> Result<(), (usize, Fault)> {
+        is_gone: impl Fn(usize) -> bool,
+    ) -> Result<(), (usize, LinkError)> {
         context.links.service()?;
-        self.dialling = false;
-        for index in 0..context.links.routes.len() {
-            let peer = context.links.routes[index].peer;
+        self.connecting = false;
+        for index in 0..context.links.entries.len() {
+            let peer = context.links.entries[index].peer;
             let Some(state) = self.peers.get_mut(&peer) else { continue };
-            let tend = |dial: &mut Dial, line: &Line<'_>, ends: dial::Ends<'_>| {
-                if !has_gone(peer) {
-                    return dial.tend(line, ends, now);
+            let poll_one = |connect_state: &mut ConnectState,
+                            ctx: &PeerCtx<'_>,
+                            ends: reconnect::LinkAndResources<'_>| {
+                if !is_gone(peer) {
+                    return connect_state.poll(ctx, ends, now);
                 }
                 ends.0.take_broken();
-                dial.abandon();
+                connect_state.abandon();
                 Ok(())
             };
-            self.dialling |= state.dial(context, index, tend).map_err(|fault| (peer, fault))?;
+            self.connecting |=
+                state.connect_state(context, index, poll_one).map_err(|error| (peer, error))?;
         }
         Ok(())
     }
 
-    /// Revokes what this rank has lent, and gives up every link that is being made.
+    /// Tells peers that this rank's zero-copy buffers are no longer valid, and drops every attempt
+    /// to connect.
     pub fn close(&mut self) {
         if let Some(segment) = self.segment() {
             segment.revoke();

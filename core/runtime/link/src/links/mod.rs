@@ -1,143 +1,155 @@
-//! A link of any kind, and a communicator's table of them.
+//! A link of any kind, and a communicator's table of links.
 //!
-//! A link is *private* to one communicator and lane, or else it is a stream on a link that all of a
-//! rank's communicators [share](crate::SharedLinks).
+//! A link is either *private* to one communicator and class, or a *substream* on a link that all of
+//! a rank's communicators [share](crate::SharedLinks).
 
-mod stream;
+mod substream;
 mod switch;
 mod table;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use stream::{Broken, Frame, StreamId, cost};
-pub use stream::{Mode, Multiplexer, Need};
-pub use table::{Links, Route, SERVICE_EVERY, Tally};
+pub(crate) use substream::{Broken, QueuedFrame, SubstreamId, cost};
+pub use substream::{LinkMode, Multiplexer, SwitchReason};
+pub use table::{ClassCounts, LinkEntry, Links, SERVICE_EVERY};
 
-use self::stream::SharedLink;
+use self::substream::SubstreamEnd;
 use crate::{
-    Commons, Counts, Due, Fault, Head, LinkReport, Outgoing, RawBuf, net::NetLink, shm::ShmLink,
+    Completion, Counts, FrameInfo, LinkError, LinkReport, LinkResources, Outgoing, RawBuf,
+    net::NetLink, shm::ShmLink,
 };
 
-/// An ordered stream of frames each way between two ranks.
+/// Carries ordered frames in both directions between two ranks.
 pub enum Link {
-    /// Not made yet: it takes nothing and gives nothing.
+    /// Not made yet: it sends nothing and receives nothing.
     Pending,
     /// Private, through shared memory.
     Shm(Box<ShmLink>),
     /// Private, over a network.
     Net(Box<NetLink>),
-    /// A stream on a shared link.
-    Shared(Box<SharedLink>),
+    /// A substream on a shared link.
+    Shared(Box<SubstreamEnd>),
 }
 
 /// The methods that a small call inlines handle only a private link in shared memory, and call an
-/// `_elsewhere` function for any other. Matching all four kinds inline made an 8-byte reduction
+/// `_outlined` function for any other kind. Matching all four kinds inline made an 8-byte reduction
 /// about 5% slower.
 impl Link {
-    /// Sends a frame of some of the bytes, and returns how many, unless there is no room. The
-    /// simple protocol sends all of them if they are few enough to be buffered.
+    /// Sends a frame with a prefix of the bytes, and returns its length, or none if there is no
+    /// room. The simple protocol sends all the bytes if they are few enough to be buffered.
     ///
     /// # Safety
-    /// The bytes must stay valid and unchanged until `due` is met or the link is dropped.
+    /// The bytes must stay valid and unchanged until `completion` is complete or the link is
+    /// dropped.
     #[inline(always)]
     pub unsafe fn send(
         &mut self,
-        commons: &mut Commons,
+        resources: &mut LinkResources,
         outgoing: &Outgoing,
-        due: &mut Due,
-    ) -> Result<Option<usize>, Fault> {
+        completion: &mut Completion,
+    ) -> Result<Option<usize>, LinkError> {
         match self {
-            // SAFETY: the caller promises that the bytes are valid until `due` is met.
-            Self::Shm(link) => unsafe { link.send(commons, outgoing, due) },
-            // SAFETY: the caller promises that the bytes are valid until `due` is met.
-            _ => unsafe { self.send_elsewhere(commons, outgoing, due) },
+            // SAFETY: the caller promises that the bytes are valid until `completion` is complete.
+            Self::Shm(link) => unsafe { link.send(resources, outgoing, completion) },
+            // SAFETY: the caller promises that the bytes are valid until `completion` is complete.
+            _ => unsafe { self.send_outlined(resources, outgoing, completion) },
         }
     }
 
     /// # Safety
     /// As for [`Self::send`].
     #[inline(never)]
-    unsafe fn send_elsewhere(
+    unsafe fn send_outlined(
         &mut self,
-        commons: &mut Commons,
+        resources: &mut LinkResources,
         outgoing: &Outgoing,
-        due: &mut Due,
-    ) -> Result<Option<usize>, Fault> {
+        completion: &mut Completion,
+    ) -> Result<Option<usize>, LinkError> {
         match self {
             Self::Pending | Self::Shm(_) => Ok(None),
-            // SAFETY: the caller promises that the bytes are valid until `due` is met.
-            Self::Net(link) => unsafe { link.send(commons, outgoing, due) },
-            // SAFETY: the caller promises that the bytes are valid until `due` is met.
-            Self::Shared(link) => unsafe { link.send(commons, outgoing, due) },
+            // SAFETY: the caller promises that the bytes are valid until `completion` is complete.
+            Self::Net(link) => unsafe { link.send(resources, outgoing, completion) },
+            // SAFETY: the caller promises that the bytes are valid until `completion` is complete.
+            Self::Shared(link) => unsafe { link.send(resources, outgoing, completion) },
         }
     }
 
-    /// Moves sends along, and says whether `due` is met.
+    /// Progresses the sends, and returns whether `completion` is complete.
     #[inline]
-    pub fn has_met(&mut self, commons: &mut Commons, due: Due) -> bool {
+    pub fn is_complete(&mut self, resources: &mut LinkResources, completion: Completion) -> bool {
         match self {
-            _ if due == Due::default() => true,
+            _ if completion == Completion::default() => true,
             Self::Pending => false,
-            Self::Shm(link) => link.has_met(commons, due),
-            Self::Net(link) => link.has_met(commons, due),
-            Self::Shared(link) => link.has_met(commons, due),
+            Self::Shm(link) => link.is_complete(resources, completion),
+            Self::Net(link) => link.is_complete(resources, completion),
+            Self::Shared(link) => link.is_complete(resources, completion),
         }
     }
 
     /// The next frame, once it has begun to arrive.
     #[inline(always)]
-    pub fn peek(&mut self, commons: &mut Commons) -> Result<Option<Head>, Fault> {
+    pub fn peek(&mut self, resources: &mut LinkResources) -> Result<Option<FrameInfo>, LinkError> {
         match self {
-            Self::Shm(link) => link.peek(commons),
-            _ => self.peek_elsewhere(commons),
+            Self::Shm(link) => link.peek(resources),
+            _ => self.peek_outlined(resources),
         }
     }
 
     #[inline(never)]
-    fn peek_elsewhere(&mut self, commons: &mut Commons) -> Result<Option<Head>, Fault> {
+    fn peek_outlined(
+        &mut self,
+        resources: &mut LinkResources,
+    ) -> Result<Option<FrameInfo>, LinkError> {
         match self {
             Self::Pending | Self::Shm(_) => Ok(None),
-            Self::Net(link) => link.peek(commons),
-            Self::Shared(link) => link.peek(commons),
+            Self::Net(link) => link.peek(resources),
+            Self::Shared(link) => link.peek(resources),
         }
     }
 
-    /// After a peek, the frame's next bytes where they lie: whole granules, if the
-    /// sender kept to them. They stay there until they are consumed.
+    /// After a peek, the frame's next bytes in place. They are whole granules if the sender kept to
+    /// granules, and they stay valid until they are consumed.
     #[inline(always)]
-    pub fn view(&mut self, commons: &mut Commons, granule: usize) -> Result<Option<RawBuf>, Fault> {
+    pub fn view(
+        &mut self,
+        resources: &mut LinkResources,
+        granule: usize,
+    ) -> Result<Option<RawBuf>, LinkError> {
         match self {
-            Self::Shm(link) => link.view(commons, granule).map(Some),
-            _ => self.view_elsewhere(commons),
+            Self::Shm(link) => link.view(resources, granule).map(Some),
+            _ => self.view_outlined(resources),
         }
     }
 
     #[inline(never)]
-    fn view_elsewhere(&mut self, commons: &mut Commons) -> Result<Option<RawBuf>, Fault> {
+    fn view_outlined(
+        &mut self,
+        resources: &mut LinkResources,
+    ) -> Result<Option<RawBuf>, LinkError> {
         match self {
             Self::Pending | Self::Shm(_) => Ok(None),
-            Self::Net(link) => link.view(commons),
+            Self::Net(link) => link.view(resources),
             Self::Shared(link) => Ok(Some(link.view())),
         }
     }
 
-    /// Passes over `len` of the bytes that were viewed.
+    /// Consumes `len` of the bytes that were viewed.
     #[inline(always)]
-    pub fn consume(&mut self, commons: &mut Commons, len: usize) -> Result<(), Fault> {
+    pub fn consume(&mut self, resources: &mut LinkResources, len: usize) -> Result<(), LinkError> {
         match self {
-            Self::Shm(link) => link.consume(commons, len)?,
-            _ => self.consume_elsewhere(commons, len),
+            Self::Shm(link) => link.consume(resources, len)?,
+            _ => self.consume_outlined(resources, len),
         }
         Ok(())
     }
 
     #[inline(never)]
-    fn consume_elsewhere(&mut self, commons: &mut Commons, len: usize) {
+    fn consume_outlined(&mut self, resources: &mut LinkResources, len: usize) {
         match self {
             Self::Pending | Self::Shm(_) => {}
-            Self::Net(link) => link.consume(commons, len),
+            Self::Net(link) => link.consume(resources, len),
             Self::Shared(link) => {
-                if let Some(private) = link.consume(commons, len) {
+                if let Some(private) = link.consume(resources, len) {
                     *self = private;
                 }
             }
@@ -153,44 +165,45 @@ impl Link {
     #[inline(always)]
     pub unsafe fn read(
         &mut self,
-        commons: &mut Commons,
+        resources: &mut LinkResources,
         target: RawBuf,
-    ) -> Result<Option<usize>, Fault> {
+    ) -> Result<Option<usize>, LinkError> {
         match self {
             // SAFETY: the caller promises that the target stays valid.
-            Self::Shm(link) => unsafe { link.read::<false>(commons, target) }.map(Some),
+            Self::Shm(link) => unsafe { link.read::<false>(resources, target) }.map(Some),
             // SAFETY: the caller promises that the target stays valid.
-            _ => unsafe { self.read_elsewhere(commons, target) },
+            _ => unsafe { self.read_outlined(resources, target) },
         }
     }
 
     /// # Safety
     /// As for [`Self::read`].
     #[inline(never)]
-    unsafe fn read_elsewhere(
+    unsafe fn read_outlined(
         &mut self,
-        commons: &mut Commons,
+        resources: &mut LinkResources,
         target: RawBuf,
-    ) -> Result<Option<usize>, Fault> {
+    ) -> Result<Option<usize>, LinkError> {
         match self {
             Self::Pending | Self::Shm(_) => Ok(None),
             // SAFETY: the caller promises that the target stays valid.
-            Self::Net(link) => unsafe { link.read(commons, target) },
+            Self::Net(link) => unsafe { link.read(resources, target) },
             Self::Shared(link) => {
                 let source = link.view();
-                // SAFETY: the frame's buffer is the link's own, and the caller promises that the target is valid.
+                // SAFETY: the frame's buffer is the link's own, and the caller promises that the
+                // target is valid.
                 unsafe { target.copy_from(source) };
-                self.consume_elsewhere(commons, source.size());
+                self.consume_outlined(resources, source.size());
                 Ok(Some(source.size()))
             }
         }
     }
 
-    pub(crate) fn as_shared(&mut self) -> Option<&mut SharedLink> {
+    pub(crate) fn as_shared(&mut self) -> Option<&mut SubstreamEnd> {
         if let Self::Shared(link) = self { Some(link) } else { None }
     }
 
-    /// The link itself or, for a stream on a shared link, the private link that it moves to or from.
+    /// The link itself or, for a substream, the private link that it is switching to or from.
     pub(crate) fn private(&mut self) -> &mut Self {
         if let Self::Shared(link) = self { &mut link.private } else { self }
     }
@@ -200,7 +213,7 @@ impl Link {
         if let Self::Net(link) = self.private() { Some(link) } else { None }
     }
 
-    /// Whether it is made, and has connections if it needs any.
+    /// Whether the link is made, and has connections if it needs any.
     pub(crate) fn is_connected(&self) -> bool {
         match self {
             Self::Pending | Self::Shared(_) => false,
@@ -211,22 +224,24 @@ impl Link {
 
     /// How many frames a private link has sent and consumed, unless it holds an unconsumed frame
     /// that those counts do not show.
-    pub(crate) fn counts(&self, commons: &Commons) -> Option<Counts> {
+    pub(crate) fn counts(&self, resources: &LinkResources) -> Option<Counts> {
         match self {
-            Self::Pending => Some(Counts { sent: commons.origin, received: commons.origin }),
+            Self::Pending => {
+                Some(Counts { sent: resources.initial_count, received: resources.initial_count })
+            }
             Self::Shm(link) => Some(link.counts()),
-            Self::Net(link) => (!link.has_train()).then(|| link.counts()),
+            Self::Net(link) => (!link.has_batch()).then(|| link.counts()),
             Self::Shared(_) => None,
         }
     }
 
     /// Drops a private link on which both ranks have consumed every frame and will send no more.
-    pub(crate) fn release(&mut self, commons: &mut Commons) {
+    pub(crate) fn release(&mut self, resources: &mut LinkResources) {
         match std::mem::replace(self, Self::Pending) {
-            Self::Shm(link) => link.release(commons),
+            Self::Shm(link) => link.release(resources),
             Self::Net(mut link) => {
-                link.acknowledge(commons, link.frames_sent());
-                link.disconnect(commons);
+                link.acknowledge(resources, link.frames_sent());
+                link.disconnect(resources);
             }
             Self::Pending | Self::Shared(_) => {}
         }

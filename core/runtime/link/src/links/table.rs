@@ -4,176 +4,176 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Link, Multiplexer, stream::Sharing};
+use super::{Link, Multiplexer, substream::SharedState};
 use crate::{
-    Commons, Fault, Lane, LinkReport, Parts,
+    LinkClass, LinkError, LinkReport, LinkResources, Transports,
     device::DeviceRanges,
-    memory::{Blocks, Pool},
+    memory::{BlockPool, SlicePool},
 };
 
 /// How often network links that no call is polling are polled anyway.
 pub const SERVICE_EVERY: Duration = Duration::from_micros(200);
 
-/// A link and whom it leads to.
-pub struct Route {
+/// A link, with its peer and class.
+pub struct LinkEntry {
     /// The link.
     pub link: Link,
-    /// The rank at its other end.
+    /// The rank at the other end.
     pub peer: usize,
-    /// What it carries.
-    pub lane: Lane,
+    /// What the link carries.
+    pub class: LinkClass,
 }
 
-/// How many frames have passed each way on each lane's network link.
+/// How many frames have passed in each direction on each class's network link.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Tally {
-    /// Sent, by lane.
+pub struct ClassCounts {
+    /// Sent, by class.
     pub sent: [u64; 2],
-    /// Wholly received, by lane.
+    /// Wholly received, by class.
     pub received: [u64; 2],
 }
 
-/// All of an engine's links. A link keeps its index from when it is first wanted.
+/// All of an engine's links. A link keeps the index that it got when it was added.
 pub struct Links {
-    /// By their index.
-    pub routes: Vec<Route>,
-    /// What they share.
-    pub commons: Commons,
-    /// For each rank and lane, the index of the link plus 1, or 0.
+    /// The links, by index.
+    pub entries: Vec<LinkEntry>,
+    /// What the links share.
+    pub resources: LinkResources,
+    /// For each rank and class, the index of the link plus 1, or 0.
     indices: Vec<[u32; 2]>,
-    /// How many of the routes the connector has seen.
-    pub(crate) announced: usize,
+    /// How many of the entries the connector has seen.
+    pub(crate) connector_seen: usize,
     /// None if every link is private.
-    pub(crate) sharing: Option<Box<Sharing>>,
+    pub(crate) sharing: Option<Box<SharedState>>,
 }
 
 impl Links {
-    pub(crate) fn new(communicator: u32, size: usize, parts: Arc<Parts>) -> Self {
-        let commons = Commons::new(communicator, parts);
+    pub(crate) fn new(communicator: u32, size: usize, transports: Arc<Transports>) -> Self {
+        let resources = LinkResources::new(communicator, transports);
         let indices = vec![[0; 2]; size];
-        Self { routes: Vec::new(), commons, indices, announced: 0, sharing: None }
+        Self { entries: Vec::new(), resources, indices, connector_seen: 0, sharing: None }
     }
 
     /// The links of a lone rank that has no plugins.
     #[cfg(test)]
     pub(crate) fn bare() -> Self {
-        Self::new(0, 1, Parts::bare())
+        Self::new(0, 1, Transports::bare())
     }
 
-    /// The index of the link to `peer`, if it has been wanted.
+    /// The index of the link to `peer`, if it has been added.
     #[inline]
-    pub fn find(&self, peer: usize, lane: Lane) -> Option<usize> {
-        (self.indices[peer][lane as usize] as usize).checked_sub(1)
+    pub fn find(&self, peer: usize, class: LinkClass) -> Option<usize> {
+        (self.indices[peer][class as usize] as usize).checked_sub(1)
     }
 
     /// The index of the link to `peer`, which the connector will make if it is new.
     #[inline]
-    pub fn want(&mut self, peer: usize, lane: Lane) -> usize {
-        self.find(peer, lane).unwrap_or_else(|| self.add(peer, lane))
+    pub fn get_or_add(&mut self, peer: usize, class: LinkClass) -> usize {
+        self.find(peer, class).unwrap_or_else(|| self.add(peer, class))
     }
 
     #[cold]
-    fn add(&mut self, peer: usize, lane: Lane) -> usize {
-        let link = self.sharing.as_ref().map(|sharing| sharing.link(peer, lane, Link::Pending));
-        self.routes.push(Route { link: link.unwrap_or(Link::Pending), peer, lane });
-        self.indices[peer][lane as usize] = self.routes.len() as u32;
-        self.commons.needs_upkeep = true;
-        self.routes.len() - 1
+    fn add(&mut self, peer: usize, class: LinkClass) -> usize {
+        let link = self.sharing.as_ref().map(|sharing| sharing.link(peer, class, Link::Pending));
+        self.entries.push(LinkEntry { link: link.unwrap_or(Link::Pending), peer, class });
+        self.indices[peer][class as usize] = self.entries.len() as u32;
+        self.resources.needs_slow_path = true;
+        self.entries.len() - 1
     }
 
-    /// The rank's shared links, if any of these links is a stream on one.
+    /// The rank's shared links, if any of these links is a substream.
     pub fn shared_in_use(&self) -> Option<&dyn Multiplexer> {
-        let is_stream = |route: &Route| matches!(route.link, Link::Shared(_));
-        Some(&*self.sharing.as_ref().filter(|_| self.routes.iter().any(is_stream))?.links)
+        let is_substream = |entry: &LinkEntry| matches!(entry.link, Link::Shared(_));
+        Some(&*self.sharing.as_ref().filter(|_| self.entries.iter().any(is_substream))?.links)
     }
 
-    /// Wants a link in `lane` to each peer whose frames wait on a shared link.
-    pub fn want_unread(&mut self, lane: Lane) {
+    /// Adds a link of `class` to each peer whose frames wait on a shared link.
+    pub fn add_unread(&mut self, class: LinkClass) {
         let Some(sharing) = &self.sharing else { return };
         let ranks = sharing.ranks.clone();
         for id in sharing.links.unread(sharing.communicator) {
             let peer = ranks.iter().position(|&rank| rank as usize == id.peer);
-            peer.filter(|_| id.lane == lane).map(|peer| self.want(peer, lane));
+            peer.filter(|_| id.class == class).map(|peer| self.get_or_add(peer, class));
         }
     }
 
-    /// The link with this index, and what its methods take.
+    /// The link with this index, and the resources that its methods take.
     #[inline]
-    pub fn get(&mut self, index: usize) -> (&mut Link, &mut Commons) {
-        (&mut self.routes[index].link, &mut self.commons)
+    pub fn get(&mut self, index: usize) -> (&mut Link, &mut LinkResources) {
+        (&mut self.entries[index].link, &mut self.resources)
     }
 
     /// Takes back slices of the pool from links that are idle, if it is running out.
     #[inline]
     pub fn replenish_pool(&mut self) {
-        if self.commons.pool.is_low() {
-            for route in &mut self.routes {
-                if let Link::Shm(link) = &mut route.link {
-                    link.reclaim(&mut self.commons);
+        if self.resources.pool.is_low() {
+            for entry in &mut self.entries {
+                if let Link::Shm(link) = &mut entry.link {
+                    link.reclaim(&mut self.resources);
                 }
             }
         }
     }
 
-    /// Polls every network link for what no call is asking of it: acknowledgements, replays, and
-    /// the frame that lets a peer's small send complete.
-    pub fn service(&mut self) -> Result<(), (usize, Fault)> {
-        self.commons.unsettled = false;
-        for Route { link, peer, .. } in &mut self.routes {
+    /// Does every network link's background work: acknowledgements, retransmissions, and receiving
+    /// the header that lets a peer's small send complete.
+    pub fn service(&mut self) -> Result<(), (usize, LinkError)> {
+        self.resources.needs_service = false;
+        for LinkEntry { link, peer, .. } in &mut self.entries {
             if let Some(link) = link.as_net() {
-                link.service(&mut self.commons).map_err(|fault| (*peer, fault))?;
+                link.service(&mut self.resources).map_err(|error| (*peer, error))?;
             }
         }
         Ok(())
     }
 
     /// How many frames have passed on the private links to `peer`, if those are over a network.
-    pub fn tally(&mut self, peer: usize) -> Tally {
-        let counts = Lane::ALL.map(|lane| {
-            let link = self.find(peer, lane).and_then(|index| self.routes[index].link.as_net());
+    pub fn class_counts(&mut self, peer: usize) -> ClassCounts {
+        let counts = LinkClass::ALL.map(|class| {
+            let link = self.find(peer, class).and_then(|index| self.entries[index].link.as_net());
             link.map(|link| link.counts()).unwrap_or_default()
         });
-        Tally { sent: counts.map(|it| it.sent), received: counts.map(|it| it.received) }
+        ClassCounts { sent: counts.map(|it| it.sent), received: counts.map(|it| it.received) }
     }
 
-    /// Takes `peer`'s own tally as an acknowledgement of the frames that it has received.
-    pub fn acknowledge(&mut self, peer: usize, theirs: Tally) {
-        for lane in Lane::ALL {
-            let link = self.find(peer, lane).and_then(|index| self.routes[index].link.as_net());
+    /// Treats `peer`'s own counts as an acknowledgement of the frames that it has received.
+    pub fn acknowledge(&mut self, peer: usize, theirs: ClassCounts) {
+        for class in LinkClass::ALL {
+            let link = self.find(peer, class).and_then(|index| self.entries[index].link.as_net());
             if let Some(link) = link {
-                link.acknowledge(&mut self.commons, theirs.received[lane as usize]);
+                link.acknowledge(&mut self.resources, theirs.received[class as usize]);
             }
         }
     }
 
-    /// The peers that may yet need something that was sent to them over a network.
+    /// The peers that may not yet have received something that was sent to them over a network.
     pub fn undrained(&mut self) -> Vec<usize> {
         let sharing = self.sharing.as_ref();
-        let waits = |Route { link, peer, lane }: &mut Route| {
+        let waits = |LinkEntry { link, peer, class }: &mut LinkEntry| {
             let is_drained = link.as_net().is_none_or(|link| link.is_acknowledged())
-                && sharing.is_none_or(|it| it.links.is_delivered(it.stream(*peer, *lane)));
+                && sharing.is_none_or(|it| it.links.is_delivered(it.substream(*peer, *class)));
             (!is_drained).then_some(*peer)
         };
-        self.routes.iter_mut().filter_map(waits).collect()
+        self.entries.iter_mut().filter_map(waits).collect()
     }
 
     /// Asks the peers that still `receive` to confirm what was sent to them on shared links, and
     /// returns all those that a private link over a network leads to.
     pub fn confirm_delivery(&mut self, receives: impl Fn(usize) -> bool) -> BTreeSet<usize> {
         if let Some(sharing) = &self.sharing {
-            for route in self.routes.iter().filter(|route| receives(route.peer)) {
-                sharing.links.confirm_delivery(sharing.stream(route.peer, route.lane));
+            for entry in self.entries.iter().filter(|entry| receives(entry.peer)) {
+                sharing.links.confirm_delivery(sharing.substream(entry.peer, entry.class));
             }
         }
-        self.routes.iter_mut().filter_map(|it| it.link.as_net().and(Some(it.peer))).collect()
+        self.entries.iter_mut().filter_map(|it| it.link.as_net().and(Some(it.peer))).collect()
     }
 
     /// Drops every link, after which no plugin touches a user's buffer.
     pub fn close(&mut self) {
-        self.routes.iter_mut().for_each(|route| route.link = Link::Pending);
+        self.entries.iter_mut().for_each(|entry| entry.link = Link::Pending);
         self.free_buffers();
-        self.commons.devices = DeviceRanges::default();
-        self.announced = self.routes.len();
+        self.resources.devices = DeviceRanges::default();
+        self.connector_seen = self.entries.len();
         if let Some(sharing) = self.sharing.take() {
             sharing.links.stop(sharing.communicator);
         }
@@ -181,9 +181,9 @@ impl Links {
 
     /// Frees what private links use together, when there are none left.
     pub(crate) fn free_buffers(&mut self) {
-        self.commons.blocks = Blocks::default();
-        self.commons.pool = Pool::default();
-        self.commons.unsettled = false;
+        self.resources.blocks = BlockPool::default();
+        self.resources.pool = SlicePool::default();
+        self.resources.needs_service = false;
     }
 
     /// How this rank is linked to each peer that it has talked to.
@@ -193,12 +193,12 @@ impl Links {
             let past = self.sharing.as_ref().and_then(|sharing| sharing.past_traffic.get(&peer));
             let sent = past.copied().unwrap_or_default();
             let mut report = LinkReport { peer, plugin: String::new(), sent };
-            for lane in Lane::ALL {
-                let Some(index) = self.find(peer, lane) else { continue };
+            for class in LinkClass::ALL {
+                let Some(index) = self.find(peer, class) else { continue };
                 if let Some(sharing) = &self.sharing {
-                    sharing.links.report(sharing.stream(peer, lane), &mut report);
+                    sharing.links.report(sharing.substream(peer, class), &mut report);
                 }
-                self.routes[index].link.private().report(&mut report);
+                self.entries[index].link.private().report(&mut report);
             }
             (!report.plugin.is_empty()).then_some(report)
         };

@@ -14,9 +14,9 @@ use oxccl_abi::{Connection, ConnectionBox, DmaBuf, MemoryKind, NetBuffer, NetWak
 
 use super::*;
 use crate::{
-    Cause, DeviceRange, Due, Flow, Lane, Link, Links, Outgoing,
-    frame::{Header, Label},
-    net::{Demands, LARGEST_HEAD, LONGEST_TRAIN, Rail, Wires},
+    Completion, DeviceRange, Link, LinkClass, LinkErrorKind, Links, Outgoing, SendPattern,
+    frame::{Header, MatchInfo},
+    net::{ConnSet, MAX_BATCH, MAX_HEADER_MSG, MemoryRules, RailConn},
 };
 
 /// Where the device's memory seems to be. No CPU can touch it there.
@@ -30,19 +30,19 @@ struct Device {
     unflushed: Vec<(usize, Vec<u8>)>,
     registered: Vec<(MemoryKind, Option<DmaBuf>, usize)>,
     refuses_to_register: bool,
-    damages_labels: bool,
+    damages_headers: bool,
 }
 
 /// A connection to itself.
-struct Mirror {
+struct Loopback {
     device: Arc<Mutex<Device>>,
     messages: VecDeque<Vec<u8>>,
     sent: usize,
     receives: VecDeque<(usize, MemoryKind)>,
-    hesitates: bool,
+    delays_flush: bool,
 }
 
-impl Mirror {
+impl Loopback {
     fn note(&self, buffer: NetBuffer, source: Option<DmaBuf>) -> Outcome<u64> {
         let registered = &mut self.device.lock().unwrap().registered;
         registered.extend((buffer.kind != MemoryKind::HOST).then_some((
@@ -54,7 +54,7 @@ impl Mirror {
     }
 }
 
-impl Connection for Mirror {
+impl Connection for Loopback {
     fn ready(&mut self) -> Outcome<bool> {
         ROk(true)
     }
@@ -79,7 +79,7 @@ impl Connection for Mirror {
         NetBuffer { address, size, kind, .. }: NetBuffer,
     ) -> Outcome<()> {
         self.messages.push_back(match kind {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller of `post_send` guarantees that the buffer is valid.
             MemoryKind::HOST => unsafe { std::slice::from_raw_parts(address, size) }.into(),
             _ => self.device.lock().unwrap().memory[address.addr() - BASE..][..size].into(),
         });
@@ -98,13 +98,14 @@ impl Connection for Mirror {
 
     fn poll_receive(&mut self) -> Outcome<ROption<usize>> {
         let Some(mut message) = self.messages.pop_front() else { return ROk(None.into()) };
-        if self.device.lock().unwrap().damages_labels && message.len() < LARGEST_HEAD {
+        if self.device.lock().unwrap().damages_headers && message.len() < MAX_HEADER_MSG {
             message[mem::offset_of!(Header, sequence)] ^= 1;
         }
-        let (size, (address, kind)) = (message.len(), self.receives.pop_front().unwrap());
+        let size = message.len();
+        let (address, kind) = self.receives.pop_front().unwrap();
         let target = std::ptr::with_exposed_provenance_mut(address);
         match kind {
-            // SAFETY: the promise made to `post_receive`.
+            // SAFETY: the caller of `post_receive` keeps the buffer valid until this completion.
             MemoryKind::HOST => unsafe { std::ptr::copy(message.as_ptr(), target, size) },
             _ => self.device.lock().unwrap().unflushed.push((address - BASE, message)),
         }
@@ -112,12 +113,12 @@ impl Connection for Mirror {
     }
 
     fn flush(&mut self, _: NetBuffer) -> Outcome<bool> {
-        self.hesitates = !self.hesitates;
+        self.delays_flush = !self.delays_flush;
         let device = &mut *self.device.lock().unwrap();
-        for (offset, bytes) in device.unflushed.extract_if(.., |_| !self.hesitates) {
+        for (offset, bytes) in device.unflushed.extract_if(.., |_| !self.delays_flush) {
             device.memory[offset..][..bytes.len()].copy_from_slice(&bytes);
         }
-        ROk(!self.hesitates)
+        ROk(!self.delays_flush)
     }
 
     fn wake(&mut self, _: bool) -> Outcome<ROption<NetWake>> {
@@ -125,24 +126,29 @@ impl Connection for Mirror {
     }
 }
 
-fn wires(device: &Arc<Mutex<Device>>, kind: Option<MemoryKind>) -> Wires {
+fn conns(device: &Arc<Mutex<Device>>, kind: Option<MemoryKind>) -> ConnSet {
     let rail = |_| {
-        let (messages, sent, receives, hesitates) = Default::default();
-        let mirror = Mirror { device: device.clone(), messages, sent, receives, hesitates };
-        let demands = Demands { registration: true, device: kind };
-        Rail::new(ConnectionBox::from_value(mirror, TD_Opaque), demands)
+        let loopback = Loopback {
+            device: device.clone(),
+            messages: VecDeque::new(),
+            sent: 0,
+            receives: VecDeque::new(),
+            delays_flush: false,
+        };
+        let rules = MemoryRules { registration: true, device: kind };
+        RailConn::new(ConnectionBox::from_value(loopback, TD_Opaque), rules)
     };
-    Wires::new((0..2).map(rail), 1)
+    ConnSet::new((0..2).map(rail), 1)
 }
 
 /// A link to itself, whose adapter takes device memory as `kind`.
 fn link(device: &Arc<Mutex<Device>>, kind: Option<MemoryKind>) -> (Link, Links) {
     let mut links = Links::bare();
     let range = DeviceRange { address: BASE as u64, size: SIZE, dma_buf: Some(9) };
-    // SAFETY: only the mirror uses the range, and it keeps the device.
-    unsafe { links.commons.devices.add(range) };
-    let mut link = NetLink::new(Lane::Collective, 0).unwrap();
-    link.resume(&mut links.commons, "mirror", wires(device, kind), Counts::default());
+    // SAFETY: only the loopback connection uses the range, and it keeps the device alive.
+    unsafe { links.resources.devices.add(range) };
+    let mut link = NetLink::new(LinkClass::Collective, 0).unwrap();
+    link.resume(&mut links.resources, "loopback", conns(device, kind), Counts::default());
     (Link::Net(Box::new(link)), links)
 }
 
@@ -151,29 +157,31 @@ fn at(address: usize, len: usize) -> RawBuf {
 }
 
 fn outgoing(address: usize, len: usize) -> Outgoing {
-    Outgoing::new(Label::default(), at(address, len), Flow::OneWay)
+    Outgoing::new(MatchInfo::default(), at(address, len), SendPattern::OneDirection)
 }
 
 /// Passes `len` bytes over the link.
 fn pass(
     link: &mut Link,
-    commons: &mut Commons,
+    resources: &mut LinkResources,
     from: usize,
     to: usize,
     len: usize,
-) -> Result<(), Fault> {
-    let (mut sent, mut read, mut due) = (0, 0, Due::default());
-    while read < len || !link.has_met(commons, due) {
+) -> Result<(), LinkError> {
+    let mut sent = 0;
+    let mut read = 0;
+    let mut completion = Completion::default();
+    while read < len || !link.is_complete(resources, completion) {
         let outgoing = outgoing(from + sent, len - sent);
         // SAFETY: both ranges are the device's, or a buffer that outlasts the transfer.
         unsafe {
             if sent < len {
-                sent += link.send(commons, &outgoing, &mut due)?.unwrap_or(0);
+                sent += link.send(resources, &outgoing, &mut completion)?.unwrap_or(0);
             }
-            link.has_met(commons, due);
-            if link.peek(commons)?.is_some() {
+            link.is_complete(resources, completion);
+            if link.peek(resources)?.is_some() {
                 let target = at(to + read, len - read);
-                read += link.read(commons, target)?.unwrap_or(0);
+                read += link.read(resources, target)?.unwrap_or(0);
             }
         }
     }
@@ -188,13 +196,15 @@ fn device_memory_is_registered_once_and_flushed_before_it_is_reported() {
     ] {
         let device = Arc::new(Mutex::new(Device { memory: vec![0; SIZE], ..Device::default() }));
         let (mut link, mut links) = link(&device, Some(kind));
-        let lens = [4097, (256 << 10) + 100, LONGEST_TRAIN + 100];
+        let lens = [4097, (256 << 10) + 100, MAX_BATCH + 100];
         for (len, mark) in lens.into_iter().zip(1..) {
-            let (mut input, mut output) = (vec![mark; len], vec![0_u8; len]);
+            let mut input = vec![mark; len];
+            let mut output = vec![0_u8; len];
             input[len - 1] = 0xff;
-            let (from, to) = (input.as_ptr().expose_provenance(), output.as_mut_ptr());
+            let from = input.as_ptr().expose_provenance();
+            let to = output.as_mut_ptr();
             for stops in [from, BASE, BASE + SIZE / 2, to.expose_provenance()].windows(2) {
-                pass(&mut link, &mut links.commons, stops[0], stops[1], len).unwrap();
+                pass(&mut link, &mut links.resources, stops[0], stops[1], len).unwrap();
                 assert!(device.lock().unwrap().unflushed.is_empty());
             }
             assert!(output == input, "{len}");
@@ -211,36 +221,41 @@ fn an_adapter_that_takes_no_device_memory_is_never_given_any() {
     let host = vec![0_u8; 5000];
     for from in [BASE, host.as_ptr().expose_provenance()] {
         let (mut link, mut links) = link(&Arc::default(), None);
-        let fault = pass(&mut link, &mut links.commons, from, BASE, host.len()).unwrap_err();
-        let Cause::Link(text) = *fault.0 else { panic!("the link is at fault") };
-        assert!(text.contains("mirror") && text.contains("NCCL_NET_GDR_LEVEL"), "{text}");
+        let error = pass(&mut link, &mut links.resources, from, BASE, host.len()).unwrap_err();
+        let LinkErrorKind::Link(text) = *error.0 else { panic!("the link is at fault") };
+        assert!(text.contains("loopback") && text.contains("NCCL_NET_GDR_LEVEL"), "{text}");
     }
 }
 
 #[test]
-fn connections_that_cannot_register_the_links_memory_are_fruitless() {
+fn connections_that_cannot_register_the_links_memory_count_as_stalled() {
     for refuses in [false, true] {
         let device = Device { refuses_to_register: refuses, ..Device::default() };
-        let wires = wires(&Arc::new(Mutex::new(device)), None);
-        let (mut link, mut links) = (NetLink::new(Lane::Collective, 0).unwrap(), Links::bare());
-        assert_eq!(link.resume(&mut links.commons, "mirror", wires, Counts::default()), refuses);
+        let conns = conns(&Arc::new(Mutex::new(device)), None);
+        let mut link = NetLink::new(LinkClass::Collective, 0).unwrap();
+        let mut links = Links::bare();
+        assert_eq!(
+            link.resume(&mut links.resources, "loopback", conns, Counts::default()),
+            refuses
+        );
         assert_eq!(link.take_broken().is_some(), refuses);
     }
 }
 
 #[test]
-fn a_damaged_label_fails_its_checksum_before_it_is_shown() {
+fn a_damaged_header_fails_its_checksum_before_it_is_shown() {
     for len in [8, 5000] {
         let payload = vec![0_u8; len];
-        let device = Arc::new(Mutex::new(Device { damages_labels: true, ..Device::default() }));
+        let device = Arc::new(Mutex::new(Device { damages_headers: true, ..Device::default() }));
         let (mut link, mut links) = link(&device, None);
-        Arc::get_mut(&mut links.commons.parts).unwrap().checksum = true;
+        Arc::get_mut(&mut links.resources.transports).unwrap().checksum = true;
         let outgoing = outgoing(payload.as_ptr().expose_provenance(), len);
         // SAFETY: the payload outlasts the link.
-        let sent = unsafe { link.send(&mut links.commons, &outgoing, &mut Due::default()) };
+        let sent =
+            unsafe { link.send(&mut links.resources, &outgoing, &mut Completion::default()) };
         assert_eq!(sent.unwrap(), Some(len));
-        let fault = link.peek(&mut links.commons).unwrap_err();
-        let Cause::Link(text) = *fault.0 else { panic!("the link is at fault") };
-        assert!(text.contains("corrupted on its way over mirror"), "{text}");
+        let error = link.peek(&mut links.resources).unwrap_err();
+        let LinkErrorKind::Link(text) = *error.0 else { panic!("the link is at fault") };
+        assert!(text.contains("corrupted on its way over loopback"), "{text}");
     }
 }

@@ -1,9 +1,11 @@
-//! Acknowledgements that travel alone, on a connection of their own.
+//! Explicit acknowledgements, which travel on a connection of their own.
 
 use std::mem;
 
-use super::{ACK_IN_AT, ACK_OUT_AT, NetLink, Tried, Way, Wires, format::Ack, host};
-use crate::Commons;
+use super::{
+    ACK_IN_AT, ACK_OUT_AT, ConnSet, Direction, NetLink, NetResult, format::Ack, host_buffer,
+};
+use crate::LinkResources;
 
 #[derive(Default)]
 pub(super) struct Acks {
@@ -12,20 +14,25 @@ pub(super) struct Acks {
 }
 
 impl NetLink {
-    pub(super) fn send_ack(&mut self, wires: &mut Wires, commons: &mut Commons) -> Tried<()> {
-        let place = self.own(ACK_OUT_AT, size_of::<Ack>());
-        let (acks, wire) = (&mut self.acks, wires.acks(Way::Out));
+    pub(super) fn send_ack(
+        &mut self,
+        conns: &mut ConnSet,
+        resources: &mut LinkResources,
+    ) -> NetResult<()> {
+        let memory = self.own_memory(ACK_OUT_AT, size_of::<Ack>());
+        let acks = &mut self.acks;
+        let conn = conns.acks(Direction::Out);
         while acks.is_in_flight || mem::take(&mut acks.is_owed) {
             if !mem::replace(&mut acks.is_in_flight, true) {
                 // SAFETY: no send is using these bytes of the link's own, and they are not
                 // written again until this one completes.
                 unsafe {
-                    place.write(Ack::new(self.receiver.whole));
-                    wire.post(host(place), Way::Out)?;
+                    memory.write(Ack::new(self.receiver.received));
+                    conn.post(host_buffer(memory), Direction::Out)?;
                 }
             }
-            if wire.poll_send()? == 0 {
-                commons.unsettled = true;
+            if conn.poll_send()? == 0 {
+                resources.needs_service = true;
                 break;
             }
             acks.is_in_flight = false;
@@ -33,23 +40,30 @@ impl NetLink {
         Ok(())
     }
 
-    pub(super) fn expect_ack(&mut self, wires: &mut Wires) -> Tried<()> {
-        let buffer = host(self.own(ACK_IN_AT, size_of::<Ack>()));
+    pub(super) fn expect_ack(&mut self, conns: &mut ConnSet) -> NetResult<()> {
+        let buffer = host_buffer(self.own_memory(ACK_IN_AT, size_of::<Ack>()));
         // SAFETY: these bytes of the link's own are read only after the receive completes.
-        unsafe { wires.acks(Way::In).post(buffer, Way::In) }
+        unsafe { conns.acks(Direction::In).post(buffer, Direction::In) }
     }
 
-    /// A damaged acknowledgement is an error of the connection's, since redialling makes it good.
-    pub(super) fn read_acks(&mut self, wires: &mut Wires, commons: &mut Commons) -> Tried<()> {
+    /// A damaged acknowledgement is an error of the connection, because reconnecting repairs it.
+    pub(super) fn read_acks(
+        &mut self,
+        conns: &mut ConnSet,
+        resources: &mut LinkResources,
+    ) -> NetResult<()> {
         while !self.is_acknowledged()
-            && let Some(size) = wires.acks(Way::In).poll_receive()?
+            && let Some(size) = conns.acks(Direction::In).poll_receive()?
         {
             let size = size.min(size_of::<Ack>());
             // SAFETY: the receive has completed, and the bytes are the link's own.
-            let message = unsafe { self.own(ACK_IN_AT, size).as_slice() };
-            self.acknowledge(commons, Ack::parse(message).ok_or("an ack came damaged")?);
-            commons.moves += 1;
-            self.expect_ack(wires)?;
+            let message = unsafe { self.own_memory(ACK_IN_AT, size).as_slice() };
+            self.acknowledge(
+                resources,
+                Ack::parse(message).ok_or("an acknowledgement arrived damaged")?,
+            );
+            resources.progress_count += 1;
+            self.expect_ack(conns)?;
         }
         Ok(())
     }

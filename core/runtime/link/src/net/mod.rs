@@ -1,9 +1,11 @@
-//! A link over a `Net`.
+//! A link over a network plugin, such as TCP or RDMA.
 //!
-//! A small frame is one message: a header and the payload. Large ones go in trains: a header, and
-//! then each payload as a message, so that the receiver can post for them all at once. The sender
-//! keeps every frame until it is acknowledged, and the receiver passes on only whole frames, so the
-//! link outlasts its connections: given new ones, it resumes.
+//! A small frame is one message, with its header and payload together. Large frames go in a
+//! *batch*: one header, and then each frame's payload as a message, so that the receiver can post
+//! receives for all of them at once.
+//!
+//! The sender keeps every frame until it is acknowledged, and the receiver delivers only whole
+//! frames. So the link outlasts its connections: given new ones, it resumes where it was.
 
 mod acks;
 mod format;
@@ -11,32 +13,33 @@ mod rail;
 mod receive;
 mod send;
 
-mod wire;
+mod striped;
 
 use std::{mem, os::fd::RawFd};
 
 use format::Ack;
-pub(crate) use format::LARGEST_HEAD;
 #[cfg(test)]
-pub(crate) use format::LONGEST_TRAIN;
+pub(crate) use format::MAX_BATCH;
+pub(crate) use format::MAX_HEADER_MSG;
 
-use crate::{Bytes, Commons, Counts, Fault, Lane, LinkReport, RawBuf, device};
+use crate::{AlignedBuf, Counts, LinkClass, LinkError, LinkReport, LinkResources, RawBuf, device};
 
 #[cfg(any(fuzzing, test))]
 pub use format::fuzz_net_message;
-pub(crate) use rail::{Demands, Rail, Tried, Way, host};
-pub(crate) use wire::Wires;
+pub(crate) use rail::{Direction, MemoryRules, NetResult, RailConn, host_buffer};
+pub(crate) use striped::ConnSet;
 
-/// The link's own memory: an ack each way, the next header, and the window of sent headers.
+/// Offsets in the link's own memory: an acknowledgement in each direction, the next incoming
+/// header, and the window of sent headers.
 const ACK_IN_AT: usize = 0;
 const ACK_OUT_AT: usize = size_of::<Ack>();
 const HEAD_AT: usize = 64;
-const WINDOW_AT: usize = (HEAD_AT + LARGEST_HEAD).next_multiple_of(64);
+const WINDOW_AT: usize = (HEAD_AT + MAX_HEADER_MSG).next_multiple_of(64);
 
 /// A private link over a network.
 pub struct NetLink {
     /// First, so that it is dropped before the memory that it may be using.
-    wires: Option<Wires>,
+    conns: Option<ConnSet>,
     /// Why the last connections failed, until the connector asks.
     broken: Option<String>,
     /// Whether a call has waited for the link, since the connector last asked.
@@ -48,92 +51,94 @@ pub struct NetLink {
     sender: send::Sender,
     receiver: receive::Receiver,
     acks: acks::Acks,
-    memory: Bytes,
+    memory: AlignedBuf,
 }
 
 impl NetLink {
-    /// A link that has no connections yet, and counts its frames from `origin`.
-    pub(crate) fn new(lane: Lane, origin: u64) -> Result<Self, Fault> {
-        // Credit holds a conversation to two of the largest small frames.
-        let window = if lane == Lane::Tagged { 17 << 9 } else { 17 << 10 };
+    /// A link that has no connections yet, and counts its frames from `initial_count`.
+    pub(crate) fn new(class: LinkClass, initial_count: u64) -> Result<Self, LinkError> {
+        // The engine's credit limits tagged messages to two of the largest small frames.
+        let window = if class == LinkClass::Tagged { 17 << 9 } else { 17 << 10 };
         Ok(Self {
-            wires: None,
+            conns: None,
             broken: None,
             is_awaited: false,
             takes_device: false,
             needs_device: false,
             plugin: String::new(),
-            sender: send::Sender::new(window, origin),
-            receiver: receive::Receiver::new(origin),
+            sender: send::Sender::new(window, initial_count),
+            receiver: receive::Receiver::new(initial_count),
             acks: acks::Acks::default(),
-            memory: Bytes::leased(WINDOW_AT + window, "for a link")?,
+            memory: AlignedBuf::stable(WINDOW_AT + window, "for a link")?,
         })
     }
 
-    /// Some of the link's own memory.
-    fn own(&self, offset: usize, len: usize) -> RawBuf {
+    /// A range of the link's own memory.
+    fn own_memory(&self, offset: usize, len: usize) -> RawBuf {
         self.memory.all().part(offset, len)
     }
 
     /// Drops the connections, and with them any frame that had not wholly arrived.
-    pub(crate) fn disconnect(&mut self, commons: &mut Commons) {
-        self.wires = None;
+    pub(crate) fn disconnect(&mut self, resources: &mut LinkResources) {
+        self.conns = None;
         self.broken = None;
         self.acks = acks::Acks::default();
-        self.sender.rewind(commons);
-        self.receiver.rewind(commons);
+        self.sender.rewind(resources);
+        self.receiver.rewind(resources);
     }
 
-    /// Carries on over new connections, to a peer with these counts. It returns whether that is
-    /// fruitless: a call waited on the last ones for a frame that had been sent, or these failed at
-    /// once, as they do each time if the link's memory cannot be registered.
+    /// Resumes on new connections, to a peer with these counts.
+    ///
+    /// Returns whether the link looks stalled: a call waited on the last connections for a frame
+    /// that had been sent, or the new ones failed at once, as they do each time if the link's
+    /// memory cannot be registered.
     pub(crate) fn resume(
         &mut self,
-        commons: &mut Commons,
+        resources: &mut LinkResources,
         plugin: &str,
-        mut wires: Wires,
+        mut conns: ConnSet,
         peer: Counts,
     ) -> bool {
         self.plugin = plugin.into();
-        self.takes_device = wires.take_device_memory() && !commons.parts.checksum;
-        self.acknowledge(commons, peer.received);
+        self.takes_device = conns.takes_device_memory() && !resources.transports.checksum;
+        self.acknowledge(resources, peer.received);
         self.skip_acknowledged();
-        let was_fruitless = self.receiver.resume(wires.frames(Way::In).pipelines(), peer.sent);
-        self.wires = Some(wires);
-        self.attempt(commons, |link, wires, _| {
-            link.expect_ack(wires)?;
-            link.expect_header(wires)
+        let was_stalled = self.receiver.resume(conns.frames(Direction::In).pipelines(), peer.sent);
+        self.conns = Some(conns);
+        self.with_conns(resources, |link, conns, _| {
+            link.expect_ack(conns)?;
+            link.expect_header(conns)
         });
-        commons.unsettled = true;
-        commons.moves += 1;
-        was_fruitless || self.wires.is_none()
+        resources.needs_service = true;
+        resources.progress_count += 1;
+        was_stalled || self.conns.is_none()
     }
 
-    /// Runs `work` on the connections, if there are any. If it fails they are dropped.
+    /// Runs `work` on the connections, if there are any. An error drops them.
     #[inline]
-    fn attempt<T>(
+    fn with_conns<T>(
         &mut self,
-        commons: &mut Commons,
-        work: impl FnOnce(&mut Self, &mut Wires, &mut Commons) -> Tried<T>,
+        resources: &mut LinkResources,
+        work: impl FnOnce(&mut Self, &mut ConnSet, &mut LinkResources) -> NetResult<T>,
     ) -> Option<T> {
-        let mut wires = self.wires.take()?;
-        match work(self, &mut wires, commons) {
+        let mut conns = self.conns.take()?;
+        match work(self, &mut conns, resources) {
             Ok(value) => {
-                self.wires = Some(wires);
+                self.conns = Some(conns);
                 Some(value)
             }
             Err(reason) => {
-                drop(wires);
-                self.disconnect(commons);
+                drop(conns);
+                self.disconnect(resources);
                 self.broken = Some(reason.into());
-                commons.unsettled = true;
+                resources.needs_service = true;
                 None
             }
         }
     }
 
     pub(crate) fn is_connected(&self) -> bool {
-        self.wires.is_some()
+        self.conns.is_some()
     }
 
     pub(crate) fn take_broken(&mut self) -> Option<String> {
@@ -149,25 +154,28 @@ impl NetLink {
     }
 
     pub(crate) fn counts(&self) -> Counts {
-        Counts { sent: self.frames_sent(), received: self.receiver.whole }
+        Counts { sent: self.frames_sent(), received: self.receiver.received }
     }
 
     /// A number that changes whenever a frame is known to have got through, either way.
     pub(crate) fn progress(&self) -> u64 {
-        self.receiver.whole.wrapping_add(self.sender.acknowledged)
+        self.receiver.received.wrapping_add(self.sender.acknowledged)
     }
 
-    /// The position of a rail that holds back something which a peer with these counts has sent.
+    /// The position of a rail that has not delivered something that a peer with these counts has
+    /// sent.
     pub(crate) fn lagging_rail(&mut self, peer: Counts) -> Option<usize> {
-        let wires = self.wires.as_mut()?;
-        if self.receiver.is_ready() && self.receiver.whole < peer.sent {
-            return Some(wires.frames(Way::In).awaited(Way::In));
+        let conns = self.conns.as_mut()?;
+        if self.receiver.is_ready() && self.receiver.received < peer.sent {
+            return Some(conns.frames(Direction::In).awaited(Direction::In));
         }
-        self.sender.is_owed_by(peer.received).then(|| wires.frames(Way::Out).awaited(Way::Out))
+        self.sender
+            .awaits_ack_of(peer.received)
+            .then(|| conns.frames(Direction::Out).awaited(Direction::Out))
     }
 
     /// Fails if device memory is to pass over connections that cannot take it.
-    fn check_device(&mut self, is_device: bool) -> Result<(), Fault> {
+    fn check_device(&mut self, is_device: bool) -> Result<(), LinkError> {
         self.needs_device |= is_device;
         match self.needs_device && !self.takes_device {
             true => Err(device::unreachable_by(&self.plugin)),
@@ -175,27 +183,30 @@ impl NetLink {
         }
     }
 
-    pub(crate) fn service(&mut self, commons: &mut Commons) -> Result<(), Fault> {
+    pub(crate) fn service(&mut self, resources: &mut LinkResources) -> Result<(), LinkError> {
         self.check_device(false)?;
-        self.attempt(commons, |link, wires, commons| {
-            link.flush(wires, commons)?;
-            link.send_ack(wires, commons)
+        self.with_conns(resources, |link, conns, resources| {
+            link.flush(conns, resources)?;
+            link.send_ack(conns, resources)
         });
-        self.listen(commons)?;
-        self.attempt(commons, Self::read_acks);
-        commons.unsettled |= self.broken.is_some();
+        self.poll_header(resources)?;
+        self.with_conns(resources, Self::read_acks);
+        resources.needs_service |= self.broken.is_some();
         Ok(())
     }
 
     /// The descriptors on which progress would show, each with whether it is for writing. There
     /// is a `None` for each connection that has no descriptor.
     pub(crate) fn descriptors(&mut self) -> impl Iterator<Item = Option<(RawFd, bool)>> + use<> {
-        let (flushed, acknowledged) = (self.sender.is_flushed(), self.is_acknowledged());
-        let all = self.wires.as_mut().map(|wires| {
+        let flushed = self.sender.is_flushed();
+        let acknowledged = self.is_acknowledged();
+        let all = self.conns.as_mut().map(|conns| {
             [
-                self.receiver.is_ready().then(|| wires.frames(Way::In).descriptor(Way::In)),
-                (!flushed).then(|| wires.frames(Way::Out).descriptor(Way::Out)),
-                (!acknowledged).then(|| wires.acks(Way::In).descriptor(Way::In)),
+                self.receiver
+                    .is_ready()
+                    .then(|| conns.frames(Direction::In).descriptor(Direction::In)),
+                (!flushed).then(|| conns.frames(Direction::Out).descriptor(Direction::Out)),
+                (!acknowledged).then(|| conns.acks(Direction::In).descriptor(Direction::In)),
             ]
         });
         all.into_iter().flatten().flatten()

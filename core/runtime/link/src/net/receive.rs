@@ -1,4 +1,5 @@
-//! The receiving half of a link over a `Net`: one train at a time, and of it only whole frames.
+//! The receiving half of a network link. It handles one batch at a time, and delivers only whole
+//! frames.
 
 use std::{collections::VecDeque, mem};
 
@@ -6,122 +7,124 @@ use bytemuck::Zeroable;
 use oxccl_abi::{MemoryKind, NetBuffer};
 
 use super::{
-    HEAD_AT, NetLink, Tried, Way, Wires,
-    format::{LARGEST_HEAD, NetHeader, WANTS_ACK},
-    host,
+    ConnSet, Direction, HEAD_AT, NetLink, NetResult,
+    format::{MAX_HEADER_MSG, NetHeader, WANTS_ACK},
+    host_buffer,
 };
-use crate::{Bytes, Commons, Fault, Head, RawBuf};
+use crate::{AlignedBuf, FrameInfo, LinkError, LinkResources, RawBuf};
 
-/// How many payloads are posted at once on a wire that gains by it: straight into place, and into
-/// blocks.
+/// How many payloads are posted at once on a connection that gains by it: straight into the target,
+/// and into blocks.
 const AHEAD_IN_PLACE: usize = 8;
 const AHEAD_IN_BLOCKS: usize = 4;
 
-/// A frame whose payload has a place.
-struct Piece {
-    /// Its bytes that are not yet consumed.
+/// A frame whose payload has been given a destination.
+struct PlacedFrame {
+    /// The bytes that are not yet consumed.
     bytes: RawBuf,
     /// Holds a payload that is to be viewed.
-    block: Option<Bytes>,
+    block: Option<AlignedBuf>,
 }
 
 pub(super) struct Receiver {
     /// How many frames have wholly arrived.
-    pub(super) whole: u64,
-    /// The header of the latest train.
+    pub(super) received: u64,
+    /// The header of the latest batch.
     head: NetHeader,
-    /// The train's frames that have places, of which the first `arrived` are whole.
-    pieces: VecDeque<Piece>,
+    /// The batch's frames that have destinations, of which the first `arrived` are complete.
+    frames: VecDeque<PlacedFrame>,
     arrived: usize,
-    /// Bytes of the train that wait until a step says where they should go.
+    /// Bytes of the batch that wait until a step says where they should go.
     unplaced: usize,
     /// Whether a receive is posted for the next header.
     is_listening: bool,
     pipelines: bool,
-    /// Whether a call has asked for a frame in vain, and none has come, on these connections.
-    is_starved: bool,
-    whole_at_resume: u64,
+    /// Whether a call has waited for a frame on these connections, and none has arrived.
+    has_waited_in_vain: bool,
+    received_at_resume: u64,
 }
 
 impl Receiver {
-    pub(super) fn new(origin: u64) -> Self {
+    pub(super) fn new(initial_count: u64) -> Self {
         Self {
-            whole: origin,
+            received: initial_count,
             head: NetHeader::zeroed(),
-            pieces: VecDeque::with_capacity(1),
+            frames: VecDeque::with_capacity(1),
             arrived: 0,
             unplaced: 0,
             is_listening: false,
             pipelines: false,
-            is_starved: false,
-            whole_at_resume: origin,
+            has_waited_in_vain: false,
+            received_at_resume: initial_count,
         }
     }
 
-    fn has_train(&self) -> bool {
-        !self.pieces.is_empty() || self.unplaced > 0
+    fn has_batch(&self) -> bool {
+        !self.frames.is_empty() || self.unplaced > 0
     }
 
-    /// Whether it is waiting for the network, and not for a step.
+    /// Whether the receiver is waiting for the network, and not for a step.
     pub(super) fn is_ready(&self) -> bool {
-        self.arrived == 0 && (self.unplaced == 0 || !self.pieces.is_empty())
+        self.arrived == 0 && (self.unplaced == 0 || !self.frames.is_empty())
     }
 
-    /// With the connection gone, a frame that was on its way will come again from its start.
-    pub(super) fn rewind(&mut self, commons: &mut Commons) {
-        (self.unplaced, self.is_listening) = (0, false);
-        self.pieces.drain(self.arrived..).for_each(|piece| commons.blocks.give_back(piece.block));
+    /// With the connection gone, a frame that was in flight will be sent again from its start.
+    pub(super) fn rewind(&mut self, resources: &mut LinkResources) {
+        self.unplaced = 0;
+        self.is_listening = false;
+        self.frames.drain(self.arrived..).for_each(|frame| resources.blocks.give_back(frame.block));
     }
 
-    /// Starts on new connections, and says whether the last kept back a frame of the `sent`.
+    /// Starts on new connections. Returns whether the last ones failed to deliver one of the `sent`
+    /// frames.
     pub(super) fn resume(&mut self, pipelines: bool, sent: u64) -> bool {
         self.pipelines = pipelines;
-        self.pieces.reserve(if pipelines { AHEAD_IN_PLACE } else { 0 });
-        let is_stuck = mem::replace(&mut self.whole_at_resume, self.whole) == self.whole;
-        mem::take(&mut self.is_starved) && is_stuck && self.whole < sent
+        self.frames.reserve(if pipelines { AHEAD_IN_PLACE } else { 0 });
+        let is_stuck = mem::replace(&mut self.received_at_resume, self.received) == self.received;
+        mem::take(&mut self.has_waited_in_vain) && is_stuck && self.received < sent
     }
 
-    /// Bytes of the train that have places and are not yet consumed.
+    /// Bytes of the batch that have destinations and are not yet consumed.
     fn placed(&self) -> usize {
-        self.pieces.iter().map(|piece| piece.bytes.size()).sum()
+        self.frames.iter().map(|frame| frame.bytes.size()).sum()
     }
 
-    /// The place of the next payload, if it is time to post for it. `target` is that of the train's
-    /// first byte that is not consumed.
+    /// The destination of the next payload, if it is time to post a receive for it. `target` is the
+    /// destination of the batch's first unconsumed byte.
     fn place(
         &mut self,
-        commons: &mut Commons,
+        resources: &mut LinkResources,
         target: Option<RawBuf>,
-    ) -> Result<Option<Piece>, Fault> {
+    ) -> Result<Option<PlacedFrame>, LinkError> {
         let depth = match target {
             _ if !self.pipelines => 1,
             Some(_) => AHEAD_IN_PLACE,
             None => AHEAD_IN_BLOCKS,
         };
-        if self.unplaced == 0 || self.pieces.len() >= depth {
+        if self.unplaced == 0 || self.frames.len() >= depth {
             return Ok(None);
         }
         let len = self.unplaced.min(self.head.header.len as usize);
         let (bytes, block) = match target {
             Some(target) => (target.part(self.placed(), len), None),
             None => {
-                let block = match self.pieces.is_empty() {
-                    true => Some(commons.blocks.take()?),
-                    false => commons.blocks.take_if_plenty()?,
+                let block = match self.frames.is_empty() {
+                    true => Some(resources.blocks.take()?),
+                    false => resources.blocks.take_if_below_limit()?,
                 };
                 let Some(block) = block else { return Ok(None) };
                 (block.all().first(len), Some(block))
             }
         };
         self.unplaced -= len;
-        Ok(Some(Piece { bytes, block }))
+        Ok(Some(PlacedFrame { bytes, block }))
     }
 }
 
 impl NetLink {
     /// Whether a frame has begun to arrive, and is not yet consumed.
-    pub(crate) fn has_train(&self) -> bool {
-        self.receiver.has_train()
+    pub(crate) fn has_batch(&self) -> bool {
+        self.receiver.has_batch()
     }
 
     /// Whether the next frame has wholly arrived.
@@ -129,166 +132,200 @@ impl NetLink {
         self.receiver.arrived > 0
     }
 
-    /// Posts for the next header, once that is the next message and its place is free.
-    pub(super) fn expect_header(&mut self, wires: &mut Wires) -> Tried<()> {
+    /// Posts a receive for the next header, once that is the next message and its buffer is free.
+    pub(super) fn expect_header(&mut self, conns: &mut ConnSet) -> NetResult<()> {
         let receiver = &mut self.receiver;
-        let holds_payload = !receiver.pieces.is_empty() && !receiver.head.is_separate();
+        let holds_payload = !receiver.frames.is_empty() && !receiver.head.is_separate();
         if receiver.unplaced > 0 || holds_payload || mem::replace(&mut receiver.is_listening, true)
         {
             return Ok(());
         }
-        let buffer = host(self.own(HEAD_AT, LARGEST_HEAD));
+        let buffer = host_buffer(self.own_memory(HEAD_AT, MAX_HEADER_MSG));
         // SAFETY: nothing else uses these bytes of the link's own.
-        unsafe { wires.frames(Way::In).post(buffer, Way::In) }
+        unsafe { conns.frames(Direction::In).post(buffer, Direction::In) }
     }
 
-    /// Takes in the next header, if it is due and has come.
-    pub(super) fn listen(&mut self, commons: &mut Commons) -> Result<(), Fault> {
-        if self.receiver.has_train() {
+    /// Handles the next header, if the last batch is finished and the header has arrived.
+    pub(super) fn poll_header(&mut self, resources: &mut LinkResources) -> Result<(), LinkError> {
+        if self.receiver.has_batch() {
             return Ok(());
         }
-        let arrived = self.attempt(commons, |_, wires, _| wires.frames(Way::In).poll_receive());
+        let arrived =
+            self.with_conns(resources, |_, conns, _| conns.frames(Direction::In).poll_receive());
         let Some(size) = arrived.flatten() else { return Ok(()) };
-        let message = self.own(HEAD_AT, size.min(LARGEST_HEAD));
+        let message = self.own_memory(HEAD_AT, size.min(MAX_HEADER_MSG));
         // SAFETY: the receive has completed, and the bytes are the link's own.
         let bytes = unsafe { message.as_slice() };
-        let head = NetHeader::parse(bytes, commons.communicator, self.receiver.whole)
-            .ok_or_else(|| Fault::new(format!("network {} damaged a frame", self.plugin)))?;
-        (self.receiver.head, self.receiver.is_listening) = (head, false);
-        commons.moves += 1;
+        let head = NetHeader::parse(bytes, resources.communicator, self.receiver.received)
+            .ok_or_else(|| {
+                LinkError::new(format!(
+                    "network {} delivered a frame with a damaged \
+                                                   header. Check the adapters and cables, or set \
+                                                   OXCCL_CHECKSUM=1 to check payloads too",
+                    self.plugin
+                ))
+            })?;
+        self.receiver.head = head;
+        self.receiver.is_listening = false;
+        resources.progress_count += 1;
         // With checksums on, nothing in a header is acted on until they have been compared.
-        if !commons.parts.checksum {
-            self.acknowledge(commons, head.received);
+        if !resources.transports.checksum {
+            self.acknowledge(resources, head.received);
         }
+
+        // A large payload follows in separate messages. A small payload is in this message.
         if head.is_separate() {
-            self.receiver.unplaced = head.train_len();
+            self.receiver.unplaced = head.batch_len();
             return Ok(());
         }
-        let bytes = message.part(size_of::<NetHeader>(), head.train_len());
-        self.receiver.pieces.push_back(Piece { bytes, block: None });
-        self.arrive(commons, bytes.size())
+        let bytes = message.part(size_of::<NetHeader>(), head.batch_len());
+        self.receiver.frames.push_back(PlacedFrame { bytes, block: None });
+        self.finish_frame(resources, bytes.size())
     }
 
-    /// Counts the next piece as whole, now that `size` bytes have come for it.
-    fn arrive(&mut self, commons: &mut Commons, size: usize) -> Result<(), Fault> {
-        let (head, piece) = (self.receiver.head, &self.receiver.pieces[self.receiver.arrived]);
-        if size != piece.bytes.size() {
-            return Err(Fault::new(format!("network {} cut a payload short", self.plugin)));
+    /// Counts the next frame as complete, now that `size` bytes have arrived for it.
+    fn finish_frame(
+        &mut self,
+        resources: &mut LinkResources,
+        size: usize,
+    ) -> Result<(), LinkError> {
+        let head = self.receiver.head;
+        let frame = &self.receiver.frames[self.receiver.arrived];
+        if size != frame.bytes.size() {
+            return Err(LinkError::new(format!(
+                "network {} delivered {size} bytes of a {}-byte payload",
+                self.plugin,
+                frame.bytes.size()
+            )));
         }
-        if commons.parts.checksum {
+        if resources.transports.checksum {
             // SAFETY: the payload has come, and with checksums on no link takes device memory.
-            let payload = unsafe { piece.bytes.as_slice() };
+            let payload = unsafe { frame.bytes.as_slice() };
             if head.checksum != head.checksum_with(payload) {
-                return Err(Fault::corrupted(&self.plugin, piece.bytes.size()));
+                return Err(LinkError::corrupted(&self.plugin, frame.bytes.size()));
             }
-            self.acknowledge(commons, head.received);
+            self.acknowledge(resources, head.received);
         }
         let receiver = &mut self.receiver;
         receiver.arrived += 1;
-        receiver.whole += 1;
-        commons.moves += 1;
-        let is_last = receiver.unplaced == 0 && receiver.arrived == receiver.pieces.len();
-        if is_last && head.header.carriage & WANTS_ACK != 0 {
+        receiver.received += 1;
+        resources.progress_count += 1;
+        let is_last = receiver.unplaced == 0 && receiver.arrived == receiver.frames.len();
+        if is_last && head.header.payload_kind & WANTS_ACK != 0 {
             self.acks.is_owed = true;
-            self.attempt(commons, Self::send_ack);
+            self.with_conns(resources, Self::send_ack);
         }
         Ok(())
     }
 
-    fn starve(&mut self) {
+    fn note_waiting(&mut self) {
         self.is_awaited = true;
-        self.receiver.is_starved |= self.wires.is_some() || self.broken.is_some();
+        self.receiver.has_waited_in_vain |= self.conns.is_some() || self.broken.is_some();
     }
 
-    pub(crate) fn peek(&mut self, commons: &mut Commons) -> Result<Option<Head>, Fault> {
-        self.listen(commons)?;
-        if !self.receiver.has_train() {
-            self.starve();
+    pub(crate) fn peek(
+        &mut self,
+        resources: &mut LinkResources,
+    ) -> Result<Option<FrameInfo>, LinkError> {
+        self.poll_header(resources)?;
+        if !self.receiver.has_batch() {
+            self.note_waiting();
             return Ok(None);
         }
-        // A damaged label would pass for another call's, so it waits for its payload's checksum.
-        if commons.parts.checksum && self.view(commons)?.is_none() {
+        // A damaged header would look like another call's, so it is shown only after the checksum.
+        if resources.transports.checksum && self.view(resources)?.is_none() {
             return Ok(None);
         }
         let receiver = &self.receiver;
         let len = receiver.placed() + receiver.unplaced;
-        Ok(Some(Head { label: receiver.head.header.label(), len }))
+        Ok(Some(FrameInfo { match_info: receiver.head.header.match_info(), len }))
     }
 
-    /// Moves the train's payloads along, to `target` or else into blocks, and returns what is left
-    /// of the first, once it is whole.
+    /// Progresses the batch's payloads, into `target` or else into blocks. Returns what is left of
+    /// the first frame, once that is complete.
     ///
     /// # Safety
     /// As for [`Link::read`](crate::Link::read), if there is a target.
-    unsafe fn fetch(
+    unsafe fn receive_payloads(
         &mut self,
-        commons: &mut Commons,
+        resources: &mut LinkResources,
         target: Option<RawBuf>,
-    ) -> Result<Option<RawBuf>, Fault> {
+    ) -> Result<Option<RawBuf>, LinkError> {
         if self.receiver.unplaced > 0 {
-            let kind = target.map_or(MemoryKind::HOST, |target| commons.devices.kind_at(target));
+            let kind = target.map_or(MemoryKind::HOST, |target| resources.devices.kind_at(target));
             self.check_device(kind != MemoryKind::HOST)?;
-            // Having no block is this rank's fault, which new connections would not mend.
-            let placed = self.attempt(commons, |link, wires, commons| {
+            // Post receives for as many payloads as have destinations. A lack of blocks is this
+            // rank's error, which new connections would not repair.
+            let placed = self.with_conns(resources, |link, conns, resources| {
                 loop {
-                    let piece = match link.receiver.place(commons, target) {
-                        Ok(Some(piece)) => piece,
-                        Ok(None) => return link.expect_header(wires).map(Ok),
-                        Err(fault) => return Ok(Err(fault)),
+                    let frame = match link.receiver.place(resources, target) {
+                        Ok(Some(frame)) => frame,
+                        Ok(None) => return link.expect_header(conns).map(Ok),
+                        Err(error) => return Ok(Err(error)),
                     };
-                    let buffer = NetBuffer { kind, ..host(piece.bytes) };
-                    link.receiver.pieces.push_back(piece);
-                    // SAFETY: the caller's promise, or a block that the piece keeps.
-                    unsafe { wires.frames(Way::In).post(buffer, Way::In) }?;
+                    let buffer = NetBuffer { kind, ..host_buffer(frame.bytes) };
+                    link.receiver.frames.push_back(frame);
+                    // SAFETY: the buffer is the caller's valid target, or a block that the frame
+                    // keeps.
+                    unsafe { conns.frames(Direction::In).post(buffer, Direction::In) }?;
                 }
             });
             placed.transpose()?;
         }
-        if self.receiver.arrived == 0 && !self.receiver.pieces.is_empty() {
-            let size = self.attempt(commons, |_, wires, _| wires.frames(Way::In).poll_receive());
-            size.flatten().map_or(Ok(()), |size| self.arrive(commons, size))?;
+
+        // Poll for the oldest payload.
+        if self.receiver.arrived == 0 && !self.receiver.frames.is_empty() {
+            let size = self
+                .with_conns(resources, |_, conns, _| conns.frames(Direction::In).poll_receive());
+            size.flatten().map_or(Ok(()), |size| self.finish_frame(resources, size))?;
         }
         if self.receiver.arrived == 0 {
-            self.starve();
+            self.note_waiting();
             return Ok(None);
         }
-        Ok(self.receiver.pieces.front().map(|piece| piece.bytes))
+        Ok(self.receiver.frames.front().map(|frame| frame.bytes))
     }
 
-    pub(crate) fn view(&mut self, commons: &mut Commons) -> Result<Option<RawBuf>, Fault> {
+    pub(crate) fn view(
+        &mut self,
+        resources: &mut LinkResources,
+    ) -> Result<Option<RawBuf>, LinkError> {
         // SAFETY: there is no target.
-        unsafe { self.fetch(commons, None) }
+        unsafe { self.receive_payloads(resources, None) }
     }
 
     /// # Safety
     /// As for [`Link::read`](crate::Link::read).
     pub(crate) unsafe fn read(
         &mut self,
-        commons: &mut Commons,
+        resources: &mut LinkResources,
         target: RawBuf,
-    ) -> Result<Option<usize>, Fault> {
-        // SAFETY: the caller's promise.
-        let Some(source) = unsafe { self.fetch(commons, Some(target)) }? else {
+    ) -> Result<Option<usize>, LinkError> {
+        // SAFETY: the caller keeps the target valid until it is consumed.
+        let Some(source) = unsafe { self.receive_payloads(resources, Some(target)) }? else {
             return Ok(None);
         };
+
+        // A frame that was not received straight into the target is copied there.
         if source.start() != target.start() {
-            commons.devices.require_host(target, &self.plugin)?;
-            // SAFETY: the frame is the link's own, and the caller promises that the target is valid.
+            resources.devices.require_host(target, &self.plugin)?;
+            // SAFETY: the frame is the link's own, and the caller promises that the target is
+            // valid.
             unsafe { target.copy_from(source) };
         }
-        self.consume(commons, source.size());
+        self.consume(resources, source.size());
         Ok(Some(source.size()))
     }
 
-    pub(crate) fn consume(&mut self, commons: &mut Commons, len: usize) {
+    pub(crate) fn consume(&mut self, resources: &mut LinkResources, len: usize) {
         let receiver = &mut self.receiver;
-        let Some(piece) = receiver.pieces.front_mut() else { return };
-        piece.bytes = piece.bytes.skip(len);
-        commons.moves += 1;
-        if let Some(spent) = receiver.pieces.pop_front_if(|piece| piece.bytes.size() == 0) {
+        let Some(frame) = receiver.frames.front_mut() else { return };
+        frame.bytes = frame.bytes.skip(len);
+        resources.progress_count += 1;
+        if let Some(consumed) = receiver.frames.pop_front_if(|frame| frame.bytes.size() == 0) {
             receiver.arrived -= 1;
-            commons.blocks.give_back(spent.block);
-            self.attempt(commons, |link, wires, _| link.expect_header(wires));
+            resources.blocks.give_back(consumed.block);
+            self.with_conns(resources, |link, conns, _| link.expect_header(conns));
         }
     }
 }

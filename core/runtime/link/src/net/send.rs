@@ -1,80 +1,85 @@
-//! The sending half of a link over a `Net`: trains are kept until they are acknowledged.
+//! The sending half of a network link. It keeps each batch until the peer acknowledges it.
 
 use std::collections::VecDeque;
 
 use oxccl_abi::{BUFFERED_BYTES, MemoryKind, NetBuffer, Protocol};
 
 use super::{
-    NetLink, Tried, WINDOW_AT, Way, Wires,
-    format::{LARGEST_HEAD, LONGEST_TRAIN, NetHeader, SEPARATE, WANTS_ACK},
-    host,
-    rail::POSTED,
+    ConnSet, Direction, NetLink, NetResult, WINDOW_AT,
+    format::{MAX_BATCH, MAX_HEADER_MSG, NetHeader, SEPARATE, WANTS_ACK},
+    host_buffer,
+    rail::MAX_POSTED,
 };
 use crate::{
-    Bytes, Commons, Due, Fault, Flow, Outgoing, RawBuf,
-    frame::{Header, LARGEST_COPIED, fitting},
+    AlignedBuf, Completion, LinkError, LinkResources, Outgoing, RawBuf, SendPattern,
+    frame::{Header, MAX_COPIED, fit_granules},
     memory::{BLOCK, ByteRing},
 };
 
-/// The most trains, and the most blocks, that are kept for replay. An acknowledgement is asked for
-/// at half of either, or of the window, and whenever what none was asked for would leave no room
-/// for a buffered send. So a sender never waits for an acknowledgement that is not coming.
-const TRAINS_KEPT: usize = 32;
-const BLOCKS_KEPT: usize = 8;
+/// The most batches, and the most blocks, that are kept for retransmission.
+///
+/// The sender requests an acknowledgement at half of either limit or of the window, and whenever
+/// the unrequested batches would leave no room for a buffered send. So it never waits for an
+/// acknowledgement that is not coming.
+const MAX_UNACKED_BATCHES: usize = 32;
+const MAX_UNACKED_BLOCKS: usize = 8;
 
+/// What has been sent since the last request for an acknowledgement.
 #[derive(Clone, Copy, Debug, Default)]
-struct Backlog {
+struct Unrequested {
     window: usize,
-    trains: usize,
+    batches: usize,
     blocks: usize,
 }
 
-struct Train {
-    /// How many frames came before it.
+struct Batch {
+    /// How many frames came before this batch.
     first: u64,
-    /// Where the window ended with its header in it.
+    /// Where the window ended with this batch's header in it.
     mark: u64,
-    /// Where its header is in the link's own memory, and the size of that message.
+    /// The offset of the header in the link's own memory, and the size of that message.
     head_at: u16,
     head_size: u16,
-    /// The separate payloads, and the bytes of each but the last.
+    /// The separate payloads. `frame_len` is the size of each but the last.
     payloads: RawBuf,
     frame_len: u32,
     is_on_device: bool,
-    /// Whether they are in the oldest block that no earlier train has.
+    /// Whether the payloads were copied into the oldest block that no earlier batch has.
     is_copied: bool,
 }
 
-impl Train {
+impl Batch {
     fn payloads(&self) -> usize {
         self.payloads.size().div_ceil(self.frame_len.max(1) as usize)
     }
 
-    /// How many frames come before the next train.
+    /// How many frames come before the next batch.
     fn end(&self) -> u64 {
         self.first + self.payloads().max(1) as u64
     }
 
     fn payload(&self, index: usize) -> NetBuffer {
-        let (len, start) = (self.frame_len as usize, index * self.frame_len as usize);
+        let len = self.frame_len as usize;
+        let start = index * self.frame_len as usize;
         let kind = if self.is_on_device { MemoryKind::DEVICE } else { MemoryKind::HOST };
         let rest = self.payloads.skip(start);
-        NetBuffer { kind, ..host(rest.first(len.min(rest.size()))) }
+        NetBuffer { kind, ..host_buffer(rest.first(len.min(rest.size()))) }
     }
 }
 
-/// One of the kept messages: a train, and its header or else a payload counted from 1.
+/// A position among the kept messages: a batch, and 0 for its header or else a payload counted from
+/// 1.
 #[derive(Clone, Copy, Default)]
-struct Place {
-    train: usize,
+struct Cursor {
+    batch: usize,
     message: usize,
 }
 
-impl Place {
-    fn advance(&mut self, kept: &VecDeque<Train>) {
-        *self = match self.message < kept[self.train].payloads() {
+impl Cursor {
+    fn advance(&mut self, unacked: &VecDeque<Batch>) {
+        *self = match self.message < unacked[self.batch].payloads() {
             true => Self { message: self.message + 1, ..*self },
-            false => Self { train: self.train + 1, message: 0 },
+            false => Self { batch: self.batch + 1, message: 0 },
         };
     }
 }
@@ -82,109 +87,112 @@ impl Place {
 pub(super) struct Sender {
     frames: u64,
     pub(super) acknowledged: u64,
-    /// The frames up to the last for which an acknowledgement was asked.
-    asked: u64,
-    /// Trains that are not yet both complete and acknowledged, and the blocks that they have.
-    kept: VecDeque<Train>,
-    blocks: VecDeque<Bytes>,
+    /// The number of frames up to the last for which an acknowledgement was requested.
+    ack_requested: u64,
+    /// The batches that are not yet both complete and acknowledged. `blocks` has their copies.
+    unacked: VecDeque<Batch>,
+    blocks: VecDeque<AlignedBuf>,
     /// On the present connections: the next message to post, the next to complete, and how many lie
     /// between.
-    posted: Place,
-    completed: Place,
+    posted: Cursor,
+    completed: Cursor,
     outstanding: usize,
     window: ByteRing,
-    unasked: Backlog,
+    unrequested: Unrequested,
     pub(super) bytes: u64,
     pub(super) device_bytes: u64,
 }
 
 impl Sender {
-    pub(super) fn new(window: usize, origin: u64) -> Self {
+    pub(super) fn new(window: usize, initial_count: u64) -> Self {
         Self {
-            frames: origin,
-            acknowledged: origin,
-            asked: origin,
-            kept: VecDeque::with_capacity(TRAINS_KEPT),
-            blocks: VecDeque::with_capacity(BLOCKS_KEPT),
-            posted: Place::default(),
-            completed: Place::default(),
+            frames: initial_count,
+            acknowledged: initial_count,
+            ack_requested: initial_count,
+            unacked: VecDeque::with_capacity(MAX_UNACKED_BATCHES),
+            blocks: VecDeque::with_capacity(MAX_UNACKED_BLOCKS),
+            posted: Cursor::default(),
+            completed: Cursor::default(),
             outstanding: 0,
-            window: ByteRing::new(window, origin),
-            unasked: Backlog::default(),
+            window: ByteRing::new(window, initial_count),
+            unrequested: Unrequested::default(),
             bytes: 0,
             device_bytes: 0,
         }
     }
 
     pub(super) fn is_flushed(&self) -> bool {
-        self.completed.train == self.kept.len()
+        self.completed.batch == self.unacked.len()
     }
 
-    /// Whether it waits to hear of frames that a peer says it has `received`.
-    pub(super) fn is_owed_by(&self, received: u64) -> bool {
-        self.frames_before(0) < self.asked && self.asked <= received
+    /// Whether the sender awaits an acknowledgement of frames that the peer says it has `received`.
+    pub(super) fn awaits_ack_of(&self, received: u64) -> bool {
+        self.frames_before(0) < self.ack_requested && self.ack_requested <= received
     }
 
     /// With the connection gone, everything that is kept must be sent again.
-    pub(super) fn rewind(&mut self, commons: &mut Commons) {
+    pub(super) fn rewind(&mut self, resources: &mut LinkResources) {
         (self.posted, self.completed, self.outstanding) = Default::default();
-        self.forget(commons);
+        self.drop_acknowledged(resources);
     }
 
-    /// Drops the acknowledged trains that no connection holds.
-    fn forget(&mut self, commons: &mut Commons) {
-        while (self.completed.train > 0 || self.posted.train + self.posted.message == 0)
-            && let Some(train) = self.kept.pop_front_if(|front| front.end() <= self.acknowledged)
+    /// Drops the acknowledged batches that no connection is still sending.
+    fn drop_acknowledged(&mut self, resources: &mut LinkResources) {
+        while (self.completed.batch > 0 || self.posted.batch + self.posted.message == 0)
+            && let Some(batch) = self.unacked.pop_front_if(|front| front.end() <= self.acknowledged)
         {
-            self.posted.train = self.posted.train.saturating_sub(1);
-            self.completed.train = self.completed.train.saturating_sub(1);
-            self.window.release(train.mark);
-            commons.blocks.give_back(self.blocks.pop_front_if(|_| train.is_copied));
+            self.posted.batch = self.posted.batch.saturating_sub(1);
+            self.completed.batch = self.completed.batch.saturating_sub(1);
+            self.window.release(batch.mark);
+            resources.blocks.give_back(self.blocks.pop_front_if(|_| batch.is_copied));
         }
     }
 
-    /// How many frames come before the `index`th kept train.
+    /// How many frames come before the `index`th kept batch.
     fn frames_before(&self, index: usize) -> u64 {
-        self.kept.get(index).map_or(self.frames, |train| train.first)
+        self.unacked.get(index).map_or(self.frames, |batch| batch.first)
     }
 
-    /// The place in the window for a header's message, and the bytes that it takes up there.
+    /// Reserves room in the window for a header's message. Returns its offset, and the bytes that
+    /// it takes up.
     fn reserve(&mut self, size: usize) -> Option<(usize, usize)> {
         self.window.restart_if_empty();
         let before = self.window.used();
-        let offset = (self.kept.len() < TRAINS_KEPT).then(|| self.window.reserve(size))??;
+        let offset =
+            (self.unacked.len() < MAX_UNACKED_BATCHES).then(|| self.window.reserve(size))??;
         Some((WINDOW_AT + offset, self.window.used() - before))
     }
 
-    /// Counts a new train into the backlog, and says whether to ask for its acknowledgement.
-    fn asks(&mut self, added: Backlog, must: bool) -> bool {
-        let unasked = &mut self.unasked;
-        unasked.window = (unasked.window + added.window).min(self.window.used());
-        unasked.trains = unasked.trains.min(self.kept.len()) + added.trains;
-        unasked.blocks = (unasked.blocks + added.blocks).min(self.blocks.len());
-        let asks = must
-            || 2 * unasked.window >= self.window.capacity()
-            || !self.window.would_fit(LARGEST_HEAD, unasked.window)
-            || 2 * unasked.trains >= TRAINS_KEPT
-            || 2 * unasked.blocks >= BLOCKS_KEPT;
-        if asks {
-            *unasked = Backlog::default();
+    /// Counts a new batch, and returns whether to request an acknowledgement with it.
+    fn requests_ack(&mut self, added: Unrequested, must: bool) -> bool {
+        let unrequested = &mut self.unrequested;
+        unrequested.window = (unrequested.window + added.window).min(self.window.used());
+        unrequested.batches = unrequested.batches.min(self.unacked.len()) + added.batches;
+        unrequested.blocks = (unrequested.blocks + added.blocks).min(self.blocks.len());
+        let requests_ack = must
+            || 2 * unrequested.window >= self.window.capacity()
+            || !self.window.would_fit(MAX_HEADER_MSG, unrequested.window)
+            || 2 * unrequested.batches >= MAX_UNACKED_BATCHES
+            || 2 * unrequested.blocks >= MAX_UNACKED_BLOCKS;
+        if requests_ack {
+            *unrequested = Unrequested::default();
         }
-        asks
+        requests_ack
     }
 }
 
-/// How many of the bytes the next train takes. It never leaves so few of a large message that they
-/// would go inside a header, where a receiver could not have them put on a device.
-fn train_len(outgoing: &Outgoing, checksum: bool) -> usize {
-    let (offered, granule) = (outgoing.bytes.size(), outgoing.granule);
+/// How many of the bytes the next batch takes. It never leaves a tail so short that it would travel
+/// inside a header's message, from where the receiver could not put it on a device.
+fn batch_len(outgoing: &Outgoing, checksum: bool) -> usize {
+    let total = outgoing.bytes.size();
+    let granule = outgoing.granule;
     if outgoing.protocol != Protocol::SIMPLE {
-        return fitting(offered, BUFFERED_BYTES, granule);
+        return fit_granules(total, BUFFERED_BYTES, granule);
     }
     // A header has room for the checksum of one frame.
-    let room = if checksum { BLOCK } else { LONGEST_TRAIN };
-    let is_just_over = offered > room && offered < room + LARGEST_COPIED;
-    fitting(offered, if is_just_over { room / 2 } else { room }, granule)
+    let room = if checksum { BLOCK } else { MAX_BATCH };
+    let is_just_over = total > room && total < room + MAX_COPIED;
+    fit_granules(total, if is_just_over { room / 2 } else { room }, granule)
 }
 
 impl NetLink {
@@ -201,27 +209,27 @@ impl NetLink {
         self.sender.acknowledged == self.sender.frames
     }
 
-    /// Takes note that the peer has received that many frames.
-    pub(crate) fn acknowledge(&mut self, commons: &mut Commons, received: u64) {
+    /// Records that the peer has received that many frames.
+    pub(crate) fn acknowledge(&mut self, resources: &mut LinkResources, received: u64) {
         let sender = &mut self.sender;
         sender.acknowledged = received.clamp(sender.acknowledged, sender.frames);
-        sender.forget(commons);
+        sender.drop_acknowledged(resources);
     }
 
-    /// With nothing posted, has the oldest train start at the first frame that the peer lacks.
+    /// With nothing posted, makes the oldest batch start at the first frame that the peer lacks.
     pub(super) fn skip_acknowledged(&mut self) {
-        let Some(train) = self.sender.kept.front_mut() else { return };
-        let skipped = (self.sender.acknowledged - train.first) as u32 * train.frame_len;
+        let Some(batch) = self.sender.unacked.front_mut() else { return };
+        let skipped = (self.sender.acknowledged - batch.first) as u32 * batch.frame_len;
         if skipped > 0 {
-            train.first = self.sender.acknowledged;
-            train.payloads = train.payloads.skip(skipped as usize);
-            let (place, len) =
-                (self.memory.all().skip(train.head_at.into()), train.payloads.size() as u32);
+            batch.first = self.sender.acknowledged;
+            batch.payloads = batch.payloads.skip(skipped as usize);
+            let place = self.memory.all().skip(batch.head_at.into());
+            let len = batch.payloads.size() as u32;
             // SAFETY: the header is in the link's own memory, which no connection is using.
             unsafe {
                 let mut head: NetHeader = place.read();
-                head.header.number = Header::number_after(train.first);
-                head.header.len = len.min(train.frame_len);
+                head.header.number = Header::number_after(batch.first);
+                head.header.len = len.min(batch.frame_len);
                 head.following = len - head.header.len;
                 place.write(head);
             }
@@ -232,71 +240,96 @@ impl NetLink {
     /// As for [`Link::send`](crate::Link::send).
     pub(crate) unsafe fn send(
         &mut self,
-        commons: &mut Commons,
+        resources: &mut LinkResources,
         outgoing: &Outgoing,
-        due: &mut Due,
-    ) -> Result<Option<usize>, Fault> {
-        if self.wires.is_none() {
+        completion: &mut Completion,
+    ) -> Result<Option<usize>, LinkError> {
+        if self.conns.is_none() {
             return Ok(None);
         }
-        let Outgoing { label, granule, .. } = *outgoing;
-        let len = train_len(outgoing, commons.parts.checksum);
-        let (offered, source) = (outgoing.bytes.size(), outgoing.bytes.first(len));
-        let is_on_device = len > 0 && commons.devices.kind_at(source) != MemoryKind::HOST;
+
+        // Decide the batch's size, and whether its payload follows the header or is inside its
+        // message.
+        let Outgoing { match_info, granule, .. } = *outgoing;
+        let len = batch_len(outgoing, resources.transports.checksum);
+        let total = outgoing.bytes.size();
+        let source = outgoing.bytes.first(len);
+        let is_on_device = len > 0 && resources.devices.kind_at(source) != MemoryKind::HOST;
         self.check_device(is_on_device)?;
         let separate = len > BUFFERED_BYTES || is_on_device;
         let size = size_of::<NetHeader>() + if separate { 0 } else { len };
-        debug_assert!(!matches!(outgoing.flow, Flow::Copied { .. }) || len <= LARGEST_COPIED);
-        let needs_block = separate && matches!(outgoing.flow, Flow::Copied { .. });
+        debug_assert!(
+            !matches!(outgoing.pattern, SendPattern::MustCopy { .. }) || len <= MAX_COPIED
+        );
+        let needs_block = separate && matches!(outgoing.pattern, SendPattern::MustCopy { .. });
+
+        // Reserve room for the header. If there is none, poll for acknowledgements that free some.
         let reserve = |sender: &mut Sender| {
-            (!needs_block || sender.blocks.len() < BLOCKS_KEPT).then(|| sender.reserve(size))?
+            (!needs_block || sender.blocks.len() < MAX_UNACKED_BLOCKS)
+                .then(|| sender.reserve(size))?
         };
         let Some((head_at, window)) = reserve(&mut self.sender).or_else(|| {
             self.is_awaited = true;
-            self.attempt(commons, Self::flush);
-            self.attempt(commons, Self::read_acks);
+            self.with_conns(resources, Self::flush);
+            self.with_conns(resources, Self::read_acks);
             reserve(&mut self.sender)
         }) else {
             return Ok(None);
         };
 
-        let (message, sender) = (self.own(head_at, size), &mut self.sender);
-        let copies = separate && !is_on_device && len <= LARGEST_COPIED;
-        let wants_block = copies && sender.blocks.len() < BLOCKS_KEPT;
-        let is_scarce = !commons.blocks.has_plenty();
-        let block = (needs_block || wants_block && !is_scarce).then(|| commons.blocks.take());
+        // A small payload is copied behind the header and a medium one into a block, so that the
+        // send completes at once. A large payload is sent zero-copy from the caller's buffer.
+        let message = self.own_memory(head_at, size);
+        let sender = &mut self.sender;
+        let copies = separate && !is_on_device && len <= MAX_COPIED;
+        let wants_block = copies && sender.blocks.len() < MAX_UNACKED_BLOCKS;
+        let is_scarce = !resources.blocks.is_below_limit();
+        let block = (needs_block || wants_block && !is_scarce).then(|| resources.blocks.take());
         let block = block.transpose()?;
-        let (is_copied, lent) = (block.is_some(), separate && block.is_none());
+        let is_copied = block.is_some();
+        let is_zero_copy = separate && block.is_none();
         let payload = match &block {
-            _ if lent => source,
+            _ if is_zero_copy => source,
             Some(block) => block.all().first(len),
             None => message.skip(size_of::<NetHeader>()),
         };
         sender.blocks.extend(block);
-        // A lent train that a long one follows is acknowledged along with it. A block that is taken
-        // while blocks are scarce must come back soon.
-        let must_ask = lent && offered - len <= LARGEST_COPIED || is_copied && is_scarce;
-        let asks = sender.asks(Backlog { window, trains: 1, blocks: is_copied.into() }, must_ask);
-        let carriage = if separate { SEPARATE } else { 0 } | if asks { WANTS_ACK } else { 0 };
-        let frame_len = fitting(len, BLOCK, granule);
+        // A zero-copy batch that a long batch follows is acknowledged along with that batch. A
+        // block that is taken while blocks are scarce must come back soon.
+        let must_request = is_zero_copy && total - len <= MAX_COPIED || is_copied && is_scarce;
+        let requests_ack = sender.requests_ack(
+            Unrequested { window, batches: 1, blocks: is_copied.into() },
+            must_request,
+        );
+        let payload_kind =
+            if separate { SEPARATE } else { 0 } | if requests_ack { WANTS_ACK } else { 0 };
+        let frame_len = fit_granules(len, BLOCK, granule);
         let mut head = NetHeader {
-            header: Header::new(commons.communicator, sender.frames, label, carriage, frame_len),
-            received: self.receiver.whole,
+            header: Header::new(
+                resources.communicator,
+                sender.frames,
+                match_info,
+                payload_kind,
+                frame_len,
+            ),
+            received: self.receiver.received,
             following: (len - frame_len) as u32,
             checksum: 0,
         };
         // SAFETY: the window's bytes were just reserved, and a block is the link's own. The caller
-        // vouches for the source, which is read only if it is not on a device.
+        // guarantees a valid source, which is read only if it is not on a device.
         unsafe {
-            if commons.parts.checksum {
+            if resources.transports.checksum {
                 head.checksum = head.checksum_with(source.as_slice());
             }
             message.write(head);
-            if !lent {
+            if !is_zero_copy {
                 payload.copy_from(source);
             }
         }
-        let train = Train {
+
+        // Keep the batch until it is acknowledged.
+        let batch = Batch {
             first: sender.frames,
             mark: sender.window.mark(),
             head_at: head_at as u16,
@@ -306,65 +339,80 @@ impl NetLink {
             is_on_device,
             is_copied,
         };
-        sender.frames = train.end();
-        sender.kept.push_back(train);
+        sender.frames = batch.end();
+        sender.unacked.push_back(batch);
         sender.bytes += len as u64;
         sender.device_bytes += if is_on_device { len as u64 } else { 0 };
-        if asks {
-            sender.asked = sender.frames;
+        if requests_ack {
+            sender.ack_requested = sender.frames;
         }
-        commons.moves += 1;
+        resources.progress_count += 1;
 
-        // The rest of a long message is posted first, to leave in the same system call.
-        if len == offered && outgoing.flow != (Flow::Copied { more_follows: true }) {
-            self.attempt(commons, Self::flush);
+        // Flush only after the last batch of a message, so that all leave in one system call.
+        if len == total && outgoing.pattern != (SendPattern::MustCopy { more_follows: true }) {
+            self.with_conns(resources, Self::flush);
         }
-        if lent {
-            due.taken = self.sender.frames;
+
+        // The caller's buffer may be needed for a retransmission until the peer has it all.
+        if is_zero_copy {
+            completion.peer_consumed = self.sender.frames;
         }
         if !self.sender.is_flushed() {
-            due.flushed = self.sender.frames;
+            completion.flushed = self.sender.frames;
         }
         Ok(Some(len))
     }
 
-    pub(crate) fn has_met(&mut self, commons: &mut Commons, due: Due) -> bool {
-        self.attempt(commons, Self::flush);
-        let is_flushed = self.sender.frames_before(self.sender.completed.train) >= due.flushed;
-        if is_flushed && self.sender.frames_before(0) < due.taken {
-            self.attempt(commons, Self::read_acks);
+    pub(crate) fn is_complete(
+        &mut self,
+        resources: &mut LinkResources,
+        completion: Completion,
+    ) -> bool {
+        self.with_conns(resources, Self::flush);
+        let is_flushed =
+            self.sender.frames_before(self.sender.completed.batch) >= completion.flushed;
+        if is_flushed && self.sender.frames_before(0) < completion.peer_consumed {
+            self.with_conns(resources, Self::read_acks);
         }
-        let is_met = is_flushed && self.sender.frames_before(0) >= due.taken;
-        self.is_awaited |= !is_met;
-        is_met
+        let is_complete = is_flushed && self.sender.frames_before(0) >= completion.peer_consumed;
+        self.is_awaited |= !is_complete;
+        is_complete
     }
 
     /// Posts what is waiting, and collects what has completed.
-    pub(super) fn flush(&mut self, wires: &mut Wires, commons: &mut Commons) -> Tried<()> {
-        let (sender, wire) = (&mut self.sender, wires.frames(Way::Out));
+    pub(super) fn flush(
+        &mut self,
+        conns: &mut ConnSet,
+        resources: &mut LinkResources,
+    ) -> NetResult<()> {
+        let sender = &mut self.sender;
+        let conn = conns.frames(Direction::Out);
         if sender.is_flushed() {
             return Ok(());
         }
-        while sender.outstanding < POSTED
-            && let Some(train) = sender.kept.get(sender.posted.train)
+        while sender.outstanding < MAX_POSTED
+            && let Some(batch) = sender.unacked.get(sender.posted.batch)
         {
             let buffer = match sender.posted.message.checked_sub(1) {
-                Some(index) => train.payload(index),
-                None => host(self.memory.all().part(train.head_at.into(), train.head_size.into())),
+                Some(index) => batch.payload(index),
+                None => host_buffer(
+                    self.memory.all().part(batch.head_at.into(), batch.head_size.into()),
+                ),
             };
-            // SAFETY: a kept train's memory stays valid and unchanged until it has completed: it is
-            // the link's own, a block of the sender's, or lent until `due` is met.
-            unsafe { wire.post(buffer, Way::Out) }?;
-            sender.posted.advance(&sender.kept);
+            // SAFETY: a kept batch's memory stays valid and unchanged until it has completed. It is
+            // the link's own, a block of the sender's, or the caller's until `completion` is
+            // complete.
+            unsafe { conn.post(buffer, Direction::Out) }?;
+            sender.posted.advance(&sender.unacked);
             sender.outstanding += 1;
         }
-        for _ in 0..wire.poll_send()?.min(sender.outstanding) {
-            sender.completed.advance(&sender.kept);
+        for _ in 0..conn.poll_send()?.min(sender.outstanding) {
+            sender.completed.advance(&sender.unacked);
             sender.outstanding -= 1;
-            commons.moves += 1;
+            resources.progress_count += 1;
         }
-        sender.forget(commons);
-        commons.unsettled |= !sender.is_flushed();
+        sender.drop_acknowledged(resources);
+        resources.needs_service |= !sender.is_flushed();
         Ok(())
     }
 }

@@ -1,22 +1,22 @@
-//! Memory for the frames that wait in streams. It is reused, so that an idle stream holds none and
-//! a busy stream allocates none.
+//! Memory for the frames that wait in substreams. It is reused, so that an idle substream holds
+//! none and a busy substream allocates none.
 
 use std::collections::VecDeque;
 
-use crate::links::Frame;
-use crate::{Bytes, Fault, frame::LARGEST_COPIED};
+use crate::links::QueuedFrame;
+use crate::{AlignedBuf, LinkError, frame::MAX_COPIED};
 
 /// Buffers have sizes that are powers of two, from this one up.
 const SMALLEST: usize = 128;
-const SIZES: usize = (LARGEST_COPIED / SMALLEST).ilog2() as usize + 1;
+const SIZES: usize = (MAX_COPIED / SMALLEST).ilog2() as usize + 1;
 
 /// The most free buffers of each size, and the most free queues, that are kept.
 const KEPT: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Buffers {
-    free: [Vec<Bytes>; SIZES],
-    queues: Vec<VecDeque<Frame>>,
+    free: [Vec<AlignedBuf>; SIZES],
+    queues: Vec<VecDeque<QueuedFrame>>,
 }
 
 fn size_index(size: usize) -> usize {
@@ -24,20 +24,20 @@ fn size_index(size: usize) -> usize {
 }
 
 impl Buffers {
-    /// A buffer with room for `len` bytes, which are at most [`LARGEST_COPIED`].
-    pub(super) fn take(&mut self, len: usize) -> Result<Bytes, Fault> {
+    /// A buffer with room for `len` bytes, which are at most [`MAX_COPIED`].
+    pub(super) fn take(&mut self, len: usize) -> Result<AlignedBuf, LinkError> {
         let size = len.max(SMALLEST).next_power_of_two();
-        self.free[size_index(size)].pop().map_or_else(|| Bytes::for_frame(size), Ok)
+        self.free[size_index(size)].pop().map_or_else(|| AlignedBuf::for_frame(size), Ok)
     }
 
-    pub(super) fn give_back(&mut self, buffer: Bytes) {
+    pub(super) fn give_back(&mut self, buffer: AlignedBuf) {
         let free = &mut self.free[size_index(buffer.all().size())];
         if free.len() < KEPT {
             free.push(buffer);
         }
     }
 
-    pub(super) fn push(&mut self, queue: &mut VecDeque<Frame>, frame: Frame) {
+    pub(super) fn push(&mut self, queue: &mut VecDeque<QueuedFrame>, frame: QueuedFrame) {
         if queue.capacity() == 0 {
             *queue = self.queues.pop().unwrap_or_default();
         }
@@ -45,7 +45,7 @@ impl Buffers {
     }
 
     /// The first frame in `queue`. A queue that is left empty gives up its memory.
-    pub(super) fn pop(&mut self, queue: &mut VecDeque<Frame>) -> Option<Frame> {
+    pub(super) fn pop(&mut self, queue: &mut VecDeque<QueuedFrame>) -> Option<QueuedFrame> {
         let frame = queue.pop_front()?;
         if queue.is_empty() {
             let empty = std::mem::take(queue);

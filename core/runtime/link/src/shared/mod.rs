@@ -1,18 +1,20 @@
 //! The links that all of a rank's communicators share: one to each peer in the job.
 //!
-//! A shared link carries many *streams*, one for each communicator and lane. Whoever polls the link
-//! moves every frame that has come into its stream's queue, and a stream may send only as much as
-//! its receiver has given it credit for. So unread frames never hold up another stream.
+//! A shared link carries many *substreams*, one for each communicator and class. Whichever thread
+//! polls the link moves every frame that has arrived into its substream's queue. A substream may
+//! send only as much as its receiver has given it credit for, so unread frames never block another
+//! substream.
 //!
-//! Frames are copied into the link and out of it, and no link ever holds a user's buffer. That is
-//! why a communicator can abort without closing the link. The copies make a shared link slower than
-//! a private one, so the engine lets the few busy communicators have private links.
+//! Frames are copied into the link and out of it, and no shared link ever holds a user's buffer.
+//! That is why a communicator can abort without closing the link. The copies make a shared link
+//! slower than a private link, so the engine gives private links to the few communicators that are
+//! busy.
 
 mod buffers;
+mod control;
 mod credit;
-mod mail;
+mod maintenance;
 mod mux;
-mod upkeep;
 
 use std::{
     sync::{Arc, Mutex, MutexGuard},
@@ -23,23 +25,24 @@ use oxccl_os::lock;
 
 use self::mux::Mux;
 use crate::{
-    Courier, LinkReport, Multiplexer, Outgoing, Setup, WakeSource,
-    links::{Broken, Frame, StreamId},
+    CommInfo, LinkReport, Multiplexer, OobChannel, Outgoing, WakeSource,
+    links::{Broken, QueuedFrame, SubstreamId},
 };
 
-pub use self::mail::LinksMailbox;
+pub use self::control::SharedLinksQueue;
 
-/// One rank's shared links. No method waits for a peer, and any thread may call any.
+/// One rank's shared links. No method waits for a peer, and any thread may call any method.
 ///
 /// Engines poll the links that their calls need. When the links have work of their own, such as a
-/// connection that a peer wants made, they [wake](LinksMailbox::wake_with) their mailbox. Somebody must
-/// then call [`Multiplexer::tend`] for as long as [`Self::has_work`].
+/// connection that a peer has asked for, they call their queue's
+/// [waker](SharedLinksQueue::wake_with). Some thread must then call [`Multiplexer::poll`] for as
+/// long as [`Self::has_work`].
 pub struct SharedLinks(Mutex<Mux>);
 
 impl SharedLinks {
-    /// Links among all the ranks of a job, as `setup` describes them. Each is made on first use.
-    pub fn new(setup: Setup, courier: Box<dyn Courier>, mailbox: Arc<LinksMailbox>) -> Self {
-        Self(Mutex::new(Mux::new(setup, courier, mailbox)))
+    /// Links among all the ranks of a job, as `comm` describes them. Each is made on first use.
+    pub fn new(comm: CommInfo, oob: Box<dyn OobChannel>, queue: Arc<SharedLinksQueue>) -> Self {
+        Self(Mutex::new(Mux::new(comm, oob, queue)))
     }
 
     fn lock(&self) -> MutexGuard<'_, Mux> {
@@ -50,74 +53,81 @@ impl SharedLinks {
         self.with_progress(work).0
     }
 
-    /// Does `work` on the links, after reading their news and before handing over what is left. It
-    /// also says whether anything moved.
+    /// Handles pending control events, runs `work`, and calls the waker if work is left. Also
+    /// returns whether anything progressed.
     fn with_progress<T>(&self, work: impl FnOnce(&mut Mux) -> T) -> (T, bool) {
         let mux = &mut *self.lock();
-        let moves = mux.context.links.commons.moves;
-        mux.read_news();
+        let progress_count = mux.context.links.resources.progress_count;
+        mux.handle_events();
         let answer = work(mux);
-        let has_moved = mux.context.links.commons.moves != moves;
+        let has_moved = mux.context.links.resources.progress_count != progress_count;
         mux.wake_if_needed(has_moved);
         (answer, has_moved)
     }
 
-    /// Whether the links need tending. Once it has said no, new work wakes the mailbox.
+    /// Whether the links need polling. Once this has returned false, new work calls the waker.
     pub fn has_work(&self) -> bool {
         let mux = &mut *self.lock();
-        mux.is_attended = mux.has_work();
-        mux.is_attended
+        mux.is_scheduled = mux.has_work();
+        mux.is_scheduled
     }
 
-    /// Frees what is kept for a communicator. By now [`Courier::has_closed`] must say so of it.
+    /// Frees what is kept for a communicator. [`OobChannel::has_closed`] must already be true for
+    /// it.
     pub fn forget(&self, communicator: u64) {
         let mux = &mut *self.lock();
         mux.stop(communicator);
         mux.stopped.remove(&communicator);
     }
 
-    /// Gives up every link that there is, and tells the peers `why`.
+    /// Gives up every link, and tells the peers `why`.
     pub fn abort(&self, why: &str) {
         self.lock().break_all(why);
     }
 
-    /// Lets go of all links and of the courier, without troubling the other ranks.
+    /// Drops all links and the out-of-band channel, without telling the other ranks.
     pub fn close(&self) {
         self.lock().close();
     }
 }
 
 impl Multiplexer for SharedLinks {
-    unsafe fn send(&self, id: StreamId, outgoing: &Outgoing) -> Result<Option<usize>, Broken> {
+    unsafe fn send(&self, id: SubstreamId, outgoing: &Outgoing) -> Result<Option<usize>, Broken> {
         // SAFETY: the caller promises that the bytes are valid.
         self.with(|mux| unsafe { mux.send(id, outgoing) })
     }
 
-    fn take(&self, id: StreamId) -> Result<Option<Frame>, Broken> {
+    fn take(&self, id: SubstreamId) -> Result<Option<QueuedFrame>, Broken> {
         self.with(|mux| mux.take(id))
     }
 
-    fn release(&self, id: StreamId, frame: Frame) {
+    fn release(&self, id: SubstreamId, frame: QueuedFrame) {
         self.with(|mux| mux.release(id, frame));
     }
 
-    fn counts(&self, id: StreamId) -> (u64, u64) {
-        self.lock().streams.get(&id).map_or((0, 0), |stream| (stream.sent, stream.released))
+    fn counts(&self, id: SubstreamId) -> (u64, u64) {
+        self.lock()
+            .substreams
+            .get(&id)
+            .map_or((0, 0), |substream| (substream.sent, substream.released))
     }
 
-    fn unread(&self, communicator: u64) -> Vec<StreamId> {
+    fn unread(&self, communicator: u64) -> Vec<SubstreamId> {
         self.with(|mux| {
             mux.receive_from_all();
-            let streams = mux.streams.range(StreamId::all_of(communicator));
-            streams.filter(|(_, stream)| !stream.frames.is_empty()).map(|(id, _)| *id).collect()
+            let substreams = mux.substreams.range(SubstreamId::all_of(communicator));
+            substreams
+                .filter(|(_, substream)| !substream.frames.is_empty())
+                .map(|(id, _)| *id)
+                .collect()
         })
     }
 
-    fn is_delivered(&self, id: StreamId) -> bool {
+    fn is_delivered(&self, id: SubstreamId) -> bool {
         self.with(|mux| mux.is_delivered(id))
     }
 
-    fn confirm_delivery(&self, id: StreamId) {
+    fn confirm_delivery(&self, id: SubstreamId) {
         self.with(|mux| mux.confirm_delivery(id));
     }
 
@@ -125,12 +135,12 @@ impl Multiplexer for SharedLinks {
         self.lock().stop(communicator);
     }
 
-    fn report(&self, id: StreamId, report: &mut LinkReport) {
+    fn report(&self, id: SubstreamId, report: &mut LinkReport) {
         self.lock().report(id, report);
     }
 
-    fn tend(&self, now: Instant) -> bool {
-        self.with_progress(|mux| mux.tend(now)).1
+    fn poll(&self, now: Instant) -> bool {
+        self.with_progress(|mux| mux.poll(now)).1
     }
 
     fn wake_sources(&self, found: &mut dyn FnMut(WakeSource)) -> bool {

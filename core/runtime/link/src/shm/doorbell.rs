@@ -1,7 +1,8 @@
-//! Lets a rank sleep until a peer on its host sends to it or takes what it sent.
+//! Lets a rank sleep until a peer on its host sends to it, or consumes what it sent.
 //!
-//! The doorbell is a futex in the rank's segment. It is odd while it is armed, and each ring moves
-//! it on to the next even number. A sleeper never disarms it, since other threads may be asleep too.
+//! The doorbell is a futex in the rank's segment. It is odd while it is armed, and ringing it
+//! advances it to the next even number. A sleeper never disarms it, since other threads may be
+//! asleep too.
 
 use std::{
     sync::{
@@ -19,8 +20,9 @@ use rustix::thread::futex;
 use super::Segment;
 
 impl Segment {
-    /// Wakes the owner's threads if any sleeps. No fence comes before this, so a thread that is just
-    /// arming the doorbell can be missed; its first sleep must therefore be short.
+    /// Wakes the owner's threads if any is asleep. No fence comes before this check, so it can miss
+    /// a thread that is just arming the doorbell. That thread's first sleep must therefore be
+    /// short.
     #[inline]
     pub(crate) fn wake(&self) {
         let value = self.doorbell_word().load(Relaxed);
@@ -45,12 +47,14 @@ impl Doorbell {
     /// Asks peers to ring. The links must be polled once more before [`ArmedDoorbell::sleep`].
     pub fn arm(self) -> ArmedDoorbell {
         let value = self.0.doorbell_word().fetch_or(1, Relaxed) | 1;
+
+        // Order the arming before the caller's next poll, so that it sees frames sent until now.
         fence(SeqCst);
         ArmedDoorbell { segment: self.0, value }
     }
 }
 
-/// A [`Doorbell`] until its next ring. It also rings when its links are closed.
+/// A [`Doorbell`] that is armed until it next rings. It also rings when its links are closed.
 #[derive(Clone)]
 pub struct ArmedDoorbell {
     segment: Arc<Segment>,
@@ -58,7 +62,7 @@ pub struct ArmedDoorbell {
 }
 
 impl ArmedDoorbell {
-    /// Sleeps until it rings, or for `limit`. A signal may end the sleep sooner.
+    /// Sleeps until the doorbell rings, or for `limit`. A signal may end the sleep sooner.
     pub fn sleep(&self, limit: Option<Duration>) {
         let limit = limit.and_then(|limit| futex::Timespec::try_from(limit).ok());
         let word = self.segment.doorbell_word();

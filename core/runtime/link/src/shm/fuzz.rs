@@ -1,31 +1,34 @@
-//! Any bytes in a slot, as the receiver of a link meets them.
+//! Gives the receiver of a shared-memory link a slot with arbitrary bytes.
 
 use std::sync::Arc;
 
-use super::{Access, Segment, ShmLink, segment::SLOT_PAYLOAD};
-use crate::{Commons, Lane, Parts, frame::Header};
+use super::{PeerAccess, Segment, ShmLink, segment::SLOT_PAYLOAD};
+use crate::{LinkClass, LinkResources, Transports, frame::Header};
 
 /// Publishes `bytes` as a header and what follows it, and panics if the receiver then finds a
 /// payload outside the segment.
 pub fn fuzz_shm_frame(bytes: &[u8]) {
     let Some((header, rest)) = bytes.split_at_checked(size_of::<Header>()) else { return };
-    let commons = &mut Commons::new(0, Parts::bare());
+    let resources = &mut LinkResources::new(0, Transports::bare());
     let segment = Arc::new(Segment::private(true).expect("there is memory for a pool"));
     let end = || (segment.clone(), 0);
-    let mut link = ShmLink::new(commons, "", end(), end(), Lane::Collective, Access::default());
+    let mut link =
+        ShmLink::new(resources, "", end(), end(), LinkClass::Collective, PeerAccess::default());
     // SAFETY: the ring is new, and the slot has room.
     unsafe {
-        link.ring.vacant().set_header(&bytemuck::pod_read_unaligned(header));
-        link.ring.vacant().payload().copy_from(rest[..rest.len().min(SLOT_PAYLOAD)].into());
+        link.ring.next_slot().set_header(&bytemuck::pod_read_unaligned(header));
+        link.ring.next_slot().payload().copy_from(rest[..rest.len().min(SLOT_PAYLOAD)].into());
     }
     link.ring.publish();
-    if let Ok(Some(head)) = link.peek(commons)
-        && let Ok(payload) = link.view(commons, 1)
+    if let Ok(Some(head)) = link.peek(resources)
+        && let Ok(payload) = link.view(resources, 1)
         && payload.size() > 0
     {
-        let (address, len) = (payload.start().addr(), payload.size());
+        let address = payload.start().addr();
+        let len = payload.size();
         let last = segment.slice(crate::memory::SLICES - 1).expect("the segment has a pool");
-        let (start, end) = (link.inbound.ring().addr(), last.start().addr() + last.size());
+        let start = link.inbound.ring().addr();
+        let end = last.start().addr() + last.size();
         assert!(len == head.len && start <= address && address + len <= end);
     }
 }
@@ -35,7 +38,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::{frame::Label, seeded};
+    use crate::{frame::MatchInfo, seeded};
 
     /// Numbers at and around each size that matters, and any others.
     fn size() -> impl Strategy<Value = usize> {
@@ -49,11 +52,11 @@ mod tests {
 
         #[test]
         fn any_frame_is_refused_or_lies_in_the_segment(
-            carriage in 0..7_u8,
+            payload_kind in 0..7_u8,
             len in size(),
             offset in size(),
         ) {
-            let header = Header::new(0, 0, Label::default(), carriage, len);
+            let header = Header::new(0, 0, MatchInfo::default(), payload_kind, len);
             fuzz_shm_frame(&[bytemuck::bytes_of(&header), &offset.to_ne_bytes()].concat());
         }
     }

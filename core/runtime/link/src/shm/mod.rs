@@ -1,12 +1,13 @@
 //! A link through shared memory.
 //!
-//! Every frame takes a slot in a ring in the receiver's segment. Its payload is in the slot, beside
-//! the ring, in a slice of the sender's pool, or still in the sender's buffer.
+//! Every frame takes a slot in a ring in the receiver's segment. A payload of up to 96 bytes is in
+//! the slot. A larger payload is in the side buffer beside the ring, in a 32 KiB slice of a pool,
+//! or still in the sender's own buffer (zero-copy). `send.rs` chooses among those.
 
+mod copy_tuner;
 mod doorbell;
 #[cfg(any(fuzzing, test))]
 mod fuzz;
-mod pace;
 mod receive;
 mod ring;
 mod segment;
@@ -19,9 +20,11 @@ use serde::{Deserialize, Serialize};
 
 use self::{
     ring::Ring,
-    segment::{Body, Port, SLOTS},
+    segment::{PeerArea, SLOTS, SlotBody},
 };
-use crate::{Commons, Counts, Fault, Lane, LinkReport, RawBuf, Traffic, memory::SLICES};
+use crate::{
+    Counts, LinkClass, LinkError, LinkReport, LinkResources, RawBuf, Traffic, memory::SLICES,
+};
 
 pub use doorbell::{ArmedDoorbell, Doorbell};
 #[cfg(any(fuzzing, test))]
@@ -29,15 +32,15 @@ pub use fuzz::fuzz_shm_frame;
 pub(crate) use segment::Segment;
 
 /// Where a frame's payload is.
-mod carriage {
-    /// In its slot.
+mod payload_kind {
+    /// In the frame's slot.
     pub(super) const SLOT: u8 = 0;
-    /// Beside the ring, at an offset that the slot gives.
+    /// In the side buffer, at an offset that the slot gives.
     pub(super) const SIDE: u8 = 1;
     /// In the slice of the sender's pool that the slot gives.
     pub(super) const POOL: u8 = 2;
-    /// In a slice of either rank's pool, which the receiver keeps for sending in its turn.
-    pub(super) const GIFT: u8 = 3;
+    /// In a [`RecycledBuf`](super::RecycledBuf), which the receiver keeps for its next send.
+    pub(super) const RECYCLED: u8 = 3;
     /// In a private buffer of the sender's, which the receiver reads through `P2p`.
     pub(super) const PRIVATE: u8 = 4;
     /// In an allocation of the sender's, which the receiver maps.
@@ -46,38 +49,40 @@ mod carriage {
     pub(super) const CHECKED: u8 = 0x80;
 }
 
-/// The most slices that each rank gives to a link for good.
-const GIFTS: usize = 8;
+/// The most slices that each rank dedicates to one link as recycled buffers.
+const MAX_RECYCLED: usize = 8;
 
-/// A slice that passes back and forth on one link, as this rank numbers it: its index, plus
-/// [`SLICES`] if it is in the peer's pool.
+/// A 32 KiB bounce buffer whose ownership moves with the frame. The receiver keeps the buffer, and
+/// uses it for its next send to the same peer.
 ///
-/// A core writes cache lines that it has just read far faster than lines that another core last
-/// read: six times, between the dies of an AMD EPYC. So a rank sends in what it received in.
+/// The receiver has just read these cache lines, so writing them is cheap. Writing lines that the
+/// other core read last was six times slower between the dies of an AMD EPYC.
+///
+/// Indices below [`SLICES`] are in this rank's pool, and the rest are in the peer's.
 #[derive(Clone, Copy)]
-struct Gift(usize);
+struct RecycledBuf(usize);
 
-impl Gift {
+impl RecycledBuf {
     /// The same slice as the peer numbers it.
-    fn turned(self) -> Self {
+    fn to_peer_index(self) -> Self {
         Self(self.0 ^ SLICES)
     }
 }
 
-/// What the slot of a private or mapped payload holds.
+/// What the slot holds for a zero-copy payload: where the receiver finds the sender's buffer.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-struct Loan {
+struct ZeroCopyDesc {
     offset: usize,
     handle: [u8; 80],
-    /// The bytes that the handle names, which say why mapping them failed.
+    /// The size of the memory that the handle names, which explains a failure to map it.
     size: usize,
 }
-const _: () = assert!(size_of::<Loan>() <= segment::SLOT_PAYLOAD);
+const _: () = assert!(size_of::<ZeroCopyDesc>() <= segment::SLOT_PAYLOAD);
 
 /// What a probe showed that one rank can do with another's buffers.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Access {
+pub(crate) struct PeerAccess {
     pub(crate) read: bool,
     pub(crate) map: bool,
 }
@@ -87,16 +92,16 @@ pub struct ShmLink {
     plugin: String,
     mine: Arc<Segment>,
     theirs: Arc<Segment>,
-    /// The port in this rank's segment, and the one in the peer's.
-    inbound: Port,
-    outbound: Port,
-    ring: Ring<Body, SLOTS>,
+    /// The peer's area in this rank's segment, and this rank's area in the peer's.
+    inbound: PeerArea,
+    outbound: PeerArea,
+    ring: Ring<SlotBody, SLOTS>,
     /// Whether frames get checksums.
-    checks: bool,
+    has_checksums: bool,
     /// What the peer can do with this rank's buffers.
-    access: Access,
-    /// The slices that this rank was given and has not sent back, most recently read last.
-    gifts: Vec<Gift>,
+    access: PeerAccess,
+    /// The recycled buffers that this rank holds, most recently read last.
+    recycled_bufs: Vec<RecycledBuf>,
     sender: send::Sender,
     receiver: receive::Receiver,
     traffic: Traffic,
@@ -108,38 +113,46 @@ unsafe impl Send for ShmLink {}
 impl ShmLink {
     /// A link between two ranks, each given as its segment and its index on the host.
     pub(crate) fn new(
-        commons: &Commons,
+        resources: &LinkResources,
         plugin: &str,
         (mine, my_index): (Arc<Segment>, usize),
         (theirs, their_index): (Arc<Segment>, usize),
-        lane: Lane,
-        access: Access,
+        class: LinkClass,
+        access: PeerAccess,
     ) -> Self {
-        let (inbound, outbound) = (mine.port(their_index, lane), theirs.port(my_index, lane));
+        let inbound = mine.peer_area(their_index, class);
+        let outbound = theirs.peer_area(my_index, class);
         Self {
             plugin: plugin.into(),
             inbound,
             outbound,
             // SAFETY: the link keeps both segments.
-            ring: unsafe { Ring::new([inbound.ring(), outbound.ring()], commons.origin) },
-            checks: commons.parts.checksum,
+            ring: unsafe { Ring::new([inbound.ring(), outbound.ring()], resources.initial_count) },
+            has_checksums: resources.transports.checksum,
             mine,
             theirs,
             access,
-            gifts: Vec::with_capacity(2 * GIFTS),
-            sender: send::Sender::new(commons.origin),
+            recycled_bufs: Vec::with_capacity(2 * MAX_RECYCLED),
+            sender: send::Sender::new(resources.initial_count),
             receiver: receive::Receiver::default(),
             traffic: Traffic::default(),
         }
     }
 
     /// A rank's link to itself, which needs no plugin.
-    pub(crate) fn to_self(commons: &Commons, lane: Lane) -> Result<Self, Fault> {
+    pub(crate) fn to_self(resources: &LinkResources, class: LinkClass) -> Result<Self, LinkError> {
         let segment = Arc::new(Segment::private(false)?);
-        Ok(Self::new(commons, "", (segment.clone(), 0), (segment, 0), lane, Access::default()))
+        Ok(Self::new(
+            resources,
+            "",
+            (segment.clone(), 0),
+            (segment, 0),
+            class,
+            PeerAccess::default(),
+        ))
     }
 
-    fn gift_address(&self, Gift(number): Gift) -> Option<RawBuf> {
+    fn recycled_slice(&self, RecycledBuf(number): RecycledBuf) -> Option<RawBuf> {
         number.checked_sub(SLICES).map_or_else(|| self.mine.slice(number), |i| self.theirs.slice(i))
     }
 

@@ -1,110 +1,123 @@
-//! The receiving half of a link through shared memory: finding each payload where it lies.
+//! The receiving half of a shared-memory link, which finds each payload wherever the sender put it.
 
 use oxccl_abi::{Handle, P2pBox, RegionBox};
 use oxccl_os::check_memory;
 
-use super::{Gift, Loan, ShmLink, carriage, segment::SLOT_PAYLOAD};
+use super::{RecycledBuf, ShmLink, ZeroCopyDesc, payload_kind, segment::SLOT_PAYLOAD};
 use crate::{
-    Bytes, Commons, Fault, Head, RawBuf,
-    cpu::{self, Uncached},
-    frame::{self, Header, Label},
+    AlignedBuf, FrameInfo, LinkError, LinkResources, RawBuf,
+    cpu::{self, NonTemporal},
+    frame::{self, Header, MatchInfo},
     memory::{BLOCK, check_mapping},
 };
 
 /// The most of a peer's allocations that stay mapped.
-const MAPPINGS_KEPT: usize = 128;
+const MAX_MAPPINGS: usize = 128;
 
 /// The most that is copied at a time, so that one poll stays short.
-const LONGEST_COPY: usize = 1 << 20;
+const MAX_COPY: usize = 1 << 20;
 
 /// The most of a private buffer that is fetched at a time for a reduction, to stay in the cache.
-const FETCH: usize = 64 << 10;
+const MAX_FETCH: usize = 64 << 10;
 
 /// The frame that is being consumed.
 #[derive(Clone, Copy)]
-struct Current {
-    label: Label,
-    carriage: u8,
+struct CurrentFrame {
+    match_info: MatchInfo,
+    payload_kind: u8,
     /// Bytes not yet consumed.
     left: usize,
-    /// The next of them, where they can be read: fewer only of a private payload.
-    at_hand: RawBuf,
+    /// The next of those bytes, where they can be read. Only a private payload has fewer readable
+    /// than `left`.
+    readable: RawBuf,
 }
 
 #[derive(Default)]
 pub(super) struct Receiver {
-    current: Option<Current>,
+    current: Option<CurrentFrame>,
     /// For a private payload: its handle, and the offset of what is not yet fetched.
     private: Option<(Handle, usize)>,
-    fetched: Option<Bytes>,
-    /// The slice that holds the frame, if it is a gift.
-    gift: Option<Gift>,
+    fetched: Option<AlignedBuf>,
+    /// The recycled buffer that holds the frame, if any.
+    recycled: Option<RecycledBuf>,
     /// Most recently used last.
     mappings: Vec<(Handle, RegionBox)>,
 }
 
 impl Receiver {
     /// The block that a private payload is fetched into.
-    fn block(&mut self, commons: &mut Commons) -> Result<RawBuf, Fault> {
-        let block = self.fetched.take().map_or_else(|| commons.blocks.take(), Ok)?;
+    fn block(&mut self, resources: &mut LinkResources) -> Result<RawBuf, LinkError> {
+        let block = self.fetched.take().map_or_else(|| resources.blocks.take(), Ok)?;
         Ok(self.fetched.insert(block).all())
     }
 }
 
 /// Maps a peer's allocation, which its frame says has `size` bytes.
 #[cold]
-fn map(commons: &Commons, handle: &Handle, size: usize) -> Result<RegionBox, Fault> {
-    let exhausted = |limit| Fault::exhausted("map a peer's shared buffer", limit);
-    let region = p2p(commons)?.map(handle).into_result();
-    let region =
-        region.map_err(|why| check_mapping(size).map_or_else(exhausted, |()| Fault::new(why)))?;
+fn map(resources: &LinkResources, handle: &Handle, size: usize) -> Result<RegionBox, LinkError> {
+    let exhausted = |limit| LinkError::exhausted("map a peer's shared buffer", limit);
+    let region = p2p(resources)?.map(handle).into_result();
+    let region = region
+        .map_err(|why| check_mapping(size).map_or_else(exhausted, |()| LinkError::new(why)))?;
     check_memory(0).map(|()| region).map_err(exhausted)
 }
 
-fn p2p(commons: &Commons) -> Result<&P2pBox, Fault> {
-    let p2p = commons.parts.p2p.as_ref().map(|p2p| &p2p.part);
-    p2p.ok_or_else(|| Fault::new("a buffer was lent although peer access is off"))
+fn p2p(resources: &LinkResources) -> Result<&P2pBox, LinkError> {
+    let p2p = resources.transports.p2p.as_ref().map(|p2p| &p2p.inner);
+    p2p.ok_or_else(|| {
+        LinkError::new(
+            "the peer sent a zero-copy frame, but peer access is off on \
+                                      this rank. Set NCCL_P2P_DISABLE alike on both",
+        )
+    })
 }
 
 impl ShmLink {
     #[inline(always)]
-    pub(crate) fn peek(&mut self, commons: &mut Commons) -> Result<Option<Head>, Fault> {
+    pub(crate) fn peek(
+        &mut self,
+        resources: &mut LinkResources,
+    ) -> Result<Option<FrameInfo>, LinkError> {
         if let Some(current) = &self.receiver.current {
-            return Ok(Some(Head { label: current.label, len: current.left }));
+            return Ok(Some(FrameInfo { match_info: current.match_info, len: current.left }));
         }
         let Some(body) = self.ring.peek() else { return Ok(None) };
         // SAFETY: the frame is published.
-        let (header, payload) = (unsafe { body.header() }, body.payload());
-        let (label, len) = (header.label(), header.len as usize);
-        let in_slot = header.carriage == carriage::SLOT && len <= SLOT_PAYLOAD;
-        let at_hand = if in_slot && header.is_from(commons.communicator) {
+        let header = unsafe { body.header() };
+        let payload = body.payload();
+        let match_info = header.match_info();
+        let len = header.len as usize;
+
+        // A small payload is in the slot itself. That is the fast path.
+        let in_slot = header.payload_kind == payload_kind::SLOT && len <= SLOT_PAYLOAD;
+        let readable = if in_slot && header.is_from(resources.communicator) {
             payload.first(len)
-        } else if self.checks {
-            self.verify(commons, header, payload)?
+        } else if self.has_checksums {
+            self.verify(resources, header, payload)?
         } else {
-            self.locate(commons, &header, payload)?
+            self.locate(resources, &header, payload)?
         };
-        let carriage = header.carriage & !carriage::CHECKED;
-        let current = Current { label, carriage, left: len, at_hand };
+        let payload_kind = header.payload_kind & !payload_kind::CHECKED;
+        let current = CurrentFrame { match_info, payload_kind, left: len, readable };
         self.receiver.current = Some(current);
-        Ok(Some(Head { label, len }))
+        Ok(Some(FrameInfo { match_info, len }))
     }
 
-    /// All of a payload that matches its checksum.
+    /// Returns the whole payload, once it has matched its checksum.
     #[cold]
     fn verify(
         &mut self,
-        commons: &mut Commons,
+        resources: &mut LinkResources,
         header: Header,
         slot: RawBuf,
-    ) -> Result<RawBuf, Fault> {
+    ) -> Result<RawBuf, LinkError> {
         let len = header.len as usize;
-        let plain = Header { carriage: header.carriage ^ carriage::CHECKED, ..header };
-        let mut payload = self.locate(commons, &plain, slot)?;
+        let plain = Header { payload_kind: header.payload_kind ^ payload_kind::CHECKED, ..header };
+        let mut payload = self.locate(resources, &plain, slot)?;
         if payload.size() < len {
-            payload = self.receiver.block(commons)?.first(len.min(BLOCK));
+            payload = self.receiver.block(resources)?.first(len.min(BLOCK));
             // SAFETY: the block is the link's own.
-            unsafe { self.fetch(commons, payload) }?;
+            unsafe { self.fetch(resources, payload) }?;
         }
         // SAFETY: the frame is published, so its payload and its checksum stay as they are.
         let (bytes, expected) = unsafe {
@@ -113,77 +126,81 @@ impl ShmLink {
         if len <= BLOCK && frame::checksum(bytemuck::bytes_of(&header), bytes) == expected {
             return Ok(payload);
         }
-        if plain.carriage >= carriage::PRIVATE {
-            self.check_loan()?;
+        if plain.payload_kind >= payload_kind::PRIVATE {
+            self.check_sender_live()?;
         }
-        Err(Fault::corrupted(&self.plugin, len))
+        Err(LinkError::corrupted(&self.plugin, len))
     }
 
-    /// A rank that was stopped may wake long after the owner gave up and reused the buffer.
-    fn check_loan(&self) -> Result<(), Fault> {
-        let given_up = || Fault::new("the sender gave the call up while its buffer was being read");
-        self.theirs.still_lends().then_some(()).ok_or_else(given_up)
+    /// Fails if the sender has aborted. A rank that was stopped may wake long after the sender gave
+    /// up and reused its buffer.
+    fn check_sender_live(&self) -> Result<(), LinkError> {
+        let aborted =
+            || LinkError::new("the sender aborted the call while its buffer was being read");
+        self.theirs.is_live().then_some(()).ok_or_else(aborted)
     }
 
-    /// Checks that what has been read of the frame being viewed was still the sender's to give.
-    pub fn confirm_viewed(&self) -> Result<(), Fault> {
+    /// Checks that the sender's buffer was still valid while the current frame was being read.
+    pub fn confirm_viewed(&self) -> Result<(), LinkError> {
         match &self.receiver.current {
-            Some(current) if current.carriage >= carriage::PRIVATE => self.check_loan(),
+            Some(current) if current.payload_kind >= payload_kind::PRIVATE => {
+                self.check_sender_live()
+            }
             _ => Ok(()),
         }
     }
 
     #[inline(never)]
-    fn end_loan(&mut self, commons: &mut Commons) -> Result<(), Fault> {
-        self.check_loan()?;
-        commons.blocks.give_back(self.receiver.fetched.take());
+    fn finish_zero_copy(&mut self, resources: &mut LinkResources) -> Result<(), LinkError> {
+        self.check_sender_live()?;
+        resources.blocks.give_back(self.receiver.fetched.take());
         Ok(())
     }
 
-    /// As much of a payload as can be read where it lies, given what is in its `slot`.
+    /// As much of a payload as can be read in place, given the contents of its `slot`.
     fn locate(
         &mut self,
-        commons: &Commons,
+        resources: &LinkResources,
         header: &Header,
         slot: RawBuf,
-    ) -> Result<RawBuf, Fault> {
+    ) -> Result<RawBuf, LinkError> {
         // SAFETY: the frame is published, so its slot stays as it is.
-        let Loan { offset, handle, size } = unsafe { slot.read() };
+        let ZeroCopyDesc { offset, handle, size } = unsafe { slot.read() };
         let len = header.len as usize;
-        let payload = match header.carriage {
-            _ if !header.is_from(commons.communicator) => None,
-            carriage::SLOT => slot.get(0, len),
-            carriage::SIDE => self.inbound.side().get(offset, len),
-            carriage::POOL => self.theirs.slice(offset).and_then(|slice| slice.get(0, len)),
-            carriage::GIFT => {
-                self.receiver.gift = Some(Gift(offset));
-                self.gift_address(Gift(offset)).and_then(|slice| slice.get(0, len))
+        let payload = match header.payload_kind {
+            _ if !header.is_from(resources.communicator) => None,
+            payload_kind::SLOT => slot.get(0, len),
+            payload_kind::SIDE => self.inbound.side().get(offset, len),
+            payload_kind::POOL => self.theirs.slice(offset).and_then(|slice| slice.get(0, len)),
+            payload_kind::RECYCLED => {
+                self.receiver.recycled = Some(RecycledBuf(offset));
+                self.recycled_slice(RecycledBuf(offset)).and_then(|slice| slice.get(0, len))
             }
-            carriage::MAPPED => {
-                let region = self.mapping(commons, Handle(handle), size)?;
+            payload_kind::MAPPED => {
+                let region = self.mapping(resources, Handle(handle), size)?;
                 RawBuf::new(region.address(), region.size()).get(offset, len)
             }
-            carriage::PRIVATE => {
+            payload_kind::PRIVATE => {
                 self.receiver.private = Some((Handle(handle), offset));
                 Some(RawBuf::EMPTY)
             }
             _ => None,
         };
-        payload.ok_or_else(|| Fault::new("a frame in shared memory is malformed"))
+        payload.ok_or_else(|| LinkError::new("a frame in shared memory is malformed"))
     }
 
     fn mapping(
         &mut self,
-        commons: &Commons,
+        resources: &LinkResources,
         handle: Handle,
         size: usize,
-    ) -> Result<&RegionBox, Fault> {
+    ) -> Result<&RegionBox, LinkError> {
         let mappings = &mut self.receiver.mappings;
         if let Some(known) = mappings.iter().rposition(|mapping| mapping.0 == handle) {
             mappings[known..].rotate_left(1);
         } else {
-            let region = map(commons, &handle, size)?;
-            if mappings.len() == MAPPINGS_KEPT {
+            let region = map(resources, &handle, size)?;
+            if mappings.len() == MAX_MAPPINGS {
                 mappings.remove(0);
             }
             mappings.push((handle, region));
@@ -191,17 +208,18 @@ impl ShmLink {
         Ok(&mappings[mappings.len() - 1].1)
     }
 
-    /// Takes the gift that holds the frame being viewed, if that is all unconsumed and has `len`
-    /// bytes.
-    pub(super) fn take_viewed_gift(&mut self, len: usize) -> Option<Gift> {
-        let (current, slice) = (self.receiver.current?, self.gift_address(self.receiver.gift?)?);
+    /// Takes the recycled buffer that holds the current frame, if that is all unconsumed and has
+    /// `len` bytes.
+    pub(super) fn take_viewed_recycled(&mut self, len: usize) -> Option<RecycledBuf> {
+        let current = self.receiver.current?;
+        let slice = self.recycled_slice(self.receiver.recycled?)?;
         self.receiver
-            .gift
-            .take_if(|_| current.left == len && current.at_hand.start() == slice.start())
+            .recycled
+            .take_if(|_| current.left == len && current.readable.start() == slice.start())
     }
 
     #[inline]
-    fn current(&mut self) -> &mut Current {
+    fn current(&mut self) -> &mut CurrentFrame {
         self.receiver.current.as_mut().expect("a frame was peeked")
     }
 
@@ -209,71 +227,88 @@ impl ShmLink {
     ///
     /// # Safety
     /// `target` must be valid, and otherwise unused.
-    unsafe fn fetch(&mut self, commons: &Commons, target: RawBuf) -> Result<(), Fault> {
+    unsafe fn fetch(&mut self, resources: &LinkResources, target: RawBuf) -> Result<(), LinkError> {
         let (handle, offset) = self.receiver.private.as_mut().expect("the payload is private");
         // SAFETY: the caller promises that the target is valid.
-        let read = unsafe { p2p(commons)?.read(handle, *offset, target.start(), target.size()) };
-        read.into_result().map_err(Fault::new)?;
+        let read = unsafe { p2p(resources)?.read(handle, *offset, target.start(), target.size()) };
+        read.into_result().map_err(LinkError::new)?;
         *offset += target.size();
         Ok(())
     }
 
     #[inline(always)]
-    pub(crate) fn view(&mut self, commons: &mut Commons, granule: usize) -> Result<RawBuf, Fault> {
-        let Current { left, at_hand, .. } = *self.current();
-        if at_hand.size() == 0 && left > 0 {
-            let block = self.receiver.block(commons)?.first(left.min(FETCH - FETCH % granule));
+    pub(crate) fn view(
+        &mut self,
+        resources: &mut LinkResources,
+        granule: usize,
+    ) -> Result<RawBuf, LinkError> {
+        let CurrentFrame { left, readable, .. } = *self.current();
+        if readable.size() == 0 && left > 0 {
+            let block =
+                self.receiver.block(resources)?.first(left.min(MAX_FETCH - MAX_FETCH % granule));
             // SAFETY: the block is the link's own.
-            unsafe { self.fetch(commons, block) }?;
-            self.current().at_hand = block;
+            unsafe { self.fetch(resources, block) }?;
+            self.current().readable = block;
         }
-        Ok(self.current().at_hand)
+        Ok(self.current().readable)
     }
 
-    /// If `UNCACHED`, it writes the target past the cache where it can.
+    /// Copies the frame's next bytes to `target`, with non-temporal stores if `NON_TEMPORAL`.
     ///
     /// # Safety
     /// As for [`Link::read`](crate::Link::read).
     #[inline(always)]
-    pub unsafe fn read<const UNCACHED: bool>(
+    pub unsafe fn read<const NON_TEMPORAL: bool>(
         &mut self,
-        commons: &mut Commons,
+        resources: &mut LinkResources,
         target: RawBuf,
-    ) -> Result<usize, Fault> {
-        commons.devices.require_host(target, &self.plugin)?;
-        let Current { left, at_hand, .. } = *self.current();
-        let len = if at_hand.size() == 0 { left } else { at_hand.size() }.min(LONGEST_COPY);
-        if at_hand.size() < len {
+    ) -> Result<usize, LinkError> {
+        resources.devices.require_host(target, &self.plugin)?;
+        let CurrentFrame { left, readable, .. } = *self.current();
+        let len = if readable.size() == 0 { left } else { readable.size() }.min(MAX_COPY);
+
+        // A private payload is read straight from the sender's memory into the target.
+        if readable.size() < len {
             // SAFETY: the caller promises that the target is valid.
-            unsafe { self.fetch(commons, target.first(len)) }?;
-            self.current().at_hand = target.first(len);
+            unsafe { self.fetch(resources, target.first(len)) }?;
+            self.current().readable = target.first(len);
         } else {
-            // SAFETY: as above, and `peek` checked that the payload lies in mapped memory.
-            unsafe { target.copy_with(at_hand.first(len), UNCACHED.then(|| Uncached).as_ref()) };
+            // SAFETY: the caller guarantees a valid target, and `peek` checked that the payload
+            // lies in mapped memory.
+            unsafe {
+                target.copy_with(readable.first(len), NON_TEMPORAL.then(|| NonTemporal).as_ref())
+            };
         }
-        self.consume(commons, len)?;
+        self.consume(resources, len)?;
         Ok(len)
     }
 
     #[inline(always)]
-    pub(crate) fn consume(&mut self, commons: &mut Commons, len: usize) -> Result<(), Fault> {
+    pub(crate) fn consume(
+        &mut self,
+        resources: &mut LinkResources,
+        len: usize,
+    ) -> Result<(), LinkError> {
         let current = self.current();
-        current.at_hand = current.at_hand.skip(len);
+        current.readable = current.readable.skip(len);
         current.left -= len;
-        commons.moves += 1;
+        resources.progress_count += 1;
         if current.left > 0 {
             return Ok(());
         }
-        if current.carriage == carriage::GIFT {
-            self.gifts.extend(self.receiver.gift.take());
-        } else if current.carriage >= carriage::PRIVATE {
-            self.end_loan(commons)?;
+
+        // The frame is finished. Keep its buffer for our next send, or check that the sender's was
+        // valid.
+        if current.payload_kind == payload_kind::RECYCLED {
+            self.recycled_bufs.extend(self.receiver.recycled.take());
+        } else if current.payload_kind >= payload_kind::PRIVATE {
+            self.finish_zero_copy(resources)?;
         }
         self.receiver.current = None;
         self.ring.consume();
-        // An answer is likely, and the peer is not yet polling for it. If this core has the slot's
-        // line by then, the line crosses between the cores once and not twice.
-        cpu::claim(self.ring.vacant());
+        // A reply is likely, and the peer is not yet polling for it. If this core owns the slot's
+        // cache line by then, the line crosses between the cores once and not twice.
+        cpu::prefetch_for_write(self.ring.next_slot());
         self.theirs.wake();
         Ok(())
     }

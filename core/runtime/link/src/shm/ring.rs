@@ -1,4 +1,5 @@
-//! Every ordering on which a link through shared memory depends.
+//! The single-producer, single-consumer ring of a shared-memory link, with every memory ordering on
+//! which the link depends.
 //!
 //! The model check in `xtask/fixtures/orderings` compiles this file against its own atomics, so it
 //! imports nothing else.
@@ -11,7 +12,8 @@ use super::sync::atomic::{
     fence,
 };
 
-/// Neighbouring cache lines are fetched in pairs, so what has different writers is 128 apart.
+/// CPUs fetch neighbouring cache lines in pairs, so words with different writers are 128 bytes
+/// apart.
 #[repr(C, align(128))]
 #[derive(Default)]
 pub(super) struct Padded<T>(pub(super) T);
@@ -24,44 +26,51 @@ struct Slot<B> {
     body: B,
 }
 
-/// What one rank writes and another polls: `N` slots, each with a body `B`. It starts as zeros.
+/// The shared memory of one direction, which one rank writes and the other polls: `N` slots, each
+/// with a body `B`. It starts as zeros.
 #[repr(C)]
-pub(super) struct Port<B, const N: usize> {
-    /// How many frames the writer has consumed, of those that travel the other way.
+pub(super) struct RingMemory<B, const N: usize> {
+    /// How many frames the writer has consumed, of those that travel in the other direction.
     consumed: Padded<AtomicU64>,
     slots: [Slot<B>; N],
 }
 
-impl<B: Default, const N: usize> Default for Port<B, N> {
+impl<B: Default, const N: usize> Default for RingMemory<B, N> {
     fn default() -> Self {
         Self { consumed: Padded::default(), slots: std::array::from_fn(|_| Slot::default()) }
     }
 }
 
-/// One rank's end of a ring each way.
+/// One rank's end of a ring in each direction.
 pub(super) struct Ring<B, const N: usize> {
-    inbound: *const Port<B, N>,
-    outbound: *const Port<B, N>,
+    inbound: *const RingMemory<B, N>,
+    outbound: *const RingMemory<B, N>,
     sent: u64,
     /// How many frames the peer was last seen to have consumed.
-    taken: u64,
+    peer_consumed: u64,
     consumed: u64,
 }
 
 impl<B, const N: usize> Ring<B, N> {
-    /// An end that counts frames from `origin`, as the other must. None of the first `N` may have
-    /// the number 0.
+    /// An end that counts frames from `initial_count`, as the other end must. None of the first `N`
+    /// frames may have the number 0.
     ///
     /// # Safety
-    /// The ports must outlive it.
-    pub(super) unsafe fn new(ports: [*const Port<B, N>; 2], origin: u64) -> Self {
-        let [inbound, outbound] = ports;
-        Self { inbound, outbound, sent: origin, taken: origin, consumed: origin }
+    /// Both memories must outlive the ring.
+    pub(super) unsafe fn new(memories: [*const RingMemory<B, N>; 2], initial_count: u64) -> Self {
+        let [inbound, outbound] = memories;
+        Self {
+            inbound,
+            outbound,
+            sent: initial_count,
+            peer_consumed: initial_count,
+            consumed: initial_count,
+        }
     }
 
     #[inline]
-    fn ports(&self) -> (&Port<B, N>, &Port<B, N>) {
-        // SAFETY: the promise made to `new`.
+    fn memories(&self) -> (&RingMemory<B, N>, &RingMemory<B, N>) {
+        // SAFETY: the caller of `new` guarantees that both outlive the ring.
         unsafe { (&*self.inbound, &*self.outbound) }
     }
 
@@ -71,8 +80,8 @@ impl<B, const N: usize> Ring<B, N> {
     }
 
     #[inline]
-    pub(super) fn taken(&self) -> u64 {
-        self.taken
+    pub(super) fn peer_consumed(&self) -> u64 {
+        self.peer_consumed
     }
 
     #[inline]
@@ -83,66 +92,78 @@ impl<B, const N: usize> Ring<B, N> {
     /// Whether the next slot is known to be free.
     #[inline]
     pub(super) fn has_room(&self) -> bool {
-        self.sent - self.taken < N as u64
+        self.sent - self.peer_consumed < N as u64
     }
 
-    /// The frames that the peer has consumed since the last look, and so is done with. This reads
-    /// a line that the peer writes.
+    /// The frames that the peer has consumed since the last call. This reads a cache line that the
+    /// peer writes.
     #[inline]
-    pub(super) fn look(&mut self) -> Range<u64> {
-        let known = self.taken;
-        self.taken = self.ports().0.consumed.0.load(Acquire).clamp(known, self.sent);
-        known..self.taken
+    pub(super) fn poll_consumed(&mut self) -> Range<u64> {
+        let known = self.peer_consumed;
+
+        // Acquire pairs with the Release in `consume`: the peer's reads of those slots are over.
+        self.peer_consumed = self.memories().0.consumed.0.load(Acquire).clamp(known, self.sent);
+        known..self.peer_consumed
     }
 
     /// The next slot's body, which may be written if there is room.
     #[inline]
-    pub(super) fn vacant(&self) -> &B {
-        &self.ports().1.slots[self.sent as usize % N].body
+    pub(super) fn next_slot(&self) -> &B {
+        &self.memories().1.slots[self.sent as usize % N].body
     }
 
-    /// Shows the peer the next slot, and all that was written before.
+    /// Makes the next slot visible to the peer.
     #[inline]
     pub(super) fn publish(&mut self) {
         let slot = self.sent as usize % N;
         self.sent += 1;
-        self.ports().1.slots[slot].number.store(self.sent as u32, Release);
+
+        // Release pairs with the Acquire in `peek`: the body and payload are written before the
+        // number.
+        self.memories().1.slots[slot].number.store(self.sent as u32, Release);
     }
 
-    /// The next frame's body, once it is published. It stays as it is until it is consumed.
+    /// The next frame's body, once it is published. It does not change until it is consumed.
     #[inline]
     pub(super) fn peek(&self) -> Option<&B> {
-        let slot = &self.ports().0.slots[self.consumed as usize % N];
+        let slot = &self.memories().0.slots[self.consumed as usize % N];
+
+        // Acquire pairs with the Release in `publish`.
         (slot.number.load(Acquire) == (self.consumed + 1) as u32).then_some(&slot.body)
     }
 
-    /// Gives the peer back the frame that was peeked at, and all that it pointed to.
+    /// Returns the peeked frame's slot to the peer, along with any buffer that it pointed to.
     #[inline]
     pub(super) fn consume(&mut self) {
         self.consumed += 1;
-        self.ports().1.consumed.0.store(self.consumed, Release);
+
+        // Release pairs with the Acquire in `poll_consumed`.
+        self.memories().1.consumed.0.store(self.consumed, Release);
     }
 }
 
-/// Whether a rank still lends its buffers. Zero, which freed memory reads as, says no.
+/// Whether a rank's zero-copy buffers are still valid. Zero, which freed memory reads as, says no.
 #[repr(transparent)]
 #[derive(Default)]
 pub(super) struct Epoch(AtomicU32);
 
 impl Epoch {
-    /// For the owner, before any peer knows of it.
+    /// Called by the owner, before any peer knows of the segment.
     pub(super) fn open(&self) {
         self.0.store(1, Relaxed);
     }
 
-    /// For the owner, before it changes buffers that a peer may be reading.
+    /// Called by the owner, before it changes buffers that a peer may be reading.
     pub(super) fn revoke(&self) {
         self.0.store(0, Relaxed);
+
+        // Order the store before any later write to those buffers, as a seqlock's writer does.
         fence(SeqCst);
     }
 
-    /// Whether what was just read from the owner's buffers was still on loan.
-    pub(super) fn still_lends(&self) -> bool {
+    /// Whether the owner's buffers were still valid during the reads just before this call.
+    pub(super) fn is_live(&self) -> bool {
+        // Order those reads before the load. If any saw a reused buffer, the load sees zero.
         fence(Acquire);
         self.0.load(Relaxed) != 0
     }

@@ -1,7 +1,8 @@
-//! The layout of a rank's shared segment.
+//! The layout of a rank's shared-memory segment.
 //!
-//! A segment holds a header, a port for each lane of each rank on the host, and the pool. A rank
-//! polls only its own ports; each has one writer, the peer that it is for.
+//! A segment holds a header, a *peer area* for each class and each rank on the host, and the slice
+//! pool. A peer area has a ring and a side buffer. Only that peer writes it, and only the segment's
+//! owner polls it.
 
 use std::{
     cell::UnsafeCell,
@@ -12,20 +13,20 @@ use bytemuck::Zeroable;
 use oxccl_abi::RegionBox;
 
 use super::ring::{self, Epoch, Padded};
-use crate::{Bytes, Fault, Lane, RawBuf, frame::Header, memory::SLICES};
+use crate::{AlignedBuf, LinkClass, LinkError, RawBuf, frame::Header, memory::SLICES};
 
 /// Frames that may be in a ring at once.
 pub(super) const SLOTS: usize = 64;
 /// Bytes of payload that fit in a slot, behind the header.
 pub(super) const SLOT_PAYLOAD: usize = 128 - size_of::<Header>();
 const _: () = assert!(SLOT_PAYLOAD == oxccl_abi::INLINE_BYTES);
-/// Bytes of a port for payloads that fit no slot and are too small for the pool.
+/// Bytes of a side buffer, for payloads that fit no slot and are too small for the pool.
 pub(super) const SIDE_BYTES: usize = 16 << 10;
 /// Bytes in a slice of the pool.
 pub(super) const SLICE: usize = 32 << 10;
 
 #[repr(C)]
-struct Front {
+struct SegmentHeader {
     /// The [handshake](crate::RegionOffer) uses this.
     _token: AtomicU64,
     epoch: Epoch,
@@ -34,16 +35,16 @@ struct Front {
 }
 
 /// Bytes of a header that are its number, which the ring keeps.
-const NUMBER: usize = size_of::<u32>();
+const NUMBER_BYTES: usize = size_of::<u32>();
 
 /// What follows the number in a slot.
 #[repr(C)]
-pub(super) struct Body {
-    header: UnsafeCell<[u8; size_of::<Header>() - NUMBER]>,
+pub(super) struct SlotBody {
+    header: UnsafeCell<[u8; size_of::<Header>() - NUMBER_BYTES]>,
     payload: UnsafeCell<[u8; SLOT_PAYLOAD]>,
 }
 
-impl Body {
+impl SlotBody {
     #[inline]
     pub(super) fn payload(&self) -> RawBuf {
         RawBuf::new(self.payload.get().cast(), SLOT_PAYLOAD)
@@ -56,24 +57,25 @@ impl Body {
     #[inline]
     pub(super) unsafe fn header(&self) -> Header {
         let mut header = Header::zeroed();
-        // SAFETY: by the caller's promise, nothing writes the slot.
-        bytemuck::bytes_of_mut(&mut header)[NUMBER..]
+        // SAFETY: the caller guarantees that the frame is published, so nothing writes the slot.
+        bytemuck::bytes_of_mut(&mut header)[NUMBER_BYTES..]
             .copy_from_slice(unsafe { &*self.header.get() });
         header
     }
 
     /// # Safety
-    /// The slot must be vacant, and the caller its port's only writer.
+    /// The slot must be vacant, and the caller its ring's only writer.
     #[inline]
     pub(super) unsafe fn set_header(&self, header: &Header) {
-        // SAFETY: by the caller's promise, nothing else uses the slot.
-        unsafe { &mut *self.header.get() }.copy_from_slice(&bytemuck::bytes_of(header)[NUMBER..]);
+        // SAFETY: the caller guarantees that the slot is free, and that nothing else writes it.
+        unsafe { &mut *self.header.get() }
+            .copy_from_slice(&bytemuck::bytes_of(header)[NUMBER_BYTES..]);
     }
 }
 
 #[repr(C)]
-struct PortLayout {
-    ring: ring::Port<Body, SLOTS>,
+struct PeerAreaLayout {
+    ring: ring::RingMemory<SlotBody, SLOTS>,
     side: [u8; SIDE_BYTES],
     checksums: [u32; SLOTS],
 }
@@ -84,7 +86,7 @@ enum Backing {
     },
     /// For a rank's link to itself.
     Private {
-        _bytes: Bytes,
+        _bytes: AlignedBuf,
     },
 }
 
@@ -96,24 +98,25 @@ pub(crate) struct Segment {
     _backing: Backing,
 }
 
-// SAFETY: `base` points into the backing, which is `Send + Sync`. Shared words are atomics, and
-// the rest is reached through ports, whose protocol gives each byte one user at a time.
+// SAFETY: `base` points into the backing, which is `Send + Sync`. Shared words are atomics, and the
+// ring's protocol gives every other byte one user at a time.
 unsafe impl Send for Segment {}
-// SAFETY: as above.
+// SAFETY: shared words are atomics, and the ring's protocol guards every other byte.
 unsafe impl Sync for Segment {}
 
 impl Segment {
     /// Bytes in the segment of one of `ranks` ranks on a host.
     pub(crate) fn size(ranks: usize, has_pool: bool) -> usize {
-        let ports = size_of::<Front>() + ranks * Lane::ALL.len() * size_of::<PortLayout>();
-        if has_pool { ports.next_multiple_of(SLICE) + SLICES * SLICE } else { ports }
+        let areas =
+            size_of::<SegmentHeader>() + ranks * LinkClass::ALL.len() * size_of::<PeerAreaLayout>();
+        if has_pool { areas.next_multiple_of(SLICE) + SLICES * SLICE } else { areas }
     }
 
     /// The segment in `region`, unless that is too small or misaligned.
     pub(crate) fn new(region: RegionBox, ranks: usize, has_pool: bool) -> Option<Self> {
         let base = region.address();
-        let fits =
-            region.size() >= Self::size(ranks, has_pool) && base.cast::<Front>().is_aligned();
+        let fits = region.size() >= Self::size(ranks, has_pool)
+            && base.cast::<SegmentHeader>().is_aligned();
         fits.then_some(Self {
             base,
             ranks,
@@ -122,43 +125,43 @@ impl Segment {
         })
     }
 
-    pub(super) fn private(has_pool: bool) -> Result<Self, Fault> {
-        let bytes = Bytes::new(Self::size(1, has_pool), "for its link to itself")?;
+    pub(super) fn private(has_pool: bool) -> Result<Self, LinkError> {
+        let bytes = AlignedBuf::new(Self::size(1, has_pool), "for its link to itself")?;
         let base = bytes.all().start();
         Ok(Self { base, ranks: 1, has_pool, _backing: Backing::Private { _bytes: bytes } })
     }
 
     #[inline]
-    fn front(&self) -> &Front {
-        // SAFETY: every segment starts with an aligned `Front`, which is all atomics.
+    fn header(&self) -> &SegmentHeader {
+        // SAFETY: every segment starts with an aligned `SegmentHeader`, which is all atomics.
         unsafe { &*self.base.cast() }
     }
 
     /// Marks the owner's segment as live.
     pub(crate) fn open(&self) {
-        self.front().epoch.open();
+        self.header().epoch.open();
     }
 
-    /// Tells peers that buffers which the owner lent them may have changed.
+    /// Tells peers that the owner's zero-copy buffers may have changed.
     pub(crate) fn revoke(&self) {
-        self.front().epoch.revoke();
+        self.header().epoch.revoke();
     }
 
-    /// Whether what was just read from the owner's buffers was still on loan.
-    pub(super) fn still_lends(&self) -> bool {
-        self.front().epoch.still_lends()
+    /// Whether the owner's buffers were still valid during the reads just before this call.
+    pub(super) fn is_live(&self) -> bool {
+        self.header().epoch.is_live()
     }
 
     #[inline]
     pub(super) fn doorbell_word(&self) -> &AtomicU32 {
-        &self.front().doorbell.0
+        &self.header().doorbell.0
     }
 
-    /// The port for the host's `index`th rank.
-    pub(super) fn port(&self, index: usize, lane: Lane) -> Port {
+    /// The area of the host's `index`th rank.
+    pub(super) fn peer_area(&self, index: usize, class: LinkClass) -> PeerArea {
         assert!(index < self.ranks);
-        let ports = self.base.wrapping_add(size_of::<Front>()).cast::<PortLayout>();
-        Port(ports.wrapping_add(index * Lane::ALL.len() + lane as usize))
+        let areas = self.base.wrapping_add(size_of::<SegmentHeader>()).cast::<PeerAreaLayout>();
+        PeerArea(areas.wrapping_add(index * LinkClass::ALL.len() + class as usize))
     }
 
     #[inline]
@@ -177,23 +180,23 @@ impl Segment {
 
 /// One direction of a link. It must not outlive its segment.
 #[derive(Clone, Copy)]
-pub(super) struct Port(*mut PortLayout);
+pub(super) struct PeerArea(*mut PeerAreaLayout);
 
-impl Port {
-    pub(super) fn ring(self) -> *const ring::Port<Body, SLOTS> {
-        // SAFETY: the port lies inside a live segment.
+impl PeerArea {
+    pub(super) fn ring(self) -> *const ring::RingMemory<SlotBody, SLOTS> {
+        // SAFETY: the area lies inside a live segment.
         unsafe { &raw const (*self.0).ring }
     }
 
     #[inline]
     pub(super) fn side(self) -> RawBuf {
-        // SAFETY: the port lies inside a live segment.
+        // SAFETY: the area lies inside a live segment.
         RawBuf::new(unsafe { &raw mut (*self.0).side }.cast(), SIDE_BYTES)
     }
 
-    /// Where the checksum is of the frame that follows `earlier` others. It belongs to the slot.
+    /// The checksum word of the frame that follows `earlier` others. There is one for each slot.
     pub(super) fn checksum(self, earlier: u64) -> RawBuf {
-        // SAFETY: the port lies inside a live segment.
+        // SAFETY: the area lies inside a live segment.
         let word = unsafe { &raw mut (*self.0).checksums[earlier as usize % SLOTS] };
         RawBuf::new(word.cast(), size_of::<u32>())
     }

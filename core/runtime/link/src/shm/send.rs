@@ -1,31 +1,32 @@
-//! The sending half of a link through shared memory: how each payload travels.
+//! The sending half of a shared-memory link, which chooses how each payload travels.
 
 use oxccl_abi::{BUFFERED_BYTES, MIN_DIRECT_READ_BYTES, Protocol};
 
 use super::{
-    GIFTS, Gift, Loan, ShmLink, carriage,
-    pace::Pace,
+    MAX_RECYCLED, RecycledBuf, ShmLink, ZeroCopyDesc,
+    copy_tuner::CopyTuner,
+    payload_kind,
     segment::{SIDE_BYTES, SLICE, SLOT_PAYLOAD, SLOTS},
 };
 use crate::{
-    Commons, Due, Fault, Flow, Outgoing, RawBuf, cpu,
-    frame::{self, Header, Label, fitting},
+    Completion, LinkError, LinkResources, Outgoing, RawBuf, SendPattern, cpu,
+    frame::{self, Header, MatchInfo, fit_granules},
     memory::{BLOCK, ByteRing, SLICES},
 };
 
-/// The smallest result that is lent from a shared buffer in an exchange. A smaller one would still
-/// be in the peer's cache when the next call writes it, which costs more than a copy.
-const RESULTS_MAPPED_FROM: usize = 4 << 20;
+/// The smallest result that is sent zero-copy from a shared buffer in an exchange. A smaller result
+/// would still be in the peer's cache when the next call writes it, which costs more than a copy.
+const MIN_MAPPED_RESULT: usize = 4 << 20;
 
-/// The most bytes that one frame lends.
-const LARGEST_LOAN: usize = 1 << 30;
+/// The most bytes in one zero-copy frame.
+const MAX_ZERO_COPY: usize = 1 << 30;
 
 /// The most slices of the pool that one link holds.
 const SLICES_PER_LINK: usize = 16;
 
 /// What a frame holds until the peer has consumed it.
 #[derive(Clone, Copy, Default)]
-struct Held {
+struct SlotResources {
     side: u64,
     slice: Option<u16>,
 }
@@ -33,57 +34,61 @@ struct Held {
 pub(super) struct Sender {
     side: ByteRing,
     slices: usize,
-    /// The slices of this rank's pool that it has given to the link.
-    given: Vec<u16>,
-    held: [Held; SLOTS],
-    pace: Pace,
+    /// The slices of this rank's pool that it has dedicated to the link as recycled buffers.
+    dedicated: Vec<u16>,
+    slot_resources: [SlotResources; SLOTS],
+    tuner: CopyTuner,
 }
 
 impl Sender {
-    pub(super) fn new(origin: u64) -> Self {
+    pub(super) fn new(initial_count: u64) -> Self {
         Self {
-            side: ByteRing::new(SIDE_BYTES, origin),
+            side: ByteRing::new(SIDE_BYTES, initial_count),
             slices: 0,
-            given: Vec::with_capacity(GIFTS),
-            held: [Held::default(); SLOTS],
-            pace: Pace::default(),
+            dedicated: Vec::with_capacity(MAX_RECYCLED),
+            slot_resources: [SlotResources::default(); SLOTS],
+            tuner: CopyTuner::default(),
         }
     }
 }
 
 impl ShmLink {
-    /// Frees what consumed frames held. This reads a line that the peer writes, so it is done only
-    /// when something is needed.
-    pub(crate) fn reclaim(&mut self, commons: &mut Commons) {
+    /// Frees what consumed frames held. This reads a cache line that the peer writes, so it is
+    /// called only when something has run out.
+    pub(crate) fn reclaim(&mut self, resources: &mut LinkResources) {
         let sender = &mut self.sender;
-        for frame in self.ring.look() {
-            let held = sender.held[frame as usize % SLOTS];
-            sender.side.release(held.side);
-            sender.slices -= usize::from(held.slice.is_some());
-            commons.pool.0.extend(held.slice);
+        for frame in self.ring.poll_consumed() {
+            let slot_resources = sender.slot_resources[frame as usize % SLOTS];
+            sender.side.release(slot_resources.side);
+            sender.slices -= usize::from(slot_resources.slice.is_some());
+            resources.pool.0.extend(slot_resources.slice);
         }
     }
 
-    /// Returns the link's slices to the pool, and clears its port for a later link. Both ranks must
+    /// Returns the link's slices to the pool, and clears its ring for a later link. Both ranks must
     /// have consumed every frame, and must send no more.
-    pub(crate) fn release(mut self, commons: &mut Commons) {
-        self.reclaim(commons);
-        commons.pool.0.append(&mut self.sender.given);
-        // SAFETY: the peer has nothing left to write in the port, and the link ends here.
+    pub(crate) fn release(mut self, resources: &mut LinkResources) {
+        self.reclaim(resources);
+        resources.pool.0.append(&mut self.sender.dedicated);
+        // SAFETY: the peer has nothing left to write in the ring, and the link ends here.
         unsafe { self.inbound.ring().cast_mut().write_bytes(0, 1) };
     }
 
-    pub(crate) fn has_met(&mut self, commons: &mut Commons, due: Due) -> bool {
-        if self.ring.taken() < due.taken {
-            self.reclaim(commons);
+    pub(crate) fn is_complete(
+        &mut self,
+        resources: &mut LinkResources,
+        completion: Completion,
+    ) -> bool {
+        if self.ring.peer_consumed() < completion.peer_consumed {
+            self.reclaim(resources);
         }
-        self.ring.taken() >= due.taken
+        self.ring.peer_consumed() >= completion.peer_consumed
     }
 
     #[inline]
-    fn has_room(&mut self, commons: &mut Commons) -> bool {
+    fn has_room(&mut self, resources: &mut LinkResources) -> bool {
         if !self.ring.has_room() {
-            self.reclaim(commons);
+            self.reclaim(resources);
         }
         self.ring.has_room()
     }
@@ -93,202 +98,248 @@ impl ShmLink {
     #[inline(always)]
     pub(crate) unsafe fn send(
         &mut self,
-        commons: &mut Commons,
+        resources: &mut LinkResources,
         outgoing: &Outgoing,
-        due: &mut Due,
-    ) -> Result<Option<usize>, Fault> {
-        if !self.has_room(commons) {
+        completion: &mut Completion,
+    ) -> Result<Option<usize>, LinkError> {
+        if !self.has_room(resources) {
             return Ok(None);
         }
         let Outgoing { bytes, granule, .. } = *outgoing;
         let len = bytes.size();
         if len > BUFFERED_BYTES {
-            commons.devices.require_host(bytes, &self.plugin)?;
+            resources.devices.require_host(bytes, &self.plugin)?;
         }
         let len = match outgoing.protocol {
-            Protocol::LL => fitting(len, SLOT_PAYLOAD, granule),
-            Protocol::LL128 => fitting(len, BUFFERED_BYTES, granule),
+            Protocol::LL => fit_granules(len, SLOT_PAYLOAD, granule),
+            Protocol::LL128 => fit_granules(len, BUFFERED_BYTES, granule),
             _ => len,
         };
+
+        // A payload of up to 96 bytes goes in the slot, with no other memory involved.
         if len <= SLOT_PAYLOAD {
-            // SAFETY: the slot is free, and the caller vouches for the source.
-            unsafe { self.ring.vacant().payload().copy_from(bytes.first(len)) };
+            // SAFETY: the slot is free, and the caller guarantees a valid source.
+            unsafe { self.ring.next_slot().payload().copy_from(bytes.first(len)) };
             self.traffic.staged += len as u64;
-            return Ok(Some(self.publish(commons, outgoing, carriage::SLOT, len, None)));
+            return Ok(Some(self.publish(resources, outgoing, payload_kind::SLOT, len, None)));
         }
+
+        // A large payload stays in the sender's buffer if the peer can reach it there.
         if len > BUFFERED_BYTES
-            && !matches!(outgoing.flow, Flow::Copied { .. })
-            && let Some(len) = self.lend(commons, outgoing)?
+            && !matches!(outgoing.pattern, SendPattern::MustCopy { .. })
+            && let Some(len) = self.send_zero_copy(resources, outgoing)?
         {
-            due.taken = self.ring.sent();
+            completion.peer_consumed = self.ring.sent();
             return Ok(Some(len));
         }
-        // SAFETY: the caller's promise.
-        Ok(unsafe { self.stage(commons, &Outgoing { bytes: bytes.first(len), ..*outgoing }) })
+        // Anything else is copied through shared memory.
+        //
+        // SAFETY: the caller guarantees a valid source.
+        Ok(unsafe {
+            self.send_copied(resources, &Outgoing { bytes: bytes.first(len), ..*outgoing })
+        })
     }
 
-    /// Lends the bytes where they lie, if the peer can get at them and that is the faster way.
-    fn lend(&mut self, commons: &mut Commons, outgoing: &Outgoing) -> Result<Option<usize>, Fault> {
-        let Some(p2p) = &commons.parts.p2p else { return Ok(None) };
+    /// Sends only a descriptor of the bytes, if the peer can reach them and that is faster than
+    /// copying.
+    fn send_zero_copy(
+        &mut self,
+        resources: &mut LinkResources,
+        outgoing: &Outgoing,
+    ) -> Result<Option<usize>, LinkError> {
+        let Some(p2p) = &resources.transports.p2p else { return Ok(None) };
         let address = outgoing.bytes.start().expose_provenance();
-        // A frame is checked whole before any of it is used.
-        let len = fitting(
+        // With checksums, a frame is checked whole before any of it is used, so it must fit in a
+        // block.
+        let len = fit_granules(
             outgoing.bytes.size(),
-            if self.checks { BLOCK } else { LARGEST_LOAN },
+            if self.has_checksums { BLOCK } else { MAX_ZERO_COPY },
             outgoing.granule,
         );
-        let Outgoing { whole, flow, is_result, .. } = *outgoing;
-        let reads =
-            flow == Flow::Fetched && whole >= MIN_DIRECT_READ_BYTES || !self.mine.has_pool();
-        let results_from =
-            if flow == Flow::Exchange { RESULTS_MAPPED_FROM } else { MIN_DIRECT_READ_BYTES };
-        let maps = reads || !is_result || whole >= results_from;
-        let (carriage, (handle, offset, size)) = if self.access.map
+        let Outgoing { message_size: whole, pattern: flow, is_result, .. } = *outgoing;
+
+        // Reading private memory takes a system call, so it pays only for a large message from a
+        // busy sender. Mapping a shared buffer pays for anything but a small result.
+        let reads = flow == SendPattern::SenderBusy && whole >= MIN_DIRECT_READ_BYTES
+            || !self.mine.has_pool();
+        let min_result =
+            if flow == SendPattern::Exchange { MIN_MAPPED_RESULT } else { MIN_DIRECT_READ_BYTES };
+        let maps = reads || !is_result || whole >= min_result;
+        let (payload_kind, (handle, offset, size)) = if self.access.map
             && maps
-            && let Some(found) =
-                commons.allocations.find(commons.parts.allocations, &p2p.name, address, len)
-        {
+            && let Some(found) = resources.allocations.find(
+                resources.transports.allocations,
+                &p2p.name,
+                address,
+                len,
+            ) {
             self.traffic.mapped += len as u64;
-            (carriage::MAPPED, found)
+            (payload_kind::MAPPED, found)
         } else if self.access.read && reads {
             self.traffic.read += len as u64;
             (
-                carriage::PRIVATE,
-                (p2p.part.export(address, len).into_result().map_err(Fault::new)?, 0, len),
+                payload_kind::PRIVATE,
+                (p2p.inner.export(address, len).into_result().map_err(LinkError::new)?, 0, len),
             )
         } else {
             return Ok(None);
         };
-        self.describe(Loan { offset, handle: handle.0, size });
-        Ok(Some(self.publish(commons, outgoing, carriage, len, None)))
+        self.write_descriptor(ZeroCopyDesc { offset, handle: handle.0, size });
+        Ok(Some(self.publish(resources, outgoing, payload_kind, len, None)))
     }
 
-    /// Copies some of the bytes to a gift, else to the pool or, if they are few or it is empty,
-    /// beside the ring.
+    /// Copies some of the bytes to a recycled buffer, or else to a slice of the pool. If they are
+    /// few, or the pool is empty, it copies them to the side buffer.
     ///
     /// # Safety
     /// The bytes must be valid.
-    unsafe fn stage(&mut self, commons: &mut Commons, outgoing: &Outgoing) -> Option<usize> {
-        let (len, granule) = (outgoing.bytes.size(), outgoing.granule);
-        cpu::claim(self.ring.vacant());
-        let (mut slice, is_large) = (None, len > BUFFERED_BYTES && self.mine.has_pool());
-        let gift = if self.mine.has_pool() { self.gift(commons) } else { None };
-        if is_large && gift.is_none() {
-            self.reclaim(commons);
+    unsafe fn send_copied(
+        &mut self,
+        resources: &mut LinkResources,
+        outgoing: &Outgoing,
+    ) -> Option<usize> {
+        let len = outgoing.bytes.size();
+        let granule = outgoing.granule;
+        cpu::prefetch_for_write(self.ring.next_slot());
+        let mut slice = None;
+        let is_large = len > BUFFERED_BYTES && self.mine.has_pool();
+        let recycled = if self.mine.has_pool() { self.take_recycled(resources) } else { None };
+        if is_large && recycled.is_none() {
+            self.reclaim(resources);
             if self.sender.slices == SLICES_PER_LINK {
                 return None;
             }
-            slice = commons.pool.0.pop();
+            slice = resources.pool.0.pop();
         }
-        let (carriage, place, room) = if let Some(gift) = gift {
-            (carriage::GIFT, gift.turned().0, self.gift_address(gift)?)
+        let (payload_kind, descriptor, room) = if let Some(recycled) = recycled {
+            (payload_kind::RECYCLED, recycled.to_peer_index().0, self.recycled_slice(recycled)?)
         } else if let Some(slice) = slice {
             self.sender.slices += 1;
-            (carriage::POOL, slice.into(), self.mine.slice(slice.into())?)
+            (payload_kind::POOL, slice.into(), self.mine.slice(slice.into())?)
         } else {
-            let len = fitting(len, BUFFERED_BYTES, granule);
+            let len = fit_granules(len, BUFFERED_BYTES, granule);
             let offset = self.sender.side.reserve(len).or_else(|| {
-                self.reclaim(commons);
+                self.reclaim(resources);
                 self.sender.side.reserve(len)
             })?;
-            (carriage::SIDE, offset, self.outbound.side().part(offset, len))
+            (payload_kind::SIDE, offset, self.outbound.side().part(offset, len))
         };
-        let len = fitting(len, room.size(), granule);
+        let len = fit_granules(len, room.size(), granule);
         let source = outgoing.bytes.first(len);
-        // SAFETY: the room was just reserved, and the caller vouches for the source.
+        // SAFETY: the room was just reserved, and the caller guarantees a valid source.
         unsafe {
-            match slice.is_some() && outgoing.flow == Flow::OneWay {
-                true => self.sender.pace.copy(room, source),
+            match slice.is_some() && outgoing.pattern == SendPattern::OneDirection {
+                true => self.sender.tuner.copy(room, source),
                 false => room.copy_from(source),
             }
         }
-        self.describe::<usize>(place);
+        self.write_descriptor::<usize>(descriptor);
         self.traffic.staged += len as u64;
-        Some(self.publish(commons, outgoing, carriage, len, slice))
+        Some(self.publish(resources, outgoing, payload_kind, len, slice))
     }
 
-    /// Where the caller may itself write the next frame, of as many of `len` bytes as fit. It
-    /// must then call [`Self::send_vacancy`] before it sends anything else.
+    /// Reserves a buffer in which the caller itself writes the next frame, with as many of `len`
+    /// bytes as fit. The caller must then call [`Self::commit_send`] before it sends anything else.
     ///
-    /// If it `replaces` the next `len` bytes that it views here, byte for byte, the place may be
-    /// theirs: those lines are about to be in the nearest cache anyway.
-    pub fn vacancy(
+    /// With `overwrites_input`, the caller computes the frame byte for byte from the next `len`
+    /// bytes that it views on this link. The buffer may then be those same bytes, whose lines are
+    /// about to be in the nearest cache anyway.
+    pub fn reserve_send(
         &mut self,
-        commons: &mut Commons,
+        resources: &mut LinkResources,
         len: usize,
         granule: usize,
-        replaces: bool,
+        overwrites_input: bool,
     ) -> Option<RawBuf> {
         // A checksum is of the source, so that it covers the copy too.
-        if self.checks || !self.mine.has_pool() || !self.has_room(commons) {
+        if self.has_checksums || !self.mine.has_pool() || !self.has_room(resources) {
             return None;
         }
-        let viewed = if replaces { self.take_viewed_gift(len) } else { None };
-        let gift = viewed.or_else(|| self.gift(commons))?;
-        self.describe::<usize>(gift.turned().0);
-        Some(self.gift_address(gift)?.first(fitting(len, SLICE, granule)))
+        let viewed = if overwrites_input { self.take_viewed_recycled(len) } else { None };
+        let recycled = viewed.or_else(|| self.take_recycled(resources))?;
+        self.write_descriptor::<usize>(recycled.to_peer_index().0);
+        Some(self.recycled_slice(recycled)?.first(fit_granules(len, SLICE, granule)))
     }
 
-    /// Sends the `len` bytes that were written at the last [`Self::vacancy`].
-    pub fn send_vacancy(&mut self, commons: &mut Commons, label: Label, len: usize) {
+    /// Sends the `len` bytes that were written to the buffer from [`Self::reserve_send`].
+    pub fn commit_send(
+        &mut self,
+        resources: &mut LinkResources,
+        match_info: MatchInfo,
+        len: usize,
+    ) {
         self.traffic.staged += len as u64;
-        let header =
-            Header::new(commons.communicator, self.ring.sent(), label, carriage::GIFT, len);
-        self.post(commons, &header, None);
+        let header = Header::new(
+            resources.communicator,
+            self.ring.sent(),
+            match_info,
+            payload_kind::RECYCLED,
+            len,
+        );
+        self.publish_header(resources, &header, None);
     }
 
-    /// A slice to send for good: the last that was received, or a new one if the pool has plenty.
-    fn gift(&mut self, commons: &mut Commons) -> Option<Gift> {
-        self.gifts.pop().or_else(|| {
-            let can_spare = self.sender.given.len() < GIFTS && commons.pool.0.len() > SLICES / 2;
-            let slice = commons.pool.0.pop_if(|_| can_spare)?;
-            self.sender.given.push(slice);
-            Some(Gift(slice.into()))
+    /// A recycled buffer to send in: the last that was received, or a new one if the pool has
+    /// plenty.
+    fn take_recycled(&mut self, resources: &mut LinkResources) -> Option<RecycledBuf> {
+        self.recycled_bufs.pop().or_else(|| {
+            let can_spare =
+                self.sender.dedicated.len() < MAX_RECYCLED && resources.pool.0.len() > SLICES / 2;
+            let slice = resources.pool.0.pop_if(|_| can_spare)?;
+            self.sender.dedicated.push(slice);
+            Some(RecycledBuf(slice.into()))
         })
     }
 
-    /// Writes, in the next slot, where its payload is.
+    /// Writes in the next slot where its payload is.
     #[inline]
-    fn describe<T: bytemuck::Pod>(&mut self, place: T) {
+    fn write_descriptor<T: bytemuck::Pod>(&mut self, descriptor: T) {
         // SAFETY: the slot was found free.
-        unsafe { self.ring.vacant().payload().write(place) }
+        unsafe { self.ring.next_slot().payload().write(descriptor) }
     }
 
     #[inline(always)]
     fn publish(
         &mut self,
-        commons: &mut Commons,
+        resources: &mut LinkResources,
         outgoing: &Outgoing,
-        carriage: u8,
+        payload_kind: u8,
         len: usize,
         slice: Option<u16>,
     ) -> usize {
         let sent = self.ring.sent();
-        let mut header = Header::new(commons.communicator, sent, outgoing.label, carriage, len);
-        if self.checks {
-            header.carriage |= carriage::CHECKED;
-            self.seal(header, outgoing.bytes.first(len));
+        let mut header =
+            Header::new(resources.communicator, sent, outgoing.match_info, payload_kind, len);
+        if self.has_checksums {
+            header.payload_kind |= payload_kind::CHECKED;
+            self.write_checksum(header, outgoing.bytes.first(len));
         }
-        self.post(commons, &header, slice);
+        self.publish_header(resources, &header, slice);
         len
     }
 
     #[inline(always)]
-    fn post(&mut self, commons: &mut Commons, header: &Header, slice: Option<u16>) {
+    fn publish_header(
+        &mut self,
+        resources: &mut LinkResources,
+        header: &Header,
+        slice: Option<u16>,
+    ) {
         let sent = self.ring.sent();
-        // SAFETY: only this link writes the port, and the slot was found free.
-        unsafe { self.ring.vacant().set_header(header) };
+        // SAFETY: only this link writes the ring, and the slot was found free.
+        unsafe { self.ring.next_slot().set_header(header) };
         self.ring.publish();
-        self.sender.held[sent as usize % SLOTS] = Held { side: self.sender.side.mark(), slice };
-        commons.moves += 1;
+        self.sender.slot_resources[sent as usize % SLOTS] =
+            SlotResources { side: self.sender.side.mark(), slice };
+        resources.progress_count += 1;
         self.theirs.wake();
     }
 
     /// Writes the next frame's checksum, from the payload's `source` and not from a copy.
     #[cold]
-    fn seal(&mut self, header: Header, source: RawBuf) {
+    fn write_checksum(&mut self, header: Header, source: RawBuf) {
         let header = Header { number: 0, ..header };
-        // SAFETY: the caller of `send` vouches for the source, and `send` found the slot free.
+        // SAFETY: the caller of `send` guarantees a valid source, and `send` found the slot free.
         unsafe {
             let checksum = frame::checksum(bytemuck::bytes_of(&header), source.as_slice());
             self.outbound.checksum(self.ring.sent()).write(checksum);

@@ -1,10 +1,10 @@
-//! Why a link can go no further.
+//! The errors that end a link.
 
 use std::fmt::Display;
 
 use oxccl_os::Limit;
 
-/// This rank is at a limit of the system's. That fails the call, where a plugin's error leads to
+/// This rank is at a system limit. That fails the call, whereas a plugin's error falls back to
 /// another transport: a network needs memory and descriptors too, and is far slower.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot {action}: {limit}")]
@@ -15,24 +15,24 @@ pub struct Exhausted {
     pub limit: Limit,
 }
 
-/// Whose fault it is.
+/// Which side an error is on.
 #[derive(Debug)]
-pub enum Cause {
-    /// The link's or the peer's, for this reason.
+pub enum LinkErrorKind {
+    /// The link or the peer failed, for this reason.
     Link(String),
-    /// This rank's.
+    /// This rank ran out of a resource.
     Exhausted(Exhausted),
 }
 
-/// A [`Cause`], boxed so that the result of a link's method fits in registers.
+/// A [`LinkErrorKind`], boxed so that the result of a link's method fits in registers.
 #[derive(Debug)]
-pub struct Fault(pub Box<Cause>);
+pub struct LinkError(pub Box<LinkErrorKind>);
 
-impl Fault {
+impl LinkError {
     /// The link or the peer is at fault.
     #[cold]
     pub fn new(reason: impl Display) -> Self {
-        Self(Box::new(Cause::Link(reason.to_string())))
+        Self(Box::new(LinkErrorKind::Link(reason.to_string())))
     }
 
     /// This rank could not do `action`.
@@ -41,9 +41,12 @@ impl Fault {
         Exhausted { action: action.to_string(), limit }.into()
     }
 
-    /// The peer's letters could not be used.
-    pub fn unreadable_letters() -> Self {
-        Self::new("letters came unreadable, too long or too many")
+    /// The peer's control messages could not be used.
+    pub fn bad_control_message() -> Self {
+        Self::new(
+            "a control message was malformed or over 64 KiB, or more than 256 were waiting. Check \
+             that both ranks run the same build of oxccl",
+        )
     }
 
     /// A frame of `len` bytes that came over `plugin` does not match its checksum.
@@ -56,8 +59,8 @@ impl Fault {
     }
 }
 
-impl From<Exhausted> for Fault {
+impl From<Exhausted> for LinkError {
     fn from(exhausted: Exhausted) -> Self {
-        Self(Box::new(Cause::Exhausted(exhausted)))
+        Self(Box::new(LinkErrorKind::Exhausted(exhausted)))
     }
 }

@@ -1,4 +1,4 @@
-//! What links are made from.
+//! What links are made from: a rank's started transports, and its position in a communicator.
 
 use std::{
     sync::{Arc, atomic::AtomicU64},
@@ -10,60 +10,63 @@ use oxccl_abi::{NetBox, NetProperties, P2pBox, ShmBox};
 
 use crate::Allocations;
 
-/// A started part of a plugin.
-pub struct Part<T> {
-    /// The plugin's name. Two ranks use a part together only if they agree on this.
+/// A started plugin component, with the plugin's name.
+pub struct Named<T> {
+    /// The plugin's name. Two ranks use a component together only if their names are equal.
     pub name: String,
-    /// The part.
-    pub part: T,
+    /// The component.
+    pub inner: T,
 }
 
 /// A started network.
-pub struct NetPart {
+pub struct Network {
     /// The plugin's name.
     pub name: String,
     /// The network.
     pub net: NetBox,
-    /// What it said of itself.
+    /// The properties that the network reported.
     pub properties: NetProperties,
-    /// The equally good adapters that this rank uses, in the network's order. There is at least one.
+    /// The equally good adapters that this rank uses, in the network's order. There is at least
+    /// one.
     pub rails: Vec<usize>,
-    /// How far round `rails` this rank starts, so that those on one host spread over them.
-    pub turn: usize,
+    /// The position in `rails` at which this rank starts, so that the ranks of a host spread over
+    /// the rails.
+    pub first_rail: usize,
     /// A bit for each rail whose failure the user has been told of, in any communicator.
     pub warned: AtomicU64,
 }
 
-impl NetPart {
-    /// The error from its plugin's first panic, after which it is not dialled again.
+impl Network {
+    /// The error from the plugin's first panic, after which the network is not used again.
     pub(crate) fn first_panic(&self) -> Option<RString> {
         self.net.first_panic().into_option()
     }
 }
 
-/// The plugins that a rank's communicators share.
-pub struct Parts {
+/// The started transport plugins, which all of a rank's communicators share.
+pub struct Transports {
     /// Shared memory, unless it is off.
-    pub shm: Option<Part<ShmBox>>,
+    pub shm: Option<Named<ShmBox>>,
     /// Peer access, unless it is off.
-    pub p2p: Option<Part<P2pBox>>,
+    pub p2p: Option<Named<P2pBox>>,
     /// The networks, best first.
-    pub nets: Vec<NetPart>,
+    pub nets: Vec<Network>,
 
     /// The buffers of this process that peers can map.
     pub allocations: &'static Allocations,
     /// Whether every frame has a checksum; the same on every rank.
     pub checksum: bool,
-    /// Tells the user something that they did not ask to hear.
+    /// Prints a warning for the user.
     pub warn: fn(&str),
 }
 
-/// One rank's place in a communicator.
+/// One rank's position in a communicator, and the settings that its links need.
 #[derive(Clone)]
-pub struct Setup {
+pub struct CommInfo {
     /// The communicator's number, the same on all its ranks.
     pub id: u64,
-    /// The communicator that it is made from, if that must still be working for a rank to make it.
+    /// The communicator that this one is made from, if that must still be working for a rank to
+    /// make it.
     pub parent: Option<u64>,
     /// This rank.
     pub rank: usize,
@@ -72,17 +75,17 @@ pub struct Setup {
     /// Whether ranks on one host are expected to share memory; the same on all of them.
     pub shared_memory: bool,
 
-    /// The ranks that share a core on this one's machine.
-    pub own_crowding: f64,
-    /// A secret that all ranks share, with which connections prove themselves.
+    /// How many ranks share a core on this rank's machine.
+    pub own_oversubscription: f64,
+    /// A secret that all ranks share, with which connections authenticate.
     pub key: [u8; 32],
     /// How long a call may go without progress.
     pub timeout: Option<Duration>,
-    /// The plugins.
-    pub parts: Arc<Parts>,
+    /// The transports.
+    pub transports: Arc<Transports>,
 }
 
-impl Setup {
+impl CommInfo {
     /// A value that only holders of the key can compute for these `words` in this communicator.
     pub(crate) fn proof(&self, words: &[u64]) -> blake3::Hash {
         let mut hasher = blake3::Hasher::new_keyed(&self.key);
@@ -91,11 +94,11 @@ impl Setup {
 }
 
 #[cfg(any(fuzzing, test))]
-impl Parts {
-    /// Those of a rank that has no plugins.
+impl Transports {
+    /// The transports of a rank that has no plugins.
     pub(crate) fn bare() -> Arc<Self> {
         static ALLOCATIONS: Allocations = Allocations::new();
-        let parts = Self {
+        let transports = Self {
             shm: None,
             p2p: None,
             nets: Vec::new(),
@@ -103,6 +106,6 @@ impl Parts {
             checksum: false,
             warn: |_| {},
         };
-        Arc::new(parts)
+        Arc::new(transports)
     }
 }

@@ -1,8 +1,9 @@
-//! Notices connections that have died without an error at this end.
+//! Detects connections that have died without an error at this end.
 //!
-//! While a call waits for a link on which nothing moves, the peer is asked for its counts. That has
-//! it poll its own ends, which may show it an error. If it keeps answering that it has sent what has
-//! not come, the connections are dead, or too slow to tell from dead.
+//! While a call waits for a link on which nothing moves, this rank asks the peer for its frame
+//! counts. That makes the peer poll its own connections, which may show it an error. If the peer
+//! keeps answering that it has sent frames that have not arrived, the connections are dead, or too
+//! slow to tell from dead.
 
 use std::{
     mem,
@@ -11,29 +12,29 @@ use std::{
 
 use crate::{Counts, net::NetLink};
 
-/// How long a link stands still before each question.
+/// How long a link makes no progress before each question.
 const ASK_AFTER: Duration = Duration::from_millis(500);
 
-/// How many such answers in a row condemn the connections: if there are other paths, and if not.
-/// Each time doubles them, so that a link which is only slow gets through.
-const ANSWERS: u32 = 3;
-const ANSWERS_ON_THE_LAST_PATH: u32 = 20;
+/// After this many such answers in a row the connections are dropped: if there are other paths, and
+/// if there are none. Each drop doubles the limit, so that a link that is only slow gets through.
+const MAX_BAD_ANSWERS: u32 = 3;
+const MAX_BAD_ANSWERS_ON_LAST_PATH: u32 = 20;
 
 #[derive(Default)]
-pub(super) struct Probe {
+pub(super) struct StallProbe {
     progress: u64,
     frames_sent: u64,
     /// When a call was first seen waiting since the link last moved, or the peer last answered.
     since: Option<Instant>,
     is_asking: bool,
     bad_answers: u32,
-    condemned: u32,
+    times_dropped: u32,
 }
 
-impl Probe {
+impl StallProbe {
     /// Starts afresh, on new connections.
     pub(super) fn reset(&mut self) {
-        *self = Self { condemned: self.condemned, ..Self::default() };
+        *self = Self { times_dropped: self.times_dropped, ..Self::default() };
     }
 
     /// Whether to ask the peer now.
@@ -45,8 +46,8 @@ impl Probe {
             self.progress = link.progress();
         }
         let has_sent = mem::replace(&mut self.frames_sent, link.frames_sent()) != self.frames_sent;
-        // The wait that was noted may be over by now. Timing it would count the program's own time
-        // between two calls as a stall.
+        // The wait that was recorded may be over by now. Timing it would count the program's own
+        // time between two calls as a stall.
         if has_progressed || has_sent {
             self.since = None;
             return false;
@@ -58,8 +59,9 @@ impl Probe {
         self.is_asking
     }
 
-    /// Takes the peer's answer, and returns the position of a rail if it condemns the connections.
-    pub(super) fn hear(
+    /// Handles the peer's answer. Returns the position of the lagging rail if the connections
+    /// should be dropped.
+    pub(super) fn on_answer(
         &mut self,
         link: &mut NetLink,
         peer: Counts,
@@ -69,10 +71,11 @@ impl Probe {
             return None;
         }
         let lagging = link.lagging_rail(peer);
-        (self.since, self.bad_answers) = (None, lagging.map_or(0, |_| self.bad_answers + 1));
-        let patience = if is_last { ANSWERS_ON_THE_LAST_PATH } else { ANSWERS };
-        let rail = lagging.filter(|_| self.bad_answers >= patience << self.condemned.min(8))?;
-        self.condemned += 1;
+        self.since = None;
+        self.bad_answers = lagging.map_or(0, |_| self.bad_answers + 1);
+        let limit = if is_last { MAX_BAD_ANSWERS_ON_LAST_PATH } else { MAX_BAD_ANSWERS };
+        let rail = lagging.filter(|_| self.bad_answers >= limit << self.times_dropped.min(8))?;
+        self.times_dropped += 1;
         Some(rail)
     }
 }

@@ -1,0 +1,74 @@
+//! The resources that the links of one communicator share, and their traffic reports.
+
+use std::sync::Arc;
+
+use crate::{
+    Transports,
+    allocations::AllocationCache,
+    device::DeviceRanges,
+    memory::{BlockPool, SlicePool},
+};
+
+/// The buffers, plugins and flags that all of a communicator's links share.
+pub struct LinkResources {
+    pub(crate) communicator: u32,
+    pub(crate) transports: Arc<Transports>,
+    pub(crate) pool: SlicePool,
+    pub(crate) blocks: BlockPool,
+    pub(crate) allocations: AllocationCache,
+    /// The device memory that the links may be given.
+    pub devices: DeviceRanges,
+    /// The value at which a new link's frame counts start. Tests set it to exercise wrapping.
+    pub initial_count: u64,
+    /// Whether some network link has background work, which no call will poll it for.
+    pub needs_service: bool,
+    /// Whether the engine has rare work to do after this poll, such as making a link.
+    pub needs_slow_path: bool,
+    /// Rises whenever a frame moves, so that a caller can tell whether a poll made progress.
+    pub progress_count: u64,
+}
+
+impl LinkResources {
+    pub(crate) fn new(communicator: u32, transports: Arc<Transports>) -> Self {
+        Self {
+            communicator,
+            transports,
+            pool: SlicePool::default(),
+            blocks: BlockPool::default(),
+            allocations: AllocationCache::default(),
+            devices: DeviceRanges::default(),
+            initial_count: 0,
+            needs_service: false,
+            needs_slow_path: false,
+            progress_count: 0,
+        }
+    }
+}
+
+/// Bytes that a rank has sent to a peer, by how they travelled.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// Copied through shared memory.
+    pub staged: u64,
+    /// Read by the peer straight from this rank's private memory.
+    pub read: u64,
+    /// Accessed by the peer in place, in a shared buffer.
+    pub mapped: u64,
+    /// Sent over a network.
+    pub network: u64,
+    /// The part of `network` that was sent straight from a device's memory.
+    pub device: u64,
+}
+
+/// How a rank is linked to one peer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LinkReport {
+    /// The peer.
+    pub peer: usize,
+    /// The plugin whose memory or network carries the link.
+    pub plugin: String,
+    /// What this rank has sent over the link.
+    pub sent: Traffic,
+}

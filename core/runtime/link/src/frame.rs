@@ -57,7 +57,7 @@ pub enum SendPattern {
     #[default]
     Exchange,
     /// Nothing comes back, and the sender has time to copy.
-    OneDirection,
+    OneWay,
     /// Nothing comes back, and the sender has other work, so the receiver should do the copy.
     SenderBusy,
     /// The sender may abort at any time, so the link must copy the bytes before it returns.

@@ -37,7 +37,7 @@ pub(crate) fn find(ops: &mut [Op], call: &Call<'_>, setup: &CommInfo, protocol: 
         let flow = match op.work {
             Work::Send { to, .. } if call.collective.is_rooted() && !inbound.contains(&to.link) => {
                 if receivers < MIN_DIRECT_READERS {
-                    SendPattern::OneDirection
+                    SendPattern::OneWay
                 } else {
                     SendPattern::SenderBusy
                 }

@@ -157,7 +157,7 @@ fn at(address: usize, len: usize) -> RawBuf {
 }
 
 fn outgoing(address: usize, len: usize) -> Outgoing {
-    Outgoing::new(MatchInfo::default(), at(address, len), SendPattern::OneDirection)
+    Outgoing::new(MatchInfo::default(), at(address, len), SendPattern::OneWay)
 }
 
 /// Passes `len` bytes over the link.

@@ -228,7 +228,7 @@ impl ShmLink {
         let source = outgoing.bytes.first(len);
         // SAFETY: the room was just reserved, and the caller guarantees a valid source.
         unsafe {
-            match slice.is_some() && outgoing.pattern == SendPattern::OneDirection {
+            match slice.is_some() && outgoing.pattern == SendPattern::OneWay {
                 true => self.sender.tuner.copy(room, source),
                 false => room.copy_from(source),
             }

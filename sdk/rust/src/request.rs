@@ -9,12 +9,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use oxccl_engine::Ticket;
+use oxccl_engine::RequestId;
 use oxccl_progress::{CallbackThread, Pending};
 
 use crate::{Communicator, Error, Operation, Result, communicator::Shared};
 
-/// Room for any usual operation. Each thread keeps a few, so that a repeated call allocates nothing.
+/// Room for any usual operation. Each thread keeps a few, so that a repeated call allocates
+/// nothing.
 type Cell = [u128; 16];
 const CELLS_KEPT: usize = 256;
 
@@ -79,7 +80,7 @@ pub struct Request<B> {
 }
 
 enum Progress {
-    Running(Ticket),
+    Running(RequestId),
     Over(Result<()>),
     /// The operation has been taken back.
     Spent,
@@ -189,8 +190,8 @@ impl<B> Request<B> {
         }
     }
 
-    /// Has `callback` given what [`Self::wait`] would return, once the call is over. This returns at
-    /// once, and starts the deadline of a send or receive.
+    /// Has `callback` given what [`Self::wait`] would return, once the call is over. This returns
+    /// at once, and starts the deadline of a send or receive.
     ///
     /// One thread of oxccl's runs all of a process's callbacks, one at a time. A callback may make
     /// calls and wait for them, but must not wait for another callback. Its panic is caught. If the

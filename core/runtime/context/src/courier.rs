@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use oxccl_bootstrap::{ControlChannel, EarlyResponder, Event, EventHandler, Gone, Job};
-use oxccl_engine::Diaries;
+use oxccl_engine::CommRegistry;
 use oxccl_link::{OobChannel, OobEvent};
 
 use crate::RankList;
@@ -66,7 +66,7 @@ impl<F: Fn(OobEvent) -> Option<Vec<u8>> + Send + Sync + 'static> EventHandler fo
 }
 
 /// Answers peers that wait for this rank in a communicator which it has not made yet.
-pub(crate) struct NotYetMade(pub(crate) Arc<Diaries>);
+pub(crate) struct NotYetMade(pub(crate) Arc<CommRegistry>);
 
 impl EarlyResponder for NotYetMade {
     fn respond(

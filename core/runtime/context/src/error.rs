@@ -2,8 +2,8 @@
 
 use std::fmt;
 
+use oxccl_engine::CommError;
 pub use oxccl_engine::ErrorKind;
-use oxccl_engine::Failure;
 
 /// What every fallible call returns.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -44,7 +44,7 @@ impl Error {
 
     #[doc(hidden)]
     #[cold]
-    pub fn from_failure(Failure { kind, rank, text }: Failure) -> Self {
+    pub fn from_failure(CommError { kind, rank, text }: CommError) -> Self {
         oxccl_log::failure(&text);
         Self::new(kind, text).blaming(rank)
     }
@@ -53,7 +53,7 @@ impl Error {
     #[doc(hidden)]
     #[cold]
     #[allow(clippy::boxed_local, reason = "the box is opened off the path of good calls")]
-    pub fn from_call(failure: Box<Failure>) -> Self {
+    pub fn from_call(failure: Box<CommError>) -> Self {
         Self::from_failure(*failure)
     }
 

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use oxccl_bootstrap::{ControlChannel, Job, JoinArgs, Rendezvous};
-use oxccl_engine::{Budget, Diaries, Engine, Mailbox};
+use oxccl_engine::{Budget, CommRegistry, ControlEndpoint, Engine};
 use oxccl_link::{CommInfo, SharedLinksQueue, Transports};
 use oxccl_progress::{Driver, SharedLinksOwner, worker};
 use oxccl_select::Planner;
@@ -62,7 +62,7 @@ pub struct Member {
     pub shared_links: SharedLinksOwner,
     budget: Arc<Budget>,
     tracer: Option<Tracer>,
-    diaries: Arc<Diaries>,
+    diaries: Arc<CommRegistry>,
     _status: ControlChannel,
 }
 
@@ -161,7 +161,7 @@ impl Member {
             None
         };
         channel.open(Arc::new(Letterbox { deliver, list: everyone.clone() }));
-        let diaries = Arc::<Diaries>::default();
+        let diaries = Arc::<CommRegistry>::default();
         job.respond_early(Arc::new(NotYetMade(diaries.clone())));
         Ok(Self {
             _status: status::serve(&job, diaries.clone()),
@@ -207,7 +207,7 @@ impl Member {
             shared_memory: setup.shared_memory,
             ..self.planner.clone()
         };
-        let mailbox = Arc::new(Mailbox::new(&self.diaries, id, ranks.clone()));
+        let mailbox = Arc::new(ControlEndpoint::new(&self.diaries, id, ranks.clone()));
         let post = Post { channel: channel.clone(), job: self.job.clone(), ranks: ranks.clone() };
         let mut engine = Engine::new(setup, planner, Box::new(post), mailbox.clone());
         if recipe.linking == Linking::Shared && self.shared_links.links().is_some() {

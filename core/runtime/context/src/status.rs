@@ -5,7 +5,7 @@
 use std::{collections::BTreeMap, fs, process, sync::Arc, time::Duration};
 
 use oxccl_bootstrap::{Answer, ControlChannel, Directory, Event, EventHandler, Job};
-use oxccl_engine::{Activity, Diaries, ends_of_waits};
+use oxccl_engine::{Activity, CommRegistry, ends_of_waits};
 use oxccl_launchers::parent_process;
 use serde::{Deserialize, Serialize};
 
@@ -163,7 +163,7 @@ fn family(root: Option<u32>) -> Result<Vec<u32>> {
 }
 
 /// Answers for a rank, until the channel is dropped.
-pub(crate) fn serve(job: &Job, diaries: Arc<Diaries>) -> ControlChannel {
+pub(crate) fn serve(job: &Job, diaries: Arc<CommRegistry>) -> ControlChannel {
     if let Some(door) = job.listen_address() {
         oxccl_log::info!(
             INIT | RAS,
@@ -174,7 +174,7 @@ pub(crate) fn serve(job: &Job, diaries: Arc<Diaries>) -> ControlChannel {
     job.open(CHANNEL, Arc::new(Desk(diaries)))
 }
 
-struct Desk(Arc<Diaries>);
+struct Desk(Arc<CommRegistry>);
 
 impl EventHandler for Desk {
     fn deliver(&self, event: Event) -> Option<Vec<u8>> {

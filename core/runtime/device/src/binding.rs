@@ -184,7 +184,7 @@ impl Binding {
         };
         let estate = Arc::new(estate);
         graveyard::register(&estate);
-        engine.take_in(Box::new(Watcher::new(estate.clone())), setup.transports.clone());
+        engine.attach_proxy(Box::new(Watcher::new(estate.clone())), setup.transports.clone());
         let planner = Planner { devices: Some(devices), ..engine.planner().clone() };
         Some(Streams::new((setup, planner), terms, estate, scratch, takes, wake))
     }

@@ -15,7 +15,7 @@ use std::{
 use oxccl_abi::{
     BUFFERED_BYTES, DeviceBox, DeviceMemoryBox, DeviceQueueBox, DeviceStatus, RegionBox,
 };
-use oxccl_engine::Failure;
+use oxccl_engine::CommError;
 use oxccl_link::DeviceRange;
 use oxccl_os::lock;
 use rustix::mm::{MapFlags, ProtFlags};
@@ -254,7 +254,7 @@ impl Estate {
     }
 
     /// The failure for which a stream is held, if one is.
-    pub(crate) fn hold_cause(&self) -> Option<Failure> {
+    pub(crate) fn hold_cause(&self) -> Option<CommError> {
         self.hold.cause(self.has_cut_calls_short())
     }
 

@@ -1,7 +1,8 @@
 //! Keeps a failed call from looking finished.
 //!
-//! A queue that has stopped does not let its stream go on. It waits on one flag, which the host sets
-//! to release the stream or to stop the GPU with an error. This module decides which, and when:
+//! A queue that has stopped does not let its stream go on. It waits on one flag, which the host
+//! sets to release the stream or to stop the GPU with an error. This module decides which, and
+//! when:
 //!
 //! | Event | Effect |
 //! |---|---|
@@ -15,7 +16,7 @@ use std::{
 };
 
 use oxccl_abi::{HOLD_RELEASE, HOLD_TRAP};
-use oxccl_engine::{ErrorKind, Failure};
+use oxccl_engine::{CommError, ErrorKind};
 use oxccl_os::lock;
 
 use crate::flag::Flag;
@@ -48,14 +49,14 @@ pub(crate) struct Hold {
 
 #[derive(Default)]
 struct State {
-    failure: Option<Failure>,
+    failure: Option<CommError>,
     /// The number of the latest release.
     releases: u64,
     /// Whether that release is in force, and when it ends if that is known.
     is_releasing: bool,
     release_ends: Option<Instant>,
-    /// Whether the calls that the failure cut short have been released, or the communicator has been
-    /// dropped. Only the launch of a graph can be held after that.
+    /// Whether the calls that the failure cut short have been released, or the communicator has
+    /// been dropped. Only the launch of a graph can be held after that.
     has_ended: bool,
     /// Whether the program has asked for the failure, and so will release the stream itself.
     is_acknowledged: bool,
@@ -77,7 +78,7 @@ impl Hold {
     }
 
     /// Notes that the communicator has failed or ended, and prints why if that `cuts_calls_short`.
-    pub(crate) fn fail(&self, failure: &Failure, cuts_calls_short: bool) {
+    pub(crate) fn fail(&self, failure: &CommError, cuts_calls_short: bool) {
         let state = &mut *lock(&self.state);
         state.failure = Some(failure.clone());
         if cuts_calls_short && !self.is_own_abort(failure) {
@@ -142,14 +143,15 @@ impl Hold {
         state.is_releasing && state.release_ends.is_none()
     }
 
-    /// The failure, if a release is in force, so that a call which is launched now would not be held.
-    pub(crate) fn released_failure(&self) -> Option<Failure> {
+    /// The failure, if a release is in force, so that a call which is launched now would not be
+    /// held.
+    pub(crate) fn released_failure(&self) -> Option<CommError> {
         let state = lock(&self.state);
         state.failure.clone().filter(|_| state.is_releasing)
     }
 
     /// The failure for which a stream is held, or is about to be if it `cut_calls_short`.
-    pub(crate) fn cause(&self, cut_calls_short: bool) -> Option<Failure> {
+    pub(crate) fn cause(&self, cut_calls_short: bool) -> Option<CommError> {
         let state = lock(&self.state);
         let is_held = self.flag.is_awaited() || cut_calls_short && !state.has_ended;
         state.failure.clone().filter(|_| is_held)
@@ -178,7 +180,7 @@ impl Hold {
         false
     }
 
-    fn is_own_abort(&self, failure: &Failure) -> bool {
+    fn is_own_abort(&self, failure: &CommError) -> bool {
         failure.kind == ErrorKind::Aborted && failure.rank == self.rank
     }
 
@@ -206,7 +208,7 @@ impl Hold {
         }
     }
 
-    fn warn(&self, state: &mut State, failure: &Failure) {
+    fn warn(&self, state: &mut State, failure: &CommError) {
         if std::mem::replace(&mut state.has_warned, true) {
             return;
         }
@@ -231,7 +233,7 @@ impl Hold {
         oxccl_log::warn!(rank, "{event}: {failure}. {effect}");
     }
 
-    fn trap(&self, grace: Duration, failure: &Failure) {
+    fn trap(&self, grace: Duration, failure: &CommError) {
         let rank = self.rank;
         let action = match self.support.traps {
             true => "stopping its GPU with an error",

@@ -5,7 +5,7 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use oxccl_engine::{Parcel, Ports, Ticket, Transfer};
+use oxccl_engine::{ProxyContext, ProxyOp, RequestId, Transfer};
 use oxccl_link::RawBuf;
 
 use crate::{
@@ -23,8 +23,8 @@ struct Trip {
 }
 
 enum Load {
-    Parcel(Parcel),
-    Piece(Ticket),
+    Parcel(ProxyOp),
+    Piece(RequestId),
 }
 
 /// A message that has its slot.
@@ -34,13 +34,13 @@ struct Moving {
     load: Load,
 }
 
-pub(crate) struct Proxy {
+pub(crate) struct ProxyQueues {
     pipe: Pipe,
     trips: VecDeque<Trip>,
     moving: VecDeque<Moving>,
 }
 
-impl Proxy {
+impl ProxyQueues {
     pub(crate) fn new(pipe: Pipe) -> Self {
         Self { pipe, trips: VecDeque::new(), moving: VecDeque::new() }
     }
@@ -60,11 +60,11 @@ impl Proxy {
     }
 
     /// Moves messages along, and returns how many arrived.
-    pub(crate) fn poll(&mut self, ports: &mut Ports<'_>) -> u64 {
+    pub(crate) fn poll(&mut self, ports: &mut ProxyContext<'_>) -> u64 {
         // A link takes the bytes of one parcel at a time.
         while self.moving.back_mut().is_none_or(|last| match &mut last.load {
             // SAFETY: the slot is the proxy's until it raises the flag, and outlasts the links.
-            Load::Parcel(parcel) => unsafe { ports.carry(parcel) },
+            Load::Parcel(parcel) => unsafe { ports.progress(parcel) },
             Load::Piece(_) => true,
         }) && let Some(next) = self.start(ports)
         {
@@ -73,7 +73,7 @@ impl Proxy {
         let mut arrived = 0;
         while let Some(Moving { slot, stamp, .. }) =
             self.moving.pop_front_if(|first| match &first.load {
-                Load::Parcel(parcel) => ports.has_arrived(parcel),
+                Load::Parcel(parcel) => ports.is_complete(parcel),
                 Load::Piece(ticket) => ports.is_over(*ticket),
             })
         {
@@ -84,7 +84,7 @@ impl Proxy {
     }
 
     /// Starts on the next message, if the device is done with its slot.
-    fn start(&mut self, ports: &mut Ports<'_>) -> Option<Moving> {
+    fn start(&mut self, ports: &mut ProxyContext<'_>) -> Option<Moving> {
         let trip = self.trips.front_mut()?;
         let messages = &trip.record.errands[trip.errand].messages;
         let Message { slot, bytes, stamp, cargo } = messages[trip.next];
@@ -96,8 +96,16 @@ impl Proxy {
                 let identity = trip.record.identity.expect("a step is a collective's");
                 let call = (trip.counter / CALL, identity);
                 let progress = Default::default();
-                let parcel =
-                    Parcel { peer, sends, call, step_bytes, position, granule, bytes, progress };
+                let parcel = ProxyOp {
+                    peer,
+                    sends,
+                    call,
+                    step_bytes,
+                    position,
+                    granule,
+                    bytes,
+                    state: progress,
+                };
                 Moving { slot, stamp: stamp.wrapping_add(trip.counter), load: Load::Parcel(parcel) }
             }
             Cargo::Piece(piece) => {

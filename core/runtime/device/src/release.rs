@@ -1,4 +1,5 @@
-//! What the rest of the library does about held streams: waits that a hold cannot block, and releases.
+//! What the rest of the library does about held streams: waits that a hold cannot block, and
+//! releases.
 
 use std::{
     sync::{
@@ -9,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use oxccl_engine::Failure;
+use oxccl_engine::CommError;
 
 use crate::{estate::Estate, watchdog};
 
@@ -57,12 +58,12 @@ pub struct HoldHandle(pub(crate) Weak<Estate>);
 
 impl HoldHandle {
     /// The failure for which a stream is held, if one is.
-    pub fn cause(&self) -> Option<Failure> {
+    pub fn cause(&self) -> Option<CommError> {
         self.0.upgrade()?.hold_cause()
     }
 
     /// The failure, if a call that is launched now would be skipped and not held.
-    pub fn released_failure(&self) -> Option<Failure> {
+    pub fn released_failure(&self) -> Option<CommError> {
         self.0.upgrade()?.hold.released_failure()
     }
 
@@ -97,8 +98,8 @@ impl Release {
 
     /// Waits for the device, and then ends the release.
     ///
-    /// Failed calls may be queued behind a stream that another communicator holds, which the program
-    /// can release only after this returns. The release then ends in the background.
+    /// Failed calls may be queued behind a stream that another communicator holds, which the
+    /// program can release only after this returns. The release then ends in the background.
     pub fn wait(self) -> Result<(), String> {
         let estate = self.estate.clone();
         let is_behind_another = || estate.is_aborted() && watchdog::another_is_held(&estate);

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, mem, sync::Arc};
 use oxccl_abi::{
     Action, Call, DEVICE_SOURCES, DeviceOp, DeviceOperand, Operand, Place, Plan, ReduceOp, Step,
 };
-use oxccl_engine::Job;
+use oxccl_engine::CollArgs;
 use oxccl_link::LinkClass;
 use oxccl_select::{Cached, Description};
 use oxccl_verify::{Channel, StepRound, bursts, messages};
@@ -138,7 +138,7 @@ impl Schedule {
     /// job's own.
     pub(crate) fn lower(
         &self,
-        job: &Job,
+        job: &CollArgs,
         factor: Option<u64>,
         scratch: u64,
         room: usize,
@@ -199,7 +199,7 @@ impl Schedule {
     fn work(
         &self,
         batch: &mut Batch,
-        (job, factor): (&Job, Option<u64>),
+        (job, factor): (&CollArgs, Option<u64>),
         item: StepRound,
         (target, sources): (DeviceOperand, Vec<DeviceOperand>),
         spare: (u64, usize),

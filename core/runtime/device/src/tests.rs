@@ -10,7 +10,7 @@ use oxccl_abi::{
     Call, Collective, DEVICE_SOURCES, DataType, DeviceOp, DeviceOperand, Facts, Host, HostArc,
     LogLevel, Plan, PluginKind, ReduceOp,
 };
-use oxccl_engine::Job;
+use oxccl_engine::CollArgs;
 use oxccl_plan::Builder;
 use oxccl_select::{Chooser, Target};
 use oxccl_verify::{Bits, Channel, Devices, Flaw, Sample, check};
@@ -64,7 +64,8 @@ fn lower(
     };
     let pipes: BTreeMap<Way, Pipe> = schedule::ways(&plan).map(pipe).collect();
     let nowhere = std::ptr::null_mut();
-    let job = Job { call: *call, input: nowhere, output: nowhere, factor: [0; 8], combine: None };
+    let job =
+        CollArgs { call: *call, input: nowhere, output: nowhere, factor: [0; 8], combine: None };
     let schedule = Schedule::new(plan, call, size, String::new(), &pipes);
     let outgoing = pipes.values().filter(|pipe| pipe.way.sends);
     let free = outgoing.flat_map(Pipe::gates).map(|flag| flag.device()).collect();
@@ -94,7 +95,8 @@ fn ends(ranks: &[(Batch, Vec<u64>)]) -> bool {
 }
 
 /// Plans for a call of no elements, in which ranks exchange runs of empty messages. Some runs are
-/// longer than a pipe, and some receives are listed out of turn. The only possible flaw is a deadlock.
+/// longer than a pipe, and some receives are listed out of turn. The only possible flaw is a
+/// deadlock.
 fn random_plans(random: &mut fastrand::Rng, call: &Call<'_>, size: usize) -> Vec<Plan> {
     let mut channels = vec![Vec::new(); size];
     for _ in 0..random.usize(1..8) {

@@ -12,7 +12,7 @@ use std::{
     },
 };
 
-use oxccl_engine::{Awaited, Failure, Guest, Ports, Stalled};
+use oxccl_engine::{AwaitedPeer, CommError, Proxy, ProxyContext, ProxyWait};
 use oxccl_os::lock;
 use oxccl_select::Description;
 
@@ -21,7 +21,7 @@ use crate::{
     flag::{CALL, RAISED},
     ledger::Ledger,
     pipe::{Pipe, Way},
-    proxy::Proxy,
+    proxy::ProxyQueues,
     stage::Stage,
     watchdog,
 };
@@ -29,7 +29,7 @@ use crate::{
 pub(crate) struct Watcher {
     estate: Arc<Estate>,
     /// Those that have work.
-    proxies: BTreeMap<Way, Proxy>,
+    proxies: BTreeMap<Way, ProxyQueues>,
     /// How many messages they have carried.
     carried: u64,
     /// The number of the latest collective that the device began, and what it was.
@@ -38,8 +38,8 @@ pub(crate) struct Watcher {
     replays: u64,
 }
 
-fn awaited(Way { peer, lane, sends }: Way) -> Awaited {
-    Awaited { peer, lane, receives: !sends }
+fn awaited(Way { peer, lane, sends }: Way) -> AwaitedPeer {
+    AwaitedPeer { peer, class: lane, receives: !sends }
 }
 
 impl Watcher {
@@ -52,7 +52,7 @@ impl Watcher {
     }
 
     /// Enters in the rank's history the collectives that have begun since the last look.
-    fn follow(&mut self, ledger: &Ledger, ports: &mut Ports<'_>) {
+    fn follow(&mut self, ledger: &Ledger, ports: &mut ProxyContext<'_>) {
         let current = self.estate.dials.current.value();
         let (sequence, number) = (current / CALL, current % CALL);
         if sequence <= self.latest.0 {
@@ -73,13 +73,15 @@ impl Watcher {
     }
 
     /// Takes on the errands of a call that has rung.
-    fn answer(&mut self, ledger: &Ledger, ports: &mut Ports<'_>) {
+    fn answer(&mut self, ledger: &Ledger, ports: &mut ProxyContext<'_>) {
         let Some(rung) = self.estate.dials.bell.take() else { return };
         let number = rung % CALL;
         if let Some(record) = ledger.get(number) {
             for (index, errand) in record.errands.iter().enumerate() {
-                let proxy =
-                    self.proxies.entry(errand.pipe.way).or_insert_with(|| Proxy::new(errand.pipe));
+                let proxy = self
+                    .proxies
+                    .entry(errand.pipe.way)
+                    .or_insert_with(|| ProxyQueues::new(errand.pipe));
                 proxy.add(record.clone(), index, rung - number);
             }
         }
@@ -96,8 +98,8 @@ impl Watcher {
     }
 }
 
-impl Guest for Watcher {
-    fn poll(&mut self, ports: &mut Ports<'_>) {
+impl Proxy for Watcher {
+    fn poll(&mut self, ports: &mut ProxyContext<'_>) {
         let estate = self.estate.clone();
         let (dials, is_leaving) = (estate.dials, estate.is_leaving.load(Acquire));
         // What these say is over has rung, if it was going to.
@@ -120,13 +122,13 @@ impl Guest for Watcher {
         let pipes = &lock(&estate.books).pipes;
         let is_culprit = |pipe: &&Pipe| pipe.gates().any(|flag| flag.device() == stopped_at);
         if let Some(pipe) = pipes.values().find(is_culprit) {
-            ports.report_foreign(awaited(pipe.way), self.call());
+            ports.report_wrong_message(awaited(pipe.way), self.call());
         } else if self.proxies.is_empty() && !pipes.values().any(|pipe| self.is_undrained(pipe)) {
             estate.is_settled.store(is_leaving, Release);
         }
     }
 
-    fn waiting(&mut self, ports: &mut Ports<'_>) -> Option<Stalled> {
+    fn waiting(&mut self, ports: &mut ProxyContext<'_>) -> Option<ProxyWait> {
         let estate = self.estate.clone();
         let Books { ledger, pipes, .. } = &mut *lock(&estate.books);
         let abandoned = ledger.abandoned();
@@ -136,13 +138,14 @@ impl Guest for Watcher {
         let is_leaving = estate.is_leaving.load(Acquire);
         let holds_up = |pipe: &&Pipe| {
             pipe.gates().any(|flag| flag.is_awaited())
-                || self.proxies.get(&pipe.way).is_some_and(Proxy::is_waiting)
+                || self.proxies.get(&pipe.way).is_some_and(ProxyQueues::is_waiting)
                 || is_leaving && self.is_undrained(pipe)
         };
-        let peers: Vec<Awaited> = pipes.values().filter(holds_up).map(|p| awaited(p.way)).collect();
+        let peers: Vec<AwaitedPeer> =
+            pipes.values().filter(holds_up).map(|p| awaited(p.way)).collect();
         let turns = pipes.values().flat_map(Pipe::gates).map(|flag| flag.turns());
         let moves = turns.fold(self.carried, u64::wrapping_add);
-        (!peers.is_empty()).then_some(Stalled { moves, call: self.call(), peers })
+        (!peers.is_empty()).then_some(ProxyWait { progress_count: moves, call: self.call(), peers })
     }
 
     fn is_busy(&self) -> bool {
@@ -154,7 +157,7 @@ impl Guest for Watcher {
             || is_leaving.load(Acquire) && !is_settled.load(Acquire)
     }
 
-    fn stop(&mut self, failure: &Failure) {
+    fn stop(&mut self, failure: &CommError) {
         self.estate.dials.abort.store(1);
         fence(SeqCst);
         self.estate.hold.fail(failure, self.estate.has_cut_calls_short());

@@ -1,7 +1,7 @@
 //! Decides which of a rank's communicators may have private links, and which may keep their caches.
 //!
-//! The budget never touches an engine. It leaves a request in the engine's mailbox, and the engine
-//! gives up its links or caches when it is next polled.
+//! The budget never touches an engine. It posts a request to the engine's [`ControlEndpoint`], and
+//! the engine gives up its links or caches when it is next polled.
 
 use std::{
     collections::VecDeque,
@@ -12,13 +12,13 @@ use oxccl_link::Multiplexer;
 use oxccl_os::{check_descriptors, check_memory, lock};
 use rustix::process::{Resource, getrlimit};
 
-use crate::{Mailbox, mail::Prompt};
+use crate::{ControlEndpoint, control::EngineEvent};
 
 /// The most communicators that have private links in place of shared ones.
-const PRIVATE_COMMUNICATORS: usize = 16;
+const MAX_PRIVATE_COMMUNICATORS: usize = 16;
 
-/// Private links to a peer on a network take four descriptors. With one such peer for this many of
-/// the process's descriptors, they take a quarter of them at most.
+/// Private links to a peer on a network take four descriptors. Allowing one such peer for this many
+/// of the process's descriptors keeps them to a quarter at most.
 const DESCRIPTORS_PER_PEER: u64 = 16;
 
 /// What must be free for new private links. They are optional, so they must not be what fails a
@@ -26,35 +26,37 @@ const DESCRIPTORS_PER_PEER: u64 = 16;
 const SPARE_MEMORY: usize = 32 << 20;
 const SPARE_DESCRIPTORS: usize = 16;
 
-/// A communicator loses its private links only if it made no call while shared links sent frames
-/// of this cost, and at most one does in that time. That is several times the cost of making links.
+/// A communicator loses its private links only if it made no call while the shared links sent
+/// frames of this total cost. At most one communicator loses them in that time, which is several
+/// times the cost of making links.
 const IDLE_FOR: u64 = 64 << 20;
 
-/// The most that caches and scratch take, beyond those of busy communicators. Each communicator
-/// counts as at least the second figure, so at most 128 keep theirs.
-const CACHED_BYTES: usize = 16 << 20;
-const LEAST_CHARGE: usize = 128 << 10;
+/// The most memory that caches and scratch take, beyond those of busy communicators. Each
+/// communicator counts as at least `MIN_CHARGE`, so at most 128 keep theirs.
+const MAX_CACHED_BYTES: usize = 16 << 20;
+const MIN_CHARGE: usize = 128 << 10;
 
 /// A communicator that holds part of the budget.
-struct Holder {
+struct BudgetEntry {
     communicator: u64,
-    mailbox: Arc<Mailbox>,
-    /// Its peers on a network that it has private links to, or the bytes of its caches.
+    control: Arc<ControlEndpoint>,
+    /// The number of peers on a network that it has private links to, or the bytes of its caches.
     amount: usize,
-    /// How many calls it had made when last looked at, and the links' total cost when that changed.
+    /// How many calls it had made at the last check. `idle_since` is the links' total cost when
+    /// that number changed.
     calls: u64,
     idle_since: u64,
 }
 
-impl Holder {
-    fn new(communicator: u64, mailbox: &Arc<Mailbox>, amount: usize, now: u64) -> Self {
-        let calls = mailbox.diary.history.calls();
-        Self { communicator, mailbox: mailbox.clone(), amount, calls, idle_since: now }
+impl BudgetEntry {
+    fn new(communicator: u64, control: &Arc<ControlEndpoint>, amount: usize, now: u64) -> Self {
+        let calls = control.recorder.history.calls();
+        Self { communicator, control: control.clone(), amount, calls, idle_since: now }
     }
 
-    /// Whether it has made a call since it was last looked at.
-    fn look(&mut self) -> bool {
-        let calls = self.mailbox.diary.history.calls();
+    /// Whether the communicator has made a call since the last check.
+    fn has_new_calls(&mut self) -> bool {
+        let calls = self.control.recorder.history.calls();
         std::mem::replace(&mut self.calls, calls) != calls
     }
 }
@@ -62,96 +64,96 @@ impl Holder {
 /// A rank's shared links, and its budget for the communicators that use them.
 pub struct Budget {
     pub(crate) links: Arc<dyn Multiplexer>,
-    holders: Mutex<Holders>,
+    entries: Mutex<BudgetEntries>,
 }
 
 impl Budget {
-    /// None of it is spent.
+    /// A budget of which nothing is spent.
     pub fn new(links: Arc<dyn Multiplexer>) -> Self {
-        Self { links, holders: Mutex::default() }
+        Self { links, entries: Mutex::default() }
     }
 
-    pub(crate) fn holders(&self) -> MutexGuard<'_, Holders> {
-        lock(&self.holders)
+    pub(crate) fn entries(&self) -> MutexGuard<'_, BudgetEntries> {
+        lock(&self.entries)
     }
 }
 
 #[derive(Default)]
-pub(crate) struct Holders {
-    private: Vec<Holder>,
+pub(crate) struct BudgetEntries {
+    private: Vec<BudgetEntry>,
     last_eviction: u64,
     /// Least recently seen busy first.
-    cached: VecDeque<Holder>,
+    cached: VecDeque<BudgetEntry>,
 }
 
-impl Holders {
-    /// Whether a communicator can have private links to one more peer. If others stand in its way,
-    /// an idle one is asked to give its links up. `now` is the shared links' total cost.
+impl BudgetEntries {
+    /// Whether a communicator may have private links to one more peer. If the budget is full, an
+    /// idle communicator is asked to give its links up. `now` is the shared links' total cost.
     pub(crate) fn admits(&mut self, communicator: u64, is_on_network: bool, now: u64) -> bool {
-        let is_holder = self.private.iter().any(|holder| holder.communicator == communicator);
-        let network_peers: usize = self.private.iter().map(|holder| holder.amount).sum();
+        let has_entry = self.private.iter().any(|entry| entry.communicator == communicator);
+        let network_peers: usize = self.private.iter().map(|entry| entry.amount).sum();
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        if (is_holder || self.private.len() < PRIVATE_COMMUNICATORS)
+        if (has_entry || self.private.len() < MAX_PRIVATE_COMMUNICATORS)
             && (!is_on_network || (network_peers as u64) < descriptors / DESCRIPTORS_PER_PEER)
         {
             return check_memory(SPARE_MEMORY).and(check_descriptors(SPARE_DESCRIPTORS)).is_ok();
         }
-        for holder in &mut self.private {
-            if holder.look() {
-                holder.idle_since = now;
+        for entry in &mut self.private {
+            if entry.has_new_calls() {
+                entry.idle_since = now;
             }
         }
-        if let Some(idlest) = self.private.iter_mut().min_by_key(|holder| holder.idle_since)
+        if let Some(idlest) = self.private.iter_mut().min_by_key(|entry| entry.idle_since)
             && now >= idlest.idle_since.max(self.last_eviction) + IDLE_FOR
         {
-            // If it cannot give them up, another's turn comes next.
+            // If this communicator cannot give its links up, another is asked next time.
             idlest.idle_since = now;
             self.last_eviction = now;
-            idlest.mailbox.prompt(Prompt::ReleaseLinks);
+            idlest.control.notify(EngineEvent::ReleaseLinks);
         }
         false
     }
 
-    /// Records how many peers on a network a communicator has private links to, or with none that it
+    /// Records how many peers on a network a communicator has private links to. None means that it
     /// has no private links at all.
     pub(crate) fn set_private(
         &mut self,
-        (communicator, mailbox): (u64, &Arc<Mailbox>),
+        (communicator, control): (u64, &Arc<ControlEndpoint>),
         network_peers: Option<usize>,
         now: u64,
     ) {
-        self.private.retain(|holder| holder.communicator != communicator);
-        let holder = network_peers.map(|peers| Holder::new(communicator, mailbox, peers, now));
-        self.private.extend(holder);
+        self.private.retain(|entry| entry.communicator != communicator);
+        let entry = network_peers.map(|peers| BudgetEntry::new(communicator, control, peers, now));
+        self.private.extend(entry);
     }
 
-    /// Records that a communicator's caches take so many `bytes`, and has idle communicators trim
-    /// theirs to make room.
+    /// Records that a communicator's caches take so many `bytes`, and asks idle communicators to
+    /// trim theirs to make room.
     pub(crate) fn set_cached(
         &mut self,
-        (communicator, mailbox): (u64, &Arc<Mailbox>),
+        (communicator, control): (u64, &Arc<ControlEndpoint>),
         bytes: usize,
     ) {
-        self.cached.retain(|holder| holder.communicator != communicator);
-        let newest = Holder::new(communicator, mailbox, bytes.max(LEAST_CHARGE), 0);
+        self.cached.retain(|entry| entry.communicator != communicator);
+        let newest = BudgetEntry::new(communicator, control, bytes.max(MIN_CHARGE), 0);
         let mut total = newest.amount + self.cached.iter().map(|it| it.amount).sum::<usize>();
-        // A holder that has made calls since the last look goes to the back, once.
+        // Second chance: an entry that has made calls since the last check goes to the back, once.
         for _ in 0..self.cached.len() {
-            let Some(mut oldest) = self.cached.pop_front_if(|_| total > CACHED_BYTES) else {
+            let Some(mut oldest) = self.cached.pop_front_if(|_| total > MAX_CACHED_BYTES) else {
                 break;
             };
-            if oldest.look() {
+            if oldest.has_new_calls() {
                 self.cached.push_back(oldest);
             } else {
                 total -= oldest.amount;
-                oldest.mailbox.prompt(Prompt::Trim);
+                oldest.control.notify(EngineEvent::Trim);
             }
         }
         self.cached.push_back(newest);
     }
 
     pub(crate) fn remove(&mut self, communicator: u64) {
-        self.private.retain(|holder| holder.communicator != communicator);
-        self.cached.retain(|holder| holder.communicator != communicator);
+        self.private.retain(|entry| entry.communicator != communicator);
+        self.cached.retain(|entry| entry.communicator != communicator);
     }
 }

@@ -7,30 +7,31 @@ use oxccl_link::{CommInfo, LinkError, Links};
 use oxccl_select::{Choice, PlanError, Planner};
 
 use crate::{
-    Job,
-    cache::Cache,
-    history::{History, Recorder},
-    program::Program,
-    run::{Run, Stop},
+    CollArgs,
+    cache::ScheduleCache,
+    execution::{Execution, StepError},
+    history::{History, HistoryWriter},
+    schedule::Schedule,
 };
 
-/// Why the collectives cannot go on.
+/// Why the collectives cannot continue.
 #[derive(Debug)]
-pub(crate) enum Halt {
-    Run(Stop),
-    /// The call got no program, for this reason.
-    Unplanned(Job, PlanError),
-    /// The call got no scratch.
+pub(crate) enum CollError {
+    Step(StepError),
+    /// No plan could be made for the call.
+    Unplanned(CollArgs, PlanError),
+    /// The call's scratch could not be allocated.
     Unstarted(LinkError),
 }
 
 pub(crate) struct Collectives {
-    /// Jobs that came while another was not complete. Any other goes straight to the run.
-    waiting: VecDeque<Job>,
+    /// Calls that were submitted while another was running. Any other call goes straight to
+    /// `execution`.
+    waiting: VecDeque<CollArgs>,
     pub(crate) planner: Planner,
-    cache: Cache,
-    run: Run,
-    pub(crate) recorder: Recorder,
+    cache: ScheduleCache,
+    execution: Execution,
+    pub(crate) history_writer: HistoryWriter,
     submitted: u64,
     completed: u64,
 }
@@ -40,56 +41,59 @@ impl Collectives {
         Self {
             planner,
             waiting: VecDeque::new(),
-            cache: Cache::default(),
-            run: Run::new(),
-            recorder: Recorder::new(history),
+            cache: ScheduleCache::default(),
+            execution: Execution::new(),
+            history_writer: HistoryWriter::new(history),
             submitted: 0,
             completed: 0,
         }
     }
 
-    /// Has the first call follow call number `origin`.
-    pub(crate) fn count_from(&mut self, origin: u64) {
-        (self.submitted, self.completed, self.run.sequence) = (origin, origin, origin);
+    /// Makes the first call follow call number `initial_count`.
+    pub(crate) fn count_from(&mut self, initial_count: u64) {
+        self.submitted = initial_count;
+        self.completed = initial_count;
+        self.execution.sequence = initial_count;
     }
 
-    /// Queues a job, and returns its number.
+    /// Queues a call, and returns its number.
     #[inline(always)]
-    pub(crate) fn submit(&mut self, job: &Job) -> u64 {
-        // No call takes the job itself, so it is built in its place and not first on the stack.
-        let place = match self.is_busy() {
+    pub(crate) fn submit(&mut self, args: &CollArgs) -> u64 {
+        // Copy straight into the final place, so that the arguments are not first built on the
+        // stack.
+        let slot = match self.is_busy() {
             true => self.queue(),
-            false => &mut self.run.job,
+            false => &mut self.execution.args,
         };
-        *place = *job;
+        *slot = *args;
         self.submitted += 1;
         self.submitted
     }
 
-    /// A place behind the jobs that are waiting.
+    /// Appends a slot to the waiting calls.
     #[inline(never)]
-    fn queue(&mut self) -> &mut Job {
+    fn queue(&mut self) -> &mut CollArgs {
         // With this much room, timing seldom decides whether a call allocates.
         self.waiting.reserve(if self.waiting.capacity() == 0 { 16 } else { 0 });
-        self.waiting.push_back_mut(Job::barrier())
+        self.waiting.push_back_mut(CollArgs::barrier())
     }
 
     /// About how much memory [`Self::trim`] would free.
     pub(crate) fn spare_bytes(&self) -> usize {
         self.cache.bytes()
-            + self.recorder.spare_bytes()
-            + self.run.scratch_bytes()
-            + self.waiting.capacity() * size_of::<Job>()
+            + self.history_writer.spare_bytes()
+            + self.execution.scratch_bytes()
+            + self.waiting.capacity() * size_of::<CollArgs>()
     }
 
-    /// Frees the programs, the scratch and most of the history. Every call must be over.
+    /// Frees the schedules, the scratch and most of the history. Every call must be over.
     pub(crate) fn trim(&mut self, history: &History) {
         assert!(!self.is_busy());
         self.cache.trim();
-        self.recorder.trim(history);
+        self.history_writer.trim(history);
         self.waiting = VecDeque::new();
-        self.run = Run::new();
-        self.run.sequence = self.completed;
+        self.execution = Execution::new();
+        self.execution.sequence = self.completed;
     }
 
     #[inline]
@@ -102,14 +106,15 @@ impl Collectives {
         self.completed < self.submitted
     }
 
-    /// The run and program of the call that is under way.
-    pub(crate) fn running(&self) -> Option<(&Run, &Program)> {
-        self.latest().filter(|_| self.completed < self.run.sequence)
+    /// The execution and schedule of the call that is under way.
+    pub(crate) fn running(&self) -> Option<(&Execution, &Schedule)> {
+        self.latest().filter(|_| self.completed < self.execution.sequence)
     }
 
-    /// The run and program of the latest call, whose counts may be gone once it has an outcome.
-    pub(crate) fn latest(&self) -> Option<(&Run, &Program)> {
-        Some((&self.run, self.cache.current()?))
+    /// The execution and schedule of the latest call, whose counts may be gone once it has an
+    /// outcome.
+    pub(crate) fn latest(&self) -> Option<(&Execution, &Schedule)> {
+        Some((&self.execution, self.cache.current()?))
     }
 
     pub(crate) fn latest_choice(&self) -> Option<&Choice> {
@@ -117,45 +122,50 @@ impl Collectives {
     }
 
     /// Makes later calls use `choice`, unless some call is not over.
-    pub(crate) fn impose(&mut self, choice: Option<(Collective, Choice)>) {
+    pub(crate) fn force_choice(&mut self, choice: Option<(Collective, Choice)>) {
         if !self.is_busy() {
-            self.cache = Cache::imposing(choice);
+            self.cache = ScheduleCache::with_forced(choice);
         }
     }
 
+    /// Starts the next call if none is running, and advances the running call.
+    ///
     /// All of a small call's work is inlined here. Each loop that waits for a call inlines
     /// `Engine::poll` instead, so that a poll is one function call.
     #[inline(never)]
     pub(crate) fn poll(
         &mut self,
-        setup: &CommInfo,
+        comm: &CommInfo,
         history: &History,
         links: &mut Links,
-    ) -> Result<(), Box<Halt>> {
-        let program = if self.completed < self.run.sequence {
+    ) -> Result<(), Box<CollError>> {
+        let schedule = if self.completed < self.execution.sequence {
             self.cache.current().expect("a running call has a program")
         } else {
+            // Start the next call: find its schedule, and record it for peers that ask.
             if self.waiting.len() as u64 == self.submitted - self.completed {
-                let Some(job) = self.waiting.pop_front() else { return Ok(()) };
-                self.run.job = job;
+                let Some(args) = self.waiting.pop_front() else { return Ok(()) };
+                self.execution.args = args;
             }
-            let program = self.cache.select(&self.run.job.call, (setup, &self.planner), links);
-            let program = program.map_err(|why| Halt::Unplanned(self.run.job, why))?;
-            self.run.start(program).map_err(Halt::Unstarted)?;
-            if self.recorder.record(
+            let schedule =
+                self.cache.select(&self.execution.args.call, (comm, &self.planner), links);
+            let schedule =
+                schedule.map_err(|why| CollError::Unplanned(self.execution.args, why))?;
+            self.execution.start(schedule).map_err(CollError::Unstarted)?;
+            if self.history_writer.record(
                 history,
-                self.run.sequence,
-                &program.description,
-                program.signature,
+                self.execution.sequence,
+                &schedule.description,
+                schedule.signature,
             ) {
                 links.resources.needs_slow_path = true;
             }
             links.replenish_pool();
             links.resources.progress_count += 1;
-            program
+            schedule
         };
-        self.run.poll(program, links).map_err(Halt::Run)?;
-        if self.run.is_complete() {
+        self.execution.poll(schedule, links).map_err(CollError::Step)?;
+        if self.execution.is_complete() {
             self.completed += 1;
             history.finish(self.completed);
         }

@@ -21,31 +21,35 @@ const RUNS_KEPT: usize = 1024;
 const FEW_RUNS: usize = 16;
 const TRANSFERS_KEPT: usize = 8;
 
-/// Stands for calls that began and ended while nobody was looking.
+/// A placeholder for a device's calls that began and ended between two polls.
 const UNSEEN: Description = Description([u64::MAX; 4]);
 
 #[derive(Debug, Default)]
-struct Entry {
-    /// Its position in the ring's life, from 1, or 0 while it is being written.
+struct RingEntry {
+    /// The entry's position among all that were pushed, from 1, or 0 while it is being written.
     position: AtomicU64,
     words: [AtomicU64; 5],
 }
 
-/// The latest entries, a power of two of them. One thread at a time pushes them.
+/// The latest entries, a power of two of them, each protected as in a seqlock. One thread at a time
+/// pushes.
 #[derive(Debug)]
-struct Ring {
+struct SeqlockRing {
     pushed: AtomicU64,
-    entries: Box<[Entry]>,
+    entries: Box<[RingEntry]>,
 }
 
-impl Ring {
+impl SeqlockRing {
     fn new(len: usize) -> Self {
         debug_assert!(len.is_power_of_two());
-        Self { pushed: AtomicU64::new(0), entries: (0..len).map(|_| Entry::default()).collect() }
+        Self {
+            pushed: AtomicU64::new(0),
+            entries: (0..len).map(|_| RingEntry::default()).collect(),
+        }
     }
 
     #[inline]
-    fn entry(&self, position: u64) -> &Entry {
+    fn entry(&self, position: u64) -> &RingEntry {
         &self.entries[position as usize & (self.entries.len() - 1)]
     }
 
@@ -53,6 +57,8 @@ impl Ring {
     fn push(&self, words: [u64; 5]) {
         let position = self.pushed.load(Relaxed) + 1;
         let entry = self.entry(position);
+
+        // Mark the entry as invalid before its words change, and as valid only after they have.
         entry.position.store(0, Relaxed);
         fence(Release);
         entry.words.iter().zip(words).for_each(|(word, value)| word.store(value, Relaxed));
@@ -63,6 +69,8 @@ impl Ring {
     fn newest_first(&self) -> impl Iterator<Item = [u64; 5]> {
         (1..=self.pushed.load(Acquire)).rev().map_while(|position| {
             let entry = self.entry(position);
+
+            // The words are intact only if the position is the same before and after they are read.
             let before = entry.position.load(Acquire);
             let words = entry.words.each_ref().map(|word| word.load(Relaxed));
             fence(Acquire);
@@ -71,14 +79,15 @@ impl Ring {
     }
 }
 
-/// Collectives are numbered from 1. A run of like ones takes one entry.
+/// A communicator's latest calls. Collectives are numbered from 1, and a run of identical
+/// collectives takes one entry.
 #[derive(Debug)]
 pub(crate) struct History {
     latest: AtomicU64,
     finished: AtomicU64,
-    /// Only readers, and a [`Recorder`] that changes the ring's size, take the lock.
-    runs: Mutex<Arc<Ring>>,
-    transfers: Ring,
+    /// Only readers, and a [`HistoryWriter`] that changes the ring's size, take the lock.
+    runs: Mutex<Arc<SeqlockRing>>,
+    transfers: SeqlockRing,
 }
 
 impl Default for History {
@@ -86,28 +95,28 @@ impl Default for History {
         Self {
             latest: AtomicU64::new(0),
             finished: AtomicU64::new(0),
-            runs: Mutex::new(Arc::new(Ring::new(FEW_RUNS))),
-            transfers: Ring::new(TRANSFERS_KEPT),
+            runs: Mutex::new(Arc::new(SeqlockRing::new(FEW_RUNS))),
+            transfers: SeqlockRing::new(TRANSFERS_KEPT),
         }
     }
 }
 
 /// Writes the collectives of one [`History`], which each of its methods must be given.
-pub(crate) struct Recorder {
-    runs: Arc<Ring>,
-    /// That of the latest call.
+pub(crate) struct HistoryWriter {
+    runs: Arc<SeqlockRing>,
+    /// The signature of the latest call.
     signature: u64,
 }
 
-/// The end of a history: the number of its last call, and its runs, newest first, each behind the
+/// The end of a history: the number of its last call, and its runs, newest first, each with the
 /// number of its first call.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Extract {
+pub(crate) struct RecentCalls {
     pub(crate) latest: u64,
     runs: Vec<(u64, Description)>,
 }
 
-impl Extract {
+impl RecentCalls {
     pub(crate) fn get(&self, sequence: u64) -> Option<Description> {
         find(self.latest, self.runs.iter().copied(), sequence)
     }
@@ -123,12 +132,12 @@ fn find(
         .filter(|&call| call != UNSEEN)
 }
 
-impl Recorder {
+impl HistoryWriter {
     pub(crate) fn new(history: &History) -> Self {
         Self { runs: history.ring().clone(), signature: 0 }
     }
 
-    /// Notes that a collective has begun. Only like calls have the same `signature`. It says
+    /// Records that a collective has begun. Only identical calls have the same `signature`. Returns
     /// whether the history took more memory.
     #[inline]
     pub(crate) fn record(
@@ -163,7 +172,7 @@ impl Recorder {
 
     /// The memory that [`Self::trim`] would free.
     pub(crate) fn spare_bytes(&self) -> usize {
-        (self.runs.entries.len() - FEW_RUNS) * size_of::<Entry>()
+        (self.runs.entries.len() - FEW_RUNS) * size_of::<RingEntry>()
     }
 
     /// Forgets all but the last few runs.
@@ -177,7 +186,7 @@ impl Recorder {
     #[cold]
     fn resize(&mut self, history: &History, len: usize) {
         let kept = Vec::from_iter(self.runs.newest_first().take(FEW_RUNS));
-        self.runs = Arc::new(Ring::new(len));
+        self.runs = Arc::new(SeqlockRing::new(len));
         kept.into_iter().rev().for_each(|run| self.runs.push(run));
         *history.ring() = self.runs.clone();
     }
@@ -216,30 +225,32 @@ impl History {
         find(self.latest(), self.runs().into_iter(), sequence)
     }
 
-    /// Newest first, each behind the number of its first call.
+    /// The runs, newest first, each with the number of its first call.
     fn runs(&self) -> Vec<(u64, Description)> {
         let ring = self.ring().clone();
         ring.newest_first().map(|[first, words @ ..]| (first, Description(words))).collect()
     }
 
-    fn ring(&self) -> MutexGuard<'_, Arc<Ring>> {
+    fn ring(&self) -> MutexGuard<'_, Arc<SeqlockRing>> {
         lock(&self.runs)
     }
 
     /// The calls that a peer may yet find to differ from its own: those since the last in which
     /// this rank heard from all.
-    pub(crate) fn unconfirmed(&self) -> Extract {
-        let (latest, mut runs) = (self.latest(), Vec::new());
+    pub(crate) fn unconfirmed(&self) -> RecentCalls {
+        let latest = self.latest();
+        let mut runs = Vec::new();
         for run in self.runs() {
             runs.push(run);
             if !run.1.collective().is_rooted() {
                 break;
             }
         }
-        Extract { latest, runs }
+        RecentCalls { latest, runs }
     }
 
-    /// The last few calls of every kind, oldest first. A peer is named by what `peer` makes of it.
+    /// The last few calls of every kind, oldest first. `peer` maps each peer's rank to the rank
+    /// that is shown.
     pub(crate) fn recent(&self, peer: impl Fn(usize) -> usize) -> Vec<String> {
         let latest = self.latest();
         let numbers = latest.saturating_sub(TRANSFERS_KEPT as u64) + 1..=latest;
@@ -269,17 +280,18 @@ mod tests {
 
     fn history_of(calls: impl IntoIterator<Item = Description>) -> History {
         let history = History::default();
-        let mut recorder = Recorder::new(&history);
+        let mut writer = HistoryWriter::new(&history);
         for (number, call) in (1..).zip(calls) {
-            recorder.record(&history, number, &call, call.signature());
+            writer.record(&history, number, &call, call.signature());
         }
         history
     }
 
     #[test]
-    fn runs_of_like_calls_are_kept_until_newer_ones_take_their_place() {
+    fn runs_of_identical_calls_are_kept_until_newer_ones_replace_them() {
         let call = |number: u64| describe(Collective::BROADCAST, number.div_ceil(3));
-        let (history, last) = (history_of((1..=6000).map(call)), 6000);
+        let history = history_of((1..=6000).map(call));
+        let last = 6000;
         let oldest = last + 1 - 3 * RUNS_KEPT as u64;
         for number in [0, 1, oldest - 1, oldest, oldest + 1, oldest + 3, last - 3, last, last + 1] {
             let expected = (oldest..=last).contains(&number).then(|| call(number));
@@ -291,12 +303,12 @@ mod tests {
     fn a_trimmed_history_keeps_its_last_runs_and_grows_again() {
         let call = |number: u64| describe(Collective::BROADCAST, number);
         let history = History::default();
-        let mut recorder = Recorder::new(&history);
+        let mut writer = HistoryWriter::new(&history);
         for number in 1..=200 {
-            recorder.record(&history, number, &call(number), call(number).signature());
+            writer.record(&history, number, &call(number), call(number).signature());
             if number == 100 {
-                recorder.trim(&history);
-                assert_eq!(recorder.spare_bytes(), 0);
+                writer.trim(&history);
+                assert_eq!(writer.spare_bytes(), 0);
             }
         }
         let expected = [None, Some(call(85)), Some(call(200))];
@@ -305,9 +317,10 @@ mod tests {
 
     #[test]
     fn calls_that_were_missed_are_not_taken_for_those_around_them() {
-        let (history, call) = (History::default(), describe(Collective::BROADCAST, 1));
-        let mut recorder = Recorder::new(&history);
-        [1, 2, 5].into_iter().for_each(|number| recorder.record_seen(&history, number, &call));
+        let history = History::default();
+        let call = describe(Collective::BROADCAST, 1);
+        let mut writer = HistoryWriter::new(&history);
+        [1, 2, 5].into_iter().for_each(|number| writer.record_seen(&history, number, &call));
         let expected = [Some(call), Some(call), None, None, Some(call)];
         assert_eq!([1, 2, 3, 4, 5].map(|number| history.get(number)), expected);
     }
@@ -315,8 +328,8 @@ mod tests {
     #[test]
     fn calls_before_the_last_without_a_root_are_confirmed() {
         let [all, rooted] = [Collective::ALL_REDUCE, Collective::BROADCAST].map(|c| describe(c, 1));
-        let extract = history_of([rooted, all, rooted, rooted]).unconfirmed();
+        let recent = history_of([rooted, all, rooted, rooted]).unconfirmed();
         let expected = [None, Some(all), Some(rooted), Some(rooted), None];
-        assert_eq!([1, 2, 3, 4, 5].map(|number| extract.get(number)), expected);
+        assert_eq!([1, 2, 3, 4, 5].map(|number| recent.get(number)), expected);
     }
 }

@@ -1,38 +1,47 @@
-//! Runs plans and matches messages on the host, and decides when a wait has become a failure.
+//! Runs collectives and tagged sends and receives on host memory, and decides when a wait has
+//! become a failure.
 //!
-//! An [`Engine`] is one rank of one communicator: a state machine that never waits. Whoever holds
-//! it calls [`Engine::poll`] to move data and [`Engine::tend`], with the time, for everything
-//! slower. It has no sockets, threads or timers of its own: [links](oxccl_link) carry its data, and
-//! its [`Mailbox`] takes the letters by which ranks compare calls.
+//! An [`Engine`] is one rank of one communicator: a state machine that never blocks. Its owner
+//! submits [`CollArgs`] or a [`Transfer`], and gets a [`RequestId`]. The owner then calls
+//! [`Engine::poll`] to move data, and [`Engine::handle_timeouts`], with the time, for everything
+//! slower.
+//!
+//! The engine has no sockets, threads or timers. [Links](oxccl_link) carry its data, and its
+//! [`ControlEndpoint`] receives the control messages by which ranks connect and compare calls.
+//!
+//! A collective passes through four modules: `collectives` queues it, `cache` finds its plan,
+//! `schedule` binds the plan to links, and `execution` runs the steps.
 
+mod args;
 mod budget;
 mod cache;
 mod collectives;
-mod diary;
+mod control;
 mod engine;
-mod failure;
+mod error;
+mod execution;
+mod flight_recorder;
 mod history;
-mod job;
-mod letter;
-mod mail;
+mod messages;
 mod observer;
-mod program;
 mod report;
-mod run;
+mod schedule;
 mod tagged;
 mod transfer;
-mod watch;
+mod watchdog;
 
+pub use args::{CollArgs, Combine, Submission};
 pub use budget::Budget;
-pub use diary::{Activity, Diaries, WORLD, Waiting, ends_of_waits};
-pub use engine::{Awaited, Engine, Guest, Parcel, Passage, Ports, Stalled, Ticket};
-pub use failure::{ErrorKind, Failure};
-pub use job::{Combine, Job, Submission};
-pub use mail::Mailbox;
-pub use observer::{Observer, Sight};
+pub use control::ControlEndpoint;
+pub use engine::{
+    AwaitedPeer, Engine, Proxy, ProxyContext, ProxyOp, ProxyOpState, ProxyWait, RequestId,
+};
+pub use error::{CommError, ErrorKind};
+pub use flight_recorder::{Activity, CommRegistry, WORLD, Waiting, ends_of_waits};
+pub use observer::{Observer, ProfileEvent};
 pub use transfer::{Envelope, TAG_BITS, Transfer};
 #[cfg(any(fuzzing, test))]
-pub use {mail::fuzz_letter, tagged::fuzz_tagged_frame, watch::fuzz_account};
+pub use {control::fuzz_control_message, tagged::fuzz_tagged_frame, watchdog::fuzz_status};
 
 /// Property tests make the same cases each time.
 #[cfg(test)]

@@ -1,14 +1,14 @@
-//! Lets an observer follow a communicator's collectives.
+//! Lets an observer, such as the tracer, follow a communicator's collectives.
 //!
-//! The run knows nothing of this. An observed engine compares where each step stands before and
-//! after a poll, so times are as fine as one pass over the plan.
+//! The execution knows nothing of this. An observed engine compares where each step stands before
+//! and after a poll, so times are as fine as one pass over the plan.
 
 use oxccl_abi::Call;
 use oxccl_link::Links;
 
 use crate::{
-    program::{Op, Program, Work},
-    run::Run,
+    execution::Execution,
+    schedule::{BoundStep, Schedule, StepKind},
 };
 
 /// Follows an engine's collectives, on whichever thread polls it.
@@ -16,18 +16,18 @@ pub trait Observer: Send {
     /// The time, on a clock of the observer's choice.
     fn now(&self) -> i64;
 
-    /// Takes what happened at time `at`. Times never go back.
-    fn see(&mut self, at: i64, sight: Sight<'_>);
+    /// Receives an event that happened at time `at`. Times never go back.
+    fn on_event(&mut self, at: i64, event: ProfileEvent<'_>);
 }
 
-/// What an [`Observer`] sees. A call that fails never ends, nor do the rounds that it was in.
+/// What an [`Observer`] receives. A call that fails never ends, nor do the rounds that it was in.
 #[derive(Debug)]
 #[allow(missing_docs, reason = "each variant's text names its fields")]
-pub enum Sight<'a> {
+pub enum ProfileEvent<'a> {
     /// The communicator's `call` with this `number`, from 1, began to run `algorithm`'s plan.
     CallBegan { number: u64, call: &'a Call<'a>, algorithm: &'a str },
-    /// Nothing but its `peers` holds up this `round` of a `step` any longer. It does this `kind` of
-    /// work on `count` elements.
+    /// This `round` of a `step` now waits only for its `peers`. It does this `kind` of work on
+    /// `count` elements.
     RoundBegan { step: usize, round: usize, kind: &'static str, peers: &'a [usize], count: usize },
     /// This `round` of a `step` is complete.
     RoundEnded { step: usize, round: usize },
@@ -35,80 +35,92 @@ pub enum Sight<'a> {
     CallEnded,
 }
 
-/// An observer, and how much it has been told.
-pub(crate) struct Observed {
+/// An observer, and how much has been reported to it.
+pub(crate) struct ObserverState {
     pub(crate) observer: Box<dyn Observer>,
     /// The number of the latest call that it has seen begin, and whether that has yet to end.
     number: u64,
     is_running: bool,
     /// How many rounds of each step it has seen begin, and end.
-    told: Vec<(usize, usize)>,
+    reported: Vec<(usize, usize)>,
     peers: Vec<usize>,
 }
 
-impl Observed {
+impl ObserverState {
     pub(crate) fn new(observer: Box<dyn Observer>) -> Self {
-        Self { observer, number: 0, is_running: false, told: Vec::new(), peers: Vec::new() }
+        Self { observer, number: 0, is_running: false, reported: Vec::new(), peers: Vec::new() }
     }
 
-    /// Tells what a poll that began at time `before` did to the latest call.
-    pub(crate) fn tell(
+    /// Reports what a poll that began at time `before` did to the latest call.
+    pub(crate) fn report(
         &mut self,
         before: i64,
-        (run, program): (&Run, &Program),
+        (execution, schedule): (&Execution, &Schedule),
         algorithm: &str,
         links: &Links,
     ) {
         let after = self.observer.now();
-        if run.sequence != self.number {
-            (self.number, self.is_running) = (run.sequence, true);
-            self.told.clear();
-            self.told.resize(program.ops.len(), (0, 0));
-            let began = Sight::CallBegan { number: run.sequence, call: run.call(), algorithm };
-            self.observer.see(before, began);
+        if execution.sequence != self.number {
+            self.number = execution.sequence;
+            self.is_running = true;
+            self.reported.clear();
+            self.reported.resize(schedule.steps.len(), (0, 0));
+            let began = ProfileEvent::CallBegan {
+                number: execution.sequence,
+                call: execution.call(),
+                algorithm,
+            };
+            self.observer.on_event(before, began);
         }
         if !self.is_running {
             return;
         }
-        let steps = || (0..program.ops.len()).map(|step| (step, run.progress(program, step)));
+        let steps =
+            || (0..schedule.steps.len()).map(|step| (step, execution.progress(schedule, step)));
         for (step, progress) in steps() {
-            self.begin(before, program, links, step, progress.worked);
+            self.begin(before, schedule, links, step, progress.worked);
         }
         for (step, progress) in steps() {
-            for round in std::mem::replace(&mut self.told[step].1, progress.done)..progress.done {
-                self.observer.see(after, Sight::RoundEnded { step, round });
+            for round in std::mem::replace(&mut self.reported[step].1, progress.done)..progress.done
+            {
+                self.observer.on_event(after, ProfileEvent::RoundEnded { step, round });
             }
         }
         for (step, progress) in steps() {
-            self.begin(after, program, links, step, progress.freed);
+            self.begin(after, schedule, links, step, progress.ready);
         }
-        if run.is_complete() {
+        if execution.is_complete() {
             self.is_running = false;
-            self.observer.see(after, Sight::CallEnded);
+            self.observer.on_event(after, ProfileEvent::CallEnded);
         }
     }
 
-    /// Tells of those of a step's first `rounds` that the observer has not seen begin.
-    fn begin(&mut self, at: i64, program: &Program, links: &Links, step: usize, rounds: usize) {
-        let op = &program.ops[step];
-        for round in self.told[step].0..rounds {
-            self.told[step].0 = round + 1;
+    /// Reports those of a step's first `rounds` that the observer has not seen begin.
+    fn begin(&mut self, at: i64, schedule: &Schedule, links: &Links, step: usize, rounds: usize) {
+        let step_info = &schedule.steps[step];
+        for round in self.reported[step].0..rounds {
+            self.reported[step].0 = round + 1;
             self.peers.clear();
-            self.peers.extend(op.remotes().map(|remote| links.entries[remote.link].peer));
-            let count = (op.count - round * program.chunk).min(program.chunk);
-            let began =
-                Sight::RoundBegan { step, round, kind: kind(op), peers: &self.peers, count };
-            self.observer.see(at, began);
+            self.peers.extend(step_info.remotes().map(|remote| links.entries[remote.link].peer));
+            let count = (step_info.count - round * schedule.chunk).min(schedule.chunk);
+            let began = ProfileEvent::RoundBegan {
+                step,
+                round,
+                kind: kind(step_info),
+                peers: &self.peers,
+                count,
+            };
+            self.observer.on_event(at, began);
         }
     }
 }
 
-fn kind(op: &Op) -> &'static str {
-    match op.work {
-        Work::Send { .. } => "send",
-        Work::Receive { .. } => "receive",
-        Work::Copy { .. } => "copy",
-        Work::Scale { .. } => "scale",
-        Work::Reduce { .. } => "reduce",
+fn kind(step_info: &BoundStep) -> &'static str {
+    match step_info.kind {
+        StepKind::Send { .. } => "send",
+        StepKind::Receive { .. } => "receive",
+        StepKind::Copy { .. } => "copy",
+        StepKind::Scale { .. } => "scale",
+        StepKind::Reduce { .. } => "reduce",
     }
 }

@@ -1,4 +1,4 @@
-//! Sends and receives, and the rules by which hosts and devices alike match them and cut them up.
+//! Sends and receives, and the rules by which hosts and devices alike match and split them.
 
 use oxccl_abi::DataType;
 use oxccl_link::RawBuf;
@@ -25,14 +25,14 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    /// What it must agree on with the other rank's.
+    /// What this transfer must agree on with the other rank's.
     pub fn envelope(&self) -> Envelope {
         let element = u64::from(self.data_type.code()) << 16 | self.element_size as u64 & 0xffff;
         Envelope { signature: self.tag << (64 - TAG_BITS) | element, bytes: self.buffer.size() }
     }
 
-    /// Its pieces of `piece_bytes`, and a last that is shorter or empty. So two messages of different
-    /// lengths differ in some piece.
+    /// Splits the transfer into pieces of `piece_bytes`, and a last piece that is shorter or empty.
+    /// So two messages of different lengths differ in some piece.
     pub fn pieces(self, piece_bytes: usize) -> impl Iterator<Item = Self> {
         (0..=self.buffer.size()).step_by(piece_bytes).map(move |start| {
             let rest = self.buffer.skip(start);

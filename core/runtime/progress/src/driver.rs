@@ -66,7 +66,7 @@ impl Driver {
 
     /// Waits, for the timeout at most, until peers have all that this rank sent, and closes.
     pub fn destroy(&self) {
-        let timeout = self.take().engine.setup().timeout;
+        let timeout = self.take().engine.comm_info().timeout;
         let (start, mut ask_at) = (Instant::now(), Duration::ZERO);
         let mut warning = Some(oxccl_log::warn_after(timeout));
         loop {

@@ -25,7 +25,7 @@ pub(crate) struct Heirloom {
 
 impl Heirloom {
     pub(crate) fn new(engine: Engine) -> Self {
-        let (setup, planner) = (engine.setup().clone(), engine.planner().clone());
+        let (setup, planner) = (engine.comm_info().clone(), engine.planner().clone());
         let own = ManuallyDrop::new(Baton::new(State::new(engine)));
         Self { owner: Process::current(), own, setup, planner, stand_in: OnceLock::new() }
     }
@@ -47,7 +47,7 @@ impl Heirloom {
     #[cold]
     fn stand_in(&self) -> &Baton<State> {
         const WHY: &str = "was forked, and the child cannot use its parent's communicator";
-        let engine = || Engine::stand_in(self.setup.clone(), self.planner.clone(), WHY);
+        let engine = || Engine::poisoned(self.setup.clone(), self.planner.clone(), WHY);
         self.stand_in.get_or_init(|| Box::new(Baton::new(State::new(engine()))))
     }
 }

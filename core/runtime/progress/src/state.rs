@@ -2,12 +2,12 @@
 
 use std::time::Instant;
 
-use oxccl_engine::{Engine, Failure, Ticket};
+use oxccl_engine::{CommError, Engine, RequestId};
 
 use crate::CallbackThread;
 
 /// How a call ended. The failure is boxed, so that success costs one word.
-pub type Outcome = Result<(), Box<Failure>>;
+pub type Outcome = Result<(), Box<CommError>>;
 
 /// An engine, and who is waiting for it.
 pub struct State {
@@ -16,7 +16,7 @@ pub struct State {
     /// How many threads are waiting for calls. While any is, the worker stands back.
     pub(crate) callers: usize,
     /// The calls that end in a callback, in the order that they were given one.
-    callbacks: Vec<(Ticket, CallbackThread, Callback)>,
+    callbacks: Vec<(RequestId, CallbackThread, Callback)>,
 }
 
 type Callback = Box<dyn FnOnce(Outcome) + Send>;
@@ -28,13 +28,13 @@ impl State {
 
     /// Does all that the engine can do without waiting, and says whether anything moved.
     pub fn advance(&mut self, now: Instant) -> bool {
-        let moved = self.engine.poll() | self.engine.tend(now);
+        let moved = self.engine.poll() | self.engine.handle_timeouts(now);
         self.complete_callbacks();
         moved
     }
 
     /// Has `thread` run `callback` with the outcome of a call that nobody else waits for.
-    pub fn on_complete(&mut self, ticket: Ticket, thread: CallbackThread, callback: Callback) {
+    pub fn on_complete(&mut self, ticket: RequestId, thread: CallbackThread, callback: Callback) {
         self.engine.await_call(ticket);
         self.callbacks.push((ticket, thread, callback));
     }

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use oxccl_engine::{Engine, Submission, Ticket};
+use oxccl_engine::{Engine, RequestId, Submission};
 
 use crate::{
     Driver, Outcome,
@@ -45,7 +45,7 @@ impl Next {
 /// aborts the communicator, so the engine never outlasts the loan of a buffer.
 pub struct Pending<'a> {
     driver: &'a Arc<Driver>,
-    ticket: Option<Ticket>,
+    ticket: Option<RequestId>,
     outcome: Option<Outcome>,
 }
 
@@ -60,7 +60,7 @@ impl Drop for Pending<'_> {
 
 impl<'a> Pending<'a> {
     /// Takes over the wait for `ticket`.
-    pub fn new(driver: &'a Arc<Driver>, ticket: Ticket) -> Self {
+    pub fn new(driver: &'a Arc<Driver>, ticket: RequestId) -> Self {
         Self { driver, ticket: Some(ticket), outcome: None }
     }
 
@@ -133,7 +133,7 @@ pub fn wait(calls: &mut [Pending<'_>], progress: Progress<'_>) -> Outcome {
 }
 
 /// Drives the engine of a call that has its buffers for good, until it is over or `limit` passes.
-pub fn wait_for(driver: &Arc<Driver>, ticket: Ticket, limit: Duration) -> Option<Outcome> {
+pub fn wait_for(driver: &Arc<Driver>, ticket: RequestId, limit: Duration) -> Option<Outcome> {
     let (mut calls, start) = ([Pending::new(driver, ticket)], Instant::now());
     wait_while(&mut calls, || if start.elapsed() < limit { Next::MayNap } else { Next::Stop });
     calls[0].outcome.replace(Ok(()))
@@ -163,7 +163,7 @@ fn wait_while(calls: &mut [Pending<'_>], mut next: impl FnMut() -> Next) {
             });
             // An engine whose calls are over is still this thread's to tend, while others wait.
             if !is_over || waiting.is_some() || engine.has_work() {
-                moved |= engine.tend(Instant::now());
+                moved |= engine.handle_timeouts(Instant::now());
             }
             state.complete_callbacks();
             waiting = waiting.or((!is_over).then_some(driver));

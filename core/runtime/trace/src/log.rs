@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use oxccl_abi::Call;
-use oxccl_engine::{Observer, Sight};
+use oxccl_engine::{Observer, ProfileEvent};
 use oxccl_os::lock;
 use serde::{Deserialize, Serialize};
 
@@ -131,12 +131,12 @@ impl Observer for Recorder {
         now()
     }
 
-    fn see(&mut self, at: i64, sight: Sight<'_>) {
+    fn on_event(&mut self, at: i64, sight: ProfileEvent<'_>) {
         match sight {
-            Sight::CallBegan { number, call, algorithm } => {
+            ProfileEvent::CallBegan { number, call, algorithm } => {
                 self.in_call = self.begin(at, 0, || self.describe(number, call, algorithm));
             }
-            Sight::RoundBegan { step, round, kind, peers, count } => {
+            ProfileEvent::RoundBegan { step, round, kind, peers, count } => {
                 let free = self.lanes.iter().position(Option::is_none).unwrap_or(self.lanes.len());
                 let what = || {
                     let peers = peers.iter().take(PEERS_NAMED).map(|&peer| self.ranks[peer]);
@@ -148,14 +148,14 @@ impl Observer for Recorder {
                     self.lanes[free] = Some((step, round));
                 }
             }
-            Sight::RoundEnded { step, round } => {
+            ProfileEvent::RoundEnded { step, round } => {
                 if let Some(lane) = self.lanes.iter().position(|&it| it == Some((step, round))) {
                     self.lanes[lane] = None;
                     self.end(at, lane + 1);
                 }
             }
-            Sight::CallEnded if self.in_call => self.end(at, 0),
-            Sight::CallEnded => {}
+            ProfileEvent::CallEnded if self.in_call => self.end(at, 0),
+            ProfileEvent::CallEnded => {}
         }
     }
 }
@@ -175,11 +175,11 @@ mod tests {
         let call = &Call::new(Collective::REDUCE_SCATTER, DataType::F8E4M3, usize::MAX / 2);
         for _ in 0..calls {
             let round =
-                Sight::RoundBegan { step: 0, round: 0, kind: "send", peers: &[1], count: 1 };
-            recorder.see(now(), Sight::CallBegan { number: u64::MAX, call, algorithm });
-            recorder.see(now(), round);
-            recorder.see(now(), Sight::RoundEnded { step: 0, round: 0 });
-            recorder.see(now(), Sight::CallEnded);
+                ProfileEvent::RoundBegan { step: 0, round: 0, kind: "send", peers: &[1], count: 1 };
+            recorder.on_event(now(), ProfileEvent::CallBegan { number: u64::MAX, call, algorithm });
+            recorder.on_event(now(), round);
+            recorder.on_event(now(), ProfileEvent::RoundEnded { step: 0, round: 0 });
+            recorder.on_event(now(), ProfileEvent::CallEnded);
         }
         log.take()
     }

@@ -88,7 +88,7 @@ impl Communicator {
     pub(crate) fn new(member: Arc<Member>, channel: ControlChannel, recipe: Recipe) -> Self {
         let (id, channel) = (channel.id(), Arc::new(channel));
         let driver = member.open(channel.clone(), &recipe);
-        let rank = driver.take().engine.setup().rank;
+        let rank = driver.take().engine.comm_info().rank;
         let size = recipe.list.ranks.len();
         let shared = Shared {
             driver,
@@ -126,7 +126,7 @@ impl Communicator {
     /// How long a call may go without progress before it fails the communicator, if there is a
     /// limit.
     pub fn timeout(&self) -> Option<Duration> {
-        self.shared.driver.take().engine.setup().timeout
+        self.shared.driver.take().engine.comm_info().timeout
     }
 
     /// Replaces `OXCCL_TIMEOUT` for this rank's calls on this communicator, those under way
@@ -166,7 +166,7 @@ impl Communicator {
     #[cold]
     pub fn exhaust(&self, action: &str, limit: Limit) -> Error {
         let engine = &mut self.shared.driver.take().engine;
-        engine.exhaust(&Exhausted { action: action.into(), limit });
+        engine.fail_exhausted(&Exhausted { action: action.into(), limit });
         Error::from_failure(engine.report_failure().expect("the engine has just failed"))
     }
 
@@ -179,7 +179,7 @@ impl Communicator {
     /// Has one collective run as `oxccl tune` chooses, or with none as the planner does.
     #[doc(hidden)]
     pub fn impose(&self, choice: Option<(Collective, Choice)>) {
-        self.shared.driver.take().engine.impose(choice);
+        self.shared.driver.take().engine.force_choice(choice);
     }
 
     /// How this rank is linked to each peer that it has talked to, and what it has sent.

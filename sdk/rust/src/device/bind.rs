@@ -47,7 +47,7 @@ impl Communicator {
         // A device has adapters and memory of its own, which shared links cannot use.
         let ranks = self.duplicate_with_private_links()?;
         let driver = &ranks.shared.driver;
-        let mut setup = driver.take().engine.setup().clone();
+        let mut setup = driver.take().engine.comm_info().clone();
         setup.transports = parts.unwrap_or(setup.transports);
         let binding = oxccl_device::bind(
             &Ranks(self),

@@ -6,7 +6,7 @@
 use std::{fmt::Display, ptr::NonNull};
 
 use oxccl_abi::{Call, Collective, DataType, ReduceOp, Shape};
-use oxccl_engine::{Combine, Job, Submission, Transfer};
+use oxccl_engine::{CollArgs, Combine, Submission, Transfer};
 use oxccl_link::MAX_REDUCED_ELEMENT;
 use oxccl_reduce::{Isa, Kernel};
 
@@ -114,7 +114,7 @@ impl Arguments<'_> {
             unsafe { &*std::ptr::from_ref(counts) }
         };
         let call = call.with_counts(used(shapes[0], counts[0]), used(shapes[1], counts[1]));
-        Ok(Submission::Collective(Job { call, input, output, factor, combine }))
+        Ok(Submission::Collective(CollArgs { call, input, output, factor, combine }))
     }
 
     /// The size of this rank's block in a call with two buffers, which must both fit it.

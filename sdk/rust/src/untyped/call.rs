@@ -1,7 +1,7 @@
 //! An untyped call, and the checks that its types and buffers need.
 
 use oxccl_abi::{Collective, ReduceOp, Shape};
-use oxccl_engine::{Job, Submission, Transfer};
+use oxccl_engine::{CollArgs, Submission, Transfer};
 use oxccl_link::RawBuf;
 
 use super::{Reduction, Span};
@@ -80,13 +80,13 @@ impl Operation for OnHost<'_> {
 }
 
 impl<'a> Call<'a> {
-    /// What the [`Communicator`](crate::Communicator) method named for `collective` does. Unless the
-    /// methods below say otherwise, it sums and its root is rank 0. Each of them does nothing to a
-    /// call that has no use for it.
+    /// What the [`Communicator`](crate::Communicator) method named for `collective` does. Unless
+    /// the methods below say otherwise, it sums and its root is rank 0. Each of them does nothing
+    /// to a call that has no use for it.
     ///
-    /// As in NCCL, a call is in place if its two buffers are the same, or the smaller is this rank's
-    /// block of the larger. They may not overlap in any other way. A buffer that a rank ignores may
-    /// be empty, but has the call's type.
+    /// As in NCCL, a call is in place if its two buffers are the same, or the smaller is this
+    /// rank's block of the larger. They may not overlap in any other way. A buffer that a rank
+    /// ignores may be empty, but has the call's type.
     #[inline]
     pub fn collective(
         collective: Collective,
@@ -196,7 +196,7 @@ impl<'a> Call<'a> {
 impl<'a> Details<'a> {
     /// It keeps to the rule of [`prepare`] for code that is inlined.
     #[inline(always)]
-    fn prepare(self, rank: usize, size: usize) -> Result<(Job, Touched<'a>)> {
+    fn prepare(self, rank: usize, size: usize) -> Result<(CollArgs, Touched<'a>)> {
         let Self { collective, buffers: [input, output], reduction, root, counts } = self;
         if !Collective::ALL.contains(&collective) {
             return Err(invalid(collective, || "there is no such collective".into()));

@@ -1,12 +1,12 @@
-//! One rank of one communicator.
+//! [`Engine`], the state machine of one rank of one communicator.
 
-mod doubt;
-mod guest;
-mod news;
+mod events;
+mod pending_failure;
 mod pieces;
+mod proxy;
+mod slow_path;
 mod switch;
-mod tend;
-mod upkeep;
+mod timeouts;
 
 use std::{
     collections::BTreeMap,
@@ -17,150 +17,149 @@ use std::{
 use oxccl_link::{ClosedChannel, CommInfo, Connector, LinkContext, LinkReport, OobChannel, encode};
 use oxccl_select::Planner;
 
-use self::{doubt::Doubt, guest::Lodger, pieces::Pieces};
+use self::{pending_failure::PendingFailure, pieces::SplitTransfers, proxy::ProxyState};
 use crate::{
-    Budget, ErrorKind, Failure, Job, Mailbox, Submission, Transfer,
+    Budget, CollArgs, CommError, ControlEndpoint, ErrorKind, Submission, Transfer,
     collectives::Collectives,
-    letter::Letter,
-    observer::{Observed, Observer},
-    tagged::Tagged,
-    watch::{Stall, Watch},
+    messages::EngineMsg,
+    observer::{Observer, ObserverState},
+    tagged::TagMatcher,
+    watchdog::{Stall, Watchdog},
 };
 
-pub use self::guest::{Awaited, Guest, Parcel, Passage, Ports, Stalled};
+pub use self::proxy::{AwaitedPeer, Proxy, ProxyContext, ProxyOp, ProxyOpState, ProxyWait};
 
-/// Stands for a submitted call until its outcome is collected, which must be done once only.
+/// Identifies a submitted call until its outcome is collected, which must be done only once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Ticket(Claim);
+pub struct RequestId(RequestKind);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Claim {
+enum RequestKind {
     Collective(u64),
     Transfer {
         slot: usize,
         link: usize,
     },
-    /// A transfer that was cut up, by its number.
+    /// A transfer that was split into pieces, by its number.
     Pieces(u64),
     /// The communicator had already failed.
-    Refused,
+    AlreadyFailed,
 }
 
-/// One rank of one communicator. No method waits.
+/// The state machine of one rank of one communicator. No method blocks.
 pub struct Engine {
     context: LinkContext,
-    mailbox: Arc<Mailbox>,
+    control: Arc<ControlEndpoint>,
     connector: Connector,
     /// None if every link is private.
     budget: Option<Arc<Budget>>,
     collectives: Collectives,
-    tagged: Tagged,
-    watch: Watch,
-    /// The ranks that have asked about a call which has not begun, each with that call's number.
-    askers: BTreeMap<usize, u64>,
+    tagged: TagMatcher,
+    watchdog: Watchdog,
+    /// The ranks that have asked about a call that has not begun, each with that call's number.
+    status_waiters: BTreeMap<usize, u64>,
     /// Whether the rank's budget has asked for the caches to be freed.
     is_trim_due: bool,
-    /// Counts the frames of collectives, to tell their progress from the engine's.
-    collective_moves: u64,
+    /// Counts the progress of collectives alone, which decides whether a collective has stalled.
+    collective_progress_count: u64,
     collective_stall: Stall,
     /// When the network links are next polled whether or not a call needs them.
     next_service: Option<Instant>,
     /// A failure that is certain, while its cause is being established.
-    doubt: Option<Box<Doubt>>,
-    failure: Option<Failure>,
-    observed: Option<Box<Observed>>,
-    lodger: Option<Box<Lodger>>,
-    pieces: Option<Box<Pieces>>,
+    pending_failure: Option<Box<PendingFailure>>,
+    failure: Option<CommError>,
+    observed: Option<Box<ObserverState>>,
+    proxy_state: Option<Box<ProxyState>>,
+    pieces: Option<Box<SplitTransfers>>,
 }
 
 impl Engine {
-    /// An engine whose `oob` brings its news to `mailbox`. It has no links until calls need
-    /// them.
+    /// An engine whose control events arrive at `control`. It has no links until calls need them.
     pub fn new(
-        setup: CommInfo,
+        comm: CommInfo,
         planner: Planner,
-        courier: Box<dyn OobChannel>,
-        mailbox: Arc<Mailbox>,
+        oob: Box<dyn OobChannel>,
+        control: Arc<ControlEndpoint>,
     ) -> Self {
         Self {
-            context: LinkContext::new(setup, courier, |letter| encode(&Letter::Connect(letter))),
+            context: LinkContext::new(comm, oob, |message| encode(&EngineMsg::Connect(message))),
             connector: Connector::default(),
             budget: None,
-            collectives: Collectives::new(planner, &mailbox.diary.history),
-            mailbox,
-            tagged: Tagged::default(),
-            watch: Watch::default(),
-            askers: BTreeMap::new(),
+            collectives: Collectives::new(planner, &control.recorder.history),
+            control,
+            tagged: TagMatcher::default(),
+            watchdog: Watchdog::default(),
+            status_waiters: BTreeMap::new(),
             is_trim_due: false,
-            collective_moves: 0,
+            collective_progress_count: 0,
             collective_stall: Stall::default(),
             next_service: None,
-            doubt: None,
+            pending_failure: None,
             failure: None,
             observed: None,
-            lodger: None,
+            proxy_state: None,
             pieces: None,
         }
     }
 
-    /// Has a new engine send over the shared links of `budget` until it is busy. `ranks` has each
+    /// Makes a new engine send over the shared links of `budget` until it is busy. `ranks` has each
     /// rank's rank in the job. All ranks of the communicator must do the same.
     pub fn share(&mut self, budget: Arc<Budget>, ranks: Arc<[u32]>) {
         self.context.links.share(budget.links.clone(), self.context.comm.id, ranks);
         self.budget = Some(budget);
     }
 
-    /// An engine that touches nothing and fails every call, as after [`Self::abort`], to stand in
-    /// for one that must not be used.
-    pub fn stand_in(setup: CommInfo, planner: Planner, why: &str) -> Self {
-        let mut engine = Self::new(setup, planner, Box::new(ClosedChannel), Arc::default());
+    /// An engine that touches nothing and fails every call, as after [`Self::abort`]. It replaces
+    /// an engine that must not be used, such as a parent's in a forked child.
+    pub fn poisoned(comm: CommInfo, planner: Planner, why: &str) -> Self {
+        let mut engine = Self::new(comm, planner, Box::new(ClosedChannel), Arc::default());
         engine.abort(why);
         engine
     }
 
-    /// Has `observer` follow the collectives, none of which may have been submitted yet.
+    /// Makes `observer` follow the collectives, none of which may have been submitted yet.
     pub fn observe(&mut self, observer: Box<dyn Observer>) {
-        self.observed = Some(Box::new(Observed::new(observer)));
+        self.observed = Some(Box::new(ObserverState::new(observer)));
     }
 
-    /// Has a new engine count calls, frames and bytes from `initial_count`, so that tests reach
-    /// large counts. All ranks must do the same, and the next multiple of 2^32 be over 64 away if
-    /// any share memory.
+    /// Makes a new engine count calls, frames and bytes from `initial_count`, so that tests reach
+    /// large counts. All ranks must do the same. If any share memory, the next multiple of 2^32
+    /// must be over 64 away.
     #[doc(hidden)]
-    pub fn count_from(&mut self, origin: u64) {
-        self.context.links.resources.initial_count = origin;
-        self.collectives.count_from(origin);
+    pub fn count_from(&mut self, initial_count: u64) {
+        self.context.links.resources.initial_count = initial_count;
+        self.collectives.count_from(initial_count);
     }
 
     /// Queues a collective behind those before it.
     ///
     /// # Safety
-    /// The job's buffers must be as long as its call says, with a count for each rank wherever
-    /// the call needs them, and its root a rank. They, the counts and the operator must stay
-    /// valid, and otherwise unused, until [`Self::outcome`] gives an outcome, the engine fails or
-    /// it is dropped. Any thread that polls may use them.
+    /// The buffers in `args` must be as long as its call says, with a count for each rank wherever
+    /// the call needs them, and its root must be a rank. The buffers, the counts and the operator
+    /// must stay valid, and otherwise unused, until [`Self::outcome`] gives an outcome, the engine
+    /// fails or it is dropped. Any thread that polls may use them.
     #[inline(always)]
-    pub unsafe fn submit(&mut self, job: &Job) -> Ticket {
+    pub unsafe fn submit(&mut self, args: &CollArgs) -> RequestId {
         if self.failure.is_some() {
-            return Ticket(Claim::Refused);
+            return RequestId(RequestKind::AlreadyFailed);
         }
-        Ticket(Claim::Collective(self.collectives.submit(job)))
+        RequestId(RequestKind::Collective(self.collectives.submit(args)))
     }
 
     /// Queues a send or a receive.
     ///
     /// # Safety
     /// As for [`Self::submit`], of the transfer's buffer.
-    pub unsafe fn transfer(&mut self, transfer: &Transfer) -> Ticket {
+    pub unsafe fn transfer(&mut self, transfer: &Transfer) -> RequestId {
         if self.failure.is_some() {
-            return Ticket(Claim::Refused);
+            return RequestId(RequestKind::AlreadyFailed);
         }
-        self.mailbox.diary.history.record_transfer(transfer);
+        self.control.recorder.history.record_transfer(transfer);
         if self.pieces.as_ref().is_some_and(|pieces| pieces.applies_to(transfer.peer)) {
             return self.submit_pieces(transfer);
         }
         let (slot, link) = self.tagged.submit(transfer, &mut self.context.links);
-        Ticket(Claim::Transfer { slot, link })
+        RequestId(RequestKind::Transfer { slot, link })
     }
 
     /// Queues a call of either kind.
@@ -168,86 +167,92 @@ impl Engine {
     /// # Safety
     /// As for [`Self::submit`].
     #[inline(always)]
-    pub unsafe fn accept(&mut self, call: &Submission) -> Ticket {
+    pub unsafe fn accept(&mut self, call: &Submission) -> RequestId {
         // SAFETY: the caller promises that the call's buffers stay valid.
         unsafe {
             match call {
-                Submission::Collective(job) => self.submit(job),
+                Submission::Collective(args) => self.submit(args),
                 Submission::Transfer(transfer) => self.transfer(&{ *transfer }),
             }
         }
     }
 
-    /// Notes that a caller is now waiting for a call. A send or receive has no deadline until
-    /// the first time, since a receive may be posted long before its message is due.
-    pub fn await_call(&mut self, ticket: Ticket) {
-        match (ticket.0, &self.failure) {
-            (Claim::Transfer { slot, link }, None) => self.tagged.await_transfer(slot, link),
-            (Claim::Pieces(number), None) => self.await_pieces(number),
+    /// Records that a caller is now waiting for a call. A send or receive has no deadline until
+    /// then, since a receive may be posted long before its message is due.
+    pub fn await_call(&mut self, request_id: RequestId) {
+        match (request_id.0, &self.failure) {
+            (RequestKind::Transfer { slot, link }, None) => self.tagged.await_transfer(slot, link),
+            (RequestKind::Pieces(number), None) => self.await_pieces(number),
             _ => {}
         }
     }
 
     /// How a call ended, if it has. Its buffers are then free.
     #[inline(always)]
-    pub fn outcome(&mut self, ticket: Ticket) -> Option<Result<(), Failure>> {
-        match ticket.0 {
-            Claim::Collective(number) if number <= self.collectives.completed() => Some(Ok(())),
-            Claim::Collective(_) if self.failure.is_none() => None,
-            _ => self.other_outcome(&ticket.0),
+    pub fn outcome(&mut self, request_id: RequestId) -> Option<Result<(), CommError>> {
+        match request_id.0 {
+            RequestKind::Collective(number) if number <= self.collectives.completed() => {
+                Some(Ok(()))
+            }
+            RequestKind::Collective(_) if self.failure.is_none() => None,
+            _ => self.other_outcome(&request_id.0),
         }
     }
 
-    /// It stands apart so that a collective's caller, which asks at each poll, takes no jump table.
+    /// This is a separate function so that a collective's caller, which asks at each poll, takes no
+    /// jump table.
     #[inline(never)]
-    fn other_outcome(&mut self, claim: &Claim) -> Option<Result<(), Failure>> {
-        match *claim {
-            // A stand-in has no links, and gets the tickets of the engine that it stands in for.
-            Claim::Transfer { slot, link } if link < self.context.links.entries.len() => {
+    fn other_outcome(&mut self, kind: &RequestKind) -> Option<Result<(), CommError>> {
+        match *kind {
+            // A poisoned engine has no links, but gets the request ids of the engine that it
+            // replaces.
+            RequestKind::Transfer { slot, link } if link < self.context.links.entries.len() => {
                 if let Some(outcome) = self.tagged.collect(slot) {
-                    self.watch.end_wait(Some(link), &self.mailbox.diary);
-                    return Some(outcome.map_err(|clash| self.clash(&clash)));
+                    self.watchdog.end_wait(Some(link), &self.control.recorder);
+                    return Some(outcome.map_err(|mismatch| self.mismatch_error(&mismatch)));
                 }
             }
-            Claim::Pieces(number) if self.pieces.is_some() => return self.pieces_outcome(number),
+            RequestKind::Pieces(number) if self.pieces.is_some() => {
+                return self.pieces_outcome(number);
+            }
             _ => {}
         }
         self.report_failure().map(Err)
     }
 
-    /// Moves data as far as it goes without waiting, and says whether any moved.
+    /// Moves data as far as possible without blocking, and returns whether any moved.
     #[inline(always)]
     pub fn poll(&mut self) -> bool {
         if self.observed.is_some() {
             return self.poll_observed();
         }
         let before = self.context.links.resources.progress_count;
-        if self.mailbox.queue.has_events() {
-            self.read_news();
+        if self.control.queue.has_events() {
+            self.handle_events();
         }
-        if self.collectives.is_busy() && self.is_sound() {
+        if self.collectives.is_busy() && self.is_healthy() {
             let before = self.context.links.resources.progress_count;
             let result = self.collectives.poll(
                 &self.context.comm,
-                &self.mailbox.diary.history,
+                &self.control.recorder.history,
                 &mut self.context.links,
             );
-            self.collective_moves += self.context.links.resources.progress_count - before;
-            if let Err(halt) = result {
-                self.halt(*halt);
+            self.collective_progress_count += self.context.links.resources.progress_count - before;
+            if let Err(error) = result {
+                self.handle_coll_error(*error);
             }
         }
-        if self.lodger.is_some() {
-            self.poll_guest();
+        if self.proxy_state.is_some() {
+            self.poll_proxy();
         }
         if self.tagged.is_busy()
-            && self.is_sound()
-            && let Err((link, fault)) = self.tagged.poll(&mut self.context.links)
+            && self.is_healthy()
+            && let Err((link, error)) = self.tagged.poll(&mut self.context.links)
         {
-            self.fault(self.context.links.entries[link].peer, fault);
+            self.link_failed(self.context.links.entries[link].peer, error);
         }
         if self.context.links.resources.needs_slow_path {
-            self.do_upkeep();
+            self.run_slow_path();
         }
         self.context.links.resources.progress_count != before
     }
@@ -256,58 +261,60 @@ impl Engine {
     #[inline(never)]
     fn poll_observed(&mut self) -> bool {
         let mut observed = self.observed.take().expect("the engine is observed");
-        let (before, was_busy) = (observed.observer.now(), self.collectives.is_busy());
+        let before = observed.observer.now();
+        let was_busy = self.collectives.is_busy();
         let moved = self.poll();
-        if let Some((run, program)) = self.collectives.latest().filter(|_| was_busy) {
-            let algorithm = self.planner().chooser.name(&program.choice);
-            observed.tell(before, (run, program), algorithm, &self.context.links);
+        if let Some((run, schedule)) = self.collectives.latest().filter(|_| was_busy) {
+            let algorithm = self.planner().chooser.name(&schedule.choice);
+            observed.report(before, (run, schedule), algorithm, &self.context.links);
         }
         self.observed = Some(observed);
         moved
     }
 
     #[inline]
-    fn is_sound(&self) -> bool {
-        self.failure.is_none() && self.doubt.is_none()
+    fn is_healthy(&self) -> bool {
+        self.failure.is_none() && self.pending_failure.is_none()
     }
 
-    /// Whether somebody must go on polling and tending, even if no caller waits.
+    /// Whether some thread must keep calling `poll` and `handle_timeouts`, even if no caller waits.
     #[inline]
     pub fn has_work(&self) -> bool {
         let calls = self.collectives.is_busy() || self.tagged.is_busy();
-        let upkeep = self.context.links.resources.needs_service
+        let has_background_work = self.context.links.resources.needs_service
             || self.connector.is_connecting()
-            || self.watch.is_calling_roll();
-        self.mailbox.queue.has_events()
-            || self.failure.is_none() && (calls || upkeep || self.doubt.is_some())
-            || self.lodger.is_some() && self.guest_has_work()
+            || self.watchdog.has_status_query();
+        self.control.queue.has_events()
+            || self.failure.is_none()
+                && (calls || has_background_work || self.pending_failure.is_some())
+            || self.proxy_state.is_some() && self.proxy_has_work()
     }
 
-    /// Fails every call, now and later, here and on the other ranks. When it returns, no buffer
-    /// is in use. `why` ends the sentence "rank so-and-so ...".
+    /// Fails every call, now and later, here and on the other ranks. When it returns, no buffer is
+    /// in use. `why` completes a sentence that starts with this rank's name.
     pub fn abort(&mut self, why: &str) {
         let rank = self.context.comm.rank;
         let text = format!("{} {why}", self.context.oob.name(rank));
-        self.fail(Failure { kind: ErrorKind::Aborted, rank, text });
+        self.fail(CommError { kind: ErrorKind::Aborted, rank, text });
         self.report_failure();
     }
 
     /// Why the communicator has failed, if it has.
-    pub fn failure(&self) -> Option<&Failure> {
+    pub fn failure(&self) -> Option<&CommError> {
         self.failure.as_ref()
     }
 
     /// As [`Self::failure`], for a caller that passes the failure on to the program.
-    pub fn report_failure(&mut self) -> Option<Failure> {
+    pub fn report_failure(&mut self) -> Option<CommError> {
         let failure = self.failure.clone()?;
-        self.mailbox.diary.is_failure_known.store(true, SeqCst);
+        self.control.recorder.is_failure_known.store(true, SeqCst);
         Some(failure)
     }
 
-    /// The failure, if the program has been told of it or caused it. A rank makes no communicator
-    /// from this one after that, and says so to peers that wait for it there.
-    pub fn known_failure(&self) -> Option<Failure> {
-        self.mailbox.diary.known_failure()
+    /// The failure, if the program has been told of it or caused it. After that, a rank makes no
+    /// child of this communicator, and tells that to peers that wait for it in such a child.
+    pub fn known_failure(&self) -> Option<CommError> {
+        self.control.recorder.known_failure()
     }
 
     /// Sets how long a call may go without progress, for the calls under way too.
@@ -315,13 +322,13 @@ impl Engine {
         self.context.comm.timeout = timeout;
     }
 
-    /// Lets go of all links and of the courier, without troubling the other ranks.
+    /// Drops all links and the out-of-band channel, without failing the other ranks.
     pub fn close(&mut self) {
         if self.failure.is_none() {
             self.leave_last_calls();
             let rank = self.context.comm.rank;
             let text = format!("rank {rank} destroyed the communicator");
-            self.stop(Failure { kind: ErrorKind::Aborted, rank, text });
+            self.stop(CommError { kind: ErrorKind::Aborted, rank, text });
         }
         self.context.oob = Box::new(ClosedChannel);
     }
@@ -336,42 +343,43 @@ impl Engine {
         Some(self.planner().chooser.name(self.collectives.latest_choice()?))
     }
 
-    /// What the engine was made from.
-    pub fn setup(&self) -> &CommInfo {
+    /// This rank's position in the communicator.
+    pub fn comm_info(&self) -> &CommInfo {
         &self.context.comm
     }
 
-    /// What plans its collectives.
+    /// The planner of this engine's collectives.
     pub fn planner(&self) -> &Planner {
         &self.collectives.planner
     }
 
-    /// Makes later calls of one collective use `choice`, or with none the chooser's, so that it
-    /// can be measured. All ranks must do so between the same two calls, with none under way.
-    pub fn impose(&mut self, choice: Option<(oxccl_abi::Collective, oxccl_select::Choice)>) {
-        self.collectives.impose(choice);
+    /// Makes later calls of one collective use `choice`, so that it can be measured. None restores
+    /// the chooser's. All ranks must do this between the same two calls, with no call under way.
+    pub fn force_choice(&mut self, choice: Option<(oxccl_abi::Collective, oxccl_select::Choice)>) {
+        self.collectives.force_choice(choice);
     }
 
     /// Fails, and tells the other ranks why.
     #[cold]
-    fn fail(&mut self, failure: Failure) {
+    fn fail(&mut self, failure: CommError) {
         if self.failure.is_none() {
-            let failure = failure.abridged();
+            let failure = failure.truncated();
             self.context.oob.announce(encode(&failure));
-            self.mailbox.diary.note_announced();
+            self.control.recorder.note_announced();
             self.stop(failure);
         }
     }
 
-    fn stop(&mut self, failure: Failure) {
+    /// Fails on this rank alone, and releases everything that could touch a user's buffer.
+    fn stop(&mut self, failure: CommError) {
         self.connector.close();
         self.context.links.close();
-        self.budget.take().inspect(|budget| budget.holders().remove(self.context.comm.id));
+        self.budget.take().inspect(|budget| budget.entries().remove(self.context.comm.id));
         self.tagged.close();
-        self.doubt = None;
-        self.mailbox.diary.note_failure(&failure);
+        self.pending_failure = None;
+        self.control.recorder.note_failure(&failure);
         self.failure = Some(failure);
-        self.stop_guest();
+        self.stop_proxy();
     }
 }
 

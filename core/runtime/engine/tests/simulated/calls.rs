@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use oxccl_abi::{Call, Collective, DataType};
-use oxccl_engine::{Engine, Job, Ticket, Transfer};
+use oxccl_engine::{CollArgs, Engine, RequestId, Transfer};
 use oxccl_link::RawBuf;
 
 /// What a buffer is filled with once its call is over.
@@ -10,7 +10,7 @@ const SPENT: u32 = 0xdead_dead;
 
 /// A call that is under way, with its buffers.
 pub(crate) struct Running {
-    pub(crate) ticket: Ticket,
+    pub(crate) request_id: RequestId,
     input: Vec<u32>,
     output: Vec<u32>,
     expected: Vec<u32>,
@@ -19,7 +19,8 @@ pub(crate) struct Running {
 impl Running {
     /// Checks the result, if there is one, and then reuses the buffers as a caller may.
     pub(crate) fn finish(&mut self, has_result: bool) {
-        let wrong = || self.output.iter().zip(&self.expected).position(|(got, due)| got != due);
+        let wrong =
+            || self.output.iter().zip(&self.expected).position(|(got, expected)| got != expected);
         assert!(!has_result || self.output == self.expected, "element {:?} is wrong", wrong());
         self.input.fill(SPENT);
         self.output.fill(SPENT);
@@ -95,17 +96,19 @@ impl Step {
     /// # Safety
     /// Each result must be kept until its call has ended, or the engine has.
     pub(crate) unsafe fn submit(&self, engine: &mut Engine) -> Vec<Running> {
-        let (rank, size) = (engine.setup().rank, engine.setup().hosts.len());
+        let rank = engine.comm_info().rank;
+        let size = engine.comm_info().hosts.len();
         let mut running = Vec::new();
         if let Some(call) = self.collective {
             let (len, expected) = self.model(&call, rank, size);
             let input: Vec<u32> = self.data(rank, 0, len).collect();
             let mut output = vec![0; expected.len()];
-            let (from, to) = (input.as_ptr().cast(), output.as_mut_ptr().cast());
-            let job = Job { call, input: from, output: to, factor: [0; 8], combine: None };
+            let from = input.as_ptr().cast();
+            let to = output.as_mut_ptr().cast();
+            let args = CollArgs { call, input: from, output: to, factor: [0; 8], combine: None };
             // SAFETY: the buffers fit the call, and the caller keeps them.
-            let ticket = unsafe { engine.submit(&job) };
-            running.push(Running { ticket, input, output, expected });
+            let request_id = unsafe { engine.submit(&args) };
+            running.push(Running { request_id, input, output, expected });
         }
         let tags = 0..self.messages.len();
         for (sends, tag) in
@@ -119,12 +122,13 @@ impl Step {
                 false => (Vec::new(), vec![0; len], data),
             };
             let address = if sends { input.as_mut_ptr() } else { output.as_mut_ptr() }.cast::<u8>();
-            let (tag, data_type, buffer) =
-                (tag as u64, DataType::U32, RawBuf::new(address, 4 * len));
+            let tag = tag as u64;
+            let data_type = DataType::U32;
+            let buffer = RawBuf::new(address, 4 * len);
             let transfer = Transfer { sends, peer, tag, data_type, element_size: 4, buffer };
-            // SAFETY: as above.
-            let ticket = unsafe { engine.transfer(&transfer) };
-            running.push(Running { ticket, input, output, expected });
+            // SAFETY: the buffer fits the transfer, and the caller keeps it.
+            let request_id = unsafe { engine.transfer(&transfer) };
+            running.push(Running { request_id, input, output, expected });
         }
         running
     }

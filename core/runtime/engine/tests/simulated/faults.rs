@@ -20,7 +20,7 @@ pub(crate) enum Fault {
     /// A rank is stopped for some seconds.
     Stop,
     /// Somebody connects to a listener, and sends junk, hangs up or idles.
-    Stranger,
+    Intruder,
     /// A bit changes on its way; only with checksums on.
     Flip,
     /// All of a rank's rails on every network stop.
@@ -35,7 +35,7 @@ impl Fault {
             18..23 => Self::CutRail,
             23..26 => Self::CutNetwork,
             26..30 => Self::Stop,
-            30..34 => Self::Stranger,
+            30..34 => Self::Intruder,
             34..37 if checksum => Self::Flip,
             34..37 => Self::Break,
             37 => Self::Isolate,
@@ -49,10 +49,11 @@ impl Fault {
     }
 
     /// Makes it happen to a `victim`, or else to anything. False if nothing is there for it yet.
-    pub(crate) fn strike(self, world: &mut World, rank: usize, victim: &mut Rank) -> bool {
+    pub(crate) fn inject(self, world: &mut World, rank: usize, victim: &mut Rank) -> bool {
         let mut rng = world.rng.fork();
         let mut health = || if rng.bool() { Health::Reset } else { Health::Silent };
-        let (signs, rail) = ([health(), health()], rng.usize(..3));
+        let signs = [health(), health()];
+        let rail = rng.usize(..3);
         let cut = |world: &mut World, is_cut: &dyn Fn(Rail) -> bool| {
             let rails = (0..2).flat_map(|net| (0..3).map(move |rail| (net, rail)));
             world
@@ -74,11 +75,11 @@ impl Fault {
             Self::CutNetwork => cut(world, &|found| found.0 == 0),
             Self::Isolate | Self::Kill => cut(world, &|_| true),
             Self::Stop => victim.stopped_until = world.now + Duration::from_secs(rng.u64(1..30)),
-            Self::Stranger => {
+            Self::Intruder => {
                 let listeners = world.listeners.iter().map(|(&number, found)| (number, found.1));
                 let Some((listener, rail)) = rng.choice(listeners) else { return false };
                 for _ in 0..rng.usize(1..8) {
-                    let pipe = world.dial(None, rail, listener);
+                    let pipe = world.connect(None, rail, listener);
                     let junk = [&32_usize.to_le_bytes()[..], &[7; 40]].concat();
                     let junk = &junk[rng.usize(..2)..rng.usize(1..=48)];
                     let _ = world.write(pipe, 0, &[IoSlice::new(junk)]);

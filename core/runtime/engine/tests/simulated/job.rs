@@ -1,4 +1,4 @@
-//! One schedule, from its seed to the verdict on how it ended.
+//! One scenario, from its seed to the check of how it ended.
 
 use std::{
     cell::{Cell, RefCell},
@@ -21,7 +21,7 @@ use crate::{
     faults::Fault,
     network::{Shared, SimNetwork},
     one_thread::planner,
-    post::Post,
+    oob::SimOob,
     rank::Rank,
 };
 
@@ -41,9 +41,9 @@ oxccl_sdk::plugin!(
 );
 
 #[derive(Clone)]
-struct Nothing;
+struct NoSettings;
 
-impl oxccl_abi::Host for Nothing {
+impl oxccl_abi::Host for NoSettings {
     fn setting(&self, _: RStr<'_>) -> ROption<RString> {
         ROption::RNone
     }
@@ -60,33 +60,36 @@ pub(crate) fn start<T>(
     part: fn(&PluginBox, HostArc) -> oxccl_abi::Outcome<T>,
 ) -> T {
     let plugin = oxccl_loader::Loaded::linked(entry).unwrap().plugin;
-    part(&plugin, HostArc::from_ptr(RArc::new(Nothing), TD_Opaque)).unwrap()
+    part(&plugin, HostArc::from_ptr(RArc::new(NoSettings), TD_Opaque)).unwrap()
 }
 
 #[derive(Debug)]
-pub(crate) struct Schedule {
+pub(crate) struct Scenario {
     pub(crate) rng: Rng,
     pub(crate) hosts: Vec<u32>,
     pub(crate) calls: usize,
     /// The most elements in a block.
     pub(crate) largest: usize,
     /// What counts of calls, frames and bytes start at.
-    pub(crate) origin: u64,
+    pub(crate) initial_count: u64,
     pub(crate) checksum: bool,
     pub(crate) faults: Vec<Fault>,
     /// Whether the engines start on shared links.
     pub(crate) shares_links: bool,
 }
 
-impl Schedule {
+impl Scenario {
     pub(crate) fn of(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let (size, shares, checksum) = (rng.u32(2..=5), rng.u8(..5) == 0, rng.u8(..4) == 0);
+        let size = rng.u32(2..=5);
+        let shares = rng.u8(..5) == 0;
+        let checksum = rng.u8(..4) == 0;
         Self {
             hosts: (0..size).map(|rank| if shares { rank / 2 } else { rank }).collect(),
             calls: rng.usize(1..10),
             largest: [2000, 2000, 40_000, 40_000, 250_000][rng.usize(..5)],
-            origin: [0, (1 << 31) - 2, (1 << 32) - if shares { 70 } else { 2 }][rng.usize(..3)],
+            initial_count: [0, (1 << 31) - 2, (1 << 32) - if shares { 70 } else { 2 }]
+                [rng.usize(..3)],
             checksum,
             faults: (0..rng.usize(..7)).map(|_| Fault::draw(&mut rng, checksum)).collect(),
             shares_links: false,
@@ -94,7 +97,7 @@ impl Schedule {
         }
     }
 
-    /// A schedule on shared links, with enough data that most engines move to private ones and
+    /// A scenario on shared links, with enough data that most engines move to private ones and
     /// back.
     pub(crate) fn sharing(seed: u64) -> Self {
         let plain = Self::of(seed);
@@ -106,24 +109,33 @@ impl Schedule {
     }
 
     /// The plugins of `rank`. `agreed` draws the same for each.
-    fn parts(&mut self, world: &Shared, rank: usize, mut agreed: Rng) -> (Transports, Chooser) {
+    fn transports(
+        &mut self,
+        world: &Shared,
+        rank: usize,
+        mut agreed: Rng,
+    ) -> (Transports, Chooser) {
         static ALLOCATIONS: Allocations = Allocations::new();
         let mut chooser =
             Chooser::new(start(&oxccl_algorithms::ENTRY, PluginBox::algorithms).into());
         let algorithm = agreed.choice(chooser.names()).unwrap().to_owned();
         chooser.limit_algorithms(&algorithm, &[]).unwrap();
         chooser.chunk_bytes = Some([20_000, 200_000, 1 << 20][agreed.usize(..3)]);
-        let (rails, are_uneven) = (agreed.usize(1..=3), agreed.u8(..5) == 0);
+        let rails = agreed.usize(1..=3);
+        let are_uneven = agreed.u8(..5) == 0;
         let rails = if are_uneven { self.rng.usize(1..=3) } else { rails };
         let net = |(number, rails)| {
-            let (one_way, needs_registration) = (agreed.bool(), agreed.bool());
+            let one_way = agreed.bool();
+            let needs_registration = agreed.bool();
             let properties = NetProperties { priority: 0, one_way, needs_registration };
             NEXT.set(Some(SimNetwork { world: world.clone(), rank, number, rails, properties }));
-            let (name, net) = (format!("net{number}"), start(&ENTRY, PluginBox::net));
-            let (rails, warned) = ((0..rails).collect(), Default::default());
+            let name = format!("net{number}");
+            let net = start(&ENTRY, PluginBox::net);
+            let rails = (0..rails).collect();
+            let warned = Default::default();
             Network { name, net, properties, rails, first_rail: rank, warned }
         };
-        let parts = Transports {
+        let transports = Transports {
             shm: Some(Named {
                 name: "shm".into(),
                 inner: start(&oxccl_shm::ENTRY, PluginBox::shm),
@@ -134,68 +146,73 @@ impl Schedule {
             checksum: self.checksum,
             warn: |text| WARNINGS.set(WARNINGS.get() + usize::from(text.contains("carry on"))),
         };
-        (parts, chooser)
+        (transports, chooser)
     }
 }
 
-/// How a schedule went.
+/// How a scenario went.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Story {
+pub(crate) struct RunReport {
     pub(crate) ending: &'static str,
     turns: usize,
     lasted: Duration,
 }
 
-pub(crate) struct Job {
-    schedule: Schedule,
+pub(crate) struct SimJob {
+    scenario: Scenario,
     world: Shared,
     steps: Vec<Step>,
     ranks: Vec<Rank>,
     /// The faults that have happened, each with the rank that it was drawn for.
-    struck: Vec<(Fault, usize)>,
+    injected: Vec<(Fault, usize)>,
 }
 
-impl Job {
-    pub(crate) fn new(mut schedule: Schedule) -> Self {
-        let (world, size) = (Shared::new(schedule.rng.fork()), schedule.hosts.len());
-        let (agreed, largest) = (schedule.rng.fork(), schedule.largest);
-        let steps = (0..schedule.calls).map(|_| Step::new(&mut schedule.rng, size, largest));
+impl SimJob {
+    pub(crate) fn new(mut scenario: Scenario) -> Self {
+        let world = Shared::new(scenario.rng.fork());
+        let size = scenario.hosts.len();
+        let agreed = scenario.rng.fork();
+        let largest = scenario.largest;
+        let steps = (0..scenario.calls).map(|_| Step::new(&mut scenario.rng, size, largest));
         let steps = steps.collect();
         let rank = |rank| {
-            let (parts, chooser) = schedule.parts(&world, rank, agreed.clone());
-            let setup = CommInfo {
+            let (transports, chooser) = scenario.transports(&world, rank, agreed.clone());
+            let comm = CommInfo {
                 id: 1,
                 parent: None,
                 rank,
-                hosts: schedule.hosts.as_slice().into(),
+                hosts: scenario.hosts.as_slice().into(),
                 shared_memory: true,
                 own_oversubscription: 1.0,
                 key: [7; 32],
                 // With no timeout, a wait that nothing else would end shows as a hang.
                 timeout: None,
-                transports: Arc::new(parts),
+                transports: Arc::new(transports),
             };
-            let planner = planner(&setup, Arc::new(chooser));
+            let planner = planner(&comm, Arc::new(chooser));
             Rank::new(
-                (setup, planner),
-                Post::new(&world, rank, size),
-                schedule.origin,
-                schedule.shares_links,
+                (comm, planner),
+                SimOob::new(&world, rank, size),
+                scenario.initial_count,
+                scenario.shares_links,
             )
         };
         let ranks = (0..size).map(rank).collect();
         WARNINGS.set(0);
-        Self { schedule, world, steps, ranks, struck: Vec::new() }
+        Self { scenario, world, steps, ranks, injected: Vec::new() }
     }
 
-    pub(crate) fn run(mut self) -> Story {
-        let (start, size, mut rng) = (Instant::now(), self.ranks.len(), self.schedule.rng.fork());
+    pub(crate) fn run(mut self) -> RunReport {
+        let start = Instant::now();
+        let size = self.ranks.len();
+        let mut rng = self.scenario.rng.fork();
         let odds = [3, 20, 20, 150, 1000][rng.usize(..5)];
-        let (mut turns, mut idle) = (0, 0);
+        let mut turns = 0;
+        let mut idle = 0;
         while self.ranks.iter().any(|rank| rank.engine.is_some()) {
-            let (now, moves) = {
+            let (now, progress_count) = {
                 let world = self.world.lock();
-                (world.now, world.moves)
+                (world.now, world.progress_count)
             };
             assert!(now < HUNG && turns < MOST_TURNS, "it hung at {now:?}: {}", self.describe());
             turns += 1;
@@ -203,31 +220,31 @@ impl Job {
             let mut moved = false;
             if now >= self.ranks[rank].stopped_until {
                 for from in 0..size {
-                    while let Some(news) = self.ranks[from].post.arrived(rank, now) {
-                        self.ranks[rank].hear(from, news);
+                    while let Some(event) = self.ranks[from].oob_sim.arrived(rank, now) {
+                        self.ranks[rank].receive_event(from, event);
                     }
                 }
                 moved = self.ranks[rank].turn(&self.steps, &mut rng, start, now);
             }
-            moved |= self.world.lock().moves != moves;
+            moved |= self.world.lock().progress_count != progress_count;
             if moved && rng.usize(..odds) == 0 {
-                self.strike(rng.usize(..size));
+                self.inject(rng.usize(..size));
             }
             // The longer nothing moves, the faster time passes.
             idle = if moved { 0 } else { idle + 1 };
             self.world.lock().now += Duration::from_micros(10 << (idle / size).min(10));
         }
         let lasted = self.world.lock().now;
-        Story { ending: self.judge(), turns, lasted }
+        RunReport { ending: self.check_outcome(), turns, lasted }
     }
 
-    fn strike(&mut self, rank: usize) {
-        let (Some(&fault), victim) = (self.schedule.faults.last(), &mut self.ranks[rank]) else {
+    fn inject(&mut self, rank: usize) {
+        let (Some(&fault), victim) = (self.scenario.faults.last(), &mut self.ranks[rank]) else {
             return;
         };
-        if victim.engine.is_some() && fault.strike(&mut self.world.lock(), rank, victim) {
-            self.schedule.faults.pop();
-            self.struck.push((fault, rank));
+        if victim.engine.is_some() && fault.inject(&mut self.world.lock(), rank, victim) {
+            self.scenario.faults.pop();
+            self.injected.push((fault, rank));
             if fault == Fault::Kill {
                 victim.end(Some("it was killed"));
             }
@@ -239,24 +256,25 @@ impl Job {
         let ranks: Vec<_> = self.ranks.iter().map(rank).collect();
         format!(
             "after {:?}, (alive, steps, failure) is {ranks:#?} of {:?}",
-            self.struck, self.steps
+            self.injected, self.steps
         )
     }
 
     /// Asserts that nothing went wrong which the faults do not account for.
-    fn judge(&self) -> &'static str {
-        let suffered = |test: fn(Fault) -> bool| self.struck.iter().any(|struck| test(struck.0));
+    fn check_outcome(&self) -> &'static str {
+        let suffered =
+            |test: fn(Fault) -> bool| self.injected.iter().any(|injected| test(injected.0));
         let failures = || self.ranks.iter().filter_map(|rank| rank.failure.as_ref());
         for failure in failures() {
             let names_the_dead = failure.kind == ErrorKind::PeerGone
-                && self.struck.contains(&(Fault::Kill, failure.rank));
+                && self.injected.contains(&(Fault::Kill, failure.rank));
             let is_excused = names_the_dead
                 || suffered(|fault| fault == Fault::Flip) && failure.kind != ErrorKind::Mismatch
                 || suffered(|fault| fault == Fault::Isolate)
                     && failure.kind == ErrorKind::Transport;
             assert!(is_excused, "{failure}: {}", self.describe());
         }
-        let was_harmed = suffered(|fault| !matches!(fault, Fault::Stop | Fault::Stranger));
+        let was_harmed = suffered(|fault| !matches!(fault, Fault::Stop | Fault::Intruder));
         assert!(was_harmed || WARNINGS.get() == 0, "a path was given up: {}", self.describe());
         match failures().next().map(|failure| failure.kind) {
             Some(ErrorKind::PeerGone) => "named a rank that died",

@@ -1,8 +1,8 @@
 //! Runs real engines, over the real stream adapter, on a simulated network and clock.
 //!
 //! A seed decides everything: the ranks, their networks and calls, who runs when, how many bytes
-//! each read and write moves, how long they take, and what goes wrong. `OXCCL_TEST_SEEDS=FIRST..END`
-//! runs other seeds than the usual sample.
+//! each read and write moves, how long they take, and what goes wrong.
+//! `OXCCL_TEST_SEEDS=FIRST..END` runs other seeds than the usual sample.
 
 mod calls;
 mod faults;
@@ -10,14 +10,14 @@ mod job;
 mod lateness;
 mod network;
 mod one_thread;
-mod post;
+mod oob;
 mod rank;
 mod regions;
 mod sums;
 
 use std::{env, ops::Range, panic};
 
-use crate::job::{Job, Schedule};
+use crate::job::{Scenario, SimJob};
 
 fn seeds() -> Range<u64> {
     let Ok(text) = env::var("OXCCL_TEST_SEEDS") else { return 0..300 };
@@ -26,20 +26,21 @@ fn seeds() -> Range<u64> {
 }
 
 #[test]
-fn no_schedule_hangs_or_gives_a_wrong_result() {
-    assert_every_seed_ends_well(Schedule::of);
+fn no_scenario_hangs_or_gives_a_wrong_result() {
+    assert_every_seed_ends_well(Scenario::of);
 }
 
 #[test]
-fn no_schedule_on_shared_links_hangs_or_gives_a_wrong_result() {
-    assert_every_seed_ends_well(Schedule::sharing);
+fn no_scenario_on_shared_links_hangs_or_gives_a_wrong_result() {
+    assert_every_seed_ends_well(Scenario::sharing);
 }
 
-fn assert_every_seed_ends_well(schedule: fn(u64) -> Schedule) {
-    let (mut broken, mut endings) = (Vec::new(), std::collections::BTreeMap::new());
+fn assert_every_seed_ends_well(scenario: fn(u64) -> Scenario) {
+    let mut broken = Vec::new();
+    let mut endings = std::collections::BTreeMap::new();
     for seed in seeds() {
-        match panic::catch_unwind(|| Job::new(schedule(seed)).run()) {
-            Ok(story) => *endings.entry(story.ending).or_insert(0) += 1,
+        match panic::catch_unwind(|| SimJob::new(scenario(seed)).run()) {
+            Ok(report) => *endings.entry(report.ending).or_insert(0) += 1,
             Err(_) => {
                 println!("seed {seed} failed; OXCCL_TEST_SEEDS={seed}..{} repeats it", seed + 1);
                 broken.push(seed);
@@ -55,14 +56,14 @@ fn assert_every_seed_ends_well(schedule: fn(u64) -> Schedule) {
 #[test]
 fn a_rank_that_has_sent_its_part_and_left_is_not_blamed_for_a_slower_one() {
     for seed in [4026, 5015] {
-        assert!(Job::new(Schedule::sharing(seed)).run().ending.starts_with("succeeded"));
+        assert!(SimJob::new(Scenario::sharing(seed)).run().ending.starts_with("succeeded"));
     }
 }
 
 #[test]
-fn a_seed_tells_the_same_story_each_time() {
+fn a_seed_gives_the_same_run_each_time() {
     for seed in 0..10 {
-        assert_eq!(Job::new(Schedule::of(seed)).run(), Job::new(Schedule::of(seed)).run());
+        assert_eq!(SimJob::new(Scenario::of(seed)).run(), SimJob::new(Scenario::of(seed)).run());
     }
 }
 
@@ -70,9 +71,11 @@ fn a_seed_tells_the_same_story_each_time() {
 fn counts_pass_two_to_the_31st_and_32nd_unnoticed() {
     for (seed, power) in (0..8).zip([31, 32].into_iter().cycle()) {
         // Two ranks share memory, and the third is across a network.
-        let mut schedule = Schedule { hosts: vec![0, 0, 1], ..Schedule::of(seed) };
-        (schedule.calls, schedule.largest, schedule.origin) = (300, 2000, (1 << power) - 70);
-        schedule.faults.retain(|fault| !fault.is_fatal());
-        assert!(Job::new(schedule).run().ending.starts_with("succeeded"));
+        let mut scenario = Scenario { hosts: vec![0, 0, 1], ..Scenario::of(seed) };
+        scenario.calls = 300;
+        scenario.largest = 2000;
+        scenario.initial_count = (1 << power) - 70;
+        scenario.faults.retain(|fault| !fault.is_fatal());
+        assert!(SimJob::new(scenario).run().ending.starts_with("succeeded"));
     }
 }

@@ -18,7 +18,7 @@ pub(crate) type Rail = (usize, usize);
 /// What one end of a connection meets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Health {
-    Sound,
+    Healthy,
     /// Errors.
     Reset,
     /// Nothing comes, and what it writes is lost.
@@ -53,7 +53,7 @@ pub(crate) struct World {
     /// The longest that bytes take.
     latency: Duration,
     /// Counts the reads and writes that moved something.
-    pub(crate) moves: u64,
+    pub(crate) progress_count: u64,
 }
 
 #[derive(Clone)]
@@ -62,8 +62,8 @@ pub(crate) struct Shared(Arc<Mutex<World>>);
 impl Shared {
     pub(crate) fn new(mut rng: Rng) -> Self {
         let latency = Duration::from_micros([0, 50, 3000, 40_000][rng.usize(..4)]);
-        let (now, pipes, listeners, listened, cuts, moves) = Default::default();
-        let world = World { rng, now, pipes, listeners, listened, cuts, latency, moves };
+        let (now, pipes, listeners, listened, cuts, progress_count) = Default::default();
+        let world = World { rng, now, pipes, listeners, listened, cuts, latency, progress_count };
         Self(Arc::new(Mutex::new(world)))
     }
 
@@ -78,17 +78,18 @@ impl World {
         self.now + self.latency.mul_f32(self.rng.f32())
     }
 
-    /// Connects `rank`, or a stranger, to a listener, and returns the pipe.
-    pub(crate) fn dial(&mut self, rank: Option<usize>, rail: Rail, listener: u64) -> usize {
+    /// Connects `rank`, or an intruder, to a listener, and returns the pipe.
+    pub(crate) fn connect(&mut self, rank: Option<usize>, rail: Rail, listener: u64) -> usize {
         let found = self.listeners.get(&listener).map(|&(rank, rail, _)| (rank, rail));
         let cut = |place: Option<_>| self.cuts.get(&place?).copied();
         let health = cut(rank.map(|rank| (rank, rail))).or(cut(found));
-        let health = health.unwrap_or(if found.is_some() { Health::Sound } else { Health::Reset });
+        let health =
+            health.unwrap_or(if found.is_some() { Health::Healthy } else { Health::Reset });
         let end = |rank| End { rank, health, coming: VecDeque::new(), queued: 0, is_open: true };
         let ends = [end(rank), end(found.map(|found| found.0))];
         let capacity = [3000, 70_000, 70_000, 1 << 20][self.rng.usize(..4)];
         if let Some(listener) =
-            self.listeners.get_mut(&listener).filter(|_| health == Health::Sound)
+            self.listeners.get_mut(&listener).filter(|_| health == Health::Healthy)
         {
             listener.2.push_back(self.pipes.len());
         }
@@ -104,7 +105,7 @@ impl World {
             2 => self.rng.usize(1..5000),
             _ => len,
         };
-        self.moves += u64::from(len.min(most) > 0);
+        self.progress_count += u64::from(len.min(most) > 0);
         Some(len.min(most)).filter(|&len| len > 0).ok_or(ErrorKind::WouldBlock.into())
     }
 
@@ -115,12 +116,14 @@ impl World {
         from: &[IoSlice<'_>],
     ) -> io::Result<usize> {
         let Pipe { ends, capacity, .. } = &self.pipes[pipe];
-        let (own, far) = (&ends[side], &ends[1 - side]);
-        if own.health == Health::Reset || own.health == Health::Sound && !far.is_open {
+        let own = &ends[side];
+        let far = &ends[1 - side];
+        if own.health == Health::Reset || own.health == Health::Healthy && !far.is_open {
             return Err(ErrorKind::ConnectionReset.into());
         }
         let len = from.iter().map(|slice| slice.len()).sum::<usize>().min(capacity - far.queued);
-        let (len, arrival) = (self.share(len)?, self.arrival());
+        let len = self.share(len)?;
+        let arrival = self.arrival();
         let mut bytes = Vec::with_capacity(len);
         from.iter().for_each(|slice| bytes.extend(&slice[..slice.len().min(len - bytes.len())]));
         let far = &mut self.pipes[pipe].ends[1 - side];
@@ -133,8 +136,8 @@ impl World {
         let ends = &self.pipes[pipe].ends;
         let arrived = match (ends[side].health, ends[side].coming.front()) {
             (Health::Reset, _) => return Err(ErrorKind::ConnectionReset.into()),
-            (Health::Sound, None) if !ends[1 - side].is_open => return Ok(0),
-            (Health::Sound, Some((arrival, bytes))) if *arrival <= self.now => bytes.len(),
+            (Health::Healthy, None) if !ends[1 - side].is_open => return Ok(0),
+            (Health::Healthy, Some((arrival, bytes))) if *arrival <= self.now => bytes.len(),
             _ => 0,
         };
         let len = self.share(arrived.min(into.iter().map(|slice| slice.len()).sum()))?;
@@ -158,7 +161,7 @@ impl Stream for Socket {
     fn ready(&mut self) -> io::Result<bool> {
         let mut world = self.world.lock();
         match world.pipes[self.pipe].ends[self.side].health {
-            Health::Sound => Ok(world.rng.bool()),
+            Health::Healthy => Ok(world.rng.bool()),
             Health::Reset => Err(ErrorKind::ConnectionRefused.into()),
             Health::Silent => Ok(false),
         }
@@ -214,26 +217,27 @@ impl Net for SimNetwork {
     }
 
     fn listen(&self, device: usize) -> Result<Box<dyn Listener>> {
-        let (mut world, rail) = (self.world.lock(), (self.number, device));
+        let mut world = self.world.lock();
+        let rail = (self.number, device);
         if world.cuts.get(&(self.rank, rail)) == Some(&Health::Reset) {
             return Err(Error::new("the rail is down"));
         }
         world.listened += 1;
         let number = world.listened;
         world.listeners.insert(number, (self.rank, rail, VecDeque::new()));
-        Ok(Box::new(Door(self.world.clone(), number)))
+        Ok(Box::new(SimListener(self.world.clone(), number)))
     }
 
     fn connect(&self, device: usize, address: &[u8]) -> Result<Box<dyn Connection>> {
         let listener = u64::from_le_bytes(address.try_into()?);
-        let pipe = self.world.lock().dial(Some(self.rank), (self.number, device), listener);
+        let pipe = self.world.lock().connect(Some(self.rank), (self.number, device), listener);
         Ok(Box::new(StreamConnection::new(Socket { world: self.world.clone(), pipe, side: 0 })))
     }
 }
 
-struct Door(Shared, u64);
+struct SimListener(Shared, u64);
 
-impl Listener for Door {
+impl Listener for SimListener {
     fn address(&self) -> Result<Vec<u8>> {
         Ok(self.1.to_le_bytes().into())
     }
@@ -245,7 +249,7 @@ impl Listener for Door {
     }
 }
 
-impl Drop for Door {
+impl Drop for SimListener {
     fn drop(&mut self) {
         let mut world = self.0.lock();
         for pipe in world.listeners.remove(&self.1).into_iter().flat_map(|listener| listener.2) {

@@ -1,4 +1,4 @@
-//! The engines of a job on one host, for one thread to poll. Their letters arrive at once.
+//! The engines of a job on one host, for one thread to poll. Their control messages arrive at once.
 
 use std::sync::{
     Arc,
@@ -6,25 +6,25 @@ use std::sync::{
 };
 
 use oxccl_abi::PluginBox;
-use oxccl_engine::{Engine, Mailbox};
+use oxccl_engine::{ControlEndpoint, Engine};
 use oxccl_link::{Allocations, CommInfo, Named, OobChannel, OobEvent, Transports};
 use oxccl_select::{Chooser, Planner};
 
 use crate::job::start;
 
 pub(crate) struct Exchange {
-    mailboxes: Vec<Arc<Mailbox>>,
-    /// Marks the ranks that get no letters, and so answer none.
+    endpoints: Vec<Arc<ControlEndpoint>>,
+    /// Marks the ranks that get no control messages, and so answer none.
     pub(crate) is_silent: Vec<AtomicBool>,
-    /// Counts letters, answers included.
-    pub(crate) letters: AtomicUsize,
+    /// Counts control messages, answers included.
+    pub(crate) messages: AtomicUsize,
 }
 
 impl Exchange {
     fn deliver(&self, from: usize, to: usize, bytes: Vec<u8>) {
-        self.letters.fetch_add(1, Relaxed);
+        self.messages.fetch_add(1, Relaxed);
         if !self.is_silent[to].load(Relaxed)
-            && let Some(answer) = self.mailboxes[to].deliver(OobEvent::Message { from, bytes })
+            && let Some(answer) = self.endpoints[to].deliver(OobEvent::Message { from, bytes })
         {
             self.deliver(to, from, answer);
         }
@@ -48,12 +48,12 @@ impl OobChannel for Direct {
     }
 }
 
-/// The planner of the rank that `setup` describes.
-pub(crate) fn planner(setup: &CommInfo, chooser: Arc<Chooser>) -> Planner {
+/// The planner of the rank that `comm` describes.
+pub(crate) fn planner(comm: &CommInfo, chooser: Arc<Chooser>) -> Planner {
     Planner {
         chooser,
-        rank: setup.rank,
-        hosts: setup.hosts.clone(),
+        rank: comm.rank,
+        hosts: comm.hosts.clone(),
         shared_memory: true,
         crowding: 1.0,
         devices: None,
@@ -61,7 +61,7 @@ pub(crate) fn planner(setup: &CommInfo, chooser: Arc<Chooser>) -> Planner {
 }
 
 /// Shared memory alone.
-pub(crate) fn parts(warn: fn(&str)) -> Transports {
+pub(crate) fn transports(warn: fn(&str)) -> Transports {
     static ALLOCATIONS: Allocations = Allocations::new();
 
     Transports {
@@ -82,14 +82,15 @@ pub(crate) fn engines(
 ) -> (Vec<Engine>, Arc<Exchange>) {
     let mut chooser = Chooser::new(start(&oxccl_algorithms::ENTRY, PluginBox::algorithms).into());
     chooser.limit_algorithms(algorithm, &[]).unwrap();
-    let (parts, chooser) = (Arc::new(parts(warn)), Arc::new(chooser));
+    let transports = Arc::new(transports(warn));
+    let chooser = Arc::new(chooser);
     let exchange = Arc::new(Exchange {
-        mailboxes: (0..size).map(|_| Arc::default()).collect(),
+        endpoints: (0..size).map(|_| Arc::default()).collect(),
         is_silent: (0..size).map(|_| AtomicBool::new(false)).collect(),
-        letters: AtomicUsize::new(0),
+        messages: AtomicUsize::new(0),
     });
     let engine = |rank: usize| {
-        let setup = CommInfo {
+        let comm = CommInfo {
             id: 1,
             parent: None,
             rank,
@@ -98,11 +99,11 @@ pub(crate) fn engines(
             own_oversubscription: 1.0,
             key: [7; 32],
             timeout: None,
-            transports: parts.clone(),
+            transports: transports.clone(),
         };
-        let courier = Box::new(Direct { rank, exchange: exchange.clone() });
-        let planner = planner(&setup, chooser.clone());
-        Engine::new(setup, planner, courier, exchange.mailboxes[rank].clone())
+        let oob = Box::new(Direct { rank, exchange: exchange.clone() });
+        let planner = planner(&comm, chooser.clone());
+        Engine::new(comm, planner, oob, exchange.endpoints[rank].clone())
     };
     ((0..size).map(engine).collect(), exchange)
 }

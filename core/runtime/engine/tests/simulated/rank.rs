@@ -1,4 +1,4 @@
-//! One rank, driven as the library drives it: by a caller that waits, or else only if it has work.
+//! One rank, polled as the library polls it: by a caller that waits, or else only if it has work.
 
 use std::{
     sync::Arc,
@@ -6,23 +6,23 @@ use std::{
 };
 
 use fastrand::Rng;
-use oxccl_engine::{Budget, Engine, Failure, Mailbox};
+use oxccl_engine::{Budget, CommError, ControlEndpoint, Engine};
 use oxccl_link::{CommInfo, Multiplexer, OobChannel, OobEvent, SharedLinks, SharedLinksQueue};
 use oxccl_select::Planner;
 
 use crate::{
     calls::{Running, Step},
-    post::{Channel, Post},
+    oob::{Recipient, SimOob},
 };
 
 pub(crate) struct Rank {
     /// First, so that it is dropped before the buffers. None once the rank has gone.
     pub(crate) engine: Option<Engine>,
-    mailbox: Arc<Mailbox>,
-    /// With their mailbox. The engine may leave them unused.
+    control: Arc<ControlEndpoint>,
+    /// With their queue. The engine may leave them unused.
     shared: (Arc<SharedLinks>, Arc<SharedLinksQueue>),
     shares_links: bool,
-    pub(crate) post: Post,
+    pub(crate) oob_sim: SimOob,
     running: Vec<Running>,
     spent: Vec<Running>,
     /// How many steps it has begun.
@@ -31,32 +31,33 @@ pub(crate) struct Rank {
     busy_until: Duration,
     /// Until then it does nothing at all.
     pub(crate) stopped_until: Duration,
-    pub(crate) failure: Option<Failure>,
+    pub(crate) failure: Option<CommError>,
 }
 
 impl Rank {
     pub(crate) fn new(
-        (setup, planner): (CommInfo, Planner),
-        post: Post,
-        origin: u64,
+        (comm, planner): (CommInfo, Planner),
+        oob_sim: SimOob,
+        initial_count: u64,
         shares_links: bool,
     ) -> Self {
-        let (mailbox, links_mailbox) =
-            (Arc::<Mailbox>::default(), Arc::<SharedLinksQueue>::default());
-        let (courier, size) = (Box::new(post.on(Channel::SharedLinks)), setup.hosts.len() as u32);
-        let links_setup = CommInfo { id: 2, ..setup.clone() };
-        let links = Arc::new(SharedLinks::new(links_setup, courier, links_mailbox.clone()));
-        let mut engine = Engine::new(setup, planner, Box::new(post.clone()), mailbox.clone());
-        engine.count_from(origin);
+        let control = Arc::<ControlEndpoint>::default();
+        let links_control = Arc::<SharedLinksQueue>::default();
+        let oob = Box::new(oob_sim.on(Recipient::SharedLinks));
+        let size = comm.hosts.len() as u32;
+        let links_comm = CommInfo { id: 2, ..comm.clone() };
+        let links = Arc::new(SharedLinks::new(links_comm, oob, links_control.clone()));
+        let mut engine = Engine::new(comm, planner, Box::new(oob_sim.clone()), control.clone());
+        engine.count_from(initial_count);
         if shares_links {
             engine.share(Arc::new(Budget::new(links.clone())), (0..size).collect());
         }
         Self {
             engine: Some(engine),
-            mailbox,
-            shared: (links, links_mailbox),
+            control,
+            shared: (links, links_control),
             shares_links,
-            post,
+            oob_sim,
             running: Vec::new(),
             spent: Vec::new(),
             steps: 0,
@@ -66,16 +67,16 @@ impl Rank {
         }
     }
 
-    pub(crate) fn hear(&mut self, from: usize, (channel, news): (Channel, OobEvent)) {
-        if let Channel::SharedLinks = channel {
-            self.shared.1.deliver(news);
-        } else if let Some(answer) = self.mailbox.deliver(news) {
-            self.post.on(channel).send(from, answer);
+    pub(crate) fn receive_event(&mut self, from: usize, (queue, event): (Recipient, OobEvent)) {
+        if let Recipient::SharedLinks = queue {
+            self.shared.1.deliver(event);
+        } else if let Some(answer) = self.control.deliver(event) {
+            self.oob_sim.on(queue).send(from, answer);
         }
     }
 
     pub(crate) fn end(&mut self, death: Option<&str>) {
-        self.post.close(death);
+        self.oob_sim.close(death);
         self.engine = None;
         self.shared.0.close();
         self.spent.iter().for_each(Running::assert_untouched_since);
@@ -97,7 +98,7 @@ impl Rank {
             self.steps += 1;
             // SAFETY: the buffers are kept for longer than the engine.
             self.running = unsafe { step.submit(engine) };
-            self.running.iter().for_each(|call| engine.await_call(call.ticket));
+            self.running.iter().for_each(|call| engine.await_call(call.request_id));
         }
         let is_closing = next.is_none() && self.running.is_empty();
         if self.running.is_empty() && !is_closing && !engine.has_work() {
@@ -106,7 +107,7 @@ impl Rank {
         let mut moved = (0..rng.usize(1..4)).fold(links_moved, |moved, _| moved | engine.poll());
         let was_running = !self.running.is_empty();
         for mut call in std::mem::take(&mut self.running) {
-            match engine.outcome(call.ticket) {
+            match engine.outcome(call.request_id) {
                 None => self.running.push(call),
                 Some(outcome) => {
                     call.finish(outcome.is_ok());
@@ -124,7 +125,7 @@ impl Rank {
             }
             return true;
         }
-        moved |= engine.tend(start + now);
+        moved |= engine.handle_timeouts(start + now);
         if is_closing && is_free {
             let is_drained = engine.undrained().is_empty();
             engine.announce_closing();

@@ -1,7 +1,7 @@
 //! Sums among more ranks than threads could be afforded for: one thread polls all the engines.
 
 use oxccl_abi::{Call, Collective, DataType};
-use oxccl_engine::{Engine, Job};
+use oxccl_engine::{CollArgs, Engine};
 
 use crate::one_thread::engines;
 
@@ -19,7 +19,7 @@ fn the_bf16_ones_of_512_ranks_sum_to_512() {
         let mut outputs = vec![0_u16; RANKS];
         let mut engines = engines(RANKS, algorithm, |text| panic!("{text}")).0;
         let submit = |(engine, output): (&mut Engine, &mut u16)| {
-            let job = Job {
+            let args = CollArgs {
                 call: Call::new(collective, DataType::BF16, 1),
                 input: std::ptr::from_ref(&ONE).cast(),
                 output: std::ptr::from_mut(output).cast(),
@@ -27,12 +27,12 @@ fn the_bf16_ones_of_512_ranks_sum_to_512() {
                 combine: None,
             };
             // SAFETY: each buffer has the call's one element, and outlives the engines.
-            unsafe { engine.submit(&job) }
+            unsafe { engine.submit(&args) }
         };
-        let tickets = Vec::from_iter(engines.iter_mut().zip(&mut outputs).map(submit));
+        let request_ids = Vec::from_iter(engines.iter_mut().zip(&mut outputs).map(submit));
         while engines.iter_mut().fold(false, |moved, engine| moved | engine.poll()) {}
-        for (engine, ticket) in engines.iter_mut().zip(tickets) {
-            assert_eq!(engine.outcome(ticket), Some(Ok(())), "{algorithm}");
+        for (engine, request_id) in engines.iter_mut().zip(request_ids) {
+            assert_eq!(engine.outcome(request_id), Some(Ok(())), "{algorithm}");
         }
         let results = if collective.is_rooted() { &outputs[..1] } else { &outputs[..] };
         assert_eq!(results, vec![TOTAL; results.len()], "{algorithm}");

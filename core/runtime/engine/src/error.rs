@@ -21,8 +21,8 @@ pub enum ErrorKind {
     Mismatch,
     /// A rank died, or left while it was waited for.
     PeerGone,
-    /// The other ranks carry on without this one: they gave it up for dead, or shrank. Or they may
-    /// be doing so, out of its reach, and its own side is too small to carry on.
+    /// The other ranks continue without this rank: they declared it dead, or shrank without it. Or
+    /// they may be doing so across a partition, and this rank's side is too small to continue.
     LeftOut,
     /// Start-up or a call did not finish in time.
     Timeout,
@@ -37,7 +37,7 @@ pub enum ErrorKind {
 /// Why a call failed. It travels to the other ranks, so its text never says "this rank".
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{text}")]
-pub struct Failure {
+pub struct CommError {
     /// What kind of thing went wrong.
     pub kind: ErrorKind,
     /// The rank at fault, as far as is known.
@@ -46,12 +46,12 @@ pub struct Failure {
     pub text: String,
 }
 
-impl Failure {
-    /// Cuts the text to what a letter or a notice can carry.
-    pub(crate) fn abridged(mut self) -> Self {
-        const LONGEST: usize = 16 << 10;
-        if self.text.len() > LONGEST {
-            self.text.replace_range(self.text.floor_char_boundary(LONGEST).., "...");
+impl CommError {
+    /// Truncates the text to what a control message can carry.
+    pub(crate) fn truncated(mut self) -> Self {
+        const MAX_BYTES: usize = 16 << 10;
+        if self.text.len() > MAX_BYTES {
+            self.text.replace_range(self.text.floor_char_boundary(MAX_BYTES).., "...");
         }
         self
     }

@@ -19,10 +19,10 @@ pub trait Combine: Sync {
 /// A collective call with its buffers. Every lifetime in it is erased: see
 /// [`Engine::submit`](crate::Engine::submit).
 #[derive(Clone, Copy, Debug)]
-pub struct Job {
+pub struct CollArgs {
     /// The call.
     pub call: Call<'static>,
-    /// The start of the input. In place it overlaps the output, the smaller of the two being this
+    /// The start of the input. In place it overlaps the output, and the smaller of the two is this
     /// rank's block of the larger.
     pub input: *const u8,
     /// The start of the output.
@@ -33,22 +33,22 @@ pub struct Job {
     pub combine: Option<NonNull<dyn Combine>>,
 }
 
-// SAFETY: the submitter lends the buffers and the operator to whichever thread polls.
-unsafe impl Send for Job {}
+// SAFETY: the caller of `submit` lets any thread that polls use the buffers and the operator.
+unsafe impl Send for CollArgs {}
 
-impl Job {
+impl CollArgs {
     pub(crate) fn barrier() -> Self {
-        let (call, nothing) =
-            (Call::new(Collective::BARRIER, DataType::U8, 0), std::ptr::dangling_mut());
+        let call = Call::new(Collective::BARRIER, DataType::U8, 0);
+        let nothing = std::ptr::dangling_mut();
         Self { call, input: nothing, output: nothing, factor: [0; 8], combine: None }
     }
 }
 
-/// A checked call.
+/// A call whose arguments have been validated.
 #[derive(Clone, Copy, Debug)]
 pub enum Submission {
     /// A collective. On a device its operator is a built-in one.
-    Collective(Job),
+    Collective(CollArgs),
     /// A send or a receive.
     Transfer(Transfer),
 }

@@ -3,7 +3,7 @@
 use oxccl_link::encode;
 
 use super::Engine;
-use crate::{letter::Letter, mail::Prompt};
+use crate::{control::EngineEvent, messages::EngineMsg};
 
 /// A communicator whose caches take no more than this is never asked to free them.
 const ALWAYS_KEPT: usize = 4 << 10;
@@ -11,7 +11,7 @@ const ALWAYS_KEPT: usize = 4 << 10;
 impl Engine {
     #[cold]
     #[inline(never)]
-    pub(super) fn do_upkeep(&mut self) {
+    pub(super) fn run_slow_path(&mut self) {
         self.context.links.resources.needs_slow_path = false;
         if self.failure.is_some() {
             return;
@@ -20,23 +20,23 @@ impl Engine {
             if self.is_trim_due {
                 self.defer_trim()
             } else {
-                self.account_for_caches()
+                self.status_for_caches()
             }
             self.request_private_links();
         }
-        if let Err((peer, fault)) = self.connector.start(&mut self.context) {
-            self.fault(peer, fault);
+        if let Err((peer, error)) = self.connector.start(&mut self.context) {
+            self.link_failed(peer, error);
         }
-        self.answer_askers();
+        self.answer_status_waiters();
     }
 
     /// Tells the budget if the caches are worth freeing. Those of a communicator with private links
     /// are exempt, since it is busy.
-    fn account_for_caches(&mut self) {
+    fn status_for_caches(&mut self) {
         let Some(budget) = self.budget.as_ref().filter(|_| self.is_all_shared()) else { return };
         let bytes = self.collectives.spare_bytes() + self.tagged.spare_bytes();
         if bytes > ALWAYS_KEPT {
-            budget.holders().set_cached((self.context.comm.id, &self.mailbox), bytes);
+            budget.entries().set_cached((self.context.comm.id, &self.control), bytes);
         }
     }
 
@@ -47,28 +47,30 @@ impl Engine {
         if self.is_trim_due {
             self.context.links.resources.needs_slow_path = true;
         } else if self.is_all_shared() {
-            self.collectives.trim(&self.mailbox.diary.history);
+            self.collectives.trim(&self.control.recorder.history);
             self.tagged.trim();
         }
     }
 
-    /// Once the collectives are over, has the next poll trim. An observer of this poll has yet to
-    /// read the last call's program.
+    /// Makes the next poll trim, once the collectives are over. An observer of this poll has yet to
+    /// read the last call's schedule.
     fn defer_trim(&mut self) {
         match self.collectives.is_busy() {
             true => self.context.links.resources.needs_slow_path = true,
-            false => self.mailbox.prompt(Prompt::Trim),
+            false => self.control.notify(EngineEvent::Trim),
         }
     }
 
-    /// Sends each rank that asked about a call before it had begun an account of it, once it has.
-    /// That spares a rank that waits from asking again and again.
-    fn answer_askers(&mut self) {
-        let diary = &self.mailbox.diary;
-        for (rank, call) in self.askers.extract_if(.., |_, call| *call <= diary.history.latest()) {
-            let account = Letter::Account(diary.account(call).into());
-            self.context.oob.send_once(rank, encode(&account));
+    /// Sends a status to each rank that asked about a call before it had begun, now that it has. So
+    /// a rank that waits need not ask again and again.
+    fn answer_status_waiters(&mut self) {
+        let recorder = &self.control.recorder;
+        for (rank, call) in
+            self.status_waiters.extract_if(.., |_, call| *call <= recorder.history.latest())
+        {
+            let status = EngineMsg::RankStatus(recorder.status(call).into());
+            self.context.oob.send_once(rank, encode(&status));
         }
-        self.context.links.resources.needs_slow_path |= !self.askers.is_empty();
+        self.context.links.resources.needs_slow_path |= !self.status_waiters.is_empty();
     }
 }

@@ -3,7 +3,7 @@
 use std::{fmt, time::Instant};
 
 use oxccl_engine::Submission;
-use oxccl_progress::Pending;
+use oxccl_progress::PendingCall;
 
 use crate::{
     Communicator, Error, Operation, Result,
@@ -64,7 +64,7 @@ impl<'a> Group<'a> {
         }
         let submit = |(communicator, call): &(&'a Communicator, Submission)| {
             // SAFETY: the operations stay in `self`, untouched, until after the wait.
-            unsafe { Pending::submit(&communicator.shared.driver, call) }
+            unsafe { PendingCall::submit(&communicator.shared.driver, call) }
         };
         oxccl_progress::wait(&mut prepared.iter().map(submit).collect::<Vec<_>>(), &mut progress)
             .map_err(Error::from_call)
@@ -95,10 +95,10 @@ impl Communicator {
     /// order. It does not wait: to receive from any rank, repeat it until it names one. If it
     /// finds none, and a rank has died, it fails.
     pub fn probe(&self, tag: u32) -> Result<Vec<usize>> {
-        let mut state = self.shared.driver.take();
+        let mut state = self.shared.driver.lock();
         state.advance(Instant::now());
         let senders = state.engine.senders(tag.into());
-        self.shared.driver.leave(state);
+        self.shared.driver.unlock(state);
         senders.map_err(Error::from_failure)
     }
 
@@ -115,7 +115,8 @@ impl Communicator {
         let (rank, size) = (self.rank(), self.size());
         let calls = [receive.prepare(rank, size)?, send.prepare(rank, size)?];
         // SAFETY: the operations stay where they are, untouched, until after the wait.
-        let mut pending = calls.map(|call| unsafe { Pending::submit(&self.shared.driver, &call) });
+        let mut pending =
+            calls.map(|call| unsafe { PendingCall::submit(&self.shared.driver, &call) });
         oxccl_progress::wait(&mut pending, &mut || false).map_err(Error::from_call)
     }
 }

@@ -10,7 +10,7 @@ use std::{
 };
 
 use oxccl_engine::RequestId;
-use oxccl_progress::{CallbackThread, Pending};
+use oxccl_progress::{CallbackThread, PendingCall};
 
 use crate::{Communicator, Error, Operation, Result, communicator::Shared};
 
@@ -140,10 +140,10 @@ impl Communicator {
                 return Err(Failed { error, buffers });
             }
         };
-        let mut state = self.shared.driver.take();
+        let mut state = self.shared.driver.lock();
         // SAFETY: the operation borrows nothing, and stays where it is until the call is over.
         let progress = Progress::Running(unsafe { state.engine.accept(&call) });
-        self.shared.driver.leave(state);
+        self.shared.driver.unlock(state);
         Ok(Request { operation, shared: self.shared.clone(), progress })
     }
 }
@@ -153,13 +153,13 @@ impl<B> Request<B> {
     /// of a send or receive starts when it is first polled like this, or waited for.
     pub fn is_complete(&mut self) -> bool {
         if let Progress::Running(ticket) = self.progress {
-            let mut state = self.shared.driver.take();
+            let mut state = self.shared.driver.lock();
             state.engine.await_call(ticket);
             state.advance(Instant::now());
             if let Some(outcome) = state.engine.outcome(ticket) {
                 self.progress = Progress::Over(outcome.map_err(Error::from_failure));
             }
-            self.shared.driver.leave(state);
+            self.shared.driver.unlock(state);
         }
         !matches!(self.progress, Progress::Running(_))
     }
@@ -218,7 +218,7 @@ impl<B> Request<B> {
             return thread.run(Box::new(move || callback(self.wait())));
         };
         let driver = self.shared.driver.clone();
-        let complete = move |outcome: oxccl_progress::Outcome| {
+        let complete = move |outcome: oxccl_progress::CallResult| {
             self.progress = Progress::Over(outcome.map_err(Error::from_call));
             let shared = self.shared.clone();
             let result = self.wait();
@@ -228,15 +228,15 @@ impl<B> Request<B> {
             }
             callback(result);
         };
-        let mut state = driver.take();
+        let mut state = driver.lock();
         state.on_complete(ticket, thread, Box::new(complete));
-        driver.leave(state);
+        driver.unlock(state);
     }
 
-    fn finish(&mut self, progress: oxccl_progress::Progress<'_>) -> Option<(Result<()>, B)> {
+    fn finish(&mut self, progress: oxccl_progress::ProgressHook<'_>) -> Option<(Result<()>, B)> {
         let outcome = match std::mem::replace(&mut self.progress, Progress::Spent) {
             Progress::Running(ticket) => {
-                oxccl_progress::wait(&mut [Pending::new(&self.shared.driver, ticket)], progress)
+                oxccl_progress::wait(&mut [PendingCall::new(&self.shared.driver, ticket)], progress)
                     .map_err(Error::from_call)
             }
             Progress::Over(outcome) => outcome,

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use oxccl_bootstrap::{ControlChannel, Job, JoinArgs, Rendezvous};
 use oxccl_engine::{Budget, CommRegistry, ControlEndpoint, Engine};
 use oxccl_link::{CommInfo, SharedLinksQueue, Transports};
-use oxccl_progress::{Driver, SharedLinksOwner, worker};
+use oxccl_progress::{SharedEngine, SharedLinksOwner, progress_thread};
 use oxccl_select::Planner;
 use oxccl_settings::Settings;
 use oxccl_topology::Place;
@@ -190,7 +190,7 @@ impl Member {
     }
 
     /// Makes the engine of the communicator on `channel`.
-    pub fn open(&self, channel: Arc<ControlChannel>, recipe: &Recipe) -> Arc<Driver> {
+    pub fn open(&self, channel: Arc<ControlChannel>, recipe: &Recipe) -> Arc<SharedEngine> {
         let (id, ranks) = (channel.id(), &recipe.list.ranks);
         let setup = CommInfo {
             id,
@@ -216,8 +216,8 @@ impl Member {
         if let Some(tracer) = &self.tracer {
             engine.observe(tracer.observer(id, ranks));
         }
-        let driver = Arc::new(Driver::new(engine, self.setup.own_oversubscription > 1.0));
-        mailbox.wake_with(worker::waker(&driver));
+        let driver = Arc::new(SharedEngine::new(engine, self.setup.own_oversubscription > 1.0));
+        mailbox.wake_with(progress_thread::waker(&driver));
         let deliver = move |news| mailbox.deliver(news);
         channel.open(Arc::new(Letterbox { deliver, list: recipe.list.clone() }));
         driver

@@ -1,5 +1,5 @@
-//! The thread that runs completion callbacks. It is not the worker, so that a slow callback holds up
-//! no call. It starts on first need.
+//! The thread that runs completion callbacks. It is separate from the progress thread, so that a
+//! slow callback delays no call. It starts on first need.
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},

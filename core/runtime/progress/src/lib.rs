@@ -1,23 +1,27 @@
-//! Who polls an engine, and when: the caller that [waits](wait) for it, or else the [`worker`]. An engine
-//! never waits, so all of a rank's spinning and sleeping is here.
+//! Decides which thread polls an engine, and when. An engine never blocks, so all of a rank's
+//! spinning and sleeping is in this crate.
+//!
+//! A [`SharedEngine`] is an engine behind a lock. A blocking call polls it on the caller's thread,
+//! in [`SharedEngine::run`] or [`wait`]. When there is work and no caller, the process's one
+//! [`progress_thread`] polls it instead.
 
-mod baton;
+mod backoff;
 mod callbacks;
-mod driver;
-mod heirloom;
-mod patience;
-mod relay;
+mod doorbell_watcher;
+mod fork_guard;
+pub mod progress_thread;
+mod shared_engine;
 mod shared_links;
 mod sleep;
+mod spin_lock;
 mod state;
 mod wait;
-pub mod worker;
 
-// The model check gives `baton` others of these names.
+// The model check gives `spin_lock` its own versions of these.
 use std::{sync, thread};
 
 pub use callbacks::CallbackThread;
-pub use driver::Driver;
+pub use shared_engine::SharedEngine;
 pub use shared_links::SharedLinksOwner;
-pub use state::Outcome;
-pub use wait::{Pending, Progress, wait, wait_for};
+pub use state::CallResult;
+pub use wait::{PendingCall, ProgressHook, wait, wait_for};

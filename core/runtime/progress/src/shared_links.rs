@@ -1,4 +1,4 @@
-//! A rank's shared links, and their place on the worker.
+//! A rank's shared links, as a task of the progress thread.
 
 use std::{
     mem,
@@ -9,29 +9,25 @@ use std::{
 use oxccl_link::{CommInfo, Multiplexer, OobChannel, SharedLinks, SharedLinksQueue, WakeSource};
 use oxccl_os::Process;
 
-use crate::worker::{self, Task};
+use crate::progress_thread::{self, ProgressTask};
 
 /// Closes the links when it is dropped.
 pub struct SharedLinksOwner {
-    task: Arc<Upkeep>,
+    task: Arc<SharedLinksTask>,
     process: Process,
 }
 
-struct Upkeep {
+struct SharedLinksTask {
     links: Arc<SharedLinks>,
-    enlisted: AtomicBool,
+    is_queued: AtomicBool,
 }
 
 impl SharedLinksOwner {
-    /// As [`SharedLinks::new`]. No news may have come to the `mailbox` yet.
-    pub fn new(
-        setup: CommInfo,
-        courier: Box<dyn OobChannel>,
-        mailbox: &Arc<SharedLinksQueue>,
-    ) -> Self {
-        let links = Arc::new(SharedLinks::new(setup, courier, mailbox.clone()));
-        let task = Arc::new(Upkeep { links, enlisted: AtomicBool::new(false) });
-        mailbox.wake_with(worker::waker(&task));
+    /// As [`SharedLinks::new`]. No event may have been posted to `queue` yet.
+    pub fn new(comm: CommInfo, oob: Box<dyn OobChannel>, queue: &Arc<SharedLinksQueue>) -> Self {
+        let links = Arc::new(SharedLinks::new(comm, oob, queue.clone()));
+        let task = Arc::new(SharedLinksTask { links, is_queued: AtomicBool::new(false) });
+        queue.wake_with(progress_thread::waker(&task));
         Self { task, process: Process::current() }
     }
 
@@ -50,9 +46,9 @@ impl Drop for SharedLinksOwner {
     }
 }
 
-impl Task for Upkeep {
-    fn enlisted(&self) -> &AtomicBool {
-        &self.enlisted
+impl ProgressTask for SharedLinksTask {
+    fn is_queued(&self) -> &AtomicBool {
+        &self.is_queued
     }
 
     fn advance(&self, now: Instant) -> bool {
@@ -68,6 +64,6 @@ impl Task for Upkeep {
     }
 
     fn abort_after_panic(&self) {
-        self.links.abort("oxccl's bootstrap thread panicked");
+        self.links.abort("oxccl's progress thread panicked");
     }
 }

@@ -1,8 +1,9 @@
-//! How the worker sleeps until one of its tasks can move.
+//! How the progress thread sleeps until one of its tasks can progress.
 //!
-//! It may have to wait for sockets and for several doorbells at once. Doorbells are futexes, which
-//! no portable system call waits for together with descriptors. So the worker waits for the
-//! descriptors, and a [relay](crate::relay) thread waits for each doorbell and wakes the worker.
+//! It may have to wait for sockets and for several doorbells at once. Doorbells are futexes, and no
+//! portable system call waits for futexes and descriptors together. So the progress thread waits
+//! for the descriptors, and a [watcher](crate::doorbell_watcher) thread waits for each doorbell and
+//! wakes it.
 
 use std::{
     os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd},
@@ -17,28 +18,28 @@ use std::{
 use oxccl_link::{ArmedDoorbell, WakeSource};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
-use crate::relay::Relays;
+use crate::doorbell_watcher::DoorbellWatchers;
 
 /// The longest sleep while a task must be polled, as on a GPU or a network with no descriptor.
-const LONGEST_NAP: Duration = Duration::from_millis(1);
+const MAX_POLLING_SLEEP: Duration = Duration::from_millis(1);
 
-/// After this many wake-ups in a row that brought no progress, the worker takes a nap with nothing
-/// armed. Those are for other threads' calls, whose peers pay a system call for each ring.
+/// After this many wake-ups in a row with no progress, the thread sleeps briefly with nothing
+/// armed. Such wake-ups are for other threads' calls, whose peers pay a system call for each ring.
 const FALSE_ALARMS: u32 = 2;
 
-/// Ends the worker's sleep, or keeps it from its next one.
+/// Ends the progress thread's sleep, or prevents its next sleep.
 #[derive(Default)]
 pub(crate) struct Waker {
     is_woken: AtomicBool,
     thread: OnceLock<Thread>,
-    /// Whether the worker waits for descriptors, among which is `event`.
+    /// Whether the progress thread waits for descriptors, among which is `event`.
     is_polling: AtomicBool,
     event: OnceLock<OwnedFd>,
 }
 
 impl Waker {
-    /// Opens `event` on the calling thread. The worker might not run until much later, and would then
-    /// take a descriptor at a time that no call accounts for.
+    /// Opens `event` on the calling thread. The progress thread might not run until much later, and
+    /// would then take a descriptor at a time that no call accounts for.
     pub(crate) fn new() -> Self {
         let waker = Self::default();
         waker.open_event();
@@ -65,22 +66,22 @@ impl Waker {
 
 pub(crate) struct Sleeper {
     waker: Arc<Waker>,
-    relays: Relays,
+    watchers: DoorbellWatchers,
     doorbells: Vec<ArmedDoorbell>,
     descriptors: Vec<PollFd<'static>>,
-    /// How many times in a row it has gone to sleep with no progress or ring in between.
+    /// How many times in a row the thread has gone to sleep with no progress or ring in between.
     quiet_passes: u32,
     false_alarms: u32,
 }
 
 impl Sleeper {
-    /// For the calling thread. It takes what the usual sleeps need now, so that timing does not
-    /// decide which call allocates.
+    /// A sleeper for the calling thread. It allocates what the usual sleeps need now, so that
+    /// timing does not decide which call allocates.
     pub(crate) fn new(waker: Arc<Waker>) -> Self {
         waker.thread.get_or_init(thread::current);
-        let for_relays = waker.clone();
+        let for_watchers = waker.clone();
         Self {
-            relays: Relays::new(Arc::new(move || for_relays.wake())),
+            watchers: DoorbellWatchers::new(Arc::new(move || for_watchers.wake())),
             waker,
             doorbells: Vec::with_capacity(8),
             descriptors: Vec::with_capacity(64),
@@ -89,9 +90,10 @@ impl Sleeper {
         }
     }
 
-    /// Call this before each look at the tasks. A wake-up from now on ends the next sleep.
+    /// Call this before each pass over the tasks. A wake-up from now on ends the next sleep.
     pub(crate) fn begin_pass(&mut self) {
-        // Whatever woke it may have disarmed a source, or brought a task whose sources are not armed.
+        // Whatever woke the thread may have disarmed a source, or added a task with unarmed
+        // sources.
         if self.waker.is_woken.swap(false, SeqCst) {
             self.false_alarms += u32::from(self.quiet_passes == 1);
             self.quiet_passes = 0;
@@ -103,14 +105,14 @@ impl Sleeper {
         self.false_alarms = 0;
     }
 
-    /// Sleeps on the sources that `list` gives, for the time that it returns at most. Nothing has
+    /// Sleeps on the sources that `list` gives, for at most the time that it returns. Nothing has
     /// moved for `idle`. It may return at once, to have the tasks polled again.
     pub(crate) fn sleep(
         &mut self,
         idle: Duration,
         list: impl FnOnce(&mut dyn FnMut(WakeSource)) -> Option<Duration>,
     ) {
-        let nap = (idle / 8).min(LONGEST_NAP);
+        let short_sleep = (idle / 8).min(MAX_POLLING_SLEEP);
         if self.doorbells.iter().any(ArmedDoorbell::has_rung) {
             self.quiet_passes = 0;
         }
@@ -119,25 +121,25 @@ impl Sleeper {
         if self.false_alarms >= FALSE_ALARMS {
             self.false_alarms = FALSE_ALARMS - 1;
             self.quiet_passes = 0;
-            return self.park(nap);
+            return self.park(short_sleep);
         }
 
         let limit = list(&mut |source| match source {
             WakeSource::Doorbell(doorbell) => self.doorbells.push(doorbell.arm()),
             WakeSource::Descriptor { descriptor, writes } => {
-                self.descriptors.push(watch(descriptor, writes));
+                self.descriptors.push(poll_fd(descriptor, writes));
             }
         });
         self.quiet_passes = self.quiet_passes.saturating_add(1);
-        // Something may have come after the last poll, and before the sources were armed.
+        // Something may have arrived after the last poll, and before the sources were armed.
         if self.quiet_passes == 1 {
             return;
         }
         let is_watching = self.start_watching();
-        let mut limit = limit.filter(|_| is_watching).unwrap_or(nap);
+        let mut limit = limit.filter(|_| is_watching).unwrap_or(short_sleep);
         // A peer that sent just as a doorbell was armed may not have rung it.
         if self.quiet_passes == 2 && !self.doorbells.is_empty() {
-            limit = limit.min(LONGEST_NAP);
+            limit = limit.min(MAX_POLLING_SLEEP);
         }
 
         let start = Instant::now();
@@ -151,10 +153,10 @@ impl Sleeper {
         self.false_alarms = if was_woken { self.false_alarms + 1 } else { 0 };
     }
 
-    /// Gives each doorbell to a relay, and readies the descriptor that wakes the worker. It says
+    /// Gives each doorbell to a watcher, and opens the descriptor that wakes this thread. Returns
     /// whether the process had the threads and the descriptor for that.
     fn start_watching(&mut self) -> bool {
-        self.doorbells.iter().all(|doorbell| self.relays.watch(doorbell))
+        self.doorbells.iter().all(|doorbell| self.watchers.watch(doorbell))
             && (self.descriptors.is_empty() || self.waker.open_event())
     }
 
@@ -166,7 +168,7 @@ impl Sleeper {
 
     fn poll(&mut self, limit: Duration) {
         let event = self.waker.event.get();
-        self.descriptors.extend(event.map(|event| watch(event.as_raw_fd(), false)));
+        self.descriptors.extend(event.map(|event| poll_fd(event.as_raw_fd(), false)));
         self.waker.is_polling.store(true, SeqCst);
         if !self.waker.is_woken.load(SeqCst) {
             let _ = poll(&mut self.descriptors, Timespec::try_from(limit).ok().as_ref());
@@ -177,7 +179,7 @@ impl Sleeper {
 }
 
 /// A network's descriptor, to be polled.
-pub(crate) fn watch(descriptor: RawFd, writes: bool) -> PollFd<'static> {
+pub(crate) fn poll_fd(descriptor: RawFd, writes: bool) -> PollFd<'static> {
     // SAFETY: the number only goes to `poll`. Another thread may close the descriptor meanwhile,
     // which only ends or wastes the sleep.
     let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };

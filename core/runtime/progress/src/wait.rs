@@ -1,4 +1,4 @@
-//! How a caller drives engines until its calls are over.
+//! How a caller polls engines until its calls are over.
 
 use std::{
     hint,
@@ -10,213 +10,237 @@ use std::{
 use oxccl_engine::{Engine, RequestId, Submission};
 
 use crate::{
-    Driver, Outcome,
-    baton::Held,
-    patience::{Nap, Patience, Pause},
-    state::State,
+    CallResult, SharedEngine,
+    backoff::{Backoff, Pause, WaitSet},
+    spin_lock::Guard,
+    state::EngineState,
 };
 
-/// Polls that a blocking call makes between looks at the clock.
+/// How many polls a blocking call makes between readings of the clock.
 const POLLS: usize = 48;
 
-/// How many polls that move nothing count as one before the first look. They are so short that
+/// Before the first reading, this many polls that move nothing count as one. They are so short that
 /// [`POLLS`] of them would not outlast a message between two cores.
 const IDLE_POLLS: usize = 8;
 
-/// A caller's progress function, which is called between polls and says whether to stay awake.
-pub type Progress<'a> = &'a mut dyn FnMut() -> bool;
+/// A caller's own progress function. It is called between polls, and returns whether to stay awake.
+pub type ProgressHook<'a> = &'a mut dyn FnMut() -> bool;
 
 /// What a wait does next.
 #[derive(PartialEq, Eq)]
-enum Next {
+enum NextStep {
     Stop,
     StayAwake,
-    MayNap,
+    MaySleep,
 }
 
-impl Next {
+impl NextStep {
     #[inline]
-    fn after(progress: Progress<'_>) -> Self {
-        if progress() { Self::StayAwake } else { Self::MayNap }
+    fn after(progress: ProgressHook<'_>) -> Self {
+        if progress() { Self::StayAwake } else { Self::MaySleep }
     }
 }
 
 /// A call that the engine may still be working on. Dropping it in that state, as a panic would,
-/// aborts the communicator, so the engine never outlasts the loan of a buffer.
-pub struct Pending<'a> {
-    driver: &'a Arc<Driver>,
-    ticket: Option<RequestId>,
-    outcome: Option<Outcome>,
+/// aborts the communicator, so the engine never uses a buffer after its borrow ends.
+pub struct PendingCall<'a> {
+    shared_engine: &'a Arc<SharedEngine>,
+    request_id: Option<RequestId>,
+    outcome: Option<CallResult>,
 }
 
-impl Drop for Pending<'_> {
+impl Drop for PendingCall<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         if self.outcome.is_none() {
-            self.driver.abort("panicked during a call");
+            self.shared_engine.abort("panicked during a call");
         }
     }
 }
 
-impl<'a> Pending<'a> {
-    /// Takes over the wait for `ticket`.
-    pub fn new(driver: &'a Arc<Driver>, ticket: RequestId) -> Self {
-        Self { driver, ticket: Some(ticket), outcome: None }
+impl<'a> PendingCall<'a> {
+    /// Takes over the wait for `request_id`.
+    pub fn new(shared_engine: &'a Arc<SharedEngine>, request_id: RequestId) -> Self {
+        Self { shared_engine, request_id: Some(request_id), outcome: None }
     }
 
     /// Submits a call without starting on it.
     ///
     /// # Safety
     /// As for [`Engine::submit`], until the result is dropped; it must not be leaked.
-    pub unsafe fn submit(driver: &'a Arc<Driver>, call: &Submission) -> Self {
-        // SAFETY: the caller's promise.
-        Self::new(driver, unsafe { driver.take().engine.accept(call) })
+    pub unsafe fn submit(shared_engine: &'a Arc<SharedEngine>, call: &Submission) -> Self {
+        // SAFETY: the caller keeps the buffers valid until the result is dropped, which ends the
+        // call.
+        Self::new(shared_engine, unsafe { shared_engine.lock().engine.accept(call) })
     }
 
     #[inline(always)]
     fn is_over(&mut self, engine: &mut Engine) -> bool {
         if self.outcome.is_none() {
-            let outcome = self.ticket.and_then(|ticket| engine.outcome(ticket));
+            let outcome = self.request_id.and_then(|request_id| engine.outcome(request_id));
             self.outcome = outcome.map(|outcome| outcome.map_err(Box::new));
         }
         self.outcome.is_some()
     }
 
     #[inline]
-    fn take_outcome(&mut self) -> Outcome {
+    fn take_outcome(&mut self) -> CallResult {
         self.outcome.replace(Ok(())).expect("the call is over")
     }
 }
 
-impl Driver {
+impl SharedEngine {
     /// Makes a call and waits for it. It calls `progress` between polls.
     ///
     /// # Safety
     /// As for [`Engine::submit`], until this returns.
     #[inline(always)]
-    pub unsafe fn run(self: &Arc<Self>, call: &Submission, progress: Progress<'_>) -> Outcome {
-        let mut pending = Pending { driver: self, ticket: None, outcome: None };
-        let mut state = self.take();
-        // SAFETY: the caller's promise, which `pending` keeps even in a panic.
-        pending.ticket = Some(unsafe { state.engine.accept(call) });
+    pub unsafe fn run(
+        self: &Arc<Self>,
+        call: &Submission,
+        progress: ProgressHook<'_>,
+    ) -> CallResult {
+        let mut pending = PendingCall { shared_engine: self, request_id: None, outcome: None };
+        let mut state = self.lock();
+        // SAFETY: the caller's buffers are valid until this returns. If a panic unwinds first,
+        // dropping `pending` aborts the call.
+        pending.request_id = Some(unsafe { state.engine.accept(call) });
         self.finish(&mut pending, state, progress)
     }
 
     /// The rest of [`Self::run`], which is inlined so that a call is built in the engine.
     ///
-    /// `pending` is lent, since copying what was just written field by field stalls the processor.
+    /// `pending` is passed by reference, since copying what was just written field by field stalls
+    /// the CPU.
     fn finish(
         self: &Arc<Self>,
-        pending: &mut Pending<'_>,
-        mut state: Held<'_, State>,
-        progress: Progress<'_>,
-    ) -> Outcome {
-        let mut left = if self.crowded { 1 } else { POLLS * IDLE_POLLS };
+        pending: &mut PendingCall<'_>,
+        mut state: Guard<'_, EngineState>,
+        progress: ProgressHook<'_>,
+    ) -> CallResult {
+        // The fast path: keep the lock and poll, with no clock. Most small calls end here.
+        let mut left = if self.oversubscribed { 1 } else { POLLS * IDLE_POLLS };
         while left > 0 {
             left = left.saturating_sub(if state.engine.poll() { IDLE_POLLS } else { 1 });
             if pending.is_over(&mut state.engine) {
-                self.leave(state);
+                self.unlock(state);
                 return pending.take_outcome();
             }
         }
+
+        // The call is taking longer, so back off and check deadlines between polls.
         drop(state);
-        wait_while(std::slice::from_mut(pending), || Next::after(progress));
+        wait_while(std::slice::from_mut(pending), || NextStep::after(progress));
         pending.take_outcome()
     }
 }
 
-/// Drives the engines of `calls` until all are over, and returns the first error among them. It
+/// Polls the engines of `calls` until all are over, and returns the first error among them. It
 /// calls `progress` between polls.
-pub fn wait(calls: &mut [Pending<'_>], progress: Progress<'_>) -> Outcome {
-    wait_while(calls, || Next::after(progress));
-    calls.iter_mut().try_for_each(Pending::take_outcome)
+pub fn wait(calls: &mut [PendingCall<'_>], progress: ProgressHook<'_>) -> CallResult {
+    wait_while(calls, || NextStep::after(progress));
+    calls.iter_mut().try_for_each(PendingCall::take_outcome)
 }
 
-/// Drives the engine of a call that has its buffers for good, until it is over or `limit` passes.
-pub fn wait_for(driver: &Arc<Driver>, ticket: RequestId, limit: Duration) -> Option<Outcome> {
-    let (mut calls, start) = ([Pending::new(driver, ticket)], Instant::now());
-    wait_while(&mut calls, || if start.elapsed() < limit { Next::MayNap } else { Next::Stop });
+/// Polls the engine of a call that owns its buffers, until the call is over or `limit` passes.
+pub fn wait_for(
+    shared_engine: &Arc<SharedEngine>,
+    request_id: RequestId,
+    limit: Duration,
+) -> Option<CallResult> {
+    let mut calls = [PendingCall::new(shared_engine, request_id)];
+    let start = Instant::now();
+    wait_while(&mut calls, || {
+        if start.elapsed() < limit { NextStep::MaySleep } else { NextStep::Stop }
+    });
     calls[0].outcome.replace(Ok(()))
 }
 
-/// Drives the engines of `calls` until all are over, or `next` says to stop. That is asked between
-/// polls and after each nap, with no engine held.
+/// Polls the engines of `calls` until all are over, or `next` says to stop. `next` is called
+/// between polls and after each sleep, with no engine locked.
 ///
-/// Where ranks outnumber cores every call comes here to yield, and inlining it makes a small call a
-/// few percent faster.
+/// Where ranks outnumber cores every call comes here to yield, and inlining this makes a small call
+/// a few percent faster.
 #[inline(always)]
-fn wait_while(calls: &mut [Pending<'_>], mut next: impl FnMut() -> Next) {
-    let Attended(calls) = &mut Attended::new(calls);
-    let crowded = calls.iter().any(|call| call.driver.crowded);
-    let polls = if crowded { 1 } else { POLLS };
-    let mut patience = Patience::default();
-    let mut prepared = None::<Nap>;
+fn wait_while(calls: &mut [PendingCall<'_>], mut next: impl FnMut() -> NextStep) {
+    let CallerGuard(calls) = &mut CallerGuard::new(calls);
+    let oversubscribed = calls.iter().any(|call| call.shared_engine.oversubscribed);
+    let polls = if oversubscribed { 1 } else { POLLS };
+    let mut backoff = Backoff::default();
+    let mut prepared = None::<WaitSet>;
     loop {
-        let (mut moved, mut waiting) = (false, None);
+        let mut moved = false;
+        let mut waiting = None;
         for calls in calls.chunk_by_mut(same_engine) {
-            let driver = calls[0].driver;
-            let mut state = driver.take();
+            let shared_engine = calls[0].shared_engine;
+            let mut state = shared_engine.lock();
             let engine = &mut state.engine;
             let is_over = (0..polls).any(|_| {
                 moved |= engine.poll();
                 calls.iter_mut().all(|call| call.is_over(engine))
             });
-            // An engine whose calls are over is still this thread's to tend, while others wait.
+            // While other calls wait, this thread still keeps the deadlines of an engine that is
+            // done.
             if !is_over || waiting.is_some() || engine.has_work() {
                 moved |= engine.handle_timeouts(Instant::now());
             }
             state.complete_callbacks();
-            waiting = waiting.or((!is_over).then_some(driver));
+            waiting = waiting.or((!is_over).then_some(shared_engine));
         }
-        let Some(driver) = waiting else { break };
+        let Some(shared_engine) = waiting else { break };
         let next = next();
-        if next == Next::Stop {
+        if next == NextStep::Stop {
             break;
         }
-        let nap = prepared.take();
+        let wait_set = prepared.take();
         if moved {
-            patience.reset();
+            backoff.reset();
             continue;
         }
-        match (patience.next(Instant::now(), crowded), nap) {
+
+        // Nothing moved. A sleep takes two passes: arm the wake sources, poll again, and then
+        // sleep.
+        match (backoff.next(Instant::now(), oversubscribed), wait_set) {
             (Pause::Spin, _) => hint::spin_loop(),
-            (Pause::Nap(limit), Some(nap)) if next == Next::MayNap => nap.take(limit),
-            (Pause::Nap(_), None) if next == Next::MayNap => {
-                prepared = Some(Nap::prepare(&mut driver.take().engine));
+            (Pause::Sleep(limit), Some(wait_set)) if next == NextStep::MaySleep => {
+                wait_set.sleep(limit)
+            }
+            (Pause::Sleep(_), None) if next == NextStep::MaySleep => {
+                prepared = Some(WaitSet::prepare(&mut shared_engine.lock().engine));
             }
             _ => thread::yield_now(),
         }
     }
 }
 
-fn same_engine(a: &Pending<'_>, b: &Pending<'_>) -> bool {
-    Arc::ptr_eq(a.driver, b.driver)
+fn same_engine(a: &PendingCall<'_>, b: &PendingCall<'_>) -> bool {
+    Arc::ptr_eq(a.shared_engine, b.shared_engine)
 }
 
-/// Calls whose engines this thread drives in place of the worker. Dropping it gives them back, also
-/// if a progress function panics.
-struct Attended<'a, 'b>(&'a mut [Pending<'b>]);
+/// Calls whose engines this thread polls in place of the progress thread. Dropping the guard hands
+/// them back, also if a progress function panics.
+struct CallerGuard<'a, 'b>(&'a mut [PendingCall<'b>]);
 
-impl<'a, 'b> Attended<'a, 'b> {
+impl<'a, 'b> CallerGuard<'a, 'b> {
     #[inline(always)]
-    fn new(calls: &'a mut [Pending<'b>]) -> Self {
+    fn new(calls: &'a mut [PendingCall<'b>]) -> Self {
         for calls in calls.chunk_by(same_engine) {
-            let mut state = calls[0].driver.take();
+            let mut state = calls[0].shared_engine.lock();
             state.callers += 1;
-            let tickets = calls.iter().filter_map(|call| call.ticket);
-            tickets.for_each(|ticket| state.engine.await_call(ticket));
+            let request_ids = calls.iter().filter_map(|call| call.request_id);
+            request_ids.for_each(|request_id| state.engine.await_call(request_id));
         }
         Self(calls)
     }
 }
 
-impl Drop for Attended<'_, '_> {
+impl Drop for CallerGuard<'_, '_> {
     #[inline(always)]
     fn drop(&mut self) {
         for calls in self.0.chunk_by(same_engine) {
-            let mut state = calls[0].driver.take();
+            let mut state = calls[0].shared_engine.lock();
             state.callers -= 1;
-            calls[0].driver.leave(state);
+            calls[0].shared_engine.unlock(state);
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Communicators that are made from another.
 //!
-//! Each rank works out a new communicator's number for itself, from the parent's number and from how
-//! many it has made in the same way before. So only a split needs messages, to compare colors.
+//! Each rank works out a new communicator's number for itself, from the parent's number and from
+//! how many it has made in the same way before. So only a split needs messages, to compare colors.
 
 use std::{
     collections::HashMap,
@@ -24,8 +24,8 @@ pub(crate) enum Origin<'a> {
 }
 
 impl Origin<'_> {
-    /// The number of the first child of `parent` that is made in this way. Later ones follow on, and
-    /// the highest numbers serve other purposes.
+    /// The number of the first child of `parent` that is made in this way. Later ones follow on,
+    /// and the highest numbers serve other purposes.
     pub(crate) fn series(self, parent: u64) -> u64 {
         let (kind, detail): (u8, &[u32]) = match &self {
             Self::Duplicate(Linking::Shared) => (0, &[]),
@@ -95,8 +95,8 @@ impl Communicator {
         self.next_child(Origin::Duplicate(Linking::Shared), self.shared.list.clone())
     }
 
-    /// A duplicate that has private links to every peer from the start, for devices and for measuring
-    /// links. An ordinary duplicate would be slower to some peers than to others.
+    /// A duplicate that has private links to every peer from the start, for devices and for
+    /// measuring links. An ordinary duplicate would be slower to some peers than to others.
     #[doc(hidden)]
     pub fn duplicate_with_private_links(&self) -> Result<Self> {
         self.next_child(Origin::Duplicate(Linking::Private), self.shared.list.clone())
@@ -129,7 +129,8 @@ impl Communicator {
         self.next_child(Origin::Subset { job_ranks: &job_ranks }, list)
     }
 
-    /// What `ranks` of this communicator are in the job. The error names the `call` that was given them.
+    /// What `ranks` of this communicator are in the job. The error names the `call` that was given
+    /// them.
     pub(crate) fn job_ranks(&self, call: &str, ranks: &[usize]) -> Result<Arc<[u32]>> {
         let in_job = |&rank: &usize| {
             let missing = || format!("{call}: there is no rank {rank} among {}", self.size());
@@ -143,7 +144,7 @@ impl Communicator {
     /// A failure that the program has not seen does not count. Peers may have made the child before
     /// this communicator failed, and how far this rank lags behind them must not decide the result.
     fn next_child(&self, origin: Origin<'_>, list: Arc<RankList>) -> Result<Self> {
-        if let Some(failure) = self.shared.driver.take().engine.known_failure() {
+        if let Some(failure) = self.shared.driver.lock().engine.known_failure() {
             return Err(Error::from_failure(failure));
         }
         let linking =

@@ -17,7 +17,7 @@ use oxccl_device::HoldHandle;
 use oxccl_engine::WORLD;
 use oxccl_link::Exhausted;
 use oxccl_os::Limit;
-use oxccl_progress::Driver;
+use oxccl_progress::SharedEngine;
 use oxccl_select::{Choice, Planner};
 
 use crate::{
@@ -38,7 +38,7 @@ pub struct Communicator {
 
 /// What a communicator shares with its requests.
 pub(crate) struct Shared {
-    pub(crate) driver: Arc<Driver>,
+    pub(crate) driver: Arc<SharedEngine>,
     /// It holds the channel, which must be closed before `_streams` is dropped.
     pub(crate) council: Council,
     _streams: Streams,
@@ -88,7 +88,7 @@ impl Communicator {
     pub(crate) fn new(member: Arc<Member>, channel: ControlChannel, recipe: Recipe) -> Self {
         let (id, channel) = (channel.id(), Arc::new(channel));
         let driver = member.open(channel.clone(), &recipe);
-        let rank = driver.take().engine.comm_info().rank;
+        let rank = driver.lock().engine.comm_info().rank;
         let size = recipe.list.ranks.len();
         let shared = Shared {
             driver,
@@ -126,7 +126,7 @@ impl Communicator {
     /// How long a call may go without progress before it fails the communicator, if there is a
     /// limit.
     pub fn timeout(&self) -> Option<Duration> {
-        self.shared.driver.take().engine.comm_info().timeout
+        self.shared.driver.lock().engine.comm_info().timeout
     }
 
     /// Replaces `OXCCL_TIMEOUT` for this rank's calls on this communicator, those under way
@@ -134,9 +134,9 @@ impl Communicator {
     ///
     /// With none or zero, as with `OXCCL_TIMEOUT=0`, a call waits for ever and only warns.
     pub fn set_timeout(&self, timeout: Option<Duration>) {
-        let mut state = self.shared.driver.take();
+        let mut state = self.shared.driver.lock();
         state.engine.set_timeout(timeout.filter(|timeout| !timeout.is_zero()));
-        self.shared.driver.leave(state);
+        self.shared.driver.unlock(state);
     }
 
     /// Makes every call fail, now and later, on this rank and soon on the others. It waits for no
@@ -151,13 +151,13 @@ impl Communicator {
     /// Half a second after a rank has died, or has exited without dropping the communicator, this
     /// says so even if no call has failed. Calls that need nothing of that rank may still succeed.
     pub fn failure(&self) -> Option<Error> {
-        let death = || self.shared.driver.take().engine.death(Instant::now());
+        let death = || self.shared.driver.lock().engine.death(Instant::now());
         self.ending().or_else(|| death().map(Error::from_failure))
     }
 
     /// The failure that every call now ends in, if there is one.
     pub(crate) fn ending(&self) -> Option<Error> {
-        self.shared.driver.take().engine.report_failure().map(Error::from_failure)
+        self.shared.driver.lock().engine.report_failure().map(Error::from_failure)
     }
 
     /// Fails the communicator on every rank, since this one has met a `limit` and its peers would
@@ -165,7 +165,7 @@ impl Communicator {
     #[doc(hidden)]
     #[cold]
     pub fn exhaust(&self, action: &str, limit: Limit) -> Error {
-        let engine = &mut self.shared.driver.take().engine;
+        let engine = &mut self.shared.driver.lock().engine;
         engine.fail_exhausted(&Exhausted { action: action.into(), limit });
         Error::from_failure(engine.report_failure().expect("the engine has just failed"))
     }
@@ -173,18 +173,18 @@ impl Communicator {
     /// What plans its collectives, for `oxccl tune`.
     #[doc(hidden)]
     pub fn planner(&self) -> Planner {
-        self.shared.driver.take().engine.planner().clone()
+        self.shared.driver.lock().engine.planner().clone()
     }
 
     /// Has one collective run as `oxccl tune` chooses, or with none as the planner does.
     #[doc(hidden)]
     pub fn impose(&self, choice: Option<(Collective, Choice)>) {
-        self.shared.driver.take().engine.force_choice(choice);
+        self.shared.driver.lock().engine.force_choice(choice);
     }
 
     /// How this rank is linked to each peer that it has talked to, and what it has sent.
     pub fn links(&self) -> Vec<LinkReport> {
-        self.shared.driver.take().engine.links()
+        self.shared.driver.lock().engine.links()
     }
 
     /// The plugins that this rank has started.
@@ -194,7 +194,7 @@ impl Communicator {
 
     /// The name of the algorithm that ran, or is running, the latest collective.
     pub fn latest_algorithm(&self) -> Option<String> {
-        self.shared.driver.take().engine.latest_algorithm().map(Into::into)
+        self.shared.driver.lock().engine.latest_algorithm().map(Into::into)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use oxccl_device::{Gather, HoldHandle, Release, Streams};
 use oxccl_os::lock;
-use oxccl_progress::worker;
+use oxccl_progress::progress_thread;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Device, DeviceCommunicator};
@@ -47,7 +47,7 @@ impl Communicator {
         // A device has adapters and memory of its own, which shared links cannot use.
         let ranks = self.duplicate_with_private_links()?;
         let driver = &ranks.shared.driver;
-        let mut setup = driver.take().engine.comm_info().clone();
+        let mut setup = driver.lock().engine.comm_info().clone();
         setup.transports = parts.unwrap_or(setup.transports);
         let binding = oxccl_device::bind(
             &Ranks(self),
@@ -55,7 +55,7 @@ impl Communicator {
             seat,
             self.shared.member.settings.buffer_bytes,
         )?;
-        let streams = binding.start(&mut driver.take().engine, worker::waker(driver));
+        let streams = binding.start(&mut driver.lock().engine, progress_thread::waker(driver));
         // No rank may write to it before all have readied their engines.
         self.barrier()?;
         Ok((ranks, streams))

@@ -18,8 +18,8 @@ use crate::{Communicator, Error, ErrorKind, LinkReport, Result};
 /// dropped or its parent is [shrunk](Communicator::shrink). If the program has not asked for the
 /// [failure](Self::failure) within `OXCCL_FAILURE_GRACE`, the device is stopped with an error.
 ///
-/// Dropping it waits for its calls, and until peers have what it sent; dropping it in a panic aborts
-/// it.
+/// Dropping it waits for its calls, and until peers have what it sent; dropping it in a panic
+/// aborts it.
 pub struct DeviceCommunicator {
     /// Closed before `streams` is dropped.
     pub(super) ranks: Communicator,
@@ -69,7 +69,8 @@ impl DeviceCommunicator {
         self.synchronize_unasked().inspect_err(|_| self.streams.acknowledge_failure())
     }
 
-    /// As [`Self::synchronize`], for a front end that waits on its own account and not the program's.
+    /// As [`Self::synchronize`], for a front end that waits on its own account and not the
+    /// program's.
     #[doc(hidden)]
     pub fn synchronize_unasked(&self) -> Result<()> {
         self.streams.synchronize().map_err(|why| self.broke(&why))?;
@@ -99,7 +100,8 @@ impl DeviceCommunicator {
     }
 
     /// Waits until the streams have passed the calls, and releases any that fail. It returns the
-    /// failure that cut a call short, unless the program had asked for that or released the streams.
+    /// failure that cut a call short, unless the program had asked for that or released the
+    /// streams.
     #[doc(hidden)]
     pub fn release_and_wait(&self) -> Option<Error> {
         if self.ranks.shared.driver.is_inherited() {
@@ -152,9 +154,9 @@ impl DeviceCommunicator {
     fn ending(&self) -> Option<Error> {
         // A device that has met another rank's call stops before the engine has learnt which.
         while self.streams.has_stopped() && self.ranks.ending().is_none() {
-            let mut state = self.ranks.shared.driver.take();
+            let mut state = self.ranks.shared.driver.lock();
             state.advance(Instant::now());
-            self.ranks.shared.driver.leave(state);
+            self.ranks.shared.driver.unlock(state);
             thread::sleep(Duration::from_micros(200));
         }
         self.ranks.ending()
@@ -189,8 +191,8 @@ impl DeviceCommunicator {
         }
     }
 
-    /// Fails unless this device reaches `span`. Memory that a graph allocates has no owner until the
-    /// graph runs, so in a capture only a [`Buffer`](super::Buffer) can be checked.
+    /// Fails unless this device reaches `span`. Memory that a graph allocates has no owner until
+    /// the graph runs, so in a capture only a [`Buffer`](super::Buffer) can be checked.
     fn must_hold(&self, span: &Span<'_>, is_captured: bool) -> Result<()> {
         match span.allocation() {
             Some(owner) => self.device.must_own("a buffer", &owner.device),

@@ -128,7 +128,7 @@ fn a_failed_call_gives_its_buffers_back() {
 fn sleeps_of_the_worker() -> usize {
     let threads = fs::read_dir("/proc/self/task").unwrap().map(|entry| entry.unwrap().path());
     let mut statuses = threads.filter_map(|path| fs::read_to_string(path.join("status")).ok());
-    let status = statuses.find(|status| status.contains("oxccl-worker")).unwrap();
+    let status = statuses.find(|status| status.contains("oxccl-progress")).unwrap();
     let count = status.split_once("\nvoluntary_ctxt_switches:").unwrap().1;
     count.split_whitespace().next().unwrap().parse().unwrap()
 }

@@ -1,5 +1,5 @@
-//! The thread that drives engines which have work and no caller: non-blocking calls, and links
-//! that a peer wants made or mended. It starts on first need.
+//! The thread that polls engines that have work and no caller: non-blocking calls, and links that a
+//! peer wants made or repaired. There is one in each process, and it starts on first need.
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
@@ -17,83 +17,94 @@ use oxccl_os::{PerProcess, lock};
 
 use crate::sleep::{Sleeper, Waker};
 
-/// How long after the last progress the worker keeps polling. It then sleeps and never yields: it
-/// may share a core with a caller that computes, and only a sleeper is let back on promptly.
-const EAGER: Duration = Duration::from_micros(50);
+/// How long after the last progress the thread keeps polling. It then sleeps, and never yields: it
+/// may share a core with a caller that computes, and the scheduler favours a thread that slept.
+const SPIN_AFTER_PROGRESS: Duration = Duration::from_micros(50);
 
-/// What the worker drives: a communicator's engine, or a rank's shared links. No method waits.
-pub trait Task: Send + Sync {
-    /// Whether the worker has it on its list.
-    fn enlisted(&self) -> &AtomicBool;
+/// What the progress thread polls: a communicator's engine, or a rank's shared links. No method
+/// blocks.
+pub trait ProgressTask: Send + Sync {
+    /// Whether the task is on the thread's list.
+    fn is_queued(&self) -> &AtomicBool;
 
-    /// Does what it can, and says whether anything moved.
+    /// Does what the task can do now, and returns whether anything moved.
     fn advance(&self, now: Instant) -> bool;
 
-    /// Whether it needs the worker. Once it has said no, new work must enlist it again.
+    /// Whether the task needs the thread. Once this has returned false, new work must enqueue the
+    /// task again.
     fn has_work(&self) -> bool;
 
     /// As [`Engine::wake_sources`](oxccl_engine::Engine::wake_sources).
     fn wake_sources(&self, found: &mut dyn FnMut(WakeSource)) -> Option<Duration>;
 
-    /// Fails its calls, after one of its methods has panicked.
+    /// Fails the task's calls, after one of its methods has panicked.
     fn abort_after_panic(&self);
 }
 
-static NEWCOMERS: PerProcess<Mutex<Vec<Arc<dyn Task>>>> = PerProcess::new();
+static READY_QUEUE: PerProcess<Mutex<Vec<Arc<dyn ProgressTask>>>> = PerProcess::new();
 /// Wakes the thread. It is `None` if the thread could not be started.
 static WAKER: PerProcess<OnceLock<Option<Arc<Waker>>>> = PerProcess::new();
 
-/// Has the worker drive a task until it has no work, or a caller does.
+/// Makes the thread poll a task until the task has no work, or a caller takes over.
 #[cold]
-pub(crate) fn enlist(task: &Arc<impl Task + 'static>) {
+pub(crate) fn enqueue(task: &Arc<impl ProgressTask + 'static>) {
+    // Pairs with the fence in `is_requeued`: either that sees the new work, or this sees the flag
+    // clear.
     fence(SeqCst);
     let Some(waker) = WAKER.get().get_or_init(start) else { return };
-    if !task.enlisted().swap(true, SeqCst) {
-        lock(NEWCOMERS.get()).push(task.clone());
+    if !task.is_queued().swap(true, SeqCst) {
+        lock(READY_QUEUE.get()).push(task.clone());
     }
     waker.wake();
 }
 
-/// Enlists `task` at each call, for as long as the task lives.
-pub fn waker(task: &Arc<impl Task + 'static>) -> Box<dyn Fn() + Send + Sync> {
+/// A function that enqueues `task` at each call, for as long as the task lives.
+pub fn waker(task: &Arc<impl ProgressTask + 'static>) -> Box<dyn Fn() + Send + Sync> {
     let task = Arc::downgrade(task);
-    Box::new(move || task.upgrade().iter().for_each(enlist))
+    Box::new(move || task.upgrade().iter().for_each(enqueue))
 }
 
 fn start() -> Option<Arc<Waker>> {
     let waker = Arc::new(Waker::new());
     let own = waker.clone();
-    let started = thread::Builder::new().name("oxccl-worker".into()).spawn(|| work(own));
-    let failed = |e: &_| warn(&format!("calls progress only while they are awaited: {e}"));
+    let started = thread::Builder::new().name("oxccl-progress".into()).spawn(|| work(own));
+    let failed = |e: &_| {
+        warn(&format!(
+            "the progress thread could not be started, so calls progress only while they are \
+             awaited: {e}"
+        ))
+    };
     started.inspect_err(failed).ok().map(|_| waker)
 }
 
 fn work(waker: Arc<Waker>) {
     let mut sleeper = Sleeper::new(waker);
-    let mut tasks = Vec::<Arc<dyn Task>>::new();
+    let mut tasks = Vec::<Arc<dyn ProgressTask>>::new();
     let mut last_moved = Instant::now();
     loop {
         sleeper.begin_pass();
         let had_none = tasks.is_empty();
-        tasks.append(&mut lock(NEWCOMERS.get()));
+        tasks.append(&mut lock(READY_QUEUE.get()));
         let now = Instant::now();
         let mut moved = had_none && !tasks.is_empty();
         tasks.retain(|task| {
             let stays = || {
                 moved |= task.advance(now);
-                task.has_work() || is_enlisted_again(&**task)
+                task.has_work() || is_requeued(&**task)
             };
             // A task that panicked stays for one more pass, to complete its calls.
-            guarded(&**task, stays).unwrap_or(true)
+            catching_panics(&**task, stays).unwrap_or(true)
         });
         if moved {
             last_moved = Instant::now();
             sleeper.note_progress();
         }
         let idle = now.saturating_duration_since(last_moved);
-        if tasks.is_empty() || idle > EAGER {
+        if tasks.is_empty() || idle > SPIN_AFTER_PROGRESS {
             sleeper.sleep(idle, |found| {
-                let limit = |task: &Arc<dyn Task>| guarded(&**task, || task.wake_sources(found))?;
+                let limit = |task: &Arc<dyn ProgressTask>| {
+                    catching_panics(&**task, || task.wake_sources(found))?
+                };
                 // `None` is less than any limit.
                 tasks.iter().map(limit).min().unwrap_or(Some(Duration::MAX))
             });
@@ -101,15 +112,15 @@ fn work(waker: Arc<Waker>) {
     }
 }
 
-/// Takes a task off the list, unless work has come from a thread that saw it as still enlisted.
-fn is_enlisted_again(task: &dyn Task) -> bool {
-    task.enlisted().store(false, SeqCst);
+/// Takes a task off the list, unless work has come from a thread that saw it as still queued.
+fn is_requeued(task: &dyn ProgressTask) -> bool {
+    task.is_queued().store(false, SeqCst);
     fence(SeqCst);
-    task.has_work() && !task.enlisted().swap(true, SeqCst)
+    task.has_work() && !task.is_queued().swap(true, SeqCst)
 }
 
-/// Does `work` on a task. A panic fails that task alone, and the worker goes on with the others.
-fn guarded<T>(task: &dyn Task, work: impl FnOnce() -> T) -> Option<T> {
+/// Runs `work` on a task. A panic fails that task alone, and the thread continues with the others.
+fn catching_panics<T>(task: &dyn ProgressTask, work: impl FnOnce() -> T) -> Option<T> {
     let answer = catch_unwind(AssertUnwindSafe(work)).ok();
     if answer.is_none() {
         drop(catch_unwind(AssertUnwindSafe(|| task.abort_after_panic())));
@@ -125,15 +136,15 @@ mod tests {
 
     /// Has work until it has been advanced once, which panics if it `is_faulty`.
     struct Once {
-        enlisted: AtomicBool,
+        is_queued: AtomicBool,
         is_done: AtomicBool,
         is_faulty: bool,
         events: mpsc::Sender<&'static str>,
     }
 
-    impl Task for Once {
-        fn enlisted(&self) -> &AtomicBool {
-            &self.enlisted
+    impl ProgressTask for Once {
+        fn is_queued(&self) -> &AtomicBool {
+            &self.is_queued
         }
 
         fn advance(&self, _: Instant) -> bool {
@@ -161,8 +172,12 @@ mod tests {
     fn a_task_that_panics_is_aborted_and_later_tasks_still_run() {
         let (events, heard) = mpsc::channel();
         for (is_faulty, expected) in [(true, "aborted"), (false, "advanced")] {
-            let (enlisted, is_done) = Default::default();
-            enlist(&Arc::new(Once { enlisted, is_done, is_faulty, events: events.clone() }));
+            enqueue(&Arc::new(Once {
+                is_queued: AtomicBool::new(false),
+                is_done: AtomicBool::new(false),
+                is_faulty,
+                events: events.clone(),
+            }));
             assert_eq!(heard.recv_timeout(Duration::from_secs(60)), Ok(expected));
         }
     }

@@ -1,4 +1,4 @@
-//! How a caller waits: it spins, then yields, then naps.
+//! How a caller waits: it spins, then yields, then sleeps.
 
 use std::{
     os::fd::RawFd,
@@ -10,7 +10,7 @@ use oxccl_engine::Engine;
 use oxccl_link::{ArmedDoorbell, WakeSource};
 use rustix::event::Timespec;
 
-use crate::sleep::watch;
+use crate::sleep::poll_fd;
 
 /// How long after the last progress a caller spins, if it has a core to itself, and yields.
 const SPIN: Duration = Duration::from_micros(40);
@@ -20,59 +20,59 @@ const YIELD: Duration = Duration::from_millis(2);
 pub(crate) enum Pause {
     Spin,
     Yield,
-    Nap(Duration),
+    Sleep(Duration),
 }
 
 /// Remembers when something last moved.
 #[derive(Default)]
-pub(crate) struct Patience(Option<Instant>);
+pub(crate) struct Backoff(Option<Instant>);
 
-impl Patience {
+impl Backoff {
     pub(crate) fn reset(&mut self) {
         self.0 = None;
     }
 
-    /// A nap is an eighth of the wait so far, so a missed wake-up costs little in proportion.
-    pub(crate) fn next(&mut self, now: Instant, crowded: bool) -> Pause {
+    /// A sleep is an eighth of the wait so far, so a missed wake-up costs little in proportion.
+    pub(crate) fn next(&mut self, now: Instant, oversubscribed: bool) -> Pause {
         match now - *self.0.get_or_insert(now) {
-            waited if waited < SPIN && !crowded => Pause::Spin,
+            waited if waited < SPIN && !oversubscribed => Pause::Spin,
             waited if waited < YIELD => Pause::Yield,
-            waited => Pause::Nap((waited / 8).min(Duration::from_millis(10))),
+            waited => Pause::Sleep((waited / 8).min(Duration::from_millis(10))),
         }
     }
 }
 
-/// What a caller naps on. It need not cover everything, since a nap is short.
+/// What a caller sleeps on. It need not cover everything, since each sleep is short.
 #[derive(Default)]
-pub(crate) struct Nap {
+pub(crate) struct WaitSet {
     doorbell: Option<ArmedDoorbell>,
     /// Each with whether it is awaited for writing.
     descriptors: [Option<(RawFd, bool)>; 16],
 }
 
-impl Nap {
-    /// Arms the first of the engine's sources. The engine must be polled once more before the nap,
-    /// for whatever came before peers could see that they must ring.
+impl WaitSet {
+    /// Arms the first of the engine's wake sources. The engine must be polled once more before the
+    /// sleep, for whatever arrived before peers could see that they must ring.
     pub(crate) fn prepare(engine: &mut Engine) -> Self {
-        let mut nap = Self::default();
-        let mut places = nap.descriptors.iter_mut();
+        let mut wait_set = Self::default();
+        let mut slots = wait_set.descriptors.iter_mut();
         engine.wake_sources(&mut |source| match source {
             WakeSource::Doorbell(doorbell) => {
-                _ = nap.doorbell.get_or_insert_with(|| doorbell.arm())
+                _ = wait_set.doorbell.get_or_insert_with(|| doorbell.arm())
             }
             WakeSource::Descriptor { descriptor, writes } => {
-                places.next().into_iter().for_each(|place| *place = Some((descriptor, writes)));
+                slots.next().into_iter().for_each(|slot| *slot = Some((descriptor, writes)));
             }
         });
-        nap
+        wait_set
     }
 
     /// Sleeps until a descriptor is ready or, if there is none, until the doorbell rings.
-    pub(crate) fn take(self, limit: Duration) {
+    pub(crate) fn sleep(self, limit: Duration) {
         match (self.descriptors[0], self.doorbell) {
             (Some(first), _) => {
                 let all = self.descriptors.map(|found| found.unwrap_or(first));
-                let mut watched = all.map(|(descriptor, writes)| watch(descriptor, writes));
+                let mut watched = all.map(|(descriptor, writes)| poll_fd(descriptor, writes));
                 let _ = rustix::event::poll(&mut watched, Timespec::try_from(limit).ok().as_ref());
             }
             (None, Some(doorbell)) => doorbell.sleep(Some(limit)),
@@ -86,11 +86,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_caller_spins_only_with_a_core_to_itself_and_then_naps() {
+    fn a_caller_spins_only_with_a_core_to_itself_and_then_sleeps() {
         let start = Instant::now();
-        assert!(matches!(Patience::default().next(start, false), Pause::Spin));
-        let mut crowded = Patience::default();
-        assert!(matches!(crowded.next(start, true), Pause::Yield));
-        assert!(matches!(crowded.next(start + YIELD, true), Pause::Nap(_)));
+        assert!(matches!(Backoff::default().next(start, false), Pause::Spin));
+        let mut oversubscribed = Backoff::default();
+        assert!(matches!(oversubscribed.next(start, true), Pause::Yield));
+        assert!(matches!(oversubscribed.next(start + YIELD, true), Pause::Sleep(_)));
     }
 }

@@ -182,7 +182,7 @@ impl Member {
 
     /// Starts the rank's transports again, for a communicator on `gpu`, which has adapters of its
     /// own.
-    pub fn seat(&self, gpu: &Gpu) -> Result<(Arc<Transports>, oxccl_device::Seat)> {
+    pub fn seat(&self, gpu: &Gpu) -> Result<(Arc<Transports>, oxccl_device::DeviceArgs)> {
         let assembly = Assembly::start(&self.config, &self.settings);
         let (mut parts, ..) = finish(assembly, &self.settings, &self.job, &self.cards)?;
         let seat = plugins::seat(gpu, &mut parts, &self.settings)?;

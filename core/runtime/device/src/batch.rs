@@ -6,7 +6,7 @@ use crate::flag::Flag;
 
 /// A [`DeviceOp::Reduce`].
 #[derive(Clone, Debug)]
-pub(crate) struct Reduction {
+pub(crate) struct ReduceArgs {
     pub(crate) target: DeviceOperand,
     pub(crate) sources: Vec<DeviceOperand>,
     pub(crate) count: usize,
@@ -15,21 +15,21 @@ pub(crate) struct Reduction {
     pub(crate) divisor: u32,
 }
 
-enum Item {
+enum BatchItem {
     Plain(DeviceOp<'static>),
-    Reduce(Reduction),
+    Reduce(ReduceArgs),
     Exchange(Vec<DeviceTransfer>),
 }
 
 #[derive(Default)]
-pub(crate) struct Batch(Vec<Item>);
+pub(crate) struct Batch(Vec<BatchItem>);
 
-/// A flag's value that is the same in every call.
+/// A flag value that is the same in every call.
 pub(crate) const fn fixed(value: u64) -> Stamp {
     Stamp { value, counted: false }
 }
 
-/// A flag's value that also has the number of the call.
+/// A flag value to which the device adds the number of the call.
 pub(crate) const fn counted(value: u64) -> Stamp {
     Stamp { value, counted: true }
 }
@@ -39,7 +39,7 @@ pub(crate) const ANY: Stamp = fixed(0);
 
 impl Batch {
     pub(crate) fn push(&mut self, op: DeviceOp<'static>) {
-        self.0.push(Item::Plain(op));
+        self.0.push(BatchItem::Plain(op));
     }
 
     pub(crate) fn wait(&mut self, flag: Flag, expected: Stamp) {
@@ -56,12 +56,12 @@ impl Batch {
         }
     }
 
-    pub(crate) fn reduce(&mut self, reduction: Reduction) {
-        self.0.push(Item::Reduce(reduction));
+    pub(crate) fn reduce(&mut self, reduction: ReduceArgs) {
+        self.0.push(BatchItem::Reduce(reduction));
     }
 
     pub(crate) fn exchange(&mut self, transfers: Vec<DeviceTransfer>) {
-        self.0.push(Item::Exchange(transfers));
+        self.0.push(BatchItem::Exchange(transfers));
     }
 
     pub(crate) fn append(&mut self, mut other: Self) {
@@ -69,15 +69,15 @@ impl Batch {
     }
 
     pub(crate) fn ops(&self) -> Vec<DeviceOp<'_>> {
-        self.0.iter().map(Item::op).collect()
+        self.0.iter().map(BatchItem::op).collect()
     }
 }
 
-impl Item {
+impl BatchItem {
     fn op(&self) -> DeviceOp<'_> {
         match *self {
             Self::Plain(op) => op,
-            Self::Reduce(Reduction { target, ref sources, count, data_type, op, divisor }) => {
+            Self::Reduce(ReduceArgs { target, ref sources, count, data_type, op, divisor }) => {
                 let sources = sources[..].into();
                 DeviceOp::Reduce { target, sources, count, data_type, op, divisor }
             }

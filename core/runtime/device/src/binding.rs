@@ -1,4 +1,5 @@
-//! How the ranks of a communicator tell each other of their devices, and find their routes.
+//! Binding: how the ranks of a communicator tell each other about their devices, and choose their
+//! routes.
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -15,52 +16,53 @@ use oxccl_verify::Devices;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
-    Streams,
-    estate::{Estate, Holdings, Takes},
-    graveyard,
-    neighbours::{Station, Street},
-    terms::{self, Terms},
-    watcher::Watcher,
+    DeviceExecutor,
+    buffer_config::{self, BufferConfig},
+    deferred_free,
+    device_proxy::DeviceProxy,
+    p2p::{P2pSetup, PeerDevice},
+    resources::{DeviceResources, GdrCaps, OwnedMemory},
 };
 
-/// Collectives in host memory among the ranks that bind.
-pub trait Gather {
+/// A collective in host memory among the ranks that bind.
+pub trait AllGather {
     /// Why binding failed.
     type Error;
 
     /// Every rank's value, in rank order.
-    fn gather<T: Serialize + DeserializeOwned>(&self, own: &T) -> Result<Vec<T>, Self::Error>;
+    fn all_gather<T: Serialize + DeserializeOwned>(&self, own: &T) -> Result<Vec<T>, Self::Error>;
 
-    /// The error for when `rank` could not do its part.
+    /// The error to report when `rank` could not do its part.
     fn blame(&self, rank: usize, why: &str) -> Self::Error;
 }
 
 /// The device that a rank binds to.
-pub struct Seat {
+pub struct DeviceArgs {
     /// The plugin's name.
     pub name: String,
     /// The plugin.
     pub vendor: Arc<DeviceBox>,
     /// The device's number.
     pub number: usize,
-    /// What tells it from the host's other devices.
+    /// What distinguishes the device from the host's other devices.
     pub uuid: [u8; 16],
     /// How the rank's best network may take the device's memory.
-    pub takes: Takes,
+    pub gdr: GdrCaps,
     /// How long a failed call may hold its stream before the device is stopped.
     pub failure_grace: Option<Duration>,
 }
 
+/// What each rank tells the others when they bind.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-struct Card {
-    station: Option<Station>,
-    /// The plugins that give it shared memory, and its best network.
-    memory: Option<String>,
+struct BindInfo {
+    device: Option<PeerDevice>,
+    /// The names of the plugin that gives the rank shared memory, and of its best network.
+    shm_plugin: Option<String>,
     net: Option<String>,
-    pipe_bytes: Option<usize>,
+    fifo_bytes: Option<usize>,
 }
 
-/// A number for this process. Its id alone would not do, in containers.
+/// A number that identifies this process. Its process id alone would not do, in containers.
 fn process() -> u64 {
     static KEYS: LazyLock<RandomState> = LazyLock::new(RandomState::new);
     KEYS.hash_one(std::process::id())
@@ -68,124 +70,140 @@ fn process() -> u64 {
 
 /// What binding gives a rank, to start its engine with.
 pub struct Binding {
-    setup: CommInfo,
+    comm: CommInfo,
     devices: Arc<Devices>,
-    /// If this rank has a device: what it holds, its scratch, and how a network takes its memory to
-    /// each peer.
-    own: Option<(Estate, u64, Vec<Takes>)>,
+    /// If this rank has a device: its resources, its scratch, and the GPUDirect support toward each
+    /// peer.
+    own: Option<(DeviceResources, u64, Vec<GdrCaps>)>,
 }
 
-/// Every rank's value, unless some rank has none.
-fn agree<G: Gather, T: Serialize + DeserializeOwned>(
+/// Every rank's value, or an error on all ranks if any rank has none.
+fn all_gather_ok<G: AllGather, T: Serialize + DeserializeOwned>(
     ranks: &G,
     own: Result<T, String>,
 ) -> Result<Vec<T>, G::Error> {
-    let all = ranks.gather(&own)?.into_iter().enumerate();
+    let all = ranks.all_gather(&own)?.into_iter().enumerate();
     all.map(|(rank, value)| value.map_err(|why| ranks.blame(rank, &why))).collect()
 }
 
-/// Binds a rank of the communicator that `setup` describes to its `seat`, or with none to host
-/// memory. All ranks call this together, and all fail if any does. `pipe_bytes` is the user's wish
-/// for the size of a pipe, of which the least holds.
-pub fn bind<G: Gather>(
+/// Binds a rank of the communicator `comm` to the device in `args`, or with none to host memory.
+/// All ranks call this together, and all fail if any does. `fifo_bytes` is the FIFO size that the
+/// user asked for, of which the smallest is used.
+pub fn bind<G: AllGather>(
     ranks: &G,
-    setup: CommInfo,
-    seat: Result<Option<Seat>, String>,
-    pipe_bytes: Option<usize>,
+    comm: CommInfo,
+    args: Result<Option<DeviceArgs>, String>,
+    fifo_bytes: Option<usize>,
 ) -> Result<Binding, G::Error> {
-    graveyard::sweep();
-    let (parts, rank, hosts) = (&setup.transports, setup.rank, &setup.hosts);
-    let station = |seat: &Seat| Station {
-        vendor: seat.name.clone(),
-        number: seat.number,
-        uuid: seat.uuid,
+    deferred_free::collect();
+
+    // Exchange each rank's device and transports, and agree on buffer sizes.
+    let transports = &comm.transports;
+    let rank = comm.rank;
+    let hosts = &comm.hosts;
+    let device = |args: &DeviceArgs| PeerDevice {
+        vendor: args.name.clone(),
+        number: args.number,
+        uuid: args.uuid,
         process: process(),
-        lends: parts.p2p.is_some(),
+        allows_p2p: transports.p2p.is_some(),
     };
-    let memory = parts.shm.as_ref().map(|shm| &shm.name).or(parts.p2p.as_ref().map(|p| &p.name));
-    let card = seat.as_ref().map_err(Clone::clone).map(|seat| Card {
-        station: seat.as_ref().map(station),
-        memory: memory.cloned(),
-        net: parts.nets.first().map(|net| net.name.clone()),
-        pipe_bytes,
+    let shm_plugin =
+        transports.shm.as_ref().map(|shm| &shm.name).or(transports.p2p.as_ref().map(|p| &p.name));
+    let info = args.as_ref().map_err(Clone::clone).map(|args| BindInfo {
+        device: args.as_ref().map(device),
+        shm_plugin: shm_plugin.cloned(),
+        net: transports.nets.first().map(|net| net.name.clone()),
+        fifo_bytes,
     });
-    let cards = agree(ranks, card)?;
+    let infos = all_gather_ok(ranks, info)?;
 
-    let kin = |rank: usize| {
-        let Card { station, memory, .. } = &cards[rank];
-        Some((hosts[rank], &station.as_ref()?.vendor, memory.as_ref()?))
+    let p2p_domain = |rank: usize| {
+        let BindInfo { device, shm_plugin, .. } = &infos[rank];
+        Some((hosts[rank], &device.as_ref()?.vendor, shm_plugin.as_ref()?))
     };
-    let devices = terms::devices(
+    let devices = buffer_config::devices(
         hosts,
-        cards.iter().map(|card| card.station.is_some()).collect(),
-        cards.iter().filter_map(|card| card.pipe_bytes).min(),
-        (0..cards.len()).all(|other| kin(other).is_some() && kin(other) == kin(0)),
+        infos.iter().map(|info| info.device.is_some()).collect(),
+        infos.iter().filter_map(|info| info.fifo_bytes).min(),
+        (0..infos.len())
+            .all(|other| p2p_domain(other).is_some() && p2p_domain(other) == p2p_domain(0)),
     );
-    let terms = Terms::new(&devices);
+    let buffers = BufferConfig::new(&devices);
 
-    let stations =
-        cards.iter().enumerate().filter_map(|(r, card)| Some((r, card.station.as_ref()?)));
-    let is_resident =
-        |other: usize| other == rank || kin(rank).is_some() && kin(other) == kin(rank);
-    let residents = stations.clone().filter(|station| is_resident(station.0)).collect();
-    let seat = seat.ok().flatten();
-    let start = |seat: &Seat| {
-        let takes_turns = |(other, station): (usize, &Station)| {
-            hosts[other] == hosts[rank] && station.uuid == seat.uuid && station.process != process()
-        };
-        let holdings = Holdings::new(seat.vendor.clone(), seat.number);
-        let yields = stations.clone().any(takes_turns);
-        let estate = Estate::new(holdings, yields, rank, seat.failure_grace)?;
-        Ok((Street::new(&setup, terms, residents), estate))
+    // Allocate this rank's FIFOs for the peers that can map them, and exchange the handles.
+    let peer_devices =
+        infos.iter().enumerate().filter_map(|(r, info)| Some((r, info.device.as_ref()?)));
+    let is_local = |other: usize| {
+        other == rank || p2p_domain(rank).is_some() && p2p_domain(other) == p2p_domain(rank)
     };
-    let mut own: Result<_, String> = seat.as_ref().map(start).transpose();
-    let offer = match &mut own {
-        Ok(Some((street, estate))) => street.offer(estate),
+    let local_ranks = peer_devices.clone().filter(|device| is_local(device.0)).collect();
+    let args = args.ok().flatten();
+    let start = |args: &DeviceArgs| {
+        let is_time_sliced = |(other, device): (usize, &PeerDevice)| {
+            hosts[other] == hosts[rank] && device.uuid == args.uuid && device.process != process()
+        };
+        let owned = OwnedMemory::new(args.vendor.clone(), args.number);
+        let yields = peer_devices.clone().any(is_time_sliced);
+        let resources = DeviceResources::new(owned, yields, rank, args.failure_grace)?;
+        Ok((P2pSetup::new(&comm, buffers, local_ranks), resources))
+    };
+    let mut own: Result<_, String> = args.as_ref().map(start).transpose();
+    let handles = match &mut own {
+        Ok(Some((p2p, resources))) => p2p.create_handles(resources),
         Ok(None) => Ok(Default::default()),
         Err(why) => Err(why.clone()),
     };
-    let offers = agree(ranks, offer)?;
+    let all_handles = all_gather_ok(ranks, handles)?;
     let mut own = own.ok().flatten();
-    let routes = own.as_mut().map(|(street, estate)| street.probe(estate, &offers));
-    let routes = agree(ranks, routes.unwrap_or(Ok(Vec::new())))?;
 
-    let settle = |((street, mut estate), seat): ((Street<'_>, Estate), Seat)| {
-        let mut holdings = lock(&estate.holdings);
-        let (neighbours, pipes) = street.settle(&mut holdings, &routes)?;
-        let scratch = holdings.allocate(terms.scratch_bytes)?;
+    // Try each local peer's handles, and exchange the routes that worked.
+    let routes = own.as_mut().map(|(p2p, resources)| p2p.probe(resources, &all_handles));
+    let routes = all_gather_ok(ranks, routes.unwrap_or(Ok(Vec::new())))?;
+
+    // Build the FIFOs, and make sure that every rank succeeded.
+    let finish = |((p2p, mut resources), args): ((P2pSetup<'_>, DeviceResources), DeviceArgs)| {
+        let mut owned = lock(&resources.memory);
+        let (local_peers, fifos) = p2p.finish(&mut owned, &routes)?;
+        let scratch = owned.allocate(buffers.scratch_bytes)?;
         let address = scratch.address();
-        holdings.own.push(scratch);
-        drop(holdings);
-        estate.neighbours = neighbours;
-        lock(&estate.books).pipes = pipes;
-        let takes = |(other, card): (usize, &Card)| {
-            let is_far = hosts[other] != hosts[rank] || card.memory.is_none() || memory.is_none();
-            if is_far && card.net == cards[rank].net { seat.takes } else { Takes::default() }
+        owned.own.push(scratch);
+        drop(owned);
+        resources.local_peers = local_peers;
+        lock(&resources.tables).fifos = fifos;
+        let gdr = |(other, info): (usize, &BindInfo)| {
+            let is_far =
+                hosts[other] != hosts[rank] || info.shm_plugin.is_none() || shm_plugin.is_none();
+            if is_far && info.net == infos[rank].net { args.gdr } else { GdrCaps::default() }
         };
-        Ok((estate, address, cards.iter().enumerate().map(takes).collect()))
+        Ok((resources, address, infos.iter().enumerate().map(gdr).collect()))
     };
-    let own: Result<_, String> = own.zip(seat).map(settle).transpose();
-    agree(ranks, own.as_ref().map(drop).map_err(Clone::clone))?;
-    Ok(Binding { own: own.ok().flatten(), setup, devices: Arc::new(devices) })
+    let own: Result<_, String> = own.zip(args).map(finish).transpose();
+    all_gather_ok(ranks, own.as_ref().map(drop).map_err(Clone::clone))?;
+    Ok(Binding { own: own.ok().flatten(), comm, devices: Arc::new(devices) })
 }
 
 impl Binding {
-    /// Readies the engine of the communicator, before any rank makes a call. A rank with a device
-    /// makes its calls through the result, and `wake` must then have the engine polled and tended
-    /// for as long as it has work.
-    pub fn start(self, engine: &mut Engine, wake: Box<dyn Fn() + Send + Sync>) -> Option<Streams> {
-        let Self { setup, devices, own } = self;
-        let terms = Terms::new(&devices);
-        let Some((estate, scratch, takes)) = own else {
+    /// Prepares the communicator's engine, before any rank makes a call. A rank with a device makes
+    /// its calls through the result, and `wake` must then get the engine polled for as long as it
+    /// has work.
+    pub fn start(
+        self,
+        engine: &mut Engine,
+        wake: Box<dyn Fn() + Send + Sync>,
+    ) -> Option<DeviceExecutor> {
+        let Self { comm, devices, own } = self;
+        let buffers = BufferConfig::new(&devices);
+        let Some((resources, scratch, gdr)) = own else {
             if devices.on_device().contains(&true) {
-                engine.join_devices(devices, terms.piece_bytes);
+                engine.join_devices(devices, buffers.piece_bytes);
             }
             return None;
         };
-        let estate = Arc::new(estate);
-        graveyard::register(&estate);
-        engine.attach_proxy(Box::new(Watcher::new(estate.clone())), setup.transports.clone());
+        let resources = Arc::new(resources);
+        deferred_free::register(&resources);
+        engine.attach_proxy(Box::new(DeviceProxy::new(resources.clone())), comm.transports.clone());
         let planner = Planner { devices: Some(devices), ..engine.planner().clone() };
-        Some(Streams::new((setup, planner), terms, estate, scratch, takes, wake))
+        Some(DeviceExecutor::new((comm, planner), buffers, resources, scratch, gdr, wake))
     }
 }

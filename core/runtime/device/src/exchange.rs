@@ -8,16 +8,16 @@ use oxccl_link::LinkClass;
 
 use crate::{
     batch::Batch,
+    call_table::{CallRecord, ProxyArgs, ProxyMsg, ProxyMsgKind},
+    fifo::{Fifo, FifoKey},
     flag::stamp_of,
-    ledger::{Cargo, Errand, Message, Record},
-    pipe::{Pipe, Way},
 };
 
-pub(crate) fn way(transfer: &Transfer) -> Way {
-    Way { peer: transfer.peer, lane: LinkClass::Tagged, sends: transfer.sends }
+pub(crate) fn fifo_key(transfer: &Transfer) -> FifoKey {
+    FifoKey { peer: transfer.peer, class: LinkClass::Tagged, sends: transfer.sends }
 }
 
-/// The copies that a rank's messages to itself come to.
+/// The copies that implement a rank's messages to itself.
 pub(crate) fn to_itself(transfers: &[Transfer]) -> Result<Batch, String> {
     let (sends, receives): (Vec<&Transfer>, Vec<_>) = transfers.iter().partition(|t| t.sends);
     if !sends.iter().map(|t| t.envelope()).eq(receives.iter().map(|t| t.envelope())) {
@@ -38,60 +38,64 @@ pub(crate) fn lower(
     transfers: &[Transfer],
     (rank, size): (usize, usize),
     piece_bytes: usize,
-    pipes: &BTreeMap<Way, Pipe>,
-) -> (Batch, Record) {
-    // A group that is too large for one operation is cut between turns. A message's turn is the
-    // same at both ends, so the earliest that is left can always move.
-    let mut turns = BTreeMap::<_, Vec<DeviceTransfer>>::new();
-    let (mut counts, mut errands) = (BTreeMap::new(), Vec::new());
+    fifos: &BTreeMap<FifoKey, Fifo>,
+) -> (Batch, CallRecord) {
+    // A group that is too large for one operation is split between rounds. A message is in the same
+    // round at both ends, so the earliest remaining message can always move.
+    let mut rounds = BTreeMap::<_, Vec<DeviceTransfer>>::new();
+    let mut counts = BTreeMap::new();
+    let mut proxy_work = Vec::new();
     for transfer in transfers {
         let Transfer { sends, peer, buffer, .. } = *transfer;
         let Envelope { signature, bytes } = transfer.envelope();
-        let (pipe, stamp) = (pipes[&way(transfer)], stamp_of(&[signature, bytes as u64]));
-        let earlier: &mut usize = counts.entry(pipe.way).or_default();
+        let fifo = fifos[&fifo_key(transfer)];
+        let stamp = stamp_of(&[signature, bytes as u64]);
+        let earlier: &mut usize = counts.entry(fifo.key).or_default();
         let distance = if sends { size + peer - rank } else { size + rank - peer } % size;
-        let turn = turns.entry((*earlier, distance)).or_default();
+        let round = rounds.entry((*earlier, distance)).or_default();
         *earlier += 1;
 
-        let (whole, rest) = (bytes / piece_bytes, bytes % piece_bytes);
+        let whole = bytes / piece_bytes;
+        let rest = bytes % piece_bytes;
         let part = |first: usize, bytes: usize| {
-            let slots = pipe.slots_for(bytes);
+            let slots = fifo.slots_for(bytes);
             DeviceTransfer {
                 buffer: buffer.part(first * piece_bytes, bytes).start().addr() as u64,
                 bytes: bytes as u64,
                 slots: slots.first.device,
-                full: pipe.full(0).device(),
-                free: pipe.free(0).device(),
+                full: fifo.full(0).device(),
+                free: fifo.free(0).device(),
                 stamp,
                 slot_bytes: slots.bytes as u32,
                 first: (first % DEVICE_SLOTS) as u8,
                 sends,
             }
         };
-        turn.extend((whole > 0).then(|| part(0, bytes - rest)));
-        turn.push(part(whole, rest));
+        round.extend((whole > 0).then(|| part(0, bytes - rest)));
+        round.push(part(whole, rest));
 
-        if pipe.is_proxied() {
-            let message = |(index, piece): (usize, Transfer)| Message {
+        if fifo.is_proxied() {
+            let message = |(index, piece): (usize, Transfer)| ProxyMsg {
                 slot: index % DEVICE_SLOTS,
                 bytes: piece.buffer.size(),
                 stamp,
-                cargo: Cargo::Piece(piece),
+                kind: ProxyMsgKind::Piece(piece),
             };
             let messages = transfer.pieces(piece_bytes).enumerate().map(message).collect();
-            errands.push(Errand { pipe, messages });
+            proxy_work.push(ProxyArgs { fifo, messages });
         }
     }
 
-    let (mut batch, mut together) = (Batch::default(), Vec::new());
-    for turn in turns.into_values() {
-        if together.len() + turn.len() > DEVICE_TRANSFERS {
+    let mut batch = Batch::default();
+    let mut together = Vec::new();
+    for round in rounds.into_values() {
+        if together.len() + round.len() > DEVICE_TRANSFERS {
             batch.exchange(std::mem::take(&mut together));
         }
-        together.extend(turn);
+        together.extend(round);
     }
     if !together.is_empty() {
         batch.exchange(together);
     }
-    (batch, Record { identity: None, errands })
+    (batch, CallRecord { description: None, proxy_work })
 }

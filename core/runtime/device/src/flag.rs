@@ -11,27 +11,27 @@ use std::{
 
 use oxccl_abi::DeviceFlag;
 
-/// The value of a flag that says only that something may go on.
+/// The value of a flag that says only that a waiter may continue.
 pub(crate) const RAISED: u64 = 1;
 
-/// What each collective adds to a queue's counter. The bits below it can name a call.
-pub(crate) const CALL: u64 = 1 << 24;
+/// What each collective adds to a queue's counter. The bits below it identify a call.
+pub(crate) const CALL_INCREMENT: u64 = 1 << 24;
 
-/// The value by which a message is known: a hash of `words` that is odd, and so is not 0 with any
-/// counter added.
+/// The value that identifies a message: an odd hash of `words`, which is not 0 with any counter
+/// added.
 pub(crate) fn stamp_of(words: &[u64]) -> u64 {
     let hash = blake3::hash(bytemuck::cast_slice(words));
     bytemuck::pod_read_unaligned::<u64>(&hash.as_bytes()[..size_of::<u64>()]) | 1
 }
 
-/// One place, as the host and as the device see it.
+/// One location, as the host and as the device see it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Address {
+pub(crate) struct DualAddress {
     pub(crate) host: usize,
     pub(crate) device: u64,
 }
 
-impl Address {
+impl DualAddress {
     /// Device memory, which the host names only to a network.
     pub(crate) fn on_device(device: u64) -> Self {
         Self { host: device as usize, device }
@@ -48,13 +48,13 @@ impl Address {
 
 /// Pinned memory in which every 8 bytes are only ever read and written whole.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Words(Address);
+pub(crate) struct PinnedWords(DualAddress);
 
-impl Words {
+impl PinnedWords {
     /// # Safety
     /// `address` must start a page that stays mapped for as long as the result, or anything made
     /// from it, is used. No offset may leave the page.
-    pub(crate) unsafe fn new(address: Address) -> Self {
+    pub(crate) unsafe fn new(address: DualAddress) -> Self {
         Self(address)
     }
 
@@ -72,11 +72,12 @@ impl Words {
     }
 
     fn word(&self) -> &AtomicU64 {
-        // SAFETY: the promise made to `new`.
+        // SAFETY: the caller of `new` keeps the page mapped, and every offset is an aligned word in
+        // it.
         unsafe { AtomicU64::from_ptr(self.0.pointer().cast()) }
     }
 
-    pub(crate) fn load(self) -> u64 {
+    pub(crate) fn op(self) -> u64 {
         self.word().load(Acquire)
     }
 
@@ -87,7 +88,7 @@ impl Words {
 
 /// A [`DeviceFlag`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Flag(Words);
+pub(crate) struct Flag(PinnedWords);
 
 impl Flag {
     pub(crate) fn device(self) -> u64 {
@@ -95,7 +96,7 @@ impl Flag {
     }
 
     pub(crate) fn value(self) -> u64 {
-        self.0.load()
+        self.0.op()
     }
 
     pub(crate) fn raise(self, value: u64) {
@@ -114,10 +115,10 @@ impl Flag {
     }
 
     pub(crate) fn turns(self) -> u64 {
-        self.0.add(offset_of!(DeviceFlag, turns)).load()
+        self.0.add(offset_of!(DeviceFlag, turns)).op()
     }
 
-    /// Whether the device is held up by it.
+    /// Whether the device is waiting for this flag.
     pub(crate) fn is_awaited(self) -> bool {
         self.turns() % 2 == 1 && self.value() == 0
     }

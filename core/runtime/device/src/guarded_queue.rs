@@ -1,7 +1,8 @@
-//! Holds streams for a device plugin whose queues cannot, at the cost of a second launch a batch.
+//! Holds streams for a device plugin whose queues cannot, at the cost of a second launch for each
+//! batch.
 //!
-//! A stopped queue skips its work, and so would let the stream go on. Here each batch ends by raising
-//! a flag, and a second queue, which never stops, waits for that flag on the same stream.
+//! A stopped queue skips its work, and so would let the stream continue. Here each batch ends by
+//! raising a flag, and a second queue, which never stops, waits for that flag on the same stream.
 
 use abi_stable::{sabi_trait::TD_Opaque, std_types::RSlice};
 use oxccl_abi::{DeviceOp, DeviceQueue, DeviceQueueBox, Keepsake, Outcome};
@@ -32,7 +33,7 @@ pub(crate) fn new(
 }
 
 /// Takes one flag and then raises another.
-fn relay(from: Flag, to: Flag) -> [DeviceOp<'static>; 2] {
+fn wait_then_signal(from: Flag, to: Flag) -> [DeviceOp<'static>; 2] {
     [
         DeviceOp::Wait { flag: from.device(), expected: ANY },
         DeviceOp::Signal { flag: to.device(), stamp: fixed(RAISED) },
@@ -46,8 +47,8 @@ impl DeviceQueue for GuardedQueue {
     }
 
     unsafe fn enqueue(&mut self, stream: usize, batch: RSlice<'_, DeviceOp<'_>>) -> Outcome<()> {
-        let batch = [&batch[..], &relay(self.ready, self.passed)].concat();
-        let guard = relay(self.passed, self.ready);
+        let batch = [&batch[..], &wait_then_signal(self.ready, self.passed)].concat();
+        let guard = wait_then_signal(self.passed, self.ready);
         // SAFETY: the caller promises that the stream and the batch's addresses are valid, and the
         // flags last as long as the queues.
         unsafe {

@@ -1,14 +1,14 @@
 //! Keeps a failed call from looking finished.
 //!
-//! A queue that has stopped does not let its stream go on. It waits on one flag, which the host
-//! sets to release the stream or to stop the GPU with an error. This module decides which, and
-//! when:
+//! A queue that has stopped *holds* its stream: it does not let later work run. It waits on one
+//! flag, which the host sets either to release the stream or to stop the GPU with an error. This
+//! module decides which, and when:
 //!
 //! | Event | Effect |
 //! |---|---|
-//! | The communicator fails | The diagnosis is printed, and the stream is held |
+//! | The communicator fails | The error is printed, and the stream is held |
 //! | Abort, shrink or drop | The calls enqueued so far are released. A later launch of a graph is held again |
-//! | The grace period runs out | The GPU is stopped, unless the program has asked for the failure |
+//! | The grace period runs out | The GPU is stopped, unless the program has asked for the error |
 
 use std::{
     sync::Mutex,
@@ -27,7 +27,7 @@ const UNTRACKED_GRAPHS: Duration = Duration::from_secs(5);
 
 /// The most of the grace period that passes between two checks. Time that the process spent
 /// suspended is not time in which it could have reacted.
-const LONGEST_GAP: Duration = Duration::from_secs(1);
+const MAX_GAP: Duration = Duration::from_secs(1);
 
 /// What a device plugin can do for a held stream.
 #[derive(Clone, Copy)]
@@ -44,18 +44,18 @@ pub(crate) struct Hold {
     support: HoldSupport,
     rank: usize,
     grace: Option<Duration>,
-    state: Mutex<State>,
+    state: Mutex<HoldState>,
 }
 
 #[derive(Default)]
-struct State {
+struct HoldState {
     failure: Option<CommError>,
     /// The number of the latest release.
     releases: u64,
     /// Whether that release is in force, and when it ends if that is known.
     is_releasing: bool,
     release_ends: Option<Instant>,
-    /// Whether the calls that the failure cut short have been released, or the communicator has
+    /// Whether the calls that the failure interrupted have been released, or the communicator has
     /// been dropped. Only the launch of a graph can be held after that.
     has_ended: bool,
     /// Whether the program has asked for the failure, and so will release the stream itself.
@@ -77,11 +77,12 @@ impl Hold {
         Self { flag, support, rank, grace, state: Mutex::default() }
     }
 
-    /// Notes that the communicator has failed or ended, and prints why if that `cuts_calls_short`.
-    pub(crate) fn fail(&self, failure: &CommError, cuts_calls_short: bool) {
+    /// Records that the communicator has failed or ended, and prints why if that
+    /// `interrupts_calls`.
+    pub(crate) fn fail(&self, failure: &CommError, interrupts_calls: bool) {
         let state = &mut *lock(&self.state);
         state.failure = Some(failure.clone());
-        if cuts_calls_short && !self.is_own_abort(failure) {
+        if interrupts_calls && !self.is_own_abort(failure) {
             self.warn(state, failure);
         }
         self.apply_release(state);
@@ -99,11 +100,11 @@ impl Hold {
     }
 
     /// Holds later calls again, unless a later release is in force.
-    pub(crate) fn end_release(&self, number: u64, cut_calls_short: bool) {
+    pub(crate) fn end_release(&self, number: u64, interrupted_calls: bool) {
         let state = &mut *lock(&self.state);
         // A graph's call shows only once it runs, which may be after the failure and the release.
         if let Some(failure) = state.failure.as_ref().filter(|it| !self.is_own_abort(it))
-            && cut_calls_short
+            && interrupted_calls
             && !std::mem::replace(&mut state.has_ever_warned, true)
         {
             let rank = self.rank;
@@ -131,7 +132,8 @@ impl Hold {
         lock(&self.state).is_acknowledged = true;
     }
 
-    /// Whether the program has asked for the failure, or has released the calls that it cut short.
+    /// Whether the program has asked for the failure, or has released the calls that it
+    /// interrupted.
     pub(crate) fn is_failure_known(&self) -> bool {
         let state = lock(&self.state);
         state.is_acknowledged || state.has_ended
@@ -150,14 +152,15 @@ impl Hold {
         state.failure.clone().filter(|_| state.is_releasing)
     }
 
-    /// The failure for which a stream is held, or is about to be if it `cut_calls_short`.
-    pub(crate) fn cause(&self, cut_calls_short: bool) -> Option<CommError> {
+    /// The error for which a stream is held, or is about to be held if there are
+    /// `interrupted_calls`.
+    pub(crate) fn cause(&self, interrupted_calls: bool) -> Option<CommError> {
         let state = lock(&self.state);
-        let is_held = self.flag.is_awaited() || cut_calls_short && !state.has_ended;
+        let is_held = self.flag.is_awaited() || interrupted_calls && !state.has_ended;
         state.failure.clone().filter(|_| is_held)
     }
 
-    /// Keeps the release or the grace period going, and says whether a release is in force.
+    /// Repeats the release, or counts the grace period. Returns whether a release is in force.
     pub(crate) fn check(&self, now: Instant) -> bool {
         let state = &mut *lock(&self.state);
         if state.release_ends.is_some_and(|end| now >= end) {
@@ -172,7 +175,7 @@ impl Hold {
         };
         self.warn(state, &failure);
         let (before, checked) = state.held.unwrap_or((Duration::ZERO, now));
-        let held = before + now.saturating_duration_since(checked).min(LONGEST_GAP);
+        let held = before + now.saturating_duration_since(checked).min(MAX_GAP);
         state.held = Some((held, now));
         if let Some(grace) = self.deadline(state).filter(|&grace| held >= grace) {
             self.trap(grace, &failure);
@@ -186,19 +189,19 @@ impl Hold {
 
     /// How long a stream may be held. A program that has asked for the failure sets its own
     /// deadline, but that does not cover a graph that it launches after releasing the calls.
-    fn deadline(&self, state: &State) -> Option<Duration> {
+    fn deadline(&self, state: &HoldState) -> Option<Duration> {
         self.grace.filter(|_| !state.is_acknowledged || state.has_ended)
     }
 
     /// The flag is left alone until a failure, because a guarded queue passes its calls through it.
-    fn apply_release(&self, state: &mut State) {
+    fn apply_release(&self, state: &mut HoldState) {
         if state.is_releasing && state.failure.is_some() {
             state.has_ended = true;
             self.flag.raise(HOLD_RELEASE);
         }
     }
 
-    fn hold_again(&self, state: &mut State) {
+    fn hold_again(&self, state: &mut HoldState) {
         state.is_releasing = false;
         state.release_ends = None;
         if state.failure.is_some() {
@@ -208,7 +211,7 @@ impl Hold {
         }
     }
 
-    fn warn(&self, state: &mut State, failure: &CommError) {
+    fn warn(&self, state: &mut HoldState, failure: &CommError) {
         if std::mem::replace(&mut state.has_warned, true) {
             return;
         }

@@ -1,44 +1,50 @@
 //! Runs plans on the streams of any vendor's devices.
 //!
-//! Ranks [`bind`] once, to agree on terms and to map each other's memory. [`Streams`] then turns
-//! each call into a batch of device operations, which pass messages through pipes: rings of slots
-//! with a pair of flags each. The other end of a pipe is the peer's device, or else a proxy in this
-//! process, which carries messages over the engine's links. `docs/gpu.md` has the design.
+//! Ranks [`bind`] once, to agree on buffer sizes and to map each other's memory. A
+//! [`DeviceExecutor`] then turns each call into a [`PreparedLaunch`]: a batch of device operations,
+//! which [`launch()`] enqueues.
+//!
+//! The operations pass messages through FIFOs, which are rings of slots with a pair of flags each.
+//! The other end of a FIFO is the peer's device, or else a proxy in this process, which moves the
+//! messages over the engine's links. `docs/internals/devices.md` has the design.
 
 mod batch;
 mod binding;
-mod estate;
+mod buffer_config;
+mod call_table;
+mod deferred_free;
+mod device_proxy;
 mod exchange;
+mod executor;
+mod fifo;
+mod fifo_proxy;
 mod flag;
-mod graveyard;
 mod guarded_queue;
 mod hold;
+mod hold_monitor;
 mod launch;
-mod ledger;
 mod mapping_check;
-mod neighbours;
-mod pipe;
-mod proxy;
+mod p2p;
 mod release;
+mod resources;
 mod schedule;
-mod stage;
-mod streams;
-mod terms;
-mod watchdog;
-mod watcher;
+mod shutdown;
 
-pub use binding::{Binding, Gather, Seat, bind};
-pub use estate::Takes;
-pub use graveyard::{DeviceAllocation, free_later};
-pub use launch::{Draft, launch};
-pub use pipe::Route;
+pub use binding::{AllGather, Binding, DeviceArgs, bind};
+pub use deferred_free::{DeviceAllocation, free_later};
+pub use executor::{DeviceExecutor, EnqueueError};
+pub use fifo::Route;
+pub use launch::{PreparedLaunch, launch};
 pub use release::{HoldHandle, Release, wait_unless};
-pub use streams::{Refusal, Streams};
+pub use resources::GdrCaps;
 
 #[cfg(test)]
 mod tests;
 
-/// A plugin's answer, with what was being done in front of its error.
-fn asked<T>(doing: impl std::fmt::Display, answer: oxccl_abi::Outcome<T>) -> Result<T, String> {
+/// A plugin's result, with what was being done in front of its error.
+fn with_context<T>(
+    doing: impl std::fmt::Display,
+    answer: oxccl_abi::Outcome<T>,
+) -> Result<T, String> {
     answer.into_result().map_err(|why| format!("cannot {doing}: {why}"))
 }

@@ -9,9 +9,9 @@ use oxccl_abi::{DeviceOp, DeviceStreamBox};
 use oxccl_os::lock;
 
 use crate::{
-    asked,
-    estate::Estate,
-    flag::{Address, stamp_of},
+    flag::{DualAddress, stamp_of},
+    resources::DeviceResources,
+    with_context,
 };
 
 /// What is written at each end of the slots.
@@ -20,21 +20,21 @@ const TOKEN_BYTES: usize = size_of::<Token>();
 
 /// Writes and reads tokens with the rank's own kernels, as its calls write and read their slots.
 pub(crate) struct MappingCheck<'a> {
-    estate: &'a Estate,
+    resources: &'a DeviceResources,
     stream: DeviceStreamBox,
     /// Pinned memory for two tokens.
-    buffer: Address,
+    buffer: DualAddress,
 }
 
 impl<'a> MappingCheck<'a> {
-    pub(crate) fn new(estate: &'a Estate) -> Result<Self, String> {
-        let mut holdings = lock(&estate.holdings);
-        let stream = asked("make a stream", holdings.vendor.stream(holdings.number))?;
-        let (_, buffer) = holdings.pinned(2 * TOKEN_BYTES)?;
-        Ok(Self { estate, stream, buffer })
+    pub(crate) fn new(resources: &'a DeviceResources) -> Result<Self, String> {
+        let mut memory = lock(&resources.memory);
+        let stream = with_context("make a stream", memory.vendor.stream(memory.number))?;
+        let (_, buffer) = memory.new_pinned(2 * TOKEN_BYTES)?;
+        Ok(Self { resources, stream, buffer })
     }
 
-    /// Marks both ends of `bytes` of slots with the tokens that follow from `seed`.
+    /// Marks both ends of `bytes` of slots with the tokens derived from `seed`.
     pub(crate) fn mark(&self, slots: u64, bytes: usize, seed: u64) -> Result<(), String> {
         self.store(tokens(seed));
         self.copy(self.ends(slots, bytes))
@@ -69,8 +69,8 @@ impl<'a> MappingCheck<'a> {
             pairs.map(|(target, source)| DeviceOp::Copy { target, source, bytes: TOKEN_BYTES });
         // SAFETY: the stream is this device's, and the slots and the buffer outlast the wait below.
         let enqueued =
-            unsafe { lock(&self.estate.queue).enqueue(self.stream.handle(), copies[..].into()) };
-        asked("test a mapping", enqueued).and(self.estate.synchronize())
+            unsafe { lock(&self.resources.queue).enqueue(self.stream.handle(), copies[..].into()) };
+        with_context("test a mapping", enqueued).and(self.resources.synchronize())
     }
 }
 

@@ -12,13 +12,14 @@ use std::{
 
 use oxccl_engine::CommError;
 
-use crate::{estate::Estate, watchdog};
+use crate::{hold_monitor, resources::DeviceResources};
 
 /// How often a wait in the driver looks for a failure.
 const INTERVAL: Duration = Duration::from_millis(2);
 
-/// Makes a call to a driver that a held stream would block, on another thread. It returns the
-/// result, or else the first reason that `gives_up` has, and leaves the thread to end by itself.
+/// Runs on another thread a driver call that a held stream would block.
+/// It returns the result, or else the first reason that `gives_up` returns, and then leaves the
+/// thread to end by itself.
 pub fn wait_unless<T: Send + 'static, E>(
     blocking: impl Fn() -> T + Send + Sync + 'static,
     gives_up: impl Fn() -> Option<E>,
@@ -54,7 +55,7 @@ fn wait_on_thread<T: Send + 'static, E>(
 
 /// A handle on whether a rank's streams are held, which does not keep its communicator alive.
 #[derive(Clone, Debug)]
-pub struct HoldHandle(pub(crate) Weak<Estate>);
+pub struct HoldHandle(pub(crate) Weak<DeviceResources>);
 
 impl HoldHandle {
     /// The failure for which a stream is held, if one is.
@@ -67,7 +68,8 @@ impl HoldHandle {
         self.0.upgrade()?.hold.released_failure()
     }
 
-    /// Lets the streams go on from the calls that have been enqueued, if those fail or have failed.
+    /// Lets the streams continue past the calls that have been enqueued, if those fail or have
+    /// failed.
     pub fn release(&self) -> Option<Release> {
         self.0.upgrade().map(Release::begin)
     }
@@ -87,13 +89,13 @@ impl PartialEq for HoldHandle {
 /// A release that is in force until the device has passed the calls that came before it.
 #[must_use = "until a release is ended, a graph's failed calls look finished"]
 pub struct Release {
-    estate: Arc<Estate>,
+    resources: Arc<DeviceResources>,
     number: u64,
 }
 
 impl Release {
-    pub(crate) fn begin(estate: Arc<Estate>) -> Self {
-        Self { number: estate.hold.begin_release(), estate }
+    pub(crate) fn begin(resources: Arc<DeviceResources>) -> Self {
+        Self { number: resources.hold.begin_release(), resources }
     }
 
     /// Waits for the device, and then ends the release.
@@ -101,15 +103,16 @@ impl Release {
     /// Failed calls may be queued behind a stream that another communicator holds, which the
     /// program can release only after this returns. The release then ends in the background.
     pub fn wait(self) -> Result<(), String> {
-        let estate = self.estate.clone();
-        let is_behind_another = || estate.is_aborted() && watchdog::another_is_held(&estate);
+        let resources = self.resources.clone();
+        let is_behind_another =
+            || resources.is_aborted() && hold_monitor::another_is_held(&resources);
         wait_on_thread(move || self.finish(), || is_behind_another().then_some(()))
             .unwrap_or(Ok(()))
     }
 
     fn finish(&self) -> Result<(), String> {
-        let passed = self.estate.synchronize();
-        self.estate.hold.end_release(self.number, self.estate.has_cut_calls_short());
+        let passed = self.resources.synchronize();
+        self.resources.hold.end_release(self.number, self.resources.has_interrupted_calls());
         passed
     }
 

@@ -16,18 +16,18 @@ use oxccl_select::{Chooser, Target};
 use oxccl_verify::{Bits, Channel, Devices, Flaw, Sample, check};
 
 use crate::{
-    batch::{Batch, Reduction},
-    flag::{Address, Words},
-    launch::share,
-    pipe::{FLAG_BYTES, Pipe, Route, Way},
-    schedule::{self, Schedule},
-    terms::{self, Terms},
+    batch::{Batch, ReduceArgs},
+    buffer_config::{self, BufferConfig},
+    fifo::{FLAG_BYTES, Fifo, FifoKey, Route},
+    flag::{DualAddress, PinnedWords},
+    launch::turn_range,
+    schedule::{self, DeviceSchedule},
 };
 
 #[derive(Clone)]
-struct Silent;
+struct NoSettings;
 
-impl Host for Silent {
+impl Host for NoSettings {
     fn setting(&self, _: RStr<'_>) -> ROption<RString> {
         RNone
     }
@@ -42,7 +42,9 @@ impl Host for Silent {
 fn chooser() -> Chooser {
     let plugins = oxccl_loader::Plugins::search(&[], &[&oxccl_algorithms::ENTRY]);
     let plugin = &plugins.providing(PluginKind::ALGORITHM).next().unwrap().plugin;
-    Chooser::new(plugin.algorithms(HostArc::from_ptr(RArc::new(Silent), TD_Opaque)).unwrap().into())
+    Chooser::new(
+        plugin.algorithms(HostArc::from_ptr(RArc::new(NoSettings), TD_Opaque)).unwrap().into(),
+    )
 }
 
 /// A rank's operations, and the flags that start raised.
@@ -52,28 +54,34 @@ fn lower(
     (rank, size): (usize, usize),
     devices: &Devices,
 ) -> (Batch, Vec<u64>) {
-    let terms = &Terms::new(devices);
-    let pipe = |way: Way| {
-        let (from, to) = if way.sends { (rank, way.peer) } else { (way.peer, rank) };
-        let flags = Address::on_device(((from * size + to) * FLAG_BYTES) as u64);
+    let buffers = &BufferConfig::new(devices);
+    let fifo = |key: FifoKey| {
+        let (from, to) = if key.sends { (rank, key.peer) } else { (key.peer, rank) };
+        let flags = DualAddress::on_device(((from * size + to) * FLAG_BYTES) as u64);
         // SAFETY: only the device's addresses of these flags are used.
         (
-            way,
-            Pipe::new(way, Route::Mapped, terms, unsafe { Words::new(flags) }, Address::default()),
+            key,
+            Fifo::new(
+                key,
+                Route::Mapped,
+                buffers,
+                unsafe { PinnedWords::new(flags) },
+                DualAddress::default(),
+            ),
         )
     };
-    let pipes: BTreeMap<Way, Pipe> = schedule::ways(&plan).map(pipe).collect();
+    let fifos: BTreeMap<FifoKey, Fifo> = schedule::fifo_keys(&plan).map(fifo).collect();
     let nowhere = std::ptr::null_mut();
-    let job =
+    let args =
         CollArgs { call: *call, input: nowhere, output: nowhere, factor: [0; 8], combine: None };
-    let schedule = Schedule::new(plan, call, size, String::new(), &pipes);
-    let outgoing = pipes.values().filter(|pipe| pipe.way.sends);
-    let free = outgoing.flat_map(Pipe::gates).map(|flag| flag.device()).collect();
-    (schedule.lower(&job, None, 0, terms.scratch_bytes).unwrap(), free)
+    let schedule = DeviceSchedule::new(plan, call, size, String::new(), &fifos);
+    let outgoing = fifos.values().filter(|fifo| fifo.key.sends);
+    let free = outgoing.flat_map(Fifo::wait_flags).map(|flag| flag.device()).collect();
+    (schedule.lower(&args, None, 0, buffers.scratch_bytes).unwrap(), free)
 }
 
 /// Runs every rank as far as it goes, and says whether all ended.
-fn ends(ranks: &[(Batch, Vec<u64>)]) -> bool {
+fn runs_to_end(ranks: &[(Batch, Vec<u64>)]) -> bool {
     let mut raised: HashMap<u64, u64> = ranks.iter().flat_map(|r| &r.1).map(|&f| (f, 1)).collect();
     let mut left: Vec<_> = ranks.iter().map(|rank| rank.0.ops().into_iter().peekable()).collect();
     let mut may_pass = |op: &DeviceOp<'_>| match *op {
@@ -95,7 +103,7 @@ fn ends(ranks: &[(Batch, Vec<u64>)]) -> bool {
 }
 
 /// Plans for a call of no elements, in which ranks exchange runs of empty messages. Some runs are
-/// longer than a pipe, and some receives are listed out of turn. The only possible flaw is a
+/// longer than a FIFO, and some receives are listed out of turn. The only possible flaw is a
 /// deadlock.
 fn random_plans(random: &mut fastrand::Rng, call: &Call<'_>, size: usize) -> Vec<Plan> {
     let mut channels = vec![Vec::new(); size];
@@ -127,16 +135,17 @@ fn random_plans(random: &mut fastrand::Rng, call: &Call<'_>, size: usize) -> Vec
 #[test]
 fn the_checker_finds_a_deadlock_exactly_where_the_devices_operations_have_one() {
     let call = Call::new(Collective::ALL_GATHER, DataType::F32, 0);
-    let (mut random, mut outcomes) = (fastrand::Rng::with_seed(1), [0; 2]);
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut outcomes = [0; 2];
     for _ in 0..2000 {
         let size = random.usize(2..5);
-        let devices = terms::devices(&vec![0; size], vec![true; size], None, true);
+        let devices = buffer_config::devices(&vec![0; size], vec![true; size], None, true);
         let plans = random_plans(&mut random, &call, size);
-        let verdict = check(&vec![call; size], &plans, Bits::Any, Some(&devices));
-        assert!(matches!(verdict, Ok(()) | Err(Flaw::Deadlock { .. })), "{verdict:?}");
+        let result = check(&vec![call; size], &plans, Bits::Any, Some(&devices));
+        assert!(matches!(result, Ok(()) | Err(Flaw::Deadlock { .. })), "{result:?}");
         let lowered = |rank: usize| lower(plans[rank].clone(), &call, (rank, size), &devices);
-        let has_ended = ends(&Vec::from_iter((0..size).map(lowered)));
-        assert_eq!(verdict.is_ok(), has_ended, "{verdict:?} for {plans:?}");
+        let has_ended = runs_to_end(&Vec::from_iter((0..size).map(lowered)));
+        assert_eq!(result.is_ok(), has_ended, "{result:?} for {plans:?}");
         outcomes[usize::from(has_ended)] += 1;
     }
     assert!(outcomes.iter().all(|&count| count > 300), "{outcomes:?}");
@@ -145,7 +154,8 @@ fn the_checker_finds_a_deadlock_exactly_where_the_devices_operations_have_one() 
 #[test]
 fn no_algorithm_deadlocks_in_the_order_of_a_stream() {
     const CHUNK: usize = 4096;
-    let (mut chooser, mut seen) = (chooser(), BTreeSet::new());
+    let mut chooser = chooser();
+    let mut seen = BTreeSet::new();
     chooser.chunk_bytes = Some(CHUNK);
     let placements: [&[usize]; 11] = [
         &[2],
@@ -164,7 +174,7 @@ fn no_algorithm_deadlocks_in_the_order_of_a_stream() {
         let hosts = (0..).zip(placement).flat_map(|(host, &ranks)| vec![host; ranks]);
         let hosts: Vec<u32> = hosts.collect();
         let size = hosts.len();
-        let devices = terms::devices(&hosts, vec![true; size], None, false);
+        let devices = buffer_config::devices(&hosts, vec![true; size], None, false);
         let target = Target::new(Facts::new(&hosts, true), Some(&devices));
         for &collective in Collective::ALL.iter().filter(|collective| !collective.is_uneven()) {
             let is_whole = collective.is_rooted() || collective == Collective::ALL_REDUCE;
@@ -180,7 +190,7 @@ fn no_algorithm_deadlocks_in_the_order_of_a_stream() {
                 };
                 let name = chooser.name(choice);
                 let ranks = Vec::from_iter((0..size).map(rank));
-                assert!(ends(&ranks), "{name} deadlocks in {collective} on {placement:?}");
+                assert!(runs_to_end(&ranks), "{name} deadlocks in {collective} on {placement:?}");
                 seen.insert(name);
             }
         }
@@ -191,7 +201,8 @@ fn no_algorithm_deadlocks_in_the_order_of_a_stream() {
 /// No job checks oxccl's own algorithms, so this does, on whatever the chooser lets them serve.
 #[test]
 fn every_algorithm_is_right_on_any_placement_of_devices_and_hosts() {
-    let (mut random, mut seen) = (fastrand::Rng::with_seed(1), BTreeSet::new());
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut seen = BTreeSet::new();
     let mut chooser = chooser();
     for mut call in Sample::kinds(1).collect::<Vec<_>>().repeat(4) {
         let (most_hosts, most_ranks) = random.choice([(16, 1), (8, 4), (4, 9), (3, 18)]).unwrap();
@@ -218,8 +229,8 @@ fn every_algorithm_is_right_on_any_placement_of_devices_and_hosts() {
             let plan = |rank: usize| chooser.plan(choice, &calls[rank], &target, rank).unwrap();
             let plans = Vec::from_iter((0..size).map(plan));
             let name = chooser.name(choice).to_owned();
-            let verdict = check(&calls, &plans, Bits::RoundedOnce, Some(&devices));
-            assert_eq!(verdict, Ok(()), "{name} for {call:?} on {hosts:?} with {devices:?}");
+            let result = check(&calls, &plans, Bits::RoundedOnce, Some(&devices));
+            assert_eq!(result, Ok(()), "{name} for {call:?} on {hosts:?} with {devices:?}");
             seen.insert(name);
         }
     }
@@ -233,13 +244,14 @@ fn devices_of_one_host_reduce_straight_from_all_peers_in_few_rounds() {
         [(2, 64 << 20, 4), (4, 1024, 1), (8, 1024, 1), (8, 1 << 20, 1), (8, 64 << 20, 4)]
     {
         let hosts = vec![0; ranks];
-        let devices = terms::devices(&hosts, vec![true; ranks], None, true);
+        let devices = buffer_config::devices(&hosts, vec![true; ranks], None, true);
         let target = Target::new(Facts::new(&hosts, true), Some(&devices));
         let call = Call::new(Collective::ALL_REDUCE, DataType::F32, bytes / 4);
         let choice = chooser.choose(&call, &target).unwrap();
         let plan = chooser.plan(&choice, &call, &target, 0).unwrap();
         let widest = plan.steps.iter().map(|step| step.inputs.len()).max();
-        let (name, rounds) = (chooser.name(&choice), plan.rounds());
+        let name = chooser.name(&choice);
+        let rounds = plan.rounds();
         assert!(
             widest == Some(ranks) && rounds <= most_rounds,
             "{bytes} bytes among {ranks} take {rounds} rounds of {name}"
@@ -249,27 +261,28 @@ fn devices_of_one_host_reduce_straight_from_all_peers_in_few_rounds() {
 
 #[test]
 fn a_short_batch_is_enqueued_whole_in_the_first_turn_of_a_group() {
-    assert_eq!(share(9, 0, 100), 0..9);
+    assert_eq!(turn_range(9, 0, 100), 0..9);
     for (len, turns) in [(9, 100), (5000, 1), (5000, 40), (5000, 100)] {
-        assert!((0..turns).flat_map(|turn| share(len, turn, turns)).eq(0..len));
+        assert!((0..turns).flat_map(|turn| turn_range(len, turn, turns)).eq(0..len));
     }
 }
 
 #[test]
 fn a_reduction_of_very_many_sources_keeps_its_brackets() {
     /// A range splits at the largest power of two below its length.
-    fn bracket(terms: &[String]) -> String {
-        let [_, _, ..] = terms else { return terms[0].clone() };
-        let (left, right) = terms.split_at(terms.len().next_power_of_two() / 2);
+    fn bracket(buffers: &[String]) -> String {
+        let [_, _, ..] = buffers else { return buffers[0].clone() };
+        let (left, right) = buffers.split_at(buffers.len().next_power_of_two() / 2);
         format!("({} {})", bracket(left), bracket(right))
     }
     const SPARE: u64 = 1 << 20;
-    let (data_type, op) = (DataType::F16, ReduceOp::AVERAGE);
+    let data_type = DataType::F16;
+    let op = ReduceOp::AVERAGE;
     let call = Call::new(Collective::ALL_REDUCE, data_type, 3);
     for size in [DEVICE_SOURCES, DEVICE_SOURCES + 1, 3 * DEVICE_SOURCES + 7] {
         let at = |address| DeviceOperand { address, wide: false };
         let sources = (0..size as u64).map(at).collect();
-        let whole = Reduction { target: at(0), sources, count: 3, data_type, op, divisor: 9 };
+        let whole = ReduceArgs { target: at(0), sources, count: 3, data_type, op, divisor: 9 };
         assert_eq!(
             schedule::in_groups(whole.clone(), &call, (SPARE, 11)).is_some(),
             size <= DEVICE_SOURCES
@@ -283,8 +296,8 @@ fn a_reduction_of_very_many_sources_keeps_its_brackets() {
                 (part.target.wide, part.divisor),
                 if is_last { (false, 9) } else { (true, 0) }
             );
-            let terms: Vec<_> = part.sources.iter().map(|s| memory[&s.address].clone()).collect();
-            memory.insert(part.target.address, bracket(&terms));
+            let buffers: Vec<_> = part.sources.iter().map(|s| memory[&s.address].clone()).collect();
+            memory.insert(part.target.address, bracket(&buffers));
         }
         assert_eq!(memory[&0], bracket(&names));
     }

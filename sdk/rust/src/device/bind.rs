@@ -1,6 +1,6 @@
 //! Makes a communicator whose ranks may be on devices.
 
-use oxccl_device::{Gather, HoldHandle, Release, Streams};
+use oxccl_device::{AllGather, DeviceExecutor, HoldHandle, Release};
 use oxccl_os::lock;
 use oxccl_progress::progress_thread;
 use serde::{Serialize, de::DeserializeOwned};
@@ -38,7 +38,7 @@ impl Communicator {
         Ok(self.bind(None)?.0)
     }
 
-    fn bind(&self, device: Option<&Device>) -> Result<(Self, Option<Streams>)> {
+    fn bind(&self, device: Option<&Device>) -> Result<(Self, Option<DeviceExecutor>)> {
         let (parts, seat) =
             match device.map(|device| self.shared.member.seat(&device.0)).transpose() {
                 Ok(found) => (found.as_ref().map(|found| found.0.clone()), Ok(found.map(|f| f.1))),
@@ -65,10 +65,10 @@ impl Communicator {
 /// Keeps the trait off the public type.
 struct Ranks<'a>(&'a Communicator);
 
-impl Gather for Ranks<'_> {
+impl AllGather for Ranks<'_> {
     type Error = Error;
 
-    fn gather<T: Serialize + DeserializeOwned>(&self, own: &T) -> Result<Vec<T>> {
+    fn all_gather<T: Serialize + DeserializeOwned>(&self, own: &T) -> Result<Vec<T>> {
         self.0.broadcast_value(self.0.gather_values(own, 0)?.as_ref(), 0)
     }
 

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use oxccl_device::{Draft, Refusal, Streams};
+use oxccl_device::{DeviceExecutor, EnqueueError, PreparedLaunch};
 
 use super::{Call, Device, Route, Span, StreamRef};
 use crate::{Communicator, Error, ErrorKind, LinkReport, Result};
@@ -23,7 +23,7 @@ use crate::{Communicator, Error, ErrorKind, LinkReport, Result};
 pub struct DeviceCommunicator {
     /// Closed before `streams` is dropped.
     pub(super) ranks: Communicator,
-    pub(super) streams: Streams,
+    pub(super) streams: DeviceExecutor,
     pub(super) device: Device,
 }
 
@@ -110,7 +110,7 @@ impl DeviceCommunicator {
         let was_known = self.streams.is_failure_known();
         // A device that has been lost must not keep a program from cleaning up.
         drop(self.streams.release().wait());
-        self.ending().filter(|_| !was_known && self.streams.has_cut_calls_short())
+        self.ending().filter(|_| !was_known && self.streams.has_interrupted_calls())
     }
 
     /// Whether the device passes the calls that have been enqueued within `limit`.
@@ -136,7 +136,7 @@ impl DeviceCommunicator {
     #[doc(hidden)]
     pub fn unacknowledged_failure(&self) -> Option<Error> {
         self.ending()
-            .filter(|_| !self.streams.is_failure_known() && self.streams.has_cut_calls_short())
+            .filter(|_| !self.streams.is_failure_known() && self.streams.has_interrupted_calls())
     }
 
     /// Waits, a second at most, until peers have been told of this rank's failure. If the process
@@ -183,11 +183,11 @@ impl DeviceCommunicator {
         self.device.error(why)
     }
 
-    fn refused(&self, refusal: Refusal) -> Error {
+    fn refused(&self, refusal: EnqueueError) -> Error {
         match refusal {
-            Refusal::Invalid(why) => Error::invalid(why),
-            Refusal::Unplanned(why) => Error::new(ErrorKind::Plugin, why),
-            Refusal::Device(why) => self.device.error(why),
+            EnqueueError::Invalid(why) => Error::invalid(why),
+            EnqueueError::Unplanned(why) => Error::new(ErrorKind::Plugin, why),
+            EnqueueError::Device(why) => self.device.error(why),
         }
     }
 
@@ -293,7 +293,7 @@ fn must_be_apart(ranks: &[&[Entry<'_>]]) -> Result<()> {
 }
 
 /// Checks and readies the calls of one rank, and has their streams hold their buffers.
-fn draft<'a>(calls: &[Entry<'a>]) -> Result<Draft<'a>> {
+fn draft<'a>(calls: &[Entry<'a>]) -> Result<PreparedLaunch<'a>> {
     let ranks = calls[0].0;
     ranks.must_be_usable()?;
     let (mut works, mut spans) = (Vec::new(), Vec::new());
@@ -307,7 +307,7 @@ fn draft<'a>(calls: &[Entry<'a>]) -> Result<Draft<'a>> {
     }
     // SAFETY: the streams are the device's, as was checked or promised, and the calls still borrow
     // their counts.
-    let draft = unsafe { ranks.streams.draft(&works) }.map_err(|why| ranks.refused(why))?;
+    let draft = unsafe { ranks.streams.prepare(&works) }.map_err(|why| ranks.refused(why))?;
     spans.iter().try_for_each(|span| ranks.must_hold(span, draft.is_captured()))?;
     for stream in calls.iter().filter_map(|call| call.1.owner) {
         stream.hold(spans.iter().filter_map(|span| span.allocation()));

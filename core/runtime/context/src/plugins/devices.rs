@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use oxccl_abi::{DeviceBox, DeviceProperties, MemoryKind, Outcome, PluginBox, PluginKind};
-use oxccl_device::{Seat, Takes};
+use oxccl_device::{DeviceArgs, GdrCaps};
 use oxccl_link::{Network, Transports};
 use oxccl_settings::Settings;
 use oxccl_topology::{Position, Topology};
@@ -55,19 +55,19 @@ impl Catalogue {
 }
 
 /// The seat of a rank on `gpu`. The rank's `parts` get the adapters that are nearest to that.
-pub(crate) fn seat(gpu: &Gpu, parts: &mut Transports, settings: &Settings) -> Result<Seat> {
+pub(crate) fn seat(gpu: &Gpu, parts: &mut Transports, settings: &Settings) -> Result<DeviceArgs> {
     let topology = Topology::load(settings.topo_file.as_deref()).map_err(Error::startup)?;
     let position = topology.locate("", &gpu.properties.pci_path, 0).position;
     let nets = parts.nets.iter_mut();
-    let takes: Vec<Takes> =
+    let takes: Vec<GdrCaps> =
         nets.map(|net| aim(net, &topology, &position, settings)).collect::<Result<_>>()?;
-    Ok(Seat {
+    Ok(DeviceArgs {
         name: gpu.vendor.to_string(),
         vendor: gpu.plugin.clone(),
         number: gpu.number,
         uuid: gpu.properties.uuid,
         // A checksum is the host's to compute.
-        takes: takes.first().copied().filter(|_| !settings.checksum).unwrap_or_default(),
+        gdr: takes.first().copied().filter(|_| !settings.checksum).unwrap_or_default(),
         failure_grace: settings.failure_grace,
     })
 }
@@ -78,7 +78,7 @@ fn aim(
     topology: &Topology,
     position: &Position,
     settings: &Settings,
-) -> Result<Takes> {
+) -> Result<GdrCaps> {
     let failed = |why| Error::new(ErrorKind::Plugin, format!("network {}: {why}", net.name));
     let offered = net.net.devices().into_result().map_err(failed)?;
     let located: Vec<_> =
@@ -89,7 +89,7 @@ fn aim(
     let is_near = (distance as u8) < settings.gdr_level && net.properties.needs_registration;
     let all_take = |kind| is_near && rails.iter().all(|&rail| offered[rail].memory.contains(&kind));
     let takes =
-        Takes { pointer: all_take(MemoryKind::DEVICE), dma_buf: all_take(MemoryKind::DMA_BUF) };
+        GdrCaps { pointer: all_take(MemoryKind::DEVICE), dma_buf: all_take(MemoryKind::DMA_BUF) };
     let names: Vec<_> = rails.iter().map(|&rail| &located[rail].name).collect();
     oxccl_log::info!(
         INIT | NET | GRAPH,

@@ -1,4 +1,4 @@
-//! The calls that a device may be running, by the numbers under which it reports them.
+//! The calls that a device may be running, by the numbers under which the device reports them.
 //!
 //! A graph replays a call without telling the host, so only the device knows which call is next.
 
@@ -10,65 +10,66 @@ use std::{
 use oxccl_engine::Transfer;
 use oxccl_select::Description;
 
-use crate::{flag::CALL, pipe::Pipe};
+use crate::{fifo::Fifo, flag::CALL_INCREMENT};
 
-/// What a message is, to the engine.
+/// What a message is part of, which the engine needs in order to send it.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Cargo {
+pub(crate) enum ProxyMsgKind {
     /// One round of a step that moves `step_bytes` in all, in elements of `granule` bytes, and has
-    /// this `position` among the steps that use its pipe.
+    /// this `position` among the steps that use its FIFO.
     Step { step_bytes: usize, granule: usize, position: usize },
     /// A piece of a send.
     Piece(Transfer),
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Message {
+pub(crate) struct ProxyMsg {
     pub(crate) slot: usize,
     pub(crate) bytes: usize,
     /// The value of its flag, without the counter.
     pub(crate) stamp: u64,
-    pub(crate) cargo: Cargo,
+    pub(crate) kind: ProxyMsgKind,
 }
 
-/// Messages that the proxy must carry, in order.
+/// The messages of one call and one FIFO that the proxy must move, in order.
 #[derive(Debug)]
-pub(crate) struct Errand {
-    pub(crate) pipe: Pipe,
-    pub(crate) messages: Vec<Message>,
+pub(crate) struct ProxyArgs {
+    pub(crate) fifo: Fifo,
+    pub(crate) messages: Vec<ProxyMsg>,
 }
 
 /// What the host needs to know of a call.
 #[derive(Debug, Default)]
-pub(crate) struct Record {
+pub(crate) struct CallRecord {
     /// None for sends and receives.
-    pub(crate) identity: Option<Description>,
-    pub(crate) errands: Vec<Errand>,
+    pub(crate) description: Option<Description>,
+    pub(crate) proxy_work: Vec<ProxyArgs>,
 }
 
-/// A call's number fits below the counter, with a bit that keeps it from being 0, and one for
-/// whether it is captured.
-const NUMBERS: u64 = CALL / 4;
+/// A call's number fits below the counter. One bit keeps it from being 0, and another says whether
+/// the call is captured.
+const NUMBERS: u64 = CALL_INCREMENT / 4;
 const CAPTURED: u64 = 2;
 
 #[derive(Default)]
-pub(crate) struct Ledger {
-    /// Calls that run once, in order, each with how many such collectives there are up to it.
-    eager: VecDeque<(Arc<Record>, u64)>,
+pub(crate) struct CallTable {
+    /// The eager (uncaptured) calls, in order, each with how many eager collectives there are up to
+    /// it.
+    eager: VecDeque<(Arc<CallRecord>, u64)>,
     collectives: u64,
-    /// How many came before them.
+    /// How many eager calls have been removed.
     retired: u64,
     /// Calls in graphs, each with what its graph holds.
-    captured: Vec<Option<(Arc<Record>, Weak<u8>)>>,
+    captured: Vec<Option<(Arc<CallRecord>, Weak<u8>)>>,
     vacant: Vec<usize>,
 }
 
-impl Ledger {
-    /// Enters a call, which is captured if it has a `keepsake`, and returns its number.
-    pub(crate) fn enter(&mut self, record: Arc<Record>, keepsake: Option<&Arc<u8>>) -> u64 {
+impl CallTable {
+    /// Adds a call, which is captured if it has a `keepsake`, and returns its number.
+    pub(crate) fn insert(&mut self, record: Arc<CallRecord>, keepsake: Option<&Arc<u8>>) -> u64 {
         let Some(keepsake) = keepsake else {
-            let serial = self.entered();
-            self.collectives += u64::from(record.identity.is_some());
+            let serial = self.eager_count();
+            self.collectives += u64::from(record.description.is_some());
             self.eager.push_back((record, self.collectives));
             return (serial % NUMBERS) << 2 | 1;
         };
@@ -86,8 +87,8 @@ impl Ledger {
         (most + calls) as u64 <= NUMBERS
     }
 
-    /// How many calls that run once there have been.
-    pub(crate) fn entered(&self) -> u64 {
+    /// How many eager calls there have been.
+    pub(crate) fn eager_count(&self) -> u64 {
         self.retired + self.eager.len() as u64
     }
 
@@ -97,7 +98,7 @@ impl Ledger {
         (number & CAPTURED == 0).then_some(position as usize)
     }
 
-    pub(crate) fn get(&self, number: u64) -> Option<&Arc<Record>> {
+    pub(crate) fn get(&self, number: u64) -> Option<&Arc<CallRecord>> {
         match self.position(number) {
             Some(position) => Some(&self.eager.get(position)?.0),
             None => Some(&self.captured.get((number >> 2) as usize)?.as_ref()?.0),
@@ -108,7 +109,7 @@ impl Ledger {
     pub(crate) fn back_from(&self, number: u64) -> impl Iterator<Item = (u64, Description)> {
         let known = self.position(number).filter(|&position| position < self.eager.len());
         let earlier = self.eager.range(..known.map_or(0, |position| position + 1));
-        earlier.rev().filter_map(|(record, count)| Some((*count, record.identity?)))
+        earlier.rev().filter_map(|(record, count)| Some((*count, record.description?)))
     }
 
     /// Forgets the first `done` eager calls.

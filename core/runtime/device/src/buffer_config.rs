@@ -1,4 +1,4 @@
-//! The sizes of the pipes of a communicator with devices, on which all its ranks agree.
+//! The sizes of the FIFOs of a communicator with devices, on which all its ranks agree.
 
 use oxccl_abi::DEVICE_SLOTS;
 use oxccl_link::LinkClass;
@@ -8,34 +8,34 @@ use oxccl_verify::Devices;
 /// for copies of a factor.
 const SPARE_BYTES: usize = 2 << 20;
 
-/// What a rank spends on its pipes, where all are read by devices. Large slots save launches, and
-/// turns where processes share a device.
+/// The memory that a rank spends on its FIFOs, where all are read by devices. Large slots save
+/// launches, and context switches where processes share a device.
 const BUDGET: usize = 128 << 20;
 
 /// The size of a slot where some pair needs the proxy, and the largest piece of a send.
-const USUAL_SLOT: usize = 512 << 10;
+const DEFAULT_SLOT: usize = 512 << 10;
 
-/// The devices of ranks on `hosts`, given the user's wish for the bytes in a pipe, and whether no
+/// The devices of ranks on `hosts`, given the FIFO size that the user asked for, and whether no
 /// pair is expected to need the proxy.
 pub(crate) fn devices(
     hosts: &[u32],
     on_device: Vec<bool>,
-    pipe_bytes: Option<usize>,
+    fifo_bytes: Option<usize>,
     all_share_memory: bool,
 ) -> Devices {
     let slots = Devices::slots_among(hosts);
-    let slot_bytes = match pipe_bytes {
+    let slot_bytes = match fifo_bytes {
         Some(bytes) => bytes / slots,
         None if all_share_memory => BUDGET / slots / (hosts.len() - 1).max(1),
-        None => USUAL_SLOT,
+        None => DEFAULT_SLOT,
     };
     Devices::new(hosts, on_device, slot_bytes)
 }
 
-/// The slots of each lane's pipes, and a device's scratch.
+/// The slots of each class of FIFO, and the size of a device's scratch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Terms {
-    /// Those of a collective's pipe.
+pub(crate) struct BufferConfig {
+    /// The number of slots in a collective's FIFO.
     slots: usize,
     slot_bytes: usize,
     /// Sends go in pieces of this size, and then one that is shorter.
@@ -44,26 +44,26 @@ pub(crate) struct Terms {
     pub(crate) scratch_bytes: usize,
 }
 
-impl Terms {
+impl BufferConfig {
     pub(crate) fn new(devices: &Devices) -> Self {
         let slot_bytes = devices.slot_bytes();
         Self {
             slots: devices.slots(),
             slot_bytes,
-            piece_bytes: slot_bytes.min(USUAL_SLOT),
+            piece_bytes: slot_bytes.min(DEFAULT_SLOT),
             scratch_bytes: devices.scratch_bytes() + SPARE_BYTES,
         }
     }
 
-    pub(crate) fn depth(&self, lane: LinkClass) -> usize {
-        if lane == LinkClass::Collective { self.slots } else { DEVICE_SLOTS }
+    pub(crate) fn depth(&self, class: LinkClass) -> usize {
+        if class == LinkClass::Collective { self.slots } else { DEVICE_SLOTS }
     }
 
-    pub(crate) fn slot_bytes(&self, lane: LinkClass) -> usize {
-        if lane == LinkClass::Collective { self.slot_bytes } else { self.piece_bytes }
+    pub(crate) fn slot_bytes(&self, class: LinkClass) -> usize {
+        if class == LinkClass::Collective { self.slot_bytes } else { self.piece_bytes }
     }
 
-    pub(crate) fn pipe_bytes(&self, lane: LinkClass) -> usize {
-        self.depth(lane) * self.slot_bytes(lane)
+    pub(crate) fn fifo_bytes(&self, class: LinkClass) -> usize {
+        self.depth(class) * self.slot_bytes(class)
     }
 }

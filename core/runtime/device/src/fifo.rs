@@ -1,4 +1,4 @@
-//! Pipes: the slots and flags through which messages go one way between two ranks.
+//! FIFOs: the slots and flags through which messages go in one direction between two ranks.
 
 use std::fmt;
 
@@ -8,21 +8,21 @@ use oxccl_verify::Devices;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    flag::{Address, Flag, RAISED, Words},
-    terms::Terms,
+    buffer_config::BufferConfig,
+    flag::{DualAddress, Flag, PinnedWords, RAISED},
 };
 
 /// How a rank's device gets its messages to a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Route {
-    /// The peer's device reads them from this one's memory.
+    /// The peer's device reads them from this device's memory.
     Mapped,
     /// The peer's device reads them from pinned host memory.
     Staged,
-    /// A thread sends them from pinned host memory, over an ordinary link.
+    /// A proxy thread sends them from pinned host memory, over an ordinary link.
     Proxied,
-    /// A thread gives the device's memory to a network.
+    /// A proxy thread gives the device's memory to a network.
     Network,
 }
 
@@ -37,52 +37,59 @@ impl fmt::Display for Route {
     }
 }
 
-const MOST_SLOTS: usize = Devices::MOST_SLOTS;
+const MAX_SLOTS: usize = Devices::MOST_SLOTS;
 
-/// Bytes that the flags of a pipe of any lane fit in.
-pub(crate) const FLAG_BYTES: usize = 2 * MOST_SLOTS * size_of::<DeviceFlag>();
+/// Bytes that the flags of any FIFO fit in.
+pub(crate) const FLAG_BYTES: usize = 2 * MAX_SLOTS * size_of::<DeviceFlag>();
 
-/// Which pipe.
+/// Identifies one of a rank's FIFOs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(crate) struct Way {
+pub(crate) struct FifoKey {
     pub(crate) peer: usize,
-    pub(crate) lane: LinkClass,
+    pub(crate) class: LinkClass,
     pub(crate) sends: bool,
 }
 
-/// Slots, end to end.
+/// A contiguous array of slots.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Slots {
-    pub(crate) first: Address,
+    pub(crate) first: DualAddress,
     pub(crate) bytes: usize,
 }
 
-/// Every call starts again at the first slot, so that its operations are the same each time.
+/// A ring of slots, each with a *full* and a *free* flag. Every call starts again at the first
+/// slot, so that its operations are the same each time.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Pipe {
-    pub(crate) way: Way,
+pub(crate) struct Fifo {
+    pub(crate) key: FifoKey,
     pub(crate) route: Route,
     pub(crate) depth: usize,
-    flags: Words,
+    flags: PinnedWords,
     slots: Slots,
     /// For messages that a link copies, where the host cannot touch `slots`.
     small: Option<Slots>,
 }
 
-impl Pipe {
-    pub(crate) fn new(way: Way, route: Route, terms: &Terms, flags: Words, slots: Address) -> Self {
-        let slots = Slots { first: slots, bytes: terms.slot_bytes(way.lane) };
-        Self { way, route, depth: terms.depth(way.lane), flags, slots, small: None }
+impl Fifo {
+    pub(crate) fn new(
+        key: FifoKey,
+        route: Route,
+        buffers: &BufferConfig,
+        flags: PinnedWords,
+        slots: DualAddress,
+    ) -> Self {
+        let slots = Slots { first: slots, bytes: buffers.slot_bytes(key.class) };
+        Self { key, route, depth: buffers.depth(key.class), flags, slots, small: None }
     }
 
-    /// The same pipe, with slots of [`BUFFERED_BYTES`] in pinned memory at `first`.
-    pub(crate) fn with_small_slots(self, first: Address) -> Self {
+    /// The same FIFO, with slots of [`BUFFERED_BYTES`] in pinned memory at `first`.
+    pub(crate) fn with_small_slots(self, first: DualAddress) -> Self {
         Self { small: Some(Slots { first, bytes: BUFFERED_BYTES }), ..self }
     }
 
-    /// Readies the flags of a new pipe.
-    pub(crate) fn open(flags: Words) {
-        (MOST_SLOTS..2 * MOST_SLOTS).for_each(|free| flags.flag(free).raise(RAISED));
+    /// Marks every slot of a new FIFO as free.
+    pub(crate) fn open(flags: PinnedWords) {
+        (MAX_SLOTS..2 * MAX_SLOTS).for_each(|free| flags.flag(free).raise(RAISED));
     }
 
     pub(crate) fn is_proxied(&self) -> bool {
@@ -95,7 +102,7 @@ impl Pipe {
     }
 
     /// Where a message of `bytes` lies in `slot`.
-    pub(crate) fn address(&self, slot: usize, bytes: usize) -> Address {
+    pub(crate) fn address(&self, slot: usize, bytes: usize) -> DualAddress {
         let slots = self.slots_for(bytes);
         slots.first.add(slot * slots.bytes)
     }
@@ -105,17 +112,18 @@ impl Pipe {
     }
 
     pub(crate) fn free(&self, slot: usize) -> Flag {
-        self.flags.flag(MOST_SLOTS + slot)
+        self.flags.flag(MAX_SLOTS + slot)
     }
 
-    /// The flag that this rank's device waits for, and the one that it raises.
+    /// The flag that this rank's device waits for, and the flag that it raises.
     pub(crate) fn flags(&self, slot: usize) -> (Flag, Flag) {
-        let (full, free) = (self.full(slot), self.free(slot));
-        if self.way.sends { (free, full) } else { (full, free) }
+        let full = self.full(slot);
+        let free = self.free(slot);
+        if self.key.sends { (free, full) } else { (full, free) }
     }
 
     /// All the flags that this rank's device waits for.
-    pub(crate) fn gates(&self) -> impl Iterator<Item = Flag> {
+    pub(crate) fn wait_flags(&self) -> impl Iterator<Item = Flag> {
         (0..self.depth).map(|slot| self.flags(slot).0)
     }
 }

@@ -1,0 +1,176 @@
+//! The proxy of one device, which runs inside the engine. It moves the messages of the proxied
+//! FIFOs, reports what the device waits for, and stops the device when the communicator fails. It
+//! makes no call to a driver, so no driver can block it.
+
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{
+            Ordering::{Acquire, Release, SeqCst},
+            fence,
+        },
+    },
+};
+
+use oxccl_engine::{AwaitedPeer, CommError, Proxy, ProxyContext, ProxyWait};
+use oxccl_os::lock;
+use oxccl_select::Description;
+
+use crate::{
+    call_table::CallTable,
+    fifo::{Fifo, FifoKey},
+    fifo_proxy::FifoProxy,
+    flag::{CALL_INCREMENT, RAISED},
+    hold_monitor,
+    resources::{DeviceResources, Tables},
+    shutdown::ShutdownStage,
+};
+
+pub(crate) struct DeviceProxy {
+    resources: Arc<DeviceResources>,
+    /// The FIFOs that have work.
+    proxies: BTreeMap<FifoKey, FifoProxy>,
+    /// How many messages they have completed.
+    completed: u64,
+    /// The number of the latest collective that the device began, and what it was.
+    latest: (u64, Option<Description>),
+    /// How many collectives had been replayed when an eager collective was last seen to begin.
+    replays: u64,
+}
+
+fn awaited(FifoKey { peer, class, sends }: FifoKey) -> AwaitedPeer {
+    AwaitedPeer { peer, class, receives: !sends }
+}
+
+impl DeviceProxy {
+    pub(crate) fn new(resources: Arc<DeviceResources>) -> Self {
+        Self { resources, proxies: BTreeMap::new(), completed: 0, latest: (0, None), replays: 0 }
+    }
+
+    fn call(&self) -> Option<(u64, Description)> {
+        self.latest.1.map(|description| (self.latest.0, description))
+    }
+
+    /// Records in the rank's history the collectives that have begun since the last poll.
+    fn record_started_calls(&mut self, call_table: &CallTable, context: &mut ProxyContext<'_>) {
+        let current = self.resources.status.current.value();
+        let sequence = current / CALL_INCREMENT;
+        let number = current % CALL_INCREMENT;
+        if sequence <= self.latest.0 {
+            return;
+        }
+        let description = call_table.get(number).and_then(|record| record.description);
+        if let Some((count, _)) = call_table.back_from(number).next() {
+            // The calls that were missed are known too, unless graph replays came among them.
+            let replays = sequence - count;
+            if std::mem::replace(&mut self.replays, replays) == replays {
+                let missed = call_table.back_from(number).skip(1);
+                let missed: Vec<_> = missed.take_while(|m| m.0 + replays > self.latest.0).collect();
+                missed.iter().rev().for_each(|(count, call)| context.record(count + replays, call));
+            }
+        }
+        description.inspect(|description| context.record(sequence, description));
+        self.latest = (sequence, description);
+    }
+
+    /// Queues the work of a call for which the device has asked.
+    fn accept_request(&mut self, call_table: &CallTable, context: &mut ProxyContext<'_>) {
+        let Some(request) = self.resources.status.proxy_request.take() else { return };
+        let number = request % CALL_INCREMENT;
+        if let Some(record) = call_table.get(number) {
+            for (index, proxy_args) in record.proxy_work.iter().enumerate() {
+                let proxy = self
+                    .proxies
+                    .entry(proxy_args.fifo.key)
+                    .or_insert_with(|| FifoProxy::new(proxy_args.fifo));
+                proxy.add(record.clone(), index, request - number);
+            }
+        }
+        self.resources.status.proxy_ready.raise(RAISED);
+        context.note_progress();
+    }
+
+    /// Whether a local peer has yet to read something from this rank's memory, and still may.
+    fn is_undrained(&self, fifo: &Fifo) -> bool {
+        let peer = self.resources.local_peers.get(&fifo.key.peer);
+        fifo.key.sends
+            && peer.is_some_and(|peer| peer.stage() == ShutdownStage::Working)
+            && fifo.wait_flags().any(|free| free.value() == 0)
+    }
+}
+
+impl Proxy for DeviceProxy {
+    fn poll(&mut self, context: &mut ProxyContext<'_>) {
+        let resources = self.resources.clone();
+        let status = resources.status;
+        let is_leaving = resources.is_leaving.load(Acquire);
+        // Read these first. A call that they show to be over has already made its request, if it
+        // has one.
+        let done = status.done.value();
+        let stopped_at = status.stopped_at.op();
+        {
+            let Tables { call_table, ranges, .. } = &mut *lock(&resources.tables);
+            // SAFETY: the ranges belong to the resources, which this proxy keeps alive.
+            ranges.drain(..).for_each(|range| unsafe { context.add_device_range(range) });
+            self.record_started_calls(call_table, context);
+            self.accept_request(call_table, context);
+            call_table.retire(done);
+        }
+        self.proxies.retain(|_, proxy| {
+            self.completed += proxy.poll(context);
+            proxy.is_busy()
+        });
+
+        // A device stops by itself only at a flag with the wrong value, which is a mismatch.
+        if stopped_at == 0 && !is_leaving {
+            return;
+        }
+        let fifos = &lock(&resources.tables).fifos;
+        let is_culprit = |fifo: &&Fifo| fifo.wait_flags().any(|flag| flag.device() == stopped_at);
+        if let Some(fifo) = fifos.values().find(is_culprit) {
+            context.report_wrong_message(awaited(fifo.key), self.call());
+        } else if self.proxies.is_empty() && !fifos.values().any(|fifo| self.is_undrained(fifo)) {
+            resources.is_drained.store(is_leaving, Release);
+        }
+    }
+
+    fn waiting(&mut self, context: &mut ProxyContext<'_>) -> Option<ProxyWait> {
+        let resources = self.resources.clone();
+        let Tables { call_table, fifos, .. } = &mut *lock(&resources.tables);
+        let abandoned = call_table.abandoned();
+        self.accept_request(call_table, context);
+        call_table.forget(abandoned);
+
+        let is_leaving = resources.is_leaving.load(Acquire);
+        let is_blocking = |fifo: &&Fifo| {
+            fifo.wait_flags().any(|flag| flag.is_awaited())
+                || self.proxies.get(&fifo.key).is_some_and(FifoProxy::is_waiting)
+                || is_leaving && self.is_undrained(fifo)
+        };
+        let peers: Vec<AwaitedPeer> =
+            fifos.values().filter(is_blocking).map(|p| awaited(p.key)).collect();
+        let turns = fifos.values().flat_map(Fifo::wait_flags).map(|flag| flag.turns());
+        let progress_count = turns.fold(self.completed, u64::wrapping_add);
+        (!peers.is_empty()).then_some(ProxyWait { progress_count, call: self.call(), peers })
+    }
+
+    fn is_busy(&self) -> bool {
+        let DeviceResources { tables, is_leaving, is_drained, .. } = &*self.resources;
+        let call_table = &lock(tables).call_table;
+        !self.proxies.is_empty()
+            || call_table.has_eager()
+            || call_table.has_captured()
+            || is_leaving.load(Acquire) && !is_drained.load(Acquire)
+    }
+
+    fn stop(&mut self, failure: &CommError) {
+        self.resources.status.abort.store(1);
+
+        // Order the abort before the raising of the flags, so that a woken wait sees it.
+        fence(SeqCst);
+        self.resources.hold.fail(failure, self.resources.has_interrupted_calls());
+        self.resources.end_waits();
+        hold_monitor::watch(self.resources.clone());
+    }
+}

@@ -54,9 +54,7 @@ fn start(host: &Host) -> Result<Box<dyn Net>> {
         };
         match Foreign::start(export, logger, asked.as_deref()) {
             Ok(net) => {
-                excuses
-                    .iter()
-                    .for_each(|why| host.log(LogLevel::INFO, &format!("passed over {why}")));
+                excuses.iter().for_each(|why| host.log(LogLevel::INFO, &format!("skipped {why}")));
                 let (name, version) = (&net.name, export.version);
                 host.log(LogLevel::INFO, &format!("{file} has network {name} (v{version})"));
                 return Ok(Box::new(net));

@@ -62,7 +62,7 @@ unsafe fn join(
     let settings = options.settings.clone();
     let meet = move || {
         let world = settings.join(&id, rank, size)?;
-        spare.inspect(|spare| settings.0.call_off(&spare.0, "its job met at another id"));
+        spare.inspect(|spare| settings.0.cancel(&spare.0, "its job met at another id"));
         Ok(Some(world))
     };
     submit(Founding::new(options, current_gpu()?, meet), Some(stored))

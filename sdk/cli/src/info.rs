@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use oxccl::Config;
-use oxccl_context::{DeviceInfo, Info, info};
+use oxccl_context::{DeviceInfo, HostInfo, info};
 use oxccl_log::printable;
 
 use crate::{
@@ -27,7 +27,7 @@ impl Args {
     }
 }
 
-fn tables(out: &mut dyn Write, info: &Info) -> io::Result<()> {
+fn tables(out: &mut dyn Write, info: &HostInfo) -> io::Result<()> {
     let plugins = info.plugins.iter().map(|plugin| {
         let state = plugin.unused.clone().unwrap_or_else(|| "available".into());
         vec![cell(&plugin.name), cell(&plugin.kind), plugin.origin.clone(), state]

@@ -6,7 +6,7 @@ use std::{
 };
 
 use oxccl::Config;
-use oxccl_context::{Rank, State, Status};
+use oxccl_context::{JobStatus, RankEntry, RankState};
 use oxccl_log::printable;
 
 use crate::{
@@ -38,8 +38,8 @@ fn address(text: &str) -> Result<(String, u16), &'static str> {
 impl Args {
     pub(crate) fn execute(self) -> u8 {
         let jobs = match &self.at {
-            Some((host, port)) => Status::at(host, *port, &Config::new().0).map(|job| vec![job]),
-            None => Status::of_processes(self.process),
+            Some((host, port)) => JobStatus::at(host, *port, &Config::new().0).map(|job| vec![job]),
+            None => JobStatus::of_processes(self.process),
         };
         let Ok(jobs) = jobs.map_err(complain) else { return 1 };
         if jobs.is_empty() {
@@ -57,7 +57,7 @@ impl Args {
     }
 }
 
-fn show(out: &mut dyn Write, job: &Status) -> io::Result<()> {
+fn show(out: &mut dyn Write, job: &JobStatus) -> io::Result<()> {
     writeln!(out, "A job of {} ranks", job.ranks.len())?;
     for holdup in &job.holdups {
         let rank = &job.ranks[holdup.rank];
@@ -68,14 +68,14 @@ fn show(out: &mut dyn Write, job: &Status) -> io::Result<()> {
         writeln!(out, "The waits of {} go round in a circle", list(&job.deadlocked))?;
     }
     let row =
-        |r: &Rank| vec![r.rank.to_string(), r.host.clone(), cell(&r.report.process), doing(r)];
+        |r: &RankEntry| vec![r.rank.to_string(), r.host.clone(), cell(&r.report.process), doing(r)];
     writeln!(out)?;
     table(out, ["Rank", "Host", "PID", "Now"], job.ranks.iter().map(row))?;
     histories(out, job)?;
     writeln!(out)
 }
 
-fn doing(rank: &Rank) -> String {
+fn doing(rank: &RankEntry) -> String {
     let communicators = &rank.report.communicators;
     let mut doings = Vec::new();
     for one in communicators {
@@ -91,15 +91,15 @@ fn doing(rank: &Rank) -> String {
         doings.extend(current.map(|call| format!("in {call}{place}")));
     }
     match rank.state {
-        State::Running if doings.is_empty() => "in no call".into(),
-        State::Running => printable(&doings.join("; ")),
-        State::Silent => "not answering: stopped or cut off".into(),
+        RankState::Running if doings.is_empty() => "in no call".into(),
+        RankState::Running => printable(&doings.join("; ")),
+        RankState::Silent => "not answering: stopped or cut off".into(),
         _ => "dead, or has left".into(),
     }
 }
 
 /// Each communicator's last calls, once for all ranks that have the same.
-fn histories(out: &mut dyn Write, job: &Status) -> io::Result<()> {
+fn histories(out: &mut dyn Write, job: &JobStatus) -> io::Result<()> {
     let mut groups = BTreeMap::<_, Vec<usize>>::new();
     for rank in &job.ranks {
         for one in &rank.report.communicators {
@@ -115,7 +115,7 @@ fn histories(out: &mut dyn Write, job: &Status) -> io::Result<()> {
             writeln!(out, "  {}", printable(&line))?;
         }
     }
-    for Rank { rank, report, .. } in job.ranks.iter().filter(|rank| rank.report.omitted > 0) {
+    for RankEntry { rank, report, .. } in job.ranks.iter().filter(|rank| rank.report.omitted > 0) {
         writeln!(out, "\nRank {rank} has {} more communicators", report.omitted)?;
     }
     Ok(())

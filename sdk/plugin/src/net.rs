@@ -17,7 +17,7 @@ pub trait Net: Send + Sync {
     /// Its fixed properties.
     fn properties(&self) -> NetProperties;
 
-    /// Its adapters, best first. A network with none is passed over.
+    /// Its adapters, best first. A network with none is skipped.
     fn devices(&self) -> Result<Vec<NetDevice>>;
 
     /// Starts listening on an adapter.

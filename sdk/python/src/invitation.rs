@@ -15,7 +15,7 @@ pub(crate) struct Invitation {
     #[pyo3(get)]
     message: Vec<u8>,
     /// None once it is closed.
-    open: Mutex<Option<oxccl_context::Invitation>>,
+    open: Mutex<Option<oxccl_context::PublishedId>>,
 }
 
 #[pymethods]
@@ -25,7 +25,7 @@ impl Invitation {
         let config = config(settings)?;
         let reach = if one_host { Reach::ThisHost } else { Reach::Network };
         let invitation =
-            py.detach(|| oxccl_context::Invitation::new(config.0, reach)).or_raise(py)?;
+            py.detach(|| oxccl_context::PublishedId::new(config.0, reach)).or_raise(py)?;
         Ok(Self {
             job: invitation.id().to_bytes(),
             message: invitation.message().into(),
@@ -41,12 +41,12 @@ impl Invitation {
         settings: &Bound<'_, PyMapping>,
     ) -> PyResult<[u8; 128]> {
         let config = config(settings)?;
-        let accept = move || oxccl_context::Invitation::accept(&config.0, &message, rank);
+        let accept = move || oxccl_context::PublishedId::accept(&config.0, &message, rank);
         Ok(aside(py, accept, || {})?.to_bytes())
     }
 
     fn call_off(&self, py: Python<'_>, why: &str) {
-        py.detach(|| lock(&self.open).iter().for_each(|invitation| invitation.call_off(why)));
+        py.detach(|| lock(&self.open).iter().for_each(|invitation| invitation.cancel(why)));
     }
 
     fn close(&self, py: Python<'_>) {

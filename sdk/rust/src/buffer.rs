@@ -9,7 +9,7 @@ use std::{
 
 use bytemuck::Pod;
 use oxccl_abi::{P2pBox, RegionBox};
-use oxccl_context::{ALLOCATIONS, Catalogue};
+use oxccl_context::{ALLOCATIONS, PluginRegistry};
 use oxccl_link::{Named, StableRange};
 use oxccl_os::{check_descriptors, check_file_size, check_memory};
 use oxccl_settings::Settings;
@@ -44,7 +44,7 @@ impl<T: Pod> SharedBuffer<T> {
         let size = std::alloc::Layout::array::<T>(len).map_err(too_large)?.size();
         let allocator = ALLOCATOR.get_or_init(|| {
             let Config(config) = Config::new();
-            Catalogue::search(&config, &Settings::read(&config.values).0).start_p2p()
+            PluginRegistry::search(&config, &Settings::read(&config.values).0).start_p2p()
         });
         let failed = |why: &str| Error::new(ErrorKind::Plugin, format!("no shared buffer: {why}"));
         let allocator = allocator.as_ref().ok_or_else(|| failed("no plugin gives peer access"))?;

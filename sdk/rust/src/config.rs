@@ -7,7 +7,7 @@ use oxccl_settings::Values;
 
 use crate::{Communicator, Error, ErrorKind, Result, linked_in::LINKED_IN};
 
-/// Joins the job that the environment describes: see [`Config::init`].
+/// Joins the job that the environment describes: see [`RankConfig::init`].
 pub fn init() -> Result<Communicator> {
     Config::new().init()
 }
@@ -45,7 +45,7 @@ impl JobId {
 pub struct Config(
     /// For oxccl's own front ends, which import the runtime. Any release may change it.
     #[doc(hidden)]
-    pub oxccl_context::Config,
+    pub oxccl_context::RankConfig,
 );
 
 impl Default for Config {
@@ -64,10 +64,10 @@ impl fmt::Debug for Config {
 impl Config {
     /// The settings in the environment and in NCCL's configuration files.
     pub fn new() -> Self {
-        Self(oxccl_context::Config {
+        Self(oxccl_context::RankConfig {
             values: Values::from_env(),
             linked_in: &LINKED_IN,
-            founders: None,
+            existing_ranks: None,
         })
     }
 
@@ -97,7 +97,7 @@ impl Config {
     /// [grows](Self::grow), it also waits until the old ranks have agreed to keep it.
     pub fn join(&self, id: &JobId, rank: usize, size: usize) -> Result<Communicator> {
         self.0
-            .meet(&self.0.settings()?, Rendezvous::Id(id.0.clone()), rank, size)
+            .join(&self.0.settings()?, Rendezvous::Id(id.0.clone()), rank, size)
             .map(Communicator::world)
     }
 
@@ -109,20 +109,21 @@ impl Config {
         rank: usize,
         size: usize,
     ) -> Result<Communicator> {
-        let (settings, meeting) = (self.0.settings()?, self.0.through(store, reach, rank)?);
-        self.0.meet(&settings, meeting, rank, size).map(Communicator::world)
+        let (settings, meeting) =
+            (self.0.settings()?, self.0.store_rendezvous(store, reach, rank)?);
+        self.0.join(&settings, meeting, rank, size).map(Communicator::world)
     }
 
     /// Makes all `size` ranks of a job in this process, for its threads or for a
     /// [`Group`](crate::Group).
     pub fn threads(&self, size: usize) -> Result<Vec<Communicator>> {
-        oxccl_context::Config::check_seat(0, size)?;
+        oxccl_context::RankConfig::check_rank(0, size)?;
         let (settings, id) = (&self.0.settings()?, &self.create_job(Reach::ThisHost)?);
         thread::scope(|scope| {
             let start = |rank| {
                 let join = move || {
                     self.0
-                        .meet(settings, Rendezvous::Id(id.0.clone()), rank, size)
+                        .join(settings, Rendezvous::Id(id.0.clone()), rank, size)
                         .map(Communicator::world)
                 };
                 let started = thread::Builder::new().spawn_scoped(scope, join);

@@ -28,10 +28,10 @@ impl Config {
         }
         let mut sittings = world.sittings()?;
         let mut config = self.clone();
-        config.0.founders =
+        config.0.existing_ranks =
             Some((world.shared.member.job.clone(), world.shared.list.ranks.clone()));
         let call_off = |id: Option<&JobId>, error: &Error| {
-            id.into_iter().for_each(|id| self.0.call_off(&id.0, &error.to_string()));
+            id.into_iter().for_each(|id| self.0.cancel(&id.0, &error.to_string()));
         };
         let shared_id = share(world, id).inspect_err(|error| call_off(id, error));
         let grown = shared_id.and_then(|id| {

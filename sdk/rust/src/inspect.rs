@@ -14,7 +14,7 @@
 use std::time::{Duration, Instant};
 
 use oxccl_abi::{Call, Plan};
-use oxccl_context::Catalogue;
+use oxccl_context::PluginRegistry;
 use oxccl_inspect::{Unsimulated, simulate};
 use oxccl_log::warn;
 use oxccl_reduce::Kernel;
@@ -125,7 +125,7 @@ impl Config {
     /// What a job with these settings would do for a call. See [`inspect`](crate::inspect).
     pub fn inspect(&self, query: &Query) -> Result<Report> {
         let (call, settings) = (query.call()?, self.0.settings()?);
-        let (chooser, _) = Catalogue::search(&self.0, &settings).start_chooser(&settings)?;
+        let (chooser, _) = PluginRegistry::search(&self.0, &settings).start_chooser(&settings)?;
         let host_of = |rank: usize| (rank * query.hosts / query.ranks) as u32;
         let hosts: Vec<u32> = (0..query.ranks).map(host_of).collect();
         let facts = chooser.facts(&hosts, !(settings.shm_disable && settings.p2p_disable), 1.0);

@@ -177,7 +177,7 @@ impl Encoded {
         let excuse = || format!("cannot be serialised: {}", String::from_utf8_lossy(self.bytes()));
         match self.head.contents {
             contents::VALUE => Ok(()),
-            contents::LIMIT => Err(no_memory(rank, excuse()).blaming(rank)),
+            contents::LIMIT => Err(no_memory(rank, excuse()).with_rank(rank)),
             _ => Err(unusable(rank, excuse())),
         }
     }
@@ -197,7 +197,7 @@ impl Encoded {
 
 #[cold]
 fn unusable(rank: usize, why: String) -> Error {
-    Error::new(ErrorKind::Value, format!("rank {rank}'s value {why}")).blaming(rank)
+    Error::new(ErrorKind::Value, format!("rank {rank}'s value {why}")).with_rank(rank)
 }
 
 #[cold]

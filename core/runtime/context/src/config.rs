@@ -11,37 +11,38 @@ use oxccl_settings::{Settings, Values};
 
 use crate::{Error, Result};
 
-/// What a program has without loading any file. The runtime knows no plugin but through this.
+/// The plugins that a program has without loading any file. The runtime knows of no others by name.
 pub struct LinkedIn {
     /// The plugins.
     pub plugins: &'static [&'static Entry],
-    /// Other names for their algorithms.
+    /// Other names for those plugins' algorithms.
     pub aliases: &'static [Alias],
 }
 
 /// The settings with which a rank joins a job.
 #[derive(Clone)]
-pub struct Config {
-    /// As the user gave them.
+pub struct RankConfig {
+    /// The settings as the user gave them.
     pub values: Values,
     /// What is linked into the program.
     pub linked_in: &'static LinkedIn,
-    /// While a job grows, that job and those of its ranks that are to join.
-    pub founders: Option<(Job, Arc<[u32]>)>,
+    /// While a job grows: the old job, and those of its ranks that are to join the new one.
+    pub existing_ranks: Option<(Job, Arc<[u32]>)>,
 }
 
-impl Config {
-    /// Opens a rendezvous server in this process, for one job.
+impl RankConfig {
+    /// Starts a rendezvous server in this process, for one job.
     pub fn create_job(&self, reach: Reach) -> Result<JobId> {
-        let (Settings { port_range, timeout, .. }, reach) = (self.settings()?, self.aim(reach)?);
+        let Settings { port_range, timeout, .. } = self.settings()?;
+        let reach = self.choose_interface(reach)?;
         JobId::create(reach, port_range, timeout, self.job_key().as_ref())
-            .map_err(Error::from_meeting)
+            .map_err(Error::from_bootstrap)
     }
 
     /// Puts a rendezvous server for other hosts on the interface that the user chose.
-    pub(crate) fn aim(&self, reach: Reach) -> Result<Reach> {
+    pub(crate) fn choose_interface(&self, reach: Reach) -> Result<Reach> {
         let Reach::Network = reach else { return Ok(reach) };
-        let usual = oxccl_bootstrap::public_address().map_err(Error::from_meeting)?;
+        let usual = oxccl_bootstrap::public_address().map_err(Error::from_bootstrap)?;
         let choice = InterfaceChoice::new(|name| self.values.text(name));
         let chosen = choice.and_then(|choice| choice.first_address(usual));
         chosen.map(Reach::At).map_err(Error::startup)
@@ -51,22 +52,22 @@ impl Config {
         self.values.text("JOB_KEY").as_deref().map(JobKey::new)
     }
 
-    /// Spares other ranks the wait for a meeting that cannot succeed.
-    pub fn call_off(&self, id: &JobId, why: &str) {
+    /// Cancels a rendezvous that cannot succeed, so that the other ranks need not wait.
+    pub fn cancel(&self, id: &JobId, why: &str) {
         id.cancel(self.job_key().as_ref(), why);
     }
 
-    /// What the values mean, unless any is a mistake that stops start-up.
+    /// The parsed settings, unless any value is a mistake that stops start-up.
     pub fn settings(&self) -> Result<Settings> {
         let settings = self.lenient_settings();
         let errors = Vec::from_iter(self.values.errors().iter().map(ToString::to_string));
         if errors.is_empty() {
             return Ok(settings);
         }
-        Err(Error::startup(errors.join("; "))).inspect_err(|error| self.explain(error))
+        Err(Error::startup(errors.join("; "))).inspect_err(|error| self.log_startup_error(error))
     }
 
-    /// What the good values mean. It starts the log, and gives the warnings.
+    /// The parsed settings, ignoring bad values. It also starts the log, and prints the warnings.
     pub fn lenient_settings(&self) -> Settings {
         let (settings, ignored) = Settings::read(&self.values);
         oxccl_log::start(settings.debug, settings.debug_subsys, settings.debug_file.as_deref());
@@ -75,7 +76,7 @@ impl Config {
     }
 
     /// Logs why start-up failed, and points out misspelt settings, which may be the cause.
-    pub(crate) fn explain(&self, error: &Error) {
+    pub(crate) fn log_startup_error(&self, error: &Error) {
         self.warn_of_unknown_names(false);
         oxccl_log::failure(&error.to_string());
     }

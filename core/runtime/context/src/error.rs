@@ -10,9 +10,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 /// Why a call failed. Its text says what happened, where, and what to try.
 ///
-/// `Communicator::failure` says whether the communicator can
-/// still be used. After a failed call the output is unspecified, and an input that is
-/// not also the output is as it was.
+/// `Communicator::failure` says whether the communicator can still be used. After a failed call the
+/// output is unspecified. An input that is not also the output is unchanged.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Error(Box<Details>);
 
@@ -37,7 +36,7 @@ impl Error {
     }
 
     #[doc(hidden)]
-    pub fn blaming(mut self, rank: usize) -> Self {
+    pub fn with_rank(mut self, rank: usize) -> Self {
         self.0.rank = Some(rank);
         self
     }
@@ -46,7 +45,7 @@ impl Error {
     #[cold]
     pub fn from_failure(CommError { kind, rank, text }: CommError) -> Self {
         oxccl_log::failure(&text);
-        Self::new(kind, text).blaming(rank)
+        Self::new(kind, text).with_rank(rank)
     }
 
     /// The error of a call that the engine has failed.
@@ -61,7 +60,7 @@ impl Error {
         Self::new(ErrorKind::Startup, text)
     }
 
-    pub(crate) fn from_meeting(error: oxccl_bootstrap::Error) -> Self {
+    pub(crate) fn from_bootstrap(error: oxccl_bootstrap::Error) -> Self {
         let kind = match error {
             oxccl_bootstrap::Error::Lost { .. } => ErrorKind::PeerGone,
             _ if error.is_timeout() => ErrorKind::Timeout,

@@ -1,4 +1,4 @@
-//! What a rank would find on this host.
+//! What a rank would find on this host, for `oxccl info`.
 
 use oxccl_abi::{HostArc, PluginBox, PluginKind};
 use oxccl_settings::{SettingReport, Settings};
@@ -6,15 +6,15 @@ use oxccl_topology::{Device, Distance, Kind, Place};
 use serde::Serialize;
 
 use crate::{
-    Config, Error, Gpu, Result,
-    plugins::{Catalogue, Survey},
+    Error, Gpu, RankConfig, Result,
+    plugins::{NetworkList, PluginRegistry},
 };
 
 /// The plugins, devices and settings of this host.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
-pub struct Info {
-    /// Each part of each plugin that was found, and then what could not be loaded.
+pub struct HostInfo {
+    /// Each component of each plugin that was found, and then what could not be loaded.
     pub plugins: Vec<PluginInfo>,
     /// The topology file that was read.
     pub topology_file: Option<String>,
@@ -29,7 +29,7 @@ pub struct Info {
     pub errors: Vec<String>,
 }
 
-/// One part of a plugin, or a file or folder that gave none.
+/// One component of a plugin, or a file or folder that could not be loaded.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct PluginInfo {
@@ -37,9 +37,9 @@ pub struct PluginInfo {
     pub name: Option<String>,
     /// `net`, `shm`, `p2p`, `device` or `algorithm`, if it loaded.
     pub kind: Option<String>,
-    /// Its path, or `linked in`.
+    /// The plugin's path, or `linked in`.
     pub origin: String,
-    /// Why a rank would not use it.
+    /// Why a rank would not use the component.
     pub unused: Option<String>,
 }
 
@@ -47,11 +47,12 @@ pub struct PluginInfo {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct DeviceInfo {
-    /// Its name, or else its bus id.
+    /// The device's name, or else its bus id.
     pub name: String,
     /// `cpu`, `gpu` or `nic`.
     pub kind: &'static str,
-    /// The network that offers it. An adapter with none is known only from the topology file.
+    /// The network that offers the adapter. An adapter with none is known only from the topology
+    /// file.
     pub network: Option<String>,
     /// Its PCI address.
     pub bus_id: Option<String>,
@@ -64,15 +65,16 @@ pub struct DeviceInfo {
 }
 
 /// The plugins, devices and settings that a rank of a job across hosts would find here.
-pub fn info(config: &Config) -> Result<Info> {
-    let (values, settings) = (&config.values, &config.lenient_settings());
-    let mut catalogue = Catalogue::search(config, settings);
-    let address = oxccl_bootstrap::public_address().map_err(Error::from_meeting)?;
-    let survey = Survey::take(&mut catalogue, settings, address)?;
-    let vendors = catalogue.names(PluginKind::DEVICE);
-    let gpus = vendors.iter().flat_map(|name| catalogue.start_devices(name)).flatten();
+pub fn info(config: &RankConfig) -> Result<HostInfo> {
+    let values = &config.values;
+    let settings = &config.lenient_settings();
+    let mut registry = PluginRegistry::search(config, settings);
+    let address = oxccl_bootstrap::public_address().map_err(Error::from_bootstrap)?;
+    let nets = NetworkList::start(&mut registry, settings, address)?;
+    let vendors = registry.names(PluginKind::DEVICE);
+    let gpus = vendors.iter().flat_map(|name| registry.start_devices(name)).flatten();
     let locate = |Gpu { vendor, number, properties, .. }| {
-        survey.topology.locate(
+        nets.topology.locate(
             &format!("{vendor}:{number} {}", properties.name),
             &properties.pci_path,
             0,
@@ -80,14 +82,14 @@ pub fn info(config: &Config) -> Result<Info> {
     };
     let gpus = gpus.map(locate).collect();
     let (positions, devices): (Vec<_>, _) =
-        devices(&survey, gpus).into_iter().map(|(device, info)| (device.position, info)).unzip();
+        devices(&nets, gpus).into_iter().map(|(device, info)| (device.position, info)).unzip();
     let row = |from: usize| {
         let cell = |to: usize| (from != to).then(|| positions[from].distance(&positions[to]));
         (0..positions.len()).map(cell).collect()
     };
-    Ok(Info {
-        plugins: plugins(&mut catalogue, settings, &survey),
-        topology_file: survey.topology.file().map(|file| file.display().to_string()),
+    Ok(HostInfo {
+        plugins: plugins(&mut registry, settings, &nets),
+        topology_file: nets.topology.file().map(|file| file.display().to_string()),
         devices,
         distances: (0..positions.len()).map(row).collect(),
         settings: values.report(),
@@ -95,7 +97,11 @@ pub fn info(config: &Config) -> Result<Info> {
     })
 }
 
-fn plugins(catalogue: &mut Catalogue, settings: &Settings, survey: &Survey) -> Vec<PluginInfo> {
+fn plugins(
+    registry: &mut PluginRegistry,
+    settings: &Settings,
+    nets: &NetworkList,
+) -> Vec<PluginInfo> {
     let mut plugins = Vec::new();
     for kind in [
         PluginKind::NET,
@@ -110,17 +116,17 @@ fn plugins(catalogue: &mut Catalogue, settings: &Settings, survey: &Survey) -> V
             PluginKind::DEVICE => plugin.device(host).map(drop),
             _ => plugin.algorithms(host).map(drop),
         };
-        let origins = catalogue.found.providing(kind).map(|loaded| loaded.origin.to_string());
+        let origins = registry.found.providing(kind).map(|loaded| loaded.origin.to_string());
         let origins: Vec<String> = origins.collect();
         let mut is_served = false;
-        for (name, origin) in catalogue.names(kind).into_iter().zip(origins) {
-            let passed = |why: &str| Some(format!("{name} is passed over: {why}"));
+        for (name, origin) in registry.names(kind).into_iter().zip(origins) {
+            let skipped = |why: &str| Some(format!("{name} is skipped: {why}"));
             let unused = match kind {
-                PluginKind::NET => survey.unused.iter().find(|u| u.0 == name).map(|u| u.1.clone()),
-                PluginKind::SHM if settings.shm_disable => passed("SHM_DISABLE is set"),
-                PluginKind::P2P if settings.p2p_disable => passed("P2P_DISABLE is set"),
-                PluginKind::SHM | PluginKind::P2P if is_served => passed("an earlier one serves"),
-                _ => catalogue.start_named((kind, start), None, &name).err(),
+                PluginKind::NET => nets.unused.iter().find(|u| u.0 == name).map(|u| u.1.clone()),
+                PluginKind::SHM if settings.shm_disable => skipped("SHM_DISABLE is set"),
+                PluginKind::P2P if settings.p2p_disable => skipped("P2P_DISABLE is set"),
+                PluginKind::SHM | PluginKind::P2P if is_served => skipped("an earlier one is used"),
+                _ => registry.start_named((kind, start), None, &name).err(),
             };
             is_served |= unused.is_none();
             plugins.push(PluginInfo {
@@ -131,7 +137,7 @@ fn plugins(catalogue: &mut Catalogue, settings: &Settings, survey: &Survey) -> V
             });
         }
     }
-    plugins.extend(catalogue.found.rejected().iter().map(|rejection| PluginInfo {
+    plugins.extend(registry.found.rejected().iter().map(|rejection| PluginInfo {
         name: None,
         kind: None,
         origin: rejection.origin.to_string(),
@@ -140,11 +146,11 @@ fn plugins(catalogue: &mut Catalogue, settings: &Settings, survey: &Survey) -> V
     plugins
 }
 
-fn devices(survey: &Survey, mut gpus: Vec<Device>) -> Vec<(Device, DeviceInfo)> {
+fn devices(nets: &NetworkList, mut gpus: Vec<Device>) -> Vec<(Device, DeviceInfo)> {
     let describe =
-        |device: Device, kind, network: Option<&String>, nics: &[Device], turn: usize| {
+        |device: Device, kind, network: Option<&String>, nics: &[Device], first_rail: usize| {
             let mut rails = device.position.rails(nics);
-            let first = turn.checked_rem(rails.len()).unwrap_or(0);
+            let first = first_rail.checked_rem(rails.len()).unwrap_or(0);
             rails.rotate_left(first);
             let info = DeviceInfo {
                 name: device.name.clone(),
@@ -160,10 +166,11 @@ fn devices(survey: &Survey, mut gpus: Vec<Device>) -> Vec<(Device, DeviceInfo)> 
     let is_among = |nic: &Device, others: &[Device]| {
         others.iter().any(|o| o.name == nic.name || o.bus_id.is_some() && o.bus_id == nic.bus_id)
     };
-    let Survey { topology, networks, .. } = survey;
+    let NetworkList { topology, networks, .. } = nets;
     let best = networks.first().map_or(&[][..], |network| &network.devices);
     let listed = topology.listed(Kind::Nic);
-    // A file whose adapters the best network does not drive is shown on its own terms.
+    // If the best network uses none of the file's adapters, show the file's GPUs with the file's
+    // adapters.
     let is_foreign = !listed.is_empty() && !listed.iter().any(|nic| is_among(nic, best));
     let for_gpus = if is_foreign { &listed } else { best };
 

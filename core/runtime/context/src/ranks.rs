@@ -5,14 +5,15 @@ use std::{collections::HashMap, sync::Arc};
 use oxccl_topology::Place;
 use serde::{Deserialize, Serialize};
 
-/// What each rank tells all the others at start.
+/// What each rank tells all the others at start-up.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Card {
+pub(crate) struct PeerInfo {
     pub(crate) place: Place,
     pub(crate) shares_memory: bool,
-    /// Whether it is an old rank of a job that grows.
-    pub(crate) is_founder: bool,
-    /// Whether it has opened a file for the job's trace, or why it could not. Only rank 0 tries.
+    /// Whether the rank is an existing rank of a job that grows.
+    pub(crate) is_existing_rank: bool,
+    /// Whether the rank has opened a file for the job's trace, or why it could not. Only rank 0
+    /// tries.
     pub(crate) traces: Result<bool, String>,
 }
 
@@ -27,17 +28,17 @@ pub struct RankList {
 }
 
 impl RankList {
-    pub(crate) fn new(ranks: Arc<[u32]>, job: &[Card]) -> Arc<Self> {
-        let cards = || ranks.iter().map(|&rank| &job[rank as usize]);
+    pub(crate) fn new(ranks: Arc<[u32]>, job: &[PeerInfo]) -> Arc<Self> {
+        let infos = || ranks.iter().map(|&rank| &job[rank as usize]);
         Arc::new(Self {
             positions: ranks.iter().copied().zip(0..).collect(),
-            hosts: oxccl_topology::hosts(cards().map(|card| &card.place)).into(),
-            shares_memory: cards().all(|card| card.shares_memory),
+            hosts: oxccl_topology::hosts(infos().map(|info| &info.place)).into(),
+            shares_memory: infos().all(|info| info.shares_memory),
             ranks,
         })
     }
 
-    /// What a rank of the job is in the communicator, if it is there.
+    /// The rank in the communicator of a rank of the job, if it is a member.
     pub(crate) fn position(&self, job_rank: u32) -> Option<usize> {
         self.positions.get(&job_rank).map(|&position| position as usize)
     }

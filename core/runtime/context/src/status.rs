@@ -1,6 +1,6 @@
 //! What the ranks of a running job are doing, as seen from outside it.
 //!
-//! Ranks answer on their background threads, so a job that hangs answers too.
+//! Ranks answer on their bootstrap threads, so a job that hangs answers too.
 
 use std::{collections::BTreeMap, fs, process, sync::Arc, time::Duration};
 
@@ -9,71 +9,71 @@ use oxccl_engine::{Activity, CommRegistry, ends_of_waits};
 use oxccl_launchers::parent_process;
 use serde::{Deserialize, Serialize};
 
-use crate::{Config, Error, Result};
+use crate::{Error, RankConfig, Result};
 
-/// The membership channel on which ranks are asked.
+/// The control channel on which ranks are asked.
 const CHANNEL: u64 = u64::MAX - 1;
 
 /// How long a rank is given to answer.
-const PATIENCE: Duration = Duration::from_secs(2);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What a rank's answer must fit in.
-const LONGEST_REPORT: usize = 60 << 10;
+const MAX_REPORT_BYTES: usize = 60 << 10;
 
 /// A running job.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
-pub struct Status {
-    /// Its ranks, in order.
-    pub ranks: Vec<Rank>,
+pub struct JobStatus {
+    /// The job's ranks, in order.
+    pub ranks: Vec<RankEntry>,
     /// The ranks at the ends of the chains of waits.
     pub holdups: Vec<Holdup>,
-    /// The ranks whose waits lead only round in a circle.
+    /// The ranks whose waits lead only into a cycle.
     pub deadlocked: Vec<usize>,
 }
 
-/// A rank that is waited for, and waits for nobody itself.
+/// A straggler: a rank that is waited for, and waits for nobody itself.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Holdup {
     /// The rank.
     pub rank: usize,
-    /// Those that wait for it, directly or not.
+    /// The ranks that wait for it, directly or not.
     pub waiting: Vec<usize>,
 }
 
 /// One rank of a running job.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
-pub struct Rank {
+pub struct RankEntry {
     /// Its number in the job.
     pub rank: usize,
     /// Its host's name.
     pub host: String,
     /// Whether it answered.
-    pub state: State,
+    pub state: RankState,
     /// What it said.
     #[serde(flatten)]
-    pub report: Report,
+    pub report: RankReport,
 }
 
 /// Whether a rank answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
-pub enum State {
-    /// It did.
+pub enum RankState {
+    /// The rank answered.
     Running,
-    /// It did not: it is stopped, or its host is cut off.
+    /// The rank did not answer: it is stopped, or its host is unreachable.
     Silent,
-    /// It has died or left the job.
+    /// The rank has died or left the job.
     Gone,
 }
 
-/// What a rank says of itself.
+/// What a rank reports about itself.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Report {
+pub struct RankReport {
     /// Its process, on its host.
     pub process: Option<u32>,
     /// What it does in each communicator, with those that wait first.
@@ -82,12 +82,12 @@ pub struct Report {
     pub omitted: usize,
 }
 
-impl Status {
+impl JobStatus {
     /// The jobs that have a rank in `process` or its descendants or, with none, in any process on
     /// this host. It finds only those of this user, whose secrets the system lets it read.
     pub fn of_processes(process: Option<u32>) -> Result<Vec<Self>> {
         let mut jobs: Vec<Directory> = Vec::new();
-        for found in family(process)? {
+        for found in process_tree(process)? {
             let directories = match Directory::of_process(found) {
                 Err(error) if process == Some(found) => {
                     return Err(Error::startup(format!(
@@ -105,89 +105,102 @@ impl Status {
         jobs.iter().map(Self::ask).collect()
     }
 
-    /// The job of the rank that listens at `host` and `port`. It must have met through a job key,
-    /// which `config` has as `JOB_KEY`.
-    pub fn at(host: &str, port: u16, config: &Config) -> Result<Self> {
+    /// The job of the rank that listens at `host` and `port`. It must have been started with a job
+    /// key, which `config` has as `JOB_KEY`.
+    pub fn at(host: &str, port: u16, config: &RankConfig) -> Result<Self> {
         config.settings()?;
         let key = config.values.text("JOB_KEY");
         let key = key.ok_or_else(|| Error::invalid("set OXCCL_JOB_KEY to the job's key"))?;
-        Self::ask(&Directory::fetch(host, port, &key, PATIENCE).map_err(Error::from_meeting)?)
+        Self::ask(
+            &Directory::fetch(host, port, &key, ANSWER_TIMEOUT).map_err(Error::from_bootstrap)?,
+        )
     }
 
     fn ask(job: &Directory) -> Result<Self> {
-        let answers = job.ask_all(CHANNEL, PATIENCE).map_err(Error::from_meeting)?;
-        let hosts = job.ranks().iter().map(|member| member.host_name.clone());
+        let answers = job.ask_all(CHANNEL, ANSWER_TIMEOUT).map_err(Error::from_bootstrap)?;
+        let hosts = job.ranks().iter().map(|rank_info| rank_info.host_name.clone());
         Ok(Self::of_answers(hosts.zip(answers)))
     }
 
     fn of_answers(answers: impl Iterator<Item = (String, Answer)>) -> Self {
         let describe = |(rank, (host, answer))| {
             let (state, bytes) = match answer {
-                Answer::Replied(bytes) => (State::Running, bytes.unwrap_or_default()),
-                Answer::TimedOut => (State::Silent, Vec::new()),
-                Answer::Refused => (State::Gone, Vec::new()),
+                Answer::Replied(bytes) => (RankState::Running, bytes.unwrap_or_default()),
+                Answer::TimedOut => (RankState::Silent, Vec::new()),
+                Answer::Refused => (RankState::Gone, Vec::new()),
             };
-            Rank { rank, host, state, report: postcard::from_bytes(&bytes).unwrap_or_default() }
+            RankEntry {
+                rank,
+                host,
+                state,
+                report: postcard::from_bytes(&bytes).unwrap_or_default(),
+            }
         };
         let ranks = Vec::from_iter(answers.enumerate().map(describe));
-        let awaited_by = |rank: &Rank| {
+        let awaited_by = |rank: &RankEntry| {
             let waits = rank.report.communicators.iter().flat_map(|activity| &activity.waits);
             waits.flat_map(|wait| &wait.ranks).copied().filter(|&r| r < ranks.len()).collect()
         };
         let awaited: Vec<Vec<usize>> = ranks.iter().map(awaited_by).collect();
-        let (mut held_up, mut deadlocked) = (BTreeMap::<usize, Vec<usize>>::new(), Vec::new());
+        let mut blocked = BTreeMap::<usize, Vec<usize>>::new();
+        let mut deadlocked = Vec::new();
         for (rank, peers) in awaited.iter().enumerate().filter(|(_, peers)| !peers.is_empty()) {
             let ends = ends_of_waits(peers, |peer| &awaited[peer]);
             deadlocked.extend(ends.is_empty().then_some(rank));
-            ends.into_iter().for_each(|end| held_up.entry(end).or_default().push(rank));
+            ends.into_iter().for_each(|end| blocked.entry(end).or_default().push(rank));
         }
-        let holdups = held_up.into_iter().map(|(rank, waiting)| Holdup { rank, waiting }).collect();
+        let holdups = blocked.into_iter().map(|(rank, waiting)| Holdup { rank, waiting }).collect();
         Self { ranks, holdups, deadlocked }
     }
 }
 
 /// `root` and its descendants or, with none, every process.
-fn family(root: Option<u32>) -> Result<Vec<u32>> {
+fn process_tree(root: Option<u32>) -> Result<Vec<u32>> {
     let entries =
         fs::read_dir("/proc").map_err(|e| Error::startup(format!("cannot list /proc: {e}")))?;
     let all = entries.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     let Some(root) = root else { return Ok(all.collect()) };
 
     let mut others = Vec::from_iter(all.map(|process| (process, parent_process(process))));
-    let (mut family, mut next) = (vec![root], 0);
-    while let Some(&parent) = family.get(next) {
-        family.extend(others.extract_if(.., |other| other.1 == Some(parent)).map(|child| child.0));
+    let mut process_tree = vec![root];
+    let mut next = 0;
+    while let Some(&parent) = process_tree.get(next) {
+        process_tree
+            .extend(others.extract_if(.., |other| other.1 == Some(parent)).map(|child| child.0));
         next += 1;
     }
-    Ok(family)
+    Ok(process_tree)
 }
 
 /// Answers for a rank, until the channel is dropped.
-pub(crate) fn serve(job: &Job, diaries: Arc<CommRegistry>) -> ControlChannel {
-    if let Some(door) = job.listen_address() {
+pub(crate) fn serve(job: &Job, recorders: Arc<CommRegistry>) -> ControlChannel {
+    if let Some(address) = job.listen_address() {
         oxccl_log::info!(
             INIT | RAS,
             job.rank() as usize,
-            "`oxccl status --at {door}` shows the job"
+            "`oxccl status --at {address}` shows the job"
         );
     }
-    job.open(CHANNEL, Arc::new(Desk(diaries)))
+    job.open(CHANNEL, Arc::new(StatusHandler(recorders)))
 }
 
-struct Desk(Arc<CommRegistry>);
+struct StatusHandler(Arc<CommRegistry>);
 
-impl EventHandler for Desk {
+impl EventHandler for StatusHandler {
     fn deliver(&self, event: Event) -> Option<Vec<u8>> {
         let Event::Message { .. } = event else { return None };
         let mut communicators = self.0.activities();
-        communicators.sort_by_key(|one| (one.waits.is_empty(), one.current.is_none()));
-        let (all, mut room) = (communicators.len(), LONGEST_REPORT);
-        communicators.retain(|one| {
-            let size = postcard::to_stdvec(one).map_or(usize::MAX, |bytes| bytes.len());
+        communicators
+            .sort_by_key(|activity| (activity.waits.is_empty(), activity.current.is_none()));
+        let all = communicators.len();
+        let mut room = MAX_REPORT_BYTES;
+        communicators.retain(|activity| {
+            let size = postcard::to_stdvec(activity).map_or(usize::MAX, |bytes| bytes.len());
             room.checked_sub(size).inspect(|&left| room = left).is_some()
         });
         let omitted = all - communicators.len();
-        postcard::to_stdvec(&Report { process: Some(process::id()), communicators, omitted }).ok()
+        postcard::to_stdvec(&RankReport { process: Some(process::id()), communicators, omitted })
+            .ok()
     }
 }
 
@@ -195,7 +208,7 @@ impl EventHandler for Desk {
 #[cfg(any(test, fuzzing))]
 pub fn fuzz_report(bytes: &[u8]) {
     let answer = (String::new(), Answer::Replied(Some(bytes.to_vec())));
-    let status = Status::of_answers(std::iter::repeat_n(answer, 3));
+    let status = JobStatus::of_answers(std::iter::repeat_n(answer, 3));
     assert!(status.holdups.iter().all(|holdup| holdup.rank < 3));
 }
 
@@ -226,7 +239,7 @@ mod tests {
             awaited in prop::collection::vec(prop::collection::vec(0..7_usize, 0..3), 5),
         ) {
             let answer = |ranks: &Vec<usize>| (String::new(), Answer::Replied(Some(waiting_for(ranks))));
-            let status = Status::of_answers(awaited.iter().map(answer));
+            let status = JobStatus::of_answers(awaited.iter().map(answer));
 
             // The transitive closure, by Warshall's algorithm.
             let mut reaches: [[bool; 5]; 5] =

@@ -214,7 +214,7 @@ impl Values {
 }
 
 impl Settings {
-    /// What `values` mean, and the warnings about them. A bad value is passed over here, so
+    /// What `values` mean, and the warnings about them. A bad value is skipped here, so
     /// whatever acts on the settings must first look at [`Values::errors`].
     pub fn read(values: &Values) -> (Self, Vec<Ignored>) {
         (Self::parse(|name| values.in_force(name)), values.ignored())

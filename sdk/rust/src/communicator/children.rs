@@ -8,7 +8,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use oxccl_context::{Linking, RankList, Recipe};
+use oxccl_context::{CommArgs, InitialLinks, RankList};
 use oxccl_engine::WORLD;
 use oxccl_os::lock;
 
@@ -17,7 +17,7 @@ use crate::{Communicator, Error, Result};
 /// How a communicator is made from its parent.
 #[derive(Clone, Copy)]
 pub(crate) enum Origin<'a> {
-    Duplicate(Linking),
+    Duplicate(InitialLinks),
     Split { color: u32 },
     Subset { job_ranks: &'a [u32] },
     Shrink,
@@ -28,8 +28,8 @@ impl Origin<'_> {
     /// and the highest numbers serve other purposes.
     pub(crate) fn series(self, parent: u64) -> u64 {
         let (kind, detail): (u8, &[u32]) = match &self {
-            Self::Duplicate(Linking::Shared) => (0, &[]),
-            Self::Duplicate(Linking::Private) => (1, &[]),
+            Self::Duplicate(InitialLinks::Shared) => (0, &[]),
+            Self::Duplicate(InitialLinks::Private) => (1, &[]),
             Self::Split { color } => (2, std::slice::from_ref(color)),
             Self::Subset { job_ranks } => (3, job_ranks),
             Self::Shrink => (4, &[]),
@@ -83,7 +83,7 @@ impl Communicator {
         let job_ranks = chosen.iter().map(|&rank| self.shared.list.ranks[rank]).collect();
         let series = Origin::Split { color }.series(self.shared.id);
         let list = self.shared.member.list(job_ranks);
-        Ok(Some(self.child((series, number), list, Linking::Shared)))
+        Ok(Some(self.child((series, number), list, InitialLinks::Shared)))
     }
 
     /// Makes another communicator of the same ranks, whose calls and failures are its own.
@@ -92,14 +92,14 @@ impl Communicator {
     /// rank's second. It sends no message and waits for no peer. It fails only if this rank has
     /// already seen this communicator fail.
     pub fn duplicate(&self) -> Result<Self> {
-        self.next_child(Origin::Duplicate(Linking::Shared), self.shared.list.clone())
+        self.next_child(Origin::Duplicate(InitialLinks::Shared), self.shared.list.clone())
     }
 
     /// A duplicate that has private links to every peer from the start, for devices and for
     /// measuring links. An ordinary duplicate would be slower to some peers than to others.
     #[doc(hidden)]
     pub fn duplicate_with_private_links(&self) -> Result<Self> {
-        self.next_child(Origin::Duplicate(Linking::Private), self.shared.list.clone())
+        self.next_child(Origin::Duplicate(InitialLinks::Private), self.shared.list.clone())
     }
 
     /// Makes a communicator of some of this one's `ranks`, in the order given.
@@ -148,17 +148,26 @@ impl Communicator {
             return Err(Error::from_failure(failure));
         }
         let linking =
-            if let Origin::Duplicate(linking) = origin { linking } else { Linking::Shared };
+            if let Origin::Duplicate(linking) = origin { linking } else { InitialLinks::Shared };
         let series = origin.series(self.shared.id);
         let mut counts = lock(&self.shared.children.0);
         let number = take_next(counts.by_series.entry(series).or_default());
         Ok(self.child((series, number), list, linking))
     }
 
-    fn child(&self, (series, number): (u64, u64), list: Arc<RankList>, linking: Linking) -> Self {
+    fn child(
+        &self,
+        (series, number): (u64, u64),
+        list: Arc<RankList>,
+        linking: InitialLinks,
+    ) -> Self {
         let member = &self.shared.member;
-        let recipe =
-            Recipe { list, parent: Some(self.shared.id), timeout: self.timeout(), linking };
+        let recipe = CommArgs {
+            list,
+            parent: Some(self.shared.id),
+            timeout: self.timeout(),
+            initial_links: linking,
+        };
         Self::new(member.clone(), member.job.reserve_nth(series, number), recipe)
     }
 }

@@ -12,7 +12,7 @@ use std::{
 
 use oxccl_abi::Collective;
 use oxccl_bootstrap::ControlChannel;
-use oxccl_context::{Linking, Member, RankList, Recipe};
+use oxccl_context::{CommArgs, InitialLinks, RankContext, RankList};
 use oxccl_device::HoldHandle;
 use oxccl_engine::WORLD;
 use oxccl_link::Exhausted;
@@ -42,7 +42,7 @@ pub(crate) struct Shared {
     /// It holds the channel, which must be closed before `_streams` is dropped.
     pub(crate) council: Council,
     _streams: Streams,
-    pub(crate) member: Arc<Member>,
+    pub(crate) member: Arc<RankContext>,
     pub(crate) id: u64,
     pub(crate) list: Arc<RankList>,
     /// The device communicators that were made from it.
@@ -61,7 +61,7 @@ impl Drop for Shared {
 
 /// Frees what the shared links keep for a communicator, when it is dropped.
 struct Streams {
-    member: Arc<Member>,
+    member: Arc<RankContext>,
     communicator: u64,
 }
 
@@ -74,20 +74,20 @@ impl Drop for Streams {
 impl Communicator {
     /// The communicator of all ranks of a job. It has private links from the start, so that a
     /// program with one communicator makes no shared links.
-    pub(crate) fn world(member: Member) -> Self {
-        let recipe = Recipe {
-            list: member.everyone.clone(),
+    pub(crate) fn world(member: RankContext) -> Self {
+        let recipe = CommArgs {
+            list: member.all_ranks.clone(),
             parent: None,
             timeout: member.settings.timeout,
-            linking: Linking::Private,
+            initial_links: InitialLinks::Private,
         };
         let channel = member.job.reserve(WORLD);
         Self::new(Arc::new(member), channel, recipe)
     }
 
-    pub(crate) fn new(member: Arc<Member>, channel: ControlChannel, recipe: Recipe) -> Self {
+    pub(crate) fn new(member: Arc<RankContext>, channel: ControlChannel, recipe: CommArgs) -> Self {
         let (id, channel) = (channel.id(), Arc::new(channel));
-        let driver = member.open(channel.clone(), &recipe);
+        let driver = member.open_engine(channel.clone(), &recipe);
         let rank = driver.lock().engine.comm_info().rank;
         let size = recipe.list.ranks.len();
         let shared = Shared {

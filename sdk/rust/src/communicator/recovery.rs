@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use oxccl_bootstrap::{ControlChannel, Decision, LeftOut};
-use oxccl_context::{Linking, Recipe};
+use oxccl_context::{CommArgs, InitialLinks};
 use oxccl_os::lock;
 
 use crate::{Communicator, Error, ErrorKind, Result, communicator::children::Origin};
@@ -59,11 +59,11 @@ impl Communicator {
         let rank = ranks.iter().position(|&rank| rank == shared.member.job.rank());
         let rank = rank.expect("an accord has the rank that it is given to");
         oxccl_log::info!(INIT, rank, "shrank from {} ranks to {}", self.size(), ranks.len());
-        let recipe = Recipe {
+        let recipe = CommArgs {
             list: shared.member.list(ranks.into()),
             parent: None,
             timeout: self.timeout(),
-            linking: Linking::Shared,
+            initial_links: InitialLinks::Shared,
         };
         Ok(Self::new(shared.member.clone(), channel, recipe))
     }
@@ -113,6 +113,6 @@ impl Communicator {
                 oxccl_log::ranks(unknown)
             ),
         };
-        Error::new(ErrorKind::LeftOut, text).blaming(rank)
+        Error::new(ErrorKind::LeftOut, text).with_rank(rank)
     }
 }

@@ -40,7 +40,7 @@ impl Communicator {
 
     fn bind(&self, device: Option<&Device>) -> Result<(Self, Option<DeviceExecutor>)> {
         let (parts, seat) =
-            match device.map(|device| self.shared.member.seat(&device.0)).transpose() {
+            match device.map(|device| self.shared.member.start_for_device(&device.0)).transpose() {
                 Ok(found) => (found.as_ref().map(|found| found.0.clone()), Ok(found.map(|f| f.1))),
                 Err(error) => (None, Err(error.to_string())),
             };
@@ -75,6 +75,6 @@ impl AllGather for Ranks<'_> {
     fn blame(&self, rank: usize, why: &str) -> Error {
         let text =
             format!("rank {rank} on {} cannot use its device: {why}", self.0.host_name(rank));
-        Error::new(ErrorKind::Device, text).blaming(rank)
+        Error::new(ErrorKind::Device, text).with_rank(rank)
     }
 }

@@ -32,7 +32,7 @@ mod stream;
 use std::fmt;
 
 use oxccl_abi::Outcome;
-use oxccl_context::{Catalogue, Gpu};
+use oxccl_context::{Gpu, PluginRegistry};
 
 use crate::{Config, Error, ErrorKind, Result};
 
@@ -51,7 +51,7 @@ impl Config {
     /// The devices of the plugin called `vendor`, such as `cuda` or `rocm`, by the vendor's
     /// numbers. There is at least one: with no driver or no device, the error says why.
     pub fn devices(&self, vendor: &str) -> Result<Vec<Device>> {
-        let gpus = Catalogue::search(&self.0, &self.0.settings()?).start_devices(vendor)?;
+        let gpus = PluginRegistry::search(&self.0, &self.0.settings()?).start_devices(vendor)?;
         Ok(gpus.into_iter().map(Device).collect())
     }
 }

@@ -3,7 +3,7 @@
 use std::{env, ops::Range, thread, time::Duration};
 
 use oxccl::{Communicator, Config, ErrorKind, Reach, Sum};
-use oxccl_context::{State, Status};
+use oxccl_context::{JobStatus, RankState};
 
 use crate::{
     cast::{Cast, now, pause, reach},
@@ -281,9 +281,9 @@ fn status_finds_the_job_on_its_host_and_asks_the_ranks_on_others() {
     let world = config().init().unwrap();
     world.barrier().unwrap();
     // A host of the cluster sees no processes but this test's.
-    let [job] = Status::of_processes(None).unwrap().try_into().unwrap();
+    let [job] = JobStatus::of_processes(None).unwrap().try_into().unwrap();
     let seen = Vec::from_iter(job.ranks.iter().map(|rank| (&*rank.host, rank.state)));
-    assert_eq!(seen, ["ash", "birch", "birch"].map(|host| (host, State::Running)));
+    assert_eq!(seen, ["ash", "birch", "birch"].map(|host| (host, RankState::Running)));
     world.barrier().unwrap();
 }
 

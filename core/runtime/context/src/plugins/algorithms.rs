@@ -8,12 +8,12 @@ use oxccl_loader::Loaded;
 use oxccl_select::{Chooser, Table};
 use oxccl_settings::Settings;
 
-use super::{Catalogue, host};
+use super::{PluginRegistry, host};
 use crate::{Error, ErrorKind, Result};
 
-impl Catalogue {
-    /// A chooser among every algorithm, and all that steers it, by name, for the ranks of a job to
-    /// compare.
+impl PluginRegistry {
+    /// A chooser among every algorithm, and the names and values of all that affects its choices,
+    /// for the ranks of a job to compare.
     pub fn start_chooser(
         &mut self,
         settings: &Settings,
@@ -27,7 +27,8 @@ impl Catalogue {
         let algo =
             chooser.limit_algorithms(algo, self.linked_in.aliases).map_err(refuse("ALGO"))?;
         let proto = chooser.limit_protocols(proto).map_err(refuse("PROTO"))?;
-        (chooser.chunk_bytes, chooser.reproducible) = (settings.chunk_bytes, settings.reproducible);
+        chooser.chunk_bytes = settings.chunk_bytes;
+        chooser.reproducible = settings.reproducible;
         let mut tuning = String::new();
         if let Some(path) = &settings.tuning_file {
             chooser.table = read_tuning_file(path).map_err(|why| {
@@ -54,16 +55,17 @@ impl Catalogue {
         Ok((chooser, agreed.map(pair).into()))
     }
 
-    /// Neither the order of the algorithms, nor which are from outside, depends on where each
-    /// plugin was found.
+    /// Neither the order of the algorithms, nor which are third-party, depends on where each plugin
+    /// was found.
     fn start_algorithms(&mut self) -> Result<Chooser> {
         let kind = (PluginKind::ALGORITHM, PluginBox::algorithms);
-        let (mut sets, mut excuses) = self.start(kind, None, |_| true, usize::MAX);
+        let (mut sets, mut reasons) = self.start(kind, None, |_| true, usize::MAX);
         sets.sort_by(|a, b| a.name.cmp(&b.name));
-        let (mut algorithms, mut outside) = (Vec::new(), Vec::new());
-        for Named { name: plugin, inner: part } in sets {
+        let mut algorithms = Vec::new();
+        let mut outside = Vec::new();
+        for Named { name: plugin, inner: component } in sets {
             let own = self.own_algorithms(&plugin);
-            for algorithm in part {
+            for algorithm in component {
                 if !own.iter().any(|own| own.name() == algorithm.name()) {
                     outside.push(algorithms.len());
                 }
@@ -71,8 +73,8 @@ impl Catalogue {
             }
         }
         if algorithms.is_empty() {
-            excuses.push("check OXCCL_PLUGIN_PATH and OXCCL_BUILTIN_DISABLE".into());
-            let text = format!("no plugin has algorithms: {}", excuses.join("; "));
+            reasons.push("check OXCCL_PLUGIN_PATH and OXCCL_BUILTIN_DISABLE".into());
+            let text = format!("no plugin has algorithms: {}", reasons.join("; "));
             return Err(Error::new(ErrorKind::Plugin, text));
         }
         let mut chooser = Chooser::new(algorithms);

@@ -8,7 +8,7 @@ use oxccl_link::{Network, Transports};
 use oxccl_settings::Settings;
 use oxccl_topology::{Position, Topology};
 
-use super::Catalogue;
+use super::PluginRegistry;
 use crate::{Error, ErrorKind, Result};
 
 /// One device of a started plugin.
@@ -18,19 +18,20 @@ pub struct Gpu {
     pub vendor: Arc<str>,
     /// The plugin.
     pub plugin: Arc<DeviceBox>,
-    /// Its number, as the vendor's library counts.
+    /// The device's number, as the vendor's library counts.
     pub number: usize,
-    /// What the plugin says of it.
+    /// The properties that the plugin reports.
     pub properties: Arc<DeviceProperties>,
 }
 
-impl Catalogue {
+impl PluginRegistry {
     /// The devices of the plugin called `vendor`. There is at least one.
     pub fn start_devices(&mut self, vendor: &str) -> Result<Vec<Gpu>> {
         let failed = |why| Error::new(ErrorKind::Plugin, why);
         if self.find(PluginKind::DEVICE, vendor).is_none() {
-            let (names, rejected) = (self.names(PluginKind::DEVICE), self.found.rejected().iter());
-            let rejected: String = rejected.map(|one| format!("; passed over {one}")).collect();
+            let names = self.names(PluginKind::DEVICE);
+            let rejected = self.found.rejected().iter();
+            let rejected: String = rejected.map(|one| format!("; skipped {one}")).collect();
             return Err(failed(format!(
                 "there is no device plugin {vendor:?}; found {names:?}{rejected}. Add its folder \
                  to OXCCL_PLUGIN_PATH"
@@ -54,26 +55,32 @@ impl Catalogue {
     }
 }
 
-/// The seat of a rank on `gpu`. The rank's `parts` get the adapters that are nearest to that.
-pub(crate) fn seat(gpu: &Gpu, parts: &mut Transports, settings: &Settings) -> Result<DeviceArgs> {
+/// The arguments with which a rank binds to `gpu`. The rank's `transports` get the adapters that
+/// are nearest to that GPU.
+pub(crate) fn device_args(
+    gpu: &Gpu,
+    transports: &mut Transports,
+    settings: &Settings,
+) -> Result<DeviceArgs> {
     let topology = Topology::load(settings.topo_file.as_deref()).map_err(Error::startup)?;
     let position = topology.locate("", &gpu.properties.pci_path, 0).position;
-    let nets = parts.nets.iter_mut();
-    let takes: Vec<GdrCaps> =
-        nets.map(|net| aim(net, &topology, &position, settings)).collect::<Result<_>>()?;
+    let nets = transports.nets.iter_mut();
+    let gdr: Vec<GdrCaps> =
+        nets.map(|net| choose_rails(net, &topology, &position, settings)).collect::<Result<_>>()?;
     Ok(DeviceArgs {
         name: gpu.vendor.to_string(),
         vendor: gpu.plugin.clone(),
         number: gpu.number,
         uuid: gpu.properties.uuid,
-        // A checksum is the host's to compute.
-        gdr: takes.first().copied().filter(|_| !settings.checksum).unwrap_or_default(),
+        // Checksums are computed on the host, so the data must pass through host memory.
+        gdr: gdr.first().copied().filter(|_| !settings.checksum).unwrap_or_default(),
         failure_grace: settings.failure_grace,
     })
 }
 
-/// Gives a network the rails for a device at `position`, and says how they all take its memory.
-fn aim(
+/// Gives a network the rails for a device at `position`, and returns the GPUDirect support that
+/// they all have.
+fn choose_rails(
     net: &mut Network,
     topology: &Topology,
     position: &Position,
@@ -88,15 +95,15 @@ fn aim(
     let distance = position.distance(&located[first].position);
     let is_near = (distance as u8) < settings.gdr_level && net.properties.needs_registration;
     let all_take = |kind| is_near && rails.iter().all(|&rail| offered[rail].memory.contains(&kind));
-    let takes =
+    let gdr =
         GdrCaps { pointer: all_take(MemoryKind::DEVICE), dma_buf: all_take(MemoryKind::DMA_BUF) };
     let names: Vec<_> = rails.iter().map(|&rail| &located[rail].name).collect();
     oxccl_log::info!(
         INIT | NET | GRAPH,
         None,
-        "network {} uses {names:?} for the device, at distance {distance}: {takes:?}",
+        "network {} uses {names:?} for the device, at distance {distance}: {gdr:?}",
         net.name
     );
     net.rails = rails;
-    Ok(takes)
+    Ok(gdr)
 }

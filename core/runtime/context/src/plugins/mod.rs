@@ -1,7 +1,7 @@
 //! Finds and starts the plugins that a rank uses.
 
 mod algorithms;
-mod assembly;
+mod builder;
 mod devices;
 mod networks;
 
@@ -17,10 +17,10 @@ use oxccl_loader::{Loaded, Origin, Plugins};
 use oxccl_log::warn;
 use oxccl_settings::{Settings, Values};
 
-use crate::{Config, LinkedIn};
+use crate::{LinkedIn, RankConfig};
 
 pub use self::devices::Gpu;
-pub(crate) use self::{assembly::Assembly, devices::seat, networks::Survey};
+pub(crate) use self::{builder::TransportsBuilder, devices::device_args, networks::NetworkList};
 
 /// The buffers of this process that peers can map.
 pub static ALLOCATIONS: Allocations = Allocations::new();
@@ -29,22 +29,22 @@ pub static ALLOCATIONS: Allocations = Allocations::new();
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PluginReport {
-    /// Its name.
+    /// The plugin's name.
     pub name: String,
-    /// The file that it was loaded from, unless it is linked in.
+    /// The file that the plugin was loaded from, unless it is linked in.
     pub file: Option<PathBuf>,
 }
 
 #[derive(Clone)]
-struct Services {
+struct HostServices {
     plugin: String,
     values: Values,
     address: Option<IpAddr>,
 }
 
-impl oxccl_abi::Host for Services {
+impl oxccl_abi::Host for HostServices {
     fn setting(&self, name: RStr<'_>) -> ROption<RString> {
-        // The job's secret is not a plugin's business.
+        // Plugins must not see the job's secret.
         self.values.text(name.as_str()).filter(|_| name != "JOB_KEY").map(Into::into).into()
     }
 
@@ -62,23 +62,23 @@ impl oxccl_abi::Host for Services {
     }
 }
 
-/// The host of `plugin`, in a rank that the others reach at `address`.
+/// The [`oxccl_abi::Host`] for `plugin`, in a rank that the others reach at `address`.
 pub fn host(plugin: &str, values: &Values, address: Option<IpAddr>) -> HostArc {
-    let services = Services { plugin: plugin.into(), values: values.clone(), address };
+    let services = HostServices { plugin: plugin.into(), values: values.clone(), address };
     HostArc::from_ptr(RArc::new(services), TD_Opaque)
 }
 
 /// The plugins that were found, and a record of those that have been started.
-pub struct Catalogue {
+pub struct PluginRegistry {
     pub(crate) found: Plugins,
     values: Values,
     linked_in: &'static LinkedIn,
     started: Vec<PluginReport>,
 }
 
-impl Catalogue {
+impl PluginRegistry {
     /// Finds the plugins, and starts none.
-    pub fn search(Config { values, linked_in, .. }: &Config, settings: &Settings) -> Self {
+    pub fn search(RankConfig { values, linked_in, .. }: &RankConfig, settings: &Settings) -> Self {
         let folders: Vec<_> =
             settings.plugin_path.iter().cloned().chain(oxccl_loader::installed_folder()).collect();
         let found = Plugins::search(
@@ -88,8 +88,8 @@ impl Catalogue {
         Self { found, values: values.clone(), linked_in, started: Vec::new() }
     }
 
-    /// Starts the parts of one kind that are `wanted`, in the order found, until `enough` have
-    /// started. It also returns why each of the others did not.
+    /// Starts the components of one kind that are `wanted`, in the order found, until `enough` have
+    /// started. It also returns why each of the others did not start.
     fn start<T>(
         &mut self,
         (kind, start): (PluginKind, impl Fn(&PluginBox, HostArc) -> Outcome<T>),
@@ -97,34 +97,35 @@ impl Catalogue {
         wanted: impl Fn(&str) -> bool,
         enough: usize,
     ) -> (Vec<Named<T>>, Vec<String>) {
-        let (mut parts, mut excuses) = (Vec::new(), Vec::new());
+        let mut components = Vec::new();
+        let mut reasons = Vec::new();
         for loaded @ Loaded { plugin, origin } in
             self.found.providing(kind).filter(|l| wanted(l.name()))
         {
-            if parts.len() == enough {
+            if components.len() == enough {
                 break;
             }
             let name = loaded.name().to_owned();
             match start(plugin, host(&name, &self.values, address)).into_result() {
-                Ok(part) => {
+                Ok(component) => {
                     let file =
                         if let Origin::File(path) = origin { Some(path.clone()) } else { None };
                     let report = PluginReport { name: name.clone(), file };
                     if !self.started.contains(&report) {
                         self.started.push(report);
                     }
-                    parts.push(Named { name, inner: part });
+                    components.push(Named { name, inner: component });
                 }
                 Err(why) => {
                     oxccl_log::info!(INIT, None, "{kind} plugin {name} is unavailable: {why}");
-                    excuses.push(format!("{name} is unavailable: {why}"));
+                    reasons.push(format!("{name} is unavailable: {why}"));
                 }
             }
         }
-        (parts, excuses)
+        (components, reasons)
     }
 
-    /// The names of the plugins that have a part of this kind, in the order found.
+    /// The names of the plugins that have a component of this kind, in the order found.
     pub(crate) fn names(&self, kind: PluginKind) -> Vec<String> {
         self.found.providing(kind).map(|loaded| loaded.name().into()).collect()
     }
@@ -133,15 +134,15 @@ impl Catalogue {
         self.found.providing(kind).find(|found| found.name() == name).map(|found| &found.plugin)
     }
 
-    /// Starts one plugin's part, or says why it is unavailable.
+    /// Starts one plugin's component, or says why it is unavailable.
     pub(crate) fn start_named<T>(
         &mut self,
         kind: (PluginKind, impl Fn(&PluginBox, HostArc) -> Outcome<T>),
         address: Option<IpAddr>,
         name: &str,
     ) -> std::result::Result<T, String> {
-        let (mut parts, excuses) = self.start(kind, address, |found| found == name, 1);
-        parts.pop().map(|started| started.inner).ok_or_else(|| excuses.concat())
+        let (mut components, reasons) = self.start(kind, address, |found| found == name, 1);
+        components.pop().map(|started| started.inner).ok_or_else(|| reasons.concat())
     }
 
     /// The first plugin for peer access that starts.

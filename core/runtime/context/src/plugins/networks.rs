@@ -8,12 +8,12 @@ use oxccl_link::Network;
 use oxccl_settings::Settings;
 use oxccl_topology::{Device, Place, Topology};
 
-use super::{Catalogue, host};
+use super::{PluginRegistry, host};
 use crate::{Error, ErrorKind, Result};
 
-/// A network that may serve.
+/// A network that has started, and may be used.
 pub(crate) struct StartedNet {
-    /// Its plugin's name, and after a slash its own if it has one.
+    /// The plugin's name and, after a slash, the network's own name if it has one.
     pub(crate) name: String,
     pub(crate) devices: Vec<Device>,
     net: NetBox,
@@ -21,13 +21,13 @@ pub(crate) struct StartedNet {
 }
 
 /// A host's layout and its networks.
-pub(crate) struct Survey {
+pub(crate) struct NetworkList {
     pub(crate) topology: Topology,
     /// Best first.
     pub(crate) networks: Vec<StartedNet>,
-    /// The name of each other network's plugin, and a sentence on why it does not serve.
+    /// The name of each other network's plugin, and a sentence on why it is not used.
     pub(crate) unused: Vec<(String, String)>,
-    /// Why the job must not start: the settings demand one of those networks.
+    /// Why the job must not start: the settings require one of those networks.
     refusal: Option<String>,
 }
 
@@ -38,10 +38,10 @@ fn allows(settings: &Settings, name: &str) -> bool {
     settings.net.as_ref().is_none_or(|asked| asked.eq_ignore_ascii_case(name))
 }
 
-impl Survey {
+impl NetworkList {
     /// Starts the networks of a rank that the others reach at `address`.
-    pub(crate) fn take(
-        catalogue: &mut Catalogue,
+    pub(crate) fn start(
+        registry: &mut PluginRegistry,
         settings: &Settings,
         address: IpAddr,
     ) -> Result<Self> {
@@ -63,30 +63,31 @@ impl Survey {
             let name = names.join("/");
             net.properties().map(|properties| StartedNet { name, devices, net, properties })
         };
-        let (mut networks, mut unused, mut refusal) = (Vec::new(), Vec::new(), None);
-        let plugins = catalogue.names(PluginKind::NET);
+        let mut networks = Vec::new();
+        let mut unused = Vec::new();
+        let mut refusal = None;
+        let plugins = registry.names(PluginKind::NET);
         // Where no plugin has the name that was asked for, a network may, once it has started.
         let is_known = plugins.iter().any(|name| allows(settings, name));
         for name in plugins {
             is_another.set(is_known && !allows(settings, &name));
             let network = match is_another.get() {
-                true => Err(format!("{name} is passed over: {NAMES_ANOTHER}")),
-                false => catalogue.start_named((PluginKind::NET, open), Some(address), &name),
+                true => Err(format!("{name} is skipped: {NAMES_ANOTHER}")),
+                false => registry.start_named((PluginKind::NET, open), Some(address), &name),
             };
             match network {
                 Ok(network) if network.properties.priority < 0 && settings.net.is_none() => {
-                    let why =
-                        format!("{name} is passed over: it serves only if OXCCL_NET names it");
+                    let why = format!("{name} is skipped: it is used only if OXCCL_NET names it");
                     unused.push((name, why));
                 }
                 Ok(network) => networks.push(network),
                 Err(why) => {
                     // Only a network that was wanted, and failed, can stop the job.
                     if !is_another.get()
-                        && let Some(plugin) = catalogue.find(PluginKind::NET, &name)
+                        && let Some(plugin) = registry.find(PluginKind::NET, &name)
                     {
                         let checked =
-                            plugin.check_settings(host(&name, &catalogue.values, Some(address)));
+                            plugin.check_settings(host(&name, &registry.values, Some(address)));
                         refusal = refusal.or(checked.into_result().err().map(String::from));
                     }
                     unused.push((name, why));
@@ -97,27 +98,27 @@ impl Survey {
         Ok(Self { topology, networks, unused, refusal })
     }
 
-    /// What is wrong with having no network. A job on one host needs none, unless the user has
-    /// asked for something of one.
-    fn complaint(&self, settings: &Settings) -> Option<String> {
-        let whys = |wanted: &dyn Fn(&str) -> bool| {
+    /// The error for having no network. A job on one host needs none, unless the user has asked for
+    /// a particular network or interface.
+    fn missing_network_error(&self, settings: &Settings) -> Option<String> {
+        let reasons = |wanted: &dyn Fn(&str) -> bool| {
             let unused = self.unused.iter().filter(|(name, _)| wanted(name));
             unused.map(|(_, why)| why.as_str()).collect::<Vec<_>>().join("; ")
         };
         let asked = [&settings.net, &settings.socket_ifname, &settings.socket_family];
-        match (whys(&|name| allows(settings, name)), &settings.net) {
+        match (reasons(&|name| allows(settings, name)), &settings.net) {
             (none, Some(net)) if none.is_empty() => Some(format!(
                 "there is no network {net:?}, which OXCCL_NET or NCCL_NET asks for. Add its folder \
                  to OXCCL_PLUGIN_PATH, or its file to NCCL_NET_PLUGIN ({})",
-                whys(&|_| true)
+                reasons(&|_| true)
             )),
-            (whys, _) if whys.is_empty() || asked.iter().all(|s| s.is_none()) => None,
-            (whys, _) => Some(format!("network {whys}")),
+            (reasons, _) if reasons.is_empty() || asked.iter().all(|s| s.is_none()) => None,
+            (reasons, _) => Some(format!("network {reasons}")),
         }
     }
 
-    /// Bytes a second that this host's `ranks` can send to others, going by what the rails of
-    /// the one at `place` claim, if each of the others has as many.
+    /// Bytes a second that this host's `ranks` can send to other hosts. It goes by what the rails
+    /// of the rank at `place` claim, assuming that each of the others has as many.
     pub(crate) fn bandwidth(&self, place: &Place, ranks: usize) -> f64 {
         /// Bytes of payload a second for each claimed megabit.
         const PAYLOAD: f64 = 0.95 * 1e6 / 8.0;
@@ -136,24 +137,25 @@ impl Survey {
         }
     }
 
-    /// The networks of the rank at `place`, before which come `index` others on its host.
-    pub(crate) fn parts(
+    /// The networks of the rank at `place`, which is the `index`th rank on its host.
+    pub(crate) fn into_networks(
         self,
         settings: &Settings,
         place: &Place,
         index: usize,
     ) -> Result<Vec<Network>> {
-        let complaint = self.complaint(settings).filter(|_| self.networks.is_empty());
-        if let Some(why) = self.refusal.or(complaint) {
+        let missing_network_error =
+            self.missing_network_error(settings).filter(|_| self.networks.is_empty());
+        if let Some(why) = self.refusal.or(missing_network_error) {
             return Err(Error::new(ErrorKind::Plugin, why));
         }
         let position = self.topology.position_of(place);
-        let part = |StartedNet { name, devices, net, properties }| {
+        let component = |StartedNet { name, devices, net, properties }| {
             let rails = position.rails(&devices);
             let names: Vec<_> = rails.iter().map(|&rail| &devices[rail].name).collect();
             oxccl_log::info!(INIT | NET | GRAPH, None, "network {name} uses {names:?}");
             Network { name, net, properties, rails, first_rail: index, warned: Default::default() }
         };
-        Ok(self.networks.into_iter().map(part).collect())
+        Ok(self.networks.into_iter().map(component).collect())
     }
 }

@@ -3,7 +3,7 @@
 use std::{process, thread, time::Duration};
 
 use oxccl::{ErrorKind, Sum};
-use oxccl_context::{State, Status};
+use oxccl_context::{JobStatus, RankState};
 
 use super::stage::{config, given, stage, work_until_failure};
 use crate::{
@@ -39,7 +39,8 @@ fn a_timeout_lists_every_rank_that_has_not_arrived_and_what_it_does() {
                     "rank 10 on",
                     "(not arrived: in no call since call 2, broadcast(u8, count 3, root 0))",
                     "rank 5 on",
-                    "(not arrived: in a receive with tag 9, of another communicator, held up by rank 7",
+                    "(not arrived: in a receive with tag 9, of another communicator, held up by \
+                     rank 7",
                 ];
                 let error = assert_fails(outcome, ErrorKind::Timeout, &words);
                 assert_eq!(error.to_string().matches(" on ").count(), 5, "{error}");
@@ -162,7 +163,7 @@ fn status_follows_waits_across_communicators_and_finds_a_circle() {
                 _ => {
                     let status = settled_status();
                     assert_eq!((status.holdups[0].rank, status.holdups.len()), (5, 1));
-                    assert!(status.ranks.iter().all(|rank| rank.state == State::Running));
+                    assert!(status.ranks.iter().all(|rank| rank.state == RankState::Running));
                     let first = |rank: usize| &status.ranks[rank].report.communicators[0];
                     assert_eq!(
                         first(0).recent.last().unwrap(),
@@ -180,12 +181,12 @@ fn status_follows_waits_across_communicators_and_finds_a_circle() {
     });
 }
 
-fn settled_status() -> Status {
+fn settled_status() -> JobStatus {
     let look = |_| {
         thread::sleep(Duration::from_millis(100));
-        Status::of_processes(Some(process::id())).unwrap().remove(0)
+        JobStatus::of_processes(Some(process::id())).unwrap().remove(0)
     };
-    let is_settled = |status: &Status| {
+    let is_settled = |status: &JobStatus| {
         status.deadlocked == [1, 2] && status.holdups.iter().any(|h| h.waiting == [0, 3, 4])
     };
     (0..300).map(look).find(is_settled).unwrap_or_else(|| panic!("{:#?}", look(0)))

@@ -1,4 +1,4 @@
-//! Carries engines' letters over the job's control connections.
+//! Carries engines' control messages over the job's control connections.
 
 use std::sync::Arc;
 
@@ -8,14 +8,14 @@ use oxccl_link::{OobChannel, OobEvent};
 
 use crate::RankList;
 
-/// Sends the letters of one engine.
-pub(crate) struct Post {
+/// Sends the control messages of one engine, translating its ranks to ranks of the job.
+pub(crate) struct JobOob {
     pub(crate) channel: Arc<ControlChannel>,
     pub(crate) job: Job,
     pub(crate) ranks: Arc<[u32]>,
 }
 
-impl OobChannel for Post {
+impl OobChannel for JobOob {
     fn send(&self, to: usize, bytes: Vec<u8>) {
         self.channel.send(self.ranks[to], bytes);
     }
@@ -43,14 +43,17 @@ impl OobChannel for Post {
     }
 }
 
-/// Hands news to a mailbox, on the job's bootstrap thread.
-pub(crate) struct Letterbox<F> {
-    /// Gives any reply.
+/// Forwards a control channel's events to an engine or to the shared links, on the bootstrap
+/// thread.
+pub(crate) struct EventForwarder<F> {
+    /// Takes an event, and returns any reply.
     pub(crate) deliver: F,
     pub(crate) list: Arc<RankList>,
 }
 
-impl<F: Fn(OobEvent) -> Option<Vec<u8>> + Send + Sync + 'static> EventHandler for Letterbox<F> {
+impl<F: Fn(OobEvent) -> Option<Vec<u8>> + Send + Sync + 'static> EventHandler
+    for EventForwarder<F>
+{
     fn deliver(&self, event: Event) -> Option<Vec<u8>> {
         (self.deliver)(match event {
             Event::Message { from, bytes } => {
@@ -65,7 +68,7 @@ impl<F: Fn(OobEvent) -> Option<Vec<u8>> + Send + Sync + 'static> EventHandler fo
     }
 }
 
-/// Answers peers that wait for this rank in a communicator which it has not made yet.
+/// Answers peers that wait for this rank in a communicator that it has not made yet.
 pub(crate) struct NotYetMade(pub(crate) Arc<CommRegistry>);
 
 impl EarlyResponder for NotYetMade {

@@ -3,26 +3,26 @@
 use oxccl_bootstrap::{JobId, Reach};
 use oxccl_launchers::Invitation as Carrier;
 
-use crate::{Config, Error, Result};
+use crate::{Error, RankConfig, Result};
 
 /// A rendezvous server, and a message that leads the right ranks to it and is safe to publish. Keep
-/// it until the ranks have met.
-pub struct Invitation {
-    config: Config,
+/// this value until the ranks have joined.
+pub struct PublishedId {
+    config: RankConfig,
     id: JobId,
     carrier: Carrier,
 }
 
-impl Invitation {
-    /// Opens a rendezvous server for ranks within `reach`. With no job key, only this user's ranks
-    /// on this host can be given the id, so it listens on loopback.
-    pub fn new(config: Config, reach: Reach) -> Result<Self> {
+impl PublishedId {
+    /// Starts a rendezvous server for ranks within `reach`. With no job key, only this user's ranks
+    /// on this host can be given the id, so the server listens on loopback.
+    pub fn new(config: RankConfig, reach: Reach) -> Result<Self> {
         let key = config.job_key();
         let id = config.create_job(if key.is_some() { reach } else { Reach::ThisHost })?;
         let carrier = Carrier::new(&id.to_bytes(), key.as_ref()).map_err(|error| {
             let why = oxccl_os::explain(error);
             let text = format!("cannot offer the job's id to the other ranks: {why}");
-            config.call_off(&id, &text);
+            config.cancel(&id, &text);
             Error::startup(text)
         })?;
         Ok(Self { config, id, carrier })
@@ -39,12 +39,12 @@ impl Invitation {
     }
 
     /// Fails the ranks that wait at the rendezvous server, and tells them `why`.
-    pub fn call_off(&self, why: &str) {
-        self.config.call_off(&self.id, why);
+    pub fn cancel(&self, why: &str) {
+        self.config.cancel(&self.id, why);
     }
 
-    /// The id that `message` stands for, as `rank` gets it with these settings.
-    pub fn accept(config: &Config, message: &[u8], rank: usize) -> Result<JobId> {
+    /// The id that `message` leads to, as `rank` gets it with these settings.
+    pub fn accept(config: &RankConfig, message: &[u8], rank: usize) -> Result<JobId> {
         let timeout = config.settings()?.timeout;
         let failed =
             |why: String| Error::startup(format!("rank {rank} cannot get the job's id: {why}"));

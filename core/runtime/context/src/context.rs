@@ -1,0 +1,247 @@
+//! [`RankContext`], a rank that has joined its job, from which each of its communicators is made.
+
+use std::{sync::Arc, time::Duration};
+
+use oxccl_bootstrap::{ControlChannel, Job, JoinArgs, Rendezvous};
+use oxccl_engine::{Budget, CommRegistry, ControlEndpoint, Engine};
+use oxccl_link::{CommInfo, SharedLinksQueue, Transports};
+use oxccl_progress::{SharedEngine, SharedLinksOwner, progress_thread};
+use oxccl_select::Planner;
+use oxccl_settings::Settings;
+use oxccl_topology::Place;
+use oxccl_trace::{TraceFile, Tracer};
+
+use crate::{
+    Error, Gpu, PluginReport, RankConfig, RankList, Result,
+    oob::{EventForwarder, JobOob, NotYetMade},
+    plugins::{self, TransportsBuilder},
+    ranks::PeerInfo,
+    status,
+};
+
+/// The control channel on which ranks make their shared links.
+const LINKS_CHANNEL: u64 = u64::MAX - 4;
+
+/// Which links a new communicator starts on. All its ranks choose alike.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum InitialLinks {
+    /// The rank's shared links, until the communicator is busy.
+    Shared,
+    /// Private links, permanently.
+    Private,
+}
+
+/// What a communicator is made from.
+pub struct CommArgs {
+    /// The communicator's ranks.
+    pub list: Arc<RankList>,
+    /// See [`CommInfo::parent`].
+    pub parent: Option<u64>,
+    /// See [`CommInfo::timeout`].
+    pub timeout: Option<Duration>,
+    /// Which links the communicator starts on.
+    pub initial_links: InitialLinks,
+}
+
+/// A rank that has joined its job.
+pub struct RankContext {
+    /// The job, and the control connections to its other ranks.
+    pub job: Job,
+    /// The rank's settings.
+    pub settings: Settings,
+    /// The plugins that the rank has started.
+    pub plugins: Vec<PluginReport>,
+    config: RankConfig,
+    /// The `comm` and `planner` of the whole job, from which each communicator's are derived.
+    comm: CommInfo,
+    planner: Planner,
+    peer_infos: Vec<PeerInfo>,
+    /// All the ranks of the job.
+    pub all_ranks: Arc<RankList>,
+    /// The links that the rank's communicators share.
+    pub shared_links: SharedLinksOwner,
+    budget: Arc<Budget>,
+    tracer: Option<Tracer>,
+    recorders: Arc<CommRegistry>,
+    _status: ControlChannel,
+}
+
+/// Starts the networks of a rank that has joined its job.
+fn start_networks(
+    builder: TransportsBuilder,
+    settings: &Settings,
+    job: &Job,
+    peer_infos: &[PeerInfo],
+) -> Result<(Transports, Vec<PluginReport>, f64)> {
+    let rank = job.rank() as usize;
+    let place = &peer_infos[rank].place;
+    let local_ranks_in =
+        |peer_infos: &[PeerInfo]| place.neighbours(peer_infos.iter().map(|info| &info.place));
+    let local_position = (local_ranks_in(&peer_infos[..rank]), local_ranks_in(peer_infos));
+    builder.finish(settings, job.ranks()[rank].address, place, local_position)
+}
+
+impl RankContext {
+    pub(crate) fn join(
+        config: &RankConfig,
+        settings: &Settings,
+        rendezvous: Rendezvous<'_>,
+        rank: u32,
+        size: u32,
+    ) -> Result<Self> {
+        // Start the plugins that need no address, and describe this rank to the others.
+        let mut builder = TransportsBuilder::start(config, settings);
+        let (mut chooser, agreed) = builder.registry.start_chooser(settings)?;
+        let trace_file =
+            settings.trace_file.as_deref().filter(|_| rank == 0).map(TraceFile::create).transpose();
+        let traces = trace_file.as_ref().map(Option::is_some).map_err(Clone::clone);
+        let shares_memory = builder.shares_memory();
+        let is_existing_rank = config.existing_ranks.is_some();
+        let info = PeerInfo { place: Place::here(), shares_memory, is_existing_rank, traces };
+        let version = ("oxccl's version".into(), env!("CARGO_PKG_VERSION").into());
+        let quorum = ("OXCCL_QUORUM_DISABLE".into(), u8::from(settings.quorum_disable).to_string());
+        let checksum = ("OXCCL_CHECKSUM".into(), u8::from(settings.checksum).to_string());
+        let startup = |error: postcard::Error| {
+            Error::startup(format!("cannot encode or decode a rank's peer information: {error}"))
+        };
+        let args = JoinArgs {
+            rank,
+            size,
+            host_name: info.place.host_name().into(),
+            peer_info: postcard::to_stdvec(&info).map_err(startup)?,
+            agreed: [&[version, quorum], &agreed[..], &[checksum]].concat(),
+            timeout: settings.timeout,
+            peer_timeout: settings.peer_timeout,
+            ports: settings.port_range,
+            key: config.job_key(),
+            existing_ranks: config.existing_ranks.clone(),
+        };
+
+        // Join the job. Every rank now has every other rank's information.
+        let job = Job::join(rendezvous, args).map_err(Error::from_bootstrap)?;
+        let channel = Arc::new(job.reserve(LINKS_CHANNEL));
+        let peer_infos = job
+            .ranks()
+            .iter()
+            .map(|rank_info| postcard::from_bytes(&rank_info.peer_info).map_err(startup));
+        let peer_infos = peer_infos.collect::<Result<Vec<PeerInfo>>>()?;
+        let traces = peer_infos[0].traces.as_ref().map_err(Error::startup)?;
+        let tracer = traces.then(|| Tracer::start(&job, trace_file.ok().flatten())).transpose();
+        let tracer = tracer
+            .map_err(|why| Error::startup(format!("cannot start the trace's thread: {why}")))?;
+        let own_oversubscription = info.place.crowding(peer_infos.iter().map(|info| &info.place));
+        let crowding = oxccl_topology::crowding(peer_infos.iter().map(|info| &info.place));
+
+        // Start the networks, and agree on the slowest host's bandwidth, which the cost model uses.
+        let (transports, plugins, bandwidth) =
+            start_networks(builder, settings, &job, &peer_infos)?;
+        let slowest = job.allreduce_min(bandwidth as u64, settings.timeout);
+        chooser.claimed_bandwidth = slowest.map_err(Error::from_bootstrap)? as f64;
+        if !is_existing_rank && peer_infos.iter().any(|info| info.is_existing_rank) {
+            job.await_grow_commit(settings.timeout).map_err(Error::from_bootstrap)?;
+        }
+
+        // Set up the shared links, and start answering status requests.
+        let all_ranks = RankList::new((0..size).collect(), &peer_infos);
+        let comm = CommInfo {
+            id: LINKS_CHANNEL,
+            parent: None,
+            rank: rank as usize,
+            hosts: all_ranks.hosts.clone(),
+            shared_memory: all_ranks.shares_memory,
+            own_oversubscription,
+            key: job.derive_key("oxccl links"),
+            timeout: None,
+            transports: Arc::new(transports),
+        };
+        let planner = Planner {
+            chooser: Arc::new(chooser),
+            rank: comm.rank,
+            hosts: comm.hosts.clone(),
+            shared_memory: comm.shared_memory,
+            crowding,
+            devices: None,
+        };
+        let oob =
+            JobOob { channel: channel.clone(), job: job.clone(), ranks: all_ranks.ranks.clone() };
+        let control = Arc::<SharedLinksQueue>::default();
+        let shared_links = SharedLinksOwner::new(comm.clone(), Box::new(oob), &control);
+        let budget = Budget::new(shared_links.links().expect("this process made them").clone());
+        let deliver = move |event| {
+            control.deliver(event);
+            None
+        };
+        channel.open(Arc::new(EventForwarder { deliver, list: all_ranks.clone() }));
+        let recorders = Arc::<CommRegistry>::default();
+        job.respond_early(Arc::new(NotYetMade(recorders.clone())));
+        Ok(Self {
+            _status: status::serve(&job, recorders.clone()),
+            recorders,
+            job,
+            settings: settings.clone(),
+            plugins,
+            config: RankConfig { existing_ranks: None, ..config.clone() },
+            comm,
+            planner,
+            budget: Arc::new(budget),
+            peer_infos,
+            all_ranks,
+            shared_links,
+            tracer,
+        })
+    }
+
+    /// Starts the rank's transports again, for a communicator on `gpu`, which has adapters of its
+    /// own.
+    pub fn start_for_device(
+        &self,
+        gpu: &Gpu,
+    ) -> Result<(Arc<Transports>, oxccl_device::DeviceArgs)> {
+        let builder = TransportsBuilder::start(&self.config, &self.settings);
+        let (mut transports, ..) =
+            start_networks(builder, &self.settings, &self.job, &self.peer_infos)?;
+        let device_args = plugins::device_args(gpu, &mut transports, &self.settings)?;
+        Ok((Arc::new(transports), device_args))
+    }
+
+    /// Makes the engine of the communicator on `channel`.
+    pub fn open_engine(&self, channel: Arc<ControlChannel>, args: &CommArgs) -> Arc<SharedEngine> {
+        let id = channel.id();
+        let ranks = &args.list.ranks;
+        let comm = CommInfo {
+            id,
+            parent: args.parent,
+            rank: args.list.position(self.job.rank()).expect("a rank is in its own communicator"),
+            hosts: args.list.hosts.clone(),
+            shared_memory: args.list.shares_memory,
+            timeout: args.timeout,
+            ..self.comm.clone()
+        };
+        let planner = Planner {
+            rank: comm.rank,
+            hosts: comm.hosts.clone(),
+            shared_memory: comm.shared_memory,
+            ..self.planner.clone()
+        };
+        let control = Arc::new(ControlEndpoint::new(&self.recorders, id, ranks.clone()));
+        let oob = JobOob { channel: channel.clone(), job: self.job.clone(), ranks: ranks.clone() };
+        let mut engine = Engine::new(comm, planner, Box::new(oob), control.clone());
+        if args.initial_links == InitialLinks::Shared && self.shared_links.links().is_some() {
+            engine.share(self.budget.clone(), ranks.clone());
+        }
+        if let Some(tracer) = &self.tracer {
+            engine.observe(tracer.observer(id, ranks));
+        }
+        let shared_engine =
+            Arc::new(SharedEngine::new(engine, self.comm.own_oversubscription > 1.0));
+        control.wake_with(progress_thread::waker(&shared_engine));
+        let deliver = move |event| control.deliver(event);
+        channel.open(Arc::new(EventForwarder { deliver, list: args.list.clone() }));
+        shared_engine
+    }
+
+    /// The list of these `ranks` of the job.
+    pub fn list(&self, ranks: Arc<[u32]>) -> Arc<RankList> {
+        RankList::new(ranks, &self.peer_infos)
+    }
+}

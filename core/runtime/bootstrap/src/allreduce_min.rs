@@ -106,7 +106,8 @@ impl Exchange<'_> {
         others.clone().for_each(|rank| self.channel.send_once(rank, wire::body(&MinMsg::Ping)));
         let called = Instant::now();
         let asked = others.clone().count();
-        let lasts = |heard: usize| oxccl_log::roll_call_lasts(asked, asked.saturating_sub(heard));
+        let lasts =
+            |heard: usize| oxccl_log::status_query_duration(asked, asked.saturating_sub(heard));
         while self.receive(called + lasts(self.present.len()))? {}
         let mut late = Vec::from_iter(others.filter(|rank| !self.present.contains(rank)));
         late.extend(late.is_empty().then_some(awaited));

@@ -8,7 +8,7 @@ use std::io::{self, Read, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
-use oxccl_log::ASKED_AT_ONCE;
+use oxccl_log::MAX_CONCURRENT_QUERIES;
 use rustix::fs::{MemfdFlags, memfd_create};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::Semaphore;
@@ -99,7 +99,7 @@ impl Directory {
             Vec::from_iter(ranks.map(|rank| self.rank_table.endpoint(&self.secret, rank)));
         background::run(async move {
             let mut queries = JoinSet::new();
-            let permits = Arc::new(Semaphore::new(ASKED_AT_ONCE));
+            let permits = Arc::new(Semaphore::new(MAX_CONCURRENT_QUERIES));
             for (rank, endpoint) in endpoints.into_iter().enumerate() {
                 let query = Query { from: QUERY_CLIENT, channel, bytes: Vec::new() };
                 let permits = permits.clone();

@@ -1,8 +1,10 @@
-//! The lines that the runtime logs.
+//! Logging for the runtime, through the macros [`warn!`], [`info!`] and [`trace!`].
 //!
-//! Each is a `tracing` event with the target `oxccl`, and also goes to
-//! the log that `NCCL_DEBUG` asks for. That log cannot be a subscriber: a process has one, and it is
-//! the program's to install. Log only where something is set up or goes wrong, never for each call.
+//! Each [`Record`] becomes a `tracing` event with the target `oxccl`. The record also goes to the
+//! log that `NCCL_DEBUG` turns on, filtered by [`Level`] and [`Subsystems`]. That log is not a
+//! `tracing` subscriber, because a process has only one subscriber and the application installs it.
+//!
+//! Log during setup and on errors. Never log once per collective call.
 //!
 //! ```
 //! let (rank, peer) = (0, 1);
@@ -17,24 +19,25 @@ mod writer;
 
 use std::fmt;
 
-pub use waits::{ASKED_AT_ONCE, TIME_TO_ANSWER, ranks, roll_call_lasts, warn_after};
+pub use waits::{MAX_CONCURRENT_QUERIES, QUERY_TIMEOUT, ranks, status_query_duration, warn_after};
 pub use writer::{as_rank, failure, printable, start, warn, withhold_warnings};
 
-/// How much is logged. Each level includes those before it.
+/// How much is logged. Each level includes the levels before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Level {
-    /// The version.
+    /// Only the library's version.
     Version,
-    /// What went wrong.
+    /// Warnings and errors.
     Warn,
-    /// What was set up and chosen.
+    /// Setup steps and choices.
     Info,
     /// Retries and other detail.
     Trace,
 }
 
 bitflags::bitflags! {
-    /// What a line is about, under NCCL's names. Some are here only so that they can be asked for.
+    /// The topic of a record, under NCCL's names. Some subsystems log nothing, and exist so that
+    /// `NCCL_DEBUG_SUBSYS` accepts every NCCL name.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct Subsystems: u32 {
         /// Start-up, plugins and links.
@@ -63,7 +66,7 @@ bitflags::bitflags! {
         const PROXY = 1 << 11;
         /// Reduction in switches.
         const NVLS = 1 << 12;
-        /// Meeting, and the control connections.
+        /// The rendezvous and the control connections.
         const BOOTSTRAP = 1 << 13;
         /// Registration of buffers.
         const REG = 1 << 14;
@@ -71,31 +74,31 @@ bitflags::bitflags! {
         const PROFILE = 1 << 15;
         /// The health of ranks.
         const RAS = 1 << 16;
-        /// The end of a communicator.
+        /// Destroying a communicator.
         const DESTROY = 1 << 17;
         /// Everything.
         const ALL = (1 << 18) - 1;
     }
 }
 
-/// One line of the log.
+/// One log message.
 #[derive(Clone, Copy, Debug)]
-pub struct Line<'a> {
-    /// The lowest level that shows it.
+pub struct Record<'a> {
+    /// The lowest log level that shows the record.
     pub level: Level,
-    /// Any of these shows it.
+    /// The record is shown if any of these subsystems is enabled.
     pub subsystems: Subsystems,
-    /// The rank that speaks, if one does.
+    /// The rank that logs the record, if known.
     pub rank: Option<usize>,
-    /// What it says.
+    /// The message.
     pub text: fmt::Arguments<'a>,
 }
 
-/// Logs a line: its level, its subsystems, a rank or `None`, and a format.
+/// Logs a message. Takes a level, subsystems, a rank or `None`, and format arguments.
 #[macro_export]
 macro_rules! log {
     ($level:ident, $($subsystem:ident)|+, $rank:expr, $($text:tt)+) => {
-        $crate::Line {
+        $crate::Record {
             level: $crate::Level::$level,
             subsystems: $($crate::Subsystems::$subsystem)|+,
             rank: $rank.into(),
@@ -105,19 +108,20 @@ macro_rules! log {
     };
 }
 
-/// Logs a warning, which is shown unasked: a rank or `None`, and a format.
+/// Logs a warning, which is shown even without `NCCL_DEBUG`. Takes a rank or `None`, and format
+/// arguments.
 #[macro_export]
 macro_rules! warn {
     ($($line:tt)+) => { $crate::log!(Warn, ALL, $($line)+) };
 }
 
-/// Logs at [`Level::Info`]: subsystems, a rank or `None`, and a format.
+/// Logs at [`Level::Info`]. Takes subsystems, a rank or `None`, and format arguments.
 #[macro_export]
 macro_rules! info {
     ($($line:tt)+) => { $crate::log!(Info, $($line)+) };
 }
 
-/// Logs at [`Level::Trace`]: subsystems, a rank or `None`, and a format.
+/// Logs at [`Level::Trace`]. Takes subsystems, a rank or `None`, and format arguments.
 #[macro_export]
 macro_rules! trace {
     ($($line:tt)+) => { $crate::log!(Trace, $($line)+) };

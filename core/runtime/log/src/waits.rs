@@ -1,27 +1,28 @@
-//! When and how a wait for other ranks is spoken of.
+//! Timing and formatting for warnings about ranks that keep others waiting.
 
 use std::time::Duration;
 
-/// How long a wait that fails after `timeout` lasts before it earns a warning.
+/// How long to wait before warning, for a wait that fails after `timeout`.
 pub fn warn_after(timeout: Option<Duration>) -> Duration {
-    const USUAL: Duration = Duration::from_secs(30);
-    timeout.map_or(USUAL, |timeout| USUAL.min(timeout / 2))
+    const DEFAULT: Duration = Duration::from_secs(30);
+    timeout.map_or(DEFAULT, |timeout| DEFAULT.min(timeout / 2))
 }
 
-/// How many ranks are asked a question at a time, which bounds the descriptors that it takes.
-pub const ASKED_AT_ONCE: usize = 32;
+/// The most ranks that a status query contacts at once. This bounds its file descriptors.
+pub const MAX_CONCURRENT_QUERIES: usize = 32;
 
-/// How long each of them is given.
-pub const TIME_TO_ANSWER: Duration = Duration::from_secs(1);
+/// How long each rank has to answer a status query.
+pub const QUERY_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// How long a question to `asked` ranks lasts, if so many are `unheard` by then. Silent ranks keep
-/// the others waiting for their turns, and only those that have had one may be called silent.
-pub fn roll_call_lasts(asked: usize, unheard: usize) -> Duration {
-    let turns = 1 + unheard / (ASKED_AT_ONCE / 2);
-    TIME_TO_ANSWER * turns as u32 + Duration::from_millis(asked as u64)
+/// How long to wait for a status query to `queried` ranks, of which `unanswered` have not answered
+/// so far. A silent rank holds one of the concurrent slots and delays the ranks behind it. A rank
+/// must not be reported as silent before it has been contacted.
+pub fn status_query_duration(queried: usize, unanswered: usize) -> Duration {
+    let batches = 1 + unanswered / (MAX_CONCURRENT_QUERIES / 2);
+    QUERY_TIMEOUT * batches as u32 + Duration::from_millis(queried as u64)
 }
 
-/// Writes ranks that are in order as "rank 3" or "ranks 1, 4-7".
+/// Formats a sorted list of ranks as "rank 3" or "ranks 1, 4-7".
 ///
 /// ```
 /// assert_eq!(oxccl_log::ranks([1, 4, 5, 6, 7]), "ranks 1, 4-7");

@@ -1,4 +1,4 @@
-//! Writes warnings, and the log that `NCCL_DEBUG` asks for.
+//! Writes warnings, and the log that `NCCL_DEBUG` turns on.
 
 use std::{
     cell::Cell,
@@ -14,33 +14,33 @@ use std::{
 
 use oxccl_os::{PerProcess, lock};
 
-use crate::{Level, Line, Subsystems};
+use crate::{Level, Record, Subsystems};
 
-/// A process has one log, set up by the first settings that ask for it.
-static LOG: OnceLock<Log> = OnceLock::new();
+/// The process's logger. The first call to [`start`] with a level configures it.
+static LOGGER: OnceLock<Logger> = OnceLock::new();
 
-/// What standard error gets in the place of each warning.
-static NOTICE: OnceLock<&str> = OnceLock::new();
+/// If set, the text that goes to standard error instead of each warning.
+static REPLACEMENT: OnceLock<&str> = OnceLock::new();
 
 thread_local! {
-    /// The rank that this thread is starting, for lines that do not know theirs.
+    /// The rank that this thread is initialising. It labels records that carry no rank.
     static RANK: Cell<Option<usize>> = const { Cell::new(None) };
 }
 
-struct Log {
+struct Logger {
     level: Level,
     subsystems: Subsystems,
     host: String,
-    /// None for standard output.
+    /// The log file, or `None` for standard output.
     file: Option<File>,
 }
 
-/// Starts the log at `level`, unless it has been started. It goes to standard output, or to the file
-/// that `pattern` names.
+/// Starts the log at `level`, unless it has already started. The log goes to the file that
+/// `pattern` names, or to standard output.
 pub fn start(level: Option<Level>, subsystems: Subsystems, pattern: Option<&Path>) {
-    let Some(level) = level.filter(|_| NOTICE.get().is_none()) else { return };
+    let Some(level) = level.filter(|_| REPLACEMENT.get().is_none()) else { return };
     let mut failure = None;
-    LOG.get_or_init(|| {
+    LOGGER.get_or_init(|| {
         let name = rustix::system::uname().nodename().to_string_lossy().replace('/', "-");
         let host = name.split('.').next().unwrap_or_default().to_owned();
         let pattern = pattern.filter(|_| level > Level::Version);
@@ -49,7 +49,7 @@ pub fn start(level: Option<Level>, subsystems: Subsystems, pattern: Option<&Path
             let opened = File::options().create(true).append(true).open(&path);
             opened.map_err(|e| failure = Some(format!("cannot log to {path:?}: {e}"))).ok()
         });
-        let log = Log { level, subsystems, host, file };
+        let log = Logger { level, subsystems, host, file };
         let version = concat!("oxccl version ", env!("CARGO_PKG_VERSION"));
         if level >= Level::Info {
             log.line(Level::Info, None, version);
@@ -63,7 +63,7 @@ pub fn start(level: Option<Level>, subsystems: Subsystems, pattern: Option<&Path
     }
 }
 
-/// Runs `work`, whose lines are those of `rank`.
+/// Runs `work`, and labels the records that it logs with `rank`.
 pub fn as_rank<T>(rank: usize, work: impl FnOnce() -> T) -> T {
     let before = RANK.replace(Some(rank));
     let result = work();
@@ -71,68 +71,69 @@ pub fn as_rank<T>(rank: usize, work: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Calls `say`, and returns true, unless this process has said `text`. Threads take turns, so that
-/// ranks with the same warnings give them in order.
-fn once(text: &str, say: impl FnOnce()) -> bool {
-    /// Past this many, a text may be said again.
-    const REMEMBERED: usize = 4096;
-    static SAID: PerProcess<Mutex<BTreeSet<[u8; blake3::OUT_LEN]>>> = PerProcess::new();
-    let mut said = lock(SAID.get());
-    if said.len() == REMEMBERED {
-        said.clear();
+/// Calls `print` and returns true, unless this process has already printed `text`. The lock is held
+/// while printing, so ranks that are threads print the same warnings in order.
+fn print_once(text: &str, print: impl FnOnce()) -> bool {
+    /// The set is cleared at this size, after which a text may be printed again.
+    const MAX_REMEMBERED: usize = 4096;
+    static PRINTED: PerProcess<Mutex<BTreeSet<[u8; blake3::OUT_LEN]>>> = PerProcess::new();
+    let mut printed = lock(PRINTED.get());
+    if printed.len() == MAX_REMEMBERED {
+        printed.clear();
     }
-    said.insert(blake3::hash(text.as_bytes()).into()).then(say).is_some()
+    printed.insert(blake3::hash(text.as_bytes()).into()).then(print).is_some()
 }
 
-/// Says `text` once: to the log and the program's `tracing` subscriber, or on standard error if
-/// neither listens.
+/// Reports a warning once per process. It goes to the log and to the application's `tracing`
+/// subscriber, or to standard error if there is neither.
 fn warning(rank: Option<usize>, text: &str) {
     let subscribed = tracing::enabled!(target: "oxccl", tracing::Level::WARN);
-    let is_news = once(text, || match at(Level::Warn) {
+    let is_new = print_once(text, || match logger_at(Level::Warn) {
         Some(log) => log.line(Level::Warn, rank, text),
         None if subscribed => {}
         None => {
-            let text = NOTICE.get().map_or(text, |notice| notice);
+            let text = REPLACEMENT.get().map_or(text, |replacement| replacement);
             let line = format!("oxccl: warning: {}\n", printable(text));
             let _ = io::stderr().write_all(line.as_bytes());
         }
     });
-    if is_news {
+    if is_new {
         tracing::warn!(target: "oxccl", rank, "{text}");
     }
 }
 
-/// Tells the user, once, something that they did not ask to hear.
+/// Prints a warning, once per process.
 pub fn warn(text: &str) {
     warning(None, text);
 }
 
-/// From now on, has standard error get `notice` in the place of each warning, since a warning may
-/// name hosts and their addresses. The log is turned off, since each of its lines names the host.
-pub fn withhold_warnings(notice: &'static str) {
-    NOTICE.get_or_init(|| notice);
+/// From now on, prints `replacement` instead of each warning, and turns the log off. This is for
+/// anonymous runs: a warning may contain host names and addresses, and every log line starts with
+/// the host name.
+pub fn withhold_warnings(replacement: &'static str) {
+    REPLACEMENT.get_or_init(|| replacement);
 }
 
-/// Notes an error that the caller is given, in the log alone.
+/// Writes to the log an error that is also returned to the caller.
 pub fn failure(text: &str) {
-    if let Some(log) = at(Level::Warn) {
-        once(text, || log.line(Level::Warn, None, text));
+    if let Some(log) = logger_at(Level::Warn) {
+        print_once(text, || log.line(Level::Warn, None, text));
     }
 }
 
-fn at(level: Level) -> Option<&'static Log> {
-    LOG.get().filter(|log| log.level >= level && NOTICE.get().is_none())
+fn logger_at(level: Level) -> Option<&'static Logger> {
+    LOGGER.get().filter(|log| log.level >= level && REPLACEMENT.get().is_none())
 }
 
-impl Line<'_> {
-    /// Writes the line to the log, and hands it to `tracing`.
+impl Record<'_> {
+    /// Writes the record to the log, and passes it to `tracing`.
     #[cold]
     pub fn log(self) {
         let Self { level, subsystems, rank, text } = self;
         if level == Level::Warn {
             return warning(rank, &text.to_string());
         }
-        if let Some(log) = at(level).filter(|log| log.subsystems.intersects(subsystems)) {
+        if let Some(log) = logger_at(level).filter(|log| log.subsystems.intersects(subsystems)) {
             log.line(level, rank, &text.to_string());
         }
         let Subsystems(subsystems) = subsystems;
@@ -143,15 +144,18 @@ impl Line<'_> {
     }
 }
 
-impl Log {
+impl Logger {
     fn line(&self, level: Level, rank: Option<usize>, text: &str) {
-        let (host, pid, tid) = (&self.host, process::id(), rustix::thread::gettid().as_raw_pid());
+        let host = &self.host;
+        let pid = process::id();
+        let tid = rustix::thread::gettid().as_raw_pid();
         let rank = rank.or(RANK.get()).map_or("-".into(), |rank| rank.to_string());
         let level = format!("{level:?}").to_uppercase();
         self.write(&format!("{host}:{pid}:{tid} [{rank}] NCCL {level} {}\n", printable(text)));
     }
 
-    /// One write, so that ranks' lines do not mix. A log that fails must not fail the job.
+    /// Uses a single write, so that lines from different ranks do not interleave. Write errors are
+    /// ignored, because a broken log must not fail the job.
     fn write(&self, line: &str) {
         let _ = match self.file.as_ref() {
             Some(mut file) => file.write_all(line.as_bytes()),
@@ -160,15 +164,16 @@ impl Log {
     }
 }
 
-/// `text` with its control characters spelled out, so that none starts a line or steers a terminal.
+/// Escapes the control characters in `text`, so that it cannot add lines or control a terminal.
 pub fn printable(text: &str) -> String {
-    let spell = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
-    text.chars().map(spell).collect()
+    let escape = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
+    text.chars().map(escape).collect()
 }
 
-/// `pattern` with `%h`, `%p` and `%%` replaced.
+/// Expands `%h` (host), `%p` (process id) and `%%` in `pattern`.
 fn expand(pattern: &Path, host: &str) -> PathBuf {
-    let (mut rest, mut path) = (pattern.as_os_str().as_bytes(), Vec::new());
+    let mut rest = pattern.as_os_str().as_bytes();
+    let mut path = Vec::new();
     let pid = process::id().to_string();
     loop {
         let piece;

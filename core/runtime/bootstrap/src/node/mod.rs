@@ -15,7 +15,7 @@ use std::{
     time::Duration,
 };
 
-use oxccl_log::{ASKED_AT_ONCE, TIME_TO_ANSWER};
+use oxccl_log::{MAX_CONCURRENT_QUERIES, QUERY_TIMEOUT};
 use oxccl_os::{Process, lock};
 use tokio::{
     sync::{
@@ -187,7 +187,7 @@ impl Node {
             self.deliver();
             let dirty_peers = std::mem::take(&mut self.state().dirty_peers);
             dirty_peers.into_iter().for_each(|peer| peers.signal(peer, Signal::Wake));
-            while queries.len() < ASKED_AT_ONCE
+            while queries.len() < MAX_CONCURRENT_QUERIES
                 && let Some(query) = { self.state().pending_queries.pop_front() }
             {
                 queries.spawn(self.clone().run_query(query));
@@ -226,7 +226,7 @@ impl Node {
     async fn run_query(self: Arc<Self>, (to, query): (u32, Query)) {
         let channel = query.channel;
         let endpoint = self.rank_table.endpoint(&self.secret, to);
-        if let Answer::Replied(Some(bytes)) = query.ask(endpoint, TIME_TO_ANSWER).await {
+        if let Answer::Replied(Some(bytes)) = query.ask(endpoint, QUERY_TIMEOUT).await {
             self.state().deliver(channel, Event::Message { from: to, bytes });
         }
     }

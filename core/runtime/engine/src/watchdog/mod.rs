@@ -15,7 +15,7 @@ use std::{
 };
 
 use oxccl_link::{ClassCounts, Link, LinkContext, OobChannel};
-use oxccl_log::TIME_TO_ANSWER;
+use oxccl_log::QUERY_TIMEOUT;
 
 use self::status_query::StatusQuery;
 use crate::{
@@ -351,7 +351,7 @@ impl Watchdog {
         // Ranks that stall some time apart can share a report, if it is from well within this wait.
         // The report behind an error must be newer, so that it does not blame a rank that has since
         // arrived.
-        let age = if expired.is_some() { TIME_TO_ANSWER.min(limit / 4) } else { limit / 4 };
+        let age = if expired.is_some() { QUERY_TIMEOUT.min(limit / 4) } else { limit / 4 };
         let earliest = *stall.report_from.get_or_insert(now.checked_sub(age).unwrap_or(now));
         let statuses = self.status_query.get_or_insert_default().statuses(earliest, context);
         let Some(statuses) = statuses else {

@@ -14,7 +14,7 @@ use std::{
 };
 
 use oxccl_link::LinkContext;
-use oxccl_log::{TIME_TO_ANSWER, roll_call_lasts};
+use oxccl_log::{QUERY_TIMEOUT, status_query_duration};
 
 use crate::{
     flight_recorder::{FlightRecorder, RankStatus},
@@ -100,8 +100,9 @@ impl StatusQuery {
             QueryStage::Idle => {}
             QueryStage::Waiting { ancestor, since, is_accepted, .. } => {
                 // The ancestor may itself have to skip every rank above it.
-                let longest = roll_call_lasts(size, size) + TIME_TO_ANSWER * (size.ilog2() + 2);
-                let limit = if *is_accepted { longest } else { TIME_TO_ANSWER };
+                let longest =
+                    status_query_duration(size, size) + QUERY_TIMEOUT * (size.ilog2() + 2);
+                let limit = if *is_accepted { longest } else { QUERY_TIMEOUT };
                 if now >= *since + limit || is_gone(*ancestor) {
                     below = *ancestor;
                     self.stage = QueryStage::Idle;
@@ -111,7 +112,7 @@ impl StatusQuery {
                 statuses.insert(me, recorder.status(0));
                 let is_unheard = |rank: &usize| !(is_gone(*rank) || statuses.contains_key(rank));
                 let unheard = (0..size).filter(is_unheard).count();
-                let limit = roll_call_lasts(size, unheard);
+                let limit = status_query_duration(size, unheard);
                 if now >= *since + 3 * limit {
                     // This rank has been stopped meanwhile, so what it heard is stale.
                     self.stage = QueryStage::Idle;

@@ -86,7 +86,7 @@ impl RankConfig {
 
     /// Logs the settings that have values, but for those logged `already`, and returns them all.
     fn log_settings(&self, already: &[String]) -> Vec<String> {
-        let lines = self.values.announcements();
+        let lines = self.values.log_lines();
         for line in lines.iter().filter(|line| !already.contains(line)) {
             info!(ENV, None, "{line}");
         }

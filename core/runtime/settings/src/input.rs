@@ -1,4 +1,4 @@
-//! What the readers of users' files have in common.
+//! Helpers for reading files that users write.
 
 use std::{
     fs::{self, File},
@@ -6,10 +6,10 @@ use std::{
     path::Path,
 };
 
-/// Opens a file that says it has at most so many `mebibytes`.
+/// Opens a regular file, and refuses it if it is larger than `mebibytes`.
 pub fn open_file(path: &Path, mebibytes: u64) -> io::Result<File> {
     let found = fs::metadata(path)?;
-    // A pipe could wait for ever, or be empty for the second rank that reads it.
+    // Reading a pipe could block for ever, and a second rank would find it empty.
     if !found.is_file() && path != Path::new("/dev/null") {
         return Err(io::Error::other("it is not a regular file"));
     }
@@ -17,10 +17,10 @@ pub fn open_file(path: &Path, mebibytes: u64) -> io::Result<File> {
     File::open(path)
 }
 
-/// The bytes of a file of at most so many `mebibytes`.
+/// Reads a whole file, and refuses it if it is larger than `mebibytes`.
 pub fn read_file(path: &Path, mebibytes: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    // A file of the kernel's may hold more than its length says.
+    // A file in /proc or /sys can be longer than its reported size.
     open_file(path, mebibytes)?.take((mebibytes << 20) + 1).read_to_end(&mut bytes)?;
     check_length(bytes.len() as u64, mebibytes)?;
     Ok(bytes)
@@ -33,13 +33,13 @@ fn check_length(bytes: u64, mebibytes: u64) -> io::Result<()> {
     Ok(())
 }
 
-/// The value in the `text` after a line's `=`, without its quotes or comment.
+/// Returns the value in the `text` after a line's `=`, without quotes or a trailing comment.
 pub fn line_value(text: &str) -> Result<&str, &'static str> {
     let start = text.trim_start();
     let value = if let Some(quote) = start.chars().next().filter(|c| matches!(c, '"' | '\'')) {
         let (inside, after) = start[1..].split_once(quote).ok_or("its quote is never closed")?;
-        let is_over = after.trim_start().chars().next().is_none_or(|c| c == '#');
-        is_over.then_some(inside).ok_or("there is text after its closing quote")?
+        let is_at_end = after.trim_start().chars().next().is_none_or(|c| c == '#');
+        is_at_end.then_some(inside).ok_or("there is text after its closing quote")?
     } else {
         let mut hashes = text.match_indices('#').map(|(at, _)| at);
         let comment = hashes.find(|&at| text[..at].ends_with(char::is_whitespace));

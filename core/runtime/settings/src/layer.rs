@@ -1,4 +1,4 @@
-//! The values that one source gives: code, the environment or a file.
+//! The values from one source: code, the environment or a file.
 
 use std::{
     collections::{BTreeMap, btree_map::Entry},
@@ -10,20 +10,20 @@ use std::{
 
 use crate::{
     excerpt,
-    table::{Prefix, Row},
+    table::{Prefix, SettingSpec},
 };
 
 const SECRET: &str = "JOB_KEY";
 
 #[derive(Clone)]
-pub(crate) enum Source {
+pub(crate) enum ValueSource {
     Code,
     Environment,
-    /// A file, and a line of it.
+    /// A file and a line number.
     File(Arc<Path>, usize),
 }
 
-impl fmt::Display for Source {
+impl fmt::Display for ValueSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Code => f.write_str("code"),
@@ -34,16 +34,16 @@ impl fmt::Display for Source {
 }
 
 #[derive(Clone)]
-pub(crate) struct Value {
+pub(crate) struct RawValue {
     pub(crate) text: OsString,
-    /// How the user spelled its name.
+    /// The variable's name as the user wrote it, with its prefix.
     pub(crate) name: String,
-    pub(crate) source: Source,
+    pub(crate) source: ValueSource,
 }
 
-impl Value {
+impl RawValue {
     fn place(&self) -> String {
-        let article = if matches!(self.source, Source::Environment) { "the " } else { "" };
+        let article = if matches!(self.source, ValueSource::Environment) { "the " } else { "" };
         format!("in {article}{}", self.source)
     }
 
@@ -51,7 +51,7 @@ impl Value {
         format!("{} {}", excerpt(&self.name), self.place())
     }
 
-    pub(crate) fn shown(&self) -> String {
+    pub(crate) fn display_text(&self) -> String {
         let is_secret = setting_of(&self.name) == Some(SECRET);
         if is_secret { "(hidden)".into() } else { self.text.to_string_lossy().into() }
     }
@@ -60,45 +60,52 @@ impl Value {
         self.text.as_encoded_bytes().trim_ascii().is_empty()
     }
 
-    /// What its setting needs, if this value is not that. A plugin judges its own settings.
-    pub(crate) fn unmet_need(&self) -> Option<&'static str> {
-        let row = Row::named(setting_of(&self.name)?)?;
-        (!self.is_blank() && !(row.accepts)(&self.text)).then_some(row.wanted)
+    /// If the value is invalid, describes a valid one. Plugins validate their own settings.
+    pub(crate) fn expected_if_invalid(&self) -> Option<&'static str> {
+        let row = SettingSpec::named(setting_of(&self.name)?)?;
+        (!self.is_blank() && !(row.accepts)(&self.text)).then_some(row.expected)
     }
 
-    /// Its name, its text and its place.
+    /// Formats the name, the value and the source for a message.
     pub(crate) fn quoted(&self) -> String {
-        let how = if matches!(self.source, Source::Code) { " (Config::set)" } else { "" };
-        format!("{}={:?} {}{how}", self.name, excerpt(&self.shown()), self.place())
+        let how = if matches!(self.source, ValueSource::Code) { " (Config::set)" } else { "" };
+        format!("{}={:?} {}{how}", self.name, excerpt(&self.display_text()), self.place())
     }
 }
 
-/// Whether a mistake in a variable is an error. Under an `NCCL_` name it gets a warning, as in NCCL.
+/// Whether an invalid value of `variable` is an error. Under an `NCCL_` name it is only a warning,
+/// as in NCCL.
 pub(crate) fn is_strict(variable: &str) -> bool {
     variable.starts_with("OXCCL_")
 }
 
-/// The setting that a variable gives, if any. Any name may be a plugin's.
+/// Strips the prefix from `variable`, or returns `None` if the variable is not ours. Every `OXCCL_`
+/// name is accepted, since a plugin may define it.
 pub(crate) fn setting_of(variable: &str) -> Option<&str> {
-    let is_shared = |name: &&str| Row::named(name).is_some_and(|row| row.prefix == Prefix::Nccl);
+    let is_shared =
+        |name: &&str| SettingSpec::named(name).is_some_and(|row| row.prefix == Prefix::Nccl);
     variable.strip_prefix("OXCCL_").or_else(|| variable.strip_prefix("NCCL_").filter(is_shared))
 }
 
 /// The values of one source, by name without a prefix.
 #[derive(Clone, Default)]
-pub(crate) struct Layer(pub(crate) BTreeMap<String, Value>);
+pub(crate) struct Layer(pub(crate) BTreeMap<String, RawValue>);
 
 impl Layer {
-    /// The job's key, if this source has one.
-    pub(crate) fn secret(&self) -> Option<&Value> {
+    /// The job key, if this source sets it.
+    pub(crate) fn secret(&self) -> Option<&RawValue> {
         self.0.get(SECRET).filter(|value| !value.is_blank())
     }
 
-    /// Takes a value, unless it loses to one that is here, which is then returned.
-    pub(crate) fn offer(&mut self, value: Value) -> Option<&Value> {
-        let is_own = |value: &Value| is_strict(&value.name);
+    /// Adds a value. If an existing value has priority, keeps that value and returns it.
+    pub(crate) fn insert(&mut self, value: RawValue) -> Option<&RawValue> {
+        let has_oxccl_prefix = |value: &RawValue| is_strict(&value.name);
         match self.0.entry(setting_of(&value.name)?.into()) {
-            Entry::Occupied(held) if is_own(held.get()) || !is_own(&value) => Some(held.into_mut()),
+            Entry::Occupied(existing)
+                if has_oxccl_prefix(existing.get()) || !has_oxccl_prefix(&value) =>
+            {
+                Some(existing.into_mut())
+            }
             entry => {
                 entry.insert_entry(value);
                 None

@@ -1,36 +1,35 @@
-//! oxccl's settings: what they are called, where they come from and what they mean.
+//! Reads and validates oxccl's settings.
 //!
-//! [`Values`] holds what the user wrote, in code, the environment and NCCL's configuration files,
-//! and [`Settings`] what it means. The environment is read, and never written.
+//! [`Values`] holds the raw text from code, the environment and NCCL's configuration files, in that
+//! order of priority. [`Settings`] holds the parsed result. This crate reads the environment and
+//! never writes it.
 
 #![forbid(unsafe_code)]
 
 mod file;
 mod input;
-mod kinds;
 mod layer;
 mod table;
 #[cfg(test)]
 mod tests;
+mod types;
 mod values;
 
 pub use input::{line_value, open_file, read_file};
 pub use table::Settings;
 pub use values::{SettingReport, Values};
 
-/// A warning: something that the user wrote has no effect, or is not safe. Its text says where it
-/// is, and why.
+/// A setting has no effect or is unsafe. The message says where it was set, and why.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
-pub struct Ignored(String);
+pub struct SettingWarning(String);
 
-/// Something that the user wrote and that stops start-up. Its text says where it is, and what is
-/// allowed.
+/// An invalid setting that stops start-up. The message says where it was set, and what is allowed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
-pub struct Invalid(String);
+pub struct SettingError(String);
 
-/// The user's text, cut short if it would swamp a message.
+/// Truncates user text so that it cannot dominate a message.
 fn excerpt(text: &str) -> String {
     match text.char_indices().nth(200) {
         Some((end, _)) => format!("{}...", &text[..end]),

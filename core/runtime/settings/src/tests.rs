@@ -14,11 +14,11 @@ fn variables(variables: &[(&str, &str)]) -> Values {
     Values::from_variables(variables.iter().map(|&(name, text)| (name.into(), text.into())))
 }
 
-fn texts(mistakes: &[impl ToString]) -> Vec<String> {
-    mistakes.iter().map(ToString::to_string).collect()
+fn texts(messages: &[impl ToString]) -> Vec<String> {
+    messages.iter().map(ToString::to_string).collect()
 }
 
-/// The settings that one variable gives, which must get no warning.
+/// The settings that result from one variable. Asserts that there is no warning or error.
 #[track_caller]
 fn with(name: &str, text: &str) -> Settings {
     let values = variables(&[(name, text)]);
@@ -27,10 +27,10 @@ fn with(name: &str, text: &str) -> Settings {
     settings
 }
 
-/// A folder that stands for both the user's home and `/etc`.
-struct Machine(TempDir);
+/// A temporary directory that acts as both the user's home and `/etc`.
+struct TestHome(TempDir);
 
-impl Machine {
+impl TestHome {
     fn new() -> Self {
         Self(TempDir::new().unwrap())
     }
@@ -47,32 +47,33 @@ impl Machine {
     }
 }
 
-/// What a user's file gives, with `FILE` for its path in its warnings and then its errors.
+/// Reads a user's settings file. Returns the settings, and the warnings followed by the errors,
+/// with the file's path replaced by `FILE`.
 fn conf(bytes: impl AsRef<[u8]>) -> (Settings, Vec<String>) {
-    let machine = Machine::new();
-    let path = machine.write(".nccl.conf", bytes);
-    let values = machine.values(&[]);
+    let home_dir = TestHome::new();
+    let path = home_dir.write(".nccl.conf", bytes);
+    let values = home_dir.values(&[]);
     let (settings, ignored) = Settings::read(&values);
-    let mistakes = [texts(&ignored), texts(&values.errors())].concat();
-    (settings, mistakes.iter().map(|text| text.replace(&path, "FILE")).collect())
+    let messages = [texts(&ignored), texts(&values.errors())].concat();
+    (settings, messages.iter().map(|text| text.replace(&path, "FILE")).collect())
 }
 
 #[test]
-fn each_source_beats_the_next() {
-    let machine = Machine::new();
-    let net = |environment: &[(&str, &str)]| machine.values(environment).text("NET");
+fn sources_apply_in_priority_order() {
+    let home_dir = TestHome::new();
+    let net = |environment: &[(&str, &str)]| home_dir.values(environment).text("NET");
     assert_eq!(net(&[]), None);
-    machine.write("nccl.conf", "OXCCL_NET=system\nNCCL_ALGO=system");
+    home_dir.write("nccl.conf", "OXCCL_NET=system\nNCCL_ALGO=system");
     assert_eq!(net(&[]).unwrap(), "system");
-    machine.write(".nccl.conf", "NCCL_NET=home\nNCCL_PROTO=home");
+    home_dir.write(".nccl.conf", "NCCL_NET=home\nNCCL_PROTO=home");
     assert_eq!(net(&[]).unwrap(), "home");
-    let named = machine.write("named", "OXCCL_NET=named");
+    let named = home_dir.write("named", "OXCCL_NET=named");
     for name in ["NCCL_CONF_FILE", "OXCCL_CONF_FILE"] {
-        let (settings, _) = Settings::read(&machine.values(&[(name, &named)]));
+        let (settings, _) = Settings::read(&home_dir.values(&[(name, &named)]));
         assert_eq!(settings.net.unwrap(), "named");
         assert_eq!((settings.algo.unwrap(), settings.proto), ("system".into(), None));
     }
-    let mut values = machine.values(&[("NCCL_CONF_FILE", &named), ("NCCL_NET", "environment")]);
+    let mut values = home_dir.values(&[("NCCL_CONF_FILE", &named), ("NCCL_NET", "environment")]);
     assert_eq!(values.text("NET").unwrap(), "environment");
     values.set("NCCL_NET", "code".into());
     assert_eq!(values.text("NET").unwrap(), "code");
@@ -80,7 +81,7 @@ fn each_source_beats_the_next() {
     assert_eq!(net(&[("NCCL_NET", "")]), None);
     assert_eq!(net(&[("OXCCL_CONF_FILE", "none")]), None);
     assert_eq!(net(&[("NCCL_CONF_FILE", "/dev/null")]).unwrap(), "system");
-    let mut values = machine.values(&[]);
+    let mut values = home_dir.values(&[]);
     values.set("CONF_FILE", named.into());
     assert_eq!(values.text("NET").unwrap(), "named");
     values.set("NET", "".into());
@@ -89,7 +90,8 @@ fn each_source_beats_the_next() {
 
 #[test]
 fn oxccl_beats_nccl_within_a_source() {
-    let (own, nccl) = (("OXCCL_NET", "own"), ("NCCL_NET", "nccl"));
+    let own = ("OXCCL_NET", "own");
+    let nccl = ("NCCL_NET", "nccl");
     for pair in [[own, nccl], [nccl, own]] {
         assert_eq!(variables(&pair).text("NET").unwrap(), "own");
         let (settings, warnings) = conf(pair.map(|(k, v)| format!("{k}={v}\n")).concat());
@@ -149,7 +151,7 @@ fn plugins_get_switches_and_times_as_numbers() {
 }
 
 #[test]
-fn a_timeout_that_was_given_is_told_from_the_default() {
+fn an_explicit_timeout_is_distinguished_from_the_default() {
     let is_set = ["600", "0", ""].map(|text| with("OXCCL_TIMEOUT", text).timeout_is_set);
     assert_eq!(is_set, [true, true, false]);
     assert!(conf("OXCCL_TIMEOUT=10m").0.timeout_is_set);
@@ -158,7 +160,7 @@ fn a_timeout_that_was_given_is_told_from_the_default() {
 #[test]
 fn a_bad_value_is_an_error_under_our_name_and_a_warning_under_nccls() {
     let defaults = Settings::read(&Values::default()).0;
-    let bad: [(&str, &[&str]); 6] = [
+    let invalid: [(&str, &[&str]); 6] = [
         ("NCCL_SHM_DISABLE", &["maybe", "2", "1x", "--1", "0x-1"]),
         ("OXCCL_CHUNK_BYTES", &["0", "-2", "64K", "0x", "089", "99999999999999999999"]),
         ("OXCCL_TIMEOUT", &["-3", "08", "nan", "inf", "1,5", "s", "-1s", "infs", "2d", "1h30m"]),
@@ -166,16 +168,21 @@ fn a_bad_value_is_an_error_under_our_name_and_a_warning_under_nccls() {
         ("NCCL_DEBUG", &["LOUD"]),
         ("NCCL_DEBUG_SUBSYS", &["INIT,NETT"]),
     ];
-    for (name, text) in bad.iter().flat_map(|(name, all)| all.iter().map(move |t| (*name, *t))) {
+    for (name, text) in invalid.iter().flat_map(|(name, all)| all.iter().map(move |t| (*name, *t)))
+    {
         let values = variables(&[(name, text)]);
         let (settings, ignored) = Settings::read(&values);
-        let (said, unsaid, fate) = match name.starts_with("OXCCL_") {
+        let (reported, unexpected, outcome) = match name.starts_with("OXCCL_") {
             true => (texts(&values.errors()), texts(&ignored), "invalid"),
             false => (texts(&ignored), texts(&values.errors()), "ignored"),
         };
-        assert_eq!((&settings, said.len(), unsaid.len()), (&defaults, 1, 0), "{name}={text}");
-        let start = format!("{name}={text:?} in the environment is {fate}: it must be ");
-        assert!(said[0].starts_with(&start), "{said:?}");
+        assert_eq!(
+            (&settings, reported.len(), unexpected.len()),
+            (&defaults, 1, 0),
+            "{name}={text}"
+        );
+        let start = format!("{name}={text:?} in the environment is {outcome}: it must be ");
+        assert!(reported[0].starts_with(&start), "{reported:?}");
         assert_eq!(values.text(name.split_once('_').unwrap().1), None);
     }
     let (settings, warnings) = conf("# a comment\r\n\r\nNCCL_DEBUG=LOUD\r\nOXCCL_DEBUG_SUBSYS=x");
@@ -191,9 +198,9 @@ fn a_bad_value_is_an_error_under_our_name_and_a_warning_under_nccls() {
 
 #[test]
 fn a_bad_value_neither_hides_a_good_one_nor_is_hidden() {
-    let machine = Machine::new();
-    machine.write("nccl.conf", "NCCL_SHM_DISABLE=1");
-    let mut values = machine.values(&[("NCCL_SHM_DISABLE", "maybe"), ("OXCCL_TIMEOUT", "soon")]);
+    let home_dir = TestHome::new();
+    home_dir.write("nccl.conf", "NCCL_SHM_DISABLE=1");
+    let mut values = home_dir.values(&[("NCCL_SHM_DISABLE", "maybe"), ("OXCCL_TIMEOUT", "soon")]);
     let (settings, ignored) = Settings::read(&values);
     assert_eq!((settings.shm_disable, ignored.len()), (true, 1));
 
@@ -237,14 +244,14 @@ fn files_as_people_save_them_read_as_the_clean_one() {
         [b"# caf\xe9\n", clean.as_bytes()].concat(),
     ];
     for bytes in forms.map(|form| spelled(form).into_bytes()).into_iter().chain(others) {
-        let shown = excerpt(&String::from_utf8_lossy(&bytes));
-        assert_eq!(conf(bytes), (expected.clone(), vec![]), "{shown:?}");
+        let display_text = excerpt(&String::from_utf8_lossy(&bytes));
+        assert_eq!(conf(bytes), (expected.clone(), vec![]), "{display_text:?}");
     }
     assert_eq!(conf(format!("NCCL_NET={long}")).0.net.unwrap(), long);
 }
 
 #[test]
-fn a_line_that_cannot_be_read_is_named_and_the_others_hold() {
+fn a_malformed_line_is_reported_and_the_other_lines_apply() {
     let (settings, warnings) = conf(
         b"NCCL_NET=first\nNCCL_NET=second\nOXCCL_JOB_KEY secret\nNCCL_ALGO=\"Ring\n\
           NCCL_PROTO='LL' x\nnccl_debug=INFO\nNCCL_CONF_FILE=other\nNCCL_TOPO_FILE=caf\xe9\n",
@@ -257,7 +264,8 @@ fn a_line_that_cannot_be_read_is_named_and_the_others_hold() {
         "nccl_debug in FILE:6 is ignored: names are in capitals",
         "NCCL_CONF_FILE in FILE:7 is ignored: one file cannot name another",
         "NCCL_TOPO_FILE in FILE:8 is ignored: its value is not UTF-8",
-        "cannot read OXCCL_JOB_KEY in FILE:3: there is no `=` after it. Write NAME=value, or remove it",
+        "cannot read OXCCL_JOB_KEY in FILE:3: there is no `=` after it. Write NAME=value, or \
+         remove it",
     ];
     assert_eq!(warnings, expected);
     assert_eq!(conf("NCCL_NET\n".repeat(1000)).1.len(), 20);
@@ -272,16 +280,16 @@ fn a_file_that_cannot_be_read_is_named() {
     assert_eq!(conf(&bytes).1, [r#""FILE" is ignored: it is larger than 1 MiB"#]);
     assert_eq!(conf(b"\xff\xfeN\0C\0").1, [r#""FILE" is ignored: it is not UTF-8 text"#]);
 
-    let machine = Machine::new();
-    let folder = machine.0.path().to_str().unwrap();
+    let home_dir = TestHome::new();
+    let folder = home_dir.0.path().to_str().unwrap();
     for (path, why) in [(&*format!("{folder}/missing"), "No such"), (folder, "it is not a regular")]
     {
-        let ignored = texts(&Settings::read(&machine.values(&[("NCCL_CONF_FILE", path)])).1);
+        let ignored = texts(&Settings::read(&home_dir.values(&[("NCCL_CONF_FILE", path)])).1);
         let start = format!("{path:?}, named by NCCL_CONF_FILE in the environment, is ignored: ");
         assert!(ignored.len() == 1 && ignored[0].starts_with(&(start + why)), "{ignored:?}");
-        assert_eq!(machine.values(&[("NCCL_CONF_FILE", path)]).errors(), []);
+        assert_eq!(home_dir.values(&[("NCCL_CONF_FILE", path)]).errors(), []);
 
-        let errors = texts(&machine.values(&[("OXCCL_CONF_FILE", path)]).errors());
+        let errors = texts(&home_dir.values(&[("OXCCL_CONF_FILE", path)]).errors());
         let start = format!("cannot read {path:?}, named by OXCCL_CONF_FILE in the environment: ");
         assert!(errors.len() == 1 && errors[0].starts_with(&(start + why)), "{errors:?}");
     }
@@ -289,19 +297,19 @@ fn a_file_that_cannot_be_read_is_named() {
 
 #[test]
 fn a_key_in_a_file_that_others_can_read_gets_a_warning() {
-    let machine = Machine::new();
-    let path = machine.write(".nccl.conf", "OXCCL_JOB_KEY=a key that is long enough");
+    let home_dir = TestHome::new();
+    let path = home_dir.write(".nccl.conf", "OXCCL_JOB_KEY=a key that is long enough");
     let warning =
         format!("other users can read OXCCL_JOB_KEY in {path}:1. Run `chmod 600` on the file");
     for (mode, times) in [(0o600, 0), (0o640, 1), (0o604, 1)] {
         fs::set_permissions(&path, fs::Permissions::from_mode(mode)).unwrap();
-        assert_eq!(texts(&Settings::read(&machine.values(&[])).1), vec![warning.clone(); times]);
+        assert_eq!(texts(&Settings::read(&home_dir.values(&[])).1), vec![warning.clone(); times]);
     }
 }
 
 #[test]
 fn an_unknown_name_gets_a_suggestion() {
-    let slips = [
+    let typos = [
         ("TIMOUT", "TIMEOUT"),
         ("algo", "ALGO"),
         ("ALGORITHM", "ALGO"),
@@ -309,11 +317,11 @@ fn an_unknown_name_gets_a_suggestion() {
         ("DISABLE_SHM", "SHM_DISABLE"),
         ("DEBUG_SUBSYSTEM", "DEBUG_SUBSYS"),
     ];
-    for (slip, meant) in slips {
-        let unknown = texts(&variables(&[(&format!("OXCCL_{slip}"), "secret")]).unknown(false));
+    for (typo, suggestion) in typos {
+        let unknown = texts(&variables(&[(&format!("OXCCL_{typo}"), "secret")]).unknown(false));
         let expected = format!(
-            "OXCCL_{slip} in the environment is ignored: neither oxccl nor a running plugin has \
-             such a setting. Did you mean OXCCL_{meant}?"
+            "OXCCL_{typo} in the environment is ignored: neither oxccl nor a running plugin has \
+             such a setting. Did you mean OXCCL_{suggestion}?"
         );
         assert_eq!(unknown, [expected]);
     }
@@ -328,10 +336,10 @@ fn an_unknown_name_gets_a_suggestion() {
 
 #[test]
 fn the_report_gives_sources_and_hides_the_key() {
-    let machine = Machine::new();
-    let path = machine.write("nccl.conf", "\nNCCL_ALGO=Tree");
+    let home_dir = TestHome::new();
+    let path = home_dir.write("nccl.conf", "\nNCCL_ALGO=Tree");
     let key = ("OXCCL_JOB_KEY", "hunter2, and then some");
-    let mut values = machine.values(&[key, ("OXCCL_JOBKEY", key.1), ("OXCCL_TIMEOUT", "soon")]);
+    let mut values = home_dir.values(&[key, ("OXCCL_JOBKEY", key.1), ("OXCCL_TIMEOUT", "soon")]);
     values.set("NET", "socket".into());
     let report = values.report();
     let row = |name: &str| {
@@ -343,6 +351,6 @@ fn the_report_gives_sources_and_hides_the_key() {
     assert_eq!(row("PROTO"), (None, "default"));
     assert_eq!(row("TIMEOUT"), (None, "default (OXCCL_TIMEOUT in the environment is invalid)"));
     assert_eq!(row("JOB_KEY"), (Some("(hidden)"), "OXCCL_JOB_KEY in the environment"));
-    let everything = (&values, &report, values.announcements(), Settings::read(&values));
+    let everything = (&values, &report, values.log_lines(), Settings::read(&values));
     assert!(!format!("{everything:?}").contains(key.1));
 }

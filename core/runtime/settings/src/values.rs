@@ -1,4 +1,4 @@
-//! What the user set, and where.
+//! The raw values that the user set, and their sources.
 
 use std::{
     collections::BTreeSet,
@@ -13,87 +13,90 @@ use oxccl_os::lock;
 use serde::Serialize;
 
 use crate::{
-    Ignored, Invalid, Settings, excerpt,
-    file::Conf,
-    layer::{Layer, Source, Value, is_strict, setting_of},
-    table::{Row, TABLE},
+    SettingError, SettingWarning, Settings, excerpt,
+    file::ConfigFile,
+    layer::{Layer, RawValue, ValueSource, is_strict, setting_of},
+    table::{SettingSpec, TABLE},
 };
 
 /// The most unknown names that get a warning.
 const MAX_UNKNOWN: usize = 20;
 
-/// What the user set, by name without a prefix. Plugins may have settings of their own.
+/// The raw values that the user set, by name without a prefix. Includes plugins' own settings.
 #[derive(Clone, Default)]
 pub struct Values {
     code: Layer,
     environment: Layer,
-    files: Vec<Conf>,
-    /// The usual files of the user and of the system.
-    usual: [Option<PathBuf>; 2],
-    /// The names that were looked up as text, here or in a clone.
-    asked: Arc<Mutex<BTreeSet<String>>>,
+    files: Vec<ConfigFile>,
+    /// The user's and the system's default settings files.
+    default_files: [Option<PathBuf>; 2],
+    /// The names that [`Self::text`] has looked up, in this value or in a clone.
+    requested: Arc<Mutex<BTreeSet<String>>>,
 }
 
-/// Shows no values, since the job's secret is among them.
+/// Prints no values, because the job key is among them.
 impl fmt::Debug for Values {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Values").finish_non_exhaustive()
     }
 }
 
-/// A setting as it stands.
+/// The current state of one setting.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct SettingReport {
-    /// Its name, without a prefix.
+    /// The name, without a prefix.
     pub name: String,
-    /// Its value, unless the default holds. The job's key reads `(hidden)`.
+    /// The value, or `None` if the default applies. The job key is shown as `(hidden)`.
     pub value: Option<String>,
-    /// Its default.
+    /// The default.
     pub default: String,
-    /// `default`, or the name and place that gave the value.
+    /// `default`, or the variable and source that set the value.
     pub source: String,
-    /// What it means.
+    /// The description from the manual.
     pub help: String,
 }
 
 impl Values {
-    /// The values in this process's environment and in the configuration files.
+    /// Reads this process's environment and the configuration files.
     pub fn from_env() -> Self {
         Self::from_variables(env::vars_os()).with_files(env::home_dir(), "/etc/nccl.conf".into())
     }
 
-    /// The values among some environment variables. No file is read.
+    /// Reads only the given environment variables, and no file.
     pub fn from_variables(variables: impl IntoIterator<Item = (OsString, OsString)>) -> Self {
         let mut values = Self::default();
         for (name, text) in variables {
             let name = name.to_string_lossy().into();
-            values.environment.offer(Value { text, name, source: Source::Environment });
+            values.environment.insert(RawValue { text, name, source: ValueSource::Environment });
         }
         values
     }
 
     pub(crate) fn with_files(mut self, home: Option<PathBuf>, system: PathBuf) -> Self {
-        self.usual = [home.map(|home| home.join(".nccl.conf")), Some(system)];
+        self.default_files = [home.map(|home| home.join(".nccl.conf")), Some(system)];
         self.read_files();
         self
     }
 
     fn read_files(&mut self) {
-        let [user, system] = self.usual.each_ref().map(Option::as_deref);
-        let usual = |path: &Path| Conf::read(path, None);
-        let files = match self.given("CONF_FILE") {
+        let [user, system] = self.default_files.each_ref().map(Option::as_deref);
+        let default_files = |path: &Path| ConfigFile::read(path, None);
+        let files = match self.effective("CONF_FILE") {
             Some(named) if named.text == "none" => [None, None],
-            Some(named) => [Some(Conf::read(named.text.as_ref(), Some(named))), system.map(usual)],
-            None => [user.map(usual), system.map(usual)],
+            Some(named) => [
+                Some(ConfigFile::read(named.text.as_ref(), Some(named))),
+                system.map(default_files),
+            ],
+            None => [user.map(default_files), system.map(default_files)],
         };
         self.files = files.into_iter().flatten().collect();
     }
 
-    /// Sets a value, whose name may have a prefix. An empty one restores the default.
+    /// Sets a value. The name may have a prefix. An empty value restores the default.
     pub fn set(&mut self, name: &str, text: OsString) {
         let name = setting_of(name).unwrap_or(name);
-        let value = Value { text, name: format!("OXCCL_{name}"), source: Source::Code };
+        let value = RawValue { text, name: format!("OXCCL_{name}"), source: ValueSource::Code };
         self.code.0.insert(name.into(), value);
         if name == "CONF_FILE" {
             self.read_files();
@@ -104,97 +107,101 @@ impl Values {
         [&self.code, &self.environment].into_iter().chain(self.files.iter().map(|file| &file.layer))
     }
 
-    /// The values of a setting in the sources that have one, good or bad, first source first.
-    fn candidates(&self, name: &str) -> impl Iterator<Item = &Value> {
+    /// Every value of a setting, valid or not, highest priority first.
+    fn candidates(&self, name: &str) -> impl Iterator<Item = &RawValue> {
         self.layers().filter_map(move |layer| layer.0.get(name))
     }
 
-    /// The first value that is not bad, unless that is blank.
-    fn given(&self, name: &str) -> Option<&Value> {
-        let first = self.candidates(name).find(|value| value.unmet_need().is_none());
+    /// The valid value with the highest priority. A blank value selects the default.
+    fn effective(&self, name: &str) -> Option<&RawValue> {
+        let first = self.candidates(name).find(|value| value.expected_if_invalid().is_none());
         first.filter(|value| !value.is_blank())
     }
 
-    /// The text of the value that holds, unless the default does.
-    pub(crate) fn in_force(&self, name: &str) -> Option<&OsStr> {
-        Some(&self.given(name)?.text)
+    /// The text of the effective value, or `None` if the default applies.
+    pub(crate) fn effective_text(&self, name: &str) -> Option<&OsStr> {
+        Some(&self.effective(name)?.text)
     }
 
-    /// A setting's bad values, each with what the setting needs.
-    fn bad(&self, name: &str) -> impl Iterator<Item = (&Value, &'static str)> {
-        self.candidates(name).filter_map(|value| Some((value, value.unmet_need()?)))
+    /// A setting's invalid values, each with a description of a valid value.
+    fn invalid(&self, name: &str) -> impl Iterator<Item = (&RawValue, &'static str)> {
+        self.candidates(name).filter_map(|value| Some((value, value.expected_if_invalid()?)))
     }
 
-    fn asked(&self) -> MutexGuard<'_, BTreeSet<String>> {
-        lock(&self.asked)
+    fn requested(&self) -> MutexGuard<'_, BTreeSet<String>> {
+        lock(&self.requested)
     }
 
-    /// A value as text, without space around it, unless the default holds. A switch reads 0 or 1,
-    /// and a time is in seconds. Asking for a name makes it a known one.
+    /// Returns a value as trimmed text, or `None` if the default applies. A switch reads 0 or 1,
+    /// and a time is in seconds. Once a name has been looked up, [`Self::unknown`] no longer
+    /// reports it.
     pub fn text(&self, name: &str) -> Option<String> {
-        self.asked().insert(name.into());
-        let text = self.in_force(name)?;
-        let canonical = Row::named(name).and_then(|row| (row.canonical)(text));
+        self.requested().insert(name.into());
+        let text = self.effective_text(name)?;
+        let canonical = SettingSpec::named(name).and_then(|row| (row.canonical)(text));
         Some(canonical.unwrap_or_else(|| text.to_string_lossy().trim().into()))
     }
 
-    /// The names in the table, and then those that plugins asked for.
+    /// The names in the table, followed by the names that plugins looked up.
     fn known(&self) -> Vec<String> {
-        let asked = self.asked();
-        let others = asked.iter().filter(|name| Row::named(name).is_none()).cloned();
+        let requested = self.requested();
+        let others = requested.iter().filter(|name| SettingSpec::named(name).is_none()).cloned();
         TABLE.iter().map(|row| row.name.into()).chain(others).collect()
     }
 
-    pub(crate) fn ignored(&self) -> Vec<Ignored> {
-        let bad = TABLE.iter().flat_map(|row| self.bad(row.name));
-        let bad = bad.filter(|(value, _)| !is_strict(&value.name)).map(|(value, wanted)| {
-            Ignored(format!("{} is ignored: it must be {wanted}", value.quoted()))
-        });
-        self.files.iter().flat_map(|file| file.ignored.iter().cloned()).chain(bad).collect()
+    pub(crate) fn ignored(&self) -> Vec<SettingWarning> {
+        let invalid = TABLE.iter().flat_map(|row| self.invalid(row.name));
+        let invalid =
+            invalid.filter(|(value, _)| !is_strict(&value.name)).map(|(value, expected)| {
+                SettingWarning(format!("{} is ignored: it must be {expected}", value.quoted()))
+            });
+        self.files.iter().flat_map(|file| file.ignored.iter().cloned()).chain(invalid).collect()
     }
 
-    /// The mistakes that stop start-up. A bad value counts even where an earlier source overrides
-    /// it, since the user may not know of that source: front ends set some values in code.
-    pub fn errors(&self) -> Vec<Invalid> {
-        let bad = TABLE.iter().flat_map(|row| self.bad(row.name));
-        let bad = bad.filter(|(value, _)| is_strict(&value.name)).map(|(value, wanted)| {
-            Invalid(format!("{} is invalid: it must be {wanted}", value.quoted()))
-        });
-        self.files.iter().flat_map(|file| file.errors.iter().cloned()).chain(bad).collect()
+    /// The errors that stop start-up. An invalid value counts even if a source with higher priority
+    /// overrides it, because front ends set some values in code without the user knowing.
+    pub fn errors(&self) -> Vec<SettingError> {
+        let invalid = TABLE.iter().flat_map(|row| self.invalid(row.name));
+        let invalid =
+            invalid.filter(|(value, _)| is_strict(&value.name)).map(|(value, expected)| {
+                SettingError(format!("{} is invalid: it must be {expected}", value.quoted()))
+            });
+        self.files.iter().flat_map(|file| file.errors.iter().cloned()).chain(invalid).collect()
     }
 
-    /// The `OXCCL_` names that are not in the table and that no plugin has asked for. Until
-    /// `plugins_have_started`, only those that look like a slip for a known one count.
-    pub fn unknown(&self, plugins_have_started: bool) -> Vec<Ignored> {
+    /// Warns of `OXCCL_` names that are not in the table and that no plugin has looked up. Until
+    /// `plugins_have_started`, only likely typos of a known name are reported.
+    pub fn unknown(&self, plugins_have_started: bool) -> Vec<SettingWarning> {
         let known = self.known();
         let names: BTreeSet<&String> = self.layers().flat_map(|layer| layer.0.keys()).collect();
         let unknown = names.into_iter().filter(|n| !known.contains(n) && !n.starts_with("TEST_"));
-        let given = unknown.filter_map(|name| Some((name, self.given(name)?))).take(MAX_UNKNOWN);
-        let complain = |(name, value): (&String, &Value)| {
+        let effective =
+            unknown.filter_map(|name| Some((name, self.effective(name)?))).take(MAX_UNKNOWN);
+        let warn_about = |(name, value): (&String, &RawValue)| {
             let advice = match nearest(name, &known) {
-                Some(meant) => format!("Did you mean OXCCL_{meant}?"),
+                Some(suggestion) => format!("Did you mean OXCCL_{suggestion}?"),
                 None if plugins_have_started => "`oxccl info` lists the settings".into(),
                 None => return None,
             };
             let why = "neither oxccl nor a running plugin has such a setting";
-            Some(Ignored(format!("{} is ignored: {why}. {advice}", value.origin())))
+            Some(SettingWarning(format!("{} is ignored: {why}. {advice}", value.origin())))
         };
-        given.filter_map(complain).collect()
+        effective.filter_map(warn_about).collect()
     }
 
-    /// Every setting in the table, and those that plugins have asked for.
+    /// Reports every setting in the table, and the settings that plugins have looked up.
     pub fn report(&self) -> Vec<SettingReport> {
         let report = |name: String| {
-            let row = Row::named(&name);
-            let value = self.given(&name);
-            let mut source = value.map_or("default".into(), Value::origin);
-            for (bad, _) in self.bad(&name) {
-                let fate = if is_strict(&bad.name) { "invalid" } else { "ignored" };
-                source += &format!(" ({} is {fate})", bad.origin());
+            let row = SettingSpec::named(&name);
+            let value = self.effective(&name);
+            let mut source = value.map_or("default".into(), RawValue::origin);
+            for (invalid, _) in self.invalid(&name) {
+                let outcome = if is_strict(&invalid.name) { "invalid" } else { "ignored" };
+                source += &format!(" ({} is {outcome})", invalid.origin());
             }
             SettingReport {
-                value: value.map(Value::shown),
-                default: row.map_or("none", Row::default).into(),
+                value: value.map(RawValue::display_text),
+                default: row.map_or("none", SettingSpec::default).into(),
                 source,
                 help: row.map_or("A plugin's own setting", |row| row.help).into(),
                 name,
@@ -203,34 +210,39 @@ impl Values {
         self.known().into_iter().map(report).collect()
     }
 
-    /// A sentence for each known setting that has a value, worded as in NCCL's log.
-    pub fn announcements(&self) -> Vec<String> {
-        let announce = |name: &String| {
-            let value = self.given(name)?;
-            Some(format!("{} set by {} to {}", value.name, value.source, excerpt(&value.shown())))
+    /// One log line for each known setting that has a value, worded as in NCCL's log.
+    pub fn log_lines(&self) -> Vec<String> {
+        let log_line = |name: &String| {
+            let value = self.effective(name)?;
+            Some(format!(
+                "{} set by {} to {}",
+                value.name,
+                value.source,
+                excerpt(&value.display_text())
+            ))
         };
-        self.known().iter().filter_map(announce).collect()
+        self.known().iter().filter_map(log_line).collect()
     }
 }
 
 impl Settings {
-    /// What `values` mean, and the warnings about them. A bad value is skipped here, so
-    /// whatever acts on the settings must first look at [`Values::errors`].
-    pub fn read(values: &Values) -> (Self, Vec<Ignored>) {
-        (Self::parse(|name| values.in_force(name)), values.ignored())
+    /// Parses `values`, and returns the settings with any warnings. Invalid values are skipped
+    /// here, so the caller must check [`Values::errors`] before it uses the settings.
+    pub fn read(values: &Values) -> (Self, Vec<SettingWarning>) {
+        (Self::parse(|name| values.effective_text(name)), values.ignored())
     }
 }
 
-/// The known name that `name` is most likely a slip for, if it is near any.
+/// The known name of which `name` is most likely a typo, if any is similar.
 fn nearest<'a>(name: &str, known: &'a [String]) -> Option<&'a String> {
     let name = excerpt(name).to_ascii_uppercase();
     let words = |name: &str| name.split('_').map(String::from).collect::<BTreeSet<_>>();
-    let slips = |candidate: &'a String| {
+    let typos = |candidate: &'a String| {
         let edits = strsim::osa_distance(&name, candidate);
         let is_near = edits <= candidate.len() / 3
             || strsim::jaro_winkler(&name, candidate) > 0.88
             || words(&name) == words(candidate);
         is_near.then_some((edits, candidate))
     };
-    known.iter().filter_map(slips).min().map(|(_, candidate)| candidate)
+    known.iter().filter_map(typos).min().map(|(_, candidate)| candidate)
 }

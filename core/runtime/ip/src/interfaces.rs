@@ -2,15 +2,15 @@
 
 use std::net::IpAddr;
 
-/// Why the settings choose no interface.
+/// Why no interface could be chosen.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum InterfaceError {
-    /// `SOCKET_FAMILY` has this value.
+    /// `SOCKET_FAMILY` has this invalid value.
     #[error("SOCKET_FAMILY is {0:?}, and must be AF_INET or AF_INET6")]
     Family(String),
-    /// No interface is as the first text says. The second lists those that there are.
-    #[error("no running interface {0}; there are: {1}")]
+    /// No interface matches. Holds the condition, and a list of the available interfaces.
+    #[error("no running interface {0}; the running interfaces are: {1}")]
     NoMatch(String, String),
 }
 
@@ -27,7 +27,8 @@ pub struct Interface {
 }
 
 impl Interface {
-    /// Those of this host. Listing is barred in some sandboxes, and TCP works without it.
+    /// Lists this host's interfaces. The list is empty in a sandbox that forbids listing, where TCP
+    /// can still work.
     pub fn all() -> Vec<Self> {
         let all = if_addrs::get_if_addrs().unwrap_or_default().into_iter();
         let usable = all.filter(|i| i.is_oper_up() && !(i.ip().is_ipv6() && i.is_link_local()));
@@ -35,8 +36,9 @@ impl Interface {
     }
 }
 
-/// Whether `name` matches a pattern `[^][=]a,b`: `^` excludes, and `=` compares whole names
-/// instead of prefixes. As in NCCL, an entry ends at a colon, and an empty list has every name.
+/// Whether `name` matches a pattern `[^][=]a,b`. `^` excludes the list, and `=` compares whole
+/// names instead of prefixes. As in NCCL, an entry ends at a colon, and an empty list matches every
+/// name.
 fn matches(pattern: &str, name: &str) -> bool {
     let (excludes, list) = pattern.strip_prefix('^').map_or((false, pattern), |l| (true, l));
     let (exact, list) = list.strip_prefix('=').map_or((false, list), |l| (true, l));
@@ -47,14 +49,14 @@ fn matches(pattern: &str, name: &str) -> bool {
     is_listed != excludes
 }
 
-/// What the user asked for.
+/// The user's `SOCKET_IFNAME` and `SOCKET_FAMILY`.
 pub struct InterfaceChoice {
     pattern: Option<String>,
     ipv6: Option<bool>,
 }
 
 impl InterfaceChoice {
-    /// Reads the two settings, which `setting` gives by their names.
+    /// Reads both settings. `setting` looks a value up by name.
     pub fn new(setting: impl Fn(&str) -> Option<String>) -> Result<Self> {
         let setting = |name| Some(setting(name)?.trim().to_owned()).filter(|s| !s.is_empty());
         let family = |text: String| match text.to_uppercase().as_str() {
@@ -66,39 +68,40 @@ impl InterfaceChoice {
         Ok(Self { pattern: setting("SOCKET_IFNAME"), ipv6 })
     }
 
-    /// Whether the user chose nothing.
+    /// Whether neither setting has a value.
     pub fn is_default(&self) -> bool {
         self.pattern.is_none() && self.ipv6.is_none()
     }
 
-    /// The interfaces for a rank that the others reach at `reached`. If that is a loopback
-    /// address, the job is on one host and uses no other.
-    pub fn for_rank(&self, all: &[Interface], reached: IpAddr) -> Result<Vec<Interface>> {
-        if self.pattern.is_some() || !reached.is_loopback() && self.ipv6.is_some() {
-            let chosen = self.matching(all, reached)?;
-            if !reached.is_loopback() {
+    /// Chooses the interfaces for a rank that its peers contact at `own_address`. If that is a
+    /// loopback address, the job is on one host and uses only loopback.
+    pub fn for_rank(&self, all: &[Interface], own_address: IpAddr) -> Result<Vec<Interface>> {
+        if self.pattern.is_some() || !own_address.is_loopback() && self.ipv6.is_some() {
+            let chosen = self.matching(all, own_address)?;
+            if !own_address.is_loopback() {
                 return Ok(chosen);
             }
         }
-        let nameless = || Interface { name: reached.to_string(), address: reached };
-        Ok(vec![all.iter().find(|i| i.address == reached).cloned().unwrap_or_else(nameless)])
+        let unnamed = || Interface { name: own_address.to_string(), address: own_address };
+        Ok(vec![all.iter().find(|i| i.address == own_address).cloned().unwrap_or_else(unnamed)])
     }
 
-    /// The address that the settings put first on this host. With no setting it is `usual`.
-    pub fn first_address(&self, usual: IpAddr) -> Result<IpAddr> {
+    /// The address of the first interface that the settings select, or `default_address` if neither
+    /// setting has a value.
+    pub fn first_address(&self, default_address: IpAddr) -> Result<IpAddr> {
         if self.is_default() {
-            Ok(usual)
+            Ok(default_address)
         } else {
-            Ok(self.matching(&Interface::all(), usual)?[0].address)
+            Ok(self.matching(&Interface::all(), default_address)?[0].address)
         }
     }
 
-    /// One address of each interface that matches, in order of name. With no pattern, only the
-    /// interface that has the address `usual` does.
-    fn matching(&self, all: &[Interface], usual: IpAddr) -> Result<Vec<Interface>> {
+    /// Returns one address for each matching interface, sorted by name. Without a pattern, only the
+    /// interface that has `default_address` matches.
+    fn matching(&self, all: &[Interface], default_address: IpAddr) -> Result<Vec<Interface>> {
         let is_named = |name: &str| match &self.pattern {
             Some(pattern) => matches(pattern, name),
-            None => all.iter().any(|i| i.name == name && i.address == usual),
+            None => all.iter().any(|i| i.name == name && i.address == default_address),
         };
         let mut chosen = all.to_vec();
         chosen
@@ -106,25 +109,31 @@ impl InterfaceChoice {
         if chosen.iter().any(|i| !i.address.is_loopback()) {
             chosen.retain(|i| !i.address.is_loopback());
         }
-        // The length comes first so that eth2 is before eth10.
+        // Sort by length first, so that eth2 comes before eth10.
         chosen.sort_by_key(|Interface { name, address }| {
-            (name.len(), name.clone(), *address != usual, address.is_ipv6() != usual.is_ipv6())
+            (
+                name.len(),
+                name.clone(),
+                *address != default_address,
+                address.is_ipv6() != default_address.is_ipv6(),
+            )
         });
         chosen.dedup_by(|a, b| a.name == b.name);
-        if chosen.is_empty() { Err(self.nothing_among(all, usual)) } else { Ok(chosen) }
+        if chosen.is_empty() { Err(self.no_match_error(all, default_address)) } else { Ok(chosen) }
     }
 
-    /// The address of the other version of IP that a `chosen` interface has, if it may be used.
+    /// The `chosen` interface's address in the other IP version, if the settings allow both
+    /// versions.
     pub fn twin(&self, all: &[Interface], chosen: &Interface) -> Option<IpAddr> {
         let mut addresses = all.iter().filter(|i| i.name == chosen.name).map(|i| i.address);
         let twin = addresses.find(|address| address.is_ipv6() != chosen.address.is_ipv6());
         twin.filter(|twin| self.ipv6.is_none() && !twin.is_loopback())
     }
 
-    fn nothing_among(&self, all: &[Interface], usual: IpAddr) -> InterfaceError {
+    fn no_match_error(&self, all: &[Interface], default_address: IpAddr) -> InterfaceError {
         let names = match &self.pattern {
             Some(pattern) => format!("matches SOCKET_IFNAME={pattern:?}"),
-            None => format!("has the address {usual}"),
+            None => format!("has the address {default_address}"),
         };
         let family = match self.ipv6 {
             Some(true) => " and has an address of SOCKET_FAMILY=AF_INET6",
@@ -141,7 +150,7 @@ mod tests {
     use super::*;
 
     /// The chosen addresses, or the error.
-    fn choose(pattern: &str, family: &str, reached: &str) -> String {
+    fn choose(pattern: &str, family: &str, own_address: &str) -> String {
         let all = [
             ("lo", "127.0.0.1"),
             ("eth10", "192.0.2.10"),
@@ -153,7 +162,8 @@ mod tests {
             all.map(|(name, ip)| Interface { name: name.into(), address: ip.parse().unwrap() });
         let setting =
             |name: &str| Some(if name == "SOCKET_IFNAME" { pattern } else { family }.into());
-        match InterfaceChoice::new(setting).and_then(|c| c.for_rank(&all, reached.parse().unwrap()))
+        match InterfaceChoice::new(setting)
+            .and_then(|c| c.for_rank(&all, own_address.parse().unwrap()))
         {
             Ok(chosen) => {
                 chosen.iter().map(|i| i.address.to_string()).collect::<Vec<_>>().join(" ")
@@ -178,7 +188,7 @@ mod tests {
     }
 
     #[test]
-    fn the_family_is_the_settings_or_else_the_jobs() {
+    fn the_family_comes_from_the_setting_or_from_the_job_address() {
         assert_eq!(choose("eth", "AF_INET6", "192.0.2.20"), "2001:db8::1");
         assert_eq!(choose("", "AF_INET6", "192.0.2.1"), "2001:db8::1");
         assert_eq!(choose("=eth1", "", "2001:db8::1"), "2001:db8::1");
@@ -192,7 +202,7 @@ mod tests {
     }
 
     #[test]
-    fn a_choice_of_nothing_lists_what_there_is() {
+    fn no_match_lists_the_available_interfaces() {
         for (pattern, family) in [("wlan", ""), ("^", ""), ("ib", "AF_INET6"), ("", "AF_INET6")] {
             let error = choose(pattern, family, "192.0.2.20");
             assert!(error.contains(pattern) && error.contains("ib0 (192.0.2.20)"), "{error}");

@@ -1,5 +1,6 @@
-//! The interfaces and ports that a job may use. The control connections and the plugins that open
-//! sockets read the same settings, so both go by this crate.
+//! Chooses the network interfaces ([`InterfaceChoice`]) and TCP ports ([`PortRange`]) that a job
+//! may use. The control connections and the plugins that open sockets share this crate, so they
+//! read the settings in the same way.
 
 #![forbid(unsafe_code)]
 

@@ -1,4 +1,4 @@
-//! The ports on which a job may listen. The runtime and plugins both read `OXCCL_PORT_RANGE` by this.
+//! The ports on which a job may listen, from `OXCCL_PORT_RANGE`.
 //!
 //! ```
 //! let range = oxccl_ip::PortRange::parse("50000-50002").unwrap();
@@ -12,7 +12,7 @@ use std::{
     io::{self, ErrorKind},
 };
 
-/// Some consecutive ports. The default leaves the choice to the system.
+/// An inclusive range of ports. The default lets the system choose a port.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PortRange {
     first: u16,
@@ -20,24 +20,26 @@ pub struct PortRange {
 }
 
 impl PortRange {
-    /// Reads `FIRST-LAST`, both included, or one port.
+    /// Parses `FIRST-LAST` or a single port.
     pub fn parse(text: &str) -> Option<Self> {
         let (first, last) = text.split_once('-').unwrap_or((text, text));
-        let (first, last) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
+        let first = first.trim().parse().ok()?;
+        let last = last.trim().parse().ok()?;
         (0 < first && first <= last).then_some(Self { first, last })
     }
 
-    /// Calls `listen` with one port after another until one is not in use; by default, with port 0.
+    /// Calls `listen` with each port in turn until it finds a free port. The default range calls it
+    /// once, with port 0.
     ///
-    /// For a port other than 0, `listen` should set `SO_REUSEADDR`, so that connections which have
-    /// closed do not use the range up. It must then listen as well as bind, since either may find
-    /// the port in use.
+    /// For a port other than 0, `listen` should set `SO_REUSEADDR`, so that closed connections do
+    /// not exhaust the range. It must then call both `bind` and `listen`, since either call may
+    /// report that the port is in use.
     pub fn take<T>(self, mut listen: impl FnMut(u16) -> io::Result<T>) -> io::Result<T> {
         let Self { first, last } = self;
         if first == 0 {
             return listen(0);
         }
-        // Ranks that all began at the first port would each try those of all the others.
+        // Start at a random port. Otherwise each rank would try the ports of all earlier ranks.
         let start = first + (RandomState::new().hash_one(()) % u64::from(last - first + 1)) as u16;
         for port in (start..=last).chain(first..start) {
             match listen(port) {
@@ -75,7 +77,7 @@ mod tests {
     }
 
     #[test]
-    fn other_text_is_no_range() {
+    fn invalid_ranges_are_rejected() {
         for text in ["", "-", "0", "0-9", "9-8", "1-65536", "1-2-3", "-5", "a-b", "1,2"] {
             assert_eq!(PortRange::parse(text), None, "{text:?}");
         }

@@ -7,7 +7,7 @@ use oxccl::{
     inspect::{Collective, Query},
 };
 use oxccl_settings::{Settings, Values};
-use oxccl_topology::{Kind, Topology};
+use oxccl_topology::{DeviceKind, Topology};
 use tempfile::NamedTempFile;
 
 use crate::Target;
@@ -102,7 +102,7 @@ fn settings(bytes: &[u8]) {
 fn topology(bytes: &[u8]) {
     however_saved(bytes, |path| {
         let topology = Topology::load(Some(path)).map_err(text)?;
-        let (gpus, nics) = (topology.listed(Kind::Gpu), topology.listed(Kind::Nic));
+        let (gpus, nics) = (topology.listed(DeviceKind::Gpu), topology.listed(DeviceKind::Nic));
         let rails: Vec<_> = gpus.iter().map(|gpu| gpu.position.rails(&nics)).collect();
         assert!(rails.iter().all(|rails| rails.is_empty() == nics.is_empty()));
         Ok(format!("{rails:?}"))

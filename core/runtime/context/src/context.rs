@@ -8,7 +8,7 @@ use oxccl_link::{CommInfo, SharedLinksQueue, Transports};
 use oxccl_progress::{SharedEngine, SharedLinksOwner, progress_thread};
 use oxccl_select::Planner;
 use oxccl_settings::Settings;
-use oxccl_topology::Place;
+use oxccl_topology::RankLocation;
 use oxccl_trace::{TraceFile, Tracer};
 
 use crate::{
@@ -75,8 +75,9 @@ fn start_networks(
 ) -> Result<(Transports, Vec<PluginReport>, f64)> {
     let rank = job.rank() as usize;
     let place = &peer_infos[rank].place;
-    let local_ranks_in =
-        |peer_infos: &[PeerInfo]| place.neighbours(peer_infos.iter().map(|info| &info.place));
+    let local_ranks_in = |peer_infos: &[PeerInfo]| {
+        place.count_on_same_host(peer_infos.iter().map(|info| &info.place))
+    };
     let local_position = (local_ranks_in(&peer_infos[..rank]), local_ranks_in(peer_infos));
     builder.finish(settings, job.ranks()[rank].address, place, local_position)
 }
@@ -97,7 +98,8 @@ impl RankContext {
         let traces = trace_file.as_ref().map(Option::is_some).map_err(Clone::clone);
         let shares_memory = builder.shares_memory();
         let is_existing_rank = config.existing_ranks.is_some();
-        let info = PeerInfo { place: Place::here(), shares_memory, is_existing_rank, traces };
+        let info =
+            PeerInfo { place: RankLocation::here(), shares_memory, is_existing_rank, traces };
         let version = ("oxccl's version".into(), env!("CARGO_PKG_VERSION").into());
         let quorum = ("OXCCL_QUORUM_DISABLE".into(), u8::from(settings.quorum_disable).to_string());
         let checksum = ("OXCCL_CHECKSUM".into(), u8::from(settings.checksum).to_string());

@@ -2,7 +2,7 @@
 
 use oxccl_abi::{HostArc, PluginBox, PluginKind};
 use oxccl_settings::{SettingReport, Settings};
-use oxccl_topology::{Device, Distance, Kind, Place};
+use oxccl_topology::{DeviceKind, Distance, PciDevice, RankLocation};
 use serde::Serialize;
 
 use crate::{
@@ -146,38 +146,41 @@ fn plugins(
     plugins
 }
 
-fn devices(nets: &NetworkList, mut gpus: Vec<Device>) -> Vec<(Device, DeviceInfo)> {
-    let describe =
-        |device: Device, kind, network: Option<&String>, nics: &[Device], first_rail: usize| {
-            let mut rails = device.position.rails(nics);
-            let first = first_rail.checked_rem(rails.len()).unwrap_or(0);
-            rails.rotate_left(first);
-            let info = DeviceInfo {
-                name: device.name.clone(),
-                kind,
-                network: network.cloned(),
-                bus_id: device.bus_id.clone(),
-                numa_node: device.position.numa_node,
-                speed: Some(device.speed).filter(|&speed| speed > 0),
-                rails: rails.into_iter().map(|rail| nics[rail].name.clone()).collect(),
-            };
-            (device, info)
+fn devices(nets: &NetworkList, mut gpus: Vec<PciDevice>) -> Vec<(PciDevice, DeviceInfo)> {
+    let describe = |device: PciDevice,
+                    kind,
+                    network: Option<&String>,
+                    nics: &[PciDevice],
+                    first_rail: usize| {
+        let mut rails = device.position.rails(nics);
+        let first = first_rail.checked_rem(rails.len()).unwrap_or(0);
+        rails.rotate_left(first);
+        let info = DeviceInfo {
+            name: device.name.clone(),
+            kind,
+            network: network.cloned(),
+            bus_id: device.bus_id.clone(),
+            numa_node: device.position.numa_node,
+            speed: Some(device.speed).filter(|&speed| speed > 0),
+            rails: rails.into_iter().map(|rail| nics[rail].name.clone()).collect(),
         };
-    let is_among = |nic: &Device, others: &[Device]| {
+        (device, info)
+    };
+    let is_among = |nic: &PciDevice, others: &[PciDevice]| {
         others.iter().any(|o| o.name == nic.name || o.bus_id.is_some() && o.bus_id == nic.bus_id)
     };
     let NetworkList { topology, networks, .. } = nets;
     let best = networks.first().map_or(&[][..], |network| &network.devices);
-    let listed = topology.listed(Kind::Nic);
+    let listed = topology.listed(DeviceKind::Nic);
     // If the best network uses none of the file's adapters, show the file's GPUs with the file's
     // adapters.
     let is_foreign = !listed.is_empty() && !listed.iter().any(|nic| is_among(nic, best));
     let for_gpus = if is_foreign { &listed } else { best };
 
-    let position = topology.position_of(&Place::here());
-    let cores = Device { name: "cores".into(), bus_id: None, speed: 0, position };
+    let position = topology.position_of(&RankLocation::here());
+    let cores = PciDevice { name: "cores".into(), bus_id: None, speed: 0, position };
     let mut all = vec![describe(cores, "cpu", None, best, 0)];
-    let mut undriven = topology.listed(Kind::Gpu);
+    let mut undriven = topology.listed(DeviceKind::Gpu);
     undriven.retain(|gpu| !is_among(gpu, &gpus));
     gpus.append(&mut undriven);
     let gpus = gpus.into_iter().enumerate();

@@ -2,13 +2,13 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use oxccl_topology::Place;
+use oxccl_topology::RankLocation;
 use serde::{Deserialize, Serialize};
 
 /// What each rank tells all the others at start-up.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct PeerInfo {
-    pub(crate) place: Place,
+    pub(crate) place: RankLocation,
     pub(crate) shares_memory: bool,
     /// Whether the rank is an existing rank of a job that grows.
     pub(crate) is_existing_rank: bool,

@@ -12,10 +12,10 @@ use quick_xml::{
     events::{BytesStart, Event},
 };
 
-use crate::{Position, notation};
+use crate::{PciPosition, notation};
 
-const MOST_DEPTH: usize = 32;
-const MOST_ENTRIES: usize = 1024;
+const MAX_DEPTH: usize = 32;
+const MAX_ENTRIES: usize = 1024;
 
 /// Why a topology file cannot be used.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -27,7 +27,7 @@ pub struct FileError {
 
 /// A kind of device that a topology file lists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum DeviceKind {
     /// A GPU or another accelerator.
     Gpu,
     /// A network adapter.
@@ -36,33 +36,33 @@ pub enum Kind {
 
 /// A `<pci>` element, or a `<net>` outside any.
 #[derive(Debug, Default)]
-pub(crate) struct Entry {
+pub(crate) struct FileEntry {
     pub(crate) bus_id: Option<String>,
-    pub(crate) kind: Option<Kind>,
-    pub(crate) position: Position,
+    pub(crate) kind: Option<DeviceKind>,
+    pub(crate) position: PciPosition,
     /// The name and speed of each of an adapter's ports.
     pub(crate) ports: Vec<(String, u64)>,
 }
 
-/// What a file says.
+/// The contents of a topology file.
 #[derive(Debug, Default)]
-pub(crate) struct Listing {
-    pub(crate) entries: Vec<Entry>,
+pub(crate) struct TopologyFile {
+    pub(crate) entries: Vec<FileEntry>,
     /// The cores of each NUMA node.
     pub(crate) cores: BTreeMap<u32, Vec<u8>>,
 }
 
-/// What an element is to those inside it.
+/// The state that an open XML element passes to its children.
 #[derive(Clone, Default)]
-struct Scope {
+struct OpenElement {
     name: String,
-    /// Where a `<pci>` inside it is.
-    position: Position,
-    /// The entry of the nearest `<pci>`.
+    /// The position of a child `<pci>` element.
+    position: PciPosition,
+    /// The index of the entry for the nearest enclosing `<pci>`.
     entry: Option<usize>,
 }
 
-impl Listing {
+impl TopologyFile {
     pub(crate) fn read(path: &Path) -> Result<Self, FileError> {
         let error = |cause: String| FileError { path: path.into(), cause };
         let bytes = oxccl_settings::read_file(path, 1).map_err(|e| error(e.to_string()))?;
@@ -77,18 +77,20 @@ impl Listing {
 
     fn parse(reader: &mut Reader<&[u8]>) -> Result<Self, String> {
         reader.config_mut().expand_empty_elements = true;
-        let (mut listing, mut open, mut has_root) = (Self::default(), Vec::<Scope>::new(), false);
+        let mut parsed = Self::default();
+        let mut open = Vec::<OpenElement>::new();
+        let mut has_root = false;
         loop {
-            match reader.read_event().map_err(explain)? {
-                Event::Start(_) if open.len() == MOST_DEPTH => {
-                    return Err(format!("elements nest deeper than the limit of {MOST_DEPTH}"));
+            match reader.read_event().map_err(describe_error)? {
+                Event::Start(_) if open.len() == MAX_DEPTH => {
+                    return Err(format!("elements nest deeper than the limit of {MAX_DEPTH}"));
                 }
                 Event::Start(_) if open.is_empty() && has_root => {
                     return Err("an element follows </system>".into());
                 }
                 Event::Start(tag) => {
                     has_root = true;
-                    open.push(listing.enter(&Element::new(&tag)?, open.last())?);
+                    open.push(parsed.enter(&XmlElement::new(&tag)?, open.last())?);
                 }
                 Event::End(_) => drop(open.pop()),
                 Event::Text(text) if !text.trim().is_empty() => {
@@ -100,21 +102,25 @@ impl Listing {
         }
         match open.last() {
             Some(scope) => Err(format!("the file ends inside {:?}", scope.name)),
-            None if has_root => Ok(listing),
+            None if has_root => Ok(parsed),
             None => Err("there is no <system> element".into()),
         }
     }
 
-    fn enter(&mut self, element: &Element, parent: Option<&Scope>) -> Result<Scope, String> {
+    fn enter(
+        &mut self,
+        element: &XmlElement,
+        parent: Option<&OpenElement>,
+    ) -> Result<OpenElement, String> {
         let name = element.name.clone();
         let Some(parent) = parent else {
             if name != "system" {
                 return Err(format!("the outermost element is {name:?}, and must be <system>"));
             }
             element.get("version", "1", |text| (text == "1").then_some(()))?;
-            return Ok(Scope { name, ..Scope::default() });
+            return Ok(OpenElement { name, ..OpenElement::default() });
         };
-        let mut scope = Scope { name, ..parent.clone() };
+        let mut scope = OpenElement { name, ..parent.clone() };
         match scope.name.as_str() {
             "cpu" => {
                 let node = element.get("numaid", "a number", |text| text.parse::<i32>().ok())?;
@@ -129,15 +135,15 @@ impl Listing {
                     u32::from_str_radix(text.to_lowercase().trim_start_matches("0x"), 16).ok()
                 })?;
                 let kind = match class.map(|class| class >> 16) {
-                    Some(0x02) => Some(Kind::Nic),
-                    Some(0x03 | 0x12) => Some(Kind::Gpu),
+                    Some(0x02) => Some(DeviceKind::Nic),
+                    Some(0x03 | 0x12) => Some(DeviceKind::Gpu),
                     _ => None,
                 };
                 scope.entry = Some(self.add(Some(bus_id.clone()), kind, &scope.position)?);
                 scope.position.switches.push(bus_id);
             }
             "gpu" | "nic" => {
-                let kind = if scope.name == "gpu" { Kind::Gpu } else { Kind::Nic };
+                let kind = if scope.name == "gpu" { DeviceKind::Gpu } else { DeviceKind::Nic };
                 if let Some(entry) = scope.entry {
                     self.entries[entry].kind = Some(kind);
                 }
@@ -145,7 +151,7 @@ impl Listing {
             "net" => {
                 let speed = element.get("speed", "a number", |text| text.parse::<i64>().ok())?;
                 if let Some(name) = element.attributes.get("name") {
-                    let add = || self.add(None, Some(Kind::Nic), &scope.position);
+                    let add = || self.add(None, Some(DeviceKind::Nic), &scope.position);
                     let entry = scope.entry.map_or_else(add, Ok)?;
                     self.entries[entry]
                         .ports
@@ -161,41 +167,42 @@ impl Listing {
     fn add(
         &mut self,
         bus_id: Option<String>,
-        kind: Option<Kind>,
-        at: &Position,
+        kind: Option<DeviceKind>,
+        at: &PciPosition,
     ) -> Result<usize, String> {
-        self.entries.push(Entry { bus_id, kind, position: at.clone(), ports: Vec::new() });
+        self.entries.push(FileEntry { bus_id, kind, position: at.clone(), ports: Vec::new() });
         self.check_size().map(|()| self.entries.len() - 1)
     }
 
     fn check_size(&self) -> Result<(), String> {
         match self.entries.iter().map(|entry| entry.ports.len().max(1)).sum() {
-            0..=MOST_ENTRIES => Ok(()),
-            _ => Err(format!("there are more devices than the limit of {MOST_ENTRIES}")),
+            0..=MAX_ENTRIES => Ok(()),
+            _ => Err(format!("there are more devices than the limit of {MAX_ENTRIES}")),
         }
     }
 }
 
-/// A parser's error with its causes, which may quote the file, on one line.
-fn explain(error: impl Error) -> String {
+/// Formats a parser error and its causes on one line. The causes may quote the file.
+fn describe_error(error: impl Error) -> String {
     let causes = iter::successors(Some(&error as &dyn Error), |&error| error.source());
     let text = causes.map(ToString::to_string).collect::<Vec<_>>().join(": ");
     text.replace(char::is_control, " ")
 }
 
-struct Element {
+struct XmlElement {
     name: String,
-    /// Those that are not blank.
+    /// The attributes that are not blank.
     attributes: BTreeMap<String, String>,
 }
 
-impl Element {
+impl XmlElement {
     fn new(tag: &BytesStart<'_>) -> Result<Self, String> {
         let mut attributes = BTreeMap::new();
         for attribute in tag.attributes() {
-            let attribute = attribute.map_err(|e| format!("a bad attribute: {}", explain(e)))?;
+            let attribute =
+                attribute.map_err(|e| format!("a bad attribute: {}", describe_error(e)))?;
             let value = attribute.normalized_value(XmlVersion::Implicit1_0);
-            let value = value.map_err(explain)?;
+            let value = value.map_err(describe_error)?;
             if !value.trim().is_empty() {
                 attributes.insert(attribute.key.0.into(), value.trim().into());
             }
@@ -203,15 +210,15 @@ impl Element {
         Ok(Self { name: tag.name().0.into(), attributes })
     }
 
-    /// An attribute, if it is there. It is an error if `parse` makes nothing of it.
+    /// Parses an optional attribute. Fails if the attribute is present and `parse` rejects it.
     fn get<T>(
         &self,
         key: &str,
-        wanted: &str,
+        expected: &str,
         parse: fn(&str) -> Option<T>,
     ) -> Result<Option<T>, String> {
         let Some(text) = self.attributes.get(key) else { return Ok(None) };
-        let bad = || format!("the {key} of a <{}> is {text:?}, and must be {wanted}", self.name);
+        let bad = || format!("the {key} of a <{}> is {text:?}, and must be {expected}", self.name);
         parse(text).map(Some).ok_or_else(bad)
     }
 }

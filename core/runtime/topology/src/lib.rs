@@ -1,19 +1,20 @@
-//! Where the ranks and devices of a job are, and which network adapters are nearest to each.
+//! Locates a job's ranks and devices, and finds the nearest network adapters for each.
 //!
-//! A [`Topology`] gives the [`Position`] of a device or of a rank's cores, from sysfs and from a
-//! file in NCCL's XML. `docs/topology.md` has the rules.
+//! A [`RankLocation`] is a rank's host and cores. A [`Topology`] gives the [`PciPosition`] of a
+//! device or of a rank's cores, from sysfs and from a file in NCCL's XML format. `docs/topology.md`
+//! has the rules.
 
 #![forbid(unsafe_code)]
 
 mod file;
+mod location;
 mod notation;
-mod place;
 mod position;
 mod tree;
 
-pub use file::{FileError, Kind};
-pub use place::{Place, crowding, hosts};
-pub use position::{Device, Distance, Position};
+pub use file::{DeviceKind, FileError};
+pub use location::{RankLocation, crowding, hosts};
+pub use position::{Distance, PciDevice, PciPosition};
 pub use tree::Topology;
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
-//! The notations that sysfs and topology files share.
+//! Parsers for the notations that sysfs and topology files share.
 
-/// A PCI address, `domain:bus:device.function`, as sysfs spells it.
+/// Normalises a PCI address, `domain:bus:device.function`, to the spelling in sysfs.
 pub(crate) fn bus_id(text: &str) -> Option<String> {
     let (domain, rest) = text.split_once(':')?;
     let (bus, rest) = rest.split_once(':')?;
@@ -10,7 +10,7 @@ pub(crate) fn bus_id(text: &str) -> Option<String> {
     Some(format!("{:04x}:{:02x}:{:02x}.{:x}", domain?, bus?, device?, function?))
 }
 
-/// A bit for each core, lowest first, from hexadecimal digits that commas may group.
+/// Parses a hexadecimal core mask, which commas may group, into one bit per core, lowest first.
 pub(crate) fn core_mask(text: &str) -> Option<Vec<u8>> {
     let digits = text.trim().chars().rev().filter(|&c| c != ',');
     let digits: Vec<u8> = digits.map(|c| Some(c.to_digit(16)? as u8)).collect::<Option<_>>()?;

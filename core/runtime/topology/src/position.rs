@@ -4,7 +4,7 @@ use std::{cmp::Reverse, fmt};
 
 use serde::Serialize;
 
-/// What lies between two devices of a host, under NCCL's names. Nearer compares less.
+/// The PCI distance between two devices of a host, under NCCL's names. Nearer is smaller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "UPPERCASE")]
 #[non_exhaustive]
@@ -30,16 +30,16 @@ impl fmt::Display for Distance {
     }
 }
 
-/// Where a device, or a set of cores, is attached. The default is that nothing is known.
+/// Where a device or a set of cores is attached. The default means unknown.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Position {
-    /// Its NUMA node, if it is known to be on just one.
+pub struct PciPosition {
+    /// The NUMA node, if exactly one is known.
     pub numa_node: Option<u32>,
-    /// The bus ids of the switches above it, from the processor down.
+    /// The bus ids of the PCI switches on the path from the processor down.
     pub(crate) switches: Vec<String>,
 }
 
-impl Position {
+impl PciPosition {
     /// The distance to `other`.
     pub fn distance(&self, other: &Self) -> Distance {
         if self.numa_node.zip(other.numa_node).is_some_and(|(own, other)| own != other) {
@@ -53,10 +53,10 @@ impl Position {
         }
     }
 
-    /// The equally good adapters for whatever is here, as positions in `nics`, in order: the
-    /// nearest, and of those the fastest.
-    pub fn rails(&self, nics: &[Device]) -> Vec<usize> {
-        let score = |nic: &Device| (self.distance(&nic.position), Reverse(nic.speed));
+    /// The indices in `nics` of the best adapters for this position, in order. The best adapters
+    /// are the fastest of the nearest.
+    pub fn rails(&self, nics: &[PciDevice]) -> Vec<usize> {
+        let score = |nic: &PciDevice| (self.distance(&nic.position), Reverse(nic.speed));
         let best = nics.iter().map(score).min();
         (0..nics.len()).filter(|&index| Some(score(&nics[index])) == best).collect()
     }
@@ -64,13 +64,13 @@ impl Position {
 
 /// A GPU or a network adapter.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Device {
-    /// Its name, or else its bus id.
+pub struct PciDevice {
+    /// The device's name, or its bus id if it has no name.
     pub name: String,
-    /// Its PCI address, if it has one.
+    /// The PCI address, if the device has one.
     pub bus_id: Option<String>,
     /// Megabits a second, or 0 if unknown.
     pub speed: u64,
-    /// Where it is.
-    pub position: Position,
+    /// The position in the PCI tree.
+    pub position: PciPosition,
 }

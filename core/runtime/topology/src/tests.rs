@@ -2,21 +2,21 @@ use std::fs;
 
 use tempfile::TempDir;
 
-use crate::{Device, Distance::*, FileError, Kind, Place, Topology};
+use crate::{DeviceKind, Distance::*, FileError, PciDevice, RankLocation, Topology};
 
-/// A host with a sysfs of the test's own making.
-struct Host(TempDir);
+/// A host whose sysfs is a temporary directory.
+struct FakeHost(TempDir);
 
-impl Host {
+impl FakeHost {
     fn new() -> Self {
         Self(TempDir::new().unwrap())
     }
 
-    fn write(&self, folder: &str, name: &str, text: impl AsRef<[u8]>) -> std::path::PathBuf {
-        let folder = self.0.path().join(folder);
-        fs::create_dir_all(&folder).unwrap();
-        fs::write(folder.join(name), text).unwrap();
-        folder.join(name)
+    fn write(&self, directory: &str, name: &str, text: impl AsRef<[u8]>) -> std::path::PathBuf {
+        let directory = self.0.path().join(directory);
+        fs::create_dir_all(&directory).unwrap();
+        fs::write(directory.join(name), text).unwrap();
+        directory.join(name)
     }
 
     fn load(&self, xml: impl AsRef<[u8]>) -> Result<Topology, FileError> {
@@ -25,8 +25,9 @@ impl Host {
         Ok(topology)
     }
 
-    /// A device on a NUMA node, below bridges on `buses`, of which the last is its own.
-    fn device(&self, topology: &Topology, node: i32, buses: &[u8]) -> Device {
+    /// Creates a device on a NUMA node. `buses` lists the bridges above the device, then its own
+    /// bus.
+    fn device(&self, topology: &Topology, node: i32, buses: &[u8]) -> PciDevice {
         let levels: String = buses.iter().map(|bus| format!("/0000:{bus:02x}:00.0")).collect();
         let file =
             self.write(&format!("devices/pci0000:00{levels}"), "numa_node", format!("{node}\n"));
@@ -34,8 +35,8 @@ impl Host {
     }
 }
 
-fn on_cores(cores: &[usize]) -> Place {
-    Place::new(String::new(), String::new(), cores.iter().copied())
+fn on_cores(cores: &[usize]) -> RankLocation {
+    RankLocation::new(String::new(), String::new(), cores.iter().copied())
 }
 
 const TWO_SOCKETS: &str = r#"<system version="1">
@@ -61,7 +62,7 @@ const TWO_SOCKETS: &str = r#"<system version="1">
 
 #[test]
 fn sysfs_gives_each_distance() {
-    let host = Host::new();
+    let host = FakeHost::new();
     let topology = host.load("<system/>").unwrap();
     let gpu = host.device(&topology, 0, &[1, 2, 3, 4]);
     assert_eq!(gpu.bus_id.as_deref(), Some("0000:04:00.0"));
@@ -81,7 +82,7 @@ fn sysfs_gives_each_distance() {
 
 #[test]
 fn a_rank_is_on_the_node_that_has_all_its_cores() {
-    let host = Host::new();
+    let host = FakeHost::new();
     host.write("devices/system/node/node0", "cpumap", "0,000000ff\n");
     host.write("devices/system/node/node1", "cpumap", "1,0000ff00\n");
     let nodes = |xml: &str| {
@@ -94,27 +95,27 @@ fn a_rank_is_on_the_node_that_has_all_its_cores() {
 
 #[test]
 fn with_no_pci_information_every_adapter_is_a_rail() {
-    let topology = Host::new().load("<system/>").unwrap();
+    let topology = FakeHost::new().load("<system/>").unwrap();
     let nics = ["", "/sys/devices/virtual/net/b"].map(|path| topology.locate("nic", path, 0));
     assert_eq!(topology.position_of(&on_cores(&[0])).rails(&nics), [0, 1]);
 }
 
 #[test]
-fn the_nearest_adapters_serve_and_of_those_the_fastest() {
-    let topology = Host::new().load(TWO_SOCKETS).unwrap();
-    let nics = topology.listed(Kind::Nic);
-    let names = |gpu: &Device| -> Vec<&str> {
+fn rails_are_the_fastest_of_the_nearest_adapters() {
+    let topology = FakeHost::new().load(TWO_SOCKETS).unwrap();
+    let nics = topology.listed(DeviceKind::Nic);
+    let names = |gpu: &PciDevice| -> Vec<&str> {
         gpu.position.rails(&nics).into_iter().map(|nic| nics[nic].name.as_str()).collect()
     };
-    let rails: Vec<_> = topology.listed(Kind::Gpu).iter().map(names).collect();
+    let rails: Vec<_> = topology.listed(DeviceKind::Gpu).iter().map(names).collect();
     assert_eq!(rails, [&["0000:1b:00.0"][..], &["0000:1b:00.0"], &["fast0", "fast1"]]);
 }
 
 #[test]
-fn a_file_overrides_sysfs_only_where_it_speaks() {
-    let host = Host::new();
+fn a_file_overrides_sysfs_only_for_the_devices_it_lists() {
+    let host = FakeHost::new();
     let topology = host.load(TWO_SOCKETS).unwrap();
-    let gpu = &topology.listed(Kind::Gpu)[0].position;
+    let gpu = &topology.listed(DeviceKind::Gpu)[0].position;
     assert_eq!(gpu.distance(&host.device(&topology, 1, &[0x1b]).position), Pix);
     assert_eq!(gpu.distance(&topology.locate("port", "/x/0000:1b:00.1", 0).position), Pix);
     assert_eq!(gpu.distance(&host.device(&topology, 1, &[0x40]).position), Sys);
@@ -131,8 +132,8 @@ fn a_file_overrides_sysfs_only_where_it_speaks() {
 #[test]
 fn a_file_reads_the_same_however_it_was_saved() {
     let read = |xml: &str| {
-        let topology = Host::new().load(xml).unwrap();
-        (topology.listed(Kind::Gpu), topology.listed(Kind::Nic))
+        let topology = FakeHost::new().load(xml).unwrap();
+        (topology.listed(DeviceKind::Gpu), topology.listed(DeviceKind::Nic))
     };
     for saved in [
         format!("\u{feff}<?xml version=\"1.0\"?>\n<!-- <pci> -->\n{TWO_SOCKETS}"),
@@ -145,7 +146,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
 
 #[test]
 fn a_bad_file_is_named_with_the_cause() {
-    let host = Host::new();
+    let host = FakeHost::new();
     let inside = |text: &str| format!("<system>\n{text}</system>").into_bytes();
     for (xml, cause) in [
         (b"".into(), "there is no <system> element"),

@@ -1,4 +1,4 @@
-//! A host's PCI tree: what sysfs shows, overlaid by a topology file.
+//! A host's PCI tree, from sysfs with overrides from a topology file.
 
 use std::{
     collections::BTreeMap,
@@ -7,12 +7,12 @@ use std::{
 };
 
 use crate::{
-    Device, FileError, Kind, Place, Position,
-    file::{Entry, Listing},
+    DeviceKind, FileError, PciDevice, PciPosition, RankLocation,
+    file::{FileEntry, TopologyFile},
     notation,
 };
 
-/// Where a hypervisor's daemon describes the hardware under a virtual machine.
+/// The file in which NVIDIA's topology daemon describes the hardware under a virtual machine.
 const DEFAULT_FILE: &str = "/var/run/nvidia-topologyd/virtualTopology.xml";
 
 /// The layout of a host.
@@ -20,15 +20,16 @@ const DEFAULT_FILE: &str = "/var/run/nvidia-topologyd/virtualTopology.xml";
 pub struct Topology {
     pub(crate) sysfs: PathBuf,
     file: Option<PathBuf>,
-    listing: Listing,
+    parsed: TopologyFile,
 }
 
 impl Topology {
-    /// This host, overlaid by `file`, or else by the default file if there is one.
+    /// Loads this host's topology with overrides from `file`, or from the default file if that
+    /// exists.
     pub fn load(file: Option<&Path>) -> Result<Self, FileError> {
         let file = file.or_else(|| Some(Path::new(DEFAULT_FILE)).filter(|file| file.exists()));
-        let listing = file.map(Listing::read).transpose()?.unwrap_or_default();
-        Ok(Self { sysfs: "/sys".into(), file: file.map(Into::into), listing })
+        let parsed = file.map(TopologyFile::read).transpose()?.unwrap_or_default();
+        Ok(Self { sysfs: "/sys".into(), file: file.map(Into::into), parsed })
     }
 
     /// The file that was read.
@@ -36,11 +37,11 @@ impl Topology {
         self.file.as_deref()
     }
 
-    /// The devices of one kind that the file lists, in its order. Each port counts as one.
-    pub fn listed(&self, kind: Kind) -> Vec<Device> {
-        let devices = |entry: &Entry| {
+    /// The devices of one kind in the file, in file order. Each adapter port is one device.
+    pub fn listed(&self, kind: DeviceKind) -> Vec<PciDevice> {
+        let devices = |entry: &FileEntry| {
             let whole = entry.bus_id.clone().filter(|_| entry.ports.is_empty()).map(|id| (id, 0));
-            let device = |(name, speed)| Device {
+            let device = |(name, speed)| PciDevice {
                 name,
                 bus_id: entry.bus_id.clone(),
                 speed,
@@ -48,34 +49,38 @@ impl Topology {
             };
             entry.ports.iter().cloned().chain(whole).map(device).collect::<Vec<_>>()
         };
-        self.listing.entries.iter().filter(|e| e.kind == Some(kind)).flat_map(devices).collect()
+        self.parsed.entries.iter().filter(|e| e.kind == Some(kind)).flat_map(devices).collect()
     }
 
-    /// Where a rank in host memory is: on the NUMA node that has all its cores, if one does.
-    pub fn position_of(&self, place: &Place) -> Position {
-        let folders = fs::read_dir(self.sysfs.join("devices/system/node")).into_iter().flatten();
-        let node = |folder: fs::DirEntry| {
-            let number: u32 = folder.file_name().to_str()?.strip_prefix("node")?.parse().ok()?;
-            let cores = fs::read_to_string(folder.path().join("cpumap")).ok()?;
+    /// The position of a host-memory rank: the NUMA node that has all of the rank's cores, if any.
+    pub fn position_of(&self, location: &RankLocation) -> PciPosition {
+        let directories =
+            fs::read_dir(self.sysfs.join("devices/system/node")).into_iter().flatten();
+        let node = |directory: fs::DirEntry| {
+            let number: u32 = directory.file_name().to_str()?.strip_prefix("node")?.parse().ok()?;
+            let cores = fs::read_to_string(directory.path().join("cpumap")).ok()?;
             Some((number, notation::core_mask(&cores)?))
         };
-        let mut shown: BTreeMap<_, _> = folders.flatten().filter_map(node).collect();
-        shown.retain(|node, _| !self.listing.cores.contains_key(node));
-        let home = self.listing.cores.iter().chain(&shown).find(|node| place.is_within(node.1));
-        Position { numa_node: home.map(|node| *node.0), switches: Vec::new() }
+        let mut from_sysfs: BTreeMap<_, _> = directories.flatten().filter_map(node).collect();
+        from_sysfs.retain(|node, _| !self.parsed.cores.contains_key(node));
+        let node_with_cores =
+            self.parsed.cores.iter().chain(&from_sysfs).find(|node| location.is_within(node.1));
+        PciPosition { numa_node: node_with_cores.map(|node| *node.0), switches: Vec::new() }
     }
 
-    /// Places a plugin's device, given its folder in sysfs, which may be empty.
-    pub fn locate(&self, name: &str, pci_path: &str, speed: u64) -> Device {
-        // Some drivers put a folder of their own below the PCI device's.
-        let folder_id = |folder: &Path| notation::bus_id(folder.file_name()?.to_str()?);
-        let folder = Path::new(pci_path).ancestors().find(|folder| folder_id(folder).is_some());
-        let ids = folder.into_iter().flat_map(Path::ancestors).map_while(folder_id);
-        // A switch takes two levels, a port each way, and goes by the name of the upper one.
+    /// Locates a plugin's device. `pci_path` is the device's directory in sysfs, and may be empty.
+    pub fn locate(&self, name: &str, pci_path: &str, speed: u64) -> PciDevice {
+        // Some drivers add a directory of their own below the PCI device's directory.
+        let directory_id = |directory: &Path| notation::bus_id(directory.file_name()?.to_str()?);
+        let directory =
+            Path::new(pci_path).ancestors().find(|directory| directory_id(directory).is_some());
+        let ids = directory.into_iter().flat_map(Path::ancestors).map_while(directory_id);
+        // A switch is two levels in sysfs, an upstream port and a downstream port. It is identified
+        // by the upstream port.
         let mut upwards = ids.step_by(2);
         let bus_id = upwards.next();
 
-        let named = self.listing.entries.iter().find_map(|entry| {
+        let named = self.parsed.entries.iter().find_map(|entry| {
             entry.ports.iter().find(|port| port.0 == name).map(|port| (entry, port.1))
         });
         let own = bus_id.as_deref().and_then(|id| {
@@ -84,25 +89,26 @@ impl Topology {
         });
         let mut position = match own.or(named.map(|named| named.0)) {
             Some(entry) => entry.position.clone(),
-            None => self.below(upwards),
+            None => self.position_below(upwards),
         };
         position.numa_node = position
             .numa_node
-            .or_else(|| fs::read_to_string(folder?.join("numa_node")).ok()?.trim().parse().ok());
+            .or_else(|| fs::read_to_string(directory?.join("numa_node")).ok()?.trim().parse().ok());
         let speed = named.map(|named| named.1).filter(|&speed| speed > 0).unwrap_or(speed);
-        Device { name: name.into(), bus_id, speed, position }
+        PciDevice { name: name.into(), bus_id, speed, position }
     }
 
-    /// The position under some switches, lowest first. The file places the first that it lists.
-    fn below(&self, mut switches: impl Iterator<Item = String>) -> Position {
-        let Some(lowest) = switches.next() else { return Position::default() };
+    /// The position below `switches`, which are listed lowest first. The first switch that the file
+    /// lists takes its position from the file.
+    fn position_below(&self, mut switches: impl Iterator<Item = String>) -> PciPosition {
+        let Some(lowest) = switches.next() else { return PciPosition::default() };
         let listed = self.entry(&lowest).map(|entry| entry.position.clone());
-        let mut position = listed.unwrap_or_else(|| self.below(switches));
+        let mut position = listed.unwrap_or_else(|| self.position_below(switches));
         position.switches.push(lowest);
         position
     }
 
-    fn entry(&self, bus_id: &str) -> Option<&Entry> {
-        self.listing.entries.iter().find(|entry| entry.bus_id.as_deref() == Some(bus_id))
+    fn entry(&self, bus_id: &str) -> Option<&FileEntry> {
+        self.parsed.entries.iter().find(|entry| entry.bus_id.as_deref() == Some(bus_id))
     }
 }

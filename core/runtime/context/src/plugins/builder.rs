@@ -6,7 +6,7 @@ use oxccl_abi::{P2pBox, PluginBox, PluginKind, ShmBox};
 use oxccl_link::{Named, Transports};
 use oxccl_log::warn;
 use oxccl_settings::Settings;
-use oxccl_topology::Place;
+use oxccl_topology::RankLocation;
 
 use super::{ALLOCATIONS, NetworkList, PluginRegistry, PluginReport};
 use crate::{RankConfig, Result};
@@ -43,7 +43,7 @@ impl TransportsBuilder {
         mut self,
         settings: &Settings,
         address: IpAddr,
-        place: &Place,
+        place: &RankLocation,
         (index, ranks): (usize, usize),
     ) -> Result<(Transports, Vec<PluginReport>, f64)> {
         let networks = NetworkList::start(&mut self.registry, settings, address)?;

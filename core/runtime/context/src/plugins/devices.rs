@@ -6,7 +6,7 @@ use oxccl_abi::{DeviceBox, DeviceProperties, MemoryKind, Outcome, PluginBox, Plu
 use oxccl_device::{DeviceArgs, GdrCaps};
 use oxccl_link::{Network, Transports};
 use oxccl_settings::Settings;
-use oxccl_topology::{Position, Topology};
+use oxccl_topology::{PciPosition, Topology};
 
 use super::PluginRegistry;
 use crate::{Error, ErrorKind, Result};
@@ -83,7 +83,7 @@ pub(crate) fn device_args(
 fn choose_rails(
     net: &mut Network,
     topology: &Topology,
-    position: &Position,
+    position: &PciPosition,
     settings: &Settings,
 ) -> Result<GdrCaps> {
     let failed = |why| Error::new(ErrorKind::Plugin, format!("network {}: {why}", net.name));

@@ -6,7 +6,7 @@ use abi_stable::rtry;
 use oxccl_abi::{LinkCost, NetBox, NetDevice, NetProperties, Outcome, PluginBox, PluginKind};
 use oxccl_link::Network;
 use oxccl_settings::Settings;
-use oxccl_topology::{Device, Place, Topology};
+use oxccl_topology::{PciDevice, RankLocation, Topology};
 
 use super::{PluginRegistry, host};
 use crate::{Error, ErrorKind, Result};
@@ -15,7 +15,7 @@ use crate::{Error, ErrorKind, Result};
 pub(crate) struct StartedNet {
     /// The plugin's name and, after a slash, the network's own name if it has one.
     pub(crate) name: String,
-    pub(crate) devices: Vec<Device>,
+    pub(crate) devices: Vec<PciDevice>,
     net: NetBox,
     properties: NetProperties,
 }
@@ -56,7 +56,7 @@ impl NetworkList {
                 return Outcome::RErr(NAMES_ANOTHER.into());
             }
             let locate = |d: &NetDevice| topology.locate(&d.name, &d.pci_path, d.speed);
-            let devices: Vec<Device> = rtry!(net.devices()).iter().map(locate).collect();
+            let devices: Vec<PciDevice> = rtry!(net.devices()).iter().map(locate).collect();
             if devices.is_empty() {
                 return Outcome::RErr("it has no devices".into());
             }
@@ -119,7 +119,7 @@ impl NetworkList {
 
     /// Bytes a second that this host's `ranks` can send to other hosts. It goes by what the rails
     /// of the rank at `place` claim, assuming that each of the others has as many.
-    pub(crate) fn bandwidth(&self, place: &Place, ranks: usize) -> f64 {
+    pub(crate) fn bandwidth(&self, place: &RankLocation, ranks: usize) -> f64 {
         /// Bytes of payload a second for each claimed megabit.
         const PAYLOAD: f64 = 0.95 * 1e6 / 8.0;
         let typical = LinkCost::NETWORK.bandwidth;
@@ -141,7 +141,7 @@ impl NetworkList {
     pub(crate) fn into_networks(
         self,
         settings: &Settings,
-        place: &Place,
+        place: &RankLocation,
         index: usize,
     ) -> Result<Vec<Network>> {
         let missing_network_error =

@@ -1,7 +1,7 @@
 //! A job whose id travels through a store that anyone may read, as PyTorch's is.
 
 use oxccl_bootstrap::{JobId, Reach};
-use oxccl_launchers::Invitation as Carrier;
+use oxccl_launchers::IdToken as Carrier;
 
 use crate::{Error, RankConfig, Result};
 

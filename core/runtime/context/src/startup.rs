@@ -1,7 +1,7 @@
 //! The ways in which a rank joins its job.
 
 use oxccl_bootstrap::{Reach, Rendezvous, Store};
-use oxccl_launchers::{Launch, Terms, Way};
+use oxccl_launchers::{Launch, LaunchOptions, RendezvousMethod};
 use oxccl_log::info;
 use oxccl_settings::Settings;
 
@@ -15,18 +15,18 @@ impl RankConfig {
     }
 
     fn join_with_launcher(&self, settings: &Settings) -> Result<RankContext> {
-        let terms = Terms { key: self.values.text("JOB_KEY"), timeout: settings.timeout };
-        let Launch { launcher, rank, size, one_host, mut way } =
+        let terms = LaunchOptions { key: self.values.text("JOB_KEY"), timeout: settings.timeout };
+        let Launch { launcher, rank, size, one_host, mut method } =
             Launch::detect(&terms).map_err(Error::startup)?;
         info!(INIT, rank, "started by {launcher}");
-        let rendezvous = match &mut way {
-            Way::Alone => {
+        let rendezvous = match &mut method {
+            RendezvousMethod::Alone => {
                 Rendezvous::Address { host: "127.0.0.1", port: 1, key: "alone", one_host: true }
             }
-            Way::Address { host, port, key } => {
+            RendezvousMethod::Address { host, port, key } => {
                 Rendezvous::Address { host, port: *port, key, one_host }
             }
-            Way::Store(store) => {
+            RendezvousMethod::Store(store) => {
                 let reach = if one_host { Reach::ThisHost } else { Reach::Network };
                 self.store_rendezvous(store.as_mut(), reach, rank)?
             }

@@ -1,4 +1,4 @@
-//! The limit on a wait for a launcher.
+//! A deadline for waiting on a launcher.
 
 use std::{
     io::{self, ErrorKind},
@@ -14,15 +14,15 @@ impl Deadline {
         Self(timeout.and_then(|timeout| Instant::now().checked_add(timeout)))
     }
 
-    /// The time that is left, which is never zero, or none if there is no limit.
-    pub(crate) fn left(self) -> io::Result<Option<Duration>> {
+    /// The time remaining, or `None` if there is no limit. Fails once the deadline has passed.
+    pub(crate) fn remaining(self) -> io::Result<Option<Duration>> {
         match self.0.map(|end| end.saturating_duration_since(Instant::now())) {
             Some(Duration::ZERO) => Err(ErrorKind::TimedOut.into()),
-            left => Ok(left),
+            remaining => Ok(remaining),
         }
     }
 
-    /// Repeats `attempt`, ever more slowly, until it gives a value or fails.
+    /// Repeats `attempt` with exponential backoff until it returns a value or an error.
     pub(crate) fn retry<T>(
         self,
         mut attempt: impl FnMut() -> io::Result<Option<T>>,
@@ -32,13 +32,13 @@ impl Deadline {
             if let Some(value) = attempt()? {
                 return Ok(value);
             }
-            thread::sleep(self.left()?.map_or(pause, |left| left.min(pause)));
+            thread::sleep(self.remaining()?.map_or(pause, |remaining| remaining.min(pause)));
             pause = (2 * pause).min(Duration::from_millis(100));
         }
     }
 }
 
-/// A socket says "would block" when its timeout runs out.
+/// Converts `WouldBlock`, which a socket returns when its timeout expires, to `TimedOut`.
 pub(crate) fn timed_out(error: io::Error) -> io::Error {
     if error.kind() == ErrorKind::WouldBlock { ErrorKind::TimedOut.into() } else { error }
 }

@@ -1,12 +1,14 @@
-//! Learns from the launcher that started this process which rank it is, and how to meet the others.
-//! `docs/clusters.md` describes each launcher.
+//! Detects the launcher that started this process: `oxccl run`, torchrun, `mpirun` or `srun`.
+//!
+//! [`Launch::detect`] returns the process's rank, the job's size and a [`RendezvousMethod`], which
+//! says how the ranks find each other. `docs/clusters.md` describes each launcher.
 
-mod by_hand;
 mod deadline;
+mod env;
 #[cfg(any(fuzzing, test))]
 pub mod fuzz;
-mod handoff;
-mod invitation;
+mod id_token;
+mod local_store;
 mod nesting;
 mod pmi;
 mod pmix;
@@ -18,85 +20,86 @@ use std::time::Duration;
 
 use oxccl_bootstrap::Store;
 
-pub use crate::invitation::{Invitation, InvitationError};
+pub use crate::id_token::{IdToken, IdTokenError};
 pub use nesting::parent_process;
 
-/// What the user has set that bears on meeting.
-pub struct Terms {
+/// The user's settings that affect the rendezvous.
+pub struct LaunchOptions {
     /// `OXCCL_JOB_KEY`.
     pub key: Option<String>,
     /// The limit on each wait for the launcher.
     pub timeout: Option<Duration>,
 }
 
-/// A rank's place in its job.
+/// What the launcher says about this rank and its job.
 pub struct Launch {
-    /// What said so, for the log.
+    /// The launcher's name, for the log.
     pub launcher: &'static str,
     /// This rank.
     pub rank: usize,
-    /// How many there are.
+    /// The number of ranks.
     pub size: usize,
-    /// Whether all are known to be on this host.
+    /// Whether all ranks are known to be on this host.
     pub one_host: bool,
-    /// How they meet.
-    pub way: Way,
+    /// How the ranks find each other.
+    pub method: RendezvousMethod,
 }
 
-/// How ranks meet.
-pub enum Way {
-    /// There is nobody to meet.
+/// How the ranks of a job find each other.
+pub enum RendezvousMethod {
+    /// The job has one rank.
     Alone,
-    /// At a known port of rank 0's host.
+    /// Rank 0 listens on a known host and port.
     Address {
-        /// Its name or address.
+        /// The name or address of rank 0's host.
         host: String,
         /// The port.
         port: u16,
         /// The job's secret.
         key: String,
     },
-    /// Rank 0 makes the job's id, and this carries it. Drop it once the ranks have met.
+    /// Rank 0 creates the job id and publishes it in this store. Drop the store after the
+    /// rendezvous.
     Store(Box<dyn Store>),
 }
 
-/// The error is text for the user.
+/// The error is a message for the user.
 type Result<T> = std::result::Result<T, String>;
 
 struct Launcher {
-    /// Variables that it sets anew for each job. It is at work if the first is set.
-    marks: &'static [&'static str],
-    read: fn(&Terms) -> Result<Launch>,
+    /// Variables that the launcher sets for each job. The launcher is present if the first is set.
+    variables: &'static [&'static str],
+    read: fn(&LaunchOptions) -> Result<Launch>,
 }
 
-/// Where the variables of several reached this process together, the earlier is the inner, or the
-/// better way into the same job.
+/// The order breaks ties between launchers whose variables were set by the same ancestor. The
+/// earlier launcher is the inner one, or offers a better route into the same job.
 const LAUNCHERS: [Launcher; 5] =
-    [torchrun::LAUNCHER, by_hand::LAUNCHER, pmix::LAUNCHER, pmi::LAUNCHER, slurm::LAUNCHER];
+    [torchrun::LAUNCHER, env::LAUNCHER, pmix::LAUNCHER, pmi::LAUNCHER, slurm::LAUNCHER];
 
 impl Launch {
-    /// Asks the innermost launcher that is at work. With none, the job is this rank alone.
-    pub fn detect(terms: &Terms) -> Result<Self> {
-        let present = LAUNCHERS.iter().filter(|launcher| variables::is_set(launcher.marks[0]));
-        let innermost = present.min_by_key(|launcher| nesting::depth(launcher.marks));
-        (innermost.unwrap_or(&by_hand::LAUNCHER).read)(terms)
+    /// Reads the innermost launcher that is present. Without a launcher, the job has one rank.
+    pub fn detect(options: &LaunchOptions) -> Result<Self> {
+        let present = LAUNCHERS.iter().filter(|launcher| variables::is_set(launcher.variables[0]));
+        let innermost = present.min_by_key(|launcher| nesting::depth(launcher.variables));
+        (innermost.unwrap_or(&env::LAUNCHER).read)(options)
     }
 
-    /// Calls `way` only if there are other ranks.
+    /// Calls `method` only if the job has more than one rank.
     fn new(
         launcher: &'static str,
         (rank, size): (usize, usize),
         one_host: bool,
-        way: impl FnOnce() -> Result<Way>,
+        method: impl FnOnce() -> Result<RendezvousMethod>,
     ) -> Result<Self> {
-        let way = if size == 1 { Way::Alone } else { way()? };
-        Ok(Self { launcher, rank, size, one_host, way })
+        let method = if size == 1 { RendezvousMethod::Alone } else { method()? };
+        Ok(Self { launcher, rank, size, one_host, method })
     }
 }
 
-impl Terms {
-    /// The key, which a job across hosts needs under a `launcher` that keeps no secret.
-    fn key_under(&self, launcher: &str) -> Result<&str> {
+impl LaunchOptions {
+    /// Returns the job key, which a multi-host job needs if its `launcher` cannot carry a secret.
+    fn require_key(&self, launcher: &str) -> Result<&str> {
         self.key.as_deref().ok_or_else(|| {
             format!(
                 "OXCCL_JOB_KEY is not set. {launcher} cannot carry a secret between hosts, so \

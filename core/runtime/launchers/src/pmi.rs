@@ -1,5 +1,5 @@
-//! PMI-1, which MPICH's `mpiexec` and `srun --mpi=pmi2` speak: lines of `name=value` words over an
-//! inherited socket.
+//! A PMI-1 client, for MPICH's `mpiexec` and `srun --mpi=pmi2`. The protocol is lines of
+//! `name=value` words over an inherited socket.
 
 use std::{
     fs::File,
@@ -16,26 +16,28 @@ use oxccl_bootstrap::Store;
 use oxccl_os::explain;
 
 use crate::{
-    Launch, Launcher, Result, Terms, Way,
+    Launch, LaunchOptions, Launcher, RendezvousMethod, Result,
     deadline::{Deadline, timed_out},
     slurm,
     variables::{optional, required},
 };
 
-pub(crate) const LAUNCHER: Launcher = Launcher { marks: &["PMI_FD", "PMI_RANK", "PMI_SIZE"], read };
+pub(crate) const LAUNCHER: Launcher =
+    Launcher { variables: &["PMI_FD", "PMI_RANK", "PMI_SIZE"], read };
 
-/// More than any reply holds.
+/// Longer than any valid reply.
 const LINE_LIMIT: u64 = 4096;
 
-fn read(terms: &Terms) -> Result<Launch> {
-    static IS_SPENT: AtomicBool = AtomicBool::new(false);
-    let (rank, size) = (required("PMI_RANK")?, required("PMI_SIZE")?);
+fn read(options: &LaunchOptions) -> Result<Launch> {
+    static IS_USED: AtomicBool = AtomicBool::new(false);
+    let rank = required("PMI_RANK")?;
+    let size = required("PMI_SIZE")?;
     let one_host = match optional::<usize>("MPI_LOCALNRANKS")? {
         Some(here) => here == size,
         None => slurm::is_one_host()?,
     };
     Launch::new("PMI", (rank, size), one_host, || {
-        if IS_SPENT.swap(true, Ordering::Relaxed) {
+        if IS_USED.swap(true, Ordering::Relaxed) {
             return Err(
                 "under mpiexec or `srun --mpi=pmi2` a process can join its job only once; \
                         duplicate or split the first communicator"
@@ -43,25 +45,28 @@ fn read(terms: &Terms) -> Result<Launch> {
             );
         }
         let number: usize = required("PMI_FD")?;
-        let uncopied = |error| format!("cannot use PMI_FD: {}", explain(error));
-        let socket = inherited(number).transpose().map_err(uncopied)?.ok_or_else(|| {
+        let dup_error = |error| format!("cannot use PMI_FD: {}", explain(error));
+        let socket = inherited(number).transpose().map_err(dup_error)?.ok_or_else(|| {
             format!(
                 "PMI_FD is {number}, which is not the launcher's socket. Have the launcher start \
                  this program itself, or a script that leaves descriptors open"
             )
         })?;
-        let (socket, timeout) = (BufReader::new(socket), terms.timeout);
-        Ok(Way::Store(Box::new(Pmi { socket, timeout, value: None })))
+        let socket = BufReader::new(socket);
+        let timeout = options.timeout;
+        Ok(RendezvousMethod::Store(Box::new(Pmi { socket, timeout, value: None })))
     })
 }
 
-/// A copy of a descriptor, if it is a socket that came from the parent. A rank's children inherit
-/// the variable without the socket, and one of their own may then have its number.
+/// Duplicates descriptor `number`, if it is a socket inherited from the parent. A rank's children
+/// inherit `PMI_FD` without the socket, and may reuse the number for a descriptor of their own. An
+/// inherited descriptor is recognised by not having `FD_CLOEXEC`.
 fn inherited(number: usize) -> Option<io::Result<UnixStream>> {
     let number = RawFd::try_from(number).ok()?;
-    // SAFETY: this only reads flags, and fails if the descriptor is not open.
+    // SAFETY: `F_GETFD` only reads flags, and fails if the descriptor is not open.
     (unsafe { libc::fcntl(number, libc::F_GETFD) } == 0).then_some(())?;
-    // SAFETY: it is open, and the launcher left it for this use.
+    // SAFETY: the call above showed that the descriptor is open, and the launcher left it for this
+    // use.
     let file = match unsafe { BorrowedFd::borrow_raw(number) }.try_clone_to_owned() {
         Ok(copy) => File::from(copy),
         Err(error) => return Some(Err(error)),
@@ -72,7 +77,7 @@ fn inherited(number: usize) -> Option<io::Result<UnixStream>> {
 struct Pmi {
     socket: BufReader<UnixStream>,
     timeout: Option<Duration>,
-    /// What was fetched, since the exchange cannot be repeated.
+    /// The fetched value, cached because the exchange cannot be repeated.
     value: Option<Vec<u8>>,
 }
 
@@ -80,48 +85,57 @@ fn field<'a>(line: &'a str, name: &str) -> Option<&'a str> {
     line.split_whitespace().find_map(|word| word.strip_prefix(name)?.strip_prefix('='))
 }
 
-/// Reads the reply to the command `verb`, and returns its field `wanted`.
-pub(crate) fn read_reply(launcher: impl BufRead, verb: &str, wanted: &str) -> io::Result<String> {
+/// Reads the reply to the command `verb`, and returns its field `field_name`.
+pub(crate) fn read_reply(
+    launcher: impl BufRead,
+    verb: &str,
+    field_name: &str,
+) -> io::Result<String> {
     let mut line = String::new();
     launcher.take(LINE_LIMIT).read_line(&mut line).map_err(timed_out)?;
     if !line.ends_with('\n') {
         let why = format!("PMI hung up at `{verb}`, or answered with over {LINE_LIMIT} bytes");
         return Err(io::Error::other(why));
     }
-    let has_worked = field(&line, "rc").is_none_or(|code| code == "0");
-    let found = field(&line, wanted).filter(|_| has_worked).map(Into::into);
+    let has_succeeded = field(&line, "rc").is_none_or(|code| code == "0");
+    let found = field(&line, field_name).filter(|_| has_succeeded).map(Into::into);
     found.ok_or_else(|| {
         io::Error::other(format!("PMI answered `{verb}` with {:?}", line.trim_end()))
     })
 }
 
 impl Pmi {
-    /// Sends a command, and returns the field `wanted` of its reply.
-    fn ask(&mut self, command: &str, wanted: &str, deadline: Deadline) -> io::Result<String> {
+    /// Sends a command, and returns the field `field_name` of the reply.
+    fn request(
+        &mut self,
+        command: &str,
+        field_name: &str,
+        deadline: Deadline,
+    ) -> io::Result<String> {
         let socket = self.socket.get_mut();
-        socket.set_read_timeout(deadline.left()?)?;
+        socket.set_read_timeout(deadline.remaining()?)?;
         socket.write_all(format!("cmd={command}\n").as_bytes())?;
-        // The rest of the command may be the secret.
-        read_reply(&mut self.socket, command.split(' ').next().unwrap_or_default(), wanted)
+        // Pass only the verb, because errors quote it and the arguments may hold the secret.
+        read_reply(&mut self.socket, command.split(' ').next().unwrap_or_default(), field_name)
     }
 
-    /// All of a rank's conversation. It ends with `finalize`, without which the first rank to
-    /// exit would take the others with it.
+    /// Runs a rank's whole PMI session. The session must end with `finalize`, or the launcher kills
+    /// all ranks when the first rank exits.
     fn exchange(
         &mut self,
         key: &str,
         own: Option<&[u8]>,
         deadline: Deadline,
     ) -> io::Result<Vec<u8>> {
-        self.ask("init pmi_version=1 pmi_subversion=1", "cmd", deadline)?;
+        self.request("init pmi_version=1 pmi_subversion=1", "cmd", deadline)?;
         let place =
-            format!("kvsname={} key={key}", self.ask("get_my_kvsname", "kvsname", deadline)?);
+            format!("kvsname={} key={key}", self.request("get_my_kvsname", "kvsname", deadline)?);
         if let Some(value) = own {
-            self.ask(&format!("put {place} value={}", hex::encode(value)), "cmd", deadline)?;
+            self.request(&format!("put {place} value={}", hex::encode(value)), "cmd", deadline)?;
         }
-        self.ask("barrier_in", "cmd", deadline)?;
-        let value = self.ask(&format!("get {place}"), "value", deadline)?;
-        self.ask("finalize", "cmd", deadline)?;
+        self.request("barrier_in", "cmd", deadline)?;
+        let value = self.request(&format!("get {place}"), "value", deadline)?;
+        self.request("finalize", "cmd", deadline)?;
         hex::decode(value).map_err(io::Error::other)
     }
 }
@@ -154,7 +168,7 @@ mod tests {
     }
 
     #[test]
-    fn a_refusal_is_quoted_and_silence_times_out() {
+    fn an_error_reply_is_quoted_and_no_reply_times_out() {
         let error = fetch_given("cmd=response_to_init rc=-1\n").unwrap_err().to_string();
         assert_eq!(error, r#"PMI answered `init` with "cmd=response_to_init rc=-1""#);
         assert_eq!(fetch_given("").unwrap_err().kind(), ErrorKind::TimedOut);

@@ -1,16 +1,16 @@
-//! Plain `srun`, which gives ranks no way to talk. With `--mpi` it offers PMI or PMIx instead.
+//! Plain `srun`, which gives ranks no way to exchange data. With `--mpi` it offers PMI or PMIx.
 
 use std::num::NonZeroU16;
 
 use crate::{
-    Launch, Launcher, Result, Terms, Way,
-    handoff::Handoff,
+    Launch, LaunchOptions, Launcher, RendezvousMethod, Result,
+    local_store::LocalStore,
     variables::{identity, optional, required},
 };
 
-/// A batch script has `SLURM_PROCID` too, but is no step.
+/// A batch script also has `SLURM_PROCID`, but is not a job step, so a step variable comes first.
 pub(crate) const LAUNCHER: Launcher = Launcher {
-    marks: &["SLURM_STEP_NUM_TASKS", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID"],
+    variables: &["SLURM_STEP_NUM_TASKS", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID"],
     read,
 };
 
@@ -18,26 +18,27 @@ pub(crate) fn is_one_host() -> Result<bool> {
     Ok(optional::<usize>("SLURM_STEP_NUM_NODES")? == Some(1))
 }
 
-fn read(terms: &Terms) -> Result<Launch> {
-    let seat = (required("SLURM_PROCID")?, required("SLURM_STEP_NUM_TASKS")?);
+fn read(options: &LaunchOptions) -> Result<Launch> {
+    let rank_and_size = (required("SLURM_PROCID")?, required("SLURM_STEP_NUM_TASKS")?);
     let one_host = is_one_host()?;
-    Launch::new("srun", seat, one_host, || {
+    Launch::new("srun", rank_and_size, one_host, || {
         let step = identity(&["SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID"]);
         if one_host {
-            return Ok(Way::Store(Box::new(Handoff::new(&step))));
+            return Ok(RendezvousMethod::Store(Box::new(LocalStore::new(&step))));
         }
-        let key = terms.key_under("Without --mpi=pmix or --mpi=pmi2, srun")?;
+        let key = options.require_key("Without --mpi=pmix or --mpi=pmi2, srun")?;
         let host = first_host(&required::<String>("SLURM_STEP_NODELIST")?);
         let port = match optional::<NonZeroU16>("MASTER_PORT")? {
             Some(port) => port.get(),
             None => port(required("SLURM_JOB_ID")?, required("SLURM_STEP_ID")?),
         };
-        // Steps that share a key, and by chance a port, must not take each other's ranks.
-        Ok(Way::Address { host, port, key: format!("{step}{key}") })
+        // Include the step in the key, so that two steps with the same key and port cannot mix
+        // ranks.
+        Ok(RendezvousMethod::Address { host, port, key: format!("{step}{key}") })
     })
 }
 
-/// A port below those that Linux picks, which differs among the steps and jobs of a moment.
+/// Derives a port below Linux's ephemeral range. Nearby job and step numbers get different ports.
 fn port(job: usize, step: usize) -> u16 {
     20_000 + ((job % 10_000 * 101 + step % 10_000) % 10_000) as u16
 }
@@ -45,7 +46,7 @@ fn port(job: usize, step: usize) -> u16 {
 /// The first name in a list such as `rack[1-2]-n[07,09-12],other`.
 pub(crate) fn first_host(list: &str) -> String {
     let mut host = String::new();
-    // Text outside brackets, and inside, comes by turns.
+    // The parts alternate between text outside brackets and text inside them.
     for (index, part) in list.split(['[', ']']).enumerate() {
         let is_range = index % 2 == 1;
         host.extend(part.split(|c| c == ',' || is_range && c == '-').next());

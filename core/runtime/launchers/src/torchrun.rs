@@ -1,8 +1,8 @@
-//! torchrun, whose agent usually holds `MASTER_PORT` with a store of its own.
+//! torchrun, whose agent usually runs a `TCPStore` on `MASTER_PORT`.
 //!
-//! Anyone who can reach that store can read and write it, so the id goes in sealed with the job's
-//! key. The store outlives a restart, and nodes count restarts differently. So rank 0 overwrites
-//! the id, and a rank that reads the old one finds nobody there and reads again.
+//! Anyone who can reach that store can read and write it, so the id is encrypted with the job key.
+//! The store outlives a restart, and nodes count restarts differently. Rank 0 therefore overwrites
+//! the id, and a rank that reads a stale id fails to connect and reads the id again.
 
 use std::{
     io::{self, ErrorKind, Read, Write},
@@ -13,57 +13,64 @@ use std::{
 use oxccl_bootstrap::{IdCipher, JobKey, Store, descriptors};
 
 use crate::{
-    Launch, Launcher, Result, Terms, Way,
-    by_hand::{master, seat},
+    Launch, LaunchOptions, Launcher, RendezvousMethod, Result,
     deadline::{Deadline, timed_out},
-    handoff::{Handoff, meeting_name},
+    env::{master, rank_and_size},
+    local_store::{LocalStore, rendezvous_name},
     variables::{identity, optional},
 };
 
-pub(crate) const LAUNCHER: Launcher = Launcher { marks: &["TORCHELASTIC_RUN_ID"], read };
+pub(crate) const LAUNCHER: Launcher = Launcher { variables: &["TORCHELASTIC_RUN_ID"], read };
 
-fn read(terms: &Terms) -> Result<Launch> {
-    let (seat, one_host) = seat()?;
-    Launch::new("torchrun", seat, one_host, || {
+fn read(options: &LaunchOptions) -> Result<Launch> {
+    let (rank_and_size, one_host) = rank_and_size()?;
+    Launch::new("torchrun", rank_and_size, one_host, || {
         let job = identity(&["TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT"]);
         if one_host {
-            return Ok(Way::Store(Box::new(Handoff::new(&job))));
+            return Ok(RendezvousMethod::Store(Box::new(LocalStore::new(&job))));
         }
-        let ((host, port), key) = (master()?, terms.key_under("torchrun")?);
+        let (host, port) = master()?;
+        let key = options.require_key("torchrun")?;
         if optional::<String>("TORCHELASTIC_USE_AGENT_STORE")?.as_deref() != Some("True") {
-            return Ok(Way::Address { host, port, key: key.into() });
+            return Ok(RendezvousMethod::Address { host, port, key: key.into() });
         }
-        let seal = IdCipher::for_store(&JobKey::new(key));
-        let name = meeting_name(&identity(&["TORCHELASTIC_RUN_ID"]));
-        Ok(Way::Store(Box::new(AgentStore { host, port, name, seal, timeout: terms.timeout })))
+        let cipher = IdCipher::for_store(&JobKey::new(key));
+        let name = rendezvous_name(&identity(&["TORCHELASTIC_RUN_ID"]));
+        Ok(RendezvousMethod::Store(Box::new(AgentStore {
+            host,
+            port,
+            name,
+            cipher,
+            timeout: options.timeout,
+        })))
     })
 }
 
-/// The requests of PyTorch's `TCPStore` that are used. The first carries [`GREETING`].
+/// The request codes of PyTorch's `TCPStore` that this client uses. `VALIDATE` carries [`MAGIC`].
 const VALIDATE: u8 = 0;
 const SET: u8 = 1;
 const GET: u8 = 3;
 const WAIT: u8 = 6;
-const GREETING: u32 = 0x3c85_f7ce;
+const MAGIC: u32 = 0x3c85_f7ce;
 
-/// More than any sealed id.
+/// Longer than any encrypted id.
 const VALUE_LIMIT: u64 = 1024;
 
 struct AgentStore {
     host: String,
     port: u16,
     name: String,
-    seal: IdCipher,
+    cipher: IdCipher,
     timeout: Option<Duration>,
 }
 
-/// Bytes behind their length, as the store takes keys and values.
-pub(crate) fn counted(bytes: &[u8]) -> Vec<u8> {
+/// Encodes bytes with a length prefix, as the store expects for keys and values.
+pub(crate) fn length_prefixed(bytes: &[u8]) -> Vec<u8> {
     [&(bytes.len() as u64).to_ne_bytes(), bytes].concat()
 }
 
-/// Reads what [`counted`] gives.
-pub(crate) fn read_counted(mut store: impl Read) -> io::Result<Vec<u8>> {
+/// Reads a value that [`length_prefixed`] encoded.
+pub(crate) fn read_length_prefixed(mut store: impl Read) -> io::Result<Vec<u8>> {
     let mut length = [0; 8];
     store.read_exact(&mut length)?;
     let length = u64::from_ne_bytes(length);
@@ -79,8 +86,8 @@ impl AgentStore {
     fn connect(&self, deadline: Deadline) -> io::Result<TcpStream> {
         let mut outcome = Err(ErrorKind::NotFound.into());
         for address in (self.host.as_str(), self.port).to_socket_addrs()? {
-            outcome = match deadline.left()? {
-                Some(left) => TcpStream::connect_timeout(&address, left),
+            outcome = match deadline.remaining()? {
+                Some(remaining) => TcpStream::connect_timeout(&address, remaining),
                 None => TcpStream::connect(address),
             };
             if outcome.is_ok() {
@@ -90,36 +97,38 @@ impl AgentStore {
         outcome
     }
 
-    /// Sets `key` if there is a `value`, and then waits for it and reads it.
-    fn ask(&self, key: &str, value: Option<&[u8]>, deadline: Deadline) -> io::Result<Vec<u8>> {
-        let (host, port) = (&self.host, self.port);
+    /// Sets `key` if there is a `value`. Then waits until the key exists, and reads it.
+    fn request(&self, key: &str, value: Option<&[u8]>, deadline: Deadline) -> io::Result<Vec<u8>> {
+        let host = &self.host;
+        let port = self.port;
         let unreachable = |error| match descriptors::is_shortage(&error) {
             true => error,
-            false => io::Error::other(format!("torchrun's is at {host}:{port}: {error}")),
+            false => io::Error::other(format!("torchrun's store is at {host}:{port}: {error}")),
         };
         let mut store = self.connect(deadline).map_err(unreachable)?;
-        store.set_read_timeout(deadline.left()?)?;
-        let key = counted(format!("/{key}/{}", self.name).as_bytes());
-        let set = value.map(|value| [&[SET], &key[..], &counted(value)].concat());
+        store.set_read_timeout(deadline.remaining()?)?;
+        let key = length_prefixed(format!("/{key}/{}", self.name).as_bytes());
+        let set = value.map(|value| [&[SET], &key[..], &length_prefixed(value)].concat());
         let wait = [&[WAIT], &1_u64.to_ne_bytes()[..], &key].concat();
         store.write_all(
-            &[&[VALIDATE], &GREETING.to_ne_bytes()[..], &set.unwrap_or_default(), &wait].concat(),
+            &[&[VALIDATE], &MAGIC.to_ne_bytes()[..], &set.unwrap_or_default(), &wait].concat(),
         )?;
         store.read_exact(&mut [0]).map_err(timed_out)?;
         store.write_all(&[&[GET], &key[..]].concat())?;
-        read_counted(store).map_err(timed_out)
+        read_length_prefixed(store).map_err(timed_out)
     }
 }
 
 impl Store for AgentStore {
     fn publish(&mut self, key: &str, value: &[u8]) -> io::Result<()> {
-        self.ask(key, Some(&self.seal.seal(value)?), Deadline::after(self.timeout)).map(drop)
+        self.request(key, Some(&self.cipher.seal(value)?), Deadline::after(self.timeout)).map(drop)
     }
 
     fn fetch(&mut self, key: &str, timeout: Option<Duration>) -> io::Result<Vec<u8>> {
-        let sealed = self.ask(key, None, Deadline::after(timeout))?;
-        let wrong = || io::Error::other("rank 0 sealed it with a different OXCCL_JOB_KEY");
-        self.seal.open(&sealed).ok_or_else(wrong)
+        let sealed = self.request(key, None, Deadline::after(timeout))?;
+        let wrong =
+            || io::Error::other("rank 0 encrypted the job id with a different OXCCL_JOB_KEY");
+        self.cipher.open(&sealed).ok_or_else(wrong)
     }
 }
 
@@ -128,9 +137,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_value_over_the_limit_is_refused_before_it_comes() {
+    fn a_value_over_the_limit_is_refused_by_its_length() {
         for length in [VALUE_LIMIT + 1, u64::MAX] {
-            let error = read_counted(&length.to_ne_bytes()[..]).unwrap_err().to_string();
+            let error = read_length_prefixed(&length.to_ne_bytes()[..]).unwrap_err().to_string();
             assert!(error.contains(&format!("holds {length} bytes")), "{error}");
         }
     }

@@ -1,14 +1,14 @@
-//! A process's clock, and how far it is from rank 0's.
+//! A process's clock, and its offset from rank 0's clock.
 
 use std::{
     sync::LazyLock,
     time::{Instant, SystemTime},
 };
 
-/// How many answers from rank 0 make a first estimate.
-const FIRST_SAMPLES: usize = 8;
+/// The replies from rank 0 that are needed before the offset counts as known.
+const MIN_SAMPLES: usize = 8;
 
-/// Nanoseconds since 1970. It never goes back, and the processes of a host agree on it.
+/// Nanoseconds since 1970. The value is monotonic, and agrees between the processes of a host.
 pub(super) fn now() -> i64 {
     static START: LazyLock<(SystemTime, Instant)> =
         LazyLock::new(|| (SystemTime::now(), Instant::now()));
@@ -19,17 +19,20 @@ pub(super) fn now() -> i64 {
 
 /// What to add to this process's time to get rank 0's.
 #[derive(Default)]
-pub(super) struct Offset {
+pub(super) struct ClockOffset {
     nanoseconds: i64,
     samples: usize,
 }
 
-impl Offset {
-    /// Takes in that rank 0's clock read `theirs` between `asked` and `answered` on this one. The
-    /// estimate moves only if that disproves it. So it stays at exactly zero on rank 0's host, a
-    /// slow answer does no harm, and it follows a drift.
-    pub(super) fn learn(&mut self, asked: i64, theirs: i64, answered: i64) {
-        let (least, most) = (theirs - answered, theirs - asked);
+impl ClockOffset {
+    /// Adds a sample: rank 0's clock read `remote_time` between `sent_at` and `received_at` on the
+    /// local clock.
+    ///
+    /// The estimate changes only if the sample contradicts it. It therefore stays exactly zero on
+    /// rank 0's host, is not harmed by a slow reply, and follows clock drift.
+    pub(super) fn add_sample(&mut self, sent_at: i64, remote_time: i64, received_at: i64) {
+        let least = remote_time - received_at;
+        let most = remote_time - sent_at;
         if !(least..=most).contains(&self.nanoseconds) {
             self.nanoseconds = least.midpoint(most);
         }
@@ -37,7 +40,7 @@ impl Offset {
     }
 
     pub(super) fn is_known(&self) -> bool {
-        self.samples >= FIRST_SAMPLES
+        self.samples >= MIN_SAMPLES
     }
 
     pub(super) fn apply(&self, time: i64) -> i64 {
@@ -49,15 +52,16 @@ impl Offset {
 mod tests {
     use super::*;
 
-    /// The estimate after round trips of these lengths each way, to a clock that is `ahead`.
+    /// The estimated offset of a clock that is `ahead`, after round trips with these delays each
+    /// way.
     fn estimate(ahead: i64, trips: &[(i64, i64)]) -> i64 {
-        let mut offset = Offset::default();
-        trips.iter().for_each(|&(out, back)| offset.learn(0, out + ahead, out + back));
+        let mut offset = ClockOffset::default();
+        trips.iter().for_each(|&(out, back)| offset.add_sample(0, out + ahead, out + back));
         offset.apply(0)
     }
 
     #[test]
-    fn the_same_clock_is_left_alone() {
+    fn the_same_clock_has_zero_offset() {
         assert_eq!(estimate(0, &[(900, 10), (5, 700)]), 0);
     }
 

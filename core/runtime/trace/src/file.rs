@@ -1,4 +1,4 @@
-//! The trace's file, in Chrome's JSON format. It is a whole document after every write.
+//! The trace file, in Chrome's JSON format. The file is a valid document after every write.
 
 use std::{
     collections::HashMap,
@@ -13,9 +13,9 @@ use oxccl_log::warn;
 use serde_json::{Value, json};
 
 use super::{
-    SLICES,
+    MAX_SLICES,
+    buffer::{EventKind, TraceEvent},
     clock::now,
-    log::{Event, What},
 };
 
 const HEAD: &[u8] = b"{\"displayTimeUnit\":\"ns\",\"traceEvents\":[";
@@ -24,28 +24,28 @@ const TAIL: &[u8] = b"\n]}\n";
 /// The file that rank 0 writes.
 pub struct TraceFile {
     path: PathBuf,
-    /// None once a write has failed.
+    /// `None` after a write has failed.
     file: Option<File>,
-    /// Where the tail starts.
+    /// The offset of [`TAIL`] in the file.
     length: u64,
-    /// What the next write puts in the tail's place.
+    /// Events that the next write puts in place of the tail.
     unwritten: Vec<u8>,
     start: i64,
-    /// The thread number of each rank's lane of each communicator, and its latest time.
-    lanes: HashMap<(u32, u64, usize), (usize, i64)>,
-    /// The thread numbers that are not a lane's come first: one for each rank's process.
+    /// The thread number and latest time of each track, by rank, communicator and track index.
+    tracks: HashMap<(u32, u64, usize), (usize, i64)>,
+    /// The number of ranks. Thread numbers below this are reserved, one for each rank's process.
     ranks: usize,
     has_overflowed: bool,
 }
 
 impl TraceFile {
-    /// Opens the file, or says why rank 0 cannot.
+    /// Creates the file. The error is a message for the user.
     pub fn create(path: &Path) -> Result<Self, String> {
         let open = || -> io::Result<File> {
-            // Opening a pipe that nobody reads would otherwise wait for ever.
-            let at_once = rustix::fs::OFlags::NONBLOCK.bits() as i32;
+            // A blocking open of a pipe with no reader would wait for ever.
+            let nonblocking = rustix::fs::OFlags::NONBLOCK.bits() as i32;
             let mut options = File::options();
-            let file = options.write(true).create(true).truncate(false).custom_flags(at_once);
+            let file = options.write(true).create(true).truncate(false).custom_flags(nonblocking);
             let file = file.open(path)?;
             if matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock)) {
                 return Err(io::Error::other("another job is writing its trace there"));
@@ -62,13 +62,13 @@ impl TraceFile {
             length: HEAD.len() as u64,
             unwritten: Vec::new(),
             start: now(),
-            lanes: HashMap::new(),
+            tracks: HashMap::new(),
             ranks: 0,
             has_overflowed: false,
         })
     }
 
-    /// Gives each rank, on these hosts, a track.
+    /// Adds a named process to the trace for each rank. `hosts` lists the ranks' host names.
     pub(super) fn name_ranks<'a>(&mut self, hosts: impl Iterator<Item = &'a str>) {
         for (rank, host) in hosts.enumerate() {
             let args = json!({"name": format!("rank {rank} on {host}")});
@@ -78,14 +78,14 @@ impl TraceFile {
         self.write();
     }
 
-    pub(super) fn append(&mut self, rank: u32, events: Vec<Event>) {
-        for Event { at, communicator, lane, what } in events {
-            let (thread, time) = self.place(rank, communicator, lane, at);
-            let mut event = match what {
-                What::Call(name, args) => {
+    pub(super) fn append(&mut self, rank: u32, events: Vec<TraceEvent>) {
+        for TraceEvent { at, communicator, track, body } in events {
+            let (thread, time) = self.track_and_time(rank, communicator, track, at);
+            let mut event = match body {
+                EventKind::Call(name, args) => {
                     json!({"ph": "B", "cat": "call", "name": name, "args": args})
                 }
-                What::Round(kind, args) => {
+                EventKind::Round(kind, args) => {
                     let name = match args.peers[..] {
                         [peer] if kind == "send" => format!("send to {peer}"),
                         [peer] => format!("{kind} from {peer}"),
@@ -93,14 +93,14 @@ impl TraceFile {
                     };
                     json!({"ph": "B", "cat": kind, "name": name, "args": args})
                 }
-                What::End => json!({"ph": "E"}),
-                What::Died(how) => {
+                EventKind::End => json!({"ph": "E"}),
+                EventKind::Died(how) => {
                     json!({"ph": "i", "s": "p", "name": "died", "args": {"how": how}})
                 }
-                What::Full => {
+                EventKind::Full => {
                     if !std::mem::replace(&mut self.has_overflowed, true) {
                         warn(&format!(
-                            "the trace in {:?} stops early: it holds {SLICES} calls and rounds, \
+                            "the trace in {:?} stops early: it holds {MAX_SLICES} calls and rounds, \
                              and rank {rank} has used its share",
                             self.path
                         ));
@@ -116,11 +116,18 @@ impl TraceFile {
         self.write();
     }
 
-    /// The thread number of a lane, and the nanoseconds from the start at which to put its event.
-    fn place(&mut self, rank: u32, communicator: u64, lane: usize, at: i64) -> (usize, i64) {
-        let next = self.ranks + self.lanes.len();
-        let (thread, latest) = self.lanes.entry((rank, communicator, lane)).or_insert((next, 0));
-        // A new estimate of a rank's clock must not put an end before its beginning.
+    /// Returns a track's thread number, and the event's time in nanoseconds from the start. Names
+    /// the track when it is first used.
+    fn track_and_time(
+        &mut self,
+        rank: u32,
+        communicator: u64,
+        track: usize,
+        at: i64,
+    ) -> (usize, i64) {
+        let next = self.ranks + self.tracks.len();
+        let (thread, latest) = self.tracks.entry((rank, communicator, track)).or_insert((next, 0));
+        // Keep times monotonic: a new clock offset must not move an end before its beginning.
         *latest = (at - self.start).max(*latest);
         let placed = (*thread, *latest);
         if placed.0 == next {
@@ -128,7 +135,7 @@ impl TraceFile {
                 WORLD => "world".into(),
                 id => format!("communicator {:08x}", id as u32),
             };
-            let args = json!({"name": owner + if lane == 0 { " calls" } else { " steps" }});
+            let args = json!({"name": owner + if track == 0 { " calls" } else { " steps" }});
             self.push(
                 &json!({"ph": "M", "name": "thread_name", "pid": rank, "tid": next, "args": args}),
             );
@@ -150,7 +157,8 @@ impl TraceFile {
             Ok(()) => self.length += (bytes.len() - TAIL.len()) as u64,
             Err(cause) => {
                 warn(&format!("the trace in {:?} stops early: {cause}", self.path));
-                // The old tail had room. If even that fails, the warning has been given.
+                // Restore the old tail, which is known to fit. The warning covers a failure here
+                // too.
                 let _ = file.set_len(self.length + TAIL.len() as u64);
                 let _ = file.write_all_at(TAIL, self.length);
                 self.file = None;
@@ -165,7 +173,8 @@ mod tests {
 
     #[test]
     fn a_host_name_stays_text() {
-        let (host, path) = ("\"}]\\\n<b>é", tempfile::NamedTempFile::new().unwrap());
+        let host = "\"}]\\\n<b>é";
+        let path = tempfile::NamedTempFile::new().unwrap();
         TraceFile::create(path.path()).unwrap().name_ranks([host].into_iter());
         let trace: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
         assert_eq!(trace["traceEvents"][0]["args"]["name"], format!("rank 0 on {host}"));

@@ -1,13 +1,14 @@
-//! Records a job's collectives in one file, which rank 0 writes.
+//! Records a job's collectives in one trace file (`OXCCL_TRACE_FILE`), which rank 0 writes.
 //!
-//! Engines leave events in their rank's log. A thread of each rank empties it now and then,
-//! and mails the events to rank 0's thread, over the control connections.
+//! Each rank has a [`Tracer`]. Engines append events to the tracer's buffer. The tracer's thread
+//! periodically drains the buffer and sends the events to rank 0 over the control connections. Rank
+//! 0's thread appends them to the [`TraceFile`].
 
 #![forbid(unsafe_code)]
 
+mod buffer;
 mod clock;
 mod file;
-mod log;
 
 use std::{
     collections::BTreeSet,
@@ -26,77 +27,78 @@ use oxccl_os::Process;
 use serde::{Deserialize, Serialize};
 
 use self::{
-    clock::{Offset, now},
-    log::{Event, Log, Recorder, What},
+    buffer::{EventBuffer, EventKind, TraceEvent, TraceObserver},
+    clock::{ClockOffset, now},
 };
 
 pub use self::file::TraceFile;
 
-/// The membership channel of the trace.
+/// The id of the control channel that carries trace messages.
 const CHANNEL: u64 = u64::MAX;
 
 /// The most calls and rounds in a trace. Each rank has an equal share.
-const SLICES: usize = 500_000;
+const MAX_SLICES: usize = 500_000;
 
-/// How many events go in a letter. Even the longest then fit in a channel's 64 KiB.
-const BATCH: usize = 128;
+/// Events per control message. The longest events then fit in a message's 64 KiB.
+const EVENTS_PER_MESSAGE: usize = 128;
 
-/// How often a rank empties its log.
-const PERIOD: Duration = Duration::from_millis(50);
+/// How often a rank drains its buffer.
+const FLUSH_PERIOD: Duration = Duration::from_millis(50);
 
-/// How long a rank that leaves the job waits for the trace's sake.
-const GRACE: Duration = Duration::from_secs(2);
+/// How long a rank that leaves the job waits for the trace to be delivered.
+const LEAVE_GRACE: Duration = Duration::from_secs(2);
 
 #[derive(Serialize, Deserialize)]
-enum Letter {
-    /// Asks rank 0 for the time, at this time.
+enum TraceMessage {
+    /// Asks rank 0 for its time. Holds the sender's time.
     Ping(i64),
-    /// The time of a ping, and rank 0's time when it came.
+    /// The time in the ping, and rank 0's time when the ping arrived.
     Pong(i64, i64),
-    /// Events, timed by rank 0's clock.
-    Events(Vec<Event>),
+    /// Events, with times converted to rank 0's clock.
+    Events(Vec<TraceEvent>),
 }
 
-impl Letter {
+impl TraceMessage {
     fn encode(&self) -> Vec<u8> {
-        postcard::to_stdvec(self).expect("letters hold only types that postcard encodes")
+        postcard::to_stdvec(self).expect("postcard can encode every type in a trace message")
     }
 }
 
-/// What a rank's thread is told.
-enum Note {
-    Time { asked: i64, theirs: i64, answered: i64 },
-    Events(u32, Vec<Event>),
+/// An input to a tracer's thread.
+enum ThreadCommand {
+    Time { sent_at: i64, remote_time: i64, received_at: i64 },
+    Events(u32, Vec<TraceEvent>),
     Gone(u32, Gone),
     Leave,
 }
 
-/// One rank's part in a trace. Dropping it hands in the rank's last events.
+/// One rank's tracer. Dropping it sends the rank's remaining events.
 pub struct Tracer {
-    log: Arc<Log>,
-    notes: Sender<Note>,
+    buffer: Arc<EventBuffer>,
+    commands: Sender<ThreadCommand>,
     thread: Option<JoinHandle<()>>,
     process: Process,
 }
 
 impl Tracer {
-    /// Starts to trace. Rank 0 has the `file`.
+    /// Starts tracing. Only rank 0 passes a `file`.
     pub fn start(job: &Job, file: Option<TraceFile>) -> io::Result<Self> {
-        let log = Arc::new(Log::new(SLICES.div_ceil(job.ranks().len())));
-        let (notes, inbox) = mpsc::channel();
-        let channel = job.open(CHANNEL, Arc::new(Desk(notes.clone())));
-        let (job, emptied) = (job.clone(), log.clone());
+        let buffer = Arc::new(EventBuffer::new(MAX_SLICES.div_ceil(job.ranks().len())));
+        let (commands, receiver) = mpsc::channel();
+        let channel = job.open(CHANNEL, Arc::new(MessageHandler(commands.clone())));
+        let job = job.clone();
+        let drained = buffer.clone();
         let work = move || match file {
-            Some(file) => collect(&job, file, &emptied, &inbox, channel),
-            None => report(&emptied, &inbox, &channel),
+            Some(file) => run_collector(&job, file, &drained, &receiver, channel),
+            None => run_sender(&drained, &receiver, &channel),
         };
         let thread = thread::Builder::new().name("oxccl-trace".into()).spawn(work)?;
-        Ok(Self { log, notes, thread: Some(thread), process: Process::current() })
+        Ok(Self { buffer, commands, thread: Some(thread), process: Process::current() })
     }
 
-    /// The observer of communicator `id`, which has these `ranks` of the job.
+    /// Returns the observer for communicator `id`, whose members are these `ranks` of the job.
     pub fn observer(&self, id: u64, ranks: &Arc<[u32]>) -> Box<dyn Observer> {
-        Box::new(Recorder::new(self.log.clone(), id, ranks.clone()))
+        Box::new(TraceObserver::new(self.buffer.clone(), id, ranks.clone()))
     }
 }
 
@@ -104,103 +106,117 @@ impl Drop for Tracer {
     fn drop(&mut self) {
         let thread = self.thread.take();
         if !self.process.is_current() {
-            // A forked child has no such thread.
+            // A forked child does not have the thread.
             return std::mem::forget(thread);
         }
-        // Either fails only if the thread panicked, which has been reported.
-        let _ = self.notes.send(Note::Leave);
+        // These fail only if the thread panicked, and the panic has already been reported.
+        let _ = self.commands.send(ThreadCommand::Leave);
         let _ = thread.map(JoinHandle::join);
     }
 }
 
-/// Takes the channel's mail, on the job's bootstrap thread.
-struct Desk(Sender<Note>);
+/// Receives the channel's events on the bootstrap thread, and forwards them to the tracer's thread.
+struct MessageHandler(Sender<ThreadCommand>);
 
-impl EventHandler for Desk {
+impl EventHandler for MessageHandler {
     fn deliver(&self, event: oxccl_bootstrap::Event) -> Option<Vec<u8>> {
         use oxccl_bootstrap::Event::{Announcement, Gone, Message};
-        let note = match event {
+        let command = match event {
             Message { from, bytes } => match postcard::from_bytes(&bytes).ok()? {
-                Letter::Ping(asked) => return Some(Letter::Pong(asked, now()).encode()),
-                Letter::Pong(asked, theirs) => Note::Time { asked, theirs, answered: now() },
-                Letter::Events(events) => Note::Events(from, events),
+                TraceMessage::Ping(sent_at) => {
+                    return Some(TraceMessage::Pong(sent_at, now()).encode());
+                }
+                TraceMessage::Pong(sent_at, remote_time) => {
+                    ThreadCommand::Time { sent_at, remote_time, received_at: now() }
+                }
+                TraceMessage::Events(events) => ThreadCommand::Events(from, events),
             },
-            Gone { rank, why } => Note::Gone(rank, why),
+            Gone { rank, why } => ThreadCommand::Gone(rank, why),
             Announcement { .. } => return None,
         };
-        self.0.send(note).ok().and(None)
+        self.0.send(command).ok().and(None)
     }
 }
 
-/// The work of every rank but 0. It sends no events until rank 0 has told it the time, which also
-/// shows that rank 0 has opened the channel.
-fn report(log: &Log, notes: &Receiver<Note>, channel: &ControlChannel) {
-    let ping = || channel.send(0, Letter::Ping(now()).encode());
-    let (mut offset, mut due, mut last_moment) = (Offset::default(), Instant::now(), None);
-    while last_moment.is_none_or(|moment| !offset.is_known() && Instant::now() < moment) {
-        match notes.recv_timeout(due.saturating_duration_since(Instant::now())) {
-            Ok(Note::Time { asked, theirs, answered }) => {
-                offset.learn(asked, theirs, answered);
+/// The thread of every rank except 0. It sends no events until rank 0 has answered its pings, which
+/// also proves that rank 0 has opened the channel.
+fn run_sender(buffer: &EventBuffer, commands: &Receiver<ThreadCommand>, channel: &ControlChannel) {
+    let ping = || channel.send(0, TraceMessage::Ping(now()).encode());
+    let mut offset = ClockOffset::default();
+    let mut next_flush = Instant::now();
+    let mut leave_deadline = None;
+    while leave_deadline.is_none_or(|moment| !offset.is_known() && Instant::now() < moment) {
+        match commands.recv_timeout(next_flush.saturating_duration_since(Instant::now())) {
+            Ok(ThreadCommand::Time { sent_at, remote_time, received_at }) => {
+                offset.add_sample(sent_at, remote_time, received_at);
                 if !offset.is_known() {
                     ping();
                 }
             }
-            Ok(Note::Leave) => last_moment = Some(Instant::now() + GRACE),
-            Ok(Note::Events(..) | Note::Gone(..)) => {}
+            Ok(ThreadCommand::Leave) => leave_deadline = Some(Instant::now() + LEAVE_GRACE),
+            Ok(ThreadCommand::Events(..) | ThreadCommand::Gone(..)) => {}
             Err(_) => {
-                let events = if offset.is_known() { log.take() } else { Vec::new() };
+                let events = if offset.is_known() { buffer.take() } else { Vec::new() };
                 if !offset.is_known() || !events.is_empty() {
                     ping();
                 }
-                mail(channel, events, &offset);
-                due = Instant::now() + PERIOD;
+                send_events(channel, events, &offset);
+                next_flush = Instant::now() + FLUSH_PERIOD;
             }
         }
     }
     if offset.is_known() {
-        mail(channel, log.take(), &offset);
+        send_events(channel, buffer.take(), &offset);
     }
 }
 
-fn mail(channel: &ControlChannel, events: Vec<Event>, offset: &Offset) {
-    let mut events = events.into_iter().map(|event| Event { at: offset.apply(event.at), ..event });
+fn send_events(channel: &ControlChannel, events: Vec<TraceEvent>, offset: &ClockOffset) {
+    let mut events =
+        events.into_iter().map(|event| TraceEvent { at: offset.apply(event.at), ..event });
     while events.len() > 0 {
-        channel.send(0, Letter::Events(events.by_ref().take(BATCH).collect()).encode());
+        channel.send(
+            0,
+            TraceMessage::Events(events.by_ref().take(EVENTS_PER_MESSAGE).collect()).encode(),
+        );
     }
 }
 
-/// The work of rank 0, which keeps its channel open until the others have left.
-fn collect(
+/// Rank 0's thread. It keeps the channel open until the other ranks have left.
+fn run_collector(
     job: &Job,
     mut file: TraceFile,
-    log: &Log,
-    notes: &Receiver<Note>,
+    buffer: &EventBuffer,
+    commands: &Receiver<ThreadCommand>,
     _open: ControlChannel,
 ) {
-    file.name_ranks(job.ranks().iter().map(|member| member.host_name.as_str()));
+    file.name_ranks(job.ranks().iter().map(|info| info.host_name.as_str()));
     let mut present: BTreeSet<u32> = (1..job.ranks().len() as u32).collect();
-    let (mut due, mut last_moment) = (Instant::now(), None);
-    while last_moment.is_none_or(|moment| !present.is_empty() && Instant::now() < moment) {
-        match notes.recv_timeout(due.saturating_duration_since(Instant::now())) {
-            Ok(Note::Events(rank, events)) => {
+    let mut next_flush = Instant::now();
+    let mut leave_deadline = None;
+    while leave_deadline.is_none_or(|moment| !present.is_empty() && Instant::now() < moment) {
+        match commands.recv_timeout(next_flush.saturating_duration_since(Instant::now())) {
+            Ok(ThreadCommand::Events(rank, events)) => {
                 file.append(rank, events);
-                // A rank that is still handing in a backlog is worth waiting for.
-                last_moment = last_moment.map(|_| Instant::now() + GRACE);
+                // Extend the deadline while a rank is still sending its backlog.
+                leave_deadline = leave_deadline.map(|_| Instant::now() + LEAVE_GRACE);
             }
-            Ok(Note::Gone(rank, why)) => {
+            Ok(ThreadCommand::Gone(rank, why)) => {
                 present.remove(&rank);
                 if let Gone::Died(how) = why {
-                    let what = What::Died(how);
-                    file.append(rank, vec![Event { at: now(), communicator: 0, lane: 0, what }]);
+                    let body = EventKind::Died(how);
+                    file.append(
+                        rank,
+                        vec![TraceEvent { at: now(), communicator: 0, track: 0, body }],
+                    );
                 }
             }
-            Ok(Note::Leave) => last_moment = Some(Instant::now() + GRACE),
-            Ok(Note::Time { .. }) | Err(_) => {}
+            Ok(ThreadCommand::Leave) => leave_deadline = Some(Instant::now() + LEAVE_GRACE),
+            Ok(ThreadCommand::Time { .. }) | Err(_) => {}
         }
-        if Instant::now() >= due {
-            file.append(0, log.take());
-            due = Instant::now() + PERIOD;
+        if Instant::now() >= next_flush {
+            file.append(0, buffer.take());
+            next_flush = Instant::now() + FLUSH_PERIOD;
         }
     }
-    file.append(0, log.take());
+    file.append(0, buffer.take());
 }

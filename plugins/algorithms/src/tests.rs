@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use oxccl_abi::Action;
 use oxccl_sdk::{Algorithm, Builder, Call, Collective, DataType, Facts, ReduceOp};
-use oxccl_verify::{Bits, Sample, check};
+use oxccl_verify::{Guarantee, SampleCall, check};
 
 use crate::{all, ring::Ring, tree::Tree};
 
@@ -21,10 +21,10 @@ impl Case {
     /// Checks each algorithm that serves the case, and returns their names.
     fn check(&self) -> Vec<&'static str> {
         let Self { call, size, .. } = *self;
-        let hosts: Vec<u32> = (0..size as u32).map(Sample::ragged_host).collect();
+        let hosts: Vec<u32> = (0..size as u32).map(SampleCall::irregular_host).collect();
         let mut facts = Facts::new(&hosts, true);
         facts.chunk_bytes = self.chunk_bytes;
-        let sample = Sample::new(call, size, self.in_place);
+        let sample = SampleCall::new(call, size, self.in_place);
         let calls = sample.calls();
         let mut served = Vec::new();
         for algorithm in all().iter().filter(|a| a.cost(&calls[0].shared(), &facts).is_some()) {
@@ -35,7 +35,7 @@ impl Case {
             };
             let plans: Vec<_> = (0..size).map(plan).collect();
             let keeps_order = algorithm.keeps_order(&calls[0].shared(), &facts);
-            let bits = if keeps_order { Bits::Reproducible } else { Bits::RoundedOnce };
+            let bits = if keeps_order { Guarantee::Reproducible } else { Guarantee::RoundedOnce };
             if let Err(flaw) = check(&calls, &plans, bits, None) {
                 panic!("{}: {flaw}\n{self:?}", algorithm.name());
             }
@@ -55,7 +55,7 @@ fn with_root(mut call: Call<'static>, root: usize) -> Call<'static> {
 fn every_algorithm_is_right_for_every_root() {
     let mut seen = BTreeSet::new();
     for size in 1..=33 {
-        for call in Sample::kinds(3) {
+        for call in SampleCall::kinds(3) {
             for root in 0..if call.collective.is_rooted() { size } else { 1 } {
                 let case = Case {
                     call: with_root(call, root),
@@ -76,7 +76,7 @@ fn empty_buffered_unbuffered_and_looping_messages_are_right_in_and_out_of_place(
         for (count, chunk_bytes) in
             [(0, 64), (1, 64), (150, 64), (5000, 1 << 16), (90_001, 1 << 13)]
         {
-            for call in Sample::kinds(count) {
+            for call in SampleCall::kinds(count) {
                 for in_place in [0, 0xff, 0b1001_0010] {
                     Case { call: with_root(call, size / 2), size, in_place, chunk_bytes }.check();
                 }
@@ -88,7 +88,7 @@ fn empty_buffered_unbuffered_and_looping_messages_are_right_in_and_out_of_place(
 #[test]
 fn larger_communicators_are_right() {
     for size in [48, 100, 256] {
-        for call in Sample::kinds(size).filter(|call| size < 100 || call.op == ReduceOp::SUM) {
+        for call in SampleCall::kinds(size).filter(|call| size < 100 || call.op == ReduceOp::SUM) {
             Case { call: with_root(call, 21), size, in_place: 0x0f, chunk_bytes: 1 << 16 }.check();
         }
     }
@@ -100,7 +100,7 @@ fn no_algorithm_narrows_a_partial_result_of_512_ranks() {
     let hosts: Vec<u32> = (0..512).map(|rank| rank / 8).collect();
     let (facts, mut seen) = (Facts::new(&hosts, true), BTreeSet::new());
     let is_narrow_sum = |call: &Call<'_>| call.widens() && !call.collective.is_uneven();
-    for call in [1, 1 << 20].into_iter().flat_map(Sample::kinds).filter(is_narrow_sum) {
+    for call in [1, 1 << 20].into_iter().flat_map(SampleCall::kinds).filter(is_narrow_sum) {
         for algorithm in all().iter().filter(|a| a.cost(&call, &facts).is_some()) {
             for rank in [0, 8, 130, 256, 511] {
                 let mut builder = Builder::new(&call, &facts, rank);
@@ -120,7 +120,7 @@ fn no_algorithm_narrows_a_partial_result_of_512_ranks() {
 #[test]
 fn narrow_products_and_scaled_sums_are_rounded_once() {
     for op in [ReduceOp::PRODUCT, ReduceOp::SCALED_SUM, ReduceOp::AVERAGE, ReduceOp::MAX] {
-        for mut call in Sample::kinds(5000).filter(|call| call.data_type == DataType::BF16) {
+        for mut call in SampleCall::kinds(5000).filter(|call| call.data_type == DataType::BF16) {
             call.op = op;
             Case { call: with_root(call, 3), size: 11, in_place: 0x5a, chunk_bytes: 4096 }.check();
         }
@@ -153,7 +153,7 @@ fn deep_pipelines_and_many_segments_are_right() {
         (7, 2_500_000, 1 << 20),
         (6, 2_500_000, 1 << 20),
     ] {
-        for call in Sample::kinds(count).filter(|c| size < 8 || c.bytes(2) == c.bytes(1)) {
+        for call in SampleCall::kinds(count).filter(|c| size < 8 || c.bytes(2) == c.bytes(1)) {
             Case { call: with_root(call, size - 2), size, in_place: 0x5a, chunk_bytes }.check();
         }
     }
@@ -170,7 +170,7 @@ fn a_ring_across_hosts_sends_large_blocks_in_two_strands() {
     let single = steps(&[0, 1, 2], 1000);
     assert_eq!([steps(&[0, 0, 0], 1 << 20), steps(&[0, 1, 2], 1 << 20)], [single, 2 * single]);
     for (size, in_place) in [(4, 0), (5, 0xff)] {
-        for call in Sample::kinds(400_001).filter(|call| !call.collective.is_rooted()) {
+        for call in SampleCall::kinds(400_001).filter(|call| !call.collective.is_rooted()) {
             Case { call, size, in_place, chunk_bytes: 1 << 17 }.check();
         }
     }
@@ -181,7 +181,7 @@ fn scratch_stays_within_the_limit_at_any_size() {
     for (size, count) in [(2, 1 << 40), (7, 1 << 17), (7, 1 << 15), (300, 1 << 30), (300, 800)] {
         let hosts = vec![0; size];
         let facts = Facts::new(&hosts, false);
-        for mut call in Sample::kinds(count).filter(|call| !call.collective.is_uneven()) {
+        for mut call in SampleCall::kinds(count).filter(|call| !call.collective.is_uneven()) {
             call.in_place = true;
             for algorithm in all().iter().filter(|a| a.cost(&call.shared(), &facts).is_some()) {
                 let mut builder = Builder::new(&call, &facts, 0);

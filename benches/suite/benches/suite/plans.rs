@@ -5,7 +5,7 @@ use criterion::Criterion;
 use oxccl_abi::{Call, Collective, DataType, Facts, Plan};
 use oxccl_plan::{Builder, Source};
 use oxccl_select::{Chooser, Target};
-use oxccl_verify::{Bits, check, validate};
+use oxccl_verify::{Guarantee, check, validate};
 
 use crate::boundary;
 
@@ -31,7 +31,7 @@ pub(crate) fn run(criterion: &mut Criterion) {
             b.iter(|| validate(&plans[0], &call, 0, size).unwrap())
         });
         group.bench_function("check all", |b| {
-            b.iter(|| check(&vec![call; size], &plans, Bits::Any, None).unwrap())
+            b.iter(|| check(&vec![call; size], &plans, Guarantee::Any, None).unwrap())
         });
         group.finish();
     }

@@ -15,9 +15,9 @@ impl RankConfig {
     }
 
     fn join_with_launcher(&self, settings: &Settings) -> Result<RankContext> {
-        let terms = LaunchOptions { key: self.values.text("JOB_KEY"), timeout: settings.timeout };
+        let options = LaunchOptions { key: self.values.text("JOB_KEY"), timeout: settings.timeout };
         let Launch { launcher, rank, size, one_host, mut method } =
-            Launch::detect(&terms).map_err(Error::startup)?;
+            Launch::detect(&options).map_err(Error::startup)?;
         info!(INIT, rank, "started by {launcher}");
         let rendezvous = match &mut method {
             RendezvousMethod::Alone => {

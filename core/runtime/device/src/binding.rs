@@ -12,7 +12,7 @@ use oxccl_engine::Engine;
 use oxccl_link::CommInfo;
 use oxccl_os::lock;
 use oxccl_select::Planner;
-use oxccl_verify::Devices;
+use oxccl_verify::DeviceLayout;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
@@ -71,7 +71,7 @@ fn process() -> u64 {
 /// What binding gives a rank, to start its engine with.
 pub struct Binding {
     comm: CommInfo,
-    devices: Arc<Devices>,
+    devices: Arc<DeviceLayout>,
     /// If this rank has a device: its resources, its scratch, and the GPUDirect support toward each
     /// peer.
     own: Option<(DeviceResources, u64, Vec<GdrCaps>)>,

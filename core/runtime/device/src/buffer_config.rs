@@ -2,7 +2,7 @@
 
 use oxccl_abi::DEVICE_SLOTS;
 use oxccl_link::LinkClass;
-use oxccl_verify::Devices;
+use oxccl_verify::DeviceLayout;
 
 /// Scratch beyond a plan's, for a reduction of more inputs than a device takes at once, and
 /// for copies of a factor.
@@ -22,14 +22,14 @@ pub(crate) fn devices(
     on_device: Vec<bool>,
     fifo_bytes: Option<usize>,
     all_share_memory: bool,
-) -> Devices {
-    let slots = Devices::slots_among(hosts);
+) -> DeviceLayout {
+    let slots = DeviceLayout::slots_among(hosts);
     let slot_bytes = match fifo_bytes {
         Some(bytes) => bytes / slots,
         None if all_share_memory => BUDGET / slots / (hosts.len() - 1).max(1),
         None => DEFAULT_SLOT,
     };
-    Devices::new(hosts, on_device, slot_bytes)
+    DeviceLayout::new(hosts, on_device, slot_bytes)
 }
 
 /// The slots of each class of FIFO, and the size of a device's scratch.
@@ -45,7 +45,7 @@ pub(crate) struct BufferConfig {
 }
 
 impl BufferConfig {
-    pub(crate) fn new(devices: &Devices) -> Self {
+    pub(crate) fn new(devices: &DeviceLayout) -> Self {
         let slot_bytes = devices.slot_bytes();
         Self {
             slots: devices.slots(),

@@ -4,7 +4,7 @@ use std::fmt;
 
 use oxccl_abi::{BUFFERED_BYTES, DeviceFlag};
 use oxccl_link::LinkClass;
-use oxccl_verify::Devices;
+use oxccl_verify::DeviceLayout;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -37,7 +37,7 @@ impl fmt::Display for Route {
     }
 }
 
-const MAX_SLOTS: usize = Devices::MOST_SLOTS;
+const MAX_SLOTS: usize = DeviceLayout::MAX_SLOTS;
 
 /// Bytes that the flags of any FIFO fit in.
 pub(crate) const FLAG_BYTES: usize = 2 * MAX_SLOTS * size_of::<DeviceFlag>();

@@ -8,7 +8,7 @@ use oxccl_abi::{
 use oxccl_engine::CollArgs;
 use oxccl_link::LinkClass;
 use oxccl_select::{Cached, Description};
-use oxccl_verify::{Channel, StepRound, bursts, messages};
+use oxccl_verify::{Direction, StepRound, bursts, messages};
 
 use crate::{
     batch::{ANY, Batch, ReduceArgs, counted, fixed},
@@ -52,7 +52,7 @@ pub(crate) fn fifo_keys(plan: &Plan) -> impl Iterator<Item = FifoKey> {
 
 /// The messages of a step, with the operands that they are.
 fn remotes(step: &Step) -> impl Iterator<Item = (FifoKey, &Operand)> {
-    let key = |Channel { peer, sends }| FifoKey { peer, class: LinkClass::Collective, sends };
+    let key = |Direction { peer, sends }| FifoKey { peer, class: LinkClass::Collective, sends };
     messages(step).map(move |(channel, operand)| (key(channel), operand))
 }
 

@@ -13,7 +13,7 @@ use oxccl_abi::{
 use oxccl_engine::CollArgs;
 use oxccl_plan::Builder;
 use oxccl_select::{Chooser, Target};
-use oxccl_verify::{Bits, Channel, Devices, Flaw, Sample, check};
+use oxccl_verify::{CheckError, DeviceLayout, Direction, Guarantee, SampleCall, check};
 
 use crate::{
     batch::{Batch, ReduceArgs},
@@ -52,7 +52,7 @@ fn lower(
     plan: Plan,
     call: &Call<'static>,
     (rank, size): (usize, usize),
-    devices: &Devices,
+    devices: &DeviceLayout,
 ) -> (Batch, Vec<u64>) {
     let buffers = &BufferConfig::new(devices);
     let fifo = |key: FifoKey| {
@@ -111,19 +111,19 @@ fn random_plans(random: &mut fastrand::Rng, call: &Call<'_>, size: usize) -> Vec
         let from = random.usize(..size);
         let to = (from + random.usize(1..size)) % size;
         for _ in 0..random.usize(1..12) {
-            channels[from].push(Channel { peer: to, sends: true });
-            channels[to].push(Channel { peer: from, sends: false });
+            channels[from].push(Direction { peer: to, sends: true });
+            channels[to].push(Direction { peer: from, sends: false });
         }
     }
     let hosts = vec![0; size];
-    let plan = |(rank, mut channels): (usize, Vec<Channel>)| {
+    let plan = |(rank, mut channels): (usize, Vec<Direction>)| {
         match random.u8(..3) {
             0 => {}
             1 => channels.sort_by_key(|channel| !channel.sends),
             _ => random.shuffle(&mut channels),
         }
         let mut builder = Builder::new(call, &Facts::new(&hosts, true), rank);
-        for Channel { peer, sends } in channels {
+        for Direction { peer, sends } in channels {
             let nothing = builder.scratch(0);
             if sends { builder.send(nothing, peer) } else { builder.receive(peer, nothing) }
         }
@@ -141,8 +141,8 @@ fn the_checker_finds_a_deadlock_exactly_where_the_devices_operations_have_one() 
         let size = random.usize(2..5);
         let devices = buffer_config::devices(&vec![0; size], vec![true; size], None, true);
         let plans = random_plans(&mut random, &call, size);
-        let result = check(&vec![call; size], &plans, Bits::Any, Some(&devices));
-        assert!(matches!(result, Ok(()) | Err(Flaw::Deadlock { .. })), "{result:?}");
+        let result = check(&vec![call; size], &plans, Guarantee::Any, Some(&devices));
+        assert!(matches!(result, Ok(()) | Err(CheckError::Deadlock { .. })), "{result:?}");
         let lowered = |rank: usize| lower(plans[rank].clone(), &call, (rank, size), &devices);
         let has_ended = runs_to_end(&Vec::from_iter((0..size).map(lowered)));
         assert_eq!(result.is_ok(), has_ended, "{result:?} for {plans:?}");
@@ -204,7 +204,7 @@ fn every_algorithm_is_right_on_any_placement_of_devices_and_hosts() {
     let mut random = fastrand::Rng::with_seed(1);
     let mut seen = BTreeSet::new();
     let mut chooser = chooser();
-    for mut call in Sample::kinds(1).collect::<Vec<_>>().repeat(4) {
+    for mut call in SampleCall::kinds(1).collect::<Vec<_>>().repeat(4) {
         let (most_hosts, most_ranks) = random.choice([(16, 1), (8, 4), (4, 9), (3, 18)]).unwrap();
         let hosts = (0..random.u32(1..=most_hosts))
             .flat_map(|host| vec![host; random.usize(1..=most_ranks)])
@@ -213,7 +213,7 @@ fn every_algorithm_is_right_on_any_placement_of_devices_and_hosts() {
         let device_share = random.choice([1.0, 1.0, 0.5, 0.2]).unwrap();
         let on_device = (0..size).map(|_| random.f64() < device_share).collect();
         let slot_bytes = random.choice([64 << 10, 512 << 10, 4 << 20]).unwrap();
-        let devices = Devices::new(&hosts, on_device, slot_bytes);
+        let devices = DeviceLayout::new(&hosts, on_device, slot_bytes);
         let target = Target::new(Facts::new(&hosts, true), Some(&devices));
         chooser.chunk_bytes = random.choice([None, None, Some(4096)]).unwrap();
 
@@ -222,14 +222,14 @@ fn every_algorithm_is_right_on_any_placement_of_devices_and_hosts() {
         let rounds = random.choice([0, 1, 3, 20]).unwrap() * if is_whole { size.min(8) } else { 1 };
         call.count *= rounds * chunk + random.usize(..1000);
         call.root = if call.collective.is_rooted() { random.usize(..size) } else { 0 };
-        let sample = Sample::new(call, size, random.u8(..));
+        let sample = SampleCall::new(call, size, random.u8(..));
         let calls = sample.calls();
         let choices = chooser.candidates(&calls[0], &target).unwrap();
         for choice in choices.iter().filter(|choice| chooser.admits(choice, &calls[0], &target)) {
             let plan = |rank: usize| chooser.plan(choice, &calls[rank], &target, rank).unwrap();
             let plans = Vec::from_iter((0..size).map(plan));
             let name = chooser.name(choice).to_owned();
-            let result = check(&calls, &plans, Bits::RoundedOnce, Some(&devices));
+            let result = check(&calls, &plans, Guarantee::RoundedOnce, Some(&devices));
             assert_eq!(result, Ok(()), "{name} for {call:?} on {hosts:?} with {devices:?}");
             seen.insert(name);
         }

@@ -1,7 +1,8 @@
 //! Decides whether an algorithm from outside may serve a call that the user has not named it for.
 //!
-//! Each rank builds the plans of all ranks and runs the checker on them. The verdict depends only on
-//! what the ranks share, and its limits count work and not time, so every rank reaches the same one.
+//! Each rank builds the plans of all ranks and runs the checker on them. The verdict depends only
+//! on what the ranks share, and its limits count work and not time, so every rank reaches the same
+//! one.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -11,7 +12,7 @@ use std::{
 
 use oxccl_abi::{Call, Plan};
 use oxccl_os::lock;
-use oxccl_verify::{Bits, Budget, Flaw, Sample, call_of_rank, check_within};
+use oxccl_verify::{CheckError, Guarantee, SampleCall, WorkBudget, call_of_rank, check_within};
 
 use crate::Target;
 
@@ -21,11 +22,11 @@ const MOST_RANKS: usize = 256;
 /// The most operands that those plans may read, over all ranks and rounds.
 const MOST_READS: usize = 1 << 17;
 
-/// The work that one run of the checker may do. See [`Budget`].
+/// The work that one run of the checker may do. See [`WorkBudget`].
 const BUDGET: usize = 1 << 26;
 
-/// Which ranks call in place, as [`Sample::new`] takes it: none, all, and every other one. A rank
-/// cannot know how its peers call, so the plans must be right in each case.
+/// Which ranks call in place, as [`SampleCall::new`] takes it: none, all, and every other one. A
+/// rank cannot know how its peers call, so the plans must be right in each case.
 const IN_PLACE: [u8; 3] = [0, 0xff, 0x55];
 
 /// The most verdicts that are kept. Forgetting one costs only the time to reach it again.
@@ -46,7 +47,7 @@ pub(crate) struct OutsideAlgorithm<'a> {
     pub(crate) index: usize,
     pub(crate) name: &'a str,
     /// What its reductions must keep to.
-    pub(crate) bits: Bits,
+    pub(crate) bits: Guarantee,
     /// Gives the plan that a rank would run for that rank's call.
     pub(crate) plan: &'a dyn Fn(&Call<'_>, usize) -> Result<Plan, String>,
 }
@@ -137,7 +138,7 @@ impl OutsideAlgorithm<'_> {
             for count in [3, chunk].into_iter().chain(over_pipe) {
                 let mut call = shared.with_counts(&[], &[]);
                 call.count = count;
-                self.check_calls(&Sample::new(call, size, in_place).calls(), target)?;
+                self.check_calls(&SampleCall::new(call, size, in_place).calls(), target)?;
             }
         }
         Ok(())
@@ -158,9 +159,9 @@ impl OutsideAlgorithm<'_> {
             }
             plans.push(plan);
         }
-        let budget = Budget::new(BUDGET);
+        let budget = WorkBudget::new(BUDGET);
         check_within(calls, &plans, self.bits, target.devices, &budget).map_err(|flaw| match flaw {
-            Flaw::OverBudget => Refusal::TooLarge,
+            CheckError::OverBudget => Refusal::TooLarge,
             flaw => Refusal::Flawed(flaw.to_string()),
         })
     }

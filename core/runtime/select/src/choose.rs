@@ -6,7 +6,7 @@ use oxccl_abi::{
     AlgorithmBox, BUFFERED_BYTES, Call, Collective, DataType, Facts, INLINE_BYTES, LinkCost, Plan,
     Protocol, ReduceOp,
 };
-use oxccl_verify::{Bits, validate};
+use oxccl_verify::{Guarantee, validate};
 
 use crate::{
     Measured, Table, Target,
@@ -231,7 +231,7 @@ impl Chooser {
         let algorithm = OutsideAlgorithm {
             index: choice.algorithm,
             name,
-            bits: if needs_order { Bits::Reproducible } else { Bits::RoundedOnce },
+            bits: if needs_order { Guarantee::Reproducible } else { Guarantee::RoundedOnce },
             plan: &|call, rank| self.runnable_plan(choice, call, target, rank),
         };
         self.admissions.admits(&algorithm, &shared, target)

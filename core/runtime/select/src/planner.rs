@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use oxccl_abi::{Call, Plan};
-use oxccl_verify::Devices;
+use oxccl_verify::DeviceLayout;
 
 use crate::{Choice, Chooser, Description, PlanError, Target};
 
-/// Plans the calls of one rank of one communicator. All fields but `rank` are the same on every rank.
+/// Plans the calls of one rank of one communicator. All fields but `rank` are the same on every
+/// rank.
 #[derive(Clone)]
 pub struct Planner {
     /// The algorithms, and the rules for choosing among them.
@@ -21,7 +22,7 @@ pub struct Planner {
     /// The most ranks of the job that share a core.
     pub crowding: f64,
     /// Which ranks are on devices, if any are.
-    pub devices: Option<Arc<Devices>>,
+    pub devices: Option<Arc<DeviceLayout>>,
 }
 
 impl Planner {

@@ -1,7 +1,8 @@
-//! Proves that plans are right, for the runtime and the conformance kit. Nothing here does I/O.
+//! Verifies plans, for the runtime and for the conformance kit. This crate does no I/O.
 //!
-//! [`validate`] shows that one rank's plan stays inside its buffers. [`check`] proves the plans of all
-//! ranks together, under the rules of hosts and of [`Devices`].
+//! [`validate`] checks that one rank's plan stays inside its buffers. [`check`] proves that the
+//! plans of all ranks together perform the collective, under the host's rules and those of a
+//! [`DeviceLayout`].
 
 #![forbid(unsafe_code)]
 
@@ -12,8 +13,8 @@ mod sample;
 mod serial;
 mod validate;
 
-pub use check::{Bits, Budget, Flaw, Stuck, check, check_within};
-pub use devices::Devices;
-pub use sample::{Sample, call_of_rank};
-pub use serial::{Channel, StepRound, bursts, messages};
-pub use validate::{Malformed, validate};
+pub use check::{BlockedRank, CheckError, Guarantee, WorkBudget, check, check_within};
+pub use devices::DeviceLayout;
+pub use sample::{SampleCall, call_of_rank};
+pub use serial::{Direction, StepRound, bursts, messages};
+pub use validate::{InvalidPlan, validate};

@@ -1,13 +1,13 @@
-//! Makes each round of a plan do the work of several.
+//! Merges several rounds of a plan into one.
 
 use oxccl_abi::{Operand, Place, Plan};
 
-/// Multiplies the chunk of a valid plan by `factor`, and spreads its scratch out to match.
+/// Multiplies the chunk of a valid plan by `factor`, and scales its scratch offsets to match.
 pub(crate) fn merge_rounds(plan: &mut Plan, factor: usize) {
     if factor == 1 {
         return;
     }
-    // Each operand in scratch, with its length in one round, in order of place.
+    // Collect the scratch operands with their length in one round, sorted by offset.
     let mut operands: Vec<(&mut Operand, usize)> = Vec::new();
     for step in plan.steps.iter_mut() {
         let len = step.count.min(plan.chunk);
@@ -16,7 +16,7 @@ pub(crate) fn merge_rounds(plan: &mut Plan, factor: usize) {
     }
     operands.sort_unstable_by_key(|(operand, _)| (operand.wide, operand.at));
 
-    // Operands that overlap form a run, which moves as a whole so that they overlap as before.
+    // Overlapping operands form a run. Move each run as a whole, which preserves the overlaps.
     let mut run = (false, 0..0);
     for (operand, len) in operands {
         if operand.wide != run.0 || operand.at >= run.1.end {

@@ -1,8 +1,9 @@
-//! Calls on which to [`check`](crate::check) an algorithm.
+//! Sample calls on which to [`check`](crate::check) an algorithm.
 
 use oxccl_abi::{Call, Collective, DataType, ReduceOp};
 
-/// Each arithmetic that changes a plan. Collectives that do not reduce take only the first.
+/// Each combination of type and operator that can change a plan. Collectives that do not reduce use
+/// only the first.
 const ARITHMETIC: [(DataType, ReduceOp); 6] = [
     (DataType::F32, ReduceOp::SUM),
     (DataType::F32, ReduceOp::ORDERED),
@@ -12,19 +13,19 @@ const ARITHMETIC: [(DataType, ReduceOp); 6] = [
     (DataType::F8E4M3, ReduceOp::SCALED_SUM),
 ];
 
-/// One call, as all ranks of a job make it.
+/// One call, as made by every rank of a job.
 #[derive(Clone, Debug)]
-pub struct Sample {
+pub struct SampleCall {
     call: Call<'static>,
     size: usize,
     in_place: u8,
-    /// The elements that each rank has for each other in an uneven collective. Some are zero, and
-    /// they are symmetric, as all-to-all in place needs.
+    /// For an uneven collective, the elements that each rank has for each other rank. Some counts
+    /// are zero, and the matrix is symmetric, as an in-place all-to-all requires.
     counts: Vec<Vec<usize>>,
 }
 
-impl Sample {
-    /// Each collective with each arithmetic that changes a plan, on `count` elements.
+impl SampleCall {
+    /// Every collective with every type and operator that can change a plan, on `count` elements.
     pub fn kinds(count: usize) -> impl Iterator<Item = Call<'static>> {
         Collective::ALL.iter().flat_map(move |&collective| {
             let count = if collective == Collective::BARRIER { 0 } else { count };
@@ -37,13 +38,14 @@ impl Sample {
         })
     }
 
-    /// The host of `rank`, where hosts have uneven numbers of ranks that are not all neighbours.
-    pub fn ragged_host(rank: u32) -> u32 {
+    /// The host of `rank` in a test placement where hosts have different numbers of ranks, and a
+    /// host's ranks are not all consecutive.
+    pub fn irregular_host(rank: u32) -> u32 {
         if rank % 7 == 4 { 0 } else { (rank + 1) * 2 / 5 }
     }
 
-    /// `call` among `size` ranks. Bit r of `in_place`, modulo 8, says whether rank r calls in
-    /// place. Uneven counts are made up around the call's own.
+    /// `call` among `size` ranks. Bit `r % 8` of `in_place` says whether rank `r` calls in place.
+    /// Uneven counts are generated from the call's count.
     pub fn new(call: Call<'static>, size: usize, in_place: u8) -> Self {
         let row = |a| (0..size).map(|b| call.count * ((a * b + a + b + 1) % 4) / 2).collect();
         let counts = (0..size).filter(|_| call.collective.is_uneven()).map(row).collect();
@@ -58,7 +60,8 @@ impl Sample {
             if !call.collective.is_uneven() {
                 return call;
             }
-            let (shared, own) = (&self.counts[0][..], &self.counts[rank][..]);
+            let shared = &self.counts[0][..];
+            let own = &self.counts[rank][..];
             call.count = shared[rank];
             match call.collective {
                 Collective::ALL_GATHER_V => call.with_counts(&[], shared),
@@ -73,7 +76,7 @@ impl Sample {
     }
 }
 
-/// `rank`'s call, out of place, from the `shared` part of a call whose counts all ranks know.
+/// Builds `rank`'s out-of-place call from the `shared` part of a call whose counts all ranks know.
 pub fn call_of_rank<'a>(shared: &Call<'a>, rank: usize) -> Call<'a> {
     let own_count = shared.input_counts().get(rank).or(shared.output_counts().get(rank));
     let mut call = *shared;

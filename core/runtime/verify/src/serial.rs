@@ -1,11 +1,12 @@
-//! The order in which a device runs a plan: one step at a time, by time and then by position.
+//! The order in which a device runs a plan: one step at a time, by time and then by position. A
+//! step's time is its round plus its lag.
 //!
-//! The device executor and the checker both take the order from here.
+//! The device executor and the checker both take the order from this module.
 
 use oxccl_abi::{Action, Operand, Plan, Step};
 
 /// The most steps in a burst, so that the first message does not wait long for the last.
-const LONGEST_BURST: usize = 16;
+const MAX_BURST: usize = 16;
 
 /// One step in one round.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,20 +17,20 @@ pub struct StepRound {
     pub round: usize,
 }
 
-/// One direction between a rank and a peer.
+/// One direction of the link between a rank and a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Channel {
+pub struct Direction {
     /// The other rank.
     pub peer: usize,
-    /// Whether messages go to the peer.
+    /// True for messages to the peer, and false for messages from the peer.
     pub sends: bool,
 }
 
-/// The messages of a step in the order of its operands, each with the operand that stands for it.
-pub fn messages(step: &Step) -> impl Iterator<Item = (Channel, &Operand)> {
+/// The messages of a step, in operand order, each with its operand.
+pub fn messages(step: &Step) -> impl Iterator<Item = (Direction, &Operand)> {
     let operands = step.inputs.iter().map(|input| (input, false)).chain([(&step.output, true)]);
     operands
-        .filter_map(|(operand, sends)| Some((Channel { peer: operand.peer()?, sends }, operand)))
+        .filter_map(|(operand, sends)| Some((Direction { peer: operand.peer()?, sends }, operand)))
 }
 
 /// One more than the last time at which a step of `plan` runs.
@@ -37,19 +38,19 @@ pub(crate) fn end_time(plan: &Plan) -> usize {
     plan.steps.iter().map(|step| step.lag + plan.rounds_of(step.count)).max().unwrap_or(0)
 }
 
-/// Every round of every step of a valid plan, in order and in bursts. A device waits until all the
-/// steps of a burst can run, runs them, and only then signals its peers.
+/// Lists every round of every step of a valid plan in serial order, grouped into bursts. A device
+/// waits until all steps of a burst are ready, runs them, and only then signals its peers.
 ///
-/// A burst is one step, or else consecutive sends to different peers, or consecutive receives from
-/// different peers. Those go together because a device reads many flags as quickly as one.
+/// A burst is one step, or consecutive sends to different peers, or consecutive receives from
+/// different peers. These are grouped because a device polls many flags as quickly as one.
 pub fn bursts(plan: &Plan) -> Vec<Vec<StepRound>> {
-    let copy_channel = |step: usize| {
+    let copy_direction = |step: usize| {
         let step = &plan.steps[step];
         messages(step).next().filter(|_| step.action == Action::COPY).map(|message| message.0)
     };
     let go_together = |first: usize, second: usize| {
-        let channels = copy_channel(first).zip(copy_channel(second));
-        channels.is_some_and(|(a, b)| a.sends == b.sends && a.peer != b.peer)
+        let directions = copy_direction(first).zip(copy_direction(second));
+        directions.is_some_and(|(a, b)| a.sends == b.sends && a.peer != b.peer)
     };
     let mut bursts = Vec::new();
     for time in 0..end_time(plan) {
@@ -58,7 +59,7 @@ pub fn bursts(plan: &Plan) -> Vec<Vec<StepRound>> {
             let Some(round) = time.checked_sub(*lag).filter(|&r| r < plan.rounds_of(*count)) else {
                 continue;
             };
-            if burst.len() == LONGEST_BURST || !burst.iter().all(|it| go_together(it.step, step)) {
+            if burst.len() == MAX_BURST || !burst.iter().all(|it| go_together(it.step, step)) {
                 bursts.push(std::mem::take(&mut burst));
             }
             burst.push(StepRound { step, round });

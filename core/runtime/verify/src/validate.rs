@@ -1,4 +1,4 @@
-//! What must hold of one rank's plan before it may be run on real memory.
+//! The rules that one rank's plan must meet before it may run on real memory.
 
 use std::collections::HashSet;
 
@@ -7,28 +7,28 @@ use oxccl_abi::{
 };
 use oxccl_plan::Layout;
 
-const LONGEST_LAG: usize = 1 << 16;
+const MAX_LAG: usize = 1 << 16;
 
 /// Why a plan cannot be run.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Malformed {
+pub enum InvalidPlan {
     /// The chunk has no elements.
     #[error("its chunk is empty")]
     EmptyChunk,
     /// The plan needs more scratch than its executor has.
     #[error("it needs {bytes} bytes of scratch, and the limit is {limit}")]
     TooMuchScratch {
-        /// What it needs, over all rounds in flight.
+        /// The scratch that the plan needs, over all rounds in flight.
         bytes: usize,
         /// [`SCRATCH_LIMIT`], or more for a user's operator or on a device.
         limit: usize,
     },
-    /// A message does not fit a slot of a device's pipe.
+    /// A message does not fit in a slot of a device's FIFO.
     #[error(
         "step {step} has a message of {bytes} bytes, and a device's slot holds {slot}; call \
          `pipeline` on every rank"
     )]
-    OverSlot {
+    MessageExceedsSlot {
         /// The step's position.
         step: usize,
         /// The size of the message.
@@ -41,21 +41,22 @@ pub enum Malformed {
     Step {
         /// The step's position.
         step: usize,
-        /// What is wrong with it.
+        /// The rule that the step breaks.
         rule: &'static str,
     },
 }
 
-/// Checks that `rank`'s plan stays inside its buffers, leaves its input alone and names only
-/// real peers. It says nothing of whether the plan is right: see [`check`](crate::check).
-pub fn validate(plan: &Plan, call: &Call<'_>, rank: usize, size: usize) -> Result<(), Malformed> {
-    // One element of a user's type can be large, and an ordered operator needs one from each rank.
+/// Checks that `rank`'s plan stays inside its buffers, does not write its input, and names only
+/// valid peers. To prove that the plan is correct, use [`check`](crate::check).
+pub fn validate(plan: &Plan, call: &Call<'_>, rank: usize, size: usize) -> Result<(), InvalidPlan> {
+    // A user's element type can be large, and an ordered operator needs an element from every rank.
     let for_operator = ROUNDS_IN_FLIGHT * 2 * size * call.element_size;
     let limit = if call.op.is_custom() { SCRATCH_LIMIT.max(for_operator) } else { SCRATCH_LIMIT };
     validate_within(plan, call, rank, size, ROUNDS_IN_FLIGHT, limit)
 }
 
-/// As [`validate`], for an executor that has `limit` bytes of scratch for so many `rounds_in_flight`.
+/// Like [`validate`], for an executor that has `limit` bytes of scratch for `rounds_in_flight`
+/// rounds.
 pub(crate) fn validate_within(
     plan: &Plan,
     call: &Call<'_>,
@@ -63,22 +64,22 @@ pub(crate) fn validate_within(
     size: usize,
     rounds_in_flight: usize,
     limit: usize,
-) -> Result<(), Malformed> {
+) -> Result<(), InvalidPlan> {
     if plan.chunk == 0 {
-        return Err(Malformed::EmptyChunk);
+        return Err(InvalidPlan::EmptyChunk);
     }
     let copies = plan.rounds().min(rounds_in_flight);
     let bytes = plan.scratch_bytes(call.element_size).saturating_mul(copies);
     if bytes > limit {
-        return Err(Malformed::TooMuchScratch { bytes, limit });
+        return Err(InvalidPlan::TooMuchScratch { bytes, limit });
     }
-    let rules = Rules { plan, call, rank, size, layout: Layout::new(call, rank, size) };
+    let validator = Validator { plan, call, rank, size, layout: Layout::new(call, rank, size) };
     plan.steps.iter().enumerate().try_for_each(|(index, step)| {
-        rules.step(index, step).map_err(|rule| Malformed::Step { step: index, rule })
+        validator.step(index, step).map_err(|rule| InvalidPlan::Step { step: index, rule })
     })
 }
 
-struct Rules<'a> {
+struct Validator<'a> {
     plan: &'a Plan,
     call: &'a Call<'a>,
     rank: usize,
@@ -90,9 +91,11 @@ fn require(holds: bool, rule: &'static str) -> Result<(), &'static str> {
     if holds { Ok(()) } else { Err(rule) }
 }
 
-impl Rules<'_> {
+impl Validator<'_> {
     fn step(&self, index: usize, step: &Step) -> Result<(), &'static str> {
         let Step { inputs, output, count, .. } = step;
+
+        // Dependencies and lag.
         require(step.after.iter().all(|&other| other < index), "waits for a later step")?;
         let lags_enough = step.after.iter().all(|&other| self.plan.steps[other].lag <= step.lag);
         require(lags_enough, "waits for a step that lags more")?;
@@ -105,7 +108,9 @@ impl Rules<'_> {
             !step.after.iter().any(|&other| differs(&self.plan.steps[other])),
             "shares scratch with a step that lags less",
         )?;
-        require(step.lag <= LONGEST_LAG, "lags by more than 65,536 rounds")?;
+        require(step.lag <= MAX_LAG, "lags by more than 65,536 rounds")?;
+
+        // Operands.
         require(output.place != Place::INPUT, "writes the input")?;
         require(!inputs.is_empty(), "has no input")?;
         inputs.iter().chain([output]).try_for_each(|operand| self.operand(operand, *count))?;
@@ -120,7 +125,9 @@ impl Rules<'_> {
             require(clean, "writes a range that partly overlaps one that it reads")?;
         }
 
-        let (local_input, local_output) = (peers.is_empty(), output.peer().is_none());
+        // What each action accepts.
+        let local_input = peers.is_empty();
+        let local_output = output.peer().is_none();
         let one_to_one = inputs.len() == 1 && inputs[0].wide == output.wide;
         match step.action {
             Action::COPY => {

@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use oxccl_verify::Devices;
+use oxccl_verify::DeviceLayout;
 
 use super::{Engine, RequestId, RequestKind};
 use crate::{CommError, Transfer};
@@ -29,7 +29,7 @@ impl Engine {
     /// Prepares a rank in host memory to work with ranks on `devices`. It plans its collectives
     /// under the devices' rules. It splits its transfers with them into pieces of `piece_bytes`,
     /// and matches those in order, as a device does. No call may have been submitted yet.
-    pub fn join_devices(&mut self, devices: Arc<Devices>, piece_bytes: usize) {
+    pub fn join_devices(&mut self, devices: Arc<DeviceLayout>, piece_bytes: usize) {
         let peers = devices.on_device().to_vec();
         self.collectives.planner.devices = Some(devices);
         self.tagged.in_order.clone_from(&peers);

@@ -1,14 +1,14 @@
-//! The symbols that the checker computes with. Equal expressions get equal ids.
+//! The symbolic expressions that the checker computes with. Equal expressions get equal ids.
 
 use std::collections::HashMap;
 
-use super::Set;
+use super::BitSet;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Expr(usize);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Node {
+enum ExprNode {
     Input(usize),
     Scaled(Expr),
     Combined(Expr, Expr),
@@ -16,37 +16,37 @@ enum Node {
     Rounded(Expr),
 }
 
-/// What an expression amounts to.
+/// The properties of an expression that the checker tests.
 #[derive(Clone, Debug)]
-pub(super) struct Meaning {
-    pub(super) ranks: Set,
+pub(super) struct ExprInfo {
+    pub(super) ranks: BitSet,
     /// The first and last rank, if the operands are consecutive ranks from left to right.
     pub(super) in_order: Option<(usize, usize)>,
-    /// Whether it is one rank's input, untouched.
+    /// Whether the expression is one rank's unmodified input.
     pub(super) raw: bool,
-    /// Whether every input in it was scaled.
+    /// Whether every input in the expression was scaled.
     pub(super) scaled: bool,
     pub(super) divided: bool,
-    /// The most times that any one input's share of it has been rounded to a narrow float.
+    /// The most times that any input's contribution has been rounded to a narrow float.
     pub(super) roundings: usize,
-    /// Whether the call's type holds it without rounding.
+    /// Whether the call's type holds the value without rounding.
     narrow: bool,
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Exprs {
-    ids: HashMap<Node, Expr>,
-    meanings: Vec<Meaning>,
+pub(super) struct ExprTable {
+    ids: HashMap<ExprNode, Expr>,
+    infos: Vec<ExprInfo>,
 }
 
-impl Exprs {
-    pub(super) fn meaning(&self, expr: Expr) -> &Meaning {
-        &self.meanings[expr.0]
+impl ExprTable {
+    pub(super) fn info(&self, expr: Expr) -> &ExprInfo {
+        &self.infos[expr.0]
     }
 
     pub(super) fn input(&mut self, rank: usize) -> Expr {
-        let meaning = Meaning {
-            ranks: Set::of(rank),
+        let info = ExprInfo {
+            ranks: BitSet::of(rank),
             in_order: Some((rank, rank)),
             raw: true,
             scaled: false,
@@ -54,50 +54,52 @@ impl Exprs {
             roundings: 0,
             narrow: true,
         };
-        self.intern(Node::Input(rank), meaning)
+        self.intern(ExprNode::Input(rank), info)
     }
 
     pub(super) fn scaled(&mut self, expr: Expr, rank: usize) -> Result<Expr, String> {
         if expr != self.input(rank) {
             return Err("scales something other than its own rank's input".into());
         }
-        let meaning = Meaning { raw: false, scaled: true, ..self.meaning(expr).clone() };
-        Ok(self.intern(Node::Scaled(expr), meaning))
+        let info = ExprInfo { raw: false, scaled: true, ..self.info(expr).clone() };
+        Ok(self.intern(ExprNode::Scaled(expr), info))
     }
 
     pub(super) fn divided(&mut self, expr: Expr) -> Result<Expr, String> {
-        let meaning = self.meaning(expr).clone();
-        if meaning.divided {
+        let info = self.info(expr).clone();
+        if info.divided {
             return Err("divides an average twice".into());
         }
-        let meaning = Meaning { raw: false, divided: true, narrow: false, ..meaning };
-        Ok(self.intern(Node::Divided(expr), meaning))
+        let info = ExprInfo { raw: false, divided: true, narrow: false, ..info };
+        Ok(self.intern(ExprNode::Divided(expr), info))
     }
 
     pub(super) fn rounded(&mut self, expr: Expr) -> Expr {
-        match self.meaning(expr) {
-            Meaning { narrow: true, .. } => expr,
-            meaning => {
-                let roundings = meaning.roundings + 1;
-                let meaning = Meaning { narrow: true, roundings, ..meaning.clone() };
-                self.intern(Node::Rounded(expr), meaning)
+        match self.info(expr) {
+            ExprInfo { narrow: true, .. } => expr,
+            info => {
+                let roundings = info.roundings + 1;
+                let info = ExprInfo { narrow: true, roundings, ..info.clone() };
+                self.intern(ExprNode::Rounded(expr), info)
             }
         }
     }
 
-    /// `operands`, combined pairwise.
+    /// Combines `operands` pairwise, as the reduction kernels do.
     pub(super) fn combined(&mut self, operands: &[Expr]) -> Result<Expr, String> {
         if let [only] = operands {
             return Ok(*only);
         }
         let (left, right) = operands.split_at(operands.len().next_power_of_two() / 2);
-        let (left, right) = (self.combined(left)?, self.combined(right)?);
-        if let Some(&known) = self.ids.get(&Node::Combined(left, right)) {
+        let left = self.combined(left)?;
+        let right = self.combined(right)?;
+        if let Some(&known) = self.ids.get(&ExprNode::Combined(left, right)) {
             return Ok(known);
         }
-        let (a, b) = (self.meaning(left), self.meaning(right));
+        let a = self.info(left);
+        let b = self.info(right);
         if let Some(rank) = a.ranks.first_common(&b.ranks) {
-            return Err(format!("takes in rank {rank}'s input twice"));
+            return Err(format!("includes rank {rank}'s input twice"));
         }
         if a.divided || b.divided {
             return Err("reduces an average that was already divided".into());
@@ -105,7 +107,7 @@ impl Exprs {
         let mut ranks = a.ranks.clone();
         ranks.extend(&b.ranks);
         let joined = a.in_order.zip(b.in_order).filter(|(a, b)| a.1 + 1 == b.0);
-        let meaning = Meaning {
+        let info = ExprInfo {
             ranks,
             in_order: joined.map(|(a, b)| (a.0, b.1)),
             raw: false,
@@ -114,13 +116,13 @@ impl Exprs {
             roundings: a.roundings.max(b.roundings),
             narrow: false,
         };
-        Ok(self.intern(Node::Combined(left, right), meaning))
+        Ok(self.intern(ExprNode::Combined(left, right), info))
     }
 
-    fn intern(&mut self, node: Node, meaning: Meaning) -> Expr {
+    fn intern(&mut self, node: ExprNode, info: ExprInfo) -> Expr {
         *self.ids.entry(node).or_insert_with(|| {
-            self.meanings.push(meaning);
-            Expr(self.meanings.len() - 1)
+            self.infos.push(info);
+            Expr(self.infos.len() - 1)
         })
     }
 }

@@ -1,7 +1,7 @@
-//! Proves that the plans of all ranks, together, carry out a collective.
+//! The checker: proves that the plans of all ranks together perform a collective.
 
 mod expr;
-mod machine;
+mod interpreter;
 mod races;
 mod results;
 mod scheduler;
@@ -11,18 +11,18 @@ use std::{cell::Cell, fmt};
 use oxccl_abi::{Call, Plan};
 use oxccl_plan::Layout;
 
-use crate::{Channel, Devices, Malformed, serial::end_time, validate};
+use crate::{DeviceLayout, Direction, InvalidPlan, serial::end_time, validate};
 
-/// What is wrong with a set of plans.
+/// Why a set of plans failed the check.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[allow(missing_docs, reason = "each variant's text names its fields")]
-pub enum Flaw {
+pub enum CheckError {
     #[error("rank {rank}'s plan is malformed: {why}")]
-    Malformed { rank: usize, why: Malformed },
+    InvalidPlan { rank: usize, why: InvalidPlan },
     #[error("on rank {rank}, steps {first} and {second} touch the same elements in no fixed order")]
     Race { rank: usize, first: usize, second: usize },
-    #[error("deadlock: {}", Vec::from_iter(stuck.iter().map(Stuck::to_string)).join(", "))]
-    Deadlock { stuck: Vec<Stuck> },
+    #[error("deadlock: {}", Vec::from_iter(blocked.iter().map(BlockedRank::to_string)).join(", "))]
+    Deadlock { blocked: Vec<BlockedRank> },
     #[error("rank {from} sends a message that rank {to} never receives")]
     Unreceived { from: usize, to: usize },
     #[error("step {step} of rank {rank} {what}")]
@@ -37,33 +37,33 @@ pub enum Flaw {
     OverBudget,
 }
 
-/// Where a rank stands in a deadlock.
+/// Where a rank is blocked in a deadlock.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Stuck {
+pub struct BlockedRank {
     /// The rank.
     pub rank: usize,
-    /// The first step that it cannot run.
+    /// The first step that the rank cannot run.
     pub step: usize,
-    /// If the rank is on a device, the pipe that holds up that step and so all later ones.
-    pub pipe: Option<Channel>,
+    /// If the rank is on a device, the FIFO that blocks this step and therefore all later steps.
+    pub fifo: Option<Direction>,
 }
 
-impl fmt::Display for Stuck {
+impl fmt::Display for BlockedRank {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "rank {} waits at step {}", self.rank, self.step)?;
-        match self.pipe {
-            Some(Channel { peer, sends: true }) => write!(f, " for a free slot to rank {peer}"),
-            Some(Channel { peer, sends: false }) => write!(f, " for a message from rank {peer}"),
+        match self.fifo {
+            Some(Direction { peer, sends: true }) => write!(f, " for a free slot to rank {peer}"),
+            Some(Direction { peer, sends: false }) => write!(f, " for a message from rank {peer}"),
             None => Ok(()),
         }
     }
 }
 
-/// The work that a check may still do, where looking at one step or comparing two operands is 1.
-pub struct Budget(Cell<usize>);
+/// The work that a check may still do. Examining a step or comparing two operands costs 1.
+pub struct WorkBudget(Cell<usize>);
 
-impl Budget {
-    /// A budget of so much `work`.
+impl WorkBudget {
+    /// A budget of `work` units.
     pub fn new(work: usize) -> Self {
         Self(Cell::new(work))
     }
@@ -76,61 +76,64 @@ impl Budget {
         self.0.set(self.0.get().saturating_sub(work));
     }
 
-    fn check(&self) -> Result<(), Flaw> {
-        if self.0.get() == 0 { Err(Flaw::OverBudget) } else { Ok(()) }
+    fn check(&self) -> Result<(), CheckError> {
+        if self.0.get() == 0 { Err(CheckError::OverBudget) } else { Ok(()) }
     }
 }
 
-/// What is proved of a reduction's bits, beyond their being the same on all ranks.
+/// What the checker must prove about a reduction's bits, besides their being equal on all ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Bits {
+pub enum Guarantee {
     /// Nothing more.
     Any,
     /// A reduction of narrow floats rounds no partial result.
     RoundedOnce,
-    /// A reduction brackets the ranks pairwise and rounds only once, so that its bits depend on the
-    /// inputs alone.
+    /// A reduction combines the ranks pairwise and rounds only once, so that its bits depend only
+    /// on the inputs.
     Reproducible,
 }
 
-/// Runs each rank's plan for its call on symbols, with no more buffering than links promise. Where
-/// there are `devices`, each rank runs by its own executor's rule, and the plans are those that the
-/// chooser gives for them.
+/// Runs each rank's plan symbolically, with no more buffering than links guarantee. With `devices`,
+/// each rank follows the rules of its own executor, and `plans` must be the plans that the chooser
+/// produces for those devices.
 ///
-/// It proves that no step races another, that nothing deadlocks, that every output holds exactly
-/// the right inputs, and that all ranks of an all-reduce hold the same expression, brackets and
-/// roundings included. Steps never wait on a choice, so one run stands for every schedule.
+/// A pass proves that no two steps race, that nothing deadlocks, and that every output holds
+/// exactly the right inputs. For an all-reduce it also proves that all ranks hold the same
+/// expression, including its order of operations and its roundings. The steps that a step waits for
+/// are fixed, so one run covers every schedule.
 ///
 /// # Panics
-/// If there is not one plan for each call.
+/// If `calls` and `plans` differ in length.
 pub fn check(
     calls: &[Call<'_>],
     plans: &[Plan],
-    bits: Bits,
-    devices: Option<&Devices>,
-) -> Result<(), Flaw> {
-    check_within(calls, plans, bits, devices, &Budget::unlimited())
+    guarantee: Guarantee,
+    devices: Option<&DeviceLayout>,
+) -> Result<(), CheckError> {
+    check_within(calls, plans, guarantee, devices, &WorkBudget::unlimited())
 }
 
-/// As [`check`], but gives up when the `budget` is spent.
+/// Like [`check`], but gives up when the `budget` is spent.
 pub fn check_within(
     calls: &[Call<'_>],
     plans: &[Plan],
-    bits: Bits,
-    devices: Option<&Devices>,
-    budget: &Budget,
-) -> Result<(), Flaw> {
+    guarantee: Guarantee,
+    devices: Option<&DeviceLayout>,
+    budget: &WorkBudget,
+) -> Result<(), CheckError> {
     assert_eq!(calls.len(), plans.len(), "one plan for each call");
     let size = calls.len();
     let layouts: Vec<Layout> = (0..size).map(|r| Layout::new(&calls[r], r, size)).collect();
+
+    // Check each plan by itself: it must be well formed and free of races.
     for (rank, plan) in plans.iter().enumerate() {
         let validity = match devices {
             Some(devices) => devices.validate(plan, &calls[rank], rank),
             None => validate(plan, &calls[rank], rank, size),
         };
-        validity.map_err(|why| Flaw::Malformed { rank, why })?;
+        validity.map_err(|why| CheckError::InvalidPlan { rank, why })?;
         if devices.is_some_and(|devices| devices.on_device()[rank]) {
-            // Putting the steps in serial order looks at each of them at each time.
+            // Putting the steps in serial order examines every step at every time.
             budget.spend(end_time(plan).saturating_mul(plan.steps.len()));
         }
         // The search for races compares every two local operands.
@@ -139,19 +142,21 @@ pub fn check_within(
         budget.spend(local.max(plan.steps.len()).saturating_pow(2) / 2);
         budget.check()?;
         if let Some((first, second)) = races::find(plan, &layouts[rank]) {
-            return Err(Flaw::Race { rank, first, second });
+            return Err(CheckError::Race { rank, first, second });
         }
     }
-    let mut machine = machine::Machine::new(calls, plans, &layouts, devices, budget);
-    machine.run()?;
-    results::verify(&mut machine, calls, &layouts, bits)
+
+    // Run the plans together, then compare the outputs with the collective's definition.
+    let mut interpreter = interpreter::Interpreter::new(calls, plans, &layouts, devices, budget);
+    interpreter.run()?;
+    results::verify(&mut interpreter, calls, &layouts, guarantee)
 }
 
-/// A set of small numbers.
+/// A set of small integers.
 #[derive(Clone, Debug, Default)]
-struct Set(Vec<u64>);
+struct BitSet(Vec<u64>);
 
-impl Set {
+impl BitSet {
     fn of(member: usize) -> Self {
         let mut words = vec![0; member / 64];
         words.push(1 << (member % 64));

@@ -1,9 +1,9 @@
-//! Finds steps of one rank that conflict without waiting for each other.
+//! Finds two steps of one rank that access the same elements with no dependency between them.
 
 use oxccl_abi::{Plan, Step};
 use oxccl_plan::{Extent, Layout};
 
-use super::Set;
+use super::BitSet;
 
 /// The first pair of steps that race, if any.
 pub(super) fn find(plan: &Plan, layout: &Layout) -> Option<(usize, usize)> {
@@ -16,21 +16,25 @@ pub(super) fn find(plan: &Plan, layout: &Layout) -> Option<(usize, usize)> {
     let rounds = |step: usize| plan.rounds_of(plan.steps[step].count);
     let looped = plan.rounds() > 1;
 
-    // The steps that each one waits for, directly or not. A step that runs out of rounds passes
-    // no order on in the later ones, so a chain counts only through steps that last.
-    let mut waits: Vec<Vec<(usize, Set)>> = Vec::new();
+    // `waits[step]` holds the steps that `step` waits for, directly or indirectly. A step with few
+    // rounds orders nothing in later rounds, so there is one set for each round count, built only
+    // from chains of steps that have at least that many rounds.
+    let mut waits: Vec<Vec<(usize, BitSet)>> = Vec::new();
     let mut lengths: Vec<usize> = (0..plan.steps.len()).map(rounds).collect();
     lengths.sort_unstable();
     lengths.dedup();
     for (second, step) in plan.steps.iter().enumerate() {
         let reach = |(level, &length): (usize, &usize)| {
-            let mut set = Set::of(second);
+            let mut set = BitSet::of(second);
             for &earlier in step.after.iter().filter(|&&earlier| rounds(earlier) >= length) {
                 set.extend(&waits[earlier][level].1);
             }
             (length, set)
         };
         let mine: Vec<_> = lengths.iter().enumerate().map(reach).collect();
+
+        // Every earlier step with a conflicting access must be in the set for the rounds that both
+        // run.
         for first in 0..second {
             for (a, a_writes) in &accesses[first] {
                 for (b, b_writes) in &accesses[second] {
@@ -39,7 +43,8 @@ pub(super) fn find(plan: &Plan, layout: &Layout) -> Option<(usize, usize)> {
                     }
                     let shared = rounds(first).min(rounds(second));
                     let ordered = mine.iter().any(|(n, set)| *n == shared && set.contains(first));
-                    // Rounds overlap, so a shifted range meets another round's elements.
+                    // Rounds overlap in time, so ranges at different offsets touch each other's
+                    // elements in different rounds, which no dependency orders.
                     let shifted = looped
                         && match a.memory.is_scratch() {
                             true => plan.steps[first].lag != step.lag,

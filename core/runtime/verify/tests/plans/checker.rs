@@ -2,7 +2,7 @@
 
 use oxccl_abi::{BUFFERED_BYTES, Call, Collective, DataType, Facts, Place, Plan, ReduceOp};
 use oxccl_plan::{Builder, Source};
-use oxccl_verify::{Bits, check};
+use oxccl_verify::{Guarantee, check};
 
 fn all_reduce(count: usize) -> Call<'static> {
     Call::new(Collective::ALL_REDUCE, DataType::F32, count)
@@ -24,7 +24,7 @@ fn plans(call: &Call<'_>, size: usize, write: impl Fn(&mut Builder<'_>)) -> Vec<
 }
 
 fn verdict(call: Call<'_>, plans: &[Plan]) -> String {
-    check(&vec![call; plans.len()], plans, Bits::Any, None)
+    check(&vec![call; plans.len()], plans, Guarantee::Any, None)
         .map_or_else(|flaw| flaw.to_string(), |()| "right".into())
 }
 
@@ -132,7 +132,7 @@ fn a_rounding_that_differs_between_ranks_is_found() {
 fn an_order_that_all_ranks_share_may_still_not_be_the_reproducible_one() {
     let call = all_reduce(4);
     let calls = [call; 4];
-    assert_eq!(check(&calls, &plans(&call, 4, exchange), Bits::Reproducible, None), Ok(()));
+    assert_eq!(check(&calls, &plans(&call, 4, exchange), Guarantee::Reproducible, None), Ok(()));
     let left_to_right = plans(&call, 4, |plan| {
         send_to_all(plan);
         let sources = sources(plan);
@@ -140,7 +140,8 @@ fn an_order_that_all_ranks_share_may_still_not_be_the_reproducible_one() {
         plan.finish([plan.output().into(), sources[3]], plan.output());
     });
     assert_eq!(verdict(call, &left_to_right), "right");
-    let flaw = check(&calls, &left_to_right, Bits::Reproducible, None).unwrap_err().to_string();
+    let flaw =
+        check(&calls, &left_to_right, Guarantee::Reproducible, None).unwrap_err().to_string();
     assert_eq!(flaw, "element 0 of rank 0's output is not bracketed pairwise and rounded once");
 }
 
@@ -157,7 +158,7 @@ fn a_partial_result_that_is_rounded_is_found() {
             plan.reduce([plan.input().into(), Source::peer(1)], partial);
             plan.finish([partial.into(), Source::peer(2)], plan.output());
         });
-        check(&[call; 3], &plans, Bits::RoundedOnce, None).err().map(|flaw| flaw.to_string())
+        check(&[call; 3], &plans, Guarantee::RoundedOnce, None).err().map(|flaw| flaw.to_string())
     };
     let found = flaw(ReduceOp::SUM, false).unwrap();
     assert!(
@@ -216,7 +217,8 @@ fn operators_get_what_they_need() {
         (ReduceOp::AVERAGE, "element 0 of rank 0's output is an average that was not divided"),
         (ReduceOp::SCALED_SUM, "element 0 of rank 0's output holds an input that was not scaled"),
     ] {
-        let (plans, mut call) = (plans(&all_reduce(4), 2, reversed_and_unfinished), all_reduce(4));
+        let plans = plans(&all_reduce(4), 2, reversed_and_unfinished);
+        let mut call = all_reduce(4);
         call.op = op;
         assert_eq!(verdict(call, &plans), expected);
     }
@@ -226,7 +228,8 @@ fn operators_get_what_they_need() {
 fn a_block_in_the_wrong_place_is_found() {
     let call = Call::new(Collective::ALL_GATHER, DataType::U8, 2);
     let plans = plans(&call, 2, |plan| {
-        let (rank, peer) = (plan.rank(), 1 - plan.rank());
+        let rank = plan.rank();
+        let peer = 1 - plan.rank();
         plan.send(plan.input(), peer);
         plan.copy(plan.input(), plan.output_block(peer));
         plan.receive(peer, plan.output_block(rank));
@@ -241,7 +244,8 @@ fn messages_must_match_and_be_received() {
     short[0].steps[0].count = 3;
     assert_eq!(
         verdict(call, &short),
-        "step 1 of rank 1 expects 4 of 4 4-byte elements from rank 0, which sends 3 of 3 4-byte elements"
+        "step 1 of rank 1 expects 4 of 4 4-byte elements from rank 0, which sends 3 of 3 4-byte \
+         elements"
     );
     let extra = plans(&call, 2, |plan| {
         exchange(plan);

@@ -2,7 +2,7 @@
 
 use oxccl_abi::{Call, Collective, DataType, Facts, Plan};
 use oxccl_plan::{Builder, Source};
-use oxccl_verify::{Bits, Devices, bursts, check, validate};
+use oxccl_verify::{DeviceLayout, Guarantee, bursts, check, validate};
 
 const SMALL_SLOT: usize = 64 << 10;
 const LARGE_SLOT: usize = 16 << 20;
@@ -30,14 +30,14 @@ impl Job {
         let mut plans = self.plans.clone();
         plans.iter_mut().for_each(|plan| devices.merge_rounds(plan, &self.call));
         let devices = places.contains('D').then_some(&devices);
-        let verdict = check(&vec![self.call; plans.len()], &plans, Bits::Any, devices);
+        let verdict = check(&vec![self.call; plans.len()], &plans, Guarantee::Any, devices);
         verdict.map_or_else(|flaw| flaw.to_string(), |()| "right".into())
     }
 }
 
-fn devices(places: &str, slot_bytes: usize) -> Devices {
+fn devices(places: &str, slot_bytes: usize) -> DeviceLayout {
     let on_device = places.chars().map(|place| place == 'D').collect();
-    Devices::new(&vec![0; places.len()], on_device, slot_bytes)
+    DeviceLayout::new(&vec![0; places.len()], on_device, slot_bytes)
 }
 
 fn all_gather(count: usize) -> Call<'static> {
@@ -47,7 +47,8 @@ fn all_gather(count: usize) -> Call<'static> {
 /// An all-gather of two ranks that sends all of so many `parts`, and then receives them.
 fn swap(parts: usize) -> Job {
     Job::new(all_gather(10_000), 2, |plan| {
-        let (input, peer) = (plan.input(), 1 - plan.rank());
+        let input = plan.input();
+        let peer = 1 - plan.rank();
         (0..parts).for_each(|part| plan.send(input.part(part, parts), peer));
         (0..parts).for_each(|part| plan.receive(peer, plan.output_block(peer).part(part, parts)));
         plan.copy(input, plan.output_block(plan.rank()));
@@ -79,9 +80,9 @@ fn a_pipe_holds_as_many_messages_as_it_has_slots() {
         "deadlock: rank 0 waits at step 8 for a free slot to rank 1, \
          rank 1 waits at step 8 for a free slot to rank 0"
     );
-    let between_hosts = Devices::new(&[0, 1], vec![true; 2], SMALL_SLOT);
+    let between_hosts = DeviceLayout::new(&[0, 1], vec![true; 2], SMALL_SLOT);
     let is_right =
-        |job: Job| check(&[job.call; 2], &job.plans, Bits::Any, Some(&between_hosts)).is_ok();
+        |job: Job| check(&[job.call; 2], &job.plans, Guarantee::Any, Some(&between_hosts)).is_ok();
     assert_eq!([16, 17].map(swap).map(is_right), [true, false]);
 }
 
@@ -91,10 +92,12 @@ fn the_steps_of_a_burst_wait_together() {
     // That comes only after rank 1 has sent all nine, for which the first slot must be free.
     let job = |is_one_burst: bool| {
         Job::new(Call::new(Collective::GATHER, DataType::F32, 90), 3, move |plan| {
-            let (input, nothing) = (plan.input(), plan.input().slice(0..0));
+            let input = plan.input();
+            let nothing = plan.input().slice(0..0);
             match plan.rank() {
                 0 => {
-                    let (block, own) = (plan.output_block(1), plan.output_block(0));
+                    let block = plan.output_block(1);
+                    let own = plan.output_block(0);
                     plan.receive(1, block.part(0, 9));
                     if !is_one_burst {
                         plan.copy(input, own);
@@ -126,8 +129,8 @@ fn the_steps_of_a_burst_wait_together() {
 
 #[test]
 fn a_plan_can_be_right_on_hosts_and_on_devices_and_wrong_on_a_mix() {
-    // Rank 2 lists its receive from rank 0 first, so on a device it sends nothing before that. Rank 0
-    // sends to it once its own send to rank 1 is complete, and rank 1 receives that only after it
+    // Rank 2 lists its receive from rank 0 first, so on a device it sends nothing before that. Rank
+    // 0 sends to it once its own send to rank 1 is complete, and rank 1 receives that only after it
     // has heard from rank 2. A pipe would hold rank 0's message, but a link between hosts does not.
     let job = Job::new(Call::new(Collective::BROADCAST, DataType::F32, 5000), 3, |plan| {
         let output = plan.output();
@@ -176,8 +179,10 @@ fn merged_rounds_keep_scratch_that_overlaps_together() {
     // Rank 0 takes a short head of rank 1's input in two halves, and reduces the head whole.
     let job = Job::new(Call::new(Collective::REDUCE, DataType::F32, 1 << 20), 2, |plan| {
         plan.pipeline(4);
-        let (input, output) = (plan.input(), plan.output());
-        let (head, tail) = (0..100, 100..input.len());
+        let input = plan.input();
+        let output = plan.output();
+        let head = 0..100;
+        let tail = 100..input.len();
         if plan.rank() == 1 {
             (0..2).for_each(|half| plan.send(input.slice(head.clone()).part(half, 2), 0));
             return plan.send(input.slice(tail), 0);

@@ -3,15 +3,15 @@
 use std::fmt;
 
 use oxccl_abi::{Call, Collective, Facts};
-use oxccl_verify::{Devices, Sample};
+use oxccl_verify::{DeviceLayout, SampleCall};
 
 /// A call, and the job that makes it.
 #[derive(Clone)]
 pub(super) struct Case {
-    pub(super) sample: Sample,
+    pub(super) sample: SampleCall,
     hosts: Vec<u32>,
     chunk_bytes: usize,
-    pub(super) devices: Option<Devices>,
+    pub(super) devices: Option<DeviceLayout>,
 }
 
 impl Case {
@@ -24,7 +24,7 @@ impl Case {
     /// The same call with the ranks that `is_on_device` picks on devices, and slots of its chunk.
     fn on_devices(&self, is_on_device: fn(usize) -> bool) -> Self {
         let on_device = (0..self.hosts.len()).map(is_on_device).collect();
-        let devices = Devices::new(&self.hosts, on_device, self.chunk_bytes);
+        let devices = DeviceLayout::new(&self.hosts, on_device, self.chunk_bytes);
         let chunk_bytes = devices.chunk_bytes(&self.sample.calls()[0]);
         Self { chunk_bytes, devices: Some(devices), ..self.clone() }
     }
@@ -56,7 +56,8 @@ impl fmt::Display for Case {
 }
 
 /// The host of each rank.
-const PLACEMENTS: [fn(u32) -> u32; 4] = [|_| 0, |rank| rank / 2, |rank| rank, Sample::ragged_host];
+const PLACEMENTS: [fn(u32) -> u32; 4] =
+    [|_| 0, |rank| rank / 2, |rank| rank, SampleCall::irregular_host];
 
 /// Which ranks are on devices where others are in host memory.
 const MIXES: [fn(usize) -> bool; 3] = [|rank| rank % 2 == 0, |rank| rank > 0, |rank| rank == 1];
@@ -75,7 +76,7 @@ fn cases(shapes: Vec<(usize, usize, usize)>, meaning: Count) -> impl Iterator<It
     const UNCUT: [Collective; 3] =
         [Collective::ALL_REDUCE, Collective::REDUCE, Collective::BROADCAST];
     shapes.into_iter().enumerate().flat_map(move |(shape, (size, count, chunk_bytes))| {
-        Sample::kinds(count).flat_map(move |mut call| {
+        SampleCall::kinds(count).flat_map(move |mut call| {
             if meaning == Count::Share && UNCUT.contains(&call.collective) {
                 call.count *= size;
             }
@@ -83,7 +84,7 @@ fn cases(shapes: Vec<(usize, usize, usize)>, meaning: Count) -> impl Iterator<It
                 if call.collective.is_rooted() {
                     call.root = [0, size - 1, size / 2, 1 % size][turn % 4];
                 }
-                let sample = Sample::new(call, size, [0, 0xff, 0b0110_0101][turn % 3]);
+                let sample = SampleCall::new(call, size, [0, 0xff, 0b0110_0101][turn % 3]);
                 let hosts = (0..size as u32).map(host_of).collect();
                 Case { sample, hosts, chunk_bytes, devices: None }
             })
@@ -116,7 +117,7 @@ pub(super) fn on_devices() -> impl Iterator<Item = Case> {
         shapes.extend([small_slot, large_slot].map(|slot| (size, elements(slot) / size, slot)));
     }
     // More rounds than a pipe has slots.
-    let overfull = elements((Devices::MOST_SLOTS + 4) * small_slot) + 1;
+    let overfull = elements((DeviceLayout::MAX_SLOTS + 4) * small_slot) + 1;
     shapes.extend([2, 3, 4, 7, 8].map(|size| (size, overfull, small_slot)));
     // Slots so large that a pipeline's rounds are merged.
     shapes.extend([2, 3].map(|size| (size, elements(large_slot) + 1, large_slot)));

@@ -8,7 +8,7 @@ use std::{
 };
 
 use oxccl_abi::{AlgorithmBox, Call, Facts, Outcome, Plan, PluginBox};
-use oxccl_verify::{Bits, Flaw, check, validate};
+use oxccl_verify::{CheckError, Guarantee, check, validate};
 
 use self::cases::Case;
 use crate::{
@@ -62,7 +62,7 @@ impl Question<'_> {
     fn plan_for(&self, call: &Call<'_>, rank: usize) -> Plan {
         let plan = self.ask("plan", || self.algorithm.plan(call, &self.facts, rank));
         let verdict = validate(&plan, call, rank, self.calls.len());
-        verdict.unwrap_or_else(|why| self.fail(Flaw::Malformed { rank, why }));
+        verdict.unwrap_or_else(|why| self.fail(CheckError::InvalidPlan { rank, why }));
         plan
     }
 
@@ -137,7 +137,7 @@ fn cost(probe: &Probe) {
 fn plans(probe: &Probe) {
     let mut proved = 0;
     let idle = served(probe, cases::provable(), |question| {
-        let verdict = check(question.calls, &question.plans(), Bits::RoundedOnce, None);
+        let verdict = check(question.calls, &question.plans(), Guarantee::RoundedOnce, None);
         verdict.unwrap_or_else(|flaw| question.fail(flaw));
         proved += 1;
     });
@@ -149,7 +149,7 @@ fn order(probe: &Probe) {
     served(probe, cases::provable(), |question| {
         question.facts.reproducible = true;
         if question.cost().is_some() && question.keeps_order() {
-            let verdict = check(question.calls, &question.plans(), Bits::Reproducible, None);
+            let verdict = check(question.calls, &question.plans(), Guarantee::Reproducible, None);
             verdict.unwrap_or_else(|flaw| question.fail(flaw));
             proved += 1;
         }
@@ -169,12 +169,12 @@ fn device(probe: &Probe) {
 
         // Mostly the two modes have the same plans, and then the stricter check does for both.
         if let Some(plans) = usual.as_ref().filter(|_| usual != reproducible) {
-            let verdict = check(calls, plans, Bits::RoundedOnce, devices);
+            let verdict = check(calls, plans, Guarantee::RoundedOnce, devices);
             verdict.unwrap_or_else(|flaw| question.fail(flaw));
         }
         if let Some(plans) = &reproducible {
             let mode = if usual == reproducible { "" } else { "in reproducible mode, " };
-            let verdict = check(calls, plans, Bits::Reproducible, devices);
+            let verdict = check(calls, plans, Guarantee::Reproducible, devices);
             verdict.unwrap_or_else(|flaw| question.fail(format!("{mode}{flaw}")));
         }
         match usual {

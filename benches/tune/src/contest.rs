@@ -8,7 +8,7 @@ use oxccl::{Communicator, Error, ErrorKind, Result};
 use oxccl_abi::{BUFFERED_BYTES, Call, Collective, DataType, Protocol};
 use oxccl_inspect::simulate;
 use oxccl_perf::median;
-use oxccl_select::{Choice, Chooser, PlanError, Table, Target};
+use oxccl_select::{Choice, Chooser, PlanError, PlanTarget, TuningTable};
 
 use super::{
     Timing, Trial,
@@ -56,12 +56,12 @@ fn calls_in_a_turn(seconds: f64) -> usize {
 fn ways(
     chooser: &Chooser,
     call: &Call<'_>,
-    target: &Target<'_>,
+    target: &PlanTarget<'_>,
 ) -> std::result::Result<Vec<Choice>, PlanError> {
     let (mut ways, bytes) = (vec![chooser.choose(call, target)?], call.bytes(target.facts.size()));
     let mut all = chooser.candidates(call, target)?;
     // A winner counts as named by the user, so a wrong algorithm must not get the chance to win.
-    all.retain(|choice| chooser.admits(choice, call, target));
+    all.retain(|choice| chooser.may_run(choice, call, target));
     let least = all.iter().map(|choice| choice.seconds).fold(f64::INFINITY, f64::min);
     let protocols_differ = (BUFFERED_BYTES + 1..REWRITE_FROM).contains(&bytes);
     for choice in all.into_iter().filter(|choice| choice.seconds <= least * HOPELESS) {
@@ -114,7 +114,7 @@ pub(crate) fn hold(
     world: &Communicator,
     collective: Collective,
     bytes: usize,
-    links: &Table,
+    links: &TuningTable,
 ) -> Result<Trial> {
     let mut call = Call::new(collective, DataType::F32, 1);
     call.count = bytes.div_ceil(call.bytes(world.size()));

@@ -9,7 +9,7 @@ mod links;
 
 use oxccl::{Communicator, Error, Result};
 use oxccl_abi::{Collective, Protocol};
-use oxccl_select::Measured;
+use oxccl_select::TunedChoice;
 
 /// The collectives that more than one algorithm serves.
 const CONTESTED: [Collective; 9] = [
@@ -94,7 +94,7 @@ pub fn tune(
             let Timing { algorithm, protocol, chunk_bytes, .. } = trial.tried[0].clone();
             let protocol = Protocol::ALL.iter().copied().find(|known| known.name() == protocol);
             let (bytes, protocol) = (trial.bytes, protocol.unwrap_or(Protocol::SIMPLE));
-            table.winners.push(Measured { collective, bytes, algorithm, protocol, chunk_bytes });
+            table.winners.push(TunedChoice { collective, bytes, algorithm, protocol, chunk_bytes });
             report(&trial);
         }
     }

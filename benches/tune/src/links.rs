@@ -5,12 +5,12 @@ use std::time::Instant;
 use oxccl::{Communicator, Result};
 use oxccl_abi::LinkCost;
 use oxccl_perf::median;
-use oxccl_select::Table;
+use oxccl_select::TuningTable;
 
 use super::bench::buffer;
 
 /// A table with the communicator's shape and links, the same on every rank.
-pub(crate) fn measure(world: &Communicator) -> Result<Table> {
+pub(crate) fn measure(world: &Communicator) -> Result<TuningTable> {
     let planner = world.planner();
     let facts = planner.target().facts;
     let shape = (facts.size(), facts.host_count(), facts.shared_memory);
@@ -21,7 +21,7 @@ pub(crate) fn measure(world: &Communicator) -> Result<Table> {
     let cost = |peer: Option<usize>| peer.map(|peer| between(world, peer)).transpose();
     let (near, network) = (cost(near)?, cost(far)?);
     let (memory, loopback) = if shape.2 { (near, None) } else { (None, near) };
-    Ok(Table { memory, loopback, network, shape, winners: Vec::new() })
+    Ok(TuningTable { memory, loopback, network, shape, winners: Vec::new() })
 }
 
 /// The link between rank 0 and `peer`, while the other ranks wait.

@@ -18,7 +18,7 @@ use oxccl_context::PluginRegistry;
 use oxccl_inspect::{Unsimulated, simulate};
 use oxccl_log::warn;
 use oxccl_reduce::Kernel;
-use oxccl_select::Target;
+use oxccl_select::PlanTarget;
 
 use crate::{Config, Error, ErrorKind, Result};
 
@@ -130,7 +130,7 @@ impl Config {
         let hosts: Vec<u32> = (0..query.ranks).map(host_of).collect();
         let facts = chooser.facts(&hosts, !(settings.shm_disable && settings.p2p_disable), 1.0);
         let unplanned = |why: String| Error::new(ErrorKind::Plugin, why);
-        let target = Target::new(facts, None);
+        let target = PlanTarget::new(facts, None);
         let choice = chooser.choose(&call, &target).map_err(|why| unplanned(why.to_string()))?;
         chooser.take_warnings(&choice).iter().for_each(|warning| warn(warning));
         let plan_of =

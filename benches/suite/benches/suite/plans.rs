@@ -4,7 +4,7 @@
 use criterion::Criterion;
 use oxccl_abi::{Call, Collective, DataType, Facts, Plan};
 use oxccl_plan::{Builder, Source};
-use oxccl_select::{Chooser, Target};
+use oxccl_select::{Chooser, PlanTarget};
 use oxccl_verify::{Guarantee, check, validate};
 
 use crate::boundary;
@@ -44,7 +44,7 @@ pub(crate) fn run(criterion: &mut Criterion) {
             &format!("plans/131072 ranks/choose and build one/{bytes}"),
             |b| {
                 b.iter(|| {
-                    let target = Target::new(chooser.facts(&hosts, true, 1.0), None);
+                    let target = PlanTarget::new(chooser.facts(&hosts, true, 1.0), None);
                     chooser
                         .plan(&chooser.choose(&call, &target).unwrap(), &call, &target, 65_537)
                         .unwrap()

@@ -138,7 +138,7 @@ impl RankContext {
         let (transports, plugins, bandwidth) =
             start_networks(builder, settings, &job, &peer_infos)?;
         let slowest = job.allreduce_min(bandwidth as u64, settings.timeout);
-        chooser.claimed_bandwidth = slowest.map_err(Error::from_bootstrap)? as f64;
+        chooser.nominal_bandwidth = slowest.map_err(Error::from_bootstrap)? as f64;
         if !is_existing_rank && peer_infos.iter().any(|info| info.is_existing_rank) {
             job.await_grow_commit(settings.timeout).map_err(Error::from_bootstrap)?;
         }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use oxccl_engine::Transfer;
-use oxccl_select::Description;
+use oxccl_select::CallDescription;
 
 use crate::{fifo::Fifo, flag::CALL_INCREMENT};
 
@@ -42,7 +42,7 @@ pub(crate) struct ProxyArgs {
 #[derive(Debug, Default)]
 pub(crate) struct CallRecord {
     /// None for sends and receives.
-    pub(crate) description: Option<Description>,
+    pub(crate) description: Option<CallDescription>,
     pub(crate) proxy_work: Vec<ProxyArgs>,
 }
 
@@ -106,7 +106,7 @@ impl CallTable {
     }
 
     /// The eager collectives from the one with this number backwards, each with its count.
-    pub(crate) fn back_from(&self, number: u64) -> impl Iterator<Item = (u64, Description)> {
+    pub(crate) fn back_from(&self, number: u64) -> impl Iterator<Item = (u64, CallDescription)> {
         let known = self.position(number).filter(|&position| position < self.eager.len());
         let earlier = self.eager.range(..known.map_or(0, |position| position + 1));
         earlier.rev().filter_map(|(record, count)| Some((*count, record.description?)))

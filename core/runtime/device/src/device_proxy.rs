@@ -15,7 +15,7 @@ use std::{
 
 use oxccl_engine::{AwaitedPeer, CommError, Proxy, ProxyContext, ProxyWait};
 use oxccl_os::lock;
-use oxccl_select::Description;
+use oxccl_select::CallDescription;
 
 use crate::{
     call_table::CallTable,
@@ -34,7 +34,7 @@ pub(crate) struct DeviceProxy {
     /// How many messages they have completed.
     completed: u64,
     /// The number of the latest collective that the device began, and what it was.
-    latest: (u64, Option<Description>),
+    latest: (u64, Option<CallDescription>),
     /// How many collectives had been replayed when an eager collective was last seen to begin.
     replays: u64,
 }
@@ -48,7 +48,7 @@ impl DeviceProxy {
         Self { resources, proxies: BTreeMap::new(), completed: 0, latest: (0, None), replays: 0 }
     }
 
-    fn call(&self) -> Option<(u64, Description)> {
+    fn call(&self) -> Option<(u64, CallDescription)> {
         self.latest.1.map(|description| (self.latest.0, description))
     }
 

@@ -14,7 +14,7 @@ use oxccl_abi::{Call, DeviceOp, Keepsake};
 use oxccl_engine::Submission;
 use oxccl_link::{CommInfo, LinkClass};
 use oxccl_os::lock;
-use oxccl_select::{Description, PlanCache, Planner};
+use oxccl_select::{CallDescription, PlanCache, Planner};
 
 use crate::{
     HoldHandle, PreparedLaunch, Release, Route,
@@ -169,8 +169,9 @@ impl DeviceExecutor {
         gdr: &mut [GdrCaps],
         call: &Call<'_>,
     ) -> Result<DeviceSchedule, EnqueueError> {
-        let unplanned =
-            |why| EnqueueError::Unplanned(format!("cannot run {}: {why}", Description::of(call)));
+        let unplanned = |why| {
+            EnqueueError::Unplanned(format!("cannot run {}: {why}", CallDescription::of(call)))
+        };
         let (choice, plan) = self.planner.plan(call, None).map_err(unplanned)?;
         let fifos = self.fifos(gdr, schedule::fifo_keys(&plan))?;
         let algorithm = self.planner.chooser.name(&choice).into();

@@ -7,7 +7,7 @@ use oxccl_abi::{
 };
 use oxccl_engine::CollArgs;
 use oxccl_link::LinkClass;
-use oxccl_select::{Cached, Description};
+use oxccl_select::{CachedPlan, CallDescription};
 use oxccl_verify::{Direction, StepRound, bursts, messages};
 
 use crate::{
@@ -56,8 +56,8 @@ fn remotes(step: &Step) -> impl Iterator<Item = (FifoKey, &Operand)> {
     messages(step).map(move |(channel, operand)| (key(channel), operand))
 }
 
-impl Cached for DeviceSchedule {
-    const WEIGHT_KEPT: usize = 1 << 18;
+impl CachedPlan for DeviceSchedule {
+    const MAX_WEIGHT: usize = 1 << 18;
 
     fn weight(&self) -> usize {
         self.bursts.iter().map(Vec::len).sum()
@@ -73,7 +73,7 @@ impl DeviceSchedule {
         algorithm: String,
         fifos: &BTreeMap<FifoKey, Fifo>,
     ) -> Self {
-        let description = Description::of(call);
+        let description = CallDescription::of(call);
         let mut used = BTreeMap::new();
         let mut messages_of = |step: &Step| {
             let message = |(key, operand): (FifoKey, &Operand)| {

@@ -12,7 +12,7 @@ use oxccl_abi::{
 };
 use oxccl_engine::CollArgs;
 use oxccl_plan::Builder;
-use oxccl_select::{Chooser, Target};
+use oxccl_select::{Chooser, PlanTarget};
 use oxccl_verify::{CheckError, DeviceLayout, Direction, Guarantee, SampleCall, check};
 
 use crate::{
@@ -175,7 +175,7 @@ fn no_algorithm_deadlocks_in_the_order_of_a_stream() {
         let hosts: Vec<u32> = hosts.collect();
         let size = hosts.len();
         let devices = buffer_config::devices(&hosts, vec![true; size], None, false);
-        let target = Target::new(Facts::new(&hosts, true), Some(&devices));
+        let target = PlanTarget::new(Facts::new(&hosts, true), Some(&devices));
         for &collective in Collective::ALL.iter().filter(|collective| !collective.is_uneven()) {
             let is_whole = collective.is_rooted() || collective == Collective::ALL_REDUCE;
             let rounds = if is_whole { 20 * size } else { 10 };
@@ -183,7 +183,7 @@ fn no_algorithm_deadlocks_in_the_order_of_a_stream() {
             let mut call = Call::new(collective, DataType::F32, count);
             call.root = usize::from(collective.is_rooted());
             let choices = chooser.candidates(&call, &target).unwrap();
-            for choice in choices.iter().filter(|choice| chooser.admits(choice, &call, &target)) {
+            for choice in choices.iter().filter(|choice| chooser.may_run(choice, &call, &target)) {
                 let rank = |rank| {
                     let plan = chooser.plan(choice, &call, &target, rank).unwrap();
                     lower(plan, &call, (rank, size), &devices)
@@ -214,7 +214,7 @@ fn every_algorithm_is_right_on_any_placement_of_devices_and_hosts() {
         let on_device = (0..size).map(|_| random.f64() < device_share).collect();
         let slot_bytes = random.choice([64 << 10, 512 << 10, 4 << 20]).unwrap();
         let devices = DeviceLayout::new(&hosts, on_device, slot_bytes);
-        let target = Target::new(Facts::new(&hosts, true), Some(&devices));
+        let target = PlanTarget::new(Facts::new(&hosts, true), Some(&devices));
         chooser.chunk_bytes = random.choice([None, None, Some(4096)]).unwrap();
 
         let chunk = chooser.chunk_bytes.unwrap_or(slot_bytes) / size_of::<f32>();
@@ -225,7 +225,7 @@ fn every_algorithm_is_right_on_any_placement_of_devices_and_hosts() {
         let sample = SampleCall::new(call, size, random.u8(..));
         let calls = sample.calls();
         let choices = chooser.candidates(&calls[0], &target).unwrap();
-        for choice in choices.iter().filter(|choice| chooser.admits(choice, &calls[0], &target)) {
+        for choice in choices.iter().filter(|choice| chooser.may_run(choice, &calls[0], &target)) {
             let plan = |rank: usize| chooser.plan(choice, &calls[rank], &target, rank).unwrap();
             let plans = Vec::from_iter((0..size).map(plan));
             let name = chooser.name(choice).to_owned();
@@ -245,7 +245,7 @@ fn devices_of_one_host_reduce_straight_from_all_peers_in_few_rounds() {
     {
         let hosts = vec![0; ranks];
         let devices = buffer_config::devices(&hosts, vec![true; ranks], None, true);
-        let target = Target::new(Facts::new(&hosts, true), Some(&devices));
+        let target = PlanTarget::new(Facts::new(&hosts, true), Some(&devices));
         let call = Call::new(Collective::ALL_REDUCE, DataType::F32, bytes / 4);
         let choice = chooser.choose(&call, &target).unwrap();
         let plan = chooser.plan(&choice, &call, &target, 0).unwrap();

@@ -3,12 +3,12 @@
 use oxccl_abi::{Call, Collective};
 use oxccl_link::{CommInfo, Links};
 use oxccl_reduce::Kernel;
-use oxccl_select::{Cached, Choice, PlanCache, PlanError, Planner};
+use oxccl_select::{CachedPlan, Choice, PlanCache, PlanError, Planner};
 
 use crate::schedule::{BoundStep, Schedule};
 
-impl Cached for Schedule {
-    const WEIGHT_KEPT: usize = 8192;
+impl CachedPlan for Schedule {
+    const MAX_WEIGHT: usize = 8192;
 
     fn weight(&self) -> usize {
         self.steps.len()
@@ -75,7 +75,7 @@ fn compile(
     let (choice, plan) = planner.plan(call, forced.map(|forced| &forced.1))?;
     let built_in = call.collective.reduces() && !call.op.is_custom();
     let kernel = built_in.then(|| Kernel::new(call.data_type, call.op)).transpose();
-    let kernel = kernel.map_err(|why| PlanError::Unserved(format!(": {why}")))?;
+    let kernel = kernel.map_err(|why| PlanError::NoAlgorithm(format!(": {why}")))?;
     links.resources.needs_slow_path = true;
     Ok(Schedule::bind(&plan, call, comm, choice, kernel, links))
 }

@@ -10,7 +10,7 @@ use std::{
 };
 
 use oxccl_os::lock;
-use oxccl_select::Description;
+use oxccl_select::CallDescription;
 use serde::{Deserialize, Serialize};
 
 use crate::{CommError, history::History};
@@ -58,9 +58,9 @@ pub(crate) struct RankStatus {
     pub(crate) is_made: bool,
     /// The call number in the request. `call` describes this rank's call of that number.
     pub(crate) asked: u64,
-    pub(crate) call: Option<Description>,
+    pub(crate) call: Option<CallDescription>,
     pub(crate) latest: u64,
-    pub(crate) latest_call: Option<Description>,
+    pub(crate) latest_call: Option<CallDescription>,
     pub(crate) is_over: bool,
     pub(crate) wait: Option<Waiting>,
     /// A wait in another communicator, for ranks of the job.

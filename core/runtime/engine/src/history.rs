@@ -10,7 +10,7 @@ use std::sync::{
 };
 
 use oxccl_os::lock;
-use oxccl_select::Description;
+use oxccl_select::CallDescription;
 use serde::{Deserialize, Serialize};
 
 use crate::Transfer;
@@ -22,7 +22,7 @@ const FEW_RUNS: usize = 16;
 const TRANSFERS_KEPT: usize = 8;
 
 /// A placeholder for a device's calls that began and ended between two polls.
-const UNSEEN: Description = Description([u64::MAX; 4]);
+const UNSEEN: CallDescription = CallDescription([u64::MAX; 4]);
 
 #[derive(Debug, Default)]
 struct RingEntry {
@@ -113,20 +113,20 @@ pub(crate) struct HistoryWriter {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct RecentCalls {
     pub(crate) latest: u64,
-    runs: Vec<(u64, Description)>,
+    runs: Vec<(u64, CallDescription)>,
 }
 
 impl RecentCalls {
-    pub(crate) fn get(&self, sequence: u64) -> Option<Description> {
+    pub(crate) fn get(&self, sequence: u64) -> Option<CallDescription> {
         find(self.latest, self.runs.iter().copied(), sequence)
     }
 }
 
 fn find(
     latest: u64,
-    mut runs: impl Iterator<Item = (u64, Description)>,
+    mut runs: impl Iterator<Item = (u64, CallDescription)>,
     sequence: u64,
-) -> Option<Description> {
+) -> Option<CallDescription> {
     runs.find(|run| (run.0..=latest).contains(&sequence))
         .map(|run| run.1)
         .filter(|&call| call != UNSEEN)
@@ -144,7 +144,7 @@ impl HistoryWriter {
         &mut self,
         history: &History,
         sequence: u64,
-        description: &Description,
+        description: &CallDescription,
         signature: u64,
     ) -> bool {
         let mut must_grow = false;
@@ -163,7 +163,7 @@ impl HistoryWriter {
     }
 
     /// As [`Self::record`], where the calls since the last one may have been missed.
-    pub(crate) fn record_seen(&mut self, history: &History, sequence: u64, call: &Description) {
+    pub(crate) fn record_seen(&mut self, history: &History, sequence: u64, call: &CallDescription) {
         if sequence > history.latest() + 1 {
             self.record(history, history.latest() + 1, &UNSEEN, UNSEEN.signature());
         }
@@ -221,14 +221,14 @@ impl History {
     }
 
     /// That collective, unless it has not begun or is forgotten.
-    pub(crate) fn get(&self, sequence: u64) -> Option<Description> {
+    pub(crate) fn get(&self, sequence: u64) -> Option<CallDescription> {
         find(self.latest(), self.runs().into_iter(), sequence)
     }
 
     /// The runs, newest first, each with the number of its first call.
-    fn runs(&self) -> Vec<(u64, Description)> {
+    fn runs(&self) -> Vec<(u64, CallDescription)> {
         let ring = self.ring().clone();
-        ring.newest_first().map(|[first, words @ ..]| (first, Description(words))).collect()
+        ring.newest_first().map(|[first, words @ ..]| (first, CallDescription(words))).collect()
     }
 
     fn ring(&self) -> MutexGuard<'_, Arc<SeqlockRing>> {
@@ -274,11 +274,11 @@ mod tests {
 
     use super::*;
 
-    fn describe(collective: Collective, count: u64) -> Description {
-        Description::of(&Call::new(collective, DataType::U8, count as usize))
+    fn describe(collective: Collective, count: u64) -> CallDescription {
+        CallDescription::of(&Call::new(collective, DataType::U8, count as usize))
     }
 
-    fn history_of(calls: impl IntoIterator<Item = Description>) -> History {
+    fn history_of(calls: impl IntoIterator<Item = CallDescription>) -> History {
         let history = History::default();
         let mut writer = HistoryWriter::new(&history);
         for (number, call) in (1..).zip(calls) {

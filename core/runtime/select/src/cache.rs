@@ -1,32 +1,32 @@
-//! Keeps what an executor made of the plans for its recent calls.
+//! Caches an executor's prepared plans, so that a repeated call is not planned again.
 
 use oxccl_abi::Call;
 
 use crate::description::packed_kind;
 
-/// The most calls that a cache keeps.
-const CALLS_KEPT: usize = 256;
+/// The most calls in a cache.
+const MAX_ENTRIES: usize = 256;
 
 /// A plan in the form in which an executor runs it.
-pub trait Cached {
-    /// The most weight that a cache keeps.
-    const WEIGHT_KEPT: usize;
+pub trait CachedPlan {
+    /// The most total weight in a cache.
+    const MAX_WEIGHT: usize;
 
-    /// What keeping it costs, in units of the executor's choice.
+    /// The memory cost of this plan, in units that the executor chooses.
     fn weight(&self) -> usize;
 }
 
-struct Entry<T> {
-    /// The call, with its counts held apart.
+struct CacheEntry<T> {
+    /// The call, without its counts, which are in `counts`.
     call: Call<'static>,
     counts: [Box<[usize]>; 2],
     last_used: u64,
-    /// That of the value, and one for each count.
+    /// The weight of the value, plus one for each count.
     weight: usize,
     value: T,
 }
 
-impl<T> Entry<T> {
+impl<T> CacheEntry<T> {
     #[inline]
     fn is_for(&self, call: &Call<'_>) -> bool {
         packed_kind(&self.call) == packed_kind(call)
@@ -38,12 +38,12 @@ impl<T> Entry<T> {
     }
 }
 
-/// A value for each recent call. When it is full, the least recently used ones go.
+/// A least-recently-used cache with one value per call.
 pub struct PlanCache<T> {
-    /// A hash of each entry's call, to search by.
+    /// A hash of each entry's call, to speed up the search.
     hashes: Vec<u64>,
-    entries: Vec<Entry<T>>,
-    /// The entry of the latest call.
+    entries: Vec<CacheEntry<T>>,
+    /// The index of the latest call's entry.
     current: usize,
     clock: u64,
 }
@@ -54,24 +54,24 @@ impl<T> Default for PlanCache<T> {
     }
 }
 
-impl<T: Cached> PlanCache<T> {
+impl<T: CachedPlan> PlanCache<T> {
     /// The value for the latest call, if there was one.
     #[inline]
     pub fn current(&self) -> Option<&T> {
         self.entries.get(self.current).map(|entry| &entry.value)
     }
 
-    /// About how much memory it takes, if a unit of weight takes `unit_bytes`.
+    /// Estimates the cache's size, if a unit of weight is `unit_bytes`.
     pub fn bytes(&self, unit_bytes: usize) -> usize {
-        self.entries.capacity() * size_of::<Entry<T>>() + self.weight() * unit_bytes
+        self.entries.capacity() * size_of::<CacheEntry<T>>() + self.weight() * unit_bytes
     }
 
     fn weight(&self) -> usize {
         self.entries.iter().map(|entry| entry.weight).sum()
     }
 
-    /// Makes the value for `call` the current one, and has `make` make it if it is not kept. After
-    /// an error the cache is as it was.
+    /// Makes the value for `call` current and returns it. On a miss, `make` builds the value. An
+    /// error leaves the cache unchanged.
     #[inline]
     pub fn select<E>(
         &mut self,
@@ -98,23 +98,23 @@ impl<T: Cached> PlanCache<T> {
         Ok(())
     }
 
-    /// Adds an entry, even one that is over the limit by itself, and returns its position.
+    /// Adds an entry, even if it alone exceeds the weight limit, and returns its index.
     #[cold]
     fn insert(&mut self, hash: u64, call: &Call<'_>, value: T) -> usize {
         let counts: [Box<[usize]>; 2] = [call.input_counts().into(), call.output_counts().into()];
         let weight = value.weight() + counts[0].len() + counts[1].len();
         let mut total = self.weight() + weight;
-        while (total > T::WEIGHT_KEPT || self.entries.len() >= CALLS_KEPT)
+        while (total > T::MAX_WEIGHT || self.entries.len() >= MAX_ENTRIES)
             && let Some(oldest) = (0..self.entries.len()).min_by_key(|&i| self.entries[i].last_used)
         {
             self.hashes.swap_remove(oldest);
             total -= self.entries.swap_remove(oldest).weight;
         }
-        // Most communicators make few kinds of call, so the first gets no spare room.
+        // Most communicators make few kinds of call, so allocate no spare room for the first.
         self.entries.reserve_exact(usize::from(self.entries.is_empty()));
         self.hashes.push(hash);
         let call = call.with_counts(&[], &[]);
-        self.entries.push(Entry { call, counts, last_used: 0, weight, value });
+        self.entries.push(CacheEntry { call, counts, last_used: 0, weight, value });
         self.entries.len() - 1
     }
 }

@@ -1,4 +1,4 @@
-//! Picks the algorithm, protocol and chunk for a call. Every rank picks alike.
+//! Chooses the algorithm, protocol and chunk size for a call. Every rank makes the same choice.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -9,74 +9,74 @@ use oxccl_abi::{
 use oxccl_verify::{Guarantee, validate};
 
 use crate::{
-    Measured, Table, Target,
-    admission::{Admissions, OutsideAlgorithm},
-    selection::Selection,
+    PlanTarget, TunedChoice, TuningTable,
+    filter::NameFilter,
+    third_party::{CheckCache, ThirdPartyAlgorithm},
 };
 
-/// The sizes of chunk at which a call is priced. Of two that cost the same, the earlier is used.
+/// The chunk sizes at which a call's cost is estimated. On a tie, the earlier size wins.
 const CHUNKS: [usize; 7] = [64 << 10, 128 << 10, 256 << 10, 512 << 10, 1 << 20, 32 << 10, 16 << 10];
 
-/// Seconds that a message takes on its way, and at each end, on a network that is slower than is
-/// typical, and so most likely TCP on plain Ethernet.
+/// The latency and per-message overhead, in seconds, of a network that is slower than the default.
+/// Such a network is most likely TCP on plain Ethernet.
 const SLOW_LATENCY: f64 = 2e-5;
 const SLOW_OVERHEAD: f64 = 1.2e-5;
 
-/// Another name that users may give, and the algorithm that it means, if there is one.
+/// An alternative name that users may give, and the algorithm that it selects, if any.
 pub type Alias = (&'static str, Option<&'static str>);
 
 /// The largest element that [`Protocol::LL`] reduces: a buffered message must still fit in a ring
 /// when frames hold whole elements.
 const LL_ELEMENT: usize = 16;
 
-/// How a call is to be run.
+/// How a call will run.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Choice {
-    /// The position of the algorithm in the chooser's list.
+    /// The algorithm's index in the chooser's list.
     pub algorithm: usize,
-    /// How links cut its messages.
+    /// Limits the size of the frames into which links cut the messages.
     pub protocol: Protocol,
     /// See [`Facts::chunk_bytes`].
     pub chunk_bytes: usize,
-    /// What the algorithm predicts.
+    /// The algorithm's predicted time.
     pub seconds: f64,
-    /// If this is not what the user asked for, a sentence that says why.
+    /// If this choice is not what the user asked for, a warning that says why.
     pub fallback: Option<String>,
 }
 
 /// Why a call has no plan.
 #[derive(Debug, thiserror::Error)]
 pub enum PlanError {
-    /// This algorithm's plugin failed to price the call, for this reason.
+    /// The algorithm's plugin failed to estimate the cost. Holds its name and the reason.
     #[error("algorithm {0} gave no cost: {1}")]
     Cost(String, String),
-    /// This algorithm's plugin failed, or its plan is malformed in this way.
+    /// The algorithm's plugin failed or returned an invalid plan. Holds its name and the reason.
     #[error("algorithm {0} gave no usable plan: {1}")]
     Plan(String, String),
-    /// No algorithm may serve the call. The text says where, and why any were refused.
-    #[error("no algorithm that is loaded serves the call{0}")]
-    Unserved(String),
+    /// No algorithm may run the call. The text says where, and why any algorithms were rejected.
+    #[error("no loaded algorithm supports the call{0}")]
+    NoAlgorithm(String),
 }
 
-/// The algorithms, and all that steers the choice among them.
+/// The loaded algorithms, and the settings and measurements that guide the choice among them.
 pub struct Chooser {
     algorithms: Vec<AlgorithmBox>,
     aliases: &'static [Alias],
-    allowed: Selection,
-    protocols: Selection,
-    /// A bit for each collective that has fallen back.
+    allowed: NameFilter,
+    protocols: NameFilter,
+    /// One bit for each collective whose fallback warning has been printed.
     fallen_back: AtomicU64,
-    admissions: Admissions,
-    /// The positions of the algorithms from outside, which serve only if checked or named.
-    pub outside: Vec<usize>,
-    /// The only size of chunk to use.
+    checks: CheckCache,
+    /// The indices of the third-party algorithms, which run only if checked or selected by name.
+    pub third_party: Vec<usize>,
+    /// If set, the only chunk size to use.
     pub chunk_bytes: Option<usize>,
     /// Whether reductions must keep the reproducible order.
     pub reproducible: bool,
-    /// Bytes a second that a host's adapters claim to carry, for a network that was not measured.
-    pub claimed_bandwidth: f64,
-    /// What was measured.
-    pub table: Table,
+    /// The nominal bandwidth of a host's adapters in bytes per second, used if none was measured.
+    pub nominal_bandwidth: f64,
+    /// Measurements from the tuning file.
+    pub table: TuningTable,
 }
 
 /// Whether the bits of a call's result can depend on the order of reduction.
@@ -88,7 +88,7 @@ fn order_matters(call: &Call<'_>) -> bool {
 }
 
 impl Chooser {
-    /// Chooses freely among `algorithms`, by their own predictions.
+    /// A chooser that may use any of `algorithms`, and trusts their cost estimates.
     pub fn new(algorithms: Vec<AlgorithmBox>) -> Self {
         let (allowed, protocols, fallen_back, table) = Default::default();
         Self {
@@ -97,11 +97,11 @@ impl Chooser {
             allowed,
             protocols,
             fallen_back,
-            admissions: Admissions::default(),
-            outside: Vec::new(),
+            checks: CheckCache::default(),
+            third_party: Vec::new(),
             chunk_bytes: None,
             reproducible: false,
-            claimed_bandwidth: LinkCost::NETWORK.bandwidth,
+            nominal_bandwidth: LinkCost::NETWORK.bandwidth,
             table,
         }
     }
@@ -111,7 +111,7 @@ impl Chooser {
         self.algorithms.iter().map(|algorithm| algorithm.name().as_str()).collect()
     }
 
-    /// Limits the algorithms as a value of `NCCL_ALGO` says, and returns its usual spelling.
+    /// Applies a value of `NCCL_ALGO`, and returns its canonical spelling.
     pub fn limit_algorithms(
         &mut self,
         text: &str,
@@ -119,29 +119,31 @@ impl Chooser {
     ) -> Result<String, String> {
         let known: Vec<&str> =
             self.names().into_iter().chain(aliases.iter().map(|a| a.0)).collect();
-        (self.allowed, self.aliases) = (Selection::parse(text, &known)?, aliases);
+        self.allowed = NameFilter::parse(text, &known)?;
+        self.aliases = aliases;
         Ok(self.allowed.text())
     }
 
-    /// Limits the protocols as a value of `NCCL_PROTO` says, and returns its usual spelling.
+    /// Applies a value of `NCCL_PROTO`, and returns its canonical spelling.
     pub fn limit_protocols(&mut self, text: &str) -> Result<String, String> {
         let known: Vec<&str> = Protocol::ALL.iter().map(|protocol| protocol.name()).collect();
-        self.protocols = Selection::parse(text, &known)?;
+        self.protocols = NameFilter::parse(text, &known)?;
         Ok(self.protocols.text())
     }
 
-    /// The facts of ranks placed on `hosts`, with whatever was measured.
+    /// The [`Facts`] of ranks on `hosts`, with measured link costs where there are any.
     pub fn facts<'a>(&self, hosts: &'a [u32], shared_memory: bool, crowding: f64) -> Facts<'a> {
         let mut facts = Facts::new(hosts, shared_memory);
         let near = if shared_memory { self.table.memory } else { self.table.loopback };
         facts.near = near.unwrap_or(facts.near);
-        let bandwidth = self.claimed_bandwidth;
-        let claimed = match bandwidth < facts.far.bandwidth {
+        let bandwidth = self.nominal_bandwidth;
+        let nominal = match bandwidth < facts.far.bandwidth {
             true => LinkCost { latency: SLOW_LATENCY, overhead: SLOW_OVERHEAD, bandwidth },
             false => LinkCost { bandwidth, ..facts.far },
         };
-        facts.far = self.table.network.unwrap_or(claimed);
-        (facts.reproducible, facts.crowding) = (self.reproducible, crowding);
+        facts.far = self.table.network.unwrap_or(nominal);
+        facts.reproducible = self.reproducible;
+        facts.crowding = crowding;
         facts
     }
 
@@ -150,14 +152,15 @@ impl Chooser {
         self.algorithms[choice.algorithm].name().as_str()
     }
 
-    /// Every algorithm that offers to serve `call`, whatever the user asked for, with each size of
-    /// chunk that it may run with. Ask [`Self::admits`] before running one.
+    /// Every algorithm that supports `call`, with each chunk size that it may use, regardless of
+    /// `NCCL_ALGO`. Check [`Self::may_run`] before running a candidate.
     pub fn candidates(
         &self,
         call: &Call<'_>,
-        target: &Target<'_>,
+        target: &PlanTarget<'_>,
     ) -> Result<Vec<Choice>, PlanError> {
-        let (call, mut all) = (call.shared(), Vec::new());
+        let call = call.shared();
+        let mut all = Vec::new();
         let chunks = self.chunk_bytes.as_ref().map_or(&CHUNKS[..], std::slice::from_ref);
         for algorithm in 0..self.algorithms.len() {
             let candidate =
@@ -166,8 +169,8 @@ impl Chooser {
             for &chunk_bytes in chunks {
                 all.extend(candidate(chunk_bytes)?);
             }
-            // A launch costs so much that a device's chunk is as large as a slot allows. Costs are
-            // modelled on a host's chunks, though, so the cheapest of those is still the price.
+            // Launches are so costly that a device uses the largest chunk that fits in a slot. The
+            // cost formulas model the host's chunks, though, so keep the lowest of those costs.
             if let Some(devices) = target.devices {
                 let seconds = all.drain(first..).map(|choice| choice.seconds).reduce(f64::min);
                 let chunk = devices.chunk_bytes(&call).min(self.chunk_bytes.unwrap_or(usize::MAX));
@@ -178,7 +181,7 @@ impl Chooser {
         Ok(all)
     }
 
-    /// One algorithm as a candidate for the `shared` part of a call, if it offers to serve.
+    /// Returns `algorithm` as a candidate for the `shared` part of a call, if it supports the call.
     fn candidate(
         &self,
         algorithm: usize,
@@ -186,11 +189,11 @@ impl Chooser {
         facts: &Facts<'_>,
     ) -> Result<Option<Choice>, PlanError> {
         let plugin = &self.algorithms[algorithm];
-        let blame = |why| PlanError::Cost(plugin.name().into(), String::from(why));
-        let cost = plugin.cost(shared, facts).into_result().map_err(blame)?;
+        let cost_error = |why| PlanError::Cost(plugin.name().into(), String::from(why));
+        let cost = plugin.cost(shared, facts).into_result().map_err(cost_error)?;
         let Some(seconds) = cost.into_option() else { return Ok(None) };
         let needs_order = facts.reproducible && order_matters(shared);
-        if needs_order && !plugin.keeps_order(shared, facts).into_result().map_err(blame)? {
+        if needs_order && !plugin.keeps_order(shared, facts).into_result().map_err(cost_error)? {
             return Ok(None);
         }
         let chunk_bytes = facts.chunk_bytes;
@@ -203,23 +206,22 @@ impl Chooser {
         }))
     }
 
-    /// Whether `choice` may run `call`. Its plans must fit any devices' pipes. An algorithm from
-    /// outside must also have been named by the user, or else have plans that pass the checker. All
-    /// ranks get the same answer.
-    pub fn admits(&self, choice: &Choice, call: &Call<'_>, target: &Target<'_>) -> bool {
-        let (name, shared) = (self.name(choice), call.shared());
+    /// Whether `choice` may run `call`. On devices, its plans must fit the FIFOs. A third-party
+    /// algorithm must also be selected by name or pass the checker. All ranks get the same answer.
+    pub fn may_run(&self, choice: &Choice, call: &Call<'_>, target: &PlanTarget<'_>) -> bool {
+        let name = self.name(choice);
+        let shared = call.shared();
         let target = &target.with_chunk(choice.chunk_bytes);
         let facts = &target.facts;
-        let written_plan =
-            |call: &Call<'_>, rank| self.written_plan(choice, call, facts, rank).ok();
-        if target.devices.is_some_and(|devices| !devices.plans_fit(&shared, facts, written_plan)) {
+        let plugin_plan = |call: &Call<'_>, rank| self.plugin_plan(choice, call, facts, rank).ok();
+        if target.devices.is_some_and(|devices| !devices.plans_fit(&shared, facts, plugin_plan)) {
             return false;
         }
-        if !self.outside.contains(&choice.algorithm) {
+        if !self.third_party.contains(&choice.algorithm) {
             return true;
         }
-        // A tuning file's winners were measured on f32 in host memory, which says nothing of how
-        // they round, or of whether they deadlock on a device.
+        // A winner in the tuning file counts as selected, but it was measured on f32 in host
+        // memory. That says nothing about its rounding, or about deadlocks on a device.
         let winner = self.measured(call.collective, shared.bytes(facts.size()), facts);
         let has_won = winner.is_some_and(|winner| winner.algorithm == name)
             && !call.widens()
@@ -228,26 +230,30 @@ impl Chooser {
             return true;
         }
         let needs_order = facts.reproducible && order_matters(call);
-        let algorithm = OutsideAlgorithm {
+        let algorithm = ThirdPartyAlgorithm {
             index: choice.algorithm,
             name,
             bits: if needs_order { Guarantee::Reproducible } else { Guarantee::RoundedOnce },
             plan: &|call, rank| self.runnable_plan(choice, call, target, rank),
         };
-        self.admissions.admits(&algorithm, &shared, target)
+        self.checks.may_run(&algorithm, &shared, target)
     }
 
-    /// Why [`Self::admits`] refused algorithms on the way to `choice`. Each algorithm comes up once
-    /// for failing the checker, and once for being too large for it.
+    /// Takes the warnings about algorithms that [`Self::may_run`] rejected before `choice`. Each
+    /// algorithm is reported once for failing the checker, and once for being too large to check.
     pub fn take_warnings(&self, choice: &Choice) -> Vec<String> {
-        self.admissions.take_warnings(Some(choice.algorithm))
+        self.checks.take_warnings(Some(choice.algorithm))
     }
 
-    /// Among the admitted algorithms that the user allows, or else among all that are admitted: the
-    /// one that was measured to be fastest, or else the one that predicts the least time.
-    pub fn choose(&self, call: &Call<'_>, target: &Target<'_>) -> Result<Choice, PlanError> {
-        let (facts, has_devices) = (&target.facts, target.devices.is_some());
-        let (collective, bytes) = (call.collective, call.shared().bytes(facts.size()));
+    /// Chooses how to run `call`. Prefers the tuning file's winner, and then the lowest predicted
+    /// time. If no algorithm that `NCCL_ALGO` allows may run the call, falls back to the others.
+    pub fn choose(&self, call: &Call<'_>, target: &PlanTarget<'_>) -> Result<Choice, PlanError> {
+        let facts = &target.facts;
+        let has_devices = target.devices.is_some();
+        let collective = call.collective;
+        let bytes = call.shared().bytes(facts.size());
+
+        // Rank the candidates by cost, and separate those that `NCCL_ALGO` allows.
         let mut candidates = self.candidates(call, target)?;
         candidates.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
         let (allowed, others): (Vec<_>, _) = candidates.iter().partition(|choice| {
@@ -255,7 +261,8 @@ impl Chooser {
             let alias = self.aliases.iter().find(|alias| alias.1 == Some(name));
             self.allowed.allows(collective, &[name, alias.map_or(name, |alias| alias.0)])
         });
-        // A larger protocol carries a small message just as a smaller one does.
+        // Find the smallest protocol that carries the whole call. A larger protocol would carry a
+        // small message in the same way.
         let widest =
             if call.data_type.is_narrow_float() { size_of::<f32>() / call.element_size } else { 1 };
         let smallest = match bytes.saturating_mul(widest) {
@@ -264,7 +271,8 @@ impl Chooser {
             _ => Protocol::LL128,
         };
         let winner = self.measured(collective, bytes, facts);
-        // Admission may run the checker, so it is asked only of a choice that would otherwise run.
+        // Pick the algorithm. `may_run` can run the checker, so ask it only about a candidate that
+        // would otherwise win.
         let best_of = |pool: &[&Choice]| {
             let as_winner = |&choice: &&Choice| {
                 let winner = winner.filter(|winner| winner.algorithm == self.name(choice))?;
@@ -273,93 +281,97 @@ impl Chooser {
             };
             let by_cost = pool.iter().map(|&choice| (choice.clone(), smallest));
             let mut ranked = pool.iter().filter_map(as_winner).chain(by_cost);
-            ranked.find(|(choice, _)| self.admits(choice, call, target))
+            ranked.find(|(choice, _)| self.may_run(choice, call, target))
         };
         let best_allowed = best_of(&allowed);
         let is_allowed = best_allowed.is_some();
         let (choice, best) = best_allowed.or_else(|| best_of(&others)).ok_or_else(|| {
-            let reasons = self.admissions.take_warnings(None);
+            let reasons = self.checks.take_warnings(None);
             let reasons: String = reasons.iter().map(|reason| format!("; {reason}")).collect();
-            PlanError::Unserved(format!("{}{reasons}", target.on_devices_text()))
+            PlanError::NoAlgorithm(format!("{}{reasons}", target.on_devices_text()))
         })?;
 
+        // Pick the protocol, within `NCCL_PROTO` if possible.
         let fits = |protocol: &Protocol| {
             *protocol != Protocol::LL || !collective.reduces() || call.element_size <= LL_ELEMENT
         };
         let mut usable =
             [best, Protocol::SIMPLE, Protocol::LL128, Protocol::LL].into_iter().filter(fits);
         let protocol = match has_devices {
-            // The smaller protocols would have a link copy from a device's memory.
+            // The smaller protocols would make a link copy from device memory.
             true => Some(Protocol::SIMPLE),
             false => usable.clone().find(|it| self.protocols.allows(collective, &[it.name()])),
         };
-        let excuse = |setting: &str, asked: &Selection, used: &str| {
+
+        // Explain any fallback.
+        let fallback_text = |setting: &str, asked: &NameFilter, used: &str| {
             let mode = if facts.reproducible && order_matters(call) {
                 " in reproducible mode"
             } else {
                 ""
             };
             format!(
-                "{setting}={} allows nothing that serves this {collective}{}{mode}; using {used}",
+                "{setting}={} allows nothing that supports this {collective}{}{mode}; using \
+                 {used}",
                 asked.text(),
                 target.on_devices_text()
             )
         };
         let used = protocol.or(usable.next()).unwrap_or(Protocol::SIMPLE);
         let fallback = match protocol {
-            // Alone, a rank sends nothing, so it makes no difference.
+            // A single rank sends nothing, so the choice makes no difference.
             _ if facts.size() == 1 => None,
-            _ if !is_allowed => Some(excuse("NCCL_ALGO", &self.allowed, self.name(&choice))),
-            None => Some(excuse("NCCL_PROTO", &self.protocols, used.name())),
+            _ if !is_allowed => Some(fallback_text("NCCL_ALGO", &self.allowed, self.name(&choice))),
+            None => Some(fallback_text("NCCL_PROTO", &self.protocols, used.name())),
             Some(_) => None,
         };
         Ok(Choice { protocol: used, fallback, ..choice })
     }
 
-    /// The winner at the nearest size, if that is within a factor of four.
+    /// The tuning file's winner at the nearest size, if that size is within a factor of four.
     fn measured(
         &self,
         collective: Collective,
         bytes: usize,
         facts: &Facts<'_>,
-    ) -> Option<&Measured> {
+    ) -> Option<&TunedChoice> {
         let same_shape =
             self.table.shape == (facts.size(), facts.host_count(), facts.shared_memory);
         let winners =
             self.table.winners.iter().filter(|w| same_shape && w.collective == collective.even());
         let ratio =
-            |w: &Measured| w.bytes.max(bytes).max(1) as f64 / w.bytes.min(bytes).max(1) as f64;
+            |w: &TunedChoice| w.bytes.max(bytes).max(1) as f64 / w.bytes.min(bytes).max(1) as f64;
         winners.filter(|w| ratio(w) <= 4.0).min_by(|a, b| ratio(a).total_cmp(&ratio(b)))
     }
 
-    /// True only the first time that it is asked about a collective, so that a warning comes once.
+    /// True only on the first call for each collective, so that its warning is printed once.
     pub(crate) fn is_first_fallback(&self, collective: Collective) -> bool {
         let bit = 1 << (collective.even().code() % 64);
         self.fallen_back.fetch_or(bit, Ordering::Relaxed) & bit == 0
     }
 
-    /// The plan that `rank` runs, validated.
+    /// Builds and validates the plan that `rank` runs.
     pub fn plan(
         &self,
         choice: &Choice,
         call: &Call<'_>,
-        target: &Target<'_>,
+        target: &PlanTarget<'_>,
         rank: usize,
     ) -> Result<Plan, PlanError> {
         self.runnable_plan(choice, call, &target.with_chunk(choice.chunk_bytes), rank)
             .map_err(|why| PlanError::Plan(self.name(choice).into(), why))
     }
 
-    /// The algorithm's plan, with its rounds merged for any devices. Admission and the executors
-    /// all get their plans from here. The `target` has the choice's chunk.
+    /// The algorithm's plan, with rounds merged for any devices. The checker and the executors all
+    /// get their plans from here. `target` must have the choice's chunk size.
     fn runnable_plan(
         &self,
         choice: &Choice,
         call: &Call<'_>,
-        target: &Target<'_>,
+        target: &PlanTarget<'_>,
         rank: usize,
     ) -> Result<Plan, String> {
-        let mut plan = self.written_plan(choice, call, &target.facts, rank)?;
+        let mut plan = self.plugin_plan(choice, call, &target.facts, rank)?;
         if let Some(devices) = target.devices {
             if self.chunk_bytes.is_none() {
                 devices.merge_rounds(&mut plan, call);
@@ -369,8 +381,8 @@ impl Chooser {
         Ok(plan)
     }
 
-    /// The plan as the algorithm wrote it, validated.
-    fn written_plan(
+    /// The plan as the plugin returned it, validated.
+    fn plugin_plan(
         &self,
         choice: &Choice,
         call: &Call<'_>,

@@ -1,4 +1,4 @@
-//! The part of a call that all ranks must agree on, and its signature.
+//! The arguments of a call that all ranks must agree on, and their hash, the call's signature.
 
 use std::fmt;
 
@@ -12,13 +12,14 @@ fn mix(hash: u64, word: u64) -> u64 {
     (product >> 64) as u64 ^ product as u64
 }
 
-/// The shared part of a call, packed so that a history can hold it in atomics: the names and the
-/// root, the element's size, the count, and a hash of any uneven counts.
+/// The shared arguments of a call, packed into words so that the flight recorder can store them in
+/// atomics. The words are the codes and the root, the element size, the count, and a hash of any
+/// uneven counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Description(pub [u64; 4]);
+pub struct CallDescription(pub [u64; 4]);
 
-impl Description {
-    /// That of `call`.
+impl CallDescription {
+    /// Describes `call`.
     pub fn of(call: &Call<'_>) -> Self {
         let call = call.shared();
         let counts = || call.input_counts().iter().chain(call.output_counts()).map(|&n| n as u64);
@@ -26,7 +27,7 @@ impl Description {
         Self([packed_kind(&call), call.element_size as u64, count, counts().fold(0, mix)])
     }
 
-    /// A hash of it, the same on every rank.
+    /// The call's signature: a hash that is equal on ranks whose calls match.
     pub fn signature(&self) -> u64 {
         self.0.into_iter().fold(0, mix)
     }
@@ -41,13 +42,13 @@ impl Description {
         self.0[1]
     }
 
-    /// The call, as messages name it.
+    /// Formats the call with its sequence number, for messages.
     pub fn numbered(&self, sequence: u64) -> String {
         format!("call {sequence}, {self}")
     }
 }
 
-/// An element type, as messages name it.
+/// Formats an element type, for messages.
 pub fn element_name(data_type: DataType, size: u64) -> String {
     if data_type == DataType::OPAQUE {
         format!("{size}-byte {data_type}")
@@ -56,10 +57,11 @@ pub fn element_name(data_type: DataType, size: u64) -> String {
     }
 }
 
-impl fmt::Display for Description {
+impl fmt::Display for CallDescription {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [names, element_size, count, counts] = self.0;
-        let (collective, [_, data_type, op, ..]) = (self.collective(), names.to_le_bytes());
+        let collective = self.collective();
+        let [_, data_type, op, ..] = names.to_le_bytes();
         if collective == Collective::BARRIER {
             return write!(f, "{collective}");
         }
@@ -79,8 +81,8 @@ impl fmt::Display for Description {
     }
 }
 
-/// A call's collective, type and operator in the first three bytes of a word, and its root in the
-/// last four.
+/// Packs a call's collective, type and operator into the low three bytes of a word, and its root
+/// into the high four.
 #[inline]
 pub(crate) fn packed_kind(call: &Call<'_>) -> u64 {
     let codes = [call.collective.code(), call.data_type.code(), call.op.code(), 0];

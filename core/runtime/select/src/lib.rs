@@ -1,24 +1,24 @@
-//! Chooses the algorithm for a call and keeps its plan, for the host's engine and for devices alike.
+//! Chooses the algorithm for a call and caches its plan, for the host engine and for devices.
 //!
-//! A rank has one [`Chooser`], which holds the algorithms and the user's settings. Each communicator
-//! asks it through a [`Planner`], and keeps the results in a [`PlanCache`].
+//! Each rank has one [`Chooser`], which holds the algorithms and the user's settings. Each
+//! communicator asks the chooser through a [`Planner`], and keeps the results in a [`PlanCache`].
 
 #![forbid(unsafe_code)]
 
-mod admission;
 mod cache;
 mod choose;
 mod description;
+mod filter;
 mod planner;
-mod selection;
 mod table;
 mod target;
+mod third_party;
 mod tuning_file;
 
-pub use cache::{Cached, PlanCache};
+pub use cache::{CachedPlan, PlanCache};
 pub use choose::{Alias, Choice, Chooser, PlanError};
-pub use description::{Description, element_name};
+pub use description::{CallDescription, element_name};
 pub use planner::Planner;
-pub use table::{Measured, Table};
-pub use target::Target;
+pub use table::{TunedChoice, TuningTable};
+pub use target::PlanTarget;
 pub use tuning_file::TuningFileError;

@@ -1,11 +1,11 @@
-//! Gets a rank's plan for a call, whether a host or a device will run it.
+//! Builds a rank's plan for a call, for the host or for a device.
 
 use std::sync::Arc;
 
 use oxccl_abi::{Call, Plan};
 use oxccl_verify::DeviceLayout;
 
-use crate::{Choice, Chooser, Description, PlanError, Target};
+use crate::{CallDescription, Choice, Chooser, PlanError, PlanTarget};
 
 /// Plans the calls of one rank of one communicator. All fields but `rank` are the same on every
 /// rank.
@@ -19,34 +19,33 @@ pub struct Planner {
     pub hosts: Arc<[u32]>,
     /// Whether ranks on one host are expected to share memory.
     pub shared_memory: bool,
-    /// The most ranks of the job that share a core.
+    /// The job's oversubscription: the most ranks per core on any machine.
     pub crowding: f64,
     /// Which ranks are on devices, if any are.
     pub devices: Option<Arc<DeviceLayout>>,
 }
 
 impl Planner {
-    /// What steers the choice of plan.
-    pub fn target(&self) -> Target<'_> {
+    /// The communicator's properties that affect the choice of plan.
+    pub fn target(&self) -> PlanTarget<'_> {
         let facts = self.chooser.facts(&self.hosts, self.shared_memory, self.crowding);
-        Target::new(facts, self.devices.as_deref())
+        PlanTarget::new(facts, self.devices.as_deref())
     }
 
-    /// This rank's plan for `call`, by the `imposed` choice or else by the chooser's.
+    /// Builds this rank's plan for `call`, with the `forced` choice or else the chooser's.
     pub fn plan(
         &self,
         call: &Call<'_>,
-        imposed: Option<&Choice>,
+        forced: Option<&Choice>,
     ) -> Result<(Choice, Plan), PlanError> {
         let target = self.target();
-        let choice = imposed.cloned().map_or_else(|| self.chooser.choose(call, &target), Ok)?;
+        let choice = forced.cloned().map_or_else(|| self.chooser.choose(call, &target), Ok)?;
         let plan = self.chooser.plan(&choice, call, &target, self.rank)?;
         self.report_choice(call, &choice);
         Ok((choice, plan))
     }
 
-    /// Logs how a call will be run, and warns if that is not what the user asked for, or if an
-    /// algorithm was refused.
+    /// Logs how a call will run. Rank 0 also warns of a fallback or a rejected algorithm.
     fn report_choice(&self, call: &Call<'_>, choice: &Choice) {
         for warning in self.chooser.take_warnings(choice).iter().filter(|_| self.rank == 0) {
             oxccl_log::warn(warning);
@@ -60,7 +59,7 @@ impl Planner {
             COLL | TUNING,
             self.rank,
             "{}: algorithm {}, protocol {}, chunks of {} bytes, predicted {:.1} us",
-            Description::of(call),
+            CallDescription::of(call),
             self.chooser.name(choice),
             choice.protocol,
             choice.chunk_bytes,

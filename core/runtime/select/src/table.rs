@@ -1,10 +1,10 @@
-//! What `oxccl tune` measured on a real job.
+//! The measurements that `oxccl tune` takes on a real job.
 
 use oxccl_abi::{Collective, LinkCost, Protocol};
 
-/// What was fastest for one collective at one size.
+/// The fastest choice for one collective at one size.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Measured {
+pub struct TunedChoice {
     /// The even form of the collective.
     pub collective: Collective,
     /// Bytes in the larger buffer.
@@ -13,21 +13,21 @@ pub struct Measured {
     pub algorithm: String,
     /// The protocol.
     pub protocol: Protocol,
-    /// The chunk.
+    /// The chunk size.
     pub chunk_bytes: usize,
 }
 
-/// What was measured on a real job.
+/// The contents of a tuning file.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Table {
-    /// A link through shared memory. Like the next two, it serves communicators of any shape.
+pub struct TuningTable {
+    /// The cost of a shared-memory link. The three link costs apply to communicators of any shape.
     pub memory: Option<LinkCost>,
-    /// A link over the network within a host.
+    /// The cost of a network link within a host.
     pub loopback: Option<LinkCost>,
-    /// A link between hosts.
+    /// The cost of a link between hosts.
     pub network: Option<LinkCost>,
-    /// The job's ranks, hosts, and whether it shared memory.
+    /// The measured job's ranks, its hosts, and whether it used shared memory.
     pub shape: (usize, usize, bool),
-    /// The winners, for communicators of that shape.
-    pub winners: Vec<Measured>,
+    /// The fastest choices, which apply only to communicators of that shape.
+    pub winners: Vec<TunedChoice>,
 }

@@ -3,37 +3,37 @@
 use oxccl_abi::{Collective, LinkCost, Protocol};
 use serde::{Deserialize, Serialize};
 
-use crate::{Measured, Table};
+use crate::{TunedChoice, TuningTable};
 
 const VERSION: u64 = 1;
 
 #[derive(Deserialize)]
-struct Versioned {
+struct VersionOnly {
     oxccl_tuning: u64,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Stored {
+struct TuningFile {
     oxccl_tuning: u64,
     ranks: usize,
     hosts: usize,
     shared_memory: bool,
-    links: Links,
-    winners: Vec<Winner>,
+    links: StoredLinks,
+    winners: Vec<StoredWinner>,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Links {
-    memory: Option<Link>,
-    loopback: Option<Link>,
-    network: Option<Link>,
+struct StoredLinks {
+    memory: Option<StoredLink>,
+    loopback: Option<StoredLink>,
+    network: Option<StoredLink>,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Link {
+struct StoredLink {
     latency: f64,
     overhead: f64,
     bandwidth: f64,
@@ -41,7 +41,7 @@ struct Link {
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Winner {
+struct StoredWinner {
     collective: String,
     bytes: usize,
     algorithm: String,
@@ -52,34 +52,34 @@ struct Winner {
 /// Why a tuning file cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum TuningFileError {
-    /// It is not text.
+    /// The file is not UTF-8.
     #[error("it is not UTF-8: {0}")]
     Encoding(#[from] std::str::Utf8Error),
-    /// It is not the JSON of a tuning file.
+    /// The file is not JSON with a tuning file's fields.
     #[error(transparent)]
     Json(#[from] serde_json::Error),
-    /// It is of this other version.
+    /// The file has this unsupported version.
     #[error("it has version {0}, and this oxccl reads {VERSION}; run `oxccl tune` again")]
     Version(u64),
-    /// The figures of this link are impossible.
+    /// The named link's costs are impossible.
     #[error("link {0:?} needs a bandwidth above 0, and no negative time")]
-    Link(&'static str),
-    /// This name is none of those.
+    StoredLink(&'static str),
+    /// A name is unknown. Holds the name and the valid names.
     #[error("{0:?} is none of: {1}")]
     Name(String, String),
 }
 
-impl Table {
-    /// The text of its tuning file.
+impl TuningTable {
+    /// Formats the table as a tuning file.
     pub fn to_file(&self) -> String {
         let link = |link: Option<LinkCost>| {
-            link.map(|LinkCost { latency, overhead, bandwidth }| Link {
+            link.map(|LinkCost { latency, overhead, bandwidth }| StoredLink {
                 latency,
                 overhead,
                 bandwidth,
             })
         };
-        let winner = |measured: &Measured| Winner {
+        let winner = |measured: &TunedChoice| StoredWinner {
             collective: measured.collective.name().into(),
             bytes: measured.bytes,
             algorithm: measured.algorithm.clone(),
@@ -87,37 +87,40 @@ impl Table {
             chunk_bytes: measured.chunk_bytes,
         };
         let (ranks, hosts, shared_memory) = self.shape;
-        let links = Links {
+        let links = StoredLinks {
             memory: link(self.memory),
             loopback: link(self.loopback),
             network: link(self.network),
         };
         let winners = self.winners.iter().map(winner).collect();
-        let stored = Stored { oxccl_tuning: VERSION, ranks, hosts, shared_memory, links, winners };
-        serde_json::to_string_pretty(&stored).expect("it has no maps") + "\n"
+        let stored =
+            TuningFile { oxccl_tuning: VERSION, ranks, hosts, shared_memory, links, winners };
+        serde_json::to_string_pretty(&stored)
+            .expect("a tuning file has no maps, so it always serialises")
+            + "\n"
     }
 
-    /// The table in a tuning file.
+    /// Parses a tuning file.
     pub fn from_file(bytes: &[u8]) -> Result<Self, TuningFileError> {
         let text = str::from_utf8(bytes)?.trim_start_matches('\u{feff}');
-        let Versioned { oxccl_tuning: version } = serde_json::from_str(text)?;
+        let VersionOnly { oxccl_tuning: version } = serde_json::from_str(text)?;
         if version != VERSION {
             return Err(TuningFileError::Version(version));
         }
-        let stored: Stored = serde_json::from_str(text)?;
-        let link = |name, link: Option<Link>| match link {
-            Some(Link { latency, overhead, bandwidth })
+        let stored: TuningFile = serde_json::from_str(text)?;
+        let link = |name, link: Option<StoredLink>| match link {
+            Some(StoredLink { latency, overhead, bandwidth })
                 if latency >= 0.0 && overhead >= 0.0 && bandwidth > 0.0 =>
             {
                 Ok(Some(LinkCost { latency, overhead, bandwidth }))
             }
-            Some(_) => Err(TuningFileError::Link(name)),
+            Some(_) => Err(TuningFileError::StoredLink(name)),
             None => Ok(None),
         };
-        let winner = |Winner { collective, bytes, algorithm, protocol, chunk_bytes }| {
+        let winner = |StoredWinner { collective, bytes, algorithm, protocol, chunk_bytes }| {
             let collective = named(Collective::ALL, Collective::name, &collective)?;
             let protocol = named(Protocol::ALL, Protocol::name, &protocol)?;
-            Ok::<_, TuningFileError>(Measured {
+            Ok::<_, TuningFileError>(TunedChoice {
                 collective,
                 bytes,
                 algorithm,
@@ -125,7 +128,7 @@ impl Table {
                 chunk_bytes,
             })
         };
-        Ok(Table {
+        Ok(TuningTable {
             memory: link("memory", stored.links.memory)?,
             loopback: link("loopback", stored.links.loopback)?,
             network: link("network", stored.links.network)?,

@@ -1,12 +1,12 @@
 //! What the cache of plans tells apart, and what it keeps.
 
 use oxccl_abi::{Call, Collective, DataType, ReduceOp};
-use oxccl_select::{Cached, PlanCache};
+use oxccl_select::{CachedPlan, PlanCache};
 
 struct Weight(usize);
 
-impl Cached for Weight {
-    const WEIGHT_KEPT: usize = 1000;
+impl CachedPlan for Weight {
+    const MAX_WEIGHT: usize = 1000;
 
     fn weight(&self) -> usize {
         self.0

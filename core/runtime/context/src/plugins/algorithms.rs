@@ -5,7 +5,7 @@ use std::path::Path;
 use oxccl_abi::{AlgorithmBox, PluginBox, PluginKind};
 use oxccl_link::Named;
 use oxccl_loader::Loaded;
-use oxccl_select::{Chooser, Table};
+use oxccl_select::{Chooser, TuningTable};
 use oxccl_settings::Settings;
 
 use super::{PluginRegistry, host};
@@ -47,7 +47,7 @@ impl PluginRegistry {
             ("OXCCL_REPRODUCIBLE", u8::from(settings.reproducible).to_string()),
             ("OXCCL_TUNING_FILE", tuning),
             ("the list of algorithms", chooser.names().join(", ")),
-            ("the number of algorithms from outside", chooser.outside.len().to_string()),
+            ("the number of algorithms from outside", chooser.third_party.len().to_string()),
         ];
         let pair = |(name, value): (&str, String)| {
             (name.into(), if value.is_empty() { "unset".into() } else { value })
@@ -78,7 +78,7 @@ impl PluginRegistry {
             return Err(Error::new(ErrorKind::Plugin, text));
         }
         let mut chooser = Chooser::new(algorithms);
-        chooser.outside = outside;
+        chooser.third_party = outside;
         Ok(chooser)
     }
 
@@ -93,6 +93,6 @@ impl PluginRegistry {
     }
 }
 
-fn read_tuning_file(path: &Path) -> std::result::Result<Table, Box<dyn std::error::Error>> {
-    Ok(Table::from_file(&oxccl_settings::read_file(path, 1)?)?)
+fn read_tuning_file(path: &Path) -> std::result::Result<TuningTable, Box<dyn std::error::Error>> {
+    Ok(TuningTable::from_file(&oxccl_settings::read_file(path, 1)?)?)
 }

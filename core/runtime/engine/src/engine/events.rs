@@ -1,7 +1,7 @@
 //! How an engine handles control events from its peers, and errors of its own calls.
 
 use oxccl_link::{Exhausted, LinkClass, LinkError};
-use oxccl_select::{Description, element_name};
+use oxccl_select::{CallDescription, element_name};
 
 use super::Engine;
 use crate::{
@@ -140,7 +140,7 @@ impl Engine {
         let me = self.context.oob.name(self.context.comm.rank);
         match error {
             CollError::Unplanned(args, why) => {
-                let text = format!("{me} cannot run {}: {why}", Description::of(&args.call));
+                let text = format!("{me} cannot run {}: {why}", CallDescription::of(&args.call));
                 self.fail(CommError { kind: ErrorKind::Plugin, rank, text });
             }
             CollError::Unstarted(error) => self.link_failed(rank, error),

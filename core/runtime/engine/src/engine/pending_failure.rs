@@ -13,7 +13,7 @@ use std::{
 };
 
 use oxccl_link::{LinkError, LinkErrorKind, MatchInfo, encode};
-use oxccl_select::Description;
+use oxccl_select::CallDescription;
 
 use super::Engine;
 use crate::{
@@ -105,7 +105,7 @@ impl Engine {
     pub(super) fn query_call(
         &mut self,
         peer: usize,
-        (sequence, call): (u64, Description),
+        (sequence, call): (u64, CallDescription),
         frame: Option<(MatchInfo, StepKey)>,
     ) {
         let text = format!(
@@ -171,7 +171,7 @@ impl Engine {
         &mut self,
         peer: usize,
         number: u64,
-        theirs: Option<Description>,
+        theirs: Option<CallDescription>,
     ) -> bool {
         let Some((mine, theirs)) = self.control.recorder.history.get(number).zip(theirs) else {
             return false;

@@ -12,7 +12,7 @@ use std::{
 use oxccl_link::{
     Completion, DeviceRange, LinkClass, LinkError, Outgoing, RawBuf, SendPattern, Transports,
 };
-use oxccl_select::Description;
+use oxccl_select::CallDescription;
 
 use super::{Engine, RequestId};
 use crate::{
@@ -57,7 +57,7 @@ pub struct ProxyWait {
     /// Changes whenever the device makes progress.
     pub progress_count: u64,
     /// The device's latest collective, with its number.
-    pub call: Option<(u64, Description)>,
+    pub call: Option<(u64, CallDescription)>,
     /// One or more peers.
     pub peers: Vec<AwaitedPeer>,
 }
@@ -70,7 +70,7 @@ pub struct ProxyOp {
     /// Whether this rank sends the message.
     pub sends: bool,
     /// The collective, with its number.
-    pub call: (u64, Description),
+    pub call: (u64, CallDescription),
     /// The bytes of the step in all rounds.
     pub step_bytes: usize,
     /// The step's position among those of the plan that have this peer and direction.
@@ -102,7 +102,7 @@ pub struct ProxyContext<'a>(&'a mut Engine);
 impl ProxyContext<'_> {
     /// Records that the collective with this number has begun, for peers that ask. It counts as
     /// over except while the device waits in it.
-    pub fn record(&mut self, sequence: u64, call: &Description) {
+    pub fn record(&mut self, sequence: u64, call: &CallDescription) {
         let history = &self.0.control.recorder.history;
         self.0.collectives.history_writer.record_seen(history, sequence, call);
         history.finish(sequence);
@@ -203,7 +203,11 @@ impl ProxyContext<'_> {
 
     /// Fails the communicator, because a message that the device received directly `from` a peer
     /// was not the one expected in `call`, its latest collective, or in a receive.
-    pub fn report_wrong_message(&mut self, from: AwaitedPeer, call: Option<(u64, Description)>) {
+    pub fn report_wrong_message(
+        &mut self,
+        from: AwaitedPeer,
+        call: Option<(u64, CallDescription)>,
+    ) {
         let engine = &mut *self.0;
         let peer = from.peer;
         match call.filter(|_| from.class == LinkClass::Collective) {

@@ -9,7 +9,7 @@ use oxccl_abi::{Action, Call, Operand, Place, Plan, ROUNDS_IN_FLIGHT, ReduceOp};
 use oxccl_link::{CommInfo, LinkClass, Links, MatchInfo};
 use oxccl_plan::Layout;
 use oxccl_reduce::Kernel;
-use oxccl_select::{Choice, Description};
+use oxccl_select::{CallDescription, Choice};
 
 use self::fast_paths::FastPaths;
 
@@ -125,7 +125,7 @@ pub(crate) struct BoundStep {
 }
 
 pub(crate) struct Schedule {
-    pub(crate) description: Description,
+    pub(crate) description: CallDescription,
     pub(crate) signature: u64,
     pub(crate) choice: Choice,
     pub(crate) steps: Vec<BoundStep>,
@@ -177,7 +177,7 @@ impl Schedule {
         kernel: Option<Kernel>,
         links: &mut Links,
     ) -> Self {
-        let description = Description::of(call);
+        let description = CallDescription::of(call);
         let signature = description.signature();
         let rounds = plan.rounds();
 

@@ -1,18 +1,18 @@
-//! The grammar of `NCCL_ALGO` and `NCCL_PROTO`: `[function:][^]name,name;function:...`.
+//! Parses `NCCL_ALGO` and `NCCL_PROTO`: `[function:][^]name,name;function:...`.
 
 use std::collections::BTreeMap;
 
 use oxccl_abi::Collective;
 
-/// Which of some names each collective may use.
+/// The names that each collective may use.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Selection {
-    /// By the even form of a collective, or none for all that are not listed.
-    rules: BTreeMap<Option<Collective>, Rule>,
+pub(crate) struct NameFilter {
+    /// Keyed by the even form of a collective. `None` is the rule for all unlisted collectives.
+    rules: BTreeMap<Option<Collective>, FilterRule>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-struct Rule {
+struct FilterRule {
     excludes: bool,
     /// In lower case.
     names: Vec<String>,
@@ -23,8 +23,8 @@ fn function(collective: Collective) -> String {
     collective.name().replace('_', "")
 }
 
-impl Selection {
-    /// Reads `text`, in which each name must be among `known`, in any case.
+impl NameFilter {
+    /// Parses `text`. Each name must be in `known`, ignoring case.
     pub(crate) fn parse(text: &str, known: &[&str]) -> Result<Self, String> {
         let mut rules = BTreeMap::new();
         let entries = text.split(';').map(str::trim).filter(|entry| !entry.is_empty());
@@ -34,7 +34,8 @@ impl Selection {
                 None if position == 0 => (None, entry),
                 None => {
                     return Err(format!(
-                        "{entry:?} needs a collective and a colon before it, as all but the first entry do"
+                        "{entry:?} needs a collective and a colon before it, as all but the first \
+                         entry do"
                     ));
                 }
             };
@@ -51,7 +52,7 @@ impl Selection {
                 return Err(format!("{entry:?} names nothing"));
             }
             let names = names.into_iter().map(str::to_ascii_lowercase).collect();
-            rules.insert(collective, Rule { excludes, names });
+            rules.insert(collective, FilterRule { excludes, names });
         }
         Ok(Self { rules })
     }
@@ -68,11 +69,11 @@ impl Selection {
         )
     }
 
-    fn rule(&self, collective: Collective) -> Option<&Rule> {
+    fn rule(&self, collective: Collective) -> Option<&FilterRule> {
         self.rules.get(&Some(collective.even())).or(self.rules.get(&None))
     }
 
-    /// Whether `collective` may use something that answers to any of `names`.
+    /// Whether `collective` may use an algorithm or protocol that has any of `names`.
     pub(crate) fn allows(&self, collective: Collective, names: &[&str]) -> bool {
         self.rule(collective).is_none_or(|rule| {
             let is_listed = |name: &&str| rule.names.iter().any(|n| n.eq_ignore_ascii_case(name));
@@ -80,14 +81,14 @@ impl Selection {
         })
     }
 
-    /// Whether the rule for `collective` asks for `name`, and does not merely leave it in.
+    /// Whether the rule for `collective` lists `name`, as opposed to just not excluding it.
     pub(crate) fn asks_for(&self, collective: Collective, name: &str) -> bool {
         self.rule(collective).is_some_and(|rule| !rule.excludes) && self.allows(collective, &[name])
     }
 
-    /// The same text for all spellings of one selection, and an empty one for none.
+    /// The canonical spelling, which is empty if there are no rules.
     pub(crate) fn text(&self) -> String {
-        let entry = |(collective, rule): (&Option<Collective>, &Rule)| {
+        let entry = |(collective, rule): (&Option<Collective>, &FilterRule)| {
             let prefix =
                 collective.map(|collective| function(collective) + ":").unwrap_or_default();
             format!("{prefix}{}{}", if rule.excludes { "^" } else { "" }, rule.names.join(","))
@@ -103,7 +104,7 @@ mod tests {
     const KNOWN: [&str; 3] = ["Ash", "Birch", "ELM"];
 
     fn allowed(text: &str, collective: Collective) -> Vec<&'static str> {
-        let selection = Selection::parse(text, &KNOWN).unwrap();
+        let selection = NameFilter::parse(text, &KNOWN).unwrap();
         KNOWN.into_iter().filter(|name| selection.allows(collective, &[name])).collect()
     }
 
@@ -119,13 +120,13 @@ mod tests {
 
     #[test]
     fn spacing_and_case_make_no_difference() {
-        let text = |text| Selection::parse(text, &KNOWN).unwrap().text();
+        let text = |text| NameFilter::parse(text, &KNOWN).unwrap().text();
         assert_eq!(text(" Ash , birch, ; all_reduce : ^ ELM ;"), "ash,birch;allreduce:^elm");
     }
 
     #[test]
-    fn a_mistake_is_named_with_what_would_do() {
-        let error = |text| Selection::parse(text, &KNOWN).unwrap_err();
+    fn an_error_lists_the_valid_names() {
+        let error = |text| NameFilter::parse(text, &KNOWN).unwrap_err();
         assert_eq!(error("ash,birc"), r#""birc" is none of: Ash, Birch, ELM"#);
         assert!(
             error("bcast:ash").starts_with(r#""bcast" is none of: allreduce, reduce, broadcast,"#)

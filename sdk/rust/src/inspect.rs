@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use oxccl_abi::{Call, Plan};
 use oxccl_context::PluginRegistry;
-use oxccl_inspect::{Unsimulated, simulate};
+use oxccl_inspect::{SimulationError, simulate};
 use oxccl_log::warn;
 use oxccl_reduce::Kernel;
 use oxccl_select::PlanTarget;
@@ -146,7 +146,9 @@ impl Config {
         });
         let (seconds, timelines, unsimulated) = match simulation {
             Ok(simulation) => (simulation.seconds, simulation.timelines, None),
-            Err(why @ Unsimulated::TooLarge) => (choice.seconds, Vec::new(), Some(why.to_string())),
+            Err(why @ SimulationError::TooLarge) => {
+                (choice.seconds, Vec::new(), Some(why.to_string()))
+            }
             Err(_) if is_slow => {
                 let why = format!("the plans of all ranks would take over {BUILD_TIME:?} to build");
                 (choice.seconds, Vec::new(), Some(why))

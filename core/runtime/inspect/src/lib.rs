@@ -1,5 +1,5 @@
-//! Shows what plans would do, for `oxccl plan` and `oxccl tune`. To [`simulate`] plans predicts their
-//! time, and a [`Report`] renders them. Nothing here does I/O.
+//! Shows what plans would do, for `oxccl plan` and `oxccl tune`. [`simulate`] predicts the time
+//! that plans take, and a [`Report`] renders them. This crate does no I/O.
 
 #![forbid(unsafe_code)]
 
@@ -7,4 +7,6 @@ mod export;
 mod simulate;
 
 pub use export::{Format, RankReport, Report, StepReport};
-pub use simulate::{Message, SIMULATED_ROUNDS, Simulation, Timeline, Unsimulated, simulate};
+pub use simulate::{
+    ReceivedMessage, SIMULATED_ROUNDS, Simulation, SimulationError, Timeline, simulate,
+};

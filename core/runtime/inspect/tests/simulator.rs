@@ -3,7 +3,9 @@
 use oxccl_abi::{
     Action, BUFFERED_BYTES, Call, Collective, DataType, Facts, LinkCost, Operand, Place, Plan, Step,
 };
-use oxccl_inspect::{Format, Message, Report, SIMULATED_ROUNDS, Simulation, Unsimulated, simulate};
+use oxccl_inspect::{
+    Format, ReceivedMessage, Report, SIMULATED_ROUNDS, Simulation, SimulationError, simulate,
+};
 
 const LOCAL: Operand = Operand { place: Place::OUTPUT, wide: false, at: 0 };
 /// A message that is too large to be buffered, and takes 8 s on any link.
@@ -37,11 +39,12 @@ fn facts(hosts: &[u32]) -> Facts<'_> {
     let mut facts = Facts::new(hosts, true);
     facts.near = LinkCost { latency: 10.0, overhead: 1.0, bandwidth: 1024.0 };
     facts.far = LinkCost { latency: 100.0, ..facts.near };
-    (facts.memory_bandwidth, facts.crowding) = (4096.0, 1.0);
+    facts.memory_bandwidth = 4096.0;
+    facts.crowding = 1.0;
     facts
 }
 
-fn run(facts: &Facts<'_>, steps: &[Vec<Step>]) -> Result<Simulation, Unsimulated> {
+fn run(facts: &Facts<'_>, steps: &[Vec<Step>]) -> Result<Simulation, SimulationError> {
     let plan = |rank: usize| Plan {
         steps: steps[rank].clone().into(),
         chunk: LARGE,
@@ -67,7 +70,8 @@ fn a_small_send_is_buffered_and_a_large_one_waits_for_its_receiver() {
 #[test]
 fn a_processor_does_one_thing_at_a_time_and_is_slowed_by_a_crowd() {
     let sum = Step { action: Action::REDUCE, inputs: vec![LOCAL; 3].into(), ..receive(0, LARGE) };
-    let (steps, mut facts) = ([vec![copy(LOCAL, LOCAL, LARGE, &[]), sum]], facts(&[0]));
+    let steps = [vec![copy(LOCAL, LOCAL, LARGE, &[]), sum]];
+    let mut facts = facts(&[0]);
     assert_eq!(times(&facts, &steps), [[(0.0, 2.0), (2.0, 6.0)]]);
     facts.crowding = 2.0;
     assert_eq!(run(&facts, &steps).unwrap().seconds, 12.0);
@@ -94,8 +98,11 @@ fn a_fifth_round_waits_until_the_first_is_complete() {
 fn messages_are_matched_by_time_and_then_position() {
     let late = Step { lag: 1, ..send(1, 0) };
     let steps = [vec![late, send(1, 0), send(1, 0)], vec![receive(0, 0); 3]];
-    let wanted =
-        [(0, 1), (1, 2), (2, 0)].map(|(step, peer_step)| Message { step, peer: 0, peer_step });
+    let wanted = [(0, 1), (1, 2), (2, 0)].map(|(step, peer_step)| ReceivedMessage {
+        step,
+        peer: 0,
+        peer_step,
+    });
     assert_eq!(run(&facts(&[0, 0]), &steps).unwrap().timelines[1].messages, wanted);
 }
 
@@ -104,15 +111,15 @@ fn plans_that_cannot_finish_are_named() {
     let facts = facts(&[0, 0]);
     let swap = |count| [1, 0].map(|to| vec![send(to, count), copy(peer(to), LOCAL, count, &[0])]);
     assert!(run(&facts, &swap(BUFFERED_BYTES)).is_ok());
-    assert_eq!(run(&facts, &swap(LARGE)), Err(Unsimulated::Deadlock { rank: 0, step: 0 }));
+    assert_eq!(run(&facts, &swap(LARGE)), Err(SimulationError::Deadlock { rank: 0, step: 0 }));
     let unheard = [vec![], vec![send(0, 1)]];
-    assert_eq!(run(&facts, &unheard), Err(Unsimulated::Unmatched { from: 1, to: 0 }));
+    assert_eq!(run(&facts, &unheard), Err(SimulationError::Unmatched { from: 1, to: 0 }));
 }
 
 #[test]
 fn plans_past_the_budget_are_refused() {
     let long = copy(LOCAL, LOCAL, (SIMULATED_ROUNDS + 1) * LARGE, &[]);
-    assert_eq!(run(&facts(&[0]), &[vec![long]]), Err(Unsimulated::TooLarge));
+    assert_eq!(run(&facts(&[0]), &[vec![long]]), Err(SimulationError::TooLarge));
 }
 
 #[test]

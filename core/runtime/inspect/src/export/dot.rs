@@ -1,4 +1,5 @@
-//! A report as a graph: a box for each rank, solid edges for dependencies, dashed for messages.
+//! Renders a report as a Graphviz graph: a box for each rank, solid edges for dependencies, and
+//! dashed edges for messages.
 
 use std::{
     collections::BTreeSet,
@@ -8,9 +9,9 @@ use std::{
 use super::{Report, plural, time};
 
 /// The most messages of one step that get an edge.
-const EDGES: usize = 32;
+const MAX_EDGES: usize = 32;
 
-/// Lines as a quoted label. Graphviz reads entities as well as escapes in one.
+/// Formats lines as a quoted label. Graphviz interprets HTML entities as well as escapes in labels.
 fn label(lines: &[String]) -> String {
     let escape =
         |line: &String| line.replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;");
@@ -36,7 +37,8 @@ pub(super) fn write(report: &Report, out: &mut String) -> fmt::Result {
             lines.extend(
                 step.seconds.map(|(start, end)| format!("{} to {}", time(start), time(end))),
             );
-            let (label, colour) = (label(&lines), step.colour());
+            let label = label(&lines);
+            let colour = step.colour();
             writeln!(out, "    r{rank}s{index} [label={label}, color=\"{colour}\"];")?;
             for earlier in &step.after {
                 writeln!(out, "    r{rank}s{earlier} -> r{rank}s{index};")?;
@@ -49,7 +51,8 @@ pub(super) fn write(report: &Report, out: &mut String) -> fmt::Result {
     writeln!(out, "}}")
 }
 
-/// A message whose other step is not shown, or not known, gets a node for that step's rank.
+/// Draws the messages. If the step at the other end is hidden or unknown, the edge goes to a node
+/// for that step's rank.
 fn write_messages(report: &Report, out: &mut String) -> fmt::Result {
     let steps = || {
         report.plans.iter().flat_map(|plan| {
@@ -59,7 +62,7 @@ fn write_messages(report: &Report, out: &mut String) -> fmt::Result {
     let received: BTreeSet<_> = steps().flat_map(|(_, step)| &step.senders).collect();
     let mut others = BTreeSet::new();
     for ((rank, index), step) in steps() {
-        for (position, &peer) in step.peers.iter().enumerate().take(EDGES) {
+        for (position, &peer) in step.peers.iter().enumerate().take(MAX_EDGES) {
             let sender = step.senders.get(position).filter(|&&it| report.find(it).is_some());
             match (step.kind, sender) {
                 ("send", _) if received.contains(&(rank, index)) => continue,

@@ -1,4 +1,4 @@
-//! Shows the plans of a call: as text, JSON, a Graphviz graph or an SVG picture.
+//! Renders the plans of a call as text, JSON, a Graphviz graph or an SVG picture.
 
 mod dot;
 mod svg;
@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use crate::Timeline;
 
-/// How to show a [`Report`].
+/// How to render a [`Report`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Format {
@@ -41,19 +41,19 @@ pub struct Report {
     pub root: Option<usize>,
     /// Bytes in the larger buffer.
     pub bytes: usize,
-    /// How many ranks there are.
+    /// The number of ranks.
     pub ranks: usize,
-    /// How many hosts they are on.
+    /// The number of hosts.
     pub hosts: usize,
     /// The algorithm that would run.
     pub algorithm: String,
-    /// Its protocol.
+    /// The protocol that would be used.
     pub protocol: String,
-    /// The warning that the call would give, if the forced choice cannot serve it.
+    /// The warning that the call would print, if the forced choice cannot run it.
     pub fallback: Option<String>,
     /// Bytes that a step handles in a round.
     pub chunk_bytes: usize,
-    /// The simulated time, or else `formula_seconds`.
+    /// The simulated time, or `formula_seconds` if the plans were not simulated.
     pub predicted_seconds: f64,
     /// The time by the algorithm's own cost formula.
     pub formula_seconds: f64,
@@ -69,17 +69,17 @@ pub struct Report {
 pub struct RankReport {
     /// The rank.
     pub rank: usize,
-    /// Its host, from 0.
+    /// The rank's host number, from 0.
     pub host: u32,
-    /// The ranks that it sends to.
+    /// The ranks that this rank sends to.
     pub sends_to: Vec<usize>,
-    /// The ranks that it receives from.
+    /// The ranks that this rank receives from.
     pub receives_from: Vec<usize>,
-    /// Its steps, in order.
+    /// The plan's steps, in order.
     pub steps: Vec<StepReport>,
-    /// How many further steps it has.
+    /// The number of further steps that the report omits.
     pub steps_left_out: usize,
-    /// Each round that it works on: the step, the start and the end.
+    /// The step, start time and end time of each round that the rank works on.
     #[serde(skip)]
     work: Vec<(usize, f64, f64)>,
 }
@@ -90,28 +90,28 @@ pub struct RankReport {
 pub struct StepReport {
     /// `send`, `receive`, `copy`, `reduce` or `scale`. A reduction may receive its inputs.
     pub kind: &'static str,
-    /// What it reads, such as `input[256..]` or `rank 3`.
+    /// The operands that the step reads, such as `input[256..]` or `rank 3`.
     pub inputs: Vec<String>,
-    /// What it writes.
+    /// The operand that the step writes.
     pub output: String,
-    /// The ranks among its inputs, or the one that it sends to.
+    /// The ranks that the step receives from, or the rank that it sends to.
     pub peers: Vec<usize>,
     /// Elements in each operand, over all rounds.
     pub count: usize,
-    /// How many rounds it takes.
+    /// The number of rounds.
     pub rounds: usize,
-    /// How many rounds it runs behind.
+    /// How many rounds the step runs behind a step with no lag.
     pub lag: usize,
-    /// The steps of the same rank that it waits for.
+    /// The steps of the same rank that this step waits for.
     pub after: Vec<usize>,
-    /// The rank and step that send each message of its first round, if it was simulated.
+    /// If simulated, the rank and step that send each message of the first round.
     pub senders: Vec<(usize, usize)>,
-    /// When its first round starts and its last is complete, if it was simulated.
+    /// If simulated, the start of the first round and the completion of the last round.
     pub seconds: Option<(f64, f64)>,
 }
 
 impl Report {
-    /// Describes the `choice` of `algorithm` for a call, with its formula's time and no plans yet.
+    /// Starts a report for `choice`, with the formula's time and no plans.
     #[doc(hidden)]
     pub fn new(call: &Call<'_>, facts: &Facts<'_>, algorithm: &str, choice: &Choice) -> Self {
         Self {
@@ -133,7 +133,7 @@ impl Report {
         }
     }
 
-    /// The report in a format.
+    /// Renders the report.
     pub fn render(&self, format: Format) -> String {
         let mut out = String::new();
         let written = match format {
@@ -147,13 +147,14 @@ impl Report {
         written.map(|()| out).expect("a string takes any text")
     }
 
-    /// What every format but JSON starts with. No line holds a control character.
+    /// The heading of every format except JSON. Control characters are replaced by spaces.
     fn heading(&self) -> Vec<String> {
         let Self { collective, data_type, algorithm, protocol, .. } = self;
         let mut call = format!("{collective}, {} of {data_type}", size(self.bytes));
         call.extend(self.op.map(|op| format!(", {op}")));
         call.extend(self.root.map(|root| format!(", root {root}")));
-        let (predicted, formula) = (time(self.predicted_seconds), time(self.formula_seconds));
+        let predicted = time(self.predicted_seconds);
+        let formula = time(self.formula_seconds);
         let mut lines = vec![
             format!("{call}: {} on {}", plural(self.ranks, "rank"), plural(self.hosts, "host")),
             format!("algorithm {algorithm}, protocol {protocol}, chunk {}", size(self.chunk_bytes)),
@@ -170,7 +171,7 @@ impl Report {
         lines.iter().map(|line| line.chars().map(printable).collect()).collect()
     }
 
-    /// The position among the plans of a rank, and a step of it, if that is shown.
+    /// Finds a step by rank and index. Returns the rank's index in `plans` and the step, if shown.
     fn find(&self, (rank, step): (usize, usize)) -> Option<(usize, &StepReport)> {
         let position = self.plans.iter().position(|plan| plan.rank == rank)?;
         Some((position, self.plans[position].steps.get(step)?))
@@ -240,12 +241,12 @@ impl StepReport {
         }
     }
 
-    /// Where its data comes from and goes.
+    /// Formats the step's inputs and output.
     fn flow(&self) -> String {
         format!("{} -> {}", list(&self.inputs), self.output)
     }
 
-    /// The colour of its kind, from Okabe and Ito's palette for colour-blind readers.
+    /// The colour for the step's kind, from Okabe and Ito's palette for colour-blind readers.
     fn colour(&self) -> &'static str {
         COLOURS.iter().find(|(kind, _)| *kind == self.kind).unwrap_or(&COLOURS[3]).1
     }
@@ -258,11 +259,12 @@ const COLOURS: [(&str, &str); 4] = [
     ("copy or scale", "#999999"),
 ];
 
-/// The first few of some items, and how many more there are.
+/// Lists the first few items, and says how many more there are.
 fn list(items: &[impl fmt::Display]) -> String {
-    const FEW: usize = 8;
-    let mut words: Vec<String> = items.iter().take(FEW).map(ToString::to_string).collect();
-    words.extend((items.len() > FEW).then(|| format!("and {} more", items.len() - FEW)));
+    const MAX_SHOWN: usize = 8;
+    let mut words: Vec<String> = items.iter().take(MAX_SHOWN).map(ToString::to_string).collect();
+    words
+        .extend((items.len() > MAX_SHOWN).then(|| format!("and {} more", items.len() - MAX_SHOWN)));
     if words.is_empty() { "-".into() } else { words.join(", ") }
 }
 
@@ -270,13 +272,13 @@ fn plural(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// Bytes, in the largest unit that divides them.
+/// Formats bytes in the largest unit that divides them.
 fn size(bytes: usize) -> String {
     let power = if bytes == 0 { 0 } else { (bytes.trailing_zeros() as usize / 10).min(3) };
     format!("{} {}", bytes >> (10 * power), ["B", "KiB", "MiB", "GiB"][power])
 }
 
-/// The unit that suits a time: its name, and how many of it make a second.
+/// The best unit for a time: its name, and the number of such units in a second.
 fn unit(seconds: f64) -> (&'static str, f64) {
     [("s", 1.0), ("ms", 1e3)]
         .into_iter()

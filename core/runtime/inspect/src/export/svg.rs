@@ -1,7 +1,7 @@
-//! A report as a picture: a lane for each rank, on the simulated time axis.
+//! Renders a report as a picture, with a lane for each rank along the simulated time axis.
 //!
-//! A lane has a row for each of receiving, local work and sending, so that position tells the
-//! kind of a step as well as colour does.
+//! Each lane has a row for receiving, a row for local work and a row for sending. A step's position
+//! therefore shows its kind, as its colour does.
 
 use std::fmt::{self, Write};
 
@@ -15,10 +15,10 @@ const LENGTH: f64 = WIDTH - LEFT - 40.0;
 const LINE: f64 = 20.0;
 const ROW: f64 = 12.0;
 const LANE: f64 = 3.0 * ROW + 12.0;
-/// The narrowest bar. Rounds that are closer than this share one, which bounds the picture's size.
-const THIN: f64 = 2.0;
+/// The narrowest bar. Rounds that are closer together share a bar, which bounds the file's size.
+const MIN_BAR_WIDTH: f64 = 2.0;
 /// The most messages that are drawn.
-const ARROWS: usize = 512;
+const MAX_ARROWS: usize = 512;
 /// The most characters in a line of the heading.
 const LINE_LENGTH: usize = 140;
 
@@ -117,8 +117,8 @@ impl Canvas<'_> {
         }
         let text = match messages {
             0 => return Ok(()),
-            1..=ARROWS => "a step's first message".into(),
-            _ => format!("a step's first message (the earliest {ARROWS} of {messages})"),
+            1..=MAX_ARROWS => "a step's first message".into(),
+            _ => format!("a step's first message (the earliest {MAX_ARROWS} of {messages})"),
         };
         let style = r#"stroke="black" marker-end="url(#tip)""#;
         line(out, (x(4) + 30.0, y - 5.0), (x(4) + 54.0, y - 5.0), style)?;
@@ -127,7 +127,8 @@ impl Canvas<'_> {
 
     fn lanes(&self, out: &mut String) -> fmt::Result {
         for (position, plan) in self.report.plans.iter().enumerate() {
-            let (top, name) = (self.lane(position), format!("rank {}", plan.rank));
+            let top = self.lane(position);
+            let name = format!("rank {}", plan.rank);
             rect(out, [MARGIN, top + 2.0, WIDTH - 2.0 * MARGIN, LANE - 4.0], "#f3f3f3", &name)?;
             label(out, (MARGIN + 6.0, top + 21.0), "", &name)?;
             let small = r##"font-size="11" fill="#555""##;
@@ -147,9 +148,11 @@ impl Canvas<'_> {
         let power = least.log10().floor();
         let gaps = [1.0, 2.0, 5.0].map(|factor| factor * 10_f64.powf(power));
         let gap = gaps.into_iter().find(|&gap| gap >= least).unwrap_or(gaps[0] * 10.0);
-        let (bottom, middle) = (self.lane(self.report.plans.len()), r#"text-anchor="middle""#);
+        let bottom = self.lane(self.report.plans.len());
+        let middle = r#"text-anchor="middle""#;
         for tick in 0..=(self.extent * scale / gap) as usize {
-            let (value, digits) = (tick as f64 * gap, (-gap.log10().floor()).max(0.0) as usize);
+            let value = tick as f64 * gap;
+            let digits = (-gap.log10().floor()).max(0.0) as usize;
             let x = self.x(value / scale);
             line(out, (x, self.top), (x, bottom + 4.0), r##"stroke="#d0d0d0""##)?;
             label(out, (x, bottom + LINE), middle, &format!("{value:.digits$}"))?;
@@ -170,10 +173,14 @@ impl Canvas<'_> {
     ) -> fmt::Result {
         let mut rows: [Vec<(usize, f64, f64)>; 3] = Default::default();
         for (step, start, end) in work {
-            let (bars, left, right) =
-                (&mut rows[row(&plan.steps[step])], self.x(start), self.x(end));
+            let bars = &mut rows[row(&plan.steps[step])];
+            let left = self.x(start);
+            let right = self.x(end);
             match bars.last_mut() {
-                Some(last) if left < last.1 + 2.0 * THIN && right < last.2 + 2.0 * THIN => {
+                Some(last)
+                    if left < last.1 + 2.0 * MIN_BAR_WIDTH
+                        && right < last.2 + 2.0 * MIN_BAR_WIDTH =>
+                {
                     last.2 = right;
                 }
                 _ => bars.push((step, left, right)),
@@ -181,10 +188,11 @@ impl Canvas<'_> {
         }
         for (row, bars) in rows.iter().enumerate() {
             for &(index, left, right) in bars {
-                let (step, top) = (&plan.steps[index], self.y(position, row));
-                let (width, tip) =
-                    (right - left, format!("{index}: {} {}", step.kind, step.flow()));
-                rect(out, [left, top, (width - 0.5).max(THIN), ROW], step.colour(), &tip)?;
+                let step = &plan.steps[index];
+                let top = self.y(position, row);
+                let width = right - left;
+                let tip = format!("{index}: {} {}", step.kind, step.flow());
+                rect(out, [left, top, (width - 0.5).max(MIN_BAR_WIDTH), ROW], step.colour(), &tip)?;
                 let text = match (step.kind, &step.peers[..]) {
                     ("send", [peer]) => format!("to {peer}"),
                     (_, [peer]) => format!("from {peer}"),
@@ -199,7 +207,7 @@ impl Canvas<'_> {
         Ok(())
     }
 
-    /// Draws the first messages between the steps that are shown, and says how many there are.
+    /// Draws each step's first messages, and returns how many such messages there are.
     fn arrows(&self, out: &mut String) -> Result<usize, fmt::Error> {
         let first_ends = |plan: &RankReport| {
             let mut ends = vec![0.0; plan.steps.len()];
@@ -224,7 +232,7 @@ impl Canvas<'_> {
         }
         arrows.sort_by(|a, b| a.0.0.total_cmp(&b.0.0));
         let style = r#"stroke="black" stroke-width="0.7" opacity="0.55" marker-end="url(#tip)""#;
-        arrows.iter().take(ARROWS).try_for_each(|&(from, to)| line(out, from, to, style))?;
+        arrows.iter().take(MAX_ARROWS).try_for_each(|&(from, to)| line(out, from, to, style))?;
         Ok(arrows.len())
     }
 }

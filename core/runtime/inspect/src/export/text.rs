@@ -1,4 +1,4 @@
-//! A report as a table of steps for each rank.
+//! Renders a report as a table of steps for each rank.
 
 use std::fmt::{self, Write};
 
@@ -10,7 +10,8 @@ const COLUMNS: [&str; 10] =
 pub(super) fn write(report: &Report, out: &mut String) -> fmt::Result {
     report.heading().iter().try_for_each(|line| writeln!(out, "{line}"))?;
     for plan in &report.plans {
-        let (to, from) = (list(&plan.sends_to), list(&plan.receives_from));
+        let to = list(&plan.sends_to);
+        let from = list(&plan.receives_from);
         writeln!(
             out,
             "\nrank {} on host {}: sends to {to}; receives from {from}",

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use oxccl_abi::{Action, Call, Facts, LinkCost, Operand, Plan, Step};
 
-use super::Unsimulated;
+use super::SimulationError;
 
-/// A position in a table. The budget keeps them all small.
+/// An index into a table. The budget keeps every table small enough for 32 bits.
 pub(super) type Id = u32;
 
 pub(super) fn span(range: &Range<Id>) -> Range<usize> {
@@ -14,47 +14,47 @@ pub(super) fn span(range: &Range<Id>) -> Range<usize> {
 }
 
 #[derive(Default)]
-pub(super) struct World {
-    pub(super) ranks: Vec<Rank>,
+pub(super) struct SimState {
+    pub(super) ranks: Vec<SimRank>,
     pub(super) tasks: Vec<Task>,
-    pub(super) channels: Vec<Channel>,
-    /// The lists that tasks and channels point into.
+    pub(super) link_ends: Vec<LinkEnd>,
+    /// Storage for the lists that tasks and link ends point into.
     pub(super) lists: Vec<Id>,
-    /// For each time of each rank, how many rounds have yet to complete.
+    /// For each time of each rank, the number of rounds that have not completed.
     pub(super) pending: Vec<u32>,
 }
 
-pub(super) struct Rank {
+pub(super) struct SimRank {
     pub(super) tasks: Range<Id>,
-    /// In order of peer, receiving before sending.
-    channels: Range<Id>,
-    /// Its part of `pending`, from its oldest time that is not complete.
+    /// The rank's link ends, sorted by peer, with receiving before sending.
+    link_ends: Range<Id>,
+    /// The rank's range of `pending`, starting at its oldest incomplete time.
     pub(super) times: Range<Id>,
     pub(super) chunk: usize,
-    /// When its processor has done all that it has been given.
+    /// When the processor will finish the work that is queued.
     pub(super) free_at: f64,
 }
 
-/// A step, and how far it has got.
+/// A step and its progress.
 pub(super) struct Task {
     pub(super) rank: Id,
     pub(super) count: usize,
     pub(super) rounds: u32,
-    /// The place in `pending` of its first round.
+    /// The index in `pending` of the first round.
     pub(super) first_time: Id,
-    /// Where its three lists start, and the last ends: the tasks that it waits for, its channels,
-    /// and the tasks that wait for it.
+    /// The boundaries of three consecutive lists: the tasks that this task waits for, its link
+    /// ends, and the tasks that wait for this task.
     bounds: [Id; 4],
-    /// Seconds of processor for a round, and for each element in it.
+    /// Processor seconds per round, and per element in a round.
     pub(super) overhead: f32,
     pub(super) per_element: f32,
-    /// Bytes in an element that it sends; 0 unless it is a send.
+    /// The size of a sent element, or 0 if the task is not a send.
     pub(super) sent_width: u32,
-    /// Rounds that it has started, that it has worked through, and that are complete.
+    /// The numbers of rounds started, processed and completed.
     pub(super) started: u32,
     pub(super) worked: u32,
     pub(super) done: u32,
-    /// How many entries of its first two lists are known to let its next round start.
+    /// How many entries of the first two lists are known to allow the next round.
     pub(super) cleared: u32,
 }
 
@@ -63,7 +63,7 @@ impl Task {
         span(&(self.bounds[0]..self.bounds[1]))
     }
 
-    pub(super) fn channels(&self) -> Range<usize> {
+    pub(super) fn link_ends(&self) -> Range<usize> {
         span(&(self.bounds[1]..self.bounds[2]))
     }
 
@@ -73,28 +73,28 @@ impl Task {
 }
 
 /// One end of one direction of a link.
-pub(super) struct Channel {
+pub(super) struct LinkEnd {
     pub(super) peer: Id,
     sends: bool,
     /// The other end.
-    pub(super) twin: Id,
-    /// The task of each of its messages, in order.
-    pub(super) turns: Range<Id>,
-    /// How many messages it has sent or received, and at a receiving end how many have arrived.
+    pub(super) remote_end: Id,
+    /// The task that owns each message, in order.
+    pub(super) message_tasks: Range<Id>,
+    /// The number of messages sent or received. At a receiving end, `arrived` counts arrivals.
     pub(super) passed: u32,
     pub(super) arrived: u32,
     /// At a sending end, whether the send of the oldest message in flight is already complete.
     pub(super) buffered: bool,
 }
 
-/// The times at which a plan does something.
+/// The range of times in which a plan has work.
 pub(super) fn times(plan: &Plan) -> Range<usize> {
     let end = |step: &Step| step.lag.saturating_add(plan.rounds_of(step.count));
     let first = plan.steps.iter().map(|step| step.lag).min();
     first.unwrap_or(0)..plan.steps.iter().map(end).max().unwrap_or(0)
 }
 
-/// The kind of link between two ranks, and whether it is inside a host.
+/// The cost of the link between two ranks, and whether the link is within a host.
 pub(super) fn link(facts: &Facts<'_>, a: usize, b: usize) -> (LinkCost, bool) {
     let is_near = facts.hosts()[a] == facts.hosts()[b];
     (if is_near { facts.near } else { facts.far }, is_near)
@@ -105,10 +105,11 @@ fn remotes(step: &Step) -> impl Iterator<Item = (&Operand, bool)> {
     all.filter(|(operand, _)| operand.peer().is_some())
 }
 
-/// Seconds of `rank`'s processor for a round of a step, and for each element in it.
-fn price(step: &Step, rank: usize, call: &Call<'_>, facts: &Facts<'_>) -> (f64, f64) {
+/// The processor seconds that `rank` spends per round of a step, and per element in a round.
+fn round_cost(step: &Step, rank: usize, call: &Call<'_>, facts: &Facts<'_>) -> (f64, f64) {
     let width = |operand: &Operand| operand.width(call.element_size) as f64;
-    let (mut overhead, mut per_element) = (0.0, 0.0);
+    let mut overhead = 0.0;
+    let mut per_element = 0.0;
     for (operand, _) in remotes(step) {
         let (cost, is_near) = link(facts, rank, operand.at);
         overhead += cost.overhead;
@@ -121,12 +122,14 @@ fn price(step: &Step, rank: usize, call: &Call<'_>, facts: &Facts<'_>) -> (f64, 
     (overhead * facts.crowding, per_element * facts.crowding)
 }
 
-impl World {
+impl SimState {
     /// Adds the plan of the next rank.
     pub(super) fn add(&mut self, plan: &Plan, call: &Call<'_>, facts: &Facts<'_>) {
-        let (rank, first_task) = (self.ranks.len(), self.tasks.len() as Id);
-        let channels = self.add_channels(plan, first_task);
-        let (times, first_time) = (times(plan), self.pending.len());
+        let rank = self.ranks.len();
+        let first_task = self.tasks.len() as Id;
+        let link_ends = self.add_link_ends(plan, first_task);
+        let times = times(plan);
+        let first_time = self.pending.len();
         self.pending.resize(first_time + times.len(), 0);
         let mut edges = Vec::new();
         for (index, step) in plan.steps.iter().enumerate() {
@@ -140,7 +143,7 @@ impl World {
             self.lists.extend(step.after.iter().map(|&earlier| first_task + earlier as Id));
             bounds[1] = self.lists.len() as Id;
             for (operand, sends) in remotes(step) {
-                self.lists.extend(self.find(&channels, operand.at as Id, sends));
+                self.lists.extend(self.find(&link_ends, operand.at as Id, sends));
             }
             bounds[2] = self.lists.len() as Id;
             while let Some((_, later)) = edges.next_if(|edge| edge.0 == index) {
@@ -148,10 +151,10 @@ impl World {
             }
             bounds[3] = self.lists.len() as Id;
 
-            let (rounds, time) =
-                (plan.rounds_of(step.count), first_time + (step.lag - times.start));
+            let rounds = plan.rounds_of(step.count);
+            let time = first_time + (step.lag - times.start);
             self.pending[time..time + rounds].iter_mut().for_each(|pending| *pending += 1);
-            let (overhead, per_element) = price(step, rank, call, facts);
+            let (overhead, per_element) = round_cost(step, rank, call, facts);
             let sent_width = step.output.peer().map_or(0, |_| step.output.width(call.element_size));
             self.tasks.push(Task {
                 rank: rank as Id,
@@ -168,16 +171,16 @@ impl World {
                 cleared: 0,
             });
         }
-        self.ranks.push(Rank {
+        self.ranks.push(SimRank {
             tasks: first_task..self.tasks.len() as Id,
-            channels,
+            link_ends,
             times: first_time as Id..self.pending.len() as Id,
             chunk: plan.chunk,
             free_at: 0.0,
         });
     }
 
-    fn add_channels(&mut self, plan: &Plan, first_task: Id) -> Range<Id> {
+    fn add_link_ends(&mut self, plan: &Plan, first_task: Id) -> Range<Id> {
         let mut messages = Vec::new();
         for (step, task) in plan.steps.iter().zip(first_task..) {
             for (operand, sends) in remotes(step) {
@@ -186,40 +189,58 @@ impl World {
             }
         }
         messages.sort_unstable();
-        let first = self.channels.len() as Id;
+        let first = self.link_ends.len() as Id;
         for messages in messages.chunk_by(|a, b| a.0 == b.0) {
-            let ((peer, sends), start) = (messages[0].0, self.lists.len() as Id);
+            let (peer, sends) = messages[0].0;
+            let start = self.lists.len() as Id;
             self.lists.extend(messages.iter().map(|message| message.2));
-            let turns = start..self.lists.len() as Id;
-            let (twin, passed, arrived, buffered) = (0, 0, 0, false);
-            self.channels.push(Channel { peer, sends, twin, turns, passed, arrived, buffered });
+            let message_tasks = start..self.lists.len() as Id;
+            let remote_end = 0;
+            let passed = 0;
+            let arrived = 0;
+            let buffered = false;
+            self.link_ends.push(LinkEnd {
+                peer,
+                sends,
+                remote_end,
+                message_tasks,
+                passed,
+                arrived,
+                buffered,
+            });
         }
-        first..self.channels.len() as Id
+        first..self.link_ends.len() as Id
     }
 
     fn find(&self, among: &Range<Id>, peer: Id, sends: bool) -> Option<Id> {
-        let key = |channel: &Channel| (channel.peer, channel.sends);
-        let found = self.channels[span(among)].binary_search_by_key(&(peer, sends), key);
+        let key = |link_end: &LinkEnd| (link_end.peer, link_end.sends);
+        let found = self.link_ends[span(among)].binary_search_by_key(&(peer, sends), key);
         found.ok().map(|index| among.start + index as Id)
     }
 
-    /// Gives each channel its twin, once all ranks are there.
-    pub(super) fn join_channels(&mut self) -> Result<(), Unsimulated> {
+    /// Pairs each link end with the peer's end. Call this after all ranks have been added.
+    pub(super) fn pair_link_ends(&mut self) -> Result<(), SimulationError> {
         for (rank, state) in self.ranks.iter().enumerate() {
-            for index in span(&state.channels) {
-                let Channel { peer, sends, ref turns, .. } = self.channels[index];
-                let twin = self.find(&self.ranks[peer as usize].channels, rank as Id, !sends);
-                let fits = |&twin: &Id| self.channels[twin as usize].turns.len() == turns.len();
+            for index in span(&state.link_ends) {
+                let LinkEnd { peer, sends, ref message_tasks, .. } = self.link_ends[index];
+                let remote_end =
+                    self.find(&self.ranks[peer as usize].link_ends, rank as Id, !sends);
+                let fits = |&remote_end: &Id| {
+                    self.link_ends[remote_end as usize].message_tasks.len() == message_tasks.len()
+                };
                 let (from, to) = if sends { (rank, peer as usize) } else { (peer as usize, rank) };
-                let twin = twin.filter(fits).ok_or(Unsimulated::Unmatched { from, to })?;
-                self.channels[index].twin = twin;
+                let remote_end =
+                    remote_end.filter(fits).ok_or(SimulationError::Unmatched { from, to })?;
+                self.link_ends[index].remote_end = remote_end;
             }
         }
         Ok(())
     }
 
-    /// The task of a channel's message with this number, if there is one.
-    pub(super) fn turn(&self, channel: Id, message: u32) -> Option<Id> {
-        self.lists[span(&self.channels[channel as usize].turns)].get(message as usize).copied()
+    /// The task that owns message number `message` of a link end, if there is such a message.
+    pub(super) fn task_of_message(&self, link_end: Id, message: u32) -> Option<Id> {
+        self.lists[span(&self.link_ends[link_end as usize].message_tasks)]
+            .get(message as usize)
+            .copied()
     }
 }

@@ -14,7 +14,10 @@ pub(crate) const REWRITE_FROM: usize = 32 << 10;
 /// `len` ones, to measure with.
 pub(crate) fn buffer<T: Clone + From<u8>>(world: &Communicator, len: usize) -> Result<Vec<T>> {
     oxccl_os::try_filled(T::from(1), len).map_err(|limit| {
-        world.exhaust(&format!("allocate {} bytes to measure with", len * size_of::<T>()), limit)
+        world.fail_exhausted(
+            &format!("allocate {} bytes to measure with", len * size_of::<T>()),
+            limit,
+        )
     })
 }
 
@@ -42,7 +45,7 @@ impl<'a> Bench<'a> {
     /// Seconds a call, over `calls` calls. Each timed span counts as long as its slowest rank took.
     pub(crate) fn turn(&mut self, choice: &Choice, calls: usize) -> Result<f64> {
         let (world, roots) = (self.world, self.roots());
-        world.impose(Some((self.call.collective, choice.clone())));
+        world.force_choice(Some((self.call.collective, choice.clone())));
         let is_small = self.call.bytes(world.size()) < REWRITE_FROM;
         // Long calls hide the making of their links and plans; short ones need it done first.
         if is_small || calls > roots.max(2) {
@@ -59,7 +62,7 @@ impl<'a> Bench<'a> {
             // A rank that is done would fill its input on a core that a slower one needs.
             world.barrier()?;
         }
-        world.impose(None);
+        world.force_choice(None);
         world.all_reduce_in_place(&mut spans, Max)?;
         Ok(spans.iter().sum::<f64>() / calls as f64)
     }

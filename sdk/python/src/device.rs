@@ -79,7 +79,7 @@ impl DeviceRanks {
 
     fn synchronize_unasked(&self, py: Python<'_>) -> PyResult<()> {
         let ranks = self.member.open(py)?;
-        aside(py, move || ranks.synchronize_unasked(), || self.abort())
+        aside(py, move || ranks.synchronize_internal(), || self.abort())
     }
 
     fn release_and_wait(&self, py: Python<'_>) -> PyResult<Option<PyErr>> {

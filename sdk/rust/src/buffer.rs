@@ -1,4 +1,4 @@
-//! Buffers that peers on the same host read with no copy.
+//! Buffers that peers on the same host can read without a copy.
 
 use std::{
     fmt,
@@ -16,28 +16,30 @@ use oxccl_settings::Settings;
 
 use crate::{Config, Error, ErrorKind, Result};
 
-/// The plugin that allocates: the first that the environment's settings find.
+/// The plugin that allocates shared buffers: the first peer-access plugin that the environment's
+/// settings find.
 static ALLOCATOR: OnceLock<Option<Named<P2pBox>>> = OnceLock::new();
 
-/// A slice in memory that peers on the same host map, and reduce or copy from where it lies.
-/// Networks such as RDMA keep it registered.
+/// A slice in memory that peers on the same host can map, so that they reduce or copy from it
+/// directly. Networks such as RDMA keep it registered.
 ///
-/// It works with any communicator, and each rank chooses for itself whether to use one. Each
-/// holds a file descriptor, so make a few large ones and keep them.
+/// A shared buffer works with any communicator, and each rank decides for itself whether to use
+/// one. Each buffer holds a file descriptor, so create a few large buffers and reuse them.
 pub struct SharedBuffer<T: Pod> {
     elements: NonNull<[T]>,
-    /// Before the region, so that it ends before the memory goes.
-    _lease: StableRange,
+    /// Declared before `region`, so that registrations end before the memory is unmapped.
+    _stable_range: StableRange,
     region: RegionBox,
 }
 
-// SAFETY: it owns its elements as a `Vec` does; peers read them only during a call that has them.
+// SAFETY: the buffer owns its elements as a `Vec` does. Peers read them only during a call that
+// borrows the buffer.
 unsafe impl<T: Pod + Send> Send for SharedBuffer<T> {}
-// SAFETY: as above.
+// SAFETY: a shared reference gives only shared access to the elements, as with a `Vec`.
 unsafe impl<T: Pod + Sync> Sync for SharedBuffer<T> {}
 
 impl<T: Pod> SharedBuffer<T> {
-    /// A buffer of `len` zeros.
+    /// Allocates a buffer of `len` zeros.
     pub fn zeroed(len: usize) -> Result<Self> {
         let too_large =
             |_| Error::invalid(format!("a shared buffer of {len} elements is too large"));
@@ -46,13 +48,19 @@ impl<T: Pod> SharedBuffer<T> {
             let Config(config) = Config::new();
             PluginRegistry::search(&config, &Settings::read(&config.values).0).start_p2p()
         });
-        let failed = |why: &str| Error::new(ErrorKind::Plugin, format!("no shared buffer: {why}"));
-        let allocator = allocator.as_ref().ok_or_else(|| failed("no plugin gives peer access"))?;
+        let failed = |why: &str| {
+            Error::new(ErrorKind::Plugin, format!("cannot allocate a shared buffer: {why}"))
+        };
+        let allocator =
+            allocator.as_ref().ok_or_else(|| failed("no peer-access plugin is loaded"))?;
         let exhausted = |limit| {
-            Error::new(ErrorKind::Exhausted, format!("no shared buffer of {size} bytes: {limit}"))
+            Error::new(
+                ErrorKind::Exhausted,
+                format!("cannot allocate a shared buffer of {size} bytes: {limit}"),
+            )
         };
         let region = allocator.inner.allocate(size.max(1)).into_result().map_err(|why| {
-            // A plugin's error is only text, so the system is asked whether a limit is behind it.
+            // A plugin's error is only text, so check whether a resource limit caused it.
             let limits = check_file_size(size).and(check_descriptors(1)).and(check_memory(size));
             limits.map_or_else(exhausted, |()| failed(&why))
         })?;
@@ -60,14 +68,15 @@ impl<T: Pod> SharedBuffer<T> {
         let start = NonNull::new(region.address().cast::<T>()).filter(|start| start.is_aligned());
         let start = start
             .filter(|_| region.size() >= size)
-            .ok_or_else(|| failed("its memory does not fit"))?;
+            .ok_or_else(|| failed("the plugin's memory is too small or misaligned"))?;
         ALLOCATIONS.insert(&allocator.name, &region);
-        // SAFETY: the region stays mapped until the lease has been dropped.
-        let _lease = unsafe { StableRange::new(region.address(), size) };
-        Ok(Self { elements: NonNull::slice_from_raw_parts(start, len), _lease, region })
+        // SAFETY: the region stays mapped until `_stable_range` is dropped, by the order of the
+        // fields.
+        let _stable_range = unsafe { StableRange::new(region.address(), size) };
+        Ok(Self { elements: NonNull::slice_from_raw_parts(start, len), _stable_range, region })
     }
 
-    /// A buffer that holds a copy of `elements`.
+    /// Allocates a buffer that holds a copy of `elements`.
     pub fn from_slice(elements: &[T]) -> Result<Self> {
         let mut buffer = Self::zeroed(elements.len())?;
         buffer.copy_from_slice(elements);
@@ -85,15 +94,16 @@ impl<T: Pod> Deref for SharedBuffer<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: `zeroed` checked the region's alignment and size, and any bytes are a `T`. The
-        // unsafe trait `P2p` promises that the memory is initialised, and this buffer's alone.
+        // SAFETY: `zeroed` checked the region's alignment and size, and any bytes are a valid `T`.
+        // The unsafe trait `P2p` guarantees that the memory is initialised and belongs only to this
+        // buffer.
         unsafe { self.elements.as_ref() }
     }
 }
 
 impl<T: Pod> DerefMut for SharedBuffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as for `deref`.
+        // SAFETY: the elements are valid as in `deref`, and `&mut self` makes the access exclusive.
         unsafe { self.elements.as_mut() }
     }
 }

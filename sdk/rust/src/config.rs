@@ -1,4 +1,4 @@
-//! The ways to form a job.
+//! [`Config`], and the ways to form a job.
 
 use std::{ffi::OsString, fmt, thread};
 
@@ -7,23 +7,23 @@ use oxccl_settings::Values;
 
 use crate::{Communicator, Error, ErrorKind, Result, linked_in::LINKED_IN};
 
-/// Joins the job that the environment describes: see [`RankConfig::init`].
+/// Joins the job that the launcher's environment describes: see [`Config::init`].
 pub fn init() -> Result<Communicator> {
     Config::new().init()
 }
 
-/// Where a job meets, and its secret. Whoever has it can join the job, unless it was created
-/// with `OXCCL_JOB_KEY` set: then a rank needs that key too.
+/// The address of a job's rendezvous server, and the job's secret. Anyone who has the id can join
+/// the job. If the id was created with `OXCCL_JOB_KEY` set, a rank needs that key too.
 #[derive(Clone, Debug)]
 pub struct JobId(#[doc(hidden)] pub oxccl_bootstrap::JobId);
 
 impl JobId {
-    /// The id as bytes, for carrying to the other ranks.
+    /// Encodes the id, to send it to the other ranks.
     pub fn to_bytes(&self) -> [u8; 128] {
         self.0.to_bytes()
     }
 
-    /// The id that [`Self::to_bytes`] gave.
+    /// Decodes an id that [`Self::to_bytes`] encoded.
     pub fn from_bytes(bytes: &[u8; 128]) -> Result<Self> {
         oxccl_bootstrap::JobId::from_bytes(bytes).map(Self).map_err(Error::invalid)
     }
@@ -43,7 +43,7 @@ impl JobId {
 /// ```
 #[derive(Clone)]
 pub struct Config(
-    /// For oxccl's own front ends, which import the runtime. Any release may change it.
+    /// For oxccl's own front ends, which depend on the runtime crates. Any release may change it.
     #[doc(hidden)]
     pub oxccl_context::RankConfig,
 );
@@ -54,7 +54,7 @@ impl Default for Config {
     }
 }
 
-/// Shows no values, since the job's secret is among them.
+/// Prints no values, because the job key is among them.
 impl fmt::Debug for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Config").finish_non_exhaustive()
@@ -62,7 +62,7 @@ impl fmt::Debug for Config {
 }
 
 impl Config {
-    /// The settings in the environment and in NCCL's configuration files.
+    /// Reads the settings from the environment and from NCCL's configuration files.
     pub fn new() -> Self {
         Self(oxccl_context::RankConfig {
             values: Values::from_env(),
@@ -71,37 +71,39 @@ impl Config {
         })
     }
 
-    /// Overrides the setting `OXCCL_<name>`. An empty value restores its default, and a bad one
-    /// fails whatever uses these settings.
+    /// Overrides the setting `OXCCL_<name>`. An empty value restores the default. An invalid value
+    /// causes an error when the settings are used.
     #[must_use]
     pub fn set(mut self, name: &str, value: impl Into<OsString>) -> Self {
         self.0.values.set(name, value.into());
         self
     }
 
-    /// Joins the job that started this process: that of `oxccl run`, torchrun, `mpirun`, `mpiexec`
-    /// or `srun`, or the one that `RANK`, `WORLD_SIZE`, `MASTER_ADDR`, `MASTER_PORT` and
-    /// `OXCCL_JOB_KEY` describe. With none of those, the job is this rank alone.
+    /// Joins the job that started this process. The launcher may be `oxccl run`, torchrun,
+    /// `mpirun`, `mpiexec` or `srun`, or anything that sets `RANK`, `WORLD_SIZE`, `MASTER_ADDR`,
+    /// `MASTER_PORT` and `OXCCL_JOB_KEY`. Without a launcher, the job has only this rank.
     pub fn init(&self) -> Result<Communicator> {
         self.0.join_as_launched().map(Communicator::world)
     }
 
-    /// Opens a rendezvous server in this process, for one job. Carry its id to every rank, by any
-    /// means that keeps a secret, and have each [`Self::join`]. If `JOB_KEY` is set, every rank
-    /// needs the same key, and the id alone admits nobody.
+    /// Starts a rendezvous server in this process for one job, and returns the job's id. Send the
+    /// id to every rank over a channel that keeps it secret, and have each rank call
+    /// [`Self::join`]. If `JOB_KEY` is set, every rank also needs that key, and the id alone is not
+    /// enough to join.
     pub fn create_job(&self, reach: Reach) -> Result<JobId> {
         self.0.create_job(reach).map(JobId)
     }
 
-    /// Joins a job as `rank` of `size`, and returns when all ranks have. In a job that
-    /// [grows](Self::grow), it also waits until the old ranks have agreed to keep it.
+    /// Joins a job as `rank` of `size`, and returns when all ranks have joined. In a job that is
+    /// [growing](Self::grow), it also waits until the existing ranks have committed to the new job.
     pub fn join(&self, id: &JobId, rank: usize, size: usize) -> Result<Communicator> {
         self.0
             .join(&self.0.settings()?, Rendezvous::Id(id.0.clone()), rank, size)
             .map(Communicator::world)
     }
 
-    /// As [`Self::join`], where rank 0 creates the job and a launcher's `store` carries its id.
+    /// Like [`Self::join`], but rank 0 creates the job and passes its id through a launcher's
+    /// `store`.
     pub fn join_through(
         &self,
         store: &mut dyn Store,
@@ -109,16 +111,17 @@ impl Config {
         rank: usize,
         size: usize,
     ) -> Result<Communicator> {
-        let (settings, meeting) =
-            (self.0.settings()?, self.0.store_rendezvous(store, reach, rank)?);
-        self.0.join(&settings, meeting, rank, size).map(Communicator::world)
+        let settings = self.0.settings()?;
+        let rendezvous = self.0.store_rendezvous(store, reach, rank)?;
+        self.0.join(&settings, rendezvous, rank, size).map(Communicator::world)
     }
 
-    /// Makes all `size` ranks of a job in this process, for its threads or for a
+    /// Creates all `size` ranks of a job in this process, for its threads or for a
     /// [`Group`](crate::Group).
     pub fn threads(&self, size: usize) -> Result<Vec<Communicator>> {
         oxccl_context::RankConfig::check_rank(0, size)?;
-        let (settings, id) = (&self.0.settings()?, &self.create_job(Reach::ThisHost)?);
+        let settings = &self.0.settings()?;
+        let id = &self.create_job(Reach::ThisHost)?;
         thread::scope(|scope| {
             let start = |rank| {
                 let join = move || {

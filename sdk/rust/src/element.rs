@@ -1,4 +1,4 @@
-//! Which Rust types are which element types.
+//! Maps Rust types to element types.
 
 use std::{any::TypeId, fmt::Debug};
 
@@ -11,8 +11,8 @@ mod sealed {
     pub trait Sealed {}
 }
 
-/// An element that the built-in operators reduce. Any other [`Pod`] type can be moved, and
-/// reduced with a [`Custom`](crate::Custom) operator.
+/// An element type that the built-in operators can reduce. Any other [`Pod`] type can be moved, and
+/// can be reduced with a [`Custom`](crate::Custom) operator.
 pub trait Number: Pod + Send + Sync + PartialEq + Debug + sealed::Sealed {}
 
 /// A [`Number`] that the bitwise operators reduce.
@@ -26,7 +26,7 @@ macro_rules! numbers {
             $(impl $integer for $number {})?
         )*
 
-        /// The element type that ranks compare for `T`. This folds to a constant.
+        /// The element type of `T`, which ranks compare. The compiler folds this to a constant.
         #[inline]
         pub(crate) fn data_type<T: Pod>() -> DataType {
             $(if TypeId::of::<T>() == TypeId::of::<$number>() {

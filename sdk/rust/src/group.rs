@@ -1,4 +1,4 @@
-//! Calls that progress together.
+//! Groups of calls that progress together, and blocking sends and receives.
 
 use std::{fmt, time::Instant};
 
@@ -35,7 +35,7 @@ pub struct Group<'a> {
 }
 
 impl<'a> Group<'a> {
-    /// A group of no calls.
+    /// Creates an empty group.
     pub fn new() -> Self {
         Self::default()
     }
@@ -45,15 +45,15 @@ impl<'a> Group<'a> {
         self.calls.push((communicator, Box::new(operation)));
     }
 
-    /// Makes all the calls, and returns the first error among them once all are over. If any has
-    /// a wrong argument, none is made.
+    /// Runs all the calls, waits until all have ended, and returns the first error. If any call has
+    /// an invalid argument, none is started.
     pub fn run(self) -> Result<()> {
         self.run_with_progress(|| false)
     }
 
-    /// As [`Self::run`], calling `progress` as [`Communicator::run_with_progress`] does.
+    /// Like [`Self::run`], calling `progress` as [`Communicator::run_with_progress`] does.
     pub fn run_with_progress(mut self, mut progress: impl FnMut() -> bool) -> Result<()> {
-        // Keeping each engine's calls together lets one poll serve them all.
+        // Keep each engine's calls together, so that one poll progresses them all.
         self.calls.sort_by_key(|(communicator, _)| std::ptr::from_ref(&*communicator.shared));
         let mut prepared = Vec::with_capacity(self.calls.len());
         for (communicator, operation) in &mut self.calls {
@@ -63,8 +63,8 @@ impl<'a> Group<'a> {
             ));
         }
         let submit = |(communicator, call): &(&'a Communicator, Submission)| {
-            // SAFETY: the operations stay in `self`, untouched, until after the wait.
-            unsafe { PendingCall::submit(&communicator.shared.driver, call) }
+            // SAFETY: the operations stay in `self`, unmoved and unused, until after the wait.
+            unsafe { PendingCall::submit(&communicator.shared.engine, call) }
         };
         oxccl_progress::wait(&mut prepared.iter().map(submit).collect::<Vec<_>>(), &mut progress)
             .map_err(Error::from_call)
@@ -77,28 +77,28 @@ impl fmt::Debug for Group<'_> {
     }
 }
 
-/// Sends and receives. They match by peer and tag, in order among those of one tag, and are
-/// independent of collectives. A rank may send to itself.
+/// Sends and receives. Messages match by peer and tag, in order within a tag, and are independent
+/// of collectives. A rank may send to itself.
 impl Communicator {
-    /// Sends `data` to rank `to`. It may wait until that rank receives it.
+    /// Sends `data` to rank `to`. The call may wait until that rank receives the message.
     pub fn send<T: bytemuck::Pod>(&self, data: &[T], to: usize, tag: u32) -> Result<()> {
         self.run(op::send(data, to, tag))
     }
 
-    /// Fills `data` with a message from rank `from`. A message of another length or type is an
-    /// error, and is dropped.
+    /// Fills `data` with a message from rank `from`. A message with a different length or type is
+    /// dropped, and the call returns an error.
     pub fn recv<T: bytemuck::Pod>(&self, data: &mut [T], from: usize, tag: u32) -> Result<()> {
         self.run(op::recv(data, from, tag))
     }
 
-    /// The ranks from which a message with this tag has come that no receive has asked for, in
-    /// order. It does not wait: to receive from any rank, repeat it until it names one. If it
-    /// finds none, and a rank has died, it fails.
+    /// Lists, in rank order, the ranks from which an unreceived message with this tag has arrived.
+    /// It does not wait: to receive from any rank, repeat it until the list is not empty. If the
+    /// list is empty and a rank has died, it fails.
     pub fn probe(&self, tag: u32) -> Result<Vec<usize>> {
-        let mut state = self.shared.driver.lock();
+        let mut state = self.shared.engine.lock();
         state.advance(Instant::now());
         let senders = state.engine.senders(tag.into());
-        self.shared.driver.unlock(state);
+        self.shared.engine.unlock(state);
         senders.map_err(Error::from_failure)
     }
 
@@ -111,12 +111,14 @@ impl Communicator {
         from: usize,
         tag: u32,
     ) -> Result<()> {
-        let (mut send, mut receive) = (op::send(input, to, tag), op::recv(output, from, tag));
-        let (rank, size) = (self.rank(), self.size());
+        let mut send = op::send(input, to, tag);
+        let mut receive = op::recv(output, from, tag);
+        let rank = self.rank();
+        let size = self.size();
         let calls = [receive.prepare(rank, size)?, send.prepare(rank, size)?];
-        // SAFETY: the operations stay where they are, untouched, until after the wait.
+        // SAFETY: `send` and `receive` stay on the stack, unmoved and unused, until after the wait.
         let mut pending =
-            calls.map(|call| unsafe { PendingCall::submit(&self.shared.driver, &call) });
+            calls.map(|call| unsafe { PendingCall::submit(&self.shared.engine, &call) });
         oxccl_progress::wait(&mut pending, &mut || false).map_err(Error::from_call)
     }
 }

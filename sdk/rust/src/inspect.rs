@@ -25,45 +25,46 @@ use crate::{Config, Error, ErrorKind, Result};
 pub use oxccl_abi::{Collective, DataType, ReduceOp};
 pub use oxccl_inspect::{Format, RankReport, Report, StepReport};
 
-/// The largest job and call that can be asked about.
-const MOST_RANKS: usize = 1 << 18;
-const MOST_BYTES: usize = 1 << 48;
+/// The largest job and the largest call that can be inspected.
+const MAX_RANKS: usize = 1 << 18;
+const MAX_BYTES: usize = 1 << 48;
 
-/// The most ranks and steps in a report, unless it is of one rank.
+/// The most ranks and steps in a report, unless the query names one rank.
 const RANKS_SHOWN: usize = 32;
 const STEPS_SHOWN: usize = 2048;
 
-/// How long the plans of all ranks may take to build. An algorithm that reads every rank's host for
-/// each plan makes few steps, so the simulator's own budget does not catch it.
+/// The time limit for building the plans of all ranks. An algorithm that reads every rank's host
+/// for each plan is slow but makes few steps, so the simulator's own budget does not catch it.
 const BUILD_TIME: Duration = Duration::from_secs(40);
 
-/// A call out of place, and the job that makes it.
+/// Describes an out-of-place call, and the job that makes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Query {
-    /// Which collective: any with even counts.
+    /// The collective. It must have even counts.
     pub collective: Collective,
-    /// How many ranks there are; 262,144 at most.
+    /// The number of ranks, up to 262,144.
     pub ranks: usize,
-    /// How many hosts they fill, in rank order and as evenly as they can.
+    /// The number of hosts. Ranks fill the hosts in order, as evenly as possible.
     pub hosts: usize,
     /// The root, if the collective takes one.
     pub root: usize,
-    /// Bytes in the larger buffer, which are rounded down to whole elements in each block.
+    /// Bytes in the larger buffer, rounded down to whole elements in each block.
     pub bytes: usize,
     /// The type of an element.
     pub data_type: DataType,
     /// The operator, if the collective takes one.
     pub op: ReduceOp,
-    /// The one rank to show, in full. Otherwise the root and the first ranks are shown, up to 32
-    /// ranks and 2,048 steps.
+    /// One rank to show in full. With `None`, the report shows the root and the first ranks, up to
+    /// 32 ranks and 2,048 steps.
     pub rank: Option<usize>,
 }
 
 impl Query {
-    /// A call on one host, of 1 MiB of f32, that sums and has its root at rank 0.
+    /// A call of 1 MiB of f32 on one host, with the sum operator and root 0.
     pub fn new(collective: Collective, ranks: usize) -> Self {
-        let (data_type, op) = (DataType::F32, ReduceOp::SUM);
+        let data_type = DataType::F32;
+        let op = ReduceOp::SUM;
         Self { collective, ranks, hosts: 1, root: 0, bytes: 1 << 20, data_type, op, rank: None }
     }
 
@@ -74,16 +75,16 @@ impl Query {
         call.op = if collective.reduces() { self.op } else { call.op };
         let problem = if collective.is_uneven() || !Collective::ALL.contains(&collective) {
             format!("only a collective with even counts can be shown, and {collective} is not one")
-        } else if !(1..=MOST_RANKS).contains(&ranks) {
-            format!("a job of {ranks} ranks cannot be shown: it must have from 1 to {MOST_RANKS}")
+        } else if !(1..=MAX_RANKS).contains(&ranks) {
+            format!("a job of {ranks} ranks cannot be shown: it must have from 1 to {MAX_RANKS}")
         } else if !(1..=ranks).contains(&hosts) {
             format!("the ranks cannot fill {hosts} hosts: there must be from 1 to {ranks}")
         } else if call.root >= ranks {
             format!("root {} is not a rank of this job, whose last is {}", call.root, ranks - 1)
         } else if let Some(rank) = self.rank.filter(|&rank| rank >= ranks) {
             format!("there is no rank {rank} in this job, whose last is {}", ranks - 1)
-        } else if bytes > MOST_BYTES {
-            format!("a call of {bytes} bytes cannot be shown: the limit is {MOST_BYTES}")
+        } else if bytes > MAX_BYTES {
+            format!("a call of {bytes} bytes cannot be shown: the limit is {MAX_BYTES}")
         } else {
             Kernel::new(data_type, call.op).map_err(Error::invalid)?;
             call.count =
@@ -116,15 +117,17 @@ impl Query {
     }
 }
 
-/// Whether the plans of all `ranks` will take too long, once enough were `built` to tell.
+/// Whether building the plans of all `ranks` will exceed the limit, once enough are `built` to
+/// tell.
 fn would_overrun(spent: Duration, built: u32, ranks: usize) -> bool {
     built >= 64 && spent > BUILD_TIME / 16 && spent * ranks as u32 > BUILD_TIME * built
 }
 
 impl Config {
-    /// What a job with these settings would do for a call. See [`inspect`](crate::inspect).
+    /// Reports what a job with these settings would do for a call. See [`inspect`](crate::inspect).
     pub fn inspect(&self, query: &Query) -> Result<Report> {
-        let (call, settings) = (query.call()?, self.0.settings()?);
+        let call = query.call()?;
+        let settings = self.0.settings()?;
         let (chooser, _) = PluginRegistry::search(&self.0, &settings).start_chooser(&settings)?;
         let host_of = |rank: usize| (rank * query.hosts / query.ranks) as u32;
         let hosts: Vec<u32> = (0..query.ranks).map(host_of).collect();
@@ -138,7 +141,9 @@ impl Config {
 
         let shown = query.shown(call.root, plan_of).map_err(unplanned)?;
         let watched: Vec<usize> = shown.iter().map(|(rank, _)| *rank).collect();
-        let (start, mut built, mut is_slow) = (Instant::now(), 0, false);
+        let start = Instant::now();
+        let mut built = 0;
+        let mut is_slow = false;
         let simulation = simulate(&call, &facts, &watched, |rank| {
             is_slow = would_overrun(start.elapsed(), built, query.ranks);
             built += 1;
@@ -162,7 +167,8 @@ impl Config {
         };
         let mut report = Report::new(&call, &facts, chooser.name(&choice), &choice);
         report.chunk_bytes = shown[0].1.chunk.saturating_mul(call.element_size).min(report.bytes);
-        (report.predicted_seconds, report.unsimulated) = (seconds, unsimulated);
+        report.predicted_seconds = seconds;
+        report.unsimulated = unsimulated;
         report.plans = shown.iter().map(describe).collect();
         Ok(report)
     }
@@ -173,7 +179,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn slow_plans_are_given_up_early_but_not_for_one_heavy_root() {
+    fn slow_planning_stops_early_but_not_because_of_one_heavy_root() {
         let after = |seconds, built| would_overrun(Duration::from_secs(seconds), built, 100_000);
         assert_eq!([after(3, 1000), after(3, 10_000), after(3, 1)], [true, false, false]);
     }

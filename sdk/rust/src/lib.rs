@@ -13,7 +13,7 @@
 //! # Ok::<(), oxccl::Error>(())
 //! ```
 //!
-//! Start it with `oxccl run --np 4 -- PROGRAM`. On its own it is a job of one rank.
+//! Start the program with `oxccl run --np 4 -- PROGRAM`. Without a launcher, the job has one rank.
 //!
 //! - [`Communicator`] has the blocking calls, and splits into smaller communicators.
 //! - [`op`] has the same calls as values, for [`Communicator::start`] and for a [`Group`].
@@ -21,10 +21,10 @@
 //! - [`SharedBuffer`] is memory that peers on the host read with no copy.
 //! - [`Registered`] is memory that networks such as RDMA register only once.
 //! - [`device`] has the calls on the memory of GPUs.
-//! - [`untyped`] has the calls for programs that learn their types only as they run.
+//! - [`untyped`] has the calls for programs that choose their types at run time.
 //! - [`inspect`] shows what a call would do, with no job running.
 //!
-//! All that these pages show keeps working in later releases: see `docs/stability.md`.
+//! Everything in these pages keeps working in later releases: see `docs/stability.md`.
 
 mod buffer;
 mod communicator;

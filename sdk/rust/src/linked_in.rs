@@ -1,4 +1,4 @@
-//! The plugins that every program has. Nothing else in this crate or the runtime names one.
+//! The built-in plugins. No other code in this crate or in the runtime names a plugin.
 
 use oxccl_context::LinkedIn;
 
@@ -10,8 +10,8 @@ pub(crate) static LINKED_IN: LinkedIn = LinkedIn {
         &oxccl_socket::ENTRY,
         &oxccl_algorithms::ENTRY,
     ],
-    // NCCL's names that are not also ours. All but the first need hardware of NCCL's own, and asking
-    // for one is no mistake.
+    // NCCL's algorithm names that oxccl does not share. All except PAT need NVIDIA's network or
+    // switch hardware, so they are accepted and select nothing.
     aliases: &[
         ("PAT", Some("circulant")),
         ("CollNetDirect", None),

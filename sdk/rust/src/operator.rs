@@ -1,4 +1,4 @@
-//! How elements are combined. `docs/arithmetic.md` has the rules.
+//! Reduction operators. `docs/arithmetic.md` has the rules.
 
 use std::{
     marker::PhantomData,
@@ -30,19 +30,19 @@ pub(crate) mod sealed {
 
 use sealed::Sealed;
 
-/// A way to combine elements of type `T`: one of the built-in ones, or a [`Custom`].
+/// A way to combine elements of type `T`: a built-in operator, or a [`Custom`] one.
 pub trait Operator<T>: Sealed<T> {}
 
 impl<T, R: Sealed<T>> Operator<T> for R {}
 
 macro_rules! plain_operators {
-    ($($(#[$doc:meta])* $name:ident of $bound:ident => $op:ident;)*) => {
+    ($($(#[$doc:meta])* $name:ident of $device_holds:ident => $op:ident;)*) => {
         $(
             $(#[$doc])*
             #[derive(Clone, Copy, Debug, PartialEq, Eq)]
             pub struct $name;
 
-            impl<T: $bound> Sealed<T> for $name {
+            impl<T: $device_holds> Sealed<T> for $name {
                 #[inline]
                 fn op(&self) -> ReduceOp {
                     ReduceOp::$op
@@ -50,7 +50,8 @@ macro_rules! plain_operators {
             }
         )*
 
-        /// A built-in operator that is chosen at run time. A bitwise one on floats is an error.
+        /// A built-in operator that is chosen at run time. A bitwise operator on floats is an
+        /// error.
         #[derive(Clone, Copy, Debug, PartialEq)]
         #[non_exhaustive]
         pub enum Builtin<T> {
@@ -81,9 +82,9 @@ plain_operators! {
     Sum of Number => SUM;
     /// The product. Integers wrap.
     Product of Number => PRODUCT;
-    /// The least; NaN if any input is.
+    /// The minimum, or NaN if any input is NaN.
     Min of Number => MIN;
-    /// The greatest; NaN if any input is.
+    /// The maximum, or NaN if any input is NaN.
     Max of Number => MAX;
     /// The sum, divided once by the number of ranks. Integers truncate.
     Average of Number => AVERAGE;
@@ -95,7 +96,7 @@ plain_operators! {
     BitXor of Integer => BIT_XOR;
 }
 
-/// The sum of the inputs, each first multiplied by the factor that its own rank gives.
+/// The sum of the inputs, after each rank has multiplied its input by its own factor.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ScaledSum<T>(pub T);
 
@@ -109,7 +110,7 @@ impl<T: Number> Sealed<T> for ScaledSum<T> {
     }
 }
 
-/// A user's own operator, over any plain data of up to 4 KiB.
+/// A user-defined operator, on any plain-data type of up to 4 KiB.
 ///
 /// The closure must be associative, and the same on every rank. It may run on another thread, and
 /// must not use the communicator. If it panics, the communicator is aborted.
@@ -144,7 +145,7 @@ impl<T: Pod, F: Fn(T, T) -> T + Sync> Custom<T, F> {
         Self { closure: Closure(combine, PhantomData), op: ReduceOp::ORDERED }
     }
 
-    /// An operator whose operands may be swapped, which more algorithms serve.
+    /// An operator whose operands may be swapped. More algorithms support this kind.
     pub fn commutative(combine: F) -> Self {
         Self { closure: Closure(combine, PhantomData), op: ReduceOp::COMMUTATIVE }
     }
@@ -152,7 +153,7 @@ impl<T: Pod, F: Fn(T, T) -> T + Sync> Custom<T, F> {
 
 impl<T: Pod, F: Fn(T, T) -> T + Sync> Combine for Closure<T, F> {
     unsafe fn combine(&self, target: *mut u8, sources: &[Source], count: usize) -> bool {
-        // SAFETY: the caller's promise is the one that `reduce_with` needs.
+        // SAFETY: `Combine::combine` has the same requirements as `reduce_with`.
         let reduce = || unsafe { oxccl_reduce::reduce_with(target, sources, count, &self.0) };
         catch_unwind(AssertUnwindSafe(reduce)).is_ok()
     }
@@ -168,7 +169,7 @@ impl<T: Pod, F: Fn(T, T) -> T + Sync> Sealed<T> for Custom<T, F> {
     }
 }
 
-/// Stands in for the operator of a call that takes none.
+/// The placeholder operator of a call that does not reduce.
 pub(crate) struct NoOperator;
 
 impl<T> Sealed<T> for NoOperator {

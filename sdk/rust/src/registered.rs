@@ -10,9 +10,9 @@ use std::{
 
 use oxccl_link::StableRange;
 
-/// A buffer that networks such as RDMA register once, on first use, instead of for each message.
+/// A buffer that networks such as RDMA register once, on first use, instead of once per message.
 ///
-/// It works with any communicator, and each rank chooses for itself whether to use one. A
+/// It works with any communicator, and each rank decides for itself whether to use one. A
 /// [`SharedBuffer`](crate::SharedBuffer) is kept registered already.
 ///
 /// ```
@@ -34,35 +34,36 @@ use oxccl_link::StableRange;
 /// ```
 pub struct Registered<T, B = Vec<T>> {
     registration: Option<Registration>,
-    /// Borrowed from the owner, which is boxed and not touched until the registration has ended.
+    /// Borrowed from `owner`, which is boxed and is not used until the registration has ended.
     elements: NonNull<[T]>,
     owner: NonNull<B>,
-    /// Elements can be written through it, so it is invariant in their type.
+    /// The elements are writable, so the type must be invariant in `T`.
     invariant: PhantomData<*mut T>,
 }
 
-// SAFETY: it owns a `B`, and lends out only the elements.
+// SAFETY: the value owns a `B`, and gives access only to the elements.
 unsafe impl<T: Send, B: Send> Send for Registered<T, B> {}
-// SAFETY: as above.
+// SAFETY: a shared reference gives only shared access to the elements, never to the `B`.
 unsafe impl<T: Sync, B> Sync for Registered<T, B> {}
 
 impl<T: 'static, B: AsMut<[T]> + 'static> Registered<T, B> {
-    /// Takes a buffer over. Nothing is pinned until a network uses it.
+    /// Takes ownership of a buffer. Nothing is pinned until a network uses the memory.
     pub fn new(buffer: B) -> Self {
         let mut owner = NonNull::from(Box::leak(Box::new(buffer)));
-        // SAFETY: the box is new, and this borrow is the only use of it until it is freed.
+        // SAFETY: the box is new, and this borrow is its only use until it is freed.
         let elements = NonNull::from(unsafe { owner.as_mut() }.as_mut());
         let size = elements.len() * size_of::<T>();
-        // SAFETY: the borrow outlasts the registration, and if this is leaked it never ends.
+        // SAFETY: the borrow outlives the registration. If `Self` is leaked, the memory is leaked
+        // too.
         let registration = Some(unsafe { Registration::new(elements.cast().as_ptr(), size) });
         Self { registration, elements, owner, invariant: PhantomData }
     }
 }
 
 impl<T, B> Registered<T, B> {
-    /// Ends the registration, and gives the buffer back.
+    /// Ends the registration, and returns the buffer.
     pub fn into_inner(self) -> B {
-        // SAFETY: this is never used or dropped again.
+        // SAFETY: `ManuallyDrop` ensures that `self` is never used or dropped again.
         unsafe { ManuallyDrop::new(self).end() }
     }
 
@@ -70,14 +71,15 @@ impl<T, B> Registered<T, B> {
     /// Nothing may use `self` afterwards.
     unsafe fn end(&mut self) -> B {
         self.registration = None;
-        // SAFETY: this is the box of `new`, and by the caller's promise the borrow is over.
+        // SAFETY: `owner` is the box that `new` leaked, and the caller guarantees that `elements`
+        // is no longer used.
         *unsafe { Box::from_raw(self.owner.as_ptr()) }
     }
 }
 
 impl<T, B> Drop for Registered<T, B> {
     fn drop(&mut self) {
-        // SAFETY: this is the last use.
+        // SAFETY: `drop` is the last use of `self`.
         unsafe { self.end() };
     }
 }
@@ -86,14 +88,15 @@ impl<T, B> Deref for Registered<T, B> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: the elements are borrowed exclusively for as long as this lasts.
+        // SAFETY: `self` borrows the elements exclusively for its whole life.
         unsafe { self.elements.as_ref() }
     }
 }
 
 impl<T, B> DerefMut for Registered<T, B> {
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as for `deref`.
+        // SAFETY: `self` borrows the elements exclusively, and `&mut self` makes this access
+        // unique.
         unsafe { self.elements.as_mut() }
     }
 }
@@ -116,21 +119,21 @@ impl<T: fmt::Debug, B> fmt::Debug for Registered<T, B> {
     }
 }
 
-/// As [`Registered`], for memory that something else owns. When it has been dropped, no network has
-/// the memory registered.
+/// Like [`Registered`], for memory that something else owns. Once it is dropped, no network has the
+/// memory registered.
 #[derive(Debug)]
 pub struct Registration {
-    _lease: StableRange,
+    _stable_range: StableRange,
 }
 
 impl Registration {
-    /// Lets networks keep `size` bytes registered. They may overlap those of another.
+    /// Lets networks keep `size` bytes registered. The range may overlap another registration.
     ///
     /// # Safety
-    /// The memory must not be freed or remapped until this is dropped, nor this be dropped while a
-    /// call is using the memory.
+    /// The memory must not be freed or remapped until the registration is dropped. The registration
+    /// must not be dropped while a call is using the memory.
     pub unsafe fn new(address: *const u8, size: usize) -> Self {
-        // SAFETY: the caller's promise.
-        Self { _lease: unsafe { StableRange::new(address, size) } }
+        // SAFETY: the caller guarantees that the memory stays mapped until this is dropped.
+        Self { _stable_range: unsafe { StableRange::new(address, size) } }
     }
 }

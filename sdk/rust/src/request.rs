@@ -12,96 +12,100 @@ use std::{
 use oxccl_engine::RequestId;
 use oxccl_progress::{CallbackThread, PendingCall};
 
-use crate::{Communicator, Error, Operation, Result, communicator::Shared};
+use crate::{Communicator, Error, Operation, Result, communicator::CommShared};
 
-/// Room for any usual operation. Each thread keeps a few, so that a repeated call allocates
-/// nothing.
-type Cell = [u128; 16];
-const CELLS_KEPT: usize = 256;
+/// Storage that is large enough for any usual operation. Each thread keeps spare cells, so that a
+/// repeated call allocates nothing.
+type OpCell = [u128; 16];
+const MAX_SPARE_CELLS: usize = 256;
 
 thread_local! {
     #[allow(clippy::vec_box, reason = "a cell must not move")]
-    static SPARE: RefCell<Vec<Box<std::mem::MaybeUninit<Cell>>>> = const { RefCell::new(Vec::new()) };
+    static SPARE: RefCell<Vec<Box<std::mem::MaybeUninit<OpCell>>>> = const { RefCell::new(Vec::new()) };
 }
 
-/// An operation of any type on the heap, which the engine may point into. Unlike a `Box`, it
-/// claims no exclusive access when it moves, and dropping it leaks the operation.
-struct Lodged<B> {
-    place: NonNull<()>,
-    /// Frees the place, and gives the buffers of the operation that was in it.
-    evict: unsafe fn(NonNull<()>) -> B,
+/// A type-erased operation on the heap, which the engine may point into. Unlike a `Box`, moving it
+/// does not assert exclusive access, and dropping it leaks the operation.
+struct ErasedOp<B> {
+    pointer: NonNull<()>,
+    /// Frees the storage, and returns the operation's buffers.
+    unerase: unsafe fn(NonNull<()>) -> B,
 }
 
 const fn fits<O>() -> bool {
-    size_of::<O>() <= size_of::<Cell>() && align_of::<O>() <= align_of::<Cell>()
+    size_of::<O>() <= size_of::<OpCell>() && align_of::<O>() <= align_of::<OpCell>()
 }
 
-fn lodge<O: Operation>(operation: O) -> Lodged<O::Buffers> {
-    let place: NonNull<O> = if fits::<O>() {
+fn erase<O: Operation>(operation: O) -> ErasedOp<O::Buffers> {
+    let pointer: NonNull<O> = if fits::<O>() {
         let spare = SPARE.try_with(|spare| spare.borrow_mut().pop()).ok().flatten();
         NonNull::from(Box::leak(spare.unwrap_or_else(Box::new_uninit))).cast()
     } else {
         NonNull::from(Box::leak(Box::<O>::new_uninit())).cast()
     };
-    // SAFETY: the place is new, and large and aligned enough.
-    unsafe { place.write(operation) };
-    Lodged { place: place.cast(), evict: evict::<O> }
+    // SAFETY: the storage is unused, and `fits` or the allocation's type ensures its size and
+    // alignment.
+    unsafe { pointer.write(operation) };
+    ErasedOp { pointer: pointer.cast(), unerase: unerase::<O> }
 }
 
 /// # Safety
-/// `place` must come from [`lodge`] of an `O`, which nothing uses any more.
-unsafe fn evict<O: Operation>(place: NonNull<()>) -> O::Buffers {
-    // SAFETY: the caller's promise; the place goes back to a box of the type that it came from.
+/// `pointer` must come from [`erase`] of an `O` that is no longer in use.
+unsafe fn unerase<O: Operation>(pointer: NonNull<()>) -> O::Buffers {
+    // SAFETY: the caller guarantees that `pointer` holds an unused `O`. Each branch rebuilds the
+    // type of box that `erase` leaked.
     let operation: O = unsafe {
         if fits::<O>() {
-            let (operation, cell) = (place.cast().read(), Box::from_raw(place.as_ptr().cast()));
+            let operation = pointer.cast().read();
+            let cell = Box::from_raw(pointer.as_ptr().cast());
             let _ = SPARE.try_with(|spare| {
                 let mut spare = spare.borrow_mut();
-                if spare.len() < CELLS_KEPT {
+                if spare.len() < MAX_SPARE_CELLS {
                     spare.push(cell);
                 }
             });
             operation
         } else {
-            *Box::from_raw(place.as_ptr().cast())
+            *Box::from_raw(pointer.as_ptr().cast())
         }
     };
     operation.into_buffers()
 }
 
-/// A call that progresses in the background. It owns its buffers, `B`, until it is over.
+/// A call that progresses in the background. It owns the call's buffers, `B`, until the call
+/// completes.
 ///
-/// Dropping it waits for the call; leaking it leaks the buffers and the communicator.
+/// Dropping a request waits for the call. Leaking it leaks the buffers and the communicator.
 #[must_use = "dropping a request waits for it, and hides its error"]
 pub struct Request<B> {
-    operation: Lodged<B>,
-    shared: Arc<Shared>,
-    progress: Progress,
+    operation: ErasedOp<B>,
+    shared: Arc<CommShared>,
+    state: RequestState,
 }
 
-enum Progress {
+enum RequestState {
     Running(RequestId),
-    Over(Result<()>),
-    /// The operation has been taken back.
-    Spent,
+    Complete(Result<()>),
+    /// The buffers have been returned.
+    Consumed,
 }
 
 // SAFETY: a request owns its operation, which `start` requires to be `Send`.
 unsafe impl<B: Send> Send for Request<B> {}
 
-/// The error of a non-blocking call, with the buffers that the call owned. `?` turns it into an
+/// The error of a non-blocking call, with the buffers that the call owned. `?` converts it to an
 /// [`Error`].
 #[non_exhaustive]
 pub struct Failed<B> {
     /// What went wrong.
     pub error: Error,
-    /// The buffers, as [`Request::wait`] would have given them.
+    /// The buffers, as [`Request::wait`] would have returned them.
     pub buffers: B,
 }
 
 impl Communicator {
-    /// Starts a call, which then progresses while the caller computes. Collectives run in the
-    /// order that they were started, blocking or not.
+    /// Starts a call, which then progresses while the caller computes. Collectives run in the order
+    /// that they were started, whether they are blocking or not.
     ///
     /// ```
     /// use oxccl::{Sum, op};
@@ -128,70 +132,71 @@ impl Communicator {
     where
         O: Operation + Send + 'static,
     {
-        let operation = lodge(operation);
+        let operation = erase(operation);
         // SAFETY: nothing else points to the operation yet.
-        let call = match unsafe { operation.place.cast::<O>().as_mut() }
+        let call = match unsafe { operation.pointer.cast::<O>().as_mut() }
             .prepare(self.rank(), self.size())
         {
             Ok(call) => call,
             Err(error) => {
-                // SAFETY: the engine never saw it.
-                let buffers = unsafe { evict::<O>(operation.place) };
+                // SAFETY: the operation was never submitted, so the engine has no pointer into it.
+                let buffers = unsafe { unerase::<O>(operation.pointer) };
                 return Err(Failed { error, buffers });
             }
         };
-        let mut state = self.shared.driver.lock();
-        // SAFETY: the operation borrows nothing, and stays where it is until the call is over.
-        let progress = Progress::Running(unsafe { state.engine.accept(&call) });
-        self.shared.driver.unlock(state);
-        Ok(Request { operation, shared: self.shared.clone(), progress })
+        let mut state = self.shared.engine.lock();
+        // SAFETY: the operation is `'static`, and stays in place on the heap until the call
+        // completes.
+        let request_state = RequestState::Running(unsafe { state.engine.accept(&call) });
+        self.shared.engine.unlock(state);
+        Ok(Request { operation, shared: self.shared.clone(), state: request_state })
     }
 }
 
 impl<B> Request<B> {
-    /// Whether the call is over, so that [`Self::wait`] would return at once. The deadline
-    /// of a send or receive starts when it is first polled like this, or waited for.
+    /// Whether the call has completed, so that [`Self::wait`] would return at once. The timeout of
+    /// a send or receive starts when it is first polled or waited for.
     pub fn is_complete(&mut self) -> bool {
-        if let Progress::Running(ticket) = self.progress {
-            let mut state = self.shared.driver.lock();
-            state.engine.await_call(ticket);
+        if let RequestState::Running(id) = self.state {
+            let mut state = self.shared.engine.lock();
+            state.engine.await_call(id);
             state.advance(Instant::now());
-            if let Some(outcome) = state.engine.outcome(ticket) {
-                self.progress = Progress::Over(outcome.map_err(Error::from_failure));
+            if let Some(outcome) = state.engine.outcome(id) {
+                self.state = RequestState::Complete(outcome.map_err(Error::from_failure));
             }
-            self.shared.driver.unlock(state);
+            self.shared.engine.unlock(state);
         }
-        !matches!(self.progress, Progress::Running(_))
+        !matches!(self.state, RequestState::Running(_))
     }
 
-    /// As [`Self::is_complete`], after waiting up to `limit` for the call.
+    /// Like [`Self::is_complete`], after waiting up to `limit` for the call.
     pub fn completes_within(&mut self, limit: Duration) -> bool {
-        if let Progress::Running(ticket) = self.progress
-            && let Some(outcome) = oxccl_progress::wait_for(&self.shared.driver, ticket, limit)
+        if let RequestState::Running(id) = self.state
+            && let Some(outcome) = oxccl_progress::wait_for(&self.shared.engine, id, limit)
         {
-            self.progress = Progress::Over(outcome.map_err(Error::from_call));
+            self.state = RequestState::Complete(outcome.map_err(Error::from_call));
         }
-        !matches!(self.progress, Progress::Running(_))
+        !matches!(self.state, RequestState::Running(_))
     }
 
-    /// Waits for the call, and gives back its buffers.
+    /// Waits for the call, and returns its buffers.
     pub fn wait(self) -> std::result::Result<B, Failed<B>> {
         self.wait_with_progress(|| false)
     }
 
-    /// As [`Self::wait`], calling `progress` as [`Communicator::run_with_progress`] does.
+    /// Like [`Self::wait`], calling `progress` as [`Communicator::run_with_progress`] does.
     pub fn wait_with_progress(
         mut self,
         mut progress: impl FnMut() -> bool,
     ) -> std::result::Result<B, Failed<B>> {
-        match self.finish(&mut progress).expect("only this and `drop` spend a request") {
+        match self.finish(&mut progress).expect("only `wait` and `drop` consume a request") {
             (Ok(()), buffers) => Ok(buffers),
             (Err(error), buffers) => Err(Failed { error, buffers }),
         }
     }
 
-    /// Has `callback` given what [`Self::wait`] would return, once the call is over. This returns
-    /// at once, and starts the deadline of a send or receive.
+    /// Passes the result of [`Self::wait`] to `callback` when the call completes. This method
+    /// returns at once, and starts the timeout of a send or receive.
     ///
     /// One thread of oxccl's runs all of a process's callbacks, one at a time. A callback may make
     /// calls and wait for them, but must not wait for another callback. Its panic is caught. If the
@@ -214,43 +219,44 @@ impl<B> Request<B> {
         B: Send + 'static,
     {
         let Some(thread) = CallbackThread::get() else { return callback(self.wait()) };
-        let Progress::Running(ticket) = self.progress else {
+        let RequestState::Running(id) = self.state else {
             return thread.run(Box::new(move || callback(self.wait())));
         };
-        let driver = self.shared.driver.clone();
+        let engine = self.shared.engine.clone();
         let complete = move |outcome: oxccl_progress::CallResult| {
-            self.progress = Progress::Over(outcome.map_err(Error::from_call));
+            self.state = RequestState::Complete(outcome.map_err(Error::from_call));
             let shared = self.shared.clone();
             let result = self.wait();
-            // Destroying a communicator waits for peers, which must not hold up other callbacks.
+            // Destroying a communicator waits for peers, so do that on a new thread, where it
+            // cannot delay other callbacks.
             if let Some(last) = Arc::into_inner(shared) {
                 drop(thread::Builder::new().name("oxccl-destroy".into()).spawn(|| drop(last)));
             }
             callback(result);
         };
-        let mut state = driver.lock();
-        state.on_complete(ticket, thread, Box::new(complete));
-        driver.unlock(state);
+        let mut state = engine.lock();
+        state.on_complete(id, thread, Box::new(complete));
+        engine.unlock(state);
     }
 
     fn finish(&mut self, progress: oxccl_progress::ProgressHook<'_>) -> Option<(Result<()>, B)> {
-        let outcome = match std::mem::replace(&mut self.progress, Progress::Spent) {
-            Progress::Running(ticket) => {
-                oxccl_progress::wait(&mut [PendingCall::new(&self.shared.driver, ticket)], progress)
+        let outcome = match std::mem::replace(&mut self.state, RequestState::Consumed) {
+            RequestState::Running(id) => {
+                oxccl_progress::wait(&mut [PendingCall::new(&self.shared.engine, id)], progress)
                     .map_err(Error::from_call)
             }
-            Progress::Over(outcome) => outcome,
-            Progress::Spent => return None,
+            RequestState::Complete(outcome) => outcome,
+            RequestState::Consumed => return None,
         };
-        // SAFETY: the call is over, and being spent, the request never comes here again.
-        Some((outcome, unsafe { (self.operation.evict)(self.operation.place) }))
+        // SAFETY: the call has completed, and the state is now `Consumed`, so this runs only once.
+        Some((outcome, unsafe { (self.operation.unerase)(self.operation.pointer) }))
     }
 }
 
 impl<B> Drop for Request<B> {
     fn drop(&mut self) {
-        if thread::panicking() && matches!(self.progress, Progress::Running(_)) {
-            self.shared.driver.abort("panicked during a call");
+        if thread::panicking() && matches!(self.state, RequestState::Running(_)) {
+            self.shared.engine.abort("panicked during a call");
         }
         self.finish(&mut || false);
     }

@@ -1,4 +1,7 @@
 //! Collectives on serde values, whose size may differ from rank to rank.
+//!
+//! A fixed-size header goes first, with the value's length and its first bytes. The rest, the tail,
+//! follows only if the value is longer.
 
 use std::io;
 
@@ -12,58 +15,57 @@ use crate::{
 };
 
 /// The most bytes that a value may take.
-const LARGEST_VALUE: usize = 1 << 30;
+const MAX_VALUE: usize = 1 << 30;
 
-/// The tag of the rest of a gathered value. Users' tags are all below it.
+/// The tag for the tail of a gathered value. Every user tag is smaller.
 const TAIL_TAG: u64 = 1 << u32::BITS;
 const _: () = assert!(TAIL_TAG < 1 << oxccl_engine::TAG_BITS);
 
-const HEAD_BYTES: usize = 27;
+const INLINE_BYTES: usize = 27;
 
-/// From this many bytes up, a value is read back only if there is memory for twice its bytes. A
-/// type's own `Deserialize` aborts the process if it cannot allocate, and a vector grows by
-/// doubling.
+/// A value of this size or more is deserialised only if there is memory for twice its size.
+/// `Deserialize` aborts the process if it cannot allocate, and a vector grows by doubling.
 const CHECKED_FROM: usize = 256 << 10;
 
-/// What a value's bytes are.
+/// What the bytes after a header hold.
 mod contents {
     pub(super) const VALUE: u8 = 0;
-    /// The text of why it could not be serialised.
-    pub(super) const EXCUSE: u8 = 1;
-    /// The text of the limit that its bytes met.
+    /// The error message of a failed serialisation.
+    pub(super) const ERROR: u8 = 1;
+    /// The description of a resource limit that serialisation reached.
     pub(super) const LIMIT: u8 = 2;
 }
 
-/// The most ranks whose heads a root gathers on its stack.
-const FEW_RANKS: usize = 16;
+/// The most ranks for which the root gathers the headers on its stack.
+const MAX_RANKS_ON_STACK: usize = 16;
 
-/// The start of a value. With a frame's header it fills a cache line, and a value that fits in it
-/// costs one call and no allocation.
+/// The length and first bytes of a value. Together with a frame header it fills a cache line. A
+/// value that fits inline costs one call and no allocation.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-struct Head {
+struct ValueHeader {
     len: u32,
     /// One of [`contents`].
     contents: u8,
-    start: [u8; HEAD_BYTES],
+    start: [u8; INLINE_BYTES],
 }
 
-struct Encoded {
-    head: Head,
-    /// All the bytes, unless they fit in the head.
+struct EncodedValue {
+    header: ValueHeader,
+    /// All the bytes, unless they fit in the header.
     long: Vec<u8>,
-    /// Why writing has stopped, if it has.
+    /// Why writing stopped, if it did.
     overflow: Option<Overflow>,
 }
 
 #[derive(Clone, Copy)]
 enum Overflow {
-    /// The value has over [`LARGEST_VALUE`] bytes.
+    /// The value has over [`MAX_VALUE`] bytes.
     TooLarge,
     Exhausted(Limit),
 }
 
-impl io::Write for Encoded {
+impl io::Write for EncodedValue {
     #[inline]
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.write_all(bytes).map(|()| bytes.len())
@@ -71,15 +73,15 @@ impl io::Write for Encoded {
 
     #[inline]
     fn write_all(&mut self, bytes: &[u8]) -> io::Result<()> {
-        let len = self.head.len as usize;
-        let Some(room) = self.head.start.get_mut(len..len + bytes.len()) else {
+        let len = self.header.len as usize;
+        let Some(room) = self.header.start.get_mut(len..len + bytes.len()) else {
             return self.spill(bytes).map_err(|overflow| {
                 self.overflow = Some(overflow);
                 io::ErrorKind::OutOfMemory.into()
             });
         };
         room.copy_from_slice(bytes);
-        self.head.len += bytes.len() as u32;
+        self.header.len += bytes.len() as u32;
         Ok(())
     }
 
@@ -88,97 +90,99 @@ impl io::Write for Encoded {
     }
 }
 
-impl Encoded {
+impl EncodedValue {
     #[inline]
     fn empty() -> Self {
-        Self { head: Head::zeroed(), long: Vec::new(), overflow: None }
+        Self { header: ValueHeader::zeroed(), long: Vec::new(), overflow: None }
     }
 
     #[inline]
-    fn of(value: &impl Serialize) -> Self {
+    fn encode(value: &impl Serialize) -> Self {
         let mut encoded = Self::empty();
         match (rmp_serde::encode::write_named(&mut encoded, value), encoded.overflow) {
             (Ok(()), None) => encoded,
-            (_, Some(Overflow::TooLarge)) => Self::excuse(
-                contents::EXCUSE,
-                &format_args!("it takes more than the limit of {LARGEST_VALUE} bytes"),
+            (_, Some(Overflow::TooLarge)) => Self::error_text(
+                contents::ERROR,
+                &format_args!("it takes more than the limit of {MAX_VALUE} bytes"),
             ),
-            (_, Some(Overflow::Exhausted(limit))) => Self::excuse(contents::LIMIT, &limit),
-            (Err(why), None) => Self::excuse(contents::EXCUSE, &why),
+            (_, Some(Overflow::Exhausted(limit))) => Self::error_text(contents::LIMIT, &limit),
+            (Err(why), None) => Self::error_text(contents::ERROR, &why),
         }
     }
 
     #[cold]
-    fn excuse(contents: u8, why: &dyn std::fmt::Display) -> Self {
+    fn error_text(contents: u8, why: &dyn std::fmt::Display) -> Self {
         let mut encoded = Self::empty();
-        // With no memory even for the text, the peers learn only that there is no value.
+        // If there is no memory even for the message, the peers only learn that there is no value.
         if io::Write::write_fmt(&mut encoded, format_args!("{why}")).is_err() {
             encoded = Self::empty();
         }
-        encoded.head.contents = contents;
+        encoded.header.contents = contents;
         encoded
     }
 
-    /// Appends bytes that the head has no room for.
+    /// Appends bytes that do not fit in the header.
     fn spill(&mut self, bytes: &[u8]) -> std::result::Result<(), Overflow> {
         self.overflow.map_or(Ok(()), Err)?;
-        let len = self.head.len as usize + bytes.len();
-        if len > LARGEST_VALUE {
+        let len = self.header.len as usize + bytes.len();
+        if len > MAX_VALUE {
             return Err(Overflow::TooLarge);
         }
         let more = len - self.long.len();
         reserve(&mut self.long, more).map_err(Overflow::Exhausted)?;
         if self.long.is_empty() {
-            self.long.extend_from_slice(&self.head.start[..self.head.len as usize]);
+            self.long.extend_from_slice(&self.header.start[..self.header.len as usize]);
             self.long.extend_from_slice(bytes);
-            self.head.start.copy_from_slice(&self.long[..HEAD_BYTES]);
+            self.header.start.copy_from_slice(&self.long[..INLINE_BYTES]);
         } else {
             self.long.extend_from_slice(bytes);
         }
-        self.head.len = len as u32;
+        self.header.len = len as u32;
         Ok(())
     }
 
-    /// Room for `rank`'s value, which `head` starts. If there is no memory for it, `exhausted`
-    /// gives the error.
+    /// Allocates room for `rank`'s value, given its `header`. `exhausted` builds the error if there
+    /// is not enough memory.
     #[inline]
-    fn starting(
-        head: Head,
+    fn allocate_for(
+        header: ValueHeader,
         rank: usize,
         exhausted: impl FnOnce(&str, Limit) -> Error,
     ) -> Result<Self> {
-        let (len, mut long) = (head.len as usize, Vec::new());
-        if len > LARGEST_VALUE {
-            return Err(unusable(
+        let len = header.len as usize;
+        let mut long = Vec::new();
+        if len > MAX_VALUE {
+            return Err(value_error(
                 rank,
-                format!("claims {len} bytes, and the limit is {LARGEST_VALUE}"),
+                format!("claims {len} bytes, and the limit is {MAX_VALUE}"),
             ));
         }
-        if len > HEAD_BYTES {
+        if len > INLINE_BYTES {
             let action = || format!("allocate {len} bytes for rank {rank}'s value");
             long = try_filled(0, len).map_err(|limit| exhausted(&action(), limit))?;
-            long[..HEAD_BYTES].copy_from_slice(&head.start);
+            long[..INLINE_BYTES].copy_from_slice(&header.start);
         }
-        Ok(Self { head, long, overflow: None })
+        Ok(Self { header, long, overflow: None })
     }
 
     #[inline]
     fn bytes(&self) -> &[u8] {
-        self.head.start.get(..self.head.len as usize).unwrap_or(&self.long)
+        self.header.start.get(..self.header.len as usize).unwrap_or(&self.long)
     }
 
     #[inline]
     fn tail(&mut self) -> Option<&mut [u8]> {
-        self.long.get_mut(HEAD_BYTES..)
+        self.long.get_mut(INLINE_BYTES..)
     }
 
     #[inline]
     fn check(&self, rank: usize) -> Result<()> {
-        let excuse = || format!("cannot be serialised: {}", String::from_utf8_lossy(self.bytes()));
-        match self.head.contents {
+        let error_text =
+            || format!("cannot be serialised: {}", String::from_utf8_lossy(self.bytes()));
+        match self.header.contents {
             contents::VALUE => Ok(()),
-            contents::LIMIT => Err(no_memory(rank, excuse()).with_rank(rank)),
-            _ => Err(unusable(rank, excuse())),
+            contents::LIMIT => Err(no_memory(rank, error_text()).with_rank(rank)),
+            _ => Err(value_error(rank, error_text())),
         }
     }
 
@@ -191,12 +195,12 @@ impl Encoded {
         }
         let wanted = std::any::type_name::<V>();
         rmp_serde::from_slice(self.bytes())
-            .map_err(|e| unusable(rank, format!("is no {wanted}: {e}")))
+            .map_err(|e| value_error(rank, format!("is not a valid {wanted}: {e}")))
     }
 }
 
 #[cold]
-fn unusable(rank: usize, why: String) -> Error {
+fn value_error(rank: usize, why: String) -> Error {
     Error::new(ErrorKind::Value, format!("rank {rank}'s value {why}")).with_rank(rank)
 }
 
@@ -205,9 +209,9 @@ fn no_memory(rank: usize, why: String) -> Error {
     Error::new(ErrorKind::Exhausted, format!("rank {rank}'s value {why}"))
 }
 
-/// Collectives on serde values of up to 1 GiB each. A value that cannot be serialised or read
-/// back is an error on the ranks that have it or want it, and the communicator carries on. A rank
-/// that has no memory to receive a value fails the communicator.
+/// Collectives on serde values of up to 1 GiB each. If a value cannot be serialised or
+/// deserialised, the ranks that send or receive it get an error, and the communicator stays usable.
+/// A rank that has no memory to receive a value fails the communicator.
 impl Communicator {
     /// Gives every rank a copy of `root`'s value. Other ranks' values are ignored.
     pub fn broadcast_value<V>(&self, value: Option<&V>, root: usize) -> Result<V>
@@ -216,13 +220,13 @@ impl Communicator {
     {
         let mut own = None;
         if self.rank() == root {
-            own = Some(Encoded::of(
+            own = Some(EncodedValue::encode(
                 value.ok_or_else(|| Error::invalid("broadcast_value: the root gave no value"))?,
             ));
         }
-        let mut head = [own.as_ref().map_or(Head::zeroed(), |own| own.head)];
-        self.broadcast_in_place(&mut head, root)?;
-        let mut encoded = own.map_or_else(|| self.room_for(head[0], root), Ok)?;
+        let mut header = [own.as_ref().map_or(ValueHeader::zeroed(), |own| own.header)];
+        self.broadcast_in_place(&mut header, root)?;
+        let mut encoded = own.map_or_else(|| self.allocate_value(header[0], root), Ok)?;
         if let Some(tail) = encoded.tail() {
             self.broadcast_in_place(tail, root)?;
         }
@@ -261,38 +265,38 @@ impl Communicator {
     }
 
     #[inline]
-    fn room_for(&self, head: Head, rank: usize) -> Result<Encoded> {
-        Encoded::starting(head, rank, |action, limit| self.exhaust(action, limit))
+    fn allocate_value(&self, header: ValueHeader, rank: usize) -> Result<EncodedValue> {
+        EncodedValue::allocate_for(header, rank, |action, limit| self.fail_exhausted(action, limit))
     }
 
-    /// On `root`, gives `take` every rank's value in turn.
+    /// On `root`, passes every rank's value to `take`, in rank order.
     fn collect_values<V>(&self, value: &V, root: usize, mut take: impl FnMut(V)) -> Result<()>
     where
         V: Serialize + DeserializeOwned,
     {
-        let mut own = Encoded::of(value);
+        let mut own = EncodedValue::encode(value);
         if self.rank() != root {
-            self.gather(&[own.head], &mut [], root)?;
+            self.gather(&[own.header], &mut [], root)?;
             own.tail().map_or(Ok(()), |tail| self.run(Send::new(&*tail, root, TAIL_TAG)))?;
             return own.check(self.rank());
         }
         let (mut few, mut many);
-        let heads = if self.size() <= FEW_RANKS {
-            few = [Head::zeroed(); FEW_RANKS];
+        let headers = if self.size() <= MAX_RANKS_ON_STACK {
+            few = [ValueHeader::zeroed(); MAX_RANKS_ON_STACK];
             &mut few[..self.size()]
         } else {
-            many = vec![Head::zeroed(); self.size()];
+            many = vec![ValueHeader::zeroed(); self.size()];
             &mut many[..]
         };
-        // The root reads its own value where it is, so nothing need copy that.
-        self.gather_in_place(heads, root)?;
-        // After a bad value the rest are still received, or their ranks would wait for ever.
+        // Gather in place: the root decodes its own value directly, so its header is not needed.
+        self.gather_in_place(headers, root)?;
+        // Keep receiving after a bad value, or the remaining ranks would wait for ever.
         let mut outcome = Ok(());
-        for (rank, &head) in heads.iter().enumerate() {
+        for (rank, &header) in headers.iter().enumerate() {
             let decoded = if rank == root {
                 own.decode(rank)
             } else {
-                let mut theirs = self.room_for(head, rank)?;
+                let mut theirs = self.allocate_value(header, rank)?;
                 theirs
                     .tail()
                     .map_or(Ok(()), |tail| self.run(Receive::new(tail, rank, TAIL_TAG)))?;
@@ -310,10 +314,14 @@ mod tests {
 
     #[test]
     fn a_length_over_the_limit_is_refused_before_room_is_made() {
-        for len in [LARGEST_VALUE as u32 + 1, u32::MAX] {
-            let error = Encoded::starting(Head { len, ..Head::zeroed() }, 3, |_, _| unreachable!())
-                .err()
-                .unwrap();
+        for len in [MAX_VALUE as u32 + 1, u32::MAX] {
+            let error = EncodedValue::allocate_for(
+                ValueHeader { len, ..ValueHeader::zeroed() },
+                3,
+                |_, _| unreachable!(),
+            )
+            .err()
+            .unwrap();
             let text = format!("rank 3's value claims {len} bytes, and the limit is 1073741824");
             assert_eq!(error.to_string(), text);
         }

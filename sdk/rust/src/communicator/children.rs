@@ -1,7 +1,8 @@
-//! Communicators that are made from another.
+//! Creates communicators from a parent: split, duplicate and subset.
 //!
-//! Each rank works out a new communicator's number for itself, from the parent's number and from
-//! how many it has made in the same way before. So only a split needs messages, to compare colors.
+//! Each rank computes a new communicator's id by itself, from the parent's id and the number of
+//! children that it has already created in the same way. Only a split needs messages, to compare
+//! colors.
 
 use std::{
     collections::HashMap,
@@ -14,7 +15,7 @@ use oxccl_os::lock;
 
 use crate::{Communicator, Error, Result};
 
-/// How a communicator is made from its parent.
+/// How a communicator is created from its parent.
 #[derive(Clone, Copy)]
 pub(crate) enum Origin<'a> {
     Duplicate(InitialLinks),
@@ -24,9 +25,9 @@ pub(crate) enum Origin<'a> {
 }
 
 impl Origin<'_> {
-    /// The number of the first child of `parent` that is made in this way. Later ones follow on,
-    /// and the highest numbers serve other purposes.
-    pub(crate) fn series(self, parent: u64) -> u64 {
+    /// The id of the first child of `parent` that is created in this way. Later children take the
+    /// following ids. The highest ids are reserved for other uses.
+    pub(crate) fn base_id(self, parent: u64) -> u64 {
         let (kind, detail): (u8, &[u32]) = match &self {
             Self::Duplicate(InitialLinks::Shared) => (0, &[]),
             Self::Duplicate(InitialLinks::Private) => (1, &[]),
@@ -41,56 +42,58 @@ impl Origin<'_> {
     }
 }
 
-/// Counts a communicator's children. It is locked while one is made, since the channels of a series
-/// must be reserved in order.
+/// Counts a communicator's children. The lock is held while a child is created, because the control
+/// channels that follow one base id must be reserved in order.
 #[derive(Default)]
-pub(crate) struct Children(Mutex<Counts>);
+pub(crate) struct ChildCounters(Mutex<ChildCounts>);
 
-/// Adds one to a counter, and returns what it was.
+/// Increments a counter, and returns its old value.
 fn take_next(counter: &mut u64) -> u64 {
     *counter += 1;
     *counter - 1
 }
 
 #[derive(Default)]
-struct Counts {
-    /// Splits are counted together, since a rank's color may differ from one to the next.
+struct ChildCounts {
+    /// All splits share a counter, since a rank's color may differ from one split to the next.
     splits: u64,
-    /// The other children, by their series.
-    by_series: HashMap<u64, u64>,
+    /// The counters for the other children.
+    by_base_id: HashMap<u64, u64>,
 }
 
 impl Communicator {
-    /// Makes a communicator for each `color` that some rank gives, with its ranks in order of
-    /// `key`, and then of their rank here. A rank that gives none gets none. This is a collective.
+    /// Creates one communicator for each `color` that some rank passes. Its ranks are ordered by
+    /// `key`, and then by their rank in this communicator. A rank that passes `None` gets `None`.
+    /// This is a collective call.
     pub fn split(&self, color: Option<u32>, key: i64) -> Result<Option<Self>> {
         #[repr(C)]
         #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-        struct Wish {
+        struct SplitKey {
             color: i64,
             key: i64,
         }
-        let mine = Wish { color: color.map_or(-1, i64::from), key };
-        let mut wishes = vec![mine; self.size()];
-        self.all_gather_in_place(&mut wishes)?;
+        let mine = SplitKey { color: color.map_or(-1, i64::from), key };
+        let mut split_keys = vec![mine; self.size()];
+        self.all_gather_in_place(&mut split_keys)?;
         let mut counts = lock(&self.shared.children.0);
         let number = take_next(&mut counts.splits);
         let Some(color) = color else { return Ok(None) };
 
         let mut chosen =
-            Vec::from_iter((0..self.size()).filter(|&r| wishes[r].color == mine.color));
-        chosen.sort_by_key(|&rank| wishes[rank].key);
+            Vec::from_iter((0..self.size()).filter(|&r| split_keys[r].color == mine.color));
+        chosen.sort_by_key(|&rank| split_keys[rank].key);
         let job_ranks = chosen.iter().map(|&rank| self.shared.list.ranks[rank]).collect();
-        let series = Origin::Split { color }.series(self.shared.id);
-        let list = self.shared.member.list(job_ranks);
-        Ok(Some(self.child((series, number), list, InitialLinks::Shared)))
+        let base_id = Origin::Split { color }.base_id(self.shared.id);
+        let list = self.shared.context.list(job_ranks);
+        Ok(Some(self.child((base_id, number), list, InitialLinks::Shared)))
     }
 
-    /// Makes another communicator of the same ranks, whose calls and failures are its own.
+    /// Creates another communicator with the same ranks. Its calls and failures are independent of
+    /// this communicator's.
     ///
-    /// Every rank calls this, and each rank's first duplicate is the same communicator, as is each
-    /// rank's second. It sends no message and waits for no peer. It fails only if this rank has
-    /// already seen this communicator fail.
+    /// Every rank must call this. The ranks' first duplicates form one communicator, their second
+    /// duplicates another, and so on. The call sends no message and waits for no peer. It fails
+    /// only if this rank has already seen this communicator fail.
     pub fn duplicate(&self) -> Result<Self> {
         self.next_child(Origin::Duplicate(InitialLinks::Shared), self.shared.list.clone())
     }
@@ -102,10 +105,10 @@ impl Communicator {
         self.next_child(Origin::Duplicate(InitialLinks::Private), self.shared.list.clone())
     }
 
-    /// Makes a communicator of some of this one's `ranks`, in the order given.
+    /// Creates a communicator of some `ranks` of this communicator, in the order given.
     ///
-    /// Only those ranks call this, each with the same list. Like [`Self::duplicate`] it sends no
-    /// message, and repeating it with a list gives another communicator of those ranks.
+    /// Only the listed ranks call this, each with the same list. Like [`Self::duplicate`], it sends
+    /// no message. Calling it again with the same list creates another communicator.
     ///
     /// ```
     /// let ranks = oxccl::Config::new().threads(3)?;
@@ -125,12 +128,11 @@ impl Communicator {
             let rank = self.rank();
             return invalid(format!("rank {rank} is not listed, and only listed ranks call this"));
         }
-        let list = self.shared.member.list(job_ranks.clone());
+        let list = self.shared.context.list(job_ranks.clone());
         self.next_child(Origin::Subset { job_ranks: &job_ranks }, list)
     }
 
-    /// What `ranks` of this communicator are in the job. The error names the `call` that was given
-    /// them.
+    /// Translates `ranks` of this communicator to job ranks. An error names the method `call`.
     pub(crate) fn job_ranks(&self, call: &str, ranks: &[usize]) -> Result<Arc<[u32]>> {
         let in_job = |&rank: &usize| {
             let missing = || format!("{call}: there is no rank {rank} among {}", self.size());
@@ -139,36 +141,36 @@ impl Communicator {
         ranks.iter().map(in_job).collect()
     }
 
-    /// The next child of this `origin`.
+    /// Creates the next child with this `origin`.
     ///
-    /// A failure that the program has not seen does not count. Peers may have made the child before
-    /// this communicator failed, and how far this rank lags behind them must not decide the result.
+    /// Only a failure that the program has seen stops it. Peers may have created the child before
+    /// this communicator failed, and the result must not depend on how far this rank lags behind
+    /// them.
     fn next_child(&self, origin: Origin<'_>, list: Arc<RankList>) -> Result<Self> {
-        if let Some(failure) = self.shared.driver.lock().engine.known_failure() {
+        if let Some(failure) = self.shared.engine.lock().engine.known_failure() {
             return Err(Error::from_failure(failure));
         }
-        let linking =
-            if let Origin::Duplicate(linking) = origin { linking } else { InitialLinks::Shared };
-        let series = origin.series(self.shared.id);
+        let initial_links = if let Origin::Duplicate(initial_links) = origin {
+            initial_links
+        } else {
+            InitialLinks::Shared
+        };
+        let base_id = origin.base_id(self.shared.id);
         let mut counts = lock(&self.shared.children.0);
-        let number = take_next(counts.by_series.entry(series).or_default());
-        Ok(self.child((series, number), list, linking))
+        let number = take_next(counts.by_base_id.entry(base_id).or_default());
+        Ok(self.child((base_id, number), list, initial_links))
     }
 
     fn child(
         &self,
-        (series, number): (u64, u64),
+        (base_id, number): (u64, u64),
         list: Arc<RankList>,
-        linking: InitialLinks,
+        initial_links: InitialLinks,
     ) -> Self {
-        let member = &self.shared.member;
-        let recipe = CommArgs {
-            list,
-            parent: Some(self.shared.id),
-            timeout: self.timeout(),
-            initial_links: linking,
-        };
-        Self::new(member.clone(), member.job.reserve_nth(series, number), recipe)
+        let context = &self.shared.context;
+        let args =
+            CommArgs { list, parent: Some(self.shared.id), timeout: self.timeout(), initial_links };
+        Self::new(context.clone(), context.job.reserve_nth(base_id, number), args)
     }
 }
 
@@ -179,8 +181,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_series_of_many_colors_all_differ() {
-        let series = (0..300_000).map(|color| Origin::Split { color }.series(WORLD));
-        assert_eq!(HashSet::<u64>::from_iter(series).len(), 300_000);
+    fn base_ids_of_many_colors_all_differ() {
+        let base_id = (0..300_000).map(|color| Origin::Split { color }.base_id(WORLD));
+        assert_eq!(HashSet::<u64>::from_iter(base_id).len(), 300_000);
     }
 }

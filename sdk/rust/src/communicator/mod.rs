@@ -1,4 +1,4 @@
-//! A rank's handle on a set of ranks.
+//! The [`Communicator`] type.
 
 mod children;
 mod recovery;
@@ -22,83 +22,84 @@ use oxccl_select::{Choice, Planner};
 
 use crate::{
     Error, LinkReport, PluginReport,
-    communicator::{children::Children, recovery::Council},
+    communicator::{children::ChildCounters, recovery::AgreementState},
 };
 
-/// One rank's part in a set of ranks that make collective calls together.
+/// One rank's handle on a set of ranks that make collective calls together.
 ///
-/// It may be shared among threads, so long as collectives are made in the same order on every
-/// rank. Dropping it waits until peers have what this rank sent them; dropping it in a panic
-/// aborts it.
+/// A communicator may be shared among threads, provided that every rank makes its collective calls
+/// in the same order. Dropping it waits until the peers have received what this rank sent. Dropping
+/// it during a panic aborts it.
 pub struct Communicator {
-    pub(crate) shared: Arc<Shared>,
+    pub(crate) shared: Arc<CommShared>,
     rank: usize,
     size: usize,
 }
 
-/// What a communicator shares with its requests.
-pub(crate) struct Shared {
-    pub(crate) driver: Arc<SharedEngine>,
-    /// It holds the channel, which must be closed before `_streams` is dropped.
-    pub(crate) council: Council,
-    _streams: Streams,
-    pub(crate) member: Arc<RankContext>,
+/// The state that a communicator shares with its requests.
+pub(crate) struct CommShared {
+    pub(crate) engine: Arc<SharedEngine>,
+    /// Holds the control channel, which must close before `_substreams` is dropped.
+    pub(crate) agreement: AgreementState,
+    _substreams: SubstreamGuard,
+    pub(crate) context: Arc<RankContext>,
     pub(crate) id: u64,
     pub(crate) list: Arc<RankList>,
-    /// The device communicators that were made from it.
-    pub(crate) bound: Mutex<Vec<HoldHandle>>,
-    pub(crate) children: Children,
+    /// Handles to the device communicators that were created from this communicator.
+    pub(crate) device_holds: Mutex<Vec<HoldHandle>>,
+    pub(crate) children: ChildCounters,
 }
 
-impl Drop for Shared {
+impl Drop for CommShared {
     fn drop(&mut self) {
         if thread::panicking() {
-            self.driver.abort("panicked");
+            self.engine.abort("panicked");
         }
-        self.driver.destroy();
+        self.engine.destroy();
     }
 }
 
-/// Frees what the shared links keep for a communicator, when it is dropped.
-struct Streams {
-    member: Arc<RankContext>,
+/// When dropped, frees the state that the shared links keep for a communicator.
+struct SubstreamGuard {
+    context: Arc<RankContext>,
     communicator: u64,
 }
 
-impl Drop for Streams {
+impl Drop for SubstreamGuard {
     fn drop(&mut self) {
-        self.member.shared_links.links().inspect(|links| links.forget(self.communicator));
+        self.context.shared_links.links().inspect(|links| links.forget(self.communicator));
     }
 }
 
 impl Communicator {
-    /// The communicator of all ranks of a job. It has private links from the start, so that a
-    /// program with one communicator makes no shared links.
-    pub(crate) fn world(member: RankContext) -> Self {
-        let recipe = CommArgs {
-            list: member.all_ranks.clone(),
+    /// The communicator of all ranks of a job. It has private links from the start, so a program
+    /// with one communicator never creates shared links.
+    pub(crate) fn world(context: RankContext) -> Self {
+        let args = CommArgs {
+            list: context.all_ranks.clone(),
             parent: None,
-            timeout: member.settings.timeout,
+            timeout: context.settings.timeout,
             initial_links: InitialLinks::Private,
         };
-        let channel = member.job.reserve(WORLD);
-        Self::new(Arc::new(member), channel, recipe)
+        let channel = context.job.reserve(WORLD);
+        Self::new(Arc::new(context), channel, args)
     }
 
-    pub(crate) fn new(member: Arc<RankContext>, channel: ControlChannel, recipe: CommArgs) -> Self {
-        let (id, channel) = (channel.id(), Arc::new(channel));
-        let driver = member.open_engine(channel.clone(), &recipe);
-        let rank = driver.lock().engine.comm_info().rank;
-        let size = recipe.list.ranks.len();
-        let shared = Shared {
-            driver,
-            council: Council::new(channel),
-            _streams: Streams { member: member.clone(), communicator: id },
-            member,
+    pub(crate) fn new(context: Arc<RankContext>, channel: ControlChannel, args: CommArgs) -> Self {
+        let id = channel.id();
+        let channel = Arc::new(channel);
+        let engine = context.open_engine(channel.clone(), &args);
+        let rank = engine.lock().engine.comm_info().rank;
+        let size = args.list.ranks.len();
+        let shared = CommShared {
+            engine,
+            agreement: AgreementState::new(channel),
+            _substreams: SubstreamGuard { context: context.clone(), communicator: id },
+            context,
             id,
-            list: recipe.list,
-            bound: Mutex::default(),
-            children: Children::default(),
+            list: args.list,
+            device_holds: Mutex::default(),
+            children: ChildCounters::default(),
         };
         Self { shared: Arc::new(shared), rank, size }
     }
@@ -120,81 +121,83 @@ impl Communicator {
     /// # Panics
     /// If there is no such rank.
     pub fn host_name(&self, rank: usize) -> &str {
-        &self.shared.member.job.ranks()[self.shared.list.ranks[rank] as usize].host_name
+        &self.shared.context.job.ranks()[self.shared.list.ranks[rank] as usize].host_name
     }
 
-    /// How long a call may go without progress before it fails the communicator, if there is a
-    /// limit.
+    /// How long a call may go without progress before it fails the communicator, or `None` if there
+    /// is no limit.
     pub fn timeout(&self) -> Option<Duration> {
-        self.shared.driver.lock().engine.comm_info().timeout
+        self.shared.engine.lock().engine.comm_info().timeout
     }
 
-    /// Replaces `OXCCL_TIMEOUT` for this rank's calls on this communicator, those under way
-    /// included. Communicators that are made from it later start with the same timeout.
+    /// Overrides `OXCCL_TIMEOUT` for this rank's calls on this communicator, including calls in
+    /// progress. Communicators that are later created from this one inherit the timeout.
     ///
-    /// With none or zero, as with `OXCCL_TIMEOUT=0`, a call waits for ever and only warns.
+    /// With `None` or zero, as with `OXCCL_TIMEOUT=0`, a call waits for ever and only prints
+    /// warnings.
     pub fn set_timeout(&self, timeout: Option<Duration>) {
-        let mut state = self.shared.driver.lock();
+        let mut state = self.shared.engine.lock();
         state.engine.set_timeout(timeout.filter(|timeout| !timeout.is_zero()));
-        self.shared.driver.unlock(state);
+        self.shared.engine.unlock(state);
     }
 
-    /// Makes every call fail, now and later, on this rank and soon on the others. It waits for no
-    /// peer, and any thread may call it.
+    /// Makes all current and future calls fail, at once on this rank and soon on the other ranks.
+    /// It waits for no peer, and any thread may call it.
     pub fn abort(&self) {
-        self.shared.driver.abort("aborted the communicator");
+        self.shared.engine.abort("aborted the communicator");
     }
 
-    /// Why the communicator can no longer be used, if it cannot. It waits for no call, and any
-    /// thread may ask while calls go on in the background.
+    /// Returns the error that makes the communicator unusable, if there is one. It never waits for
+    /// a call, so any thread may ask while calls run in the background.
     ///
-    /// Half a second after a rank has died, or has exited without dropping the communicator, this
-    /// says so even if no call has failed. Calls that need nothing of that rank may still succeed.
+    /// It reports a rank that died, or exited without dropping the communicator, after half a
+    /// second, even if no call has failed. Calls that do not involve that rank may still succeed.
     pub fn failure(&self) -> Option<Error> {
-        let death = || self.shared.driver.lock().engine.death(Instant::now());
-        self.ending().or_else(|| death().map(Error::from_failure))
+        let death = || self.shared.engine.lock().engine.death(Instant::now());
+        self.current_failure().or_else(|| death().map(Error::from_failure))
     }
 
-    /// The failure that every call now ends in, if there is one.
-    pub(crate) fn ending(&self) -> Option<Error> {
-        self.shared.driver.lock().engine.report_failure().map(Error::from_failure)
+    /// The error that every call now returns, if the communicator has failed.
+    pub(crate) fn current_failure(&self) -> Option<Error> {
+        self.shared.engine.lock().engine.report_failure().map(Error::from_failure)
     }
 
-    /// Fails the communicator on every rank, since this one has met a `limit` and its peers would
-    /// wait for it. `action` ends the sentence "rank so-and-so cannot ...".
+    /// Fails the communicator on every rank, because this rank has reached a resource `limit` and
+    /// its peers would otherwise wait for it. `action` completes the sentence "rank N cannot ...".
     #[doc(hidden)]
     #[cold]
-    pub fn exhaust(&self, action: &str, limit: Limit) -> Error {
-        let engine = &mut self.shared.driver.lock().engine;
+    pub fn fail_exhausted(&self, action: &str, limit: Limit) -> Error {
+        let engine = &mut self.shared.engine.lock().engine;
         engine.fail_exhausted(&Exhausted { action: action.into(), limit });
         Error::from_failure(engine.report_failure().expect("the engine has just failed"))
     }
 
-    /// What plans its collectives, for `oxccl tune`.
+    /// The communicator's planner, for `oxccl tune`.
     #[doc(hidden)]
     pub fn planner(&self) -> Planner {
-        self.shared.driver.lock().engine.planner().clone()
+        self.shared.engine.lock().engine.planner().clone()
     }
 
-    /// Has one collective run as `oxccl tune` chooses, or with none as the planner does.
+    /// Forces how one collective runs, for `oxccl tune`. `None` restores the planner's choice.
     #[doc(hidden)]
-    pub fn impose(&self, choice: Option<(Collective, Choice)>) {
-        self.shared.driver.lock().engine.force_choice(choice);
+    pub fn force_choice(&self, choice: Option<(Collective, Choice)>) {
+        self.shared.engine.lock().engine.force_choice(choice);
     }
 
-    /// How this rank is linked to each peer that it has talked to, and what it has sent.
+    /// Describes the link to each peer that this rank has exchanged data with, and the traffic
+    /// sent.
     pub fn links(&self) -> Vec<LinkReport> {
-        self.shared.driver.lock().engine.links()
+        self.shared.engine.lock().engine.links()
     }
 
     /// The plugins that this rank has started.
     pub fn plugins(&self) -> &[PluginReport] {
-        &self.shared.member.plugins
+        &self.shared.context.plugins
     }
 
     /// The name of the algorithm that ran, or is running, the latest collective.
     pub fn latest_algorithm(&self) -> Option<String> {
-        self.shared.driver.lock().engine.latest_algorithm().map(Into::into)
+        self.shared.engine.lock().engine.latest_algorithm().map(Into::into)
     }
 }
 

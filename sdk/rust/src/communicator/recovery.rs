@@ -1,4 +1,8 @@
-//! Carrying on without ranks that are gone.
+//! [`Communicator::shrink`]: continuing without the ranks that have failed.
+//!
+//! The survivors run the agreement protocol of `oxccl_bootstrap` over the control connections,
+//! which keep working after the data links have failed. The decision lists the ranks of the new
+//! communicator. `docs/internals/bootstrap.md` describes the protocol.
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -8,35 +12,37 @@ use oxccl_os::lock;
 
 use crate::{Communicator, Error, ErrorKind, Result, communicator::children::Origin};
 
-/// What a communicator's ranks agree over, even once it has failed.
-pub(crate) struct Council {
+/// The state for agreements among a communicator's ranks, which work even after it has failed.
+pub(crate) struct AgreementState {
     channel: Arc<ControlChannel>,
-    /// How many agreements there have been. It is held during one.
-    sittings: Mutex<u64>,
+    /// The number of agreements so far. The lock is held during an agreement.
+    agreement_count: Mutex<u64>,
 }
 
-impl Council {
+impl AgreementState {
     pub(crate) fn new(channel: Arc<ControlChannel>) -> Self {
-        Self { channel, sittings: Mutex::new(0) }
+        Self { channel, agreement_count: Mutex::new(0) }
     }
 }
 
 impl Communicator {
-    /// Makes a communicator of the ranks that carry on, in the order that they have here. Each of
-    /// them calls this, whether or not this communicator has failed, and all get the same ranks.
+    /// Creates a communicator of the surviving ranks, in their current order. Every survivor calls
+    /// this, whether or not this communicator has failed, and all get the same set of ranks.
     ///
-    /// They leave out a rank that is dead or has dropped this communicator, that any of them lists
-    /// in `excluded`, or that does not call within the [timeout](Self::timeout). They need nothing
-    /// of it. If it does call this, now or later, it gets [`ErrorKind::LeftOut`]. A rank that dies
-    /// during this call may still be in the result, which then fails and can be shrunk in turn.
+    /// A rank is left out if it is dead, has dropped this communicator, is in any survivor's
+    /// `excluded` list, or does not call within the [timeout](Self::timeout). The survivors need
+    /// nothing from such a rank. If it does call `shrink`, now or later, it gets
+    /// [`ErrorKind::LeftOut`]. A rank that dies during this call may still be in the new
+    /// communicator, which then fails and can be shrunk again.
     ///
-    /// At most one side of a partition carries on. The survivors must outnumber the ranks that may
-    /// be alive and out of reach, and a tie goes to the side with the lowest rank. Otherwise they
-    /// get [`ErrorKind::LeftOut`] too. `OXCCL_QUORUM_DISABLE` waives this rule. Ranks in `excluded`
-    /// do not count, so list only those that you know will not carry on by themselves.
+    /// After a network partition, at most one side continues. The survivors must outnumber the
+    /// ranks that are unreachable and may be alive, and a tie goes to the side with the lowest
+    /// rank. Otherwise the survivors get [`ErrorKind::LeftOut`] too. `OXCCL_QUORUM_DISABLE` turns
+    /// this rule off. Ranks in `excluded` are not counted, so list only ranks that you know will
+    /// not continue by themselves.
     ///
-    /// This communicator is left as it is: [abort](Self::abort) it first, if other ranks may be
-    /// waiting in it.
+    /// This communicator is not changed. [Abort](Self::abort) it first if other ranks may be
+    /// waiting in one of its calls.
     ///
     /// ```
     /// let mut ranks = oxccl::Config::new().threads(2)?;
@@ -50,25 +56,33 @@ impl Communicator {
     pub fn shrink(&self, excluded: &[usize]) -> Result<Self> {
         let shared = &*self.shared;
         let excluded = self.job_ranks("shrink", excluded)?;
-        let mut sittings = self.sittings()?;
-        // If this rank is left out, dropping the channel tells those that write to it.
-        let channel = shared.member.job.reserve_nth(Origin::Shrink.series(shared.id), *sittings);
-        // The agreement may wait for a late rank for longer than a stream can be held.
+        let mut agreement_count = self.agreement_count()?;
+        // Reserve the new communicator's control channel before the agreement. If this rank is left
+        // out, dropping the channel tells the ranks that write to it.
+        let channel =
+            shared.context.job.reserve_nth(Origin::Shrink.base_id(shared.id), *agreement_count);
+        // Release any held GPU streams: the agreement may wait for a late rank for longer than
+        // `OXCCL_FAILURE_GRACE`.
         self.release_streams();
-        let Decision { ranks, .. } = self.agree(&mut sittings, &excluded, true)?;
-        let rank = ranks.iter().position(|&rank| rank == shared.member.job.rank());
-        let rank = rank.expect("an accord has the rank that it is given to");
+
+        // Agree on the survivors. This fails if this rank is left out or has no quorum.
+        let Decision { ranks, .. } = self.agree(&mut agreement_count, &excluded, true)?;
+        let rank = ranks.iter().position(|&rank| rank == shared.context.job.rank());
+        let rank = rank.expect("a decision includes every rank that receives it");
         oxccl_log::info!(INIT, rank, "shrank from {} ranks to {}", self.size(), ranks.len());
-        let recipe = CommArgs {
-            list: shared.member.list(ranks.into()),
+
+        // Build the new communicator. It connects to its peers on first use.
+        let args = CommArgs {
+            list: shared.context.list(ranks.into()),
             parent: None,
             timeout: self.timeout(),
             initial_links: InitialLinks::Shared,
         };
-        Ok(Self::new(shared.member.clone(), channel, recipe))
+        Ok(Self::new(shared.context.clone(), channel, args))
     }
 
-    /// What `rank` of this communicator is in the job, whatever splits and shrinks lie between.
+    /// Translates `rank` of this communicator to its rank in the job, through any splits and
+    /// shrinks.
     ///
     /// # Panics
     /// If there is no such rank.
@@ -76,37 +90,42 @@ impl Communicator {
         self.shared.list.ranks[rank] as usize
     }
 
-    pub(crate) fn sittings(&self) -> Result<MutexGuard<'_, u64>> {
-        if let Some(error) = self.shared.driver.is_inherited().then(|| self.failure()).flatten() {
+    /// Locks the agreement counter. Fails in a forked child, which cannot use the communicator.
+    pub(crate) fn agreement_count(&self) -> Result<MutexGuard<'_, u64>> {
+        if let Some(error) = self.shared.engine.is_inherited().then(|| self.failure()).flatten() {
             return Err(error);
         }
-        Ok(lock(&self.shared.council.sittings))
+        Ok(lock(&self.shared.agreement.agreement_count))
     }
 
+    /// Runs one agreement among this communicator's ranks. The decision is unanimous if every rank
+    /// took part with a true `vote`.
     pub(crate) fn agree(
         &self,
-        sittings: &mut u64,
+        agreement_count: &mut u64,
         excluded: &[u32],
-        assent: bool,
+        vote: bool,
     ) -> Result<Decision> {
         let shared = &*self.shared;
-        *sittings += 1;
-        let (settings, channel) = (&shared.member.settings, &shared.council.channel);
+        *agreement_count += 1;
+        let settings = &shared.context.settings;
+        let channel = &shared.agreement.channel;
         let needs_quorum = !settings.quorum_disable;
-        let accord =
-            channel.agree(&shared.list.ranks, excluded, assent, needs_quorum, self.timeout());
-        accord.map_err(|why| self.left_out(why))
+        let decision =
+            channel.agree(&shared.list.ranks, excluded, vote, needs_quorum, self.timeout());
+        decision.map_err(|why| self.left_out(why))
     }
 
     fn left_out(&self, why: LeftOut) -> Error {
-        let (rank, host) = (self.rank(), self.host_name(self.rank()));
+        let rank = self.rank();
+        let host = self.host_name(self.rank());
         let text = match why {
             LeftOut::Excluded(why) => {
-                format!("the other ranks carry on without rank {rank} on {host}: {why}")
+                format!("the other ranks continue without rank {rank} on {host}: {why}")
             }
             LeftOut::Outnumbered { present, unknown } => format!(
-                "rank {rank} on {host} must not carry on: its side has only {present} of {} \
-                 ranks, and {} may be alive and carrying on, out of its reach. End this rank, and \
+                "rank {rank} on {host} must not continue: its side has only {present} of {} \
+                 ranks, and {} may be alive and continuing, out of its reach. End this rank, and \
                  restart the job if no other side runs. If something else ensures that only one \
                  side can run, set OXCCL_QUORUM_DISABLE=1 on every rank",
                 self.size(),

@@ -1,4 +1,4 @@
-//! Makes a communicator whose ranks may be on devices.
+//! Creates a communicator whose ranks may be on devices.
 
 use oxccl_device::{AllGather, DeviceExecutor, HoldHandle, Release};
 use oxccl_os::lock;
@@ -9,63 +9,67 @@ use super::{Device, DeviceCommunicator};
 use crate::{Communicator, Error, ErrorKind, Result};
 
 impl Communicator {
-    /// Makes another communicator of the same ranks, in which this one works on `device`. This is
-    /// a collective: every other rank calls this or [`Self::on_host`], on a thread of its own.
+    /// Creates another communicator with the same ranks, in which this rank works on `device`. This
+    /// is a collective call: every other rank calls this or [`Self::on_host`], each on its own
+    /// thread.
     ///
-    /// Ranks may share a device, and may be of different vendors. It allocates, and may wait for
-    /// work on the device.
+    /// Ranks may share a device, and their devices may be from different vendors. The call
+    /// allocates device memory, and may wait for work on the device.
     pub fn on_device(&self, device: &Device) -> Result<DeviceCommunicator> {
-        let (ranks, streams) = self.bind(Some(device))?;
-        let streams = streams.expect("a rank with a device gets streams");
-        let mut bound = lock(&self.shared.bound);
-        bound.retain(|hold| !hold.is_gone());
-        bound.push(streams.hold_handle());
-        Ok(DeviceCommunicator { ranks, streams, device: device.clone() })
+        let (ranks, executor) = self.bind(Some(device))?;
+        let executor = executor.expect("a rank with a device gets an executor");
+        let mut device_holds = lock(&self.shared.device_holds);
+        device_holds.retain(|hold| !hold.is_gone());
+        device_holds.push(executor.hold_handle());
+        Ok(DeviceCommunicator { ranks, executor, device: device.clone() })
     }
 
-    /// Keeps the calls that were enqueued on its device communicators from holding their streams.
+    /// Releases any streams that failed calls of the device communicators are holding.
     pub(crate) fn release_streams(&self) {
-        let bound = lock(&self.shared.bound);
-        bound.iter().filter_map(HoldHandle::release).for_each(Release::end_in_background);
+        let device_holds = lock(&self.shared.device_holds);
+        device_holds.iter().filter_map(HoldHandle::release).for_each(Release::end_in_background);
     }
 
-    /// The part in [`Self::on_device`] of a rank that works in host memory.
+    /// The counterpart of [`Self::on_device`] for a rank that works in host memory.
     ///
-    /// The result makes the collectives that devices make, with built-in operators, and sends and
-    /// receives. With a peer on a device those match in order, and a mismatch fails it. To split
-    /// it, split this communicator first.
+    /// The result supports the collectives that devices support, with built-in operators, and sends
+    /// and receives. Messages to and from a peer on a device match in order, and a mismatch fails
+    /// the communicator. The result cannot be split, so split this communicator first.
     pub fn on_host(&self) -> Result<Self> {
         Ok(self.bind(None)?.0)
     }
 
     fn bind(&self, device: Option<&Device>) -> Result<(Self, Option<DeviceExecutor>)> {
-        let (parts, seat) =
-            match device.map(|device| self.shared.member.start_for_device(&device.0)).transpose() {
-                Ok(found) => (found.as_ref().map(|found| found.0.clone()), Ok(found.map(|f| f.1))),
-                Err(error) => (None, Err(error.to_string())),
-            };
-        // A device has adapters and memory of its own, which shared links cannot use.
+        // A rank whose device fails to start still takes part, so that every rank gets the error.
+        let (transports, device_args) = match device
+            .map(|device| self.shared.context.start_for_device(&device.0))
+            .transpose()
+        {
+            Ok(found) => (found.as_ref().map(|found| found.0.clone()), Ok(found.map(|f| f.1))),
+            Err(error) => (None, Err(error.to_string())),
+        };
+        // A device has its own adapters and memory, which shared links cannot use.
         let ranks = self.duplicate_with_private_links()?;
-        let driver = &ranks.shared.driver;
-        let mut setup = driver.lock().engine.comm_info().clone();
-        setup.transports = parts.unwrap_or(setup.transports);
+        let engine = &ranks.shared.engine;
+        let mut comm = engine.lock().engine.comm_info().clone();
+        comm.transports = transports.unwrap_or(comm.transports);
         let binding = oxccl_device::bind(
-            &Ranks(self),
-            setup,
-            seat,
-            self.shared.member.settings.buffer_bytes,
+            &HostAllGather(self),
+            comm,
+            device_args,
+            self.shared.context.settings.buffer_bytes,
         )?;
-        let streams = binding.start(&mut driver.lock().engine, progress_thread::waker(driver));
-        // No rank may write to it before all have readied their engines.
+        let executor = binding.start(&mut engine.lock().engine, progress_thread::waker(engine));
+        // No rank may send on the new communicator until every rank's engine is ready.
         self.barrier()?;
-        Ok((ranks, streams))
+        Ok((ranks, executor))
     }
 }
 
-/// Keeps the trait off the public type.
-struct Ranks<'a>(&'a Communicator);
+/// A wrapper that keeps the [`AllGather`] trait out of the public API.
+struct HostAllGather<'a>(&'a Communicator);
 
-impl AllGather for Ranks<'_> {
+impl AllGather for HostAllGather<'_> {
     type Error = Error;
 
     fn all_gather<T: Serialize + DeserializeOwned>(&self, own: &T) -> Result<Vec<T>> {

@@ -1,4 +1,4 @@
-//! A rank's handle on a set of ranks, from a device.
+//! The [`DeviceCommunicator`] type, and groups of its calls.
 
 use std::{
     fmt, ptr, thread,
@@ -10,20 +10,21 @@ use oxccl_device::{DeviceExecutor, EnqueueError, PreparedLaunch};
 use super::{Call, Device, Route, Span, StreamRef};
 use crate::{Communicator, Error, ErrorKind, LinkReport, Result};
 
-/// One rank's part, on its device, in a set of ranks that make calls together: see
+/// One rank's handle on a set of ranks, for calls on the rank's device. See
 /// [`Communicator::on_device`].
 ///
-/// Its calls run in the order that they were enqueued, whatever their streams. A call that fails
-/// holds its stream, so that no later work uses its output, until this is [aborted](Self::abort) or
-/// dropped or its parent is [shrunk](Communicator::shrink). If the program has not asked for the
-/// [failure](Self::failure) within `OXCCL_FAILURE_GRACE`, the device is stopped with an error.
+/// Calls run in the order that they were enqueued, even on different streams. A failed call *holds*
+/// its stream: it blocks the stream, so that no later work uses the call's output. The hold ends
+/// when this communicator is [aborted](Self::abort) or dropped, or its parent is
+/// [shrunk](Communicator::shrink). If the program has not asked for the [failure](Self::failure)
+/// within `OXCCL_FAILURE_GRACE`, the device is stopped with an error.
 ///
-/// Dropping it waits for its calls, and until peers have what it sent; dropping it in a panic
-/// aborts it.
+/// Dropping the communicator waits for its calls, and until the peers have received what it sent.
+/// Dropping it during a panic aborts it.
 pub struct DeviceCommunicator {
-    /// Closed before `streams` is dropped.
+    /// Declared before `executor`, so that it closes first.
     pub(super) ranks: Communicator,
-    pub(super) streams: DeviceExecutor,
+    pub(super) executor: DeviceExecutor,
     pub(super) device: Device,
 }
 
@@ -38,7 +39,7 @@ impl DeviceCommunicator {
         self.ranks.size()
     }
 
-    /// The device that its calls run on.
+    /// The device that the calls run on.
     pub fn device(&self) -> &Device {
         &self.device
     }
@@ -53,8 +54,8 @@ impl DeviceCommunicator {
         self.ranks.set_timeout(timeout);
     }
 
-    /// Puts a call on `stream`, or in the graph that it is capturing, and returns without waiting
-    /// for the device or for any peer, unless the driver's queue of launches is full.
+    /// Enqueues a call on `stream`, or in the graph that the stream is capturing. It does not wait
+    /// for the device or for any peer, unless the driver's launch queue is full.
     pub fn enqueue<'a>(&'a self, stream: impl Into<StreamRef<'a>>, call: Call<'a>) -> Result<()> {
         let mut group = Group::new();
         group.add(self, stream, call);
@@ -62,140 +63,144 @@ impl DeviceCommunicator {
     }
 
     /// Waits for the calls that were enqueued outside graphs, or until the communicator fails.
-    /// Another thread that enqueues on this communicator meanwhile waits too.
+    /// Meanwhile, other threads that enqueue on this communicator wait too.
     ///
-    /// A program that gets an error here has asked for the [failure](Self::failure).
+    /// An error from this method counts as asking for the [failure](Self::failure).
     pub fn synchronize(&self) -> Result<()> {
-        self.synchronize_unasked().inspect_err(|_| self.streams.acknowledge_failure())
+        self.synchronize_internal().inspect_err(|_| self.executor.acknowledge_failure())
     }
 
-    /// As [`Self::synchronize`], for a front end that waits on its own account and not the
-    /// program's.
+    /// Like [`Self::synchronize`], for a front end's own waits. An error does not count as seen by
+    /// the program.
     #[doc(hidden)]
-    pub fn synchronize_unasked(&self) -> Result<()> {
-        self.streams.synchronize().map_err(|why| self.broke(&why))?;
-        self.ending().map_or(Ok(()), Err)
+    pub fn synchronize_internal(&self) -> Result<()> {
+        self.executor.synchronize().map_err(|why| self.abort_for_device(&why))?;
+        self.current_failure().map_or(Ok(()), Err)
     }
 
-    /// As [`Self::synchronize`], and for the work on `stream` too, before a call on the host that
-    /// must follow that work. It fails if the stream is capturing.
+    /// Like [`Self::synchronize`], but also waits for the work on `stream`, before a host call that
+    /// must follow that work. Fails if the stream is capturing.
     #[doc(hidden)]
     pub fn synchronize_stream(&self, stream: StreamRef<'_>) -> Result<()> {
-        self.must_be_usable()?;
-        // SAFETY: whoever made the `StreamRef` promised that the stream is the device's.
-        unsafe { self.streams.synchronize_stream(stream.handle) }.map_err(|e| self.refused(e))?;
-        self.ending().map_or(Ok(()), Err)
+        self.check_usable()?;
+        // SAFETY: the creator of the `StreamRef` guaranteed that the stream belongs to the device.
+        unsafe { self.executor.synchronize_stream(stream.handle) }
+            .map_err(|e| self.enqueue_error(e))?;
+        self.current_failure().map_or(Ok(()), Err)
     }
 
-    /// Makes every call fail, now and later, on this rank and soon on the others, and releases any
-    /// stream that waits in one, with unspecified output. It waits for no peer or device, and any
-    /// thread may call it.
+    /// Makes all current and future calls fail, at once on this rank and soon on the other ranks.
+    /// Releases any stream that is waiting in a call, whose output is then unspecified. It waits
+    /// for no peer or device, and any thread may call it.
     pub fn abort(&self) {
-        if self.ranks.shared.driver.is_inherited() {
+        if self.ranks.shared.engine.is_inherited() {
             return;
         }
-        let release = self.streams.release();
+        let release = self.executor.release();
         self.ranks.abort();
         release.end_in_background();
     }
 
-    /// Waits until the streams have passed the calls, and releases any that fail. It returns the
-    /// failure that cut a call short, unless the program had asked for that or released the
-    /// streams.
+    /// Waits until the streams have finished the calls, and releases the streams of failed calls.
+    /// Returns the failure that interrupted a call, unless the program has already seen it or has
+    /// released the streams.
     #[doc(hidden)]
     pub fn release_and_wait(&self) -> Option<Error> {
-        if self.ranks.shared.driver.is_inherited() {
+        if self.ranks.shared.engine.is_inherited() {
             return None;
         }
-        let was_known = self.streams.is_failure_known();
-        // A device that has been lost must not keep a program from cleaning up.
-        drop(self.streams.release().wait());
-        self.ending().filter(|_| !was_known && self.streams.has_interrupted_calls())
+        let was_known = self.executor.is_failure_known();
+        // Ignore errors: a lost device must not stop the program from cleaning up.
+        drop(self.executor.release().wait());
+        self.current_failure().filter(|_| !was_known && self.executor.has_interrupted_calls())
     }
 
-    /// Whether the device passes the calls that have been enqueued within `limit`.
+    /// Whether the device finishes the enqueued calls within `limit`.
     #[doc(hidden)]
     pub fn passes_calls_within(&self, limit: Duration) -> bool {
-        self.ranks.shared.driver.is_inherited() || self.streams.passes_calls_within(limit)
+        self.ranks.shared.engine.is_inherited() || self.executor.passes_calls_within(limit)
     }
 
-    /// Why the communicator can no longer be used, if it cannot. A program that gets an error here
-    /// must release the streams itself: the device is then never stopped for it.
+    /// Returns the error that makes the communicator unusable, if there is one. A program that gets
+    /// an error here must release the streams itself, because the device will no longer be stopped.
     pub fn failure(&self) -> Option<Error> {
-        self.peek_failure().inspect(|_| self.streams.acknowledge_failure())
+        self.peek_failure().inspect(|_| self.executor.acknowledge_failure())
     }
 
-    /// As [`Self::failure`], for a front end that asks on its own account and not the program's.
+    /// Like [`Self::failure`], for a front end's own checks. An error does not count as seen by the
+    /// program.
     #[doc(hidden)]
     pub fn peek_failure(&self) -> Option<Error> {
-        self.ending().or_else(|| self.ranks.failure())
+        self.current_failure().or_else(|| self.ranks.failure())
     }
 
-    /// The failure that has cut a call short, unless the program has asked for it or has released
+    /// The failure that interrupted a call, unless the program has already seen it or has released
     /// the streams.
     #[doc(hidden)]
     pub fn unacknowledged_failure(&self) -> Option<Error> {
-        self.ending()
-            .filter(|_| !self.streams.is_failure_known() && self.streams.has_interrupted_calls())
+        self.current_failure()
+            .filter(|_| !self.executor.is_failure_known() && self.executor.has_interrupted_calls())
     }
 
-    /// Waits, a second at most, until peers have been told of this rank's failure. If the process
-    /// ended first, they would know only that it died.
+    /// Waits up to a second for the peers to be told of this rank's failure. If the process exited
+    /// first, they would only learn that it died.
     #[doc(hidden)]
     pub fn deliver_failure(&self) {
-        self.ranks.shared.member.job.flush();
+        self.ranks.shared.context.job.flush();
     }
 
-    fn must_be_usable(&self) -> Result<()> {
-        let is_over = self.streams.has_stopped() || self.ranks.shared.driver.is_inherited();
+    fn check_usable(&self) -> Result<()> {
+        let is_over = self.executor.has_stopped() || self.ranks.shared.engine.is_inherited();
         is_over.then(|| self.peek_failure()).flatten().map_or(Ok(()), Err)
     }
 
-    fn ending(&self) -> Option<Error> {
-        // A device that has met another rank's call stops before the engine has learnt which.
-        while self.streams.has_stopped() && self.ranks.ending().is_none() {
-            let mut state = self.ranks.shared.driver.lock();
+    fn current_failure(&self) -> Option<Error> {
+        // A device that detects a mismatched call stops before the engine knows the details, so
+        // progress the engine until it does.
+        while self.executor.has_stopped() && self.ranks.current_failure().is_none() {
+            let mut state = self.ranks.shared.engine.lock();
             state.advance(Instant::now());
-            self.ranks.shared.driver.unlock(state);
+            self.ranks.shared.engine.unlock(state);
             thread::sleep(Duration::from_micros(200));
         }
-        self.ranks.ending()
+        self.ranks.current_failure()
     }
 
-    /// How this rank's messages go to `peer`, once it has sent any, or sooner on its own host.
+    /// How this rank's messages travel to `peer`. For a peer on another host, this is known only
+    /// after the first send.
     pub fn route(&self, peer: usize) -> Option<Route> {
-        self.streams.route(peer)
+        self.executor.route(peer)
     }
 
-    /// The links that the proxy uses, and what it has sent over each.
+    /// Describes the links that the proxy uses, and the traffic sent on each.
     pub fn links(&self) -> Vec<LinkReport> {
         self.ranks.links()
     }
 
     /// The name of the algorithm of the latest collective that was enqueued.
     pub fn latest_algorithm(&self) -> Option<String> {
-        self.streams.latest_algorithm()
+        self.executor.latest_algorithm()
     }
 
-    /// Aborts because of the device, and returns the error for that.
-    fn broke(&self, why: &str) -> Error {
-        self.ranks.shared.driver.abort(&format!("lost {}: {why}", self.device));
+    /// Aborts the communicator after a device error, and returns that error.
+    fn abort_for_device(&self, why: &str) -> Error {
+        self.ranks.shared.engine.abort(&format!("lost {}: {why}", self.device));
         self.device.error(why)
     }
 
-    fn refused(&self, refusal: EnqueueError) -> Error {
-        match refusal {
+    fn enqueue_error(&self, error: EnqueueError) -> Error {
+        match error {
             EnqueueError::Invalid(why) => Error::invalid(why),
             EnqueueError::Unplanned(why) => Error::new(ErrorKind::Plugin, why),
             EnqueueError::Device(why) => self.device.error(why),
         }
     }
 
-    /// Fails unless this device reaches `span`. Memory that a graph allocates has no owner until
-    /// the graph runs, so in a capture only a [`Buffer`](super::Buffer) can be checked.
-    fn must_hold(&self, span: &Span<'_>, is_captured: bool) -> Result<()> {
+    /// Fails unless this device can access `span`. Memory that a graph allocates has no owner until
+    /// the graph runs, so during a capture only a [`Buffer`](super::Buffer) can be checked.
+    fn check_accessible(&self, span: &Span<'_>, is_captured: bool) -> Result<()> {
         match span.allocation() {
-            Some(owner) => self.device.must_own("a buffer", &owner.device),
+            Some(owner) => self.device.check_same_device("a buffer", &owner.device),
             None if is_captured || self.device.address_of(span.address)? == Some(span.address) => {
                 Ok(())
             }
@@ -206,13 +211,13 @@ impl DeviceCommunicator {
 
 impl Drop for DeviceCommunicator {
     fn drop(&mut self) {
-        if self.ranks.shared.driver.is_inherited() {
-            return self.streams.disown();
+        if self.ranks.shared.engine.is_inherited() {
+            return self.executor.disown();
         }
         if thread::panicking() {
-            self.ranks.shared.driver.abort("panicked");
+            self.ranks.shared.engine.abort("panicked");
         }
-        self.streams.finish();
+        self.executor.finish();
     }
 }
 
@@ -224,25 +229,25 @@ impl fmt::Debug for DeviceCommunicator {
 
 /// Calls that are enqueued together, on any number of communicators.
 ///
-/// A communicator's collectives run in the order that they were added, and then all its sends and
-/// receives at once, so those that would deadlock one at a time are safe. One thread that makes a
-/// call for several ranks must use a group.
+/// A communicator's collectives run in the order that they were added. Then all of its sends and
+/// receives run at once, so they cannot deadlock as they might one at a time. A thread that makes
+/// the same call for several ranks must use a group.
 #[derive(Debug, Default)]
 #[must_use = "a group does nothing until it is enqueued"]
 pub struct Group<'a> {
-    calls: Vec<Entry<'a>>,
+    calls: Vec<GroupEntry<'a>>,
 }
 
-type Entry<'a> = (&'a DeviceCommunicator, StreamRef<'a>, Call<'a>);
+type GroupEntry<'a> = (&'a DeviceCommunicator, StreamRef<'a>, Call<'a>);
 
 impl<'a> Group<'a> {
-    /// A group of no calls.
+    /// Creates an empty group.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Adds a call. If one communicator's calls are on several streams, they all start after the
-    /// work on any of those, and end before any goes on.
+    /// Adds a call. If one communicator's calls use several streams, the calls start after the
+    /// earlier work on all of those streams, and end before any of those streams continues.
     pub fn add(
         &mut self,
         communicator: &'a DeviceCommunicator,
@@ -252,39 +257,46 @@ impl<'a> Group<'a> {
         self.calls.push((communicator, stream.into(), call));
     }
 
-    /// Enqueues all the calls. If any has a wrong argument, none is enqueued.
+    /// Enqueues all the calls. If any call has an invalid argument, none is enqueued.
     pub fn enqueue(mut self) -> Result<()> {
-        // The ranks of a communicator, in any process, agree on where it comes.
-        self.calls.sort_by_key(|(ranks, ..)| (ranks.streams.id(), ptr::from_ref(*ranks)));
-        let communicators = self.calls.chunk_by(|a, b| a.0.streams.id() == b.0.streams.id());
+        // Sort by communicator id, so that every process launches the communicators in the same
+        // order.
+        self.calls.sort_by_key(|(ranks, ..)| (ranks.executor.id(), ptr::from_ref(*ranks)));
+        let communicators = self.calls.chunk_by(|a, b| a.0.executor.id() == b.0.executor.id());
+
+        // Check and prepare every call before launching any.
         let mut launches = Vec::new();
         for calls in communicators {
             let ranks: Vec<_> = calls.chunk_by(|a, b| ptr::eq(a.0, b.0)).collect();
-            must_be_apart(&ranks)?;
-            let drafts = ranks.iter().map(|calls| draft(calls)).collect::<Result<Vec<_>>>()?;
-            launches.push((ranks, drafts));
+            check_distinct_streams(&ranks)?;
+            let prepared =
+                ranks.iter().map(|calls| prepare_launch(calls)).collect::<Result<Vec<_>>>()?;
+            launches.push((ranks, prepared));
         }
-        for (ranks, drafts) in launches {
-            // SAFETY: the streams hold the buffers, and any that are raw were vouched for.
-            let launched = unsafe { oxccl_device::launch(drafts) };
+        for (ranks, prepared) in launches {
+            // SAFETY: the streams keep the buffers alive, and the creators of raw spans guaranteed
+            // theirs.
+            let launched = unsafe { oxccl_device::launch(prepared) };
             if let Err((index, why)) = launched {
                 let ranks = ranks[index][0].0;
-                ranks.must_be_usable()?;
-                return Err(ranks.broke(&why));
+                ranks.check_usable()?;
+                return Err(ranks.abort_for_device(&why));
             }
         }
         Ok(())
     }
 }
 
-/// Fails if two ranks of a communicator have one stream, on which each would wait for the other.
-fn must_be_apart(ranks: &[&[Entry<'_>]]) -> Result<()> {
-    let shares =
-        |a: &Entry<'_>, b: &Entry<'_>| a.0.device == b.0.device && a.1.handle == b.1.handle;
+/// Fails if two ranks of a communicator use the same stream, where each would wait for the other.
+fn check_distinct_streams(ranks: &[&[GroupEntry<'_>]]) -> Result<()> {
+    let shares = |a: &GroupEntry<'_>, b: &GroupEntry<'_>| {
+        a.0.device == b.0.device && a.1.handle == b.1.handle
+    };
     for (index, calls) in ranks.iter().enumerate() {
         for other in ranks[..index].iter().copied().flatten() {
             if let Some((own, ..)) = calls.iter().find(|call| shares(call, other)) {
-                let (a, b) = (other.0.rank().min(own.rank()), other.0.rank().max(own.rank()));
+                let a = other.0.rank().min(own.rank());
+                let b = other.0.rank().max(own.rank());
                 return Err(Error::invalid(format!("ranks {a} and {b} need a stream each")));
             }
         }
@@ -292,26 +304,28 @@ fn must_be_apart(ranks: &[&[Entry<'_>]]) -> Result<()> {
     Ok(())
 }
 
-/// Checks and readies the calls of one rank, and has their streams hold their buffers.
-fn draft<'a>(calls: &[Entry<'a>]) -> Result<PreparedLaunch<'a>> {
+/// Checks and prepares one rank's calls, and makes their streams keep their buffers alive.
+fn prepare_launch<'a>(calls: &[GroupEntry<'a>]) -> Result<PreparedLaunch<'a>> {
     let ranks = calls[0].0;
-    ranks.must_be_usable()?;
-    let (mut works, mut spans) = (Vec::new(), Vec::new());
+    ranks.check_usable()?;
+    let mut submissions = Vec::new();
+    let mut spans = Vec::new();
     for (_, stream, call) in calls {
         let owner = stream.owner.map_or(&ranks.device, |stream| &stream.device);
-        ranks.device.must_own("the stream", owner)?;
-        let (work, touched) = call.prepare(ranks.rank(), ranks.size())?;
-        let factor = call.late_factor();
-        works.push((stream.handle, work, factor.map(|factor| factor.address)));
-        spans.extend(touched.into_iter().chain([factor]).flatten());
+        ranks.device.check_same_device("the stream", owner)?;
+        let (submission, accessed) = call.prepare(ranks.rank(), ranks.size())?;
+        let factor = call.device_factor();
+        submissions.push((stream.handle, submission, factor.map(|factor| factor.address)));
+        spans.extend(accessed.into_iter().chain([factor]).flatten());
     }
-    // SAFETY: the streams are the device's, as was checked or promised, and the calls still borrow
-    // their counts.
-    let draft = unsafe { ranks.streams.prepare(&works) }.map_err(|why| ranks.refused(why))?;
-    spans.iter().try_for_each(|span| ranks.must_hold(span, draft.is_captured()))?;
+    // SAFETY: the streams belong to the device, as checked above or guaranteed by
+    // `StreamRef::from_raw`, and `calls` still borrows the counts.
+    let prepare_launch =
+        unsafe { ranks.executor.prepare(&submissions) }.map_err(|why| ranks.enqueue_error(why))?;
+    spans.iter().try_for_each(|span| ranks.check_accessible(span, prepare_launch.is_captured()))?;
     for stream in calls.iter().filter_map(|call| call.1.owner) {
         stream.hold(spans.iter().filter_map(|span| span.allocation()));
-        stream.watch([ranks.streams.hold_handle()]);
+        stream.watch([ranks.executor.hold_handle()]);
     }
-    Ok(draft)
+    Ok(prepare_launch)
 }

@@ -1,4 +1,4 @@
-//! A device's memory.
+//! Buffers in a device's memory.
 
 use std::{
     alloc::Layout,
@@ -19,12 +19,12 @@ pub(super) struct Allocation {
     pub(super) device: Device,
 }
 
-/// Elements in a device's memory, for a program that has no allocator of the vendor's.
+/// Elements in a device's memory, for a program that does not use the vendor's allocator.
 ///
-/// The host never addresses them, so calls share a buffer as they share a file: work that overlaps
-/// on different streams gives unspecified values. A [`Stream`](super::Stream) or a
-/// [`Graph`](super::Graph) keeps the buffers of its calls alive. Freeing one waits for every
-/// kernel on the device, including those that wait for a peer.
+/// The host never accesses the elements directly, so Rust's borrow rules do not apply to them:
+/// concurrent work on different streams gives unspecified values. A [`Stream`](super::Stream) or a
+/// [`Graph`](super::Graph) keeps the buffers of its calls alive. Freeing a buffer waits for every
+/// kernel on the device, including kernels that are waiting for a peer.
 pub struct Buffer<T> {
     pub(super) allocation: Arc<Allocation>,
     len: usize,
@@ -32,12 +32,12 @@ pub struct Buffer<T> {
 }
 
 impl Device {
-    /// Allocates `len` elements, with any values.
+    /// Allocates `len` elements with unspecified values.
     pub fn allocate<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         let too_large = |_| Error::invalid(format!("a buffer of {len} elements is too large"));
         let size = Layout::array::<T>(len).map_err(too_large)?.size();
         let memory = self.0.plugin.allocate(self.0.number, size.max(1));
-        let memory = self.asked(format_args!("allocate {size} bytes"), memory)?;
+        let memory = self.check(format_args!("allocate {size} bytes"), memory)?;
         let allocation =
             Arc::new(Allocation { memory: DeviceAllocation::new(memory), device: self.clone() });
         Ok(Buffer { allocation, len, element: PhantomData })
@@ -50,12 +50,12 @@ impl<T: Pod> Buffer<T> {
         self.len
     }
 
-    /// Whether it has none.
+    /// Whether the buffer has no elements.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
-    /// The first element, as the device sees it.
+    /// The device address of the first element.
     pub fn address(&self) -> u64 {
         self.allocation.memory.address()
     }
@@ -93,7 +93,7 @@ impl<T: Pod> fmt::Debug for Buffer<T> {
 }
 
 impl<'a> Span<'a> {
-    /// The allocation that it is in, if it is from a [`Buffer`].
+    /// The allocation that contains the span, if the span is from a [`Buffer`].
     pub(super) fn allocation(&self) -> Option<&'a Arc<Allocation>> {
         self.owner?.downcast_ref()
     }

@@ -1,4 +1,4 @@
-//! Collectives on the memory of GPUs. `docs/gpu.md` has the rules, and what has run where.
+//! Collectives on GPU memory. `docs/gpu.md` has the rules, and says what has been tested where.
 //!
 //! Calls are ordered on a stream, and return without waiting for the device:
 //!
@@ -48,8 +48,8 @@ pub use crate::untyped::{Call, DataType, ReduceOp, Reduction, Span};
 pub struct Device(Gpu);
 
 impl Config {
-    /// The devices of the plugin called `vendor`, such as `cuda` or `rocm`, by the vendor's
-    /// numbers. There is at least one: with no driver or no device, the error says why.
+    /// Lists the devices of the plugin named `vendor`, such as `cuda` or `rocm`, in the vendor's
+    /// order. The list is never empty: with no driver or no device, the call fails and says why.
     pub fn devices(&self, vendor: &str) -> Result<Vec<Device>> {
         let gpus = PluginRegistry::search(&self.0, &self.0.settings()?).start_devices(vendor)?;
         Ok(gpus.into_iter().map(Device).collect())
@@ -57,41 +57,41 @@ impl Config {
 }
 
 impl Device {
-    /// The name of its plugin.
+    /// The name of the device's plugin.
     pub fn vendor(&self) -> &str {
         &self.0.vendor
     }
 
-    /// Its number, as the vendor's library counts.
+    /// The device's number in the vendor's library.
     pub fn number(&self) -> usize {
         self.0.number
     }
 
-    /// The name of its model.
+    /// The device's model name.
     pub fn name(&self) -> &str {
         &self.0.properties.name
     }
 
-    /// Its folder under `/sys/devices`, or an empty string where that is unknown.
+    /// The device's directory under `/sys/devices`, or an empty string if that is unknown.
     pub fn pci_path(&self) -> &str {
         &self.0.properties.pci_path
     }
 
-    /// Whether the vendor's library has it as the calling thread's current device.
+    /// Whether this is the calling thread's current device in the vendor's library.
     pub fn is_current(&self) -> Result<bool> {
-        Ok(self.asked("find the current device", self.0.plugin.current())? == self.0.number)
+        Ok(self.check("find the current device", self.0.plugin.current())? == self.0.number)
     }
 
-    /// What a [`Span`] must have for the memory at `address`: the device's own, managed memory or
-    /// pinned host memory. It is none for pageable memory, and an error for another device's.
+    /// The address that a [`Span`] must use for the memory at `address`, if that is this device's
+    /// memory, managed memory or pinned host memory. Returns `None` for pageable memory, and an
+    /// error for another device's memory.
     pub fn address_of(&self, address: u64) -> Result<Option<u64>> {
         let holder =
-            self.asked("look at an address", self.0.plugin.recognise(address))?.into_option();
+            self.check("query an address", self.0.plugin.recognise(address))?.into_option();
         if holder == Some(self.0.number) {
             return Ok(Some(address));
         }
-        let found =
-            self.asked("look at an address", self.0.plugin.locate(self.0.number, address))?;
+        let found = self.check("query an address", self.0.plugin.locate(self.0.number, address))?;
         match (found.into_option(), holder) {
             (None, Some(other)) => Err(Error::invalid(format!(
                 "{address:#x} is not memory of {self}, but of device {other}"
@@ -100,7 +100,7 @@ impl Device {
         }
     }
 
-    fn asked<T>(&self, doing: impl fmt::Display, answer: Outcome<T>) -> Result<T> {
+    fn check<T>(&self, doing: impl fmt::Display, answer: Outcome<T>) -> Result<T> {
         answer.into_result().map_err(|why| self.error(format_args!("cannot {doing}: {why}")))
     }
 
@@ -108,12 +108,12 @@ impl Device {
         Error::new(ErrorKind::Device, format!("{self}: {text}"))
     }
 
-    /// Fails unless `what` is of this device, being of `owner`.
-    fn must_own(&self, what: impl fmt::Display, owner: &Self) -> Result<()> {
+    /// Fails unless `owner`, the device that `what` belongs to, is this device.
+    fn check_same_device(&self, what: impl fmt::Display, owner: &Self) -> Result<()> {
         if self == owner {
             return Ok(());
         }
-        Err(Error::invalid(format!("{what} is of {owner}, and must be of {self}")))
+        Err(Error::invalid(format!("{what} belongs to {owner}, and must belong to {self}")))
     }
 }
 

@@ -1,8 +1,8 @@
 //! Calls on a device, for [`DeviceCommunicator::enqueue`](super::DeviceCommunicator::enqueue) and
 //! [`Group::add`](super::Group::add).
 //!
-//! Each function here describes what the [`Communicator`] method of the same name does, and does
-//! nothing yet. [`Call::collective`] has the rules for buffers.
+//! Each function builds a description of the [`Communicator`] method with the same name, and starts
+//! nothing. [`Call::collective`] has the rules for buffers.
 
 #[cfg(doc)]
 use crate::Communicator;
@@ -37,9 +37,9 @@ collectives! {
         ALL_TO_ALL_V.counts(input_counts).output_counts(output_counts);
 }
 
-/// Holds the stream's later work until every rank's stream has come this far.
+/// Blocks the stream's later work until every rank's stream has reached this point.
 pub fn barrier() -> Call<'static> {
-    // SAFETY: there are no elements.
+    // SAFETY: an empty span refers to no memory.
     let nothing = unsafe { Span::from_raw(0, 0, oxccl_abi::DataType::U8) };
     Call::collective(Collective::BARRIER, nothing, nothing)
 }

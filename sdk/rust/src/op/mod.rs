@@ -1,7 +1,7 @@
 //! Calls as values, for [`Communicator::start`] and [`Group::add`](crate::Group::add).
 //!
-//! Each function here describes the [`Communicator`] method of the same name, and does nothing
-//! yet. Its buffers may be borrowed or owned: anything that gives a slice.
+//! Each function builds a description of the [`Communicator`] method with the same name, and starts
+//! nothing. A buffer may be borrowed or owned: any type that gives a slice will do.
 
 pub(crate) mod prepare;
 mod spec;
@@ -9,29 +9,29 @@ mod spec;
 use bytemuck::Pod;
 use oxccl_abi::Collective;
 
-use self::spec::{Apart, InPlace, Spec};
+use self::spec::{CollectiveOp, InPlace, OutOfPlace};
 use crate::{Communicator, Error, Operator, Result};
 
 pub(crate) use self::spec::{Receive, Send, sealed::Sealed};
 
-/// A call that has not begun, with its buffers.
+/// A call that has not started, with its buffers.
 pub trait Operation: Sealed {
-    /// What [`Request::wait`](crate::Request::wait) gives back: `(input, output)`, or the one
-    /// buffer of a call that has one.
+    /// What [`Request::wait`](crate::Request::wait) returns: `(input, output)`, or the only buffer
+    /// of a call that has one buffer.
     type Buffers;
 
-    /// Takes the call apart.
+    /// Drops the call, and returns its buffers.
     fn into_buffers(self) -> Self::Buffers;
 }
 
 impl Communicator {
-    /// Makes a call from [`op`](self), and returns when it is over.
+    /// Runs a call from [`op`](self), and returns when the call has completed.
     #[inline(always)]
     pub fn run(&self, operation: impl Operation) -> Result<()> {
         self.run_with_progress(operation, || false)
     }
 
-    /// As [`Self::run`], for a caller that must keep other work going while it waits, such as
+    /// Like [`Self::run`], for a caller that must progress other work while it waits, such as
     /// another library's messages or an interpreter's signal handlers.
     ///
     /// Unless the call ends within a few microseconds, this thread calls `progress` between its
@@ -54,11 +54,11 @@ impl Communicator {
         mut progress: impl FnMut() -> bool,
     ) -> Result<()> {
         let call = operation.prepare(self.rank(), self.size())?;
-        // SAFETY: the operation stays here, untouched, until the call is over.
-        unsafe { self.shared.driver.run(&call, &mut progress) }.map_err(Error::from_call)
+        // SAFETY: `operation` stays on the stack, unmoved and unused, until the call has completed.
+        unsafe { self.shared.engine.run(&call, &mut progress) }.map_err(Error::from_call)
     }
 
-    /// Returns once every rank has entered.
+    /// Returns once every rank has entered the barrier.
     pub fn barrier(&self) -> Result<()> {
         self.run(barrier())
     }
@@ -77,7 +77,7 @@ macro_rules! collectives {
             pub fn $name<T: Pod, I: AsRef<[T]>, O: AsMut<[T]>>(input: I, output: O, $($arg: $ty),*)
                 -> impl Operation<Buffers = (I, O)>
             {
-                Spec::of(Collective::$collective, Apart(input, output))$(.$step $values)*
+                CollectiveOp::new(Collective::$collective, OutOfPlace(input, output))$(.$step $values)*
             }
 
             #[doc = concat!("[`Communicator::", stringify!($in_place), "`], as a value.")]
@@ -85,11 +85,11 @@ macro_rules! collectives {
             pub fn $in_place<T: Pod, D: AsMut<[T]>>(data: D, $($own_arg: $own_ty),*)
                 -> impl Operation<Buffers = D>
             {
-                Spec::of(Collective::$own_collective, InPlace(data))$(.$own_step $own_values)*
+                CollectiveOp::new(Collective::$own_collective, InPlace(data))$(.$own_step $own_values)*
             }
         )*
 
-        /// Collectives. All ranks make the same ones in the same order, and each chooses for
+        /// Collectives. All ranks must make the same calls in the same order. Each rank decides for
         /// itself whether to call in place.
         impl Communicator {$(
             $(#[$doc])*
@@ -108,80 +108,88 @@ macro_rules! collectives {
 }
 
 collectives! {
-    /// Gives every rank the reduction of all inputs, with the same bits.
-    fn all_reduce(op: impl Operator<T>) = ALL_REDUCE.by(op);
-    /// Replaces `data` with the reduction of every rank's.
-    fn all_reduce_in_place(op: impl Operator<T>) = ALL_REDUCE.by(op);
+    /// Gives every rank the reduction of all inputs. Every rank gets the same bits.
+    fn all_reduce(op: impl Operator<T>) = ALL_REDUCE.with_operator(op);
+    /// Replaces `data` with the reduction of all ranks' `data`.
+    fn all_reduce_in_place(op: impl Operator<T>) = ALL_REDUCE.with_operator(op);
 
     /// Gives `root` the reduction of all inputs. Other ranks' outputs are ignored.
-    fn reduce(op: impl Operator<T>, root: usize) = REDUCE.by(op).at(root);
-    /// Replaces `root`'s `data` with the reduction of every rank's.
-    fn reduce_in_place(op: impl Operator<T>, root: usize) = REDUCE.by(op).at(root);
+    fn reduce(op: impl Operator<T>, root: usize) = REDUCE.with_operator(op).with_root(root);
+    /// Replaces `root`'s `data` with the reduction of all ranks' `data`.
+    fn reduce_in_place(op: impl Operator<T>, root: usize) =
+        REDUCE.with_operator(op).with_root(root);
 
     /// Gives every rank `root`'s input. Other ranks' inputs are ignored.
-    fn broadcast(root: usize) = BROADCAST.at(root);
-    /// Replaces `data` with `root`'s.
-    fn broadcast_in_place(root: usize) = BROADCAST.at(root);
+    fn broadcast(root: usize) = BROADCAST.with_root(root);
+    /// Replaces `data` with `root`'s `data`.
+    fn broadcast_in_place(root: usize) = BROADCAST.with_root(root);
 
-    /// Gives every rank all inputs, end to end in rank order.
+    /// Gives every rank all inputs, concatenated in rank order.
     fn all_gather() = ALL_GATHER;
-    /// `data` has a block for each rank. Fills the others from their ranks' own blocks.
+    /// `data` has a block for each rank. Fills each other rank's block from that rank's `data`.
     fn all_gather_in_place() = ALL_GATHER;
 
-    /// `input` has a block for each rank. Gives each rank the reduction of its blocks.
-    fn reduce_scatter(op: impl Operator<T>) = REDUCE_SCATTER.by(op);
-    /// `data` has a block for each rank. Replaces this rank's own with its reduction.
-    fn reduce_scatter_in_place(op: impl Operator<T>) = REDUCE_SCATTER.by(op);
+    /// `input` has a block for each rank. Rank `r` gets the reduction of all ranks' block `r`.
+    fn reduce_scatter(op: impl Operator<T>) = REDUCE_SCATTER.with_operator(op);
+    /// `data` has a block for each rank. Rank `r` gets the reduction of all ranks' block `r`, in
+    /// its own block `r`.
+    fn reduce_scatter_in_place(op: impl Operator<T>) = REDUCE_SCATTER.with_operator(op);
 
-    /// Gives `root` all inputs, end to end in rank order. Other ranks' outputs are ignored.
-    fn gather(root: usize) = GATHER.at(root);
-    /// `data` has a block for each rank. Fills `root`'s from each rank's own block.
-    fn gather_in_place(root: usize) = GATHER.at(root);
+    /// Gives `root` all inputs, concatenated in rank order. Other ranks' outputs are ignored.
+    fn gather(root: usize) = GATHER.with_root(root);
+    /// `data` has a block for each rank. Fills block `r` on `root` from rank `r`'s block `r`.
+    fn gather_in_place(root: usize) = GATHER.with_root(root);
 
     /// Gives each rank its block of `root`'s input. Other ranks' inputs are ignored.
-    fn scatter(root: usize) = SCATTER.at(root);
-    /// `data` has a block for each rank. Fills this rank's own from `root`'s `data`.
-    fn scatter_in_place(root: usize) = SCATTER.at(root);
+    fn scatter(root: usize) = SCATTER.with_root(root);
+    /// `data` has a block for each rank. Fills rank `r`'s block `r` from `root`'s block `r`.
+    fn scatter_in_place(root: usize) = SCATTER.with_root(root);
 
     /// Both buffers have a block for each rank. Block `s` of the output is this rank's block of
     /// rank `s`'s input.
     fn all_to_all() = ALL_TO_ALL;
-    /// `data` has a block for each rank. Swaps each with that rank's block for this one.
+    /// `data` has a block for each rank. Swaps block `s` with rank `s`'s block for this rank.
     fn all_to_all_in_place() = ALL_TO_ALL;
 
-    /// As [`Self::all_gather`], where rank `r`'s block has `counts[r]` elements.
-    fn all_gather_v(counts: impl AsRef<[usize]>) = ALL_GATHER_V.counted(counts);
-    /// As [`Self::all_gather_in_place`], where rank `r`'s block has `counts[r]` elements.
-    fn all_gather_v_in_place(counts: impl AsRef<[usize]>) = ALL_GATHER_V.counted(counts);
+    /// Like [`Self::all_gather`], where rank `r`'s block has `counts[r]` elements.
+    fn all_gather_v(counts: impl AsRef<[usize]>) = ALL_GATHER_V.with_counts(counts);
+    /// Like [`Self::all_gather_in_place`], where rank `r`'s block has `counts[r]` elements.
+    fn all_gather_v_in_place(counts: impl AsRef<[usize]>) = ALL_GATHER_V.with_counts(counts);
 
-    /// As [`Self::reduce_scatter`], where rank `r`'s block has `counts[r]` elements.
-    fn reduce_scatter_v(counts: impl AsRef<[usize]>, op: impl Operator<T>) = REDUCE_SCATTER_V.by(op).counted(counts);
-    /// As [`Self::reduce_scatter_in_place`], where rank `r`'s block has `counts[r]` elements.
-    fn reduce_scatter_v_in_place(counts: impl AsRef<[usize]>, op: impl Operator<T>) = REDUCE_SCATTER_V.by(op).counted(counts);
+    /// Like [`Self::reduce_scatter`], where rank `r`'s block has `counts[r]` elements.
+    fn reduce_scatter_v(counts: impl AsRef<[usize]>, op: impl Operator<T>) =
+        REDUCE_SCATTER_V.with_operator(op).with_counts(counts);
+    /// Like [`Self::reduce_scatter_in_place`], where rank `r`'s block has `counts[r]` elements.
+    fn reduce_scatter_v_in_place(counts: impl AsRef<[usize]>, op: impl Operator<T>) =
+        REDUCE_SCATTER_V.with_operator(op).with_counts(counts);
 
-    /// As [`Self::gather`], where rank `r`'s block has `counts[r]` elements. Only `root`'s
+    /// Like [`Self::gather`], where rank `r`'s block has `counts[r]` elements. Only `root`'s
     /// counts are read.
-    fn gather_v(counts: impl AsRef<[usize]>, root: usize) = GATHER_V.at(root).counted(counts);
-    /// As [`Self::gather_in_place`], where rank `r`'s block has `counts[r]` elements.
-    fn gather_v_in_place(counts: impl AsRef<[usize]>, root: usize) = GATHER_V.at(root).counted(counts);
+    fn gather_v(counts: impl AsRef<[usize]>, root: usize) =
+        GATHER_V.with_root(root).with_counts(counts);
+    /// Like [`Self::gather_in_place`], where rank `r`'s block has `counts[r]` elements.
+    fn gather_v_in_place(counts: impl AsRef<[usize]>, root: usize) =
+        GATHER_V.with_root(root).with_counts(counts);
 
-    /// As [`Self::scatter`], where rank `r`'s block has `counts[r]` elements. Only `root`'s
+    /// Like [`Self::scatter`], where rank `r`'s block has `counts[r]` elements. Only `root`'s
     /// counts are read.
-    fn scatter_v(counts: impl AsRef<[usize]>, root: usize) = SCATTER_V.at(root).counted(counts);
-    /// As [`Self::scatter_in_place`], where rank `r`'s block has `counts[r]` elements.
-    fn scatter_v_in_place(counts: impl AsRef<[usize]>, root: usize) = SCATTER_V.at(root).counted(counts);
+    fn scatter_v(counts: impl AsRef<[usize]>, root: usize) =
+        SCATTER_V.with_root(root).with_counts(counts);
+    /// Like [`Self::scatter_in_place`], where rank `r`'s block has `counts[r]` elements.
+    fn scatter_v_in_place(counts: impl AsRef<[usize]>, root: usize) =
+        SCATTER_V.with_root(root).with_counts(counts);
 
-    /// As [`Self::all_to_all`], sending `input_counts[r]` elements to rank `r` and receiving
+    /// Like [`Self::all_to_all`], sending `input_counts[r]` elements to rank `r` and receiving
     /// `output_counts[r]` from it.
     fn all_to_all_v(input_counts: impl AsRef<[usize]>, output_counts: impl AsRef<[usize]>) =
-        ALL_TO_ALL_V.counted_apart(input_counts, Some(output_counts));
-    /// As [`Self::all_to_all_in_place`], swapping `counts[r]` elements with rank `r`.
-    fn all_to_all_v_in_place(counts: impl AsRef<[usize]>) = ALL_TO_ALL_V.counted(counts);
+        ALL_TO_ALL_V.with_separate_counts(input_counts, Some(output_counts));
+    /// Like [`Self::all_to_all_in_place`], swapping `counts[r]` elements with rank `r`.
+    fn all_to_all_v_in_place(counts: impl AsRef<[usize]>) = ALL_TO_ALL_V.with_counts(counts);
 }
 
 /// [`Communicator::barrier`], as a value.
 pub fn barrier() -> impl Operation<Buffers = ()> {
-    Spec::<u8, _>::of(Collective::BARRIER, ())
+    CollectiveOp::<u8, _>::new(Collective::BARRIER, ())
 }
 
 /// [`Communicator::send`], as a value.

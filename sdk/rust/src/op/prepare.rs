@@ -1,7 +1,8 @@
-//! Checks a call's arguments, so that the engine can trust them with pointers.
+//! Checks a call's arguments, so that the engine can trust its pointers and lengths.
 //!
-//! All of it is inlined into the caller, where most checks fold away. That needs the arguments to
-//! stay out of memory, so nothing takes their address: errors are worded from copies.
+//! This module is inlined into the caller, where most checks fold away. That only works while the
+//! arguments stay in registers, so no code here takes their address: errors are formatted from
+//! copies.
 
 use std::{fmt::Display, ptr::NonNull};
 
@@ -13,16 +14,17 @@ use oxccl_reduce::{Isa, Kernel};
 use crate::{Error, Result};
 
 /// The largest element that can be moved.
-const LARGEST_ELEMENT: usize = u16::MAX as usize;
+const MAX_ELEMENT: usize = u16::MAX as usize;
 
-/// A user's buffer.
+/// A user's buffer, as an address and a length in elements.
 #[derive(Clone, Copy)]
-pub(crate) struct View {
+pub(crate) struct BufferView {
     pub(crate) address: *mut u8,
     pub(crate) len: usize,
 }
 
-/// The error for an argument of `call`, with the `problem` worded away from the path of good calls.
+/// Builds the error for an invalid argument of `call`. It is cold, so that formatting the `problem`
+/// stays off the fast path.
 #[cold]
 #[inline(never)]
 pub(crate) fn invalid(call: impl Display, problem: impl FnOnce() -> String) -> Error {
@@ -54,7 +56,7 @@ fn check_element(call: impl Display, element_size: usize, largest: usize) -> Res
 
 #[inline(always)]
 pub(crate) fn check_kernel(call: Collective, data_type: DataType, op: ReduceOp) -> Result<()> {
-    // Every instruction set has the same kernels, and this one need not be detected.
+    // Every instruction set has the same kernels, and the portable one needs no detection.
     match Kernel::with_isa(Isa::Portable, data_type, op) {
         Ok(_) => Ok(()),
         Err(why) => Err(invalid(call, move || why.to_string())),
@@ -64,17 +66,17 @@ pub(crate) fn check_kernel(call: Collective, data_type: DataType, op: ReduceOp) 
 pub(crate) fn transfer(transfer: Transfer, size: usize) -> Result<Submission> {
     let call = if transfer.sends { "send" } else { "recv" };
     check_rank(call, "peer", transfer.peer, size)?;
-    check_element(call, transfer.element_size, LARGEST_ELEMENT)?;
+    check_element(call, transfer.element_size, MAX_ELEMENT)?;
     Ok(Submission::Transfer(transfer))
 }
 
-/// A collective as the user gave it.
+/// A collective's arguments as the user passed them.
 pub(crate) struct Arguments<'a> {
-    /// Still without its count or counts.
+    /// The call, before its count or counts are filled in.
     pub(crate) call: Call<'static>,
-    pub(crate) input: View,
-    /// None in place.
-    pub(crate) output: Option<View>,
+    pub(crate) input: BufferView,
+    /// `None` for an in-place call.
+    pub(crate) output: Option<BufferView>,
     /// The counts of the input and of the output.
     pub(crate) counts: [&'a [usize]; 2],
     pub(crate) rank: usize,
@@ -91,35 +93,39 @@ impl Arguments<'_> {
         let Self { mut call, input, rank, size, counts, .. } = self;
         let collective = call.collective;
         check_rank(collective, "root", call.root, size)?;
-        let largest = if collective.reduces() { MAX_REDUCED_ELEMENT } else { LARGEST_ELEMENT };
+        let largest = if collective.reduces() { MAX_REDUCED_ELEMENT } else { MAX_ELEMENT };
         check_element(collective, call.element_size, largest)?;
         if matches!(call.op, ReduceOp::BIT_AND | ReduceOp::BIT_OR | ReduceOp::BIT_XOR) {
             check_kernel(collective, call.data_type, call.op)?;
         }
 
+        // Derive the count from the buffers' lengths. In place, a one-block side of the call points
+        // at this rank's block of the single buffer.
         let shapes = [call.input_shape(rank), call.output_shape(rank)];
         let (input, output) = if let Some(output) = self.output {
-            call.count = self.count_apart(shapes, [input.len, output.len])?;
+            call.count = self.count_out_of_place(shapes, [input.len, output.len])?;
             (input.address, output.address)
         } else {
             let (start, count) = self.own_block()?;
-            (call.count, call.in_place) = (count, true);
+            call.count = count;
+            call.in_place = true;
             let own = input.address.wrapping_add(start * call.element_size);
             let address = |shape| if shape == Shape::OneBlock { own } else { input.address };
             (address(shapes[0]), address(shapes[1]))
         };
         let used = |shape: Shape, counts: &[usize]| {
             let counts = if shape == Shape::BlockPerRank { counts } else { &[] };
-            // SAFETY: only the lifetime changes; `Engine::submit` makes the caller answer for it.
+            // SAFETY: only the lifetime changes. The caller of `Engine::submit` guarantees that the
+            // counts outlive the call.
             unsafe { &*std::ptr::from_ref(counts) }
         };
         let call = call.with_counts(used(shapes[0], counts[0]), used(shapes[1], counts[1]));
         Ok(Submission::Collective(CollArgs { call, input, output, factor, combine }))
     }
 
-    /// The size of this rank's block in a call with two buffers, which must both fit it.
+    /// The size of this rank's block in an out-of-place call. Both buffers must agree on it.
     #[inline(always)]
-    fn count_apart(&self, shapes: [Shape; 2], lens: [usize; 2]) -> Result<usize> {
+    fn count_out_of_place(&self, shapes: [Shape; 2], lens: [usize; 2]) -> Result<usize> {
         const NAMES: [&str; 2] = ["input", "output"];
         let input = self.own_count(NAMES[0], shapes[0], lens[0], self.counts[0])?;
         let output = self.own_count(NAMES[1], shapes[1], lens[1], self.counts[1])?;
@@ -140,7 +146,7 @@ impl Arguments<'_> {
         }
     }
 
-    /// The size of this rank's block in a buffer, if it uses that.
+    /// The size of this rank's block in a buffer, or `None` if this rank does not use the buffer.
     #[inline(always)]
     fn own_count(
         &self,
@@ -156,7 +162,7 @@ impl Arguments<'_> {
         })
     }
 
-    /// Where this rank's block starts in the one buffer of a call in place, and its size.
+    /// The offset and size of this rank's block in the buffer of an in-place call.
     #[inline(always)]
     fn own_block(&self) -> Result<(usize, usize)> {
         match self.call.collective {
@@ -167,7 +173,7 @@ impl Arguments<'_> {
         }
     }
 
-    /// Where this rank's block starts in a buffer that has one for each rank, and its size.
+    /// The offset and size of this rank's block in a buffer that has a block for each rank.
     #[inline(always)]
     fn block(&self, buffer: &str, len: usize, counts: &[usize]) -> Result<(usize, usize)> {
         let Self { call: Call { collective, .. }, rank, size, .. } = *self;

@@ -1,4 +1,5 @@
-//! Calls whose collective, type and operator are chosen at run time, as other languages need them.
+//! Calls whose collective, type and operator are chosen at run time, as bindings for other
+//! languages need.
 //!
 //! One [`Call`] serves host memory and devices. On a device it goes to
 //! [`DeviceCommunicator::enqueue`](crate::device::DeviceCommunicator::enqueue). In host memory,

@@ -1,4 +1,4 @@
-//! Operators, as untyped calls take them.
+//! The operators of untyped calls.
 
 use oxccl_abi::{DataType, ReduceOp};
 
@@ -7,20 +7,20 @@ use crate::{
     element::data_type, operator::sealed::Sealed,
 };
 
-/// A built-in operator. Whether it suits the elements is checked at run time.
+/// A built-in operator. Whether it suits the element type is checked at run time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Reduction {
     pub(super) op: ReduceOp,
     /// The type of a scaled sum's factor, and its bytes.
     pub(super) factor: Option<(DataType, [u8; 8])>,
-    /// Whether those are instead its address on the device.
-    pub(super) is_late: bool,
+    /// Whether the factor's bytes are instead its address on the device.
+    pub(super) is_on_device: bool,
 }
 
 impl Reduction {
     /// A [`ScaledSum`] whose factor is the element of `data_type` at the start of `factor`.
     pub fn scaled_sum(data_type: DataType, factor: [u8; 8]) -> Self {
-        Self { op: ReduceOp::SCALED_SUM, factor: Some((data_type, factor)), is_late: false }
+        Self { op: ReduceOp::SCALED_SUM, factor: Some((data_type, factor)), is_on_device: false }
     }
 
     /// A [`ScaledSum`] whose factor the device reads from `address` as each call runs.
@@ -28,7 +28,7 @@ impl Reduction {
     /// # Safety
     /// As for [`Span::from_raw`](super::Span::from_raw), with one element.
     pub unsafe fn scaled_sum_at(data_type: DataType, address: u64) -> Self {
-        Self { is_late: true, ..Self::scaled_sum(data_type, address.to_ne_bytes()) }
+        Self { is_on_device: true, ..Self::scaled_sum(data_type, address.to_ne_bytes()) }
     }
 
     fn of<T: Number>(operator: &impl Sealed<T>) -> Self {
@@ -37,7 +37,7 @@ impl Reduction {
             bytes[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&value));
             (data_type::<T>(), bytes)
         });
-        Self { op: operator.op(), factor, is_late: false }
+        Self { op: operator.op(), factor, is_on_device: false }
     }
 }
 
@@ -45,7 +45,7 @@ impl Reduction {
 impl From<ReduceOp> for Reduction {
     #[inline]
     fn from(op: ReduceOp) -> Self {
-        Self { op, factor: None, is_late: false }
+        Self { op, factor: None, is_on_device: false }
     }
 }
 

@@ -1,7 +1,7 @@
 //! NCCL's profiling interface: each function `ncclName` is also exported as `pncclName`.
 
-/// Exports each function under its name with `p` in front. Rust has no symbol aliases, so the
-/// second name is a jump, which leaves the arguments of any signature as they are.
+/// Exports each function a second time, with `p` in front of its name. Rust has no symbol aliases,
+/// so the second symbol is a jump, which passes the arguments of any signature through.
 macro_rules! profiling_aliases {
     ($($function:ident)*) => {$(
         const _: () = {

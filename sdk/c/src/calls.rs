@@ -1,4 +1,4 @@
-//! Collectives, sends and receives, and the creation of their operators.
+//! The collectives, sends and receives, and the creation of their operators.
 
 use std::{
     ffi::{c_int, c_void},
@@ -12,18 +12,18 @@ use oxccl::{
 use oxccl_os::lock;
 
 use crate::{
+    backends::Backend,
     comm::Comm,
-    group::{self, Request},
-    handle::Handle,
+    group::{self, DeferredCall},
+    handle::CommHandle,
     operators::{self, ScaledSum},
-    ranks::Side,
-    result::{Code, Fault, Out, Result, exported, given, natural},
+    result::{ApiError, Out, Result, ResultCode, exported, non_negative, non_null},
 };
 
 type Address = *const c_void;
 type Stream = *mut c_void;
 
-/// How many blocks a buffer has, and on which ranks it is used.
+/// How many blocks of `count` elements a buffer has, and on which ranks it is used.
 #[derive(Clone, Copy)]
 enum Blocks {
     None,
@@ -34,32 +34,35 @@ enum Blocks {
 }
 
 /// The arguments that all calls have.
-struct Common {
+struct CommonArgs {
     function: &'static str,
     count: usize,
     data_type: c_int,
-    comm: Handle,
+    comm: CommHandle,
     stream: Stream,
 }
 
-impl Common {
-    /// Makes, or adds to the group, the call that `describe` gives for the send and receive
-    /// buffers, and for whether they are on the GPU.
+impl CommonArgs {
+    /// Runs a call, or adds it to the open group. `describe` builds the call from the send and
+    /// receive buffers, and from whether they are on the GPU.
     ///
     /// # Safety
-    /// The buffers and the stream must be as the header says.
+    /// The buffers and the stream must be valid as `nccl.h` requires.
     #[inline(always)]
     unsafe fn submit(
         self,
         collective: Option<Collective>,
         buffers: [(Address, Blocks); 2],
         describe: impl FnOnce(&Comm, bool, [Span<'static>; 2]) -> Result<Call<'static>>,
-    ) -> Code {
-        group::member(self.function, || {
-            let (comm, data_type) = (self.comm.get()?, operators::data_type(self.data_type)?);
-            let ranks = comm.callable()?;
-            let world = &ranks.world;
+    ) -> ResultCode {
+        group::exported_in_group(self.function, || {
+            let comm = self.comm.get()?;
+            let data_type = operators::data_type(self.data_type)?;
+            let backends = comm.callable()?;
+            let world = &backends.world;
             let is_own = |root: c_int| root as usize == world.rank();
+
+            // Work out each buffer's length on this rank, and whether the call is for the GPU.
             let extent = |name: &str, (address, blocks): (Address, Blocks)| {
                 let blocks = match blocks {
                     Blocks::One => 1,
@@ -69,54 +72,60 @@ impl Common {
                     _ => 0,
                 };
                 match self.count.checked_mul(blocks) {
-                    None => Err(Fault::argument(format!("a count of {} is too large", self.count))),
+                    None => {
+                        Err(ApiError::argument(format!("a count of {} is too large", self.count)))
+                    }
                     Some(1..) if address.is_null() => {
-                        Err(Fault::argument(format!("{name} is NULL")))
+                        Err(ApiError::argument(format!("{name} is NULL")))
                     }
                     Some(len) => Ok((address.expose_provenance() as u64, len)),
                 }
             };
             let extents = [extent("sendbuff", buffers[0])?, extent("recvbuff", buffers[1])?];
-            let mut touched = extents.map(|(at, len)| (len > 0).then_some(at));
-            let is_on_gpu = ranks.place(&mut touched, self.stream.addr())?;
-            let span = |side: usize| {
-                // SAFETY: the caller's promise.
-                unsafe { Span::from_raw(touched[side].unwrap_or(0), extents[side].1, data_type) }
+            let mut addresses = extents.map(|(at, len)| (len > 0).then_some(at));
+            let is_on_gpu = backends.classify(&mut addresses, self.stream.addr())?;
+            let span = |index: usize| {
+                // SAFETY: the caller guarantees that the buffer is valid for this length.
+                unsafe {
+                    Span::from_raw(addresses[index].unwrap_or(0), extents[index].1, data_type)
+                }
             };
             let call = describe(&comm, is_on_gpu, [span(0), span(1)])?;
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller guarantees that the stream belongs to the communicator's GPU.
             let stream = unsafe { StreamRef::from_raw(self.stream.addr()) };
-            match ranks.side(is_on_gpu) {
+            match backends.backend(is_on_gpu) {
                 _ if group::is_open() => {
-                    let outline = (collective, data_type, extents[0].1.max(extents[1].1));
-                    group::defer_request(
+                    let summary = (collective, data_type, extents[0].1.max(extents[1].1));
+                    group::defer_call(
                         comm.clone(),
-                        Request { call, stream, is_on_gpu, outline },
+                        DeferredCall { call, stream, is_on_gpu, summary },
                     );
                 }
-                Side::Host(world) => {
-                    ranks.wait_for(stream)?;
-                    // SAFETY: the buffers are the host's, and the caller's until this returns.
+                Backend::Host(world) => {
+                    backends.wait_for(stream)?;
+                    // SAFETY: `classify` found host memory, which the caller leaves alone until
+                    // this returns.
                     world.run(unsafe { call.on_host() })?;
                 }
-                Side::Gpu(ranks) => ranks.enqueue(stream, call)?,
+                Backend::Gpu(backends) => backends.enqueue(stream, call)?,
             }
-            Ok(Code::SUCCESS)
+            Ok(ResultCode::SUCCESS)
         })
     }
 }
 
-/// Gives a call an `ncclRedOp_t` or a root.
+/// Adds an `ncclRedOp_t` or a root to a call.
 macro_rules! with_argument {
     ($call:ident, $comm:ident, $is_on_gpu:ident, op, $value:ident) => {
         $call.reduction(operators::reduction(&$comm.operators, $value, $is_on_gpu)?)
     };
     ($call:ident, $comm:ident, $is_on_gpu:ident, root, $value:ident) => {
-        $call.root(natural("root", $value)?)
+        $call.root(non_negative("root", $value)?)
     };
 }
 
-/// Each line has a function, its arguments after the type, what it is, and its buffers' blocks.
+/// Each line gives a function, its arguments after the type, its collective, and the blocks of its
+/// send and receive buffers.
 macro_rules! collectives {
     ($($function:ident($($extra:ident),*) = $collective:ident: $sent:expr => $received:expr;)*) => {$(
         #[unsafe(no_mangle)]
@@ -126,18 +135,18 @@ macro_rules! collectives {
             count: usize,
             data_type: c_int,
             $($extra: c_int,)*
-            comm: Handle,
+            comm: CommHandle,
             stream: Stream,
-        ) -> Code {
+        ) -> ResultCode {
             use Blocks::*;
-            let common = Common { function: stringify!($function), count, data_type, comm, stream };
+            let common = CommonArgs { function: stringify!($function), count, data_type, comm, stream };
             let describe = |_comm: &Comm, _is_on_gpu, [input, output]: [Span<'static>; 2]| {
                 let call = Call::collective(Collective::$collective, input, output);
                 $(let call = with_argument!(call, _comm, _is_on_gpu, $extra, $extra);)*
                 Ok(call)
             };
             let buffers = [(input, $sent), (output, $received)];
-            // SAFETY: the header asks that of the caller.
+            // SAFETY: `nccl.h` requires the caller to pass valid buffers and a valid stream.
             unsafe { common.submit(Some(Collective::$collective), buffers, describe) }
         }
     )*};
@@ -160,10 +169,10 @@ unsafe extern "C" fn ncclBcast(
     count: usize,
     data_type: c_int,
     root: c_int,
-    comm: Handle,
+    comm: CommHandle,
     stream: Stream,
-) -> Code {
-    // SAFETY: the header asks that of the caller.
+) -> ResultCode {
+    // SAFETY: `ncclBcast` has the same requirements as an in-place `ncclBroadcast`.
     unsafe { ncclBroadcast(data, data, count, data_type, root, comm, stream) }
 }
 
@@ -173,14 +182,14 @@ unsafe extern "C" fn ncclSend(
     count: usize,
     data_type: c_int,
     peer: c_int,
-    comm: Handle,
+    comm: CommHandle,
     stream: Stream,
-) -> Code {
-    let common = Common { function: "ncclSend", count, data_type, comm, stream };
+) -> ResultCode {
+    let common = CommonArgs { function: "ncclSend", count, data_type, comm, stream };
     let send = |_: &Comm, _, [data, _]: [Span<'static>; 2]| {
-        Ok(Call::send(data, natural("peer", peer)?, 0))
+        Ok(Call::send(data, non_negative("peer", peer)?, 0))
     };
-    // SAFETY: the header asks that of the caller.
+    // SAFETY: `nccl.h` requires the caller to pass a valid buffer and a valid stream.
     unsafe { common.submit(None, [(data, Blocks::One), (data, Blocks::None)], send) }
 }
 
@@ -190,14 +199,14 @@ unsafe extern "C" fn ncclRecv(
     count: usize,
     data_type: c_int,
     peer: c_int,
-    comm: Handle,
+    comm: CommHandle,
     stream: Stream,
-) -> Code {
-    let common = Common { function: "ncclRecv", count, data_type, comm, stream };
+) -> ResultCode {
+    let common = CommonArgs { function: "ncclRecv", count, data_type, comm, stream };
     let receive = |_: &Comm, _, [_, data]: [Span<'static>; 2]| {
-        Ok(Call::recv(data, natural("peer", peer)?, 0))
+        Ok(Call::recv(data, non_negative("peer", peer)?, 0))
     };
-    // SAFETY: the header asks that of the caller.
+    // SAFETY: `nccl.h` requires the caller to pass a valid buffer and a valid stream.
     unsafe { common.submit(None, [(data, Blocks::None), (data, Blocks::One)], receive) }
 }
 
@@ -207,21 +216,22 @@ unsafe extern "C" fn ncclRedOpCreatePreMulSum(
     scalar: Option<NonNull<c_void>>,
     type_number: c_int,
     residence: c_int,
-    comm: Handle,
-) -> Code {
+    comm: CommHandle,
+) -> ResultCode {
     exported("ncclRedOpCreatePreMulSum", || {
-        let (op, data_type, comm) =
-            (given("op", op)?, operators::data_type(type_number)?, comm.get()?);
-        let address = given("scalar", scalar)?.as_ptr().expose_provenance();
-        // SAFETY: the header asks that of the caller.
-        let sum = unsafe { ScaledSum::new(address, data_type, residence, comm.ranks()?) }?;
+        let op = non_null("op", op)?;
+        let data_type = operators::data_type(type_number)?;
+        let comm = comm.get()?;
+        let address = non_null("scalar", scalar)?.as_ptr().expose_provenance();
+        // SAFETY: `nccl.h` requires `scalar` to be valid whenever `residence` says that it is read.
+        let sum = unsafe { ScaledSum::new(address, data_type, residence, comm.backends()?) }?;
         lock(&comm.operators).insert(*op.write(operators::next_number()), sum);
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclRedOpDestroy(op: c_int, comm: Handle) -> Code {
+extern "C" fn ncclRedOpDestroy(op: c_int, comm: CommHandle) -> ResultCode {
     exported("ncclRedOpDestroy", || {
         lock(&comm.get()?.operators).remove(&op).map(drop).ok_or_else(|| operators::unknown(op))
     })

@@ -1,4 +1,4 @@
-//! A communicator as C has it: one that may still be forming, or may have failed to.
+//! The state behind an `ncclComm_t`, which may still be initialising or may have failed to.
 
 use std::{
     collections::BTreeMap,
@@ -11,48 +11,48 @@ use std::{
 use oxccl::Registration;
 
 use crate::{
-    config::Options,
+    backends::Backends,
+    config::CommOptions,
     operators::Operators,
-    ranks::Ranks,
-    result::{Code, Fault, Result},
+    result::{ApiError, Result, ResultCode},
 };
 
-/// A communicator's registrations, by their handles. A GPU's memory needs none, since networks see
-/// only the slots that it is staged in.
+/// A communicator's registrations, by handle. GPU memory needs no registration, because networks
+/// only see the FIFO slots that stage it.
 type Registrations = BTreeMap<usize, Option<Registration>>;
 
 pub(crate) struct Comm {
-    pub(crate) options: Options,
+    pub(crate) options: CommOptions,
     pub(crate) operators: Mutex<Operators>,
-    /// Dropped before the ranks are.
+    /// Declared before `backends`, so that it is dropped first.
     pub(crate) registrations: Mutex<Registrations>,
-    ranks: OnceLock<Result<Ranks>>,
-    /// Splits and shrinks of it that are under way.
-    pub(crate) children_forming: AtomicUsize,
-    /// Whether it takes no more calls, being finalized or revoked.
+    backends: OnceLock<Result<Backends>>,
+    /// The number of splits and shrinks of this communicator in progress.
+    pub(crate) children_initializing: AtomicUsize,
+    /// Set by finalize and by revoke, after which no call is accepted.
     pub(crate) finalized: AtomicBool,
     revoked: AtomicBool,
     aborted: AtomicBool,
 }
 
 impl Comm {
-    pub(crate) fn forming(options: Options) -> Self {
+    pub(crate) fn initializing(options: CommOptions) -> Self {
         Self {
             options,
             operators: Mutex::default(),
             registrations: Mutex::default(),
-            ranks: OnceLock::new(),
-            children_forming: AtomicUsize::new(0),
+            backends: OnceLock::new(),
+            children_initializing: AtomicUsize::new(0),
             finalized: AtomicBool::new(false),
             revoked: AtomicBool::new(false),
             aborted: AtomicBool::new(false),
         }
     }
 
-    /// Ends its forming.
-    pub(crate) fn settle(&self, ranks: Result<Ranks>) {
-        self.ranks.get_or_init(|| ranks);
-        // An abort either finds the ranks, or is found here.
+    /// Stores the result of initialisation.
+    pub(crate) fn finish_init(&self, backends: Result<Backends>) {
+        self.backends.get_or_init(|| backends);
+        // A concurrent abort either sees the result that was just stored, or its flag is seen here.
         if self.aborted.swap(false, SeqCst) {
             self.abort();
         }
@@ -60,17 +60,17 @@ impl Comm {
 
     pub(crate) fn abort(&self) {
         self.aborted.swap(true, SeqCst);
-        self.ranks.get().into_iter().flatten().for_each(Ranks::abort);
+        self.backends.get().into_iter().flatten().for_each(Backends::abort);
     }
 
-    /// Ends its calls, and leaves it to be split, shrunk or destroyed.
+    /// Aborts the communicator's calls. It can still be split, shrunk or destroyed.
     pub(crate) fn revoke(&self) -> Result<()> {
-        let ranks = self.ranks()?;
+        let backends = self.backends()?;
         if self.finalized.swap(true, SeqCst) {
-            return Err(Fault::argument("comm was finalized or revoked already"));
+            return Err(ApiError::argument("comm was finalized or revoked already"));
         }
         self.revoked.store(true, SeqCst);
-        ranks.abort();
+        backends.abort();
         Ok(())
     }
 
@@ -78,64 +78,65 @@ impl Comm {
         self.revoked.load(SeqCst)
     }
 
-    /// The ranks, if a communicator may be made from them now.
-    pub(crate) fn as_parent(&self) -> Result<&Ranks> {
-        let is_ready = self.children_forming.load(SeqCst) == 0;
-        if self.is_revoked() && is_ready { self.ranks() } else { self.callable() }
+    /// The backends, if a child communicator may be created now.
+    pub(crate) fn as_parent(&self) -> Result<&Backends> {
+        let is_ready = self.children_initializing.load(SeqCst) == 0;
+        if self.is_revoked() && is_ready { self.backends() } else { self.callable() }
     }
 
     #[inline]
-    pub(crate) fn ranks(&self) -> Result<&Ranks> {
-        self.ranks.get().ok_or_else(unready)?.as_ref().map_err(Fault::clone)
+    pub(crate) fn backends(&self) -> Result<&Backends> {
+        self.backends.get().ok_or_else(not_ready)?.as_ref().map_err(ApiError::clone)
     }
 
-    /// The ranks, if a call may be made on them now.
+    /// The backends, if a call may be made now.
     #[inline]
-    pub(crate) fn callable(&self) -> Result<&Ranks> {
-        if self.children_forming.load(SeqCst) > 0 {
-            return Err(unready());
+    pub(crate) fn callable(&self) -> Result<&Backends> {
+        if self.children_initializing.load(SeqCst) > 0 {
+            return Err(not_ready());
         }
         if self.finalized.load(SeqCst) {
             let how = if self.is_revoked() { "comm was revoked" } else { "comm was finalized" };
-            return Err(Fault::usage(how));
+            return Err(ApiError::usage(how));
         }
-        self.ranks()
+        self.backends()
     }
 
-    /// Success, in progress, or the error that ended it.
-    pub(crate) fn state(&self) -> Result<Code> {
-        if self.ranks.get().is_none() || self.children_forming.load(SeqCst) > 0 {
-            return Ok(Code::IN_PROGRESS);
+    /// The value for `ncclCommGetAsyncError`: success, in progress, or the failure.
+    pub(crate) fn state(&self) -> Result<ResultCode> {
+        if self.backends.get().is_none() || self.children_initializing.load(SeqCst) > 0 {
+            return Ok(ResultCode::IN_PROGRESS);
         }
         if self.is_revoked() {
-            return Ok(Code::SUCCESS);
+            return Ok(ResultCode::SUCCESS);
         }
-        self.ranks()?.failure().map_or(Ok(Code::SUCCESS), |error| Err(error.into()))
+        self.backends()?.failure().map_or(Ok(ResultCode::SUCCESS), |error| Err(error.into()))
     }
 }
 
-fn unready() -> Fault {
-    Fault::argument("comm is not ready: wait until ncclCommGetAsyncError gives ncclSuccess")
+fn not_ready() -> ApiError {
+    ApiError::argument("comm is not ready: wait until ncclCommGetAsyncError gives ncclSuccess")
 }
 
-/// The part of ending a communicator that waits for its streams.
+/// The part of destroying or aborting a communicator that waits for its streams.
 ///
-/// Its calls may be queued behind those of another communicator that the program has yet to abort,
-/// so inside a group this is left to the group's end.
+/// Its calls may be queued behind those of another communicator that the program has not aborted
+/// yet. Inside a group, the clean-up is therefore deferred to the end of the group.
 pub(crate) enum Cleanup {
     AfterAbort(Arc<Comm>),
     AfterDestroy(Arc<Comm>),
 }
 
 impl Cleanup {
-    /// Waits, and frees the communicator unless a handle or another thread's call still has it.
+    /// Waits for the streams. Frees the communicator, unless a handle or another thread's call
+    /// still refers to it.
     pub(crate) fn run(self) -> Result<()> {
         let (Self::AfterAbort(comm) | Self::AfterDestroy(comm)) = &self;
-        let Some(gpu) = comm.ranks().ok().and_then(|ranks| ranks.on_gpu.as_ref()) else {
+        let Some(gpu) = comm.backends().ok().and_then(|backends| backends.on_gpu.as_ref()) else {
             return Ok(());
         };
         match (gpu.release_and_wait(), &self) {
-            // This is the last chance to say that a call failed.
+            // This is the last chance to report that a call failed.
             (Some(error), Self::AfterDestroy(_)) => Err(error.into()),
             _ => Ok(()),
         }

@@ -1,11 +1,12 @@
-//! The two questions that the library asks of a GPU's driver itself, when it has no plugin for it.
+//! Direct calls to a GPU driver that has no plugin: classifying a pointer, and waiting for the
+//! default stream.
 
 use std::{
     ffi::{CStr, c_int, c_uint, c_void},
     ptr,
 };
 
-/// `CU_POINTER_ATTRIBUTE_MEMORY_TYPE`. The type, in CUDA and HIP alike, is 0 for pageable memory.
+/// `CU_POINTER_ATTRIBUTE_MEMORY_TYPE`. In both CUDA and HIP, the type of pageable memory is 0.
 const MEMORY_TYPE: c_uint = 2;
 
 /// `CUDA_ERROR_INVALID_CONTEXT`: the thread uses no GPU, and so has no default stream.
@@ -22,8 +23,8 @@ enum Attributes {
 }
 
 /// An installed driver.
-pub(crate) struct Driver {
-    /// The name of the plugin that would serve it.
+pub(crate) struct GpuDriver {
+    /// The name of the plugin that would support this driver.
     pub(crate) vendor: &'static str,
     attributes: Attributes,
     synchronize: Synchronize,
@@ -34,7 +35,7 @@ pub(crate) struct Driver {
 unsafe fn function<F>(libraries: &[&CStr], name: &CStr) -> Option<F> {
     libraries.iter().find_map(|library| {
         // SAFETY: a driver is as trusted as the system and is never unloaded, and the caller
-        // promises the function's type.
+        // guarantees the function's type.
         unsafe {
             let library = ptr::NonNull::new(libc::dlopen(library.as_ptr(), libc::RTLD_LAZY))?;
             let address = ptr::NonNull::new(libc::dlsym(library.as_ptr(), name.as_ptr()))?;
@@ -43,14 +44,14 @@ unsafe fn function<F>(libraries: &[&CStr], name: &CStr) -> Option<F> {
     })
 }
 
-impl Driver {
+impl GpuDriver {
     pub(crate) fn find() -> Option<Self> {
         Self::cuda().or_else(Self::hip)
     }
 
     fn cuda() -> Option<Self> {
         let names = [c"libcuda.so.1"];
-        // SAFETY: those are the types of CUDA's functions.
+        // SAFETY: the type aliases match CUDA's declarations.
         unsafe {
             let attributes = Attributes::Cuda(function(&names, c"cuPointerGetAttributes")?);
             let synchronize = function(&names, c"cuStreamSynchronize")?;
@@ -60,7 +61,7 @@ impl Driver {
 
     fn hip() -> Option<Self> {
         let names = [c"libamdhip64.so.7", c"libamdhip64.so.6"];
-        // SAFETY: those are the types of HIP's functions.
+        // SAFETY: the type aliases match HIP's declarations.
         unsafe {
             let attributes = Attributes::Hip(function(&names, c"hipPointerGetAttributes")?);
             let synchronize = function(&names, c"hipStreamSynchronize")?;
@@ -68,15 +69,17 @@ impl Driver {
         }
     }
 
-    /// Whether `address` is a GPU's, managed or pinned memory. It is none if the driver cannot
-    /// answer, as when the program has not started it or it has no GPU.
-    pub(crate) fn knows(&self, address: u64) -> Option<bool> {
+    /// Whether `address` is GPU, managed or pinned memory. Returns `None` if the driver cannot
+    /// answer, for example because it is not initialised or has no GPU.
+    pub(crate) fn is_driver_memory(&self, address: u64) -> Option<bool> {
         let mut answer = [0_u64; 4];
-        // SAFETY: each writes no more than `answer` has, and takes any address.
+        // SAFETY: both functions accept any address, and write no more than `answer` holds.
         let status = unsafe {
             match self.attributes {
-                Attributes::Cuda(ask) => ask(1, &MEMORY_TYPE, &answer.as_mut_ptr().cast(), address),
-                Attributes::Hip(ask) => ask(&mut answer, address),
+                Attributes::Cuda(get_attributes) => {
+                    get_attributes(1, &MEMORY_TYPE, &answer.as_mut_ptr().cast(), address)
+                }
+                Attributes::Hip(get_attributes) => get_attributes(&mut answer, address),
             }
         };
         (status == 0).then(|| answer[0].to_ne_bytes()[..size_of::<c_uint>()] != [0; 4])
@@ -84,10 +87,10 @@ impl Driver {
 
     /// Waits for the thread's default stream, if it has one. The error is the driver's code.
     pub(crate) fn wait_for_default_stream(&self) -> Result<(), c_int> {
-        if self.knows(ptr::from_ref(self).addr() as u64).is_none() {
+        if self.is_driver_memory(ptr::from_ref(self).addr() as u64).is_none() {
             return Ok(());
         }
-        // SAFETY: null is the default stream.
+        // SAFETY: the null stream is the default stream, which is always valid.
         match unsafe { (self.synchronize)(ptr::null_mut()) } {
             0 | NO_CONTEXT => Ok(()),
             code => Err(code),

@@ -1,4 +1,4 @@
-//! The process's GPUs, and what keeps their pointers from the host's code.
+//! Finds the process's GPUs, and keeps GPU pointers away from host code.
 
 use std::{
     io, ptr,
@@ -11,8 +11,8 @@ use std::{
 use oxccl::{Config, device::Device};
 
 use crate::{
-    driver::Driver,
-    result::{Fault, Result},
+    driver::GpuDriver,
+    result::{ApiError, Result},
 };
 
 /// The GPUs of the first vendor that has any.
@@ -31,46 +31,49 @@ pub(crate) fn current_gpu() -> Result<Option<Device>> {
     Ok(None)
 }
 
-/// False for a GPU's memory, whether or not its driver knows the address yet. It is a system call.
+/// Whether the host can read `address`. This is false for GPU memory, even if the driver does not
+/// know the address yet. It costs a system call.
 pub(crate) fn host_can_read(address: u64) -> bool {
-    // A wait of no time on a futex has the kernel read the word, and no sandbox denies that call.
+    // A futex wait with a zero timeout makes the kernel read the word, and no sandbox forbids it.
     let word = ptr::without_provenance::<u32>(address as usize & !(size_of::<u32>() - 1));
     let operation = libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG;
-    let no_time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: it writes nothing, and the kernel checks the address.
-    let waited = unsafe { libc::syscall(libc::SYS_futex, word, operation, 0x5a5a_1234, &no_time) };
+    let zero_timeout = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the call writes no memory, and the kernel validates the address.
+    let waited =
+        unsafe { libc::syscall(libc::SYS_futex, word, operation, 0x5a5a_1234, &zero_timeout) };
     waited == 0 || io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT)
 }
 
-/// A driver that is installed and has no working plugin. The program may have GPUs that oxccl lacks.
-pub(crate) struct Unserved {
-    driver: Driver,
+/// A driver that is installed but has no working plugin. The program may use GPUs that oxccl
+/// cannot.
+pub(crate) struct UnsupportedGpu {
+    driver: GpuDriver,
     why: String,
-    /// Addresses that the host could read, so that a repeated call makes no system call.
+    /// A cache of addresses that the host could read, so that a repeated call makes no system call.
     readable: [AtomicU64; 251],
 }
 
-impl Unserved {
+impl UnsupportedGpu {
     pub(crate) fn find() -> Option<&'static Self> {
-        static FOUND: LazyLock<Option<Unserved>> = LazyLock::new(|| {
-            let driver = Driver::find()?;
+        static FOUND: LazyLock<Option<UnsupportedGpu>> = LazyLock::new(|| {
+            let driver = GpuDriver::find()?;
             let why = Config::new().devices(driver.vendor).err()?.to_string();
-            Some(Unserved { driver, why, readable: [const { AtomicU64::new(0) }; _] })
+            Some(UnsupportedGpu { driver, why, readable: [const { AtomicU64::new(0) }; _] })
         });
         GPUS.is_empty().then(|| FOUND.as_ref()).flatten()
     }
 
-    /// Refuses what looks like a call on a GPU.
+    /// Rejects a call that appears to be meant for a GPU.
     pub(crate) fn check(
         &self,
         addresses: impl IntoIterator<Item = u64>,
         stream: usize,
     ) -> Result<()> {
         let refuse =
-            |sign: &str| Fault::usage(format!("{sign}, and oxccl has no GPU: {}", self.why));
+            |sign: &str| ApiError::usage(format!("{sign}, and oxccl has no GPU: {}", self.why));
         for address in addresses {
-            // Kernels may be using managed or pinned memory, though the host can read it.
-            if self.driver.knows(address) == Some(true) {
+            // The host can read managed and pinned memory, but kernels may still be using it.
+            if self.driver.is_driver_memory(address) == Some(true) {
                 return Err(refuse(&format!("{address:#x} is a GPU's, managed or pinned memory")));
             }
             let known = &self.readable[address as usize % self.readable.len()];
@@ -86,7 +89,7 @@ impl Unserved {
 
     pub(crate) fn wait_for_default_stream(&self) -> Result<()> {
         self.driver.wait_for_default_stream().map_err(|code| {
-            Fault::usage(format!(
+            ApiError::usage(format!(
                 "the call cannot follow the work on the default stream, which is being captured or \
                  has failed: the driver gave error {code}"
             ))

@@ -1,4 +1,4 @@
-//! The calls that a thread has put off until the end of its group.
+//! `ncclGroupStart` and `ncclGroupEnd`: the calls that a thread defers to the end of its group.
 
 use std::{
     cell::{Cell, RefCell},
@@ -13,65 +13,74 @@ use oxccl::{
 };
 
 use crate::{
+    backends::Backend,
     comm::{Cleanup, Comm},
-    config::Preamble,
-    founding::Founding,
-    ranks::Side,
-    result::{Code, Fault, Result, contained, exported, given, starting},
+    comm_init::CommInit,
+    config::StructHeader,
+    result::{ApiError, Result, ResultCode, catch_panic, exported, exported_async, non_null},
 };
 
-/// A call whose buffers are known, and which has not begun.
-pub(crate) struct Request {
+/// A call whose arguments are checked, and which has not started.
+pub(crate) struct DeferredCall {
     pub(crate) call: Call<'static>,
     pub(crate) stream: StreamRef<'static>,
     pub(crate) is_on_gpu: bool,
-    /// The collective, or none for a send or receive; the type; and the longer buffer's length.
-    pub(crate) outline: (Option<Collective>, DataType, usize),
+    /// For the simulator: the collective (`None` for a send or receive), the type, and the length
+    /// of the longer buffer.
+    pub(crate) summary: (Option<Collective>, DataType, usize),
 }
 
-impl Request {
-    /// What to ask the simulator. A message is a broadcast between two ranks.
+impl DeferredCall {
+    /// The simulator's query for this call. A send or receive is modelled as a broadcast between
+    /// two ranks.
     fn query(&self, comm: &Comm) -> Result<Query> {
-        let (world, (collective, data_type, len)) = (&comm.ranks()?.world, self.outline);
+        let world = &comm.backends()?.world;
+        let (collective, data_type, len) = self.summary;
         let mut hosts: Vec<_> = (0..world.size()).map(|rank| world.host_name(rank)).collect();
         hosts.sort_unstable();
         hosts.dedup();
-        let (collective, ranks) =
+        let (collective, backends) =
             collective.map_or((Collective::BROADCAST, 2), |c| (c, world.size()));
-        let mut query = Query::new(collective, ranks);
-        (query.hosts, query.rank) = (hosts.len().min(ranks), Some(0));
-        (query.bytes, query.data_type) = (len * data_type.size().unwrap_or(0), data_type);
+        let mut query = Query::new(collective, backends);
+        query.hosts = hosts.len().min(backends);
+        query.rank = Some(0);
+        query.bytes = len * data_type.size().unwrap_or(0);
+        query.data_type = data_type;
         Ok(query)
     }
 }
 
 #[derive(Default)]
-struct Deferred {
-    requests: Vec<(Arc<Comm>, Request)>,
-    foundings: Vec<Founding>,
+struct GroupState {
+    calls: Vec<(Arc<Comm>, DeferredCall)>,
+    inits: Vec<CommInit>,
     cleanups: Vec<Cleanup>,
-    /// The first call that was refused.
-    refused: Option<Fault>,
+    /// The first error of a call in the group.
+    first_error: Option<ApiError>,
 }
 
 thread_local! {
-    /// How many groups are open. It has no destructor, so calls work while the thread exits.
+    /// The nesting depth of groups. It has no destructor, so calls still work while the thread
+    /// exits.
     static DEPTH: Cell<usize> = const { Cell::new(0) };
-    static DEFERRED: RefCell<Deferred> = RefCell::default();
+    static DEFERRED: RefCell<GroupState> = RefCell::default();
 }
 
-/// The body of an exported `function` that may be in a group, which then fails with it.
+/// Runs the body of an exported `function` that may be in a group. An error also fails the group.
 #[inline]
-pub(crate) fn member(function: &str, body: impl FnOnce() -> Result<Code>) -> Code {
-    contained(body).unwrap_or_else(|fault| {
+pub(crate) fn exported_in_group(
+    function: &str,
+    body: impl FnOnce() -> Result<ResultCode>,
+) -> ResultCode {
+    catch_panic(body).unwrap_or_else(|error| {
         if is_open() {
-            let text = format!("{function}: {}", fault.text).into();
-            let note = |deferred: &RefCell<Deferred>| {
-                deferred.borrow_mut().refused.get_or_insert(Fault { text, ..fault });
+            let text = format!("{function}: {}", error.text).into();
+            let note = |deferred: &RefCell<GroupState>| {
+                deferred.borrow_mut().first_error.get_or_insert(ApiError { text, ..error });
             };
             DEFERRED.try_with(note).ok();
         }
-        fault.report(function)
+        error.report(function)
     })
 }
 
@@ -80,17 +89,17 @@ pub(crate) fn is_open() -> bool {
     DEPTH.get() > 0
 }
 
-pub(crate) fn defer_request(comm: Arc<Comm>, request: Request) {
-    DEFERRED.with_borrow_mut(|deferred| deferred.requests.push((comm, request)));
+pub(crate) fn defer_call(comm: Arc<Comm>, request: DeferredCall) {
+    DEFERRED.with_borrow_mut(|deferred| deferred.calls.push((comm, request)));
 }
 
-/// Begins `founding` now, or at the end of the group if one is open.
-pub(crate) fn begin(founding: Founding) -> Result<Code> {
+/// Starts `init` now, or at the end of the group if one is open.
+pub(crate) fn begin(init: CommInit) -> Result<ResultCode> {
     if !is_open() {
-        return Founding::begin_all(vec![founding]);
+        return CommInit::begin_all(vec![init]);
     }
-    DEFERRED.with_borrow_mut(|deferred| deferred.foundings.push(founding));
-    Ok(Code::SUCCESS)
+    DEFERRED.with_borrow_mut(|deferred| deferred.inits.push(init));
+    Ok(ResultCode::SUCCESS)
 }
 
 /// Runs `cleanup` now, or at the end of the group if one is open.
@@ -102,74 +111,78 @@ pub(crate) fn clean_up(cleanup: Cleanup) -> Result<()> {
     Ok(())
 }
 
-/// Closes a group. `finish` gets its calls if it was the outermost and none was refused, and its
-/// clean-ups run afterwards in any case.
+/// Closes a group. If it is the outermost group and no call in it failed, passes its calls to
+/// `finish`. The group's clean-ups run afterwards in any case.
 fn close<T>(
-    finish: impl FnOnce(Vec<(Arc<Comm>, Request)>, Vec<Founding>) -> Result<T>,
+    finish: impl FnOnce(Vec<(Arc<Comm>, DeferredCall)>, Vec<CommInit>) -> Result<T>,
 ) -> Result<T> {
-    let depth = DEPTH.get().checked_sub(1).ok_or_else(|| Fault::usage("no group is open"))?;
+    let depth = DEPTH.get().checked_sub(1).ok_or_else(|| ApiError::usage("no group is open"))?;
     DEPTH.set(depth);
-    let Deferred { requests, foundings, cleanups, refused } =
-        if depth == 0 { DEFERRED.take() } else { Deferred::default() };
-    let outcome = refused.map_or_else(|| finish(requests, foundings), Err);
+    let GroupState { calls, inits, cleanups, first_error } =
+        if depth == 0 { DEFERRED.take() } else { GroupState::default() };
+    let outcome = first_error.map_or_else(|| finish(calls, inits), Err);
     let cleaned = Vec::from_iter(cleanups.into_iter().map(Cleanup::run));
     outcome.and_then(|value| cleaned.into_iter().collect::<Result<()>>().map(|()| value))
 }
 
-fn make(requests: &[(Arc<Comm>, Request)]) -> Result<()> {
-    let (mut on_host, mut on_gpus) = (oxccl::Group::new(), device::Group::new());
-    for (comm, request) in requests {
-        let ranks = comm.callable()?;
-        match ranks.side(request.is_on_gpu) {
-            Side::Host(world) => {
-                ranks.wait_for(request.stream)?;
-                // SAFETY: the buffers are the host's, and the caller's until the group has ended.
+fn run_calls(calls: &[(Arc<Comm>, DeferredCall)]) -> Result<()> {
+    let mut on_host = oxccl::Group::new();
+    let mut on_gpus = device::Group::new();
+    for (comm, request) in calls {
+        let backends = comm.callable()?;
+        match backends.backend(request.is_on_gpu) {
+            Backend::Host(world) => {
+                backends.wait_for(request.stream)?;
+                // SAFETY: the buffers are host memory, which the caller leaves alone until the
+                // group has ended.
                 on_host.add(world, unsafe { request.call.on_host() });
             }
-            Side::Gpu(ranks) => on_gpus.add(ranks, request.stream, request.call),
+            Backend::Gpu(backends) => on_gpus.add(backends, request.stream, request.call),
         }
     }
-    // Those on GPUs wait for nobody here, and those on the host may need them.
+    // Enqueue the GPU calls first: that never waits, and the host calls may depend on them.
     on_gpus.enqueue()?;
     Ok(on_host.run()?)
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclGroupStart() -> Code {
+extern "C" fn ncclGroupStart() -> ResultCode {
     DEPTH.set(DEPTH.get() + 1);
-    Code::SUCCESS
+    ResultCode::SUCCESS
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclGroupEnd() -> Code {
-    starting("ncclGroupEnd", || {
-        close(|requests, foundings| {
-            make(&requests)?;
-            Founding::begin_all(foundings)
+extern "C" fn ncclGroupEnd() -> ResultCode {
+    exported_async("ncclGroupEnd", || {
+        close(|calls, inits| {
+            run_calls(&calls)?;
+            CommInit::begin_all(inits)
         })
     })
 }
 
 #[repr(C)]
 struct SimInfo {
-    preamble: Preamble,
+    header: StructHeader,
     microseconds: f32,
 }
 
 const SIM_INFO_MAGIC: c_uint = 0x7468_5283;
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclGroupSimulateEnd(info: Option<&mut SimInfo>) -> Code {
+extern "C" fn ncclGroupSimulateEnd(info: Option<&mut SimInfo>) -> ResultCode {
     exported("ncclGroupSimulateEnd", || {
-        let requests = close(|requests, _| Ok(requests))?;
-        let info = given("simInfo", info)?;
-        if info.preamble.magic != SIM_INFO_MAGIC {
-            return Err(Fault::argument("simInfo did not start as NCCL_SIM_INFO_INITIALIZER"));
+        let calls = close(|calls, _| Ok(calls))?;
+        let info = non_null("simInfo", info)?;
+        if info.header.magic != SIM_INFO_MAGIC {
+            return Err(ApiError::argument(
+                "simInfo was not initialised with NCCL_SIM_INFO_INITIALIZER",
+            ));
         }
-        let predict = |(comm, request): &(Arc<Comm>, Request)| {
+        let predict = |(comm, request): &(Arc<Comm>, DeferredCall)| {
             Ok(comm.options.settings.inspect(&request.query(comm)?)?.predicted_seconds)
         };
-        info.microseconds = (requests.iter().map(predict).sum::<Result<f64>>()? * 1e6) as f32;
+        info.microseconds = (calls.iter().map(predict).sum::<Result<f64>>()? * 1e6) as f32;
         Ok(())
     })
 }

@@ -1,5 +1,5 @@
-//! `ncclComm_t`. A handle points to a slot that is reused and never freed, so that one thread may
-//! abort a communicator that another is calling, and a stale handle harms no memory.
+//! `ncclComm_t`. A handle points to a slot that is reused and never freed. One thread may therefore
+//! abort a communicator that another thread is using, and a stale handle cannot corrupt memory.
 
 use std::{
     cell::UnsafeCell,
@@ -18,82 +18,88 @@ use oxccl_os::lock;
 
 use crate::{
     comm::Comm,
-    result::{Fault, Result, given},
+    result::{ApiError, Result, non_null},
 };
 
 const MAGIC: u64 = u64::from_be_bytes(*b"oxccl.cm");
 
-/// Slots that wait before one is reused, so that a stale handle is most likely told as such.
-const RESTING: usize = 64;
+/// A slot is reused only when this many are free, so that a stale handle is most likely detected.
+const MIN_FREE_SLOTS: usize = 64;
 
-static FREE: Mutex<VecDeque<&'static Slot>> = Mutex::new(VecDeque::new());
+static FREE: Mutex<VecDeque<&'static HandleSlot>> = Mutex::new(VecDeque::new());
 
-/// What a slot's claims are the sum of: its handle's until that is retired, and each loan's.
+/// A slot's `refs` is the sum of `HANDLE`, until the handle is retired, and `COMM_REF` for each
+/// [`CommRef`].
 const HANDLE: usize = 1;
-const LOAN: usize = 2;
+const COMM_REF: usize = 2;
 
-/// It counts its own users, since a lock and an `Arc` would double a call's atomic operations.
+/// A slot counts its own references, because a lock and an `Arc` would double the atomic operations
+/// of a call.
 #[repr(C)]
-struct Slot {
+struct HandleSlot {
     magic: u64,
-    claims: AtomicUsize,
+    refs: AtomicUsize,
     comm: UnsafeCell<Option<Arc<Comm>>>,
 }
 
-// SAFETY: `comm` is read only under a claim. It is written by whoever gave up the last, and then
-// by whoever takes the slot from `FREE`.
-unsafe impl Sync for Slot where Arc<Comm>: Send + Sync {}
+// SAFETY: `comm` is read only while holding a reference. It is written only by the thread that
+// dropped the last reference, and then by the thread that takes the slot from `FREE`.
+unsafe impl Sync for HandleSlot where Arc<Comm>: Send + Sync {}
 
-impl Slot {
+impl HandleSlot {
     /// # Safety
-    /// The caller must have given up the last claim. There can then be no other until it is reused.
+    /// The caller must have dropped the last reference. No new reference can appear until the slot
+    /// is reused.
     #[cold]
-    unsafe fn vacate(&'static self) {
-        // SAFETY: the caller's promise.
+    unsafe fn free(&'static self) {
+        // SAFETY: the caller guarantees that there is no reference, so nothing else accesses
+        // `comm`.
         let _comm = unsafe { self.comm.get().replace(None) };
         lock(&FREE).push_back(self);
     }
 }
 
-/// A handle's communicator, for the length of a call.
-pub(crate) struct Loan(&'static Slot);
+/// A counted reference to a handle's communicator, for the duration of a call.
+pub(crate) struct CommRef(&'static HandleSlot);
 
-impl Deref for Loan {
+impl Deref for CommRef {
     type Target = Arc<Comm>;
 
     #[inline]
     fn deref(&self) -> &Arc<Comm> {
-        // SAFETY: this is a claim, and a slot that has any is full.
+        // SAFETY: `self` is a reference, and a slot with any reference holds a communicator.
         unsafe { (*self.0.comm.get()).as_ref().unwrap_unchecked() }
     }
 }
 
-impl Drop for Loan {
+impl Drop for CommRef {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.0.claims.fetch_sub(LOAN, AcqRel) == LOAN {
-            // SAFETY: that was the last claim.
-            unsafe { self.0.vacate() };
+        if self.0.refs.fetch_sub(COMM_REF, AcqRel) == COMM_REF {
+            // SAFETY: `fetch_sub` showed that this was the last reference.
+            unsafe { self.0.free() };
         }
     }
 }
 
 #[repr(transparent)]
 #[derive(Clone, Copy)]
-pub(crate) struct Handle(Option<&'static Slot>);
+pub(crate) struct CommHandle(Option<&'static HandleSlot>);
 
-impl Handle {
+impl CommHandle {
     pub(crate) const NULL: Self = Self(None);
 
     pub(crate) fn new(comm: Arc<Comm>) -> Self {
         let mut free = lock(&FREE);
-        let rested = (free.len() > RESTING).then(|| free.pop_front()).flatten();
-        let fresh =
-            || &*Box::leak(Box::new(Slot { magic: MAGIC, claims: 0.into(), comm: None.into() }));
-        let slot = rested.unwrap_or_else(fresh);
-        // SAFETY: the slot has no claim, and is this thread's.
+        let reused = (free.len() > MIN_FREE_SLOTS).then(|| free.pop_front()).flatten();
+        let fresh = || {
+            &*Box::leak(Box::new(HandleSlot { magic: MAGIC, refs: 0.into(), comm: None.into() }))
+        };
+        let slot = reused.unwrap_or_else(fresh);
+        // SAFETY: the slot has no references, and this thread took it from `FREE` or just created
+        // it.
         unsafe { *slot.comm.get() = Some(comm) };
-        slot.claims.store(HANDLE, Release);
+        slot.refs.store(HANDLE, Release);
         Self(Some(slot))
     }
 
@@ -102,25 +108,33 @@ impl Handle {
     }
 
     #[inline]
-    fn slot(self) -> Result<&'static Slot> {
-        let slot = given("comm", self.0)?;
-        if slot.magic == MAGIC { Ok(slot) } else { Err(Fault::argument("comm is no communicator")) }
+    fn slot(self) -> Result<&'static HandleSlot> {
+        let slot = non_null("comm", self.0)?;
+        if slot.magic == MAGIC {
+            Ok(slot)
+        } else {
+            Err(ApiError::argument("comm is not a communicator"))
+        }
     }
 
     #[inline]
-    pub(crate) fn get(self) -> Result<Loan> {
-        let (slot, lend) = (self.slot()?, |claims| (claims & HANDLE != 0).then_some(claims + LOAN));
-        slot.claims.fetch_update(Acquire, Relaxed, lend).map(|_| Loan(slot)).map_err(|_| freed())
+    pub(crate) fn get(self) -> Result<CommRef> {
+        let slot = self.slot()?;
+        let add_ref = |refs| (refs & HANDLE != 0).then_some(refs + COMM_REF);
+        slot.refs
+            .fetch_update(Acquire, Relaxed, add_ref)
+            .map(|_| CommRef(slot))
+            .map_err(|_| freed())
     }
 
-    /// Takes the communicator out, after which the handle is stale.
+    /// Invalidates the handle, and returns its communicator.
     pub(crate) fn retire(self) -> Result<Arc<Comm>> {
-        let loan = self.get()?;
-        let was_live = loan.0.claims.fetch_and(!HANDLE, AcqRel) & HANDLE != 0;
-        was_live.then(|| loan.clone()).ok_or_else(freed)
+        let comm_ref = self.get()?;
+        let was_live = comm_ref.0.refs.fetch_and(!HANDLE, AcqRel) & HANDLE != 0;
+        was_live.then(|| comm_ref.clone()).ok_or_else(freed)
     }
 }
 
-fn freed() -> Fault {
-    Fault::argument("comm was destroyed or aborted")
+fn freed() -> ApiError {
+    ApiError::argument("comm was destroyed or aborted")
 }

@@ -1,16 +1,16 @@
-//! Makes communicators: by joining a job, or from another.
+//! Creates communicators, by joining a job or from a parent.
 
 use std::{ffi::c_int, ptr::NonNull, slice};
 
 use oxccl::{Communicator, JobId, Reach};
 
 use crate::{
-    config::{Options, RawConfig},
-    founding::Founding,
+    comm_init::CommInit,
+    config::{CommOptions, RawConfig},
     gpus::{GPUS, current_gpu},
     group,
-    handle::Handle,
-    result::{Code, Fault, Out, Result, exported, given, natural, starting},
+    handle::CommHandle,
+    result::{ApiError, Out, Result, ResultCode, exported, exported_async, non_negative, non_null},
     shrink,
 };
 
@@ -21,129 +21,139 @@ struct UniqueId([u8; 128]);
 const NO_COLOR: c_int = -1;
 const SHRINK_ABORT: c_int = 1;
 
-/// Stores the handle of `founding` and begins it, or leaves that to the end of the group.
-fn submit(founding: Founding, stored: Option<&mut Handle>) -> Result<Code> {
-    let Some(stored) = stored else { return group::begin(founding) };
-    *stored = Handle::new(founding.child.clone());
-    group::begin(founding).inspect_err(|_| drop(std::mem::replace(stored, Handle::NULL).retire()))
+/// Stores the handle of `init`'s communicator. Starts `init` now, or at the end of the open group.
+fn submit(init: CommInit, stored: Option<&mut CommHandle>) -> Result<ResultCode> {
+    let Some(stored) = stored else { return group::begin(init) };
+    *stored = CommHandle::new(init.child.clone());
+    group::begin(init).inspect_err(|_| drop(std::mem::replace(stored, CommHandle::NULL).retire()))
 }
 
-/// Sets a handle to null, as it stays if the function fails.
-fn cleared<'a>(name: &str, out: Out<'a, Handle>) -> Result<&'a mut Handle> {
-    Ok(given(name, out)?.write(Handle::NULL))
+/// Sets an output handle to null, which it remains if the function fails.
+fn cleared<'a>(name: &str, out: Out<'a, CommHandle>) -> Result<&'a mut CommHandle> {
+    Ok(non_null(name, out)?.write(CommHandle::NULL))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclGetUniqueId(id: Out<'_, UniqueId>) -> Code {
+extern "C" fn ncclGetUniqueId(id: Out<'_, UniqueId>) -> ResultCode {
     exported("ncclGetUniqueId", || {
-        let id = given("uniqueId", id)?;
-        id.write(UniqueId(Options::usual().settings.create_job(Reach::Network)?.to_bytes()));
+        let id = non_null("uniqueId", id)?;
+        id.write(UniqueId(CommOptions::from_env().settings.create_job(Reach::Network)?.to_bytes()));
         Ok(())
     })
 }
 
-/// Joins at `id`, and then closes the rendezvous server of any `spare` id, which has no deadline.
+/// Joins the job at `id`. Then closes the rendezvous server of `unused_id`, which would otherwise
+/// wait for ever.
 ///
 /// # Safety
-/// As for [`Options::with`].
+/// As for [`CommOptions::with`].
 unsafe fn join(
-    stored: &mut Handle,
+    stored: &mut CommHandle,
     (rank, size): (c_int, c_int),
     id: &UniqueId,
-    spare: Option<JobId>,
+    unused_id: Option<JobId>,
     config: *const RawConfig,
-) -> Result<Code> {
-    let (rank, size) = (natural("rank", rank)?, natural("nranks", size)?);
+) -> Result<ResultCode> {
+    let rank = non_negative("rank", rank)?;
+    let size = non_negative("nranks", size)?;
     if rank >= size {
-        return Err(Fault::argument(format!("rank is {rank}, and must be below nranks, {size}")));
+        return Err(ApiError::argument(format!(
+            "rank is {rank}, and must be below nranks, {size}"
+        )));
     }
-    // SAFETY: the caller's promise.
-    let (id, options) = (JobId::from_bytes(&id.0)?, unsafe { Options::usual().with(config) }?);
+    // SAFETY: the caller guarantees what `CommOptions::with` requires.
+    let (id, options) =
+        (JobId::from_bytes(&id.0)?, unsafe { CommOptions::from_env().with(config) }?);
     let settings = options.settings.clone();
-    let meet = move || {
+    let join = move || {
         let world = settings.join(&id, rank, size)?;
-        spare.inspect(|spare| settings.0.cancel(&spare.0, "its job met at another id"));
+        unused_id.inspect(|unused_id| settings.0.cancel(&unused_id.0, "its job used another id"));
         Ok(Some(world))
     };
-    submit(Founding::new(options, current_gpu()?, meet), Some(stored))
+    submit(CommInit::new(options, current_gpu()?, join), Some(stored))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommInitRank(
-    comm: Out<'_, Handle>,
+    comm: Out<'_, CommHandle>,
     size: c_int,
     id: UniqueId,
     rank: c_int,
-) -> Code {
-    group::member("ncclCommInitRank", || {
-        // SAFETY: there is no config.
+) -> ResultCode {
+    group::exported_in_group("ncclCommInitRank", || {
+        // SAFETY: a null config is always valid.
         unsafe { join(cleared("comm", comm)?, (rank, size), &id, None, std::ptr::null()) }
     })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommInitRankConfig(
-    comm: Out<'_, Handle>,
+    comm: Out<'_, CommHandle>,
     size: c_int,
     id: UniqueId,
     rank: c_int,
     config: *const RawConfig,
-) -> Code {
-    group::member("ncclCommInitRankConfig", || {
-        // SAFETY: the header asks that of the caller.
+) -> ResultCode {
+    group::exported_in_group("ncclCommInitRankConfig", || {
+        // SAFETY: `nccl.h` requires `config` to be null or initialised.
         unsafe { join(cleared("comm", comm)?, (rank, size), &id, None, config) }
     })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommInitRankScalable(
-    comm: Out<'_, Handle>,
+    comm: Out<'_, CommHandle>,
     size: c_int,
     rank: c_int,
     id_count: c_int,
     ids: Option<NonNull<UniqueId>>,
     config: *const RawConfig,
-) -> Code {
-    group::member("ncclCommInitRankScalable", || {
+) -> ResultCode {
+    group::exported_in_group("ncclCommInitRankScalable", || {
         let stored = cleared("comm", comm)?;
         if !(1..=size).contains(&id_count) {
-            return Err(Fault::argument(format!("nId is {id_count}, and must be 1 to {size}")));
+            return Err(ApiError::argument(format!("nId is {id_count}, and must be 1 to {size}")));
         }
-        // SAFETY: the header asks for that many ids.
+        // SAFETY: `nccl.h` requires `commIds` to hold `nId` ids.
         let ids =
-            unsafe { slice::from_raw_parts(given("commIds", ids)?.as_ptr(), id_count as usize) };
-        // The job meets at the first id, and the rank of each other id's number closes that id.
-        let spare = ids.get(rank as usize).filter(|_| rank > 0);
-        let spare = spare.map(|id| JobId::from_bytes(&id.0)).transpose()?;
-        // SAFETY: the header asks that of the caller.
-        unsafe { join(stored, (rank, size), &ids[0], spare, config) }
+            unsafe { slice::from_raw_parts(non_null("commIds", ids)?.as_ptr(), id_count as usize) };
+        // The job uses only the first id. Rank `i` closes the server of id `i`.
+        let unused_id = ids.get(rank as usize).filter(|_| rank > 0);
+        let unused_id = unused_id.map(|id| JobId::from_bytes(&id.0)).transpose()?;
+        // SAFETY: `nccl.h` requires `config` to be null or initialised.
+        unsafe { join(stored, (rank, size), &ids[0], unused_id, config) }
     })
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclCommInitAll(comms: *mut Handle, size: c_int, gpus: *const c_int) -> Code {
-    starting("ncclCommInitAll", || {
-        let (comms, size) = (given("comms", NonNull::new(comms))?, natural("ndev", size)?);
+unsafe extern "C" fn ncclCommInitAll(
+    comms: *mut CommHandle,
+    size: c_int,
+    gpus: *const c_int,
+) -> ResultCode {
+    exported_async("ncclCommInitAll", || {
+        let comms = non_null("comms", NonNull::new(comms))?;
+        let size = non_negative("ndev", size)?;
         let gpu_of = |rank: usize| {
-            // SAFETY: the header asks for a list of that size.
+            // SAFETY: `nccl.h` requires `devlist` to be null or to hold `ndev` numbers.
             let listed = (!gpus.is_null()).then(|| unsafe { gpus.add(rank).read() });
-            let number = listed.map_or(Ok(rank), |number| natural("a device", number))?;
+            let number = listed.map_or(Ok(rank), |number| non_negative("a device", number))?;
             let absent = || format!("there is no GPU {number} among {}", GPUS.len());
             match GPUS.get(number) {
-                None if !GPUS.is_empty() => Err(Fault::argument(absent())),
+                None if !GPUS.is_empty() => Err(ApiError::argument(absent())),
                 gpu => Ok(gpu.cloned()),
             }
         };
-        let options = Options::usual();
-        let mut foundings = Vec::new();
+        let options = CommOptions::from_env();
+        let mut inits = Vec::new();
         for (rank, world) in options.settings.threads(size)?.into_iter().enumerate() {
-            foundings.push(Founding::new(options.clone(), gpu_of(rank)?, || Ok(Some(world))));
+            inits.push(CommInit::new(options.clone(), gpu_of(rank)?, || Ok(Some(world))));
         }
-        let made: Vec<_> = foundings.iter().map(|founding| founding.child.clone()).collect();
-        let code = Founding::begin_all(foundings)?;
+        let made: Vec<_> = inits.iter().map(|init| init.child.clone()).collect();
+        let code = CommInit::begin_all(inits)?;
         for (rank, comm) in made.into_iter().enumerate() {
-            // SAFETY: the header asks for room for that many.
-            unsafe { comms.add(rank).write(Handle::new(comm)) };
+            // SAFETY: `nccl.h` requires `comms` to have room for `ndev` handles.
+            unsafe { comms.add(rank).write(CommHandle::new(comm)) };
         }
         Ok(code)
     })
@@ -151,62 +161,70 @@ unsafe extern "C" fn ncclCommInitAll(comms: *mut Handle, size: c_int, gpus: *con
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommSplit(
-    comm: Handle,
+    comm: CommHandle,
     color: c_int,
     key: c_int,
-    child: Out<'_, Handle>,
+    child: Out<'_, CommHandle>,
     config: *const RawConfig,
-) -> Code {
-    group::member("ncclCommSplit", || {
+) -> ResultCode {
+    group::exported_in_group("ncclCommSplit", || {
         let stored = cleared("newcomm", child)?;
         let color = (color != NO_COLOR).then_some(color.cast_unsigned());
         let parent = comm.get()?.clone();
         let is_revoked = parent.is_revoked();
         let split = move |world: &Communicator| {
-            // A revoked communicator makes no collective, but its ranks can still agree on another.
-            let working = is_revoked.then(|| shrink::exactly(world, &[])).transpose()?;
+            // A revoked communicator cannot run the split's collective, so shrink it first.
+            let working = is_revoked.then(|| shrink::shrink_exactly(world, &[])).transpose()?;
             Ok(working.as_ref().unwrap_or(world).split(color, key.into())?)
         };
-        // SAFETY: the header asks that of the caller.
-        submit(unsafe { Founding::from_parent(parent, config, split) }?, color.and(Some(stored)))
+        // SAFETY: `nccl.h` requires `config` to be null or initialised.
+        submit(unsafe { CommInit::from_parent(parent, config, split) }?, color.and(Some(stored)))
     })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommShrink(
-    comm: Handle,
+    comm: CommHandle,
     excluded: *const c_int,
     count: c_int,
-    child: Out<'_, Handle>,
+    child: Out<'_, CommHandle>,
     config: *const RawConfig,
     flags: c_int,
-) -> Code {
-    group::member("ncclCommShrink", || {
-        let (stored, parent) = (cleared("newcomm", child)?, comm.get()?.clone());
-        let (ranks, count) = (parent.as_parent()?, natural("excludeRanksCount", count)?);
-        let (own, size) = (ranks.world.rank(), ranks.world.size());
+) -> ResultCode {
+    group::exported_in_group("ncclCommShrink", || {
+        let stored = cleared("newcomm", child)?;
+        let parent = comm.get()?.clone();
+        let backends = parent.as_parent()?;
+        let count = non_negative("excludeRanksCount", count)?;
+        let own = backends.world.rank();
+        let size = backends.world.size();
         if count >= size || (count > 0 && excluded.is_null()) {
-            return Err(Fault::argument(format!(
+            return Err(ApiError::argument(format!(
                 "there is no list of {count} ranks out of {size}"
             )));
         }
         if flags & !SHRINK_ABORT != 0 {
-            return Err(Fault::argument(format!("shrinkFlags is {flags}, and must be 0 or 1")));
+            return Err(ApiError::argument(format!("shrinkFlags is {flags}, and must be 0 or 1")));
         }
-        // SAFETY: the header asks for a list of that size.
+        // SAFETY: `nccl.h` requires `excludeRanksList` to hold `count` ranks.
         let listed = (count > 0).then(|| unsafe { slice::from_raw_parts(excluded, count) });
         let other = |&rank: &c_int| {
-            let wrong = || format!("{rank} is to be excluded, and is no other rank among {size}");
+            let wrong = || {
+                format!(
+                    "excludeRanksList has {rank}, which is not one of the other ranks among \
+                     {size}"
+                )
+            };
             let other = usize::try_from(rank).ok().filter(|&rank| rank < size && rank != own);
-            other.ok_or_else(|| Fault::argument(wrong()))
+            other.ok_or_else(|| ApiError::argument(wrong()))
         };
         let excluded = listed.into_iter().flatten().map(other).collect::<Result<Vec<_>>>()?;
-        let shrink = move |world: &Communicator| shrink::exactly(world, &excluded).map(Some);
-        // SAFETY: the header asks that of the caller.
-        let founding = unsafe { Founding::from_parent(parent.clone(), config, shrink) }?;
+        let shrink = move |world: &Communicator| shrink::shrink_exactly(world, &excluded).map(Some);
+        // SAFETY: `nccl.h` requires `config` to be null or initialised.
+        let init = unsafe { CommInit::from_parent(parent.clone(), config, shrink) }?;
         if flags == SHRINK_ABORT {
-            ranks.abort();
+            backends.abort();
         }
-        submit(founding, Some(stored))
+        submit(init, Some(stored))
     })
 }

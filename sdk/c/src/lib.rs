@@ -1,18 +1,25 @@
-//! `libnccl.so.2`: NCCL's C API on oxccl. `include/nccl.h` states each function's contract.
+//! `libnccl.so.2`: NCCL's C API, implemented on the `oxccl` crate. `include/nccl.h` states each
+//! function's contract.
 //!
-//! Pointers that C passes in arrive as `Option`s of references wherever they can, so that a null
-//! one cannot be followed. That any other is valid is the caller's promise, as in any C library.
+//! An `ncclComm_t` is a `CommHandle` to a `Comm`. The `Backends` of a `Comm` send each call to the
+//! host or the GPU, depending on where its buffers are. Errors are `ApiError`s, which become a
+//! result code and the text of `ncclGetLastError`.
+//!
+//! Wherever possible, pointer arguments are declared as `Option`s of references, so that a null
+//! pointer cannot be followed. The caller guarantees that any other pointer is valid, as in any C
+//! library.
 
 #![allow(non_snake_case, reason = "the functions have NCCL's names")]
 
 #[macro_use]
 mod aliases;
+mod backends;
 mod calls;
 mod comm;
+mod comm_init;
 mod config;
+mod destroy;
 mod driver;
-mod ending;
-mod founding;
 mod gpus;
 mod group;
 mod handle;
@@ -20,7 +27,6 @@ mod init;
 mod memory;
 mod operators;
 mod queries;
-mod ranks;
 mod result;
 mod shrink;
 mod unsupported;

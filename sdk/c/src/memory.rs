@@ -15,17 +15,17 @@ use oxccl_os::lock;
 
 use crate::{
     gpus::{current_gpu, host_can_read},
-    handle::Handle,
-    result::{Code, Fault, Out, Result, exported, given},
+    handle::CommHandle,
+    result::{ApiError, Out, Result, ResultCode, exported, non_null},
 };
 
 /// The owner of each allocation, by its address.
 static ALLOCATIONS: Mutex<BTreeMap<usize, Box<dyn Send>>> = Mutex::new(BTreeMap::new());
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclMemAlloc(pointer: Out<'_, *mut c_void>, size: usize) -> Code {
+extern "C" fn ncclMemAlloc(pointer: Out<'_, *mut c_void>, size: usize) -> ResultCode {
     exported("ncclMemAlloc", || {
-        let pointer = given("ptr", pointer)?.write(ptr::null_mut());
+        let pointer = non_null("ptr", pointer)?.write(ptr::null_mut());
         let (address, owner): (usize, Box<dyn Send>) = match current_gpu()? {
             _ if size == 0 => return Ok(()),
             Some(gpu) => {
@@ -44,13 +44,13 @@ extern "C" fn ncclMemAlloc(pointer: Out<'_, *mut c_void>, size: usize) -> Code {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclMemFree(pointer: *mut c_void) -> Code {
+extern "C" fn ncclMemFree(pointer: *mut c_void) -> ResultCode {
     exported("ncclMemFree", || {
         // Freeing may wait for a GPU, so it happens outside the lock.
         let owner = lock(&ALLOCATIONS).remove(&pointer.addr());
         match owner.is_some() || pointer.is_null() {
             true => Ok(()),
-            false => Err(Fault::argument(format!("{pointer:?} is not from ncclMemAlloc"))),
+            false => Err(ApiError::argument(format!("{pointer:?} is not from ncclMemAlloc"))),
         }
     })
 }
@@ -58,62 +58,63 @@ extern "C" fn ncclMemFree(pointer: *mut c_void) -> Code {
 /// # Safety
 /// The buffer must stay allocated while it is registered.
 unsafe fn register(
-    comm: Handle,
+    comm: CommHandle,
     buffer: Option<NonNull<u8>>,
     size: usize,
     handle: Out<'_, usize>,
 ) -> Result<()> {
     static NEXT: AtomicUsize = AtomicUsize::new(1);
-    let (handle, comm) = (given("the pointer for the handle", handle)?.write(0), comm.get()?);
-    let buffer = given("buff", buffer)?.as_ptr();
+    let handle = non_null("the pointer for the handle", handle)?.write(0);
+    let comm = comm.get()?;
+    let buffer = non_null("buff", buffer)?.as_ptr();
     if isize::try_from(size).is_err() || buffer.addr().checked_add(size).is_none() {
-        return Err(Fault::argument(format!("a size of {size} is too large")));
+        return Err(ApiError::argument(format!("a size of {size} is too large")));
     }
-    let is_on_host = comm.ranks().map(|_| host_can_read(buffer.addr() as u64))?;
-    // SAFETY: the caller's promise.
+    let is_on_host = comm.backends().map(|_| host_can_read(buffer.addr() as u64))?;
+    // SAFETY: the caller guarantees that the buffer stays allocated while it is registered.
     let registration = is_on_host.then(|| unsafe { Registration::new(buffer, size) });
     *handle = NEXT.fetch_add(1, Relaxed);
     lock(&comm.registrations).insert(*handle, registration);
     Ok(())
 }
 
-fn deregister(comm: Handle, handle: usize) -> Result<()> {
+fn deregister(comm: CommHandle, handle: usize) -> Result<()> {
     let registration = lock(&comm.get()?.registrations).remove(&handle);
     match registration.is_some() || handle == 0 {
         true => Ok(()),
-        false => Err(Fault::argument("the handle is not registered with this communicator")),
+        false => Err(ApiError::argument("the handle is not registered with this communicator")),
     }
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommRegister(
-    comm: Handle,
+    comm: CommHandle,
     buffer: Option<NonNull<u8>>,
     size: usize,
     handle: Out<'_, usize>,
-) -> Code {
-    // SAFETY: the header asks that of the caller.
+) -> ResultCode {
+    // SAFETY: `nccl.h` requires the buffer to stay allocated until it is deregistered.
     exported("ncclCommRegister", || unsafe { register(comm, buffer, size, handle) })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclCommDeregister(comm: Handle, handle: usize) -> Code {
+extern "C" fn ncclCommDeregister(comm: CommHandle, handle: usize) -> ResultCode {
     exported("ncclCommDeregister", || deregister(comm, handle))
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ncclCommWindowRegister(
-    comm: Handle,
+    comm: CommHandle,
     buffer: Option<NonNull<u8>>,
     size: usize,
     window: Out<'_, usize>,
     _flags: c_int,
-) -> Code {
-    // SAFETY: the header asks that of the caller.
+) -> ResultCode {
+    // SAFETY: `nccl.h` requires the buffer to stay allocated until it is deregistered.
     exported("ncclCommWindowRegister", || unsafe { register(comm, buffer, size, window) })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclCommWindowDeregister(comm: Handle, window: usize) -> Code {
+extern "C" fn ncclCommWindowDeregister(comm: CommHandle, window: usize) -> ResultCode {
     exported("ncclCommWindowDeregister", || deregister(comm, window))
 }

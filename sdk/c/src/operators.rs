@@ -14,9 +14,9 @@ use oxccl::untyped::{DataType, ReduceOp, Reduction};
 use oxccl_os::lock;
 
 use crate::{
+    backends::Backends,
     gpus::host_can_read,
-    ranks::Ranks,
-    result::{Fault, Result},
+    result::{ApiError, Result},
 };
 
 const TYPES: [DataType; 12] = [
@@ -38,23 +38,23 @@ const BUILT_IN: [ReduceOp; 5] =
     [ReduceOp::SUM, ReduceOp::PRODUCT, ReduceOp::MAX, ReduceOp::MIN, ReduceOp::AVERAGE];
 
 /// The values of `ncclScalarResidence_t`.
-const AT_EACH_CALL: c_int = 0;
-const NOW: c_int = 1;
+const SCALAR_DEVICE: c_int = 0;
+const SCALAR_HOST_IMMEDIATE: c_int = 1;
 
 #[inline]
 pub(crate) fn data_type(number: c_int) -> Result<DataType> {
-    let unknown = || Fault::argument(format!("datatype is {number}, and must be 0 to 11"));
+    let unknown = || ApiError::argument(format!("datatype is {number}, and must be 0 to 11"));
     TYPES.get(number as usize).copied().ok_or_else(unknown)
 }
 
-/// A communicator's created operators, by their numbers.
+/// The operators created for a communicator, by number.
 pub(crate) type Operators = BTreeMap<c_int, ScaledSum>;
 
 #[derive(Clone, Copy)]
 pub(crate) enum ScaledSum {
-    By(Reduction),
-    /// By whatever a scalar is at each call.
-    At(Scalar, DataType),
+    Fixed(Reduction),
+    /// The factor is read from the scalar at each call.
+    Deferred(Scalar, DataType),
 }
 
 impl ScaledSum {
@@ -64,22 +64,22 @@ impl ScaledSum {
         address: usize,
         data_type: DataType,
         residence: c_int,
-        ranks: &Ranks,
+        backends: &Backends,
     ) -> Result<Self> {
-        let scalar = Scalar::at(address, ranks)?;
+        let scalar = Scalar::at(address, backends)?;
         match residence {
-            AT_EACH_CALL => Ok(Self::At(scalar, data_type)),
-            NOW => {
+            SCALAR_DEVICE => Ok(Self::Deferred(scalar, data_type)),
+            SCALAR_HOST_IMMEDIATE => {
                 let address = scalar.on_host("residence says that it is on the host")?;
-                // SAFETY: the caller's promise.
-                Ok(Self::By(unsafe { scaled_by(address, data_type) }))
+                // SAFETY: the caller guarantees that an immediate scalar is valid now.
+                Ok(Self::Fixed(unsafe { scaled_by(address, data_type) }))
             }
-            other => Err(Fault::argument(format!("residence is {other}, not 0 or 1"))),
+            other => Err(ApiError::argument(format!("residence is {other}, not 0 or 1"))),
         }
     }
 }
 
-/// A scalar's addresses on the host and on the rank's GPU. It has at least one.
+/// A scalar's address on the host and on the rank's GPU. At least one is set.
 #[derive(Clone, Copy)]
 pub(crate) struct Scalar {
     host: Option<usize>,
@@ -87,30 +87,33 @@ pub(crate) struct Scalar {
 }
 
 impl Scalar {
-    fn at(address: usize, ranks: &Ranks) -> Result<Self> {
-        ranks.unserved.map_or(Ok(()), |gpus| gpus.check([address as u64], 0))?;
-        let Some(gpu) = ranks.gpu() else { return Ok(Self { host: Some(address), gpu: None }) };
-        let (found, is_readable) = (gpu.address_of(address as u64)?, host_can_read(address as u64));
-        // What neither knows is a graph's allocation.
+    fn at(address: usize, backends: &Backends) -> Result<Self> {
+        backends.unsupported_gpu.map_or(Ok(()), |gpus| gpus.check([address as u64], 0))?;
+        let Some(gpu) = backends.gpu() else { return Ok(Self { host: Some(address), gpu: None }) };
+        let found = gpu.address_of(address as u64)?;
+        let is_readable = host_can_read(address as u64);
+        // Memory that neither the driver nor the host knows is a graph's allocation.
         let gpu = found.or((!is_readable).then_some(address as u64));
         Ok(Self { host: is_readable.then_some(address), gpu })
     }
 
     fn on_host(self, why: &str) -> Result<usize> {
-        self.host.ok_or_else(|| Fault::argument(format!("the scalar is on a GPU, and {why}")))
+        self.host.ok_or_else(|| ApiError::argument(format!("the scalar is on a GPU, and {why}")))
     }
 }
 
 /// # Safety
 /// `address` must hold an element of that type.
 unsafe fn scaled_by(address: usize, data_type: DataType) -> Reduction {
-    let (mut factor, size) = ([0; 8], data_type.size().unwrap_or(0));
-    // SAFETY: the caller's promise, and no type has over 8 bytes.
+    let mut factor = [0; 8];
+    let size = data_type.size().unwrap_or(0);
+    // SAFETY: the caller guarantees that `address` holds one element, and no type is larger than
+    // `factor`.
     unsafe { factor.as_mut_ptr().copy_from(ptr::with_exposed_provenance(address), size) };
     Reduction::scaled_sum(data_type, factor)
 }
 
-/// The arms meet outside a `Result`, which keeps a built-in operator in registers.
+/// The match arms join outside a `Result`, which keeps a built-in operator in registers.
 #[inline(always)]
 pub(crate) fn reduction(
     own: &Mutex<Operators>,
@@ -125,23 +128,26 @@ pub(crate) fn reduction(
 
 fn created(own: &Mutex<Operators>, number: c_int, is_on_gpu: bool) -> Result<Reduction> {
     Ok(match *lock(own).get(&number).ok_or_else(|| unknown(number))? {
-        ScaledSum::By(reduction) => reduction,
-        ScaledSum::At(Scalar { gpu: Some(address), .. }, data_type) if is_on_gpu => {
-            // SAFETY: whoever created the operator promised it.
+        ScaledSum::Fixed(reduction) => reduction,
+        ScaledSum::Deferred(Scalar { gpu: Some(address), .. }, data_type) if is_on_gpu => {
+            // SAFETY: the caller of `ncclRedOpCreatePreMulSum` guaranteed that the scalar is valid
+            // at each call.
             unsafe { Reduction::scaled_sum_at(data_type, address) }
         }
-        // SAFETY: likewise.
-        ScaledSum::At(scalar, data_type) => unsafe {
+        // SAFETY: the caller of `ncclRedOpCreatePreMulSum` guaranteed that the scalar is valid at
+        // each call.
+        ScaledSum::Deferred(scalar, data_type) => unsafe {
             scaled_by(scalar.on_host("the buffers are the host's")?, data_type)
         },
     })
 }
 
-pub(crate) fn unknown(number: c_int) -> Fault {
-    Fault::argument(format!("op is {number}, which was not created for this communicator"))
+pub(crate) fn unknown(number: c_int) -> ApiError {
+    ApiError::argument(format!("op is {number}, which was not created for this communicator"))
 }
 
-/// A number that no other communicator's operator has, so that a mix-up is caught.
+/// An operator number that is unique in the process, so that using it with the wrong communicator
+/// is detected.
 pub(crate) fn next_number() -> c_int {
     static CREATED: AtomicU32 = AtomicU32::new(0);
     let first = BUILT_IN.len() as u32;

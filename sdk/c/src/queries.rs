@@ -1,4 +1,4 @@
-//! What a program may ask about the library and a communicator.
+//! Queries about the library and about a communicator.
 
 use std::{
     cell::RefCell,
@@ -6,29 +6,29 @@ use std::{
 };
 
 use crate::{
-    handle::Handle,
-    ranks::Ranks,
-    result::{self, Code, Out, contained, exported, given},
+    backends::Backends,
+    handle::CommHandle,
+    result::{self, Out, ResultCode, catch_panic, exported, non_null},
 };
 
-/// The release of NCCL whose interface this is, as in `nccl.h`.
+/// The NCCL release whose interface this library implements, as in `nccl.h`.
 const VERSION: c_int = 22809;
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclGetVersion(version: Out<'_, c_int>) -> Code {
-    exported("ncclGetVersion", || given("version", version).map(|out| _ = out.write(VERSION)))
+extern "C" fn ncclGetVersion(version: Out<'_, c_int>) -> ResultCode {
+    exported("ncclGetVersion", || non_null("version", version).map(|out| _ = out.write(VERSION)))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclGetErrorString(code: Code) -> *const c_char {
+extern "C" fn ncclGetErrorString(code: ResultCode) -> *const c_char {
     code.text().as_ptr()
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclGetLastError(comm: Handle) -> *const c_char {
+extern "C" fn ncclGetLastError(comm: CommHandle) -> *const c_char {
     thread_local!(static TEXT: RefCell<CString> = RefCell::default());
-    let own = comm.get().ok().and_then(|comm| contained(|| comm.state()).err());
-    let text = own.map_or_else(result::latest, |fault| fault.text.into());
+    let own = comm.get().ok().and_then(|comm| catch_panic(|| comm.state()).err());
+    let text = own.map_or_else(result::latest, |error| error.text.into());
     let text = CString::new(text.replace('\0', "\\0")).unwrap_or_default();
     let kept = TEXT.try_with(|kept| {
         kept.replace(text);
@@ -38,35 +38,41 @@ extern "C" fn ncclGetLastError(comm: Handle) -> *const c_char {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclCommGetAsyncError(comm: Handle, state: Out<'_, Code>) -> Code {
+extern "C" fn ncclCommGetAsyncError(comm: CommHandle, state: Out<'_, ResultCode>) -> ResultCode {
     const NAME: &str = "ncclCommGetAsyncError";
     exported(NAME, || {
-        let (comm, state) = (comm.get()?, given("asyncError", state)?);
-        state.write(comm.state().unwrap_or_else(|fault| fault.report(NAME)));
+        let comm = comm.get()?;
+        let state = non_null("asyncError", state)?;
+        state.write(comm.state().unwrap_or_else(|error| error.report(NAME)));
         Ok(())
     })
 }
 
-fn tell(function: &str, comm: Handle, out: Out<'_, c_int>, of: fn(&Ranks) -> c_int) -> Code {
+fn query(
+    function: &str,
+    comm: CommHandle,
+    out: Out<'_, c_int>,
+    of: fn(&Backends) -> c_int,
+) -> ResultCode {
     exported(function, || {
-        let answer = of(comm.get()?.ranks()?);
-        given("the pointer for the answer", out)?.write(answer);
+        let answer = of(comm.get()?.backends()?);
+        non_null("the pointer for the answer", out)?.write(answer);
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclCommCount(comm: Handle, count: Out<'_, c_int>) -> Code {
-    tell("ncclCommCount", comm, count, |ranks| ranks.world.size() as c_int)
+extern "C" fn ncclCommCount(comm: CommHandle, count: Out<'_, c_int>) -> ResultCode {
+    query("ncclCommCount", comm, count, |backends| backends.world.size() as c_int)
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclCommUserRank(comm: Handle, rank: Out<'_, c_int>) -> Code {
-    tell("ncclCommUserRank", comm, rank, |ranks| ranks.world.rank() as c_int)
+extern "C" fn ncclCommUserRank(comm: CommHandle, rank: Out<'_, c_int>) -> ResultCode {
+    query("ncclCommUserRank", comm, rank, |backends| backends.world.rank() as c_int)
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclCommCuDevice(comm: Handle, device: Out<'_, c_int>) -> Code {
-    let number = |ranks: &Ranks| ranks.gpu().map_or(-1, |gpu| gpu.number() as c_int);
-    tell("ncclCommCuDevice", comm, device, number)
+extern "C" fn ncclCommCuDevice(comm: CommHandle, device: Out<'_, c_int>) -> ResultCode {
+    let number = |backends: &Backends| backends.gpu().map_or(-1, |gpu| gpu.number() as c_int);
+    query("ncclCommCuDevice", comm, device, number)
 }

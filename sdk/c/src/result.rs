@@ -1,4 +1,4 @@
-//! Result codes, and the text behind the latest.
+//! Result codes, and the text of the latest error.
 
 use std::{
     ffi::{CStr, c_int},
@@ -13,9 +13,9 @@ use oxccl_os::lock;
 /// `ncclResult_t`.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Code(c_int);
+pub(crate) struct ResultCode(c_int);
 
-impl Code {
+impl ResultCode {
     pub(crate) const SUCCESS: Self = Self(0);
     const DEVICE: Self = Self(1);
     const SYSTEM: Self = Self(2);
@@ -40,58 +40,58 @@ impl Code {
     }
 }
 
-/// Where a function stores what it gives back.
+/// An output parameter.
 pub(crate) type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
 
-/// An error as C gets it.
+/// An error for C: a result code, and the text for `ncclGetLastError`.
 #[derive(Clone, Debug)]
-pub(crate) struct Fault {
-    pub(crate) code: Code,
+pub(crate) struct ApiError {
+    pub(crate) code: ResultCode,
     pub(crate) text: Box<str>,
 }
 
-pub(crate) type Result<T> = std::result::Result<T, Fault>;
+pub(crate) type Result<T> = std::result::Result<T, ApiError>;
 
-impl Fault {
+impl ApiError {
     #[cold]
     pub(crate) fn argument(text: impl Into<Box<str>>) -> Self {
-        Self { code: Code::ARGUMENT, text: text.into() }
+        Self { code: ResultCode::ARGUMENT, text: text.into() }
     }
 
     #[cold]
     pub(crate) fn usage(text: impl Into<Box<str>>) -> Self {
-        Self { code: Code::USAGE, text: text.into() }
+        Self { code: ResultCode::USAGE, text: text.into() }
     }
 
     #[cold]
     pub(crate) fn system(text: impl Into<Box<str>>) -> Self {
-        Self { code: Code::SYSTEM, text: text.into() }
+        Self { code: ResultCode::SYSTEM, text: text.into() }
     }
 
     #[cold]
     pub(crate) fn remote(text: impl Into<Box<str>>) -> Self {
-        Self { code: Code::REMOTE, text: text.into() }
+        Self { code: ResultCode::REMOTE, text: text.into() }
     }
 
-    /// Makes this the process's latest error.
+    /// Records this as the process's latest error, and returns its code.
     #[cold]
-    pub(crate) fn report(&self, function: &str) -> Code {
+    pub(crate) fn report(&self, function: &str) -> ResultCode {
         *lock(&LATEST) = format!("{function}: {}", self.text);
         self.code
     }
 }
 
-impl From<oxccl::Error> for Fault {
+impl From<oxccl::Error> for ApiError {
     #[cold]
     fn from(error: oxccl::Error) -> Self {
         let code = match error.kind() {
-            ErrorKind::InvalidArgument => Code::ARGUMENT,
-            ErrorKind::Mismatch => Code::USAGE,
-            ErrorKind::Device => Code::DEVICE,
+            ErrorKind::InvalidArgument => ResultCode::ARGUMENT,
+            ErrorKind::Mismatch => ResultCode::USAGE,
+            ErrorKind::Device => ResultCode::DEVICE,
             ErrorKind::PeerGone | ErrorKind::LeftOut | ErrorKind::Timeout | ErrorKind::Aborted => {
-                Code::REMOTE
+                ResultCode::REMOTE
             }
-            _ => Code::SYSTEM,
+            _ => ResultCode::SYSTEM,
         };
         Self { code, text: error.to_string().into() }
     }
@@ -105,34 +105,42 @@ pub(crate) fn latest() -> String {
 
 /// Runs `body`, and turns a panic into an error.
 #[inline]
-pub(crate) fn contained<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(crate) fn catch_panic<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
-        let said = panic.downcast_ref::<String>().map(String::as_str);
-        let said = said.or(panic.downcast_ref::<&str>().copied()).unwrap_or_default();
-        Err(Fault { code: Code::INTERNAL, text: format!("oxccl panicked: {said}").into() })
+        let message = panic.downcast_ref::<String>().map(String::as_str);
+        let message = message.or(panic.downcast_ref::<&str>().copied()).unwrap_or_default();
+        Err(ApiError {
+            code: ResultCode::INTERNAL,
+            text: format!("oxccl panicked: {message}").into(),
+        })
     })
 }
 
-/// The body of the exported `function`, which may leave work in progress.
+/// Runs the body of an exported `function` that may return `ncclInProgress`.
 #[inline]
-pub(crate) fn starting(function: &str, body: impl FnOnce() -> Result<Code>) -> Code {
-    contained(body).unwrap_or_else(|fault| fault.report(function))
+pub(crate) fn exported_async(
+    function: &str,
+    body: impl FnOnce() -> Result<ResultCode>,
+) -> ResultCode {
+    catch_panic(body).unwrap_or_else(|error| error.report(function))
 }
 
-/// The body of the exported `function`.
+/// Runs the body of an exported `function`.
 #[inline]
-pub(crate) fn exported(function: &str, body: impl FnOnce() -> Result<()>) -> Code {
-    starting(function, || body().map(|()| Code::SUCCESS))
+pub(crate) fn exported(function: &str, body: impl FnOnce() -> Result<()>) -> ResultCode {
+    exported_async(function, || body().map(|()| ResultCode::SUCCESS))
 }
 
-/// The argument called `name`, unless it is null.
+/// Unwraps the pointer argument `name`, or fails if it is null.
 #[inline]
-pub(crate) fn given<T>(name: &str, pointer: Option<T>) -> Result<T> {
-    pointer.ok_or_else(|| Fault::argument(format!("{name} is NULL")))
+pub(crate) fn non_null<T>(name: &str, pointer: Option<T>) -> Result<T> {
+    pointer.ok_or_else(|| ApiError::argument(format!("{name} is NULL")))
 }
 
-/// The argument called `name`, unless it is negative.
+/// Converts the argument `name`, or fails if it is negative.
 #[inline]
-pub(crate) fn natural(name: &str, number: c_int) -> Result<usize> {
-    number.try_into().map_err(|_| Fault::argument(format!("{name} is {number}, which is negative")))
+pub(crate) fn non_negative(name: &str, number: c_int) -> Result<usize> {
+    number
+        .try_into()
+        .map_err(|_| ApiError::argument(format!("{name} is {number}, which is negative")))
 }

@@ -1,16 +1,16 @@
-//! Shrinking as NCCL does it.
+//! Shrinking with NCCL's rules.
 
 use std::collections::BTreeSet;
 
 use oxccl::Communicator;
 
-use crate::result::{Fault, Result};
+use crate::result::{ApiError, Result};
 
-/// A communicator of exactly the ranks that are not `excluded`.
+/// Creates a communicator of exactly the ranks that are not `excluded`, or fails.
 ///
 /// [`Communicator::shrink`] also leaves out ranks that are dead or late. A program written for NCCL
-/// works out the new numbers from its list alone, and would send to the wrong ranks.
-pub(crate) fn exactly(world: &Communicator, excluded: &[usize]) -> Result<Communicator> {
+/// computes the new rank numbers from its own list, and would then send to the wrong ranks.
+pub(crate) fn shrink_exactly(world: &Communicator, excluded: &[usize]) -> Result<Communicator> {
     let shrunk = world.shrink(excluded)?;
     let kept = BTreeSet::from_iter((0..shrunk.size()).map(|rank| shrunk.job_rank(rank)));
     let is_missing =
@@ -19,7 +19,7 @@ pub(crate) fn exactly(world: &Communicator, excluded: &[usize]) -> Result<Commun
     if missing.is_empty() {
         return Ok(shrunk);
     }
-    Err(Fault::remote(format!(
+    Err(ApiError::remote(format!(
         "the new communicator would also lack {}, which died, came too late or was excluded by \
          another rank. Call ncclCommShrink again with that in excludeRanksList too",
         oxccl_log::ranks(missing)

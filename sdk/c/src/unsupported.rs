@@ -1,17 +1,17 @@
 //! The functions that NCCL exports and oxccl does not implement.
 //!
-//! They are exported all the same. A program that links to one would otherwise fail to load or,
-//! under `LD_PRELOAD`, bind to the real NCCL and hand it a communicator of oxccl's. None reads its
-//! arguments, so none declares any.
+//! They are exported anyway. Otherwise a program that links to one would fail to load or, under
+//! `LD_PRELOAD`, would call the real NCCL with an oxccl communicator. They do not read their
+//! arguments, so they declare none.
 
 use std::ffi::c_int;
 
 use crate::{
     group,
-    result::{Code, Fault},
+    result::{ApiError, ResultCode},
 };
 
-/// Exports each function of a list, with a result type and a body that takes its name and the reason.
+/// Exports each listed function. Its body passes the function's name and the reason to `$refuse`.
 macro_rules! unsupported {
     ($result:ty, $refuse:ident, $reason:expr, [$($function:ident),* $(,)?]) => {
         $(
@@ -24,16 +24,16 @@ macro_rules! unsupported {
     };
 }
 
-fn refuse(function: &str, reason: &str) -> Code {
-    Fault::usage(reason).report(function)
+fn refuse(function: &str, reason: &str) -> ResultCode {
+    ApiError::usage(reason).report(function)
 }
 
-/// For a call that a group would put off: the group's other calls must not start without it.
-fn refuse_with_group(function: &str, reason: &str) -> Code {
-    group::member(function, || Err(Fault::usage(reason)))
+/// For a call that a group would defer. The group's other calls must not start without it.
+fn refuse_with_group(function: &str, reason: &str) -> ResultCode {
+    group::exported_in_group(function, || Err(ApiError::usage(reason)))
 }
 
-/// For a function that has no result code, by which a program would know to ask for the reason.
+/// For a function without a result code, where the program would not know to ask for the reason.
 fn warn(function: &str, reason: &str) {
     refuse(function, reason);
     oxccl_log::warn(&format!("{function}: {reason}"));
@@ -64,7 +64,7 @@ const NO_PARAMETERS: &str =
     "oxccl does not have NCCL's parameters; `oxccl info` shows its settings";
 
 unsupported!(
-    Code,
+    ResultCode,
     refuse,
     NO_DEVICE_API,
     [
@@ -99,7 +99,7 @@ unsupported!(
     [ncclLLA2ACalcSlots, ncclTeamRankToLsa, ncclTeamRankToWorld]
 );
 unsupported!(
-    Code,
+    ResultCode,
     refuse_with_group,
     "oxccl's collectives take no configuration; call the function without Config in its name",
     [
@@ -114,26 +114,26 @@ unsupported!(
     ]
 );
 unsupported!(
-    Code,
+    ResultCode,
     refuse_with_group,
     "oxccl has no one-sided calls; use ncclSend and ncclRecv",
     [ncclPutSignal, ncclSignal, ncclWaitSignal]
 );
 unsupported!(
-    Code,
+    ResultCode,
     refuse_with_group,
     "oxccl's C API cannot grow a communicator; make a new one with ncclCommInitRank",
     [ncclCommGetUniqueId, ncclCommGrow]
 );
 unsupported!(
-    Code,
+    ResultCode,
     refuse,
     "oxccl cannot suspend a communicator or report its memory; ncclCommDestroy frees the memory",
     [ncclCommMemStats, ncclCommResume, ncclCommSuspend]
 );
-unsupported!(Code, refuse, "oxccl does not encrypt data", [ncclSetEncryption]);
+unsupported!(ResultCode, refuse, "oxccl does not encrypt data", [ncclSetEncryption]);
 unsupported!(
-    Code,
+    ResultCode,
     refuse,
     NO_PARAMETERS,
     [

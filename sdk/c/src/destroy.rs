@@ -1,16 +1,16 @@
-//! Ends communicators.
+//! Finalizes, destroys, aborts and revokes communicators.
 
 use std::{ffi::c_int, sync::atomic::Ordering::SeqCst};
 
 use crate::{
     comm::Cleanup,
     group,
-    handle::Handle,
-    result::{Code, Fault, exported},
+    handle::CommHandle,
+    result::{ApiError, ResultCode, exported},
 };
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclCommFinalize(comm: Handle) -> Code {
+extern "C" fn ncclCommFinalize(comm: CommHandle) -> ResultCode {
     exported("ncclCommFinalize", || {
         let comm = comm.get()?;
         let ranks = comm.callable()?;
@@ -20,14 +20,14 @@ extern "C" fn ncclCommFinalize(comm: Handle) -> Code {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclCommDestroy(comm: Handle) -> Code {
+extern "C" fn ncclCommDestroy(comm: CommHandle) -> ResultCode {
     exported("ncclCommDestroy", || {
         if comm.is_null() { Ok(()) } else { group::clean_up(Cleanup::AfterDestroy(comm.retire()?)) }
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclCommAbort(comm: Handle) -> Code {
+extern "C" fn ncclCommAbort(comm: CommHandle) -> ResultCode {
     exported("ncclCommAbort", || {
         if comm.is_null() {
             return Ok(());
@@ -39,13 +39,13 @@ extern "C" fn ncclCommAbort(comm: Handle) -> Code {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ncclCommRevoke(comm: Handle, flags: c_int) -> Code {
+extern "C" fn ncclCommRevoke(comm: CommHandle, flags: c_int) -> ResultCode {
     exported("ncclCommRevoke", || {
         if comm.is_null() {
             return Ok(());
         }
         if flags != 0 {
-            return Err(Fault::argument(format!("revokeFlags is {flags}, and must be 0")));
+            return Err(ApiError::argument(format!("revokeFlags is {flags}, and must be 0")));
         }
         let comm = comm.get()?;
         comm.revoke()?;

@@ -51,7 +51,7 @@ typedef enum {
   ncclUnhandledCudaError = 1, /* the GPU's driver failed */
   ncclSystemError = 2,        /* start-up, a plugin or a link failed */
   ncclInternalError = 3,      /* a bug in oxccl */
-  ncclInvalidArgument = 4,    /* nothing was done, and the communicator is as it was */
+  ncclInvalidArgument = 4,    /* nothing was done, and the communicator is still usable */
   ncclInvalidUsage = 5,       /* ranks made different calls, or oxccl cannot do this */
   ncclRemoteError = 6,        /* a rank died, aborted, or did not arrive in time */
   ncclInProgress = 7,         /* ask ncclCommGetAsyncError until it says otherwise */
@@ -74,7 +74,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError);
 
 /* ---- Making and ending communicators ---- */
 
-/* Where a job meets, and its secret: whoever has it, and OXCCL_JOB_KEY if that is set, can join. */
+/* A job's address and secret. Anyone who has the id, and OXCCL_JOB_KEY if that is set, can join. */
 #define NCCL_UNIQUE_ID_BYTES 128
 typedef struct {
   char internal[NCCL_UNIQUE_ID_BYTES];
@@ -113,7 +113,7 @@ typedef struct ncclConfig_v22800 {
         NULL, INT_MIN, INT_MIN, NULL, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN, INT_MIN        \
   }
 
-/* Opens a rendezvous server in this process. Carry the id to every rank of one job. */
+/* Starts a rendezvous server in this process. Send the id to every rank of one job. */
 ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId);
 
 /* Joins a job, on this thread's current GPU if there is one, and returns when all ranks have. A
@@ -122,7 +122,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId,
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
                                     ncclConfig_t *config);
 
-/* The same. The job meets at the first of the ids. */
+/* The same, with several ids. The job uses only the first id. */
 ncclResult_t ncclCommInitRankScalable(ncclComm_t *comm, int nranks, int rank, int nId,
                                       ncclUniqueId *commIds, ncclConfig_t *config);
 
@@ -137,24 +137,24 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *newc
                            ncclConfig_t *config);
 
 /* Makes a communicator of exactly the ranks that are not listed; those that are need not take part.
- * If another rank is dead, it returns ncclRemoteError and names it. It works on one that has failed. */
+ * If another rank is dead, it returns ncclRemoteError and names it. It works after a failure too. */
 #define NCCL_SHRINK_DEFAULT 0
 #define NCCL_SHRINK_ABORT 1 /* first ends the calls that are under way in `comm` */
 ncclResult_t ncclCommShrink(ncclComm_t comm, int *excludeRanksList, int excludeRanksCount,
                             ncclComm_t *newcomm, ncclConfig_t *config, int shrinkFlags);
 
-/* Waits for the calls that are on streams, and refuses further ones. */
+/* Waits for the calls that are on streams, and rejects later calls. */
 ncclResult_t ncclCommFinalize(ncclComm_t comm);
 
-/* Waits for its calls, and until peers have what this rank sent, and frees it. If a call failed on
- * the GPU and the program has not asked, it frees it and returns that error. NULL is allowed. */
+/* Waits for the communicator's calls, and until the peers have received their data, then frees it.
+ * Returns the error of a failed GPU call that the program has not seen. NULL is allowed. */
 ncclResult_t ncclCommDestroy(ncclComm_t comm);
 
-/* Ends its calls, also those that other threads wait in, waits until their streams have passed them,
- * and frees it. In a group the waiting is left to the group's end. NULL is allowed. */
+/* Ends the communicator's calls, even those of other threads, waits for their streams, and frees
+ * the communicator. In a group, the wait is deferred to the group's end. NULL is allowed. */
 ncclResult_t ncclCommAbort(ncclComm_t comm);
 
-/* As ncclCommAbort, but the communicator is left, with no error, to be split, shrunk or destroyed. */
+/* Like ncclCommAbort, but the communicator can still be split, shrunk or destroyed. */
 #define NCCL_REVOKE_DEFAULT 0
 ncclResult_t ncclCommRevoke(ncclComm_t comm, int revokeFlags);
 
@@ -166,8 +166,8 @@ ncclResult_t ncclCommCuDevice(const ncclComm_t comm, int *device);
 
 /* ---- Memory ---- */
 
-/* Allocates on the current GPU. With no GPU, allocates host memory that peers on the host read
- * where it lies. */
+/* Allocates on the current GPU. With no GPU, allocates host memory that peers on the host can read
+ * without a copy. */
 ncclResult_t ncclMemAlloc(void **ptr, size_t size);
 ncclResult_t ncclMemFree(void *ptr);
 
@@ -263,8 +263,8 @@ ncclResult_t ncclRecv(void *recvbuff, size_t count, ncclDataType_t datatype, int
 
 /* ---- Groups ----
  *
- * A thread's calls between the two, on any communicators, start together at the outermost end. If
- * one was refused, none starts, and the end returns that error. */
+ * A thread's calls between ncclGroupStart and ncclGroupEnd, on any communicators, start together at
+ * the outermost ncclGroupEnd. If any call was rejected, none starts, and the end returns that error. */
 
 ncclResult_t ncclGroupStart(void);
 ncclResult_t ncclGroupEnd(void);

@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 
 use crate::error::invalid;
 
-/// The kinds that are not collectives. The others have their collectives' codes.
+/// The kinds of call that are not collectives. A collective's kind is its code.
 const SEND: u8 = 254;
 const RECV: u8 = 255;
 
@@ -21,7 +21,7 @@ pub(crate) fn operators() -> impl Iterator<Item = (String, u8)> {
 
 #[pyclass(frozen, module = "oxccl._native")]
 pub(crate) struct Call {
-    /// It points into `_counts`.
+    /// Points into `_counts`.
     call: untyped::Call<'static>,
     _counts: [Vec<usize>; 2],
     pub(crate) receives: bool,
@@ -50,18 +50,18 @@ impl Call {
         output_counts: Option<Vec<i64>>,
         factor: Option<&[u8]>,
     ) -> PyResult<Self> {
-        let natural = |what: &str, number: i64| {
+        let non_negative = |what: &str, number: i64| {
             usize::try_from(number)
                 .map_err(|_| invalid(py, format_args!("{what} is {number}, which is negative")))
         };
-        let naturals = |counts: Option<Vec<i64>>| {
+        let non_negative_counts = |counts: Option<Vec<i64>>| {
             counts
                 .into_iter()
                 .flatten()
-                .map(|count| natural("a count", count))
+                .map(|count| non_negative("a count", count))
                 .collect::<PyResult<Vec<_>>>()
         };
-        let peer = natural(if kind < SEND { "the root" } else { "the peer" }, peer)?;
+        let peer = non_negative(if kind < SEND { "the root" } else { "the peer" }, peer)?;
         let tag = u32::try_from(tag).map_err(|_| {
             invalid(py, format_args!("the tag is {tag}, and must be 0 to {}", u32::MAX))
         })?;
@@ -76,13 +76,14 @@ impl Call {
         };
         let span = |address: u64, len: usize| match (address, len) {
             (0, 1..) => Err(invalid(py, format_args!("a buffer of {len} elements has no memory"))),
-            // SAFETY: whoever makes the call answers for the memory.
+            // SAFETY: the Python code that runs the call guarantees that the memory is valid.
             _ => Ok(unsafe { Span::from_raw(address, len, data_type) }),
         };
-        let (input, output) = (span(input, input_len)?, span(output, output_len)?);
-        let owned = [naturals(counts)?, naturals(output_counts)?];
-        // SAFETY: the vectors' elements stay where they are, unchanged, as long as `self` lives,
-        // and `get` lends the call for no longer.
+        let input = span(input, input_len)?;
+        let output = span(output, output_len)?;
+        let owned = [non_negative_counts(counts)?, non_negative_counts(output_counts)?];
+        // SAFETY: the vectors' elements do not move or change while `self` lives, and `get` limits
+        // the call's lifetime to that of `self`.
         let [counts, output_counts] =
             owned.each_ref().map(|counts| unsafe { &*std::ptr::from_ref(counts.as_slice()) });
         let call = match (kind, Collective::from_code(kind)) {
@@ -106,7 +107,7 @@ impl Call {
 
     /// # Safety
     /// `self` must outlive the result.
-    pub(crate) unsafe fn unbounded(&self) -> untyped::Call<'static> {
+    pub(crate) unsafe fn with_static_lifetime(&self) -> untyped::Call<'static> {
         self.call
     }
 }

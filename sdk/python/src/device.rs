@@ -10,12 +10,12 @@ use pyo3::prelude::*;
 
 use crate::{
     call::Call,
-    error::{OrRaise, raised},
-    life::{Member, Owned},
-    waiting::aside,
+    error::{OrRaise, to_exception},
+    handle::{CommHandle, NativeComm},
+    waiting::run_on_helper_thread,
 };
 
-impl Member for DeviceCommunicator {
+impl NativeComm for DeviceCommunicator {
     fn abort(&self) {
         self.abort();
     }
@@ -24,13 +24,13 @@ impl Member for DeviceCommunicator {
         self.peek_failure()
     }
 
-    /// Only waiting for the device would tell.
+    /// Always true, because finding out would mean waiting for the device.
     fn is_busy(&self) -> bool {
         true
     }
 
-    /// Dropping it would wait too, but no abort could reach it then.
-    fn settle(&self) {
+    /// Dropping the communicator would wait too, but an abort could no longer reach it then.
+    fn finish_calls(&self) {
         if self.peek_failure().is_none() {
             drop(self.synchronize());
         }
@@ -38,19 +38,19 @@ impl Member for DeviceCommunicator {
 }
 
 #[pyclass(frozen, weakref, module = "oxccl._native")]
-pub(crate) struct DeviceRanks {
-    member: Owned<DeviceCommunicator>,
-    /// Whether the user has been told of its failure, or has ended it.
+pub(crate) struct DeviceComm {
+    comm: CommHandle<DeviceCommunicator>,
+    /// Whether the user has seen the failure, or has aborted or closed the communicator.
     is_reported: AtomicBool,
 }
 
-impl DeviceRanks {
-    pub(crate) fn new(ranks: DeviceCommunicator) -> Self {
-        Self { member: Owned::new(ranks), is_reported: AtomicBool::new(false) }
+impl DeviceComm {
+    pub(crate) fn new(comm: DeviceCommunicator) -> Self {
+        Self { comm: CommHandle::new(comm), is_reported: AtomicBool::new(false) }
     }
 
-    fn noted(&self, py: Python<'_>, outcome: PyResult<()>) -> PyResult<()> {
-        if outcome.is_err() && self.member.failure(py).is_some() {
+    fn record_reported(&self, py: Python<'_>, outcome: PyResult<()>) -> PyResult<()> {
+        if outcome.is_err() && self.comm.failure(py).is_some() {
             self.is_reported.store(true, Relaxed);
         }
         outcome
@@ -58,38 +58,41 @@ impl DeviceRanks {
 }
 
 #[pymethods]
-impl DeviceRanks {
+impl DeviceComm {
     fn enqueue(&self, py: Python<'_>, calls: Vec<(usize, Py<Call>)>) -> PyResult<()> {
-        let ranks = self.member.open(py)?;
+        let comm = self.comm.open(py)?;
         let enqueue = || {
             let mut group = Group::new();
             for (stream, call) in &calls {
-                // SAFETY: the caller answers for the stream.
-                group.add(&ranks, unsafe { StreamRef::from_raw(*stream) }, call.get().get());
+                // SAFETY: the Python caller guarantees that the handle is a stream of this device.
+                group.add(&comm, unsafe { StreamRef::from_raw(*stream) }, call.get().get());
             }
             group.enqueue()
         };
-        self.noted(py, py.detach(enqueue).or_raise(py))
+        self.record_reported(py, py.detach(enqueue).or_raise(py))
     }
 
     fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
-        let ranks = self.member.open(py)?;
-        self.noted(py, aside(py, move || ranks.synchronize(), || self.abort()))
+        let comm = self.comm.open(py)?;
+        self.record_reported(
+            py,
+            run_on_helper_thread(py, move || comm.synchronize(), || self.abort()),
+        )
     }
 
-    fn synchronize_unasked(&self, py: Python<'_>) -> PyResult<()> {
-        let ranks = self.member.open(py)?;
-        aside(py, move || ranks.synchronize_internal(), || self.abort())
+    fn synchronize_internal(&self, py: Python<'_>) -> PyResult<()> {
+        let comm = self.comm.open(py)?;
+        run_on_helper_thread(py, move || comm.synchronize_internal(), || self.abort())
     }
 
     fn release_and_wait(&self, py: Python<'_>) -> PyResult<Option<PyErr>> {
-        let ranks = self.member.open(py)?;
-        Ok(py.detach(|| ranks.release_and_wait()).map(|error| raised(py, &error)))
+        let comm = self.comm.open(py)?;
+        Ok(py.detach(|| comm.release_and_wait()).map(|error| to_exception(py, &error)))
     }
 
     fn passes_calls_within(&self, py: Python<'_>, seconds: u64) -> PyResult<bool> {
-        let ranks = self.member.open(py)?;
-        Ok(py.detach(|| ranks.passes_calls_within(Duration::from_secs(seconds))))
+        let comm = self.comm.open(py)?;
+        Ok(py.detach(|| comm.passes_calls_within(Duration::from_secs(seconds))))
     }
 
     fn report(&self, py: Python<'_>) -> PyResult<()> {
@@ -97,29 +100,29 @@ impl DeviceRanks {
     }
 
     fn failure(&self, py: Python<'_>) -> Option<PyErr> {
-        self.member.failure(py)
+        self.comm.failure(py)
     }
 
-    /// None once it is closed.
+    /// Returns `None` once the communicator is closed.
     fn unacknowledged_failure(&self, py: Python<'_>) -> Option<PyErr> {
-        let ranks = self.member.open(py).ok()?;
-        ranks.unacknowledged_failure().map(|error| raised(py, &error))
+        let comm = self.comm.open(py).ok()?;
+        comm.unacknowledged_failure().map(|error| to_exception(py, &error))
     }
 
-    /// Keeps the interpreter's lock, so that no other thread goes on with the failed call's output.
+    /// Keeps the GIL, so that no other thread continues with the failed call's output.
     fn deliver_failure(&self, py: Python<'_>) {
-        if let Ok(ranks) = self.member.open(py) {
-            ranks.deliver_failure();
+        if let Ok(comm) = self.comm.open(py) {
+            comm.deliver_failure();
         }
     }
 
     fn abort(&self) {
         self.is_reported.store(true, Relaxed);
-        self.member.abort();
+        self.comm.abort();
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         self.is_reported.store(true, Relaxed);
-        self.member.close(py)
+        self.comm.close(py)
     }
 }

@@ -1,8 +1,8 @@
-//! The types of arrays' elements, as the buffer protocol and DLPack give them.
+//! The element types of arrays, from the buffer protocol and from DLPack.
 
 use oxccl::untyped::DataType;
 
-/// DLPack's classes of type.
+/// DLPack's type codes.
 const INT: u8 = 0;
 const UINT: u8 = 1;
 const FLOAT: u8 = 2;
@@ -13,19 +13,19 @@ const FLOAT8_E4M3FN: u8 = 10;
 const FLOAT8_E5M2: u8 = 12;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Element {
+pub(crate) struct ElementType {
     pub(crate) name: &'static str,
     class: u8,
-    /// What stands for it in a call, and how many of those.
+    /// The type that represents this element in a call, and how many of those make one element.
     pub(crate) data_type: DataType,
     pub(crate) parts: usize,
 }
 
-const fn plain(name: &'static str, class: u8, data_type: DataType) -> Element {
-    Element { name, class, data_type, parts: 1 }
+const fn plain(name: &'static str, class: u8, data_type: DataType) -> ElementType {
+    ElementType { name, class, data_type, parts: 1 }
 }
 
-const ELEMENTS: &[Element] = &[
+const ELEMENTS: &[ElementType] = &[
     plain("float32", FLOAT, DataType::F32),
     plain("float64", FLOAT, DataType::F64),
     plain("float16", FLOAT, DataType::F16),
@@ -41,11 +41,11 @@ const ELEMENTS: &[Element] = &[
     plain("uint32", UINT, DataType::U32),
     plain("uint64", UINT, DataType::U64),
     plain("bool", BOOL, DataType::U8),
-    Element { parts: 2, ..plain("complex64", COMPLEX, DataType::F32) },
-    Element { parts: 2, ..plain("complex128", COMPLEX, DataType::F64) },
+    ElementType { parts: 2, ..plain("complex64", COMPLEX, DataType::F32) },
+    ElementType { parts: 2, ..plain("complex128", COMPLEX, DataType::F64) },
 ];
 
-/// The names and codes of the types that calls have.
+/// The names and codes of the types that calls support.
 pub(crate) fn types() -> impl Iterator<Item = (&'static str, u8)> {
     let own = ELEMENTS.iter().filter(|element| !matches!(element.class, BOOL | COMPLEX));
     own.map(|element| (element.name, element.data_type.code()))
@@ -55,7 +55,7 @@ fn unknown(what: std::fmt::Arguments<'_>) -> String {
     format!("has elements of {what}, which oxccl does not know; view it as uint8 to move its bytes")
 }
 
-impl Element {
+impl ElementType {
     pub(crate) fn size(self) -> usize {
         self.data_type.size().unwrap_or(0) * self.parts
     }
@@ -74,8 +74,8 @@ impl Element {
         })
     }
 
-    /// From a format of the `struct` module, whose letters stand for different sizes in
-    /// different modes, and the true `size`.
+    /// Parses a `struct` module format. Its letters mean different sizes in different modes, so the
+    /// actual `size` is given too.
     pub(crate) fn of_format(format: &[u8], size: usize) -> Result<Self, String> {
         let (is_swapped, letters) = match format {
             [b'<', letters @ ..] => (cfg!(target_endian = "big"), letters),
@@ -102,10 +102,10 @@ impl Element {
 }
 
 /// What either protocol says of an array.
-pub(crate) struct Layout {
+pub(crate) struct ArrayLayout {
     pub(crate) address: u64,
     pub(crate) len: usize,
-    pub(crate) element: Element,
+    pub(crate) element: ElementType,
     pub(crate) is_contiguous: bool,
     pub(crate) is_read_only: bool,
 }

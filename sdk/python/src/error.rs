@@ -1,4 +1,4 @@
-//! Errors, as the exceptions of `oxccl._errors`.
+//! Converts errors to the exceptions in `oxccl._errors`.
 
 use std::fmt::Display;
 
@@ -19,7 +19,7 @@ pub(crate) fn invalid(py: Python<'_>, text: impl Display) -> PyErr {
     exception(py, "InvalidArgumentError", text.to_string(), None)
 }
 
-pub(crate) fn raised(py: Python<'_>, error: &Error) -> PyErr {
+pub(crate) fn to_exception(py: Python<'_>, error: &Error) -> PyErr {
     let class = match error.kind() {
         ErrorKind::InvalidArgument => "InvalidArgumentError",
         ErrorKind::Startup => "StartupError",
@@ -43,6 +43,6 @@ pub(crate) trait OrRaise<T> {
 impl<T> OrRaise<T> for oxccl::Result<T> {
     #[inline]
     fn or_raise(self, py: Python<'_>) -> PyResult<T> {
-        self.map_err(|error| raised(py, &error))
+        self.map_err(|error| to_exception(py, &error))
     }
 }

@@ -1,17 +1,18 @@
-//! `oxccl._native`, on which the Python package and its PyTorch backend are written.
+//! `oxccl._native`, the extension module under the Python package and its PyTorch backend.
 //!
-//! `python/oxccl/_native.pyi` declares and describes what it exports. Its calls take raw addresses
-//! on trust: the Python that makes them answers for the memory.
+//! Its main classes are `HostComm`, `DeviceComm`, `Call` and `Request`. `python/oxccl/_native.pyi`
+//! declares and documents them. Calls trust raw addresses, so the Python code that makes a call
+//! must keep its memory valid.
 
 mod call;
 mod device;
 mod dlpack;
 mod element;
 mod error;
-mod flight;
-mod invitation;
-mod life;
-mod ranks;
+mod handle;
+mod host;
+mod pending;
+mod published_id;
 
 mod settings;
 mod shared;
@@ -28,15 +29,16 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("TYPES", element::types().into_py_dict(py)?)?;
     module.add("OPS", call::operators().into_py_dict(py)?)?;
     module.add_class::<call::Call>()?;
-    module.add_class::<device::DeviceRanks>()?;
-    module.add_class::<invitation::Invitation>()?;
-    module.add_class::<ranks::Ranks>()?;
-    module.add_class::<ranks::Request>()?;
+    module.add_class::<device::DeviceComm>()?;
+    module.add_class::<published_id::PublishedId>()?;
+    module.add_class::<host::HostComm>()?;
+    module.add_class::<host::Request>()?;
     module.add_class::<settings::BackendSettings>()?;
     module.add_class::<shared::SharedMemory>()?;
-    module.add_class::<view::View>()?;
-    module.add_function(wrap_pyfunction!(ranks::create_job, module)?)?;
+    module.add_class::<view::ArrayView>()?;
+    module.add_function(wrap_pyfunction!(host::create_job, module)?)?;
     module.add_function(wrap_pyfunction!(settings::backend_settings, module)?)?;
-    py.import("atexit")?.call_method1("register", (wrap_pyfunction!(life::close_all, module)?,))?;
+    py.import("atexit")?
+        .call_method1("register", (wrap_pyfunction!(handle::close_all, module)?,))?;
     Ok(())
 }

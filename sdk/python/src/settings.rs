@@ -1,4 +1,4 @@
-//! The settings on which the PyTorch backend acts by itself.
+//! The settings that the PyTorch backend reads itself.
 
 use oxccl::Config;
 use pyo3::prelude::*;
@@ -7,7 +7,7 @@ use crate::error::OrRaise;
 
 #[pyclass(frozen, get_all, module = "oxccl._native")]
 pub(crate) struct BackendSettings {
-    /// In seconds: 0 for no limit, and none if the user has not set it.
+    /// In seconds. 0 means no limit, and `None` means that the user has not set it.
     timeout: Option<f64>,
     torch_continue_on_failure: bool,
 }

@@ -1,4 +1,4 @@
-//! Memory that peers on the host read with no copy.
+//! Memory that peers on the same host can read without a copy.
 
 use std::ffi::c_int;
 
@@ -31,9 +31,9 @@ impl SharedMemory {
         view: *mut ffi::Py_buffer,
         flags: c_int,
     ) -> PyResult<()> {
-        let (start, size) =
-            (std::ptr::with_exposed_provenance_mut(this.get().address), this.get().size);
-        // SAFETY: Python gives a view to fill, and that keeps this object alive.
+        let start = std::ptr::with_exposed_provenance_mut(this.get().address);
+        let size = this.get().size;
+        // SAFETY: Python passes a valid view to fill, and the filled view keeps this object alive.
         match unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), start, size, 0, flags) } {
             0 => Ok(()),
             _ => Err(PyErr::fetch(this.py())),

@@ -1,4 +1,4 @@
-//! Waiting without the GIL, while Python's signal handlers still run.
+//! Waits without the GIL, while still running Python's signal handlers.
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
@@ -14,20 +14,21 @@ use crate::error::OrRaise;
 /// How long a signal may wait for its handler.
 pub(crate) const SIGNAL_DELAY: Duration = Duration::from_millis(50);
 
-/// Python runs handlers on its main thread alone.
+/// Python runs signal handlers only on its main thread.
 fn handles_signals() -> bool {
     rustix::thread::gettid() == rustix::process::getpid()
 }
 
-/// Makes a blocking call, which calls what it is given while it waits. If a handler raises, the
-/// call cannot be left with its buffers, so `abort` ends it.
+/// Runs a blocking call that takes a progress hook, and checks for signals in the hook. If a
+/// handler raises, `abort` ends the call, because it must not keep using its buffers.
 #[inline]
-pub(crate) fn watched(
+pub(crate) fn run_interruptible(
     py: Python<'_>,
     call: impl FnOnce(&mut dyn FnMut() -> bool) -> oxccl::Result<()> + Send,
     abort: impl Fn() + Sync,
 ) -> PyResult<()> {
-    let (mut interruption, mut checked) = (None, None);
+    let mut interruption = None;
+    let mut checked = None;
     let outcome = py.detach(|| {
         call(&mut || {
             let now = Instant::now();
@@ -44,9 +45,9 @@ pub(crate) fn watched(
     interruption.map_or_else(|| outcome.or_raise(py), Err)
 }
 
-/// Does `work` that has no way to be watched. If a handler raises, it is left to end on a thread
-/// of its own.
-pub(crate) fn aside<T: Send + 'static>(
+/// Runs `work` that has no progress hook on a helper thread, and checks for signals meanwhile. If a
+/// handler raises, `work` is left to finish on that thread.
+pub(crate) fn run_on_helper_thread<T: Send + 'static>(
     py: Python<'_>,
     work: impl FnOnce() -> oxccl::Result<T> + Send + 'static,
     abort: impl FnOnce(),

@@ -1,4 +1,4 @@
-"""Collective communication on NumPy's arrays, and any with DLPack or the buffer protocol.
+"""Collective communication on NumPy arrays, and on any array with DLPack or the buffer protocol.
 
 Every rank of a job runs the same program, and makes the same calls in the same order:
 
@@ -6,7 +6,7 @@ Every rank of a job runs the same program, and makes the same calls in the same 
         data = numpy.full(1024, world.rank, dtype="float32")
         world.all_reduce(data)
 
-Start it with `oxccl run --np 4 -- python PROGRAM`, torchrun, mpirun or srun.
+Start the program with `oxccl run --np 4 -- python PROGRAM`, torchrun, mpirun or srun.
 """
 
 from ._calls import Calls, Operator

@@ -1,4 +1,4 @@
-"""The thread that runs requests' callbacks, so that a slow callback holds up no call's outcome."""
+"""The thread that runs requests' callbacks, so that a slow callback delays no call's result."""
 
 import os
 import sys
@@ -8,12 +8,12 @@ from queue import SimpleQueue
 
 Callback = Callable[[], object]
 
-# By process, since a forked child does not inherit the thread.
+# Keyed by process id, since a forked child does not inherit the thread.
 _queues: dict[int, SimpleQueue[Callback]] = {}
 
 
 def callback_queue() -> SimpleQueue[Callback]:
-    """The queue of callbacks to be run. Its thread starts on first need."""
+    """The queue of callbacks to run. Its thread starts on first use."""
     new: SimpleQueue[Callback] = SimpleQueue()
     queue = _queues.setdefault(os.getpid(), new)
     if queue is new:

@@ -1,4 +1,4 @@
-"""The collectives, sends and receives, whichever way they are made."""
+"""The collectives, sends and receives, shared by every way of making a call."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -7,20 +7,20 @@ from operator import index
 from typing import Generic, Literal, TypeVar
 
 from ._errors import InvalidArgumentError
-from ._native import KINDS, OPS, TYPES, Call, View
+from ._native import KINDS, OPS, TYPES, ArrayView, Call
 from ._streams import current_stream
 
 Operator = Literal["sum", "product", "max", "min", "average", "and", "or", "xor"]
 Counts = Sequence[int] | None
 
-# A vendor, a device's number and a stream's handle, or None on the host. With no handle, each call
-# takes the current stream of its arrays' library.
-Place = tuple[str, int, int | None] | None
+# A vendor, a device number and a stream handle, or None on the host. Without a handle, each call
+# uses the current stream of its arrays' library.
+DeviceStream = tuple[str, int, int | None] | None
 R = TypeVar("R", covariant=True)
 
 _OPERATORS = {name: code for name, code in OPS.items() if name != "scaled_sum"}
-# These types are reduced as bytes or as pairs of floats, which is right only for some operators.
-_ONLY = {
+# These types are reduced as bytes or as pairs of floats, which is correct only for some operators.
+_ALLOWED_OPS = {
     "bool": ("and", "or", "xor", "max", "min"),
     "complex64": ("sum", "average"),
     "complex128": ("sum", "average"),
@@ -28,27 +28,28 @@ _ONLY = {
 
 
 class Calls(ABC, Generic[R]):
-    """The calls of a communicator, of its `start`, of a group or on a stream.
+    """The calls of a communicator, of its `start`, of a group, or on a stream.
 
-    Arrays are used where they lie, as flat runs of elements: their shapes do not matter. An array
-    with a block for each rank has them end to end, in rank order. They are equal, unless `counts`
-    gives the elements in each. A call is in place if `data` and `out` are the same memory, or the
-    smaller is this rank's block of the larger. They may not overlap in any other way.
+    Arrays are used without a copy, as flat sequences of elements, so their shapes do not matter.
+    An array with a block for each rank holds the blocks in rank order. The blocks are equal,
+    unless `counts` gives the elements in each. A call is in place if `data` and `out` are the same
+    memory, or if the smaller is this rank's block of the larger. They must not overlap in any
+    other way.
     """
 
-    _place: Place = None
+    _device_stream: DeviceStream = None
 
     def all_reduce(self, data: object, out: object = None, *, op: Operator = "sum") -> R:
-        """Gives every rank the reduction of all `data`: in `out`, or else in place."""
+        """Gives every rank the reduction of all ranks' `data`, in `out` or else in place."""
         return self._call("all_reduce", data, data if out is None else out, op)
 
     def reduce(self, data: object, out: object = None, *, root: int, op: Operator = "sum") -> R:
-        """Gives `root` the reduction of all `data`: in `out`, or else in place."""
+        """Gives `root` the reduction of all ranks' `data`, in `out` or else in place."""
         out = data if out is None else out
         return self._call("reduce", data, out if root == self.rank else _UNUSED, op, root)
 
     def broadcast(self, data: object, *, root: int) -> R:
-        """Fills every other rank's `data` with that of `root`."""
+        """Copies the `data` of `root` into every other rank's `data`."""
         return self._call("broadcast", data, data, None, root, writes=root != self.rank)
 
     def all_gather(self, data: object, out: object, *, counts: Counts = None) -> R:
@@ -64,7 +65,8 @@ class Calls(ABC, Generic[R]):
     def gather(self, data: object, out: object, *, root: int, counts: Counts = None) -> R:
         """Fills block r of the root's `out` with rank r's `data`.
 
-        Other ranks' `out` may be None. If the root has `counts` they give some too, such as `()`.
+        On other ranks `out` may be None. If the root passes `counts`, the other ranks must pass
+        some value too, such as `()`.
         """
         out = out if root == self.rank else _UNUSED
         return self._call("gather", data, out, None, root, counts=counts)
@@ -72,7 +74,8 @@ class Calls(ABC, Generic[R]):
     def scatter(self, data: object, out: object, *, root: int, counts: Counts = None) -> R:
         """Fills rank r's `out` with block r of the root's `data`.
 
-        Other ranks' `data` may be None. If the root has `counts` they give some too, such as `()`.
+        On other ranks `data` may be None. If the root passes `counts`, the other ranks must pass
+        some value too, such as `()`.
         """
         data = data if root == self.rank else _UNUSED
         return self._call("scatter", data, out, None, root, counts=counts)
@@ -86,17 +89,19 @@ class Calls(ABC, Generic[R]):
         return self._call("all_to_all", data, out, counts=counts, out_counts=out_counts)
 
     def barrier(self) -> R:
-        """Ends once every rank has entered."""
-        return self._make(
-            Call(KINDS["barrier"], TYPES["uint8"]), None, self._place and self._place[2]
+        """Completes once every rank has entered the barrier."""
+        return self._submit(
+            Call(KINDS["barrier"], TYPES["uint8"]),
+            None,
+            self._device_stream and self._device_stream[2],
         )
 
     def send(self, data: object, to: int, *, tag: int = 0) -> R:
-        """Sends `data` to rank `to`. It may last until that rank receives it."""
+        """Sends `data` to rank `to`. The call may wait until that rank receives the message."""
         return self._call("send", data, _UNUSED, None, to, tag)
 
     def recv(self, out: object, source: int, *, tag: int = 0) -> R:
-        """Fills `out` with a message from rank `source`, which has the same type and length."""
+        """Fills `out` with a message from rank `source`, which must match in type and length."""
         return self._call("recv", _UNUSED, out, None, source, tag)
 
     @property
@@ -105,8 +110,8 @@ class Calls(ABC, Generic[R]):
         """This rank, from 0."""
 
     @abstractmethod
-    def _make(self, call: Call, views: object, stream: int | None) -> R:
-        """Makes a call, whose memory lasts as long as `views` does. A barrier may lack a stream."""
+    def _submit(self, call: Call, views: object, stream: int | None) -> R:
+        """Submits a call whose memory `views` keeps alive. A barrier may have no stream."""
 
     def _call(
         self,
@@ -120,20 +125,20 @@ class Calls(ABC, Generic[R]):
         out_counts: Counts = None,
         writes: bool = True,
     ) -> R:
-        place, stream = None, None
-        if self._place:
-            vendor, number, stream = self._place
+        device_stream, stream = None, None
+        if self._device_stream:
+            vendor, number, stream = self._device_stream
             if stream is None:
                 stream = current_stream(kind, (data, out), number) or 0
-            place = vendor, number, stream
+            device_stream = vendor, number, stream
         if data is out:
-            source = target = View(data, f"{kind}: data", writes, place)
+            source = target = ArrayView(data, f"{kind}: data", writes, device_stream)
         elif out is _UNUSED:
-            source = target = View(data, f"{kind}: data", False, place)
+            source = target = ArrayView(data, f"{kind}: data", False, device_stream)
         else:
-            source = target = View(out, f"{kind}: out", True, place)
+            source = target = ArrayView(out, f"{kind}: out", True, device_stream)
             if data is not _UNUSED:
-                source = View(data, f"{kind}: data", False, place)
+                source = ArrayView(data, f"{kind}: data", False, device_stream)
             if source.dtype != target.dtype:
                 raise InvalidArgumentError(
                     f"{kind}: data has {source.dtype}, but out has {target.dtype}"
@@ -151,16 +156,16 @@ class Calls(ABC, Generic[R]):
             None if counts is None else _scaled(counts, source),
             None if out_counts is None else _scaled(out_counts, source),
         )
-        return self._make(call, (source, target), stream)
+        return self._submit(call, (source, target), stream)
 
 
 _REDUCING = frozenset({"all_reduce", "reduce", "reduce_scatter"})
-# Stands for an array that a rank does not use. None would hide a user's mistake.
+# Marks an array that a rank does not use. Using None for that would hide a user's mistake.
 _UNUSED = object()
 
 
 def _operator(kind: str, op: Operator | None, dtype: str) -> int:
-    allowed = _ONLY.get(dtype, _OPERATORS)
+    allowed = _ALLOWED_OPS.get(dtype, _OPERATORS)
     if op is None or op not in allowed:
         raise InvalidArgumentError(
             f"{kind}: op is {op!r}, and for {dtype} must be one of {', '.join(allowed)}"
@@ -168,16 +173,16 @@ def _operator(kind: str, op: Operator | None, dtype: str) -> int:
     return _OPERATORS[op]
 
 
-def _scaled(counts: Sequence[int], view: View) -> list[int]:
-    # NumPy's narrow integers would wrap.
+def _scaled(counts: Sequence[int], view: ArrayView) -> list[int]:
+    # Convert first, because NumPy's narrow integers would wrap.
     return [index(count) * view.parts for count in counts]
 
 
 class _Group(Calls[None]):
-    """Puts calls off."""
+    """Collects calls, to run them at the end of a `with` block."""
 
     def __init__(self, owner: Calls[None]) -> None:
-        self._owner, self._place = owner, owner._place
+        self._owner, self._device_stream = owner, owner._device_stream
         self.calls: list[Call] = []
         self.streams: list[int | None] = []
         self.views: list[object] = []
@@ -187,7 +192,7 @@ class _Group(Calls[None]):
     def rank(self) -> int:
         return self._owner.rank
 
-    def _make(self, call: Call, views: object, stream: int | None) -> None:
+    def _submit(self, call: Call, views: object, stream: int | None) -> None:
         if not self.is_open:
             raise InvalidArgumentError("the group has ended; make its calls inside the with block")
         self.calls.append(call)
@@ -199,7 +204,7 @@ class _Group(Calls[None]):
 def grouped(
     owner: Calls[None], make: Callable[[list[Call], list[int | None]], None]
 ) -> Iterator[Calls[None]]:
-    """Gathers calls, and gives them with their streams to `make` unless the block raises."""
+    """Collects calls, and passes them with their streams to `make` unless the block raises."""
     group = _Group(owner)
     try:
         yield group

@@ -15,7 +15,7 @@ Settings = Mapping[str, object] | None
 
 
 class Request:
-    """A call that goes on in the background. Leave its arrays alone until it is over.
+    """A call that runs in the background. Do not use its arrays until it has completed.
 
     Dropping the request does not stop the call, which keeps its arrays alive.
     """
@@ -24,164 +24,166 @@ class Request:
         self._request = request
 
     def done(self) -> bool:
-        """Whether the call is over. It raises if the call failed."""
+        """Whether the call has completed. Raises if the call failed."""
         return self._request.test()
 
     def wait(self, timeout: float | None = None) -> None:
         """Waits for the call, and raises if it failed.
 
-        After `timeout` seconds it raises `TimeoutError`. Then, or after Ctrl-C, the call goes on.
+        Raises `TimeoutError` after `timeout` seconds. After that error or Ctrl-C, the call keeps
+        running.
         """
         if not self._request.wait(timeout):
             raise TimeoutError(f"the call is still going on after {timeout} s")
 
     def add_done_callback(self, callback: Callable[["Request"], object]) -> None:
-        """Calls `callback(request)` once the call is over, well or not: at once, if that is known.
+        """Calls `callback(request)` when the call succeeds or fails, at once if it already has.
 
-        Otherwise one thread runs it, as it does all callbacks in the process, one at a time. A
-        callback may make calls and wait for them. The interpreter's exit does not wait for it.
+        One thread runs all of the process's callbacks, one at a time. A callback may make calls
+        and wait for them. The interpreter does not wait for callbacks when it exits.
         """
         queue = callback_queue()
         if not self._request.notify(lambda: queue.put(lambda: callback(self))):
             callback(self)
 
 
-class _Started(Calls[Request]):
-    def __init__(self, ranks: _native.Ranks) -> None:
-        self._ranks = ranks
+class _StartedCalls(Calls[Request]):
+    def __init__(self, comm: _native.HostComm) -> None:
+        self._comm = comm
 
     @property
     def rank(self) -> int:
-        return self._ranks.rank
+        return self._comm.rank
 
-    def _make(self, call: _native.Call, views: object, stream: int | None) -> Request:
-        return Request(self._ranks.start(call, views))
+    def _submit(self, call: _native.Call, views: object, stream: int | None) -> Request:
+        return Request(self._comm.start(call, views))
 
 
 class Communicator(Calls[None], Closable):
-    """One rank's part in a set of ranks that make calls together, on the host's memory.
+    """One rank's handle on a set of ranks that make calls together, in host memory.
 
-    Its calls return when they are over, and let other threads run meanwhile. Ctrl-C during one
-    aborts the communicator. Get one from `init` or `join`.
+    Get a communicator from `init` or `join`. Its calls block until they complete, and let other
+    threads run meanwhile. Ctrl-C during a call aborts the communicator.
     """
 
-    _ranks: _native.Ranks
+    _comm: _native.HostComm
 
-    def __init__(self, ranks: _native.Ranks) -> None:
-        self._ranks = ranks
-        self._started = _Started(ranks)
+    def __init__(self, comm: _native.HostComm) -> None:
+        self._comm = comm
+        self._started = _StartedCalls(comm)
 
     @property
     def rank(self) -> int:
         """This rank, from 0."""
-        return self._ranks.rank
+        return self._comm.rank
 
     @property
     def size(self) -> int:
         """The number of ranks."""
-        return self._ranks.size
+        return self._comm.size
 
     @property
     def timeout(self) -> float | None:
-        """The seconds that a call may go without progress, if there is a limit.
+        """The seconds that a call may go without progress, or None if there is no limit.
 
-        Setting it replaces `OXCCL_TIMEOUT` on this rank, for this communicator and for those that
-        are made from it later. 0 is the same as `None`.
+        Setting it overrides `OXCCL_TIMEOUT` on this rank, for this communicator and for those that
+        are later created from it. 0 is the same as None.
         """
-        return self._ranks.timeout
+        return self._comm.timeout
 
     @timeout.setter
     def timeout(self, seconds: float | None) -> None:
-        self._ranks.timeout = seconds
+        self._comm.timeout = seconds
 
     @property
     def start(self) -> Calls[Request]:
-        """The same calls, which return at once: `request = world.start.all_reduce(data)`."""
+        """The non-blocking forms of the calls: `request = world.start.all_reduce(data)`."""
         return self._started
 
     def group(self) -> AbstractContextManager[Calls[None]]:
-        """Gives calls that are made together at the end of a `with` block, unless that raises.
+        """Collects calls that run together at the end of a `with` block, unless it raises.
 
         Sends and receives that would deadlock one at a time are safe in a group.
         """
-        return grouped(self, lambda calls, _: self._ranks.run_group(calls))
+        return grouped(self, lambda calls, _: self._comm.run_group(calls))
 
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
-        """A collective that makes a communicator for each `color`, or None for a rank with none.
+        """Creates a communicator for each `color`. This is a collective call.
 
-        Its ranks are in order of `key`, and then of their ranks here.
+        The new ranks are ordered by `key`, and then by their rank here. A rank whose `color` is
+        None gets None.
         """
-        ranks = self._ranks.split(None if color is None else _natural("color", color), key)
-        return None if ranks is None else Communicator(ranks)
+        comm = self._comm.split(None if color is None else _non_negative("color", color), key)
+        return None if comm is None else Communicator(comm)
 
     def duplicate(self) -> "Communicator":
-        """Makes another communicator of the same ranks. Each calls this, and none waits."""
-        return Communicator(self._ranks.duplicate())
+        """Creates a communicator of the same ranks. Every rank calls this, and none waits."""
+        return Communicator(self._comm.duplicate())
 
     def subset(self, ranks: Iterable[int]) -> "Communicator":
-        """Makes a communicator of `ranks`, in that order. Only they call this, and none waits."""
-        return Communicator(self._ranks.subset([_natural("a rank", rank) for rank in ranks]))
+        """Creates a communicator of `ranks`, in that order. Only they call this, and none waits."""
+        return Communicator(self._comm.subset([_non_negative("a rank", rank) for rank in ranks]))
 
     def shrink(self, excluded: Iterable[int] = ()) -> "Communicator":
-        """Makes a communicator of the ranks that carry on, each of which calls this.
+        """Creates a communicator of the surviving ranks, each of which calls this.
 
-        They leave out the dead and the `excluded`. It works after a failure too.
+        Dead ranks and the `excluded` ranks are left out. It works after a failure too.
         """
-        return Communicator(self._ranks.shrink([_natural("a rank", rank) for rank in excluded]))
+        return Communicator(self._comm.shrink([_non_negative("a rank", rank) for rank in excluded]))
 
     def on_device(self, number: int, vendor: str = "cuda") -> DeviceCommunicator:
-        """A collective that makes a communicator of the same ranks, for arrays on a GPU.
+        """Creates a communicator of the same ranks for GPU arrays. This is a collective call.
 
-        `vendor` is "cuda" or "rocm", and `number` is this rank's device as the vendor counts.
+        `vendor` is "cuda" or "rocm", and `number` is this rank's device number for that vendor.
         """
-        ranks = self._ranks.on_device(vendor, _natural("the device", number))
-        return DeviceCommunicator(ranks, self.rank, self.size, (vendor, number, None))
+        comm = self._comm.on_device(vendor, _non_negative("the device", number))
+        return DeviceCommunicator(comm, self.rank, self.size, (vendor, number, None))
 
     def __repr__(self) -> str:
         return f"<oxccl.Communicator: rank {self.rank} of {self.size}>"
 
-    def _make(self, call: _native.Call, views: object, stream: int | None) -> None:
-        self._ranks.run(call)
+    def _submit(self, call: _native.Call, views: object, stream: int | None) -> None:
+        self._comm.run(call)
 
 
 def init(settings: Settings = None) -> Communicator:
-    """Joins the job that started this process. With no launcher, that is this rank alone.
+    """Joins the job that started this process. Without a launcher, the job has one rank.
 
-    `settings` override the environment's, and are named without `OXCCL_`: `{"TIMEOUT": 30}`.
+    `settings` override the environment, and are named without `OXCCL_`: `{"TIMEOUT": 30}`.
     """
-    return Communicator(_native.Ranks.init(_texts(settings)))
+    return Communicator(_native.HostComm.init(_as_strings(settings)))
 
 
 def create_job(*, one_host: bool = False, settings: Settings = None) -> bytes:
-    """Opens a rendezvous server in this process, and gives the id with which ranks `join`.
+    """Starts a rendezvous server in this process, and returns the id with which ranks `join`.
 
-    The id holds the job's secret. With `one_host`, nothing listens beyond the loopback interface.
+    The id holds the job's secret. With `one_host`, the job listens only on loopback.
     """
-    return _native.create_job(one_host, _texts(settings))
+    return _native.create_job(one_host, _as_strings(settings))
 
 
 def join(job: bytes, rank: int, size: int, settings: Settings = None) -> Communicator:
-    """Joins a job from `create_job`, and returns when all `size` ranks have."""
-    rank, size = _natural("the rank", rank), _natural("the size", size)
-    return Communicator(_native.Ranks.join(job, rank, size, _texts(settings)))
+    """Joins a job from `create_job`, and returns when all `size` ranks have joined."""
+    rank, size = _non_negative("the rank", rank), _non_negative("the size", size)
+    return Communicator(_native.HostComm.join(job, rank, size, _as_strings(settings)))
 
 
 def shared_memory(size: int) -> memoryview:
-    """`size` zeroed bytes that peers on the host read where they lie, with no copy.
+    """Allocates `size` zeroed bytes that peers on the same host can read without a copy.
 
-    View them as an array: `numpy.frombuffer(oxccl.shared_memory(4096), "float32")`. Each holds a
-    file descriptor, so make a few large ones and keep them.
+    View them as an array: `numpy.frombuffer(oxccl.shared_memory(4096), "float32")`. Each
+    allocation holds a file descriptor, so make a few large ones and reuse them.
     """
-    return memoryview(_native.SharedMemory(_natural("the size", size, bits=63)))
+    return memoryview(_native.SharedMemory(_non_negative("the size", size, bits=63)))
 
 
-def _natural(name: str, number: int, bits: int = 32) -> int:
+def _non_negative(name: str, number: int, bits: int = 32) -> int:
     if not 0 <= index(number) < 1 << bits:
         raise InvalidArgumentError(f"{name} is {number}, and must be 0 to {(1 << bits) - 1}")
     return number
 
 
-def _texts(settings: Settings) -> dict[str, str]:
+def _as_strings(settings: Settings) -> dict[str, str]:
     def text(value: object) -> str:
         return str(int(value) if isinstance(value, bool) else "" if value is None else value)
 

@@ -9,7 +9,7 @@ class Error(RuntimeError):
 
 
 class InvalidArgumentError(Error, ValueError):
-    """The call was refused before it began. The communicator is as it was."""
+    """The call was rejected before it started. The communicator is still usable."""
 
 
 class StartupError(Error):
@@ -29,11 +29,11 @@ class MismatchError(Error):
 
 
 class PeerGoneError(Error):
-    """A rank died, or left while it was waited for."""
+    """A rank died, or left while other ranks were waiting for it."""
 
 
 class LeftOutError(Error):
-    """The other ranks carry on without this one."""
+    """The other ranks continue without this rank."""
 
 
 class DeadlineError(Error):
@@ -41,7 +41,7 @@ class DeadlineError(Error):
 
 
 class TransportError(Error):
-    """Two ranks could not be linked."""
+    """The link between two ranks failed, or could not be made."""
 
 
 class AbortedError(Error):

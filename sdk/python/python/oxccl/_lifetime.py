@@ -1,4 +1,4 @@
-"""How a communicator ends."""
+"""Closing and aborting communicators."""
 
 from types import TracebackType
 from typing import Self
@@ -7,23 +7,23 @@ from . import _native
 
 
 class Closable:
-    """What is closed by a `with` block, with its last reference, or when the interpreter exits.
+    """Closed by a `with` block, when its last reference is dropped, or at interpreter exit.
 
-    A block that raises aborts it first, so that nobody waits for calls that will not come.
+    A block that raises aborts the communicator first, so that no peer waits for missing calls.
     """
 
-    _ranks: _native.Ranks | _native.DeviceRanks
+    _comm: _native.HostComm | _native.DeviceComm
 
     def abort(self) -> None:
         """Makes every call fail, here and soon on the other ranks. Any thread may call it."""
-        self._ranks.abort()
+        self._comm.abort()
 
     def close(self) -> None:
-        """Waits for the calls that were started, and until peers have what was sent.
+        """Waits for the calls that were started, and until the peers have received their data.
 
-        It aborts if another thread is in a blocking call, or a receive on the host is unfinished.
+        It aborts instead if another thread is in a blocking call, or a host receive is unfinished.
         """
-        self._ranks.close()
+        self._comm.close()
 
     def __enter__(self) -> Self:
         return self
@@ -42,4 +42,4 @@ class Closable:
             self.close()
 
     def _report(self) -> None:
-        """Raises a failure that nothing else would."""
+        """Raises any failure that would otherwise go unreported."""

@@ -1,7 +1,7 @@
-"""The extension module, which is private to the package: its calls trust raw addresses.
+"""The extension module. It is private to the package, because its calls trust raw addresses.
 
-Whatever waits does so without the GIL, and runs signal handlers meanwhile. If one raises, as that
-of Ctrl-C does, the exception comes out of the call.
+Every wait releases the GIL and runs signal handlers. If a handler raises, as the Ctrl-C handler
+does, the exception propagates from the call.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -21,15 +21,15 @@ OPS: Final[dict[str, int]]
 
 @final
 class Call:
-    """What to do, on the host or on a device. It can be made any number of times.
+    """A description of a call on the host or on a device. It can be run any number of times.
 
-    Buffers are addresses, with their lengths in elements. One that a rank ignores may be 0, 0:
+    Buffers are addresses, with lengths in elements. A buffer that a rank ignores may be 0, 0:
     `send` has only an input, and `recv` only an output. A call is in place if its buffers are the
-    same, or the smaller is this rank's block of the larger.
+    same, or if the smaller is this rank's block of the larger.
 
-    `peer` is the root, or the other rank of a transfer. `counts` are those of an uneven call's
-    blocks; `all_to_all_v` has them for its input, and `output_counts` too. `factor` is that of a
-    scaled sum: the bytes of one element.
+    `peer` is the root, or the other rank of a send or receive. `counts` are the block sizes of an
+    uneven call. `all_to_all_v` takes `counts` for its input, and `output_counts`. `factor` is the
+    bytes of a scaled sum's factor.
     """
 
     def __new__(
@@ -50,34 +50,34 @@ class Call:
 
 @final
 class Request:
-    """A call on the host that progresses in the background. Any threads may use it at once."""
+    """A host call that progresses in the background. Several threads may use it at once."""
 
     def test(self) -> bool:
-        """Whether the call is over. It raises if the call failed."""
+        """Whether the call has completed. Raises if the call failed."""
 
     def notify(self, callback: Callable[[], object]) -> bool:
-        """Has a thread of oxccl's call `callback`, which must not wait, once the call is over.
+        """Runs `callback`, which must not block, on an oxccl thread when the call completes.
 
-        It returns False, and does nothing, if the call is known to be over already.
+        Returns False, and does nothing, if the call is known to have completed.
         """
 
     def wait(self, timeout: float | None = None) -> bool:
         """Waits for the call, and raises if it failed.
 
-        It is false if `timeout` seconds passed first. Then, or after Ctrl-C, the call goes on.
+        Returns False after `timeout` seconds. After that or Ctrl-C, the call keeps running.
         """
 
 @final
-class Ranks:
+class HostComm:
     """A communicator on the host. Those still open are closed when the interpreter exits.
 
     `settings` override the environment's, and are named without `OXCCL_`: `{"TIMEOUT": "30"}`.
     """
 
     @staticmethod
-    def init(settings: Mapping[str, str]) -> Ranks: ...
+    def init(settings: Mapping[str, str]) -> HostComm: ...
     @staticmethod
-    def join(job: bytes, rank: int, size: int, settings: Mapping[str, str]) -> Ranks: ...
+    def join(job: bytes, rank: int, size: int, settings: Mapping[str, str]) -> HostComm: ...
     @property
     def rank(self) -> int: ...
     @property
@@ -87,25 +87,25 @@ class Ranks:
     @timeout.setter
     def timeout(self, seconds: float | None) -> None: ...
     def run(self, call: Call) -> None:
-        """Makes a call and waits for it. Ctrl-C aborts the communicator."""
+        """Runs a call and waits for it. Ctrl-C aborts the communicator."""
 
     def run_group(self, calls: Sequence[Call]) -> None:
-        """As `run`, for calls that progress together."""
+        """Like `run`, for calls that progress together."""
 
     def start(self, call: Call, keep: object) -> Request:
-        """Starts a call. `keep` lives until that is over, even if the request is dropped."""
+        """Starts a call. `keep` lives until the call completes, even if the request is dropped."""
 
     def probe(self, tag: int) -> list[int]:
-        """The ranks from which a message with this tag waits for a receive. It does not wait.
+        """The ranks from which an unreceived message with this tag has arrived. It does not wait.
 
-        It raises if there are none and a rank has died.
+        Raises if there are none and a rank has died.
         """
 
-    def split(self, color: int | None, key: int) -> Ranks | None: ...
-    def duplicate(self) -> Ranks: ...
-    def subset(self, ranks: Sequence[int]) -> Ranks: ...
-    def shrink(self, excluded: Sequence[int]) -> Ranks: ...
-    def on_device(self, vendor: str, number: int) -> DeviceRanks:
+    def split(self, color: int | None, key: int) -> HostComm | None: ...
+    def duplicate(self) -> HostComm: ...
+    def subset(self, ranks: Sequence[int]) -> HostComm: ...
+    def shrink(self, excluded: Sequence[int]) -> HostComm: ...
+    def on_device(self, vendor: str, number: int) -> DeviceComm:
         """A collective that makes a communicator on a device of "cuda" or "rocm"."""
 
     def failure(self) -> Exception | None: ...
@@ -118,51 +118,51 @@ class Ranks:
         """
 
 @final
-class DeviceRanks:
+class DeviceComm:
     """A communicator on a device."""
 
     def enqueue(self, calls: Sequence[tuple[int, Call]]) -> None:
-        """Puts each call on its stream, as a group. Its memory must last until the stream is past.
+        """Enqueues each call on its stream, as a group. Its memory must outlive the stream's work.
 
-        It waits while a stream's queue is full, and then runs no signal handlers.
+        Waits while a stream's queue is full, and runs no signal handlers during that wait.
         """
 
     def synchronize(self) -> None:
         """Waits for the calls, and raises if any failed. Ctrl-C aborts the communicator."""
 
-    def synchronize_unasked(self) -> None:
-        """As `synchronize`, but a failure stays unacknowledged."""
+    def synchronize_internal(self) -> None:
+        """Like `synchronize`, but a failure does not count as seen by the program."""
 
     def release_and_wait(self) -> Exception | None:
-        """Waits for the calls, releasing any that fail, and gives an unacknowledged failure."""
+        """Waits for the calls, releases any held streams, and returns an unseen failure."""
 
     def passes_calls_within(self, seconds: int) -> bool:
-        """Whether the device gets past the calls that have been enqueued in that time."""
+        """Whether the device finishes the enqueued calls within that time."""
 
     def report(self) -> None:
-        """As `synchronize`, unless its failure has been raised, or this rank has ended it."""
+        """Like `synchronize`, unless the failure was raised, or this rank aborted or closed."""
 
     def unacknowledged_failure(self) -> Exception | None:
-        """The failure that has cut a call short, until the communicator is aborted or closed."""
+        """The failure that interrupted a call, until the communicator is aborted or closed."""
 
     def deliver_failure(self) -> None:
-        """Waits, a second at most, until peers have been told of this rank's failure."""
+        """Waits up to a second for the peers to be told of this rank's failure."""
 
     def failure(self) -> Exception | None: ...
     def abort(self) -> None: ...
     def close(self) -> None: ...
 
 @final
-class View:
-    """An array's memory, which stays allocated while this lives, unless its storage is resized.
+class ArrayView:
+    """An array's memory, which stays allocated while the view lives unless it is resized.
 
-    The array must be contiguous, and on the host or else on the device of `stream`: a vendor, a
-    device's number and a handle. `name` is the subject of any error's sentence.
+    The array must be contiguous. It must be on the host, or on the device of `stream`, which is a
+    vendor, a device number and a handle. Error messages start with `name`.
     """
 
     def __new__(
         cls, array: object, name: str, writes: bool, stream: tuple[str, int, int] | None = None
-    ) -> View: ...
+    ) -> ArrayView: ...
     @property
     def address(self) -> int: ...
     @property
@@ -171,15 +171,15 @@ class View:
 
     @property
     def data_type(self) -> int:
-        """The type that stands for `dtype` in a call."""
+        """The type that represents `dtype` in a call."""
 
     @property
     def parts(self) -> int:
-        """How many of `data_type` make one of `dtype`."""
+        """How many elements of `data_type` make one element of `dtype`."""
 
     @property
     def len(self) -> int:
-        """How many of `data_type` it has."""
+        """The length, in elements of `data_type`."""
 
 @final
 class SharedMemory:
@@ -189,31 +189,32 @@ class SharedMemory:
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 @final
-class Invitation:
-    """A rendezvous server, and a message that leads the right ranks to it and is safe to publish.
+class PublishedId:
+    """A rendezvous server, and a token for it that is safe to publish.
 
-    With a job key, the message holds the job's id sealed. With none, it names a socket that gives
-    the id to this user's processes on this host, and `one_host` is implied.
+    With a job key, the token (`message`) holds the encrypted job id. Without a key, the token
+    names a socket that gives the id to this user's processes on this host, and `one_host` is
+    implied.
     """
 
-    def __new__(cls, one_host: bool, settings: Mapping[str, str]) -> Invitation: ...
+    def __new__(cls, one_host: bool, settings: Mapping[str, str]) -> PublishedId: ...
     @staticmethod
     def accept(message: bytes, rank: int, settings: Mapping[str, str]) -> bytes:
-        """The id that a message stands for. It raises `StartupError` if this rank cannot get it."""
+        """Turns a token into the job id. Raises `StartupError` if this rank cannot get the id."""
 
     @property
     def job(self) -> bytes: ...
     @property
     def message(self) -> bytes: ...
-    def call_off(self, why: str) -> None:
+    def cancel(self, why: str) -> None:
         """Fails the ranks that wait at the rendezvous server."""
 
     def close(self) -> None:
-        """Stops giving out the id."""
+        """Stops serving the id."""
 
 @final
 class BackendSettings:
-    """The settings on which the PyTorch backend acts by itself."""
+    """The settings that the PyTorch backend reads itself."""
 
     @property
     def timeout(self) -> float | None:
@@ -226,4 +227,4 @@ def backend_settings() -> BackendSettings:
     """Reads the environment and the settings files. A bad value raises `StartupError`."""
 
 def create_job(one_host: bool, settings: Mapping[str, str]) -> bytes:
-    """Opens a rendezvous server in this process, and gives its id: 128 bytes, which hold a secret."""
+    """Starts a rendezvous server in this process, and returns the secret 128-byte job id."""

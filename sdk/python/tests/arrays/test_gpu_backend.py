@@ -25,14 +25,14 @@ def step(world):
 
 def gpu_of(world):
     import torch
-    from oxccl._torch.device import Gpu
+    from oxccl._torch.device import GpuComm
 
     driver, device = Driver(), torch.device("cuda", 0)
     stream = SimpleNamespace(
         cuda_stream=0, synchronize=lambda: driver.call("cuStreamSynchronize", None)
     )
     torch.cuda.Stream = torch.cuda.current_stream = lambda _: stream
-    return Gpu(world._ranks, device), driver
+    return GpuComm(world._comm, device), driver
 
 
 def step_on(gpu, driver, count):

@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from oxccl import StartupError
-from oxccl._torch.meeting import meet, time_limit
+from oxccl._torch.rendezvous import rendezvous, time_limit
 from torch.distributed.device_mesh import init_device_mesh
 from torch_ranks import PATIENCE, on_ranks, same
 
@@ -95,7 +95,7 @@ def test_a_job_key_in_a_file_must_be_the_same(me):
                 dist.destroy_process_group(group)
             else:
                 with pytest.raises(StartupError, match="the same OXCCL_JOB_KEY"):
-                    meet(me.store(f"keys-{odd_rank}-{odd_key}"), me.rank, me.size, PATIENCE)
+                    rendezvous(me.store(f"keys-{odd_rank}-{odd_key}"), me.rank, me.size, PATIENCE)
         dist.barrier()
 
 
@@ -128,7 +128,7 @@ class RecordingStore:
 def test_with_no_key_the_store_is_given_too_little_to_hold_a_secret():
     store = RecordingStore()
     with environment(), ThreadPoolExecutor(3) as pool:
-        for ranks in list(pool.map(lambda rank: meet(store, rank, 3, PATIENCE), range(3))):
+        for ranks in list(pool.map(lambda rank: rendezvous(store, rank, 3, PATIENCE), range(3))):
             assert ranks.size == 3
             ranks.close()
     # A socket's name, in hexadecimal. The secret alone would take 64 digits.
@@ -148,7 +148,7 @@ def test_with_no_key_and_no_launcher_a_subgroup_meets_on_one_host(me):
 def test_every_rank_hears_why_rank_0_cannot_open_a_meeting_point():
     def attempt(rank):
         with pytest.raises(StartupError, match=r"every port in OXCCL_PORT_RANGE=.* is in use"):
-            meet(store, rank, 3, PATIENCE)
+            rendezvous(store, rank, 3, PATIENCE)
 
     store = dist.HashStore()
     with (
@@ -161,9 +161,9 @@ def test_every_rank_hears_why_rank_0_cannot_open_a_meeting_point():
 
 MEET_AND_PRINT = """
 import sys, torch.distributed as dist
-from oxccl._torch.meeting import meet
+from oxccl._torch.rendezvous import rendezvous
 try:
-    meet(dist.FileStore(sys.argv[1], -1), int(sys.argv[2]), 3, 60)
+    rendezvous(dist.FileStore(sys.argv[1], -1), int(sys.argv[2]), 3, 60)
 except RuntimeError as error:
     print(type(error).__name__, error)
 """

@@ -99,7 +99,7 @@ impl Communicator {
     }
 
     /// Runs one agreement among this communicator's ranks. The decision is unanimous if every rank
-    /// took part with a true `vote`.
+    /// that takes part passes a true `vote`.
     pub(crate) fn agree(
         &self,
         agreement_count: &mut u64,

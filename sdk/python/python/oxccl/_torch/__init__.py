@@ -1,6 +1,8 @@
 """The torch.distributed backend.
 
-Every `import torch` loads this file, through an entry point, so it imports nothing until asked.
+`group.Group` is the process group. It describes each call with `calls.Calls`, and runs it with
+`runner.Runner`. Every `import torch` loads this file through an entry point, so the file imports
+nothing until it is used.
 """
 
 from __future__ import annotations
@@ -21,7 +23,7 @@ def register() -> None:
     import torch
     import torch.distributed as dist
 
-    # Counting GPUs may start their driver, which an import must not do. That waits for a group.
+    # Counting GPUs may initialise their driver, which an import must not do, so `_create` counts.
     devices = DEVICE_TYPES if torch.backends.cuda.is_built() else ("cpu",)
     if dist.is_available():
         dist.Backend.register_backend(NAME, _create, devices=list(devices))
@@ -33,7 +35,7 @@ def _create(store: Store, rank: int, size: int, timeout: timedelta) -> ProcessGr
 
     from .group import Group
 
-    # PyTorch puts its own tensors on a GPU wherever a backend claims one.
+    # PyTorch puts its own tensors on a GPU if the backend claims to support one.
     devices = list(DEVICE_TYPES) if torch.cuda.device_count() else ["cpu"]
     dist.Backend.backend_capability[NAME] = devices
     return Group(store, rank, size, timeout, devices)

@@ -5,40 +5,42 @@ import time
 from collections.abc import Callable
 
 from .._errors import AbortedError, DeadlineError, Error, InvalidArgumentError
-from .._native import Ranks, Request
+from .._native import HostComm, Request
 
 
-class OpenReceive:
-    """Stands for a request while the sender is unknown. `post` starts the receive from a rank."""
+class AnySourceReceive:
+    """A request whose sender is not known yet. `post` starts the receive from a given rank."""
 
-    def __init__(self, matcher: "Matcher", tag: int, post: Callable[[int], Request]) -> None:
+    def __init__(
+        self, matcher: "AnySourceMatcher", tag: int, post: Callable[[int], Request]
+    ) -> None:
         self.tag = tag
         self._matcher, self._post = matcher, post
-        self._settled = threading.Event()
+        self._resolved = threading.Event()
         self._outcome: tuple[int, Request] | Error = InvalidArgumentError(
-            "a receive from any rank has no source until it is over"
+            "a receive from any rank has no source until it has completed"
         )
 
     def match(self, source: int) -> None:
         self._outcome = source, self._post(source)
-        self._settled.set()
+        self._resolved.set()
 
     def fail(self, error: Error) -> None:
         self._outcome = error
-        self._settled.set()
+        self._resolved.set()
 
     def source(self) -> int:
         return self._matched()[0]
 
     def test(self) -> bool:
-        return self._settled.is_set() and self._matched()[1].test()
+        return self._resolved.is_set() and self._matched()[1].test()
 
     def wait(self, timeout: float | None = None) -> bool:
         began, limit = time.monotonic(), self._matcher.limit
         if timeout is not None and (limit is None or timeout < limit):
-            if not self._settled.wait(timeout):
+            if not self._resolved.wait(timeout):
                 return False
-        elif not self._settled.wait(limit):
+        elif not self._resolved.wait(limit):
             late = DeadlineError(f"no rank sent a message with tag {self.tag} within {limit:g} s")
             self._matcher.withdraw(self, late)
         return self._matched()[1].wait(timeout and max(began + timeout - time.monotonic(), 0))
@@ -49,21 +51,21 @@ class OpenReceive:
         return self._outcome
 
 
-class Matcher:
-    """Finds senders for a group's open receives, oldest first, whether or not anyone waits."""
+class AnySourceMatcher:
+    """Matches a group's any-source receives to senders, oldest first, even if nobody waits."""
 
-    def __init__(self, ranks: Ranks, limit: float | None) -> None:
+    def __init__(self, comm: HostComm, limit: float | None) -> None:
         self.limit = limit
-        """The seconds for which a caller waits for a sender."""
+        """How long a caller waits for a sender, in seconds."""
         self.lock = threading.Lock()
-        """Held to start any receive, lest it take the message that a probe has just found."""
-        self._ranks = ranks
-        self._open: list[OpenReceive] = []
+        """Held while starting any receive, so that it cannot take a message that a probe found."""
+        self._comm = comm
+        self._open: list[AnySourceReceive] = []
         self._is_polling = False
         self._last_source = -1
 
-    def receive(self, tag: int, post: Callable[[int], Request]) -> OpenReceive:
-        receive = OpenReceive(self, tag, post)
+    def receive(self, tag: int, post: Callable[[int], Request]) -> AnySourceReceive:
+        receive = AnySourceReceive(self, tag, post)
         with self.lock:
             self._open.append(receive)
             self._match()
@@ -72,8 +74,8 @@ class Matcher:
                 threading.Thread(target=self._poll, name="oxccl-any-source", daemon=True).start()
         return receive
 
-    def withdraw(self, receive: OpenReceive, error: Error) -> None:
-        """Fails a receive, unless it has found its sender."""
+    def withdraw(self, receive: AnySourceReceive, error: Error) -> None:
+        """Fails a receive, unless it has been matched."""
         with self.lock:
             if receive in self._open:
                 self._open.remove(receive)
@@ -98,11 +100,11 @@ class Matcher:
         silent_tags: set[int] = set()
         for receive in self._open.copy():
             try:
-                senders = [] if receive.tag in silent_tags else self._ranks.probe(receive.tag)
+                senders = [] if receive.tag in silent_tags else self._comm.probe(receive.tag)
                 if not senders:
                     silent_tags.add(receive.tag)
                     continue
-                # Senders take turns, so that a busy one cannot starve the rest.
+                # Go round-robin, so that a busy sender cannot starve the others.
                 later = (sender for sender in senders if sender > self._last_source)
                 self._last_source = next(later, senders[0])
                 receive.match(self._last_source)

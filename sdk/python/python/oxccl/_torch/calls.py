@@ -1,4 +1,4 @@
-"""Describes PyTorch's calls as oxccl's, and refuses those whose tensors do not fit."""
+"""Translates PyTorch's calls to oxccl's, and rejects calls whose tensors do not fit."""
 
 import math
 from collections.abc import Sequence
@@ -8,17 +8,17 @@ from torch import Tensor
 
 from .._errors import InvalidArgumentError
 from .._native import KINDS, Call
-from .elements import carrier, reduction
+from .elements import reduction, wire_type
 from .staging import Span, Staging
 
 Blocks: TypeAlias = Tensor | Sequence[Tensor]
-"""A block for each rank: as equal parts of one tensor, or as a tensor each."""
+"""A block for each rank: either equal parts of one tensor, or one tensor per rank."""
 
 _TAGS = range(-(2**31), 2**32)
 
 
 class Calls:
-    """The calls that serve one of PyTorch's, on `rank` of `size`."""
+    """The oxccl calls that implement one PyTorch call, on `rank` of `size`."""
 
     def __init__(self, staging: Staging, rank: int, size: int) -> None:
         self.staging = staging
@@ -47,7 +47,7 @@ class Calls:
         blocks, counts = self._blocks("all_gather", output, input)
         whole = self.staging.output(blocks)
         own = self.staging.input([input])
-        if not self._may_share(whole, own, counts, input):
+        if not self._may_alias(whole, own, counts, input):
             own = self.staging.input([input], copy=True)
         self._add_blocks("all_gather", input, own, whole, counts)
 
@@ -55,24 +55,31 @@ class Calls:
         blocks, counts = self._blocks("reduce_scatter", input, output)
         own = self.staging.output([output])
         whole = self.staging.input(blocks)
-        if not self._may_share(whole, own, counts, output):
+        if not self._may_alias(whole, own, counts, output):
             whole = self.staging.input(blocks, copy=True)
         self._add_blocks("reduce_scatter", output, whole, own, counts, op)
 
-    # In the next four, no rank can tell whether all blocks are alike, so all make the uneven call.
+    # In the next four calls no rank knows whether all blocks are equal, so all use the uneven form.
 
     def gather(self, outputs: Sequence[Tensor], input: Tensor, root: int) -> None:
         whole, counts = Span(), None
         if self._rank == root:
             outputs, counts = self._blocks("gather", outputs, input)
             whole = self.staging.output(outputs)
-        self._add("gather_v", input, self._apart([input], whole), whole, peer=root, counts=counts)
+        self._add(
+            "gather_v",
+            input,
+            self._input_without_overlap([input], whole),
+            whole,
+            peer=root,
+            counts=counts,
+        )
 
     def scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int) -> None:
         own, whole, counts = self.staging.output([output]), Span(), None
         if self._rank == root:
             inputs, counts = self._blocks("scatter", inputs, output)
-            whole = self._apart(inputs, own)
+            whole = self._input_without_overlap(inputs, own)
         self._add("scatter_v", output, whole, own, peer=root, counts=counts)
 
     def all_to_all(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
@@ -93,16 +100,16 @@ class Calls:
         self._add("recv", tensor, Span(), into, peer=peer, tag=tag_of(tag))
 
     def _source(self, tensor: Tensor) -> Span:
-        """A tensor that is only read, and is the call's result all the same."""
+        """Adds a tensor that is only read, but that PyTorch expects among the call's results."""
         self.staging.results.append(tensor)
         return self.staging.input([tensor])
 
-    def _apart(self, inputs: Sequence[Tensor], output: Span) -> Span:
+    def _input_without_overlap(self, inputs: Sequence[Tensor], output: Span) -> Span:
         input = self.staging.input(inputs)
         return self.staging.input(inputs, copy=True) if input.overlaps(output) else input
 
-    def _may_share(self, whole: Span, own: Span, counts: list[int], like: Tensor) -> bool:
-        """Whether the buffers are apart, or `own` is this rank's block of `whole`."""
+    def _may_alias(self, whole: Span, own: Span, counts: list[int], like: Tensor) -> bool:
+        """Whether the buffers are disjoint, or `own` is this rank's block of `whole`."""
         offset = sum(counts[: self._rank]) * like.itemsize
         return own.address == whole.address + offset or not own.overlaps(whole)
 
@@ -114,7 +121,7 @@ class Calls:
         output_counts: list[int],
     ) -> None:
         output = self.staging.output(outputs)
-        input = self._apart(inputs, output)
+        input = self._input_without_overlap(inputs, output)
         self._add(
             "all_to_all_v", inputs[0], input, output, counts=counts, output_counts=output_counts
         )
@@ -147,7 +154,7 @@ class Calls:
         return blocks, counts
 
     def _split(self, side: str, tensor: Tensor, splits: Sequence[int]) -> list[int]:
-        """The elements in each block, given its rows."""
+        """Converts the rows in each block to elements."""
         rows = tensor.shape[0] if tensor.dim() else 1
         parts = [int(split) for split in splits] or [rows // self._size] * self._size
         if len(parts) != self._size or sum(parts) != rows or min(parts) < 0:
@@ -183,7 +190,7 @@ class Calls:
             raise InvalidArgumentError(
                 f"{kind.removesuffix('_v')}: there is no rank {peer} in a group of {self._size}"
             )
-        data_type, parts = carrier(like.dtype)
+        data_type, parts = wire_type(like.dtype)
         code, factor = (0, None) if op is None else reduction(like.dtype, op)
         element_size = like.itemsize // parts
         call = Call(
@@ -204,7 +211,7 @@ class Calls:
 
 
 def tag_of(tag: int) -> int:
-    """PyTorch's tags have a sign, and oxccl's have none."""
+    """Converts PyTorch's signed tag to oxccl's unsigned tag."""
     if int(tag) not in _TAGS:
         raise InvalidArgumentError(f"the tag {tag} does not fit 32 bits")
     return int(tag) % 2**32

@@ -10,38 +10,38 @@ from torch import Tensor
 from torch.futures import Future
 
 from .._errors import Error, InvalidArgumentError
-from .._native import Call, Ranks
+from .._native import Call, HostComm
+from .dynamo import skip_dynamo
 from .staging import Staging
-from .uncompiled import uncompiled
-from .watchdog import Watch
-from .work import FINISHED, NO_TIMEOUT, Work, overdue, seconds
+from .watchdog import WatchedComm
+from .work import FINISHED, NO_TIMEOUT, Work, seconds, wait_timeout_error
 
-OPEN_GPUS: list["Gpu"] = []
-"""Those of all groups."""
+OPEN_GPUS: list["GpuComm"] = []
+"""The open GPU communicators of all groups."""
 
 
 def check_gpus() -> None:
-    """Raises a failure on any group's GPU that has not been raised: its output may be in use."""
+    """Raises any group's unraised GPU failure, since the failed call's output may be in use."""
     for gpu in OPEN_GPUS.copy():
         if not gpu.has_raised:
             gpu.check()
 
 
-class Gpu:
-    """A group's communicator on one device. Making it is a collective."""
+class GpuComm:
+    """A group's communicator on one device. Creating it is a collective call."""
 
-    def __init__(self, ranks: Ranks, device: torch.device) -> None:
+    def __init__(self, comm: HostComm, device: torch.device) -> None:
         self.device = device
         self.side_stream = torch.cuda.Stream(device)
-        """Where calls with `async_op` run."""
-        self._ranks = ranks.on_device("rocm" if torch.version.hip else "cuda", device.index)
+        """The stream for calls with `async_op`."""
+        self._comm = comm.on_device("rocm" if torch.version.hip else "cuda", device.index)
         self._is_open, self.has_raised, self._side_is_ahead = True, False, False
         self._failure: Exception | None = None
-        self._watch = Watch(self._ranks)
+        self._watch = WatchedComm(self._comm)
         OPEN_GPUS.append(self)
 
     def enqueue(self, calls: Sequence[Call], staging: Staging, is_async: bool) -> Work:
-        """Makes calls after the work on the current stream."""
+        """Enqueues calls after the work on the current stream."""
         if staging.device != self.device:
             raise InvalidArgumentError(
                 f"this rank of the group works on {self.device}, and got a tensor on "
@@ -52,27 +52,27 @@ class Gpu:
             raise InvalidArgumentError("the group has been destroyed")
         current = torch.cuda.current_stream(self.device)
         if not is_async:
-            # The call would wait for earlier ones anyway, but not for their copies.
+            # The call waits for earlier calls anyway, but not for their staging copies.
             if self._side_is_ahead and not torch.cuda.is_current_stream_capturing():
                 current.wait_stream(self.side_stream)
                 self._side_is_ahead = False
             staging.begin()
-            # The allocator gives freed memory only to later work on its stream, so none is held.
-            self._ranks.enqueue([(current.cuda_stream, call) for call in calls])
+            # The allocator reuses freed memory only on the same stream, so nothing needs holding.
+            self._comm.enqueue([(current.cuda_stream, call) for call in calls])
             staging.finish()
             return FINISHED
         self.side_stream.wait_stream(current)
         self._side_is_ahead = True
         with torch.cuda.stream(self.side_stream):
             staging.begin()
-            self._ranks.enqueue([(self.side_stream.cuda_stream, call) for call in calls])
+            self._comm.enqueue([(self.side_stream.cuda_stream, call) for call in calls])
             staging.finish()
         return GpuWork(self, staging, current)
 
     def check(self) -> None:
-        """Raises if the communicator has failed, which a stream cannot say."""
-        if self._is_open and (failure := self._ranks.failure()):
-            self._note(failure)
+        """Raises if the communicator has failed, which a stream cannot report."""
+        if self._is_open and (failure := self._comm.failure()):
+            self._record_failure(failure)
         if self._failure:
             self.has_raised = True
             raise self._failure
@@ -83,41 +83,41 @@ class Gpu:
             if self._is_open:
                 self._watch.synchronize()
         except Error as error:
-            self._note(error)
+            self._record_failure(error)
             self.has_raised = True
             raise
         self.side_stream.synchronize()
         torch.cuda.current_stream(self.device).synchronize()
 
     def abort(self) -> None:
-        """Releases the streams, as the user has asked.
+        """Aborts, and releases the streams.
 
-        It does not wait for them: they may be held up by a group that is aborted next.
+        It does not wait for the streams, which may be blocked by a group that is aborted next.
         """
         if not self._is_open:
             return
-        self._ranks.abort()
-        self._failure, self.has_raised = self._ranks.failure(), True
+        self._comm.abort()
+        self._failure, self.has_raised = self._comm.failure(), True
         self._detach()
 
     def close(self) -> None:
         if not self._is_open:
             return
-        ranks = self._ranks
+        comm = self._comm
         try:
             self._watch.synchronize()
         except Error as error:
-            self._note(error)
+            self._record_failure(error)
             self._watch.release()
             if not self.has_raised:
                 text = f"the last calls on {self.device} failed, and their output is wrong: {error}"
                 warnings.warn(text, RuntimeWarning, stacklevel=1)
         finally:
             self._detach()
-            ranks.close()
+            comm.close()
 
-    def _note(self, failure: Exception) -> None:
-        """Keeps a failure to raise, unless the watchdog ends the process for it."""
+    def _record_failure(self, failure: Exception) -> None:
+        """Stores a failure to raise later, unless the watchdog ends the process because of it."""
         self._watch.check()
         self._failure = failure
 
@@ -126,19 +126,19 @@ class Gpu:
         OPEN_GPUS.remove(self)
         self._watch.stop()
         self._is_open = False
-        del self._ranks, self._watch
+        del self._comm, self._watch
 
 
-@uncompiled
+@skip_dynamo
 class GpuWork(Work):
     """Calls on the side stream.
 
-    The allocator may give a tensor's memory to later work on `origin` as soon as the tensor is
-    dropped. So the tensors are held until `origin` has waited for the calls. Only if it does not is
-    the allocator told of the side stream, as that keeps memory from reuse for much longer.
+    The allocator may reuse a tensor's memory for later work on `origin` as soon as the tensor is
+    dropped. The tensors are therefore held until `origin` has waited for the calls.
+    `record_stream` is used only if it never waits, because that delays reuse for much longer.
     """
 
-    def __init__(self, gpu: Gpu, staging: Staging, origin: torch.cuda.Stream) -> None:
+    def __init__(self, gpu: GpuComm, staging: Staging, origin: torch.cuda.Stream) -> None:
         super().__init__(staging.results)
         self._gpu, self._origin, self._held = gpu, origin, staging.held
         self._done = gpu.side_stream.record_event()
@@ -150,7 +150,7 @@ class GpuWork(Work):
             began = time.monotonic()
             while not self._done.query():
                 if (waited := time.monotonic() - began) > limit:
-                    raise overdue(limit)
+                    raise wait_timeout_error(limit)
                 time.sleep(min(waited / 8, 0.005))
         current = torch.cuda.current_stream(self._gpu.device)
         current.wait_event(self._done)
@@ -171,9 +171,9 @@ class GpuWork(Work):
         return self._future
 
     def _test(self) -> bool:
-        is_over = bool(self._done.query())
+        is_complete = bool(self._done.query())
         self._gpu.check()
-        return is_over
+        return is_complete
 
     def __del__(self) -> None:
         for tensor in self._held:

@@ -1,4 +1,4 @@
-"""PyTorch's types and operators, as oxccl's."""
+"""Translates PyTorch's types and operators to oxccl's."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from .._native import OPS, TYPES
 
 _TYPES = {getattr(torch, name): code for name, code in TYPES.items()}
 
-# The hash of a `ReduceOp`, and of its `op`, is the operator's number; it is the quickest way there.
+# The hash of a `ReduceOp`, or of its `op`, is the operator's number. It is the fastest lookup.
 _OPS = {
     hash(ReduceOp.SUM): "sum",
     hash(ReduceOp.AVG): "average",
@@ -25,12 +25,12 @@ _OPS = {
 
 _BITWISE = ("and", "or", "xor")
 _LINEAR = ("sum", "average", "scaled_sum")
-# A sum of truths is true, and not 2.
+# A sum of booleans must be true, and not 2.
 _LOGICAL = {"sum": "max", "product": "min"}
 
 
-def carrier(dtype: torch.dtype) -> tuple[int, int]:
-    """The type that a tensor travels as, and how many elements of that make one of the tensor's."""
+def wire_type(dtype: torch.dtype) -> tuple[int, int]:
+    """The type in which a tensor is sent, and how many such elements make one of the tensor's."""
     if dtype.is_complex:
         return _TYPES[dtype.to_real()], 2
     if dtype in _TYPES:
@@ -59,7 +59,7 @@ def reduction(dtype: torch.dtype, op: Any) -> tuple[int, bytes | None]:
         raise InvalidArgumentError(f"{getattr(op, 'op', op)} cannot reduce tensors of {dtype}")
     if name != "scaled_sum":
         return code, None
-    # Before PyTorch 2.13 only pickling gets at the factor.
+    # Before PyTorch 2.13, the factor is only available through pickling.
     factor = torch.tensor([float(op.__getstate__()[1])], dtype=dtype.to_real(), device="cpu")
     return code, bytes(factor.view(torch.uint8).tolist())
 
@@ -70,4 +70,4 @@ PLAIN_REDUCTIONS = {
     for number, name in _OPS.items()
     if name != "scaled_sum" and (code := _operator(dtype, name)) is not None
 }
-"""The type and operator for a dtype and the hash of a `ReduceOp`, where a call needs no more."""
+"""The type and operator codes for a dtype and a `ReduceOp` hash, for calls with no factor."""

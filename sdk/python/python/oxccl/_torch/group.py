@@ -1,4 +1,4 @@
-"""The process group: the methods that PyTorch calls, by the names of each supported version."""
+"""The process group: the methods that PyTorch calls, under each supported version's names."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -14,23 +14,23 @@ from .._native import KINDS, Call
 from . import NAME, placeholder, sparse
 from .calls import Calls
 from .device import OPEN_GPUS, check_gpus
+from .dynamo import skip_dynamo
 from .elements import PLAIN_REDUCTIONS
-from .meeting import meet, time_limit
+from .rendezvous import rendezvous, time_limit
 from .runner import Runner
-from .uncompiled import uncompiled
 from .work import FINISHED, Work, seconds
 
-One: TypeAlias = Tensor | Sequence[Tensor]
-"""A tensor, as a rule in a list of its own."""
-Many: TypeAlias = Sequence[Tensor] | Sequence[Sequence[Tensor]]
-"""A tensor for each rank, as a rule in a list of one list."""
+SingleTensor: TypeAlias = Tensor | Sequence[Tensor]
+"""A tensor, usually wrapped in a list."""
+TensorList: TypeAlias = Sequence[Tensor] | Sequence[Sequence[Tensor]]
+"""A tensor for each rank, usually in a list that is wrapped in another list."""
 
 _ALL_REDUCE = KINDS["all_reduce"]
 _AllreduceOptions = dist.AllreduceOptions
 
 
 def _may_end_a_batch(method: Callable[..., Work]) -> Callable[..., Work]:
-    """A coalescing manager calls these as it ends, and leaves its batch open if one raises."""
+    """A coalescing manager calls these methods on exit, and leaves its batch open if one raises."""
 
     @functools.wraps(method)
     def guarded(group: "Group", *arguments: Any, **options: Any) -> Work:
@@ -43,28 +43,29 @@ def _may_end_a_batch(method: Callable[..., Work]) -> Callable[..., Work]:
     return guarded
 
 
-@uncompiled
+@skip_dynamo
 class Group(dist.ProcessGroup):  # type: ignore[misc]
-    """A process group, which is a job of its own.
+    """A process group. Each group is a separate oxccl job.
 
-    `opts` are a call's options, or else its root or operator, as in `group.broadcast(tensor, 0)`.
+    `opts` is a call's options object, or its root or operator, as in `group.broadcast(tensor, 0)`.
     """
 
     def __init__(
         self, store: dist.Store, rank: int, size: int, timeout: timedelta, device_types: list[str]
     ) -> None:
-        # Given a store too, the constructor would make a class whose methods C++ cannot reach.
+        # If given a store too, the base constructor makes a class whose methods C++ cannot reach.
         super().__init__(rank, size)
         self._store, self._name, self._description = store, "", ""
         limit = time_limit(timeout)
-        self._ranks = meet(store, rank, size, limit)
-        self._runner = Runner(self._ranks, limit)
+        self._comm = rendezvous(store, rank, size, limit)
+        self._runner = Runner(self._comm, limit)
         self._staged = self._runner.writers.staged
         self._placeholder = placeholder.register(self, device_types)
 
-    def allreduce(self, tensors: One, opts: Any = None) -> Work:
+    def allreduce(self, tensors: SingleTensor, opts: Any = None) -> Work:
         if type(opts) is _AllreduceOptions and not opts.asyncOp and len(tensors) == 1:
-            # The usual blocking call takes a few microseconds, and the general way would double it.
+            # Fast path: a blocking call takes a few microseconds, and the general path doubles
+            # that.
             tensor = tensors[0]
             plain = PLAIN_REDUCTIONS.get((tensor.dtype, hash(opts.reduceOp)))
             if (
@@ -79,15 +80,16 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
                 if OPEN_GPUS:
                     check_gpus()
                 at, count = tensor.data_ptr(), tensor.numel()
-                self._ranks.run(Call(_ALL_REDUCE, plain[0], at, count, at, count, plain[1]))
+                self._comm.run(Call(_ALL_REDUCE, plain[0], at, count, at, count, plain[1]))
                 return FINISHED
         tensor = _one(tensors)
         if tensor.is_sparse:
-            return sparse.all_reduce(self._runner, self._ranks.size, tensor, _op(opts))
+            return sparse.all_reduce(self._runner, self._comm.size, tensor, _op(opts))
         calls = self._calls(tensor)
         calls.all_reduce(tensor, _op(opts))
         work = self._run(calls, opts)
-        # DDP's `join` counts the ranks so, and leaves the work to its C++ until the backward pass.
+        # DDP's `join` counts ranks with such a call, and only its C++ holds the work until the
+        # backward pass, so keep the work alive.
         if work is not FINISHED and tensor.numel() == 1 and tensor._base is None:
             self._runner.recent.append(work)
         return work
@@ -99,18 +101,18 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
             calls.all_reduce(tensor, _op(opts))
         return self._run(calls, opts)
 
-    def reduce(self, tensors: One, opts: Any = None, op: Any = None) -> Work:
+    def reduce(self, tensors: SingleTensor, opts: Any = None, op: Any = None) -> Work:
         calls = self._calls(tensors)
         root = _root(opts)
         calls.reduce(_one(tensors), root, _op(op if opts == root else opts))
         return self._run(calls, opts)
 
-    def broadcast(self, tensors: One, opts: Any = None) -> Work:
+    def broadcast(self, tensors: SingleTensor, opts: Any = None) -> Work:
         calls = self._calls(tensors)
         calls.broadcast(_one(tensors), _root(opts))
         return self._run(calls, opts)
 
-    def allgather(self, outputs: Many, inputs: One, opts: Any = None) -> Work:
+    def allgather(self, outputs: TensorList, inputs: SingleTensor, opts: Any = None) -> Work:
         calls = self._calls(inputs)
         calls.all_gather(_many(outputs), _one(inputs))
         return self._run(calls, opts)
@@ -139,7 +141,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
             calls.all_gather(output, input)
         return self._run(calls, opts)
 
-    def reduce_scatter(self, outputs: One, inputs: Many, opts: Any = None) -> Work:
+    def reduce_scatter(self, outputs: SingleTensor, inputs: TensorList, opts: Any = None) -> Work:
         calls = self._calls(outputs)
         calls.reduce_scatter(_one(outputs), _many(inputs), _op(opts))
         return self._run(calls, opts)
@@ -157,12 +159,12 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
             calls.reduce_scatter(output, input, _op(opts))
         return self._run(calls, opts)
 
-    def gather(self, outputs: Many, inputs: One, opts: Any = None) -> Work:
+    def gather(self, outputs: TensorList, inputs: SingleTensor, opts: Any = None) -> Work:
         calls = self._calls(inputs)
         calls.gather(_many(outputs), _one(inputs), _root(opts))
         return self._run(calls, opts)
 
-    def scatter(self, outputs: One, inputs: Many, opts: Any = None) -> Work:
+    def scatter(self, outputs: SingleTensor, inputs: TensorList, opts: Any = None) -> Work:
         calls = self._calls(outputs)
         calls.scatter(_one(outputs), _many(inputs), _root(opts))
         return self._run(calls, opts)
@@ -199,13 +201,13 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         self._runner.barrier(is_async=True).wait(timeout)
         return FINISHED
 
-    def send(self, tensors: One, peer: int, tag: int) -> Work:
+    def send(self, tensors: SingleTensor, peer: int, tag: int) -> Work:
         return self._runner.send(_one(tensors), peer, tag)
 
-    def recv(self, tensors: One, peer: int, tag: int) -> Work:
+    def recv(self, tensors: SingleTensor, peer: int, tag: int) -> Work:
         return self._runner.recv(_one(tensors), peer, tag)
 
-    def recv_anysource(self, tensors: One, tag: int) -> Work:
+    def recv_anysource(self, tensors: SingleTensor, tag: int) -> Work:
         return self._runner.recv(_one(tensors), None, tag)
 
     def _start_coalescing(self, device: torch.device) -> None:
@@ -223,10 +225,10 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
     def set_timeout(self, timeout: timedelta) -> None:
         raise NotImplementedError("an oxccl group keeps the timeout that it was made with")
 
-    # PyTorch keeps what follows in a C++ backend, which a group in Python cannot have.
+    # PyTorch keeps the following state in a C++ backend, which a Python group cannot have.
 
-    def _get_backend(self, device: torch.device) -> placeholder.Abilities:
-        return placeholder.Abilities()
+    def _get_backend(self, device: torch.device) -> placeholder.Capabilities:
+        return placeholder.Capabilities()
 
     def get_group_store(self) -> dist.Store:
         return self._store
@@ -246,7 +248,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def _calls(self, tensors: One) -> Calls:
+    def _calls(self, tensors: SingleTensor) -> Calls:
         if isinstance(tensors, Tensor):
             return self._runner.calls(tensors)
         if not tensors:
@@ -257,7 +259,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         return self._runner.run(calls, _is_async(opts))
 
 
-def _one(tensors: One) -> Tensor:
+def _one(tensors: SingleTensor) -> Tensor:
     if isinstance(tensors, Tensor):
         return tensors
     if len(tensors) != 1:

@@ -10,22 +10,22 @@ from typing import Protocol
 from torch import Tensor
 from torch.futures import Future
 
+from .dynamo import skip_dynamo
 from .staging import Staging
-from .uncompiled import uncompiled
-from .work import NO_TIMEOUT, Work, overdue, seconds
+from .work import NO_TIMEOUT, Work, seconds, wait_timeout_error
 
 Task = Callable[[], None]
 
 
 class Pending(Protocol):
-    """A `Request`, or what stands for one."""
+    """A `Request`, or an object that acts as one."""
 
     def test(self) -> bool: ...
     def wait(self, timeout: float | None = None) -> bool: ...
 
 
-class Watchers:
-    """A group's threads that wait for calls, to complete futures. They start on first need."""
+class FutureThreads:
+    """A group's threads that wait for calls and complete their futures. They start on first use."""
 
     def __init__(self) -> None:
         self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
@@ -34,7 +34,7 @@ class Watchers:
         self._lock = threading.Lock()
 
     def in_order(self, task: Task) -> None:
-        """For collectives, which end in order, so that one thread serves them all."""
+        """For collectives, which complete in order, so that one thread can wait for them all."""
         if threading.current_thread() is self._ordered:
             # A future's callback has made a call, and may wait for that call's future.
             return task()
@@ -42,13 +42,15 @@ class Watchers:
             self._ordered = self._ordered or _start(self._serve)
         self._tasks.put(task)
 
-    def apart(self, task: Task) -> None:
-        """For sends and receives, which end in any order."""
+    def unordered(self, task: Task) -> None:
+        """For sends and receives, which complete in any order."""
         with self._lock:
             self._others = [*filter(threading.Thread.is_alive, self._others), _start(task)]
 
     def close(self) -> None:
-        """Ends the threads, once the calls are over. At exit, one inside PyTorch would crash."""
+        """Joins the threads after the calls have ended. A thread inside PyTorch would crash at
+        exit.
+        """
         self._tasks.put(None)
         for thread in (self._ordered, *self._others):
             if thread and thread is not threading.current_thread():
@@ -66,7 +68,7 @@ def _start(task: Task) -> threading.Thread:
     return thread
 
 
-@uncompiled
+@skip_dynamo
 class HostWork(Work):
     """Calls on host memory. `watch` runs a task that waits for them on another thread."""
 
@@ -81,15 +83,15 @@ class HostWork(Work):
         limit, began = seconds(timeout), time.monotonic()
         for request in self._requests:
             if not request.wait(limit and max(began + limit - time.monotonic(), 0)):
-                raise overdue(limit)
+                raise wait_timeout_error(limit)
         self._staging.finish()
         return True
 
     def get_future(self) -> Future[list[Tensor]]:
         if self._future is None:
             outcome: Future[list[Tensor]] = Future()
-            # C++ takes what `set_exception` stored for a result, and DDP crashes on it. It does see
-            # the error of a callback that raises.
+            # C++ treats the value from `set_exception` as a result, and DDP crashes on it. C++ does
+            # see the error of a callback that raises.
             self._future = outcome.then(Future.value)
             if self.is_completed():
                 self._complete(outcome)
@@ -109,7 +111,7 @@ class HostWork(Work):
             outcome.set_result(self._results)
 
 
-@uncompiled
+@skip_dynamo
 class Receive(HostWork):
     """A receive. `source` says where its message came from."""
 

@@ -1,6 +1,6 @@
-"""Keeps copies in order with a group's background collectives on host memory.
+"""Orders staging copies with a group's background collectives on host memory.
 
-The communicator runs collectives in order, but knows nothing of the copies before and after them.
+The communicator runs collectives in order, but does not know of the copies around them.
 """
 
 import threading
@@ -16,29 +16,29 @@ from .staging import Staging
 
 
 class Writers:
-    """The collectives that may still write to tensors, and the storages of those."""
+    """The collectives that may still write to tensors, with the storages of those tensors."""
 
     def __init__(self) -> None:
         self.staged: dict[Staging, tuple[set[int], HostWork]] = {}
-        """Those whose output has yet to be copied back."""
+        """The collectives whose output has not been copied back yet."""
         self._direct: deque[tuple[set[int], Request]] = deque()
         self._adding = threading.RLock()
 
     def add(self, work: HostWork, last: Request, staging: Staging) -> None:
-        """Notes a call, of whose requests `last` ends last."""
+        """Records a call. `last` is the request that completes last."""
         storages = _storages(staging.written)
         if staging.copies_back:
             self.staged[staging] = storages, work
-            # The future's thread copies, even if nobody waits.
+            # Asking for the future makes its thread do the copy, even if nobody waits.
             work.get_future().add_done_callback(lambda _: self.staged.pop(staging))
             return
         with self._adding:
-            while self._direct and _is_over(self._direct[0][1]):
+            while self._direct and _is_complete(self._direct[0][1]):
                 self._direct.popleft()
             self._direct.append((storages, last))
 
     def wait_for(self, tensors: Sequence[Tensor], is_copied: bool) -> None:
-        """Waits for the calls that write to `tensors`, where they or the next call need a copy."""
+        """Waits for the calls that write to `tensors`, if they or the next call use a copy."""
         if not (self.staged or (is_copied and self._direct)):
             return
         storages = _storages(tensors)
@@ -50,7 +50,7 @@ class Writers:
                 request.wait()
 
 
-def _is_over(request: Request) -> bool:
+def _is_complete(request: Request) -> bool:
     try:
         return request.test()
     except Error:

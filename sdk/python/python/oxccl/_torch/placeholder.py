@@ -1,4 +1,4 @@
-"""What stands in for the C++ backend that PyTorch expects a group to have."""
+"""A placeholder for the C++ backend that PyTorch expects a group to have."""
 
 from typing import Any
 
@@ -8,8 +8,8 @@ import torch.distributed as dist
 from . import NAME
 
 
-class Abilities:
-    """What PyTorch asks of a backend before it takes a special way, as when given a `device_id`."""
+class Capabilities:
+    """What PyTorch asks a backend before it takes a special path, such as for a `device_id`."""
 
     supports_splitting = supports_shrinking = supports_coalescing = supports_time_estimate = False
 
@@ -20,8 +20,8 @@ class Abilities:
         return False
 
 
-class _Backend(Abilities, torch._C._distributed_c10d.Backend):  # type: ignore[misc]
-    """A backend that makes no calls. Some releases crash on a property that it does not define."""
+class _Backend(Capabilities, torch._C._distributed_c10d.Backend):  # type: ignore[misc]
+    """A backend that makes no calls. Some releases crash if a property is not defined."""
 
     options = None
     supports_reconfigure = supports_window = _supports_time_estimate = False
@@ -31,10 +31,10 @@ class _Backend(Abilities, torch._C._distributed_c10d.Backend):  # type: ignore[m
 
 
 def register(group: dist.ProcessGroup, device_types: list[str]) -> Any:
-    """Tells `group` which devices it serves. The group must keep the result."""
+    """Registers the device types that `group` supports. The group must keep the result alive."""
     backend = None
-    # From 2.15 on, PyTorch attaches hooks to a new group's backend, so there must be one. Python
-    # can make one from 2.14 on.
+    # From 2.15 on, PyTorch attaches hooks to a new group's backend, so one must exist. Python can
+    # create a backend from 2.14 on.
     if torch.__version__ >= "2.14.0.dev0":
         backend = _Backend(group.rank(), group.size())
         group._set_default_backend(group.BackendType.CUSTOM)

@@ -12,7 +12,7 @@ from .work import Work
 
 
 def all_reduce(runner: Runner, size: int, tensor: Tensor, op: Any) -> Work:
-    """Gathers every rank's entries and adds them up. It has to wait, to learn their number."""
+    """Gathers every rank's entries and sums them. It blocks, to learn the number of entries."""
     if hash(op) != hash(ReduceOp.SUM):
         raise InvalidArgumentError("sparse tensors can only be summed")
 

@@ -1,4 +1,4 @@
-"""Tensors as flat buffers: where they lie if they can be, and else as copies."""
+"""Presents tensors as flat buffers: directly if possible, and otherwise through copies."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -24,10 +24,10 @@ class Span(NamedTuple):
 
 
 class Staging:
-    """The buffers of one call of PyTorch's, which are all on the device of the tensor `like`.
+    """The buffers of one PyTorch call. All of its tensors are on the device of `like`.
 
-    With `on_host`, the buffers are in host memory wherever the tensors are. `before_use` is told of
-    the tensors of each buffer, and whether it is a copy of them.
+    With `on_host`, the buffers are in host memory wherever the tensors are. `before_use` is called
+    with the tensors of each buffer, and with whether the buffer is a copy.
     """
 
     def __init__(
@@ -40,16 +40,16 @@ class Staging:
         if self.device.type not in DEVICE_TYPES:
             raise InvalidArgumentError(f"tensors must be on the CPU or a GPU, not {self.device}")
         self.results: list[Tensor] = []
-        """What the call's future gives."""
+        """The value of the call's future."""
         self.held: list[Tensor] = []
-        """What must stay allocated until the call is over."""
+        """Tensors that must stay allocated until the call completes."""
         self.written: list[Tensor] = []
         """The memory of the outputs."""
         self.follows: Sequence[Staging] = ()
-        """Earlier calls, whose output must be in its tensors when this one is over."""
+        """Earlier calls, whose output must be copied back before this call completes."""
         self._before_use = before_use
-        self._crosses = on_host and self.device.type != "cpu"
-        self._stream = torch.cuda.current_stream(self.device) if self._crosses else None
+        self._stages_on_host = on_host and self.device.type != "cpu"
+        self._stream = torch.cuda.current_stream(self.device) if self._stages_on_host else None
         self._copies_in: list[tuple[Tensor, Tensor]] = []
         self._copies_back: list[tuple[Tensor, Tensor]] = []
         self._finishing = threading.Lock()
@@ -59,12 +59,12 @@ class Staging:
         return self._span(tensors, reads=True, writes=False, copy=copy)
 
     def output(self, tensors: Sequence[Tensor], reads: bool = False) -> Span:
-        """A buffer whose contents end up in the tensors. With `reads`, it starts as they are."""
+        """A buffer whose contents end up in the tensors. With `reads`, it starts as a copy."""
         self.results += tensors
         return self._span(tensors, reads=reads, writes=True, copy=False)
 
     def begin(self) -> None:
-        """Copies staged input from its tensors: on a GPU, on the current stream."""
+        """Copies input into its staging buffers. On a GPU, this uses the current stream."""
         for tensor, staged in self._copies_in:
             staged.copy_(tensor)
         self._copies_in = []
@@ -75,12 +75,12 @@ class Staging:
         return bool(self._copies_back)
 
     def finish(self) -> None:
-        """Copies staged output to its tensors, once, whichever threads ask."""
+        """Copies staged output back to its tensors. It runs once, even if several threads call."""
         for earlier in self.follows:
             earlier.finish()
         with self._finishing:
             if self._copies_back:
-                # Only in this mode may a thread write to tensors that were made in it.
+                # A thread may write to inference tensors only in inference mode.
                 with torch.inference_mode():
                     self._copy_back()
                 self._copies_back = []
@@ -90,7 +90,7 @@ class Staging:
             for tensor, staged in self._copies_back:
                 tensor.copy_(staged)
             return
-        # This comes after whatever used the tensors before the call, and the host waits for it.
+        # The copy follows the earlier users of the tensors, and the host waits for it.
         with torch.cuda.stream(self._stream):
             for tensor, staged in self._copies_back:
                 tensor.copy_(staged)
@@ -101,7 +101,7 @@ class Staging:
             return Span()
         self.held += parts
         size = sum(part.nbytes for part in parts)
-        is_copied = copy or self._crosses or not _lie_flat(parts)
+        is_copied = copy or self._stages_on_host or not _are_contiguous(parts)
         self._before_use(parts, is_copied)
         if writes:
             self.written += parts
@@ -109,9 +109,9 @@ class Staging:
             return Span(parts[0].data_ptr(), size)
 
         counts = [part.numel() for part in parts]
-        device = "cpu" if self._crosses else self.device
+        device = "cpu" if self._stages_on_host else self.device
         flat = torch.empty(
-            sum(counts), dtype=parts[0].dtype, device=device, pin_memory=self._crosses
+            sum(counts), dtype=parts[0].dtype, device=device, pin_memory=self._stages_on_host
         )
         self.held.append(flat)
         pieces = zip(parts, flat.split_with_sizes(counts), strict=True)
@@ -123,7 +123,7 @@ class Staging:
         return Span(flat.data_ptr(), size)
 
     def _memory(self, tensor: Tensor) -> Tensor:
-        """The tensor's memory, unwatched by autograd, and safe from `tensor.data = ...`."""
+        """The tensor's memory, detached from autograd and unaffected by `tensor.data = ...`."""
         if isinstance(tensor, AsyncCollectiveTensor):
             tensor = tensor.trigger_wait()
         if tensor.device != self.device:
@@ -138,8 +138,8 @@ class Staging:
         return tensor.data
 
 
-def _lie_flat(parts: list[Tensor]) -> bool:
-    """Whether the tensors' values are in memory in order, in one allocation."""
+def _are_contiguous(parts: list[Tensor]) -> bool:
+    """Whether the tensors are consecutive and contiguous in one allocation."""
     return all(
         part.is_contiguous() and not (part.is_conj() or part.is_neg()) for part in parts
     ) and all(

@@ -1,8 +1,8 @@
 """Ends the process when a call on a GPU fails, as PyTorch does for NCCL.
 
-The host does not wait for such a call, so the optimiser's kernels may be queued behind it already.
-The failed call holds their stream. Releasing the stream would apply gradients that were never
-reduced, and an exception cannot keep a program from saving the result.
+The host does not wait for such a call, so the optimiser's kernels may already be queued behind it.
+The failed call blocks their stream. Releasing the stream would apply gradients that were never
+reduced, and an exception cannot stop a program from saving the result.
 """
 
 import os
@@ -12,23 +12,23 @@ import time
 from contextlib import suppress
 
 from .._errors import Error
-from .._native import DeviceRanks, backend_settings
+from .._native import DeviceComm, backend_settings
 
 _INTERVAL = 0.1
 """The seconds between checks."""
 _EXIT_WAIT = 2
 """The seconds that calls get to finish after an uncaught exception."""
 
-_watched: set["Watch"] = set()
+_watched: set["WatchedComm"] = set()
 _thread: threading.Thread | None = None
 
 
-class Watch:
+class WatchedComm:
     """Watches one communicator until it is stopped."""
 
-    def __init__(self, ranks: DeviceRanks) -> None:
+    def __init__(self, comm: DeviceComm) -> None:
         global _thread
-        self._ranks = ranks
+        self._comm = comm
         self._continues = backend_settings().torch_continue_on_failure
         _watched.add(self)
         if _thread is None:
@@ -36,35 +36,35 @@ class Watch:
             _thread.start()
 
     def check(self) -> None:
-        """If a call has failed, ends the process, or releases the stream if the user chose that."""
-        if failure := self._ranks.unacknowledged_failure():
-            self._end_unless_chosen(f"failed: {failure}")
-            self._ranks.abort()
+        """If a call has failed, ends the process, or releases the stream if the user chose to."""
+        if failure := self._comm.unacknowledged_failure():
+            self._exit_unless_continuing(f"failed: {failure}")
+            self._comm.abort()
 
     def synchronize(self) -> None:
         """Waits for the calls. A signal handler that raises aborts them, which is a failure too."""
         try:
-            self._ranks.synchronize_unasked()
+            self._comm.synchronize_internal()
         except Error:
             raise
         except BaseException as interruption:
-            if self._ranks.failure():
-                self._end_unless_chosen(f"was interrupted by {interruption!r}")
+            if self._comm.failure():
+                self._exit_unless_continuing(f"was interrupted by {interruption!r}")
             raise
 
     def release(self) -> None:
-        """Lets the stream go on after a failure, unless that cuts a graph's call short."""
-        if failure := self._ranks.release_and_wait():
-            self._end_unless_chosen(f"failed: {failure}")
+        """Releases the stream after a failure, or exits if that interrupts a graph's call."""
+        if failure := self._comm.release_and_wait():
+            self._exit_unless_continuing(f"failed: {failure}")
 
     def prepare_abort_at_exit(self) -> None:
-        """Keeps later exit handlers from saving the output of calls that the abort cuts short."""
-        if not self._continues and not self._ranks.passes_calls_within(_EXIT_WAIT):
+        """Stops later exit handlers from saving the output of calls that the abort interrupts."""
+        if not self._continues and not self._comm.passes_calls_within(_EXIT_WAIT):
             _end_process("was unfinished after an uncaught exception")
 
-    def _end_unless_chosen(self, event: str) -> None:
+    def _exit_unless_continuing(self, event: str) -> None:
         if not self._continues:
-            self._ranks.deliver_failure()
+            self._comm.deliver_failure()
             _end_process(event)
 
     def stop(self) -> None:

@@ -1,4 +1,4 @@
-"""What calls return to PyTorch, on whatever device."""
+"""The `Work` objects that calls return to PyTorch, on any device."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.futures import Future
 
 from .._errors import DeadlineError, Error
-from .uncompiled import uncompiled
+from .dynamo import skip_dynamo
 
 NO_TIMEOUT = timedelta(0)
 
 
-@uncompiled
+@skip_dynamo
 class Work(dist.Work):  # type: ignore[misc]
-    """A call that has been started. This base is one that is over, and went well."""
+    """A call that has been started. This base class is a call that has already succeeded."""
 
     def __init__(self, results: list[Tensor]) -> None:
         super().__init__()
@@ -25,7 +25,7 @@ class Work(dist.Work):  # type: ignore[misc]
         return True
 
     def is_completed(self) -> bool:
-        """Whether the call is over, well or not."""
+        """Whether the call has succeeded or failed."""
         try:
             return self._test()
         except Error:
@@ -53,15 +53,15 @@ class Work(dist.Work):  # type: ignore[misc]
         return future
 
     def _test(self) -> bool:
-        """Whether the call is over. It raises if the call failed."""
+        """Whether the call has completed. Raises if the call failed."""
         return True
 
 
 FINISHED = Work([])
-"""For blocking calls. PyTorch's Python would take `None`, but its C++ would crash on it."""
+"""Returned by blocking calls. PyTorch's Python accepts `None`, but its C++ crashes on it."""
 
 
-@uncompiled
+@skip_dynamo
 class Batch(Work):
     """The calls that were made inside a coalescing manager."""
 
@@ -80,12 +80,12 @@ class Batch(Work):
 
 
 def seconds(timeout: timedelta | None) -> float | None:
-    """A timeout of PyTorch's, in which zero or less is none."""
+    """Converts a PyTorch timeout to seconds. Zero or less means no timeout."""
     return timeout.total_seconds() if timeout and timeout > NO_TIMEOUT else None
 
 
-def overdue(limit: float | None) -> DeadlineError:
-    """The error of a wait that ran out of time."""
+def wait_timeout_error(limit: float | None) -> DeadlineError:
+    """The error for a wait that timed out."""
     return DeadlineError(
-        f"the call did not finish within the {limit:g} s of this wait, and goes on"
+        f"the call did not finish within the {limit:g} s of this wait, and is still running"
     )

@@ -13,19 +13,19 @@ use pyo3::{
 
 use crate::{
     call::Call,
-    device::DeviceRanks,
+    device::DeviceComm,
     error::{OrRaise, invalid},
-    flight::Flights,
-    life::{Member, Owned},
-    waiting::{aside, watched},
+    handle::{CommHandle, NativeComm},
+    pending::PendingOps,
+    waiting::{run_interruptible, run_on_helper_thread},
 };
 
-struct OnHost {
-    flights: Flights,
+struct HostState {
+    pending: PendingOps,
     world: Communicator,
 }
 
-impl Member for OnHost {
+impl NativeComm for HostState {
     fn abort(&self) {
         self.world.abort();
     }
@@ -35,18 +35,18 @@ impl Member for OnHost {
     }
 
     fn is_busy(&self) -> bool {
-        self.flights.any_running()
+        self.pending.any_running()
     }
 
-    fn settle(&self) {
-        self.flights.settle(&self.world);
+    fn finish_calls(&self) {
+        self.pending.finish_calls(&self.world);
     }
 }
 
 #[pyclass(frozen, weakref, module = "oxccl._native")]
-pub(crate) struct Ranks {
-    member: Owned<OnHost>,
-    /// What it was formed with, which also finds its devices.
+pub(crate) struct HostComm {
+    comm: CommHandle<HostState>,
+    /// The settings that the communicator was created with, also used to find devices.
     config: Config,
     #[pyo3(get)]
     rank: usize,
@@ -67,39 +67,41 @@ pub(crate) fn create_job(
     one_host: bool,
     settings: &Bound<'_, PyMapping>,
 ) -> PyResult<[u8; 128]> {
-    let (config, reach) =
-        (config(settings)?, if one_host { Reach::ThisHost } else { Reach::Network });
+    let config = config(settings)?;
+    let reach = if one_host { Reach::ThisHost } else { Reach::Network };
     Ok(py.detach(|| config.create_job(reach)).or_raise(py)?.to_bytes())
 }
 
-impl Ranks {
+impl HostComm {
     fn new(world: Communicator, config: Config) -> Self {
-        let (rank, size) = (world.rank(), world.size());
+        let rank = world.rank();
+        let size = world.size();
         Self {
-            member: Owned::new(OnHost { flights: Flights::default(), world }),
+            comm: CommHandle::new(HostState { pending: PendingOps::default(), world }),
             config,
             rank,
             size,
         }
     }
 
-    /// Makes a collective that gives another communicator.
-    fn derive<T: Send + 'static>(
+    /// Runs a collective that creates another communicator.
+    fn create_child<T: Send + 'static>(
         &self,
         py: Python<'_>,
         make: impl FnOnce(&Communicator) -> oxccl::Result<T> + Send + 'static,
     ) -> PyResult<T> {
-        let member = self.member.open(py)?;
-        aside(py, move || make(&member.world), || self.abort())
+        let comm = self.comm.open(py)?;
+        run_on_helper_thread(py, move || make(&comm.world), || self.abort())
     }
 }
 
 #[pymethods]
-impl Ranks {
+impl HostComm {
     #[staticmethod]
     fn init(py: Python<'_>, settings: &Bound<'_, PyMapping>) -> PyResult<Self> {
         let config = config(settings)?;
-        let (world, config) = aside(py, move || Ok((config.init()?, config)), || {})?;
+        let (world, config) =
+            run_on_helper_thread(py, move || Ok((config.init()?, config)), || {})?;
         Ok(Self::new(world, config))
     }
 
@@ -115,56 +117,56 @@ impl Ranks {
         let job = JobId::from_bytes(job.try_into().map_err(wrong)?).or_raise(py)?;
         let config = config(settings)?;
         let (world, config) =
-            aside(py, move || Ok((config.join(&job, rank, size)?, config)), || {})?;
+            run_on_helper_thread(py, move || Ok((config.join(&job, rank, size)?, config)), || {})?;
         Ok(Self::new(world, config))
     }
 
     fn run(&self, py: Python<'_>, call: &Call) -> PyResult<()> {
-        let world = &self.member.open(py)?.world;
-        // SAFETY: the caller answers for the memory until this returns.
+        let world = &self.comm.open(py)?.world;
+        // SAFETY: the Python caller keeps the memory valid until this returns.
         let call = unsafe { call.get().on_host() };
-        watched(py, |progress| world.run_with_progress(call, progress), || world.abort())
+        run_interruptible(py, |progress| world.run_with_progress(call, progress), || world.abort())
     }
 
     fn run_group(&self, py: Python<'_>, calls: Vec<Py<Call>>) -> PyResult<()> {
-        let world = &self.member.open(py)?.world;
+        let world = &self.comm.open(py)?.world;
         let run = |progress: &mut dyn FnMut() -> bool| {
             let mut group = Group::new();
-            // SAFETY: the caller answers for the memory until this returns.
+            // SAFETY: the Python caller keeps the memory valid until this returns.
             calls.iter().for_each(|call| group.add(world, unsafe { call.get().get().on_host() }));
             group.run_with_progress(progress)
         };
-        watched(py, run, || world.abort())
+        run_interruptible(py, run, || world.abort())
     }
 
     fn start(this: Bound<'_, Self>, call: Bound<'_, Call>, keep: Py<PyAny>) -> PyResult<Request> {
-        let member = this.get().member.open(this.py())?;
-        let flight = member.flights.start(&member.world, call, keep)?;
-        Ok(Request { flight, ranks: this.unbind() })
+        let comm = this.get().comm.open(this.py())?;
+        let op = comm.pending.start(&comm.world, call, keep)?;
+        Ok(Request { op, comm: this.unbind() })
     }
 
     fn probe(&self, py: Python<'_>, tag: u32) -> PyResult<Vec<usize>> {
-        self.member.open(py)?.world.probe(tag).or_raise(py)
+        self.comm.open(py)?.world.probe(tag).or_raise(py)
     }
 
     fn split(&self, py: Python<'_>, color: Option<u32>, key: i64) -> PyResult<Option<Self>> {
-        let child = self.derive(py, move |world| world.split(color, key))?;
+        let child = self.create_child(py, move |world| world.split(color, key))?;
         Ok(child.map(|child| Self::new(child, self.config.clone())))
     }
 
     fn duplicate(&self, py: Python<'_>) -> PyResult<Self> {
-        let world = &self.member.open(py)?.world;
+        let world = &self.comm.open(py)?.world;
         Ok(Self::new(py.detach(|| world.duplicate()).or_raise(py)?, self.config.clone()))
     }
 
     fn subset(&self, py: Python<'_>, ranks: Vec<usize>) -> PyResult<Self> {
-        let world = &self.member.open(py)?.world;
+        let world = &self.comm.open(py)?.world;
         Ok(Self::new(py.detach(|| world.subset(&ranks)).or_raise(py)?, self.config.clone()))
     }
 
     #[getter]
     fn timeout(&self, py: Python<'_>) -> PyResult<Option<f64>> {
-        Ok(self.member.open(py)?.world.timeout().map(|timeout| timeout.as_secs_f64()))
+        Ok(self.comm.open(py)?.world.timeout().map(|timeout| timeout.as_secs_f64()))
     }
 
     #[setter]
@@ -177,32 +179,35 @@ impl Ranks {
                 )
             })
         };
-        self.member.open(py)?.world.set_timeout(seconds.map(convert).transpose()?);
+        self.comm.open(py)?.world.set_timeout(seconds.map(convert).transpose()?);
         Ok(())
     }
 
     fn shrink(&self, py: Python<'_>, excluded: Vec<usize>) -> PyResult<Self> {
-        Ok(Self::new(self.derive(py, move |world| world.shrink(&excluded))?, self.config.clone()))
+        Ok(Self::new(
+            self.create_child(py, move |world| world.shrink(&excluded))?,
+            self.config.clone(),
+        ))
     }
 
-    fn on_device(&self, py: Python<'_>, vendor: &str, number: usize) -> PyResult<DeviceRanks> {
+    fn on_device(&self, py: Python<'_>, vendor: &str, number: usize) -> PyResult<DeviceComm> {
         let devices = py.detach(|| self.config.devices(vendor)).or_raise(py)?;
         let last = devices.len() - 1;
         let missing =
             || invalid(py, format_args!("there is no {vendor} device {number}, only 0 to {last}"));
         let device = devices.get(number).ok_or_else(missing)?.clone();
-        self.derive(py, move |world| world.on_device(&device)).map(DeviceRanks::new)
+        self.create_child(py, move |world| world.on_device(&device)).map(DeviceComm::new)
     }
 
     pub(crate) fn failure(&self, py: Python<'_>) -> Option<PyErr> {
-        self.member.failure(py)
+        self.comm.failure(py)
     }
 
     fn abort(&self) {
-        self.member.abort();
+        self.comm.abort();
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        self.member.close(py)
+        self.comm.close(py)
     }
 }

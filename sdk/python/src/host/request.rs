@@ -1,4 +1,4 @@
-//! The object by which Python tests or waits for a call in the background.
+//! The Python object that tests or waits for a background call.
 
 use std::{
     sync::Arc,
@@ -7,25 +7,25 @@ use std::{
 
 use pyo3::prelude::*;
 
-use super::Ranks;
+use super::HostComm;
 use crate::{
     error::{OrRaise, invalid},
-    flight::Flight,
+    pending::PendingOp,
     waiting::SIGNAL_DELAY,
 };
 
 #[pyclass(frozen, module = "oxccl._native")]
 pub(crate) struct Request {
-    pub(super) flight: Arc<Flight>,
+    pub(super) op: Arc<PendingOp>,
     /// Keeps the communicator open.
-    pub(super) ranks: Py<Ranks>,
+    pub(super) comm: Py<HostComm>,
 }
 
 impl Request {
-    /// In a forked child, a call that was not over fails as its communicator has.
+    /// In a forked child, an unfinished call fails with its communicator's error.
     fn check_process(&self, py: Python<'_>) -> PyResult<()> {
-        let is_lost = self.flight.outcome.get().is_none() && self.flight.is_inherited();
-        is_lost.then(|| self.ranks.get().failure(py)).flatten().map_or(Ok(()), Err)
+        let is_lost = self.op.outcome.get().is_none() && self.op.is_inherited();
+        is_lost.then(|| self.comm.get().failure(py)).flatten().map_or(Ok(()), Err)
     }
 }
 
@@ -33,14 +33,14 @@ impl Request {
 impl Request {
     fn test(&self, py: Python<'_>) -> PyResult<bool> {
         self.check_process(py)?;
-        let outcome = self.flight.outcome.get().or_else(|| self.flight.advance(Duration::ZERO));
+        let outcome = self.op.outcome.get().or_else(|| self.op.advance(Duration::ZERO));
         let outcome = outcome.cloned();
         Ok(outcome.transpose().or_raise(py)?.is_some())
     }
 
     fn notify(&self, py: Python<'_>, callback: Py<PyAny>) -> PyResult<bool> {
         self.check_process(py)?;
-        Ok(py.detach(|| self.flight.add_callback(callback)))
+        Ok(py.detach(|| self.op.add_callback(callback)))
     }
 
     #[pyo3(signature = (timeout = None))]
@@ -50,10 +50,11 @@ impl Request {
         }
         self.check_process(py)?;
         let limit = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok());
-        let (limit, start) = (limit.unwrap_or(Duration::MAX), Instant::now());
-        while self.flight.outcome.get().is_none() {
+        let limit = limit.unwrap_or(Duration::MAX);
+        let start = Instant::now();
+        while self.op.outcome.get().is_none() {
             let left = limit.saturating_sub(start.elapsed());
-            if py.detach(|| self.flight.advance(left.min(SIGNAL_DELAY)).is_none()) {
+            if py.detach(|| self.op.advance(left.min(SIGNAL_DELAY)).is_none()) {
                 if start.elapsed() >= limit {
                     return Ok(false);
                 }

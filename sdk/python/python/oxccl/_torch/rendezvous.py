@@ -1,11 +1,12 @@
-"""How a group's ranks meet through PyTorch's store.
+"""The rendezvous of a group's ranks, through PyTorch's store.
 
-The store outlives restarts and `destroy_process_group`, and its keys come up again, so a job's id
-under a fixed key could be a dead job's. Instead each rank draws a ticket from a counter, and rank 0
-answers under the ticket's number, which no rank has had before.
+The store outlives restarts and `destroy_process_group`, and its keys are reused, so a job id under
+a fixed key could belong to a dead job. Instead, each rank takes a ticket number from a counter,
+and rank 0 replies under that number, which no rank has had before.
 
-Anyone may read and write the store, so the answer is an invitation, which holds no secret in the
-clear. A rank that cannot start says why in the store, and then every rank fails with that reason.
+Anyone may read and write the store, so the reply is a token that does not reveal the job's secret.
+A rank that cannot start writes the reason to the store, and every rank then fails with that
+reason.
 """
 
 import hashlib
@@ -19,44 +20,44 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from .._errors import DeadlineError, Error, StartupError
-from .._native import KINDS, Call, Invitation, Ranks, backend_settings
+from .._native import KINDS, Call, HostComm, PublishedId, backend_settings
 
 _TICKETS = "oxccl/tickets"
-_LAST_CALL = 10
-"""The seconds for which rank 0 stays after a failure, so that late ranks hear the reason too."""
-_FOR_EVER = 2_000_000
-"""The seconds that a store's wait can count, in milliseconds of 32 bits."""
+_FAILURE_LINGER = 10
+"""The seconds that rank 0 stays after a failure, so that late ranks learn the reason too."""
+_MAX_WAIT = 2_000_000
+"""The longest wait in seconds that a store supports, since it counts 32-bit milliseconds."""
 
 
 def time_limit(timeout: timedelta) -> float | None:
-    """A group's timeout in seconds. Errors tell the user to raise OXCCL_TIMEOUT, so that wins."""
+    """A group's timeout in seconds. OXCCL_TIMEOUT wins, because errors tell users to raise it."""
     limit = None
-    # A bad setting fails `meet` too, which tells the other ranks.
+    # An invalid setting also fails `rendezvous`, which tells the other ranks.
     with suppress(StartupError):
         limit = backend_settings().timeout
     if limit is None:
         limit = timeout.total_seconds()
-    return limit if 0 < limit < _FOR_EVER else None
+    return limit if 0 < limit < _MAX_WAIT else None
 
 
-def meet(store: dist.Store, rank: int, size: int, limit: float | None) -> Ranks:
+def rendezvous(store: dist.Store, rank: int, size: int, limit: float | None) -> HostComm:
     """Forms a job of the ranks that share `store`."""
     settings = {"TIMEOUT": f"{limit or 0:f}"}
     if rank == 0:
-        ranks = _host(store, size, settings)
+        comm = _run_root(store, size, settings)
     else:
-        message = _ask(store, limit)
+        message = _fetch_token(store, limit)
         try:
-            ranks = Ranks.join(Invitation.accept(message, rank, settings), rank, size, settings)
+            comm = HostComm.join(PublishedId.accept(message, rank, settings), rank, size, settings)
         except Error as error:
-            raise _Failure(store, message).share(error) from None
-    # No rank may draw its next ticket while rank 0 still answers with this job's id.
-    ranks.run(Call(KINDS["barrier"]))
-    return ranks
+            raise _SharedFailure(store, message).share(error) from None
+    # No rank may take its next ticket while rank 0 is still replying with this job's id.
+    comm.run(Call(KINDS["barrier"]))
+    return comm
 
 
-class _Failure:
-    """Where ranks share why a meeting failed. No other invitation's message leads to these keys."""
+class _SharedFailure:
+    """The keys under which ranks share why a rendezvous failed. They are unique to its token."""
 
     def __init__(self, store: dist.Store, message: bytes) -> None:
         self._store = store
@@ -70,8 +71,8 @@ class _Failure:
         return "".join(filter(str.isprintable, text))
 
     def share(self, error: Error) -> Error:
-        """Counts this rank as failed, and gives the error to raise: the first rank's, if any."""
-        # The store is gone if rank 0 held it and has died, which `error` tells better.
+        """Counts this rank as failed. Returns the error to raise: the first rank's, if any."""
+        # The store is gone if rank 0 hosted it and has died. `error` explains that better.
         with suppress(RuntimeError):
             if (reason := self.reason()) is not None:
                 error = StartupError(reason)
@@ -81,8 +82,10 @@ class _Failure:
         return error
 
     def await_ranks(self, size: int) -> None:
-        """Keeps rank 0 until all have the reason: they need its answers, and perhaps its store."""
-        deadline = time.monotonic() + _LAST_CALL
+        """Keeps rank 0 until all ranks have the reason. They need its replies, and maybe its
+        store.
+        """
+        deadline = time.monotonic() + _FAILURE_LINGER
         with suppress(RuntimeError):
             while self.reason() is not None and time.monotonic() < deadline:
                 if self._store.add(self._count_key, 0) >= size:
@@ -90,35 +93,35 @@ class _Failure:
                 time.sleep(0.01)
 
 
-def _host(store: dist.Store, size: int, settings: dict[str, str]) -> Ranks:
+def _run_root(store: dist.Store, size: int, settings: dict[str, str]) -> HostComm:
     world_size = dist.get_world_size() if dist.is_initialized() else size
     one_host = size == 1 or os.getenv("LOCAL_WORLD_SIZE") == str(world_size)
     try:
-        invitation = Invitation(one_host, settings)
+        published = PublishedId(one_host, settings)
     except Error as error:
-        # No rank can accept this message, so each looks up the reason, which is stored first.
+        # No rank can open this token, so each looks up the reason, which is stored first.
         message = b"\0" + os.urandom(16)
-        failure = _Failure(store, message)
+        failure = _SharedFailure(store, message)
         failure.share(error)
-        with _answering(store, size, message, lambda _: None):
+        with _serve_token(store, size, message, lambda _: None):
             failure.await_ranks(size)
         raise
-    with closing(invitation), _answering(store, size, invitation.message, invitation.call_off):
+    with closing(published), _serve_token(store, size, published.message, published.cancel):
         try:
-            return Ranks.join(invitation.job, 0, size, settings)
+            return HostComm.join(published.job, 0, size, settings)
         except Error as error:
-            failure = _Failure(store, invitation.message)
+            failure = _SharedFailure(store, published.message)
             first_error = failure.share(error)
             failure.await_ranks(size)
             raise first_error from None
 
 
 @contextmanager
-def _answering(
-    store: dist.Store, size: int, message: bytes, call_off: Callable[[str], None]
+def _serve_token(
+    store: dist.Store, size: int, message: bytes, cancel: Callable[[str], None]
 ) -> Iterator[None]:
-    """Has a thread answer tickets with `message`, and call the meeting off if a rank fails."""
-    over, failure = threading.Event(), _Failure(store, message)
+    """Runs a thread that replies to tickets with `message`, and cancels if a rank fails."""
+    over, failure = threading.Event(), _SharedFailure(store, message)
 
     def answer() -> None:
         answered, pause, reason = 0, 0.001, None
@@ -130,7 +133,7 @@ def _answering(
             if over.wait(pause):
                 return
             if reason is None and (reason := failure.reason()) is not None:
-                call_off(reason)
+                cancel(reason)
 
     thread = threading.Thread(target=answer, daemon=True)
     thread.start()
@@ -141,12 +144,12 @@ def _answering(
         thread.join()
 
 
-def _ask(store: dist.Store, limit: float | None) -> bytes:
+def _fetch_token(store: dist.Store, limit: float | None) -> bytes:
     key = f"{_TICKETS}/{store.add(_TICKETS, 1)}"
     try:
-        store.wait([key], timedelta(seconds=limit or _FOR_EVER))
+        store.wait([key], timedelta(seconds=limit or _MAX_WAIT))
     except RuntimeError as cause:
-        raise DeadlineError(f"rank 0 of the group did not come: {cause}") from None
+        raise DeadlineError(f"rank 0 of the group did not join: {cause}") from None
     message = bytes.fromhex(store.get(key).decode())
     store.delete_key(key)
     return message

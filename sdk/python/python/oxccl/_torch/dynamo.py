@@ -1,7 +1,8 @@
 """Keeps `torch.compile` out of the backend.
 
-It compiles any Python that runs under a compiled function, even what DDP's C++ calls, and fails on
-ours. `torch.compiler.disable` would take seconds to import and microseconds in every call.
+Dynamo compiles any Python that runs under a compiled function, even code that DDP's C++ calls, and
+it fails on this backend. `torch.compiler.disable` would take seconds to import and microseconds in
+every call.
 """
 
 from types import FunctionType
@@ -17,8 +18,8 @@ _SKIP_WITH_CALLEES = _frames._FrameExecStrategy(
 )
 
 
-def uncompiled(cls: _Class) -> _Class:
-    """Has the class's own methods, and all that they call, run as they are."""
+def skip_dynamo(cls: _Class) -> _Class:
+    """Makes Dynamo skip the class's methods and everything that they call."""
     for method in vars(cls).values():
         if isinstance(method, FunctionType):
             _frames.set_code_exec_strategy(method.__code__, _SKIP_WITH_CALLEES)

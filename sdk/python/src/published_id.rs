@@ -6,30 +6,30 @@ use oxccl::Reach;
 use oxccl_os::lock;
 use pyo3::{prelude::*, types::PyMapping};
 
-use crate::{error::OrRaise, ranks::config, waiting::aside};
+use crate::{error::OrRaise, host::config, waiting::run_on_helper_thread};
 
 #[pyclass(frozen, module = "oxccl._native")]
-pub(crate) struct Invitation {
+pub(crate) struct PublishedId {
     #[pyo3(get)]
     job: [u8; 128],
     #[pyo3(get)]
     message: Vec<u8>,
-    /// None once it is closed.
+    /// `None` once it is closed.
     open: Mutex<Option<oxccl_context::PublishedId>>,
 }
 
 #[pymethods]
-impl Invitation {
+impl PublishedId {
     #[new]
     fn new(py: Python<'_>, one_host: bool, settings: &Bound<'_, PyMapping>) -> PyResult<Self> {
         let config = config(settings)?;
         let reach = if one_host { Reach::ThisHost } else { Reach::Network };
-        let invitation =
+        let published =
             py.detach(|| oxccl_context::PublishedId::new(config.0, reach)).or_raise(py)?;
         Ok(Self {
-            job: invitation.id().to_bytes(),
-            message: invitation.message().into(),
-            open: Mutex::new(Some(invitation)),
+            job: published.id().to_bytes(),
+            message: published.message().into(),
+            open: Mutex::new(Some(published)),
         })
     }
 
@@ -42,11 +42,11 @@ impl Invitation {
     ) -> PyResult<[u8; 128]> {
         let config = config(settings)?;
         let accept = move || oxccl_context::PublishedId::accept(&config.0, &message, rank);
-        Ok(aside(py, accept, || {})?.to_bytes())
+        Ok(run_on_helper_thread(py, accept, || {})?.to_bytes())
     }
 
-    fn call_off(&self, py: Python<'_>, why: &str) {
-        py.detach(|| lock(&self.open).iter().for_each(|invitation| invitation.cancel(why)));
+    fn cancel(&self, py: Python<'_>, why: &str) {
+        py.detach(|| lock(&self.open).iter().for_each(|published| published.cancel(why)));
     }
 
     fn close(&self, py: Python<'_>) {

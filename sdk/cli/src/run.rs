@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
 
-use oxccl_launch::Job;
+use oxccl_launch::LocalJob;
 
 use crate::{complain, positive};
 
@@ -26,7 +26,7 @@ pub(crate) struct Args {
 impl Args {
     pub(crate) fn execute(mut self) -> u8 {
         let program = self.command.remove(0);
-        launch(&Job {
+        launch(&LocalJob {
             ranks: self.np,
             pin: !self.no_pin,
             keep_going: self.keep_going,
@@ -37,7 +37,7 @@ impl Args {
 }
 
 /// Runs `job`, and returns the status to exit with.
-fn launch(job: &Job) -> u8 {
+fn launch(job: &LocalJob) -> u8 {
     job.run(|ending| complain(ending)).unwrap_or_else(|error| {
         complain(&error);
         error.status()
@@ -74,7 +74,7 @@ impl SelfLaunch {
         let pin = !self.no_pin;
         match std::env::current_exe() {
             Ok(program) => {
-                launch(&Job { ranks, pin, keep_going: false, program: program.into(), args })
+                launch(&LocalJob { ranks, pin, keep_going: false, program: program.into(), args })
             }
             Err(error) => {
                 complain(format_args!("cannot find this program to start its ranks: {error}"));

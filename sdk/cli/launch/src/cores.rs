@@ -5,8 +5,8 @@ use std::{fs, io};
 
 use rustix::thread::{CpuSet, sched_getaffinity};
 
-/// Gives each of `ranks` its own share of the processors that this thread may use, in whole
-/// physical cores where there are enough; `None` if there are fewer processors than ranks.
+/// Divides the processors that this thread may use among `ranks`, in whole physical cores if there
+/// are enough. Returns `None` if there are fewer processors than ranks.
 pub fn core_shares(ranks: usize) -> io::Result<Option<Vec<Vec<usize>>>> {
     let allowed = sched_getaffinity(None)?;
     let mut cores = BTreeMap::<_, Vec<usize>>::new();
@@ -18,7 +18,7 @@ pub fn core_shares(ranks: usize) -> io::Result<Option<Vec<Vec<usize>>>> {
     Ok(divide(cores.into_values().collect(), ranks))
 }
 
-/// The number that opens a file of the processor's topology, such as 2 of "2,34".
+/// The first number in one of a processor's topology files, such as 2 in "2,34".
 fn first_number(cpu: usize, file: &str) -> Option<usize> {
     let path = format!("/sys/devices/system/cpu/cpu{cpu}/topology/{file}");
     fs::read_to_string(path).ok()?.split([',', '-', '\n']).next()?.parse().ok()

@@ -1,12 +1,14 @@
-//! Starts the ranks of a job on this host and ends them together.
+//! The launcher behind `oxccl run`: starts the ranks of a [`LocalJob`] on this host, and ends them
+//! together.
 //!
-//! A job is three levels of processes: the *guard* that the user started, its child the
-//! *supervisor*, and the ranks. If either of the first two is killed, the other ends everything
-//! below it; if both are, the kernel still ends the ranks. All stay in the user's process group, so
-//! the terminal treats the job as one program: it can be read from, stopped and interrupted.
+//! There are three levels of processes: the *guard* that the user started, its child the
+//! *supervisor*, and the ranks. If the guard or the supervisor is killed, the other ends all
+//! remaining processes. If both are killed, the kernel ends the ranks. All stay in the user's
+//! process group, so the terminal treats the job as one program that can read input, be stopped and
+//! be interrupted.
 
 mod cores;
-mod family;
+mod descendants;
 mod guard;
 mod ranks;
 mod signals;
@@ -17,16 +19,16 @@ use std::io;
 use std::num::NonZeroUsize;
 
 pub use cores::core_shares;
-pub use supervisor::Ending;
+pub use supervisor::JobEnd;
 
 /// A program to run once for each rank.
 #[derive(Clone, Debug)]
-pub struct Job {
+pub struct LocalJob {
     /// How many ranks to start.
     pub ranks: NonZeroUsize,
     /// Whether to give each rank cores of its own, when there are enough.
     pub pin: bool,
-    /// Whether the job goes on when a signal kills a rank that is not the last.
+    /// Whether the job continues when a signal kills a rank, unless that is the last rank.
     pub keep_going: bool,
     /// The program's path, or its name on `PATH`.
     pub program: OsString,
@@ -34,26 +36,26 @@ pub struct Job {
     pub args: Vec<OsString>,
 }
 
-impl Job {
-    /// Runs the job until all its processes are gone, and returns the status to exit with: 0, or
-    /// that of the [`Ending`], which `report` is told of as soon as it is known, as it is of each
-    /// rank that the job goes on without.
+impl LocalJob {
+    /// Runs the job until all of its processes have exited. Returns the exit status: 0, or the
+    /// status of the [`JobEnd`]. `report` is called as soon as the job starts to end, and for each
+    /// lost rank that the job continues without.
     ///
     /// This takes over the process, which must have one thread. It returns in a child process, and
-    /// the original exits as that child does, so the caller should do nothing more than exit.
-    pub fn run(&self, report: impl Fn(&Ending)) -> Result<u8, Error> {
+    /// the original process exits with that child's status, so the caller should only exit.
+    pub fn run(&self, report: impl Fn(&JobEnd)) -> Result<u8, LaunchError> {
         let signals = signals::Signals::block().map_err(failed_to("take over signals"))?;
         let guard = guard::fork(&signals).map_err(failed_to("start the job's supervisor"))?;
-        let meeting = ranks::Meeting::new()?;
-        let ranks =
-            ranks::start(self, &meeting, &signals).inspect_err(|_| family::kill_all(&[]))?;
+        let rendezvous = ranks::Rendezvous::new()?;
+        let ranks = ranks::start(self, &rendezvous, &signals)
+            .inspect_err(|_| descendants::kill_all(&[]))?;
         Ok(supervisor::supervise(ranks, self.keep_going, guard, &signals, report))
     }
 }
 
 /// Why a job could not start.
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum LaunchError {
     /// A rank's program could not be run.
     #[error("cannot run {program:?} as rank {rank}: {cause}")]
     Program {
@@ -61,7 +63,7 @@ pub enum Error {
         program: OsString,
         /// The first rank that did not start.
         rank: usize,
-        /// What the system said.
+        /// The system's error.
         cause: io::Error,
     },
     /// The system refused something that the launcher needs.
@@ -69,12 +71,12 @@ pub enum Error {
     System {
         /// What the launcher was doing.
         action: &'static str,
-        /// What the system said.
+        /// The system's error.
         cause: io::Error,
     },
 }
 
-impl Error {
+impl LaunchError {
     /// The status to exit with: as in a shell, 127 for a missing program and 126 for one that
     /// cannot run.
     pub fn status(&self) -> u8 {
@@ -86,6 +88,6 @@ impl Error {
     }
 }
 
-fn failed_to(action: &'static str) -> impl FnOnce(io::Error) -> Error {
-    move |cause| Error::System { action, cause }
+fn failed_to(action: &'static str) -> impl FnOnce(io::Error) -> LaunchError {
+    move |cause| LaunchError::System { action, cause }
 }

@@ -10,20 +10,21 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 use socket2::{Domain, Socket, Type};
 
 use crate::signals::Signals;
-use crate::{Error, Job, core_shares, failed_to};
+use crate::{LaunchError, LocalJob, core_shares, failed_to};
 
-/// Where the ranks meet, and the secret that lets them in.
-pub(crate) struct Meeting {
-    /// Bound and never listening: the system gives the port to no one else, yet rank 0 can bind it.
+/// The rendezvous address and the job key.
+pub(crate) struct Rendezvous {
+    /// Bound but never listening, so the system gives the port to nobody else, and rank 0 can still
+    /// bind it.
     _reservation: Socket,
     address: SocketAddr,
     key: String,
 }
 
-impl Meeting {
-    pub(crate) fn new() -> Result<Self, Error> {
+impl Rendezvous {
+    pub(crate) fn new() -> Result<Self, LaunchError> {
         let (socket, address) = reserve_port().map_err(failed_to("reserve a loopback port"))?;
-        let key = random_key().map_err(failed_to("draw the job's key"))?;
+        let key = random_key().map_err(failed_to("generate the job key"))?;
         Ok(Self { _reservation: socket, address, key })
     }
 }
@@ -31,7 +32,7 @@ impl Meeting {
 fn reserve_port() -> io::Result<(Socket, SocketAddr)> {
     let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
     socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into())?;
-    // Only after binding, or the port chosen could be one that another job has reserved.
+    // Set this only after binding, or the chosen port could be one that another job has reserved.
     socket.set_reuse_address(true)?;
     let address = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::AddrNotAvailable)?;
     Ok((socket, address))
@@ -44,7 +45,11 @@ fn random_key() -> io::Result<String> {
 }
 
 /// Starts every rank and returns their ids, in rank order. The caller reaps them.
-pub(crate) fn start(job: &Job, meeting: &Meeting, signals: &Signals) -> Result<Vec<Pid>, Error> {
+pub(crate) fn start(
+    job: &LocalJob,
+    rendezvous: &Rendezvous,
+    signals: &Signals,
+) -> Result<Vec<Pid>, LaunchError> {
     let size = job.ranks.get();
     let shares = if job.pin {
         core_shares(size).map_err(failed_to("list the allowed cores (try --no-pin)"))?
@@ -57,20 +62,20 @@ pub(crate) fn start(job: &Job, meeting: &Meeting, signals: &Signals) -> Result<V
             .args(&job.args)
             .envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())))
             .envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, size.to_string())))
-            .env("MASTER_ADDR", meeting.address.ip().to_string())
-            .env("MASTER_PORT", meeting.address.port().to_string())
-            .env("OXCCL_JOB_KEY", &meeting.key)
+            .env("MASTER_ADDR", rendezvous.address.ip().to_string())
+            .env("MASTER_PORT", rendezvous.address.port().to_string())
+            .env("OXCCL_JOB_KEY", &rendezvous.key)
             .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
         prepare(&mut command, shares.as_ref().map(|shares| &*shares[rank]), *signals);
         match command.spawn() {
             Ok(child) => Ok(Pid::from_child(&child)),
-            Err(cause) => Err(Error::Program { program: job.program.clone(), rank, cause }),
+            Err(cause) => Err(LaunchError::Program { program: job.program.clone(), rank, cause }),
         }
     };
     (0..size).map(start_rank).collect()
 }
 
-/// Has the child pin itself to `cpus` and tie its life to this process before it runs the program.
+/// Makes the child, before `exec`, pin itself to `cpus` and ask to be killed if this process dies.
 fn prepare(command: &mut Command, cpus: Option<&[usize]>, signals: Signals) {
     let supervisor = getpid();
     let affinity = cpus.map(|cpus| {

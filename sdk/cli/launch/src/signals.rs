@@ -1,4 +1,4 @@
-//! Receives signals by waiting for them, with no handlers.
+//! Receives signals with `sigtimedwait`, without handlers.
 
 use std::time::Duration;
 use std::{io, mem, ptr};
@@ -6,22 +6,22 @@ use std::{io, mem, ptr};
 use rustix::process::{Pid, Signal};
 
 /// What ended a wait.
-pub(crate) enum Wake {
+pub(crate) enum SignalEvent {
     /// A request to end the job.
     Stop {
         signal: Signal,
-        /// The terminal sent it, so the ranks got it too.
+        /// The terminal sent the signal, so the ranks got it too.
         from_terminal: bool,
     },
-    /// A signal that is meant for the ranks.
+    /// A signal to forward to the ranks.
     Relay(Signal),
-    /// Children changed state, this one first.
+    /// One or more children changed state. Holds the first.
     Child(Option<Pid>),
     /// The time ran out.
-    Nothing,
+    Timeout,
 }
 
-/// The signals that the launcher holds back in order to wait for them.
+/// The signals that the launcher blocks in order to wait for them.
 #[derive(Clone, Copy)]
 pub(crate) struct Signals {
     awaited: libc::sigset_t,
@@ -39,13 +39,14 @@ impl Signals {
             {
                 libc::sigaddset(&mut signals.awaited, signal);
             }
-            // A blocked signal arrives even if it is ignored, which would defeat `nohup`.
+            // A blocked signal is delivered even if it is ignored, which would defeat `nohup`.
             let mut hang_up: libc::sigaction = mem::zeroed();
             libc::sigaction(libc::SIGHUP, ptr::null(), &mut hang_up);
             if hang_up.sa_sigaction != libc::SIG_IGN {
                 libc::sigaddset(&mut signals.awaited, libc::SIGHUP);
             }
-            // Were it inherited as ignored, the kernel would discard the ranks' exit statuses.
+            // If `SIGCHLD` was inherited as ignored, the kernel would discard the ranks' exit
+            // statuses.
             libc::signal(libc::SIGCHLD, libc::SIG_DFL);
             checked(libc::sigprocmask(
                 libc::SIG_BLOCK,
@@ -56,16 +57,16 @@ impl Signals {
         }
     }
 
-    /// Undoes the blocking. Safe to call between `fork` and `exec`.
+    /// Restores the original signal mask. Safe to call between `fork` and `exec`.
     pub(crate) fn unblock(&self) -> io::Result<()> {
-        // SAFETY: the mask is initialised, and the old one is not asked for.
+        // SAFETY: `block` initialised the mask, and a null pointer for the old mask is allowed.
         checked(unsafe {
             libc::sigprocmask(libc::SIG_SETMASK, &self.original_mask, ptr::null_mut())
         })
     }
 
     /// Sleeps until a signal is pending, or for at most `limit`.
-    pub(crate) fn wait(&self, limit: Option<Duration>) -> Wake {
+    pub(crate) fn wait(&self, limit: Option<Duration>) -> SignalEvent {
         let limit = limit.map(|limit| libc::timespec {
             tv_sec: limit.as_secs() as _,
             tv_nsec: limit.subsec_nanos() as _,
@@ -78,10 +79,10 @@ impl Signals {
             (libc::sigtimedwait(&self.awaited, &mut info, limit), info.si_code, info.si_pid())
         };
         match Signal::from_named_raw(number) {
-            None => Wake::Nothing,
-            Some(Signal::USR1) => Wake::Relay(Signal::USR1),
-            Some(Signal::CHILD) => Wake::Child(Pid::from_raw(sender)),
-            Some(signal) => Wake::Stop {
+            None => SignalEvent::Timeout,
+            Some(Signal::USR1) => SignalEvent::Relay(Signal::USR1),
+            Some(Signal::CHILD) => SignalEvent::Child(Pid::from_raw(sender)),
+            Some(signal) => SignalEvent::Stop {
                 signal,
                 from_terminal: code == libc::SI_KERNEL && signal != Signal::HUP,
             },
@@ -89,7 +90,7 @@ impl Signals {
     }
 }
 
-/// A signal as people know it, such as "signal 11 (SIGSEGV)".
+/// Formats a signal, as in "signal 11 (SIGSEGV)".
 pub(crate) fn describe(signal: i32) -> String {
     let name = match signal {
         libc::SIGABRT => "SIGABRT",

@@ -1,7 +1,7 @@
-//! Finds and signals every process below this one.
+//! Finds and signals all descendants of this process.
 //!
-//! The launcher adopts orphans, so this reaches processes that left their group or session, or
-//! whose parent has gone.
+//! The launcher is a subreaper, so this includes processes that left their group or session, or
+//! whose parent has exited.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -9,23 +9,24 @@ use std::{fs, io, thread};
 
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, wait};
 
-/// How long to go on killing. A process that changed its user, or hangs in the kernel, never goes.
+/// How long to keep killing. A process that changed its user, or is stuck in the kernel, never
+/// exits.
 const KILL_LIMIT: Duration = Duration::from_secs(5);
 
-/// Makes this process the parent of every orphan below it.
+/// Makes this process a subreaper: the new parent of every orphaned descendant.
 pub(crate) fn adopt_orphans() -> io::Result<()> {
     Ok(set_child_subreaper(Some(getpid()))?)
 }
 
-/// Signals every descendant once, or just `children` where `/proc` does not tell of descendants.
+/// Signals every descendant once, or only `children` if `/proc` cannot list descendants.
 pub(crate) fn signal_all(children: &[Pid], signal: Signal) {
     for pid in descendants().unwrap_or_else(|| children.to_vec()) {
-        // It may have exited since it was listed.
+        // Ignore errors: the process may have exited since it was listed.
         let _ = kill_process(pid, signal);
     }
 }
 
-/// Kills and reaps every descendant, those forked meanwhile included.
+/// Kills and reaps every descendant, including those that are forked meanwhile.
 pub(crate) fn kill_all(children: &[Pid]) {
     let deadline = Instant::now() + KILL_LIMIT;
     signal_all(children, Signal::KILL);
@@ -41,7 +42,7 @@ pub(crate) fn kill_all(children: &[Pid]) {
 
 fn descendants() -> Option<Vec<Pid>> {
     let own = getpid().as_raw_pid();
-    // The numbers in a `/proc` of another PID namespace would name strangers here.
+    // If `/proc` belongs to another PID namespace, its ids would name unrelated processes here.
     if fs::read_link("/proc/self").ok()?.to_str()?.parse() != Ok(own) {
         return None;
     }
@@ -64,7 +65,7 @@ fn descendants() -> Option<Vec<Pid>> {
     Some(found)
 }
 
-/// Reads `pid (name) state parent ...`, where the name may hold any bytes.
+/// Parses the parent from `pid (name) state parent ...`, where the name may hold any bytes.
 fn parent_in(stat: &[u8]) -> Option<i32> {
     let fields = stat.rsplit(|&byte| byte == b')').next()?;
     str::from_utf8(fields).ok()?.split_whitespace().nth(1)?.parse().ok()
@@ -73,7 +74,7 @@ fn parent_in(stat: &[u8]) -> Option<i32> {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn a_name_cannot_pose_as_the_fields_after_it() {
+    fn a_process_name_cannot_imitate_later_fields() {
         assert_eq!(super::parent_in(b"71 (a) S 1 \xff) R 42 71 71 0"), Some(42));
     }
 }

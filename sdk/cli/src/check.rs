@@ -1,4 +1,4 @@
-//! Checks that a plugin's file keeps the rules of its traits. `docs/plugins.md` lists them.
+//! Runs the conformance kit on a plugin file. `docs/plugins.md` lists the rules.
 
 use std::{
     io,
@@ -10,11 +10,12 @@ use oxccl::{Config, Error, ErrorKind, Result};
 use oxccl_conformance::{Check, Options, Report, Verdict};
 use oxccl_loader::Loaded;
 
-/// The plugin that runs `file`, and the settings with which it does.
+/// Loads the plugin that runs `file`, and returns it with the settings that it needs.
 fn load(config: Config, file: &Path) -> std::result::Result<(Config, Loaded), String> {
-    let (own, path) = (Loaded::open(file), path::absolute(file).map_err(|e| e.to_string())?);
-    let is_meant = own.is_err() || oxccl_nccl_net::is_named_for_nccl(&path);
-    let (config, loaded) = match is_meant && oxccl_nccl_net::is_plugin(&path) {
+    let own = Loaded::open(file);
+    let path = path::absolute(file).map_err(|e| e.to_string())?;
+    let may_be_nccl_plugin = own.is_err() || oxccl_nccl_net::is_named_for_nccl(&path);
+    let (config, loaded) = match may_be_nccl_plugin && oxccl_nccl_net::is_plugin(&path) {
         true => {
             let config = config.set("NET_PLUGIN", path).set("NET", oxccl_nccl_net::NAME);
             (config, Loaded::linked(&oxccl_nccl_net::ENTRY))
@@ -24,13 +25,13 @@ fn load(config: Config, file: &Path) -> std::result::Result<(Config, Loaded), St
     Ok((config, loaded.map_err(|why| why.to_string())?))
 }
 
-/// Checks the plugin in `file` with these settings, and shows `each` verdict as it comes.
+/// Checks the plugin in `file` with these settings, and passes each verdict to `each`.
 ///
-/// One of NCCL's own network plugins is checked as oxccl runs it. A file that has both
-/// interfaces counts as NCCL's if it is named as NCCL's plugins are.
+/// An NCCL network plugin is checked through the adapter that oxccl runs it with. A file that has
+/// both interfaces counts as an NCCL plugin if its name follows NCCL's convention.
 ///
-/// Each rule runs in new processes, which are this program started again with the same
-/// arguments. So the program must come straight to this call, which there does not return.
+/// Each rule runs in new processes, which are this program started again with the same arguments.
+/// The program must therefore come straight to this call, which does not return in those processes.
 pub(crate) fn check_plugin(
     config: &Config,
     file: &Path,
@@ -38,10 +39,11 @@ pub(crate) fn check_plugin(
     each: impl FnMut(&Verdict),
 ) -> Result<Report> {
     config.0.settings()?;
-    let (config, file) = (config.clone(), file.to_owned());
+    let config = config.clone();
+    let file = file.to_owned();
     let load = move || {
         let (config, loaded) = load(config.clone(), &file)?;
-        // This starts the log.
+        // Reading the settings starts the log.
         config.0.lenient_settings();
         let host =
             oxccl_context::host(loaded.name(), &config.0.values, Some(Ipv4Addr::LOCALHOST.into()));

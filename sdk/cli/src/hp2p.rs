@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{Arg, ArgMatches, Command};
 use oxccl_hp2p::{Error, KEYS, Key, Options, Outcome};
 
-use crate::complain;
+use crate::print_error;
 use crate::run::SelfLaunch;
 
 #[derive(clap::Args)]
@@ -17,7 +17,7 @@ pub(crate) struct Args {
     tool: Option<Tool>,
     #[command(flatten)]
     launch: SelfLaunch,
-    /// Read `key = value` lines, whose keys are the long flags; a flag beats the file
+    /// Read `key = value` lines whose keys are the long flags. Flags override the file
     #[arg(short = 'i', long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
@@ -42,7 +42,7 @@ struct Flags(Vec<(&'static Key, String)>);
 fn flag(key: &'static Key) -> Arg {
     let check = |text: &str| (key.set)(&mut Options::default(), text).map(|()| text.to_owned());
     let flag = Arg::new(key.name).short(key.flag).long(key.name).help(key.help).value_parser(check);
-    // HP2P's README still has the letter that `-c` once had.
+    // HP2P's README documents `-c` under its old letter, `-b`.
     let flag = flag.short_aliases((key.flag == Some('c')).then_some('b'));
     match key.value_name {
         Some(name) => flag.value_name(name),
@@ -73,10 +73,10 @@ impl clap::FromArgMatches for Flags {
 
 impl Args {
     pub(crate) fn execute(self) -> u8 {
-        self.perform().unwrap_or_else(|error| fail(&error, ""))
+        self.try_execute().unwrap_or_else(|error| fail(&error, ""))
     }
 
-    fn perform(&self) -> Result<u8, Error> {
+    fn try_execute(&self) -> Result<u8, Error> {
         if let Some(Tool::Render { file, output }) = &self.tool {
             return oxccl_hp2p::render(file, output).map(|()| 0);
         }
@@ -92,7 +92,7 @@ impl Args {
         }
         let world = oxccl_hp2p::join(&options)?;
         for warning in warnings.iter().flatten().filter(|_| world.rank() == 0) {
-            complain(format_args!("warning: {warning}"));
+            print_error(format_args!("warning: {warning}"));
         }
         Ok(match oxccl_hp2p::run(&world, &options) {
             Ok(Outcome::Passed) => 0,
@@ -105,7 +105,7 @@ impl Args {
 }
 
 /// Prints `error`, and returns the status to exit with: 2 for bad input, as from the parser.
-fn fail(error: &Error, speaker: &str) -> u8 {
-    complain(format_args!("{speaker}{error}"));
+fn fail(error: &Error, prefix: &str) -> u8 {
+    print_error(format_args!("{prefix}{error}"));
     if matches!(error, Error::Options(_) | Error::Read { .. }) { 2 } else { 1 }
 }

@@ -7,8 +7,8 @@ use oxccl_context::{DeviceInfo, HostInfo, info};
 use oxccl_log::printable;
 
 use crate::{
-    complain,
     print::{cell, json, print, table},
+    print_error,
 };
 
 #[derive(clap::Args)]
@@ -20,9 +20,9 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) fn execute(self) -> u8 {
-        let Ok(info) = info(&Config::new().0).map_err(complain) else { return 1 };
+        let Ok(info) = info(&Config::new().0).map_err(print_error) else { return 1 };
         let status = print(|out| if self.json { json(out, &info) } else { tables(out, &info) });
-        info.errors.iter().for_each(complain);
+        info.errors.iter().for_each(print_error);
         status.max(u8::from(!info.errors.is_empty()))
     }
 }

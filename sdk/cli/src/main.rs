@@ -1,4 +1,5 @@
-//! The `oxccl` command.
+//! The `oxccl` command. Each subcommand is a module with an `Args` type. `docs/cli.md` describes
+//! them.
 
 #![forbid(unsafe_code)]
 
@@ -26,7 +27,7 @@ use clap::{CommandFactory, Parser};
 enum Command {
     /// Start a program as the ranks of a job on this host
     Run(run::Args),
-    /// Show what each rank of a running job is doing, and who holds up whom
+    /// Show what each rank of a running job is doing, and which ranks keep others waiting
     Status(status::Args),
     /// Time and check a collective, with the flags and the table of nccl-tests
     Perf(perf::Args),
@@ -41,7 +42,7 @@ enum Command {
     /// Work with plugins
     #[command(subcommand)]
     Plugin(plugin::Command),
-    /// Print the script that completes this command in a shell
+    /// Print a shell completion script
     Completions { shell: clap_complete::Shell },
 }
 
@@ -63,17 +64,18 @@ fn main() -> ExitCode {
     })
 }
 
-/// Prints a line to standard error in one write, so that those of several ranks do not interleave.
-/// Control characters are spelled out, since a message may quote hosts, plugins and files.
-fn complain(message: impl Display) {
+/// Prints a line to standard error in one write, so that lines from several ranks do not
+/// interleave. Control characters are escaped, since a message may quote hosts, plugins and files.
+fn print_error(message: impl Display) {
     let message = oxccl_log::printable(&message.to_string());
-    // If standard error has gone, the exit status still tells, and a job must still be ended.
+    // Ignore write errors: the exit status still reports the failure, and a job must still be
+    // ended.
     let _ = io::stderr().write_all(format!("oxccl: {message}\n").as_bytes());
 }
 
 /// Prints `error`, and returns the status to exit with: 2 for a bad argument, as from the parser.
 fn fail(error: &oxccl::Error) -> u8 {
-    complain(error);
+    print_error(error);
     if error.kind() == oxccl::ErrorKind::InvalidArgument { 2 } else { 1 }
 }
 

@@ -8,7 +8,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use oxccl_perf::{Choice, Collective, DataType, Error, Operator, Options, parse_size};
 
 use crate::run::{LAUNCHED, SelfLaunch};
-use crate::{complain, positive};
+use crate::{positive, print_error};
 
 const ITERATIONS: NonZeroUsize = NonZeroUsize::new(20).unwrap();
 const SWEEP_FACTOR: NonZeroUsize = NonZeroUsize::new(2).unwrap();
@@ -22,15 +22,15 @@ pub(crate) struct Args {
     collective: Collective,
     #[command(flatten)]
     launch: SelfLaunch,
-    /// Go from 8 B to 16 MiB, repeat short calls until their times are steady, and name the
+    /// Go from 8 B to 16 MiB, repeat short calls until their times are stable, and show the
     /// algorithms and transports
     #[arg(long)]
     sweep: bool,
-    /// The first size; K, M and G are powers of 1024
+    /// The smallest size. K, M and G are powers of 1024
     #[arg(short = 'b', long, value_name = "SIZE", default_value = "32M", value_parser = parse_size)]
     #[arg(default_value_if("sweep", "true", "8"))]
     minbytes: usize,
-    /// The limit on sizes
+    /// The largest size
     #[arg(short = 'e', long, value_name = "SIZE", default_value = "32M", value_parser = parse_size)]
     #[arg(default_value_if("sweep", "true", "16M"))]
     maxbytes: usize,
@@ -43,11 +43,11 @@ pub(crate) struct Args {
     /// Timed calls for each figure [default: 20]
     #[arg(short = 'n', long, value_name = "N", value_parser = positive)]
     iters: Option<NonZeroUsize>,
-    /// Untimed calls before them
-    #[arg(short, long = "warmup_iters", value_name = "N", default_value = "1", value_parser = whole)]
+    /// Untimed calls before the timed calls
+    #[arg(short, long = "warmup_iters", value_name = "N", default_value = "1", value_parser = non_negative)]
     warmup_iters: usize,
-    /// Checked calls after them
-    #[arg(short, long, value_name = "N", default_value = "1", value_parser = whole)]
+    /// Checked calls after the timed calls
+    #[arg(short, long, value_name = "N", default_value = "1", value_parser = non_negative)]
     check: usize,
     #[arg(short, long, default_value = "sum", help = choices("The operator", Operator::NAMES))]
     op: Choice<Operator>,
@@ -63,14 +63,14 @@ pub(crate) struct Args {
     /// Also draw time and bus bandwidth by size in FILE, a PNG
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
-    /// Use oxccl's shared buffers, which peers on the host read with no copy
+    /// Use oxccl's shared buffers, which peers on the same host read without a copy
     #[arg(long)]
     shared: bool,
     /// Put the buffers on GPUs: cuda or rocm. The ranks on a host take its devices in turn
     #[arg(long, value_name = "PLUGIN")]
     device: Option<String>,
     /// Capture the timed calls in a graph, and launch it N times
-    #[arg(short = 'G', long = "cudagraph", value_name = "N", default_value = "0", value_parser = whole)]
+    #[arg(short = 'G', long = "cudagraph", value_name = "N", default_value = "0", value_parser = non_negative)]
     graph_launches: usize,
 }
 
@@ -103,7 +103,7 @@ impl Args {
             step_bytes: self.stepbytes.unwrap_or(1 << 20),
             step_factor: self.stepfactor.unwrap_or(factor),
             iterations: self.iters.unwrap_or(ITERATIONS),
-            // A graph holds every timed call, so their number stays as it is.
+            // A graph holds every timed call, so the number of calls must stay fixed.
             repeats_short_calls: self.sweep && self.iters.is_none() && self.graph_launches == 0,
             warmup_iterations: self.warmup_iters,
             checks: self.check,
@@ -122,8 +122,8 @@ impl Args {
 }
 
 /// Prints `error`, and returns the status to exit with: 2 for bad options, as from the parser.
-fn fail(error: &Error, speaker: &str) -> u8 {
-    complain(format_args!("{speaker}{error}"));
+fn fail(error: &Error, prefix: &str) -> u8 {
+    print_error(format_args!("{prefix}{error}"));
     if matches!(error, Error::Options(_)) { 2 } else { 1 }
 }
 
@@ -131,7 +131,7 @@ fn choices(subject: &str, names: &[&str]) -> String {
     format!("{subject}: {}, or all", names.join(", "))
 }
 
-fn whole(text: &str) -> Result<usize, &'static str> {
+fn non_negative(text: &str) -> Result<usize, &'static str> {
     text.parse().map_err(|_| "expected a whole number, 0 or more")
 }
 

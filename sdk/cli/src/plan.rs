@@ -56,13 +56,13 @@ const FORMATS: &[(&str, Format)] =
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
 pub(crate) struct Args {
-    /// What to show
+    /// The collective to show
     #[arg(value_parser = one_of(COLLECTIVES))]
     collective: Collective,
-    /// How many ranks there are
+    /// The number of ranks
     #[arg(long, value_name = "N", value_parser = positive)]
     ranks: NonZeroUsize,
-    /// How many hosts they fill, in rank order
+    /// The number of hosts, which ranks fill in order
     #[arg(long, value_name = "H", default_value = "1", value_parser = positive)]
     hosts: NonZeroUsize,
     /// Force an algorithm, as OXCCL_ALGO does
@@ -93,8 +93,12 @@ impl Args {
         let Self { collective, ranks, hosts, algo, root, bytes, data_type, op, rank, format } =
             self;
         let mut query = Query::new(collective, ranks.get());
-        (query.hosts, query.root, query.rank) = (hosts.get(), root, rank);
-        (query.bytes, query.data_type, query.op) = (bytes, data_type, op);
+        query.hosts = hosts.get();
+        query.root = root;
+        query.rank = rank;
+        query.bytes = bytes;
+        query.data_type = data_type;
+        query.op = op;
         let config = algo.into_iter().fold(Config::new(), |config, algo| config.set("ALGO", algo));
         match config.inspect(&query) {
             Ok(report) => print(|out| out.write_all(report.render(format).as_bytes())),

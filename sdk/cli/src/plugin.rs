@@ -10,11 +10,11 @@ use oxccl::Config;
 use oxccl_conformance::Options;
 use oxccl_perf::parse_size;
 
-use crate::{check::check_plugin, complain, fail};
+use crate::{check::check_plugin, fail, print_error};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
-    /// Check that a plugin keeps the rules of its traits, and name those that it breaks
+    /// Check that a plugin follows the rules of its traits, and name the rules that it breaks
     Check(Check),
 }
 
@@ -22,7 +22,7 @@ pub(crate) enum Command {
 pub(crate) struct Check {
     /// The plugin's .so
     file: PathBuf,
-    /// How long a call may take, and a transfer may stand still
+    /// How long a call may take, or a transfer may go without progress
     #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "10")]
     patience: Duration,
     /// The largest message or buffer
@@ -46,14 +46,16 @@ impl Command {
     pub(crate) fn execute(self) -> u8 {
         let Self::Check(Check { file, patience, largest, connections, rules }) = self;
         let mut options = Options::default();
-        (options.patience, options.largest) = (patience, largest);
-        (options.connections, options.rules) = (connections, rules);
-        // If standard output has gone, the exit status still tells.
+        options.patience = patience;
+        options.largest = largest;
+        options.connections = connections;
+        options.rules = rules;
+        // Ignore write errors: the exit status still reports the result.
         let show = |verdict: &_| _ = writeln!(io::stdout(), "{verdict}");
         match check_plugin(&Config::new(), &file, options, show).map(|report| report.broken()) {
             Ok(broken) if broken.is_empty() => 0,
             Ok(broken) => {
-                complain(format_args!("the plugin breaks {}", broken.join(", ")));
+                print_error(format_args!("the plugin breaks {}", broken.join(", ")));
                 1
             }
             Err(error) => fail(&error),

@@ -4,14 +4,14 @@ use std::io::{self, ErrorKind, Write};
 
 use oxccl_log::printable;
 
-use crate::complain;
+use crate::print_error;
 
 /// Prints what `write` writes, and returns the status to exit with.
 pub(crate) fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> u8 {
     let out = &mut io::BufWriter::new(io::stdout().lock());
     match write(out).and_then(|()| out.flush()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            complain(format_args!("cannot print: {error}"));
+            print_error(format_args!("cannot print: {error}"));
             1
         }
         _ => 0,
@@ -29,17 +29,17 @@ pub(crate) fn cell(value: &Option<impl ToString>) -> String {
 
 pub(crate) fn table<'a>(
     out: &mut dyn Write,
-    heads: impl IntoIterator<Item = &'a str>,
+    headings: impl IntoIterator<Item = &'a str>,
     rows: impl Iterator<Item = Vec<String>>,
 ) -> io::Result<()> {
-    /// A cell wider than this pushes its own row along, and no other.
-    const WIDEST: usize = 60;
+    /// A cell wider than this shifts only its own row.
+    const MAX_WIDTH: usize = 60;
     let rows = rows.map(|row| row.iter().map(|cell| printable(cell)).collect());
     let rows: Vec<Vec<String>> =
-        [heads.into_iter().map(Into::into).collect()].into_iter().chain(rows).collect();
+        [headings.into_iter().map(Into::into).collect()].into_iter().chain(rows).collect();
     let width = |column: usize| {
         let widths = rows.iter().map(|row| row[column].chars().count());
-        widths.filter(|&width| width <= WIDEST).max().unwrap_or(0)
+        widths.filter(|&width| width <= MAX_WIDTH).max().unwrap_or(0)
     };
     let widths: Vec<usize> = (0..rows[0].len()).map(width).collect();
     for row in &rows {

@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 
 use oxccl_launch::LocalJob;
 
-use crate::{complain, positive};
+use crate::{positive, print_error};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -15,7 +15,7 @@ pub(crate) struct Args {
     /// Do not give each rank cores of its own
     #[arg(long)]
     no_pin: bool,
-    /// Let the other ranks carry on when a signal kills one
+    /// Let the other ranks continue when a signal kills one
     #[arg(long)]
     keep_going: bool,
     /// The program that each rank runs, and its arguments
@@ -38,8 +38,8 @@ impl Args {
 
 /// Runs `job`, and returns the status to exit with.
 fn launch(job: &LocalJob) -> u8 {
-    job.run(|ending| complain(ending)).unwrap_or_else(|error| {
-        complain(&error);
+    job.run(|job_end| print_error(job_end)).unwrap_or_else(|error| {
+        print_error(&error);
         error.status()
     })
 }
@@ -62,12 +62,12 @@ pub(crate) struct SelfLaunch {
 }
 
 impl SelfLaunch {
-    /// How many ranks to start, unless this process is to be one.
+    /// How many ranks to start, or `None` if this process is a rank.
     pub(crate) fn ranks(&self) -> Option<NonZeroUsize> {
         self.np.filter(|_| !self.launched)
     }
 
-    /// Runs this very command again as the ranks of a job.
+    /// Runs this same command again as the ranks of a job.
     pub(crate) fn start(&self, ranks: NonZeroUsize) -> u8 {
         let mut args: Vec<_> = std::env::args_os().skip(1).collect();
         args.insert(1, LAUNCHED.into());
@@ -77,7 +77,7 @@ impl SelfLaunch {
                 launch(&LocalJob { ranks, pin, keep_going: false, program: program.into(), args })
             }
             Err(error) => {
-                complain(format_args!("cannot find this program to start its ranks: {error}"));
+                print_error(format_args!("cannot find this program to start its ranks: {error}"));
                 1
             }
         }

@@ -10,18 +10,18 @@ use oxccl_context::{JobStatus, RankEntry, RankState};
 use oxccl_log::printable;
 
 use crate::{
-    complain,
     print::{cell, json, print, table},
+    print_error,
 };
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// A rank's process, or one above it such as `oxccl run`. Without it, every job of yours that
-    /// has a rank on this host is shown
+    /// A rank's process, or an ancestor such as `oxccl run`. By default, show each of your jobs
+    /// that has a rank on this host
     #[arg(value_name = "PID")]
     process: Option<u32>,
-    /// Ask the rank that listens there, with the key in OXCCL_JOB_KEY. NCCL_DEBUG=INFO logs each
-    /// rank's port
+    /// Ask the rank that listens at this address, with the key in OXCCL_JOB_KEY. NCCL_DEBUG=INFO
+    /// logs each rank's port
     #[arg(long, value_name = "HOST:PORT", value_parser = address, conflicts_with = "process")]
     at: Option<(String, u16)>,
     /// Print JSON instead of tables
@@ -41,12 +41,13 @@ impl Args {
             Some((host, port)) => JobStatus::at(host, *port, &Config::new().0).map(|job| vec![job]),
             None => JobStatus::of_processes(self.process),
         };
-        let Ok(jobs) = jobs.map_err(complain) else { return 1 };
+        let Ok(jobs) = jobs.map_err(print_error) else { return 1 };
         if jobs.is_empty() {
             let place =
                 self.process.map_or("on this host".into(), |id| format!("under process {id}"));
-            complain(format_args!(
-                "no job of yours runs {place}. A job shows once two or more ranks have met"
+            print_error(format_args!(
+                "no job of yours runs {place}. A job appears once two or more ranks have joined \
+                 it"
             ));
             return 1;
         }
@@ -61,54 +62,71 @@ fn show(out: &mut dyn Write, job: &JobStatus) -> io::Result<()> {
     writeln!(out, "A job of {} ranks", job.ranks.len())?;
     for holdup in &job.holdups {
         let rank = &job.ranks[holdup.rank];
-        let (waiting, host) = (list(&holdup.waiting), printable(&rank.host));
-        writeln!(out, "Rank {} on {host} holds up {waiting}: {}", rank.rank, doing(rank))?;
+        let waiting = list(&holdup.waiting);
+        let host = printable(&rank.host);
+        writeln!(
+            out,
+            "Rank {} on {host} holds up {waiting}: {}",
+            rank.rank,
+            describe_activity(rank)
+        )?;
     }
     if !job.deadlocked.is_empty() {
-        writeln!(out, "The waits of {} go round in a circle", list(&job.deadlocked))?;
+        writeln!(out, "Deadlock: {} wait for each other in a cycle", list(&job.deadlocked))?;
     }
-    let row =
-        |r: &RankEntry| vec![r.rank.to_string(), r.host.clone(), cell(&r.report.process), doing(r)];
+    let row = |r: &RankEntry| {
+        vec![r.rank.to_string(), r.host.clone(), cell(&r.report.process), describe_activity(r)]
+    };
     writeln!(out)?;
     table(out, ["Rank", "Host", "PID", "Now"], job.ranks.iter().map(row))?;
     histories(out, job)?;
     writeln!(out)
 }
 
-fn doing(rank: &RankEntry) -> String {
+fn describe_activity(rank: &RankEntry) -> String {
     let communicators = &rank.report.communicators;
-    let mut doings = Vec::new();
-    for one in communicators {
+    let mut activities = Vec::new();
+    for communicator_report in communicators {
         let place = match communicators.len() {
             1 => String::new(),
-            _ => format!(" of {}", one.communicator),
+            _ => format!(" of {}", communicator_report.communicator),
         };
-        doings.extend(one.waits.iter().map(|wait| {
-            let (call, awaited) = (&wait.call, list(&wait.ranks));
+        activities.extend(communicator_report.waits.iter().map(|wait| {
+            let call = &wait.call;
+            let awaited = list(&wait.ranks);
             format!("in {call}{place}, waiting {:.1} s for {awaited}", wait.seconds)
         }));
-        let current = one.current.iter().filter(|call| one.waits.iter().all(|w| w.call != **call));
-        doings.extend(current.map(|call| format!("in {call}{place}")));
+        let current = communicator_report
+            .current
+            .iter()
+            .filter(|call| communicator_report.waits.iter().all(|w| w.call != **call));
+        activities.extend(current.map(|call| format!("in {call}{place}")));
     }
     match rank.state {
-        RankState::Running if doings.is_empty() => "in no call".into(),
-        RankState::Running => printable(&doings.join("; ")),
+        RankState::Running if activities.is_empty() => "in no call".into(),
+        RankState::Running => printable(&activities.join("; ")),
         RankState::Silent => "not answering: stopped or cut off".into(),
         _ => "dead, or has left".into(),
     }
 }
 
-/// Each communicator's last calls, once for all ranks that have the same.
+/// Prints each communicator's last calls, once for each set of ranks with the same history.
 fn histories(out: &mut dyn Write, job: &JobStatus) -> io::Result<()> {
     let mut groups = BTreeMap::<_, Vec<usize>>::new();
     for rank in &job.ranks {
-        for one in &rank.report.communicators {
-            let key = (&one.communicator, one.size, &one.recent, &one.failure);
+        for communicator_report in &rank.report.communicators {
+            let key = (
+                &communicator_report.communicator,
+                communicator_report.size,
+                &communicator_report.recent,
+                &communicator_report.failure,
+            );
             groups.entry(key).or_default().push(rank.rank);
         }
     }
     for ((communicator, size, recent, failure), ranks) in groups {
-        let (communicator, ranks) = (printable(communicator), list(&ranks));
+        let communicator = printable(communicator);
+        let ranks = list(&ranks);
         writeln!(out, "\nLast calls of {ranks} in communicator {communicator}, of {size} ranks")?;
         let failure = failure.iter().map(|failure| format!("failed: {failure}"));
         for line in recent.iter().cloned().chain(failure) {

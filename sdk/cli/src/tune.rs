@@ -9,7 +9,7 @@ use oxccl_chart::file;
 use oxccl_perf::parse_size;
 use oxccl_tune::{Timing, Trial, tune};
 
-use crate::{complain, fail, run::SelfLaunch};
+use crate::{fail, print_error, run::SelfLaunch};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -46,7 +46,7 @@ impl Args {
                 Ok(()) => 0,
                 Err(Ok(error)) => fail(&error),
                 Err(Err(other)) => {
-                    complain(other);
+                    print_error(other);
                     1
                 }
             },
@@ -60,11 +60,13 @@ impl Args {
         if writes {
             file::check(&self.output).map_err(unwritable)?;
         }
-        // A closed pipe should not cost the measurements.
-        let say = |line: String| _ = (world.rank() == 0).then(|| writeln!(io::stdout(), "{line}"));
+        // Ignore write errors, so that a closed pipe does not lose the measurements.
+        let print_line =
+            |line: String| _ = (world.rank() == 0).then(|| writeln!(io::stdout(), "{line}"));
         let columns =
             |title| format!("{title:<12} {:<6} {:>6} {:>11}", "proto", "chunk", "time (us)");
-        let (automatic, fastest) = (columns("automatic"), columns("fastest"));
+        let automatic = columns("automatic");
+        let fastest = columns("fastest");
         let heading = format!(
             "{:<14} {:>10}  {automatic} {:>11}  {fastest} {:>6}",
             "collective", "bytes", "simulated", "ratio"
@@ -73,31 +75,34 @@ impl Args {
         let report =
             |Trial { collective, bytes, automatic, simulated, tried, ratio, .. }: &Trial| {
                 if ratios.is_empty() {
-                    say(heading.clone());
+                    print_line(heading.clone());
                 }
                 let simulated =
                     simulated.map_or("-".into(), |seconds| format!("{:.2}", seconds * 1e6));
-                let (automatic, fastest) = (describe(automatic), describe(&tried[0]));
-                say(format!(
-                    "{collective:<14} {bytes:>10}  {automatic} {simulated:>11}  {fastest} {ratio:>6.2}"
+                let automatic = describe(automatic);
+                let fastest = describe(&tried[0]);
+                print_line(format!(
+                    "{collective:<14} {bytes:>10}  {automatic} {simulated:>11}  {fastest} \
+                     {ratio:>6.2}"
                 ));
                 tried
                     .iter()
                     .skip(1)
                     .filter(|_| self.verbose)
-                    .for_each(|t| say(format!("{:80}{}", "", describe(t))));
+                    .for_each(|t| print_line(format!("{:80}{}", "", describe(t))));
                 ratios.push(*ratio);
             };
         let collectives: Vec<&str> = self.collectives.iter().map(String::as_str).collect();
         let tuning = tune(&world, &collectives, &self.sizes, report)?;
         let mean = (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp();
         let worst = ratios.iter().copied().fold(1.0, f64::max);
-        say(format!(
-            "The automatic choice took {mean:.2} times the fastest (geometric mean), and {worst:.2} at worst."
+        print_line(format!(
+            "The automatic choice took {mean:.2} times the fastest (geometric mean), and \
+             {worst:.2} at worst."
         ));
         if writes {
             file::save(&self.output, tuning.as_bytes()).map_err(unwritable)?;
-            say(format!(
+            print_line(format!(
                 "To use the fastest, set OXCCL_TUNING_FILE={} on every rank.",
                 self.output.display()
             ));

@@ -8,8 +8,8 @@ use std::{
 };
 
 use oxccl_nccl_abi::{
-    Config, HANDLE_BYTES, Logger, MEMORY_BITS, MESSAGE_LIMIT, Opaque, Out, Properties, SUCCESS,
-    Status, Table,
+    HANDLE_BYTES, Logger, MEMORY_BITS, MESSAGE_LIMIT, NetConfig, NetDeviceProperties, NetTable,
+    Opaque, Out, SUCCESS, Status,
 };
 use oxccl_sdk::{Error, NetDevice, PerProcess, Result, lock};
 
@@ -25,7 +25,7 @@ pub(crate) struct Handle(pub(crate) [u8; HANDLE_BYTES]);
 
 pub(crate) struct Instance {
     /// As it was after `init`, in which some plugins fill it in.
-    pub(crate) table: Table,
+    pub(crate) table: NetTable,
     pub(crate) version: u8,
     /// From version 11, what `init` made.
     context: Opaque,
@@ -60,7 +60,7 @@ unsafe fn owned(text: *const c_char) -> String {
     text.unwrap_or_default().to_string_lossy().into_owned()
 }
 
-const NO_WISHES: Config = Config { traffic_class: -1 };
+const NO_WISHES: NetConfig = NetConfig { traffic_class: -1 };
 
 impl Instance {
     pub(crate) fn start(export: Export, logger: Logger) -> Result<Self> {
@@ -68,7 +68,7 @@ impl Instance {
         let _alone = take_turn();
         let mut initialised = initialised();
         // SAFETY: the symbol's name gave the version, and only `init` writes a table.
-        let read = || unsafe { Table::read(source, version) };
+        let read = || unsafe { NetTable::read(source, version) };
         let (table, mut context, mut config) = (read(), null_mut(), NO_WISHES);
         let (log, profiler) = (Some(logger), Some(no_profiler as _));
         // SAFETY: each form is that of the table's version.
@@ -97,13 +97,13 @@ impl Instance {
         // SAFETY: it writes only the count.
         call("devices", || Some(unsafe { self.table.devices?(&mut count) }))?;
         for number in 0..count {
-            let mut room = Properties::default();
+            let mut room = NetDeviceProperties::default();
             let room = (&raw mut room).cast();
             // SAFETY: no version's properties are larger than the latest, and they hold C strings.
             let (properties, name, pci_path) = unsafe {
                 call("getProperties", || Some(self.table.properties?(number, room)))?;
-                let properties @ Properties { name, pci_path, .. } =
-                    Properties::read(room, self.version);
+                let properties @ NetDeviceProperties { name, pci_path, .. } =
+                    NetDeviceProperties::read(room, self.version);
                 (properties, owned(name), owned(pci_path))
             };
             if properties.offload != 0 {

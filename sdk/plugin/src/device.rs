@@ -9,16 +9,16 @@ use crate::{DeviceOp, Error, Handle, Keepsake, Result};
 pub struct DeviceProperties {
     /// The name of its model.
     pub name: String,
-    /// Its folder under `/sys/devices`, or empty where that is unknown.
+    /// The device's directory under `/sys/devices`, or empty if that is unknown.
     pub pci_path: String,
     /// The same in every process that sees this device, and different for any other on the host.
     pub uuid: [u8; 16],
 }
 
-/// The accelerators of one vendor, numbered as the vendor numbers them.
+/// The accelerators of one vendor, with the vendor's device numbers.
 ///
-/// Any thread may call any method, here and on what it returns, or drop anything. None of that may
-/// change the thread's current device, or spoil a capture that some stream is in. Only
+/// Any thread may call any method, on this trait or on the objects that it returns, and may drop
+/// them. No call may change the thread's current device, or invalidate a stream capture. Only
 /// [`Self::allocate`], [`Self::pin`], [`Self::map`], [`Self::reach`], [`Self::queue`] and the
 /// dropping of their results may wait for the whole device.
 ///
@@ -36,10 +36,12 @@ pub struct DeviceProperties {
 /// #   fn current(&self) -> Result<usize> { todo!() }
 /// #   fn recognise(&self, _: u64) -> Result<Option<usize>> { todo!() }
 /// #   fn allocate(&self, _: usize, _: usize) -> Result<Box<dyn DeviceMemory>> { todo!() }
-/// #   unsafe fn pin(&self, _: usize, _: usize, _: usize) -> Result<Box<dyn DeviceMemory>> { todo!() }
+/// #   unsafe fn pin(&self, _: usize, _: usize, _: usize) -> Result<Box<dyn DeviceMemory>> {
+/// todo!() }
 /// #   fn map(&self, _: usize, _: &Handle) -> Result<Box<dyn DeviceMemory>> { todo!() }
 /// #   fn reach(&self, _: usize, _: usize) -> Result<()> { todo!() }
-/// #   unsafe fn queue(&self, _: usize, _: u64, _: bool) -> Result<Box<dyn DeviceQueue>> { todo!() }
+/// #   unsafe fn queue(&self, _: usize, _: u64, _: bool) -> Result<Box<dyn DeviceQueue>> { todo!()
+/// }
 /// #   fn stream(&self, _: usize) -> Result<Box<dyn DeviceStream>> { todo!() }
 /// }
 /// ```
@@ -47,25 +49,25 @@ pub unsafe trait Device: Send + Sync {
     /// The devices, by their numbers. There is at least one: a plugin that has none does not start.
     fn devices(&self) -> Result<Vec<DeviceProperties>>;
 
-    /// The calling thread's current device, or 0 if it has chosen none.
+    /// The calling thread's current device, or 0 if the thread has not chosen one.
     fn current(&self) -> Result<usize>;
 
-    /// The device that holds `address`, or none for host memory, pinned or not.
+    /// The device that holds `address`, or `None` for host memory, whether pinned or not.
     fn recognise(&self, address: u64) -> Result<Option<usize>>;
 
-    /// The address at which `device` reads and writes `address`, if that is pinned host memory,
-    /// or managed memory of any device. With none, calls take only the device's own memory.
+    /// The address at which `device` can access `address`, if that is pinned host memory or managed
+    /// memory. If this always returns `None`, calls accept only the device's own memory.
     fn locate(&self, device: usize, address: u64) -> Result<Option<u64>> {
         let _ = (device, address);
         Ok(None)
     }
 
-    /// Allocates `size` bytes, at least 1, of any contents, aligned to 256 bytes. Running out is
-    /// an error whose text has "out of memory".
+    /// Allocates `size` bytes, at least 1, with unspecified contents, aligned to 256 bytes. If the
+    /// device is full, the error's text must contain "out of memory".
     fn allocate(&self, device: usize, size: usize) -> Result<Box<dyn DeviceMemory>>;
 
     /// Lets `device` read and write whole pages of host memory, coherently with the host and with
-    /// other devices. They may be a shared mapping, and outlast the result.
+    /// other devices. The pages may be a shared mapping, and may outlive the result.
     ///
     /// # Safety
     /// The pages must stay mapped, readable and writable until the result is dropped.
@@ -82,19 +84,19 @@ pub unsafe trait Device: Send + Sync {
         size: usize,
     ) -> Result<Box<dyn DeviceMemory>>;
 
-    /// Lets `device` read an allocation that another process [exported](DeviceMemory::export),
-    /// on the same device or another. Several devices of a process may map one allocation. An
-    /// error makes the runtime take another route.
+    /// Lets `device` read an allocation that another process [exported](DeviceMemory::export), from
+    /// the same device or another. Several devices of a process may map one allocation. After an
+    /// error the runtime uses another route.
     fn map(&self, device: usize, handle: &Handle) -> Result<Box<dyn DeviceMemory>>;
 
-    /// Lets `device` read what this process allocates on `peer`, another device. It may be
-    /// repeated. An error makes the runtime take another route.
+    /// Enables peer access: lets `device` read what this process allocates on the device `peer`. It
+    /// may be called repeatedly. After an error the runtime uses another route.
     fn reach(&self, device: usize, peer: usize) -> Result<()>;
 
-    /// Makes a queue, and loads every kernel that it will need. `status` is the device's address
-    /// of a pinned, zeroed [`DeviceStatus`](crate::DeviceStatus).
+    /// Creates a queue, and loads every kernel that the queue will need. `status` is the device
+    /// address of a pinned, zeroed [`DeviceStatus`](crate::DeviceStatus).
     ///
-    /// With `yields`, another process takes turns on the device, so a wait should give the device
+    /// If `yields` is true, another process shares the device, so a wait should give the device
     /// up and not spin.
     ///
     /// # Safety
@@ -113,33 +115,35 @@ pub unsafe trait Device: Send + Sync {
         yields: bool,
     ) -> Result<Box<dyn DeviceQueue>>;
 
-    /// Makes a stream that does not synchronise with the default one.
+    /// Creates a stream that does not synchronise with the default stream.
     fn stream(&self, device: usize) -> Result<Box<dyn DeviceStream>>;
 }
 
-/// Memory that a device can address. Dropping it frees, unpins or unmaps it, and no work then
-/// uses it.
+/// Memory that a device can address. Dropping it frees, unpins or unmaps the memory. The runtime
+/// drops it only when no work uses the memory.
 pub trait DeviceMemory: Send + Sync {
-    /// The first byte, as the device sees it.
+    /// The device address of the first byte.
     fn address(&self) -> u64;
 
-    /// The name under which other processes [map](Device::map) an allocation.
+    /// The handle with which other processes [map](Device::map) the allocation.
     fn export(&self) -> Result<Handle> {
         Err(Error::new("this memory cannot be exported"))
     }
 
-    /// A dma-buf of all of an allocation, whose size is a whole number of pages.
+    /// A dma-buf for the whole allocation, whose size is a whole number of pages.
     fn dma_buf(&self) -> Result<OwnedFd> {
         Err(Error::new("this memory has no dma-buf"))
     }
 }
 
-/// Runs one rank's batches, and keeps on the device its counter and whether it has stopped.
+/// Runs one rank's batches of operations. It keeps the rank's call counter, and whether the queue
+/// has stopped, on the device.
 ///
-/// A `stream` is the vendor's handle, on the queue's device; 0 is the default stream.
+/// A `stream` is the vendor's handle for a stream on the queue's device. 0 is the default stream.
 pub trait DeviceQueue: Send {
-    /// Whether `stream` is being captured. If so, `keepsake` is held until the graph and all that
-    /// is made from it are destroyed and have finished, or for ever if the driver cannot tell.
+    /// Returns whether `stream` is being captured. If it is, keeps `keepsake` until the graph and
+    /// all graphs made from it are destroyed and have finished, or for ever if the driver cannot
+    /// tell.
     ///
     /// # Safety
     /// `stream` must be 0, or a live stream of the vendor's on the queue's device.
@@ -151,9 +155,9 @@ pub trait DeviceQueue: Send {
     /// ```
     unsafe fn retain(&mut self, stream: usize, keepsake: Keepsake) -> Result<bool>;
 
-    /// Queues `batch`, in order, on `stream`, which may be being captured. It neither waits nor
-    /// allocates, and may fuse operations: a few dozen on a few kilobytes should be one launch.
-    /// Work that waits must leave most of the device free for other streams.
+    /// Enqueues `batch`, in order, on `stream`, which may be capturing. It must not wait or
+    /// allocate. It may fuse operations: a few dozen operations on a few kilobytes should be one
+    /// launch. Work that waits must leave most of the device free for other streams.
     ///
     /// Whatever its stream, a batch runs after the one before it if neither is captured, or if
     /// both are in one capture. Where the driver allows, so does each launch of a captured one.
@@ -165,17 +169,18 @@ pub trait DeviceQueue: Send {
     ///
     /// ```compile_fail,E0133
     /// # fn call(queue: &mut dyn oxccl_sdk::DeviceQueue) {
-    /// queue.enqueue(0, &[oxccl_sdk::DeviceOp::Copy { target: 8, source: 16, bytes: 1 }]); // needs `unsafe`
+    /// queue.enqueue(0, &[oxccl_sdk::DeviceOp::Copy { target: 8, source: 16, bytes: 1 }]); // needs
+    /// `unsafe`
     /// # }
     /// ```
     unsafe fn enqueue(&mut self, stream: usize, batch: &[DeviceOp<'_>]) -> Result<()>;
 
-    /// Waits for every batch that was not captured. Their streams may have been destroyed.
+    /// Waits for every batch that was not captured. Their streams may already be destroyed.
     fn synchronize(&mut self) -> Result<()>;
 
-    /// Has the queue hold its streams once it has stopped, so that a failed call does not look
-    /// finished. It returns false if the queue cannot. oxccl then holds them with a second queue,
-    /// which costs a launch a call, and ends the process where it would have stopped the device.
+    /// Makes the queue block its streams once it has stopped, so that a failed call does not look
+    /// complete. Returns false if the queue cannot. oxccl then blocks the streams with a second
+    /// queue, which costs a launch per call, and ends the process instead of stopping the device.
     ///
     /// The batch in which the queue stops, and each after it, waits at the
     /// [`DeviceFlag`](crate::DeviceFlag) at `flag`, storing 1 in its `turns` as it polls. It never
@@ -196,8 +201,8 @@ pub trait DeviceQueue: Send {
     }
 }
 
-/// A stream, for a program that has no binding to the vendor's library. Dropping it lets its work
-/// finish.
+/// A stream, for a program that has no binding to the vendor's library. Dropping the stream lets
+/// its work finish.
 pub trait DeviceStream: Send + Sync {
     /// The vendor's handle.
     fn handle(&self) -> usize;
@@ -238,7 +243,7 @@ pub trait DeviceStream: Send + Sync {
     fn end_capture(&self) -> Result<Box<dyn DeviceGraph>>;
 }
 
-/// Captured work, ready to run. Dropping it lets its launches finish.
+/// Captured work, ready to launch. Dropping the graph lets its launches finish.
 pub trait DeviceGraph: Send {
     /// Queues the work on `stream`.
     ///

@@ -4,7 +4,9 @@ use std::fmt;
 
 /// Why a plugin's method failed, as text for the user: what happened, and what to try.
 ///
-/// Any standard error converts to one with `?`.
+/// Why a plugin's method failed, as a message for the user: what happened, and what to try.
+///
+/// `?` converts any standard error to this type.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error(String);
 
@@ -12,7 +14,7 @@ pub struct Error(String);
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
-    /// An error that reads as `text`.
+    /// An error with the message `text`.
     pub fn new(text: impl fmt::Display) -> Self {
         Self(text.to_string())
     }

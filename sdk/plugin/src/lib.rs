@@ -1,9 +1,9 @@
-//! Everything an oxccl plugin imports.
+//! The SDK for oxccl's plugins: the only crate that a plugin needs to import.
 //!
 //! A plugin implements one or more of [`Net`], [`Shm`], [`P2p`], [`Device`] and [`Algorithm`],
-//! and hands a [`Plugin`] to the [`plugin!`] macro. A panic in any method comes back to the
-//! runtime as an error that names the plugin. With the feature `check`, its tests can hold it to
-//! the traits' rules. `cargo xtask new-plugin` writes a working crate to start from.
+//! and passes a [`Plugin`] to the [`plugin!`] macro. A panic in any method comes back to the
+//! runtime as an error that names the plugin. With the feature `check`, its tests can check it
+//! against the traits' rules. `cargo xtask new-plugin` writes a working crate to start from.
 //!
 //! ```
 //! use oxccl_sdk::{Algorithm, Builder, Call, Collective, Facts, Plugin};
@@ -81,7 +81,7 @@ pub use {pages::fuzz_pages_handle, stream::fuzz::fuzz_stream};
 pub mod __private {
     pub use abi_stable::library::RootModuleResult;
     pub use oxccl_abi::{Outcome, PluginBox};
-    pub use oxccl_nccl_abi::Table;
+    pub use oxccl_nccl_abi::NetTable;
 
     pub use crate::{
         bridge::{describe, entry, module},
@@ -89,7 +89,7 @@ pub mod __private {
     };
 }
 
-/// The host's reduction kernels, whose bits a [`Device`] must match.
+/// The host's reduction kernels. A [`Device`] must produce the same bits.
 #[cfg(feature = "kernels")]
 pub mod kernels {
     pub use oxccl_reduce::{Kernel, Source, Target, Unsupported};

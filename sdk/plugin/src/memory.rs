@@ -2,8 +2,8 @@
 
 use crate::{Handle, Result};
 
-/// Memory mapped into this process until it is dropped. [`SharedPages`](crate::SharedPages) is
-/// one.
+/// Memory that is mapped into this process until the value is dropped.
+/// [`SharedPages`](crate::SharedPages) implements this trait.
 ///
 /// # Safety
 /// The range that [`Self::address`] and [`Self::size`] give must never change, and must be
@@ -15,16 +15,16 @@ pub unsafe trait Region: Send + Sync {
     /// The number of bytes.
     fn size(&self) -> usize;
 
-    /// The name under which peers map it.
+    /// The handle with which peers map the region.
     fn handle(&self) -> Handle;
 }
 
-/// Segments that ranks on one host share. The runtime builds its rings in them, so these methods
-/// run only when a link is made.
+/// Shared-memory segments for ranks on one host. The runtime builds its message rings in the
+/// segments, so these methods run only when a link is created.
 ///
 /// # Safety
 /// The runtime trusts what it finds in a segment. So each call of [`Self::create`] must give new
-/// memory, and [`Self::attach`] the very segment that the handle names, or an error. The plugin
+/// memory, and [`Self::attach`] exactly the segment that the handle names, or an error. The plugin
 /// must not touch a segment that it has returned, or let anything but `attach` reach it.
 ///
 /// ```compile_fail,E0200
@@ -36,23 +36,23 @@ pub unsafe trait Region: Send + Sync {
 /// }
 /// ```
 pub unsafe trait Shm: Send + Sync {
-    /// Makes a segment of zeros whose pages take no memory until they are touched. It must not
-    /// outlive the processes that map it, however they end.
+    /// Creates a zeroed segment whose pages use no memory until they are touched. The segment must
+    /// not outlive the processes that map it, however they exit.
     fn create(&self, size: usize) -> Result<Box<dyn Region>>;
 
-    /// Maps a peer's segment, which keeps its contents after the peer drops it. An error means
-    /// that the two ranks share no memory, and they use another transport.
+    /// Maps a peer's segment, which keeps its contents after the peer drops it. An error means that
+    /// the two ranks cannot share memory, and they use another transport.
     fn attach(&self, handle: &Handle) -> Result<Box<dyn Region>>;
 }
 
-/// Direct access to a peer's buffers. The runtime probes each pair of ranks, and does without
-/// whatever fails.
+/// Direct access to the buffers of a peer on the same host. The runtime probes each pair of ranks,
+/// and avoids any method that fails.
 ///
 /// # Safety
-/// A `SharedBuffer` lends its allocation out as a `&mut [T]`. So each call of [`Self::allocate`]
-/// must give new, initialised memory, and [`Self::map`] the very allocation that the handle names,
-/// or an error. The plugin must not touch an allocation while its region lives, or let anything but
-/// `map` reach it, and must never write a buffer that was exported.
+/// A `SharedBuffer` exposes its allocation as a `&mut [T]`, so each call of [`Self::allocate`]
+/// must give new, initialised memory, and [`Self::map`] exactly the allocation that the handle
+/// names, or an error. The plugin must not touch an allocation while its region lives, or let
+/// anything but `map` reach it, and must never write a buffer that was exported.
 ///
 /// A plugin that returned the same pages twice could thus not be written in safe code:
 ///
@@ -70,15 +70,15 @@ pub unsafe trait Shm: Send + Sync {
 /// }
 /// ```
 pub unsafe trait P2p: Send + Sync {
-    /// Allocates zeros that peers can map. Dropping them may free the memory at once, but a
-    /// peer's mapping must stay readable and never show another allocation.
+    /// Allocates zeroed memory that peers can map. Dropping the region may free the memory at once,
+    /// but a peer's mapping must stay readable and must never show another allocation.
     fn allocate(&self, size: usize) -> Result<Box<dyn Region>>;
 
     /// Maps a peer's allocation.
     fn map(&self, handle: &Handle) -> Result<Box<dyn Region>>;
 
-    /// Names a buffer of this process for a peer to read. It runs for each large message, so it
-    /// should neither allocate nor make a system call.
+    /// Returns a handle with which a peer can read a buffer of this process. It runs for each large
+    /// message, so it should neither allocate nor make a system call.
     fn export(&self, address: usize, size: usize) -> Result<Handle>;
 
     /// Fills `target` from `offset` in a peer's exported buffer.

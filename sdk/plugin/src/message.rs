@@ -1,22 +1,23 @@
-//! Turns anything that moves one message at a time into a [`Connection`].
+//! Builds a [`Connection`] on a transport that moves one message at a time.
 
 use std::collections::VecDeque;
 
 use crate::{Connection, NetWake, ReceiveBuffer, Result, SendBuffer};
 
-/// Ordered, reliable messages in host memory, one at a time each way. No method may block.
+/// Ordered, reliable messages in host memory, one at a time in each direction. No method may block.
 ///
-/// A message need not pass in one call: it is offered again, in the same place, until it has.
+/// A message may take several calls. The same buffer is passed again until the message is complete.
 pub trait Messages: Send {
-    /// Whether it is connected yet.
+    /// Whether the transport is connected yet.
     fn ready(&mut self) -> Result<bool> {
         Ok(true)
     }
 
-    /// Sends as much of `message`, which may be empty, as it can. True once it needs no more of it.
+    /// Sends as much of `message` as possible. Returns true once the buffer is no longer needed. A
+    /// message may be empty.
     fn send(&mut self, message: &[u8]) -> Result<bool>;
 
-    /// Receives as much of the next message as has come, and returns its size once it is whole.
+    /// Receives as much of the next message as has arrived. Returns its size once it is complete.
     fn receive(&mut self, room: &mut [u8]) -> Result<Option<usize>>;
 
     /// See [`Connection::wake`].
@@ -40,7 +41,7 @@ impl<M: Messages> MessageConnection<M> {
     }
 }
 
-// SAFETY: it owns the buffers, and lends them on only for the length of a call.
+// SAFETY: the connection owns the buffers, and `Messages` only borrows them during a call.
 unsafe impl<M: Messages> Connection for MessageConnection<M> {
     fn ready(&mut self) -> Result<bool> {
         self.messages.ready()

@@ -16,17 +16,17 @@ use rustix::{
 
 use crate::{Error, Handle, Region, Result};
 
-/// Where to find the pages, and how to tell that what is found there is them.
+/// Where to find the pages, and a random token that proves that they are the right pages.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-struct Name {
+struct PagesId {
     process: u32,
     descriptor: i32,
     token: [u64; 2],
     size: usize,
 }
 
-impl Name {
+impl PagesId {
     fn file_name(&self) -> String {
         format!("oxccl-{:016x}{:016x}", self.token[0], self.token[1])
     }
@@ -34,27 +34,27 @@ impl Name {
 
 /// A [`Region`] of anonymous memory that another process of the same user can map.
 ///
-/// It has no name in any file system, so it takes no room in `/dev/shm` and ends with the last
-/// process that maps it. A peer opens it through `/proc`, and so must share the creator's PID
-/// namespace. The creator holds one descriptor for it.
+/// The memory is a memfd, so it takes no space in `/dev/shm` and is freed with the last process
+/// that maps it. A peer opens it through `/proc`, and must therefore share the creator's PID
+/// namespace. The creator holds one file descriptor for it.
 #[derive(Debug)]
 pub struct SharedPages {
     address: *mut u8,
-    name: Name,
+    name: PagesId,
     /// Held by the creator only.
     file: Option<OwnedFd>,
 }
 
 // SAFETY: a mapping belongs to the process, and this type never reads or writes through it.
 unsafe impl Send for SharedPages {}
-// SAFETY: as above.
+// SAFETY: this type never reads or writes through the mapping, so sharing it cannot race.
 unsafe impl Sync for SharedPages {}
 
 impl SharedPages {
-    /// Makes `size` bytes of zeros, which take no memory until they are touched.
+    /// Creates `size` zeroed bytes, which use no memory until they are touched.
     pub fn create(size: usize) -> Result<Self> {
         let create = || -> rustix::io::Result<Self> {
-            let mut name = Name { process: std::process::id(), size, ..Name::zeroed() };
+            let mut name = PagesId { process: std::process::id(), size, ..PagesId::zeroed() };
             let token = bytemuck::bytes_of_mut(&mut name.token);
             rustix::rand::getrandom(token, GetRandomFlags::empty())?;
             let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
@@ -72,10 +72,11 @@ impl SharedPages {
 
     /// Maps the pages that a peer's [`Region::handle`] names.
     pub fn open(handle: &Handle) -> Result<Self> {
-        let name: Name = bytemuck::pod_read_unaligned(&handle.0[..size_of::<Name>()]);
+        let name: PagesId = bytemuck::pod_read_unaligned(&handle.0[..size_of::<PagesId>()]);
         let path = format!("/proc/{}/fd/{}", name.process, name.descriptor);
         let open = || -> io::Result<Self> {
-            // In another PID namespace the path is some other file, so look before opening it.
+            // In another PID namespace the path names an unrelated file, so check it before opening
+            // it.
             let found = rustix::fs::open(&path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
             let found_path = format!("/proc/self/fd/{}", found.as_raw_fd());
             let expected = format!("/memfd:{} (deleted)", name.file_name());
@@ -93,8 +94,8 @@ impl SharedPages {
         })
     }
 
-    /// In the creator, frees the memory at once: every mapping of it reads as zeros again. In a
-    /// peer or a forked child it does nothing.
+    /// In the creator, frees the memory at once, so that every mapping reads as zeros. In a peer or
+    /// a forked child, this does nothing.
     pub fn discard(&mut self) -> Result<()> {
         if let Some(file) = self.file.as_ref().filter(|_| self.name.process == std::process::id()) {
             let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
@@ -124,20 +125,21 @@ unsafe impl Region for SharedPages {
 
     fn handle(&self) -> Handle {
         let mut handle = Handle([0; _]);
-        handle.0[..size_of::<Name>()].copy_from_slice(bytemuck::bytes_of(&self.name));
+        handle.0[..size_of::<PagesId>()].copy_from_slice(bytemuck::bytes_of(&self.name));
         handle
     }
 }
 
 impl Drop for SharedPages {
     fn drop(&mut self) {
-        // SAFETY: this is the mapping that `map` made, and a region's users end with it.
+        // SAFETY: this is the mapping that `map` created, and users of a region must not outlive
+        // it.
         let _ = unsafe { rustix::mm::munmap(self.address.cast(), self.name.size) };
     }
 }
 
-/// Changes the bits of a handle that are set in `bytes`, but for those that name its process. It
-/// panics if the handle then opens other pages, or more than there are.
+/// Flips the bits of a handle that are set in `bytes`, except those of the process id. Panics if
+/// the handle then opens other pages, or more pages than exist.
 #[cfg(any(fuzzing, test))]
 pub fn fuzz_pages_handle(bytes: &[u8]) {
     let pages = SharedPages::create(5000).expect("a process can share a little memory");
@@ -156,7 +158,7 @@ mod tests {
     #[test]
     fn a_handle_with_any_bit_changed_opens_its_own_pages_or_none() {
         fuzz_pages_handle(&[]);
-        for bit in 0..8 * size_of::<Name>() {
+        for bit in 0..8 * size_of::<PagesId>() {
             fuzz_pages_handle(&[vec![0; bit / 8], vec![1 << (bit % 8)]].concat());
         }
     }

@@ -2,10 +2,11 @@
 
 use crate::{Algorithm, Device, Host, Net, P2p, Result, Shm};
 
-/// Starts one part of a plugin. An error means that the part is unavailable, and says why.
+/// Starts one component of a plugin. An error means that the component is unavailable, and says
+/// why.
 type Start<T> = fn(&Host) -> Result<T>;
 
-/// A plugin's name, and the functions that start its parts. Give it to
+/// A plugin's name, and the functions that start its components. Pass it to
 /// [`plugin!`](crate::plugin!).
 #[derive(Clone, Copy, Debug)]
 pub struct Plugin {
@@ -20,7 +21,7 @@ pub struct Plugin {
 }
 
 impl Plugin {
-    /// A plugin that users know as `name`, with no parts yet.
+    /// A plugin named `name`, with no components yet.
     pub fn new(name: &'static str) -> Self {
         Self {
             name,
@@ -45,8 +46,9 @@ impl Plugin {
         Self { net: Some(start), ..self }
     }
 
-    /// Has `check` asked when the network does not start. A job does without such a network, unless
-    /// `check` gives an error, which means that the user's settings demand it.
+    /// Sets a function that is called if the network fails to start. A job normally continues
+    /// without such a network. If `check` returns an error, the user's settings require the
+    /// network, and start-up fails.
     pub fn check_settings(self, check: Start<()>) -> Self {
         Self { check_settings: Some(check), ..self }
     }
@@ -74,12 +76,13 @@ impl Plugin {
 
 /// Makes a [`Plugin`] loadable, by defining and exporting `pub static ENTRY`.
 ///
-/// Only one plugin in a program may export its entry. A crate that is also linked in writes
-/// `plugin!(..., export_if = feature = "export")`, and exports it only under that condition.
+/// Only one plugin in a program may export its entry. A crate that is also linked into programs
+/// writes `plugin!(..., export_if = feature = "export")`, and exports its entry only with that
+/// feature.
 ///
-/// With `nccl = c"NAME"` last, the same file also serves its network to NCCL under that name, as
-/// `ncclNetPlugin_v6` to `v12`. There, settings come from the environment,
-/// [`Host::address`] is none, and a listener's address must fit in 119 bytes.
+/// With `nccl = c"NAME"` as the last argument, the library also exports its network to NCCL under
+/// that name, as `ncclNetPlugin_v6` to `v12`. Under NCCL, settings come from the environment,
+/// [`Host::address`] is `None`, and a listener's address must fit in 119 bytes.
 #[macro_export]
 macro_rules! plugin {
     ($plugin:expr $(, nccl = $name:expr)? $(,)?) => {
@@ -91,9 +94,10 @@ macro_rules! plugin {
     };
     ($plugin:expr, export_if = $condition:meta $(,)?) => {
         #[cfg(all($condition, panic = "abort"))]
-        compile_error!("a plugin's panic must unwind to become an error: remove `panic = \"abort\"`");
+        compile_error!("a plugin's panic must unwind to become an error: remove `panic = \
+                        \"abort\"`");
 
-        /// The way into this plugin.
+        /// The plugin's entry point.
         #[cfg_attr($condition, unsafe(export_name = "oxccl_plugin"))]
         pub static ENTRY: $crate::Entry = {
             extern "C" fn __describe() -> $crate::__private::Outcome<$crate::__private::PluginBox> {

@@ -1,4 +1,4 @@
-//! Turns a non-blocking byte stream into a [`Connection`].
+//! Builds a [`Connection`] on a non-blocking byte stream.
 
 use std::{
     collections::VecDeque,
@@ -9,23 +9,24 @@ use std::{
 
 use crate::{Connection, Error, NET_QUEUE, NetWake, ReceiveBuffer, Result, SendBuffer};
 
-/// Each message goes behind its size, as this many little-endian bytes.
+/// Each message is preceded by its size, in this many little-endian bytes.
 const PREFIX: usize = 8;
 
-/// The most that is read ahead: enough for any small frame to arrive in one read.
+/// The size of the read-ahead buffer: enough for any small frame to arrive in one read.
 const READ_AHEAD: usize = 4352;
 
 /// A byte stream whose reads and writes return [`ErrorKind::WouldBlock`] instead of waiting.
 ///
-/// Writing to a closed stream must be an error, never a `SIGPIPE`. [`Write::flush`] is never
-/// called, so a write must not keep back bytes that it has counted.
+/// Writing to a closed stream must return an error, and never raise `SIGPIPE`. [`Write::flush`] is
+/// never called, so a write must not buffer bytes that it reports as written.
 pub trait Stream: Read + Write + Send {
-    /// Whether it is connected yet.
+    /// Whether the stream is connected yet.
     fn ready(&mut self) -> io::Result<bool> {
         Ok(true)
     }
 
-    /// A descriptor that is readable when reading would make progress, and likewise for writing.
+    /// A descriptor that is readable when a read would make progress, and writable when a write
+    /// would.
     fn descriptor(&self) -> Option<RawFd> {
         None
     }
@@ -42,14 +43,14 @@ pub struct StreamConnection<S> {
     /// Bytes written, counted from the prefix of the oldest send.
     written: usize,
     receives: VecDeque<ReceiveBuffer>,
-    /// The part of the oldest receive's message that is still to come, once its size is known.
+    /// Once the size of the oldest receive's message is known, the range that has not arrived.
     missing: Option<Range<usize>>,
     ahead: Vec<u8>,
     /// The bytes of `ahead` that were read and are not yet delivered.
     unread: Range<usize>,
 }
 
-/// The bytes that a read or write moved, or `None` if it would have waited.
+/// The bytes that a read or write transferred, or `None` if it would have blocked.
 fn moved(result: io::Result<usize>) -> Result<Option<usize>> {
     match result {
         Ok(0) => Err(Error::new("the peer closed the connection")),
@@ -81,7 +82,7 @@ impl<S: Stream> StreamConnection<S> {
     }
 }
 
-// SAFETY: it owns the buffers, and lends them to the stream only for the length of a call.
+// SAFETY: the connection owns the buffers, and the stream only borrows them during a call.
 unsafe impl<S: Stream> Connection for StreamConnection<S> {
     fn ready(&mut self) -> Result<bool> {
         Ok(self.stream.ready()?)
@@ -107,6 +108,9 @@ unsafe impl<S: Stream> Connection for StreamConnection<S> {
         if done.is_some() || self.sends.is_empty() {
             return Ok(done);
         }
+
+        // Write as many queued messages as fit in one vectored write, skipping bytes already
+        // written.
         let mut slices = [IoSlice::new(&[]); 16];
         let parts = self.sends.iter().flat_map(|(prefix, buffer)| [prefix, buffer.bytes()]);
         let used = slices.iter_mut().zip(parts).map(|(s, part)| *s = IoSlice::new(part)).count();
@@ -119,12 +123,16 @@ unsafe impl<S: Stream> Connection for StreamConnection<S> {
     fn poll_receive(&mut self) -> Result<Option<(ReceiveBuffer, usize)>> {
         let Some(buffer) = self.receives.front_mut() else { return Ok(None) };
         let room = buffer.bytes_mut();
+
+        // Get the size prefix, reading ahead as needed.
         while self.missing.is_none() {
             if let Some(prefix) = self.ahead[self.unread.clone()].first_chunk() {
                 let size = usize::from_le_bytes(*prefix);
                 if size > room.len() {
                     let room = room.len();
-                    return Err(Error::new(format!("{size} bytes came where {room} at most fit")));
+                    return Err(Error::new(format!(
+                        "received a message of {size} bytes, and the buffer holds only {room}"
+                    )));
                 }
                 self.unread.start += PREFIX;
                 self.missing = Some(0..size);
@@ -137,6 +145,9 @@ unsafe impl<S: Stream> Connection for StreamConnection<S> {
                 }
             }
         }
+
+        // Copy what was read ahead. Read the rest directly into the buffer, and anything after it
+        // into the read-ahead buffer.
         let missing = self.missing.get_or_insert_default();
         let ready = missing.len().min(self.unread.len());
         room[missing.start..][..ready].copy_from_slice(&self.ahead[self.unread.start..][..ready]);

@@ -1,8 +1,8 @@
-//! What a network needs if it makes its connections, or swaps their details, over TCP.
+//! Helpers for a network that connects, or exchanges connection details, over TCP.
 //!
-//! An [`Acceptor`] serves all of a rank's listeners on one port. Each listener is a random token, which
-//! its peer sends first. So a rank needs one port however many links it is making, and the runtime
-//! never sees a connection from someone who was not invited.
+//! An [`Acceptor`] serves all of a rank's listeners on one port. Each listener has a random token,
+//! which its peer sends first. A rank therefore needs one port for any number of links, and the
+//! runtime never sees a connection without a valid token.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -21,39 +21,39 @@ use crate::{Error, PortRange, Result, explain, lock};
 
 pub use oxccl_ip::{Interface, InterfaceChoice, InterfaceError};
 
-/// What a connection sends first, in little-endian order, to say which listener it is for.
+/// The first bytes that a connection sends, in little-endian order, to select its listener.
 pub type Token = u128;
 
-/// How many more connections than there are listeners may be yet to send a token. Beyond that the
-/// oldest is dropped. It is also the most that one look accepts.
-const STRANGERS: usize = 64;
+/// How many connections may be waiting to send a token, beyond one per listener. Past this limit
+/// the oldest is dropped. It is also the most connections that one poll accepts.
+const MAX_UNIDENTIFIED: usize = 64;
 
 const BACKLOG: i32 = 1024;
 
-/// Makes listeners that share a port, which is open only while any of them lives.
+/// Creates listeners that share a port. The port is open only while a listener exists.
 pub struct Acceptor {
     addresses: Vec<IpAddr>,
     ports: PortRange,
-    door: Mutex<Weak<Door>>,
+    shared_port: Mutex<Weak<SharedPort>>,
 }
 
 impl Acceptor {
-    /// It listens at the first of `addresses` and at any of the others that it can, on one of `ports`.
+    /// Listens on one of `ports`, at the first of `addresses` and at any others that work.
     pub fn new(addresses: Vec<IpAddr>, ports: PortRange) -> Self {
-        Self { addresses, ports, door: Mutex::default() }
+        Self { addresses, ports, shared_port: Mutex::default() }
     }
 
-    /// A listener with a new token.
+    /// Creates a listener with a new token.
     pub fn listen(&self) -> Result<TokenListener> {
-        let mut latest = lock(&self.door);
-        let open = || Door::open(&self.addresses, self.ports).map(Arc::new);
-        let door = latest.upgrade().map_or_else(open, Ok)?;
-        *latest = Arc::downgrade(&door);
-        TokenListener::at(door)
+        let mut latest = lock(&self.shared_port);
+        let open = || SharedPort::open(&self.addresses, self.ports).map(Arc::new);
+        let shared_port = latest.upgrade().map_or_else(open, Ok)?;
+        *latest = Arc::downgrade(&shared_port);
+        TokenListener::at(shared_port)
     }
 }
 
-/// A socket that does not block, and has begun to connect to `place`, from `source` if there is one.
+/// Starts a non-blocking connection to `place`, from the address `source` if given.
 pub fn connect(place: SocketAddr, source: Option<IpAddr>) -> io::Result<TcpStream> {
     let socket = socket(place)?;
     source.map_or(Ok(()), |source| socket.bind(&SocketAddr::new(source, 0).into()))?;
@@ -67,18 +67,18 @@ fn socket(address: SocketAddr) -> io::Result<Socket> {
     Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
 }
 
-struct Door {
+struct SharedPort {
     sockets: Vec<(Socket, SocketAddr)>,
-    hall: Mutex<Hall>,
+    pending: Mutex<PendingAccepts>,
 }
 
 #[derive(Default)]
-struct Hall {
-    /// Each listener's token, and the connection that has sent it.
+struct PendingAccepts {
+    /// Each listener's token, and the connection that has sent the token, if any.
     expected: HashMap<Token, Option<Socket>>,
-    /// Oldest first, each with what it has sent of a token.
-    unknown: VecDeque<(Socket, Vec<u8>)>,
-    looks: u64,
+    /// Connections that have not sent a whole token, oldest first, with the bytes that they sent.
+    unidentified: VecDeque<(Socket, Vec<u8>)>,
+    polls: u64,
 }
 
 fn listen(address: IpAddr, ports: PortRange) -> io::Result<(Socket, SocketAddr)> {
@@ -93,7 +93,7 @@ fn listen(address: IpAddr, ports: PortRange) -> io::Result<(Socket, SocketAddr)>
     })
 }
 
-impl Door {
+impl SharedPort {
     fn open(addresses: &[IpAddr], ports: PortRange) -> Result<Self> {
         let (&first, others) = addresses
             .split_first()
@@ -101,18 +101,18 @@ impl Door {
         let failed = |e| Error::new(format!("cannot listen on {first}: {}", explain(e)));
         let first = listen(first, ports).map_err(failed)?;
         let others = others.iter().flat_map(|&address| listen(address, ports));
-        Ok(Self { sockets: [first].into_iter().chain(others).collect(), hall: Mutex::default() })
+        Ok(Self { sockets: [first].into_iter().chain(others).collect(), pending: Mutex::default() })
     }
 
-    /// Lets new connections in, and gives each that has sent a token to its listener.
-    fn look(&self, hall: &mut Hall) -> io::Result<()> {
-        hall.looks += 1;
+    /// Accepts new connections, and hands each connection that has sent a token to its listener.
+    fn poll(&self, pending: &mut PendingAccepts) -> io::Result<()> {
+        pending.polls += 1;
         for (socket, _) in &self.sockets {
-            for _ in 0..STRANGERS {
+            for _ in 0..MAX_UNIDENTIFIED {
                 match socket.accept() {
                     Ok((socket, _)) => {
                         socket.set_nonblocking(true)?;
-                        hall.unknown.push_back((socket, Vec::new()));
+                        pending.unidentified.push_back((socket, Vec::new()));
                     }
                     Err(e) if e.kind() == ErrorKind::WouldBlock => break,
                     Err(e) if e.kind() == ErrorKind::ConnectionAborted => {}
@@ -120,70 +120,74 @@ impl Door {
                 }
             }
         }
-        for (socket, mut sent) in std::mem::take(&mut hall.unknown) {
+        for (socket, mut sent) in std::mem::take(&mut pending.unidentified) {
             let missing = (size_of::<Token>() - sent.len()) as u64;
             match (&socket).take(missing).read_to_end(&mut sent) {
                 Err(e) if e.kind() == ErrorKind::WouldBlock => {
-                    hall.unknown.push_back((socket, sent))
+                    pending.unidentified.push_back((socket, sent))
                 }
                 _ => {
                     let token = sent.try_into().map(Token::from_le_bytes).ok();
-                    if let Some(place) = token.and_then(|token| hall.expected.get_mut(&token)) {
+                    if let Some(place) = token.and_then(|token| pending.expected.get_mut(&token)) {
                         place.get_or_insert(socket);
                     }
                 }
             }
         }
-        hall.unknown.drain(..hall.unknown.len().saturating_sub(hall.expected.len() + STRANGERS));
+        pending.unidentified.drain(
+            ..pending.unidentified.len().saturating_sub(pending.expected.len() + MAX_UNIDENTIFIED),
+        );
         Ok(())
     }
 }
 
 /// Waits for the connection that sends its token.
 pub struct TokenListener {
-    door: Arc<Door>,
+    shared_port: Arc<SharedPort>,
     token: Token,
-    /// The door's count of looks when this last asked. Listeners that are polled in turn share one.
-    looks: u64,
+    /// The port's poll count at this listener's last `accept`. Listeners that are polled in turn
+    /// share one poll.
+    polls: u64,
 }
 
 impl TokenListener {
-    fn at(door: Arc<Door>) -> Result<Self> {
+    fn at(shared_port: Arc<SharedPort>) -> Result<Self> {
         let mut token = [0; size_of::<Token>()];
         // Reads of up to 256 bytes are never cut short.
         getrandom(&mut token[..], GetRandomFlags::empty()).map_err(io::Error::from)?;
-        let (token, mut hall) = (Token::from_le_bytes(token), lock(&door.hall));
-        hall.expected.insert(token, None);
-        let looks = hall.looks;
-        drop(hall);
-        Ok(Self { door, token, looks })
+        let token = Token::from_le_bytes(token);
+        let mut pending = lock(&shared_port.pending);
+        pending.expected.insert(token, None);
+        let polls = pending.polls;
+        drop(pending);
+        Ok(Self { shared_port, token, polls })
     }
 
-    /// What its peer must send first.
+    /// The token that the peer must send first.
     pub fn token(&self) -> Token {
         self.token
     }
 
-    /// Where its peer may connect, best first. There is at least one place.
+    /// The addresses to which the peer may connect, best first. There is at least one.
     pub fn places(&self) -> Vec<SocketAddr> {
-        self.door.sockets.iter().map(|socket| socket.1).collect()
+        self.shared_port.sockets.iter().map(|socket| socket.1).collect()
     }
 
-    /// A connection that has sent the token, if one has come. It does not block.
+    /// Returns the connection that has sent the token, if it has arrived. It does not block.
     pub fn accept(&mut self) -> Result<Option<TcpStream>> {
-        let mut hall = lock(&self.door.hall);
-        if self.looks == hall.looks {
+        let mut pending = lock(&self.shared_port.pending);
+        if self.polls == pending.polls {
             let failed = |e| Error::new(format!("cannot accept a connection: {}", explain(e)));
-            self.door.look(&mut hall).map_err(failed)?;
+            self.shared_port.poll(&mut pending).map_err(failed)?;
         }
-        self.looks = hall.looks;
-        Ok(hall.expected.get_mut(&self.token).and_then(Option::take).map(Into::into))
+        self.polls = pending.polls;
+        Ok(pending.expected.get_mut(&self.token).and_then(Option::take).map(Into::into))
     }
 }
 
 impl Drop for TokenListener {
     fn drop(&mut self) {
-        lock(&self.door.hall).expected.remove(&self.token);
+        lock(&self.shared_port.pending).expected.remove(&self.token);
     }
 }
 

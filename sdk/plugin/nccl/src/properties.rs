@@ -1,4 +1,4 @@
-//! What a plugin says of a device. Each version inserts fields among those of the one before.
+//! A network device's properties. Each version inserts fields among those of the previous version.
 
 use std::{
     alloc::Layout,
@@ -7,18 +7,18 @@ use std::{
     ptr,
 };
 
-/// Declares [`Properties`], given the first version that has each field.
+/// Declares [`NetDeviceProperties`], given the first version that has each field.
 macro_rules! properties {
     ($($(#[$doc:meta])* $since:literal $field:ident: $type:ty,)*) => {
         /// `ncclNetProperties_vN_t`, in its latest and largest form.
         #[repr(C)]
-        pub struct Properties {
+        pub struct NetDeviceProperties {
             $($(#[$doc])* pub $field: $type,)*
         }
 
-        /// Each field's first version, its offset in the latest, and its type's layout.
+        /// Each field's first version, its offset in the latest version, and its type's layout.
         const FIELDS: &[(u8, usize, Layout)] =
-            &[$(($since, offset_of!(Properties, $field), Layout::new::<$type>())),*];
+            &[$(($since, offset_of!(NetDeviceProperties, $field), Layout::new::<$type>())),*];
     };
 }
 
@@ -28,7 +28,7 @@ properties! {
     6 pci_path: *const c_char,
     /// The same for the ports of one chip.
     6 guid: u64,
-    /// Some of [`MEMORY_BITS`](super::MEMORY_BITS).
+    /// A mask of [`MEMORY_BITS`](super::MEMORY_BITS).
     6 memory: c_int,
     8 registrations_are_global: c_int,
     9 must_flush: c_int,
@@ -42,7 +42,7 @@ properties! {
     /// Zero, unless part of the work is done in NCCL's GPU kernels.
     7 offload: c_int,
     7 offload_version: c_int,
-    /// How many devices this one is fused from, and then which they are.
+    /// The number of devices that are fused into this device, followed by their numbers.
     9 member_count: c_int,
     9 members: [c_int; 4],
     12 more_members: [c_int; 4],
@@ -54,8 +54,9 @@ properties! {
     12 plane: i16,
 }
 
-/// For each field that a version has: its offset in the latest, its offset in that, and its size.
-fn places(version: u8) -> impl Iterator<Item = (usize, usize, usize)> {
+/// For each field of `version`: its offset in the latest version, its offset in `version`, and its
+/// size.
+fn field_offsets(version: u8) -> impl Iterator<Item = (usize, usize, usize)> {
     let present = FIELDS.iter().filter(move |field| field.0 <= version);
     present.scan(0_usize, |end, &(_, latest, layout)| {
         let offset = end.next_multiple_of(layout.align());
@@ -64,36 +65,39 @@ fn places(version: u8) -> impl Iterator<Item = (usize, usize, usize)> {
     })
 }
 
-impl Default for Properties {
+impl Default for NetDeviceProperties {
     fn default() -> Self {
-        // SAFETY: it is all numbers and raw pointers.
+        // SAFETY: every field is a number or a raw pointer, for which zero is valid.
         unsafe { mem::zeroed() }
     }
 }
 
-impl Properties {
-    /// Properties that lie as in `version`, with zero in the fields that it lacks.
+impl NetDeviceProperties {
+    /// Reads properties with the layout of `version`. Fields that the version lacks are zero.
     ///
     /// # Safety
     /// `source` must point to that version's properties.
     pub unsafe fn read(source: *const c_void, version: u8) -> Self {
         let mut properties = Self::default();
-        let (from, to) = (source.cast::<u8>(), (&raw mut properties).cast::<u8>());
-        for (latest, offset, size) in places(version) {
-            // SAFETY: the field is in both, and any bytes are valid in it.
+        let from = source.cast::<u8>();
+        let to = (&raw mut properties).cast::<u8>();
+        for (latest, offset, size) in field_offsets(version) {
+            // SAFETY: the caller guarantees that `source` has this field, and any bytes are valid
+            // for it.
             unsafe { ptr::copy(from.add(offset), to.add(latest), size) };
         }
         properties
     }
 
-    /// Writes the fields that `version` has, as they lie there.
+    /// Writes the fields that `version` has, in that version's layout.
     ///
     /// # Safety
     /// `target` must have room for that version's properties.
     pub unsafe fn write(&self, target: *mut c_void, version: u8) {
-        let (from, to) = (ptr::from_ref(self).cast::<u8>(), target.cast::<u8>());
-        for (latest, offset, size) in places(version) {
-            // SAFETY: the field is in both.
+        let from = ptr::from_ref(self).cast::<u8>();
+        let to = target.cast::<u8>();
+        for (latest, offset, size) in field_offsets(version) {
+            // SAFETY: the caller guarantees that `target` has room for this field.
             unsafe { ptr::copy(from.add(latest), to.add(offset), size) };
         }
     }
@@ -104,8 +108,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_version_lies_as_in_nccl() {
-        let offsets = |version| places(version).map(|place| place.1).collect::<Vec<_>>();
+    fn each_version_has_the_layout_of_nccl() {
+        let offsets = |version| field_offsets(version).map(|place| place.1).collect::<Vec<_>>();
         let v6 = [0, 8, 16, 24, 28, 32, 36, 40, 44];
         let v8 = [&v6[..], &[48, 52, 56]].concat();
         let members = [&v8[..], &[60, 64, 68]].concat();
@@ -116,9 +120,11 @@ mod tests {
         assert_eq!(offsets(10), offsets(9));
         assert_eq!(offsets(11), [&members[..], &[88, 96, 104]].concat());
         assert_eq!(offsets(12), [&members[..], &[84, 104, 112, 120, 124, 126]].concat());
-        assert_eq!(size_of::<Properties>(), 128);
+        assert_eq!(size_of::<NetDeviceProperties>(), 128);
 
-        let speed = |version| places(version).find(|p| p.0 == offset_of!(Properties, speed));
+        let speed = |version| {
+            field_offsets(version).find(|p| p.0 == offset_of!(NetDeviceProperties, speed))
+        };
         assert_eq!([6, 7, 8, 9, 12].map(|version| speed(version).unwrap().1), [28, 28, 32, 36, 36]);
     }
 }

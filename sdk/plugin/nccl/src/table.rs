@@ -1,7 +1,7 @@
-//! The table of functions that a plugin exports.
+//! The table of functions that an NCCL network plugin exports.
 //!
-//! Later versions only append slots, but they also change what some slots take. Such a slot is a
-//! union, whose fields are named for the first version that has each form.
+//! Later versions append slots, and also change the arguments of some slots. Such a slot is a
+//! union, whose fields are named after the first version with each signature.
 
 use std::{
     ffi::{c_char, c_int, c_void},
@@ -9,25 +9,25 @@ use std::{
     ptr,
 };
 
-use super::{Config, Logger, Opaque, Profiler, Status};
+use super::{Logger, NetConfig, Opaque, Profiler, Status};
 
 /// A function that a plugin may have left null.
 macro_rules! slot {
     ($($argument:ty),* $(,)?) => { Option<unsafe extern "C" fn($($argument),*) -> Status> };
 }
 
-/// Where a function puts an object that it makes.
+/// An output parameter for an object that the function creates.
 pub type Out = *mut Opaque;
 
 #[repr(C)]
 pub union Init {
     pub v6: slot!(Option<Logger>),
     pub v10: slot!(Option<Logger>, Option<Profiler>),
-    /// The context that it makes, and the communicator's number, come first.
-    pub v11: slot!(Out, u64, *mut Config, Option<Logger>, Option<Profiler>),
+    /// The first arguments are the context to create and the communicator's id.
+    pub v11: slot!(Out, u64, *mut NetConfig, Option<Logger>, Option<Profiler>),
 }
 
-/// A device, the handle to fill in, and the listener that it makes.
+/// Takes a device and the handle to fill in, and creates a listener.
 #[repr(C)]
 pub union Listen {
     pub v6: slot!(c_int, *mut u8, Out),
@@ -35,33 +35,33 @@ pub union Listen {
     pub v11: slot!(Opaque, c_int, *mut u8, Out),
 }
 
-/// A device, a listener's handle, and the connection, which is null until there is one.
+/// Takes a device and a listener's handle, and creates a connection, or null if not ready yet.
 #[repr(C)]
 pub union Connect {
     pub v6: slot!(c_int, *mut u8, Out),
-    /// A place for the connection's form on a GPU comes last.
+    /// The last argument receives the connection's GPU-side handle.
     pub v7: slot!(c_int, *mut u8, Out, Out),
-    pub v10: slot!(c_int, *mut Config, *mut u8, Out, Out),
+    pub v10: slot!(c_int, *mut NetConfig, *mut u8, Out, Out),
     /// The context comes first.
     pub v11: slot!(Opaque, c_int, *mut u8, Out, Out),
 }
 
-/// A listener, and the connection as for [`Connect`].
+/// Takes a listener, and creates a connection as [`Connect`] does.
 #[repr(C)]
 pub union Accept {
     pub v6: slot!(Opaque, Out),
     pub v7: slot!(Opaque, Out, Out),
 }
 
-/// A connection, an address, size and kind, and the registration that it makes.
+/// Takes a connection, an address, a size and a memory kind, and creates a registration.
 #[repr(C)]
 pub union Register {
     pub v6: slot!(Opaque, *mut u8, c_int, c_int, Out),
     pub v8: slot!(Opaque, *mut u8, usize, c_int, Out),
 }
 
-/// A connection, an address, size, tag and registration, and the request, which is null if the
-/// caller must try again.
+/// Takes a connection, an address, a size, a tag and a registration. Creates a request, or null if
+/// the caller must try again.
 #[repr(C)]
 pub union StartSend {
     pub v6: slot!(Opaque, *mut u8, c_int, c_int, Opaque, Out),
@@ -70,7 +70,7 @@ pub union StartSend {
     pub v10: slot!(Opaque, *mut u8, usize, c_int, Opaque, Opaque, Out),
 }
 
-/// As [`StartSend`], but with a count of buffers and an array for each of their details.
+/// Like [`StartSend`], but with a buffer count and an array for each per-buffer argument.
 #[repr(C)]
 pub union StartReceive {
     pub v6: slot!(Opaque, c_int, *mut *mut u8, *mut c_int, *mut c_int, *mut Opaque, Out),
@@ -81,11 +81,12 @@ pub union StartReceive {
 
 /// `ncclNet_vN_t`.
 #[repr(C)]
-pub struct Table {
+pub struct NetTable {
     pub name: *const c_char,
     pub init: Init,
     pub devices: slot!(*mut c_int),
-    /// Fills in a device's [`Properties`](super::Properties), as this version lays them out.
+    /// Fills in a device's [`NetDeviceProperties`](super::NetDeviceProperties), as this version
+    /// lays them out.
     pub properties: slot!(c_int, *mut c_void),
     pub listen: Listen,
     pub connect: Connect,
@@ -98,7 +99,8 @@ pub struct Table {
     pub receive: StartReceive,
     /// As `receive`, without tags. A null request means that there is nothing to wait for.
     pub flush: slot!(Opaque, c_int, *mut *mut u8, *mut c_int, *mut Opaque, Out),
-    /// A request, whether it is done, and its size unless that is null. One that is done is gone.
+    /// Takes a request, and stores whether it is done and, optionally, its size. A completed
+    /// request is freed.
     pub test: slot!(Opaque, *mut c_int, *mut c_int),
     pub close_send: slot!(Opaque),
     pub close_receive: slot!(Opaque),
@@ -107,19 +109,19 @@ pub struct Table {
     pub offload: [usize; 2],
     /// A function that fuses devices.
     pub fuse: usize,
-    /// Ends the context that `init` made.
+    /// Destroys the context that `init` created.
     pub finalize: slot!(Opaque),
     /// A function that takes hints on the traffic to come.
     pub hint: usize,
 }
 
-// SAFETY: it holds functions and a name that nobody writes.
-unsafe impl Send for Table {}
-// SAFETY: as above.
-unsafe impl Sync for Table {}
+// SAFETY: the table holds only function pointers and a name that is never written.
+unsafe impl Send for NetTable {}
+// SAFETY: the table holds only function pointers and a name that is never written.
+unsafe impl Sync for NetTable {}
 
-impl Table {
-    /// How much of the table a version has.
+impl NetTable {
+    /// The size of the table in `version`.
     const fn size(version: u8) -> usize {
         match version {
             ..7 => offset_of!(Self, offload),
@@ -134,7 +136,8 @@ impl Table {
     /// # Safety
     /// `source` must point to a table of that version.
     pub unsafe fn read(source: *const c_void, version: u8) -> Self {
-        // SAFETY: zero is valid in every slot, and the caller vouches for that many bytes.
+        // SAFETY: zero is valid in every slot, and the caller guarantees that `source` has that
+        // many bytes.
         unsafe {
             let mut table: Self = mem::zeroed();
             ptr::copy(source.cast::<u8>(), (&raw mut table).cast(), Self::size(version));
@@ -149,17 +152,17 @@ mod tests {
     use crate::VERSIONS;
 
     #[test]
-    fn the_table_lies_as_in_nccl() {
-        let sizes: Vec<_> = VERSIONS.map(Table::size).collect();
+    fn the_table_has_the_layout_of_nccl() {
+        let sizes: Vec<_> = VERSIONS.map(NetTable::size).collect();
         assert_eq!(sizes, [136, 152, 152, 160, 160, 176, 176]);
         macro_rules! offsets {
-            ($($slot:ident)*) => { [$(offset_of!(Table, $slot)),*] };
+            ($($slot:ident)*) => { [$(offset_of!(NetTable, $slot)),*] };
         }
         let in_order = offsets!(
             name init devices properties listen connect accept register register_dma_buf
             deregister send receive flush test close_send close_receive close_listen
         );
         assert_eq!(in_order, std::array::from_fn(|slot| 8 * slot));
-        assert_eq!(offset_of!(Table, finalize), 160);
+        assert_eq!(offset_of!(NetTable, finalize), 160);
     }
 }

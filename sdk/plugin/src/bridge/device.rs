@@ -1,4 +1,4 @@
-//! The stable forms of [`Device`] and of what it makes.
+//! Implements the stable ABI's device traits for a plugin's [`Device`] and its objects.
 
 use std::{os::fd::IntoRawFd, slice};
 
@@ -10,21 +10,21 @@ use oxccl_abi::{
     self as abi, DeviceGraphBox, DeviceMemoryBox, DeviceQueueBox, DeviceStreamBox, Outcome,
 };
 
-use super::Guard;
+use super::PanicGuard;
 use crate::{
     Device, DeviceGraph, DeviceMemory, DeviceOp, DeviceProperties, DeviceQueue, DeviceStream,
     Handle, Keepsake,
 };
 
-/// An object whose address or handle was taken once, under a guard.
-struct Located<T, A>(Guard<T>, A);
+/// An object with its address or handle, which was read once while catching panics.
+struct WithAddress<T, A>(PanicGuard<T>, A);
 
 fn memory(plugin: &'static str, memory: Box<dyn DeviceMemory>) -> DeviceMemoryBox {
     let address = memory.address();
-    DeviceMemoryBox::from_value(Located(Guard::new(plugin, memory), address), TD_Opaque)
+    DeviceMemoryBox::from_value(WithAddress(PanicGuard::new(plugin, memory), address), TD_Opaque)
 }
 
-impl abi::Device for Guard<Box<dyn Device>> {
+impl abi::Device for PanicGuard<Box<dyn Device>> {
     fn devices(&self) -> Outcome<RVec<abi::DeviceProperties>> {
         let stable = |DeviceProperties { name, pci_path, uuid }| abi::DeviceProperties {
             name: name.into(),
@@ -68,7 +68,8 @@ impl abi::Device for Guard<Box<dyn Device>> {
     unsafe fn queue(&self, device: usize, status: u64, yields: bool) -> Outcome<DeviceQueueBox> {
         self.with(|vendor| {
             // SAFETY: the caller keeps the status pinned while the queue's work runs.
-            let queue = Guard::new(self.plugin, unsafe { vendor.queue(device, status, yields) }?);
+            let queue =
+                PanicGuard::new(self.plugin, unsafe { vendor.queue(device, status, yields) }?);
             Ok(DeviceQueueBox::from_value(queue, TD_Opaque))
         })
     }
@@ -77,13 +78,13 @@ impl abi::Device for Guard<Box<dyn Device>> {
         self.with(|vendor| {
             let stream = vendor.stream(device)?;
             let handle = stream.handle();
-            let located = Located(Guard::new(self.plugin, stream), handle);
+            let located = WithAddress(PanicGuard::new(self.plugin, stream), handle);
             Ok(DeviceStreamBox::from_value(located, TD_Opaque))
         })
     }
 }
 
-impl abi::DeviceMemory for Located<Box<dyn DeviceMemory>, u64> {
+impl abi::DeviceMemory for WithAddress<Box<dyn DeviceMemory>, u64> {
     fn address(&self) -> u64 {
         self.1
     }
@@ -97,14 +98,15 @@ impl abi::DeviceMemory for Located<Box<dyn DeviceMemory>, u64> {
     }
 }
 
-impl abi::DeviceQueue for Guard<Box<dyn DeviceQueue>> {
+impl abi::DeviceQueue for PanicGuard<Box<dyn DeviceQueue>> {
     unsafe fn retain(&mut self, stream: usize, keepsake: Keepsake) -> Outcome<bool> {
         // SAFETY: the caller gives a stream of the queue's device.
         self.with_mut(|queue| unsafe { queue.retain(stream, keepsake) })
     }
 
     unsafe fn enqueue(&mut self, stream: usize, batch: RSlice<'_, DeviceOp<'_>>) -> Outcome<()> {
-        // SAFETY: the caller gives such a stream, and addresses that are valid when the work runs.
+        // SAFETY: the caller gives a stream of the queue's device, and addresses that are valid
+        // when the work runs.
         self.with_mut(|queue| unsafe { queue.enqueue(stream, &batch) })
     }
 
@@ -122,7 +124,7 @@ impl abi::DeviceQueue for Guard<Box<dyn DeviceQueue>> {
     }
 }
 
-impl abi::DeviceStream for Located<Box<dyn DeviceStream>, usize> {
+impl abi::DeviceStream for WithAddress<Box<dyn DeviceStream>, usize> {
     fn handle(&self) -> usize {
         self.1
     }
@@ -132,7 +134,7 @@ impl abi::DeviceStream for Located<Box<dyn DeviceStream>, usize> {
             (0, _) => stream.synchronize(),
             // SAFETY: the caller promises that both ranges are valid.
             (_, true) => unsafe { stream.read(device, slice::from_raw_parts_mut(host, size)) },
-            // SAFETY: likewise.
+            // SAFETY: the caller promises that both ranges are valid.
             (_, false) => unsafe { stream.write(device, slice::from_raw_parts(host, size)) },
         })
     }
@@ -147,13 +149,13 @@ impl abi::DeviceStream for Located<Box<dyn DeviceStream>, usize> {
 
     fn end_capture(&self) -> Outcome<DeviceGraphBox> {
         self.0.with(|stream| {
-            let graph = Guard::new(self.0.plugin, stream.end_capture()?);
+            let graph = PanicGuard::new(self.0.plugin, stream.end_capture()?);
             Ok(DeviceGraphBox::from_value(graph, TD_Opaque))
         })
     }
 }
 
-impl abi::DeviceGraph for Guard<Box<dyn DeviceGraph>> {
+impl abi::DeviceGraph for PanicGuard<Box<dyn DeviceGraph>> {
     unsafe fn launch(&mut self, stream: usize) -> Outcome<()> {
         // SAFETY: the caller gives a stream of the vendor's, and keeps the work's memory valid.
         self.with_mut(|graph| unsafe { graph.launch(stream) })

@@ -1,9 +1,9 @@
-//! Implements the stable traits with a plugin's plain ones, and stops panics at the boundary,
-//! where abi_stable would end the process.
+//! Implements the stable ABI's traits with a plugin's plain traits. Catches panics at the boundary,
+//! where abi_stable would otherwise abort the process.
 
+mod components;
 mod device;
 mod net;
-mod parts;
 
 use std::{
     mem::ManuallyDrop,
@@ -26,16 +26,16 @@ use crate::{Error, Host, Plugin, Result};
 
 /// Runs plugin code, and turns a panic into an error.
 #[inline]
-pub(crate) fn guarded<T>(plugin: &str, code: impl FnOnce() -> Result<T>) -> Outcome<T> {
-    recorded(plugin, None, code)
+pub(crate) fn catch_panic<T>(plugin: &str, code: impl FnOnce() -> Result<T>) -> Outcome<T> {
+    catch_and_record_panic(plugin, None, code)
 }
 
 /// The error from the first panic among a network and its listeners and connections.
 type FirstPanic = Arc<OnceLock<RString>>;
 
-/// As [`guarded`], and keeps the error from a panic in `first`.
+/// Like [`catch_panic`], and also stores the error from a panic in `first`.
 #[inline]
-fn recorded<T>(
+fn catch_and_record_panic<T>(
     plugin: &str,
     first: Option<&FirstPanic>,
     code: impl FnOnce() -> Result<T>,
@@ -53,21 +53,21 @@ fn recorded<T>(
     }
 }
 
-/// A plugin's object, with the name to blame for its panics.
-struct Guard<T> {
+/// Wraps a plugin's object, and turns its panics into errors that name the plugin.
+struct PanicGuard<T> {
     plugin: &'static str,
     inner: ManuallyDrop<T>,
     first_panic: Option<FirstPanic>,
 }
 
-impl<T> Guard<T> {
+impl<T> PanicGuard<T> {
     fn new(plugin: &'static str, inner: T) -> Self {
         Self { plugin, inner: ManuallyDrop::new(inner), first_panic: None }
     }
 
-    /// An object that this one made, whose panics count as this one's.
-    fn child<C>(&self, inner: C) -> Guard<C> {
-        Guard {
+    /// Wraps an object that this object created. The two share `first_panic`.
+    fn child<C>(&self, inner: C) -> PanicGuard<C> {
+        PanicGuard {
             plugin: self.plugin,
             inner: ManuallyDrop::new(inner),
             first_panic: self.first_panic.clone(),
@@ -76,16 +76,16 @@ impl<T> Guard<T> {
 
     #[inline]
     fn with<R>(&self, code: impl FnOnce(&T) -> Result<R>) -> Outcome<R> {
-        recorded(self.plugin, self.first_panic.as_ref(), || code(&self.inner))
+        catch_and_record_panic(self.plugin, self.first_panic.as_ref(), || code(&self.inner))
     }
 
     #[inline]
     fn with_mut<R>(&mut self, code: impl FnOnce(&mut T) -> Result<R>) -> Outcome<R> {
-        recorded(self.plugin, self.first_panic.as_ref(), || code(&mut self.inner))
+        catch_and_record_panic(self.plugin, self.first_panic.as_ref(), || code(&mut self.inner))
     }
 }
 
-impl<T> Drop for Guard<T> {
+impl<T> Drop for PanicGuard<T> {
     fn drop(&mut self) {
         // SAFETY: `inner` is dropped here and nowhere else.
         let _ = catch_unwind(AssertUnwindSafe(|| unsafe { ManuallyDrop::drop(&mut self.inner) }));
@@ -99,15 +99,15 @@ impl Plugin {
         host: HostArc,
         wrap: impl FnOnce(T) -> R,
     ) -> Outcome<R> {
-        let start = start.ok_or_else(|| Error::new("the plugin has no such part"));
-        guarded(self.name, || Ok(wrap(start?(&Host(host))?)))
+        let start = start.ok_or_else(|| Error::new("the plugin has no such component"));
+        catch_panic(self.name, || Ok(wrap(start?(&Host(host))?)))
     }
 }
 
-/// Keeps the stable trait, and its types, off the public [`Plugin`].
-struct Described(Plugin);
+/// A wrapper that keeps the stable trait and its types out of the public [`Plugin`] API.
+struct StablePlugin(Plugin);
 
-impl abi::Plugin for Described {
+impl abi::Plugin for StablePlugin {
     fn name(&self) -> RStr<'_> {
         self.0.name.into()
     }
@@ -117,7 +117,9 @@ impl abi::Plugin for Described {
     }
 
     fn check_settings(&self, host: HostArc) -> Outcome<()> {
-        guarded(self.0.name, || self.0.check_settings.map_or(Ok(()), |check| check(&Host(host))))
+        catch_panic(self.0.name, || {
+            self.0.check_settings.map_or(Ok(()), |check| check(&Host(host)))
+        })
     }
 
     fn provides(&self, kind: PluginKind) -> bool {
@@ -134,7 +136,7 @@ impl abi::Plugin for Described {
     fn net(&self, host: HostArc) -> Outcome<NetBox> {
         let Self(plugin) = self;
         plugin.start(plugin.net, host, |net| {
-            let mut net = Guard::new(plugin.name, net);
+            let mut net = PanicGuard::new(plugin.name, net);
             net.first_panic = Some(FirstPanic::default());
             NetBox::from_value(net, TD_Opaque)
         })
@@ -143,33 +145,33 @@ impl abi::Plugin for Described {
     fn shm(&self, host: HostArc) -> Outcome<ShmBox> {
         let Self(plugin) = self;
         plugin.start(plugin.shm, host, |shm| {
-            ShmBox::from_value(Guard::new(plugin.name, shm), TD_Opaque)
+            ShmBox::from_value(PanicGuard::new(plugin.name, shm), TD_Opaque)
         })
     }
 
     fn p2p(&self, host: HostArc) -> Outcome<P2pBox> {
         let Self(plugin) = self;
         plugin.start(plugin.p2p, host, |p2p| {
-            P2pBox::from_value(Guard::new(plugin.name, p2p), TD_Opaque)
+            P2pBox::from_value(PanicGuard::new(plugin.name, p2p), TD_Opaque)
         })
     }
 
     fn device(&self, host: HostArc) -> Outcome<DeviceBox> {
         let Self(plugin) = self;
-        let wrap = |device| DeviceBox::from_value(Guard::new(plugin.name, device), TD_Opaque);
+        let wrap = |device| DeviceBox::from_value(PanicGuard::new(plugin.name, device), TD_Opaque);
         plugin.start(plugin.device, host, wrap)
     }
 
     fn algorithms(&self, host: HostArc) -> Outcome<RVec<AlgorithmBox>> {
         let Self(plugin) = self;
-        let wrap = |algorithm| parts::algorithm(plugin.name, algorithm);
+        let wrap = |algorithm| components::algorithm(plugin.name, algorithm);
         plugin.start(plugin.algorithms, host, |all| all.into_iter().map(wrap).collect())
     }
 }
 
-/// The stable form of the plugin that `describe` returns.
+/// Converts the plugin that `describe` returns to its stable form.
 pub fn describe(describe: fn() -> Plugin) -> Outcome<PluginBox> {
-    guarded("description", || Ok(PluginBox::from_value(Described(describe()), TD_Opaque)))
+    catch_panic("description", || Ok(PluginBox::from_value(StablePlugin(describe()), TD_Opaque)))
 }
 
 /// The root module of a plugin.
@@ -184,6 +186,6 @@ pub fn module(plugin: extern "C" fn() -> Outcome<PluginBox>) -> RootModuleResult
 /// # Safety
 /// `constructor` must return what [`module`] made.
 pub const unsafe fn entry(constructor: extern "C" fn() -> RootModuleResult) -> Entry {
-    // SAFETY: by the caller's promise, the constructor makes a `ModuleRef`.
+    // SAFETY: the caller guarantees that the constructor returns a `ModuleRef`.
     Entry(unsafe { LibHeader::from_constructor::<ModuleRef>(constructor, CheckTypeLayout::Yes) })
 }

@@ -1,4 +1,4 @@
-//! The stable forms of [`Net`], [`Listener`] and [`Connection`].
+//! Implements the stable ABI's traits for a plugin's [`Net`], [`Listener`] and [`Connection`].
 
 use abi_stable::{
     sabi_trait::TD_Opaque,
@@ -8,10 +8,10 @@ use oxccl_abi::{
     self as abi, ConnectionBox, DmaBuf, ListenerBox, NetBuffer, NetProperties, NetWake, Outcome,
 };
 
-use super::Guard;
+use super::PanicGuard;
 use crate::{Connection, Listener, Net, NetDevice, ReceiveBuffer, SendBuffer};
 
-impl abi::Net for Guard<Box<dyn Net>> {
+impl abi::Net for PanicGuard<Box<dyn Net>> {
     fn name(&self) -> Outcome<ROption<RString>> {
         self.with(|net| Ok(net.name().map(RString::from).into()))
     }
@@ -45,7 +45,7 @@ impl abi::Net for Guard<Box<dyn Net>> {
     }
 }
 
-impl abi::Listener for Guard<Box<dyn Listener>> {
+impl abi::Listener for PanicGuard<Box<dyn Listener>> {
     fn address(&self) -> Outcome<RVec<u8>> {
         self.with(|listener| Ok(listener.address()?.into()))
     }
@@ -57,7 +57,7 @@ impl abi::Listener for Guard<Box<dyn Listener>> {
     }
 }
 
-impl abi::Connection for Guard<Box<dyn Connection>> {
+impl abi::Connection for PanicGuard<Box<dyn Connection>> {
     fn ready(&mut self) -> Outcome<bool> {
         self.with_mut(|connection| connection.ready())
     }

@@ -1,4 +1,4 @@
-//! What a plugin may ask of its host, when that is NCCL.
+//! The [`Host`](crate::Host) that a plugin sees when NCCL loads it.
 
 use std::{
     env,
@@ -22,16 +22,16 @@ static LOGGER: OnceLock<Logger> = OnceLock::new();
 pub(super) fn log(level: c_int, text: &str) {
     let Some(logger) = LOGGER.get() else { return };
     let length = c_int::try_from(text.len()).unwrap_or(c_int::MAX);
-    // SAFETY: the arguments are those that the format asks for.
+    // SAFETY: `%.*s` takes a length and a pointer, and `text` has at least `length` bytes.
     unsafe {
         logger(level, SUBSYSTEMS, c"oxccl".as_ptr(), 0, c"%.*s".as_ptr(), length, text.as_ptr())
     }
 }
 
 #[derive(Clone)]
-struct Nccl;
+struct NcclHost;
 
-impl oxccl_abi::Host for Nccl {
+impl oxccl_abi::Host for NcclHost {
     fn setting(&self, name: RStr<'_>) -> ROption<RString> {
         // NCCL puts the settings of its files into the environment.
         let read = |prefix| env::var(format!("{prefix}_{name}")).ok();
@@ -56,5 +56,5 @@ pub(super) fn host(logger: Option<Logger>) -> HostArc {
     if let Some(logger) = logger {
         LOGGER.get_or_init(|| logger);
     }
-    HostArc::from_ptr(RArc::new(Nccl), TD_Opaque)
+    HostArc::from_ptr(RArc::new(NcclHost), TD_Opaque)
 }

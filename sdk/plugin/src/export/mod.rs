@@ -1,10 +1,10 @@
-//! Serves a plugin's [`Net`](crate::Net) to NCCL.
+//! Exports a plugin's [`Net`](crate::Net) as an NCCL network plugin.
 //!
-//! The functions that NCCL calls trust it to keep its own contract: each pointer is valid for
-//! what the [`Table`] says of it, and each object is one that this module made and has not closed.
-//! That is the safety condition of every `unsafe` function here.
+//! The functions that NCCL calls rely on *NCCL's plugin contract*: each pointer is valid as the
+//! [`NetTable`] describes, and each object is one that this module created and has not closed. That
+//! contract is the safety condition of every `unsafe` function here.
 
-mod channel;
+mod connection;
 mod host;
 mod network;
 mod setup;
@@ -18,101 +18,105 @@ use std::{
 
 use oxccl_nccl_abi::*;
 
-use self::{channel::*, network::*, setup::*};
-use crate::{Error, Plugin, Result, bridge::guarded};
+use self::{connection::*, network::*, setup::*};
+use crate::{Error, Plugin, Result, bridge::catch_panic};
 
-/// Names a plugin to `table`, whose functions can capture nothing.
+/// Identifies a plugin to `table` by type, because C functions cannot capture values.
 pub trait Exported {
     /// The plugin whose network is exported.
     fn plugin() -> Plugin;
 }
 
-/// Runs one of NCCL's calls. An error, or a panic, goes to its log.
-fn serve(call: impl FnOnce() -> Result<()>) -> Status {
-    let Err(text) = guarded("export", call).into_result() else { return SUCCESS };
+/// Runs one of NCCL's calls. An error or a panic goes to NCCL's log.
+fn run_exported(call: impl FnOnce() -> Result<()>) -> Status {
+    let Err(text) = catch_panic("export", call).into_result() else { return SUCCESS };
     host::log(LOG_WARN, &text);
     SYSTEM_ERROR
 }
 
-/// The result of a method of the stable traits.
+/// Converts the result of a stable trait's method.
 fn checked<T>(outcome: oxccl_abi::Outcome<T>) -> Result<T> {
     outcome.into_result().map_err(Error::new)
 }
 
-/// Gives an object to NCCL, or null for none.
-fn give<T>(object: Option<Box<T>>) -> Opaque {
+/// Passes ownership of an object to NCCL. `None` becomes null.
+fn into_opaque<T>(object: Option<Box<T>>) -> Opaque {
     object.map_or(null_mut(), |object| Box::into_raw(object).cast())
 }
 
-/// Drops what [`give`] gave.
+/// Drops an object from [`into_opaque`].
 unsafe extern "C" fn close<T>(object: Opaque) -> Status {
-    serve(|| {
-        // SAFETY: NCCL's contract.
+    run_exported(|| {
+        // SAFETY: NCCL's plugin contract guarantees that `object` is a `T` from `into_opaque`,
+        // closed once.
         drop((!object.is_null()).then(|| unsafe { Box::from_raw(object.cast::<T>()) }));
         Ok(())
     })
 }
 
-/// A function with one version's arguments, whose body makes the call that all versions share.
-macro_rules! form {
+/// Defines a C function with one version's arguments, whose body is shared by all versions.
+macro_rules! versioned_fn {
     (|$($argument:tt: $type:ty),*| $call:expr) => {{
-        unsafe extern "C" fn form($($argument: $type),*) -> Status {
-            // SAFETY: NCCL's contract.
-            serve(|| unsafe { $call })
+        unsafe extern "C" fn versioned_fn($($argument: $type),*) -> Status {
+            // SAFETY: NCCL's plugin contract is the safety condition of every function that is
+            // wrapped here.
+            run_exported(|| unsafe { $call })
         }
-        Some(form as _)
+        Some(versioned_fn as _)
     }};
 }
 
 unsafe extern "C" fn init_v6<E: Exported>(log: Option<Logger>) -> Status {
-    serve(|| start(E::plugin, log))
+    run_exported(|| start(E::plugin, log))
 }
 
 unsafe extern "C" fn init_v10<E: Exported>(log: Option<Logger>, _: Option<Profiler>) -> Status {
-    serve(|| start(E::plugin, log))
+    run_exported(|| start(E::plugin, log))
 }
 
 unsafe extern "C" fn init_v11<E: Exported>(
     context: Out,
     _: u64,
-    _: *mut Config,
+    _: *mut NetConfig,
     log: Option<Logger>,
     _: Option<Profiler>,
 ) -> Status {
-    // SAFETY: NCCL's contract.
+    // SAFETY: NCCL's plugin contract guarantees that `context` is writable.
     unsafe { context.write(null_mut()) };
-    serve(|| start(E::plugin, log))
+    run_exported(|| start(E::plugin, log))
 }
 
 /// The table of one version, for the network of the plugin `E`, which NCCL knows as `name`.
-pub const fn table<E: Exported, const VERSION: u8>(name: &'static CStr) -> Table {
-    Table {
+pub const fn table<E: Exported, const VERSION: u8>(name: &'static CStr) -> NetTable {
+    NetTable {
         name: name.as_ptr(),
         init: match VERSION {
             ..10 => Init { v6: Some(init_v6::<E>) },
             10 => Init { v10: Some(init_v10::<E>) },
             11.. => Init { v11: Some(init_v11::<E>) },
         },
-        devices: form!(|count: *mut c_int| devices(count)),
+        devices: versioned_fn!(|count: *mut c_int| devices(count)),
         properties: Some(properties::<VERSION>),
-        listen: listen_form(VERSION),
-        connect: connect_form(VERSION),
+        listen: listen_fn(VERSION),
+        connect: connect_fn(VERSION),
         accept: match VERSION {
-            ..7 => Accept { v6: form!(|listener: Opaque, out: Out| accept(listener, out)) },
-            7.. => Accept { v7: form!(|listener: Opaque, out: Out, _: Out| accept(listener, out)) },
+            ..7 => Accept { v6: versioned_fn!(|listener: Opaque, out: Out| accept(listener, out)) },
+            7.. => Accept {
+                v7: versioned_fn!(|listener: Opaque, out: Out, _: Out| accept(listener, out)),
+            },
         },
-        register: register_form(VERSION),
+        register: register_fn(VERSION),
         register_dma_buf: Some(register_dma_buf),
-        deregister: form!(|channel: Opaque, region: Opaque| deregister(channel, region)),
-        send: send_form(VERSION),
-        receive: receive_form(VERSION),
+        deregister: versioned_fn!(|comm: Opaque, region: Opaque| deregister(comm, region)),
+        send: send_fn(VERSION),
+        receive: receive_fn(VERSION),
         flush: Some(flush),
-        test: form!(|request: Opaque, done: *mut c_int, size: *mut c_int| test(
+        test: versioned_fn!(|request: Opaque, done: *mut c_int, size: *mut c_int| test(
             request, done, size
         )),
-        close_send: Some(close::<Channel>),
-        close_receive: Some(close::<Channel>),
-        close_listen: Some(close::<Waiting>),
+        close_send: Some(close::<NcclConnection>),
+        close_receive: Some(close::<NcclConnection>),
+        close_listen: Some(close::<NcclListener>),
         offload: [0; 2],
         fuse: 0,
         finalize: Some(finalize),
@@ -121,82 +125,82 @@ pub const fn table<E: Exported, const VERSION: u8>(name: &'static CStr) -> Table
 }
 
 #[rustfmt::skip]
-const fn listen_form(version: u8) -> Listen {
+const fn listen_fn(version: u8) -> Listen {
     match version {
-        ..11 => Listen { v6: form!(|d: c_int, h: *mut u8, out: Out| listen(d, h, out)) },
+        ..11 => Listen { v6: versioned_fn!(|d: c_int, h: *mut u8, out: Out| listen(d, h, out)) },
         11.. => Listen {
-            v11: form!(|_: Opaque, d: c_int, h: *mut u8, out: Out| listen(d, h, out)),
+            v11: versioned_fn!(|_: Opaque, d: c_int, h: *mut u8, out: Out| listen(d, h, out)),
         },
     }
 }
 
 #[rustfmt::skip]
-const fn connect_form(version: u8) -> Connect {
+const fn connect_fn(version: u8) -> Connect {
     match version {
-        ..7 => Connect { v6: form!(|d: c_int, h: *mut u8, out: Out| connect(d, h, out)) },
-        7..10 => Connect { v7: form!(|d: c_int, h: *mut u8, out: Out, _: Out| connect(d, h, out)) },
+        ..7 => Connect { v6: versioned_fn!(|d: c_int, h: *mut u8, out: Out| connect(d, h, out)) },
+        7..10 => Connect { v7: versioned_fn!(|d: c_int, h: *mut u8, out: Out, _: Out| connect(d, h, out)) },
         10 => Connect {
-            v10: form!(|d: c_int, _: *mut Config, h: *mut u8, out: Out, _: Out| connect(d, h, out)),
+            v10: versioned_fn!(|d: c_int, _: *mut NetConfig, h: *mut u8, out: Out, _: Out| connect(d, h, out)),
         },
         11.. => Connect {
-            v11: form!(|_: Opaque, d: c_int, h: *mut u8, out: Out, _: Out| connect(d, h, out)),
+            v11: versioned_fn!(|_: Opaque, d: c_int, h: *mut u8, out: Out, _: Out| connect(d, h, out)),
         },
     }
 }
 
 #[rustfmt::skip]
-const fn register_form(version: u8) -> Register {
+const fn register_fn(version: u8) -> Register {
     match version {
         ..8 => Register {
-            v6: form!(|channel: Opaque, at: *mut u8, size: c_int, kind: c_int, out: Out|
-                register(channel, at, size.try_into()?, kind, out)),
+            v6: versioned_fn!(|comm: Opaque, at: *mut u8, size: c_int, kind: c_int, out: Out|
+                register(comm, at, size.try_into()?, kind, out)),
         },
         8.. => Register {
-            v8: form!(|channel: Opaque, at: *mut u8, size: usize, kind: c_int, out: Out|
-                register(channel, at, size, kind, out)),
+            v8: versioned_fn!(|comm: Opaque, at: *mut u8, size: usize, kind: c_int, out: Out|
+                register(comm, at, size, kind, out)),
         },
     }
 }
 
-/// Tags tell apart the buffers of one receive, and each receive here has one.
+/// Ignores the tag, which only tells apart the buffers of a grouped receive. Those are not offered.
 #[rustfmt::skip]
-const fn send_form(version: u8) -> StartSend {
+const fn send_fn(version: u8) -> StartSend {
     match version {
         ..9 => StartSend {
-            v6: form!(|channel: Opaque, at: *mut u8, size: c_int, _: c_int, region: Opaque,
+            v6: versioned_fn!(|comm: Opaque, at: *mut u8, size: c_int, _: c_int, region: Opaque,
                        out: Out|
-                post(channel, at, size.try_into()?, region, out)),
+                post(comm, at, size.try_into()?, region, out)),
         },
         9 => StartSend {
-            v9: form!(|channel: Opaque, at: *mut u8, size: usize, _: c_int, region: Opaque,
+            v9: versioned_fn!(|comm: Opaque, at: *mut u8, size: usize, _: c_int, region: Opaque,
                        out: Out|
-                post(channel, at, size, region, out)),
+                post(comm, at, size, region, out)),
         },
         10.. => StartSend {
-            v10: form!(|channel: Opaque, at: *mut u8, size: usize, _: c_int, region: Opaque,
+            v10: versioned_fn!(|comm: Opaque, at: *mut u8, size: usize, _: c_int, region: Opaque,
                         _: Opaque, out: Out|
-                post(channel, at, size, region, out)),
+                post(comm, at, size, region, out)),
         },
     }
 }
 
 #[rustfmt::skip]
-const fn receive_form(version: u8) -> StartReceive {
+const fn receive_fn(version: u8) -> StartReceive {
     match version {
         ..9 => StartReceive {
-            v6: form!(|channel: Opaque, count: c_int, at: *mut *mut u8, size: *mut c_int,
+            v6: versioned_fn!(|comm: Opaque, count: c_int, at: *mut *mut u8, size: *mut c_int,
                        _: *mut c_int, region: *mut Opaque, out: Out|
-                single(count).and_then(|()| post(channel, *at, (*size).try_into()?, *region, out))),
+                check_single_buffer(count).and_then(|()| post(comm, *at, (*size).try_into()?, *region, out))),
         },
         9 => StartReceive {
-            v9: form!(|channel: Opaque, count: c_int, at: *mut *mut u8, size: *mut usize,
+            v9: versioned_fn!(|comm: Opaque, count: c_int, at: *mut *mut u8, size: *mut usize,
                        _: *mut c_int, region: *mut Opaque, out: Out|
-                single(count).and_then(|()| post(channel, *at, *size, *region, out))),
+                check_single_buffer(count).and_then(|()| post(comm, *at, *size, *region, out))),
         },
         10.. => StartReceive {
-            v10: form!(|channel: Opaque, count: c_int, at: *mut *mut u8, size: *mut usize,
+            v10: versioned_fn!(|comm: Opaque, count: c_int, at: *mut *mut u8, size: *mut usize,
                         _: *mut c_int, region: *mut Opaque, _: *mut Opaque, out: Out|
-                single(count).and_then(|()| post(channel, *at, *size, *region, out))),
+                check_single_buffer(count).and_then(|()| post(comm, *at, *size, *region, out))),
         },
     }
 }
@@ -209,7 +213,7 @@ macro_rules! __export_to_nccl {
         const _: () = {
             #[allow(dead_code)]
             #[cfg_attr($condition, unsafe(export_name = concat!("ncclNetPlugin_v", $version)))]
-            static TABLE: $crate::__private::Table =
+            static TABLE: $crate::__private::NetTable =
                 $crate::__private::table::<$exported, $version>($name);
         };
     )+};

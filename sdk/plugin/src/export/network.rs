@@ -7,40 +7,40 @@ use std::{
 };
 
 use oxccl_abi::NetBox;
-use oxccl_nccl_abi::{Logger, MEMORY_BITS, MESSAGE_LIMIT, Opaque, Properties, Status};
+use oxccl_nccl_abi::{Logger, MEMORY_BITS, MESSAGE_LIMIT, NetDeviceProperties, Opaque, Status};
 use oxccl_os::lock;
 
-use super::{checked, host::host, serve};
+use super::{checked, host::host, run_exported};
 use crate::{Error, Plugin, Result, bridge::describe};
 
-pub(super) struct Network {
+pub(super) struct ExportedNet {
     pub(super) net: NetBox,
     pub(super) needs_registration: bool,
-    devices: Vec<Device>,
+    devices: Vec<ExportedDevice>,
 }
 
-/// NCCL keeps pointers to the texts.
-struct Device {
+/// Owns the strings, because NCCL keeps pointers to them.
+struct ExportedDevice {
     name: CString,
     pci_path: CString,
     memory: c_int,
     speed: c_int,
 }
 
-/// The network once for each `init` that has had no `finalize`. NCCL unloads the library after the
-/// last, so the network must end then.
-fn users() -> MutexGuard<'static, Vec<Arc<Network>>> {
-    static USERS: Mutex<Vec<Arc<Network>>> = Mutex::new(Vec::new());
+/// One reference to the network for each `init` without a `finalize`. NCCL unloads the library
+/// after the last `finalize`, so the network must be dropped then.
+fn users() -> MutexGuard<'static, Vec<Arc<ExportedNet>>> {
+    static USERS: Mutex<Vec<Arc<ExportedNet>>> = Mutex::new(Vec::new());
     lock(&USERS)
 }
 
-impl Network {
+impl ExportedNet {
     fn start(plugin: fn() -> Plugin, logger: Option<Logger>) -> Result<Self> {
         let host = host(logger);
         let net = checked(checked(describe(plugin))?.net(host))?;
         let translate = |device: oxccl_abi::NetDevice| {
             let taken = MEMORY_BITS.iter().filter(|(kind, _)| device.memory.contains(kind));
-            Ok(Device {
+            Ok(ExportedDevice {
                 name: CString::new(device.name.as_str())?,
                 pci_path: CString::new(device.pci_path.as_str())?,
                 memory: taken.map(|(_, bit)| bit).sum(),
@@ -55,7 +55,7 @@ impl Network {
         users().first().cloned().ok_or_else(|| Error::new("the network's init has not succeeded"))
     }
 
-    /// The position of a device, if there is such a one.
+    /// Checks a device number from NCCL.
     pub(super) fn index(&self, device: c_int) -> Result<usize> {
         let index = usize::try_from(device).ok().filter(|&index| index < self.devices.len());
         index.ok_or_else(|| Error::new(format!("the network has no device {device}")))
@@ -66,22 +66,22 @@ pub(super) fn start(plugin: fn() -> Plugin, logger: Option<Logger>) -> Result<()
     let mut users = users();
     let network = match users.first() {
         Some(network) => Arc::clone(network),
-        None => Arc::new(Network::start(plugin, logger)?),
+        None => Arc::new(ExportedNet::start(plugin, logger)?),
     };
     users.push(network);
     Ok(())
 }
 
 pub(super) extern "C" fn finalize(_context: Opaque) -> Status {
-    serve(|| {
+    run_exported(|| {
         users().pop();
         Ok(())
     })
 }
 
 pub(super) unsafe fn devices(count: *mut c_int) -> Result<()> {
-    // SAFETY: NCCL's contract.
-    unsafe { count.write(Network::get()?.devices.len().try_into()?) };
+    // SAFETY: NCCL's plugin contract guarantees that `count` is writable.
+    unsafe { count.write(ExportedNet::get()?.devices.len().try_into()?) };
     Ok(())
 }
 
@@ -89,11 +89,11 @@ pub(super) unsafe extern "C" fn properties<const VERSION: u8>(
     number: c_int,
     target: *mut c_void,
 ) -> Status {
-    serve(|| {
-        let network = Network::get()?;
+    run_exported(|| {
+        let network = ExportedNet::get()?;
         let index = network.index(number)?;
-        let Device { name, pci_path, memory, speed } = &network.devices[index];
-        let properties = Properties {
+        let ExportedDevice { name, pci_path, memory, speed } = &network.devices[index];
+        let properties = NetDeviceProperties {
             name: name.as_ptr(),
             pci_path: if pci_path.is_empty() { ptr::null() } else { pci_path.as_ptr() },
             guid: index as u64,
@@ -108,9 +108,10 @@ pub(super) unsafe extern "C" fn properties<const VERSION: u8>(
             batch_limit: 1,
             rail: -1,
             plane: -1,
-            ..Properties::default()
+            ..NetDeviceProperties::default()
         };
-        // SAFETY: NCCL's contract.
+        // SAFETY: NCCL's plugin contract guarantees that `target` has room for this version's
+        // properties.
         unsafe { properties.write(target, VERSION) };
         Ok(())
     })

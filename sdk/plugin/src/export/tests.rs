@@ -1,4 +1,4 @@
-//! Plays NCCL to a network that takes device memory, which the dummy does not.
+//! Acts as NCCL towards a network that accepts device memory, which the dummy network does not.
 
 use std::{collections::VecDeque, ffi::CStr, ptr::null_mut, sync::Mutex};
 
@@ -16,26 +16,28 @@ fn record(call: String) -> usize {
     calls.len()
 }
 
-/// It is ready when asked twice, as is a flush, and every receive fills half of its buffer.
+/// A network that records its calls. Connections and flushes are ready on the second poll, and
+/// every receive fills half of its buffer.
 #[derive(Default)]
-struct Recorder {
+struct RecordingNet {
     was_asked: bool,
     receives: Mutex<VecDeque<ReceiveBuffer>>,
 }
 
-impl Exported for Recorder {
+impl Exported for RecordingNet {
     fn plugin() -> Plugin {
         Plugin::new("recorder").net(|_| Ok(Box::new(Self::default())))
     }
 }
 
-impl Net for Recorder {
+impl Net for RecordingNet {
     fn properties(&self) -> NetProperties {
         NetProperties { priority: 0, one_way: true, needs_registration: true }
     }
 
     fn devices(&self) -> Result<Vec<NetDevice>> {
-        let (pci_path, memory) = ("/sys/devices/somewhere".into(), MemoryKind::ALL.into());
+        let pci_path = "/sys/devices/somewhere".into();
+        let memory = MemoryKind::ALL.into();
         Ok(vec![NetDevice { name: "card".into(), pci_path, speed: 400_000, memory }])
     }
 
@@ -49,7 +51,7 @@ impl Net for Recorder {
     }
 }
 
-impl Listener for Recorder {
+impl Listener for RecordingNet {
     fn address(&self) -> Result<Vec<u8>> {
         Ok(vec![1, 2, 3])
     }
@@ -59,8 +61,8 @@ impl Listener for Recorder {
     }
 }
 
-// SAFETY: it touches no buffer.
-unsafe impl Connection for Recorder {
+// SAFETY: the connection never accesses a buffer.
+unsafe impl Connection for RecordingNet {
     fn ready(&mut self) -> Result<bool> {
         Ok(std::mem::replace(&mut self.was_asked, true))
     }
@@ -105,17 +107,19 @@ unsafe impl Connection for Recorder {
 
 #[test]
 fn device_memory_flushes_and_full_queues_reach_nccl() {
-    let table = table::<Recorder, 6>(c"recorder");
+    let table = table::<RecordingNet, 6>(c"recorder");
     let ok = |status| assert_eq!(status, SUCCESS);
     let [mut listener, mut sender, mut receiver, mut region, mut request] = [null_mut(); 5];
-    let (mut handle, mut room) = ([0; HANDLE_BYTES], Properties::default());
-    let (at, room) = (&mut null_mut(), (&raw mut room).cast());
-    // SAFETY: this keeps NCCL's contract, and the network touches no buffer.
+    let mut handle = [0; HANDLE_BYTES];
+    let mut room = NetDeviceProperties::default();
+    let at = &mut null_mut();
+    let room = (&raw mut room).cast();
+    // SAFETY: the calls follow NCCL's plugin contract, and the network never accesses a buffer.
     unsafe {
         ok(table.init.v6.unwrap()(None));
         assert_eq!(table.properties.unwrap()(1, room), SYSTEM_ERROR);
         ok(table.properties.unwrap()(0, room));
-        let properties = Properties::read(room, 6);
+        let properties = NetDeviceProperties::read(room, 6);
         assert_eq!((properties.memory, properties.speed), (7, 400_000));
         assert_eq!(CStr::from_ptr(properties.pci_path), c"/sys/devices/somewhere");
 
@@ -129,7 +133,8 @@ fn device_memory_flushes_and_full_queues_reach_nccl() {
 
         ok(table.register_dma_buf.unwrap()(receiver, *at, 900, DEVICE_MEMORY, 64, 5, &mut region));
         let receive = |count, mut size| {
-            let (mut request, receive) = (null_mut(), table.receive.v6.unwrap());
+            let mut request = null_mut();
+            let receive = table.receive.v6.unwrap();
             (
                 receive(
                     receiver,
@@ -144,7 +149,8 @@ fn device_memory_flushes_and_full_queues_reach_nccl() {
             )
         };
         let test = |request| {
-            let (mut done, mut size) = (0, 0);
+            let mut done = 0;
+            let mut size = 0;
             ok(table.test.unwrap()(request, &mut done, &mut size));
             (done != 0).then_some(size)
         };

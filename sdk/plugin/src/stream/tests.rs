@@ -5,21 +5,21 @@ use proptest::prelude::*;
 use super::*;
 use crate::{MemoryKind, NetBuffer};
 
-/// A pipe to itself that moves as few bytes at a time as `steps` says, and none for a 0.
+/// A loopback stream that transfers the numbers of bytes in `steps`, in turn. A 0 blocks.
 #[derive(Clone)]
-struct Trickle {
+struct SlowPipe {
     bytes: Arc<Mutex<VecDeque<u8>>>,
     steps: VecDeque<usize>,
 }
 
-impl Trickle {
+impl SlowPipe {
     fn step(&mut self, most: usize) -> io::Result<usize> {
         self.steps.rotate_left(1);
         Some(self.steps[0].min(most)).filter(|&n| n > 0).ok_or(ErrorKind::WouldBlock.into())
     }
 }
 
-impl Read for Trickle {
+impl Read for SlowPipe {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.read_vectored(&mut [IoSliceMut::new(buffer)])
     }
@@ -32,7 +32,7 @@ impl Read for Trickle {
     }
 }
 
-impl Write for Trickle {
+impl Write for SlowPipe {
     fn write(&mut self, buffer: &[u8]) -> io::Result<usize> {
         self.write_vectored(&[IoSlice::new(buffer)])
     }
@@ -48,13 +48,13 @@ impl Write for Trickle {
     }
 }
 
-impl Stream for Trickle {}
+impl Stream for SlowPipe {}
 
-fn connection(steps: Vec<usize>) -> StreamConnection<Trickle> {
-    StreamConnection::new(Trickle { bytes: Arc::default(), steps: steps.into() })
+fn connection(steps: Vec<usize>) -> StreamConnection<SlowPipe> {
+    StreamConnection::new(SlowPipe { bytes: Arc::default(), steps: steps.into() })
 }
 
-fn lend(bytes: &mut [u8]) -> NetBuffer {
+fn as_buffer(bytes: &mut [u8]) -> NetBuffer {
     NetBuffer { address: bytes.as_mut_ptr(), size: bytes.len(), kind: MemoryKind::HOST, key: 0 }
 }
 
@@ -71,10 +71,11 @@ proptest! {
         let mut messages: Vec<Vec<u8>> = sizes.iter().enumerate().map(message).collect();
         let mut rooms: Vec<Vec<u8>> = sizes.iter().map(|size| vec![0; size + slack]).collect();
         for (message, room) in messages.iter_mut().zip(&mut rooms) {
-            connection.post_send(SendBuffer(lend(message))).unwrap();
-            connection.post_receive(ReceiveBuffer(lend(room))).unwrap();
+            connection.post_send(SendBuffer(as_buffer(message))).unwrap();
+            connection.post_receive(ReceiveBuffer(as_buffer(room))).unwrap();
         }
-        let (mut sent, mut received) = (Vec::new(), Vec::new());
+        let mut sent = Vec::new();
+let mut received = Vec::new();
         while sent.len() < sizes.len() || received.len() < sizes.len() {
             sent.extend(connection.poll_send().unwrap().map(|buffer| buffer.raw().size));
             let done = connection.poll_receive().unwrap();
@@ -85,7 +86,7 @@ proptest! {
     }
 
     #[test]
-    fn a_damaged_stream_gives_its_sound_messages_and_then_an_error(
+    fn a_corrupt_stream_gives_its_valid_messages_and_then_an_error(
         step: u8,
         sizes in prop::collection::vec(0..220_usize, 1..6),
         (at, byte) in any::<(prop::sample::Index, u8)>(),
@@ -100,11 +101,12 @@ proptest! {
 #[test]
 fn a_message_larger_than_its_buffer_is_an_error() {
     let mut connection = connection(vec![100]);
-    let (mut message, mut room) = ([1; 9], [0; 8]);
-    connection.post_send(SendBuffer(lend(&mut message))).unwrap();
-    connection.post_receive(ReceiveBuffer(lend(&mut room))).unwrap();
+    let mut message = [1; 9];
+    let mut room = [0; 8];
+    connection.post_send(SendBuffer(as_buffer(&mut message))).unwrap();
+    connection.post_receive(ReceiveBuffer(as_buffer(&mut room))).unwrap();
     assert!(connection.poll_send().unwrap().is_some());
     let error = connection.poll_receive().unwrap_err();
-    assert_eq!(error.to_string(), "9 bytes came where 8 at most fit");
+    assert_eq!(error.to_string(), "received a message of 9 bytes, and the buffer holds only 8");
     assert_eq!(room, [0; 8]);
 }

@@ -6,13 +6,13 @@ use std::{
 
 use super::*;
 
-fn door(ports: PortRange) -> Arc<Door> {
-    Arc::new(Door::open(&[Ipv4Addr::LOCALHOST.into()], ports).unwrap())
+fn shared_port(ports: PortRange) -> Arc<SharedPort> {
+    Arc::new(SharedPort::open(&[Ipv4Addr::LOCALHOST.into()], ports).unwrap())
 }
 
 /// A connection to the listener's port that has sent `bytes`.
-fn caller(listener: &TokenListener, bytes: &[u8]) -> net::TcpStream {
-    let mut stream = net::TcpStream::connect(listener.door.sockets[0].1).unwrap();
+fn client(listener: &TokenListener, bytes: &[u8]) -> net::TcpStream {
+    let mut stream = net::TcpStream::connect(listener.shared_port.sockets[0].1).unwrap();
     stream.write_all(bytes).unwrap();
     stream
 }
@@ -25,10 +25,10 @@ fn accepts(listener: &mut TokenListener) -> bool {
 
 #[test]
 fn each_listener_gets_its_own_peer_however_the_token_is_cut() {
-    let door = door(PortRange::default());
-    let [mut first, mut second] = [(); 2].map(|()| TokenListener::at(door.clone()).unwrap());
+    let shared_port = shared_port(PortRange::default());
+    let [mut first, mut second] = [(); 2].map(|()| TokenListener::at(shared_port.clone()).unwrap());
     let token = second.token.to_le_bytes();
-    let mut peer = caller(&second, &token[..5]);
+    let mut peer = client(&second, &token[..5]);
     assert!(second.accept().unwrap().is_none());
     peer.write_all(&token[5..]).unwrap();
     assert!(accepts(&mut second));
@@ -36,31 +36,31 @@ fn each_listener_gets_its_own_peer_however_the_token_is_cut() {
 }
 
 #[test]
-fn junk_resets_and_idlers_get_nothing_and_keep_nobody_out() {
-    let mut listener = TokenListener::at(door(PortRange::default())).unwrap();
-    let mut strangers = Vec::new();
-    for number in 0..4 * STRANGERS {
-        let stranger = caller(&listener, &[0xff; 100][..[0, 0, 1, 16, 100][number % 5]]);
+fn bad_and_idle_connections_get_no_data_and_block_no_peer() {
+    let mut listener = TokenListener::at(shared_port(PortRange::default())).unwrap();
+    let mut intruders = Vec::new();
+    for number in 0..4 * MAX_UNIDENTIFIED {
+        let intruder = client(&listener, &[0xff; 100][..[0, 0, 1, 16, 100][number % 5]]);
         if number % 7 == 0 {
-            socket2::SockRef::from(&stranger).set_linger(Some(Duration::ZERO)).unwrap();
+            socket2::SockRef::from(&intruder).set_linger(Some(Duration::ZERO)).unwrap();
         } else {
-            strangers.push(stranger);
+            intruders.push(intruder);
         }
         assert!(listener.accept().unwrap().is_none());
-        assert!(lock(&listener.door.hall).unknown.len() <= STRANGERS + 1);
+        assert!(lock(&listener.shared_port.pending).unidentified.len() <= MAX_UNIDENTIFIED + 1);
     }
-    let _peer = caller(&listener, &listener.token.to_le_bytes());
+    let _peer = client(&listener, &listener.token.to_le_bytes());
     assert!(accepts(&mut listener));
     drop(listener);
-    for mut stranger in strangers {
-        assert_eq!(stranger.read(&mut [0]).unwrap_or(0), 0);
+    for mut intruder in intruders {
+        assert_eq!(intruder.read(&mut [0]).unwrap_or(0), 0);
     }
 }
 
 #[test]
-fn a_range_that_is_used_up_is_named() {
-    let taken = door(PortRange::default());
+fn an_exhausted_port_range_is_named() {
+    let taken = shared_port(PortRange::default());
     let range = PortRange::parse(&taken.sockets[0].1.port().to_string()).unwrap();
-    let error = Door::open(&[Ipv4Addr::LOCALHOST.into()], range).err().unwrap();
+    let error = SharedPort::open(&[Ipv4Addr::LOCALHOST.into()], range).err().unwrap();
     assert!(error.to_string().contains("OXCCL_PORT_RANGE"), "{error}");
 }

@@ -1,4 +1,4 @@
-//! The stable forms of [`Algorithm`], [`Shm`] and [`P2p`].
+//! Implements the stable ABI's traits for a plugin's [`Algorithm`], [`Shm`] and [`P2p`].
 
 use abi_stable::{
     sabi_trait::TD_Opaque,
@@ -6,28 +6,30 @@ use abi_stable::{
 };
 use oxccl_abi::{self as abi, AlgorithmBox, Outcome, Plan, RegionBox};
 
-use super::Guard;
+use super::PanicGuard;
 use crate::{
     Algorithm, Builder, Call, Collective, DataType, Facts, Handle, P2p, ReduceOp, Region, Shm,
 };
 
-struct Named {
+struct NamedAlgorithm {
     name: &'static str,
-    algorithm: Guard<Box<dyn Algorithm>>,
+    algorithm: PanicGuard<Box<dyn Algorithm>>,
 }
 
 pub(super) fn algorithm(plugin: &'static str, algorithm: Box<dyn Algorithm>) -> AlgorithmBox {
-    let named = Named { name: algorithm.name(), algorithm: Guard::new(plugin, algorithm) };
+    let named =
+        NamedAlgorithm { name: algorithm.name(), algorithm: PanicGuard::new(plugin, algorithm) };
     AlgorithmBox::from_value(named, TD_Opaque)
 }
 
-impl abi::Algorithm for Named {
+impl abi::Algorithm for NamedAlgorithm {
     fn name(&self) -> RStr<'_> {
         self.name.into()
     }
 
     fn cost(&self, call: &Call<'_>, facts: &Facts<'_>) -> Outcome<ROption<f64>> {
-        // What a later release has added may need steps that this one's builder does not write.
+        // Decline values that a later release added. They may need steps that this builder cannot
+        // write.
         let is_known = Collective::ALL.contains(&call.collective)
             && DataType::ALL.contains(&call.data_type)
             && ReduceOp::ALL.contains(&call.op);
@@ -48,21 +50,23 @@ impl abi::Algorithm for Named {
     }
 }
 
-/// A region whose answers were taken once, under a guard.
-struct Mapped {
+/// A region with its properties, which were read once while catching panics.
+struct MappedRegion {
     address: usize,
     size: usize,
     handle: Handle,
-    _region: Guard<Box<dyn Region>>,
+    _region: PanicGuard<Box<dyn Region>>,
 }
 
 fn region(plugin: &'static str, region: Box<dyn Region>) -> RegionBox {
-    let (address, size, handle) = (region.address() as usize, region.size(), region.handle());
-    let mapped = Mapped { address, size, handle, _region: Guard::new(plugin, region) };
+    let address = region.address() as usize;
+    let size = region.size();
+    let handle = region.handle();
+    let mapped = MappedRegion { address, size, handle, _region: PanicGuard::new(plugin, region) };
     RegionBox::from_value(mapped, TD_Opaque)
 }
 
-impl abi::Region for Mapped {
+impl abi::Region for MappedRegion {
     fn address(&self) -> *mut u8 {
         self.address as *mut u8
     }
@@ -76,7 +80,7 @@ impl abi::Region for Mapped {
     }
 }
 
-impl abi::Shm for Guard<Box<dyn Shm>> {
+impl abi::Shm for PanicGuard<Box<dyn Shm>> {
     fn create(&self, size: usize) -> Outcome<RegionBox> {
         self.with(|shm| Ok(region(self.plugin, shm.create(size)?)))
     }
@@ -86,7 +90,7 @@ impl abi::Shm for Guard<Box<dyn Shm>> {
     }
 }
 
-impl abi::P2p for Guard<Box<dyn P2p>> {
+impl abi::P2p for PanicGuard<Box<dyn P2p>> {
     fn allocate(&self, size: usize) -> Outcome<RegionBox> {
         self.with(|p2p| Ok(region(self.plugin, p2p.allocate(size)?)))
     }

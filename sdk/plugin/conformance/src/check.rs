@@ -1,4 +1,4 @@
-//! What to check, and in what order.
+//! The [`Check`] type, which runs the rules in order.
 
 use std::{cell::Cell, collections::HashMap, env, ffi::OsString, io, path::PathBuf, thread};
 
@@ -6,12 +6,13 @@ use oxccl_abi::{Entry, HostArc, PluginBox, PluginKind};
 use oxccl_loader::Loaded;
 
 use crate::{
-    Finding, Options, Report, Verdict, host, probe, rule::Rule, rules, supervisor, talk::Task,
+    Finding, Options, Report, Verdict, host, protocol::WorkerTask, rule::Rule, rules, supervisor,
+    worker,
 };
 
 impl Options {
     fn validate(&self) -> io::Result<()> {
-        let unknown = self.rules.iter().find(|name| !rules::all().any(|r| r.answers_to(name)));
+        let unknown = self.rules.iter().find(|name| !rules::all().any(|r| r.matches(name)));
         let problem = if !(0.1..=86_400.0).contains(&self.patience.as_secs_f64()) {
             format!("a patience of {:?} is not from 0.1 seconds to a day", self.patience)
         } else if !(4 << 10..=4 << 30).contains(&self.largest) {
@@ -28,17 +29,17 @@ impl Options {
     }
 
     fn selects(&self, rule: &Rule) -> bool {
-        self.rules.is_empty() || self.rules.iter().any(|name| rule.answers_to(name))
+        self.rules.is_empty() || self.rules.iter().any(|name| rule.matches(name))
     }
 }
 
-/// Loads a plugin and gives it its host. The map has the settings of [`Check::set`].
+/// Loads a plugin and creates its host. The map holds the settings from [`Check::set`].
 type Load = dyn Fn(&HashMap<String, String>) -> Result<(PluginBox, HostArc), String>;
 
 /// A check of one plugin.
 ///
 /// The plugin's settings are the `OXCCL_` variables of the environment, and its address is the
-/// loopback one.
+/// loopback address.
 pub struct Check {
     load: Box<Load>,
     settings: HashMap<String, String>,
@@ -61,7 +62,7 @@ impl Check {
         Self::new(Box::new(move |settings| Ok((load()?.plugin, host::new(settings.clone())))))
     }
 
-    /// For oxccl itself, which has a host of its own.
+    /// For the `oxccl` command, which supplies its own host.
     #[doc(hidden)]
     pub fn hosted(load: impl Fn() -> Result<(PluginBox, HostArc), String> + 'static) -> Self {
         Self::new(Box::new(move |_| load()))
@@ -105,25 +106,28 @@ impl Check {
         let test = thread.name().filter(|&name| name != "main");
         let test = test.expect("a check must run on the thread of a #[test]");
         let arguments = [test, "--exact", "--nocapture", "--include-ignored"].map(Into::into);
-        self.perform(&arguments, |_| {}).expect("the check could not be run")
+        self.run_with_arguments(&arguments, |_| {}).expect("the check could not be run")
     }
 
-    /// Runs the check from a program's `main`, and shows `each` verdict as it comes.
+    /// Runs the check from a program's `main`, and passes each verdict to `each`.
     pub fn run(&self, each: impl FnMut(&Verdict)) -> io::Result<Report> {
-        self.perform(&Vec::from_iter(env::args_os().skip(1)), each)
+        self.run_with_arguments(&Vec::from_iter(env::args_os().skip(1)), each)
     }
 
-    /// Runs the check in processes that this program's `arguments` bring back here.
-    fn perform(
+    /// Runs the check. Workers are this program started with `arguments`, which must reach this
+    /// function again.
+    fn run_with_arguments(
         &self,
         arguments: &[OsString],
         mut each: impl FnMut(&Verdict),
     ) -> io::Result<Report> {
         thread_local!(static HAS_RUN: Cell<bool> = const { Cell::new(false) });
-        if let Some(task) = Task::of_this_process() {
+
+        // In a worker process, run the assigned test and never return.
+        if let Some(task) = WorkerTask::of_this_process() {
             let rule = rules::all().find(|rule| rule.name == task.rule);
-            let test = rule.expect("it is in this program").test;
-            probe::work(test, task.side, &self.options, || (self.load)(&self.settings));
+            let test = rule.expect("the worker is the same program, so it has the same rules").test;
+            worker::work(test, task.side, &self.options, || (self.load)(&self.settings));
         }
         self.options.validate()?;
         if HAS_RUN.replace(true) {
@@ -132,9 +136,9 @@ impl Check {
 
         let mut verdicts = Vec::new();
         let mut record = |rule: &Rule, finding: Finding| {
-            let verdict = Verdict { rule: rule.name, demand: rule.demand, finding };
-            each(&verdict);
-            verdicts.push(verdict);
+            let result = Verdict { rule: rule.name, demand: rule.demand, finding };
+            each(&result);
+            verdicts.push(result);
         };
         let try_rule = |rule| supervisor::try_rule(rule, arguments, self.options.patience);
         let (finding, kinds) = try_rule(&rules::LOAD)?;
@@ -158,7 +162,8 @@ impl Check {
             }
         }
         if is_idle {
-            let problem = format!("the plugin has no part to which {:?} apply", self.options.rules);
+            let problem =
+                format!("the plugin has no component to which {:?} apply", self.options.rules);
             return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
         }
         Ok(Report { verdicts })

@@ -1,4 +1,4 @@
-//! The host of a plugin that is checked from a test.
+//! The `Host` for a plugin that is checked from a test.
 
 use std::{
     collections::HashMap,

@@ -1,33 +1,33 @@
-//! Finds what a repeated piece of work leaves behind in the process.
+//! Detects resources that repeated work leaks.
 
 use std::{fs, time::Duration};
 
-use crate::probe::{Look, Probe, fail};
+use crate::worker::{PollResult, TestContext, fail};
 
 /// Rounds that may fill the plugin's pools and caches.
 const WARM_UP: usize = 8;
 const ROUNDS: usize = 32;
 
-/// A leak grows in every batch of rounds. The C library's stacks and arenas grow too, whenever more
+/// A leak grows in every batch of rounds. The C library's stacks and arenas also grow when more
 /// threads overlap than before, but they soon stop.
 const BATCHES: usize = 3;
 
-/// How long the plugin's own threads may take to clear up.
+/// How long the plugin's own threads may take to clean up.
 const SETTLE: Duration = Duration::from_secs(2);
 
-/// Something that can leak, and how much of it a round may seem to leave through chance.
-struct Gauge {
+/// A resource that can leak, and how much growth per round is noise.
+struct LeakGauge {
     unit: &'static str,
     noise: f64,
     read: fn() -> usize,
 }
 
-const GAUGES: [Gauge; 5] = [
-    Gauge { unit: "descriptors", noise: 0.5, read: || entries("/proc/self/fd") },
-    Gauge { unit: "threads", noise: 0.5, read: || entries("/proc/self/task") },
-    Gauge { unit: "mappings", noise: 0.5, read: || text("/proc/self/maps").lines().count() },
-    Gauge { unit: "KiB of memory", noise: 32.0, read: || kibibytes("RssAnon:") },
-    Gauge { unit: "KiB of pinned memory", noise: 2.0, read: || kibibytes("VmPin:") },
+const GAUGES: [LeakGauge; 5] = [
+    LeakGauge { unit: "descriptors", noise: 0.5, read: || entries("/proc/self/fd") },
+    LeakGauge { unit: "threads", noise: 0.5, read: || entries("/proc/self/task") },
+    LeakGauge { unit: "mappings", noise: 0.5, read: || text("/proc/self/maps").lines().count() },
+    LeakGauge { unit: "KiB of memory", noise: 32.0, read: || kibibytes("RssAnon:") },
+    LeakGauge { unit: "KiB of pinned memory", noise: 2.0, read: || kibibytes("VmPin:") },
 ];
 
 fn entries(folder: &str) -> usize {
@@ -40,22 +40,23 @@ fn text(file: &str) -> String {
 
 fn kibibytes(field: &str) -> usize {
     let status = text("/proc/self/status");
-    let value = status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next());
+    let value =
+        status.lines().find_map(|socket| socket.strip_prefix(field)?.split_whitespace().next());
     value.and_then(|number| number.parse().ok()).unwrap_or(0)
 }
 
-/// Runs `round` many times, and fails if the process grows with them.
-pub(crate) fn demand_none(probe: &Probe, mut round: impl FnMut()) {
+/// Runs `round` many times, and fails if the process keeps growing.
+pub(crate) fn ensure_no_leak(context: &TestContext, mut round: impl FnMut()) {
     (0..WARM_UP).for_each(|_| round());
     let read = || GAUGES.map(|gauge| (gauge.read)());
-    // A peer does the same rounds, so their number must not depend on what this process finds.
+    // A peer runs the same rounds, so their number must not depend on this process's readings.
     let starts = [(); BATCHES].map(|()| {
         let before = read();
         (0..ROUNDS).for_each(|_| round());
         before
     });
     let mut leak = None;
-    probe.within(SETTLE.min(probe.options.patience), || {
+    context.poll_within(SETTLE.min(context.options.patience), || {
         let readings = [&starts[..], &[read()]].concat();
         let least = |at: usize| {
             let growth = readings.windows(2).map(|pair| pair[1][at].saturating_sub(pair[0][at]));
@@ -63,7 +64,7 @@ pub(crate) fn demand_none(probe: &Probe, mut round: impl FnMut()) {
         };
         let mut growth = GAUGES.iter().enumerate().map(|(at, gauge)| (gauge, least(at)));
         leak = growth.find(|(gauge, more)| *more as f64 > gauge.noise * ROUNDS as f64);
-        Look::done_if(leak.is_none())
+        PollResult::done_if(leak.is_none())
     });
     if let Some((gauge, more)) = leak {
         fail(format!("{ROUNDS} rounds left {more} {} behind", gauge.unit));

@@ -1,9 +1,10 @@
-//! Checks that a plugin keeps the rules of its traits. Authors reach this crate as
-//! `oxccl_sdk::check`, and users as `oxccl plugin check`.
+//! The conformance kit: checks that a plugin follows the rules of its traits. Authors use it as
+//! `oxccl_sdk::check`, and users as `oxccl plugin check`. A [`Check`] runs the rules, and produces
+//! a [`Report`].
 //!
-//! Each rule runs in one or two new processes, so that a plugin that hangs or crashes breaks a
-//! rule and harms nothing else. Those processes are the calling program, or test, started again:
-//! it must come to the same [`Check`], and so can run only one.
+//! Each rule runs in one or two new processes, so a plugin that hangs or crashes fails that rule
+//! and harms nothing else. Those processes are the calling program or test, started again. It must
+//! reach the same [`Check`], so it can run only one check.
 
 mod algorithm;
 mod check;
@@ -14,12 +15,12 @@ mod memory;
 mod net;
 mod options;
 mod pattern;
-mod probe;
+mod protocol;
 mod report;
 mod rule;
 mod rules;
 mod supervisor;
-mod talk;
+mod worker;
 
 pub use check::Check;
 pub use options::Options;

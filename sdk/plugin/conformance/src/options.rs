@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-/// How hard a check works, and how long it waits.
+/// The sizes and time limits of a check.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
-    /// How long one call may take, and a transfer may stand still. The default is 10 seconds.
+    /// How long a call may take, or a transfer may go without progress. The default is 10 seconds.
     pub patience: Duration,
     /// Bytes in the largest message or buffer, from 4 KiB to 4 GiB. The default is 64 MiB.
     pub largest: usize,

@@ -1,11 +1,11 @@
-//! Bytes that show where they came from.
+//! Test data whose bytes identify their seed and position.
 
 use std::sync::LazyLock;
 
-/// A prime, so that no shift by a power of two maps the pattern on to itself.
+/// A prime, so that no shift by a power of two maps the pattern onto itself.
 const PERIOD: usize = 65_521;
 
-/// Two periods, so that one can be taken from any start.
+/// Two periods, so that a whole period can be sliced from any start.
 static TABLE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let mut state = 1u32;
     let next = |_| {
@@ -29,9 +29,9 @@ pub(crate) fn make(size: usize, seed: usize) -> Vec<u8> {
     bytes
 }
 
-/// The position of the first byte that [`fill`] would not have written.
-pub(crate) fn flaw(bytes: &[u8], seed: usize) -> Option<usize> {
-    let right = period(seed);
-    let (index, part) = bytes.chunks(PERIOD).enumerate().find(|p| *p.1 != right[..p.1.len()])?;
-    part.iter().zip(right).position(|(a, b)| a != b).map(|at| index * PERIOD + at)
+/// The position of the first byte that differs from what [`fill`] writes.
+pub(crate) fn mismatch(bytes: &[u8], seed: usize) -> Option<usize> {
+    let expected = period(seed);
+    let (index, part) = bytes.chunks(PERIOD).enumerate().find(|p| *p.1 != expected[..p.1.len()])?;
+    part.iter().zip(expected).position(|(a, b)| a != b).map(|at| index * PERIOD + at)
 }

@@ -1,28 +1,28 @@
-//! What a check found.
+//! The results of a check.
 
 use std::fmt;
 
-/// What became of one rule.
+/// The result of one rule.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Finding {
-    /// The plugin kept it. The text, which may be empty, is what was seen or measured.
+    /// The plugin followed the rule. The text, which may be empty, is what was observed.
     Kept(String),
-    /// The plugin broke it, in this way.
+    /// The plugin broke the rule. The text says how.
     Broken(String),
-    /// It was not tried, for this reason.
+    /// The rule was not tried. The text says why.
     Untried(String),
 }
 
-/// A rule, and what became of it. It displays as one line.
+/// A rule and its result. It displays as one line.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Verdict {
     /// The rule's name, such as `net.order`.
     pub rule: &'static str,
-    /// What the rule demands.
+    /// What the rule requires.
     pub demand: &'static str,
-    /// What became of it.
+    /// The result.
     pub finding: Finding,
 }
 
@@ -37,7 +37,7 @@ impl fmt::Display for Verdict {
         if !detail.is_empty() {
             f.write_str(": ")?;
         }
-        // The plugin wrote some of this, and it must not break the line or steer a terminal.
+        // Part of this text comes from the plugin, so escape control characters.
         detail.chars().try_for_each(|c| match c.is_control() {
             true => write!(f, "{}", c.escape_debug()),
             false => write!(f, "{c}"),
@@ -45,7 +45,7 @@ impl fmt::Display for Verdict {
     }
 }
 
-/// What became of each rule that applies to a plugin.
+/// The results of all rules that apply to a plugin.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Report {
@@ -57,12 +57,12 @@ impl Report {
     /// The names of the rules that the plugin broke. It has passed if there are none.
     pub fn broken(&self) -> Vec<&'static str> {
         let broken = self.verdicts.iter().filter(|v| matches!(v.finding, Finding::Broken(_)));
-        broken.map(|verdict| verdict.rule).collect()
+        broken.map(|result| result.rule).collect()
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.verdicts.iter().try_for_each(|verdict| writeln!(f, "{verdict}"))
+        self.verdicts.iter().try_for_each(|result| writeln!(f, "{result}"))
     }
 }

@@ -1,34 +1,42 @@
-//! What a rule is.
+//! The [`Rule`] type.
 
-use crate::probe::Probe;
+use crate::worker::TestContext;
 
-/// Something that a plugin must do, and the test of it.
+/// A requirement on a plugin, and its test.
 pub(crate) struct Rule {
     pub(crate) name: &'static str,
     pub(crate) demand: &'static str,
     /// How many processes run the test together.
     pub(crate) sides: usize,
-    /// Whether the later rules of its group are pointless once it is broken.
+    /// Whether to skip the later rules of the group if this rule fails.
     pub(crate) is_basic: bool,
-    /// Returns only if the rule is kept.
-    pub(crate) test: fn(&Probe),
+    /// Returns only if the rule passes.
+    pub(crate) test: fn(&TestContext),
 }
 
 impl Rule {
-    pub(crate) const fn alone(name: &'static str, test: fn(&Probe), demand: &'static str) -> Self {
+    pub(crate) const fn single(
+        name: &'static str,
+        test: fn(&TestContext),
+        demand: &'static str,
+    ) -> Self {
         Self { name, demand, sides: 1, is_basic: false, test }
     }
 
-    pub(crate) const fn paired(name: &'static str, test: fn(&Probe), demand: &'static str) -> Self {
-        Self { sides: 2, ..Self::alone(name, test, demand) }
+    pub(crate) const fn paired(
+        name: &'static str,
+        test: fn(&TestContext),
+        demand: &'static str,
+    ) -> Self {
+        Self { sides: 2, ..Self::single(name, test, demand) }
     }
 
     pub(crate) const fn basic(self) -> Self {
         Self { is_basic: true, ..self }
     }
 
-    /// Whether `name` is its own, or that of its group.
-    pub(crate) fn answers_to(&self, name: &str) -> bool {
+    /// Whether `name` is the name of this rule or of its group.
+    pub(crate) fn matches(&self, name: &str) -> bool {
         self.name == name || self.name.split_once('.').is_some_and(|(group, _)| group == name)
     }
 }

@@ -4,12 +4,13 @@ use oxccl_abi::PluginKind;
 
 use crate::{
     algorithm, device, memory, net,
-    probe::{Probe, demand},
+    protocol::WorkerMessage,
     rule::{Rule, is_usable},
-    talk::Said,
+    worker::{TestContext, ensure},
 };
 
-pub(crate) static LOAD: Rule = Rule::alone("load", load, "it loads, and has a name and a part");
+pub(crate) static LOAD: Rule =
+    Rule::single("load", load, "it loads, and has a name and a component");
 
 pub(crate) static GROUPS: &[(PluginKind, &[Rule])] = &[
     (PluginKind::NET, net::RULES),
@@ -23,12 +24,12 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Rule> {
     [&LOAD].into_iter().chain(GROUPS.iter().flat_map(|group| group.1))
 }
 
-fn load(probe: &Probe) {
-    let name = probe.plugin.name().as_str();
-    demand!(is_usable(name), "its name is {name:?}");
-    let kinds = GROUPS.iter().map(|group| group.0).filter(|&kind| probe.plugin.provides(kind));
+fn load(context: &TestContext) {
+    let name = context.plugin.name().as_str();
+    ensure!(is_usable(name), "its name is {name:?}");
+    let kinds = GROUPS.iter().map(|group| group.0).filter(|&kind| context.plugin.provides(kind));
     let (codes, names): (Vec<_>, Vec<_>) = kinds.map(|kind| (kind.code(), kind.name())).unzip();
-    demand!(!codes.is_empty(), "{name} has no part that this release knows");
-    Said::Provides(codes).send();
-    probe.note(format!("{name} ({})", names.join(", ")));
+    ensure!(!codes.is_empty(), "{name} has no component that this release knows");
+    WorkerMessage::Provides(codes).send();
+    context.note(format!("{name} ({})", names.join(", ")));
 }

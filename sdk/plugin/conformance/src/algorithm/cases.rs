@@ -1,4 +1,4 @@
-//! The jobs and calls that an algorithm is asked about.
+//! The jobs and calls on which an algorithm is tested.
 
 use std::fmt;
 
@@ -7,21 +7,22 @@ use oxccl_verify::{DeviceLayout, SampleCall};
 
 /// A call, and the job that makes it.
 #[derive(Clone)]
-pub(super) struct Case {
+pub(super) struct TestCase {
     pub(super) sample: SampleCall,
     hosts: Vec<u32>,
     chunk_bytes: usize,
     pub(super) devices: Option<DeviceLayout>,
 }
 
-impl Case {
+impl TestCase {
     pub(super) fn facts(&self) -> Facts<'_> {
         let mut facts = Facts::new(&self.hosts, true);
         facts.chunk_bytes = self.chunk_bytes;
         self.devices.as_ref().map_or(facts, |devices| devices.with_device_costs(facts))
     }
 
-    /// The same call with the ranks that `is_on_device` picks on devices, and slots of its chunk.
+    /// The same call, with the ranks that `is_on_device` selects on devices. A slot holds one
+    /// chunk.
     fn on_devices(&self, is_on_device: fn(usize) -> bool) -> Self {
         let on_device = (0..self.hosts.len()).map(is_on_device).collect();
         let devices = DeviceLayout::new(&self.hosts, on_device, self.chunk_bytes);
@@ -30,9 +31,10 @@ impl Case {
     }
 }
 
-impl fmt::Display for Case {
+impl fmt::Display for TestCase {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Self { hosts, chunk_bytes, .. }, calls) = (self, self.sample.calls());
+        let Self { hosts, chunk_bytes, .. } = self;
+        let calls = self.sample.calls();
         let counts = Vec::from_iter(calls.iter().map(|call| call.count));
         let Call { collective, data_type, op, root, count, .. } = calls[0];
         match collective.is_uneven() {
@@ -50,8 +52,9 @@ impl fmt::Display for Case {
         write!(f, "chunks of {chunk_bytes} bytes")?;
         let Some(devices) = &self.devices else { return Ok(()) };
         let ranks = Vec::from_iter((0..hosts.len()).filter(|&rank| devices.on_device()[rank]));
-        let (slots, slot_bytes) = (devices.slots(), devices.slot_bytes());
-        write!(f, ", ranks {ranks:?} on devices, pipes of {slots} slots of {slot_bytes} bytes")
+        let slots = devices.slots();
+        let slot_bytes = devices.slot_bytes();
+        write!(f, ", ranks {ranks:?} on devices, FIFOs of {slots} slots of {slot_bytes} bytes")
     }
 }
 
@@ -59,25 +62,28 @@ impl fmt::Display for Case {
 const PLACEMENTS: [fn(u32) -> u32; 4] =
     [|_| 0, |rank| rank / 2, |rank| rank, SampleCall::irregular_host];
 
-/// Which ranks are on devices where others are in host memory.
+/// Which ranks are on devices, in jobs that mix devices and host memory.
 const MIXES: [fn(usize) -> bool; 3] = [|rank| rank % 2 == 0, |rank| rank > 0, |rank| rank == 1];
 
-/// What the count of a shape stands for, in a collective whose buffer has no block for each rank.
+/// What a shape's count means, for a collective whose buffer does not have a block for each rank.
 #[derive(Clone, Copy, PartialEq)]
-enum Count {
+enum CountMeaning {
     Whole,
-    /// A rank's share of the buffer, since algorithms often cut it among the ranks.
+    /// A rank's share of the buffer, since algorithms often divide the buffer among the ranks.
     Share,
 }
 
-/// Every kind of call for each of the `shapes`, which are ranks, elements and bytes in a chunk.
-/// Each comes once for each placement, with another root and other ranks in place.
-fn cases(shapes: Vec<(usize, usize, usize)>, meaning: Count) -> impl Iterator<Item = Case> {
+/// Every kind of call for each of the `shapes`, which are (ranks, elements, chunk bytes). Each call
+/// is repeated for each placement, with a different root and different ranks in place.
+fn cases(
+    shapes: Vec<(usize, usize, usize)>,
+    meaning: CountMeaning,
+) -> impl Iterator<Item = TestCase> {
     const UNCUT: [Collective; 3] =
         [Collective::ALL_REDUCE, Collective::REDUCE, Collective::BROADCAST];
     shapes.into_iter().enumerate().flat_map(move |(shape, (size, count, chunk_bytes))| {
         SampleCall::kinds(count).flat_map(move |mut call| {
-            if meaning == Count::Share && UNCUT.contains(&call.collective) {
+            if meaning == CountMeaning::Share && UNCUT.contains(&call.collective) {
                 call.count *= size;
             }
             PLACEMENTS.iter().zip(shape..).map(move |(host_of, turn)| {
@@ -86,48 +92,49 @@ fn cases(shapes: Vec<(usize, usize, usize)>, meaning: Count) -> impl Iterator<It
                 }
                 let sample = SampleCall::new(call, size, [0, 0xff, 0b0110_0101][turn % 3]);
                 let hosts = (0..size as u32).map(host_of).collect();
-                Case { sample, hosts, chunk_bytes, devices: None }
+                TestCase { sample, hosts, chunk_bytes, devices: None }
             })
         })
     })
 }
 
-/// Cases that the checker can prove: many sizes of job, and then messages that are empty, that a
-/// link buffers, that it does not, that take many rounds, and that have several MiB.
-pub(super) fn provable() -> impl Iterator<Item = Case> {
+/// Cases that are small enough for the checker: many job sizes, then messages that are empty,
+/// buffered by a link, not buffered, many rounds long, and several MiB.
+pub(super) fn provable() -> impl Iterator<Item = TestCase> {
     let messages = [(0, 16 << 10), (5000, 64 << 10), (40_001, 16 << 10)];
     let sized = |size| messages.map(|(count, chunk_bytes)| (size, count, chunk_bytes));
     let large = [(2, 1 << 21, 1 << 20), (3, 3_000_001, 2 << 20)];
     let shapes = small_calls().chain([2, 3, 4, 7].into_iter().flat_map(sized)).chain(large);
-    cases(shapes.collect(), Count::Whole)
+    cases(shapes.collect(), CountMeaning::Whole)
 }
 
 fn small_calls() -> impl Iterator<Item = (usize, usize, usize)> {
     (1..=9).chain([12, 16, 17]).map(|size| (size, 3, 64 << 10))
 }
 
-/// Cases on devices. Each comes with all ranks on devices, and with some in host memory.
-pub(super) fn on_devices() -> impl Iterator<Item = Case> {
-    let (small_slot, large_slot) = (64 << 10, 16 << 20);
+/// Cases on devices. Each runs once with all ranks on devices, and once with some on the host.
+pub(super) fn on_devices() -> impl Iterator<Item = TestCase> {
+    let small_slot = 64 << 10;
+    let large_slot = 16 << 20;
     let elements = |bytes: usize| bytes / size_of::<f32>();
     let mut shapes = Vec::from_iter(small_calls());
-    // Calls of up to one slot, which devices run even if the plan is no pipeline.
+    // Calls of up to one slot, which devices run even if the plan is not a pipeline.
     for size in [2, 3, 8] {
         shapes.extend([0, 600, 5000, 40_001].map(|count| (size, count, large_slot)));
         shapes.extend([small_slot, large_slot].map(|slot| (size, elements(slot) / size, slot)));
     }
-    // More rounds than a pipe has slots.
+    // More rounds than a FIFO has slots.
     let overfull = elements((DeviceLayout::MAX_SLOTS + 4) * small_slot) + 1;
     shapes.extend([2, 3, 4, 7, 8].map(|size| (size, overfull, small_slot)));
     // Slots so large that a pipeline's rounds are merged.
     shapes.extend([2, 3].map(|size| (size, elements(large_slot) + 1, large_slot)));
 
-    let mixed = cases(shapes, Count::Share).zip(MIXES.into_iter().cycle());
+    let mixed = cases(shapes, CountMeaning::Share).zip(MIXES.into_iter().cycle());
     mixed.flat_map(|(case, mix)| [case.on_devices(|_| true), case.on_devices(mix)])
 }
 
-/// Cases that are too large to prove.
-pub(super) fn vast() -> impl Iterator<Item = Case> {
+/// Cases that are too large for the checker.
+pub(super) fn very_large() -> impl Iterator<Item = TestCase> {
     let shapes = vec![(2, 1 << 36, 1 << 20), (7, 1 << 22, 64 << 10), (128, 1 << 26, 16 << 10)];
-    cases(shapes, Count::Whole)
+    cases(shapes, CountMeaning::Whole)
 }

@@ -1,4 +1,4 @@
-//! The rules for a `Shm` and a `P2p`, and the tests that the two have in common.
+//! The rules for a `Shm` and a `P2p`, and the tests that the two share.
 
 pub(crate) mod p2p;
 pub(crate) mod shm;
@@ -9,93 +9,101 @@ use oxccl_abi::{Handle, RegionBox};
 
 use crate::{
     leaks, pattern,
-    probe::{Held, Probe, demand, fail},
+    worker::{TestContext, Watched, ensure, fail},
 };
 
 /// Memory that the plugin has mapped.
-struct Mapping(Held<RegionBox>);
+struct MappedRegion(Watched<RegionBox>);
 
-impl Mapping {
-    /// Takes a region that must have `size` bytes.
+impl MappedRegion {
+    /// Wraps a region, and fails unless it is aligned and has at least `size` bytes.
     fn new(region: RegionBox, size: usize) -> Self {
-        let (address, found) = (region.address(), region.size());
-        demand!(found >= size, "a region of {size} bytes has only {found}");
+        let address = region.address();
+        let found = region.size();
+        ensure!(found >= size, "a region of {size} bytes has only {found}");
         let is_aligned = !address.is_null() && address.addr() % rustix::param::page_size() == 0;
-        demand!(is_aligned, "a region starts at {address:?}, which is not the start of a page");
-        Self(Held::new(region))
+        ensure!(is_aligned, "a region starts at {address:?}, which is not the start of a page");
+        Self(Watched::new(region))
     }
 
-    /// Its first `size` bytes, which the peer must leave alone meanwhile.
+    /// The first `size` bytes. The peer must not access them meanwhile.
     fn bytes(&mut self, size: usize) -> &mut [u8] {
-        // SAFETY: a region is readable and writable while it lives, and tests take turns.
+        // SAFETY: a region is readable and writable while it lives, and the two sides take turns.
         unsafe { &mut slice::from_raw_parts_mut(self.0.address(), self.0.size())[..size] }
     }
 
-    fn demand_pattern(&mut self, size: usize, seed: usize, otherwise: &str) {
-        demand!(pattern::flaw(self.bytes(size), seed).is_none(), "{otherwise}");
+    fn ensure_pattern(&mut self, size: usize, seed: usize, otherwise: &str) {
+        ensure!(pattern::mismatch(self.bytes(size), seed).is_none(), "{otherwise}");
     }
 }
 
-/// Gives the peer a handle of this side's, and returns one of the peer's.
-fn swap(probe: &Probe, handle: Handle) -> Handle {
-    Handle(probe.swap(&handle.0.to_vec()).try_into().expect("handles are of one size"))
+/// Exchanges handles with the peer.
+fn exchange_with_peer(context: &TestContext, handle: Handle) -> Handle {
+    Handle(
+        context.exchange_with_peer(&handle.0.to_vec()).try_into().expect("handles are of one size"),
+    )
 }
 
-/// A part that makes memory for peers to map.
+/// A component that creates memory for peers to map.
 trait Mapper {
-    fn make(&self, size: usize) -> Mapping;
+    fn make(&self, size: usize) -> MappedRegion;
 
     fn try_map(&self, handle: &Handle) -> Result<RegionBox, String>;
 
-    /// Makes `size` bytes with this side's `seed` in them, and maps those that the peer made.
-    fn pair(&self, probe: &Probe, size: usize, seed: usize) -> (Mapping, Mapping) {
+    /// Creates `size` bytes filled with this side's pattern, and maps the peer's.
+    fn pair(
+        &self,
+        context: &TestContext,
+        size: usize,
+        seed: usize,
+    ) -> (MappedRegion, MappedRegion) {
         let mut own = self.make(size);
-        pattern::fill(own.bytes(size), seed + probe.side);
-        let theirs = self.try_map(&swap(probe, own.0.handle()));
-        let theirs = Mapping::new(theirs.unwrap_or_else(|why| fail(why)), size);
-        probe.meet();
+        pattern::fill(own.bytes(size), seed + context.side);
+        let theirs = self.try_map(&exchange_with_peer(context, own.0.handle()));
+        let theirs = MappedRegion::new(theirs.unwrap_or_else(|why| fail(why)), size);
+        context.barrier();
         (own, theirs)
     }
 }
 
 /// Sizes that are, and are not, whole pages.
-fn sizes(probe: &Probe) -> [usize; 4] {
-    [1, 4096, 70_001, probe.options.largest]
+fn sizes(context: &TestContext) -> [usize; 4] {
+    [1, 4096, 70_001, context.options.largest]
 }
 
-fn fresh(probe: &Probe, mapper: &impl Mapper) {
-    // Twice, since memory that is used again is the most likely to be dirty.
-    for size in sizes(probe).repeat(2) {
+fn fresh(context: &TestContext, mapper: &impl Mapper) {
+    // Run twice, since reused memory is the most likely to be dirty.
+    for size in sizes(context).repeat(2) {
         let mut mapping = mapper.make(size);
         let is_zero = mapping.bytes(size).chunks(4096).all(|part| *part == [0; 4096][..part.len()]);
-        demand!(is_zero, "a new region of {size} bytes is not all zeros");
+        ensure!(is_zero, "a new region of {size} bytes is not all zeros");
         mapping.bytes(size).fill(1);
     }
 }
 
-fn share(probe: &Probe, mapper: &impl Mapper) {
-    let sizes = sizes(probe).into_iter().enumerate();
+fn share(context: &TestContext, mapper: &impl Mapper) {
+    let sizes = sizes(context).into_iter().enumerate();
     let mut all: Vec<_> =
-        sizes.map(|(n, size)| (n * 4, size, mapper.pair(probe, size, n * 4))).collect();
+        sizes.map(|(n, size)| (n * 4, size, mapper.pair(context, size, n * 4))).collect();
     for (seed, size, (_, theirs)) in &mut all {
-        theirs.demand_pattern(*size, *seed + 1 - probe.side, "a mapping lacks its owner's bytes");
+        theirs.ensure_pattern(*size, *seed + 1 - context.side, "a mapping lacks its owner's bytes");
         pattern::fill(theirs.bytes(*size), *seed + 2);
     }
-    probe.meet();
+    context.barrier();
     for (seed, size, (own, _)) in &mut all {
-        own.demand_pattern(*size, *seed + 2, "what a peer wrote did not reach the owner");
+        own.ensure_pattern(*size, *seed + 2, "what a peer wrote did not reach the owner");
     }
-    probe.meet();
+    context.barrier();
 }
 
-fn cleanup(probe: &Probe, mapper: &impl Mapper) {
+fn cleanup(context: &TestContext, mapper: &impl Mapper) {
     let own = mapper.make(4096);
-    let theirs = swap(probe, own.0.handle());
-    probe.kill_second();
-    let is_gone = mapper.try_map(&theirs).map(Held::new).is_err();
-    demand!(is_gone, "a region can still be mapped after its only user was killed");
+    let theirs = exchange_with_peer(context, own.0.handle());
+    context.kill_second();
+    let is_gone = mapper.try_map(&theirs).map(Watched::new).is_err();
+    ensure!(is_gone, "a region can still be mapped after its only user was killed");
 }
 
-fn leaks(probe: &Probe, mapper: &impl Mapper) {
-    leaks::demand_none(probe, || drop(mapper.pair(probe, 70_001, 0)));
+fn leaks(context: &TestContext, mapper: &impl Mapper) {
+    leaks::ensure_no_leak(context, || drop(mapper.pair(context, 70_001, 0)));
 }

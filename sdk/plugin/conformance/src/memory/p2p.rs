@@ -2,15 +2,15 @@
 
 use oxccl_abi::{Handle, P2pBox, PluginBox, RegionBox};
 
-use super::{Mapper, Mapping, swap};
+use super::{MappedRegion, Mapper, exchange_with_peer};
 use crate::{
     pattern,
-    probe::{Held, Probe, attempt, call, demand, fail},
     rule::Rule,
+    worker::{TestContext, Watched, attempt, call, ensure, fail},
 };
 
 pub(crate) const RULES: &[Rule] = &[
-    Rule::alone(
+    Rule::single(
         "p2p.allocate",
         |p| super::fresh(p, &*start(p)),
         "a new allocation is whole pages of zeros",
@@ -38,13 +38,13 @@ pub(crate) const RULES: &[Rule] = &[
     ),
 ];
 
-fn start(probe: &Probe) -> Held<P2pBox> {
-    probe.start(PluginBox::p2p)
+fn start(context: &TestContext) -> Watched<P2pBox> {
+    context.start(PluginBox::p2p)
 }
 
 impl Mapper for P2pBox {
-    fn make(&self, size: usize) -> Mapping {
-        Mapping::new(call("allocate", || self.allocate(size)), size)
+    fn make(&self, size: usize) -> MappedRegion {
+        MappedRegion::new(call("allocate", || self.allocate(size)), size)
     }
 
     fn try_map(&self, handle: &Handle) -> Result<RegionBox, String> {
@@ -52,39 +52,42 @@ impl Mapper for P2pBox {
     }
 }
 
-fn freed(probe: &Probe) {
+fn freed(context: &TestContext) {
     const SIZE: usize = 70_001;
-    let p2p = start(probe);
-    let (own, mut theirs) = p2p.pair(probe, SIZE, 0);
+    let p2p = start(context);
+    let (own, mut theirs) = p2p.pair(context, SIZE, 0);
     drop(own);
     let mut later: Vec<_> = (0..4).map(|_| p2p.make(SIZE)).collect();
     later.iter_mut().for_each(|mapping| pattern::fill(mapping.bytes(SIZE), 2));
-    probe.meet();
-    let old = pattern::make(SIZE, 1 - probe.side);
+    context.barrier();
+    let old = pattern::make(SIZE, 1 - context.side);
     let is_clean = theirs.bytes(SIZE).iter().zip(old).all(|(&now, old)| now == old || now == 0);
-    demand!(is_clean, "it shows bytes that are neither its own nor zeros");
-    probe.meet();
+    ensure!(is_clean, "it shows bytes that are neither its own nor zeros");
+    context.barrier();
 }
 
 /// Each side's view of a buffer that the other has exported.
-struct Reader {
-    p2p: Held<P2pBox>,
+struct PeerReader {
+    p2p: Watched<P2pBox>,
     handle: Handle,
-    /// The buffer that the peer reads, and some more that it must not.
+    /// The buffer that the peer reads, followed by bytes that it must not read.
     _exported: Vec<u8>,
 }
 
-impl Reader {
-    /// None if reads are refused on this machine: the runtime then does without them.
-    fn start(probe: &Probe, size: usize) -> Option<Self> {
-        let (p2p, exported) = (start(probe), pattern::make(size + 64, probe.side));
+impl PeerReader {
+    /// Returns `None` if this machine forbids such reads. The runtime then works without them.
+    fn start(context: &TestContext, size: usize) -> Option<Self> {
+        let p2p = start(context);
+        let exported = pattern::make(size + 64, context.side);
         let own = attempt("export", || p2p.export(exported.as_ptr().expose_provenance(), size));
-        let handle = swap(probe, own.clone().unwrap_or(Handle([0; _])));
-        let refusal = Self::either(probe, own.err());
+        let handle = exchange_with_peer(context, own.clone().unwrap_or(Handle([0; _])));
+        let denial = Self::either(context, own.err());
         let reader = Self { p2p, handle, _exported: exported };
-        let refusal = refusal.or_else(|| Self::either(probe, reader.read(0, &mut [0]).err()));
-        match refusal {
-            Some(why) if probe.side == 0 => probe.note(format!("reads are refused here: {why}")),
+        let denial = denial.or_else(|| Self::either(context, reader.read(0, &mut [0]).err()));
+        match denial {
+            Some(why) if context.side == 0 => {
+                context.note(format!("reads are refused here: {why}"))
+            }
             Some(_) => {}
             None => return Some(reader),
         }
@@ -92,41 +95,42 @@ impl Reader {
     }
 
     /// This side's error, or else the peer's.
-    fn either(probe: &Probe, error: Option<String>) -> Option<String> {
-        let theirs = probe.swap(&error);
+    fn either(context: &TestContext, error: Option<String>) -> Option<String> {
+        let theirs = context.exchange_with_peer(&error);
         error.or(theirs)
     }
 
     fn read(&self, offset: usize, target: &mut [u8]) -> Result<(), String> {
-        let (address, size) = (target.as_mut_ptr(), target.len());
-        // SAFETY: the target is a slice of that size.
+        let address = target.as_mut_ptr();
+        let size = target.len();
+        // SAFETY: `target` is an exclusive slice of `size` bytes.
         attempt("read", || unsafe { self.p2p.read(&self.handle, offset, address, size) })
     }
 }
 
-fn read(probe: &Probe) {
-    let size = probe.options.largest;
-    let Some(reader) = Reader::start(probe, size) else { return };
-    let theirs = pattern::make(size, 1 - probe.side);
+fn read(context: &TestContext) {
+    let size = context.options.largest;
+    let Some(reader) = PeerReader::start(context, size) else { return };
+    let theirs = pattern::make(size, 1 - context.side);
     for range in [0..1, 0..size, 1..4095, size - 3..size, 77..77] {
         let mut target = vec![0; range.len()];
         reader.read(range.start, &mut target).unwrap_or_else(|why| fail(why));
-        demand!(target == theirs[range.clone()], "a read of bytes {range:?} gave others");
+        ensure!(target == theirs[range.clone()], "a read of bytes {range:?} gave others");
     }
-    probe.meet();
+    context.barrier();
 }
 
-fn bounds(probe: &Probe) {
-    let Some(reader) = Reader::start(probe, 100) else { return };
+fn bounds(context: &TestContext) {
+    let Some(reader) = PeerReader::start(context, 100) else { return };
     for (offset, size) in [(0, 101), (100, 1), (usize::MAX, 2)] {
         let is_refused = reader.read(offset, &mut vec![0; size]).is_err();
-        demand!(is_refused, "{size} bytes were read from offset {offset} in a buffer of 100");
+        ensure!(is_refused, "{size} bytes were read from offset {offset} in a buffer of 100");
     }
-    probe.meet();
+    context.barrier();
 }
 
-fn dead_peer(probe: &Probe) {
-    let Some(reader) = Reader::start(probe, 100) else { return };
-    probe.kill_second();
-    demand!(reader.read(0, &mut [0; 100]).is_err(), "it succeeded");
+fn dead_peer(context: &TestContext) {
+    let Some(reader) = PeerReader::start(context, 100) else { return };
+    context.kill_second();
+    ensure!(reader.read(0, &mut [0; 100]).is_err(), "it succeeded");
 }

@@ -4,14 +4,14 @@ use std::io;
 
 use oxccl_abi::{Handle, PluginBox, RegionBox, ShmBox};
 
-use super::{Mapper, Mapping};
+use super::{MappedRegion, Mapper};
 use crate::{
-    probe::{Held, Probe, attempt, call, demand},
     rule::Rule,
+    worker::{TestContext, Watched, attempt, call, ensure},
 };
 
 pub(crate) const RULES: &[Rule] = &[
-    Rule::alone(
+    Rule::single(
         "shm.create",
         |p| super::fresh(p, &*start(p)),
         "a new segment is whole pages of zeros",
@@ -23,7 +23,7 @@ pub(crate) const RULES: &[Rule] = &[
         "two processes see each other's writes",
     )
     .basic(),
-    Rule::alone("shm.lazy", lazy, "untouched pages take no memory"),
+    Rule::single("shm.lazy", lazy, "untouched pages take no memory"),
     Rule::paired("shm.keep", keep, "a segment keeps its contents when its creator drops it"),
     Rule::paired(
         "shm.cleanup",
@@ -37,13 +37,13 @@ pub(crate) const RULES: &[Rule] = &[
     ),
 ];
 
-fn start(probe: &Probe) -> Held<ShmBox> {
-    probe.start(PluginBox::shm)
+fn start(context: &TestContext) -> Watched<ShmBox> {
+    context.start(PluginBox::shm)
 }
 
 impl Mapper for ShmBox {
-    fn make(&self, size: usize) -> Mapping {
-        Mapping::new(call("create", || self.create(size)), size)
+    fn make(&self, size: usize) -> MappedRegion {
+        MappedRegion::new(call("create", || self.create(size)), size)
     }
 
     fn try_map(&self, handle: &Handle) -> Result<RegionBox, String> {
@@ -51,26 +51,26 @@ impl Mapper for ShmBox {
     }
 }
 
-fn lazy(probe: &Probe) {
+fn lazy(context: &TestContext) {
     const SIZE: usize = 32 << 20;
-    let shm = start(probe);
+    let shm = start(context);
     let segment = shm.make(SIZE);
     let mut pages = vec![0u8; SIZE / rustix::param::page_size()];
-    // SAFETY: there is a byte for each page of the range.
+    // SAFETY: `pages` has one byte for each page of the range.
     let status = unsafe { libc::mincore(segment.0.address().cast(), SIZE, pages.as_mut_ptr()) };
-    demand!(status == 0, "cannot ask which pages are in memory: {}", io::Error::last_os_error());
+    ensure!(status == 0, "cannot ask which pages are in memory: {}", io::Error::last_os_error());
     let resident = pages.iter().filter(|&page| page & 1 == 1).count();
     let all = pages.len();
-    demand!(resident < all / 2, "{resident} of a new segment's {all} pages are in memory");
+    ensure!(resident < all / 2, "{resident} of a new segment's {all} pages are in memory");
 }
 
-fn keep(probe: &Probe) {
+fn keep(context: &TestContext) {
     const SIZE: usize = 70_001;
-    let shm = start(probe);
-    let (own, mut theirs) = shm.pair(probe, SIZE, 0);
+    let shm = start(context);
+    let (own, mut theirs) = shm.pair(context, SIZE, 0);
     drop(own);
-    probe.meet();
-    theirs.demand_pattern(SIZE, 1 - probe.side, "it changed when its creator dropped it");
-    probe.kill_second();
-    theirs.demand_pattern(SIZE, 1, "it changed when its creator was killed");
+    context.barrier();
+    theirs.ensure_pattern(SIZE, 1 - context.side, "it changed when its creator dropped it");
+    context.kill_second();
+    theirs.ensure_pattern(SIZE, 1, "it changed when its creator was killed");
 }

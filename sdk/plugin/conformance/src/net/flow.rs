@@ -1,4 +1,4 @@
-//! A series of messages in one direction, and the memory that it is posted from.
+//! A series of messages in one direction, and the memory for their buffers.
 
 use std::{ops::Range, ptr};
 
@@ -6,28 +6,28 @@ use oxccl_abi::{ConnectionBox, MemoryKind, NET_QUEUE, NetBuffer};
 
 use crate::{
     pattern,
-    probe::{attempt, fail},
+    worker::{attempt, fail},
 };
 
-/// Bytes before each buffer that nothing may write. It is odd, so that buffers are not aligned.
-const FENCE: usize = 67;
+/// Bytes before each buffer that must not be written. The number is odd, to misalign buffers.
+const GUARD_BYTES: usize = 67;
 
-/// What fences and buffers that are not in use hold.
+/// The contents of guard bytes and of unused buffers.
 const BLANK: u8 = 0xa5;
 
-/// What both ends know of a series of messages.
+/// A series of messages, as both ends know it.
 #[derive(Clone)]
-pub(super) struct Traffic {
-    /// The sizes of the messages, over and over.
+pub(super) struct TrafficSpec {
+    /// The message sizes, used cyclically.
     pub(super) sizes: Vec<usize>,
     pub(super) count: usize,
-    /// Sets its bytes apart from those of other traffic.
+    /// Makes the contents differ from those of other traffic.
     pub(super) seed: usize,
     /// Whether the bytes are written and checked.
     pub(super) is_checked: bool,
 }
 
-impl Traffic {
+impl TrafficSpec {
     pub(super) fn new(sizes: &[usize], count: usize, seed: usize) -> Self {
         Self { sizes: sizes.into(), count, seed, is_checked: true }
     }
@@ -37,11 +37,11 @@ impl Traffic {
     }
 }
 
-/// One end of some [`Traffic`]. It must outlive its connection, unless it has finished.
-pub(super) struct Flow {
-    pub(super) traffic: Traffic,
+/// One end of a [`TrafficSpec`]. Unless it has finished, it must outlive its connection.
+pub(super) struct MessageFlow {
+    pub(super) traffic: TrafficSpec,
     sends: bool,
-    /// A fence and room for the largest message, for each one that may be posted, and a last fence.
+    /// One slot for each message that may be posted, with guard bytes before, between and after.
     memory: *mut [u8],
     room: usize,
     slots: usize,
@@ -51,15 +51,17 @@ pub(super) struct Flow {
     pub(super) completed: usize,
 }
 
-// SAFETY: it owns its memory.
-unsafe impl Send for Flow {}
+// SAFETY: the flow owns the allocation behind its raw pointer.
+unsafe impl Send for MessageFlow {}
 
-impl Flow {
-    pub(super) fn new(traffic: Traffic, sends: bool, needs_registration: bool) -> Self {
+impl MessageFlow {
+    pub(super) fn new(traffic: TrafficSpec, sends: bool, needs_registration: bool) -> Self {
         let room = traffic.sizes.iter().copied().max().unwrap_or(0);
         let slots = traffic.count.clamp(1, NET_QUEUE);
-        let memory = Box::into_raw(vec![BLANK; slots * (FENCE + room) + FENCE].into());
-        let (key, posted, completed) = (None, 0, 0);
+        let memory = Box::into_raw(vec![BLANK; slots * (GUARD_BYTES + room) + GUARD_BYTES].into());
+        let key = None;
+        let posted = 0;
+        let completed = 0;
         Self { traffic, sends, memory, room, slots, needs_registration, key, posted, completed }
     }
 
@@ -67,16 +69,17 @@ impl Flow {
         self.completed == self.traffic.count
     }
 
-    /// Whether nothing has written to its memory. Its connection must have been dropped.
+    /// Whether the memory is unwritten. The connection must have been dropped.
     pub(super) fn is_blank(&mut self) -> bool {
         self.bytes(0..self.memory.len()).iter().all(|&byte| byte == BLANK)
     }
 
-    /// Posts what there is room for, and takes what has completed. True if anything has.
+    /// Posts as many buffers as possible, and polls for completions. Returns true if any completed.
     pub(super) fn step(&mut self, connection: &mut ConnectionBox) -> Result<bool, String> {
         if self.needs_registration && self.key.is_none() {
             let whole = self.buffer(0..self.memory.len());
-            // SAFETY: the memory outlives the connection, or else the registration.
+            // SAFETY: the memory outlives the connection or is deregistered first, as the type's
+            // rule requires.
             self.key = Some(attempt("register", || unsafe { connection.register(whole) })?);
         }
         while self.posted < self.traffic.count.min(self.completed + self.slots) {
@@ -97,14 +100,16 @@ impl Flow {
     }
 
     fn post(&mut self, connection: &mut ConnectionBox) -> Result<(), String> {
-        let (message, seed) = (self.posted, self.traffic.seed + self.posted);
+        let message = self.posted;
+        let seed = self.traffic.seed + self.posted;
         let place = self.place(message);
         self.posted += 1;
         if self.sends && self.traffic.is_checked {
             pattern::fill(self.bytes(place.clone()), seed);
         }
         let buffer = self.buffer(place);
-        // SAFETY: the slot is left alone until the message completes or the connection is dropped.
+        // SAFETY: the slot is not accessed until the message completes or the connection is
+        // dropped.
         unsafe {
             match self.sends {
                 true => attempt("post_send", || connection.post_send(buffer)),
@@ -114,34 +119,36 @@ impl Flow {
     }
 
     fn complete(&mut self, received: Option<usize>) {
-        let (message, seed) = (self.completed, self.traffic.seed + self.completed);
+        let message = self.completed;
+        let seed = self.traffic.seed + self.completed;
         if message == self.posted {
             fail("more buffers completed than were posted");
         }
         self.completed += 1;
-        let (size, place) = (self.traffic.size(message), self.place(message));
+        let size = self.traffic.size(message);
+        let place = self.place(message);
         if let Some(received) = received.filter(|&received| received != size) {
             fail(format!("message {message} arrived with {received} bytes, and not {size}"));
         }
         if !self.traffic.is_checked {
             return;
         }
-        if let Some(at) = pattern::flaw(&self.bytes(place.clone())[..size], seed) {
+        if let Some(at) = pattern::mismatch(&self.bytes(place.clone())[..size], seed) {
             let how = if self.sends { "was changed at its sender" } else { "arrived wrong" };
             fail(format!("message {message}, of {size} bytes, {how} from byte {at}"));
         }
-        for fence in [place.start - FENCE..place.start, place.end..place.end + FENCE] {
-            if *self.bytes(fence) != [BLANK; FENCE] {
+        for guard in [place.start - GUARD_BYTES..place.start, place.end..place.end + GUARD_BYTES] {
+            if *self.bytes(guard) != [BLANK; GUARD_BYTES] {
                 fail(format!("bytes outside the buffer of message {message} were written"));
             }
         }
-        // A send that completed too early now carries these instead.
+        // Overwrite the buffer, so that a send that completed too early delivers wrong bytes.
         self.bytes(place).fill(BLANK);
     }
 
-    /// Where a message's buffer is. Every other receive has more room than it needs.
+    /// The range of a message's buffer. Every second receive has more room than it needs.
     fn place(&self, message: usize) -> Range<usize> {
-        let start = message % self.slots * (FENCE + self.room) + FENCE;
+        let start = message % self.slots * (GUARD_BYTES + self.room) + GUARD_BYTES;
         let is_exact = self.sends || message.is_multiple_of(2);
         start..start + if is_exact { self.traffic.size(message) } else { self.room }
     }
@@ -158,9 +165,9 @@ impl Flow {
     }
 }
 
-impl Drop for Flow {
+impl Drop for MessageFlow {
     fn drop(&mut self) {
-        // SAFETY: it came from `Box::into_raw`, and the plugin has done with it.
+        // SAFETY: the pointer came from `Box::into_raw`, and the plugin no longer uses the memory.
         drop(unsafe { Box::from_raw(self.memory) });
     }
 }

@@ -10,17 +10,17 @@ use std::thread;
 use oxccl_abi::{MemoryKind, NET_QUEUE};
 
 use self::{
-    flow::Traffic,
-    link::{Link, Network},
+    flow::TrafficSpec,
+    link::{TestLink, TestNet},
 };
 use crate::{
     leaks,
-    probe::{Look, Probe, call, demand},
     rule::Rule,
+    worker::{PollResult, TestContext, call, ensure},
 };
 
 pub(crate) const RULES: &[Rule] = &[
-    Rule::alone("net.start", start, "it starts, with named adapters for host memory").basic(),
+    Rule::single("net.start", start, "it starts, with named adapters for host memory").basic(),
     Rule::paired("net.connect", connect, "every adapter connects and carries messages").basic(),
     Rule::paired("net.order", order, "messages arrive whole and in order"),
     Rule::paired("net.empty", empty, "an empty message is a message"),
@@ -37,115 +37,115 @@ pub(crate) const RULES: &[Rule] = &[
     Rule::paired("net.speed", speed::measure, "it carries a steady load"),
 ];
 
-/// Messages of the sizes at which transports tend to change their ways.
-fn mixed(probe: &Probe, count: usize, seed: usize) -> Traffic {
+/// Messages of the sizes at which transports often change protocol.
+fn mixed(context: &TestContext, count: usize, seed: usize) -> TrafficSpec {
     let sizes = [1, 4096, 33, 70_001, 8, 4129, 128, 2, 16_384, 1000, 96];
-    Traffic::new(&sizes.map(|size| probe.options.largest.min(size)), count, seed)
+    TrafficSpec::new(&sizes.map(|size| context.options.largest.min(size)), count, seed)
 }
 
 /// Bytes in the largest message that the runtime itself sends.
-fn frame(probe: &Probe) -> usize {
-    probe.options.largest.min(256 << 10)
+fn frame(context: &TestContext) -> usize {
+    context.options.largest.min(256 << 10)
 }
 
-fn start(probe: &Probe) {
-    let network = Network::start(probe);
+fn start(context: &TestContext) {
+    let network = TestNet::start(context);
     let devices = call("devices", || network.net.devices());
-    demand!(!devices.is_empty(), "it has no adapters");
+    ensure!(!devices.is_empty(), "it has no adapters");
     for (index, device) in devices.iter().enumerate() {
-        demand!(!device.name.is_empty(), "adapter {index} has no name");
+        ensure!(!device.name.is_empty(), "adapter {index} has no name");
         let takes_host = device.memory.contains(&MemoryKind::HOST);
-        demand!(takes_host, "{} does not take host memory", device.name);
+        ensure!(takes_host, "{} does not take host memory", device.name);
     }
-    probe.note(Vec::from_iter(devices.iter().map(|device| device.name.as_str())).join(", "));
+    context.note(Vec::from_iter(devices.iter().map(|device| device.name.as_str())).join(", "));
 }
 
-/// Runs `test` on a link, which neither side drops before the other has done.
-fn on_link(probe: &Probe, test: impl FnOnce(&mut Link<'_>)) {
-    let network = Network::start(probe);
+/// Runs `test` on a link, which neither side drops until both have finished.
+fn on_link(context: &TestContext, test: impl FnOnce(&mut TestLink<'_>)) {
+    let network = TestNet::start(context);
     let mut link = network.link();
     test(&mut link);
-    probe.meet();
+    context.barrier();
 }
 
-fn connect(probe: &Probe) {
-    let network = Network::start(probe);
+fn connect(context: &TestContext) {
+    let network = TestNet::start(context);
     for device in 0..call("devices", || network.net.devices()).len() {
         let mut link = network.join(network.arrange(device));
-        link.each_way(&Traffic::new(&[100], 1, device));
-        probe.meet();
+        link.each_way(&TrafficSpec::new(&[100], 1, device));
+        context.barrier();
     }
 }
 
-fn order(probe: &Probe) {
-    on_link(probe, |link| link.each_way(&mixed(probe, 6 * NET_QUEUE, 1)));
+fn order(context: &TestContext) {
+    on_link(context, |link| link.each_way(&mixed(context, 6 * NET_QUEUE, 1)));
 }
 
-fn empty(probe: &Probe) {
-    on_link(probe, |link| {
-        link.each_way(&Traffic::new(&[0], 1, 1));
-        link.each_way(&Traffic::new(&[0, 0, 5, 0, 300], 2 * NET_QUEUE, 2));
+fn empty(context: &TestContext) {
+    on_link(context, |link| {
+        link.each_way(&TrafficSpec::new(&[0], 1, 1));
+        link.each_way(&TrafficSpec::new(&[0, 0, 5, 0, 300], 2 * NET_QUEUE, 2));
     });
 }
 
-fn huge(probe: &Probe) {
-    on_link(probe, |link| link.each_way(&Traffic::new(&[probe.options.largest], 1, 1)));
+fn huge(context: &TestContext) {
+    on_link(context, |link| link.each_way(&TrafficSpec::new(&[context.options.largest], 1, 1)));
 }
 
-fn duplex(probe: &Probe) {
-    on_link(probe, |link| {
-        let from = |side: usize| Traffic::new(&[frame(probe), 40], NET_QUEUE + 2, side * 100);
-        link.begin(from(probe.side), true);
-        link.begin(from(1 - probe.side), false);
+fn duplex(context: &TestContext) {
+    on_link(context, |link| {
+        let from = |side: usize| TrafficSpec::new(&[frame(context), 40], NET_QUEUE + 2, side * 100);
+        link.begin(from(context.side), true);
+        link.begin(from(1 - context.side), false);
         link.finish();
     });
 }
 
-fn many(probe: &Probe) {
-    let network = Network::start(probe);
+fn many(context: &TestContext) {
+    let network = TestNet::start(context);
     let each = 1 + usize::from(network.properties.one_way);
     let arranged: Vec<_> =
-        (0..probe.options.connections / each).map(|_| network.arrange(0)).collect();
+        (0..context.options.connections / each).map(|_| network.arrange(0)).collect();
     let mut links: Vec<_> = arranged.into_iter().map(|ends| network.join(ends)).collect();
     for (index, link) in links.iter_mut().enumerate() {
-        link.begin(mixed(probe, 4, index * 4), probe.side == 1);
+        link.begin(mixed(context, 4, index * 4), context.side == 1);
     }
-    // The first to be sent is the last to be wanted, and must not hold up the others.
-    if probe.side == 0 {
-        links.iter_mut().rev().for_each(Link::finish);
+    // Receive in reverse order: an unread connection must not block the others.
+    if context.side == 0 {
+        links.iter_mut().rev().for_each(TestLink::finish);
     }
-    let look = || links.iter_mut().map(Link::look).fold(Look::Done, Look::and);
-    probe.until("no message completed", look);
-    probe.meet();
+    let poll = || links.iter_mut().map(TestLink::poll).fold(PollResult::Done, PollResult::and);
+    context.poll_until("no message completed", poll);
+    context.barrier();
 }
 
-fn threads(probe: &Probe) {
-    let network = &Network::start(probe);
+fn threads(context: &TestContext) {
+    let network = &TestNet::start(context);
     let arranged: Vec<_> = (0..4).map(|_| network.arrange(0)).collect();
-    let mut links: Vec<Link<'_>> = thread::scope(|scope| {
+    let mut links: Vec<TestLink<'_>> = thread::scope(|scope| {
         let work = |(index, ends)| {
             scope.spawn(move || {
                 let mut link = network.join(ends);
-                link.each_way(&mixed(probe, NET_QUEUE, index * 100));
+                link.each_way(&mixed(context, NET_QUEUE, index * 100));
                 link
             })
         };
         let threads: Vec<_> = arranged.into_iter().enumerate().map(work).collect();
         threads.into_iter().map(|thread| thread.join().expect("tests do not panic")).collect()
     });
-    links.iter_mut().for_each(|link| link.each_way(&mixed(probe, 4, 1000)));
-    probe.meet();
+    links.iter_mut().for_each(|link| link.each_way(&mixed(context, 4, 1000)));
+    context.barrier();
 }
 
-fn leaks(probe: &Probe) {
-    let network = Network::start(probe);
-    leaks::demand_none(probe, || {
+fn leaks(context: &TestContext) {
+    let network = TestNet::start(context);
+    leaks::ensure_no_leak(context, || {
         drop(network.listen(0));
         let mut link = network.link();
-        link.each_way(&Traffic::new(&[3000], 4, 1));
-        // This receive, and its registration, are still there when the connection is dropped.
-        link.begin(Traffic::new(&[3000], 4, 1), false);
+        link.each_way(&TrafficSpec::new(&[3000], 4, 1));
+        // Leave a receive and its registration outstanding when the connection is dropped.
+        link.begin(TrafficSpec::new(&[3000], 4, 1), false);
         link.step();
-        probe.meet();
+        context.barrier();
     });
 }

@@ -9,166 +9,168 @@ use std::{
 use oxccl_abi::{NET_QUEUE, NetWake};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::{flow::Traffic, frame, link::Network, mixed, on_link};
-use crate::probe::{A_WHILE, Held, Look, Probe, attempt, call, demand};
+use super::{flow::TrafficSpec, frame, link::TestNet, mixed, on_link};
+use crate::worker::{PollResult, SHORT_WAIT, TestContext, Watched, attempt, call, ensure};
 
-/// More than any wire and its buffers hold.
+/// More bytes than any network and its buffers can hold.
 const FLOOD: usize = 256 << 20;
 
-/// Fails if `poll`, which has nothing to do, naps. Only the quickest of many tries counts, so a
-/// busy machine does no harm.
-fn demand_prompt(name: &str, mut poll: impl FnMut()) {
+/// Fails if `poll`, which has nothing to do, sleeps. Only the fastest of many tries counts, so a
+/// busy machine does not cause a failure.
+fn ensure_nonblocking(name: &str, mut poll: impl FnMut()) {
     let mut time = |_| {
         let start = Instant::now();
         poll();
         start.elapsed()
     };
     let is_prompt = (0..50).map(&mut time).any(|took| took < Duration::from_millis(1));
-    demand!(is_prompt, "an idle `{name}` always takes a millisecond or more");
+    ensure!(is_prompt, "an idle `{name}` always takes a millisecond or more");
 }
 
-pub(super) fn blocking(probe: &Probe) {
-    let network = Network::start(probe);
+pub(super) fn blocking(context: &TestContext) {
+    let network = TestNet::start(context);
     let mut link = network.link();
-    let flood = Traffic::new(&[probe.options.largest], 1, 1);
-    if probe.side == 1 {
+    let flood = TrafficSpec::new(&[context.options.largest], 1, 1);
+    if context.side == 1 {
         // This side makes no call until the other has made all of its own.
         let (_listener, address) = network.listen(0);
-        probe.tell(&address);
-        probe.meet();
+        context.send_to_peer(&address);
+        context.barrier();
         link.begin(flood, false);
-        link.begin(mixed(probe, 1, 2), true);
+        link.begin(mixed(context, 1, 2), true);
     } else {
-        let address: Vec<u8> = probe.hear();
-        let mut unheard = Held::new(call("connect", || network.net.connect(0, address[..].into())));
-        demand_prompt("ready", || _ = call("ready", || unheard.ready()));
-        drop(unheard);
+        let address: Vec<u8> = context.receive_from_peer();
+        let mut unanswered =
+            Watched::new(call("connect", || network.net.connect(0, address[..].into())));
+        ensure_nonblocking("ready", || _ = call("ready", || unanswered.ready()));
+        drop(unanswered);
         let (mut listener, _) = network.listen(0);
-        demand_prompt("accept", || {
-            let stranger = call("accept", || listener.accept());
-            demand!(stranger.is_none(), "`accept` gave a connection of nobody's");
+        ensure_nonblocking("accept", || {
+            let unexpected = call("accept", || listener.accept());
+            ensure!(unexpected.is_none(), "`accept` returned a connection that nobody made");
         });
-        link.begin(mixed(probe, 1, 2), false);
-        demand_prompt("poll_receive", || _ = link.step());
+        link.begin(mixed(context, 1, 2), false);
+        ensure_nonblocking("poll_receive", || _ = link.step());
         link.begin(flood, true);
-        demand_prompt("poll_send", || _ = link.step());
-        probe.meet();
+        ensure_nonblocking("poll_send", || _ = link.step());
+        context.barrier();
     }
     link.finish();
-    probe.meet();
+    context.barrier();
 }
 
-pub(super) fn back_pressure(probe: &Probe) {
-    on_link(probe, |link| {
-        let mut traffic = Traffic::new(&[frame(probe)], FLOOD / frame(probe), 1);
-        if probe.side == 1 {
-            traffic.count = probe.hear();
+pub(super) fn back_pressure(context: &TestContext) {
+    on_link(context, |link| {
+        let mut traffic = TrafficSpec::new(&[frame(context)], FLOOD / frame(context), 1);
+        if context.side == 1 {
+            traffic.count = context.receive_from_peer();
             link.begin(traffic, false);
         } else {
             link.begin(traffic, true);
-            let is_all_sent = probe.within(A_WHILE, || match link.step() {
-                _ if link.flow(true).is_finished() => Look::Done,
-                true => Look::Moved,
-                false => Look::Still,
+            let is_all_sent = context.poll_within(SHORT_WAIT, || match link.step() {
+                _ if link.flow(true).is_finished() => PollResult::Done,
+                true => PollResult::Progressed,
+                false => PollResult::Idle,
             });
-            demand!(!is_all_sent, "{} MiB of sends completed with no receive posted", FLOOD >> 20);
+            ensure!(!is_all_sent, "{} MiB of sends completed with no receive posted", FLOOD >> 20);
             let flow = link.flow(true);
             flow.traffic.count = flow.posted;
-            probe.tell(&flow.posted);
+            context.send_to_peer(&flow.posted);
         }
         link.finish();
     });
 }
 
-pub(super) fn wake(probe: &Probe) {
-    on_link(probe, |link| {
-        // Side 0 sleeps whenever it can, and side 1 starts late so that it has to.
-        for (sends, size) in [(false, 8), (false, frame(probe)), (true, frame(probe))] {
+pub(super) fn wake(context: &TestContext) {
+    on_link(context, |link| {
+        // Side 0 sleeps whenever it can, and side 1 starts late so that side 0 has to sleep.
+        for (sends, size) in [(false, 8), (false, frame(context)), (true, frame(context))] {
             let count = if sends { NET_QUEUE } else { 1 };
-            link.begin(Traffic::new(&[size], count, size), sends == (probe.side == 0));
-            probe.meet();
-            if probe.side == 1 {
-                thread::sleep(A_WHILE / 4);
+            link.begin(TrafficSpec::new(&[size], count, size), sends == (context.side == 0));
+            context.barrier();
+            if context.side == 1 {
+                thread::sleep(SHORT_WAIT / 4);
                 link.finish();
                 continue;
             }
-            probe.until("no message completed", || {
-                let look = link.look();
-                if let Look::Still = look
+            context.poll_until("no message completed", || {
+                let poll = link.poll();
+                if let PollResult::Idle = poll
                     && let Some(wake) = link.wake(sends)
                 {
                     sleep(
                         wake,
                         if sends { "send" } else { "receive" },
-                        probe.options.patience * 5 / 4,
+                        context.options.patience * 5 / 4,
                     );
                 }
-                look
+                poll
             });
         }
     });
 }
 
 fn sleep(NetWake { descriptor, writable }: NetWake, awaited: &str, patience: Duration) {
-    demand!(descriptor >= 0, "its descriptor is {descriptor}");
-    // SAFETY: it is only polled, and a number that is not open shows as `NVAL`.
+    ensure!(descriptor >= 0, "its descriptor is {descriptor}");
+    // SAFETY: the descriptor is only polled, and a closed descriptor just reports `NVAL`.
     let borrowed = unsafe { BorrowedFd::borrow_raw(descriptor) };
     let mut polled =
         [PollFd::new(&borrowed, if writable { PollFlags::OUT } else { PollFlags::IN })];
     let woken = poll(&mut polled, Timespec::try_from(patience).ok().as_ref());
-    demand!(woken != Ok(0), "its descriptor showed nothing of a {awaited} for {patience:?}");
+    ensure!(woken != Ok(0), "its descriptor showed nothing of a {awaited} for {patience:?}");
     let is_open = !polled[0].revents().contains(PollFlags::NVAL);
-    demand!(is_open, "its descriptor, {descriptor}, is not open");
+    ensure!(is_open, "its descriptor, {descriptor}, is not open");
 }
 
-pub(super) fn close(probe: &Probe) {
-    let network = Network::start(probe);
+pub(super) fn close(context: &TestContext) {
+    let network = TestNet::start(context);
     let mut link = network.link();
-    link.begin(mixed(probe, 8, 1), probe.side == 1);
-    if probe.side == 1 {
-        probe.meet();
-        // The peer has gone, so an error is as good as any other outcome.
-        probe.within(A_WHILE, || Look::done_if(link.try_step().is_err()));
-        return probe.meet();
+    link.begin(mixed(context, 8, 1), context.side == 1);
+    if context.side == 1 {
+        context.barrier();
+        // The peer has dropped its connection, so an error is acceptable.
+        context.poll_within(SHORT_WAIT, || PollResult::done_if(link.try_step().is_err()));
+        return context.barrier();
     }
     link.step();
     let mut flow = link.close().expect("nothing was sent for it");
-    probe.meet();
-    probe.meet();
-    thread::sleep(A_WHILE);
-    demand!(flow.is_blank(), "a message was written to a buffer after the drop");
+    context.barrier();
+    context.barrier();
+    thread::sleep(SHORT_WAIT);
+    ensure!(flow.is_blank(), "a message was written to a buffer after the drop");
 }
 
-pub(super) fn dead_peer(probe: &Probe) {
-    let network = Network::start(probe);
-    let (mut sender, mut receiver) = (network.link(), network.link());
+pub(super) fn dead_peer(context: &TestContext) {
+    let network = TestNet::start(context);
+    let mut sender = network.link();
+    let mut receiver = network.link();
     let (_listener, address) = network.listen(0);
-    let address = probe.swap(&address);
-    probe.kill_second();
+    let address = context.exchange_with_peer(&address);
+    context.kill_second();
 
-    // The runtime hears of a death by other means, so the plugin need not notice it.
+    // The runtime detects a death by other means, so the plugin need not notice it.
     let mut noticed = Vec::new();
-    receiver.begin(mixed(probe, 1, 1), false);
-    sender.begin(Traffic::new(&[frame(probe)], 4 * NET_QUEUE, 1), true);
+    receiver.begin(mixed(context, 1, 1), false);
+    sender.begin(TrafficSpec::new(&[frame(context)], 4 * NET_QUEUE, 1), true);
     for (link, name) in [(&mut sender, "a send"), (&mut receiver, "a receive")] {
-        let look = || link.try_step().map_or(Look::Done, |_| Look::Still);
-        noticed.extend(probe.within(A_WHILE, look).then_some(name));
+        let poll = || link.try_step().map_or(PollResult::Done, |_| PollResult::Idle);
+        noticed.extend(context.poll_within(SHORT_WAIT, poll).then_some(name));
     }
-    let dial = || {
+    let connect_fails = || {
         let connection = attempt("connect", || network.net.connect(0, address[..].into()));
-        let Ok(mut connection) = connection.map(Held::new) else { return true };
+        let Ok(mut connection) = connection.map(Watched::new) else { return true };
         let mut is_refused = false;
-        probe.within(A_WHILE, || {
+        context.poll_within(SHORT_WAIT, || {
             let ready = attempt("ready", || connection.ready());
             is_refused = ready.is_err();
-            Look::done_if(ready != Ok(false))
+            PollResult::done_if(ready != Ok(false))
         });
         is_refused
     };
-    noticed.extend(dial().then_some("a new connection"));
+    noticed.extend(connect_fails().then_some("a new connection"));
     drop((sender, receiver, network.listen(0)));
     match noticed.join(", ") {
-        names if names.is_empty() => probe.note("no call noticed it soon"),
-        names => probe.note(format!("noticed by {names}")),
+        names if names.is_empty() => context.note("no call noticed it soon"),
+        names => context.note(format!("noticed by {names}")),
     }
 }

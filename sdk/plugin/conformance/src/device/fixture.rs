@@ -1,4 +1,4 @@
-//! One device, with what the runtime would have made on it.
+//! One device, with the queue, stream and pinned memory that the runtime would create on it.
 
 use std::{
     mem::offset_of,
@@ -12,16 +12,16 @@ use oxccl_abi::{
 };
 use rustix::mm::{self, MapFlags, ProtFlags};
 
-use crate::probe::{Held, Look, Probe, call, fail};
+use crate::worker::{PollResult, TestContext, Watched, call, fail};
 
-/// Bytes of pinned memory: the status, then flags, then from [`DATA`] on anything.
+/// Bytes of pinned memory: the status, then flags, then free space from [`DATA`] on.
 const PINNED: usize = 128 << 10;
 const DATA: usize = 4096;
 
-/// Zeroed pages of the host's.
-struct Pages(*mut u8);
+/// Zeroed pages of host memory.
+struct HostPages(*mut u8);
 
-impl Pages {
+impl HostPages {
     fn new() -> Self {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks the address, so no existing memory is replaced.
@@ -31,7 +31,7 @@ impl Pages {
     }
 }
 
-impl Drop for Pages {
+impl Drop for HostPages {
     fn drop(&mut self) {
         // SAFETY: this is the mapping that `new` made, and it is no longer pinned.
         let _ = unsafe { mm::munmap(self.0.cast(), PINNED) };
@@ -40,9 +40,9 @@ impl Drop for Pages {
 
 /// A word of pinned memory, by its offset.
 #[derive(Clone, Copy)]
-pub(super) struct Word(usize);
+pub(super) struct PinnedWord(usize);
 
-impl Word {
+impl PinnedWord {
     pub(super) const ABORT: Self = Self(offset_of!(DeviceStatus, abort));
     pub(super) const STOPPED_AT: Self = Self(offset_of!(DeviceStatus, stopped_at));
 
@@ -51,55 +51,55 @@ impl Word {
         Self(64 + number * size_of::<DeviceFlag>())
     }
 
-    /// The turns of this flag.
+    /// The `turns` word of this flag.
     pub(super) const fn turns(self) -> Self {
         Self(self.0 + offset_of!(DeviceFlag, turns))
     }
 }
 
-/// A stamp that is just `value`.
+/// A stamp that does not add the queue's counter.
 pub(super) const fn plain(value: u64) -> Stamp {
     Stamp { value, counted: false }
 }
 
 /// The fields are in the order in which they must be dropped.
-pub(super) struct Rig<'a> {
-    pub(super) queue: Held<DeviceQueueBox>,
-    pub(super) stream: Held<DeviceStreamBox>,
-    allocations: Vec<Held<DeviceMemoryBox>>,
-    pinned: Held<DeviceMemoryBox>,
-    pages: Pages,
+pub(super) struct DeviceFixture<'a> {
+    pub(super) queue: Watched<DeviceQueueBox>,
+    pub(super) stream: Watched<DeviceStreamBox>,
+    allocations: Vec<Watched<DeviceMemoryBox>>,
+    pinned: Watched<DeviceMemoryBox>,
+    pages: HostPages,
     vendor: &'a DeviceBox,
     device: usize,
-    probe: &'a Probe,
+    context: &'a TestContext,
 }
 
-impl<'a> Rig<'a> {
+impl<'a> DeviceFixture<'a> {
     pub(super) fn new(
-        probe: &'a Probe,
+        context: &'a TestContext,
         vendor: &'a DeviceBox,
         device: usize,
         yields: bool,
     ) -> Self {
-        let pages = Pages::new();
-        // SAFETY: the pages are dropped after the pinning.
-        let pinned = Held::new(call("pin", || unsafe { vendor.pin(device, pages.0, PINNED) }));
-        // SAFETY: the pages start with a zeroed status, and are dropped after the queue.
+        let pages = HostPages::new();
+        // SAFETY: the field order drops `pinned` before `pages`.
+        let pinned = Watched::new(call("pin", || unsafe { vendor.pin(device, pages.0, PINNED) }));
+        // SAFETY: the pages start with a zeroed status, and the field order drops the queue first.
         let queue = call("queue", || unsafe { vendor.queue(device, pinned.address(), yields) });
-        let (queue, stream) =
-            (Held::new(queue), Held::new(call("stream", || vendor.stream(device))));
-        Self { queue, stream, allocations: Vec::new(), pinned, pages, vendor, device, probe }
+        let queue = Watched::new(queue);
+        let stream = Watched::new(call("stream", || vendor.stream(device)));
+        Self { queue, stream, allocations: Vec::new(), pinned, pages, vendor, device, context }
     }
 
-    pub(super) fn another_stream(&self) -> Held<DeviceStreamBox> {
-        Held::new(call("stream", || self.vendor.stream(self.device)))
+    pub(super) fn another_stream(&self) -> Watched<DeviceStreamBox> {
+        Watched::new(call("stream", || self.vendor.stream(self.device)))
     }
 
-    /// Device memory that holds `bytes`, and lasts as long as the rig.
+    /// Allocates device memory that holds `bytes`, and lives as long as the fixture.
     pub(super) fn upload(&mut self, bytes: &[u8]) -> u64 {
         let memory = call("allocate", || self.vendor.allocate(self.device, bytes.len()));
         let address = memory.address();
-        self.allocations.push(Held::new(memory));
+        self.allocations.push(Watched::new(memory));
         self.write(address, bytes);
         address
     }
@@ -110,8 +110,9 @@ impl<'a> Rig<'a> {
     }
 
     pub(super) fn write(&self, address: u64, bytes: &[u8]) {
-        let (host, size) = (bytes.as_ptr().cast_mut(), bytes.len());
-        // SAFETY: tests name only memory of the rig's, and the host's is only read.
+        let host = bytes.as_ptr().cast_mut();
+        let size = bytes.len();
+        // SAFETY: tests pass only the fixture's allocations, and the copy only reads `bytes`.
         call("write", || unsafe { self.stream.copy(address, host, size, false) });
     }
 
@@ -119,44 +120,44 @@ impl<'a> Rig<'a> {
         read(&self.stream, address, size)
     }
 
-    /// The host's and the device's address of 64 KiB of pinned memory that tests may use freely.
+    /// The host and device addresses of 64 KiB of pinned memory that tests may use freely.
     pub(super) fn pinned_data(&self) -> (u64, u64) {
-        ((self.pages.0.addr() + DATA) as u64, self.address(Word(DATA)))
+        ((self.pages.0.addr() + DATA) as u64, self.address(PinnedWord(DATA)))
     }
 
-    /// Where the device sees a word.
-    pub(super) fn address(&self, word: Word) -> u64 {
+    /// The device address of a word.
+    pub(super) fn address(&self, word: PinnedWord) -> u64 {
         self.pinned.address() + word.0 as u64
     }
 
-    fn word(&self, word: Word) -> &AtomicU64 {
+    fn word(&self, word: PinnedWord) -> &AtomicU64 {
         // SAFETY: every word is aligned and inside the pages, and the host uses it only atomically.
         unsafe { AtomicU64::from_ptr(self.pages.0.add(word.0).cast()) }
     }
 
-    pub(super) fn load(&self, word: Word) -> u64 {
+    pub(super) fn load(&self, word: PinnedWord) -> u64 {
         self.word(word).load(Ordering::Acquire)
     }
 
-    pub(super) fn store(&self, word: Word, value: u64) {
+    pub(super) fn store(&self, word: PinnedWord, value: u64) {
         self.word(word).store(value, Ordering::Release);
     }
 
     /// Waits until a word is `value`.
-    pub(super) fn await_word(&self, word: Word, value: u64, otherwise: &str) {
-        self.probe.until(otherwise, || Look::done_if(self.load(word) == value));
+    pub(super) fn await_word(&self, word: PinnedWord, value: u64, otherwise: &str) {
+        self.context.poll_until(otherwise, || PollResult::done_if(self.load(word) == value));
     }
 
-    pub(super) fn signal(&self, flag: Word, stamp: Stamp) -> DeviceOp<'static> {
+    pub(super) fn signal(&self, flag: PinnedWord, stamp: Stamp) -> DeviceOp<'static> {
         DeviceOp::Signal { flag: self.address(flag), stamp }
     }
 
-    pub(super) fn wait(&self, flag: Word, expected: Stamp) -> DeviceOp<'static> {
+    pub(super) fn wait(&self, flag: PinnedWord, expected: Stamp) -> DeviceOp<'static> {
         DeviceOp::Wait { flag: self.address(flag), expected }
     }
 
     pub(super) fn enqueue_on(&mut self, stream: usize, batch: &[DeviceOp<'_>]) {
-        // SAFETY: tests name only streams of this device, and memory that outlasts the work.
+        // SAFETY: tests pass only this device's streams, and memory that outlives the work.
         call("enqueue", || unsafe { self.queue.enqueue(stream, batch.into()) });
     }
 
@@ -175,10 +176,10 @@ impl<'a> Rig<'a> {
     }
 }
 
-/// What is at `address` once the work on `stream` is done.
+/// Reads `size` bytes at `address`, after the work on `stream`.
 pub(super) fn read(stream: &DeviceStreamBox, address: u64, size: usize) -> Vec<u8> {
     let mut bytes = vec![0; size];
-    // SAFETY: tests name only memory of a rig's, and the vector is as large.
+    // SAFETY: tests pass only a fixture's allocations, and `bytes` has `size` bytes.
     call("read", || unsafe { stream.copy(address, bytes.as_mut_ptr(), size, true) });
     bytes
 }

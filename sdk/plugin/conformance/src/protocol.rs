@@ -1,7 +1,7 @@
-//! What passes between the supervisor and the processes that try a rule.
+//! The messages between the supervisor and its workers.
 //!
-//! A worker's standard input is a socket to the supervisor, which carries a line of JSON for each
-//! message. The supervisor passes what one worker tells its peer on to the other.
+//! A worker's standard input is a socket to the supervisor, which carries one line of JSON per
+//! message. The supervisor forwards messages between the two workers of a rule.
 
 use std::{
     env,
@@ -15,17 +15,17 @@ use oxccl_os::lock;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-/// It lacks the prefix of a setting, since it is none.
+/// This is not a setting, so it does not have the settings' prefix.
 const VARIABLE: &str = "_OXCCL_CHECK_TASK";
 
-/// What makes a process a worker.
+/// The test that a worker process must run.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Task {
+pub(crate) struct WorkerTask {
     pub(crate) rule: String,
     pub(crate) side: usize,
 }
 
-impl Task {
+impl WorkerTask {
     pub(crate) fn assign(&self, command: &mut Command) -> io::Result<()> {
         command.env(VARIABLE, serde_json::to_string(self)?);
         Ok(())
@@ -36,31 +36,31 @@ impl Task {
     }
 }
 
-/// What a worker says.
+/// A message from a worker to the supervisor.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Said {
-    /// It has come to the check, and is neither stopped nor wedged.
+pub(crate) enum WorkerMessage {
+    /// A heartbeat: the worker has reached the check and is still running.
     Alive,
-    /// The codes of the kinds of part that the plugin has.
+    /// The codes of the kinds of component that the plugin has.
     Provides(Vec<u8>),
-    /// Something to show if the rule is kept.
+    /// Text to show if the rule passes.
     Note(String),
     ToPeer(Value),
-    /// Asks to be killed. The peer is then told `()`.
+    /// Asks to be killed. The supervisor then sends `()` to the peer.
     KillMe,
     Kept,
     Broken(String),
-    /// A call does not return.
+    /// A call has not returned.
     Blocked(String),
 }
 
-impl Said {
-    /// Sends this to the supervisor. If that has gone, the worker is about to end anyway.
+impl WorkerMessage {
+    /// Sends this message to the supervisor. If the supervisor has exited, so will the worker.
     pub(crate) fn send(&self) {
-        static LINE: LazyLock<io::Result<Mutex<UnixStream>>> =
+        static SOCKET: LazyLock<io::Result<Mutex<UnixStream>>> =
             LazyLock::new(|| Ok(Mutex::new(io::stdin().as_fd().try_clone_to_owned()?.into())));
-        if let Ok(line) = &*LINE {
-            let _ = write(&*lock(line), self);
+        if let Ok(socket) = &*SOCKET {
+            let _ = write(&*lock(socket), self);
         }
     }
 }
@@ -69,7 +69,7 @@ pub(crate) fn write(mut to: impl Write, message: &impl Serialize) -> io::Result<
     to.write_all((serde_json::to_string(message)? + "\n").as_bytes())
 }
 
-/// The messages that come, until the other end has gone.
+/// Reads messages until the other end closes.
 pub(crate) fn read<T: DeserializeOwned>(from: impl Read) -> impl Iterator<Item = T> {
-    BufReader::new(from).lines().map_while(|line| serde_json::from_str(&line.ok()?).ok())
+    BufReader::new(from).lines().map_while(|socket| serde_json::from_str(&socket.ok()?).ok())
 }

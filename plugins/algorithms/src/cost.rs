@@ -1,106 +1,116 @@
-//! The cost model that all the algorithms price themselves by.
+//! The cost model that all built-in algorithms use.
 
 use oxccl_sdk::{
     Call, Collective, Facts, MIN_DIRECT_READ_BYTES, MIN_DIRECT_READERS, SCRATCH_LIMIT,
 };
 
-/// The most bytes in a call whose plan gathers all blocks in scratch. It leaves room for them to
-/// be scaled and widened.
+/// The largest call whose plan may pack all blocks in scratch. It leaves room to scale and widen
+/// them.
 pub(crate) const PACKED_LIMIT: f64 = (SCRATCH_LIMIT / 8) as f64;
 
-/// The share of a network's bandwidth that is lost for each further peer that sends at once.
+/// The fraction of a network's bandwidth that is lost for each additional concurrent sender.
 const CONTENTION: f64 = 0.1;
 
-/// Seconds for which each other rank on a core holds a message up.
-const SWITCH: f64 = 4e-6;
+/// The delay of a message for each other rank that shares a core.
+const CONTEXT_SWITCH_SECONDS: f64 = 4e-6;
 
-/// The bytes of a message that stay in a core's cache, and what the rest cost beside them.
-const CACHED: f64 = (64 << 10) as f64;
-const UNCACHED: f64 = 1.5;
+/// The bytes of a message that stay in a core's cache, and the relative cost of the rest.
+const CACHED_BYTES: f64 = (64 << 10) as f64;
+const UNCACHED_FACTOR: f64 = 1.5;
 
-/// Seconds for each message that a peer on the host reads where it lies.
-const READ: f64 = 3e-6;
+/// The overhead of each message that a peer on the same host reads directly from the sender's
+/// buffer.
+const DIRECT_READ_SECONDS: f64 = 3e-6;
 
 /// What the busiest rank of a plan does.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Work {
-    /// Messages that must arrive one after another, and how many of those go between hosts.
+pub(crate) struct CostTerms {
+    /// The longest chain of dependent messages, and how many of those go between hosts.
     pub(crate) hops: f64,
     pub(crate) far_hops: f64,
-    /// Messages that it sends in a round, or receives if those are more.
+    /// Messages that the rank sends in a round, or receives if those are more.
     pub(crate) messages: f64,
-    /// Bytes in each of those over all rounds, if the plan is pipelined.
-    pub(crate) pipelined: f64,
-    /// The hops for which the pipeline is not yet full.
-    pub(crate) filling: f64,
-    /// Bytes that it sends, or receives if those are more.
-    pub(crate) moved: f64,
+    /// If the plan is pipelined, the bytes in each of those messages over all rounds.
+    pub(crate) pipelined_bytes: f64,
+    /// The hops that it takes to fill the pipeline.
+    pub(crate) fill_hops: f64,
+    /// Bytes that the rank sends, or receives if those are more.
+    pub(crate) sent_bytes: f64,
     /// Bytes that leave or enter the busiest host.
-    pub(crate) crossing: f64,
-    /// Bytes that it reduces or packs.
-    pub(crate) touched: f64,
-    /// Peers that send to it at once.
-    pub(crate) fan: f64,
-    /// The share of all this that the average rank does.
+    pub(crate) inter_host_bytes: f64,
+    /// Bytes that the rank reduces or packs.
+    pub(crate) local_bytes: f64,
+    /// Peers that send to the rank at the same time.
+    pub(crate) fan_in: f64,
+    /// The average rank's work, as a fraction of the busiest rank's.
     pub(crate) average: f64,
 }
 
-impl Work {
+impl CostTerms {
     pub(crate) const NONE: Self = Self {
         hops: 0.0,
         far_hops: 0.0,
         messages: 0.0,
-        pipelined: 0.0,
-        filling: 0.0,
-        moved: 0.0,
-        crossing: 0.0,
-        touched: 0.0,
-        fan: 1.0,
+        pipelined_bytes: 0.0,
+        fill_hops: 0.0,
+        sent_bytes: 0.0,
+        inter_host_bytes: 0.0,
+        local_bytes: 0.0,
+        fan_in: 1.0,
         average: 1.0,
     };
 
-    /// Latency on the longest chain, plus the longer of the time on a core and on the network.
+    /// The predicted time: the latency of the longest chain, plus the longer of the processor time
+    /// and the network time.
     pub(crate) fn seconds(self, call: &Call<'_>, facts: &Facts<'_>) -> Option<f64> {
-        let (near, far) = (facts.near, facts.far);
+        // The latency of one hop, averaged over near and far links.
+        let near = facts.near;
+        let far = facts.far;
         let far_share = if self.hops > 0.0 { self.far_hops / self.hops } else { 0.0 };
         let blend = |near: f64, far: f64| near + (far - near) * far_share;
         let overhead = blend(near.overhead, far.overhead);
-        let switch = SWITCH * (facts.crowding - 1.0);
+        let switch = CONTEXT_SWITCH_SECONDS * (facts.crowding - 1.0);
         let hop = blend(near.latency, far.latency) + switch;
 
-        let chunk = self.pipelined.min(facts.chunk_bytes as f64);
-        let rounds = (self.pipelined / facts.chunk_bytes as f64).ceil().max(1.0);
-        let filling = self.filling * chunk * blend(1.0 / near.bandwidth, 1.0 / far.bandwidth);
+        // The costs of pipelining: filling it, stalls on shared cores, and hops that cannot
+        // overlap.
+        let chunk = self.pipelined_bytes.min(facts.chunk_bytes as f64);
+        let rounds = (self.pipelined_bytes / facts.chunk_bytes as f64).ceil().max(1.0);
+        let fill_hops = self.fill_hops * chunk * blend(1.0 / near.bandwidth, 1.0 / far.bandwidth);
         let stalls = (rounds - 1.0) * self.hops * switch / 2.0;
         let unpipelined = (self.hops - self.messages).max(0.0) * 2.0 * overhead;
 
+        // Shared memory costs more for messages that overflow the cache, unless the peers read them
+        // directly.
         let in_memory = if facts.shared_memory { 1.0 - far_share } else { 0.0 };
-        let message = if chunk > 0.0 { chunk } else { self.moved / self.messages.max(1.0) };
+        let message = if chunk > 0.0 { chunk } else { self.sent_bytes / self.messages.max(1.0) };
         let spreads = matches!(call.collective.even(), Collective::BROADCAST | Collective::SCATTER);
-        let is_fetched = spreads && self.messages >= MIN_DIRECT_READERS as f64;
-        let (reads, spilled) = match is_fetched && self.pipelined >= MIN_DIRECT_READ_BYTES as f64 {
-            true => (READ * in_memory, 0.0),
-            false => (0.0, (1.0 - CACHED / message).max(0.0) * in_memory),
-        };
+        let is_direct_read = spreads && self.messages >= MIN_DIRECT_READERS as f64;
+        let (reads, spilled) =
+            match is_direct_read && self.pipelined_bytes >= MIN_DIRECT_READ_BYTES as f64 {
+                true => (DIRECT_READ_SECONDS * in_memory, 0.0),
+                false => (0.0, (1.0 - CACHED_BYTES / message).max(0.0) * in_memory),
+            };
         let on_core = self.messages * rounds * (2.0 * overhead + reads)
-            + self.moved / near.bandwidth * (1.0 + (UNCACHED - 1.0) * spilled)
-            + self.touched / facts.memory_bandwidth;
-        let on_network = self.crossing / far.bandwidth * (1.0 + CONTENTION * (self.fan - 1.0));
+            + self.sent_bytes / near.bandwidth * (1.0 + (UNCACHED_FACTOR - 1.0) * spilled)
+            + self.local_bytes / facts.memory_bandwidth;
+        let on_network =
+            self.inter_host_bytes / far.bandwidth * (1.0 + CONTENTION * (self.fan_in - 1.0));
         let busy = (on_core * (facts.crowding * self.average).max(1.0)).max(on_network);
-        Some(self.hops * hop + unpipelined + filling + stalls + busy)
+        Some(self.hops * hop + unpipelined + fill_hops + stalls + busy)
     }
 }
 
-/// A call's dimensions, as numbers to compute costs with.
-pub(crate) struct Size {
+/// A call's dimensions, as floats for cost formulas.
+pub(crate) struct CallSize {
     /// n, the number of ranks.
     pub(crate) ranks: f64,
     /// n - 1.
     pub(crate) peers: f64,
     /// The base-2 logarithm of n, rounded up.
     pub(crate) log: f64,
-    /// The number of hosts; how many of log n levels of ranks go between hosts; and 1 if there are
-    /// several, else 0.
+    /// The number of hosts. `far_log` is how many of the log n levels go between hosts. `far` is 1
+    /// if there are several hosts, and otherwise 0.
     pub(crate) hosts: f64,
     pub(crate) far_log: f64,
     pub(crate) far: f64,
@@ -114,10 +124,12 @@ pub(crate) struct Size {
     pub(crate) widening: f64,
 }
 
-impl Size {
+impl CallSize {
     pub(crate) fn of(call: &Call<'_>, facts: &Facts<'_>) -> Self {
-        let (ranks, hosts) = (facts.size(), facts.host_count());
-        let (bytes, reduces) = (call.bytes(ranks) as f64, call.collective.reduces());
+        let ranks = facts.size();
+        let hosts = facts.host_count();
+        let bytes = call.bytes(ranks) as f64;
+        let reduces = call.collective.reduces();
         let log = |n: usize| f64::from(n.next_power_of_two().ilog2());
         Self {
             ranks: ranks as f64,
@@ -139,23 +151,29 @@ impl Size {
     }
 
     /// One hop in which `senders` ranks of a host each send `block` bytes to every other rank.
-    pub(crate) fn scattering(&self, block: f64, senders: f64) -> Work {
-        Work {
+    pub(crate) fn scattering(&self, block: f64, senders: f64) -> CostTerms {
+        CostTerms {
             hops: 1.0,
             far_hops: self.far,
             messages: self.peers,
-            pipelined: block,
-            moved: self.peers * block,
-            crossing: senders * (self.ranks - self.per_host) * block,
-            fan: self.peers.max(1.0),
-            ..Work::NONE
+            pipelined_bytes: block,
+            sent_bytes: self.peers * block,
+            inter_host_bytes: senders * (self.ranks - self.per_host) * block,
+            fan_in: self.peers.max(1.0),
+            ..CostTerms::NONE
         }
     }
 
-    /// One hop in which every other rank sends `block` bytes to the root, or gets them from it.
-    pub(crate) fn rooted(&self, block: f64) -> Work {
+    /// One hop in which every other rank sends `block` bytes to the root, or receives them from it.
+    pub(crate) fn rooted(&self, block: f64) -> CostTerms {
         let both_ways = self.scattering(block, 1.0);
-        // A link's bandwidth is that of a rank which both sends and receives.
-        Work { moved: both_ways.moved / 2.0, average: 2.0 / self.ranks, fan: 1.0, ..both_ways }
+        // A link's bandwidth is measured with traffic in both directions, so one direction costs
+        // half.
+        CostTerms {
+            sent_bytes: both_ways.sent_bytes / 2.0,
+            average: 2.0 / self.ranks,
+            fan_in: 1.0,
+            ..both_ways
+        }
     }
 }

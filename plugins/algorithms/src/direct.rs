@@ -1,13 +1,13 @@
-//! Every block goes straight to the rank that needs it.
+//! Every block goes directly to the rank that needs it.
 //!
-//! Cost: α + (n - 1)/n Bβ, and n - 1 messages; a broadcast moves (n - 1) B.
-//! It serves any size, any operator, and the uneven calls whose counts only the root knows.
+//! Cost: α + (n - 1)/n Bβ, and n - 1 messages. A broadcast moves (n - 1) B. It supports any size,
+//! any operator, and the uneven calls whose counts only the root knows.
 
 use oxccl_sdk::{Algorithm, Builder, Call, Collective, Facts};
 
 use crate::{
-    cost::{Size, Work},
-    ranks::{everyone, others},
+    cost::{CallSize, CostTerms},
+    ranks::{all_sources, other_ranks},
 };
 
 pub(crate) struct Direct;
@@ -18,7 +18,7 @@ impl Algorithm for Direct {
     }
 
     fn cost(&self, call: &Call<'_>, facts: &Facts<'_>) -> Option<f64> {
-        let size = Size::of(call, facts);
+        let size = CallSize::of(call, facts);
         let block = size.bytes / size.ranks;
         let work = match call.collective.even() {
             Collective::BROADCAST => size.rooted(size.bytes),
@@ -28,7 +28,7 @@ impl Algorithm for Direct {
             }
             _ => return None,
         };
-        Work { touched: size.share() * size.reduced, ..work }.seconds(call, facts)
+        CostTerms { local_bytes: size.share() * size.reduced, ..work }.seconds(call, facts)
     }
 
     fn keeps_order(&self, _: &Call<'_>, _: &Facts<'_>) -> bool {
@@ -36,10 +36,12 @@ impl Algorithm for Direct {
     }
 
     fn plan(&self, plan: &mut Builder<'_>) {
-        let (call, rank) = (plan.call(), plan.rank());
+        let call = plan.call();
+        let rank = plan.rank();
         let collective = call.collective.even();
         plan.pipeline(if collective.reduces() { plan.size() } else { 0 });
 
+        // A rank other than the root has a single step. Otherwise, decide which phases to run.
         let (sends, receives) = match collective {
             Collective::GATHER if rank != call.root => return plan.send(plan.input(), call.root),
             Collective::GATHER => (false, true),
@@ -47,14 +49,16 @@ impl Algorithm for Direct {
             _ if rank != call.root => return plan.receive(call.root, plan.output()),
             _ => (true, false),
         };
-        for peer in others(plan).filter(|_| sends) {
+
+        // Send each peer its block, then either reduce the blocks that arrive or store them.
+        for peer in other_ranks(plan).filter(|_| sends) {
             plan.send(plan.input_block(peer), peer);
         }
         if collective.reduces() {
-            return plan.finish(everyone(plan, plan.input_block(rank)), plan.output());
+            return plan.finish(all_sources(plan, plan.input_block(rank)), plan.output());
         }
         plan.copy(plan.input_block(rank), plan.output_block(rank));
-        for peer in others(plan).rev().filter(|_| receives) {
+        for peer in other_ranks(plan).rev().filter(|_| receives) {
             plan.receive(peer, plan.output_block(peer));
         }
     }

@@ -1,5 +1,10 @@
-//! oxccl's collective algorithms, one to a file. Each file starts with its cost for n ranks and
-//! B bytes in all, where α is a link's latency and β its time for a byte.
+//! oxccl's built-in collective algorithms, one per file. Each implements [`Algorithm`]: it
+//! estimates its cost for a call, and writes one rank's steps with a `Builder`.
+//!
+//! Each file starts with its cost for n ranks and B bytes in total. α is a link's latency, β is its
+//! time per byte, and C is the chunk size of a pipeline. A *hop* is one message on the longest
+//! chain of dependent messages. A *wide* partial result is one kept in f32 for a narrower float
+//! type.
 
 #![forbid(unsafe_code)]
 
@@ -8,8 +13,8 @@ mod bruck;
 mod circulant;
 mod cost;
 mod direct;
+mod double_tree;
 mod doubling;
-mod forest;
 mod halving;
 mod hierarchical;
 mod one_shot;
@@ -24,7 +29,7 @@ mod two_shot;
 
 use oxccl_sdk::{Algorithm, Plugin};
 
-/// Every algorithm. Of two with the same cost, the earlier runs.
+/// Every algorithm. If two have the same cost, the earlier one runs.
 fn all() -> Vec<Box<dyn Algorithm>> {
     vec![
         Box::new(direct::Direct),
@@ -42,7 +47,7 @@ fn all() -> Vec<Box<dyn Algorithm>> {
     ]
 }
 
-/// Raise this when a plan's result is corrected. Revision 0 rounded narrow floats at each hop.
+/// Increase this when a plan's result is corrected. Revision 0 rounded narrow floats at each hop.
 const REVISION: u32 = 1;
 
 /// The plugin, which `plugins/files` also builds as a shared object.
@@ -50,5 +55,5 @@ pub fn plugin() -> Plugin {
     Plugin::new("algorithms").revision(REVISION).algorithms(|_| Ok(all()))
 }
 
-// Programs link this copy in, so it exports no entry.
+// This copy is linked into programs, so it does not export its entry point.
 oxccl_sdk::plugin!(plugin(), export_if = any());

@@ -1,12 +1,14 @@
-//! Every rank sends all of its input to each rank that wants the result, which reduces it all.
+//! Every rank sends its whole input to each rank that needs the result, and that rank reduces all
+//! the inputs.
 //!
-//! Cost: α + (n - 1) Bβ, and n - 1 messages. The fewest hops, for small calls among few ranks.
+//! Cost: α + (n - 1) Bβ, and n - 1 messages. It has the fewest hops, and suits small calls among
+//! few ranks.
 
 use oxccl_sdk::{Algorithm, Builder, Call, Collective, Facts};
 
 use crate::{
-    cost::{Size, Work},
-    ranks::{everyone, others},
+    cost::{CallSize, CostTerms},
+    ranks::{all_sources, other_ranks},
 };
 
 pub(crate) struct OneShot;
@@ -21,12 +23,12 @@ impl Algorithm for OneShot {
         else {
             return None;
         };
-        let size = Size::of(call, facts);
+        let size = CallSize::of(call, facts);
         let work = match call.collective {
             Collective::REDUCE => size.rooted(size.bytes),
             _ => size.scattering(size.bytes, size.per_host),
         };
-        Work { touched: size.peers * size.bytes, ..work }.seconds(call, facts)
+        CostTerms { local_bytes: size.peers * size.bytes, ..work }.seconds(call, facts)
     }
 
     fn keeps_order(&self, _: &Call<'_>, _: &Facts<'_>) -> bool {
@@ -36,18 +38,23 @@ impl Algorithm for OneShot {
     fn plan(&self, plan: &mut Builder<'_>) {
         let call = plan.call();
         plan.pipeline(plan.size());
+
+        // Phase 1: send the input. In place, `kept` copies it first, because phase 2 overwrites it.
         if call.collective == Collective::REDUCE {
             if plan.rank() != call.root {
                 return plan.send(plan.input(), call.root);
             }
         } else if plan.size() > 1 {
             let input = plan.kept(plan.input());
-            others(plan).for_each(|peer| plan.send(input, peer));
+            other_ranks(plan).for_each(|peer| plan.send(input, peer));
         }
+
+        // Phase 2: reduce all inputs in rank order, so that every rank gets the same bits. A
+        // barrier only waits for the empty messages.
         if call.collective == Collective::BARRIER {
-            others(plan).rev().for_each(|peer| plan.receive(peer, plan.output()));
+            other_ranks(plan).rev().for_each(|peer| plan.receive(peer, plan.output()));
         } else {
-            plan.finish(everyone(plan, plan.input()), plan.output());
+            plan.finish(all_sources(plan, plan.input()), plan.output());
         }
     }
 }

@@ -1,11 +1,11 @@
-//! All-to-all as n exchanges: in exchange k, ranks r and k - r swap their blocks.
+//! All-to-all as n exchanges. In exchange k, ranks r and k - r (mod n) swap blocks.
 //!
-//! Cost: α + (n - 1)/n Bβ, and n - 1 messages. Out of place the exchanges overlap freely; in
-//! place, swapping with one partner needs only a chunk of scratch.
+//! Cost: α + (n - 1)/n Bβ, and n - 1 messages. Out of place, the exchanges overlap freely. In
+//! place, each exchange needs only one chunk of scratch.
 
 use oxccl_sdk::{Algorithm, Builder, Call, Collective, Facts};
 
-use crate::cost::Size;
+use crate::cost::CallSize;
 
 pub(crate) struct Pairwise;
 
@@ -16,12 +16,13 @@ impl Algorithm for Pairwise {
 
     fn cost(&self, call: &Call<'_>, facts: &Facts<'_>) -> Option<f64> {
         let Collective::ALL_TO_ALL = call.collective.even() else { return None };
-        let size = Size::of(call, facts);
+        let size = CallSize::of(call, facts);
         size.scattering(size.bytes / size.ranks, size.per_host).seconds(call, facts)
     }
 
     fn plan(&self, plan: &mut Builder<'_>) {
-        let (rank, size) = (plan.rank(), plan.size());
+        let rank = plan.rank();
+        let size = plan.size();
         plan.pipeline(2);
         let partners = (0..size).map(|k| (k + size - rank) % size).filter(|&peer| peer != rank);
         let own =
@@ -29,7 +30,7 @@ impl Algorithm for Pairwise {
         for (exchange, peer) in partners.enumerate() {
             let block = plan.kept(plan.input_block(peer));
             plan.send(block, peer);
-            // This rank's own block is copied while the first is on its way.
+            // Copy this rank's own block while the first message is in flight.
             if exchange == 0 {
                 own(plan);
             }

@@ -1,30 +1,32 @@
-//! Blocks pass from each rank to the next, in a pipeline.
+//! A pipelined ring: blocks pass from each rank to the next.
 //!
-//! Cost: (n - 1)(α + Bβ/n) for all-gather and reduce-scatter, twice that for all-reduce, and
-//! (n - 1)(α + Cβ) + Bβ for broadcast and reduce in chunks of C. A rank talks to two peers only,
-//! so it suits large calls among many ranks. The ranks of a host are neighbours. It needs a
-//! commutative operator. Partial results of narrow floats travel as f32.
+//! Cost: (n - 1)(α + Bβ/n) for all-gather and reduce-scatter, twice that for all-reduce, and (n -
+//! 1)(α + Cβ) + Bβ for broadcast and reduce. A rank talks to only two peers, so the ring suits
+//! large calls among many ranks. A host's ranks are adjacent in the ring. It needs a commutative
+//! operator. Partial results of narrow floats are sent as f32.
 
 use oxccl_sdk::{Algorithm, Builder, Call, Collective, Facts, ReduceOp, Span};
 
 use crate::{
-    cost::{Size, Work},
+    cost::{CallSize, CostTerms},
     partials,
 };
 
 pub(crate) struct Ring;
 
 /// A plan has steps for each rank, which limits their number.
-const MOST_RANKS: usize = 8192;
+const MAX_RANKS: usize = 8192;
 
-/// The same part of each block, starting with this rank's own and going backwards round the ring.
-type Strand = Vec<Span>;
+/// One of the parallel rings: the same part of every block, starting with this rank's block and
+/// going backwards round the ring.
+type RingChannel = Vec<Span>;
 
-/// How many strands a call has.
+/// The number of channels for a call.
 ///
-/// A block cannot leave before it has come, which idles the network at every hop. So large blocks
-/// go round in two strands, and one travels while the other is turned round.
-fn strands(call: &Call<'_>, facts: &Facts<'_>) -> usize {
+/// A block cannot be forwarded before it has arrived, which leaves the network idle at every hop.
+/// Large blocks are therefore split into two channels, so that one is in flight while the other is
+/// being reduced.
+fn channels(call: &Call<'_>, facts: &Facts<'_>) -> usize {
     let is_large = call.shared().bytes(facts.size()) / facts.size() >= 256 << 10;
     if is_large && facts.host_count() > 1 && !call.collective.is_rooted() { 2 } else { 1 }
 }
@@ -35,15 +37,15 @@ impl Algorithm for Ring {
     }
 
     fn cost(&self, call: &Call<'_>, facts: &Facts<'_>) -> Option<f64> {
-        let size = Size::of(call, facts);
+        let size = CallSize::of(call, facts);
         let widening = partials::widening(call, &size);
-        // Uneven blocks move at the pace of the largest.
+        // With uneven blocks, the largest sets the pace.
         let largest = call.input_counts().iter().chain(call.output_counts()).max();
         let block =
             largest.map_or(size.bytes / size.ranks, |&n| n as f64 * call.element_size as f64);
-        // A block's first hop carries an input, and its later ones a partial result.
+        // A block's first hop carries an input, and its later hops carry a partial result.
         let mean_widening = (1.0 + (size.peers - 1.0) * widening) / size.peers;
-        let (hops, moved) = match call.collective.even() {
+        let (hops, sent_bytes) = match call.collective.even() {
             Collective::ALL_GATHER | Collective::REDUCE_SCATTER => {
                 (size.peers, size.peers * block * mean_widening)
             }
@@ -54,44 +56,60 @@ impl Algorithm for Ring {
             _ => return None,
         };
         let far_hops = hops * (size.hosts - 1.0) / size.peers;
-        let work = Work { hops, far_hops, moved, crossing: size.far * moved, ..Work::NONE };
+        let work = CostTerms {
+            hops,
+            far_hops,
+            sent_bytes,
+            inter_host_bytes: size.far * sent_bytes,
+            ..CostTerms::NONE
+        };
         let work = if call.collective.is_rooted() {
-            let (filling, average) = (hops - 1.0, size.share());
-            Work {
+            let fill_hops = hops - 1.0;
+            let average = size.share();
+            CostTerms {
                 messages: 1.0,
-                pipelined: size.bytes,
-                filling,
-                touched: size.reduced,
+                pipelined_bytes: size.bytes,
+                fill_hops,
+                local_bytes: size.reduced,
                 average,
                 ..work
             }
         } else {
-            Work { messages: hops, pipelined: block, touched: size.share() * size.reduced, ..work }
+            CostTerms {
+                messages: hops,
+                pipelined_bytes: block,
+                local_bytes: size.share() * size.reduced,
+                ..work
+            }
         };
-        let serves = (2..=MOST_RANKS).contains(&facts.size()) && call.op != ReduceOp::ORDERED;
-        work.seconds(call, facts).filter(|_| serves)
+        let is_supported = (2..=MAX_RANKS).contains(&facts.size()) && call.op != ReduceOp::ORDERED;
+        work.seconds(call, facts).filter(|_| is_supported)
     }
 
     fn plan(&self, plan: &mut Builder<'_>) {
-        let (call, rank, size) = (plan.call(), plan.rank(), plan.size());
-        let strands = strands(&call, &plan.facts());
-        plan.pipeline(2 * strands + 1);
-        let (input, output) = (plan.input(), plan.output());
-        // The ranks backwards round the ring from this one: the owners of the blocks that pass.
+        let call = plan.call();
+        let rank = plan.rank();
+        let size = plan.size();
+        let channels = channels(&call, &plan.facts());
+        plan.pipeline(2 * channels + 1);
+        let input = plan.input();
+        let output = plan.output();
+        // Order the ring by host. `owners` lists the ranks backwards from this rank, which is the
+        // order in which their blocks pass through it.
         let mut owners: Vec<usize> = (0..size).rev().collect();
         owners.sort_by_key(|&owner| std::cmp::Reverse(plan.facts().hosts()[owner]));
         let own = owners.iter().take_while(|&&owner| owner != rank).count();
         owners.rotate_left(own);
-        let ring = Neighbours { next: owners[size - 1], previous: owners[1] };
+        let ring = RingNeighbours { next: owners[size - 1], previous: owners[1] };
         let blocks = |block: &dyn Fn(usize) -> Span| {
-            let strand = |i| owners.iter().map(|&owner| block(owner).part(i, strands)).collect();
-            (0..strands).map(strand).collect::<Vec<Strand>>()
+            let channel = |i| owners.iter().map(|&owner| block(owner).part(i, channels)).collect();
+            (0..channels).map(channel).collect::<Vec<RingChannel>>()
         };
         match call.collective.even() {
             Collective::ALL_GATHER => {
                 let blocks = blocks(&|owner| plan.output_block(owner));
-                for (i, strand) in blocks.iter().enumerate() {
-                    plan.copy(input.part(i, strands), strand[0]);
+                for (i, channel) in blocks.iter().enumerate() {
+                    plan.copy(input.part(i, channels), channel[0]);
                 }
                 ring.all_gather(plan, &blocks);
             }
@@ -100,6 +118,7 @@ impl Algorithm for Ring {
                 ring.reduce_scatter(plan, &blocks, output);
             }
             Collective::ALL_REDUCE => {
+                // Reduce each rank's part of the buffer, then circulate the finished parts.
                 let own = output.part(rank, size);
                 ring.reduce_scatter(plan, &blocks(&|owner| input.part(owner, size)), own);
                 ring.all_gather(plan, &blocks(&|owner| output.part(owner, size)));
@@ -114,6 +133,7 @@ impl Algorithm for Ring {
                     plan.send(output, ring.next);
                 }
             }
+            // Reduce: a chain that starts at the rank after the root, and ends at the root.
             _ if ring.previous == call.root => plan.send(input, ring.next),
             _ => {
                 let partial = partials::scratch(plan, input.len());
@@ -129,34 +149,37 @@ impl Algorithm for Ring {
     }
 }
 
-struct Neighbours {
+struct RingNeighbours {
     next: usize,
     previous: usize,
 }
 
-impl Neighbours {
-    fn all_gather(&self, plan: &mut Builder<'_>, strands: &[Strand]) {
+impl RingNeighbours {
+    /// At each hop, forwards the block that arrived at the previous hop.
+    fn all_gather(&self, plan: &mut Builder<'_>, channels: &[RingChannel]) {
         for hop in 1..plan.size() {
-            for blocks in strands {
+            for blocks in channels {
                 plan.send(blocks[hop - 1], self.next);
                 plan.receive(self.previous, blocks[hop]);
             }
         }
     }
 
-    fn reduce_scatter(&self, plan: &mut Builder<'_>, strands: &[Strand], result: Span) {
-        let longest = strands.iter().flatten().map(|block| block.len()).max().unwrap_or(0);
+    /// At each hop, sends a partial result on, and adds this rank's input to the partial result
+    /// that arrives. After n - 1 hops, this rank holds its own block's full result.
+    fn reduce_scatter(&self, plan: &mut Builder<'_>, channels: &[RingChannel], result: Span) {
+        let longest = channels.iter().flatten().map(|block| block.len()).max().unwrap_or(0);
         let scaled_len = if plan.call().op == ReduceOp::SCALED_SUM { longest } else { 0 };
         let mut states = Vec::new();
-        for blocks in strands {
-            // One is filled while the other is sent.
+        for blocks in channels {
+            // Two slots, so that one is filled while the other is sent.
             let slots = [(); 2].map(|()| partials::scratch(plan, longest));
             let [first, scaled] = [(); 2].map(|()| plan.scratch(scaled_len));
             states.push((plan.scaled_into(blocks[1], first), slots, scaled));
         }
         for hop in 2..=plan.size() {
             for (i, (blocks, (partial, slots, scaled))) in
-                strands.iter().zip(&mut states).enumerate()
+                channels.iter().zip(&mut states).enumerate()
             {
                 plan.send(*partial, self.next);
                 let own = plan.scaled_into(blocks[hop % blocks.len()], *scaled);
@@ -165,7 +188,7 @@ impl Neighbours {
                     *partial = slots[hop % 2].slice(0..own.len());
                     plan.reduce(sources, *partial);
                 } else {
-                    plan.finish(sources, result.part(i, strands.len()));
+                    plan.finish(sources, result.part(i, channels.len()));
                 }
             }
         }

@@ -1,4 +1,4 @@
-//! Every algorithm goes through the checker for every call that it says it serves.
+//! Runs every algorithm through the checker, for every call that it claims to support.
 
 use std::collections::BTreeSet;
 
@@ -9,7 +9,7 @@ use oxccl_verify::{Guarantee, SampleCall, check};
 use crate::{all, ring::Ring, tree::Tree};
 
 #[derive(Clone, Copy, Debug)]
-struct Case {
+struct TestCase {
     call: Call<'static>,
     size: usize,
     /// Bit r, modulo 8, says whether rank r calls in place.
@@ -17,8 +17,8 @@ struct Case {
     chunk_bytes: usize,
 }
 
-impl Case {
-    /// Checks each algorithm that serves the case, and returns their names.
+impl TestCase {
+    /// Checks each algorithm that supports the case, and returns their names.
     fn check(&self) -> Vec<&'static str> {
         let Self { call, size, .. } = *self;
         let hosts: Vec<u32> = (0..size as u32).map(SampleCall::irregular_host).collect();
@@ -26,7 +26,7 @@ impl Case {
         facts.chunk_bytes = self.chunk_bytes;
         let sample = SampleCall::new(call, size, self.in_place);
         let calls = sample.calls();
-        let mut served = Vec::new();
+        let mut supported = Vec::new();
         for algorithm in all().iter().filter(|a| a.cost(&calls[0].shared(), &facts).is_some()) {
             let plan = |rank: usize| {
                 let mut builder = Builder::new(&calls[rank], &facts, rank);
@@ -35,14 +35,15 @@ impl Case {
             };
             let plans: Vec<_> = (0..size).map(plan).collect();
             let keeps_order = algorithm.keeps_order(&calls[0].shared(), &facts);
-            let bits = if keeps_order { Guarantee::Reproducible } else { Guarantee::RoundedOnce };
-            if let Err(flaw) = check(&calls, &plans, bits, None) {
-                panic!("{}: {flaw}\n{self:?}", algorithm.name());
+            let guarantee =
+                if keeps_order { Guarantee::Reproducible } else { Guarantee::RoundedOnce };
+            if let Err(error) = check(&calls, &plans, guarantee, None) {
+                panic!("{}: {error}\n{self:?}", algorithm.name());
             }
-            served.push(algorithm.name());
+            supported.push(algorithm.name());
         }
-        assert!(!served.is_empty(), "nothing serves {self:?}");
-        served
+        assert!(!supported.is_empty(), "nothing serves {self:?}");
+        supported
     }
 }
 
@@ -57,7 +58,7 @@ fn every_algorithm_is_right_for_every_root() {
     for size in 1..=33 {
         for call in SampleCall::kinds(3) {
             for root in 0..if call.collective.is_rooted() { size } else { 1 } {
-                let case = Case {
+                let case = TestCase {
                     call: with_root(call, root),
                     size,
                     in_place: 0b0110_0101,
@@ -78,7 +79,8 @@ fn empty_buffered_unbuffered_and_looping_messages_are_right_in_and_out_of_place(
         {
             for call in SampleCall::kinds(count) {
                 for in_place in [0, 0xff, 0b1001_0010] {
-                    Case { call: with_root(call, size / 2), size, in_place, chunk_bytes }.check();
+                    TestCase { call: with_root(call, size / 2), size, in_place, chunk_bytes }
+                        .check();
                 }
             }
         }
@@ -89,16 +91,18 @@ fn empty_buffered_unbuffered_and_looping_messages_are_right_in_and_out_of_place(
 fn larger_communicators_are_right() {
     for size in [48, 100, 256] {
         for call in SampleCall::kinds(size).filter(|call| size < 100 || call.op == ReduceOp::SUM) {
-            Case { call: with_root(call, 21), size, in_place: 0x0f, chunk_bytes: 1 << 16 }.check();
+            TestCase { call: with_root(call, 21), size, in_place: 0x0f, chunk_bytes: 1 << 16 }
+                .check();
         }
     }
 }
 
-/// The checker would take minutes over so many ranks, so this looks at the steps themselves.
+/// The checker would take minutes for so many ranks, so this test inspects the steps.
 #[test]
 fn no_algorithm_narrows_a_partial_result_of_512_ranks() {
     let hosts: Vec<u32> = (0..512).map(|rank| rank / 8).collect();
-    let (facts, mut seen) = (Facts::new(&hosts, true), BTreeSet::new());
+    let facts = Facts::new(&hosts, true);
+    let mut seen = BTreeSet::new();
     let is_narrow_sum = |call: &Call<'_>| call.widens() && !call.collective.is_uneven();
     for call in [1, 1 << 20].into_iter().flat_map(SampleCall::kinds).filter(is_narrow_sum) {
         for algorithm in all().iter().filter(|a| a.cost(&call, &facts).is_some()) {
@@ -122,7 +126,8 @@ fn narrow_products_and_scaled_sums_are_rounded_once() {
     for op in [ReduceOp::PRODUCT, ReduceOp::SCALED_SUM, ReduceOp::AVERAGE, ReduceOp::MAX] {
         for mut call in SampleCall::kinds(5000).filter(|call| call.data_type == DataType::BF16) {
             call.op = op;
-            Case { call: with_root(call, 3), size: 11, in_place: 0x5a, chunk_bytes: 4096 }.check();
+            TestCase { call: with_root(call, 3), size: 11, in_place: 0x5a, chunk_bytes: 4096 }
+                .check();
         }
     }
 }
@@ -154,13 +159,13 @@ fn deep_pipelines_and_many_segments_are_right() {
         (6, 2_500_000, 1 << 20),
     ] {
         for call in SampleCall::kinds(count).filter(|c| size < 8 || c.bytes(2) == c.bytes(1)) {
-            Case { call: with_root(call, size - 2), size, in_place: 0x5a, chunk_bytes }.check();
+            TestCase { call: with_root(call, size - 2), size, in_place: 0x5a, chunk_bytes }.check();
         }
     }
 }
 
 #[test]
-fn a_ring_across_hosts_sends_large_blocks_in_two_strands() {
+fn a_ring_across_hosts_sends_large_blocks_in_two_channels() {
     let steps = |hosts: &[u32], count| {
         let call = Call::new(Collective::ALL_REDUCE, DataType::F32, count);
         let mut builder = Builder::new(&call, &Facts::new(hosts, true), 0);
@@ -171,7 +176,7 @@ fn a_ring_across_hosts_sends_large_blocks_in_two_strands() {
     assert_eq!([steps(&[0, 0, 0], 1 << 20), steps(&[0, 1, 2], 1 << 20)], [single, 2 * single]);
     for (size, in_place) in [(4, 0), (5, 0xff)] {
         for call in SampleCall::kinds(400_001).filter(|call| !call.collective.is_rooted()) {
-            Case { call, size, in_place, chunk_bytes: 1 << 17 }.check();
+            TestCase { call, size, in_place, chunk_bytes: 1 << 17 }.check();
         }
     }
 }
@@ -186,8 +191,8 @@ fn scratch_stays_within_the_limit_at_any_size() {
             for algorithm in all().iter().filter(|a| a.cost(&call.shared(), &facts).is_some()) {
                 let mut builder = Builder::new(&call, &facts, 0);
                 algorithm.plan(&mut builder);
-                let verdict = oxccl_verify::validate(&builder.build(), &call, 0, size);
-                assert_eq!(verdict, Ok(()), "{} of {call:?}", algorithm.name());
+                let result = oxccl_verify::validate(&builder.build(), &call, 0, size);
+                assert_eq!(result, Ok(()), "{} of {call:?}", algorithm.name());
             }
         }
     }
@@ -197,8 +202,8 @@ fn scratch_stays_within_the_limit_at_any_size() {
 fn small_calls_take_few_hops_and_large_ones_move_few_bytes() {
     let cheapest = |collective, count, size: u32, one_host: bool| {
         let hosts: Vec<u32> = (0..size).map(|rank| if one_host { 0 } else { rank }).collect();
-        let (call, mut facts) =
-            (Call::new(collective, DataType::F32, count), Facts::new(&hosts, true));
+        let call = Call::new(collective, DataType::F32, count);
+        let mut facts = Facts::new(&hosts, true);
         facts.chunk_bytes = 256 << 10;
         let costs = all().into_iter().filter_map(|a| Some((a.cost(&call, &facts)?, a.name())));
         costs.min_by(|a, b| a.0.total_cmp(&b.0)).unwrap().1

@@ -1,11 +1,11 @@
-//! The pipelined double binary tree, for all-reduce, and for broadcast and reduce from any root.
+//! The pipelined double binary tree, for all-reduce, and for broadcast and reduce with any root.
 //!
-//! Cost: log n (α + 2Cβ) + Bβ in chunks of C, and twice that for all-reduce. Half of the buffer
-//! goes through each of two trees, and no rank is inside both. It needs a commutative operator.
+//! Cost: log n (α + 2Cβ) + Bβ, and twice that for all-reduce. Half of the buffer goes through each
+//! of two trees, and no rank is an inner node of both. It needs a commutative operator.
 
 use oxccl_sdk::{Algorithm, Builder, Call, Facts};
 
-use crate::forest::{self, Forest};
+use crate::double_tree::{self, DoubleTree};
 
 pub(crate) struct Tree;
 
@@ -15,11 +15,11 @@ impl Algorithm for Tree {
     }
 
     fn cost(&self, call: &Call<'_>, facts: &Facts<'_>) -> Option<f64> {
-        forest::cost(call, facts, facts.size(), 1)
+        double_tree::cost(call, facts, facts.size(), 1)
     }
 
     fn plan(&self, plan: &mut Builder<'_>) {
         let members = |rank| vec![rank];
-        Forest { groups: plan.size(), largest: 1, group_of: |rank| rank, members }.plan(plan);
+        DoubleTree { groups: plan.size(), largest: 1, group_of: |rank| rank, members }.plan(plan);
     }
 }

@@ -1,14 +1,14 @@
-//! Each rank takes charge of one part of the buffer: that part comes straight to it, and it sends
-//! the result straight on.
+//! A direct reduce-scatter followed by a direct all-gather. Each rank reduces one part of the
+//! buffer.
 //!
-//! Cost: 2α + 2(n - 1)/n Bβ, and 2(n - 1) messages. The fewest bytes, with nothing rounded on the
-//! way, for large calls among ranks that can all talk at once.
+//! Cost: 2α + 2(n - 1)/n Bβ, and 2(n - 1) messages. It sends the fewest bytes and no partial
+//! results, and suits large calls among ranks that can all communicate at once.
 
 use oxccl_sdk::{Algorithm, Builder, Call, Collective, Facts};
 
 use crate::{
-    cost::{Size, Work},
-    ranks::{everyone, others},
+    cost::{CallSize, CostTerms},
+    ranks::{all_sources, other_ranks},
 };
 
 pub(crate) struct TwoShot;
@@ -20,21 +20,21 @@ impl Algorithm for TwoShot {
 
     fn cost(&self, call: &Call<'_>, facts: &Facts<'_>) -> Option<f64> {
         let (Collective::ALL_REDUCE | Collective::REDUCE) = call.collective else { return None };
-        let size = Size::of(call, facts);
-        // Between two ranks, a reduce would only send half of the work away to get it back.
-        let pointless = call.collective == Collective::REDUCE && facts.size() < 3;
+        let size = CallSize::of(call, facts);
+        // With two ranks, a reduce would send half of the work away only to get it back.
+        let is_wasteful = call.collective == Collective::REDUCE && facts.size() < 3;
         let one = size.scattering(size.bytes / size.ranks, size.per_host);
-        let both = Work {
+        let both = CostTerms {
             hops: 2.0,
             far_hops: 2.0 * one.far_hops,
             messages: 2.0 * one.messages,
-            // In a reduce the second hop is one-way, and only the root has much of it to do.
-            moved: one.moved * if call.collective.is_rooted() { 1.25 } else { 2.0 },
-            crossing: 2.0 * one.crossing,
-            touched: one.moved,
+            // In a reduce the second hop goes one way, and only the root has much to do.
+            sent_bytes: one.sent_bytes * if call.collective.is_rooted() { 1.25 } else { 2.0 },
+            inter_host_bytes: 2.0 * one.inter_host_bytes,
+            local_bytes: one.sent_bytes,
             ..one
         };
-        both.seconds(call, facts).filter(|_| !pointless)
+        both.seconds(call, facts).filter(|_| !is_wasteful)
     }
 
     fn keeps_order(&self, _: &Call<'_>, _: &Facts<'_>) -> bool {
@@ -42,10 +42,15 @@ impl Algorithm for TwoShot {
     }
 
     fn plan(&self, plan: &mut Builder<'_>) {
-        let (call, rank, size) = (plan.call(), plan.rank(), plan.size());
+        let call = plan.call();
+        let rank = plan.rank();
+        let size = plan.size();
         let wants_result = |rank| call.collective == Collective::ALL_REDUCE || rank == call.root;
         plan.pipeline(size);
-        for peer in others(plan) {
+
+        // Phase 1: send part `peer` of the input to each peer, and reduce this rank's part of all
+        // inputs in rank order.
+        for peer in other_ranks(plan) {
             plan.send(plan.input().part(peer, size), peer);
         }
         let own = plan.input().part(rank, size);
@@ -54,11 +59,13 @@ impl Algorithm for TwoShot {
         } else {
             plan.scratch(own.len())
         };
-        plan.finish(everyone(plan, own), result);
-        for peer in others(plan).filter(|&peer| wants_result(peer)) {
+        plan.finish(all_sources(plan, own), result);
+
+        // Phase 2: exchange the reduced parts.
+        for peer in other_ranks(plan).filter(|&peer| wants_result(peer)) {
             plan.send(result, peer);
         }
-        for peer in others(plan).rev().filter(|_| wants_result(rank)) {
+        for peer in other_ranks(plan).rev().filter(|_| wants_result(rank)) {
             plan.receive(peer, plan.output().part(peer, size));
         }
     }

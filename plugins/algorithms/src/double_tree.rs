@@ -1,26 +1,28 @@
-//! Two binary trees over groups of ranks, in which no group is inside both: what `tree` and
-//! `hierarchical` share.
+//! The double binary tree that `tree` and `hierarchical` share. Its nodes are groups of ranks, and
+//! no group is an inner node of both trees.
 //!
-//! The buffer is cut into lanes, which use the two trees in turn. In each lane one rank leads each
-//! group: it takes in the group's data, speaks for it in the tree, and hands the result out. The
-//! root's group, where there is a root, sits above both trees, and the root leads it.
+//! The buffer is divided into channels, which alternate between the two trees. In each channel, one
+//! rank leads each group: it reduces the group's data, represents the group in the tree, and
+//! distributes the result. In a rooted call, the root's group is above both trees, and the root
+//! leads it.
 
 use oxccl_sdk::{Builder, Call, Collective, Facts, ReduceOp, Source};
 
 use crate::{
-    cost::{Size, Work},
+    cost::{CallSize, CostTerms},
     partials,
 };
 
-/// One of the two trees over nodes `0..nodes`. Numbered from 1 in order, a node is as high as its
-/// number has trailing zeros; the second tree numbers them so that odd and even swap.
+/// One of the two trees over nodes `0..nodes`. Nodes are numbered in order from 1, and a node's
+/// height is the number of trailing zeros in its number. The second tree numbers the nodes so that
+/// odd and even swap, which makes the first tree's leaves its inner nodes.
 #[derive(Clone, Copy)]
-struct Tree {
+struct BinaryTree {
     nodes: usize,
     second: bool,
 }
 
-impl Tree {
+impl BinaryTree {
     fn number(self, node: usize) -> usize {
         match (self.second, self.nodes % 2) {
             (false, _) => node + 1,
@@ -60,28 +62,29 @@ impl Tree {
 }
 
 /// The groups of a communicator.
-pub(crate) struct Forest<G, M> {
+pub(crate) struct DoubleTree<G, M> {
     pub(crate) groups: usize,
     /// The most ranks in a group.
     pub(crate) largest: usize,
-    /// The group of a rank, and the ranks of a group.
+    /// Functions that give the group of a rank, and the ranks of a group.
     pub(crate) group_of: G,
     pub(crate) members: M,
 }
 
-/// A lane for each rank of the largest group, and one for each tree, unless they would be tiny.
-fn lanes(bytes: usize, largest: usize) -> usize {
+/// The number of channels: one per rank of the largest group, rounded up to use both trees, unless
+/// that would make them tiny.
+fn channels(bytes: usize, largest: usize) -> usize {
     largest.next_multiple_of(2).min(bytes / 4096).max(1)
 }
 
-/// The cost over `groups` groups, of which the `largest` has that many ranks.
+/// The cost for `groups` groups, the largest of which has `largest` ranks.
 pub(crate) fn cost(
     call: &Call<'_>,
     facts: &Facts<'_>,
     groups: usize,
     largest: usize,
 ) -> Option<f64> {
-    let size = Size::of(call, facts);
+    let size = CallSize::of(call, facts);
     let widening = partials::widening(call, &size);
     let (phases, bytes) = match call.collective {
         _ if call.op == ReduceOp::ORDERED || facts.size() == 1 => return None,
@@ -92,91 +95,104 @@ pub(crate) fn cost(
     let rooted = call.collective.is_rooted();
     let levels =
         if rooted { (groups - 1).checked_ilog2().map_or(0, |l| l + 1) } else { groups.ilog2() };
-    let (levels, inside) = (f64::from(levels), f64::from(u8::from(largest > 1)));
-    let lanes = lanes(size.bytes as usize, largest) as f64;
-    // With one tree an inner node carries twice its share, and between two groups half of it.
-    let across = bytes
-        * if lanes < 2.0 && groups > 2 {
+    let levels = f64::from(levels);
+    let inside = f64::from(u8::from(largest > 1));
+    let channels = channels(size.bytes as usize, largest) as f64;
+    // With only one tree, an inner node carries twice its share. With only two groups, each carries
+    // half.
+    let between_groups = bytes
+        * if channels < 2.0 && groups > 2 {
             2.0
         } else if groups == 2 && !rooted {
             0.5
         } else {
             1.0
         };
-    // Within a group only inputs and final results travel, and neither is wide.
+    // Within a group, only inputs and final results are sent, and neither is wide.
     let narrow = size.bytes * phases;
-    let within =
+    let within_group =
         inside * narrow * if rooted { largest as f64 - 1.0 } else { 1.0 - 1.0 / largest as f64 };
     let spans_hosts = if largest == 1 { size.per_host.min(2.0) } else { 1.0 };
     let hops = phases * (levels + inside);
-    let work = Work {
+    let work = CostTerms {
         hops,
         far_hops: phases * levels.min(size.far_log + size.far),
-        messages: phases * (if lanes > 1.0 { 2.0 } else { levels.min(2.0) } + largest as f64 - 1.0),
-        pipelined: size.bytes / lanes,
-        filling: (hops - 1.0).max(0.0) * levels.clamp(1.0, 2.0),
-        moved: within + across / largest as f64,
-        crossing: size.far * across * spans_hosts,
-        touched: size.reduced,
-        fan: levels.clamp(1.0, 3.0),
+        messages: phases
+            * (if channels > 1.0 { 2.0 } else { levels.min(2.0) } + largest as f64 - 1.0),
+        pipelined_bytes: size.bytes / channels,
+        fill_hops: (hops - 1.0).max(0.0) * levels.clamp(1.0, 2.0),
+        sent_bytes: within_group + between_groups / largest as f64,
+        inter_host_bytes: size.far * between_groups * spans_hosts,
+        local_bytes: size.reduced,
+        fan_in: levels.clamp(1.0, 3.0),
         average: size.share(),
     };
     work.seconds(call, facts)
 }
 
-impl<G: Fn(usize) -> usize, M: Fn(usize) -> Vec<usize>> Forest<G, M> {
+impl<G: Fn(usize) -> usize, M: Fn(usize) -> Vec<usize>> DoubleTree<G, M> {
     pub(crate) fn plan(&self, plan: &mut Builder<'_>) {
-        let (call, rank) = (plan.call(), plan.rank());
-        let lanes = lanes(call.bytes(plan.size()), self.largest);
-        plan.pipeline(lanes + self.largest + 1);
-        let (group, apex) = (
-            (self.group_of)(rank),
-            call.collective.is_rooted().then(|| (self.group_of)(call.root)),
-        );
+        let call = plan.call();
+        let rank = plan.rank();
+        let channels = channels(call.bytes(plan.size()), self.largest);
+        plan.pipeline(channels + self.largest + 1);
+        let group = (self.group_of)(rank);
+        let root_group = call.collective.is_rooted().then(|| (self.group_of)(call.root));
         let members = (self.members)(group);
-        let first = apex.map_or(0, |apex| apex + 1);
+
+        // The root's group is not in the trees, so number the nodes from the group after it.
+        let first = root_group.map_or(0, |root_group| root_group + 1);
         let node_of = |group: usize| (group + self.groups - first) % self.groups;
         let group_at = |node: usize| (node + first) % self.groups;
         let deepest = self.groups.ilog2() as usize + 2;
 
-        for lane in 0..lanes {
-            let tree =
-                Tree { nodes: self.groups - usize::from(apex.is_some()), second: lane % 2 == 1 };
-            let parent_of = |&group: &usize| match Some(group) == apex {
+        for channel in 0..channels {
+            let tree = BinaryTree {
+                nodes: self.groups - usize::from(root_group.is_some()),
+                second: channel % 2 == 1,
+            };
+            let parent_of = |&group: &usize| match Some(group) == root_group {
                 true => None,
-                false => tree.parent(node_of(group)).map(group_at).or(apex),
+                false => tree.parent(node_of(group)).map(group_at).or(root_group),
             };
             let children_of = |group: usize| {
-                let nodes = if Some(group) == apex {
+                let nodes = if Some(group) == root_group {
                     tree.top().into_iter().collect()
                 } else {
                     tree.children(node_of(group))
                 };
                 nodes.into_iter().map(group_at).collect::<Vec<_>>()
             };
-            let leader_of = |group: usize, members: &[usize]| match Some(group) == apex {
+            let leader_of = |group: usize, members: &[usize]| match Some(group) == root_group {
                 true => call.root,
-                false => members[lane % members.len()],
+                false => members[channel % members.len()],
             };
             let depth = std::iter::successors(parent_of(&group), parent_of).count();
             let leader = leader_of(group, &members);
-            // Each neighbour in this lane, and for those below, whether they speak for others.
-            let mut below: Vec<(usize, bool)> = Vec::new();
+            // Find this rank's parent and children in this channel. A leader's children are the
+            // leaders of the child groups and its own group's members. The flag says whether a
+            // child sends a partial result instead of its plain input.
+            let mut children: Vec<(usize, bool)> = Vec::new();
             let (above, depth) = if rank == leader {
                 for child in children_of(group) {
                     let ranks = (self.members)(child);
-                    below.push((
+                    children.push((
                         leader_of(child, &ranks),
                         ranks.len() > 1 || !children_of(child).is_empty(),
                     ));
                 }
-                below.extend(members.iter().filter(|&&member| member != rank).map(|&m| (m, false)));
+                children
+                    .extend(members.iter().filter(|&&member| member != rank).map(|&m| (m, false)));
                 (parent_of(&group).map(|parent| leader_of(parent, &(self.members)(parent))), depth)
             } else {
                 (Some(leader), depth + 1)
             };
 
-            let (input, output) = (plan.input().part(lane, lanes), plan.output().part(lane, lanes));
+            let input = plan.input().part(channel, channels);
+            let output = plan.output().part(channel, channels);
+
+            // Phase 1: reduce up the tree. Deeper ranks lag less, so that they work on later chunks
+            // while their parents work on earlier ones.
             if call.collective != Collective::BROADCAST {
                 plan.lag(deepest - depth);
                 let partial = partials::scratch(plan, input.len());
@@ -184,22 +200,24 @@ impl<G: Fn(usize) -> usize, M: Fn(usize) -> Vec<usize>> Forest<G, M> {
                     true => partial.like_from(peer),
                     false => Source::peer(peer),
                 };
-                let sources = below.iter().map(theirs).chain([input.into()]);
+                let sources = children.iter().map(theirs).chain([input.into()]);
                 match above {
                     None => plan.finish(sources, output),
-                    Some(above) if below.is_empty() => plan.send(input, above),
-                    Some(above) => {
+                    Some(parent) if children.is_empty() => plan.send(input, parent),
+                    Some(parent) => {
                         plan.reduce(sources, partial);
-                        plan.send(partial, above);
+                        plan.send(partial, parent);
                     }
                 }
             }
+
+            // Phase 2: broadcast down the tree, lagging behind the whole reduction.
             if call.collective != Collective::REDUCE {
                 plan.lag(deepest + depth);
                 let from_input = call.collective == Collective::BROADCAST && above.is_none();
                 let data = if from_input { input } else { output };
-                above.inspect(|&above| plan.receive(above, data));
-                below.iter().for_each(|&(peer, _)| plan.send(data, peer));
+                above.inspect(|&parent| plan.receive(parent, data));
+                children.iter().for_each(|&(peer, _)| plan.send(data, peer));
                 plan.copy(data, output);
             }
         }

@@ -1,8 +1,8 @@
-//! The smallest network plugin that carries data: Unix sockets between the ranks of one host.
+//! The smallest working network plugin: Unix sockets between the ranks of one host.
 //!
-//! Like any external network it comes before the built-in ones, once it is on `OXCCL_PLUGIN_PATH`
-//! or in `NCCL_NET_PLUGIN`. `OXCCL_DUMMY_FAULT=init` keeps it from starting, and `devices` leaves
-//! it none, so that the next network serves.
+//! Like any external network, it is preferred to the built-in networks once it is on
+//! `OXCCL_PLUGIN_PATH` or in `NCCL_NET_PLUGIN`. To test the fallback to the next network,
+//! `OXCCL_DUMMY_FAULT=init` makes it fail to start, and `devices` gives it no adapters.
 
 #![forbid(unsafe_code)]
 
@@ -42,7 +42,7 @@ impl Net for Dummy {
 
     fn listen(&self, _device: usize) -> Result<Box<dyn Listener>> {
         let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
-        // Given no name, the kernel picks an abstract one, which leaves no file behind.
+        // With an empty name, the kernel picks an abstract address, which leaves no file behind.
         socket.bind(&SockAddr::unix("")?)?;
         socket.listen(64)?;
         Ok(Box::new(Unix(socket)))

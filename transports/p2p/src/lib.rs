@@ -1,25 +1,25 @@
-//! Direct access to a peer's host memory: allocations that peers map, and cross-memory attach
-//! for any other buffer.
+//! The `p2p` plugin: direct access to the host memory of a peer on the same host. Peers map shared
+//! buffers, and read any other buffer with cross-memory attach (`process_vm_readv`).
 
 use std::io;
 
 use bytemuck::{Pod, Zeroable};
 use oxccl_sdk::{Error, Handle, P2p, Plugin, Region, Result, SharedPages};
 
-/// A buffer in some process.
+/// The contents of an exported buffer's handle.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-struct Exported {
+struct ExportedBuffer {
     process: usize,
     address: usize,
     size: usize,
 }
 
-/// Pages that are freed when their owner drops them, although peers keep them mapped.
-struct Allocation(SharedPages);
+/// Pages that are freed when their owner drops them, even though peers keep them mapped.
+struct SharedAllocation(SharedPages);
 
-// SAFETY: every answer is that of `SharedPages`, which discarding leaves mapped.
-unsafe impl Region for Allocation {
+// SAFETY: every method forwards to `SharedPages`, whose mapping stays valid after a discard.
+unsafe impl Region for SharedAllocation {
     fn address(&self) -> *mut u8 {
         self.0.address()
     }
@@ -33,9 +33,9 @@ unsafe impl Region for Allocation {
     }
 }
 
-impl Drop for Allocation {
+impl Drop for SharedAllocation {
     fn drop(&mut self) {
-        // If this fails, the memory is freed with the last mapping instead.
+        // If this fails, the memory is freed when the last mapping is.
         let _ = self.0.discard();
     }
 }
@@ -44,11 +44,11 @@ struct HostAccess {
     process: u32,
 }
 
-// SAFETY: each allocation is a new file, whose handle has a random token that `open` checks. It is
-// emptied only when its region is dropped, and exported buffers are only read.
+// SAFETY: each allocation is a new memfd, and `open` checks the random token in its handle. An
+// allocation is discarded only when its region is dropped, and exported buffers are only read.
 unsafe impl P2p for HostAccess {
     fn allocate(&self, size: usize) -> Result<Box<dyn Region>> {
-        Ok(Box::new(Allocation(SharedPages::create(size)?)))
+        Ok(Box::new(SharedAllocation(SharedPages::create(size)?)))
     }
 
     fn map(&self, handle: &Handle) -> Result<Box<dyn Region>> {
@@ -56,19 +56,19 @@ unsafe impl P2p for HostAccess {
     }
 
     fn export(&self, address: usize, size: usize) -> Result<Handle> {
-        let exported = Exported { process: self.process as usize, address, size };
+        let exported = ExportedBuffer { process: self.process as usize, address, size };
         let mut handle = Handle([0; _]);
-        handle.0[..size_of::<Exported>()].copy_from_slice(bytemuck::bytes_of(&exported));
+        handle.0[..size_of::<ExportedBuffer>()].copy_from_slice(bytemuck::bytes_of(&exported));
         Ok(handle)
     }
 
     fn read(&self, handle: &Handle, mut offset: usize, mut target: &mut [u8]) -> Result<()> {
-        let Exported { process, address, size } =
-            bytemuck::pod_read_unaligned(&handle.0[..size_of::<Exported>()]);
+        let ExportedBuffer { process, address, size } =
+            bytemuck::pod_read_unaligned(&handle.0[..size_of::<ExportedBuffer>()]);
         if offset.checked_add(target.len()).is_none_or(|end| end > size) {
             return Err(Error::new("a read reaches past the end of the exported buffer"));
         }
-        // The kernel moves at most 2 GiB a call.
+        // The kernel transfers at most 2 GiB per call.
         while !target.is_empty() {
             let iov_len = target.len();
             let local = libc::iovec { iov_base: target.as_mut_ptr().cast(), iov_len };
@@ -91,7 +91,7 @@ pub fn plugin() -> Plugin {
     Plugin::new("p2p").p2p(|_| Ok(Box::new(HostAccess { process: std::process::id() })))
 }
 
-// Programs link this copy in, so it exports no entry.
+// This copy is linked into programs, so it does not export its entry point.
 oxccl_sdk::plugin!(plugin(), export_if = any());
 
 #[cfg(test)]
@@ -100,7 +100,8 @@ mod tests {
 
     #[test]
     fn a_read_stays_inside_what_was_exported() {
-        let (access, bytes) = (HostAccess { process: std::process::id() }, [1_u8, 2, 3, 4, 5, 6]);
+        let access = HostAccess { process: std::process::id() };
+        let bytes = [1_u8, 2, 3, 4, 5, 6];
         let handle = access.export(bytes[1..].as_ptr().expose_provenance(), 4).unwrap();
         for offset in (0..6).chain(usize::MAX - 6..=usize::MAX) {
             for len in 0..6 {

@@ -1,10 +1,13 @@
-//! Shared-memory segments for oxccl, made of anonymous files.
+//! The `shm` plugin: shared-memory segments backed by memfds.
+//!
+//! This crate only creates and maps memory, with [`SharedPages`]. The message rings inside the
+//! segments belong to the runtime, in `core/runtime/link/src/shm`.
 
 use oxccl_sdk::{Handle, Plugin, Region, Result, SharedPages, Shm};
 
 struct Segments;
 
-// SAFETY: each segment is a new file, whose handle has a random token that `open` checks.
+// SAFETY: each segment is a new memfd, and `open` checks the random token in its handle.
 unsafe impl Shm for Segments {
     fn create(&self, size: usize) -> Result<Box<dyn Region>> {
         Ok(Box::new(SharedPages::create(size)?))
@@ -20,5 +23,5 @@ pub fn plugin() -> Plugin {
     Plugin::new("shm").shm(|_| Ok(Box::new(Segments)))
 }
 
-// Programs link this copy in, so it exports no entry.
+// This copy is linked into programs, so it does not export its entry point.
 oxccl_sdk::plugin!(plugin(), export_if = any());

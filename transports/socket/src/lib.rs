@@ -1,4 +1,9 @@
-//! TCP for oxccl, over IPv4 and IPv6.
+//! The `socket` plugin: TCP over IPv4 and IPv6.
+//!
+//! `Tcp` implements [`Net`], with one adapter per interface. A connection is a non-blocking socket
+//! wrapped in the SDK's [`StreamConnection`], which adds a length prefix to each message.
+//! Authentication, acknowledgements and reconnection belong to the runtime, in
+//! `core/runtime/link/src/net`.
 
 #![forbid(unsafe_code)]
 
@@ -13,27 +18,29 @@ use oxccl_sdk::{
     tcp::{self, Acceptor, Interface, InterfaceChoice, TokenListener},
 };
 
-use crate::{address::Address, stream::TcpStream};
+use crate::{address::ListenerAddress, stream::TcpStream};
 
 #[cfg(any(fuzzing, test))]
 pub use crate::address::fuzz_socket_address;
 
 struct Adapter {
     name: String,
-    /// Its chosen address, and then one of the other version of IP, for peers that have only that.
+    /// The chosen address, then an address of the other IP version, for peers that have only that.
     addresses: Vec<IpAddr>,
     acceptor: Acceptor,
 }
 
 struct Tcp {
     adapters: Vec<Adapter>,
-    /// Whether the user chose them. Otherwise routing picks the source of a connection.
-    binds: bool,
+    /// Whether the user chose the interfaces. Otherwise routing picks a connection's source
+    /// address.
+    binds_source: bool,
 }
 
 fn start(host: &Host) -> Result<Box<dyn Net>> {
     let address = host.address().ok_or_else(|| Error::new("this rank has no IP address"))?;
-    let (choice, all) = (InterfaceChoice::new(|name| host.setting(name))?, Interface::all());
+    let choice = InterfaceChoice::new(|name| host.setting(name))?;
+    let all = Interface::all();
     let adapter = |chosen: Interface| {
         let addresses =
             Vec::from_iter([chosen.address].into_iter().chain(choice.twin(&all, &chosen)));
@@ -44,7 +51,7 @@ fn start(host: &Host) -> Result<Box<dyn Net>> {
         }
     };
     let adapters = choice.for_rank(&all, address)?.into_iter().map(adapter).collect();
-    Ok(Box::new(Tcp { adapters, binds: !choice.is_default() }))
+    Ok(Box::new(Tcp { adapters, binds_source: !choice.is_default() }))
 }
 
 fn describe(interface: &Adapter) -> NetDevice {
@@ -72,13 +79,14 @@ impl Net for Tcp {
     }
 
     fn connect(&self, device: usize, address: &[u8]) -> Result<Box<dyn Connection>> {
-        let (address, own) = (Address::parse(address)?, &self.adapters[device].addresses);
-        let (place, source) = address.route_from(own);
-        let socket = tcp::connect(place, self.binds.then(|| source.unwrap_or(own[0])));
-        let stream =
-            socket.and_then(|socket| TcpStream::new(socket.into(), Some((place, address.token))));
+        let address = ListenerAddress::parse(address)?;
+        let own = &self.adapters[device].addresses;
+        let (endpoint, source) = address.route_from(own);
+        let socket = tcp::connect(endpoint, self.binds_source.then(|| source.unwrap_or(own[0])));
+        let stream = socket
+            .and_then(|socket| TcpStream::new(socket.into(), Some((endpoint, address.token))));
         let failed =
-            |e| Error::new(format!("cannot connect to {place} from {}: {}", own[0], explain(e)));
+            |e| Error::new(format!("cannot connect to {endpoint} from {}: {}", own[0], explain(e)));
         Ok(Box::new(StreamConnection::new(stream.map_err(failed)?)))
     }
 }
@@ -87,7 +95,7 @@ struct TcpListener(TokenListener);
 
 impl Listener for TcpListener {
     fn address(&self) -> Result<Vec<u8>> {
-        Ok(Address { token: self.0.token(), places: self.0.places() }.to_string().into())
+        Ok(ListenerAddress { token: self.0.token(), endpoints: self.0.places() }.to_string().into())
     }
 
     fn accept(&mut self) -> Result<Option<Box<dyn Connection>>> {
@@ -101,5 +109,5 @@ pub fn plugin() -> Plugin {
     Plugin::new("socket").net(start)
 }
 
-// Programs link this copy in, so it exports no entry.
+// This copy is linked into programs, so it does not export its entry point.
 oxccl_sdk::plugin!(plugin(), export_if = any());

@@ -11,36 +11,38 @@ use socket2::Socket;
 
 pub(crate) struct TcpStream {
     socket: Socket,
-    /// Where it is connecting to, and what is still to be sent of that listener's token.
-    greeting: Option<(SocketAddr, Vec<u8>)>,
+    /// While connecting: the endpoint, and the unsent bytes of its listener's token.
+    unsent_token: Option<(SocketAddr, Vec<u8>)>,
 }
 
 impl TcpStream {
-    /// A socket that was accepted, or that is `connecting`.
+    /// Wraps a socket that was accepted, or that is `connecting`.
     pub(crate) fn new(socket: Socket, connecting: Option<(SocketAddr, Token)>) -> io::Result<Self> {
         socket.set_tcp_nodelay(true)?;
-        let peer =
-            connecting.map(|(place, _)| place).or_else(|| socket.peer_addr().ok()?.as_socket());
+        let peer = connecting
+            .map(|(endpoint, _)| endpoint)
+            .or_else(|| socket.peer_addr().ok()?.as_socket());
         let own = socket.local_addr()?.as_socket();
         if own.zip(peer).is_some_and(|(own, peer)| own.ip() == peer.ip()) {
-            // Nothing within a host is congested, and pacing costs time. Where the system refuses
-            // this, its own choice serves.
+            // There is no congestion within a host, and pacing costs time. If the system refuses,
+            // its default algorithm still works.
             let _ = socket.set_tcp_congestion(b"reno");
         }
-        let greeting = connecting.map(|(place, token)| (place, token.to_le_bytes().into()));
-        Ok(Self { socket, greeting })
+        let unsent_token =
+            connecting.map(|(endpoint, token)| (endpoint, token.to_le_bytes().into()));
+        Ok(Self { socket, unsent_token })
     }
 }
 
 impl Stream for TcpStream {
     fn ready(&mut self) -> io::Result<bool> {
-        let Some((place, token)) = &mut self.greeting else { return Ok(true) };
+        let Some((endpoint, token)) = &mut self.unsent_token else { return Ok(true) };
         match self.socket.send_with_flags(token, libc::MSG_NOSIGNAL) {
             Ok(sent) => _ = token.drain(..sent),
             Err(e) if e.kind() == ErrorKind::WouldBlock => {}
-            Err(e) => return Err(io::Error::other(format!("cannot connect to {place}: {e}"))),
+            Err(e) => return Err(io::Error::other(format!("cannot connect to {endpoint}: {e}"))),
         }
-        Ok(self.greeting.take_if(|greeting| greeting.1.is_empty()).is_some())
+        Ok(self.unsent_token.take_if(|unsent_token| unsent_token.1.is_empty()).is_some())
     }
 
     fn descriptor(&self) -> Option<RawFd> {
@@ -81,10 +83,10 @@ mod tests {
     #[test]
     fn neither_end_of_a_connection_within_a_host_is_paced() {
         let listener = net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
-        let place = listener.local_addr().unwrap();
-        let caller = net::TcpStream::connect(place).unwrap();
+        let endpoint = listener.local_addr().unwrap();
+        let client = net::TcpStream::connect(endpoint).unwrap();
         for (socket, connecting) in
-            [(caller, Some((place, 0))), (listener.accept().unwrap().0, None)]
+            [(client, Some((endpoint, 0))), (listener.accept().unwrap().0, None)]
         {
             let stream = TcpStream::new(socket.into(), connecting).unwrap();
             assert!(stream.socket.tcp_congestion().unwrap().starts_with(b"reno"));

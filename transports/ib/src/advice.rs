@@ -1,14 +1,14 @@
-//! The words for what verbs reports: what happened, and what to check.
+//! Error messages for verbs failures: what happened, and what to check.
 
 use std::io;
 
 use oxccl_sdk::{Error, MemoryKind};
 use rustix::process::{Resource, getrlimit};
 
-/// The status of work that was only discarded, after some other failure.
+/// The status of a work request that was only flushed, because of some other failure.
 pub(crate) const FLUSHED: u32 = 5;
 
-/// For a completion with a `status` other than success.
+/// The error for a completion whose `status` is not success.
 pub(crate) fn completion(status: u32, vendor: u32) -> Error {
     const OWN: &str = "Check whether this port is down (`rdma link`), and this host's kernel log";
     const PEERS: &str = "Check the peer's log, and the kernel log on its host";
@@ -33,13 +33,13 @@ pub(crate) fn completion(status: u32, vendor: u32) -> Error {
     Error::new(format!("completion status {status} ({name}), vendor error {vendor:#x}. {check}"))
 }
 
-/// For a call that pins memory of some `kind`, and could not do `what`.
-pub(crate) fn unpinned(what: &str, kind: MemoryKind, error: &io::Error) -> Error {
-    let check = pinning(kind, error, getrlimit(Resource::Memlock).current);
+/// The error for a call that pins memory of some `kind`, and failed to do `what`.
+pub(crate) fn pin_error(what: &str, kind: MemoryKind, error: &io::Error) -> Error {
+    let check = pin_advice(kind, error, getrlimit(Resource::Memlock).current);
     Error::new(format!("cannot {what}: {error}{check}"))
 }
 
-fn pinning(kind: MemoryKind, error: &io::Error, limit: Option<u64>) -> String {
+fn pin_advice(kind: MemoryKind, error: &io::Error, limit: Option<u64>) -> String {
     match (kind, error.raw_os_error(), limit) {
         (MemoryKind::DEVICE, ..) => ". Check that the GPU's peer-memory module is loaded".into(),
         (MemoryKind::DMA_BUF, ..) => ". Check that the adapter's driver takes dma-bufs".into(),
@@ -68,7 +68,8 @@ mod tests {
 
     #[test]
     fn the_limit_on_locked_memory_is_blamed_only_where_it_may_be_the_cause() {
-        let advice = |kind, code, limit| pinning(kind, &io::Error::from_raw_os_error(code), limit);
+        let advice =
+            |kind, code, limit| pin_advice(kind, &io::Error::from_raw_os_error(code), limit);
         let low = advice(MemoryKind::HOST, libc::ENOMEM, Some(65536));
         assert!(low.contains("only 64 KiB") && low.contains("ulimit -l"), "{low}");
         assert_eq!(advice(MemoryKind::HOST, libc::ENOMEM, None), "");

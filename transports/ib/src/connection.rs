@@ -1,4 +1,4 @@
-//! A channel as the runtime sees it, from its handshake to its farewell.
+//! The SDK's [`Connection`] over a channel, from the handshake to closing.
 
 use std::{collections::VecDeque, os::fd::BorrowedFd, sync::Arc, time::Duration};
 
@@ -8,78 +8,79 @@ use oxccl_sdk::{
 };
 
 use crate::{
-    channel::Channel,
-    handshake::{Call, Hello},
-    options::Options,
+    channel::RdmaChannel,
+    handshake::{HandshakeSocket, Hello},
+    options::IbOptions,
     port::Port,
-    queues::Memory,
+    queues::MemoryRange,
     verbs::{Domain, QueuePairs},
 };
 
-/// How long a connection that is dropped waits for its last messages to arrive. They take
-/// microseconds, unless the path is dead.
+/// How long a dropped connection waits for its last messages to arrive. They take microseconds,
+/// unless the path is dead.
 const LINGER: Duration = Duration::from_millis(5);
 
-pub(crate) struct Reliable {
-    channel: Channel<QueuePairs>,
+pub(crate) struct RdmaConnection {
+    channel: RdmaChannel<QueuePairs>,
     sends: VecDeque<SendBuffer>,
     receives: VecDeque<ReceiveBuffer>,
-    /// At the end that dialled, the call and its token until the answer comes.
-    call: Option<(Call, Token)>,
+    /// At the connecting end, the handshake and its token until the reply arrives.
+    handshake: Option<(HandshakeSocket, Token)>,
     /// Both ports, and the peer's host, for errors.
     name: String,
     failure: Option<Error>,
 }
 
-// SAFETY: the pointers lead into its own memory, or into buffers that are lent to it.
-unsafe impl Send for Reliable {}
+// SAFETY: its raw pointers refer to its own memory, or to buffers that are posted to it.
+unsafe impl Send for RdmaConnection {}
 
 /// This end of a connection that is about to be made.
 #[derive(Clone)]
-pub(crate) struct End {
+pub(crate) struct LocalEndpoint {
     pub(crate) domain: Arc<Domain>,
     pub(crate) port: Port,
-    pub(crate) options: Options,
+    pub(crate) options: IbOptions,
 }
 
-impl End {
-    /// The same, with no more lanes than the peer has.
-    pub(crate) fn with_at_most(mut self, lanes: usize) -> Self {
-        self.options.lanes = lanes.clamp(1, self.options.lanes);
+impl LocalEndpoint {
+    /// Limits the number of queue pairs to the peer's.
+    pub(crate) fn with_at_most(mut self, qps: usize) -> Self {
+        self.options.qps = qps.clamp(1, self.options.qps);
         self
     }
 }
 
-impl Reliable {
-    /// Makes the queues, and says hello. `heard` is what a caller has said; without it, this end
-    /// is the caller.
+impl RdmaConnection {
+    /// Creates the queue pairs, and sends a hello. The accepting end passes the peer's queue pair
+    /// numbers in `received`, and the connecting end passes `None`.
     pub(crate) fn new(
-        End { domain, port, options }: End,
+        LocalEndpoint { domain, port, options }: LocalEndpoint,
         peer: &Port,
-        (mut call, token): (Call, Token),
-        heard: Option<&[u32]>,
+        (mut handshake, token): (HandshakeSocket, Token),
+        received: Option<&[u32]>,
     ) -> Result<Self> {
         port.route(peer)?;
-        let name = format!("{port}, to {peer} on host {}", call.peer);
+        let name = format!("{port}, to {peer} on host {}", handshake.peer);
         let start = || {
-            let mut channel = Channel::new(QueuePairs::new(domain, port.clone(), peer, options)?)?;
-            if let Some(numbers) = heard {
+            let mut channel =
+                RdmaChannel::new(QueuePairs::new(domain, port.clone(), peer, options)?)?;
+            if let Some(numbers) = received {
                 channel.queues().connect(peer, numbers, token as u32)?;
             }
-            call.say(&Hello { port, queue_pairs: channel.queues().numbers() })?;
+            handshake.send_hello(&Hello { port, queue_pairs: channel.queues().numbers() })?;
             Ok(channel)
         };
         Ok(Self {
             channel: start().map_err(|error: Error| Error::new(format!("{name}: {error}")))?,
             sends: VecDeque::with_capacity(NET_QUEUE),
             receives: VecDeque::with_capacity(NET_QUEUE),
-            call: heard.is_none().then_some((call, token)),
+            handshake: received.is_none().then_some((handshake, token)),
             name,
             failure: None,
         })
     }
 
-    /// Runs `work`, unless the connection has failed. Its error is the connection's from then on.
+    /// Runs `work`, unless the connection has failed. An error fails the connection permanently.
     fn attempt<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         if let Some(failure) = &self.failure {
             return Err(failure.clone());
@@ -91,48 +92,49 @@ impl Reliable {
 }
 
 // SAFETY: dropping the channel destroys the queue pairs, and then ends its registrations.
-unsafe impl Connection for Reliable {
+unsafe impl Connection for RdmaConnection {
     fn ready(&mut self) -> Result<bool> {
-        self.attempt(|Self { channel, call, .. }| {
-            if let Some((open, token)) = call {
-                let Some(answer) = open.hear()? else { return Ok(false) };
+        self.attempt(|Self { channel, handshake, .. }| {
+            if let Some((open, token)) = handshake {
+                let Some(answer) = open.receive_hello()? else { return Ok(false) };
                 channel.queues().connect(&answer.port, &answer.queue_pairs, *token as u32)?;
                 channel.greet()?;
-                *call = None;
+                *handshake = None;
             }
             channel.is_open()
         })
     }
 
     fn register(&mut self, memory: NetBuffer) -> Result<u64> {
-        Ok(self.channel.registry.insert(Memory::of(memory)))
+        Ok(self.channel.registrations.insert(MemoryRange::of(memory)))
     }
 
     fn register_dma_buf(&mut self, memory: NetBuffer, source: DmaBuf) -> Result<u64> {
         if source.descriptor < 0 {
             return Err(Error::new("a dma-buf has no descriptor"));
         }
-        // SAFETY: the descriptor is open until this returns.
+        // SAFETY: the SDK guarantees that the descriptor is open until this returns.
         let file = unsafe { BorrowedFd::borrow_raw(source.descriptor) }.try_clone_to_owned()?;
-        let memory = Memory { dma_buf: Some((file, source.offset)), ..Memory::of(memory) };
-        Ok(self.channel.registry.insert(memory))
+        let memory =
+            MemoryRange { dma_buf: Some((file, source.offset)), ..MemoryRange::of(memory) };
+        Ok(self.channel.registrations.insert(memory))
     }
 
     fn deregister(&mut self, key: u64) -> Result<()> {
-        self.channel.registry.remove(key)
+        self.channel.registrations.remove(key)
     }
 
     fn post_send(&mut self, buffer: SendBuffer) -> Result<()> {
         let raw = buffer.raw();
         self.sends.push_back(buffer);
-        // SAFETY: the buffer is lent until it is given back, when the send has completed.
+        // SAFETY: `self.sends` keeps the buffer until the send has completed.
         self.attempt(|this| unsafe { this.channel.post_send(raw) })
     }
 
     fn post_receive(&mut self, buffer: ReceiveBuffer) -> Result<()> {
         let raw = buffer.raw();
         self.receives.push_back(buffer);
-        // SAFETY: the buffer is lent until it is given back, when the receive has completed.
+        // SAFETY: `self.receives` keeps the buffer until the receive has completed.
         self.attempt(|this| unsafe { this.channel.post_receive(raw) })
     }
 
@@ -153,19 +155,19 @@ unsafe impl Connection for Reliable {
     fn wake(&mut self, sends: bool) -> Option<NetWake> {
         let arm = |Self { channel, .. }: &mut Self| {
             let descriptor = channel.queues().arm()?;
-            // What completed before the interrupt was armed does not raise it.
+            // A completion from before arming raises no event, so poll once more.
             channel.progress()?;
-            Ok((!channel.has_news(sends)).then_some(NetWake { descriptor, writable: false }))
+            Ok((!channel.has_result(sends)).then_some(NetWake { descriptor, writable: false }))
         };
         self.attempt(arm).ok()?
     }
 }
 
-impl Drop for Reliable {
+impl Drop for RdmaConnection {
     fn drop(&mut self) {
         if self.failure.is_none() && !self.channel.queues().are_inherited() {
-            // If this fails, the peer finds out by probing.
-            let _ = self.channel.leave(LINGER);
+            // If this fails, the peer finds out when it probes.
+            let _ = self.channel.close(LINGER);
         }
     }
 }

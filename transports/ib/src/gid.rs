@@ -1,11 +1,11 @@
-//! Chooses the GID that a port speaks from.
+//! Chooses a port's source GID.
 
 use std::{fmt, net::Ipv6Addr};
 
 use oxccl_sdk::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-/// An entry of a port's table that is in use.
+/// An entry of a port's GID table that is in use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Gid {
     pub(crate) index: u8,
@@ -23,12 +23,12 @@ impl Gid {
         ipv4.map_or(self.address.is_unicast_link_local(), |address| address.is_link_local())
     }
 
-    /// The entry that the user asked for, or else the one most likely to reach any peer: RoCE v2
-    /// crosses routers, unless its address is link-local, and most fabrics use IPv4.
-    pub(crate) fn choose(table: &[Self], asked: Option<u8>) -> Result<Self> {
-        let allowed = table.iter().filter(|gid| asked.is_none_or(|index| gid.index == index));
+    /// The entry that the user requested, or else the entry most likely to reach any peer. RoCE v2
+    /// crosses routers unless its address is link-local, and most fabrics use IPv4.
+    pub(crate) fn choose(table: &[Self], requested: Option<u8>) -> Result<Self> {
+        let allowed = table.iter().filter(|gid| requested.is_none_or(|index| gid.index == index));
         let best = allowed.min_by_key(|gid| (!gid.is_roce_v2, gid.is_link_local(), !gid.is_ipv4()));
-        best.copied().ok_or_else(|| match asked {
+        best.copied().ok_or_else(|| match requested {
             Some(index) if !table.is_empty() => {
                 let all: Vec<_> = table.iter().map(Self::to_string).collect();
                 Error::new(format!("IB_GID_INDEX is {index}, but it has only {}", all.join(", ")))

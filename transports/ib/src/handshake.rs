@@ -1,7 +1,8 @@
-//! The two ends of a connection swap their queue pairs' numbers over TCP, which they then close.
+//! The two ends of a connection exchange their queue pair numbers over TCP, and then close the
+//! socket.
 //!
-//! The caller sends its listener's token first. Without that it gets no answer, and costs the adapter
-//! nothing.
+//! The connecting end sends the listener's token first. Without the token it gets no reply, and
+//! uses none of the adapter's resources.
 
 use std::{
     io::{self, ErrorKind, Read},
@@ -17,22 +18,22 @@ use socket2::Socket;
 
 use crate::port::Port;
 
-/// More than any hello takes.
-const LONGEST: u64 = 2048;
+/// Longer than any valid hello.
+const MAX_HELLO_BYTES: u64 = 2048;
 
 const HUNG_UP: &str = "the peer hung up. Check its log";
 
 /// A listener's address.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Invitation {
+pub(crate) struct RdmaAddress {
     pub(crate) socket: SocketAddr,
     pub(crate) token: Token,
     pub(crate) port: Port,
-    /// The most queue pairs that it will make.
-    pub(crate) lanes: usize,
+    /// The most queue pairs that the listener will create.
+    pub(crate) qps: usize,
 }
 
-/// What each end tells the other.
+/// What each end sends to the other.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Hello {
     pub(crate) port: Port,
@@ -40,31 +41,33 @@ pub(crate) struct Hello {
 }
 
 /// A TCP connection that carries one hello each way.
-pub(crate) struct Call {
+pub(crate) struct HandshakeSocket {
     socket: Socket,
     pub(crate) peer: IpAddr,
     unsent: Vec<u8>,
-    heard: Vec<u8>,
+    received: Vec<u8>,
 }
 
-impl Call {
+impl HandshakeSocket {
     pub(crate) fn accepted(socket: TcpStream) -> io::Result<Self> {
         Ok(Self {
             peer: socket.peer_addr()?.ip(),
             socket: socket.into(),
             unsent: Vec::new(),
-            heard: Vec::new(),
+            received: Vec::new(),
         })
     }
 
-    pub(crate) fn dial(address: SocketAddr, token: Token) -> Result<Self> {
-        let (peer, unsent) = (address.ip(), token.to_le_bytes().into());
-        let socket = tcp::connect(address, None).map_err(|error| lost(peer, error))?.into();
-        Ok(Self { socket, peer, unsent, heard: Vec::new() })
+    pub(crate) fn connect(address: SocketAddr, token: Token) -> Result<Self> {
+        let peer = address.ip();
+        let unsent = token.to_le_bytes().into();
+        let socket =
+            tcp::connect(address, None).map_err(|error| handshake_error(peer, error))?.into();
+        Ok(Self { socket, peer, unsent, received: Vec::new() })
     }
 
-    /// Sends a hello. On a call that is established it leaves at once, since the socket is empty.
-    pub(crate) fn say(&mut self, hello: &Hello) -> Result<()> {
+    /// Sends a hello. On an established socket this completes at once, since its buffer is empty.
+    pub(crate) fn send_hello(&mut self, hello: &Hello) -> Result<()> {
         self.unsent.extend(postcard::to_stdvec(hello)?);
         self.send()
     }
@@ -74,49 +77,51 @@ impl Call {
             match self.socket.send_with_flags(&self.unsent, libc::MSG_NOSIGNAL) {
                 Ok(sent) => drop(self.unsent.drain(..sent)),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                Err(error) => return Err(lost(self.peer, error)),
+                Err(error) => return Err(handshake_error(self.peer, error)),
             }
         }
         Ok(())
     }
 
-    /// The peer's hello, once it has come.
-    pub(crate) fn hear(&mut self) -> Result<Option<Hello>> {
+    /// The peer's hello, once it has arrived.
+    pub(crate) fn receive_hello(&mut self) -> Result<Option<Hello>> {
         self.send()?;
-        let room = LONGEST - self.heard.len() as u64;
-        let read = (&self.socket).take(room).read_to_end(&mut self.heard);
-        match (postcard::from_bytes::<Hello>(&self.heard), read) {
+        let room = MAX_HELLO_BYTES - self.received.len() as u64;
+        let read = (&self.socket).take(room).read_to_end(&mut self.received);
+        match (postcard::from_bytes::<Hello>(&self.received), read) {
             (Ok(hello), _) => Ok(Some(hello)),
             (Err(postcard::Error::DeserializeUnexpectedEnd), Err(error)) => match error.kind() {
                 ErrorKind::WouldBlock => Ok(None),
                 // A peer that closes with our hello unread resets the connection.
-                ErrorKind::ConnectionReset => Err(lost(self.peer, HUNG_UP)),
-                _ => Err(lost(self.peer, error)),
+                ErrorKind::ConnectionReset => Err(handshake_error(self.peer, HUNG_UP)),
+                _ => Err(handshake_error(self.peer, error)),
             },
-            _ if self.heard.is_empty() => Err(lost(self.peer, HUNG_UP)),
-            _ => Err(lost(self.peer, "something else answered")),
+            _ if self.received.is_empty() => Err(handshake_error(self.peer, HUNG_UP)),
+            _ => Err(handshake_error(self.peer, "something else answered")),
         }
     }
 }
 
-fn lost(peer: IpAddr, error: impl std::fmt::Display) -> Error {
+fn handshake_error(peer: IpAddr, error: impl std::fmt::Display) -> Error {
     Error::new(format!("the handshake over TCP with {peer} failed: {error}"))
 }
 
-/// Waits for a caller that has its token, and then for that caller's hello.
-pub(crate) struct Answerer {
+/// Waits for a connection that sends the token, and then for that connection's hello.
+pub(crate) struct HandshakeListener {
     pub(crate) listener: TokenListener,
-    pub(crate) call: Option<Call>,
+    pub(crate) handshake: Option<HandshakeSocket>,
 }
 
-impl Answerer {
-    /// A caller that has said hello, and waits for the answer. One that fails first is dropped.
-    pub(crate) fn caller(&mut self) -> Result<Option<(Call, Hello)>> {
-        let newer = self.listener.accept()?.and_then(|socket| Call::accepted(socket).ok());
-        let Some(mut call) = newer.or(self.call.take()) else { return Ok(None) };
-        match call.hear() {
-            Ok(Some(hello)) => return Ok(Some((call, hello))),
-            Ok(None) => self.call = Some(call),
+impl HandshakeListener {
+    /// Returns a connection whose hello has arrived. A connection that fails before that is
+    /// dropped.
+    pub(crate) fn poll_hello(&mut self) -> Result<Option<(HandshakeSocket, Hello)>> {
+        let newer =
+            self.listener.accept()?.and_then(|socket| HandshakeSocket::accepted(socket).ok());
+        let Some(mut handshake) = newer.or(self.handshake.take()) else { return Ok(None) };
+        match handshake.receive_hello() {
+            Ok(Some(hello)) => return Ok(Some((handshake, hello))),
+            Ok(None) => self.handshake = Some(handshake),
             Err(_) => {}
         }
         Ok(None)
@@ -147,34 +152,38 @@ mod tests {
     }
 
     #[test]
-    fn a_caller_reaches_only_the_listener_whose_token_it_has() {
+    fn a_connection_reaches_only_the_listener_whose_token_it_has() {
         let acceptor = Acceptor::new(vec![Ipv4Addr::LOCALHOST.into()], PortRange::default());
-        let answerer = |()| Answerer { listener: acceptor.listen().unwrap(), call: None };
-        let [mut wanted, mut other] = [(); 2].map(answerer);
-        let (place, token) = (wanted.listener.places()[0], wanted.listener.token());
+        let handshake_listener =
+            |()| HandshakeListener { listener: acceptor.listen().unwrap(), handshake: None };
+        let [mut wanted, mut other] = [(); 2].map(handshake_listener);
+        let place = wanted.listener.places()[0];
+        let token = wanted.listener.token();
         let _silent = Vec::from_iter((0..32).map(|_| TcpStream::connect(place).unwrap()));
         TcpStream::connect(place).unwrap().write_all(&[0xff; 5000]).unwrap();
-        let call = |token| {
-            let mut call = Call::dial(place, token).unwrap();
-            call.say(&hello()).unwrap();
-            call
+        let handshake = |token| {
+            let mut handshake = HandshakeSocket::connect(place, token).unwrap();
+            handshake.send_hello(&hello()).unwrap();
+            handshake
         };
 
-        let mut stranger = call(!token);
+        let mut wrong_token = handshake(!token);
         let error = until(|| {
-            assert!(wanted.caller().unwrap().is_none());
-            stranger.hear().err()
+            assert!(wanted.poll_hello().unwrap().is_none());
+            wrong_token.receive_hello().err()
         });
         assert!(error.to_string().contains("with 127.0.0.1 failed: the peer hung up"), "{error}");
 
-        let mut friend = call(token);
-        let (mut answered, heard) = until(|| {
-            assert!(friend.hear() == Ok(None) && other.caller().unwrap().is_none());
-            wanted.caller().unwrap()
+        let mut right_token = handshake(token);
+        let (mut answered, received) = until(|| {
+            assert!(
+                right_token.receive_hello() == Ok(None) && other.poll_hello().unwrap().is_none()
+            );
+            wanted.poll_hello().unwrap()
         });
-        assert_eq!(heard, hello());
-        answered.say(&heard).unwrap();
+        assert_eq!(received, hello());
+        answered.send_hello(&received).unwrap();
         drop(answered);
-        assert_eq!(until(|| friend.hear().unwrap()), heard);
+        assert_eq!(until(|| right_token.receive_hello().unwrap()), received);
     }
 }

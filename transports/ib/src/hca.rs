@@ -2,26 +2,26 @@
 
 use oxccl_sdk::{Error, Result};
 
-/// A port's rail and plane, where the user gave them. Ports are listed in this order, and since
-/// the runtime pairs two hosts' ports by position, ports on the same rail meet.
-pub(crate) type Cabling = [Option<u16>; 2];
+/// A port's rail and plane, if the user gave them. Ports are sorted by these. The runtime pairs two
+/// hosts' ports by position, so ports on the same rail are paired.
+pub(crate) type RailAndPlane = [Option<u16>; 2];
 
 #[derive(Debug)]
-struct Entry {
+struct HcaEntry {
     device: String,
     port: Option<u16>,
-    cabling: Cabling,
+    rail_and_plane: RailAndPlane,
 }
 
 #[derive(Debug)]
-pub(crate) struct Filter {
+pub(crate) struct HcaFilter {
     excludes: bool,
     /// Whether entries are whole names, instead of prefixes.
     exact: bool,
-    entries: Vec<Entry>,
+    entries: Vec<HcaEntry>,
 }
 
-impl Entry {
+impl HcaEntry {
     fn parse(text: &str) -> Option<Self> {
         let mut fields = text.split(':').map(str::trim);
         let device = fields.next().filter(|name| !name.is_empty())?.into();
@@ -29,18 +29,19 @@ impl Entry {
             None | Some("" | "-1") => Some(None),
             Some(digits) => digits.parse().ok().map(Some),
         };
-        let entry = Self { device, port: number()?, cabling: [number()?, number()?] };
+        let entry = Self { device, port: number()?, rail_and_plane: [number()?, number()?] };
         fields.next().is_none().then_some(entry)
     }
 }
 
-impl Filter {
+impl HcaFilter {
     pub(crate) fn parse(pattern: &str) -> Result<Self> {
         let mut rest = pattern;
         let mut has = |mark| rest.strip_prefix(mark).map(|after| rest = after).is_some();
-        let (excludes, exact) = (has('^'), has('='));
+        let excludes = has('^');
+        let exact = has('=');
         let entry = |text: &str| {
-            Entry::parse(text).ok_or_else(|| {
+            HcaEntry::parse(text).ok_or_else(|| {
                 Error::new(format!(
                     "IB_HCA has {text:?}, which is not device[:port[:rail[:plane]]]"
                 ))
@@ -50,21 +51,22 @@ impl Filter {
         Ok(Self { excludes, exact, entries: entries.collect::<Result<_>>()? })
     }
 
-    /// The cabling of a port that may be used. As in NCCL, an empty list has every port.
-    pub(crate) fn admits(&self, device: &str, port: u8) -> Option<Cabling> {
-        let names = |entry: &&Entry| {
+    /// The rail and plane of a port, or `None` if it may not be used. As in NCCL, an empty list
+    /// matches every port.
+    pub(crate) fn select(&self, device: &str, port: u8) -> Option<RailAndPlane> {
+        let names = |entry: &&HcaEntry| {
             let rest = device.strip_prefix(&entry.device);
             rest.is_some_and(|rest| rest.is_empty() || !self.exact)
                 && entry.port.is_none_or(|number| number == u16::from(port))
         };
         let entry = self.entries.iter().find(names);
         let is_listed = entry.is_some() || self.entries.is_empty();
-        (is_listed != self.excludes).then(|| entry.map_or([None; 2], |entry| entry.cabling))
+        (is_listed != self.excludes).then(|| entry.map_or([None; 2], |entry| entry.rail_and_plane))
     }
 
-    /// Whether no port of `device` may be used, however many it has.
-    pub(crate) fn shuns(&self, device: &str) -> bool {
-        (1..=u8::MAX).all(|port| self.admits(device, port).is_none())
+    /// Whether every possible port of `device` is excluded.
+    pub(crate) fn excludes_device(&self, device: &str) -> bool {
+        (1..=u8::MAX).all(|port| self.select(device, port).is_none())
     }
 }
 
@@ -92,30 +94,32 @@ mod tests {
             ("^", &[]),
         ];
         for (pattern, expected) in cases {
-            let filter = Filter::parse(pattern).unwrap();
-            let admitted = |&index: &usize| filter.admits(PORTS[index].0, PORTS[index].1).is_some();
+            let filter = HcaFilter::parse(pattern).unwrap();
+            let admitted = |&index: &usize| filter.select(PORTS[index].0, PORTS[index].1).is_some();
             assert_eq!(Vec::from_iter((0..PORTS.len()).filter(admitted)), expected, "{pattern}");
         }
     }
 
     #[test]
-    fn a_device_is_shunned_only_if_all_its_ports_are() {
-        let shuns = |pattern| Filter::parse(pattern).unwrap().shuns("mlx5_1");
-        assert_eq!(["^mlx5", "=mlx5_10", "bnxt:1"].map(shuns), [true; 3]);
-        assert_eq!(["", "mlx5:2", "^mlx5_1:1", "^=mlx5"].map(shuns), [false; 4]);
+    fn a_device_is_excluded_only_if_all_its_ports_are() {
+        let excludes_device =
+            |pattern| HcaFilter::parse(pattern).unwrap().excludes_device("mlx5_1");
+        assert_eq!(["^mlx5", "=mlx5_10", "bnxt:1"].map(excludes_device), [true; 3]);
+        assert_eq!(["", "mlx5:2", "^mlx5_1:1", "^=mlx5"].map(excludes_device), [false; 4]);
     }
 
     #[test]
     fn a_port_has_the_rail_and_plane_of_its_entry() {
-        let filter = Filter::parse("=mlx5_0:1:3:1,mlx5_1::2,mlx5_10").unwrap();
-        let cabling = ["mlx5_0", "mlx5_1", "mlx5_10"].map(|name| filter.admits(name, 1).unwrap());
-        assert_eq!(cabling, [[Some(3), Some(1)], [Some(2), None], [None, None]]);
+        let filter = HcaFilter::parse("=mlx5_0:1:3:1,mlx5_1::2,mlx5_10").unwrap();
+        let rail_and_plane =
+            ["mlx5_0", "mlx5_1", "mlx5_10"].map(|name| filter.select(name, 1).unwrap());
+        assert_eq!(rail_and_plane, [[Some(3), Some(1)], [Some(2), None], [None, None]]);
     }
 
     #[test]
     fn a_bad_entry_is_named() {
         for bad in ["mlx5_0:one", ":1", "mlx5_0:1:2:3:4", "mlx5_0:1:-2"] {
-            let error = Filter::parse(&format!("mlx5_1,{bad}")).unwrap_err().to_string();
+            let error = HcaFilter::parse(&format!("mlx5_1,{bad}")).unwrap_err().to_string();
             assert!(error.starts_with(&format!("IB_HCA has {bad:?}")), "{error}");
         }
     }

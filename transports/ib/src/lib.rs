@@ -1,8 +1,8 @@
-//! InfiniBand and RoCE for oxccl, over reliable connections.
+//! The `ib` plugin: InfiniBand and RoCE over reliable-connected queue pairs.
 //!
-//! `net` finds the ports and makes connections, whose ends meet through `handshake`. `channel` is
-//! the protocol on a connection, written against the `queues` trait. `verbs` implements that
-//! trait, and is the only module that sees libibverbs.
+//! `net` finds the ports and creates connections, whose ends exchange details in `handshake`.
+//! `RdmaChannel` in `channel` is the protocol on a connection, written against the `Queues` trait.
+//! `verbs` implements that trait, and is the only module that uses libibverbs.
 
 #![cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only the tests use the rest"))]
 

@@ -11,14 +11,14 @@ use oxccl_sdk::{
 };
 
 use crate::{
-    connection::{End, Reliable},
-    handshake::{Answerer, Call, Invitation},
-    hca::{Cabling, Filter},
-    options::Options,
+    connection::{LocalEndpoint, RdmaConnection},
+    handshake::{HandshakeListener, HandshakeSocket, RdmaAddress},
+    hca::{HcaFilter, RailAndPlane},
+    options::IbOptions,
     verbs::{Adapter, Domain},
 };
 
-/// Something that is open only while it is in use.
+/// A resource that is open only while it is in use.
 struct OnDemand<T>(Mutex<Weak<T>>);
 
 impl<T> OnDemand<T> {
@@ -35,30 +35,30 @@ impl<T> OnDemand<T> {
 }
 
 /// A port that was active when the network started.
-struct Rail {
+struct ActivePort {
     device: String,
     number: u8,
-    cabling: Cabling,
+    rail_and_plane: RailAndPlane,
     description: NetDevice,
     domain: OnDemand<Domain>,
 }
 
 struct Rdma {
-    rails: Vec<Rail>,
-    options: Options,
+    rails: Vec<ActivePort>,
+    options: IbOptions,
     /// Where listeners wait for handshakes.
     acceptor: Acceptor,
 }
 
 pub(crate) fn start(host: &Host) -> Result<Box<dyn Net>> {
-    // A job that falls back to TCP over a slip in a setting should hear of it.
+    // Warn, so that a typo in a setting does not silently send the job over TCP.
     let warn = |error: &Error| host.log(LogLevel::WARN, &format!("RDMA is not used: {error}"));
-    let options = Options::read(|name| host.setting(name)).inspect_err(warn)?;
+    let options = IbOptions::read(|name| host.setting(name)).inspect_err(warn)?;
     if options.disabled {
         return Err(Error::new("IB_DISABLE is set"));
     }
     let pattern = host.setting("IB_HCA");
-    let filter = Filter::parse(pattern.as_deref().unwrap_or_default()).inspect_err(warn)?;
+    let filter = HcaFilter::parse(pattern.as_deref().unwrap_or_default()).inspect_err(warn)?;
 
     let mut names = Adapter::names()?;
     if names.is_empty() {
@@ -71,26 +71,27 @@ pub(crate) fn start(host: &Host) -> Result<Box<dyn Net>> {
         let text = format!("a fork may corrupt transfers ({error}): set RDMAV_FORK_SAFE=1");
         host.log(LogLevel::WARN, &text);
     }
-    // The length comes first so that mlx5_2 is before mlx5_10.
+    // Sort by length first, so that mlx5_2 comes before mlx5_10.
     names.sort_by(|a, b| (a.len(), a).cmp(&(b.len(), b)));
-    let (mut rails, mut excuses) = (Vec::new(), Vec::new());
-    for found in names.iter().flat_map(|name| survey(host, name, &filter, options)) {
+    let mut rails = Vec::new();
+    let mut reasons = Vec::new();
+    for found in names.iter().flat_map(|name| list_ports(host, name, &filter, options)) {
         match found {
             Ok(rail) => rails.push(rail),
-            Err(excuse) => {
-                host.log(LogLevel::INFO, &format!("passing over {excuse}"));
-                excuses.push(excuse.to_string());
+            Err(reason) => {
+                host.log(LogLevel::INFO, &format!("skipping {reason}"));
+                reasons.push(reason.to_string());
             }
         }
     }
     if rails.is_empty() {
-        let error = Error::new(format!("no port can serve: {}", excuses.join("; ")));
+        let error = Error::new(format!("no port is usable: {}", reasons.join("; ")));
         if pattern.is_some() || options.gid_index.is_some() {
             warn(&error);
         }
         return Err(error);
     }
-    rails.sort_by_key(|rail| rail.cabling);
+    rails.sort_by_key(|rail| rail.rail_and_plane);
     let address = host.address().unwrap_or(Ipv4Addr::LOCALHOST.into());
     Ok(Box::new(Rdma { rails, options, acceptor: Acceptor::new(vec![address], host.ports()) }))
 }
@@ -99,10 +100,15 @@ fn at_port(device: &str, number: u8) -> impl Fn(Error) -> Error {
     move |error| Error::new(format!("{device} port {number}: {error}"))
 }
 
-/// Each port of a device, or why it cannot serve.
-fn survey(host: &Host, device: &str, filter: &Filter, options: Options) -> Vec<Result<Rail>> {
-    // Opening an adapter that is broken, or another job's, can hang or fail noisily.
-    if filter.shuns(device) {
+/// Each port of a device, or the reason why it is unusable.
+fn list_ports(
+    host: &Host,
+    device: &str,
+    filter: &HcaFilter,
+    options: IbOptions,
+) -> Vec<Result<ActivePort>> {
+    // Do not open an excluded adapter: one that is broken or another job's can hang or log errors.
+    if filter.excludes_device(device) {
         return vec![Err(Error::new(format!("{device}: IB_HCA leaves it out")))];
     }
     let domain = match Domain::open(device) {
@@ -111,8 +117,8 @@ fn survey(host: &Host, device: &str, filter: &Filter, options: Options) -> Vec<R
     };
     let adapter = &domain.adapter;
     let rail = |number| {
-        let cabling = filter.admits(device, number);
-        let cabling = cabling.ok_or_else(|| Error::new("IB_HCA leaves it out"))?;
+        let rail_and_plane = filter.select(device, number);
+        let rail_and_plane = rail_and_plane.ok_or_else(|| Error::new("IB_HCA leaves it out"))?;
         host.log(LogLevel::INFO, &format!("found {}", adapter.port(number, options.gid_index)?));
         let mut description = NetDevice::new(match adapter.port_count() {
             1 => device.into(),
@@ -121,20 +127,26 @@ fn survey(host: &Host, device: &str, filter: &Filter, options: Options) -> Vec<R
         description.pci_path = adapter.pci_path();
         description.speed = adapter.megabits(number);
         description.memory = domain.memory_kinds();
-        Ok(Rail { device: device.into(), number, cabling, description, domain: OnDemand::new() })
+        Ok(ActivePort {
+            device: device.into(),
+            number,
+            rail_and_plane,
+            description,
+            domain: OnDemand::new(),
+        })
     };
     (1..=adapter.port_count()).map(|number| rail(number).map_err(at_port(device, number))).collect()
 }
 
 impl Rdma {
-    /// Looks at the port afresh, since it may have gone down, or come up with another address.
-    fn end(&self, rail: usize) -> Result<End> {
+    /// Queries the port again, since it may have gone down or changed its address.
+    fn end(&self, rail: usize) -> Result<LocalEndpoint> {
         let rail =
             self.rails.get(rail).ok_or_else(|| Error::new(format!("there is no rail {rail}")))?;
         let open = || {
             let domain = rail.domain.get(|| Domain::open(&rail.device))?;
             let port = domain.adapter.port(rail.number, self.options.gid_index)?;
-            Ok(End { domain, port, options: self.options })
+            Ok(LocalEndpoint { domain, port, options: self.options })
         };
         open().map_err(at_port(&rail.device, rail.number))
     }
@@ -151,39 +163,50 @@ impl Net for Rdma {
 
     fn listen(&self, device: usize) -> Result<Box<dyn Listener>> {
         let end = self.end(device)?;
-        let answerer = Answerer { listener: self.acceptor.listen()?, call: None };
-        Ok(Box::new(RdmaListener { end, answerer }))
+        let handshake_listener =
+            HandshakeListener { listener: self.acceptor.listen()?, handshake: None };
+        Ok(Box::new(RdmaListener { end, handshake_listener }))
     }
 
     fn connect(&self, device: usize, address: &[u8]) -> Result<Box<dyn Connection>> {
-        let Invitation { socket, token, port, lanes } = postcard::from_bytes(address)
+        let RdmaAddress { socket, token, port, qps } = postcard::from_bytes(address)
             .map_err(|_| Error::new("that is not the address of an RDMA listener"))?;
-        let end = self.end(device)?.with_at_most(lanes);
-        Ok(Box::new(Reliable::new(end, &port, (Call::dial(socket, token)?, token), None)?))
+        let end = self.end(device)?.with_at_most(qps);
+        Ok(Box::new(RdmaConnection::new(
+            end,
+            &port,
+            (HandshakeSocket::connect(socket, token)?, token),
+            None,
+        )?))
     }
 }
 
 struct RdmaListener {
-    end: End,
-    answerer: Answerer,
+    end: LocalEndpoint,
+    handshake_listener: HandshakeListener,
 }
 
 impl Listener for RdmaListener {
     fn address(&self) -> Result<Vec<u8>> {
-        let (socket, token) = (self.answerer.listener.places()[0], self.answerer.listener.token());
-        let (port, lanes) = (self.end.port.clone(), self.end.options.lanes);
-        Ok(postcard::to_stdvec(&Invitation { socket, token, port, lanes })?)
+        let socket = self.handshake_listener.listener.places()[0];
+        let token = self.handshake_listener.listener.token();
+        let port = self.end.port.clone();
+        let qps = self.end.options.qps;
+        Ok(postcard::to_stdvec(&RdmaAddress { socket, token, port, qps })?)
     }
 
     fn accept(&mut self) -> Result<Option<Box<dyn Connection>>> {
-        let Some((call, hello)) = self.answerer.caller()? else { return Ok(None) };
-        let (end, heard) = (self.end.clone(), &hello.queue_pairs[..]);
-        let end = end.with_at_most(heard.len());
-        Ok(Some(Box::new(Reliable::new(
+        let Some((handshake, hello)) = self.handshake_listener.poll_hello()? else {
+            return Ok(None);
+        };
+        let end = self.end.clone();
+        let received = &hello.queue_pairs[..];
+        let end = end.with_at_most(received.len());
+        Ok(Some(Box::new(RdmaConnection::new(
             end,
             &hello.port,
-            (call, self.answerer.listener.token()),
-            Some(heard),
+            (handshake, self.handshake_listener.listener.token()),
+            Some(received),
         )?)))
     }
 }

@@ -5,19 +5,19 @@ use std::ops::RangeInclusive;
 use oxccl_sdk::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Options {
+pub(crate) struct IbOptions {
     pub(crate) disabled: bool,
     pub(crate) gid_index: Option<u8>,
-    /// A packet is sent again after 4.096 µs times two to this power; never, if it is 0.
+    /// The retransmission timeout is 4.096 µs times two to this power. 0 means no timeout.
     pub(crate) timeout: u8,
     pub(crate) retries: u8,
     pub(crate) traffic_class: u8,
     pub(crate) service_level: u8,
-    /// The queue pairs of a connection.
-    pub(crate) lanes: usize,
+    /// The number of queue pairs in a connection.
+    pub(crate) qps: usize,
 }
 
-impl Options {
+impl IbOptions {
     pub(crate) fn read(setting: impl Fn(&str) -> Option<String>) -> Result<Self> {
         let number = |name: &str, range: RangeInclusive<u8>| {
             let Some(text) = setting(name).filter(|text| text != "-1") else { return Ok(None) };
@@ -34,12 +34,12 @@ impl Options {
             retries: number("IB_RETRY_CNT", 0..=7)?.unwrap_or(7),
             traffic_class: number("IB_TC", 0..=255)?.unwrap_or(0),
             service_level: number("IB_SL", 0..=15)?.unwrap_or(0),
-            lanes: number("IB_QPS_PER_CONNECTION", 1..=128)?.map_or(1, usize::from),
+            qps: number("IB_QPS_PER_CONNECTION", 1..=128)?.map_or(1, usize::from),
         })
     }
 }
 
-/// NCCL reads numbers as C does, and traffic classes are often given in hexadecimal.
+/// Parses a number as C does, because NCCL does and traffic classes are often in hexadecimal.
 fn unsigned(text: &str) -> Option<u8> {
     let text = text.trim_start_matches('+').to_ascii_lowercase();
     match text.strip_prefix("0x") {
@@ -52,8 +52,8 @@ fn unsigned(text: &str) -> Option<u8> {
 mod tests {
     use super::*;
 
-    fn read(pairs: &[(&str, &str)]) -> Result<Options> {
-        Options::read(|name| pairs.iter().find(|pair| pair.0 == name).map(|pair| pair.1.into()))
+    fn read(pairs: &[(&str, &str)]) -> Result<IbOptions> {
+        IbOptions::read(|name| pairs.iter().find(|pair| pair.0 == name).map(|pair| pair.1.into()))
     }
 
     #[test]
@@ -67,14 +67,14 @@ mod tests {
             ("IB_SL", "+5"),
             ("IB_QPS_PER_CONNECTION", "128"),
         ]);
-        let expected = Options {
+        let expected = IbOptions {
             disabled: true,
             gid_index: Some(3),
             timeout: 22,
             retries: 0,
             traffic_class: 106,
             service_level: 5,
-            lanes: 128,
+            qps: 128,
         };
         assert_eq!(options, Ok(expected));
     }
@@ -83,7 +83,7 @@ mod tests {
     fn minus_one_leaves_nccls_default() {
         let options = read(&[("IB_GID_INDEX", "-1"), ("IB_DISABLE", "-1")]).unwrap();
         assert_eq!(options, read(&[]).unwrap());
-        assert_eq!((options.timeout, options.retries, options.lanes), (20, 7, 1));
+        assert_eq!((options.timeout, options.retries, options.qps), (20, 7, 1));
     }
 
     #[test]

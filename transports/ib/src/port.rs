@@ -13,7 +13,7 @@ pub(crate) struct Port {
     pub(crate) number: u8,
     pub(crate) fabric: Fabric,
     pub(crate) gid: Gid,
-    /// The largest packet, as verbs numbers it: a larger number for a larger packet.
+    /// The MTU as a verbs enumeration value, which grows with the size.
     pub(crate) mtu: u32,
     /// The most bytes that one write carries.
     pub(crate) largest: NonZeroU32,
@@ -31,23 +31,26 @@ pub(crate) enum Fabric {
 
 /// How packets find a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Route {
+pub(crate) struct PeerRoute {
     pub(crate) lid: u16,
     pub(crate) by_gid: bool,
 }
 
 impl Port {
-    /// The way to `peer`, unless the two cannot speak to each other.
-    pub(crate) fn route(&self, peer: &Self) -> Result<Route> {
+    /// The route to `peer`. Fails if the two ports are incompatible.
+    pub(crate) fn route(&self, peer: &Self) -> Result<PeerRoute> {
         let refuse = |why| Err(Error::new(format!("{self} cannot reach {peer}: {why}")));
-        let dialect = |gid: Gid| (gid.is_roce_v2, gid.is_roce_v2 && gid.is_ipv4());
+        let version = |gid: Gid| (gid.is_roce_v2, gid.is_roce_v2 && gid.is_ipv4());
         let subnet = |gid: Gid| gid.address.to_bits() >> 64;
         match (self.fabric, peer.fabric) {
             (Fabric::InfiniBand { needs_gid: own, .. }, Fabric::InfiniBand { lid, needs_gid }) => {
-                Ok(Route { lid, by_gid: own || needs_gid || subnet(self.gid) != subnet(peer.gid) })
+                Ok(PeerRoute {
+                    lid,
+                    by_gid: own || needs_gid || subnet(self.gid) != subnet(peer.gid),
+                })
             }
-            (Fabric::Roce, Fabric::Roce) if dialect(self.gid) == dialect(peer.gid) => {
-                Ok(Route { lid: 0, by_gid: true })
+            (Fabric::Roce, Fabric::Roce) if version(self.gid) == version(peer.gid) => {
+                Ok(PeerRoute { lid: 0, by_gid: true })
             }
             (Fabric::Roce, Fabric::Roce) => {
                 refuse("their versions of RoCE or IP differ; choose like GIDs with IB_GID_INDEX")
@@ -90,19 +93,19 @@ pub(crate) mod tests {
     fn infiniband_goes_by_lid_alone_within_a_subnet() {
         let own = infiniband(4, false, "fe80::1");
         let route = |peer| own.route(&peer).unwrap();
-        assert_eq!(route(infiniband(9, false, "fe80::2")), Route { lid: 9, by_gid: false });
-        assert_eq!(route(infiniband(9, true, "fe80::2")), Route { lid: 9, by_gid: true });
-        assert_eq!(route(infiniband(9, false, "fec0::2")), Route { lid: 9, by_gid: true });
+        assert_eq!(route(infiniband(9, false, "fe80::2")), PeerRoute { lid: 9, by_gid: false });
+        assert_eq!(route(infiniband(9, true, "fe80::2")), PeerRoute { lid: 9, by_gid: true });
+        assert_eq!(route(infiniband(9, false, "fec0::2")), PeerRoute { lid: 9, by_gid: true });
     }
 
     #[test]
     fn unlike_ports_are_refused_by_name() {
         let own = port(Fabric::Roce, "::ffff:192.0.2.1");
         assert!(own.route(&port(Fabric::Roce, "::ffff:198.51.100.1")).unwrap().by_gid);
-        let refusal = |peer| own.route(&peer).unwrap_err().to_string();
-        assert!(refusal(port(Fabric::Roce, "2001:db8::1")).contains("IB_GID_INDEX"));
+        let error_text = |peer| own.route(&peer).unwrap_err().to_string();
+        assert!(error_text(port(Fabric::Roce, "2001:db8::1")).contains("IB_GID_INDEX"));
         assert_eq!(
-            refusal(infiniband(9, false, "fe80::2")),
+            error_text(infiniband(9, false, "fe80::2")),
             "mlx5_0 port 1 at GID 1 = 192.0.2.1 (RoCE v2) cannot reach mlx5_0 port 1 at LID 9: \
              one is InfiniBand and one RoCE; choose one kind with IB_HCA"
         );

@@ -1,102 +1,104 @@
-//! What the protocol needs of an adapter.
+//! The [`Queues`] trait: what the protocol needs from an adapter. Tests simulate it.
 
 use std::{any::Any, os::fd::OwnedFd, sync::Arc};
 
 use oxccl_sdk::{MemoryKind, NetBuffer, Result};
 
-/// The queue pairs of one connection, called lanes, and their one queue of completions. Dropping
-/// it ends all their work.
+/// The queue pairs of one connection, and their shared completion queue. Dropping it ends all their
+/// work.
 pub(crate) trait Queues {
-    fn limits(&self) -> Limits;
+    fn limits(&self) -> QpLimits;
 
-    /// Pins memory for these lanes.
-    fn pin(&self, memory: &Memory, access: Access) -> Result<Arc<Region>>;
+    /// Pins memory for use by these queue pairs.
+    fn pin(&self, memory: &MemoryRange, access: Access) -> Result<Arc<MemoryRegion>>;
 
-    /// Adds a lane, after the others, that leads to this adapter itself.
+    /// Adds a queue pair, after the others, that is connected to this adapter itself.
     fn add_loopback(&mut self) -> Result<()>;
 
-    /// Queues work on a lane that has room for it.
+    /// Posts a work request on a queue pair that has room for it.
     ///
     /// # Safety
     /// Its memory must stay valid until the work is done, or for inline work until this returns.
-    unsafe fn post(&mut self, lane: usize, work: Work) -> Result<()>;
+    unsafe fn post(&mut self, qp: usize, work: WorkRequest) -> Result<()>;
 
-    /// Queues room for one [`Action::Send`], or for the note of one [`Action::Write`].
+    /// Posts a receive for one [`Opcode::Send`], or for the immediate data of one
+    /// [`Opcode::Write`].
     ///
     /// # Safety
     /// The room must stay valid and unused until its completion.
-    unsafe fn expect(&mut self, lane: usize, id: u64, room: Span) -> Result<()>;
+    unsafe fn post_recv(&mut self, qp: usize, id: u64, room: Sge) -> Result<()>;
 
-    fn poll(&mut self) -> Result<Option<Completion>>;
+    fn poll(&mut self) -> Result<Option<WorkCompletion>>;
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Limits {
-    pub(crate) lanes: usize,
-    /// The most work that a lane holds. Work is held until it, or later work, has signalled.
+pub(crate) struct QpLimits {
+    pub(crate) qps: usize,
+    /// The depth of a send queue. A request occupies the queue until it, or a later request, has
+    /// signalled.
     pub(crate) depth: u64,
-    /// The most bytes that the adapter copies as they are posted.
+    /// The most bytes that can be sent inline.
     pub(crate) inline: usize,
-    /// The most bytes that one piece of work moves.
+    /// The most bytes in one work request.
     pub(crate) largest: usize,
 }
 
-/// Pinned bytes, here or at the peer.
+/// A scatter-gather entry: pinned bytes, here or at the peer.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Span {
+pub(crate) struct Sge {
     pub(crate) address: u64,
     pub(crate) size: u32,
     pub(crate) key: u32,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Work {
+pub(crate) struct WorkRequest {
     pub(crate) id: u64,
-    pub(crate) action: Action,
-    pub(crate) local: Span,
-    /// Whether it has a completion when it succeeds.
+    pub(crate) opcode: Opcode,
+    pub(crate) local: Sge,
+    /// Whether the request generates a completion when it succeeds.
     pub(crate) signals: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Action {
-    Send { note: u32, inline: bool },
-    Write { to: Span, note: Option<u32> },
-    Read { from: Span },
+pub(crate) enum Opcode {
+    Send { imm: u32, inline: bool },
+    Write { to: Sge, imm: Option<u32> },
+    Read { from: Sge },
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Completion {
+pub(crate) struct WorkCompletion {
     pub(crate) id: u64,
     /// 0 for success.
     pub(crate) status: u32,
     pub(crate) vendor: u32,
-    /// For what has arrived, its size and the sender's note.
+    /// For a receive, the size and the immediate data.
     pub(crate) size: u32,
-    pub(crate) note: u32,
+    pub(crate) imm: u32,
 }
 
-/// Each allows what those before it do.
+/// The access to a region. Each level includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Access {
-    /// The adapter reads it.
+    /// The adapter reads the region.
     Source,
-    /// The adapter writes it, where this end says.
+    /// The adapter writes the region for this end's receives and reads.
     Local,
-    /// Peers write it.
+    /// Peers write the region.
     Target,
 }
 
 #[derive(Debug)]
-pub(crate) struct Memory {
+pub(crate) struct MemoryRange {
     pub(crate) address: usize,
     pub(crate) size: usize,
     pub(crate) kind: MemoryKind,
-    /// The dma-buf that holds it, and its offset there.
+    /// The dma-buf that holds the memory, and the offset in it.
     pub(crate) dma_buf: Option<(OwnedFd, u64)>,
 }
 
-impl Memory {
+impl MemoryRange {
     pub(crate) fn of(buffer: NetBuffer) -> Self {
         Self { address: buffer.address.addr(), size: buffer.size, kind: buffer.kind, dma_buf: None }
     }
@@ -108,7 +110,7 @@ impl Memory {
 }
 
 /// Memory that is pinned until this is dropped.
-pub(crate) struct Region {
+pub(crate) struct MemoryRegion {
     pub(crate) access: Access,
     pub(crate) local_key: u32,
     pub(crate) remote_key: u32,

@@ -1,8 +1,8 @@
-//! Registrations, and the pinned memory behind them.
+//! Registrations, and the pinned memory regions behind them.
 //!
 //! A registration is pinned when the adapter first needs it, with only the access that this use
-//! needs, and nothing stays pinned after its last registration ends. So no pin can outlive its
-//! memory, and be mistaken for a new buffer at the same address.
+//! needs. Nothing stays pinned after its last registration ends, so a region cannot outlive its
+//! memory and be mistaken for a new buffer at the same address.
 
 use std::{
     collections::HashMap,
@@ -11,22 +11,22 @@ use std::{
 
 use oxccl_sdk::{Error, NetBuffer, Result, lock};
 
-use crate::queues::{Access, Memory, Queues, Region};
+use crate::queues::{Access, MemoryRange, MemoryRegion, Queues};
 
-/// The regions of one adapter, so that a buffer used with many peers is pinned once.
+/// The regions of one adapter, so that a buffer that is used with many peers is pinned once.
 ///
-/// Only registrations of the very same range share. One that shared a larger region would keep it
-/// pinned after the rest of that memory had been freed.
+/// Only registrations of exactly the same range share a region. Sharing a larger region would keep
+/// it pinned after the rest of its memory had been freed.
 #[derive(Default)]
-pub(crate) struct Pins(Mutex<HashMap<(usize, usize, Access), Weak<Region>>>);
+pub(crate) struct RegionCache(Mutex<HashMap<(usize, usize, Access), Weak<MemoryRegion>>>);
 
-impl Pins {
-    pub(crate) fn share(
+impl RegionCache {
+    pub(crate) fn get_or_pin(
         &self,
-        memory: &Memory,
+        memory: &MemoryRange,
         access: Access,
-        pin: impl FnOnce() -> Result<Region>,
-    ) -> Result<Arc<Region>> {
+        pin: impl FnOnce() -> Result<MemoryRegion>,
+    ) -> Result<Arc<MemoryRegion>> {
         let mut regions = lock(&self.0);
         let key = |access| (memory.address, memory.size, access);
         let live = |access| regions.get(&key(access))?.upgrade();
@@ -44,13 +44,13 @@ impl Pins {
 
 /// The registrations of one connection, by key.
 #[derive(Default)]
-pub(crate) struct Registry {
-    entries: HashMap<u64, (Memory, Option<Arc<Region>>)>,
+pub(crate) struct Registrations {
+    entries: HashMap<u64, (MemoryRange, Option<Arc<MemoryRegion>>)>,
     latest_key: u64,
 }
 
-impl Registry {
-    pub(crate) fn insert(&mut self, memory: Memory) -> u64 {
+impl Registrations {
+    pub(crate) fn insert(&mut self, memory: MemoryRange) -> u64 {
         self.latest_key += 1;
         self.entries.insert(self.latest_key, (memory, None));
         self.latest_key
@@ -67,7 +67,7 @@ impl Registry {
         queues: &impl Queues,
         buffer: &NetBuffer,
         access: Access,
-    ) -> Result<Arc<Region>> {
+    ) -> Result<Arc<MemoryRegion>> {
         let entry = self.entries.get_mut(&buffer.key).filter(|entry| entry.0.holds(buffer));
         let (memory, region) =
             entry.ok_or_else(|| Error::new("a buffer lies outside its registration"))?;
@@ -88,28 +88,34 @@ mod tests {
 
     #[test]
     fn only_the_same_range_shares_a_region_and_only_while_it_is_held() {
-        let (pins, made) = (Pins::default(), Cell::new(0));
+        let regions = RegionCache::default();
+        let made = Cell::new(0);
         let pin = |address, size, access| {
-            let memory = Memory { address, size, kind: MemoryKind::HOST, dma_buf: None };
+            let memory = MemoryRange { address, size, kind: MemoryKind::HOST, dma_buf: None };
             let make = || {
                 made.set(made.get() + 1);
-                Ok(Region { access, local_key: made.get(), remote_key: 0, _pin: Box::new(()) })
+                Ok(MemoryRegion {
+                    access,
+                    local_key: made.get(),
+                    remote_key: 0,
+                    _pin: Box::new(()),
+                })
             };
-            pins.share(&memory, access, make).unwrap()
+            regions.get_or_pin(&memory, access, make).unwrap()
         };
-        let held = [
+        let available = [
             pin(4096, 800, Access::Source),
             pin(4096, 800, Access::Source),
             pin(4096, 400, Access::Source),
             pin(4096, 800, Access::Target),
             pin(4096, 800, Access::Source),
         ];
-        assert_eq!(held.each_ref().map(|region| region.local_key), [1, 1, 2, 3, 3]);
-        drop(held);
+        assert_eq!(available.each_ref().map(|region| region.local_key), [1, 1, 2, 3, 3]);
+        drop(available);
         assert_eq!(pin(4096, 800, Access::Source).local_key, 4);
         for address in 0..1000 {
             pin(address, 1, Access::Source);
         }
-        assert!(pins.0.lock().unwrap().len() < 100);
+        assert!(regions.0.lock().unwrap().len() < 100);
     }
 }

@@ -1,44 +1,44 @@
-//! Keeps a sender from overrunning the slots that its peer has posted.
+//! Credit-based flow control, so that a sender never overruns the receives that its peer posted.
 
-/// One end's account of one kind of message, of which each end may have `TOTAL` with the other.
+/// One end's credits for one kind of message. Each end may have `TOTAL` such messages outstanding.
 #[derive(Debug)]
 pub(super) struct Credits<const TOTAL: u8> {
-    /// How many more this end may send.
-    held: u8,
-    /// How many of the peer's it has made room for again, and not yet said so.
+    /// How many more messages this end may send.
+    available: u8,
+    /// The credits for reposted receives that have not been returned to the peer yet.
     owed: u8,
 }
 
 impl<const TOTAL: u8> Credits<TOTAL> {
-    /// The most messages in flight that were sent only because [`Self::are_due`].
-    pub(super) const REFUNDS: usize = 2;
+    /// The most messages in flight that were sent only to return credits.
+    pub(super) const MAX_CREDIT_MESSAGES: usize = 2;
 
     pub(super) fn new() -> Self {
-        Self { held: TOTAL, owed: 0 }
+        Self { available: TOTAL, owed: 0 }
     }
 
-    pub(super) fn allow(&self) -> bool {
-        self.held > 0
+    pub(super) fn has_credit(&self) -> bool {
+        self.available > 0
     }
 
     pub(super) fn spend(&mut self) {
-        self.held -= 1;
+        self.available -= 1;
     }
 
-    pub(super) fn regain(&mut self, count: u8) {
-        self.held = self.held.saturating_add(count).min(TOTAL);
+    pub(super) fn add(&mut self, count: u8) {
+        self.available = self.available.saturating_add(count).min(TOTAL);
     }
 
     pub(super) fn owe(&mut self) {
         self.owed += 1;
     }
 
-    /// Whether so many are owed that they must not wait for a message to travel with.
+    /// Whether so many credits are owed that they must be sent without waiting for another message.
     pub(super) fn are_due(&self) -> bool {
-        self.owed >= TOTAL.div_ceil(Self::REFUNDS as u8)
+        self.owed >= TOTAL.div_ceil(Self::MAX_CREDIT_MESSAGES as u8)
     }
 
-    pub(super) fn repay(&mut self) -> u8 {
+    pub(super) fn take_owed(&mut self) -> u8 {
         std::mem::take(&mut self.owed)
     }
 }

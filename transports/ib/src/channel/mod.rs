@@ -1,12 +1,13 @@
-//! The protocol on a connection: ordered messages both ways, over reliable queue pairs.
+//! The protocol on a connection: ordered messages in both directions, over reliable queue pairs.
 //!
-//! A small message is sent at once, into one of the slots that the peer keeps posted. For a large
-//! one the receiver offers its buffer, and the sender writes into it and then says so. The first
-//! lane carries all that is sent; any others only share the writes.
+//! A small message is sent eagerly, into one of the slots that the peer keeps posted. For a large
+//! message, the receiver advertises its buffer in a [`ClearToSend`]. The sender writes into that
+//! buffer with RDMA, and then sends [`MessageKind::Written`]. All sends use the first queue pair.
+//! Any other queue pairs only carry *stripes* of the RDMA writes.
 
 mod credits;
-mod lanes;
 mod pieces;
+mod qps;
 mod receive;
 mod send;
 mod slots;
@@ -23,252 +24,257 @@ use oxccl_sdk::{Error, Result};
 
 use self::{
     credits::Credits,
-    lanes::{Id, Lanes, Ticket},
-    receive::Receiver,
-    send::Sender,
+    qps::{CompletionId, QpSet, WorkId},
+    receive::ReceiveState,
+    send::SendState,
     slots::{SMALL, Slots},
 };
 use crate::{
     advice,
-    queues::{Action, Completion, Queues, Span},
-    regions::Registry,
+    queues::{Opcode, Queues, Sge, WorkCompletion},
+    regions::Registrations,
 };
 
 const SMALL_CREDITS: u8 = 16;
-const OFFER_CREDITS: u8 = 4;
+const CTS_CREDITS: u8 = 4;
 
-/// How many of the oldest receives may be on offer. It bounds the shares that may end, and the
-/// [`Kind::Written`] that may be sent, before the receiver has seen them.
-pub(crate) const OFFERED: usize = 4;
+/// How many of the oldest receives may be advertised. This bounds the stripe ends and the
+/// [`MessageKind::Written`] messages that can arrive before the receiver has seen them.
+pub(crate) const MAX_ADVERTISED: usize = 4;
 
-/// The receives that the first lane keeps posted: enough for all that the peer may send, of each
-/// [`Kind`] in turn.
+/// The receives that the first queue pair keeps posted: enough for everything that the peer may
+/// send. There is a term for each [`MessageKind`].
 pub(crate) const SLOTS: usize = SMALL_CREDITS as usize
-    + OFFER_CREDITS as usize
-    + OFFERED
-    + (Credits::<SMALL_CREDITS>::REFUNDS + Credits::<OFFER_CREDITS>::REFUNDS + 1)
+    + CTS_CREDITS as usize
+    + MAX_ADVERTISED
+    + (Credits::<SMALL_CREDITS>::MAX_CREDIT_MESSAGES
+        + Credits::<CTS_CREDITS>::MAX_CREDIT_MESSAGES
+        + 1)
     + 1;
 
-/// A peer that has been silent for this long is probed, because an end that only receives is told
-/// nothing when the path or the peer dies.
-const SILENCE: Duration = Duration::from_secs(1);
+/// A peer that has been silent for this long is probed, because an end that only receives gets no
+/// error when the path or the peer dies.
+const PROBE_AFTER: Duration = Duration::from_secs(1);
 
-/// How many polls that find nothing go by between looks at the clock.
-const POLLS_A_LOOK: u32 = 16;
+/// The number of empty polls between readings of the clock.
+const POLLS_PER_CLOCK_READ: u32 = 16;
 
-/// What a send holds. Its note says which, and how many credits of each kind it gives back.
+/// What a send holds. The immediate data has this kind, and the credits of each type that it
+/// returns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Kind {
+enum MessageKind {
     Small,
-    /// An [`Offer`].
-    Offer,
+    /// A [`ClearToSend`].
+    ClearToSend,
     /// The size of the large message that has been written.
     Written,
-    /// Nothing but credits. The end that connects also sends one as its greeting.
-    Refund,
-    Farewell,
+    /// Only credits. The connecting end also sends one to show that it is connected.
+    Credits,
+    Close,
 }
 
-impl Kind {
-    const ALL: [Self; 5] = [Self::Small, Self::Offer, Self::Written, Self::Refund, Self::Farewell];
+impl MessageKind {
+    const ALL: [Self; 5] =
+        [Self::Small, Self::ClearToSend, Self::Written, Self::Credits, Self::Close];
 }
 
-/// The buffer for the message with this number, in case that is large.
+/// Advertises the buffer for the message with this number, in case that message is large.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-struct Offer {
+struct ClearToSend {
     number: u32,
     key: u32,
     address: u64,
     size: u64,
 }
 
-pub(crate) struct Channel<Q> {
-    /// First, so that the adapter stops before the memory that it uses goes.
-    lanes: Lanes<Q>,
+pub(crate) struct RdmaChannel<Q> {
+    /// Declared first, so that the adapter stops before the memory that it uses is freed.
+    qps: QpSet<Q>,
     slots: Slots,
-    sender: Sender,
-    receiver: Receiver,
-    pub(crate) registry: Registry,
+    sender: SendState,
+    receiver: ReceiveState,
+    pub(crate) registrations: Registrations,
     small_credits: Credits<SMALL_CREDITS>,
-    offer_credits: Credits<OFFER_CREDITS>,
-    /// How many sends of any kind have been posted.
-    told: usize,
+    cts_credits: Credits<CTS_CREDITS>,
+    /// The number of sends of any kind that have been posted.
+    messages_posted: usize,
     /// Whether anything has completed, which shows that both ends are connected.
     is_open: bool,
     peer_has_left: bool,
     empty_polls: u32,
     silent_since: Option<Instant>,
-    probe: Option<Ticket>,
+    probe: Option<WorkId>,
 }
 
-impl<Q: Queues> Channel<Q> {
-    /// Posts the receives of queues that are not yet connected.
+impl<Q: Queues> RdmaChannel<Q> {
+    /// Posts the receives on queue pairs that are not connected yet.
     pub(crate) fn new(queues: Q) -> Result<Self> {
         let mut channel = Self {
             slots: Slots::new(&queues)?,
-            lanes: Lanes::new(queues),
-            sender: Sender::new(),
-            receiver: Receiver::new(),
-            registry: Registry::default(),
+            qps: QpSet::new(queues),
+            sender: SendState::new(),
+            receiver: ReceiveState::new(),
+            registrations: Registrations::default(),
             small_credits: Credits::new(),
-            offer_credits: Credits::new(),
-            told: 0,
+            cts_credits: Credits::new(),
+            messages_posted: 0,
             is_open: false,
             peer_has_left: false,
             empty_polls: 0,
             silent_since: None,
             probe: None,
         };
-        (0..SLOTS).try_for_each(|slot| channel.expect_send(slot))?;
-        for lane in 1..channel.lanes.limits.lanes {
-            (0..OFFERED).try_for_each(|_| channel.expect_share(lane))?;
+        (0..SLOTS).try_for_each(|slot| channel.post_slot(slot))?;
+        for qp in 1..channel.qps.limits.qps {
+            (0..MAX_ADVERTISED).try_for_each(|_| channel.post_stripe_receive(qp))?;
         }
         Ok(channel)
     }
 
     pub(crate) fn queues(&mut self) -> &mut Q {
-        &mut self.lanes.queues
+        &mut self.qps.queues
     }
 
-    /// Tells the peer, which connected its queues first, that this end has too.
+    /// Tells the peer, which connected its queue pairs first, that this end is connected too.
     pub(crate) fn greet(&mut self) -> Result<()> {
-        self.tell(Kind::Refund, &[], true).map(drop)
+        self.post_copy(MessageKind::Credits, &[], true).map(drop)
     }
 
     pub(crate) fn is_open(&mut self) -> Result<bool> {
         self.progress().map(|()| self.is_open)
     }
 
-    /// Whether polling the sends, or else the receives, has something to report already.
-    pub(crate) fn has_news(&self, sends: bool) -> bool {
+    /// Whether polling the sends, or the receives, would return something without a new completion.
+    pub(crate) fn has_result(&self, sends: bool) -> bool {
         self.peer_has_left || if sends { self.has_sent() } else { self.has_received() }
     }
 
-    /// Tells the peer that this end is closing, and gives that and all before it time to arrive.
-    pub(crate) fn leave(&mut self, patience: Duration) -> Result<()> {
-        self.collect()?;
-        if self.is_open && !self.peer_has_left && self.lanes.has_room(0) {
-            let (farewell, start) = (self.tell(Kind::Farewell, &[], true)?, Instant::now());
-            while !(self.lanes.is_done(farewell) || self.peer_has_left)
-                && start.elapsed() < patience
-            {
+    /// Tells the peer that this end is closing, and waits up to `limit` for all messages to arrive.
+    pub(crate) fn close(&mut self, limit: Duration) -> Result<()> {
+        self.poll_completions()?;
+        if self.is_open && !self.peer_has_left && self.qps.has_room(0) {
+            let close = self.post_copy(MessageKind::Close, &[], true)?;
+            let start = Instant::now();
+            while !(self.qps.is_done(close) || self.peer_has_left) && start.elapsed() < limit {
                 std::thread::yield_now();
-                self.collect()?;
+                self.poll_completions()?;
             }
         }
         Ok(())
     }
 
-    fn expect_send(&mut self, slot: usize) -> Result<()> {
+    fn post_slot(&mut self, slot: usize) -> Result<()> {
         let room = self.slots.incoming(slot, SMALL).1;
-        // SAFETY: the slot outlives the queues, and is read only between a completion and this.
-        unsafe { self.lanes.queues.expect(0, Id::Slot(slot).into(), room) }
+        // SAFETY: the slot outlives the queues, and is read only between its completion and this
+        // repost.
+        unsafe { self.qps.queues.post_recv(0, CompletionId::Slot(slot).into(), room) }
     }
 
-    fn expect_share(&mut self, lane: usize) -> Result<()> {
-        // SAFETY: the room is empty.
-        unsafe { self.lanes.queues.expect(lane, Id::Share { lane }.into(), Span::default()) }
+    fn post_stripe_receive(&mut self, qp: usize) -> Result<()> {
+        // SAFETY: the receive has no memory.
+        unsafe { self.qps.queues.post_recv(qp, CompletionId::Stripe { qp }.into(), Sge::default()) }
     }
 
-    /// Sends a copy of `bytes`. The first lane must have room.
-    fn tell(&mut self, kind: Kind, bytes: &[u8], awaited: bool) -> Result<Ticket> {
+    /// Sends a copy of `bytes`. The first queue pair must have room.
+    fn post_copy(&mut self, kind: MessageKind, bytes: &[u8], awaited: bool) -> Result<WorkId> {
         assert!(bytes.len() <= SMALL);
-        let (slot, mut local) = self.slots.outgoing(self.told, bytes.len());
-        let inline = bytes.len() <= self.lanes.limits.inline;
+        let (slot, mut local) = self.slots.outgoing(self.messages_posted, bytes.len());
+        let inline = bytes.len() <= self.qps.limits.inline;
         if inline {
             local.address = bytes.as_ptr() as u64;
         } else {
-            // SAFETY: the slot is free, and large enough.
+            // SAFETY: `Slots::outgoing` returns a free slot, and the assertion above bounds the
+            // length.
             unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), slot, bytes.len()) };
         }
         // SAFETY: the bytes are inline, or in a slot that outlives the queues.
-        unsafe { self.tell_from(kind, local, inline, awaited) }
+        unsafe { self.post_message(kind, local, inline, awaited) }
     }
 
     /// # Safety
     /// As for [`Queues::post`].
-    unsafe fn tell_from(
+    unsafe fn post_message(
         &mut self,
-        kind: Kind,
-        local: Span,
+        kind: MessageKind,
+        local: Sge,
         inline: bool,
         awaited: bool,
-    ) -> Result<Ticket> {
-        let note = [kind as u8, self.small_credits.repay(), self.offer_credits.repay(), 0];
-        let action = Action::Send { note: u32::from_le_bytes(note), inline };
-        self.told += 1;
-        // SAFETY: the caller's promise.
-        unsafe { self.lanes.post(0, action, local, awaited) }
+    ) -> Result<WorkId> {
+        let imm = [kind as u8, self.small_credits.take_owed(), self.cts_credits.take_owed(), 0];
+        let opcode = Opcode::Send { imm: u32::from_le_bytes(imm), inline };
+        self.messages_posted += 1;
+        // SAFETY: the caller guarantees what `Queues::post` requires.
+        unsafe { self.qps.post(0, opcode, local, awaited) }
     }
 
-    /// Takes in what has completed, and starts what that allows.
+    /// Handles completions, and posts the work that they allow.
     pub(crate) fn progress(&mut self) -> Result<()> {
-        if self.collect()? {
+        if self.poll_completions()? {
             self.silent_since = None;
             return self.advance();
         }
         self.empty_polls = self.empty_polls.wrapping_add(1);
-        if self.empty_polls.is_multiple_of(POLLS_A_LOOK) {
-            self.watch(Instant::now())
+        if self.empty_polls.is_multiple_of(POLLS_PER_CLOCK_READ) {
+            self.probe_if_silent(Instant::now())
         } else {
             Ok(())
         }
     }
 
-    /// Starts all that there is credit and room for.
+    /// Posts all work for which there are credits and room.
     fn advance(&mut self) -> Result<()> {
         if self.peer_has_left {
             return Ok(());
         }
-        self.make_offers()?;
+        self.send_cts()?;
         self.start_sends()?;
-        if (self.small_credits.are_due() || self.offer_credits.are_due()) && self.lanes.has_room(0)
-        {
-            self.tell(Kind::Refund, &[], false)?;
+        if (self.small_credits.are_due() || self.cts_credits.are_due()) && self.qps.has_room(0) {
+            self.post_copy(MessageKind::Credits, &[], false)?;
         }
         Ok(())
     }
 
-    /// Probes a silent peer with an empty write, which its adapter answers by itself.
-    fn watch(&mut self, now: Instant) -> Result<()> {
-        if now - *self.silent_since.get_or_insert(now) >= SILENCE
+    /// Probes a silent peer with an empty RDMA write, which the peer's adapter answers by itself.
+    fn probe_if_silent(&mut self, now: Instant) -> Result<()> {
+        if now - *self.silent_since.get_or_insert(now) >= PROBE_AFTER
             && self.is_open
             && !self.peer_has_left
-            && self.probe.is_none_or(|probe| self.lanes.is_done(probe))
-            && self.lanes.has_room(0)
+            && self.probe.is_none_or(|probe| self.qps.is_done(probe))
+            && self.qps.has_room(0)
         {
-            let write = Action::Write { to: Span::default(), note: None };
-            // SAFETY: it has no memory.
-            self.probe = Some(unsafe { self.lanes.post(0, write, Span::default(), true) }?);
+            let write = Opcode::Write { to: Sge::default(), imm: None };
+            // SAFETY: an empty write has no memory.
+            self.probe = Some(unsafe { self.qps.post(0, write, Sge::default(), true) }?);
         }
         Ok(())
     }
 
-    /// Takes in every completion, and says whether there was one.
-    fn collect(&mut self) -> Result<bool> {
+    /// Handles every completion. Returns whether there was any.
+    fn poll_completions(&mut self) -> Result<bool> {
         let mut any = false;
-        while let Some(completion) = self.lanes.queues.poll()? {
+        while let Some(completion) = self.qps.queues.poll()? {
             if completion.status != 0 {
-                return Err(self.blame(completion));
+                return Err(self.completion_error(completion));
             }
-            (any, self.is_open) = (true, true);
+            any = true;
+            self.is_open = true;
             match completion.id.into() {
-                Id::Work(ticket) => self.lanes.complete(ticket),
-                Id::Slot(slot) => self.hear(slot, completion)?,
-                Id::Share { lane } => {
-                    self.receiver.end_share(completion.note)?;
-                    self.expect_share(lane)?;
+                CompletionId::WorkRequest(work_id) => self.qps.complete(work_id),
+                CompletionId::Slot(slot) => self.handle_message(slot, completion)?,
+                CompletionId::Stripe { qp } => {
+                    self.receiver.end_stripe(completion.imm)?;
+                    self.post_stripe_receive(qp)?;
                 }
             }
         }
         Ok(any)
     }
 
-    /// Words a failure, whose cause may be queued behind work that was only flushed.
-    fn blame(&mut self, mut failed: Completion) -> Error {
+    /// Builds the error for a failed completion. The real cause may be queued behind flushed work.
+    fn completion_error(&mut self, mut failed: WorkCompletion) -> Error {
         while failed.status == advice::FLUSHED
-            && let Ok(Some(next)) = self.lanes.queues.poll()
+            && let Ok(Some(next)) = self.qps.queues.poll()
         {
             if next.status != 0 {
                 failed = next;
@@ -277,40 +283,45 @@ impl<Q: Queues> Channel<Q> {
         advice::completion(failed.status, failed.vendor)
     }
 
-    fn hear(&mut self, slot: usize, Completion { size, note, .. }: Completion) -> Result<()> {
-        let [kind, small, offers, _] = note.to_le_bytes();
-        self.small_credits.regain(small);
-        self.offer_credits.regain(offers);
+    fn handle_message(
+        &mut self,
+        slot: usize,
+        WorkCompletion { size, imm, .. }: WorkCompletion,
+    ) -> Result<()> {
+        let [kind, small, cts_queue, _] = imm.to_le_bytes();
+        self.small_credits.add(small);
+        self.cts_credits.add(cts_queue);
         let size = size as usize;
-        // SAFETY: the adapter has filled this much of the slot, and has done with it.
+        // SAFETY: the completion shows that the adapter has written `size` bytes and no longer uses
+        // the slot.
         let bytes = unsafe { std::slice::from_raw_parts(self.slots.incoming(slot, size).0, size) };
-        match Kind::ALL.get(usize::from(kind)).ok_or_else(garbled)? {
-            Kind::Small => {
+        match MessageKind::ALL.get(usize::from(kind)).ok_or_else(protocol_error)? {
+            MessageKind::Small => {
                 self.receiver.arrive_small(slot, size);
                 return Ok(());
             }
-            Kind::Offer => {
-                self.sender.take_offer(parse(bytes)?);
-                self.offer_credits.owe();
+            MessageKind::ClearToSend => {
+                self.sender.take_cts(parse(bytes)?);
+                self.cts_credits.owe();
             }
-            Kind::Written => self.receiver.arrive_written(parse::<u64>(bytes)? as usize)?,
-            Kind::Refund => {}
-            Kind::Farewell => self.peer_has_left = true,
+            MessageKind::Written => self.receiver.arrive_written(parse::<u64>(bytes)? as usize)?,
+            MessageKind::Credits => {}
+            MessageKind::Close => self.peer_has_left = true,
         }
-        self.expect_send(slot)
+        self.post_slot(slot)
     }
 
-    /// Fails if what has not completed never will.
-    fn keep_waiting(&self) -> Result<()> {
+    /// Fails if the peer has closed, since incomplete work will then never complete.
+    fn check_peer_open(&self) -> Result<()> {
         if self.peer_has_left { Err(Error::new("the peer closed the connection")) } else { Ok(()) }
     }
 }
 
 fn parse<T: Pod>(bytes: &[u8]) -> Result<T> {
-    bytemuck::try_pod_read_unaligned(bytes).map_err(|_| garbled())
+    bytemuck::try_pod_read_unaligned(bytes).map_err(|_| protocol_error())
 }
 
-fn garbled() -> Error {
+fn protocol_error() -> Error {
     Error::new("the peer broke the protocol. Check that both ends run the same oxccl")
 }
 

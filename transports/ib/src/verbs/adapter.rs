@@ -1,4 +1,4 @@
-//! Lists, opens and questions adapters.
+//! Lists, opens and queries adapters.
 
 use std::{
     ffi::{CStr, c_char},
@@ -11,13 +11,13 @@ use std::{
 use oxccl_sdk::{Error, Result};
 use rdma_sys::*;
 
-use super::{Owned, checked};
+use super::{VerbsObject, checked};
 use crate::{
     gid::Gid,
     port::{self, Fabric, Port},
 };
 
-// From verbs.h, where they have no type for rdma-sys to find them by.
+// From verbs.h, where these constants are anonymous, so rdma-sys does not export them.
 const LINK_LAYER_ETHERNET: u8 = 2;
 const GRH_REQUIRED: u8 = 1;
 
@@ -26,11 +26,11 @@ const SOFT_ROCE: u32 = 0xff_ffff;
 
 /// An open adapter.
 pub(crate) struct Adapter {
-    pub(super) context: Owned<ibv_context>,
+    pub(super) context: VerbsObject<ibv_context>,
     pub(super) attributes: ibv_device_attr,
     name: String,
-    /// Its folder under `/sys/class/infiniband`.
-    folder: PathBuf,
+    /// The adapter's directory under `/sys/class/infiniband`.
+    directory: PathBuf,
 }
 
 fn text(field: &[c_char]) -> String {
@@ -38,10 +38,10 @@ fn text(field: &[c_char]) -> String {
     text.to_string_lossy().into()
 }
 
-/// Lends the devices of this host.
+/// Calls `visit` with this host's devices.
 fn with_devices<T>(visit: impl FnOnce(&[*mut ibv_device]) -> T) -> Result<T> {
     let mut count = 0;
-    // SAFETY: it writes only the count.
+    // SAFETY: the call writes only `count`.
     let list = unsafe { ibv_get_device_list(&mut count) };
     if list.is_null() {
         return Err(match io::Error::last_os_error() {
@@ -60,13 +60,13 @@ fn with_devices<T>(visit: impl FnOnce(&[*mut ibv_device]) -> T) -> Result<T> {
 }
 
 fn name_of(device: &*mut ibv_device) -> String {
-    // SAFETY: only `with_devices` has devices, and they live as long as it lends them.
+    // SAFETY: device pointers come only from `with_devices`, and are valid during its callback.
     text(unsafe { &(**device).name })
 }
 
 impl Adapter {
-    /// Keeps a fork from taking pinned pages away from this process. Kernels from 5.12 see to that
-    /// themselves, and better: they leave the child a copy.
+    /// Stops a fork from taking pinned pages away from this process. Kernels from 5.12 do that
+    /// themselves, and also give the child a copy.
     pub(crate) fn prepare_for_forks() -> io::Result<()> {
         // SAFETY: neither call has preconditions.
         unsafe {
@@ -83,20 +83,20 @@ impl Adapter {
         with_devices(|devices| {
             let device = devices.iter().find(|device| name_of(device) == name);
             let &device = device.ok_or_else(|| Error::new("the device has gone"))?;
-            // SAFETY: the device is lent, a context outlives the list, and the attributes are
-            // all integers.
+            // SAFETY: the device is valid in this callback, a context may outlive the list, and the
+            // attributes are all integers.
             unsafe {
                 if (*device).transport_type != ibv_transport_type::IBV_TRANSPORT_IB {
                     return Err(Error::new("it is neither InfiniBand nor RoCE"));
                 }
-                let context = Owned::new(ibv_open_device(device), ibv_close_device);
+                let context = VerbsObject::new(ibv_open_device(device), ibv_close_device);
                 let context = context.map_err(|error| {
                     Error::new(format!("cannot open it: {error}. Check access to /dev/infiniband"))
                 })?;
                 let mut attributes = mem::zeroed();
                 checked(ibv_query_device(context.raw(), &mut attributes))?;
-                let folder = text(&(*device).ibdev_path).into();
-                Ok(Self { context, attributes, name: name.into(), folder })
+                let directory = text(&(*device).ibdev_path).into();
+                Ok(Self { context, attributes, name: name.into(), directory })
             }
         })?
     }
@@ -105,14 +105,14 @@ impl Adapter {
         self.attributes.phys_port_cnt
     }
 
-    /// The most retries that ever end: Soft-RoCE takes 7 to mean no limit.
-    pub(super) fn most_retries(&self) -> u8 {
+    /// The largest finite retry count. Soft-RoCE treats 7 as unlimited.
+    pub(super) fn max_retries(&self) -> u8 {
         if self.attributes.vendor_id == SOFT_ROCE { 6 } else { 7 }
     }
 
-    /// Its folder under `/sys/devices`, or empty.
+    /// The adapter's directory under `/sys/devices`, or empty.
     pub(crate) fn pci_path(&self) -> String {
-        fs::canonicalize(self.folder.join("device")).unwrap_or_default().display().to_string()
+        fs::canonicalize(self.directory.join("device")).unwrap_or_default().display().to_string()
     }
 
     pub(crate) fn megabits(&self, port: u8) -> u64 {
@@ -120,10 +120,10 @@ impl Adapter {
     }
 
     fn read(&self, port: u8, file: &str) -> String {
-        fs::read_to_string(self.folder.join(format!("ports/{port}/{file}"))).unwrap_or_default()
+        fs::read_to_string(self.directory.join(format!("ports/{port}/{file}"))).unwrap_or_default()
     }
 
-    /// A port as it is now, if it is fit for use. `gid_index` applies to RoCE alone.
+    /// Queries a port, and fails unless it is usable. `gid_index` applies only to RoCE.
     pub(crate) fn port(&self, number: u8, gid_index: Option<u8>) -> Result<Port> {
         // SAFETY: the context is open, and the attributes are all integers.
         let port = unsafe {
@@ -136,7 +136,7 @@ impl Adapter {
             ibv_port_state::IBV_PORT_DOWN => return Err(Error::new("it is down")),
             _ => return Err(Error::new("it is not active. Check that a subnet manager runs")),
         }
-        let (fabric, entries, asked) = match port.link_layer {
+        let (fabric, entries, requested) = match port.link_layer {
             LINK_LAYER_ETHERNET => (Fabric::Roce, port.gid_tbl_len as usize, gid_index),
             _ => {
                 let needs_gid = port.flags & GRH_REQUIRED != 0;
@@ -144,8 +144,9 @@ impl Adapter {
             }
         };
         let table = (0..=u8::MAX).take(entries).filter_map(|index| self.gid(number, index));
-        let gid = Gid::choose(&table.collect::<Vec<_>>(), asked)?;
-        let (mtu, largest) = (port.active_mtu, port.max_msg_sz.try_into()?);
+        let gid = Gid::choose(&table.collect::<Vec<_>>(), requested)?;
+        let mtu = port.active_mtu;
+        let largest = port.max_msg_sz.try_into()?;
         Ok(Port { device: self.name.clone(), number, fabric, gid, mtu, largest })
     }
 
@@ -156,7 +157,7 @@ impl Adapter {
             checked(ibv_query_gid(self.context.raw(), port, index.into(), &mut gid)).ok()?;
             Ipv6Addr::from(gid.raw)
         };
-        // An unused entry has a prefix at most.
+        // An unused entry has at most a prefix.
         (address.to_bits() as u64 != 0).then(|| {
             let is_roce_v2 = self.read(port, &format!("gid_attrs/types/{index}")).contains("v2");
             Gid { index, address, is_roce_v2 }

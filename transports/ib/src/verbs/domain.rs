@@ -5,14 +5,14 @@ use std::{ffi::c_int, io, os::fd::AsRawFd, path::Path, ptr, sync::Arc};
 use oxccl_sdk::{Error, MemoryKind, Result};
 use rdma_sys::*;
 
-use super::{Adapter, Owned};
+use super::{Adapter, VerbsObject};
 use crate::{
     advice,
-    queues::{Access, Memory, Region},
-    regions::Pins,
+    queues::{Access, MemoryRange, MemoryRegion},
+    regions::RegionCache,
 };
 
-/// What exists once a GPU's driver lets adapters reach its memory by pointer.
+/// Paths that exist once a GPU's driver lets adapters access its memory by pointer.
 const PEER_MEMORY: [&str; 4] = [
     "/sys/module/nvidia_peermem",
     "/sys/kernel/mm/memory_peers/nv_mem",
@@ -20,10 +20,10 @@ const PEER_MEMORY: [&str; 4] = [
     "/sys/kernel/mm/memory_peers/amdkfd",
 ];
 
-/// One rank's use of an adapter. Its keys mean nothing on another communicator's connections.
+/// One rank's protection domain on an adapter. Its keys are invalid on other domains' connections.
 pub(crate) struct Domain {
-    pins: Pins,
-    pub(super) protection: Owned<ibv_pd>,
+    regions: RegionCache,
+    pub(super) protection: VerbsObject<ibv_pd>,
     pub(crate) adapter: Adapter,
 }
 
@@ -36,7 +36,7 @@ fn flags(access: Access, kind: MemoryKind) -> ibv_access_flags {
         Access::Source => Flags::IBV_ACCESS_RELAXED_ORDERING,
         Access::Local => Flags::IBV_ACCESS_LOCAL_WRITE,
         Access::Target if kind == MemoryKind::HOST => written,
-        // A flush reads it, through the one queue pair that allows reads.
+        // A flush reads device memory, through the only queue pair that allows reads.
         Access::Target => written | Flags::IBV_ACCESS_REMOTE_READ,
     }
 }
@@ -45,14 +45,16 @@ impl Domain {
     pub(crate) fn open(name: &str) -> Result<Self> {
         let adapter = Adapter::open(name)?;
         // SAFETY: the context is open, and is dropped later.
-        let protection = unsafe { Owned::new(ibv_alloc_pd(adapter.context.raw()), ibv_dealloc_pd) }
-            .map_err(|error| Error::new(format!("cannot make a protection domain: {error}")))?;
-        Ok(Self { pins: Pins::default(), protection, adapter })
+        let protection =
+            unsafe { VerbsObject::new(ibv_alloc_pd(adapter.context.raw()), ibv_dealloc_pd) }
+                .map_err(|error| Error::new(format!("cannot make a protection domain: {error}")))?;
+        Ok(Self { regions: RegionCache::default(), protection, adapter })
     }
 
-    /// The kinds of memory that it can pin.
+    /// The kinds of memory that the adapter can pin.
     pub(crate) fn memory_kinds(&self) -> Vec<MemoryKind> {
-        // SAFETY: with no descriptor the call can only fail, and how tells whether it is served.
+        // SAFETY: with an invalid descriptor the call can only fail, and the error shows whether
+        // dma-bufs are supported.
         unsafe { ibv_reg_dmabuf_mr(self.protection.raw(), 0, 0, 0, -1, 0) };
         let failure = io::Error::last_os_error().raw_os_error();
         let takes_dma_buf = !matches!(failure, Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT));
@@ -62,11 +64,17 @@ impl Domain {
         [MemoryKind::HOST].into_iter().chain(others).collect()
     }
 
-    pub(super) fn pin(self: &Arc<Self>, memory: &Memory, access: Access) -> Result<Arc<Region>> {
-        let (&Memory { address, size, kind, .. }, domain) = (memory, self.protection.raw());
-        let (start, flags) = (address as u64, flags(access, kind).0);
-        // SAFETY: the kernel checks the range, and the region keeps the domain.
-        self.pins.share(memory, access, || unsafe {
+    pub(super) fn pin(
+        self: &Arc<Self>,
+        memory: &MemoryRange,
+        access: Access,
+    ) -> Result<Arc<MemoryRegion>> {
+        let &MemoryRange { address, size, kind, .. } = memory;
+        let domain = self.protection.raw();
+        let start = address as u64;
+        let flags = flags(access, kind).0;
+        // SAFETY: the kernel validates the range, and the region keeps the domain alive.
+        self.regions.get_or_pin(memory, access, || unsafe {
             let region = match &memory.dma_buf {
                 Some((file, offset)) => ibv_reg_dmabuf_mr(
                     domain,
@@ -81,11 +89,12 @@ impl Domain {
                     ibv_reg_mr_iova2(domain, pointer, size, start, flags)
                 }
             };
-            let pin = Owned::new(region, ibv_dereg_mr).map_err(|error| {
-                advice::unpinned(&format!("register {size} bytes of {kind} memory"), kind, &error)
+            let pin = VerbsObject::new(region, ibv_dereg_mr).map_err(|error| {
+                advice::pin_error(&format!("register {size} bytes of {kind} memory"), kind, &error)
             })?;
-            let (local_key, remote_key) = ((*region).lkey, (*region).rkey);
-            Ok(Region { access, local_key, remote_key, _pin: Box::new((pin, self.clone())) })
+            let local_key = (*region).lkey;
+            let remote_key = (*region).rkey;
+            Ok(MemoryRegion { access, local_key, remote_key, _pin: Box::new((pin, self.clone())) })
         })
     }
 }

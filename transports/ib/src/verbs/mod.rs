@@ -2,7 +2,7 @@
 
 mod adapter;
 mod domain;
-mod lanes;
+mod queue_pairs;
 
 use std::{ffi::c_int, io, ptr::NonNull};
 
@@ -10,23 +10,22 @@ use oxccl_sdk::Process;
 
 pub(crate) use adapter::Adapter;
 pub(crate) use domain::Domain;
-pub(crate) use lanes::QueuePairs;
+pub(crate) use queue_pairs::QueuePairs;
 
-/// An object of libibverbs, which is destroyed with this. Its owner must drop it before what it was
-/// made from.
-struct Owned<T> {
+/// Owns a libibverbs object. The owner must drop it before the objects that it was created from.
+struct VerbsObject<T> {
     object: NonNull<T>,
     destroy: unsafe extern "C" fn(*mut T) -> c_int,
     process: Process,
 }
 
 // SAFETY: libibverbs is thread-safe.
-unsafe impl<T> Send for Owned<T> {}
-// SAFETY: as above.
-unsafe impl<T> Sync for Owned<T> {}
+unsafe impl<T> Send for VerbsObject<T> {}
+// SAFETY: libibverbs is thread-safe.
+unsafe impl<T> Sync for VerbsObject<T> {}
 
-impl<T> Owned<T> {
-    /// Takes what a call has just returned, which is null if that set `errno`.
+impl<T> VerbsObject<T> {
+    /// Wraps the result of a call that returns null and sets `errno` on failure.
     ///
     /// # Safety
     /// `destroy` must be the function that ends such an object.
@@ -42,14 +41,14 @@ impl<T> Owned<T> {
         self.object.as_ptr()
     }
 
-    /// Whether this process is a fork of the one that made it. The two share the kernel's object,
-    /// which the child must leave alone.
+    /// Whether this process is a fork of the creator. The two share the kernel's object, which the
+    /// child must not destroy.
     fn is_inherited(&self) -> bool {
         !self.process.is_current()
     }
 }
 
-impl<T> Drop for Owned<T> {
+impl<T> Drop for VerbsObject<T> {
     fn drop(&mut self) {
         if !self.is_inherited() {
             // SAFETY: the object is live, and `new` was given the function for it.
@@ -58,7 +57,7 @@ impl<T> Drop for Owned<T> {
     }
 }
 
-/// The outcome of a call that returns an error's number, or -1 having set `errno`.
+/// Converts the result of a call that returns an error number, or -1 with `errno` set.
 fn checked(code: c_int) -> io::Result<()> {
     match code {
         0 => Ok(()),

@@ -1,5 +1,5 @@
-//! Two simulated adapters, which do work only when told to, and panic where real ones would fail:
-//! on a full queue, a send with no receive posted, a message too large, or a key without access.
+//! Two simulated adapters, which work only when stepped. They panic where real ones would fail: on
+//! a full queue, a send with no posted receive, an oversized message, or a key without access.
 
 use std::{
     cell::RefCell,
@@ -14,37 +14,40 @@ use std::{
 use oxccl_sdk::Result;
 
 use crate::{
-    channel::{OFFERED, SLOTS},
-    queues::{Access, Action, Completion, Limits, Memory, Queues, Region, Span, Work},
+    channel::{MAX_ADVERTISED, SLOTS},
+    queues::{
+        Access, MemoryRange, MemoryRegion, Opcode, QpLimits, Queues, Sge, WorkCompletion,
+        WorkRequest,
+    },
 };
 
 #[derive(Default)]
-pub(super) struct Lane {
+pub(super) struct SimQp {
     /// Work that is not yet done, with its bytes if they are inline.
-    waiting: VecDeque<(Work, Option<Vec<u8>>)>,
-    /// The ids of the work that takes up room.
-    held: VecDeque<u64>,
-    receives: VecDeque<(u64, Span)>,
+    waiting: VecDeque<(WorkRequest, Option<Vec<u8>>)>,
+    /// The ids of the work requests that occupy the send queue.
+    occupying: VecDeque<u64>,
+    receives: VecDeque<(u64, Sge)>,
     pub(super) written: usize,
 }
 
 #[derive(Default)]
-pub(super) struct Side {
-    pub(super) lanes: Vec<Lane>,
-    /// Each with the lane whose room it frees.
-    completions: VecDeque<(Completion, Option<usize>)>,
+pub(super) struct SimHost {
+    pub(super) qps: Vec<SimQp>,
+    /// Each completion, with the queue pair whose send queue it frees.
+    completions: VecDeque<(WorkCompletion, Option<usize>)>,
     /// By key.
-    regions: Vec<(Range<u64>, Weak<Region>)>,
-    pub(super) posted: Vec<Work>,
+    regions: Vec<(Range<u64>, Weak<MemoryRegion>)>,
+    pub(super) posted: Vec<WorkRequest>,
 }
 
-impl Side {
+impl SimHost {
     /// The access of each region that is pinned.
     pub(super) fn pinned(&self) -> Vec<Access> {
         self.regions.iter().filter_map(|region| Some(region.1.upgrade()?.access)).collect()
     }
 
-    fn reach(&self, span: Span, access: Access) -> *mut u8 {
+    fn reach(&self, span: Sge, access: Access) -> *mut u8 {
         if span.size > 0 {
             let (range, region) = &self.regions[span.key as usize];
             assert!(region.upgrade().expect("the region has gone").access >= access);
@@ -56,53 +59,56 @@ impl Side {
     }
 
     pub(super) fn complete(&mut self, id: u64, status: u32) {
-        self.completions.push_back((Completion { id, status, vendor: 0, size: 0, note: 0 }, None));
+        self.completions
+            .push_back((WorkCompletion { id, status, vendor: 0, size: 0, imm: 0 }, None));
     }
 }
 
-pub(super) struct Fabric {
-    pub(super) sides: [Side; 2],
-    limits: Limits,
+pub(super) struct SimFabric {
+    pub(super) sides: [SimHost; 2],
+    limits: QpLimits,
 }
 
-impl Fabric {
-    pub(super) fn new(limits: Limits) -> Rc<RefCell<Self>> {
-        let lanes = || (0..limits.lanes).map(|_| Lane::default()).collect();
-        let sides = [(); 2].map(|()| Side { lanes: lanes(), ..Side::default() });
+impl SimFabric {
+    pub(super) fn new(limits: QpLimits) -> Rc<RefCell<Self>> {
+        let qps = || (0..limits.qps).map(|_| SimQp::default()).collect();
+        let sides = [(); 2].map(|()| SimHost { qps: qps(), ..SimHost::default() });
         Rc::new(RefCell::new(Self { sides, limits }))
     }
 
-    /// Does the oldest work on one of a side's lanes, and says whether there was any.
-    pub(super) fn step(&mut self, side: usize, lane: usize) -> bool {
-        let lane = lane % self.sides[side].lanes.len();
-        let Some((work, inline)) = self.sides[side].lanes[lane].waiting.pop_front() else {
+    /// Executes the oldest work request on one of a side's queue pairs. Returns whether there was
+    /// one.
+    pub(super) fn step(&mut self, side: usize, qp: usize) -> bool {
+        let qp = qp % self.sides[side].qps.len();
+        let Some((work, inline)) = self.sides[side].qps[qp].waiting.pop_front() else {
             return false;
         };
-        let peer = if lane == self.limits.lanes { side } else { 1 - side };
-        let (size, mut arrival) = (work.local.size, None);
-        let mut take_receive = |sides: &mut [Side; 2], note| {
-            let (id, room) = sides[peer].lanes[lane].receives.pop_front().expect("overrun");
-            arrival = Some(Completion { id, status: 0, vendor: 0, size, note });
+        let peer = if qp == self.limits.qps { side } else { 1 - side };
+        let size = work.local.size;
+        let mut arrival = None;
+        let mut take_receive = |sides: &mut [SimHost; 2], imm| {
+            let (id, room) = sides[peer].qps[qp].receives.pop_front().expect("overrun");
+            arrival = Some(WorkCompletion { id, status: 0, vendor: 0, size, imm });
             room
         };
-        let local = |sides: &[Side; 2]| match &inline {
+        let local = |sides: &[SimHost; 2]| match &inline {
             Some(bytes) => bytes.as_ptr().cast_mut(),
             None => sides[side].reach(work.local, Access::Source),
         };
-        let (source, target) = match work.action {
-            Action::Send { note, .. } => {
-                let room = take_receive(&mut self.sides, note);
+        let (source, target) = match work.opcode {
+            Opcode::Send { imm, .. } => {
+                let room = take_receive(&mut self.sides, imm);
                 assert!(size <= room.size);
                 (local(&self.sides), self.sides[peer].reach(room, Access::Local))
             }
-            Action::Write { to, note } => {
-                if let Some(note) = note {
-                    take_receive(&mut self.sides, note);
+            Opcode::Write { to, imm } => {
+                if let Some(imm) = imm {
+                    take_receive(&mut self.sides, imm);
                 }
-                self.sides[side].lanes[lane].written += size as usize;
-                (local(&self.sides), self.sides[peer].reach(Span { size, ..to }, Access::Target))
+                self.sides[side].qps[qp].written += size as usize;
+                (local(&self.sides), self.sides[peer].reach(Sge { size, ..to }, Access::Target))
             }
-            Action::Read { from } => {
+            Opcode::Read { from } => {
                 assert_eq!(peer, side, "peers allow no reads");
                 let own = &self.sides[side];
                 (own.reach(from, Access::Target), own.reach(work.local, Access::Local))
@@ -114,39 +120,41 @@ impl Fabric {
         }
         self.sides[peer].completions.extend(arrival.map(|arrival| (arrival, None)));
         if work.signals {
-            let done = Completion { id: work.id, status: 0, vendor: 0, size: 0, note: 0 };
-            self.sides[side].completions.push_back((done, Some(lane)));
+            let done = WorkCompletion { id: work.id, status: 0, vendor: 0, size: 0, imm: 0 };
+            self.sides[side].completions.push_back((done, Some(qp)));
         }
         true
     }
 
     pub(super) fn settle(&mut self) {
         for side in 0..2 {
-            for lane in 0..self.sides[side].lanes.len() {
-                while self.step(side, lane) {}
+            for qp in 0..self.sides[side].qps.len() {
+                while self.step(side, qp) {}
             }
         }
     }
 }
 
 /// One side's view of the fabric.
-pub(super) struct Adapter(pub(super) Rc<RefCell<Fabric>>, pub(super) usize);
+pub(super) struct SimAdapter(pub(super) Rc<RefCell<SimFabric>>, pub(super) usize);
 
-impl Adapter {
-    fn with<T>(&self, work: impl FnOnce(&mut Side) -> T) -> Result<T> {
+impl SimAdapter {
+    fn with<T>(&self, work: impl FnOnce(&mut SimHost) -> T) -> Result<T> {
         Ok(work(&mut self.0.borrow_mut().sides[self.1]))
     }
 }
 
-impl Queues for Adapter {
-    fn limits(&self) -> Limits {
+impl Queues for SimAdapter {
+    fn limits(&self) -> QpLimits {
         self.0.borrow().limits
     }
 
-    fn pin(&self, memory: &Memory, access: Access) -> Result<Arc<Region>> {
+    fn pin(&self, memory: &MemoryRange, access: Access) -> Result<Arc<MemoryRegion>> {
         self.with(|side| {
-            let (key, start) = (side.regions.len() as u32, memory.address as u64);
-            let region = Region { access, local_key: key, remote_key: key, _pin: Box::new(()) };
+            let key = side.regions.len() as u32;
+            let start = memory.address as u64;
+            let region =
+                MemoryRegion { access, local_key: key, remote_key: key, _pin: Box::new(()) };
             let region = Arc::new(region);
             side.regions.push((start..start + memory.size as u64, Arc::downgrade(&region)));
             region
@@ -154,39 +162,38 @@ impl Queues for Adapter {
     }
 
     fn add_loopback(&mut self) -> Result<()> {
-        self.with(|side| side.lanes.push(Lane::default()))
+        self.with(|side| side.qps.push(SimQp::default()))
     }
 
-    unsafe fn post(&mut self, lane: usize, work: Work) -> Result<()> {
-        let (limits, size) = (self.limits(), work.local.size as usize);
-        let inline = matches!(work.action, Action::Send { inline: true, .. }).then(|| {
+    unsafe fn post(&mut self, qp: usize, work: WorkRequest) -> Result<()> {
+        let limits = self.limits();
+        let size = work.local.size as usize;
+        let inline = matches!(work.opcode, Opcode::Send { inline: true, .. }).then(|| {
             assert!(size <= limits.inline);
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller keeps inline data valid until `post` returns.
             unsafe { slice::from_raw_parts(work.local.address as *const u8, size) }.to_vec()
         });
         self.with(|side| {
             side.posted.push(work);
-            let lane = &mut side.lanes[lane];
-            assert!(size <= limits.largest && (lane.held.len() as u64) < limits.depth);
-            lane.held.push_back(work.id);
-            lane.waiting.push_back((work, inline));
+            let qp = &mut side.qps[qp];
+            assert!(size <= limits.largest && (qp.occupying.len() as u64) < limits.depth);
+            qp.occupying.push_back(work.id);
+            qp.waiting.push_back((work, inline));
         })
     }
 
-    unsafe fn expect(&mut self, lane: usize, id: u64, room: Span) -> Result<()> {
+    unsafe fn post_recv(&mut self, qp: usize, id: u64, room: Sge) -> Result<()> {
         self.with(|side| {
-            let receives = &mut side.lanes[lane].receives;
-            assert!(receives.len() < if lane == 0 { SLOTS } else { OFFERED });
+            let receives = &mut side.qps[qp].receives;
+            assert!(receives.len() < if qp == 0 { SLOTS } else { MAX_ADVERTISED });
             receives.push_back((id, room));
         })
     }
 
-    fn poll(&mut self) -> Result<Option<Completion>> {
+    fn poll(&mut self) -> Result<Option<WorkCompletion>> {
         self.with(|side| {
-            let (completion, lane) = side.completions.pop_front()?;
-            while lane.is_some_and(|lane| side.lanes[lane].held.pop_front() != Some(completion.id))
-            {
-            }
+            let (completion, qp) = side.completions.pop_front()?;
+            while qp.is_some_and(|qp| side.qps[qp].occupying.pop_front() != Some(completion.id)) {}
             Some(completion)
         })
     }

@@ -7,15 +7,15 @@ use std::{cell::RefCell, collections::VecDeque, rc::Rc};
 use oxccl_sdk::{MemoryKind, NET_QUEUE, NetBuffer};
 use proptest::{collection::vec, prelude::*};
 
-use self::fabric::{Adapter, Fabric};
+use self::fabric::{SimAdapter, SimFabric};
 use super::*;
-use crate::queues::{Access, Limits, Memory};
+use crate::queues::{Access, MemoryRange, QpLimits};
 
-const LIMITS: Limits = Limits { lanes: 1, depth: 64, inline: 220, largest: 1 << 30 };
+const LIMITS: QpLimits = QpLimits { qps: 1, depth: 64, inline: 220, largest: 1 << 30 };
 
-/// A channel, and the buffers that are lent to it, each with the bytes that it should end with.
-struct End {
-    channel: Channel<Adapter>,
+/// A channel and its posted buffers, each with the bytes that it should end up holding.
+struct TestEnd {
+    channel: RdmaChannel<SimAdapter>,
     sends: VecDeque<(Vec<u8>, u64)>,
     receives: VecDeque<(Vec<u8>, NetBuffer, Vec<u8>)>,
 }
@@ -27,14 +27,14 @@ fn message(number: usize, size: usize) -> Vec<u8> {
     bytes
 }
 
-impl End {
-    fn lend(&mut self, bytes: &mut [u8], kind: MemoryKind) -> NetBuffer {
+impl TestEnd {
+    fn register(&mut self, bytes: &mut [u8], kind: MemoryKind) -> NetBuffer {
         let buffer = NetBuffer { address: bytes.as_mut_ptr(), size: bytes.len(), kind, key: 0 };
-        NetBuffer { key: self.channel.registry.insert(Memory::of(buffer)), ..buffer }
+        NetBuffer { key: self.channel.registrations.insert(MemoryRange::of(buffer)), ..buffer }
     }
 
     fn send(&mut self, mut bytes: Vec<u8>, kind: MemoryKind) -> Result<()> {
-        let buffer = self.lend(&mut bytes, kind);
+        let buffer = self.register(&mut bytes, kind);
         self.sends.push_back((bytes, buffer.key));
         // SAFETY: the bytes are kept until the send completes.
         unsafe { self.channel.post_send(buffer) }
@@ -42,18 +42,18 @@ impl End {
 
     fn receive(&mut self, expected: Vec<u8>, room: usize, kind: MemoryKind) {
         let mut bytes = vec![0; room];
-        let buffer = self.lend(&mut bytes, kind);
+        let buffer = self.register(&mut bytes, kind);
         self.receives.push_back((bytes, buffer, expected));
         // SAFETY: the bytes are kept until the receive completes.
         unsafe { self.channel.post_receive(buffer) }.unwrap();
     }
 
-    /// Spoils a buffer as soon as it is given back.
+    /// Overwrites a send buffer as soon as its send completes.
     fn poll_send(&mut self) -> Result<()> {
         if self.channel.poll_send()? {
             let (mut bytes, key) = self.sends.pop_front().unwrap();
             bytes.fill(0xee);
-            self.channel.registry.remove(key)?;
+            self.channel.registrations.remove(key)?;
         }
         Ok(())
     }
@@ -62,22 +62,22 @@ impl End {
         if let Some(size) = self.channel.poll_receive()? {
             let (bytes, buffer, expected) = self.receives.pop_front().unwrap();
             assert!(bytes[..size] == expected && bytes[size..].iter().all(|&byte| byte == 0));
-            self.channel.registry.remove(buffer.key)?;
+            self.channel.registrations.remove(buffer.key)?;
         }
         Ok(())
     }
 }
 
 struct Pair {
-    fabric: Rc<RefCell<Fabric>>,
-    ends: [End; 2],
+    fabric: Rc<RefCell<SimFabric>>,
+    ends: [TestEnd; 2],
 }
 
 impl Pair {
-    fn new(limits: Limits) -> Self {
-        let fabric = Fabric::new(limits);
-        let mut ends = [0, 1].map(|side| End {
-            channel: Channel::new(Adapter(fabric.clone(), side)).unwrap(),
+    fn new(limits: QpLimits) -> Self {
+        let fabric = SimFabric::new(limits);
+        let mut ends = [0, 1].map(|side| TestEnd {
+            channel: RdmaChannel::new(SimAdapter(fabric.clone(), side)).unwrap(),
             sends: VecDeque::new(),
             receives: VecDeque::new(),
         });
@@ -103,7 +103,7 @@ impl Pair {
         Ok(())
     }
 
-    fn carry(&mut self, size: usize, room: usize) -> Result<()> {
+    fn transfer(&mut self, size: usize, room: usize) -> Result<()> {
         self.ends[0].send(message(0, size), MemoryKind::HOST)?;
         self.ends[1].receive(message(0, size), room, MemoryKind::HOST);
         self.finish()
@@ -111,38 +111,40 @@ impl Pair {
 }
 
 /// A message's size, the spare room in its receive, and the kind of memory at either end.
-type Letter = (usize, usize, [MemoryKind; 2]);
+type TestMessage = (usize, usize, [MemoryKind; 2]);
 
-fn letters() -> impl Strategy<Value = Vec<Letter>> {
+fn messages() -> impl Strategy<Value = Vec<TestMessage>> {
     let size = prop_oneof![4 => 0..300usize, 2 => SMALL - 2..SMALL + 3, 1 => SMALL..70_000];
     let kind = prop_oneof![4 => Just(MemoryKind::HOST), 1 => Just(MemoryKind::DEVICE)];
     vec((size, prop_oneof![Just(0), Just(SMALL)], [kind.clone(), kind]), 0..120)
 }
 
-fn limits() -> impl Strategy<Value = Limits> {
+fn limits() -> impl Strategy<Value = QpLimits> {
     let choices = (1..4usize, prop_oneof![4..9u64, Just(64)], 0..2usize, SMALL..40_000);
-    choices.prop_map(|(lanes, depth, n, largest)| Limits { lanes, depth, inline: 220 * n, largest })
+    choices.prop_map(|(qps, depth, n, largest)| QpLimits { qps, depth, inline: 220 * n, largest })
 }
 
 proptest! {
     #![proptest_config(ProptestConfig::with_cases(200))]
 
-    /// Each burst repeats one act, so that one end runs as far ahead of the other as it can.
+    /// Each burst repeats one action, so that one end runs as far ahead of the other as it can.
     #[test]
     fn messages_cross_whole_and_in_order_whoever_runs_ahead(
         limits in limits(),
-        letters in [letters(), letters()],
+        messages in [messages(), messages()],
         bursts in vec((0..2usize, 0..8usize, 1..40usize), 0..300),
     ) {
-        let (mut pair, mut sent, mut awaited) = (Pair::new(limits), [0; 2], [0; 2]);
-        let all = letters.each_ref().map(Vec::len);
+        let mut pair = Pair::new(limits);
+let mut sent = [0; 2];
+let mut awaited = [0; 2];
+        let all = messages.each_ref().map(Vec::len);
         let is_finished =
             |pair: &Pair, sent, awaited| pair.is_idle() && sent == all && awaited == [all[1], all[0]];
         let fair = (0..1000).flat_map(|_| (0..16).map(|act| (act % 2, act / 2, 2)));
         for (side, act, times) in bursts.into_iter().chain(fair) {
             let end = &mut pair.ends[side];
             for _ in 0..times {
-                match (act, letters[side].get(sent[side]), letters[1 - side].get(awaited[side])) {
+                match (act, messages[side].get(sent[side]), messages[1 - side].get(awaited[side])) {
                     (0, Some(&(size, _, kinds)), _) if end.sends.len() < NET_QUEUE => {
                         end.send(message(sent[side], size), kinds[0]).unwrap();
                         sent[side] += 1;
@@ -178,13 +180,13 @@ fn a_sender_stops_at_its_credits_and_seldom_signals() {
     }
     pair.finish().unwrap();
     let posted = &pair.fabric.borrow().sides[0].posted[1..];
-    assert!(posted.iter().all(|work| matches!(work.action, Action::Send { inline: true, .. })));
+    assert!(posted.iter().all(|work| matches!(work.opcode, Opcode::Send { inline: true, .. })));
     assert_eq!(posted.iter().filter(|work| work.signals).count(), 2);
 }
 
 #[test]
 fn peers_may_write_only_large_receives_and_only_while_they_are_registered() {
-    let mut pair = Pair::new(Limits { lanes: 2, ..LIMITS });
+    let mut pair = Pair::new(QpLimits { qps: 2, ..LIMITS });
     for size in [SMALL, 65_536] {
         pair.ends[0].send(message(0, size), MemoryKind::HOST).unwrap();
         pair.ends[1].receive(message(0, size), size, MemoryKind::HOST);
@@ -193,22 +195,23 @@ fn peers_may_write_only_large_receives_and_only_while_they_are_registered() {
     assert_eq!(pinned(&pair), [[Access::Local, Access::Source], [Access::Local, Access::Target]]);
     pair.finish().unwrap();
     assert_eq!(pinned(&pair), [[Access::Local]; 2]);
-    assert!(pair.fabric.borrow().sides[0].lanes.iter().all(|lane| lane.written == 32_768));
+    assert!(pair.fabric.borrow().sides[0].qps.iter().all(|qp| qp.written == 32_768));
 }
 
 #[test]
 fn a_message_larger_than_its_receive_is_an_error() {
     for (size, room) in [(9, 8), (20_000, 10_000)] {
-        let error = Pair::new(LIMITS).carry(size, room).unwrap_err().to_string();
+        let error = Pair::new(LIMITS).transfer(size, room).unwrap_err().to_string();
         assert!(error.contains(&format!("{size} bytes is larger than its receive")), "{error}");
     }
 }
 
 #[test]
 fn a_flush_of_device_memory_ends_after_a_read_of_it() {
-    let (mut pair, mut bytes) = (Pair::new(LIMITS), [0; 8]);
+    let mut pair = Pair::new(LIMITS);
+    let mut bytes = [0; 8];
     let [host, device] =
-        [MemoryKind::HOST, MemoryKind::DEVICE].map(|kind| pair.ends[1].lend(&mut bytes, kind));
+        [MemoryKind::HOST, MemoryKind::DEVICE].map(|kind| pair.ends[1].register(&mut bytes, kind));
     let channel = &mut pair.ends[1].channel;
     assert_eq!(channel.flush(host), Ok(true));
     for reads in 1..=2 {
@@ -220,10 +223,10 @@ fn a_flush_of_device_memory_ends_after_a_read_of_it() {
 }
 
 #[test]
-fn what_was_sent_before_a_farewell_is_received_before_the_error() {
+fn what_was_sent_before_closing_is_received_before_the_error() {
     let mut pair = Pair::new(LIMITS);
     pair.ends[0].send(message(0, 8), MemoryKind::HOST).unwrap();
-    pair.ends[0].channel.leave(Duration::ZERO).unwrap();
+    pair.ends[0].channel.close(Duration::ZERO).unwrap();
     pair.fabric.borrow_mut().settle();
     let end = &mut pair.ends[1];
     (0..2).for_each(|_| end.receive(message(0, 8), 8, MemoryKind::HOST));
@@ -233,11 +236,12 @@ fn what_was_sent_before_a_farewell_is_received_before_the_error() {
 }
 
 #[test]
-fn a_silent_peer_gets_one_probe_and_its_failure_is_told_before_flushed_work() {
+fn a_silent_peer_gets_one_probe_and_its_failure_is_reported_before_flushed_work() {
     let mut pair = Pair::new(LIMITS);
-    let (channel, start) = (&mut pair.ends[1].channel, Instant::now());
+    let channel = &mut pair.ends[1].channel;
+    let start = Instant::now();
     for (halves, probes) in [(0, 0), (1, 0), (2, 1), (9, 1)] {
-        channel.watch(start + SILENCE * halves / 2).unwrap();
+        channel.probe_if_silent(start + PROBE_AFTER * halves / 2).unwrap();
         assert_eq!(pair.fabric.borrow().sides[1].posted.len(), probes);
     }
     for status in [advice::FLUSHED, 12, advice::FLUSHED] {

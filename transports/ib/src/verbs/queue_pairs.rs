@@ -11,64 +11,71 @@ use std::{
 use oxccl_sdk::{Error, MemoryKind, Result};
 use rdma_sys::{ibv_qp_attr_mask as Mask, *};
 
-use super::{Domain, Owned, checked};
+use super::{Domain, VerbsObject, checked};
 use crate::{
     advice,
-    channel::{OFFERED, SLOTS},
-    options::Options,
+    channel::{MAX_ADVERTISED, SLOTS},
+    options::IbOptions,
     port::Port,
-    queues::{Access, Action, Completion, Limits, Memory, Queues, Region, Span, Work},
+    queues::{
+        Access, MemoryRange, MemoryRegion, Opcode, QpLimits, Queues, Sge, WorkCompletion,
+        WorkRequest,
+    },
 };
 
-/// The most work that a lane holds, where the adapter allows as much.
+/// The depth of a send queue, if the adapter allows it.
 const DEPTH: u32 = 64;
 
-/// The sizes to ask for inline, best first: an adapter tells its limit only by refusing.
+/// The inline sizes to request, best first. An adapter reveals its limit only by refusing.
 const INLINE: [u32; 3] = [220, 64, 0];
 
 pub(crate) struct QueuePairs {
-    // In the order in which they must be destroyed.
-    pairs: Vec<Owned<ibv_qp>>,
-    completions: Owned<ibv_cq>,
-    events: Owned<ibv_comp_channel>,
+    // The fields are in the order in which they must be destroyed.
+    pairs: Vec<VerbsObject<ibv_qp>>,
+    completions: VerbsObject<ibv_cq>,
+    events: VerbsObject<ibv_comp_channel>,
     domain: Arc<Domain>,
-    limits: Limits,
+    limits: QpLimits,
     own: Port,
-    options: Options,
+    options: IbOptions,
 }
 
-fn unmade(what: &'static str) -> impl Fn(io::Error) -> Error {
-    move |error| advice::unpinned(what, MemoryKind::HOST, &error)
+fn creation_error(what: &'static str) -> impl Fn(io::Error) -> Error {
+    move |error| advice::pin_error(what, MemoryKind::HOST, &error)
 }
 
-fn segment(span: Span) -> ibv_sge {
+fn segment(span: Sge) -> ibv_sge {
     ibv_sge { addr: span.address, length: span.size, lkey: span.key }
 }
 
 impl QueuePairs {
-    /// Makes `options.lanes` of them on the port `own`, which take receives, to connect to `peer`.
+    /// Creates `options.qps` queue pairs on the port `own`, for a connection to `peer`. They accept
+    /// receives at once.
     pub(crate) fn new(
         domain: Arc<Domain>,
         own: Port,
         peer: &Port,
-        options: Options,
+        options: IbOptions,
     ) -> Result<Self> {
-        let (adapter, lanes) = (&domain.adapter, options.lanes);
+        let adapter = &domain.adapter;
+        let qps = options.qps;
         let depth = DEPTH.min(adapter.attributes.max_qp_wr as u32);
-        // All work completes at once when a lane fails, and one lane more may loop back.
-        let capacity = (lanes + 1) * (depth as usize + OFFERED) + SLOTS;
+        // When a queue pair fails, all of its work completes at once. Allow for a loopback pair
+        // too.
+        let capacity = (qps + 1) * (depth as usize + MAX_ADVERTISED) + SLOTS;
         let context = adapter.context.raw();
-        // SAFETY: each is made from live objects that are dropped later.
+        // SAFETY: each object is created from live objects, which the field order drops later.
         let (events, completions) = unsafe {
-            let events = Owned::new(ibv_create_comp_channel(context), ibv_destroy_comp_channel)
-                .map_err(unmade("make a completion channel"))?;
+            let events =
+                VerbsObject::new(ibv_create_comp_channel(context), ibv_destroy_comp_channel)
+                    .map_err(creation_error("make a completion channel"))?;
             rustix::io::ioctl_fionbio(BorrowedFd::borrow_raw((*events.raw()).fd), true)?;
             let queue = ibv_create_cq(context, capacity as c_int, ptr::null_mut(), events.raw(), 0);
-            let queue = Owned::new(queue, ibv_destroy_cq);
-            (events, queue.map_err(unmade("make a completion queue"))?)
+            let queue = VerbsObject::new(queue, ibv_destroy_cq);
+            (events, queue.map_err(creation_error("make a completion queue"))?)
         };
         let largest = own.largest.min(peer.largest).get() as usize;
-        let limits = Limits { lanes, depth: depth.into(), inline: 0, largest };
+        let limits = QpLimits { qps, depth: depth.into(), inline: 0, largest };
         let mut made =
             Self { pairs: Vec::new(), completions, events, domain, limits, own, options };
 
@@ -78,15 +85,16 @@ impl QueuePairs {
         let best = attempts.next().expect("there are sizes");
         let inline = if best.is_ok() { best } else { attempts.find(Result::is_ok).unwrap_or(best) };
         made.limits.inline = inline?;
-        (1..lanes).try_for_each(|_| made.add(OFFERED, 0, write))?;
+        (1..qps).try_for_each(|_| made.add(MAX_ADVERTISED, 0, write))?;
         Ok(made)
     }
 
-    /// Adds a queue pair whose peer may do what `access` says.
+    /// Adds a queue pair whose peer has the given `access`.
     fn add(&mut self, receives: usize, inline: u32, access: ibv_access_flags) -> Result<()> {
         // SAFETY: zero is valid in each field.
         let (mut shape, mut state): (ibv_qp_init_attr, ibv_qp_attr) = unsafe { mem::zeroed() };
-        (shape.send_cq, shape.recv_cq) = (self.completions.raw(), self.completions.raw());
+        shape.send_cq = self.completions.raw();
+        shape.recv_cq = self.completions.raw();
         shape.qp_type = ibv_qp_type::IBV_QPT_RC;
         shape.cap = ibv_qp_cap {
             max_send_wr: self.limits.depth as u32,
@@ -96,11 +104,12 @@ impl QueuePairs {
             max_inline_data: inline,
         };
         let domain = self.domain.protection.raw();
-        // SAFETY: the domain and the completion queue are dropped later.
-        let pair = unsafe { Owned::new(ibv_create_qp(domain, &mut shape), ibv_destroy_qp) }
-            .map_err(unmade("make a queue pair"))?;
+        // SAFETY: the field order drops the domain and the completion queue after the queue pairs.
+        let pair = unsafe { VerbsObject::new(ibv_create_qp(domain, &mut shape), ibv_destroy_qp) }
+            .map_err(creation_error("make a queue pair"))?;
         state.qp_state = ibv_qp_state::IBV_QPS_INIT;
-        (state.port_num, state.qp_access_flags) = (self.own.number, access.0);
+        state.port_num = self.own.number;
+        state.qp_access_flags = access.0;
         let fields = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
         modify(&pair, state, fields)?;
         self.pairs.push(pair);
@@ -112,26 +121,34 @@ impl QueuePairs {
         self.pairs.iter().map(|pair| unsafe { (*pair.raw()).qp_num }).collect()
     }
 
-    /// Connects each to the queue pair of `peer` that has the next of `numbers`. Both ends number
-    /// their packets from `sequence`, which sets them apart from those of earlier connections.
+    /// Connects each queue pair to the `peer`'s queue pair with the matching entry of `numbers`.
+    /// Both ends start their packet sequence numbers at `sequence`, which separates them from
+    /// earlier connections.
     pub(crate) fn connect(&self, peer: &Port, numbers: &[u32], sequence: u32) -> Result<()> {
         if numbers.len() != self.pairs.len() {
             return Err(Error::new("the peer made a different number of queue pairs"));
         }
-        let join = |(lane, &number)| self.join(lane, peer, number, sequence & 0xff_ffff);
+        let join = |(qp, &number)| self.join(qp, peer, number, sequence & 0xff_ffff);
         numbers.iter().enumerate().try_for_each(join)
     }
 
-    fn join(&self, lane: usize, peer: &Port, number: u32, sequence: u32) -> Result<()> {
-        let (route, options) = (self.own.route(peer)?, &self.options);
+    fn join(&self, qp: usize, peer: &Port, number: u32, sequence: u32) -> Result<()> {
+        let route = self.own.route(peer)?;
+        let options = &self.options;
         // SAFETY: zero is valid in each field.
         let (mut receiving, mut sending): (ibv_qp_attr, ibv_qp_attr) = unsafe { mem::zeroed() };
+
+        // Move to ready-to-receive, then to ready-to-send.
         receiving.qp_state = ibv_qp_state::IBV_QPS_RTR;
         receiving.path_mtu = self.own.mtu.min(peer.mtu);
-        (receiving.dest_qp_num, receiving.rq_psn) = (number, sequence);
-        (receiving.max_dest_rd_atomic, receiving.min_rnr_timer) = (1, 12);
+        receiving.dest_qp_num = number;
+        receiving.rq_psn = sequence;
+        receiving.max_dest_rd_atomic = 1;
+        receiving.min_rnr_timer = 12;
         let path = &mut receiving.ah_attr;
-        (path.dlid, path.sl, path.port_num) = (route.lid, options.service_level, self.own.number);
+        path.dlid = route.lid;
+        path.sl = options.service_level;
+        path.port_num = self.own.number;
         if route.by_gid {
             path.is_global = 1;
             path.grh = ibv_global_route {
@@ -148,25 +165,29 @@ impl QueuePairs {
             | Mask::IBV_QP_RQ_PSN
             | Mask::IBV_QP_MAX_DEST_RD_ATOMIC
             | Mask::IBV_QP_MIN_RNR_TIMER;
-        modify(&self.pairs[lane], receiving, fields).map_err(|error| {
+        modify(&self.pairs[qp], receiving, fields).map_err(|error| {
             Error::new(format!("{error}. Check that this port has a route to the peer's address"))
         })?;
 
         sending.qp_state = ibv_qp_state::IBV_QPS_RTS;
-        (sending.sq_psn, sending.timeout) = (sequence, options.timeout);
-        sending.retry_cnt = options.retries.min(self.domain.adapter.most_retries());
-        (sending.rnr_retry, sending.max_rd_atomic) = (7, 1);
+        sending.sq_psn = sequence;
+        sending.timeout = options.timeout;
+        sending.retry_cnt = options.retries.min(self.domain.adapter.max_retries());
+        sending.rnr_retry = 7;
+        sending.max_rd_atomic = 1;
         let fields = Mask::IBV_QP_SQ_PSN
             | Mask::IBV_QP_TIMEOUT
             | Mask::IBV_QP_RETRY_CNT
             | Mask::IBV_QP_RNR_RETRY
             | Mask::IBV_QP_MAX_QP_RD_ATOMIC;
-        modify(&self.pairs[lane], sending, fields)
+        modify(&self.pairs[qp], sending, fields)
     }
 
-    /// A descriptor that is not readable until the next completion is queued.
+    /// Arms the completion queue. Returns a descriptor that becomes readable at the next
+    /// completion.
     pub(crate) fn arm(&mut self) -> Result<RawFd> {
-        let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
+        let mut queue = ptr::null_mut();
+        let mut context = ptr::null_mut();
         // SAFETY: both objects are live, and each event is acknowledged, as destroying requires.
         unsafe {
             while ibv_get_cq_event(self.events.raw(), &mut queue, &mut context) == 0 {
@@ -177,14 +198,14 @@ impl QueuePairs {
         }
     }
 
-    /// Whether they belong to the process that this one was forked from.
+    /// Whether the queue pairs belong to the parent of this forked process.
     pub(crate) fn are_inherited(&self) -> bool {
         self.completions.is_inherited()
     }
 }
 
-/// Takes a queue pair to its next state.
-fn modify(pair: &Owned<ibv_qp>, mut state: ibv_qp_attr, fields: Mask) -> Result<()> {
+/// Moves a queue pair to its next state.
+fn modify(pair: &VerbsObject<ibv_qp>, mut state: ibv_qp_attr, fields: Mask) -> Result<()> {
     let fields = (fields | Mask::IBV_QP_STATE).0 as c_int;
     // SAFETY: the queue pair is live, and the call only reads the attributes.
     checked(unsafe { ibv_modify_qp(pair.raw(), &mut state, fields) })
@@ -192,73 +213,72 @@ fn modify(pair: &Owned<ibv_qp>, mut state: ibv_qp_attr, fields: Mask) -> Result<
 }
 
 impl Queues for QueuePairs {
-    fn limits(&self) -> Limits {
+    fn limits(&self) -> QpLimits {
         self.limits
     }
 
-    fn pin(&self, memory: &Memory, access: Access) -> Result<Arc<Region>> {
+    fn pin(&self, memory: &MemoryRange, access: Access) -> Result<Arc<MemoryRegion>> {
         self.domain.pin(memory, access)
     }
 
     fn add_loopback(&mut self) -> Result<()> {
         use ibv_access_flags as Flags;
-        let lane = self.pairs.len();
+        let qp = self.pairs.len();
         self.add(1, 0, Flags::IBV_ACCESS_REMOTE_WRITE | Flags::IBV_ACCESS_REMOTE_READ)?;
-        self.join(lane, &self.own, self.numbers()[lane], 0)
+        self.join(qp, &self.own, self.numbers()[qp], 0)
     }
 
-    unsafe fn post(&mut self, lane: usize, work: Work) -> Result<()> {
+    unsafe fn post(&mut self, qp: usize, work: WorkRequest) -> Result<()> {
         use ibv_wr_opcode::*;
-        let (opcode, remote, note) = match work.action {
-            Action::Send { note, .. } => (IBV_WR_SEND_WITH_IMM, Span::default(), note),
-            Action::Write { to, note: Some(note) } => (IBV_WR_RDMA_WRITE_WITH_IMM, to, note),
-            Action::Write { to, note: None } => (IBV_WR_RDMA_WRITE, to, 0),
-            Action::Read { from } => (IBV_WR_RDMA_READ, from, 0),
+        let (opcode, remote, imm) = match work.opcode {
+            Opcode::Send { imm, .. } => (IBV_WR_SEND_WITH_IMM, Sge::default(), imm),
+            Opcode::Write { to, imm: Some(imm) } => (IBV_WR_RDMA_WRITE_WITH_IMM, to, imm),
+            Opcode::Write { to, imm: None } => (IBV_WR_RDMA_WRITE, to, 0),
+            Opcode::Read { from } => (IBV_WR_RDMA_READ, from, 0),
         };
         let mut local = segment(work.local);
         // SAFETY: zero is valid in each field.
         let mut request: ibv_send_wr = unsafe { mem::zeroed() };
-        (request.wr_id, request.opcode) = (work.id, opcode);
-        // To some adapters an empty segment is one of 2 GiB.
-        (request.sg_list, request.num_sge) = (&mut local, c_int::from(work.local.size > 0));
-        request.imm_data_invalidated_rkey_union.imm_data = note.to_be();
+        request.wr_id = work.id;
+        request.opcode = opcode;
+        // Some adapters treat a zero-length entry as 2 GiB, so pass no entry instead.
+        request.sg_list = &mut local;
+        request.num_sge = c_int::from(work.local.size > 0);
+        request.imm_data_invalidated_rkey_union.imm_data = imm.to_be();
         request.wr.rdma = rdma_t { remote_addr: remote.address, rkey: remote.key };
         if work.signals {
             request.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
         }
-        if let Action::Send { inline: true, .. } = work.action {
+        if let Opcode::Send { inline: true, .. } = work.opcode {
             request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
         }
-        // SAFETY: the queue pair is live, and the caller vouches for the memory.
-        checked(unsafe {
-            ibv_post_send(self.pairs[lane].raw(), &mut request, &mut ptr::null_mut())
-        })
-        .map_err(|error| Error::new(format!("cannot post work: {error}")))
+        // SAFETY: the queue pair is live, and the caller guarantees that the memory is valid.
+        checked(unsafe { ibv_post_send(self.pairs[qp].raw(), &mut request, &mut ptr::null_mut()) })
+            .map_err(|error| Error::new(format!("cannot post work: {error}")))
     }
 
-    unsafe fn expect(&mut self, lane: usize, id: u64, room: Span) -> Result<()> {
-        let (mut local, num_sge) = (segment(room), c_int::from(room.size > 0));
+    unsafe fn post_recv(&mut self, qp: usize, id: u64, room: Sge) -> Result<()> {
+        let mut local = segment(room);
+        let num_sge = c_int::from(room.size > 0);
         let mut request =
             ibv_recv_wr { wr_id: id, next: ptr::null_mut(), sg_list: &mut local, num_sge };
-        // SAFETY: the queue pair is live, and the caller vouches for the memory.
-        checked(unsafe {
-            ibv_post_recv(self.pairs[lane].raw(), &mut request, &mut ptr::null_mut())
-        })
-        .map_err(|error| Error::new(format!("cannot post a receive: {error}")))
+        // SAFETY: the queue pair is live, and the caller guarantees that the memory is valid.
+        checked(unsafe { ibv_post_recv(self.pairs[qp].raw(), &mut request, &mut ptr::null_mut()) })
+            .map_err(|error| Error::new(format!("cannot post a receive: {error}")))
     }
 
-    fn poll(&mut self) -> Result<Option<Completion>> {
+    fn poll(&mut self) -> Result<Option<WorkCompletion>> {
         // SAFETY: the queue is live, and a completion is all integers.
         unsafe {
             let mut done: ibv_wc = mem::zeroed();
             match ibv_poll_cq(self.completions.raw(), 1, &mut done) {
                 0 => Ok(None),
-                1 => Ok(Some(Completion {
+                1 => Ok(Some(WorkCompletion {
                     id: done.wr_id,
                     status: done.status,
                     vendor: done.vendor_err,
                     size: done.byte_len,
-                    note: u32::from_be(done.imm_data_invalidated_rkey_union.imm_data),
+                    imm: u32::from_be(done.imm_data_invalidated_rkey_union.imm_data),
                 })),
                 _ => Err(Error::new("cannot poll for completions. Check the kernel's log")),
             }

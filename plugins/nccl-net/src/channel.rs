@@ -1,41 +1,42 @@
 //! Messages of known size, in one direction, over a plugin's connection.
 //!
-//! `test` should give each message's size, but NCCL itself does without, so some plugins do not.
-//! A connection therefore opens with a greeting of two words. The sender sees whether `test` gives
-//! the size of the first, and says in the second whether it will announce each message's size in
-//! a message before it. The receiver leaves spare room for the first, to see that `test` gives the
-//! size of the message and not that of the buffer.
+//! `test` should report each message's size, but NCCL does not rely on that, so some plugins do not
+//! report it. A connection therefore starts with a handshake of two words. The sender checks
+//! whether `test` reports the size of the first word. The second word says whether the sender will
+//! announce each message's size in a separate message. The receiver posts a larger buffer for the
+//! first word, to check that `test` reports the message's size and not the buffer's.
 
 use std::collections::VecDeque;
 
 use oxccl_sdk::{Error, MemoryKind, NET_QUEUE, NetBuffer, ReceiveBuffer, Result, SendBuffer};
 
-use crate::comm::{Comm, Done};
+use crate::comm::{Completed, NetComm};
 
 const WORD: usize = size_of::<u64>();
 
-/// Registered memory for greetings and announcements, which the plugin may be using at any time.
-struct Words(*mut [u64; NET_QUEUE]);
+/// Registered memory for the handshake and for size announcements. The plugin may be using it at
+/// any time.
+struct ControlWords(*mut [u64; NET_QUEUE]);
 
-// SAFETY: it owns the memory.
-unsafe impl Send for Words {}
+// SAFETY: the value owns the allocation behind its raw pointer.
+unsafe impl Send for ControlWords {}
 
-impl Drop for Words {
+impl Drop for ControlWords {
     fn drop(&mut self) {
-        // SAFETY: it came from a box.
+        // SAFETY: the pointer came from `Box::into_raw` in `open`.
         drop(unsafe { Box::from_raw(self.0) });
     }
 }
 
-pub(crate) struct Channel {
-    /// First, so that it is closed before the memory that it may be using is freed.
-    pub(crate) comm: Comm,
-    words: Words,
+pub(crate) struct SizedChannel {
+    /// Declared first, so that it is closed before the memory that it may be using is freed.
+    pub(crate) comm: NetComm,
+    words: ControlWords,
     words_key: u64,
-    /// How many words have been posted. Each takes the next place, going round.
+    /// How many words have been posted. Words are used round-robin.
     words_posted: usize,
     message_limit: usize,
-    /// Whether `test` gave this side the size of the first word.
+    /// Whether `test` reported the size of the first word on this side.
     has_sizes: bool,
     announces: bool,
     /// Whether the oldest message's announcement has completed.
@@ -44,13 +45,13 @@ pub(crate) struct Channel {
     receives: VecDeque<ReceiveBuffer>,
 }
 
-impl Channel {
-    /// Starts the greeting.
-    pub(crate) fn open(comm: Comm, message_limit: usize) -> Result<Self> {
+impl SizedChannel {
+    /// Starts the handshake.
+    pub(crate) fn open(comm: NetComm, message_limit: usize) -> Result<Self> {
         let (sends, receives) = Default::default();
         let mut channel = Self {
             comm,
-            words: Words(Box::into_raw(Box::new([0; NET_QUEUE]))),
+            words: ControlWords(Box::into_raw(Box::new([0; NET_QUEUE]))),
             words_key: 0,
             words_posted: 1,
             message_limit,
@@ -61,7 +62,7 @@ impl Channel {
             receives,
         };
         let all = NetBuffer { size: WORD * NET_QUEUE, ..channel.word(0) };
-        // SAFETY: the words outlive the connection.
+        // SAFETY: the field order frees the words after the connection is closed.
         channel.words_key = unsafe { channel.comm.register(all, None) }?;
         let size = if channel.comm.sends { WORD } else { 2 * WORD };
         let first = NetBuffer { size, ..channel.word(0) };
@@ -70,9 +71,9 @@ impl Channel {
         Ok(channel)
     }
 
-    /// Moves the greeting along; true once it is over.
-    pub(crate) fn greet(&mut self) -> Result<bool> {
-        let Some(Done(size)) = self.comm.poll()? else { return Ok(false) };
+    /// Progresses the handshake. Returns true once it has finished.
+    pub(crate) fn handshake(&mut self) -> Result<bool> {
+        let Some(Completed(size)) = self.comm.poll()? else { return Ok(false) };
         if self.words_posted == 1 {
             self.has_sizes = size == Some(WORD);
             self.post_word(u64::from(!self.has_sizes))?;
@@ -80,7 +81,7 @@ impl Channel {
         }
         self.announces = self.last_word() != 0;
         if !self.announces && !self.has_sizes {
-            return Err(Error::new("its test gives the size of a send, but not of what arrives"));
+            return Err(Error::new("its `test` reports the size of a send, but not of a receive"));
         }
         Ok(true)
     }
@@ -90,11 +91,11 @@ impl Channel {
         NetBuffer { address, size: WORD, kind: MemoryKind::HOST, key: self.words_key }
     }
 
-    /// Sends `value`, or receives a word in its place.
+    /// Sends `value`, or posts a receive for a word.
     fn post_word(&mut self, value: u64) -> Result<()> {
         let word = self.word(self.words_posted);
         self.words_posted += 1;
-        // SAFETY: each message that is outstanding has one word at most, so this place is free.
+        // SAFETY: each outstanding message uses at most one word, so this word is free.
         unsafe {
             word.address.cast::<u64>().write(value);
             self.comm.post(word)
@@ -103,19 +104,19 @@ impl Channel {
 
     /// The word that was posted last, which must have completed.
     fn last_word(&self) -> u64 {
-        // SAFETY: the words are initialised, and the plugin has done with this one.
+        // SAFETY: the words are initialised, and this word's transfer has completed.
         unsafe { self.word(self.words_posted - 1).address.cast::<u64>().read() }
     }
 
     /// Posts a buffer that is in `sends` or `receives`.
     fn post(&mut self, buffer: NetBuffer) -> Result<()> {
-        // An empty buffer may lie nowhere, and plugins want it registered all the same.
+        // An empty buffer may have no address, but plugins still require a registered one.
         let buffer = if buffer.size == 0 { NetBuffer { size: 0, ..self.word(0) } } else { buffer };
-        // SAFETY: the runtime has registered it, and lends it until it is given back.
+        // SAFETY: the runtime registered the buffer, and keeps it valid until it is returned.
         unsafe { self.comm.post(buffer) }
     }
 
-    fn admit(&self, sends: bool, outstanding: usize) -> Result<()> {
+    fn check_can_post(&self, sends: bool, outstanding: usize) -> Result<()> {
         if sends != self.comm.sends {
             return Err(Error::new(
                 "a connection carries messages only from the side that made it",
@@ -126,8 +127,9 @@ impl Channel {
     }
 
     pub(crate) fn post_send(&mut self, buffer: SendBuffer) -> Result<()> {
-        let (raw @ NetBuffer { size, .. }, limit) = (buffer.raw(), self.message_limit);
-        self.admit(true, self.sends.len())?;
+        let raw @ NetBuffer { size, .. } = buffer.raw();
+        let limit = self.message_limit;
+        self.check_can_post(true, self.sends.len())?;
         if size > limit {
             return Err(Error::new(format!("{size} bytes exceed its largest message, of {limit}")));
         }
@@ -150,7 +152,7 @@ impl Channel {
 
     pub(crate) fn post_receive(&mut self, buffer: ReceiveBuffer) -> Result<()> {
         let raw = buffer.raw();
-        self.admit(false, self.receives.len())?;
+        self.check_can_post(false, self.receives.len())?;
         self.receives.push_back(buffer);
         match self.receives.len() {
             _ if !self.announces => {
@@ -162,20 +164,20 @@ impl Channel {
     }
 
     pub(crate) fn poll_receive(&mut self) -> Result<Option<(ReceiveBuffer, usize)>> {
-        while let Some(room) = self.receives.front().map(ReceiveBuffer::raw)
-            && let Some(Done(reported)) = self.comm.poll()?
+        while let Some(storage) = self.receives.front().map(ReceiveBuffer::raw)
+            && let Some(Completed(reported)) = self.comm.poll()?
         {
             let size = if self.announces { Some(self.last_word() as usize) } else { reported };
             let size = size.ok_or_else(|| Error::new("its test gave no size for a receive"))?;
-            if size > room.size {
+            if size > storage.size {
                 return Err(Error::new(format!(
-                    "{size} bytes came where {} at most fit",
-                    room.size
+                    "received a message of {size} bytes, and the buffer holds only {}",
+                    storage.size
                 )));
             }
             self.is_announced = self.announces && !self.is_announced;
             if self.is_announced {
-                self.post(NetBuffer { size, ..room })?;
+                self.post(NetBuffer { size, ..storage })?;
                 continue;
             }
             let filled = self.receives.pop_front();

@@ -1,4 +1,4 @@
-//! A plugin's connection, held to the rules that NCCL keeps with it.
+//! A plugin's connection, used under the same rules as NCCL follows.
 
 use std::{
     collections::VecDeque,
@@ -11,41 +11,41 @@ use oxccl_nccl_abi::{DEVICE_MEMORY, HOST_MEMORY, Opaque, request_limit};
 use oxccl_sdk::{DmaBuf, Error, MemoryKind, NetBuffer, Result};
 
 use crate::{
-    instance::Instance,
-    log::{call, note},
+    instance::PluginInstance,
+    log::{call, log_close_error},
 };
 
-/// A transfer that has completed, with its size if the plugin gave one.
-pub(crate) struct Done(pub(crate) Option<usize>);
+/// A completed transfer, with its size if the plugin reported one.
+pub(crate) struct Completed(pub(crate) Option<usize>);
 
-pub(crate) struct Comm {
-    plugin: Arc<Instance>,
+pub(crate) struct NetComm {
+    plugin: Arc<PluginInstance>,
     raw: Opaque,
     pub(crate) sends: bool,
-    /// The registrations that stand. A plugin may give several the same value.
+    /// The live registrations. A plugin may return the same value for several.
     regions: Vec<Opaque>,
-    /// Transfers that the plugin has not taken yet, and then the requests of those that it has.
+    /// Transfers that the plugin has not accepted yet, and the requests of those that it has.
     waiting: VecDeque<NetBuffer>,
     requests: VecDeque<Opaque>,
-    /// The flush that is under way, and the address that it is for.
+    /// The flush in progress, and its address.
     flush: Option<(Opaque, *mut u8)>,
 }
 
-// SAFETY: NCCL too makes a connection on one thread and uses it on another.
-unsafe impl Send for Comm {}
+// SAFETY: NCCL also creates a connection on one thread and uses it on another.
+unsafe impl Send for NetComm {}
 
 fn region(key: u64) -> Opaque {
     ptr::with_exposed_provenance_mut(key as usize)
 }
 
-/// A size for a function that takes an `int`.
+/// Converts a size for a function that takes an `int`.
 fn narrow(size: usize) -> Result<c_int> {
     size.try_into().map_err(|_| Error::new(format!("its interface cannot express {size} bytes")))
 }
 
-impl Comm {
-    /// Takes over what `connect` or `accept` gave, unless that is null.
-    pub(crate) fn new(plugin: &Arc<Instance>, raw: Opaque, sends: bool) -> Option<Self> {
+impl NetComm {
+    /// Takes ownership of the result of `connect` or `accept`, unless it is null.
+    pub(crate) fn new(plugin: &Arc<PluginInstance>, raw: Opaque, sends: bool) -> Option<Self> {
         let (regions, waiting, requests, flush) = Default::default();
         let own = || Self { plugin: plugin.clone(), raw, sends, regions, waiting, requests, flush };
         (!raw.is_null()).then(own)
@@ -58,33 +58,38 @@ impl Comm {
         memory: NetBuffer,
         source: Option<DmaBuf>,
     ) -> Result<u64> {
-        let (table, NetBuffer { address, size, .. }) = (&self.plugin.table, memory);
+        let table = &self.plugin.table;
+        let NetBuffer { address, size, .. } = memory;
         let kind = if memory.kind == MemoryKind::HOST { HOST_MEMORY } else { DEVICE_MEMORY };
-        let (raw, mut made) = (self.raw, null_mut());
-        // SAFETY: the caller's promise, and each form is that of the table's version.
+        let raw = self.raw;
+        let mut created = null_mut();
+        // SAFETY: the caller keeps the memory valid, and each union field matches the table's
+        // version.
         unsafe {
             match (source, self.plugin.version) {
                 (Some(DmaBuf { descriptor, offset }), _) => call("regMrDmaBuf", || {
                     let register = table.register_dma_buf?;
-                    Some(register(raw, address, size, kind, offset, descriptor, &mut made))
+                    Some(register(raw, address, size, kind, offset, descriptor, &mut created))
                 }),
                 (None, ..8) => narrow(size).and_then(|size| {
-                    call("regMr", || Some(table.register.v6?(raw, address, size, kind, &mut made)))
+                    call("regMr", || {
+                        Some(table.register.v6?(raw, address, size, kind, &mut created))
+                    })
                 }),
-                (None, 8..) => {
-                    call("regMr", || Some(table.register.v8?(raw, address, size, kind, &mut made)))
-                }
+                (None, 8..) => call("regMr", || {
+                    Some(table.register.v8?(raw, address, size, kind, &mut created))
+                }),
             }
         }?;
-        self.regions.push(made);
-        Ok(made.expose_provenance() as u64)
+        self.regions.push(created);
+        Ok(created.expose_provenance() as u64)
     }
 
     pub(crate) fn deregister(&mut self, key: u64) -> Result<()> {
         let position = self.regions.iter().rposition(|&known| known == region(key));
         let position = position.ok_or_else(|| Error::new("there is no such registration"))?;
         let region = self.regions.swap_remove(position);
-        // SAFETY: the registration is this connection's, and stands.
+        // SAFETY: the registration is in `regions`, so it is live and belongs to this connection.
         call("deregMr", || Some(unsafe { self.plugin.table.deregister?(self.raw, region) }))
     }
 
@@ -95,12 +100,12 @@ impl Comm {
     /// or this is dropped.
     pub(crate) unsafe fn post(&mut self, buffer: NetBuffer) -> Result<()> {
         self.waiting.push_back(buffer);
-        self.offer()
+        self.submit_waiting()
     }
 
-    /// Hands over as many waiting transfers as the plugin takes.
-    fn offer(&mut self) -> Result<()> {
-        // One request is kept for a flush.
+    /// Submits as many waiting transfers as the plugin accepts.
+    fn submit_waiting(&mut self) -> Result<()> {
+        // Reserve one request for a flush.
         while self.requests.len() + 1 < request_limit(self.plugin.version)
             && let Some(&buffer) = self.waiting.front()
         {
@@ -115,8 +120,11 @@ impl Comm {
     }
 
     fn send(&self, NetBuffer { address, size, key, .. }: NetBuffer) -> Result<Opaque> {
-        let (send, short, mut request) = (&self.plugin.table.send, narrow(size)?, null_mut());
-        // SAFETY: the promise that `post` got, and each form is that of the table's version.
+        let send = &self.plugin.table.send;
+        let short = narrow(size)?;
+        let mut request = null_mut();
+        // SAFETY: the caller of `post` guaranteed the buffer, and each union field matches the
+        // table's version.
         call("isend", || unsafe {
             Some(match self.plugin.version {
                 ..9 => send.v6?(self.raw, address, short, 0, region(key), &mut request),
@@ -130,11 +138,17 @@ impl Comm {
     }
 
     fn receive(&self, buffer: NetBuffer) -> Result<Opaque> {
-        let (receive, raw, mut request) = (&self.plugin.table.receive, self.raw, null_mut());
-        let (at, size, short) =
-            (&mut { buffer.address }, &mut { buffer.size }, &mut narrow(buffer.size)?);
-        let (tag, region, event) = (&mut 0, &mut region(buffer.key), &mut null_mut());
-        // SAFETY: the promise that `post` got, and each form is that of the table's version.
+        let receive = &self.plugin.table.receive;
+        let raw = self.raw;
+        let mut request = null_mut();
+        let at = &mut { buffer.address };
+        let size = &mut { buffer.size };
+        let short = &mut narrow(buffer.size)?;
+        let tag = &mut 0;
+        let region = &mut region(buffer.key);
+        let event = &mut null_mut();
+        // SAFETY: the caller of `post` guaranteed the buffer, and each union field matches the
+        // table's version.
         call("irecv", || unsafe {
             Some(match self.plugin.version {
                 ..9 => receive.v6?(raw, 1, at, short, tag, region, &mut request),
@@ -147,16 +161,17 @@ impl Comm {
 
     /// # Safety
     /// The request must be this connection's, and must not have been found done.
-    unsafe fn test(&self, request: Opaque) -> Result<Option<Done>> {
-        let (mut done, mut size) = (0, -1);
-        // SAFETY: the caller's promise.
+    unsafe fn test(&self, request: Opaque) -> Result<Option<Completed>> {
+        let mut done = 0;
+        let mut size = -1;
+        // SAFETY: the caller guarantees that the request is this connection's and is not done.
         call("test", || Some(unsafe { self.plugin.table.test?(request, &mut done, &mut size) }))?;
-        Ok((done != 0).then(|| Done(size.try_into().ok())))
+        Ok((done != 0).then(|| Completed(size.try_into().ok())))
     }
 
-    /// Moves transfers along, and returns the oldest if it has completed.
-    pub(crate) fn poll(&mut self) -> Result<Option<Done>> {
-        self.offer()?;
+    /// Progresses the transfers, and returns the oldest if it has completed.
+    pub(crate) fn poll(&mut self) -> Result<Option<Completed>> {
+        self.submit_waiting()?;
         let Some(&oldest) = self.requests.front() else { return Ok(None) };
         // SAFETY: a request leaves the queue when it is done.
         let done = unsafe { self.test(oldest) }?;
@@ -172,8 +187,10 @@ impl Comm {
             return Ok(true);
         }
         let Some((request, address)) = self.flush else {
-            let (at, size) = (&mut { memory.address }, &mut narrow(memory.size)?);
-            let (region, mut request) = (&mut region(memory.key), null_mut());
+            let at = &mut { memory.address };
+            let size = &mut narrow(memory.size)?;
+            let region = &mut region(memory.key);
+            let mut request = null_mut();
             // SAFETY: the memory is registered.
             call("iflush", || unsafe {
                 Some(self.plugin.table.flush?(self.raw, 1, at, size, region, &mut request))
@@ -181,24 +198,24 @@ impl Comm {
             self.flush = (!request.is_null()).then_some((request, memory.address));
             return Ok(request.is_null());
         };
-        // SAFETY: the request is forgotten when it is done.
+        // SAFETY: `self.flush` is cleared as soon as the request is done.
         let is_done = unsafe { self.test(request) }?.is_some();
         self.flush.take_if(|_| is_done);
         Ok(is_done && address == memory.address)
     }
 }
 
-impl Drop for Comm {
-    /// The interface cannot cancel a request. This is what NCCL does when it aborts.
+impl Drop for NetComm {
+    /// The interface cannot cancel a request, so deregister and close, as NCCL does when it aborts.
     fn drop(&mut self) {
         while let Some(&region) = self.regions.last() {
-            note(self.deregister(region.addr() as u64));
+            log_close_error(self.deregister(region.addr() as u64));
         }
         let (name, close) = match self.sends {
             true => ("closeSend", self.plugin.table.close_send),
             false => ("closeRecv", self.plugin.table.close_receive),
         };
         // SAFETY: the connection is open, and is not used again.
-        note(call(name, || Some(unsafe { close?(self.raw) })));
+        log_close_error(call(name, || Some(unsafe { close?(self.raw) })));
     }
 }

@@ -1,29 +1,29 @@
-//! A connection, as the runtime sees it.
+//! The SDK's [`Connection`] over a plugin's connection.
 
 use oxccl_sdk::{Connection, DmaBuf, Error, NetBuffer, ReceiveBuffer, Result, SendBuffer};
 
-use crate::{channel::Channel, crew::Promise};
+use crate::{channel::SizedChannel, connect_pool::PendingResult};
 
-pub(crate) enum Wire {
-    Dialling(Promise<Box<Channel>>),
-    Open(Box<Channel>),
+pub(crate) enum NcclNetConnection {
+    Connecting(PendingResult<Box<SizedChannel>>),
+    Open(Box<SizedChannel>),
 }
 
-impl Wire {
-    fn channel(&mut self) -> Result<&mut Channel> {
+impl NcclNetConnection {
+    fn channel(&mut self) -> Result<&mut SizedChannel> {
         match self {
             Self::Open(channel) => Ok(channel),
-            Self::Dialling(_) => Err(Error::new("the connection was used before it was ready")),
+            Self::Connecting(_) => Err(Error::new("the connection was used before it was ready")),
         }
     }
 }
 
-// SAFETY: dropping it deregisters all memory and closes the plugin's connection. NCCL frees its
-// buffers after the same calls, so every plugin must have done with them by then.
-unsafe impl Connection for Wire {
+// SAFETY: dropping deregisters all memory and closes the plugin's connection. NCCL frees its
+// buffers after the same calls, so every plugin must have finished with them by then.
+unsafe impl Connection for NcclNetConnection {
     fn ready(&mut self) -> Result<bool> {
-        if let Self::Dialling(promise) = self
-            && let Some(channel) = promise.take()?
+        if let Self::Connecting(pending) = self
+            && let Some(channel) = pending.take()?
         {
             *self = Self::Open(channel);
         }
@@ -36,7 +36,7 @@ unsafe impl Connection for Wire {
     }
 
     fn register_dma_buf(&mut self, memory: NetBuffer, source: DmaBuf) -> Result<u64> {
-        // SAFETY: as above.
+        // SAFETY: the runtime keeps registered memory valid.
         unsafe { self.channel()?.comm.register(memory, Some(source)) }
     }
 

@@ -1,4 +1,4 @@
-//! A plugin that has been initialised, and the functions of it that concern no connection.
+//! An initialised plugin, and those of its functions that are not tied to a connection.
 
 use std::{
     collections::BTreeMap,
@@ -14,38 +14,39 @@ use oxccl_nccl_abi::{
 use oxccl_sdk::{Error, NetDevice, PerProcess, Result, lock};
 
 use crate::{
-    log::{call, note},
-    search::Export,
+    log::{call, log_close_error},
+    search::ExportedTable,
 };
 
-/// A listener's address. Plugins keep structures in it, so it is aligned for any.
+/// A listener's address. Plugins store structures in it, so it has the maximum alignment.
 #[derive(Clone)]
 #[repr(C, align(16))]
-pub(crate) struct Handle(pub(crate) [u8; HANDLE_BYTES]);
+pub(crate) struct NcclHandle(pub(crate) [u8; HANDLE_BYTES]);
 
-pub(crate) struct Instance {
-    /// As it was after `init`, in which some plugins fill it in.
+pub(crate) struct PluginInstance {
+    /// A copy of the table from after `init`, because some plugins fill it in there.
     pub(crate) table: NetTable,
     pub(crate) version: u8,
-    /// From version 11, what `init` made.
+    /// From version 11, the context that `init` created.
     context: Opaque,
 }
 
-// SAFETY: NCCL too calls a plugin from several threads, and only the plugin uses the context.
-unsafe impl Send for Instance {}
-// SAFETY: as above.
-unsafe impl Sync for Instance {}
+// SAFETY: NCCL also calls a plugin from several threads, and only the plugin uses the context.
+unsafe impl Send for PluginInstance {}
+// SAFETY: NCCL also calls a plugin from several threads, and only the plugin uses the context.
+unsafe impl Sync for PluginInstance {}
 
-/// How `init` went for each table, by address, of the versions that are initialised only once.
+/// The result of `init` for each table, by address. Before version 11, a plugin is initialised only
+/// once.
 fn initialised() -> MutexGuard<'static, BTreeMap<usize, Result<()>>> {
     static INITIALISED: Mutex<BTreeMap<usize, Result<()>>> = Mutex::new(BTreeMap::new());
     lock(&INITIALISED)
 }
 
-/// Held around every `init` and `finalize`, which NCCL never runs two of at a time.
-fn take_turn() -> MutexGuard<'static, ()> {
-    static TURN: PerProcess<Mutex<()>> = PerProcess::new();
-    lock(TURN.get())
+/// Held around every `init` and `finalize`, because NCCL never runs two of them at once.
+fn lock_init() -> MutexGuard<'static, ()> {
+    static INIT_LOCK: PerProcess<Mutex<()>> = PerProcess::new();
+    lock(INIT_LOCK.get())
 }
 
 extern "C" fn no_profiler(_: Out, _: c_int, _: Opaque, _: i64, _: Opaque) -> Status {
@@ -55,23 +56,26 @@ extern "C" fn no_profiler(_: Out, _: c_int, _: Opaque, _: i64, _: Opaque) -> Sta
 /// # Safety
 /// `text` must be null or a C string.
 unsafe fn owned(text: *const c_char) -> String {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that `text` is null or a C string.
     let text = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) });
     text.unwrap_or_default().to_string_lossy().into_owned()
 }
 
-const NO_WISHES: NetConfig = NetConfig { traffic_class: -1 };
+const DEFAULT_CONFIG: NetConfig = NetConfig { traffic_class: -1 };
 
-impl Instance {
-    pub(crate) fn start(export: Export, logger: Logger) -> Result<Self> {
-        let Export { table: source, version } = export;
-        let _alone = take_turn();
+impl PluginInstance {
+    pub(crate) fn start(export: ExportedTable, logger: Logger) -> Result<Self> {
+        let ExportedTable { table: source, version } = export;
+        let _init_guard = lock_init();
         let mut initialised = initialised();
         // SAFETY: the symbol's name gave the version, and only `init` writes a table.
         let read = || unsafe { NetTable::read(source, version) };
-        let (table, mut context, mut config) = (read(), null_mut(), NO_WISHES);
-        let (log, profiler) = (Some(logger), Some(no_profiler as _));
-        // SAFETY: each form is that of the table's version.
+        let table = read();
+        let mut context = null_mut();
+        let mut config = DEFAULT_CONFIG;
+        let log = Some(logger);
+        let profiler = Some(no_profiler as _);
+        // SAFETY: each union field matches the table's version.
         let init = || unsafe {
             Some(match version {
                 ..10 => table.init.v6?(log),
@@ -91,19 +95,21 @@ impl Instance {
         unsafe { owned(self.table.name) }
     }
 
-    /// Its devices, and the largest message that all of them take.
+    /// The plugin's devices, and the largest message that all of them accept.
     pub(crate) fn devices(&self) -> Result<(Vec<NetDevice>, usize)> {
-        let (mut count, mut devices, mut limit) = (0, Vec::new(), MESSAGE_LIMIT);
-        // SAFETY: it writes only the count.
+        let mut count = 0;
+        let mut devices = Vec::new();
+        let mut limit = MESSAGE_LIMIT;
+        // SAFETY: the function writes only `count`.
         call("devices", || Some(unsafe { self.table.devices?(&mut count) }))?;
         for number in 0..count {
-            let mut room = NetDeviceProperties::default();
-            let room = (&raw mut room).cast();
+            let mut storage = NetDeviceProperties::default();
+            let storage = (&raw mut storage).cast();
             // SAFETY: no version's properties are larger than the latest, and they hold C strings.
             let (properties, name, pci_path) = unsafe {
-                call("getProperties", || Some(self.table.properties?(number, room)))?;
+                call("getProperties", || Some(self.table.properties?(number, storage)))?;
                 let properties @ NetDeviceProperties { name, pci_path, .. } =
-                    NetDeviceProperties::read(room, self.version);
+                    NetDeviceProperties::read(storage, self.version);
                 (properties, owned(name), owned(pci_path))
             };
             if properties.offload != 0 {
@@ -123,57 +129,64 @@ impl Instance {
     }
 
     /// Returns a listener, and fills in its `handle`.
-    pub(crate) fn listen(&self, device: c_int, handle: &mut Handle) -> Result<Opaque> {
-        let (listen, handle, mut made) = (&self.table.listen, handle.0.as_mut_ptr(), null_mut());
-        // SAFETY: each form is that of the table's version.
+    pub(crate) fn listen(&self, device: c_int, handle: &mut NcclHandle) -> Result<Opaque> {
+        let listen = &self.table.listen;
+        let handle = handle.0.as_mut_ptr();
+        let mut created = null_mut();
+        // SAFETY: each union field matches the table's version, and `handle` has `HANDLE_BYTES`.
         call("listen", || unsafe {
             Some(match self.version {
-                ..11 => listen.v6?(device, handle, &mut made),
-                11.. => listen.v11?(self.context, device, handle, &mut made),
+                ..11 => listen.v6?(device, handle, &mut created),
+                11.. => listen.v11?(self.context, device, handle, &mut created),
             })
         })?;
-        Ok(made)
+        Ok(created)
     }
 
-    /// Returns a connection, or null if it must be asked again, with the same `handle`.
-    pub(crate) fn connect(&self, device: c_int, handle: &mut Handle) -> Result<Opaque> {
-        let (connect, handle) = (&self.table.connect, handle.0.as_mut_ptr());
-        let (mut made, mut on_gpu, mut config) = (null_mut(), null_mut(), NO_WISHES);
-        // SAFETY: each form is that of the table's version.
+    /// Returns a connection, or null if the call must be repeated with the same `handle`.
+    pub(crate) fn connect(&self, device: c_int, handle: &mut NcclHandle) -> Result<Opaque> {
+        let connect = &self.table.connect;
+        let handle = handle.0.as_mut_ptr();
+        let mut created = null_mut();
+        let mut on_gpu = null_mut();
+        let mut config = DEFAULT_CONFIG;
+        // SAFETY: each union field matches the table's version, and `handle` has `HANDLE_BYTES`.
         call("connect", || unsafe {
             Some(match self.version {
-                ..7 => connect.v6?(device, handle, &mut made),
-                7..10 => connect.v7?(device, handle, &mut made, &mut on_gpu),
-                10 => connect.v10?(device, &mut config, handle, &mut made, &mut on_gpu),
-                11.. => connect.v11?(self.context, device, handle, &mut made, &mut on_gpu),
+                ..7 => connect.v6?(device, handle, &mut created),
+                7..10 => connect.v7?(device, handle, &mut created, &mut on_gpu),
+                10 => connect.v10?(device, &mut config, handle, &mut created, &mut on_gpu),
+                11.. => connect.v11?(self.context, device, handle, &mut created, &mut on_gpu),
             })
         })?;
-        Ok(made)
+        Ok(created)
     }
 
-    /// Returns a connection, or null if it must be asked again.
+    /// Returns a connection, or null if the call must be repeated.
     ///
     /// # Safety
     /// The `listener` must be open, and have given no connection yet.
     pub(crate) unsafe fn accept(&self, listener: Opaque) -> Result<Opaque> {
-        let (mut made, mut on_gpu) = (null_mut(), null_mut());
-        // SAFETY: the caller's promise, and each form is that of the table's version.
+        let mut created = null_mut();
+        let mut on_gpu = null_mut();
+        // SAFETY: the caller guarantees the listener, and each union field matches the table's
+        // version.
         call("accept", || unsafe {
             Some(match self.version {
-                ..7 => self.table.accept.v6?(listener, &mut made),
-                7.. => self.table.accept.v7?(listener, &mut made, &mut on_gpu),
+                ..7 => self.table.accept.v6?(listener, &mut created),
+                7.. => self.table.accept.v7?(listener, &mut created, &mut on_gpu),
             })
         })?;
-        Ok(made)
+        Ok(created)
     }
 }
 
-impl Drop for Instance {
+impl Drop for PluginInstance {
     fn drop(&mut self) {
         if let Some(finalize) = self.table.finalize {
-            let _alone = take_turn();
+            let _init_guard = lock_init();
             // SAFETY: every listener and connection holds the instance, so all are closed.
-            note(call("finalize", || Some(unsafe { finalize(self.context) })));
+            log_close_error(call("finalize", || Some(unsafe { finalize(self.context) })));
         }
     }
 }

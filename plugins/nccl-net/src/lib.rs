@@ -1,10 +1,12 @@
-//! Runs a network plugin that was built for NCCL or RCCL, unmodified, as a [`Net`].
-//! `docs/nccl-plugins.md` has the rules.
+//! The `nccl-net` plugin: runs an unmodified NCCL or RCCL network plugin as a [`Net`].
+//!
+//! `search` finds the library, `PluginInstance` initialises it, and `NcclNetConnection` wraps its
+//! connections. `docs/nccl-plugins.md` has the rules.
 
 mod channel;
 mod comm;
+mod connect_pool;
 mod connection;
-mod crew;
 mod instance;
 mod log;
 mod search;
@@ -18,11 +20,11 @@ use oxccl_sdk::{
 };
 
 use crate::{
-    connection::Wire,
-    crew::Promise,
-    instance::{Handle, Instance},
-    search::Export,
-    setup::Port,
+    connect_pool::PendingResult,
+    connection::NcclNetConnection,
+    instance::{NcclHandle, PluginInstance},
+    search::ExportedTable,
+    setup::PluginDevice,
 };
 
 pub use crate::search::{is_named_for_nccl, is_plugin};
@@ -30,17 +32,18 @@ pub use crate::search::{is_named_for_nccl, is_plugin};
 /// The name of this plugin.
 pub const NAME: &str = "nccl-net";
 
-struct Foreign {
-    plugin: Arc<Instance>,
+struct NcclNet {
+    plugin: Arc<PluginInstance>,
     name: String,
     devices: Vec<NetDevice>,
     message_limit: usize,
 }
 
-/// Starts the first plugin that loads, has the name that was asked for, and has a device.
+/// Starts the first plugin that loads, has the requested name, and has a device.
 fn start(host: &Host) -> Result<Box<dyn Net>> {
-    let (logger, mut excuses) = (log::logger(host), Vec::new());
-    let asked = host.setting("NET").filter(|asked| !asked.eq_ignore_ascii_case(NAME));
+    let logger = log::logger(host);
+    let mut reasons = Vec::new();
+    let requested = host.setting("NET").filter(|requested| !requested.eq_ignore_ascii_case(NAME));
     for candidate in search::candidates(host.setting("NET_PLUGIN").as_deref()) {
         let (file, export) = match candidate.load() {
             Ok(loaded) => loaded,
@@ -48,31 +51,32 @@ fn start(host: &Host) -> Result<Box<dyn Net>> {
                 if candidate.is_named {
                     host.log(LogLevel::WARN, &format!("cannot load {why}"));
                 }
-                excuses.push(why.to_string());
+                reasons.push(why.to_string());
                 continue;
             }
         };
-        match Foreign::start(export, logger, asked.as_deref()) {
+        match NcclNet::start(export, logger, requested.as_deref()) {
             Ok(net) => {
-                excuses.iter().for_each(|why| host.log(LogLevel::INFO, &format!("skipped {why}")));
-                let (name, version) = (&net.name, export.version);
+                reasons.iter().for_each(|why| host.log(LogLevel::INFO, &format!("skipped {why}")));
+                let name = &net.name;
+                let version = export.version;
                 host.log(LogLevel::INFO, &format!("{file} has network {name} (v{version})"));
                 return Ok(Box::new(net));
             }
-            Err(why) => excuses.push(format!("{file}: {why}")),
+            Err(why) => reasons.push(format!("{file}: {why}")),
         }
     }
-    Err(Error::new(match excuses.is_empty() {
+    Err(Error::new(match reasons.is_empty() {
         true => "OXCCL_NET_PLUGIN or NCCL_NET_PLUGIN names no plugin".into(),
-        false => excuses.join(", and "),
+        false => reasons.join(", and "),
     }))
 }
 
-impl Foreign {
-    fn start(export: Export, logger: Logger, asked: Option<&str>) -> Result<Self> {
-        let plugin = Instance::start(export, logger)?;
+impl NcclNet {
+    fn start(export: ExportedTable, logger: Logger, requested: Option<&str>) -> Result<Self> {
+        let plugin = PluginInstance::start(export, logger)?;
         let name = plugin.name();
-        if asked.is_some_and(|asked| !asked.eq_ignore_ascii_case(&name)) {
+        if requested.is_some_and(|requested| !requested.eq_ignore_ascii_case(&name)) {
             return Err(Error::new(format!("its network is {name:?}")));
         }
         let (devices, message_limit) = plugin.devices()?;
@@ -82,14 +86,14 @@ impl Foreign {
         Ok(Self { plugin: Arc::new(plugin), name, devices, message_limit })
     }
 
-    fn port(&self, index: usize) -> Result<Port> {
+    fn device(&self, index: usize) -> Result<PluginDevice> {
         let device = index.try_into().ok().filter(|_| index < self.devices.len());
         let device = device.ok_or_else(|| Error::new(format!("it has no device {index}")))?;
-        Ok(Port { plugin: self.plugin.clone(), device, message_limit: self.message_limit })
+        Ok(PluginDevice { plugin: self.plugin.clone(), device, message_limit: self.message_limit })
     }
 }
 
-impl Net for Foreign {
+impl Net for NcclNet {
     fn name(&self) -> Option<String> {
         Some(self.name.clone())
     }
@@ -103,20 +107,22 @@ impl Net for Foreign {
     }
 
     fn listen(&self, device: usize) -> Result<Box<dyn Listener>> {
-        Ok(Box::new(self.port(device)?.listen()?))
+        Ok(Box::new(self.device(device)?.listen()?))
     }
 
     fn connect(&self, device: usize, address: &[u8]) -> Result<Box<dyn Connection>> {
         let handle = address.try_into().map_err(|_| Error::new("the address is not a handle"))?;
-        Ok(Box::new(Wire::Dialling(Promise::of(self.port(device)?.dial(Handle(handle)))?)))
+        Ok(Box::new(NcclNetConnection::Connecting(PendingResult::spawn_task(
+            self.device(device)?.connect(NcclHandle(handle)),
+        )?)))
     }
 }
 
 /// The plugin, which `plugins/files` also builds as a shared object.
 pub fn plugin() -> Plugin {
-    // Revision 0 cannot say that the settings demand it.
-    Plugin::new(NAME).revision(1).net(start).check_settings(search::must_load)
+    // Revision 0 had no `check_settings`.
+    Plugin::new(NAME).revision(1).net(start).check_settings(search::check_named_plugins_load)
 }
 
-// Programs link this copy in, so it exports no entry.
+// This copy is linked into programs, so it does not export its entry point.
 oxccl_sdk::plugin!(plugin(), export_if = any());

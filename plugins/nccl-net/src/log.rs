@@ -1,7 +1,7 @@
-//! Takes a plugin's log lines to the host, and makes errors of its failures.
+//! Forwards a plugin's log lines to the runtime, and turns its failures into errors.
 //!
-//! A plugin explains a failure by logging a warning just before it returns a bare number. Such a
-//! warning becomes the error's text, since the runtime may yet recover and have nothing to say.
+//! A plugin explains a failure by logging a warning just before it returns an error code. That
+//! warning becomes the error's text instead of being logged, since the runtime may still recover.
 
 use std::{
     cell::RefCell,
@@ -17,15 +17,15 @@ unsafe extern "C" {
     fn oxccl_nccl_log(_: c_int, _: c_ulong, _: *const c_char, _: c_int, _: *const c_char, ...);
 }
 
-/// The logger is not told whose line it has, so the latest host gets them all.
+/// The logger does not know which rank a line is for, so the latest host gets them all.
 static HOST: PerProcess<Mutex<Option<Host>>> = PerProcess::new();
 
 thread_local! {
-    /// While this thread is in a plugin's function, the warnings that it has logged.
+    /// While this thread is in a plugin's function, the warnings that the plugin has logged.
     static WARNINGS: RefCell<Option<Vec<String>>> = const { RefCell::new(None) };
 }
 
-/// The logger for plugins, which from now on writes to `host`.
+/// Returns the logger for plugins, which from now on writes to `host`.
 pub(crate) fn logger(host: &Host) -> Logger {
     *lock(HOST.get()) = Some(host.clone());
     oxccl_nccl_set_sink(sink);
@@ -52,10 +52,10 @@ unsafe extern "C" fn sink(level: c_int, text: *const c_char) {
     }
 }
 
-/// Runs the plugin's function that NCCL calls `name`. `function` returns nothing if it is null.
+/// Runs the plugin function named `name`. `function` returns `None` if its slot is null.
 #[inline]
 pub(crate) fn call(name: &str, function: impl FnOnce() -> Option<Status>) -> Result<()> {
-    // A thread that is ending has lost its list, and its warnings go straight to the host.
+    // An exiting thread has lost its list, so its warnings go directly to the log.
     let swap = |list| WARNINGS.try_with(|kept| kept.replace(list)).ok().flatten();
     swap(Some(Vec::new()));
     let status = function();
@@ -73,8 +73,8 @@ pub(crate) fn call(name: &str, function: impl FnOnce() -> Option<Status>) -> Res
     }
 }
 
-/// Logs a failure to close something, which nobody can act on.
-pub(crate) fn note(closed: Result<()>) {
+/// Logs a failure to close something. No caller can act on it.
+pub(crate) fn log_close_error(closed: Result<()>) {
     if let Err(error) = closed {
         log(LogLevel::INFO, &error.to_string());
     }

@@ -8,18 +8,18 @@ use oxccl_sdk::{Error, Host, Result};
 
 const PREFIXES: [&str; 2] = ["libnccl-net", "librccl-net"];
 
-/// The table that a library exports, of the latest version that it has.
+/// A library's table, in the latest version that it exports.
 #[derive(Clone, Copy)]
-pub(crate) struct Export {
+pub(crate) struct ExportedTable {
     pub(crate) table: *const c_void,
     pub(crate) version: u8,
 }
 
 /// A plugin to look for.
 pub(crate) struct Candidate {
-    /// What to give the dynamic loader, in turn. The first that it loads is the plugin.
+    /// The names to try with the dynamic loader. The first that loads is the plugin.
     files: Vec<String>,
-    /// Whether the user named it, and so should hear if it does not load.
+    /// Whether the user named the plugin, and so should be warned if it does not load.
     pub(crate) is_named: bool,
 }
 
@@ -39,8 +39,8 @@ pub(crate) fn candidates(setting: Option<&str>) -> Vec<Candidate> {
 }
 
 impl Candidate {
-    /// Loads it for good, and returns the name that found it, and its table.
-    pub(crate) fn load(&self) -> Result<(&str, Export)> {
+    /// Loads the plugin permanently. Returns the name that loaded, and the table.
+    pub(crate) fn load(&self) -> Result<(&str, ExportedTable)> {
         let mut failures = Vec::new();
         for file in &self.files {
             let is_program = file.eq_ignore_ascii_case("STATIC_PLUGIN");
@@ -57,8 +57,8 @@ impl Candidate {
     }
 }
 
-/// Fails if the setting `NET_PLUGIN` names plugins, and not one of them loads.
-pub(crate) fn must_load(host: &Host) -> Result<()> {
+/// Fails if the setting `NET_PLUGIN` names plugins and none of them loads.
+pub(crate) fn check_named_plugins_load(host: &Host) -> Result<()> {
     let mut failures = Vec::new();
     for candidate in
         candidates(host.setting("NET_PLUGIN").as_deref()).iter().filter(|it| it.is_named)
@@ -72,12 +72,13 @@ pub(crate) fn must_load(host: &Host) -> Result<()> {
         return Ok(());
     }
     Err(Error::new(format!(
-        "cannot load what OXCCL_NET_PLUGIN or NCCL_NET_PLUGIN names: {}. Set it to `none` to do without",
+        "cannot load what OXCCL_NET_PLUGIN or NCCL_NET_PLUGIN names: {}. Set it to `none` to do \
+         without",
         failures.join(", and ")
     )))
 }
 
-/// Whether a file exports a table. This loads it.
+/// Whether a file exports an NCCL table. This loads the file.
 pub fn is_plugin(file: &Path) -> bool {
     open_library(file).ok().and_then(export).is_some()
 }
@@ -88,14 +89,14 @@ pub fn is_named_for_nccl(file: &Path) -> bool {
     PREFIXES.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
 }
 
-fn export(library: Library) -> Option<Export> {
+fn export(library: Library) -> Option<ExportedTable> {
     let export = VERSIONS.rev().find_map(|version| {
         let name = format!("ncclNetPlugin_v{version}");
         // SAFETY: the symbol is data, and only its address is taken.
         let table = *unsafe { library.get::<*const c_void>(name.as_bytes()) }.ok()?;
-        (!table.is_null()).then_some(Export { table, version })
+        (!table.is_null()).then_some(ExportedTable { table, version })
     });
-    // Its threads and its state outlive any communicator.
+    // Never unload: the plugin's threads and state outlive any communicator.
     mem::forget(library);
     export
 }

@@ -1,4 +1,4 @@
-//! Listening, connecting and accepting, as jobs for the [`crew`].
+//! Listening, connecting and accepting, as tasks for the [`connect_pool`].
 
 use std::{
     ffi::c_int,
@@ -13,126 +13,136 @@ use oxccl_nccl_abi::{HANDLE_BYTES, Opaque};
 use oxccl_sdk::{Connection, Listener, Result};
 
 use crate::{
-    channel::Channel,
-    comm::Comm,
-    connection::Wire,
-    crew::{self, Promise},
-    instance::{Handle, Instance},
-    log::{call, note},
+    channel::SizedChannel,
+    comm::NetComm,
+    connect_pool::{self, PendingResult},
+    connection::NcclNetConnection,
+    instance::{NcclHandle, PluginInstance},
+    log::{call, log_close_error},
 };
 
-/// How long an `accept` must outlast its listener to count as blocked.
+/// How long an `accept` must continue after its listener is dropped to count as blocked.
 const BLOCKED: Duration = Duration::from_millis(100);
 
 /// One of a plugin's devices.
 #[derive(Clone)]
-pub(crate) struct Port {
-    pub(crate) plugin: Arc<Instance>,
+pub(crate) struct PluginDevice {
+    pub(crate) plugin: Arc<PluginInstance>,
     pub(crate) device: c_int,
     pub(crate) message_limit: usize,
 }
 
-/// The steps that get a connection from `obtain`, and then greet over it.
+/// Returns a task's step function, which gets a connection from `obtain` and then runs the
+/// handshake.
 ///
-/// The step that gets it also polls it. A plugin that connects on a thread of its own waits for
-/// that thread there, and the connection must not be closed before.
+/// The step that gets the connection also polls it. A plugin that connects on its own thread waits
+/// for that thread in the poll, and the connection must not be closed before then.
 fn establish(
     message_limit: usize,
-    mut obtain: impl FnMut() -> Result<Option<Comm>>,
-) -> impl FnMut() -> Result<Option<Box<Channel>>> {
-    let mut greeting = None;
+    mut obtain: impl FnMut() -> Result<Option<NetComm>>,
+) -> impl FnMut() -> Result<Option<Box<SizedChannel>>> {
+    let mut channel = None;
     move || {
-        if greeting.is_none() {
-            greeting = obtain()?.map(|comm| Channel::open(comm, message_limit)).transpose()?;
+        if channel.is_none() {
+            channel = obtain()?.map(|comm| SizedChannel::open(comm, message_limit)).transpose()?;
         }
-        let is_over = greeting.as_mut().map_or(Ok(false), Channel::greet)?;
-        Ok(greeting.take_if(|_| is_over).map(Box::new))
+        let is_over = channel.as_mut().map_or(Ok(false), SizedChannel::handshake)?;
+        Ok(channel.take_if(|_| is_over).map(Box::new))
     }
 }
 
-impl Port {
-    /// The steps that connect to a listener.
-    pub(crate) fn dial(self, handle: Handle) -> impl FnMut() -> Result<Option<Box<Channel>>> {
-        // Plugins keep their progress in the handle, so it must not move.
-        let (Self { plugin, device, message_limit }, mut handle) = (self, Box::new(handle));
-        let connect = move || Ok(Comm::new(&plugin, plugin.connect(device, &mut handle)?, true));
+impl PluginDevice {
+    /// Returns the step function that connects to a listener.
+    pub(crate) fn connect(
+        self,
+        handle: NcclHandle,
+    ) -> impl FnMut() -> Result<Option<Box<SizedChannel>>> {
+        // Plugins keep their state in the handle, so it must not move.
+        let Self { plugin, device, message_limit } = self;
+        let mut handle = Box::new(handle);
+        let connect = move || Ok(NetComm::new(&plugin, plugin.connect(device, &mut handle)?, true));
         establish(message_limit, connect)
     }
 
-    pub(crate) fn listen(self) -> Result<Door> {
-        let mut handle = Handle([0; HANDLE_BYTES]);
+    pub(crate) fn listen(self) -> Result<NcclNetListener> {
+        let mut handle = NcclHandle([0; HANDLE_BYTES]);
         let raw = self.plugin.listen(self.device, &mut handle)?;
-        let open = Listening { plugin: self.plugin.clone(), raw, is_accepting: Arc::default() };
+        let open = RawListener { plugin: self.plugin.clone(), raw, is_accepting: Arc::default() };
         let is_accepting = Arc::downgrade(&open.is_accepting);
         let mut open = Some(open);
         let accept = move || {
-            let comm = open.as_ref().map_or(Ok(None), Listening::accept)?;
+            let comm = open.as_ref().map_or(Ok(None), RawListener::accept)?;
             open.take_if(|_| comm.is_some());
             Ok(comm)
         };
-        let arrival = Promise::of(establish(self.message_limit, accept))?;
-        Ok(Door { port: self, handle, is_accepting, arrival })
+        let arrival = PendingResult::spawn_task(establish(self.message_limit, accept))?;
+        Ok(NcclNetListener { device: self, handle, is_accepting, arrival })
     }
 }
 
-/// A plugin's listener. As under NCCL, it gives one connection and is then closed.
-struct Listening {
-    plugin: Arc<Instance>,
+/// A plugin's listener. As under NCCL, it accepts one connection and is then closed.
+struct RawListener {
+    plugin: Arc<PluginInstance>,
     raw: Opaque,
     is_accepting: Arc<AtomicBool>,
 }
 
-// SAFETY: it is used by one thread at a time.
-unsafe impl Send for Listening {}
+// SAFETY: only one thread at a time uses the listener.
+unsafe impl Send for RawListener {}
 
-impl Listening {
-    fn accept(&self) -> Result<Option<Comm>> {
+impl RawListener {
+    fn accept(&self) -> Result<Option<NetComm>> {
         self.is_accepting.store(true, Relaxed);
         // SAFETY: the listener is open, and is dropped once it has given a connection.
         let raw = unsafe { self.plugin.accept(self.raw) };
         self.is_accepting.store(false, Relaxed);
-        Ok(Comm::new(&self.plugin, raw?, false))
+        Ok(NetComm::new(&self.plugin, raw?, false))
     }
 }
 
-impl Drop for Listening {
+impl Drop for RawListener {
     fn drop(&mut self) {
         // SAFETY: the listener is open, and is not used again.
-        note(call("closeListen", || Some(unsafe { self.plugin.table.close_listen?(self.raw) })));
+        log_close_error(call("closeListen", || {
+            Some(unsafe { self.plugin.table.close_listen?(self.raw) })
+        }));
     }
 }
 
-/// A listener, as the runtime sees it.
-pub(crate) struct Door {
-    port: Port,
-    handle: Handle,
-    /// Gone once the plugin's listener is closed.
+/// The SDK's [`Listener`] over a plugin's listener.
+pub(crate) struct NcclNetListener {
+    device: PluginDevice,
+    handle: NcclHandle,
+    /// Dangling once the plugin's listener is closed.
     is_accepting: Weak<AtomicBool>,
-    arrival: Promise<Box<Channel>>,
+    arrival: PendingResult<Box<SizedChannel>>,
 }
 
-impl Listener for Door {
+impl Listener for NcclNetListener {
     fn address(&self) -> Result<Vec<u8>> {
         Ok(self.handle.0.into())
     }
 
     fn accept(&mut self) -> Result<Option<Box<dyn Connection>>> {
-        Ok(self.arrival.take()?.map(|channel| Box::new(Wire::Open(channel)) as _))
+        Ok(self.arrival.take()?.map(|channel| Box::new(NcclNetConnection::Open(channel)) as _))
     }
 }
 
-impl Drop for Door {
-    /// Only a connection frees a thread that is blocked in `accept`, so this makes one if need be.
+impl Drop for NcclNetListener {
+    /// Only a connection can free a thread that is blocked in `accept`, so make one if needed.
     fn drop(&mut self) {
         if self.is_accepting.strong_count() == 0 {
             return;
         }
-        let (is_accepting, dropped) = (self.is_accepting.clone(), Instant::now());
-        let mut knock = self.port.clone().dial(self.handle.clone());
-        note(crew::run(move || match is_accepting.upgrade().map(|flag| flag.load(Relaxed)) {
-            Some(true) if dropped.elapsed() >= BLOCKED => !matches!(knock(), Ok(None)),
-            Some(_) => false,
-            None => true,
+        let is_accepting = self.is_accepting.clone();
+        let dropped = Instant::now();
+        let mut unblock = self.device.clone().connect(self.handle.clone());
+        log_close_error(connect_pool::run(move || {
+            match is_accepting.upgrade().map(|flag| flag.load(Relaxed)) {
+                Some(true) if dropped.elapsed() >= BLOCKED => !matches!(unblock(), Ok(None)),
+                Some(_) => false,
+                None => true,
+            }
         }));
     }
 }

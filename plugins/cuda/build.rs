@@ -2,9 +2,9 @@
 
 use oxccl_gpu_kernels::Compiler;
 
-/// The driver takes the first that fits. Machine code serves its own generation, on any driver of
-/// the compiler's major version or later. PTX serves the rest, but only on a driver as new as the
-/// compiler.
+/// The driver loads the first image that fits. Machine code runs on its own generation, with any
+/// driver of the compiler's major version or later. PTX runs on the rest, but only with a driver as
+/// new as the compiler.
 const ARCHITECTURES: &str = "sm_90,sm_80,compute_75";
 
 fn main() -> anyhow::Result<()> {

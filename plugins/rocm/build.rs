@@ -2,7 +2,7 @@
 
 use oxccl_gpu_kernels::Compiler;
 
-/// MI200 and MI300. Code for an AMD GPU serves its own architecture alone.
+/// MI200 and MI300. Code for an AMD GPU runs only on its own architecture.
 const ARCHITECTURES: &str = "gfx942,gfx90a";
 
 fn main() -> anyhow::Result<()> {

@@ -1,22 +1,22 @@
-//! The driver's functions.
+//! Binds the CUDA driver's functions.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use cudarc::driver::sys::{self, CUdevice_attribute, CUmemRangeHandleType, CUpointer_attribute};
 use libloading::Library;
-use oxccl_gpu::{Api, Extensions, Object, Status, bind, table};
+use oxccl_gpu::{Api, DriverHandle, DriverStatus, Extensions, bind, table};
 use oxccl_sdk::{Error, Result};
 
 table! {
     /// The functions that HIP has in another form, or not at all.
-    pub(crate) Functions {
-        error_string(status: Status, text: *mut *const c_char);
+    pub(crate) CudaFunctions {
+        error_string(status: DriverStatus, text: *mut *const c_char);
         device_attribute(value: *mut c_int, attribute: CUdevice_attribute, device: c_int);
-        retain_context(context: *mut Object, device: c_int);
-        push_context(context: Object);
-        pop_context(context: *mut Object);
+        retain_context(context: *mut DriverHandle, device: c_int);
+        push_context(context: DriverHandle);
+        pop_context(context: *mut DriverHandle);
         context_device(device: *mut c_int);
-        enable_peer(context: Object, flags: c_uint);
+        enable_peer(context: DriverHandle, flags: c_uint);
         allocate(address: *mut u64, size: usize);
         pointer_attributes(
             count: c_uint, queries: *const [CUpointer_attribute; 4],
@@ -28,10 +28,10 @@ table! {
     }
 }
 
-pub(crate) fn load() -> Result<(Api, Functions, Extensions)> {
+pub(crate) fn load() -> Result<(Api, CudaFunctions, Extensions)> {
     let missing = |why: libloading::Error| Error::new(format!("there is no NVIDIA driver: {why}"));
-    // SAFETY: the driver is as trusted as the system, and is never unloaded. Each function is the
-    // one that its field stands for.
+    // SAFETY: the driver is as trusted as the system, and is never unloaded. Each function does
+    // what its field says.
     unsafe {
         // cudarc would first try `libcuda.so`, which may be a toolkit's stub for linking.
         let library: &Library = Box::leak(Box::new(Library::new("libcuda.so.1").map_err(missing)?));
@@ -81,7 +81,7 @@ pub(crate) fn load() -> Result<(Api, Functions, Extensions)> {
             library,
             sys,
             "Rust",
-            Functions {
+            CudaFunctions {
                 error_string: cuGetErrorString(_, _),
                 device_attribute: cuDeviceGetAttribute(_, _, _),
                 retain_context: cuDevicePrimaryCtxRetain(_, _),

@@ -1,6 +1,7 @@
-//! NVIDIA GPUs. At run time this needs only the driver, of CUDA 12.0 or later.
+//! The `cuda` plugin, for NVIDIA GPUs. At run time it needs only the driver, of CUDA 12.0 or later.
 //!
-//! All work goes to each GPU's primary context, which the CUDA runtime and cudarc use too.
+//! `Cuda` implements [`Vendor`], and `oxccl_gpu` does the rest. All work goes to each GPU's primary
+//! context, which the CUDA runtime and cudarc also use.
 
 mod functions;
 
@@ -11,8 +12,10 @@ use std::{
 };
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUpointer_attribute as Query};
-use functions::Functions;
-use oxccl_gpu::{Driver, Extensions, Images, Memory, Object, Status, Vendor, text};
+use functions::CudaFunctions;
+use oxccl_gpu::{
+    DriverHandle, DriverStatus, Extensions, GpuDriver, Images, PointerKind, Vendor, text,
+};
 use oxccl_sdk::{Plugin, Result, lock};
 
 /// The plugin, which `plugins/files` builds as a shared object.
@@ -22,26 +25,26 @@ pub fn plugin() -> Plugin {
 
 static IMAGES: Images = &include!(concat!(env!("OUT_DIR"), "/images.rs"));
 
-static DRIVER: LazyLock<Result<Driver>> = LazyLock::new(|| {
+static DRIVER: LazyLock<Result<GpuDriver>> = LazyLock::new(|| {
     let (api, own, extensions) = functions::load()?;
-    Driver::start(api, Box::new(Cuda { own, extensions, contexts: Mutex::default() }), IMAGES)
+    GpuDriver::start(api, Box::new(Cuda { own, extensions, contexts: Mutex::default() }), IMAGES)
 });
 
 struct Cuda {
-    own: Functions,
+    own: CudaFunctions,
     extensions: Extensions,
     /// The primary context of each GPU that has been used. They are never released.
-    contexts: Mutex<Vec<(c_int, Object)>>,
+    contexts: Mutex<Vec<(c_int, DriverHandle)>>,
 }
 
 impl Cuda {
-    fn context(&self, device: c_int) -> Result<Object> {
+    fn context(&self, device: c_int) -> Result<DriverHandle> {
         let mut contexts = lock(&self.contexts);
         if let Some(&(_, context)) = contexts.iter().find(|known| known.0 == device) {
             return Ok(context);
         }
         let mut context = 0;
-        // SAFETY: it writes one handle.
+        // SAFETY: the function writes only `context`.
         let status = unsafe { (self.own.retain_context)(&mut context, device) };
         self.check(status, &format_args!("open GPU {device}"))?;
         contexts.push((device, context));
@@ -50,9 +53,9 @@ impl Cuda {
 
     fn has(&self, device: c_int, attribute: Attribute) -> bool {
         let mut value = 0;
-        // SAFETY: it writes one integer.
+        // SAFETY: the function writes only `value`.
         let status = unsafe { (self.own.device_attribute)(&mut value, attribute, device) };
-        status == Status::SUCCESS && value != 0
+        status == DriverStatus::SUCCESS && value != 0
     }
 }
 
@@ -61,12 +64,12 @@ impl Vendor for Cuda {
         "CUDA"
     }
 
-    fn explain(&self, status: Status) -> String {
-        let mut words = ptr::null();
-        // SAFETY: it writes null, or a string that lasts.
+    fn explain(&self, status: DriverStatus) -> String {
+        let mut message = ptr::null();
+        // SAFETY: the function writes null or a static string.
         unsafe {
-            let _ = (self.own.error_string)(status, &mut words);
-            text(if words.is_null() { c"unknown error".as_ptr() } else { words })
+            let _ = (self.own.error_string)(status, &mut message);
+            text(if message.is_null() { c"unknown error".as_ptr() } else { message })
         }
     }
 
@@ -76,27 +79,27 @@ impl Vendor for Cuda {
 
     fn current(&self) -> Result<c_int> {
         let mut device = 0;
-        // SAFETY: it writes one integer.
+        // SAFETY: the function writes only `device`.
         let status = unsafe { (self.own.context_device)(&mut device) };
         if status.0 == sys::CUresult::CUDA_ERROR_INVALID_CONTEXT as u32 {
             return Ok(0);
         }
-        self.check(status, &"tell this thread's GPU").map(|()| device)
+        self.check(status, &"query this thread's GPU").map(|()| device)
     }
 
-    fn enter(&self, device: c_int) -> Result<Object> {
+    fn enter(&self, device: c_int) -> Result<DriverHandle> {
         let context = self.context(device)?;
-        // SAFETY: the context is retained for good.
+        // SAFETY: the context is retained and never released.
         let status = unsafe { (self.own.push_context)(context) };
         self.check(status, &format_args!("use GPU {device}")).map(|()| context)
     }
 
-    fn leave(&self, mut previous: Object) {
-        // SAFETY: it writes one handle.
+    fn leave(&self, mut previous: DriverHandle) {
+        // SAFETY: the function writes only `previous`.
         let _ = unsafe { (self.own.pop_context)(&mut previous) };
     }
 
-    fn recognise(&self, address: u64) -> Result<Memory> {
+    fn recognise(&self, address: u64) -> Result<PointerKind> {
         const HOST: u32 = sys::CUmemorytype::CU_MEMORYTYPE_HOST as u32;
         const DEVICE: u32 = sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32;
         let (mut kind, mut device, mut managed, mut alias) = (0_u32, 0_i32, 0_u32, 0_u64);
@@ -112,25 +115,25 @@ impl Vendor for Cuda {
             (&raw mut managed).cast(),
             (&raw mut alias).cast(),
         ];
-        // SAFETY: each answer has room for its query. Unlike the form for one query, this one takes
-        // an address that it does not know without an error.
+        // SAFETY: each answer has room for its query. Unlike `cuPointerGetAttribute`, this function
+        // accepts an unknown address.
         let status = unsafe { (self.own.pointer_attributes)(4, &queries, &answers, address) };
-        self.check(status, &format_args!("tell what memory is at {address:#x}"))?;
+        self.check(status, &format_args!("query the memory at {address:#x}"))?;
         Ok(match kind {
-            _ if managed != 0 => Memory::Managed(device.max(0)),
-            DEVICE => Memory::Device(device),
-            HOST => Memory::Pinned(alias),
-            _ => Memory::Unknown,
+            _ if managed != 0 => PointerKind::Managed(device.max(0)),
+            DEVICE => PointerKind::Device(device),
+            HOST => PointerKind::PinnedMemory(alias),
+            _ => PointerKind::Unknown,
         })
     }
 
-    fn allocate(&self, address: &mut u64, size: usize) -> Status {
-        // SAFETY: it writes one address.
+    fn allocate(&self, address: &mut u64, size: usize) -> DriverStatus {
+        // SAFETY: the function writes only `address`.
         unsafe { (self.own.allocate)(address, size) }
     }
 
-    fn enable_peer(&self, peer: c_int) -> Result<Status> {
-        // SAFETY: the context is retained for good.
+    fn enable_peer(&self, peer: c_int) -> Result<DriverStatus> {
+        // SAFETY: the context is retained and never released.
         Ok(unsafe { (self.own.enable_peer)(self.context(peer)?, 0) })
     }
 
@@ -142,7 +145,7 @@ impl Vendor for Cuda {
             // SAFETY: a handle of this kind is one integer.
             unsafe { (self.own.range_handle)(&mut descriptor, address, size, kind, 0) }
         } else {
-            Status(sys::CUresult::CUDA_ERROR_NOT_SUPPORTED as u32)
+            DriverStatus(sys::CUresult::CUDA_ERROR_NOT_SUPPORTED as u32)
         };
         self.check(status, &"make a dma-buf").map(|()| descriptor)
     }
@@ -173,7 +176,7 @@ mod tests {
         }
     }
 
-    /// To give a kernel more, the driver would first wait for the whole GPU.
+    /// To give a kernel a larger stack, the driver would first wait for the whole GPU.
     #[test]
     fn each_kernels_stack_fits_in_the_kilobyte_that_a_thread_starts_with() {
         let stacks = ptx().lines().filter(|line| line.trim_start().starts_with(".local"));

@@ -1,45 +1,45 @@
-//! The functions that both drivers have, with the same parameters and the same constants.
+//! The functions that CUDA and HIP share, with the same parameters and constants.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
 use crate::table;
 
-/// What a driver's function returns. Any value is valid.
+/// The result code of a driver function. Any value is valid.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
-pub struct Status(pub u32);
+pub struct DriverStatus(pub u32);
 
-impl Status {
+impl DriverStatus {
     /// The call worked.
     pub const SUCCESS: Self = Self(0);
     /// The device or the host has too little memory.
     pub const OUT_OF_MEMORY: Self = Self(2);
     /// There is no GPU.
     pub const NO_DEVICE: Self = Self(100);
-    /// The current device already reaches that peer.
+    /// The current device already has access to that peer.
     pub const PEER_ACCESS_ALREADY_ENABLED: Self = Self(704);
 }
 
-/// A stream, event, graph, module, function or context of a driver's.
-pub type Object = usize;
+/// A driver's handle for a stream, event, graph, module, function or context.
+pub type DriverHandle = usize;
 
-/// A driver's name for an allocation, for another process.
+/// A driver's handle with which another process maps an allocation.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct IpcHandle(pub(crate) [u8; 64]);
 
-/// A driver's text.
+/// Copies a string from the driver.
 ///
 /// # Safety
-/// `text` ends with a zero.
+/// `text` must be a C string.
 pub unsafe fn text(text: *const c_char) -> String {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that `text` is a C string.
     unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
 }
 
 table! {
-    /// The functions that mean the same to both vendors. A plugin fills it with [`crate::bind`].
+    /// The functions that both vendors have. A plugin fills the table with [`crate::bind`].
     pub Api {
         init(flags: c_uint);
         device_count(count: *mut c_int);
@@ -56,50 +56,50 @@ table! {
         ipc_get(handle: *mut IpcHandle, address: u64);
         ipc_open(address: *mut u64, handle: IpcHandle, flags: c_uint);
         ipc_close(address: u64);
-        copy_to_device(target: u64, source: *const u8, size: usize, stream: Object);
-        copy_to_host(target: *mut u8, source: u64, size: usize, stream: Object);
+        copy_to_device(target: u64, source: *const u8, size: usize, stream: DriverHandle);
+        copy_to_host(target: *mut u8, source: u64, size: usize, stream: DriverHandle);
 
-        module_load(module: *mut Object, image: *const u8);
-        module_function(function: *mut Object, module: Object, name: *const c_char);
+        module_load(module: *mut DriverHandle, image: *const u8);
+        module_function(function: *mut DriverHandle, module: DriverHandle, name: *const c_char);
         launch(
-            function: Object, blocks: c_uint, blocks_y: c_uint, blocks_z: c_uint,
+            function: DriverHandle, blocks: c_uint, blocks_y: c_uint, blocks_z: c_uint,
             threads: c_uint, threads_y: c_uint, threads_z: c_uint, shared: c_uint,
-            stream: Object, parameters: *mut *const c_void, extra: *mut *mut c_void
+            stream: DriverHandle, parameters: *mut *const c_void, extra: *mut *mut c_void
         );
 
-        stream_create(stream: *mut Object, flags: c_uint);
-        stream_synchronize(stream: Object);
-        stream_wait_event(stream: Object, event: Object, flags: c_uint);
-        stream_destroy(stream: Object);
-        event_create(event: *mut Object, flags: c_uint);
-        event_record(event: Object, stream: Object);
-        event_synchronize(event: Object);
-        event_destroy(event: Object);
+        stream_create(stream: *mut DriverHandle, flags: c_uint);
+        stream_synchronize(stream: DriverHandle);
+        stream_wait_event(stream: DriverHandle, event: DriverHandle, flags: c_uint);
+        stream_destroy(stream: DriverHandle);
+        event_create(event: *mut DriverHandle, flags: c_uint);
+        event_record(event: DriverHandle, stream: DriverHandle);
+        event_synchronize(event: DriverHandle);
+        event_destroy(event: DriverHandle);
 
         exchange_capture_mode(mode: *mut u32);
-        begin_capture(stream: Object, mode: u32);
+        begin_capture(stream: DriverHandle, mode: u32);
         capture_info(
-            stream: Object, status: *mut u32, id: *mut u64, graph: *mut Object,
+            stream: DriverHandle, status: *mut u32, id: *mut u64, graph: *mut DriverHandle,
             dependencies: *mut usize, count: *mut usize
         );
-        end_capture(stream: Object, graph: *mut Object);
-        graph_instantiate(executable: *mut Object, graph: Object, flags: u64);
-        graph_launch(executable: Object, stream: Object);
-        graph_destroy(graph: Object);
-        executable_destroy(executable: Object);
+        end_capture(stream: DriverHandle, graph: *mut DriverHandle);
+        graph_instantiate(executable: *mut DriverHandle, graph: DriverHandle, flags: u64);
+        graph_launch(executable: DriverHandle, stream: DriverHandle);
+        graph_destroy(graph: DriverHandle);
+        executable_destroy(executable: DriverHandle);
     }
 }
 
 table! {
-    /// What a queue does better with, and only CUDA has in a form to rely on.
+    /// Optional functions that improve a queue. Only CUDA has them in a reliable form.
     pub Extensions {
-        stream_wait_value(stream: Object, address: u64, value: u64, flags: c_uint);
-        event_record(event: Object, stream: Object, flags: c_uint);
+        stream_wait_value(stream: DriverHandle, address: u64, value: u64, flags: c_uint);
+        event_record(event: DriverHandle, stream: DriverHandle, flags: c_uint);
         user_object_create(
-            object: *mut Object, data: *mut c_void, destroy: unsafe extern "C" fn(*mut c_void),
+            object: *mut DriverHandle, data: *mut c_void, destroy: unsafe extern "C" fn(*mut c_void),
             references: c_uint, flags: c_uint
         );
-        graph_retain(graph: Object, object: Object, references: c_uint, flags: c_uint);
+        graph_retain(graph: DriverHandle, object: DriverHandle, references: c_uint, flags: c_uint);
     }
 }
 

@@ -1,7 +1,7 @@
-//! Finds a driver's functions, and checks their types against those of its Rust bindings.
+//! Looks up a driver's functions, and checks their types against its Rust bindings.
 //!
-//! The bindings' own functions will not do. They panic, or fail to link, if a symbol is missing,
-//! and they return a Rust enum, which is undefined behaviour for a code from a newer driver.
+//! The bindings' own functions cannot be used. They panic, or fail to link, if a symbol is missing.
+//! They also return a Rust enum, which is undefined behaviour for a code from a newer driver.
 
 use std::ffi::c_void;
 use std::marker::PhantomData;
@@ -11,7 +11,7 @@ use oxccl_sdk::{Error, Result};
 
 /// The type of a function pointer.
 pub trait Signature: Copy {
-    /// The sizes of its result and its parameters, a byte each.
+    /// The sizes of the result and of the parameters, one byte each.
     const SIZES: u128;
 }
 
@@ -40,11 +40,11 @@ pub const fn type_of<B: Signature>(_: B) -> PhantomData<B> {
     PhantomData
 }
 
-/// The function `name`, which the bindings declare as a `B`.
+/// Converts the address of the function `name`, which the bindings declare as a `B`.
 ///
 /// # Safety
-/// `address` is where that function is, if anywhere, for good. Each parameter of `F` means what
-/// that of `B` does.
+/// `address`, if any, must point to that function permanently. Each parameter of `F` must mean the
+/// same as that of `B`.
 pub unsafe fn function<F: Signature, B: Signature>(
     name: &str,
     address: Option<*mut c_void>,
@@ -52,14 +52,16 @@ pub unsafe fn function<F: Signature, B: Signature>(
 ) -> Result<F> {
     const { assert!(F::SIZES == B::SIZES, "the function's type differs from the bindings'") };
     let missing = || Error::new(format!("the driver is too old: it lacks {name}"));
-    // SAFETY: `F` is a function pointer, and the caller vouches for the function.
+    // SAFETY: `F` is a function pointer type, and the caller guarantees what `address` points to.
     Ok(unsafe { mem::transmute_copy(&address.ok_or_else(missing)?) })
 }
 
-/// Fills a table of functions from a `libloading` library, or returns an error that names one that
-/// is missing. `field: name(_, _)` takes the function `name` of two parameters, which `$bindings`
-/// declares with `$abi`. It needs `unsafe`, for the library must stay loaded and each function
-/// must mean what its field does.
+/// Fills a table of functions from a `libloading` library, or returns an error that names a missing
+/// function. `field: name(_, _)` binds the two-parameter function `name`, which `$bindings`
+/// declares with `$abi`.
+///
+/// The macro needs `unsafe`: the library must stay loaded, and each function must do what its field
+/// says.
 #[macro_export]
 macro_rules! bind {
     ($library:expr, $bindings:ident, $abi:literal, $table:ident {
@@ -77,7 +79,7 @@ macro_rules! bind {
     };
 }
 
-/// Declares a table of a driver's functions that return a [`Status`](crate::Status).
+/// Declares a table of a driver's functions that return a [`DriverStatus`](crate::DriverStatus).
 #[macro_export]
 macro_rules! table {
     ($(#[$doc:meta])* $scope:vis $name:ident {
@@ -86,7 +88,7 @@ macro_rules! table {
         $(#[$doc])*
         #[allow(missing_docs, reason = "the vendors document these")]
         $scope struct $name {
-            $($scope $field: unsafe extern "C" fn($($parameter: $type),*) -> $crate::Status,)*
+            $($scope $field: unsafe extern "C" fn($($parameter: $type),*) -> $crate::DriverStatus,)*
         }
     };
 }

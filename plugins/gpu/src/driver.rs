@@ -1,4 +1,4 @@
-//! A started driver, and each of its GPUs. There is one a process, and it lasts.
+//! An initialised driver and its GPUs. A process has one per vendor, which is never dropped.
 
 use std::{
     ffi::{CString, c_char, c_int},
@@ -13,74 +13,76 @@ use oxccl_gpu_kernels::layout::Kernel;
 use oxccl_sdk::{DeviceProperties, Error, Result, lock};
 
 use crate::{
-    Api, Object, Status, Vendor,
+    Api, DriverHandle, DriverStatus, Vendor,
     api::{CAPTURE_MODE_RELAXED, text},
 };
 
-/// The kernels, as compiled for each architecture that is named.
+/// The compiled kernels, by architecture name.
 pub type Images = &'static [(&'static str, &'static [u8])];
 
 /// The loaded kernels, by [`Kernel`].
-pub(crate) type Functions = [Object; Kernel::ALL.len()];
+pub(crate) type Functions = [DriverHandle; Kernel::ALL.len()];
 
 /// One vendor's driver.
-pub struct Driver {
+pub struct GpuDriver {
     pub(crate) api: Api,
     pub(crate) vendor: Box<dyn Vendor>,
     images: Images,
-    pub(crate) gpus: Vec<Facts>,
+    pub(crate) gpus: Vec<GpuInfo>,
 }
 
-/// What is known of one GPU.
-pub(crate) struct Facts {
+/// The properties and loaded kernels of one GPU.
+pub(crate) struct GpuInfo {
     pub(crate) properties: DeviceProperties,
     pub(crate) multiprocessors: u32,
-    /// The queues that this process has on it.
+    /// The number of queues that this process has on the GPU.
     pub(crate) queues: AtomicUsize,
     functions: Mutex<Option<Functions>>,
 }
 
-impl Driver {
-    /// Starts the driver. This makes no context on any GPU.
+impl GpuDriver {
+    /// Initialises the driver, without creating a context on any GPU.
     ///
     /// # Errors
-    /// If it does not start or has no GPU.
+    /// If the driver fails to start or has no GPU.
     pub fn start(api: Api, vendor: Box<dyn Vendor>, images: Images) -> Result<Self> {
         let mut driver = Self { api, vendor, images, gpus: Vec::new() };
         let mut count = 0;
-        // SAFETY: the first takes no pointer, and the second one to an integer.
+        // SAFETY: `init` takes no pointer, and `device_count` writes only `count`.
         unsafe {
             driver.vendor.check((driver.api.init)(0), &"start")?;
             driver.vendor.check((driver.api.device_count)(&mut count), &"start")?;
         }
         if count <= 0 {
-            driver.vendor.check(Status::NO_DEVICE, &"start")?;
+            driver.vendor.check(DriverStatus::NO_DEVICE, &"start")?;
         }
         driver.gpus = (0..count).map(|device| driver.describe(device)).collect::<Result<_>>()?;
         Ok(driver)
     }
 
-    fn describe(&self, device: c_int) -> Result<Facts> {
+    fn describe(&self, device: c_int) -> Result<GpuInfo> {
         let check = |status| self.vendor.check(status, &format_args!("describe GPU {device}"));
-        let ask = |question: unsafe extern "C" fn(*mut c_char, c_int, c_int) -> Status| {
+        let ask = |query: unsafe extern "C" fn(*mut c_char, c_int, c_int) -> DriverStatus| {
             let mut answer = [0; 256];
-            // SAFETY: the driver is told of all but the last byte, which stays zero.
+            // SAFETY: the driver is given all but the last byte of the buffer, so the text stays
+            // terminated.
             unsafe {
-                check(question(answer.as_mut_ptr(), 255, device)).map(|()| text(answer.as_ptr()))
+                check(query(answer.as_mut_ptr(), 255, device)).map(|()| text(answer.as_ptr()))
             }
         };
-        let (mut uuid, mut multiprocessors) = ([0; 16], 0);
+        let mut uuid = [0; 16];
+        let mut multiprocessors = 0;
         let attribute = self.vendor.multiprocessor_attribute();
-        // SAFETY: each writes one value of the type that it is given.
+        // SAFETY: each function writes one value of the type that it is given.
         unsafe {
             check((self.api.device_uuid)(&mut uuid, device))?;
             check((self.api.device_attribute)(&mut multiprocessors, attribute, device))?;
         }
         let bus_id = ask(self.api.device_pci_bus_id)?.to_lowercase();
-        // A container may hide the link. A topology file can still place the GPU by its name.
+        // A container may hide the link. A topology file can still locate the GPU by its bus id.
         let link = Path::new("/sys/bus/pci/devices").join(bus_id);
         let pci_path = fs::canonicalize(&link).unwrap_or(link).to_string_lossy().into_owned();
-        Ok(Facts {
+        Ok(GpuInfo {
             properties: DeviceProperties { name: ask(self.api.device_name)?, pci_path, uuid },
             multiprocessors: multiprocessors.unsigned_abs(),
             queues: AtomicUsize::new(0),
@@ -89,10 +91,11 @@ impl Driver {
     }
 
     pub(crate) fn gpu(&'static self, device: usize) -> Result<Gpu> {
-        let (name, count) = (self.vendor.name(), self.gpus.len());
+        let name = self.vendor.name();
+        let count = self.gpus.len();
         let missing = || Error::new(format!("there is no GPU {device}: {name} has {count}"));
-        let facts = self.gpus.get(device).ok_or_else(missing)?;
-        Ok(Gpu { api: &self.api, driver: self, facts, number: device as c_int })
+        let info = self.gpus.get(device).ok_or_else(missing)?;
+        Ok(Gpu { api: &self.api, driver: self, info, number: device as c_int })
     }
 }
 
@@ -100,33 +103,34 @@ impl Driver {
 #[derive(Clone, Copy)]
 pub(crate) struct Gpu {
     pub(crate) api: &'static Api,
-    pub(crate) driver: &'static Driver,
-    pub(crate) facts: &'static Facts,
+    pub(crate) driver: &'static GpuDriver,
+    pub(crate) info: &'static GpuInfo,
     pub(crate) number: c_int,
 }
 
-/// While this lasts, the thread's calls go to one GPU, and no capture minds them.
-pub(crate) struct Entered {
+/// While this guard exists, the thread's driver calls go to one GPU and do not invalidate any
+/// capture.
+pub(crate) struct GpuGuard {
     gpu: Gpu,
-    previous: Object,
+    previous: DriverHandle,
     capture_mode: u32,
     _on_this_thread: PhantomData<*const ()>,
 }
 
 impl Gpu {
-    pub(crate) fn check(self, status: Status, action: impl Display) -> Result<()> {
+    pub(crate) fn check(self, status: DriverStatus, action: impl Display) -> Result<()> {
         self.driver.vendor.check(status, &format_args!("{action} on GPU {}", self.number))
     }
 
-    pub(crate) fn enter(self) -> Result<Entered> {
+    pub(crate) fn enter(self) -> Result<GpuGuard> {
         let mut capture_mode = CAPTURE_MODE_RELAXED;
-        // First, because entering a GPU for the first time allocates.
-        // SAFETY: it swaps one integer.
+        // Relax the capture mode first, because the first use of a GPU allocates.
+        // SAFETY: the function swaps only `capture_mode`.
         let status = unsafe { (self.api.exchange_capture_mode)(&mut capture_mode) };
         self.check(status, "relax the capture mode")?;
         match self.driver.vendor.enter(self.number) {
             Ok(previous) => {
-                Ok(Entered { gpu: self, previous, capture_mode, _on_this_thread: PhantomData })
+                Ok(GpuGuard { gpu: self, previous, capture_mode, _on_this_thread: PhantomData })
             }
             Err(error) => {
                 self.restore(capture_mode);
@@ -136,60 +140,66 @@ impl Gpu {
     }
 
     fn restore(self, mut capture_mode: u32) {
-        // SAFETY: it swaps one integer.
+        // SAFETY: the function swaps only `capture_mode`.
         let _ = unsafe { (self.api.exchange_capture_mode)(&mut capture_mode) };
     }
 
-    /// Makes one call with the GPU entered.
-    pub(crate) fn call(self, action: impl Display, call: impl FnOnce() -> Status) -> Result<()> {
-        let _entered = self.enter()?;
+    /// Makes one driver call with the GPU current.
+    pub(crate) fn call(
+        self,
+        action: impl Display,
+        call: impl FnOnce() -> DriverStatus,
+    ) -> Result<()> {
+        let _guard = self.enter()?;
         self.check(call(), action)
     }
 
-    /// Gives something back to the driver. That fails only if the GPU is lost or the process is
-    /// ending, and then nothing is left to do.
-    pub(crate) fn release(self, call: impl FnOnce() -> Status) {
+    /// Frees a driver object. That fails only if the GPU is lost or the process is exiting, so
+    /// errors are ignored.
+    pub(crate) fn release(self, call: impl FnOnce() -> DriverStatus) {
         let _ = self.call("release", call);
     }
 
-    /// Every kernel, loaded. A driver that loads lazily would do so at a kernel's first launch,
-    /// and first wait for the whole GPU, where another rank's kernel may be waiting for this one.
+    /// Loads every kernel up front. A lazy driver would load a kernel at its first launch, and
+    /// would first wait for the whole GPU, where another rank's kernel may be waiting for this
+    /// rank.
     pub(crate) fn functions(self) -> Result<Functions> {
-        let mut functions = lock(&self.facts.functions);
+        let mut functions = lock(&self.info.functions);
         if let Some(functions) = *functions {
             return Ok(functions);
         }
-        let _entered = self.enter()?;
-        let mut refusals = Vec::new();
+        let _guard = self.enter()?;
+        let mut errors = Vec::new();
         for (architecture, image) in self.driver.images {
             match self.load(architecture, image) {
                 Ok(loaded) => return Ok(*functions.insert(loaded)),
-                Err(error) => refusals.push(error.to_string()),
+                Err(error) => errors.push(error.to_string()),
             }
         }
-        let name = &self.facts.properties.name;
-        Err(Error::new(format!("no kernels load on this {name}: {}", refusals.join("; "))))
+        let name = &self.info.properties.name;
+        Err(Error::new(format!("no kernels load on this {name}: {}", errors.join("; "))))
     }
 
     fn load(self, architecture: &str, image: &[u8]) -> Result<Functions> {
         let check = |status| self.check(status, format_args!("load code for {architecture}"));
-        // The driver reads the headers in place, and embedded bytes have no alignment. HIP may
-        // also read the image again later.
+        // Copy the image: the driver reads its headers in place, and embedded bytes are unaligned.
+        // HIP may also read the image again later.
         let image = image.to_vec();
-        let (mut module, mut functions) = (0, Functions::default());
-        // SAFETY: the vendor's compiler made the image, and it is kept if it loads.
+        let mut module = 0;
+        let mut functions = Functions::default();
+        // SAFETY: the vendor's compiler produced the image, which is leaked if it loads.
         check(unsafe { (self.api.module_load)(&mut module, image.as_ptr()) })?;
         image.leak();
         for (kernel, function) in Kernel::ALL.into_iter().zip(&mut functions) {
             let name = CString::new(kernel.symbol())?;
-            // SAFETY: the module is loaded, and the name ends with a zero.
+            // SAFETY: the module is loaded, and `name` is a C string.
             check(unsafe { (self.api.module_function)(function, module, name.as_ptr()) })?;
         }
         Ok(functions)
     }
 }
 
-impl Drop for Entered {
+impl Drop for GpuGuard {
     fn drop(&mut self) {
         self.gpu.driver.vendor.leave(self.previous);
         self.gpu.restore(self.capture_mode);

@@ -1,28 +1,28 @@
-//! Packs a batch's operations into as few launches as keep their order.
+//! Packs a batch's operations into as few kernel launches as will preserve their order.
 //!
-//! One block runs any steps in order, so flags and small data share a launch of one block, and a
-//! wait holds nothing else of the GPU. Large data takes a grid, in which no block waits for
-//! anything. Only a large exchange has several blocks that wait.
+//! A single block runs its steps in order, so flags and small data steps share a one-block launch,
+//! and a wait occupies little of the GPU. A large data step gets a grid of blocks, none of which
+//! waits. Only a large exchange has several blocks that wait.
 
-use oxccl_gpu_kernels::layout::{self as code, BATCH_WORDS, Batch, Kernel, MOST_FLAGS, THREADS};
+use oxccl_gpu_kernels::layout::{self as code, BATCH_WORDS, Batch, Kernel, MAX_FLAGS, THREADS};
 use oxccl_sdk::{DEVICE_SLOTS, DeviceOp, DeviceTransfer, Result};
 
-use crate::steps::{self, Data, WORD};
+use crate::steps::{self, DataStep, WORD};
 
-/// The most bytes that one block moves in about the time of two more launches.
-const SMALL: u64 = 32 << 10;
-/// Blocks of a grid for each multiprocessor. Several waves of them even out the last.
+/// The most bytes that one block moves in about the time of two extra launches.
+const SMALL_BYTES: u64 = 32 << 10;
+/// Blocks per multiprocessor in a grid. Several waves reduce the idle time in the last wave.
 const WAVES: u32 = 16;
 
 /// What goes on a stream.
-pub(crate) enum Work<'a> {
-    Launch {
+pub(crate) enum StreamWork<'a> {
+    LaunchBuilder {
         kernel: Kernel,
         blocks: u32,
         batch: &'a Batch,
     },
-    /// A wait by the driver, which gives the GPU up, until the flag is raised.
-    Await {
+    /// A wait by the driver until the flag is raised. Unlike a kernel, it gives up the GPU.
+    DriverWait {
         flag: u64,
     },
 }
@@ -38,7 +38,7 @@ pub(crate) struct Packer {
 }
 
 /// The launch that is being filled.
-struct Launch<F> {
+struct LaunchBuilder<F> {
     batch: Batch,
     kernel: Option<Kernel>,
     blocks: u32,
@@ -46,20 +46,25 @@ struct Launch<F> {
 }
 
 impl Packer {
-    /// Calls `submit` with the work that does `ops`, or with none if any of them is invalid.
+    /// Calls `submit` with the work that performs `ops`. If any operation is invalid, submits
+    /// nothing.
     pub(crate) fn pack(
         &self,
         ops: &[DeviceOp<'_>],
-        submit: impl FnMut(Work<'_>) -> Result<()>,
+        submit: impl FnMut(StreamWork<'_>) -> Result<()>,
     ) -> Result<()> {
         ops.iter().try_for_each(steps::validate)?;
         let Self { queue, status, hold, .. } = *self;
         let batch = Batch { queue, status, hold, length: 0, words: [0; BATCH_WORDS] };
-        let mut launch = Launch { batch, kernel: None, blocks: 1, submit };
-        // The first operation in the launch, while that has several blocks.
-        let (mut at, mut first) = (0, 0);
+        let mut launch = LaunchBuilder { batch, kernel: None, blocks: 1, submit };
+        // `first` is the first operation in the current launch, while that launch has several
+        // blocks.
+        let mut at = 0;
+        let mut first = 0;
         while let Some(op) = ops.get(at) {
-            if let Some(data) = Data::of(op)? {
+            if let Some(data) = DataStep::of(op)? {
+                // A data step can join a one-block launch, which runs in order, or a grid whose
+                // steps it does not conflict with.
                 let blocks = self.data_blocks(data.bytes());
                 let joins = launch.blocks > 1 && independent(&data, &ops[first..at]);
                 let blocks = if joins { blocks.max(launch.blocks) } else { blocks };
@@ -69,12 +74,16 @@ impl Packer {
                 }
                 data.write(&mut launch.batch);
             } else if let Some((action, ..)) = steps::flag(op) {
-                let flags = neighbours(&ops[at..], action);
+                // Consecutive signals, or waits, become one step. On a shared GPU, mark the flags
+                // and let the driver wait first, so that the kernel finds them raised.
+                let flags = mergeable_flag_ops(&ops[at..], action);
                 if self.yields && action == code::WAIT {
                     launch.flags(code::ANNOUNCE, flags)?;
                     launch.flush()?;
                     let mut waits = flags.iter().filter_map(steps::flag);
-                    waits.try_for_each(|(_, flag, _)| (launch.submit)(Work::Await { flag }))?;
+                    waits.try_for_each(|(_, flag, _)| {
+                        (launch.submit)(StreamWork::DriverWait { flag })
+                    })?;
                 }
                 launch.flags(action, flags)?;
                 at += flags.len() - 1;
@@ -91,38 +100,43 @@ impl Packer {
 
     fn data_blocks(&self, bytes: u64) -> u32 {
         let most = u64::from(self.multiprocessors.max(1) * WAVES);
-        if bytes <= SMALL { 1 } else { bytes.div_ceil(WORD * u64::from(THREADS)).min(most) as u32 }
+        if bytes <= SMALL_BYTES {
+            1
+        } else {
+            bytes.div_ceil(WORD * u64::from(THREADS)).min(most) as u32
+        }
     }
 
-    /// All of these blocks must run at once, beside those of every other queue. A multiprocessor
-    /// holds two, so the queues together take half of the GPU at most, and one of them an eighth.
+    /// All of an exchange's blocks must be resident at once, along with those of every other queue.
+    /// A multiprocessor holds two, so all queues together use at most half of the GPU, and one
+    /// queue at most an eighth.
     fn exchange_blocks(&self, transfers: &[DeviceTransfer]) -> u32 {
         let bytes =
             transfers.iter().fold(0, |sum: u64, transfer| sum.saturating_add(transfer.bytes));
         let share = (self.multiprocessors as usize / self.queues.max(4)).max(1);
-        if bytes <= SMALL { 1 } else { share.min(transfers.len() * DEVICE_SLOTS) as u32 }
+        if bytes <= SMALL_BYTES { 1 } else { share.min(transfers.len() * DEVICE_SLOTS) as u32 }
     }
 }
 
-/// Whether blocks may do `data` and the data steps of `others` in any order.
-fn independent(data: &Data<'_>, others: &[DeviceOp<'_>]) -> bool {
-    let mut others = others.iter().filter_map(|op| Data::of(op).ok().flatten());
-    others.all(|other| !data.disturbs(&other) && !other.disturbs(data))
+/// Whether blocks may run `data` and the data steps of `others` in any order.
+fn independent(data: &DataStep<'_>, others: &[DeviceOp<'_>]) -> bool {
+    let mut others = others.iter().filter_map(|op| DataStep::of(op).ok().flatten());
+    others.all(|other| !data.conflicts_with(&other) && !other.conflicts_with(data))
 }
 
-/// The first of `ops` that can be one step: they have `action`, and each a flag of its own.
-fn neighbours<'a, 'b>(ops: &'a [DeviceOp<'b>], action: u8) -> &'a [DeviceOp<'b>] {
+/// The longest prefix of `ops` that can be one step: all have `action`, and their flags differ.
+fn mergeable_flag_ops<'a, 'b>(ops: &'a [DeviceOp<'b>], action: u8) -> &'a [DeviceOp<'b>] {
     let flag = |op| steps::flag(op).filter(|found| found.0 == action).map(|found| found.1);
     let fits = |&at: &usize| {
         let this = flag(&ops[at]);
         this.is_some() && ops[..at].iter().all(|op| flag(op) != this)
     };
-    &ops[..(0..ops.len().min(MOST_FLAGS)).take_while(fits).count()]
+    &ops[..(0..ops.len().min(MAX_FLAGS)).take_while(fits).count()]
 }
 
-impl<F: FnMut(Work<'_>) -> Result<()>> Launch<F> {
-    /// Makes room for a step, in this launch if it `may_join` and fits. Returns whether the step
-    /// will be the first of its launch.
+impl<F: FnMut(StreamWork<'_>) -> Result<()>> LaunchBuilder<F> {
+    /// Makes room for a step: in this launch if it `may_join` and fits, and otherwise in a new one.
+    /// Returns whether the step is the first of its launch.
     fn prepare(
         &mut self,
         may_join: bool,
@@ -135,7 +149,8 @@ impl<F: FnMut(Work<'_>) -> Result<()>> Launch<F> {
         if !(may_join && fits && suits) {
             self.flush()?;
         }
-        (self.kernel, self.blocks) = (self.kernel.or(kernel), blocks);
+        self.kernel = self.kernel.or(kernel);
+        self.blocks = blocks;
         Ok(self.batch.length == 0)
     }
 
@@ -154,11 +169,17 @@ impl<F: FnMut(Work<'_>) -> Result<()>> Launch<F> {
 
     fn flush(&mut self) -> Result<()> {
         if self.batch.length > 0 {
-            // Of the kernels, this one is among the shortest.
+            // Without a reduction any kernel will do, and this one is among the smallest.
             let kernel = self.kernel.unwrap_or(Kernel::Int32);
-            (self.submit)(Work::Launch { kernel, blocks: self.blocks, batch: &self.batch })?;
+            (self.submit)(StreamWork::LaunchBuilder {
+                kernel,
+                blocks: self.blocks,
+                batch: &self.batch,
+            })?;
         }
-        (self.batch.length, self.kernel, self.blocks) = (0, None, 1);
+        self.batch.length = 0;
+        self.kernel = None;
+        self.blocks = 1;
         Ok(())
     }
 }

@@ -1,7 +1,7 @@
-//! All that the CUDA and ROCm plugins share.
+//! The code that the CUDA and ROCm plugins share.
 //!
-//! HIP copies most of the CUDA driver's interface. So a plugin gives a [`Driver`] its library's
-//! [`Api`], its compiled kernels and a [`Vendor`] for what differs, and gets an
+//! HIP mirrors most of the CUDA driver's interface. A plugin gives [`GpuDriver`] its library's
+//! [`Api`], its compiled kernels, and a [`Vendor`] for the differences. It gets back an
 //! [`oxccl_sdk::Device`].
 
 mod api;
@@ -15,8 +15,8 @@ mod steps;
 mod stream;
 mod vendor;
 
-pub use api::{Api, Extensions, IpcHandle, Object, Status, text};
+pub use api::{Api, DriverHandle, DriverStatus, Extensions, IpcHandle, text};
 #[doc(hidden)]
 pub use binding::{function, type_of};
-pub use driver::{Driver, Images};
-pub use vendor::{Memory, Vendor};
+pub use driver::{GpuDriver, Images};
+pub use vendor::{PointerKind, Vendor};

@@ -1,4 +1,4 @@
-//! Puts one rank's batches on streams, in order.
+//! Enqueues one rank's batches on streams, in order.
 
 use std::ffi::c_void;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,45 +12,47 @@ use crate::api::{
     USER_OBJECT_NO_DESTRUCTOR_SYNC, WAIT_VALUE_AND,
 };
 use crate::driver::{Functions, Gpu};
-use crate::launch::{Packer, Work};
-use crate::memory::Allocation;
-use crate::stream::{Event, Stream};
-use crate::{Extensions, Object, Status};
+use crate::launch::{Packer, StreamWork};
+use crate::memory::GpuAllocation;
+use crate::stream::{GpuEvent, GpuStream};
+use crate::{DriverHandle, DriverStatus, Extensions};
 
-pub(crate) struct Queue {
+pub(crate) struct GpuQueue {
     gpu: Gpu,
     functions: Functions,
     extensions: Option<&'static Extensions>,
-    /// The counter, and whether the queue has stopped.
-    state: Allocation,
+    /// Device memory for the counter, and for whether the queue has stopped.
+    state: GpuAllocation,
     status: u64,
-    /// The flag at which it waits once it has stopped, or 0 for none.
+    /// The flag at which the queue waits once it has stopped, or 0 for none.
     hold: u64,
     yields: bool,
-    /// Follows the latest batch to be queued, by itself or in a graph's launch.
-    done: Event,
-    /// Follows the latest batch to be captured.
-    captured: Event,
-    /// The capture and the stream of that batch.
-    latest: Option<(u64, Object)>,
+    /// Recorded after the latest batch, whether it ran directly or in a graph's launch.
+    done: GpuEvent,
+    /// Recorded after the latest captured batch.
+    captured: GpuEvent,
+    /// The capture id and the stream of that batch.
+    latest: Option<(u64, DriverHandle)>,
 }
 
-/// A capture that is under way.
+/// A capture in progress.
 struct Capture {
     id: u64,
-    graph: Object,
+    graph: DriverHandle,
 }
 
-impl Queue {
+impl GpuQueue {
     pub(crate) fn new(gpu: Gpu, status: u64, yields: bool) -> Result<Self> {
         const STATE: [u8; 16] = [0; 16];
         let extensions = gpu.driver.vendor.extensions(gpu.number);
-        let (functions, state) = (gpu.functions()?, Allocation::new(gpu, STATE.len())?);
-        let stream = Stream::new(gpu)?;
-        // SAFETY: the allocation is new, and as long as `STATE`.
+        let functions = gpu.functions()?;
+        let state = GpuAllocation::new(gpu, STATE.len())?;
+        let stream = GpuStream::new(gpu)?;
+        // SAFETY: the allocation is new, and has the size of `STATE`.
         unsafe { stream.write(state.address(), &STATE) }?;
-        let (done, captured) = (Event::new(gpu)?, Event::new(gpu)?);
-        gpu.facts.queues.fetch_add(1, Relaxed);
+        let done = GpuEvent::new(gpu)?;
+        let captured = GpuEvent::new(gpu)?;
+        gpu.info.queues.fetch_add(1, Relaxed);
         let yields = yields && extensions.is_some();
         Ok(Self {
             gpu,
@@ -66,56 +68,64 @@ impl Queue {
         })
     }
 
-    fn capture(&self, stream: Object) -> Result<Option<Capture>> {
-        let (mut status, mut id, mut graph, none) = (0, 0, 0, ptr::null_mut());
+    fn capture(&self, stream: DriverHandle) -> Result<Option<Capture>> {
+        let mut status = 0;
+        let mut id = 0;
+        let mut graph = 0;
+        let none = ptr::null_mut();
         let ask = self.gpu.api.capture_info;
-        // SAFETY: the runtime vouches for the stream, and the last two results are optional.
+        // SAFETY: the runtime guarantees that the stream is valid, and the last two outputs may be
+        // null.
         let asked = unsafe { ask(stream, &mut status, &mut id, &mut graph, none, none) };
         self.gpu.check(asked, "use this stream")?;
         match status {
             CAPTURE_STATUS_NONE => Ok(None),
             CAPTURE_STATUS_ACTIVE => Ok(Some(Capture { id, graph })),
-            _ => Err(Error::new("an earlier error has spoilt this stream's capture; end it")),
+            _ => Err(Error::new(
+                "an earlier error has invalidated this stream's capture; end the capture",
+            )),
         }
     }
 
-    /// Makes `stream` wait for the batch before.
-    fn follow(&self, stream: Object, capture: Option<u64>) -> Status {
+    /// Makes `stream` wait for the previous batch.
+    fn wait_for_previous(&self, stream: DriverHandle, capture: Option<u64>) -> DriverStatus {
         let (event, flags) = match (capture, self.latest) {
             (None, _) => (&self.done, 0),
-            (Some(id), Some(latest)) if latest == (id, stream) => return Status::SUCCESS,
+            (Some(id), Some(latest)) if latest == (id, stream) => return DriverStatus::SUCCESS,
             (Some(id), Some((latest, _))) if latest == id => (&self.captured, 0),
             (Some(_), _) if self.extensions.is_some() => (&self.done, EVENT_EXTERNAL),
-            (Some(_), _) => return Status::SUCCESS,
+            (Some(_), _) => return DriverStatus::SUCCESS,
         };
-        // SAFETY: the runtime vouches for the stream, and the event is this queue's.
+        // SAFETY: the runtime guarantees that the stream is valid, and this queue owns the event.
         unsafe { (self.gpu.api.stream_wait_event)(stream, event.handle, flags) }
     }
 
-    /// Marks the end of a batch, for the next to follow.
-    fn lead(&mut self, stream: Object, capture: Option<u64>) -> Status {
-        // SAFETY: the runtime vouches for the stream, and the events are this queue's.
+    /// Records the end of a batch, for the next batch to wait for.
+    fn record_end(&mut self, stream: DriverHandle, capture: Option<u64>) -> DriverStatus {
+        // SAFETY: the runtime guarantees that the stream is valid, and this queue owns the events.
         unsafe {
             let Some(id) = capture else {
                 return (self.gpu.api.event_record)(self.done.handle, stream);
             };
             self.latest = Some((id, stream));
-            let external =
-                |with: &Extensions| (with.event_record)(self.done.handle, stream, EVENT_EXTERNAL);
-            match self.extensions.map_or(Status::SUCCESS, external) {
-                Status::SUCCESS => (self.gpu.api.event_record)(self.captured.handle, stream),
+            let external = |extensions: &Extensions| {
+                (extensions.event_record)(self.done.handle, stream, EVENT_EXTERNAL)
+            };
+            match self.extensions.map_or(DriverStatus::SUCCESS, external) {
+                DriverStatus::SUCCESS => (self.gpu.api.event_record)(self.captured.handle, stream),
                 failure => failure,
             }
         }
     }
 
-    fn submit(&self, stream: Object, work: Work<'_>) -> Result<()> {
+    fn submit(&self, stream: DriverHandle, work: StreamWork<'_>) -> Result<()> {
         match work {
-            Work::Launch { kernel, blocks, batch } => {
-                let (launch, function) = (self.gpu.api.launch, self.functions[kernel as usize]);
+            StreamWork::LaunchBuilder { kernel, blocks, batch } => {
+                let launch = self.gpu.api.launch;
+                let function = self.functions[kernel as usize];
                 let mut parameter = ptr::from_ref(batch).cast::<c_void>();
-                // SAFETY: the kernel takes one `Batch`, which the driver copies now. The runtime
-                // vouches for the stream and for every address.
+                // SAFETY: the kernel takes one `Batch`, which the driver copies during the call.
+                // The runtime guarantees the stream and every address in the batch.
                 let status = unsafe {
                     launch(
                         function,
@@ -133,37 +143,39 @@ impl Queue {
                 };
                 self.gpu.check(status, "launch a kernel")
             }
-            Work::Await { flag } => {
-                // SAFETY: the runtime vouches for the stream and the flag.
-                let wait = |with: &Extensions| unsafe {
-                    (with.stream_wait_value)(stream, flag, u64::MAX, WAIT_VALUE_AND)
+            StreamWork::DriverWait { flag } => {
+                // SAFETY: the runtime guarantees that the stream and the flag are valid.
+                let wait = |extensions: &Extensions| unsafe {
+                    (extensions.stream_wait_value)(stream, flag, u64::MAX, WAIT_VALUE_AND)
                 };
-                self.gpu.check(self.extensions.map_or(Status::SUCCESS, wait), "queue a wait")
+                self.gpu.check(self.extensions.map_or(DriverStatus::SUCCESS, wait), "queue a wait")
             }
         }
     }
 }
 
-impl DeviceQueue for Queue {
+impl DeviceQueue for GpuQueue {
     unsafe fn retain(&mut self, stream: usize, keepsake: Keepsake) -> Result<bool> {
         unsafe extern "C" fn destroy(keepsake: *mut c_void) {
-            // SAFETY: the driver passes the box below, once.
+            // SAFETY: the driver passes the box that `retain` leaked, exactly once.
             drop(unsafe { Box::from_raw(keepsake.cast::<Keepsake>()) });
         }
 
-        let _entered = self.gpu.enter()?;
+        let _guard = self.gpu.enter()?;
         let Some(Capture { graph, .. }) = self.capture(stream)? else { return Ok(false) };
-        let Some(with) = self.extensions else {
+        let Some(extensions) = self.extensions else {
             mem::forget(keepsake);
             return Ok(true);
         };
         let check = |status| self.gpu.check(status, "tie a communicator to a graph");
-        let (mut object, keepsake) = (0, Box::into_raw(Box::new(keepsake)).cast());
-        // SAFETY: the object owns the box, and then the graph owns the object. A failure leaks.
+        let mut object = 0;
+        let keepsake = Box::into_raw(Box::new(keepsake)).cast();
+        // SAFETY: the user object takes ownership of the box, and the graph of the object. A
+        // failure only leaks.
         unsafe {
             let flags = USER_OBJECT_NO_DESTRUCTOR_SYNC;
-            check((with.user_object_create)(&mut object, keepsake, destroy, 1, flags))?;
-            check((with.graph_retain)(graph, object, 1, GRAPH_USER_OBJECT_MOVE))?;
+            check((extensions.user_object_create)(&mut object, keepsake, destroy, 1, flags))?;
+            check((extensions.graph_retain)(graph, object, 1, GRAPH_USER_OBJECT_MOVE))?;
         }
         Ok(true)
     }
@@ -173,21 +185,22 @@ impl DeviceQueue for Queue {
             queue: self.state.address(),
             status: self.status,
             hold: self.hold,
-            multiprocessors: self.gpu.facts.multiprocessors,
-            queues: self.gpu.facts.queues.load(Relaxed),
+            multiprocessors: self.gpu.info.multiprocessors,
+            queues: self.gpu.info.queues.load(Relaxed),
             yields: self.yields,
         };
-        let _entered = self.gpu.enter()?;
+        let _guard = self.gpu.enter()?;
         let capture = self.capture(stream)?.map(|capture| capture.id);
-        self.gpu.check(self.follow(stream, capture), "order a call after the one before")?;
-        // Even after a failure, so that `synchronize` covers what was launched.
+        self.gpu
+            .check(self.wait_for_previous(stream, capture), "order a call after the one before")?;
+        // Record the end even after a failure, so that `synchronize` covers what was launched.
         let packed = packer.pack(batch, |work| self.submit(stream, work));
-        let led = self.lead(stream, capture);
-        packed.and(self.gpu.check(led, "mark the end of a call"))
+        let recorded = self.record_end(stream, capture);
+        packed.and(self.gpu.check(recorded, "mark the end of a call"))
     }
 
     fn synchronize(&mut self) -> Result<()> {
-        // SAFETY: the event is this queue's.
+        // SAFETY: this queue owns the event.
         let wait = || unsafe { (self.gpu.api.event_synchronize)(self.done.handle) };
         self.gpu.call("finish a communicator's work", wait)
     }
@@ -197,14 +210,14 @@ impl DeviceQueue for Queue {
         Ok(true)
     }
 
-    /// Only with the extensions does a graph's launch record `done`.
+    /// A graph's launch records `done` only with the extensions.
     fn waits_for_graphs(&self) -> bool {
         self.extensions.is_some()
     }
 }
 
-impl Drop for Queue {
+impl Drop for GpuQueue {
     fn drop(&mut self) {
-        self.gpu.facts.queues.fetch_sub(1, Relaxed);
+        self.gpu.info.queues.fetch_sub(1, Relaxed);
     }
 }

@@ -1,4 +1,4 @@
-//! One operation: what it asks of a launch, and its words in a [`Batch`].
+//! Encodes an operation as a step: a run of words in a [`Batch`].
 
 use std::ops::Range;
 
@@ -8,7 +8,7 @@ use oxccl_sdk::{
     Error, HOLD_RELEASE, HOLD_TRAP, ReduceOp, Result, Stamp,
 };
 
-const MOST_SOURCES: usize = 1 << code::DEPTH;
+const MAX_SOURCES: usize = 1 << code::DEPTH;
 /// Words of a data step before its sources.
 const DATA_WORDS: usize = 4;
 /// Bytes that a thread loads at once.
@@ -19,10 +19,10 @@ const _: () = {
     assert!(DEVICE_TRANSFERS * DEVICE_SLOTS <= code::THREADS as usize);
     assert!(DEVICE_TRANSFERS * code::TRANSFER_WORDS < code::BATCH_WORDS);
     assert!(code::HOLD_RELEASE == HOLD_RELEASE && code::HOLD_TRAP == HOLD_TRAP);
-    assert!(DATA_WORDS + MOST_SOURCES <= code::BATCH_WORDS);
+    assert!(DATA_WORDS + MAX_SOURCES <= code::BATCH_WORDS);
 };
 
-/// The first word of a step; `source/batch.cuh` reads it.
+/// The first word of a step, which `source/batch.cuh` decodes.
 fn header(action: u8, op: u8, traits: u16, items: usize, words: usize) -> u64 {
     let low = u64::from(action) | u64::from(op) << 8 | u64::from(traits) << 16;
     low | (items as u64) << 32 | (words as u64) << 48
@@ -36,11 +36,11 @@ fn append(batch: &mut Batch, words: impl IntoIterator<Item = u64>) {
 }
 
 /// A copy, a reduction or a scaling.
-pub(crate) struct Data<'a> {
+pub(crate) struct DataStep<'a> {
     action: u8,
     op: u8,
     traits: u16,
-    /// None for a copy, which any kernel does.
+    /// `None` for a copy, which any kernel can do.
     pub(crate) kernel: Option<Kernel>,
     element: u64,
     count: u64,
@@ -54,8 +54,8 @@ enum Sources<'a> {
     Many(&'a [DeviceOperand]),
 }
 
-impl<'a> Data<'a> {
-    /// The step for `op`, if that is one of the three.
+impl<'a> DataStep<'a> {
+    /// The step for `op`, if `op` is a copy, a reduction or a scaling.
     pub(crate) fn of(op: &'a DeviceOp<'_>) -> Result<Option<Self>> {
         let narrow = |address| DeviceOperand { address, wide: false };
         let unary = |action, target, source, count, argument| Self {
@@ -76,9 +76,9 @@ impl<'a> Data<'a> {
                     .typed(data_type)?
             }
             DeviceOp::Reduce { target, ref sources, count, data_type, op, divisor } => {
-                if !(1..=MOST_SOURCES).contains(&sources.len()) {
+                if !(1..=MAX_SOURCES).contains(&sources.len()) {
                     return Err(Error::new(format!(
-                        "a GPU reduces 1 to {MOST_SOURCES} sources in one step, not {}",
+                        "a GPU reduces 1 to {MAX_SOURCES} sources in one step, not {}",
                         sources.len()
                     )));
                 }
@@ -103,7 +103,8 @@ impl<'a> Data<'a> {
         if !data_type.is_narrow_float() && self.operands().any(|operand| operand.wide) {
             return Err(Error::new(format!("{data_type} has no wide form")));
         }
-        (self.kernel, self.element) = (Some(kernel), size as u64);
+        self.kernel = Some(kernel);
+        self.element = size as u64;
         if matches!(data_type, DataType::I8 | DataType::I16 | DataType::I32 | DataType::I64) {
             self.traits |= code::SIGNED;
         }
@@ -137,7 +138,7 @@ impl<'a> Data<'a> {
     }
 
     /// Whether this step writes what `other` reads or writes.
-    pub(crate) fn disturbs(&self, other: &Self) -> bool {
+    pub(crate) fn conflicts_with(&self, other: &Self) -> bool {
         let written = self.range(self.target);
         let mut ranges = other.operands().map(|operand| other.range(operand));
         ranges.any(|range| range.start < written.end && written.start < range.end)
@@ -218,7 +219,7 @@ pub(crate) fn exchange_words(transfers: &[DeviceTransfer]) -> usize {
     1 + code::TRANSFER_WORDS * transfers.len()
 }
 
-/// Writes an exchange, with transfers that wait on the same flags together and in their order.
+/// Writes an exchange. Transfers that wait on the same flags are made adjacent, in their order.
 pub(crate) fn write_exchange(batch: &mut Batch, transfers: &[DeviceTransfer]) {
     let flags = |t: &DeviceTransfer| if t.sends { (t.free, t.full) } else { (t.full, t.free) };
     let mut order: [usize; DEVICE_TRANSFERS] = std::array::from_fn(|index| index);
@@ -226,10 +227,10 @@ pub(crate) fn write_exchange(batch: &mut Batch, transfers: &[DeviceTransfer]) {
     order.sort_unstable_by_key(|&index| (flags(&transfers[index]).0, index));
     append(batch, [header(code::EXCHANGE, 0, 0, transfers.len(), exchange_words(transfers))]);
     for t in order.iter().map(|&index| &transfers[index]) {
-        let (takes, raises) = flags(t);
+        let (wait_flags, signal_flags) = flags(t);
         let first = usize::from(t.first) % DEVICE_SLOTS;
         let details = u64::from(t.slot_bytes) | (first as u64) << 32 | u64::from(t.sends) << 40;
-        append(batch, [t.buffer, t.bytes, t.slots, takes, raises, t.stamp, details]);
+        append(batch, [t.buffer, t.bytes, t.slots, wait_flags, signal_flags, t.stamp, details]);
     }
 }
 
@@ -253,6 +254,6 @@ pub(crate) fn validate(op: &DeviceOp<'_>) -> Result<()> {
             }
             aligned(transfer.full).and(aligned(transfer.free))
         }),
-        _ => Data::of(op).map(drop),
+        _ => DataStep::of(op).map(drop),
     }
 }

@@ -1,13 +1,13 @@
-//! HIP's functions, from whichever version the program has or the system offers.
+//! Binds HIP's functions, from the version that the program has loaded or the system provides.
 
 use std::ffi::{c_char, c_int, c_uint};
 
 use hip_sys::hiprt;
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
-use oxccl_gpu::{Api, Status, bind, table};
+use oxccl_gpu::{Api, DriverStatus, bind, table};
 use oxccl_sdk::{Error, Result};
 
-/// The versions that number things alike. Before 6, memory types had other codes.
+/// The versions with the same constants. Before HIP 6, memory types had other codes.
 const LIBRARIES: [&str; 2] = ["libamdhip64.so.7", "libamdhip64.so.6"];
 
 /// `hipPointerAttribute_t`, with an integer in place of an enum that HIP 6 renumbered.
@@ -24,7 +24,7 @@ const _: () = assert!(size_of::<PointerAttributes>() == size_of::<hiprt::hipPoin
 
 table! {
     /// The functions that CUDA's driver has in another form, or not at all.
-    pub(crate) Functions {
+    pub(crate) HipFunctions {
         last_error();
         get_device(device: *mut c_int);
         set_device(device: c_int);
@@ -34,33 +34,34 @@ table! {
     }
 }
 
-/// The functions that fit no table.
-pub(crate) struct Others {
-    pub(crate) error_string: unsafe extern "C" fn(Status) -> *const c_char,
+/// The functions that do not return a status.
+pub(crate) struct OtherFunctions {
+    pub(crate) error_string: unsafe extern "C" fn(DriverStatus) -> *const c_char,
 }
 
 /// `hipMemGetHandleForAddressRange`, which is newer than the bindings and than some of HIP 6.
-pub(crate) type RangeHandle = unsafe extern "C" fn(*mut c_int, u64, usize, u32, u64) -> Status;
+pub(crate) type RangeHandle =
+    unsafe extern "C" fn(*mut c_int, u64, usize, u32, u64) -> DriverStatus;
 
 fn open() -> Result<&'static Library> {
-    let mut refusals = Vec::new();
-    // A second copy of HIP would not know the program's memory or streams.
+    let mut errors = Vec::new();
+    // Prefer a loaded HIP: a second copy would not know the program's memory or streams.
     for flags in [libc::RTLD_NOLOAD, 0] {
-        refusals.clear();
+        errors.clear();
         for name in LIBRARIES {
             // SAFETY: HIP is as trusted as the system.
             match unsafe { Library::open(Some(name), RTLD_NOW | RTLD_LOCAL | flags) } {
                 Ok(library) => return Ok(Box::leak(Box::new(library))),
-                Err(error) => refusals.push(error.to_string()),
+                Err(error) => errors.push(error.to_string()),
             }
         }
     }
-    Err(Error::new(format!("there is no ROCm 6 or 7: {}", refusals.join("; "))))
+    Err(Error::new(format!("there is no ROCm 6 or 7: {}", errors.join("; "))))
 }
 
-pub(crate) fn load() -> Result<(Api, Functions, Others, Option<RangeHandle>)> {
+pub(crate) fn load() -> Result<(Api, HipFunctions, OtherFunctions, Option<RangeHandle>)> {
     let library = open()?;
-    // SAFETY: the library stays loaded, and each function is the one that its field stands for.
+    // SAFETY: the library stays loaded, and each function does what its field says.
     unsafe {
         let api = bind!(
             library,
@@ -108,7 +109,7 @@ pub(crate) fn load() -> Result<(Api, Functions, Others, Option<RangeHandle>)> {
             library,
             hiprt,
             "C",
-            Functions {
+            HipFunctions {
                 last_error: hipGetLastError(),
                 get_device: hipGetDevice(_),
                 set_device: hipSetDevice(_),
@@ -117,7 +118,8 @@ pub(crate) fn load() -> Result<(Api, Functions, Others, Option<RangeHandle>)> {
                 pointer_attributes: hipPointerGetAttributes(_, _),
             }
         );
-        let others = bind!(library, hiprt, "C", Others { error_string: hipGetErrorString(_) });
+        let others =
+            bind!(library, hiprt, "C", OtherFunctions { error_string: hipGetErrorString(_) });
         let range_handle = library.get::<RangeHandle>(b"hipMemGetHandleForAddressRange");
         Ok((api, own, others, range_handle.ok().map(|symbol| *symbol)))
     }

@@ -1,4 +1,6 @@
-//! AMD GPUs. At run time this needs HIP, of ROCm 6 or 7.
+//! The `rocm` plugin, for AMD GPUs. At run time it needs HIP from ROCm 6 or 7.
+//!
+//! `Hip` implements [`Vendor`], and `oxccl_gpu` does the rest.
 
 mod functions;
 
@@ -6,10 +8,12 @@ use std::ffi::c_int;
 use std::sync::LazyLock;
 
 use hip_sys::hiprt::{hipDeviceAttribute_t, hipDeviceMallocFinegrained};
-use oxccl_gpu::{Driver, Extensions, Images, Memory, Object, Status, Vendor, text};
+use oxccl_gpu::{
+    DriverHandle, DriverStatus, Extensions, GpuDriver, Images, PointerKind, Vendor, text,
+};
 use oxccl_sdk::{Error, Plugin, Result};
 
-use functions::{Functions, Others, PointerAttributes, RangeHandle};
+use functions::{HipFunctions, OtherFunctions, PointerAttributes, RangeHandle};
 
 /// The plugin, which `plugins/files` builds as a shared object.
 pub fn plugin() -> Plugin {
@@ -18,9 +22,9 @@ pub fn plugin() -> Plugin {
 
 static IMAGES: Images = &include!(concat!(env!("OUT_DIR"), "/images.rs"));
 
-static DRIVER: LazyLock<Result<Driver>> = LazyLock::new(|| {
+static DRIVER: LazyLock<Result<GpuDriver>> = LazyLock::new(|| {
     let (api, own, others, range_handle) = functions::load()?;
-    Driver::start(api, Box::new(Hip { own, others, range_handle }), IMAGES)
+    GpuDriver::start(api, Box::new(Hip { own, others, range_handle }), IMAGES)
 });
 
 // The bindings' codes for these are those of HIP 5, or missing.
@@ -30,8 +34,8 @@ const MEMORY_TYPE_MANAGED: u32 = 3;
 const RANGE_HANDLE_DMA_BUF: u32 = 1;
 
 struct Hip {
-    own: Functions,
-    others: Others,
+    own: HipFunctions,
+    others: OtherFunctions,
     range_handle: Option<RangeHandle>,
 }
 
@@ -40,10 +44,11 @@ impl Vendor for Hip {
         "HIP"
     }
 
-    fn explain(&self, status: Status) -> String {
-        // SAFETY: the second returns a string that lasts.
+    fn explain(&self, status: DriverStatus) -> String {
+        // SAFETY: neither function takes a pointer, and `hipGetErrorString` returns a static
+        // string.
         unsafe {
-            // HIP keeps a thread's last error, which the program would take for one of its own.
+            // Clear the thread's last error, which the program would mistake for its own.
             let _ = (self.own.last_error)();
             text((self.others.error_string)(status))
         }
@@ -55,43 +60,43 @@ impl Vendor for Hip {
 
     fn current(&self) -> Result<c_int> {
         let mut device = 0;
-        // SAFETY: it writes one integer.
+        // SAFETY: the function writes only `device`.
         let status = unsafe { (self.own.get_device)(&mut device) };
-        self.check(status, &"tell this thread's GPU").map(|()| device)
+        self.check(status, &"query this thread's GPU").map(|()| device)
     }
 
-    fn enter(&self, device: c_int) -> Result<Object> {
+    fn enter(&self, device: c_int) -> Result<DriverHandle> {
         let previous = self.current()?.try_into()?;
         // SAFETY: it takes no pointer.
         let status = unsafe { (self.own.set_device)(device) };
         self.check(status, &format_args!("use GPU {device}")).map(|()| previous)
     }
 
-    fn leave(&self, previous: Object) {
+    fn leave(&self, previous: DriverHandle) {
         // SAFETY: it takes no pointer.
         let _ = unsafe { (self.own.set_device)(previous as c_int) };
     }
 
-    fn recognise(&self, address: u64) -> Result<Memory> {
+    fn recognise(&self, address: u64) -> Result<PointerKind> {
         let mut found = PointerAttributes::default();
-        // SAFETY: it writes one such struct.
+        // SAFETY: the function writes only `found`, whose size matches HIP's structure.
         let status = unsafe { (self.own.pointer_attributes)(&mut found, address) };
-        self.check(status, &format_args!("tell what memory is at {address:#x}"))?;
+        self.check(status, &format_args!("query the memory at {address:#x}"))?;
         Ok(match found.kind {
-            MEMORY_TYPE_HOST => Memory::Pinned(found.device_pointer),
-            MEMORY_TYPE_DEVICE => Memory::Device(found.device),
-            MEMORY_TYPE_MANAGED => Memory::Managed(found.device),
-            _ => Memory::Unknown,
+            MEMORY_TYPE_HOST => PointerKind::PinnedMemory(found.device_pointer),
+            MEMORY_TYPE_DEVICE => PointerKind::Device(found.device),
+            MEMORY_TYPE_MANAGED => PointerKind::Managed(found.device),
+            _ => PointerKind::Unknown,
         })
     }
 
-    fn allocate(&self, address: &mut u64, size: usize) -> Status {
-        // Ordinary memory is coherent between GPUs only from one kernel to the next.
-        // SAFETY: it writes one address.
+    fn allocate(&self, address: &mut u64, size: usize) -> DriverStatus {
+        // Use fine-grained memory: ordinary memory is coherent between GPUs only between kernels.
+        // SAFETY: the function writes only `address`.
         unsafe { (self.own.allocate)(address, size, hipDeviceMallocFinegrained) }
     }
 
-    fn enable_peer(&self, peer: c_int) -> Result<Status> {
+    fn enable_peer(&self, peer: c_int) -> Result<DriverStatus> {
         // SAFETY: it takes no pointer.
         Ok(unsafe { (self.own.enable_peer)(peer, 0) })
     }
@@ -105,8 +110,8 @@ impl Vendor for Hip {
         self.check(status, &"make a dma-buf").map(|()| descriptor)
     }
 
-    /// HIP's graphs cannot hold events, and in some versions of HIP 6 they let go of user objects
-    /// while they can still run. Its waits for a value spin as a kernel does.
+    /// HIP's graphs cannot hold events, and some versions of HIP 6 release user objects while a
+    /// graph can still run. HIP's wait for a value spins like a kernel, so it saves nothing.
     fn extensions(&self, _: c_int) -> Option<&Extensions> {
         None
     }
@@ -116,7 +121,7 @@ impl Vendor for Hip {
 mod tests {
     use super::IMAGES;
 
-    /// A copy of it for each thread would cost far more than the kernel's work.
+    /// A copy of the parameter for each thread would cost far more than the kernel's work.
     #[test]
     fn no_kernel_has_its_parameter_on_its_stack() {
         const KEY: &[u8] = b".private_segment_fixed_size";

@@ -1,4 +1,4 @@
-// A kernel's one parameter, as oxccl-gpu writes it.
+// A kernel's only parameter, as oxccl-gpu writes it.
 
 struct Batch {
     // Two words of the device's memory: the queue's counter, and whether it has stopped.
@@ -16,7 +16,7 @@ struct Batch {
     INLINE u64 stopped_at() const { return status + 8; }
 };
 
-// A word that describes the step, and then those that its action takes.
+// One step: a header word, followed by the words that its action takes.
 struct Step {
     const u64* words;
     u64 header;

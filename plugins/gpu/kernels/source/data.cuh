@@ -1,7 +1,7 @@
 // The steps that move data: copy, reduce and scale.
 //
-// A step is cut into pieces of one word of elements, which the threads of the grid share. The cuts
-// fall where the target is aligned, so there is a shorter piece at each end.
+// A step is cut into pieces of one 16-byte word, which the threads of the grid share. The cuts
+// follow the target's alignment, so there is a shorter piece at each end.
 
 struct DataStep : Step {
     u64 target, count;
@@ -11,14 +11,14 @@ struct DataStep : Step {
     INLINE u64 source(u32 index) const { return words[4 + index]; }
 };
 
-// This thread's place among those that share a step.
+// This thread's first piece, and the distance to its next piece.
 struct Share {
     u64 first, stride;
 };
 
 // Calls `any` with the first element and the length of each of this thread's pieces. If all
-// operands are aligned alike, or `uniform`, it calls `whole` instead for the full ones, once, with
-// the first element, the end and the stride.
+// operands have the same alignment (`uniform`), the full pieces take a faster path instead: one
+// call of `whole`, with the first element, the end and the stride.
 template <u32 LANES, class Whole, class Any>
 INLINE void for_pieces(u64 target, u32 element_size, u64 count, bool uniform, Share share,
                        Whole whole, Any any) {
@@ -33,7 +33,7 @@ INLINE void for_pieces(u64 target, u32 element_size, u64 count, bool uniform, Sh
     }
 }
 
-// Loads that a thread has under way at once. One alone would leave the memory idle.
+// The loads that a thread has in flight at once. A single load would leave the memory idle.
 constexpr u32 IN_FLIGHT = 4;
 
 INLINE void copy(u64 target, u64 source, u64 size, Share share) {
@@ -82,8 +82,8 @@ template <class Type> struct Piece {
     }
 };
 
-// A reduce or scale step. The operator is chosen as it runs, by a branch that all threads take
-// alike: memory sets the pace, and one kernel a type keeps the module small.
+// A reduce or scale step. The operator is chosen at run time, by a branch that is uniform across
+// threads. Memory bandwidth is the limit anyway, and one kernel per type keeps the module small.
 template <class Type> struct Reduction {
     using Wide = typename Type::Wide;
     using Bits = typename Type::Bits;
@@ -115,8 +115,8 @@ template <class Type> struct Reduction {
         }
     }
 
-    // Combines `count` leaves pairwise. The stack holds a subtree for each bit of the number of
-    // leaves taken so far, so a new leaf merges as a carry does.
+    // Combines `count` leaves pairwise. The stack holds one subtree for each set bit in the number
+    // of leaves so far, so a new leaf merges like a carry in binary addition.
     template <class Leaf> INLINE Values fold(u32 count, Values* stack, Leaf leaf) const {
         u32 depth = 0;
         ROLLED for (u32 index = 0;; index++) {

@@ -1,14 +1,15 @@
-// The step that sends and receives through slots.
+// The step that sends and receives through FIFO slots.
 //
-// Transfers that wait on the same flags are neighbours, and form a chain. One slot of one chain is
-// a lane, whose pieces go in order. Lanes are dealt out to the blocks, and a block moves a piece
-// only once its flag is taken, so no lane holds up another.
+// Transfers that wait on the same flags use the same FIFO. They are adjacent in the step, and form
+// a *chain*. One thread owns each slot of each chain, and passes that slot's pieces in order. The
+// slots are spread over the blocks. A block copies a piece only once its flag has been taken, so a
+// slot that is not ready never blocks another.
 
 // A `DeviceTransfer`.
 struct Transfer {
     u64 buffer, bytes, slots;
-    // The flags that this end waits for, and those that it raises.
-    u64 takes, raises;
+    // The flags that this end waits for, and the flags that it raises.
+    u64 wait_flags, signal_flags;
     u64 stamp;
     u64 details;
 
@@ -28,11 +29,11 @@ struct Exchange {
     }
 
     INLINE bool starts_chain(u32 index) const {
-        return index == 0 || transfer(index).takes != transfer(index - 1).takes;
+        return index == 0 || transfer(index).wait_flags != transfer(index - 1).wait_flags;
     }
 
-    static INLINE u32 lane(u32 thread) { return thread * block_count() + block_index(); }
-    static INLINE u32 slot(u32 thread) { return lane(thread) % SLOTS; }
+    static INLINE u32 slot_id(u32 thread) { return thread * block_count() + block_index(); }
+    static INLINE u32 slot(u32 thread) { return slot_id(thread) % SLOTS; }
     static INLINE u64 flag(u64 array, u32 thread) { return array + 16 * slot(thread); }
 
     INLINE void enter(u32 thread, u32 index) const {
@@ -40,25 +41,26 @@ struct Exchange {
         waiters[thread].piece = (slot(thread) + SLOTS - transfer(index).first()) % SLOTS;
     }
 
-    // Starts to wait for the lane's piece, or if that is past its message, for the chain's next.
+    // Starts waiting for the slot's next piece. If the transfer has no more pieces for this slot,
+    // moves on to the chain's next transfer.
     INLINE void seek(u32 thread) const {
         Waiter& waiter = waiters[thread];
         for (;;) {
             const Transfer now = transfer(waiter.transfer);
             if (waiter.piece == 0 || waiter.piece * now.slot_bytes() < now.bytes) {
-                return waiter.start(flag(now.takes, thread));
+                return waiter.start(flag(now.wait_flags, thread));
             }
             const u32 next = waiter.transfer + 1;
             if (next == step.items() || starts_chain(next)) break;
             enter(thread, next);
         }
-        waiter.turn = Turn::IDLE;
+        waiter.state = WaitState::IDLE;
     }
 
     INLINE void begin(u32 thread) const {
-        waiters[thread].turn = Turn::IDLE;
+        waiters[thread].state = WaitState::IDLE;
         for (u32 index = 0, chains = 0; index < step.items(); index++) {
-            if (starts_chain(index) && chains++ == lane(thread) / SLOTS) {
+            if (starts_chain(index) && chains++ == slot_id(thread) / SLOTS) {
                 enter(thread, index);
                 return seek(thread);
             }
@@ -68,14 +70,14 @@ struct Exchange {
     // Returns whether the thread's flag has been taken.
     INLINE bool poll(u32 thread) const {
         Waiter& waiter = waiters[thread];
-        if (waiter.turn == Turn::WAITING) {
+        if (waiter.state == WaitState::WAITING) {
             const Transfer now = transfer(waiter.transfer);
-            waiter.poll(batch, flag(now.takes, thread), now.sends() ? 0 : now.stamp);
+            waiter.poll(batch, flag(now.wait_flags, thread), now.sends() ? 0 : now.stamp);
         }
-        return waiter.turn == Turn::TAKEN;
+        return waiter.state == WaitState::TAKEN;
     }
 
-    // Does `thread`'s share of the piece whose flag `owner` took.
+    // Does `thread`'s share of copying the piece whose flag `owner` has taken.
     INLINE void move(u32 owner, u32 thread) const {
         const Transfer now = transfer(waiters[owner].transfer);
         const u64 offset = waiters[owner].piece * now.slot_bytes();
@@ -84,35 +86,46 @@ struct Exchange {
         copy(now.sends() ? staged : own, now.sends() ? own : staged, size, {thread, THREADS});
     }
 
-    // Passes on the thread's piece if it was moved. Returns whether its lane has more.
-    INLINE bool pass_on(u32 thread) const {
+    // If the thread's piece was copied, signals the peer and moves on. Returns whether the slot has
+    // more pieces.
+    INLINE bool signal_and_advance(u32 thread) const {
         Waiter& waiter = waiters[thread];
-        if (waiter.turn == Turn::TAKEN) {
+        if (waiter.state == WaitState::TAKEN) {
             const Transfer now = transfer(waiter.transfer);
-            release(flag(now.raises, thread), now.sends() ? now.stamp : 1);
+            release(flag(now.signal_flags, thread), now.sends() ? now.stamp : 1);
             waiter.piece += SLOTS;
             seek(thread);
         }
-        return waiter.turn == Turn::WAITING;
+        return waiter.state == WaitState::WAITING;
     }
 
     INLINE bool run() const {
         const u32 owners = (step.items() * SLOTS + block_count() - 1) / block_count();
+
+        // Each owner starts waiting for its slot's first piece.
         first_threads(owners, [&](u32 thread) { begin(thread); });
         for (u32 polls = 0;; polls++) {
+            // Phase 1: the owners poll. The barrier in `any_thread` tells the whole block.
             const bool taken =
                 any_thread([&](u32 thread) { return thread < owners && poll(thread); });
             if (has_stopped(batch)) return true;
+
+            // Phase 2: the whole block copies every piece that is ready. The barrier in
+            // `first_threads` orders all of its writes before the signals.
             if (taken) {
                 first_threads(THREADS, [&](u32 thread) {
                     ROLLED for (u32 owner = 0; owner < owners; owner++) {
-                        if (waiters[owner].turn == Turn::TAKEN) move(owner, thread);
+                        if (waiters[owner].state == WaitState::TAKEN) move(owner, thread);
                     }
                 });
                 polls = 0;
             }
-            if (!any_thread([&](u32 thread) { return thread < owners && pass_on(thread); }))
-                return false;
+
+            // Phase 3: the owners signal, and start waiting for their next pieces.
+            const auto has_more = [&](u32 thread) {
+                return thread < owners && signal_and_advance(thread);
+            };
+            if (!any_thread(has_more)) return false;
             if (!taken) pause(polls);
         }
     }

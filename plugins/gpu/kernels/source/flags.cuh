@@ -1,44 +1,45 @@
-// The steps that signal and wait. Each thread serves one `DeviceFlag`.
+// The steps that signal and wait. Each thread handles one `DeviceFlag`.
 //
-// No thread ever spins by itself, which would starve the others of its wave on AMD. The block polls
-// in rounds, and each thread keeps what it knows between them in a `Waiter`.
+// No thread spins by itself, which on AMD would starve the other threads of its wave. The whole
+// block polls in rounds, and each thread keeps its state between rounds in a `Waiter`.
 
-enum class Turn : u8 { IDLE, WAITING, TAKEN };
+enum class WaitState : u8 { IDLE, WAITING, TAKEN };
 
 struct Waiter {
-    // The odd number in the flag's `turns`.
+    // The odd value that this wait stored in the flag's `turns`.
     u64 turns;
-    // Which piece of which transfer is next, in an exchange.
+    // In an exchange, the next piece and its transfer.
     u64 piece;
     u32 transfer;
-    Turn turn;
+    WaitState state;
 
     INLINE void start(u64 flag) {
-        turns = peek(flag + 8) | 1;
-        poke(flag + 8, turns);
-        turn = Turn::WAITING;
+        turns = load_relaxed(flag + 8) | 1;
+        store_relaxed(flag + 8, turns);
+        state = WaitState::WAITING;
     }
 
-    // Takes the flag if it is raised, or stops the queue if it must.
+    // Takes the flag if it is raised. Stops the queue after an abort or a wrong stamp.
     INLINE void poll(const Batch& batch, u64 flag, u64 expected) {
-        // In this order, because the host sets `abort` before it raises a flag to free a waiter.
+        // Load the flag before `abort`: the host sets `abort` and then raises flags to free
+        // waiters.
         const u64 value = acquire(flag);
-        if (peek(batch.abort()) || (value && expected && value != expected)) {
-            poke(batch.stopped(), 1);
+        if (load_relaxed(batch.abort()) || (value && expected && value != expected)) {
+            store_relaxed(batch.stopped(), 1);
             release(batch.stopped_at(), flag);
         } else if (value) {
-            poke(flag, 0);
+            store_relaxed(flag, 0);
             release(flag + 8, turns + 1);
-            turn = Turn::TAKEN;
+            state = WaitState::TAKEN;
         }
     }
 };
 
 INLINE bool has_stopped(const Batch& batch) {
-    return any_thread([&](u32 thread) { return thread == 0 && peek(batch.stopped()); });
+    return any_thread([&](u32 thread) { return thread == 0 && load_relaxed(batch.stopped()); });
 }
 
-// Calls `work` with the number of each of the first `count` threads, and waits for them.
+// Calls `work` with the index of each of the first `count` threads, followed by a barrier.
 template <class Work> INLINE void first_threads(u32 count, Work work) {
     any_thread([&](u32 thread) {
         if (thread < count) work(thread);
@@ -46,13 +47,13 @@ template <class Work> INLINE void first_threads(u32 count, Work work) {
     });
 }
 
-// Two words a flag: its address, marked if the stamp is `COUNTED`, and the stamp's value.
+// Two words per flag: its address, marked if the stamp is `COUNTED`, and the stamp's value.
 struct FlagStep : Step {
     INLINE u64 flag(u32 index) const { return words[1 + 2 * index] & ~COUNTED; }
 
     INLINE u64 stamp(const Batch& batch, u32 index) const {
         const bool counted = words[1 + 2 * index] & COUNTED;
-        return words[2 + 2 * index] + (counted ? peek(batch.counter()) : 0);
+        return words[2 + 2 * index] + (counted ? load_relaxed(batch.counter()) : 0);
     }
 };
 
@@ -60,12 +61,12 @@ INLINE void signal(const Batch& batch, FlagStep step) {
     first_threads(step.items(), [&](u32 i) { release(step.flag(i), step.stamp(batch, i)); });
 }
 
-// Shows the host which flags the driver will wait for next. Once the queue has stopped, nobody else
-// may raise them, and the driver would wait for ever.
+// Tells the host which flags the driver will wait for next. Once the queue has stopped, raises them
+// instead: nothing else may do so, and the driver would wait for ever.
 INLINE void announce(FlagStep step, Waiter* waiters, bool stopped) {
     first_threads(step.items(), [&](u32 i) {
         if (!stopped) return waiters[i].start(step.flag(i));
-        if (!peek(step.flag(i))) poke(step.flag(i), 1);
+        if (!load_relaxed(step.flag(i))) store_relaxed(step.flag(i), 1);
     });
 }
 
@@ -76,9 +77,9 @@ INLINE bool wait(const Batch& batch, FlagStep step, Waiter* waiters) {
             if (i >= step.items()) return false;
             Waiter& waiter = waiters[i];
             if (polls == 0) waiter.start(step.flag(i));
-            if (waiter.turn == Turn::WAITING)
+            if (waiter.state == WaitState::WAITING)
                 waiter.poll(batch, step.flag(i), step.stamp(batch, i));
-            return waiter.turn == Turn::WAITING;
+            return waiter.state == WaitState::WAITING;
         });
         if (!waiting) return false;
         if (has_stopped(batch)) return true;
@@ -86,8 +87,8 @@ INLINE bool wait(const Batch& batch, FlagStep step, Waiter* waiters) {
     }
 }
 
-// Keeps a stopped queue's stream from going on, as if its call had finished, until the host says
-// what is to happen. The flag is left raised, for the launches that follow.
+// Blocks a stopped queue's stream until the host decides, so that the failed call does not look
+// complete. The flag stays raised for the launches that follow.
 INLINE void hold(const Batch& batch) {
     const auto is_held = [&](u32 thread) {
         if (thread != 0) return false;
@@ -95,7 +96,7 @@ INLINE void hold(const Batch& batch) {
         if (value == HOLD_TRAP) trap();
         if (value == HOLD_RELEASE) return false;
         // The host starts the grace period when it sees this.
-        poke(batch.hold + 8, 1);
+        store_relaxed(batch.hold + 8, 1);
         return true;
     };
     for (u32 polls = 0; any_thread(is_held); polls++) pause(polls);

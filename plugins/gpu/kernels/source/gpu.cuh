@@ -1,5 +1,5 @@
-// All that the kernels ask of the machine, for NVIDIA and AMD. The tests define the same names for
-// the CPU.
+// The primitives that the kernels need, for NVIDIA and AMD. The tests define the same names for the
+// CPU.
 
 #define INLINE __device__ __forceinline__
 #define OUTLINE __device__ __attribute__((noinline))
@@ -8,40 +8,40 @@
 #define ROLLED _Pragma("unroll 1")
 
 #ifdef __HIP__
-// Defines a kernel that calls a function with its parameter. That is read where it lies: used by
-// its name, it would be copied to each thread's stack.
+// Defines a kernel that passes its parameter to a function. It reads the parameter directly from
+// the kernel argument segment, because using it by name would copy it to each thread's stack.
 #define KERNEL(name, ...)                                                   \
     extern "C" __global__ __launch_bounds__(THREADS) void name(Batch) {     \
         __VA_ARGS__(*(const Batch*)__builtin_amdgcn_kernarg_segment_ptr()); \
     }
 
-// Loads a flag. What its writer wrote before it is then visible.
+// Loads a flag. Everything that its writer wrote earlier is then visible.
 INLINE u64 acquire(u64 flag) {
     return __hip_atomic_load((u64*)flag, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_SYSTEM);
 }
 
-// Loads a flag, and orders nothing.
-INLINE u64 peek(u64 flag) {
+// Loads a flag, with no ordering.
+INLINE u64 load_relaxed(u64 flag) {
     return __hip_atomic_load((u64*)flag, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
 }
 
-// Stores a flag, after all that this thread has written or seen written.
+// Stores a flag, after everything that this thread has written or observed.
 INLINE void release(u64 flag, u64 value) {
     __hip_atomic_store((u64*)flag, value, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_SYSTEM);
 }
 
-// Stores a flag, and orders nothing.
-INLINE void poke(u64 flag, u64 value) {
+// Stores a flag, with no ordering.
+INLINE void store_relaxed(u64 flag, u64 value) {
     __hip_atomic_store((u64*)flag, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
 }
 
-// An acquire empties the caches, so a plain load after it is fresh.
+// An acquire invalidates the caches, so a plain load after it sees fresh data.
 template <class T> INLINE T read(u64 address) { return *(const T*)address; }
 
 // Called by the whole block after `polls` rounds that found nothing.
 INLINE void pause(u32) { __builtin_amdgcn_s_sleep(1); }
 
-// A barrier does not wait for stores to leave their wave, and a release waits only for its own.
+// Waits for this wave's stores. A barrier does not, and a release covers only its own wave.
 INLINE void drain() { __builtin_amdgcn_s_waitcnt(0); }
 
 // Ends all of the process's work on the GPU with an error.
@@ -59,7 +59,7 @@ INLINE u64 acquire(u64 flag) {
     return value;
 }
 
-INLINE u64 peek(u64 flag) {
+INLINE u64 load_relaxed(u64 flag) {
     u64 value;
     asm volatile("ld.relaxed.sys.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
     return value;
@@ -69,11 +69,11 @@ INLINE void release(u64 flag, u64 value) {
     asm volatile("st.release.sys.u64 [%0], %1;" : : "l"(flag), "l"(value) : "memory");
 }
 
-INLINE void poke(u64 flag, u64 value) {
+INLINE void store_relaxed(u64 flag, u64 value) {
     asm volatile("st.relaxed.sys.u64 [%0], %1;" : : "l"(flag), "l"(value) : "memory");
 }
 
-// Volatile loads pass by the first-level cache, which is not coherent.
+// Volatile loads bypass the first-level cache, which is not coherent.
 template <class T> INLINE T read(u64 address) {
     if constexpr (sizeof(T) == 16) {
         T word;
@@ -101,7 +101,7 @@ template <class T> INLINE void write(u64 address, T value) { *(T*)address = valu
 INLINE u32 block_index() { return blockIdx.x; }
 INLINE u32 block_count() { return gridDim.x; }
 
-// Calls `work` with the number of each thread of the block, waits for all of them, and tells each
+// Calls `work` with the index of each thread of the block, waits for all threads, and tells each
 // whether any returned true. This is the kernels' only barrier.
 template <class Work> INLINE bool any_thread(Work work) {
     const bool found = work(u32(threadIdx.x));

@@ -1,10 +1,10 @@
-// One kernel for each way of computing. Each runs the steps of a batch in order.
+// One kernel for each element type. Each runs the steps of a batch in order.
 //
-// A barrier parts the steps, but only within a block. So a launch of several blocks has either
-// data steps that do not depend on each other, or one exchange.
+// A barrier separates the steps, but only within a block. A launch of several blocks therefore has
+// either data steps that are independent of each other, or one exchange.
 
 template <class Type, bool EXCHANGES> INLINE void run(const Batch& batch) {
-    SHARED Waiter waiters[EXCHANGES ? THREADS : MOST_FLAGS];
+    SHARED Waiter waiters[EXCHANGES ? THREADS : MAX_FLAGS];
     bool stopped = has_stopped(batch);
     for (u32 at = 0; at < batch.length;) {
         const Step step = {batch.words + at, batch.words[at]};
@@ -16,7 +16,9 @@ template <class Type, bool EXCHANGES> INLINE void run(const Batch& batch) {
             continue;
         } else if (action == ADVANCE) {
             const u64 counter = batch.counter();
-            first_threads(1, [&](u32) { poke(counter, peek(counter) + step.words[1]); });
+            first_threads(1, [&](u32) {
+                store_relaxed(counter, load_relaxed(counter) + step.words[1]);
+            });
         } else if (action == SIGNAL) {
             signal(batch, {step});
         } else if (action == WAIT) {

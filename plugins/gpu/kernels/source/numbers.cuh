@@ -4,7 +4,8 @@
 // results. Conversions use integer instructions and plain f32 sums and products, never a vendor's
 // own, so that their bits are the same on every machine.
 
-// Serves both signs. `sign` is the top bit for a signed type, and otherwise zero.
+// For both signed and unsigned integers. `sign` is the top bit for a signed type, and otherwise
+// zero.
 template <class Unsigned> struct Integer {
     using Bits = Unsigned;
     using Value = Unsigned;
@@ -40,7 +41,7 @@ template <class Real, class Unsigned> struct Float {
     static INLINE Value product(Value a, Value b) { return a * b; }
     static INLINE Value divide(Value value, u32 divisor, Bits) { return value / Value(divisor); }
 
-    // The two picks differ only for zeros and NaNs, where the union of their bits is right.
+    // The two selections differ only for zeros and NaNs, where the union of their bits is correct.
     static INLINE Value min(Value a, Value b, Bits) {
         return decode((a < b ? bits(a) : bits(b)) | (b < a ? bits(b) : bits(a)));
     }
@@ -92,7 +93,7 @@ template <class Unsigned, u32 MANTISSA, u32 LARGEST, bool SATURATES> struct Shor
         const u32 ceiling = SATURATES && !copied ? LARGEST : LARGEST + 1;
         const u32 magnitude = least(bits(value) & CANONICAL_NAN, (ceiling << DROPPED) + REBIAS);
         const u32 normal = shift_to_nearest_even(magnitude - REBIAS, DROPPED);
-        // The last place of the anchor is worth one quantum, so the adder does the rounding.
+        // The anchor's last place is worth one quantum, so the addition does the rounding.
         const u32 denormal = bits(F32::decode(magnitude) + F32::decode(ANCHOR)) - ANCHOR;
         const u32 positive = magnitude < LEAST_NORMAL ? denormal : normal;
         return value != value ? MAGNITUDE : positive | (bits(value) & ~CANONICAL_NAN) >> SPARE;

@@ -1,4 +1,4 @@
-// Memory, 16 bytes at a time and at any alignment.
+// Reads and writes memory 16 bytes at a time, at any alignment.
 
 constexpr u32 WORD = 16;
 
@@ -27,7 +27,7 @@ template <class To, class From> INLINE To reinterpret(From from) {
 
 template <class T> INLINE T least(T a, T b) { return a < b ? a : b; }
 
-// The 16 bytes that start `shift` bytes into `first` and run on into `second`.
+// The 16 bytes that start `shift` bytes into `first` and continue into `second`.
 INLINE Word straddle(Word first, Word second, u32 shift) {
     const bool far = shift >= 8;
     const u64 low = far ? first.half[1] : first.half[0];
@@ -53,7 +53,7 @@ OUTLINE Word read_within(u64 buffer, u64 size, u64 offset) {
     return word;
 }
 
-// Writes the first `size` bytes of `word`, or all of them if it has fewer.
+// Writes the first `size` bytes of `word`, up to the whole word.
 OUTLINE void write_first(u64 address, u32 size, Word word) {
     if (address % WORD == 0 && size >= WORD) return write(address, word);
     UNROLLED for (u32 at = 0; at < WORD; at++) {

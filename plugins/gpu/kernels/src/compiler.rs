@@ -15,45 +15,46 @@ type Create =
 /// A vendor's run-time compiler, which needs no GPU.
 pub struct Compiler {
     library: Library,
-    /// What the names of its functions start with.
+    /// The prefix of the compiler's function names.
     prefix: &'static str,
 }
 
 impl Compiler {
-    /// Opens `lib{prefix}.so`, of any version, from the toolkit that `variable` names, or else
-    /// from the one at `usual`.
-    pub fn find(prefix: &'static str, variable: &str, usual: &str) -> Result<Self> {
+    /// Opens any version of `lib{prefix}.so` from the toolkit that the environment `variable`
+    /// names, or else from the toolkit at `default`.
+    pub fn find(prefix: &'static str, variable: &str, default: &str) -> Result<Self> {
         println!("cargo::rerun-if-env-changed={variable}");
-        let toolkit = PathBuf::from(env::var_os(variable).unwrap_or_else(|| usual.into()));
+        let toolkit = PathBuf::from(env::var_os(variable).unwrap_or_else(|| default.into()));
         let name = format!("lib{prefix}.so");
-        let folders = ["lib64", "lib"].into_iter().flat_map(|lib| fs::read_dir(toolkit.join(lib)));
-        let files = folders.flatten().flatten();
+        let directories =
+            ["lib64", "lib"].into_iter().flat_map(|lib| fs::read_dir(toolkit.join(lib)));
+        let files = directories.flatten().flatten();
         let named = files.filter(|file| file.file_name().to_string_lossy().starts_with(&name));
         let path = named.map(|file| file.path()).min().with_context(|| {
             format!("{toolkit:?} has no {name}: set {variable}, or build with `cargo xtask`")
         })?;
-        // SAFETY: the builder named this toolkit, and trusts it as any other compiler.
+        // SAFETY: the user named this toolkit, and trusts it like any other compiler.
         let library = unsafe { Library::new(&path) }.with_context(|| format!("in {path:?}"))?;
         Ok(Self { library, prefix })
     }
 
-    /// Compiles the kernels for each architecture that `variable` lists, or else `usual`, and
-    /// writes `$OUT_DIR/images.rs`: an array of each one's name and code.
+    /// Compiles the kernels for each architecture in the environment `variable`, or else in
+    /// `default`. Writes `$OUT_DIR/images.rs`, an array of each architecture's name and code.
     ///
-    /// `recipe` gives an architecture's options, and what the compiler calls the output wanted.
+    /// `options_for` returns an architecture's options, and the compiler's name for the output.
     pub fn embed(
         &self,
         variable: &str,
-        usual: &str,
-        recipe: fn(&str) -> (Vec<String>, &'static str),
+        default: &str,
+        options_for: fn(&str) -> (Vec<String>, &'static str),
     ) -> Result<()> {
         println!("cargo::rerun-if-env-changed={variable}");
-        let architectures = env::var(variable).unwrap_or_else(|_| usual.into());
-        let folder = PathBuf::from(env::var_os("OUT_DIR").context("not in a build script")?);
+        let architectures = env::var(variable).unwrap_or_else(|_| default.into());
+        let directory = PathBuf::from(env::var_os("OUT_DIR").context("not in a build script")?);
         let build = &|architecture: &str| -> Result<String> {
-            let (options, output) = recipe(architecture);
+            let (options, output) = options_for(architecture);
             let code = self.compile(&options, output).context(format!("for {architecture:?}"))?;
-            let path = folder.join(architecture);
+            let path = directory.join(architecture);
             fs::write(&path, code)?;
             Ok(format!("({architecture:?}, include_bytes!({path:?})),"))
         };
@@ -62,7 +63,7 @@ impl Compiler {
             let builds: Vec<_> = architectures.split(',').map(str::trim).map(start).collect();
             builds.into_iter().map(|build| build.join().expect("a compiler panicked")).collect()
         });
-        Ok(fs::write(folder.join("images.rs"), format!("[{}]", entries?))?)
+        Ok(fs::write(directory.join("images.rs"), format!("[{}]", entries?))?)
     }
 
     fn compile(&self, options: &[String], output: &str) -> Result<Vec<u8>> {
@@ -87,7 +88,7 @@ impl Compiler {
     }
 
     /// # Safety
-    /// `program` is one of this compiler's, and `what` is one of the things that it yields.
+    /// `program` must belong to this compiler, and `what` must name one of its outputs.
     unsafe fn get(&self, program: Program, what: &str) -> Result<Vec<u8>> {
         type Get<T> = unsafe extern "C" fn(Program, *mut T) -> c_int;
         let mut size = 0;
@@ -105,7 +106,7 @@ impl Compiler {
     /// # Safety
     /// `F` is the function's type.
     unsafe fn function<F>(&self, name: &str) -> Result<Symbol<'_, F>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that `F` is the function's type.
         Ok(unsafe { self.library.get(format!("{}{name}", self.prefix).as_bytes()) }?)
     }
 }

@@ -1,4 +1,5 @@
-//! What the host and the kernels must agree on. The kernels' source starts with these constants.
+//! The constants and layouts that the host and the kernels share. They are prepended to the
+//! kernels' source.
 
 macro_rules! shared {
     ($($(#[$doc:meta])* $name:ident: $type:ty = $value:expr;)*) => {
@@ -24,10 +25,10 @@ shared! {
     BATCH_WORDS: usize = 453;
     /// Words that describe one transfer of an exchange.
     TRANSFER_WORDS: usize = 7;
-    /// The slots that a transfer goes round.
+    /// The number of slots that a transfer cycles through.
     SLOTS: u32 = 8;
     /// The most flags in one step.
-    MOST_FLAGS: usize = 64;
+    MAX_FLAGS: usize = 64;
     /// A reduction has at most 2 to this power of sources.
     DEPTH: u32 = 8;
 
@@ -41,9 +42,9 @@ shared! {
     ADVANCE: u8 = 3;
     /// Action: raises flags.
     SIGNAL: u8 = 4;
-    /// Action: takes flags.
+    /// Action: waits for flags, and lowers them.
     WAIT: u8 = 5;
-    /// Action: marks flags as waited for, ahead of a wait by the driver.
+    /// Action: marks flags as waited for, before a wait by the driver.
     ANNOUNCE: u8 = 6;
     /// Action: makes transfers.
     EXCHANGE: u8 = 7;
@@ -70,7 +71,7 @@ shared! {
     /// Trait of a step: it computes nothing, and so does not saturate.
     COPIED: u16 = 4;
 
-    /// Value of the hold flag: a stopped queue's stream goes on.
+    /// Value of the hold flag: a stopped queue's stream continues.
     HOLD_RELEASE: u64 = 1;
     /// Value of the hold flag: the kernel traps.
     HOLD_TRAP: u64 = 2;
@@ -85,7 +86,7 @@ shared! {
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Batch {
-    /// The address of two words of device memory that start as zeros, and are the queue's own.
+    /// The address of the queue's two words of device memory, which start as zero.
     pub queue: u64,
     /// The address of the queue's `DeviceStatus`.
     pub status: u64,
@@ -97,8 +98,8 @@ pub struct Batch {
     pub words: [u64; BATCH_WORDS],
 }
 
-/// A kernel, by the elements that it reduces. Each takes every other step too, but only
-/// [`Self::Int8`] an exchange.
+/// A kernel, by the element type that it reduces. Every kernel also runs copies and flag steps, but
+/// only [`Self::Int8`] runs an exchange.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "each is named after its elements")]
 pub enum Kernel {
@@ -121,7 +122,7 @@ impl Kernel {
         [Int8, Int16, Int32, Int64, F16, Bf16, F32, F64, E4m3, E5m2]
     };
 
-    /// Its name in the source.
+    /// The kernel's symbol name.
     pub fn symbol(self) -> String {
         format!("oxccl_{self:?}").to_lowercase()
     }

@@ -1,5 +1,6 @@
-//! The kernels of the CUDA and ROCm plugins: one source, which NVRTC and hiprtc compile for GPUs
-//! as the plugins are built, and a C++ compiler for the CPU in tests.
+//! The kernels of the CUDA and ROCm plugins. There is one source, in `source/`. A [`Compiler`]
+//! builds it for GPUs with NVRTC or hiprtc when the plugins are built, and tests compile it for the
+//! CPU.
 
 mod compiler;
 pub mod layout;
@@ -12,7 +13,7 @@ macro_rules! files {
     };
 }
 
-/// The kernels' source, after `machine`, which must define all that `source/gpu.cuh` does.
+/// The kernels' source, after `machine`, which must define everything that `source/gpu.cuh` does.
 pub fn source(machine: &str) -> String {
     const TYPES: &str = "using u8 = unsigned char; using u16 = unsigned short; \
                          using u32 = unsigned; using u64 = unsigned long long;\n";

@@ -15,7 +15,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let world = oxccl::init()?;
     let (rank, size) = (world.rank(), world.size());
 
-    // This says what is missing, where cudarc would panic for lack of a driver.
+    // Ask oxccl first: it explains a missing driver, where cudarc would panic.
     let devices = Config::new().devices("cuda")?;
     let device = &devices[rank % devices.len()];
     let ranks = world.on_device(device)?;
@@ -26,8 +26,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let len = data.len();
     {
         let (address, _in_use) = data.device_ptr_mut(&stream);
-        // SAFETY: both are this device's, and cudarc frees the memory only after the work that is
-        // on the stream when `_in_use` is dropped.
+        // SAFETY: the memory and the stream belong to this device. cudarc frees the memory only
+        // after the work that is on the stream when `_in_use` is dropped.
         let (data, stream) = unsafe {
             (
                 Span::from_raw(address, len, DataType::F32),

@@ -18,7 +18,7 @@ struct Trial {
     rank: u32,
 }
 
-/// A serde value may have another size on each rank.
+/// A serde value may have a different size on each rank.
 #[derive(Serialize, Deserialize)]
 struct Report {
     team: String,
@@ -37,7 +37,7 @@ fn main() -> oxccl::Result<()> {
     let mut best = [Trial { loss: 1.0 / (rank + 2) as f32, rank: rank as u32 }];
     team.all_reduce_in_place(&mut best, Custom::ordered(better))?;
 
-    // Only a team's first rank gets the list of its members, and so only it has a report.
+    // Only a team's first rank gets the list of members, so only that rank has a report.
     let report = team.gather_values(&rank, 0)?.map(|members| Report {
         team: ["even", "odd"][rank % 2].into(),
         members,

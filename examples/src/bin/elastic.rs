@@ -1,5 +1,5 @@
-//! Training that outlives its ranks. Kill any of them: the others shrink, start a replacement,
-//! and end with the very weights of an undisturbed run.
+//! Training that survives the loss of ranks. Kill any rank: the others shrink, start a replacement,
+//! and end with exactly the weights of an undisturbed run.
 //!
 //! ```text
 //! cargo build -p oxccl-examples
@@ -27,8 +27,8 @@ struct Model {
     weights: Vec<f64>,
 }
 
-/// Stands in for back-propagation over this rank's share of the samples. Whole numbers add up
-/// alike in any order, so the number of ranks does not show in the result.
+/// Simulates back-propagation over this rank's share of the samples. Whole numbers give the same
+/// sum in any order, so the result does not depend on the number of ranks.
 fn differentiate(world: &Communicator, model: &Model) -> Vec<f64> {
     thread::sleep(Duration::from_millis(100));
     let samples = || (world.rank()..SAMPLES).step_by(world.size());
@@ -37,8 +37,8 @@ fn differentiate(world: &Communicator, model: &Model) -> Vec<f64> {
 }
 
 fn train(world: &Communicator, model: &mut Model) -> oxccl::Result<()> {
-    // A call that a death cut short may have finished on some ranks, and a replacement has
-    // nothing. All take the model of a rank that is furthest on.
+    // An interrupted call may have completed on only some ranks, and a replacement has no model.
+    // All ranks therefore copy the model of the rank that has done the most steps.
     let mut furthest = [model.step * world.size() + world.rank()];
     world.all_reduce_in_place(&mut furthest, Max)?;
     let (step, root) = (furthest[0] / world.size(), furthest[0] % world.size());
@@ -84,7 +84,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         if !matches!(error.kind(), ErrorKind::PeerGone | ErrorKind::Timeout) {
             return Err(error.into());
         }
-        // After a partition this fails on all sides but one, so only that one starts replacements.
+        // After a partition this fails on all sides but one, so only one side starts replacements.
         world = world.shrink(&[])?;
         let mut id = None;
         if world.rank() == 0 {
@@ -97,7 +97,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         match config.grow(&world, id.as_ref(), size) {
             Ok(grown) => world = grown,
             Err(error) if error.kind() == ErrorKind::LeftOut => return Err(error.into()),
-            // The next call fails too, or else the survivors carry on by themselves.
+            // Either the next call fails too, or the survivors continue without replacements.
             Err(_) => {}
         }
     }

@@ -13,7 +13,7 @@ const WEIGHTS: usize = 1 << 16;
 const STEPS: usize = 4;
 const RATE: f32 = 0.5;
 
-/// Stands in for back-propagation: the loss is half the squared distance from `sample`.
+/// Simulates back-propagation. The loss is half the squared distance from `sample`.
 fn differentiate(weights: &[f32], sample: f32, gradient: &mut [f32]) {
     for (slope, weight) in gradient.iter_mut().zip(weights) {
         *slope = weight - sample;
@@ -25,7 +25,7 @@ fn main() -> oxccl::Result<()> {
     // Each rank has its own data, so the weights approach the mean of all samples.
     let sample = 16.0 * (world.rank() + 1) as f32;
     let mut model = vec![vec![0.0; WEIGHTS]; LAYERS];
-    // Peers on this host reduce straight out of shared buffers. Make them once, and keep them.
+    // Peers on this host reduce directly from shared buffers. Allocate them once, and reuse them.
     let mut gradients: Vec<SharedBuffer<f32>> =
         (0..LAYERS).map(|_| SharedBuffer::zeroed(WEIGHTS)).collect::<Result<_, _>>()?;
 
@@ -33,7 +33,7 @@ fn main() -> oxccl::Result<()> {
         let mut requests = Vec::with_capacity(LAYERS);
         for (weights, mut gradient) in model.iter().zip(gradients.drain(..)) {
             differentiate(weights, sample, &mut gradient);
-            // The request owns the buffer, and works on it while this loop goes on.
+            // The request owns the buffer, and reduces it while this loop continues.
             requests.push(world.start(op::all_reduce_in_place(gradient, Average))?);
         }
         for (weights, request) in model.iter_mut().zip(requests) {

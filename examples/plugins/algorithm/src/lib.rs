@@ -8,7 +8,7 @@
 
 use oxccl_sdk::{Algorithm, Builder, Call, Collective, Facts, Plugin, Source};
 
-/// What `NCCL_ALGO` selects it by.
+/// The name for `NCCL_ALGO`.
 const NAME: &str = "star";
 
 const HUB: usize = 0;
@@ -32,14 +32,14 @@ impl Algorithm for Star {
         Some(2.0 * (link.latency + (facts.size() - 1) as f64 * message))
     }
 
-    // All inputs meet in one step, in rank order.
+    // The hub combines all inputs in one step, in rank order.
     fn keeps_order(&self, _call: &Call<'_>, _facts: &Facts<'_>) -> bool {
         true
     }
 
     fn plan(&self, plan: &mut Builder<'_>) {
         let (input, output) = (plan.input(), plan.output());
-        // Large buffers go a chunk at a time, so that the hub's memory is bounded.
+        // Pipeline large buffers in chunks, so that the hub's memory is bounded.
         plan.pipeline(plan.size());
         if plan.rank() != HUB {
             plan.send(input, HUB);
@@ -53,6 +53,6 @@ impl Algorithm for Star {
 }
 
 #[test]
-fn it_keeps_the_rules() {
+fn it_passes_the_conformance_check() {
     oxccl_sdk::check::Check::linked(&ENTRY).assert();
 }

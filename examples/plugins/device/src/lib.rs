@@ -1,9 +1,9 @@
-//! A device for oxccl that is made of host memory and threads, so that it runs anywhere.
+//! An example device for oxccl, made of host memory and threads so that it runs anywhere.
 //!
-//! To make it yours, replace each piece with calls to your driver: memory here, streams and graphs
-//! in `stream.rs`, and in `machine.rs` what your kernels must do.
+//! To adapt it, replace each part with calls to your driver: memory in this file, streams and
+//! graphs in `stream.rs`, and the work of your kernels in `operations.rs`.
 
-mod machine;
+mod operations;
 mod queue;
 mod stream;
 
@@ -27,21 +27,21 @@ const DEVICES: u8 = 2;
 
 oxccl_sdk::plugin!(Plugin::new(NAME).device(start));
 
-/// Starts the devices. Where there are none, it must fail and say why.
+/// Starts the plugin. If there are no devices, this must fail and say why.
 pub fn start(_host: &Host) -> Result<Box<dyn Device>> {
     Ok(Box::new(Vendor { streams: Streams::new()? }))
 }
 
-/// The addresses and the device of each allocation, by its start. Like a driver's, it is the
-/// whole process's.
+/// The address range and the device of each allocation, by start address. Like a driver's table, it
+/// covers the whole process.
 static ALLOCATIONS: Mutex<BTreeMap<u64, (Range<u64>, usize)>> = Mutex::new(BTreeMap::new());
 
 struct Vendor {
     streams: Arc<Streams>,
 }
 
-// SAFETY: each allocation is pages of its own, mapped until it is dropped. A stream's thread
-// touches only what its operations name, and `synchronize` waits for that thread.
+// SAFETY: each allocation is separate pages, mapped until it is dropped. A stream's thread accesses
+// only what its operations name, and `synchronize` waits for that thread.
 unsafe impl Device for Vendor {
     fn devices(&self) -> Result<Vec<DeviceProperties>> {
         let device = |number| DeviceProperties {
@@ -99,7 +99,7 @@ unsafe impl Device for Vendor {
     }
 }
 
-/// An allocation, or another process's.
+/// An allocation of this process, or a mapping of another process's allocation.
 struct Memory(SharedPages);
 
 impl Memory {
@@ -137,6 +137,6 @@ impl DeviceMemory for Pinned {
 }
 
 #[test]
-fn it_keeps_the_rules() {
+fn it_passes_the_conformance_check() {
     oxccl_sdk::check::Check::linked(&ENTRY).assert();
 }

@@ -5,14 +5,15 @@ use std::sync::{Arc, Condvar, Mutex};
 use oxccl_sdk::{DeviceOp, DeviceQueue, Keepsake, Result};
 
 use crate::{
-    machine::{Machine, Work},
+    operations::{Batch, QueueState},
     stream::Streams,
 };
 
 pub(crate) struct Queue {
     streams: Arc<Streams>,
-    machine: Arc<Mutex<Machine>>,
-    /// How many batches have been queued, and how many of them have run. Captured ones do not count.
+    state: Arc<Mutex<QueueState>>,
+    /// How many batches have been queued, and how many of them have run. Captured ones do not
+    /// count.
     queued: u64,
     finished: Arc<Progress>,
 }
@@ -33,29 +34,29 @@ impl Progress {
 
 impl Queue {
     pub(crate) fn new(streams: Arc<Streams>, status: u64) -> Self {
-        let machine = Arc::new(Mutex::new(Machine::new(status)));
-        Self { streams, machine, queued: 0, finished: Arc::default() }
+        let state = Arc::new(Mutex::new(QueueState::new(status)));
+        Self { streams, state, queued: 0, finished: Arc::default() }
     }
 }
 
 impl DeviceQueue for Queue {
     unsafe fn retain(&mut self, stream: usize, keepsake: Keepsake) -> Result<bool> {
-        self.streams.with(stream, |worker| {
-            worker.capture.as_mut().map(|capture| capture.keepsakes.push(keepsake)).is_some()
+        self.streams.with(stream, |stream_thread| {
+            stream_thread.capture.as_mut().map(|capture| capture.keepsakes.push(keepsake)).is_some()
         })
     }
 
     unsafe fn enqueue(&mut self, stream: usize, batch: &[DeviceOp<'_>]) -> Result<()> {
-        let (work, machine) = (Work::new(batch)?, self.machine.clone());
-        let run = move || work.run(&mut machine.lock().unwrap());
-        self.streams.with(stream, |worker| {
-            if let Some(capture) = &mut worker.capture {
-                capture.jobs.push(Arc::new(run));
+        let (work, state) = (Batch::new(batch)?, self.state.clone());
+        let run = move || work.run(&mut state.lock().unwrap());
+        self.streams.with(stream, |stream_thread| {
+            if let Some(capture) = &mut stream_thread.capture {
+                capture.tasks.push(Arc::new(run));
                 return Ok(());
             }
             let (earlier, finished) = (self.queued, self.finished.clone());
             self.queued += 1;
-            worker.run(Arc::new(move || {
+            stream_thread.run(Arc::new(move || {
                 finished.await_count(earlier);
                 run();
                 finished.add_one();

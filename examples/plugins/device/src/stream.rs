@@ -1,4 +1,5 @@
-//! Streams, each a thread that does its jobs in order, and graphs, each a list of jobs.
+//! Streams and graphs. A stream is a thread that runs tasks in order, and a graph is a list of
+//! tasks.
 
 use std::{
     collections::HashMap,
@@ -13,54 +14,61 @@ use std::{
 
 use oxccl_sdk::{DeviceGraph, DeviceStream, Error, Keepsake, Result};
 
-pub(crate) type Job = Arc<dyn Fn() + Send + Sync>;
+pub(crate) type Task = Arc<dyn Fn() + Send + Sync>;
 
-/// What a stream has been given since its capture began.
+/// The work that a stream has captured.
 #[derive(Default)]
 pub(crate) struct Capture {
-    pub(crate) jobs: Vec<Job>,
+    pub(crate) tasks: Vec<Task>,
     pub(crate) keepsakes: Vec<Keepsake>,
 }
 
-/// A stream's thread, which ends once this is dropped and its jobs are done.
-pub(crate) struct Worker {
-    jobs: Sender<Job>,
+/// A stream's thread, which exits once this is dropped and its tasks are done.
+pub(crate) struct StreamThread {
+    tasks: Sender<Task>,
     pub(crate) capture: Option<Capture>,
 }
 
-impl Worker {
+impl StreamThread {
     fn start() -> Result<Self> {
-        let (jobs, inbox) = mpsc::channel::<Job>();
-        thread::Builder::new().spawn(move || inbox.iter().for_each(|job| job()))?;
-        Ok(Self { jobs, capture: None })
+        let (tasks, receiver) = mpsc::channel::<Task>();
+        thread::Builder::new().spawn(move || receiver.iter().for_each(|task| task()))?;
+        Ok(Self { tasks, capture: None })
     }
 
-    pub(crate) fn run(&self, job: Job) -> Result<()> {
-        self.jobs.send(job).map_err(|_| Error::new("a stream's thread has panicked"))
+    pub(crate) fn run(&self, task: Task) -> Result<()> {
+        self.tasks.send(task).map_err(|_| Error::new("a stream's thread has panicked"))
     }
 }
 
 /// Every stream, by its handle. The default stream's is 0.
 pub(crate) struct Streams {
-    workers: Mutex<HashMap<usize, Worker>>,
+    stream_threads: Mutex<HashMap<usize, StreamThread>>,
     next: AtomicUsize,
 }
 
 impl Streams {
     pub(crate) fn new() -> Result<Arc<Self>> {
-        let workers = Mutex::new([(0, Worker::start()?)].into());
-        Ok(Arc::new(Self { workers, next: AtomicUsize::new(1) }))
+        let stream_threads = Mutex::new([(0, StreamThread::start()?)].into());
+        Ok(Arc::new(Self { stream_threads, next: AtomicUsize::new(1) }))
     }
 
     pub(crate) fn open(self: &Arc<Self>) -> Result<Stream> {
         let handle = self.next.fetch_add(1, Ordering::Relaxed);
-        self.workers.lock()?.insert(handle, Worker::start()?);
+        self.stream_threads.lock()?.insert(handle, StreamThread::start()?);
         Ok(Stream { streams: self.clone(), handle })
     }
 
-    pub(crate) fn with<T>(&self, handle: usize, act: impl FnOnce(&mut Worker) -> T) -> Result<T> {
-        let mut workers = self.workers.lock()?;
-        workers.get_mut(&handle).map(act).ok_or_else(|| Error::new("there is no such stream"))
+    pub(crate) fn with<T>(
+        &self,
+        handle: usize,
+        act: impl FnOnce(&mut StreamThread) -> T,
+    ) -> Result<T> {
+        let mut stream_threads = self.stream_threads.lock()?;
+        stream_threads
+            .get_mut(&handle)
+            .map(act)
+            .ok_or_else(|| Error::new("there is no such stream"))
     }
 }
 
@@ -76,31 +84,36 @@ impl DeviceStream for Stream {
 
     unsafe fn write(&self, target: u64, source: &[u8]) -> Result<()> {
         self.synchronize()?;
-        // SAFETY: the caller gives a valid range of the device's, whose memory is the host's.
+        // SAFETY: the caller guarantees a valid device range, and this device's memory is host
+        // memory.
         unsafe { ptr::copy(source.as_ptr(), target as *mut u8, source.len()) };
         Ok(())
     }
 
     unsafe fn read(&self, source: u64, target: &mut [u8]) -> Result<()> {
         self.synchronize()?;
-        // SAFETY: as for `write`.
+        // SAFETY: the caller guarantees a valid device range, and this device's memory is host
+        // memory.
         unsafe { ptr::copy(source as *const u8, target.as_mut_ptr(), target.len()) };
         Ok(())
     }
 
     fn synchronize(&self) -> Result<()> {
         let (done, is_done) = mpsc::channel();
-        self.streams
-            .with(self.handle, |worker| worker.run(Arc::new(move || _ = done.send(()))))??;
+        self.streams.with(self.handle, |stream_thread| {
+            stream_thread.run(Arc::new(move || _ = done.send(())))
+        })??;
         Ok(is_done.recv()?)
     }
 
     fn begin_capture(&self) -> Result<()> {
-        self.streams.with(self.handle, |worker| worker.capture = Some(Capture::default()))
+        self.streams
+            .with(self.handle, |stream_thread| stream_thread.capture = Some(Capture::default()))
     }
 
     fn end_capture(&self) -> Result<Box<dyn DeviceGraph>> {
-        let capture = self.streams.with(self.handle, |worker| worker.capture.take())?;
+        let capture =
+            self.streams.with(self.handle, |stream_thread| stream_thread.capture.take())?;
         let capture = capture.ok_or_else(|| Error::new("the stream is not being captured"))?;
         Ok(Box::new(Graph { streams: self.streams.clone(), capture: Arc::new(capture) }))
     }
@@ -108,8 +121,8 @@ impl DeviceStream for Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        if let Ok(mut workers) = self.streams.workers.lock() {
-            workers.remove(&self.handle);
+        if let Ok(mut stream_threads) = self.streams.stream_threads.lock() {
+            stream_threads.remove(&self.handle);
         }
     }
 }
@@ -121,9 +134,9 @@ struct Graph {
 
 impl DeviceGraph for Graph {
     unsafe fn launch(&mut self, stream: usize) -> Result<()> {
-        // The launch holds the keepsakes too, since it may outlast the graph.
+        // The launch holds the keepsakes too, since it may outlive the graph.
         let capture = self.capture.clone();
-        let job = Arc::new(move || capture.jobs.iter().for_each(|job| job()));
-        self.streams.with(stream, |worker| worker.run(job))?
+        let task = Arc::new(move || capture.tasks.iter().for_each(|task| task()));
+        self.streams.with(stream, |stream_thread| stream_thread.run(task))?
     }
 }

@@ -1,8 +1,7 @@
-//! A network for oxccl: packets over Unix sockets, between the ranks of one host.
+//! An example network for oxccl: packets over Unix sockets, between the ranks of one host.
 //!
-//! To make it yours, replace the sockets. If your wire is a byte stream, implement `Stream` in
-//! place of [`Messages`]. If an adapter reads and writes buffers by itself, implement
-//! [`Connection`].
+//! To adapt it, replace the sockets. If your transport is a byte stream, implement `Stream` instead
+//! of [`Messages`]. If an adapter reads and writes buffers by itself, implement [`Connection`].
 
 #![forbid(unsafe_code)]
 
@@ -20,17 +19,17 @@ use rustix::{
     net::{self, AddressFamily, ReturnFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType},
 };
 
-/// What `NCCL_NET` selects it by.
+/// The name for `NCCL_NET`.
 const NAME: &str = "packets";
 
-/// The most of a message that goes in one packet.
+/// The most bytes of a message in one packet.
 const PACKET: usize = 32 << 10;
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
 
 oxccl_sdk::plugin!(Plugin::new(NAME).net(start));
 
-/// Starts the network. After an error, oxccl goes on to the next one.
+/// Starts the network. After an error, oxccl tries the next network.
 pub fn start(_host: &Host) -> Result<Box<dyn Net>> {
     Ok(Box::new(Network))
 }
@@ -41,8 +40,8 @@ fn socket() -> Result<OwnedFd> {
     Ok(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?)
 }
 
-/// A system call's result, or `None` if it would have had to wait.
-fn now<T>(result: rustix::io::Result<T>) -> Result<Option<T>> {
+/// A system call's result, or `None` if the call would have blocked.
+fn nonblocking<T>(result: rustix::io::Result<T>) -> Result<Option<T>> {
     match result {
         Err(Errno::AGAIN | Errno::INTR) => Ok(None),
         other => Ok(Some(other?)),
@@ -64,7 +63,7 @@ impl Net for Network {
         // The kernel picks an abstract name, which leaves no file behind.
         net::bind(&socket, &SocketAddrUnix::new_unnamed())?;
         net::listen(&socket, 16)?;
-        Ok(Box::new(Door(socket)))
+        Ok(Box::new(PacketListener(socket)))
     }
 
     fn connect(&self, _device: usize, address: &[u8]) -> Result<Box<dyn Connection>> {
@@ -74,16 +73,16 @@ impl Net for Network {
     }
 }
 
-struct Door(OwnedFd);
+struct PacketListener(OwnedFd);
 
-impl Listener for Door {
+impl Listener for PacketListener {
     fn address(&self) -> Result<Vec<u8>> {
         let address = SocketAddrUnix::try_from(net::getsockname(&self.0)?)?;
         Ok(address.abstract_name().unwrap_or_default().into())
     }
 
     fn accept(&mut self) -> Result<Option<Box<dyn Connection>>> {
-        Ok(now(net::accept_with(&self.0, FLAGS))?.map(connection))
+        Ok(nonblocking(net::accept_with(&self.0, FLAGS))?.map(connection))
     }
 }
 
@@ -91,10 +90,10 @@ fn connection(socket: OwnedFd) -> Box<dyn Connection> {
     Box::new(MessageConnection::new(Packets { socket, sent: 0, received: 0 }))
 }
 
-/// Each packet starts with a byte that says whether it is its message's last.
+/// Each packet starts with a byte that says whether it is the last of its message.
 struct Packets {
     socket: OwnedFd,
-    /// Bytes that have passed of the present message, each way.
+    /// The bytes of the current message that have been sent, and received.
     sent: usize,
     received: usize,
 }
@@ -107,7 +106,8 @@ impl Messages for Packets {
             let packet = [IoSlice::new(&is_last), IoSlice::new(&message[self.sent..end])];
             // Without this flag, a peer's death could end the process.
             let flags = SendFlags::NOSIGNAL;
-            match now(net::sendmsg(&self.socket, &packet, &mut Default::default(), flags))? {
+            match nonblocking(net::sendmsg(&self.socket, &packet, &mut Default::default(), flags))?
+            {
                 None => return Ok(false),
                 Some(_) if end < message.len() => self.sent = end,
                 Some(_) => break,
@@ -123,7 +123,7 @@ impl Messages for Packets {
             let parts = &mut [&mut is_last, &mut room[self.received..]].map(IoSliceMut::new);
             let result =
                 net::recvmsg(&self.socket, parts, &mut Default::default(), net::RecvFlags::empty());
-            let Some(packet) = now(result)? else { return Ok(None) };
+            let Some(packet) = nonblocking(result)? else { return Ok(None) };
             if packet.bytes == 0 {
                 return Err(Error::new("the peer closed the connection"));
             } else if packet.flags.contains(ReturnFlags::TRUNC) {
@@ -140,6 +140,6 @@ impl Messages for Packets {
 }
 
 #[test]
-fn it_keeps_the_rules() {
+fn it_passes_the_conformance_check() {
     oxccl_sdk::check::Check::linked(&ENTRY).assert();
 }

@@ -1,5 +1,5 @@
-//! What each operation does. Every address in one is valid whenever it runs: the caller of
-//! `DeviceQueue::enqueue` promises that.
+//! What each operation does. The caller of `DeviceQueue::enqueue` guarantees that every address in
+//! an operation is valid whenever the operation runs.
 
 use std::{
     collections::HashSet,
@@ -16,7 +16,7 @@ use oxccl_sdk::{
 };
 
 /// What a queue keeps on the device.
-pub(crate) struct Machine {
+pub(crate) struct QueueState {
     status: u64,
     counter: u64,
     has_stopped: bool,
@@ -24,7 +24,8 @@ pub(crate) struct Machine {
 
 /// A field of a flag or of the status.
 fn word(address: u64, offset: usize) -> &'static AtomicU64 {
-    // SAFETY: it is valid and aligned, and the host too uses it only atomically.
+    // SAFETY: the caller of `enqueue` guarantees a valid, aligned flag, which the host also
+    // accesses only atomically.
     unsafe { AtomicU64::from_ptr((address as usize + offset) as *mut u64) }
 }
 
@@ -33,11 +34,11 @@ fn value(flag: u64) -> &'static AtomicU64 {
 }
 
 fn copy(target: u64, source: u64, bytes: usize) {
-    // SAFETY: both ranges are valid.
+    // SAFETY: the caller of `enqueue` guarantees that both ranges are valid.
     unsafe { ptr::copy(source as *const u8, target as *mut u8, bytes) }
 }
 
-impl Machine {
+impl QueueState {
     pub(crate) fn new(status: u64) -> Self {
         Self { status, counter: 0, has_stopped: false }
     }
@@ -46,7 +47,8 @@ impl Machine {
         stamp.value.wrapping_add(if stamp.counted { self.counter } else { 0 })
     }
 
-    /// Lowers `flag` if it is raised, and says whether it was. It may stop the queue instead.
+    /// Lowers `flag` if it is raised, and returns whether it was. After an abort or a wrong stamp,
+    /// stops the queue instead.
     fn take(&mut self, flag: u64, expected: u64) -> bool {
         let turns = word(flag, offset_of!(DeviceFlag, turns));
         turns.fetch_or(1, SeqCst);
@@ -63,14 +65,14 @@ impl Machine {
     }
 
     /// Repeats `attempt` until it succeeds or the queue stops.
-    fn persist(&mut self, mut attempt: impl FnMut(&mut Self) -> bool) {
+    fn retry(&mut self, mut attempt: impl FnMut(&mut Self) -> bool) {
         while !attempt(self) && !self.has_stopped {
             thread::sleep(Duration::from_micros(10));
         }
     }
 
     /// Moves a piece through its slot, if the slot is ready.
-    fn pass(&mut self, piece: &Piece) -> bool {
+    fn try_piece(&mut self, piece: &Piece) -> bool {
         let is_ready = !self.has_stopped && self.take(piece.awaited.0, piece.awaited.1);
         if is_ready {
             copy(piece.target, piece.source, piece.bytes);
@@ -81,13 +83,13 @@ impl Machine {
 
     fn exchange(&mut self, pieces: &[Piece]) {
         let mut left = Vec::from_iter(pieces);
-        self.persist(|machine| {
-            // A piece that must wait holds up only those that wait for the same flag.
-            let mut held = HashSet::new();
+        self.retry(|state| {
+            // A piece that must wait blocks only the pieces that wait for the same flag.
+            let mut blocked = HashSet::new();
             left.retain(|piece| {
-                let has_passed = !held.contains(&piece.awaited.0) && machine.pass(piece);
+                let has_passed = !blocked.contains(&piece.awaited.0) && state.try_piece(piece);
                 if !has_passed {
-                    held.insert(piece.awaited.0);
+                    blocked.insert(piece.awaited.0);
                 }
                 !has_passed
             });
@@ -96,7 +98,7 @@ impl Machine {
     }
 }
 
-/// A slot's worth of a transfer: a wait, a copy and a signal.
+/// The part of a transfer that fits in one slot: a wait, a copy and a signal.
 struct Piece {
     /// A flag, and its value.
     awaited: (u64, u64),
@@ -133,20 +135,20 @@ fn pieces(transfer: &DeviceTransfer) -> impl Iterator<Item = Piece> {
     })
 }
 
-type Step = Box<dyn Fn(&mut Machine) + Send + Sync>;
+type Step = Box<dyn Fn(&mut QueueState) + Send + Sync>;
 
 /// A batch that borrows nothing, and can run any number of times.
-pub(crate) struct Work(Vec<Step>);
+pub(crate) struct Batch(Vec<Step>);
 
-impl Work {
+impl Batch {
     pub(crate) fn new(batch: &[DeviceOp<'_>]) -> Result<Self> {
         batch.iter().copied().map(step).collect::<Result<_>>().map(Self)
     }
 
-    pub(crate) fn run(&self, machine: &mut Machine) {
+    pub(crate) fn run(&self, state: &mut QueueState) {
         for step in &self.0 {
-            if !machine.has_stopped {
-                step(machine);
+            if !state.has_stopped {
+                step(state);
             }
         }
     }
@@ -161,13 +163,15 @@ fn step(op: DeviceOp<'_>) -> Result<Step> {
                 let sources = sources.iter().map(|s| Source { ptr: s.address as _, wide: s.wide });
                 let target = Target { ptr: target.address as _, wide: target.wide };
                 let divisor = (divisor != 0).then_some(divisor);
-                // SAFETY: the ranges are valid, and overlap only as the kernel allows.
+                // SAFETY: the caller of `enqueue` guarantees valid ranges that overlap only as the
+                // kernel allows.
                 unsafe { kernel.reduce(target, &Vec::from_iter(sources), count, divisor) }
             })
         }
         DeviceOp::Scale { target, source, count, data_type, factor } => {
             let kernel = Kernel::new(data_type, ReduceOp::SCALED_SUM)?;
-            // SAFETY: as for a reduction.
+            // SAFETY: the caller of `enqueue` guarantees valid ranges that overlap only as the
+            // kernel allows.
             Box::new(move |_| unsafe { kernel.scale(target as _, source as _, count, factor) })
         }
         DeviceOp::Advance { by } => Box::new(move |m| m.counter = m.counter.wrapping_add(by)),
@@ -175,7 +179,7 @@ fn step(op: DeviceOp<'_>) -> Result<Step> {
             Box::new(move |m| value(flag).store(m.number(stamp), SeqCst))
         }
         DeviceOp::Wait { flag, expected } => {
-            Box::new(move |m| m.persist(|m| m.take(flag, m.number(expected))))
+            Box::new(move |m| m.retry(|m| m.take(flag, m.number(expected))))
         }
         DeviceOp::Exchange { transfers } => {
             let pieces = Vec::from_iter(transfers.iter().flat_map(pieces));

@@ -1,4 +1,4 @@
-//! Pixels, and the few shapes that charts are made of.
+//! A pixel buffer that can draw rectangles, lines and text.
 
 use std::ops::Range;
 
@@ -6,8 +6,8 @@ use ab_glyph::{Font, FontRef, ScaleFont, point};
 
 pub(crate) type Color = [u8; 3];
 
-pub(crate) const INK: Color = [0x1f, 0x29, 0x33];
-pub(crate) const FAINT: Color = [0x61, 0x6e, 0x7c];
+pub(crate) const TEXT_COLOR: Color = [0x1f, 0x29, 0x33];
+pub(crate) const NOTE_COLOR: Color = [0x61, 0x6e, 0x7c];
 pub(crate) const GREY: Color = [0xdd, 0xe1, 0xe6];
 
 /// The height of a line of ordinary text.
@@ -15,7 +15,7 @@ pub(crate) const LINE: f32 = 20.0;
 /// The space around a chart.
 pub(crate) const MARGIN: f32 = 24.0;
 
-/// Which point of a text, halfway up its letters, is put where it is drawn.
+/// Which point of a text is placed at the given position. Texts are centred vertically.
 #[derive(Clone, Copy)]
 pub(crate) enum Anchor {
     Start,
@@ -38,51 +38,52 @@ impl Pen {
     }
 
     pub(crate) fn bold(size: f32) -> Self {
-        Self::new(notosans::BOLD_TTF, size, INK)
+        Self::new(notosans::BOLD_TTF, size, TEXT_COLOR)
     }
 
     fn new(font: &'static [u8], size: f32, color: Color) -> Self {
         Self { font: FontRef::try_from_slice(font).expect("the font is built in"), size, color }
     }
 
-    fn advance(&self, letter: char) -> f32 {
-        self.font.as_scaled(self.size).h_advance(self.font.glyph_id(letter))
+    fn advance(&self, character: char) -> f32 {
+        self.font.as_scaled(self.size).h_advance(self.font.glyph_id(character))
     }
 
     pub(crate) fn width(&self, text: &str) -> f32 {
-        text.chars().map(|letter| self.advance(letter)).sum()
+        text.chars().map(|character| self.advance(character)).sum()
     }
 
-    /// `text` in a few lines that each fit in `room`.
-    fn wrap(&self, text: &str, room: f32) -> Vec<String> {
+    /// Breaks `text` into at most four lines that each fit in `max_width`.
+    fn wrap(&self, text: &str, max_width: f32) -> Vec<String> {
         let mut lines = Vec::<String>::new();
         for word in text.split(' ') {
             let is_last = lines.len() == 4;
             match lines.last_mut() {
-                Some(line) if is_last || self.width(&format!("{line} {word}")) <= room => {
+                Some(line) if is_last || self.width(&format!("{line} {word}")) <= max_width => {
                     line.extend([" ", word]);
                 }
                 _ => lines.push(word.into()),
             }
         }
-        lines.iter().map(|line| self.fit(line, room)).collect()
+        lines.iter().map(|line| self.fit(line, max_width)).collect()
     }
 
-    /// `text`, with as much of its middle left out as `room` demands. Hosts' names differ at
+    /// Shortens `text` to `max_width` by cutting out its middle, because host names may differ at
     /// either end.
-    pub(crate) fn fit(&self, text: &str, room: f32) -> String {
-        if self.width(text) <= room {
+    pub(crate) fn fit(&self, text: &str, max_width: f32) -> String {
+        if self.width(text) <= max_width {
             return text.into();
         }
-        let fitting = |letters: &mut dyn Iterator<Item = char>| -> Vec<char> {
-            let mut left = (room - self.advance('…')) / 2.0;
-            let fits = |letter: &char| {
-                left -= self.advance(*letter);
+        let fitting = |characters: &mut dyn Iterator<Item = char>| -> Vec<char> {
+            let mut left = (max_width - self.advance('…')) / 2.0;
+            let fits = |character: &char| {
+                left -= self.advance(*character);
                 left >= 0.0
             };
-            letters.take_while(fits).collect()
+            characters.take_while(fits).collect()
         };
-        let (start, end) = (fitting(&mut text.chars()), fitting(&mut text.chars().rev()));
+        let start = fitting(&mut text.chars());
+        let end = fitting(&mut text.chars().rev());
         start.iter().chain(&['…']).chain(end.iter().rev()).collect()
     }
 }
@@ -93,15 +94,23 @@ pub(crate) struct Canvas {
 }
 
 impl Canvas {
-    /// A canvas with a heading and `height` more below it, and where that starts.
-    pub(crate) fn headed(title: &str, notes: &[String], width: f32, height: f32) -> (Self, f32) {
-        let (bold, regular, room) = (Pen::bold(30.0), Pen::regular(FAINT), width - 2.0 * MARGIN);
-        let lines = Vec::from_iter(notes.iter().flat_map(|note| regular.wrap(note, room)));
+    /// Creates a canvas with a heading and `height` pixels below the heading. Also returns the y
+    /// coordinate at which the heading ends.
+    pub(crate) fn with_heading(
+        title: &str,
+        notes: &[String],
+        width: f32,
+        height: f32,
+    ) -> (Self, f32) {
+        let bold = Pen::bold(30.0);
+        let regular = Pen::regular(NOTE_COLOR);
+        let max_width = width - 2.0 * MARGIN;
+        let lines = Vec::from_iter(notes.iter().flat_map(|note| regular.wrap(note, max_width)));
         let middle_of = |line: usize| MARGIN + 42.0 + (LINE + 2.0) * line as f32;
         let top = middle_of(lines.len()) + 10.0;
         let pixels = vec![[0xff; 3]; width as usize * (top + height) as usize];
         let mut canvas = Self { width: width as usize, pixels };
-        canvas.text(&bold, &bold.fit(title, room), (MARGIN, MARGIN + 10.0), Anchor::Start);
+        canvas.text(&bold, &bold.fit(title, max_width), (MARGIN, MARGIN + 10.0), Anchor::Start);
         for (index, line) in lines.iter().enumerate() {
             canvas.text(&regular, line, (MARGIN, middle_of(index)), Anchor::Start);
         }
@@ -125,13 +134,15 @@ impl Canvas {
         }
     }
 
-    /// A line with round ends, or a dot if they are the same.
+    /// Draws a line with round ends, or a dot if `from` equals `to`.
     pub(crate) fn line(&mut self, from: (f32, f32), to: (f32, f32), width: f32, color: Color) {
         let around = |a: f32, b: f32| (a.min(b) - width) as i32..=(a.max(b) + width) as i32;
-        let (dx, dy) = (to.0 - from.0, to.1 - from.1);
+        let dx = to.0 - from.0;
+        let dy = to.1 - from.1;
         for y in around(from.1, to.1) {
             for x in around(from.0, to.0) {
-                let (px, py) = (x as f32 - from.0, y as f32 - from.1);
+                let px = x as f32 - from.0;
+                let py = y as f32 - from.1;
                 let along = ((px * dx + py * dy) / (dx * dx + dy * dy).max(1e-6)).clamp(0.0, 1.0);
                 let distance = (px - along * dx).hypot(py - along * dy);
                 self.blend(x, y, color, width / 2.0 + 0.5 - distance);
@@ -145,14 +156,15 @@ impl Canvas {
             Anchor::Middle => -pen.width(text) / 2.0,
             Anchor::End | Anchor::Top => -pen.width(text),
         };
-        for letter in text.chars() {
+        for character in text.chars() {
             let place = point(caret, (pen.size * 0.26).round());
-            let glyph = pen.font.glyph_id(letter).with_scale_and_position(pen.size, place);
-            caret += pen.advance(letter);
+            let glyph = pen.font.glyph_id(character).with_scale_and_position(pen.size, place);
+            caret += pen.advance(character);
             let Some(outline) = pen.font.outline_glyph(glyph) else { continue };
             let corner = outline.px_bounds().min;
             outline.draw(|along, down, cover| {
-                let (along, down) = (corner.x as i32 + along as i32, corner.y as i32 + down as i32);
+                let along = corner.x as i32 + along as i32;
+                let down = corner.y as i32 + down as i32;
                 let (dx, dy) =
                     if let Anchor::Top = anchor { (down, -along) } else { (along, down) };
                 self.blend(x as i32 + dx, y as i32 + dy, pen.color, cover);
@@ -180,7 +192,7 @@ mod tests {
 
     #[test]
     fn a_long_text_keeps_both_its_ends() {
-        let pen = Pen::regular(INK);
+        let pen = Pen::regular(TEXT_COLOR);
         assert_eq!(pen.fit("node7", 200.0), "node7");
         let fitted = pen.fit("node7.rack12.hall-b.cluster.example.org:3", 150.0);
         assert!(fitted.starts_with("node7") && fitted.ends_with("org:3"), "{fitted}");

@@ -1,48 +1,48 @@
-//! Figures by message size, in panels side by side.
+//! Line charts of results by message size, in two panels side by side.
 
-use crate::canvas::{Anchor, Canvas, Color, FAINT, GREY, INK, LINE, MARGIN, Pen};
+use crate::canvas::{Anchor, Canvas, Color, GREY, LINE, MARGIN, NOTE_COLOR, Pen, TEXT_COLOR};
 use crate::{figure, round_marks};
 
 const WIDTH: f32 = 520.0;
 const HEIGHT: f32 = 380.0;
-/// The room for a panel's scale.
+/// The width reserved for a panel's y axis.
 const GUTTER: f32 = 72.0;
 const LEGEND_COLUMN: f32 = 290.0;
 
-/// Okabe and Ito's colours, which colour-blind eyes tell apart.
+/// The Okabe-Ito palette, which colour-blind readers can tell apart.
 const COLORS: [Color; 6] =
     [[0, 114, 178], [230, 159, 0], [0, 158, 115], [213, 94, 0], [86, 180, 233], [204, 121, 167]];
 
 /// A chart of the same curves in each of its panels.
 pub struct Curves<'a> {
-    /// What is shown.
+    /// The chart's title.
     pub title: &'a str,
     /// Lines under the title.
     pub notes: &'a [String],
     /// Time and bandwidth, for instance.
     pub panels: [Panel<'a>; 2],
-    /// What is drawn in them.
+    /// The curves, which appear in both panels.
     pub curves: &'a [Curve],
 }
 
-/// What one of a chart's figures is.
+/// The y axis of one panel.
 pub struct Panel<'a> {
-    /// Its name and unit.
+    /// The quantity's name and unit.
     pub title: &'a str,
-    /// Whether its scale is of powers of ten, or else starts at 0.
+    /// Whether the axis is logarithmic. A linear axis starts at 0.
     pub logarithmic: bool,
 }
 
-/// Points that belong together.
+/// One line in the chart.
 pub struct Curve {
-    /// Its name in the legend.
+    /// The name in the legend.
     pub name: String,
-    /// Sizes in bytes, rising, each with its figure in each panel. Size 0 has no place on the
-    /// scale, and is left out.
+    /// Message sizes in ascending order, each with its value in both panels. Size 0 is skipped,
+    /// because the x axis is logarithmic.
     pub points: Vec<(usize, [f64; 2])>,
 }
 
-/// Labelled places along an axis, whose first and last are its ends.
+/// The labelled ticks of an axis. The first and last tick are the ends of the axis.
 struct Scale {
     marks: Vec<(f64, String)>,
     logarithmic: bool,
@@ -67,7 +67,7 @@ impl Scale {
         Self { marks, logarithmic: false }
     }
 
-    /// How far along `value` is, from 0 to 1.
+    /// The position of `value` along the axis, from 0 to 1.
     fn share(&self, value: f64) -> f32 {
         let ends = [self.marks[0].0, self.marks[self.marks.len() - 1].0, value];
         let [low, high, value] = if self.logarithmic { ends.map(f64::ln) } else { ends };
@@ -81,19 +81,19 @@ fn size_label(bytes: f64) -> String {
 }
 
 impl Curves<'_> {
-    /// Draws it.
+    /// Renders the chart as a PNG file.
     pub fn png(&self) -> Vec<u8> {
         let width = 2.0 * (GUTTER + WIDTH + MARGIN) + MARGIN;
         let columns = (width / LEGEND_COLUMN) as usize;
         let height =
             HEIGHT + (5 + self.curves.len().div_ceil(columns)) as f32 * LINE + MARGIN / 2.0;
-        let (mut canvas, top) = Canvas::headed(self.title, self.notes, width, height);
+        let (mut canvas, top) = Canvas::with_heading(self.title, self.notes, width, height);
         let (top, legend) = (top + 1.5 * LINE, top + HEIGHT + 5.0 * LINE);
         for panel in 0..2 {
             let left = GUTTER + panel as f32 * (GUTTER + WIDTH + MARGIN);
             self.draw_panel(&mut canvas, panel, (left, top));
         }
-        let pen = Pen::regular(INK);
+        let pen = Pen::regular(TEXT_COLOR);
         for (index, (curve, color)) in self.colored().enumerate() {
             let x = GUTTER + (index % columns) as f32 * LEGEND_COLUMN;
             let y = legend + (index / columns) as f32 * LINE;
@@ -120,11 +120,12 @@ impl Curves<'_> {
             true => Scale::powers(10.0, &figures, |mark| figure(mark, 3)),
             false => Scale::from_zero(&figures),
         };
-        let (right, bottom) = (left + WIDTH, top + HEIGHT);
+        let right = left + WIDTH;
+        let bottom = top + HEIGHT;
         let x = |size| left + WIDTH * across.share(size);
         let y = |figure| bottom - HEIGHT * up.share(figure);
 
-        let pen = Pen::regular(FAINT);
+        let pen = Pen::regular(NOTE_COLOR);
         canvas.text(&Pen::bold(LINE + 2.0), title, (left, top - LINE), Anchor::Start);
         canvas.text(
             &pen,

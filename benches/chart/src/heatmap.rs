@@ -1,16 +1,17 @@
-//! A square matrix in colours that keep their order for colour-blind eyes, and in grey.
+//! A heat map of a square matrix, in colours that colour-blind readers and greyscale printers keep
+//! in order.
 
-use crate::canvas::{Anchor, Canvas, Color, FAINT, GREY, INK, LINE, MARGIN, Pen};
+use crate::canvas::{Anchor, Canvas, Color, GREY, LINE, MARGIN, NOTE_COLOR, Pen, TEXT_COLOR};
 use crate::{figure, round_marks};
 
-/// The least width of the matrix. It grows to give each cell a pixel.
+/// The minimum width of the matrix. A larger matrix gets at least one pixel for each cell.
 const SIDE: usize = 640;
 const LONGEST_LABEL: f32 = 220.0;
 const LEGEND: f32 = 170.0;
 
-/// A figure for each two of a list of names.
+/// A value for each pair of names.
 pub struct Heatmap<'a> {
-    /// What is shown.
+    /// The chart's title.
     pub title: &'a str,
     /// Lines under the title.
     pub notes: &'a [String],
@@ -29,9 +30,9 @@ fn viridis(share: f64) -> Color {
 }
 
 impl Heatmap<'_> {
-    /// Draws it.
+    /// Renders the chart as a PNG file.
     pub fn png(&self) -> Vec<u8> {
-        let pen = Pen::regular(INK);
+        let pen = Pen::regular(TEXT_COLOR);
         let count = self.labels.len();
         let step = SIDE.div_ceil(count.max(1)) as f32;
         let side = step * count as f32;
@@ -40,8 +41,9 @@ impl Heatmap<'_> {
         let gutter =
             shown.iter().map(|(_, label)| pen.width(label)).fold(0.0, f32::max).ceil() + 8.0;
         let left = MARGIN + gutter;
-        let (width, height) = (left + side + LEGEND, side + gutter + MARGIN);
-        let (mut canvas, top) = Canvas::headed(self.title, self.notes, width, height);
+        let width = left + side + LEGEND;
+        let height = side + gutter + MARGIN;
+        let (mut canvas, top) = Canvas::with_heading(self.title, self.notes, width, height);
         for (row, column) in (0..count).flat_map(|row| (0..count).map(move |column| (row, column)))
         {
             self.draw_cell(&mut canvas, (left, top), step, row, column);
@@ -56,21 +58,24 @@ impl Heatmap<'_> {
     }
 
     fn draw_cell(&self, canvas: &mut Canvas, at: (f32, f32), step: f32, row: usize, column: usize) {
-        let (x, y) = (at.0 + column as f32 * step, at.1 + row as f32 * step);
+        let x = at.0 + column as f32 * step;
+        let y = at.1 + row as f32 * step;
         let value = (self.cell)(row, column);
         let inside = if step >= 12.0 { step - 1.0 } else { step };
         let color = value.map_or(GREY, |value| viridis(value / self.top));
         canvas.rectangle(x..x + inside, y..y + inside, color);
         if let Some(value) = value.filter(|_| step >= 52.0) {
-            let pen = Pen::regular(if value < 0.6 * self.top { [0xff; 3] } else { INK });
+            let pen = Pen::regular(if value < 0.6 * self.top { [0xff; 3] } else { TEXT_COLOR });
             canvas.text(&pen, &figure(value, 3), (x + step / 2.0, y + step / 2.0), Anchor::Middle);
         }
     }
 
     fn draw_legend(&self, canvas: &mut Canvas, (x, y): (f32, f32), side: f32) {
-        let pen = Pen::regular(FAINT);
-        let (bar, text) = (x..x + 20.0, x + 28.0);
-        let (top, height) = (y + 1.5 * LINE, side - 4.0 * LINE);
+        let pen = Pen::regular(NOTE_COLOR);
+        let bar = x..x + 20.0;
+        let text = x + 28.0;
+        let top = y + 1.5 * LINE;
+        let height = side - 4.0 * LINE;
         canvas.text(&pen, self.unit, (x, y + 8.0), Anchor::Start);
         for row in (0..height as usize).map(|row| row as f32) {
             let color = viridis(f64::from(1.0 - row / height));

@@ -1,5 +1,7 @@
-//! Draws the benchmarks' charts as PNG files, with no browser and no fonts on the system, and
-//! saves files whole.
+//! Draws the benchmarks' charts as PNG files. It needs no browser and no installed fonts.
+//!
+//! [`Curves`] plots results by message size, [`Heatmap`] plots a matrix of rank pairs, and
+//! [`file`](mod@file) saves a file atomically.
 
 #![forbid(unsafe_code)]
 
@@ -11,7 +13,8 @@ mod heatmap;
 pub use curves::{Curve, Curves, Panel};
 pub use heatmap::Heatmap;
 
-/// `value` to `digits` significant digits, or to all before the point, with no trailing zeros.
+/// Formats `value` with `digits` significant digits and no trailing zeros. Digits before the
+/// decimal point are never dropped.
 pub fn figure(value: f64, digits: i32) -> String {
     let magnitude = if value.is_normal() { value.abs().log10().floor() as i32 } else { 0 };
     let decimals = (digits - 1 - magnitude).max(0) as usize;
@@ -19,7 +22,7 @@ pub fn figure(value: f64, digits: i32) -> String {
     if decimals == 0 { text } else { text.trim_end_matches('0').trim_end_matches('.').into() }
 }
 
-/// Multiples of a round step, from 0 to at most `top`: between 3 and 6 of them.
+/// Returns 3 to 6 axis ticks from 0 to at most `top`, at multiples of a round step.
 fn round_marks(top: f64) -> Vec<f64> {
     let power = 10f64.powf((top / 5.0).log10().floor());
     let steps = [1.0, 2.0, 5.0].map(|factor| factor * power);

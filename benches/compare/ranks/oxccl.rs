@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use anyhow::{Result, bail};
 use oxccl::{Communicator, SharedBuffer, Sum};
-use oxccl_benches::ways::Way;
+use oxccl_benches::styles::CallStyle;
 
 /// From this many bytes up, the input is rewritten before every call.
 const REWRITE_FROM: usize = 32 * 1024;
@@ -25,12 +25,12 @@ enum Collective {
     ReduceScatter,
     AllToAll,
     /// One integer, summed at a root.
-    Integer(Way),
+    Integer(CallStyle),
 }
 
 use Collective::*;
 
-struct Bench<'a> {
+struct RankBench<'a> {
     world: &'a Communicator,
     collective: Collective,
     /// The elements in a block.
@@ -45,7 +45,7 @@ fn value(rank: usize, index: usize, call: usize) -> f32 {
     (position.wrapping_mul(2_654_435_761) >> 22) as i32 as f32
 }
 
-impl Bench<'_> {
+impl RankBench<'_> {
     fn fill(&mut self, call: usize) {
         let rank = self.world.rank();
         for (index, element) in self.input.iter_mut().enumerate() {
@@ -54,7 +54,9 @@ impl Bench<'_> {
     }
 
     fn call(&mut self, root: usize) -> oxccl::Result<()> {
-        let (world, input, output) = (self.world, &mut *self.input, &mut *self.output);
+        let world = self.world;
+        let input = &mut *self.input;
+        let output = &mut *self.output;
         match self.collective {
             AllReduce => world.all_reduce(input, output, Sum),
             Broadcast => world.broadcast_in_place(input, root),
@@ -62,15 +64,16 @@ impl Bench<'_> {
             AllGather => world.all_gather(input, output),
             ReduceScatter => world.reduce_scatter(input, output, Sum),
             AllToAll => world.all_to_all(input, output),
-            Integer(way) => {
-                output[0] = way.reduce(world, input[0] as i64, root)?.unwrap_or(-1) as f32;
+            Integer(style) => {
+                output[0] = style.reduce(world, input[0] as i64, root)?.unwrap_or(-1) as f32;
                 Ok(())
             }
         }
     }
 
     fn expected(&self, index: usize, root: usize) -> f32 {
-        let (own, count) = (self.world.rank() * self.count, self.count);
+        let own = self.world.rank() * self.count;
+        let count = self.count;
         let sum = |index| (0..self.world.size()).map(|rank| value(rank, index, root)).sum();
         match self.collective {
             AllReduce | Reduce | Integer(_) => sum(index),
@@ -104,7 +107,8 @@ impl Bench<'_> {
         let ranks = self.world.size();
         let rewrite = size_of_val(self.input).max(size_of_val(self.output)) >= REWRITE_FROM;
         let batch = if rewrite { 1 } else { calls };
-        let (mut answer, mut root) = (vec![batch as u128], 0);
+        let mut answer = vec![batch as u128];
+        let mut root = 0;
         for first in (0..calls).step_by(batch) {
             // A rank that is done must not take a core, or the memory bus, from one that is timed.
             self.world.barrier()?;
@@ -144,10 +148,10 @@ fn main() -> Result<()> {
     let world = oxccl::init()?;
     let mut input = allocate(capacity.parse()?, buffers == "shared")?;
     let mut output = allocate(capacity.parse()?, buffers == "shared")?;
-    let mut driver = &UnixStream::connect(socket)?;
-    driver.write_all(format!("{} {}\n", world.rank(), world.size()).as_bytes())?;
+    let mut controller = &UnixStream::connect(socket)?;
+    controller.write_all(format!("{} {}\n", world.rank(), world.size()).as_bytes())?;
 
-    for request in BufReader::new(driver).lines() {
+    for request in BufReader::new(controller).lines() {
         let request = request?;
         let [name, count, calls] = request.split(' ').collect::<Vec<_>>()[..] else {
             bail!("malformed request {request:?}");
@@ -161,14 +165,14 @@ fn main() -> Result<()> {
             "all_gather" => (AllGather, count, all),
             "reduce_scatter" => (ReduceScatter, all, count),
             "alltoall" => (AllToAll, all, all),
-            _ => match Way::ALL.into_iter().find(|way| way.name() == name) {
-                Some(way) => (Integer(way), 1, 1),
+            _ => match CallStyle::ALL.into_iter().find(|style| style.name() == name) {
+                Some(style) => (Integer(style), 1, 1),
                 None => bail!("unknown work {name}"),
             },
         };
-        let (input, output) =
-            (page_aligned(&mut input, inputs), page_aligned(&mut output, outputs));
-        let mut bench = Bench { world: &world, collective, count, input, output };
+        let input = page_aligned(&mut input, inputs);
+        let output = page_aligned(&mut output, outputs);
+        let mut bench = RankBench { world: &world, collective, count, input, output };
         let answer = if calls == 0 {
             vec![bench.check()?]
         } else {
@@ -179,7 +183,7 @@ fn main() -> Result<()> {
         // A library may still owe its peers data, and cannot send it while blocked.
         world.barrier()?;
         let answer: Vec<_> = answer.iter().map(u128::to_string).collect();
-        driver.write_all((answer.join(" ") + "\n").as_bytes())?;
+        controller.write_all((answer.join(" ") + "\n").as_bytes())?;
     }
     Ok(())
 }

@@ -98,10 +98,10 @@ def prepare(name: str, count: int) -> AllReduce | DdpStep:
 
 def main(path: str, backend: str, rank: int, ranks: int) -> None:
     dist.init_process_group(backend, f"file://{path}.store", rank=rank, world_size=ranks)
-    with socket.socket(socket.AF_UNIX) as driver:
-        driver.connect(path)
-        driver.sendall(f"{rank} {ranks}\n".encode())
-        for request in driver.makefile():
+    with socket.socket(socket.AF_UNIX) as controller:
+        controller.connect(path)
+        controller.sendall(f"{rank} {ranks}\n".encode())
+        for request in controller.makefile():
             name, count, calls = request.split()
             work = prepare(name, int(count))
             if int(calls) == 0:
@@ -111,7 +111,7 @@ def main(path: str, backend: str, rank: int, ranks: int) -> None:
                 work.time(int(calls) // 4 + 1)
                 answer = work.time(int(calls))
             dist.barrier()
-            driver.sendall(f"{' '.join(map(str, answer))}\n".encode())
+            controller.sendall(f"{' '.join(map(str, answer))}\n".encode())
     dist.destroy_process_group()
 
 

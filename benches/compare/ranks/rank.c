@@ -136,9 +136,9 @@ static float *allocate(size_t capacity, int shared) {
 static int connect_to(const char *path) {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     strncpy(address.sun_path, path, sizeof address.sun_path - 1);
-    const int driver = socket(AF_UNIX, SOCK_STREAM, 0);
-    if (driver < 0 || connect(driver, (struct sockaddr *)&address, sizeof address)) fail(path);
-    return driver;
+    const int controller = socket(AF_UNIX, SOCK_STREAM, 0);
+    if (controller < 0 || connect(controller, (struct sockaddr *)&address, sizeof address)) fail(path);
+    return controller;
 }
 
 int main(int argc, char **argv) {
@@ -150,11 +150,11 @@ int main(int argc, char **argv) {
     join(&b, argv[1]);
     b.input = allocate(strtoull(argv[2], NULL, 10), !strcmp(argv[3], "shared"));
     b.output = allocate(strtoull(argv[2], NULL, 10), !strcmp(argv[3], "shared"));
-    const int driver = connect_to(argv[1]);
-    dprintf(driver, "%d %d\n", b.rank, b.ranks);
+    const int controller = connect_to(argv[1]);
+    dprintf(controller, "%d %d\n", b.rank, b.ranks);
 
-    FILE *requests = fdopen(driver, "r"), *answers = fdopen(dup(driver), "w");
-    if (!requests || !answers) fail("opening the driver's socket");
+    FILE *requests = fdopen(controller, "r"), *answers = fdopen(dup(controller), "w");
+    if (!requests || !answers) fail("opening the controller's socket");
     char name[32];
     size_t calls;
     while (fscanf(requests, "%31s %zu %zu", name, &b.count, &calls) == 3) {

@@ -1,14 +1,14 @@
-//! What is timed.
+//! The cases that are timed.
 
 use std::fmt;
 
 pub(crate) const COLLECTIVES: &[&str] =
     &["all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter", "alltoall"];
 
-/// A line of a table: mostly a collective on f32, at a size.
+/// One line of a result table: usually a collective on f32 at one size.
 #[derive(Clone, Copy)]
-pub(crate) struct Cell {
-    /// The name by which ranks know it.
+pub(crate) struct BenchCase {
+    /// The name that is sent to the ranks.
     pub(crate) work: &'static str,
     /// The elements in a block.
     pub(crate) count: usize,
@@ -17,14 +17,14 @@ pub(crate) struct Cell {
     pub(crate) has_root: bool,
 }
 
-impl Cell {
-    /// Work that has no size.
+impl BenchCase {
+    /// A case that has no size.
     pub(crate) const fn named(work: &'static str, has_root: bool) -> Self {
         Self { work, count: 1, length: 1, has_root }
     }
 
-    /// Each collective at each size, which is rounded down to whole blocks, but up to one element a
-    /// block.
+    /// Every collective at every size. A size is rounded down to whole blocks of at least one
+    /// element.
     pub(crate) fn grid(collectives: &[&'static str], sizes: &[usize], ranks: usize) -> Vec<Self> {
         let mut cells = Vec::new();
         for &work in collectives {
@@ -45,7 +45,7 @@ impl Cell {
         self.length * size_of::<f32>()
     }
 
-    /// Its bytes, in the largest unit that divides them.
+    /// The size in bytes, formatted in the largest unit that divides it.
     pub(crate) fn size(self) -> String {
         let units = [(1 << 20, "MiB"), (1 << 10, "KiB")];
         let whole = units.into_iter().find(|&(size, _)| self.bytes().is_multiple_of(size));
@@ -54,7 +54,7 @@ impl Cell {
     }
 }
 
-impl fmt::Display for Cell {
+impl fmt::Display for BenchCase {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match COLLECTIVES.contains(&self.work) {
             true => write!(f, "{} {}", self.work, self.size()),

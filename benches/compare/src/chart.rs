@@ -1,4 +1,4 @@
-//! Draws oxccl's leads as an SVG picture, in colours that read on a light page and on a dark one.
+//! Draws oxccl's speedups as an SVG file, in colours that suit both light and dark pages.
 
 use std::collections::BTreeMap;
 
@@ -16,55 +16,59 @@ const INK: &str = "#717b87";
 const AHEAD: &str = "#2f81d6";
 const BEHIND: &str = "#d5691e";
 
-/// The width of a bar's place, and of the bar.
+/// The distance between two bars, and the width of a bar.
 const PITCH: f64 = 44.0;
 const BAR: f64 = 30.0;
 const GAP: f64 = 26.0;
-/// Where the longest bar ends, and where all start.
+/// The y coordinates of the tallest bar's top and of the baseline.
 const TOP: f64 = 78.0;
 const BASE: f64 = 248.0;
 
 /// The height of a line of the caption.
 const LINE: f64 = 16.0;
 
-/// A heading, and what its row found.
+/// A panel's heading and results.
 pub(crate) type Panel<'a> = (&'static str, &'a Section);
 
 pub(crate) fn svg(panels: &[Panel]) -> String {
-    let leads = panels.iter().flat_map(|(_, section)| &section.leads).filter_map(|bar| bar.1);
-    let most = leads.fold(1.0, f64::max);
-    let y = |lead: f64| BASE - (BASE - TOP) * lead / most;
+    let speedups = panels.iter().flat_map(|(_, section)| &section.speedups).filter_map(|bar| bar.1);
+    let highest = speedups.fold(1.0, f64::max);
+    let y = |speedup: f64| BASE - (BASE - TOP) * speedup / highest;
 
-    let (mut shapes, mut left) = (String::new(), 4.0);
-    for (heading, Section { leads: bars, .. }) in panels {
+    let mut shapes = String::new();
+    let mut left = 4.0;
+    for (heading, Section { speedups: bars, .. }) in panels {
         let width = PITCH * bars.len() as f64;
         shapes += &format!(
             "<path d='M{left} {:.1}h{width}' stroke='{INK}' stroke-dasharray='4 3'/>\n",
             y(1.0)
         );
-        for (place, (size, lead)) in bars.iter().enumerate() {
+        for (place, (size, speedup)) in bars.iter().enumerate() {
             let middle = left + PITCH * (place as f64 + 0.5);
             shapes += &text((middle, BASE + 16.0), "font-size='11'", size);
-            let Some(lead) = *lead else { continue };
-            let color = if lead >= 1.0 { AHEAD } else { BEHIND };
-            let (x, top) = (middle - BAR / 2.0, y(lead));
+            let Some(speedup) = *speedup else { continue };
+            let color = if speedup >= 1.0 { AHEAD } else { BEHIND };
+            let x = middle - BAR / 2.0;
+            let top = y(speedup);
             shapes += &format!("<path d='M{x} {BASE}V{top:.1}h{BAR}V{BASE}z' fill='{color}'/>\n");
-            // The figure of a short bar stands clear of the peer's line.
-            let place = (middle, y(lead.max(1.0)) - 6.0);
-            shapes += &text(place, "font-size='12' font-weight='600'", &format!("{lead:.2}"));
+            // Put the label of a short bar above the dashed line.
+            let place = (middle, y(speedup.max(1.0)) - 6.0);
+            shapes += &text(place, "font-size='12' font-weight='600'", &format!("{speedup:.2}"));
         }
         shapes +=
             &text((left + width / 2.0, BASE + 38.0), "font-size='12' font-weight='600'", heading);
         left += width + GAP;
     }
 
-    let (width, mut height) = ((left - GAP + 4.0).max(640.0), BASE + 50.0);
+    let width = (left - GAP + 4.0).max(640.0);
+    let mut height = BASE + 50.0;
     for line in caption(panels) {
         height += LINE;
         shapes += &text((4.0, height - 6.0), "text-anchor='start' font-size='11'", &line);
     }
     let title = "All-reduce: how many times as fast oxccl is as the best MPI library";
-    let note = "The dashed line is the best peer at each size. A bar is the slower of the Rust and C APIs.";
+    let note = "The dashed line is the best peer at each size. A bar is the slower of the Rust \
+                and C APIs.";
     format!(
         "<svg xmlns='http://www.w3.org/2000/svg' width='{width}' height='{height}' \
          viewBox='0 0 {width} {height}' font-family='system-ui, sans-serif' font-size='13' \
@@ -74,13 +78,16 @@ pub(crate) fn svg(panels: &[Panel]) -> String {
     )
 }
 
-/// A line for each peer that some panel lacks.
+/// One caption line for each peer that is missing from a panel.
 fn caption(panels: &[Panel]) -> impl Iterator<Item = String> {
-    let mut lacking = BTreeMap::<_, Vec<_>>::new();
+    let mut missing_peers = BTreeMap::<_, Vec<_>>::new();
     for (heading, section) in panels {
-        section.lacking.iter().for_each(|peer| lacking.entry(peer).or_default().push(*heading));
+        section
+            .missing_peers
+            .iter()
+            .for_each(|peer| missing_peers.entry(peer).or_default().push(*heading));
     }
-    lacking.into_iter().map(|(peer, headings)| match headings.len() == panels.len() {
+    missing_peers.into_iter().map(|(peer, headings)| match headings.len() == panels.len() {
         true => format!("Without {peer}"),
         false => format!("Without {peer} for {}", headings.join("; ")),
     })
@@ -96,8 +103,9 @@ mod tests {
 
     #[test]
     fn bars_are_to_scale_a_loss_stands_out_and_a_missing_lead_has_none() {
-        let bars = [Some(2.0), Some(0.5), None].map(|lead| ("8 B".to_owned(), lead));
-        let picture = svg(&[("heading", &Section { leads: bars.to_vec(), ..Section::default() })]);
+        let bars = [Some(2.0), Some(0.5), None].map(|speedup| ("8 B".to_owned(), speedup));
+        let picture =
+            svg(&[("heading", &Section { speedups: bars.to_vec(), ..Section::default() })]);
         let bars: Vec<_> = picture.lines().filter(|line| line.contains("z' fill")).collect();
         assert_eq!(bars.len(), 2);
         assert!(bars[0].contains("V78.0h") && bars[0].contains(AHEAD), "{picture}");
@@ -109,7 +117,7 @@ mod tests {
     #[test]
     fn the_caption_names_each_lacking_peer_and_where() {
         let without = |peers: &[&str]| Section {
-            lacking: peers.iter().map(|&peer| peer.into()).collect(),
+            missing_peers: peers.iter().map(|&peer| peer.into()).collect(),
             ..Section::default()
         };
         let picture = svg(&[("one", &without(&["A"])), ("two", &without(&["A", "B"]))]);

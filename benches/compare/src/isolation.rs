@@ -1,5 +1,6 @@
-//! Keeps the jobs away from the machine's network and its `/dev/shm`: MPI launchers listen on every
-//! interface, whatever they are told, and a peer that is killed leaves its segments behind.
+//! Isolates the jobs from the machine's network and its `/dev/shm`. MPI launchers listen on every
+//! interface whatever their options say, and a killed peer leaves its shared memory segments
+//! behind.
 
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
@@ -13,10 +14,11 @@ use rustix::process::{getegid, geteuid};
 use rustix::thread::{CpuSet, UnshareFlags, sched_getaffinity, sched_setaffinity, unshare_unsafe};
 use socket2::{Domain, Socket, Type};
 
-/// Moves this process, which must have one thread, to a network of its own with only `lo`, under
-/// the host name `localhost`. Where the system forbids that, each library's settings have to do.
+/// Moves this single-threaded process to a new network namespace that has only `lo`, with the host
+/// name `localhost`. If the system forbids namespaces, each library is only configured to use `lo`.
 pub(crate) fn own_network() -> Result<()> {
-    let (user, group) = (geteuid().as_raw(), getegid().as_raw());
+    let user = geteuid().as_raw();
+    let group = getegid().as_raw();
     let mut namespaces = UnshareFlags::NEWNET | UnshareFlags::NEWUTS;
     namespaces.set(UnshareFlags::NEWUSER, user != 0);
     if !can_enter(namespaces) {
@@ -34,17 +36,18 @@ pub(crate) fn own_network() -> Result<()> {
     bring_up_lo().context("cannot bring up the namespace's loopback interface")
 }
 
-/// Gives this process an empty `/dev/shm` that goes when its last descendant does, and returns that
-/// folder; `None` if the system forbids it, or if it would hide the programs to be run.
+/// Mounts an empty `/dev/shm` that disappears with this process's last descendant, and returns its
+/// path. Returns `None` if the system forbids the mount, or if the mount would hide the rank
+/// programs.
 pub(crate) fn own_shared_memory() -> Option<&'static Path> {
-    let folder = Path::new("/dev/shm");
-    if env::current_exe().ok()?.starts_with(folder) {
+    let directory = Path::new("/dev/shm");
+    if env::current_exe().ok()?.starts_with(directory) {
         return None;
     }
     enter(UnshareFlags::NEWNS).ok()?;
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).ok()?;
-    mount("tmpfs", folder, "tmpfs", MountFlags::empty(), None).ok()?;
-    Some(folder)
+    mount("tmpfs", directory, "tmpfs", MountFlags::empty(), None).ok()?;
+    Some(directory)
 }
 
 /// The bytes that `lo` has carried so far.
@@ -55,7 +58,7 @@ pub(crate) fn loopback_bytes() -> Result<usize> {
     Ok(bytes.context("there is no loopback interface")?.parse()?)
 }
 
-/// Does `work` on no more than `cores` processors, to which the processes that it starts keep too.
+/// Runs `work` on at most `cores` CPUs. Child processes inherit the limit.
 pub(crate) fn on_cores<T>(cores: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
     let allowed = sched_getaffinity(None)?;
     let Some(shares) = oxccl_launch::core_shares(cores)? else { return work() };
@@ -67,8 +70,8 @@ pub(crate) fn on_cores<T>(cores: usize, work: impl FnOnce() -> Result<T>) -> Res
     outcome
 }
 
-/// Tries it in a child, since there is no way back, and some systems let a user make namespaces
-/// but grant no rights in them.
+/// Tests the namespaces in a child process. Entering them cannot be undone, and some systems let a
+/// user create namespaces but grant no rights inside.
 fn can_enter(namespaces: UnshareFlags) -> bool {
     let mut trial = Command::new("true");
     // SAFETY: the closure makes only system calls; it neither allocates nor locks.
@@ -83,7 +86,8 @@ fn enter(namespaces: UnshareFlags) -> io::Result<()> {
 
 fn bring_up_lo() -> io::Result<()> {
     let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
-    // SAFETY: zero is a valid `ifreq`, which is what this ioctl reads, and its name stays terminated.
+    // SAFETY: zero is a valid `ifreq`, which is what this ioctl reads, and its name stays
+    // terminated.
     let result = unsafe {
         let mut request: libc::ifreq = mem::zeroed();
         request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);

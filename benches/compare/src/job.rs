@@ -1,9 +1,13 @@
-//! One library's running job, whose ranks block on a socket between their turns.
+//! One library's running job. Between turns, its ranks block on a Unix socket.
 //!
-//! A rank connects and writes the line `RANK RANKS`. It answers each line `WORK COUNT CALLS`
-//! with a line of numbers. It makes the calls in equal batches, each after a barrier, and answers
-//! with the calls in a batch, then the nanoseconds that it spent in each. If `CALLS` is 0, it answers
-//! with the wrong elements that a check found. It exits when the socket closes.
+//! The protocol on the socket is line-based:
+//!
+//! - A rank connects and writes `RANK RANKS`.
+//! - The controller writes `WORK COUNT CALLS`. The rank makes the calls in equal batches, each
+//!   after a barrier. It answers with the number of calls in a batch, followed by the nanoseconds
+//!   that each batch took.
+//! - If `CALLS` is 0, the rank verifies one call and answers with the number of wrong elements.
+//! - The rank exits when the socket closes.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
@@ -19,35 +23,36 @@ use rustix::net::sockopt::socket_peercred;
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use crate::cell::Cell;
+use crate::cell::BenchCase;
 use crate::isolation::loopback_bytes;
-use crate::libraries::{Library, Setting, Transport};
+use crate::libraries::{JobConfig, JobTransport, Library};
 
-/// A job has this long to start, or as long as for a turn if that is more.
+/// The time that a job has to start, unless the limit for a turn is longer.
 const START_LIMIT: Duration = Duration::from_secs(60);
-/// How long a launcher has to exit at each stage: unasked, then on SIGTERM.
+/// How long a launcher has to exit by itself, and again after SIGTERM.
 const EXIT_LIMIT: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(5);
 
-pub(crate) struct Job {
+pub(crate) struct LibraryProcess {
     launcher: Child,
-    ranks: Vec<Rank>,
-    transport: Transport,
+    ranks: Vec<RankProcess>,
+    transport: JobTransport,
     log: PathBuf,
 }
 
-struct Rank {
+struct RankProcess {
     socket: BufReader<UnixStream>,
     pid: Pid,
     process: OwnedFd,
 }
 
-impl Job {
-    /// Starts the job, and waits for its ranks at `socket`. Whatever its launcher did, rank `r` then
-    /// runs on `cpus[r]`, or with no `cpus` on all that this process may use.
+impl LibraryProcess {
+    /// Starts the job, and waits for its ranks to connect to `socket`. Rank `r` is then pinned to
+    /// `cpus[r]`, overriding the launcher. Without `cpus`, a rank may use all of this process's
+    /// CPUs.
     pub(crate) fn start(
         library: &Library,
-        setting: &Setting,
+        config: &JobConfig,
         socket: &Path,
         cpus: Option<&[usize]>,
         limit: Duration,
@@ -55,20 +60,20 @@ impl Job {
         let listener = UnixListener::bind(socket)?;
         listener.set_nonblocking(true)?;
         let log = socket.with_extension("log");
-        let mut command = library.launcher(setting, socket, File::create(&log)?)?;
+        let mut command = library.launcher(config, socket, File::create(&log)?)?;
         let launcher = command.stdin(Stdio::null()).spawn();
         let launcher =
             launcher.with_context(|| format!("cannot run {:?}", command.get_program()))?;
-        let mut job = Self { launcher, ranks: Vec::new(), transport: setting.transport, log };
+        let mut job = Self { launcher, ranks: Vec::new(), transport: config.transport, log };
         let deadline = Instant::now() + START_LIMIT.max(limit);
-        while job.ranks.len() < setting.ranks {
-            job.admit(&listener, setting.ranks, cpus, deadline)
-                .map_err(|error| job.explain(error))?;
+        while job.ranks.len() < config.ranks {
+            job.accept_rank(&listener, config.ranks, cpus, deadline)
+                .map_err(|error| job.with_log(error))?;
         }
         Ok(job)
     }
 
-    fn admit(
+    fn accept_rank(
         &mut self,
         listener: &UnixListener,
         size: usize,
@@ -81,13 +86,13 @@ impl Job {
                 accepted => break accepted?.0,
             }
             if let Some(status) = self.launcher.try_wait()? {
-                bail!("its launcher ended ({status})");
+                bail!("its launcher exited ({status})");
             }
             ensure!(Instant::now() < deadline, "it did not start in time");
         };
         let pid = socket_peercred(&socket)?.pid;
         let process = pidfd_open(pid, PidfdFlags::empty())?;
-        let mut rank = Rank { socket: BufReader::new(socket), pid, process };
+        let mut rank = RankProcess { socket: BufReader::new(socket), pid, process };
         let greeting = rank.read_line(deadline)?;
         let number =
             greeting.strip_suffix(&format!(" {size}")).and_then(|it| it.parse::<usize>().ok());
@@ -103,29 +108,34 @@ impl Job {
         Ok(())
     }
 
-    /// Fails unless the library gets the cell's result right, and by TCP if that was asked for.
-    pub(crate) fn check(&mut self, cell: Cell, limit: Duration) -> Result<()> {
+    /// Verifies the library's result for `cell`, and that the data used TCP if TCP was requested.
+    pub(crate) fn check(&mut self, cell: BenchCase, limit: Duration) -> Result<()> {
         let before = loopback_bytes()?;
-        let wrong: u64 = self.ask(cell, 0, limit)?.iter().flatten().sum();
+        let wrong: u64 = self.request_all(cell, 0, limit)?.iter().flatten().sum();
         ensure!(wrong == 0, "{wrong} elements came out wrong");
         let bypassed =
-            self.transport == Transport::Tcp && loopback_bytes()? - before < cell.bytes();
+            self.transport == JobTransport::Tcp && loopback_bytes()? - before < cell.bytes();
         ensure!(!bypassed, "its data did not go over TCP");
         Ok(())
     }
 
-    /// Gives the job a turn; returns the microseconds that a call took on the slowest rank.
-    pub(crate) fn time(&mut self, cell: Cell, calls: usize, limit: Duration) -> Result<f64> {
-        let spent = on_the_slowest(&self.ask(cell, calls, limit)?, calls)?;
+    /// Runs one turn. Returns the time per call on the slowest rank, in microseconds.
+    pub(crate) fn time(&mut self, cell: BenchCase, calls: usize, limit: Duration) -> Result<f64> {
+        let spent = slowest_rank_time(&self.request_all(cell, calls, limit)?, calls)?;
         Ok(spent.max(1) as f64 / 1e3 / calls as f64)
     }
 
     /// The processor time that all threads of each rank have used so far.
     pub(crate) fn processor_times(&self) -> Result<Vec<Duration>> {
-        self.ranks.iter().map(Rank::processor_time).collect()
+        self.ranks.iter().map(RankProcess::processor_time).collect()
     }
 
-    fn ask(&mut self, cell: Cell, calls: usize, limit: Duration) -> Result<Vec<Vec<u64>>> {
+    fn request_all(
+        &mut self,
+        cell: BenchCase,
+        calls: usize,
+        limit: Duration,
+    ) -> Result<Vec<Vec<u64>>> {
         let request = format!("{} {} {calls}\n", cell.work, cell.count);
         let deadline = Instant::now() + limit;
         let mut exchange = || {
@@ -137,20 +147,20 @@ impl Job {
         };
         let answers: Result<_> = exchange();
         if answers.is_err() {
-            // They may be spinning, on cores that the other libraries need.
-            self.ranks.iter().for_each(Rank::kill);
+            // Kill the ranks, which may be spinning on cores that the other libraries need.
+            self.ranks.iter().for_each(RankProcess::kill);
         }
-        answers.map_err(|error| self.explain(error))
+        answers.map_err(|error| self.with_log(error))
     }
 
-    /// Adds the start of what the job printed.
-    fn explain(&self, error: anyhow::Error) -> anyhow::Error {
+    /// Appends the first lines of the job's output to `error`.
+    fn with_log(&self, error: anyhow::Error) -> anyhow::Error {
         let log = fs::read(&self.log).unwrap_or_default();
         let log = String::from_utf8_lossy(&log);
         let lines = log.lines().filter(|line| line.contains(char::is_alphabetic));
         match lines.map(str::trim).take(4).collect::<Vec<_>>().join(" ") {
             said if said.is_empty() => error,
-            said => anyhow!("{error:#}; it said: {said}"),
+            said => anyhow!("{error:#}; its output was: {said}"),
         }
     }
 
@@ -166,10 +176,11 @@ impl Job {
     }
 }
 
-/// The nanoseconds that `calls` calls took, each batch on its slowest rank. As the root rotates,
-/// so does that rank: any one rank's sum would mix a sender's times with a receiver's.
-fn on_the_slowest(answers: &[Vec<u64>], calls: usize) -> Result<u64> {
-    let (batch, batches) = (answers[0][0], answers[0].len() - 1);
+/// The nanoseconds that `calls` calls took, counting each batch on its slowest rank. The slowest
+/// rank changes as the root rotates, so one rank's total would mix send and receive times.
+fn slowest_rank_time(answers: &[Vec<u64>], calls: usize) -> Result<u64> {
+    let batch = answers[0][0];
+    let batches = answers[0].len() - 1;
     let is_alike = answers.iter().all(|answer| answer.len() == 1 + batches);
     ensure!(
         is_alike && batch * batches as u64 == calls as u64,
@@ -178,7 +189,7 @@ fn on_the_slowest(answers: &[Vec<u64>], calls: usize) -> Result<u64> {
     Ok((1..=batches).filter_map(|at| answers.iter().map(|answer| answer[at]).max()).sum())
 }
 
-impl Drop for Job {
+impl Drop for LibraryProcess {
     fn drop(&mut self) {
         for rank in &self.ranks {
             let _ = rank.socket.get_ref().shutdown(std::net::Shutdown::Both);
@@ -190,11 +201,11 @@ impl Drop for Job {
                 let _ = self.launcher.wait();
             }
         }
-        self.ranks.iter().for_each(Rank::kill);
+        self.ranks.iter().for_each(RankProcess::kill);
     }
 }
 
-impl Rank {
+impl RankProcess {
     fn read_line(&mut self, deadline: Instant) -> Result<String> {
         let left = deadline.saturating_duration_since(Instant::now()).max(POLL);
         self.socket.get_ref().set_read_timeout(Some(left))?;
@@ -209,7 +220,8 @@ impl Rank {
     }
 
     fn processor_time(&self) -> Result<Duration> {
-        let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+        let mut clock = 0;
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
         // SAFETY: each call writes only to the local that it is given.
         let is_read = unsafe {
             libc::clock_getcpuclockid(self.pid.as_raw_pid(), &mut clock) == 0
@@ -232,13 +244,13 @@ mod tests {
     #[test]
     fn each_batch_counts_on_its_own_slowest_rank() {
         // The root, which rotates, returns early.
-        assert_eq!(on_the_slowest(&[vec![1, 2, 30], vec![1, 10, 3]], 2).unwrap(), 40);
-        assert_eq!(on_the_slowest(&[vec![6, 50], vec![6, 70]], 6).unwrap(), 70);
+        assert_eq!(slowest_rank_time(&[vec![1, 2, 30], vec![1, 10, 3]], 2).unwrap(), 40);
+        assert_eq!(slowest_rank_time(&[vec![6, 50], vec![6, 70]], 6).unwrap(), 70);
     }
 
     #[test]
     fn answers_must_cover_every_call_on_every_rank() {
-        assert!(on_the_slowest(&[vec![32], vec![13]], 2).is_err());
-        assert!(on_the_slowest(&[vec![1, 2, 30], vec![1, 10]], 2).is_err());
+        assert!(slowest_rank_time(&[vec![32], vec![13]], 2).is_err());
+        assert!(slowest_rank_time(&[vec![1, 2, 30], vec![1, 10]], 2).is_err());
     }
 }

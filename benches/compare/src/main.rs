@@ -1,12 +1,13 @@
-//! Times oxccl beside its peers, and prints the figures and their targets as Markdown tables.
+//! Benchmarks oxccl against MPI libraries and Gloo (its *peers*), and prints the results and their
+//! targets as Markdown tables.
 //!
-//! The same loop can be three times slower a few seconds later, so separate runs cannot be
-//! compared. Here every library's job is alive at once, blocked on a socket. In each round they
-//! take short turns on the same cores, and a ratio is the median of those within rounds.
+//! On a shared machine, the same loop can be three times slower a few seconds later, so separate
+//! runs cannot be compared. [`Runner`] therefore keeps every library's job alive at once, blocked
+//! on a socket. In each round the jobs take short turns on the same cores. A reported ratio is the
+//! median of the ratios within rounds.
 
 mod cell;
 mod chart;
-mod contest;
 mod isolation;
 mod job;
 mod libraries;
@@ -14,6 +15,7 @@ mod options;
 mod report;
 mod results;
 mod rows;
+mod runner;
 
 use std::process::ExitCode;
 use std::time::Instant;
@@ -21,12 +23,12 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
-use contest::Arena;
-use options::{Options, Row};
-use report::{Section, Verdict};
+use options::{CompareOptions, Row};
+use report::{Section, TargetResult};
+use runner::Runner;
 
 fn main() -> ExitCode {
-    match compare(&Options::parse()) {
+    match compare(&CompareOptions::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("compare: {error:#}");
@@ -35,7 +37,7 @@ fn main() -> ExitCode {
     }
 }
 
-fn compare(options: &Options) -> Result<()> {
+fn compare(options: &CompareOptions) -> Result<()> {
     let rows = options.rows();
     if let Some(path) = &options.chart {
         let is_drawn = chart::PANELS.iter().any(|(row, _)| rows.contains(row));
@@ -51,33 +53,35 @@ fn compare(options: &Options) -> Result<()> {
     let scratch =
         isolation::own_shared_memory().map_or_else(tempfile::tempdir, tempfile::tempdir_in)?;
     libraries::unpack(scratch.path())?;
-    let arena = Arena { options, scratch: scratch.path() };
+    let runner = Runner { options, scratch: scratch.path() };
     for variable in libraries::inherited(std::env::vars_os()) {
         println!("- From the environment: {variable}\n");
     }
     let dropped = match rows.is_empty() {
         true => {
-            let dropped = show(&rows::custom(&arena)?);
+            let dropped = show(&rows::custom(&runner)?);
             options.peers_left_out().iter().for_each(|peer| println!("- Without {peer}"));
             dropped
         }
-        false => measure(&arena, &rows)?,
+        false => measure(&runner, &rows)?,
     };
     ensure!(!options.strict || dropped == 0, "a peer was dropped");
     Ok(())
 }
 
 /// Measures every row, even after one has failed, and returns how many peers were dropped.
-fn measure(arena: &Arena, rows: &[Row]) -> Result<usize> {
-    let (mut sections, mut failed, mut dropped) = (vec![], vec![], 0);
+fn measure(runner: &Runner, rows: &[Row]) -> Result<usize> {
+    let mut sections = vec![];
+    let mut failed = vec![];
+    let mut dropped = 0;
     let start = Instant::now();
     for &row in rows {
         println!("## {}\n", row.title());
-        let section = row.measure(arena).unwrap_or_else(|error| {
+        let section = row.measure(runner).unwrap_or_else(|error| {
             failed.push(row.name());
             let [subject, figure, target] = ["-", "failed to run", "-"].map(String::from);
-            let verdicts = vec![Verdict { subject, figure, target, met: Some(false) }];
-            Section { text: format!("{error:#}\n"), verdicts, ..Section::default() }
+            let target_results = vec![TargetResult { subject, figure, target, met: Some(false) }];
+            Section { text: format!("{error:#}\n"), target_results, ..Section::default() }
         });
         dropped += show(&section);
         eprintln!("compare: {} ended after {} s", row.name(), start.elapsed().as_secs());
@@ -88,8 +92,8 @@ fn measure(arena: &Arena, rows: &[Row]) -> Result<usize> {
         Some((heading, &sections[rows.iter().position(|&it| it == row)?].1))
     };
     let panels: Vec<_> = chart::PANELS.iter().filter_map(panel).collect();
-    if let Some(path) = &arena.options.chart
-        && panels.iter().all(|(_, section)| !section.leads.is_empty())
+    if let Some(path) = &runner.options.chart
+        && panels.iter().all(|(_, section)| !section.speedups.is_empty())
     {
         oxccl_chart::file::save(path, chart::svg(&panels).as_bytes())
             .with_context(|| format!("cannot write {path:?}"))?;
@@ -98,7 +102,7 @@ fn measure(arena: &Arena, rows: &[Row]) -> Result<usize> {
     Ok(dropped)
 }
 
-/// Prints it, and returns how many peers were dropped.
+/// Prints `section`, and returns how many peers were dropped.
 fn show(section: &Section) -> usize {
     println!("{}", section.text);
     section.dropped.iter().for_each(|it| println!("- {} was dropped {}\n", it.name, it.cause));

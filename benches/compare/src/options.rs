@@ -6,20 +6,20 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::{ArgGroup, ValueEnum, builder::PossibleValuesParser, value_parser};
 
 use crate::{
-    cell::{COLLECTIVES, Cell},
-    libraries::{Library, Oxccl, Peer, Program, Transport},
+    cell::{BenchCase, COLLECTIVES},
+    libraries::{JobTransport, Library, MpiKind, Oxccl, RankProgram},
 };
 
 /// Times oxccl beside its peers, and prints each figure beside its target
 #[derive(clap::Parser)]
 #[command(name = "compare", bin_name = "cargo xtask compare")]
 #[command(group = ArgGroup::new("custom").multiple(true).conflicts_with_all(["rows", "chart"]))]
-pub(crate) struct Options {
+pub(crate) struct CompareOptions {
     /// The rows to measure [default: all]
     rows: Vec<Row>,
     /// The MPI libraries, separated by commas [default: all that are installed]
     #[arg(long, value_delimiter = ',')]
-    peers: Vec<Peer>,
+    peers: Vec<MpiKind>,
     /// Leave the MPI libraries out
     #[arg(long, conflicts_with_all = ["peers", "chart"])]
     no_peers: bool,
@@ -28,7 +28,7 @@ pub(crate) struct Options {
     build: Vec<PathBuf>,
     /// Also time oxccl with these variables, separated by spaces; may be repeated
     #[arg(long, value_name = "NAME=VALUE", value_parser = parse_settings)]
-    setting: Vec<Settings>,
+    setting: Vec<ExtraSettings>,
     /// The turns that each library takes at each size
     #[arg(long, default_value_t = 15, value_parser = value_parser!(u16).range(1..))]
     pub(crate) rounds: u16,
@@ -54,12 +54,12 @@ pub(crate) struct Options {
     #[arg(long, hide = true)]
     pub(crate) list: bool,
     #[command(flatten, next_help_heading = "A table of your own, instead of the rows")]
-    pub(crate) custom: Custom,
+    pub(crate) custom: CustomTable,
 }
 
 #[derive(clap::Args)]
 #[group(skip)]
-pub(crate) struct Custom {
+pub(crate) struct CustomTable {
     /// The collectives, on f32, separated by commas [default: all_reduce]
     #[arg(long, group = "custom", value_delimiter = ',')]
     #[arg(value_parser = PossibleValuesParser::new(COLLECTIVES.iter().chain(&["all"])))]
@@ -67,12 +67,13 @@ pub(crate) struct Custom {
     /// The sizes of the larger buffer, separated by commas [default: 8,1K,64K,1M,16M]
     #[arg(long, group = "custom", value_delimiter = ',', value_parser = parse_size)]
     sizes: Vec<usize>,
-    /// The ranks of each job; they are pinned, and dealt out evenly if they outnumber the cores [default: 2]
+    /// The number of ranks in each job; they are pinned, and spread evenly if they outnumber the
+    /// cores [default: 2]
     #[arg(long, group = "custom", value_parser = value_parser!(u16).range(2..=1024))]
     ranks: Option<u16>,
-    /// What carries the data [default: shm]
+    /// The transport [default: shm]
     #[arg(long, group = "custom")]
-    transport: Option<Transport>,
+    transport: Option<JobTransport>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -93,7 +94,7 @@ pub(crate) enum Row {
     Reproducible,
     /// The processor time of an idle communicator
     Idle,
-    /// One integer summed at a root in five ways, beside MPI_Reduce
+    /// One integer summed at a root through five API styles, against MPI_Reduce
     Abstraction,
     /// PyTorch on 2 ranks, beside Gloo
     Torch,
@@ -113,16 +114,16 @@ impl Row {
 pub(crate) const SIZES: &[usize] = &[8, 1 << 10, 64 << 10, 1 << 20, 16 << 20];
 
 #[derive(Clone)]
-struct Settings(Vec<(String, String)>);
+struct ExtraSettings(Vec<(String, String)>);
 
-fn parse_settings(text: &str) -> Result<Settings> {
+fn parse_settings(text: &str) -> Result<ExtraSettings> {
     let parse = |pair: &str| {
         let (name, value) = pair.split_once('=').filter(|(name, _)| !name.is_empty())?;
         Some((name.to_owned(), value.to_owned()))
     };
     let pairs: Option<Vec<_>> = text.split_whitespace().map(parse).collect();
     let pairs = pairs.filter(|pairs| !pairs.is_empty());
-    pairs.map(Settings).context("expected a variable and its value, such as OXCCL_ALGO=ring")
+    pairs.map(ExtraSettings).context("expected a variable and its value, such as OXCCL_ALGO=ring")
 }
 
 fn parse_size(text: &str) -> Result<usize> {
@@ -131,10 +132,10 @@ fn parse_size(text: &str) -> Result<usize> {
     Ok(size)
 }
 
-impl Options {
-    /// None, if a custom table is asked for.
+impl CompareOptions {
+    /// The rows to measure, which is none if a custom table was requested.
     pub(crate) fn rows(&self) -> Vec<Row> {
-        let Custom { collective, sizes, ranks, transport } = &self.custom;
+        let CustomTable { collective, sizes, ranks, transport } = &self.custom;
         let is_custom =
             !collective.is_empty() || !sizes.is_empty() || ranks.is_some() || transport.is_some();
         let is_chosen = |row: &Row| !is_custom && (self.rows.is_empty() || self.rows.contains(row));
@@ -148,7 +149,7 @@ impl Options {
         if self.no_peers {
             return Ok(libraries);
         }
-        for peer in Peer::value_variants().iter().filter(|peer| self.is_chosen(peer)) {
+        for peer in MpiKind::value_variants().iter().filter(|peer| self.is_chosen(peer)) {
             match peer.find(&self.peers_dir) {
                 Some(mpi) => libraries.push(Library::Mpi(mpi)),
                 None if self.peers.is_empty() => {}
@@ -161,44 +162,49 @@ impl Options {
 
     /// The MPI libraries for this architecture that do not take part, each with the reason.
     pub(crate) fn peers_left_out(&self) -> Vec<String> {
-        let note = |peer: &Peer| match self.is_chosen(peer) {
+        let note = |peer: &MpiKind| match self.is_chosen(peer) {
             false => Some(format!("{} (not chosen)", peer.name())),
             true if peer.find(&self.peers_dir).is_some() => None,
             true => Some(format!("{} (not installed)", peer.name())),
         };
-        Peer::value_variants().iter().filter(|peer| peer.exists_here()).filter_map(note).collect()
+        MpiKind::value_variants()
+            .iter()
+            .filter(|peer| peer.exists_here())
+            .filter_map(note)
+            .collect()
     }
 
-    fn is_chosen(&self, peer: &Peer) -> bool {
+    fn is_chosen(&self, peer: &MpiKind) -> bool {
         !self.no_peers && (self.peers.is_empty() || self.peers.contains(peer))
     }
 
-    /// What `--build` and `--setting` make of `plain`.
+    /// The variants of `plain` that `--build` and `--setting` request.
     pub(crate) fn variants(&self, plain: &Oxccl) -> Vec<Oxccl> {
         let build = |(path, number): (&PathBuf, usize)| Oxccl {
-            program: Program::Build(path.clone(), number),
+            program: RankProgram::Build(path.clone(), number),
             ..plain.clone()
         };
-        let set = |settings: &Settings| Oxccl { settings: settings.0.clone(), ..plain.clone() };
+        let set =
+            |settings: &ExtraSettings| Oxccl { settings: settings.0.clone(), ..plain.clone() };
         self.build.iter().zip(1..).map(build).chain(self.setting.iter().map(set)).collect()
     }
 }
 
-impl Custom {
+impl CustomTable {
     pub(crate) fn ranks(&self) -> usize {
         self.ranks.unwrap_or(2).into()
     }
 
-    pub(crate) fn transport(&self) -> Transport {
-        self.transport.unwrap_or(Transport::Shm)
+    pub(crate) fn transport(&self) -> JobTransport {
+        self.transport.unwrap_or(JobTransport::Shm)
     }
 
-    pub(crate) fn cells(&self) -> Vec<Cell> {
+    pub(crate) fn cells(&self) -> Vec<BenchCase> {
         let is_chosen = |name: &&str| self.collective.iter().any(|it| it == name || it == "all");
         let chosen: Vec<_> = COLLECTIVES.iter().copied().filter(is_chosen).collect();
         let collectives = if chosen.is_empty() { &COLLECTIVES[..1] } else { &chosen };
         let sizes = if self.sizes.is_empty() { SIZES } else { &self.sizes };
-        Cell::grid(collectives, sizes, self.ranks())
+        BenchCase::grid(collectives, sizes, self.ranks())
     }
 }
 
@@ -209,7 +215,7 @@ mod tests {
     use super::*;
 
     fn rows(args: &[&str]) -> Option<Vec<Row>> {
-        Some(Options::try_parse_from([&["compare"], args].concat()).ok()?.rows())
+        Some(CompareOptions::try_parse_from([&["compare"], args].concat()).ok()?.rows())
     }
 
     #[test]
@@ -221,13 +227,13 @@ mod tests {
 
     #[test]
     fn a_peer_is_left_out_if_it_is_not_chosen_or_not_installed() {
-        let folder = tempfile::tempdir().unwrap();
+        let directory = tempfile::tempdir().unwrap();
         let left_out = |peers: &str| {
-            let args = ["compare", "--peers-dir", folder.path().to_str().unwrap(), peers];
-            Options::parse_from(args).peers_left_out()
+            let args = ["compare", "--peers-dir", directory.path().to_str().unwrap(), peers];
+            CompareOptions::parse_from(args).peers_left_out()
         };
         let intel = cfg!(target_arch = "x86_64").then_some("Intel MPI (not installed)");
-        let programs = folder.path().join("openmpi/bin");
+        let programs = directory.path().join("openmpi/bin");
         std::fs::create_dir_all(&programs).unwrap();
         for name in ["mpicc", "mpiexec"] {
             std::fs::write(programs.join(name), "").unwrap();

@@ -1,23 +1,23 @@
-//! What a row found, in Markdown.
+//! Formats a row's results as Markdown.
 
 use oxccl_perf::median;
 
-use crate::results::{Dropped, Results, Role, Summary};
+use crate::results::{Dropped, RatioSummary, Results, Role};
 
-/// What a row found.
+/// The results of one row.
 #[derive(Default)]
 pub(crate) struct Section {
     pub(crate) text: String,
-    pub(crate) verdicts: Vec<Verdict>,
+    pub(crate) target_results: Vec<TargetResult>,
     pub(crate) dropped: Vec<Dropped>,
-    /// The peers that the verdicts and the leads should cover and do not, each with the reason.
-    pub(crate) lacking: Vec<String>,
-    /// For the chart: each size, and the lowest lead there of oxccl's own columns.
-    pub(crate) leads: Vec<(String, Option<f64>)>,
+    /// The peers that should have been measured and were not, each with the reason.
+    pub(crate) missing_peers: Vec<String>,
+    /// For the chart: each size, and the lowest speedup of oxccl's columns at that size.
+    pub(crate) speedups: Vec<(String, Option<f64>)>,
 }
 
-/// A figure beside its target.
-pub(crate) struct Verdict {
+/// A measured figure and its target.
+pub(crate) struct TargetResult {
     pub(crate) subject: String,
     pub(crate) figure: String,
     pub(crate) target: String,
@@ -26,19 +26,19 @@ pub(crate) struct Verdict {
 }
 
 impl Section {
-    /// The table of `results`, with no verdict yet.
+    /// The table of `results`, without any target.
     pub(crate) fn of(results: &Results) -> Self {
         let mut text = format!(
             "Microseconds a call on the slowest rank, median of {} rounds; ranks are {}.\n",
             results.rounds,
-            if results.crowded { "pinned, several to a core" } else { "pinned" },
+            if results.oversubscribed { "pinned, several to a core" } else { "pinned" },
         );
         let mut ratios = Vec::new();
-        if results.with_role(Role::Peer).next().is_some() {
+        if results.with_role(Role::MpiKind).next().is_some() {
             text += "Ratio: the best peer's time over oxccl's, median of paired rounds.\n";
-            let columns = results.columns.iter().filter(|column| column.role != Role::Peer);
+            let columns = results.columns.iter().filter(|column| column.role != Role::MpiKind);
             ratios.extend(
-                columns.map(|it| (it.name.replacen("oxccl", "Ratio", 1), results.leads(it))),
+                columns.map(|it| (it.name.replacen("oxccl", "Ratio", 1), results.speedups(it))),
             );
         }
         if results.with_role(Role::Variant).next().is_some() {
@@ -49,12 +49,13 @@ impl Section {
             );
         }
         text += &format!("\n{}", table(&lines(results, &ratios), 1));
-        let lacking = results.dropped.iter().map(|it| format!("{} (dropped)", it.name)).collect();
-        Self { text, dropped: results.dropped.clone(), lacking, ..Self::default() }
+        let missing_peers =
+            results.dropped.iter().map(|it| format!("{} (dropped)", it.name)).collect();
+        Self { text, dropped: results.dropped.clone(), missing_peers, ..Self::default() }
     }
 }
 
-/// The titles, a line for each cell, and what sums up the `ratios`.
+/// The table's lines: the titles, one line for each cell, and a summary of the `ratios`.
 fn lines(results: &Results, ratios: &[(String, Vec<Option<f64>>)]) -> Vec<Vec<String>> {
     let Results { cells, columns, .. } = results;
     let names = columns.iter().map(|it| &it.name).chain(ratios.iter().map(|it| &it.0));
@@ -64,11 +65,11 @@ fn lines(results: &Results, ratios: &[(String, Vec<Option<f64>>)]) -> Vec<Vec<St
         let ratios = ratios.iter().map(|it| or_dash(it.1[at].map(times_as_fast)));
         lines.push([cell.to_string()].into_iter().chain(times).chain(ratios).collect());
     }
-    let mut sum_up = |label: &str, pick: fn(Summary) -> f64| {
+    let mut sum_up = |label: &str, pick: fn(RatioSummary) -> f64| {
         let mut line = vec![label.to_owned()];
         line.resize(1 + columns.len(), String::new());
         line.extend(
-            ratios.iter().map(|it| or_dash(Summary::of(&it.1).map(pick).map(times_as_fast))),
+            ratios.iter().map(|it| or_dash(RatioSummary::of(&it.1).map(pick).map(times_as_fast))),
         );
         lines.push(line);
     };
@@ -79,12 +80,13 @@ fn lines(results: &Results, ratios: &[(String, Vec<Option<f64>>)]) -> Vec<Vec<St
     lines
 }
 
-/// The table that ends a run, of the verdicts in these named rows.
+/// The final table of a run, which compares each row with its targets.
 pub(crate) fn targets(rows: &[(String, Section)]) -> String {
     let mut lines = vec![["Row", "Of", "Measured", "Target", ""].map(String::from).to_vec()];
-    for (row, Section { verdicts, lacking, .. }) in rows {
-        let caveat = (!lacking.is_empty()).then(|| format!("without {}", lacking.join(", ")));
-        for Verdict { subject, figure, target, met } in verdicts {
+    for (row, Section { target_results, missing_peers, .. }) in rows {
+        let caveat =
+            (!missing_peers.is_empty()).then(|| format!("without {}", missing_peers.join(", ")));
+        for TargetResult { subject, figure, target, met } in target_results {
             let word = met.map(|met| if met { "met" } else { "MISSED" });
             let outcome = word.into_iter().chain(caveat.as_deref()).collect::<Vec<_>>().join(" ");
             lines.push([row, subject, figure, target, &outcome].map(String::from).to_vec());
@@ -136,8 +138,8 @@ mod tests {
         let row = |dropped| {
             let results = Results { dropped, ..results(&[(Role::Own, &[&[1.0]])]) };
             let [subject, figure, target] = ["oxccl", "2x", "1x"].map(String::from);
-            let verdicts = vec![Verdict { subject, figure, target, met: Some(true) }];
-            ("row".to_owned(), Section { verdicts, ..Section::of(&results) })
+            let target_results = vec![TargetResult { subject, figure, target, met: Some(true) }];
+            ("row".to_owned(), Section { target_results, ..Section::of(&results) })
         };
         let dropped = Dropped { name: "MPICH".into(), cause: "at its start".into() };
         let table = targets(&[row(vec![dropped]), row(vec![])]);
@@ -151,7 +153,7 @@ mod tests {
     #[test]
     fn a_table_ends_with_the_mean_and_the_lowest_of_its_ratios() {
         let results = results(&[
-            (Role::Peer, &[&[8.0], &[100.0], &[]]),
+            (Role::MpiKind, &[&[8.0], &[100.0], &[]]),
             (Role::Own, &[&[1.0], &[200.0], &[0.25]]),
         ]);
         let table = "\

@@ -1,15 +1,15 @@
-//! Times, and the ratios that are made of them.
+//! Measured times, and the ratios between them.
 
 use oxccl_perf::median;
 
-use crate::cell::Cell;
+use crate::cell::BenchCase;
 
 pub(crate) struct Results {
-    pub(crate) cells: Vec<Cell>,
-    pub(crate) columns: Vec<Column>,
+    pub(crate) cells: Vec<BenchCase>,
+    pub(crate) columns: Vec<LibraryTimes>,
     pub(crate) rounds: usize,
     /// Whether the ranks outnumbered the cores.
-    pub(crate) crowded: bool,
+    pub(crate) oversubscribed: bool,
     pub(crate) dropped: Vec<Dropped>,
 }
 
@@ -22,7 +22,7 @@ pub(crate) struct Dropped {
 }
 
 /// One library's times.
-pub(crate) struct Column {
+pub(crate) struct LibraryTimes {
     pub(crate) name: String,
     pub(crate) role: Role,
     /// Microseconds a call, by cell and round. A peer may lack the last rounds of a cell, or all.
@@ -31,16 +31,16 @@ pub(crate) struct Column {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Role {
-    Peer,
-    /// oxccl as it is, to which the targets apply.
+    MpiKind,
+    /// Default oxccl, to which the targets apply.
     Own,
-    /// oxccl changed in some way, to be held against the first of its own columns.
+    /// A modified oxccl, which is compared with the first default column.
     Variant,
 }
 
 /// A column's ratios, over the cells that have one.
 #[derive(Debug, PartialEq)]
-pub(crate) struct Summary {
+pub(crate) struct RatioSummary {
     pub(crate) geometric_mean: f64,
     pub(crate) lowest: f64,
     /// The index of the lowest cell.
@@ -48,41 +48,41 @@ pub(crate) struct Summary {
 }
 
 impl Results {
-    pub(crate) fn with_role(&self, role: Role) -> impl Iterator<Item = &Column> {
+    pub(crate) fn with_role(&self, role: Role) -> impl Iterator<Item = &LibraryTimes> {
         self.columns.iter().filter(move |column| column.role == role)
     }
 
-    /// In each cell, how many times as fast `column` is as the peer that does best against it.
-    pub(crate) fn leads(&self, column: &Column) -> Vec<Option<f64>> {
-        self.against(column, || self.with_role(Role::Peer))
+    /// For each cell, the speedup of `column` over the fastest peer.
+    pub(crate) fn speedups(&self, column: &LibraryTimes) -> Vec<Option<f64>> {
+        self.against(column, || self.with_role(Role::MpiKind))
     }
 
-    /// In each cell, how many times as fast `variant` is as plain oxccl.
-    pub(crate) fn gains(&self, variant: &Column) -> Vec<Option<f64>> {
+    /// For each cell, the speedup of `variant` over default oxccl.
+    pub(crate) fn gains(&self, variant: &LibraryTimes) -> Vec<Option<f64>> {
         self.against(variant, || self.with_role(Role::Own).take(1))
     }
 
-    fn against<'a, Rivals: Iterator<Item = &'a Column>>(
+    fn against<'a, Baselines: Iterator<Item = &'a LibraryTimes>>(
         &self,
-        column: &Column,
-        rivals: impl Fn() -> Rivals,
+        column: &LibraryTimes,
+        baselines: impl Fn() -> Baselines,
     ) -> Vec<Option<f64>> {
-        let lead = |cell: usize| {
-            let ratio = |rival: &Column| {
-                paired(&rival.times[cell], &column.times[cell], |rival, own| rival / own)
+        let speedup = |cell: usize| {
+            let ratio = |baseline: &LibraryTimes| {
+                paired(&baseline.times[cell], &column.times[cell], |baseline, own| baseline / own)
             };
-            rivals().filter_map(ratio).reduce(f64::min)
+            baselines().filter_map(ratio).reduce(f64::min)
         };
-        (0..column.times.len()).map(lead).collect()
+        (0..column.times.len()).map(speedup).collect()
     }
 }
 
-/// The median of what `relate` makes of two times from the same round.
+/// The median over the rounds of `relate`, applied to the two times of the same round.
 pub(crate) fn paired(a: &[f64], b: &[f64], relate: impl Fn(f64, f64) -> f64) -> Option<f64> {
     median(&a.iter().zip(b).map(|(&a, &b)| relate(a, b)).collect::<Vec<_>>())
 }
 
-impl Summary {
+impl RatioSummary {
     pub(crate) fn of(ratios: &[Option<f64>]) -> Option<Self> {
         let known: Vec<_> = (0..ratios.len()).filter_map(|at| Some((ratios[at]?, at))).collect();
         let &(lowest, at) = known.iter().min_by(|a, b| a.0.total_cmp(&b.0))?;
@@ -98,16 +98,16 @@ pub(crate) mod tests {
 
     /// Columns of all-reduces at the first few of the usual sizes.
     pub(crate) fn results(columns: &[(Role, &[&[f64]])]) -> Results {
-        let column = |&(role, times): &(Role, &[&[f64]])| Column {
-            name: if role == Role::Peer { "peer" } else { "oxccl" }.into(),
+        let column = |&(role, times): &(Role, &[&[f64]])| LibraryTimes {
+            name: if role == Role::MpiKind { "peer" } else { "oxccl" }.into(),
             role,
             times: times.iter().map(|turns| turns.to_vec()).collect(),
         };
         Results {
-            cells: Cell::grid(&["all_reduce"], &SIZES[..columns[0].1.len()], 2),
+            cells: BenchCase::grid(&["all_reduce"], &SIZES[..columns[0].1.len()], 2),
             columns: columns.iter().map(column).collect(),
             rounds: 3,
-            crowded: false,
+            oversubscribed: false,
             dropped: Vec::new(),
         }
     }
@@ -117,10 +117,10 @@ pub(crate) mod tests {
         // The machine slows tenfold during the second round.
         let results = results(&[
             (Role::Own, &[&[1.0, 1.0, 10.0], &[1.0; 3], &[1.0; 3]]),
-            (Role::Peer, &[&[2.0, 20.0, 20.0], &[], &[]]),
-            (Role::Peer, &[&[3.0, 3.0, 30.0], &[5.0; 3], &[]]),
+            (Role::MpiKind, &[&[2.0, 20.0, 20.0], &[], &[]]),
+            (Role::MpiKind, &[&[3.0, 3.0, 30.0], &[5.0; 3], &[]]),
         ]);
-        assert_eq!(results.leads(&results.columns[0]), [Some(2.0), Some(5.0), None]);
+        assert_eq!(results.speedups(&results.columns[0]), [Some(2.0), Some(5.0), None]);
     }
 
     #[test]
@@ -132,9 +132,9 @@ pub(crate) mod tests {
 
     #[test]
     fn the_summary_leaves_out_cells_with_no_peer() {
-        let summary = Summary::of(&[Some(8.0), None, Some(0.5)]).unwrap();
+        let summary = RatioSummary::of(&[Some(8.0), None, Some(0.5)]).unwrap();
         assert!((summary.geometric_mean - 2.0).abs() < 1e-12);
         assert_eq!((summary.lowest, summary.at), (0.5, 2));
-        assert_eq!(Summary::of(&[None]), None);
+        assert_eq!(RatioSummary::of(&[None]), None);
     }
 }

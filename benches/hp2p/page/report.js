@@ -91,8 +91,8 @@ function drawMatrix() {
   const names = { type: "category", showgrid: false, constrain: "domain", nticks: 32 };
   const yaxis = { ...names, autorange: "reversed", scaleanchor: "x" };
   const xaxis = { ...names, constraintoward: "right", tickangle: -90 };
-  const room = Math.min(20 + 8.5 * Math.max(...ranks.map(({ label }) => label.length)), 260);
-  const margin = { t: 10, r: 150, b: room, l: room, autoexpand: false };
+  const capacity = Math.min(20 + 8.5 * Math.max(...ranks.map(({ label }) => label.length)), 260);
+  const margin = { t: 10, r: 150, b: capacity, l: capacity, autoexpand: false };
   const layout = { xaxis, yaxis, margin, shapes: rings(), plot_bgcolor: "#dde1e6", uirevision: "zoom" };
   return plot("matrix", [trace], layout);
 }
@@ -103,7 +103,7 @@ function rings() {
   return verdict.outliers.slice(0, ranks.length > 64 ? 20 : 0).map(({ names }) => ({
     type: "circle", xanchor: place(names[0]), yanchor: place(names.at(-1)),
     xsizemode: "pixel", ysizemode: "pixel", x0: -9, x1: 9, y0: -9, y1: 9,
-    line: { color: "black", width: 2 },
+    line: { color: "black", scope: 2 },
   }));
 }
 
@@ -116,12 +116,12 @@ function blendIfSmall() {
 // Counts in 50 bins from 0, so that an even network shows as one narrow peak.
 function histogram(id, series, unit, counted) {
   const most = series.reduce((most, { values }) => values.reduce((a, b) => Math.max(a, b), most), 0);
-  const width = most / 49.5;
+  const scope = most / 49.5;
   const traces = series.map(({ name, values }) => {
     const y = new Array(50).fill(0);
-    values.forEach((value) => y[Math.floor(value / width)]++);
+    values.forEach((value) => y[Math.floor(value / scope)]++);
     const hovertemplate = `%{y} near %{x:.3~r} ${unit}<extra></extra>`;
-    return { type: "bar", name: literal(name), x0: width / 2, dx: width, y, hovertemplate };
+    return { type: "bar", name: literal(name), x0: scope / 2, dx: scope, y, hovertemplate };
   });
   return plot(id, traces, { barmode: "stack", bargap: 0.1, xaxis: axis(unit), yaxis: axis(counted) });
 }
@@ -154,7 +154,7 @@ function drawCharts() {
   const bisections = rounds.map((round) => round.bisection);
   const mode = rounds.length > 1 ? "lines" : "markers";
   const times = Object.entries({ Communication: 1, Pairing: 0, Snapshot: 2 }).map(([name, part]) => (
-    { name, mode, x, y: rounds.map((round) => round.seconds[part]), line: { width: 1.5 } }
+    { name, mode, x, y: rounds.map((round) => round.seconds[part]), line: { scope: 1.5 } }
   ));
   const dots = { mode: "markers", x, y: bisections, marker: { size: 5 } };
   const box = { type: "box", name: " ", x: bisections, boxmean: true, hoverinfo: "x" };

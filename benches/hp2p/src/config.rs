@@ -4,10 +4,10 @@ use std::path::Path;
 
 use oxccl_settings::line_value;
 
-use crate::{Error, KEYS, Options};
+use crate::{Error, Hp2pOptions, KEYS};
 
-impl Options {
-    /// Takes the options in a configuration file, and returns a warning for each unknown key.
+impl Hp2pOptions {
+    /// Reads the options from a configuration file, and returns a warning for each unknown key.
     pub fn read(&mut self, path: &Path) -> Result<Vec<String>, Error> {
         let bytes = crate::read(path, 1)?;
         self.take(&encoding_rs::UTF_8.decode(&bytes).0, &format!("{path:?}"))
@@ -17,14 +17,15 @@ impl Options {
         let mut warnings = Vec::new();
         for (line, number) in text.replace("\r\n", "\n").split(['\n', '\r']).zip(1..) {
             let placed = |text| format!("{file}, line {number}: {text}");
-            warnings
-                .extend(self.take_line(line).map_err(placed).map_err(Error::Options)?.map(placed));
+            warnings.extend(
+                self.take_line(line).map_err(placed).map_err(Error::Hp2pOptions)?.map(placed),
+            );
         }
         Ok(warnings)
     }
 
     fn take_line(&mut self, line: &str) -> Result<Option<String>, String> {
-        // Joining files leaves byte order marks inside, and old editors end one with Ctrl-Z.
+        // Concatenated files contain byte order marks, and old editors end a file with Ctrl-Z.
         let line =
             line.trim_matches(|c: char| c.is_whitespace() || matches!(c, '\u{feff}' | '\x1a'));
         if line.is_empty() || line.starts_with('#') {
@@ -60,8 +61,9 @@ mod tests {
 
     const CLEAN: &str = "# A test\nnb_shuffle = 12\nmsg_size = 4096\nbuild = 2\noutname = été#1\n";
 
-    fn read(bytes: impl AsRef<[u8]>) -> Result<(Options, Vec<String>), String> {
-        let (file, mut options) = (tempfile::NamedTempFile::new().unwrap(), Options::default());
+    fn read(bytes: impl AsRef<[u8]>) -> Result<(Hp2pOptions, Vec<String>), String> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let mut options = Hp2pOptions::default();
         fs::write(&file, bytes).unwrap();
         let warnings = options.read(file.path()).map_err(|error| error.to_string())?;
         Ok((options, warnings))
@@ -113,7 +115,7 @@ mod tests {
     #[test]
     fn an_unknown_key_gets_a_warning() {
         let (options, warnings) = read("nb_shufle = 3").unwrap();
-        assert_eq!(options, Options::default());
+        assert_eq!(options, Hp2pOptions::default());
         assert!(warnings[0].ends_with("\"nb_shufle\" is ignored; did you mean nb_shuffle?"));
     }
 }

@@ -5,30 +5,31 @@ use std::time::{Duration, Instant};
 use oxccl::Result;
 use oxccl::device::{Buffer, Device, DeviceCommunicator, Group, Route, Stream, op};
 
-use crate::port::{LARGE_TAG, Port, SMALL_TAG, Word};
+use crate::messenger::{LARGE_TAG, Messenger, SMALL_TAG, Word};
 
-/// What a rank holds on its device. Each pair of buffers is an outgoing and an incoming one.
-pub(crate) struct Memory {
+/// A rank's device memory. Each array holds a send buffer and a receive buffer.
+pub(crate) struct DeviceBuffers {
     pub(crate) device: Device,
     stream: Stream,
     large: [Buffer<u8>; 2],
     small: [Buffer<u8>; 2],
 }
 
-impl Memory {
+impl DeviceBuffers {
     pub(crate) fn new(device: Device, message_bytes: usize) -> Result<Self> {
         let two = |bytes| -> Result<_> { Ok([device.allocate(bytes)?, device.allocate(bytes)?]) };
-        let (large, small) = (two(message_bytes)?, two(size_of::<Word>())?);
+        let large = two(message_bytes)?;
+        let small = two(size_of::<Word>())?;
         Ok(Self { stream: device.stream()?, large, small, device })
     }
 }
 
-pub(crate) struct Gpu<'a> {
+pub(crate) struct GpuMessenger<'a> {
     pub(crate) ranks: &'a DeviceCommunicator,
-    pub(crate) memory: &'a Memory,
+    pub(crate) memory: &'a DeviceBuffers,
 }
 
-impl Gpu<'_> {
+impl GpuMessenger<'_> {
     /// Makes the `calls` one after the other, and waits for them.
     fn run<'a>(&'a self, calls: [op::Call<'a>; 2]) -> Result<()> {
         calls.into_iter().try_for_each(|call| self.ranks.enqueue(&self.memory.stream, call))?;
@@ -41,13 +42,14 @@ impl Gpu<'_> {
     }
 }
 
-impl Port for Gpu<'_> {
+impl Messenger for GpuMessenger<'_> {
     fn load(&self, outgoing: &[u8]) -> Result<()> {
         self.memory.stream.write(&self.memory.large[0], outgoing)
     }
 
     fn exchange(&self, _: &[u8], _: &mut [u8], peer: usize) -> Result<()> {
-        let (Memory { stream, large, .. }, mut both) = (self.memory, Group::new());
+        let DeviceBuffers { stream, large, .. } = self.memory;
+        let mut both = Group::new();
         both.add(self.ranks, stream, op::send(&large[0], peer, LARGE_TAG));
         both.add(self.ranks, stream, op::recv(&large[1], peer, LARGE_TAG));
         both.enqueue()?;
@@ -59,7 +61,7 @@ impl Port for Gpu<'_> {
     }
 
     fn ping(&self, mut word: Word, peer: usize) -> Result<(Word, Duration)> {
-        let Memory { stream, small: [out, back], .. } = self.memory;
+        let DeviceBuffers { stream, small: [out, back], .. } = self.memory;
         stream.write(out, &word)?;
         let start = Instant::now();
         self.run([op::send(out, peer, SMALL_TAG), op::recv(back, peer, SMALL_TAG)])?;
@@ -73,7 +75,7 @@ impl Port for Gpu<'_> {
         self.run([op::recv(word, peer, SMALL_TAG), op::send(word, peer, SMALL_TAG)])
     }
 
-    fn carrier(&self, peer: usize) -> Option<String> {
+    fn transport(&self, peer: usize) -> Option<String> {
         let plugin = || Some(self.ranks.links().into_iter().find(|link| link.peer == peer)?.plugin);
         match self.ranks.route(peer)? {
             Route::Proxied => plugin(),

@@ -1,31 +1,32 @@
-//! Finds slow hosts and links, with the flags and formats of HP2P.
+//! Finds slow hosts and links in a cluster. It accepts the flags and formats of the HP2P benchmark.
 //!
-//! Round after round, [`run`] pairs all ranks and has every pair exchange messages at once. Two
-//! ranks tally what all measured, and judge each host and link against the others of its kind.
+//! In each round, [`run`] pairs up all ranks, and all pairs exchange messages at the same time. Two
+//! ranks collect the measurements, and compare each host and link with the others of the same kind.
+//! [`Hp2pOptions`] configures a run, and [`render`] converts a stored report.
 
+mod accumulator;
 mod buffers;
+mod collector;
 mod config;
 mod formats;
 mod gpu;
-mod keeper;
+mod messenger;
 mod options;
+mod outliers;
 mod pairing;
-mod port;
 mod report;
 mod round;
 mod run;
 mod signals;
 mod statistics;
 mod summary;
-mod tally;
-mod verdict;
 
 use std::io;
 use std::path::{Path, PathBuf};
 
+pub use collector::RunOutcome;
 pub use formats::render;
-pub use keeper::Outcome;
-pub use options::{KEYS, Key, Options};
+pub use options::{Hp2pOptions, KEYS, OptionKey};
 pub use run::{join, run};
 pub use signals::ignore_early_requests;
 
@@ -34,7 +35,7 @@ pub use signals::ignore_early_requests;
 pub enum Error {
     /// An option is wrong, or does not suit the job or the machine.
     #[error("{0}")]
-    Options(String),
+    Hp2pOptions(String),
     /// A file that was named cannot be used.
     #[error("cannot read {path:?}: {cause}")]
     Read {
@@ -51,9 +52,9 @@ pub enum Error {
         /// What the system said.
         cause: io::Error,
     },
-    /// A call failed, or another rank did.
+    /// A call failed on this rank or on another rank.
     #[error("{0}")]
-    Job(String),
+    RankRun(String),
 }
 
 fn unreadable(path: &Path) -> impl FnOnce(io::Error) -> Error {
@@ -64,7 +65,7 @@ fn unwritable(path: &Path) -> impl FnOnce(io::Error) -> Error {
     |cause| Error::Write { path: path.into(), cause }
 }
 
-/// The bytes of a file of at most so many `mebibytes`.
+/// Reads a file of at most `mebibytes` MiB.
 fn read(path: &Path, mebibytes: u64) -> Result<Vec<u8>, Error> {
     oxccl_settings::read_file(path, mebibytes).map_err(unreadable(path))
 }

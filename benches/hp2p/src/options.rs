@@ -1,4 +1,4 @@
-//! What a run is asked to do. One table serves the flags, their help and the configuration file.
+//! The options of a run. One table defines the flags, their help and the configuration file's keys.
 
 use std::{
     path::{Path, PathBuf},
@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, pairing::Pairing};
 
-/// The settings of a run. [`Key::set`] and [`Options::read`] change them.
+/// The settings of a run. [`OptionKey::set`] and [`Hp2pOptions::read`] change them.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Options {
-    pub(crate) settings: Settings,
+pub struct Hp2pOptions {
+    pub(crate) settings: RunSettings,
     pub(crate) snapshot_rounds: Option<u64>,
     pub(crate) snapshot_period: Option<Duration>,
     pub(crate) time_limit: Option<Duration>,
@@ -20,14 +20,15 @@ pub struct Options {
     pub(crate) slow_multiple: Option<f64>,
     pub(crate) output: PathBuf,
     /// If empty, the output's extension decides.
-    pub(crate) formats: Vec<Format>,
+    pub(crate) formats: Vec<ReportFormat>,
     pub(crate) plotly: Option<PathBuf>,
     pub(crate) fail_on_outlier: bool,
 }
 
-/// What is measured, and how it is judged. Rank 0's hold for all ranks, and go in the report.
+/// What is measured, and the outlier threshold. Rank 0's values apply to all ranks, and are stored
+/// in the report.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Settings {
+pub(crate) struct RunSettings {
     pub(crate) rounds: u64,
     pub(crate) message_bytes: usize,
     pub(crate) messages: u64,
@@ -35,7 +36,7 @@ pub(crate) struct Settings {
     /// The plugin of the GPUs that hold the buffers.
     pub(crate) device: Option<String>,
     pub(crate) pairing: Pairing,
-    /// Negative until a run has drawn one.
+    /// A negative seed is replaced by a random seed when the run starts.
     pub(crate) seed: i64,
     pub(crate) anonymous: bool,
     /// The percentage by which bandwidth may fall short.
@@ -43,14 +44,14 @@ pub(crate) struct Settings {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Format {
+pub(crate) enum ReportFormat {
     Html,
     Json,
     Png,
     Binary,
 }
 
-impl Format {
+impl ReportFormat {
     pub(crate) fn extension(self) -> &'static str {
         ["html", "json", "png", "bin"][self as usize]
     }
@@ -65,10 +66,10 @@ impl Format {
     }
 }
 
-impl Default for Options {
+impl Default for Hp2pOptions {
     fn default() -> Self {
         Self {
-            settings: Settings {
+            settings: RunSettings {
                 rounds: 5000,
                 message_bytes: 1 << 20,
                 messages: 10,
@@ -92,18 +93,19 @@ impl Default for Options {
     }
 }
 
-impl Settings {
+impl RunSettings {
     pub(crate) fn validate(&self, ranks: usize, ranks_on_host: usize) -> Result<(), Error> {
         if ranks < 2 {
-            let why = "a pair takes 2 ranks, and this job has 1; give --np, or use a launcher";
-            return Err(Error::Options(why.into()));
+            let why = "the benchmark needs at least 2 ranks, and this job has 1; give --np, or \
+                       use a launcher";
+            return Err(Error::Hp2pOptions(why.into()));
         }
         let system = rustix::system::sysinfo();
         let share =
             u128::from(system.totalram) * u128::from(system.mem_unit) / ranks_on_host as u128;
         let wanted = 2 * (self.message_bytes as u128 + self.alignment as u128);
         if wanted > share {
-            return Err(Error::Options(format!(
+            return Err(Error::Hp2pOptions(format!(
                 "-s and -a ask for {wanted} bytes a rank, and this host has {share} for each of \
                  its {ranks_on_host}"
             )));
@@ -113,22 +115,22 @@ impl Settings {
 }
 
 /// An option, as a flag and as a line of the configuration file.
-pub struct Key {
-    /// Its short flag.
+pub struct OptionKey {
+    /// The short flag.
     pub flag: Option<char>,
-    /// Its name in the file, and its long flag.
+    /// The key in the configuration file, which is also the long flag.
     pub name: &'static str,
-    /// What its value is called, or `None` for a switch, whose value is 0 or 1.
+    /// The value's name in the help, or `None` for a switch, whose value is 0 or 1.
     pub value_name: Option<&'static str>,
-    /// What it does.
+    /// The help text.
     pub help: &'static str,
-    /// Gives it a value, or says what was expected.
-    pub set: fn(&mut Options, &str) -> Result<(), String>,
+    /// Parses and stores a value. The error says what was expected.
+    pub set: fn(&mut Hp2pOptions, &str) -> Result<(), String>,
 }
 
 macro_rules! keys {
     ($($flag:expr, $name:literal, $value_name:expr, $($field:ident).+ = $parse:expr, $help:literal;)*) => {
-        &[$(Key {
+        &[$(OptionKey {
             flag: $flag,
             name: $name,
             value_name: $value_name,
@@ -139,7 +141,7 @@ macro_rules! keys {
 }
 
 /// Every option. Those with a short flag are HP2P's.
-pub const KEYS: &[Key] = keys! {
+pub const KEYS: &[OptionKey] = keys! {
     Some('n'), "nb_shuffle", Some("N"), settings.rounds = count,
         "Rounds [default: 5000]";
     Some('s'), "msg_size", Some("SIZE"), settings.message_bytes = size,
@@ -173,7 +175,7 @@ pub const KEYS: &[Key] = keys! {
     None, "device", Some("PLUGIN"), settings.device = device,
         "Put the buffers on GPUs: cuda or rocm. The ranks on a host take its devices in turn";
     None, "tolerance", Some("PERCENT"), settings.tolerance = percentage,
-        "How far below its like a host or link may be, and not be an outlier [default: 30]";
+        "How far below the median a host or link may be before it is an outlier [default: 30]";
     None, "fail-on-outlier", None, fail_on_outlier = switch,
         "Exit with status 3 if there is an outlier";
 };
@@ -247,7 +249,7 @@ fn device(text: &str) -> Result<Option<String>, String> {
     Ok(Some(name.to_owned()).filter(|name| name != "host"))
 }
 
-fn formats(text: &str) -> Result<Vec<Format>, String> {
-    let formats = text.split(',').map(|name| Format::named(name.trim())).collect();
+fn formats(text: &str) -> Result<Vec<ReportFormat>, String> {
+    let formats = text.split(',').map(|name| ReportFormat::named(name.trim())).collect();
     expected(formats, "html, json, png or bin, or several with commas")
 }

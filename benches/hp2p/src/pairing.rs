@@ -1,4 +1,4 @@
-//! Who meets whom. Every rank works out each round for itself.
+//! Pairs up the ranks. Every rank computes each round's pairs by itself.
 
 use std::str::FromStr;
 
@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Pairing {
     Random,
-    /// Mirror images about a point that moves each round.
+    /// Ranks pair with their mirror image around a point that moves each round.
     Shift,
-    /// Each rank of the first half with its like in the second.
+    /// Rank `r` of the first half pairs with rank `r` of the second half.
     Bisection,
     /// A round-robin tournament.
     All,
@@ -31,8 +31,8 @@ impl Pairing {
         ["random", "shift", "bisection", "all"][self as usize]
     }
 
-    /// The peer of `rank` among `ranks` in a round, counted from 0. Its own rank means that it
-    /// sits the round out.
+    /// The peer of `rank` in a round, which is counted from 0. A rank that is its own peer is idle
+    /// in that round.
     pub(crate) fn peer(self, seed: i64, round: u64, rank: usize, ranks: usize) -> usize {
         let mirror =
             |sum: u64, circle: usize| ((sum % circle as u64) as usize + circle - rank) % circle;
@@ -47,15 +47,16 @@ impl Pairing {
             Self::Shift => mirror(round + 1, ranks),
             Self::Bisection if rank < ranks / 2 * 2 => (rank + ranks / 2) % (ranks / 2 * 2),
             Self::Bisection => rank,
-            // On a circle with an odd number of seats, one rank a round is its own mirror image. It
-            // meets the last rank, if that has no seat.
+            // The circle method: on a circle of odd length, one rank in each round is its own
+            // mirror image. If the number of ranks is even, that rank pairs with the last rank,
+            // which is not on the circle.
             Self::All => {
                 let circle = (ranks - 1) | 1;
-                let lone = (round % circle as u64) as usize;
+                let unpaired = (round % circle as u64) as usize;
                 match rank {
-                    _ if rank == circle => lone,
-                    _ if rank == lone && circle < ranks => circle,
-                    _ => mirror(2 * lone as u64, circle),
+                    _ if rank == circle => unpaired,
+                    _ if rank == unpaired && circle < ranks => circle,
+                    _ => mirror(2 * unpaired as u64, circle),
                 }
             }
         }

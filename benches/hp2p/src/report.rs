@@ -6,42 +6,42 @@ use std::collections::HashMap;
 use oxccl_log::printable;
 use serde::{Deserialize, Serialize};
 
-use crate::{options::Settings, statistics::Spread};
+use crate::{options::RunSettings, statistics::Spread};
 
 pub(crate) const FORMAT: &str = "oxccl-hp2p";
-/// Rises when a field goes, or changes its meaning.
+/// Incremented when a field is removed or changes its meaning.
 pub(crate) const VERSION: u32 = 1;
 
 pub(crate) const MEBIBYTE: f64 = (1 << 20) as f64;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Report {
+pub(crate) struct Hp2pReport {
     pub(crate) format: String,
     pub(crate) version: u32,
     /// In the form of RFC 3339.
     pub(crate) started: String,
     pub(crate) seconds: f64,
-    pub(crate) settings: Settings,
+    pub(crate) settings: RunSettings,
     pub(crate) rounds_done: u64,
     pub(crate) ending: Ending,
-    pub(crate) verdict: Verdict,
+    pub(crate) verdict: Findings,
     pub(crate) kinds: Vec<Kind>,
     /// `None` if no pair was measured.
     pub(crate) statistics: Option<Statistics>,
-    pub(crate) ranks: Vec<Rank>,
+    pub(crate) ranks: Vec<RankLabel>,
     pub(crate) pairs: Pairs,
-    pub(crate) rounds: Vec<Round>,
+    pub(crate) rounds: Vec<RoundRecord>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Ending {
-    pub(crate) state: State,
+    pub(crate) state: RunState,
     pub(crate) cause: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum State {
+pub(crate) enum RunState {
     Running,
     Finished,
     OutOfTime,
@@ -50,23 +50,25 @@ pub(crate) enum State {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Rank {
+pub(crate) struct RankLabel {
     pub(crate) label: String,
     pub(crate) host: String,
 }
 
-impl Rank {
-    /// The ranks on `hosts`. Each is labelled by its host, and by its place there if it shares it.
+impl RankLabel {
+    /// Labels the ranks on `hosts`. A label is the host name, plus the local rank if the host has
+    /// several ranks.
     pub(crate) fn all(hosts: &[&str], anonymous: bool) -> Vec<Self> {
-        let mut residents = HashMap::<&str, (usize, usize)>::new();
-        let mut settle = |host| {
-            let next = residents.len();
-            let (number, count) = residents.entry(host).or_insert((next, 0));
+        let mut ranks_by_host = HashMap::<&str, (usize, usize)>::new();
+        let mut place_on_host = |host| {
+            let next = ranks_by_host.len();
+            let (number, count) = ranks_by_host.entry(host).or_insert((next, 0));
             *count += 1;
             (*number, *count - 1)
         };
-        let places: Vec<_> = hosts.iter().map(|&host| settle(host)).collect();
-        let name = |(rank, (&host, (number, place))): (usize, (&&str, _))| match residents[host] {
+        let places: Vec<_> = hosts.iter().map(|&host| place_on_host(host)).collect();
+        let name = |(rank, (&host, (number, place))): (usize, (&&str, _))| match ranks_by_host[host]
+        {
             _ if anonymous => {
                 Self { label: format!("rank_{rank}"), host: format!("host_{number}") }
             }
@@ -78,31 +80,31 @@ impl Rank {
 }
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Verdict {
+pub(crate) struct Findings {
     pub(crate) outlier_count: usize,
-    /// The worst of them first, and at most [`Verdict::LISTED`].
+    /// The worst outliers first, at most [`Findings::LISTED`].
     pub(crate) outliers: Vec<Outlier>,
-    /// Other pairs that are beyond the tolerance, but could be so by chance.
+    /// Other pairs that are beyond the tolerance, but not significantly.
     pub(crate) doubtful_pairs: usize,
     pub(crate) unmeasured_pairs: usize,
     pub(crate) wrong_messages: u64,
-    /// The labels of the pairs that those passed between, at most [`Verdict::LISTED`].
+    /// The labels of the pairs that received wrong messages, at most [`Findings::LISTED`].
     pub(crate) wrong_pairs: Vec<[String; 2]>,
 }
 
-impl Verdict {
+impl Findings {
     pub(crate) const LISTED: usize = 1000;
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Outlier {
     pub(crate) subject: Subject,
-    /// That of a host or a rank, or those of a link's ends.
+    /// The name of the host or rank, or the names of the link's two ends.
     pub(crate) names: Vec<String>,
     pub(crate) kind: String,
-    /// How many pairs it accounts for.
+    /// How many pairs the outlier explains.
     pub(crate) pairs: usize,
-    /// The median of those pairs, and that of the others of their kind.
+    /// The median bandwidth of those pairs, and the median of the other pairs of their kind.
     pub(crate) bandwidth: f64,
     pub(crate) expected: f64,
 }
@@ -111,7 +113,7 @@ pub(crate) struct Outlier {
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Subject {
     Host,
-    Rank,
+    RankLabel,
     Link,
 }
 
@@ -120,7 +122,7 @@ pub(crate) enum Subject {
 pub(crate) struct Kind {
     pub(crate) name: String,
     pub(crate) pairs: usize,
-    /// Medians, and what the worst 1% did not beat.
+    /// Each median is followed by the threshold of the worst 1%.
     pub(crate) bandwidth: f64,
     pub(crate) bandwidth_tail: f64,
     pub(crate) latency: f64,
@@ -136,14 +138,14 @@ pub(crate) struct Statistics {
     pub(crate) latency: Spread,
     /// Over rounds.
     pub(crate) bisection: Spread,
-    /// Percentages, from the least, greatest and mean bisection and bandwidth.
+    /// Bisection efficiency in percent, from the minimum, maximum and mean.
     pub(crate) efficiency: [f64; 3],
 }
 
-/// A value for each two ranks: row `i` has those of rank `i` with ranks 0 to `i - 1`.
+/// A value for each pair of ranks: row `i` holds the pairs of rank `i` with ranks 0 to `i - 1`.
 pub(crate) type Triangle<T> = Vec<Vec<T>>;
 
-/// All but `rounds` are `None` for a pair that never met.
+/// Every field except `rounds` is `None` for a pair that never ran.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Pairs {
     pub(crate) rounds: Triangle<u64>,
@@ -157,7 +159,7 @@ pub(crate) struct Pairs {
 }
 
 impl Pairs {
-    /// Whether every triangle is that of so many `ranks`.
+    /// Whether every triangle has the right shape for `ranks` ranks.
     pub(crate) fn fits(&self, ranks: usize) -> bool {
         fn fits<T>(triangle: &Triangle<T>, ranks: usize) -> bool {
             triangle.iter().map(Vec::len).eq(0..ranks)
@@ -168,9 +170,11 @@ impl Pairs {
             && figures.iter().all(|t| fits(t, ranks))
     }
 
-    /// The rounds and the bandwidth of two ranks, in either order, if they met.
+    /// The round count and the bandwidth of two ranks, given in either order, if they were ever
+    /// paired.
     pub(crate) fn between(&self, a: usize, b: usize) -> Option<(u64, f64)> {
-        let (row, column) = (a.max(b), a.min(b));
+        let row = a.max(b);
+        let column = a.min(b);
         let bandwidth = (*self.bandwidth[row].get(column)?)?;
         Some((self.rounds[row][column], bandwidth.into()))
     }
@@ -178,7 +182,7 @@ impl Pairs {
 
 /// One of the run's rounds, as rank 0 saw it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Round {
+pub(crate) struct RoundRecord {
     pub(crate) number: u64,
     /// The sum of its pairs' bandwidths, if it had any pair.
     pub(crate) bisection: Option<f32>,
@@ -188,12 +192,12 @@ pub(crate) struct Round {
 
 #[cfg(test)]
 mod tests {
-    use super::Rank;
+    use super::RankLabel;
 
     #[test]
     fn ranks_are_labelled_by_host_and_place_or_by_number() {
         let names = |anonymous| -> Vec<String> {
-            let ranks = Rank::all(&["ash", "\x1b[2J", "ash"], anonymous);
+            let ranks = RankLabel::all(&["ash", "\x1b[2J", "ash"], anonymous);
             ranks.iter().map(|rank| format!("{} {}", rank.label, rank.host)).collect()
         };
         assert_eq!(names(false), ["ash:0 ash", r"\u{1b}[2J \u{1b}[2J", "ash:1 ash"]);

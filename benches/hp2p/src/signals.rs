@@ -7,14 +7,14 @@ use oxccl::Communicator;
 use signal_hook::consts::{SIGALRM, SIGINT, SIGTERM, SIGUSR1};
 use signal_hook::iterator::{Handle, Signals};
 
-/// What has been asked of this rank.
+/// What signals have requested of this rank.
 #[derive(Default)]
-pub(crate) struct Requests {
+pub(crate) struct SignalRequests {
     report: AtomicBool,
     stop: AtomicI32,
 }
 
-impl Requests {
+impl SignalRequests {
     /// Whether a report was asked for since the last call.
     pub(crate) fn take_report(&self) -> bool {
         self.report.swap(false, Ordering::SeqCst)
@@ -26,33 +26,34 @@ impl Requests {
     }
 }
 
-/// Keeps a request for a report from killing a rank that has none to give yet. Processes that this
-/// one starts inherit that.
+/// Ignores report signals until the handler is installed, so that an early signal does not kill the
+/// rank. Child processes inherit this.
 pub fn ignore_early_requests() {
     for signal in [SIGUSR1, SIGALRM] {
-        // SAFETY: no handler is installed.
+        // SAFETY: `SIG_IGN` installs no handler, so no code runs in signal context.
         unsafe { libc::signal(signal, libc::SIG_IGN) };
     }
 }
 
-/// Ends the listening thread, in a panic too.
-struct Closer(Handle);
+/// Stops the listening thread, also during a panic.
+struct CloseOnDrop(Handle);
 
-impl Drop for Closer {
+impl Drop for CloseOnDrop {
     fn drop(&mut self) {
         self.0.close();
     }
 }
 
-/// Does `work` while a thread listens. A round on a bad link can outlast a launcher's patience, so
-/// a signal to stop calls `abort_rounds` at once. Another aborts `world`.
+/// Runs `work` while a thread listens for signals. A round on a bad link can last longer than a
+/// launcher waits, so the first stop signal calls `abort_rounds` at once. A second stop signal
+/// aborts `world`.
 pub(crate) fn listen<T>(
     world: &Communicator,
     abort_rounds: impl Fn() + Sync,
-    work: impl FnOnce(&Requests) -> T,
+    work: impl FnOnce(&SignalRequests) -> T,
 ) -> io::Result<T> {
     let mut signals = Signals::new([SIGUSR1, SIGALRM, SIGTERM, SIGINT])?;
-    let requests = Requests::default();
+    let requests = SignalRequests::default();
     let take = |signal| match (signal, requests.stop()) {
         (SIGUSR1 | SIGALRM, _) => requests.report.store(true, Ordering::SeqCst),
         (_, None) => {
@@ -62,7 +63,7 @@ pub(crate) fn listen<T>(
         (_, Some(_)) => world.abort(),
     };
     thread::scope(|scope| {
-        let _closer = Closer(signals.handle());
+        let _closer = CloseOnDrop(signals.handle());
         thread::Builder::new().spawn_scoped(scope, || signals.forever().for_each(take))?;
         Ok(work(&requests))
     })

@@ -1,8 +1,9 @@
-//! Sums up any number of figures in bounded memory.
+//! Statistics over any number of values, in bounded memory.
 
 use serde::{Deserialize, Serialize};
 
-/// A fair sample of all that was offered, which is all of it until there is too much.
+/// Reservoir sampling: a uniform sample of the values offered. It holds all values until the
+/// capacity is reached.
 #[derive(Clone)]
 pub(crate) struct Reservoir<T> {
     kept: Vec<T>,
@@ -16,9 +17,9 @@ impl<T> Default for Reservoir<T> {
 }
 
 impl<T> Reservoir<T> {
-    pub(crate) fn offer(&mut self, value: T, room: usize, random: &mut fastrand::Rng) {
+    pub(crate) fn offer(&mut self, value: T, capacity: usize, random: &mut fastrand::Rng) {
         self.offered += 1;
-        if self.kept.len() < room {
+        if self.kept.len() < capacity {
             self.kept.push(value);
         } else if let Some(old) = self.kept.get_mut(random.u64(..self.offered) as usize) {
             *old = value;
@@ -42,7 +43,7 @@ impl Reservoir<f32> {
     }
 }
 
-/// The least of some `sorted` values that so many `percent` of them do not exceed.
+/// The smallest of the `sorted` values that `percent` percent of the values do not exceed.
 pub(crate) fn percentile(sorted: &[f32], percent: usize) -> f32 {
     sorted[(sorted.len() * percent).div_ceil(100) - 1]
 }
@@ -91,7 +92,8 @@ impl<At: Copy> Moments<At> {
         name: impl Fn([At; 2]) -> Option<[[String; 2]; 2]>,
     ) -> Option<Spread> {
         let [min, max] = self.extremes?;
-        let (deviation, pairs) = ((self.squares / self.count).sqrt(), name([min.1, max.1]));
+        let deviation = (self.squares / self.count).sqrt();
+        let pairs = name([min.1, max.1]);
         Some(Spread { min: min.0, max: max.0, mean: self.mean, deviation, pairs })
     }
 }
@@ -102,7 +104,8 @@ mod tests {
 
     #[test]
     fn a_reservoir_stays_small_and_fair() {
-        let (mut reservoir, mut random) = (Reservoir::default(), fastrand::Rng::with_seed(1));
+        let mut reservoir = Reservoir::default();
+        let mut random = fastrand::Rng::with_seed(1);
         (0..100_000).for_each(|value| reservoir.offer(value as f32, 1000, &mut random));
         let sorted = reservoir.sorted();
         assert_eq!(sorted.len(), 1000);

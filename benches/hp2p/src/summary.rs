@@ -1,4 +1,4 @@
-//! A report in words and tables, for the terminal and the page alike.
+//! Turns a report into sentences and tables, for both the terminal and the HTML page.
 
 use std::{collections::HashSet, fmt};
 
@@ -7,12 +7,12 @@ use oxccl_log::printable;
 use serde::Serialize;
 
 use crate::{
-    options::Settings,
-    report::{Outlier, Rank, Report, State, Statistics, Subject},
+    options::RunSettings,
+    report::{Hp2pReport, Outlier, RankLabel, RunState, Statistics, Subject},
     statistics::Spread,
 };
 
-/// The most findings of one sort that are spelt out.
+/// The maximum number of findings of one type that are listed.
 const SHOWN: usize = 20;
 
 #[derive(Serialize)]
@@ -21,7 +21,7 @@ pub(crate) struct Summary {
     progress: String,
     headline: String,
     findings: Vec<String>,
-    /// What the verdict does not cover.
+    /// What the outlier test could not cover.
     caveats: Vec<String>,
     tables: Vec<Table>,
 }
@@ -38,11 +38,11 @@ fn counted(count: impl fmt::Display, noun: &str) -> String {
     format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
 }
 
-fn host_count(ranks: &[Rank]) -> usize {
+fn host_count(ranks: &[RankLabel]) -> usize {
     ranks.iter().map(|rank| &rank.host).collect::<HashSet<_>>().len()
 }
 
-pub(crate) fn plan(settings: &Settings, ranks: &[Rank]) -> String {
+pub(crate) fn plan(settings: &RunSettings, ranks: &[RankLabel]) -> String {
     let memory = match &settings.device {
         Some(plugin) => format!("on {} devices", printable(plugin)),
         None => format!("aligned to {}", settings.alignment),
@@ -59,21 +59,22 @@ pub(crate) fn plan(settings: &Settings, ranks: &[Rank]) -> String {
     )
 }
 
-pub(crate) fn progress(report: &Report) -> String {
-    let Report { rounds_done, settings, started, seconds, ending, .. } = report;
+pub(crate) fn progress(report: &Hp2pReport) -> String {
+    let Hp2pReport { rounds_done, settings, started, seconds, ending, .. } = report;
     let state = match ending.state {
-        State::Running => "Still running",
-        State::Finished => "Finished",
-        State::OutOfTime => "Reached the time limit",
-        State::Stopped => "Stopped",
-        State::Failed => "Failed",
+        RunState::Running => "Still running",
+        RunState::Finished => "Finished",
+        RunState::OutOfTime => "Reached the time limit",
+        RunState::Stopped => "Stopped",
+        RunState::Failed => "Failed",
     };
     let cause = ending.cause.as_ref().map(|cause| format!(": {cause}")).unwrap_or_default();
-    let (planned, seconds) = (counted(settings.rounds, "round"), figure(*seconds, 3));
+    let planned = counted(settings.rounds, "round");
+    let seconds = figure(*seconds, 3);
     format!("{state} after {rounds_done} of {planned}, in {seconds} s from {started}{cause}.")
 }
 
-pub(crate) fn headline(Report { verdict, kinds, .. }: &Report) -> String {
+pub(crate) fn headline(Hp2pReport { verdict, kinds, .. }: &Hp2pReport) -> String {
     let outliers = match verdict.outlier_count {
         0 if kinds.is_empty() => "Nothing was measured".into(),
         0 if kinds.iter().all(|kind| kind.pairs < 2) => "Too few pairs to compare".into(),
@@ -90,7 +91,7 @@ pub(crate) fn finding(outlier: &Outlier) -> String {
     let Outlier { subject, names, kind, pairs, bandwidth, expected } = outlier;
     let subject = match subject {
         Subject::Host => "Host",
-        Subject::Rank => "Rank",
+        Subject::RankLabel => "Rank",
         Subject::Link => "The link between",
     };
     format!(
@@ -108,7 +109,7 @@ fn first_few(all: impl Iterator<Item = String>, count: usize) -> impl Iterator<I
     all.take(SHOWN).chain(rest)
 }
 
-fn caveats(Report { verdict, kinds, settings, ranks, .. }: &Report) -> Vec<String> {
+fn caveats(Hp2pReport { verdict, kinds, settings, ranks, .. }: &Hp2pReport) -> Vec<String> {
     let mut caveats = Vec::new();
     if verdict.doubtful_pairs > 0 {
         caveats.push(format!(
@@ -119,14 +120,19 @@ fn caveats(Report { verdict, kinds, settings, ranks, .. }: &Report) -> Vec<Strin
     }
     if verdict.unmeasured_pairs > 0 {
         let pairs = counted(verdict.unmeasured_pairs, "pair");
-        caveats.push(format!("{pairs} never met. Pairing 3 (all) reaches every pair soonest."));
+        caveats.push(format!(
+            "{pairs} never ran. Pairing 3 (all) covers every pair in the fewest rounds."
+        ));
     }
     if host_count(ranks) == 2 && ranks.len() > 2 {
-        caveats.push("The link between the only two hosts has no like to compare with.".into());
+        caveats.push(
+            "There are only two hosts, so their link cannot be compared with another link.".into(),
+        );
     }
-    let lone = kinds.iter().filter(|kind| kind.pairs == 1);
-    caveats
-        .extend(lone.map(|kind| format!("One pair ({}) has no like to compare with.", kind.name)));
+    let unpaired = kinds.iter().filter(|kind| kind.pairs == 1);
+    caveats.extend(unpaired.map(|kind| {
+        format!("One pair ({}) is the only pair of its kind, so it cannot be compared.", kind.name)
+    }));
     caveats
 }
 
@@ -140,7 +146,7 @@ impl Table {
         self.rows.push([name.into()].into_iter().chain(figures).chain(words).collect());
     }
 
-    fn of_kinds(report: &Report) -> Self {
+    fn of_kinds(report: &Hp2pReport) -> Self {
         let heading =
             ["Kind of pair", "Pairs", "Median MiB/s", "Worst 1%", "Median latency, µs", "Worst 1%"];
         let mut table = Self::new(&heading, 5);
@@ -170,7 +176,7 @@ impl Table {
 }
 
 impl Summary {
-    pub(crate) fn of(report: &Report) -> Self {
+    pub(crate) fn of(report: &Hp2pReport) -> Self {
         let verdict = &report.verdict;
         let damage = |[a, b]: &[String; 2]| format!("Messages between {a} and {b} were damaged.");
         let damaged = first_few(verdict.wrong_pairs.iter().map(damage), verdict.wrong_pairs.len());
@@ -202,7 +208,8 @@ impl fmt::Display for Table {
     }
 }
 
-/// All but the plan, which was shown at the start. The verdict comes last, where the eye is.
+/// Prints everything except the plan, which was shown at the start. The verdict comes last, where
+/// it is easiest to find.
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}\n", printable(&self.progress))?;
@@ -215,13 +222,13 @@ impl fmt::Display for Summary {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::accumulator::tests::simulate;
     use crate::pairing::Pairing;
-    use crate::tally::tests::simulate;
 
     #[test]
     fn the_verdict_says_when_it_could_not_judge_the_network() {
         let of = |hosts: &[&str]| caveats(&simulate(hosts, (Pairing::All, 5), |_| 4.0));
-        assert!(of(&["a", "a", "b", "b"])[0].contains("the only two hosts"));
+        assert!(of(&["a", "a", "b", "b"])[0].contains("only two hosts"));
         assert_eq!(of(&["a", "a", "b", "b", "c", "c"]), [""; 0]);
     }
 }

@@ -7,9 +7,9 @@ use oxccl::device::Buffer;
 use oxccl::{Builtin, Communicator};
 
 use crate::Collective::*;
-use crate::element::Element;
-use crate::gpu::Gpu;
-use crate::memory::Memory;
+use crate::element::TestElement;
+use crate::gpu::PerfDevice;
+use crate::memory::PerfBuffers;
 use crate::options::Series;
 use crate::pattern::{self, Pattern};
 
@@ -19,7 +19,7 @@ pub(crate) enum Placement {
     InPlace,
 }
 
-pub(crate) struct Case<'a, T: Element> {
+pub(crate) struct PerfCase<'a, T: TestElement> {
     world: &'a Communicator,
     series: Series,
     operator: Builtin<T>,
@@ -33,34 +33,35 @@ pub(crate) struct Case<'a, T: Element> {
     /// Where the input and the output lie in their buffers.
     input: Range<usize>,
     output: Range<usize>,
-    /// The device that calls run on, with its own `first` and `second`.
-    gpu: Option<(&'a Gpu, [Buffer<T>; 2])>,
+    /// The device on which calls run, with device copies of `first` and `second`.
+    gpu: Option<(&'a PerfDevice, [Buffer<T>; 2])>,
 }
 
-impl<'a, T: Element> Case<'a, T> {
+impl<'a, T: TestElement> PerfCase<'a, T> {
     pub(crate) fn new(
         world: &'a Communicator,
-        memory: &'a mut Memory,
+        memory: &'a mut PerfBuffers,
         series: Series,
         count: usize,
         placement: Placement,
     ) -> Self {
         let (inputs, outputs) = series.collective.blocks(world.size());
         let in_place = placement == Placement::InPlace;
-        let most = inputs.max(outputs);
+        let larger = inputs.max(outputs);
         let range = |blocks: usize| {
-            let start = if in_place && blocks < most { world.rank() * count } else { 0 };
+            let start = if in_place && blocks < larger { world.rank() * count } else { 0 };
             start..start + blocks * count
         };
         let [first, second] =
-            memory.split(if in_place { most } else { inputs } * count, outputs * count);
+            memory.split(if in_place { larger } else { inputs } * count, outputs * count);
         let operator = pattern::builtin(series.operator, world.rank());
-        let (input, output) = (range(inputs), range(outputs));
+        let input = range(inputs);
+        let output = range(outputs);
         Self { world, series, operator, placement, count, first, second, input, output, gpu: None }
     }
 
     /// Makes the calls on a device instead.
-    pub(crate) fn move_to(&mut self, gpu: &'a Gpu) -> oxccl::Result<()> {
+    pub(crate) fn move_to(&mut self, gpu: &'a PerfDevice) -> oxccl::Result<()> {
         let allocate = |like: &[T]| gpu.ranks.device().allocate(like.len());
         self.gpu = Some((gpu, [allocate(self.first)?, allocate(self.second)?]));
         Ok(())
@@ -74,9 +75,9 @@ impl<'a, T: Element> Case<'a, T> {
         gpu.read(second, self.second)
     }
 
-    /// Writes this rank's input, and makes every other element of its output wrong.
+    /// Writes this rank's input, and fills the rest of its output with wrong values.
     pub(crate) fn fill(&mut self, pattern: Pattern) -> oxccl::Result<()> {
-        for index in 0..self.delivered() {
+        for index in 0..self.received_len() {
             let mut wrong = self.expected(pattern, index);
             bytes_of_mut(&mut wrong).iter_mut().for_each(|byte| *byte = !*byte);
             self.output_mut()[index] = wrong;
@@ -102,7 +103,7 @@ impl<'a, T: Element> Case<'a, T> {
         };
         let is_wrong =
             |&index: &usize| bytes_of(&self.expected(pattern, index)) != bytes_of(&output[index]);
-        (0..self.delivered()).filter(is_wrong).count() as u64
+        (0..self.received_len()).filter(is_wrong).count() as u64
     }
 
     pub(crate) fn call(&mut self) -> oxccl::Result<()> {
@@ -115,9 +116,11 @@ impl<'a, T: Element> Case<'a, T> {
             };
             return gpu.call(self.series, operator, [input, output], spare);
         }
-        let (data, output) = (&mut *self.first, &mut *self.second);
-        let (rank, ranks) = (world.rank(), world.size());
-        let pass_on = |input: &[T], output: &mut [T]| {
+        let data = &mut *self.first;
+        let output = &mut *self.second;
+        let rank = world.rank();
+        let ranks = world.size();
+        let send_to_next = |input: &[T], output: &mut [T]| {
             world.send_recv(input, (rank + 1) % ranks, output, (rank + ranks - 1) % ranks, 0)
         };
         match self.placement {
@@ -130,7 +133,7 @@ impl<'a, T: Element> Case<'a, T> {
                 AllToAll => world.all_to_all(data, output),
                 Gather => world.gather(data, output, root),
                 Scatter => world.scatter(data, output, root),
-                SendRecv => pass_on(data, output),
+                SendRecv => send_to_next(data, output),
             },
             Placement::InPlace => match collective {
                 AllReduce => world.all_reduce_in_place(data, operator),
@@ -141,13 +144,13 @@ impl<'a, T: Element> Case<'a, T> {
                 AllToAll => world.all_to_all_in_place(data),
                 Gather => world.gather_in_place(data, root),
                 Scatter => world.scatter_in_place(data, root),
-                SendRecv => pass_on(data, output).map(|()| data.copy_from_slice(output)),
+                SendRecv => send_to_next(data, output).map(|()| data.copy_from_slice(output)),
             },
         }
     }
 
-    /// How many elements the call gives to this rank.
-    fn delivered(&self) -> usize {
+    /// How many elements of output this rank receives.
+    fn received_len(&self) -> usize {
         match self.series.collective {
             Reduce | Gather if self.world.rank() != self.series.root => 0,
             _ => self.output.len(),
@@ -163,7 +166,9 @@ impl<'a, T: Element> Case<'a, T> {
 
     fn expected(&self, pattern: Pattern, index: usize) -> T {
         let Series { collective, operator, root, .. } = self.series;
-        let (rank, ranks, count) = (self.world.rank(), self.world.size(), self.count);
+        let rank = self.world.rank();
+        let ranks = self.world.size();
+        let count = self.count;
         match collective {
             AllReduce | Reduce => pattern.reduced(operator, index),
             ReduceScatter => pattern.reduced(operator, rank * count + index),
@@ -186,18 +191,18 @@ mod tests {
 
     const COUNT: usize = 48;
 
-    fn plant_errors<T: Element>(world: &Communicator, series: Series, placement: Placement) {
-        let mut memory = Memory::new(COUNT * world.size() * size_of::<T>(), false).unwrap();
-        let mut case = Case::<T>::new(world, &mut memory, series, COUNT, placement);
+    fn plant_errors<T: TestElement>(world: &Communicator, series: Series, placement: Placement) {
+        let mut memory = PerfBuffers::new(COUNT * world.size() * size_of::<T>(), false).unwrap();
+        let mut case = PerfCase::<T>::new(world, &mut memory, series, COUNT, placement);
         let pattern = Pattern::new(5, world.size());
         let context = format!("{series:?}, {placement:?}, rank {}", world.rank());
         case.fill(pattern).unwrap();
         if placement == Placement::OutOfPlace {
-            assert_eq!(case.count_wrong(pattern), case.delivered() as u64, "no call: {context}");
+            assert_eq!(case.count_wrong(pattern), case.received_len() as u64, "no call: {context}");
         }
         case.call().unwrap();
         assert_eq!(case.count_wrong(pattern), 0, "{context}");
-        if let Some(last) = case.delivered().checked_sub(1) {
+        if let Some(last) = case.received_len().checked_sub(1) {
             bytes_of_mut(&mut case.output_mut()[last])[0] ^= 1;
             assert_eq!(case.count_wrong(pattern), 1, "one bit flipped: {context}");
         }

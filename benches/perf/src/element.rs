@@ -10,8 +10,8 @@ use crate::Operator::{self, *};
 /// The most ranks that contribute at one position.
 const CONTRIBUTORS: usize = 8;
 
-/// How to draw and reduce values of a family of types, in a type that holds them all.
-pub(crate) trait Recipe: Copy {
+/// Generates and reduces test values for a family of types, in a wider type that holds them all.
+pub(crate) trait ValueGenerator: Copy {
     type Wide: Copy + From<u8> + std::ops::Mul<Output = Self::Wide>;
 
     /// How many ranks may contribute at one position.
@@ -25,11 +25,11 @@ pub(crate) trait Recipe: Copy {
 }
 
 /// A type that the benchmark can fill and check.
-pub(crate) trait Element: oxccl::Number {
-    type Recipe: Recipe;
-    const RECIPE: Self::Recipe;
+pub(crate) trait TestElement: oxccl::Number {
+    type Generator: ValueGenerator;
+    const GENERATOR: Self::Generator;
 
-    fn narrow(wide: <Self::Recipe as Recipe>::Wide) -> Self;
+    fn narrow(wide: <Self::Generator as ValueGenerator>::Wide) -> Self;
 }
 
 /// Integers wrap, so every order gives the same result whatever the values.
@@ -45,7 +45,7 @@ impl Integers {
     }
 }
 
-impl Recipe for Integers {
+impl ValueGenerator for Integers {
     type Wide = i128;
 
     fn contributors(self, _: Operator) -> usize {
@@ -103,11 +103,11 @@ impl Floats {
     }
 }
 
-impl Recipe for Floats {
+impl ValueGenerator for Floats {
     type Wide = f64;
 
     fn contributors(self, operator: Operator) -> usize {
-        // Each must have room for two magnitudes, also after scaling by 2.
+        // Each contributor needs at least two possible magnitudes, even after scaling by 2.
         CONTRIBUTORS.min(match operator {
             Sum | Average => self.limit() / 2,
             ScaledSum => self.limit() / 4,
@@ -157,9 +157,9 @@ impl Recipe for Floats {
 
 macro_rules! integers {
     ($($type:ty),*) => {$(
-        impl Element for $type {
-            type Recipe = Integers;
-            const RECIPE: Integers = Integers { min: Self::MIN as i128, max: Self::MAX as i128 };
+        impl TestElement for $type {
+            type Generator = Integers;
+            const GENERATOR: Integers = Integers { min: Self::MIN as i128, max: Self::MAX as i128 };
 
             fn narrow(wide: i128) -> Self {
                 wide as Self
@@ -170,9 +170,9 @@ macro_rules! integers {
 
 macro_rules! floats {
     ($($type:ty, $precision:literal, $narrow:expr;)*) => {$(
-        impl Element for $type {
-            type Recipe = Floats;
-            const RECIPE: Floats = Floats { precision: $precision };
+        impl TestElement for $type {
+            type Generator = Floats;
+            const GENERATOR: Floats = Floats { precision: $precision };
 
             fn narrow(wide: f64) -> Self {
                 $narrow(wide)

@@ -1,27 +1,28 @@
-//! A run on a device. The host's buffers then only hold what goes to it and what comes back.
+//! Runs the benchmark on a device. The host buffers then only stage inputs and results.
 
 use oxccl::Builtin;
 use oxccl::device::{Buffer, Device, DeviceCommunicator, Graph, Group, Span, Stream, op};
 use oxccl::{Communicator, Config};
 
 use crate::Collective::*;
-use crate::element::Element;
+use crate::element::TestElement;
 use crate::options::Series;
 
 /// A rank's device.
-pub(crate) struct Gpu {
+pub(crate) struct PerfDevice {
     pub(crate) ranks: DeviceCommunicator,
     stream: Stream,
 }
 
-/// The device of this rank: those on a host take its devices in turn.
+/// The device of this rank. The ranks on a host take the host's devices round-robin.
 pub fn device_of(world: &Communicator, vendor: &str) -> oxccl::Result<Device> {
-    let (mut devices, host) = (Config::new().devices(vendor)?, world.host_name(world.rank()));
+    let mut devices = Config::new().devices(vendor)?;
+    let host = world.host_name(world.rank());
     let earlier = (0..world.rank()).filter(|&rank| world.host_name(rank) == host).count();
     Ok(devices.swap_remove(earlier % devices.len()))
 }
 
-impl Gpu {
+impl PerfDevice {
     pub(crate) fn new(ranks: DeviceCommunicator) -> oxccl::Result<Self> {
         Ok(Self { stream: ranks.device().stream()?, ranks })
     }
@@ -43,23 +44,24 @@ impl Gpu {
         graph.launch(&self.stream)
     }
 
-    pub(crate) fn write<T: Element>(&self, to: &Buffer<T>, from: &[T]) -> oxccl::Result<()> {
+    pub(crate) fn write<T: TestElement>(&self, to: &Buffer<T>, from: &[T]) -> oxccl::Result<()> {
         self.stream.write(to, from)
     }
 
-    pub(crate) fn read<T: Element>(&self, from: &Buffer<T>, to: &mut [T]) -> oxccl::Result<()> {
+    pub(crate) fn read<T: TestElement>(&self, from: &Buffer<T>, to: &mut [T]) -> oxccl::Result<()> {
         self.stream.read(from, to)
     }
 
-    /// Enqueues a call. A send and receive in place go by way of `spare`.
-    pub(crate) fn call<T: Element>(
+    /// Enqueues a call. An in-place send and receive goes through `spare`.
+    pub(crate) fn call<T: TestElement>(
         &self,
         Series { collective, root, .. }: Series,
         operator: Builtin<T>,
         [input, output]: [Span<'_>; 2],
         spare: Option<Span<'_>>,
     ) -> oxccl::Result<()> {
-        let (rank, size) = (self.ranks.rank(), self.ranks.size());
+        let rank = self.ranks.rank();
+        let size = self.ranks.size();
         let pass = |input, to, output, from| {
             let mut group = Group::new();
             group.add(&self.ranks, &self.stream, op::send(input, to, 0));

@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use crate::results::{Figures, Process, Row, Summary};
-use crate::{Error, Options};
+use crate::results::{Measurement, RankProcessInfo, RunSummary, SizeResult};
+use crate::{Error, PerfOptions};
 
-pub(crate) struct Report {
+pub(crate) struct JsonReport {
     file: File,
     path: PathBuf,
     start_time: String,
@@ -18,22 +18,22 @@ pub(crate) struct Report {
 }
 
 /// Checks that a report could be written, and leaves nothing behind.
-pub(crate) fn probe(path: &Path) -> Result<(), Error> {
-    // A pipe's reader would take the closing of a probe for the end of the report.
+pub(crate) fn check_writable(path: &Path) -> Result<(), Error> {
+    // Skip pipes: the reader would take the closing of the test file for the end of the report.
     if is_stream(path) {
         return Ok(());
     }
-    fs::remove_file(Report::create(path)?.path).map_err(unwritable(path))
+    fs::remove_file(JsonReport::create(path)?.path).map_err(unwritable(path))
 }
 
-impl Report {
+impl JsonReport {
     /// Creates `path`; if that is an earlier report, the first free one of `path.0`, `path.1`, ...
     pub(crate) fn create(path: &Path) -> Result<Self, Error> {
         let (file, path) = open(path).map_err(unwritable(path))?;
         Ok(Self { file, path, start_time: now(), results: Vec::new() })
     }
 
-    pub(crate) fn add(&mut self, row: &Row) {
+    pub(crate) fn add(&mut self, row: &SizeResult) {
         self.results.push(json!({
             "size": row.bytes,
             "count": row.count,
@@ -52,9 +52,9 @@ impl Report {
     pub(crate) fn finish(
         mut self,
         out: &mut dyn Write,
-        options: &Options,
-        ranks: &[Process],
-        summary: &Summary,
+        options: &PerfOptions,
+        ranks: &[RankProcessInfo],
+        summary: &RunSummary,
     ) -> Result<(), Error> {
         let report = json!({
             "version": 3,
@@ -106,8 +106,8 @@ fn unwritable(path: &Path) -> impl FnOnce(io::Error) -> Error {
     |cause| Error::Json { path: path.to_owned(), cause }
 }
 
-fn config(options: &Options, ranks: &[Process]) -> Value {
-    let device = |(rank, process): (usize, &Process)| {
+fn config(options: &PerfOptions, ranks: &[RankProcessInfo]) -> Value {
+    let device = |(rank, process): (usize, &RankProcessInfo)| {
         json!({
             "rank": rank,
             "group": 0,
@@ -141,7 +141,7 @@ fn config(options: &Options, ranks: &[Process]) -> Value {
     })
 }
 
-fn figures(figures: &Figures) -> Value {
+fn figures(figures: &Measurement) -> Value {
     json!({
         "time": figures.microseconds,
         "alg_bw": figures.algorithm_bandwidth,
@@ -150,8 +150,8 @@ fn figures(figures: &Figures) -> Value {
     })
 }
 
-/// The variables that steer the library. Reports get passed around, so the job's key and the rest
-/// of the environment stay out.
+/// The variables that configure the library. Reports are often shared, so the job key and the rest
+/// of the environment are left out.
 fn settings() -> Vec<String> {
     let entries =
         env::vars_os().map(|(name, value)| format!("{}={}", name.display(), value.display()));

@@ -1,8 +1,10 @@
-//! Times and checks collectives, and reports them in the table and the JSON layout of nccl-tests.
+//! Times and verifies collectives, and reports the results in the table and JSON formats of
+//! nccl-tests. This crate implements `oxccl perf`.
+//!
+//! [`PerfOptions`] describes a run, and [`run`] executes it on one rank.
 
 #![forbid(unsafe_code)]
 
-mod carriers;
 mod case;
 mod collective;
 mod element;
@@ -16,13 +18,14 @@ mod plot;
 mod results;
 mod sweep;
 mod table;
+mod transports;
 
 use std::io;
 use std::path::PathBuf;
 
 pub use gpu::device_of;
-pub use names::{Choice, Collective, DataType, Operator};
-pub use options::{Options, parse_size};
+pub use names::{Collective, DataType, OneOrAll, Operator};
+pub use options::{PerfOptions, parse_size};
 pub use results::median;
 pub use sweep::run;
 
@@ -31,7 +34,7 @@ pub use sweep::run;
 pub enum Error {
     /// The options contradict each other, the job or the machine.
     #[error("{0}")]
-    Options(String),
+    PerfOptions(String),
     /// The JSON file could not be written.
     #[error("cannot write the JSON report to {path:?}: {cause}")]
     Json {
@@ -54,7 +57,7 @@ pub enum Error {
     /// A call failed.
     #[error(transparent)]
     Library(#[from] oxccl::Error),
-    /// Another rank could not start, and says why itself.
+    /// Another rank could not start. That rank prints the reason.
     #[error("rank {0} could not start the run")]
     Peer(usize),
     /// The run finished, with this many wrong elements over all ranks.

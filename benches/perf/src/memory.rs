@@ -10,9 +10,9 @@ use crate::Error;
 /// Both start on a cache line, as a GPU's or a tensor library's buffers would.
 const ALIGNMENT: usize = 64;
 
-pub(crate) struct Memory([Box<dyn DerefMut<Target = [u8]>>; 2]);
+pub(crate) struct PerfBuffers([Box<dyn DerefMut<Target = [u8]>>; 2]);
 
-impl Memory {
+impl PerfBuffers {
     pub(crate) fn new(bytes: usize, shared: bool) -> Result<Self, Error> {
         Ok(Self([allocate(bytes + ALIGNMENT, shared)?, allocate(bytes + ALIGNMENT, shared)?]))
     }
@@ -32,7 +32,9 @@ fn allocate(bytes: usize, shared: bool) -> Result<Box<dyn DerefMut<Target = [u8]
         return Ok(Box::new(SharedBuffer::<u8>::zeroed(bytes)?));
     }
     let buffer = oxccl_os::try_filled(0, bytes).map_err(|limit| {
-        Error::Options(format!("cannot allocate a buffer of {bytes} bytes: {limit}, or lower -e"))
+        Error::PerfOptions(format!(
+            "cannot allocate a buffer of {bytes} bytes: {limit}, or lower -e"
+        ))
     })?;
     Ok(Box::new(buffer))
 }

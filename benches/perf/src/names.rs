@@ -104,14 +104,14 @@ impl Operator {
 
 /// One value, or each in turn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Choice<T> {
+pub enum OneOrAll<T> {
     /// `all`.
     All,
     /// Just this one.
     One(T),
 }
 
-impl<T: Copy> Choice<T> {
+impl<T: Copy> OneOrAll<T> {
     pub(crate) fn among(self, all: &[T]) -> Vec<T> {
         match self {
             Self::All => all.to_vec(),
@@ -120,7 +120,7 @@ impl<T: Copy> Choice<T> {
     }
 }
 
-impl<T: FromStr<Err = String>> FromStr for Choice<T> {
+impl<T: FromStr<Err = String>> FromStr for OneOrAll<T> {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {

@@ -2,11 +2,11 @@
 
 use std::{iter, num::NonZeroUsize, path::PathBuf};
 
-use crate::{Choice, Collective, DataType, Error, Operator};
+use crate::{Collective, DataType, Error, OneOrAll, Operator};
 
 /// The settings of a run. Every rank must be given the same.
 #[derive(Clone, Debug)]
-pub struct Options {
+pub struct PerfOptions {
     /// What to time.
     pub collective: Collective,
     /// The first size, in bytes of the larger buffer.
@@ -19,18 +19,19 @@ pub struct Options {
     pub step_factor: NonZeroUsize,
     /// Timed calls for each figure.
     pub iterations: NonZeroUsize,
-    /// Whether short calls are repeated more often than that, until they fill a steady span of time.
+    /// Whether short calls are repeated more than `iterations` times, until they fill a minimum
+    /// time.
     pub repeats_short_calls: bool,
-    /// Untimed calls before them.
+    /// Untimed calls before the timed calls.
     pub warmup_iterations: usize,
-    /// Checked calls after them.
+    /// Verified calls after the timed calls.
     pub checks: usize,
     /// The operator, for collectives that reduce.
-    pub operator: Choice<Operator>,
+    pub operator: OneOrAll<Operator>,
     /// The type of the elements.
-    pub data_type: Choice<DataType>,
+    pub data_type: OneOrAll<DataType>,
     /// The root, for collectives that have one.
-    pub root: Choice<usize>,
+    pub root: OneOrAll<usize>,
     /// Whether the buffers come from oxccl's allocator, so that peers read them in place.
     pub shared: bool,
     /// The plugin on whose devices the buffers are, unless they are in host memory.
@@ -38,12 +39,12 @@ pub struct Options {
     /// If not 0, the timed calls are captured in a graph, which is launched this many times.
     pub graph_launches: usize,
     /// Whether the table names each size's algorithm, and the transports.
-    pub shows_carriers: bool,
+    pub shows_algorithms: bool,
     /// Where rank 0 writes the JSON report.
     pub json: Option<PathBuf>,
     /// Where rank 0 draws time and bandwidth by size.
     pub plot: Option<PathBuf>,
-    /// The command line, for both.
+    /// The command line, which appears in the JSON report and in the chart.
     pub command_line: Vec<String>,
 }
 
@@ -58,7 +59,7 @@ pub(crate) struct Series {
     pub(crate) root: usize,
 }
 
-impl Options {
+impl PerfOptions {
     pub(crate) fn validate(&self, ranks: usize, ranks_on_host: usize) -> Result<(), Error> {
         let Self { min_bytes, max_bytes, .. } = *self;
         let system = rustix::system::sysinfo();
@@ -71,12 +72,12 @@ impl Options {
             "-G captures calls on a device; give --device too".to_owned()
         } else if self.device.is_some() && self.shared {
             "--shared is for host memory, and cannot go with --device".to_owned()
-        } else if let Choice::One(root) = self.root
+        } else if let OneOrAll::One(root) = self.root
             && root >= ranks
             && self.collective.is_rooted()
         {
             format!("-r {root} is not a rank of this job, whose last is {}", ranks - 1)
-        } else if let (Choice::One(operator), Choice::One(data_type)) =
+        } else if let (OneOrAll::One(operator), OneOrAll::One(data_type)) =
             (self.operator, self.data_type)
             && self.collective.reduces()
             && !operator.takes(data_type)
@@ -90,7 +91,7 @@ impl Options {
         } else {
             return Ok(());
         };
-        Err(Error::Options(problem))
+        Err(Error::PerfOptions(problem))
     }
 
     pub(crate) fn sizes(&self) -> impl Iterator<Item = usize> {
@@ -105,8 +106,8 @@ impl Options {
     pub(crate) fn series(&self, ranks: usize) -> Vec<Series> {
         let collective = self.collective;
         let operator =
-            if collective.reduces() { self.operator } else { Choice::One(Operator::Sum) };
-        let root = if collective.is_rooted() { self.root } else { Choice::One(0) };
+            if collective.reduces() { self.operator } else { OneOrAll::One(Operator::Sum) };
+        let root = if collective.is_rooted() { self.root } else { OneOrAll::One(0) };
         let roots = root.among(&Vec::from_iter(0..ranks));
         let mut series = Vec::new();
         for data_type in self.data_type.among(DataType::ALL) {

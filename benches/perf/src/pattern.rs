@@ -3,9 +3,9 @@
 use oxccl::Builtin;
 
 use crate::Operator;
-use crate::element::{Element, Recipe};
+use crate::element::{TestElement, ValueGenerator};
 
-type Wide<T> = <<T as Element>::Recipe as Recipe>::Wide;
+type Wide<T> = <<T as TestElement>::Generator as ValueGenerator>::Wide;
 
 /// Every rank's input to one call. Any rank can work out any part of it.
 #[derive(Clone, Copy)]
@@ -20,37 +20,43 @@ impl Pattern {
     }
 
     /// An element to be moved: any bits at all.
-    pub(crate) fn moved<T: Element>(self, rank: usize, position: usize) -> T {
+    pub(crate) fn moved<T: TestElement>(self, rank: usize, position: usize) -> T {
         let bytes = self.random(rank, position).to_ne_bytes();
         bytemuck::pod_read_unaligned(&bytes[..size_of::<T>()])
     }
 
     /// An element to be reduced.
-    pub(crate) fn operand<T: Element>(self, operator: Operator, rank: usize, position: usize) -> T {
+    pub(crate) fn operand<T: TestElement>(
+        self,
+        operator: Operator,
+        rank: usize,
+        position: usize,
+    ) -> T {
         let first = self.first_contributor(position);
         let place = if rank >= first { rank - first } else { rank + self.ranks - first };
-        T::narrow(if place < T::RECIPE.contributors(operator) {
-            T::RECIPE.draw(operator, place, self.random(rank, position))
+        T::narrow(if place < T::GENERATOR.contributors(operator) {
+            T::GENERATOR.draw(operator, place, self.random(rank, position))
         } else {
-            T::RECIPE.neutral(operator)
+            T::GENERATOR.neutral(operator)
         })
     }
 
     /// The reduction of every rank's [`Self::operand`].
-    pub(crate) fn reduced<T: Element>(self, operator: Operator, position: usize) -> T {
-        let recipe = T::RECIPE;
+    pub(crate) fn reduced<T: TestElement>(self, operator: Operator, position: usize) -> T {
+        let generator = T::GENERATOR;
         let first = self.first_contributor(position);
-        let contributors = (first..self.ranks).chain(0..first).take(recipe.contributors(operator));
-        let mut result = recipe.neutral(operator);
+        let contributors =
+            (first..self.ranks).chain(0..first).take(generator.contributors(operator));
+        let mut result = generator.neutral(operator);
         for (place, rank) in contributors.enumerate() {
-            let mut value = recipe.draw(operator, place, self.random(rank, position));
+            let mut value = generator.draw(operator, place, self.random(rank, position));
             if operator == Operator::ScaledSum {
                 value = value * factor::<T>(rank);
             }
-            result = recipe.combine(operator, result, value);
+            result = generator.combine(operator, result, value);
         }
         if operator == Operator::Average {
-            result = recipe.average(result, self.ranks);
+            result = generator.average(result, self.ranks);
         }
         T::narrow(result)
     }
@@ -65,7 +71,7 @@ impl Pattern {
 }
 
 /// The operator that `rank` passes to the library.
-pub(crate) fn builtin<T: Element>(operator: Operator, rank: usize) -> Builtin<T> {
+pub(crate) fn builtin<T: TestElement>(operator: Operator, rank: usize) -> Builtin<T> {
     match operator {
         Operator::Sum => Builtin::Sum,
         Operator::Product => Builtin::Product,
@@ -80,7 +86,7 @@ pub(crate) fn builtin<T: Element>(operator: Operator, rank: usize) -> Builtin<T>
 }
 
 /// What `rank` scales its input by in a scaled sum.
-fn factor<T: Element>(rank: usize) -> Wide<T> {
+fn factor<T: TestElement>(rank: usize) -> Wide<T> {
     [2, 1][rank % 2].into()
 }
 
@@ -102,10 +108,10 @@ mod tests {
     use crate::element::{Floats, with_type};
 
     /// Reduces in three orders, rounding to `T` after every step.
-    fn assert_exact<T: Element<Recipe = Floats>>(widen: fn(T) -> f64) {
+    fn assert_exact<T: TestElement<Generator = Floats>>(widen: fn(T) -> f64) {
         use Operator::*;
         for operator in [Sum, Product, Max, Min, Average, ScaledSum] {
-            let step = |a, b| widen(T::narrow(T::RECIPE.combine(operator, a, b)));
+            let step = |a, b| widen(T::narrow(T::GENERATOR.combine(operator, a, b)));
             for (ranks, position) in [1, 2, 3, 9, 300].into_iter().cycle().zip(0..1000) {
                 let pattern = Pattern::new(7, ranks);
                 let scale = |rank| if operator == ScaledSum { factor::<T>(rank) } else { 1.0 };
@@ -137,7 +143,7 @@ mod tests {
 
     #[test]
     fn every_operand_and_result_varies_with_position_on_many_ranks() {
-        fn varies<T: Element>(value: impl Fn(usize) -> T) -> bool {
+        fn varies<T: TestElement>(value: impl Fn(usize) -> T) -> bool {
             let bits = (0..500).map(|position| bytemuck::bytes_of(&value(position)).to_vec());
             bits.collect::<HashSet<_>>().len() > 2
         }

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use oxccl_chart::{Curve, Curves, Panel, file};
 
-use crate::results::Row;
-use crate::{Error, Options};
+use crate::results::SizeResult;
+use crate::{Error, PerfOptions};
 
 pub(crate) struct Plot<'a> {
     path: &'a Path,
@@ -15,9 +15,11 @@ pub(crate) struct Plot<'a> {
 }
 
 /// Checks that a chart could be written, and leaves nothing behind.
-pub(crate) fn probe(path: &Path) -> Result<(), Error> {
+pub(crate) fn check_writable(path: &Path) -> Result<(), Error> {
     if !path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("png")) {
-        return Err(Error::Options(format!("--plot writes a PNG, so {path:?} must end in .png")));
+        return Err(Error::PerfOptions(format!(
+            "--plot writes a PNG, so {path:?} must end in .png"
+        )));
     }
     file::check(path).map_err(unwritable(path))
 }
@@ -31,7 +33,7 @@ impl<'a> Plot<'a> {
         Self { path, curves: Vec::new() }
     }
 
-    pub(crate) fn add(&mut self, row: &Row) {
+    pub(crate) fn add(&mut self, row: &SizeResult) {
         let mut series = row.series.data_type.name().to_owned();
         if row.series.collective.reduces() {
             series += &format!(" {}", row.operator_name());
@@ -51,7 +53,7 @@ impl<'a> Plot<'a> {
         }
     }
 
-    pub(crate) fn save(&self, options: &Options, ranks: usize) -> Result<(), Error> {
+    pub(crate) fn save(&self, options: &PerfOptions, ranks: usize) -> Result<(), Error> {
         let title = format!("{}, {ranks} ranks", options.collective);
         let panels = [
             Panel { title: "Time (µs)", logarithmic: true },

@@ -1,4 +1,4 @@
-//! Takes one rank through a run.
+//! Runs the benchmark on one rank, over all sizes.
 
 use std::io::{self, Write};
 use std::process;
@@ -7,45 +7,45 @@ use std::time::Instant;
 use oxccl::device::Device;
 use oxccl::{Average, Communicator, Max, Min, Sum};
 
-use crate::case::{Case, Placement};
-use crate::element::{Element, with_type};
-use crate::gpu::{Gpu, device_of};
-use crate::memory::Memory;
+use crate::case::{PerfCase, Placement};
+use crate::element::{TestElement, with_type};
+use crate::gpu::{PerfDevice, device_of};
+use crate::memory::PerfBuffers;
 use crate::options::Series;
 use crate::pattern::Pattern;
 use crate::plot::{self, Plot};
-use crate::results::{Figures, Process, Row, Summary, Wrong};
-use crate::{Collective, Error, Options, carriers, json, table};
+use crate::results::{Measurement, RankProcessInfo, RunSummary, SizeResult, WrongCounts};
+use crate::{Collective, Error, PerfOptions, json, table, transports};
 
-/// The seconds that repeated short calls should fill, and the most calls that they may take.
+/// The time in seconds that repeated short calls should fill, and the maximum number of repeats.
 const STEADY_SECONDS: f64 = 0.02;
-const MOST_REPEATS: f64 = 1e5;
+const MAX_REPEATS: f64 = 1e5;
 
-impl Options {
-    /// Finds, before any rank is started, what would stop a job of `ranks` on this host.
+impl PerfOptions {
+    /// Checks the options for a job of `ranks` ranks on this host, before any rank is started.
     pub fn preflight(&self, ranks: usize) -> Result<(), Error> {
         self.validate(ranks, ranks)?;
         self.device.as_deref().map(|vendor| oxccl::Config::new().devices(vendor)).transpose()?;
-        self.plot.as_deref().map_or(Ok(()), plot::probe)?;
-        self.json.as_deref().map_or(Ok(()), json::probe)
+        self.plot.as_deref().map_or(Ok(()), plot::check_writable)?;
+        self.json.as_deref().map_or(Ok(()), json::check_writable)
     }
 }
 
 /// Runs the benchmark as one rank of `world`. Rank 0 writes the table to `out`, row by row.
-pub fn run(world: &Communicator, options: &Options, out: &mut dyn Write) -> Result<(), Error> {
-    let (memory, device, mut report) = agree(world, prepare(world, options))?;
-    let gpu = device.map(|device| Gpu::new(world.on_device(&device)?)).transpose()?;
+pub fn run(world: &Communicator, options: &PerfOptions, out: &mut dyn Write) -> Result<(), Error> {
+    let (memory, device, mut report) = fail_if_any_rank_failed(world, prepare(world, options))?;
+    let gpu = device.map(|device| PerfDevice::new(world.on_device(&device)?)).transpose()?;
     let gpu = gpu.as_ref();
     let out = if world.rank() == 0 { out } else { &mut io::sink() };
     let processes = processes(world, options, gpu)?;
     table::header(out, options, &processes)?;
 
-    let mut bench = Bench { world, options, memory, gpu };
-    let mut summary = Summary::default();
+    let mut sweep = Sweep { world, options, memory, gpu };
+    let mut summary = RunSummary::default();
     let mut plot = options.plot.as_deref().filter(|_| world.rank() == 0).map(Plot::new);
     for series in options.series(world.size()) {
         for bytes in options.sizes() {
-            let row = with_type!(series.data_type, T => bench.row::<T>(series, bytes))?;
+            let row = with_type!(series.data_type, T => sweep.row::<T>(series, bytes))?;
             table::row(out, options, &row)?;
             summary.add(&row);
             plot.iter_mut().for_each(|plot| plot.add(&row));
@@ -55,13 +55,14 @@ pub fn run(world: &Communicator, options: &Options, out: &mut dyn Write) -> Resu
         }
     }
 
-    summary.transports = carriers::transports(world, gpu)?;
+    summary.transports = transports::transports(world, gpu)?;
     table::footer(out, options, &summary)?;
     if let Some(report) = report {
         report.finish(out, options, &processes, &summary)?;
     }
     plot.iter().try_for_each(|plot| plot.save(options, world.size()))?;
-    // A launcher ends the job when a rank fails, so none may before the results are out.
+    // A launcher kills the job when a rank fails, so no rank may exit before the results are
+    // written.
     world.barrier()?;
     match summary.wrong.elements {
         0 => Ok(()),
@@ -71,22 +72,22 @@ pub fn run(world: &Communicator, options: &Options, out: &mut dyn Write) -> Resu
 
 fn prepare(
     world: &Communicator,
-    options: &Options,
-) -> Result<(Memory, Option<Device>, Option<json::Report>), Error> {
+    options: &PerfOptions,
+) -> Result<(PerfBuffers, Option<Device>, Option<json::JsonReport>), Error> {
     let host = world.host_name(world.rank());
     let on_host = (0..world.size()).filter(|&rank| world.host_name(rank) == host).count();
     options.validate(world.size(), on_host)?;
-    let memory = Memory::new(options.max_bytes, options.shared)?;
+    let memory = PerfBuffers::new(options.max_bytes, options.shared)?;
     let device = options.device.as_deref().map(|vendor| device_of(world, vendor)).transpose()?;
     // Too little memory on a device is better found now than at the last size.
     device.iter().try_for_each(|device| device.allocate::<u8>(2 * options.max_bytes).map(drop))?;
-    options.plot.as_deref().filter(|_| world.rank() == 0).map_or(Ok(()), plot::probe)?;
+    options.plot.as_deref().filter(|_| world.rank() == 0).map_or(Ok(()), plot::check_writable)?;
     let path = options.json.as_deref().filter(|_| world.rank() == 0);
-    Ok((memory, device, path.map(json::Report::create).transpose()?))
+    Ok((memory, device, path.map(json::JsonReport::create).transpose()?))
 }
 
 /// Fails on every rank if `outcome` is a failure on any.
-fn agree<T>(world: &Communicator, outcome: Result<T, Error>) -> Result<T, Error> {
+fn fail_if_any_rank_failed<T>(world: &Communicator, outcome: Result<T, Error>) -> Result<T, Error> {
     let mut first_failed = [if outcome.is_ok() { u64::MAX } else { world.rank() as u64 }];
     let shared = world.all_reduce_in_place(&mut first_failed, Min);
     let value = outcome?;
@@ -100,9 +101,9 @@ fn agree<T>(world: &Communicator, outcome: Result<T, Error>) -> Result<T, Error>
 /// Every rank's process, on rank 0.
 fn processes(
     world: &Communicator,
-    options: &Options,
-    gpu: Option<&Gpu>,
-) -> Result<Vec<Process>, Error> {
+    options: &PerfOptions,
+    gpu: Option<&PerfDevice>,
+) -> Result<Vec<RankProcessInfo>, Error> {
     /// Host memory has no PCI address, but parsers look for one.
     const NO_BUS: &str = "0000:00:00";
     let device = match gpu.map(|gpu| gpu.ranks.device()) {
@@ -113,29 +114,33 @@ fn processes(
         None => (0, NO_BUS, if options.shared { "CPU (shared buffers)" } else { "CPU" }),
     };
     let own = (process::id(), (device.0, device.1.to_owned(), device.2.to_owned()));
-    let process =
-        |(rank, (pid, device))| Process { pid, host: world.host_name(rank).to_owned(), device };
+    let process = |(rank, (pid, device))| RankProcessInfo {
+        pid,
+        host: world.host_name(rank).to_owned(),
+        device,
+    };
     Ok(world.gather_values(&own, 0)?.into_iter().flatten().enumerate().map(process).collect())
 }
 
-struct Bench<'a> {
+struct Sweep<'a> {
     world: &'a Communicator,
-    options: &'a Options,
-    memory: Memory,
-    gpu: Option<&'a Gpu>,
+    options: &'a PerfOptions,
+    memory: PerfBuffers,
+    gpu: Option<&'a PerfDevice>,
 }
 
-impl Bench<'_> {
-    fn row<T: Element>(&mut self, series: Series, limit: usize) -> Result<Row, Error> {
+impl Sweep<'_> {
+    fn row<T: TestElement>(&mut self, series: Series, limit: usize) -> Result<SizeResult, Error> {
         let Self { world, options, gpu, .. } = *self;
         let count = series.collective.count(limit, size_of::<T>(), world.size());
         let (inputs, outputs) = series.collective.blocks(world.size());
         let bytes = inputs.max(outputs) * count * size_of::<T>();
-        let (mut iterations, mut algorithm) = (options.iterations.get(), None);
-        let mut measure = |placement: Placement| -> Result<Figures, Error> {
-            let mut case = Case::<T>::new(world, &mut self.memory, series, count, placement);
+        let mut iterations = options.iterations.get();
+        let mut algorithm = None;
+        let mut measure = |placement: Placement| -> Result<Measurement, Error> {
+            let mut case = PerfCase::<T>::new(world, &mut self.memory, series, count, placement);
             gpu.map(|gpu| case.move_to(gpu)).transpose()?;
-            // Successive calls get different data, so that what one left behind cannot pass.
+            // Successive calls get different data, so that stale output cannot pass the check.
             let seeds = ((limit as u64 * 2 + placement as u64) << 20)..;
             let mut patterns = seeds.map(|seed| Pattern::new(seed, world.size()));
             patterns.by_ref().take(1).try_for_each(|pattern| case.fill(pattern))?;
@@ -143,16 +148,16 @@ impl Bench<'_> {
                 // The trial is also the warm-up. Every rank must come to the same number.
                 let mut trial = [time(world, options, gpu, &mut case, iterations)?];
                 world.all_reduce_in_place(&mut trial, Max)?;
-                iterations = iterations.max((STEADY_SECONDS / trial[0]).min(MOST_REPEATS) as usize);
+                iterations = iterations.max((STEADY_SECONDS / trial[0]).min(MAX_REPEATS) as usize);
             }
             let mut seconds = [time(world, options, gpu, &mut case, iterations)?];
             if series.collective != Collective::SendRecv {
-                algorithm = carriers::algorithm(world, gpu);
+                algorithm = transports::algorithm(world, gpu);
             }
             world.all_reduce_in_place(&mut seconds, Average)?;
             let [seconds] = seconds;
             let algorithm_bandwidth = bytes as f64 / 1e9 / seconds.max(f64::MIN_POSITIVE);
-            Ok(Figures {
+            Ok(Measurement {
                 microseconds: seconds * 1e6,
                 algorithm_bandwidth,
                 bus_bandwidth: algorithm_bandwidth * series.collective.bus_factor(world.size()),
@@ -166,26 +171,26 @@ impl Bench<'_> {
         };
         let out_of_place = measure(Placement::OutOfPlace)?;
         let in_place = measure(Placement::InPlace)?;
-        Ok(Row { series, bytes, count, out_of_place, in_place, iterations, algorithm })
+        Ok(SizeResult { series, bytes, count, out_of_place, in_place, iterations, algorithm })
     }
 }
 
 /// The seconds that a call takes on this rank, over that many `iterations`.
-fn time<T: Element>(
+fn time<T: TestElement>(
     world: &Communicator,
-    options: &Options,
-    gpu: Option<&Gpu>,
-    case: &mut Case<T>,
+    options: &PerfOptions,
+    gpu: Option<&PerfDevice>,
+    case: &mut PerfCase<T>,
     iterations: usize,
 ) -> Result<f64, Error> {
-    // One call more than asked for, since the first of a kind sets up links and a plan.
+    // Make one extra warm-up call, because the first call connects links and builds a plan.
     for _ in 0..=options.warmup_iterations {
         case.call()?;
     }
     let mut calls = || (0..iterations).try_for_each(|_| case.call());
     let capturing = gpu.filter(|_| options.graph_launches > 0);
     let mut graph = capturing.map(|gpu| gpu.capture(&mut calls)).transpose()?;
-    let finish = || gpu.map_or(Ok(()), Gpu::finish);
+    let finish = || gpu.map_or(Ok(()), PerfDevice::finish);
     finish()?;
     world.barrier()?;
     let start = Instant::now();
@@ -198,14 +203,14 @@ fn time<T: Element>(
     Ok(start.elapsed().as_secs_f64() / made)
 }
 
-/// Makes a call with each pattern, until one comes out wrong. It replays a graph, if there is a
-/// device `capturing`.
-fn check<T: Element>(
+/// Verifies one call for each pattern, and stops at the first wrong result. With `capturing`, the
+/// call is replayed from a graph.
+fn check<T: TestElement>(
     world: &Communicator,
-    capturing: Option<&Gpu>,
-    case: &mut Case<T>,
+    capturing: Option<&PerfDevice>,
+    case: &mut PerfCase<T>,
     patterns: impl Iterator<Item = Pattern>,
-) -> Result<Option<Wrong>, Error> {
+) -> Result<Option<WrongCounts>, Error> {
     let mut found = None;
     let mut graph = capturing.map(|gpu| gpu.capture(|| case.call())).transpose()?;
     for pattern in patterns {
@@ -218,9 +223,10 @@ fn check<T: Element>(
         let own = case.count_wrong(pattern);
         let mut totals = [own, u64::from(own > 0)];
         world.all_reduce_in_place(&mut totals, Sum)?;
-        // The library under test carries the totals, so it is not trusted to keep this rank's.
+        // The totals travel through the library under test, so never report less than this rank's
+        // own count.
         let wrong =
-            Wrong { elements: totals[0].max(own), outputs: totals[1].max((own > 0).into()) };
+            WrongCounts { elements: totals[0].max(own), outputs: totals[1].max((own > 0).into()) };
         found = Some(wrong);
         if totals[0] > 0 {
             break;

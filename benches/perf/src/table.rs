@@ -2,14 +2,19 @@
 
 use std::io::{self, Write};
 
-use crate::Options;
-use crate::results::{Figures, Process, Row, Summary};
+use crate::PerfOptions;
+use crate::results::{Measurement, RankProcessInfo, RunSummary, SizeResult};
 
 const WIDTHS: [usize; 13] = [12, 12, 8, 6, 6, 7, 6, 6, 6, 7, 6, 6, 6];
 
-pub(crate) fn header(out: &mut dyn Write, options: &Options, ranks: &[Process]) -> io::Result<()> {
-    let Options { collective, min_bytes, max_bytes, warmup_iterations, iterations, checks, .. } =
-        options;
+pub(crate) fn header(
+    out: &mut dyn Write,
+    options: &PerfOptions,
+    ranks: &[RankProcessInfo],
+) -> io::Result<()> {
+    let PerfOptions {
+        collective, min_bytes, max_bytes, warmup_iterations, iterations, checks, ..
+    } = options;
     let step = match options.step_factor.get() {
         1 => format!("{}(bytes)", options.step_bytes),
         factor => format!("{factor}(factor)"),
@@ -23,14 +28,17 @@ pub(crate) fn header(out: &mut dyn Write, options: &Options, ranks: &[Process]) 
         options.graph_launches
     )?;
     writeln!(out, "#\n# Using devices")?;
-    for (rank, Process { pid, host, device: (number, bus_id, name) }) in ranks.iter().enumerate() {
+    for (rank, RankProcessInfo { pid, host, device: (number, bus_id, name) }) in
+        ranks.iter().enumerate()
+    {
         writeln!(
             out,
-            "#  Rank {rank:2} Group  0 Pid {pid:6} on {host:>10} device {number:2} [{bus_id}] {name}"
+            "#  Rank {rank:2} Group  0 Pid {pid:6} on {host:>10} device {number:2} [{bus_id}] \
+             {name}"
         )?;
     }
     writeln!(out, "#\n#{:62}{:35}in-place", "", "out-of-place")?;
-    let algorithm = if options.shows_carriers { "  algorithm" } else { "" };
+    let algorithm = if options.shows_algorithms { "  algorithm" } else { "" };
     let titles = [
         (
             ["size", "count", "type", "redop", "root"],
@@ -45,7 +53,7 @@ pub(crate) fn header(out: &mut dyn Write, options: &Options, ranks: &[Process]) 
     out.flush()
 }
 
-pub(crate) fn row(out: &mut dyn Write, options: &Options, row: &Row) -> io::Result<()> {
+pub(crate) fn row(out: &mut dyn Write, options: &PerfOptions, row: &SizeResult) -> io::Result<()> {
     let case = [
         row.bytes.to_string(),
         row.count.to_string(),
@@ -54,19 +62,23 @@ pub(crate) fn row(out: &mut dyn Write, options: &Options, row: &Row) -> io::Resu
         row.root().to_string(),
     ];
     let mut text = line(&[&case[..], &cells(&row.out_of_place), &cells(&row.in_place)].concat());
-    if options.shows_carriers {
+    if options.shows_algorithms {
         text.extend(["  ", row.algorithm.as_deref().unwrap_or("N/A")]);
     }
     writeln!(out, "{text}")?;
     out.flush()
 }
 
-pub(crate) fn footer(out: &mut dyn Write, options: &Options, summary: &Summary) -> io::Result<()> {
+pub(crate) fn footer(
+    out: &mut dyn Write,
+    options: &PerfOptions,
+    summary: &RunSummary,
+) -> io::Result<()> {
     let failures = summary.wrong.outputs;
-    let verdict = if failures == 0 { "OK" } else { "FAILED" };
-    writeln!(out, "# Out of bounds values : {failures} {verdict}")?;
+    let outcome = if failures == 0 { "OK" } else { "FAILED" };
+    writeln!(out, "# Out of bounds values : {failures} {outcome}")?;
     writeln!(out, "# Avg bus bandwidth    : {} ", general(summary.average_bus_bandwidth()))?;
-    if options.shows_carriers {
+    if options.shows_algorithms {
         let names = summary.transports.join(", ");
         writeln!(
             out,
@@ -83,7 +95,7 @@ fn line(cells: &[impl AsRef<str>]) -> String {
     padded.collect::<Vec<_>>().join("  ")
 }
 
-fn cells(figures: &Figures) -> [String; 4] {
+fn cells(figures: &Measurement) -> [String; 4] {
     [
         fitted(figures.microseconds, 7),
         fitted(figures.algorithm_bandwidth, 6),

@@ -1,3 +1,3 @@
-//! What the criterion suite shares with the comparison against MPI.
+//! The code that the criterion suite shares with the comparison against MPI: [`styles::CallStyle`].
 
-pub mod ways;
+pub mod styles;

@@ -1,9 +1,12 @@
-//! Measures every way of running each collective on a job, for `oxccl tune`.
+//! The autotuner behind `oxccl tune`. It times every algorithm, protocol and chunk size on a
+//! running job, and writes a tuning file.
+//!
+//! [`tune`] is the entry point, and reports a [`TuningResult`] for each collective and size.
 
 #![forbid(unsafe_code)]
 
-mod bench;
-mod contest;
+mod search;
+mod timer;
 
 mod links;
 
@@ -11,8 +14,8 @@ use oxccl::{Communicator, Error, Result};
 use oxccl_abi::{Collective, Protocol};
 use oxccl_select::TunedChoice;
 
-/// The collectives that more than one algorithm serves.
-const CONTESTED: [Collective; 9] = [
+/// The collectives that have more than one algorithm.
+const TUNABLE: [Collective; 9] = [
     Collective::ALL_REDUCE,
     Collective::REDUCE,
     Collective::BROADCAST,
@@ -27,7 +30,7 @@ const CONTESTED: [Collective; 9] = [
 /// The largest buffer that is measured.
 const LARGEST: usize = 1 << 30;
 
-/// How one way of running a call did.
+/// The measured time of one algorithm, protocol and chunk size.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Timing {
@@ -35,27 +38,28 @@ pub struct Timing {
     pub algorithm: String,
     /// The protocol's name.
     pub protocol: &'static str,
-    /// The most that a step moved in a round.
+    /// The chunk size: the most bytes that a step moves in one round.
     pub chunk_bytes: usize,
-    /// Seconds a call on the slowest rank.
+    /// Seconds per call on the slowest rank.
     pub seconds: f64,
 }
 
-/// How the ways of running one collective did at one size.
+/// The results for one collective at one size.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
-pub struct Trial {
+pub struct TuningResult {
     /// The collective's name.
     pub collective: &'static str,
     /// Bytes of f32 in the larger buffer.
     pub bytes: usize,
-    /// What the communicator's settings choose.
+    /// The choice that the communicator makes without tuning.
     pub automatic: Timing,
     /// What the simulator predicts for that choice, on the links as they were measured.
     pub simulated: Option<f64>,
     /// Everything that was tried, fastest first.
     pub tried: Vec<Timing>,
-    /// The automatic choice's time over the fastest's: the median over the rounds of their final.
+    /// The automatic choice's time divided by the fastest choice's time, as the median over the
+    /// last stage's rounds.
     pub ratio: f64,
 }
 
@@ -68,13 +72,12 @@ pub fn tune(
     world: &Communicator,
     collectives: &[&str],
     sizes: &[usize],
-    mut report: impl FnMut(&Trial),
+    mut report: impl FnMut(&TuningResult),
 ) -> Result<String> {
     let is_named = |c: Collective, name: &str| c.name().replace('_', "") == name.replace('_', "");
-    if let Some(name) =
-        collectives.iter().find(|name| !CONTESTED.iter().any(|&c| is_named(c, name)))
+    if let Some(name) = collectives.iter().find(|name| !TUNABLE.iter().any(|&c| is_named(c, name)))
     {
-        let known = CONTESTED.map(Collective::name).join(", ");
+        let known = TUNABLE.map(Collective::name).join(", ");
         return Err(Error::invalid(format!("tune: {name:?} is none of: {known}")));
     }
     if world.size() < 2 {
@@ -88,14 +91,15 @@ pub fn tune(
     let wanted = |&c: &Collective| {
         collectives.is_empty() || collectives.iter().any(|name| is_named(c, name))
     };
-    for collective in CONTESTED.into_iter().filter(wanted) {
+    for collective in TUNABLE.into_iter().filter(wanted) {
         for &bytes in if collective == Collective::BARRIER { &[0] } else { sizes } {
-            let trial = contest::hold(&world, collective, bytes, &table)?;
-            let Timing { algorithm, protocol, chunk_bytes, .. } = trial.tried[0].clone();
+            let result = search::tune_call(&world, collective, bytes, &table)?;
+            let Timing { algorithm, protocol, chunk_bytes, .. } = result.tried[0].clone();
             let protocol = Protocol::ALL.iter().copied().find(|known| known.name() == protocol);
-            let (bytes, protocol) = (trial.bytes, protocol.unwrap_or(Protocol::SIMPLE));
+            let bytes = result.bytes;
+            let protocol = protocol.unwrap_or(Protocol::SIMPLE);
             table.winners.push(TunedChoice { collective, bytes, algorithm, protocol, chunk_bytes });
-            report(&trial);
+            report(&result);
         }
     }
     Ok(table.to_file())

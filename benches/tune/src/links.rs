@@ -7,7 +7,7 @@ use oxccl_abi::LinkCost;
 use oxccl_perf::median;
 use oxccl_select::TuningTable;
 
-use super::bench::buffer;
+use super::timer::buffer;
 
 /// A table with the communicator's shape and links, the same on every rank.
 pub(crate) fn measure(world: &Communicator) -> Result<TuningTable> {
@@ -16,19 +16,21 @@ pub(crate) fn measure(world: &Communicator) -> Result<TuningTable> {
     let shape = (facts.size(), facts.host_count(), facts.shared_memory);
     let peer_where =
         |same_host: bool| (1..facts.size()).find(|&r| (facts.hosts()[r] == 0) == same_host);
-    let (near, far) = (peer_where(true), peer_where(false));
+    let near = peer_where(true);
+    let far = peer_where(false);
 
     let cost = |peer: Option<usize>| peer.map(|peer| between(world, peer)).transpose();
-    let (near, network) = (cost(near)?, cost(far)?);
+    let near = cost(near)?;
+    let network = cost(far)?;
     let (memory, loopback) = if shape.2 { (near, None) } else { (None, near) };
     Ok(TuningTable { memory, loopback, network, shape, winners: Vec::new() })
 }
 
-/// The link between rank 0 and `peer`, while the other ranks wait.
+/// Measures the link between rank 0 and `peer`, while the other ranks wait.
 fn between(world: &Communicator, peer: usize) -> Result<LinkCost> {
     const TRIPS: u32 = 200;
     const BYTES: usize = 256 << 10;
-    const SWAPS: u32 = 16;
+    const EXCHANGES: u32 = 16;
     let mut figures = [0.0; 2];
     if [0, peer].contains(&world.rank()) {
         let other = peer - world.rank();
@@ -45,11 +47,14 @@ fn between(world: &Communicator, peer: usize) -> Result<LinkCost> {
             0 => world.send(&[0_u64], other, 0).and_then(|()| world.recv(&mut [0_u64], other, 0)),
             _ => world.recv(&mut [0_u64], other, 0).and_then(|()| world.send(&[0_u64], other, 0)),
         })?;
-        let (input, mut output) = (buffer::<u8>(world, BYTES)?, buffer(world, BYTES)?);
-        figures[1] = typical(SWAPS, &mut || world.send_recv(&input, other, &mut output, other, 0))?;
+        let input = buffer::<u8>(world, BYTES)?;
+        let mut output = buffer(world, BYTES)?;
+        figures[1] =
+            typical(EXCHANGES, &mut || world.send_recv(&input, other, &mut output, other, 0))?;
     }
     world.broadcast_in_place(&mut figures, 0)?;
-    // One way is the latency and an overhead at each end, which a round trip cannot tell apart.
+    // A one-way trip is the latency plus an overhead at each end. A round trip cannot separate the
+    // three, so each gets a third.
     let third = figures[0] / 6.0;
     Ok(LinkCost { latency: third, overhead: third, bandwidth: BYTES as f64 / figures[1] })
 }

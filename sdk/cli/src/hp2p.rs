@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Arg, ArgMatches, Command};
-use oxccl_hp2p::{Error, KEYS, Key, Options, Outcome};
+use oxccl_hp2p::{Error, Hp2pOptions, KEYS, OptionKey, RunOutcome};
 
 use crate::print_error;
 use crate::run::SelfLaunch;
@@ -37,10 +37,10 @@ enum Tool {
 }
 
 /// The benchmark's options that were given as flags, with values that they accept.
-struct Flags(Vec<(&'static Key, String)>);
+struct Flags(Vec<(&'static OptionKey, String)>);
 
-fn flag(key: &'static Key) -> Arg {
-    let check = |text: &str| (key.set)(&mut Options::default(), text).map(|()| text.to_owned());
+fn flag(key: &'static OptionKey) -> Arg {
+    let check = |text: &str| (key.set)(&mut Hp2pOptions::default(), text).map(|()| text.to_owned());
     let flag = Arg::new(key.name).short(key.flag).long(key.name).help(key.help).value_parser(check);
     // HP2P's README documents `-c` under its old letter, `-b`.
     let flag = flag.short_aliases((key.flag == Some('c')).then_some('b'));
@@ -62,7 +62,8 @@ impl clap::Args for Flags {
 
 impl clap::FromArgMatches for Flags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let given = |key: &'static Key| Some((key, matches.get_one::<String>(key.name)?.clone()));
+        let given =
+            |key: &'static OptionKey| Some((key, matches.get_one::<String>(key.name)?.clone()));
         Ok(Self(KEYS.iter().filter_map(given).collect()))
     }
 
@@ -81,10 +82,10 @@ impl Args {
             return oxccl_hp2p::render(file, output).map(|()| 0);
         }
         oxccl_hp2p::ignore_early_requests();
-        let mut options = Options::default();
+        let mut options = Hp2pOptions::default();
         let warnings = self.config.as_ref().map(|path| options.read(path)).transpose()?;
         for (key, value) in &self.flags.0 {
-            (key.set)(&mut options, value).map_err(Error::Options)?;
+            (key.set)(&mut options, value).map_err(Error::Hp2pOptions)?;
         }
         if let Some(ranks) = self.launch.ranks() {
             options.preflight(ranks.get())?;
@@ -95,10 +96,10 @@ impl Args {
             print_error(format_args!("warning: {warning}"));
         }
         Ok(match oxccl_hp2p::run(&world, &options) {
-            Ok(Outcome::Passed) => 0,
-            Ok(Outcome::WrongMessages) => 1,
-            Ok(Outcome::Outliers) => 3,
-            Ok(Outcome::Stopped(signal)) => 128 + signal as u8,
+            Ok(RunOutcome::Passed) => 0,
+            Ok(RunOutcome::WrongMessages) => 1,
+            Ok(RunOutcome::Outliers) => 3,
+            Ok(RunOutcome::Stopped(signal)) => 128 + signal as u8,
             Err(error) => fail(&error, &format!("rank {}: ", world.rank())),
         })
     }
@@ -107,5 +108,5 @@ impl Args {
 /// Prints `error`, and returns the status to exit with: 2 for bad input, as from the parser.
 fn fail(error: &Error, prefix: &str) -> u8 {
     print_error(format_args!("{prefix}{error}"));
-    if matches!(error, Error::Options(_) | Error::Read { .. }) { 2 } else { 1 }
+    if matches!(error, Error::Hp2pOptions(_) | Error::Read { .. }) { 2 } else { 1 }
 }

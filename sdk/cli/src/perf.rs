@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::{env, io};
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use oxccl_perf::{Choice, Collective, DataType, Error, Operator, Options, parse_size};
+use oxccl_perf::{Collective, DataType, Error, OneOrAll, Operator, PerfOptions, parse_size};
 
 use crate::run::{LAUNCHED, SelfLaunch};
 use crate::{positive, print_error};
@@ -50,13 +50,13 @@ pub(crate) struct Args {
     #[arg(short, long, value_name = "N", default_value = "1", value_parser = non_negative)]
     check: usize,
     #[arg(short, long, default_value = "sum", help = choices("The operator", Operator::NAMES))]
-    op: Choice<Operator>,
+    op: OneOrAll<Operator>,
     #[arg(short, long, value_name = "TYPE", default_value = "float")]
     #[arg(help = choices("The type of the elements", DataType::NAMES))]
-    datatype: Choice<DataType>,
+    datatype: OneOrAll<DataType>,
     /// The root: a rank, or all
     #[arg(short, long, default_value = "0", value_parser = root)]
-    root: Choice<usize>,
+    root: OneOrAll<usize>,
     /// Also write the results to FILE as JSON
     #[arg(short = 'J', long = "output_file", value_name = "FILE")]
     output_file: Option<PathBuf>,
@@ -92,11 +92,11 @@ impl Args {
         }
     }
 
-    fn options(&self) -> Options {
+    fn options(&self) -> PerfOptions {
         let words = env::args_os().map(|word| word.to_string_lossy().into_owned());
         let factor =
             if self.sweep && self.stepbytes.is_none() { SWEEP_FACTOR } else { NonZeroUsize::MIN };
-        Options {
+        PerfOptions {
             collective: self.collective,
             min_bytes: self.minbytes,
             max_bytes: self.maxbytes,
@@ -113,7 +113,7 @@ impl Args {
             shared: self.shared,
             device: self.device.clone(),
             graph_launches: self.graph_launches,
-            shows_carriers: self.sweep,
+            shows_algorithms: self.sweep,
             json: self.output_file.clone(),
             plot: self.plot.clone(),
             command_line: words.filter(|word| word != LAUNCHED).collect(),
@@ -124,7 +124,7 @@ impl Args {
 /// Prints `error`, and returns the status to exit with: 2 for bad options, as from the parser.
 fn fail(error: &Error, prefix: &str) -> u8 {
     print_error(format_args!("{prefix}{error}"));
-    if matches!(error, Error::Options(_)) { 2 } else { 1 }
+    if matches!(error, Error::PerfOptions(_)) { 2 } else { 1 }
 }
 
 fn choices(subject: &str, names: &[&str]) -> String {
@@ -135,9 +135,9 @@ fn non_negative(text: &str) -> Result<usize, &'static str> {
     text.parse().map_err(|_| "expected a whole number, 0 or more")
 }
 
-fn root(text: &str) -> Result<Choice<usize>, &'static str> {
+fn root(text: &str) -> Result<OneOrAll<usize>, &'static str> {
     match text {
-        "all" | "-1" => Ok(Choice::All),
-        _ => text.parse().map(Choice::One).map_err(|_| "expected a rank, or all"),
+        "all" | "-1" => Ok(OneOrAll::All),
+        _ => text.parse().map(OneOrAll::One).map_err(|_| "expected a rank, or all"),
     }
 }

@@ -7,7 +7,7 @@ use std::{
 
 use oxccl_chart::file;
 use oxccl_perf::parse_size;
-use oxccl_tune::{Timing, Trial, tune};
+use oxccl_tune::{Timing, TuningResult, tune};
 
 use crate::{fail, print_error, run::SelfLaunch};
 
@@ -72,26 +72,32 @@ impl Args {
             "collective", "bytes", "simulated", "ratio"
         );
         let mut ratios = Vec::new();
-        let report =
-            |Trial { collective, bytes, automatic, simulated, tried, ratio, .. }: &Trial| {
-                if ratios.is_empty() {
-                    print_line(heading.clone());
-                }
-                let simulated =
-                    simulated.map_or("-".into(), |seconds| format!("{:.2}", seconds * 1e6));
-                let automatic = describe(automatic);
-                let fastest = describe(&tried[0]);
-                print_line(format!(
-                    "{collective:<14} {bytes:>10}  {automatic} {simulated:>11}  {fastest} \
+        let report = |TuningResult {
+                          collective,
+                          bytes,
+                          automatic,
+                          simulated,
+                          tried,
+                          ratio,
+                          ..
+                      }: &TuningResult| {
+            if ratios.is_empty() {
+                print_line(heading.clone());
+            }
+            let simulated = simulated.map_or("-".into(), |seconds| format!("{:.2}", seconds * 1e6));
+            let automatic = describe(automatic);
+            let fastest = describe(&tried[0]);
+            print_line(format!(
+                "{collective:<14} {bytes:>10}  {automatic} {simulated:>11}  {fastest} \
                      {ratio:>6.2}"
-                ));
-                tried
-                    .iter()
-                    .skip(1)
-                    .filter(|_| self.verbose)
-                    .for_each(|t| print_line(format!("{:80}{}", "", describe(t))));
-                ratios.push(*ratio);
-            };
+            ));
+            tried
+                .iter()
+                .skip(1)
+                .filter(|_| self.verbose)
+                .for_each(|t| print_line(format!("{:80}{}", "", describe(t))));
+            ratios.push(*ratio);
+        };
         let collectives: Vec<&str> = self.collectives.iter().map(String::as_str).collect();
         let tuning = tune(&world, &collectives, &self.sizes, report)?;
         let mean = (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp();

@@ -132,7 +132,7 @@ fn grammar(bytes: &[u8]) {
 
 fn hp2p_options(bytes: &[u8]) {
     however_saved(String::from_utf8_lossy(bytes).as_bytes(), |path| {
-        let mut options = oxccl_hp2p::Options::default();
+        let mut options = oxccl_hp2p::Hp2pOptions::default();
         let warnings = options.read(path).map_err(text)?;
         Ok(format!("{options:?} {}", warnings.len()))
     });

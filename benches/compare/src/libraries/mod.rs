@@ -1,4 +1,4 @@
-//! The libraries that take part, and how each one's job is started.
+//! The libraries that are compared, and the commands that start their jobs.
 
 mod mpi;
 mod oxccl;
@@ -12,10 +12,11 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 
-pub(crate) use mpi::{Mpi, Peer};
-pub(crate) use oxccl::{HOST_LINK_BITS, Oxccl, Program};
+pub(crate) use mpi::{Mpi, MpiKind};
+pub(crate) use oxccl::{HOST_LINK_BITS, Oxccl, RankProgram};
 
-/// What jobs are built from and started by, under the names by which they know each other.
+/// The sources of the rank programs and the launch script, under the file names by which they
+/// include each other.
 const SOURCES: [(&str, &str); 6] = [
     ("rank.c", include_str!("../../ranks/rank.c")),
     ("mpi.c", include_str!("../../ranks/mpi.c")),
@@ -26,25 +27,25 @@ const SOURCES: [(&str, &str); 6] = [
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub(crate) enum Transport {
-    /// Whatever each library does best on one host
+pub(crate) enum JobTransport {
+    /// Each library's best transport within one host
     Shm,
     /// TCP on loopback
     Tcp,
-    /// A host for each rank, on a limited link. Only oxccl can be started there.
+    /// One simulated host for each rank, on a rate-limited link. Only oxccl supports this.
     #[value(skip)]
     Hosts,
 }
 
-/// What all jobs of a contest have in common.
-pub(crate) struct Setting<'a> {
+/// What all jobs of one comparison share.
+pub(crate) struct JobConfig<'a> {
     pub(crate) ranks: usize,
-    pub(crate) transport: Transport,
+    pub(crate) transport: JobTransport,
     /// The ranks outnumber the cores, so each should yield while it waits.
-    pub(crate) crowded: bool,
+    pub(crate) oversubscribed: bool,
     /// The elements in each buffer.
     pub(crate) capacity: usize,
-    /// The folder that [`unpack`] filled.
+    /// The directory that [`unpack`] filled.
     pub(crate) programs: &'a Path,
 }
 
@@ -52,7 +53,7 @@ pub(crate) struct Setting<'a> {
 pub(crate) enum Library {
     Oxccl(Oxccl),
     Mpi(Mpi),
-    /// It has threads of its own, so either way may be its faster one.
+    /// Gloo has threads of its own, so it is timed both pinned and not pinned.
     Gloo {
         python: PathBuf,
         pinned: bool,
@@ -78,18 +79,18 @@ impl Library {
     }
 
     /// The command that starts a job whose ranks connect to `socket`. A peer's output goes to
-    /// `log`; oxccl's stays visible, since its settings may ask for some.
-    pub(crate) fn launcher(&self, setting: &Setting, socket: &Path, log: File) -> Result<Command> {
-        let (mut command, variety) = match self {
-            Self::Oxccl(oxccl) => (oxccl.launcher(setting)?, oxccl.variety()),
-            Self::Mpi(mpi) => (mpi.launcher(setting)?, "private"),
+    /// `log`. oxccl's output stays visible, because `--setting` may turn on its debug log.
+    pub(crate) fn launcher(&self, config: &JobConfig, socket: &Path, log: File) -> Result<Command> {
+        let (mut command, rank_argument) = match self {
+            Self::Oxccl(oxccl) => (oxccl.launcher(config)?, oxccl.rank_argument()),
+            Self::Mpi(mpi) => (mpi.launcher(config)?, "private"),
             Self::Gloo { python, pinned } => {
-                let mut command = oxccl_run(setting, *pinned)?;
-                add_pytorch(&mut command, python, setting);
+                let mut command = oxccl_run(config, *pinned)?;
+                add_pytorch(&mut command, python, config);
                 (command, "gloo")
             }
         };
-        command.arg(socket).arg(setting.capacity.to_string()).arg(variety);
+        command.arg(socket).arg(config.capacity.to_string()).arg(rank_argument);
         if self.is_peer() {
             command.stdout(log.try_clone()?).stderr(log);
         }
@@ -97,12 +98,12 @@ impl Library {
     }
 }
 
-/// Those of the `variables` that may change what oxccl does in its jobs, as `NAME=VALUE`.
+/// The `variables` that may change oxccl's behaviour in the jobs, as `NAME=VALUE`.
 pub(crate) fn inherited(variables: impl Iterator<Item = (OsString, OsString)>) -> Vec<String> {
     let describe = |(name, value): (OsString, OsString)| {
         let name = name.to_str()?;
         match name.strip_prefix("OXCCL_").or(name.strip_prefix("NCCL_"))? {
-            // Each job gets its own, and the key is a secret.
+            // Each job gets its own value of these two, and the key is a secret.
             "CONF_FILE" | "JOB_KEY" => None,
             _ => Some(format!("{name}={}", value.display())),
         }
@@ -110,7 +111,7 @@ pub(crate) fn inherited(variables: impl Iterator<Item = (OsString, OsString)>) -
     variables.filter_map(describe).collect()
 }
 
-/// Fills the folder in which the rank programs are built.
+/// Writes the sources of the rank programs into the directory `programs`.
 pub(crate) fn unpack(programs: &Path) -> Result<()> {
     for (name, text) in SOURCES {
         fs::write(programs.join(name), text)?;
@@ -119,14 +120,14 @@ pub(crate) fn unpack(programs: &Path) -> Result<()> {
     Ok(symlink(built("libnccl.so")?, programs.join("libnccl.so.2"))?)
 }
 
-/// A file that was built with this program.
+/// The path of a file that cargo built next to this program.
 fn built(name: &str) -> Result<PathBuf> {
     let path = std::env::current_exe()?.with_file_name(name);
     ensure!(path.exists(), "{} is not built; run this as `cargo xtask compare`", path.display());
     Ok(path)
 }
 
-/// Builds `program` from files in its folder, unless an earlier contest did.
+/// Compiles `program` from files in its directory, unless it already exists.
 fn compile(compiler: &mut Command, source: &str, libraries: &[&str], program: &Path) -> Result<()> {
     if program.exists() {
         return Ok(());
@@ -135,22 +136,22 @@ fn compile(compiler: &mut Command, source: &str, libraries: &[&str], program: &P
     compiler.arg("-O3").args(inputs.map(|name| program.with_file_name(name)));
     let output = compiler.arg("-o").arg(program).output();
     let output = output.with_context(|| format!("cannot run {:?}", compiler.get_program()))?;
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), "its rank did not compile: {}", complaint.trim());
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "its rank did not compile: {}", stderr.trim());
     Ok(())
 }
 
-fn oxccl_run(setting: &Setting, pinned: bool) -> Result<Command> {
+fn oxccl_run(config: &JobConfig, pinned: bool) -> Result<Command> {
     let mut command = Command::new(built("oxccl")?);
-    command.args(["run", "--np", &setting.ranks.to_string()]);
+    command.args(["run", "--np", &config.ranks.to_string()]);
     command.args((!pinned).then_some("--no-pin")).arg("--");
     command.envs([("OXCCL_SOCKET_IFNAME", "lo"), ("GLOO_SOCKET_IFNAME", "lo")]);
     Ok(command)
 }
 
-/// Has `launcher` start the PyTorch rank, which computes on one thread as under torchrun.
-fn add_pytorch(launcher: &mut Command, python: &Path, setting: &Setting) {
-    launcher.arg(python).arg(setting.programs.join("pytorch.py")).env("OMP_NUM_THREADS", "1");
+/// Adds the PyTorch rank program to `launcher`. It computes on one thread, as under torchrun.
+fn add_pytorch(launcher: &mut Command, python: &Path, config: &JobConfig) {
+    launcher.arg(python).arg(config.programs.join("pytorch.py")).env("OMP_NUM_THREADS", "1");
 }
 
 #[cfg(test)]

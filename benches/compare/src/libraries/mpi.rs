@@ -7,10 +7,10 @@ use std::process::Command;
 use anyhow::Result;
 use clap::ValueEnum;
 
-use super::{Setting, Transport, compile};
+use super::{JobConfig, JobTransport, compile};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub(crate) enum Peer {
+pub(crate) enum MpiKind {
     Openmpi,
     /// Open MPI with its messages carried by UCX
     Ucx,
@@ -23,13 +23,13 @@ pub(crate) enum Peer {
 /// An installed peer.
 #[derive(Clone)]
 pub(crate) struct Mpi {
-    pub(super) peer: Peer,
+    pub(super) peer: MpiKind,
     prefix: PathBuf,
     /// What Debian appends to the names of the programs.
     suffix: &'static str,
 }
 
-impl Peer {
+impl MpiKind {
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Openmpi => "Open MPI",
@@ -40,35 +40,36 @@ impl Peer {
         }
     }
 
-    /// Whether it is made for this architecture.
+    /// Whether the library is available for this CPU architecture.
     pub(crate) fn exists_here(self) -> bool {
         self != Self::Intel || cfg!(target_arch = "x86_64")
     }
 
-    /// Looks in the folder that `cargo xtask setup` fills, then for Debian's package.
+    /// Looks in the directory that `cargo xtask setup` fills, and then for Debian's package.
     pub(crate) fn find(self, peers_dir: &Path) -> Option<Mpi> {
-        let (folder, debian_suffix) = match self {
+        let (directory, debian_suffix) = match self {
             Self::Openmpi => ("openmpi", Some(".openmpi")),
             Self::Ucx | Self::Ucc => ("openmpi", None),
             Self::Mpich => ("mpich", Some(".mpich")),
             Self::Intel => ("intel", None),
         };
-        let own = Mpi { peer: self, prefix: peers_dir.join(folder), suffix: "" };
+        let own = Mpi { peer: self, prefix: peers_dir.join(directory), suffix: "" };
         let debian = debian_suffix.map(|suffix| Mpi { peer: self, prefix: "/usr".into(), suffix });
-        let is_whole = |mpi: &Mpi| ["mpicc", "mpiexec"].iter().all(|name| mpi.path(name).exists());
-        [own].into_iter().chain(debian).find(is_whole)
+        let is_complete =
+            |mpi: &Mpi| ["mpicc", "mpiexec"].iter().all(|name| mpi.path(name).exists());
+        [own].into_iter().chain(debian).find(is_complete)
     }
 }
 
 impl Mpi {
-    /// The command that starts a job, but for the arguments of its ranks.
-    pub(super) fn launcher(&self, setting: &Setting) -> Result<Command> {
-        let program = setting.programs.join(format!("{:?}", self.peer));
+    /// The command that starts a job, without the arguments of its ranks.
+    pub(super) fn launcher(&self, config: &JobConfig) -> Result<Command> {
+        let program = config.programs.join(format!("{:?}", self.peer));
         let mut mpicc = self.command("mpicc");
         compile(mpicc.envs([("OMPI_CC", "cc"), ("MPICH_CC", "cc")]), "mpi.c", &[], &program)?;
         let mut mpiexec = self.command("mpiexec");
-        self.configure(&mut mpiexec, setting);
-        mpiexec.args(["-n", &setting.ranks.to_string()]).arg(program);
+        self.configure(&mut mpiexec, config);
+        mpiexec.args(["-n", &config.ranks.to_string()]).arg(program);
         Ok(mpiexec)
     }
 
@@ -79,12 +80,13 @@ impl Mpi {
     fn command(&self, program: &str) -> Command {
         let mut command = Command::new(self.path(program));
         if self.suffix.is_empty() {
-            // Outside the system's folders, its programs find each other and its libraries by variable.
+            // A library outside the system's directories needs these variables to find its own
+            // files.
             let inherited = env::var_os("PATH").unwrap_or_default();
             let path = [self.prefix.join("bin").into_os_string(), inherited].join(":".as_ref());
             command.env("PATH", path).env("LD_LIBRARY_PATH", self.prefix.join("lib"));
         }
-        if self.peer == Peer::Intel {
+        if self.peer == MpiKind::Intel {
             command
                 .env("I_MPI_ROOT", &self.prefix)
                 .env("FI_PROVIDER_PATH", self.prefix.join("lib"));
@@ -92,9 +94,11 @@ impl Mpi {
         command
     }
 
-    /// Binds ranks or has them yield, keeps to `lo`, and allows only the transport asked for.
-    fn configure(&self, mpiexec: &mut Command, setting: &Setting) {
-        let (tcp, yielding) = (setting.transport == Transport::Tcp, setting.crowded);
+    /// Pins the ranks or makes them yield, restricts the job to `lo`, and allows only the requested
+    /// transport.
+    fn configure(&self, mpiexec: &mut Command, config: &JobConfig) {
+        let tcp = config.transport == JobTransport::Tcp;
+        let yielding = config.oversubscribed;
         let mut variables = vec![("UCX_NET_DEVICES", "lo"), ("FI_TCP_IFACE", "lo")];
         // Otherwise a large call's scratch memory is mapped, and faulted in, anew each time.
         variables.extend([("MALLOC_MMAP_MAX_", "0"), ("MALLOC_TRIM_THRESHOLD_", "4294967296")]);
@@ -106,10 +110,10 @@ impl Mpi {
         }
         let binding = if yielding { "none" } else { "hwthread" };
         match self.peer {
-            Peer::Openmpi | Peer::Ucx | Peer::Ucc => {
+            MpiKind::Openmpi | MpiKind::Ucx | MpiKind::Ucc => {
                 mpiexec.args(["--allow-run-as-root", "--use-hwthread-cpus", "--bind-to", binding]);
                 variables.extend([
-                    ("OMPI_MCA_pml", if self.peer == Peer::Ucx { "ucx" } else { "ob1" }),
+                    ("OMPI_MCA_pml", if self.peer == MpiKind::Ucx { "ucx" } else { "ob1" }),
                     ("OMPI_MCA_btl", if tcp { "self,tcp" } else { "self,sm" }),
                     ("OMPI_MCA_btl_tcp_if_include", "lo"),
                     ("OMPI_MCA_oob_tcp_if_include", "lo"),
@@ -119,21 +123,22 @@ impl Mpi {
                     mpiexec.arg("--oversubscribe");
                     variables.push(("OMPI_MCA_mpi_yield_when_idle", "1"));
                 }
-                if self.peer == Peer::Ucx {
-                    // Otherwise it takes UCX only where there is an RDMA adapter.
+                if self.peer == MpiKind::Ucx {
+                    // By default, Open MPI uses UCX only if there is an RDMA adapter.
                     variables.push(("OMPI_MCA_pml_ucx_tls", "any"));
                     variables.push(("OMPI_MCA_pml_ucx_devices", "any"));
                 }
-                if self.peer == Peer::Ucc {
+                if self.peer == MpiKind::Ucc {
                     variables.push(("OMPI_MCA_coll_ucc_enable", "1"));
                     variables.push(("OMPI_MCA_coll_ucc_priority", "100"));
                 }
             }
-            Peer::Mpich => {
+            MpiKind::Mpich => {
                 mpiexec.args(["-launcher", "fork", "-iface", "lo", "-bind-to", binding]);
                 if yielding {
                     variables.push(("MPIR_CVAR_POLLS_BEFORE_YIELD", "1"));
-                    // It gives up the core only when throttled, and in good time only by sleeping.
+                    // MPICH yields the core only when throttled, and promptly only with a heavy
+                    // yield.
                     variables.push(("MPIR_CVAR_CH4_PROGRESS_THROTTLE", "1"));
                     variables.push(("MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT", "1"));
                     variables.push(("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1"));
@@ -142,7 +147,7 @@ impl Mpi {
                     variables.push(("MPIR_CVAR_NOLOCAL", "1"));
                 }
             }
-            Peer::Intel => {
+            MpiKind::Intel => {
                 mpiexec.args(["-bootstrap", "fork", "-iface", "lo", "-localhost", "127.0.0.1"]);
                 if yielding {
                     variables.extend([("I_MPI_PIN", "0"), ("I_MPI_SPIN_COUNT", "1")]);

@@ -1,50 +1,51 @@
-//! The figures that oxccl is held to, and how each is measured.
+//! The performance targets, and how each is measured.
 
 mod abstraction;
 mod costs;
-mod leads;
+mod speedups;
 
 use anyhow::Result;
 
 use crate::{
-    contest::Arena,
-    libraries::{Library, Oxccl, Program, Transport},
+    libraries::{JobTransport, Library, Oxccl, RankProgram},
     options::Row,
     report::Section,
+    runner::Runner,
 };
 
 impl Row {
-    pub(crate) fn measure(self, arena: &Arena) -> Result<Section> {
+    pub(crate) fn measure(self, runner: &Runner) -> Result<Section> {
         match self {
-            Self::AllReduce => leads::ALL_REDUCE.measure(arena),
-            Self::Shared => leads::SHARED.measure(arena),
-            Self::Collectives => leads::OTHERS.measure(arena),
-            Self::Tcp => leads::TCP.measure(arena),
-            Self::Crowded => leads::CROWDED.measure(arena),
-            Self::Hosts => leads::hosts(arena),
-            Self::Reproducible => costs::reproducible(arena),
-            Self::Idle => costs::idle(arena),
-            Self::Abstraction => abstraction::measure(arena),
-            Self::Torch => leads::torch(arena),
+            Self::AllReduce => speedups::ALL_REDUCE.measure(runner),
+            Self::Shared => speedups::SHARED.measure(runner),
+            Self::Collectives => speedups::OTHERS.measure(runner),
+            Self::Tcp => speedups::TCP.measure(runner),
+            Self::Crowded => speedups::CROWDED.measure(runner),
+            Self::Hosts => speedups::hosts(runner),
+            Self::Reproducible => costs::reproducible(runner),
+            Self::Idle => costs::idle(runner),
+            Self::Abstraction => abstraction::measure(runner),
+            Self::Torch => speedups::torch(runner),
         }
     }
 }
 
 /// The table that the options describe, which has no target.
-pub(crate) fn custom(arena: &Arena) -> Result<Section> {
-    let custom = &arena.options.custom;
-    let mut libraries = [arena.options.peers()?, both_apis(arena, false)].concat();
-    if custom.transport() == Transport::Shm {
+pub(crate) fn custom(runner: &Runner) -> Result<Section> {
+    let custom = &runner.options.custom;
+    let mut libraries = [runner.options.peers()?, both_apis(runner, false)].concat();
+    if custom.transport() == JobTransport::Shm {
         libraries.push(Library::Oxccl(Oxccl { shared_buffers: true, ..Oxccl::default() }));
     }
-    let results = arena.race(libraries, (custom.ranks(), custom.transport()), custom.cells())?;
+    let results =
+        runner.compare(libraries, (custom.ranks(), custom.transport()), custom.cells())?;
     Ok(Section::of(&results))
 }
 
 /// oxccl through Rust and through C, and the variants that the options ask for.
-fn both_apis(arena: &Arena, shared_buffers: bool) -> Vec<Library> {
+fn both_apis(runner: &Runner, shared_buffers: bool) -> Vec<Library> {
     let rust = Oxccl { shared_buffers, ..Oxccl::default() };
-    let (c, variants) =
-        (Oxccl { program: Program::C, ..rust.clone() }, arena.options.variants(&rust));
+    let c = Oxccl { program: RankProgram::C, ..rust.clone() };
+    let variants = runner.options.variants(&rust);
     [rust, c].into_iter().chain(variants).map(Library::Oxccl).collect()
 }

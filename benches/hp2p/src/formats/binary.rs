@@ -4,14 +4,14 @@
 
 use oxccl_log::printable;
 
-use crate::report::{MEBIBYTE, Report};
+use crate::report::{Hp2pReport, MEBIBYTE};
 
-/// The room for a name under Open MPI. Each MPI library has its own.
+/// The size of a name under Open MPI. Each MPI library has its own size.
 const NAME_BYTES: usize = 256;
 const NAME_BYTES_READ: std::ops::RangeInclusive<usize> = 32..=1024;
 const CELL_BYTES: usize = 8 + 8 + 4;
 
-pub(super) fn encode(Report { ranks, pairs, settings, .. }: &Report) -> Vec<u8> {
+pub(super) fn encode(Hp2pReport { ranks, pairs, settings, .. }: &Hp2pReport) -> Vec<u8> {
     let count = ranks.len();
     let mut bytes = Vec::from((count as i32).to_ne_bytes());
     for label in ranks.iter().map(|rank| &rank.label) {
@@ -38,8 +38,9 @@ pub(super) struct Matrix<'a> {
     rounds: &'a [[u8; 4]],
 }
 
-/// The number of ranks and the bytes of a name in a file of `len` bytes that has this `start`.
-/// `None` unless the length fits the number that it starts with, as no text's does.
+/// Returns the number of ranks and the size of a name, for a file of `len` bytes that begins with
+/// `start`. Returns `None` if the length does not match the number of ranks, which rules out text
+/// files.
 pub(super) fn layout(start: [u8; 4], len: usize) -> Option<(usize, usize)> {
     let count = usize::try_from(i32::from_ne_bytes(start)).ok()?;
     let names =
@@ -54,7 +55,8 @@ impl<'a> Matrix<'a> {
     pub(super) fn decode(bytes: &'a [u8]) -> Option<Self> {
         let (start, rest) = bytes.split_first_chunk()?;
         let (count, width) = layout(*start, bytes.len())?;
-        let (cells, (names, matrices)) = (count * count, rest.split_at(count * width));
+        let cells = count * count;
+        let (names, matrices) = rest.split_at(count * width);
         let label = |name: &[u8]| {
             let name = name.split(|&byte| byte == 0).next().unwrap_or_default();
             printable(&String::from_utf8_lossy(name))
@@ -66,7 +68,7 @@ impl<'a> Matrix<'a> {
         })
     }
 
-    /// In MiB/s, if the two ranks met.
+    /// The bandwidth in MiB/s, if the two ranks were ever paired.
     pub(super) fn bandwidth(&self, row: usize, column: usize) -> Option<f64> {
         let at = row * self.labels.len() + column;
         let rate = f64::from_ne_bytes(self.rates[at]);
@@ -78,8 +80,8 @@ impl<'a> Matrix<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::accumulator::tests::simulate;
     use crate::pairing::Pairing;
-    use crate::tally::tests::simulate;
 
     /// Two ranks that met three times at 2 MiB/s, with names of `width` bytes.
     fn file(width: usize) -> Vec<u8> {

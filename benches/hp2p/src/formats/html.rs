@@ -5,7 +5,7 @@ use std::io::{self, BufRead, Read, Write};
 use serde::Serialize;
 use serde_json::ser::{Formatter, Serializer};
 
-use crate::report::Report;
+use crate::report::Hp2pReport;
 use crate::summary::Summary;
 
 pub(super) const PLOTLY: &str = include_str!(concat!(env!("OUT_DIR"), "/plotly.js"));
@@ -16,7 +16,8 @@ const REPORT_TAG: &str = r#"<script type="application/json" id="report">"#;
 const SUMMARY_TAG: &str = r#"<script type="application/json" id="summary">"#;
 const END_TAG: &str = "</script>";
 
-/// JSON that no text in it can break out of a script element, and whose many `f32`s are short.
+/// A JSON formatter that escapes `<`, so that no text can close the script element, and that
+/// shortens `f32` values.
 struct Embedded;
 
 impl Formatter for Embedded {
@@ -40,7 +41,7 @@ fn embed(page: &mut Vec<u8>, tag: &str, value: &impl Serialize) {
     page.extend(END_TAG.as_bytes());
 }
 
-pub(super) fn encode(report: &Report, plotly: &str) -> Vec<u8> {
+pub(super) fn encode(report: &Hp2pReport, plotly: &str) -> Vec<u8> {
     let mut page = Vec::from(BODY);
     embed(&mut page, REPORT_TAG, report);
     embed(&mut page, SUMMARY_TAG, &Summary::of(report));
@@ -50,16 +51,17 @@ pub(super) fn encode(report: &Report, plotly: &str) -> Vec<u8> {
     page
 }
 
-/// A user's `script`, with an escape in any string of it that would end its element.
+/// Escapes `</script` in a user's script, which would otherwise close the script element.
 pub(super) fn inlined(script: &str) -> String {
     script.replace("</script", r"<\/script")
 }
 
-/// Reads a page up to the JSON of its report, and says whether it has one.
+/// Skips to the JSON of the page's report. Returns false if the page has no report.
 pub(super) fn skip_to_data(page: &mut impl BufRead) -> io::Result<bool> {
-    let (tag, mut matched) = (REPORT_TAG.as_bytes(), 0);
+    let tag = REPORT_TAG.as_bytes();
+    let mut matched = 0;
     for byte in page.bytes() {
-        // The tag's first byte is nowhere else in it, so a match can begin anew only there.
+        // The tag's first byte occurs only once in the tag, so a new match can only begin there.
         matched = match byte? {
             byte if byte == tag[matched] => matched + 1,
             byte => usize::from(byte == tag[0]),

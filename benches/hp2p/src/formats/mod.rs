@@ -3,8 +3,8 @@
 mod binary;
 mod html;
 mod picture;
+mod size_scan;
 mod stored;
-mod survey;
 
 use std::{
     borrow::Cow,
@@ -17,13 +17,15 @@ use oxccl_chart::file;
 use oxccl_os::check_memory;
 use oxccl_settings::open_file;
 
-use crate::{Error, Options, options::Format, read, report::Report, unreadable, unwritable};
+use crate::{
+    Error, Hp2pOptions, options::ReportFormat, read, report::Hp2pReport, unreadable, unwritable,
+};
 
 /// The largest report that is read.
-const MOST_MEBIBYTES: u64 = 4096;
+const MAX_MEBIBYTES: u64 = 4096;
 
-impl Format {
-    fn encode(self, report: &Report, plotly: &str) -> Vec<u8> {
+impl ReportFormat {
+    fn encode(self, report: &Hp2pReport, plotly: &str) -> Vec<u8> {
         match self {
             Self::Html => html::encode(report, plotly),
             Self::Json => serde_json::to_vec(report).expect("a report's keys are all text"),
@@ -34,16 +36,19 @@ impl Format {
 }
 
 /// Writes the files that the options ask for.
-pub(crate) struct Writer {
-    files: Vec<(Format, PathBuf)>,
+pub(crate) struct ReportWriter {
+    files: Vec<(ReportFormat, PathBuf)>,
     plotly: Cow<'static, str>,
 }
 
-impl Writer {
-    pub(crate) fn new(Options { output, formats, plotly, .. }: &Options) -> Result<Self, Error> {
-        let own = Format::of(output);
-        let formats = if formats.is_empty() { &vec![own.unwrap_or(Format::Html)] } else { formats };
-        let path = |format: Format| match own {
+impl ReportWriter {
+    pub(crate) fn new(
+        Hp2pOptions { output, formats, plotly, .. }: &Hp2pOptions,
+    ) -> Result<Self, Error> {
+        let own = ReportFormat::of(output);
+        let formats =
+            if formats.is_empty() { &vec![own.unwrap_or(ReportFormat::Html)] } else { formats };
+        let path = |format: ReportFormat| match own {
             Some(own) if own == format => output.clone(),
             Some(_) => output.with_extension(format.extension()),
             None => output.with_added_extension(format.extension()),
@@ -60,7 +65,7 @@ impl Writer {
     }
 
     /// Returns the files' names.
-    pub(crate) fn write(&self, report: &Report) -> Result<String, Error> {
+    pub(crate) fn write(&self, report: &Hp2pReport) -> Result<String, Error> {
         for (format, path) in &self.files {
             file::save(path, &format.encode(report, &self.plotly)).map_err(unwritable(path))?;
         }
@@ -68,34 +73,36 @@ impl Writer {
     }
 }
 
-/// Turns a report in HTML or JSON into the format that `output`'s extension names, or a binary
-/// one, which may be HP2P's, into a PNG.
+/// Converts a report into the format that `output`'s extension names. The input is HTML or JSON. A
+/// binary report, which may come from HP2P, can be converted only to PNG.
 pub fn render(input: &Path, output: &Path) -> Result<(), Error> {
-    let Some(format) = Format::of(output) else {
-        return Err(Error::Options(format!("{output:?} must end in .png, .html, .json or .bin")));
+    let Some(format) = ReportFormat::of(output) else {
+        return Err(Error::Hp2pOptions(format!(
+            "{output:?} must end in .png, .html, .json or .bin"
+        )));
     };
     let rendered = convert(input, format).map_err(unreadable(input))?;
     file::save(output, &rendered).map_err(unwritable(output))
 }
 
-fn convert(input: &Path, format: Format) -> io::Result<Vec<u8>> {
-    let mut file = open_file(input, MOST_MEBIBYTES)?;
+fn convert(input: &Path, format: ReportFormat) -> io::Result<Vec<u8>> {
+    let mut file = open_file(input, MAX_MEBIBYTES)?;
     let len = file.metadata()?.len() as usize;
     let mut start = [0; _];
     if file.read_exact(&mut start).is_err() || binary::layout(start, len).is_none() {
         return Ok(format.encode(&stored::decode(file)?, html::PLOTLY));
-    } else if format != Format::Png {
+    } else if format != ReportFormat::Png {
         return Err(io::Error::other("a binary report holds only enough for a PNG"));
     }
     // The picture's figures and pixels take up to twice as much as the file.
-    check_room(3 * len)?;
+    check_memory_for(3 * len)?;
     let bytes = fs::read(input)?;
     let matrix = binary::Matrix::decode(&bytes);
     Ok(picture::of_matrix(&matrix.ok_or_else(|| io::Error::other("it changed as it was read"))?))
 }
 
-/// Fails unless there is memory for `bytes` of a report, and for a page or a picture besides.
-fn check_room(bytes: usize) -> io::Result<()> {
+/// Fails unless there is memory for a report of `bytes` bytes plus a rendered page or picture.
+fn check_memory_for(bytes: usize) -> io::Result<()> {
     let bytes = bytes + (16 << 20);
     check_memory(bytes).map_err(|limit| {
         io::Error::other(format!("it needs about {} MiB of memory, and {limit}", bytes >> 20))
@@ -105,17 +112,20 @@ fn check_room(bytes: usize) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::accumulator::tests::simulate;
     use crate::pairing::Pairing;
-    use crate::tally::tests::simulate;
 
-    fn decode(bytes: &[u8]) -> Result<Report, String> {
+    fn decode(bytes: &[u8]) -> Result<Hp2pReport, String> {
         stored::decode(io::Cursor::new(bytes)).map_err(|error| error.to_string())
     }
 
-    fn names(output: &str, formats: &[Format]) -> Vec<String> {
-        let options =
-            Options { output: output.into(), formats: formats.into(), ..Options::default() };
-        Writer::new(&options)
+    fn names(output: &str, formats: &[ReportFormat]) -> Vec<String> {
+        let options = Hp2pOptions {
+            output: output.into(),
+            formats: formats.into(),
+            ..Hp2pOptions::default()
+        };
+        ReportWriter::new(&options)
             .unwrap()
             .files
             .iter()
@@ -128,8 +138,11 @@ mod tests {
         assert_eq!(names("resu", &[]), ["resu.html"]);
         assert_eq!(names("out.HTML", &[]), ["out.HTML"]);
         assert_eq!(names("out.json", &[]), ["out.json"]);
-        assert_eq!(names("run.2", &[Format::Binary]), ["run.2.bin"]);
-        assert_eq!(names("out.html", &[Format::Html, Format::Png]), ["out.html", "out.png"]);
+        assert_eq!(names("run.2", &[ReportFormat::Binary]), ["run.2.bin"]);
+        assert_eq!(
+            names("out.html", &[ReportFormat::Html, ReportFormat::Png]),
+            ["out.html", "out.png"]
+        );
     }
 
     #[test]
@@ -138,11 +151,11 @@ mod tests {
         let mut report = simulate(&hosts, (Pairing::All, 2), |_| 256.0);
         report.pairs.latency = report.pairs.bandwidth.clone();
         report.pairs.latency_tail = report.pairs.bandwidth.clone();
-        for format in [Format::Html, Format::Json] {
+        for format in [ReportFormat::Html, ReportFormat::Json] {
             let read = decode(&format.encode(&report, "")).unwrap();
             assert_eq!((&read.ranks, &read.pairs), (&report.ranks, &report.pairs));
         }
-        let page = String::from_utf8(Format::Html.encode(&report, "")).unwrap();
+        let page = String::from_utf8(ReportFormat::Html.encode(&report, "")).unwrap();
         assert!(!page.contains("<b>") && !page.contains("<!--"));
     }
 
@@ -155,13 +168,14 @@ mod tests {
             assert_eq!((&*report.ranks[2].label, report.settings.message_bytes), ("rank_2", 1024));
             assert_eq!(report.pairs.between(0, 1), Some((1, 195.5)));
             assert_eq!(report.verdict.outliers[0].names, ["rank_1", "rank_2"]);
-            assert!(Format::Png.encode(&report, "").starts_with(b"\x89PNG"));
+            assert!(ReportFormat::Png.encode(&report, "").starts_with(b"\x89PNG"));
         }
     }
 
     #[test]
     fn a_report_that_cannot_be_used_says_why() {
-        let json = Format::Json.encode(&simulate(&["a", "b"], (Pairing::All, 1), |_| 1.0), "");
+        let json =
+            ReportFormat::Json.encode(&simulate(&["a", "b"], (Pairing::All, 1), |_| 1.0), "");
         let json = String::from_utf8(json).unwrap();
         let why = |text: &str| decode(text.as_bytes()).unwrap_err();
         assert!(why(&json[..json.len() / 2]).starts_with("it is not a whole report"));
@@ -178,7 +192,7 @@ mod tests {
         let report = decode(json.as_bytes()).unwrap();
         // Its keys come out sorted, so that the pairs are before the ranks and the version.
         let sorted = format!("{:#}", serde_json::from_str::<serde_json::Value>(json).unwrap());
-        let page = String::from_utf8(Format::Html.encode(&report, "")).unwrap();
+        let page = String::from_utf8(ReportFormat::Html.encode(&report, "")).unwrap();
         for text in [sorted.replace('\n', "\r\n"), page] {
             let marked = format!("\u{feff}{text}");
             let utf16 = Vec::from_iter(marked.encode_utf16().flat_map(u16::to_le_bytes));
@@ -190,15 +204,15 @@ mod tests {
 
     #[test]
     fn a_bloated_report_is_refused_where_it_outgrows_a_real_one() {
-        const UNEVEN: &str = "its pairs do not match its ranks";
-        const BLOATED: &str = "it holds far more than a report of its ranks does";
+        const PAIRS_MISMATCH: &str = "its pairs do not match its ranks";
+        const TOO_LARGE: &str = "it holds far more than a report of its ranks does";
         let json = include_str!("version-1.json");
         for (place, filler, why, most_read) in [
-            (r#""kind": [[], "#, "[],", UNEVEN, 1 << 16),
-            (r#""kind": [[], ["#, "0,", UNEVEN, 1 << 16),
-            (r#""ranks": ["#, r#"["",""],"#, UNEVEN, 1 << 20),
-            (r#""label": ""#, "x", BLOATED, 1 << 16),
-            (r#""names": ["#, r#""","#, BLOATED, 9 << 20),
+            (r#""kind": [[], "#, "[],", PAIRS_MISMATCH, 1 << 16),
+            (r#""kind": [[], ["#, "0,", PAIRS_MISMATCH, 1 << 16),
+            (r#""ranks": ["#, r#"["",""],"#, PAIRS_MISMATCH, 1 << 20),
+            (r#""label": ""#, "x", TOO_LARGE, 1 << 16),
+            (r#""names": ["#, r#""","#, TOO_LARGE, 9 << 20),
         ] {
             let bloat = place.to_owned() + &filler.repeat((16 << 20) / filler.len());
             let mut file = io::Cursor::new(json.replacen(place, &bloat, 1));
@@ -217,7 +231,7 @@ mod tests {
             simulate(&hosts, (Pairing::All, 1023), |_| 23_000.0 + 999.0 * random.f32());
         assert_eq!((report.verdict.unmeasured_pairs, report.verdict.outlier_count), (0, 0));
         report.rounds = report.rounds.iter().cycle().take(5000).cloned().collect();
-        let bytes = Format::Html.encode(&report, html::PLOTLY).len();
+        let bytes = ReportFormat::Html.encode(&report, html::PLOTLY).len();
         assert!(bytes < 25_000_000, "{bytes}");
     }
 }

@@ -3,13 +3,13 @@
 use oxccl_chart::Heatmap;
 
 use super::binary::Matrix;
-use crate::report::Report;
+use crate::report::Hp2pReport;
 use crate::summary;
 
 /// How many outliers are named above the matrix.
 const NAMED: usize = 4;
 
-pub(super) fn of_report(report: &Report) -> Vec<u8> {
+pub(super) fn of_report(report: &Hp2pReport) -> Vec<u8> {
     let labels = Vec::from_iter(report.ranks.iter().map(|rank| rank.label.clone()));
     let mut notes = vec![summary::plan(&report.settings, &report.ranks), summary::progress(report)];
     notes.extend(report.verdict.outliers.iter().take(NAMED).map(summary::finding));

@@ -1,28 +1,29 @@
-//! One integer reduced to a root in each of the five ways.
+//! One integer reduced to a root, in each of the five API styles.
 
 use std::hint::black_box;
 
 use criterion::Criterion;
 use oxccl::Config;
-use oxccl_benches::ways::Way;
+use oxccl_benches::styles::CallStyle;
 
 use crate::pair::on_two_cores;
 
 pub(crate) fn run(criterion: &mut Criterion) {
     let ranks = &Config::new().threads(2).unwrap();
-    // With one root the sender runs ahead, so the time is the root's work. With two, each call
-    // waits for the one before, so it is the latency.
+    // With a fixed root the sender runs ahead, so the time is the root's work. With alternating
+    // roots each call waits for the previous call, so the time is the latency.
     for (name, roots) in [("one root", 1), ("roots in turn", 2)] {
         let mut group = criterion.benchmark_group(format!("abstraction/{name}"));
-        for way in Way::ALL {
+        for style in CallStyle::ALL {
             let prepare = |rank: usize| {
                 move |call: u64| {
-                    let (value, root) = (call as i64, (call & (roots - 1)) as usize);
-                    let sum = black_box(way).reduce(&ranks[rank], value << rank, root).unwrap();
+                    let value = call as i64;
+                    let root = (call & (roots - 1)) as usize;
+                    let sum = black_box(style).reduce(&ranks[rank], value << rank, root).unwrap();
                     assert_eq!(sum, (rank == root).then_some(3 * value));
                 }
             };
-            group.bench_function(way.name(), |b| b.iter_custom(|n| on_two_cores(n, prepare)));
+            group.bench_function(style.name(), |b| b.iter_custom(|n| on_two_cores(n, prepare)));
         }
     }
 }

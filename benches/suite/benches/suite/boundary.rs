@@ -50,12 +50,13 @@ fn loaded() -> Vec<AlgorithmBox> {
         assert!(cargo.status().unwrap().success(), "cannot build the plugin");
         target.join("release/examples")
     };
-    let folder = env::var_os("OXCCL_TEST_PLUGINS").map_or_else(build, PathBuf::from);
-    start(&Loaded::open(&folder.join("liboxccl_algorithms.so")).unwrap())
+    let directory = env::var_os("OXCCL_TEST_PLUGINS").map_or_else(build, PathBuf::from);
+    start(&Loaded::open(&directory.join("liboxccl_algorithms.so")).unwrap())
 }
 
 pub(crate) fn run(criterion: &mut Criterion) {
-    let (call, hosts) = (Call::new(Collective::ALL_REDUCE, DataType::F32, 2), [0; 2]);
+    let call = Call::new(Collective::ALL_REDUCE, DataType::F32, 2);
+    let hosts = [0; 2];
     let facts = Facts::new(&hosts, true);
     for (name, plugin) in [("linked in", linked_in as fn() -> _), ("loaded", loaded)] {
         // A filter may leave these out, and then nothing is built.

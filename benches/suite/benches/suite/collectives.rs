@@ -1,5 +1,5 @@
-//! Collectives between two ranks, by size and by algorithm, and the smallest beside a loop that uses
-//! no library. Buffers are not rewritten between calls, which flatters shared memory.
+//! Collectives between two ranks, by size and by algorithm, and the smallest beside a loop that
+//! uses no library. Buffers are not rewritten between calls, which flatters shared memory.
 
 use std::{
     hint::{self, black_box},
@@ -19,7 +19,7 @@ use crate::{boundary, pair::on_two_cores};
 struct Slot([AtomicU64; 2]);
 
 /// An 8-byte all-reduce with nothing but the exchange itself.
-fn by_hand(calls: u64) -> Duration {
+fn without_library(calls: u64) -> Duration {
     let rings: &[[Slot; 16]; 2] = &Default::default();
     on_two_cores(calls, |rank| {
         move |number| {
@@ -36,9 +36,9 @@ fn by_hand(calls: u64) -> Duration {
 }
 
 /// Makes a call whose longer buffer is as long as these two, with a root if it takes one.
-type Make = fn(&Communicator, &[f32], &mut [f32], usize) -> Result<()>;
+type MakeCall = fn(&Communicator, &[f32], &mut [f32], usize) -> Result<()>;
 
-const COLLECTIVES: [(Collective, Make); 8] = [
+const COLLECTIVES: [(Collective, MakeCall); 8] = [
     (Collective::ALL_REDUCE, |world, from, to, _| world.all_reduce(from, to, Sum)),
     (Collective::REDUCE, |world, from, to, root| world.reduce(from, to, Sum, root)),
     (Collective::BROADCAST, |world, from, to, root| world.broadcast(from, to, root)),
@@ -53,12 +53,13 @@ const COLLECTIVES: [(Collective, Make); 8] = [
     (Collective::ALL_TO_ALL, |world, from, to, _| world.all_to_all(from, to)),
 ];
 
-/// Asserts that `make` carries out its collective, so that what is timed is the real call. Every element
-/// of a rank's input is its rank plus 1, and rank 1 is the root.
-fn assert_right(ranks: &[Communicator], (collective, make): (Collective, Make), bytes: usize) {
+/// Asserts that `make` carries out its collective, so that what is timed is the real call. Every
+/// element of a rank's input is its rank plus 1, and rank 1 is the root.
+fn assert_right(ranks: &[Communicator], (collective, make): (Collective, MakeCall), bytes: usize) {
     let prepare = |rank: usize| {
         move |_| {
-            let (input, mut output) = (vec![rank as f32 + 1.0; bytes / 4], vec![0.0; bytes / 4]);
+            let input = vec![rank as f32 + 1.0; bytes / 4];
+            let mut output = vec![0.0; bytes / 4];
             make(&ranks[rank], &input, &mut output, 1).unwrap();
             let halves = match (collective, rank) {
                 (Collective::REDUCE | Collective::GATHER, 0) => [0.0, 0.0],
@@ -79,12 +80,13 @@ fn assert_right(ranks: &[Communicator], (collective, make): (Collective, Make), 
 fn time(
     criterion: &mut Criterion,
     ranks: &[Communicator],
-    (collective, make): (Collective, Make),
+    (collective, make): (Collective, MakeCall),
     algorithm: Option<&str>,
     bytes: usize,
 ) {
     let prepare = |rank: usize| {
-        let (input, mut output) = (vec![1.0; bytes / 4], vec![1.0; bytes / 4]);
+        let input = vec![1.0; bytes / 4];
+        let mut output = vec![1.0; bytes / 4];
         move |call| make(&ranks[rank], &input, &mut output, call as usize % 2).unwrap()
     };
     let mut group = criterion.benchmark_group(format!("collectives/{collective}"));
@@ -97,7 +99,8 @@ fn time(
 }
 
 pub(crate) fn run(criterion: &mut Criterion) {
-    criterion.bench_function("collectives/all_reduce/by hand/8", |b| b.iter_custom(by_hand));
+    criterion
+        .bench_function("collectives/all_reduce/by hand/8", |b| b.iter_custom(without_library));
     let alone = Config::new().threads(1).unwrap().remove(0);
     criterion.bench_function("collectives/all_reduce/one rank/8", |b| {
         b.iter(|| {
@@ -116,7 +119,7 @@ pub(crate) fn run(criterion: &mut Criterion) {
         }
     }
 
-    // Every algorithm that serves two ranks, on each collective that it serves.
+    // Every algorithm that supports two ranks, on each collective that it supports.
     let facts = Facts::new(&[0, 0], true);
     for algorithm in boundary::linked_in() {
         let name = algorithm.name().as_str();

@@ -12,7 +12,8 @@ pub(crate) fn run(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("kernels");
     group.throughput(Throughput::Bytes(BYTES as u64));
     // These bytes are a small, normal number in every type.
-    let (inputs, mut output) = (vec![vec![0x30_u8; BYTES]; 8], vec![0_u8; BYTES]);
+    let inputs = vec![vec![0x30_u8; BYTES]; 8];
+    let mut output = vec![0_u8; BYTES];
     group.bench_function("memcpy", |b| {
         b.iter(|| black_box(&mut output).copy_from_slice(&inputs[0]))
     });

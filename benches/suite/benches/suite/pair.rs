@@ -8,8 +8,8 @@ use std::{
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-/// The time that the slower of two pinned threads takes for `calls` calls of what `prepare` gives,
-/// after one that is not timed: it maps the buffers and faults their pages in.
+/// Times `calls` calls of the closure that `prepare` returns, on two pinned threads, and returns
+/// the slower thread's time. One untimed call first maps the buffers and faults their pages in.
 pub(crate) fn on_two_cores<F: FnMut(u64)>(
     calls: u64,
     prepare: impl Fn(usize) -> F + Sync,

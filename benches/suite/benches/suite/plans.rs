@@ -11,7 +11,8 @@ use crate::boundary;
 
 fn build(call: &Call<'_>, facts: &Facts<'_>, rank: usize) -> Plan {
     let mut plan = Builder::new(call, facts, rank);
-    let (input, size) = (plan.input(), plan.size());
+    let input = plan.input();
+    let size = plan.size();
     plan.pipeline(size);
     (0..size).filter(|&peer| peer != rank).for_each(|peer| plan.send(input, peer));
     let source = |peer| if peer == rank { input.into() } else { Source::peer(peer) };

@@ -20,7 +20,8 @@ const TRANSPORTS: [(&str, &[&str], bool, &[usize]); 4] = [
 ];
 
 fn round_trip(world: &Communicator, number: u64) {
-    let (peer, mut found) = (1 - world.rank(), [0]);
+    let peer = 1 - world.rank();
+    let mut found = [0];
     if world.rank() == 0 {
         world.send(&[number], peer, 0).unwrap();
     }
@@ -47,10 +48,12 @@ pub(crate) fn run(criterion: &mut Criterion) {
                 continue;
             }
             let prepare = |rank: usize| {
-                let (private, mut output) = (vec![rank as u8 + 1; bytes], vec![u8::MAX; bytes]);
+                let private = vec![rank as u8 + 1; bytes];
+                let mut output = vec![u8::MAX; bytes];
                 let shared = is_shared.then(|| SharedBuffer::from_slice(&private).unwrap());
                 move |_| {
-                    let (input, peer) = (shared.as_deref().unwrap_or(&private), 1 - rank);
+                    let input = shared.as_deref().unwrap_or(&private);
+                    let peer = 1 - rank;
                     ranks[rank].send_recv(input, peer, &mut output, peer, 0).unwrap();
                     assert_eq!(output[bytes - 1], peer as u8 + 1);
                 }

@@ -1,4 +1,4 @@
-//! Keeps a run's tally, tells the user of it and writes its reports.
+//! Collects a run's measurements, prints its progress and writes its reports.
 
 use std::{
     fmt::Display,
@@ -11,30 +11,30 @@ use indicatif::{ProgressBar, ProgressStyle};
 use oxccl_chart::figure;
 
 use crate::{
-    Error, Options,
-    formats::Writer,
-    options::Settings,
-    report::{Ending, Rank, Report, State},
+    Error, Hp2pOptions,
+    accumulator::{Accumulator, PairExchange},
+    formats::ReportWriter,
+    options::RunSettings,
+    report::{Ending, Hp2pReport, RankLabel, RunState},
     round::Sample,
     summary::{self, Summary},
-    tally::{Exchange, Tally},
 };
 
 /// How a run ended, which is the same for all ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
-    /// Nothing was found that the options make a failure.
+pub enum RunOutcome {
+    /// The run found nothing that counts as a failure.
     Passed,
-    /// There are outliers, and the options make that a failure.
+    /// There are outliers, and `--fail-on-outlier` was given.
     Outliers,
     /// Messages arrived damaged.
     WrongMessages,
-    /// This signal ended it.
+    /// This signal stopped the run.
     Stopped(i32),
 }
 
-impl Outcome {
-    /// Graver outcomes have greater codes.
+impl RunOutcome {
+    /// A more serious outcome has a higher code.
     pub(crate) fn code(self) -> i32 {
         match self {
             Self::Passed => 0,
@@ -50,38 +50,41 @@ impl Outcome {
     }
 }
 
-/// Rank 0, or its deputy, which does nothing but tally unless the run fails.
-pub(crate) struct Keeper<'a> {
-    is_deputy: bool,
-    options: &'a Options,
-    tally: Tally,
-    writer: Writer,
+/// Runs on rank 0 and on one backup rank. The backup only accumulates the measurements, unless the
+/// run fails.
+pub(crate) struct Collector<'a> {
+    is_backup: bool,
+    options: &'a Hp2pOptions,
+    accumulator: Accumulator,
+    writer: ReportWriter,
     progress: ProgressBar,
     last_snapshot: Instant,
-    /// How long a snapshot held up the round under way.
+    /// How long a snapshot delayed the current round.
     delay: Duration,
 }
 
-impl<'a> Keeper<'a> {
+impl<'a> Collector<'a> {
     pub(crate) fn new(
         rank: usize,
-        options: &'a Options,
-        settings: &Settings,
-        ranks: Vec<Rank>,
+        options: &'a Hp2pOptions,
+        settings: &RunSettings,
+        ranks: Vec<RankLabel>,
     ) -> Result<Self, Error> {
-        let (is_deputy, writer) = (rank != 0, Writer::new(options)?);
-        let progress = if is_deputy {
+        let is_backup = rank != 0;
+        let writer = ReportWriter::new(options)?;
+        let progress = if is_backup {
             ProgressBar::hidden()
         } else {
             writer.check()?;
             let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} rounds, {eta} left");
             ProgressBar::new(settings.rounds).with_style(style.expect("the template is valid"))
         };
-        let (tally, last_snapshot) = (Tally::new(settings.clone(), ranks), Instant::now());
+        let accumulator = Accumulator::new(settings.clone(), ranks);
+        let last_snapshot = Instant::now();
         Ok(Self {
-            is_deputy,
+            is_backup,
             options,
-            tally,
+            accumulator,
             writer,
             progress,
             last_snapshot,
@@ -89,7 +92,8 @@ impl<'a> Keeper<'a> {
         })
     }
 
-    /// A closed pipe should not cost the measurements.
+    /// Prints a line. Write errors are ignored, so that a closed pipe does not lose the
+    /// measurements.
     fn say(&self, text: impl Display) {
         self.progress.suspend(|| _ = io::stdout().write_all(format!("{text}\n").as_bytes()));
     }
@@ -100,27 +104,34 @@ impl<'a> Keeper<'a> {
     }
 
     pub(crate) fn begin(&self) {
-        if !self.is_deputy {
-            self.say(summary::plan(self.tally.settings(), self.tally.ranks()));
+        if !self.is_backup {
+            self.say(summary::plan(self.accumulator.settings(), self.accumulator.ranks()));
         }
     }
 
-    /// Takes in a round, and writes a report if one is due.
-    pub(crate) fn take(&mut self, samples: &[Sample], drawing: Duration, exchanging: Duration) {
-        let exchanges = self.tally.add(samples, [drawing, exchanging, mem::take(&mut self.delay)]);
-        if self.is_deputy {
+    /// Records a round, and writes a snapshot if one is due.
+    pub(crate) fn take(
+        &mut self,
+        samples: &[Sample],
+        pairing_time: Duration,
+        exchange_time: Duration,
+    ) {
+        let exchanges = self
+            .accumulator
+            .add(samples, [pairing_time, exchange_time, mem::take(&mut self.delay)]);
+        if self.is_backup {
             return;
         }
         self.progress.inc(1);
         exchanges.iter().for_each(|exchange| self.warn_if_slow(exchange));
-        let Options { snapshot_rounds, snapshot_period, .. } = *self.options;
-        let round = self.tally.rounds();
+        let Hp2pOptions { snapshot_rounds, snapshot_period, .. } = *self.options;
+        let round = self.accumulator.rounds();
         let is_due = samples.iter().any(|sample| sample.wants_report == 1)
             || snapshot_rounds.is_some_and(|every| round.is_multiple_of(every))
             || snapshot_period.is_some_and(|period| self.last_snapshot.elapsed() >= period);
-        if is_due && round < self.tally.settings().rounds {
+        if is_due && round < self.accumulator.settings().rounds {
             let start = Instant::now();
-            let report = self.tally.report(Ending { state: State::Running, cause: None });
+            let report = self.accumulator.report(Ending { state: RunState::Running, cause: None });
             match self.writer.write(&report) {
                 Ok(files) => self.say(format_args!(
                     "Wrote {files} after round {round}. {}",
@@ -128,12 +139,13 @@ impl<'a> Keeper<'a> {
                 )),
                 Err(error) => self.warn(error),
             }
-            (self.delay, self.last_snapshot) = (start.elapsed(), Instant::now());
+            self.delay = start.elapsed();
+            self.last_snapshot = Instant::now();
         }
     }
 
-    fn warn_if_slow(&self, &Exchange { ranks, seconds, usual }: &Exchange) {
-        let Options { slow_seconds, slow_multiple, .. } = *self.options;
+    fn warn_if_slow(&self, &PairExchange { ranks, seconds, usual }: &PairExchange) {
+        let Hp2pOptions { slow_seconds, slow_multiple, .. } = *self.options;
         let times = usual.map(|usual| seconds / usual);
         let why = if let Some(limit) = slow_seconds.filter(|&limit| seconds > limit) {
             format!("more than {limit} s")
@@ -144,42 +156,43 @@ impl<'a> Keeper<'a> {
         } else {
             return;
         };
-        let [first, second] = ranks.map(|rank| &self.tally.ranks()[rank].label);
-        let (round, seconds) = (self.tally.rounds(), figure(seconds, 3));
+        let [first, second] = ranks.map(|rank| &self.accumulator.ranks()[rank].label);
+        let round = self.accumulator.rounds();
+        let seconds = figure(seconds, 3);
         self.warn(format_args!(
             "in round {round}, {first} and {second} took {seconds} s an exchange, {why}"
         ));
     }
 
-    /// Writes the last report. After a failure the deputy does too, since rank 0 may be gone
-    /// whichever rank is `blamed`.
+    /// Writes the final report. After a failure the backup rank writes it too, because rank 0 may
+    /// be gone even if `failed_rank` is another rank.
     pub(crate) fn finish(
         mut self,
         ending: &Ending,
-        blamed: Option<usize>,
-    ) -> Result<Outcome, Error> {
+        failed_rank: Option<usize>,
+    ) -> Result<RunOutcome, Error> {
         self.progress.finish_and_clear();
-        if self.is_deputy && ending.state != State::Failed {
-            return Ok(Outcome::Passed);
+        if self.is_backup && ending.state != RunState::Failed {
+            return Ok(RunOutcome::Passed);
         }
-        let report = self.tally.report(ending.clone());
+        let report = self.accumulator.report(ending.clone());
         // The file comes first: the output may be a pipe that nobody reads any more.
         let written = self.writer.write(&report);
-        if !self.is_deputy || blamed == Some(0) {
+        if !self.is_backup || failed_rank == Some(0) {
             self.say(Summary::of(&report));
         }
-        let whose = if self.is_deputy { ", in case rank 0 could not" } else { "" };
+        let whose = if self.is_backup { ", in case rank 0 could not" } else { "" };
         self.say(format_args!("Wrote {}{whose}.", written?));
         Ok(self.outcome(&report))
     }
 
-    fn outcome(&self, Report { verdict, .. }: &Report) -> Outcome {
+    fn outcome(&self, Hp2pReport { verdict, .. }: &Hp2pReport) -> RunOutcome {
         if verdict.wrong_messages > 0 {
-            Outcome::WrongMessages
+            RunOutcome::WrongMessages
         } else if verdict.outlier_count > 0 && self.options.fail_on_outlier {
-            Outcome::Outliers
+            RunOutcome::Outliers
         } else {
-            Outcome::Passed
+            RunOutcome::Passed
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Times one call, run in a given way.
+//! Times one call with a given algorithm, protocol and chunk size.
 
 use std::time::Instant;
 
@@ -7,11 +7,11 @@ use oxccl_abi::{Call, Collective};
 use oxccl_plan::Layout;
 use oxccl_select::Choice;
 
-/// From this size up the input is rewritten before each call: an untouched one flatters shared
-/// memory.
+/// From this size up, the input is rewritten before each call. An input that stays in the peer's
+/// cache would make shared memory look faster than it is.
 pub(crate) const REWRITE_FROM: usize = 32 << 10;
 
-/// `len` ones, to measure with.
+/// Allocates a buffer of `len` elements, all 1.
 pub(crate) fn buffer<T: Clone + From<u8>>(world: &Communicator, len: usize) -> Result<Vec<T>> {
     oxccl_os::try_filled(T::from(1), len).map_err(|limit| {
         world.fail_exhausted(
@@ -21,33 +21,36 @@ pub(crate) fn buffer<T: Clone + From<u8>>(world: &Communicator, len: usize) -> R
     })
 }
 
-pub(crate) struct Bench<'a> {
+pub(crate) struct CallTimer<'a> {
     world: &'a Communicator,
     call: Call<'static>,
     input: Vec<f32>,
     output: Vec<f32>,
 }
 
-impl<'a> Bench<'a> {
+impl<'a> CallTimer<'a> {
     pub(crate) fn new(world: &'a Communicator, call: Call<'static>) -> Result<Self> {
         // As the root, a rank has its largest buffers.
         let layout = Layout::new(&call, 0, world.size());
-        let (input, output) =
-            (buffer(world, layout.input_len())?, buffer(world, layout.output_len())?);
+        let input = buffer(world, layout.input_len())?;
+        let output = buffer(world, layout.output_len())?;
         Ok(Self { world, call, input, output })
     }
 
-    /// The ranks that take turns at being the root.
+    /// How many ranks take turns as the root.
     pub(crate) fn roots(&self) -> usize {
         if self.call.collective.is_rooted() { self.world.size().min(4) } else { 1 }
     }
 
-    /// Seconds a call, over `calls` calls. Each timed span counts as long as its slowest rank took.
+    /// Returns the seconds per call over `calls` calls. Each timed batch counts on its slowest
+    /// rank.
     pub(crate) fn turn(&mut self, choice: &Choice, calls: usize) -> Result<f64> {
-        let (world, roots) = (self.world, self.roots());
+        let world = self.world;
+        let roots = self.roots();
         world.force_choice(Some((self.call.collective, choice.clone())));
         let is_small = self.call.bytes(world.size()) < REWRITE_FROM;
-        // Long calls hide the making of their links and plans; short ones need it done first.
+        // Connect the links and build the plans first, unless the calls are so long that the setup
+        // time does not matter.
         if is_small || calls > roots.max(2) {
             (0..roots).try_for_each(|root| self.call(root))?;
         }
@@ -68,7 +71,9 @@ impl<'a> Bench<'a> {
     }
 
     fn call(&mut self, root: usize) -> Result<()> {
-        let (world, input, output) = (self.world, &self.input[..], &mut self.output[..]);
+        let world = self.world;
+        let input = &self.input[..];
+        let output = &mut self.output[..];
         match self.call.collective {
             Collective::ALL_REDUCE => world.all_reduce(input, output, Sum),
             Collective::REDUCE => world.reduce(input, output, Sum, root),

@@ -1,4 +1,4 @@
-//! Adds up the rounds of a run, in memory that does not grow with their number.
+//! Accumulates the rounds of a run, in memory that does not grow with the number of rounds.
 
 mod reporting;
 
@@ -7,25 +7,25 @@ use std::time::{Duration, Instant};
 use oxccl_log::printable;
 
 use crate::{
-    options::Settings,
-    report::{MEBIBYTE, Rank, Round, Triangle},
+    options::RunSettings,
+    report::{MEBIBYTE, RankLabel, RoundRecord, Triangle},
     round::Sample,
     statistics::{Moments, Reservoir, percentile},
 };
 
 /// How many rounds the report's charts show.
 const ROUNDS_KEPT: usize = 5000;
-/// How many figures are kept for the percentiles of a kind, and for those of all pairs together.
-const KIND_ROOM: usize = 1 << 16;
-const PAIRS_ROOM: usize = 1 << 23;
+/// How many samples are kept for the percentiles of one kind, and of all pairs together.
+const KIND_SAMPLES: usize = 1 << 16;
+const PAIR_SAMPLES: usize = 1 << 23;
 
-pub(crate) struct Tally {
-    settings: Settings,
-    ranks: Vec<Rank>,
+pub(crate) struct Accumulator {
+    settings: RunSettings,
+    ranks: Vec<RankLabel>,
     started: (Instant, String),
     pairs: Triangle<Pair>,
     kinds: Vec<Kind>,
-    rounds: Reservoir<Round>,
+    rounds: Reservoir<RoundRecord>,
     bisection: Moments<()>,
     random: fastrand::Rng,
 }
@@ -39,7 +39,7 @@ struct Times {
 
 #[derive(Clone, Default)]
 struct Pair {
-    /// That of its latest round.
+    /// The kind of the pair's latest round.
     kind: usize,
     total_seconds: f64,
     wrong_messages: u64,
@@ -47,32 +47,39 @@ struct Pair {
 }
 
 struct Kind {
-    /// The carrier, and whether the ranks share a host.
+    /// The transport, and whether the ranks share a host.
     key: (String, bool),
     seconds: Moments<()>,
     times: Times,
 }
 
-/// A pair's part in a round.
-pub(crate) struct Exchange {
+/// The result of one pair in one round.
+pub(crate) struct PairExchange {
     pub(crate) ranks: [usize; 2],
     pub(crate) seconds: f64,
-    /// The mean of the earlier ones of its kind.
+    /// The mean time of the earlier exchanges of the same kind.
     pub(crate) usual: Option<f64>,
 }
 
 impl Times {
-    fn add(&mut self, seconds: f64, ends: [&Sample; 2], room: usize, random: &mut fastrand::Rng) {
-        self.exchanges.offer(seconds as f32, room, random);
+    fn add(
+        &mut self,
+        seconds: f64,
+        ends: [&Sample; 2],
+        capacity: usize,
+        random: &mut fastrand::Rng,
+    ) {
+        self.exchanges.offer(seconds as f32, capacity, random);
         for latency in ends.iter().flat_map(|end| end.latencies) {
-            self.latencies.offer(latency, room, random);
+            self.latencies.offer(latency, capacity, random);
         }
     }
 
     /// The median and the tail of the bandwidth, and those of the latency.
     fn figures(&mut self, mebibytes: f64) -> [f64; 4] {
         let of = |sorted: &[f32]| [50, 99].map(|percent| f64::from(percentile(sorted, percent)));
-        let (exchange, latency) = (of(self.exchanges.sorted()), of(self.latencies.sorted()));
+        let exchange = of(self.exchanges.sorted());
+        let latency = of(self.latencies.sorted());
         [mebibytes / exchange[0], mebibytes / exchange[1], latency[0] * 1e6, latency[1] * 1e6]
     }
 }
@@ -89,13 +96,13 @@ impl Pair {
 
 impl Kind {
     fn name(&self) -> String {
-        let (carrier, is_local) = &self.key;
-        format!("{} {} hosts", printable(carrier), if *is_local { "within" } else { "between" })
+        let (transport, is_local) = &self.key;
+        format!("{} {} hosts", printable(transport), if *is_local { "within" } else { "between" })
     }
 }
 
-impl Tally {
-    pub(crate) fn new(settings: Settings, ranks: Vec<Rank>) -> Self {
+impl Accumulator {
+    pub(crate) fn new(settings: RunSettings, ranks: Vec<RankLabel>) -> Self {
         let now = chrono::Local::now().to_rfc3339_opts(chrono::SecondsFormat::Secs, true);
         Self {
             settings,
@@ -109,11 +116,11 @@ impl Tally {
         }
     }
 
-    pub(crate) fn settings(&self) -> &Settings {
+    pub(crate) fn settings(&self) -> &RunSettings {
         &self.settings
     }
 
-    pub(crate) fn ranks(&self) -> &[Rank] {
+    pub(crate) fn ranks(&self) -> &[RankLabel] {
         &self.ranks
     }
 
@@ -133,8 +140,8 @@ impl Tally {
         ranks.map(|rank| self.ranks[rank].label.clone())
     }
 
-    /// Takes in every rank's sample of a round, which was `spent` as [`Round::seconds`] says.
-    pub(crate) fn add(&mut self, samples: &[Sample], spent: [Duration; 3]) -> Vec<Exchange> {
+    /// Adds every rank's sample of a round. `spent` is laid out as [`RoundRecord::seconds`].
+    pub(crate) fn add(&mut self, samples: &[Sample], spent: [Duration; 3]) -> Vec<PairExchange> {
         let pairs = samples.iter().enumerate().map(|(rank, own)| [own.peer as usize, rank]);
         let exchanges: Vec<_> = pairs
             .filter(|[peer, rank]| peer < rank)
@@ -143,7 +150,7 @@ impl Tally {
         let bandwidths = exchanges.iter().map(|exchange| self.mebibytes() / exchange.seconds);
         let bisection = bandwidths.reduce(|sum, bandwidth| sum + bandwidth);
         bisection.inspect(|&sum| self.bisection.add(sum, ()));
-        let round = Round {
+        let round = RoundRecord {
             number: self.rounds() + 1,
             bisection: bisection.map(|sum| sum as f32),
             seconds: spent.map(|time| time.as_secs_f32()),
@@ -152,24 +159,25 @@ impl Tally {
         exchanges
     }
 
-    fn add_pair(&mut self, ranks @ [a, b]: [usize; 2], ends: [&Sample; 2]) -> Exchange {
+    fn add_pair(&mut self, ranks @ [a, b]: [usize; 2], ends: [&Sample; 2]) -> PairExchange {
         let seconds = f64::from(ends[0].seconds + ends[1].seconds) / 2.0;
-        let carrier = String::from_utf8_lossy(&ends[0].carrier).trim_end_matches('\0').into();
-        let key = (carrier, self.ranks[a].host == self.ranks[b].host);
+        let transport = String::from_utf8_lossy(&ends[0].transport).trim_end_matches('\0').into();
+        let key = (transport, self.ranks[a].host == self.ranks[b].host);
         let index = self.kinds.iter().position(|kind| kind.key == key).unwrap_or_else(|| {
             self.kinds.push(Kind { key, seconds: Moments::default(), times: Times::default() });
             self.kinds.len() - 1
         });
-        let room = (PAIRS_ROOM / self.pair_count()).clamp(16, 4096);
-        let (kind, pair) = (&mut self.kinds[index], &mut self.pairs[b][a]);
+        let capacity = (PAIR_SAMPLES / self.pair_count()).clamp(16, 4096);
+        let kind = &mut self.kinds[index];
+        let pair = &mut self.pairs[b][a];
         let usual = kind.seconds.mean();
         kind.seconds.add(seconds, ());
-        kind.times.add(seconds, ends, KIND_ROOM, &mut self.random);
+        kind.times.add(seconds, ends, KIND_SAMPLES, &mut self.random);
         pair.kind = index;
         pair.total_seconds += seconds;
         pair.wrong_messages += ends.map(|end| u64::from(end.wrong_messages)).iter().sum::<u64>();
-        pair.times.add(seconds, ends, room, &mut self.random);
-        Exchange { ranks, seconds, usual }
+        pair.times.add(seconds, ends, capacity, &mut self.random);
+        PairExchange { ranks, seconds, usual }
     }
 }
 
@@ -178,19 +186,19 @@ pub(crate) mod tests {
     use bytemuck::Zeroable;
 
     use super::*;
-    use crate::Options;
+    use crate::Hp2pOptions;
     use crate::pairing::Pairing;
     use crate::report::Statistics;
-    use crate::report::{Ending, Report, State};
+    use crate::report::{Ending, Hp2pReport, RunState};
 
-    /// The report of ranks on `hosts` that exchange 1 MiB at the `bandwidth` of each meeting.
+    /// The report of ranks on `hosts` that exchange 1 MiB, at the `bandwidth` given for each pair.
     pub(crate) fn simulate(
         hosts: &[&str],
         (pairing, rounds): (Pairing, u64),
         mut bandwidth: impl FnMut([usize; 2]) -> f32,
-    ) -> Report {
-        let settings = Settings { pairing, rounds, ..Options::default().settings };
-        let mut tally = Tally::new(settings, Rank::all(hosts, false));
+    ) -> Hp2pReport {
+        let settings = RunSettings { pairing, rounds, ..Hp2pOptions::default().settings };
+        let mut accumulator = Accumulator::new(settings, RankLabel::all(hosts, false));
         for round in 0..rounds {
             let mut samples = vec![Sample::zeroed(); hosts.len()];
             for rank in 0..hosts.len() {
@@ -199,7 +207,7 @@ pub(crate) mod tests {
                 if peer < rank {
                     let seconds = 1.0 / bandwidth([peer, rank]);
                     for end in [peer, rank] {
-                        samples[end].set_carrier(if hosts[peer] == hosts[rank] {
+                        samples[end].set_transport(if hosts[peer] == hosts[rank] {
                             "shm"
                         } else {
                             "socket"
@@ -209,19 +217,20 @@ pub(crate) mod tests {
                     }
                 }
             }
-            tally.add(&samples, [Duration::ZERO; 3]);
+            accumulator.add(&samples, [Duration::ZERO; 3]);
         }
-        tally.report(Ending { state: State::Finished, cause: None })
+        accumulator.report(Ending { state: RunState::Finished, cause: None })
     }
 
     #[test]
     fn an_exchange_is_held_against_the_earlier_ones_of_its_kind() {
-        let mut tally = Tally::new(Options::default().settings, Rank::all(&["a", "a"], false));
+        let mut accumulator =
+            Accumulator::new(Hp2pOptions::default().settings, RankLabel::all(&["a", "a"], false));
         let rounds = [("shm", 1.0), ("shm", 3.0), ("socket", 9.0), ("shm", 8.0), ("socket", 1.0)];
-        let usual = rounds.map(|(carrier, seconds)| {
+        let usual = rounds.map(|(transport, seconds)| {
             let mut samples = [1, 0].map(|peer| Sample { peer, seconds, ..Sample::zeroed() });
-            samples.iter_mut().for_each(|sample| sample.set_carrier(carrier));
-            tally.add(&samples, [Duration::ZERO; 3])[0].usual
+            samples.iter_mut().for_each(|sample| sample.set_transport(transport));
+            accumulator.add(&samples, [Duration::ZERO; 3])[0].usual
         });
         assert_eq!(usual, [None, Some(1.0), None, Some(2.0), Some(9.0)]);
     }

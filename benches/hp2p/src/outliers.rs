@@ -1,60 +1,65 @@
 //! Decides which hosts, ranks and links are slow.
 //!
-//! A suspect is a group of pairs of one kind. It is an outlier if most of its pairs fall short of
-//! the other pairs' median by more than the tolerance, and its rounds do so too often for chance,
-//! given how often the others' do. The second test assumes nothing about the shape of the noise, so
-//! a busy machine needs more rounds but raises no alarm.
+//! A *candidate* is a host, a rank or a link, with the pairs of one kind that involve it. A
+//! candidate is an outlier if it passes two tests:
 //!
-//! Wider suspects are tried first, and the pairs of an outlier count against no one else.
+//! 1. Most of its pairs are slower than the median of the other pairs, by more than the tolerance.
+//! 2. Its rounds are slow significantly more often than the other pairs' rounds.
+//!
+//! The second test assumes nothing about the distribution of the noise, so a busy machine needs
+//! more rounds but raises no false alarm. Candidates with a wider [`Scope`] are tested first, and
+//! an outlier's pairs are not counted against any later candidate.
 
 use std::collections::HashMap;
 use std::f64::consts::TAU;
 
-use crate::report::{Outlier, Rank, Subject, Verdict};
+use crate::report::{Findings, Outlier, RankLabel, Subject};
 use crate::statistics::percentile;
 
-/// The accepted chance that noise makes any suspect of one width an outlier.
+/// The accepted probability that noise makes any candidate of one scope an outlier.
 const FALSE_ALARM: f64 = 1e-4;
 
-/// What is known of a pair.
+/// The measurements of one pair.
 #[derive(Clone)]
-pub(crate) struct Evidence<'a> {
+pub(crate) struct PairTimes<'a> {
     pub(crate) ranks: [usize; 2],
     /// The time of an exchange in its rounds, sorted.
     pub(crate) seconds: &'a [f32],
 }
 
-impl Evidence<'_> {
+impl PairTimes<'_> {
     fn median(&self) -> f32 {
         percentile(self.seconds, 50)
     }
 }
 
+/// What a candidate is, from the widest to the narrowest.
 #[derive(Clone, Copy, PartialEq)]
-enum Width {
+enum Scope {
     Host,
-    Rank,
+    RankLabel,
     TwoHosts,
     TwoRanks,
 }
 
-pub(crate) struct Court<'a> {
-    ranks: &'a [Rank],
-    /// For each rank, the first on its host.
+pub(crate) struct OutlierTest<'a> {
+    ranks: &'a [RankLabel],
+    /// For each rank, the first rank on its host.
     hosts: Vec<usize>,
     mebibytes: f64,
-    /// How many times the usual time is too long.
-    slack: f32,
+    /// A time counts as slow if it exceeds the usual time by this factor.
+    slowdown_limit: f32,
 }
 
-/// The pairs of a kind that are not yet explained, fastest first, and all their rounds, sorted.
-struct Field<'a> {
-    pairs: Vec<Evidence<'a>>,
+/// The pairs of one kind that no outlier explains yet, fastest first, and the sorted times of all
+/// their rounds.
+struct RemainingPairs<'a> {
+    pairs: Vec<PairTimes<'a>>,
     rounds: Vec<f32>,
 }
 
-impl<'a> Field<'a> {
-    fn new(mut pairs: Vec<Evidence<'a>>) -> Self {
+impl<'a> RemainingPairs<'a> {
+    fn new(mut pairs: Vec<PairTimes<'a>>) -> Self {
         // The bits of positive numbers sort as the numbers do.
         pairs.sort_by_cached_key(|pair| pair.median().to_bits());
         let mut rounds: Vec<f32> = pairs.iter().flat_map(|pair| pair.seconds).copied().collect();
@@ -62,7 +67,7 @@ impl<'a> Field<'a> {
         Self { pairs, rounds }
     }
 
-    /// The median time of the pairs but for `group`, whose places rise.
+    /// The median time of the pairs outside `group`, whose indices are ascending.
     fn median_without(&self, group: &[usize]) -> Option<f32> {
         let middle = (self.pairs.len() - group.len()).checked_sub(1)? / 2;
         let place =
@@ -70,11 +75,11 @@ impl<'a> Field<'a> {
         Some(self.pairs[place].median())
     }
 
-    /// The chance that `group` would have so many of the rounds that pass `bar`, were they dealt at
-    /// random. This is Fisher's exact test.
-    fn chance(&self, group: &[usize], bar: f32) -> f64 {
+    /// Fisher's exact test: the probability that `group` would have this many rounds slower than
+    /// `threshold` if the slow rounds were distributed at random.
+    fn p_value(&self, group: &[usize], threshold: f32) -> f64 {
         let count = |sorted: &[f32]| {
-            (sorted.len(), sorted.len() - sorted.partition_point(|&time| time <= bar))
+            (sorted.len(), sorted.len() - sorted.partition_point(|&time| time <= threshold))
         };
         let own = group.iter().map(|&place| count(self.pairs[place].seconds));
         let (rounds, slow) = own.fold((0, 0), |sum, next| (sum.0 + next.0, sum.1 + next.1));
@@ -87,7 +92,7 @@ impl<'a> Field<'a> {
     }
 }
 
-/// The logarithm of the ways to take `some` of `all`, by Stirling's series.
+/// The logarithm of the binomial coefficient, by Stirling's series.
 fn log_choose(all: usize, some: usize) -> f64 {
     let log_factorial = |count: usize| match count as f64 {
         0.0 => 0.0,
@@ -96,8 +101,8 @@ fn log_choose(all: usize, some: usize) -> f64 {
     log_factorial(all) - log_factorial(some) - log_factorial(all - some)
 }
 
-impl<'a> Court<'a> {
-    pub(crate) fn new(ranks: &'a [Rank], mebibytes: f64, tolerance: f64) -> Self {
+impl<'a> OutlierTest<'a> {
+    pub(crate) fn new(ranks: &'a [RankLabel], mebibytes: f64, tolerance: f64) -> Self {
         let mut firsts = HashMap::new();
         let hosts =
             ranks.iter().enumerate().map(|(rank, it)| *firsts.entry(&it.host).or_insert(rank));
@@ -105,94 +110,109 @@ impl<'a> Court<'a> {
             ranks,
             hosts: hosts.collect(),
             mebibytes,
-            slack: (100.0 / (100.0 - tolerance)) as f32,
+            slowdown_limit: (100.0 / (100.0 - tolerance)) as f32,
         }
     }
 
-    /// Adds what the `pairs` of one kind show to `verdict`.
-    pub(crate) fn judge(&self, kind: &str, pairs: Vec<Evidence>, verdict: &mut Verdict) {
-        let mut field = Field::new(pairs);
-        for width in [Width::Host, Width::Rank, Width::TwoHosts, Width::TwoRanks] {
-            let charges = self.charges(width, &field);
-            let suspects = || charges.chunk_by(|a, b| a.0 == b.0);
-            let proof = FALSE_ALARM / suspects().count() as f64;
-            let mut is_explained = vec![false; field.pairs.len()];
-            for charges in suspects() {
-                let group = Vec::from_iter(charges.iter().map(|charge| charge.1));
-                let Some(usual) = field.median_without(&group) else { continue };
-                let (bar, median) =
-                    (usual * self.slack, |at: usize| field.pairs[group[at]].median());
-                // Three quarters of its pairs must be slow.
-                if median(group.len() / 4) <= bar || !self.is_singled_out(width, &field, &group) {
+    /// Adds the outliers among the `pairs` of one kind to `verdict`.
+    pub(crate) fn find_outliers(&self, kind: &str, pairs: Vec<PairTimes>, verdict: &mut Findings) {
+        let mut remaining = RemainingPairs::new(pairs);
+        for scope in [Scope::Host, Scope::RankLabel, Scope::TwoHosts, Scope::TwoRanks] {
+            let candidates = self.candidates(scope, &remaining);
+            let groups = || candidates.chunk_by(|a, b| a.0 == b.0);
+
+            // The Bonferroni correction: divide the false alarm rate among the candidates.
+            let significance = FALSE_ALARM / groups().count() as f64;
+            let mut is_explained = vec![false; remaining.pairs.len()];
+            for candidates in groups() {
+                let group = Vec::from_iter(candidates.iter().map(|candidate| candidate.1));
+                let Some(usual) = remaining.median_without(&group) else { continue };
+                let threshold = usual * self.slowdown_limit;
+                let median = |at: usize| remaining.pairs[group[at]].median();
+                // Test 1: three quarters of the candidate's pairs must be slow.
+                if median(group.len() / 4) <= threshold
+                    || !self.is_distinguishable(scope, &remaining, &group)
+                {
                     continue;
                 }
-                if field.chance(&group, bar) > proof {
-                    verdict.doubtful_pairs += usize::from(width == Width::TwoRanks);
+
+                // Test 2: the slowness must be significant.
+                if remaining.p_value(&group, threshold) > significance {
+                    verdict.doubtful_pairs += usize::from(scope == Scope::TwoRanks);
                     continue;
                 }
-                let (subject, names) = self.name(width, charges[0].0);
+                let (subject, names) = self.name(scope, candidates[0].0);
                 let [bandwidth, expected] =
                     [median(group.len() / 2), usual].map(|time| self.mebibytes / f64::from(time));
-                let (kind, pairs) = (kind.into(), group.len());
+                let kind = kind.into();
+                let pairs = group.len();
                 verdict.outliers.push(Outlier { subject, names, kind, pairs, bandwidth, expected });
                 group.iter().for_each(|&place| is_explained[place] = true);
             }
+
+            // Remove the pairs that this scope's outliers explain.
             if is_explained.contains(&true) {
-                let rest = field.pairs.into_iter().zip(is_explained).filter(|pair| !pair.1);
-                field = Field::new(rest.map(|pair| pair.0).collect());
+                let rest = remaining.pairs.into_iter().zip(is_explained).filter(|pair| !pair.1);
+                remaining = RemainingPairs::new(rest.map(|pair| pair.0).collect());
             }
         }
     }
 
-    /// Each suspect of a width, with the place of each of its pairs, sorted.
-    fn charges(&self, width: Width, field: &Field) -> Vec<([usize; 2], usize)> {
-        let mut charges = Vec::new();
-        for (place, &Evidence { ranks, .. }) in field.pairs.iter().enumerate() {
+    /// Lists `(candidate, pair index)` for every candidate of `scope`, sorted by candidate.
+    fn candidates(&self, scope: Scope, remaining: &RemainingPairs) -> Vec<([usize; 2], usize)> {
+        let mut candidates = Vec::new();
+        for (place, &PairTimes { ranks, .. }) in remaining.pairs.iter().enumerate() {
             let hosts @ [a, b] = ranks.map(|rank| self.hosts[rank]);
-            match width {
-                Width::Host => charges.extend(hosts.map(|host| ([host; 2], place))),
-                Width::Rank => charges.extend(ranks.map(|rank| ([rank; 2], place))),
-                Width::TwoHosts if a == b => {}
-                Width::TwoHosts => charges.push(([a.min(b), a.max(b)], place)),
-                Width::TwoRanks => charges.push((ranks, place)),
+            match scope {
+                Scope::Host => candidates.extend(hosts.map(|host| ([host; 2], place))),
+                Scope::RankLabel => candidates.extend(ranks.map(|rank| ([rank; 2], place))),
+                Scope::TwoHosts if a == b => {}
+                Scope::TwoHosts => candidates.push(([a.min(b), a.max(b)], place)),
+                Scope::TwoRanks => candidates.push((ranks, place)),
             }
         }
-        charges.sort_unstable();
-        charges.dedup();
-        charges
+        candidates.sort_unstable();
+        candidates.dedup();
+        candidates
     }
 
-    /// Whether `group` tells its suspect from a narrower one. A host that met one other host could
-    /// as well be a link, and so could a rank that met one rank.
-    fn is_singled_out(&self, width: Width, field: &Field, group: &[usize]) -> bool {
-        let hosts = |&place: &usize| field.pairs[place].ranks.map(|rank| self.hosts[rank]);
+    /// Whether `group` distinguishes its candidate from a narrower one. If a host was paired with
+    /// only one other host, the link between them could be at fault instead. The same holds for a
+    /// rank.
+    fn is_distinguishable(
+        &self,
+        scope: Scope,
+        remaining: &RemainingPairs,
+        group: &[usize],
+    ) -> bool {
+        let hosts = |&place: &usize| remaining.pairs[place].ranks.map(|rank| self.hosts[rank]);
         let first = hosts(&group[0]);
-        match width {
-            Width::Host => {
+        match scope {
+            Scope::Host => {
                 first[0] == first[1]
                     || group.iter().flat_map(hosts).any(|host| !first.contains(&host))
             }
-            Width::Rank => group.len() > 1,
-            Width::TwoHosts | Width::TwoRanks => true,
+            Scope::RankLabel => group.len() > 1,
+            Scope::TwoHosts | Scope::TwoRanks => true,
         }
     }
 
-    fn name(&self, width: Width, ends: [usize; 2]) -> (Subject, Vec<String>) {
+    fn name(&self, scope: Scope, ends: [usize; 2]) -> (Subject, Vec<String>) {
         let hosts = ends.map(|rank| self.ranks[rank].host.clone());
         let labels = ends.map(|rank| self.ranks[rank].label.clone());
-        match width {
-            Width::Host => (Subject::Host, hosts[..1].into()),
-            Width::Rank => (Subject::Rank, labels[..1].into()),
-            Width::TwoHosts => (Subject::Link, hosts.into()),
-            Width::TwoRanks => (Subject::Link, labels.into()),
+        match scope {
+            Scope::Host => (Subject::Host, hosts[..1].into()),
+            Scope::RankLabel => (Subject::RankLabel, labels[..1].into()),
+            Scope::TwoHosts => (Subject::Link, hosts.into()),
+            Scope::TwoRanks => (Subject::Link, labels.into()),
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use crate::accumulator::tests::simulate;
     use crate::pairing::Pairing::{self, All, Bisection, Random};
-    use crate::tally::tests::simulate;
 
     /// The outliers among ranks on the hosts with these one-letter names, where pairs get a `share`
     /// of 1000 MiB/s between hosts, or of 9000 within one.

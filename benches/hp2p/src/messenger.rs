@@ -1,4 +1,4 @@
-//! How a rank's messages go out and come in, whatever memory they lie in.
+//! Sends and receives a rank's messages, from host memory or device memory.
 
 use std::time::{Duration, Instant};
 
@@ -11,8 +11,9 @@ pub(crate) const LARGE_TAG: u32 = 0;
 pub(crate) const SMALL_TAG: u32 = 1;
 pub(crate) const UNUSED_TAG: u32 = 2;
 
-/// The slices are the host's buffers. A port with buffers of its own copies in `load` and `unload`.
-pub(crate) trait Port {
+/// The slices are host buffers. An implementation with device buffers copies them in `load` and
+/// `unload`.
+pub(crate) trait Messenger {
     fn load(&self, _outgoing: &[u8]) -> Result<()> {
         Ok(())
     }
@@ -24,22 +25,23 @@ pub(crate) trait Port {
         Ok(())
     }
 
-    /// Sends `word` to a peer that will [`Self::echo`]. Returns what came back, and how soon.
+    /// Sends `word` to a peer that calls [`Self::echo`]. Returns the reply and the round-trip time.
     fn ping(&self, word: Word, peer: usize) -> Result<(Word, Duration)>;
 
     fn echo(&self, peer: usize) -> Result<()>;
 
-    /// The name of what carries the messages to a peer that has had some.
-    fn carrier(&self, peer: usize) -> Option<String>;
+    /// The name of the transport to `peer`, once a message has been exchanged.
+    fn transport(&self, peer: usize) -> Option<String>;
 }
 
-impl Port for Communicator {
+impl Messenger for Communicator {
     fn exchange(&self, outgoing: &[u8], incoming: &mut [u8], peer: usize) -> Result<()> {
         self.send_recv(outgoing, peer, incoming, peer, LARGE_TAG)
     }
 
     fn ping(&self, word: Word, peer: usize) -> Result<(Word, Duration)> {
-        let (mut back, start) = (Word::default(), Instant::now());
+        let mut back = Word::default();
+        let start = Instant::now();
         self.send(&word, peer, SMALL_TAG)?;
         self.recv(&mut back, peer, SMALL_TAG)?;
         Ok((back, start.elapsed()))
@@ -51,7 +53,7 @@ impl Port for Communicator {
         self.send(&word, peer, SMALL_TAG)
     }
 
-    fn carrier(&self, peer: usize) -> Option<String> {
+    fn transport(&self, peer: usize) -> Option<String> {
         Some(self.links().into_iter().find(|link| link.peer == peer)?.plugin)
     }
 }

@@ -1,4 +1,4 @@
-//! The cost of abstraction: one integer, summed at a root in five ways.
+//! The cost of abstraction: one integer, summed at a root through five API styles.
 
 use std::ptr;
 
@@ -8,9 +8,9 @@ use oxccl::{
     device::{DataType, ReduceOp, Span, op},
 };
 
-/// How the integer is given, and added.
+/// How the integer and the operator are passed to the library.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Way {
+pub enum CallStyle {
     /// By address, with codes for its type and the operator, as the C API does.
     Raw,
     /// In a slice, with the built-in sum.
@@ -25,16 +25,16 @@ pub enum Way {
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-struct Tally {
+struct Total {
     total: i64,
 }
 
-impl Way {
-    /// Every way, with the one that the others are held to first.
+impl CallStyle {
+    /// Every style. The first is the baseline for the others.
     pub const ALL: [Self; 5] =
         [Self::Raw, Self::Typed, Self::Closure, Self::Struct, Self::Serialised];
 
-    /// Its name in reports.
+    /// The style's name in reports.
     pub fn name(self) -> &'static str {
         match self {
             Self::Raw => "raw",
@@ -45,7 +45,7 @@ impl Way {
         }
     }
 
-    /// Gives `root` the wrapping sum of every rank's `value`, and the other ranks none.
+    /// Returns the wrapping sum of every rank's `value` on `root`, and `None` on the other ranks.
     #[inline]
     pub fn reduce(self, world: &Communicator, value: i64, root: usize) -> Result<Option<i64>> {
         let mut sum = [0];
@@ -61,15 +61,15 @@ impl Way {
                 world.reduce(&[value], &mut sum, Custom::commutative(i64::wrapping_add), root)?;
             }
             Self::Struct => {
-                let add = |a: Tally, b: Tally| Tally { total: a.total.wrapping_add(b.total) };
-                let mut tally = [Tally::zeroed()];
+                let add = |a: Total, b: Total| Total { total: a.total.wrapping_add(b.total) };
+                let mut total = [Total::zeroed()];
                 world.reduce(
-                    &[Tally { total: value }],
-                    &mut tally,
+                    &[Total { total: value }],
+                    &mut total,
                     Custom::commutative(add),
                     root,
                 )?;
-                sum[0] = tally[0].total;
+                sum[0] = total[0].total;
             }
             Self::Serialised => return world.reduce_values(&value, i64::wrapping_add, root),
         }

@@ -1,11 +1,13 @@
-//! Turns a tally into a report.
+//! Turns the accumulated measurements into a report.
 
-use super::{Kind, Pair, Tally};
-use crate::report::{self, Ending, FORMAT, Pairs, Report, Statistics, Triangle, VERSION, Verdict};
+use super::{Accumulator, Kind, Pair};
+use crate::outliers::{self, PairTimes};
+use crate::report::{
+    self, Ending, FORMAT, Findings, Hp2pReport, Pairs, Statistics, Triangle, VERSION,
+};
 use crate::statistics::Moments;
-use crate::verdict::{self, Evidence};
 
-/// Each pair that has met, with its ranks.
+/// Each pair that has run at least once, with its ranks.
 fn measured(pairs: &mut Triangle<Pair>) -> impl Iterator<Item = ([usize; 2], &mut Pair)> {
     let rows = pairs.iter_mut().enumerate();
     let all =
@@ -17,11 +19,11 @@ fn map<T, U>(triangle: &Triangle<T>, each: impl Fn(&T) -> U) -> Triangle<U> {
     triangle.iter().map(|row| row.iter().map(&each).collect()).collect()
 }
 
-impl Tally {
-    pub(crate) fn report(&mut self, ending: Ending) -> Report {
+impl Accumulator {
+    pub(crate) fn report(&mut self, ending: Ending) -> Hp2pReport {
         self.rounds.kept().sort_unstable_by_key(|round| round.number);
         let pairs = self.pairs();
-        Report {
+        Hp2pReport {
             format: FORMAT.into(),
             version: VERSION,
             started: self.started.1.clone(),
@@ -57,7 +59,8 @@ impl Tally {
     }
 
     fn kinds(&mut self) -> Vec<report::Kind> {
-        let (mebibytes, mut counts) = (self.mebibytes(), vec![0; self.kinds.len()]);
+        let mebibytes = self.mebibytes();
+        let mut counts = vec![0; self.kinds.len()];
         measured(&mut self.pairs).for_each(|(_, pair)| counts[pair.kind] += 1);
         let describe = |(kind, pairs): (&mut Kind, usize)| {
             let [bandwidth, bandwidth_tail, latency, latency_tail] = kind.times.figures(mebibytes);
@@ -74,7 +77,8 @@ impl Tally {
     }
 
     fn statistics(&mut self, pairs: &Pairs) -> Option<Statistics> {
-        let (mebibytes, mut moments) = (self.mebibytes(), <[Moments<[usize; 2]>; 3]>::default());
+        let mebibytes = self.mebibytes();
+        let mut moments = <[Moments<[usize; 2]>; 3]>::default();
         for (ranks @ [a, b], pair) in measured(&mut self.pairs) {
             let seconds = pair.mean_seconds()?;
             let figures = [mebibytes / seconds, seconds * 1e6, pairs.latency[b][a]?.into()];
@@ -85,7 +89,8 @@ impl Tally {
         }
         let [bandwidth, exchange_time, latency] =
             moments.map(|moments| moments.spread(|at| Some(at.map(|ranks| self.labels(ranks)))));
-        let (bandwidth, bisection) = (bandwidth?, self.bisection.spread(|_| None)?);
+        let bandwidth = bandwidth?;
+        let bisection = self.bisection.spread(|_| None)?;
         let efficiency = [
             (bisection.min, bandwidth.min),
             (bisection.max, bandwidth.max),
@@ -101,26 +106,28 @@ impl Tally {
         })
     }
 
-    fn verdict(&mut self) -> Verdict {
-        let mut verdict = Verdict { unmeasured_pairs: self.pair_count(), ..Verdict::default() };
-        let (mebibytes, mut by_kind) = (self.mebibytes(), vec![Vec::new(); self.kinds.len()]);
+    fn verdict(&mut self) -> Findings {
+        let mut verdict = Findings { unmeasured_pairs: self.pair_count(), ..Findings::default() };
+        let mebibytes = self.mebibytes();
+        let mut by_kind = vec![Vec::new(); self.kinds.len()];
         for (ranks, pair) in measured(&mut self.pairs) {
             verdict.unmeasured_pairs -= 1;
             verdict.wrong_messages += pair.wrong_messages;
-            if pair.wrong_messages > 0 && verdict.wrong_pairs.len() < Verdict::LISTED {
+            if pair.wrong_messages > 0 && verdict.wrong_pairs.len() < Findings::LISTED {
                 verdict.wrong_pairs.push(ranks.map(|rank| self.ranks[rank].label.clone()));
             }
-            by_kind[pair.kind].push(Evidence { ranks, seconds: pair.times.exchanges.sorted() });
+            by_kind[pair.kind].push(PairTimes { ranks, seconds: pair.times.exchanges.sorted() });
         }
-        let court = verdict::Court::new(&self.ranks, mebibytes, self.settings.tolerance);
-        for (kind, evidence) in self.kinds.iter().zip(by_kind) {
-            court.judge(&kind.name(), evidence, &mut verdict);
+        let outlier_test =
+            outliers::OutlierTest::new(&self.ranks, mebibytes, self.settings.tolerance);
+        for (kind, pair_times) in self.kinds.iter().zip(by_kind) {
+            outlier_test.find_outliers(&kind.name(), pair_times, &mut verdict);
         }
         verdict
             .outliers
             .sort_by(|a, b| (a.bandwidth / a.expected).total_cmp(&(b.bandwidth / b.expected)));
         verdict.outlier_count = verdict.outliers.len();
-        verdict.outliers.truncate(Verdict::LISTED);
+        verdict.outliers.truncate(Findings::LISTED);
         verdict
     }
 }

@@ -3,8 +3,8 @@
 use std::{path::PathBuf, process::Command};
 
 use crate::{
-    needs::{Need, from_conda_forge, install_once, is_complete},
-    suite::{Suite, When},
+    requirements::{Requirement, from_conda_forge, install_once, is_complete},
+    suite::{RunPolicy, Suite},
     workspace::{Workspace, run},
 };
 
@@ -12,7 +12,7 @@ use crate::{
 const RELEASES: [&str; 2] = ["1.96", "1.95"];
 
 /// All that such a plugin is built from, and the tests.
-const WHEN: When = When::Changed(&[
+const WHEN: RunPolicy = RunPolicy::Changed(&[
     "Cargo.toml",
     "Cargo.lock",
     "core/abi",
@@ -35,7 +35,7 @@ const WHEN: When = When::Changed(&[
 pub(crate) const SUITE: Suite = Suite {
     name: "authoring",
     about: "the plugin templates, and other releases of the interface; builds the SDK four times",
-    needs: &[],
+    requirements: &[],
     when: WHEN,
     run: |workspace| run(&mut workspace.cargo_test(&["--test", "authoring"])),
 };
@@ -43,15 +43,15 @@ pub(crate) const SUITE: Suite = Suite {
 pub(crate) const RELEASED: Suite = Suite {
     name: "released",
     about: "the example plugins as the first release built them; needs the git history",
-    needs: &[],
-    when: When::Always,
+    requirements: &[],
+    when: RunPolicy::Always,
     run: |workspace| run(&mut workspace.cargo_test(&["--test", "released"])),
 };
 
 pub(crate) const COMPILER: Suite = Suite {
     name: "compiler",
     about: "a plugin built by another release of Rust; needs micromamba to fetch that",
-    needs: &[Need {
+    requirements: &[Requirement {
         name: "a second Rust compiler",
         is_met: |workspace| is_complete(&prefix(workspace), &[release()]),
         install: Some(|workspace| {

@@ -14,7 +14,9 @@ impl Workspace {
     pub(crate) fn cargo(&self, args: &[&str]) -> Command {
         let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
         cargo.args(args).current_dir(&self.root).env("CARGO_TARGET_DIR", &self.target);
-        cargo.envs(plugin_list::needs().flat_map(|need| (need.variables)(self)));
+        cargo.envs(
+            plugin_list::requirements().flat_map(|requirement| (requirement.variables)(self)),
+        );
         cargo
     }
 
@@ -31,7 +33,7 @@ impl Workspace {
     }
 
     /// Builds what suites use and no test program links: the command, the Python module and the
-    /// stand-in drivers.
+    /// mock drivers.
     pub(crate) fn build_test_libraries(&self) -> Result<()> {
         // Asking for the examples gives the dependencies the features that they have in tests.
         run(self.cargo_on_all("build").args(["--lib", "--bins", "--examples"]))
@@ -53,21 +55,21 @@ impl Workspace {
         cargo
     }
 
-    /// Builds the stand-in drivers, and returns their folder.
-    pub(crate) fn build_stand_ins(&self) -> Result<PathBuf> {
+    /// Builds the mock drivers, and returns their directory.
+    pub(crate) fn build_mock_drivers(&self) -> Result<PathBuf> {
         self.build_test_libraries()?;
-        let folder = self.target.join("stand-ins");
-        if folder.exists() {
-            fs::remove_dir_all(&folder)?;
+        let directory = self.target.join("mock-drivers");
+        if directory.exists() {
+            fs::remove_dir_all(&directory)?;
         }
-        fs::create_dir_all(&folder)?;
+        fs::create_dir_all(&directory)?;
         // Each is a copy, so that it has its own state. The links hide those of a real driver.
         for (name, link) in
             [("libcuda.so.1", "libcuda.so"), ("libamdhip64.so.6", "libamdhip64.so.7")]
         {
-            fs::copy(self.target.join("debug/liboxccl_stand_in.so"), folder.join(name))?;
-            std::os::unix::fs::symlink(name, folder.join(link))?;
+            fs::copy(self.target.join("debug/liboxccl_mock_driver.so"), directory.join(name))?;
+            std::os::unix::fs::symlink(name, directory.join(link))?;
         }
-        Ok(folder)
+        Ok(directory)
     }
 }

@@ -5,21 +5,21 @@ use std::{ffi::OsStr, fs, process::Command};
 use anyhow::{Result, ensure};
 
 use crate::{
-    needs::Need,
     peers, python,
-    suite::{Suite, When},
+    requirements::Requirement,
+    suite::{RunPolicy, Suite},
     workspace::{self, Workspace, has_program},
 };
 
 pub(crate) const SUITE: Suite = Suite {
     name: "compare",
     about: "the results of a brief `cargo xtask compare`; needs the peers, namespaces and tc",
-    needs: &[
-        Need::debian("iproute2", |_| has_program("tc")),
-        Need::debian("util-linux", |_| has_program("unshare")),
+    requirements: &[
+        Requirement::debian("iproute2", |_| has_program("tc")),
+        Requirement::debian("util-linux", |_| has_program("unshare")),
         python::TORCH,
     ],
-    when: When::Changed(&[
+    when: RunPolicy::Changed(&[
         "benches/compare",
         "benches/hosts.sh",
         "sdk/cli/launch",
@@ -47,13 +47,14 @@ pub(crate) fn run(workspace: &Workspace, options: &[impl AsRef<OsStr>]) -> Resul
     workspace::run(&mut compare(&[]))
 }
 
-/// Checks that every library starts and gets the right results, in every row and in a custom
-/// table, and that one on the wrong transport is caught. Times are printed, not judged.
+/// Checks that every library starts and computes correct results, in every row and in a custom
+/// table. Also checks that a library on the wrong transport is detected. The times are printed, but
+/// not compared with their targets.
 fn check(workspace: &Workspace) -> Result<()> {
     peers::install(workspace)?;
     let brief = ["--rounds", "1", "--turn-ms", "1", "--timeout", "120", "--strict"];
-    let folder = tempfile::tempdir()?;
-    let chart = folder.path().join("speed.svg");
+    let directory = tempfile::tempdir()?;
+    let chart = directory.path().join("speed.svg");
     run(workspace, &[&brief[..], &["--chart", &chart.to_string_lossy()]].concat())?;
     ensure!(fs::read_to_string(chart)?.contains("8 ranks on 2 cores"), "the chart lacks a row");
 
@@ -62,10 +63,13 @@ fn check(workspace: &Workspace) -> Result<()> {
     let custom = ["--collective", "all", "--sizes", "8,64K", "--transport", "tcp"];
     run(workspace, &[&brief[..], &variants, &custom].concat())?;
 
-    let mut cheat = Command::new(workspace.target.join("release/oxccl-compare"));
-    cheat.args(brief).args(["--no-peers", "--sizes", "16M", "--transport", "tcp"]);
-    let said = cheat.args(["--setting", "OXCCL_SHM_DISABLE=0"]).output()?.stderr;
-    let said = String::from_utf8_lossy(&said);
-    ensure!(said.contains("did not go over TCP"), "shared memory passed for TCP: {said}");
+    let mut wrong_transport = Command::new(workspace.target.join("release/oxccl-compare"));
+    wrong_transport.args(brief).args(["--no-peers", "--sizes", "16M", "--transport", "tcp"]);
+    let output_text = wrong_transport.args(["--setting", "OXCCL_SHM_DISABLE=0"]).output()?.stderr;
+    let output_text = String::from_utf8_lossy(&output_text);
+    ensure!(
+        output_text.contains("did not go over TCP"),
+        "shared memory passed for TCP: {output_text}"
+    );
     Ok(())
 }

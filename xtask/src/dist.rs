@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::files::{put, put_copy};
+use crate::files::{copy_atomically, write_atomically};
 use crate::plugins;
 use crate::workspace::Workspace;
 
@@ -31,12 +31,14 @@ const COMPLETIONS: [(&str, &str); 3] = [
 ];
 
 pub(crate) fn install(workspace: &Workspace, prefix: &Path) -> Result<()> {
-    let folder = prefix.join("lib/oxccl");
-    fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
+    let directory = prefix.join("lib/oxccl");
+    fs::create_dir_all(&directory)
+        .with_context(|| format!("cannot make {}", directory.display()))?;
     plugins::build(workspace)?;
     workspace.build_releases()?;
 
-    let copy = |source: &Path, name: &str, mode: u32| put_copy(source, &prefix.join(name), mode);
+    let copy =
+        |source: &Path, name: &str, mode: u32| copy_atomically(source, &prefix.join(name), mode);
     let built = workspace.target.join("release");
     copy(&built.join("oxccl"), "bin/oxccl", 0o755)?;
     copy(&built.join("libnccl.so"), "lib/libnccl.so.2", 0o755)?;
@@ -44,13 +46,14 @@ pub(crate) fn install(workspace: &Workspace, prefix: &Path) -> Result<()> {
     for name in plugins::shipped(workspace) {
         copy(&workspace.plugins().join(&name), &format!("lib/oxccl/{name}"), 0o755)?;
     }
-    let link = tempfile::Builder::new().make_in(&folder, |path| symlink("libnccl.so.2", path))?;
+    let link =
+        tempfile::Builder::new().make_in(&directory, |path| symlink("libnccl.so.2", path))?;
     link.persist(prefix.join("lib/libnccl.so")).context("cannot link lib/libnccl.so")?;
-    put(&prefix.join("lib/pkgconfig/nccl.pc"), PKG_CONFIG.as_bytes(), 0o644)?;
+    write_atomically(&prefix.join("lib/pkgconfig/nccl.pc"), PKG_CONFIG.as_bytes(), 0o644)?;
     for (shell, name) in COMPLETIONS {
         let script = Command::new(built.join("oxccl")).args(["completions", shell]).output()?;
         ensure!(script.status.success(), "`oxccl completions {shell}` failed");
-        put(&prefix.join(name), &script.stdout, 0o644)?;
+        write_atomically(&prefix.join(name), &script.stdout, 0o644)?;
     }
     println!("Installed in {}", prefix.display());
     Ok(())

@@ -8,20 +8,20 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 /// Replaces a file and never rewrites it, since a running job may have it mapped.
-pub(crate) fn put(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
+pub(crate) fn write_atomically(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
     let write = || -> Result<()> {
-        let folder = path.parent().context("it has no folder")?;
-        fs::create_dir_all(folder)?;
-        let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-        draft.write_all(bytes)?;
-        draft.as_file().set_permissions(Permissions::from_mode(mode))?;
-        Ok(draft.persist(path).map(drop)?)
+        let directory = path.parent().context("it has no directory")?;
+        fs::create_dir_all(directory)?;
+        let mut temporary = tempfile::NamedTempFile::new_in(directory)?;
+        temporary.write_all(bytes)?;
+        temporary.as_file().set_permissions(Permissions::from_mode(mode))?;
+        Ok(temporary.persist(path).map(drop)?)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// As [`put`], with the contents of `source`.
-pub(crate) fn put_copy(source: &Path, path: &Path, mode: u32) -> Result<()> {
+/// As [`write_atomically`], with the contents of `source`.
+pub(crate) fn copy_atomically(source: &Path, path: &Path, mode: u32) -> Result<()> {
     let bytes = fs::read(source).with_context(|| format!("cannot read {}", source.display()))?;
-    put(path, &bytes, mode)
+    write_atomically(path, &bytes, mode)
 }

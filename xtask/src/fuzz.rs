@@ -5,16 +5,16 @@ use std::{fs, process::Command};
 use anyhow::{Result, ensure};
 
 use crate::{
-    needs::Need,
-    suite::{Suite, When},
+    requirements::Requirement,
+    suite::{RunPolicy, Suite},
     workspace::{Workspace, has_program, run},
 };
 
 pub(crate) const SUITE: Suite = Suite {
     name: "fuzz",
     about: "each parser of bytes from a peer or a file under libFuzzer, for a minute",
-    needs: &[Need::debian("g++", |_| has_program("c++"))],
-    when: When::Always,
+    requirements: &[Requirement::debian("g++", |_| has_program("c++"))],
+    when: RunPolicy::Always,
     run: |workspace| fuzz(workspace, &[], 60),
 };
 
@@ -26,13 +26,14 @@ const FLAGS: &str = "--cfg fuzzing -Cpasses=sancov-module -Cllvm-args=-sanitizer
 /// Runs the `named` targets, or all, for `seconds` each. What they learn stays for the next run.
 pub(crate) fn fuzz(workspace: &Workspace, named: &[String], seconds: u32) -> Result<()> {
     // Naming the target keeps the flags from build scripts, which have no libFuzzer to link.
-    let folder = workspace.target.join("fuzz");
+    let directory = workspace.target.join("fuzz");
     run(workspace
         .cargo(&["build", "--package", "oxccl-fuzz", "--features", "libfuzzer-sys/link_libfuzzer"])
         .args(["--target", "host-tuple"])
-        .envs([("CARGO_TARGET_DIR", folder.as_os_str()), ("RUSTFLAGS", FLAGS.as_ref())]))?;
-    let program = folder.join(format!("{}-unknown-linux-gnu/debug/fuzz", std::env::consts::ARCH));
-    let corpus = folder.join("corpus");
+        .envs([("CARGO_TARGET_DIR", directory.as_os_str()), ("RUSTFLAGS", FLAGS.as_ref())]))?;
+    let program =
+        directory.join(format!("{}-unknown-linux-gnu/debug/fuzz", std::env::consts::ARCH));
+    let corpus = directory.join("corpus");
     run(Command::new(&program).env("OXCCL_TEST_CORPUS", &corpus))?;
 
     let entries = fs::read_dir(&corpus)?.map(|entry| Ok(entry?.file_name().display().to_string()));
@@ -44,7 +45,7 @@ pub(crate) fn fuzz(workspace: &Workspace, named: &[String], seconds: u32) -> Res
         run(Command::new(&program)
             .arg(corpus.join(name))
             .arg(format!("-max_total_time={seconds}"))
-            .arg(format!("-artifact_prefix={}/{name}-", folder.display()))
+            .arg(format!("-artifact_prefix={}/{name}-", directory.display()))
             .args(["-timeout=10", "-malloc_limit_mb=256", "-verbosity=0", "-print_final_stats=1"])
             .env("OXCCL_TEST_FUZZ", name))?;
     }

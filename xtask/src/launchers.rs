@@ -3,26 +3,26 @@
 use std::path::Path;
 
 use crate::{
-    needs::{Need, is_installed},
     peers,
     python::{TORCH, torch},
-    suite::{Suite, When},
+    requirements::{Requirement, is_installed},
+    suite::{RunPolicy, Suite},
     workspace::{has_program, run},
 };
 
 pub(crate) const SUITE: Suite = Suite {
     name: "launchers",
     about: "jobs under torchrun, Open MPI, MPICH and Slurm; needs namespaces and micromamba",
-    needs: &[
-        Need::debian("iproute2", |_| has_program("ip")),
-        Need::debian("slurm-client", |_| has_program("srun")),
-        Need::debian("slurmctld", |_| Path::new("/usr/sbin/slurmctld").exists()),
-        Need::debian("slurmd", |_| Path::new("/usr/sbin/slurmd").exists()),
+    requirements: &[
+        Requirement::debian("iproute2", |_| has_program("ip")),
+        Requirement::debian("slurm-client", |_| has_program("srun")),
+        Requirement::debian("slurmctld", |_| Path::new("/usr/sbin/slurmctld").exists()),
+        Requirement::debian("slurmd", |_| Path::new("/usr/sbin/slurmd").exists()),
         // Slurm's PMIx plugin loads the library by the name that this package gives it.
-        Need::debian("libpmix-dev", |_| is_installed("libpmix-dev")),
+        Requirement::debian("libpmix-dev", |_| is_installed("libpmix-dev")),
         TORCH,
     ],
-    when: When::Changed(&[
+    when: RunPolicy::Changed(&[
         "core/runtime/launchers",
         "core/runtime/bootstrap",
         "sdk/cli/launch",

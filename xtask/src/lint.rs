@@ -5,8 +5,8 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::{
-    needs::{from_pypi, install_once, meet},
     plugin_list,
+    requirements::{from_pypi, install_missing, install_once},
     stages::Stages,
     toolkits,
     workspace::{Workspace, run},
@@ -22,8 +22,8 @@ pub(crate) fn check(workspace: &Workspace) -> Result<()> {
     let mut stages = Stages::new();
     stages.run("ruff and mypy", || python(workspace))?;
     stages.run("rustfmt", || run(&mut workspace.cargo(&["fmt", "--all", "--check"])))?;
-    let needs = plugin_list::needs().chain([&toolkits::CXX]);
-    stages.run("install", || meet(workspace, needs))?;
+    let requirements = plugin_list::requirements().chain([&toolkits::CXX]);
+    stages.run("install", || install_missing(workspace, requirements))?;
     stages.run("clippy", || clippy(workspace))?;
     stages.run("rustdoc", || {
         run(workspace.cargo_on_all("doc").arg("--no-deps").env("RUSTDOCFLAGS", "-D warnings"))

@@ -1,4 +1,7 @@
-//! Builds, tests and measures oxccl: `cargo xtask COMMAND`.
+//! Builds, tests and benchmarks oxccl: `cargo xtask COMMAND`.
+//!
+//! `XtaskCommand` lists the commands. A `Suite` is a group of tests, and a `Requirement` is
+//! something that a suite or a plugin needs installed.
 
 #![forbid(unsafe_code)]
 
@@ -12,10 +15,9 @@ mod gpu;
 mod launchers;
 mod lint;
 mod nccl;
-mod needs;
 mod new_plugin;
 mod packages;
-mod passes;
+mod pass_cache;
 mod peers;
 mod plugin_list;
 mod plugins;
@@ -23,6 +25,7 @@ mod programs;
 mod python;
 mod pytorch;
 mod rdma;
+mod requirements;
 mod sanitizer;
 mod stages;
 mod suite;
@@ -36,23 +39,23 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 
-use suites::Selection;
+use suites::SuiteSelection;
 use workspace::Workspace;
 
 /// Builds, tests and measures oxccl
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
-enum Task {
+enum XtaskCommand {
     /// Write every plugin that this machine can build to target/plugins
     BuildPlugins,
     /// Write a new plugin, as a crate of its own
-    NewPlugin(new_plugin::Args),
+    NewPlugin(new_plugin::NewPluginArgs),
     /// Install the command, libnccl.so.2, its header and the plugins in a tree that can be moved
     Dist {
         #[arg(long, value_name = "DIR")]
         prefix: std::path::PathBuf,
     },
-    /// Install what the plugins, the wider test suites and the MPI peers need
+    /// Install what the plugins, the extended test suites and the MPI peers need
     Setup,
     /// Run the quick tests, which need only Rust and a C compiler
     Test {
@@ -97,7 +100,7 @@ enum Task {
 }
 
 fn main() -> ExitCode {
-    match perform(Task::parse()) {
+    match run_command(XtaskCommand::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("xtask: {error:#}");
@@ -106,28 +109,32 @@ fn main() -> ExitCode {
     }
 }
 
-fn perform(task: Task) -> Result<()> {
+fn run_command(task: XtaskCommand) -> Result<()> {
     let workspace = Workspace::find()?;
     match task {
-        Task::BuildPlugins => {
-            toolkits::offer_libclang(&workspace);
+        XtaskCommand::BuildPlugins => {
+            toolkits::fetch_libclang_if_needed(&workspace);
             plugins::build(&workspace)
         }
-        Task::NewPlugin(args) => args.write(&workspace),
-        Task::Dist { prefix } => {
-            toolkits::offer_libclang(&workspace);
+        XtaskCommand::NewPlugin(args) => args.write(&workspace),
+        XtaskCommand::Dist { prefix } => {
+            toolkits::fetch_libclang_if_needed(&workspace);
             dist::install(&workspace, &prefix)
         }
-        Task::Setup => suites::set_up(&workspace),
-        Task::Test { suite: Some(name), .. } => suites::only(&workspace, &name),
-        Task::Test { all: true, .. } => suites::wider(&workspace, Selection::All),
-        Task::Test { changed: true, .. } => suites::wider(&workspace, Selection::Changed),
-        Task::Test { .. } => suites::basic(&workspace),
-        Task::Soak { suite } => suites::soak(&workspace, suite.as_deref()),
-        Task::Fuzz { targets, seconds } => fuzz::fuzz(&workspace, &targets, seconds),
-        Task::Guest { command } => rdma::guest::run_command(&workspace, command),
-        Task::GpuBundle => gpu::bundle(&workspace),
-        Task::Lint => lint::check(&workspace),
-        Task::Compare { options } => compare::run(&workspace, &options),
+        XtaskCommand::Setup => suites::setup(&workspace),
+        XtaskCommand::Test { suite: Some(name), .. } => suites::run_named(&workspace, &name),
+        XtaskCommand::Test { all: true, .. } => {
+            suites::run_extended(&workspace, SuiteSelection::All)
+        }
+        XtaskCommand::Test { changed: true, .. } => {
+            suites::run_extended(&workspace, SuiteSelection::Changed)
+        }
+        XtaskCommand::Test { .. } => suites::run_quick(&workspace),
+        XtaskCommand::Soak { suite } => suites::soak(&workspace, suite.as_deref()),
+        XtaskCommand::Fuzz { targets, seconds } => fuzz::fuzz(&workspace, &targets, seconds),
+        XtaskCommand::Guest { command } => rdma::guest::run_command(&workspace, command),
+        XtaskCommand::GpuBundle => gpu::bundle(&workspace),
+        XtaskCommand::Lint => lint::check(&workspace),
+        XtaskCommand::Compare { options } => compare::run(&workspace, &options),
     }
 }

@@ -1,12 +1,12 @@
-//! The suite that holds `libnccl.so.2` to NVIDIA's oldest and newest releases of NCCL.
+//! The suite that compares `libnccl.so.2` with NVIDIA's oldest and newest releases of NCCL.
 
 use std::path::PathBuf;
 
 use anyhow::Result;
 
 use crate::{
-    needs::newest_from_pypi,
-    suite::{Suite, When},
+    requirements::newest_from_pypi,
+    suite::{RunPolicy, Suite},
     workspace::{Workspace, run},
 };
 
@@ -17,18 +17,19 @@ const RELEASES: [(&str, &str); 2] =
 pub(crate) const SUITE: Suite = Suite {
     name: "nccl",
     about: "the C API beside the oldest and newest NCCL; needs pip to fetch those",
-    needs: &[],
-    when: When::Changed(&["sdk/c", "xtask/src/nccl.rs"]),
+    requirements: &[],
+    when: RunPolicy::Changed(&["sdk/c", "xtask/src/nccl.rs"]),
     run: |workspace| {
-        let folders = RELEASES.map(|(folder, package)| install(workspace, folder, package));
-        let folders = folders.into_iter().collect::<Result<Vec<_>>>()?;
+        let directories =
+            RELEASES.map(|(directory, package)| install(workspace, directory, package));
+        let directories = directories.into_iter().collect::<Result<Vec<_>>>()?;
         let mut test = workspace.cargo_test(&["--test", "nccl_releases"]);
-        run(test.env("OXCCL_TEST_NCCL", std::env::join_paths(folders)?))
+        run(test.env("OXCCL_TEST_NCCL", std::env::join_paths(directories)?))
     },
 };
 
-/// Installs a release, and returns the folder that has its `lib` and `include`.
-fn install(workspace: &Workspace, folder: &str, package: &str) -> Result<PathBuf> {
-    let python = newest_from_pypi(workspace, &workspace.tools().join(folder), &[package])?;
+/// Installs a release, and returns the directory that has its `lib` and `include`.
+fn install(workspace: &Workspace, directory: &str, package: &str) -> Result<PathBuf> {
+    let python = newest_from_pypi(workspace, &workspace.tools().join(directory), &[package])?;
     Ok(python.site_packages()?.join("nvidia/nccl"))
 }

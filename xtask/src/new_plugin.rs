@@ -9,24 +9,24 @@ use clap::ValueEnum;
 use crate::workspace::Workspace;
 
 #[derive(clap::Args)]
-pub(crate) struct Args {
+pub(crate) struct NewPluginArgs {
     /// What the plugin provides
-    kind: Kind,
+    kind: PluginKind,
     /// What users will select it by: a letter, then letters, digits, '-' or '_'
     name: String,
-    /// The folder to write the crate to, which must be new or empty
+    /// The directory to write the crate to, which must be new or empty
     #[arg(long, value_name = "PATH")]
     dir: PathBuf,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Kind {
+enum PluginKind {
     Net,
     Algorithm,
     Device,
 }
 
-impl Args {
+impl NewPluginArgs {
     pub(crate) fn write(&self, workspace: &Workspace) -> Result<()> {
         let Self { kind, name, dir } = self;
         let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
@@ -37,14 +37,15 @@ impl Args {
         ensure!(name.len() <= 64, "a name has at most 64 characters, and this has {}", name.len());
         // The new crate cannot share a name with one that it is built on.
         let plain = name.to_ascii_lowercase().replace('_', "-");
-        let has_crate =
-            |folder: &str| workspace.root.join(folder).join(&plain).join("Cargo.toml").exists();
+        let has_crate = |directory: &str| {
+            workspace.root.join(directory).join(&plain).join("Cargo.toml").exists()
+        };
         let is_taken = matches!(plain.as_str(), "sdk" | "conformance" | "nccl-abi")
             || has_crate("core")
             || has_crate("core/runtime");
         ensure!(!is_taken, "oxccl-{name} is a crate of oxccl's own");
         let is_free = fs::read_dir(dir).map_or(!dir.exists(), |mut files| files.next().is_none());
-        ensure!(is_free, "{} is in the way: give a new or empty folder", dir.display());
+        ensure!(is_free, "{} is in the way: give a new or empty directory", dir.display());
 
         let kind = kind.to_possible_value().context("every kind has a name")?;
         for (path, text) in files(&workspace.root, kind.get_name(), name)? {
@@ -55,7 +56,7 @@ impl Args {
                 .and_then(|()| fs::write(&path, text)))
             .with_context(|| format!("cannot write {}", path.display()))?;
         }
-        println!("Wrote {}. In that folder:", dir.display());
+        println!("Wrote {}. In that directory:", dir.display());
         println!("  cargo build --release");
         println!("  oxccl plugin check target/release/liboxccl_{}.so", name.replace('-', "_"));
         Ok(())

@@ -6,17 +6,17 @@ use anyhow::{Result, ensure};
 
 use crate::{
     dist,
-    needs::Need,
     python::{self, PACKAGE, TORCH, pip, pip_on_checkout, torch},
-    suite::{Suite, When},
+    requirements::Requirement,
+    suite::{RunPolicy, Suite},
     toolkits,
     workspace::{Workspace, has_program, run},
 };
 
-pub(crate) const GIT: Need = Need::debian("git", |_| has_program("git"));
+pub(crate) const GIT: Requirement = Requirement::debian("git", |_| has_program("git"));
 
 /// What decides how the packages are built and laid out, and the programs that try them.
-const WHEN: When = When::Changed(&[
+const WHEN: RunPolicy = RunPolicy::Changed(&[
     "*Cargo.toml",
     "Cargo.lock",
     "*/build.rs",
@@ -34,7 +34,7 @@ const WHEN: When = When::Changed(&[
 pub(crate) const SUITE: Suite = Suite {
     name: "packages",
     about: "`dist`, and cargo from a git URL; needs git and pkg-config",
-    needs: &[GIT, Need::debian("pkg-config", |_| has_program("pkg-config"))],
+    requirements: &[GIT, Requirement::debian("pkg-config", |_| has_program("pkg-config"))],
     when: WHEN,
     run: |workspace| {
         let outside = tempfile::tempdir()?;
@@ -45,26 +45,27 @@ pub(crate) const SUITE: Suite = Suite {
 
 pub(crate) const PIP: Suite = Suite {
     name: "pip",
-    about: "the optimised wheel, and pip from a folder and a git URL; needs what `python` does, and git",
-    needs: &[TORCH, GIT, toolkits::NVRTC, toolkits::CXX],
+    about: "the optimised wheel, and pip from a directory and a git URL; needs what `python` \
+            does, and git",
+    requirements: &[TORCH, GIT, toolkits::NVRTC, toolkits::CXX],
     when: WHEN,
     run: |workspace| {
         python::pytest(workspace, &python::with_torch(workspace)?, "tests")?;
-        each_way_to_pip_install(workspace)
+        test_pip_installs(workspace)
     },
 };
 
-/// Runs a line of shell in `folder`, and checks that it prints `expected`.
-pub(crate) fn shell(folder: &Path, line: &str, expected: &str) -> Result<()> {
+/// Runs a line of shell in `directory`, and checks that it prints `expected`.
+pub(crate) fn shell(directory: &Path, line: &str, expected: &str) -> Result<()> {
     let mut shell = Command::new("bash");
-    shell.args(["-euc", line]).current_dir(folder);
+    shell.args(["-euc", line]).current_dir(directory);
     let output =
         shell.envs([("OXCCL_CONF_FILE", "none"), ("NCCL_SOCKET_IFNAME", "lo")]).output()?;
-    let [said, complaint] =
+    let [output_text, stderr] =
         [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
     ensure!(
-        output.status.success() && said.contains(expected),
-        "`{line}` gave:\n{said}{complaint}"
+        output.status.success() && output_text.contains(expected),
+        "`{line}` gave:\n{output_text}{stderr}"
     );
     Ok(())
 }
@@ -76,7 +77,7 @@ fn moved_tree(workspace: &Workspace, outside: &Path) -> Result<()> {
     dist::install(workspace, &outside.join("first"))?;
     fs::rename(outside.join("first"), outside.join("moved"))?;
     fs::copy(workspace.root.join("examples/c/all_reduce.c"), outside.join("all_reduce.c"))?;
-    // With the linked-in plugins off, only those in the tree can serve.
+    // With the linked-in plugins disabled, the job must use the plugins in the moved tree.
     shell(outside, &format!("OXCCL_BUILTIN_DISABLE=1 moved/bin/{PERF}"), PERF_PASSED)?;
     let build =
         "cc all_reduce.c $(PKG_CONFIG_PATH=moved/lib/pkgconfig pkg-config --cflags --libs nccl)";
@@ -133,8 +134,9 @@ fn from_git(workspace: &Workspace, outside: &Path) -> Result<()> {
     shell(outside, "cargo/bin/oxccl run --np 2 -- cargo/bin/user", "rank 1 of 2")
 }
 
-/// Runs an all-reduce outside the checkout after each way, in a Python that has no other package.
-fn each_way_to_pip_install(workspace: &Workspace) -> Result<()> {
+/// Installs the package with pip in each supported way, and runs an all-reduce outside the
+/// checkout, in a Python that has no other package.
+fn test_pip_installs(workspace: &Workspace) -> Result<()> {
     const PROGRAM: &str = "\
 import array, oxccl
 with oxccl.init() as world:
@@ -142,23 +144,25 @@ with oxccl.init() as world:
     world.all_reduce(data)
 print(f'rank {world.rank} of {world.size}: {data[0]}\\n', end='')
 ";
-    let (outside, prefix) = (tempfile::tempdir()?, torch(workspace));
+    let outside = tempfile::tempdir()?;
+    let prefix = torch(workspace);
     let outside = outside.path();
     fs::write(outside.join("program.py"), PROGRAM)?;
     workspace.build_test_libraries()?;
     std::os::unix::fs::symlink(workspace.target.join("debug/oxccl"), outside.join("launch"))?;
     std::os::unix::fs::symlink(prefix.join("bin/python"), outside.join("python"))?;
 
-    let (mut from_wheel, mut from_git) = (pip(&prefix, "install"), pip(&prefix, "install"));
+    let mut from_wheel = pip(&prefix, "install");
+    let mut from_git = pip(&prefix, "install");
     from_wheel.arg(python::wheel(workspace)?);
     from_git.arg(format!("git+{}#subdirectory={PACKAGE}", snapshot(workspace)?));
     unoptimised(workspace, &mut from_git).env("MATURIN_PEP517_ARGS", "--profile dev");
-    let ways = [
+    let installs = [
         ("wheel", from_wheel),
         ("folder", pip_on_checkout(workspace, "install")?),
         ("git", from_git),
     ];
-    for (name, mut pip) in ways {
+    for (name, mut pip) in installs {
         run(pip.args(["--target", name]).current_dir(outside))?;
         let line = format!("PYTHONPATH={name} ./launch run --np 2 -- ./python -S program.py");
         shell(outside, &line, "rank 1 of 2: 3")?;

@@ -3,11 +3,15 @@
 use anyhow::Result;
 
 use crate::{
-    needs::{Need, from_conda_forge, from_pypi, install_once, is_complete, is_installed, meet},
+    requirements::{
+        Requirement, from_conda_forge, from_pypi, install_missing, install_once, is_complete,
+        is_installed,
+    },
     workspace::{Workspace, has_program},
 };
 
-/// Each folder of peers, and its packages. The comparison's settings are chosen for these versions.
+/// Each directory of peers, and its packages. The comparison's settings are chosen for these
+/// versions.
 const CONDA_PEERS: [(&str, &[&str]); 2] = [
     ("openmpi", &["openmpi==5.0.11", "ucc==1.8.0", "ucx==1.22.0"]),
     ("mpich", &["mpich==5.0.2", "ucx==1.22.0"]),
@@ -15,21 +19,21 @@ const CONDA_PEERS: [(&str, &[&str]); 2] = [
 const INTEL_MPI: &[&str] = &["impi-rt==2021.18.1", "impi-devel==2021.18.1"];
 
 /// The MPI libraries where there is no micromamba. They are older, and come without UCC.
-const DEBIAN_PEERS: &[Need] = &[
-    Need::debian("openmpi-bin", |_| has_program("mpiexec.openmpi")),
-    Need::debian("libopenmpi-dev", |_| is_installed("libopenmpi-dev")),
-    Need::debian("mpich", |_| has_program("mpiexec.mpich")),
-    Need::debian("libmpich-dev", |_| is_installed("libmpich-dev")),
+const DEBIAN_PEERS: &[Requirement] = &[
+    Requirement::debian("openmpi-bin", |_| has_program("mpiexec.openmpi")),
+    Requirement::debian("libopenmpi-dev", |_| is_installed("libopenmpi-dev")),
+    Requirement::debian("mpich", |_| has_program("mpiexec.mpich")),
+    Requirement::debian("libmpich-dev", |_| is_installed("libmpich-dev")),
 ];
 
 pub(crate) fn install(workspace: &Workspace) -> Result<()> {
     let peers = workspace.peers();
-    for (folder, packages) in CONDA_PEERS {
-        let prefix = peers.join(folder);
+    for (directory, packages) in CONDA_PEERS {
+        let prefix = peers.join(directory);
         if has_program("micromamba") {
             install_once(&prefix, packages, || from_conda_forge(&prefix, packages))?;
         } else if !is_complete(&prefix, packages) {
-            meet(workspace, DEBIAN_PEERS)?;
+            install_missing(workspace, DEBIAN_PEERS)?;
         }
     }
     if cfg!(target_arch = "x86_64") {

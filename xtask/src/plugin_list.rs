@@ -1,7 +1,7 @@
 //! oxccl's own plugins, and which of them this machine can build.
 
 use crate::{
-    needs::{Need, lacking},
+    requirements::{Requirement, missing},
     toolkits,
     workspace::Workspace,
 };
@@ -10,35 +10,35 @@ use crate::{
 pub(crate) const FILES: &str = "oxccl-plugin-files";
 
 /// One of oxccl's own plugins.
-pub(crate) struct Plugin {
+pub(crate) struct OwnPlugin {
     pub(crate) package: &'static str,
     /// What building it takes beyond Rust and a C compiler. If there is anything, the plugin is an
     /// optional dependency of [`FILES`].
-    pub(crate) needs: &'static [Need],
+    pub(crate) requirements: &'static [Requirement],
 }
 
-pub(crate) const PLUGINS: &[Plugin] = &[
-    Plugin { package: "oxccl-shm", needs: &[] },
-    Plugin { package: "oxccl-p2p", needs: &[] },
-    Plugin { package: "oxccl-socket", needs: &[] },
-    Plugin { package: "oxccl-ib", needs: toolkits::HEADERS_AND_LIBCLANG },
-    Plugin { package: "oxccl-algorithms", needs: &[] },
-    Plugin { package: "oxccl-cuda", needs: &[toolkits::NVRTC] },
-    Plugin { package: "oxccl-rocm", needs: &[toolkits::HIP] },
-    Plugin { package: "oxccl-nccl-net", needs: &[] },
-    Plugin { package: "oxccl-dummy-net", needs: &[] },
+pub(crate) const PLUGINS: &[OwnPlugin] = &[
+    OwnPlugin { package: "oxccl-shm", requirements: &[] },
+    OwnPlugin { package: "oxccl-p2p", requirements: &[] },
+    OwnPlugin { package: "oxccl-socket", requirements: &[] },
+    OwnPlugin { package: "oxccl-ib", requirements: toolkits::HEADERS_AND_LIBCLANG },
+    OwnPlugin { package: "oxccl-algorithms", requirements: &[] },
+    OwnPlugin { package: "oxccl-cuda", requirements: &[toolkits::NVRTC] },
+    OwnPlugin { package: "oxccl-rocm", requirements: &[toolkits::HIP] },
+    OwnPlugin { package: "oxccl-nccl-net", requirements: &[] },
+    OwnPlugin { package: "oxccl-dummy-net", requirements: &[] },
 ];
 
-/// These would take over every job that found them, so they go in a folder of their own.
+/// These would take over every job that found them, so they go in a directory of their own.
 const EXTERNAL: &[&str] = &["oxccl-dummy-net"];
 
-impl Plugin {
+impl OwnPlugin {
     pub(crate) fn file_name(&self) -> String {
         format!("lib{}.so", self.package.replace('-', "_"))
     }
 
-    /// Where it goes in the plugins' folder.
-    pub(crate) fn subfolder(&self) -> &'static str {
+    /// Where it goes in the plugins' directory.
+    pub(crate) fn subdirectory(&self) -> &'static str {
         if EXTERNAL.contains(&self.package) { "external/" } else { "" }
     }
 }
@@ -46,21 +46,21 @@ impl Plugin {
 /// The plugins that this machine cannot build, and what it lacks for each.
 pub(crate) fn unbuildable(
     workspace: &Workspace,
-) -> impl Iterator<Item = (&'static Plugin, String)> {
-    PLUGINS.iter().filter_map(|plugin| Some((plugin, lacking(workspace, plugin.needs)?)))
+) -> impl Iterator<Item = (&'static OwnPlugin, String)> {
+    PLUGINS.iter().filter_map(|plugin| Some((plugin, missing(workspace, plugin.requirements)?)))
 }
 
-pub(crate) fn buildable(workspace: &Workspace) -> impl Iterator<Item = &'static Plugin> {
-    PLUGINS.iter().filter(|plugin| lacking(workspace, plugin.needs).is_none())
+pub(crate) fn buildable(workspace: &Workspace) -> impl Iterator<Item = &'static OwnPlugin> {
+    PLUGINS.iter().filter(|plugin| missing(workspace, plugin.requirements).is_none())
 }
 
 /// The flags that have cargo build the optional plugins whose needs are met.
 pub(crate) fn features(workspace: &Workspace) -> impl Iterator<Item = String> {
-    let optional = buildable(workspace).filter(|plugin| !plugin.needs.is_empty());
+    let optional = buildable(workspace).filter(|plugin| !plugin.requirements.is_empty());
     optional.map(|plugin| format!("--features={FILES}/{}", plugin.package))
 }
 
 /// What all the plugins need.
-pub(crate) fn needs() -> impl Iterator<Item = &'static Need> {
-    PLUGINS.iter().flat_map(|plugin| plugin.needs)
+pub(crate) fn requirements() -> impl Iterator<Item = &'static Requirement> {
+    PLUGINS.iter().flat_map(|plugin| plugin.requirements)
 }

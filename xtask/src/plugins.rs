@@ -5,15 +5,15 @@ use std::{fs, path::Path, process::Command};
 use anyhow::Result;
 
 use crate::{
-    files::put_copy,
-    needs::lacking,
-    plugin_list::{FILES, PLUGINS, Plugin, buildable, features},
+    files::copy_atomically,
+    plugin_list::{FILES, OwnPlugin, PLUGINS, buildable, features},
+    requirements::missing,
     workspace::{Workspace, run},
 };
 
-/// The files that [`build`] leaves in the plugins' folder for any job to find.
+/// The files that [`build`] leaves in the plugins' directory for any job to find.
 pub(crate) fn shipped(workspace: &Workspace) -> impl Iterator<Item = String> {
-    buildable(workspace).filter(|plugin| plugin.subfolder().is_empty()).map(Plugin::file_name)
+    buildable(workspace).filter(|plugin| plugin.subdirectory().is_empty()).map(OwnPlugin::file_name)
 }
 
 /// Builds every plugin whose needs are met, optimised, and prints what became of each.
@@ -22,9 +22,9 @@ pub(crate) fn build(workspace: &Workspace) -> Result<()> {
     build_into(workspace, cargo.args(features(workspace)), "release", &workspace.plugins())?;
     println!("Plugins in {}:", workspace.plugins().display());
     for plugin in PLUGINS {
-        let outcome = match lacking(workspace, plugin.needs) {
-            Some(lacks) => format!("not built: lacks {lacks} (see `cargo xtask setup`)"),
-            None => plugin.subfolder().to_owned() + &plugin.file_name(),
+        let outcome = match missing(workspace, plugin.requirements) {
+            Some(missing) => format!("not built: lacks {missing} (see `cargo xtask setup`)"),
+            None => plugin.subdirectory().to_owned() + &plugin.file_name(),
         };
         println!("  {:<18}{outcome}", plugin.package);
     }
@@ -33,20 +33,21 @@ pub(crate) fn build(workspace: &Workspace) -> Result<()> {
 
 /// Fills [`Workspace::test_plugins`], in the profile and with the features of the tests.
 pub(crate) fn build_for_tests(workspace: &Workspace) -> Result<()> {
-    // A file of a plugin that is gone must not serve a test.
-    let folder = workspace.test_plugins();
-    if folder.exists() {
-        fs::remove_dir_all(&folder)?;
+    // Remove old files, so that no test loads a plugin that no longer exists.
+    let directory = workspace.test_plugins();
+    if directory.exists() {
+        fs::remove_dir_all(&directory)?;
     }
-    build_into(workspace, workspace.cargo_on_all("build").arg("--examples"), "debug", &folder)
+    build_into(workspace, workspace.cargo_on_all("build").arg("--examples"), "debug", &directory)
 }
 
-/// Runs `cargo`, which builds the plugins in its folder for `profile`, and copies them to `folder`.
+/// Runs `cargo`, which builds the plugins in its directory for `profile`, and copies them to
+/// `directory`.
 fn build_into(
     workspace: &Workspace,
     cargo: &mut Command,
     profile: &str,
-    folder: &Path,
+    directory: &Path,
 ) -> Result<()> {
     // These are links, which cargo makes again for each target that still exists.
     let built = workspace.target.join(profile).join("examples");
@@ -55,6 +56,10 @@ fn build_into(
     run(cargo)?;
     buildable(workspace).try_for_each(|plugin| {
         let name = plugin.file_name();
-        put_copy(&built.join(&name), &folder.join(plugin.subfolder()).join(&name), 0o755)
+        copy_atomically(
+            &built.join(&name),
+            &directory.join(plugin.subdirectory()).join(&name),
+            0o755,
+        )
     })
 }

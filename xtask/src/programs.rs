@@ -23,22 +23,22 @@ const TESTS_AT_ONCE: &str = "4";
 const SLOWEST: [&str; 3] = ["one_host", "footprint", "oxccl_algorithms"];
 
 /// A program that cargo built.
-pub(crate) struct Program {
+pub(crate) struct BuiltProgram {
     /// The name of its target.
     pub(crate) name: String,
     pub(crate) file: PathBuf,
-    /// The folder of its package.
+    /// The directory of its package.
     package: PathBuf,
     is_test: bool,
 }
 
 /// Runs a cargo command that builds, and returns the programs that it built or found up to date.
-pub(crate) fn build(cargo: &mut Command) -> Result<Vec<Program>> {
+pub(crate) fn build(cargo: &mut Command) -> Result<Vec<BuiltProgram>> {
     cargo.arg("--message-format=json-render-diagnostics");
     let output = cargo.stderr(Stdio::inherit()).output().context("cannot run cargo")?;
     ensure!(output.status.success(), "the build failed");
     let program = |message: serde_json::Value| {
-        Some(Program {
+        Some(BuiltProgram {
             name: message["target"]["name"].as_str()?.into(),
             file: message["executable"].as_str()?.into(),
             package: Path::new(message["manifest_path"].as_str()?).parent()?.into(),
@@ -50,7 +50,7 @@ pub(crate) fn build(cargo: &mut Command) -> Result<Vec<Program>> {
 }
 
 /// Runs the tests among `programs`, and the examples in the documentation.
-pub(crate) fn test(workspace: &Workspace, mut programs: Vec<Program>) -> Result<()> {
+pub(crate) fn test(workspace: &Workspace, mut programs: Vec<BuiltProgram>) -> Result<()> {
     programs.retain(|program| program.is_test);
     programs.sort_by_key(|program| !SLOWEST.contains(&program.name.as_str()));
     let mut commands = Vec::from_iter(programs.into_iter().map(|program| {
@@ -60,11 +60,11 @@ pub(crate) fn test(workspace: &Workspace, mut programs: Vec<Program>) -> Result<
         (format!("{} in {}", program.name, package.display()), command)
     }));
     commands.push(("the documentation".into(), workspace.cargo_test(&["--doc", "--quiet"])));
-    side_by_side(commands)
+    run_in_parallel(commands)
 }
 
 /// Runs each named command, even after one has failed, and prints its output whole when it ends.
-fn side_by_side(commands: Vec<(String, Command)>) -> Result<()> {
+fn run_in_parallel(commands: Vec<(String, Command)>) -> Result<()> {
     let queue = Mutex::new(commands.into_iter());
     let next = || queue.lock().expect("taking a command cannot panic").next();
     let failed = thread::scope(|scope| {
@@ -101,32 +101,32 @@ fn run_one(name: &str, mut command: Command) -> Result<()> {
 mod tests {
     use super::*;
 
-    fn shell(name: &str, line: &str, folder: &Path) -> (String, Command) {
+    fn shell(name: &str, line: &str, directory: &Path) -> (String, Command) {
         let mut command = Command::new("timeout");
-        command.args(["60", "sh", "-c", line]).current_dir(folder);
+        command.args(["60", "sh", "-c", line]).current_dir(directory);
         (name.into(), command)
     }
 
     #[test]
     fn two_programs_run_at_once() {
-        let folder = tempfile::tempdir().unwrap();
-        let meet = |own: &str, other: &str| {
+        let directory = tempfile::tempdir().unwrap();
+        let rendezvous = |own: &str, other: &str| {
             shell(
                 own,
                 &format!("touch {own}; until [ -e {other} ]; do sleep 0.01; done"),
-                folder.path(),
+                directory.path(),
             )
         };
-        side_by_side(vec![meet("a", "b"), meet("b", "a")]).unwrap();
+        run_in_parallel(vec![rendezvous("a", "b"), rendezvous("b", "a")]).unwrap();
     }
 
     #[test]
     fn every_program_runs_and_each_failure_is_named() {
-        let folder = tempfile::tempdir().unwrap();
+        let directory = tempfile::tempdir().unwrap();
         let lines = [("one", "exit 1"), ("two", "exit 2"), ("three", "touch ran")];
-        let commands = lines.map(|(name, line)| shell(name, line, folder.path()));
-        let error = side_by_side(commands.into()).unwrap_err().to_string();
+        let commands = lines.map(|(name, line)| shell(name, line, directory.path()));
+        let error = run_in_parallel(commands.into()).unwrap_err().to_string();
         assert_eq!(lines.map(|(name, _)| error.contains(name)), [true, true, false], "{error}");
-        assert!(folder.path().join("ran").exists());
+        assert!(directory.path().join("ran").exists());
     }
 }

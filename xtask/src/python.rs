@@ -9,9 +9,11 @@ use std::{
 use anyhow::{Context, Result};
 
 use crate::{
-    files::put_copy,
-    needs::{Need, Python, from_conda_forge, install_once, is_complete, meet},
-    suite::{Suite, When},
+    files::copy_atomically,
+    requirements::{
+        Requirement, VirtualEnv, from_conda_forge, install_missing, install_once, is_complete,
+    },
+    suite::{RunPolicy, Suite},
     toolkits,
     workspace::{Workspace, run},
 };
@@ -24,7 +26,7 @@ const PYTEST: &str = "pytest=9.1";
 const MATURIN: &str = "maturin==1.17.0";
 
 /// A Python with the newest PyTorch for the CPU, and the tools that build and test the package.
-pub(crate) const TORCH: Need = Need {
+pub(crate) const TORCH: Requirement = Requirement {
     name: "PyTorch",
     is_met: |workspace| is_complete(&torch(workspace), &[NEWEST_PACKAGES, &[MATURIN]].concat()),
     install: Some(install_torch),
@@ -32,7 +34,7 @@ pub(crate) const TORCH: Need = Need {
 };
 
 /// A Python with the oldest supported PyTorch that conda-forge builds for the CPU.
-const OLDEST_TORCH: Need = Need {
+const OLDEST_TORCH: Requirement = Requirement {
     name: "the oldest PyTorch",
     is_met: |workspace| is_complete(&oldest_torch(workspace), OLDEST_PACKAGES),
     install: Some(|workspace| {
@@ -45,16 +47,16 @@ const OLDEST_TORCH: Need = Need {
 pub(crate) const SUITE: Suite = Suite {
     name: "python",
     about: "the Python package and its PyTorch backend; needs micromamba, NVRTC and g++",
-    needs: &[TORCH, toolkits::NVRTC, toolkits::CXX],
-    when: When::Always,
+    requirements: &[TORCH, toolkits::NVRTC, toolkits::CXX],
+    when: RunPolicy::Always,
     run: |workspace| pytest(workspace, &with_test_build(workspace, &torch(workspace))?, "tests"),
 };
 
 pub(crate) const OLDEST: Suite = Suite {
     name: "oldest-torch",
     about: "the backend on the oldest PyTorch that conda-forge has; needs what `python` does",
-    needs: &[TORCH, OLDEST_TORCH, toolkits::CXX],
-    when: When::Changed(&[PACKAGE, "xtask/src/python.rs"]),
+    requirements: &[TORCH, OLDEST_TORCH, toolkits::CXX],
+    when: RunPolicy::Changed(&[PACKAGE, "xtask/src/python.rs"]),
     run: |workspace| {
         pytest(workspace, &with_test_build(workspace, &oldest_torch(workspace))?, BACKEND_TESTS)
     },
@@ -62,13 +64,13 @@ pub(crate) const OLDEST: Suite = Suite {
 
 pub(crate) const BACKEND_TESTS: &str = "tests/pytorch";
 
-/// Runs the package's tests in `folder`, with a `python` that has the package.
-pub(crate) fn pytest(workspace: &Workspace, python: &Path, folder: &str) -> Result<()> {
+/// Runs the package's tests in `directory`, with a `python` that has the package.
+pub(crate) fn pytest(workspace: &Workspace, python: &Path, directory: &str) -> Result<()> {
     run(Command::new(python).args(["-c", "import torch; print('PyTorch', torch.__version__)"]))?;
     let mut pytest = Command::new(python);
-    pytest.args(["-m", "pytest", "-q", folder]).current_dir(workspace.root.join(PACKAGE));
+    pytest.args(["-m", "pytest", "-q", directory]).current_dir(workspace.root.join(PACKAGE));
     pytest.envs([("NCCL_SOCKET_IFNAME", "lo"), ("GLOO_SOCKET_IFNAME", "lo")]);
-    pytest.env("OXCCL_TEST_STAND_INS", workspace.build_stand_ins()?);
+    pytest.env("OXCCL_TEST_MOCK_DRIVERS", workspace.build_mock_drivers()?);
     run(pytest.envs(workspace.test_variables()))
 }
 
@@ -97,7 +99,8 @@ pub(crate) fn pip(prefix: &Path, verb: &str) -> Command {
     pip
 }
 
-/// A pip command that builds the checkout's package with the pinned maturin, in the build folder.
+/// A pip command that builds the checkout's package with the pinned maturin, in the build
+/// directory.
 pub(crate) fn pip_on_checkout(workspace: &Workspace, verb: &str) -> Result<Command> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     // After the others, so that conda's programs hide none of the machine's.
@@ -108,7 +111,7 @@ pub(crate) fn pip_on_checkout(workspace: &Workspace, verb: &str) -> Result<Comma
     Ok(pip)
 }
 
-/// Where in the build folder the wheel is.
+/// Where in the build directory the wheel is.
 const WHEELS: &str = "wheel";
 
 /// The wheel that [`with_torch`] built.
@@ -119,15 +122,15 @@ pub(crate) fn wheel(workspace: &Workspace) -> Result<PathBuf> {
 
 /// Builds an optimised wheel, and gives a Python that has it and PyTorch.
 pub(crate) fn with_torch(workspace: &Workspace) -> Result<PathBuf> {
-    meet(workspace, [&TORCH])?;
-    let folder = workspace.target.join(WHEELS);
-    if folder.exists() {
-        fs::remove_dir_all(&folder)?;
+    install_missing(workspace, [&TORCH])?;
+    let directory = workspace.target.join(WHEELS);
+    if directory.exists() {
+        fs::remove_dir_all(&directory)?;
     }
-    run(pip_on_checkout(workspace, "wheel")?.arg("--wheel-dir").arg(folder))?;
-    let folder = workspace.target.join("python");
-    let python = environment(&folder, &torch(workspace))?;
-    run(pip(&folder, "install").arg("--ignore-installed").arg(wheel(workspace)?))?;
+    run(pip_on_checkout(workspace, "wheel")?.arg("--wheel-dir").arg(directory))?;
+    let directory = workspace.target.join("python");
+    let python = environment(&directory, &torch(workspace))?;
+    run(pip(&directory, "install").arg("--ignore-installed").arg(wheel(workspace)?))?;
     Ok(python.0)
 }
 
@@ -140,7 +143,7 @@ fn with_test_build(workspace: &Workspace, prefix: &Path) -> Result<PathBuf> {
     let source = workspace.root.join(PACKAGE);
     run(Command::new("cp").arg("--recursive").arg(source.join("python/oxccl")).arg(&site))?;
     let module = workspace.target.join("debug/liboxccl_python.so");
-    put_copy(&module, &site.join("oxccl/_native.abi3.so"), 0o755)?;
+    copy_atomically(&module, &site.join("oxccl/_native.abi3.so"), 0o755)?;
     // The metadata has the entry point by which PyTorch finds the backend.
     run(Command::new(torch(workspace).join("bin/maturin"))
         .args(["pep517", "write-dist-info", "--interpreter"])
@@ -151,10 +154,10 @@ fn with_test_build(workspace: &Workspace, prefix: &Path) -> Result<PathBuf> {
     Ok(python.0)
 }
 
-/// Makes an empty virtual environment in `folder` that sees the packages at `prefix`.
-fn environment(folder: &Path, prefix: &Path) -> Result<Python> {
+/// Makes an empty virtual environment in `directory` that sees the packages at `prefix`.
+fn environment(directory: &Path, prefix: &Path) -> Result<VirtualEnv> {
     run(Command::new(prefix.join("bin/python"))
         .args(["-m", "venv", "--clear", "--system-site-packages", "--without-pip"])
-        .arg(folder))?;
-    Ok(Python(folder.join("bin/python")))
+        .arg(directory))?;
+    Ok(VirtualEnv(directory.join("bin/python")))
 }

@@ -1,14 +1,15 @@
-//! The long suite that runs the backend and `LD_PRELOAD` on the builds that `pip install torch` gives.
+//! The long suite that runs the backend and `LD_PRELOAD` on the builds that `pip install torch`
+//! gives.
 
 use std::process::Command;
 
 use anyhow::Result;
 
 use crate::{
-    needs::newest_from_pypi,
     packages::shell,
     python::{self, TORCH},
-    suite::{Suite, When},
+    requirements::newest_from_pypi,
+    suite::{RunPolicy, Suite},
     toolkits,
     workspace::{Workspace, run},
 };
@@ -20,17 +21,17 @@ const RELEASES: [(&str, &str); 2] =
 pub(crate) const SUITE: Suite = Suite {
     name: "pytorch",
     about: "the oldest and newest PyTorch for CUDA, which take 6 GB each",
-    needs: &[TORCH, toolkits::CXX],
-    when: When::Always,
+    requirements: &[TORCH, toolkits::CXX],
+    when: RunPolicy::Always,
     run: |workspace| {
         python::with_torch(workspace)?;
         workspace.build_releases()?;
-        RELEASES.iter().try_for_each(|(folder, package)| test(workspace, folder, package))
+        RELEASES.iter().try_for_each(|(directory, package)| test(workspace, directory, package))
     },
 };
 
-fn test(workspace: &Workspace, folder: &str, package: &str) -> Result<()> {
-    let prefix = workspace.tools().join(folder);
+fn test(workspace: &Workspace, directory: &str, package: &str) -> Result<()> {
+    let prefix = workspace.tools().join(directory);
     let python = newest_from_pypi(workspace, &prefix, &[package, "numpy", "pytest"])?.0;
     run(Command::new(&python)
         .args(["-m", "pip", "install", "-q", "--force-reinstall"])
@@ -40,7 +41,7 @@ fn test(workspace: &Workspace, folder: &str, package: &str) -> Result<()> {
     // The loader binds every function that PyTorch imports, and must find each in oxccl.
     let library = workspace.target.join("release/libnccl.so");
     let link = prefix.join("libnccl.so.2");
-    crate::files::put_copy(&library, &link, 0o755)?;
+    crate::files::copy_atomically(&library, &link, 0o755)?;
     let import = "LD_PRELOAD=$PWD/libnccl.so.2 LD_BIND_NOW=1 LD_DEBUG=bindings \
                   bin/python -c 'import torch' 2>&1";
     let providers = r"sed -nE 's|.* to (\S+) .* symbol `p?nccl[A-Z].*|\1|p' | sort -u";

@@ -5,15 +5,15 @@ use std::{env::consts::ARCH, fs, path::PathBuf, process::Command};
 use anyhow::{Context, Result};
 
 use crate::{
-    suite::{Suite, When},
+    suite::{RunPolicy, Suite},
     workspace::{Workspace, run},
 };
 
 pub(crate) const SUITE: Suite = Suite {
     name: "sanitizer",
     about: "the host's unsafe code under AddressSanitizer; builds the runtime again",
-    needs: &[],
-    when: When::Always,
+    requirements: &[],
+    when: RunPolicy::Always,
     run: test,
 };
 
@@ -60,8 +60,8 @@ fn test(workspace: &Workspace) -> Result<()> {
 
 /// The sanitizer's runtime, which the C programs of the tests link.
 fn runtime() -> Result<PathBuf> {
-    let folder = Command::new("rustc").args(["--print", "target-libdir"]).output()?.stdout;
-    let files = fs::read_dir(String::from_utf8(folder)?.trim())?;
+    let directory = Command::new("rustc").args(["--print", "target-libdir"]).output()?.stdout;
+    let files = fs::read_dir(String::from_utf8(directory)?.trim())?;
     let mut paths = files.flatten().map(|file| file.path());
     paths
         .find(|path| path.to_string_lossy().ends_with("_rt.asan.a"))

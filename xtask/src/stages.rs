@@ -20,10 +20,10 @@ impl Stages {
         println!("== {name}");
         let start = Instant::now();
         let result = work().with_context(|| format!("in the stage {name:?}"));
-        let verdict = if result.is_ok() { "passed" } else { "FAILED" };
+        let outcome = if result.is_ok() { "passed" } else { "FAILED" };
         let seconds = start.elapsed().as_secs();
-        println!("== {name} {verdict} in {seconds} s");
-        self.table += &format!("  {name:<16}{seconds:>5} s  {verdict}\n");
+        println!("== {name} {outcome} in {seconds} s");
+        self.table += &format!("  {name:<16}{seconds:>5} s  {outcome}\n");
         result
     }
 

@@ -3,13 +3,12 @@
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    authoring, compare, gpu, launchers,
-    needs::{Need, meet},
-    packages,
-    passes::Passes,
+    authoring, compare, gpu, launchers, packages,
+    pass_cache::PassCache,
     peers, plugin_list, plugins, programs, python, rdma,
+    requirements::{Requirement, install_missing},
     stages::Stages,
-    suite::{Suite, When},
+    suite::{RunPolicy, Suite},
     workspace::{Workspace, has_program, run},
 };
 
@@ -17,7 +16,7 @@ use crate::{
 const COMMON_INPUTS: &[&str] = &[
     ".cargo",
     "xtask/src/cargo.rs",
-    "xtask/src/needs.rs",
+    "xtask/src/requirements.rs",
     "xtask/src/plugin_list.rs",
     "xtask/src/plugins.rs",
     "xtask/src/suites.rs",
@@ -28,24 +27,24 @@ const COMMON_INPUTS: &[&str] = &[
 const HOSTS: Suite = Suite {
     name: "hosts",
     about: "hosts made of namespaces; needs root or user namespaces, ip, nft, unshare and nsenter",
-    needs: &[
-        Need::debian("nftables", |_| has_program("nft")),
-        Need::debian("iproute2", |_| has_program("ip")),
-        Need::debian("util-linux", |_| has_program("unshare") && has_program("nsenter")),
+    requirements: &[
+        Requirement::debian("nftables", |_| has_program("nft")),
+        Requirement::debian("iproute2", |_| has_program("ip")),
+        Requirement::debian("util-linux", |_| has_program("unshare") && has_program("nsenter")),
     ],
-    when: When::Always,
+    when: RunPolicy::Always,
     run: |workspace| run(&mut workspace.cargo_test(&["--test", "hosts"])),
 };
 
 const HP2P: Suite = Suite {
     name: "hp2p",
     about: "rate-limited hosts, and the report in a browser; needs namespaces, tc and Chromium",
-    needs: &[
-        Need::debian("iproute2", |_| has_program("tc")),
-        Need::debian("util-linux", |_| has_program("nsenter")),
-        Need::debian("chromium", |_| has_program("chromium")),
+    requirements: &[
+        Requirement::debian("iproute2", |_| has_program("tc")),
+        Requirement::debian("util-linux", |_| has_program("nsenter")),
+        Requirement::debian("chromium", |_| has_program("chromium")),
     ],
-    when: When::Changed(&[
+    when: RunPolicy::Changed(&[
         "Cargo.lock",
         "benches/hp2p",
         "benches/chart",
@@ -63,8 +62,8 @@ const HP2P: Suite = Suite {
 const SCALE: Suite = Suite {
     name: "scale",
     about: "128 processes, and 32 hosts; needs what `hosts` does",
-    needs: HOSTS.needs,
-    when: When::Always,
+    requirements: HOSTS.requirements,
+    when: RunPolicy::Always,
     run: |workspace| {
         let mut test = workspace.cargo_test(&["--test", "scale"]);
         run(test.args(["--", "--nocapture", "--test-threads=1"]))
@@ -74,8 +73,8 @@ const SCALE: Suite = Suite {
 const MATRIX: Suite = Suite {
     name: "matrix",
     about: "every collective, type, operator, rank count and transport",
-    needs: &[],
-    when: When::Always,
+    requirements: &[],
+    when: RunPolicy::Always,
     run: |workspace| {
         plugins::build(workspace)?;
         let mut test = workspace.cargo_test(&["--release", "--test", "one_host", "matrix::"]);
@@ -86,8 +85,8 @@ const MATRIX: Suite = Suite {
 const CHAOS: Suite = Suite {
     name: "chaos",
     about: "one job through 200 random kills and stops, in shared memory and over TCP",
-    needs: &[],
-    when: When::Always,
+    requirements: &[],
+    when: RunPolicy::Always,
     run: |workspace| {
         let mut test = workspace.cargo_test(&["--test", "one_host", "chaos::"]);
         run(test.env("OXCCL_TEST_FULL", "1"))
@@ -97,8 +96,8 @@ const CHAOS: Suite = Suite {
 const SCHEDULES: Suite = Suite {
     name: "schedules",
     about: "10,000 seeded schedules of faults on a simulated network",
-    needs: &[],
-    when: When::Always,
+    requirements: &[],
+    when: RunPolicy::Always,
     run: |workspace| {
         let target = ["--test", "simulated", "--", "--nocapture"];
         run(workspace.cargo_test(&target).env("OXCCL_TEST_SEEDS", "0..10000"))
@@ -106,7 +105,7 @@ const SCHEDULES: Suite = Suite {
 };
 
 /// What `test --all` adds.
-pub(crate) const WIDER_SUITES: &[Suite] = &[
+pub(crate) const EXTENDED_SUITES: &[Suite] = &[
     HOSTS,
     SCALE,
     gpu::SUITE,
@@ -135,45 +134,49 @@ const SOAKS: &[Suite] = &[
     crate::fuzz::SUITE,
 ];
 
-/// Which of [`WIDER_SUITES`] to run.
+/// Which of [`EXTENDED_SUITES`] to run.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Selection {
+pub(crate) enum SuiteSelection {
     All,
-    /// As each suite's [`When`] says.
+    /// As each suite's [`RunPolicy`] says.
     Changed,
 }
 
-/// Installs what the plugins, the wider suites and the comparison need.
-pub(crate) fn set_up(workspace: &Workspace) -> Result<()> {
-    meet(workspace, plugin_list::needs().chain(WIDER_SUITES.iter().flat_map(|suite| suite.needs)))?;
+/// Installs what the plugins, the extended suites and the comparison need.
+pub(crate) fn setup(workspace: &Workspace) -> Result<()> {
+    install_missing(
+        workspace,
+        plugin_list::requirements()
+            .chain(EXTENDED_SUITES.iter().flat_map(|suite| suite.requirements)),
+    )?;
     peers::install(workspace)?;
     println!("All that the plugins, the suites and the comparison need is installed.");
     Ok(())
 }
 
 /// Runs the quick tests, and lists the rest.
-pub(crate) fn basic(workspace: &Workspace) -> Result<()> {
+pub(crate) fn run_quick(workspace: &Workspace) -> Result<()> {
     quick_tests(workspace, &mut Stages::new())?;
     println!("Passed. Left out, and run by `cargo xtask test --all`:");
-    for Suite { name, about, .. } in WIDER_SUITES {
+    for Suite { name, about, .. } in EXTENDED_SUITES {
         println!("  {name}: {about}");
     }
-    for (plugin, lacks) in plugin_list::unbuildable(workspace) {
-        println!("  the tests of {}, which needs {lacks}", plugin.package);
+    for (plugin, missing) in plugin_list::unbuildable(workspace) {
+        println!("  the tests of {}, which needs {missing}", plugin.package);
     }
     Ok(())
 }
 
 /// Runs the quick tests and the selected suites, and installs what those need.
-pub(crate) fn wider(workspace: &Workspace, selection: Selection) -> Result<()> {
-    let passes = Passes::of(&workspace.root)?;
+pub(crate) fn run_extended(workspace: &Workspace, selection: SuiteSelection) -> Result<()> {
+    let passes = PassCache::of(&workspace.root)?;
     let mut stages = Stages::new();
-    meet(workspace, [&packages::GIT])?;
+    install_missing(workspace, [&packages::GIT])?;
     let mut selected = Vec::new();
-    for suite in WIDER_SUITES {
+    for suite in EXTENDED_SUITES {
         match suite.inputs() {
             Some(inputs)
-                if selection == Selection::Changed && passes.has(suite.name, &inputs)? =>
+                if selection == SuiteSelection::Changed && passes.has(suite.name, &inputs)? =>
             {
                 stages.skip(suite.name, "it has passed on this machine with the same inputs");
             }
@@ -181,22 +184,23 @@ pub(crate) fn wider(workspace: &Workspace, selection: Selection) -> Result<()> {
         }
     }
 
-    let needs = plugin_list::needs().chain(selected.iter().flat_map(|suite| suite.needs));
-    stages.run("install", || meet(workspace, needs))?;
+    let requirements =
+        plugin_list::requirements().chain(selected.iter().flat_map(|suite| suite.requirements));
+    stages.run("install", || install_missing(workspace, requirements))?;
     quick_tests(workspace, &mut stages)?;
     run_suites(workspace, &mut stages, &selected)
 }
 
-/// Installs what one of the wider suites needs, and runs it.
-pub(crate) fn only(workspace: &Workspace, name: &str) -> Result<()> {
-    run_with_needs(workspace, &[named(WIDER_SUITES, name)?])
+/// Installs what one of the extended suites needs, and runs it.
+pub(crate) fn run_named(workspace: &Workspace, name: &str) -> Result<()> {
+    run_with_requirements(workspace, &[named(EXTENDED_SUITES, name)?])
 }
 
 /// Runs the long suites, or the one that is named.
 pub(crate) fn soak(workspace: &Workspace, name: Option<&str>) -> Result<()> {
     match name {
-        Some(name) => run_with_needs(workspace, &[named(SOAKS, name)?]),
-        None => run_with_needs(workspace, &Vec::from_iter(SOAKS)),
+        Some(name) => run_with_requirements(workspace, &[named(SOAKS, name)?]),
+        None => run_with_requirements(workspace, &Vec::from_iter(SOAKS)),
     }
 }
 
@@ -204,8 +208,8 @@ impl Suite {
     /// Its inputs, unless it always runs.
     fn inputs(&self) -> Option<Vec<&'static str>> {
         match self.when {
-            When::Always => None,
-            When::Changed(own) => Some([own, COMMON_INPUTS].concat()),
+            RunPolicy::Always => None,
+            RunPolicy::Changed(own) => Some([own, COMMON_INPUTS].concat()),
         }
     }
 }
@@ -217,17 +221,17 @@ fn named<'a>(suites: &'a [Suite], name: &str) -> Result<&'a Suite> {
     })
 }
 
-fn run_with_needs(workspace: &Workspace, suites: &[&Suite]) -> Result<()> {
+fn run_with_requirements(workspace: &Workspace, suites: &[&Suite]) -> Result<()> {
     let mut stages = Stages::new();
-    let needs = suites.iter().flat_map(|suite| suite.needs).chain([&packages::GIT]);
-    stages.run("install", || meet(workspace, needs))?;
+    let requirements = suites.iter().flat_map(|suite| suite.requirements).chain([&packages::GIT]);
+    stages.run("install", || install_missing(workspace, requirements))?;
     stages.run("build", || plugins::build_for_tests(workspace))?;
     run_suites(workspace, &mut stages, suites)
 }
 
 /// Suites take long, so this goes on after one has failed, and reports every failure.
 fn run_suites(workspace: &Workspace, stages: &mut Stages, suites: &[&Suite]) -> Result<()> {
-    let passes = Passes::of(&workspace.root)?;
+    let passes = PassCache::of(&workspace.root)?;
     let mut failed = Vec::new();
     for suite in suites {
         let run = || (suite.run)(workspace);

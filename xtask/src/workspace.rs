@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 /// Environment variables and their values.
 pub(crate) type Variables = Vec<(&'static str, OsString)>;
 
-/// The checkout and its build folder, as absolute paths.
+/// The checkout and its build directory, as absolute paths.
 pub(crate) struct Workspace {
     pub(crate) root: PathBuf,
     pub(crate) target: PathBuf,
@@ -43,7 +43,7 @@ impl Workspace {
         self.target.join("peers")
     }
 
-    /// Where compilers, headers and the like are installed, a folder each.
+    /// Where compilers, headers and the like are installed, a directory each.
     pub(crate) fn tools(&self) -> PathBuf {
         self.target.join("tools")
     }
@@ -63,9 +63,10 @@ pub(crate) fn run(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
-/// Finds a program on `PATH`, or in the administrator's folders that a user's `PATH` leaves out.
+/// Finds a program on `PATH`, or in the administrator's directories that a user's `PATH` leaves
+/// out.
 pub(crate) fn has_program(name: &str) -> bool {
     let path = env::var_os("PATH").unwrap_or_default();
-    let mut folders = env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
-    folders.any(|folder| folder.join(name).is_file())
+    let mut directories = env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
+    directories.any(|directory| directory.join(name).is_file())
 }

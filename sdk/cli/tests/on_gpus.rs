@@ -1,4 +1,4 @@
-//! `oxccl perf`, `hp2p` and `info`, with the GPU plugins in `OXCCL_TEST_PLUGINS` on the stand-in
+//! `oxccl perf`, `hp2p` and `info`, with the GPU plugins in `OXCCL_TEST_PLUGINS` on the mock
 //! drivers.
 
 mod common;

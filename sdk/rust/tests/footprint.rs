@@ -8,14 +8,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use common::Transport;
+use common::TestTransport;
 use oxccl::{Average, Communicator, Custom, Max, ScaledSum, SharedBuffer, Sum, bf16, op};
 use oxccl_harness::common;
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 /// Allocations on any thread but the one that keeps the job's heartbeats, and the test harness's.
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
-/// Whether the main thread only runs the test harness, which allocates after 60 s to report a slow test.
+/// Whether the main thread only runs the test harness, which allocates after 60 s to report a slow
+/// test.
 static MAIN_IS_HARNESS: AtomicBool = AtomicBool::new(false);
 /// Bytes on the heap, and the most that there have been.
 static LIVE: AtomicUsize = AtomicUsize::new(0);
@@ -91,15 +92,17 @@ fn calls(
 fn a_repeated_call_allocates_nothing() {
     common::processes(3, || {
         MAIN_IS_HARNESS.store(!is_main_thread(), Relaxed);
-        for transport in [Transport::Both, Transport::Shm, Transport::P2p, Transport::Socket] {
+        for transport in
+            [TestTransport::Both, TestTransport::Shm, TestTransport::P2p, TestTransport::Socket]
+        {
             let world = transport.config(false).init().unwrap();
             for count in [2, 256, 16_384, 300_000] {
                 let private = vec![1.0; 3 * count];
                 let shared = SharedBuffer::from_slice(&private).unwrap();
                 let (mut output, mut owned) = (vec![0.0; 3 * count], vec![0.0; count]);
-                // A call that stalls for half a second writes to its peers, which does allocate, and
-                // the answers may come during later calls. So this also says whether no rank was that
-                // slow, in these rounds or in those before them.
+                // A call that stalls for half a second writes to its peers, which does allocate,
+                // and the answers may come during later calls. So this also says whether no rank
+                // was that slow, in these rounds or in those before them.
                 let mut was_slow = false;
                 let mut reduction_seconds = 0.0_f64;
                 let mut allocations = |rounds: usize, pause: Duration| {
@@ -122,7 +125,7 @@ fn a_repeated_call_allocates_nothing() {
                 assert!(first > 0, "the first calls build plans, so the count must see them");
                 allocations(10, Duration::ZERO);
                 // A link that has been idle between two calls has not stalled.
-                let is_paused = matches!(transport, Transport::Socket);
+                let is_paused = matches!(transport, TestTransport::Socket);
                 let pause = Duration::from_millis(if is_paused { 600 } else { 0 });
                 let unstalled = (0..20).map(|_| allocations(20, pause)).find(|it| it.1);
                 assert_eq!(unstalled.unwrap().0, 0, "{transport:?}, {count} elements");
@@ -141,7 +144,7 @@ fn shared_bytes() -> usize {
 }
 
 /// The most memory that a rank holds at once beside the user's buffers, over every kind of call.
-fn footprint(transport: Transport, algorithm: &str, bytes: usize) -> (usize, usize) {
+fn footprint(transport: TestTransport, algorithm: &str, bytes: usize) -> (usize, usize) {
     let config = transport.config(false).set("ALGO", algorithm);
     let (input, mut output) = (vec![bf16::ONE; bytes / 2], vec![bf16::ONE; bytes / 2]);
     let before = LIVE.load(Relaxed);
@@ -167,7 +170,7 @@ fn footprint(transport: Transport, algorithm: &str, bytes: usize) -> (usize, usi
     (used, world.links().len())
 }
 
-fn assert_bounded(transport: Transport, algorithm: &str, bytes: usize) {
+fn assert_bounded(transport: TestTransport, algorithm: &str, bytes: usize) {
     let (used, peers) = footprint(transport, algorithm, bytes);
     assert!(
         used < (32 << 20) + peers * (64 << 10),
@@ -178,7 +181,7 @@ fn assert_bounded(transport: Transport, algorithm: &str, bytes: usize) {
 #[test]
 fn a_ranks_own_buffers_do_not_grow_with_the_message() {
     common::processes(4, || {
-        for transport in [Transport::Both, Transport::P2p, Transport::Socket] {
+        for transport in [TestTransport::Both, TestTransport::P2p, TestTransport::Socket] {
             for (algorithm, bytes) in
                 [("", 96 << 20), ("ring", 48 << 20), ("circulant", 1 << 20), ("doubling", 48 << 20)]
             {
@@ -191,7 +194,7 @@ fn a_ranks_own_buffers_do_not_grow_with_the_message() {
 #[test]
 fn a_ranks_own_buffers_grow_little_with_its_peers() {
     common::processes(32, || {
-        for transport in [Transport::Both, Transport::P2p, Transport::Socket] {
+        for transport in [TestTransport::Both, TestTransport::P2p, TestTransport::Socket] {
             assert_bounded(transport, "twoshot", 8 << 20);
         }
     });
@@ -202,7 +205,7 @@ fn a_peer_on_a_network_that_gets_both_kinds_of_call_costs_under_64_kib() {
     const SIZE: usize = 8;
     common::processes(SIZE, || {
         let world =
-            Transport::Socket.config(false).set("ALGO", "alltoall:pairwise").init().unwrap();
+            TestTransport::Socket.config(false).set("ALGO", "alltoall:pairwise").init().unwrap();
         let (rank, mut data) = (world.rank(), [0_u8; 4096 * SIZE]);
         let mut held_after_talking_to_all = |world: &Communicator| {
             world.all_to_all_in_place(&mut data).unwrap();
@@ -245,7 +248,7 @@ fn ten_thousand_used_communicators_take_16_kib_each_at_most_and_no_descriptor() 
     common::processes(4, || {
         let limit = Rlimit { current: Some(1024), maximum: Some(1024) };
         setrlimit(Resource::Nofile, limit).unwrap();
-        for transport in [Transport::Both, Transport::Socket] {
+        for transport in [TestTransport::Both, TestTransport::Socket] {
             let world = transport.config(false).init().unwrap();
             // The first makes the shared links, and the split has the parent make its own.
             let first = world.split(Some(0), 0).unwrap().unwrap();
@@ -283,8 +286,8 @@ fn ten_thousand_used_communicators_take_16_kib_each_at_most_and_no_descriptor() 
 /// Queues keep the room that they once needed, which may be this much more in a later round.
 const ROOM_KEPT: usize = 4 << 10;
 
-/// How much higher the heap stands after rounds 36 to 40 of `work` than after rounds 6 to 10. Each is
-/// the lowest of its five, since other threads may have yet to free what a round used.
+/// How much higher the heap stands after rounds 36 to 40 of `work` than after rounds 6 to 10. Each
+/// is the lowest of its five, since other threads may have yet to free what a round used.
 fn lasting_growth(work: &dyn Fn()) -> usize {
     let levels: [usize; 40] = std::array::from_fn(|_| {
         work();
@@ -297,7 +300,9 @@ fn lasting_growth(work: &dyn Fn()) -> usize {
 #[test]
 fn jobs_and_communicators_leave_no_memory_behind() {
     let jobs = |times: usize| {
-        for transport in [Transport::Both, Transport::Socket].into_iter().cycle().take(times) {
+        for transport in
+            [TestTransport::Both, TestTransport::Socket].into_iter().cycle().take(times)
+        {
             common::threads(&transport.config(false), 3, |world| {
                 let other = world.duplicate().unwrap();
                 other.start(op::all_reduce_in_place(vec![0; 10_000], Sum)).unwrap().wait().unwrap();

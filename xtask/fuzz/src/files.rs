@@ -1,4 +1,4 @@
-//! What users type or store, read as a user's program would read it.
+//! Parsers of the files and settings that users write.
 
 use std::{ffi::OsStr, fmt::Display, io::Write, path::Path};
 
@@ -10,19 +10,19 @@ use oxccl_settings::{Settings, Values};
 use oxccl_topology::{DeviceKind, Topology};
 use tempfile::NamedTempFile;
 
-use crate::Target;
+use crate::FuzzTarget;
 
-pub(crate) const TARGETS: &[Target] = &[
-    Target { name: "settings-file", seeds: &[SETTINGS], run: settings },
-    Target { name: "topology-file", seeds: &[TOPOLOGY], run: topology },
-    Target { name: "tuning-file", seeds: &[TUNING], run: tuning },
-    Target {
+pub(crate) const TARGETS: &[FuzzTarget] = &[
+    FuzzTarget { name: "settings-file", seeds: &[SETTINGS], run: settings },
+    FuzzTarget { name: "topology-file", seeds: &[TOPOLOGY], run: topology },
+    FuzzTarget { name: "tuning-file", seeds: &[TUNING], run: tuning },
+    FuzzTarget {
         name: "algo-grammar",
         seeds: &[b"ring,PAT;allreduce:^tree;reduce:NVLS"],
         run: grammar,
     },
-    Target { name: "hp2p-options", seeds: &[HP2P_OPTIONS], run: hp2p_options },
-    Target { name: "hp2p-report", seeds: &[HP2P_REPORT, &HP2P_BINARY], run: hp2p_report },
+    FuzzTarget { name: "hp2p-options", seeds: &[HP2P_OPTIONS], run: hp2p_options },
+    FuzzTarget { name: "hp2p-report", seeds: &[HP2P_REPORT, &HP2P_BINARY], run: hp2p_report },
 ];
 
 const SETTINGS: &[u8] = b"# a comment\nexport NCCL_ALGO = 'ring' # why\nOXCCL_TIMEOUT=0x1e\n\
@@ -46,7 +46,7 @@ const HP2P_OPTIONS: &[u8] =
 const HP2P_REPORT: &[u8] = br#"{"format": "oxccl-hp2p", "version": 1, "started": "", "seconds": 1,
 "settings": {"rounds": 1, "message_bytes": 8, "messages": 1, "alignment": 8, "pairing": "all",
 "seed": 0, "anonymous": false, "tolerance": 30}, "rounds_done": 1, "ending": {"state": "finished"},
-"verdict": {"outlier_count": 0, "outliers": [], "doubtful_pairs": 0, "unmeasured_pairs": 0,
+"join-result": {"outlier_count": 0, "outliers": [], "doubtful_pairs": 0, "unmeasured_pairs": 0,
 "wrong_messages": 0, "wrong_pairs": []}, "kinds": [], "rounds": [],
 "ranks": [{"label": "a", "host": "a"}, {"label": "b", "host": "b"}],
 "pairs": {"rounds": [[], [1]], "kind": [[], [0]], "bandwidth": [[], [2]],
@@ -67,7 +67,10 @@ fn with_file<T>(bytes: &[u8], read: impl FnOnce(&Path) -> T) -> T {
 
 /// Reads `bytes` from a file, and again as Windows would have saved them. Both must read alike, and
 /// an error must name the file.
-fn however_saved(bytes: &[u8], read: impl Fn(&Path) -> Result<String, String>) {
+fn assert_reads_alike_in_any_encoding(
+    bytes: &[u8],
+    read: impl Fn(&Path) -> Result<String, String>,
+) {
     let outcome = |bytes: &[u8]| {
         with_file(bytes, |path| {
             let name = path.to_str().expect("a plain name");
@@ -86,7 +89,7 @@ fn text(error: impl Display) -> String {
 }
 
 fn settings(bytes: &[u8]) {
-    however_saved(bytes, |path| {
+    assert_reads_alike_in_any_encoding(bytes, |path| {
         let mut values = Values::from_variables([]);
         values.set("CONF_FILE", path.into());
         let (settings, ignored) = Settings::read(&values);
@@ -100,9 +103,10 @@ fn settings(bytes: &[u8]) {
 }
 
 fn topology(bytes: &[u8]) {
-    however_saved(bytes, |path| {
+    assert_reads_alike_in_any_encoding(bytes, |path| {
         let topology = Topology::load(Some(path)).map_err(text)?;
-        let (gpus, nics) = (topology.listed(DeviceKind::Gpu), topology.listed(DeviceKind::Nic));
+        let gpus = topology.listed(DeviceKind::Gpu);
+        let nics = topology.listed(DeviceKind::Nic);
         let rails: Vec<_> = gpus.iter().map(|gpu| gpu.position.rails(&nics)).collect();
         assert!(rails.iter().all(|rails| rails.is_empty() == nics.is_empty()));
         Ok(format!("{rails:?}"))
@@ -112,13 +116,14 @@ fn topology(bytes: &[u8]) {
 /// The algorithm of a small all-reduce on two hosts, under one setting.
 fn plan_with(name: &str, value: &OsStr) -> Result<String, String> {
     let mut query = Query::new(Collective::ALL_REDUCE, 4);
-    (query.hosts, query.bytes) = (2, 1024);
+    query.hosts = 2;
+    query.bytes = 1024;
     let config = Config::new().set("CONF_FILE", "none").set(name, value);
     config.inspect(&query).map(|report| report.algorithm).map_err(text)
 }
 
 fn tuning(bytes: &[u8]) {
-    however_saved(bytes, |path| plan_with("TUNING_FILE", path.as_os_str()));
+    assert_reads_alike_in_any_encoding(bytes, |path| plan_with("TUNING_FILE", path.as_os_str()));
 }
 
 fn grammar(bytes: &[u8]) {
@@ -131,7 +136,7 @@ fn grammar(bytes: &[u8]) {
 }
 
 fn hp2p_options(bytes: &[u8]) {
-    however_saved(String::from_utf8_lossy(bytes).as_bytes(), |path| {
+    assert_reads_alike_in_any_encoding(String::from_utf8_lossy(bytes).as_bytes(), |path| {
         let mut options = oxccl_hp2p::Hp2pOptions::default();
         let warnings = options.read(path).map_err(text)?;
         Ok(format!("{options:?} {}", warnings.len()))
@@ -139,9 +144,9 @@ fn hp2p_options(bytes: &[u8]) {
 }
 
 fn hp2p_report(bytes: &[u8]) {
-    let folder = tempfile::tempdir().expect("a temporary folder");
+    let directory = tempfile::tempdir().expect("a temporary directory");
     with_file(bytes, |path| {
-        if let Err(why) = oxccl_hp2p::render(path, &folder.path().join("out.bin")) {
+        if let Err(why) = oxccl_hp2p::render(path, &directory.path().join("out.bin")) {
             assert!(text(why).contains(path.to_str().expect("a plain name")));
         }
     });

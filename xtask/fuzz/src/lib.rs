@@ -1,4 +1,5 @@
-//! Each parser of bytes from a peer or a file, as a function that panics if the parser misbehaves.
+//! Fuzz targets: each parser of bytes from a peer or a file, wrapped as a [`FuzzTarget`] that
+//! panics if the parser misbehaves.
 //!
 //! `cargo xtask fuzz` runs them under libFuzzer. The parsers of peers' bytes are private to their
 //! crates, which show them only to a build with `--cfg fuzzing` and keep their property tests.
@@ -10,7 +11,7 @@ mod files;
 mod peers;
 
 /// One parser.
-pub struct Target {
+pub struct FuzzTarget {
     /// What `cargo xtask fuzz` calls it.
     pub name: &'static str,
     /// Inputs that it accepts, from which mutation starts.
@@ -20,7 +21,7 @@ pub struct Target {
 }
 
 /// Every target that this build has.
-pub fn targets() -> impl Iterator<Item = &'static Target> {
+pub fn targets() -> impl Iterator<Item = &'static FuzzTarget> {
     let targets = files::TARGETS.iter();
     #[cfg(fuzzing)]
     let targets = targets.chain(peers::TARGETS);

@@ -8,7 +8,8 @@ type Edit = (Index, usize, Index, usize, Option<u8>);
 fn mutate(seed: &[u8], edits: &[Edit]) -> Vec<u8> {
     let mut bytes = seed.to_vec();
     for (at, cut, from, copied, extra) in edits {
-        let (at, from) = (at.index(bytes.len() + 1), from.index(seed.len()));
+        let at = at.index(bytes.len() + 1);
+        let from = from.index(seed.len());
         let pasted = seed[from..].iter().take(*copied).chain(extra).copied();
         bytes.splice(at..bytes.len().min(at + cut), pasted);
     }

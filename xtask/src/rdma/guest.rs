@@ -12,8 +12,8 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, bail};
 
 use super::SUITE;
-use super::parts::{files, home};
-use crate::needs::meet;
+use super::image::{files, home};
+use crate::requirements::install_missing;
 use crate::workspace::{Workspace, run};
 
 /// Seconds after which a guest counts as hung.
@@ -40,22 +40,23 @@ fn script(command: Vec<OsString>) -> Result<Vec<u8>> {
     Ok(script)
 }
 
-/// Packs what the guest starts from, as the file `initrd` in `folder`.
-fn pack(home: &Path, folder: &Path, command: Vec<OsString>) -> Result<()> {
+/// Packs what the guest starts from, as the file `initrd` in `directory`.
+fn pack(home: &Path, directory: &Path, command: Vec<OsString>) -> Result<()> {
     for file in files(&home.join("boot"))? {
-        fs::copy(&file, folder.join(file.file_name().unwrap_or_default()))?;
+        fs::copy(&file, directory.join(file.file_name().unwrap_or_default()))?;
     }
-    fs::write(folder.join("command.sh"), script(command)?)?;
-    fs::write(folder.join("init.sh"), include_str!("init.sh"))?;
-    let mut busybox = Command::new(folder.join("busybox"));
+    fs::write(directory.join("command.sh"), script(command)?)?;
+    fs::write(directory.join("init.sh"), include_str!("init.sh"))?;
+    let mut busybox = Command::new(directory.join("busybox"));
     busybox.args(["sh", "-c", "ls | grep -v initrd | ./busybox cpio -o -H newc 2>/dev/null"]);
-    run(busybox.current_dir(folder).stdout(File::create(folder.join("initrd"))?))
+    run(busybox.current_dir(directory).stdout(File::create(directory.join("initrd"))?))
 }
 
 pub(crate) fn run_command(workspace: &Workspace, command: Vec<OsString>) -> Result<()> {
-    let (home, folder) = (home(workspace), tempfile::tempdir()?);
-    meet(workspace, SUITE.needs)?;
-    pack(&home, folder.path(), command)?;
+    let home = home(workspace);
+    let directory = tempfile::tempdir()?;
+    install_missing(workspace, SUITE.requirements)?;
+    pack(&home, directory.path(), command)?;
 
     let inside = |path: &str| home.join("qemu").join(path);
     let mut qemu = Command::new("timeout");
@@ -72,7 +73,10 @@ pub(crate) fn run_command(workspace: &Workspace, command: Vec<OsString>) -> Resu
          local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"
             .split(' '),
     );
-    qemu.arg("-kernel").arg(home.join("kernel")).arg("-initrd").arg(folder.path().join("initrd"));
+    qemu.arg("-kernel")
+        .arg(home.join("kernel"))
+        .arg("-initrd")
+        .arg(directory.path().join("initrd"));
     qemu.arg("-append")
         .arg("console=ttyS0 loglevel=1 panic=-1 mitigations=off rdinit=/busybox -- sh /init.sh");
     match qemu.stdin(Stdio::null()).status().context("cannot run `timeout`")?.code() {

@@ -2,16 +2,16 @@
 
 pub(crate) mod guest;
 
-mod parts;
+mod image;
 
 use std::{env, process};
 
 use anyhow::Result;
 
 use crate::{
-    needs::{Need, is_installed},
     plugins,
-    suite::{Suite, When},
+    requirements::{Requirement, is_installed},
+    suite::{RunPolicy, Suite},
     toolkits::{PKG_CONFIG, RDMACM, VERBS, libclang},
     workspace::{Workspace, has_program, run},
 };
@@ -19,16 +19,16 @@ use crate::{
 pub(crate) const SUITE: Suite = Suite {
     name: "rdma",
     about: "the ib plugin on Soft-RoCE; needs rdma-core, and QEMU and a kernel from Debian",
-    needs: &[
+    requirements: &[
         PKG_CONFIG,
         VERBS,
         RDMACM,
-        libclang::NEED,
-        Need::debian("iproute2", |_| has_program("ip")),
-        Need::debian("ibverbs-providers", |_| is_installed("ibverbs-providers")),
-        parts::NEED,
+        libclang::REQUIREMENT,
+        Requirement::debian("iproute2", |_| has_program("ip")),
+        Requirement::debian("ibverbs-providers", |_| is_installed("ibverbs-providers")),
+        image::REQUIREMENT,
     ],
-    when: When::Changed(&[
+    when: RunPolicy::Changed(&[
         "Cargo.lock",
         "transports/ib",
         "plugins/files/ib.rs",

@@ -8,11 +8,13 @@ use std::{
 use anyhow::{Result, ensure};
 
 use crate::{
-    needs::{Downloads, Need, from_conda_forge, from_pypi, install_once, is_complete},
+    requirements::{
+        Downloads, Requirement, from_conda_forge, from_pypi, install_once, is_complete,
+    },
     workspace::{Variables, Workspace, has_program, run},
 };
 
-pub(crate) const NVRTC: Need = Need {
+pub(crate) const NVRTC: Requirement = Requirement {
     name: "NVRTC",
     is_met: |workspace| CUDA.find(workspace).is_some(),
     install: Some(|workspace| {
@@ -21,7 +23,7 @@ pub(crate) const NVRTC: Need = Need {
     variables: |workspace| CUDA.variables(workspace),
 };
 
-pub(crate) const HIP: Need = Need {
+pub(crate) const HIP: Requirement = Requirement {
     name: "HIP",
     is_met: |workspace| ROCM.find(workspace).is_some(),
     install: Some(|workspace| {
@@ -30,46 +32,49 @@ pub(crate) const HIP: Need = Need {
     variables: |workspace| ROCM.variables(workspace),
 };
 
-struct Toolkit {
+struct GpuToolkit {
     /// What tells the build scripts where it is.
     variable: &'static str,
     /// Where the vendor installs it, and a file that shows that it has all that is needed.
     usual: (&'static str, &'static str),
-    /// What is installed otherwise, and where the toolkit is in that package's folder.
+    /// What is installed otherwise, and where the toolkit is in that package's directory.
     package: &'static str,
-    subfolder: &'static str,
+    subdirectory: &'static str,
 }
 
-const CUDA: Toolkit = Toolkit {
+const CUDA: GpuToolkit = GpuToolkit {
     variable: "CUDA_PATH",
     usual: ("/usr/local/cuda", "lib64/libnvrtc.so"),
-    subfolder: "wheel/nvidia/cuda_nvrtc",
+    subdirectory: "wheel/nvidia/cuda_nvrtc",
     // The first of CUDA 12, because a driver takes no PTX from a compiler newer than itself.
     package: "nvidia-cuda-nvrtc-cu12==12.0.140",
 };
 
-const ROCM: Toolkit = Toolkit {
+const ROCM: GpuToolkit = GpuToolkit {
     variable: "HIP_PATH",
     usual: ("/opt/rocm", "include/hip/hip_runtime_api.h"),
-    subfolder: ".",
+    subdirectory: ".",
     package: "hip-runtime-amd=6.3.3",
 };
 
-impl Toolkit {
+impl GpuToolkit {
     /// The name has the version, so that cargo compiles the kernels again for another.
     fn prefix(&self, workspace: &Workspace) -> PathBuf {
         workspace.tools().join(self.package.replace('=', "-"))
     }
 
     fn find(&self, workspace: &Workspace) -> Option<PathBuf> {
-        let (usual, prefix) = (Path::new(self.usual.0), self.prefix(workspace));
+        let usual = Path::new(self.usual.0);
+        let prefix = self.prefix(workspace);
         (env::var_os(self.variable).map(PathBuf::from))
             .or_else(|| usual.join(self.usual.1).exists().then(|| usual.into()))
-            .or_else(|| is_complete(&prefix, &[self.package]).then(|| prefix.join(self.subfolder)))
+            .or_else(|| {
+                is_complete(&prefix, &[self.package]).then(|| prefix.join(self.subdirectory))
+            })
     }
 
     fn variables(&self, workspace: &Workspace) -> Variables {
-        Vec::from_iter(self.find(workspace).map(|folder| (self.variable, folder.into())))
+        Vec::from_iter(self.find(workspace).map(|directory| (self.variable, directory.into())))
     }
 }
 

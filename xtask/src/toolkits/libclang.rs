@@ -9,17 +9,17 @@ use std::{
 use anyhow::{Context, Result};
 
 use crate::{
-    needs::{Need, from_conda_forge, install_once, is_complete, meet},
+    requirements::{Requirement, from_conda_forge, install_missing, install_once, is_complete},
     workspace::{Variables, Workspace, has_program},
 };
 
-/// The versions that serve, best first.
+/// The versions that work, best first.
 const VERSIONS: [u32; 7] = [15, 14, 13, 12, 11, 10, 9];
 
 /// What is fetched from conda-forge if the machine has none of those.
 const PACKAGES: &[&str] = &["libclang13=15"];
 
-pub(crate) const NEED: Need = Need {
+pub(crate) const REQUIREMENT: Requirement = Requirement {
     name: "libclang 15 or older",
     is_met: |workspace| find(workspace).is_some(),
     install: Some(fetch),
@@ -27,7 +27,7 @@ pub(crate) const NEED: Need = Need {
 };
 
 pub(super) const ADVICE: &str = "install libclang1-15 or libclang1-14 (Debian, Ubuntu) or \
-    clang15-libs (Fedora), or name an old libclang's folder in LIBCLANG_PATH, or install micromamba \
+    clang15-libs (Fedora), or name an old libclang's directory in LIBCLANG_PATH, or install micromamba \
     to have one fetched";
 
 fn home(workspace: &Workspace) -> PathBuf {
@@ -47,11 +47,15 @@ fn find(workspace: &Workspace) -> Option<PathBuf> {
     let fetched = || {
         is_complete(&home(workspace), PACKAGES).then(|| home(workspace).join("lib/libclang.so.13"))
     };
-    named.into_iter().chain(usual).find_map(|folder| old_one_in(&folder)).or_else(fetched)
+    named
+        .into_iter()
+        .chain(usual)
+        .find_map(|directory| find_old_libclang_in(&directory))
+        .or_else(fetched)
 }
 
-fn old_one_in(folder: &Path) -> Option<PathBuf> {
-    let files = fs::read_dir(folder).ok()?.filter_map(|entry| Some(entry.ok()?.path()));
+fn find_old_libclang_in(directory: &Path) -> Option<PathBuf> {
+    let files = fs::read_dir(directory).ok()?.filter_map(|entry| Some(entry.ok()?.path()));
     files.filter(|file| file.file_name().and_then(|name| name.to_str()).is_some_and(is_old)).max()
 }
 
@@ -84,7 +88,8 @@ fn fetch(workspace: &Workspace) -> Result<()> {
     if has_program("micromamba") {
         return install_once(&home, PACKAGES, || from_conda_forge(&home, PACKAGES));
     }
-    meet(workspace, [&Need::debian("libclang1-15", NEED.is_met)]).context(ADVICE)
+    install_missing(workspace, [&Requirement::debian("libclang1-15", REQUIREMENT.is_met)])
+        .context(ADVICE)
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! Imports point one way. Tests and benchmarks may reach further than the code that ships.
 
-mod circles;
+mod cycles;
 mod workspace;
 
 use std::{
@@ -14,19 +14,19 @@ use workspace::{Crate, compiled_for, crates_in, root, tokens};
 const RUNTIME: &str = "core/runtime";
 
 fn minimal_core() -> impl Iterator<Item = &'static Crate> {
-    crates_in("core").into_iter().filter(|found| !found.folder.starts_with(RUNTIME))
+    crates_in("core").into_iter().filter(|found| !found.directory.starts_with(RUNTIME))
 }
 
-fn is_in(folder: &Path, any: &[&str]) -> bool {
-    any.iter().any(|parent| folder.starts_with(parent))
+fn is_in(directory: &Path, any: &[&str]) -> bool {
+    any.iter().any(|parent| directory.starts_with(parent))
 }
 
 #[track_caller]
-fn assert_imports_only(Crate { folder, imports, .. }: &Crate, allowed: &[&str]) {
+fn assert_imports_only(Crate { directory, imports, .. }: &Crate, allowed: &[&str]) {
     for (import, _) in imports {
         assert!(
             is_in(import, allowed),
-            "{folder:?} imports {import:?}, and may import only {allowed:?}"
+            "{directory:?} imports {import:?}, and may import only {allowed:?}"
         );
     }
 }
@@ -38,7 +38,7 @@ fn the_minimal_core_has_under_4000_lines_and_imports_only_itself() {
     assert!(lines < 4000, "it has {lines} lines");
     for found in minimal_core() {
         assert_imports_only(found, &["core"]);
-        assert!(found.imports.iter().all(|it| !it.0.starts_with(RUNTIME)), "{:?}", found.folder);
+        assert!(found.imports.iter().all(|it| !it.0.starts_with(RUNTIME)), "{:?}", found.directory);
     }
 }
 
@@ -51,13 +51,14 @@ fn the_runtime_imports_no_plugin_and_no_front_end() {
 fn only_start_up_names_a_transport_and_nothing_in_core_an_algorithm() {
     const TRANSPORTS: &str = "socket tcp ib verbs infiniband cuda nvidia rocm hip dummy";
     const ALGORITHMS: &str = "binomial bruck circulant doubling oneshot twoshot";
-    // Ranks meet over TCP, whatever carries their data, and read settings and files that name devices.
+    // Ranks rendezvous over TCP, whatever carries their data, and read settings and files that name
+    // devices.
     let start_up = ["bootstrap", "ip", "launchers", "settings", "topology"];
     // These words have other meanings too, so they count as names only in quotes.
     const QUOTED: [&str; 5] =
         [r#""direct""#, r#""pairwise""#, r#""ring""#, r#"== "shm""#, r#"== "p2p""#];
     for found in crates_in("core") {
-        let may_name_transports = start_up.iter().any(|name| found.folder.ends_with(name));
+        let may_name_transports = start_up.iter().any(|name| found.directory.ends_with(name));
         let transports = TRANSPORTS.split(' ').filter(|_| !may_name_transports);
         let names = Vec::from_iter(transports.chain(ALGORITHMS.split(' ')));
         for (path, text) in found.sources() {
@@ -66,7 +67,7 @@ fn only_start_up_names_a_transport_and_nothing_in_core_an_algorithm() {
             let mut words = tokens(&text).into_iter().flat_map(|token| token.split('_'));
             let word = words.find(|word| names.contains(word));
             let phrase = QUOTED.into_iter().find(|phrase| text.contains(phrase));
-            assert_eq!(word.or(phrase), None, "in {:?}, {path:?}", found.folder);
+            assert_eq!(word.or(phrase), None, "in {:?}, {path:?}", found.directory);
         }
     }
 }
@@ -89,26 +90,27 @@ fn only_one_file_of_oxccl_names_its_linked_in_plugins() {
 #[test]
 fn plugins_see_only_the_sdk() {
     const GPU: [&str; 3] = ["plugins/cuda", "plugins/rocm", "plugins/gpu"];
-    let folders = ["transports", "plugins", "examples/plugins", "xtask/fixtures/strict-net"];
-    for plugin in folders.into_iter().flat_map(crates_in) {
-        let allowed: &[&str] = match &plugin.folder {
-            folder if folder.starts_with("plugins/files") => {
+    let directories = ["transports", "plugins", "examples/plugins", "xtask/fixtures/strict-net"];
+    for plugin in directories.into_iter().flat_map(crates_in) {
+        let allowed: &[&str] = match &plugin.directory {
+            directory if directory.starts_with("plugins/files") => {
                 &["sdk/plugin", "transports", "plugins"]
             }
             // The two GPU plugins share code, which itself sees only the SDK.
-            folder if is_in(folder, &GPU) => &["sdk/plugin", GPU[2]],
+            directory if is_in(directory, &GPU) => &["sdk/plugin", GPU[2]],
             _ => &["sdk/plugin"],
         };
         assert_imports_only(plugin, allowed);
         let is_private = |(_, text): &(PathBuf, String)| tokens(text).contains(&"__private");
-        assert!(!plugin.sources().iter().any(is_private), "{:?}", plugin.folder);
+        assert!(!plugin.sources().iter().any(is_private), "{:?}", plugin.directory);
     }
 }
 
 #[test]
 fn example_programs_import_only_oxccl() {
-    let programs =
-        crates_in("examples").into_iter().filter(|it| !it.folder.starts_with("examples/plugins"));
+    let programs = crates_in("examples")
+        .into_iter()
+        .filter(|it| !it.directory.starts_with("examples/plugins"));
     programs.for_each(|found| assert_imports_only(found, &["sdk/rust"]));
 }
 
@@ -117,7 +119,7 @@ fn a_plugin_compiles_no_simulator_and_its_tests_only_the_checker() {
     let of_runtime = |with_features| {
         let compiled = compiled_for("sdk/plugin".as_ref(), with_features).into_iter();
         Vec::from_iter(
-            compiled.filter_map(|folder| Some(folder.strip_prefix(RUNTIME).ok()?.to_owned())),
+            compiled.filter_map(|directory| Some(directory.strip_prefix(RUNTIME).ok()?.to_owned())),
         )
     };
     assert_eq!(of_runtime(false), [Path::new("ip")]);
@@ -129,7 +131,11 @@ fn a_users_program_compiles_no_conformance_kit_command_or_benchmark() {
     for library in ["sdk/rust", "sdk/c", "sdk/python"] {
         let unwanted = ["sdk/plugin/conformance", "sdk/cli", "benches", "xtask"];
         let compiled = compiled_for(library.as_ref(), false);
-        assert_eq!(compiled.iter().find(|folder| is_in(folder, &unwanted)), None, "for {library}");
+        assert_eq!(
+            compiled.iter().find(|directory| is_in(directory, &unwanted)),
+            None,
+            "for {library}"
+        );
     }
 }
 
@@ -140,7 +146,7 @@ fn a_crate_with_no_unsafe_code_forbids_it() {
         let is_safe = sources.iter().all(|(_, text)| !tokens(text).contains(&"unsafe"));
         let roots = sources.iter().filter(|(path, _)| is_in(path, &["lib.rs", "main.rs"]));
         for (path, text) in roots.filter(|_| is_safe) {
-            assert!(text.contains("#![forbid(unsafe_code)]"), "{:?}, {path:?}", found.folder);
+            assert!(text.contains("#![forbid(unsafe_code)]"), "{:?}, {path:?}", found.directory);
         }
     }
 }
@@ -150,26 +156,29 @@ fn the_diagram_of_the_layers_has_every_crate_that_ships() {
     let page = fs::read_to_string(root().join("docs/architecture.md")).unwrap();
     let diagram = page.split("```").nth(1).unwrap();
     let drawn = BTreeSet::from_iter(
-        boxes(diagram).into_iter().map(|(folder, name)| Path::new(folder).join(name)),
+        boxes(diagram).into_iter().map(|(directory, name)| Path::new(directory).join(name)),
     );
-    drawn.iter().for_each(|folder| assert!(root().join(folder).is_dir(), "{folder:?} is drawn"));
+    drawn
+        .iter()
+        .for_each(|directory| assert!(root().join(directory).is_dir(), "{directory:?} is drawn"));
     for found in ["core", "sdk", "transports", "plugins", "benches"].into_iter().flat_map(crates_in)
     {
         assert!(
-            drawn.iter().any(|it| found.folder.starts_with(it)),
+            drawn.iter().any(|it| found.directory.starts_with(it)),
             "{:?} is not drawn",
-            found.folder
+            found.directory
         );
     }
 }
 
-/// Each folder in the diagram, as its parent and its name. A box's first column has the
+/// Each directory in the diagram, as its parent and its name. A box's first column has the
 /// parent, its second the names, and its third a description.
 fn boxes(lines: &str) -> Vec<(&str, &str)> {
-    let (mut parent, mut found) = ("", Vec::new());
+    let mut parent = "";
+    let mut found = Vec::new();
     for columns in lines.lines().map(|line| Vec::from_iter(line.split('|').map(str::trim))) {
-        let ["", folder, names, _, ""] = columns[..] else { continue };
-        parent = if folder.is_empty() { parent } else { folder };
+        let ["", directory, names, _, ""] = columns[..] else { continue };
+        parent = if directory.is_empty() { parent } else { directory };
         found.extend(names.split_whitespace().map(|name| (parent, name)));
     }
     found
@@ -178,6 +187,6 @@ fn boxes(lines: &str) -> Vec<(&str, &str)> {
 #[test]
 fn only_the_crates_that_users_import_may_be_published() {
     let public = crates_in("").into_iter().filter(|found| found.is_public);
-    let folders = BTreeSet::from_iter(public.map(|found| &found.folder));
-    assert_eq!(Vec::from_iter(folders), ["sdk/plugin", "sdk/rust"].map(Path::new));
+    let directories = BTreeSet::from_iter(public.map(|found| &found.directory));
+    assert_eq!(Vec::from_iter(directories), ["sdk/plugin", "sdk/rust"].map(Path::new));
 }

@@ -242,7 +242,7 @@ fn a_grid_covers_a_large_buffer() {
     }
 }
 
-/// The stand-in, and compute-sanitizer, fault on a byte past the end of an allocation.
+/// The mock driver, and compute-sanitizer, fault on a byte past the end of an allocation.
 #[test]
 fn a_copy_between_any_alignments_stays_inside_its_buffers() {
     let (mut rig, random) = (Rig::new(), &mut Random(4));

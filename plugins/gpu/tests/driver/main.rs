@@ -1,10 +1,11 @@
-//! Drives the plugin that `OXCCL_TEST_DEVICE` names through the ABI, on a GPU or on its stand-in.
+//! Drives the plugin that `OXCCL_TEST_DEVICE` names through the ABI, on a GPU or on its mock
+//! driver.
 
 mod arithmetic;
 mod exchange;
 mod flags;
 mod memory;
+mod mock_driver;
 mod order;
 mod plugin;
 mod rig;
-mod stand_in;

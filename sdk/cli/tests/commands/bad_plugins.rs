@@ -12,7 +12,7 @@ use crate::common::{assert_harmless, expect_status, oxccl};
 
 /// One of the plugins that were built for the tests.
 fn ours(name: &str) -> PathBuf {
-    oxccl_harness::common::plugin_folder().join(format!("liboxccl_{name}.so"))
+    oxccl_harness::common::plugin_directory().join(format!("liboxccl_{name}.so"))
 }
 
 /// Compiles C `code` to `liboxccl_NAME.so`, in a folder of its own.

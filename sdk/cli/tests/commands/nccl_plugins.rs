@@ -2,7 +2,7 @@
 
 use std::{os::unix::fs::symlink, path::Path};
 
-use oxccl_harness::{common::plugin_folder, nccl::Built};
+use oxccl_harness::{common::plugin_directory, nccl::CPlugin};
 
 use crate::common::{expect_status, oxccl};
 
@@ -15,19 +15,19 @@ fn assert_conforms(file: &Path) {
 }
 
 #[test]
-fn a_fussy_plugin_conforms() {
-    assert_conforms(&Built::new("fussy.c", "libany.so", 12, &["DEVICES=2"]).file);
+fn a_mock_plugin_conforms() {
+    assert_conforms(&CPlugin::new("mock_net.c", "libany.so", 12, &["DEVICES=2"]).file);
 }
 
 #[test]
 fn an_old_plugin_that_blocks_and_gives_no_sizes_conforms() {
-    assert_conforms(&Built::fussy(6, &["BLOCKS", "SIZELESS"]).file);
+    assert_conforms(&CPlugin::mock(6, &["BLOCKS", "SIZELESS"]).file);
 }
 
 #[test]
 fn the_dummy_conforms_under_one_of_nccls_names() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("libnccl-net-dummy.so");
-    symlink(plugin_folder().join("external/liboxccl_dummy_net.so"), &file).unwrap();
+    symlink(plugin_directory().join("external/liboxccl_dummy_net.so"), &file).unwrap();
     assert_conforms(&file);
 }

@@ -21,7 +21,7 @@ class DriverFloats(Floats):
 
 
 class Driver:
-    """The driver alone, which may be the stand-in."""
+    """The driver alone, which may be the mock driver."""
 
     def __init__(self):
         self.cuda, context = ctypes.CDLL("libcuda.so.1"), c_void_p()

@@ -1,6 +1,6 @@
 """Arrays on CUDA device 0, which two processes share.
 
-OXCCL_TEST_PLUGINS is the folder of the CUDA plugin, and OXCCL_TEST_STAND_INS that of a stand-in
+OXCCL_TEST_PLUGINS is the folder of the CUDA plugin, and OXCCL_TEST_MOCK_DRIVERS that of a mock driver
 for the driver, if one is wanted. OXCCL_TEST_GPU_ARRAYS lists the libraries to take arrays from.
 """
 
@@ -164,8 +164,8 @@ def leave_a_call_to_the_exit(world):
 
 
 def endings(function, **environment):
-    if stand_ins := os.environ.get("OXCCL_TEST_STAND_INS"):
-        environment["LD_LIBRARY_PATH"] = stand_ins
+    if mock_drivers := os.environ.get("OXCCL_TEST_MOCK_DRIVERS"):
+        environment["LD_LIBRARY_PATH"] = mock_drivers
     job = oxccl.create_job(one_host=True)
     with (
         process(function, job, 0, 2, OXCCL_TIMEOUT="30", **environment) as first,
@@ -193,7 +193,7 @@ def test_a_plugin_inside_the_package_is_found_and_an_exit_waits_for_the_device(t
 
 
 def test_pytorch_and_cupy_are_asked_for_their_current_streams(monkeypatch):
-    """Stand-ins for both, as neither has arrays on a GPU here."""
+    """Mock arrays for both, as neither has arrays on a GPU here."""
     tensor, array = type("Tensor", (), {"is_cuda": True}), type("ndarray", (), {})
     torch = SimpleNamespace(current_stream=lambda device: SimpleNamespace(cuda_stream=70 + device))
     cupy = SimpleNamespace(get_current_stream=lambda device: SimpleNamespace(ptr=80 + device))

@@ -193,7 +193,7 @@ fn a_graph_that_is_launched_just_after_an_abort_does_not_look_finished() {
 }
 
 /// A trap spoils the device for the process, and on a real AMD GPU ends the process.
-mod stand_in {
+mod mock_driver {
     use super::*;
 
     /// Rank 0's call fails, and it waits for the work behind the call without asking why.
@@ -252,7 +252,7 @@ mod stand_in {
 
     /// A device of the template, whose queues neither hold nor trap.
     fn emulated(rank: usize) -> Device {
-        let folder = common::folder_of("liboxccl_example_device.so");
+        let folder = common::directory_of("liboxccl_example_device.so");
         config().set("PLUGIN_PATH", folder).devices("emulator").unwrap().swap_remove(rank)
     }
 

@@ -1,16 +1,16 @@
 //! Calls on GPUs, through the plugin that `OXCCL_TEST_DEVICE` names: `cuda` unless it is set.
 //!
-//! The tests run on any number of real devices, or on the stand-in drivers. Those in `stand_in`
-//! need the stand-ins.
+//! The tests run on any number of real devices, or on the mock drivers. Those in `mock_driver`
+//! need the mock drivers.
 
 mod arguments;
 mod factors;
 mod faults;
 mod holds;
+mod mock_driver;
 mod order;
 mod plans;
 mod rig;
 mod routes;
-mod stand_in;
 
 use oxccl_harness::{cluster, common, suite, support};

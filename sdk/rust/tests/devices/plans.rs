@@ -8,14 +8,14 @@ use std::{
 use oxccl::{Config, ErrorKind, Sum, bf16, device::op};
 
 use crate::{
-    common::{self, folder_of},
+    common::{self, directory_of},
     rig::{self, Rig, each_route, plugin_folder},
     support::{assert_fails, pattern, summed, tuning_file},
 };
 
 /// Each route, with one of the algorithms of `tests/test-algorithms`.
 fn each_route_with(algorithm: &str) -> [Config; 3] {
-    let folders = [plugin_folder(), folder_of("liboxccl_test_algorithms.so")];
+    let folders = [plugin_folder(), directory_of("liboxccl_test_algorithms.so")];
     let path = env::join_paths(folders).unwrap();
     each_route().map(|config| config.set("PLUGIN_PATH", &path).set("TEST_ALGORITHM", algorithm))
 }

@@ -9,7 +9,7 @@ use oxccl::{
 
 use crate::{
     common,
-    suite::{Case, Kind::*, Model, Ranks},
+    suite::{CollectiveKind::*, Reference, SuiteCase, TestRank},
 };
 
 pub(crate) fn vendor() -> String {
@@ -17,7 +17,7 @@ pub(crate) fn vendor() -> String {
 }
 
 pub(crate) fn plugin_folder() -> PathBuf {
-    env::var_os("OXCCL_TEST_PLUGINS").map_or_else(common::plugin_folder, Into::into)
+    env::var_os("OXCCL_TEST_PLUGINS").map_or_else(common::plugin_directory, Into::into)
 }
 
 pub(crate) fn config() -> Config {
@@ -112,7 +112,11 @@ impl Rig {
     }
 
     /// Makes a case's call. Every third goes through a graph, at different turns on each rank.
-    fn make<T: Model>(&self, case: &Case<T>, [input, output]: [Span<'_>; 2]) -> Result<()> {
+    fn make<T: Reference>(
+        &self,
+        case: &SuiteCase<T>,
+        [input, output]: [Span<'_>; 2],
+    ) -> Result<()> {
         let (rank, size, root) = (self.rank(), self.size(), case.root);
         let (op, counts) = (case.ops[rank], &case.counts(rank)[..]);
         let calls = match (case.kind, case.uneven) {
@@ -144,7 +148,7 @@ impl Rig {
 
     /// Runs `calls` on a copy of `elements` between two guards, and returns what it became. The
     /// first guard has one element or sixteen, so that the copy is aligned or not.
-    fn guarded<T: Model>(
+    fn guarded<T: Reference>(
         &self,
         elements: &[T],
         calls: impl FnOnce(Data<'_, T>) -> Result<()>,
@@ -193,7 +197,7 @@ impl<'a, T> From<Data<'a, T>> for Span<'a> {
     }
 }
 
-impl Ranks for Rig {
+impl TestRank for Rig {
     fn rank(&self) -> usize {
         self.ranks.rank()
     }
@@ -211,7 +215,12 @@ impl Ranks for Rig {
         self.ranks.latest_algorithm()
     }
 
-    fn call<T: Model>(&self, case: &Case<T>, input: &mut [T], output: &mut [T]) -> Result<()> {
+    fn call<T: Reference>(
+        &self,
+        case: &SuiteCase<T>,
+        input: &mut [T],
+        output: &mut [T],
+    ) -> Result<()> {
         let source = self.guarded(input, |source| {
             let make = |target: Data<'_, T>| self.make(case, [source.into(), target.into()]);
             self.guarded(output, make).map(|target| output.copy_from_slice(&target))
@@ -219,7 +228,7 @@ impl Ranks for Rig {
         source.map(|source| input.copy_from_slice(&source))
     }
 
-    fn call_in_place<T: Model>(&self, case: &Case<T>, data: &mut [T]) -> Result<()> {
+    fn call_in_place<T: Reference>(&self, case: &SuiteCase<T>, data: &mut [T]) -> Result<()> {
         let whole = self.guarded(data, |whole| {
             let own = || whole.part(case.block(self.rank(), self.rank()));
             let buffers = match case.kind {

@@ -8,23 +8,23 @@ use oxccl::{
 use crate::{
     common::{self, ALGORITHMS},
     rig::{self, Rig, config, device, small_pipes, vendor},
-    suite::{self, Ranks, Share},
+    suite::{self, CaseSelection, TestRank},
 };
 
 /// Every case, each at one size.
-pub(crate) fn whole(seed: usize) -> Share {
+pub(crate) fn whole(seed: usize) -> CaseSelection {
     part(0, 1, seed)
 }
 
 /// One in `of` of the cases. `OXCCL_TEST_FULL=1` makes it all of them, at every size.
-pub(crate) fn part(turn: usize, of: usize, seed: usize) -> Share {
+pub(crate) fn part(turn: usize, of: usize, seed: usize) -> CaseSelection {
     let is_full = std::env::var_os("OXCCL_TEST_FULL").is_some();
     let of = if is_full { 1 } else { of };
-    Share { part: turn % of, of, every_size: is_full, seed }
+    CaseSelection { part: turn % of, of, every_size: is_full, seed }
 }
 
 /// Runs the suite, and asserts that messages to each peer took the `expected` route and no other.
-pub(crate) fn run(rig: &Rig, share: Share, expected: impl Fn(usize) -> Route) {
+pub(crate) fn run(rig: &Rig, share: CaseSelection, expected: impl Fn(usize) -> Route) {
     suite::run_on(rig, share);
     // Whichever cases ran, this sends something large to every peer.
     let counts = vec![10_000; rig.size()];
@@ -50,7 +50,7 @@ pub(crate) fn run(rig: &Rig, share: Share, expected: impl Fn(usize) -> Route) {
 }
 
 /// The part in [`run`] of a rank in host memory.
-pub(crate) fn run_on_host(world: &Communicator, share: Share) {
+pub(crate) fn run_on_host(world: &Communicator, share: CaseSelection) {
     let ranks = world.on_host().unwrap();
     suite::run(&ranks, share);
     let counts = vec![10_000; ranks.size()];
@@ -66,7 +66,7 @@ fn nearest(rig: &Rig, own: &Device, peer: usize) -> Route {
         .unwrap_or(Route::Mapped)
 }
 
-fn spread_over_devices(size: usize, share: Share) {
+fn spread_over_devices(size: usize, share: CaseSelection) {
     common::processes(size, || {
         let rig = Rig::new(&config().init().unwrap());
         run(&rig, share, |peer| nearest(&rig, rig.ranks.device(), peer));
@@ -88,7 +88,7 @@ fn four_processes() {
     spread_over_devices(4, part(0, 3, 3));
 }
 
-fn on_one_device(config: Config, share: Share, route: Route) {
+fn on_one_device(config: Config, share: CaseSelection, route: Route) {
     common::processes(3, || {
         let world = small_pipes(config).init().unwrap();
         run(&Rig::on(&world, &device(&vendor(), 0)), share, |_| route);

@@ -6,15 +6,15 @@ mod wiring;
 use std::{env, fs, process::Command};
 
 use cluster::{Cluster, bytes_on, ipv4};
-use common::{Transport, assert_passed, is_rank};
+use common::{TestTransport, assert_passed, is_rank};
 use oxccl::{Communicator, Config, Reach};
-use oxccl_harness::{cast, cluster, common, exact, suite};
-use suite::Share;
+use oxccl_harness::{cluster, common, exact, processes, suite};
+use suite::CaseSelection;
 
 /// Runs the suite, and asserts that memory was shared within hosts and the wire used between them.
 fn suite_across_hosts(world: &Communicator, part: usize, of: usize) {
     let before = bytes_on("eth0");
-    suite::run(world, Share { part, of, every_size: false, seed: of });
+    suite::run(world, CaseSelection { part, of, every_size: false, seed: of });
     let placement = env::var("OXCCL_TEST_PLACEMENT").unwrap().into_bytes();
     let links = world.links();
     assert_eq!(links.len(), world.size() - 1);
@@ -36,7 +36,7 @@ fn hosts_with_several_ranks_each() {
             .launch(&[0, 0, 1, 2, 1, 0, 2], "192.0.2.1");
     }
     for loaded in [false, true] {
-        let world = Transport::Both.config(loaded).init().unwrap();
+        let world = TestTransport::Both.config(loaded).init().unwrap();
         assert_eq!(
             [world.host_name(1), world.host_name(3), world.host_name(4)],
             ["ash", "cedar", "birch"]
@@ -183,7 +183,10 @@ fn the_ranks_of_a_host_spread_over_its_rails() {
     }
     let config = common::config().set("SOCKET_IFNAME", "rail");
     assert_eq!(tenths_sent(&config, 32 << 10, 64), [0, 5, 5]);
-    suite::run(&config.init().unwrap(), Share { part: 3, of: 5, every_size: false, seed: 5 });
+    suite::run(
+        &config.init().unwrap(),
+        CaseSelection { part: 3, of: 5, every_size: false, seed: 5 },
+    );
 }
 
 #[test]
@@ -209,7 +212,7 @@ fn the_hierarchical_algorithm_on_hosts_with_uneven_ranks() {
     let world =
         common::config().set("ALGO", "hierarchical").set("CHUNK_BYTES", "16384").init().unwrap();
     assert!(
-        suite::run(&world, Share { part: 0, of: 2, every_size: false, seed: 6 })
+        suite::run(&world, CaseSelection { part: 0, of: 2, every_size: false, seed: 6 })
             .contains("hierarchical")
     );
     assert_eq!([3, 5000].map(|n| exact::assert_rounded_once(&world, n)), ["hierarchical"; 2]);

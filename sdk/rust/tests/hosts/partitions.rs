@@ -6,18 +6,18 @@ use oxccl::{Communicator, Config, ErrorKind, Reach, Sum};
 use oxccl_context::{JobStatus, RankState};
 
 use crate::{
-    cast::{Cast, now, pause, reach},
     cluster::{Cluster, ipv4, run},
     common::{config, is_rank, ranks},
+    processes::{RankProcesses, now, pause, report_checkpoint},
 };
 
 const PLACEMENT: [usize; 6] = [0, 0, 1, 1, 2, 2];
 const NAMES: [&str; 3] = ["ash", "birch", "cedar"];
 const PEER_TIMEOUT: Duration = Duration::from_secs(4);
 
-fn start(cluster: &Cluster, placement: &[usize], variables: &[(&str, &str)]) -> Cast {
+fn start(cluster: &Cluster, placement: &[usize], variables: &[(&str, &str)]) -> RankProcesses {
     let ranks = ranks(placement.len(), |rank| cluster.enter(placement[rank]));
-    Cast::start(ranks, &[variables, &[("MASTER_ADDR", "192.0.2.1")]].concat())
+    RankProcesses::start(ranks, &[variables, &[("MASTER_ADDR", "192.0.2.1")]].concat())
 }
 
 /// Packets to and from `host` vanish, and no host is told why.
@@ -48,8 +48,8 @@ fn impatient() -> Config {
 fn work_until_failure(world: &Communicator) -> oxccl::Error {
     let mut calls = std::iter::repeat_with(|| world.all_reduce_in_place(&mut [0; 50_000], Sum));
     calls.next().unwrap().unwrap();
-    reach("work");
-    calls.find_map(Result::err).inspect(|_| reach("failure")).unwrap()
+    report_checkpoint("work");
+    calls.find_map(Result::err).inspect(|_| report_checkpoint("failure")).unwrap()
 }
 
 #[track_caller]
@@ -93,12 +93,12 @@ fn each_side_of_a_partition_names_the_other_and_only_the_larger_shrinks() {
     for (cut, way) in [(0, "silence"), (2, "resets")] {
         let cluster = Cluster::new(&NAMES, ipv4);
         let mut cast = start(&cluster, &PLACEMENT, &[("CUT", &cut.to_string())]);
-        cast.hear(0..6, "work");
+        cast.await_checkpoint(0..6, "work");
         match way {
             "silence" => cut_by_silence(&cluster, cut),
             _ => cut_by_resets(&cluster, cut, EVERY_HOST),
         }
-        let (severed, known) = (now(), cast.hear(0..6, "failure"));
+        let (severed, known) = (now(), cast.await_checkpoint(0..6, "failure"));
         let delay = known.saturating_sub(severed);
         println!("host {cut} cut off by {way}, under {PEER_TIMEOUT:?}: all knew after {delay:?}");
         cast.finish_all();
@@ -120,7 +120,7 @@ fn of_two_equal_sides_the_one_with_the_lowest_rank_shrinks_unless_the_rule_is_wa
     for waived in ["off", "on"] {
         let cluster = Cluster::new(&NAMES[..2], ipv4);
         let mut cast = start(&cluster, &[0, 0, 1, 1], &[("OXCCL_QUORUM_DISABLE", waived)]);
-        cast.hear(0..4, "work");
+        cast.await_checkpoint(0..4, "work");
         cut_by_silence(&cluster, 1);
         cast.finish_all();
     }
@@ -131,14 +131,14 @@ fn a_few_ranks_carry_on_without_the_many_on_a_silent_host_that_one_of_them_lists
     if is_rank() {
         let world = config().init().unwrap();
         world.barrier().unwrap();
-        reach("work");
+        report_checkpoint("work");
         pause();
         let listed: &[usize] = if world.rank() == 4 { &[0, 1, 2] } else { &[] };
         return assert_made_of(&world.shrink(listed).unwrap(), 3..5);
     }
     let cluster = Cluster::new(&NAMES[..2], ipv4);
     let mut cast = start(&cluster, &[0, 0, 0, 1, 1], &[]);
-    cast.hear(0..5, "work");
+    cast.await_checkpoint(0..5, "work");
     cut_by_silence(&cluster, 0);
     cast.release(3..5);
     cast.finish(3..5);
@@ -150,7 +150,7 @@ fn a_side_that_is_cut_off_while_the_job_grows_is_left_out() {
         let config = impatient();
         let world = config.init().unwrap();
         world.barrier().unwrap();
-        reach("work");
+        report_checkpoint("work");
         pause();
         let id = (world.rank() == 0).then(|| config.create_job(Reach::Network).unwrap());
         let grown = config.grow(&world, id.as_ref(), 4);
@@ -163,7 +163,7 @@ fn a_side_that_is_cut_off_while_the_job_grows_is_left_out() {
     }
     let cluster = Cluster::new(&NAMES, ipv4);
     let mut cast = start(&cluster, &[0, 1, 2], &[]);
-    cast.hear(0..3, "work");
+    cast.await_checkpoint(0..3, "work");
     cut_by_silence(&cluster, 0);
     cast.finish_all();
 }
@@ -185,9 +185,9 @@ fn of_two_ranks_that_cannot_reach_each_other_one_carries_on_with_the_rest() {
     }
     let cluster = Cluster::new(&NAMES, ipv4);
     let mut cast = start(&cluster, &[0, 1, 2], &[]);
-    cast.hear(0..3, "work");
+    cast.await_checkpoint(0..3, "work");
     cut_by_resets(&cluster, 0, "192.0.2.3");
-    let found = [0, 1, 2].map(|rank| cast.await_words(rank, "shrank to "));
+    let found = [0, 1, 2].map(|rank| cast.await_output(rank, "shrank to "));
     assert!(
         found == ["[0, 1]", "[0, 1]", "[]"] || found == ["[]", "[1, 2]", "[1, 2]"],
         "{found:?}"
@@ -200,7 +200,7 @@ fn a_moment_of_resets_loses_no_rank() {
     if is_rank() {
         let world = config().init().unwrap();
         world.barrier().unwrap();
-        reach("work");
+        report_checkpoint("work");
         pause();
         let mut data = vec![1; 50_000];
         if env::var("FIRST").unwrap() == "all-reduce" {
@@ -213,7 +213,7 @@ fn a_moment_of_resets_loses_no_rank() {
     for first in ["shrink", "all-reduce"] {
         let cluster = Cluster::new(&NAMES, ipv4);
         let mut cast = start(&cluster, &PLACEMENT, &[("FIRST", first)]);
-        cast.hear(0..6, "work");
+        cast.await_checkpoint(0..6, "work");
         cut_by_resets(&cluster, 1, EVERY_HOST);
         cast.release(0..6);
         thread::sleep(Duration::from_millis(2500));
@@ -228,7 +228,7 @@ fn a_process_that_ends_on_another_host_does_not_count() {
         // Silence kills nobody, and rank 2 alone is no majority.
         let world = config().set("PEER_TIMEOUT", "0").init().unwrap();
         world.barrier().unwrap();
-        reach("work");
+        report_checkpoint("work");
         pause();
         if world.rank() < 2 {
             // Stopped, it leaves mail unread, and so its kernel resets that connection at the end.
@@ -243,8 +243,8 @@ fn a_process_that_ends_on_another_host_does_not_count() {
     // Behind a shell, since nsenter stops when its own child does.
     let behind_shell = ["sh", "-c", "\"$@\"; exit $?", "sh"].map(String::from);
     let ranks = ranks(3, |rank| [&cluster.enter(rank)[..], &behind_shell].concat());
-    let mut cast = Cast::start(ranks, &[("MASTER_ADDR", "192.0.2.1")]);
-    cast.hear(0..3, "work");
+    let mut cast = RankProcesses::start(ranks, &[("MASTER_ADDR", "192.0.2.1")]);
+    cast.await_checkpoint(0..3, "work");
     cast.release(0..3);
     cast.finish([2]);
 }
@@ -257,19 +257,19 @@ fn a_partition_that_heals_in_time_goes_unseen() {
             let mut data = vec![1; 50_000];
             world.all_reduce_in_place(&mut data, Sum).unwrap();
             assert!(data.iter().all(|&sum| sum == world.size()));
-            reach(point);
+            report_checkpoint(point);
             pause();
         }
         return;
     }
     let cluster = Cluster::new(&NAMES, ipv4);
     let mut cast = start(&cluster, &PLACEMENT, &[]);
-    cast.hear(0..6, "work");
+    cast.await_checkpoint(0..6, "work");
     cut_by_silence(&cluster, 1);
     cast.release(0..6);
     thread::sleep(Duration::from_millis(2500));
     run(&cluster.on_switch(), "ip link set port1 master switch");
-    cast.hear(0..6, "the end");
+    cast.await_checkpoint(0..6, "the end");
     cast.finish_all();
 }
 

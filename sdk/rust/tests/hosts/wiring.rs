@@ -14,7 +14,7 @@ use oxccl::{Communicator, Custom, Sum};
 
 use crate::{
     cluster::{Cluster, bytes_on, ipv4, run},
-    common::{Transport, config, is_rank, threads},
+    common::{TestTransport, config, is_rank, threads},
 };
 
 const LEN: usize = 1 << 20;
@@ -50,7 +50,7 @@ fn a_tiny_dev_shm_is_no_limit() {
         run(&cluster.enter(0), "mount -t tmpfs -o size=1m tiny /dev/shm");
         return cluster.launch(&[0; 4], "192.0.2.1");
     }
-    let world = Transport::Shm.config(false).init().unwrap();
+    let world = TestTransport::Shm.config(false).init().unwrap();
     assert_sums(&world);
     let links = world.links();
     assert!(links.iter().all(|link| link.plugin == "shm"), "{links:?}");
@@ -190,7 +190,7 @@ fn strangers_at_the_port_of_data_links_get_nothing() {
         }
         idlers
     };
-    threads(&Transport::Socket.config(false).set("PORT_RANGE", range), 3, |world| {
+    threads(&TestTransport::Socket.config(false).set("PORT_RANGE", range), 3, |world| {
         thread::scope(|scope| {
             let stranger = (world.rank() == 0).then(|| scope.spawn(pester));
             let mut seen = [0];

@@ -15,7 +15,7 @@ use oxccl::{Communicator, Config, ErrorKind, JobId, Reach, Sum};
 use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 
-use crate::common::{self, Transport, is_rank};
+use crate::common::{self, TestTransport, is_rank};
 
 const RANKS: usize = 5;
 const TIMEOUT: &str = "4";
@@ -173,7 +173,7 @@ impl Drop for Director {
     }
 }
 
-fn survive(transport: Transport) {
+fn survive(transport: TestTransport) {
     if is_rank() {
         let error = live(&transport.config(false).set("TIMEOUT", TIMEOUT)).unwrap_err();
         let is_newcomer = env::var_os("OXCCL_TEST_SEAT").is_some();
@@ -228,10 +228,10 @@ fn survive(transport: Transport) {
 
 #[test]
 fn in_shared_memory() {
-    survive(Transport::Both);
+    survive(TestTransport::Both);
 }
 
 #[test]
 fn over_tcp() {
-    survive(Transport::Socket);
+    survive(TestTransport::Socket);
 }

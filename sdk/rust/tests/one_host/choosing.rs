@@ -6,7 +6,7 @@ use oxccl::{Config, ErrorKind, Sum};
 use oxccl_tune::tune;
 
 use crate::{
-    common::{Transport, config, threads},
+    common::{TestTransport, config, threads},
     exact,
 };
 
@@ -16,7 +16,7 @@ fn reproducible_sums_have_the_same_bits_under_any_algorithm_transport_and_size()
         ["", "oneshot", "twoshot,direct", "binomial", "halving", "doubling", "ring", "tree", "PAT"];
     for (turn, algorithm) in algorithms.into_iter().enumerate() {
         for size in [3, 4, 7, 11] {
-            let transport = Transport::ALL[(turn + size) % Transport::ALL.len()];
+            let transport = TestTransport::ALL[(turn + size) % TestTransport::ALL.len()];
             let config = transport.config(false).set("REPRODUCIBLE", "1").set("ALGO", algorithm);
             let sizes = [4, 100, 4096, 70_000, 1 << 20, if size == 3 { 64 << 20 } else { 8 }];
             threads(&config, size, |world| exact::assert_pairwise(&world, &sizes));

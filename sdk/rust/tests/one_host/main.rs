@@ -11,4 +11,4 @@ mod reserved_port;
 mod settings;
 mod trace;
 
-use oxccl_harness::{cast, common, exact, suite, support};
+use oxccl_harness::{common, exact, processes, suite, support};

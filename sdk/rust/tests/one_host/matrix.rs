@@ -5,8 +5,8 @@
 
 use oxccl::{Communicator, Sum};
 
-use crate::common::{self, ALGORITHMS, Transport, threads};
-use crate::suite::{self, Share};
+use crate::common::{self, ALGORITHMS, TestTransport, threads};
+use crate::suite::{self, CaseSelection};
 
 const RANK_COUNTS: [usize; 10] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 16];
 
@@ -15,13 +15,13 @@ fn is_full() -> bool {
 }
 
 /// A fifth of the cases, a different one for each `turn`.
-fn share(turn: usize, seed: usize) -> Share {
+fn share(turn: usize, seed: usize) -> CaseSelection {
     let of = if is_full() { 1 } else { 5 };
-    Share { part: turn % of, of, every_size: is_full(), seed }
+    CaseSelection { part: turn % of, of, every_size: is_full(), seed }
 }
 
 /// Asserts which plugins served, and that data went no way that was turned off.
-fn assert_served_by(world: &Communicator, transport: Transport, loaded: bool) {
+fn assert_served_by(world: &Communicator, transport: TestTransport, loaded: bool) {
     for plugin in world.plugins() {
         assert_eq!(plugin.file.is_some(), loaded || plugin.name == "strict", "{plugin:?}");
     }
@@ -35,14 +35,14 @@ fn assert_served_by(world: &Communicator, transport: Transport, loaded: bool) {
     assert_eq!(links.len(), world.size() - 1);
     for link in links {
         assert_eq!(link.plugin, transport.plugin());
-        let lends = matches!(transport, Transport::Both | Transport::P2p);
-        let is_net = matches!(transport, Transport::Socket | Transport::Strict);
+        let lends = matches!(transport, TestTransport::Both | TestTransport::P2p);
+        let is_net = matches!(transport, TestTransport::Socket | TestTransport::Strict);
         assert_eq!((link.sent.network > 0, link.sent.staged > 0), (is_net, !is_net), "{link:?}");
         assert_eq!(link.sent.mapped + link.sent.read > 0, lends, "{link:?}");
     }
 }
 
-fn every_rank_count(transport: Transport) {
+fn every_rank_count(transport: TestTransport) {
     for (position, size) in RANK_COUNTS.into_iter().enumerate() {
         let turn = position + transport as usize;
         for loaded in [false, true].into_iter().filter(|&l| is_full() || l == (turn % 2 == 1)) {
@@ -56,33 +56,33 @@ fn every_rank_count(transport: Transport) {
 
 #[test]
 fn shared_memory_with_peer_access() {
-    every_rank_count(Transport::Both);
+    every_rank_count(TestTransport::Both);
 }
 
 #[test]
 fn shared_memory_alone() {
-    every_rank_count(Transport::Shm);
+    every_rank_count(TestTransport::Shm);
 }
 
 #[test]
 fn peer_access_alone() {
-    every_rank_count(Transport::P2p);
+    every_rank_count(TestTransport::P2p);
 }
 
 #[test]
 fn sockets() {
-    every_rank_count(Transport::Socket);
+    every_rank_count(TestTransport::Socket);
 }
 
 #[test]
 fn a_one_way_network_that_demands_registration() {
-    every_rank_count(Transport::Strict);
+    every_rank_count(TestTransport::Strict);
 }
 
 #[test]
 fn each_transport_between_processes() {
     common::processes(3, || {
-        for transport in Transport::ALL {
+        for transport in TestTransport::ALL {
             let loaded = (transport as usize).is_multiple_of(2);
             let world = transport.config(loaded).init().unwrap();
             suite::run(&world, share(transport as usize, 2));
@@ -95,9 +95,9 @@ fn each_transport_between_processes() {
 fn each_algorithm_in_many_small_rounds() {
     for (turn, algorithm) in ALGORITHMS.into_iter().enumerate() {
         for (size, transport, chunk) in [
-            (5, Transport::Both, "8192"),
-            (6, Transport::Socket, "65536"),
-            (2, Transport::Shm, "2048"),
+            (5, TestTransport::Both, "8192"),
+            (6, TestTransport::Socket, "65536"),
+            (2, TestTransport::Shm, "2048"),
         ] {
             let config = transport.config(false).set("ALGO", algorithm).set("CHUNK_BYTES", chunk);
             let used = threads(&config, size, |world| suite::run(&world, share(turn + size, turn)));
@@ -109,7 +109,7 @@ fn each_algorithm_in_many_small_rounds() {
 #[test]
 fn each_protocol_carries_every_size() {
     for (turn, protocol) in ["LL", "LL128", "Simple"].into_iter().enumerate() {
-        for transport in [Transport::Both, Transport::Socket] {
+        for transport in [TestTransport::Both, TestTransport::Socket] {
             threads(&transport.config(false).set("PROTO", protocol), 3, |world| {
                 suite::run(&world, share(turn, 5))
             });
@@ -120,7 +120,7 @@ fn each_protocol_carries_every_size() {
 #[test]
 fn connections_that_keep_being_reset_lose_and_repeat_nothing() {
     for size in [2, 3] {
-        let config = Transport::Strict.config(false).set("STRICT_FAULT", "reset=300000");
+        let config = TestTransport::Strict.config(false).set("STRICT_FAULT", "reset=300000");
         threads(&config, size, |world| {
             suite::run(&world, share(size, 3));
             let links = world.links();
@@ -134,7 +134,7 @@ fn connections_that_keep_being_reset_lose_and_repeat_nothing() {
 
 #[test]
 fn a_network_that_cannot_connect_gives_way_to_the_next() {
-    threads(&Transport::Strict.config(false).set("STRICT_FAULT", "refuse"), 3, |world| {
+    threads(&TestTransport::Strict.config(false).set("STRICT_FAULT", "refuse"), 3, |world| {
         suite::run(&world, share(1, 4));
         assert!(world.plugins().iter().any(|plugin| plugin.name == "strict"));
         assert_eq!(
@@ -149,7 +149,7 @@ fn a_network_that_cannot_connect_gives_way_to_the_next() {
 fn every_rank_gets_the_same_bits_from_a_sum_that_cancels() {
     let reducing = ["", "oneshot", "twoshot", "binomial", "doubling", "ring", "halving", "tree"];
     for (size, algorithm) in (3..=10).flat_map(|size| reducing.map(|algorithm| (size, algorithm))) {
-        let transport = [Transport::Both, Transport::Socket][size % 2];
+        let transport = [TestTransport::Both, TestTransport::Socket][size % 2];
         let bits = threads(&transport.config(false).set("ALGO", algorithm), size, |world| {
             let mut bits = Vec::new();
             for (high, low) in

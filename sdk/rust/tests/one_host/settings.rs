@@ -10,7 +10,7 @@ use std::{
 use oxccl::{Config, Sum};
 use tracing::{Event, Metadata, span};
 
-use crate::common::{self, assert_passed, is_rank, ranks, strict_folder, threads};
+use crate::common::{self, assert_passed, is_rank, ranks, strict_directory, threads};
 
 /// Two ranks that make one call three times, on each of two communicators.
 fn job() {
@@ -145,7 +145,7 @@ fn the_users_file_is_read_and_each_mistake_warns_once() {
     let unset = report.iter().filter(|setting| !text.contains(&setting.name));
     let masks: Vec<_> = unset.map(|setting| format!("OXCCL_{}", setting.name)).collect();
     let mut variables: Vec<_> = masks.iter().map(|name| (name.as_str(), "")).collect();
-    let plugins = strict_folder();
+    let plugins = strict_directory();
     variables.extend([
         ("HOME", home.path().to_str().unwrap()),
         ("OXCCL_PLUGIN_PATH", plugins.to_str().unwrap()),

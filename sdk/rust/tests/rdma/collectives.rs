@@ -7,7 +7,7 @@ use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
 use crate::{
     guest::{PACKET, assert_sums, config, counter, job, networks, packets_during, run},
-    suite::{self, Share},
+    suite::{self, CaseSelection},
     support::pattern,
 };
 
@@ -20,7 +20,7 @@ fn every_collective_at_2_to_4_ranks_is_carried_by_rdma() {
             let bytes = job(&configs, |world| {
                 suite::run_as::<i64>(
                     &world,
-                    Share { part: 0, of: 1, every_size: false, seed: size },
+                    CaseSelection { part: 0, of: 1, every_size: false, seed: size },
                 );
                 assert_eq!(networks(&world), vec!["ib"; size - 1]);
                 world.links().iter().map(|link| link.sent.network).sum::<u64>()

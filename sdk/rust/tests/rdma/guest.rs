@@ -6,7 +6,7 @@ use std::{env, fs, path::PathBuf, process::Command, thread, time::Duration};
 use oxccl::{Communicator, Config, Reach, Sum};
 
 use crate::{
-    common::{self, Transport, plugin_folder},
+    common::{self, TestTransport, plugin_directory},
     support::{pattern, summed},
 };
 
@@ -17,7 +17,7 @@ pub(crate) const PACKET: u64 = 4096;
 pub(crate) const IMPATIENT: &str = "16";
 
 pub(crate) fn plugin_file() -> PathBuf {
-    plugin_folder().join("liboxccl_ib.so")
+    plugin_directory().join("liboxccl_ib.so")
 }
 
 /// Runs a program, and returns what it prints.
@@ -99,7 +99,7 @@ impl Drop for Repair {
 pub(crate) fn config(rank: usize, rails: usize) -> Config {
     let side = ["left", "right"][rank % 2];
     let adapters: Vec<_> = (0..rails).map(|rail| format!("{side}{rail}:1")).collect();
-    let config = Transport::Socket.config(false).set("PLUGIN_PATH", plugin_folder());
+    let config = TestTransport::Socket.config(false).set("PLUGIN_PATH", plugin_directory());
     config.set("IB_HCA", format!("={}", adapters.join(","))).set("TIMEOUT", "120")
 }
 

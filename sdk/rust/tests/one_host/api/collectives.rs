@@ -12,13 +12,13 @@ use std::{
 use oxccl::Sum;
 
 use crate::{
-    common::{Transport, threads},
-    support::{assert_usable, everywhere, pattern, summed},
+    common::{TestTransport, threads},
+    support::{assert_usable, on_each_transport, pattern, summed},
 };
 
 #[test]
 fn all_to_all_v_where_each_direction_has_its_own_count() {
-    everywhere(4, |world| {
+    on_each_transport(4, |world| {
         for scale in [1, 1000, 70_001] {
             let count = |from: usize, to: usize| (from * 3 + to * to) % 5 * scale;
             let block = |from, to| pattern(from * 4 + to, count(from, to));
@@ -37,7 +37,7 @@ fn all_to_all_v_where_each_direction_has_its_own_count() {
 
 #[test]
 fn the_largest_elements_move() {
-    everywhere(3, |world| {
+    on_each_transport(3, |world| {
         let mut data = vec![[world.rank() as u8; 65535]; 3 * 5];
         world.all_to_all_in_place(&mut data).unwrap();
         assert!(data.iter().enumerate().all(|(i, element)| *element == [i as u8 / 5; 65535]));
@@ -48,7 +48,7 @@ fn the_largest_elements_move() {
 fn a_barrier_holds_every_rank_until_the_last_has_entered() {
     for size in [2, 5, 8] {
         let entered = AtomicUsize::new(0);
-        everywhere(size, |world| {
+        on_each_transport(size, |world| {
             for late in 0..size {
                 if world.rank() == late {
                     thread::sleep(Duration::from_millis(10));
@@ -63,7 +63,7 @@ fn a_barrier_holds_every_rank_until_the_last_has_entered() {
 
 #[test]
 fn more_shapes_of_call_than_plans_are_kept() {
-    everywhere(3, |world| {
+    on_each_transport(3, |world| {
         for len in (0..400).chain(0..400) {
             let mut data = pattern(world.rank() + len, len);
             world.all_reduce_in_place(&mut data, Sum).unwrap();
@@ -74,7 +74,7 @@ fn more_shapes_of_call_than_plans_are_kept() {
 
 #[test]
 fn sizes_alternate_while_a_rank_is_delayed_at_random() {
-    everywhere(3, |world| {
+    on_each_transport(3, |world| {
         for step in 0..120_usize {
             let random = step.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40;
             if random % 3 == world.rank() {
@@ -95,7 +95,7 @@ fn sizes_alternate_while_a_rank_is_delayed_at_random() {
 
 #[test]
 fn a_root_may_run_far_ahead_of_the_others() {
-    everywhere(3, |world| {
+    on_each_transport(3, |world| {
         if world.rank() == 2 {
             thread::sleep(Duration::from_millis(100));
         }
@@ -117,7 +117,7 @@ fn a_message_of_more_than_two_gibibytes_arrives_whole() {
         input[at] = mark as u8 + 1;
     }
     let output = Mutex::new(vec![0; BYTES]);
-    for transport in [Transport::Both, Transport::Socket] {
+    for transport in [TestTransport::Both, TestTransport::Socket] {
         threads(&transport.config(false), 2, |world| {
             if world.rank() == 0 {
                 return world.send(&input, 1, 0).unwrap();
@@ -132,7 +132,7 @@ fn a_message_of_more_than_two_gibibytes_arrives_whole() {
 
 #[test]
 fn every_collective_takes_no_elements_and_fewer_than_there_are_ranks() {
-    everywhere(5, |world| {
+    on_each_transport(5, |world| {
         for count in [0, 1, 4] {
             let (me, counts) = (world.rank(), [count; 5]);
             let (own, all) = (vec![me; count], Vec::from_iter((0..5 * count).map(|i| i / count)));

@@ -2,11 +2,13 @@
 
 use oxccl::{ErrorKind::InvalidArgument, Group, Sum, op};
 
-use crate::support::{LARGE, TRANSPORTS, assert_fails, assert_usable, everywhere, pattern, summed};
+use crate::support::{
+    LARGE, TRANSPORTS, assert_fails, assert_usable, on_each_transport, pattern, summed,
+};
 
 #[test]
 fn sends_and_receives_make_an_all_to_all() {
-    everywhere(4, |world| {
+    on_each_transport(4, |world| {
         for len in [0, 3, 200_000] {
             let mut outputs = vec![vec![0_u32; len]; 4];
             let mut group = Group::new();
@@ -24,7 +26,7 @@ fn sends_and_receives_make_an_all_to_all() {
 
 #[test]
 fn ranks_add_communicators_in_different_orders() {
-    everywhere(3, |world| {
+    on_each_transport(3, |world| {
         let other = world.duplicate().unwrap();
         let mut data = [0, 10].map(|seed| pattern(seed + world.rank(), LARGE));
         let mut calls: Vec<_> = [&world, &other].into_iter().zip(&mut data).collect();
@@ -64,7 +66,7 @@ fn one_thread_drives_every_rank() {
 
 #[test]
 fn one_bad_call_keeps_all_from_starting() {
-    everywhere(2, |world| {
+    on_each_transport(2, |world| {
         if world.rank() == 0 {
             let mut group = Group::new();
             group.add(&world, op::send([1], 1, 0));

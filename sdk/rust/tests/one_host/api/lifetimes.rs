@@ -9,12 +9,12 @@ use oxccl::{SharedBuffer, Sum, op};
 
 use crate::{
     common::{config, processes},
-    support::{LARGE, assert_usable, everywhere, pattern, summed},
+    support::{LARGE, assert_usable, on_each_transport, pattern, summed},
 };
 
 #[test]
 fn ranks_drop_communicators_in_different_orders() {
-    everywhere(3, |world| {
+    on_each_transport(3, |world| {
         let (me, first, second) = (world.rank(), world.duplicate(), world.duplicate());
         let (survivor, mut all) = (world.duplicate(), vec![first.unwrap(), second.unwrap(), world]);
         all.iter().for_each(assert_usable);
@@ -27,7 +27,7 @@ fn ranks_drop_communicators_in_different_orders() {
 #[test]
 fn what_a_rank_sent_before_it_left_reaches_a_late_peer() {
     for (len, linked) in [(1, false), (1, true), (1000, true), (LARGE, false)] {
-        everywhere(2, |world| {
+        on_each_transport(2, |world| {
             if linked {
                 assert_usable(&world);
             }
@@ -60,7 +60,7 @@ fn what_a_process_sent_before_it_ended_reaches_a_late_peer() {
 
 #[test]
 fn messages_that_nobody_receives_do_not_hold_up_a_drop() {
-    everywhere(2, |world| {
+    on_each_transport(2, |world| {
         let peer = 1 - world.rank();
         world.send_recv(&[1], peer, &mut [0], peer, 0).unwrap();
         world.send(&[2], peer, 1).unwrap();
@@ -75,7 +75,7 @@ fn messages_that_nobody_receives_do_not_hold_up_a_drop() {
 #[test]
 fn jobs_leave_no_descriptors_mappings_or_threads() {
     let job = || {
-        everywhere(3, |world| {
+        on_each_transport(3, |world| {
             let other = world.duplicate().unwrap();
             let data = SharedBuffer::from_slice(&pattern(world.rank(), 100_000)).unwrap();
             let request = other.start(op::all_reduce_in_place(data, Sum)).unwrap();

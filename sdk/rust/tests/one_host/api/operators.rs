@@ -5,8 +5,8 @@ use std::{array, fmt::Debug};
 use oxccl::{Communicator, Custom, Operator, Pod};
 
 use crate::{
-    common::{ALGORITHMS, Transport, threads},
-    support::{TRANSPORTS, everywhere},
+    common::{ALGORITHMS, TestTransport, threads},
+    support::{TRANSPORTS, on_each_transport},
 };
 
 /// Checks every reducing collective, at every root, against a fold in rank order.
@@ -59,7 +59,8 @@ fn bytes<const N: usize>(rank: usize, i: usize) -> [u8; N] {
 fn an_ordered_operator_keeps_rank_order_under_every_algorithm() {
     assert_ne!(product(matrix(0, 0), matrix(1, 0)), product(matrix(1, 0), matrix(0, 0)));
     for algorithm in ALGORITHMS {
-        for (size, transport) in [(2, Transport::Both), (5, Transport::Socket), (6, Transport::Shm)]
+        for (size, transport) in
+            [(2, TestTransport::Both), (5, TestTransport::Socket), (6, TestTransport::Shm)]
         {
             threads(&transport.config(false).set("ALGO", algorithm), size, |world| {
                 for block in [1, 3000] {
@@ -73,7 +74,7 @@ fn an_ordered_operator_keeps_rank_order_under_every_algorithm() {
 #[test]
 fn a_commutative_operator_on_odd_sized_elements_under_every_algorithm() {
     for algorithm in ALGORITHMS {
-        for (size, transport) in [(3, Transport::Both), (4, Transport::Socket)] {
+        for (size, transport) in [(3, TestTransport::Both), (4, TestTransport::Socket)] {
             threads(&transport.config(false).set("ALGO", algorithm), size, |world| {
                 for block in [1, 12_001] {
                     check(&world, block, bytes::<7>, add, Custom::commutative(add));
@@ -85,7 +86,7 @@ fn a_commutative_operator_on_odd_sized_elements_under_every_algorithm() {
 
 #[test]
 fn elements_of_up_to_four_kibibytes_are_reduced() {
-    everywhere(3, |world| {
+    on_each_transport(3, |world| {
         for block in [1, 70] {
             check(&world, block, bytes::<4096>, add, Custom::commutative(add));
             check(&world, block, bytes::<4093>, add, Custom::ordered(add));
@@ -111,7 +112,7 @@ fn a_struct_is_reduced_whatever_its_alignment() {
     #[derive(Clone, Copy, Debug, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
     struct Aligned([u8; 128]);
 
-    everywhere(3, |world| {
+    on_each_transport(3, |world| {
         let combine = |a: Aligned, b: Aligned| Aligned(add(a.0, b.0));
         for block in [1, 2000] {
             check(&world, block, |r, i| Aligned(bytes(r, i)), combine, Custom::ordered(combine));

@@ -6,7 +6,7 @@ use oxccl::{ErrorKind, Sum, op};
 
 use crate::{
     common::processes,
-    support::{LARGE, assert_fails, assert_usable, everywhere, pattern, summed, with_latch},
+    support::{LARGE, assert_fails, assert_usable, on_each_transport, pattern, summed, with_latch},
 };
 
 #[test]
@@ -31,7 +31,7 @@ fn calls_progress_while_their_caller_is_outside_the_library() {
 
 #[test]
 fn hundreds_are_in_flight_and_waited_for_in_any_order() {
-    everywhere(3, |world| {
+    on_each_transport(3, |world| {
         let len = |call: usize| 1 + call * [1, 100][call % 2];
         let start = |call| {
             let data = pattern(call + world.rank(), len(call));
@@ -47,7 +47,7 @@ fn hundreds_are_in_flight_and_waited_for_in_any_order() {
 
 #[test]
 fn a_blocking_call_takes_its_turn_after_those_started() {
-    everywhere(3, |world| {
+    on_each_transport(3, |world| {
         let mut first = pattern(world.rank(), LARGE);
         if world.rank() == 0 {
             world.all_reduce_in_place(&mut first, Sum).unwrap();
@@ -84,7 +84,7 @@ fn a_request_is_incomplete_until_its_peers_come() {
 
 #[test]
 fn a_request_that_is_dropped_or_forgotten_still_does_its_part() {
-    everywhere(3, |world| {
+    on_each_transport(3, |world| {
         let data = pattern(world.rank(), LARGE);
         let request = world.start(op::all_reduce_in_place(data, Sum)).unwrap();
         match world.rank() {
@@ -98,7 +98,7 @@ fn a_request_that_is_dropped_or_forgotten_still_does_its_part() {
 
 #[test]
 fn a_request_outlives_its_communicator() {
-    everywhere(2, |world| {
+    on_each_transport(2, |world| {
         let data = pattern(world.rank(), LARGE);
         let request = world.start(op::all_reduce_in_place(data, Sum)).unwrap();
         drop(world);

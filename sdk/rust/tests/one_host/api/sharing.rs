@@ -8,8 +8,10 @@ use std::{
 use oxccl::{Communicator, Custom, ErrorKind, SharedBuffer, Sum, op};
 
 use crate::{
-    common::{Transport, threads},
-    support::{LARGE, Latch, assert_fails, assert_usable, everywhere, pattern, summed, with_latch},
+    common::{TestTransport, threads},
+    support::{
+        LARGE, Latch, assert_fails, assert_usable, on_each_transport, pattern, summed, with_latch,
+    },
 };
 
 fn duplicates(world: &Communicator, count: usize) -> Vec<Communicator> {
@@ -24,7 +26,7 @@ fn assert_sums(ranks: &Communicator, len: usize) {
 
 #[test]
 fn more_busy_communicators_than_get_private_links_are_right_on_every_transport() {
-    for (transport, checksum) in Transport::ALL.into_iter().zip(["0", "1", "0", "1", "0"]) {
+    for (transport, checksum) in TestTransport::ALL.into_iter().zip(["0", "1", "0", "1", "0"]) {
         threads(&transport.config(false).set("CHECKSUM", checksum), 3, |world| {
             let (me, next, previous) =
                 (world.rank(), (world.rank() + 1) % 3, (world.rank() + 2) % 3);
@@ -82,7 +84,7 @@ fn unread_messages_hold_up_no_other_communicator() {
 
 #[test]
 fn aborts_and_mismatches_in_mid_transfer_leave_other_communicators_right() {
-    everywhere(3, |world| {
+    on_each_transport(3, |world| {
         let (doomed, sound) = (duplicates(&world, 20), duplicates(&world, 60));
         thread::scope(|scope| {
             // Each is used too little to leave the shared links.
@@ -150,7 +152,7 @@ fn is_lent(ranks: &Communicator, data: &mut [u8]) -> bool {
 
 #[test]
 fn a_busy_communicator_takes_the_private_links_of_an_idle_one_which_can_have_them_back() {
-    threads(&Transport::Both.config(false), 2, |world| {
+    threads(&TestTransport::Both.config(false), 2, |world| {
         let mut data = SharedBuffer::<u8>::zeroed(512 << 10).unwrap();
         let copies = duplicates(&world, 18);
         let mut calls_until_private = |ranks: &Communicator| {
@@ -169,7 +171,7 @@ fn a_busy_communicator_takes_the_private_links_of_an_idle_one_which_can_have_the
 
 #[test]
 fn a_probe_finds_a_message_on_a_shared_link() {
-    everywhere(3, |world| {
+    on_each_transport(3, |world| {
         let reversed = world.subset(&[2, 1, 0]).unwrap();
         if reversed.rank() == 0 {
             reversed.send(&[9], 1, 4).unwrap();
@@ -185,7 +187,7 @@ fn a_probe_finds_a_message_on_a_shared_link() {
 
 #[test]
 fn thousands_of_aborts_at_once_all_arrive_even_at_a_rank_that_makes_the_communicators_later() {
-    threads(&Transport::Both.config(false), 4, |world| {
+    threads(&TestTransport::Both.config(false), 4, |world| {
         let early = (world.rank() != 0).then(|| duplicates(&world, 2000));
         world.barrier().unwrap();
         if world.rank() == 3 {

@@ -6,7 +6,7 @@ use oxccl::{Communicator, ErrorKind, Sum, op};
 
 use crate::{
     common::{config, threads},
-    support::{Latch, assert_fails, assert_usable, everywhere, pattern, summed, with_latch},
+    support::{Latch, assert_fails, assert_usable, on_each_transport, pattern, summed, with_latch},
 };
 
 /// The rank in `world` of each rank of `part`.
@@ -19,7 +19,7 @@ fn members(world: &Communicator, part: &Communicator) -> Vec<usize> {
 
 #[test]
 fn colors_choose_the_ranks_and_keys_order_them() {
-    everywhere(7, |world| {
+    on_each_transport(7, |world| {
         let (zero, max) = (Some(0), Some(u32::MAX));
         let color = [zero, max, None, zero, max, zero, Some(5)][world.rank()];
         let key = [i64::MAX, 4, 0, -1, 4, i64::MIN, 0][world.rank()];
@@ -37,7 +37,7 @@ fn colors_choose_the_ranks_and_keys_order_them() {
 
 #[test]
 fn splits_nest() {
-    everywhere(8, |world| {
+    on_each_transport(8, |world| {
         let (me, mut part) = (world.rank(), world.duplicate().unwrap());
         for size in [4, 2, 1] {
             part = part.split(Some((part.rank() / size) as u32), 0).unwrap().unwrap();
@@ -49,7 +49,7 @@ fn splits_nest() {
 
 #[test]
 fn threads_use_communicators_at_the_same_time() {
-    everywhere(4, |world| {
+    on_each_transport(4, |world| {
         let me = world.rank();
         let part = |color: usize| world.split(Some(color as u32), 0).unwrap().unwrap();
         let (row, column) = (part(me / 2), part(me % 2));
@@ -70,7 +70,7 @@ fn threads_use_communicators_at_the_same_time() {
 
 #[test]
 fn threads_share_one_communicator_for_messages() {
-    everywhere(2, |world| {
+    on_each_transport(2, |world| {
         let (world, me, peer) = (&world, world.rank(), 1 - world.rank());
         thread::scope(|scope| {
             for tag in 0..3 {
@@ -89,7 +89,7 @@ fn threads_share_one_communicator_for_messages() {
 
 #[test]
 fn a_duplicate_has_its_own_messages_and_failures() {
-    everywhere(2, |world| {
+    on_each_transport(2, |world| {
         let (other, peer) = (world.duplicate().unwrap(), 1 - world.rank());
         assert_eq!((other.rank(), other.size()), (world.rank(), 2));
         let sending = other.start(op::send([1], peer, 0)).unwrap();
@@ -127,7 +127,7 @@ fn duplicates_are_made_without_the_peers_and_pair_up_in_order() {
 
 #[test]
 fn a_subset_is_made_by_its_members_alone_in_the_order_given() {
-    everywhere(5, |world| {
+    on_each_transport(5, |world| {
         let lists: [&[usize]; 5] = [&[4, 0, 2], &[0, 2, 4], &[4, 0, 2], &[1], &[2, 1]];
         let own = lists.into_iter().filter(|list| list.contains(&world.rank()));
         let parts = Vec::from_iter(own.map(|list| (list, world.subset(list).unwrap())));

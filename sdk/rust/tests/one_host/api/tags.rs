@@ -2,13 +2,13 @@
 
 use oxccl::{ErrorKind::Mismatch, Group, SharedBuffer, Sum, op};
 
-use crate::support::{LARGE, assert_fails, assert_usable, everywhere, pattern, summed};
+use crate::support::{LARGE, assert_fails, assert_usable, on_each_transport, pattern, summed};
 
 const LENS: [usize; 8] = [1, 0, 300_000, 7, 1024, 1025, 20_000, 2];
 
 #[test]
 fn tags_are_received_in_any_order_whatever_their_sizes() {
-    everywhere(2, |world| {
+    on_each_transport(2, |world| {
         let messages = LENS.into_iter().enumerate();
         if world.rank() == 0 {
             let start = |(tag, len)| world.start(op::send(pattern(tag, len), 1, tag as u32));
@@ -27,7 +27,7 @@ fn tags_are_received_in_any_order_whatever_their_sizes() {
 
 #[test]
 fn a_probe_names_the_senders_of_one_tag_until_their_messages_are_received() {
-    everywhere(3, |world| {
+    on_each_transport(3, |world| {
         let lens = [0, 3, LARGE];
         if let rank @ 1.. = world.rank() {
             world.send(&pattern(rank, lens[rank]), 0, 7).unwrap();
@@ -49,7 +49,7 @@ fn a_probe_names_the_senders_of_one_tag_until_their_messages_are_received() {
 
 #[test]
 fn messages_of_one_tag_keep_their_order() {
-    everywhere(2, |world| {
+    on_each_transport(2, |world| {
         let mut messages: Vec<_> =
             (0..40).map(|i| pattern(i * world.rank(), LENS[i % 8])).collect();
         let mut group = Group::new();
@@ -66,7 +66,7 @@ fn messages_of_one_tag_keep_their_order() {
 
 #[test]
 fn hundreds_are_outstanding_each_way_in_opposite_orders() {
-    everywhere(2, |world| {
+    on_each_transport(2, |world| {
         let (me, peer) = (world.rank(), 1 - world.rank());
         let len = |tag: usize| [3, 1000, 0, 9000, 40_000][tag % 5];
         let send = |tag| world.start(op::send(pattern(tag + me, len(tag)), peer, tag as u32));
@@ -84,7 +84,7 @@ fn hundreds_are_outstanding_each_way_in_opposite_orders() {
 
 #[test]
 fn the_last_of_hundreds_of_sends_is_received_first() {
-    everywhere(2, |world| {
+    on_each_transport(2, |world| {
         if world.rank() == 0 {
             let send = |tag| world.start(op::send(pattern(tag, 1000), 1, tag as u32)).unwrap();
             for request in (0..700).map(send).collect::<Vec<_>>() {
@@ -103,7 +103,7 @@ fn the_last_of_hundreds_of_sends_is_received_first() {
 #[test]
 fn a_rank_sends_to_itself() {
     for size in [1, 2] {
-        everywhere(size, |world| {
+        on_each_transport(size, |world| {
             let me = world.rank();
             for len in LENS {
                 let mut output = vec![0; len];
@@ -119,7 +119,7 @@ fn a_rank_sends_to_itself() {
 
 #[test]
 fn messages_pass_collectives_by() {
-    everywhere(3, |world| {
+    on_each_transport(3, |world| {
         let (me, next, previous) = (world.rank(), (world.rank() + 1) % 3, (world.rank() + 2) % 3);
         for len in LENS {
             let message = SharedBuffer::from_slice(&pattern(me + 9, len)).unwrap();
@@ -136,7 +136,7 @@ fn messages_pass_collectives_by() {
 
 #[test]
 fn a_message_of_another_length_is_dropped_and_the_next_arrives() {
-    everywhere(2, |world| {
+    on_each_transport(2, |world| {
         for (sent, expected) in [(3, 4), (4, 3), (0, 1), (LARGE, 1), (1, LARGE), (LARGE, LARGE + 1)]
         {
             let [sent_text, expected_text] = [sent, expected].map(|n| format!("{} bytes", n * 4));
@@ -162,7 +162,7 @@ fn a_message_of_another_length_is_dropped_and_the_next_arrives() {
 
 #[test]
 fn a_message_of_another_type_is_dropped() {
-    everywhere(2, |world| {
+    on_each_transport(2, |world| {
         for from in [0, 1] {
             let sending = (world.rank() == from).then(|| world.start(op::send([1_u32], 1, 0)));
             if world.rank() == 1 {

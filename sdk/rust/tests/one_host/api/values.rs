@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize, Serializer, ser::Error};
 
 use crate::{
     common,
-    support::{assert_fails, assert_usable, everywhere},
+    support::{assert_fails, assert_usable, on_each_transport},
 };
 
 fn text(rank: usize, len: usize) -> String {
@@ -14,7 +14,7 @@ fn text(rank: usize, len: usize) -> String {
 
 #[test]
 fn values_of_every_size_arrive() {
-    everywhere(3, |world| {
+    on_each_transport(3, |world| {
         for len in (0..40).chain([5000, 400_000]) {
             let (root, of) = (len % 3, |rank: usize| text(rank, len * rank));
             let (mine, is_root) = (of(world.rank()), world.rank() == root);
@@ -39,9 +39,9 @@ fn a_root_of_many_ranks_gets_every_value() {
 
 /// Cannot be serialised if it is empty.
 #[derive(Debug, Deserialize)]
-struct Fussy(String);
+struct Mock(String);
 
-impl Serialize for Fussy {
+impl Serialize for Mock {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         if self.0.is_empty() {
             return Err(S::Error::custom("it is empty, and so there is nothing to write"));
@@ -52,8 +52,8 @@ impl Serialize for Fussy {
 
 #[test]
 fn a_value_that_cannot_be_serialised_fails_where_it_is_wanted() {
-    everywhere(3, |world| {
-        let mine = Fussy(text(0, [50, 0, 100_000][world.rank()]));
+    on_each_transport(3, |world| {
+        let mine = Mock(text(0, [50, 0, 100_000][world.rank()]));
         let words = ["rank 1's value cannot be serialised", "there is nothing to write"];
         let error = assert_fails(world.broadcast_value(Some(&mine), 1), ErrorKind::Value, &words);
         assert_eq!(error.rank(), Some(1));
@@ -69,7 +69,7 @@ fn a_value_that_cannot_be_serialised_fails_where_it_is_wanted() {
 
 #[test]
 fn a_value_of_another_type_fails_where_it_is_read() {
-    everywhere(2, |world| {
+    on_each_transport(2, |world| {
         let long = text(0, 100);
         if world.rank() == 0 {
             assert_eq!(world.broadcast_value(Some(&long), 0).unwrap(), long);

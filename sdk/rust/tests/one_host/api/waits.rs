@@ -10,14 +10,16 @@ use oxccl::{ErrorKind, Group, Sum, op};
 
 use crate::{
     common::{config, threads},
-    support::{LARGE, Latch, assert_fails, assert_usable, everywhere, pattern, summed, with_latch},
+    support::{
+        LARGE, Latch, assert_fails, assert_usable, on_each_transport, pattern, summed, with_latch,
+    },
 };
 
 const LONG: Duration = Duration::from_secs(60);
 
 #[test]
 fn callbacks_get_the_buffers_in_order_and_may_make_calls_and_panic() {
-    everywhere(1, |world| {
+    on_each_transport(1, |world| {
         let (world, (sender, results)) = (Arc::new(world), mpsc::channel());
         for number in 0..4 {
             let (sender, ranks) = (sender.clone(), world.clone());
@@ -39,7 +41,7 @@ fn callbacks_get_the_buffers_in_order_and_may_make_calls_and_panic() {
 
 #[test]
 fn a_callback_runs_while_another_thread_waits_on_its_communicator() {
-    everywhere(2, |world| {
+    on_each_transport(2, |world| {
         let world = Arc::new(world);
         let mut data = vec![0; LARGE];
         if world.rank() == 0 {

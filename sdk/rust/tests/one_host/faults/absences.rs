@@ -6,7 +6,9 @@ use oxccl::{Custom, ErrorKind, Reach, Sum};
 
 use crate::{
     common::{config, threads},
-    support::{LARGE, Latch, TRANSPORTS, assert_fails, assert_usable, everywhere, with_latch},
+    support::{
+        LARGE, Latch, TRANSPORTS, assert_fails, assert_usable, on_each_transport, with_latch,
+    },
 };
 
 #[test]
@@ -76,7 +78,7 @@ fn an_abort_from_another_thread_ends_every_wait() {
 
 #[test]
 fn a_panic_in_an_operator_aborts_the_communicator() {
-    everywhere(3, |world| {
+    on_each_transport(3, |world| {
         let me = world.rank();
         let combine = |a: u32, b| if me == 1 { panic!("no such sum") } else { a + b };
         let outcome = world.all_reduce_in_place(&mut vec![1; LARGE], Custom::commutative(combine));
@@ -87,7 +89,7 @@ fn a_panic_in_an_operator_aborts_the_communicator() {
 
 #[test]
 fn a_rank_that_panics_is_named() {
-    everywhere(3, |world| {
+    on_each_transport(3, |world| {
         if world.rank() == 2 {
             let unwinding = panic::AssertUnwindSafe(move || panic!("{world:?} cannot go on"));
             return assert!(panic::catch_unwind(unwinding).is_err());
@@ -99,7 +101,7 @@ fn a_rank_that_panics_is_named() {
 #[test]
 fn a_rank_that_leaves_early_is_named() {
     for (len, linked) in [(1, false), (1, true), (LARGE, true)] {
-        everywhere(4, |world| {
+        on_each_transport(4, |world| {
             let mut data = vec![0_u32; len];
             if linked {
                 world.all_reduce_in_place(&mut data, Sum).unwrap();
@@ -115,7 +117,7 @@ fn a_rank_that_leaves_early_is_named() {
 
 #[test]
 fn a_rank_that_leaves_before_a_parts_first_call_fails_only_that_part() {
-    everywhere(4, |world| {
+    on_each_transport(4, |world| {
         let part = world.split(Some(world.rank() as u32 / 2), 0).unwrap().unwrap();
         match world.rank() {
             0 | 1 => assert_usable(&part),

@@ -9,13 +9,15 @@ use oxccl::{
 use oxccl_tune::tune;
 
 use crate::{
-    common::{Transport, assert_passed, config, folder_of, is_rank, outputs, ranks, threads},
+    common::{
+        TestTransport, assert_passed, config, directory_of, is_rank, outputs, ranks, threads,
+    },
     support::{TRANSPORTS, assert_fails, pattern, summed, tuning_file},
 };
 
 /// `config` with one of the algorithms of `tests/test-algorithms`, which claims to cost nothing.
 fn with(config: Config, algorithm: &str) -> Config {
-    let folder = folder_of("liboxccl_test_algorithms.so");
+    let folder = directory_of("liboxccl_test_algorithms.so");
     config.set("PLUGIN_PATH", folder).set("TEST_ALGORITHM", algorithm)
 }
 
@@ -144,7 +146,10 @@ fn beyond_the_checkers_limits_an_algorithm_from_outside_serves_only_when_named()
     assert_eq!(chosen(&config.clone().set("ALGO", "allreduce:sound"), 257, 4), "sound");
     assert_eq!(chosen(&config.set("TUNING_FILE", file.path()), 257, 4), "sound");
     // oxccl's own need no check, even when they come from a file.
-    assert_eq!(chosen(&Transport::Both.config(true), 1024, 4), chosen(&self::config(), 1024, 4));
+    assert_eq!(
+        chosen(&TestTransport::Both.config(true), 1024, 4),
+        chosen(&self::config(), 1024, 4)
+    );
 }
 
 #[test]

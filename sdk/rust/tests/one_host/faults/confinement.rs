@@ -10,7 +10,7 @@ use std::{
 use oxccl::{Communicator, ErrorKind, Reach, Sum};
 
 use crate::{
-    common::{Transport, assert_passed, config, is_rank, outputs, processes, ranks, threads},
+    common::{TestTransport, assert_passed, config, is_rank, outputs, processes, ranks, threads},
     support::{LARGE, assert_fails, assert_usable, pattern, summed},
 };
 
@@ -96,7 +96,7 @@ fn assert_listens_on_loopback_only(world: &Communicator) {
 #[test]
 fn a_job_on_one_host_listens_on_loopback_only() {
     if is_rank() {
-        let config = Transport::Socket.config(false);
+        let config = TestTransport::Socket.config(false);
         assert_listens_on_loopback_only(&config.init().unwrap());
         threads(&config, 2, |world| assert_listens_on_loopback_only(&world));
         return;
@@ -112,7 +112,7 @@ fn the_port_range_holds_every_listener_and_two_jobs_in_it_do_not_mix() {
     const PORTS: std::ops::RangeInclusive<u16> = 23_100..=23_163;
     processes(1, || {
         let range = format!("{}-{}", PORTS.start(), PORTS.end());
-        let config = Transport::Socket.config(false).set("PORT_RANGE", range);
+        let config = TestTransport::Socket.config(false).set("PORT_RANGE", range);
         let assert_within = || {
             let addresses = listening();
             let is_within = addresses.iter().all(|address| PORTS.contains(&address.port()));
@@ -166,7 +166,7 @@ fn the_environment_is_never_written() {
     };
     processes(2, || {
         let before = pointers();
-        for transport in Transport::ALL {
+        for transport in TestTransport::ALL {
             assert_usable(&transport.config(false).set("DEBUG", "INFO").init().unwrap());
         }
         assert!(before == pointers());

@@ -4,7 +4,7 @@ use std::{thread, time::Duration};
 
 use oxccl::{ErrorKind, Group, op};
 
-use crate::common::{Transport, config, threads};
+use crate::common::{TestTransport, config, threads};
 
 const LONGER_THAN_THE_TIMEOUT: Duration = Duration::from_millis(2500);
 
@@ -58,7 +58,7 @@ fn a_new_receive_does_not_inherit_the_wait_of_an_old_send() {
 
 #[test]
 fn a_link_that_always_fails_on_the_same_frame_gives_up() {
-    let config = Transport::Strict.config(false).set("STRICT_FAULT", "reset=1000");
+    let config = TestTransport::Strict.config(false).set("STRICT_FAULT", "reset=1000");
     let config = config.set("NET", "strict");
     for error in
         threads(&config, 2, |world| world.all_gather_in_place(&mut [0_u8; 100_000]).unwrap_err())
@@ -70,7 +70,7 @@ fn a_link_that_always_fails_on_the_same_frame_gives_up() {
 
 #[test]
 fn credits_that_the_sender_never_needs_do_not_hold_up_a_drop() {
-    let mut ranks = Transport::Socket.config(false).set("TIMEOUT", "0").threads(2).unwrap();
+    let mut ranks = TestTransport::Socket.config(false).set("TIMEOUT", "0").threads(2).unwrap();
     let mut group = Group::new();
     (0..2).for_each(|tag| group.add(&ranks[0], op::send([1_u8; 4096], 1, tag)));
     group.run().unwrap();

@@ -6,8 +6,8 @@ use oxccl::{Communicator, ErrorKind, Result, op};
 
 use super::stage::{config, given, stage, work_until_failure};
 use crate::{
-    cast::{Cast, pause, reach},
     common::{is_rank, ranks},
+    processes::{RankProcesses, pause, report_checkpoint},
     support::{assert_fails, assert_usable},
 };
 
@@ -19,10 +19,10 @@ pub(crate) fn assert_names_the_dead<T: std::fmt::Debug>(outcome: Result<T>) {
     assert!(error.to_string().starts_with(&words) && error.rank() == Some(victim), "{error}");
 }
 
-fn kill_and_time(mut cast: Cast, victim: usize, case: &str) {
+fn kill_and_time(mut cast: RankProcesses, victim: usize, case: &str) {
     let killed = cast.kill(victim).0;
-    cast.release(cast.living());
-    let known = cast.hear(cast.living(), "failure");
+    cast.release(cast.running());
+    let known = cast.await_checkpoint(cast.running(), "failure");
     println!("rank {victim} killed {case}: all knew after {:?}", known.saturating_sub(killed));
     cast.finish_all();
 }
@@ -35,7 +35,7 @@ fn a_rank_that_is_killed_while_all_work_is_named() {
     }
     for (transport, victim, len) in [(0, 0, 300_000), (1, 5, 2), (2, 0, 2), (2, 3, 300_000)] {
         let mut cast = stage(8, transport, &[("VICTIM", victim), ("LEN", len)]);
-        cast.hear(0..8, "work");
+        cast.await_checkpoint(0..8, "work");
         kill_and_time(cast, victim, "in mid-call");
     }
 }
@@ -47,20 +47,20 @@ fn a_rank_that_is_killed_while_idle_fails_the_next_call_of_any_kind() {
         if given::<usize>("LINKED") == 1 {
             assert_usable(&world);
         }
-        reach("idle");
+        report_checkpoint("idle");
         pause();
         let outcome = match world.rank() {
             1 => world.recv(&mut [0], 2, 0),
             2 => poll_for_failure(&world),
             _ => world.barrier(),
         };
-        reach("failure");
+        report_checkpoint("failure");
         assert_names_the_dead(outcome);
         return pause();
     }
     for (transport, victim, linked) in [(0, 0, 0), (0, 4, 1), (2, 0, 1), (2, 4, 0)] {
         let mut cast = stage(6, transport, &[("VICTIM", victim), ("LINKED", linked)]);
-        cast.hear(0..6, "idle");
+        cast.await_checkpoint(0..6, "idle");
         kill_and_time(cast, victim, "while idle");
     }
 }
@@ -69,17 +69,17 @@ fn a_rank_that_is_killed_while_idle_fails_the_next_call_of_any_kind() {
 fn an_idle_communicator_reports_a_death_and_asking_fails_no_call() {
     if is_rank() {
         let world = config().init().unwrap();
-        reach("idle");
+        report_checkpoint("idle");
         pause();
         assert_names_the_dead(await_failure(&world));
-        reach("failure");
+        report_checkpoint("failure");
         let mut word = [0];
         world.send_recv(&[7], world.rank(), &mut word, world.rank(), 0).unwrap();
         assert_eq!(word, [7]);
         return pause();
     }
     let mut cast = stage(3, 0, &[("VICTIM", 1)]);
-    cast.hear(0..3, "idle");
+    cast.await_checkpoint(0..3, "idle");
     kill_and_time(cast, 1, "with no call to follow");
 }
 
@@ -100,7 +100,7 @@ fn await_failure(world: &Communicator) -> Result<()> {
 fn a_rank_that_is_killed_during_start_up_is_named() {
     if is_rank() {
         let outcome = config().init();
-        reach("failure");
+        report_checkpoint("failure");
         assert_names_the_dead(outcome);
         return pause();
     }
@@ -110,8 +110,8 @@ fn a_rank_that_is_killed_during_start_up_is_named() {
         ranks.pop();
         let variables = [("VICTIM", &*victim.to_string()), ("TRANSPORT", "0")];
         let log = [("NCCL_DEBUG", "INFO"), ("NCCL_DEBUG_SUBSYS", "BOOTSTRAP")];
-        let mut cast = Cast::start(ranks, &[variables, log].concat());
-        (0..3).for_each(|rank| _ = cast.await_words(rank, "registered"));
+        let mut cast = RankProcesses::start(ranks, &[variables, log].concat());
+        (0..3).for_each(|rank| _ = cast.await_output(rank, "registered"));
         kill_and_time(cast, victim, "during start-up");
     }
 }
@@ -121,13 +121,13 @@ fn survivors_that_exit_at_once_are_not_blamed_for_the_death() {
     if is_rank() {
         let world = config().init().unwrap();
         assert_names_the_dead(work_until_failure(&world, 2));
-        reach("the right error");
+        report_checkpoint("the right error");
         std::process::exit(0);
     }
     let mut cast = stage(8, 0, &[("VICTIM", 7)]);
-    cast.hear(0..8, "work");
+    cast.await_checkpoint(0..8, "work");
     cast.kill(7);
-    cast.hear(0..7, "the right error");
+    cast.await_checkpoint(0..7, "the right error");
 }
 
 #[test]
@@ -144,7 +144,7 @@ fn an_abort_waits_for_no_peer_that_is_dead_or_stopped() {
     }
     for transport in [0, 2] {
         let mut cast = stage(4, transport, &[]);
-        cast.hear(0..4, "work");
+        cast.await_checkpoint(0..4, "work");
         cast.stop(1);
         cast.kill(2);
         cast.finish([0, 3]);
@@ -178,6 +178,7 @@ fn a_job_that_is_killed_leaves_nothing_in_the_way_of_the_next() {
     let port = jobs[0][0].get_envs().find(|variable| variable.0 == "MASTER_PORT").unwrap().1;
     let port = port.unwrap().to_str().unwrap().to_owned();
     for job in jobs {
-        Cast::start(job, &[("MASTER_PORT", &port), ("TRANSPORT", "0")]).hear(0..3, "work");
+        RankProcesses::start(job, &[("MASTER_PORT", &port), ("TRANSPORT", "0")])
+            .await_checkpoint(0..3, "work");
     }
 }

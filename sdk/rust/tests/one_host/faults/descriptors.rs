@@ -7,8 +7,8 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 
 use super::stage::{config, given, stage};
 use crate::{
-    cast::{pause, reach},
     common::is_rank,
+    processes::{pause, report_checkpoint},
 };
 
 /// Lets this process open only so many more descriptors, and returns its new limit.
@@ -31,7 +31,7 @@ fn a_rank_that_runs_out_names_its_limit_and_the_others_name_that_rank() {
         // This starts the bootstrap thread, which has descriptors of its own.
         drop(config.threads(2).unwrap());
         let limit = (given::<usize>("RANK") == victim).then(|| leave_spare(given("SPARE")));
-        reach("the start");
+        report_checkpoint("the start");
         pause();
         let error = config.init().expect_err("there were enough");
         assert!(matches!(error.kind(), ErrorKind::Startup | ErrorKind::PeerGone), "{error:?}");
@@ -48,7 +48,7 @@ fn a_rank_that_runs_out_names_its_limit_and_the_others_name_that_rank() {
                 for spare in spares {
                     println!("rank {victim} has {spare} to spare");
                     let mut cast = stage(4, 0, &[("VICTIM", victim), ("SPARE", spare)]);
-                    cast.hear(0..4, "the start");
+                    cast.await_checkpoint(0..4, "the start");
                     cast.finish_all();
                 }
             };

@@ -6,7 +6,7 @@ use oxccl::{Communicator, Config, ErrorKind, Result, SharedBuffer, Sum};
 use rustix::process::{Resource, getrlimit, setrlimit};
 
 use crate::{
-    common::{Transport, assert_passed, is_rank, outputs, ranks},
+    common::{TestTransport, assert_passed, is_rank, outputs, ranks},
     support::{LARGE, assert_fails, assert_usable},
 };
 
@@ -31,9 +31,9 @@ fn in_processes(configs: &[Config], rank: impl FnOnce(&Communicator)) {
     }
 }
 
-/// Makes a first call, and returns once both ranks have finished it: a rank that failed sooner would
-/// fail its peer's first call too. They wait on another communicator, which the caller keeps so that
-/// its memory is not freed under the limit.
+/// Makes a first call, and returns once both ranks have finished it: a rank that failed sooner
+/// would fail its peer's first call too. They wait on another communicator, which the caller keeps
+/// so that its memory is not freed under the limit.
 fn warm_up(world: &Communicator) -> Communicator {
     let other = world.duplicate().unwrap();
     assert_usable(world);
@@ -103,7 +103,7 @@ fn assert_exhausted<T>(world: &Communicator, outcome: Result<T>, words: &[&str])
 
 #[test]
 fn no_room_for_a_pool_or_for_a_peers_fails_the_call() {
-    in_processes(&[(); 2].map(|()| Transport::Both.config(false)), |world| {
+    in_processes(&[(); 2].map(|()| TestTransport::Both.config(false)), |world| {
         // A pool has 8 MiB, so 14 leave room for this rank's own and not for its peer's.
         let (spare, words) = match env::var("CONFIG").unwrap().as_str() {
             "0" => (4, "cannot make"),
@@ -116,7 +116,7 @@ fn no_room_for_a_pool_or_for_a_peers_fails_the_call() {
 
 #[test]
 fn no_room_for_blocks_fails_the_call() {
-    in_processes(&[Transport::Socket.config(false)], |world| {
+    in_processes(&[TestTransport::Socket.config(false)], |world| {
         let mut data = vec![1_u32; LARGE];
         let _other = warm_up(world);
         let _limit = Lowered::address_space(world, 4);
@@ -126,7 +126,7 @@ fn no_room_for_blocks_fails_the_call() {
 
 #[test]
 fn no_room_for_scratch_fails_the_call() {
-    in_processes(&[Transport::Both.config(false).set("ALGO", "reduce:halving")], |world| {
+    in_processes(&[TestTransport::Both.config(false).set("ALGO", "reduce:halving")], |world| {
         let mut data = vec![1_u32; LARGE];
         let _other = warm_up(world);
         let _limit = Lowered::sparing(world, Resource::Data, "VmData:", 3);
@@ -137,7 +137,7 @@ fn no_room_for_scratch_fails_the_call() {
 
 #[test]
 fn a_limit_on_the_size_of_files_fails_the_call_and_raises_no_signal() {
-    in_processes(&[Transport::Both.config(false)], |world| {
+    in_processes(&[TestTransport::Both.config(false)], |world| {
         let _limit = before_any_link(world, || Lowered::to(world, Resource::Fsize, MEBIBYTE));
         assert_exhausted(world, world.barrier(), &["(ulimit -f) is 1048576 bytes"]);
     });
@@ -145,28 +145,34 @@ fn a_limit_on_the_size_of_files_fails_the_call_and_raises_no_signal() {
 
 #[test]
 fn no_descriptor_for_a_link_fails_the_call() {
-    in_processes(&[Transport::Both, Transport::Socket].map(|it| it.config(false)), |world| {
-        let _limit = before_any_link(world, || Lowered::descriptors(world));
-        assert_exhausted(world, world.barrier(), &["(ulimit -n) is 100"]);
-    });
+    in_processes(
+        &[TestTransport::Both, TestTransport::Socket].map(|it| it.config(false)),
+        |world| {
+            let _limit = before_any_link(world, || Lowered::descriptors(world));
+            assert_exhausted(world, world.barrier(), &["(ulimit -n) is 100"]);
+        },
+    );
 }
 
 #[test]
 fn a_shared_link_that_could_not_be_made_fails_no_later_communicator() {
-    in_processes(&[Transport::Both, Transport::Socket].map(|it| it.config(false)), |world| {
-        assert_usable(world);
-        let (limit, first) = (Lowered::descriptors(world), world.duplicate().unwrap());
-        world.barrier().unwrap();
-        assert_exhausted(&first, first.barrier(), &["(ulimit -n) is 100"]);
-        drop(limit);
-        world.barrier().unwrap();
-        assert_usable(&world.duplicate().unwrap());
-    });
+    in_processes(
+        &[TestTransport::Both, TestTransport::Socket].map(|it| it.config(false)),
+        |world| {
+            assert_usable(world);
+            let (limit, first) = (Lowered::descriptors(world), world.duplicate().unwrap());
+            world.barrier().unwrap();
+            assert_exhausted(&first, first.barrier(), &["(ulimit -n) is 100"]);
+            drop(limit);
+            world.barrier().unwrap();
+            assert_usable(&world.duplicate().unwrap());
+        },
+    );
 }
 
 #[test]
 fn no_room_for_a_shared_buffer_is_an_error_and_none_for_a_peers_fails_the_call() {
-    in_processes(&[Transport::Both.config(false)], |world| {
+    in_processes(&[TestTransport::Both.config(false)], |world| {
         let mut data = SharedBuffer::<u8>::zeroed(64 << 20).unwrap();
         let _other = warm_up(world);
         let _limit = Lowered::address_space(world, 16);
@@ -181,21 +187,24 @@ fn no_room_for_a_shared_buffer_is_an_error_and_none_for_a_peers_fails_the_call()
 
 #[test]
 fn no_room_to_receive_a_value_fails_the_call() {
-    in_processes(&[Transport::Both, Transport::Socket].map(|it| it.config(false)), |world| {
-        let value = "x".repeat(if world.rank() == 0 { 32 << 20 } else { 0 });
-        let _other = warm_up(world);
-        let _limit = Lowered::address_space(world, 16);
-        let outcome = match env::var("CONFIG").unwrap().as_str() {
-            "0" => world.broadcast_value(Some(&value), 0).map(drop),
-            _ => world.gather_values(&value, 1).map(drop),
-        };
-        assert_exhausted(world, outcome, &["rank 0's value", "ulimit -v"]);
-    });
+    in_processes(
+        &[TestTransport::Both, TestTransport::Socket].map(|it| it.config(false)),
+        |world| {
+            let value = "x".repeat(if world.rank() == 0 { 32 << 20 } else { 0 });
+            let _other = warm_up(world);
+            let _limit = Lowered::address_space(world, 16);
+            let outcome = match env::var("CONFIG").unwrap().as_str() {
+                "0" => world.broadcast_value(Some(&value), 0).map(drop),
+                _ => world.gather_values(&value, 1).map(drop),
+            };
+            assert_exhausted(world, outcome, &["rank 0's value", "ulimit -v"]);
+        },
+    );
 }
 
 #[test]
 fn no_room_to_encode_or_decode_a_value_leaves_the_communicator_usable() {
-    in_processes(&[Transport::Both.config(false)], |world| {
+    in_processes(&[TestTransport::Both.config(false)], |world| {
         let value = "x".repeat(32 << 20);
         let _other = warm_up(world);
         let limit = Lowered::address_space(world, 16);

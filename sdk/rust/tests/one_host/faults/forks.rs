@@ -8,8 +8,8 @@ use rustix::process::{Pid, WaitOptions, waitpid};
 use super::deaths::assert_names_the_dead;
 use super::stage::{config, stage};
 use crate::{
-    cast::{pause, reach},
     common::is_rank,
+    processes::{pause, report_checkpoint},
     support::{LARGE, TRANSPORTS, assert_fails, assert_usable, pattern, summed},
 };
 
@@ -71,23 +71,23 @@ fn a_child_does_not_hide_its_parents_death() {
         assert_usable(&world);
         if world.rank() == 1 {
             fork((), |()| {
-                reach("the fork");
+                report_checkpoint("the fork");
                 pause();
             });
             loop {
                 std::thread::park();
             }
         }
-        reach("the fork");
+        report_checkpoint("the fork");
         let outcome = world.barrier();
-        reach("failure");
+        report_checkpoint("failure");
         return assert_names_the_dead(outcome);
     }
     for transport in [0, 2] {
         let mut cast = stage(3, transport, &[("VICTIM", 1)]);
-        cast.hear(0..3, "the fork");
+        cast.await_checkpoint(0..3, "the fork");
         let (killed, _keeps_the_child_alive) = cast.kill(1);
-        let known = cast.hear([0, 2], "failure");
+        let known = cast.await_checkpoint([0, 2], "failure");
         println!("rank 1 killed after a fork: all knew after {:?}", known.saturating_sub(killed));
         cast.finish_all();
     }

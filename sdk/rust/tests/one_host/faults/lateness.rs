@@ -7,8 +7,8 @@ use oxccl_context::{JobStatus, RankState};
 
 use super::stage::{config, given, stage, work_until_failure};
 use crate::{
-    cast::{pause, reach},
     common::{self, is_rank, processes, threads},
+    processes::{pause, report_checkpoint},
     support::{Latch, assert_fails, assert_usable},
 };
 
@@ -61,19 +61,19 @@ fn silent_ranks_that_are_asked_first_do_not_get_the_others_blamed() {
     if is_rank() {
         let timeout = if given::<usize>("RANK") == 0 { "8" } else { "0" };
         let world = config().set("TIMEOUT", timeout).init().unwrap();
-        reach("idle");
+        report_checkpoint("idle");
         pause();
         let words = ["rank 16 on", "ranks 17-44 (not answering: stopped or cut off). If"];
         assert_fails(world.barrier(), ErrorKind::Timeout, &words);
-        reach("failure");
+        report_checkpoint("failure");
         return pause();
     }
     // Rank 0 has no connection to 35 of the silent ranks, nor to some of those after them.
     let mut cast = stage(52, 0, &[]);
-    cast.hear(0..52, "idle");
+    cast.await_checkpoint(0..52, "idle");
     (1..45).for_each(|rank| cast.stop(rank));
     cast.release((45..52).chain([0]));
-    cast.hear([0], "failure");
+    cast.await_checkpoint([0], "failure");
 }
 
 #[test]
@@ -87,9 +87,9 @@ fn one_stopped_rank_of_eight_is_named_and_not_those_that_wait_for_it() {
     }
     for transport in [0, 2] {
         let mut cast = stage(8, transport, &[]);
-        cast.hear(0..8, "work");
+        cast.await_checkpoint(0..8, "work");
         cast.stop(5);
-        cast.hear((0..8).filter(|&rank| rank != 5), "failure");
+        cast.await_checkpoint((0..8).filter(|&rank| rank != 5), "failure");
         cast.kill(5);
         cast.finish_all();
     }
@@ -134,18 +134,18 @@ fn a_job_that_is_suspended_for_longer_than_its_timeouts_carries_on() {
     if is_rank() {
         let world = config().set("TIMEOUT", "4").set("PEER_TIMEOUT", "4").init().unwrap();
         assert_usable(&world);
-        reach("the call");
+        report_checkpoint("the call");
         if world.rank() == 1 {
             pause();
         }
         return assert_usable(&world);
     }
     let mut cast = stage(2, 0, &[]);
-    cast.hear(0..2, "the call");
+    cast.await_checkpoint(0..2, "the call");
     thread::sleep(Duration::from_millis(100));
     (0..2).for_each(|rank| cast.stop(rank));
     thread::sleep(Duration::from_secs(6));
-    (0..2).for_each(|rank| cast.wake(rank));
+    (0..2).for_each(|rank| cast.resume(rank));
     thread::sleep(Duration::from_millis(1500));
     cast.finish_all();
 }

@@ -10,7 +10,9 @@ use oxccl::{Builtin, Communicator, Custom, ErrorKind, Reach, Result, Sum};
 
 use crate::{
     common::{config, threads},
-    support::{LARGE, Latch, TRANSPORTS, assert_fails, assert_usable, everywhere, with_latch},
+    support::{
+        LARGE, Latch, TRANSPORTS, assert_fails, assert_usable, on_each_transport, with_latch,
+    },
 };
 
 /// Has two ranks make `call` on buffers full of their own mark. Both must hear of the `values`,
@@ -20,7 +22,7 @@ fn assert_caught(
     values: [&str; 2],
     call: impl Fn(&Communicator, &mut [u32]) -> Result<()> + Sync,
 ) {
-    everywhere(2, |world| {
+    on_each_transport(2, |world| {
         let mark = 10 + world.rank() as u32;
         let mut data = vec![mark; len];
         let outcome = call(&world, &mut data).and_then(|()| world.barrier());
@@ -117,7 +119,7 @@ fn the_counts_of_a_pair_differ() {
 
 #[test]
 fn one_rank_of_many_picks_another_algorithm() {
-    everywhere(6, |world| {
+    on_each_transport(6, |world| {
         let (count, mut data) = (if world.rank() == 4 { LARGE } else { 2 }, vec![1_u32; LARGE]);
         let outcome = world.all_reduce_in_place(&mut data[..count], Sum);
         assert_fails(outcome, ErrorKind::Mismatch, &["rank 4", "count 2,", "count 1048576,"]);

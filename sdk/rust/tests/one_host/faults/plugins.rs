@@ -10,7 +10,7 @@ use oxccl::{ErrorKind, Sum};
 use tempfile::TempDir;
 
 use crate::{
-    common::{Transport, assert_passed, config, is_rank, plugin_folder, ranks, threads},
+    common::{TestTransport, assert_passed, config, is_rank, plugin_directory, ranks, threads},
     support::{assert_fails, assert_usable},
 };
 
@@ -22,7 +22,7 @@ fn scratch() -> TempDir {
 fn install(folder: &Path, plugins: &[&str]) {
     fs::create_dir_all(folder).unwrap();
     for file in plugins.iter().map(|name| format!("liboxccl_{name}.so")) {
-        std::os::unix::fs::symlink(plugin_folder().join(&file), folder.join(file)).unwrap();
+        std::os::unix::fs::symlink(plugin_directory().join(&file), folder.join(file)).unwrap();
     }
 }
 
@@ -88,7 +88,7 @@ fn a_plugin_that_was_cut_short_is_passed_over() {
         return assert_usable(&config().init().unwrap());
     }
     let (folder, file) = (scratch(), "liboxccl_shm.so");
-    let whole = fs::read(plugin_folder().join(file)).unwrap();
+    let whole = fs::read(plugin_directory().join(file)).unwrap();
     fs::write(folder.path().join(file), &whole[..20_000]).unwrap();
     let mut rank = ranks(1, |_| Vec::new()).remove(0);
     let output = rank.env("OXCCL_PLUGIN_PATH", folder.path()).output().unwrap();
@@ -100,14 +100,14 @@ fn a_plugin_that_was_cut_short_is_passed_over() {
 fn a_network_that_is_asked_for_must_be_there_and_start() {
     let missing = config().set("NET", "pigeon").threads(2);
     assert_fails(missing, ErrorKind::Plugin, &["pigeon", "socket", "OXCCL_PLUGIN_PATH"]);
-    let config = Transport::Strict.config(false).set("STRICT_FAULT", "unavailable");
+    let config = TestTransport::Strict.config(false).set("STRICT_FAULT", "unavailable");
     let words = ["strict is unavailable", "it was told not to start"];
     assert_fails(config.set("NET", "strict").threads(2), ErrorKind::Plugin, &words);
 }
 
 #[test]
 fn a_network_that_is_unavailable_gives_way_to_the_next() {
-    threads(&Transport::Strict.config(false).set("STRICT_FAULT", "unavailable"), 2, |world| {
+    threads(&TestTransport::Strict.config(false).set("STRICT_FAULT", "unavailable"), 2, |world| {
         assert_usable(&world);
         assert_eq!(world.links()[0].plugin, "socket");
     });
@@ -116,7 +116,7 @@ fn a_network_that_is_unavailable_gives_way_to_the_next() {
 #[test]
 fn a_network_that_panics_or_refuses_is_named() {
     for (fault, text) in [("panic", "plugin strict panicked"), ("refuse", "told to refuse")] {
-        let config = Transport::Strict.config(false).set("NET", "strict");
+        let config = TestTransport::Strict.config(false).set("NET", "strict");
         threads(&config.set("STRICT_FAULT", fault), 2, |world| {
             let outcome = world.all_reduce_in_place(&mut [1], Sum);
             assert_fails(outcome, ErrorKind::Transport, &["rank 0", "rank 1", "strict", text]);

@@ -6,9 +6,9 @@ use oxccl::{Communicator, ErrorKind, Reach};
 
 use super::stage::{config, given, stage, work_until_failure};
 use crate::{
-    cast::{pause, reach},
     common::{self, is_rank, threads},
-    support::{TRANSPORTS, assert_fails, assert_usable, everywhere},
+    processes::{pause, report_checkpoint},
+    support::{TRANSPORTS, assert_fails, assert_usable, on_each_transport},
 };
 
 #[track_caller]
@@ -33,7 +33,7 @@ fn survivors_shrink_after_each_kill_until_one_is_left() {
     for transport in 0..TRANSPORTS.len() {
         let mut cast = stage(5, transport, &[]);
         for victim in VICTIMS {
-            cast.hear(cast.living(), "work");
+            cast.await_checkpoint(cast.running(), "work");
             cast.kill(victim);
         }
         cast.finish_all();
@@ -48,13 +48,13 @@ fn ranks_that_die_during_the_shrink_are_left_out_too() {
         if world.rank() == 6 {
             pause();
         }
-        reach("the shrink");
+        report_checkpoint("the shrink");
         return assert_made_of(&world.shrink(&[]).unwrap(), [2, 3, 5, 6]);
     }
     let mut cast = stage(7, 0, &[]);
-    cast.hear(0..7, "work");
+    cast.await_checkpoint(0..7, "work");
     cast.kill(0);
-    cast.hear(1..6, "the shrink");
+    cast.await_checkpoint(1..6, "the shrink");
     // Rank 1 leads by now, and rank 4 has reported to it.
     cast.kill(4);
     cast.kill(1);
@@ -91,11 +91,11 @@ fn a_stopped_rank_is_left_out_and_learns_so_when_it_wakes() {
             let case = move || {
                 println!("rank {victim} is left out {}", WAYS[way].0);
                 let mut cast = stage(4, way, &[("WAY", way), ("VICTIM", victim)]);
-                cast.hear(0..4, "work");
+                cast.await_checkpoint(0..4, "work");
                 cast.stop(victim);
                 // The others have ended by the time that it wakes.
                 cast.finish((0..4).filter(|&rank| rank != victim));
-                cast.wake(victim);
+                cast.resume(victim);
                 cast.finish_all();
             };
             thread::Builder::new().name(test.clone()).spawn_scoped(scope, case).unwrap();
@@ -105,7 +105,7 @@ fn a_stopped_rank_is_left_out_and_learns_so_when_it_wakes() {
 
 #[test]
 fn a_sound_communicator_shrinks_by_a_list_and_stays_sound() {
-    everywhere(4, |world| {
+    on_each_transport(4, |world| {
         assert_fails(world.shrink(&[4]), ErrorKind::InvalidArgument, &["no rank 4 among 4"]);
         let backwards = world.split(Some(0), -(world.rank() as i64)).unwrap().unwrap();
         // One rank's word is enough, and the excluded rank need not call.
@@ -185,7 +185,7 @@ fn a_death_while_the_job_grows_fails_all_and_they_carry_on() {
         let (config, me) = (config(), given::<usize>("RANK"));
         let world = config.init().unwrap();
         let id = (me == 0).then(|| config.create_job(Reach::ThisHost).unwrap());
-        reach("growth");
+        report_checkpoint("growth");
         // The new rank never comes.
         let error = assert_fails(config.grow(&world, id.as_ref(), 4), ErrorKind::PeerGone, &[]);
         assert_eq!(error.rank(), Some(given("VICTIM")), "{error}");
@@ -194,7 +194,7 @@ fn a_death_while_the_job_grows_fails_all_and_they_carry_on() {
     }
     for (victim, delay) in [(0, 300), (1, 0), (2, 300)] {
         let mut cast = stage(3, 0, &[("VICTIM", victim)]);
-        cast.hear(0..3, "growth");
+        cast.await_checkpoint(0..3, "growth");
         thread::sleep(std::time::Duration::from_millis(delay));
         cast.kill(victim);
         cast.finish_all();

@@ -7,8 +7,8 @@ use rustix::process::{Signal, WaitOptions, getpid, kill_process, waitpid};
 
 use super::stage::{config, given, stage};
 use crate::{
-    cast::{pause, reach},
     common::is_rank,
+    processes::{pause, report_checkpoint},
     support::{LARGE, TRANSPORTS, assert_fails},
 };
 
@@ -42,7 +42,7 @@ fn offer_and_give_up(world: oxccl::Communicator, mut data: impl AsMut<[u32]> + S
     let mut failed = world.start(op::broadcast_in_place(data, 0)).unwrap().wait().err().unwrap();
     assert_eq!((failed.error.kind(), failed.error.rank()), (ErrorKind::Timeout, Some(1)));
     failed.buffers.as_mut().fill(2);
-    reach("the timeout");
+    report_checkpoint("the timeout");
     // The buffer stays readable until the reader has ended.
     pause();
 }
@@ -70,8 +70,8 @@ fn a_stopped_reader_that_wakes_after_its_peer_gave_up_fails() {
     for shared in [0, 1] {
         let mut cast = stage(2, 0, &[("SHARED", shared)]);
         assert!(waitpid(Some(cast.pid(1)), WaitOptions::UNTRACED).unwrap().unwrap().1.stopped());
-        cast.hear([0], "the timeout");
-        cast.wake(1);
+        cast.await_checkpoint([0], "the timeout");
+        cast.resume(1);
         cast.finish([1]);
         cast.finish_all();
     }

@@ -5,18 +5,18 @@ use std::{env, fmt::Debug, str::FromStr};
 use oxccl::{Communicator, Config, Error, Sum};
 
 use crate::{
-    cast::{Cast, reach},
     common::ranks,
+    processes::{RankProcesses, report_checkpoint},
     support::{TRANSPORTS, pattern, summed},
 };
 
 /// Starts `size` ranks over `TRANSPORTS[transport]`, which find `numbers` by [`given`].
-pub(crate) fn stage(size: usize, transport: usize, numbers: &[(&str, usize)]) -> Cast {
+pub(crate) fn stage(size: usize, transport: usize, numbers: &[(&str, usize)]) -> RankProcesses {
     let mut ranks = ranks(size, |_| Vec::new());
     for (name, number) in numbers.iter().chain([&("TRANSPORT", transport)]) {
         ranks.iter_mut().for_each(|rank| _ = rank.env(name, number.to_string()));
     }
-    Cast::start(ranks, &[])
+    RankProcesses::start(ranks, &[])
 }
 
 pub(crate) fn given<T: FromStr<Err: Debug>>(name: &str) -> T {
@@ -34,11 +34,11 @@ pub(crate) fn work_until_failure(world: &Communicator, len: usize) -> Result<(),
     let (input, mut output) = (pattern(world.rank(), len), vec![0; len]);
     let sum = summed(0..world.size(), len);
     world.all_reduce(&input, &mut output, Sum).unwrap();
-    reach("work");
+    report_checkpoint("work");
     loop {
         assert!(output == sum);
         if let Err(error) = world.all_reduce(&input, &mut output, Sum) {
-            reach("failure");
+            report_checkpoint("failure");
             assert!(input == pattern(world.rank(), len), "the input changed");
             return Err(error);
         }

@@ -11,13 +11,13 @@ use oxccl::{Communicator, ErrorKind, SharedBuffer, Sum, op};
 
 use super::diary::Diary;
 use crate::{
-    common::{Transport, config, processes, threads},
+    common::{TestTransport, config, processes, threads},
     support::{LARGE, Latch, assert_fails, pattern, summed},
 };
 
 #[test]
 fn sound_payloads_pass_on_every_transport() {
-    for transport in Transport::ALL {
+    for transport in TestTransport::ALL {
         threads(&transport.config(false).set("CHECKSUM", "1"), 3, |world| {
             let rank = world.rank();
             for len in [0, 2, 300, 5000, 65_537, 300_000] {
@@ -83,7 +83,7 @@ fn damage_shared_copies(mark: &[u8]) {
 
 /// Has rank 0 broadcast `data`, and `damage` it after it was sent and before rank 1 looks.
 fn assert_damage_is_found<B: AsMut<[u8]> + Send + 'static>(
-    transport: Transport,
+    transport: TestTransport,
     make: impl Fn() -> B + Sync,
     damage: impl Fn(*mut u8) + Sync,
 ) {
@@ -116,7 +116,7 @@ fn a_byte_that_changes_in_shared_memory_is_found() {
         for (number, len) in (0..).zip([32, 1000, 20_000]) {
             let mark = [b"a mark of the checksum test ".as_slice(), &[number]].concat();
             let make = || [&mark[..], &vec![0; len - mark.len()]].concat();
-            assert_damage_is_found(Transport::Shm, make, |_| damage_shared_copies(&mark));
+            assert_damage_is_found(TestTransport::Shm, make, |_| damage_shared_copies(&mark));
         }
     });
 }
@@ -128,6 +128,6 @@ fn a_byte_that_changes_in_a_lent_buffer_is_found() {
         let memory = File::options().write(true).open("/proc/self/mem").unwrap();
         memory.write_at(&[1], address.addr() as u64).unwrap();
     };
-    assert_damage_is_found(Transport::P2p, || vec![0_u8; LARGE], damage);
-    assert_damage_is_found(Transport::Both, || SharedBuffer::zeroed(LARGE).unwrap(), damage);
+    assert_damage_is_found(TestTransport::P2p, || vec![0_u8; LARGE], damage);
+    assert_damage_is_found(TestTransport::Both, || SharedBuffer::zeroed(LARGE).unwrap(), damage);
 }

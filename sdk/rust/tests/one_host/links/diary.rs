@@ -5,7 +5,7 @@ use std::fs;
 use oxccl::Config;
 use tempfile::NamedTempFile;
 
-use crate::common::Transport;
+use crate::common::TestTransport;
 
 pub(crate) struct Diary(NamedTempFile);
 
@@ -13,8 +13,8 @@ impl Diary {
     /// A diary, and the settings of a strict network that keeps it.
     pub(crate) fn with_config(devices: usize, fault: &str) -> (Self, Config) {
         let file = NamedTempFile::new().unwrap();
-        let config = Transport::Strict.config(false).set("STRICT_DEVICES", devices.to_string());
-        let config = config.set("STRICT_FAULT", fault).set("STRICT_DIARY", file.path());
+        let config = TestTransport::Strict.config(false).set("STRICT_DEVICES", devices.to_string());
+        let config = config.set("STRICT_FAULT", fault).set("STRICT_LOG", file.path());
         (Self(file), config)
     }
 

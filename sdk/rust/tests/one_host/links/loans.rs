@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use oxccl::{Custom, ErrorKind, SharedBuffer, Sum};
 
 use crate::{
-    common::{Transport, threads},
+    common::{TestTransport, threads},
     support::{Latch, assert_fails},
 };
 
@@ -21,7 +21,7 @@ fn assert_late_reader_fails<B: AsRef<[u32]>>(make: impl Fn(usize) -> B + Sync) {
         }
         a + b
     };
-    let config = Transport::P2p.config(false).set("ALGO", "direct").set("CHUNK_BYTES", "65536");
+    let config = TestTransport::P2p.config(false).set("ALGO", "direct").set("CHUNK_BYTES", "65536");
     threads(&config, 2, |world| {
         let (input, mut output) = (make(LEN), vec![0; LEN]);
         std::thread::scope(|scope| {
@@ -50,7 +50,7 @@ fn a_reader_that_outlasts_a_loan_fails() {
 fn what_was_read_after_a_loan_is_not_passed_on() {
     const SLICE: usize = (32 << 10) / size_of::<u32>();
     let latch = Latch::default();
-    let config = Transport::Both.config(false).set("ALGO", "ring").set("CHUNK_BYTES", "65536");
+    let config = TestTransport::Both.config(false).set("ALGO", "ring").set("CHUNK_BYTES", "65536");
     threads(&config, 3, |world| {
         let (input, mut output) = (SharedBuffer::zeroed(2 * SLICE).unwrap(), vec![0; 2 * SLICE]);
         world.reduce(&input[..], &mut output, Sum, 2).unwrap();

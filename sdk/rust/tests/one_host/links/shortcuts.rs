@@ -3,7 +3,7 @@
 use oxccl::{Communicator, Custom, SharedBuffer, Sum};
 
 use crate::{
-    common::{Transport, threads},
+    common::{TestTransport, threads},
     support::{LARGE, pattern, summed},
 };
 
@@ -37,7 +37,9 @@ fn assert_huge_calls_are_right(world: &Communicator) {
 
 #[test]
 fn outputs_too_large_for_the_cache_are_right() {
-    for (size, transport) in [(2, Transport::Both), (3, Transport::Both), (2, Transport::P2p)] {
+    for (size, transport) in
+        [(2, TestTransport::Both), (3, TestTransport::Both), (2, TestTransport::P2p)]
+    {
         threads(&transport.config(false), size, |world| assert_huge_calls_are_right(&world));
     }
 }
@@ -53,7 +55,7 @@ fn assert_sums_arrays<const N: usize>(world: &Communicator) {
 #[test]
 fn a_relayed_reduction_takes_elements_of_any_size() {
     for (size, algorithm) in [(2, "twoshot"), (3, "twoshot"), (3, "ring"), (4, "halving")] {
-        threads(&Transport::Both.config(false).set("ALGO", algorithm), size, |world| {
+        threads(&TestTransport::Both.config(false).set("ALGO", algorithm), size, |world| {
             assert_sums_arrays::<3>(&world);
             assert_sums_arrays::<600>(&world);
             assert_sums_arrays::<1024>(&world);
@@ -65,7 +67,7 @@ fn a_relayed_reduction_takes_elements_of_any_size() {
 /// A result this large would be lent from a shared buffer, were it not already in a frame.
 #[test]
 fn a_result_is_reduced_straight_into_its_frames() {
-    threads(&Transport::Both.config(false).set("ALGO", "twoshot"), 2, |world| {
+    threads(&TestTransport::Both.config(false).set("ALGO", "twoshot"), 2, |world| {
         let mut data = SharedBuffer::from_slice(&pattern(world.rank(), HUGE)).unwrap();
         let mut sum = SharedBuffer::zeroed(HUGE).unwrap();
         world.all_reduce(&data, &mut sum, Sum).unwrap();
@@ -78,7 +80,7 @@ fn a_result_is_reduced_straight_into_its_frames() {
 #[test]
 fn a_root_copies_for_two_peers_and_three_fetch_for_themselves() {
     for (size, is_fetched) in [(3, false), (4, true)] {
-        threads(&Transport::Both.config(false).set("ALGO", "direct"), size, |world| {
+        threads(&TestTransport::Both.config(false).set("ALGO", "direct"), size, |world| {
             let mut data = pattern(world.rank(), LARGE);
             world.broadcast_in_place(&mut data, 0).unwrap();
             assert!(data == pattern(0, LARGE));

@@ -5,7 +5,7 @@ use std::{env, fs, process::Command};
 use oxccl::{Config, ErrorKind};
 use oxccl_context::info;
 
-use super::{Built, VERSIONS, assert_served_by, dummy, networked};
+use super::{CPlugin, VERSIONS, assert_served_by, dummy, networked};
 use crate::common::{assert_passed, is_rank, ranks, threads};
 
 #[track_caller]
@@ -20,7 +20,7 @@ fn assert_refused(config: &Config, words: &[&str]) {
     assert!(words.iter().all(|word| error.to_string().contains(word)), "{error}");
 }
 
-fn trying(plugins: &[&Built]) -> Config {
+fn trying(plugins: &[&CPlugin]) -> Config {
     let files: Vec<_> = plugins.iter().map(|plugin| plugin.file.to_str().unwrap()).collect();
     networked().set("NET_PLUGIN", files.join(","))
 }
@@ -43,11 +43,11 @@ fn an_external_network_comes_first_unless_it_fails_or_has_no_devices() {
     let config = networked().set("PLUGIN_PATH", dummy().parent().unwrap());
     assert_chosen(&config, "dummy");
     assert_chosen(&config.clone().set("NET", "Socket"), "socket");
-    let fussy = Built::fussy(12, &[]);
+    let mock = CPlugin::mock(12, &[]);
     for (fault, why) in [("init", "told it not to start"), ("devices", "it has no devices")] {
         let config = config.clone().set("DUMMY_FAULT", fault);
         assert_chosen(&config, "socket");
-        assert_chosen(&config.clone().set("NET_PLUGIN", &fussy.file), "nccl-net/Fussy");
+        assert_chosen(&config.clone().set("NET_PLUGIN", &mock.file), "nccl-net/Mock");
         assert_refused(&config.set("NET", "dummy"), &["dummy is unavailable", why]);
     }
 }
@@ -68,22 +68,22 @@ fn the_dummy_gives_way_through_nccls_interface_too() {
 fn the_first_plugin_that_works_and_has_the_name_serves() {
     let [fails, empty, offloads, first, second] =
         ["INIT_FAILS", "DEVICES=0", "OFFLOADS", "NAME=\"First\"", "NAME=\"Second\""]
-            .map(|definition| Built::fussy(9, &[definition]));
+            .map(|definition| CPlugin::mock(9, &[definition]));
     let all = trying(&[&fails, &empty, &offloads, &first, &second]);
     assert_chosen(&all, "nccl-net/First");
-    assert_eq!(second.count("fussy_inits"), 0);
+    assert_eq!(second.count("mock_inits"), 0);
     assert_chosen(&all.clone().set("NET", "nccl-net"), "nccl-net/First");
     assert_chosen(&all.clone().set("NET", "SECOND"), "nccl-net/Second");
     assert_chosen(&all.clone().set("NET", "Socket"), "socket");
     assert_chosen(&trying(&[&fails, &empty, &offloads]), "socket");
     let whys = [
         "there is no network \"Third\"",
-        "its init failed with ncclSystemError: fussy: init: No such device",
+        "its init failed with ncclSystemError: mock: init: No such device",
         "its network is \"Second\"",
     ];
     assert_refused(&all.clone().set("NET", "Third"), &whys);
-    let whys = ["it has no devices", "fussy0 needs NCCL's own GPU kernels"];
-    assert_refused(&all.set("NET", "Fussy"), &whys);
+    let whys = ["it has no devices", "mock0 needs NCCL's own GPU kernels"];
+    assert_refused(&all.set("NET", "Mock"), &whys);
 }
 
 #[test]
@@ -92,20 +92,20 @@ fn files_are_found_by_nccls_names() {
         return;
     }
     for (file, setting, network) in [
-        ("libnccl-net.so", "", "nccl-net/Fussy"),
-        ("librccl-net.so", "", "nccl-net/Fussy"),
+        ("libnccl-net.so", "", "nccl-net/Mock"),
+        ("librccl-net.so", "", "nccl-net/Mock"),
         ("libnccl-net.so", "None", "socket"),
         ("libnccl-net-mine.so", "", "socket"),
-        ("libnccl-net-mine.so", "absent,mine", "nccl-net/Fussy"),
-        ("librccl-net-mine.so", "mine", "nccl-net/Fussy"),
-        ("libmine.so", "libmine.so", "nccl-net/Fussy"),
+        ("libnccl-net-mine.so", "absent,mine", "nccl-net/Mock"),
+        ("librccl-net-mine.so", "mine", "nccl-net/Mock"),
+        ("libmine.so", "libmine.so", "nccl-net/Mock"),
     ] {
-        let plugin = Built::new("fussy.c", file, 8, &[]);
-        let folder = plugin.folder.path();
+        let plugin = CPlugin::new("mock_net.c", file, 8, &[]);
+        let folder = plugin.directory.path();
         in_process(network, |c| c.env("LD_LIBRARY_PATH", folder).env("NCCL_NET_PLUGIN", setting));
     }
-    let plugin = Built::fussy(8, &[]);
-    in_process("nccl-net/Fussy", |command| {
+    let plugin = CPlugin::mock(8, &[]);
+    in_process("nccl-net/Mock", |command| {
         command.env("LD_PRELOAD", &plugin.file).env("NCCL_NET_PLUGIN", "STATIC_PLUGIN")
     });
 }
@@ -115,9 +115,9 @@ fn a_named_file_that_cannot_be_used_fails_start_up_unless_another_loads() {
     if served_as_expected() {
         return;
     }
-    let (old, empty) = (Built::fussy(5, &[]), Built::fussy(9, &["DEVICES=0"]));
+    let (old, empty) = (CPlugin::mock(5, &[]), CPlugin::mock(9, &["DEVICES=0"]));
     let [junk, short, absent] =
-        ["junk.so", "short.so", "absent.so"].map(|f| old.folder.path().join(f));
+        ["junk.so", "short.so", "absent.so"].map(|f| old.directory.path().join(f));
     fs::write(&junk, "not a library\n".repeat(20)).unwrap();
     fs::write(&short, &fs::read(&old.file).unwrap()[..5000]).unwrap();
     for (file, why) in [
@@ -140,22 +140,22 @@ fn its_log_lines_reach_ours() {
     if served_as_expected() {
         return;
     }
-    let plugin = Built::fussy(11, &[]);
+    let plugin = CPlugin::mock(11, &[]);
     let run = |level| {
-        in_process("nccl-net/Fussy", |c| {
+        in_process("nccl-net/Mock", |c| {
             c.env("NCCL_NET_PLUGIN", &plugin.file).env("NCCL_DEBUG", level)
         })
     };
     let [log, warnings] = run("");
-    assert_eq!(warnings, "oxccl: warning: plugin nccl-net: fussy: a warning\n");
-    assert!(!log.contains("fussy"), "{log}");
+    assert_eq!(warnings, "oxccl: warning: plugin nccl-net: mock: a warning\n");
+    assert!(!log.contains("mock"), "{log}");
     let [log, _] = run("INFO");
     assert!(
-        log.contains("NCCL INFO plugin nccl-net: fussy: v11, text, 1.50, 1099511627776%\n"),
+        log.contains("NCCL INFO plugin nccl-net: mock: v11, text, 1.50, 1099511627776%\n"),
         "{log}"
     );
-    assert!(log.contains("has network Fussy (v11)") && !log.contains("a detail"), "{log}");
-    assert!(run("TRACE")[0].contains("fussy: a detail"));
+    assert!(log.contains("has network Mock (v11)") && !log.contains("a detail"), "{log}");
+    assert!(run("TRACE")[0].contains("mock: a detail"));
 }
 
 #[test]
@@ -168,13 +168,13 @@ fn a_gpu_gets_the_device_whose_pci_path_is_nearest() {
       <cpu numaid="1"><pci busid="e004:00:00.0" class="0x020700"/></cpu>
     </system>"#;
     for version in VERSIONS {
-        let plugin = Built::fussy(version, &["DEVICES=2"]);
-        let file = plugin.folder.path().join("topology.xml");
+        let plugin = CPlugin::mock(version, &["DEVICES=2"]);
+        let file = plugin.directory.path().join("topology.xml");
         fs::write(&file, TOPOLOGY).unwrap();
         let devices = info(&trying(&[&plugin]).set("TOPO_FILE", file).0).unwrap().devices;
         let gpu = devices.iter().find(|device| device.kind == "gpu").unwrap();
-        assert_eq!(gpu.rails, ["fussy1"]);
-        let far = devices.iter().find(|device| device.name == "fussy0").unwrap();
+        assert_eq!(gpu.rails, ["mock1"]);
+        let far = devices.iter().find(|device| device.name == "mock0").unwrap();
         assert_eq!((far.numa_node, far.speed), (Some(1), Some(25_000)));
     }
 }

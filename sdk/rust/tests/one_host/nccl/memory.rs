@@ -14,7 +14,7 @@ use abi_stable::{
 use oxccl_abi::{ConnectionBox, DmaBuf, Host, HostArc, LogLevel, MemoryKind, NetBox, NetBuffer};
 use oxccl_loader::Loaded;
 
-use super::{Built, VERSIONS};
+use super::{CPlugin, VERSIONS};
 
 #[derive(Clone)]
 struct Naming(RString);
@@ -31,7 +31,7 @@ impl Host for Naming {
     fn log(&self, _: LogLevel, _: RStr<'_>) {}
 }
 
-fn start(plugin: &Built) -> NetBox {
+fn start(plugin: &CPlugin) -> NetBox {
     let host = Naming(plugin.file.to_str().unwrap().into());
     let loaded = Loaded::linked(&oxccl_nccl_net::ENTRY).unwrap();
     loaded.plugin.net(HostArc::from_ptr(RArc::new(host), TD_Opaque)).unwrap()
@@ -66,7 +66,7 @@ fn device_memory_is_registered_as_such_and_shows_once_flushed() {
     use MemoryKind as Kind;
     let file = File::open("/dev/null").unwrap();
     for (version, kind) in VERSIONS.flat_map(|v| [(v, Kind::DEVICE), (v, Kind::DMA_BUF)]) {
-        let plugin = Built::fussy(version, &["DEVICES=2"]);
+        let plugin = CPlugin::mock(version, &["DEVICES=2"]);
         let net = start(&plugin);
         let devices = net.devices().unwrap();
         assert_eq!(devices[0].memory[..], [Kind::HOST, Kind::DEVICE, Kind::DMA_BUF]);
@@ -95,21 +95,21 @@ fn device_memory_is_registered_as_such_and_shows_once_flushed() {
         }
         drop((sender, receiver));
         assert_eq!(room[..], [[7; 100], [0; 100]].concat());
-        assert_eq!(plugin.count("fussy_dma_bufs"), if kind == Kind::DMA_BUF { 2 } else { 0 });
+        assert_eq!(plugin.count("mock_dma_bufs"), if kind == Kind::DMA_BUF { 2 } else { 0 });
     }
 }
 
 #[test]
 fn sizes_that_the_plugin_cannot_take_are_refused() {
     for (version, size, why) in [(8, 1 << 31, "of 1073741824"), (9, 101 << 20, "of 104857600")] {
-        let plugin = Built::fussy(version, &[]);
+        let plugin = CPlugin::mock(version, &[]);
         let [mut sender, _receiver] = connect(&start(&plugin));
         let huge = NetBuffer { size, ..buffer(&mut [], MemoryKind::HOST) };
         // SAFETY: it is refused before the memory is touched.
         let error = unsafe { sender.post_send(huge) }.unwrap_err();
         assert!(error.contains(why), "{error}");
     }
-    let plugin = Built::fussy(7, &[]);
+    let plugin = CPlugin::mock(7, &[]);
     let [mut sender, _receiver] = connect(&start(&plugin));
     let huge = NetBuffer { size: 1 << 31, ..buffer(&mut [], MemoryKind::HOST) };
     // SAFETY: as above.
@@ -118,7 +118,7 @@ fn sizes_that_the_plugin_cannot_take_are_refused() {
 
 #[test]
 fn a_plugin_that_gives_the_buffers_size_for_the_messages_is_refused() {
-    let plugin = Built::fussy(8, &["GIVES_ROOM"]);
+    let plugin = CPlugin::mock(8, &["GIVES_ROOM"]);
     let net = start(&plugin);
     let mut listener = net.listen(0).unwrap();
     let _sender = net.connect(0, listener.address().unwrap()[..].into()).unwrap();
@@ -128,12 +128,12 @@ fn a_plugin_that_gives_the_buffers_size_for_the_messages_is_refused() {
 
 #[test]
 fn a_listener_that_nobody_came_to_is_closed_though_its_accept_blocks() {
-    let plugin = Built::fussy(12, &["BLOCKS"]);
+    let plugin = CPlugin::mock(12, &["BLOCKS"]);
     let net = start(&plugin);
     let lonely: Vec<_> = (0..5).map(|_| net.listen(0).unwrap()).collect();
     // These come after the others, so by now a thread is blocked for each of those.
     drop(connect(&net));
     drop((lonely, net));
-    plugin.assert_settles("fussy_open", 0);
-    plugin.assert_settles("fussy_contexts", 0);
+    plugin.assert_settles("mock_open", 0);
+    plugin.assert_settles("mock_contexts", 0);
 }

@@ -6,22 +6,22 @@ mod memory;
 use std::{ops::RangeInclusive, path::PathBuf};
 
 use oxccl::{Communicator, Config};
-use oxccl_harness::nccl::Built;
+use oxccl_harness::nccl::CPlugin;
 
 use crate::{
-    common::{self, Transport, plugin_folder, threads},
-    suite::{self, Share},
+    common::{self, TestTransport, plugin_directory, threads},
+    suite::{self, CaseSelection},
 };
 
 const VERSIONS: RangeInclusive<u8> = 6..=12;
 
 fn dummy() -> PathBuf {
-    plugin_folder().join("external/liboxccl_dummy_net.so")
+    plugin_directory().join("external/liboxccl_dummy_net.so")
 }
 
 /// Settings under which ranks share no memory.
 fn networked() -> Config {
-    Transport::Socket.config(false)
+    TestTransport::Socket.config(false)
 }
 
 /// Asserts that collectives work, and that `network` carries them to every peer.
@@ -38,7 +38,7 @@ fn assert_served_by(world: &Communicator, network: &str) {
 /// Runs one of every `of` cases of the suite.
 fn carry_suite(world: &Communicator, network: &str, turn: u8, of: usize) {
     let seed = usize::from(turn);
-    suite::run(world, Share { part: seed % of, of, every_size: false, seed });
+    suite::run(world, CaseSelection { part: seed % of, of, every_size: false, seed });
     assert_served_by(world, network);
 }
 
@@ -50,7 +50,7 @@ fn the_dummy_carries_the_suite_through_our_interface() {
 
 #[test]
 fn the_dummy_carries_the_suite_through_nccls_interface() {
-    let config = Transport::Socket.config(true).set("NET_PLUGIN", dummy()).set("NET", "Dummy");
+    let config = TestTransport::Socket.config(true).set("NET_PLUGIN", dummy()).set("NET", "Dummy");
     threads(&config, 4, |world| {
         carry_suite(&world, "nccl-net/dummy", 0, 1);
         assert!(world.plugins().iter().any(|p| p.name == "nccl-net" && p.file.is_some()));
@@ -61,7 +61,7 @@ fn the_dummy_carries_the_suite_through_nccls_interface() {
 fn the_dummy_exports_every_version() {
     let file = format!("FILE_NAME={:?}", dummy());
     for version in VERSIONS {
-        let shim = Built::new("one_version.c", "libshim.so", version, &[&file]);
+        let shim = CPlugin::new("one_version.c", "libshim.so", version, &[&file]);
         let config = networked().set("NET_PLUGIN", &shim.file);
         threads(&config, 2, |world| carry_suite(&world, "nccl-net/dummy", version, 7));
     }
@@ -75,44 +75,44 @@ fn the_dummy_joins_processes_through_nccls_interface() {
     });
 }
 
-/// Runs part of the suite over `fussy.c`, and asserts that all that was opened is then closed.
-fn carry_suite_over(plugin: &Built, size: usize, turn: u8) {
+/// Runs part of the suite over `mock_net.c`, and asserts that all that was opened is then closed.
+fn carry_suite_over(plugin: &CPlugin, size: usize, turn: u8) {
     let config = networked().set("NET_PLUGIN", &plugin.file);
-    threads(&config, size, |world| carry_suite(&world, "nccl-net/Fussy", turn, 7));
-    plugin.assert_settles("fussy_open", 0);
+    threads(&config, size, |world| carry_suite(&world, "nccl-net/Mock", turn, 7));
+    plugin.assert_settles("mock_open", 0);
 }
 
 #[test]
-fn a_fussy_plugin_serves_at_every_version() {
+fn a_mock_plugin_serves_at_every_version() {
     for version in VERSIONS {
         let devices = format!("DEVICES={}", 1 + version % 2);
-        carry_suite_over(&Built::fussy(version, &[&devices]), 3, version);
+        carry_suite_over(&CPlugin::mock(version, &[&devices]), 3, version);
     }
 }
 
 #[test]
 fn a_plugin_whose_connect_and_accept_block_serves() {
     for version in [6, 12] {
-        carry_suite_over(&Built::fussy(version, &["BLOCKS"]), 4, version);
+        carry_suite_over(&CPlugin::mock(version, &["BLOCKS"]), 4, version);
     }
 }
 
 #[test]
 fn a_plugin_that_gives_no_sizes_serves() {
     for version in [6, 12] {
-        carry_suite_over(&Built::fussy(version, &["SIZELESS"]), 3, version);
+        carry_suite_over(&CPlugin::mock(version, &["SIZELESS"]), 3, version);
     }
 }
 
 #[test]
 fn the_same_plugin_serves_after_every_communicator_is_destroyed() {
     for (version, inits, contexts) in [(10, 1, 1), (11, 6, 0)] {
-        let plugin = Built::fussy(version, &[]);
+        let plugin = CPlugin::mock(version, &[]);
         for _again in 0..3 {
             let config = networked().set("NET_PLUGIN", &plugin.file);
-            threads(&config, 2, |world| assert_served_by(&world, "nccl-net/Fussy"));
-            plugin.assert_settles("fussy_contexts", contexts);
+            threads(&config, 2, |world| assert_served_by(&world, "nccl-net/Mock"));
+            plugin.assert_settles("mock_contexts", contexts);
         }
-        assert_eq!(plugin.count("fussy_inits"), inits);
+        assert_eq!(plugin.count("mock_inits"), inits);
     }
 }

@@ -41,13 +41,15 @@ fn custom() {
 #[test]
 fn elastic() {
     let program = env!("CARGO_BIN_EXE_elastic");
-    let (undisturbed, mut ranks) = (start(program, 3, &[]), start(program, 3, &[]));
+    let undisturbed = start(program, 3, &[]);
+    let mut ranks = start(program, 3, &[]);
     let mut victim = ranks.remove(0);
     BufReader::new(victim.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
     std::thread::sleep(std::time::Duration::from_millis(500));
     victim.kill().and_then(|()| victim.wait()).unwrap();
 
-    let (expected, lines) = (finish(undisturbed).remove(1), finish(ranks));
+    let expected = finish(undisturbed).remove(1);
+    let lines = finish(ranks);
     assert!(expected.starts_with("step 40 on 3 ranks: the last weight is 28"), "{expected}");
     assert!(lines.iter().any(|line| line.starts_with("rank 0 on") && line.contains("died")));
     assert!(

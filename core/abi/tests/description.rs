@@ -1,5 +1,5 @@
-//! Holds the interface to `interface.txt`. Every line of that file must stay true, and the lines
-//! are so worded that only an append leaves them all true.
+//! Checks the ABI against `interface.txt`. Every line of that file must stay true, and the lines
+//! are worded so that only appending to the ABI keeps them all true.
 
 use std::{
     collections::{BTreeSet, HashSet},
@@ -12,7 +12,7 @@ use abi_stable::{
 };
 use oxccl_abi::{DeviceFlag, DeviceStatus, ModuleRef};
 
-const FOLDER: &str = env!("CARGO_MANIFEST_DIR");
+const DIRECTORY: &str = env!("CARGO_MANIFEST_DIR");
 
 type Lines = BTreeSet<String>;
 
@@ -74,12 +74,15 @@ fn signature(field: &TLField) -> impl Iterator<Item = &'static TypeLayout> {
 
 /// Describes those of the `roots`, and of the types that they lead to, that this crate declares.
 fn describe_types(roots: &[&'static TypeLayout]) -> Lines {
-    let (mut lines, mut seen, mut pending) = (Lines::new(), HashSet::new(), roots.to_vec());
+    let mut lines = Lines::new();
+    let mut seen = HashSet::new();
+    let mut pending = roots.to_vec();
     while let Some(layout) = pending.pop() {
         if !seen.insert(layout.get_utypeid()) {
             continue;
         }
-        let ((fields, whole), owner) = (shape(layout), is_own(layout).then(|| name(layout)));
+        let (fields, whole) = shape(layout);
+        let owner = is_own(layout).then(|| name(layout));
         lines.extend(owner.as_ref().map(|owner| format!("{owner} is {whole}")));
         for (index, field) in fields.iter().enumerate() {
             let mut parts = Vec::from_iter(signature(&field).map(name));
@@ -100,7 +103,8 @@ fn describe_types(roots: &[&'static TypeLayout]) -> Lines {
 /// Describes the constants and named values in `source`, which are compiled into every plugin.
 /// A hidden constant only tunes oxccl's own crates, and may change.
 fn describe_values(source: &str) -> Lines {
-    let (mut lines, mut set) = (Lines::new(), None);
+    let mut lines = Lines::new();
+    let mut set = None;
     for line in source.replace("#[doc(hidden)]\npub const", "const").lines() {
         if let Some(constant) = line.strip_prefix("pub const ") {
             lines.insert(constant.trim_end_matches(';').into());
@@ -122,7 +126,7 @@ fn describe_values(source: &str) -> Lines {
 fn describe() -> Lines {
     // The last two are in memory that both sides use, and in no signature.
     let mut lines = describe_types(&[ModuleRef::LAYOUT, DeviceFlag::LAYOUT, DeviceStatus::LAYOUT]);
-    for file in fs::read_dir(format!("{FOLDER}/src")).unwrap() {
+    for file in fs::read_dir(format!("{DIRECTORY}/src")).unwrap() {
         lines.extend(describe_values(&fs::read_to_string(file.unwrap().path()).unwrap()));
     }
     lines
@@ -130,7 +134,8 @@ fn describe() -> Lines {
 
 #[test]
 fn the_interface_has_only_been_appended_to() {
-    let (path, present) = (format!("{FOLDER}/interface.txt"), describe());
+    let path = format!("{DIRECTORY}/interface.txt");
+    let present = describe();
     let order = env::var("OXCCL_TEST_REGENERATE").ok();
     if order.as_deref() != Some("break") {
         let stored = fs::read_to_string(&path).unwrap();

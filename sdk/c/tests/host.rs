@@ -1,4 +1,4 @@
-//! The library as a C program on a machine with no GPU meets it.
+//! The library as a C program uses it, on a machine with no GPU.
 
 mod common;
 
@@ -12,8 +12,8 @@ fn calls() {
 }
 
 #[test]
-fn lives() {
-    run_cases("lives", |_| {});
+fn lifecycle() {
+    run_cases("lifecycle", |_| {});
 }
 
 #[test]

@@ -7,8 +7,8 @@ use std::{env, fs, path::PathBuf};
 use common::{exports, library, run_cases_with_headers};
 
 fn releases() -> Vec<PathBuf> {
-    let folders = env::var_os("OXCCL_TEST_NCCL").expect("run `cargo xtask test nccl`");
-    env::split_paths(&folders).collect()
+    let directories = env::var_os("OXCCL_TEST_NCCL").expect("run `cargo xtask test nccl`");
+    env::split_paths(&directories).collect()
 }
 
 /// Under `LD_PRELOAD`, one that it lacked would bind to the real library.
@@ -32,7 +32,7 @@ fn programs_that_are_built_with_their_headers_run_on_it() {
         fs::write(cuda.path().join(empty), "").unwrap();
     }
     for release in releases() {
-        for program in ["calls", "lives"] {
+        for program in ["calls", "lifecycle"] {
             run_cases_with_headers(program, &[release.join("include"), cuda.path().into()], |_| {});
         }
     }

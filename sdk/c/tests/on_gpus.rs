@@ -1,4 +1,4 @@
-//! The library as a C program meets it on the mock driver for CUDA's driver.
+//! The library as a C program uses it, on the mock CUDA driver.
 
 mod common;
 

@@ -8,7 +8,7 @@ mod outside;
 use std::{env, fs, process::Command};
 
 use common::expect_status;
-use outside::{Built, cargo, from_template};
+use outside::{BuiltPlugin, cargo, from_template};
 
 #[test]
 fn a_network_from_another_compiler_passes_the_check_and_carries_an_all_reduce() {
@@ -20,7 +20,7 @@ fn a_network_from_another_compiler_passes_the_check_and_carries_an_all_reduce() 
     assert_ne!(ours, version);
 
     let source = from_template("net", "foreign");
-    let plugin = Built::by(cargo("build", source.path()).env("RUSTC", theirs), "foreign");
+    let plugin = BuiltPlugin::by(cargo("build", source.path()).env("RUSTC", theirs), "foreign");
     let mark = format!("rustc version {version}");
     let bytes = fs::read(&plugin.file).unwrap();
     assert!(bytes.windows(mark.len()).any(|window| window == mark.as_bytes()), "it lacks {mark}");

@@ -61,7 +61,8 @@ fn info_shows_each_gpu_or_why_there_is_none() {
         let among = |list: &str, kind: &str| -> Vec<&Value> {
             info[list].as_array().unwrap().iter().filter(|item| item["kind"] == kind).collect()
         };
-        let (plugins, gpus) = (among("plugins", "device"), among("devices", "gpu"));
+        let plugins = among("plugins", "device");
+        let gpus = among("devices", "gpu");
         assert_eq!((plugins.len(), gpus.len()), (2, 2 * count), "{text}");
         assert!(plugins.iter().all(|plugin| plugin["unused"].is_null() == (count > 0)), "{text}");
         assert!(gpus.iter().all(|gpu| gpu["bus_id"].is_string()), "{text}");
@@ -70,7 +71,7 @@ fn info_shows_each_gpu_or_why_there_is_none() {
 
 #[test]
 fn hp2p_checks_its_messages_on_each_route() {
-    let folder = tempfile::tempdir().unwrap();
+    let directory = tempfile::tempdir().unwrap();
     for (vendor, disabled, kind) in [
         ("cuda", &[][..], "mapped device memory within hosts"),
         ("rocm", &["OXCCL_P2P_DISABLE"], "pinned memory within hosts"),
@@ -79,22 +80,23 @@ fn hp2p_checks_its_messages_on_each_route() {
         let flags = format!("--np 3 --device {vendor} -c all -n 3 -m 2 -s 70001 -f json");
         let mut command = oxccl(&format!("hp2p {flags}"));
         command.envs(disabled.iter().map(|name| (name, "1"))).env("OXCCL_TEST_GPUS", "3");
-        let (said, _) = expect_status(command.current_dir(&folder), 0);
-        let report = fs::read(folder.path().join("resu.json")).unwrap();
+        let (said, _) = expect_status(command.current_dir(&directory), 0);
+        let report = fs::read(directory.path().join("resu.json")).unwrap();
         let report: Value = serde_json::from_slice(&report).unwrap();
         assert_eq!(report["kinds"][0]["name"], kind, "{said}");
         assert_eq!(report["kinds"][0]["pairs"], 3, "{said}");
         assert_eq!(report["settings"]["device"], vendor);
     }
-    let (_, complaint) = expect_status(oxccl("hp2p --np 2 --device acme").current_dir(&folder), 1);
+    let (_, complaint) =
+        expect_status(oxccl("hp2p --np 2 --device acme").current_dir(&directory), 1);
     assert!(complaint.contains("no device plugin \"acme\""), "{complaint}");
 }
 
 #[test]
 fn hp2p_stops_in_the_middle_of_a_round_on_devices() {
-    let folder = tempfile::tempdir().unwrap();
+    let directory = tempfile::tempdir().unwrap();
     let mut command = oxccl("hp2p --np 2 --device rocm -s 1K -m 1000000000000 -f json");
-    let mut launcher = command.current_dir(&folder).stdout(Stdio::piped()).spawn().unwrap();
+    let mut launcher = command.current_dir(&directory).stdout(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(launcher.stdout.take().unwrap()).lines().map(Result::unwrap);
     assert!(lines.next().unwrap().contains("on rocm devices"));
     kill_process(Pid::from_child(&launcher), Signal::TERM).unwrap();

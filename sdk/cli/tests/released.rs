@@ -1,4 +1,4 @@
-//! Plugins that were built from the first release's source serve in this one.
+//! Plugins that were built from the first release's source work in this release.
 
 mod common;
 #[allow(dead_code, reason = "the tests of authoring use the rest")]
@@ -8,12 +8,12 @@ mod outside;
 use std::process::Command;
 
 use common::expect_status;
-use outside::{Built, cargo, root};
+use outside::{BuiltPlugin, cargo, root};
 
 const RELEASE: &str = "7c720be";
 
 #[test]
-fn the_released_example_plugins_pass_the_check_and_serve() {
+fn the_released_example_plugins_pass_the_check_and_run() {
     let source = tempfile::tempdir().unwrap();
     let archive = source.path().join("release.tar");
     expect_status(
@@ -24,7 +24,7 @@ fn the_released_example_plugins_pass_the_check_and_serve() {
     expect_status(Command::new(env!("CARGO")).arg("fetch").current_dir(&source), 0);
     let [net, algorithm, device] = ["net", "algorithm", "device"].map(|kind| {
         let mut build = cargo(&format!("build --package oxccl-example-{kind}"), source.path());
-        Built::by(&mut build, &format!("example_{kind}"))
+        BuiltPlugin::by(&mut build, &format!("example_{kind}"))
     });
     net.assert_passes("net.order");
     net.assert_carries("packets");

@@ -30,7 +30,7 @@ impl Counting {
         // SAFETY: the buffer has the 16 bytes that a thread's name may take.
         unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
         let is_harness = MAIN_IS_HARNESS.load(Relaxed) && is_main_thread();
-        let is_counted = !(is_harness || name.starts_with(MEMBERSHIP_THREAD));
+        let is_counted = !(is_harness || name.starts_with(BOOTSTRAP_THREAD));
         ALLOCATIONS.fetch_add(usize::from(is_counted), Relaxed);
         PEAK.fetch_max(LIVE.fetch_add(layout.size(), Relaxed) + layout.size(), Relaxed);
     }
@@ -40,19 +40,19 @@ fn is_main_thread() -> bool {
     rustix::thread::gettid() == rustix::process::getpid()
 }
 
-const MEMBERSHIP_THREAD: &[u8] = b"oxccl-member";
+const BOOTSTRAP_THREAD: &[u8] = b"oxccl-bootstrap";
 
 // SAFETY: every call goes on to the system's allocator unchanged.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         Self::count(layout);
-        // SAFETY: the caller's promise.
+        // SAFETY: forwards the caller's guarantees to the system allocator.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
         LIVE.fetch_sub(layout.size(), Relaxed);
-        // SAFETY: the caller's promise.
+        // SAFETY: forwards the caller's guarantees to the system allocator.
         unsafe { System.dealloc(pointer, layout) }
     }
 }
@@ -68,8 +68,11 @@ fn calls(
     count: usize,
     owned: &mut Vec<f32>,
 ) {
-    let (rank, counts, all) = (world.rank(), [count; 3], 3 * count);
-    let (block, blocks) = (&input[..count], &input[..all]);
+    let rank = world.rank();
+    let counts = [count; 3];
+    let all = 3 * count;
+    let block = &input[..count];
+    let blocks = &input[..all];
     world.all_reduce(block, &mut output[..count], Sum).unwrap();
     world.all_reduce_in_place(&mut output[..count], ScaledSum(0.25)).unwrap();
     world.all_reduce(block, &mut output[..count], Custom::ordered(|a: f32, b: f32| a - b)).unwrap();
@@ -99,7 +102,8 @@ fn a_repeated_call_allocates_nothing() {
             for count in [2, 256, 16_384, 300_000] {
                 let private = vec![1.0; 3 * count];
                 let shared = SharedBuffer::from_slice(&private).unwrap();
-                let (mut output, mut owned) = (vec![0.0; 3 * count], vec![0.0; count]);
+                let mut output = vec![0.0; 3 * count];
+                let mut owned = vec![0.0; count];
                 // A call that stalls for half a second writes to its peers, which does allocate,
                 // and the answers may come during later calls. So this also says whether no rank
                 // was that slow, in these rounds or in those before them.
@@ -146,11 +150,13 @@ fn shared_bytes() -> usize {
 /// The most memory that a rank holds at once beside the user's buffers, over every kind of call.
 fn footprint(transport: TestTransport, algorithm: &str, bytes: usize) -> (usize, usize) {
     let config = transport.config(false).set("ALGO", algorithm);
-    let (input, mut output) = (vec![bf16::ONE; bytes / 2], vec![bf16::ONE; bytes / 2]);
+    let input = vec![bf16::ONE; bytes / 2];
+    let mut output = vec![bf16::ONE; bytes / 2];
     let before = LIVE.load(Relaxed);
     PEAK.store(before, Relaxed);
     let world = config.init().unwrap();
-    let (rank, size) = (world.rank(), world.size());
+    let rank = world.rank();
+    let size = world.size();
     let block = input.len() / size;
     world.all_reduce(&input, &mut output, Average).unwrap();
     world.all_reduce_in_place(&mut output, ScaledSum(bf16::ONE)).unwrap();
@@ -162,7 +168,8 @@ fn footprint(transport: TestTransport, algorithm: &str, bytes: usize) -> (usize,
     world.scatter_in_place(&mut output, 0).unwrap();
     world.all_to_all_in_place(&mut output).unwrap();
     for distance in 1..size {
-        let (to, from) = ((rank + distance) % size, (rank + size - distance) % size);
+        let to = (rank + distance) % size;
+        let from = (rank + size - distance) % size;
         world.send_recv(&input[..block], to, &mut output[..block], from, 0).unwrap();
     }
     let used = PEAK.load(Relaxed) - before + shared_bytes();
@@ -206,11 +213,13 @@ fn a_peer_on_a_network_that_gets_both_kinds_of_call_costs_under_64_kib() {
     common::processes(SIZE, || {
         let world =
             TestTransport::Socket.config(false).set("ALGO", "alltoall:pairwise").init().unwrap();
-        let (rank, mut data) = (world.rank(), [0_u8; 4096 * SIZE]);
+        let rank = world.rank();
+        let mut data = [0_u8; 4096 * SIZE];
         let mut held_after_talking_to_all = |world: &Communicator| {
             world.all_to_all_in_place(&mut data).unwrap();
             for distance in 1..SIZE {
-                let (to, from) = ((rank + distance) % SIZE, (rank + SIZE - distance) % SIZE);
+                let to = (rank + distance) % SIZE;
+                let from = (rank + SIZE - distance) % SIZE;
                 world.send_recv(&[1_u8; 4096], to, &mut data[..4096], from, 0).unwrap();
             }
             LIVE.load(Relaxed)
@@ -231,7 +240,8 @@ fn a_peer_on_a_network_that_gets_both_kinds_of_call_costs_under_64_kib() {
 /// Uses a communicator of 4 ranks as a program might. With `count` elements a block, its caches
 /// and scratch are worth freeing.
 fn use_in_several_ways(ranks: &Communicator, count: usize) {
-    let (rank, mut data) = (ranks.rank(), vec![1_u32; 4 * count]);
+    let rank = ranks.rank();
+    let mut data = vec![1_u32; 4 * count];
     ranks.all_reduce_in_place(&mut data, Sum).unwrap();
     assert!(data.iter().all(|&sum| sum == 4));
     ranks.reduce_scatter_in_place(&mut data, Sum).unwrap();
@@ -254,8 +264,8 @@ fn ten_thousand_used_communicators_take_16_kib_each_at_most_and_no_descriptor() 
             let first = world.split(Some(0), 0).unwrap().unwrap();
             first.all_to_all_in_place(&mut [0_u8; 4]).unwrap();
             world.barrier().unwrap();
-            let (bytes_before, descriptors_before) =
-                (LIVE.load(Relaxed) + shared_bytes(), descriptors());
+            let bytes_before = LIVE.load(Relaxed) + shared_bytes();
+            let descriptors_before = descriptors();
             let start = Instant::now();
             let make = |number: usize| {
                 let ranks = match number % 3 {

@@ -24,8 +24,10 @@ fn usage() -> [f64; 2] {
 fn rank() {
     let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
     assert_eq!(limit.maximum, Some(1024));
-    let (input, mut output) = (Vec::from_iter(0..1 << 18), vec![1_u32; 1 << 18]);
-    let (before, start) = (usage(), Instant::now());
+    let input = Vec::from_iter(0..1 << 18);
+    let mut output = vec![1_u32; 1 << 18];
+    let before = usage();
+    let start = Instant::now();
     let world =
         common::config().set("TIMEOUT", "300").set("ALGO", "alltoall:pairwise").init().unwrap();
     let mut figures = vec![start.elapsed().as_secs_f64()];
@@ -34,7 +36,8 @@ fn rank() {
         figures.extend([now[0] - before[0], (now[1] - before[1]) / 1024.0]);
     };
 
-    let (me, size) = (world.rank() as u32, world.size() as u32);
+    let me = world.rank() as u32;
+    let size = world.size() as u32;
     for count in [2, 1 << 18] {
         world.all_reduce(&input[..count], &mut output[..count], Sum).unwrap();
         assert!(output[..count].iter().zip(&input).all(|(sum, each)| *sum == each * size));
@@ -56,8 +59,8 @@ fn rank() {
          {f2} and {m2:.1} once linked to every other"
     );
 
-    // A peer costs one descriptor on this host and three over TCP, and while ranks link each may have
-    // a control connection too. The rest are the overlay's, and the rank's own.
+    // A peer costs one descriptor on this host and three over TCP, and while ranks link each may
+    // have a control connection too. The rest are the overlay's, and the rank's own.
     let peers = f64::from(size - 1);
     let each = if world.links()[0].plugin == "shm" { 2.0 } else { 4.0 };
     let most = 24.0 + each * peers;

@@ -3,7 +3,7 @@
 use oxccl_abi::{DataType, ReduceOp};
 use oxccl_reduce::{F8E4M3, F8E5M2};
 
-use crate::harness::{Call, data_types};
+use crate::harness::{KernelCall, data_types};
 use crate::reference::{decode, encode, mask};
 
 fn narrow_types() -> impl Iterator<Item = DataType> {
@@ -20,7 +20,7 @@ fn boundaries() -> impl Iterator<Item = u32> {
 fn widening_and_copying_every_value() {
     for data_type in narrow_types() {
         for wide_target in [false, true] {
-            Call { wide_target, ..Call::new(data_type, ReduceOp::SUM, 1) }
+            KernelCall { wide_target, ..KernelCall::new(data_type, ReduceOp::SUM, 1) }
                 .check(&[(0..=mask(data_type)).collect()], 0);
         }
     }
@@ -30,7 +30,7 @@ fn widening_and_copying_every_value() {
 fn narrowing_at_every_boundary() {
     let inputs = [boundaries().map(u64::from).collect()];
     for data_type in narrow_types() {
-        Call { wide_sources: vec![true], ..Call::new(data_type, ReduceOp::SUM, 1) }
+        KernelCall { wide_sources: vec![true], ..KernelCall::new(data_type, ReduceOp::SUM, 1) }
             .check(&inputs, 0);
     }
 }

@@ -5,7 +5,7 @@ use std::arch::asm;
 use oxccl_abi::{DataType, ReduceOp};
 use oxccl_reduce::Isa;
 
-use crate::harness::{Call, scale};
+use crate::harness::{KernelCall, scale};
 
 /// MXCSR with flush-to-zero, denormals-are-zero and rounding toward zero.
 const UNUSUAL: u32 = 0xffc0;
@@ -25,7 +25,7 @@ fn the_callers_mode_is_ignored_and_kept() {
     let three_quarters_of_a_last_place = 0x33c0_0000;
     for isa in Isa::available() {
         let sum = |inputs: &[Vec<u64>]| {
-            Call::new(DataType::F32, ReduceOp::SUM, inputs.len()).run(isa, inputs, 0)
+            KernelCall::new(DataType::F32, ReduceOp::SUM, inputs.len()).run(isa, inputs, 0)
         };
         let usual = swap_mode(UNUSUAL);
         let results = [

@@ -40,13 +40,13 @@ impl Random {
 const GUARD: [u8; 64] = [0xa5; 64];
 
 /// Elements at a chosen misalignment, between bytes that must not change.
-pub(crate) struct Buffer {
+pub(crate) struct GuardedBytes {
     bytes: Vec<u8>,
     start: usize,
     size: usize,
 }
 
-impl Buffer {
+impl GuardedBytes {
     pub(crate) fn new(data_type: DataType, elements: &[u64], offset: usize) -> Self {
         let size = data_type.size().unwrap();
         let mut bytes = GUARD[..offset].to_vec();
@@ -74,7 +74,7 @@ impl Buffer {
 
 /// One call of [`Kernel::reduce`].
 #[derive(Clone, Debug)]
-pub(crate) struct Call {
+pub(crate) struct KernelCall {
     pub(crate) data_type: DataType,
     pub(crate) op: ReduceOp,
     /// For each source, whether it is wide.
@@ -85,7 +85,7 @@ pub(crate) struct Call {
     pub(crate) divisor: Option<u32>,
 }
 
-impl Call {
+impl KernelCall {
     pub(crate) fn new(data_type: DataType, op: ReduceOp, sources: usize) -> Self {
         Self {
             data_type,
@@ -140,12 +140,17 @@ impl Call {
         let count = inputs[0].len();
         let initial =
             self.in_place.first().map_or(vec![0x5a; count], |&source| inputs[source].clone());
-        let mut output = Buffer::new(stored(self.data_type, self.wide_target), &initial, offset);
+        let mut output =
+            GuardedBytes::new(stored(self.data_type, self.wide_target), &initial, offset);
         let target = Target { ptr: output.ptr(), wide: self.wide_target };
         let mut buffers = vec![];
         let mut sources = vec![];
         for (i, (input, &wide)) in inputs.iter().zip(&self.wide_sources).enumerate() {
-            buffers.push(Buffer::new(stored(self.data_type, wide), input, offset * (i + 2) % 64));
+            buffers.push(GuardedBytes::new(
+                stored(self.data_type, wide),
+                input,
+                offset * (i + 2) % 64,
+            ));
             let aliased = self.in_place.contains(&i);
             assert!(input.len() == count && (!aliased || wide == target.wide));
             sources.push(Source { ptr: if aliased { target.ptr } else { buffers[i].ptr() }, wide });
@@ -154,7 +159,7 @@ impl Call {
         // SAFETY: each buffer holds `count` elements of its width, and is its own or the target's.
         unsafe { kernel.reduce(target, &sources, count, self.divisor) };
         assert!(
-            buffers.iter().map(Buffer::elements).eq(inputs.iter().cloned()),
+            buffers.iter().map(GuardedBytes::elements).eq(inputs.iter().cloned()),
             "{isa}, {self:?}: a source changed"
         );
         output.elements()
@@ -169,9 +174,12 @@ pub(crate) fn scale(
     factor: u64,
     in_place: bool,
 ) -> Vec<u64> {
-    let mut source = Buffer::new(data_type, input, 3);
-    let mut target =
-        Buffer::new(data_type, &if in_place { input.to_vec() } else { vec![0x5a; input.len()] }, 1);
+    let mut source = GuardedBytes::new(data_type, input, 3);
+    let mut target = GuardedBytes::new(
+        data_type,
+        &if in_place { input.to_vec() } else { vec![0x5a; input.len()] },
+        1,
+    );
     let from = if in_place { target.ptr() } else { source.ptr() };
     let kernel = Kernel::with_isa(isa, data_type, ReduceOp::SCALED_SUM).unwrap();
     // SAFETY: both buffers hold `input.len()` elements. The factor's spare bytes are set, to show

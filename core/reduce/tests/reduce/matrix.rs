@@ -3,7 +3,7 @@
 use oxccl_abi::{DataType, ReduceOp};
 use oxccl_reduce::Isa;
 
-use crate::harness::{Call, Random, data_types, kernels, scale};
+use crate::harness::{KernelCall, Random, data_types, kernels, scale};
 use crate::reference;
 
 const SOURCES: [usize; 10] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 17];
@@ -19,7 +19,7 @@ fn short_lengths() {
     for (data_type, op) in kernels() {
         for sources in SOURCES {
             (0..=65).for_each(|count| {
-                Call::new(data_type, op, sources).check_random(count, &mut random)
+                KernelCall::new(data_type, op, sources).check_random(count, &mut random)
             });
         }
     }
@@ -32,7 +32,7 @@ fn lengths_around_a_tile() {
         let tile = (long(data_type) - 7) / 2;
         for count in [tile - 1, tile, tile + 1, long(data_type)] {
             for sources in [1, 2, 3, 8] {
-                Call::new(data_type, op, sources).check_random(count, &mut random);
+                KernelCall::new(data_type, op, sources).check_random(count, &mut random);
             }
         }
     }
@@ -46,7 +46,7 @@ fn in_place_on_each_source_and_on_several() {
             let each = (0..sources).map(|source| vec![source]);
             for in_place in each.chain([vec![0, sources - 1], (0..sources).collect()]) {
                 let count = if op == ReduceOp::SUM && sources <= 5 { long(data_type) } else { 79 };
-                Call { in_place, ..Call::new(data_type, op, sources) }
+                KernelCall { in_place, ..KernelCall::new(data_type, op, sources) }
                     .check_random(count, &mut random);
             }
         }
@@ -59,11 +59,11 @@ fn every_mix_of_wide_and_narrow() {
     for (data_type, op) in kernels().filter(|(data_type, _)| data_type.is_narrow_float()) {
         for sources in 1..=4 {
             for mix in 0..4 << sources {
-                let mut call = Call {
+                let mut call = KernelCall {
                     wide_target: mix & 1 != 0,
                     divisor: (mix & 2 != 0).then_some(3),
                     wide_sources: (0..sources).map(|source| mix >> 2 >> source & 1 != 0).collect(),
-                    ..Call::new(data_type, op, sources)
+                    ..KernelCall::new(data_type, op, sources)
                 };
                 call.check_random(63, &mut random);
                 call.in_place
@@ -85,8 +85,12 @@ fn divisors() {
             for sources in [1, 2, 5] {
                 let count = if op == ReduceOp::AVERAGE { long(data_type) } else { 21 };
                 let in_place = Vec::from_iter((divisor % 2 == 1).then_some(sources - 1));
-                Call { divisor: Some(divisor), in_place, ..Call::new(data_type, op, sources) }
-                    .check_random(count, &mut random);
+                KernelCall {
+                    divisor: Some(divisor),
+                    in_place,
+                    ..KernelCall::new(data_type, op, sources)
+                }
+                .check_random(count, &mut random);
             }
         }
     }
@@ -96,7 +100,7 @@ fn divisors() {
 fn every_pair_of_bytes() {
     let inputs = [(0..1 << 16).map(|i| i >> 8).collect(), (0..1 << 16).map(|i| i & 0xff).collect()];
     for (data_type, op) in kernels().filter(|(data_type, _)| data_type.size() == Some(1)) {
-        Call::new(data_type, op, 2).check(&inputs, 0);
+        KernelCall::new(data_type, op, 2).check(&inputs, 0);
     }
 }
 

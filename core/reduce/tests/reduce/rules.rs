@@ -3,13 +3,13 @@
 use oxccl_abi::{DataType as T, ReduceOp as Op};
 use oxccl_reduce::{Isa, Kernel, Unsupported};
 
-use crate::harness::{Call, scale};
+use crate::harness::{KernelCall, scale};
 
 /// Long enough to pass through a whole block and every size of tail.
 const COUNT: usize = 127;
 
 #[track_caller]
-fn assert_call(call: Call, inputs: &[u64], expected: u64) {
+fn assert_call(call: KernelCall, inputs: &[u64], expected: u64) {
     let inputs: Vec<_> = inputs.iter().map(|&bits| vec![bits; COUNT]).collect();
     for isa in Isa::available() {
         assert_eq!(call.run(isa, &inputs, 0), [expected; COUNT], "{isa}, {call:?}");
@@ -19,7 +19,11 @@ fn assert_call(call: Call, inputs: &[u64], expected: u64) {
 #[track_caller]
 fn assert_gives(data_type: T, op: Op, inputs: &[u64], expected: u64) {
     let divisor = (op == Op::AVERAGE).then_some(inputs.len() as u32);
-    assert_call(Call { divisor, ..Call::new(data_type, op, inputs.len()) }, inputs, expected);
+    assert_call(
+        KernelCall { divisor, ..KernelCall::new(data_type, op, inputs.len()) },
+        inputs,
+        expected,
+    );
 }
 
 fn single(value: f32) -> u64 {
@@ -84,7 +88,7 @@ fn narrow_floats_round_once_to_even() {
     assert_gives(T::F16, Op::SUM, &[0x6801, 0x3c00], 0x6802);
     assert_gives(T::F16, Op::SUM, &[0x6800, 0x3c00, 0x3c00], 0x6801);
     assert_call(
-        Call { wide_target: true, ..Call::new(T::F16, Op::SUM, 2) },
+        KernelCall { wide_target: true, ..KernelCall::new(T::F16, Op::SUM, 2) },
         &[0x6800, 0x3c00],
         single(2049.0),
     );
@@ -149,7 +153,7 @@ fn only_available_instruction_sets_have_kernels() {
 #[test]
 #[should_panic = "divide by zero"]
 fn a_divisor_of_zero_panics() {
-    Call { divisor: Some(0), ..Call::new(T::I32, Op::AVERAGE, 1) }.run(
+    KernelCall { divisor: Some(0), ..KernelCall::new(T::I32, Op::AVERAGE, 1) }.run(
         Isa::Portable,
         &[vec![1]],
         0,

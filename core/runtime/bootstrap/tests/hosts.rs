@@ -26,16 +26,16 @@ until ip link show wire | grep -q 'state UP'; do sleep 0.05; done
 echo 127.0.1.1 a > /run/hosts-a
 echo 10.9.0.1 a > /run/hosts-b
 mount --bind /run/hosts-a /etc/hosts
-MEMBERSHIP_TEST_RANK=0 "$@" & first=$!
-MEMBERSHIP_TEST_RANK=1 "$@" & second=$!
-MEMBERSHIP_TEST_RANK=2 ip netns exec b sh -c 'mount --bind /run/hosts-b /etc/hosts && "$@"' sh "$@"
+BOOTSTRAP_TEST_RANK=0 "$@" & first=$!
+BOOTSTRAP_TEST_RANK=1 "$@" & second=$!
+BOOTSTRAP_TEST_RANK=2 ip netns exec b sh -c 'mount --bind /run/hosts-b /etc/hosts && "$@"' sh "$@"
 wait $first
 wait $second
 "#;
 
-struct Folder(PathBuf);
+struct DirectoryStore(PathBuf);
 
-impl Store for Folder {
+impl Store for DirectoryStore {
     fn publish(&mut self, key: &str, value: &[u8]) -> io::Result<()> {
         std::fs::write(self.0.join("draft"), value)?;
         std::fs::rename(self.0.join("draft"), self.0.join(key))
@@ -47,7 +47,8 @@ impl Store for Folder {
 }
 
 fn run_rank(rank: u32) {
-    let rendezvous = Rendezvous::Store { store: &mut Folder("/run".into()), reach: Reach::Network };
+    let rendezvous =
+        Rendezvous::Store { store: &mut DirectoryStore("/run".into()), reach: Reach::Network };
     for job in [Job::join(rendezvous, join_args(rank, 3)), join_at("a", 29500, join_args(rank, 3))]
     {
         let job = job.unwrap();
@@ -63,7 +64,7 @@ fn run_rank(rank: u32) {
 
 #[test]
 fn ranks_advertise_addresses_that_other_hosts_reach() {
-    if let Ok(rank) = std::env::var("MEMBERSHIP_TEST_RANK") {
+    if let Ok(rank) = std::env::var("BOOTSTRAP_TEST_RANK") {
         return run_rank(rank.parse().unwrap());
     }
     let mut command = Command::new("unshare");

@@ -123,7 +123,7 @@ fn creating_and_destroying_leaks_no_descriptor() {
         drop(channels);
         assert_eq!(snapshot.opened(), []);
     }
-    let port = Port::new();
+    let port = ReservedPort::new();
     assert!(each([0, 1, 1], |rank| port.join(join_args(rank, 3))).iter().all(Result::is_err));
     drop(port);
     let id = JobId::create(Reach::ThisHost, Default::default(), None, None).unwrap();

@@ -68,7 +68,7 @@ fn a_small_send_is_buffered_and_a_large_one_waits_for_its_receiver() {
 }
 
 #[test]
-fn a_processor_does_one_thing_at_a_time_and_is_slowed_by_a_crowd() {
+fn a_processor_does_one_thing_at_a_time_and_is_slowed_by_oversubscription() {
     let sum = Step { action: Action::REDUCE, inputs: vec![LOCAL; 3].into(), ..receive(0, LARGE) };
     let steps = [vec![copy(LOCAL, LOCAL, LARGE, &[]), sum]];
     let mut facts = facts(&[0]);

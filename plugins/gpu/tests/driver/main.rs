@@ -8,4 +8,4 @@ mod memory;
 mod mock_driver;
 mod order;
 mod plugin;
-mod rig;
+mod test_queue;

@@ -6,40 +6,41 @@ use std::env;
 use oxccl_abi::{DeviceOp, Handle};
 
 use crate::plugin;
-use crate::rig::{Rig, assert_passed, child, is_child};
+use crate::test_queue::{TestQueue, assert_passed, child, is_child};
 
 #[test]
 fn devices_are_told_apart_and_so_is_their_memory() {
-    let (rig, host) = (Rig::new(), [0u8; 8]);
-    let found = rig.devices.devices().unwrap();
+    let queue = TestQueue::new();
+    let host = [0u8; 8];
+    let found = queue.devices.devices().unwrap();
     assert_eq!(BTreeSet::from_iter(found.iter().map(|device| device.uuid)).len(), found.len());
     for (number, device) in found.iter().enumerate() {
         assert!(!device.name.is_empty() && device.pci_path.starts_with("/sys/"), "{device:?}");
-        let memory = rig.devices.allocate(number, 1000).unwrap();
+        let memory = queue.devices.allocate(number, 1000).unwrap();
         assert_eq!(memory.address() % 256, 0);
-        assert_eq!(rig.devices.recognise(memory.address() + 999).unwrap(), Some(number).into());
-        assert_eq!(rig.devices.current().unwrap(), 0);
+        assert_eq!(queue.devices.recognise(memory.address() + 999).unwrap(), Some(number).into());
+        assert_eq!(queue.devices.current().unwrap(), 0);
     }
-    for address in [0, host.as_ptr() as u64, rig.flag(0)] {
-        assert!(rig.devices.recognise(address).unwrap().is_none());
+    for address in [0, host.as_ptr() as u64, queue.flag(0)] {
+        assert!(queue.devices.recognise(address).unwrap().is_none());
     }
-    assert!(rig.devices.locate(0, host.as_ptr() as u64).unwrap().is_none());
-    assert_eq!(rig.devices.locate(0, rig.flag(0)).unwrap(), Some(rig.flag(0)).into());
-    let error = rig.devices.allocate(found.len(), 1).err().unwrap();
+    assert!(queue.devices.locate(0, host.as_ptr() as u64).unwrap().is_none());
+    assert_eq!(queue.devices.locate(0, queue.flag(0)).unwrap(), Some(queue.flag(0)).into());
+    let error = queue.devices.allocate(found.len(), 1).err().unwrap();
     assert!(error.starts_with(&format!("there is no GPU {}", found.len())), "{error}");
 }
 
 #[test]
 fn running_out_of_memory_is_an_error_that_the_device_outlives() {
-    let rig = Rig::new();
-    let error = rig.devices.allocate(0, 1 << 45).err().unwrap();
+    let queue = TestQueue::new();
+    let error = queue.devices.allocate(0, 1 << 45).err().unwrap();
     let driver = plugin::by_vendor("CUDA", "HIP");
     assert_eq!(
         error,
         format!("{driver} cannot allocate 35184372088832 bytes on GPU 0: out of memory (error 2)")
     );
-    let memory = rig.upload(b"still here");
-    assert_eq!(rig.read(memory.address(), 10), b"still here");
+    let memory = queue.upload(b"still here");
+    assert_eq!(queue.read(memory.address(), 10), b"still here");
 }
 
 pub(crate) const SHARED: &[u8] = b"from another process";
@@ -53,28 +54,28 @@ pub(crate) fn with_parents_memory(variables: &[(&str, &str)], test: impl FnOnce(
             env::var(HANDLE).unwrap().split(',').map(|byte| byte.parse().unwrap()).collect();
         return test(&Handle(Vec::try_into(bytes).unwrap()));
     }
-    let rig = Rig::new();
-    let memory = rig.upload(SHARED);
+    let queue = TestQueue::new();
+    let memory = queue.upload(SHARED);
     let handle = memory.export().unwrap();
-    assert!(rig.devices.map(0, &handle).is_err(), "a process cannot map its own memory");
+    assert!(queue.devices.map(0, &handle).is_err(), "a process cannot map its own memory");
     let text = handle.0.map(|byte| byte.to_string()).join(",");
     assert_passed(&child(&[variables, &[(HANDLE, &text)]].concat()));
 }
 
-/// What a kernel of `rig` finds at `source`.
-pub(crate) fn fetch(rig: &mut Rig, source: u64) -> Vec<u8> {
-    let own = rig.upload(&[0; SHARED.len()]);
-    rig.run(&[DeviceOp::Copy { target: own.address(), source, bytes: SHARED.len() }]);
-    rig.read(own.address(), SHARED.len())
+/// What a kernel of `queue` finds at `source`.
+pub(crate) fn fetch(queue: &mut TestQueue, source: u64) -> Vec<u8> {
+    let own = queue.upload(&[0; SHARED.len()]);
+    queue.run(&[DeviceOp::Copy { target: own.address(), source, bytes: SHARED.len() }]);
+    queue.read(own.address(), SHARED.len())
 }
 
 #[test]
 fn another_process_maps_an_allocation_and_its_kernels_read_it() {
     with_parents_memory(&[], |handle| {
-        let mut rig = Rig::new();
-        let (first, second) =
-            (rig.devices.map(0, handle).unwrap(), rig.devices.map(0, handle).unwrap());
+        let mut queue = TestQueue::new();
+        let first = queue.devices.map(0, handle).unwrap();
+        let second = queue.devices.map(0, handle).unwrap();
         drop(first);
-        assert_eq!(fetch(&mut rig, second.address()), SHARED);
+        assert_eq!(fetch(&mut queue, second.address()), SHARED);
     });
 }

@@ -37,10 +37,10 @@ pub(crate) fn run_cases(name: &str, prepare: impl Fn(&mut Command)) {
     run_cases_with_headers(name, &[source("include")], prepare);
 }
 
-/// As [`run_cases`], with the headers in `folders`.
+/// As [`run_cases`], with the headers in `directories`.
 pub(crate) fn run_cases_with_headers(
     name: &str,
-    folders: &[PathBuf],
+    directories: &[PathBuf],
     prepare: impl Fn(&mut Command),
 ) {
     let folder = tempfile::tempdir().unwrap();
@@ -49,7 +49,7 @@ pub(crate) fn run_cases_with_headers(
     output(
         Command::new("cc")
             .args(["-std=c11", "-Wall", "-Wextra", "-Werror", "-pthread"])
-            .args(folders.iter().flat_map(|folder| [Path::new("-I"), folder]))
+            .args(directories.iter().flat_map(|folder| [Path::new("-I"), folder]))
             .args([source(&format!("tests/programs/{name}.c")), library()])
             .args(std::env::var_os("OXCCL_TEST_SANITIZER").iter().flat_map(with_sanitizer))
             .args(["-ldl", "-Wl,-rpath,$ORIGIN", "-o"])

@@ -1,4 +1,5 @@
-//! What a plugin's author meets: the templates, the check, and releases other than this one.
+//! Tests from a plugin author's side: the templates, the conformance check, and other releases of
+//! the ABI.
 
 #[path = "../common/mod.rs"]
 mod common;

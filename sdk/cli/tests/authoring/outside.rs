@@ -15,18 +15,18 @@ pub(crate) fn root() -> &'static Path {
 }
 
 /// Runs `cargo xtask new-plugin WORDS --dir FOLDER`.
-pub(crate) fn new_plugin(words: &str, folder: &Path) -> Command {
+pub(crate) fn new_plugin(words: &str, directory: &Path) -> Command {
     let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(["xtask", "new-plugin"]).args(words.split(' ')).arg("--dir").arg(folder);
+    cargo.args(["xtask", "new-plugin"]).args(words.split(' ')).arg("--dir").arg(directory);
     cargo.current_dir(root());
     cargo
 }
 
 /// A new crate from a template.
 pub(crate) fn from_template(kind: &str, name: &str) -> TempDir {
-    let folder = TempDir::new().unwrap();
-    expect_status(&mut new_plugin(&format!("{kind} {name}"), folder.path()), 0);
-    folder
+    let directory = TempDir::new().unwrap();
+    expect_status(&mut new_plugin(&format!("{kind} {name}"), directory.path()), 0);
+    directory
 }
 
 /// Where all these builds go, so that what they have in common is built once.
@@ -34,30 +34,31 @@ pub(crate) fn target() -> PathBuf {
     Path::new(env!("CARGO_TARGET_TMPDIR")).join("outside")
 }
 
-/// The command `cargo WORDS` in `folder`.
-pub(crate) fn cargo(words: &str, folder: &Path) -> Command {
+/// The command `cargo WORDS` in `directory`.
+pub(crate) fn cargo(words: &str, directory: &Path) -> Command {
     let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(words.split(' ')).arg("--offline").current_dir(folder);
+    cargo.args(words.split(' ')).arg("--offline").current_dir(directory);
     cargo.env("CARGO_TARGET_DIR", target()).env("CARGO_INCREMENTAL", "0");
     cargo.env("CARGO_PROFILE_DEV_OPT_LEVEL", "0").env("CARGO_PROFILE_DEV_DEBUG", "false");
     cargo
 }
 
-/// A built plugin, alone in a folder.
-pub(crate) struct Built {
-    pub(crate) folder: TempDir,
+/// A built plugin, alone in a directory.
+pub(crate) struct BuiltPlugin {
+    pub(crate) directory: TempDir,
     pub(crate) file: PathBuf,
 }
 
-impl Built {
+impl BuiltPlugin {
     /// Runs a `cargo build` that makes the plugin `name`.
     pub(crate) fn by(cargo: &mut Command, name: &str) -> Self {
         let (_, log) = expect_status(cargo, 0);
         assert!(!log.contains("warning"), "{log}");
-        let (folder, name) = (TempDir::new().unwrap(), format!("liboxccl_{name}.so"));
-        let file = folder.path().join(&name);
+        let directory = TempDir::new().unwrap();
+        let name = format!("liboxccl_{name}.so");
+        let file = directory.path().join(&name);
         fs::copy(target().join("debug").join(name), &file).unwrap();
-        Self { folder, file }
+        Self { directory, file }
     }
 
     /// Asserts that it passes `oxccl plugin check`, of which `rule` is a part.
@@ -69,9 +70,9 @@ impl Built {
     }
 
     /// Runs a checked all-reduce among four ranks with these settings, and returns what it logs.
-    pub(crate) fn carry(&self, settings: &[(&str, &str)]) -> String {
+    pub(crate) fn run_all_reduce(&self, settings: &[(&str, &str)]) -> String {
         let mut perf = oxccl("perf all_reduce --np 4 -b 8 -e 1M -f 32 -n 2 -w 1");
-        perf.env("OXCCL_PLUGIN_PATH", self.folder.path()).envs(settings.iter().copied());
+        perf.env("OXCCL_PLUGIN_PATH", self.directory.path()).envs(settings.iter().copied());
         let (out, err) = expect_status(perf.env("NCCL_DEBUG", "INFO"), 0);
         assert!(
             out.contains("Out of bounds values : 0 OK") && !err.contains("warning"),
@@ -82,7 +83,7 @@ impl Built {
 
     /// Asserts that it is the network `name`, and carries every link of an all-reduce.
     pub(crate) fn assert_carries(&self, name: &str) {
-        let log = self.carry(&[("NCCL_SHM_DISABLE", "1"), ("NCCL_P2P_DISABLE", "1")]);
+        let log = self.run_all_reduce(&[("NCCL_SHM_DISABLE", "1"), ("NCCL_P2P_DISABLE", "1")]);
         let links = Vec::from_iter(log.lines().filter(|line| line.contains(" via ")));
         let is_served = |line: &&str| line.ends_with(&format!("via NET/{name}"));
         assert!(links.len() >= 6 && links.iter().all(is_served), "{log}");

@@ -10,13 +10,13 @@ use tempfile::TempDir;
 
 use crate::{
     common::{assert_harmless, expect_status},
-    outside::{Built, cargo, from_template, root, target},
+    outside::{BuiltPlugin, cargo, from_template, root, target},
 };
 
 /// A copy of the SDK and the loader, in which a test changes the interface.
-struct Release(TempDir);
+struct PatchedRelease(TempDir);
 
-impl Release {
+impl PatchedRelease {
     /// Each test gives another `version`, by which cargo keeps their builds apart.
     fn copy(version: &str) -> Self {
         let release = Self(TempDir::new().unwrap());
@@ -76,13 +76,13 @@ impl Release {
     }
 
     /// Builds the example network, as the plugin `name`.
-    fn network(&self, name: &str) -> Built {
+    fn network(&self, name: &str) -> BuiltPlugin {
         self.replace(
             "examples/plugins/net/Cargo.toml",
             "[lib]",
             &format!("[lib]\nname = \"oxccl_{name}\""),
         );
-        Built::by(&mut cargo("build --package oxccl-example-net", self.0.path()), name)
+        BuiltPlugin::by(&mut cargo("build --package oxccl-example-net", self.0.path()), name)
     }
 }
 
@@ -95,7 +95,7 @@ fn append_to(text: &str, start: &str, end: &str, item: &str) -> String {
 
 #[test]
 fn plugins_and_hosts_work_across_an_append() {
-    let release = Release::copy("1.999.0");
+    let release = PatchedRelease::copy("1.999.0");
     release.append();
 
     // A newer plugin, in this host. It calls a method that the host lacks, and hands it new values.
@@ -115,8 +115,9 @@ fn plugins_and_hosts_work_across_an_append() {
     newer.assert_carries("packets");
 
     // Older plugins, which are this release's, in a newer host.
-    let [net, algorithm] = [("net", "older"), ("algorithm", "elder")]
-        .map(|(kind, name)| Built::by(&mut cargo("build", from_template(kind, name).path()), name));
+    let [net, algorithm] = [("net", "older"), ("algorithm", "elder")].map(|(kind, name)| {
+        BuiltPlugin::by(&mut cargo("build", from_template(kind, name).path()), name)
+    });
     let host = release.path("examples/plugins/host");
     fs::create_dir(&host).unwrap();
     fs::write(host.join("Cargo.toml"), include_str!("newer/host.toml")).unwrap();
@@ -136,14 +137,14 @@ fn plugins_and_hosts_work_across_an_append() {
 }
 
 #[test]
-fn another_major_version_is_passed_over() {
-    let plugin = Release::copy("999.0.0").network("future");
+fn another_major_version_is_skipped() {
+    let plugin = PatchedRelease::copy("999.0.0").network("future");
     assert_harmless(&plugin.file, "it was built for plugin interface 999.0.0");
 }
 
 #[test]
-fn a_change_that_is_no_append_is_passed_over() {
-    let release = Release::copy("1.998.0");
+fn a_change_that_is_no_append_is_skipped() {
+    let release = PatchedRelease::copy("1.998.0");
     // The sizes stay, so only the description of the types can tell.
     release.replace("core/abi/src/net.rs", "pub priority: i32", "pub priority: u32");
     assert_harmless(&release.network("bent").file, "its types differ");

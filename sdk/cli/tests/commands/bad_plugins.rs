@@ -15,21 +15,22 @@ fn ours(name: &str) -> PathBuf {
     oxccl_harness::common::plugin_directory().join(format!("liboxccl_{name}.so"))
 }
 
-/// Compiles C `code` to `liboxccl_NAME.so`, in a folder of its own.
+/// Compiles C `code` to `liboxccl_NAME.so`, in a directory of its own.
 fn library(name: &str, code: &str, others: &[&Path]) -> (TempDir, PathBuf) {
-    let folder = TempDir::new().unwrap();
+    let directory = TempDir::new().unwrap();
     let [source, file] =
-        ["source.c", &format!("liboxccl_{name}.so")].map(|f| folder.path().join(f));
+        ["source.c", &format!("liboxccl_{name}.so")].map(|f| directory.path().join(f));
     fs::write(&source, code).unwrap();
     let mut compiler = Command::new("cc");
     expect_status(compiler.args(["-shared", "-fPIC", "-o"]).args([&file, &source]).args(others), 0);
-    (folder, file)
+    (directory, file)
 }
 
 #[test]
 fn what_is_no_whole_library_is_harmless() {
-    let folder = TempDir::new().unwrap();
-    let (file, whole) = (folder.path().join("liboxccl_bad.so"), fs::read(ours("shm")).unwrap());
+    let directory = TempDir::new().unwrap();
+    let file = directory.path().join("liboxccl_bad.so");
+    let whole = fs::read(ours("shm")).unwrap();
     for (bytes, why) in [
         (&b""[..], "too short"),
         (&[b'x'; 5000], "invalid ELF header"),
@@ -63,7 +64,7 @@ fn a_library_that_is_no_plugin_is_harmless() {
 fn a_plugin_that_lacks_a_library_is_harmless() {
     let (gone, driver) = library("driver", "int drive(void) { return 0; }", &[]);
     let code = "int drive(void); int oxccl_plugin(void) { return drive(); }";
-    let (_folder, file) = library("bad", code, &[&driver]);
+    let (_directory, file) = library("bad", code, &[&driver]);
     drop(gone);
     assert_harmless(&file, "liboxccl_driver.so: cannot open");
 }
@@ -74,7 +75,7 @@ fn a_hang_or_a_crash_ends_the_check_with_a_named_rule() {
         [("for (;;) pause();", "`load` did not return"), ("raise(SIGKILL);", "SIGKILL")]
     {
         let start = "#include <signal.h>\n#include <unistd.h>\n__attribute__((constructor))";
-        let (_folder, file) = library("bad", &format!("{start} void f(void) {{ {code} }}"), &[]);
+        let (_directory, file) = library("bad", &format!("{start} void f(void) {{ {code} }}"), &[]);
         let (report, _) = expect_status(oxccl("plugin check --patience 2").arg(file), 1);
         assert!(report.starts_with("BROKEN  load") && report.contains(how), "{report}");
     }

@@ -12,10 +12,10 @@ use serde_json::{Value, json};
 
 use crate::common::{OXCCL, expect_status, oxccl};
 
-/// A folder to run in.
-struct Folder(tempfile::TempDir);
+/// A directory to run in.
+struct WorkDir(tempfile::TempDir);
 
-impl Folder {
+impl WorkDir {
     fn new() -> Self {
         Self(tempfile::tempdir().unwrap())
     }
@@ -49,19 +49,19 @@ impl Folder {
 
 #[test]
 fn the_line_in_the_readme_of_hp2p_works() {
-    let folder = Folder::new();
+    let directory = WorkDir::new();
     let flags = "--np 2 -n 1000 -s 1024 -m 10 -b 1 -o first_test -o output.html";
-    let (out, err) = folder.run(flags, 0);
+    let (out, err) = directory.run(flags, 0);
     assert!(out.contains("1000 rounds of 10 exchanges of 1024 bytes"), "{out}");
     assert!(out.contains("pairing: shift") && out.contains("Verdict: "), "{out}");
-    assert_eq!((folder.files(), &*err), (vec!["output.html".into()], ""));
+    assert_eq!((directory.files(), &*err), (vec!["output.html".into()], ""));
 }
 
 #[test]
 fn an_odd_number_of_ranks_covers_its_pairs_and_bisection_leaves_gaps() {
-    let folder = Folder::new();
-    folder.run("--np 5 -n 5 -c all -s 70001 -a 4K -m 2 -f json", 0);
-    let report = folder.report();
+    let directory = WorkDir::new();
+    directory.run("--np 5 -n 5 -c all -s 70001 -a 4K -m 2 -f json", 0);
+    let report = directory.report();
     assert_eq!((&report["format"], &report["version"]), (&json!("oxccl-hp2p"), &json!(1)));
     assert_eq!(report["pairs"]["rounds"], json!([[], [1], [1, 1], [1, 1, 1], [1, 1, 1, 1]]));
     assert_eq!(report["kinds"][0]["name"], "shm within hosts");
@@ -69,20 +69,20 @@ fn an_odd_number_of_ranks_covers_its_pairs_and_bisection_leaves_gaps() {
     let figure = |name: &str| report["pairs"][name][4][2].as_f64().unwrap();
     assert!(0.0 < figure("latency") && figure("latency") <= figure("latency_tail"));
 
-    let mut over_tcp = folder.command("--np 3 -n 2 -c 2 -s 1 -f json");
+    let mut over_tcp = directory.command("--np 3 -n 2 -c 2 -s 1 -f json");
     over_tcp.envs([("OXCCL_SHM_DISABLE", "1"), ("OXCCL_P2P_DISABLE", "1")]);
     let (out, _) = expect_status(&mut over_tcp, 0);
     assert!(out.contains("2 pairs never met") && out.contains("socket within hosts"), "{out}");
-    assert_eq!(folder.report()["pairs"]["bandwidth"][2], json!([null, null]));
+    assert_eq!(directory.report()["pairs"]["bandwidth"][2], json!([null, null]));
 }
 
 #[test]
 fn a_flag_beats_the_file() {
-    let folder = Folder::new();
+    let directory = WorkDir::new();
     let text = "nb_shuffle = 7\nmsg_size = 512\nseed = -1\noutput_format = json\ncolour = red\n";
-    fs::write(folder.path("run.conf"), text).unwrap();
-    let (_, err) = folder.run("--np 2 -n 3 -i run.conf", 0);
-    let settings = &folder.report()["settings"];
+    fs::write(directory.path("run.conf"), text).unwrap();
+    let (_, err) = directory.run("--np 2 -n 3 -i run.conf", 0);
+    let settings = &directory.report()["settings"];
     assert_eq!((&settings["rounds"], &settings["message_bytes"]), (&json!(3), &json!(512)));
     assert!(settings["seed"].is_u64());
     assert_eq!(err.matches("line 5: the unknown key \"colour\"").count(), 1, "{err}");
@@ -90,7 +90,7 @@ fn a_flag_beats_the_file() {
 
 #[test]
 fn bad_input_is_named_before_the_run() {
-    let folder = Folder::new();
+    let directory = WorkDir::new();
     for (flags, status, expected) in [
         ("--np 2 -i absent.conf", 2, "cannot read \"absent.conf\": No such file"),
         ("--np 2 -p absent.js", 2, "cannot read \"absent.js\""),
@@ -103,57 +103,57 @@ fn bad_input_is_named_before_the_run() {
         ("render absent.bin", 2, "cannot read \"absent.bin\""),
         ("render absent.bin -o a.gif", 2, "must end in .png"),
     ] {
-        let (out, err) = folder.run(flags, status);
+        let (out, err) = directory.run(flags, status);
         assert!(out.is_empty() && err.contains(expected), "{flags}: {err}");
     }
     let mut launched = oxccl(&format!("run --np 2 {} hp2p -o absent/report", OXCCL));
-    let (out, err) = expect_status(launched.current_dir(&folder.0), 1);
+    let (out, err) = expect_status(launched.current_dir(&directory.0), 1);
     assert!(out.is_empty() && err.contains("rank 0: cannot write"), "{err}");
-    assert_eq!(folder.files(), [""; 0]);
+    assert_eq!(directory.files(), [""; 0]);
 }
 
 #[test]
 fn snapshots_warnings_and_the_time_limit() {
-    let folder = Folder::new();
-    let (out, err) = folder.run("--np 2 -n 6 -k 2 -s 8 -M 1e-12 -f json", 0);
+    let directory = WorkDir::new();
+    let (out, err) = directory.run("--np 2 -n 6 -k 2 -s 8 -M 1e-12 -f json", 0);
     assert_eq!(out.matches("Wrote").count(), 3, "{out}");
     assert!(out.contains("after round 2.") && out.contains("after round 4."), "{out}");
     assert_eq!(err.matches("an exchange, more than").count(), 6, "{err}");
-    assert!(folder.report()["rounds"][2]["seconds"][2].as_f64().unwrap() > 0.0);
+    assert!(directory.report()["rounds"][2]["seconds"][2].as_f64().unwrap() > 0.0);
 
-    let (out, _) = folder.run("--np 2 -n 3 -s 8 -A 1e-9 -f json", 0);
+    let (out, _) = directory.run("--np 2 -n 3 -s 8 -A 1e-9 -f json", 0);
     assert_eq!(out.matches("Wrote").count(), 3, "{out}");
 
-    folder.run("--np 3 -n 1000000000000 -t 0.2 -s 8 -f json", 0);
-    assert_eq!(folder.report()["ending"]["state"], "out_of_time");
+    directory.run("--np 3 -n 1000000000000 -t 0.2 -s 8 -f json", 0);
+    assert_eq!(directory.report()["ending"]["state"], "out_of_time");
 }
 
 #[test]
 fn every_format_renders_and_a_given_plotly_is_used() {
-    let folder = Folder::new();
-    fs::write(folder.path("own.js"), "const own = '</script>';").unwrap();
-    folder.run("--np 2 -n 1 -s 8 -f html,json,bin,png -p own.js", 0);
-    let page = fs::read_to_string(folder.path("resu.html")).unwrap();
+    let directory = WorkDir::new();
+    fs::write(directory.path("own.js"), "const own = '</script>';").unwrap();
+    directory.run("--np 2 -n 1 -s 8 -f html,json,bin,png -p own.js", 0);
+    let page = fs::read_to_string(directory.path("resu.html")).unwrap();
     assert!(page.contains(r"const own = '<\/script>';") && !page.contains("plotly.js v"));
     for input in ["html", "json", "bin"] {
-        folder.run(&format!("render resu.{input} -o {input}.png"), 0);
-        assert!(fs::read(folder.path(&format!("{input}.png"))).unwrap().starts_with(b"\x89PNG"));
+        directory.run(&format!("render resu.{input} -o {input}.png"), 0);
+        assert!(fs::read(directory.path(&format!("{input}.png"))).unwrap().starts_with(b"\x89PNG"));
     }
-    assert!(folder.run("render resu.png", 2).1.contains("it is not a whole report"));
+    assert!(directory.run("render resu.png", 2).1.contains("it is not a whole report"));
 }
 
 #[test]
 fn rendering_in_little_memory_ends_in_a_picture_or_an_error() {
-    let folder = Folder::new();
-    folder.run("--np 3 -n 3 -s 8 -f json", 0);
+    let directory = WorkDir::new();
+    directory.run("--np 3 -n 3 -s 8 -f json", 0);
     let render = |report: String, status| {
-        fs::write(folder.path("given.json"), report).unwrap();
+        fs::write(directory.path("given.json"), report).unwrap();
         let script = r#"ulimit -d 65536; exec "$0" hp2p render given.json"#;
         let mut command = Command::new("sh");
         command.args(["-c", script, OXCCL]).env("RUST_BACKTRACE", "0");
-        expect_status(command.current_dir(&folder.0), status).1
+        expect_status(command.current_dir(&directory.0), status).1
     };
-    let mut report = folder.report();
+    let mut report = directory.report();
     render(report.to_string(), 0);
 
     report["pairs"]["bandwidth"] = json!("@");
@@ -174,9 +174,10 @@ fn rendering_in_little_memory_ends_in_a_picture_or_an_error() {
 #[test]
 fn a_terminal_gets_a_progress_bar() {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let (folder, mut screen) = (Folder::new(), File::from(openpt(flags).unwrap()));
+    let directory = WorkDir::new();
+    let mut screen = File::from(openpt(flags).unwrap());
     unlockpt(&screen).unwrap();
-    let mut command = folder.command("--np 2 -n 3 -s 8 -f json");
+    let mut command = directory.command("--np 2 -n 3 -s 8 -f json");
     command.env("TERM", "xterm").stderr(ioctl_tiocgptpeer(&screen, flags).unwrap());
     expect_status(&mut command, 0);
     drop(command);
@@ -187,37 +188,37 @@ fn a_terminal_gets_a_progress_bar() {
 }
 
 /// Three ranks that have begun a run with no end.
-struct Running {
-    folder: Folder,
+struct RunningHp2p {
+    directory: WorkDir,
     launcher: Child,
     lines: Lines<BufReader<ChildStdout>>,
     ranks: [Pid; 3],
 }
 
-impl Running {
+impl RunningHp2p {
     fn start(flags: &str) -> Self {
         Self::start_with(flags, &[])
     }
 
     fn start_with(flags: &str, variables: &[(&str, &str)]) -> Self {
-        let folder = Folder::new();
+        let directory = WorkDir::new();
         let rank = format!("echo $RANK $$; exec \"$0\" hp2p -n 1000000000000 -f json {flags}");
         let mut command = oxccl("run --np 3 sh -c");
-        command.args([&rank, OXCCL]).current_dir(&folder.0).envs(variables.to_vec());
+        command.args([&rank, OXCCL]).current_dir(&directory.0).envs(variables.to_vec());
         let mut launcher = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(launcher.stdout.take().unwrap()).lines();
         let mut greetings = [(); 3].map(|()| lines.next().unwrap().unwrap());
         greetings.sort();
         let ranks = greetings.map(|line| Pid::from_raw(line[2..].parse().unwrap()).unwrap());
         assert!(lines.next().unwrap().unwrap().starts_with("3 ranks"));
-        Self { folder, launcher, lines, ranks }
+        Self { directory, launcher, lines, ranks }
     }
 
     /// Has a rank ask for a report, and returns how many rounds that covers.
     fn snapshot(&mut self, rank: usize) -> u64 {
         kill_process(self.ranks[rank], Signal::USR1).unwrap();
         assert!(self.lines.next().unwrap().unwrap().starts_with("Wrote"));
-        let report = self.folder.report();
+        let report = self.directory.report();
         assert_eq!(report["ending"]["state"], "running");
         report["rounds_done"].as_u64().unwrap()
     }
@@ -229,15 +230,16 @@ impl Running {
         let output = self.launcher.wait_with_output().unwrap();
         let said = said + &String::from_utf8(output.stderr).unwrap();
         assert_eq!(output.status.code(), Some(128 + signal.as_raw()), "{said}");
-        assert_eq!(self.folder.files(), ["resu.json"], "{said}");
-        (self.folder.report(), said)
+        assert_eq!(self.directory.files(), ["resu.json"], "{said}");
+        (self.directory.report(), said)
     }
 }
 
 #[test]
 fn any_rank_can_ask_for_a_report_or_end_the_run() {
-    let mut run = Running::start("-s 8");
-    let (first, second) = (run.snapshot(2), run.snapshot(0));
+    let mut run = RunningHp2p::start("-s 8");
+    let first = run.snapshot(2);
+    let second = run.snapshot(0);
     let (report, _) = run.end(1, Signal::TERM);
     assert!(first < second && second <= report["rounds_done"].as_u64().unwrap());
     assert_eq!(report["ending"], json!({"state": "stopped", "cause": "rank 1 was told to stop"}));
@@ -246,7 +248,7 @@ fn any_rank_can_ask_for_a_report_or_end_the_run() {
 /// One slow first round can hold the mean above any set number of later ones, so none is set.
 #[test]
 fn a_pair_that_is_slower_than_the_mean_draws_a_warning() {
-    let mut run = Running::start("-s 8 -X 1 -M -1 -t 120");
+    let mut run = RunningHp2p::start("-s 8 -X 1 -M -1 -t 120");
     let mut warnings = BufReader::new(run.launcher.stderr.take().unwrap()).lines();
     let first = warnings.next().expect("no warning came").unwrap();
     thread::spawn(|| warnings.count());
@@ -257,16 +259,16 @@ fn a_pair_that_is_slower_than_the_mean_draws_a_warning() {
 
 #[test]
 fn an_interrupt_does_not_wait_for_the_round() {
-    let (report, said) = Running::start("-m 1000000000000").end(2, Signal::INT);
+    let (report, said) = RunningHp2p::start("-m 1000000000000").end(2, Signal::INT);
     assert_eq!((&report["rounds_done"], &report["statistics"]), (&json!(0), &Value::Null));
     assert!(said.contains("Nothing was measured"), "{said}");
 }
 
 #[test]
-fn the_death_of_any_rank_leaves_a_report_and_betrays_no_hidden_name() {
+fn the_death_of_any_rank_leaves_a_report_and_reveals_no_hidden_name() {
     let host = rustix::system::uname().nodename().to_str().unwrap().to_owned();
     for victim in 0..3 {
-        let mut run = Running::start("-s 8 -y");
+        let mut run = RunningHp2p::start("-s 8 -y");
         let measured = run.snapshot(0);
         // The second report shows that rank 1 has heard all of the first.
         run.snapshot(1);
@@ -281,7 +283,7 @@ fn the_death_of_any_rank_leaves_a_report_and_betrays_no_hidden_name() {
 
 #[test]
 fn the_warnings_of_the_library_betray_no_hidden_name() {
-    let mut run = Running::start_with("-s 8 -y", &[("OXCCL_TIMEOUT", "6")]);
+    let mut run = RunningHp2p::start_with("-s 8 -y", &[("OXCCL_TIMEOUT", "6")]);
     kill_process(run.ranks[2], Signal::STOP).unwrap();
     let first = BufReader::new(run.launcher.stderr.as_mut().unwrap()).lines().next();
     run.end(2, Signal::KILL);
@@ -289,24 +291,24 @@ fn the_warnings_of_the_library_betray_no_hidden_name() {
 }
 
 #[test]
-fn neither_the_log_nor_a_trace_betrays_a_hidden_name() {
-    let folder = Folder::new();
-    fs::write(folder.path("conf"), "NCCL_DEBUG=INFO\nOXCCL_TRACE_FILE=trace.json").unwrap();
+fn neither_the_log_nor_a_trace_reveals_a_hidden_name() {
+    let directory = WorkDir::new();
+    fs::write(directory.path("conf"), "NCCL_DEBUG=INFO\nOXCCL_TRACE_FILE=trace.json").unwrap();
     for log_file in ["", "log.%h"] {
-        let mut command = folder.command("--np 2 -n 1 -s 8 -f json -y");
+        let mut command = directory.command("--np 2 -n 1 -s 8 -f json -y");
         command.envs([("OXCCL_CONF_FILE", "conf"), ("NCCL_DEBUG_FILE", log_file)]);
         let (out, err) = expect_status(&mut command, 0);
         assert!(!out.contains("NCCL") && !err.contains("NCCL"), "{out}{err}");
-        assert_eq!(folder.files(), ["conf", "resu.json"]);
+        assert_eq!(directory.files(), ["conf", "resu.json"]);
     }
 }
 
 #[test]
 fn a_request_for_a_report_during_start_up_does_no_harm() {
-    let folder = Folder::new();
+    let directory = WorkDir::new();
     let rank = "while [ $RANK = 1 -a ! -e go ]; do sleep 0.01; done; exec \"$0\" hp2p -n 1 -f json";
     let mut command = oxccl("run --np 2 sh -c");
-    command.args([rank, OXCCL]).current_dir(&folder.0).env("NCCL_DEBUG", "INFO");
+    command.args([rank, OXCCL]).current_dir(&directory.0).env("NCCL_DEBUG", "INFO");
     let mut launcher = command.stdout(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(launcher.stdout.take().unwrap()).lines().map(Result::unwrap);
     let line = lines.find(|line| line.ends_with("Init START")).unwrap();
@@ -314,8 +316,8 @@ fn a_request_for_a_report_during_start_up_does_no_harm() {
     for signal in [Signal::USR1, Signal::ALARM] {
         kill_process(waiting, signal).unwrap();
     }
-    fs::write(folder.path("go"), "").unwrap();
+    fs::write(directory.path("go"), "").unwrap();
     let said = Vec::from_iter(lines);
     assert!(launcher.wait().unwrap().success(), "{said:?}");
-    assert_eq!(folder.report()["ending"]["state"], "finished");
+    assert_eq!(directory.report()["ending"]["state"], "finished");
 }

@@ -40,11 +40,11 @@ fn each_gpu_gets_an_adapter_under_its_switch() {
 
 #[test]
 fn it_says_why_a_plugin_is_not_used() {
-    let folder = tempfile::tempdir().unwrap();
-    let file = folder.path().join("liboxccl_broken.so");
+    let directory = tempfile::tempdir().unwrap();
+    let file = directory.path().join("liboxccl_broken.so");
     fs::write(&file, "no library").unwrap();
     let mut command = oxccl("info --json");
-    command.env("OXCCL_PLUGIN_PATH", folder.path());
+    command.env("OXCCL_PLUGIN_PATH", directory.path());
     command.envs([("NCCL_SOCKET_IFNAME", "absent0"), ("OXCCL_SHM_DISABLE", "1")]);
     let info: Value = serde_json::from_str(&expect_status(&mut command, 0).0).unwrap();
     let why = |key, value| find(&info["plugins"], key, value)["unused"].as_str();
@@ -78,8 +78,8 @@ fn a_bad_setting_stops_other_commands_and_is_shown_among_the_rest() {
 
 #[test]
 fn an_error_spells_out_control_characters() {
-    let folder = tempfile::tempdir().unwrap();
-    let file = folder.path().join("\x1b[2J\nforged");
+    let directory = tempfile::tempdir().unwrap();
+    let file = directory.path().join("\x1b[2J\nforged");
     fs::write(&file, "OXCCL_TIMEOUT=soon").unwrap();
     let (_, error) = expect_status(oxccl("perf all_reduce").env("OXCCL_CONF_FILE", file), 1);
     assert!(error.contains(r"\u{1b}[2J\nforged:1 is invalid"), "{error:?}");

@@ -26,8 +26,8 @@ fn an_old_plugin_that_blocks_and_gives_no_sizes_conforms() {
 
 #[test]
 fn the_dummy_conforms_under_one_of_nccls_names() {
-    let folder = tempfile::tempdir().unwrap();
-    let file = folder.path().join("libnccl-net-dummy.so");
+    let directory = tempfile::tempdir().unwrap();
+    let file = directory.path().join("libnccl-net-dummy.so");
     symlink(plugin_directory().join("external/liboxccl_dummy_net.so"), &file).unwrap();
     assert_conforms(&file);
 }

@@ -54,21 +54,22 @@ fn a_sweep_goes_from_8_bytes_to_16_mebibytes_and_names_what_carried_it() {
     );
     for row in [&rows(&table)[0], &rows(&table)[21]] {
         let mut query = Query::new(oxccl::inspect::Collective::ALL_REDUCE, 2);
-        (query.bytes, query.data_type) = (row[0].parse().unwrap(), DataType::F64);
+        query.bytes = row[0].parse().unwrap();
+        query.data_type = DataType::F64;
         assert_eq!(row[13..], [oxccl::Config::new().inspect(&query).unwrap().algorithm]);
     }
 }
 
 #[test]
 fn flags_and_settings_steer_a_sweep_and_the_json_says_what_ran() {
-    let folder = tempfile::tempdir().unwrap();
+    let directory = tempfile::tempdir().unwrap();
     let sweep = |name: &str, flags: &str| {
         let mut command = oxccl(&format!("perf {name} --np 2 --sweep {flags} -J {name}"));
         command.envs([("OXCCL_SHM_DISABLE", "1"), ("OXCCL_P2P_DISABLE", "1")]);
-        let (table, _) = expect_status(command.env("NCCL_ALGO", "ring").current_dir(&folder), 0);
+        let (table, _) = expect_status(command.env("NCCL_ALGO", "ring").current_dir(&directory), 0);
         assert!(table.contains("\n# Transport            : socket\n"), "{table}");
         let report: Value =
-            serde_json::from_slice(&fs::read(folder.path().join(name)).unwrap()).unwrap();
+            serde_json::from_slice(&fs::read(directory.path().join(name)).unwrap()).unwrap();
         assert_eq!(report["transports"], json!(["socket"]));
         let row = |row: &Value| json!([row["size"], row["algorithm"], row["actual_iterations"]]);
         Vec::from_iter(report["results"].as_array().unwrap().iter().map(row))
@@ -151,16 +152,16 @@ fn wrong_values_fail_the_run() {
 
 #[test]
 fn the_json_report_has_the_results_and_no_secrets_and_keeps_earlier_ones() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("report.json");
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("report.json");
     fs::write(&path, "earlier").unwrap();
     let mut command = oxccl("perf all_gather --np 2 -b 1K -e 2K -f 2 -J");
     command.arg(&path).envs([("OXCCL_P2P_DISABLE", "1"), ("SOME_PASSWORD", "x")]);
     expect_status(&mut command, 0);
     assert_eq!(fs::read_to_string(&path).unwrap(), "earlier");
-    assert_eq!(fs::read_dir(&folder).unwrap().count(), 2);
+    assert_eq!(fs::read_dir(&directory).unwrap().count(), 2);
 
-    let text = fs::read_to_string(folder.path().join("report.json.0")).unwrap();
+    let text = fs::read_to_string(directory.path().join("report.json.0")).unwrap();
     assert!(text.contains("OXCCL_P2P_DISABLE=1"), "{text}");
     assert!(!text.contains("OXCCL_JOB_KEY") && !text.contains("SOME_PASSWORD"), "{text}");
     let report: Value = serde_json::from_str(&text).unwrap();
@@ -181,8 +182,8 @@ fn the_json_report_has_the_results_and_no_secrets_and_keeps_earlier_ones() {
 
 #[test]
 fn an_unwritable_report_fails_before_the_run() {
-    let folder = tempfile::tempdir().unwrap();
-    for path in [folder.path().join("missing/report.json"), folder.path().to_owned()] {
+    let directory = tempfile::tempdir().unwrap();
+    for path in [directory.path().join("missing/report.json"), directory.path().to_owned()] {
         let mut launched = oxccl("run --np 2 --");
         launched.args([OXCCL, "perf", "reduce", "-J"]);
         for mut command in [oxccl("perf reduce --np 2 -J"), launched] {
@@ -195,13 +196,13 @@ fn an_unwritable_report_fails_before_the_run() {
 
 #[test]
 fn a_chart_is_drawn_or_refused_before_the_run() {
-    let folder = tempfile::tempdir().unwrap();
+    let directory = tempfile::tempdir().unwrap();
     let run = |path: &str, status| {
         let mut command = oxccl(&format!("perf reduce --np 2 -b 0 -e 1K -f 4 -n 1 --plot {path}"));
-        expect_status(command.current_dir(&folder), status)
+        expect_status(command.current_dir(&directory), status)
     };
     run("chart.png", 0);
-    assert!(fs::read(folder.path().join("chart.png")).unwrap().starts_with(b"\x89PNG"));
+    assert!(fs::read(directory.path().join("chart.png")).unwrap().starts_with(b"\x89PNG"));
     let (table, err) = run("absent/chart.png", 1);
     assert!(table.is_empty() && err.contains("cannot write the chart"), "{err}");
 }

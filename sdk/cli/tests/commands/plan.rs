@@ -87,7 +87,7 @@ fn a_picture_has_a_lane_for_each_rank_and_an_arrow_for_each_message() {
 }
 
 #[test]
-fn a_forced_algorithm_that_cannot_serve_says_so() {
+fn a_forced_algorithm_that_does_not_support_the_call_says_so() {
     let words = "alltoall --ranks 4 --algo doubling";
     let report = report(words);
     assert_ne!(report["algorithm"], "doubling");

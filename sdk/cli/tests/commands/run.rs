@@ -70,7 +70,8 @@ fn each_rank_learns_its_place() {
 #[test]
 fn the_ranks_of_a_job_share_a_fresh_key() {
     let keys = || sorted_lines(job("--np 2", "echo $OXCCL_JOB_KEY").env("OXCCL_JOB_KEY", "old"));
-    let (first, second) = (keys(), keys());
+    let first = keys();
+    let second = keys();
     assert_eq!(first[0], first[1]);
     assert_eq!(first[0].len(), 64);
     assert_ne!(first[0], second[0]);

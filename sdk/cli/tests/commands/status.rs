@@ -13,15 +13,15 @@ use crate::common::{OXCCL, expect_status, oxccl};
 const KEY: &str = "a key that the test knows";
 
 /// Four ranks that all-reduce without end, and where one of them listens.
-struct Job(Child, String);
+struct StatusJob(Child, String);
 
-impl Job {
-    fn start() -> Job {
+impl StatusJob {
+    fn start() -> StatusJob {
         let mut command = oxccl("run --np 4 --no-pin -- env");
         command.args([&format!("OXCCL_JOB_KEY={KEY}"), OXCCL]);
         command.args("perf all_reduce -b 64 -e 64 -n 1000000000".split(' '));
         command.envs([("NCCL_DEBUG", "INFO"), ("NCCL_ALGO", "ring"), ("OXCCL_PEER_TIMEOUT", "0")]);
-        let mut job = Job(command.stdout(Stdio::piped()).spawn().unwrap(), String::new());
+        let mut job = StatusJob(command.stdout(Stdio::piped()).spawn().unwrap(), String::new());
         let lines = BufReader::new(job.0.stdout.as_mut().unwrap()).lines();
         let door = |line: String| Some(line.split_once("--at ")?.1.split_once('`')?.0.to_owned());
         job.1 = lines.map(Result::unwrap).filter_map(door).nth(3).unwrap();
@@ -46,7 +46,7 @@ impl Job {
     }
 }
 
-impl Drop for Job {
+impl Drop for StatusJob {
     fn drop(&mut self) {
         // The launcher's other half then kills the ranks, stopped or not.
         self.0.kill().and_then(|()| self.0.wait()).unwrap();
@@ -55,7 +55,7 @@ impl Drop for Job {
 
 #[test]
 fn it_shows_each_ranks_calls_and_that_a_stopped_rank_holds_up_the_rest() {
-    let job = Job::start();
+    let job = StatusJob::start();
     let recent = |status: &Value| status["ranks"][2]["communicators"][0]["recent"].clone();
     let is_all_reduce = |call: &Value| call.to_string().contains("all_reduce(f32, count 16, sum)");
     let running = job.once(|status| (0..8).all(|index| is_all_reduce(&recent(status)[index])));
@@ -87,7 +87,8 @@ fn it_shows_each_ranks_calls_and_that_a_stopped_rank_holds_up_the_rest() {
 fn a_process_with_no_job_is_explained() {
     let mut idle = std::process::Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
     let status = || oxccl(&format!("status {}", idle.id()));
-    let (mut before, mut after) = (status(), status());
+    let mut before = status();
+    let mut after = status();
     assert!(expect_status(&mut before, 1).1.contains("no job of yours runs under process"));
     idle.wait().unwrap();
     assert!(expect_status(&mut after, 1).1.contains("cannot look into process"));

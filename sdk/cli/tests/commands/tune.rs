@@ -17,8 +17,8 @@ fn oxccl(args: &[&str], tuning_file: &str) -> (Output, String) {
 
 #[test]
 fn it_writes_a_file_that_a_later_job_loads() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("my tuning.json").display().to_string();
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("my tuning.json").display().to_string();
     let (output, text) = oxccl(
         &["tune", "--np", "2", "--sizes", "8,64K", "--collectives", "reduce", "-o", &path],
         "",
@@ -31,10 +31,10 @@ fn it_writes_a_file_that_a_later_job_loads() {
 
 #[test]
 fn an_unwritable_path_fails_before_anything_is_measured() {
-    let folder = tempfile::tempdir().unwrap();
-    UnixListener::bind(folder.path().join("socket")).unwrap();
+    let directory = tempfile::tempdir().unwrap();
+    UnixListener::bind(directory.path().join("socket")).unwrap();
     for name in ["absent/tuning.json", "absent/", "socket"] {
-        let path = folder.path().join(name).display().to_string();
+        let path = directory.path().join(name).display().to_string();
         let (output, text) = oxccl(&["tune", "--np", "2", "-o", &path], "");
         assert!(!output.status.success() && output.stdout.is_empty(), "{text}");
         assert!(text.contains(&format!("cannot write {path}")), "{text}");

@@ -28,8 +28,8 @@ pub(crate) fn expect_status(command: &mut Command, status: i32) -> (String, Stri
     (out, err)
 }
 
-/// Asserts that the plugin `file`, alone in its folder, costs a job one line that has `why`, unless
-/// the user asks for it by name. The check must refuse it too.
+/// Asserts that the plugin `file`, alone in its directory, costs a job one line that has `why`,
+/// unless the user asks for it by name. The check must refuse it too.
 pub(crate) fn assert_harmless(file: &Path, why: &str) {
     let job = || {
         let mut job = oxccl("perf all_reduce --np 1 -b 8 -e 8");

@@ -34,7 +34,8 @@ fn drawn(page: &Path) -> String {
     let (dom, console) = open(page);
     assert_eq!(console, [""; 0]);
     let time = dom.split_once("data-drawn-after-ms=\"").expect("the charts are drawn").1;
-    let (time, bytes) = (time.split_once('"').unwrap().0, fs::metadata(page).unwrap().len());
+    let time = time.split_once('"').unwrap().0;
+    let bytes = fs::metadata(page).unwrap().len();
     println!("A page of {bytes} bytes was drawn after {time} ms.");
     let charts: Vec<_> = dom.split("class=\"js-plotly-plot").skip(1).collect();
     let marks = [
@@ -67,7 +68,7 @@ fn the_report_draws_offline_and_names_stay_text() {
     let run = hp2p(&cluster, &[0, 1, 2], "-n 6 -c all -s 4K", 0);
     assert_eq!(run.report["ranks"][1]["label"], HOSTILE);
 
-    let page = run.folder.path().join("report.html");
+    let page = run.directory.path().join("report.html");
     let dom = drawn(&page);
     let as_text = "&lt;/script&gt;&lt;b&gt;";
     assert_eq!(dom.matches(&format!(">{as_text}</text>")).count(), 2, "each axis has it");
@@ -95,7 +96,7 @@ fn the_report_of_1024_ranks_draws() {
         let row = |row| (0..row).map(|column| cell(row, column)).collect::<Value>();
         *triangle = (0..1024).map(row).collect();
     }
-    let [json, page] = ["large.json", "large.html"].map(|name| run.folder.path().join(name));
+    let [json, page] = ["large.json", "large.html"].map(|name| run.directory.path().join(name));
     fs::write(&json, report.to_string()).unwrap();
     let mut render = Command::new(OXCCL);
     assert!(

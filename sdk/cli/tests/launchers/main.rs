@@ -6,7 +6,7 @@ mod slurm;
 use std::{env, process::Command, thread};
 
 use oxccl_harness::{cluster, common};
-use site::{ADDRESSES, NAMES, Site, installed, outcome};
+use site::{ADDRESSES, NAMES, TestSite, installed, outcome};
 
 const OXCCL: &str = env!("CARGO_BIN_EXE_oxccl");
 const KEY: [(&str, &str); 1] = [("OXCCL_JOB_KEY", "a key that the test knows")];
@@ -17,7 +17,8 @@ fn perf() -> String {
 
 /// The calling test, as a rank.
 fn this_test() -> String {
-    let (program, thread) = (env::current_exe().unwrap(), thread::current());
+    let program = env::current_exe().unwrap();
+    let thread = thread::current();
     format!(
         "env OXCCL_TEST_RANK=1 {} --exact {} --nocapture",
         program.display(),
@@ -66,7 +67,7 @@ fn assert_passed<const N: usize>(commands: [&mut Command; N], count: usize) {
     assert!(succeeded == [true; N] && text.matches("1 passed").count() == count, "{text}");
 }
 
-fn join_and_meet() {
+fn join_and_all_reduce() {
     let world = oxccl::init().unwrap();
     assert!(world.size() > 1);
     world.barrier().unwrap();
@@ -74,10 +75,11 @@ fn join_and_meet() {
 
 #[test]
 fn open_mpi_starts_a_job() {
-    let site = Site::new();
+    let site = TestSite::new();
     let here = format!("{} -n 3 {}", openmpi(), perf());
     assert_ran([&mut site.command(Some(1), &here)], "PMIx", &[1, 1, 1]);
-    let ([first, second], shell) = (ADDRESSES, site.remote_shell());
+    let [first, second] = ADDRESSES;
+    let shell = site.remote_shell();
     let remote = format!("--prtemca plm_ssh_agent {shell} -H {first}:2,{second}:2");
     let across = format!("{} {remote} -n 4 {}", openmpi(), perf());
     assert_ran([&mut site.command(None, &across)], "PMIx", &[0, 0, 1, 1]);
@@ -85,10 +87,11 @@ fn open_mpi_starts_a_job() {
 
 #[test]
 fn mpich_starts_a_job() {
-    let site = Site::new();
+    let site = TestSite::new();
     let here = format!("{} -n 3 {}", mpich(), perf());
     assert_ran([&mut site.command(Some(1), &here)], "PMI", &[1, 1, 1]);
-    let (hosts, shell) = (ADDRESSES.join(","), site.remote_shell());
+    let hosts = ADDRESSES.join(",");
+    let shell = site.remote_shell();
     let remote = format!("-launcher rsh -launcher-exec {shell} -iface switch -hosts {hosts}");
     let across = format!("{} {remote} -n 4 {}", mpich(), perf());
     assert_ran([&mut site.command(None, &across)], "PMI", &[0, 1, 0, 1]);
@@ -96,7 +99,7 @@ fn mpich_starts_a_job() {
 
 #[test]
 fn a_rank_of_an_unsupported_launcher_does_not_run_alone() {
-    let site = Site::new();
+    let site = TestSite::new();
     for name in ["PMI_RANK", "PMI_PORT", "OMPI_COMM_WORLD_RANK"] {
         let why = format!("{name} is from a launcher that offers neither");
         assert_refused([site.command(Some(0), &perf()).env(name, "1")], &why);
@@ -106,27 +109,27 @@ fn a_rank_of_an_unsupported_launcher_does_not_run_alone() {
 #[test]
 fn a_process_joins_again_under_pmix_and_is_told_that_it_cannot_under_pmi() {
     if common::is_rank() {
-        join_and_meet();
+        join_and_all_reduce();
         if env::var_os("PMI_FD").is_none() {
-            return join_and_meet();
+            return join_and_all_reduce();
         }
         return assert!(oxccl::init().unwrap_err().to_string().contains("only once"));
     }
-    let site = Site::new();
+    let site = TestSite::new();
     for launcher in [openmpi(), mpich()] {
         assert_passed([&mut site.command(Some(0), &format!("{launcher} -n 2 {}", this_test()))], 2);
     }
 }
 
 /// torchrun on each of the two hosts.
-fn agents(site: &Site, words: &str) -> [Command; 2] {
+fn agents(site: &TestSite, words: &str) -> [Command; 2] {
     let nodes = format!("{} --nnodes 2 --master-addr {}", torchrun(), NAMES[0]);
     [0, 1].map(|host| site.command(Some(host), &format!("{nodes} --node-rank {host} {words}")))
 }
 
 #[test]
 fn torchrun_starts_a_job_and_needs_a_key_only_across_hosts() {
-    let site = Site::new();
+    let site = TestSite::new();
     let here = format!("{} --standalone {}", torchrun(), perf());
     assert_ran([&mut site.command(Some(1), &here)], "torchrun", &[1, 1]);
     let mut agents = agents(&site, &perf());
@@ -137,27 +140,28 @@ fn torchrun_starts_a_job_and_needs_a_key_only_across_hosts() {
 }
 
 #[test]
-fn ranks_that_torchrun_restarts_meet_again() {
+fn ranks_that_torchrun_restarts_rendezvous_again() {
     if common::is_rank() {
         let is_first_life = env::var("TORCHELASTIC_RESTART_COUNT").unwrap() == "0";
         if !is_first_life && env::var("RANK").unwrap() == "0" {
-            // The others then find the id of the first life in the store.
+            // The others then find the id of the first attempt in the store.
             thread::sleep(std::time::Duration::from_secs(1));
         }
-        join_and_meet();
-        join_and_meet();
+        join_and_all_reduce();
+        join_and_all_reduce();
         return assert!(!is_first_life);
     }
-    let site = Site::new();
+    let site = TestSite::new();
     let mut agents = agents(&site, &format!("--max-restarts 1 {}", this_test()));
     assert_passed(agents.each_mut().map(|agent| agent.envs(KEY)), 4);
 }
 
 #[test]
 fn the_innermost_launcher_wins() {
-    let site = Site::new();
+    let site = TestSite::new();
     let own = format!("{OXCCL} run --no-pin --np");
-    let (openmpi, mpich) = (format!("{} -n", openmpi()), format!("{} -n", mpich()));
+    let openmpi = format!("{} -n", openmpi());
+    let mpich = format!("{} -n", mpich());
     let torchrun = format!("{} --nproc-per-node", torchrun());
     for (outer, inner, launcher) in [
         (&openmpi, &own, "RANK and WORLD_SIZE"),

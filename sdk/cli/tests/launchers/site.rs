@@ -15,9 +15,9 @@ use crate::cluster::{self, Cluster, ipv4};
 pub(crate) const NAMES: [&str; 2] = ["node01", "node02"];
 pub(crate) const ADDRESSES: [&str; 2] = ["192.0.2.1", "192.0.2.2"];
 
-pub(crate) struct Site {
+pub(crate) struct TestSite {
     cluster: Cluster,
-    folder: TempDir,
+    directory: TempDir,
 }
 
 /// A program of an installation that `cargo xtask test launchers` names in a variable.
@@ -26,9 +26,9 @@ pub(crate) fn installed(variable: &str, program: &str) -> String {
     format!("{prefix}/{program}")
 }
 
-impl Site {
+impl TestSite {
     pub(crate) fn new() -> Self {
-        let site = Self { cluster: Cluster::new(&NAMES, ipv4), folder: TempDir::new().unwrap() };
+        let site = Self { cluster: Cluster::new(&NAMES, ipv4), directory: TempDir::new().unwrap() };
         let lines =
             NAMES.iter().zip(ADDRESSES).map(|(name, address)| format!("{address} {name}\n"));
         let names = site.write("hosts", &(lines.collect::<String>() + "127.0.0.1 localhost\n"));
@@ -42,12 +42,12 @@ impl Site {
         site
     }
 
-    pub(crate) fn folder(&self) -> &Path {
-        self.folder.path()
+    pub(crate) fn directory(&self) -> &Path {
+        self.directory.path()
     }
 
     pub(crate) fn write(&self, name: &str, text: &str) -> PathBuf {
-        let file = self.folder().join(name);
+        let file = self.directory().join(name);
         fs::write(&file, text).unwrap();
         file
     }
@@ -71,11 +71,11 @@ impl Site {
     pub(crate) fn command(&self, host: Option<usize>, line: &str) -> Command {
         let prefix = host.map_or_else(|| self.cluster.on_switch(), |host| self.cluster.enter(host));
         let mut command = Command::new(&prefix[0]);
-        // Entering a host's mounts resets the working folder.
-        command.args(&prefix[1..]).args(["env", "--chdir"]).arg(self.folder());
+        // Entering a host's mounts resets the working directory.
+        command.args(&prefix[1..]).args(["env", "--chdir"]).arg(self.directory());
         command.args(["timeout", "-k", "5", "600"]).args(line.split_whitespace());
         command.env_clear().env("PATH", env::var_os("PATH").unwrap());
-        command.envs(["HOME", "TMPDIR"].map(|name| (name, self.folder())));
+        command.envs(["HOME", "TMPDIR"].map(|name| (name, self.directory())));
         command.envs([
             ("OXCCL_CONF_FILE", "none"),
             ("OXCCL_TIMEOUT", "300"),
@@ -95,7 +95,8 @@ pub(crate) fn outcome<const N: usize>(commands: [&mut Command; N]) -> ([bool; N]
         command.stdout(Stdio::null()).stderr(Stdio::null());
         child.unwrap()
     };
-    let (children, mut text) = (commands.map(start), String::new());
+    let children = commands.map(start);
+    let mut text = String::new();
     drop(writer);
     output.read_to_string(&mut text).unwrap();
     (children.map(|mut child: Child| child.wait().unwrap().success()), text)

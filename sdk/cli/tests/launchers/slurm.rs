@@ -9,7 +9,7 @@ use std::{
 
 use crate::{
     KEY, assert_ran, assert_refused, openmpi, perf,
-    site::{Site, outcome},
+    site::{TestSite, outcome},
     torchrun,
 };
 
@@ -24,16 +24,16 @@ const SETTINGS: &str = "ClusterName=test SlurmctldHost=node01 SlurmUser=nobody S
 const NODES: &str = "NodeName=node[01-02] CPUs=2\nPartitionName=all Nodes=ALL Default=YES\n";
 
 struct Slurm {
-    site: Option<Site>,
+    site: Option<TestSite>,
     daemons: Vec<Child>,
 }
 
 impl Slurm {
     fn start() -> Self {
-        let site = Site::new();
+        let site = TestSite::new();
         let settings = SETTINGS.split_whitespace().map(|line| line.to_owned() + "\n");
         let settings =
-            settings.collect::<String>().replace("HERE", site.folder().to_str().unwrap());
+            settings.collect::<String>().replace("HERE", site.directory().to_str().unwrap());
         site.write("slurm.conf", &(settings + NODES));
         let mut slurm = Self { site: Some(site), daemons: Vec::new() };
         for (host, daemon) in [(0, "slurmctld"), (0, "slurmd"), (1, "slurmd")] {
@@ -53,7 +53,7 @@ impl Slurm {
     fn on(&self, host: usize, line: &str) -> Command {
         let site = self.site.as_ref().unwrap();
         let mut command = site.command(Some(host), &format!("{AS_NOBODY} {line}"));
-        command.env("SLURM_CONF", site.folder().join("slurm.conf"));
+        command.env("SLURM_CONF", site.directory().join("slurm.conf"));
         command
     }
 

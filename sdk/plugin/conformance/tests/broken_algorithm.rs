@@ -30,12 +30,14 @@ oxccl_sdk::plugin!(Plugin::new("broken").algorithms(start), export_if = any());
 
 fn start(host: &Host) -> Result<Vec<Box<dyn Algorithm>>> {
     choose_fault(host);
-    Ok((0..if has("twin_algorithms") { 2 } else { 1 }).map(|_| Box::new(Bent) as _).collect())
+    Ok((0..if has("twin_algorithms") { 2 } else { 1 })
+        .map(|_| Box::new(FaultyAlgorithm) as _)
+        .collect())
 }
 
-struct Bent;
+struct FaultyAlgorithm;
 
-impl Algorithm for Bent {
+impl Algorithm for FaultyAlgorithm {
     fn name(&self) -> &'static str {
         "bent"
     }
@@ -54,7 +56,9 @@ impl Algorithm for Bent {
     }
 
     fn plan(&self, plan: &mut Builder<'_>) {
-        let (input, output, peers) = (plan.input(), plan.output(), 1..plan.size());
+        let input = plan.input();
+        let output = plan.output();
+        let peers = 1..plan.size();
         let is_on_devices = plan.facts().near.bandwidth > 5e10;
         let is_over_a_chunk = plan.call().bytes(plan.size()) > plan.facts().chunk_bytes;
         let sums_backwards =
@@ -91,7 +95,9 @@ impl Algorithm for Bent {
 /// Each rank sends its input to all others in so many `parts`, and reduces those of all ranks. A
 /// host runs the sends and the reductions at once, whichever come first in the plan.
 fn exchange(plan: &mut Builder<'_>, parts: usize, reduces_first: bool) {
-    let (rank, size, output) = (plan.rank(), plan.size(), plan.output());
+    let rank = plan.rank();
+    let size = plan.size();
+    let output = plan.output();
     plan.pipeline(size + parts);
     let copy = |part| {
         let input = plan.input().part(part, parts);

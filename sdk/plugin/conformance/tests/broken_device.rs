@@ -34,16 +34,16 @@ oxccl_sdk::plugin!(Plugin::new("broken").device(start), export_if = any());
 
 fn start(host: &Host) -> Result<Box<dyn Device>> {
     choose_fault(host);
-    Ok(Box::new(Vendor(oxccl_example_device::start(host)?.into())))
+    Ok(Box::new(FaultyDevice(oxccl_example_device::start(host)?.into())))
 }
 
 thread_local!(static CURRENT: Cell<usize> = const { Cell::new(0) });
 
-struct Vendor(Arc<dyn Device>);
+struct FaultyDevice(Arc<dyn Device>);
 
 // SAFETY: it is the example device but for one fault, and only the check uses it, in a process
 // whose crash counts as a broken rule.
-unsafe impl Device for Vendor {
+unsafe impl Device for FaultyDevice {
     fn devices(&self) -> Result<Vec<DeviceProperties>> {
         let devices = self.0.devices()?;
         Ok(if has("twin_devices") { vec![devices[0].clone(); 2] } else { devices })
@@ -97,7 +97,7 @@ unsafe impl Device for Vendor {
         let vendor = self.0.clone();
         // SAFETY: the caller keeps the status pinned.
         let make = Box::new(move || unsafe { vendor.queue(device, status, yields) }.unwrap());
-        Ok(Box::new(Queue { make, inner: HashMap::new() }))
+        Ok(Box::new(FaultyQueue { make, inner: HashMap::new() }))
     }
 
     fn stream(&self, device: usize) -> Result<Box<dyn DeviceStream>> {
@@ -105,13 +105,13 @@ unsafe impl Device for Vendor {
     }
 }
 
-struct Queue {
+struct FaultyQueue {
     make: Box<dyn Fn() -> Box<dyn DeviceQueue> + Send>,
     /// One, unless the fault is to have one for each stream.
     inner: HashMap<usize, Box<dyn DeviceQueue>>,
 }
 
-impl Queue {
+impl FaultyQueue {
     fn inner(&mut self, stream: usize) -> &mut Box<dyn DeviceQueue> {
         self.inner
             .entry(if has("unordered_streams") { stream } else { 0 })
@@ -119,7 +119,7 @@ impl Queue {
     }
 }
 
-impl DeviceQueue for Queue {
+impl DeviceQueue for FaultyQueue {
     unsafe fn retain(&mut self, stream: usize, keepsake: Keepsake) -> Result<bool> {
         let keepsake = if has("drops_keepsakes") { Keepsake(RArc::new(0)) } else { keepsake };
         // SAFETY: the caller gives a live stream.

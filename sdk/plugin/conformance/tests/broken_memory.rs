@@ -27,12 +27,14 @@ faults! {
 }
 
 oxccl_sdk::plugin!(
-    Plugin::new("broken").shm(|host| Ok(Pages::start(host))).p2p(|host| Ok(Pages::start(host))),
+    Plugin::new("broken")
+        .shm(|host| Ok(FaultyMemory::start(host)))
+        .p2p(|host| Ok(FaultyMemory::start(host))),
     export_if = any()
 );
 
-/// Both parts. A buffer is exported as a copy, which any machine lets a peer read.
-struct Pages {
+/// Both components. A buffer is exported as a copy, which any machine lets a peer read.
+struct FaultyMemory {
     exported: Mutex<Vec<SharedPages>>,
 }
 
@@ -44,7 +46,7 @@ fn bytes(pages: &mut SharedPages) -> &mut [u8] {
     unsafe { slice::from_raw_parts_mut(pages.address(), pages.size()) }
 }
 
-impl Pages {
+impl FaultyMemory {
     fn start(host: &Host) -> Box<Self> {
         choose_fault(host);
         Box::new(Self { exported: Mutex::default() })
@@ -53,7 +55,7 @@ impl Pages {
 
 // SAFETY: each segment is pages of its own, but for a fault. Only the check uses it, and holds no
 // reference into a region while it calls the plugin.
-unsafe impl Shm for Pages {
+unsafe impl Shm for FaultyMemory {
     fn create(&self, size: usize) -> Result<Box<dyn Region>> {
         let size = if has("short_allocations") { size.min(4096) } else { size };
         let mut pages = POOL.lock()?.pop().map_or_else(|| SharedPages::create(size), Ok)?;
@@ -62,7 +64,7 @@ unsafe impl Shm for Pages {
         } else if has("eager_segments") || has("reused_allocations") {
             bytes(&mut pages).fill(0);
         }
-        Ok(Box::new(Own(Some(pages))))
+        Ok(Box::new(OwnedPages(Some(pages))))
     }
 
     fn attach(&self, handle: &Handle) -> Result<Box<dyn Region>> {
@@ -79,7 +81,7 @@ unsafe impl Shm for Pages {
 }
 
 // SAFETY: as for `Shm`.
-unsafe impl P2p for Pages {
+unsafe impl P2p for FaultyMemory {
     fn allocate(&self, size: usize) -> Result<Box<dyn Region>> {
         self.create(size)
     }
@@ -113,10 +115,10 @@ unsafe impl P2p for Pages {
 }
 
 /// Pages that this process made. They are none only while they are dropped.
-struct Own(Option<SharedPages>);
+struct OwnedPages(Option<SharedPages>);
 
 // SAFETY: every answer is that of the pages, which stay until the drop.
-unsafe impl Region for Own {
+unsafe impl Region for OwnedPages {
     fn address(&self) -> *mut u8 {
         self.0.as_ref().unwrap().address()
     }
@@ -130,7 +132,7 @@ unsafe impl Region for Own {
     }
 }
 
-impl Drop for Own {
+impl Drop for OwnedPages {
     fn drop(&mut self) {
         let mut pages = self.0.take().unwrap();
         if has("discarded_segments") {

@@ -89,7 +89,7 @@ impl Net for Faulty<Box<dyn Net>> {
         } else if has("leaks_memory") {
             mem::forget(vec![1u8; 100_000]);
         }
-        Wire::over(self.0.connect(device, address)?)
+        FaultyConnection::over(self.0.connect(device, address)?)
     }
 }
 
@@ -102,13 +102,13 @@ impl Listener for Faulty<Box<dyn Listener>> {
         loop {
             match self.0.accept()? {
                 None if has("accept_blocks") => thread::sleep(Duration::from_millis(1)),
-                found => return found.map(Wire::over).transpose(),
+                found => return found.map(FaultyConnection::over).transpose(),
             }
         }
     }
 }
 
-struct Wire {
+struct FaultyConnection {
     /// None only while it is dropped.
     inner: Option<Box<dyn Connection>>,
     /// Sends that have not been passed on.
@@ -121,10 +121,12 @@ struct Wire {
     silent: (UnixStream, UnixStream),
 }
 
-impl Wire {
+impl FaultyConnection {
     fn over(inner: Box<dyn Connection>) -> Result<Box<dyn Connection>> {
         let (kept, skipped, sending, received) = Default::default();
-        let (inner, thread, silent) = (Some(inner), thread::current().id(), UnixStream::pair()?);
+        let inner = Some(inner);
+        let thread = thread::current().id();
+        let silent = UnixStream::pair()?;
         Ok(Box::new(Self { inner, kept, skipped, sending, received, thread, silent }))
     }
 
@@ -135,7 +137,7 @@ impl Wire {
 
 // SAFETY: without a fault, the buffers go to the inner connection, which is dropped with this one.
 // With one, the promise is broken on purpose, on memory that the check keeps alive.
-unsafe impl Connection for Wire {
+unsafe impl Connection for FaultyConnection {
     fn post_send(&mut self, buffer: SendBuffer) -> Result<()> {
         refuse_if(has("bound_to_thread") && thread::current().id() != self.thread, "wrong thread")?;
         let size = buffer.raw().size;
@@ -198,7 +200,7 @@ unsafe impl Connection for Wire {
     }
 }
 
-impl Drop for Wire {
+impl Drop for FaultyConnection {
     fn drop(&mut self) {
         if let Some(mut inner) = self.inner.take().filter(|_| has("lingers")) {
             thread::spawn(move || {

@@ -1,4 +1,4 @@
-//! The puppet's accelerator, and all that it makes.
+//! The mock plugin's accelerator, and all that it makes.
 
 use std::{
     fs::File,
@@ -13,31 +13,31 @@ use oxccl_sdk::{
     DeviceQueue, DeviceStream, DeviceTransfer, Handle, Keepsake, ReduceOp, Result, Stamp,
 };
 
-use crate::{handle, puppet::Puppet, stage::Stage};
+use crate::{handle, mock_host::MockHost, mock_plugin::MockPlugin};
 
-impl Puppet {
+impl MockPlugin {
     fn make(&self, text: &str) -> Result<Box<Self>> {
-        self.act(text).map(|()| Self::new(&self.host))
+        self.log_call(text).map(|()| Self::new(&self.host))
     }
 }
 
 // SAFETY: the tests only compare its addresses, and never follow them.
-unsafe impl Device for Puppet {
+unsafe impl Device for MockPlugin {
     fn devices(&self) -> Result<Vec<DeviceProperties>> {
-        self.act("devices")?;
+        self.log_call("devices")?;
         Ok(vec![DeviceProperties { name: "a".into(), pci_path: "pci0/a".into(), uuid: [3; 16] }])
     }
 
     fn current(&self) -> Result<usize> {
-        self.act("current").map(|()| 2)
+        self.log_call("current").map(|()| 2)
     }
 
     fn recognise(&self, address: u64) -> Result<Option<usize>> {
-        self.act(&format!("recognise {address}")).map(|()| (address != 0).then_some(1))
+        self.log_call(&format!("recognise {address}")).map(|()| (address != 0).then_some(1))
     }
 
     fn locate(&self, device: usize, address: u64) -> Result<Option<u64>> {
-        self.act(&format!("locate {device} {address}")).map(|()| Some(128))
+        self.log_call(&format!("locate {device} {address}")).map(|()| Some(128))
     }
 
     fn allocate(&self, device: usize, size: usize) -> Result<Box<dyn DeviceMemory>> {
@@ -58,7 +58,7 @@ unsafe impl Device for Puppet {
     }
 
     fn reach(&self, device: usize, peer: usize) -> Result<()> {
-        self.act(&format!("reach {device} {peer}"))
+        self.log_call(&format!("reach {device} {peer}"))
     }
 
     unsafe fn queue(
@@ -75,54 +75,54 @@ unsafe impl Device for Puppet {
     }
 }
 
-impl DeviceMemory for Puppet {
+impl DeviceMemory for MockPlugin {
     fn address(&self) -> u64 {
         u64::MAX
     }
 
     fn export(&self) -> Result<Handle> {
-        self.act("export").map(|()| handle())
+        self.log_call("export").map(|()| handle())
     }
 
     fn dma_buf(&self) -> Result<OwnedFd> {
-        self.act("dma_buf")?;
+        self.log_call("dma_buf")?;
         Ok(File::open("/")?.into())
     }
 }
 
-impl DeviceQueue for Puppet {
+impl DeviceQueue for MockPlugin {
     unsafe fn retain(&mut self, stream: usize, keepsake: Keepsake) -> Result<bool> {
-        self.act(&format!("retain {stream} {}", keepsake.0)).map(|()| true)
+        self.log_call(&format!("retain {stream} {}", keepsake.0)).map(|()| true)
     }
 
     unsafe fn enqueue(&mut self, stream: usize, batch: &[DeviceOp<'_>]) -> Result<()> {
-        self.act(&format!("enqueue {stream} {batch:?}"))
+        self.log_call(&format!("enqueue {stream} {batch:?}"))
     }
 
     fn synchronize(&mut self) -> Result<()> {
-        self.act("synchronize queue")
+        self.log_call("synchronize queue")
     }
 }
 
-impl DeviceStream for Puppet {
+impl DeviceStream for MockPlugin {
     fn handle(&self) -> usize {
         9
     }
 
     unsafe fn write(&self, target: u64, source: &[u8]) -> Result<()> {
-        self.act(&format!("write {target} {source:?}"))
+        self.log_call(&format!("write {target} {source:?}"))
     }
 
     unsafe fn read(&self, source: u64, target: &mut [u8]) -> Result<()> {
-        self.act(&format!("read {source} {}", target.len())).map(|()| target.fill(7))
+        self.log_call(&format!("read {source} {}", target.len())).map(|()| target.fill(7))
     }
 
     fn synchronize(&self) -> Result<()> {
-        self.act("synchronize stream")
+        self.log_call("synchronize stream")
     }
 
     fn begin_capture(&self) -> Result<()> {
-        self.act("begin_capture")
+        self.log_call("begin_capture")
     }
 
     fn end_capture(&self) -> Result<Box<dyn DeviceGraph>> {
@@ -130,43 +130,45 @@ impl DeviceStream for Puppet {
     }
 }
 
-impl DeviceGraph for Puppet {
+impl DeviceGraph for MockPlugin {
     unsafe fn launch(&mut self, stream: usize) -> Result<()> {
-        self.act(&format!("launch {stream}"))
+        self.log_call(&format!("launch {stream}"))
     }
 }
 
 #[test]
 fn device_and_memory() {
-    let (stage, device) = Stage::start(PluginKind::DEVICE, PluginBox::device);
-    let only = &stage.call("devices", || device.devices())[0];
+    let (mock_host, device) = MockHost::start(PluginKind::DEVICE, PluginBox::device);
+    let only = &mock_host.call("devices", || device.devices())[0];
     assert_eq!((&*only.name, &*only.pci_path, only.uuid), ("a", "pci0/a", [3; 16]));
-    assert_eq!(stage.call("current", || device.current()), 2);
-    assert_eq!(stage.call("recognise 64", || device.recognise(64)), RSome(1));
-    assert_eq!(stage.call("recognise 0", || device.recognise(0)), RNone);
-    assert_eq!(stage.call("locate 1 64", || device.locate(1, 64)), RSome(128));
-    stage.call("reach 1 2", || device.reach(1, 2));
-    stage.call(&format!("map 1 {:?}", handle()), || device.map(1, &handle()));
+    assert_eq!(mock_host.call("current", || device.current()), 2);
+    assert_eq!(mock_host.call("recognise 64", || device.recognise(64)), RSome(1));
+    assert_eq!(mock_host.call("recognise 0", || device.recognise(0)), RNone);
+    assert_eq!(mock_host.call("locate 1 64", || device.locate(1, 64)), RSome(128));
+    mock_host.call("reach 1 2", || device.reach(1, 2));
+    mock_host.call(&format!("map 1 {:?}", handle()), || device.map(1, &handle()));
     let host = std::ptr::without_provenance_mut(4096);
-    // SAFETY: the puppet follows no address.
-    stage.call("pin 1 4096 2", || unsafe { device.pin(1, host, 2) });
+    // SAFETY: the mock plugin follows no address.
+    mock_host.call("pin 1 4096 2", || unsafe { device.pin(1, host, 2) });
 
-    let memory = stage.call("allocate 1 4294967296", || device.allocate(1, 1 << 32));
+    let memory = mock_host.call("allocate 1 4294967296", || device.allocate(1, 1 << 32));
     assert_eq!(memory.address(), u64::MAX);
-    assert_eq!(stage.call("export", || memory.export()), handle());
+    assert_eq!(mock_host.call("export", || memory.export()), handle());
     // SAFETY: the descriptor is the caller's to close.
-    let file = unsafe { File::from_raw_fd(stage.call("dma_buf", || memory.dma_buf())) };
+    let file = unsafe { File::from_raw_fd(mock_host.call("dma_buf", || memory.dma_buf())) };
     assert!(file.metadata().unwrap().is_dir());
-    stage.drop_in_panic(memory);
-    stage.drop_in_panic(device);
+    mock_host.drop_in_panic(memory);
+    mock_host.drop_in_panic(device);
 }
 
 #[test]
 fn device_queue() {
-    let (stage, device) = Stage::start(PluginKind::DEVICE, PluginBox::device);
+    let (host, device) = MockHost::start(PluginKind::DEVICE, PluginBox::device);
     let sources = [1, 2, 3].map(|address| DeviceOperand { address, wide: address == 2 });
-    let (data_type, op) = (DataType::BF16, ReduceOp::AVERAGE);
-    let (target, sources) = (sources[1], sources[..].into());
+    let data_type = DataType::BF16;
+    let op = ReduceOp::AVERAGE;
+    let target = sources[1];
+    let sources = sources[..].into();
     let transfers = [DeviceTransfer {
         buffer: 1,
         bytes: 2,
@@ -188,33 +190,34 @@ fn device_queue() {
         DeviceOp::Exchange { transfers: transfers[..].into() },
     ];
     let kept = Arc::new(5);
-    // SAFETY: the puppet follows no address.
+    // SAFETY: the mock plugin follows no address.
     unsafe {
-        let mut queue = stage.call("queue 1 64 true", || device.queue(1, 64, true));
-        assert!(stage.call("retain 2 5", || queue.retain(2, Keepsake(kept.clone().into()))));
-        stage.call(&format!("enqueue 2 {batch:?}"), || queue.enqueue(2, batch[..].into()));
-        stage.call("synchronize queue", || queue.synchronize());
-        stage.drop_in_panic(queue);
+        let mut queue = host.call("queue 1 64 true", || device.queue(1, 64, true));
+        assert!(host.call("retain 2 5", || queue.retain(2, Keepsake(kept.clone().into()))));
+        host.call(&format!("enqueue 2 {batch:?}"), || queue.enqueue(2, batch[..].into()));
+        host.call("synchronize queue", || queue.synchronize());
+        host.drop_in_panic(queue);
     }
     assert_eq!(Arc::strong_count(&kept), 1);
 }
 
 #[test]
 fn device_stream_and_graph() {
-    let (stage, device) = Stage::start(PluginKind::DEVICE, PluginBox::device);
-    let (stream, mut host) = (stage.call("stream 1", || device.stream(1)), [1, 2]);
+    let (mock_host, device) = MockHost::start(PluginKind::DEVICE, PluginBox::device);
+    let stream = mock_host.call("stream 1", || device.stream(1));
+    let mut host = [1, 2];
     assert_eq!(stream.handle(), 9);
-    stage.call("synchronize stream", || stream.synchronize());
-    stage.call("begin_capture", || stream.begin_capture());
-    let mut graph = stage.call("end_capture", || stream.end_capture());
-    // SAFETY: the host's range is valid, and the puppet follows no other address.
+    mock_host.call("synchronize stream", || stream.synchronize());
+    mock_host.call("begin_capture", || stream.begin_capture());
+    let mut graph = mock_host.call("end_capture", || stream.end_capture());
+    // SAFETY: the host's range is valid, and the mock plugin follows no other address.
     unsafe {
-        stage.call("write 64 [1, 2]", || stream.copy(64, host.as_mut_ptr(), 2, false));
-        stage.call("read 64 1", || stream.copy(64, host.as_mut_ptr(), 1, true));
-        stage.call("synchronize stream", || stream.copy(64, host.as_mut_ptr(), 0, true));
-        stage.call("launch 3", || graph.launch(3));
+        mock_host.call("write 64 [1, 2]", || stream.copy(64, host.as_mut_ptr(), 2, false));
+        mock_host.call("read 64 1", || stream.copy(64, host.as_mut_ptr(), 1, true));
+        mock_host.call("synchronize stream", || stream.copy(64, host.as_mut_ptr(), 0, true));
+        mock_host.call("launch 3", || graph.launch(3));
     }
     assert_eq!(host, [7, 2]);
-    stage.drop_in_panic(graph);
-    stage.drop_in_panic(stream);
+    mock_host.drop_in_panic(graph);
+    mock_host.drop_in_panic(stream);
 }

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from ctypes import byref, c_size_t, c_void_p
 
 import numpy as np
-from lending import Floats
+from dlpack_arrays import Floats
 
 
 class DriverFloats(Floats):

@@ -49,7 +49,7 @@ def process(function, job, rank, size, **environment):
 
 
 @contextmanager
-def beside(function, **environment):
+def with_peer_process(function, **environment):
     """Rank 0 of a job here, and the process that runs `function` as rank 1."""
     job = oxccl.create_job(one_host=True)
     with (
@@ -59,7 +59,7 @@ def beside(function, **environment):
         yield world, child
 
 
-def ending(child):
+def exit_of(child):
     """Its exit status, and all that it has yet to say."""
     said, complaints = child.communicate(timeout=SECONDS)
     return child.returncode, said + complaints

@@ -9,7 +9,7 @@ import weakref
 import numpy as np
 import oxccl
 import pytest
-from lending import Floats, OnlyDLPack
+from dlpack_arrays import Floats, OnlyDLPack
 from ranks import on_threads
 
 
@@ -175,9 +175,9 @@ def test_a_wrong_argument_is_named_and_changes_nothing(world, mistake, why):
 
 @pytest.mark.parametrize("lend", [lambda data: data, OnlyDLPack], ids=["buffer", "DLPack"])
 @pytest.mark.parametrize("is_awaited", [True, False])
-def test_an_array_lives_just_as_long_as_its_call(world, lend, is_awaited):
+def test_an_array_lives_just_as_long_as_its_call(world, expose, is_awaited):
     out = np.zeros(4)
-    alive, request = weakref.ref(out), world.start.recv(lend(out), 0)
+    alive, request = weakref.ref(out), world.start.recv(expose(out), 0)
     request = request if is_awaited else None
     del out
     world.start.barrier().wait()

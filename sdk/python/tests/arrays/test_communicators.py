@@ -44,7 +44,7 @@ def test_a_thousand_duplicates_take_no_descriptors(over_tcp):
             copy.close()
         return more
 
-    # The other rank may have been listing the folder.
+    # The other rank may have been listing the directory.
     assert max(on_threads(2, run, SHM_DISABLE=over_tcp, P2P_DISABLE=over_tcp)) <= 1
 
 

@@ -1,6 +1,6 @@
 """Arrays on CUDA device 0, which two processes share.
 
-OXCCL_TEST_PLUGINS is the folder of the CUDA plugin, and OXCCL_TEST_MOCK_DRIVERS that of a mock driver
+OXCCL_TEST_PLUGINS is the directory of the CUDA plugin, and OXCCL_TEST_MOCK_DRIVERS that of a mock
 for the driver, if one is wanted. OXCCL_TEST_GPU_ARRAYS lists the libraries to take arrays from.
 """
 
@@ -16,10 +16,10 @@ from types import SimpleNamespace
 import numpy as np
 import oxccl
 import pytest
+from dlpack_arrays import Floats
 from gpu_arrays import LIBRARIES
-from lending import Floats
 from oxccl._streams import current_stream
-from ranks import ending, process
+from ranks import exit_of, process
 
 
 def on_the_default_stream(gpu, arrays):
@@ -163,7 +163,7 @@ def leave_a_call_to_the_exit(world):
         print(arrays.get(data))
 
 
-def endings(function, **environment):
+def exits_of(function, **environment):
     if mock_drivers := os.environ.get("OXCCL_TEST_MOCK_DRIVERS"):
         environment["LD_LIBRARY_PATH"] = mock_drivers
     job = oxccl.create_job(one_host=True)
@@ -171,7 +171,7 @@ def endings(function, **environment):
         process(function, job, 0, 2, OXCCL_TIMEOUT="30", **environment) as first,
         process(function, job, 1, 2, OXCCL_TIMEOUT="30", **environment) as second,
     ):
-        found = [ending(first), ending(second)]
+        found = [exit_of(first), exit_of(second)]
     for rank, (status, said) in enumerate(found):
         print(f"Rank {rank} ended with {status}:\n{said}")
     return found
@@ -180,7 +180,7 @@ def endings(function, **environment):
 @pytest.mark.parametrize("library", os.environ.get("OXCCL_TEST_GPU_ARRAYS", "driver").split(","))
 def test_calls_on_streams(library):
     plugins = os.environ["OXCCL_TEST_PLUGINS"]
-    for status, said in endings(try_every_case, LIBRARY=library, OXCCL_PLUGIN_PATH=plugins):
+    for status, said in exits_of(try_every_case, LIBRARY=library, OXCCL_PLUGIN_PATH=plugins):
         assert (status, said.count("passed ")) == (0, len(CASES))
 
 
@@ -188,7 +188,7 @@ def test_a_plugin_inside_the_package_is_found_and_an_exit_waits_for_the_device(t
     package = shutil.copytree(Path(oxccl.__file__).parent, tmp_path / "oxccl")
     (package / "lib/oxccl").mkdir(parents=True, exist_ok=True)
     shutil.copy(Path(os.environ["OXCCL_TEST_PLUGINS"], "liboxccl_cuda.so"), package / "lib/oxccl")
-    found = endings(leave_a_call_to_the_exit, PYTHONPATH=str(tmp_path), OXCCL_PLUGIN_PATH="")
+    found = exits_of(leave_a_call_to_the_exit, PYTHONPATH=str(tmp_path), OXCCL_PLUGIN_PATH="")
     assert found == [(0, "[3.]\n"), (0, "")]
 
 

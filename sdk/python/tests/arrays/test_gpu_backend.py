@@ -15,7 +15,7 @@ import oxccl
 import pytest
 from gpu_arrays import Driver
 from oxccl._native import KINDS, OPS, TYPES, Call
-from test_gpu import endings
+from test_gpu import exits_of
 
 
 def step(world):
@@ -91,7 +91,7 @@ def save_in_an_exit_handler(world):
     raise ValueError("a bug")
 
 
-def carry_on(world):
+def keep_running(world):
     gpu, save = step(world)
     save()
     with pytest.raises(oxccl.MismatchError, match="count 5"):
@@ -104,7 +104,7 @@ def carry_on(world):
     "program", [save_at_once, save_after_catching_the_error, save_after_destroying_the_group]
 )
 def test_no_checkpoint_follows_a_failed_all_reduce(program):
-    for status, said in endings(program, OXCCL_PLUGIN_PATH=os.environ["OXCCL_TEST_PLUGINS"]):
+    for status, said in exits_of(program, OXCCL_PLUGIN_PATH=os.environ["OXCCL_TEST_PLUGINS"]):
         assert (status, "saved" in said) == (1, False)
         assert "count 5" in said and "The process ends here" in said
 
@@ -114,14 +114,14 @@ def test_no_checkpoint_follows_a_failed_all_reduce(program):
     [(save_after_an_interrupt, "KeyboardInterrupt"), (save_in_an_exit_handler, "uncaught")],
 )
 def test_no_checkpoint_follows_an_all_reduce_that_the_program_left(program, event):
-    (status, said), _ = endings(program, OXCCL_PLUGIN_PATH=os.environ["OXCCL_TEST_PLUGINS"])
+    (status, said), _ = exits_of(program, OXCCL_PLUGIN_PATH=os.environ["OXCCL_TEST_PLUGINS"])
     assert (status, "saved" in said) == (1, False)
     assert event in said and "The process ends here" in said
 
 
-def test_a_user_may_choose_to_carry_on():
+def test_a_user_may_choose_to_keep_running():
     plugins = os.environ["OXCCL_TEST_PLUGINS"]
-    for status, said in endings(
-        carry_on, OXCCL_PLUGIN_PATH=plugins, OXCCL_TORCH_CONTINUE_ON_FAILURE="1"
+    for status, said in exits_of(
+        keep_running, OXCCL_PLUGIN_PATH=plugins, OXCCL_TORCH_CONTINUE_ON_FAILURE="1"
     ):
         assert (status, "saved" in said) == (0, True)

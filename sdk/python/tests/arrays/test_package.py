@@ -35,9 +35,9 @@ def test_importing_it_starts_no_thread_and_needs_no_other_package():
 
 
 def test_it_is_typed_and_the_stub_names_what_the_module_has():
-    folder = Path(oxccl.__file__).parent
-    assert (folder / "py.typed").exists()
-    stub = ast.parse((folder / "_native.pyi").read_text())
+    directory = Path(oxccl.__file__).parent
+    assert (directory / "py.typed").exists()
+    stub = ast.parse((directory / "_native.pyi").read_text())
     for declared in (node for node in stub.body if isinstance(node, ast.ClassDef)):
         names = {node.name for node in declared.body if isinstance(node, ast.FunctionDef)}
         found = vars(getattr(_native, declared.name))

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import numpy as np
 import oxccl
 import pytest
-from ranks import SECONDS, beside, ending, on_threads
+from ranks import SECONDS, exit_of, on_threads, with_peer_process
 
 
 @contextmanager
@@ -99,12 +99,12 @@ def start_and_block(world):
 
 
 def test_a_call_goes_on_while_its_caller_does_something_else():
-    with beside(start_and_block) as (world, child):
+    with with_peer_process(start_and_block) as (world, child):
         data = np.ones(1 << 20)
         world.all_reduce(data)
         assert (data == 2).all()
         print(file=child.stdin, flush=True)
-        assert ending(child) == (0, "")
+        assert exit_of(child) == (0, "")
 
 
 def test_many_requests_are_waited_for_in_any_order_by_many_threads():

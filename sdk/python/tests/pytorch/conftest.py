@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch_ranks import World
+from torch_ranks import RankPool
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
@@ -15,6 +15,6 @@ def device(request):
 @pytest.fixture(scope="session")
 def world(device, tmp_path_factory):
     # Processes that share a GPU take turns on it.
-    world = World(4 if device == "cpu" else 2, device, tmp_path_factory)
+    world = RankPool(4 if device == "cpu" else 2, device, tmp_path_factory)
     yield world
     world.stop()

@@ -23,8 +23,8 @@ def launch(device):
     environment = {"GLOO_SOCKET_IFNAME": "lo", "LOCAL_WORLD_SIZE": "2", **os.environ}
     # One case fails a call on purpose, and a case that fails by accident must not hide the rest.
     environment["OXCCL_TORCH_CONTINUE_ON_FAILURE"] = "1"
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, __file__, device, f"{folder}/store"]
+    with tempfile.TemporaryDirectory() as directory:
+        command = [sys.executable, __file__, device, f"{directory}/store"]
         ranks = [subprocess.Popen([*command, rank], env=environment) for rank in "01"]
         codes = [rank.wait() for rank in ranks]
     print(f"FAILED: the ranks ended with {codes}" if any(codes) else "all cases passed")

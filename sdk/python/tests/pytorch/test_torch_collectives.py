@@ -17,7 +17,7 @@ def spread(tensor):
     return tensor.new_zeros((*tensor.shape, 2))[..., 0].copy_(tensor)
 
 
-def ways():
+def call_styles():
     """How to lay a tensor out, and how to make a call."""
 
     def blocking(function, *arguments, **options):
@@ -32,7 +32,7 @@ def ways():
 @on_ranks
 def test_all_reduce_reduce_and_broadcast(me):
     root = me.size - 1
-    for (lay, call), shape in itertools.product(ways(), [(), (0,), (3, 5), (300_001,)]):
+    for (lay, call), shape in itertools.product(call_styles(), [(), (0,), (3, 5), (300_001,)]):
         total = me.all(*shape).sum(0)
         call(dist.all_reduce, tensor := lay(me.own(*shape)))
         same(tensor, total)
@@ -90,7 +90,7 @@ def test_complex_and_opaque_types(me):
 
 @on_ranks
 def test_all_gather_and_reduce_scatter(me):
-    for lay, call in ways():
+    for lay, call in call_styles():
         whole = lay(me.zeros(me.size * 2, 3))
         call(dist.all_gather_into_tensor, whole, lay(me.own(2, 3)))
         same(whole, me.all(2, 3).flatten(0, 1))
@@ -110,7 +110,7 @@ def test_all_gather_and_reduce_scatter(me):
 @on_ranks
 def test_gather_and_scatter(me):
     root = 1
-    for (lay, call), rows in itertools.product(ways(), [[2] * me.size, list(me.ranks)]):
+    for (lay, call), rows in itertools.product(call_styles(), [[2] * me.size, list(me.ranks)]):
         expected = [me.values(rank, rows[rank], 3) for rank in me.ranks]
         blocks = [lay(me.zeros(count, 3)) for count in rows] if me.rank == root else None
         call(dist.gather, lay(expected[me.rank]), blocks, root)
@@ -128,7 +128,7 @@ def test_all_to_all(me):
     sent = [block(me.rank, rank) for rank in me.ranks]
     expected = [block(rank, me.rank) for rank in me.ranks]
     rows = [len(part) for part in sent] if me.rank == 1 else None
-    for lay, call in ways():
+    for lay, call in call_styles():
         received = [lay(torch.zeros_like(part)) for part in expected]
         call(dist.all_to_all, received, [*map(lay, sent)])
         same(received, expected)
@@ -183,7 +183,7 @@ def test_sparse_tensors_are_summed(me):
 @on_ranks
 def test_coalesced_calls(me):
     sizes = [1, 0, 7]
-    for lay, call in ways():
+    for lay, call in call_styles():
         tensors = [lay(me.own(size)) for size in sizes]
         call(dist.all_reduce_coalesced, tensors, ReduceOp.MAX)
         same(tensors, [me.all(size).amax(0) for size in sizes])

@@ -24,7 +24,7 @@ def dies_during_backward(me):
         model(me.own(4, 8)).sum().backward()
     dist.barrier()
     # A rank that is slow to leave the barrier would learn of the death there.
-    me.meet("dying")
+    me.file_barrier("dying")
     if me.rank == 1:
         network[0].weight.register_hook(lambda _: os.kill(os.getpid(), signal.SIGKILL))
     with pytest.raises(RuntimeError, match=r"rank 1 on \S+ died"):
@@ -55,7 +55,7 @@ def test_a_late_rank_is_named_when_the_groups_timeout_runs_out(me):
         with pytest.raises(oxccl.DeadlineError, match=r"rank 1 on \S+ \(not arrived"):
             dist.all_reduce(tensor, group=group)
             dist.barrier(group)
-    me.meet("late")
+    me.file_barrier("late")
     dist.destroy_process_group(group)
 
 

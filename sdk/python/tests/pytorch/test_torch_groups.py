@@ -49,8 +49,8 @@ def test_a_mesh(me):
 
 
 @on_ranks
-def test_destroying_finishes_calls_and_leaves_nothing_and_the_store_serves_again(me):
-    def holdings():
+def test_destroying_finishes_calls_and_leaves_nothing_and_the_store_works_again(me):
+    def resources():
         return threading.active_count(), len(os.listdir("/proc/self/fd"))
 
     dist.destroy_process_group()
@@ -62,7 +62,7 @@ def test_destroying_finishes_calls_and_leaves_nothing_and_the_store_serves_again
         dist.destroy_process_group()
         assert future.done()
         same(future.value(), [me.all(1 << 20).sum(0)])
-        counts.append(holdings())
+        counts.append(resources())
     assert counts[-1] <= counts[0], counts
 
 
@@ -83,7 +83,7 @@ def environment(**variables):
 @on_ranks
 def test_a_job_key_in_a_file_must_be_the_same(me):
     def key_file(key):
-        (file := me.folder / f"key-{me.rank}").touch(0o600)
+        (file := me.directory / f"key-{me.rank}").touch(0o600)
         file.write_text(f"OXCCL_JOB_KEY={key}")
         return environment(OXCCL_CONF_FILE=str(file), LOCAL_WORLD_SIZE=str(me.size))
 
@@ -137,7 +137,7 @@ def test_with_no_key_the_store_is_given_too_little_to_hold_a_secret():
 
 
 @on_ranks
-def test_with_no_key_and_no_launcher_a_subgroup_meets_on_one_host(me):
+def test_with_no_key_and_no_launcher_a_subgroup_forms_on_one_host(me):
     with environment():
         group = dist.new_group([0, me.size - 1])
     if me.rank in (0, me.size - 1):
@@ -145,7 +145,7 @@ def test_with_no_key_and_no_launcher_a_subgroup_meets_on_one_host(me):
     dist.destroy_process_group(group)
 
 
-def test_every_rank_hears_why_rank_0_cannot_open_a_meeting_point():
+def test_every_rank_hears_why_rank_0_cannot_open_the_rendezvous_server():
     def attempt(rank):
         with pytest.raises(StartupError, match=r"every port in OXCCL_PORT_RANGE=.* is in use"):
             rendezvous(store, rank, 3, PATIENCE)
@@ -159,7 +159,7 @@ def test_every_rank_hears_why_rank_0_cannot_open_a_meeting_point():
         list(pool.map(attempt, range(3)))
 
 
-MEET_AND_PRINT = """
+INIT_AND_PRINT = """
 import sys, torch.distributed as dist
 from oxccl._torch.rendezvous import rendezvous
 try:
@@ -173,7 +173,7 @@ def test_with_no_key_a_group_across_hosts_is_refused_on_every_rank(tmp_path):
     elsewhere = ["unshare", "--map-current-user", "--net"]
     if subprocess.run([*elsewhere, "true"], check=False).returncode:
         pytest.skip("it needs user namespaces")
-    command = [sys.executable, "-c", MEET_AND_PRINT, str(tmp_path / "store")]
+    command = [sys.executable, "-c", INIT_AND_PRINT, str(tmp_path / "store")]
     with environment():
         ranks = [
             subprocess.Popen([*prefix, *command, str(rank)], stdout=subprocess.PIPE, text=True)

@@ -162,12 +162,12 @@ def test_training_resumes_from_a_distributed_checkpoint(me):
 
     (model, optimizer), data = start(0), me.own(5, 7)
     train(model, data, optimizer)
-    checkpoint.save(state(model, optimizer), checkpoint_id=me.folder / "saved")
-    checkpoint.async_save(state(model, optimizer), checkpoint_id=me.folder / "async").result()
+    checkpoint.save(state(model, optimizer), checkpoint_id=me.directory / "saved")
+    checkpoint.async_save(state(model, optimizer), checkpoint_id=me.directory / "async").result()
     expected = train(model, data, optimizer)
     for name in ["saved", "async"]:
         model, optimizer = start(1)
-        checkpoint.load(loaded := state(model, optimizer), checkpoint_id=me.folder / name)
+        checkpoint.load(loaded := state(model, optimizer), checkpoint_id=me.directory / name)
         set_state_dict(
             model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"]
         )

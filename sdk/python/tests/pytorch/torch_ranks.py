@@ -1,4 +1,4 @@
-"""Rank processes that run checks. Importing torch takes seconds, so one set serves many tests."""
+"""Rank processes that run checks. Importing torch takes seconds, so many tests share one set."""
 
 import faulthandler
 import importlib
@@ -26,13 +26,13 @@ HEAVY_MODULES = [
 
 
 @dataclass
-class Me:
+class RankInfo:
     """What a check is told of its rank."""
 
     rank: int
     size: int
     device: torch.device
-    folder: Path
+    directory: Path
 
     @property
     def ranks(self):
@@ -53,9 +53,9 @@ class Me:
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
     def store(self, name):
-        return dist.FileStore(str(self.folder / name), -1)
+        return dist.FileStore(str(self.directory / name), -1)
 
-    def meet(self, name):
+    def file_barrier(self, name):
         """A barrier that no group's failure reaches."""
         (store := self.store(name)).set(str(self.rank), "")
         store.wait([str(rank) for rank in self.ranks])
@@ -83,11 +83,11 @@ def on_ranks(check):
     return test
 
 
-class World:
+class RankPool:
     """Processes that start on first need, and again after a check has failed."""
 
-    def __init__(self, size, device, folders):
-        self.size, self.device, self.folders = size, device, folders
+    def __init__(self, size, device, directories):
+        self.size, self.device, self.directories = size, device, directories
         self.processes = {}
 
     def run(self, check, dying=()):
@@ -121,11 +121,11 @@ class World:
         # CUDA does not survive a fork, and an import may have started it.
         context = multiprocessing.get_context("forkserver" if self.device == "cpu" else "spawn")
         context.set_forkserver_preload(HEAVY_MODULES)
-        folder = self.folders.mktemp("ranks")
+        directory = self.directories.mktemp("ranks")
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            arguments = (theirs, rank, self.size, self.device, folder)
-            self.processes[ours] = context.Process(target=serve, args=arguments, daemon=True)
+            arguments = (theirs, rank, self.size, self.device, directory)
+            self.processes[ours] = context.Process(target=run_checks, args=arguments, daemon=True)
             self.processes[ours].start()
             theirs.close()
 
@@ -136,7 +136,7 @@ class World:
         self.processes = {}
 
 
-def serve(pipe, rank, size, device, folder):
+def run_checks(pipe, rank, size, device, directory):
     os.environ.update(LOCAL_WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME="lo")
     # One process runs many checks, some of which fail a call on purpose.
     os.environ.update(OXCCL_TORCH_CONTINUE_ON_FAILURE="1")
@@ -147,7 +147,7 @@ def serve(pipe, rank, size, device, folder):
         device = f"cuda:{rank % torch.cuda.device_count()}"
         torch.cuda.set_device(device)
         torch.cuda.init()
-    me = Me(rank, size, torch.device(device), folder)
+    me = RankInfo(rank, size, torch.device(device), directory)
     while True:
         module, name = pipe.recv()
         faulthandler.dump_traceback_later(2 * PATIENCE)

@@ -9,14 +9,16 @@ use oxccl::{
 
 use crate::{
     common,
-    rig::{self, Rig, config, device, vendor},
+    device_rank::{self, DeviceRank, config, device, vendor},
     support::assert_fails,
 };
 
 #[test]
 fn wrong_calls_are_refused() {
-    rig::threads(&[config()], 2, |world, rig| {
-        let (data, floats, host) = (rig.put(&[1_u32; 8]), rig.put(&[1_f32; 8]), [0_u32; 8]);
+    device_rank::threads(&[config()], 2, |world, device_rank| {
+        let data = device_rank.put(&[1_u32; 8]);
+        let floats = device_rank.put(&[1_f32; 8]);
+        let host = [0_u32; 8];
         // SAFETY: no call is made with them.
         let [on_host, untyped, endless] = unsafe {
             [
@@ -25,7 +27,8 @@ fn wrong_calls_are_refused() {
                 Span::from_raw(256, usize::MAX / 2, DataType::U32),
             ]
         };
-        let (low, own) = (data.part(0..4), world.rank());
+        let low = data.part(0..4);
+        let own = world.rank();
         for (call, words) in [
             (op::all_reduce(data, floats, Sum), "of f32"),
             (op::all_reduce(data, low, Sum), "the output has 4"),
@@ -44,13 +47,17 @@ fn wrong_calls_are_refused() {
             (op::all_reduce(endless, endless, Sum), "pass the last address"),
         ] {
             let good = op::all_reduce(data, data, Sum);
-            assert_fails(rig.group([good, call]), InvalidArgument, &[words]);
+            assert_fails(device_rank.group([good, call]), InvalidArgument, &[words]);
         }
         let mut factor = [0; 8];
         factor[..4].copy_from_slice(&5_u32.to_ne_bytes());
-        rig.enqueue(op::all_reduce(data, data, Reduction::scaled_sum(DataType::U32, factor)));
+        device_rank.enqueue(op::all_reduce(
+            data,
+            data,
+            Reduction::scaled_sum(DataType::U32, factor),
+        ));
         assert_eq!(data.get(), [10; 8]);
-        rig.finish().unwrap();
+        device_rank.finish().unwrap();
     });
 }
 
@@ -58,9 +65,10 @@ fn wrong_calls_are_refused() {
 fn wrong_uses_of_streams_are_refused() {
     common::processes(1, || {
         let one = device(&vendor(), 0);
-        let rigs = common::threads(&config(), 2, |world| Rig::on(&world, &one));
-        let (stream, mut group) = (&rigs[0].stream, Group::new());
-        rigs.iter().for_each(|rig| group.add(&rig.ranks, stream, op::barrier()));
+        let rigs = common::threads(&config(), 2, |world| DeviceRank::on(&world, &one));
+        let stream = &rigs[0].stream;
+        let mut group = Group::new();
+        rigs.iter().for_each(|device_rank| group.add(&device_rank.ranks, stream, op::barrier()));
         assert_fails(group.enqueue(), InvalidArgument, &["ranks 0 and 1 need a stream each"]);
 
         let buffer = one.allocate::<u32>(3).unwrap();
@@ -70,7 +78,9 @@ fn wrong_uses_of_streams_are_refused() {
         assert_fails(stream.capture(|| stream.synchronize()), InvalidArgument, &["captures"]);
         let half_captured = stream.capture(|| {
             let mut group = Group::new();
-            rigs.iter().for_each(|rig| group.add(&rigs[0].ranks, &rig.stream, op::barrier()));
+            rigs.iter().for_each(|device_rank| {
+                group.add(&rigs[0].ranks, &device_rank.stream, op::barrier())
+            });
             group.enqueue()
         });
         assert_fails(half_captured, InvalidArgument, &["capturing"]);

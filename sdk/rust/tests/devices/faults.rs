@@ -11,32 +11,34 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::{
     common,
-    rig::{self, Data, Rig, config, each_route},
+    device_rank::{self, DeviceRank, DeviceSlice, config, each_route},
     support::{assert_fails, assert_usable, pattern},
 };
 
 #[test]
 fn an_abort_releases_every_waiting_stream() {
-    rig::threads(&each_route(), 3, |world, rig| {
-        let data = rig.put(&pattern(0, 200_000));
-        let mut graph =
-            rig.stream.capture(|| rig.group([op::all_reduce(data, data, Sum)])).unwrap();
+    device_rank::threads(&each_route(), 3, |world, device_rank| {
+        let data = device_rank.put(&pattern(0, 200_000));
+        let mut graph = device_rank
+            .stream
+            .capture(|| device_rank.group([op::all_reduce(data, data, Sum)]))
+            .unwrap();
         match world.rank() {
-            0 => (0..3).for_each(|_| rig.enqueue(op::all_reduce(data, data, Sum))),
-            1 => rig.enqueue(op::recv(data, 2, 0)),
+            0 => (0..3).for_each(|_| device_rank.enqueue(op::all_reduce(data, data, Sum))),
+            1 => device_rank.enqueue(op::recv(data, 2, 0)),
             _ => {}
         }
         world.barrier().unwrap();
-        graph.launch(&rig.stream).unwrap();
+        graph.launch(&device_rank.stream).unwrap();
         if world.rank() == 0 {
             thread::sleep(Duration::from_millis(50));
-            rig.ranks.abort();
+            device_rank.ranks.abort();
         }
-        assert_fails(rig.finish(), Aborted, &["rank 0", "aborted"]);
-        assert_fails(rig.group([op::barrier()]), Aborted, &["rank 0"]);
-        assert_fails(rig.ranks.synchronize(), Aborted, &["rank 0"]);
-        rig.ranks.abort();
-        rig.stream.synchronize().unwrap();
+        assert_fails(device_rank.finish(), Aborted, &["rank 0", "aborted"]);
+        assert_fails(device_rank.group([op::barrier()]), Aborted, &["rank 0"]);
+        assert_fails(device_rank.ranks.synchronize(), Aborted, &["rank 0"]);
+        device_rank.ranks.abort();
+        device_rank.stream.synchronize().unwrap();
     });
 }
 
@@ -46,19 +48,19 @@ fn a_peer_dies(route: usize) {
         return outputs[..2].iter().for_each(common::assert_passed);
     }
     let world = each_route()[route].init().unwrap();
-    let rig = Rig::new(&world);
-    let data = rig.put(&pattern(0, 200_000));
-    rig.enqueue(op::all_reduce(data, data, Sum));
-    rig.finish().unwrap();
+    let device_rank = DeviceRank::new(&world);
+    let data = device_rank.put(&pattern(0, 200_000));
+    device_rank.enqueue(op::all_reduce(data, data, Sum));
+    device_rank.finish().unwrap();
     if world.rank() < 2 {
-        rig.enqueue(op::all_reduce(data, data, Sum));
+        device_rank.enqueue(op::all_reduce(data, data, Sum));
     }
     let _ = world.barrier();
     if world.rank() == 2 {
         let own = rustix::process::getpid();
         rustix::process::kill_process(own, rustix::process::Signal::KILL).unwrap();
     }
-    assert_eq!(assert_fails(rig.finish(), PeerGone, &["rank 2", "died"]).rank(), Some(2));
+    assert_eq!(assert_fails(device_rank.finish(), PeerGone, &["rank 2", "died"]).rank(), Some(2));
 }
 
 #[test]
@@ -76,12 +78,12 @@ fn a_rank_that_has_left_is_named() {
     common::processes(2, || {
         for config in each_route() {
             let world = config.init().unwrap();
-            let rig = Rig::new(&world);
+            let device_rank = DeviceRank::new(&world);
             if world.rank() == 0 {
-                rig.enqueue(op::barrier());
-                assert_fails(rig.finish(), PeerGone, &["rank 1", "has left", "barrier"]);
+                device_rank.enqueue(op::barrier());
+                assert_fails(device_rank.finish(), PeerGone, &["rank 1", "has left", "barrier"]);
             }
-            drop(rig);
+            drop(device_rank);
             world.barrier().unwrap();
         }
     });
@@ -91,7 +93,8 @@ fn a_rank_that_has_left_is_named() {
 fn a_wait_has_a_deadline_even_in_a_replay() {
     common::processes(1, || {
         for config in each_route() {
-            let rigs = common::threads(&config.set("TIMEOUT", "3"), 2, |world| Rig::new(&world));
+            let rigs =
+                common::threads(&config.set("TIMEOUT", "3"), 2, |world| DeviceRank::new(&world));
             let mut graph = rigs[0].stream.capture(|| rigs[0].group([op::barrier()])).unwrap();
             graph.launch(&rigs[0].stream).unwrap();
             let error = assert_fails(rigs[0].finish(), Timeout, &["call 1, barrier", "rank 1"]);
@@ -104,20 +107,22 @@ fn a_wait_has_a_deadline_even_in_a_replay() {
 /// which receives keeps its output, and fails with all the `words`.
 fn differ(
     words: &[&str],
-    calls: impl for<'a> Fn(usize, Data<'a, u32>, Data<'a, u32>) -> Vec<Call<'a>> + Sync,
+    calls: impl for<'a> Fn(usize, DeviceSlice<'a, u32>, DeviceSlice<'a, u32>) -> Vec<Call<'a>> + Sync,
 ) {
-    rig::threads(&each_route(), 2, |world, rig| {
-        let (data, output) = (rig.put(&[7_u32; 8]), rig.put(&[0_u32; 8]));
+    device_rank::threads(&each_route(), 2, |world, device_rank| {
+        let data = device_rank.put(&[7_u32; 8]);
+        let output = device_rank.put(&[0_u32; 8]);
         // A call may find that the communicator has failed already.
-        let _ =
-            calls(world.rank(), data, output).into_iter().try_for_each(|call| rig.group([call]));
+        let _ = calls(world.rank(), data, output)
+            .into_iter()
+            .try_for_each(|call| device_rank.group([call]));
         if world.rank() == 1 {
-            assert_fails(rig.finish(), Mismatch, words);
-            rig.ranks.abort();
+            assert_fails(device_rank.finish(), Mismatch, words);
+            device_rank.ranks.abort();
             assert_eq!(output.get(), [0; 8]);
         }
         world.barrier().unwrap();
-        rig.ranks.abort();
+        device_rank.ranks.abort();
     });
 }
 
@@ -169,16 +174,17 @@ fn a_rank_in_host_memory_takes_no_data_from_another_call() {
         let world = config().init().unwrap();
         for sends in [false, true] {
             if world.rank() == 0 {
-                let rig = Rig::new(&world);
-                let data = rig.put(&pattern(1, 200_000));
-                rig.enqueue(if sends {
+                let device_rank = DeviceRank::new(&world);
+                let data = device_rank.put(&pattern(1, 200_000));
+                device_rank.enqueue(if sends {
                     op::send(data, 1, 0)
                 } else {
                     op::broadcast(data, data, 0)
                 });
                 world.barrier().unwrap();
             } else {
-                let (ranks, mut data) = (world.on_host().unwrap(), vec![0_u32; 199_999]);
+                let ranks = world.on_host().unwrap();
+                let mut data = vec![0_u32; 199_999];
                 let outcome = if sends {
                     ranks.recv(&mut data, 0, 0)
                 } else {
@@ -196,9 +202,9 @@ fn a_rank_in_host_memory_takes_no_data_from_another_call() {
 fn a_limit_on_shared_memory_fails_the_binding_on_every_rank() {
     common::processes(2, || {
         let world = config().init().unwrap();
-        let device = rig::device(&rig::vendor(), world.rank());
+        let device = device_rank::device(&device_rank::vendor(), world.rank());
         if world.rank() == 1 {
-            // Room for a link's segment, but not for the pipes.
+            // Room for a link's segment, but not for the FIFOs.
             let limit = Rlimit { current: Some(32 << 20), ..getrlimit(Resource::Fsize) };
             setrlimit(Resource::Fsize, limit).unwrap();
         }

@@ -17,7 +17,7 @@ use oxccl::{
 
 use crate::{
     common,
-    rig::{Rig, config, device, each_route, vendor},
+    device_rank::{DeviceRank, config, device, each_route, vendor},
     support::assert_fails,
 };
 
@@ -37,8 +37,8 @@ impl LaterWork {
         Self { alone, buffer: device.allocate(2).unwrap() }
     }
 
-    fn enqueue(&self, rig: &Rig) {
-        self.try_enqueue(&rig.stream).unwrap();
+    fn enqueue(&self, device_rank: &DeviceRank) {
+        self.try_enqueue(&device_rank.stream).unwrap();
     }
 
     fn try_enqueue(&self, stream: &Stream) -> oxccl::Result<()> {
@@ -82,12 +82,12 @@ fn assert_says(output: &Output, words: &[&str]) {
 }
 
 /// Has rank 0's call fail, in a graph or not, because rank 1 makes another or else aborts.
-fn fail(world: &Communicator, rig: &Rig, differs: bool, in_graph: bool) {
-    let data = rig.put(&[7_u32; 8]);
+fn fail(world: &Communicator, device_rank: &DeviceRank, differs: bool, in_graph: bool) {
+    let data = device_rank.put(&[7_u32; 8]);
     let data = data.part(world.rank()..8);
-    let call = || rig.group([op::all_reduce(data, data, Sum)]);
+    let call = || device_rank.group([op::all_reduce(data, data, Sum)]);
     match (world.rank(), in_graph) {
-        (0, true) => rig.stream.capture(call).unwrap().launch(&rig.stream).unwrap(),
+        (0, true) => device_rank.stream.capture(call).unwrap().launch(&device_rank.stream).unwrap(),
         (0, false) => call().unwrap(),
         _ => {}
     }
@@ -95,9 +95,9 @@ fn fail(world: &Communicator, rig: &Rig, differs: bool, in_graph: bool) {
     if world.rank() == 1 {
         if differs {
             call().unwrap();
-            assert_fails(rig.ranks.synchronize(), Mismatch, &["count 7"]);
+            assert_fails(device_rank.ranks.synchronize(), Mismatch, &["count 7"]);
         }
-        rig.ranks.abort();
+        device_rank.ranks.abort();
     }
 }
 
@@ -107,18 +107,19 @@ fn holds_until_released(config: &Config, device: impl Fn(usize) -> Device) {
     let device = device(world.rank());
     let later = LaterWork::new(&device);
     for (turn, in_graph) in [false, false, true, true].into_iter().enumerate() {
-        let (rig, differs) = (Rig::on(&world, &device), turn % 2 == 0);
-        fail(&world, &rig, differs, in_graph);
+        let device_rank = DeviceRank::on(&world, &device);
+        let differs = turn % 2 == 0;
+        fail(&world, &device_rank, differs, in_graph);
         if world.rank() == 0 {
-            later.enqueue(&rig);
+            later.enqueue(&device_rank);
             let kind = if differs { Mismatch } else { Aborted };
-            assert_fails(rig.stream.synchronize(), kind, &["rank 1"]);
-            assert_fails(rig.ranks.synchronize(), kind, &["rank 1"]);
-            assert_eq!(rig.ranks.failure().unwrap().kind(), kind);
+            assert_fails(device_rank.stream.synchronize(), kind, &["rank 1"]);
+            assert_fails(device_rank.ranks.synchronize(), kind, &["rank 1"]);
+            assert_eq!(device_rank.ranks.failure().unwrap().kind(), kind);
             // Freeing memory does not wait for the held stream.
             drop(device.allocate::<u8>(1).unwrap());
         }
-        let Rig { ranks, .. } = rig;
+        let DeviceRank { ranks, .. } = device_rank;
         match (world.rank(), turn) {
             (0, 0) => later.assert_held_until(|| ranks.abort()),
             (0, 1) => later.assert_held_until(|| drop(world.shrink(&[]).unwrap())),
@@ -148,15 +149,16 @@ fn a_failed_call_says_why_and_holds_its_stream_until_abort_shrink_or_drop() {
 fn a_program_that_has_asked_for_the_failure_keeps_its_device() {
     common::processes(2, || {
         let world = config().set("FAILURE_GRACE", "2s").init().unwrap();
-        let (rig, later) = (Rig::new(&world), LaterWork::new(&device(&vendor(), world.rank())));
-        fail(&world, &rig, false, false);
+        let device_rank = DeviceRank::new(&world);
+        let later = LaterWork::new(&device(&vendor(), world.rank()));
+        fail(&world, &device_rank, false, false);
         if world.rank() == 0 {
-            later.enqueue(&rig);
-            while rig.ranks.failure().is_none() {
+            later.enqueue(&device_rank);
+            while device_rank.ranks.failure().is_none() {
                 thread::sleep(Duration::from_millis(1));
             }
             thread::sleep(Duration::from_millis(2500));
-            later.assert_held_until(|| rig.ranks.abort());
+            later.assert_held_until(|| device_rank.ranks.abort());
         }
         world.barrier().unwrap();
     });
@@ -166,10 +168,11 @@ fn a_program_that_has_asked_for_the_failure_keeps_its_device() {
 fn a_shrink_that_waits_for_longer_than_the_grace_period_keeps_the_device() {
     common::processes(2, || {
         let world = config().set("FAILURE_GRACE", "2s").init().unwrap();
-        let (rig, later) = (Rig::new(&world), LaterWork::new(&device(&vendor(), world.rank())));
-        fail(&world, &rig, false, false);
+        let device_rank = DeviceRank::new(&world);
+        let later = LaterWork::new(&device(&vendor(), world.rank()));
+        fail(&world, &device_rank, false, false);
         match world.rank() {
-            0 => later.enqueue(&rig),
+            0 => later.enqueue(&device_rank),
             _ => thread::sleep(Duration::from_secs(3)),
         }
         world.shrink(&[]).unwrap().barrier().unwrap();
@@ -182,17 +185,19 @@ fn a_graph_that_is_launched_just_after_an_abort_does_not_look_finished() {
     common::processes(2, || {
         let world = config().init().unwrap();
         for _ in 0..10 {
-            let rig = Rig::new(&world);
-            let mut graph = rig.stream.capture(|| rig.group([op::barrier()])).unwrap();
+            let device_rank = DeviceRank::new(&world);
+            let mut graph =
+                device_rank.stream.capture(|| device_rank.group([op::barrier()])).unwrap();
             world.barrier().unwrap();
-            rig.ranks.abort();
-            let outcome = graph.launch(&rig.stream).and_then(|()| rig.stream.synchronize());
+            device_rank.ranks.abort();
+            let outcome =
+                graph.launch(&device_rank.stream).and_then(|()| device_rank.stream.synchronize());
             assert_fails(outcome, Aborted, &["aborted"]);
         }
     });
 }
 
-/// A trap spoils the device for the process, and on a real AMD GPU ends the process.
+/// A trap breaks the device for the process, and on a real AMD GPU ends the process.
 mod mock_driver {
     use super::*;
 
@@ -200,10 +205,11 @@ mod mock_driver {
     fn never_asks(device: impl Fn(usize) -> Device, in_graph: bool) {
         let world = config().set("FAILURE_GRACE", "200ms").init().unwrap();
         let device = device(world.rank());
-        let (rig, later) = (Rig::on(&world, &device), LaterWork::new(&device));
-        fail(&world, &rig, true, in_graph);
+        let device_rank = DeviceRank::on(&world, &device);
+        let later = LaterWork::new(&device);
+        fail(&world, &device_rank, true, in_graph);
         if world.rank() == 0 {
-            later.assert_trapped(&rig.stream);
+            later.assert_trapped(&device_rank.stream);
         }
         drop(world.barrier());
     }
@@ -224,18 +230,19 @@ mod mock_driver {
     fn a_graph_whose_communicator_is_gone_gets_a_device_error() {
         let outputs = outputs(2, || {
             let world = config().set("FAILURE_GRACE", "200ms").init().unwrap();
-            // Each turn spoils its devices. In the second the processes share one.
+            // Each turn breaks its devices. In the second the processes share one.
             let turns =
                 [("cuda", world.rank(), false), ("cuda", 2, true), ("rocm", world.rank(), false)];
             for (vendor, number, aborts) in turns {
                 let device = device(vendor, number);
-                let (rig, later) = (Rig::on(&world, &device), LaterWork::new(&device));
-                let barrier = || rig.group([op::barrier()]);
-                let mut graph = rig.stream.capture(barrier).unwrap();
-                graph.launch(&rig.stream).unwrap();
-                rig.finish().unwrap();
+                let device_rank = DeviceRank::on(&world, &device);
+                let later = LaterWork::new(&device);
+                let barrier = || device_rank.group([op::barrier()]);
+                let mut graph = device_rank.stream.capture(barrier).unwrap();
+                graph.launch(&device_rank.stream).unwrap();
+                device_rank.finish().unwrap();
                 world.barrier().unwrap();
-                let Rig { ranks, stream, .. } = rig;
+                let DeviceRank { ranks, stream, .. } = device_rank;
                 if aborts {
                     ranks.abort();
                 }
@@ -252,8 +259,8 @@ mod mock_driver {
 
     /// A device of the template, whose queues neither hold nor trap.
     fn emulated(rank: usize) -> Device {
-        let folder = common::directory_of("liboxccl_example_device.so");
-        config().set("PLUGIN_PATH", folder).devices("emulator").unwrap().swap_remove(rank)
+        let directory = common::directory_of("liboxccl_example_device.so");
+        config().set("PLUGIN_PATH", directory).devices("emulator").unwrap().swap_remove(rank)
     }
 
     #[test]

@@ -4,13 +4,13 @@
 //! need the mock drivers.
 
 mod arguments;
+mod device_rank;
 mod factors;
 mod faults;
 mod holds;
 mod mock_driver;
 mod order;
 mod plans;
-mod rig;
 mod routes;
 
 use oxccl_harness::{cluster, common, suite, support};

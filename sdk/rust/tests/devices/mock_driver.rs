@@ -10,7 +10,7 @@ use oxccl::{
 use crate::{
     cluster::{self, Cluster},
     common,
-    rig::{self, Rig, config, device, small_pipes},
+    device_rank::{self, DeviceRank, config, device, small_fifos},
     routes::{awkward, part, run, run_on_host, whole},
     support::{assert_fails, assert_usable},
 };
@@ -32,8 +32,8 @@ fn with_variable(
 #[test]
 fn devices_that_reach_each_other_are_mapped() {
     common::processes(3, || {
-        run(&Rig::new(&config().init().unwrap()), part(0, 13, 1), |_| Route::Mapped);
-        let threads = |world| run(&Rig::new(&world), part(1, 29, 1), |_| Route::Mapped);
+        run(&DeviceRank::new(&config().init().unwrap()), part(0, 13, 1), |_| Route::Mapped);
+        let threads = |world| run(&DeviceRank::new(&world), part(1, 29, 1), |_| Route::Mapped);
         common::threads(&config(), 2, threads);
     });
 }
@@ -45,10 +45,10 @@ fn devices_that_do_not_are_staged() {
         "OXCCL_TEST_PEER_ACCESS=0",
         |_| true,
         || {
-            let world = small_pipes(config()).init().unwrap();
-            let rig = Rig::on(&world, &device("cuda", world.rank() % 2));
+            let world = small_fifos(config()).init().unwrap();
+            let device_rank = DeviceRank::on(&world, &device("cuda", world.rank() % 2));
             let route = |peer: usize| [Route::Mapped, Route::Staged][(peer + world.rank()) % 2];
-            run(&rig, part(0, 7, 2), route);
+            run(&device_rank, part(0, 7, 2), route);
         },
     );
 }
@@ -60,12 +60,12 @@ fn a_mapping_that_shows_the_wrong_data_is_not_used() {
         "OXCCL_TEST_BROKEN_PEER_ACCESS=1",
         |_| true,
         || {
-            let world = small_pipes(config()).init().unwrap();
-            let rig = Rig::on(&world, &device("cuda", world.rank() % 2));
+            let world = small_fifos(config()).init().unwrap();
+            let device_rank = DeviceRank::on(&world, &device("cuda", world.rank() % 2));
             let route = |peer: usize| [Route::Mapped, Route::Staged][(peer + world.rank()) % 2];
-            run(&rig, part(0, 29, 2), route);
-            let threads = |world| run(&Rig::new(&world), part(1, 97, 1), |_| Route::Staged);
-            common::threads(&small_pipes(config()), 2, threads);
+            run(&device_rank, part(0, 29, 2), route);
+            let threads = |world| run(&DeviceRank::new(&world), part(1, 97, 1), |_| Route::Staged);
+            common::threads(&small_fifos(config()), 2, threads);
         },
     );
 }
@@ -77,13 +77,11 @@ fn a_process_that_cannot_map_gets_its_messages_staged() {
         "OXCCL_TEST_IPC=0",
         |rank| rank == 0,
         || {
-            let rig = Rig::new(&small_pipes(config()).init().unwrap());
-            let is_apart = |peer| peer == 0 || rig.ranks.rank() == 0;
-            run(
-                &rig,
-                part(0, 7, 3),
-                |peer| if is_apart(peer) { Route::Staged } else { Route::Mapped },
-            );
+            let device_rank = DeviceRank::new(&small_fifos(config()).init().unwrap());
+            let is_apart = |peer| peer == 0 || device_rank.ranks.rank() == 0;
+            run(&device_rank, part(0, 7, 3), |peer| {
+                if is_apart(peer) { Route::Staged } else { Route::Mapped }
+            });
         },
     );
 }
@@ -93,22 +91,24 @@ fn host_nvidia_and_amd_ranks_get_identical_bits() {
     const VENDORS: [&str; 4] = ["cuda", "rocm", "", "cuda"];
     common::processes(4, || {
         let world = config().init().unwrap();
-        let (rank, vendor) = (world.rank(), VENDORS[world.rank()]);
+        let rank = world.rank();
+        let vendor = VENDORS[world.rank()];
         let route = |peer| if VENDORS[peer] == vendor { Route::Mapped } else { Route::Proxied };
         if vendor.is_empty() {
             run_on_host(&world, whole(4));
         } else {
-            run(&Rig::on(&world, &device(vendor, rank)), whole(4), route);
+            run(&DeviceRank::on(&world, &device(vendor, rank)), whole(4), route);
         }
 
-        let rig = (!vendor.is_empty()).then(|| Rig::on(&world, &device(vendor, rank)));
-        let host = rig.is_none().then(|| world.on_host().unwrap());
+        let device_rank =
+            (!vendor.is_empty()).then(|| DeviceRank::on(&world, &device(vendor, rank)));
+        let host = device_rank.is_none().then(|| world.on_host().unwrap());
         for len in [3, 5000, 700_001] {
             let mut data = awkward(rank, len);
             host.iter().for_each(|host| host.all_reduce_in_place(&mut data, Sum).unwrap());
-            if let Some(rig) = &rig {
-                let there = rig.put(&data);
-                rig.enqueue(op::all_reduce(there, there, Sum));
+            if let Some(device_rank) = &device_rank {
+                let there = device_rank.put(&data);
+                device_rank.enqueue(op::all_reduce(there, there, Sum));
                 data = there.get();
             }
             let mut hosts = data.clone();
@@ -124,20 +124,27 @@ fn hosts_talk_through_the_proxy() {
     if !common::is_rank() {
         return Cluster::new(&["alpha", "beta"], cluster::ipv4).launch(&PLACEMENT, "192.0.2.1");
     }
-    let rig = Rig::new(&small_pipes(config()).set("ALGO", "hierarchical").init().unwrap());
-    let is_near = |peer: usize| PLACEMENT[peer] == PLACEMENT[rig.ranks.rank()];
-    run(&rig, part(0, 5, 5), |peer| if is_near(peer) { Route::Mapped } else { Route::Proxied });
-    let data = rig.put(&[1_u32; 1 << 20]);
-    rig.enqueue(op::all_reduce(data, data, Sum));
+    let device_rank =
+        DeviceRank::new(&small_fifos(config()).set("ALGO", "hierarchical").init().unwrap());
+    let is_near = |peer: usize| PLACEMENT[peer] == PLACEMENT[device_rank.ranks.rank()];
+    run(
+        &device_rank,
+        part(0, 5, 5),
+        |peer| if is_near(peer) { Route::Mapped } else { Route::Proxied },
+    );
+    let data = device_rank.put(&[1_u32; 1 << 20]);
+    device_rank.enqueue(op::all_reduce(data, data, Sum));
     assert!(data.get() == [5; 1 << 20]);
-    assert_eq!(rig.ranks.latest_algorithm().unwrap(), "hierarchical");
+    assert_eq!(device_rank.ranks.latest_algorithm().unwrap(), "hierarchical");
     assert!(cluster::bytes_on("eth0") > 4 << 20);
 }
 
-/// Settings for the network in `tests/device-net`, whose second adapter `takes` a kind of memory.
+/// Settings for the network in `xtask/fixtures/device-net`, whose second adapter `takes` a kind of
+/// memory.
 fn device_net(takes: &str) -> Config {
-    let folders = [common::directory_of("liboxccl_device_net.so"), rig::plugin_folder()];
-    let config = rig::each_route()[2].clone().set("PLUGIN_PATH", env::join_paths(folders).unwrap());
+    let folders = [common::directory_of("liboxccl_device_net.so"), device_rank::plugin_directory()];
+    let config =
+        device_rank::each_route()[2].clone().set("PLUGIN_PATH", env::join_paths(folders).unwrap());
     config.set("NET", "devicenet").set("DEVICENET_TAKES", takes)
 }
 
@@ -148,7 +155,7 @@ fn within_any_distance(takes: &str) -> Communicator {
 #[test]
 fn a_network_takes_device_memory_by_dma_buf() {
     common::processes(2, || {
-        run(&Rig::new(&within_any_distance("dma-buf")), whole(6), |_| Route::Network);
+        run(&DeviceRank::new(&within_any_distance("dma-buf")), whole(6), |_| Route::Network);
     });
 }
 
@@ -156,7 +163,7 @@ fn a_network_takes_device_memory_by_dma_buf() {
 fn a_network_takes_device_memory_by_pointer_and_from_a_host_rank() {
     common::processes(3, || match within_any_distance("device") {
         world if world.rank() == 1 => run_on_host(&world, part(0, 3, 7)),
-        world => run(&Rig::new(&world), part(0, 3, 7), |_| Route::Network),
+        world => run(&DeviceRank::new(&world), part(0, 3, 7), |_| Route::Network),
     });
 }
 
@@ -187,8 +194,8 @@ fn pci_distance_chooses_the_adapter_and_whether_it_gets_device_memory() {
             (far.clone(), Route::Proxied),
             (far.set("NET_GDR_LEVEL", "3"), Route::Network),
         ] {
-            let rig = Rig::on(&config.init().unwrap(), &device("cuda", 0));
-            run(&rig, part(0, 97, 8), |_| route);
+            let device_rank = DeviceRank::on(&config.init().unwrap(), &device("cuda", 0));
+            run(&device_rank, part(0, 97, 8), |_| route);
         }
         let info = oxccl_context::info(&near.0).unwrap();
         let shown: Vec<_> = info.devices.iter().filter(|d| d.name.starts_with("cuda")).collect();
@@ -199,20 +206,21 @@ fn pci_distance_chooses_the_adapter_and_whether_it_gets_device_memory() {
 
 #[test]
 fn a_small_all_reduce_is_one_launch() {
-    rig::threads(&[config()], 8, |_, rig| {
+    device_rank::threads(&[config()], 8, |_, device_rank| {
         // SAFETY: the plugin has loaded this library, and that is the function's signature.
         let launches = || unsafe {
             let driver = libloading::Library::new("libcuda.so.1").unwrap();
             driver.get::<extern "C" fn() -> u64>(b"oxccl_test_launches").unwrap()()
         };
-        let (data, before) = (rig.put(&[1_f32; 256]), launches());
-        rig.enqueue(op::all_reduce(data, data, Sum));
+        let data = device_rank.put(&[1_f32; 256]);
+        let before = launches();
+        device_rank.enqueue(op::all_reduce(data, data, Sum));
         assert_eq!((launches() - before, data.get()), (1, vec![8.0; 256]));
     });
 }
 
 #[test]
-fn a_rank_that_is_out_of_memory_fails_all_and_host_calls_carry_on() {
+fn a_rank_that_is_out_of_memory_fails_all_and_host_calls_continue() {
     with_variable(
         2,
         "OXCCL_TEST_GPU_MEMORY=1000000",
@@ -234,7 +242,8 @@ fn dropped_communicators_give_their_memory_back() {
         "OXCCL_TEST_GPU_MEMORY=400000000",
         |_| true,
         || {
-            let (world, device) = (config().init().unwrap(), device("cuda", 0));
+            let world = config().init().unwrap();
+            let device = device("cuda", 0);
             let stream = device.stream().unwrap();
             for _ in 0..5 {
                 let ranks = world.on_device(&device).unwrap();
@@ -261,14 +270,15 @@ fn a_driver_that_does_not_start_leaves_host_calls_working() {
 
 #[test]
 fn buffers_and_streams_of_another_device_are_refused() {
-    rig::threads(&[config()], 1, |_, rig| {
+    device_rank::threads(&[config()], 1, |_, device_rank| {
         for other in [device("cuda", 1), device("rocm", 0)] {
-            let (buffer, stream) = (other.allocate::<u8>(1).unwrap(), other.stream().unwrap());
+            let buffer = other.allocate::<u8>(1).unwrap();
+            let stream = other.stream().unwrap();
             let words = [&*other.to_string(), "must be of cuda device 0"];
             let kind = ErrorKind::InvalidArgument;
-            assert_fails(rig.group([op::broadcast(&buffer, &buffer, 0)]), kind, &words);
-            assert_fails(rig.ranks.enqueue(&stream, op::barrier()), kind, &words);
-            assert_fails(rig.stream.write(&buffer, &[0_u8]), kind, &words);
+            assert_fails(device_rank.group([op::broadcast(&buffer, &buffer, 0)]), kind, &words);
+            assert_fails(device_rank.ranks.enqueue(&stream, op::barrier()), kind, &words);
+            assert_fails(device_rank.stream.write(&buffer, &[0_u8]), kind, &words);
         }
     });
 }

@@ -9,47 +9,47 @@ use oxccl::{Config, ErrorKind, Sum, bf16, device::op};
 
 use crate::{
     common::{self, directory_of},
-    rig::{self, Rig, each_route, plugin_folder},
+    device_rank::{self, DeviceRank, each_route, plugin_directory},
     support::{assert_fails, pattern, summed, tuning_file},
 };
 
-/// Each route, with one of the algorithms of `tests/test-algorithms`.
+/// Each route, with one of the algorithms of `xtask/fixtures/test-algorithms`.
 fn each_route_with(algorithm: &str) -> [Config; 3] {
-    let folders = [plugin_folder(), directory_of("liboxccl_test_algorithms.so")];
+    let folders = [plugin_directory(), directory_of("liboxccl_test_algorithms.so")];
     let path = env::join_paths(folders).unwrap();
     each_route().map(|config| config.set("PLUGIN_PATH", &path).set("TEST_ALGORITHM", algorithm))
 }
 
 #[test]
 fn a_bf16_sum_is_rounded_once() {
-    let configs = ["ring", "tree"].map(|name| rig::config().set("ALGO", name));
-    rig::threads(&configs, 5, |world, rig| {
+    let configs = ["ring", "tree"].map(|name| device_rank::config().set("ALGO", name));
+    device_rank::threads(&configs, 5, |world, device_rank| {
         // In bf16, 256 + 1 is 256. Each rank has the 256 of some elements.
         let value = |index: usize| if index % 5 == world.rank() { 256.0 } else { 1.0 };
-        let data = rig.put(&Vec::from_iter((0..10_000).map(value).map(bf16::from_f32)));
-        rig.enqueue(op::all_reduce(data, data, Sum));
-        rig.finish().unwrap();
+        let data = device_rank.put(&Vec::from_iter((0..10_000).map(value).map(bf16::from_f32)));
+        device_rank.enqueue(op::all_reduce(data, data, Sum));
+        device_rank.finish().unwrap();
         assert!(data.get().iter().all(|sum| sum.to_f32() == 260.0));
     });
 }
 
 #[test]
-fn an_algorithm_whose_plans_fail_the_checker_does_not_serve() {
-    rig::threads(&each_route_with("idle")[..1], 2, |world, rig| {
-        let data = rig.put(&pattern(world.rank(), 1000));
-        rig.enqueue(op::all_reduce(data, data, Sum));
-        rig.finish().unwrap();
+fn an_algorithm_whose_plans_fail_the_checker_is_not_used() {
+    device_rank::threads(&each_route_with("idle")[..1], 2, |world, device_rank| {
+        let data = device_rank.put(&pattern(world.rank(), 1000));
+        device_rank.enqueue(op::all_reduce(data, data, Sum));
+        device_rank.finish().unwrap();
         assert!(data.get() == summed(0..2, 1000));
     });
 }
 
 /// Asserts that an all-reduce of `len` elements is right, and returns its algorithm.
-fn all_reduce(rig: &Rig, len: usize) -> String {
-    let data = rig.put(&pattern(rig.ranks.rank(), len));
-    rig.enqueue(op::all_reduce(data, data, Sum));
-    rig.finish().unwrap();
-    assert!(data.get() == summed(0..rig.ranks.size(), len));
-    rig.ranks.latest_algorithm().unwrap()
+fn all_reduce(device_rank: &DeviceRank, len: usize) -> String {
+    let data = device_rank.put(&pattern(device_rank.ranks.rank(), len));
+    device_rank.enqueue(op::all_reduce(data, data, Sum));
+    device_rank.finish().unwrap();
+    assert!(data.get() == summed(0..device_rank.ranks.size(), len));
+    device_rank.ranks.latest_algorithm().unwrap()
 }
 
 /// Runs `rank` in each of `size` processes, and asserts that they give one warning, with `words`.
@@ -66,30 +66,30 @@ fn assert_one_warning(size: usize, words: &[&str], rank: impl FnOnce()) {
 }
 
 #[test]
-fn an_algorithm_that_would_deadlock_on_devices_serves_only_hosts_even_if_it_won_a_tuning() {
+fn an_algorithm_that_would_deadlock_on_devices_runs_only_on_hosts_even_if_tuning_chose_it() {
     let words = ["unordered", "on devices", "rank 0 waits at step 1 for a message from rank 1"];
     assert_one_warning(2, &words, || {
         let [config, ..] = each_route_with("unordered");
         let file = tuning_file(2, "unordered");
         let world = config.set("TUNING_FILE", file.path()).init().unwrap();
-        let rig = Rig::new(&world);
+        let device_rank = DeviceRank::new(&world);
         for len in [1, 100_000] {
             world.all_reduce_in_place(&mut pattern(0, len), Sum).unwrap();
             assert_eq!(world.latest_algorithm().unwrap(), "unordered");
-            assert_ne!(all_reduce(&rig, len), "unordered");
+            assert_ne!(all_reduce(&device_rank, len), "unordered");
         }
     });
 }
 
 #[test]
-fn a_host_among_devices_reaches_the_same_verdict_as_they_do() {
+fn a_host_rank_among_devices_gets_the_same_check_result() {
     common::processes(3, || {
         let [config, ..] = each_route_with("unordered");
         let world = config.init().unwrap();
         // One device can wait for hosts, which send at once. Two would wait for each other.
-        for (devices, serves) in [(1, true), (2, false)] {
+        for (devices, is_used) in [(1, true), (2, false)] {
             let algorithm = if world.rank() < devices {
-                all_reduce(&Rig::new(&world), 100_000)
+                all_reduce(&DeviceRank::new(&world), 100_000)
             } else {
                 let ranks = world.on_host().unwrap();
                 let mut data = pattern(world.rank(), 100_000);
@@ -97,13 +97,13 @@ fn a_host_among_devices_reaches_the_same_verdict_as_they_do() {
                 assert!(data == summed(0..3, 100_000));
                 ranks.latest_algorithm().unwrap()
             };
-            assert_eq!(algorithm == "unordered", serves, "{algorithm} with {devices} devices");
+            assert_eq!(algorithm == "unordered", is_used, "{algorithm} with {devices} devices");
         }
     });
 }
 
 #[test]
-fn a_pipe_from_a_rank_in_host_memory_holds_what_the_checker_counts_on() {
+fn a_fifo_from_a_rank_in_host_memory_holds_what_the_checker_counts_on() {
     common::processes(3, || {
         // Over shared memory, and over TCP.
         let [by_memory, _, by_network] = each_route_with("buffering");
@@ -112,12 +112,12 @@ fn a_pipe_from_a_rank_in_host_memory_holds_what_the_checker_counts_on() {
             let sent = pattern(0, 16_000);
             let mut data = if world.rank() == 0 { sent.clone() } else { vec![0; sent.len()] };
             let algorithm = if world.rank() == 1 {
-                let rig = Rig::new(&world);
-                let on_device = rig.put(&data);
-                rig.enqueue(op::broadcast(on_device, on_device, 0));
-                rig.finish().unwrap();
+                let device_rank = DeviceRank::new(&world);
+                let on_device = device_rank.put(&data);
+                device_rank.enqueue(op::broadcast(on_device, on_device, 0));
+                device_rank.finish().unwrap();
                 data = on_device.get();
-                rig.ranks.latest_algorithm()
+                device_rank.ranks.latest_algorithm()
             } else {
                 let ranks = world.on_host().unwrap();
                 ranks.broadcast_in_place(&mut data, 0).unwrap();
@@ -130,22 +130,22 @@ fn a_pipe_from_a_rank_in_host_memory_holds_what_the_checker_counts_on() {
 }
 
 #[test]
-fn a_sound_algorithm_from_outside_serves_on_devices_unasked() {
+fn a_correct_third_party_algorithm_runs_on_devices_by_default() {
     let [config, ..] = each_route_with("sound");
-    rig::threads(&[config.set("BUFFSIZE", "16777216")], 3, |_, rig| {
-        assert_eq!([5, 1_500_000].map(|len| all_reduce(rig, len)), ["sound"; 2]);
+    device_rank::threads(&[config.set("BUFFSIZE", "16777216")], 3, |_, device_rank| {
+        assert_eq!([5, 1_500_000].map(|len| all_reduce(device_rank, len)), ["sound"; 2]);
     });
 }
 
 #[test]
-fn an_algorithm_that_does_not_fit_the_pipes_gives_way_to_the_next_that_is_allowed() {
+fn an_algorithm_that_does_not_fit_the_fifos_falls_back_to_the_next_that_is_allowed() {
     assert_one_warning(2, &["NCCL_ALGO=allreduce:rounding allows nothing", "on devices"], || {
         let [config, ..] = each_route_with("rounding");
         for (allowed, is_tree) in [("allreduce:rounding,tree", true), ("allreduce:rounding", false)]
         {
-            let rig = Rig::new(&config.clone().set("ALGO", allowed).init().unwrap());
-            assert_eq!(all_reduce(&rig, 100), "rounding");
-            let large = all_reduce(&rig, 100_000);
+            let device_rank = DeviceRank::new(&config.clone().set("ALGO", allowed).init().unwrap());
+            assert_eq!(all_reduce(&device_rank, 100), "rounding");
+            let large = all_reduce(&device_rank, 100_000);
             assert!(large != "rounding" && (large == "tree") == is_tree, "{large} of {allowed}");
         }
     });
@@ -156,16 +156,17 @@ fn a_wrong_lag_is_an_error_that_names_both_ranks() {
     let named = |name| each_route_with(name).map(|config| config.set("ALGO", name));
     let configs = ["late", "swapped"].map(named).concat();
     let configs = Vec::from_iter(configs.into_iter().map(|it| it.set("CHUNK_BYTES", "16384")));
-    rig::threads(&configs, 2, |world, rig| {
+    device_rank::threads(&configs, 2, |world, device_rank| {
         let sent = pattern(0, 1 << 15);
-        let data = rig.put(&if world.rank() == 0 { sent.clone() } else { vec![0; sent.len()] });
-        rig.enqueue(op::broadcast(data, data, 0));
+        let data =
+            device_rank.put(&if world.rank() == 0 { sent.clone() } else { vec![0; sent.len()] });
+        device_rank.enqueue(op::broadcast(data, data, 0));
         let start = Instant::now();
-        while rig.ranks.failure().is_none() && start.elapsed().as_secs() < 10 {
+        while device_rank.ranks.failure().is_none() && start.elapsed().as_secs() < 10 {
             thread::sleep(Duration::from_millis(10));
         }
-        let outcome = rig.ranks.failure().map_or(Ok(()), Err);
-        rig.ranks.abort();
+        let outcome = device_rank.ranks.failure().map_or(Ok(()), Err);
+        device_rank.ranks.abort();
         assert_fails(outcome, ErrorKind::Mismatch, &["rank 0", "rank 1", "lag"]);
         assert!(data.get().iter().zip(&sent).all(|(&got, &sent)| got == 0 || got == sent));
     });

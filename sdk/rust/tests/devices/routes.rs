@@ -7,7 +7,7 @@ use oxccl::{
 
 use crate::{
     common::{self, ALGORITHMS},
-    rig::{self, Rig, config, device, small_pipes, vendor},
+    device_rank::{self, DeviceRank, config, device, small_fifos, vendor},
     suite::{self, CaseSelection, TestRank},
 };
 
@@ -24,19 +24,23 @@ pub(crate) fn part(turn: usize, of: usize, seed: usize) -> CaseSelection {
 }
 
 /// Runs the suite, and asserts that messages to each peer took the `expected` route and no other.
-pub(crate) fn run(rig: &Rig, share: CaseSelection, expected: impl Fn(usize) -> Route) {
-    suite::run_on(rig, share);
+pub(crate) fn run(
+    device_rank: &DeviceRank,
+    share: CaseSelection,
+    expected: impl Fn(usize) -> Route,
+) {
+    suite::run_on(device_rank, share);
     // Whichever cases ran, this sends something large to every peer.
-    let counts = vec![10_000; rig.size()];
-    let data = rig.put(&vec![0_u32; 10_000 * rig.size()]);
-    rig.enqueue(op::all_to_all_v(data, data, &counts, &counts));
-    rig.finish().unwrap();
-    for peer in (0..rig.size()).filter(|&peer| peer != rig.rank()) {
+    let counts = vec![10_000; device_rank.size()];
+    let data = device_rank.put(&vec![0_u32; 10_000 * device_rank.size()]);
+    device_rank.enqueue(op::all_to_all_v(data, data, &counts, &counts));
+    device_rank.finish().unwrap();
+    for peer in (0..device_rank.size()).filter(|&peer| peer != device_rank.rank()) {
         let route = expected(peer);
-        assert_eq!(rig.ranks.route(peer), Some(route), "to rank {peer}");
+        assert_eq!(device_rank.ranks.route(peer), Some(route), "to rank {peer}");
         // The stream is done once the proxy has the message, which may be before a link does.
         let carried = || {
-            let links = rig.ranks.links().into_iter().find(|link| link.peer == peer);
+            let links = device_rank.ranks.links().into_iter().find(|link| link.peer == peer);
             let sent = links.map(|link| link.sent).unwrap_or_default();
             (sent.staged + sent.read + sent.mapped + sent.network > 0, sent.device > 0)
         };
@@ -45,7 +49,7 @@ pub(crate) fn run(rig: &Rig, share: CaseSelection, expected: impl Fn(usize) -> R
         while carried() != wanted && start.elapsed().as_secs() < 10 {
             std::thread::sleep(std::time::Duration::from_millis(10));
         }
-        assert_eq!(carried(), wanted, "to rank {peer}: {:?}", rig.ranks.links());
+        assert_eq!(carried(), wanted, "to rank {peer}: {:?}", device_rank.ranks.links());
     }
 }
 
@@ -58,9 +62,10 @@ pub(crate) fn run_on_host(world: &Communicator, share: CaseSelection) {
 }
 
 /// Mapped where the devices can reach each other, as one always can itself.
-fn nearest(rig: &Rig, own: &Device, peer: usize) -> Route {
+fn nearest(device_rank: &DeviceRank, own: &Device, peer: usize) -> Route {
     let is_alone = *own == device(&vendor(), peer);
-    rig.ranks
+    device_rank
+        .ranks
         .route(peer)
         .filter(|&route| route == Route::Staged && !is_alone)
         .unwrap_or(Route::Mapped)
@@ -68,8 +73,8 @@ fn nearest(rig: &Rig, own: &Device, peer: usize) -> Route {
 
 fn spread_over_devices(size: usize, share: CaseSelection) {
     common::processes(size, || {
-        let rig = Rig::new(&config().init().unwrap());
-        run(&rig, share, |peer| nearest(&rig, rig.ranks.device(), peer));
+        let device_rank = DeviceRank::new(&config().init().unwrap());
+        run(&device_rank, share, |peer| nearest(&device_rank, device_rank.ranks.device(), peer));
     });
 }
 
@@ -90,8 +95,8 @@ fn four_processes() {
 
 fn on_one_device(config: Config, share: CaseSelection, route: Route) {
     common::processes(3, || {
-        let world = small_pipes(config).init().unwrap();
-        run(&Rig::on(&world, &device(&vendor(), 0)), share, |_| route);
+        let world = small_fifos(config).init().unwrap();
+        run(&DeviceRank::on(&world, &device(&vendor(), 0)), share, |_| route);
     });
 }
 
@@ -119,19 +124,21 @@ fn without_either_they_use_the_proxy() {
 #[test]
 fn ranks_in_host_memory_join_in() {
     common::processes(3, || {
-        let world = small_pipes(config()).init().unwrap();
+        let world = small_fifos(config()).init().unwrap();
         if world.rank() == 1 {
             return run_on_host(&world, part(1, 3, 8));
         }
         let route = |peer| if peer == 1 { Route::Proxied } else { Route::Mapped };
-        run(&Rig::on(&world, &device(&vendor(), 0)), part(1, 3, 8), route);
+        run(&DeviceRank::on(&world, &device(&vendor(), 0)), part(1, 3, 8), route);
     });
 }
 
 #[test]
 fn threads_of_one_process() {
-    rig::threads(&[config()], 3, |_, rig| {
-        run(rig, part(2, 3, 9), |peer| nearest(rig, rig.ranks.device(), peer));
+    device_rank::threads(&[config()], 3, |_, device_rank| {
+        run(device_rank, part(2, 3, 9), |peer| {
+            nearest(device_rank, device_rank.ranks.device(), peer)
+        });
     });
 }
 
@@ -139,9 +146,9 @@ fn threads_of_one_process() {
 fn each_algorithm_in_many_small_rounds() {
     common::processes(5, || {
         for (turn, algorithm) in ALGORITHMS.into_iter().enumerate() {
-            let config = rig::each_route()[turn % 3].clone().set("CHUNK_BYTES", "32768");
-            let rig = Rig::new(&config.set("ALGO", algorithm).init().unwrap());
-            let used = suite::run_as::<bf16>(&rig, part(0, 1, turn));
+            let config = device_rank::each_route()[turn % 3].clone().set("CHUNK_BYTES", "32768");
+            let device_rank = DeviceRank::new(&config.set("ALGO", algorithm).init().unwrap());
+            let used = suite::run_as::<bf16>(&device_rank, part(0, 1, turn));
             assert!(used.contains(algorithm), "{algorithm} never ran: {used:?}");
         }
     });
@@ -158,16 +165,18 @@ pub(crate) fn awkward(rank: usize, len: usize) -> Vec<f32> {
 fn large_calls_merge_rounds_and_keep_the_reproducible_bits() {
     common::processes(3, || {
         let world = config().set("REPRODUCIBLE", "1").init().unwrap();
-        let rig = Rig::new(&world);
+        let device_rank = DeviceRank::new(&world);
         let mut expected = awkward(world.rank(), 6_000_001);
         let narrow: Vec<bf16> = expected.iter().map(|&value| bf16::from_f32(value)).collect();
-        let (wide, half, mut narrow) = (rig.put(&expected), rig.put(&narrow), narrow);
+        let wide = device_rank.put(&expected);
+        let half = device_rank.put(&narrow);
+        let mut narrow = narrow;
         let scaled = oxccl::ScaledSum(bf16::from_f32(0.3 + world.rank() as f32));
-        rig.enqueue(op::all_reduce(wide, wide, Sum));
-        rig.enqueue(op::all_reduce(half, half, scaled));
+        device_rank.enqueue(op::all_reduce(wide, wide, Sum));
+        device_rank.enqueue(op::all_reduce(half, half, scaled));
         world.all_reduce_in_place(&mut expected, Sum).unwrap();
         world.all_reduce_in_place(&mut narrow, scaled).unwrap();
         assert!(wide.get() == expected && half.get() == narrow);
-        rig.finish().unwrap();
+        device_rank.finish().unwrap();
     });
 }

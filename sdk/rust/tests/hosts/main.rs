@@ -1,7 +1,7 @@
 //! Jobs across hosts.
 
+mod data_links;
 mod partitions;
-mod wiring;
 
 use std::{env, fs, process::Command};
 
@@ -49,10 +49,12 @@ fn hosts_with_several_ranks_each() {
 /// A socket that receives every packet of this host, and the bytes of those that it has so far.
 fn capture_packets() -> impl FnOnce() -> Vec<u8> {
     use rustix::net::{AddressFamily, SocketFlags, SocketType, eth, socket_with};
-    let (family, flags) = (AddressFamily::PACKET, SocketFlags::NONBLOCK);
+    let family = AddressFamily::PACKET;
+    let flags = SocketFlags::NONBLOCK;
     let socket = socket_with(family, SocketType::RAW, flags, Some(eth::ALL)).unwrap();
     move || {
-        let (mut packet, mut all) = (vec![0; 1 << 16], Vec::new());
+        let mut packet = vec![0; 1 << 16];
+        let mut all = Vec::new();
         while let Ok(length) = rustix::io::read(&socket, &mut packet) {
             all.extend(&packet[..length]);
         }
@@ -112,7 +114,7 @@ fn each_test_host_has_its_own_dev_shm() {
     assert_ne!(first, second);
 }
 
-/// Two hosts that meet on `eth0`, and also have `rail0`, `rail1` and `cut0`, over which they
+/// Two hosts that rendezvous on `eth0`, and also have `rail0`, `rail1` and `cut0`, over which they
 /// cannot reach each other.
 fn launch_with_rails(placement: &[usize]) {
     let cluster = Cluster::new(&["ash", "birch"], ipv4);
@@ -245,7 +247,9 @@ fn under_nccl_algo_tree_every_collective_runs_and_broadcast_uses_the_tree() {
             assert_eq!(data, vec![root; 100_000]);
         }
         for _again in 0..2 {
-            let (mut sums, mut all, mut own) = ([0; RANKS], [0; RANKS], [0]);
+            let mut sums = [0; RANKS];
+            let mut all = [0; RANKS];
+            let mut own = [0];
             world.all_reduce(&[rank; RANKS], &mut sums, oxccl::Sum).unwrap();
             world.all_gather(&[rank], &mut all).unwrap();
             world.reduce_scatter(&all, &mut own, oxccl::Sum).unwrap();
@@ -253,8 +257,9 @@ fn under_nccl_algo_tree_every_collective_runs_and_broadcast_uses_the_tree() {
         }
         return;
     }
-    let (cluster, folder) = (Cluster::new(&["ash", "birch"], ipv4), tempfile::tempdir().unwrap());
-    let path = folder.path().join("trace.json");
+    let cluster = Cluster::new(&["ash", "birch"], ipv4);
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("trace.json");
     let mut ranks = common::ranks(RANKS, |rank| cluster.enter(rank / 2));
     for rank in &mut ranks {
         rank.envs([("MASTER_ADDR", "192.0.2.1"), ("NCCL_ALGO", "Tree")])

@@ -40,7 +40,7 @@ fn cut_by_resets(cluster: &Cluster, host: usize, addresses: &str) {
 
 const EVERY_HOST: &str = "192.0.2.0/24";
 
-fn impatient() -> Config {
+fn short_peer_timeout() -> Config {
     config().set("PEER_TIMEOUT", PEER_TIMEOUT.as_secs().to_string())
 }
 
@@ -60,7 +60,7 @@ fn assert_made_of(world: &Communicator, ranks: impl IntoIterator<Item = usize>) 
 }
 
 #[track_caller]
-fn assert_outnumbered(outcome: oxccl::Result<Communicator>, others: Range<usize>) {
+fn assert_no_majority(outcome: oxccl::Result<Communicator>, others: Range<usize>) {
     let error = outcome.expect_err("both sides carry on");
     let words = format!("{} may be alive", oxccl_log::ranks(others));
     assert_eq!(error.kind(), ErrorKind::LeftOut, "{error}");
@@ -75,7 +75,7 @@ fn assert_outnumbered(outcome: oxccl::Result<Communicator>, others: Range<usize>
 fn each_side_of_a_partition_names_the_other_and_only_the_larger_shrinks() {
     if is_rank() {
         let cut: usize = env::var("CUT").unwrap().parse().unwrap();
-        let world = impatient().init().unwrap();
+        let world = short_peer_timeout().init().unwrap();
         let is_cut = |rank: usize| PLACEMENT[rank] == cut;
         let error = work_until_failure(&world);
         let named = error.rank().unwrap();
@@ -86,48 +86,50 @@ fn each_side_of_a_partition_names_the_other_and_only_the_larger_shrinks() {
 
         let larger = if cut == 0 { 2..6 } else { 0..4 };
         return match is_cut(world.rank()) {
-            true => assert_outnumbered(world.shrink(&[]), larger),
+            true => assert_no_majority(world.shrink(&[]), larger),
             false => assert_made_of(&world.shrink(&[]).unwrap(), larger),
         };
     }
     for (cut, way) in [(0, "silence"), (2, "resets")] {
         let cluster = Cluster::new(&NAMES, ipv4);
-        let mut cast = start(&cluster, &PLACEMENT, &[("CUT", &cut.to_string())]);
-        cast.await_checkpoint(0..6, "work");
+        let mut ranks_under_test = start(&cluster, &PLACEMENT, &[("CUT", &cut.to_string())]);
+        ranks_under_test.await_checkpoint(0..6, "work");
         match way {
             "silence" => cut_by_silence(&cluster, cut),
             _ => cut_by_resets(&cluster, cut, EVERY_HOST),
         }
-        let (severed, known) = (now(), cast.await_checkpoint(0..6, "failure"));
+        let severed = now();
+        let known = ranks_under_test.await_checkpoint(0..6, "failure");
         let delay = known.saturating_sub(severed);
         println!("host {cut} cut off by {way}, under {PEER_TIMEOUT:?}: all knew after {delay:?}");
-        cast.finish_all();
+        ranks_under_test.finish_all();
     }
 }
 
 #[test]
 fn of_two_equal_sides_the_one_with_the_lowest_rank_shrinks_unless_the_rule_is_waived() {
     if is_rank() {
-        let world = impatient().init().unwrap();
+        let world = short_peer_timeout().init().unwrap();
         work_until_failure(&world);
         let (own, other) = if world.rank() < 2 { (0..2, 2..4) } else { (2..4, 0..2) };
         let shrunk = world.shrink(&[]);
         return match own.start == 0 || env::var("OXCCL_QUORUM_DISABLE").unwrap() == "on" {
             true => assert_made_of(&shrunk.unwrap(), own),
-            false => assert_outnumbered(shrunk, other),
+            false => assert_no_majority(shrunk, other),
         };
     }
     for waived in ["off", "on"] {
         let cluster = Cluster::new(&NAMES[..2], ipv4);
-        let mut cast = start(&cluster, &[0, 0, 1, 1], &[("OXCCL_QUORUM_DISABLE", waived)]);
-        cast.await_checkpoint(0..4, "work");
+        let mut ranks_under_test =
+            start(&cluster, &[0, 0, 1, 1], &[("OXCCL_QUORUM_DISABLE", waived)]);
+        ranks_under_test.await_checkpoint(0..4, "work");
         cut_by_silence(&cluster, 1);
-        cast.finish_all();
+        ranks_under_test.finish_all();
     }
 }
 
 #[test]
-fn a_few_ranks_carry_on_without_the_many_on_a_silent_host_that_one_of_them_lists() {
+fn a_few_ranks_continue_without_the_many_on_a_silent_host_that_one_of_them_lists() {
     if is_rank() {
         let world = config().init().unwrap();
         world.barrier().unwrap();
@@ -137,17 +139,17 @@ fn a_few_ranks_carry_on_without_the_many_on_a_silent_host_that_one_of_them_lists
         return assert_made_of(&world.shrink(listed).unwrap(), 3..5);
     }
     let cluster = Cluster::new(&NAMES[..2], ipv4);
-    let mut cast = start(&cluster, &[0, 0, 0, 1, 1], &[]);
-    cast.await_checkpoint(0..5, "work");
+    let mut ranks_under_test = start(&cluster, &[0, 0, 0, 1, 1], &[]);
+    ranks_under_test.await_checkpoint(0..5, "work");
     cut_by_silence(&cluster, 0);
-    cast.release(3..5);
-    cast.finish(3..5);
+    ranks_under_test.release(3..5);
+    ranks_under_test.finish(3..5);
 }
 
 #[test]
 fn a_side_that_is_cut_off_while_the_job_grows_is_left_out() {
     if is_rank() {
-        let config = impatient();
+        let config = short_peer_timeout();
         let world = config.init().unwrap();
         world.barrier().unwrap();
         report_checkpoint("work");
@@ -155,23 +157,23 @@ fn a_side_that_is_cut_off_while_the_job_grows_is_left_out() {
         let id = (world.rank() == 0).then(|| config.create_job(Reach::Network).unwrap());
         let grown = config.grow(&world, id.as_ref(), 4);
         if world.rank() == 0 {
-            assert_outnumbered(grown, 1..3);
-            return assert_outnumbered(world.shrink(&[]), 1..3);
+            assert_no_majority(grown, 1..3);
+            return assert_no_majority(world.shrink(&[]), 1..3);
         }
         assert_eq!(grown.unwrap_err().kind(), ErrorKind::PeerGone);
         return assert_made_of(&world.shrink(&[]).unwrap(), 1..3);
     }
     let cluster = Cluster::new(&NAMES, ipv4);
-    let mut cast = start(&cluster, &[0, 1, 2], &[]);
-    cast.await_checkpoint(0..3, "work");
+    let mut ranks_under_test = start(&cluster, &[0, 1, 2], &[]);
+    ranks_under_test.await_checkpoint(0..3, "work");
     cut_by_silence(&cluster, 0);
-    cast.finish_all();
+    ranks_under_test.finish_all();
 }
 
 #[test]
-fn of_two_ranks_that_cannot_reach_each_other_one_carries_on_with_the_rest() {
+fn of_two_ranks_that_cannot_reach_each_other_one_continues_with_the_rest() {
     if is_rank() {
-        let world = impatient().init().unwrap();
+        let world = short_peer_timeout().init().unwrap();
         work_until_failure(&world);
         let ranks = match world.shrink(&[]) {
             Ok(side) => Vec::from_iter((0..side.size()).map(|rank| side.job_rank(rank))),
@@ -184,15 +186,15 @@ fn of_two_ranks_that_cannot_reach_each_other_one_carries_on_with_the_rest() {
         return pause();
     }
     let cluster = Cluster::new(&NAMES, ipv4);
-    let mut cast = start(&cluster, &[0, 1, 2], &[]);
-    cast.await_checkpoint(0..3, "work");
+    let mut ranks_under_test = start(&cluster, &[0, 1, 2], &[]);
+    ranks_under_test.await_checkpoint(0..3, "work");
     cut_by_resets(&cluster, 0, "192.0.2.3");
-    let found = [0, 1, 2].map(|rank| cast.await_output(rank, "shrank to "));
+    let found = [0, 1, 2].map(|rank| ranks_under_test.await_output(rank, "shrank to "));
     assert!(
         found == ["[0, 1]", "[0, 1]", "[]"] || found == ["[]", "[1, 2]", "[1, 2]"],
         "{found:?}"
     );
-    cast.finish_all();
+    ranks_under_test.finish_all();
 }
 
 #[test]
@@ -207,18 +209,18 @@ fn a_moment_of_resets_loses_no_rank() {
             world.all_reduce_in_place(&mut data, Sum).unwrap();
             assert!(data.iter().all(|&sum| sum == 6));
         }
-        // It sends on every control connection, and dials ranks that it has never spoken to.
+        // It sends on every control connection, and connects to ranks that it has never spoken to.
         return assert_made_of(&world.shrink(&[]).unwrap(), 0..6);
     }
     for first in ["shrink", "all-reduce"] {
         let cluster = Cluster::new(&NAMES, ipv4);
-        let mut cast = start(&cluster, &PLACEMENT, &[("FIRST", first)]);
-        cast.await_checkpoint(0..6, "work");
+        let mut ranks_under_test = start(&cluster, &PLACEMENT, &[("FIRST", first)]);
+        ranks_under_test.await_checkpoint(0..6, "work");
         cut_by_resets(&cluster, 1, EVERY_HOST);
-        cast.release(0..6);
+        ranks_under_test.release(0..6);
         thread::sleep(Duration::from_millis(2500));
         run(&cluster.enter(1), "nft delete table ip cut");
-        cast.finish_all();
+        ranks_under_test.finish_all();
     }
 }
 
@@ -231,7 +233,8 @@ fn a_process_that_ends_on_another_host_does_not_count() {
         report_checkpoint("work");
         pause();
         if world.rank() < 2 {
-            // Stopped, it leaves mail unread, and so its kernel resets that connection at the end.
+            // Stopped, it leaves control messages unread, and so its kernel resets that connection
+            // at the end.
             let script = "kill -STOP $PPID; sleep 2.5; kill -KILL $PPID";
             std::process::Command::new("sh").args(["-c", script]).status().unwrap();
         }
@@ -243,10 +246,10 @@ fn a_process_that_ends_on_another_host_does_not_count() {
     // Behind a shell, since nsenter stops when its own child does.
     let behind_shell = ["sh", "-c", "\"$@\"; exit $?", "sh"].map(String::from);
     let ranks = ranks(3, |rank| [&cluster.enter(rank)[..], &behind_shell].concat());
-    let mut cast = RankProcesses::start(ranks, &[("MASTER_ADDR", "192.0.2.1")]);
-    cast.await_checkpoint(0..3, "work");
-    cast.release(0..3);
-    cast.finish([2]);
+    let mut ranks_under_test = RankProcesses::start(ranks, &[("MASTER_ADDR", "192.0.2.1")]);
+    ranks_under_test.await_checkpoint(0..3, "work");
+    ranks_under_test.release(0..3);
+    ranks_under_test.finish([2]);
 }
 
 #[test]
@@ -263,14 +266,14 @@ fn a_partition_that_heals_in_time_goes_unseen() {
         return;
     }
     let cluster = Cluster::new(&NAMES, ipv4);
-    let mut cast = start(&cluster, &PLACEMENT, &[]);
-    cast.await_checkpoint(0..6, "work");
+    let mut ranks_under_test = start(&cluster, &PLACEMENT, &[]);
+    ranks_under_test.await_checkpoint(0..6, "work");
     cut_by_silence(&cluster, 1);
-    cast.release(0..6);
+    ranks_under_test.release(0..6);
     thread::sleep(Duration::from_millis(2500));
     run(&cluster.on_switch(), "ip link set port1 master switch");
-    cast.await_checkpoint(0..6, "the end");
-    cast.finish_all();
+    ranks_under_test.await_checkpoint(0..6, "the end");
+    ranks_under_test.finish_all();
 }
 
 #[test]
@@ -288,7 +291,7 @@ fn status_finds_the_job_on_its_host_and_asks_the_ranks_on_others() {
 }
 
 #[test]
-fn a_host_with_both_families_meets_one_with_either() {
+fn a_dual_stack_host_joins_an_ipv4_or_ipv6_host() {
     if is_rank() {
         let world = config().init().unwrap();
         let mut sum = [1; 10_000];

@@ -22,7 +22,7 @@ const TIMEOUT: &str = "4";
 
 /// What a rank tells the test.
 #[derive(Debug, Serialize, Deserialize)]
-enum Report {
+enum RankEvent {
     /// These processes have just made some calls together, with the right results.
     Working(Vec<u32>),
     Blames(u32, String),
@@ -30,7 +30,7 @@ enum Report {
     Wants(Vec<u8>, usize),
 }
 
-fn report(report: &Report) {
+fn report(report: &RankEvent) {
     println!("\nreport {}", serde_json::to_string(report).unwrap());
 }
 
@@ -42,15 +42,15 @@ fn work(world: &Communicator, processes: &mut Vec<u32>) -> oxccl::Result<()> {
     let sum = processes.iter().map(|&process| u64::from(process)).sum::<u64>();
     for round in 1_u64.. {
         for count in [1, 900, 150_000] {
-            let (input, mut output) =
-                (vec![u64::from(process::id()) * round; count], vec![0; count]);
+            let input = vec![u64::from(process::id()) * round; count];
+            let mut output = vec![0; count];
             let outcome = world.all_reduce(&input, &mut output, Sum);
             assert!(input.iter().all(|&own| own == u64::from(process::id()) * round));
             outcome?;
             assert!(output.iter().all(|&total| total == sum * round), "a wrong result");
         }
         if world.rank() == 0 {
-            report(&Report::Working(processes.clone()));
+            report(&RankEvent::Working(processes.clone()));
         }
         if world.size() < RANKS {
             break;
@@ -60,7 +60,7 @@ fn work(world: &Communicator, processes: &mut Vec<u32>) -> oxccl::Result<()> {
 }
 
 /// Works, and replaces the lost, until it is left out or cannot get in.
-fn live(config: &Config) -> oxccl::Result<()> {
+fn run_rank(config: &Config) -> oxccl::Result<()> {
     let mut world = match env::var("OXCCL_TEST_SEAT") {
         Err(_) => config.init()?,
         Ok(rank) => {
@@ -80,34 +80,34 @@ fn live(config: &Config) -> oxccl::Result<()> {
             }
             processes
                 .get(rank)
-                .inspect(|&&blamed| report(&Report::Blames(blamed, error.to_string())));
+                .inspect(|&&blamed| report(&RankEvent::Blames(blamed, error.to_string())));
             world = world.shrink(&[rank])?;
             continue;
         }
         let id = (world.rank() == 0).then(|| config.create_job(Reach::ThisHost)).transpose()?;
-        id.iter().for_each(|id| report(&Report::Wants(id.to_bytes().into(), world.size())));
+        id.iter().for_each(|id| report(&RankEvent::Wants(id.to_bytes().into(), world.size())));
         world = config.grow(&world, id.as_ref(), RANKS).unwrap_or(world);
     }
 }
 
 /// The job's processes, none of which outlives it.
-struct Director {
+struct ChaosController {
     children: BTreeMap<u32, Child>,
     started: usize,
-    reports: (mpsc::Sender<Report>, mpsc::Receiver<Report>),
+    reports: (mpsc::Sender<RankEvent>, mpsc::Receiver<RankEvent>),
     /// The ranks, when they were last all there.
     working: Vec<u32>,
     disturbed: BTreeSet<u32>,
-    /// Those that the job has carried on without.
+    /// Those that the job has continued without.
     lost: BTreeSet<u32>,
 }
 
-impl Director {
+impl ChaosController {
     fn start(&mut self, mut command: Command, input: &[u8]) {
         let mut child = command.stdin(Stdio::piped()).stderr(Stdio::inherit()).spawn().unwrap();
         child.stdin.take().unwrap().write_all(input).unwrap();
-        let (lines, reports) =
-            (BufReader::new(child.stdout.take().unwrap()), self.reports.0.clone());
+        let lines = BufReader::new(child.stdout.take().unwrap());
+        let reports = self.reports.0.clone();
         let parse = |line: String| serde_json::from_str(line.strip_prefix("report ")?).ok();
         thread::spawn(move || {
             lines.lines().map_while(Result::ok).filter_map(parse).try_for_each(|r| reports.send(r))
@@ -134,9 +134,9 @@ impl Director {
         });
         match report.expect("the job hangs") {
             // A rank 0 that was stopped at the end of a round reports that round when it wakes.
-            Report::Working(processes)
+            RankEvent::Working(processes)
                 if processes.len() == RANKS && self.lost.contains(&processes[0]) => {}
-            Report::Working(processes) => {
+            RankEvent::Working(processes) => {
                 let has_split = processes.iter().any(|p| self.lost.contains(p));
                 assert!(!has_split, "the job has split: {processes:?} and {:?}", self.working);
                 if processes.len() == RANKS {
@@ -144,8 +144,10 @@ impl Director {
                     return true;
                 }
             }
-            Report::Blames(process, text) => assert!(self.disturbed.contains(&process), "{text}"),
-            Report::Wants(id, first) => {
+            RankEvent::Blames(process, text) => {
+                assert!(self.disturbed.contains(&process), "{text}")
+            }
+            RankEvent::Wants(id, first) => {
                 for rank in first..RANKS {
                     let mut command = common::ranks(1, |_| Vec::new()).remove(0);
                     command.env("OXCCL_TEST_SEAT", rank.to_string());
@@ -167,7 +169,7 @@ impl Director {
     }
 }
 
-impl Drop for Director {
+impl Drop for ChaosController {
     fn drop(&mut self) {
         self.children.values_mut().for_each(|child| _ = child.kill().and_then(|()| child.wait()));
     }
@@ -175,13 +177,13 @@ impl Drop for Director {
 
 fn survive(transport: TestTransport) {
     if is_rank() {
-        let error = live(&transport.config(false).set("TIMEOUT", TIMEOUT)).unwrap_err();
+        let error = run_rank(&transport.config(false).set("TIMEOUT", TIMEOUT)).unwrap_err();
         let is_newcomer = env::var_os("OXCCL_TEST_SEAT").is_some();
         return assert!(error.kind() == ErrorKind::LeftOut || is_newcomer, "{error:?}");
     }
     let (children, started, working, disturbed, lost) = Default::default();
     let mut director =
-        Director { children, started, reports: mpsc::channel(), working, disturbed, lost };
+        ChaosController { children, started, reports: mpsc::channel(), working, disturbed, lost };
     common::ranks(RANKS, |_| Vec::new()).into_iter().for_each(|rank| director.start(rank, &[]));
     director.await_health(&[]);
 

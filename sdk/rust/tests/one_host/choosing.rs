@@ -68,7 +68,7 @@ fn chosen(config: &Config, count: usize) -> [String; 3] {
 }
 
 #[test]
-fn algorithms_that_keep_the_order_serve_in_reproducible_mode_and_others_give_way() {
+fn only_algorithms_that_keep_the_order_run_in_reproducible_mode() {
     let reproducible =
         |algorithm| chosen(&config().set("REPRODUCIBLE", "1").set("ALGO", algorithm), 4096);
     for algorithm in ["oneshot", "twoshot", "halving", "binomial", "doubling"] {
@@ -79,7 +79,7 @@ fn algorithms_that_keep_the_order_serve_in_reproducible_mode_and_others_give_way
 }
 
 #[test]
-fn the_grammar_picks_for_each_collective_and_what_cannot_serve_falls_back() {
+fn the_grammar_picks_for_each_collective_and_unsupported_calls_fall_back() {
     let under = |text| chosen(&config().set("ALGO", text), 4096);
     assert_eq!(under("Ring;AllReduce:Tree;allgather:PAT"), ["tree", "ring", "circulant"]);
     let free = under("");
@@ -158,8 +158,8 @@ fn a_bad_tuning_file_is_named_with_the_cause() {
 
 #[test]
 fn what_tuning_finds_fastest_is_what_then_runs() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("tuning.json");
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("tuning.json");
     let winners = threads(&config(), 4, |world| {
         let mut winners = Vec::new();
         let tuning = tune(&world, &["all_reduce", "broadcast", "allgather"], &[16_384], |trial| {

@@ -20,8 +20,8 @@ fn share(turn: usize, seed: usize) -> CaseSelection {
     CaseSelection { part: turn % of, of, every_size: is_full(), seed }
 }
 
-/// Asserts which plugins served, and that data went no way that was turned off.
-fn assert_served_by(world: &Communicator, transport: TestTransport, loaded: bool) {
+/// Asserts which plugins were used, and that data went no way that was turned off.
+fn assert_uses(world: &Communicator, transport: TestTransport, loaded: bool) {
     for plugin in world.plugins() {
         assert_eq!(plugin.file.is_some(), loaded || plugin.name == "strict", "{plugin:?}");
     }
@@ -48,7 +48,7 @@ fn every_rank_count(transport: TestTransport) {
         for loaded in [false, true].into_iter().filter(|&l| is_full() || l == (turn % 2 == 1)) {
             threads(&transport.config(loaded), size, |world| {
                 suite::run(&world, share(turn, turn + size));
-                assert_served_by(&world, transport, loaded);
+                assert_uses(&world, transport, loaded);
             });
         }
     }
@@ -86,7 +86,7 @@ fn each_transport_between_processes() {
             let loaded = (transport as usize).is_multiple_of(2);
             let world = transport.config(loaded).init().unwrap();
             suite::run(&world, share(transport as usize, 2));
-            assert_served_by(&world, transport, loaded);
+            assert_uses(&world, transport, loaded);
         }
     });
 }
@@ -133,7 +133,7 @@ fn connections_that_keep_being_reset_lose_and_repeat_nothing() {
 }
 
 #[test]
-fn a_network_that_cannot_connect_gives_way_to_the_next() {
+fn a_network_that_cannot_connect_falls_back_to_the_next() {
     threads(&TestTransport::Strict.config(false).set("STRICT_FAULT", "refuse"), 3, |world| {
         suite::run(&world, share(1, 4));
         assert!(world.plugins().iter().any(|plugin| plugin.name == "strict"));

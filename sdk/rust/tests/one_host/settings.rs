@@ -114,13 +114,13 @@ fn the_log_goes_to_its_file() {
     if is_rank() {
         return job();
     }
-    let folder = tempfile::tempdir().unwrap();
+    let directory = tempfile::tempdir().unwrap();
     let log_to = |name: &str| {
-        let path = folder.path().join(name);
+        let path = directory.path().join(name);
         run(&[("NCCL_DEBUG", "INFO"), ("NCCL_DEBUG_FILE", path.to_str().unwrap())])
     };
     assert_counts(&log_to("%h.%p.%%p.%x%").concat(), &[("NCCL", 0)]);
-    let file = fs::read_dir(&folder).unwrap().next().unwrap().unwrap();
+    let file = fs::read_dir(&directory).unwrap().next().unwrap().unwrap();
     let text = fs::read_to_string(file.path()).unwrap();
     let place: Vec<_> = text.split(':').take(2).collect();
     assert_eq!(file.file_name().to_str().unwrap(), place.join(".") + ".%p.%x%");

@@ -21,7 +21,8 @@ fn read(path: &Path) -> Option<Vec<Value>> {
 
 /// Each event that begins something, with an `end` if it has one. Nothing overlaps in a lane.
 fn slices(events: &[Value]) -> Vec<Value> {
-    let (mut slices, mut open) = (Vec::<Value>::new(), BTreeMap::new());
+    let mut slices = Vec::<Value>::new();
+    let mut open = BTreeMap::new();
     for event in events {
         let lane = event["tid"].as_u64();
         if event["ph"] == "B" {
@@ -54,8 +55,8 @@ fn processes_share_one_timeline_that_names_the_algorithm() {
         thread::sleep(Duration::from_millis(20) * world.rank() as u32);
         return world.barrier().unwrap();
     }
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("a \"trace\".json");
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("a \"trace\".json");
     let mut commands = traced(4, &path);
     for command in &mut commands {
         command.env("NCCL_ALGO", "Tree").env("OXCCL_CHUNK_BYTES", "65536");
@@ -66,7 +67,9 @@ fn processes_share_one_timeline_that_names_the_algorithm() {
     let slices = slices(&events);
     assert_eq!(events.iter().filter(|event| event["name"] == "process_name").count(), 4);
     assert!(slices.iter().all(|slice| slice["end"].as_f64() >= slice["ts"].as_f64()));
-    let (mut sent, mut received, mut barriers) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
+    let mut sent = BTreeSet::new();
+    let mut received = BTreeSet::new();
+    let mut barriers = Vec::new();
     for rank in 0..4 {
         let [broadcast, barrier] = of(&slices, rank, "call")[..] else { panic!("{slices:?}") };
         let args = json!({
@@ -102,8 +105,8 @@ fn a_job_that_hangs_and_is_killed_leaves_the_calls_that_it_hung_in() {
         }
         return thread::sleep(Duration::from_secs(60));
     }
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("trace.json");
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("trace.json");
     let mut running: Vec<_> = traced(3, &path).iter_mut().map(|it| it.spawn().unwrap()).collect();
     let comes_to_hold = |wanted: &dyn Fn(&[Value]) -> bool| {
         let deadline = Instant::now() + Duration::from_secs(30);
@@ -141,7 +144,8 @@ fn a_split_communicator_has_lanes_of_its_own_and_the_ranks_of_the_job() {
     });
     let slices = slices(&read(file.path()).unwrap());
     let calls = of(&slices, 1, "call");
-    let (first, last) = (calls[0], calls[calls.len() - 1]);
+    let first = calls[0];
+    let last = calls[calls.len() - 1];
     assert_eq!((&first["name"], &first["args"]["bytes"]), (&json!("all_gather"), &json!(64)));
     assert_eq!((&last["name"], &last["args"]["root"]), (&json!("broadcast"), &json!(3)));
     assert_ne!(first["tid"], last["tid"]);
@@ -156,6 +160,6 @@ fn a_path_that_rank_0_cannot_write_stops_every_rank_from_starting() {
         let parts = ["OXCCL_TRACE_FILE", "missing/trace.json", "No such file"];
         return assert!(parts.iter().all(|part| error.to_string().contains(part)), "{error}");
     }
-    let folder = tempfile::tempdir().unwrap();
-    outputs(traced(3, &folder.path().join("missing/trace.json"))).iter().for_each(assert_passed);
+    let directory = tempfile::tempdir().unwrap();
+    outputs(traced(3, &directory.path().join("missing/trace.json"))).iter().for_each(assert_passed);
 }

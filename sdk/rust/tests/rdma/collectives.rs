@@ -56,7 +56,8 @@ fn two_rails_share_large_messages() {
 fn ranks_with_and_without_rdma_share_a_communicator() {
     let configs = [config(0, 1), config(1, 1), config(2, 1).set("IB_DISABLE", "1")];
     let networks = job(&configs, |world| {
-        let (input, mut output) = (pattern(0, 30_000), vec![0; 30_000]);
+        let input = pattern(0, 30_000);
+        let mut output = vec![0; 30_000];
         world.all_to_all(&input, &mut output).unwrap();
         let own = &input[world.rank() * 10_000..][..10_000];
         assert!(output.chunks(10_000).all(|block| block == own));
@@ -107,7 +108,8 @@ fn a_kept_buffer_is_pinned_once_for_all_peers_and_calls_until_it_is_dropped() {
 fn a_buffer_may_take_the_address_of_one_that_was_freed() {
     const LEN: usize = 1 << 17;
     job(&[config(0, 1), config(1, 1)], |world| {
-        let (mut start, mut flags) = (ptr::null_mut(), MapFlags::PRIVATE);
+        let mut start = ptr::null_mut();
+        let mut flags = MapFlags::PRIVATE;
         for round in 0..3 {
             // SAFETY: the pages are this thread's, and replace only those of the last round.
             let data = unsafe {

@@ -8,8 +8,10 @@ use crate::guest::plugin_file;
 
 fn check(rules: &[&str], largest: usize) -> Check {
     let mut options = Options::default();
-    (options.patience, options.largest) = (Duration::from_secs(60), largest);
-    (options.connections, options.rules) = (8, rules.iter().map(|&rule| rule.into()).collect());
+    options.patience = Duration::from_secs(60);
+    options.largest = largest;
+    options.connections = 8;
+    options.rules = rules.iter().map(|&rule| rule.into()).collect();
     Check::file(plugin_file()).options(options)
 }
 

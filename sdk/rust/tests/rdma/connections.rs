@@ -14,12 +14,12 @@ use abi_stable::{
 use oxccl_abi::{ConnectionBox, DmaBuf, HostArc, LogLevel, MemoryKind, NetBuffer};
 use oxccl_loader::Loaded;
 
-use crate::guest::{Cut, IMPATIENT, Repair, plugin_file, run, until};
+use crate::guest::{Cut, RestoreRails, SHORT_TIMEOUT, plugin_file, run, until};
 
 #[derive(Clone)]
-struct Settings(Arc<[(&'static str, &'static str)]>);
+struct FixedSettings(Arc<[(&'static str, &'static str)]>);
 
-impl oxccl_abi::Host for Settings {
+impl oxccl_abi::Host for FixedSettings {
     fn setting(&self, name: RStr<'_>) -> ROption<RString> {
         self.0
             .iter()
@@ -39,7 +39,7 @@ impl oxccl_abi::Host for Settings {
 fn connect(settings: &[(&'static str, &'static str)]) -> [ConnectionBox; 2] {
     let plugin = Loaded::open(&plugin_file()).unwrap().plugin;
     let [left, right] = ["=left0", "=right0"].map(|adapter| {
-        let settings = Settings([settings, &[("IB_HCA", adapter)]].concat().into());
+        let settings = FixedSettings([settings, &[("IB_HCA", adapter)]].concat().into());
         plugin.net(HostArc::from_ptr(RArc::new(settings), TD_Opaque)).unwrap()
     });
     let mut listener = right.listen(0).unwrap();
@@ -71,7 +71,8 @@ fn post(end: &mut ConnectionBox, bytes: Vec<u8>, kind: MemoryKind, sends: bool) 
 fn deliver([left, right]: &mut [ConnectionBox; 2], kind: MemoryKind, room: NetBuffer) {
     let message = Vec::from_iter((0..room.size).map(|index| (index % 251) as u8));
     post(left, message.clone(), kind, true);
-    let (mut sent, mut received) = (0, None);
+    let mut sent = 0;
+    let mut received = None;
     until(|| {
         sent += left.poll_send().unwrap();
         received = received.or_else(|| right.poll_receive().unwrap().into_option());
@@ -91,7 +92,8 @@ fn carry(ends: &mut [ConnectionBox; 2], size: usize, [from, to]: [MemoryKind; 2]
 /// With no GPU, host memory stands in: it takes the same calls, and the processor never touches it.
 #[test]
 fn device_memory_is_sent_received_and_flushed() {
-    let (mut ends, [host, device]) = (connect(&[]), [MemoryKind::HOST, MemoryKind::DEVICE]);
+    let mut ends = connect(&[]);
+    let [host, device] = [MemoryKind::HOST, MemoryKind::DEVICE];
     for kinds in [[device, device], [host, device], [device, host]] {
         [0, 1, 4000, 50_000].into_iter().for_each(|size| carry(&mut ends, size, kinds));
     }
@@ -99,9 +101,10 @@ fn device_memory_is_sent_received_and_flushed() {
 
 #[test]
 fn a_dma_buf_that_the_adapter_cannot_take_is_named() {
-    let ([mut end, _peer], mut bytes) = (connect(&[]), [0; 8]);
-    let (file, mut buffer) =
-        (tempfile::tempfile().unwrap(), unregistered(&mut bytes, MemoryKind::DMA_BUF));
+    let [mut end, _peer] = connect(&[]);
+    let mut bytes = [0; 8];
+    let file = tempfile::tempfile().unwrap();
+    let mut buffer = unregistered(&mut bytes, MemoryKind::DMA_BUF);
     // SAFETY: the bytes outlive the failed send.
     let error = unsafe {
         buffer.key = end
@@ -152,7 +155,8 @@ fn settings_reach_the_queue_pairs_and_the_wire() {
 
 #[test]
 fn both_ends_of_a_silent_rail_name_the_ports_the_status_and_what_to_check() {
-    let ([mut left, mut right], _repair) = (connect(&[("IB_TIMEOUT", IMPATIENT)]), Repair);
+    let [mut left, mut right] = connect(&[("IB_TIMEOUT", SHORT_TIMEOUT)]);
+    let _repair = RestoreRails;
     Cut::Silent(0).make();
     post(&mut left, vec![0; 50_000], MemoryKind::HOST, true);
     post(&mut right, vec![0; 8], MemoryKind::HOST, false);
@@ -165,7 +169,8 @@ fn both_ends_of_a_silent_rail_name_the_ports_the_status_and_what_to_check() {
         "right0 port 1 at GID 1 = 10.0.0.2 (RoCE v2)",
     ];
     for (side, error) in errors.iter().enumerate() {
-        let (own, peer) = (ports[side], ports[1 - side]);
+        let own = ports[side];
+        let peer = ports[1 - side];
         let start =
             format!("{own}, to {peer} on host 127.0.0.1: completion status 12 (retries exceeded)");
         assert!(

@@ -9,7 +9,9 @@ use oxccl::Custom;
 
 use crate::{
     common::is_rank,
-    guest::{self, Cut, IMPATIENT, PACKET, Repair, assert_sums, networks, packets_during},
+    guest::{
+        self, Cut, PACKET, RestoreRails, SHORT_TIMEOUT, assert_sums, networks, packets_during,
+    },
     support::{pattern, summed},
 };
 
@@ -22,9 +24,9 @@ type Block = [u32; BLOCK];
 /// Makes the `cuts` early in an all-reduce. Afterwards the link must be on
 /// `network`, with each rail `in_use` or not, and each rank must have been warned, of each
 /// rail once at most.
-fn outlasts(cuts: &[Cut], network: &str, in_use: [bool; 2]) {
+fn assert_survives(cuts: &[Cut], network: &str, in_use: [bool; 2]) {
     if !is_rank() {
-        let _repair = Repair;
+        let _repair = RestoreRails;
         for warnings in guest::warnings_of(&[]) {
             assert!((1..=cuts.len()).contains(&warnings.len()), "{warnings:#?}");
             let last = &warnings[warnings.len() - 1];
@@ -32,12 +34,13 @@ fn outlasts(cuts: &[Cut], network: &str, in_use: [bool; 2]) {
         }
         return;
     }
-    let world = guest::own_config(2).set("IB_TIMEOUT", IMPATIENT).init().unwrap();
+    let world = guest::own_config(2).set("IB_TIMEOUT", SHORT_TIMEOUT).init().unwrap();
     assert_sums(&world, 1000);
     assert_eq!(networks(&world), ["ib"]);
 
     // The operator makes the cuts, so they fall inside the call however fast the rails are.
-    let (rank, added) = (world.rank(), AtomicUsize::new(0));
+    let rank = world.rank();
+    let added = AtomicUsize::new(0);
     let add = |a: Block, b: Block| {
         if added.fetch_add(1, Relaxed) == LEN / BLOCK / 16 && rank == 0 {
             cuts.iter().for_each(|cut| cut.make());
@@ -56,15 +59,15 @@ fn outlasts(cuts: &[Cut], network: &str, in_use: [bool; 2]) {
 
 #[test]
 fn the_second_rail_is_unplugged() {
-    outlasts(&[Cut::Unplugged(1)], "ib", [true, false]);
+    assert_survives(&[Cut::Unplugged(1)], "ib", [true, false]);
 }
 
 #[test]
 fn the_first_rail_falls_silent() {
-    outlasts(&[Cut::Silent(0)], "ib", [false, true]);
+    assert_survives(&[Cut::Silent(0)], "ib", [false, true]);
 }
 
 #[test]
 fn with_all_rails_cut_it_ends_on_tcp() {
-    outlasts(&[Cut::Unplugged(0), Cut::Unplugged(1)], "socket", [false, false]);
+    assert_survives(&[Cut::Unplugged(0), Cut::Unplugged(1)], "socket", [false, false]);
 }

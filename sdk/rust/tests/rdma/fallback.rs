@@ -1,15 +1,15 @@
-//! What is found, and what users are told when RDMA cannot serve.
+//! What is found, and what users are told when RDMA is unavailable.
 
 use oxccl::{Config, Sum};
 use oxccl_context::info;
 
 use crate::{
     common::is_rank,
-    guest::{self, Cut, Repair, assert_sums, config, networks, plugin_file, until},
+    guest::{self, Cut, RestoreRails, assert_sums, config, networks, plugin_file, until},
 };
 
 /// Why `oxccl info` says that the plugin is not used.
-fn excuse(config: &Config) -> Option<String> {
+fn reason_unused(config: &Config) -> Option<String> {
     let mut plugins = info(&config.0).unwrap().plugins.into_iter();
     plugins.find(|plugin| plugin.origin == plugin_file().to_str().unwrap()).unwrap().unused
 }
@@ -32,42 +32,42 @@ fn ports_are_listed_with_their_speed_in_order_of_rail() {
 }
 
 #[test]
-fn info_says_why_no_port_serves() {
-    let why = |name, value| excuse(&config(0, 1).set(name, value)).unwrap();
-    assert_eq!(excuse(&config(0, 1)), None);
+fn info_says_why_no_port_is_used() {
+    let why = |name, value| reason_unused(&config(0, 1).set(name, value)).unwrap();
+    assert_eq!(reason_unused(&config(0, 1)), None);
     assert_has(&why("IB_DISABLE", "1"), &["IB_DISABLE is set"]);
     assert_has(&why("IB_HCA", "mlx5"), &["left0: IB_HCA leaves it out"]);
     assert_has(&why("IB_HCA", "left:2"), &["left0 port 1: IB_HCA leaves it out"]);
     assert_has(&why("IB_GID_INDEX", "9"), &["IB_GID_INDEX is 9", "10.0.0.1 (RoCE v2)"]);
-    let _repair = Repair;
+    let _repair = RestoreRails;
     Cut::Unplugged(0).make();
-    assert_has(&until(|| excuse(&config(0, 1))), &["left0 port 1: it is down"]);
+    assert_has(&until(|| reason_unused(&config(0, 1))), &["left0 port 1: it is down"]);
 }
 
 /// Runs a job in whose view of the files `script` has hidden something.
-fn sockets_serve_after(script: &str, why: &str) {
+fn sockets_are_used_after(script: &str, why: &str) {
     if !is_rank() {
         let script = format!("{script} && exec \"$@\"");
         guest::warnings_of(&["unshare", "--mount", "sh", "-c", &script, "sh"]);
         return;
     }
     let config = guest::own_config(1);
-    assert_has(&excuse(&config).unwrap(), &[why]);
+    assert_has(&reason_unused(&config).unwrap(), &[why]);
     let world = config.init().unwrap();
     assert_sums(&world, 10_000);
     assert_eq!(networks(&world), ["socket"]);
 }
 
 #[test]
-fn with_no_device_sockets_serve() {
-    sockets_serve_after("mount -t tmpfs none /dev/infiniband", "there is no RDMA device");
+fn with_no_device_sockets_are_used() {
+    sockets_are_used_after("mount -t tmpfs none /dev/infiniband", "there is no RDMA device");
 }
 
 #[test]
-fn with_no_library_sockets_serve() {
+fn with_no_library_sockets_are_used() {
     let script = "(cd /usr/lib/x86_64-linux-gnu && few=$(mktemp -d) && \
                   cp ld-linux* libc.so.6 libm.so.6 libgcc_s.so.1 $few && mount --bind $few .)";
-    sockets_serve_after(script, "libibverbs.so.1");
+    sockets_are_used_after(script, "libibverbs.so.1");
 }
 
 #[test]

@@ -14,7 +14,7 @@ use crate::{
 pub(crate) const PACKET: u64 = 4096;
 
 /// `IB_TIMEOUT` where a rail is to fail: a quarter of a second for each try.
-pub(crate) const IMPATIENT: &str = "16";
+pub(crate) const SHORT_TIMEOUT: &str = "16";
 
 pub(crate) fn plugin_file() -> PathBuf {
     plugin_directory().join("liboxccl_ib.so")
@@ -77,11 +77,12 @@ impl Cut {
 }
 
 /// Mends every cut when it is dropped.
-pub(crate) struct Repair;
+pub(crate) struct RestoreRails;
 
-impl Drop for Repair {
+impl Drop for RestoreRails {
     fn drop(&mut self) {
-        let (queues, adapters) = (run("tc qdisc"), ["left0", "right0", "left1", "right1"]);
+        let queues = run("tc qdisc");
+        let adapters = ["left0", "right0", "left1", "right1"];
         for adapter in adapters {
             if queues.lines().any(|line| line.contains("netem") && line.contains(adapter)) {
                 run(&format!("tc qdisc delete dev {adapter} root"));
@@ -110,7 +111,8 @@ pub(crate) fn own_config(rails: usize) -> Config {
 
 /// Runs `rank` on a thread for each of `configs`.
 pub(crate) fn job<R: Send>(configs: &[Config], rank: impl Fn(Communicator) -> R + Sync) -> Vec<R> {
-    let (id, rank) = (&configs[0].create_job(Reach::ThisHost).unwrap(), &rank);
+    let id = &configs[0].create_job(Reach::ThisHost).unwrap();
+    let rank = &rank;
     thread::scope(|scope| {
         let start = |number: usize| {
             scope.spawn(move || rank(configs[number].join(id, number, configs.len()).unwrap()))

@@ -33,22 +33,22 @@ pub(crate) fn join_args(rank: u32, size: u32) -> JoinArgs {
 }
 
 /// A loopback port, held as a launcher holds it: bound and not listening.
-pub(crate) struct Port {
+pub(crate) struct ReservedPort {
     pub(crate) address: SocketAddr,
     _held: Socket,
 }
 
-impl Port {
-    pub(crate) fn new() -> Port {
-        Port::on("127.0.0.1".parse().unwrap()).unwrap()
+impl ReservedPort {
+    pub(crate) fn new() -> ReservedPort {
+        ReservedPort::on("127.0.0.1".parse().unwrap()).unwrap()
     }
 
-    pub(crate) fn on(ip: IpAddr) -> std::io::Result<Port> {
+    pub(crate) fn on(ip: IpAddr) -> std::io::Result<ReservedPort> {
         let any = SocketAddr::new(ip, 0);
         let socket = Socket::new(Domain::for_address(any), Type::STREAM, None)?;
         socket.set_reuse_address(true)?;
         socket.bind(&any.into())?;
-        Ok(Port { address: socket.local_addr()?.as_socket().unwrap(), _held: socket })
+        Ok(ReservedPort { address: socket.local_addr()?.as_socket().unwrap(), _held: socket })
     }
 
     pub(crate) fn join(&self, join_args: JoinArgs) -> Result<Job, Error> {
@@ -78,7 +78,7 @@ pub(crate) fn each<I: Send, T: Send>(
 }
 
 pub(crate) fn job_of(size: u32) -> Vec<Job> {
-    let port = Port::new();
+    let port = ReservedPort::new();
     each(0..size, |rank| port.join(join_args(rank, size)).unwrap())
 }
 

@@ -138,7 +138,7 @@ fn two_ranks_talk_on_after_all_their_neighbours_left() {
 #[test]
 fn ranks_that_leave_at_once_are_never_taken_for_dead() {
     for _ in 0..10 {
-        let port = Port::new();
+        let port = ReservedPort::new();
         let mut channels = each(0..SIZE, |rank| {
             let job = port.join(join_args(rank, SIZE)).unwrap();
             (rank == 0).then(|| TestChannel::open(&job, 0))

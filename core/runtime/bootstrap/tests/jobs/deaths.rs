@@ -12,14 +12,14 @@ use crate::common::*;
 
 const SIZE: u32 = 12;
 const PEER_TIMEOUT: Duration = Duration::from_secs(3);
-const ROLE: &str = "MEMBERSHIP_TEST_VICTIM";
+const ROLE: &str = "BOOTSTRAP_TEST_VICTIM";
 
 fn args_with_timeout(rank: u32, peer_timeout: Duration) -> JoinArgs {
     JoinArgs { peer_timeout: Some(peer_timeout), ..join_args(rank, SIZE) }
 }
 
 /// In the child, joins and reports events on standard error until killed.
-fn serve_if_victim(peer_timeout: Duration) {
+fn run_if_victim(peer_timeout: Duration) {
     let Ok(role) = std::env::var(ROLE) else { return };
     let (port, rank) = role.split_once(' ').unwrap();
     let args = args_with_timeout(rank.parse().unwrap(), peer_timeout);
@@ -37,7 +37,7 @@ struct Victim {
 }
 
 impl Victim {
-    fn start(port: &Port, rank: u32) -> Victim {
+    fn start(port: &ReservedPort, rank: u32) -> Victim {
         let mut child = Command::new(std::env::current_exe().unwrap())
             .args([thread::current().name().unwrap(), "--exact", "--nocapture"])
             .env(ROLE, format!("{} {rank}", port.address.port()))
@@ -50,7 +50,7 @@ impl Victim {
 
     /// Starts a job in which every rank but `rank` lives in this process.
     fn in_job(rank: u32, peer_timeout: Duration) -> (Victim, Vec<Job>) {
-        let port = Port::new();
+        let port = ReservedPort::new();
         let mut victim = Victim::start(&port, rank);
         let others = (0..SIZE).filter(|other| *other != rank);
         let jobs = each(others, |rank| port.join(args_with_timeout(rank, peer_timeout)).unwrap());
@@ -86,7 +86,7 @@ fn assert_death(event: Event, victim: u32, words: &str) {
 
 #[test]
 fn a_killed_rank_is_named_everywhere() {
-    serve_if_victim(LONG);
+    run_if_victim(LONG);
     for rank in [0, 7] {
         let (victim, jobs) = Victim::in_job(rank, LONG);
         let channels = TestChannel::on_all(&jobs, 1);
@@ -104,7 +104,7 @@ fn a_killed_rank_is_named_everywhere() {
 #[test]
 fn a_silent_rank_is_named_and_blames_nobody_on_waking() {
     let timeout = Duration::from_millis(1500);
-    serve_if_victim(timeout);
+    run_if_victim(timeout);
     let (mut victim, jobs) = Victim::in_job(3, timeout);
     let channels = TestChannel::on_all(&jobs, 1);
     thread::sleep(timeout * 3 / 2);
@@ -119,7 +119,7 @@ fn a_silent_rank_is_named_and_blames_nobody_on_waking() {
 
 /// Starts rank 0 here and a victim as rank 1, and gives the victim time to register.
 fn with_victim_registered<T>(
-    port: &Port,
+    port: &ReservedPort,
     then: impl FnOnce(Victim) -> T,
 ) -> (Result<Job, Error>, T) {
     thread::scope(|scope| {
@@ -135,15 +135,15 @@ fn with_victim_registered<T>(
 
 #[test]
 fn a_rank_that_dies_after_registering_is_named_before_the_rest_register() {
-    serve_if_victim(LONG);
-    let error = with_victim_registered(&Port::new(), drop).0.unwrap_err();
+    run_if_victim(LONG);
+    let error = with_victim_registered(&ReservedPort::new(), drop).0.unwrap_err();
     assert!(error.to_string().starts_with("rank 1 on host1 died during start-up"), "{error}");
 }
 
 #[test]
 fn the_rank_table_bypasses_a_rank_that_stopped_after_registering() {
-    serve_if_victim(LONG);
-    let port = Port::new();
+    run_if_victim(LONG);
+    let port = ReservedPort::new();
     let (host, (mut jobs, _victim)) = with_victim_registered(&port, |victim| {
         victim.signal(Signal::STOP);
         (each(2..SIZE, |rank| port.join(args_with_timeout(rank, PEER_TIMEOUT)).unwrap()), victim)
@@ -157,8 +157,8 @@ fn the_rank_table_bypasses_a_rank_that_stopped_after_registering() {
 
 #[test]
 fn ranks_stop_waiting_when_the_server_dies() {
-    serve_if_victim(LONG);
-    let port = Port::new();
+    run_if_victim(LONG);
+    let port = ReservedPort::new();
     let victim = Victim::start(&port, 0);
     drop(port.connect());
     thread::scope(|scope| {
@@ -172,8 +172,8 @@ fn ranks_stop_waiting_when_the_server_dies() {
 
 #[test]
 fn a_rank_whose_neighbours_have_all_died_is_still_watched() {
-    serve_if_victim(PEER_TIMEOUT);
-    let port = Port::new();
+    run_if_victim(PEER_TIMEOUT);
+    let port = ReservedPort::new();
     // Rank 5 is no neighbour of rank 0.
     let mut victims = Vec::from_iter((1..SIZE).map(|rank| Victim::start(&port, rank)));
     let channel = TestChannel::open(&port.join(args_with_timeout(0, PEER_TIMEOUT)).unwrap(), 0);

@@ -55,7 +55,7 @@ fn assert_joined(jobs: &[Job]) {
 
 /// The one error that all of `all_args` get.
 fn common_error(all_args: impl IntoIterator<Item = JoinArgs>) -> Error {
-    let port = Port::new();
+    let port = ReservedPort::new();
     let mut errors = each(all_args, |args| port.join(args).unwrap_err());
     errors.dedup();
     assert_eq!(errors.len(), 1, "{errors:?}");
@@ -93,7 +93,7 @@ fn ranks_join_through_a_store_that_holds_the_last_jobs_id() {
 
 #[test]
 fn ranks_join_at_an_address_that_opens_late() {
-    let port = Port::new();
+    let port = ReservedPort::new();
     for size in SIZES {
         assert_joined(&each(0..size, |rank| {
             thread::sleep(Duration::from_millis(if rank == 0 { 50 } else { 0 }));
@@ -105,7 +105,7 @@ fn ranks_join_at_an_address_that_opens_late() {
 
 #[test]
 fn one_host_means_loopback_whatever_the_name() {
-    let held = Port::new();
+    let held = ReservedPort::new();
     let port = held.address.port();
     for (host, one_host) in [("localhost", false), ("no-such-host.invalid", true)] {
         let rendezvous = || Rendezvous::Address { host, port, key: KEY, one_host };
@@ -116,7 +116,7 @@ fn one_host_means_loopback_whatever_the_name() {
 #[test]
 fn ranks_join_over_ipv6() {
     let ip: IpAddr = "::1".parse().unwrap();
-    let Ok(port) = Port::on(ip) else { return eprintln!("skipped: this host has no IPv6") };
+    let Ok(port) = ReservedPort::on(ip) else { return eprintln!("skipped: this host has no IPv6") };
     let jobs = each([(0, "::1"), (1, "[::1]"), (2, "::1")], |(rank, host)| {
         join_at(host, port.address.port(), join_args(rank, 3)).unwrap()
     });
@@ -125,8 +125,8 @@ fn ranks_join_over_ipv6() {
 }
 
 #[test]
-fn one_address_serves_job_after_job() {
-    let port = Port::new();
+fn one_address_works_for_job_after_job() {
+    let port = ReservedPort::new();
     let keys = each(0..5, |rank| {
         let first = port.join(join_args(rank, 5)).unwrap();
         let later = (0..10).map(|_| port.join(join_args(rank, 5)).unwrap().derive_key("run"));
@@ -174,7 +174,7 @@ fn a_rank_that_gives_no_value_is_named_by_all() {
 #[test]
 fn losing_an_existing_rank_fails_the_rendezvous() {
     let mut old = job_of(2);
-    let port = Port::new();
+    let port = ReservedPort::new();
     let existing_ranks = Some((old.remove(0), [0, 1].into()));
     drop(old);
     let error = port.join(JoinArgs { existing_ranks, ..join_args(0, 3) }).unwrap_err();
@@ -239,7 +239,7 @@ fn a_missing_rank_0_is_a_timeout() {
 
 #[test]
 fn a_wrong_key_is_named_at_both_ends() {
-    let held = Port::new();
+    let held = ReservedPort::new();
     let port = held.address.port();
     let errors = each([(0, "one"), (1, "another")], |(rank, key)| {
         let rendezvous = Rendezvous::Address { host: "127.0.0.1", port, key, one_host: true };
@@ -267,7 +267,7 @@ fn another_version_or_program_on_the_port_is_named() {
 }
 
 #[test]
-fn an_id_is_checked_hides_its_secret_and_serves_once() {
+fn an_id_is_checked_hides_its_secret_and_works_once() {
     let id = JobId::create(Reach::ThisHost, Default::default(), None, None).unwrap();
     assert!(format!("{id:?}").ends_with("reach: ThisHost, .. }"));
     assert!(matches!(JobId::from_bytes(&[0; 128]), Err(Error::Invalid(_))));

@@ -21,13 +21,13 @@ fn relay(mut from: &TcpStream, mut to: &TcpStream) -> Vec<u8> {
     seen
 }
 
-fn contains(bytes: &[u8], mark_gone: &[u8]) -> bool {
-    bytes.windows(mark_gone.len()).any(|window| window == mark_gone)
+fn contains(bytes: &[u8], part: &[u8]) -> bool {
+    bytes.windows(part.len()).any(|window| window == part)
 }
 
 #[test]
 fn clients_that_idle_reset_or_send_junk_keep_nobody_out() {
-    let port = Port::new();
+    let port = ReservedPort::new();
     thread::scope(|scope| {
         let host = scope.spawn(|| port.join(join_args(0, 2)).unwrap());
         let idlers = Vec::from_iter((0..200).map(|_| port.connect()));
@@ -67,7 +67,7 @@ fn the_secret_stays_off_the_wire_and_a_recording_admits_nobody() {
     let far = TcpStream::connect(server).unwrap();
     let seen = each([(&near, &far), (&far, &near)], |(from, to)| relay(from, to));
     assert!(contains(&seen[0], b"host1"), "the join request was not recorded");
-    assert!(!secret.chunks(8).any(|mark_gone| seen.iter().any(|seen| contains(seen, mark_gone))));
+    assert!(!secret.chunks(8).any(|part| seen.iter().any(|seen| contains(seen, part))));
 
     let mut replay = TcpStream::connect(server).unwrap();
     replay.write_all(&seen[0]).unwrap();

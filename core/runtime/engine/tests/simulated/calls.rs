@@ -6,41 +6,41 @@ use oxccl_engine::{CollArgs, Engine, RequestId, Transfer};
 use oxccl_link::RawBuf;
 
 /// What a buffer is filled with once its call is over.
-const SPENT: u32 = 0xdead_dead;
+const POISON: u32 = 0xdead_dead;
 
 /// A call that is under way, with its buffers.
-pub(crate) struct Running {
+pub(crate) struct RunningCall {
     pub(crate) request_id: RequestId,
     input: Vec<u32>,
     output: Vec<u32>,
     expected: Vec<u32>,
 }
 
-impl Running {
+impl RunningCall {
     /// Checks the result, if there is one, and then reuses the buffers as a caller may.
     pub(crate) fn finish(&mut self, has_result: bool) {
         let wrong =
             || self.output.iter().zip(&self.expected).position(|(got, expected)| got != expected);
         assert!(!has_result || self.output == self.expected, "element {:?} is wrong", wrong());
-        self.input.fill(SPENT);
-        self.output.fill(SPENT);
+        self.input.fill(POISON);
+        self.output.fill(POISON);
     }
 
     pub(crate) fn assert_untouched_since(&self) {
-        assert!(self.output.iter().all(|&value| value == SPENT), "written after its call ended");
+        assert!(self.output.iter().all(|&value| value == POISON), "written after its call ended");
     }
 }
 
 /// What every rank does next: perhaps a collective, and at the same time some messages.
 #[derive(Debug)]
-pub(crate) struct Step {
+pub(crate) struct ScenarioStep {
     salt: u32,
     collective: Option<Call<'static>>,
     /// For each tag, the number of elements and how many ranks along they go.
     messages: Vec<(usize, usize)>,
 }
 
-impl Step {
+impl ScenarioStep {
     pub(crate) fn new(rng: &mut Rng, size: usize, largest: usize) -> Self {
         const COLLECTIVES: [Collective; 7] = [
             Collective::ALL_REDUCE,
@@ -95,7 +95,7 @@ impl Step {
     ///
     /// # Safety
     /// Each result must be kept until its call has ended, or the engine has.
-    pub(crate) unsafe fn submit(&self, engine: &mut Engine) -> Vec<Running> {
+    pub(crate) unsafe fn submit(&self, engine: &mut Engine) -> Vec<RunningCall> {
         let rank = engine.comm_info().rank;
         let size = engine.comm_info().hosts.len();
         let mut running = Vec::new();
@@ -108,7 +108,7 @@ impl Step {
             let args = CollArgs { call, input: from, output: to, factor: [0; 8], combine: None };
             // SAFETY: the buffers fit the call, and the caller keeps them.
             let request_id = unsafe { engine.submit(&args) };
-            running.push(Running { request_id, input, output, expected });
+            running.push(RunningCall { request_id, input, output, expected });
         }
         let tags = 0..self.messages.len();
         for (sends, tag) in
@@ -128,7 +128,7 @@ impl Step {
             let transfer = Transfer { sends, peer, tag, data_type, element_size: 4, buffer };
             // SAFETY: the buffer fits the transfer, and the caller keeps it.
             let request_id = unsafe { engine.transfer(&transfer) };
-            running.push(Running { request_id, input, output, expected });
+            running.push(RunningCall { request_id, input, output, expected });
         }
         running
     }

@@ -1,16 +1,16 @@
-//! What goes wrong.
+//! The faults that a scenario can inject.
 
 use std::{io::IoSlice, time::Duration};
 
 use fastrand::Rng;
 
 use crate::{
-    network::{Health, Rail, World},
-    rank::Rank,
+    network::{Health, Rail, SimWorld},
+    rank::SimulatedRank,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Fault {
+pub(crate) enum SimFault {
     /// One connection breaks. Each end may or may not be told.
     Break,
     /// One rank's rail on the first network stops for good.
@@ -28,7 +28,7 @@ pub(crate) enum Fault {
     Kill,
 }
 
-impl Fault {
+impl SimFault {
     pub(crate) fn draw(rng: &mut Rng, checksum: bool) -> Self {
         match rng.usize(..40) {
             0..18 => Self::Break,
@@ -49,12 +49,17 @@ impl Fault {
     }
 
     /// Makes it happen to a `victim`, or else to anything. False if nothing is there for it yet.
-    pub(crate) fn inject(self, world: &mut World, rank: usize, victim: &mut Rank) -> bool {
+    pub(crate) fn inject(
+        self,
+        world: &mut SimWorld,
+        rank: usize,
+        victim: &mut SimulatedRank,
+    ) -> bool {
         let mut rng = world.rng.fork();
         let mut health = || if rng.bool() { Health::Reset } else { Health::Silent };
         let signs = [health(), health()];
         let rail = rng.usize(..3);
-        let cut = |world: &mut World, is_cut: &dyn Fn(Rail) -> bool| {
+        let cut = |world: &mut SimWorld, is_cut: &dyn Fn(Rail) -> bool| {
             let rails = (0..2).flat_map(|net| (0..3).map(move |rail| (net, rail)));
             world
                 .cuts

@@ -17,17 +17,17 @@ use oxccl_link::{Allocations, CommInfo, Named, Network, Transports};
 use oxccl_select::Chooser;
 
 use crate::{
-    calls::Step,
-    faults::Fault,
-    network::{Shared, SimNetwork},
+    calls::ScenarioStep,
+    faults::SimFault,
+    network::{SharedWorld, SimNetwork},
     one_thread::planner,
     oob::SimOob,
-    rank::Rank,
+    rank::SimulatedRank,
 };
 
 /// No call that ends takes so long: on a link's last path, each silent break doubles the wait.
 const HUNG: Duration = Duration::from_secs(3600);
-const MOST_TURNS: usize = 3_000_000;
+const MAX_TURNS: usize = 3_000_000;
 
 thread_local! {
     /// The network that the plugin starts next.
@@ -73,7 +73,7 @@ pub(crate) struct Scenario {
     /// What counts of calls, frames and bytes start at.
     pub(crate) initial_count: u64,
     pub(crate) checksum: bool,
-    pub(crate) faults: Vec<Fault>,
+    pub(crate) faults: Vec<SimFault>,
     /// Whether the engines start on shared links.
     pub(crate) shares_links: bool,
 }
@@ -91,7 +91,7 @@ impl Scenario {
             initial_count: [0, (1 << 31) - 2, (1 << 32) - if shares { 70 } else { 2 }]
                 [rng.usize(..3)],
             checksum,
-            faults: (0..rng.usize(..7)).map(|_| Fault::draw(&mut rng, checksum)).collect(),
+            faults: (0..rng.usize(..7)).map(|_| SimFault::draw(&mut rng, checksum)).collect(),
             shares_links: false,
             rng,
         }
@@ -111,7 +111,7 @@ impl Scenario {
     /// The plugins of `rank`. `agreed` draws the same for each.
     fn transports(
         &mut self,
-        world: &Shared,
+        world: &SharedWorld,
         rank: usize,
         mut agreed: Rng,
     ) -> (Transports, Chooser) {
@@ -160,20 +160,21 @@ pub(crate) struct RunReport {
 
 pub(crate) struct SimJob {
     scenario: Scenario,
-    world: Shared,
-    steps: Vec<Step>,
-    ranks: Vec<Rank>,
+    world: SharedWorld,
+    steps: Vec<ScenarioStep>,
+    ranks: Vec<SimulatedRank>,
     /// The faults that have happened, each with the rank that it was drawn for.
-    injected: Vec<(Fault, usize)>,
+    injected: Vec<(SimFault, usize)>,
 }
 
 impl SimJob {
     pub(crate) fn new(mut scenario: Scenario) -> Self {
-        let world = Shared::new(scenario.rng.fork());
+        let world = SharedWorld::new(scenario.rng.fork());
         let size = scenario.hosts.len();
         let agreed = scenario.rng.fork();
         let largest = scenario.largest;
-        let steps = (0..scenario.calls).map(|_| Step::new(&mut scenario.rng, size, largest));
+        let steps =
+            (0..scenario.calls).map(|_| ScenarioStep::new(&mut scenario.rng, size, largest));
         let steps = steps.collect();
         let rank = |rank| {
             let (transports, chooser) = scenario.transports(&world, rank, agreed.clone());
@@ -190,7 +191,7 @@ impl SimJob {
                 transports: Arc::new(transports),
             };
             let planner = planner(&comm, Arc::new(chooser));
-            Rank::new(
+            SimulatedRank::new(
                 (comm, planner),
                 SimOob::new(&world, rank, size),
                 scenario.initial_count,
@@ -214,7 +215,7 @@ impl SimJob {
                 let world = self.world.lock();
                 (world.now, world.progress_count)
             };
-            assert!(now < HUNG && turns < MOST_TURNS, "it hung at {now:?}: {}", self.describe());
+            assert!(now < HUNG && turns < MAX_TURNS, "it hung at {now:?}: {}", self.describe());
             turns += 1;
             let rank = rng.usize(..size);
             let mut moved = false;
@@ -245,14 +246,14 @@ impl SimJob {
         if victim.engine.is_some() && fault.inject(&mut self.world.lock(), rank, victim) {
             self.scenario.faults.pop();
             self.injected.push((fault, rank));
-            if fault == Fault::Kill {
+            if fault == SimFault::Kill {
                 victim.end(Some("it was killed"));
             }
         }
     }
 
     fn describe(&self) -> String {
-        let rank = |rank: &Rank| (rank.engine.is_some(), rank.steps, rank.failure.clone());
+        let rank = |rank: &SimulatedRank| (rank.engine.is_some(), rank.steps, rank.failure.clone());
         let ranks: Vec<_> = self.ranks.iter().map(rank).collect();
         format!(
             "after {:?}, (alive, steps, failure) is {ranks:#?} of {:?}",
@@ -263,18 +264,18 @@ impl SimJob {
     /// Asserts that nothing went wrong which the faults do not account for.
     fn check_outcome(&self) -> &'static str {
         let suffered =
-            |test: fn(Fault) -> bool| self.injected.iter().any(|injected| test(injected.0));
+            |test: fn(SimFault) -> bool| self.injected.iter().any(|injected| test(injected.0));
         let failures = || self.ranks.iter().filter_map(|rank| rank.failure.as_ref());
         for failure in failures() {
             let names_the_dead = failure.kind == ErrorKind::PeerGone
-                && self.injected.contains(&(Fault::Kill, failure.rank));
+                && self.injected.contains(&(SimFault::Kill, failure.rank));
             let is_excused = names_the_dead
-                || suffered(|fault| fault == Fault::Flip) && failure.kind != ErrorKind::Mismatch
-                || suffered(|fault| fault == Fault::Isolate)
+                || suffered(|fault| fault == SimFault::Flip) && failure.kind != ErrorKind::Mismatch
+                || suffered(|fault| fault == SimFault::Isolate)
                     && failure.kind == ErrorKind::Transport;
             assert!(is_excused, "{failure}: {}", self.describe());
         }
-        let was_harmed = suffered(|fault| !matches!(fault, Fault::Stop | Fault::Intruder));
+        let was_harmed = suffered(|fault| !matches!(fault, SimFault::Stop | SimFault::Intruder));
         assert!(was_harmed || WARNINGS.get() == 0, "a path was given up: {}", self.describe());
         match failures().next().map(|failure| failure.kind) {
             Some(ErrorKind::PeerGone) => "named a rank that died",

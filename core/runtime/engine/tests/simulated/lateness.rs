@@ -1,4 +1,4 @@
-//! What a late rank costs the others in control messages, and whom they blame, on a simulated
+//! How many control messages a late rank causes, and which rank the others blame, on a simulated
 //! clock.
 
 use std::{

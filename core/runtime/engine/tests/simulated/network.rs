@@ -15,7 +15,7 @@ use oxccl_sdk::{
 /// A network, and one of its rails.
 pub(crate) type Rail = (usize, usize);
 
-/// What one end of a connection meets.
+/// How one end of a connection behaves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Health {
     Healthy,
@@ -25,7 +25,7 @@ pub(crate) enum Health {
     Silent,
 }
 
-pub(crate) struct End {
+pub(crate) struct PipeEnd {
     pub(crate) rank: Option<usize>,
     pub(crate) health: Health,
     /// What is on its way here, and when each piece arrives.
@@ -34,17 +34,17 @@ pub(crate) struct End {
     pub(crate) is_open: bool,
 }
 
-pub(crate) struct Pipe {
+pub(crate) struct SimPipe {
     pub(crate) rail: Rail,
     /// The one that connected, and the one that accepted.
-    pub(crate) ends: [End; 2],
+    pub(crate) ends: [PipeEnd; 2],
     capacity: usize,
 }
 
-pub(crate) struct World {
+pub(crate) struct SimWorld {
     pub(crate) rng: Rng,
     pub(crate) now: Duration,
-    pub(crate) pipes: Vec<Pipe>,
+    pub(crate) pipes: Vec<SimPipe>,
     /// Each listener's rank and rail, and the pipes that wait at it.
     pub(crate) listeners: BTreeMap<u64, (usize, Rail, VecDeque<usize>)>,
     listened: u64,
@@ -57,22 +57,23 @@ pub(crate) struct World {
 }
 
 #[derive(Clone)]
-pub(crate) struct Shared(Arc<Mutex<World>>);
+pub(crate) struct SharedWorld(Arc<Mutex<SimWorld>>);
 
-impl Shared {
+impl SharedWorld {
     pub(crate) fn new(mut rng: Rng) -> Self {
         let latency = Duration::from_micros([0, 50, 3000, 40_000][rng.usize(..4)]);
         let (now, pipes, listeners, listened, cuts, progress_count) = Default::default();
-        let world = World { rng, now, pipes, listeners, listened, cuts, latency, progress_count };
+        let world =
+            SimWorld { rng, now, pipes, listeners, listened, cuts, latency, progress_count };
         Self(Arc::new(Mutex::new(world)))
     }
 
-    pub(crate) fn lock(&self) -> MutexGuard<'_, World> {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, SimWorld> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl World {
+impl SimWorld {
     /// When something that is sent now arrives, unless what is ahead of it is later.
     pub(crate) fn arrival(&mut self) -> Duration {
         self.now + self.latency.mul_f32(self.rng.f32())
@@ -85,7 +86,8 @@ impl World {
         let health = cut(rank.map(|rank| (rank, rail))).or(cut(found));
         let health =
             health.unwrap_or(if found.is_some() { Health::Healthy } else { Health::Reset });
-        let end = |rank| End { rank, health, coming: VecDeque::new(), queued: 0, is_open: true };
+        let end =
+            |rank| PipeEnd { rank, health, coming: VecDeque::new(), queued: 0, is_open: true };
         let ends = [end(rank), end(found.map(|found| found.0))];
         let capacity = [3000, 70_000, 70_000, 1 << 20][self.rng.usize(..4)];
         if let Some(listener) =
@@ -93,7 +95,7 @@ impl World {
         {
             listener.2.push_back(self.pipes.len());
         }
-        self.pipes.push(Pipe { rail, ends, capacity });
+        self.pipes.push(SimPipe { rail, ends, capacity });
         self.pipes.len() - 1
     }
 
@@ -115,7 +117,7 @@ impl World {
         side: usize,
         from: &[IoSlice<'_>],
     ) -> io::Result<usize> {
-        let Pipe { ends, capacity, .. } = &self.pipes[pipe];
+        let SimPipe { ends, capacity, .. } = &self.pipes[pipe];
         let own = &ends[side];
         let far = &ends[1 - side];
         if own.health == Health::Reset || own.health == Health::Healthy && !far.is_open {
@@ -151,13 +153,13 @@ impl World {
     }
 }
 
-struct Socket {
-    world: Shared,
+struct SimSocket {
+    world: SharedWorld,
     pipe: usize,
     side: usize,
 }
 
-impl Stream for Socket {
+impl Stream for SimSocket {
     fn ready(&mut self) -> io::Result<bool> {
         let mut world = self.world.lock();
         match world.pipes[self.pipe].ends[self.side].health {
@@ -168,7 +170,7 @@ impl Stream for Socket {
     }
 }
 
-impl Read for Socket {
+impl Read for SimSocket {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.read_vectored(&mut [IoSliceMut::new(buffer)])
     }
@@ -178,7 +180,7 @@ impl Read for Socket {
     }
 }
 
-impl Write for Socket {
+impl Write for SimSocket {
     fn write(&mut self, buffer: &[u8]) -> io::Result<usize> {
         self.write_vectored(&[IoSlice::new(buffer)])
     }
@@ -192,7 +194,7 @@ impl Write for Socket {
     }
 }
 
-impl Drop for Socket {
+impl Drop for SimSocket {
     fn drop(&mut self) {
         self.world.lock().pipes[self.pipe].ends[self.side].is_open = false;
     }
@@ -200,7 +202,7 @@ impl Drop for Socket {
 
 /// One rank's view of one network.
 pub(crate) struct SimNetwork {
-    pub(crate) world: Shared,
+    pub(crate) world: SharedWorld,
     pub(crate) rank: usize,
     pub(crate) number: usize,
     pub(crate) rails: usize,
@@ -231,11 +233,11 @@ impl Net for SimNetwork {
     fn connect(&self, device: usize, address: &[u8]) -> Result<Box<dyn Connection>> {
         let listener = u64::from_le_bytes(address.try_into()?);
         let pipe = self.world.lock().connect(Some(self.rank), (self.number, device), listener);
-        Ok(Box::new(StreamConnection::new(Socket { world: self.world.clone(), pipe, side: 0 })))
+        Ok(Box::new(StreamConnection::new(SimSocket { world: self.world.clone(), pipe, side: 0 })))
     }
 }
 
-struct SimListener(Shared, u64);
+struct SimListener(SharedWorld, u64);
 
 impl Listener for SimListener {
     fn address(&self) -> Result<Vec<u8>> {
@@ -244,7 +246,7 @@ impl Listener for SimListener {
 
     fn accept(&mut self) -> Result<Option<Box<dyn Connection>>> {
         let pipe = self.0.lock().listeners.get_mut(&self.1).and_then(|found| found.2.pop_front());
-        let socket = pipe.map(|pipe| Socket { world: self.0.clone(), pipe, side: 1 });
+        let socket = pipe.map(|pipe| SimSocket { world: self.0.clone(), pipe, side: 1 });
         Ok(socket.map(|socket| Box::new(StreamConnection::new(socket)) as _))
     }
 }

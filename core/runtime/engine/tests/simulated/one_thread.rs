@@ -12,7 +12,7 @@ use oxccl_select::{Chooser, Planner};
 
 use crate::job::start;
 
-pub(crate) struct Exchange {
+pub(crate) struct MessageBus {
     endpoints: Vec<Arc<ControlEndpoint>>,
     /// Marks the ranks that get no control messages, and so answer none.
     pub(crate) is_silent: Vec<AtomicBool>,
@@ -20,7 +20,7 @@ pub(crate) struct Exchange {
     pub(crate) messages: AtomicUsize,
 }
 
-impl Exchange {
+impl MessageBus {
     fn deliver(&self, from: usize, to: usize, bytes: Vec<u8>) {
         self.messages.fetch_add(1, Relaxed);
         if !self.is_silent[to].load(Relaxed)
@@ -31,12 +31,12 @@ impl Exchange {
     }
 }
 
-struct Direct {
+struct DirectOob {
     rank: usize,
-    exchange: Arc<Exchange>,
+    exchange: Arc<MessageBus>,
 }
 
-impl OobChannel for Direct {
+impl OobChannel for DirectOob {
     fn send(&self, to: usize, bytes: Vec<u8>) {
         self.exchange.deliver(self.rank, to, bytes);
     }
@@ -79,12 +79,12 @@ pub(crate) fn engines(
     size: usize,
     algorithm: &str,
     warn: fn(&str),
-) -> (Vec<Engine>, Arc<Exchange>) {
+) -> (Vec<Engine>, Arc<MessageBus>) {
     let mut chooser = Chooser::new(start(&oxccl_algorithms::ENTRY, PluginBox::algorithms).into());
     chooser.limit_algorithms(algorithm, &[]).unwrap();
     let transports = Arc::new(transports(warn));
     let chooser = Arc::new(chooser);
-    let exchange = Arc::new(Exchange {
+    let exchange = Arc::new(MessageBus {
         endpoints: (0..size).map(|_| Arc::default()).collect(),
         is_silent: (0..size).map(|_| AtomicBool::new(false)).collect(),
         messages: AtomicUsize::new(0),
@@ -101,7 +101,7 @@ pub(crate) fn engines(
             timeout: None,
             transports: transports.clone(),
         };
-        let oob = Box::new(Direct { rank, exchange: exchange.clone() });
+        let oob = Box::new(DirectOob { rank, exchange: exchange.clone() });
         let planner = planner(&comm, chooser.clone());
         Engine::new(comm, planner, oob, exchange.endpoints[rank].clone())
     };

@@ -8,7 +8,7 @@ use std::{
 
 use oxccl_link::{OobChannel, OobEvent};
 
-use crate::network::Shared;
+use crate::network::SharedWorld;
 
 /// Whom a rank's control messages are for. Both kinds travel in one order, as on a control
 /// connection.
@@ -19,19 +19,19 @@ pub(crate) enum Recipient {
 }
 
 /// What is on its way from one rank to each, and when it arrives.
-type InFlight = Vec<VecDeque<(Duration, Recipient, OobEvent)>>;
+type EventsInFlight = Vec<VecDeque<(Duration, Recipient, OobEvent)>>;
 
 #[derive(Clone)]
 pub(crate) struct SimOob {
-    world: Shared,
+    world: SharedWorld,
     rank: usize,
     queue: Recipient,
     /// With whether the rank still sends.
-    sends: Arc<Mutex<(InFlight, bool)>>,
+    sends: Arc<Mutex<(EventsInFlight, bool)>>,
 }
 
 impl SimOob {
-    pub(crate) fn new(world: &Shared, rank: usize, size: usize) -> Self {
+    pub(crate) fn new(world: &SharedWorld, rank: usize, size: usize) -> Self {
         let sends = (0..size).map(|_| VecDeque::new()).collect();
         let sends = Arc::new(Mutex::new((sends, true)));
         Self { world: world.clone(), rank, queue: Recipient::Engine, sends }

@@ -11,11 +11,11 @@ use oxccl_link::{CommInfo, Multiplexer, OobChannel, OobEvent, SharedLinks, Share
 use oxccl_select::Planner;
 
 use crate::{
-    calls::{Running, Step},
+    calls::{RunningCall, ScenarioStep},
     oob::{Recipient, SimOob},
 };
 
-pub(crate) struct Rank {
+pub(crate) struct SimulatedRank {
     /// First, so that it is dropped before the buffers. None once the rank has gone.
     pub(crate) engine: Option<Engine>,
     control: Arc<ControlEndpoint>,
@@ -23,8 +23,8 @@ pub(crate) struct Rank {
     shared: (Arc<SharedLinks>, Arc<SharedLinksQueue>),
     shares_links: bool,
     pub(crate) oob_sim: SimOob,
-    running: Vec<Running>,
-    spent: Vec<Running>,
+    running: Vec<RunningCall>,
+    spent: Vec<RunningCall>,
     /// How many steps it has begun.
     pub(crate) steps: usize,
     /// When it next begins a step or, after the last, asks its peers what they have received.
@@ -34,7 +34,7 @@ pub(crate) struct Rank {
     pub(crate) failure: Option<CommError>,
 }
 
-impl Rank {
+impl SimulatedRank {
     pub(crate) fn new(
         (comm, planner): (CommInfo, Planner),
         oob_sim: SimOob,
@@ -79,13 +79,13 @@ impl Rank {
         self.oob_sim.close(death);
         self.engine = None;
         self.shared.0.close();
-        self.spent.iter().for_each(Running::assert_untouched_since);
+        self.spent.iter().for_each(RunningCall::assert_untouched_since);
     }
 
     /// Takes one turn, at `now` after `start`, and says whether anything moved.
     pub(crate) fn turn(
         &mut self,
-        steps: &[Step],
+        steps: &[ScenarioStep],
         rng: &mut Rng,
         start: Instant,
         now: Duration,

@@ -23,7 +23,7 @@ fn plans(call: &Call<'_>, size: usize, write: impl Fn(&mut Builder<'_>)) -> Vec<
     (0..size).map(plan).collect()
 }
 
-fn verdict(call: Call<'_>, plans: &[Plan]) -> String {
+fn check_result(call: Call<'_>, plans: &[Plan]) -> String {
     check(&vec![call; plans.len()], plans, Guarantee::Any, None)
         .map_or_else(|flaw| flaw.to_string(), |()| "right".into())
 }
@@ -46,7 +46,7 @@ fn exchange(plan: &mut Builder<'_>) {
 #[test]
 fn a_right_plan_passes() {
     for call in [all_reduce(10), in_place(all_reduce(10)), all_reduce(1 << 20), all_reduce(0)] {
-        assert_eq!(verdict(call, &plans(&call, 3, exchange)), "right");
+        assert_eq!(check_result(call, &plans(&call, 3, exchange)), "right");
     }
 }
 
@@ -55,14 +55,14 @@ fn a_dropped_element_is_found() {
     let call = all_reduce(10);
     let mut plans = plans(&call, 2, exchange);
     plans.iter_mut().flat_map(|plan| &mut plan.steps).for_each(|step| step.count = 9);
-    assert_eq!(verdict(call, &plans), "element 9 of rank 0's output is never written");
+    assert_eq!(check_result(call, &plans), "element 9 of rank 0's output is never written");
 }
 
 #[test]
 fn a_missing_input_is_found() {
     let call = all_reduce(4);
     let plans = plans(&call, 2, |plan| plan.finish([plan.input().into()], plan.output()));
-    assert_eq!(verdict(call, &plans), "element 0 of rank 0's output lacks rank 1's input");
+    assert_eq!(check_result(call, &plans), "element 0 of rank 0's output lacks rank 1's input");
 }
 
 #[test]
@@ -72,22 +72,22 @@ fn a_double_add_is_found() {
         exchange(plan);
         plan.finish([plan.output().into(), plan.input().into()], plan.output());
     });
-    assert_eq!(verdict(call, &plans), "step 2 of rank 1 takes in rank 1's input twice");
+    assert_eq!(check_result(call, &plans), "step 2 of rank 1 takes in rank 1's input twice");
 }
 
 #[test]
 fn counting_on_more_buffering_than_links_have_is_a_deadlock() {
     let fits = in_place(all_reduce(BUFFERED_BYTES / 4));
-    assert_eq!(verdict(fits, &plans(&fits, 2, exchange)), "right");
+    assert_eq!(check_result(fits, &plans(&fits, 2, exchange)), "right");
     let over = in_place(all_reduce(BUFFERED_BYTES / 4 + 1));
-    let found = verdict(over, &plans(&over, 2, exchange));
+    let found = check_result(over, &plans(&over, 2, exchange));
     assert_eq!(found, "deadlock: rank 0 waits at step 0, rank 1 waits at step 0");
 }
 
 #[test]
 fn a_plan_that_is_safe_only_out_of_place_races_in_place() {
     let plans = plans(&all_reduce(4), 2, exchange);
-    let found = verdict(in_place(all_reduce(4)), &plans);
+    let found = check_result(in_place(all_reduce(4)), &plans);
     assert_eq!(found, "on rank 0, steps 0 and 1 touch the same elements in no fixed order");
 }
 
@@ -100,7 +100,7 @@ fn a_shifted_range_races_with_the_next_round() {
         let scratch = plan.scratch(1 << 19);
         plan.copy(plan.output().slice(1..(1 << 19) + 1), scratch);
     });
-    assert!(verdict(call, &plans).starts_with("on rank 0, steps 0 and 1 touch"));
+    assert!(check_result(call, &plans).starts_with("on rank 0, steps 0 and 1 touch"));
 }
 
 #[test]
@@ -112,7 +112,7 @@ fn an_order_that_differs_between_ranks_is_found() {
         sources.rotate_left(plan.rank());
         plan.finish(sources, plan.output());
     });
-    assert_eq!(verdict(call, &plans), "ranks 0 and 1 compute element 0 in different orders");
+    assert_eq!(check_result(call, &plans), "ranks 0 and 1 compute element 0 in different orders");
 }
 
 #[test]
@@ -125,7 +125,7 @@ fn a_rounding_that_differs_between_ranks_is_found() {
         plan.reduce([sources[0], sources[1]], partial);
         plan.finish([partial.into(), sources[2]], plan.output());
     });
-    assert_eq!(verdict(call, &plans), "ranks 0 and 2 compute element 0 in different orders");
+    assert_eq!(check_result(call, &plans), "ranks 0 and 2 compute element 0 in different orders");
 }
 
 #[test]
@@ -139,7 +139,7 @@ fn an_order_that_all_ranks_share_may_still_not_be_the_reproducible_one() {
         plan.reduce(sources[..3].iter().copied(), plan.output());
         plan.finish([plan.output().into(), sources[3]], plan.output());
     });
-    assert_eq!(verdict(call, &left_to_right), "right");
+    assert_eq!(check_result(call, &left_to_right), "right");
     let flaw =
         check(&calls, &left_to_right, Guarantee::Reproducible, None).unwrap_err().to_string();
     assert_eq!(flaw, "element 0 of rank 0's output is not bracketed pairwise and rounded once");
@@ -185,7 +185,7 @@ fn lags_that_pair_a_send_with_another_receive_are_found() {
                 }
             }
         });
-        verdict(call, &plans)
+        check_result(call, &plans)
     };
     assert_eq!(with_lags([1, 1]), "right");
     let found = "step 0 of rank 1 is receive 0 from rank 0, but their lags pair it with send 1";
@@ -202,7 +202,9 @@ fn steps_that_share_scratch_must_lag_alike() {
         plan.lag(1);
         plan.copy(scratch, plan.output());
     });
-    assert!(verdict(call, &plans).ends_with("step 1 shares scratch with a step that lags less"));
+    assert!(
+        check_result(call, &plans).ends_with("step 1 shares scratch with a step that lags less")
+    );
 }
 
 #[test]
@@ -220,7 +222,7 @@ fn operators_get_what_they_need() {
         let plans = plans(&all_reduce(4), 2, reversed_and_unfinished);
         let mut call = all_reduce(4);
         call.op = op;
-        assert_eq!(verdict(call, &plans), expected);
+        assert_eq!(check_result(call, &plans), expected);
     }
 }
 
@@ -234,7 +236,7 @@ fn a_block_in_the_wrong_place_is_found() {
         plan.copy(plan.input(), plan.output_block(peer));
         plan.receive(peer, plan.output_block(rank));
     });
-    assert_eq!(verdict(call, &plans), "element 0 of rank 0's output is not from rank 0");
+    assert_eq!(check_result(call, &plans), "element 0 of rank 0's output is not from rank 0");
 }
 
 #[test]
@@ -243,7 +245,7 @@ fn messages_must_match_and_be_received() {
     let mut short = plans(&call, 2, exchange);
     short[0].steps[0].count = 3;
     assert_eq!(
-        verdict(call, &short),
+        check_result(call, &short),
         "step 1 of rank 1 expects 4 of 4 4-byte elements from rank 0, which sends 3 of 3 4-byte \
          elements"
     );
@@ -251,11 +253,11 @@ fn messages_must_match_and_be_received() {
         exchange(plan);
         send_to_all(plan);
     });
-    assert_eq!(verdict(call, &extra), "rank 0 sends a message that rank 1 never receives");
+    assert_eq!(check_result(call, &extra), "rank 0 sends a message that rank 1 never receives");
 }
 
 #[test]
-fn a_barrier_that_passes_word_on_too_soon_is_found() {
+fn a_barrier_that_signals_too_soon_is_found() {
     let call = Call::new(Collective::BARRIER, DataType::U8, 0);
     let disseminate = |fenced: bool| {
         plans(&call, 4, |plan| {
@@ -268,8 +270,8 @@ fn a_barrier_that_passes_word_on_too_soon_is_found() {
             }
         })
     };
-    assert_eq!(verdict(call, &disseminate(true)), "right");
-    let found = verdict(call, &disseminate(false));
+    assert_eq!(check_result(call, &disseminate(true)), "right");
+    let found = check_result(call, &disseminate(false));
     assert_eq!(found, "rank 0 can leave the barrier before rank 1 enters it");
 }
 
@@ -290,7 +292,7 @@ fn a_plan_that_could_harm_memory_is_malformed() {
     for (damage, expected) in damages {
         let mut plans = plans(&call, 2, exchange);
         damage(&mut plans[0]);
-        let found = verdict(call, &plans);
+        let found = check_result(call, &plans);
         assert!(
             found.starts_with("rank 0's plan is malformed") && found.contains(expected),
             "{found}"

@@ -7,13 +7,13 @@ use oxccl_verify::{DeviceLayout, Guarantee, bursts, check, validate};
 const SMALL_SLOT: usize = 64 << 10;
 const LARGE_SLOT: usize = 16 << 20;
 
-/// A call among ranks of one host, whose pipes have 8 slots.
-struct Job {
+/// A call among ranks of one host, whose FIFOs have 8 slots.
+struct DeviceCase {
     call: Call<'static>,
     plans: Vec<Plan>,
 }
 
-impl Job {
+impl DeviceCase {
     fn new(call: Call<'static>, size: usize, write: impl Fn(&mut Builder<'_>)) -> Self {
         let hosts = vec![0; size];
         let plan = |rank| {
@@ -24,14 +24,14 @@ impl Job {
         Self { call, plans: (0..size).map(plan).collect() }
     }
 
-    /// The checker's verdict where `places` has a `D` for each rank that is on a device.
-    fn verdict(&self, places: &str, slot_bytes: usize) -> String {
+    /// The checker's result where `places` has a `D` for each rank that is on a device.
+    fn check_result(&self, places: &str, slot_bytes: usize) -> String {
         let devices = devices(places, slot_bytes);
         let mut plans = self.plans.clone();
         plans.iter_mut().for_each(|plan| devices.merge_rounds(plan, &self.call));
         let devices = places.contains('D').then_some(&devices);
-        let verdict = check(&vec![self.call; plans.len()], &plans, Guarantee::Any, devices);
-        verdict.map_or_else(|flaw| flaw.to_string(), |()| "right".into())
+        let check_result = check(&vec![self.call; plans.len()], &plans, Guarantee::Any, devices);
+        check_result.map_or_else(|flaw| flaw.to_string(), |()| "right".into())
     }
 }
 
@@ -45,8 +45,8 @@ fn all_gather(count: usize) -> Call<'static> {
 }
 
 /// An all-gather of two ranks that sends all of so many `parts`, and then receives them.
-fn swap(parts: usize) -> Job {
-    Job::new(all_gather(10_000), 2, |plan| {
+fn swap(parts: usize) -> DeviceCase {
+    DeviceCase::new(all_gather(10_000), 2, |plan| {
         let input = plan.input();
         let peer = 1 - plan.rank();
         (0..parts).for_each(|part| plan.send(input.part(part, parts), peer));
@@ -57,41 +57,42 @@ fn swap(parts: usize) -> Job {
 
 #[test]
 fn a_device_runs_no_step_before_an_earlier_one_is_over() {
-    let job = Job::new(all_gather(4), 2, |plan| {
+    let job = DeviceCase::new(all_gather(4), 2, |plan| {
         let peer = 1 - plan.rank();
         plan.receive(peer, plan.output_block(peer));
         plan.send(plan.input(), peer);
         plan.copy(plan.input(), plan.output_block(plan.rank()));
     });
-    assert_eq!(["hh", "Dh"].map(|places| job.verdict(places, SMALL_SLOT)), ["right"; 2]);
+    assert_eq!(["hh", "Dh"].map(|places| job.check_result(places, SMALL_SLOT)), ["right"; 2]);
     assert_eq!(
-        job.verdict("DD", SMALL_SLOT),
+        job.check_result("DD", SMALL_SLOT),
         "deadlock: rank 0 waits at step 0 for a message from rank 1, \
          rank 1 waits at step 0 for a message from rank 0"
     );
 }
 
 #[test]
-fn a_pipe_holds_as_many_messages_as_it_has_slots() {
-    assert_eq!(swap(8).verdict("DD", SMALL_SLOT), "right");
-    assert_eq!(swap(9).verdict("hh", SMALL_SLOT), "right");
+fn a_fifo_holds_as_many_messages_as_it_has_slots() {
+    assert_eq!(swap(8).check_result("DD", SMALL_SLOT), "right");
+    assert_eq!(swap(9).check_result("hh", SMALL_SLOT), "right");
     assert_eq!(
-        swap(9).verdict("DD", SMALL_SLOT),
+        swap(9).check_result("DD", SMALL_SLOT),
         "deadlock: rank 0 waits at step 8 for a free slot to rank 1, \
          rank 1 waits at step 8 for a free slot to rank 0"
     );
     let between_hosts = DeviceLayout::new(&[0, 1], vec![true; 2], SMALL_SLOT);
-    let is_right =
-        |job: Job| check(&[job.call; 2], &job.plans, Guarantee::Any, Some(&between_hosts)).is_ok();
+    let is_right = |job: DeviceCase| {
+        check(&[job.call; 2], &job.plans, Guarantee::Any, Some(&between_hosts)).is_ok()
+    };
     assert_eq!([16, 17].map(swap).map(is_right), [true, false]);
 }
 
 #[test]
-fn the_steps_of_a_burst_wait_together() {
-    // Rank 0 takes nine parts from rank 1, and the first in a burst with the one message of rank 2.
+fn the_steps_of_a_batch_wait_together() {
+    // Rank 0 takes nine parts from rank 1, and the first in a batch with the one message of rank 2.
     // That comes only after rank 1 has sent all nine, for which the first slot must be free.
-    let job = |is_one_burst: bool| {
-        Job::new(Call::new(Collective::GATHER, DataType::F32, 90), 3, move |plan| {
+    let job = |is_one_batch: bool| {
+        DeviceCase::new(Call::new(Collective::GATHER, DataType::F32, 90), 3, move |plan| {
             let input = plan.input();
             let nothing = plan.input().slice(0..0);
             match plan.rank() {
@@ -99,7 +100,7 @@ fn the_steps_of_a_burst_wait_together() {
                     let block = plan.output_block(1);
                     let own = plan.output_block(0);
                     plan.receive(1, block.part(0, 9));
-                    if !is_one_burst {
+                    if !is_one_batch {
                         plan.copy(input, own);
                     }
                     plan.receive(2, plan.output_block(2));
@@ -119,8 +120,8 @@ fn the_steps_of_a_burst_wait_together() {
         })
     };
     assert_eq!(bursts(&job(true).plans[0])[0].len(), 2);
-    assert_eq!(job(false).verdict("DDD", SMALL_SLOT), "right");
-    let flaw = job(true).verdict("DDD", SMALL_SLOT);
+    assert_eq!(job(false).check_result("DDD", SMALL_SLOT), "right");
+    let flaw = job(true).check_result("DDD", SMALL_SLOT);
     assert!(
         flaw.starts_with("deadlock: rank 0 waits at step 1 for a message from rank 2"),
         "{flaw}"
@@ -131,8 +132,8 @@ fn the_steps_of_a_burst_wait_together() {
 fn a_plan_can_be_right_on_hosts_and_on_devices_and_wrong_on_a_mix() {
     // Rank 2 lists its receive from rank 0 first, so on a device it sends nothing before that. Rank
     // 0 sends to it once its own send to rank 1 is complete, and rank 1 receives that only after it
-    // has heard from rank 2. A pipe would hold rank 0's message, but a link between hosts does not.
-    let job = Job::new(Call::new(Collective::BROADCAST, DataType::F32, 5000), 3, |plan| {
+    // has heard from rank 2. A FIFO would hold rank 0's message, but a link between hosts does not.
+    let job = DeviceCase::new(Call::new(Collective::BROADCAST, DataType::F32, 5000), 3, |plan| {
         let output = plan.output();
         match plan.rank() {
             0 => {
@@ -156,28 +157,32 @@ fn a_plan_can_be_right_on_hosts_and_on_devices_and_wrong_on_a_mix() {
             }
         }
     });
-    assert_eq!(["hhh", "DDD"].map(|places| job.verdict(places, SMALL_SLOT)), ["right"; 2]);
-    assert!(job.verdict("hhD", SMALL_SLOT).starts_with("deadlock"));
+    assert_eq!(["hhh", "DDD"].map(|places| job.check_result(places, SMALL_SLOT)), ["right"; 2]);
+    assert!(job.check_result("hhD", SMALL_SLOT).starts_with("deadlock"));
 }
 
 #[test]
 fn a_message_that_is_larger_than_a_slot_is_found() {
-    let job = Job::new(Call::new(Collective::BROADCAST, DataType::U8, SMALL_SLOT + 1), 2, |plan| {
-        if plan.rank() == 1 {
-            return plan.receive(0, plan.output());
-        }
-        plan.send(plan.input(), 1);
-        plan.copy(plan.input(), plan.output());
-    });
-    assert_eq!(job.verdict("DD", 2 * SMALL_SLOT), "right");
-    let flaw = job.verdict("DD", SMALL_SLOT);
+    let job = DeviceCase::new(
+        Call::new(Collective::BROADCAST, DataType::U8, SMALL_SLOT + 1),
+        2,
+        |plan| {
+            if plan.rank() == 1 {
+                return plan.receive(0, plan.output());
+            }
+            plan.send(plan.input(), 1);
+            plan.copy(plan.input(), plan.output());
+        },
+    );
+    assert_eq!(job.check_result("DD", 2 * SMALL_SLOT), "right");
+    let flaw = job.check_result("DD", SMALL_SLOT);
     assert!(flaw.contains("step 0 has a message of 65537 bytes, and a device's slot holds 65536"));
 }
 
 #[test]
 fn merged_rounds_keep_scratch_that_overlaps_together() {
     // Rank 0 takes a short head of rank 1's input in two halves, and reduces the head whole.
-    let job = Job::new(Call::new(Collective::REDUCE, DataType::F32, 1 << 20), 2, |plan| {
+    let job = DeviceCase::new(Call::new(Collective::REDUCE, DataType::F32, 1 << 20), 2, |plan| {
         plan.pipeline(4);
         let input = plan.input();
         let output = plan.output();
@@ -197,21 +202,24 @@ fn merged_rounds_keep_scratch_that_overlaps_together() {
     let mut merged = job.plans[0].clone();
     devices("DD", LARGE_SLOT).merge_rounds(&mut merged, &job.call);
     assert_eq!((job.plans[0].rounds(), merged.rounds()), (64, 4));
-    assert_eq!(["hh", "DD"].map(|places| job.verdict(places, LARGE_SLOT)), ["right"; 2]);
+    assert_eq!(["hh", "DD"].map(|places| job.check_result(places, LARGE_SLOT)), ["right"; 2]);
 }
 
 #[test]
 fn a_valid_plan_still_fits_a_devices_scratch_when_its_rounds_are_merged() {
     const CHUNK: usize = 16 << 10;
     for (rounds, spans) in [(2, 64), (3, 42), (4, 32), (100, 32)] {
-        let job =
-            Job::new(Call::new(Collective::REDUCE, DataType::F32, rounds * CHUNK), 1, |plan| {
+        let job = DeviceCase::new(
+            Call::new(Collective::REDUCE, DataType::F32, rounds * CHUNK),
+            1,
+            |plan| {
                 plan.pipeline(1);
                 (0..spans).for_each(|_| _ = plan.scratch(CHUNK));
                 plan.finish([Source::from(plan.input())], plan.output());
-            });
+            },
+        );
         assert_eq!(job.plans[0].rounds(), rounds);
         assert_eq!(validate(&job.plans[0], &job.call, 0, 1), Ok(()));
-        assert_eq!(job.verdict("D", LARGE_SLOT), "right", "{rounds} rounds");
+        assert_eq!(job.check_result("D", LARGE_SLOT), "right", "{rounds} rounds");
     }
 }

@@ -10,13 +10,14 @@ use oxccl_abi::{DataType, DeviceOp, DeviceOperand, ReduceOp};
 
 use crate::memory::{SHARED, fetch, with_parents_memory};
 use crate::plugin::{self, by_vendor};
-use crate::rig::{Rig, alone, assert_passed, child, is_child};
+use crate::queue::{TestQueue, assert_passed, child, in_own_process, is_child};
 
 #[test]
 fn a_driver_that_does_not_start_leaves_the_plugin_unavailable_with_the_reason() {
     const WANTED: &str = "OXCCL_TEST_REASON";
     if is_child() {
-        let (error, wanted) = (plugin::start().err().unwrap(), std::env::var(WANTED).unwrap());
+        let error = plugin::start().err().unwrap();
+        let wanted = std::env::var(WANTED).unwrap();
         return assert!(error.ends_with(&wanted), "{error}");
     }
     let no_gpu = "cannot start: it finds no GPU (error 100)";
@@ -27,8 +28,8 @@ fn a_driver_that_does_not_start_leaves_the_plugin_unavailable_with_the_reason() 
 }
 
 #[test]
-fn without_the_stand_in_the_plugin_starts_or_says_what_is_missing() {
-    alone(&[("LD_LIBRARY_PATH", "")], || match plugin::start().into_result() {
+fn without_the_mock_driver_the_plugin_starts_or_says_what_is_missing() {
+    in_own_process(&[("LD_LIBRARY_PATH", "")], || match plugin::start().into_result() {
         Ok(devices) => {
             assert!(devices.devices().unwrap().iter().all(|gpu| gpu.name != "mock GPU"))
         }
@@ -43,7 +44,7 @@ fn without_the_stand_in_the_plugin_starts_or_says_what_is_missing() {
 #[test]
 fn the_hip_that_the_plugin_was_built_with_has_all_its_functions() {
     let folder = std::env::var("HIP_PATH").expect("HIP_PATH names the toolkit") + "/lib";
-    alone(&[("LD_LIBRARY_PATH", &folder), ("OXCCL_TEST_DEVICE", "rocm")], || {
+    in_own_process(&[("LD_LIBRARY_PATH", &folder), ("OXCCL_TEST_DEVICE", "rocm")], || {
         let error = plugin::start().into_result().err();
         assert!(error.iter().all(|error| error.starts_with("HIP cannot start")), "{error:?}");
     });
@@ -52,12 +53,12 @@ fn the_hip_that_the_plugin_was_built_with_has_all_its_functions() {
 /// They have three architectures, of which one takes only PTX.
 #[test]
 fn every_gpu_loads_kernels_and_reads_a_peer_once_it_has_reached_it() {
-    let owner = Rig::new();
+    let owner = TestQueue::new();
     let memory = owner.upload(SHARED);
     for device in 1..4 {
-        let mut rig = Rig::on(device, false);
-        (0..2).for_each(|_| rig.devices.reach(device, 0).unwrap());
-        assert_eq!(fetch(&mut rig, memory.address()), SHARED);
+        let mut queue = TestQueue::on(device, false);
+        (0..2).for_each(|_| queue.devices.reach(device, 0).unwrap());
+        assert_eq!(fetch(&mut queue, memory.address()), SHARED);
     }
     if plugin::name() == "rocm" {
         // SAFETY: that is its type.
@@ -70,10 +71,10 @@ fn every_gpu_loads_kernels_and_reads_a_peer_once_it_has_reached_it() {
 #[test]
 fn several_gpus_map_one_allocation_of_another_process() {
     with_parents_memory(&[], |handle| {
-        let mut rigs = [1, 2].map(|device| Rig::on(device, false));
-        let mappings = [1, 2].map(|device| rigs[0].devices.map(device, handle).unwrap());
-        for (rig, mapping) in rigs.iter_mut().zip(&mappings) {
-            assert_eq!(fetch(rig, mapping.address()), SHARED);
+        let mut queues = [1, 2].map(|device| TestQueue::on(device, false));
+        let mappings = [1, 2].map(|device| queues[0].devices.map(device, handle).unwrap());
+        for (queue, mapping) in queues.iter_mut().zip(&mappings) {
+            assert_eq!(fetch(queue, mapping.address()), SHARED);
         }
     });
 }
@@ -90,7 +91,7 @@ fn without_peer_access_only_the_same_gpu_maps() {
 
 #[test]
 fn freed_memory_can_be_allocated_again() {
-    alone(&[("OXCCL_TEST_GPU_MEMORY", "1000")], || {
+    in_own_process(&[("OXCCL_TEST_GPU_MEMORY", "1000")], || {
         let devices = plugin::start().unwrap();
         let first = devices.allocate(0, 600).unwrap();
         assert!(devices.allocate(0, 600).err().unwrap().contains("out of memory"));
@@ -101,29 +102,30 @@ fn freed_memory_can_be_allocated_again() {
 
 #[test]
 fn a_dma_buf_has_the_allocations_bytes() {
-    let rig = Rig::new();
-    let memory = rig.upload(&[7; 1 << 16]);
+    let queue = TestQueue::new();
+    let memory = queue.upload(&[7; 1 << 16]);
     // SAFETY: the descriptor is new.
-    let (file, mut last) = (unsafe { File::from_raw_fd(memory.dma_buf().unwrap()) }, [0]);
+    let file = unsafe { File::from_raw_fd(memory.dma_buf().unwrap()) };
+    let mut last = [0];
     file.read_exact_at(&mut last, (1 << 16) - 1).unwrap();
     assert_eq!(last, [7]);
-    assert!(rig.upload(b"not a page").dma_buf().err().unwrap().contains("cannot make a dma-buf"));
+    assert!(queue.upload(b"not a page").dma_buf().err().unwrap().contains("cannot make a dma-buf"));
 }
 
-fn launches(rig: &mut Rig, ops: &[DeviceOp<'_>]) -> u64 {
+fn launches(queue: &mut TestQueue, ops: &[DeviceOp<'_>]) -> u64 {
     const NAME: &str = "oxccl_test_launches";
     // SAFETY: that is its type.
     let count = unsafe { plugin::function::<extern "C" fn() -> u64>(NAME, NAME) };
     let before = count();
-    rig.run(ops);
+    queue.run(ops);
     count() - before
 }
 
 #[test]
 fn a_small_all_reduce_among_eight_is_one_launch_and_large_copies_share_one() {
     const LARGE: usize = 1 << 16;
-    let mut rig = Rig::new();
-    let memory = rig.upload(&[0; 8 * LARGE]);
+    let mut queue = TestQueue::new();
+    let memory = queue.upload(&[0; 8 * LARGE]);
     let buffer = |index: usize| memory.address() + (index * LARGE) as u64;
     let copy = |target, source, bytes| DeviceOp::Copy {
         target: buffer(target),
@@ -132,21 +134,23 @@ fn a_small_all_reduce_among_eight_is_one_launch_and_large_copies_share_one() {
     };
     let sources =
         Vec::from_iter((0..8).map(|at| DeviceOperand { address: buffer(at), wide: false }));
-    let (target, sources, data_type) = (sources[0], sources[..].into(), DataType::BF16);
+    let target = sources[0];
+    let sources = sources[..].into();
+    let data_type = DataType::BF16;
     let reduce =
         DeviceOp::Reduce { target, sources, count: 4096, data_type, op: ReduceOp::SUM, divisor: 0 };
     let meet = Vec::from_iter(
-        (1..8).map(|peer| rig.signal(peer, 1)).chain((1..8).map(|peer| rig.wait(peer, 1))),
+        (1..8).map(|peer| queue.signal(peer, 1)).chain((1..8).map(|peer| queue.wait(peer, 1))),
     );
     let stage = Vec::from_iter((1..8).map(|peer| copy(peer, 0, 8192)));
     let advance = [DeviceOp::Advance { by: 1 }];
     assert_eq!(
-        launches(&mut rig, &[&advance[..], &meet, &stage, &meet, &[reduce], &meet].concat()),
+        launches(&mut queue, &[&advance[..], &meet, &stage, &meet, &[reduce], &meet].concat()),
         1
     );
 
-    assert_eq!(launches(&mut rig, &[copy(1, 0, LARGE), copy(2, 0, LARGE), copy(3, 4, 1)]), 1);
-    assert_eq!(launches(&mut rig, &[copy(1, 0, LARGE), copy(2, 1, LARGE)]), 2);
-    assert_eq!(launches(&mut rig, &[&meet[..], &[copy(1, 0, LARGE)], &meet].concat()), 3);
-    assert_eq!(launches(&mut rig, &[]), 0);
+    assert_eq!(launches(&mut queue, &[copy(1, 0, LARGE), copy(2, 0, LARGE), copy(3, 4, 1)]), 1);
+    assert_eq!(launches(&mut queue, &[copy(1, 0, LARGE), copy(2, 1, LARGE)]), 2);
+    assert_eq!(launches(&mut queue, &[&meet[..], &[copy(1, 0, LARGE)], &meet].concat()), 3);
+    assert_eq!(launches(&mut queue, &[]), 0);
 }

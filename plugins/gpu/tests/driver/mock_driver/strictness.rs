@@ -7,7 +7,7 @@ use std::thread;
 use oxccl_abi::DeviceOp;
 
 use crate::plugin::{self, by_vendor};
-use crate::rig::{Rig, alone, child, is_child, linger, until};
+use crate::queue::{TestQueue, child, in_own_process, is_child, wait_briefly, wait_until};
 
 /// Calls a function of the driver's whose parameters are all words.
 fn call(cuda: &str, hip: &str, words: &[u64]) -> u32 {
@@ -30,26 +30,29 @@ fn allocate() -> u32 {
     call("cuMemAlloc_v2", "hipMalloc", &[out(&mut 0u64), 1])
 }
 
-/// A rig, on a thread that has chosen its GPU.
-fn entered() -> Rig {
-    let (rig, mut context) = (Rig::new(), 0u64);
+/// A test queue, on a thread that has chosen its GPU.
+fn on_current_gpu() -> TestQueue {
+    let queue = TestQueue::new();
+    let mut context = 0u64;
     if plugin::name() == "cuda" {
         assert_eq!(call("cuDevicePrimaryCtxRetain", "", &[out(&mut context), 0]), 0);
     }
     assert_eq!(call("cuCtxSetCurrent", "hipSetDevice", &[context]), 0);
-    rig
+    queue
 }
 
 #[test]
 fn cuda_needs_a_context_and_the_plugin_leaves_none_behind() {
-    let _rig = Rig::new();
+    let _rig = TestQueue::new();
     assert_eq!(allocate(), by_vendor(201, 0));
 }
 
 #[test]
 fn an_inner_pointer_is_not_exported_and_no_page_is_pinned_twice() {
-    let (rig, mut bytes) = (entered(), [0u8; 64]);
-    let (memory, host) = (rig.upload(&[0; 1024]), out(&mut bytes));
+    let queue = on_current_gpu();
+    let mut bytes = [0u8; 64];
+    let memory = queue.upload(&[0; 1024]);
+    let host = out(&mut bytes);
     let export = |address| call("cuIpcGetMemHandle", "hipIpcGetMemHandle", &[host, address]);
     assert_eq!([export(memory.address()), export(memory.address() + 256)], [0, 1]);
     let register = |start, size| call("cuMemHostRegister_v2", "hipHostRegister", &[start, size, 3]);
@@ -59,43 +62,43 @@ fn an_inner_pointer_is_not_exported_and_no_page_is_pinned_twice() {
 }
 
 #[test]
-fn an_allocation_or_a_synchronisation_spoils_a_capture() {
-    let mut rig = entered();
-    let synchronize = |rig: &Rig| {
-        call("cuStreamSynchronize", "hipStreamSynchronize", &[rig.stream.handle() as u64])
+fn an_allocation_or_a_synchronisation_invalidates_a_capture() {
+    let mut queue = on_current_gpu();
+    let synchronize = |queue: &TestQueue| {
+        call("cuStreamSynchronize", "hipStreamSynchronize", &[queue.stream.handle() as u64])
     };
-    for spoil in [|_: &Rig| allocate(), synchronize] {
-        rig.stream.begin_capture().unwrap();
-        assert_eq!(spoil(&rig), 900);
-        let error = rig.try_enqueue(rig.stream.handle(), &[rig.signal(0, 1)]).unwrap_err();
+    for spoil in [|_: &TestQueue| allocate(), synchronize] {
+        queue.stream.begin_capture().unwrap();
+        assert_eq!(spoil(&queue), 900);
+        let error = queue.try_enqueue(queue.stream.handle(), &[queue.signal(0, 1)]).unwrap_err();
         assert_eq!(error, "an earlier error has spoilt this stream's capture; end it");
-        assert!(rig.stream.end_capture().err().unwrap().ends_with("(error 901)"));
+        assert!(queue.stream.end_capture().err().unwrap().ends_with("(error 901)"));
     }
 }
 
 #[test]
 fn freeing_blocks_while_a_kernel_waits() {
-    let mut rig = Rig::new();
-    let memory = rig.upload(&[0]);
-    rig.enqueue(&[rig.wait(0, 1)]);
-    until(|| rig.turns(0) == 1);
+    let mut queue = TestQueue::new();
+    let memory = queue.upload(&[0]);
+    queue.enqueue(&[queue.wait(0, 1)]);
+    wait_until(|| queue.turns(0) == 1);
     let freeing = thread::spawn(move || drop(memory));
-    linger();
+    wait_briefly();
     assert!(!freeing.is_finished());
-    rig.raise(0, 1);
+    queue.raise(0, 1);
     freeing.join().unwrap();
 }
 
 #[test]
 fn only_hip_waits_for_a_streams_work_to_destroy_it() {
-    alone(&[], || {
-        let mut rig = Rig::new();
-        let stream = rig.devices.stream(0).unwrap();
-        rig.try_enqueue(stream.handle(), &[rig.wait(0, 1)]).unwrap();
+    in_own_process(&[], || {
+        let mut queue = TestQueue::new();
+        let stream = queue.devices.stream(0).unwrap();
+        queue.try_enqueue(stream.handle(), &[queue.wait(0, 1)]).unwrap();
         let destroying = thread::spawn(move || drop(stream));
-        linger();
-        until(|| destroying.is_finished() == by_vendor(true, false));
-        rig.raise(0, 1);
+        wait_briefly();
+        wait_until(|| destroying.is_finished() == by_vendor(true, false));
+        queue.raise(0, 1);
         destroying.join().unwrap();
     });
 }
@@ -107,16 +110,17 @@ fn the_host_faults_on_a_device_pointer() {
     }
     let limit = rustix::process::Rlimit { current: Some(0), maximum: Some(0) };
     rustix::process::setrlimit(rustix::process::Resource::Core, limit).unwrap();
-    let memory = Rig::new().upload(&[0]);
+    let memory = TestQueue::new().upload(&[0]);
     // SAFETY: this process is there to be killed by the read.
     unsafe { (memory.address() as *const u8).read_volatile() };
 }
 
 #[test]
 fn a_kernel_faults_on_memory_that_is_unpinned_a_peers_past_an_end_or_misaligned() {
-    alone(&[], || {
-        let mut rigs = [0, 1, 2, 3].map(|device| Rig::on(device, false));
-        let (own, host) = (rigs.each_ref().map(|rig| rig.upload(&[0; 64])), [0u8; 64]);
+    in_own_process(&[], || {
+        let mut queues = [0, 1, 2, 3].map(|device| TestQueue::on(device, false));
+        let own = queues.each_ref().map(|queue| queue.upload(&[0; 64]));
+        let host = [0u8; 64];
         let copy =
             |on: usize, source| DeviceOp::Copy { target: own[on].address(), source, bytes: 64 };
         let faults = [
@@ -124,16 +128,16 @@ fn a_kernel_faults_on_memory_that_is_unpinned_a_peers_past_an_end_or_misaligned(
             copy(1, own[0].address()),
             copy(2, own[2].address() + 1),
         ];
-        for (rig, fault) in rigs.iter_mut().zip(faults) {
+        for (queue, fault) in queues.iter_mut().zip(faults) {
             // The fault may come before the call has returned.
-            let _ = rig.try_enqueue(rig.stream.handle(), &[fault]);
-            assert!(rig.stream.synchronize().err().unwrap().ends_with("(error 700)"));
+            let _ = queue.try_enqueue(queue.stream.handle(), &[fault]);
+            assert!(queue.stream.synchronize().err().unwrap().ends_with("(error 700)"));
         }
         // No operation is misaligned, but a status can be.
-        let rig = &mut rigs[3];
-        // SAFETY: the status is in the rig's pages.
-        rig.queue = unsafe { rig.devices.queue(3, rig.flag(1) + 4, false) }.unwrap();
-        let _ = rig.try_enqueue(rig.stream.handle(), &[rig.wait(0, 0)]);
-        assert!(rig.stream.synchronize().err().unwrap().ends_with("(error 716)"));
+        let queue = &mut queues[3];
+        // SAFETY: the status is in the test queue's pages.
+        queue.queue = unsafe { queue.devices.queue(3, queue.flag(1) + 4, false) }.unwrap();
+        let _ = queue.try_enqueue(queue.stream.handle(), &[queue.wait(0, 0)]);
+        assert!(queue.stream.synchronize().err().unwrap().ends_with("(error 716)"));
     });
 }

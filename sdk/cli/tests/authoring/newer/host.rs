@@ -41,7 +41,8 @@ fn use_net(net: NetBox) {
     let mut listener = net.listen(0).unwrap();
     let mut near = net.connect(0, listener.address().unwrap().as_rslice()).unwrap();
     let mut far = listener.accept().unwrap().unwrap();
-    let (mut sent, mut received) = ([1, 2, 3], [0; 3]);
+    let mut sent = [1, 2, 3];
+    let mut received = [0; 3];
     let buffer = |address| NetBuffer { address, size: 3, kind: MemoryKind::HOST, key: 0 };
     // SAFETY: both transfers complete below.
     unsafe {
@@ -49,7 +50,9 @@ fn use_net(net: NetBox) {
         far.post_receive(buffer(received.as_mut_ptr())).unwrap();
     }
     assert_eq!((near.poll_send().unwrap(), far.poll_receive().unwrap().unwrap()), (1, 3));
-    let (a, b, c) = (net.appended(), listener.appended(), far.appended());
+    let a = net.appended();
+    let b = listener.appended();
+    let c = far.appended();
     println!("  net's {a}, listener's {b}, connection's {c}, message {received:?}");
 }
 
@@ -58,7 +61,8 @@ fn use_algorithm(algorithm: &AlgorithmBox) {
     calls[1].collective = Collective::APPENDED;
     calls[2].data_type = DataType::APPENDED;
     calls[3].op = ReduceOp::APPENDED;
-    let serves = calls.map(|call| algorithm.cost(&call, &Facts::new(&[0, 0], true)).unwrap().is_some());
+    let serves =
+        calls.map(|call| algorithm.cost(&call, &Facts::new(&[0, 0], true)).unwrap().is_some());
     println!("  algorithm's {}, serves {serves:?}", algorithm.appended());
 }
 
@@ -66,7 +70,9 @@ fn main() {
     let host = || HostArc::from_ptr(RArc::new(Quiet), TD_Opaque);
     for path in env::args_os().skip(1) {
         let plugin = Loaded::open(path.as_ref()).unwrap().plugin;
-        let (name, field, method) = (plugin.name(), field(path.as_ref()), plugin.appended());
+        let name = plugin.name();
+        let field = field(path.as_ref());
+        let method = plugin.appended();
         let kind = plugin.provides(PluginKind::APPENDED);
         println!("{name}: field {field:?}, plugin's method {method}, new kind {kind}");
         match plugin.provides(PluginKind::NET) {

@@ -7,7 +7,7 @@ use oxccl_sdk::Host;
 
 static FAULT: OnceLock<String> = OnceLock::new();
 
-/// Reads the setting, when a part starts.
+/// Reads the setting, when a component starts.
 pub(crate) fn choose_fault(host: &Host) {
     FAULT.get_or_init(|| host.setting("FAULT").unwrap_or_default());
 }
@@ -19,7 +19,8 @@ pub(crate) fn has(fault: &str) -> bool {
 
 pub(crate) fn check(fault: &str, rules: &[&str], patience: u64) -> Report {
     let mut options = Options::default();
-    (options.patience, options.largest) = (Duration::from_secs(patience), 2 << 20);
+    options.patience = Duration::from_secs(patience);
+    options.largest = 2 << 20;
     options.rules = rules.iter().map(|&rule| rule.into()).collect();
     Check::linked(&crate::ENTRY).set("FAULT", fault).options(options).report()
 }
@@ -37,7 +38,8 @@ macro_rules! faults {
 
         #[test]
         fn with_no_fault_it_keeps_every_rule_and_each_has_a_fault() {
-            let (report, mut covered) = (common::check("", &[], 30), vec!["load", $($rule),*]);
+            let report = common::check("", &[], 30);
+let mut covered = vec!["load", $($rule),*];
             covered.dedup();
             assert!(report.broken().is_empty(), "{report}");
             assert_eq!(Vec::from_iter(report.verdicts.iter().map(|v| v.rule)), covered);

@@ -35,7 +35,8 @@ fn zeros(len: usize) -> Vec<i32> {
 #[test]
 fn buffers_of_unequal_length() {
     on_one_rank(|world| {
-        let (input, output) = (&zeros(4), &mut zeros(5));
+        let input = &zeros(4);
+        let output = &mut zeros(5);
         let text = |call| format!("{call}: the input has 4 elements, but the output has 5");
         refused(world.all_reduce(input, output, Sum), &text("all_reduce"));
         refused(world.reduce(input, output, Sum, 1), &text("reduce"));
@@ -59,7 +60,8 @@ fn blocks_of_the_wrong_length() {
 #[test]
 fn buffers_that_do_not_divide_among_the_ranks() {
     on_one_rank(|world| {
-        let (data, text) = (&mut zeros(7), "has 7 elements, which do not divide among 3 ranks");
+        let data = &mut zeros(7);
+        let text = "has 7 elements, which do not divide among 3 ranks";
         refused(world.all_gather(&zeros(2), data), text);
         refused(world.all_to_all(&zeros(7), data), text);
         refused(world.all_gather_in_place(data), text);
@@ -79,7 +81,8 @@ fn counts_that_do_not_fit() {
         (&[usize::MAX, 2, 5], "has 6 elements, but its counts sum to 18446744073709551622"),
     ];
     on_one_rank(|world| {
-        let (own, all) = (&mut zeros(2), &mut zeros(6));
+        let own = &mut zeros(2);
+        let all = &mut zeros(6);
         for (counts, text) in cases {
             refused(world.all_gather_v(own, all, counts), text);
             refused(world.gather_v(own, all, counts, 1), text);
@@ -102,7 +105,8 @@ fn counts_that_do_not_fit() {
 #[test]
 fn a_root_or_peer_that_is_no_rank() {
     on_one_rank(|world| {
-        let (own, all) = (&mut zeros(1), &mut zeros(3));
+        let own = &mut zeros(1);
+        let all = &mut zeros(3);
         for rank in [3, 1 << 32, usize::MAX] {
             let text = &format!("the root is {rank}, but the communicator has ranks 0 to 2");
             refused(world.reduce_in_place(own, Sum, rank), text);
@@ -158,7 +162,8 @@ fn a_shared_buffer_that_cannot_exist() {
 #[test]
 fn raw_buffers_may_overlap_only_at_the_ranks_own_block() {
     threads(&config(), 3, |world| {
-        let (rank, counts) = (world.rank(), [1, 3, 2]);
+        let rank = world.rank();
+        let counts = [1, 3, 2];
         // Gathers blocks that start at `starts`, taking this rank's from `from`.
         let gather = |starts: [usize; 4], from: usize| {
             let mut data = [0_u32; 6];
@@ -176,7 +181,8 @@ fn raw_buffers_may_overlap_only_at_the_ranks_own_block() {
                 world.run(call.on_host()).map(|()| data)
             }
         };
-        let (even, uneven) = ([0, 2, 4, 6], [0, 1, 4, 6]);
+        let even = [0, 2, 4, 6];
+        let uneven = [0, 1, 4, 6];
         for (starts, gathered) in [(even, [1, 1, 2, 2, 3, 3]), (uneven, [1, 2, 2, 2, 3, 3])] {
             refused(gather(starts, 3).map(drop), "overlaps");
             assert_eq!(gather(starts, starts[rank]).unwrap(), gathered);

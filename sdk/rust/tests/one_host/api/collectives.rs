@@ -22,13 +22,13 @@ fn all_to_all_v_where_each_direction_has_its_own_count() {
         for scale in [1, 1000, 70_001] {
             let count = |from: usize, to: usize| (from * 3 + to * to) % 5 * scale;
             let block = |from, to| pattern(from * 4 + to, count(from, to));
-            let (me, ranks) = (world.rank(), [0, 1, 2, 3]);
-            let (input, expected) = (
-                ranks.map(|to| block(me, to)).concat(),
-                ranks.map(|from| block(from, me)).concat(),
-            );
+            let me = world.rank();
+            let ranks = [0, 1, 2, 3];
+            let input = ranks.map(|to| block(me, to)).concat();
+            let expected = ranks.map(|from| block(from, me)).concat();
             let mut output = vec![0; expected.len()];
-            let (sent, received) = (ranks.map(|to| count(me, to)), ranks.map(|r| count(r, me)));
+            let sent = ranks.map(|to| count(me, to));
+            let received = ranks.map(|r| count(r, me));
             world.all_to_all_v(&input, &mut output, sent, received).unwrap();
             assert!(output == expected, "scale {scale}");
         }
@@ -134,9 +134,13 @@ fn a_message_of_more_than_two_gibibytes_arrives_whole() {
 fn every_collective_takes_no_elements_and_fewer_than_there_are_ranks() {
     on_each_transport(5, |world| {
         for count in [0, 1, 4] {
-            let (me, counts) = (world.rank(), [count; 5]);
-            let (own, all) = (vec![me; count], Vec::from_iter((0..5 * count).map(|i| i / count)));
-            let (sum, fives, mine) = (vec![10; count], vec![5 * me; count], vec![me; 5 * count]);
+            let me = world.rank();
+            let counts = [count; 5];
+            let own = vec![me; count];
+            let all = Vec::from_iter((0..5 * count).map(|i| i / count));
+            let sum = vec![10; count];
+            let fives = vec![5 * me; count];
+            let mine = vec![me; 5 * count];
             let check = |expected: &[usize], call: &dyn Fn(&mut [usize]) -> oxccl::Result<()>| {
                 let mut output = vec![99; expected.len()];
                 call(&mut output).unwrap();

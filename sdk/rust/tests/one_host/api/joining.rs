@@ -26,9 +26,9 @@ fn an_id_travels_as_bytes() {
     assert_fails(JobId::from_bytes(&[0; 128]), ErrorKind::InvalidArgument, &["id"]);
 }
 
-struct Board<'a>(&'a OnceLock<(String, Vec<u8>)>);
+struct MemoryStore<'a>(&'a OnceLock<(String, Vec<u8>)>);
 
-impl Store for Board<'_> {
+impl Store for MemoryStore<'_> {
     fn publish(&mut self, key: &str, value: &[u8]) -> io::Result<()> {
         self.0.set((key.into(), value.into())).map_err(|_| io::Error::other("it is full"))
     }
@@ -46,11 +46,12 @@ fn an_id_admits_only_those_who_have_its_key() {
     let keyed = |key: &str| config().set("JOB_KEY", key).set("TIMEOUT", "5");
     for right in KEYS {
         let id = keyed(right).create_job(Reach::ThisHost).unwrap();
-        let board = OnceLock::from(("oxccl-job-id".into(), id.to_bytes().into()));
+        let store = OnceLock::from(("oxccl-job-id".into(), id.to_bytes().into()));
         for wrong in KEYS.into_iter().filter(|key| *key != right) {
             let words = ["different job key", "OXCCL_JOB_KEY"];
             assert_fails(keyed(wrong).join(&id, 0, 1), ErrorKind::Startup, &words);
-            let fetched = keyed(wrong).join_through(&mut Board(&board), Reach::ThisHost, 1, 2);
+            let fetched =
+                keyed(wrong).join_through(&mut MemoryStore(&store), Reach::ThisHost, 1, 2);
             assert_fails(fetched, ErrorKind::Startup, &words);
         }
         assert_usable(&keyed(right).join(&id, 0, 1).unwrap());
@@ -78,8 +79,8 @@ fn a_key_that_is_no_secret_is_refused_and_not_shown() {
 
 #[test]
 fn an_id_travels_through_a_store() {
-    let board = OnceLock::new();
-    let join = |rank| config().join_through(&mut Board(&board), Reach::ThisHost, rank, 3);
+    let store = OnceLock::new();
+    let join = |rank| config().join_through(&mut MemoryStore(&store), Reach::ThisHost, rank, 3);
     thread::scope(|scope| {
         for rank in 0..3 {
             scope.spawn(move || assert_usable(&join(rank).unwrap()));
@@ -89,7 +90,7 @@ fn an_id_travels_through_a_store() {
 }
 
 #[test]
-fn a_seat_that_does_not_exist_is_refused() {
+fn a_rank_outside_the_job_is_refused() {
     let id = config().set("TIMEOUT", "1").create_job(Reach::ThisHost).unwrap();
     let refused = ErrorKind::InvalidArgument;
     assert_fails(config().join(&id, 2, 2), refused, &["no rank 2 in a job of 2"]);
@@ -108,7 +109,8 @@ fn processes_join_by_their_environment() {
 #[test]
 fn a_bad_environment_is_explained() {
     if is_rank() {
-        let (error, expected) = (config().init().unwrap_err(), env::var("EXPECTED").unwrap());
+        let error = config().init().unwrap_err();
+        let expected = env::var("EXPECTED").unwrap();
         return assert!(error.to_string().contains(&expected), "{error}");
     }
     let cases = [

@@ -15,8 +15,11 @@ use crate::{
 #[test]
 fn ranks_drop_communicators_in_different_orders() {
     on_each_transport(3, |world| {
-        let (me, first, second) = (world.rank(), world.duplicate(), world.duplicate());
-        let (survivor, mut all) = (world.duplicate(), vec![first.unwrap(), second.unwrap(), world]);
+        let me = world.rank();
+        let first = world.duplicate();
+        let second = world.duplicate();
+        let survivor = world.duplicate();
+        let mut all = vec![first.unwrap(), second.unwrap(), world];
         all.iter().for_each(assert_usable);
         all.rotate_left(me);
         drop(all);
@@ -83,7 +86,7 @@ fn jobs_leave_no_descriptors_mappings_or_threads() {
         })
     };
     let held = || {
-        let entries = |folder| fs::read_dir(folder).unwrap().count();
+        let entries = |directory| fs::read_dir(directory).unwrap().count();
         let mappings = fs::read_to_string("/proc/self/maps").unwrap().matches("memfd:").count();
         [entries("/proc/self/fd"), entries("/proc/self/task"), mappings]
     };

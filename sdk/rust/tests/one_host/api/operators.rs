@@ -17,7 +17,9 @@ fn check<T: Pod + PartialEq + Debug>(
     combine: fn(T, T) -> T,
     op: impl Operator<T> + Copy,
 ) {
-    let (me, size, len) = (world.rank(), world.size(), block * world.size());
+    let me = world.rank();
+    let size = world.size();
+    let len = block * world.size();
     let input: Vec<T> = (0..len).map(|i| element(me, i)).collect();
     let fold = |i| (0..size).map(|rank| element(rank, i)).reduce(combine).unwrap();
     let expected: Vec<T> = (0..len).map(fold).collect();

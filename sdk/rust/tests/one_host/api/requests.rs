@@ -124,8 +124,8 @@ fn a_failed_call_gives_its_buffers_back() {
     });
 }
 
-/// How many times the worker has gone to sleep.
-fn sleeps_of_the_worker() -> usize {
+/// How many times the progress thread has gone to sleep.
+fn sleeps_of_the_progress_thread() -> usize {
     let threads = fs::read_dir("/proc/self/task").unwrap().map(|entry| entry.unwrap().path());
     let mut statuses = threads.filter_map(|path| fs::read_to_string(path.join("status")).ok());
     let status = statuses.find(|status| status.contains("oxccl-progress")).unwrap();
@@ -134,7 +134,7 @@ fn sleeps_of_the_worker() -> usize {
 }
 
 #[test]
-fn the_worker_does_not_poll_for_a_receive_that_is_posted() {
+fn the_progress_thread_does_not_poll_for_a_receive_that_is_posted() {
     processes(1, || {
         with_latch(2, |world, latch| {
             let both = [&world, &world.duplicate().unwrap()];
@@ -152,9 +152,9 @@ fn the_worker_does_not_poll_for_a_receive_that_is_posted() {
                 request.on_complete(move |result| sender.send(result.unwrap()).unwrap());
             }
             // A busy machine makes fewer sleeps, and polling would make a thousand.
-            let before = sleeps_of_the_worker();
+            let before = sleeps_of_the_progress_thread();
             thread::sleep(Duration::from_secs(1));
-            let sleeps = sleeps_of_the_worker() - before;
+            let sleeps = sleeps_of_the_progress_thread() - before;
             latch.signal();
             assert_eq!(Vec::from_iter(results), [[7], [7]]);
             println!("{sleeps} sleeps");

@@ -28,8 +28,9 @@ fn assert_sums(ranks: &Communicator, len: usize) {
 fn more_busy_communicators_than_get_private_links_are_right_on_every_transport() {
     for (transport, checksum) in TestTransport::ALL.into_iter().zip(["0", "1", "0", "1", "0"]) {
         threads(&transport.config(false).set("CHECKSUM", checksum), 3, |world| {
-            let (me, next, previous) =
-                (world.rank(), (world.rank() + 1) % 3, (world.rank() + 2) % 3);
+            let me = world.rank();
+            let next = (world.rank() + 1) % 3;
+            let previous = (world.rank() + 2) % 3;
             let copies = duplicates(&world, 20);
             for len in [0, 1, 1025, 400_000, 33_000] {
                 for copy in &copies {
@@ -52,7 +53,8 @@ fn more_busy_communicators_than_get_private_links_are_right_on_every_transport()
 #[test]
 fn unread_messages_hold_up_no_other_communicator() {
     with_latch(2, |world, latch| {
-        let (flooded, other) = (duplicates(&world, 8), world.duplicate().unwrap());
+        let flooded = duplicates(&world, 8);
+        let other = world.duplicate().unwrap();
         // Far more than the link holds, and more than any of the streams has credit for.
         let lens = [[1; 200].as_slice(), &[20_000; 4]].concat();
         if world.rank() == 0 {
@@ -85,7 +87,8 @@ fn unread_messages_hold_up_no_other_communicator() {
 #[test]
 fn aborts_and_mismatches_in_mid_transfer_leave_other_communicators_right() {
     on_each_transport(3, |world| {
-        let (doomed, sound) = (duplicates(&world, 20), duplicates(&world, 60));
+        let doomed = duplicates(&world, 20);
+        let sound = duplicates(&world, 60);
         thread::scope(|scope| {
             // Each is used too little to leave the shared links.
             scope.spawn(|| sound.iter().for_each(|ranks| assert_sums(ranks, 50_000)));
@@ -110,8 +113,10 @@ fn aborts_and_mismatches_in_mid_transfer_leave_other_communicators_right() {
 #[test]
 fn a_thread_that_is_stuck_in_one_communicators_operator_holds_up_no_other() {
     with_latch(2, |world, latch| {
-        let (stuck, free) = (world.duplicate().unwrap(), world.duplicate().unwrap());
-        let (entered, released) = (Latch::default(), Latch::default());
+        let stuck = world.duplicate().unwrap();
+        let free = world.duplicate().unwrap();
+        let entered = Latch::default();
+        let released = Latch::default();
         let has_entered = AtomicBool::new(false);
         let slow_sum = |a: u32, b: u32| {
             if !has_entered.swap(true, Relaxed) {
@@ -128,7 +133,8 @@ fn a_thread_that_is_stuck_in_one_communicators_operator_holds_up_no_other() {
             });
             entered.wait(1);
             assert_sums(&free, 50_000);
-            // Nobody waits for this call until it is over, so the worker must be free to run it.
+            // Nobody waits for this call until it is over, so the progress thread must be free to
+            // run it.
             let request = free.start(op::all_reduce_in_place(pattern(world.rank(), LARGE), Sum));
             let (sender, results) = std::sync::mpsc::channel();
             request.unwrap().on_complete(move |result| sender.send(result).unwrap());
@@ -140,8 +146,9 @@ fn a_thread_that_is_stuck_in_one_communicators_operator_holds_up_no_other() {
     });
 }
 
-/// Broadcasts from a shared buffer, which only a private link lends. It says whether one did.
-fn is_lent(ranks: &Communicator, data: &mut [u8]) -> bool {
+/// Broadcasts from a shared buffer, and returns whether the transfer was zero-copy. Only a private
+/// link does zero-copy.
+fn is_zero_copy(ranks: &Communicator, data: &mut [u8]) -> bool {
     let mapped = || ranks.links().iter().map(|link| link.sent.mapped).sum::<u64>();
     let before = mapped();
     ranks.broadcast_in_place(data, 0).unwrap();
@@ -156,7 +163,7 @@ fn a_busy_communicator_takes_the_private_links_of_an_idle_one_which_can_have_the
         let mut data = SharedBuffer::<u8>::zeroed(512 << 10).unwrap();
         let copies = duplicates(&world, 18);
         let mut calls_until_private = |ranks: &Communicator| {
-            let calls = (1..5000).find(|_| is_lent(ranks, &mut data));
+            let calls = (1..5000).find(|_| is_zero_copy(ranks, &mut data));
             assert_sums(ranks, 100_000);
             calls.expect("it stayed on the shared link")
         };
@@ -195,7 +202,7 @@ fn thousands_of_aborts_at_once_all_arrive_even_at_a_rank_that_makes_the_communic
         }
         world.barrier().unwrap();
         let copies = early.unwrap_or_else(|| duplicates(&world, 2000));
-        // Rank 0 has missed most notices, and learns by asking after half a second.
+        // Rank 0 has missed most announcements, and learns by asking after half a second.
         for copy in copies.iter().step_by(if world.rank() == 0 { 999 } else { 1 }) {
             assert_fails(copy.barrier(), ErrorKind::Aborted, &["rank 3"]);
         }

@@ -20,7 +20,8 @@ fn members(world: &Communicator, part: &Communicator) -> Vec<usize> {
 #[test]
 fn colors_choose_the_ranks_and_keys_order_them() {
     on_each_transport(7, |world| {
-        let (zero, max) = (Some(0), Some(u32::MAX));
+        let zero = Some(0);
+        let max = Some(u32::MAX);
         let color = [zero, max, None, zero, max, zero, Some(5)][world.rank()];
         let key = [i64::MAX, 4, 0, -1, 4, i64::MIN, 0][world.rank()];
         let part = world.split(color, key).unwrap();
@@ -38,7 +39,8 @@ fn colors_choose_the_ranks_and_keys_order_them() {
 #[test]
 fn splits_nest() {
     on_each_transport(8, |world| {
-        let (me, mut part) = (world.rank(), world.duplicate().unwrap());
+        let me = world.rank();
+        let mut part = world.duplicate().unwrap();
         for size in [4, 2, 1] {
             part = part.split(Some((part.rank() / size) as u32), 0).unwrap().unwrap();
             let first = me / size * size;
@@ -52,7 +54,8 @@ fn threads_use_communicators_at_the_same_time() {
     on_each_transport(4, |world| {
         let me = world.rank();
         let part = |color: usize| world.split(Some(color as u32), 0).unwrap().unwrap();
-        let (row, column) = (part(me / 2), part(me % 2));
+        let row = part(me / 2);
+        let column = part(me % 2);
         thread::scope(|scope| {
             for communicator in [&row, &column, &world] {
                 scope.spawn(|| {
@@ -76,7 +79,8 @@ fn threads_share_one_communicator_for_messages() {
             for tag in 0..3 {
                 scope.spawn(move || {
                     for len in [1, 50_000, 300].repeat(10) {
-                        let (input, mut output) = (pattern(tag + me, len), vec![0; len]);
+                        let input = pattern(tag + me, len);
+                        let mut output = vec![0; len];
                         world.send_recv(&input, peer, &mut output, peer, tag as u32).unwrap();
                         assert!(output == pattern(tag + peer, len));
                     }
@@ -90,10 +94,12 @@ fn threads_share_one_communicator_for_messages() {
 #[test]
 fn a_duplicate_has_its_own_messages_and_failures() {
     on_each_transport(2, |world| {
-        let (other, peer) = (world.duplicate().unwrap(), 1 - world.rank());
+        let other = world.duplicate().unwrap();
+        let peer = 1 - world.rank();
         assert_eq!((other.rank(), other.size()), (world.rank(), 2));
         let sending = other.start(op::send([1], peer, 0)).unwrap();
-        let (mut here, mut there) = ([0], [0]);
+        let mut here = [0];
+        let mut there = [0];
         world.send_recv(&[2], peer, &mut here, peer, 0).unwrap();
         other.recv(&mut there, peer, 0).unwrap();
         sending.wait().unwrap();

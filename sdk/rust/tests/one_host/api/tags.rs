@@ -67,7 +67,8 @@ fn messages_of_one_tag_keep_their_order() {
 #[test]
 fn hundreds_are_outstanding_each_way_in_opposite_orders() {
     on_each_transport(2, |world| {
-        let (me, peer) = (world.rank(), 1 - world.rank());
+        let me = world.rank();
+        let peer = 1 - world.rank();
         let len = |tag: usize| [3, 1000, 0, 9000, 40_000][tag % 5];
         let send = |tag| world.start(op::send(pattern(tag + me, len(tag)), peer, tag as u32));
         let sends: Vec<_> = (0..600).map(|tag| send(tag).unwrap()).collect();
@@ -120,7 +121,9 @@ fn a_rank_sends_to_itself() {
 #[test]
 fn messages_pass_collectives_by() {
     on_each_transport(3, |world| {
-        let (me, next, previous) = (world.rank(), (world.rank() + 1) % 3, (world.rank() + 2) % 3);
+        let me = world.rank();
+        let next = (world.rank() + 1) % 3;
+        let previous = (world.rank() + 2) % 3;
         for len in LENS {
             let message = SharedBuffer::from_slice(&pattern(me + 9, len)).unwrap();
             let sending = world.start(op::send(message, next, 0)).unwrap();
@@ -149,7 +152,8 @@ fn a_message_of_another_length_is_dropped_and_the_next_arrives() {
                 }
                 world.send(&[77], 1, 8).unwrap();
             } else {
-                let (mut data, mut next) = (vec![0_u32; expected], [0]);
+                let mut data = vec![0_u32; expected];
+                let mut next = [0];
                 assert_fails(world.recv(&mut data, 0, 8), Mismatch, &words);
                 assert!(data.iter().all(|&element| element == 0));
                 world.recv(&mut next, 0, 8).unwrap();

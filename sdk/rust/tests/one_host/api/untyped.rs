@@ -22,7 +22,9 @@ fn a_call_ignores_the_arguments_that_its_collective_has_no_use_for() {
     threads(&config(), 2, |world| {
         let rank = world.rank();
         for collective in [Collective::ALL_GATHER, Collective::ALL_GATHER_V] {
-            let (mut input, mut output, stray) = ([rank as u32 + 1], [0; 2], [9 + rank]);
+            let mut input = [rank as u32 + 1];
+            let mut output = [0; 2];
+            let stray = [9 + rank];
             // The ranks differ in all of these, which would otherwise be a mismatch.
             let call = Call::collective(collective, span(&mut input), span(&mut output))
                 .reduction([ReduceOp::MIN, ReduceOp::MAX][rank])

@@ -16,8 +16,10 @@ fn text(rank: usize, len: usize) -> String {
 fn values_of_every_size_arrive() {
     on_each_transport(3, |world| {
         for len in (0..40).chain([5000, 400_000]) {
-            let (root, of) = (len % 3, |rank: usize| text(rank, len * rank));
-            let (mine, is_root) = (of(world.rank()), world.rank() == root);
+            let root = len % 3;
+            let of = |rank: usize| text(rank, len * rank);
+            let mine = of(world.rank());
+            let is_root = world.rank() == root;
             let offered = is_root.then(|| text(root, len));
             assert!(world.broadcast_value(offered.as_ref(), root).unwrap() == text(root, len));
             let all = is_root.then(|| vec![of(0), of(1), of(2)]);
@@ -39,9 +41,9 @@ fn a_root_of_many_ranks_gets_every_value() {
 
 /// Cannot be serialised if it is empty.
 #[derive(Debug, Deserialize)]
-struct Mock(String);
+struct NonEmpty(String);
 
-impl Serialize for Mock {
+impl Serialize for NonEmpty {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         if self.0.is_empty() {
             return Err(S::Error::custom("it is empty, and so there is nothing to write"));
@@ -53,7 +55,7 @@ impl Serialize for Mock {
 #[test]
 fn a_value_that_cannot_be_serialised_fails_where_it_is_wanted() {
     on_each_transport(3, |world| {
-        let mine = Mock(text(0, [50, 0, 100_000][world.rank()]));
+        let mine = NonEmpty(text(0, [50, 0, 100_000][world.rank()]));
         let words = ["rank 1's value cannot be serialised", "there is nothing to write"];
         let error = assert_fails(world.broadcast_value(Some(&mine), 1), ErrorKind::Value, &words);
         assert_eq!(error.rank(), Some(1));

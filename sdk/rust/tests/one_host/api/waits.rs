@@ -20,9 +20,11 @@ const LONG: Duration = Duration::from_secs(60);
 #[test]
 fn callbacks_get_the_buffers_in_order_and_may_make_calls_and_panic() {
     on_each_transport(1, |world| {
-        let (world, (sender, results)) = (Arc::new(world), mpsc::channel());
+        let world = Arc::new(world);
+        let (sender, results) = mpsc::channel();
         for number in 0..4 {
-            let (sender, ranks) = (sender.clone(), world.clone());
+            let sender = sender.clone();
+            let ranks = world.clone();
             let mut request = world.start(op::all_reduce_in_place([number], Sum)).unwrap();
             // The last is over before it is given its callback.
             assert!(number < 3 || request.completes_within(LONG));
@@ -64,7 +66,8 @@ fn a_callback_runs_while_another_thread_waits_on_its_communicator() {
 #[test]
 fn a_callback_gets_the_error_of_an_abort_and_of_a_timeout() {
     for aborts in [true, false] {
-        let (ranks, (sender, results)) = (config().threads(2).unwrap(), mpsc::channel());
+        let ranks = config().threads(2).unwrap();
+        let (sender, results) = mpsc::channel();
         ranks[0].set_timeout(Some(if aborts { LONG } else { Duration::from_millis(300) }));
         let request = ranks[0].start(op::recv(vec![3], 1, 0)).unwrap();
         request.on_complete(move |result| sender.send(result).unwrap());
@@ -118,7 +121,8 @@ fn each_kind_of_wait_runs_the_progress_function_that_its_peer_waits_for() {
 fn a_communicator_has_its_own_timeout_which_its_children_start_with() {
     let latch = Latch::default();
     threads(&config(), 2, |world| {
-        let (hasty, short) = (world.duplicate().unwrap(), Duration::from_millis(300));
+        let hasty = world.duplicate().unwrap();
+        let short = Duration::from_millis(300);
         hasty.set_timeout(Some(short));
         let child = hasty.subset(&[0, 1]).unwrap();
         assert_eq!([world.timeout(), child.timeout()], [Some(LONG), Some(short)]);
@@ -145,7 +149,7 @@ fn a_panic_in_a_progress_function_spares_a_communicator_whose_call_was_over() {
     assert!(catch_unwind(run).is_err());
     assert_fails(ranks[0].barrier(), ErrorKind::Aborted, &["panicked"]);
 
-    // Only the worker can run this call.
+    // Only the progress thread can run this call.
     let (sender, results) = mpsc::channel();
     alone.start(op::barrier()).unwrap().on_complete(move |result| sender.send(result).unwrap());
     assert!(results.recv_timeout(LONG).unwrap().is_ok());

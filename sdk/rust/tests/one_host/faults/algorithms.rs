@@ -1,4 +1,4 @@
-//! What an algorithm from outside may serve, and what a wrong one does.
+//! What an third-party algorithm may run, and what a wrong one does.
 
 use std::env;
 
@@ -15,10 +15,11 @@ use crate::{
     support::{TRANSPORTS, assert_fails, pattern, summed, tuning_file},
 };
 
-/// `config` with one of the algorithms of `tests/test-algorithms`, which claims to cost nothing.
+/// `config` with one of the algorithms of `xtask/fixtures/test-algorithms`, which claims to cost
+/// nothing.
 fn with(config: Config, algorithm: &str) -> Config {
-    let folder = directory_of("liboxccl_test_algorithms.so");
-    config.set("PLUGIN_PATH", folder).set("TEST_ALGORITHM", algorithm)
+    let directory = directory_of("liboxccl_test_algorithms.so");
+    config.set("PLUGIN_PATH", directory).set("TEST_ALGORITHM", algorithm)
 }
 
 /// Asserts that an all-reduce of `len` elements is right, and returns its algorithm.
@@ -45,20 +46,21 @@ fn a_wrong_lag_is_an_error_that_names_both_ranks() {
 }
 
 #[test]
-fn an_algorithm_whose_plans_pass_the_checker_serves_unasked() {
+fn an_algorithm_whose_plans_pass_the_checker_runs_by_default() {
     threads(&with(config(), "sound").set("REPRODUCIBLE", "1"), 3, |world| {
         assert_eq!([0, 5, 100_000].map(|len| all_reduce(&world, len)), ["sound"; 3]);
     });
 }
 
 #[test]
-fn an_algorithm_whose_plans_fail_costs_one_warning_and_the_next_serves() {
+fn an_algorithm_whose_plans_fail_costs_one_warning_and_the_next_is_used() {
     if is_rank() {
         let algorithm = env::var("ALGORITHM").unwrap();
         let world = with(config(), &algorithm).init().unwrap();
         // The ranks decide alike, although only some call in place.
         for len in [5, 6, 100_000] {
-            let (input, mut output) = (pattern(world.rank(), len), pattern(world.rank(), len));
+            let input = pattern(world.rank(), len);
+            let mut output = pattern(world.rank(), len);
             match world.rank() {
                 0 => world.all_reduce(&input, &mut output, Sum).unwrap(),
                 _ => world.all_reduce_in_place(&mut output, Sum).unwrap(),
@@ -83,7 +85,7 @@ fn an_algorithm_whose_plans_fail_costs_one_warning_and_the_next_serves() {
 }
 
 #[test]
-fn an_old_file_of_oxccls_own_algorithms_gives_way_to_the_linked_in_copy() {
+fn an_old_file_of_oxccls_own_algorithms_falls_back_to_the_linked_in_copy() {
     if is_rank() {
         return assert_ne!(all_reduce(&with(config(), "sound").init().unwrap(), 5), "sound");
     }
@@ -109,7 +111,8 @@ fn counts_that_only_the_root_knows_are_no_way_round_the_checker() {
 
 #[test]
 fn an_algorithm_that_rounds_at_each_hop_sums_narrow_floats_only_when_named() {
-    let (config, file) = (with(config(), "rounding"), tuning_file(3, "rounding"));
+    let config = with(config(), "rounding");
+    let file = tuning_file(3, "rounding");
     let tuned = config.clone().set("TUNING_FILE", file.path());
     let named = config.clone().set("ALGO", "rounding");
     for (config, expected) in [(config, 258.0), (tuned, 258.0), (named, 256.0)] {
@@ -132,13 +135,14 @@ fn a_false_claim_to_keep_the_order_is_not_believed() {
 }
 
 #[test]
-fn beyond_the_checkers_limits_an_algorithm_from_outside_serves_only_when_named() {
+fn beyond_the_checkers_limits_a_third_party_algorithm_runs_only_when_named() {
     let chosen = |config: &Config, ranks, bytes| {
         let mut query = Query::new(Collective::ALL_REDUCE, ranks);
         query.bytes = bytes;
         config.inspect(&query).unwrap().algorithm
     };
-    let (config, file) = (with(config(), "sound"), tuning_file(257, "sound"));
+    let config = with(config(), "sound");
+    let file = tuning_file(257, "sound");
     assert_eq!(chosen(&config, 256, 4), "sound");
     assert_ne!(chosen(&config, 257, 4), "sound");
     assert_ne!(chosen(&config, 2, 1 << 40), "sound");

@@ -26,7 +26,8 @@ fn deny_reading_other_processes() {
     ];
     let program = libc::sock_fprog { len: rules.len() as u16, filter: rules.as_mut_ptr() };
     rustix::thread::set_no_new_privs(true).unwrap();
-    let (mode, flags) = (libc::SECCOMP_SET_MODE_FILTER, libc::SECCOMP_FILTER_FLAG_TSYNC);
+    let mode = libc::SECCOMP_SET_MODE_FILTER;
+    let flags = libc::SECCOMP_FILTER_FLAG_TSYNC;
     // SAFETY: the program and its rules outlive the call, which copies them.
     assert_eq!(unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &raw const program) }, 0);
 }
@@ -39,7 +40,8 @@ fn a_rank_that_may_not_read_its_peer_gets_copies() {
             deny_reading_other_processes();
         }
         let world = config().init().unwrap();
-        let (me, peer) = (world.rank(), 1 - world.rank());
+        let me = world.rank();
+        let peer = 1 - world.rank();
         let mut data = pattern(me, LARGE);
         world.all_reduce_in_place(&mut data, Sum).unwrap();
         assert!(data == summed(0..2, LARGE));

@@ -25,7 +25,8 @@ fn a_receive_has_no_deadline_until_it_is_awaited() {
 fn a_send_or_receive_that_is_only_polled_times_out() {
     for sends in [false, true] {
         let ranks = config().set("TIMEOUT", "1").threads(2).unwrap();
-        let (data, start) = (vec![0_u8; 1 << 20], std::time::Instant::now());
+        let data = vec![0_u8; 1 << 20];
+        let start = std::time::Instant::now();
         let mut request = match sends {
             true => ranks[0].start(op::send(data, 1, 0)).unwrap(),
             false => ranks[0].start(op::recv(data, 1, 0)).unwrap(),

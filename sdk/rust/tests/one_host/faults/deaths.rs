@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fs, thread, time::Duration};
 
 use oxccl::{Communicator, ErrorKind, Result, op};
 
-use super::stage::{config, given, stage, work_until_failure};
+use super::processes::{config, given, start_ranks, work_until_failure};
 use crate::{
     common::{is_rank, ranks},
     processes::{RankProcesses, pause, report_checkpoint},
@@ -13,18 +13,19 @@ use crate::{
 
 #[track_caller]
 pub(crate) fn assert_names_the_dead<T: std::fmt::Debug>(outcome: Result<T>) {
-    let (victim, host) = (given::<usize>("VICTIM"), rustix::system::uname());
+    let victim = given::<usize>("VICTIM");
+    let host = rustix::system::uname();
     let words = format!("rank {victim} on {} died", host.nodename().to_str().unwrap());
     let error = assert_fails(outcome, ErrorKind::PeerGone, &[]);
     assert!(error.to_string().starts_with(&words) && error.rank() == Some(victim), "{error}");
 }
 
-fn kill_and_time(mut cast: RankProcesses, victim: usize, case: &str) {
-    let killed = cast.kill(victim).0;
-    cast.release(cast.running());
-    let known = cast.await_checkpoint(cast.running(), "failure");
+fn kill_and_time(mut ranks_under_test: RankProcesses, victim: usize, case: &str) {
+    let killed = ranks_under_test.kill(victim).0;
+    ranks_under_test.release(ranks_under_test.running());
+    let known = ranks_under_test.await_checkpoint(ranks_under_test.running(), "failure");
     println!("rank {victim} killed {case}: all knew after {:?}", known.saturating_sub(killed));
-    cast.finish_all();
+    ranks_under_test.finish_all();
 }
 
 #[test]
@@ -34,9 +35,9 @@ fn a_rank_that_is_killed_while_all_work_is_named() {
         return pause();
     }
     for (transport, victim, len) in [(0, 0, 300_000), (1, 5, 2), (2, 0, 2), (2, 3, 300_000)] {
-        let mut cast = stage(8, transport, &[("VICTIM", victim), ("LEN", len)]);
-        cast.await_checkpoint(0..8, "work");
-        kill_and_time(cast, victim, "in mid-call");
+        let mut ranks_under_test = start_ranks(8, transport, &[("VICTIM", victim), ("LEN", len)]);
+        ranks_under_test.await_checkpoint(0..8, "work");
+        kill_and_time(ranks_under_test, victim, "in mid-call");
     }
 }
 
@@ -59,9 +60,10 @@ fn a_rank_that_is_killed_while_idle_fails_the_next_call_of_any_kind() {
         return pause();
     }
     for (transport, victim, linked) in [(0, 0, 0), (0, 4, 1), (2, 0, 1), (2, 4, 0)] {
-        let mut cast = stage(6, transport, &[("VICTIM", victim), ("LINKED", linked)]);
-        cast.await_checkpoint(0..6, "idle");
-        kill_and_time(cast, victim, "while idle");
+        let mut ranks_under_test =
+            start_ranks(6, transport, &[("VICTIM", victim), ("LINKED", linked)]);
+        ranks_under_test.await_checkpoint(0..6, "idle");
+        kill_and_time(ranks_under_test, victim, "while idle");
     }
 }
 
@@ -78,9 +80,9 @@ fn an_idle_communicator_reports_a_death_and_asking_fails_no_call() {
         assert_eq!(word, [7]);
         return pause();
     }
-    let mut cast = stage(3, 0, &[("VICTIM", 1)]);
-    cast.await_checkpoint(0..3, "idle");
-    kill_and_time(cast, 1, "with no call to follow");
+    let mut ranks_under_test = start_ranks(3, 0, &[("VICTIM", 1)]);
+    ranks_under_test.await_checkpoint(0..3, "idle");
+    kill_and_time(ranks_under_test, 1, "with no call to follow");
 }
 
 /// Leaves a call to the background, and asks for the communicator's failure until there is one.
@@ -110,9 +112,9 @@ fn a_rank_that_is_killed_during_start_up_is_named() {
         ranks.pop();
         let variables = [("VICTIM", &*victim.to_string()), ("TRANSPORT", "0")];
         let log = [("NCCL_DEBUG", "INFO"), ("NCCL_DEBUG_SUBSYS", "BOOTSTRAP")];
-        let mut cast = RankProcesses::start(ranks, &[variables, log].concat());
-        (0..3).for_each(|rank| _ = cast.await_output(rank, "registered"));
-        kill_and_time(cast, victim, "during start-up");
+        let mut ranks_under_test = RankProcesses::start(ranks, &[variables, log].concat());
+        (0..3).for_each(|rank| _ = ranks_under_test.await_output(rank, "registered"));
+        kill_and_time(ranks_under_test, victim, "during start-up");
     }
 }
 
@@ -124,10 +126,10 @@ fn survivors_that_exit_at_once_are_not_blamed_for_the_death() {
         report_checkpoint("the right error");
         std::process::exit(0);
     }
-    let mut cast = stage(8, 0, &[("VICTIM", 7)]);
-    cast.await_checkpoint(0..8, "work");
-    cast.kill(7);
-    cast.await_checkpoint(0..7, "the right error");
+    let mut ranks_under_test = start_ranks(8, 0, &[("VICTIM", 7)]);
+    ranks_under_test.await_checkpoint(0..8, "work");
+    ranks_under_test.kill(7);
+    ranks_under_test.await_checkpoint(0..7, "the right error");
 }
 
 #[test]
@@ -143,11 +145,11 @@ fn an_abort_waits_for_no_peer_that_is_dead_or_stopped() {
         });
     }
     for transport in [0, 2] {
-        let mut cast = stage(4, transport, &[]);
-        cast.await_checkpoint(0..4, "work");
-        cast.stop(1);
-        cast.kill(2);
-        cast.finish([0, 3]);
+        let mut ranks_under_test = start_ranks(4, transport, &[]);
+        ranks_under_test.await_checkpoint(0..4, "work");
+        ranks_under_test.stop(1);
+        ranks_under_test.kill(2);
+        ranks_under_test.finish([0, 3]);
     }
 }
 
@@ -164,7 +166,8 @@ fn files_in_use() -> BTreeSet<String> {
 #[test]
 fn a_job_that_is_killed_leaves_nothing_in_the_way_of_the_next() {
     if is_rank() {
-        let (before, world) = (files_in_use(), config().init().unwrap());
+        let before = files_in_use();
+        let world = config().init().unwrap();
         assert_usable(&world);
         // Whatever has no name ends with the processes, and so belongs to no user.
         let used = &files_in_use() - &before;

@@ -5,7 +5,7 @@ use std::{fs, os::fd::AsRawFd, thread};
 use oxccl::ErrorKind;
 use rustix::process::{Resource, getrlimit, setrlimit};
 
-use super::stage::{config, given, stage};
+use super::processes::{config, given, start_ranks};
 use crate::{
     common::is_rank,
     processes::{pause, report_checkpoint},
@@ -27,7 +27,8 @@ fn leave_spare(spare: usize) -> usize {
 #[test]
 fn a_rank_that_runs_out_names_its_limit_and_the_others_name_that_rank() {
     if is_rank() {
-        let (config, victim) = (config().set("TIMEOUT", "20"), given::<usize>("VICTIM"));
+        let config = config().set("TIMEOUT", "20");
+        let victim = given::<usize>("VICTIM");
         // This starts the bootstrap thread, which has descriptors of its own.
         drop(config.threads(2).unwrap());
         let limit = (given::<usize>("RANK") == victim).then(|| leave_spare(given("SPARE")));
@@ -47,9 +48,10 @@ fn a_rank_that_runs_out_names_its_limit_and_the_others_name_that_rank() {
             let cases = move || {
                 for spare in spares {
                     println!("rank {victim} has {spare} to spare");
-                    let mut cast = stage(4, 0, &[("VICTIM", victim), ("SPARE", spare)]);
-                    cast.await_checkpoint(0..4, "the start");
-                    cast.finish_all();
+                    let mut ranks_under_test =
+                        start_ranks(4, 0, &[("VICTIM", victim), ("SPARE", spare)]);
+                    ranks_under_test.await_checkpoint(0..4, "the start");
+                    ranks_under_test.finish_all();
                 }
             };
             thread::Builder::new().name(test.clone()).spawn_scoped(scope, cases).unwrap();
@@ -67,6 +69,6 @@ fn a_process_with_too_few_for_any_step_names_its_limit() {
         return assert!(error.to_string().contains(&format!("(ulimit -n) is {limit}")), "{error}");
     }
     for spare in [0, 2, 4, 8, 12, 16] {
-        stage(1, 0, &[("SPARE", spare)]).finish_all();
+        start_ranks(1, 0, &[("SPARE", spare)]).finish_all();
     }
 }

@@ -42,8 +42,8 @@ fn warm_up(world: &Communicator) -> Communicator {
 }
 
 /// Has `lower` take effect before either rank's first call on `world`, whose links the other rank's
-/// worker would otherwise help to make in time.
-fn before_any_link(world: &Communicator, lower: impl FnOnce() -> Lowered) -> Lowered {
+/// progress thread would otherwise help to make in time.
+fn before_any_link(world: &Communicator, lower: impl FnOnce() -> LoweredLimit) -> LoweredLimit {
     let other = world.duplicate().unwrap();
     other.barrier().unwrap();
     let lowered = lower();
@@ -52,9 +52,9 @@ fn before_any_link(world: &Communicator, lower: impl FnOnce() -> Lowered) -> Low
 }
 
 /// Lowers a limit of rank 1 until the result is dropped.
-struct Lowered(Resource, Option<u64>);
+struct LoweredLimit(Resource, Option<u64>);
 
-impl Lowered {
+impl LoweredLimit {
     fn to(world: &Communicator, resource: Resource, value: u64) -> Self {
         let lowered = Self(resource, getrlimit(resource).current);
         if world.rank() == 1 {
@@ -64,14 +64,14 @@ impl Lowered {
     }
 
     /// Leaves so many `mebibytes` beyond the use that `/proc/self/status` calls `field`.
-    fn sparing(world: &Communicator, resource: Resource, field: &str, mebibytes: u64) -> Self {
+    fn leaving_free(world: &Communicator, resource: Resource, field: &str, mebibytes: u64) -> Self {
         let status = fs::read_to_string("/proc/self/status").unwrap();
         let used = status.split_once(field).unwrap().1.split_whitespace().next().unwrap();
         Self::to(world, resource, used.parse::<u64>().unwrap() * 1024 + mebibytes * MEBIBYTE)
     }
 
     fn address_space(world: &Communicator, mebibytes: u64) -> Self {
-        Self::sparing(world, Resource::As, "VmSize:", mebibytes)
+        Self::leaving_free(world, Resource::As, "VmSize:", mebibytes)
     }
 
     /// Leaves none of 100 descriptors free.
@@ -87,7 +87,7 @@ impl Lowered {
     }
 }
 
-impl Drop for Lowered {
+impl Drop for LoweredLimit {
     fn drop(&mut self) {
         self.set(self.1);
     }
@@ -109,7 +109,7 @@ fn no_room_for_a_pool_or_for_a_peers_fails_the_call() {
             "0" => (4, "cannot make"),
             _ => (14, "cannot map"),
         };
-        let _limit = before_any_link(world, || Lowered::address_space(world, spare));
+        let _limit = before_any_link(world, || LoweredLimit::address_space(world, spare));
         assert_exhausted(world, world.barrier(), &[words, "shared memory", "ulimit -v"]);
     });
 }
@@ -119,7 +119,7 @@ fn no_room_for_blocks_fails_the_call() {
     in_processes(&[TestTransport::Socket.config(false)], |world| {
         let mut data = vec![1_u32; LARGE];
         let _other = warm_up(world);
-        let _limit = Lowered::address_space(world, 4);
+        let _limit = LoweredLimit::address_space(world, 4);
         assert_exhausted(world, world.all_reduce_in_place(&mut data, Sum), &["ulimit -v"]);
     });
 }
@@ -129,7 +129,7 @@ fn no_room_for_scratch_fails_the_call() {
     in_processes(&[TestTransport::Both.config(false).set("ALGO", "reduce:halving")], |world| {
         let mut data = vec![1_u32; LARGE];
         let _other = warm_up(world);
-        let _limit = Lowered::sparing(world, Resource::Data, "VmData:", 3);
+        let _limit = LoweredLimit::leaving_free(world, Resource::Data, "VmData:", 3);
         let outcome = world.reduce_in_place(&mut data, Sum, 0);
         assert_exhausted(world, outcome, &["scratch", "ulimit -d"]);
     });
@@ -138,7 +138,7 @@ fn no_room_for_scratch_fails_the_call() {
 #[test]
 fn a_limit_on_the_size_of_files_fails_the_call_and_raises_no_signal() {
     in_processes(&[TestTransport::Both.config(false)], |world| {
-        let _limit = before_any_link(world, || Lowered::to(world, Resource::Fsize, MEBIBYTE));
+        let _limit = before_any_link(world, || LoweredLimit::to(world, Resource::Fsize, MEBIBYTE));
         assert_exhausted(world, world.barrier(), &["(ulimit -f) is 1048576 bytes"]);
     });
 }
@@ -148,7 +148,7 @@ fn no_descriptor_for_a_link_fails_the_call() {
     in_processes(
         &[TestTransport::Both, TestTransport::Socket].map(|it| it.config(false)),
         |world| {
-            let _limit = before_any_link(world, || Lowered::descriptors(world));
+            let _limit = before_any_link(world, || LoweredLimit::descriptors(world));
             assert_exhausted(world, world.barrier(), &["(ulimit -n) is 100"]);
         },
     );
@@ -160,7 +160,8 @@ fn a_shared_link_that_could_not_be_made_fails_no_later_communicator() {
         &[TestTransport::Both, TestTransport::Socket].map(|it| it.config(false)),
         |world| {
             assert_usable(world);
-            let (limit, first) = (Lowered::descriptors(world), world.duplicate().unwrap());
+            let limit = LoweredLimit::descriptors(world);
+            let first = world.duplicate().unwrap();
             world.barrier().unwrap();
             assert_exhausted(&first, first.barrier(), &["(ulimit -n) is 100"]);
             drop(limit);
@@ -175,7 +176,7 @@ fn no_room_for_a_shared_buffer_is_an_error_and_none_for_a_peers_fails_the_call()
     in_processes(&[TestTransport::Both.config(false)], |world| {
         let mut data = SharedBuffer::<u8>::zeroed(64 << 20).unwrap();
         let _other = warm_up(world);
-        let _limit = Lowered::address_space(world, 16);
+        let _limit = LoweredLimit::address_space(world, 16);
         if world.rank() == 1 {
             let another = SharedBuffer::<u8>::zeroed(64 << 20).map(drop);
             assert_fails(another, ErrorKind::Exhausted, &["shared buffer", "ulimit -v"]);
@@ -192,7 +193,7 @@ fn no_room_to_receive_a_value_fails_the_call() {
         |world| {
             let value = "x".repeat(if world.rank() == 0 { 32 << 20 } else { 0 });
             let _other = warm_up(world);
-            let _limit = Lowered::address_space(world, 16);
+            let _limit = LoweredLimit::address_space(world, 16);
             let outcome = match env::var("CONFIG").unwrap().as_str() {
                 "0" => world.broadcast_value(Some(&value), 0).map(drop),
                 _ => world.gather_values(&value, 1).map(drop),
@@ -207,13 +208,13 @@ fn no_room_to_encode_or_decode_a_value_leaves_the_communicator_usable() {
     in_processes(&[TestTransport::Both.config(false)], |world| {
         let value = "x".repeat(32 << 20);
         let _other = warm_up(world);
-        let limit = Lowered::address_space(world, 16);
+        let limit = LoweredLimit::address_space(world, 16);
         let outcome = world.broadcast_value(Some(&value), 1).map(drop);
         assert_fails(outcome, ErrorKind::Exhausted, &["rank 1's value", "ulimit -v"]);
         drop(limit);
 
         // There is room for the bytes, and not for the string as well.
-        let _limit = Lowered::address_space(world, 48);
+        let _limit = LoweredLimit::address_space(world, 48);
         let outcome = world.broadcast_value(Some(&value), 0).map(|got| got == value);
         match world.rank() {
             0 => assert_eq!(outcome, Ok(true)),

@@ -6,20 +6,20 @@ use oxccl::{ErrorKind, SharedBuffer, Sum, op};
 use rustix::process::{Pid, WaitOptions, waitpid};
 
 use super::deaths::assert_names_the_dead;
-use super::stage::{config, stage};
+use super::processes::{config, start_ranks};
 use crate::{
     common::is_rank,
     processes::{pause, report_checkpoint},
     support::{LARGE, TRANSPORTS, assert_fails, assert_usable, pattern, summed},
 };
 
-/// Runs `child` in a fork, with its copy of `heritage`, and gives the parent its own back.
-fn fork<T>(heritage: T, child: impl FnOnce(T)) -> (Pid, T) {
+/// Runs `child` in a fork, with its copy of `inherited`, and gives the parent its own back.
+fn fork<T>(inherited: T, child: impl FnOnce(T)) -> (Pid, T) {
     // SAFETY: the child ends without returning, and the C library's allocator survives a fork.
     match Pid::from_raw(unsafe { libc::fork() }) {
-        Some(pid) => (pid, heritage),
+        Some(pid) => (pid, inherited),
         None => {
-            let failed = catch_unwind(AssertUnwindSafe(|| child(heritage))).is_err();
+            let failed = catch_unwind(AssertUnwindSafe(|| child(inherited))).is_err();
             // SAFETY: it runs none of the parent's handlers.
             unsafe { libc::_exit(failed.into()) }
         }
@@ -30,22 +30,24 @@ fn fork<T>(heritage: T, child: impl FnOnce(T)) -> (Pid, T) {
 fn a_child_cannot_use_or_harm_its_parents_communicator_and_can_make_its_own() {
     if !is_rank() {
         return (0..TRANSPORTS.len())
-            .for_each(|transport| _ = stage(2, transport, &[]).finish_all());
+            .for_each(|transport| _ = start_ranks(2, transport, &[]).finish_all());
     }
     let world = config().init().unwrap();
-    let (me, peer) = (world.rank(), 1 - world.rank());
+    let me = world.rank();
+    let peer = 1 - world.rank();
     let mut data = SharedBuffer::from_slice(&pattern(me, LARGE)).unwrap();
     world.all_reduce(&data, &mut vec![0; LARGE], Sum).unwrap();
     let request = world.start(op::recv(vec![0], peer, 0)).unwrap();
 
-    let (child, heritage) = fork((world, request, data), |(world, request, data)| {
+    let (child, inherited) = fork((world, request, data), |(world, request, data)| {
         let words = ["was forked", "its parent's communicator"];
         assert_fails(world.barrier(), ErrorKind::Aborted, &words);
         assert_fails(request.wait(), ErrorKind::Aborted, &words);
         assert_fails(world.shrink(&[]), ErrorKind::Aborted, &words);
         world.abort();
         drop((world, data));
-        // Rank 1 waits outside the library, so only a worker of the child's can finish its call.
+        // Rank 1 waits outside the library, so only a progress thread of the child's can finish its
+        // call.
         let [first, second] = config().threads(2).unwrap().try_into().unwrap();
         let request = second.start(op::all_reduce_in_place(vec![1], Sum)).unwrap();
         first.all_reduce_in_place(&mut [1], Sum).unwrap();
@@ -57,7 +59,7 @@ fn a_child_cannot_use_or_harm_its_parents_communicator_and_can_make_its_own() {
     );
 
     let (world, request);
-    (world, request, data) = heritage;
+    (world, request, data) = inherited;
     world.send(&[7], peer, 0).unwrap();
     assert_eq!(request.wait().unwrap(), [7]);
     world.all_reduce_in_place(&mut data, Sum).unwrap();
@@ -84,11 +86,11 @@ fn a_child_does_not_hide_its_parents_death() {
         return assert_names_the_dead(outcome);
     }
     for transport in [0, 2] {
-        let mut cast = stage(3, transport, &[("VICTIM", 1)]);
-        cast.await_checkpoint(0..3, "the fork");
-        let (killed, _keeps_the_child_alive) = cast.kill(1);
-        let known = cast.await_checkpoint([0, 2], "failure");
+        let mut ranks_under_test = start_ranks(3, transport, &[("VICTIM", 1)]);
+        ranks_under_test.await_checkpoint(0..3, "the fork");
+        let (killed, _keeps_the_child_alive) = ranks_under_test.kill(1);
+        let known = ranks_under_test.await_checkpoint([0, 2], "failure");
         println!("rank 1 killed after a fork: all knew after {:?}", known.saturating_sub(killed));
-        cast.finish_all();
+        ranks_under_test.finish_all();
     }
 }

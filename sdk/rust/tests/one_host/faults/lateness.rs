@@ -5,7 +5,7 @@ use std::{process, thread, time::Duration};
 use oxccl::{ErrorKind, Sum};
 use oxccl_context::{JobStatus, RankState};
 
-use super::stage::{config, given, stage, work_until_failure};
+use super::processes::{config, given, start_ranks, work_until_failure};
 use crate::{
     common::{self, is_rank, processes, threads},
     processes::{pause, report_checkpoint},
@@ -69,11 +69,11 @@ fn silent_ranks_that_are_asked_first_do_not_get_the_others_blamed() {
         return pause();
     }
     // Rank 0 has no connection to 35 of the silent ranks, nor to some of those after them.
-    let mut cast = stage(52, 0, &[]);
-    cast.await_checkpoint(0..52, "idle");
-    (1..45).for_each(|rank| cast.stop(rank));
-    cast.release((45..52).chain([0]));
-    cast.await_checkpoint([0], "failure");
+    let mut ranks_under_test = start_ranks(52, 0, &[]);
+    ranks_under_test.await_checkpoint(0..52, "idle");
+    (1..45).for_each(|rank| ranks_under_test.stop(rank));
+    ranks_under_test.release((45..52).chain([0]));
+    ranks_under_test.await_checkpoint([0], "failure");
 }
 
 #[test]
@@ -86,12 +86,12 @@ fn one_stopped_rank_of_eight_is_named_and_not_those_that_wait_for_it() {
         return pause();
     }
     for transport in [0, 2] {
-        let mut cast = stage(8, transport, &[]);
-        cast.await_checkpoint(0..8, "work");
-        cast.stop(5);
-        cast.await_checkpoint((0..8).filter(|&rank| rank != 5), "failure");
-        cast.kill(5);
-        cast.finish_all();
+        let mut ranks_under_test = start_ranks(8, transport, &[]);
+        ranks_under_test.await_checkpoint(0..8, "work");
+        ranks_under_test.stop(5);
+        ranks_under_test.await_checkpoint((0..8).filter(|&rank| rank != 5), "failure");
+        ranks_under_test.kill(5);
+        ranks_under_test.finish_all();
     }
 }
 
@@ -110,7 +110,7 @@ fn a_chain_of_receives_is_followed_to_its_end() {
 }
 
 #[test]
-fn a_late_rank_earns_one_warning_at_start_up_and_one_in_a_call() {
+fn a_late_rank_causes_one_warning_at_start_up_and_one_in_a_call() {
     if is_rank() {
         let delay = || thread::sleep(Duration::from_millis(5500 * given::<u64>("RANK")));
         delay();
@@ -119,7 +119,7 @@ fn a_late_rank_earns_one_warning_at_start_up_and_one_in_a_call() {
         delay();
         return assert_usable(&world);
     }
-    let said = stage(2, 0, &[]).finish_all();
+    let said = start_ranks(2, 0, &[]).finish_all();
     let [start, call] = said[0].lines().collect::<Vec<_>>()[..] else { panic!("{said:?}") };
     assert_eq!(start, "oxccl: warning: start-up has waited 4s for rank 1 to join");
     for words in ["for 4s in call 1, all_reduce", "rank 1 on", "not arrived: before any collective"]
@@ -130,7 +130,7 @@ fn a_late_rank_earns_one_warning_at_start_up_and_one_in_a_call() {
 }
 
 #[test]
-fn a_job_that_is_suspended_for_longer_than_its_timeouts_carries_on() {
+fn a_job_that_is_suspended_for_longer_than_its_timeouts_continues() {
     if is_rank() {
         let world = config().set("TIMEOUT", "4").set("PEER_TIMEOUT", "4").init().unwrap();
         assert_usable(&world);
@@ -140,18 +140,18 @@ fn a_job_that_is_suspended_for_longer_than_its_timeouts_carries_on() {
         }
         return assert_usable(&world);
     }
-    let mut cast = stage(2, 0, &[]);
-    cast.await_checkpoint(0..2, "the call");
+    let mut ranks_under_test = start_ranks(2, 0, &[]);
+    ranks_under_test.await_checkpoint(0..2, "the call");
     thread::sleep(Duration::from_millis(100));
-    (0..2).for_each(|rank| cast.stop(rank));
+    (0..2).for_each(|rank| ranks_under_test.stop(rank));
     thread::sleep(Duration::from_secs(6));
-    (0..2).for_each(|rank| cast.resume(rank));
+    (0..2).for_each(|rank| ranks_under_test.resume(rank));
     thread::sleep(Duration::from_millis(1500));
-    cast.finish_all();
+    ranks_under_test.finish_all();
 }
 
 #[test]
-fn status_follows_waits_across_communicators_and_finds_a_circle() {
+fn status_follows_waits_across_communicators_and_finds_a_cycle() {
     processes(1, || {
         threads(&common::config(), 6, |world| {
             let half = world.split(Some(world.rank() as u32 / 3), 0).unwrap().unwrap();

@@ -120,7 +120,8 @@ fn the_counts_of_a_pair_differ() {
 #[test]
 fn one_rank_of_many_picks_another_algorithm() {
     on_each_transport(6, |world| {
-        let (count, mut data) = (if world.rank() == 4 { LARGE } else { 2 }, vec![1_u32; LARGE]);
+        let count = if world.rank() == 4 { LARGE } else { 2 };
+        let mut data = vec![1_u32; LARGE];
         let outcome = world.all_reduce_in_place(&mut data[..count], Sum);
         assert_fails(outcome, ErrorKind::Mismatch, &["rank 4", "count 2,", "count 1048576,"]);
     });
@@ -138,7 +139,8 @@ fn every_rank_that_waits_gets_the_same_text_however_many_pairs_differ() {
         ("all waiting", |world| world.broadcast_in_place(&mut [0], (world.rank() + 1) % 8)),
     ];
     for (transport, (case, call)) in TRANSPORTS.iter().flat_map(|t| cases.map(|case| (t, case))) {
-        let (last_entry, all_done) = (Mutex::new(Instant::now()), Barrier::new(8));
+        let last_entry = Mutex::new(Instant::now());
+        let all_done = Barrier::new(8);
         let mut errors = threads(&transport.config(false), 8, |world| {
             assert_usable(&world);
             // The fault would also end a slow rank's first call.

@@ -11,6 +11,6 @@ mod forks;
 mod lateness;
 mod mismatches;
 mod plugins;
+mod processes;
 mod recovery;
 mod signals;
-mod stage;

@@ -14,30 +14,31 @@ use crate::{
     support::{assert_fails, assert_usable},
 };
 
-/// A folder on the file system of the test program, which can then be linked into it.
+/// A directory on the file system of the test program, which can then be linked into it.
 fn scratch() -> TempDir {
     TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
 }
 
-fn install(folder: &Path, plugins: &[&str]) {
-    fs::create_dir_all(folder).unwrap();
+fn install(directory: &Path, plugins: &[&str]) {
+    fs::create_dir_all(directory).unwrap();
     for file in plugins.iter().map(|name| format!("liboxccl_{name}.so")) {
-        std::os::unix::fs::symlink(plugin_directory().join(&file), folder.join(file)).unwrap();
+        std::os::unix::fs::symlink(plugin_directory().join(&file), directory.join(file)).unwrap();
     }
 }
 
 #[test]
-fn the_path_comes_first_then_the_installed_folder_then_what_is_linked_in() {
+fn the_path_comes_first_then_the_installed_directory_then_what_is_linked_in() {
     if is_rank() {
         let root = PathBuf::from(env::var_os("ROOT").unwrap()).canonicalize().unwrap();
         threads(&config(), 2, |world| {
-            let folder = |name: &str| {
+            let directory = |name: &str| {
                 let plugin = world.plugins().iter().find(|plugin| plugin.name == name).unwrap();
                 plugin.file.as_ref().map(|file| file.parent().unwrap().canonicalize().unwrap())
             };
-            let expected = ["first", "second", "lib/oxccl"].map(|folder| Some(root.join(folder)));
-            assert_eq!(["shm", "p2p", "socket"].map(folder), expected);
-            assert_eq!(folder("algorithms"), None);
+            let expected =
+                ["first", "second", "lib/oxccl"].map(|directory| Some(root.join(directory)));
+            assert_eq!(["shm", "p2p", "socket"].map(directory), expected);
+            assert_eq!(directory("algorithms"), None);
             assert_usable(&world);
         });
         return;
@@ -62,8 +63,8 @@ fn a_file_that_is_no_plugin_costs_one_line_of_warning() {
         threads(&config(), 3, |world| assert_usable(&world));
         return;
     }
-    let folder = scratch();
-    let at = |path| folder.path().join(path);
+    let directory = scratch();
+    let at = |path| directory.path().join(path);
     fs::write(at("liboxccl_junk.so"), "not a library\n".repeat(20)).unwrap();
     fs::write(at("liboxccl_shm.so"), "").unwrap();
     fs::write(at("notes.txt"), "not even named like one").unwrap();
@@ -72,7 +73,7 @@ fn a_file_that_is_no_plugin_costs_one_line_of_warning() {
     std::os::unix::fs::symlink(library, at("liboxccl_other.so")).unwrap();
 
     let mut rank = ranks(1, |_| Vec::new()).remove(0);
-    let output = rank.env("OXCCL_PLUGIN_PATH", folder.path()).output().unwrap();
+    let output = rank.env("OXCCL_PLUGIN_PATH", directory.path()).output().unwrap();
     assert_passed(&output);
     let text = String::from_utf8(output.stderr).unwrap();
     let named = ["liboxccl_junk.so", "liboxccl_other.so: it is no oxccl plugin", "liboxccl_shm.so"];
@@ -83,15 +84,16 @@ fn a_file_that_is_no_plugin_costs_one_line_of_warning() {
 }
 
 #[test]
-fn a_plugin_that_was_cut_short_is_passed_over() {
+fn a_plugin_that_was_cut_short_is_skipped() {
     if is_rank() {
         return assert_usable(&config().init().unwrap());
     }
-    let (folder, file) = (scratch(), "liboxccl_shm.so");
+    let directory = scratch();
+    let file = "liboxccl_shm.so";
     let whole = fs::read(plugin_directory().join(file)).unwrap();
-    fs::write(folder.path().join(file), &whole[..20_000]).unwrap();
+    fs::write(directory.path().join(file), &whole[..20_000]).unwrap();
     let mut rank = ranks(1, |_| Vec::new()).remove(0);
-    let output = rank.env("OXCCL_PLUGIN_PATH", folder.path()).output().unwrap();
+    let output = rank.env("OXCCL_PLUGIN_PATH", directory.path()).output().unwrap();
     assert_passed(&output);
     assert!(String::from_utf8(output.stderr).unwrap().contains(file));
 }
@@ -106,7 +108,7 @@ fn a_network_that_is_asked_for_must_be_there_and_start() {
 }
 
 #[test]
-fn a_network_that_is_unavailable_gives_way_to_the_next() {
+fn a_network_that_is_unavailable_falls_back_to_the_next() {
     threads(&TestTransport::Strict.config(false).set("STRICT_FAULT", "unavailable"), 2, |world| {
         assert_usable(&world);
         assert_eq!(world.links()[0].plugin, "socket");

@@ -4,7 +4,7 @@ use std::thread;
 
 use oxccl::{Communicator, ErrorKind, Reach};
 
-use super::stage::{config, given, stage, work_until_failure};
+use super::processes::{config, given, start_ranks, work_until_failure};
 use crate::{
     common::{self, is_rank, threads},
     processes::{pause, report_checkpoint},
@@ -31,12 +31,12 @@ fn survivors_shrink_after_each_kill_until_one_is_left() {
         return;
     }
     for transport in 0..TRANSPORTS.len() {
-        let mut cast = stage(5, transport, &[]);
+        let mut ranks_under_test = start_ranks(5, transport, &[]);
         for victim in VICTIMS {
-            cast.await_checkpoint(cast.running(), "work");
-            cast.kill(victim);
+            ranks_under_test.await_checkpoint(ranks_under_test.running(), "work");
+            ranks_under_test.kill(victim);
         }
-        cast.finish_all();
+        ranks_under_test.finish_all();
     }
 }
 
@@ -51,14 +51,14 @@ fn ranks_that_die_during_the_shrink_are_left_out_too() {
         report_checkpoint("the shrink");
         return assert_made_of(&world.shrink(&[]).unwrap(), [2, 3, 5, 6]);
     }
-    let mut cast = stage(7, 0, &[]);
-    cast.await_checkpoint(0..7, "work");
-    cast.kill(0);
-    cast.await_checkpoint(1..6, "the shrink");
+    let mut ranks_under_test = start_ranks(7, 0, &[]);
+    ranks_under_test.await_checkpoint(0..7, "work");
+    ranks_under_test.kill(0);
+    ranks_under_test.await_checkpoint(1..6, "the shrink");
     // Rank 1 leads by now, and rank 4 has reported to it.
-    cast.kill(4);
-    cast.kill(1);
-    cast.finish_all();
+    ranks_under_test.kill(4);
+    ranks_under_test.kill(1);
+    ranks_under_test.finish_all();
 }
 
 #[test]
@@ -69,7 +69,8 @@ fn a_stopped_rank_is_left_out_and_learns_so_when_it_wakes() {
         ("by OXCCL_PEER_TIMEOUT", "given up for dead"),
     ];
     if is_rank() {
-        let (way, victim) = (given::<usize>("WAY"), given::<usize>("VICTIM"));
+        let way = given::<usize>("WAY");
+        let victim = given::<usize>("VICTIM");
         let config = match way {
             2 => config().set("PEER_TIMEOUT", "4"),
             _ => config().set("TIMEOUT", "4"),
@@ -90,13 +91,13 @@ fn a_stopped_rank_is_left_out_and_learns_so_when_it_wakes() {
         for (way, victim) in [(0, 0), (1, 0), (1, 2), (2, 3)] {
             let case = move || {
                 println!("rank {victim} is left out {}", WAYS[way].0);
-                let mut cast = stage(4, way, &[("WAY", way), ("VICTIM", victim)]);
-                cast.await_checkpoint(0..4, "work");
-                cast.stop(victim);
+                let mut ranks_under_test = start_ranks(4, way, &[("WAY", way), ("VICTIM", victim)]);
+                ranks_under_test.await_checkpoint(0..4, "work");
+                ranks_under_test.stop(victim);
                 // The others have ended by the time that it wakes.
-                cast.finish((0..4).filter(|&rank| rank != victim));
-                cast.resume(victim);
-                cast.finish_all();
+                ranks_under_test.finish((0..4).filter(|&rank| rank != victim));
+                ranks_under_test.resume(victim);
+                ranks_under_test.finish_all();
             };
             thread::Builder::new().name(test.clone()).spawn_scoped(scope, case).unwrap();
         }
@@ -132,7 +133,7 @@ fn a_few_ranks_may_list_the_many_that_can_hear_it() {
 }
 
 #[test]
-fn of_two_ranks_that_list_each_other_at_most_one_carries_on() {
+fn of_two_ranks_that_list_each_other_at_most_one_continues() {
     for _ in 0..30 {
         let together = std::sync::Barrier::new(2);
         let shrunk = threads(&common::config(), 2, |world| {
@@ -180,9 +181,10 @@ fn new_ranks_join_the_survivors() {
 }
 
 #[test]
-fn a_death_while_the_job_grows_fails_all_and_they_carry_on() {
+fn a_death_while_the_job_grows_fails_all_and_they_continue() {
     if is_rank() {
-        let (config, me) = (config(), given::<usize>("RANK"));
+        let config = config();
+        let me = given::<usize>("RANK");
         let world = config.init().unwrap();
         let id = (me == 0).then(|| config.create_job(Reach::ThisHost).unwrap());
         report_checkpoint("growth");
@@ -193,18 +195,19 @@ fn a_death_while_the_job_grows_fails_all_and_they_carry_on() {
         return assert_made_of(&world.shrink(&[]).unwrap(), survivors);
     }
     for (victim, delay) in [(0, 300), (1, 0), (2, 300)] {
-        let mut cast = stage(3, 0, &[("VICTIM", victim)]);
-        cast.await_checkpoint(0..3, "growth");
+        let mut ranks_under_test = start_ranks(3, 0, &[("VICTIM", victim)]);
+        ranks_under_test.await_checkpoint(0..3, "growth");
         thread::sleep(std::time::Duration::from_millis(delay));
-        cast.kill(victim);
-        cast.finish_all();
+        ranks_under_test.kill(victim);
+        ranks_under_test.finish_all();
     }
 }
 
 #[test]
 fn a_new_rank_is_told_when_the_job_cannot_grow() {
     let config = common::config();
-    let (world, id) = (config.threads(2).unwrap().remove(0), config.create_job(Reach::ThisHost));
+    let world = config.threads(2).unwrap().remove(0);
+    let id = config.create_job(Reach::ThisHost);
     let id = &id.unwrap();
     thread::scope(|scope| {
         let newcomer = scope.spawn(|| config.join(id, 2, 3).unwrap_err());
@@ -222,9 +225,10 @@ fn a_new_rank_is_told_when_the_job_cannot_grow() {
 
 /// Or they would shrink to themselves, and there would be two jobs.
 #[test]
-fn new_ranks_do_not_get_into_a_job_that_meets_and_is_then_given_up() {
+fn new_ranks_do_not_join_a_job_whose_grow_is_abandoned() {
     let config = &common::config();
-    let (world, id) = (config.threads(1).unwrap().remove(0), config.create_job(Reach::ThisHost));
+    let world = config.threads(1).unwrap().remove(0);
+    let id = config.create_job(Reach::ThisHost);
     let id = &id.unwrap();
     // Its calls still work, so its growth fails only at the last step.
     assert_fails(world.shrink(&[0]), ErrorKind::LeftOut, &["excluded it"]);
@@ -254,8 +258,8 @@ fn a_rank_that_cannot_join_fails_the_growth_and_leaves_nobody_out() {
 #[test]
 fn a_job_of_one_shrinks_and_grows() {
     let config = common::config();
-    let (alone, id) =
-        (config.threads(1).unwrap().remove(0), config.create_job(Reach::ThisHost).unwrap());
+    let alone = config.threads(1).unwrap().remove(0);
+    let id = config.create_job(Reach::ThisHost).unwrap();
     let alone = alone.shrink(&[]).unwrap();
     thread::scope(|scope| {
         scope.spawn(|| assert_made_of(&config.join(&id, 1, 2).unwrap(), 0..2));

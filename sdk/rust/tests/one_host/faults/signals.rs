@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use oxccl::{Custom, ErrorKind, SharedBuffer, Sum, op};
 use rustix::process::{Signal, WaitOptions, getpid, kill_process, waitpid};
 
-use super::stage::{config, given, stage};
+use super::processes::{config, given, start_ranks};
 use crate::{
     common::is_rank,
     processes::{pause, report_checkpoint},
@@ -16,7 +16,8 @@ use crate::{
 fn a_rank_that_is_killed_in_a_call_is_named_by_all_the_others() {
     if is_rank() {
         let world = config().init().unwrap();
-        let (mut data, doomed) = (vec![0_u32; LARGE], AtomicBool::new(false));
+        let mut data = vec![0_u32; LARGE];
+        let doomed = AtomicBool::new(false);
         // The operator is the one place where a rank is sure to be in the middle of a call.
         let op = Custom::commutative(|a: u32, b| {
             if doomed.load(Relaxed) {
@@ -32,7 +33,7 @@ fn a_rank_that_is_killed_in_a_call_is_named_by_all_the_others() {
         return assert_eq!(error.rank(), Some(2));
     }
     for transport in 0..TRANSPORTS.len() {
-        stage(5, transport, &[]).finish([0, 1, 3, 4]);
+        start_ranks(5, transport, &[]).finish([0, 1, 3, 4]);
     }
 }
 
@@ -68,11 +69,17 @@ fn a_stopped_reader_that_wakes_after_its_peer_gave_up_fails() {
         return;
     }
     for shared in [0, 1] {
-        let mut cast = stage(2, 0, &[("SHARED", shared)]);
-        assert!(waitpid(Some(cast.pid(1)), WaitOptions::UNTRACED).unwrap().unwrap().1.stopped());
-        cast.await_checkpoint([0], "the timeout");
-        cast.resume(1);
-        cast.finish([1]);
-        cast.finish_all();
+        let mut ranks_under_test = start_ranks(2, 0, &[("SHARED", shared)]);
+        assert!(
+            waitpid(Some(ranks_under_test.pid(1)), WaitOptions::UNTRACED)
+                .unwrap()
+                .unwrap()
+                .1
+                .stopped()
+        );
+        ranks_under_test.await_checkpoint([0], "the timeout");
+        ranks_under_test.resume(1);
+        ranks_under_test.finish([1]);
+        ranks_under_test.finish_all();
     }
 }

@@ -9,7 +9,7 @@ use std::{
 
 use oxccl::{Communicator, ErrorKind, SharedBuffer, Sum, op};
 
-use super::diary::Diary;
+use super::net_log::NetLog;
 use crate::{
     common::{TestTransport, config, processes, threads},
     support::{LARGE, Latch, assert_fails, pattern, summed},
@@ -51,7 +51,7 @@ fn ranks_must_agree_on_checksums() {
 #[test]
 fn a_network_that_changes_a_byte_is_named() {
     for (len, at) in [(500, 1000), (20_000, 50_000), (LARGE, 1_000_000)] {
-        let config = Diary::with_config(1, &format!("flip={at}")).1;
+        let config = NetLog::with_config(1, &format!("flip={at}")).1;
         let broadcast = |world: &Communicator| {
             let mut data = pattern(world.rank(), len);
             world.broadcast_in_place(&mut data, 0)?;
@@ -122,7 +122,7 @@ fn a_byte_that_changes_in_shared_memory_is_found() {
 }
 
 #[test]
-fn a_byte_that_changes_in_a_lent_buffer_is_found() {
+fn a_byte_that_changes_in_a_zero_copy_buffer_is_found() {
     // As faulty memory would, this changes the buffer behind the program's back.
     let damage = |address: *mut u8| {
         let memory = File::options().write(true).open("/proc/self/mem").unwrap();

@@ -1,9 +1,9 @@
 //! What links promise: on rails that fail, with memory that is registered, and against corruption
-//! and strangers.
+//! and unauthenticated peers.
 
 mod checksums;
-mod diary;
-mod loans;
+mod fast_paths;
+mod net_log;
 mod rails;
 mod registrations;
-mod shortcuts;
+mod zero_copy;

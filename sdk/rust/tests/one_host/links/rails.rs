@@ -4,7 +4,7 @@ use std::{env, fs};
 
 use oxccl::{Communicator, ErrorKind, Sum};
 
-use super::diary::Diary;
+use super::net_log::NetLog;
 use crate::{
     common::{self, assert_passed, is_rank, threads},
     support::{assert_fails, assert_usable},
@@ -13,7 +13,8 @@ use crate::{
 /// Sums and broadcasts of sizes around each count of stripes. A part that was lost, repeated or
 /// reduced twice would show.
 fn calls(world: &Communicator) {
-    let (rank, size) = (world.rank() as u32, world.size() as u32);
+    let rank = world.rank() as u32;
+    let size = world.size() as u32;
     for len in [1, 2000, 32_767, 32_768, 49_153, 65_536, 65_537, 400_001, 1_000_000] {
         let sum = |index| size * index + size * (size - 1) / 2;
         let mut data: Vec<u32> = (0..len).map(|index| index + rank).collect();
@@ -28,12 +29,12 @@ fn calls(world: &Communicator) {
 /// Makes the calls on 3 ranks, whose links must end on `plugin`, and returns the bytes that each of
 /// the strict network's devices was given.
 fn bytes_by_device(devices: usize, fault: &str, plugin: &str) -> Vec<usize> {
-    let (diary, config) = Diary::with_config(devices, fault);
+    let (log, config) = NetLog::with_config(devices, fault);
     threads(&config.set("CHUNK_BYTES", "700000"), 3, |world| {
         calls(&world);
         assert!(world.links().iter().all(|link| link.plugin == plugin), "{:?}", world.links());
     });
-    (0..devices).map(|device| diary.sent(device)).collect()
+    (0..devices).map(|device| log.sent(device)).collect()
 }
 
 #[test]
@@ -45,13 +46,13 @@ fn every_rail_carries_stripes() {
 }
 
 #[test]
-fn stripes_outlast_resets() {
+fn stripes_survive_resets() {
     let bytes = bytes_by_device(3, "reset=300000", "strict");
     assert!(bytes.iter().all(|&sent| sent > 1_000_000), "{bytes:?}");
 }
 
 #[test]
-fn a_rail_that_is_dead_from_the_start_gives_way_to_the_others() {
+fn a_rail_that_is_dead_from_the_start_falls_back_to_the_others() {
     for dead in 0..3 {
         let mut bytes = bytes_by_device(3, &format!("dead={dead}"), "strict");
         assert_eq!(bytes.remove(dead), 0);
@@ -122,14 +123,14 @@ fn when_all_rails_are_cut_the_next_network_takes_over() {
 #[test]
 fn a_network_that_panics_is_not_asked_again() {
     let job = |fault: &str| {
-        let (diary, config) = Diary::with_config(2, fault);
+        let (log, config) = NetLog::with_config(2, fault);
         threads(&config, 3, |world| {
             assert_usable(&world);
             world.barrier().unwrap();
             assert_usable(&world.duplicate().unwrap());
             assert!(world.links().iter().all(|link| link.plugin == "socket"));
         });
-        assert!((1..=3).contains(&diary.lines("connect").len()), "{:?}", diary.lines("connect"));
+        assert!((1..=3).contains(&log.lines("connect").len()), "{:?}", log.lines("connect"));
     };
     for mut warnings in warnings(&["panic"], job) {
         assert_each_warned(&mut warnings, &["plugin strict panicked: it was told to"]);
@@ -138,7 +139,7 @@ fn a_network_that_panics_is_not_asked_again() {
 
 #[test]
 fn with_no_other_network_the_rails_that_failed_are_named() {
-    threads(&Diary::with_config(2, "loud=0,1").1.set("NET", "strict"), 2, |world| {
+    threads(&NetLog::with_config(2, "loud=0,1").1.set("NET", "strict"), 2, |world| {
         let outcome = world.all_reduce_in_place(&mut vec![1_u32; 1 << 20], Sum);
         let words = ["rank 0", "rank 1", "network strict on strict0, strict1", "the cable was cut"];
         assert_fails(outcome, ErrorKind::Transport, &words);

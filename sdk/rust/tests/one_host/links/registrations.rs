@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use oxccl::{Communicator, Registered, SharedBuffer, Sum, op};
 
-use super::diary::Diary;
+use super::net_log::NetLog;
 use crate::{
     common::threads,
     support::{Latch, pattern, summed},
@@ -17,9 +17,9 @@ fn addresses(data: &[u32]) -> Range<usize> {
 }
 
 /// How many registrations of memory in `range` have begun, and how many have ended.
-fn counts(diary: &Diary, range: &Range<usize>) -> [usize; 2] {
+fn counts(log: &NetLog, range: &Range<usize>) -> [usize; 2] {
     ["register", "deregister"]
-        .map(|verb| diary.lines(verb).iter().filter(|line| range.contains(&line[0])).count())
+        .map(|verb| log.lines(verb).iter().filter(|line| range.contains(&line[0])).count())
 }
 
 fn sum(world: &Communicator, data: &mut [u32]) {
@@ -30,20 +30,21 @@ fn sum(world: &Communicator, data: &mut [u32]) {
 
 #[test]
 fn ordinary_memory_is_registered_only_while_it_is_in_use() {
-    let (diary, config) = Diary::with_config(1, "");
+    let (log, config) = NetLog::with_config(1, "");
     let buffers = [(); 2].map(|()| std::sync::Mutex::new(vec![0; LEN]));
     threads(&config, 2, |world| {
         let mut data = buffers[world.rank()].lock().unwrap();
         sum(&world, &mut data);
-        let [begun, ended] = counts(&diary, &addresses(&data));
+        let [begun, ended] = counts(&log, &addresses(&data));
         assert!(begun > 0 && begun == ended, "{begun} {ended}");
     });
 }
 
 /// Asserts that a buffer is registered once for each connection that uses it, until it is dropped.
-fn assert_kept<B: AsMut<[u32]> + Send>(make: impl Fn() -> B) {
+fn assert_stays_registered<B: AsMut<[u32]> + Send>(make: impl Fn() -> B) {
     for devices in [1, 2] {
-        let ((diary, config), latch) = (Diary::with_config(devices, ""), Latch::default());
+        let (log, config) = NetLog::with_config(devices, "");
+        let latch = Latch::default();
         let buffers = std::sync::Mutex::new(vec![make(), make()]);
         threads(&config, 2, |world| {
             let mut buffer = buffers.lock().unwrap().pop().unwrap();
@@ -51,12 +52,12 @@ fn assert_kept<B: AsMut<[u32]> + Send>(make: impl Fn() -> B) {
             for len in [LEN, LEN, LEN - 1000, LEN] {
                 sum(&world, &mut buffer.as_mut()[LEN - len..]);
             }
-            assert_eq!(counts(&diary, &range), [2 * devices, 0]);
+            assert_eq!(counts(&log, &range), [2 * devices, 0]);
             // Nothing else may be registered at the address until it has been counted.
             latch.signal();
             latch.wait(2);
             drop(buffer);
-            assert_eq!(counts(&diary, &range), [2 * devices; 2]);
+            assert_eq!(counts(&log, &range), [2 * devices; 2]);
             latch.signal();
             latch.wait(4);
             sum(&world, &mut vec![0; LEN]);
@@ -66,17 +67,17 @@ fn assert_kept<B: AsMut<[u32]> + Send>(make: impl Fn() -> B) {
 
 #[test]
 fn a_shared_buffer_stays_registered_until_it_is_dropped() {
-    assert_kept(|| SharedBuffer::zeroed(LEN).unwrap());
+    assert_stays_registered(|| SharedBuffer::zeroed(LEN).unwrap());
 }
 
 #[test]
 fn a_registered_buffer_stays_registered_until_it_is_dropped() {
-    assert_kept(|| Registered::new(vec![0; LEN]));
+    assert_stays_registered(|| Registered::new(vec![0; LEN]));
 }
 
 #[test]
 fn a_registered_buffer_goes_through_a_request_and_comes_back() {
-    threads(&Diary::with_config(1, "").1, 2, |world| {
+    threads(&NetLog::with_config(1, "").1, 2, |world| {
         let buffer = Registered::new(pattern(world.rank(), LEN));
         let buffer = world.start(op::all_reduce_in_place(buffer, Sum)).unwrap().wait().unwrap();
         assert!(buffer.into_inner() == summed(0..2, LEN));
@@ -86,7 +87,7 @@ fn a_registered_buffer_goes_through_a_request_and_comes_back() {
 #[test]
 fn only_so_many_registrations_are_kept() {
     // The network ends the process if a connection has too many.
-    let (diary, config) = Diary::with_config(1, "");
+    let (log, config) = NetLog::with_config(1, "");
     threads(&config, 2, |world| {
         let mut buffers: Vec<_> = (0..150).map(|_| Registered::new(vec![0_u32; 2000])).collect();
         for (number, buffer) in (0..).zip(&mut buffers) {
@@ -96,20 +97,21 @@ fn only_so_many_registrations_are_kept() {
         }
         world.barrier().unwrap();
     });
-    assert_eq!(diary.lines("register").len(), diary.lines("deregister").len());
+    assert_eq!(log.lines("register").len(), log.lines("deregister").len());
 }
 
 #[test]
 fn several_receives_are_posted_at_once() {
     for reduces in [false, true] {
-        let (diary, config) = Diary::with_config(1, "");
+        let (log, config) = NetLog::with_config(1, "");
         threads(&config.set("CHUNK_BYTES", "1048576"), 2, |world| {
-            let (input, mut output) = (pattern(world.rank(), 1 << 19), vec![0; 1 << 19]);
+            let input = pattern(world.rank(), 1 << 19);
+            let mut output = vec![0; 1 << 19];
             match reduces {
                 true => world.reduce(&input, &mut output, Sum, 0).unwrap(),
                 false => world.broadcast_in_place(&mut output, 1).unwrap(),
             }
         });
-        assert!(diary.lines("ahead").iter().any(|line| line[0] >= 4), "{reduces}");
+        assert!(log.lines("ahead").iter().any(|line| line[0] >= 4), "{reduces}");
     }
 }

@@ -1,16 +1,16 @@
-//! Which network serves, and what the user hears of it.
+//! Which network is used, and what the user hears of it.
 
 use std::{env, fs, process::Command};
 
 use oxccl::{Config, ErrorKind};
 use oxccl_context::info;
 
-use super::{CPlugin, VERSIONS, assert_served_by, dummy, networked};
+use super::{CPlugin, VERSIONS, assert_uses, dummy, networked};
 use crate::common::{assert_passed, is_rank, ranks, threads};
 
 #[track_caller]
 fn assert_chosen(config: &Config, network: &str) {
-    threads(config, 2, |world| assert_served_by(&world, network));
+    threads(config, 2, |world| assert_uses(&world, network));
 }
 
 #[track_caller]
@@ -26,7 +26,7 @@ fn trying(plugins: &[&CPlugin]) -> Config {
 }
 
 /// Runs the calling test again, as a process with the settings that `prepare` puts in its
-/// environment, and returns what it printed. There, [`served_as_expected`] is true.
+/// environment, and returns what it printed. There, [`used_expected_network`] is true.
 fn in_process(network: &str, prepare: impl FnOnce(&mut Command) -> &mut Command) -> [String; 2] {
     let mut rank = ranks(1, |_| Vec::new()).remove(0);
     let output = prepare(rank.env("EXPECTED", network)).output().unwrap();
@@ -34,7 +34,7 @@ fn in_process(network: &str, prepare: impl FnOnce(&mut Command) -> &mut Command)
     [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap())
 }
 
-fn served_as_expected() -> bool {
+fn used_expected_network() -> bool {
     is_rank().then(|| assert_chosen(&networked(), &env::var("EXPECTED").unwrap())).is_some()
 }
 
@@ -53,8 +53,8 @@ fn an_external_network_comes_first_unless_it_fails_or_has_no_devices() {
 }
 
 #[test]
-fn the_dummy_gives_way_through_nccls_interface_too() {
-    if served_as_expected() {
+fn the_dummy_falls_back_through_nccls_interface_too() {
+    if used_expected_network() {
         return;
     }
     for (fault, why) in [("init", "told it not to start"), ("devices", "it has no devices")] {
@@ -65,7 +65,7 @@ fn the_dummy_gives_way_through_nccls_interface_too() {
 }
 
 #[test]
-fn the_first_plugin_that_works_and_has_the_name_serves() {
+fn the_first_plugin_that_works_and_has_the_name_is_used() {
     let [fails, empty, offloads, first, second] =
         ["INIT_FAILS", "DEVICES=0", "OFFLOADS", "NAME=\"First\"", "NAME=\"Second\""]
             .map(|definition| CPlugin::mock(9, &[definition]));
@@ -88,7 +88,7 @@ fn the_first_plugin_that_works_and_has_the_name_serves() {
 
 #[test]
 fn files_are_found_by_nccls_names() {
-    if served_as_expected() {
+    if used_expected_network() {
         return;
     }
     for (file, setting, network) in [
@@ -101,8 +101,10 @@ fn files_are_found_by_nccls_names() {
         ("libmine.so", "libmine.so", "nccl-net/Mock"),
     ] {
         let plugin = CPlugin::new("mock_net.c", file, 8, &[]);
-        let folder = plugin.directory.path();
-        in_process(network, |c| c.env("LD_LIBRARY_PATH", folder).env("NCCL_NET_PLUGIN", setting));
+        let directory = plugin.directory.path();
+        in_process(network, |c| {
+            c.env("LD_LIBRARY_PATH", directory).env("NCCL_NET_PLUGIN", setting)
+        });
     }
     let plugin = CPlugin::mock(8, &[]);
     in_process("nccl-net/Mock", |command| {
@@ -112,10 +114,11 @@ fn files_are_found_by_nccls_names() {
 
 #[test]
 fn a_named_file_that_cannot_be_used_fails_start_up_unless_another_loads() {
-    if served_as_expected() {
+    if used_expected_network() {
         return;
     }
-    let (old, empty) = (CPlugin::mock(5, &[]), CPlugin::mock(9, &["DEVICES=0"]));
+    let old = CPlugin::mock(5, &[]);
+    let empty = CPlugin::mock(9, &["DEVICES=0"]);
     let [junk, short, absent] =
         ["junk.so", "short.so", "absent.so"].map(|f| old.directory.path().join(f));
     fs::write(&junk, "not a library\n".repeat(20)).unwrap();
@@ -137,7 +140,7 @@ fn a_named_file_that_cannot_be_used_fails_start_up_unless_another_loads() {
 
 #[test]
 fn its_log_lines_reach_ours() {
-    if served_as_expected() {
+    if used_expected_network() {
         return;
     }
     let plugin = CPlugin::mock(11, &[]);

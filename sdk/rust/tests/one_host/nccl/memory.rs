@@ -17,9 +17,9 @@ use oxccl_loader::Loaded;
 use super::{CPlugin, VERSIONS};
 
 #[derive(Clone)]
-struct Naming(RString);
+struct PluginNameSetting(RString);
 
-impl Host for Naming {
+impl Host for PluginNameSetting {
     fn setting(&self, name: RStr<'_>) -> ROption<RString> {
         (name == "NET_PLUGIN").then(|| self.0.clone()).into()
     }
@@ -32,7 +32,7 @@ impl Host for Naming {
 }
 
 fn start(plugin: &CPlugin) -> NetBox {
-    let host = Naming(plugin.file.to_str().unwrap().into());
+    let host = PluginNameSetting(plugin.file.to_str().unwrap().into());
     let loaded = Loaded::linked(&oxccl_nccl_net::ENTRY).unwrap();
     loaded.plugin.net(HostArc::from_ptr(RArc::new(host), TD_Opaque)).unwrap()
 }
@@ -72,8 +72,10 @@ fn device_memory_is_registered_as_such_and_shows_once_flushed() {
         assert_eq!(devices[0].memory[..], [Kind::HOST, Kind::DEVICE, Kind::DMA_BUF]);
         assert_eq!(devices[1].memory[..], [Kind::HOST, Kind::DEVICE]);
 
-        let (mut message, mut room) = ([7; 100], [0; 200]);
-        let (mut from, mut to) = (buffer(&mut message, kind), buffer(&mut room, kind));
+        let mut message = [7; 100];
+        let mut room = [0; 200];
+        let mut from = buffer(&mut message, kind);
+        let mut to = buffer(&mut room, kind);
         let [mut sender, mut receiver] = connect(&net);
         let source = DmaBuf { descriptor: file.as_raw_fd(), offset: 4096 };
         // SAFETY: the arrays outlive the connections, and are read only between their calls.

@@ -26,8 +26,9 @@ fn networked() -> Config {
 
 /// Asserts that collectives work, and that `network` carries them to every peer.
 #[track_caller]
-fn assert_served_by(world: &Communicator, network: &str) {
-    let (own, counts) = (vec![world.rank(); world.size()], vec![1; world.size()]);
+fn assert_uses(world: &Communicator, network: &str) {
+    let own = vec![world.rank(); world.size()];
+    let counts = vec![1; world.size()];
     let (own, mut all): (Vec<_>, _) = (own.iter().map(|&r| r as u32).collect(), vec![0; own.len()]);
     world.all_to_all_v(&own, &mut all, &counts, &counts).unwrap();
     assert_eq!(all, Vec::from_iter(0..world.size() as u32));
@@ -36,23 +37,23 @@ fn assert_served_by(world: &Communicator, network: &str) {
 }
 
 /// Runs one of every `of` cases of the suite.
-fn carry_suite(world: &Communicator, network: &str, turn: u8, of: usize) {
+fn run_suite(world: &Communicator, network: &str, turn: u8, of: usize) {
     let seed = usize::from(turn);
     suite::run(world, CaseSelection { part: seed % of, of, every_size: false, seed });
-    assert_served_by(world, network);
+    assert_uses(world, network);
 }
 
 #[test]
 fn the_dummy_carries_the_suite_through_our_interface() {
     let config = networked().set("PLUGIN_PATH", dummy().parent().unwrap()).set("NET", "Dummy");
-    threads(&config, 4, |world| carry_suite(&world, "dummy", 0, 1));
+    threads(&config, 4, |world| run_suite(&world, "dummy", 0, 1));
 }
 
 #[test]
 fn the_dummy_carries_the_suite_through_nccls_interface() {
     let config = TestTransport::Socket.config(true).set("NET_PLUGIN", dummy()).set("NET", "Dummy");
     threads(&config, 4, |world| {
-        carry_suite(&world, "nccl-net/dummy", 0, 1);
+        run_suite(&world, "nccl-net/dummy", 0, 1);
         assert!(world.plugins().iter().any(|p| p.name == "nccl-net" && p.file.is_some()));
     });
 }
@@ -63,7 +64,7 @@ fn the_dummy_exports_every_version() {
     for version in VERSIONS {
         let shim = CPlugin::new("one_version.c", "libshim.so", version, &[&file]);
         let config = networked().set("NET_PLUGIN", &shim.file);
-        threads(&config, 2, |world| carry_suite(&world, "nccl-net/dummy", version, 7));
+        threads(&config, 2, |world| run_suite(&world, "nccl-net/dummy", version, 7));
     }
 }
 
@@ -71,46 +72,46 @@ fn the_dummy_exports_every_version() {
 fn the_dummy_joins_processes_through_nccls_interface() {
     common::processes(3, || {
         let world = networked().set("NET_PLUGIN", dummy()).init().unwrap();
-        carry_suite(&world, "nccl-net/dummy", 1, 7);
+        run_suite(&world, "nccl-net/dummy", 1, 7);
     });
 }
 
 /// Runs part of the suite over `mock_net.c`, and asserts that all that was opened is then closed.
-fn carry_suite_over(plugin: &CPlugin, size: usize, turn: u8) {
+fn run_suite_over(plugin: &CPlugin, size: usize, turn: u8) {
     let config = networked().set("NET_PLUGIN", &plugin.file);
-    threads(&config, size, |world| carry_suite(&world, "nccl-net/Mock", turn, 7));
+    threads(&config, size, |world| run_suite(&world, "nccl-net/Mock", turn, 7));
     plugin.assert_settles("mock_open", 0);
 }
 
 #[test]
-fn a_mock_plugin_serves_at_every_version() {
+fn a_mock_plugin_is_used_at_every_version() {
     for version in VERSIONS {
         let devices = format!("DEVICES={}", 1 + version % 2);
-        carry_suite_over(&CPlugin::mock(version, &[&devices]), 3, version);
+        run_suite_over(&CPlugin::mock(version, &[&devices]), 3, version);
     }
 }
 
 #[test]
-fn a_plugin_whose_connect_and_accept_block_serves() {
+fn a_plugin_whose_connect_and_accept_block_is_used() {
     for version in [6, 12] {
-        carry_suite_over(&CPlugin::mock(version, &["BLOCKS"]), 4, version);
+        run_suite_over(&CPlugin::mock(version, &["BLOCKS"]), 4, version);
     }
 }
 
 #[test]
-fn a_plugin_that_gives_no_sizes_serves() {
+fn a_plugin_that_gives_no_sizes_is_used() {
     for version in [6, 12] {
-        carry_suite_over(&CPlugin::mock(version, &["SIZELESS"]), 3, version);
+        run_suite_over(&CPlugin::mock(version, &["SIZELESS"]), 3, version);
     }
 }
 
 #[test]
-fn the_same_plugin_serves_after_every_communicator_is_destroyed() {
+fn the_same_plugin_is_used_after_every_communicator_is_destroyed() {
     for (version, inits, contexts) in [(10, 1, 1), (11, 6, 0)] {
         let plugin = CPlugin::mock(version, &[]);
         for _again in 0..3 {
             let config = networked().set("NET_PLUGIN", &plugin.file);
-            threads(&config, 2, |world| assert_served_by(&world, "nccl-net/Mock"));
+            threads(&config, 2, |world| assert_uses(&world, "nccl-net/Mock"));
             plugin.assert_settles("mock_contexts", contexts);
         }
         assert_eq!(plugin.count("mock_inits"), inits);

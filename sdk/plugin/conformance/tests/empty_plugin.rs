@@ -3,11 +3,12 @@
 use oxccl_conformance::Check;
 use oxccl_sdk::Plugin;
 
-oxccl_sdk::plugin!(Plugin::new("hollow"));
+oxccl_sdk::plugin!(Plugin::new("empty"));
 
 #[test]
-#[should_panic = "BROKEN  load               it loads, and has a name and a part: hollow has no part"]
-fn a_plugin_with_no_part_fails_its_test() {
+#[should_panic = "BROKEN  load               it loads, and has a name and a part: empty has no \
+                  part"]
+fn a_plugin_with_no_component_fails_its_test() {
     Check::linked(&ENTRY).assert();
 }
 

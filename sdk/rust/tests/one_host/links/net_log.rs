@@ -1,4 +1,4 @@
-//! What the strict network says that it was asked to do.
+//! The strict network's log of what it was asked to do.
 
 use std::fs;
 
@@ -7,10 +7,10 @@ use tempfile::NamedTempFile;
 
 use crate::common::TestTransport;
 
-pub(crate) struct Diary(NamedTempFile);
+pub(crate) struct NetLog(NamedTempFile);
 
-impl Diary {
-    /// A diary, and the settings of a strict network that keeps it.
+impl NetLog {
+    /// Creates a log, and the settings of a strict network that writes to it.
     pub(crate) fn with_config(devices: usize, fault: &str) -> (Self, Config) {
         let file = NamedTempFile::new().unwrap();
         let config = TestTransport::Strict.config(false).set("STRICT_DEVICES", devices.to_string());

@@ -20,7 +20,8 @@ use crate::{
 const LEN: usize = 1 << 20;
 
 fn assert_sums_with(world: &Communicator, add: impl Fn(u32, u32) -> u32 + Send + Sync) {
-    let (rank, size) = (world.rank() as u32, world.size() as u32);
+    let rank = world.rank() as u32;
+    let size = world.size() as u32;
     let mut data: Vec<u32> = (rank..).take(LEN).collect();
     world.all_reduce_in_place(&mut data, Custom::commutative(add)).unwrap();
     assert!(data.iter().zip(0..).all(|(&sum, index)| sum == size * index + size * (size - 1) / 2));
@@ -75,8 +76,8 @@ fn an_unconnected_bridge_at_one_address_on_every_host_carries_nothing() {
     }
     await_running("docker0");
     for pattern in ["", "docker,eth"] {
-        let (world, before) =
-            (config().set("SOCKET_IFNAME", pattern).init().unwrap(), bytes_on("eth0"));
+        let world = config().set("SOCKET_IFNAME", pattern).init().unwrap();
+        let before = bytes_on("eth0");
         assert_sums(&world);
         assert!(bytes_on("eth0") - before >= 4 * LEN as u64, "{pattern}");
     }
@@ -86,15 +87,15 @@ fn an_unconnected_bridge_at_one_address_on_every_host_carries_nothing() {
 fn an_interface_with_both_families_links_to_one_with_only_the_other() {
     let ipv6 = |host: usize| format!("2001:db8::{}/64 nodad", host + 1);
     if !is_rank() {
-        // The job meets over IPv6, so that is what host 0 would rather use.
+        // The job's rendezvous is over IPv6, so that is what host 0 would rather use.
         let cluster = Cluster::new(&["ash", "birch"], ipv6);
         cluster.add_network("rail0", ipv4);
         run(&cluster.enter(0), "ip address add 2001:db8:1::1/64 nodad dev rail0");
         return cluster.launch(&[0, 1, 0], "2001:db8::1");
     }
     await_running("rail0");
-    let (world, before) =
-        (config().set("SOCKET_IFNAME", "rail0").init().unwrap(), bytes_on("rail0"));
+    let world = config().set("SOCKET_IFNAME", "rail0").init().unwrap();
+    let before = bytes_on("rail0");
     let mut all = vec![world.rank(); 3 * LEN];
     world.all_to_all_in_place(&mut all).unwrap();
     assert!(all.chunks(LEN).zip(0..).all(|(block, rank)| block.iter().all(|&from| from == rank)));
@@ -150,7 +151,8 @@ fn connections_that_are_reset_in_a_call_resume_unseen() {
         return Cluster::new(&["ash", "birch"], ipv4).launch(&[0, 1], "192.0.2.1");
     }
     let world = config().init().unwrap();
-    let (control, resets) = (connections(), AtomicUsize::new(0));
+    let control = connections();
+    let resets = AtomicUsize::new(0);
     for _ in 0..12 {
         assert_sums_despite(&world, || {
             for (descriptor, _) in connections().into_iter().filter(|c| !control.contains(c)) {
@@ -166,17 +168,19 @@ fn connections_that_are_reset_in_a_call_resume_unseen() {
 }
 
 #[test]
-fn strangers_at_the_port_of_data_links_get_nothing() {
+fn unauthenticated_peers_at_the_port_of_data_links_get_nothing() {
     const PORTS: std::ops::Range<u16> = 23_000..23_008;
     if !is_rank() {
         return Cluster::new(&["ash"], ipv4).launch(&[0], "192.0.2.1");
     }
     // The host is this test's alone, so whatever listens in the range is the job's.
     let range = format!("{}-{}", PORTS.start, PORTS.end - 1);
-    let (visits, is_over) = (AtomicUsize::new(0), AtomicBool::new(false));
+    let visits = AtomicUsize::new(0);
+    let is_over = AtomicBool::new(false);
     let pester = || {
         let is_free = |&port: &u16| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok();
-        let (ports, mut idlers) = (Vec::from_iter(PORTS.filter(is_free)), Vec::new());
+        let ports = Vec::from_iter(PORTS.filter(is_free));
+        let mut idlers = Vec::new();
         for (turn, &port) in ports.iter().cycle().enumerate() {
             if is_over.load(Relaxed) {
                 break;

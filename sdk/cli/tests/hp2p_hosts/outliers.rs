@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::json;
 
 use crate::cluster::{Cluster, ipv4, run};
-use crate::{Run, hp2p};
+use crate::{FinishedRun, hp2p};
 
 const NAMES: [&str; 8] = ["ash", "birch", "cedar", "elm", "fir", "larch", "oak", "yew"];
 const ONE_EACH: [usize; 8] = [0, 1, 2, 3, 4, 5, 6, 7];
@@ -29,7 +29,7 @@ fn even_network(names: &[&str]) -> Cluster {
     cluster
 }
 
-fn assert_only_outlier(Run { report, .. }: &Run, subject: &str, names: &[&str]) {
+fn assert_only_outlier(FinishedRun { report, .. }: &FinishedRun, subject: &str, names: &[&str]) {
     let outliers = report["verdict"]["outliers"].as_array().unwrap();
     let found: Vec<_> = outliers.iter().map(|it| json!([it["subject"], it["names"]])).collect();
     assert_eq!(found, [json!([subject, names])]);
@@ -73,7 +73,7 @@ fn an_even_network_raises_no_alarm() {
 fn shared_memory_is_not_compared_with_the_network_and_names_can_be_hidden() {
     let names = ["secret-a", "secret-b", "secret-c"];
     let cluster = even_network(&names);
-    let Run { folder, said, report } =
+    let FinishedRun { directory, said, report } =
         hp2p(&cluster, &[0, 0, 1, 1, 2, 2], "-n 25 -y 1 -M 1e-9 -c all -s 256K -m 2", 0);
     // The pairs in shared memory run at the pace of the cores that they happen to get.
     let outliers = report["verdict"]["outliers"].as_array().unwrap();
@@ -85,7 +85,8 @@ fn shared_memory_is_not_compared_with_the_network_and_names_can_be_hidden() {
     assert_eq!(kinds, ["12 \"socket between hosts\"", "3 \"shm within hosts\""]);
 
     assert!(said.contains("rank_0 and rank_5 took"));
-    let files = fs::read_dir(&folder).unwrap().map(|file| fs::read(file.unwrap().path()).unwrap());
+    let files =
+        fs::read_dir(&directory).unwrap().map(|file| fs::read(file.unwrap().path()).unwrap());
     for bytes in files.chain([said.into_bytes()]) {
         assert!(!String::from_utf8_lossy(&bytes).contains("secret-"));
     }

@@ -31,7 +31,7 @@ capsule = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, ctypes.c_char_p, c_void_
 
 
 class Floats:
-    """float32s at an address, lent as before DLPack 1.0. It notes the streams it is asked for."""
+    """float32s at an address, in the format before DLPack 1.0. Records the requested streams."""
 
     def __init__(self, address, count, device, offset=0):
         self.address, self.count, self.device, self.streams = address, count, device, []

@@ -1,4 +1,4 @@
-//! The faster ways through shared memory are taken, and change no result.
+//! The fast paths through shared memory are taken, and change no result.
 
 use oxccl::{Communicator, Custom, SharedBuffer, Sum};
 
@@ -20,9 +20,12 @@ fn written(len: usize, call: impl FnOnce(&mut [u32]) -> oxccl::Result<()>) -> Ve
 }
 
 fn assert_huge_calls_are_right(world: &Communicator) {
-    let (rank, size) = (world.rank(), world.size());
+    let rank = world.rank();
+    let size = world.size();
     let inputs: Vec<_> = (0..size).map(|rank| pattern(rank, HUGE)).collect();
-    let (input, sum, block) = (&inputs[rank][..], summed(0..size, HUGE), HUGE / size);
+    let input = &inputs[rank][..];
+    let sum = summed(0..size, HUGE);
+    let block = HUGE / size;
     let own = rank * block..(rank + 1) * block;
     let blocks = |range: std::ops::Range<usize>| {
         inputs.iter().map(|input| &input[range.clone()]).collect::<Vec<_>>().concat()
@@ -64,7 +67,8 @@ fn a_relayed_reduction_takes_elements_of_any_size() {
     }
 }
 
-/// A result this large would be lent from a shared buffer, were it not already in a frame.
+/// A result this large would be sent zero-copy from a shared buffer, were it not already in a
+/// frame.
 #[test]
 fn a_result_is_reduced_straight_into_its_frames() {
     threads(&TestTransport::Both.config(false).set("ALGO", "twoshot"), 2, |world| {

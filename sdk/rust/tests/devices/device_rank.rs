@@ -16,22 +16,22 @@ pub(crate) fn vendor() -> String {
     env::var("OXCCL_TEST_DEVICE").unwrap_or_else(|_| "cuda".into())
 }
 
-pub(crate) fn plugin_folder() -> PathBuf {
+pub(crate) fn plugin_directory() -> PathBuf {
     env::var_os("OXCCL_TEST_PLUGINS").map_or_else(common::plugin_directory, Into::into)
 }
 
 pub(crate) fn config() -> Config {
-    common::config().set("PLUGIN_PATH", plugin_folder()).set("NET", "socket")
+    common::config().set("PLUGIN_PATH", plugin_directory()).set("NET", "socket")
 }
 
 /// Settings under which devices of one host take each route that needs no special network.
 pub(crate) fn each_route() -> [Config; 3] {
     let staged = config().set("P2P_DISABLE", "1");
-    [config(), staged.clone(), staged.set("SHM_DISABLE", "1")].map(small_pipes)
+    [config(), staged.clone(), staged.set("SHM_DISABLE", "1")].map(small_fifos)
 }
 
 /// Slots of 64 KiB, so that modest calls go round them.
-pub(crate) fn small_pipes(config: Config) -> Config {
+pub(crate) fn small_fifos(config: Config) -> Config {
     config.set("BUFFSIZE", "1")
 }
 
@@ -43,20 +43,24 @@ pub(crate) fn device(vendor: &str, turn: usize) -> Device {
 
 /// Runs `rank` on threads, each on the next device, in a process that no other test shares: freeing
 /// memory waits for every kernel of the process.
-pub(crate) fn threads(configs: &[Config], size: usize, rank: impl Fn(&Communicator, &Rig) + Sync) {
+pub(crate) fn threads(
+    configs: &[Config],
+    size: usize,
+    rank: impl Fn(&Communicator, &DeviceRank) + Sync,
+) {
     common::processes(1, || {
         for config in configs {
             common::threads(config, size, |world| {
-                let rig = Rig::new(&world);
-                rank(&world, &rig);
-                rig.stream.synchronize().unwrap();
+                let device_rank = DeviceRank::new(&world);
+                rank(&world, &device_rank);
+                device_rank.stream.synchronize().unwrap();
                 world.barrier().unwrap();
             });
         }
     });
 }
 
-pub(crate) struct Rig {
+pub(crate) struct DeviceRank {
     pub(crate) ranks: DeviceCommunicator,
     pub(crate) stream: Stream,
     /// All that its calls use, so that nothing is freed while another rank's kernel waits.
@@ -65,31 +69,33 @@ pub(crate) struct Rig {
     calls: Cell<usize>,
 }
 
-/// Elements in a rig's arena.
+/// Elements in a device rank's arena.
 #[derive(Clone, Copy)]
-pub(crate) struct Data<'a, T> {
-    rig: &'a Rig,
+pub(crate) struct DeviceSlice<'a, T> {
+    device_rank: &'a DeviceRank,
     start: usize,
     len: usize,
     element: std::marker::PhantomData<T>,
 }
 
-impl Rig {
+impl DeviceRank {
     pub(crate) fn new(world: &Communicator) -> Self {
         Self::on(world, &device(&vendor(), world.rank()))
     }
 
     pub(crate) fn on(world: &Communicator, device: &Device) -> Self {
-        let (stream, arena) = (device.stream().unwrap(), device.allocate(160 << 20).unwrap());
+        let stream = device.stream().unwrap();
+        let arena = device.allocate(160 << 20).unwrap();
         let (used, calls) = Default::default();
         Self { ranks: world.on_device(device).unwrap(), stream, arena, used, calls }
     }
 
     /// A copy of `elements` on the device.
-    pub(crate) fn put<T: Pod>(&self, elements: &[T]) -> Data<'_, T> {
-        let (start, len) = (self.used.get(), elements.len());
+    pub(crate) fn put<T: Pod>(&self, elements: &[T]) -> DeviceSlice<'_, T> {
+        let start = self.used.get();
+        let len = elements.len();
         self.used.set((start + size_of_val(elements)).next_multiple_of(256));
-        let data = Data { rig: self, start, len, element: Default::default() };
+        let data = DeviceSlice { device_rank: self, start, len, element: Default::default() };
         data.set(elements);
         data
     }
@@ -117,8 +123,11 @@ impl Rig {
         case: &SuiteCase<T>,
         [input, output]: [Span<'_>; 2],
     ) -> Result<()> {
-        let (rank, size, root) = (self.rank(), self.size(), case.root);
-        let (op, counts) = (case.ops[rank], &case.counts(rank)[..]);
+        let rank = self.rank();
+        let size = self.size();
+        let root = case.root;
+        let op = case.ops[rank];
+        let counts = &case.counts(rank)[..];
         let calls = match (case.kind, case.uneven) {
             (AllReduce, _) => vec![op::all_reduce(input, output, op)],
             (Reduce, _) => vec![op::reduce(input, output, op, root)],
@@ -151,11 +160,12 @@ impl Rig {
     fn guarded<T: Reference>(
         &self,
         elements: &[T],
-        calls: impl FnOnce(Data<'_, T>) -> Result<()>,
+        calls: impl FnOnce(DeviceSlice<'_, T>) -> Result<()>,
     ) -> Result<Vec<T>> {
         let len = [1, 16][(self.calls.get() / 2 + elements.len()) % 2];
         let guard = vec![bytemuck::pod_read_unaligned::<T>(&[0x33; 8][..size_of::<T>()]); len];
-        let (before, all) = (self.used.get(), self.put(&[&guard, elements, &guard].concat()));
+        let before = self.used.get();
+        let all = self.put(&[&guard, elements, &guard].concat());
         calls(all.part(len..len + elements.len()))?;
         let mut after = all.get();
         self.used.set(before);
@@ -165,9 +175,9 @@ impl Rig {
     }
 }
 
-impl<'a, T: Pod> Data<'a, T> {
+impl<'a, T: Pod> DeviceSlice<'a, T> {
     fn bytes(&self) -> Span<'a> {
-        self.rig.arena.slice(self.start..self.start + self.len * size_of::<T>())
+        self.device_rank.arena.slice(self.start..self.start + self.len * size_of::<T>())
     }
 
     pub(crate) fn part(self, range: std::ops::Range<usize>) -> Self {
@@ -176,28 +186,28 @@ impl<'a, T: Pod> Data<'a, T> {
     }
 
     pub(crate) fn set(&self, elements: &[T]) {
-        self.rig.stream.write(self.bytes(), elements).unwrap();
+        self.device_rank.stream.write(self.bytes(), elements).unwrap();
     }
 
-    /// The elements, once the rig's stream has done its work.
+    /// The elements, once the device rank's stream has done its work.
     pub(crate) fn get(&self) -> Vec<T> {
         let mut elements = vec![T::zeroed(); self.len];
-        self.rig.stream.read(self.bytes(), &mut elements).unwrap();
+        self.device_rank.stream.read(self.bytes(), &mut elements).unwrap();
         elements
     }
 }
 
-impl<'a, T> From<Data<'a, T>> for Span<'a> {
-    fn from(data: Data<'a, T>) -> Self {
+impl<'a, T> From<DeviceSlice<'a, T>> for Span<'a> {
+    fn from(data: DeviceSlice<'a, T>) -> Self {
         let name = std::any::type_name::<T>().rsplit("::").next().unwrap();
         let data_type = DataType::ALL.iter().find(|it| it.name().eq_ignore_ascii_case(name));
-        let address = data.rig.arena.address() + data.start as u64;
-        // SAFETY: a rig waits for its calls before it frees its arena.
+        let address = data.device_rank.arena.address() + data.start as u64;
+        // SAFETY: a device rank waits for its calls before it frees its arena.
         unsafe { Span::from_raw(address, data.len, *data_type.unwrap()) }
     }
 }
 
-impl TestRank for Rig {
+impl TestRank for DeviceRank {
     fn rank(&self) -> usize {
         self.ranks.rank()
     }
@@ -222,7 +232,7 @@ impl TestRank for Rig {
         output: &mut [T],
     ) -> Result<()> {
         let source = self.guarded(input, |source| {
-            let make = |target: Data<'_, T>| self.make(case, [source.into(), target.into()]);
+            let make = |target: DeviceSlice<'_, T>| self.make(case, [source.into(), target.into()]);
             self.guarded(output, make).map(|target| output.copy_from_slice(&target))
         });
         source.map(|source| input.copy_from_slice(&source))

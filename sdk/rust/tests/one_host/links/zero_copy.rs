@@ -1,4 +1,4 @@
-//! A reader of a peer's buffer learns that the loan had ended.
+//! A zero-copy reader finds out when the sender has revoked its buffer.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
@@ -9,11 +9,12 @@ use crate::{
     support::{Latch, assert_fails},
 };
 
-/// Rank 1 stands still in its operator, where no news reaches it, with the last of rank 0's buffer
-/// in view. Rank 0 gives up meanwhile, so only the look at the epoch can fail the call.
+/// Rank 1 stands still in its operator, where no control message reaches it, with the last of rank
+/// 0's buffer in view. Rank 0 gives up meanwhile, so only the check of the epoch can fail the call.
 fn assert_late_reader_fails<B: AsRef<[u32]>>(make: impl Fn(usize) -> B + Sync) {
     const LEN: usize = 8000;
-    let (latch, is_first) = (Latch::default(), AtomicBool::new(true));
+    let latch = Latch::default();
+    let is_first = AtomicBool::new(true);
     let stalling = |a: u32, b: u32| {
         if is_first.swap(false, Relaxed) {
             latch.signal();
@@ -23,7 +24,8 @@ fn assert_late_reader_fails<B: AsRef<[u32]>>(make: impl Fn(usize) -> B + Sync) {
     };
     let config = TestTransport::P2p.config(false).set("ALGO", "direct").set("CHUNK_BYTES", "65536");
     threads(&config, 2, |world| {
-        let (input, mut output) = (make(LEN), vec![0; LEN]);
+        let input = make(LEN);
+        let mut output = vec![0; LEN];
         std::thread::scope(|scope| {
             if world.rank() == 0 {
                 scope.spawn(|| {
@@ -39,23 +41,26 @@ fn assert_late_reader_fails<B: AsRef<[u32]>>(make: impl Fn(usize) -> B + Sync) {
 }
 
 #[test]
-fn a_reader_that_outlasts_a_loan_fails() {
+fn a_zero_copy_read_after_revocation_fails() {
     assert_late_reader_fails(|len| vec![1; len]);
     assert_late_reader_fails(|len| SharedBuffer::zeroed(len).unwrap());
 }
 
 /// In a chain, rank 1 reads rank 0's buffer and passes each sum straight on to the root. Both stand
-/// still in their operators while rank 0 gives up, so no news can keep the root from the last sums.
+/// still in their operators while rank 0 gives up, so no control message can keep the root from the
+/// last sums.
 #[test]
-fn what_was_read_after_a_loan_is_not_passed_on() {
+fn what_was_read_after_revocation_is_not_forwarded() {
     const SLICE: usize = (32 << 10) / size_of::<u32>();
     let latch = Latch::default();
     let config = TestTransport::Both.config(false).set("ALGO", "ring").set("CHUNK_BYTES", "65536");
     threads(&config, 3, |world| {
-        let (input, mut output) = (SharedBuffer::zeroed(2 * SLICE).unwrap(), vec![0; 2 * SLICE]);
+        let input = SharedBuffer::zeroed(2 * SLICE).unwrap();
+        let mut output = vec![0; 2 * SLICE];
         world.reduce(&input[..], &mut output, Sum, 2).unwrap();
         world.barrier().unwrap();
-        let (rank, sums) = (world.rank(), AtomicUsize::new(0));
+        let rank = world.rank();
+        let sums = AtomicUsize::new(0);
         let stalling = |a: u32, b: u32| {
             if matches!((rank, sums.fetch_add(1, Relaxed)), (1, SLICE) | (2, 0)) {
                 latch.signal();

@@ -11,7 +11,11 @@ use crate::{
 };
 
 /// Starts `size` ranks over `TRANSPORTS[transport]`, which find `numbers` by [`given`].
-pub(crate) fn stage(size: usize, transport: usize, numbers: &[(&str, usize)]) -> RankProcesses {
+pub(crate) fn start_ranks(
+    size: usize,
+    transport: usize,
+    numbers: &[(&str, usize)],
+) -> RankProcesses {
     let mut ranks = ranks(size, |_| Vec::new());
     for (name, number) in numbers.iter().chain([&("TRANSPORT", transport)]) {
         ranks.iter_mut().for_each(|rank| _ = rank.env(name, number.to_string()));
@@ -31,7 +35,8 @@ pub(crate) fn config() -> Config {
 /// All-reduces `len` elements until a call fails, and asserts that its input is intact. It reaches
 /// "work" after the first call, and "failure" after the last.
 pub(crate) fn work_until_failure(world: &Communicator, len: usize) -> Result<(), Error> {
-    let (input, mut output) = (pattern(world.rank(), len), vec![0; len]);
+    let input = pattern(world.rank(), len);
+    let mut output = vec![0; len];
     let sum = summed(0..world.size(), len);
     world.all_reduce(&input, &mut output, Sum).unwrap();
     report_checkpoint("work");

@@ -11,7 +11,7 @@ import time
 import numpy as np
 import oxccl
 import pytest
-from ranks import beside, ending, on_threads
+from ranks import exit_of, on_threads, with_peer_process
 
 
 def die(world):
@@ -20,8 +20,8 @@ def die(world):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def test_a_death_is_named_and_the_survivor_carries_on():
-    with beside(die) as (world, child):
+def test_a_death_is_named_and_the_survivor_continues():
+    with with_peer_process(die) as (world, child):
         world.barrier()
         print(file=child.stdin, flush=True)
         with pytest.raises(oxccl.PeerGoneError, match="rank 1") as caught:
@@ -91,13 +91,13 @@ def send_and_exit(world):
 def test_an_exit_waits_for_what_was_started(off, monkeypatch):
     monkeypatch.setenv("OXCCL_SHM_DISABLE", off)
     monkeypatch.setenv("OXCCL_P2P_DISABLE", off)
-    with beside(send_and_exit) as (world, child):
+    with with_peer_process(send_and_exit) as (world, child):
         assert child.stdout.readline() == "leaving\n"
         time.sleep(0.1)
         out = np.zeros(1 << 20)
         world.recv(out, 1)
         assert (out == 1).all()
-        assert ending(child) == (0, "")
+        assert exit_of(child) == (0, "")
 
 
 def raise_during_a_call(world):
@@ -130,8 +130,8 @@ def exit_in_a_block(world):
     ],
 )
 def test_an_exit_does_not_wait_for_what_will_never_come(function, status, last):
-    with beside(function) as (world, child):
-        code, said = ending(child)
+    with with_peer_process(function) as (world, child):
+        code, said = exit_of(child)
         assert (code, said.splitlines()[-1:]) == (status, last)
         with pytest.raises((oxccl.AbortedError, oxccl.PeerGoneError), match="rank 1"):
             world.recv(bytearray(1), 1)
@@ -159,9 +159,9 @@ def fork_during_a_call(world):
 @pytest.mark.parametrize("waiter", ["", "another thread"])
 def test_a_forked_child_cannot_use_or_harm_its_parents_communicator(waiter):
     environment = {"PYTHONWARNINGS": "ignore::DeprecationWarning", "WAITER": waiter}
-    with beside(fork_during_a_call, **environment) as (world, child):
+    with with_peer_process(fork_during_a_call, **environment) as (world, child):
         assert child.stdout.readline() == "0\n"
         data = np.ones(1 << 10)
         world.all_reduce(data)
         assert (data == 2).all()
-        assert ending(child) == (0, "")
+        assert exit_of(child) == (0, "")

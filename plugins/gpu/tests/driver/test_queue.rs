@@ -16,7 +16,7 @@ struct Pages([[AtomicU64; 2]; FLAGS]);
 const FLAGS: usize = 4096;
 const STATUS: usize = FLAGS - 1;
 
-pub(crate) struct Rig {
+pub(crate) struct TestQueue {
     pub(crate) queue: DeviceQueueBox,
     pub(crate) stream: DeviceStreamBox,
     pinned: DeviceMemoryBox,
@@ -25,7 +25,7 @@ pub(crate) struct Rig {
     device: usize,
 }
 
-impl Rig {
+impl TestQueue {
     pub(crate) fn new() -> Self {
         Self::on(0, false)
     }
@@ -33,7 +33,7 @@ impl Rig {
     pub(crate) fn on(device: usize, yields: bool) -> Self {
         let devices = plugin::start().unwrap();
         let mut pages = Box::new(Pages(array::from_fn(|_| Default::default())));
-        // SAFETY: the rig drops the queue and then the pinning before the pages.
+        // SAFETY: the test queue drops the queue and then the pinning before the pages.
         let (queue, pinned) = unsafe {
             let pinned = devices.pin(device, (&raw mut *pages).cast(), size_of::<Pages>()).unwrap();
             (devices.queue(device, pinned.address() + 16 * STATUS as u64, yields).unwrap(), pinned)
@@ -116,7 +116,7 @@ impl Rig {
     }
 }
 
-impl Drop for Rig {
+impl Drop for TestQueue {
     /// Lets a test that has failed end, whatever its queue waits for.
     fn drop(&mut self) {
         self.abort();
@@ -126,7 +126,7 @@ impl Drop for Rig {
 }
 
 #[track_caller]
-pub(crate) fn until(condition: impl Fn() -> bool) {
+pub(crate) fn wait_until(condition: impl Fn() -> bool) {
     let deadline = Instant::now() + Duration::from_secs(120);
     while !condition() {
         assert!(Instant::now() < deadline, "it never happened");
@@ -135,7 +135,7 @@ pub(crate) fn until(condition: impl Fn() -> bool) {
 }
 
 /// Gives work that must not run the time to.
-pub(crate) fn linger() {
+pub(crate) fn wait_briefly() {
     thread::sleep(Duration::from_millis(30));
 }
 
@@ -174,6 +174,6 @@ pub(crate) fn assert_passed(output: &Output) {
 
 /// Runs `test` in a process of its own, with these `variables`.
 #[track_caller]
-pub(crate) fn alone(variables: &[(&str, &str)], test: impl FnOnce()) {
+pub(crate) fn in_own_process(variables: &[(&str, &str)], test: impl FnOnce()) {
     if is_child() { test() } else { assert_passed(&child(variables)) }
 }

@@ -53,7 +53,7 @@ fn elastic() {
     assert!(expected.starts_with("step 40 on 3 ranks: the last weight is 28"), "{expected}");
     assert!(lines.iter().any(|line| line.starts_with("rank 0 on") && line.contains("died")));
     assert!(
-        lines.contains(&"2 of 3 ranks carry on".into()) && lines.contains(&expected),
+        lines.contains(&"2 of 3 ranks continue".into()) && lines.contains(&expected),
         "{lines:?}"
     );
 }

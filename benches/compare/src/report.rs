@@ -34,9 +34,9 @@ impl Section {
             if results.oversubscribed { "pinned, several to a core" } else { "pinned" },
         );
         let mut ratios = Vec::new();
-        if results.with_role(Role::MpiKind).next().is_some() {
+        if results.with_role(Role::Peer).next().is_some() {
             text += "Ratio: the best peer's time over oxccl's, median of paired rounds.\n";
-            let columns = results.columns.iter().filter(|column| column.role != Role::MpiKind);
+            let columns = results.columns.iter().filter(|column| column.role != Role::Peer);
             ratios.extend(
                 columns.map(|it| (it.name.replacen("oxccl", "Ratio", 1), results.speedups(it))),
             );
@@ -134,7 +134,7 @@ mod tests {
     use crate::results::tests::results;
 
     #[test]
-    fn a_verdict_names_the_peers_that_its_own_row_lacks() {
+    fn a_target_names_the_peers_that_its_own_row_lacks() {
         let row = |dropped| {
             let results = Results { dropped, ..results(&[(Role::Own, &[&[1.0]])]) };
             let [subject, figure, target] = ["oxccl", "2x", "1x"].map(String::from);
@@ -153,7 +153,7 @@ mod tests {
     #[test]
     fn a_table_ends_with_the_mean_and_the_lowest_of_its_ratios() {
         let results = results(&[
-            (Role::MpiKind, &[&[8.0], &[100.0], &[]]),
+            (Role::Peer, &[&[8.0], &[100.0], &[]]),
             (Role::Own, &[&[1.0], &[200.0], &[0.25]]),
         ]);
         let table = "\

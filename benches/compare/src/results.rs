@@ -31,7 +31,7 @@ pub(crate) struct LibraryTimes {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Role {
-    MpiKind,
+    Peer,
     /// Default oxccl, to which the targets apply.
     Own,
     /// A modified oxccl, which is compared with the first default column.
@@ -54,7 +54,7 @@ impl Results {
 
     /// For each cell, the speedup of `column` over the fastest peer.
     pub(crate) fn speedups(&self, column: &LibraryTimes) -> Vec<Option<f64>> {
-        self.against(column, || self.with_role(Role::MpiKind))
+        self.against(column, || self.with_role(Role::Peer))
     }
 
     /// For each cell, the speedup of `variant` over default oxccl.
@@ -99,7 +99,7 @@ pub(crate) mod tests {
     /// Columns of all-reduces at the first few of the usual sizes.
     pub(crate) fn results(columns: &[(Role, &[&[f64]])]) -> Results {
         let column = |&(role, times): &(Role, &[&[f64]])| LibraryTimes {
-            name: if role == Role::MpiKind { "peer" } else { "oxccl" }.into(),
+            name: if role == Role::Peer { "peer" } else { "oxccl" }.into(),
             role,
             times: times.iter().map(|turns| turns.to_vec()).collect(),
         };
@@ -117,8 +117,8 @@ pub(crate) mod tests {
         // The machine slows tenfold during the second round.
         let results = results(&[
             (Role::Own, &[&[1.0, 1.0, 10.0], &[1.0; 3], &[1.0; 3]]),
-            (Role::MpiKind, &[&[2.0, 20.0, 20.0], &[], &[]]),
-            (Role::MpiKind, &[&[3.0, 3.0, 30.0], &[5.0; 3], &[]]),
+            (Role::Peer, &[&[2.0, 20.0, 20.0], &[], &[]]),
+            (Role::Peer, &[&[3.0, 3.0, 30.0], &[5.0; 3], &[]]),
         ]);
         assert_eq!(results.speedups(&results.columns[0]), [Some(2.0), Some(5.0), None]);
     }

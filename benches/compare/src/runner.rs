@@ -196,7 +196,7 @@ impl LibraryTimes {
         let role = match library {
             Library::Oxccl(oxccl) if oxccl.is_variant() => Role::Variant,
             Library::Oxccl(_) => Role::Own,
-            _ => Role::MpiKind,
+            _ => Role::Peer,
         };
         Self { name: library.name(), role, times: Vec::new() }
     }

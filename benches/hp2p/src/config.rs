@@ -17,9 +17,8 @@ impl Hp2pOptions {
         let mut warnings = Vec::new();
         for (line, number) in text.replace("\r\n", "\n").split(['\n', '\r']).zip(1..) {
             let placed = |text| format!("{file}, line {number}: {text}");
-            warnings.extend(
-                self.take_line(line).map_err(placed).map_err(Error::Hp2pOptions)?.map(placed),
-            );
+            warnings
+                .extend(self.take_line(line).map_err(placed).map_err(Error::Options)?.map(placed));
         }
         Ok(warnings)
     }

@@ -35,7 +35,7 @@ pub use signals::ignore_early_requests;
 pub enum Error {
     /// An option is wrong, or does not suit the job or the machine.
     #[error("{0}")]
-    Hp2pOptions(String),
+    Options(String),
     /// A file that was named cannot be used.
     #[error("cannot read {path:?}: {cause}")]
     Read {
@@ -54,7 +54,7 @@ pub enum Error {
     },
     /// A call failed on this rank or on another rank.
     #[error("{0}")]
-    RankRun(String),
+    Job(String),
 }
 
 fn unreadable(path: &Path) -> impl FnOnce(io::Error) -> Error {

@@ -98,14 +98,14 @@ impl RunSettings {
         if ranks < 2 {
             let why = "the benchmark needs at least 2 ranks, and this job has 1; give --np, or \
                        use a launcher";
-            return Err(Error::Hp2pOptions(why.into()));
+            return Err(Error::Options(why.into()));
         }
         let system = rustix::system::sysinfo();
         let share =
             u128::from(system.totalram) * u128::from(system.mem_unit) / ranks_on_host as u128;
         let wanted = 2 * (self.message_bytes as u128 + self.alignment as u128);
         if wanted > share {
-            return Err(Error::Hp2pOptions(format!(
+            return Err(Error::Options(format!(
                 "-s and -a ask for {wanted} bytes a rank, and this host has {share} for each of \
                  its {ranks_on_host}"
             )));

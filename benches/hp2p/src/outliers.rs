@@ -37,7 +37,7 @@ impl PairTimes<'_> {
 #[derive(Clone, Copy, PartialEq)]
 enum Scope {
     Host,
-    RankLabel,
+    Rank,
     TwoHosts,
     TwoRanks,
 }
@@ -117,7 +117,7 @@ impl<'a> OutlierTest<'a> {
     /// Adds the outliers among the `pairs` of one kind to `verdict`.
     pub(crate) fn find_outliers(&self, kind: &str, pairs: Vec<PairTimes>, verdict: &mut Findings) {
         let mut remaining = RemainingPairs::new(pairs);
-        for scope in [Scope::Host, Scope::RankLabel, Scope::TwoHosts, Scope::TwoRanks] {
+        for scope in [Scope::Host, Scope::Rank, Scope::TwoHosts, Scope::TwoRanks] {
             let candidates = self.candidates(scope, &remaining);
             let groups = || candidates.chunk_by(|a, b| a.0 == b.0);
 
@@ -165,7 +165,7 @@ impl<'a> OutlierTest<'a> {
             let hosts @ [a, b] = ranks.map(|rank| self.hosts[rank]);
             match scope {
                 Scope::Host => candidates.extend(hosts.map(|host| ([host; 2], place))),
-                Scope::RankLabel => candidates.extend(ranks.map(|rank| ([rank; 2], place))),
+                Scope::Rank => candidates.extend(ranks.map(|rank| ([rank; 2], place))),
                 Scope::TwoHosts if a == b => {}
                 Scope::TwoHosts => candidates.push(([a.min(b), a.max(b)], place)),
                 Scope::TwoRanks => candidates.push((ranks, place)),
@@ -192,7 +192,7 @@ impl<'a> OutlierTest<'a> {
                 first[0] == first[1]
                     || group.iter().flat_map(hosts).any(|host| !first.contains(&host))
             }
-            Scope::RankLabel => group.len() > 1,
+            Scope::Rank => group.len() > 1,
             Scope::TwoHosts | Scope::TwoRanks => true,
         }
     }
@@ -202,7 +202,7 @@ impl<'a> OutlierTest<'a> {
         let labels = ends.map(|rank| self.ranks[rank].label.clone());
         match scope {
             Scope::Host => (Subject::Host, hosts[..1].into()),
-            Scope::RankLabel => (Subject::RankLabel, labels[..1].into()),
+            Scope::Rank => (Subject::Rank, labels[..1].into()),
             Scope::TwoHosts => (Subject::Link, hosts.into()),
             Scope::TwoRanks => (Subject::Link, labels.into()),
         }
@@ -285,7 +285,7 @@ mod tests {
     }
 
     #[test]
-    fn four_meetings_show_a_slow_link_on_a_quiet_network() {
+    fn four_pairings_show_a_slow_link_on_a_quiet_network() {
         let found = |rounds| outliers("abcdefgh", (All, rounds), slow_if(|pair| pair == [1, 2]));
         assert_eq!((found(21), found(28)), (vec![], vec!["Link b c".into()]));
     }

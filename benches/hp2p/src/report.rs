@@ -113,7 +113,7 @@ pub(crate) struct Outlier {
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Subject {
     Host,
-    RankLabel,
+    Rank,
     Link,
 }
 

@@ -33,7 +33,7 @@ pub fn join(options: &Hp2pOptions) -> Result<Communicator, Error> {
     let anonymous = options.settings.anonymous;
     // A trace names each rank's host.
     let config = if anonymous { Config::new().set("TRACE_FILE", "") } else { Config::new() };
-    config.init().map_err(|error| Error::RankRun(describe(&error, anonymous)))
+    config.init().map_err(|error| Error::Job(describe(&error, anonymous)))
 }
 
 fn hide_names(settings: &RunSettings) {
@@ -50,7 +50,7 @@ pub fn run(world: &Communicator, options: &Hp2pOptions) -> Result<RunOutcome, Er
     if settings.seed < 0 {
         settings.seed = fastrand::u32(..).into();
     }
-    let failed = |error| Error::RankRun(describe(&error, options.settings.anonymous));
+    let failed = |error| Error::Job(describe(&error, options.settings.anonymous));
     let settings = world.broadcast_value(Some(&settings), 0).map_err(failed)?;
     hide_names(&settings);
     let rounds = world.duplicate_with_private_links().map_err(failed)?;
@@ -66,7 +66,7 @@ pub fn run(world: &Communicator, options: &Hp2pOptions) -> Result<RunOutcome, Er
         devices.iter().for_each(|devices| devices.abort());
     };
     signals::listen(world, abort, |requests| job.run(messenger, buffers, collector, requests))
-        .map_err(|cause| Error::RankRun(format!("cannot listen for signals: {cause}")))?
+        .map_err(|cause| Error::Job(format!("cannot listen for signals: {cause}")))?
 }
 
 /// Describes `error`. The library's own message names hosts and addresses, so an anonymous run gets
@@ -106,7 +106,7 @@ impl RankRun<'_> {
         let own = collector
             .map_or(Ok(RunOutcome::Passed), |collector| collector.finish(&ending, failed_rank));
         if let Ending { state: RunState::Failed, cause: Some(cause) } = ending {
-            return own.and(Err(Error::RankRun(cause)));
+            return own.and(Err(Error::Job(cause)));
         }
         // A launcher kills the job when a rank fails, so no rank may exit before the report is
         // written.
@@ -119,7 +119,7 @@ impl RankRun<'_> {
     }
 
     fn failed(&self, error: &oxccl::Error) -> Error {
-        Error::RankRun(describe(error, self.settings.anonymous))
+        Error::Job(describe(error, self.settings.anonymous))
     }
 
     fn ending_for(&self, error: &oxccl::Error, requests: &SignalRequests) -> Ending {
@@ -156,7 +156,7 @@ impl RankRun<'_> {
         });
         let limit = oxccl_os::Limit::Memory;
         let too_large =
-            || Error::Hp2pOptions(format!("cannot allocate the buffers: {limit}, or lower -s"));
+            || Error::Options(format!("cannot allocate the buffers: {limit}, or lower -s"));
         let on_device = |plugin| {
             gpu::DeviceBuffers::new(oxccl_perf::device_of(world, plugin)?, settings.message_bytes)
         };
@@ -172,7 +172,7 @@ impl RankRun<'_> {
         let ready = ready?;
         shared.map_err(|error| self.failed(&error))?;
         match failures.iter().position(|&failed| failed == 1) {
-            Some(rank) => Err(Error::RankRun(format!("rank {rank} could not start the run"))),
+            Some(rank) => Err(Error::Job(format!("rank {rank} could not start the run"))),
             None => Ok(ready),
         }
     }

@@ -91,7 +91,7 @@ pub(crate) fn finding(outlier: &Outlier) -> String {
     let Outlier { subject, names, kind, pairs, bandwidth, expected } = outlier;
     let subject = match subject {
         Subject::Host => "Host",
-        Subject::RankLabel => "Rank",
+        Subject::Rank => "Rank",
         Subject::Link => "The link between",
     };
     format!(

@@ -34,7 +34,7 @@ pub use sweep::run;
 pub enum Error {
     /// The options contradict each other, the job or the machine.
     #[error("{0}")]
-    PerfOptions(String),
+    Options(String),
     /// The JSON file could not be written.
     #[error("cannot write the JSON report to {path:?}: {cause}")]
     Json {

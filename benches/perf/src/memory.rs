@@ -32,9 +32,7 @@ fn allocate(bytes: usize, shared: bool) -> Result<Box<dyn DerefMut<Target = [u8]
         return Ok(Box::new(SharedBuffer::<u8>::zeroed(bytes)?));
     }
     let buffer = oxccl_os::try_filled(0, bytes).map_err(|limit| {
-        Error::PerfOptions(format!(
-            "cannot allocate a buffer of {bytes} bytes: {limit}, or lower -e"
-        ))
+        Error::Options(format!("cannot allocate a buffer of {bytes} bytes: {limit}, or lower -e"))
     })?;
     Ok(Box::new(buffer))
 }

@@ -91,7 +91,7 @@ impl PerfOptions {
         } else {
             return Ok(());
         };
-        Err(Error::PerfOptions(problem))
+        Err(Error::Options(problem))
     }
 
     pub(crate) fn sizes(&self) -> impl Iterator<Item = usize> {

@@ -17,9 +17,7 @@ pub(crate) struct Plot<'a> {
 /// Checks that a chart could be written, and leaves nothing behind.
 pub(crate) fn check_writable(path: &Path) -> Result<(), Error> {
     if !path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("png")) {
-        return Err(Error::PerfOptions(format!(
-            "--plot writes a PNG, so {path:?} must end in .png"
-        )));
+        return Err(Error::Options(format!("--plot writes a PNG, so {path:?} must end in .png")));
     }
     file::check(path).map_err(unwritable(path))
 }

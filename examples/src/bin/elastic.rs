@@ -88,7 +88,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         world = world.shrink(&[])?;
         let mut id = None;
         if world.rank() == 0 {
-            println!("{error}\n{} of {size} ranks carry on", world.size());
+            println!("{error}\n{} of {size} ranks continue", world.size());
             let id = id.insert(config.create_job(Reach::ThisHost)?);
             for rank in world.size()..size {
                 replacements.push(start_replacement(id, rank, size)?);

@@ -122,7 +122,7 @@ impl Vendor for Cuda {
         Ok(match kind {
             _ if managed != 0 => PointerKind::Managed(device.max(0)),
             DEVICE => PointerKind::Device(device),
-            HOST => PointerKind::PinnedMemory(alias),
+            HOST => PointerKind::Pinned(alias),
             _ => PointerKind::Unknown,
         })
     }

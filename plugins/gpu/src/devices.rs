@@ -38,18 +38,18 @@ unsafe impl Device for GpuDevices {
     fn recognise(&self, address: u64) -> Result<Option<usize>> {
         Ok(match self.memory_at(address)? {
             PointerKind::Device(device) | PointerKind::Managed(device) => Some(device.try_into()?),
-            PointerKind::PinnedMemory(_) | PointerKind::Unknown => None,
+            PointerKind::Pinned(_) | PointerKind::Unknown => None,
         })
     }
 
     fn locate(&self, device: usize, address: u64) -> Result<Option<u64>> {
         let mut memory = self.memory_at(address)?;
-        if let PointerKind::PinnedMemory(_) = memory {
+        if let PointerKind::Pinned(_) = memory {
             let _guard = self.0.gpu(device)?.enter()?;
             memory = self.memory_at(address)?;
         }
         Ok(match memory {
-            PointerKind::PinnedMemory(found @ 1..) => Some(found),
+            PointerKind::Pinned(found @ 1..) => Some(found),
             PointerKind::Managed(_) => Some(address),
             _ => None,
         })

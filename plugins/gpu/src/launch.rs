@@ -16,7 +16,7 @@ const WAVES: u32 = 16;
 
 /// What goes on a stream.
 pub(crate) enum StreamWork<'a> {
-    LaunchBuilder {
+    Launch {
         kernel: Kernel,
         blocks: u32,
         batch: &'a Batch,
@@ -171,11 +171,7 @@ impl<F: FnMut(StreamWork<'_>) -> Result<()>> LaunchBuilder<F> {
         if self.batch.length > 0 {
             // Without a reduction any kernel will do, and this one is among the smallest.
             let kernel = self.kernel.unwrap_or(Kernel::Int32);
-            (self.submit)(StreamWork::LaunchBuilder {
-                kernel,
-                blocks: self.blocks,
-                batch: &self.batch,
-            })?;
+            (self.submit)(StreamWork::Launch { kernel, blocks: self.blocks, batch: &self.batch })?;
         }
         self.batch.length = 0;
         self.kernel = None;

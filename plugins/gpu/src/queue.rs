@@ -120,7 +120,7 @@ impl GpuQueue {
 
     fn submit(&self, stream: DriverHandle, work: StreamWork<'_>) -> Result<()> {
         match work {
-            StreamWork::LaunchBuilder { kernel, blocks, batch } => {
+            StreamWork::Launch { kernel, blocks, batch } => {
                 let launch = self.gpu.api.launch;
                 let function = self.functions[kernel as usize];
                 let mut parameter = ptr::from_ref(batch).cast::<c_void>();

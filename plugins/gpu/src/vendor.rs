@@ -13,7 +13,7 @@ pub enum PointerKind {
     /// Pageable host memory, or nothing that the driver knows.
     Unknown,
     /// Pinned host memory, with its address on the current device, or 0.
-    PinnedMemory(u64),
+    Pinned(u64),
     /// Memory of this device: allocated, from a pool, or mapped by the program.
     Device(c_int),
     /// Managed memory, which this device allocated and any may use.

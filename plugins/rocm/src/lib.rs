@@ -83,7 +83,7 @@ impl Vendor for Hip {
         let status = unsafe { (self.own.pointer_attributes)(&mut found, address) };
         self.check(status, &format_args!("query the memory at {address:#x}"))?;
         Ok(match found.kind {
-            MEMORY_TYPE_HOST => PointerKind::PinnedMemory(found.device_pointer),
+            MEMORY_TYPE_HOST => PointerKind::Pinned(found.device_pointer),
             MEMORY_TYPE_DEVICE => PointerKind::Device(found.device),
             MEMORY_TYPE_MANAGED => PointerKind::Managed(found.device),
             _ => PointerKind::Unknown,

@@ -85,7 +85,7 @@ impl Args {
         let mut options = Hp2pOptions::default();
         let warnings = self.config.as_ref().map(|path| options.read(path)).transpose()?;
         for (key, value) in &self.flags.0 {
-            (key.set)(&mut options, value).map_err(Error::Hp2pOptions)?;
+            (key.set)(&mut options, value).map_err(Error::Options)?;
         }
         if let Some(ranks) = self.launch.ranks() {
             options.preflight(ranks.get())?;
@@ -108,5 +108,5 @@ impl Args {
 /// Prints `error`, and returns the status to exit with: 2 for bad input, as from the parser.
 fn fail(error: &Error, prefix: &str) -> u8 {
     print_error(format_args!("{prefix}{error}"));
-    if matches!(error, Error::Hp2pOptions(_) | Error::Read { .. }) { 2 } else { 1 }
+    if matches!(error, Error::Options(_) | Error::Read { .. }) { 2 } else { 1 }
 }

@@ -124,7 +124,7 @@ impl Args {
 /// Prints `error`, and returns the status to exit with: 2 for bad options, as from the parser.
 fn fail(error: &Error, prefix: &str) -> u8 {
     print_error(format_args!("{prefix}{error}"));
-    if matches!(error, Error::PerfOptions(_)) { 2 } else { 1 }
+    if matches!(error, Error::Options(_)) { 2 } else { 1 }
 }
 
 fn choices(subject: &str, names: &[&str]) -> String {

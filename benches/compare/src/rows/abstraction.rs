@@ -83,7 +83,7 @@ fn text(results: &Results) -> String {
     for column in &results.columns {
         let time = median(&column.times[0]).map(|time| format!("{:.0}", 1e3 * time));
         let ratio = match column.role {
-            Role::MpiKind => String::new(),
+            Role::Peer => String::new(),
             _ => or_dash(results.speedups(column)[0].map(times_as_fast)),
         };
         lines.push(vec![column.name.clone(), or_dash(time), ratio]);

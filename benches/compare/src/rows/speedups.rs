@@ -151,7 +151,7 @@ mod tests {
     #[test]
     fn a_row_is_met_by_its_mean_and_its_lowest_cell_together() {
         let met = |peer: &[&[f64]]| {
-            let results = results(&[(Role::Own, &[&[1.0], &[1.0]]), (Role::MpiKind, peer)]);
+            let results = results(&[(Role::Own, &[&[1.0], &[1.0]]), (Role::Peer, peer)]);
             ALL_REDUCE.check_target(&results, &results.columns[0]).met
         };
         assert_eq!(met(&[&[1.0], &[2.0]]), Some(true));

@@ -77,9 +77,7 @@ impl ReportWriter {
 /// binary report, which may come from HP2P, can be converted only to PNG.
 pub fn render(input: &Path, output: &Path) -> Result<(), Error> {
     let Some(format) = ReportFormat::of(output) else {
-        return Err(Error::Hp2pOptions(format!(
-            "{output:?} must end in .png, .html, .json or .bin"
-        )));
+        return Err(Error::Options(format!("{output:?} must end in .png, .html, .json or .bin")));
     };
     let rendered = convert(input, format).map_err(unreadable(input))?;
     file::save(output, &rendered).map_err(unwritable(output))

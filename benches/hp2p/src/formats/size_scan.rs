@@ -46,8 +46,7 @@ impl SizeScan {
         let mut text =
             LimitedReader { text, byte_budget: &byte_budget, bytes: 0, is_exhausted: false };
         let mut json = serde_json::Deserializer::from_reader(&mut text);
-        let visit =
-            ScanVisitor { part: JsonPart::Hp2pReport, scan: self, byte_budget: &byte_budget };
+        let visit = ScanVisitor { part: JsonPart::Report, scan: self, byte_budget: &byte_budget };
         let outcome =
             visit.deserialize(&mut json).and_then(|()| if is_alone { json.end() } else { Ok(()) });
         self.bytes = text.bytes;
@@ -80,7 +79,7 @@ impl<R: Read> Read for LimitedReader<'_, R> {
 /// The parts of a report that grow with its ranks, and the objects that hold them.
 #[derive(Clone, Copy)]
 enum JsonPart {
-    Hp2pReport,
+    Report,
     Ranks,
     Pairs,
     Triangle,
@@ -105,7 +104,7 @@ impl<'de> DeserializeSeed<'de> for ScanVisitor<'_> {
 
     fn deserialize<D: Deserializer<'de>>(self, json: D) -> Result<(), D::Error> {
         match self.part {
-            JsonPart::Hp2pReport | JsonPart::Pairs => json.deserialize_map(self),
+            JsonPart::Report | JsonPart::Pairs => json.deserialize_map(self),
             JsonPart::Ranks | JsonPart::Triangle | JsonPart::Row(_) => json.deserialize_seq(self),
         }
     }
@@ -115,7 +114,7 @@ impl<'de> Visitor<'de> for ScanVisitor<'_> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let is_object = matches!(self.part, JsonPart::Hp2pReport | JsonPart::Pairs);
+        let is_object = matches!(self.part, JsonPart::Report | JsonPart::Pairs);
         f.write_str(if is_object { "an object" } else { "a list" })
     }
 

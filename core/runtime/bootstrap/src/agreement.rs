@@ -190,7 +190,9 @@ impl Agreement {
             waited: Duration::ZERO,
         });
         self.advance();
-        std::mem::take(&mut self.early).into_iter().for_each(|(from, l)| self.receive(from, l));
+        std::mem::take(&mut self.early)
+            .into_iter()
+            .for_each(|(from, message)| self.receive(from, message));
     }
 
     /// How the agreement ended, once it has.
@@ -271,15 +273,15 @@ impl Agreement {
         Some((waited / (1 + u32::from(round.prepared_by.contains(&leader))), vec![leader]))
     }
 
-    pub(crate) fn receive(&mut self, from: u32, (number, step): AgreementMsg) {
-        if matches!(step, MsgKind::Withdraw) {
+    pub(crate) fn receive(&mut self, from: u32, (number, kind): AgreementMsg) {
+        if matches!(kind, MsgKind::Withdraw) {
             return self.mark_non_voting(from);
         }
 
         // The sender is still in a round that this rank has decided, so give it the decision.
         if number < self.decided {
             if let (MsgKind::Prepare | MsgKind::Report(_), Some(last_decision)) =
-                (step, &self.last_decision)
+                (kind, &self.last_decision)
             {
                 self.outbox
                     .push((from, (self.decided - 1, MsgKind::Commit(last_decision.clone()))));
@@ -292,12 +294,12 @@ impl Agreement {
 
         // Keep the message if this rank has not entered its round yet.
         let Some(round) = self.round.as_mut().filter(|_| number == self.decided) else {
-            return self.early.push((from, (number, step)));
+            return self.early.push((from, (number, kind)));
         };
 
         // A proposal counts only from the leader that this rank follows now.
         let leader = round.leader.filter(|&index| round.ranks[index] == from);
-        match (step, leader) {
+        match (kind, leader) {
             (MsgKind::Commit(proposal), _) => return self.decide(proposal),
             (MsgKind::Prepare, _) => drop(round.prepared_by.insert(from)),
             (MsgKind::Report(report), _) => drop(round.reports.insert(from, report)),
@@ -347,8 +349,8 @@ impl Agreement {
         present > unknown || present == unknown && counted.next() == Some(&self.rank)
     }
 
-    fn tell_others(&mut self, step: MsgKind) {
-        let messages = Vec::from_iter(self.others().map(|to| (to, (self.decided, step.clone()))));
+    fn tell_others(&mut self, kind: MsgKind) {
+        let messages = Vec::from_iter(self.others().map(|to| (to, (self.decided, kind.clone()))));
         self.outbox.extend(messages);
     }
 
@@ -436,7 +438,7 @@ impl Agreement {
         }
         let is_in = ranks.contains(&self.rank);
         self.decision = is_in.then_some(Decision { ranks, unanimous: proposal.unanimous });
-        self.decided = self.decided + 1;
+        self.decided += 1;
         self.last_decision = Some(proposal);
     }
 }

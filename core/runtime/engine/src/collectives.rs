@@ -140,7 +140,7 @@ impl Collectives {
         links: &mut Links,
     ) -> Result<(), Box<CollError>> {
         let schedule = if self.completed < self.execution.sequence {
-            self.cache.current().expect("a running call has a program")
+            self.cache.current().expect("a running call has a schedule")
         } else {
             // Start the next call: find its schedule, and record it for peers that ask.
             if self.waiting.len() as u64 == self.submitted - self.completed {

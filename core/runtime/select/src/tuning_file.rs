@@ -63,7 +63,7 @@ pub enum TuningFileError {
     Version(u64),
     /// The named link's costs are impossible.
     #[error("link {0:?} needs a bandwidth above 0, and no negative time")]
-    StoredLink(&'static str),
+    InvalidLink(&'static str),
     /// A name is unknown. Holds the name and the valid names.
     #[error("{0:?} is none of: {1}")]
     Name(String, String),
@@ -114,7 +114,7 @@ impl TuningTable {
             {
                 Ok(Some(LinkCost { latency, overhead, bandwidth }))
             }
-            Some(_) => Err(TuningFileError::StoredLink(name)),
+            Some(_) => Err(TuningFileError::InvalidLink(name)),
             None => Ok(None),
         };
         let winner = |StoredWinner { collective, bytes, algorithm, protocol, chunk_bytes }| {

@@ -167,7 +167,7 @@ static void bad_arguments(void) {
   CHECK(strstr(ncclGetErrorString(ncclInvalidUsage), "usage") && ncclGetErrorString(99));
   REFUSED(ncclGetVersion(NULL), "version is NULL");
   REFUSED(ncclGetUniqueId(NULL), "uniqueId is NULL");
-  REFUSED(ncclCommCount(other, &number), "no communicator");
+  REFUSED(ncclCommCount(other, &number), "not a communicator");
   REFUSED(ncclCommInitRank(&other, 1, id, 0), "not an oxccl job id");
   CHECK(other == NULL);
   OK(ncclGetUniqueId(&id));
@@ -189,7 +189,7 @@ static void bad_arguments(void) {
   REFUSED(ncclAllReduce(data, data, 1, ncclNumTypes, ncclSum, comm, NULL), "datatype is 12");
   REFUSED(ncclAllReduce(data, data, 1, -1, ncclSum, comm, NULL), "datatype is -1");
   REFUSED(ncclAllReduce(data, data, 1, ncclInt, -1, comm, NULL), "op is -1");
-  REFUSED(ncclAllReduce(data, data, SIZE_MAX / 2, ncclInt, ncclSum, comm, NULL), "last address");
+  REFUSED(ncclAllReduce(data, data, SIZE_MAX / 2, ncclInt, ncclSum, comm, NULL), "end of the address space");
   REFUSED(ncclAllReduce(data, data + 1, 2, ncclInt, ncclSum, comm, NULL), "overlaps");
   REFUSED(ncclBcast(data, 1, ncclInt, 1, comm, NULL), "root is 1");
   REFUSED(ncclReduce(data, data, 1, ncclInt, ncclSum, -1, comm, NULL), "root is -1");

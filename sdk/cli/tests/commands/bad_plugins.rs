@@ -35,8 +35,8 @@ fn what_is_no_whole_library_is_harmless() {
         (&b""[..], "too short"),
         (&[b'x'; 5000], "invalid ELF header"),
         (&whole[..40], "too short"),
-        (&whole[..whole.len() / 2], "cut short"),
-        (&whole[..whole.len() - 1], "cut short"),
+        (&whole[..whole.len() / 2], "truncated"),
+        (&whole[..whole.len() - 1], "truncated"),
     ] {
         fs::write(&file, bytes).unwrap();
         assert_harmless(&file, why);
@@ -85,7 +85,7 @@ fn a_hang_or_a_crash_ends_the_check_with_a_named_rule() {
 fn options_that_make_no_sense_are_refused() {
     for (words, why) in [
         ("--rules net.odor", "there is no rule \"net.odor\""),
-        ("--rules net", "no part to which"),
+        ("--rules net", "no component to which"),
         ("--largest 1", "from 4 KiB to 4 GiB"),
         ("--connections 100000", "from 2 to 4096"),
         ("--patience 0", "from 0.1 seconds"),

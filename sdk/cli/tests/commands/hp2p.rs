@@ -72,7 +72,7 @@ fn an_odd_number_of_ranks_covers_its_pairs_and_bisection_leaves_gaps() {
     let mut over_tcp = directory.command("--np 3 -n 2 -c 2 -s 1 -f json");
     over_tcp.envs([("OXCCL_SHM_DISABLE", "1"), ("OXCCL_P2P_DISABLE", "1")]);
     let (out, _) = expect_status(&mut over_tcp, 0);
-    assert!(out.contains("2 pairs never met") && out.contains("socket within hosts"), "{out}");
+    assert!(out.contains("2 pairs never ran") && out.contains("socket within hosts"), "{out}");
     assert_eq!(directory.report()["pairs"]["bandwidth"][2], json!([null, null]));
 }
 
@@ -99,7 +99,7 @@ fn bad_input_is_named_before_the_run() {
         ("--np 2 -n 0", 2, "expected a whole number, 1 or more"),
         ("--np 2 -f pdf", 2, "expected html, json, png or bin"),
         ("--np 2 -s 900000G", 2, "-s and -a ask for"),
-        ("", 2, "a pair takes 2 ranks"),
+        ("", 2, "needs at least 2 ranks"),
         ("render absent.bin", 2, "cannot read \"absent.bin\""),
         ("render absent.bin -o a.gif", 2, "must end in .png"),
     ] {

@@ -89,8 +89,8 @@ fn the_port_is_held_for_rank_0() {
     let (mut launcher, mut out) =
         start(job("--np 1", "echo $MASTER_PORT; cat").stdin(Stdio::piped()));
     let address = SocketAddr::from(([127, 0, 0, 1], read_numbers(&mut out)[0] as u16));
-    let stranger = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
-    assert!(stranger.bind(&address.into()).is_err());
+    let other = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    assert!(other.bind(&address.into()).is_err());
     assert!(TcpStream::connect(address).is_err());
     assert!(TcpListener::bind(address).is_ok());
     assert!(launcher.wait().unwrap().success());

@@ -23,8 +23,9 @@ impl StatusJob {
         command.envs([("NCCL_DEBUG", "INFO"), ("NCCL_ALGO", "ring"), ("OXCCL_PEER_TIMEOUT", "0")]);
         let mut job = StatusJob(command.stdout(Stdio::piped()).spawn().unwrap(), String::new());
         let lines = BufReader::new(job.0.stdout.as_mut().unwrap()).lines();
-        let door = |line: String| Some(line.split_once("--at ")?.1.split_once('`')?.0.to_owned());
-        job.1 = lines.map(Result::unwrap).filter_map(door).nth(3).unwrap();
+        let address =
+            |line: String| Some(line.split_once("--at ")?.1.split_once('`')?.0.to_owned());
+        job.1 = lines.map(Result::unwrap).filter_map(address).nth(3).unwrap();
         job
     }
 

@@ -10,15 +10,15 @@ use oxccl_sdk::{Algorithm, Builder, Call, Facts, Host, Plugin, ReduceOp, Result,
 use crate::common::{choose_fault, faults, has};
 
 faults! {
-    twin_algorithms: "algorithm.start", "two are named \"bent\"";
+    twin_algorithms: "algorithm.start", "two are named \"faulty\"";
     nan_cost: "algorithm.cost", "the cost is NaN";
-    serves_nothing: "algorithm.cost", "bent served none";
-    deadlocks: "algorithm.plans", "bent: deadlock";
+    supports_nothing: "algorithm.cost", "faulty supported none";
+    deadlocks: "algorithm.plans", "faulty: deadlock";
     forgets_an_input: "algorithm.plans", "rank 0's output";
-    sums_backwards: "algorithm.order", "bent: element 0";
+    sums_backwards: "algorithm.order", "faulty: element 0";
     receives_first: "algorithm.device", "rank 0 waits at step 1 for a message from rank 1";
-    overfills_a_pipe: "algorithm.device", "for a free slot to rank 1";
-    overfills_a_pipe_at_middling_sizes: "algorithm.device", "for a free slot to rank 1";
+    overfills_a_fifo: "algorithm.device", "for a free slot to rank 1";
+    overfills_a_fifo_at_middling_sizes: "algorithm.device", "for a free slot to rank 1";
     sums_backwards_on_devices: "algorithm.device", "not bracketed pairwise";
     receives_first_if_reproducible: "algorithm.device", "in reproducible mode, deadlock";
     pipelines_on_rank_0_only: "algorithm.device", "call `pipeline` on every rank";
@@ -39,11 +39,11 @@ struct FaultyAlgorithm;
 
 impl Algorithm for FaultyAlgorithm {
     fn name(&self) -> &'static str {
-        "bent"
+        "faulty"
     }
 
     fn cost(&self, call: &Call<'_>, facts: &Facts<'_>) -> Option<f64> {
-        let is_served = call.op == ReduceOp::SUM && facts.size() > 1 && !has("serves_nothing");
+        let is_served = call.op == ReduceOp::SUM && facts.size() > 1 && !has("supports_nothing");
         Star.cost(call, facts).filter(|_| is_served).map(|cost| match () {
             () if has("nan_cost") => f64::NAN,
             () if has("cost_by_process") => process::id().into(),
@@ -73,9 +73,9 @@ impl Algorithm for FaultyAlgorithm {
             || has("receives_first_if_reproducible") && plan.facts().reproducible
         {
             exchange(plan, 1, true);
-        } else if has("overfills_a_pipe") {
+        } else if has("overfills_a_fifo") {
             exchange(plan, 9, false);
-        } else if has("overfills_a_pipe_at_middling_sizes") && (4000..50_000).contains(&input.len())
+        } else if has("overfills_a_fifo_at_middling_sizes") && (4000..50_000).contains(&input.len())
         {
             exchange(plan, input.len() / 1024, false);
         } else if has("pipelines_on_rank_0_only") && plan.rank() > 0 && is_over_a_chunk {

@@ -24,7 +24,7 @@ faults! {
     pretends_to_hold: "device.hold", "did not wait at its hold flag";
     unordered_streams: "device.order", "overtook";
     serial_exchange: "device.exchange", "`synchronize` did not return";
-    drops_keepsakes: "device.graph", "let its keepsake go";
+    drops_keepsakes: "device.graph", "dropped its keepsake";
     maps_other_memory: "device.share", "misread another process's memory";
     switches_devices: "device.threads", "current device went from 0 to 1";
     leaks_allocations: "device.leaks", "behind";

@@ -35,7 +35,7 @@ faults! {
     few_connections: "net.many", "too many connections";
     bound_to_thread: "net.threads", "wrong thread";
     accept_blocks: "net.blocking", "`accept` did not return";
-    naps: "net.blocking", "an idle `poll_receive` always takes";
+    sleeps: "net.blocking", "an idle `poll_receive` always takes";
     never_waits: "net.back-pressure", "completed with no receive posted";
     never_wakes: "net.wake", "showed nothing of a receive";
     lingers: "net.close", "after the drop";
@@ -177,7 +177,7 @@ unsafe impl Connection for FaultyConnection {
     }
 
     fn poll_receive(&mut self) -> Result<Option<(ReceiveBuffer, usize)>> {
-        if has("naps") {
+        if has("sleeps") {
             thread::sleep(Duration::from_millis(2));
         } else if has("half_duplex") && self.sending > 0 {
             return Ok(None);

@@ -39,7 +39,7 @@ impl MockHost {
         let plugins = Plugins::search(&[], &[&crate::mock_plugin::ENTRY]);
         assert_eq!(plugins.rejected(), []);
         let loaded = plugins.providing(kind).next().unwrap();
-        assert_eq!(loaded.name(), "puppet");
+        assert_eq!(loaded.name(), "mock");
         let host = || HostArc::from_ptr(RArc::new(mock_host.clone()), TD_Opaque);
         let part = mock_host.call("start at Some(::1)", || start(&loaded.plugin, host()));
         (mock_host, part)
@@ -58,7 +58,7 @@ impl MockHost {
     #[track_caller]
     pub(crate) fn call_infallible<T>(&self, seen: &str, mut call: impl FnMut() -> Outcome<T>) -> T {
         let error = self.in_mode("panic", seen, &mut call).err().unwrap();
-        assert_eq!(error, format!("plugin mock plugin panicked: {seen} broke"));
+        assert_eq!(error, format!("plugin mock panicked: {seen} broke"));
         self.in_mode("", seen, call).unwrap()
     }
 

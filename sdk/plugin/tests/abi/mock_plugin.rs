@@ -20,7 +20,7 @@ pub(crate) struct MockPlugin {
 
 /// Logs the text, and returns early unless the mode is good.
 macro_rules! log_call {
-    ($puppet:expr, $($text:tt)*) => { $puppet.log_call(&format!($($text)*))? };
+    ($plugin:expr, $($text:tt)*) => { $plugin.log_call(&format!($($text)*))? };
 }
 
 impl MockPlugin {
@@ -29,9 +29,9 @@ impl MockPlugin {
     }
 
     fn start(host: &Host) -> Result<Box<Self>> {
-        let puppet = Self::new(host);
-        log_call!(puppet, "start at {:?}", host.address());
-        Ok(puppet)
+        let plugin = Self::new(host);
+        log_call!(plugin, "start at {:?}", host.address());
+        Ok(plugin)
     }
 
     pub(crate) fn log_call(&self, text: &str) -> Result<()> {
@@ -229,7 +229,7 @@ unsafe impl Connection for MockPlugin {
 }
 
 oxccl_sdk::plugin!(
-    Plugin::new("puppet")
+    Plugin::new("mock")
         .net(|host| Ok(MockPlugin::start(host)?))
         .shm(|host| Ok(MockPlugin::start(host)?))
         .p2p(|host| Ok(MockPlugin::start(host)?))

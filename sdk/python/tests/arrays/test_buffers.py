@@ -52,9 +52,9 @@ def test_a_sum_lands_in_the_object_itself(kind, protocol):
 
 def test_older_dlpack_with_an_offset(world):
     data, out = np.arange(4, dtype="float32"), np.zeros(3, "float32")
-    lent = Floats(data.ctypes.data, 3, (1, 0), offset=4)
-    world.all_reduce(lent, out)
-    assert (out.tolist(), lent.streams) == ([1, 2, 3], [None])
+    exported = Floats(data.ctypes.data, 3, (1, 0), offset=4)
+    world.all_reduce(exported, out)
+    assert (out.tolist(), exported.streams) == ([1, 2, 3], [None])
 
 
 def test_an_axis_of_one_may_have_any_stride(world):
@@ -71,7 +71,7 @@ def test_tensors_of_types_that_numpy_lacks():
             data = torch.tensor([0.5, -1.0]).mul(world.rank + 1).to(dtype)
             world.all_reduce(data)
             assert data.float().tolist() == [1.5, -3.0]
-        with pytest.raises(oxccl.InvalidArgumentError, match=r"data does not lend.*detach"):
+        with pytest.raises(oxccl.InvalidArgumentError, match=r"data does not export.*detach"):
             world.all_reduce(torch.ones(2, requires_grad=True))
 
     on_threads(2, each)
@@ -121,7 +121,7 @@ REFUSED = [
     (np.zeros(4, "longdouble"), "has elements of format 'g'"),
     (np.zeros(4, "U2"), "has elements of format '2w'"),
     (np.zeros(4, "i4,O"), "has elements of format 'T"),
-    (np.zeros(4, "datetime64[s]"), "does not lend its memory"),
+    (np.zeros(4, "datetime64[s]"), "does not export its memory"),
     (Floats(4096, 4, (2, 1)), "is on cuda device 1, but this communicator is on the host"),
     (Floats(4096, 4, (13, 0)), "is on cuda devices, but this communicator is on the host"),
     ([1.0, 2.0], "is a list, which has neither"),
@@ -173,7 +173,7 @@ def test_a_wrong_argument_is_named_and_changes_nothing(world, mistake, why):
     assert (ONES == 1).all()
 
 
-@pytest.mark.parametrize("lend", [lambda data: data, OnlyDLPack], ids=["buffer", "DLPack"])
+@pytest.mark.parametrize("expose", [lambda data: data, OnlyDLPack], ids=["buffer", "DLPack"])
 @pytest.mark.parametrize("is_awaited", [True, False])
 def test_an_array_lives_just_as_long_as_its_call(world, expose, is_awaited):
     out = np.zeros(4)

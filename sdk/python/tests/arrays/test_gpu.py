@@ -1,7 +1,7 @@
 """Arrays on CUDA device 0, which two processes share.
 
 OXCCL_TEST_PLUGINS is the directory of the CUDA plugin, and OXCCL_TEST_MOCK_DRIVERS that of a mock
-for the driver, if one is wanted. OXCCL_TEST_GPU_ARRAYS lists the libraries to take arrays from.
+driver, if one is wanted. OXCCL_TEST_GPU_ARRAYS lists the libraries to take arrays from.
 """
 
 import os

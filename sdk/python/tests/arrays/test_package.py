@@ -11,7 +11,7 @@ from oxccl import _native
 from ranks import SECONDS
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-MEETING = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+RENDEZVOUS = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 
 def python(*arguments):
@@ -21,7 +21,7 @@ def python(*arguments):
 
 def test_the_example_fits_its_line_under_torchrun():
     said = python(
-        "-m", "torch.distributed.run", "--nproc-per-node=2", *MEETING, EXAMPLES / "arrays.py"
+        "-m", "torch.distributed.run", "--nproc-per-node=2", *RENDEZVOUS, EXAMPLES / "arrays.py"
     )
     assert said == "y = 3.00 x + 2.00 on 2 ranks\nthe worst rank's loss is 0.0001\n"
 

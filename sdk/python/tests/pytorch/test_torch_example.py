@@ -15,9 +15,9 @@ EXAMPLE = HERE.parents[1] / "examples" / "train.py"
 
 def torchrun(*arguments):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     environment = {**os.environ, "OXCCL_TIMEOUT": str(PATIENCE), "OMP_NUM_THREADS": "1"}
-    command = [*launcher, *meeting, *arguments]
+    command = [*launcher, *rendezvous, *arguments]
     run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert run.returncode == 0, run.stdout + run.stderr
     return run

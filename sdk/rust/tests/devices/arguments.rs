@@ -44,7 +44,7 @@ fn wrong_calls_are_refused() {
             (op::send(data, own, 0), "sends to itself"),
             (op::all_reduce(on_host, data, Sum), "are not memory of"),
             (op::send(untyped, 1 - own, 0), "type 99"),
-            (op::all_reduce(endless, endless, Sum), "pass the last address"),
+            (op::all_reduce(endless, endless, Sum), "past the end of the address space"),
         ] {
             let good = op::all_reduce(data, data, Sum);
             assert_fails(device_rank.group([good, call]), InvalidArgument, &[words]);

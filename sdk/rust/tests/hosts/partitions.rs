@@ -61,7 +61,7 @@ fn assert_made_of(world: &Communicator, ranks: impl IntoIterator<Item = usize>) 
 
 #[track_caller]
 fn assert_no_majority(outcome: oxccl::Result<Communicator>, others: Range<usize>) {
-    let error = outcome.expect_err("both sides carry on");
+    let error = outcome.expect_err("both sides continue");
     let words = format!("{} may be alive", oxccl_log::ranks(others));
     assert_eq!(error.kind(), ErrorKind::LeftOut, "{error}");
     assert!(

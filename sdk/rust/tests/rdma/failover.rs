@@ -30,7 +30,7 @@ fn assert_survives(cuts: &[Cut], network: &str, in_use: [bool; 2]) {
         for warnings in guest::warnings_of(&[]) {
             assert!((1..=cuts.len()).contains(&warnings.len()), "{warnings:#?}");
             let last = &warnings[warnings.len() - 1];
-            assert!(last.contains(&format!("carry on over network {network} ")), "{last}");
+            assert!(last.contains(&format!("continue over network {network} ")), "{last}");
         }
         return;
     }

@@ -55,7 +55,7 @@ impl Execution {
                         self.combine(schedule, (target, to), count, *divisor)?;
                     }
                     for input in inputs {
-                        if let BoundOperand::RemoteOperand(from) = input {
+                        if let BoundOperand::Remote(from) = input {
                             let (link, resources) = links.get(from.link);
                             link.consume(resources, count * from.width)
                                 .map_err(|error| StepError::Link(from.link, error))?;
@@ -210,11 +210,11 @@ impl Execution {
         self.sources.clear();
         for input in inputs {
             let source = match input {
-                BoundOperand::LocalOperand(from) => Source {
+                BoundOperand::Local(from) => Source {
                     ptr: self.range(from, round, len).skip(offset * from.width).start(),
                     wide: from.wide,
                 },
-                BoundOperand::RemoteOperand(from) => {
+                BoundOperand::Remote(from) => {
                     let has_arrived =
                         self.has_frame(schedule, from, (len - offset) * from.width, links)?;
                     let (link, resources) = links.get(from.link);

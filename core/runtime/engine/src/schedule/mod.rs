@@ -88,15 +88,16 @@ pub(crate) struct RemoteOperand {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum BoundOperand {
-    LocalOperand(LocalOperand),
-    RemoteOperand(RemoteOperand),
+    Local(LocalOperand),
+    Remote(RemoteOperand),
 }
 
 impl BoundOperand {
     pub(crate) fn width(&self) -> usize {
         match self {
-            Self::LocalOperand(LocalOperand { width, .. })
-            | Self::RemoteOperand(RemoteOperand { width, .. }) => *width,
+            Self::Local(LocalOperand { width, .. }) | Self::Remote(RemoteOperand { width, .. }) => {
+                *width
+            }
         }
     }
 }
@@ -161,8 +162,8 @@ impl BoundStep {
             StepKind::Copy { .. } | StepKind::Scale { .. } => (None, &[][..]),
         };
         single.into_iter().chain(inputs.iter().filter_map(|input| match input {
-            BoundOperand::RemoteOperand(remote) => Some(remote),
-            BoundOperand::LocalOperand(_) => None,
+            BoundOperand::Remote(remote) => Some(remote),
+            BoundOperand::Local(_) => None,
         }))
     }
 }
@@ -230,8 +231,8 @@ impl Schedule {
                 (Action::SCALE, ..) => StepKind::Scale { from: local(first), to: local(output) },
                 (action, ..) => {
                     let input = |operand: &Operand| match operand.peer() {
-                        Some(_) => BoundOperand::RemoteOperand(remote(operand, false)),
-                        None => BoundOperand::LocalOperand(local(operand)),
+                        Some(_) => BoundOperand::Remote(remote(operand, false)),
+                        None => BoundOperand::Local(local(operand)),
                     };
                     let divides = action == Action::FINISH && call.op == ReduceOp::AVERAGE;
                     let inputs = step.inputs.iter().map(input).collect();

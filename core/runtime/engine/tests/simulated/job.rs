@@ -144,7 +144,7 @@ impl Scenario {
             nets: [(0, rails), (1, 1)].map(net).into(),
             allocations: &ALLOCATIONS,
             checksum: self.checksum,
-            warn: |text| WARNINGS.set(WARNINGS.get() + usize::from(text.contains("carry on"))),
+            warn: |text| WARNINGS.set(WARNINGS.get() + usize::from(text.contains("continue over"))),
         };
         (transports, chooser)
     }

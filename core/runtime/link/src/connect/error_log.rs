@@ -64,7 +64,7 @@ impl ErrorLog {
         if paths_in(lost).filter(is_new).count() > 0 {
             let [me, peer] = [ctx.comm.rank, ctx.peer].map(|rank| ctx.oob.name(rank));
             (ctx.comm.transports.warn)(&format!(
-                "{me} and {peer} carry on over {}, since {}",
+                "{me} and {peer} continue over {}, since {}",
                 name(ctx, super::paths::set_of(active_paths.paths.iter().copied())),
                 self.describe(ctx, lost)
             ));

@@ -324,8 +324,8 @@ impl Connector {
                 self.open_links(context, from)?;
                 let Some(state) = self.peers.get_mut(&from) else { return Ok(()) };
                 self.connecting |=
-                    state.connect_state(context, index, |with_connect_state, ctx, ends| {
-                        with_connect_state.on_message(ctx, ends, net_message)
+                    state.connect_state(context, index, |connect_state, ctx, ends| {
+                        connect_state.on_message(ctx, ends, net_message)
                     })?;
             }
             _ => {

@@ -156,15 +156,18 @@ impl ShmLink {
             if self.has_checksums { BLOCK } else { MAX_ZERO_COPY },
             outgoing.granule,
         );
-        let Outgoing { message_size: whole, pattern: flow, is_result, .. } = *outgoing;
+        let Outgoing { message_size, pattern, is_result, .. } = *outgoing;
 
         // Reading private memory takes a system call, so it pays only for a large message from a
         // busy sender. Mapping a shared buffer pays for anything but a small result.
-        let reads = flow == SendPattern::SenderBusy && whole >= MIN_DIRECT_READ_BYTES
+        let reads = pattern == SendPattern::SenderBusy && message_size >= MIN_DIRECT_READ_BYTES
             || !self.mine.has_pool();
-        let min_result =
-            if flow == SendPattern::Exchange { MIN_MAPPED_RESULT } else { MIN_DIRECT_READ_BYTES };
-        let maps = reads || !is_result || whole >= min_result;
+        let min_result = if pattern == SendPattern::Exchange {
+            MIN_MAPPED_RESULT
+        } else {
+            MIN_DIRECT_READ_BYTES
+        };
+        let maps = reads || !is_result || message_size >= min_result;
         let (payload_kind, (handle, offset, size)) = if self.access.map
             && maps
             && let Some(found) = resources.allocations.find(

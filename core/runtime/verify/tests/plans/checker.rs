@@ -72,7 +72,7 @@ fn a_double_add_is_found() {
         exchange(plan);
         plan.finish([plan.output().into(), plan.input().into()], plan.output());
     });
-    assert_eq!(check_result(call, &plans), "step 2 of rank 1 takes in rank 1's input twice");
+    assert_eq!(check_result(call, &plans), "step 2 of rank 1 includes rank 1's input twice");
 }
 
 #[test]

@@ -67,11 +67,14 @@ fn an_allocation_or_a_synchronisation_invalidates_a_capture() {
     let synchronize = |queue: &TestQueue| {
         call("cuStreamSynchronize", "hipStreamSynchronize", &[queue.stream.handle() as u64])
     };
-    for spoil in [|_: &TestQueue| allocate(), synchronize] {
+    for invalidate in [|_: &TestQueue| allocate(), synchronize] {
         queue.stream.begin_capture().unwrap();
-        assert_eq!(spoil(&queue), 900);
+        assert_eq!(invalidate(&queue), 900);
         let error = queue.try_enqueue(queue.stream.handle(), &[queue.signal(0, 1)]).unwrap_err();
-        assert_eq!(error, "an earlier error has spoilt this stream's capture; end it");
+        assert_eq!(
+            error,
+            "an earlier error has invalidated this stream's capture; end the capture"
+        );
         assert!(queue.stream.end_capture().err().unwrap().ends_with("(error 901)"));
     }
 }

@@ -77,7 +77,7 @@ fn a_value_of_another_type_fails_where_it_is_read() {
             assert_eq!(world.broadcast_value(Some(&long), 0).unwrap(), long);
             assert_eq!(world.gather_values(&long, 1).unwrap(), None);
         } else {
-            let words = ["rank 0's value is no u64"];
+            let words = ["rank 0's value is not a valid u64"];
             assert_fails(world.broadcast_value::<u64>(None, 0), ErrorKind::Value, &words);
             assert_fails(world.gather_values(&1_u64, 1), ErrorKind::Value, &words);
         }

@@ -66,7 +66,7 @@ fn a_stopped_rank_is_left_out_and_learns_so_when_it_wakes() {
     const WAYS: [(&str, &str); 3] = [
         ("by the list", "excluded it"),
         ("by OXCCL_TIMEOUT", "had waited 4s for it"),
-        ("by OXCCL_PEER_TIMEOUT", "given up for dead"),
+        ("by OXCCL_PEER_TIMEOUT", "declared dead"),
     ];
     if is_rank() {
         let way = given::<usize>("WAY");
@@ -78,7 +78,7 @@ fn a_stopped_rank_is_left_out_and_learns_so_when_it_wakes() {
         let world = config.init().unwrap();
         let error = work_until_failure(&world, 2).unwrap_err();
         if world.rank() == victim {
-            assert_fails(world.shrink(&[]), ErrorKind::LeftOut, &["carry on without", WAYS[way].1]);
+            assert_fails(world.shrink(&[]), ErrorKind::LeftOut, &["continue without", WAYS[way].1]);
             return;
         }
         assert_eq!(error.rank(), Some(victim), "{error}");

@@ -115,7 +115,7 @@ fn when_all_rails_are_cut_the_next_network_takes_over() {
         assert!(bytes.iter().sum::<usize>() > 1_000_000, "{bytes:?}");
     };
     for mut warnings in warnings(&faults, job) {
-        let words = ["carry on over network socket", "network strict on strict0, strict1 failed"];
+        let words = ["continue over network socket", "network strict on strict0, strict1 failed"];
         assert_each_warned(&mut warnings, &words);
     }
 }

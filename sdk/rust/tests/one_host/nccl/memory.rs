@@ -125,7 +125,7 @@ fn a_plugin_that_gives_the_buffers_size_for_the_messages_is_refused() {
     let mut listener = net.listen(0).unwrap();
     let _sender = net.connect(0, listener.address().unwrap()[..].into()).unwrap();
     let error = until(|| listener.accept().into_result().err());
-    assert!(error.contains("not of what arrives"), "{error}");
+    assert!(error.contains("not of a receive"), "{error}");
 }
 
 #[test]

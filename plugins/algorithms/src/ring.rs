@@ -1,9 +1,11 @@
 //! A pipelined ring: blocks pass from each rank to the next.
 //!
-//! Cost: (n - 1)(α + Bβ/n) for all-gather and reduce-scatter, twice that for all-reduce, and (n -
-//! 1)(α + Cβ) + Bβ for broadcast and reduce. A rank talks to only two peers, so the ring suits
-//! large calls among many ranks. A host's ranks are adjacent in the ring. It needs a commutative
-//! operator. Partial results of narrow floats are sent as f32.
+//! Cost: (n - 1)(α + Bβ/n) for all-gather and reduce-scatter, and twice that for all-reduce.
+//! Broadcast and reduce cost (n - 1)(α + Cβ) + Bβ.
+//!
+//! A rank talks to only two peers, so the ring suits large calls among many ranks. A host's ranks
+//! are adjacent in the ring. It needs a commutative operator. Partial results of narrow floats are
+//! sent as f32.
 
 use oxccl_sdk::{Algorithm, Builder, Call, Collective, Facts, ReduceOp, Span};
 

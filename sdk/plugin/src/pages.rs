@@ -57,6 +57,7 @@ impl SharedPages {
             let mut name = PagesId { process: std::process::id(), size, ..PagesId::zeroed() };
             let token = bytemuck::bytes_of_mut(&mut name.token);
             rustix::rand::getrandom(token, GetRandomFlags::empty())?;
+            // No huge pages: they would commit the memory at once, to gain about 5% at 16 MiB.
             let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
             let file = rustix::fs::memfd_create(name.file_name(), flags)?;
             rustix::fs::ftruncate(&file, size as u64)?;

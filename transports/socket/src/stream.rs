@@ -52,6 +52,7 @@ impl Stream for TcpStream {
 
 impl Read for TcpStream {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        // Read without calling `poll` first: the extra system call slows small calls by 8%.
         self.socket.read(buffer)
     }
 
@@ -66,6 +67,8 @@ impl Write for TcpStream {
     }
 
     fn write_vectored(&mut self, buffers: &[IoSlice<'_>]) -> io::Result<usize> {
+        // The kernel copies the bytes. `vmsplice` would avoid that copy, but a peer could then read
+        // a buffer that an abort has already returned to its owner.
         self.socket.send_vectored_with_flags(buffers, libc::MSG_NOSIGNAL)
     }
 

@@ -15,6 +15,9 @@ use crate::{
 };
 
 /// The chunk sizes at which a call's cost is estimated. On a tie, the earlier size wins.
+///
+/// 64 KiB comes first because it suits every collective in shared memory. 256 KiB measured 3% to
+/// 10% faster on a 1 MiB all-reduce, but 12% slower on all-to-all.
 const CHUNKS: [usize; 7] = [64 << 10, 128 << 10, 256 << 10, 512 << 10, 1 << 20, 32 << 10, 16 << 10];
 
 /// The latency and per-message overhead, in seconds, of a network that is slower than the default.

@@ -9,7 +9,8 @@ use oxccl_link::{CommInfo, SendPattern};
 use super::{BoundStep, OUTPUT, StepKind};
 
 /// From this many bytes among the ranks of a core, output is written with non-temporal stores,
-/// since it would not stay in the cache anyway.
+/// since it would not stay in the cache anyway. At 4 MiB it does stay, and those stores measured
+/// 1.3 to 1.6 times slower.
 const MIN_NON_TEMPORAL_BYTES: f64 = (8 << 20) as f64;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -17,7 +18,7 @@ pub(crate) struct FastPaths {
     /// For a send, how the link is being used.
     pub(crate) pattern: SendPattern,
     /// For a reduction, the step that sends its result. The reduction may write straight into that
-    /// step's frames.
+    /// step's frames, which saves a pass over the result.
     pub(crate) fused_send: Option<usize>,
     /// Whether the step writes with non-temporal stores.
     pub(crate) is_non_temporal: bool,

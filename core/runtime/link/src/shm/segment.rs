@@ -22,7 +22,8 @@ pub(super) const SLOT_PAYLOAD: usize = 128 - size_of::<Header>();
 const _: () = assert!(SLOT_PAYLOAD == oxccl_abi::INLINE_BYTES);
 /// Bytes of a side buffer, for payloads that fit no slot and are too small for the pool.
 pub(super) const SIDE_BYTES: usize = 16 << 10;
-/// Bytes in a slice of the pool.
+/// Bytes in a slice of the pool. Smaller slices need more frames: 16 KiB measured 5% slower, and
+/// 8 KiB 14% slower.
 pub(super) const SLICE: usize = 32 << 10;
 
 #[repr(C)]

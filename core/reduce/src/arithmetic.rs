@@ -90,7 +90,7 @@ macro_rules! floats {
         // and when there is a NaN, where the OR is a NaN.
         operator!(Min, $type, |a, b| {
             let one = if a < b { a } else { b };
-let other = if b < a { b } else { a };
+            let other = if b < a { b } else { a };
             <$type>::from_bits(one.to_bits() | other.to_bits())
         });
         operator!(Max, $type, |a, b| -Min::apply(-a, -b));

@@ -102,8 +102,8 @@ impl RawListener {
 
 impl Drop for RawListener {
     fn drop(&mut self) {
-        // SAFETY: the listener is open, and is not used again.
         log_close_error(call("closeListen", || {
+            // SAFETY: the listener is open, and is not used again.
             Some(unsafe { self.plugin.table.close_listen?(self.raw) })
         }));
     }

@@ -352,8 +352,8 @@ impl Registered {
                 return Err(error);
             }
             () = tokio::time::sleep_until(deadline) => return Err(Error::Timeout(format!(
-                "rank \
-        {0} registered at {server} but got no reply; check that the rendezvous server's process is running, and that other hosts can reach port {1} of rank {0}",
+                "rank {0} registered at {server} but got no reply; check that the rendezvous \
+                 server's process is running, and that other hosts can reach port {1} of rank {0}",
                 request.rank, request.port
             ))),
         };
@@ -380,9 +380,11 @@ impl Registered {
 
         // Confirm to the parent only when the whole subtree has the table.
         let children = rank_table::children(request.rank, request.size);
+        let distributed = timeout_at(deadline, node.rank_table.distribute(&secret, children));
         tokio::select! {
-            _ = timeout_at(deadline, node.rank_table.distribute(&secret, children)) => incoming.confirm().await,
-            // The join fails next. With no confirmation, the parent serves this rank's children.
+            _ = distributed => incoming.confirm().await,
+            // The join fails next. With no confirmation, the parent sends the table to this rank's
+            // children.
             error = shortage.wait() => leave_with(&node, &error),
         }
         Ok(Job::new(node))

@@ -118,11 +118,8 @@ impl FifoProxy {
             ProxyMsgKind::Piece(piece) => {
                 let piece = Transfer { buffer: bytes, ..piece };
                 // SAFETY: the slot is the proxy's until it raises the flag, and outlasts the links.
-                InFlightMsg {
-                    slot,
-                    stamp,
-                    op: InFlightOp::Piece(unsafe { context.transfer(&piece) }),
-                }
+                let op = InFlightOp::Piece(unsafe { context.transfer(&piece) });
+                InFlightMsg { slot, stamp, op }
             }
         };
         active.next += 1;

@@ -287,7 +287,7 @@ pub(crate) fn in_groups(
     while whole.sources.len() > DEVICE_SOURCES {
         for sources in std::mem::take(&mut whole.sources).chunks(DEVICE_SOURCES) {
             let target = DeviceOperand { address: spare, wide };
-            spare = spare + bytes as u64;
+            spare += bytes as u64;
             room = room.checked_sub(bytes)?;
             transports.push(ReduceArgs { target, sources: sources.into(), divisor: 0, ..whole });
             whole.sources.push(target);

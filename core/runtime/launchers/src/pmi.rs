@@ -40,7 +40,7 @@ fn read(options: &LaunchOptions) -> Result<Launch> {
         if IS_USED.swap(true, Ordering::Relaxed) {
             return Err(
                 "under mpiexec or `srun --mpi=pmi2` a process can join its job only once; \
-                        duplicate or split the first communicator"
+                 duplicate or split the first communicator"
                     .into(),
             );
         }

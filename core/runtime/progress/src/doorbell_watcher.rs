@@ -42,8 +42,11 @@ impl DoorbellWatchers {
     pub(crate) fn watch(&mut self, doorbell: &ArmedDoorbell) -> bool {
         self.all.retain(|watcher| !matches!(*lock(&watcher.state), WatcherState::Ended));
         // A watcher with an earlier arming of this doorbell is about to wake the progress thread.
-        let has_it = |watcher: &DoorbellWatcher| matches!(&*lock(&watcher.state), WatcherState::Watching(watched) if watched.is_same(doorbell));
-        let takes_it = |watcher: &DoorbellWatcher| {
+        let is_watching = |watcher: &DoorbellWatcher| match &*lock(&watcher.state) {
+            WatcherState::Watching(watched) => watched.is_same(doorbell),
+            _ => false,
+        };
+        let starts_watching = |watcher: &DoorbellWatcher| {
             let mut state = lock(&watcher.state);
             let is_idle = matches!(*state, WatcherState::Idle);
             if is_idle {
@@ -53,8 +56,8 @@ impl DoorbellWatchers {
             }
             is_idle
         };
-        self.all.iter().any(has_it)
-            || self.all.iter().any(takes_it)
+        self.all.iter().any(is_watching)
+            || self.all.iter().any(starts_watching)
             || self.start(WatcherState::Watching(doorbell.clone()), IDLE_FOR)
     }
 

@@ -75,7 +75,7 @@ proptest! {
             connection.post_receive(ReceiveBuffer(as_buffer(room))).unwrap();
         }
         let mut sent = Vec::new();
-let mut received = Vec::new();
+        let mut received = Vec::new();
         while sent.len() < sizes.len() || received.len() < sizes.len() {
             sent.extend(connection.poll_send().unwrap().map(|buffer| buffer.raw().size));
             let done = connection.poll_receive().unwrap();

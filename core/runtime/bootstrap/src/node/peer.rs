@@ -238,49 +238,48 @@ impl PeerTask {
             }
             input.reserve(1024);
             tokio::select! {
-                            read = reader.read_buf(&mut input) => {
-                                if !matches!(read, Ok(1..)) {
-                                    return Continue(None);
-                                }
-                                self.silence = Duration::ZERO;
-            self.pause = Duration::ZERO;
-            keeps_own = false;
-                                match self.handle_input(&mut input) {
-                                    Ok(had_messages) => ack_due |= had_messages,
-                                    Err(error) => {
-                                        oxccl_log::warn!(
-                                            rank as usize,
-                                            "dropped \
-            a control connection to rank {peer} that sent a malformed frame: {error}"
-                                        );
-                                        return Continue(None);
-                                    }
-                                }
-                            }
-                            written = writer.write(&output), if writable && !output.is_empty() => match written {
-                                Ok(count) => drop(output.drain(..count)),
-                                // Read on to the end: a goodbye may be waiting there.
-                                Err(_) => writable = false,
-                            },
-                            signal = self.signals.recv() => match signal {
-                                Some(Signal::Wake) => {}
-                                Some(Signal::Accepted(_)) if keeps_own => keeps_own = false,
-                                Some(Signal::Accepted(stream)) => return Continue(Some(stream)),
-                                Some(Signal::LivenessConn(liveness_conn)) => self.liveness_conns.add(liveness_conn),
-                                None => return Break(()),
-                            },
-                            _ = self.heartbeat.tick(), if self.is_neighbour || self.is_adopted() => {
-                                ack_due = true;
-                                self.liveness_conns.check();
-                                if !self.is_neighbour {
-                                    output.extend(wire::encode(&Frame::Ping));
-                                }
-                                if let Some(limit) = self.count_silence() {
-                                    self.give_up(format!("rank {rank} heard nothing from it for \
-                                                          {limit:?}"));
-                                }
-                            }
+                read = reader.read_buf(&mut input) => {
+                    if !matches!(read, Ok(1..)) {
+                        return Continue(None);
+                    }
+                    self.silence = Duration::ZERO;
+                    self.pause = Duration::ZERO;
+                    keeps_own = false;
+                    match self.handle_input(&mut input) {
+                        Ok(had_messages) => ack_due |= had_messages,
+                        Err(error) => {
+                            oxccl_log::warn!(
+                                rank as usize,
+                                "dropped a control connection to rank {peer} that \
+                                 sent a malformed frame: {error}"
+                            );
+                            return Continue(None);
                         }
+                    }
+                }
+                sent = writer.write(&output), if writable && !output.is_empty() => match sent {
+                    Ok(count) => drop(output.drain(..count)),
+                    // Read on to the end: a goodbye may be waiting there.
+                    Err(_) => writable = false,
+                },
+                signal = self.signals.recv() => match signal {
+                    Some(Signal::Wake) => {}
+                    Some(Signal::Accepted(_)) if keeps_own => keeps_own = false,
+                    Some(Signal::Accepted(stream)) => return Continue(Some(stream)),
+                    Some(Signal::LivenessConn(conn)) => self.liveness_conns.add(conn),
+                    None => return Break(()),
+                },
+                _ = self.heartbeat.tick(), if self.is_neighbour || self.is_adopted() => {
+                    ack_due = true;
+                    self.liveness_conns.check();
+                    if !self.is_neighbour {
+                        output.extend(wire::encode(&Frame::Ping));
+                    }
+                    if let Some(limit) = self.count_silence() {
+                        self.give_up(format!("rank {rank} heard nothing from it for {limit:?}"));
+                    }
+                }
+            }
         }
 
         // The peer is gone. If it was declared dead but still runs, this frame tells it so.

@@ -93,8 +93,8 @@ impl SendQueue {
         let mut send = PendingTransfer { number: self.started, ..send };
         let used = self.credit_with(send.envelope).filter(|&used| self.has_credit(used));
         let frame = match used {
-            // SAFETY: a send's buffer is valid until it ends.
             Some(_) => {
+                // SAFETY: a send's buffer is valid until it ends.
                 TaggedFrame::Eager(send.number, send.envelope, unsafe { send.rest.as_slice() })
             }
             None => TaggedFrame::Rts(send.number, send.envelope),

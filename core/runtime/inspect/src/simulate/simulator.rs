@@ -132,7 +132,7 @@ impl<'a> Simulator<'a> {
         let task = &mut self.state.tasks[id as usize];
         let is_first = task.started == 0;
         let rank = &mut self.state.ranks[task.rank as usize];
-        task.started = task.started + 1;
+        task.started += 1;
         task.cleared = 0;
         let start = self.now.max(rank.free_at);
         let end = start + f64::from(task.overhead) + elements * f64::from(task.per_element);

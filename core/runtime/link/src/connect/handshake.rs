@@ -258,14 +258,14 @@ impl Handshake {
         if now < *self.next_round.get_or_insert(now + ROUND) || !peer_keeps_up {
             return;
         }
-        self.own_report.round = self.own_report.round + 1;
+        self.own_report.round += 1;
         self.next_round = Some(now + ROUND);
         let pending = self.pending();
         let has_others = ctx.paths.active_paths(self.attempt.lost | pending).is_some();
         let gives_up_early = has_others && (has_worked || pending != self.all());
         let max_rounds = if gives_up_early { SHORT_TIMEOUT_ROUNDS } else { LONG_TIMEOUT_ROUNDS };
         if pending != 0 && self.own_report.round >= max_rounds {
-            self.own_report.failed = self.own_report.failed | pending;
+            self.own_report.failed |= pending;
             self.own_report.silent = pending;
             let why = format!("no connection within {:?}", ROUND * max_rounds);
             self.own_report.why.get_or_insert(error_log.note(&why));

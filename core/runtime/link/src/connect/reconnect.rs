@@ -119,9 +119,8 @@ impl ConnectState {
         ctx.paths.active_paths(self.attempt.lost).ok_or_else(|| match ctx.paths.active_paths(0) {
             Some(_) => LinkError::new(self.error_log.describe(ctx, self.attempt.lost)),
             None => LinkError::new(
-                "they cannot share memory and have no network in common; check \
-                                    that both load the same network plugins, and have the same \
-                                    NCCL_NET",
+                "they cannot share memory and have no network in common; check that both load \
+                 the same network plugins, and have the same NCCL_NET",
             ),
         })
     }

@@ -193,8 +193,9 @@ impl SubstreamEnd {
         let sent = match self.mode {
             // SAFETY: the caller promises that the bytes are valid.
             LinkMode::Shared => unsafe { self.links.send(self.id, outgoing) },
-            // SAFETY: the caller promises that the bytes are valid until `completion` is complete.
             LinkMode::Private => {
+                // SAFETY: the caller promises that the bytes are valid until `completion` is
+                // complete.
                 return unsafe { self.private.send(resources, outgoing, completion) };
             }
             LinkMode::Requested | LinkMode::Releasing => return Ok(None),

@@ -159,9 +159,8 @@ impl NetLink {
         let head = NetHeader::parse(bytes, resources.communicator, self.receiver.received)
             .ok_or_else(|| {
                 LinkError::new(format!(
-                    "network {} delivered a frame with a damaged \
-                                                   header. Check the adapters and cables, or set \
-                                                   OXCCL_CHECKSUM=1 to check payloads too",
+                    "network {} delivered a frame with a damaged header. Check the adapters and \
+                     cables, or set OXCCL_CHECKSUM=1 to check payloads too",
                     self.plugin
                 ))
             })?;

@@ -66,8 +66,8 @@ fn p2p(resources: &LinkResources) -> Result<&P2pBox, LinkError> {
     let p2p = resources.transports.p2p.as_ref().map(|p2p| &p2p.inner);
     p2p.ok_or_else(|| {
         LinkError::new(
-            "the peer sent a zero-copy frame, but peer access is off on \
-                                      this rank. Set NCCL_P2P_DISABLE alike on both",
+            "the peer sent a zero-copy frame, but peer access is off on this rank. Set \
+             NCCL_P2P_DISABLE alike on both",
         )
     })
 }

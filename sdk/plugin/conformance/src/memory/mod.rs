@@ -21,7 +21,8 @@ impl MappedRegion {
         let address = region.address();
         let found = region.size();
         ensure!(found >= size, "a region of {size} bytes has only {found}");
-        let is_aligned = !address.is_null() && address.addr() % rustix::param::page_size() == 0;
+        let is_aligned =
+            !address.is_null() && address.addr().is_multiple_of(rustix::param::page_size());
         ensure!(is_aligned, "a region starts at {address:?}, which is not the start of a page");
         Self(Watched::new(region))
     }

@@ -39,7 +39,7 @@ macro_rules! faults {
         #[test]
         fn with_no_fault_it_keeps_every_rule_and_each_has_a_fault() {
             let report = common::check("", &[], 30);
-let mut covered = vec!["load", $($rule),*];
+            let mut covered = vec!["load", $($rule),*];
             covered.dedup();
             assert!(report.broken().is_empty(), "{report}");
             assert_eq!(Vec::from_iter(report.verdicts.iter().map(|v| v.rule)), covered);

@@ -135,8 +135,8 @@ proptest! {
         bursts in vec((0..2usize, 0..8usize, 1..40usize), 0..300),
     ) {
         let mut pair = Pair::new(limits);
-let mut sent = [0; 2];
-let mut awaited = [0; 2];
+        let mut sent = [0; 2];
+        let mut awaited = [0; 2];
         let all = messages.each_ref().map(Vec::len);
         let is_finished =
             |pair: &Pair, sent, awaited| pair.is_idle() && sent == all && awaited == [all[1], all[0]];

@@ -159,7 +159,7 @@ print(f'rank {world.rank} of {world.size}: {data[0]}\\n', end='')
     unoptimised(workspace, &mut from_git).env("MATURIN_PEP517_ARGS", "--profile dev");
     let installs = [
         ("wheel", from_wheel),
-        ("folder", pip_on_checkout(workspace, "install")?),
+        ("directory", pip_on_checkout(workspace, "install")?),
         ("git", from_git),
     ];
     for (name, mut pip) in installs {

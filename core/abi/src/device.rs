@@ -16,7 +16,7 @@ use crate::{DeviceOp, Handle, Outcome};
 pub struct DeviceProperties {
     /// The name of the device's model.
     pub name: RString,
-    /// The device's folder under `/sys/devices`, or empty.
+    /// The device's directory under `/sys/devices`, or empty.
     pub pci_path: RString,
     /// The same in every process that sees this device, and different for any other on the host.
     pub uuid: [u8; 16],

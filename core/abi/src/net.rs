@@ -29,7 +29,7 @@ pub struct NetProperties {
 pub struct NetDevice {
     /// The adapter's name, such as `eth0`.
     pub name: RString,
-    /// The adapter's folder under `/sys/devices`, or empty.
+    /// The adapter's directory under `/sys/devices`, or empty.
     pub pci_path: RString,
     /// Megabits a second, or 0 if unknown.
     pub speed: u64,

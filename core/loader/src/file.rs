@@ -42,7 +42,7 @@ pub fn open_library(path: &Path) -> Result<Library, String> {
         }
     }
     // Binding every symbol now makes a missing one an error here, not a crash later.
-    // SAFETY: this runs the file's initialisers; the user chose the folder that holds it.
+    // SAFETY: this runs the file's initialisers; the user chose the directory that holds it.
     unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) }.map_err(|e| {
         let text = e.to_string();
         text.strip_prefix(&format!("{}: ", path.display())).unwrap_or(&text).to_owned()
@@ -61,11 +61,13 @@ pub(crate) fn open(path: &Path) -> Result<&'static Entry, String> {
 }
 
 /// `lib/oxccl` in the tree where the program or library that holds this code is installed, if
-/// there is such a folder.
-pub fn installed_folder() -> Option<PathBuf> {
+/// there is such a directory.
+pub fn installed_directory() -> Option<PathBuf> {
     let file = own_library().or_else(|| env::current_exe().ok())?.canonicalize().ok()?;
-    let folder = file.parent()?;
-    [folder.join("../lib/oxccl"), folder.join("lib/oxccl")].into_iter().find(|path| path.is_dir())
+    let directory = file.parent()?;
+    [directory.join("../lib/oxccl"), directory.join("lib/oxccl")]
+        .into_iter()
+        .find(|path| path.is_dir())
 }
 
 /// The shared library that holds this code, unless the program itself does.

@@ -9,7 +9,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-pub use file::{installed_folder, open_library};
+pub use file::{installed_directory, open_library};
 use oxccl_abi::{Entry, PluginBox, PluginKind};
 
 /// Where a plugin came from.
@@ -30,11 +30,11 @@ impl fmt::Display for Origin {
     }
 }
 
-/// Why a plugin, or a folder of plugins, was skipped.
+/// Why a plugin, or a directory of plugins, was skipped.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{origin}: {reason}")]
 pub struct Rejection {
-    /// The plugin or folder that was skipped.
+    /// The plugin or directory that was skipped.
     pub origin: Origin,
     /// Why, on one line.
     pub reason: String,
@@ -80,18 +80,18 @@ pub struct Plugins {
 }
 
 impl Plugins {
-    /// Loads each `liboxccl_*.so` in `folders`, in order of folder and then of file name, and then
+    /// Loads each `liboxccl_*.so` in `directories`, in order of directory and file name, and then
     /// the `linked` plugins. If several have the same name, the first is used.
     ///
-    /// Loading a file runs its code, so the folders must be as trusted as the program.
-    pub fn search(folders: &[PathBuf], linked: &[&'static Entry]) -> Self {
+    /// Loading a file runs its code, so the directories must be as trusted as the program.
+    pub fn search(directories: &[PathBuf], linked: &[&'static Entry]) -> Self {
         let mut plugins = Self::default();
-        for folder in folders {
-            match plugin_files(folder) {
+        for directory in directories {
+            match plugin_files(directory) {
                 Ok(files) => files.iter().for_each(|path| plugins.add(Loaded::open(path))),
                 Err(e) => {
-                    let reason = format!("cannot list the folder: {e}");
-                    plugins.add(Err(Rejection { origin: Origin::File(folder.clone()), reason }));
+                    let reason = format!("cannot list the directory: {e}");
+                    plugins.add(Err(Rejection { origin: Origin::File(directory.clone()), reason }));
                 }
             }
         }
@@ -109,7 +109,7 @@ impl Plugins {
         self.loaded.iter().filter(move |loaded| loaded.plugin.provides(kind))
     }
 
-    /// The plugins and folders that were skipped, with the reasons.
+    /// The plugins and directories that were skipped, with the reasons.
     pub fn rejected(&self) -> &[Rejection] {
         &self.rejected
     }
@@ -133,9 +133,9 @@ impl Plugins {
     }
 }
 
-fn plugin_files(folder: &Path) -> std::io::Result<Vec<PathBuf>> {
+fn plugin_files(directory: &Path) -> std::io::Result<Vec<PathBuf>> {
     let mut files = Vec::new();
-    for entry in fs::read_dir(folder)? {
+    for entry in fs::read_dir(directory)? {
         let entry = entry?;
         let name = entry.file_name();
         let name = name.as_encoded_bytes();

@@ -42,7 +42,7 @@ impl TestCase {
             }
             supported.push(algorithm.name());
         }
-        assert!(!supported.is_empty(), "nothing serves {self:?}");
+        assert!(!supported.is_empty(), "no algorithm supports {self:?}");
         supported
     }
 }

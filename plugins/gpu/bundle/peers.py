@@ -15,10 +15,10 @@ RANKS = 2
 ROUNDS = 20
 
 
-def measure(rank: int, size: int, folder: str) -> None:
+def measure(rank: int, size: int, directory: str) -> None:
     """Prints, from rank 0, the time of a call in each back end that can run."""
     dist, gpus = torch.distributed, torch.cuda.device_count()
-    store = (Path(folder) / "store").as_uri()
+    store = (Path(directory) / "store").as_uri()
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=RANKS)
     setups = [("gloo", "cuda:0", "one GPU") if gpus else ("gloo", "cpu", "the CPU")]
     if gpus >= RANKS and dist.is_nccl_available():

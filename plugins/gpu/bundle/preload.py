@@ -232,8 +232,8 @@ def run_rank(setup: str, rank: int, store: str) -> bool:
 def run_setup(library: Path, setup: str) -> bool:
     """Starts the ranks of a setup, and says whether both ended well."""
     variables = VARIABLES | SETUPS[setup] | {"LD_PRELOAD": str(library)}
-    with tempfile.TemporaryDirectory() as folder:
-        store = (Path(folder) / "store").as_uri()
+    with tempfile.TemporaryDirectory() as directory:
+        store = (Path(directory) / "store").as_uri()
         start = [sys.executable, __file__, "--rank"]
         commands = ([*start, str(rank), setup, store] for rank in range(RANKS))
         ranks = [subprocess.Popen(command, env=os.environ | variables) for command in commands]

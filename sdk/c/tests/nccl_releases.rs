@@ -1,4 +1,4 @@
-//! The library beside NVIDIA's own releases of NCCL, whose folders `OXCCL_TEST_NCCL` lists.
+//! The library beside NVIDIA's own releases of NCCL, whose directories `OXCCL_TEST_NCCL` lists.
 
 mod common;
 

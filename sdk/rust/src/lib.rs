@@ -64,6 +64,7 @@ pub use request::{Failed, Request};
 /// Runs the examples in the README and the manual.
 #[cfg(doctest)]
 #[doc = include_str!("../../../README.md")]
+#[doc = include_str!("../../../docs/rust.md")]
 #[doc = include_str!("../../../docs/communicators.md")]
 #[doc = include_str!("../../../docs/faults.md")]
 #[doc = include_str!("../../../docs/inspecting.md")]

@@ -29,7 +29,7 @@ pub struct HostInfo {
     pub errors: Vec<String>,
 }
 
-/// One component of a plugin, or a file or folder that could not be loaded.
+/// One component of a plugin, or a file or directory that could not be loaded.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct PluginInfo {

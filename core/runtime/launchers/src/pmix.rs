@@ -96,11 +96,12 @@ fn read(options: &LaunchOptions) -> Result<Launch> {
 
 /// Loads Open MPI's own copy of the library, or else the system's.
 fn open() -> io::Result<Library> {
-    let own = env::var_os("OMPI_LIBDIR_LOC").map(|folder| PathBuf::from(folder).join(LIBRARY));
+    let own =
+        env::var_os("OMPI_LIBDIR_LOC").map(|directory| PathBuf::from(directory).join(LIBRARY));
     let file = own.filter(|file| file.exists()).unwrap_or_else(|| LIBRARY.into());
     // SAFETY: loading runs the library's initialisers, and the launcher's own library is trusted.
     unsafe { Library::open(Some(file), RTLD_NOW | RTLD_LOCAL) }
-        .map_err(|error| io::Error::other(format!("{error}; add its folder to LD_LIBRARY_PATH")))
+        .map_err(|error| io::Error::other(format!("{error}; add its directory to LD_LIBRARY_PATH")))
 }
 
 /// # Safety

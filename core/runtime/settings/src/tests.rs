@@ -42,8 +42,8 @@ impl TestHome {
     }
 
     fn values(&self, environment: &[(&str, &str)]) -> Values {
-        let folder = self.0.path();
-        variables(environment).with_files(Some(folder.into()), folder.join("nccl.conf"))
+        let directory = self.0.path();
+        variables(environment).with_files(Some(directory.into()), directory.join("nccl.conf"))
     }
 }
 
@@ -113,8 +113,8 @@ fn values_read_as_people_write_them() {
         let limit = (millis > 0).then(|| Duration::from_millis(millis));
         assert_eq!(with("OXCCL_TIMEOUT", text).timeout, limit, "{text}");
     }
-    let folders = with("OXCCL_PLUGIN_PATH", ":one::two/three:").plugin_path;
-    assert_eq!(folders, [PathBuf::from("one"), PathBuf::from("two/three")]);
+    let directories = with("OXCCL_PLUGIN_PATH", ":one::two/three:").plugin_path;
+    assert_eq!(directories, [PathBuf::from("one"), PathBuf::from("two/three")]);
     assert_eq!(with("NCCL_ALGO", "Ring ").algo.unwrap(), "Ring");
     assert_eq!(with("NCCL_DEBUG", "info").debug, Some(Level::Info));
 
@@ -281,8 +281,9 @@ fn a_file_that_cannot_be_read_is_named() {
     assert_eq!(conf(b"\xff\xfeN\0C\0").1, [r#""FILE" is ignored: it is not UTF-8 text"#]);
 
     let home_dir = TestHome::new();
-    let folder = home_dir.0.path().to_str().unwrap();
-    for (path, why) in [(&*format!("{folder}/missing"), "No such"), (folder, "it is not a regular")]
+    let directory = home_dir.0.path().to_str().unwrap();
+    for (path, why) in
+        [(&*format!("{directory}/missing"), "No such"), (directory, "it is not a regular")]
     {
         let ignored = texts(&Settings::read(&home_dir.values(&[("NCCL_CONF_FILE", path)])).1);
         let start = format!("{path:?}, named by NCCL_CONF_FILE in the environment, is ignored: ");

@@ -33,8 +33,9 @@ pub(crate) fn by_vendor<T>(cuda: T, rocm: T) -> T {
 }
 
 pub(crate) fn start() -> Outcome<DeviceBox> {
-    let folder = env::var_os("OXCCL_TEST_PLUGINS").expect("OXCCL_TEST_PLUGINS names the plugins");
-    let plugins = Plugins::search(&[folder.into()], &[]);
+    let directory =
+        env::var_os("OXCCL_TEST_PLUGINS").expect("OXCCL_TEST_PLUGINS names the plugins");
+    let plugins = Plugins::search(&[directory.into()], &[]);
     let found = plugins.providing(PluginKind::DEVICE).find(|loaded| loaded.name() == name());
     let loaded = found.unwrap_or_else(|| panic!("no {}: {:?}", name(), plugins.rejected()));
     loaded.plugin.device(HostArc::from_ptr(RArc::new(Silent), TD_Opaque))

@@ -43,13 +43,13 @@ pub(crate) fn run_cases_with_headers(
     directories: &[PathBuf],
     prepare: impl Fn(&mut Command),
 ) {
-    let folder = tempfile::tempdir().unwrap();
-    std::os::unix::fs::symlink(library(), folder.path().join("libnccl.so.2")).unwrap();
-    let program = folder.path().join(name);
+    let directory = tempfile::tempdir().unwrap();
+    std::os::unix::fs::symlink(library(), directory.path().join("libnccl.so.2")).unwrap();
+    let program = directory.path().join(name);
     output(
         Command::new("cc")
             .args(["-std=c11", "-Wall", "-Wextra", "-Werror", "-pthread"])
-            .args(directories.iter().flat_map(|folder| [Path::new("-I"), folder]))
+            .args(directories.iter().flat_map(|directory| [Path::new("-I"), directory]))
             .args([source(&format!("tests/programs/{name}.c")), library()])
             .args(std::env::var_os("OXCCL_TEST_SANITIZER").iter().flat_map(with_sanitizer))
             .args(["-ldl", "-Wl,-rpath,$ORIGIN", "-o"])

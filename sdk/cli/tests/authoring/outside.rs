@@ -14,7 +14,7 @@ pub(crate) fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap()
 }
 
-/// Runs `cargo xtask new-plugin WORDS --dir FOLDER`.
+/// Runs `cargo xtask new-plugin WORDS --dir DIRECTORY`.
 pub(crate) fn new_plugin(words: &str, directory: &Path) -> Command {
     let mut cargo = Command::new(env!("CARGO"));
     cargo.args(["xtask", "new-plugin"]).args(words.split(' ')).arg("--dir").arg(directory);

@@ -30,8 +30,10 @@ const GAUGES: [LeakGauge; 5] = [
     LeakGauge { unit: "KiB of pinned memory", noise: 2.0, read: || kibibytes("VmPin:") },
 ];
 
-fn entries(folder: &str) -> usize {
-    fs::read_dir(folder).unwrap_or_else(|e| fail(format!("cannot list {folder}: {e}"))).count()
+fn entries(directory: &str) -> usize {
+    fs::read_dir(directory)
+        .unwrap_or_else(|e| fail(format!("cannot list {directory}: {e}")))
+        .count()
 }
 
 fn text(file: &str) -> String {

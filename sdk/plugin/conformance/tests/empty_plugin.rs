@@ -6,8 +6,8 @@ use oxccl_sdk::Plugin;
 oxccl_sdk::plugin!(Plugin::new("empty"));
 
 #[test]
-#[should_panic = "BROKEN  load               it loads, and has a name and a part: empty has no \
-                  part"]
+#[should_panic = "BROKEN  load               it loads, and has a name and a component: empty has \
+                  no component"]
 fn a_plugin_with_no_component_fails_its_test() {
     Check::linked(&ENTRY).assert();
 }

@@ -142,9 +142,11 @@ fn hosts_talk_through_the_proxy() {
 /// Settings for the network in `xtask/fixtures/device-net`, whose second adapter `takes` a kind of
 /// memory.
 fn device_net(takes: &str) -> Config {
-    let folders = [common::directory_of("liboxccl_device_net.so"), device_rank::plugin_directory()];
-    let config =
-        device_rank::each_route()[2].clone().set("PLUGIN_PATH", env::join_paths(folders).unwrap());
+    let directories =
+        [common::directory_of("liboxccl_device_net.so"), device_rank::plugin_directory()];
+    let config = device_rank::each_route()[2]
+        .clone()
+        .set("PLUGIN_PATH", env::join_paths(directories).unwrap());
     config.set("NET", "devicenet").set("DEVICENET_TAKES", takes)
 }
 

@@ -15,8 +15,8 @@ use crate::{
 
 /// Each route, with one of the algorithms of `xtask/fixtures/test-algorithms`.
 fn each_route_with(algorithm: &str) -> [Config; 3] {
-    let folders = [plugin_directory(), directory_of("liboxccl_test_algorithms.so")];
-    let path = env::join_paths(folders).unwrap();
+    let directories = [plugin_directory(), directory_of("liboxccl_test_algorithms.so")];
+    let path = env::join_paths(directories).unwrap();
     each_route().map(|config| config.set("PLUGIN_PATH", &path).set("TEST_ALGORITHM", algorithm))
 }
 

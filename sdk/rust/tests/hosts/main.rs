@@ -272,7 +272,7 @@ fn under_nccl_algo_tree_every_collective_runs_and_broadcast_uses_the_tree() {
     for (collective, times) in
         [("all_gather", 1), ("reduce_scatter", 1), ("broadcast", 0), ("all_reduce", 0)]
     {
-        let warning = format!("NCCL_ALGO=tree allows nothing that serves this {collective};");
+        let warning = format!("NCCL_ALGO=tree allows nothing that supports this {collective};");
         assert_eq!(warnings.matches(&warning).count(), times, "{warnings}");
     }
     let trace: serde_json::Value = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();

@@ -33,8 +33,8 @@ impl PluginRegistry {
             let rejected = self.found.rejected().iter();
             let rejected: String = rejected.map(|one| format!("; skipped {one}")).collect();
             return Err(failed(format!(
-                "there is no device plugin {vendor:?}; found {names:?}{rejected}. Add its folder \
-                 to OXCCL_PLUGIN_PATH"
+                "there is no device plugin {vendor:?}; found {names:?}{rejected}. Add its \
+                 directory to OXCCL_PLUGIN_PATH"
             )));
         }
         let start = |plugin: &PluginBox, host| {

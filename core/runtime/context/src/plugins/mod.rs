@@ -79,10 +79,14 @@ pub struct PluginRegistry {
 impl PluginRegistry {
     /// Finds the plugins, and starts none.
     pub fn search(RankConfig { values, linked_in, .. }: &RankConfig, settings: &Settings) -> Self {
-        let folders: Vec<_> =
-            settings.plugin_path.iter().cloned().chain(oxccl_loader::installed_folder()).collect();
+        let directories: Vec<_> = settings
+            .plugin_path
+            .iter()
+            .cloned()
+            .chain(oxccl_loader::installed_directory())
+            .collect();
         let found = Plugins::search(
-            &folders,
+            &directories,
             if settings.builtin_disable { &[] } else { linked_in.plugins },
         );
         Self { found, values: values.clone(), linked_in, started: Vec::new() }

@@ -108,8 +108,8 @@ impl NetworkList {
         let asked = [&settings.net, &settings.socket_ifname, &settings.socket_family];
         match (reasons(&|name| allows(settings, name)), &settings.net) {
             (none, Some(net)) if none.is_empty() => Some(format!(
-                "there is no network {net:?}, which OXCCL_NET or NCCL_NET asks for. Add its folder \
-                 to OXCCL_PLUGIN_PATH, or its file to NCCL_NET_PLUGIN ({})",
+                "there is no network {net:?}, which OXCCL_NET or NCCL_NET asks for. Add its \
+                 directory to OXCCL_PLUGIN_PATH, or its file to NCCL_NET_PLUGIN ({})",
                 reasons(&|_| true)
             )),
             (reasons, _) if reasons.is_empty() || asked.iter().all(|s| s.is_none()) => None,

@@ -10,7 +10,7 @@ use oxccl_abi::{DataType, DeviceOp, DeviceOperand, ReduceOp};
 
 use crate::memory::{SHARED, fetch, with_parents_memory};
 use crate::plugin::{self, by_vendor};
-use crate::queue::{TestQueue, assert_passed, child, in_own_process, is_child};
+use crate::test_queue::{TestQueue, assert_passed, child, in_own_process, is_child};
 
 #[test]
 fn a_driver_that_does_not_start_leaves_the_plugin_unavailable_with_the_reason() {
@@ -43,8 +43,8 @@ fn without_the_mock_driver_the_plugin_starts_or_says_what_is_missing() {
 /// The plugin finds every function that it wants before it starts the driver.
 #[test]
 fn the_hip_that_the_plugin_was_built_with_has_all_its_functions() {
-    let folder = std::env::var("HIP_PATH").expect("HIP_PATH names the toolkit") + "/lib";
-    in_own_process(&[("LD_LIBRARY_PATH", &folder), ("OXCCL_TEST_DEVICE", "rocm")], || {
+    let directory = std::env::var("HIP_PATH").expect("HIP_PATH names the toolkit") + "/lib";
+    in_own_process(&[("LD_LIBRARY_PATH", &directory), ("OXCCL_TEST_DEVICE", "rocm")], || {
         let error = plugin::start().into_result().err();
         assert!(error.iter().all(|error| error.starts_with("HIP cannot start")), "{error:?}");
     });

@@ -7,7 +7,7 @@ use std::thread;
 use oxccl_abi::DeviceOp;
 
 use crate::plugin::{self, by_vendor};
-use crate::queue::{TestQueue, child, in_own_process, is_child, wait_briefly, wait_until};
+use crate::test_queue::{TestQueue, child, in_own_process, is_child, wait_briefly, wait_until};
 
 /// Calls a function of the driver's whose parameters are all words.
 fn call(cuda: &str, hip: &str, words: &[u64]) -> u32 {

@@ -107,7 +107,7 @@ settings! {
     /// The most bytes that one step of a pipelined plan moves in one round. Must be the same on all
     /// ranks
     CHUNK_BYTES(Oxccl, BYTES, Unset("automatic")) => chunk_bytes: Option<usize>;
-    /// 1 makes the bits of a reduction depend only on its inputs: see docs/arithmetic.md. Must be
+    /// 1 makes the bits of a reduction depend only on its inputs: see docs/algorithms.md. Must be
     /// the same on all ranks
     REPRODUCIBLE(Oxccl, BOOLEAN, Is("0")) => reproducible: bool;
     /// A file from `oxccl tune`, whose measurements guide the choice of algorithm
@@ -128,7 +128,7 @@ settings! {
     SOCKET_IFNAME(Nccl, TEXT, Unset("automatic")) => socket_ifname: Option<String>;
     /// The only version of IP to use
     SOCKET_FAMILY(Nccl, FAMILY, Unset("either")) => socket_family: Option<String>;
-    /// The TCP ports on which ranks may listen, besides `MASTER_PORT`: see docs/clusters.md
+    /// The TCP ports on which ranks may listen, besides `MASTER_PORT`: see docs/networks.md
     PORT_RANGE(Oxccl, PORTS, Unset("any")) => port_range: PortRange;
     /// The greatest PCI distance between a GPU and a network adapter at which GPUDirect RDMA is
     /// used: see docs/gpu.md

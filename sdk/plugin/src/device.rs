@@ -36,12 +36,10 @@ pub struct DeviceProperties {
 /// #   fn current(&self) -> Result<usize> { todo!() }
 /// #   fn recognise(&self, _: u64) -> Result<Option<usize>> { todo!() }
 /// #   fn allocate(&self, _: usize, _: usize) -> Result<Box<dyn DeviceMemory>> { todo!() }
-/// #   unsafe fn pin(&self, _: usize, _: usize, _: usize) -> Result<Box<dyn DeviceMemory>> {
-/// todo!() }
+/// #   unsafe fn pin(&self, _: usize, _: usize, _: usize) -> Result<Box<dyn DeviceMemory>> { todo!() }
 /// #   fn map(&self, _: usize, _: &Handle) -> Result<Box<dyn DeviceMemory>> { todo!() }
 /// #   fn reach(&self, _: usize, _: usize) -> Result<()> { todo!() }
-/// #   unsafe fn queue(&self, _: usize, _: u64, _: bool) -> Result<Box<dyn DeviceQueue>> { todo!()
-/// }
+/// #   unsafe fn queue(&self, _: usize, _: u64, _: bool) -> Result<Box<dyn DeviceQueue>> { todo!() }
 /// #   fn stream(&self, _: usize) -> Result<Box<dyn DeviceStream>> { todo!() }
 /// }
 /// ```
@@ -169,8 +167,7 @@ pub trait DeviceQueue: Send {
     ///
     /// ```compile_fail,E0133
     /// # fn call(queue: &mut dyn oxccl_sdk::DeviceQueue) {
-    /// queue.enqueue(0, &[oxccl_sdk::DeviceOp::Copy { target: 8, source: 16, bytes: 1 }]); // needs
-    /// `unsafe`
+    /// queue.enqueue(0, &[oxccl_sdk::DeviceOp::Copy { target: 8, source: 16, bytes: 1 }]); // needs `unsafe`
     /// # }
     /// ```
     unsafe fn enqueue(&mut self, stream: usize, batch: &[DeviceOp<'_>]) -> Result<()>;

@@ -9,7 +9,7 @@ const fn target(name: &'static str, run: fn(&[u8])) -> FuzzTarget {
     FuzzTarget { name, seeds: &[], run }
 }
 
-/// A frame's header with a live epoch.
+/// A frame's header with the right magic number.
 const HEADER: [u8; 48] = {
     let mut header = [0; _];
     header[12] = 1;

@@ -10,8 +10,8 @@ use crate::RawBuf;
 /// this size, and a reduction needs whole elements.
 pub const MAX_REDUCED_ELEMENT: usize = BUFFERED_BYTES;
 
-/// The epoch of a communicator that has not failed. Zero is what freed memory reads as.
-const LIVE_EPOCH: u16 = 1;
+/// A constant in every header. Freed memory reads as zero, so it cannot pass for a header.
+const HEADER_MAGIC: u16 = 1;
 
 /// The checksum of a frame, with `OXCCL_CHECKSUM=1`.
 pub(crate) fn checksum(header: &[u8], payload: &[u8]) -> u32 {
@@ -145,7 +145,7 @@ pub(crate) struct Header {
     pub(crate) number: u32,
     pub(crate) len: u32,
     pub(crate) communicator: u32,
-    pub(crate) epoch: u16,
+    pub(crate) magic: u16,
     /// Where the payload is. Each kind of link has its own values.
     pub(crate) payload_kind: u8,
     pub(crate) kind: u8,
@@ -170,7 +170,7 @@ impl Header {
             number,
             len,
             communicator,
-            epoch: LIVE_EPOCH,
+            magic: HEADER_MAGIC,
             payload_kind,
             kind: kind as u8,
             sequence,
@@ -185,7 +185,7 @@ impl Header {
 
     #[inline]
     pub(crate) fn is_from(&self, communicator: u32) -> bool {
-        self.communicator == communicator && self.epoch == LIVE_EPOCH
+        self.communicator == communicator && self.magic == HEADER_MAGIC
     }
 
     #[inline]

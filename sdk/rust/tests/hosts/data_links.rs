@@ -190,7 +190,7 @@ fn unauthenticated_peers_at_the_port_of_data_links_get_nothing() {
                 continue;
             };
             let _ = stranger.write(&[0xff; 100][..[0, 1, 16, 100][turn / ports.len() % 4]]);
-            idlers.extend((visits.fetch_add(1, Relaxed) % 3 != 0).then_some(stranger));
+            idlers.extend((!visits.fetch_add(1, Relaxed).is_multiple_of(3)).then_some(stranger));
         }
         idlers
     };

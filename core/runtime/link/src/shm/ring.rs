@@ -145,9 +145,9 @@ impl<B, const N: usize> Ring<B, N> {
 /// Whether a rank's zero-copy buffers are still valid. Zero, which freed memory reads as, says no.
 #[repr(transparent)]
 #[derive(Default)]
-pub(super) struct Epoch(AtomicU32);
+pub(super) struct ValidFlag(AtomicU32);
 
-impl Epoch {
+impl ValidFlag {
     /// Called by the owner, before any peer knows of the segment.
     pub(super) fn open(&self) {
         self.0.store(1, Relaxed);

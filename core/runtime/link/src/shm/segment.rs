@@ -12,7 +12,7 @@ use std::{
 use bytemuck::Zeroable;
 use oxccl_abi::RegionBox;
 
-use super::ring::{self, Epoch, Padded};
+use super::ring::{self, Padded, ValidFlag};
 use crate::{AlignedBuf, LinkClass, LinkError, RawBuf, frame::Header, memory::SLICES};
 
 /// Frames that may be in a ring at once.
@@ -30,7 +30,7 @@ pub(super) const SLICE: usize = 32 << 10;
 struct SegmentHeader {
     /// The [handshake](crate::RegionOffer) uses this.
     _token: AtomicU64,
-    epoch: Epoch,
+    buffers_valid: ValidFlag,
     /// The owner's [`Doorbell`](super::Doorbell).
     doorbell: Padded<AtomicU32>,
 }
@@ -140,17 +140,17 @@ impl Segment {
 
     /// Marks the owner's segment as live.
     pub(crate) fn open(&self) {
-        self.header().epoch.open();
+        self.header().buffers_valid.open();
     }
 
     /// Tells peers that the owner's zero-copy buffers may have changed.
     pub(crate) fn revoke(&self) {
-        self.header().epoch.revoke();
+        self.header().buffers_valid.revoke();
     }
 
     /// Whether the owner's buffers were still valid during the reads just before this call.
     pub(super) fn is_live(&self) -> bool {
-        self.header().epoch.is_live()
+        self.header().buffers_valid.is_live()
     }
 
     #[inline]

@@ -276,7 +276,7 @@ fn buffers_and_streams_of_another_device_are_refused() {
         for other in [device("cuda", 1), device("rocm", 0)] {
             let buffer = other.allocate::<u8>(1).unwrap();
             let stream = other.stream().unwrap();
-            let words = [&*other.to_string(), "must be of cuda device 0"];
+            let words = [&*other.to_string(), "must belong to cuda device 0"];
             let kind = ErrorKind::InvalidArgument;
             assert_fails(device_rank.group([op::broadcast(&buffer, &buffer, 0)]), kind, &words);
             assert_fails(device_rank.ranks.enqueue(&stream, op::barrier()), kind, &words);

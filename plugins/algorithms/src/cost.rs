@@ -76,7 +76,8 @@ impl CostTerms {
         // overlap.
         let chunk = self.pipelined_bytes.min(facts.chunk_bytes as f64);
         let rounds = (self.pipelined_bytes / facts.chunk_bytes as f64).ceil().max(1.0);
-        let fill_hops = self.fill_hops * chunk * blend(1.0 / near.bandwidth, 1.0 / far.bandwidth);
+        let fill_seconds =
+            self.fill_hops * chunk * blend(1.0 / near.bandwidth, 1.0 / far.bandwidth);
         let stalls = (rounds - 1.0) * self.hops * switch / 2.0;
         let unpipelined = (self.hops - self.messages).max(0.0) * 2.0 * overhead;
 
@@ -97,7 +98,7 @@ impl CostTerms {
         let on_network =
             self.inter_host_bytes / far.bandwidth * (1.0 + CONTENTION * (self.fan_in - 1.0));
         let busy = (on_core * (facts.crowding * self.average).max(1.0)).max(on_network);
-        Some(self.hops * hop + unpipelined + fill_hops + stalls + busy)
+        Some(self.hops * hop + unpipelined + fill_seconds + stalls + busy)
     }
 }
 

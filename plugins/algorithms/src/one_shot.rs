@@ -2,7 +2,7 @@
 //! the inputs.
 //!
 //! Cost: α + (n - 1) Bβ, and n - 1 messages. It has the fewest hops, and suits small calls among
-//! few ranks.
+//! few ranks. Between two ranks it sends no more bytes than a ring, so it can suit any size.
 
 use oxccl_sdk::{Algorithm, Builder, Call, Collective, Facts};
 

@@ -40,13 +40,13 @@ impl Config {
         let grown = shared_id.and_then(|id| {
             config.join(&id, world.rank(), size).inspect_err(|error| cancel(Some(&id), error))
         });
-        // A death may let some ranks into the new job and not others, so the existing ranks vote.
-        // Only a unanimous result commits the new job.
+        // A death may let some ranks into the new job and not others, so the existing ranks
+        // compare their results. They commit the new job only if all of them have joined it.
         let decision = world.agree(&mut agreement_count, &[], grown.is_ok())?;
         let failed =
             || Error::new(ErrorKind::Startup, "grow: another rank could not join the new job");
         grown
-            .and_then(|grown| if decision.unanimous { Ok(grown) } else { Err(failed()) })
+            .and_then(|grown| if decision.all_joined { Ok(grown) } else { Err(failed()) })
             .inspect(|grown| grown.shared.context.job.commit_grow())
     }
 }

@@ -147,7 +147,7 @@ impl Communicator {
         let mut state = self.shared.engine.lock();
         // SAFETY: the operation is `'static`, and stays in place on the heap until the call
         // completes.
-        let request_state = RequestState::Running(unsafe { state.engine.accept(&call) });
+        let request_state = RequestState::Running(unsafe { state.engine.submit(&call) });
         self.shared.engine.unlock(state);
         Ok(Request { operation, shared: self.shared.clone(), state: request_state })
     }

@@ -59,7 +59,7 @@ impl Job {
             exchange.channel.announce(wire::body(error));
         }
         // Flush, so that the others can finish even if this process exits now.
-        self.node().flush();
+        self.member().flush();
         min
     }
 }
@@ -67,7 +67,7 @@ impl Job {
 impl Exchange<'_> {
     fn run(&mut self, mut min: u64, deadline: Instant) -> Result<u64, Error> {
         let rank = self.job.rank();
-        let size = self.job.node().rank_table.size();
+        let size = self.job.member().rank_table.size();
         for step in rank_table::steps(size) {
             self.channel.send((rank + step) % size, wire::body(&MinMsg::Min(min)));
             let from = (rank + size - step) % size;
@@ -102,7 +102,8 @@ impl Exchange<'_> {
 
     /// Pings every rank, and fails naming those that have not come this far, or else `awaited`.
     fn fail_naming_late_ranks(&mut self, awaited: u32) -> Result<u64, Error> {
-        let others = (0..self.job.node().rank_table.size()).filter(|rank| *rank != self.job.rank());
+        let others =
+            (0..self.job.member().rank_table.size()).filter(|rank| *rank != self.job.rank());
         others.clone().for_each(|rank| self.channel.send_once(rank, wire::body(&MinMsg::Ping)));
         let called = Instant::now();
         let asked = others.clone().count();

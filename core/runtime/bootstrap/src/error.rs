@@ -57,7 +57,7 @@ pub enum Error {
     )]
     Closed(SocketAddr),
     /// A rank left or died while the job was starting.
-    #[error("rank {rank} on {host} {gone_reason}. Its own output may say why")]
+    #[error("rank {rank} on {host} {gone_reason}. Check its stderr for the cause")]
     Lost {
         /// The rank.
         rank: u32,
@@ -133,7 +133,7 @@ impl Error {
 
     pub(crate) fn lost(rank: u32, host: &str, why: &Gone) -> Error {
         let gone_reason = match why {
-            Gone::Closed => "left during start-up".into(),
+            Gone::Left => "left during start-up".into(),
             Gone::Died(how) => format!("died during start-up: {how}"),
         };
         Error::Lost { rank, host: host.into(), gone_reason }

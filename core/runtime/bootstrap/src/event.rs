@@ -41,7 +41,7 @@ pub enum Event {
         /// What it announced.
         bytes: Vec<u8>,
     },
-    /// A rank will receive no more messages. [`Gone::Closed`] may be repeated, and may be followed
+    /// A rank will receive no more messages. [`Gone::Left`] may be repeated, and may be followed
     /// by [`Gone::Died`].
     Gone {
         /// The rank, which need not use this channel. It is this rank itself if the others declared
@@ -56,7 +56,7 @@ pub enum Event {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Gone {
     /// The rank dropped this channel, or left the job cleanly.
-    Closed,
+    Left,
     /// The rank died. The text says how that is known.
     Died(String),
 }

@@ -135,11 +135,11 @@ mod tests {
             Message::LeftOut { channel, rank: 4, why: text() },
             Message::Died { rank: 0, how: text() },
             Message::Goodbye,
-            Message::Refused { rank: 1 },
+            Message::ProofRequest { rank: 1 },
             Message::Ended { rank: 0 },
         ];
         let numbered = (0..).zip(messages).map(|(turn, message)| Frame::Message(turn / 4, message));
-        let others = [Frame::Ack(1), Frame::Ping, Frame::Expelled(text())];
+        let others = [Frame::Ack(1), Frame::Ping, Frame::DeclaredDead(text())];
         numbered.chain(others).flat_map(|frame| wire::encode(&frame)).collect()
     }
 

@@ -50,7 +50,7 @@ impl Job {
     }
 
     fn announce_commit(&self, commit: &GrowCommit) {
-        self.node().update(|state| state.announce(CHANNEL, wire::body(commit)));
-        self.node().flush();
+        self.member().update(|state| state.announce(CHANNEL, wire::body(commit)));
+        self.member().flush();
     }
 }

@@ -9,9 +9,9 @@ use std::{
 
 use crate::{
     Decision, EarlyResponder, EventHandler, LeftOut, RankInfo,
-    agreement::{Agreement, LISTED_WAIT, QUORUM_WAIT},
+    agreement::{Agreement, EXCLUDED_WAIT, QUORUM_WAIT},
     error,
-    node::Node,
+    member::Member,
     state::State,
     wire,
 };
@@ -26,13 +26,13 @@ const TICK: Duration = Duration::from_millis(50);
 #[derive(Clone)]
 pub struct Job(Arc<LeaveOnDrop>);
 
-/// Leaves the job when dropped. The rank's tasks hold the node but never this.
-struct LeaveOnDrop(Arc<Node>);
+/// Leaves the job when dropped. The rank's tasks hold the member but never this.
+struct LeaveOnDrop(Arc<Member>);
 
 /// One communicator's out-of-band channel to the other ranks. It keeps the [`Job`] alive.
 ///
 /// When it is dropped, every rank that it exchanged messages with gets
-/// [`Gone::Closed`](crate::Gone::Closed). That comes after all earlier messages, and after any
+/// [`Gone::Left`](crate::Gone::Left). That comes after all earlier messages, and after any
 /// announcement that this rank made or received on the channel.
 #[derive(Debug)]
 pub struct ControlChannel {
@@ -43,29 +43,30 @@ pub struct ControlChannel {
 }
 
 impl Job {
-    pub(crate) fn new(node: Arc<Node>) -> Job {
-        Job(Arc::new(LeaveOnDrop(node)))
+    pub(crate) fn new(member: Arc<Member>) -> Job {
+        Job(Arc::new(LeaveOnDrop(member)))
     }
 
-    pub(crate) fn node(&self) -> &Node {
+    pub(crate) fn member(&self) -> &Member {
         &self.0.0
     }
 
     /// This rank's number.
     pub fn rank(&self) -> u32 {
-        self.node().rank
+        self.member().rank
     }
 
     /// All ranks, in order.
     pub fn ranks(&self) -> &[RankInfo] {
-        &self.node().rank_table.ranks
+        &self.member().rank_table.ranks
     }
 
     /// Where this rank listens, unless it is the only rank.
     /// [`Directory::fetch`](crate::Directory::fetch) connects there.
     pub fn listen_address(&self) -> Option<SocketAddr> {
-        let node = self.node();
-        (node.rank_table.size() > 1).then(|| node.rank_table.endpoint(&node.secret, node.rank).1)
+        let member = self.member();
+        (member.rank_table.size() > 1)
+            .then(|| member.rank_table.endpoint(&member.secret, member.rank).1)
     }
 
     /// A key that all ranks of this run share. It differs by `context`, and between two runs with
@@ -73,14 +74,14 @@ impl Job {
     pub fn derive_key(&self, context: &str) -> [u8; 32] {
         blake3::derive_key(
             context,
-            [self.node().secret, self.node().rank_table.nonce].as_flattened(),
+            [self.member().secret, self.member().rank_table.nonce].as_flattened(),
         )
     }
 
     /// Waits up to a second for peers to receive all messages and announcements that are queued.
     pub fn flush(&self) {
-        if !self.node().is_inherited() {
-            self.node().flush();
+        if !self.member().is_inherited() {
+            self.member().flush();
         }
     }
 
@@ -89,7 +90,7 @@ impl Job {
     ///
     /// Messages that arrive before a channel is opened are held for it, but only for a while once
     /// all their senders have dropped the channel. Messages that arrive after it is dropped are
-    /// answered with [`Gone::Closed`](crate::Gone::Closed).
+    /// answered with [`Gone::Left`](crate::Gone::Left).
     pub fn open(&self, id: u64, handler: Arc<dyn EventHandler>) -> ControlChannel {
         let channel = self.reserve(id);
         channel.open(handler);
@@ -105,19 +106,19 @@ impl Job {
     /// order, so that it can remember any number of them as closed in constant space.
     pub fn reserve_nth(&self, series: u64, number: u64) -> ControlChannel {
         let id = series + number;
-        self.node().state().reserve(id);
+        self.member().state().reserve(id);
         ControlChannel { job: self.clone(), series, id }
     }
 
     /// Whether this rank has dropped channel `id`. It forgets all but the last 256 series.
     pub fn has_closed(&self, id: u64) -> bool {
-        self.node().state().has_closed(id)
+        self.member().state().has_closed(id)
     }
 
     /// Makes `responder` reply to messages for channels that are not open yet. Only the first
     /// responder is kept.
     pub fn respond_early(&self, responder: Arc<dyn EarlyResponder>) {
-        self.node().early_responder.get_or_init(|| responder);
+        self.member().early_responder.get_or_init(|| responder);
     }
 }
 
@@ -129,19 +130,19 @@ impl ControlChannel {
 
     /// Does for a reserved channel what [`Job::open`] does.
     pub fn open(&self, handler: Arc<dyn EventHandler>) {
-        self.job.node().open(self.id, handler);
+        self.job.member().open(self.id, handler);
     }
 
     /// Queues up to 64 KiB for another rank, to arrive once and in order. Never blocks. A message
     /// that is longer, or is not for another rank, is logged and dropped.
     pub fn send(&self, to: u32, bytes: Vec<u8>) {
-        self.job.node().send(State::send, self.id, to, bytes);
+        self.job.member().send(State::send, self.id, to, bytes);
     }
 
     /// As [`Self::send`], but keeps no connection, so it suits a query to every rank. The message
     /// may overtake others, and is lost if the rank does not receive it within a second.
     pub fn send_once(&self, to: u32, bytes: Vec<u8>) {
-        self.job.node().send(State::send_once, self.id, to, bytes);
+        self.job.member().send(State::send_once, self.id, to, bytes);
     }
 
     /// Blocks until the survivors among `ranks` have agreed on who they are. All give the same
@@ -153,51 +154,60 @@ impl ControlChannel {
     /// With `needs_quorum`, which all must give alike, the survivors must outnumber the ranks that
     /// may be alive but unreachable, not counting `excluded` ranks. Then at most one side of a
     /// partition continues.
+    ///
+    /// `joined` is for `grow`, and gives [`Decision::all_joined`].
     pub fn agree(
         &self,
         ranks: &Arc<[u32]>,
         excluded: &[u32],
-        vote: bool,
+        joined: bool,
         needs_quorum: bool,
         timeout: Option<Duration>,
     ) -> Result<Decision, LeftOut> {
-        let node = self.job.node();
+        let member = self.job.member();
         let id = self.id;
         let mut warning = Some(oxccl_log::warn_after(timeout));
         let quorum_wait = timeout.map_or(QUORUM_WAIT, |timeout| timeout.min(QUORUM_WAIT));
-        node.update(|state| state.enter_agreement(id, ranks.clone(), excluded, vote, needs_quorum));
+        member.update(|state| {
+            state.enter_agreement(id, ranks.clone(), excluded, joined, needs_quorum)
+        });
         loop {
-            // The bootstrap thread runs the protocol. This thread only supplies the clock.
+            // The bootstrap thread handles the messages. This thread applies the timeouts.
             let start = Instant::now();
-            node.wait(TICK, |state| {
-                state.agreement(id).is_none_or(|agreement| !agreement.is_in_round())
+            member.wait(TICK, |state| {
+                state.agreement(id).is_none_or(|agreement| !agreement.is_running())
             });
             let step = |agreement: &mut Agreement| {
-                let wait = agreement.wait(start.elapsed().min(TICK));
-                agreement.mark_listed_non_voting_after(quorum_wait.min(LISTED_WAIT));
+                let wait = agreement.add_elapsed(start.elapsed().min(TICK));
+                agreement.mark_excluded_non_voting_after(quorum_wait.min(EXCLUDED_WAIT));
                 agreement.give_up_after(quorum_wait);
                 (agreement.take_outcome(), wait)
             };
-            let (outcome, wait) = node
+            let (outcome, wait) = member
                 .update(|state| state.with_agreement(id, step))
                 .expect("a channel has an agreement");
             if let Some(outcome) = outcome {
                 return outcome;
             }
 
-            // Warn about the ranks that are late, and exclude them at the timeout.
+            // Warn about the ranks that are late, and leave them out at the timeout.
             let Some((waited, late)) = wait.filter(|(_, late)| !late.is_empty()) else { continue };
             if let Some(after) = warning.take_if(|after| waited >= *after) {
-                let rank = node.rank as usize;
+                let rank = member.rank as usize;
                 let late = error::list(&late);
                 oxccl_log::warn!(
                     rank,
-                    "rank {rank} has waited {after:?} for {late} of the job to shrink or grow"
+                    "rank {rank} has waited {after:?} for {late} of the job to call `shrink` \
+                     or `grow`"
                 );
             }
             if let Some(timeout) = timeout.filter(|timeout| waited >= *timeout) {
-                let why = format!("rank {} of the job had waited {timeout:?} for it", node.rank);
-                node.update(|state| state.leave_out(id, &late, &why));
+                let why = format!(
+                    "job rank {} had waited {timeout:?} for it in `shrink` or `grow`. If it is \
+                     only slow, raise OXCCL_TIMEOUT",
+                    member.rank
+                );
+                member.update(|state| state.leave_out(id, &late, &why));
             }
         }
     }
@@ -207,14 +217,14 @@ impl ControlChannel {
     /// including its own.
     pub fn announce(&self, mut bytes: Vec<u8>) {
         bytes.truncate(wire::MAX_MESSAGE);
-        self.job.node().update(|state| state.announce(self.id, bytes));
+        self.job.member().update(|state| state.announce(self.id, bytes));
     }
 }
 
 impl Drop for ControlChannel {
     fn drop(&mut self) {
-        if !self.job.node().is_inherited() {
-            drop(self.job.node().update(|state| state.close(self.series, self.id)));
+        if !self.job.member().is_inherited() {
+            drop(self.job.member().update(|state| state.close(self.series, self.id)));
         }
     }
 }

@@ -23,9 +23,9 @@ use crate::{
     handshake::{self, HandshakeError, Identity, Key, SERVER},
     join_table::{JoinRequest, ServerRequest},
     liveness_socket::LivenessSocket,
+    member::{LocalHandles, Member},
     message::START_UP_CHANNEL,
     net::{self, Listener},
-    node::{LocalHandles, Node},
     rank_table::{self, JoinResult, MAX_HOST_NAME, MAX_PEER_INFO, MAX_RANKS, RankTable},
     rendezvous::ServerLocation,
     server::{self, FAILURE_GRACE, RESULT_GRACE, ServerOwner},
@@ -84,7 +84,7 @@ impl Job {
             let listeners = vec![(0, request.token)];
             let rank_table =
                 RankTable { nonce: Key::default(), peer_timeout: None, ranks, listeners };
-            return Ok(Job::new(Arc::new(Node::new(0, secret, rank_table, None))));
+            return Ok(Job::new(Arc::new(Member::new(0, secret, rank_table, None))));
         }
 
         // Rank 0 starts the server, unless the creator of the id did.
@@ -134,15 +134,15 @@ fn report_shortage(rendezvous: &mut Rendezvous<'_>, args: &JoinArgs, error: Erro
 /// Waits for a connection to each neighbour. A rank that left before that could not send its
 /// goodbye, and would look dead.
 fn connect_neighbours(job: &Job, deadline: Instant, shortage: ShortageWatch) -> Result<(), Error> {
-    let node = job.node();
+    let member = job.member();
     let rank = job.rank();
     loop {
-        node.wait(descriptors::POLL, |state| state.unconnected_neighbours().is_empty());
+        member.wait(descriptors::POLL, |state| state.unconnected_neighbours().is_empty());
         if let Err(error) = shortage.check() {
-            leave_with(node, &error);
+            leave_with(member, &error);
             return Err(error);
         }
-        let unconnected = node.state().unconnected_neighbours();
+        let unconnected = member.state().unconnected_neighbours();
         if unconnected.is_empty() {
             return Ok(());
         }
@@ -158,10 +158,10 @@ fn connect_neighbours(job: &Job, deadline: Instant, shortage: ShortageWatch) -> 
 
 /// Leaves a job whose ranks have all registered. The neighbours that this rank has reached flood
 /// its `error`, and every rank gets that in [`Job::allreduce_min`].
-fn leave_with(node: &Node, error: &Error) {
-    let host = &node.rank_table.ranks[node.rank as usize].host_name;
-    let payload = wire::body(&error.clone().of_rank(node.rank, host));
-    node.update(|state| {
+fn leave_with(member: &Member, error: &Error) {
+    let host = &member.rank_table.ranks[member.rank as usize].host_name;
+    let payload = wire::body(&error.clone().of_rank(member.rank, host));
+    member.update(|state| {
         state.announce(START_UP_CHANNEL, payload);
         state.leave();
     });
@@ -366,12 +366,12 @@ impl Registered {
         };
 
         // Start serving peers, and publish the directory for `oxccl status`.
-        let node = Arc::new(Node::new(request.rank, secret, rank_table, request.peer_timeout));
+        let member = Arc::new(Member::new(request.rank, secret, rank_table, request.peer_timeout));
         if request.size > 1 {
-            let directory = directory::publish(&secret, &node.rank_table);
+            let directory = directory::publish(&secret, &member.rank_table);
             let directory =
                 optional(directory, request.rank, "`oxccl status` will not find this rank")?;
-            node.start(
+            member.start(
                 acceptor,
                 early,
                 LocalHandles { _liveness_socket: liveness_socket, _directory: directory },
@@ -380,14 +380,14 @@ impl Registered {
 
         // Confirm to the parent only when the whole subtree has the table.
         let children = rank_table::children(request.rank, request.size);
-        let distributed = timeout_at(deadline, node.rank_table.distribute(&secret, children));
+        let distributed = timeout_at(deadline, member.rank_table.distribute(&secret, children));
         tokio::select! {
             _ = distributed => incoming.confirm().await,
             // The join fails next. With no confirmation, the parent sends the table to this rank's
             // children.
-            error = shortage.wait() => leave_with(&node, &error),
+            error = shortage.wait() => leave_with(&member, &error),
         }
-        Ok(Job::new(node))
+        Ok(Job::new(member))
     }
 }
 
@@ -426,7 +426,7 @@ async fn lost_existing_rank(existing_ranks: Option<(Job, Arc<[u32]>)>) -> Error 
     let Some((job, ranks)) = existing_ranks else { return std::future::pending().await };
     loop {
         sleep(net::probe_period(0)).await;
-        let state = job.node().state();
+        let state = job.member().state();
         let mut departures =
             (0..).zip(&*ranks).filter_map(|(i, &rank)| Some((i, rank, state.gone_reason(rank)?)));
         if let Some((index, rank, why)) = departures.next() {

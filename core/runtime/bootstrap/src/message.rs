@@ -16,7 +16,7 @@ pub(crate) enum Frame {
     /// A message and its number. It is sent again on each new connection until acknowledged.
     Message(u64, Message),
     /// The job has declared the receiver dead, for this reason.
-    Expelled(String),
+    DeclaredDead(String),
     /// Asks for a heartbeat from a rank that would send none.
     Ping,
     /// Opens a liveness connection, and gives the client's address as the client sees it.
@@ -35,7 +35,7 @@ pub(crate) enum Message {
     Died { rank: u32, how: String },
     Goodbye,
     // Asks any rank that has proof of the rank's end to flood `Ended`.
-    Refused { rank: u32 },
+    ProofRequest { rank: u32 },
     // There is proof that the rank has left the job, or that its process has ended.
     Ended { rank: u32 },
 }
@@ -60,6 +60,6 @@ pub(crate) enum Topic {
     Death(u32),
     Announcement(u64),
     LeftOut(u64, u32),
-    Refused(u32),
+    ProofRequest(u32),
     Ended(u32),
 }

@@ -17,7 +17,7 @@ pub trait Combine: Sync {
 }
 
 /// A collective call with its buffers. Every lifetime in it is erased: see
-/// [`Engine::submit`](crate::Engine::submit).
+/// [`Engine::submit_collective`](crate::Engine::submit_collective).
 #[derive(Clone, Copy, Debug)]
 pub struct CollArgs {
     /// The call.

@@ -142,7 +142,8 @@ impl Collectives {
         let schedule = if self.completed < self.execution.sequence {
             self.cache.current().expect("a running call has a schedule")
         } else {
-            // Start the next call: find its schedule, and record it for peers that ask.
+            // Start the next call: find its schedule, and record it for peers that ask. A call that
+            // is not in `waiting` was put straight into `execution.args` by `submit`.
             if self.waiting.len() as u64 == self.submitted - self.completed {
                 let Some(args) = self.waiting.pop_front() else { return Ok(()) };
                 self.execution.args = args;

@@ -3,7 +3,7 @@
 //!
 //! An [`Engine`] is one rank of one communicator: a state machine that never blocks. Its owner
 //! submits [`CollArgs`] or a [`Transfer`], and gets a [`RequestId`]. The owner then calls
-//! [`Engine::poll`] to move data, and [`Engine::handle_timeouts`], with the time, for everything
+//! [`Engine::poll`] to move data, and [`Engine::tick`], with the time, for everything
 //! slower.
 //!
 //! The engine has no sockets, threads or timers. [Links](oxccl_link) carry its data, and its

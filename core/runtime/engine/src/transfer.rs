@@ -7,7 +7,7 @@ use oxccl_link::RawBuf;
 pub const TAG_BITS: u32 = 40;
 
 /// A send or a receive. Its buffer's lifetime is erased: see
-/// [`Engine::transfer`](crate::Engine::transfer).
+/// [`Engine::submit_transfer`](crate::Engine::submit_transfer).
 #[derive(Clone, Copy, Debug)]
 pub struct Transfer {
     /// Whether it is a send.

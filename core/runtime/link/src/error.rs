@@ -53,8 +53,9 @@ impl LinkError {
     #[cold]
     pub(crate) fn corrupted(plugin: &str, len: usize) -> Self {
         Self::new(format!(
-            "a frame of {len} bytes was corrupted on its way over {plugin} to the first of them, \
-             and fails its checksum. Check the memory, adapters and cables between them"
+            "a frame of {len} bytes that the first rank received from the second was corrupted on \
+             its way over {plugin}, and fails its checksum. Check the memory, adapters and cables \
+             between them"
         ))
     }
 }

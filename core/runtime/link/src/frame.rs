@@ -82,8 +82,8 @@ pub struct Outgoing {
     pub protocol: Protocol,
     /// Each frame holds a whole number of granules of this many bytes.
     pub granule: usize,
-    /// The size of the whole message.
-    pub message_size: usize,
+    /// The size of the whole step or tagged message, of which `bytes` may be one chunk.
+    pub total_bytes: usize,
     /// How the call uses the link.
     pub pattern: SendPattern,
     /// Whether the call itself wrote the bytes, as the next call is likely to again.
@@ -94,8 +94,8 @@ impl Outgoing {
     /// A whole message that may be cut anywhere.
     pub fn new(match_info: MatchInfo, bytes: RawBuf, pattern: SendPattern) -> Self {
         let protocol = Protocol::SIMPLE;
-        let message_size = bytes.size();
-        Self { match_info, bytes, protocol, granule: 1, message_size, pattern, is_result: false }
+        let total_bytes = bytes.size();
+        Self { match_info, bytes, protocol, granule: 1, total_bytes, pattern, is_result: false }
     }
 }
 
@@ -149,6 +149,7 @@ pub(crate) struct Header {
     /// Where the payload is. Each kind of link has its own values.
     pub(crate) payload_kind: u8,
     pub(crate) kind: u8,
+    /// As in [`MatchInfo`]: the number of the call, or of the tagged message.
     pub(crate) sequence: u64,
     pub(crate) signature: u64,
 }

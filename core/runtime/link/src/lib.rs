@@ -1,13 +1,14 @@
-//! Links, which carry ordered frames in both directions between two ranks, over any transport. The
-//! engine is this crate's only user. The crate has no sockets, threads or timers, and never blocks.
+//! Links, which carry ordered frames in both directions between two ranks, over any transport.
+//! The crate has no sockets, threads or timers, and never blocks.
 //!
 //! A sender gives a [`Link`] some bytes. The link takes as many as suit it, and chooses how they
 //! travel. A receiver peeks at the next frame's [`MatchInfo`], and then reads the frame into its
 //! buffer or views it in place. All memory is passed as a [`RawBuf`].
 //!
 //! A communicator keeps its links in [`Links`]. A [`Connector`] makes them on first use, with
-//! control messages that an [`OobChannel`] carries. All of a rank's communicators start on its
-//! [`SharedLinks`]. `docs/internals/links.md` describes the design.
+//! control messages that an [`OobChannel`] carries. The world communicator has private links from
+//! the start, and others start on the rank's [`SharedLinks`]. `docs/internals/links.md` describes
+//! the design.
 
 mod allocations;
 mod buffer;

@@ -85,7 +85,7 @@ impl SharedEngine {
                     ));
                 }
                 // Report what this rank has received, which ends its peers' own waits.
-                engine.announce_closing();
+                engine.send_closing();
                 return engine.close();
             }
             if let Some(after) = warning.take_if(|after| waited >= *after) {
@@ -96,7 +96,7 @@ impl SharedEngine {
                 ));
             }
             if waited >= ask_at {
-                engine.announce_closing();
+                engine.send_closing();
                 ask_at = waited + waited.clamp(Duration::from_millis(2), ASK_AGAIN);
             }
             drop(state);

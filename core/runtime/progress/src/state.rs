@@ -28,7 +28,7 @@ impl EngineState {
 
     /// Does all that the engine can do without blocking, and returns whether anything moved.
     pub fn advance(&mut self, now: Instant) -> bool {
-        let moved = self.engine.poll() | self.engine.handle_timeouts(now);
+        let moved = self.engine.poll() | self.engine.tick(now);
         self.complete_callbacks();
         moved
     }

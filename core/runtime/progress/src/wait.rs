@@ -19,8 +19,8 @@ use crate::{
 /// How many polls a blocking call makes between readings of the clock.
 const POLLS: usize = 48;
 
-/// Before the first reading, this many polls that move nothing count as one. They are so short that
-/// [`POLLS`] of them would not outlast a message between two cores.
+/// On the fast path, this many idle polls count as one poll. An idle poll is so short that
+/// [`POLLS`] of them would end before a peer's reply could arrive from another core.
 const IDLE_POLLS: usize = 8;
 
 /// A caller's own progress function. It is called between polls, and returns whether to stay awake.
@@ -71,7 +71,7 @@ impl<'a> PendingCall<'a> {
     pub unsafe fn submit(shared_engine: &'a Arc<SharedEngine>, call: &Submission) -> Self {
         // SAFETY: the caller keeps the buffers valid until the result is dropped, which ends the
         // call.
-        Self::new(shared_engine, unsafe { shared_engine.lock().engine.accept(call) })
+        Self::new(shared_engine, unsafe { shared_engine.lock().engine.submit(call) })
     }
 
     #[inline(always)]
@@ -104,11 +104,12 @@ impl SharedEngine {
         let mut state = self.lock();
         // SAFETY: the caller's buffers are valid until this returns. If a panic unwinds first,
         // dropping `pending` aborts the call.
-        pending.request_id = Some(unsafe { state.engine.accept(call) });
+        pending.request_id = Some(unsafe { state.engine.submit(call) });
         self.finish(&mut pending, state, progress)
     }
 
-    /// The rest of [`Self::run`], which is inlined so that a call is built in the engine.
+    /// Polls until the call ends. This is separate from [`Self::run`] so that `run` can be inlined,
+    /// and write the call's arguments straight into the engine.
     ///
     /// `pending` is passed by reference, since copying what was just written field by field stalls
     /// the CPU.
@@ -179,10 +180,10 @@ fn wait_while(calls: &mut [PendingCall<'_>], mut next: impl FnMut() -> NextStep)
                 moved |= engine.poll();
                 calls.iter_mut().all(|call| call.is_over(engine))
             });
-            // While other calls wait, this thread still keeps the deadlines of an engine that is
-            // done.
+            // An engine whose calls are over still needs its tick if it has other work, or if this
+            // thread goes on waiting for another engine.
             if !is_over || waiting.is_some() || engine.has_work() {
-                moved |= engine.handle_timeouts(Instant::now());
+                moved |= engine.tick(Instant::now());
             }
             state.complete_callbacks();
             waiting = waiting.or((!is_over).then_some(shared_engine));

@@ -26,8 +26,9 @@ pub(crate) enum Origin<'a> {
 
 impl Origin<'_> {
     /// The id of the first child of `parent` that is created in this way. Later children take the
-    /// following ids. The highest ids are reserved for other uses.
-    pub(crate) fn base_id(self, parent: u64) -> u64 {
+    /// following ids, and together they are a *series*. The highest ids are reserved for other
+    /// uses.
+    pub(crate) fn series(self, parent: u64) -> u64 {
         let (kind, detail): (u8, &[u32]) = match &self {
             Self::Duplicate(InitialLinks::Shared) => (0, &[]),
             Self::Duplicate(InitialLinks::Private) => (1, &[]),
@@ -83,9 +84,9 @@ impl Communicator {
             Vec::from_iter((0..self.size()).filter(|&r| split_keys[r].color == mine.color));
         chosen.sort_by_key(|&rank| split_keys[rank].key);
         let job_ranks = chosen.iter().map(|&rank| self.shared.list.ranks[rank]).collect();
-        let base_id = Origin::Split { color }.base_id(self.shared.id);
+        let series = Origin::Split { color }.series(self.shared.id);
         let list = self.shared.context.list(job_ranks);
-        Ok(Some(self.child((base_id, number), list, InitialLinks::Shared)))
+        Ok(Some(self.child((series, number), list, InitialLinks::Shared)))
     }
 
     /// Creates another communicator with the same ranks. Its calls and failures are independent of
@@ -155,22 +156,22 @@ impl Communicator {
         } else {
             InitialLinks::Shared
         };
-        let base_id = origin.base_id(self.shared.id);
+        let series = origin.series(self.shared.id);
         let mut counts = lock(&self.shared.children.0);
-        let number = take_next(counts.by_base_id.entry(base_id).or_default());
-        Ok(self.child((base_id, number), list, initial_links))
+        let number = take_next(counts.by_base_id.entry(series).or_default());
+        Ok(self.child((series, number), list, initial_links))
     }
 
     fn child(
         &self,
-        (base_id, number): (u64, u64),
+        (series, number): (u64, u64),
         list: Arc<RankList>,
         initial_links: InitialLinks,
     ) -> Self {
         let context = &self.shared.context;
         let args =
             CommArgs { list, parent: Some(self.shared.id), timeout: self.timeout(), initial_links };
-        Self::new(context.clone(), context.job.reserve_nth(base_id, number), args)
+        Self::new(context.clone(), context.job.reserve_nth(series, number), args)
     }
 }
 
@@ -182,7 +183,7 @@ mod tests {
 
     #[test]
     fn base_ids_of_many_colors_all_differ() {
-        let base_id = (0..300_000).map(|color| Origin::Split { color }.base_id(WORLD));
-        assert_eq!(HashSet::<u64>::from_iter(base_id).len(), 300_000);
+        let series = (0..300_000).map(|color| Origin::Split { color }.series(WORLD));
+        assert_eq!(HashSet::<u64>::from_iter(series).len(), 300_000);
     }
 }

@@ -60,18 +60,19 @@ impl Communicator {
         // Reserve the new communicator's control channel before the agreement. If this rank is left
         // out, dropping the channel tells the ranks that write to it.
         let channel =
-            shared.context.job.reserve_nth(Origin::Shrink.base_id(shared.id), *agreement_count);
+            shared.context.job.reserve_nth(Origin::Shrink.series(shared.id), *agreement_count);
         // Release any held GPU streams: the agreement may wait for a late rank for longer than
         // `OXCCL_FAILURE_GRACE`.
         self.release_streams();
 
         // Agree on the survivors. This fails if this rank is left out or has no quorum.
-        let Decision { ranks, .. } = self.agree(&mut agreement_count, &excluded, true)?;
+        let joined = true; // Only `grow` has a new job to join.
+        let Decision { ranks, .. } = self.agree(&mut agreement_count, &excluded, joined)?;
         let rank = ranks.iter().position(|&rank| rank == shared.context.job.rank());
         let rank = rank.expect("a decision includes every rank that receives it");
         oxccl_log::info!(INIT, rank, "shrank from {} ranks to {}", self.size(), ranks.len());
 
-        // Build the new communicator. It connects to its peers on first use.
+        // Build the new communicator. It starts on the rank's shared links.
         let args = CommArgs {
             list: shared.context.list(ranks.into()),
             parent: None,
@@ -98,13 +99,13 @@ impl Communicator {
         Ok(lock(&self.shared.agreement.agreement_count))
     }
 
-    /// Runs one agreement among this communicator's ranks. The decision is unanimous if every rank
-    /// that takes part passes a true `vote`.
+    /// Runs one agreement among this communicator's ranks. `joined` is for `grow`, and says whether
+    /// this rank has joined the new job.
     pub(crate) fn agree(
         &self,
         agreement_count: &mut u64,
         excluded: &[u32],
-        vote: bool,
+        joined: bool,
     ) -> Result<Decision> {
         let shared = &*self.shared;
         *agreement_count += 1;
@@ -112,7 +113,7 @@ impl Communicator {
         let channel = &shared.agreement.channel;
         let needs_quorum = !settings.quorum_disable;
         let decision =
-            channel.agree(&shared.list.ranks, excluded, vote, needs_quorum, self.timeout());
+            channel.agree(&shared.list.ranks, excluded, joined, needs_quorum, self.timeout());
         decision.map_err(|why| self.left_out(why))
     }
 
@@ -120,16 +121,16 @@ impl Communicator {
         let rank = self.rank();
         let host = self.host_name(self.rank());
         let text = match why {
-            LeftOut::Excluded(why) => {
+            LeftOut::ByOthers(why) => {
                 format!("the other ranks continue without rank {rank} on {host}: {why}")
             }
-            LeftOut::Outnumbered { present, unknown } => format!(
+            LeftOut::Outnumbered { present, maybe_alive } => format!(
                 "rank {rank} on {host} must not continue: its side has only {present} of {} \
                  ranks, and {} may be alive and continuing, out of its reach. End this rank, and \
                  restart the job if no other side runs. If something else ensures that only one \
                  side can run, set OXCCL_QUORUM_DISABLE=1 on every rank",
                 self.size(),
-                oxccl_log::ranks(unknown)
+                oxccl_log::ranks(maybe_alive)
             ),
         };
         Error::new(ErrorKind::LeftOut, text).with_rank(rank)

@@ -48,7 +48,7 @@ impl World {
             let everyone = self.ranks();
             let agreement = &mut self.agreements[rank as usize];
             action(agreement);
-            for excluded in agreement.exclusions.drain(..) {
+            for excluded in agreement.left_out_to_announce.drain(..) {
                 for to in everyone.clone().filter(|to| *to != rank) {
                     self.wires.entry((rank, to)).or_default().push_back(Item::Excluded(excluded));
                 }
@@ -148,7 +148,7 @@ proptest! {
                 _ => prop_assert!(lost.contains(&rank)),
             }
         }
-        prop_assert_eq!(decision.unanimous, !decision.ranks.contains(&1));
+        prop_assert_eq!(decision.all_joined, !decision.ranks.contains(&1));
     }
 
     /// Any rank may lose any other at any moment, one way or both, and may never tell a third.
@@ -190,11 +190,11 @@ fn a_leader_that_has_prepared_is_given_twice_as_long() {
     let mut agreement = Agreement::new(2);
     let second = Duration::from_secs(1);
     agreement.enter([0, 1, 2].into(), &[], true, true);
-    assert_eq!(agreement.wait(second), Some((second, vec![0])));
+    assert_eq!(agreement.add_elapsed(second), Some((second, vec![0])));
     agreement.receive(0, (0, MsgKind::Prepare));
-    assert_eq!(agreement.wait(second), Some((second / 2, vec![0])));
+    assert_eq!(agreement.add_elapsed(second), Some((second / 2, vec![0])));
     agreement.mark_absent(0, String::new);
-    assert_eq!(agreement.wait(second), Some((second, vec![1])));
+    assert_eq!(agreement.add_elapsed(second), Some((second, vec![1])));
 }
 
 /// What `rank` decides alone among `ranks`, when all others are absent and some are `non_voting`.
@@ -212,8 +212,9 @@ fn alone(rank: u32, ranks: &[u32], non_voting: &[u32]) -> Result<Vec<u32>, LeftO
 
 #[test]
 fn a_tie_goes_to_the_first_rank_that_may_be_alive() {
-    let outnumbered =
-        |unknown: &[usize]| Err(LeftOut::Outnumbered { present: 1, unknown: unknown.into() });
+    let outnumbered = |maybe_alive: &[usize]| {
+        Err(LeftOut::Outnumbered { present: 1, maybe_alive: maybe_alive.into() })
+    };
     assert_eq!(alone(7, &[7, 3], &[]), Ok(vec![7]));
     assert_eq!(alone(3, &[7, 3], &[]), outnumbered(&[0]));
     assert_eq!(alone(1, &[0, 1, 2], &[0]), Ok(vec![1]));
@@ -226,7 +227,7 @@ fn ranks_that_one_agreement_left_out_do_not_count_in_the_next() {
     let mut agreement = Agreement::new(0);
     agreement.mark_absent(3, String::new);
     agreement.enter([0, 1, 2, 3].into(), &[], true, true);
-    let proposal = Proposal { present: RankSet(vec![0b0011]), unanimous: true };
+    let proposal = Proposal { present: RankSet(vec![0b0011]), all_joined: true };
     agreement.receive(1, (0, MsgKind::Commit(proposal)));
     assert_eq!(agreement.take_outcome().unwrap().unwrap().ranks, [0, 1]);
     agreement.mark_absent(1, String::new);
@@ -240,13 +241,13 @@ fn ranks_that_a_follower_listed_stop_counting_once_they_have_had_time_to_answer(
     let second = Duration::from_secs(1);
     let mut leader = Agreement::new(3);
     let mut follower = Agreement::new(4);
-    for (agreement, listed) in [(&mut leader, &[][..]), (&mut follower, &[0, 1, 2])] {
+    for (agreement, excluded) in [(&mut leader, &[][..]), (&mut follower, &[0, 1, 2])] {
         (0..3).for_each(|rank| agreement.mark_absent(rank, String::new));
-        agreement.enter(Arc::clone(&ranks), listed, true, true);
+        agreement.enter(Arc::clone(&ranks), excluded, true, true);
     }
     let mut pass = |time| {
-        leader.wait(time);
-        leader.mark_listed_non_voting_after(second);
+        leader.add_elapsed(time);
+        leader.mark_excluded_non_voting_after(second);
         for _ in 0..4 {
             follower.outbox.drain(..).for_each(|(_, message)| leader.receive(4, message));
             let messages = leader.outbox.drain(..).filter(|(to, _)| *to == 4);
@@ -256,6 +257,6 @@ fn ranks_that_a_follower_listed_stop_counting_once_they_have_had_time_to_answer(
     };
     assert_eq!(pass(Duration::ZERO), [None, None]);
     assert_eq!(pass(second / 2), [None, None]);
-    let decision = Some(Ok(Decision { ranks: vec![3, 4], unanimous: true }));
+    let decision = Some(Ok(Decision { ranks: vec![3, 4], all_joined: true }));
     assert_eq!(pass(second / 2), [decision.clone(), decision]);
 }

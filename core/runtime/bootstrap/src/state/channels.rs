@@ -62,7 +62,7 @@ impl State {
         }
         let mut gone = Vec::from_iter(self.gone.clone());
         // A death may be why the others left, so it comes first.
-        gone.sort_by_key(|(_, why)| *why == Gone::Closed);
+        gone.sort_by_key(|(_, why)| *why == Gone::Left);
         gone.into_iter().for_each(|(rank, why)| self.deliver_gone(channel, rank, why));
     }
 
@@ -100,9 +100,7 @@ impl State {
         let Some(channel_state) = self.channels.get_mut(&channel) else { return };
         channel_state.contacts.insert(to);
         match self.gone.get(&to) {
-            Some(Gone::Closed) => {
-                self.deliver(channel, Event::Gone { rank: to, why: Gone::Closed })
-            }
+            Some(Gone::Left) => self.deliver(channel, Event::Gone { rank: to, why: Gone::Left }),
             _ => self.queue(to, Message::Direct { channel, bytes }),
         }
     }
@@ -128,12 +126,12 @@ impl State {
         channel: u64,
         ranks: Arc<[u32]>,
         excluded: &[u32],
-        vote: bool,
+        joined: bool,
         needs_quorum: bool,
     ) {
         self.leave_out(channel, excluded, &format!("rank {} of the job excluded it", self.rank));
         self.with_agreement(channel, |agreement| {
-            agreement.enter(ranks, excluded, vote, needs_quorum)
+            agreement.enter(ranks, excluded, joined, needs_quorum)
         });
     }
 
@@ -163,7 +161,7 @@ impl State {
         channel_state.contacts.extend(messages.iter().map(|(to, _)| to));
         // Exclusions go ahead of the proposal, so a rank that accepts the proposal has forwarded
         // them.
-        for rank in std::mem::take(&mut channel_state.agreement.exclusions) {
+        for rank in std::mem::take(&mut channel_state.agreement.left_out_to_announce) {
             if !self.flooded.contains_key(&Topic::Death(rank)) {
                 let message = Message::LeftOut { channel, rank, why: UNREACHABLE.into() };
                 self.flood(Topic::LeftOut(channel, rank), &message, self.rank);
@@ -210,7 +208,7 @@ impl State {
 
     pub(super) fn deliver_gone(&mut self, channel: u64, rank: u32, why: Gone) {
         let describe = || match &why {
-            Gone::Closed => "it had left".into(),
+            Gone::Left => "it had left".into(),
             Gone::Died(how) => format!("it was declared dead: {how}"),
         };
         self.with_agreement(channel, |agreement| agreement.mark_absent(rank, describe));

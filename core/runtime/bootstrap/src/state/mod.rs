@@ -1,5 +1,5 @@
 //! One rank's protocol after start-up: direct messages, announcements, deaths and goodbyes. It is a
-//! state machine with no sockets or clock, which [`crate::node`] runs.
+//! state machine with no sockets or clock, which [`crate::member`] runs.
 
 mod channels;
 mod closed;
@@ -30,7 +30,7 @@ struct Peer {
     received: u64,
     has_connected: bool,
     /// How many messages the peer must acknowledge to know of every agreement that left it out.
-    excluded_until: u64,
+    left_out_notices_end: u64,
 }
 
 #[derive(Default)]
@@ -50,17 +50,17 @@ pub(crate) struct State {
     /// The numbers of each rank's announcements. Without them, a burst of more than `FLOODED_KEPT`
     /// announcements could circle the job for ever.
     seen_announcements: BTreeMap<u32, SeenNumbers>,
-    /// Ranks that are watched in place of neighbours that have died.
-    adopted: BTreeSet<u32>,
+    /// Ranks with which this rank exchanges heartbeats, in place of neighbours that have died.
+    substitute_neighbours: BTreeSet<u32>,
     channels: BTreeMap<u64, ChannelState>,
     used_ids: UsedIds,
     /// Channels that others used and closed before this rank reserved them, oldest first.
     abandoned: VecDeque<u64>,
     leaving: bool,
-    /// Events for the node's task to deliver, each with its channel.
+    /// Events for the member's task to deliver, each with its channel.
     pub(crate) events: VecDeque<(u64, Event)>,
     /// Copies of messages for channels that are not open yet, each with its channel and sender.
-    pub(crate) early_message: VecDeque<(u64, u32, Vec<u8>)>,
+    pub(crate) early_messages: VecDeque<(u64, u32, Vec<u8>)>,
     /// Peers whose tasks must be started or woken.
     pub(crate) dirty_peers: BTreeSet<u32>,
     /// One-shot queries to send, each with its destination.
@@ -126,28 +126,31 @@ impl State {
     }
 
     /// Whether `peer` has yet to acknowledge that it is left out of some agreement.
-    pub(crate) fn is_excluding(&self, peer: u32) -> bool {
-        self.peers.get(&peer).is_some_and(|peer| peer.acknowledged < peer.excluded_until)
+    pub(crate) fn has_unacked_left_out(&self, peer: u32) -> bool {
+        self.peers.get(&peer).is_some_and(|peer| peer.acknowledged < peer.left_out_notices_end)
     }
 
     /// Whether most of this rank's neighbours have left, so that the job seems to be ending, and
     /// nobody may be there to answer [`Self::ask_about`].
     pub(crate) fn is_job_ending(&self) -> bool {
         let neighbours = rank_table::neighbours(self.rank, self.size);
-        let left = neighbours.iter().filter(|rank| self.gone_reason(**rank) == Some(&Gone::Closed));
+        let left = neighbours.iter().filter(|rank| self.gone_reason(**rank) == Some(&Gone::Left));
         2 * left.count() > neighbours.len()
     }
 
     /// Asks the whole job for proof that `rank` has ended.
     pub(crate) fn ask_about(&mut self, rank: u32) {
-        self.handle_message(self.rank, Message::Refused { rank });
+        self.handle_message(self.rank, Message::ProofRequest { rank });
     }
 
     /// Records proof that `rank` has ended. The proof is flooded only if the job has heard of a
     /// problem with that rank, so a job that ends cleanly floods nothing.
     pub(crate) fn note_ended(&mut self, rank: u32) {
         let is_new = self.ended.insert(rank);
-        if [Topic::Death(rank), Topic::Refused(rank)].iter().any(|t| self.flooded.contains_key(t)) {
+        if [Topic::Death(rank), Topic::ProofRequest(rank)]
+            .iter()
+            .any(|t| self.flooded.contains_key(t))
+        {
             self.flood(Topic::Ended(rank), &Message::Ended { rank }, self.rank);
         }
         if is_new {
@@ -157,8 +160,8 @@ impl State {
         }
     }
 
-    pub(crate) fn has_adopted(&self, peer: u32) -> bool {
-        self.adopted.contains(&peer)
+    pub(crate) fn is_substitute(&self, peer: u32) -> bool {
+        self.substitute_neighbours.contains(&peer)
     }
 
     pub(crate) fn mark_connected(&mut self, peer: u32) {
@@ -169,7 +172,7 @@ impl State {
     /// The frame that tells `peer` how much has arrived from it, or that it has been declared dead.
     pub(crate) fn status_frame(&self, peer: u32) -> Frame {
         match self.flooded.get(&Topic::Death(peer)) {
-            Some(Message::Died { how, .. }) => Frame::Expelled(how.clone()),
+            Some(Message::Died { how, .. }) => Frame::DeclaredDead(how.clone()),
             _ => Frame::Ack(self.peers.get(&peer).map_or(0, |peer| peer.received)),
         }
     }
@@ -198,7 +201,7 @@ impl State {
                     peer.acknowledged += 1;
                 }
                 if self.leaving && peer.unacknowledged.is_empty() {
-                    self.mark_gone(from, Gone::Closed);
+                    self.mark_gone(from, Gone::Left);
                 }
             }
             // Any other number is a repeat from before a reconnection.
@@ -210,7 +213,7 @@ impl State {
             | Frame::Ping
             | Frame::LivenessConn(_)
             | Frame::LivenessConnAccepted { .. } => {}
-            Frame::Expelled(how) => self.mark_gone(self.rank, Gone::Died(how)),
+            Frame::DeclaredDead(how) => self.mark_gone(self.rank, Gone::Died(how)),
         }
     }
 
@@ -218,7 +221,7 @@ impl State {
     pub(crate) fn declare_dead(&mut self, rank: u32, how: String) {
         if self.leaving {
             // The rank may just have left too, and its other neighbours will know better.
-            self.mark_gone(rank, Gone::Closed);
+            self.mark_gone(rank, Gone::Left);
         } else if !self.is_cut_off(rank) {
             self.handle_message(self.rank, Message::Died { rank, how });
         }
@@ -226,7 +229,7 @@ impl State {
 
     /// Marks `rank` as gone, and tells only this rank's channels. A death overrides a clean exit.
     pub(crate) fn mark_gone(&mut self, rank: u32, why: Gone) {
-        if self.gone.get(&rank).is_some_and(|known| *known != Gone::Closed || why == Gone::Closed) {
+        if self.gone.get(&rank).is_some_and(|known| *known != Gone::Left || why == Gone::Left) {
             return;
         }
         oxccl_log::info!(BOOTSTRAP | RAS, self.rank as usize, "rank {rank} is gone: {why:?}");
@@ -242,12 +245,12 @@ impl State {
         for channel in Vec::from_iter(self.channels.keys().copied()) {
             self.deliver_gone(channel, rank, why.clone());
         }
-        self.adopt_nearest();
+        self.add_substitute_neighbours();
     }
 
     /// After a death, watches the nearest remaining rank on each side. So the survivors stay
     /// connected, and each is watched, however many ranks die.
-    fn adopt_nearest(&mut self) {
+    fn add_substitute_neighbours(&mut self) {
         let has_deaths = matches!(self.flooded.keys().next(), Some(Topic::Death(_)));
         if !has_deaths || self.leaving {
             return;
@@ -256,7 +259,7 @@ impl State {
         let size = self.size;
         let mut ring = (1..size).map(|step| (rank + step) % size).filter(|r| !self.is_cut_off(*r));
         for nearest in [ring.next(), ring.next_back()].into_iter().flatten() {
-            self.adopted.insert(nearest);
+            self.substitute_neighbours.insert(nearest);
             self.add_peer(nearest);
             self.dirty_peers.insert(nearest);
         }
@@ -267,7 +270,7 @@ impl State {
             Message::Direct { channel, bytes } => {
                 if self.accept_sender(channel, sender) {
                     if self.handler(channel).is_none() {
-                        self.early_message.push_back((channel, sender, bytes.clone()));
+                        self.early_messages.push_back((channel, sender, bytes.clone()));
                     }
                     self.deliver(channel, Event::Message { from: sender, bytes });
                 }
@@ -279,7 +282,7 @@ impl State {
             }
             Message::Closed { channel } => {
                 self.with_agreement(channel, |agreement| agreement.mark_non_voting(sender));
-                self.deliver_gone(channel, sender, Gone::Closed);
+                self.deliver_gone(channel, sender, Gone::Left);
                 self.note_abandoned(channel, sender);
             }
             Message::LeftOut { channel, rank, ref why } => {
@@ -304,10 +307,11 @@ impl State {
             }
             Message::Goodbye => {
                 self.note_ended(sender);
-                self.mark_gone(sender, Gone::Closed);
+                self.mark_gone(sender, Gone::Left);
             }
-            Message::Refused { rank } => {
-                let is_new = rank < self.size && self.flood(Topic::Refused(rank), &message, sender);
+            Message::ProofRequest { rank } => {
+                let is_new =
+                    rank < self.size && self.flood(Topic::ProofRequest(rank), &message, sender);
                 if is_new && self.has_ended(rank) {
                     self.note_ended(rank);
                 }
@@ -332,7 +336,7 @@ impl State {
             self.queue(peer, message.clone());
         }
         self.flooded.insert(topic, message.clone());
-        if !matches!(topic, Topic::Death(_) | Topic::Refused(_) | Topic::Ended(_)) {
+        if !matches!(topic, Topic::Death(_) | Topic::ProofRequest(_) | Topic::Ended(_)) {
             self.expiring.push_back(topic);
         }
         if self.expiring.len() > FLOODED_KEPT + self.size as usize {
@@ -360,7 +364,8 @@ impl State {
             let peer = self.peers.entry(to).or_default();
             peer.backlog += message.memory_size();
             if matches!(message, Message::LeftOut { rank, .. } if rank == to) {
-                peer.excluded_until = peer.acknowledged + peer.unacknowledged.len() as u64 + 1;
+                peer.left_out_notices_end =
+                    peer.acknowledged + peer.unacknowledged.len() as u64 + 1;
             }
             peer.unacknowledged.push_back(message);
             if peer.backlog > MAX_BACKLOG {
@@ -397,7 +402,7 @@ mod tests {
         state.declare_dead(1, String::new());
         (0..1000).for_each(|channel| state.announce(channel, Vec::new()));
         assert_eq!(state.flooded.len(), 1 + FLOODED_KEPT + 2);
-        assert!(matches!(state.status_frame(1), Frame::Expelled(_)));
+        assert!(matches!(state.status_frame(1), Frame::DeclaredDead(_)));
     }
 
     #[test]

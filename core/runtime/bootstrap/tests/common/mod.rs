@@ -145,5 +145,5 @@ pub(crate) fn announcement(from: u32, text: &str) -> Event {
 }
 
 pub(crate) fn closed(rank: u32) -> Event {
-    Event::Gone { rank, why: Gone::Closed }
+    Event::Gone { rank, why: Gone::Left }
 }

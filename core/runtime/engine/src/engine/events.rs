@@ -166,28 +166,28 @@ impl Engine {
     }
 
     /// The error of a send and a receive that did not match. The communicator continues.
-    pub(super) fn mismatch_error(&self, mismatch_error: &TransferMismatch) -> CommError {
+    pub(super) fn mismatch_error(&self, mismatch: &TransferMismatch) -> CommError {
         let mut sender = self.context.comm.rank;
-        let mut receiver = mismatch_error.peer;
-        if !mismatch_error.sends {
+        let mut receiver = mismatch.peer;
+        if !mismatch.sends {
             std::mem::swap(&mut sender, &mut receiver);
         }
         let contents = |envelope: Envelope| {
             let (data_type, size) = envelope.element();
             format!("{} bytes of {}", envelope.bytes, element_name(data_type, size))
         };
-        let other_tag = match mismatch_error.expected.tag() {
-            tag if tag == mismatch_error.sent.tag() => String::new(),
+        let other_tag = match mismatch.expected.tag() {
+            tag if tag == mismatch.sent.tag() => String::new(),
             tag => format!(" with tag {tag}"),
         };
         let text = format!(
             "with tag {}, {} sent {}, and {} expected {}{other_tag}; the message was dropped",
-            mismatch_error.sent.tag(),
+            mismatch.sent.tag(),
             self.context.oob.name(sender),
-            contents(mismatch_error.sent),
+            contents(mismatch.sent),
             self.context.oob.name(receiver),
-            contents(mismatch_error.expected)
+            contents(mismatch.expected)
         );
-        CommError { kind: ErrorKind::Mismatch, rank: mismatch_error.peer, text }
+        CommError { kind: ErrorKind::Mismatch, rank: mismatch.peer, text }
     }
 }

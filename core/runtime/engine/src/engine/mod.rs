@@ -139,7 +139,7 @@ impl Engine {
     /// must stay valid, and otherwise unused, until [`Self::outcome`] gives an outcome, the engine
     /// fails or it is dropped. Any thread that polls may use them.
     #[inline(always)]
-    pub unsafe fn submit(&mut self, args: &CollArgs) -> RequestId {
+    pub unsafe fn submit_collective(&mut self, args: &CollArgs) -> RequestId {
         if self.failure.is_some() {
             return RequestId(RequestKind::AlreadyFailed);
         }
@@ -149,8 +149,8 @@ impl Engine {
     /// Queues a send or a receive.
     ///
     /// # Safety
-    /// As for [`Self::submit`], of the transfer's buffer.
-    pub unsafe fn transfer(&mut self, transfer: &Transfer) -> RequestId {
+    /// As for [`Self::submit_collective`], of the transfer's buffer.
+    pub unsafe fn submit_transfer(&mut self, transfer: &Transfer) -> RequestId {
         if self.failure.is_some() {
             return RequestId(RequestKind::AlreadyFailed);
         }
@@ -165,14 +165,14 @@ impl Engine {
     /// Queues a call of either kind.
     ///
     /// # Safety
-    /// As for [`Self::submit`].
+    /// As for [`Self::submit_collective`].
     #[inline(always)]
-    pub unsafe fn accept(&mut self, call: &Submission) -> RequestId {
+    pub unsafe fn submit(&mut self, call: &Submission) -> RequestId {
         // SAFETY: the caller promises that the call's buffers stay valid.
         unsafe {
             match call {
-                Submission::Collective(args) => self.submit(args),
-                Submission::Transfer(transfer) => self.transfer(&{ *transfer }),
+                Submission::Collective(args) => self.submit_collective(args),
+                Submission::Transfer(transfer) => self.submit_transfer(&{ *transfer }),
             }
         }
     }
@@ -277,7 +277,7 @@ impl Engine {
         self.failure.is_none() && self.pending_failure.is_none()
     }
 
-    /// Whether some thread must keep calling `poll` and `handle_timeouts`, even if no caller waits.
+    /// Whether some thread must keep calling `poll` and `tick`, even if no caller waits.
     #[inline]
     pub fn has_work(&self) -> bool {
         let calls = self.collectives.is_busy() || self.tagged.is_busy();

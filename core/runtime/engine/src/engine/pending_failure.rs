@@ -109,13 +109,15 @@ impl Engine {
         frame: Option<(MatchInfo, StepKey)>,
     ) {
         let text = format!(
-            "{} is in {}, and got data from a different call{} of {}. Every rank must make the \
-             same calls in the same order{}",
+            "{} is in {}, and received data that does not match, which {} sent{}. Every rank must \
+             make the same calls in the same order{}",
             self.context.oob.name(self.context.comm.rank),
             call.numbered(sequence),
-            frame
-                .map_or(", or a different count,".into(), |frame| format!(" {}", frame.0.sequence)),
             self.context.oob.name(peer),
+            frame.map_or(" in another call or with another count".into(), |frame| format!(
+                " in its call {}",
+                frame.0.sequence
+            )),
             // A device reports only that a message was not the expected one.
             frame.map_or(". If they do, look for a wrong lag in the algorithm's plans", |_| "")
         );

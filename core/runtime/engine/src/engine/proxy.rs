@@ -156,7 +156,7 @@ impl ProxyContext<'_> {
         if op.sends {
             let outgoing = Outgoing {
                 granule,
-                message_size: step_bytes,
+                total_bytes: step_bytes,
                 is_result: true,
                 ..Outgoing::new(match_info, bytes, SendPattern::Exchange)
             };
@@ -193,7 +193,7 @@ impl ProxyContext<'_> {
     pub unsafe fn transfer(&mut self, transfer: &Transfer) -> RequestId {
         self.note_progress();
         // SAFETY: the caller keeps the buffer valid until the transfer is over.
-        unsafe { self.0.transfer(transfer) }
+        unsafe { self.0.submit_transfer(transfer) }
     }
 
     /// Whether a transfer has succeeded. It returns true only once.

@@ -20,7 +20,7 @@ impl Engine {
             if self.is_trim_due {
                 self.defer_trim()
             } else {
-                self.status_for_caches()
+                self.report_cache_size()
             }
             self.request_private_links();
         }
@@ -32,7 +32,7 @@ impl Engine {
 
     /// Tells the budget if the caches are worth freeing. Those of a communicator with private links
     /// are exempt, since it is busy.
-    fn status_for_caches(&mut self) {
+    fn report_cache_size(&mut self) {
         let Some(budget) = self.budget.as_ref().filter(|_| self.is_all_shared()) else { return };
         let bytes = self.collectives.spare_bytes() + self.tagged.spare_bytes();
         if bytes > ALWAYS_KEPT {

@@ -26,7 +26,7 @@ impl Engine {
 
     /// Makes and repairs links, checks deadlines, and compares calls with peers. Returns whether
     /// anything progressed. Call it whenever polling has stalled, and before sleeping.
-    pub fn handle_timeouts(&mut self, now: Instant) -> bool {
+    pub fn tick(&mut self, now: Instant) -> bool {
         let before = self.context.links.resources.progress_count;
         self.watchdog.timestamp_death(now);
         if self.is_healthy() {
@@ -124,7 +124,7 @@ impl Engine {
 
     /// Tells every peer on a network that this rank will make no more calls, and asks what it has
     /// received. It may be repeated.
-    pub fn announce_closing(&mut self) {
+    pub fn send_closing(&mut self) {
         let receives = |peer| !self.watchdog.has_stopped_receiving(peer);
         let peers = self.context.links.confirm_delivery(receives);
         for peer in peers.into_iter().filter(|&peer| !self.watchdog.is_gone(peer)) {

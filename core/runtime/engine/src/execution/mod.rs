@@ -256,8 +256,11 @@ impl Execution {
             let round = self.cursors[users[position]].round;
             (round < step.rounds).then_some((round + step.lag, position))
         };
-        let at_once = (self.turns[queue] + 1..users.len()).filter_map(time).find(|t| t.0 == now);
-        if let Some((_, next)) = at_once.or_else(|| (0..users.len()).filter_map(time).min()) {
+
+        // A message's time is its round plus its step's lag. Messages go in order of time, and then
+        // of position in the plan. The peer uses the same order.
+        let same_time = (self.turns[queue] + 1..users.len()).filter_map(time).find(|t| t.0 == now);
+        if let Some((_, next)) = same_time.or_else(|| (0..users.len()).filter_map(time).min()) {
             self.turns[queue] = next;
             self.mark_runnable(users[next]);
         }

@@ -112,7 +112,7 @@ impl Execution {
             bytes: self.range(from, round, len).skip(offset),
             protocol: schedule.choice.protocol,
             granule: if schedule.reduces { to.width } else { 1 },
-            message_size: schedule.steps[index].count * to.width,
+            total_bytes: schedule.steps[index].count * to.width,
             pattern: schedule.steps[index].fast_paths.pattern,
             is_result: from.buffer != INPUT,
         };

@@ -19,7 +19,7 @@ const CREDIT: u64 = 6;
 pub(super) fn body(number: u64, envelope: Envelope, rest: RawBuf) -> Outgoing {
     let match_info = MatchInfo { kind: BODY, sequence: number, signature: envelope.signature };
     Outgoing {
-        message_size: envelope.bytes,
+        total_bytes: envelope.bytes,
         ..Outgoing::new(match_info, rest, SendPattern::SenderBusy)
     }
 }

@@ -235,7 +235,7 @@ impl Watchdog {
     /// The error to report if any rank is dead. The first death may be the cause of the others.
     pub(crate) fn death(&self, oob: &dyn OobChannel) -> Option<CommError> {
         let ((rank, how), later) = self.deaths.split_first()?;
-        let mut text = format!("{} died: {how}. Its own output may say why", oob.name(*rank));
+        let mut text = format!("{} died: {how}. Check its stderr for the cause", oob.name(*rank));
         if !later.is_empty() {
             let later = oxccl_log::ranks(BTreeSet::from_iter(later.iter().map(|death| death.0)));
             text += &format!(". After it, {later} ended too");

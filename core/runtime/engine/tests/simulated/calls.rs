@@ -107,7 +107,7 @@ impl ScenarioStep {
             let to = output.as_mut_ptr().cast();
             let args = CollArgs { call, input: from, output: to, factor: [0; 8], combine: None };
             // SAFETY: the buffers fit the call, and the caller keeps them.
-            let request_id = unsafe { engine.submit(&args) };
+            let request_id = unsafe { engine.submit_collective(&args) };
             running.push(RunningCall { request_id, input, output, expected });
         }
         let tags = 0..self.messages.len();
@@ -127,7 +127,7 @@ impl ScenarioStep {
             let buffer = RawBuf::new(address, 4 * len);
             let transfer = Transfer { sends, peer, tag, data_type, element_size: 4, buffer };
             // SAFETY: the buffer fits the transfer, and the caller keeps it.
-            let request_id = unsafe { engine.transfer(&transfer) };
+            let request_id = unsafe { engine.submit_transfer(&transfer) };
             running.push(RunningCall { request_id, input, output, expected });
         }
         running

@@ -20,7 +20,7 @@ fn submit(engine: &mut Engine, collective: Collective) -> RequestId {
     let nothing = ptr::dangling_mut();
     let args = CollArgs { call, input: nothing, output: nothing, factor: [0; 8], combine: None };
     // SAFETY: the call has no elements.
-    unsafe { engine.submit(&args) }
+    unsafe { engine.submit_collective(&args) }
 }
 
 /// Polls the engines that `is_running`, from `start` on the simulated clock, until `end`.
@@ -35,7 +35,7 @@ fn run_engines(
     for now in ticks.take_while(|&now| now <= end) {
         let mut advance = |moved: bool, rank: usize| {
             let engine = &mut engines[rank];
-            moved | (engine.has_work() && engine.poll() | engine.handle_timeouts(now))
+            moved | (engine.has_work() && engine.poll() | engine.tick(now))
         };
         while running.iter().copied().fold(false, &mut advance) {}
     }

@@ -125,10 +125,10 @@ impl SimulatedRank {
             }
             return true;
         }
-        moved |= engine.handle_timeouts(start + now);
+        moved |= engine.tick(start + now);
         if is_closing && is_free {
             let is_drained = engine.undrained().is_empty();
-            engine.announce_closing();
+            engine.send_closing();
             self.busy_until = now + Duration::from_millis(100);
             if is_drained {
                 self.end(None);

@@ -27,7 +27,7 @@ fn the_bf16_ones_of_512_ranks_sum_to_512() {
                 combine: None,
             };
             // SAFETY: each buffer has the call's one element, and outlives the engines.
-            unsafe { engine.submit(&args) }
+            unsafe { engine.submit_collective(&args) }
         };
         let request_ids = Vec::from_iter(engines.iter_mut().zip(&mut outputs).map(submit));
         while engines.iter_mut().fold(false, |moved, engine| moved | engine.poll()) {}

@@ -4,8 +4,8 @@
 //! keeps all of them open until it has the peer's last report. So no path fails because the peer
 //! gave up on another path, and both ranks learn which paths failed.
 //!
-//! Time is counted in rounds of reports, which stop while either rank is stopped. So a rank that is
-//! stopped or starved of CPU does not cost a rail.
+//! Time is counted in ticks. Each report carries its sender's tick, and neither rank runs ahead of
+//! the other. So a rank that is stopped or starved of CPU does not cost a rail.
 
 use std::time::{Duration, Instant};
 
@@ -24,13 +24,13 @@ use crate::{
     net::{ConnSet, Direction, NetResult},
 };
 
-/// The shortest round.
-const ROUND: Duration = Duration::from_millis(100);
+/// The shortest tick.
+const TICK: Duration = Duration::from_millis(100);
 
-/// How many rounds a path has to answer. The short timeout applies if there are other paths, and
+/// How many ticks a path has to answer. The short timeout applies if there are other paths, and
 /// either the link has worked before or some of those paths have answered.
-const SHORT_TIMEOUT_ROUNDS: u32 = 20;
-const LONG_TIMEOUT_ROUNDS: u32 = 100;
+const SHORT_TIMEOUT_TICKS: u32 = 20;
+const LONG_TIMEOUT_TICKS: u32 = 100;
 
 /// A connection that fails while fewer descriptors are free has failed for lack of them. The
 /// failure itself may have freed one less than this many.
@@ -49,7 +49,7 @@ pub(crate) struct ConnectRequest {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct HandshakeReport {
-    round: u32,
+    tick: u32,
     /// The paths that have failed. `silent` has those that failed by not answering.
     failed: PathSet,
     silent: PathSet,
@@ -79,7 +79,7 @@ pub(super) struct Handshake {
     own_report: HandshakeReport,
     last_sent: HandshakeReport,
     peer_report: HandshakeReport,
-    next_round: Option<Instant>,
+    next_tick: Option<Instant>,
     /// The system limit that this rank was at when one of its connections failed.
     pub(super) limit: Option<Limit>,
 }
@@ -112,7 +112,7 @@ impl Handshake {
             own_report: HandshakeReport::default(),
             last_sent: HandshakeReport::default(),
             peer_report: HandshakeReport::default(),
-            next_round: None,
+            next_tick: None,
             limit: None,
         };
         let mut addresses = Vec::new();
@@ -149,7 +149,7 @@ impl Handshake {
     }
 
     /// Connects to the addresses in the peer's request for this attempt.
-    pub(super) fn accept(
+    pub(super) fn handle_request(
         &mut self,
         ctx: &PeerCtx<'_>,
         request: ConnectRequest,
@@ -186,7 +186,7 @@ impl Handshake {
         // Poll our connections, and report every change to the peer.
         if !self.own_report.is_last {
             self.advance_conns(ctx, error_log);
-            self.advance_round(ctx, has_worked, error_log, now);
+            self.advance_tick(ctx, has_worked, error_log, now);
             self.own_report.is_last = self.pending() == 0;
             if self.own_report != self.last_sent {
                 self.last_sent.clone_from(&self.own_report);
@@ -244,9 +244,9 @@ impl Handshake {
         set_of(unconnected.map(|conn| conn.0)) & !(self.own_report.failed | self.peer_report.failed)
     }
 
-    /// Begins the next round when that is due. After the last round, fails the paths that are
+    /// Begins the next tick when that is due. After the last tick, fails the paths that are
     /// pending.
-    fn advance_round(
+    fn advance_tick(
         &mut self,
         ctx: &PeerCtx<'_>,
         has_worked: bool,
@@ -254,20 +254,20 @@ impl Handshake {
         now: Instant,
     ) {
         let peer_keeps_up =
-            self.peer_report.is_last || self.peer_report.round >= self.own_report.round;
-        if now < *self.next_round.get_or_insert(now + ROUND) || !peer_keeps_up {
+            self.peer_report.is_last || self.peer_report.tick >= self.own_report.tick;
+        if now < *self.next_tick.get_or_insert(now + TICK) || !peer_keeps_up {
             return;
         }
-        self.own_report.round += 1;
-        self.next_round = Some(now + ROUND);
+        self.own_report.tick += 1;
+        self.next_tick = Some(now + TICK);
         let pending = self.pending();
         let has_others = ctx.paths.active_paths(self.attempt.lost | pending).is_some();
         let gives_up_early = has_others && (has_worked || pending != self.all());
-        let max_rounds = if gives_up_early { SHORT_TIMEOUT_ROUNDS } else { LONG_TIMEOUT_ROUNDS };
-        if pending != 0 && self.own_report.round >= max_rounds {
+        let max_ticks = if gives_up_early { SHORT_TIMEOUT_TICKS } else { LONG_TIMEOUT_TICKS };
+        if pending != 0 && self.own_report.tick >= max_ticks {
             self.own_report.failed |= pending;
             self.own_report.silent = pending;
-            let why = format!("no connection within {:?}", ROUND * max_rounds);
+            let why = format!("no connection within {:?}", TICK * max_ticks);
             self.own_report.why.get_or_insert(error_log.note(&why));
         }
     }

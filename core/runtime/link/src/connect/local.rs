@@ -51,7 +51,7 @@ impl LocalShm {
             return Ok(None);
         };
         let Some(segment) = Segment::new(region, ranks, has_pool) else { return Ok(None) };
-        segment.open();
+        segment.set_buffers_valid();
 
         let (probe, to_map) =
             RegionHandle::create(comm, RegionKind::AccessProbe, TOKEN_BYTES)?.unzip();

@@ -161,7 +161,8 @@ impl PeerConnect {
 /// Makes and repairs the links of one [`LinkContext`].
 #[derive(Default)]
 pub struct Connector {
-    /// This rank's shared memory, made when a peer on its host first needs it.
+    /// This rank's shared memory, made when a peer on its host first needs it. It is `None` until
+    /// then, and `Some(None)` if shared memory is not available.
     local: Option<Option<LocalShm>>,
     peers: BTreeMap<usize, PeerConnect>,
     /// Whether some link is connecting, and so needs polling.
@@ -372,7 +373,7 @@ impl Connector {
     /// to connect.
     pub fn close(&mut self) {
         if let Some(segment) = self.segment() {
-            segment.revoke();
+            segment.invalidate_buffers();
             segment.wake();
         }
         *self = Self::default();

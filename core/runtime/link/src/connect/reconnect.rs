@@ -1,4 +1,5 @@
-//! Keeps one network link connected: decides when to reconnect, and which paths to give up.
+//! Connects one network link and keeps it connected: decides when to reconnect, and which paths to
+//! give up. The first connection is just the first attempt, which resumes the link from frame zero.
 //!
 //! Either rank may start an attempt by sending a [`ConnectRequest`]. A rank that gets a request for
 //! a different attempt from its own moves to the later number, and gives up every path that either
@@ -25,10 +26,9 @@ use crate::{
     net::{ConnSet, NetLink},
 };
 
-/// How many attempts in a row may fail on a path: if there are other paths, and if there are none.
-/// An attempt that gets no answer counts as three, except on the last paths of a link that has
-/// worked.
+/// How many attempts in a row may fail on a path before it is given up, if there are other paths.
 const MAX_FAILURES: u32 = 3;
+/// The same limit, if there are no other paths.
 const MAX_FAILURES_ON_LAST_PATH: u32 = 9;
 
 /// How many times in a row a network may connect and then fail to deliver the same frame.
@@ -155,7 +155,7 @@ impl ConnectState {
                 if let Phase::Connecting(handshake) = &mut self.phase
                     && theirs == self.attempt
                 {
-                    handshake.accept(ctx, request, &mut self.error_log);
+                    handshake.handle_request(ctx, request, &mut self.error_log);
                 }
             }
             (NetConnectMsg::Report(attempt, report), Phase::Connecting(handshake))
@@ -276,11 +276,16 @@ impl ConnectState {
     fn count_failure(&mut self, ctx: &PeerCtx<'_>, failed: PathSet, silent: PathSet) {
         let is_last = ctx.paths.active_paths(self.attempt.lost | failed).is_none();
         let limit = if is_last { MAX_FAILURES_ON_LAST_PATH } else { MAX_FAILURES };
-        let decisive = if is_last && self.lost_when_up.is_some() { 0 } else { silent };
+
+        // An attempt that got no answer has already waited long, so it counts as several failures.
+        // The exception is the last paths of a link that has worked, which may be in an outage.
+        let counts_more = if is_last && self.lost_when_up.is_some() { 0 } else { silent };
+
+        // Only failures in a row count. Give up the paths that reach the limit.
         self.failures.retain(|&path, _| failed & 1 << path != 0);
         let is_exhausted = |&path: &usize| {
             let failures = self.failures.entry(path).or_default();
-            *failures += if decisive & 1 << path != 0 { MAX_FAILURES } else { 1 };
+            *failures += if counts_more & 1 << path != 0 { MAX_FAILURES } else { 1 };
             *failures >= limit
         };
         self.phase = Phase::Down(set_of(paths_in(failed).filter(is_exhausted)), None);

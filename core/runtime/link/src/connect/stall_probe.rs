@@ -15,9 +15,10 @@ use crate::{Counts, net::NetLink};
 /// How long a link makes no progress before each question.
 const ASK_AFTER: Duration = Duration::from_millis(500);
 
-/// After this many such answers in a row the connections are dropped: if there are other paths, and
-/// if there are none. Each drop doubles the limit, so that a link that is only slow gets through.
+/// After this many such answers in a row the connections are dropped, if there are other paths.
+/// Each drop doubles the limit, so that a link that is only slow gets through.
 const MAX_BAD_ANSWERS: u32 = 3;
+/// The same limit, if there are no other paths.
 const MAX_BAD_ANSWERS_ON_LAST_PATH: u32 = 20;
 
 #[derive(Default)]

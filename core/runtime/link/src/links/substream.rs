@@ -241,8 +241,8 @@ impl SubstreamEnd {
         resources: &mut LinkResources,
     ) -> Result<Option<FrameInfo>, LinkError> {
         if self.current.is_none() && self.mode != LinkMode::Releasing {
-            let peer_consumed = self.links.take(self.id);
-            self.current = self.unless_broken(resources, peer_consumed)?.map(|frame| (frame, 0));
+            let next_frame = self.links.take(self.id);
+            self.current = self.unless_broken(resources, next_frame)?.map(|frame| (frame, 0));
         }
         let head = |(frame, used): &(QueuedFrame, usize)| FrameInfo {
             match_info: frame.match_info,

@@ -1,8 +1,9 @@
 //! A link over a network plugin, such as TCP or RDMA.
 //!
-//! A small frame is one message, with its header and payload together. Large frames go in a
-//! *batch*: one header, and then each frame's payload as a message, so that the receiver can post
-//! receives for all of them at once.
+//! Frames are sent in *batches*, as *messages*: a message is one send of the plugin. A small frame
+//! is a batch of one message, with its header and payload together. Otherwise a batch is one
+//! header, and then each frame's payload as a message, so that the receiver can post receives for
+//! all of them at once.
 //!
 //! The sender keeps every frame until it is acknowledged, and the receiver delivers only whole
 //! frames. So the link outlasts its connections: given new ones, it resumes where it was.
@@ -30,11 +31,15 @@ pub(crate) use rail::{Direction, MemoryRules, NetResult, RailConn, host_buffer};
 pub(crate) use striped::ConnSet;
 
 /// Offsets in the link's own memory: an acknowledgement in each direction, the next incoming
-/// header, and the window of sent headers.
+/// header, and the send ring, which keeps the headers and small payloads that are unacknowledged.
 const ACK_IN_AT: usize = 0;
 const ACK_OUT_AT: usize = size_of::<Ack>();
 const HEAD_AT: usize = 64;
-const WINDOW_AT: usize = (HEAD_AT + MAX_HEADER_MSG).next_multiple_of(64);
+const SEND_RING_AT: usize = (HEAD_AT + MAX_HEADER_MSG).next_multiple_of(64);
+
+/// Room for four messages of [`MAX_HEADER_MSG`]. A link for tagged messages has half as much, since
+/// the engine's flow control lets only two such messages be outstanding.
+const SEND_RING_BYTES: usize = 17 << 10;
 
 /// A private link over a network.
 pub struct NetLink {
@@ -57,8 +62,8 @@ pub struct NetLink {
 impl NetLink {
     /// A link that has no connections yet, and counts its frames from `initial_count`.
     pub(crate) fn new(class: LinkClass, initial_count: u64) -> Result<Self, LinkError> {
-        // The engine's credit limits tagged messages to two of the largest small frames.
-        let window = if class == LinkClass::Tagged { 17 << 9 } else { 17 << 10 };
+        let ring_bytes =
+            if class == LinkClass::Tagged { SEND_RING_BYTES / 2 } else { SEND_RING_BYTES };
         Ok(Self {
             conns: None,
             broken: None,
@@ -66,10 +71,10 @@ impl NetLink {
             takes_device: false,
             needs_device: false,
             plugin: String::new(),
-            sender: send::Sender::new(window, initial_count),
+            sender: send::Sender::new(ring_bytes, initial_count),
             receiver: receive::Receiver::new(initial_count),
             acks: acks::Acks::default(),
-            memory: AlignedBuf::stable(WINDOW_AT + window, "for a link")?,
+            memory: AlignedBuf::stable(SEND_RING_AT + ring_bytes, "for a link")?,
         })
     }
 
@@ -103,7 +108,8 @@ impl NetLink {
         self.takes_device = conns.takes_device_memory() && !resources.transports.checksum;
         self.acknowledge(resources, peer.received);
         self.skip_acknowledged();
-        let was_stalled = self.receiver.resume(conns.frames(Direction::In).pipelines(), peer.sent);
+        let was_stalled =
+            self.receiver.resume(conns.frames(Direction::In).posts_ahead(), peer.sent);
         self.conns = Some(conns);
         self.with_conns(resources, |link, conns, _| {
             link.expect_ack(conns)?;
@@ -166,7 +172,7 @@ impl NetLink {
     /// sent.
     pub(crate) fn lagging_rail(&mut self, peer: Counts) -> Option<usize> {
         let conns = self.conns.as_mut()?;
-        if self.receiver.is_ready() && self.receiver.received < peer.sent {
+        if self.receiver.awaits_network() && self.receiver.received < peer.sent {
             return Some(conns.frames(Direction::In).awaited(Direction::In));
         }
         self.sender
@@ -203,7 +209,7 @@ impl NetLink {
         let all = self.conns.as_mut().map(|conns| {
             [
                 self.receiver
-                    .is_ready()
+                    .awaits_network()
                     .then(|| conns.frames(Direction::In).descriptor(Direction::In)),
                 (!flushed).then(|| conns.frames(Direction::Out).descriptor(Direction::Out)),
                 (!acknowledged).then(|| conns.acks(Direction::In).descriptor(Direction::In)),

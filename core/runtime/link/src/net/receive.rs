@@ -13,10 +13,10 @@ use super::{
 };
 use crate::{AlignedBuf, FrameInfo, LinkError, LinkResources, RawBuf};
 
-/// How many payloads are posted at once on a connection that gains by it: straight into the target,
-/// and into blocks.
-const AHEAD_IN_PLACE: usize = 8;
-const AHEAD_IN_BLOCKS: usize = 4;
+/// How many payloads are posted at once straight into the target, on a connection that gains by it.
+const AHEAD_INTO_TARGET: usize = 8;
+/// The same, for payloads that go into bounce blocks.
+const AHEAD_INTO_BLOCKS: usize = 4;
 
 /// A frame whose payload has been given a destination.
 struct PlacedFrame {
@@ -37,8 +37,9 @@ pub(super) struct Receiver {
     /// Bytes of the batch that wait until a step says where they should go.
     unplaced: usize,
     /// Whether a receive is posted for the next header.
-    is_listening: bool,
-    pipelines: bool,
+    is_header_posted: bool,
+    /// Whether the connections gain by having several payloads' receives posted at once.
+    posts_ahead: bool,
     /// Whether a call has waited for a frame on these connections, and none has arrived.
     has_waited_in_vain: bool,
     received_at_resume: u64,
@@ -52,8 +53,8 @@ impl Receiver {
             frames: VecDeque::with_capacity(1),
             arrived: 0,
             unplaced: 0,
-            is_listening: false,
-            pipelines: false,
+            is_header_posted: false,
+            posts_ahead: false,
             has_waited_in_vain: false,
             received_at_resume: initial_count,
         }
@@ -64,22 +65,22 @@ impl Receiver {
     }
 
     /// Whether the receiver is waiting for the network, and not for a step.
-    pub(super) fn is_ready(&self) -> bool {
+    pub(super) fn awaits_network(&self) -> bool {
         self.arrived == 0 && (self.unplaced == 0 || !self.frames.is_empty())
     }
 
     /// With the connection gone, a frame that was in flight will be sent again from its start.
     pub(super) fn rewind(&mut self, resources: &mut LinkResources) {
         self.unplaced = 0;
-        self.is_listening = false;
+        self.is_header_posted = false;
         self.frames.drain(self.arrived..).for_each(|frame| resources.blocks.give_back(frame.block));
     }
 
     /// Starts on new connections. Returns whether the last ones failed to deliver one of the `sent`
     /// frames.
-    pub(super) fn resume(&mut self, pipelines: bool, sent: u64) -> bool {
-        self.pipelines = pipelines;
-        self.frames.reserve(if pipelines { AHEAD_IN_PLACE } else { 0 });
+    pub(super) fn resume(&mut self, posts_ahead: bool, sent: u64) -> bool {
+        self.posts_ahead = posts_ahead;
+        self.frames.reserve(if posts_ahead { AHEAD_INTO_TARGET } else { 0 });
         let is_stuck = mem::replace(&mut self.received_at_resume, self.received) == self.received;
         mem::take(&mut self.has_waited_in_vain) && is_stuck && self.received < sent
     }
@@ -97,9 +98,9 @@ impl Receiver {
         target: Option<RawBuf>,
     ) -> Result<Option<PlacedFrame>, LinkError> {
         let depth = match target {
-            _ if !self.pipelines => 1,
-            Some(_) => AHEAD_IN_PLACE,
-            None => AHEAD_IN_BLOCKS,
+            _ if !self.posts_ahead => 1,
+            Some(_) => AHEAD_INTO_TARGET,
+            None => AHEAD_INTO_BLOCKS,
         };
         if self.unplaced == 0 || self.frames.len() >= depth {
             return Ok(None);
@@ -136,12 +137,15 @@ impl NetLink {
     pub(super) fn expect_header(&mut self, conns: &mut ConnSet) -> NetResult<()> {
         let receiver = &mut self.receiver;
         let holds_payload = !receiver.frames.is_empty() && !receiver.head.is_separate();
-        if receiver.unplaced > 0 || holds_payload || mem::replace(&mut receiver.is_listening, true)
+        if receiver.unplaced > 0
+            || holds_payload
+            || mem::replace(&mut receiver.is_header_posted, true)
         {
             return Ok(());
         }
         let buffer = host_buffer(self.own_memory(HEAD_AT, MAX_HEADER_MSG));
-        // SAFETY: nothing else uses these bytes of the link's own.
+        // SAFETY: only the posted header uses these bytes of the link's own memory, and the link
+        // drops its connections before that memory.
         unsafe { conns.frames(Direction::In).post(buffer, Direction::In) }
     }
 
@@ -165,7 +169,7 @@ impl NetLink {
                 ))
             })?;
         self.receiver.head = head;
-        self.receiver.is_listening = false;
+        self.receiver.is_header_posted = false;
         resources.progress_count += 1;
         // With checksums on, nothing in a header is acted on until they have been compared.
         if !resources.transports.checksum {

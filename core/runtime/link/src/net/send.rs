@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use oxccl_abi::{BUFFERED_BYTES, MemoryKind, NetBuffer, Protocol};
 
 use super::{
-    ConnSet, Direction, NetLink, NetResult, WINDOW_AT,
+    ConnSet, Direction, NetLink, NetResult, SEND_RING_AT,
     format::{MAX_BATCH, MAX_HEADER_MSG, NetHeader, SEPARATE, WANTS_ACK},
     host_buffer,
     rail::MAX_POSTED,
@@ -18,16 +18,16 @@ use crate::{
 
 /// The most batches, and the most blocks, that are kept for retransmission.
 ///
-/// The sender requests an acknowledgement at half of either limit or of the window, and whenever
-/// the unrequested batches would leave no room for a buffered send. So it never waits for an
-/// acknowledgement that is not coming.
+/// The sender requests an acknowledgement at half of either limit or of the send ring, and
+/// whenever the batches since its last request would leave no room for a small frame. So it never
+/// waits for an acknowledgement that is not coming.
 const MAX_UNACKED_BATCHES: usize = 32;
 const MAX_UNACKED_BLOCKS: usize = 8;
 
 /// What has been sent since the last request for an acknowledgement.
 #[derive(Clone, Copy, Debug, Default)]
-struct Unrequested {
-    window: usize,
+struct SinceAckRequest {
+    ring_bytes: usize,
     batches: usize,
     blocks: usize,
 }
@@ -35,7 +35,7 @@ struct Unrequested {
 struct Batch {
     /// How many frames came before this batch.
     first: u64,
-    /// Where the window ended with this batch's header in it.
+    /// Where the send ring's contents ended with this batch's header in it.
     mark: u64,
     /// The offset of the header in the link's own memory, and the size of that message.
     head_at: u16,
@@ -97,14 +97,15 @@ pub(super) struct Sender {
     posted: Cursor,
     completed: Cursor,
     outstanding: usize,
-    window: ByteRing,
-    unrequested: Unrequested,
+    /// The send ring: allocates room for headers and small payloads in the link's own memory.
+    ring: ByteRing,
+    since_request: SinceAckRequest,
     pub(super) bytes: u64,
     pub(super) device_bytes: u64,
 }
 
 impl Sender {
-    pub(super) fn new(window: usize, initial_count: u64) -> Self {
+    pub(super) fn new(ring_bytes: usize, initial_count: u64) -> Self {
         Self {
             frames: initial_count,
             acknowledged: initial_count,
@@ -114,8 +115,8 @@ impl Sender {
             posted: Cursor::default(),
             completed: Cursor::default(),
             outstanding: 0,
-            window: ByteRing::new(window, initial_count),
-            unrequested: Unrequested::default(),
+            ring: ByteRing::new(ring_bytes, initial_count),
+            since_request: SinceAckRequest::default(),
             bytes: 0,
             device_bytes: 0,
         }
@@ -138,12 +139,13 @@ impl Sender {
 
     /// Drops the acknowledged batches that no connection is still sending.
     fn drop_acknowledged(&mut self, resources: &mut LinkResources) {
+        // No connection is using the oldest batch if it is fully sent, or if nothing is posted.
         while (self.completed.batch > 0 || self.posted.batch + self.posted.message == 0)
             && let Some(batch) = self.unacked.pop_front_if(|front| front.end() <= self.acknowledged)
         {
             self.posted.batch = self.posted.batch.saturating_sub(1);
             self.completed.batch = self.completed.batch.saturating_sub(1);
-            self.window.release(batch.mark);
+            self.ring.release(batch.mark);
             resources.blocks.give_back(self.blocks.pop_front_if(|_| batch.is_copied));
         }
     }
@@ -153,29 +155,30 @@ impl Sender {
         self.unacked.get(index).map_or(self.frames, |batch| batch.first)
     }
 
-    /// Reserves room in the window for a header's message. Returns its offset, and the bytes that
-    /// it takes up.
+    /// Reserves room in the send ring for a header's message. Returns its offset, and the bytes
+    /// that it takes up.
     fn reserve(&mut self, size: usize) -> Option<(usize, usize)> {
-        self.window.restart_if_empty();
-        let before = self.window.used();
+        self.ring.restart_if_empty();
+        let before = self.ring.used();
         let offset =
-            (self.unacked.len() < MAX_UNACKED_BATCHES).then(|| self.window.reserve(size))??;
-        Some((WINDOW_AT + offset, self.window.used() - before))
+            (self.unacked.len() < MAX_UNACKED_BATCHES).then(|| self.ring.reserve(size))??;
+        Some((SEND_RING_AT + offset, self.ring.used() - before))
     }
 
     /// Counts a new batch, and returns whether to request an acknowledgement with it.
-    fn requests_ack(&mut self, added: Unrequested, must: bool) -> bool {
-        let unrequested = &mut self.unrequested;
-        unrequested.window = (unrequested.window + added.window).min(self.window.used());
-        unrequested.batches = unrequested.batches.min(self.unacked.len()) + added.batches;
-        unrequested.blocks = (unrequested.blocks + added.blocks).min(self.blocks.len());
+    fn requests_ack(&mut self, added: SinceAckRequest, must: bool) -> bool {
+        let since_request = &mut self.since_request;
+        since_request.ring_bytes =
+            (since_request.ring_bytes + added.ring_bytes).min(self.ring.used());
+        since_request.batches = since_request.batches.min(self.unacked.len()) + added.batches;
+        since_request.blocks = (since_request.blocks + added.blocks).min(self.blocks.len());
         let requests_ack = must
-            || 2 * unrequested.window >= self.window.capacity()
-            || !self.window.would_fit(MAX_HEADER_MSG, unrequested.window)
-            || 2 * unrequested.batches >= MAX_UNACKED_BATCHES
-            || 2 * unrequested.blocks >= MAX_UNACKED_BLOCKS;
+            || 2 * since_request.ring_bytes >= self.ring.capacity()
+            || !self.ring.would_fit(MAX_HEADER_MSG, since_request.ring_bytes)
+            || 2 * since_request.batches >= MAX_UNACKED_BATCHES
+            || 2 * since_request.blocks >= MAX_UNACKED_BLOCKS;
         if requests_ack {
-            *unrequested = Unrequested::default();
+            *since_request = SinceAckRequest::default();
         }
         requests_ack
     }
@@ -268,7 +271,7 @@ impl NetLink {
             (!needs_block || sender.blocks.len() < MAX_UNACKED_BLOCKS)
                 .then(|| sender.reserve(size))?
         };
-        let Some((head_at, window)) = reserve(&mut self.sender).or_else(|| {
+        let Some((head_at, ring_bytes)) = reserve(&mut self.sender).or_else(|| {
             self.is_awaited = true;
             self.with_conns(resources, Self::flush);
             self.with_conns(resources, Self::read_acks);
@@ -294,11 +297,12 @@ impl NetLink {
             None => message.skip(size_of::<NetHeader>()),
         };
         sender.blocks.extend(block);
-        // A zero-copy batch that a long batch follows is acknowledged along with that batch. A
-        // block that is taken while blocks are scarce must come back soon.
+
+        // Request an acknowledgement for a zero-copy batch, unless another zero-copy batch of this
+        // send follows and will request it. Also request one to get a scarce block back soon.
         let must_request = is_zero_copy && total - len <= MAX_COPIED || is_copied && is_scarce;
         let requests_ack = sender.requests_ack(
-            Unrequested { window, batches: 1, blocks: is_copied.into() },
+            SinceAckRequest { ring_bytes, batches: 1, blocks: is_copied.into() },
             must_request,
         );
         let payload_kind =
@@ -316,8 +320,8 @@ impl NetLink {
             following: (len - frame_len) as u32,
             checksum: 0,
         };
-        // SAFETY: the window's bytes were just reserved, and a block is the link's own. The caller
-        // guarantees a valid source, which is read only if it is not on a device.
+        // SAFETY: the send ring's bytes were just reserved, and a block is the link's own. The
+        // caller guarantees a valid source, which is read only if it is not on a device.
         unsafe {
             if resources.transports.checksum {
                 head.checksum = head.checksum_with(source.as_slice());
@@ -331,7 +335,7 @@ impl NetLink {
         // Keep the batch until it is acknowledged.
         let batch = Batch {
             first: sender.frames,
-            mark: sender.window.mark(),
+            mark: sender.ring.mark(),
             head_at: head_at as u16,
             head_size: size as u16,
             payloads: if separate { payload } else { RawBuf::EMPTY },
@@ -348,7 +352,7 @@ impl NetLink {
         }
         resources.progress_count += 1;
 
-        // Flush only after the last batch of a message, so that all leave in one system call.
+        // Flush only after the last batch of a send, so that all leave in one system call.
         if len == total && outgoing.pattern != (SendPattern::MustCopy { more_follows: true }) {
             self.with_conns(resources, Self::flush);
         }

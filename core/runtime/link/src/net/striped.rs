@@ -92,7 +92,7 @@ impl StripedConn {
 
     /// Whether posting receives ahead helps. A network that registers memory moves a message only
     /// once its receive is posted, and one rail may run ahead of the others.
-    pub(super) fn pipelines(&self) -> bool {
+    pub(super) fn posts_ahead(&self) -> bool {
         self.in_flights.is_some() || self.rails[0].registers()
     }
 

@@ -137,7 +137,7 @@ impl ShmLink {
     fn check_sender_live(&self) -> Result<(), LinkError> {
         let aborted =
             || LinkError::new("the sender aborted the call while its buffer was being read");
-        self.theirs.is_live().then_some(()).ok_or_else(aborted)
+        self.theirs.are_buffers_valid().then_some(()).ok_or_else(aborted)
     }
 
     /// Checks that the sender's buffer was still valid while the current frame was being read.

@@ -69,9 +69,15 @@ impl<B, const N: usize> Ring<B, N> {
     }
 
     #[inline]
-    fn memories(&self) -> (&RingMemory<B, N>, &RingMemory<B, N>) {
-        // SAFETY: the caller of `new` guarantees that both outlive the ring.
-        unsafe { (&*self.inbound, &*self.outbound) }
+    fn inbound(&self) -> &RingMemory<B, N> {
+        // SAFETY: the caller of `new` guarantees that the memory outlives the ring.
+        unsafe { &*self.inbound }
+    }
+
+    #[inline]
+    fn outbound(&self) -> &RingMemory<B, N> {
+        // SAFETY: the caller of `new` guarantees that the memory outlives the ring.
+        unsafe { &*self.outbound }
     }
 
     #[inline]
@@ -102,14 +108,14 @@ impl<B, const N: usize> Ring<B, N> {
         let known = self.peer_consumed;
 
         // Acquire pairs with the Release in `consume`: the peer's reads of those slots are over.
-        self.peer_consumed = self.memories().0.consumed.0.load(Acquire).clamp(known, self.sent);
+        self.peer_consumed = self.inbound().consumed.0.load(Acquire).clamp(known, self.sent);
         known..self.peer_consumed
     }
 
     /// The next slot's body, which may be written if there is room.
     #[inline]
     pub(super) fn next_slot(&self) -> &B {
-        &self.memories().1.slots[self.sent as usize % N].body
+        &self.outbound().slots[self.sent as usize % N].body
     }
 
     /// Makes the next slot visible to the peer.
@@ -120,13 +126,13 @@ impl<B, const N: usize> Ring<B, N> {
 
         // Release pairs with the Acquire in `peek`: the body and payload are written before the
         // number.
-        self.memories().1.slots[slot].number.store(self.sent as u32, Release);
+        self.outbound().slots[slot].number.store(self.sent as u32, Release);
     }
 
     /// The next frame's body, once it is published. It does not change until it is consumed.
     #[inline]
     pub(super) fn peek(&self) -> Option<&B> {
-        let slot = &self.memories().0.slots[self.consumed as usize % N];
+        let slot = &self.inbound().slots[self.consumed as usize % N];
 
         // Acquire pairs with the Release in `publish`.
         (slot.number.load(Acquire) == (self.consumed + 1) as u32).then_some(&slot.body)
@@ -138,7 +144,7 @@ impl<B, const N: usize> Ring<B, N> {
         self.consumed += 1;
 
         // Release pairs with the Acquire in `poll_consumed`.
-        self.memories().1.consumed.0.store(self.consumed, Release);
+        self.outbound().consumed.0.store(self.consumed, Release);
     }
 }
 
@@ -149,12 +155,12 @@ pub(super) struct ValidFlag(AtomicU32);
 
 impl ValidFlag {
     /// Called by the owner, before any peer knows of the segment.
-    pub(super) fn open(&self) {
+    pub(super) fn set_valid(&self) {
         self.0.store(1, Relaxed);
     }
 
     /// Called by the owner, before it changes buffers that a peer may be reading.
-    pub(super) fn revoke(&self) {
+    pub(super) fn invalidate(&self) {
         self.0.store(0, Relaxed);
 
         // Order the store before any later write to those buffers, as a seqlock's writer does.
@@ -162,7 +168,7 @@ impl ValidFlag {
     }
 
     /// Whether the owner's buffers were still valid during the reads just before this call.
-    pub(super) fn is_live(&self) -> bool {
+    pub(super) fn is_valid(&self) -> bool {
         // Order those reads before the load. If any saw a reused buffer, the load sees zero.
         fence(Acquire);
         self.0.load(Relaxed) != 0

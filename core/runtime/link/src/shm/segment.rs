@@ -28,7 +28,7 @@ pub(super) const SLICE: usize = 32 << 10;
 
 #[repr(C)]
 struct SegmentHeader {
-    /// The [handshake](crate::RegionOffer) uses this.
+    /// The [handshake](crate::RegionHandle) uses this.
     _token: AtomicU64,
     buffers_valid: ValidFlag,
     /// The owner's [`Doorbell`](super::Doorbell).
@@ -139,18 +139,18 @@ impl Segment {
     }
 
     /// Marks the owner's segment as live.
-    pub(crate) fn open(&self) {
-        self.header().buffers_valid.open();
+    pub(crate) fn set_buffers_valid(&self) {
+        self.header().buffers_valid.set_valid();
     }
 
     /// Tells peers that the owner's zero-copy buffers may have changed.
-    pub(crate) fn revoke(&self) {
-        self.header().buffers_valid.revoke();
+    pub(crate) fn invalidate_buffers(&self) {
+        self.header().buffers_valid.invalidate();
     }
 
     /// Whether the owner's buffers were still valid during the reads just before this call.
-    pub(super) fn is_live(&self) -> bool {
-        self.header().buffers_valid.is_live()
+    pub(super) fn are_buffers_valid(&self) -> bool {
+        self.header().buffers_valid.is_valid()
     }
 
     #[inline]
@@ -185,19 +185,19 @@ pub(super) struct PeerArea(*mut PeerAreaLayout);
 
 impl PeerArea {
     pub(super) fn ring(self) -> *const ring::RingMemory<SlotBody, SLOTS> {
-        // SAFETY: the area lies inside a live segment.
+        // SAFETY: the `ShmLink` that holds this area also holds the segment.
         unsafe { &raw const (*self.0).ring }
     }
 
     #[inline]
     pub(super) fn side(self) -> RawBuf {
-        // SAFETY: the area lies inside a live segment.
+        // SAFETY: the `ShmLink` that holds this area also holds the segment.
         RawBuf::new(unsafe { &raw mut (*self.0).side }.cast(), SIDE_BYTES)
     }
 
     /// The checksum word of the frame that follows `earlier` others. There is one for each slot.
     pub(super) fn checksum(self, earlier: u64) -> RawBuf {
-        // SAFETY: the area lies inside a live segment.
+        // SAFETY: the `ShmLink` that holds this area also holds the segment.
         let word = unsafe { &raw mut (*self.0).checksums[earlier as usize % SLOTS] };
         RawBuf::new(word.cast(), size_of::<u32>())
     }

@@ -156,18 +156,18 @@ impl ShmLink {
             if self.has_checksums { BLOCK } else { MAX_ZERO_COPY },
             outgoing.granule,
         );
-        let Outgoing { message_size, pattern, is_result, .. } = *outgoing;
+        let Outgoing { total_bytes, pattern, is_result, .. } = *outgoing;
 
         // Reading private memory takes a system call, so it pays only for a large message from a
         // busy sender. Mapping a shared buffer pays for anything but a small result.
-        let reads = pattern == SendPattern::SenderBusy && message_size >= MIN_DIRECT_READ_BYTES
+        let reads = pattern == SendPattern::SenderBusy && total_bytes >= MIN_DIRECT_READ_BYTES
             || !self.mine.has_pool();
         let min_result = if pattern == SendPattern::Exchange {
             MIN_MAPPED_RESULT
         } else {
             MIN_DIRECT_READ_BYTES
         };
-        let maps = reads || !is_result || message_size >= min_result;
+        let maps = reads || !is_result || total_bytes >= min_result;
         let (payload_kind, (handle, offset, size)) = if self.access.map
             && maps
             && let Some(found) = resources.allocations.find(
@@ -297,7 +297,7 @@ impl ShmLink {
     /// Writes in the next slot where its payload is.
     #[inline]
     fn write_descriptor<T: bytemuck::Pod>(&mut self, descriptor: T) {
-        // SAFETY: the slot was found free.
+        // SAFETY: every caller has checked `has_room`, so the peer is not reading the slot.
         unsafe { self.ring.next_slot().payload().write(descriptor) }
     }
 
@@ -329,7 +329,7 @@ impl ShmLink {
         slice: Option<u16>,
     ) {
         let sent = self.ring.sent();
-        // SAFETY: only this link writes the ring, and the slot was found free.
+        // SAFETY: only this link writes the ring, and every caller has checked `has_room`.
         unsafe { self.ring.next_slot().set_header(header) };
         self.ring.publish();
         self.sender.slot_resources[sent as usize % SLOTS] =

@@ -83,11 +83,11 @@ pub(crate) enum Liveness {
     #[default]
     Missing,
     /// No connection has been closed with a FIN.
-    NotClosed,
+    NoFin,
     /// A connection was closed, perhaps by a proxy.
-    ClosedIndirectly,
+    FinMaybeFromProxy,
     /// A connection was closed by the peer's kernel.
-    Closed,
+    FinFromPeer,
 }
 
 /// The liveness connections to one peer. There are two if both ends connected.
@@ -109,7 +109,7 @@ impl LivenessConns {
     fn hold(&mut self, liveness_conn: LivenessConn) {
         liveness_conn.reset_on_close(self.is_withheld);
         self.held.push(liveness_conn);
-        self.liveness = Liveness::NotClosed;
+        self.liveness = Liveness::NoFin;
     }
 
     /// Starts connecting to the peer's `endpoint` as `rank`, unless a connection exists or is being
@@ -151,8 +151,8 @@ impl LivenessConns {
             // A reset is reported once, and would read as an orderly close if the socket were kept.
             match SockRef::from(&*liveness_conn.stream).peek(&mut [MaybeUninit::uninit()]) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return true,
-                Ok(0) if liveness_conn.is_direct => self.liveness = Liveness::Closed,
-                Ok(0) => self.liveness = Liveness::ClosedIndirectly,
+                Ok(0) if liveness_conn.is_direct => self.liveness = Liveness::FinFromPeer,
+                Ok(0) => self.liveness = Liveness::FinMaybeFromProxy,
                 _ => {}
             }
             false
@@ -216,13 +216,13 @@ mod tests {
 
     #[test]
     fn only_the_end_of_a_process_that_is_reached_directly_is_proof() {
-        assert_eq!(evidence_after(0, exit), Liveness::Closed);
-        assert_eq!(evidence_after(1, exit), Liveness::ClosedIndirectly);
-        assert_eq!(evidence_after(0, drop), Liveness::NotClosed);
+        assert_eq!(evidence_after(0, exit), Liveness::FinFromPeer);
+        assert_eq!(evidence_after(1, exit), Liveness::FinMaybeFromProxy);
+        assert_eq!(evidence_after(0, drop), Liveness::NoFin);
         let exit_while_excluding = |mut liveness_conns: LivenessConns| {
             liveness_conns.withhold_proof(true);
             exit(liveness_conns);
         };
-        assert_eq!(evidence_after(0, exit_while_excluding), Liveness::NotClosed);
+        assert_eq!(evidence_after(0, exit_while_excluding), Liveness::NoFin);
     }
 }

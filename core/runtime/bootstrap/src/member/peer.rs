@@ -15,7 +15,7 @@ use tokio::{
 };
 
 use super::{
-    Node,
+    Member,
     liveness_conn::{Liveness, LivenessConn, LivenessConns},
 };
 use crate::{
@@ -49,7 +49,7 @@ enum Connection {
 }
 
 pub(crate) struct PeerTask {
-    node: Arc<Node>,
+    member: Arc<Member>,
     peer: u32,
     is_neighbour: bool,
     /// The token of the peer's liveness socket, if this rank can see that socket. Otherwise
@@ -66,19 +66,23 @@ pub(crate) struct PeerTask {
 }
 
 impl PeerTask {
-    pub(crate) fn new(node: Arc<Node>, peer: u32, signals: UnboundedReceiver<Signal>) -> PeerTask {
-        let period = node.rank_table.peer_timeout.map_or(MAX_HEARTBEAT, |timeout| timeout / 16);
+    pub(crate) fn new(
+        member: Arc<Member>,
+        peer: u32,
+        signals: UnboundedReceiver<Signal>,
+    ) -> PeerTask {
+        let period = member.rank_table.peer_timeout.map_or(MAX_HEARTBEAT, |timeout| timeout / 16);
         let period = period.clamp(MIN_HEARTBEAT, MAX_HEARTBEAT);
         let mut heartbeat = interval_at(Instant::now() + period, period);
         heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let is_neighbour =
-            rank_table::neighbours(node.rank, node.rank_table.size()).contains(&peer);
+            rank_table::neighbours(member.rank, member.rank_table.size()).contains(&peer);
         let pause =
-            if is_neighbour && node.rank > peer { HIGHER_RANK_DELAY } else { Duration::ZERO };
+            if is_neighbour && member.rank > peer { HIGHER_RANK_DELAY } else { Duration::ZERO };
         PeerTask {
-            liveness_socket: node.rank_table.liveness_socket(node.rank, peer),
+            liveness_socket: member.rank_table.liveness_socket(member.rank, peer),
             liveness_conns: LivenessConns::default(),
-            node,
+            member,
             peer,
             is_neighbour,
             signals,
@@ -94,8 +98,11 @@ impl PeerTask {
             next = match self.exchange(connection).await {
                 Continue(Some(replacement)) => Some(Connection::Incoming(replacement)),
                 Continue(None) => {
-                    let min_pause =
-                        if self.node.rank > self.peer { HIGHER_RANK_DELAY } else { Duration::ZERO };
+                    let min_pause = if self.member.rank > self.peer {
+                        HIGHER_RANK_DELAY
+                    } else {
+                        Duration::ZERO
+                    };
                     self.pause = background::back_off(self.pause).max(min_pause);
                     self.connect().await
                 }
@@ -108,10 +115,10 @@ impl PeerTask {
     /// Connects, or accepts the peer's connection, whichever comes first. Returns nothing if the
     /// peer is gone.
     async fn connect(&mut self) -> Option<Connection> {
-        let rank = self.node.rank;
+        let rank = self.member.rank;
         let peer = self.peer;
         let mut pause = self.pause;
-        let (identity, address) = self.node.rank_table.endpoint(&self.node.secret, peer);
+        let (identity, address) = self.member.rank_table.endpoint(&self.member.secret, peer);
         let attempt = |pause: Duration| async move {
             if !pause.is_zero() {
                 sleep(pause).await;
@@ -121,8 +128,8 @@ impl PeerTask {
         let mut connecting = std::pin::pin!(attempt(pause));
         // The sum of the pauses after refusals. Like `silence`, it is not read from a clock.
         let mut refused_for = Duration::ZERO;
-        while !self.node.state().is_cut_off(peer) {
-            self.withhold_proof_while_excluding();
+        while !self.member.state().is_cut_off(peer) {
+            self.withhold_proof_if_left_out();
             tokio::select! {
                 biased;
                 signal = self.signals.recv() => match signal? {
@@ -144,7 +151,7 @@ impl PeerTask {
                     connecting.set(attempt(pause));
                 }
                 _ = self.heartbeat.tick() => if let Some(limit) = self.count_silence() {
-                    self.give_up(format!("rank {rank} could not reach it at {address} for \
+                    self.give_up(format!("job rank {rank} could not reach it at {address} for \
                                           {limit:?}"));
                 },
             }
@@ -157,34 +164,34 @@ impl PeerTask {
     /// Proof of its end is looked for only here. By now any connection to the peer has been read to
     /// the end, so this rank knows whatever the peer had agreed to.
     fn handle_refusal(&mut self, address: SocketAddr, refused_for: Duration) {
-        let rank = self.node.rank;
+        let rank = self.member.rank;
         let peer = self.peer;
         let liveness = self.liveness_conns.check();
-        let has_proof = liveness == Liveness::Closed
+        let has_proof = liveness == Liveness::FinFromPeer
             || self.liveness_socket.as_ref().is_some_and(liveness_socket::is_released);
-        let is_watched = self.is_watched();
+        let owes_goodbye = self.owes_goodbye();
         let is_neighbour = self.is_neighbour;
         let is_remote = self.liveness_socket.is_none();
-        let limit = self.node.peer_timeout.map_or(LONGEST_REFUSAL, |t| t.min(LONGEST_REFUSAL));
+        let limit = self.member.peer_timeout.map_or(LONGEST_REFUSAL, |t| t.min(LONGEST_REFUSAL));
         let refusal = |state: &State| match state.has_connected(peer) {
-            true => format!("its connection to rank {rank} closed and it refused a new one"),
+            true => format!("its connection to job rank {rank} closed and it refused a new one"),
             false => {
-                format!("it registered, but refused a connection from rank {rank} to {address}")
+                format!("it registered, but refused a connection from job rank {rank} to {address}")
             }
         };
-        let is_gone = self.node.update(|state| {
+        let is_gone = self.member.update(|state| {
             if state.is_leaving() || state.has_ended(peer) {
                 // A flooded death would have arrived before another rank's proof, so the peer left
                 // cleanly.
-                state.mark_gone(peer, Gone::Closed);
-            } else if is_watched {
+                state.mark_gone(peer, Gone::Left);
+            } else if owes_goodbye {
                 // The peer should have sent this rank a goodbye. Before the first liveness
                 // connection is up, which is while the job starts, a refusal is the only evidence.
                 let is_starting = is_neighbour && is_remote && liveness == Liveness::Missing;
                 if has_proof {
                     state.declare_dead(peer, format!("its process has ended: {}", refusal(state)));
                     state.note_ended(peer);
-                } else if is_starting || liveness == Liveness::ClosedIndirectly {
+                } else if is_starting || liveness == Liveness::FinMaybeFromProxy {
                     state.declare_dead(peer, refusal(state));
                 }
             } else {
@@ -193,7 +200,7 @@ impl PeerTask {
                     state.ask_about(peer);
                 }
                 if refused_for >= FLOOD_DELAY && (has_proof || state.is_job_ending()) {
-                    state.mark_gone(peer, Gone::Closed);
+                    state.mark_gone(peer, Gone::Left);
                     if has_proof {
                         state.note_ended(peer);
                     }
@@ -203,14 +210,14 @@ impl PeerTask {
         });
         if !is_gone && refused_for >= limit {
             self.give_up(format!(
-                "it refused connections from rank {rank} to {address} for {limit:?}"
+                "it refused connections from job rank {rank} to {address} for {limit:?}"
             ));
         }
     }
 
     /// Moves frames until the peer is gone, or until the connection breaks or is replaced.
     async fn exchange(&mut self, connection: Connection) -> ControlFlow<(), Option<Stream>> {
-        let rank = self.node.rank;
+        let rank = self.member.rank;
         let peer = self.peer;
         // When both ends connect at once, the lower rank keeps its own connection and drops the
         // other.
@@ -227,11 +234,11 @@ impl PeerTask {
         let mut cursor = 0;
         let mut ack_due = true;
         let mut writable = true;
-        while !self.node.state().is_cut_off(peer) {
-            self.withhold_proof_while_excluding();
+        while !self.member.state().is_cut_off(peer) {
+            self.withhold_proof_if_left_out();
             if self.opens_liveness_conn() {
                 self.liveness_conns
-                    .ensure(|| self.node.rank_table.endpoint(&self.node.secret, peer), rank);
+                    .ensure(|| self.member.rank_table.endpoint(&self.member.secret, peer), rank);
             }
             if output.is_empty() {
                 self.fill(&mut output, &mut cursor, std::mem::take(&mut ack_due));
@@ -269,27 +276,28 @@ impl PeerTask {
                     Some(Signal::LivenessConn(conn)) => self.liveness_conns.add(conn),
                     None => return Break(()),
                 },
-                _ = self.heartbeat.tick(), if self.is_neighbour || self.is_adopted() => {
+                _ = self.heartbeat.tick(), if self.is_neighbour || self.is_substitute() => {
                     ack_due = true;
                     self.liveness_conns.check();
                     if !self.is_neighbour {
                         output.extend(wire::encode(&Frame::Ping));
                     }
                     if let Some(limit) = self.count_silence() {
-                        self.give_up(format!("rank {rank} heard nothing from it for {limit:?}"));
+                        let how = format!("job rank {rank} heard nothing from it for {limit:?}");
+                        self.give_up(how);
                     }
                 }
             }
         }
 
         // The peer is gone. If it was declared dead but still runs, this frame tells it so.
-        output.extend(wire::encode(&self.node.state().status_frame(peer)));
+        output.extend(wire::encode(&self.member.state().status_frame(peer)));
         timeout(LAST_FRAME_TIMEOUT, writer.write_all(&output)).await.ok();
         Break(())
     }
 
     fn fill(&self, output: &mut Vec<u8>, cursor: &mut u64, with_ack: bool) {
-        let state = self.node.state();
+        let state = self.member.state();
         if with_ack {
             output.extend(wire::encode(&state.status_frame(self.peer)));
         }
@@ -306,7 +314,7 @@ impl PeerTask {
         let mut had_messages = false;
         while let Some(frame) = wire::take(&mut rest)? {
             had_messages |= matches!(frame, Frame::Message(..) | Frame::Ping);
-            self.node.update(|state| state.receive(self.peer, frame));
+            self.member.update(|state| state.receive(self.peer, frame));
         }
         input.drain(..input.len() - rest.len());
         Ok(had_messages)
@@ -316,35 +324,35 @@ impl PeerTask {
     /// last heartbeat's time is left for flooding the death.
     fn count_silence(&mut self) -> Option<Duration> {
         self.silence += self.heartbeat.period();
-        self.node.peer_timeout.filter(|limit| self.silence + 2 * self.heartbeat.period() > *limit)
+        self.member.peer_timeout.filter(|limit| self.silence + 2 * self.heartbeat.period() > *limit)
     }
 
     fn opens_liveness_conn(&self) -> bool {
         self.liveness_socket.is_none()
-            && if self.is_neighbour { self.node.rank < self.peer } else { self.is_adopted() }
+            && if self.is_neighbour { self.member.rank < self.peer } else { self.is_substitute() }
     }
 
     /// A peer that has yet to hear that it is left out must not get proof that this rank has ended.
-    /// It would count this rank as non-voting, although this rank may have voted to continue
+    /// It would count this rank as non-voting, although this rank may have agreed to continue
     /// without it.
-    fn withhold_proof_while_excluding(&mut self) {
-        let is_excluding = self.node.state().is_excluding(self.peer);
-        self.liveness_conns.withhold_proof(is_excluding);
+    fn withhold_proof_if_left_out(&mut self) {
+        let has_unacked_left_out = self.member.state().has_unacked_left_out(self.peer);
+        self.liveness_conns.withhold_proof(has_unacked_left_out);
     }
 
     /// Whether the peer would have sent this rank a goodbye, had it left cleanly.
-    fn is_watched(&self) -> bool {
-        self.is_neighbour || self.node.state().has_connected(self.peer)
+    fn owes_goodbye(&self) -> bool {
+        self.is_neighbour || self.member.state().has_connected(self.peer)
     }
 
-    fn is_adopted(&self) -> bool {
-        self.node.state().has_adopted(self.peer)
+    fn is_substitute(&self) -> bool {
+        self.member.state().is_substitute(self.peer)
     }
 
     fn give_up(&self, how: String) {
-        match self.is_watched() || self.is_adopted() {
-            true => self.node.update(|state| state.declare_dead(self.peer, how)),
-            false => self.node.update(|state| state.mark_gone(self.peer, Gone::Died(how))),
+        match self.owes_goodbye() || self.is_substitute() {
+            true => self.member.update(|state| state.declare_dead(self.peer, how)),
+            false => self.member.update(|state| state.mark_gone(self.peer, Gone::Died(how))),
         }
     }
 }

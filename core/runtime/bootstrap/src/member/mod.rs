@@ -58,7 +58,8 @@ pub(crate) struct LocalHandles {
     pub(crate) _directory: Option<CloseOnFork<File>>,
 }
 
-pub(crate) struct Node {
+/// This rank as a member of its job: what its threads share with the bootstrap thread.
+pub(crate) struct Member {
     pub(crate) rank: u32,
     pub(crate) secret: Key,
     pub(crate) rank_table: RankTable,
@@ -68,21 +69,22 @@ pub(crate) struct Node {
     state: Mutex<State>,
     /// Wakes the task.
     changed: Notify,
-    /// Wakes callers after each of the task's rounds.
+    /// Wakes callers after each of the task's passes.
     progressed: Condvar,
-    /// How many rounds the task has begun, and how many it has ended.
-    rounds: [AtomicU64; 2],
+    /// How many passes over the queued events the task has begun, and how many it has ended.
+    passes_begun: AtomicU64,
+    passes_ended: AtomicU64,
     running: AtomicBool,
 }
 
-impl Node {
+impl Member {
     pub(crate) fn new(
         rank: u32,
         secret: Key,
         rank_table: RankTable,
         timeout: Option<Duration>,
-    ) -> Node {
-        Node {
+    ) -> Member {
+        Member {
             state: Mutex::new(State::new(rank, rank_table.size())),
             rank,
             secret,
@@ -92,7 +94,8 @@ impl Node {
             process: Process::current(),
             changed: Notify::new(),
             progressed: Condvar::new(),
-            rounds: Default::default(),
+            passes_begun: AtomicU64::new(0),
+            passes_ended: AtomicU64::new(0),
             running: AtomicBool::new(false),
         }
     }
@@ -134,7 +137,7 @@ impl Node {
         let (displaced, backlog, begun) = self.update(|state| {
             let displaced = state.open(channel, handler);
             let backlog = state.events.back().is_some_and(|(id, _)| *id == channel);
-            (displaced, backlog, self.rounds[0].load(SeqCst))
+            (displaced, backlog, self.passes_begun.load(SeqCst))
         });
         if displaced.is_some() {
             oxccl_log::warn!(
@@ -144,7 +147,7 @@ impl Node {
             );
         }
         if backlog {
-            self.wait(BACKGROUND_WAIT, |_| self.rounds[1].load(SeqCst) > begun);
+            self.wait(BACKGROUND_WAIT, |_| self.passes_ended.load(SeqCst) > begun);
         }
     }
 
@@ -176,7 +179,7 @@ impl Node {
         handles: LocalHandles,
     ) {
         let mut peers =
-            PeerTasks { node: self.clone(), signals: HashMap::new(), tasks: JoinSet::new() };
+            PeerTasks { member: self.clone(), signals: HashMap::new(), tasks: JoinSet::new() };
         let mut queries = JoinSet::new();
         for incoming in early {
             peers.answer(incoming).await;
@@ -232,9 +235,9 @@ impl Node {
     }
 
     fn deliver(&self) {
-        self.rounds[0].fetch_add(1, SeqCst);
-        let early_message = std::mem::take(&mut self.state().early_message);
-        for (channel, sender, bytes) in early_message {
+        self.passes_begun.fetch_add(1, SeqCst);
+        let early_messages = std::mem::take(&mut self.state().early_messages);
+        for (channel, sender, bytes) in early_messages {
             if let Some(reply) = self.respond_early(channel, &bytes) {
                 self.send(State::send, channel, sender, reply);
             }
@@ -246,7 +249,7 @@ impl Node {
                 self.send(State::send, channel, sender, reply);
             }
         }
-        self.rounds[1].fetch_add(1, SeqCst);
+        self.passes_ended.fetch_add(1, SeqCst);
     }
 
     /// The reply to a message for a channel that is not open yet, if there is a reply.
@@ -271,7 +274,7 @@ impl Node {
 }
 
 struct PeerTasks {
-    node: Arc<Node>,
+    member: Arc<Member>,
     signals: HashMap<u32, UnboundedSender<Signal>>,
     tasks: JoinSet<()>,
 }
@@ -280,7 +283,7 @@ impl PeerTasks {
     fn signal(&mut self, peer: u32, signal: Signal) {
         let link = self.signals.entry(peer).or_insert_with(|| {
             let (sender, receiver) = unbounded_channel();
-            self.tasks.spawn(PeerTask::new(self.node.clone(), peer, receiver).run());
+            self.tasks.spawn(PeerTask::new(self.member.clone(), peer, receiver).run());
             sender
         });
         link.send(signal).ok();
@@ -291,23 +294,24 @@ impl PeerTasks {
             // This is the rank table again, from a rank that replaces this rank's parent in the
             // tree. A rank that is leaving may not have forwarded the table, so it does not
             // confirm.
-            if !self.node.state().is_leaving() {
+            if !self.member.state().is_leaving() {
                 incoming.confirm().await;
             }
         } else if incoming.from == TABLE_READER {
-            self.tasks.spawn(incoming.reply(&self.node.rank_table));
+            self.tasks.spawn(incoming.reply(&self.member.rank_table));
         } else if incoming.from == QUERY_CLIENT {
             let Ok(Query { from, channel, bytes }) = wire::decode(&incoming.first_frame) else {
                 return;
             };
-            let is_open = self.node.state().handler(channel).is_some();
+            let is_open = self.member.state().handler(channel).is_some();
             let reply = match is_open {
-                true => self.node.run_handler(channel, Event::Message { from, bytes }),
-                false => self.node.respond_early(channel, &bytes),
+                true => self.member.run_handler(channel, Event::Message { from, bytes }),
+                false => self.member.respond_early(channel, &bytes),
             };
             self.tasks.spawn(incoming.reply(&reply));
-        } else if incoming.from < self.node.rank_table.size() && incoming.from != self.node.rank {
-            let mut state = self.node.state();
+        } else if incoming.from < self.member.rank_table.size() && incoming.from != self.member.rank
+        {
+            let mut state = self.member.state();
             if state.is_cut_off(incoming.from) {
                 incoming.stream.try_write(&wire::encode(&state.status_frame(incoming.from))).ok();
             } else {

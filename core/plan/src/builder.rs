@@ -105,10 +105,13 @@ impl<'a> Builder<'a> {
 
     /// Makes the plan a loop over chunks, so that its steps overlap and its scratch is bounded.
     ///
-    /// `slots` is the most scratch spans that any rank takes, plus the most peers that any one
-    /// step reduces from, and no fewer than the pieces in which the input is read; all ranks must
-    /// give the same number. Spans that overlap must then start at the same element, unless they
-    /// are parts of a span that is no longer than a chunk.
+    /// `slots` is how many chunk-sized buffers one round needs. The chunk shrinks until they fit in
+    /// the limit on scratch. Count the most scratch spans that any rank takes, plus the most peers
+    /// that any one step reduces from. If the input is read in more pieces than that, give the
+    /// number of pieces. All ranks must give the same number.
+    ///
+    /// In a pipelined plan, spans that overlap must start at the same element, unless they are
+    /// parts of a span that is no longer than a chunk.
     ///
     /// # Panics
     /// If the plan already has steps or scratch.

@@ -3,7 +3,7 @@
 //! `Tcp` implements [`Net`], with one adapter per interface. A connection is a non-blocking socket
 //! wrapped in the SDK's [`StreamConnection`], which adds a length prefix to each message.
 //! Authentication, acknowledgements and reconnection belong to the runtime, in
-//! `core/runtime/link/src/net`.
+//! the modules `connect` and `net` of `core/runtime/link`.
 
 #![forbid(unsafe_code)]
 

@@ -102,7 +102,8 @@ pub(crate) struct Report {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum MsgKind {
-    /// Announces a leader. It also opens a connection, so the leader hears if the receiver dies.
+    /// Says that the sender is the leader. It also opens a connection, so the leader hears if the
+    /// receiver dies.
     Prepare,
     Report(Report),
     Propose(Proposal),
@@ -133,8 +134,8 @@ struct Instance {
     /// How often this rank, as leader, has sent the proposal. `acceptances` counts the replies.
     proposals_sent: usize,
     acceptances: BTreeMap<u32, usize>,
-    /// The absent ranks that this leader has announced as left out.
-    announced: BTreeSet<u32>,
+    /// The absent ranks that this leader has flooded as left out.
+    flooded: BTreeSet<u32>,
     /// Whether this leader has heard from all ranks that are present, and they are not a quorum.
     lacks_quorum: bool,
     /// The time since the leader changed or took a step.
@@ -158,8 +159,8 @@ pub(crate) struct Agreement {
     early: Vec<(u32, AgreementMsg)>,
     instance: Option<Instance>,
     pub(crate) outbox: Vec<(u32, AgreementMsg)>,
-    /// Ranks to announce to the whole job as left out, before the messages in `outbox` are sent.
-    pub(crate) left_out_to_announce: Vec<u32>,
+    /// Ranks to flood as left out, before the messages in `outbox` are sent.
+    pub(crate) left_out_to_flood: Vec<u32>,
 }
 
 impl Agreement {
@@ -187,7 +188,7 @@ impl Agreement {
             proposal: None,
             proposals_sent: 0,
             acceptances: BTreeMap::new(),
-            announced: BTreeSet::new(),
+            flooded: BTreeSet::new(),
             lacks_quorum: false,
             waited: Duration::ZERO,
         });
@@ -262,8 +263,10 @@ impl Agreement {
         self.withdraw(|| left_out);
     }
 
-    /// Adds `time` to the wait, and returns the total wait and the ranks that are awaited. A leader
-    /// that has sent `Prepare` may itself be waiting for a rank, so its time counts half.
+    /// Adds `time` to the wait, and returns the total wait and the ranks that are awaited.
+    ///
+    /// A follower that has had `Prepare` counts its wait at half speed, because its leader is alive
+    /// and may spend a whole timeout waiting for a late rank.
     pub(crate) fn add_elapsed(&mut self, time: Duration) -> Option<(Duration, Vec<u32>)> {
         let instance = self.instance.as_mut()?;
         instance.waited += time;
@@ -387,10 +390,10 @@ impl Agreement {
         let Some(instance) = &mut self.instance else { return false };
 
         // Tell the whole job about absent ranks that may be alive, so that they can withdraw.
-        let announced = self.left_out_to_announce.len();
-        self.left_out_to_announce
-            .extend(maybe_alive.iter().filter(|rank| instance.announced.insert(**rank)));
-        let has_new_left_out = self.left_out_to_announce.len() > announced;
+        let flooded = self.left_out_to_flood.len();
+        self.left_out_to_flood
+            .extend(maybe_alive.iter().filter(|rank| instance.flooded.insert(**rank)));
+        let has_new_left_out = self.left_out_to_flood.len() > flooded;
 
         if instance.needs_quorum && !has_quorum {
             // Send `Prepare` to the absent ranks too. One that is reachable withdraws, and one that
@@ -409,9 +412,9 @@ impl Agreement {
         instance.lacks_quorum = false;
 
         // If there is a proposal, all present ranks have now accepted it, so commit (phase 3). But
-        // if more ranks have just been announced as left out, propose again first, so that every
-        // present rank has forwarded those announcements before it decides. Otherwise a rank that
-        // is left out could see the others exit, stop counting them, and gain a quorum of its own.
+        // if more ranks have just been flooded as left out, propose again first, so that every
+        // present rank has forwarded that news before it decides. Otherwise a rank that is left
+        // out could see the others exit, stop counting them, and gain a quorum of its own.
         if let Some(proposal) = instance.proposal.clone().filter(|_| !has_new_left_out) {
             self.tell_others(MsgKind::Commit(proposal.clone()));
             self.decide(proposal);

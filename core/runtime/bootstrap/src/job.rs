@@ -197,7 +197,7 @@ impl ControlChannel {
                 let late = error::list(&late);
                 oxccl_log::warn!(
                     rank,
-                    "rank {rank} has waited {after:?} for {late} of the job to call `shrink` \
+                    "job rank {rank} has waited {after:?} for {late} of the job to call `shrink` \
                      or `grow`"
                 );
             }

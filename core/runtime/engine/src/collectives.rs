@@ -157,7 +157,7 @@ impl Collectives {
                 history,
                 self.execution.sequence,
                 &schedule.description,
-                schedule.signature,
+                schedule.call_signature,
             ) {
                 links.resources.needs_slow_path = true;
             }

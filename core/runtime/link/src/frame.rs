@@ -31,7 +31,8 @@ pub struct MatchInfo {
     pub kind: u64,
     /// The number of the call, or of the tagged message.
     pub sequence: u64,
-    /// A hash of the arguments on which the two ranks must agree.
+    /// A hash of the arguments on which the two ranks must agree. In a collective it is the step
+    /// signature, which also covers the step's size and position.
     pub signature: u64,
 }
 
@@ -116,11 +117,16 @@ pub(crate) fn fit_granules(len: usize, room: usize, granule: usize) -> usize {
 
 /// When a send is complete, so that its buffer may change and the sender may stop polling. It is
 /// two frame counts: how many the link must have handed to the network, and how many the peer must
-/// have consumed.
+/// have consumed from shared memory, or acknowledged on a network.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Completion {
     pub(crate) flushed: u64,
     pub(crate) peer_consumed: u64,
+}
+
+impl Completion {
+    /// The default: there is nothing to wait for, as after a send that was copied to shared memory.
+    pub const DONE: Self = Self { flushed: 0, peer_consumed: 0 };
 }
 
 /// How many frames a link has sent, and how many have wholly arrived.

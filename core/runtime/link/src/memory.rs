@@ -106,7 +106,8 @@ impl BlockPool {
     /// Beyond this many blocks in use, only frames that cannot do without a block get one.
     const SOFT_LIMIT: usize = 32;
 
-    /// A block for a frame that a step is reducing. A plan's fan-in bounds these.
+    /// Takes a block, even beyond the soft limit. A plan's fan-in bounds the blocks that receivers
+    /// hold, and each sender has its own limit.
     pub(crate) fn take(&mut self) -> Result<AlignedBuf, LinkError> {
         if self.free.is_empty() {
             self.allocate()?;

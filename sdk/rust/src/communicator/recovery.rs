@@ -125,10 +125,10 @@ impl Communicator {
                 format!("the other ranks continue without rank {rank} on {host}: {why}")
             }
             LeftOut::Outnumbered { present, maybe_alive } => format!(
-                "rank {rank} on {host} must not continue: its side has only {present} of {} \
-                 ranks, and {} may be alive and continuing, out of its reach. End this rank, and \
-                 restart the job if no other side runs. If something else ensures that only one \
-                 side can run, set OXCCL_QUORUM_DISABLE=1 on every rank",
+                "rank {rank} on {host} must not continue: the network may be partitioned. Its side \
+                 has only {present} of {} ranks, and {} may be alive and continuing, out of its \
+                 reach. End this rank, and restart the job if no other side runs. If something \
+                 else ensures that only one side can run, set OXCCL_QUORUM_DISABLE=1 on every rank",
                 self.size(),
                 oxccl_log::ranks(maybe_alive)
             ),

@@ -48,7 +48,7 @@ impl World {
             let everyone = self.ranks();
             let agreement = &mut self.agreements[rank as usize];
             action(agreement);
-            for excluded in agreement.left_out_to_announce.drain(..) {
+            for excluded in agreement.left_out_to_flood.drain(..) {
                 for to in everyone.clone().filter(|to| *to != rank) {
                     self.wires.entry((rank, to)).or_default().push_back(Item::Excluded(excluded));
                 }

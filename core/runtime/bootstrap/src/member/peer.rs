@@ -161,8 +161,9 @@ impl PeerTask {
 
     /// Decides whether the peer is gone, now that it has refused connections for `refused_for`.
     ///
-    /// Proof of its end is looked for only here. By now any connection to the peer has been read to
-    /// the end, so this rank knows whatever the peer had agreed to.
+    /// Proof of the peer's end makes it non-voting, so proof is looked for only here. By now any
+    /// connection to the peer has been read to the end, so this rank has handled every `LeftOut`
+    /// and `Commit` that the peer sent.
     fn handle_refusal(&mut self, address: SocketAddr, refused_for: Duration) {
         let rank = self.member.rank;
         let peer = self.peer;
@@ -181,8 +182,8 @@ impl PeerTask {
         };
         let is_gone = self.member.update(|state| {
             if state.is_leaving() || state.has_ended(peer) {
-                // A flooded death would have arrived before another rank's proof, so the peer left
-                // cleanly.
+                // Ranks flood `Died` before `Ended`. So `Ended` alone means that the peer said
+                // goodbye to another rank. And a rank that is leaving blames nobody.
                 state.mark_gone(peer, Gone::Left);
             } else if owes_goodbye {
                 // The peer should have sent this rank a goodbye. Before the first liveness

@@ -159,9 +159,9 @@ impl State {
         let result = act(&mut channel_state.agreement);
         let messages = std::mem::take(&mut channel_state.agreement.outbox);
         channel_state.contacts.extend(messages.iter().map(|(to, _)| to));
-        // Exclusions go ahead of the proposal, so a rank that accepts the proposal has forwarded
-        // them.
-        for rank in std::mem::take(&mut channel_state.agreement.left_out_to_announce) {
+        // `LeftOut` messages go ahead of the proposal, so a rank that accepts the proposal has
+        // forwarded them.
+        for rank in std::mem::take(&mut channel_state.agreement.left_out_to_flood) {
             if !self.flooded.contains_key(&Topic::Death(rank)) {
                 let message = Message::LeftOut { channel, rank, why: UNREACHABLE.into() };
                 self.flood(Topic::LeftOut(channel, rank), &message, self.rank);

@@ -317,8 +317,8 @@ impl State {
                 }
             }
             Message::Ended { rank } => {
-                // This may overtake the rank's last message, so channels hear of the end from its
-                // task.
+                // Do not mark the rank gone here, since its last messages may still be unread. This
+                // rank's `PeerTask` for it does that, after reading its connection to the end.
                 if rank < self.size && self.flood(Topic::Ended(rank), &message, sender) {
                     self.note_ended(rank);
                 }

@@ -85,9 +85,10 @@ impl Engine {
                     self.link_failed(from, error);
                 }
             }
+            // This rank has no private links to the peer, so there is nothing to connect.
+            EngineMsg::Connect(_) => {}
             // `ControlEndpoint::deliver` has handled these.
-            EngineMsg::Connect(_)
-            | EngineMsg::StatusRequest { .. }
+            EngineMsg::StatusRequest { .. }
             | EngineMsg::MismatchReport(_)
             | EngineMsg::Failed(_) => {}
         }

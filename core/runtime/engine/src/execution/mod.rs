@@ -145,7 +145,7 @@ impl Execution {
             let Some(step) = schedule.steps.get(index) else { return Ok(()) };
             if self.work(schedule, index, step.count, links)? {
                 links.resources.progress_count += 1;
-                let is_done = self.completions[index][0] == Completion::default();
+                let is_done = self.completions[index][0] == Completion::DONE;
                 self.cursors[index] = StepCursor { round: 1, done: is_done.into(), offset: 0 };
                 if is_done {
                     self.steps_at_oldest -= 1;
@@ -215,7 +215,7 @@ impl Execution {
                 if !link.is_complete(resources, *completion) {
                     return Ok(true);
                 }
-                *completion = Completion::default();
+                *completion = Completion::DONE;
             }
             self.complete(schedule, step, index);
         }

@@ -22,7 +22,7 @@ impl Execution {
 
     #[inline]
     pub(super) fn match_info(&self, remote: &RemoteOperand) -> MatchInfo {
-        step_match_info(self.sequence, remote.signature)
+        step_match_info(self.sequence, remote.step_signature)
     }
 
     /// Works on the `len` elements of a step's current round. Returns true once all are finished.
@@ -147,7 +147,7 @@ impl Execution {
             return Ok(false);
         };
         if head.match_info != self.match_info(from) {
-            let expected = StepKey::within(from.signature, schedule.signature);
+            let expected = StepKey::within(from.step_signature, schedule.call_signature);
             return Err(StepError::WrongFrame {
                 link: from.link,
                 match_info: head.match_info,

@@ -83,7 +83,7 @@ pub(crate) struct RemoteOperand {
     pub(crate) width: usize,
     pub(crate) wide: bool,
     /// The call's signature with the step's [`StepKey`].
-    pub(crate) signature: u64,
+    pub(crate) step_signature: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -127,7 +127,7 @@ pub(crate) struct BoundStep {
 
 pub(crate) struct Schedule {
     pub(crate) description: CallDescription,
-    pub(crate) signature: u64,
+    pub(crate) call_signature: u64,
     pub(crate) choice: Choice,
     pub(crate) steps: Vec<BoundStep>,
     /// For each direction of each link, the steps that use it, in order.
@@ -179,7 +179,7 @@ impl Schedule {
         links: &mut Links,
     ) -> Self {
         let description = CallDescription::of(call);
-        let signature = description.signature();
+        let call_signature = description.signature();
         let rounds = plan.rounds();
 
         // Each round in flight has its own scratch: the narrow part, and then the wide part.
@@ -215,8 +215,9 @@ impl Schedule {
                 queues[queue].push(index);
                 let link = links.get_or_add(operand.at, LinkClass::Collective);
                 let width = operand.width(call.element_size);
-                let signature = StepKey::new(position, step.count * width).signature(signature);
-                RemoteOperand { link, queue, width, wide: operand.wide, signature }
+                let step_signature =
+                    StepKey::new(position, step.count * width).signature(call_signature);
+                RemoteOperand { link, queue, width, wide: operand.wide, step_signature }
             };
             let first = &step.inputs[0];
             let output = &step.output;
@@ -278,7 +279,7 @@ impl Schedule {
             is_sequential: steps.iter().all(|bound| (bound.rounds, bound.lag) == (1, start))
                 && queues.iter().all(|users| users.len() == 1),
             description,
-            signature,
+            call_signature,
             choice,
             steps,
             queues,

@@ -238,7 +238,7 @@ impl Watchdog {
         let mut text = format!("{} died: {how}. Check its stderr for the cause", oob.name(*rank));
         if !later.is_empty() {
             let later = oxccl_log::ranks(BTreeSet::from_iter(later.iter().map(|death| death.0)));
-            text += &format!(". After it, {later} ended too");
+            text += &format!(". After it, {later} died too");
         }
         Some(CommError { kind: ErrorKind::PeerGone, rank: *rank, text })
     }

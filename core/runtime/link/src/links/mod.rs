@@ -35,8 +35,8 @@ pub enum Link {
 /// `_outlined` function for any other kind. Matching all four kinds inline made an 8-byte reduction
 /// about 5% slower.
 impl Link {
-    /// Sends a frame with a prefix of the bytes, and returns its length, or none if there is no
-    /// room. The simple protocol sends all the bytes if they are few enough to be buffered.
+    /// Sends as many of the leading bytes as fit in one frame or batch. Returns how many, or `None`
+    /// if there is no room. With `Protocol::SIMPLE`, up to 4 KiB is never split.
     ///
     /// # Safety
     /// The bytes must stay valid and unchanged until `completion` is complete or the link is
@@ -78,7 +78,7 @@ impl Link {
     #[inline]
     pub fn is_complete(&mut self, resources: &mut LinkResources, completion: Completion) -> bool {
         match self {
-            _ if completion == Completion::default() => true,
+            _ if completion == Completion::DONE => true,
             Self::Pending => false,
             Self::Shm(link) => link.is_complete(resources, completion),
             Self::Net(link) => link.is_complete(resources, completion),

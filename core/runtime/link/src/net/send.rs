@@ -281,7 +281,8 @@ impl NetLink {
         };
 
         // A small payload is copied behind the header and a medium one into a block, so that the
-        // send completes at once. A large payload is sent zero-copy from the caller's buffer.
+        // send need not wait for an acknowledgement. A large payload is sent zero-copy from the
+        // caller's buffer.
         let message = self.own_memory(head_at, size);
         let sender = &mut self.sender;
         let copies = separate && !is_on_device && len <= MAX_COPIED;

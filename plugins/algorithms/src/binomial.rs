@@ -84,7 +84,7 @@ impl Algorithm for Binomial {
         let far_hops = hops * far_share;
         let inter_host_bytes = sent_bytes * far_share;
         let messages = hops;
-        let work = CostTerms {
+        let terms = CostTerms {
             hops,
             far_hops,
             messages,
@@ -95,7 +95,7 @@ impl Algorithm for Binomial {
             average,
             ..CostTerms::NONE
         };
-        work.seconds(call, facts).filter(|_| facts.size() > 1)
+        terms.seconds(call, facts).filter(|_| facts.size() > 1)
     }
 
     fn keeps_order(&self, _: &Call<'_>, _: &Facts<'_>) -> bool {

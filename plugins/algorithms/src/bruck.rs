@@ -31,7 +31,7 @@ impl Algorithm for Bruck {
         let local_bytes = (size.log / 2.0 + 1.0) * (size.bytes + size.ranks * STEP_BYTES);
         let far_hops = size.far * hops;
         let inter_host_bytes = size.far * sent_bytes * size.per_host;
-        let work = CostTerms {
+        let terms = CostTerms {
             hops,
             far_hops,
             messages: hops,
@@ -40,7 +40,7 @@ impl Algorithm for Bruck {
             local_bytes,
             ..CostTerms::NONE
         };
-        work.seconds(call, facts).filter(|_| sent_bytes <= PACKED_LIMIT)
+        terms.seconds(call, facts).filter(|_| sent_bytes <= PACKED_LIMIT)
     }
 
     fn plan(&self, plan: &mut Builder<'_>) {

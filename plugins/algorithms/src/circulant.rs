@@ -38,7 +38,7 @@ impl Algorithm for Circulant {
         let local_bytes = (size.bytes + size.reduced) * size.widening;
         let far_hops = size.far * hops;
         let inter_host_bytes = size.far * sent_bytes * size.per_host;
-        let buffer = CostTerms {
+        let terms = CostTerms {
             hops,
             far_hops,
             messages: hops,
@@ -48,7 +48,7 @@ impl Algorithm for Circulant {
             ..CostTerms::NONE
         };
         // Partners change at every hop, so their flows contend in the network.
-        CostTerms { fan_in: hops.max(1.0), ..buffer }.seconds(call, facts).filter(|_| is_supported)
+        CostTerms { fan_in: hops.max(1.0), ..terms }.seconds(call, facts).filter(|_| is_supported)
     }
 
     fn plan(&self, plan: &mut Builder<'_>) {

@@ -20,7 +20,7 @@ impl Algorithm for Direct {
     fn cost(&self, call: &Call<'_>, facts: &Facts<'_>) -> Option<f64> {
         let size = CallSize::of(call, facts);
         let block = size.bytes / size.ranks;
-        let work = match call.collective.even() {
+        let terms = match call.collective.even() {
             Collective::BROADCAST => size.rooted(size.bytes),
             Collective::GATHER | Collective::SCATTER => size.rooted(block),
             Collective::ALL_GATHER | Collective::REDUCE_SCATTER => {
@@ -28,7 +28,7 @@ impl Algorithm for Direct {
             }
             _ => return None,
         };
-        CostTerms { local_bytes: size.share() * size.reduced, ..work }.seconds(call, facts)
+        CostTerms { local_bytes: size.share() * size.reduced, ..terms }.seconds(call, facts)
     }
 
     fn keeps_order(&self, _: &Call<'_>, _: &Facts<'_>) -> bool {

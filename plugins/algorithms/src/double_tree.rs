@@ -114,7 +114,7 @@ pub(crate) fn cost(
         inside * narrow * if rooted { largest as f64 - 1.0 } else { 1.0 - 1.0 / largest as f64 };
     let spans_hosts = if largest == 1 { size.per_host.min(2.0) } else { 1.0 };
     let hops = phases * (levels + inside);
-    let work = CostTerms {
+    let terms = CostTerms {
         hops,
         far_hops: phases * levels.min(size.far_log + size.far),
         messages: phases
@@ -127,7 +127,7 @@ pub(crate) fn cost(
         fan_in: levels.clamp(1.0, 3.0),
         average: size.share(),
     };
-    work.seconds(call, facts)
+    terms.seconds(call, facts)
 }
 
 impl<G: Fn(usize) -> usize, M: Fn(usize) -> Vec<usize>> DoubleTree<G, M> {

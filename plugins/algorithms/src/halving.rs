@@ -74,7 +74,7 @@ impl Algorithm for Halving {
         } else {
             size.per_host
         };
-        let scratch = CostTerms {
+        let terms = CostTerms {
             hops: hops * segments,
             far_hops: hops * segments * size.far_log / size.log,
             messages: messages * segments,
@@ -85,9 +85,9 @@ impl Algorithm for Halving {
             fan_in: levels,
             ..CostTerms::NONE
         };
-        scratch
+        terms
             .seconds(call, facts)
-            .filter(|_| 2.0 * size.log * segments <= MAX_HOPS && scratch.messages <= 8.0 * MAX_HOPS)
+            .filter(|_| 2.0 * size.log * segments <= MAX_HOPS && terms.messages <= 8.0 * MAX_HOPS)
     }
 
     fn keeps_order(&self, _: &Call<'_>, _: &Facts<'_>) -> bool {

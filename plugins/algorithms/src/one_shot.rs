@@ -24,11 +24,11 @@ impl Algorithm for OneShot {
             return None;
         };
         let size = CallSize::of(call, facts);
-        let work = match call.collective {
+        let terms = match call.collective {
             Collective::REDUCE => size.rooted(size.bytes),
             _ => size.scattering(size.bytes, size.per_host),
         };
-        CostTerms { local_bytes: size.peers * size.bytes, ..work }.seconds(call, facts)
+        CostTerms { local_bytes: size.peers * size.bytes, ..terms }.seconds(call, facts)
     }
 
     fn keeps_order(&self, _: &Call<'_>, _: &Facts<'_>) -> bool {

@@ -58,14 +58,14 @@ impl Algorithm for Ring {
             _ => return None,
         };
         let far_hops = hops * (size.hosts - 1.0) / size.peers;
-        let work = CostTerms {
+        let terms = CostTerms {
             hops,
             far_hops,
             sent_bytes,
             inter_host_bytes: size.far * sent_bytes,
             ..CostTerms::NONE
         };
-        let work = if call.collective.is_rooted() {
+        let terms = if call.collective.is_rooted() {
             let fill_hops = hops - 1.0;
             let average = size.share();
             CostTerms {
@@ -74,18 +74,18 @@ impl Algorithm for Ring {
                 fill_hops,
                 local_bytes: size.reduced,
                 average,
-                ..work
+                ..terms
             }
         } else {
             CostTerms {
                 messages: hops,
                 pipelined_bytes: block,
                 local_bytes: size.share() * size.reduced,
-                ..work
+                ..terms
             }
         };
         let is_supported = (2..=MAX_RANKS).contains(&facts.size()) && call.op != ReduceOp::ORDERED;
-        work.seconds(call, facts).filter(|_| is_supported)
+        terms.seconds(call, facts).filter(|_| is_supported)
     }
 
     fn plan(&self, plan: &mut Builder<'_>) {

@@ -59,7 +59,7 @@ struct ChildCounts {
     /// All splits share a counter, since a rank's color may differ from one split to the next.
     splits: u64,
     /// The counters for the other children.
-    by_base_id: HashMap<u64, u64>,
+    by_series: HashMap<u64, u64>,
 }
 
 impl Communicator {
@@ -158,7 +158,7 @@ impl Communicator {
         };
         let series = origin.series(self.shared.id);
         let mut counts = lock(&self.shared.children.0);
-        let number = take_next(counts.by_base_id.entry(series).or_default());
+        let number = take_next(counts.by_series.entry(series).or_default());
         Ok(self.child((series, number), list, initial_links))
     }
 
@@ -182,7 +182,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn base_ids_of_many_colors_all_differ() {
+    fn series_of_many_colors_all_differ() {
         let series = (0..300_000).map(|color| Origin::Split { color }.series(WORLD));
         assert_eq!(HashSet::<u64>::from_iter(series).len(), 300_000);
     }

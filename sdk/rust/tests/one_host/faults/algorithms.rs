@@ -1,4 +1,4 @@
-//! What an third-party algorithm may run, and what a wrong one does.
+//! What a third-party algorithm may run, and what a wrong one does.
 
 use std::env;
 

@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// Rank 1 stands still in its operator, where no control message reaches it, with the last of rank
-/// 0's buffer in view. Rank 0 gives up meanwhile, so only the check of `ValidFlag` can fail the call.
+/// 0's buffer in view. Rank 0 gives up meanwhile, so only `ValidFlag` can fail the call.
 fn assert_late_reader_fails<B: AsRef<[u32]>>(make: impl Fn(usize) -> B + Sync) {
     const LEN: usize = 8000;
     let latch = Latch::default();

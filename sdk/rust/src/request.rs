@@ -157,9 +157,21 @@ impl<B> Request<B> {
     /// Whether the call has completed, so that [`Self::wait`] would return at once. The timeout of
     /// a send or receive starts when it is first polled or waited for.
     pub fn is_complete(&mut self) -> bool {
+        self.poll(true)
+    }
+
+    /// Like [`Self::is_complete`], but starts no timeout. For front ends whose polls have none.
+    #[doc(hidden)]
+    pub fn peek(&mut self) -> bool {
+        self.poll(false)
+    }
+
+    fn poll(&mut self, starts_timeout: bool) -> bool {
         if let RequestState::Running(id) = self.state {
             let mut state = self.shared.engine.lock();
-            state.engine.await_call(id);
+            if starts_timeout {
+                state.engine.await_call(id);
+            }
             state.advance(Instant::now());
             if let Some(outcome) = state.engine.outcome(id) {
                 self.state = RequestState::Complete(outcome.map_err(Error::from_failure));

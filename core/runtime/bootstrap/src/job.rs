@@ -204,7 +204,7 @@ impl ControlChannel {
             if let Some(timeout) = timeout.filter(|timeout| waited >= *timeout) {
                 let why = format!(
                     "job rank {} had waited {timeout:?} for it in `shrink` or `grow`. If it is \
-                     only slow, raise OXCCL_TIMEOUT",
+                     only slow, raise the communicator's timeout",
                     member.rank
                 );
                 member.update(|state| state.leave_out(id, &late, &why));

@@ -39,6 +39,8 @@ pub struct CommArgs {
     pub parent: Option<u64>,
     /// See [`CommInfo::timeout`].
     pub timeout: Option<Duration>,
+    /// See [`CommInfo::timeout_is_overridden`].
+    pub timeout_is_overridden: bool,
     /// Which links the communicator starts on.
     pub initial_links: InitialLinks,
 }
@@ -154,6 +156,7 @@ impl RankContext {
             own_oversubscription,
             key: job.derive_key("oxccl links"),
             timeout: None,
+            timeout_is_overridden: false,
             transports: Arc::new(transports),
         };
         let planner = Planner {
@@ -217,6 +220,7 @@ impl RankContext {
             hosts: args.list.hosts.clone(),
             shared_memory: args.list.shares_memory,
             timeout: args.timeout,
+            timeout_is_overridden: args.timeout_is_overridden,
             ..self.comm.clone()
         };
         let planner = Planner {

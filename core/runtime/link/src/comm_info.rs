@@ -81,6 +81,8 @@ pub struct CommInfo {
     pub key: [u8; 32],
     /// How long a call may go without progress.
     pub timeout: Option<Duration>,
+    /// Whether the program set `timeout`, so that `OXCCL_TIMEOUT` no longer applies.
+    pub timeout_is_overridden: bool,
     /// The transports.
     pub transports: Arc<Transports>,
 }

@@ -174,6 +174,9 @@ settings! {
     /// 1 stops the PyTorch backend from ending the process after a failed call on a GPU: see
     /// docs/pytorch.md
     TORCH_CONTINUE_ON_FAILURE(Oxccl, BOOLEAN, Is("0")) => torch_continue_on_failure: bool;
+    /// 1 makes oxccl serve the groups that a PyTorch program asks of Gloo. `import torch` reads
+    /// it: see docs/pytorch.md
+    REPLACE_GLOO(Oxccl, BOOLEAN, Is("0"));
     /// 1 verifies every payload, on every transport, against the sender's checksum. Must be the
     /// same on all ranks
     CHECKSUM(Oxccl, BOOLEAN, Is("0")) => checksum: bool;

@@ -128,6 +128,11 @@ impl Values {
         self.candidates(name).filter_map(|value| Some((value, value.expected_if_invalid()?)))
     }
 
+    /// Whether any source gives the setting an invalid value.
+    pub fn has_invalid(&self, name: &str) -> bool {
+        self.invalid(name).next().is_some()
+    }
+
     fn requested(&self) -> MutexGuard<'_, BTreeSet<String>> {
         lock(&self.requested)
     }

@@ -9,7 +9,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use oxccl_context::{CommArgs, InitialLinks, RankList};
+use oxccl_context::{InitialLinks, RankList};
 use oxccl_engine::WORLD;
 use oxccl_os::lock;
 
@@ -169,8 +169,7 @@ impl Communicator {
         initial_links: InitialLinks,
     ) -> Self {
         let context = &self.shared.context;
-        let args =
-            CommArgs { list, parent: Some(self.shared.id), timeout: self.timeout(), initial_links };
+        let args = self.inherited_args(list, Some(self.shared.id), initial_links);
         Self::new(context.clone(), context.job.reserve_nth(series, number), args)
     }
 }

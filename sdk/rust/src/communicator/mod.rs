@@ -79,6 +79,7 @@ impl Communicator {
             list: context.all_ranks.clone(),
             parent: None,
             timeout: context.settings.timeout,
+            timeout_is_overridden: false,
             initial_links: InitialLinks::Private,
         };
         let channel = context.job.reserve(WORLD);
@@ -128,6 +129,19 @@ impl Communicator {
     /// is no limit.
     pub fn timeout(&self) -> Option<Duration> {
         self.shared.engine.lock().engine.comm_info().timeout
+    }
+
+    /// The arguments for a communicator that inherits this one's timeout.
+    fn inherited_args(
+        &self,
+        list: Arc<RankList>,
+        parent: Option<u64>,
+        initial_links: InitialLinks,
+    ) -> CommArgs {
+        let state = self.shared.engine.lock();
+        let comm = state.engine.comm_info();
+        let (timeout, timeout_is_overridden) = (comm.timeout, comm.timeout_is_overridden);
+        CommArgs { list, parent, timeout, timeout_is_overridden, initial_links }
     }
 
     /// Overrides `OXCCL_TIMEOUT` for this rank's calls on this communicator, including calls in

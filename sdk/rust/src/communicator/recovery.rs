@@ -7,7 +7,7 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use oxccl_bootstrap::{ControlChannel, Decision, LeftOut};
-use oxccl_context::{CommArgs, InitialLinks};
+use oxccl_context::InitialLinks;
 use oxccl_os::lock;
 
 use crate::{Communicator, Error, ErrorKind, Result, communicator::children::Origin};
@@ -73,12 +73,8 @@ impl Communicator {
         oxccl_log::info!(INIT, rank, "shrank from {} ranks to {}", self.size(), ranks.len());
 
         // Build the new communicator. It starts on the rank's shared links.
-        let args = CommArgs {
-            list: shared.context.list(ranks.into()),
-            parent: None,
-            timeout: self.timeout(),
-            initial_links: InitialLinks::Shared,
-        };
+        let list = shared.context.list(ranks.into());
+        let args = self.inherited_args(list, None, InitialLinks::Shared);
         Ok(Self::new(shared.context.clone(), channel, args))
     }
 

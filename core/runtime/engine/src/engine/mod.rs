@@ -320,6 +320,7 @@ impl Engine {
     /// Sets how long a call may go without progress, for the calls under way too.
     pub fn set_timeout(&mut self, timeout: Option<Duration>) {
         self.context.comm.timeout = timeout;
+        self.context.comm.timeout_is_overridden = true;
     }
 
     /// Drops all links and the out-of-band channel, without failing the other ranks.

@@ -99,12 +99,10 @@ impl Engine {
             let is_awaited = !match_queue.awaited.is_empty();
             let stall = &mut match_queue.stall;
             let timeout = timeout.filter(|_| is_awaited);
-            if self.watchdog.is_due(
-                (waiter, stall, match_queue.progress_count),
-                timeout,
-                recorder,
-                now,
-            ) {
+            // A completed collective shows that the peer is at work, and that the message may not
+            // be due yet.
+            let progress_count = match_queue.progress_count + self.collectives.completed();
+            if self.watchdog.is_due((waiter, stall, progress_count), timeout, recorder, now) {
                 let what = format!("a {} with tag {tag}", if sends { "send" } else { "receive" });
                 let links = vec![(match_queue.link, !sends)];
                 let wait = StalledWait { waiter, stall, is_awaited, what, sequence: None, links };

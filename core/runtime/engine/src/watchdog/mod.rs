@@ -367,7 +367,11 @@ impl Watchdog {
         let name = context.oob.name(me);
         let text = format!("{name} made no progress for {limit:?} in {what}, waiting for {text}");
         if expired.is_some() {
-            let text = format!("{text}. If that is only slowness, raise OXCCL_TIMEOUT");
+            let source = match context.comm.timeout_is_overridden {
+                true => "the timeout that the program set",
+                false => "OXCCL_TIMEOUT",
+            };
+            let text = format!("{text}. If that is only slowness, raise {source}");
             return Err(CommError { kind: ErrorKind::Timeout, rank, text });
         }
         stall.has_warned = true;

@@ -188,6 +188,7 @@ impl SimJob {
                 key: [7; 32],
                 // With no timeout, a wait that nothing else would end shows as a hang.
                 timeout: None,
+                timeout_is_overridden: false,
                 transports: Arc::new(transports),
             };
             let planner = planner(&comm, Arc::new(chooser));

@@ -99,6 +99,7 @@ pub(crate) fn engines(
             own_oversubscription: 1.0,
             key: [7; 32],
             timeout: None,
+            timeout_is_overridden: false,
             transports: transports.clone(),
         };
         let oob = Box::new(DirectOob { rank, exchange: exchange.clone() });

@@ -41,6 +41,32 @@ fn a_send_or_receive_that_is_only_polled_times_out() {
 }
 
 #[test]
+fn a_polled_receive_stays_pending_while_collectives_complete() {
+    threads(&config().set("TIMEOUT", "2"), 2, |world| {
+        let mut request =
+            (world.rank() == 0).then(|| world.start(op::recv(vec![0], 1, 0)).unwrap());
+        for _ in 0..25 {
+            assert!(!request.as_mut().is_some_and(|request| request.is_complete()));
+            thread::sleep(LONGER_THAN_THE_TIMEOUT / 20);
+            world.barrier().unwrap();
+        }
+        match request {
+            Some(request) => assert_eq!(request.wait().unwrap(), [7]),
+            None => world.send(&[7], 0, 0).unwrap(),
+        }
+    });
+}
+
+#[test]
+fn a_timeout_that_the_program_set_is_not_blamed_on_the_setting() {
+    let ranks = config().threads(2).unwrap();
+    ranks[0].set_timeout(Some(Duration::from_millis(300)));
+    let child = ranks[0].duplicate().unwrap();
+    let error = child.barrier().unwrap_err().to_string();
+    assert!(error.ends_with("raise the timeout that the program set"), "{error}");
+}
+
+#[test]
 fn a_new_receive_does_not_inherit_the_wait_of_an_old_send() {
     threads(&config().set("TIMEOUT", "2"), 2, |world| {
         let mut data = vec![world.rank(); 1 << 20];

@@ -12,7 +12,7 @@ use crate::{
     call::Call,
     error::{OrRaise, to_exception},
     handle::{CommHandle, NativeComm},
-    waiting::run_on_helper_thread,
+    waiting::{run_on_helper_thread, timeout},
 };
 
 impl NativeComm for DeviceCommunicator {
@@ -93,6 +93,11 @@ impl DeviceComm {
     fn passes_calls_within(&self, py: Python<'_>, seconds: u64) -> PyResult<bool> {
         let comm = self.comm.open(py)?;
         Ok(py.detach(|| comm.passes_calls_within(Duration::from_secs(seconds))))
+    }
+
+    fn set_timeout(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<()> {
+        self.comm.open(py)?.set_timeout(timeout(py, seconds)?);
+        Ok(())
     }
 
     fn report(&self, py: Python<'_>) -> PyResult<()> {

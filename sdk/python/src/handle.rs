@@ -129,6 +129,12 @@ impl<T: NativeComm> CommHandle<T> {
         failure.map(|error| to_exception(py, &error))
     }
 
+    /// Starts to close, and returns whether calls were still running in the background.
+    pub(crate) fn begin_closing(&self) -> io::Result<bool> {
+        let is_busy = self.0.is_busy();
+        self.0.begin_closing().map(|()| is_busy)
+    }
+
     pub(crate) fn close(&self, py: Python<'_>) -> PyResult<()> {
         let lifecycle: Arc<dyn AnyLifecycle> = self.0.clone();
         close(py, &[lifecycle])

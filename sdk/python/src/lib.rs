@@ -38,6 +38,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<view::ArrayView>()?;
     module.add_function(wrap_pyfunction!(host::create_job, module)?)?;
     module.add_function(wrap_pyfunction!(settings::backend_settings, module)?)?;
+    module.add_function(wrap_pyfunction!(settings::replaces_gloo, module)?)?;
     py.import("atexit")?
         .call_method1("register", (wrap_pyfunction!(handle::close_all, module)?,))?;
     Ok(())

@@ -38,6 +38,19 @@ impl PendingOp {
     /// Waits up to `limit` for the result. One thread at a time polls the call, and the others wait
     /// on the condition variable.
     pub(crate) fn advance(self: &Arc<Self>, limit: Duration) -> Option<&oxccl::Result<()>> {
+        self.poll(limit, |request| request.completes_within(limit))
+    }
+
+    /// The result, if there is one yet. This does not start the timeout of a send or receive.
+    pub(crate) fn peek(self: &Arc<Self>) -> Option<&oxccl::Result<()>> {
+        self.poll(Duration::ZERO, oxccl::Request::peek)
+    }
+
+    fn poll(
+        self: &Arc<Self>,
+        limit: Duration,
+        completes: impl FnOnce(&mut oxccl::Request<()>) -> bool,
+    ) -> Option<&oxccl::Result<()>> {
         let mut state = lock(&self.state);
         let Some(mut running) = state.running.take() else {
             if self.outcome.get().is_none() && !limit.is_zero() {
@@ -46,7 +59,7 @@ impl PendingOp {
             return self.outcome.get();
         };
         drop(state);
-        let is_complete = running.request.completes_within(limit);
+        let is_complete = completes(&mut running.request);
         let mut state = lock(&self.state);
         let mut keep_alive = None;
         if !state.callbacks.is_empty() {
@@ -110,7 +123,7 @@ impl PendingOp {
     }
 
     fn is_complete(self: &Arc<Self>) -> bool {
-        self.is_inherited() || self.advance(Duration::ZERO).is_some()
+        self.is_inherited() || self.peek().is_some()
     }
 
     fn finish(self: &Arc<Self>) {
@@ -154,8 +167,7 @@ impl PendingOps {
         let mut misses = lock(&self.0).len().min(2);
         while misses > 0 {
             let Some(op) = lock(&self.0).pop_front() else { return };
-            // Polling starts a send's or receive's timeout, so leave that to the request while it
-            // exists.
+            // A call whose request still exists is left for that request to poll.
             let is_dropped = Arc::strong_count(&op) == 1;
             if op.outcome.get().is_none() && !(is_dropped && op.is_complete()) {
                 lock(&self.0).push_back(op);

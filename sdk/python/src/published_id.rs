@@ -1,6 +1,6 @@
 //! How the PyTorch backend passes a job's id through PyTorch's store.
 
-use std::sync::Mutex;
+use std::{net::IpAddr, sync::Mutex};
 
 use oxccl::Reach;
 use oxccl_os::lock;
@@ -21,9 +21,15 @@ pub(crate) struct PublishedId {
 #[pymethods]
 impl PublishedId {
     #[new]
-    fn new(py: Python<'_>, one_host: bool, settings: &Bound<'_, PyMapping>) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        one_host: bool,
+        address: Option<IpAddr>,
+        settings: &Bound<'_, PyMapping>,
+    ) -> PyResult<Self> {
         let config = config(settings)?;
-        let reach = if one_host { Reach::ThisHost } else { Reach::Network };
+        let reach =
+            if one_host { Reach::ThisHost } else { address.map_or(Reach::Network, Reach::At) };
         let published =
             py.detach(|| oxccl_context::PublishedId::new(config.0, reach)).or_raise(py)?;
         Ok(Self {

@@ -9,10 +9,20 @@ use std::{
 
 use pyo3::prelude::*;
 
-use crate::error::OrRaise;
+use crate::error::{OrRaise, invalid};
 
 /// How long a signal may wait for its handler.
 pub(crate) const SIGNAL_DELAY: Duration = Duration::from_millis(50);
+
+/// A communicator's timeout, from the seconds that Python gave.
+pub(crate) fn timeout(py: Python<'_>, seconds: Option<f64>) -> PyResult<Option<Duration>> {
+    let convert = |seconds: f64| {
+        Duration::try_from_secs_f64(seconds).map_err(|_| {
+            invalid(py, format_args!("the timeout is {seconds}; give 0 or more seconds, or None"))
+        })
+    };
+    seconds.map(convert).transpose()
+}
 
 /// Python runs signal handlers only on its main thread.
 fn handles_signals() -> bool {

@@ -55,6 +55,9 @@ class Request:
     def test(self) -> bool:
         """Whether the call has completed. Raises if the call failed."""
 
+    def peek(self) -> bool:
+        """Like `test`, but does not start the timeout of a send or receive."""
+
     def notify(self, callback: Callable[[], object]) -> bool:
         """Runs `callback`, which must not block, on an oxccl thread when the call completes.
 
@@ -110,6 +113,9 @@ class HostComm:
 
     def failure(self) -> Exception | None: ...
     def abort(self) -> None: ...
+    def begin_closing(self) -> bool:
+        """Runs `close` in the background. Returns whether any calls were unfinished."""
+
     def close(self) -> None:
         """Waits for background calls, and until peers have what was sent.
 
@@ -136,6 +142,7 @@ class DeviceComm:
     def release_and_wait(self) -> Exception | None:
         """Waits for the calls, releases any held streams, and returns an unseen failure."""
 
+    def set_timeout(self, seconds: float | None) -> None: ...
     def passes_calls_within(self, seconds: int) -> bool:
         """Whether the device finishes the enqueued calls within that time."""
 
@@ -194,10 +201,12 @@ class PublishedId:
 
     With a job key, the token (`message`) holds the encrypted job id. Without a key, the token
     names a socket that gives the id to this user's processes on this host, and `one_host` is
-    implied.
+    implied. `address` is where other hosts reach this host, if the caller knows.
     """
 
-    def __new__(cls, one_host: bool, settings: Mapping[str, str]) -> PublishedId: ...
+    def __new__(
+        cls, one_host: bool, address: str | None, settings: Mapping[str, str]
+    ) -> PublishedId: ...
     @staticmethod
     def accept(message: bytes, rank: int, settings: Mapping[str, str]) -> bytes:
         """Turns a token into the job id. Raises `StartupError` if this rank cannot get the id."""
@@ -222,9 +231,16 @@ class BackendSettings:
 
     @property
     def torch_continue_on_failure(self) -> bool: ...
+    @property
+    def has_socket_ifname(self) -> bool: ...
+    @property
+    def has_socket_family(self) -> bool: ...
 
 def backend_settings() -> BackendSettings:
     """Reads the environment and the settings files. A bad value raises `StartupError`."""
+
+def replaces_gloo() -> bool:
+    """Whether `REPLACE_GLOO` is on, or invalid. It prints nothing and raises nothing."""
 
 def create_job(one_host: bool, settings: Mapping[str, str]) -> bytes:
     """Starts a rendezvous server in this process, and returns the secret 128-byte job id."""

@@ -3,7 +3,7 @@
 mod request;
 
 pub(crate) use request::Request;
-use std::{collections::BTreeMap, ffi::OsString, time::Duration};
+use std::{collections::BTreeMap, ffi::OsString};
 
 use oxccl::{Communicator, Config, Group, JobId, Reach};
 use pyo3::{
@@ -17,7 +17,7 @@ use crate::{
     error::{OrRaise, invalid},
     handle::{CommHandle, NativeComm},
     pending::PendingOps,
-    waiting::{run_interruptible, run_on_helper_thread},
+    waiting::{run_interruptible, run_on_helper_thread, timeout},
 };
 
 struct HostState {
@@ -171,15 +171,7 @@ impl HostComm {
 
     #[setter]
     fn set_timeout(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<()> {
-        let convert = |seconds: f64| {
-            Duration::try_from_secs_f64(seconds).map_err(|_| {
-                invalid(
-                    py,
-                    format_args!("the timeout is {seconds}; give 0 or more seconds, or None"),
-                )
-            })
-        };
-        self.comm.open(py)?.world.set_timeout(seconds.map(convert).transpose()?);
+        self.comm.open(py)?.world.set_timeout(timeout(py, seconds)?);
         Ok(())
     }
 
@@ -205,6 +197,10 @@ impl HostComm {
 
     fn abort(&self) {
         self.comm.abort();
+    }
+
+    fn begin_closing(&self) -> PyResult<bool> {
+        Ok(self.comm.begin_closing()?)
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {

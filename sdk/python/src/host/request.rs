@@ -38,6 +38,12 @@ impl Request {
         Ok(outcome.transpose().or_raise(py)?.is_some())
     }
 
+    fn peek(&self, py: Python<'_>) -> PyResult<bool> {
+        self.check_process(py)?;
+        let outcome = self.op.outcome.get().or_else(|| self.op.peek()).cloned();
+        Ok(outcome.transpose().or_raise(py)?.is_some())
+    }
+
     fn notify(&self, py: Python<'_>, callback: Py<PyAny>) -> PyResult<bool> {
         self.check_process(py)?;
         Ok(py.detach(|| self.op.add_callback(callback)))

@@ -272,16 +272,18 @@ def test_wrong_arguments_are_refused_and_the_group_goes_on(me):
     four, freed = me.zeros(4), me.zeros(4)
     freed.untyped_storage().resize_(0)
     mesh = dist.device_mesh.init_device_mesh(me.device.type, (me.size,))
+    # PyTorch's dispatcher deals with some arguments before the backend can.
+    backend = dist.group.WORLD._get_backend(me.device)
     for text, call in {
         "BAND cannot reduce tensors of torch.float32": lambda: dist.all_reduce(four, ReduceOp.BAND),
         "AVG cannot reduce tensors of torch.bool": lambda: dist.all_reduce(four > 0, ReduceOp.AVG),
-        "not meta": lambda: dist.all_reduce(four.to("meta")),
+        "not meta": lambda: backend.allreduce([four.to("meta")]),
         "Tensor has no memory": lambda: dist.broadcast(freed, 0),
-        "DTensor has no memory": lambda: dist.all_reduce(DTensor.from_local(four, mesh)),
-        "dense tensors": lambda: dist.broadcast(me.own(4).to_sparse(), 0),
+        "DTensor has no memory": lambda: backend.allreduce([DTensor.from_local(four, mesh)]),
+        "dense tensors": lambda: backend.broadcast([me.own(4).to_sparse()]),
         "no rank 9": lambda: dist.broadcast(four, 9),
         "no rank -1": lambda: dist.isend(four, -1),
-        "does not fit 32 bits": lambda: dist.irecv(four, tag=2**32),
+        "does not fit 32 bits": lambda: backend.recv_anysource([four], 2**32),
         "list has 1 tensors": lambda: dist.all_gather([four], four),
         "has 3 elements, but its place": lambda: dist.all_gather([four] * me.size, four[:3]),
         "4 elements does not hold": lambda: dist.all_gather_into_tensor(four, four),

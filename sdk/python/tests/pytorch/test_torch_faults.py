@@ -5,6 +5,8 @@ On a GPU it is a later call that raises, so each check follows its call with a b
 
 import os
 import signal
+import subprocess
+import sys
 import threading
 from datetime import timedelta
 
@@ -14,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch_ranks import on_ranks
+from torch_ranks import PATIENCE, on_ranks, same
 
 
 def dies_during_backward(me):
@@ -104,3 +106,62 @@ def test_ctrl_c_interrupts_a_wait(me):
         assert work.wait()
     elif me.rank == 1:
         dist.send(me.own(1), 0)
+
+
+@on_ranks
+def test_a_timeout_can_be_changed_and_its_error_does_not_blame_the_setting(me):
+    group = dist.new_group()
+    group.set_timeout(timedelta(seconds=0.5))
+    if me.rank == 0:
+        with pytest.raises(oxccl.DeadlineError, match=r"500ms.*raise the timeout that the program"):
+            dist.recv(me.zeros(1), 1, group=group)
+    me.file_barrier("changed")
+    dist.destroy_process_group(group)
+
+
+def survivors_make_a_group(me):
+    dist.barrier()
+    me.file_barrier("dying")
+    if me.rank == 0:
+        os._exit(0)
+    with pytest.raises(oxccl.PeerGoneError):
+        dist.barrier()
+    group = dist.new_group(list(me.ranks)[1:], use_local_synchronization=True)
+    dist.all_reduce(tensor := me.own(4), group=group)
+    same(tensor, me.all(4)[1:].sum(0))
+
+
+def test_the_default_groups_failure_does_not_stop_new_groups(world):
+    world.run(survivors_make_a_group, dying=[0])
+
+
+LEAVES_WITH_A_CALL_PENDING = """
+import sys, torch, torch.distributed as dist
+rank, destroys = int(sys.argv[1]), sys.argv[2] == "True"
+dist.init_process_group("oxccl", store=dist.FileStore(sys.argv[3], -1), rank=rank, world_size=2)
+groups = [dist.new_group(), None, dist.new_group()]
+if rank == 0:
+    dist.recv(torch.zeros(1), 1, group=groups[int(sys.argv[4])])
+works = [dist.all_reduce(torch.ones(8), group=groups[2], async_op=True)]
+if destroys:
+    dist.destroy_process_group()
+sys.exit(3)
+"""
+
+
+@pytest.mark.parametrize(("destroys", "awaited_group"), [(False, 1), (True, 0)])
+def test_a_rank_that_exits_with_a_subgroups_call_pending_tells_its_peer(
+    tmp_path, destroys, awaited_group
+):
+    def start(rank):
+        arguments = map(str, [rank, destroys, tmp_path / "store", awaited_group])
+        command = [sys.executable, "-c", LEAVES_WITH_A_CALL_PENDING, *arguments]
+        return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+
+    waiting, leaving = start(0), start(1)
+    try:
+        assert "has left the communicator" in waiting.communicate(timeout=PATIENCE)[1]
+        assert leaving.wait(PATIENCE) == 3
+    finally:
+        waiting.kill()
+        leaving.kill()

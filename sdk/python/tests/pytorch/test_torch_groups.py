@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from oxccl import StartupError
 from oxccl._torch.rendezvous import rendezvous, time_limit
+from oxccl.torch import collective_count, create_group
 from torch.distributed.device_mesh import init_device_mesh
 from torch_ranks import PATIENCE, on_ranks, same
 
@@ -91,8 +92,9 @@ def test_a_job_key_in_a_file_must_be_the_same(me):
         with key_file(odd_key if me.rank == odd_rank else "a key that is long enough"):
             del os.environ["OXCCL_JOB_KEY"]
             if odd_rank is None:
-                check_sum(me, list(me.ranks), group := dist.new_group())
-                dist.destroy_process_group(group)
+                group = create_group(me.store("same-keys"), me.rank, me.size)
+                check_sum(me, list(me.ranks), group)
+                group.shutdown()
             else:
                 with pytest.raises(StartupError, match="the same OXCCL_JOB_KEY"):
                     rendezvous(me.store(f"keys-{odd_rank}-{odd_key}"), me.rank, me.size, PATIENCE)
@@ -107,7 +109,7 @@ def test_one_ranks_bad_setting_fails_every_rank_with_the_reason(me):
             environment(OXCCL_TIMEOUT=timeout, LOCAL_WORLD_SIZE=str(me.size)),
             pytest.raises(StartupError, match='OXCCL_TIMEOUT="soon" in the environment is invalid'),
         ):
-            dist.new_group()
+            create_group(me.store(f"setting-{odd_rank}"), me.rank, me.size)
         dist.barrier()
 
 
@@ -196,3 +198,39 @@ def test_it_claims_only_the_devices_that_exist(me):
         sharded = sharded_tensor.ones(sharding_spec.ChunkShardingSpec(0, places), me.size, 2)
         sharded.gather(0, whole := None if me.rank else me.zeros(me.size, 2))
         assert whole is None or whole.eq(1).all()
+
+
+@on_ranks
+def test_groups_share_one_job(me):
+    def resources():
+        return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
+
+    def used_group():
+        check_sum(me, list(me.ranks), group := dist.new_group())
+        return group
+
+    groups = [used_group()]
+    threads, descriptors = resources()
+    groups += [used_group() for _ in range(100)]
+    assert resources() <= (threads, descriptors + 10)
+    assert [collective_count(group) for group in groups] == [1] * len(groups)
+    assert groups[0]._get_sequence_number_for_group() == 1
+    for group in groups:
+        dist.destroy_process_group(group)
+
+
+@on_ranks
+def test_subgroups_of_another_backends_default_group(me):
+    dist.destroy_process_group()
+    me.init("gloo", store=me.store("gloo"))
+    assert collective_count() is None
+    everyone = list(me.ranks)
+    for members in [everyone[1:], everyone[-1:], everyone, everyone[:2], everyone[1:]]:
+        group = dist.new_group(members, backend="oxccl")
+        if me.rank in members:
+            check_sum(me, members, group)
+            # Whether a rank still has a group does not decide how the next group forms.
+            if me.rank % 2:
+                dist.destroy_process_group(group)
+    dist.barrier()
+    dist.destroy_process_group()

@@ -102,6 +102,15 @@ def test_ddp_with_a_hook_and_a_sharded_optimizer(me):
 
 
 @on_ranks
+def test_ddps_hooks_in_cpp(me):
+    for hook in [dist.BuiltinCommHookType.ALLREDUCE, dist.BuiltinCommHookType.FP16_COMPRESS]:
+        model = DistributedDataParallel(nn.Linear(4, 1, bias=False).to(me.device))
+        model._register_builtin_comm_hook(hook)
+        model(me.own(1, 4)).sum().backward()
+        same(model.module.weight.grad, me.all(1, 4).mean(0))
+
+
+@on_ranks
 def test_compiled_ddp(me):
     def losses(backend, device):
         model = DistributedDataParallel(

@@ -1,9 +1,12 @@
 """Sends and receives."""
 
+import time
+from datetime import timedelta
+
 import pytest
 import torch
 import torch.distributed as dist
-from torch_ranks import on_ranks, same
+from torch_ranks import PATIENCE, on_ranks, same
 
 LARGE = 2_000_003
 
@@ -82,3 +85,33 @@ def test_a_message_of_another_size_is_an_error_and_the_group_goes_on(me):
             dist.recv(me.zeros(4), 0)
         dist.recv(tensor := me.zeros(4, dtype=torch.float32), 0)
         same(tensor, me.values(0, 4))
+
+
+@on_ranks
+def test_blocking_sends_and_receives_wait_for_the_end_of_their_batch(me):
+    left, right = (me.rank - 1) % me.size, (me.rank + 1) % me.size
+    with dist._coalescing_manager(device=me.device):
+        dist.recv(tensor := me.zeros(LARGE), left)
+        dist.send(me.own(LARGE), right)
+    same(tensor, me.values(left, LARGE))
+
+
+@on_ranks
+def test_polling_starts_no_timeout(me):
+    group, partner = dist.new_group(), me.rank ^ 1
+    group.set_timeout(timedelta(seconds=0.2))
+    works = [dist.irecv(me.zeros(1), partner, group, 1), dist.irecv(me.zeros(1), None, group, 2)]
+    works.append(dist.isend(me.own(LARGE), partner, group, 3))
+    for _ in range(30):
+        assert not any(work.is_completed() for work in works)
+        time.sleep(0.05)
+    group.set_timeout(timedelta(seconds=PATIENCE))
+    dist.barrier()
+    dist.recv(me.zeros(LARGE), partner, group, 3)
+    for tag in (1, 2):
+        dist.send(me.own(1), partner, group, tag)
+    while not all(work.is_completed() for work in works):
+        time.sleep(0.001)
+    same([work.result() for work in works[:2]], [[me.values(partner, 1)]] * 2)
+    dist.barrier()
+    dist.destroy_process_group(group)

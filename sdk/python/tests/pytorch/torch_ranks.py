@@ -61,12 +61,9 @@ class RankInfo:
         store.wait([str(rank) for rank in self.ranks])
 
     def init(self, backend="oxccl", **options):
-        """Makes the default group. Every one that these ranks make has the same store."""
-        options = {"timeout": timedelta(seconds=PATIENCE), **options}
-        store = self.store("store")
-        dist.init_process_group(
-            backend, store=store, rank=self.rank, world_size=self.size, **options
-        )
+        """Makes the default group, by default with the same store each time."""
+        options = {"timeout": timedelta(seconds=PATIENCE), "store": self.store("store"), **options}
+        dist.init_process_group(backend, rank=self.rank, world_size=self.size, **options)
 
 
 def same(actual, expected):

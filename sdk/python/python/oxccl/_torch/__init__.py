@@ -1,41 +1,47 @@
 """The torch.distributed backend.
 
-`group.Group` is the process group. It describes each call with `calls.Calls`, and runs it with
-`runner.Runner`. Every `import torch` loads this file through an entry point, so the file imports
-nothing until it is used.
+`operations.Operations` has the calls that PyTorch makes. It describes each with `calls.Calls`, and
+runs it with `runner.Runner`. From PyTorch 2.14 on, those calls belong to a `backend.Backend`, which
+is usually inside a `group.Group`. Earlier releases get a `standalone_group.StandaloneGroup`.
+`creation` makes them.
+
+Every `import torch` loads this file through an entry point, so the file imports nothing until it is
+used.
 """
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from datetime import timedelta
-
-    from torch.distributed import ProcessGroup, Store
+from .._native import replaces_gloo
 
 NAME = "oxccl"
+GLOO = "gloo"
 DEVICE_TYPES = ("cpu", "cuda")
 
 
+def is_at_least(release: str) -> bool:
+    """Whether PyTorch is this release, a preview of it, or a later release."""
+    import torch
+
+    return bool(torch.__version__ >= f"{release}.0.dev0")
+
+
 def register() -> None:
-    """Makes the backend's name known to `init_process_group`."""
+    """Makes the backend's name known to `init_process_group`, and replaces Gloo if asked to."""
     import torch
     import torch.distributed as dist
 
-    # Counting GPUs may initialise their driver, which an import must not do, so `_create` counts.
+    if not dist.is_available():
+        return
+    # Counting GPUs may initialise their driver, which an import must not do, so `creation` counts.
     devices = DEVICE_TYPES if torch.backends.cuda.is_built() else ("cpu",)
-    if dist.is_available():
-        dist.Backend.register_backend(NAME, _create, devices=list(devices))
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=list(devices))
+    if replaces_gloo():
+        from .replace_gloo import replace_gloo
+
+        replace_gloo()
 
 
-def _create(store: Store, rank: int, size: int, timeout: timedelta) -> ProcessGroup:
-    import torch
-    import torch.distributed as dist
+def _create(request: Any, _options: object) -> Any:
+    from .creation import create
 
-    from .group import Group
-
-    # PyTorch puts its own tensors on a GPU if the backend claims to support one.
-    devices = list(DEVICE_TYPES) if torch.cuda.device_count() else ["cpu"]
-    dist.Backend.backend_capability[NAME] = devices
-    return Group(store, rank, size, timeout, devices)
+    return create(NAME, request)

@@ -32,8 +32,8 @@ class AnySourceReceive:
     def source(self) -> int:
         return self._matched()[0]
 
-    def test(self) -> bool:
-        return self._resolved.is_set() and self._matched()[1].test()
+    def peek(self) -> bool:
+        return self._resolved.is_set() and self._matched()[1].peek()
 
     def wait(self, timeout: float | None = None) -> bool:
         began, limit = time.monotonic(), self._matcher.limit
@@ -54,8 +54,8 @@ class AnySourceReceive:
 class AnySourceMatcher:
     """Matches a group's any-source receives to senders, oldest first, even if nobody waits."""
 
-    def __init__(self, comm: HostComm, limit: float | None) -> None:
-        self.limit = limit
+    def __init__(self, comm: HostComm) -> None:
+        self.limit = comm.timeout
         """How long a caller waits for a sender, in seconds."""
         self.lock = threading.Lock()
         """Held while starting any receive, so that it cannot take a message that a probe found."""

@@ -18,10 +18,15 @@ _TAGS = range(-(2**31), 2**32)
 
 
 class Calls:
-    """The oxccl calls that implement one PyTorch call, on `rank` of `size`."""
+    """The oxccl calls that implement one PyTorch call, on `rank` of `size`.
 
-    def __init__(self, staging: Staging, rank: int, size: int) -> None:
-        self.staging = staging
+    `title` and `inputs` are what the profiler shows of the call.
+    """
+
+    def __init__(
+        self, title: str, inputs: Sequence[Tensor], staging: Staging, rank: int, size: int
+    ) -> None:
+        self.title, self.inputs, self.staging = title, inputs, staging
         self.list: list[Call] = []
         self._rank, self._size = rank, size
 
@@ -61,11 +66,11 @@ class Calls:
 
     # In the next four calls no rank knows whether all blocks are equal, so all use the uneven form.
 
-    def gather(self, outputs: Sequence[Tensor], input: Tensor, root: int) -> None:
+    def gather(self, outputs: Blocks, input: Tensor, root: int) -> None:
         whole, counts = Span(), None
         if self._rank == root:
-            outputs, counts = self._blocks("gather", outputs, input)
-            whole = self.staging.output(outputs)
+            blocks, counts = self._blocks("gather", outputs, input)
+            whole = self.staging.output(blocks)
         self._add(
             "gather_v",
             input,

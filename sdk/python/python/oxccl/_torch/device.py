@@ -69,6 +69,10 @@ class GpuComm:
             staging.finish()
         return GpuWork(self, staging, current)
 
+    def set_timeout(self, limit: float | None) -> None:
+        if self._is_open:
+            self._comm.set_timeout(limit)
+
     def check(self) -> None:
         """Raises if the communicator has failed, which a stream cannot report."""
         if self._is_open and (failure := self._comm.failure()):
@@ -162,7 +166,7 @@ class GpuWork(Work):
     def block_current_stream(self) -> None:
         self.wait()
 
-    def get_future(self) -> Future[list[Tensor]]:
+    def _get_future(self) -> Future[list[Tensor]]:
         """A future that is complete at once, and makes the streams of its users wait."""
         if self._future is None:
             self._future = Future(devices=[self._gpu.device])

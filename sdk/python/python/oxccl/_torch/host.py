@@ -12,7 +12,7 @@ from torch.futures import Future
 
 from .dynamo import skip_dynamo
 from .staging import Staging
-from .work import NO_TIMEOUT, Work, seconds, wait_timeout_error
+from .work import NO_TIMEOUT, Work, records_flights, result_future, seconds, wait_timeout_error
 
 Task = Callable[[], None]
 
@@ -20,7 +20,7 @@ Task = Callable[[], None]
 class Pending(Protocol):
     """A `Request`, or an object that acts as one."""
 
-    def test(self) -> bool: ...
+    def peek(self) -> bool: ...
     def wait(self, timeout: float | None = None) -> bool: ...
 
 
@@ -31,6 +31,7 @@ class FutureThreads:
         self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
         self._ordered: threading.Thread | None = None
         self._others: list[threading.Thread] = []
+        self._is_stopped = False
         self._lock = threading.Lock()
 
     def in_order(self, task: Task) -> None:
@@ -39,19 +40,26 @@ class FutureThreads:
             # A future's callback has made a call, and may wait for that call's future.
             return task()
         with self._lock:
-            self._ordered = self._ordered or _start(self._serve)
-        self._tasks.put(task)
+            if not self._is_stopped:
+                self._ordered = self._ordered or _start(self._serve)
+                return self._tasks.put(task)
+        self.unordered(task)
 
     def unordered(self, task: Task) -> None:
         """For sends and receives, which complete in any order."""
         with self._lock:
             self._others = [*filter(threading.Thread.is_alive, self._others), _start(task)]
 
-    def close(self) -> None:
+    def stop(self) -> None:
+        """Lets the ordered thread end after the calls that it has been given."""
+        with self._lock:
+            self._is_stopped = True
+            self._tasks.put(None)
+
+    def join(self) -> None:
         """Joins the threads after the calls have ended. A thread inside PyTorch would crash at
         exit.
         """
-        self._tasks.put(None)
         for thread in (self._ordered, *self._others):
             if thread and thread is not threading.current_thread():
                 thread.join()
@@ -80,14 +88,9 @@ class HostWork(Work):
         self._future: Future[list[Tensor]] | None = None
 
     def wait(self, timeout: timedelta | None = NO_TIMEOUT) -> bool:
-        limit, began = seconds(timeout), time.monotonic()
-        for request in self._requests:
-            if not request.wait(limit and max(began + limit - time.monotonic(), 0)):
-                raise wait_timeout_error(limit)
-        self._staging.finish()
-        return True
+        return self._wait(seconds(timeout))
 
-    def get_future(self) -> Future[list[Tensor]]:
+    def _get_future(self) -> Future[list[Tensor]]:
         if self._future is None:
             outcome: Future[list[Tensor]] = Future()
             # C++ treats the value from `set_exception` as a result, and DDP crashes on it. C++ does
@@ -100,11 +103,20 @@ class HostWork(Work):
         return self._future
 
     def _test(self) -> bool:
-        return all(request.test() for request in self._requests) and self.wait()
+        # As with Gloo, a send or receive that is only polled has no timeout.
+        return all(request.peek() for request in self._requests) and self._wait(None)
+
+    def _wait(self, limit: float | None) -> bool:
+        began = time.monotonic()
+        for request in self._requests:
+            if not request.wait(limit and max(began + limit - time.monotonic(), 0)):
+                raise wait_timeout_error(limit)
+        self._staging.finish()
+        return True
 
     def _complete(self, outcome: Future[list[Tensor]]) -> None:
         try:
-            self.wait()
+            self._wait(None)
         except Exception as error:
             outcome.set_exception(error)
         else:
@@ -112,7 +124,26 @@ class HostWork(Work):
 
 
 @skip_dynamo
-class Receive(HostWork):
+class Collective(HostWork):
+    """Collectives on host memory."""
+
+    if records_flights():
+        get_future_result = result_future
+
+
+@skip_dynamo
+class Transfer(HostWork):
+    """A send or a receive."""
+
+    is_in_open_batch = False
+    """While it is, a wait returns at once, since the peer's part may come later in its batch."""
+
+    def wait(self, timeout: timedelta | None = NO_TIMEOUT) -> bool:
+        return self.is_in_open_batch or self._wait(seconds(timeout))
+
+
+@skip_dynamo
+class Receive(Transfer):
     """A receive. `source` says where its message came from."""
 
     def __init__(

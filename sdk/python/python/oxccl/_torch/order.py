@@ -52,7 +52,7 @@ class Writers:
 
 def _is_complete(request: Request) -> bool:
     try:
-        return request.test()
+        return request.peek()
     except Error:
         return True
 

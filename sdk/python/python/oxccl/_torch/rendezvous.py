@@ -21,6 +21,7 @@ import torch.distributed as dist
 
 from .._errors import DeadlineError, Error, StartupError
 from .._native import KINDS, Call, HostComm, PublishedId, backend_settings
+from .interfaces import address_towards, gloo_interfaces
 
 _TICKETS = "oxccl/tickets"
 _FAILURE_LINGER = 10
@@ -29,25 +30,32 @@ _MAX_WAIT = 2_000_000
 """The longest wait in seconds that a store supports, since it counts 32-bit milliseconds."""
 
 
-def time_limit(timeout: timedelta) -> float | None:
-    """A group's timeout in seconds. OXCCL_TIMEOUT wins, because errors tell users to raise it."""
-    limit = None
+def user_timeout() -> float | None:
+    """OXCCL_TIMEOUT in seconds, if the user has set it."""
     # An invalid setting also fails `rendezvous`, which tells the other ranks.
     with suppress(StartupError):
-        limit = backend_settings().timeout
-    if limit is None:
+        return backend_settings().timeout
+    return None
+
+
+def time_limit(timeout: timedelta) -> float | None:
+    """A group's timeout in seconds. OXCCL_TIMEOUT wins, since users cannot edit every program."""
+    if (limit := user_timeout()) is None:
         limit = timeout.total_seconds()
     return limit if 0 < limit < _MAX_WAIT else None
 
 
-def rendezvous(store: dist.Store, rank: int, size: int, limit: float | None) -> HostComm:
-    """Forms a job of the ranks that share `store`."""
+def rendezvous(
+    store: dist.Store, rank: int, size: int, limit: float | None, one_host: bool = False
+) -> HostComm:
+    """Forms a job of the ranks that share `store`. With `one_host`, it listens only on loopback."""
     settings = {"TIMEOUT": f"{limit or 0:f}"}
     if rank == 0:
-        comm = _run_root(store, size, settings)
+        comm = _run_root(store, size, one_host or size == 1, settings)
     else:
         message = _fetch_token(store, limit)
         try:
+            settings |= gloo_interfaces()
             comm = HostComm.join(PublishedId.accept(message, rank, settings), rank, size, settings)
         except Error as error:
             raise _SharedFailure(store, message).share(error) from None
@@ -93,11 +101,10 @@ class _SharedFailure:
                 time.sleep(0.01)
 
 
-def _run_root(store: dist.Store, size: int, settings: dict[str, str]) -> HostComm:
-    world_size = dist.get_world_size() if dist.is_initialized() else size
-    one_host = size == 1 or os.getenv("LOCAL_WORLD_SIZE") == str(world_size)
+def _run_root(store: dist.Store, size: int, one_host: bool, settings: dict[str, str]) -> HostComm:
     try:
-        published = PublishedId(one_host, settings)
+        settings = settings | gloo_interfaces()
+        published = PublishedId(one_host, None if one_host else address_towards(store), settings)
     except Error as error:
         # No rank can open this token, so each looks up the reason, which is stored first.
         message = b"\0" + os.urandom(16)

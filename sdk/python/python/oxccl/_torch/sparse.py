@@ -11,21 +11,21 @@ from .runner import Runner
 from .work import Work
 
 
-def all_reduce(runner: Runner, size: int, tensor: Tensor, op: Any) -> Work:
+def all_reduce(runner: Runner, tensor: Tensor, op: Any) -> Work:
     """Gathers every rank's entries and sums them. It blocks, to learn the number of entries."""
     if hash(op) != hash(ReduceOp.SUM):
         raise InvalidArgumentError("sparse tensors can only be summed")
 
     def gather(own: Tensor, rows: list[int]) -> Tensor:
         whole = own.new_empty((sum(rows), *own.shape[1:]))
-        calls = runner.calls(own)
+        calls = runner.calls("sparse_all_reduce", [own])
         calls.all_gather(whole.split_with_sizes(rows), own)
         runner.run(calls, is_async=False)
         return whole
 
     own = tensor.detach().coalesce()
     header = torch.tensor([[len(own.values()), hash((own.sparse_dim(), *own.shape))]], device="cpu")
-    rows, shapes = gather(header, [1] * size).t().tolist()
+    rows, shapes = gather(header, [1] * runner.size).t().tolist()
     if len(set(shapes)) > 1:
         raise InvalidArgumentError(
             f"not all ranks' sparse tensors have the shape {list(own.shape)}"

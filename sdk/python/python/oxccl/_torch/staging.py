@@ -11,6 +11,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from .._errors import InvalidArgumentError
 from . import DEVICE_TYPES
+from .profiler import ProfilerEvent
 
 
 class Span(NamedTuple):
@@ -47,6 +48,9 @@ class Staging:
         """The memory of the outputs."""
         self.follows: Sequence[Staging] = ()
         """Earlier calls, whose output must be copied back before this call completes."""
+        self.event: ProfilerEvent | None = None
+        """Ends when the call has finished."""
+        self.is_on_host = on_host or self.device.type == "cpu"
         self._before_use = before_use
         self._stages_on_host = on_host and self.device.type != "cpu"
         self._stream = torch.cuda.current_stream(self.device) if self._stages_on_host else None
@@ -84,6 +88,9 @@ class Staging:
                 with torch.inference_mode():
                     self._copy_back()
                 self._copies_back = []
+            if event := self.event:
+                self.event = None
+                event.end()
 
     def _copy_back(self) -> None:
         if self._stream is None:

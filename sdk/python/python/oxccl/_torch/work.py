@@ -1,11 +1,14 @@
 """The `Work` objects that calls return to PyTorch, on any device."""
 
+import inspect
+import os
 from collections.abc import Sequence
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.futures import Future
+from torch.futures import Future, collect_all
 
 from .._errors import DeadlineError, Error
 from .dynamo import skip_dynamo
@@ -48,6 +51,15 @@ class Work(dist.Work):  # type: ignore[misc]
         self.wait()
 
     def get_future(self) -> Future[list[Tensor]]:
+        if self._results and self._results[0].dtype is torch.float16 and _is_called_by_backward():
+            # DDP's C++ hook for fp16 needs a future that C++ knows to hold tensors, and Python can
+            # make only a completed one.
+            self.wait()
+            typed: Future[list[Tensor]] = torch._C.fork(self.result)
+            return typed
+        return self._get_future()
+
+    def _get_future(self) -> Future[list[Tensor]]:
         future: Future[list[Tensor]] = Future()
         future.set_result(self._results)
         return future
@@ -57,7 +69,37 @@ class Work(dist.Work):  # type: ignore[misc]
         return True
 
 
-FINISHED = Work([])
+def _is_called_by_backward() -> bool:
+    """Whether this function's caller was called by the backward pass's C++, and not by Python."""
+    own = inspect.currentframe()
+    caller = own and own.f_back and own.f_back.f_back
+    return caller is None or caller.f_code.co_name == "_engine_run_backward"
+
+
+def records_flights() -> bool:
+    """Whether the user has asked for PyTorch's flight recorder."""
+    size = os.getenv("TORCH_FR_BUFFER_SIZE") or os.getenv("TORCH_NCCL_TRACE_BUFFER_SIZE")
+    return size not in (None, "", "0")
+
+
+def result_future(work: Work) -> Future[object]:
+    """A future of the work's `WorkResult`, from which the flight recorder learns of completion.
+
+    The recorder asks for it in every call if a work has it, and a future needs a thread to complete
+    it. So works have it only if the user has asked for the recorder.
+    """
+    results = torch._C._distributed_c10d.WorkResult
+    return work.get_future().then(
+        lambda _: results.SUCCESS if work.is_success() else results.COMM_ERROR
+    )
+
+
+class _Finished(Work):
+    if records_flights():
+        get_future_result = result_future
+
+
+FINISHED = _Finished([])
 """Returned by blocking calls. PyTorch's Python accepts `None`, but its C++ crashes on it."""
 
 
@@ -72,8 +114,11 @@ class Batch(Work):
     def wait(self, timeout: timedelta | None = NO_TIMEOUT) -> bool:
         return all(work.wait(timeout) for work in self._works)
 
-    def get_future(self) -> Future[list[Tensor]]:
-        raise NotImplementedError("a batch of calls has no future; use its wait()")
+    def _get_future(self) -> Future[list[Tensor]]:
+        # Reading a part's value raises its error.
+        return collect_all([work.get_future() for work in self._works]).then(
+            lambda parts: [result for part in parts.value() for result in part.value()]
+        )
 
     def _test(self) -> bool:
         return all(work._test() for work in self._works)

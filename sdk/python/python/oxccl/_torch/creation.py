@@ -1,0 +1,91 @@
+"""Creates what PyTorch asks a backend for: a group, or one device's part of a group."""
+
+import functools
+import inspect
+import sys
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import DEVICE_TYPES, GLOO, NAME, is_at_least, jobs
+
+
+def create(name: str, request: Any) -> Any:
+    """Serves a `_DistributedBackendOptions` for the backend `name`, which is oxccl or Gloo."""
+    # PyTorch puts its own tensors on a GPU if the backend claims to support one.
+    device_types = dist.Backend.backend_capability[NAME] = _device_types()
+    store, rank, size = request.store, request.group_rank, request.group_size
+    is_reconfigurable = getattr(request, "enable_reconfigure", False)
+    runner = None
+    if not is_reconfigurable:
+        ranks = request.global_ranks_in_group
+        runner = jobs.join_group(name, store, rank, size, ranks, request.timeout)
+    if name == GLOO and rank == 0 and (runner is None or runner.started_job):
+        _announce_replacement()
+
+    if not is_at_least("2.14"):
+        from .standalone_group import StandaloneGroup
+
+        assert runner is not None
+        return StandaloneGroup(store, runner, device_types)
+
+    from .backend import Backend, ReconfigurableBackend
+    from .group import Group, ReconfigurableGroup
+
+    if runner is None:
+        backend: Backend = ReconfigurableBackend(name, store, rank, size, request.timeout)
+    else:
+        backend = Backend(name, rank, size, request.timeout, runner)
+    backend.options.global_ranks_in_group = request.global_ranks_in_group
+    backend.options.group_name = request.group_id
+    if not _is_only_backend():
+        return backend
+    template = request.process_group
+    kind = ReconfigurableGroup if is_reconfigurable else Group
+    group = kind(template.get_group_store(), backend, device_types)
+    # With a bound device, 2.14 hands this backend to NCCL's as the one to split new groups from.
+    if is_at_least("2.15"):
+        group.bound_device_id = template.bound_device_id
+    return group
+
+
+def create_from_store(
+    store: dist.Store, rank: int, size: int, timeout: timedelta
+) -> dist.ProcessGroup:
+    """A group that is a job of its own, and that `torch.distributed` does not keep track of."""
+    runner = jobs.join_job(NAME, store, rank, size, timeout)
+    if not is_at_least("2.14"):
+        from .standalone_group import StandaloneGroup
+
+        return StandaloneGroup(store, runner, _device_types())
+
+    from .backend import Backend
+    from .group import Group
+
+    return Group(store, Backend(NAME, rank, size, timeout, runner), _device_types())
+
+
+def _device_types() -> list[str]:
+    return list(DEVICE_TYPES) if torch.cuda.device_count() else ["cpu"]
+
+
+def _is_only_backend() -> bool:
+    """Whether the group that PyTorch is making has no other backend, so that a `Group` can be it.
+
+    PyTorch does not pass that on, so this reads a variable of the function that makes the group.
+    Without the variable, the answer is no, and PyTorch's own group holds the backend.
+    """
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "_new_process_group_helper":
+        frame = frame.f_back
+    config = frame.f_locals.get("backend_config") if frame else None
+    return config is not None and len(set(config.get_device_backend_map().values())) == 1
+
+
+@functools.cache
+def _announce_replacement() -> None:
+    sys.stderr.write(
+        "oxccl: OXCCL_REPLACE_GLOO is set, so oxccl serves the groups that ask for Gloo\n"
+    )

@@ -1,0 +1,33 @@
+"""What a PyTorch program can use beyond `torch.distributed`. Most programs need none of it."""
+
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from ._errors import InvalidArgumentError
+from ._torch.creation import create_from_store
+from ._torch.operations import runner_of
+
+__all__ = ["collective_count", "create_group"]
+
+
+def create_group(
+    store: dist.Store, rank: int, size: int, timeout: timedelta = dist.default_pg_timeout
+) -> dist.ProcessGroup:
+    """Makes a group of the `size` processes that call this with the same store.
+
+    The group needs no default group, and `destroy_process_group` does not end it. End it with its
+    `shutdown()` or `abort()`. Groups that start at the same time need different key prefixes.
+    """
+    if not 0 <= rank < size:
+        raise InvalidArgumentError(f"there is no rank {rank} in a group of {size}")
+    return create_from_store(store, rank, size, timeout)
+
+
+def collective_count(group: dist.ProcessGroup | None = None) -> int | None:
+    """How many collectives oxccl has run for this rank in `group`, or else in the default group.
+
+    It is None if oxccl does not serve the group.
+    """
+    runner = runner_of(group or dist.distributed_c10d._get_default_group())
+    return runner.collective_count if runner else None

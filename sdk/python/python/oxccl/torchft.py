@@ -1,0 +1,23 @@
+"""A process group for torchft, which must be installed."""
+
+import torch.distributed as dist
+from torchft.process_group import ProcessGroupWrapper
+
+from .torch import create_group
+
+__all__ = ["ProcessGroupOxccl"]
+
+
+class ProcessGroupOxccl(ProcessGroupWrapper):  # type: ignore[misc]
+    """Takes the place of torchft's `ProcessGroupGloo`. Each quorum forms a new oxccl job."""
+
+    def _create_pg(self, store: dist.Store, rank: int, world_size: int) -> dist.ProcessGroup:
+        return create_group(store, rank, world_size, self._timeout)
+
+    def getBackendName(self) -> str:
+        return "torchft-oxccl"
+
+    def shutdown(self) -> None:
+        if self._pg is not None:
+            self._pg.shutdown()
+        super().shutdown()

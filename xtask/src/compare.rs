@@ -1,6 +1,6 @@
 //! Builds and calls the comparison with the MPI libraries and Gloo.
 
-use std::{ffi::OsStr, fs, process::Command};
+use std::{ffi::OsStr, fs, path::Path, process::Command};
 
 use anyhow::{Result, ensure};
 
@@ -10,6 +10,9 @@ use crate::{
     suite::{RunPolicy, Suite},
     workspace::{self, Workspace, has_program},
 };
+
+/// The public model of the `models` row.
+const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 pub(crate) const SUITE: Suite = Suite {
     name: "compare",
@@ -40,11 +43,24 @@ pub(crate) fn run(workspace: &Workspace, options: &[impl AsRef<OsStr>]) -> Resul
     };
     // The wheel takes a while to build. Bad options list nothing, and are reported below.
     let rows = compare(&["--list".as_ref()]).output()?.stdout;
-    if String::from_utf8_lossy(&rows).lines().any(|row| row == "torch") {
-        let python = python::with_torch(workspace)?;
-        return workspace::run(&mut compare(&["--python".as_ref(), python.as_ref()]));
+    let has_row = |name: &str| String::from_utf8_lossy(&rows).lines().any(|row| row == name);
+    if !(has_row("torch") || has_row("models")) {
+        return workspace::run(&mut compare(&[]));
     }
-    workspace::run(&mut compare(&[]))
+    let python = python::with_torch(workspace)?;
+    if has_row("models") {
+        fetch_model(&python)?;
+    }
+    workspace::run(compare(&["--python".as_ref(), python.as_ref()]).env("COMPARE_MODEL", MODEL))
+}
+
+/// Installs Transformers and downloads the model, since the comparison runs with no network.
+fn fetch_model(python: &Path) -> Result<()> {
+    let install = ["-m", "pip", "install", "--quiet", "transformers", "accelerate"];
+    workspace::run(Command::new(python).args(install))?;
+    let download = "import sys, huggingface_hub as hub; \
+                    hub.snapshot_download(sys.argv[1], allow_patterns=['*.json', '*.safetensors'])";
+    workspace::run(Command::new(python).args(["-c", download, MODEL]))
 }
 
 /// Checks that every library starts and computes correct results, in every row and in a custom

@@ -1,7 +1,7 @@
 """A `torch.distributed` backend's rank in the comparison: `pytorch.py SOCKET CAPACITY BACKEND`.
 
-It serves `all_reduce` as `rank.c` does, though in place, and `ddp_step`. `src/job.rs` describes the
-requests.
+It serves `all_reduce` as `rank.c` does, though in place, `ddp_step`, and the work of `models.py`.
+`src/job.rs` describes the requests.
 """
 
 import copy
@@ -10,6 +10,7 @@ import os
 import socket
 import sys
 import time
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
@@ -38,6 +39,11 @@ class AllReduce:
         return int((self.data != torch.stack(inputs).sum(0)).sum())
 
     def time(self, calls: int) -> list[int]:
+        # Other libraries have had the cores and their caches since the last turn.
+        self._time(calls // 4 + 1)
+        return self._time(calls)
+
+    def _time(self, calls: int) -> list[int]:
         data, all_reduce, spans = self.data, dist.all_reduce, []
         batch = 1 if data.nbytes >= REWRITE_FROM else calls
         for _ in range(calls // batch):
@@ -79,21 +85,40 @@ class DdpStep:
             wrong += int((~torch.isclose(own.grad, right.grad, rtol=0, atol=margin)).sum())
         return wrong
 
+
+class Steps(Protocol):
+    def step(self) -> None: ...
+    def check(self) -> int: ...
+
+
+class Timed:
+    """Times the steps of `work`. Steps that take seconds need no warm-up in each turn."""
+
+    def __init__(self, work: Steps, warms_up: bool) -> None:
+        self.check, self._step, self._warms_up = work.check, work.step, warms_up
+
     def time(self, calls: int) -> list[int]:
+        for _ in range(calls // 4 + 1 if self._warms_up else 0):
+            self._step()
         dist.barrier()
         start = time.perf_counter_ns()
         for _ in range(calls):
-            self.step()
+            self._step()
         return [calls, time.perf_counter_ns() - start]
 
 
 @functools.lru_cache(maxsize=1)
-def prepare(name: str, count: int) -> AllReduce | DdpStep:
+def prepare(name: str, count: int) -> AllReduce | Timed:
     if name == "all_reduce":
         return AllReduce(count)
     if name == "ddp_step":
-        return DdpStep()
-    raise ValueError(f"unknown work {name}")
+        return Timed(DdpStep(), warms_up=True)
+    # Only this work needs Transformers.
+    import models
+
+    if name == "generation":
+        return Timed(models.Generation(), warms_up=False)
+    return Timed(models.Training({"ddp": False, "fsdp2": True}[name]), warms_up=False)
 
 
 def main(path: str, backend: str, rank: int, ranks: int) -> None:
@@ -104,12 +129,7 @@ def main(path: str, backend: str, rank: int, ranks: int) -> None:
         for request in controller.makefile():
             name, count, calls = request.split()
             work = prepare(name, int(count))
-            if int(calls) == 0:
-                answer = [work.check()]
-            else:
-                # Other libraries have had the cores and their caches since the last turn.
-                work.time(int(calls) // 4 + 1)
-                answer = work.time(int(calls))
+            answer = work.time(int(calls)) if int(calls) else [work.check()]
             dist.barrier()
             controller.sendall(f"{' '.join(map(str, answer))}\n".encode())
     dist.destroy_process_group()

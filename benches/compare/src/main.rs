@@ -18,7 +18,7 @@ mod rows;
 mod runner;
 
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
@@ -53,7 +53,8 @@ fn compare(options: &CompareOptions) -> Result<()> {
     let scratch =
         isolation::own_shared_memory().map_or_else(tempfile::tempdir, tempfile::tempdir_in)?;
     libraries::unpack(scratch.path())?;
-    let runner = Runner { options, scratch: scratch.path() };
+    let timeout = Duration::from_secs(options.timeout.into());
+    let runner = Runner { options, scratch: scratch.path(), rounds: options.rounds, timeout };
     for variable in libraries::inherited(std::env::vars_os()) {
         println!("- From the environment: {variable}\n");
     }

@@ -15,7 +15,7 @@ use crate::{
 #[command(name = "compare", bin_name = "cargo xtask compare")]
 #[command(group = ArgGroup::new("custom").multiple(true).conflicts_with_all(["rows", "chart"]))]
 pub(crate) struct CompareOptions {
-    /// The rows to measure [default: all]
+    /// The rows to measure [default: all but models]
     rows: Vec<Row>,
     /// The MPI libraries, separated by commas [default: all that are installed]
     #[arg(long, value_delimiter = ',')]
@@ -98,6 +98,8 @@ pub(crate) enum Row {
     Abstraction,
     /// PyTorch on 2 ranks, beside Gloo
     Torch,
+    /// Generation and training of a public language model, beside Gloo; runs only if named
+    Models,
 }
 
 impl Row {
@@ -138,7 +140,8 @@ impl CompareOptions {
         let CustomTable { collective, sizes, ranks, transport } = &self.custom;
         let is_custom =
             !collective.is_empty() || !sizes.is_empty() || ranks.is_some() || transport.is_some();
-        let is_chosen = |row: &Row| !is_custom && (self.rows.is_empty() || self.rows.contains(row));
+        let is_default = |row: &Row| self.rows.is_empty() && *row != Row::Models;
+        let is_chosen = |row: &Row| !is_custom && (is_default(row) || self.rows.contains(row));
         Row::value_variants().iter().copied().filter(is_chosen).collect()
     }
 

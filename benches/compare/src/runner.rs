@@ -18,6 +18,9 @@ pub(crate) struct Runner<'a> {
     pub(crate) options: &'a CompareOptions,
     /// The directory of the rank programs. Each comparison creates a subdirectory there.
     pub(crate) scratch: &'a Path,
+    /// The rounds of a comparison, and the limit for a turn. A row may change the options' values.
+    pub(crate) rounds: u16,
+    pub(crate) timeout: Duration,
 }
 
 /// The jobs of all libraries in one comparison. They run at the same time, and idle jobs block on a
@@ -67,7 +70,7 @@ impl Runner<'_> {
             programs: self.scratch,
         };
         let turn = Duration::from_millis(self.options.turn_ms.into());
-        let limit = Duration::from_secs(self.options.timeout.into()) + turn;
+        let limit = self.timeout + turn;
         let sockets = tempfile::tempdir_in(self.scratch)?;
         let mut library_jobs = Vec::new();
         for library in libraries {
@@ -98,7 +101,7 @@ impl Runner<'_> {
     ) -> Result<Results> {
         let mut columns: Vec<_> = libraries.iter().map(LibraryTimes::of).collect();
         let mut jobs = self.start(libraries, job_shape, &cells)?;
-        let rounds = self.options.rounds.into();
+        let rounds = self.rounds.into();
         for &cell in &cells {
             let workloads: Vec<_> =
                 (0..columns.len()).map(|library_index| Workload { library_index, cell }).collect();

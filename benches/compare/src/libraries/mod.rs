@@ -17,12 +17,13 @@ pub(crate) use oxccl::{HOST_LINK_BITS, Oxccl, RankProgram};
 
 /// The sources of the rank programs and the launch script, under the file names by which they
 /// include each other.
-const SOURCES: [(&str, &str); 6] = [
+const SOURCES: [(&str, &str); 7] = [
     ("rank.c", include_str!("../../ranks/rank.c")),
     ("mpi.c", include_str!("../../ranks/mpi.c")),
     ("nccl.c", include_str!("../../ranks/nccl.c")),
     ("nccl.h", include_str!("../../../../sdk/c/include/nccl.h")),
     ("pytorch.py", include_str!("../../ranks/pytorch.py")),
+    ("models.py", include_str!("../../ranks/models.py")),
     ("hosts.sh", include_str!("../../../hosts.sh")),
 ];
 
@@ -32,7 +33,7 @@ pub(crate) enum JobTransport {
     Shm,
     /// TCP on loopback
     Tcp,
-    /// One simulated host for each rank, on a rate-limited link. Only oxccl supports this.
+    /// One simulated host for each rank, on a rate-limited link. The MPI libraries lack this.
     #[value(skip)]
     Hosts,
 }
@@ -85,7 +86,7 @@ impl Library {
             Self::Oxccl(oxccl) => (oxccl.launcher(config)?, oxccl.rank_argument()),
             Self::Mpi(mpi) => (mpi.launcher(config)?, "private"),
             Self::Gloo { python, pinned } => {
-                let mut command = oxccl_run(config, *pinned)?;
+                let mut command = start_ranks(config, *pinned)?;
                 add_pytorch(&mut command, python, config);
                 (command, "gloo")
             }
@@ -141,7 +142,14 @@ fn compile(compiler: &mut Command, source: &str, libraries: &[&str], program: &P
     Ok(())
 }
 
-fn oxccl_run(config: &JobConfig, pinned: bool) -> Result<Command> {
+/// The launcher of oxccl's and Gloo's jobs, without the rank program.
+fn start_ranks(config: &JobConfig, pinned: bool) -> Result<Command> {
+    if config.transport == JobTransport::Hosts {
+        let mut command = Command::new(config.programs.join("hosts.sh"));
+        command.args([&config.ranks.to_string(), "1", &format!("{HOST_LINK_BITS}bit")]);
+        command.env("GLOO_SOCKET_IFNAME", "eth0");
+        return Ok(command);
+    }
     let mut command = Command::new(built("oxccl")?);
     command.args(["run", "--np", &config.ranks.to_string()]);
     command.args((!pinned).then_some("--no-pin")).arg("--");
@@ -151,7 +159,8 @@ fn oxccl_run(config: &JobConfig, pinned: bool) -> Result<Command> {
 
 /// Adds the PyTorch rank program to `launcher`. It computes on one thread, as under torchrun.
 fn add_pytorch(launcher: &mut Command, python: &Path, config: &JobConfig) {
-    launcher.arg(python).arg(config.programs.join("pytorch.py")).env("OMP_NUM_THREADS", "1");
+    launcher.arg(python).arg(config.programs.join("pytorch.py"));
+    launcher.envs([("OMP_NUM_THREADS", "1"), ("HF_HUB_OFFLINE", "1"), ("OXCCL_REPLACE_GLOO", "0")]);
 }
 
 #[cfg(test)]

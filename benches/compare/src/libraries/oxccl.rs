@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use super::{JobConfig, JobTransport, add_pytorch, built, compile, oxccl_run};
+use super::{JobConfig, JobTransport, add_pytorch, built, compile, start_ranks};
 
 /// The rate of a link between simulated hosts, in bits per second in each direction.
 pub(crate) const HOST_LINK_BITS: f64 = 1e9;
@@ -62,16 +62,9 @@ impl Oxccl {
 
     /// The command that starts a job, without the arguments of its ranks.
     pub(super) fn launcher(&self, config: &JobConfig) -> Result<Command> {
-        let mut command = oxccl_run(config, true)?;
-        match config.transport {
-            JobTransport::Shm => {}
-            JobTransport::Tcp => {
-                command.envs([("OXCCL_SHM_DISABLE", "1"), ("OXCCL_P2P_DISABLE", "1")]);
-            }
-            JobTransport::Hosts => {
-                command = Command::new(config.programs.join("hosts.sh"));
-                command.args([&config.ranks.to_string(), "1", &format!("{HOST_LINK_BITS}bit")]);
-            }
+        let mut command = start_ranks(config, true)?;
+        if config.transport == JobTransport::Tcp {
+            command.envs([("OXCCL_SHM_DISABLE", "1"), ("OXCCL_P2P_DISABLE", "1")]);
         }
         match &self.program {
             RankProgram::Rust => _ = command.arg(built("oxccl-compare-rank")?),

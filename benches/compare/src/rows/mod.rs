@@ -2,6 +2,7 @@
 
 mod abstraction;
 mod costs;
+mod pytorch;
 mod speedups;
 
 use anyhow::Result;
@@ -25,7 +26,8 @@ impl Row {
             Self::Reproducible => costs::reproducible(runner),
             Self::Idle => costs::idle(runner),
             Self::Abstraction => abstraction::measure(runner),
-            Self::Torch => speedups::torch(runner),
+            Self::Torch => pytorch::calls(runner),
+            Self::Models => pytorch::models(runner),
         }
     }
 }

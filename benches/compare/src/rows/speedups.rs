@@ -7,9 +7,9 @@ use super::both_apis;
 use crate::{
     cell::{BenchCase, COLLECTIVES},
     isolation::on_cores,
-    libraries::{HOST_LINK_BITS, JobTransport, Library, Oxccl, RankProgram},
+    libraries::{HOST_LINK_BITS, JobTransport},
     options::SIZES,
-    report::{Section, TargetResult, microseconds, or_dash, times_as_fast},
+    report::{Section, TargetResult, or_dash},
     results::{LibraryTimes, RatioSummary, Results, Role},
     runner::Runner,
 };
@@ -115,32 +115,6 @@ pub(super) fn hosts(runner: &Runner) -> Result<Section> {
 /// The bits per second that each rank must at least send to all-reduce `bytes` in that time.
 fn bus_bits(bytes: usize, ranks: usize, microseconds: f64) -> f64 {
     8e6 * (2 * (ranks - 1) * bytes) as f64 / ranks as f64 / microseconds
-}
-
-pub(super) fn torch(runner: &Runner) -> Result<Section> {
-    const TARGETS: [(usize, f64); 4] =
-        [(8, 10.0), (64 << 10, 10.0), (1 << 20, 3.0), (16 << 20, 3.0)];
-    let python = &runner.options.python;
-    let gloo = |pinned| Library::Gloo { python: python.clone(), pinned };
-    let oxccl = Oxccl { program: RankProgram::Torch(python.clone()), ..Oxccl::default() };
-    let mut cells = BenchCase::grid(&["all_reduce"], &TARGETS.map(|(size, _)| size), 2);
-    cells.push(BenchCase::named("ddp_step", false));
-    let libraries = vec![gloo(true), gloo(false), Library::Oxccl(oxccl)];
-    let results = runner.compare(libraries, (2, JobTransport::Shm), cells)?;
-
-    let own = &results.columns[2];
-    let check_target = |(at, speedup): (usize, Option<f64>)| {
-        let target = TARGETS.get(at).map(|&(_, target)| target);
-        let time = or_dash(median(&own.times[at]).map(microseconds));
-        TargetResult {
-            subject: results.cells[at].to_string(),
-            figure: format!("{}, in {time} µs", or_dash(speedup.map(times_as_fast))),
-            target: or_dash(target.map(|target| format!("{target}x"))),
-            met: speedup.zip(target).map(|(speedup, target)| speedup >= target),
-        }
-    };
-    let target_results = results.speedups(own).into_iter().enumerate().map(check_target).collect();
-    Ok(Section { target_results, ..Section::of(&results) })
 }
 
 #[cfg(test)]

@@ -15,7 +15,7 @@ use crate::{
     handshake::{HandshakeListener, HandshakeSocket, RdmaAddress},
     hca::{HcaFilter, RailAndPlane},
     options::IbOptions,
-    verbs::{Adapter, Domain},
+    verbs::{Adapter, Domain, Verbs},
 };
 
 /// A resource that is open only while it is in use.
@@ -44,6 +44,7 @@ struct ActivePort {
 }
 
 struct Rdma {
+    verbs: Verbs,
     rails: Vec<ActivePort>,
     options: IbOptions,
     /// Where listeners wait for handshakes.
@@ -60,14 +61,15 @@ pub(crate) fn start(host: &Host) -> Result<Box<dyn Net>> {
     let pattern = host.setting("IB_HCA");
     let filter = HcaFilter::parse(pattern.as_deref().unwrap_or_default()).inspect_err(warn)?;
 
-    let mut names = Adapter::names()?;
+    let verbs = Verbs::load()?;
+    let mut names = Adapter::names(&verbs)?;
     if names.is_empty() {
         return Err(Error::new(
             "there is no RDMA device. Check `rdma link`, that its provider is installed \
              (ibverbs-providers), and in a container that /dev/infiniband is passed in",
         ));
     }
-    if let Err(error) = Adapter::prepare_for_forks() {
+    if let Err(error) = Adapter::prepare_for_forks(&verbs) {
         let text = format!("a fork may corrupt transfers ({error}): set RDMAV_FORK_SAFE=1");
         host.log(LogLevel::WARN, &text);
     }
@@ -75,7 +77,7 @@ pub(crate) fn start(host: &Host) -> Result<Box<dyn Net>> {
     names.sort_by(|a, b| (a.len(), a).cmp(&(b.len(), b)));
     let mut rails = Vec::new();
     let mut reasons = Vec::new();
-    for found in names.iter().flat_map(|name| list_ports(host, name, &filter, options)) {
+    for found in names.iter().flat_map(|name| list_ports(host, &verbs, name, &filter, options)) {
         match found {
             Ok(rail) => rails.push(rail),
             Err(reason) => {
@@ -93,7 +95,8 @@ pub(crate) fn start(host: &Host) -> Result<Box<dyn Net>> {
     }
     rails.sort_by_key(|rail| rail.rail_and_plane);
     let address = host.address().unwrap_or(Ipv4Addr::LOCALHOST.into());
-    Ok(Box::new(Rdma { rails, options, acceptor: Acceptor::new(vec![address], host.ports()) }))
+    let acceptor = Acceptor::new(vec![address], host.ports());
+    Ok(Box::new(Rdma { verbs, rails, options, acceptor }))
 }
 
 fn at_port(device: &str, number: u8) -> impl Fn(Error) -> Error {
@@ -103,6 +106,7 @@ fn at_port(device: &str, number: u8) -> impl Fn(Error) -> Error {
 /// Each port of a device, or the reason why it is unusable.
 fn list_ports(
     host: &Host,
+    verbs: &Verbs,
     device: &str,
     filter: &HcaFilter,
     options: IbOptions,
@@ -111,7 +115,7 @@ fn list_ports(
     if filter.excludes_device(device) {
         return vec![Err(Error::new(format!("{device}: IB_HCA leaves it out")))];
     }
-    let domain = match Domain::open(device) {
+    let domain = match Domain::open(verbs, device) {
         Ok(domain) => domain,
         Err(error) => return vec![Err(Error::new(format!("{device}: {error}")))],
     };
@@ -144,7 +148,7 @@ impl Rdma {
         let rail =
             self.rails.get(rail).ok_or_else(|| Error::new(format!("there is no rail {rail}")))?;
         let open = || {
-            let domain = rail.domain.get(|| Domain::open(&rail.device))?;
+            let domain = rail.domain.get(|| Domain::open(&self.verbs, &rail.device))?;
             let port = domain.adapter.port(rail.number, self.options.gid_index)?;
             Ok(LocalEndpoint { domain, port, options: self.options })
         };

@@ -11,7 +11,7 @@ use std::{
 use oxccl_sdk::{Error, Result};
 use rdma_sys::*;
 
-use super::{VerbsObject, checked};
+use super::{Verbs, VerbsObject, checked};
 use crate::{
     gid::Gid,
     port::{self, Fabric, Port},
@@ -26,6 +26,7 @@ const SOFT_ROCE: u32 = 0xff_ffff;
 
 /// An open adapter.
 pub(crate) struct Adapter {
+    pub(super) verbs: Verbs,
     pub(super) context: VerbsObject<ibv_context>,
     pub(super) attributes: ibv_device_attr,
     name: String,
@@ -39,10 +40,10 @@ fn text(field: &[c_char]) -> String {
 }
 
 /// Calls `visit` with this host's devices.
-fn with_devices<T>(visit: impl FnOnce(&[*mut ibv_device]) -> T) -> Result<T> {
+fn with_devices<T>(verbs: &Verbs, visit: impl FnOnce(&[*mut ibv_device]) -> T) -> Result<T> {
     let mut count = 0;
     // SAFETY: the call writes only `count`.
-    let list = unsafe { ibv_get_device_list(&mut count) };
+    let list = unsafe { (verbs.ibv_get_device_list)(&mut count) };
     if list.is_null() {
         return Err(match io::Error::last_os_error() {
             error if error.raw_os_error() == Some(libc::ENOSYS) => {
@@ -54,7 +55,7 @@ fn with_devices<T>(visit: impl FnOnce(&[*mut ibv_device]) -> T) -> Result<T> {
     // SAFETY: the list has that many devices, and is freed once, after its last use.
     unsafe {
         let visited = visit(slice::from_raw_parts(list, count as usize));
-        ibv_free_device_list(list);
+        (verbs.ibv_free_device_list)(list);
         Ok(visited)
     }
 }
@@ -67,20 +68,20 @@ fn name_of(device: &*mut ibv_device) -> String {
 impl Adapter {
     /// Stops a fork from taking pinned pages away from this process. Kernels from 5.12 do that
     /// themselves, and also give the child a copy.
-    pub(crate) fn prepare_for_forks() -> io::Result<()> {
+    pub(crate) fn prepare_for_forks(verbs: &Verbs) -> io::Result<()> {
         // SAFETY: neither call has preconditions.
         unsafe {
-            let is_needed = ibv_is_fork_initialized() == IBV_FORK_DISABLED;
-            if is_needed { checked(ibv_fork_init()) } else { Ok(()) }
+            let is_needed = (verbs.ibv_is_fork_initialized)() == IBV_FORK_DISABLED;
+            if is_needed { checked((verbs.ibv_fork_init)()) } else { Ok(()) }
         }
     }
 
-    pub(crate) fn names() -> Result<Vec<String>> {
-        with_devices(|devices| devices.iter().map(name_of).collect())
+    pub(crate) fn names(verbs: &Verbs) -> Result<Vec<String>> {
+        with_devices(verbs, |devices| devices.iter().map(name_of).collect())
     }
 
-    pub(crate) fn open(name: &str) -> Result<Self> {
-        with_devices(|devices| {
+    pub(crate) fn open(verbs: &Verbs, name: &str) -> Result<Self> {
+        with_devices(verbs, |devices| {
             let device = devices.iter().find(|device| name_of(device) == name);
             let &device = device.ok_or_else(|| Error::new("the device has gone"))?;
             // SAFETY: the device is valid in this callback, a context may outlive the list, and the
@@ -89,14 +90,15 @@ impl Adapter {
                 if (*device).transport_type != ibv_transport_type::IBV_TRANSPORT_IB {
                     return Err(Error::new("it is neither InfiniBand nor RoCE"));
                 }
-                let context = VerbsObject::new(ibv_open_device(device), ibv_close_device);
+                let context =
+                    VerbsObject::new((verbs.ibv_open_device)(device), verbs.ibv_close_device);
                 let context = context.map_err(|error| {
                     Error::new(format!("cannot open it: {error}. Check access to /dev/infiniband"))
                 })?;
                 let mut attributes = mem::zeroed();
-                checked(ibv_query_device(context.raw(), &mut attributes))?;
+                checked((verbs.ibv_query_device)(context.raw(), &mut attributes))?;
                 let directory = text(&(*device).ibdev_path).into();
-                Ok(Self { context, attributes, name: name.into(), directory })
+                Ok(Self { verbs: *verbs, context, attributes, name: name.into(), directory })
             }
         })?
     }
@@ -125,10 +127,12 @@ impl Adapter {
 
     /// Queries a port, and fails unless it is usable. `gid_index` applies only to RoCE.
     pub(crate) fn port(&self, number: u8, gid_index: Option<u8>) -> Result<Port> {
-        // SAFETY: the context is open, and the attributes are all integers.
+        // SAFETY: the context is open, and the attributes are all integers. The call writes an
+        // older form of the attributes, which is a prefix of this one that ends with `flags`.
         let port = unsafe {
-            let mut port = mem::zeroed();
-            checked(___ibv_query_port(self.context.raw(), number, &mut port))?;
+            let mut port: ibv_port_attr = mem::zeroed();
+            let prefix = (&raw mut port).cast();
+            checked((self.verbs.ibv_query_port)(self.context.raw(), number, prefix))?;
             port
         };
         match port.state {
@@ -154,7 +158,8 @@ impl Adapter {
         let mut gid = ibv_gid { raw: [0; 16] };
         // SAFETY: the context is open, and any bytes make a GID.
         let address = unsafe {
-            checked(ibv_query_gid(self.context.raw(), port, index.into(), &mut gid)).ok()?;
+            let query = self.verbs.ibv_query_gid;
+            checked(query(self.context.raw(), port, index.into(), &mut gid)).ok()?;
             Ipv6Addr::from(gid.raw)
         };
         // An unused entry has at most a prefix.

@@ -5,7 +5,7 @@ use std::{ffi::c_int, io, os::fd::AsRawFd, path::Path, ptr, sync::Arc};
 use oxccl_sdk::{Error, MemoryKind, Result};
 use rdma_sys::*;
 
-use super::{Adapter, VerbsObject};
+use super::{Adapter, Verbs, VerbsObject};
 use crate::{
     advice,
     queues::{Access, MemoryRange, MemoryRegion},
@@ -42,11 +42,12 @@ fn flags(access: Access, kind: MemoryKind) -> ibv_access_flags {
 }
 
 impl Domain {
-    pub(crate) fn open(name: &str) -> Result<Self> {
-        let adapter = Adapter::open(name)?;
+    pub(crate) fn open(verbs: &Verbs, name: &str) -> Result<Self> {
+        let adapter = Adapter::open(verbs, name)?;
+        let context = adapter.context.raw();
         // SAFETY: the context is open, and is dropped later.
         let protection =
-            unsafe { VerbsObject::new(ibv_alloc_pd(adapter.context.raw()), ibv_dealloc_pd) }
+            unsafe { VerbsObject::new((verbs.ibv_alloc_pd)(context), verbs.ibv_dealloc_pd) }
                 .map_err(|error| Error::new(format!("cannot make a protection domain: {error}")))?;
         Ok(Self { regions: RegionCache::default(), protection, adapter })
     }
@@ -55,7 +56,7 @@ impl Domain {
     pub(crate) fn memory_kinds(&self) -> Vec<MemoryKind> {
         // SAFETY: with an invalid descriptor the call can only fail, and the error shows whether
         // dma-bufs are supported.
-        unsafe { ibv_reg_dmabuf_mr(self.protection.raw(), 0, 0, 0, -1, 0) };
+        unsafe { (self.adapter.verbs.ibv_reg_dmabuf_mr)(self.protection.raw(), 0, 0, 0, -1, 0) };
         let failure = io::Error::last_os_error().raw_os_error();
         let takes_dma_buf = !matches!(failure, Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT));
         let takes_pointers = PEER_MEMORY.iter().any(|path| Path::new(path).exists());
@@ -70,13 +71,14 @@ impl Domain {
         access: Access,
     ) -> Result<Arc<MemoryRegion>> {
         let &MemoryRange { address, size, kind, .. } = memory;
+        let verbs = &self.adapter.verbs;
         let domain = self.protection.raw();
         let start = address as u64;
         let flags = flags(access, kind).0;
         // SAFETY: the kernel validates the range, and the region keeps the domain alive.
         self.regions.get_or_pin(memory, access, || unsafe {
             let region = match &memory.dma_buf {
-                Some((file, offset)) => ibv_reg_dmabuf_mr(
+                Some((file, offset)) => (verbs.ibv_reg_dmabuf_mr)(
                     domain,
                     *offset,
                     size,
@@ -86,10 +88,10 @@ impl Domain {
                 ),
                 None => {
                     let pointer = ptr::without_provenance_mut(address);
-                    ibv_reg_mr_iova2(domain, pointer, size, start, flags)
+                    (verbs.ibv_reg_mr_iova2)(domain, pointer, size, start, flags)
                 }
             };
-            let pin = VerbsObject::new(region, ibv_dereg_mr).map_err(|error| {
+            let pin = VerbsObject::new(region, verbs.ibv_dereg_mr).map_err(|error| {
                 advice::pin_error(&format!("register {size} bytes of {kind} memory"), kind, &error)
             })?;
             let local_key = (*region).lkey;

@@ -2,6 +2,7 @@
 
 mod adapter;
 mod domain;
+mod library;
 mod queue_pairs;
 
 use std::{ffi::c_int, io, ptr::NonNull};
@@ -10,6 +11,7 @@ use oxccl_sdk::Process;
 
 pub(crate) use adapter::Adapter;
 pub(crate) use domain::Domain;
+pub(crate) use library::Verbs;
 pub(crate) use queue_pairs::QueuePairs;
 
 /// Owns a libibverbs object. The owner must drop it before the objects that it was created from.

@@ -11,7 +11,7 @@ use std::{
 use oxccl_sdk::{Error, MemoryKind, Result};
 use rdma_sys::{ibv_qp_attr_mask as Mask, *};
 
-use super::{Domain, VerbsObject, checked};
+use super::{Domain, Verbs, VerbsObject, checked};
 use crate::{
     advice,
     channel::{MAX_ADVERTISED, SLOTS},
@@ -58,6 +58,7 @@ impl QueuePairs {
         options: IbOptions,
     ) -> Result<Self> {
         let adapter = &domain.adapter;
+        let verbs = &adapter.verbs;
         let qps = options.qps;
         let depth = DEPTH.min(adapter.attributes.max_qp_wr as u32);
         // When a queue pair fails, all of its work completes at once. Allow for a loopback pair
@@ -66,12 +67,13 @@ impl QueuePairs {
         let context = adapter.context.raw();
         // SAFETY: each object is created from live objects, which the field order drops later.
         let (events, completions) = unsafe {
-            let events =
-                VerbsObject::new(ibv_create_comp_channel(context), ibv_destroy_comp_channel)
-                    .map_err(creation_error("make a completion channel"))?;
+            let events = (verbs.ibv_create_comp_channel)(context);
+            let events = VerbsObject::new(events, verbs.ibv_destroy_comp_channel)
+                .map_err(creation_error("make a completion channel"))?;
             rustix::io::ioctl_fionbio(BorrowedFd::borrow_raw((*events.raw()).fd), true)?;
-            let queue = ibv_create_cq(context, capacity as c_int, ptr::null_mut(), events.raw(), 0);
-            let queue = VerbsObject::new(queue, ibv_destroy_cq);
+            let queue =
+                (verbs.ibv_create_cq)(context, capacity as c_int, ptr::null_mut(), events.raw(), 0);
+            let queue = VerbsObject::new(queue, verbs.ibv_destroy_cq);
             (events, queue.map_err(creation_error("make a completion queue"))?)
         };
         let largest = own.largest.min(peer.largest).get() as usize;
@@ -89,6 +91,10 @@ impl QueuePairs {
         Ok(made)
     }
 
+    fn verbs(&self) -> &Verbs {
+        &self.domain.adapter.verbs
+    }
+
     /// Adds a queue pair whose peer has the given `access`.
     fn add(&mut self, receives: usize, inline: u32, access: ibv_access_flags) -> Result<()> {
         // SAFETY: zero is valid in each field.
@@ -103,15 +109,18 @@ impl QueuePairs {
             max_recv_sge: 1,
             max_inline_data: inline,
         };
+        let verbs = self.verbs();
         let domain = self.domain.protection.raw();
         // SAFETY: the field order drops the domain and the completion queue after the queue pairs.
-        let pair = unsafe { VerbsObject::new(ibv_create_qp(domain, &mut shape), ibv_destroy_qp) }
-            .map_err(creation_error("make a queue pair"))?;
+        let pair = unsafe {
+            VerbsObject::new((verbs.ibv_create_qp)(domain, &mut shape), verbs.ibv_destroy_qp)
+        }
+        .map_err(creation_error("make a queue pair"))?;
         state.qp_state = ibv_qp_state::IBV_QPS_INIT;
         state.port_num = self.own.number;
         state.qp_access_flags = access.0;
         let fields = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
-        modify(&pair, state, fields)?;
+        modify(verbs, &pair, state, fields)?;
         self.pairs.push(pair);
         Ok(())
     }
@@ -165,7 +174,7 @@ impl QueuePairs {
             | Mask::IBV_QP_RQ_PSN
             | Mask::IBV_QP_MAX_DEST_RD_ATOMIC
             | Mask::IBV_QP_MIN_RNR_TIMER;
-        modify(&self.pairs[qp], receiving, fields).map_err(|error| {
+        modify(self.verbs(), &self.pairs[qp], receiving, fields).map_err(|error| {
             Error::new(format!("{error}. Check that this port has a route to the peer's address"))
         })?;
 
@@ -180,18 +189,19 @@ impl QueuePairs {
             | Mask::IBV_QP_RETRY_CNT
             | Mask::IBV_QP_RNR_RETRY
             | Mask::IBV_QP_MAX_QP_RD_ATOMIC;
-        modify(&self.pairs[qp], sending, fields)
+        modify(self.verbs(), &self.pairs[qp], sending, fields)
     }
 
     /// Arms the completion queue. Returns a descriptor that becomes readable at the next
     /// completion.
     pub(crate) fn arm(&mut self) -> Result<RawFd> {
+        let verbs = self.verbs();
         let mut queue = ptr::null_mut();
         let mut context = ptr::null_mut();
         // SAFETY: both objects are live, and each event is acknowledged, as destroying requires.
         unsafe {
-            while ibv_get_cq_event(self.events.raw(), &mut queue, &mut context) == 0 {
-                ibv_ack_cq_events(queue, 1);
+            while (verbs.ibv_get_cq_event)(self.events.raw(), &mut queue, &mut context) == 0 {
+                (verbs.ibv_ack_cq_events)(queue, 1);
             }
             checked(ibv_req_notify_cq(self.completions.raw(), 0))?;
             Ok((*self.events.raw()).fd)
@@ -205,10 +215,15 @@ impl QueuePairs {
 }
 
 /// Moves a queue pair to its next state.
-fn modify(pair: &VerbsObject<ibv_qp>, mut state: ibv_qp_attr, fields: Mask) -> Result<()> {
+fn modify(
+    verbs: &Verbs,
+    pair: &VerbsObject<ibv_qp>,
+    mut state: ibv_qp_attr,
+    fields: Mask,
+) -> Result<()> {
     let fields = (fields | Mask::IBV_QP_STATE).0 as c_int;
     // SAFETY: the queue pair is live, and the call only reads the attributes.
-    checked(unsafe { ibv_modify_qp(pair.raw(), &mut state, fields) })
+    checked(unsafe { (verbs.ibv_modify_qp)(pair.raw(), &mut state, fields) })
         .map_err(|error| Error::new(format!("cannot set up a queue pair: {error}")))
 }
 

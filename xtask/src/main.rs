@@ -31,6 +31,7 @@ mod stages;
 mod suite;
 mod suites;
 mod toolkits;
+mod wheel;
 mod workspace;
 
 use std::ffi::OsString;
@@ -55,6 +56,8 @@ enum XtaskCommand {
         #[arg(long, value_name = "DIR")]
         prefix: std::path::PathBuf,
     },
+    /// Write the manylinux wheel, with the command, libnccl.so.2 and the plugins, to target/dist
+    Wheel,
     /// Install what the plugins, the extended test suites and the MPI peers need
     Setup,
     /// Run the quick tests, which need only Rust and a C compiler
@@ -121,6 +124,7 @@ fn run_command(task: XtaskCommand) -> Result<()> {
             toolkits::fetch_libclang_if_needed(&workspace);
             dist::install(&workspace, &prefix)
         }
+        XtaskCommand::Wheel => wheel::build(&workspace).map(drop),
         XtaskCommand::Setup => suites::setup(&workspace),
         XtaskCommand::Test { suite: Some(name), .. } => suites::run_named(&workspace, &name),
         XtaskCommand::Test { all: true, .. } => {

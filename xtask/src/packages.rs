@@ -134,16 +134,18 @@ fn from_git(workspace: &Workspace, outside: &Path) -> Result<()> {
     shell(outside, "cargo/bin/oxccl run --np 2 -- cargo/bin/user", "rank 1 of 2")
 }
 
-/// Installs the package with pip in each supported way, and runs an all-reduce outside the
-/// checkout, in a Python that has no other package.
-fn test_pip_installs(workspace: &Workspace) -> Result<()> {
-    const PROGRAM: &str = "\
+/// An all-reduce that needs no other package.
+pub(crate) const PROGRAM: &str = "\
 import array, oxccl
 with oxccl.init() as world:
     data = array.array('i', [world.rank + 1])
     world.all_reduce(data)
 print(f'rank {world.rank} of {world.size}: {data[0]}\\n', end='')
 ";
+
+/// Installs the package with pip in each supported way, and runs an all-reduce outside the
+/// checkout, in a Python that has no other package.
+fn test_pip_installs(workspace: &Workspace) -> Result<()> {
     let outside = tempfile::tempdir()?;
     let prefix = torch(workspace);
     let outside = outside.path();
@@ -166,6 +168,10 @@ print(f'rank {world.rank} of {world.size}: {data[0]}\\n', end='')
         run(pip.args(["--target", name]).current_dir(outside))?;
         let line = format!("PYTHONPATH={name} ./launch run --np 2 -- ./python -S program.py");
         shell(outside, &line, "rank 1 of 2: 3")?;
+        // Only the manylinux wheel has the command and the C library.
+        ensure!(!outside.join(name).join("bin/oxccl").exists(), "{name} installed a script");
+        let line = format!("! PYTHONPATH={name} ./python -S -m oxccl.prefix 2>&1");
+        shell(outside, &line, "A build from source leaves it out")?;
     }
     Ok(())
 }

@@ -23,7 +23,7 @@ const NEWEST_PACKAGES: &[&str] =
     &["pytorch >=2.14.1 cpu_*", "python>=3.11", "numpy", PYTEST, "pip"];
 const OLDEST_PACKAGES: &[&str] = &["pytorch 2.12.1 cpu_*", "python>=3.11", "numpy", PYTEST, "pip"];
 const PYTEST: &str = "pytest=9.1";
-const MATURIN: &str = "maturin==1.17.0";
+pub(crate) const MATURIN: &str = "maturin==1.17.0";
 
 /// A Python with the newest PyTorch for the CPU, and the tools that build and test the package.
 pub(crate) const TORCH: Requirement = Requirement {

@@ -130,6 +130,7 @@ const SOAKS: &[Suite] = &[
     CHAOS,
     crate::sanitizer::SUITE,
     authoring::RELEASED,
+    crate::wheel::SUITE,
     crate::pytorch::SUITE,
     crate::fuzz::SUITE,
 ];

@@ -10,6 +10,7 @@ mod cargo;
 mod compare;
 mod dist;
 mod files;
+mod frameworks;
 mod fuzz;
 mod gpu;
 mod launchers;

@@ -24,23 +24,27 @@ const NEWEST_PACKAGES: &[&str] =
 const OLDEST_PACKAGES: &[&str] = &["pytorch 2.12.1 cpu_*", "python>=3.11", "numpy", PYTEST, "pip"];
 const PYTEST: &str = "pytest=9.1";
 pub(crate) const MATURIN: &str = "maturin==1.17.0";
+/// PyTorch's own tests import this, and conda-forge lacks it.
+const EXPECTTEST: &str = "expecttest==0.3.0";
+const NEWEST_FROM_PYPI: &[&str] = &[MATURIN, EXPECTTEST];
 
 /// A Python with the newest PyTorch for the CPU, and the tools that build and test the package.
 pub(crate) const TORCH: Requirement = Requirement {
     name: "PyTorch",
-    is_met: |workspace| is_complete(&torch(workspace), &[NEWEST_PACKAGES, &[MATURIN]].concat()),
-    install: Some(install_torch),
+    is_met: |workspace| {
+        is_complete(&torch(workspace), &[NEWEST_PACKAGES, NEWEST_FROM_PYPI].concat())
+    },
+    install: Some(|workspace| install(&torch(workspace), NEWEST_PACKAGES, NEWEST_FROM_PYPI)),
     variables: |_| Vec::new(),
 };
 
 /// A Python with the oldest supported PyTorch that conda-forge builds for the CPU.
 const OLDEST_TORCH: Requirement = Requirement {
     name: "the oldest PyTorch",
-    is_met: |workspace| is_complete(&oldest_torch(workspace), OLDEST_PACKAGES),
-    install: Some(|workspace| {
-        let prefix = oldest_torch(workspace);
-        install_once(&prefix, OLDEST_PACKAGES, || from_conda_forge(&prefix, OLDEST_PACKAGES))
-    }),
+    is_met: |workspace| {
+        is_complete(&oldest_torch(workspace), &[OLDEST_PACKAGES, &[EXPECTTEST]].concat())
+    },
+    install: Some(|workspace| install(&oldest_torch(workspace), OLDEST_PACKAGES, &[EXPECTTEST])),
     variables: |_| Vec::new(),
 };
 
@@ -66,12 +70,22 @@ pub(crate) const BACKEND_TESTS: &str = "tests/pytorch";
 
 /// Runs the package's tests in `directory`, with a `python` that has the package.
 pub(crate) fn pytest(workspace: &Workspace, python: &Path, directory: &str) -> Result<()> {
+    run(&mut pytest_command(workspace, python, directory)?)
+}
+
+/// Prints PyTorch's version, and returns the command of [`pytest`].
+pub(crate) fn pytest_command(
+    workspace: &Workspace,
+    python: &Path,
+    directory: &str,
+) -> Result<Command> {
     run(Command::new(python).args(["-c", "import torch; print('PyTorch', torch.__version__)"]))?;
     let mut pytest = Command::new(python);
     pytest.args(["-m", "pytest", "-q", directory]).current_dir(workspace.root.join(PACKAGE));
     pytest.envs([("NCCL_SOCKET_IFNAME", "lo"), ("GLOO_SOCKET_IFNAME", "lo")]);
     pytest.env("OXCCL_TEST_MOCK_DRIVERS", workspace.build_mock_drivers()?);
-    run(pytest.envs(workspace.test_variables()))
+    pytest.envs(workspace.test_variables());
+    Ok(pytest)
 }
 
 pub(crate) const PACKAGE: &str = "sdk/python";
@@ -84,11 +98,10 @@ fn oldest_torch(workspace: &Workspace) -> PathBuf {
     workspace.tools().join("torch-oldest")
 }
 
-fn install_torch(workspace: &Workspace) -> Result<()> {
-    let prefix = torch(workspace);
-    install_once(&prefix, &[NEWEST_PACKAGES, &[MATURIN]].concat(), || {
-        from_conda_forge(&prefix, NEWEST_PACKAGES)?;
-        run(pip(&prefix, "install").arg(MATURIN))
+fn install(prefix: &Path, conda_packages: &[&str], pypi_packages: &[&str]) -> Result<()> {
+    install_once(prefix, &[conda_packages, pypi_packages].concat(), || {
+        from_conda_forge(prefix, conda_packages)?;
+        run(pip(prefix, "install").args(pypi_packages))
     })
 }
 

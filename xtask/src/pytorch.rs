@@ -20,7 +20,7 @@ const RELEASES: [(&str, &str); 2] =
 
 pub(crate) const SUITE: Suite = Suite {
     name: "pytorch",
-    about: "the oldest and newest PyTorch for CUDA, which take 6 GB each",
+    about: "the oldest and newest PyTorch for CUDA, with all of its `distributed_test`; 6 GB each",
     requirements: &[TORCH, toolkits::CXX],
     when: RunPolicy::Always,
     run: |workspace| {
@@ -32,11 +32,13 @@ pub(crate) const SUITE: Suite = Suite {
 
 fn test(workspace: &Workspace, directory: &str, package: &str) -> Result<()> {
     let prefix = workspace.tools().join(directory);
-    let python = newest_from_pypi(workspace, &prefix, &[package, "numpy", "pytest"])?.0;
+    let python =
+        newest_from_pypi(workspace, &prefix, &[package, "numpy", "pytest", "expecttest"])?.0;
     run(Command::new(&python)
         .args(["-m", "pip", "install", "-q", "--force-reinstall"])
         .arg(python::wheel(workspace)?))?;
-    python::pytest(workspace, &python, python::BACKEND_TESTS)?;
+    let mut pytest = python::pytest_command(workspace, &python, python::BACKEND_TESTS)?;
+    run(pytest.env("OXCCL_TEST_FULL", "1"))?;
 
     // The loader binds every function that PyTorch imports, and must find each in oxccl.
     let library = workspace.target.join("release/libnccl.so");

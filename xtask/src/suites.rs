@@ -132,6 +132,7 @@ const SOAKS: &[Suite] = &[
     authoring::RELEASED,
     crate::wheel::SUITE,
     crate::pytorch::SUITE,
+    crate::frameworks::SUITE,
     crate::fuzz::SUITE,
 ];
 

@@ -10,7 +10,7 @@ use std::{
 };
 
 use oxccl_engine::RequestId;
-use oxccl_progress::{CallbackThread, PendingCall};
+use oxccl_progress::{Backoff, CallbackThread, PendingCall};
 
 use crate::{Communicator, Error, Operation, Result, communicator::CommShared};
 
@@ -81,6 +81,8 @@ pub struct Request<B> {
     operation: ErasedOp<B>,
     shared: Arc<CommShared>,
     state: RequestState,
+    /// Kept between limited waits, which together are one long wait.
+    backoff: Backoff,
 }
 
 enum RequestState {
@@ -149,7 +151,12 @@ impl Communicator {
         // completes.
         let request_state = RequestState::Running(unsafe { state.engine.submit(&call) });
         self.shared.engine.unlock(state);
-        Ok(Request { operation, shared: self.shared.clone(), state: request_state })
+        Ok(Request {
+            operation,
+            shared: self.shared.clone(),
+            state: request_state,
+            backoff: Backoff::default(),
+        })
     }
 }
 
@@ -184,7 +191,8 @@ impl<B> Request<B> {
     /// Like [`Self::is_complete`], after waiting up to `limit` for the call.
     pub fn completes_within(&mut self, limit: Duration) -> bool {
         if let RequestState::Running(id) = self.state
-            && let Some(outcome) = oxccl_progress::wait_for(&self.shared.engine, id, limit)
+            && let Some(outcome) =
+                oxccl_progress::wait_for(&self.shared.engine, id, limit, &mut self.backoff)
         {
             self.state = RequestState::Complete(outcome.map_err(Error::from_call));
         }

@@ -25,7 +25,7 @@ pub(crate) enum Pause {
 
 /// Remembers when something last moved.
 #[derive(Default)]
-pub(crate) struct Backoff(Option<Instant>);
+pub struct Backoff(Option<Instant>);
 
 impl Backoff {
     pub(crate) fn reset(&mut self) {

@@ -20,6 +20,7 @@ mod wait;
 // The model check gives `spin_lock` its own versions of these.
 use std::{sync, thread};
 
+pub use backoff::Backoff;
 pub use callbacks::CallbackThread;
 pub use shared_engine::SharedEngine;
 pub use shared_links::SharedLinksOwner;

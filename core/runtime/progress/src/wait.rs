@@ -131,7 +131,9 @@ impl SharedEngine {
 
         // The call is taking longer, so back off and check deadlines between polls.
         drop(state);
-        wait_while(std::slice::from_mut(pending), || NextStep::after(progress));
+        wait_while(std::slice::from_mut(pending), &mut Backoff::default(), || {
+            NextStep::after(progress)
+        });
         pending.take_outcome()
     }
 }
@@ -139,19 +141,21 @@ impl SharedEngine {
 /// Polls the engines of `calls` until all are over, and returns the first error among them. It
 /// calls `progress` between polls.
 pub fn wait(calls: &mut [PendingCall<'_>], progress: ProgressHook<'_>) -> CallResult {
-    wait_while(calls, || NextStep::after(progress));
+    wait_while(calls, &mut Backoff::default(), || NextStep::after(progress));
     calls.iter_mut().try_for_each(PendingCall::take_outcome)
 }
 
 /// Polls the engine of a call that owns its buffers, until the call is over or `limit` passes.
+/// The caller keeps `backoff` between such waits, so that each does not start by spinning again.
 pub fn wait_for(
     shared_engine: &Arc<SharedEngine>,
     request_id: RequestId,
     limit: Duration,
+    backoff: &mut Backoff,
 ) -> Option<CallResult> {
     let mut calls = [PendingCall::new(shared_engine, request_id)];
     let start = Instant::now();
-    wait_while(&mut calls, || {
+    wait_while(&mut calls, backoff, || {
         if start.elapsed() < limit { NextStep::MaySleep } else { NextStep::Stop }
     });
     calls[0].outcome.replace(Ok(()))
@@ -163,11 +167,14 @@ pub fn wait_for(
 /// Where ranks outnumber cores every call comes here to yield, and inlining this makes a small call
 /// a few percent faster.
 #[inline(always)]
-fn wait_while(calls: &mut [PendingCall<'_>], mut next: impl FnMut() -> NextStep) {
+fn wait_while(
+    calls: &mut [PendingCall<'_>],
+    backoff: &mut Backoff,
+    mut next: impl FnMut() -> NextStep,
+) {
     let CallerGuard(calls) = &mut CallerGuard::new(calls);
     let oversubscribed = calls.iter().any(|call| call.shared_engine.oversubscribed);
     let polls = if oversubscribed { 1 } else { POLLS };
-    let mut backoff = Backoff::default();
     let mut prepared = None::<WaitSet>;
     loop {
         let mut moved = false;

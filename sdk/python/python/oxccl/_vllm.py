@@ -1,15 +1,12 @@
 """The classes that vLLM loads by name once `oxccl.vllm.platform` has chosen them."""
 
 import functools
-import os
 from typing import Any
 
 from vllm.platforms import cpu_platform_plugin
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from ._torch import NAME
-
-_LOCAL_RANKS = "LOCAL_WORLD_SIZE"
 
 _CpuPlatform: Any = resolve_obj_by_qualname(cpu_platform_plugin())
 """The class that vLLM would have used. It has a separate one for AMD's Zen processors."""
@@ -24,16 +21,7 @@ class Platform(_CpuPlatform):  # type: ignore[misc]
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
-        launchers_count = os.environ.get(_LOCAL_RANKS)
         super().check_and_update_config(vllm_config)
-        # vLLM has just set the variable to the tensor-parallel size, wherever those ranks run.
-        # oxccl would take that to mean one host, and listen only on loopback.
-        parallel = vllm_config.parallel_config
-        if parallel.nnodes > 1 or parallel.distributed_executor_backend not in ("mp", "uni"):
-            os.environ.pop(_LOCAL_RANKS, None)
-            if launchers_count is not None:
-                os.environ[_LOCAL_RANKS] = launchers_count
-
         # A compiled model includes its collectives, and vLLM caches it under a hash of the
         # configuration. This entry keeps runs with and without the plugin from sharing one.
         if isinstance(vllm_config.additional_config, dict):

@@ -57,6 +57,10 @@ def test_ranks_meet_on_the_network_of_the_store():
     assert run_on_hosts("tcp://10.1.0.1:29500") == "sum 2.0\n" * 2
 
 
+def test_a_false_count_of_local_ranks_does_not_keep_the_job_on_loopback():
+    assert run_on_hosts("tcp://10.1.0.1:29500", LOCAL_WORLD_SIZE="2") == "sum 2.0\n" * 2
+
+
 def test_gloos_interface_is_heeded(tmp_path):
     output = run_on_hosts(f"file://{tmp_path}/store", GLOO_SOCKET_IFNAME="eth1")
     assert output == "sum 2.0\n" * 2

@@ -33,6 +33,21 @@ def address_towards(store: dist.Store) -> str | None:
     settings = backend_settings()
     if settings.has_socket_ifname or settings.has_socket_family or gloo_interfaces():
         return None
+    return _source_address(store)
+
+
+def is_one_host(store: dist.Store, world_size: int) -> bool:
+    """Whether all ranks are known to be on this host, so that they need only loopback."""
+    if os.getenv("LOCAL_WORLD_SIZE") != str(world_size):
+        return False
+    # vLLM sets that variable wherever its ranks run, so torchrun's count of hosts or the store's
+    # address must confirm it.
+    hosts = os.getenv("GROUP_WORLD_SIZE")
+    return hosts == "1" if hosts else _source_address(store) is None
+
+
+def _source_address(store: dist.Store) -> str | None:
+    """The address from which this host reaches the store, unless that is loopback or unknown."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     host = store.host if isinstance(store, dist.TCPStore) else os.getenv("MASTER_ADDR")

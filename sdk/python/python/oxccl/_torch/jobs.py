@@ -7,13 +7,13 @@ Subsets are taken from a *parent*: a duplicate of the job's first communicator o
 made. So no group's failure keeps the surviving ranks from making another group.
 """
 
-import os
 from datetime import timedelta
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
 from .._native import HostComm
+from .interfaces import is_one_host
 from .operations import runner_of
 from .rendezvous import rendezvous, time_limit
 from .runner import Runner
@@ -32,7 +32,7 @@ def join_group(
 ) -> Runner:
     """Joins a group of these `ranks` of the default group. The default group itself has none."""
     if not ranks:
-        comm = rendezvous(store, rank, size, time_limit(timeout), _is_one_host(size))
+        comm = rendezvous(store, rank, size, time_limit(timeout), is_one_host(store, size))
         return Runner(name, comm, timeout, parent=comm.duplicate(), started_job=True)
 
     world = dist.group.WORLD
@@ -43,7 +43,7 @@ def join_group(
         if set(ranks) <= set(members):
             positions = {member: position for position, member in enumerate(members)}
             return join_subset(name, parent, [positions[rank] for rank in ranks], timeout)
-    comm = rendezvous(store, rank, size, time_limit(timeout), _is_one_host(world.size()))
+    comm = rendezvous(store, rank, size, time_limit(timeout), is_one_host(store, world.size()))
     jobs.append((list(ranks), comm.duplicate()))
     return Runner(name, comm, timeout, started_job=True)
 
@@ -66,7 +66,3 @@ def join_subset(name: str, parent: HostComm, ranks: list[int], timeout: timedelt
         runner.abort()
         raise
     return runner
-
-
-def _is_one_host(world_size: int) -> bool:
-    return os.getenv("LOCAL_WORLD_SIZE") == str(world_size)

@@ -129,10 +129,15 @@ impl<T: NativeComm> CommHandle<T> {
         failure.map(|error| to_exception(py, &error))
     }
 
-    /// Starts to close, and returns whether calls were still running in the background.
+    /// Starts to close, and returns whether calls, or an earlier closing, are unfinished.
     pub(crate) fn begin_closing(&self) -> io::Result<bool> {
-        let is_busy = self.0.is_busy();
+        let is_open = matches!(*lock(&self.0.close_state), CloseState::Open(_));
+        let is_busy = if is_open { self.0.is_busy() } else { !self.is_closed() };
         self.0.begin_closing().map(|()| is_busy)
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.0.is_closed()
     }
 
     pub(crate) fn close(&self, py: Python<'_>) -> PyResult<()> {

@@ -116,6 +116,9 @@ class HostComm:
     def begin_closing(self) -> bool:
         """Runs `close` in the background. Returns whether any calls were unfinished."""
 
+    def is_closed(self) -> bool:
+        """Whether closing has finished."""
+
     def close(self) -> None:
         """Waits for background calls, and until peers have what was sent.
 

@@ -12,16 +12,22 @@ __all__ = ["collective_count", "create_group"]
 
 
 def create_group(
-    store: dist.Store, rank: int, size: int, timeout: timedelta = dist.default_pg_timeout
+    store: dist.Store,
+    rank: int,
+    size: int,
+    timeout: timedelta = dist.default_pg_timeout,
+    *,
+    via_host: bool = False,
 ) -> dist.ProcessGroup:
     """Makes a group of the `size` processes that call this with the same store.
 
     The group needs no default group, and `destroy_process_group` does not end it. End it with its
-    `shutdown()` or `abort()`. Groups that start at the same time need different key prefixes.
+    `shutdown()`. Groups that start at the same time need different key prefixes.
+    With `via_host`, GPU tensors are copied through the host, as Gloo copies them.
     """
     if not 0 <= rank < size:
         raise InvalidArgumentError(f"there is no rank {rank} in a group of {size}")
-    return create_from_store(store, rank, size, timeout)
+    return create_from_store(store, rank, size, timeout, via_host)
 
 
 def collective_count(group: dist.ProcessGroup | None = None) -> int | None:

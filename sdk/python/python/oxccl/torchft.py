@@ -12,7 +12,8 @@ class ProcessGroupOxccl(ProcessGroupWrapper):  # type: ignore[misc]
     """Takes the place of torchft's `ProcessGroupGloo`. Each quorum forms a new oxccl job."""
 
     def _create_pg(self, store: dist.Store, rank: int, world_size: int) -> dist.ProcessGroup:
-        return create_group(store, rank, world_size, self._timeout)
+        # A failed call on a GPU would end the process, which torchft needs to survive.
+        return create_group(store, rank, world_size, self._timeout, via_host=True)
 
     def getBackendName(self) -> str:
         return "torchft-oxccl"

@@ -203,6 +203,10 @@ impl HostComm {
         Ok(self.comm.begin_closing()?)
     }
 
+    fn is_closed(&self) -> bool {
+        self.comm.is_closed()
+    }
+
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         self.comm.close(py)
     }

@@ -153,6 +153,8 @@ def shrinks_and_trains_on(me):
         os._exit(0)
     with pytest.raises(oxccl.PeerGoneError):
         dist.barrier()
+    if me.rank == 0:
+        dist.group.WORLD.abort()
     if me.size > 3 and me.rank < 3:
         with pytest.raises(oxccl.PeerGoneError, match=r"1 more of the ranks .* than the \[3\]"):
             dist.shrink_group([3])

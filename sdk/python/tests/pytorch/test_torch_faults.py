@@ -126,6 +126,8 @@ def survivors_make_a_group(me):
         os._exit(0)
     with pytest.raises(oxccl.PeerGoneError):
         dist.barrier()
+    if me.rank == 1:
+        dist.group.WORLD.abort()
     group = dist.new_group(list(me.ranks)[1:], use_local_synchronization=True)
     dist.all_reduce(tensor := me.own(4), group=group)
     same(tensor, me.all(4)[1:].sum(0))

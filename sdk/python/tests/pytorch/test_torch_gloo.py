@@ -91,6 +91,21 @@ def test_a_monitored_barrier_names_the_late_rank_to_all_and_spares_the_group(me)
 
 
 @on_ranks
+def test_monitored_barriers_continue_after_rank_0_was_late(me):
+    group, short = dist.new_group(), timedelta(seconds=0.1)
+    if me.rank:
+        group.set_timeout(short)
+        with pytest.raises(oxccl.DeadlineError, match="rank 0 did not arrive in time"):
+            group.monitored_barrier(short)
+        group.set_timeout(timedelta(seconds=PATIENCE))
+    dist.barrier()
+    for _ in range(1 if me.rank else 2):
+        group.monitored_barrier(timedelta(seconds=PATIENCE))
+    dist.barrier()
+    dist.destroy_process_group(group)
+
+
+@on_ranks
 def test_the_profiler_shows_each_call(me):
     partner = me.rank ^ 1
     with torch.profiler.profile(record_shapes=True) as profile:

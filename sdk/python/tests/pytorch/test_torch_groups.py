@@ -1,11 +1,13 @@
 """Making and destroying groups."""
 
+import gc
 import os
 import socket
 import subprocess
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from unittest import mock
@@ -14,6 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from oxccl import StartupError
+from oxccl._torch.operations import runner_of
 from oxccl._torch.rendezvous import rendezvous, time_limit
 from oxccl.torch import collective_count, create_group
 from torch.distributed.device_mesh import init_device_mesh
@@ -234,3 +237,54 @@ def test_subgroups_of_another_backends_default_group(me):
                 dist.destroy_process_group(group)
     dist.barrier()
     dist.destroy_process_group()
+
+
+@on_ranks
+def test_closing_the_last_group_finishes_the_calls_of_all(me):
+    def start_late(group):
+        time.sleep(0.2 * me.rank)
+        dist.all_reduce(tensor := me.own(4).cpu(), group=group, async_op=True)
+        return tensor
+
+    tensor = start_late(group := create_group(me.store("alone"), me.rank, me.size))
+    group.shutdown()
+    same(tensor, me.all(4).sum(0).cpu())
+
+    dist.destroy_process_group()
+    me.init("gloo", store=me.store("gloo again"))
+    groups = [dist.new_group(backend="oxccl") for _ in range(2)]
+    tensor = start_late(groups[1])
+    dist.destroy_process_group()
+    same(tensor, me.all(4).sum(0).cpu())
+
+
+@on_ranks
+def test_groups_that_end_in_the_background_are_freed(me):
+    runners = []
+    for index in range(3):
+        busy, aborted = dist.new_group(), dist.new_group()
+        dropped = create_group(me.store(f"dropped-{index}"), me.rank, me.size)
+        runners += [weakref.ref(runner_of(group)) for group in (busy, aborted, dropped)]
+        dist.barrier()
+        time.sleep(0.02 * me.rank)
+        work = dist.all_reduce(me.own(4), group=busy, async_op=True)
+        dist.destroy_process_group(busy)
+        dist.distributed_c10d._abort_process_group(aborted)
+        work.wait()
+    del busy, aborted, dropped, work
+    deadline = time.monotonic() + PATIENCE
+    while any(runner() for runner in runners):
+        assert time.monotonic() < deadline, [bool(runner()) for runner in runners]
+        create_group(dist.HashStore(), 0, 1).shutdown()
+        gc.collect()
+
+
+@on_ranks
+def test_a_groups_methods_take_pytorchs_short_forms(me):
+    group, timeout = dist.group.WORLD, timedelta(seconds=PATIENCE)
+    group.allreduce(tensor := me.own(3), op=dist.ReduceOp.MAX).wait()
+    same(tensor, me.all(3).amax(0))
+    group.broadcast(tensor := me.own(3), root=1).wait()
+    same(tensor, me.values(1, 3))
+    group.barrier(timeout=timeout).wait()
+    group.monitored_barrier(timeout=timeout)

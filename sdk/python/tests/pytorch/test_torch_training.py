@@ -108,6 +108,11 @@ def test_ddps_hooks_in_cpp(me):
         model._register_builtin_comm_hook(hook)
         model(me.own(1, 4)).sum().backward()
         same(model.module.weight.grad, me.all(1, 4).mean(0))
+        model.zero_grad()
+        with model.join():
+            if me.rank == 0:
+                model(me.own(1, 4)).sum().backward()
+                same(model.module.weight.grad, me.own(1, 4) / me.size)
 
 
 @on_ranks

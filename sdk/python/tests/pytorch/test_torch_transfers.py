@@ -1,6 +1,7 @@
 """Sends and receives."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -114,4 +115,24 @@ def test_polling_starts_no_timeout(me):
         time.sleep(0.001)
     same([work.result() for work in works[:2]], [[me.values(partner, 1)]] * 2)
     dist.barrier()
+    dist.destroy_process_group(group)
+
+
+@on_ranks
+def test_a_receive_outside_a_batchs_body_waits(me):
+    def receive_late_message():
+        if me.rank % 2:
+            time.sleep(0.2)
+            dist.send(me.own(3), me.rank - 1, group)
+        else:
+            dist.recv(tensor := me.zeros(3), me.rank + 1, group)
+            same(tensor, me.values(me.rank + 1, 3))
+
+    group = dist.new_group()
+    with pytest.raises(KeyError), dist._coalescing_manager(group, me.device):
+        with ThreadPoolExecutor() as other_thread:
+            other_thread.submit(receive_late_message).result()
+        raise KeyError
+    receive_late_message()
+    dist.distributed_c10d._world.pg_coalesce_state.pop(group, None)
     dist.destroy_process_group(group)

@@ -12,7 +12,8 @@ from .._errors import DeadlineError, InvalidArgumentError
 from . import NAME, is_at_least, jobs
 from .dynamo import skip_dynamo
 from .operations import Operations
-from .runner import Runner
+from .rendezvous import rendezvous, time_limit
+from .runner import GroupOptions, Runner
 from .work import FINISHED, Work
 
 
@@ -29,7 +30,7 @@ class Backend(Operations, c10d.Backend):  # type: ignore[misc]
         self, name: str, rank: int, size: int, timeout: timedelta, runner: Runner | None
     ) -> None:
         c10d.Backend.__init__(self, rank, size)
-        self.asked_name, self.current_runner = name, runner
+        self.current_runner = runner
         self._options = c10d.Backend.Options(name, timeout)
 
     @property
@@ -59,8 +60,9 @@ class Backend(Operations, c10d.Backend):  # type: ignore[misc]
                 f"split_group leaves out rank {self.rank()}, which needs PyTorch 2.16 in a group "
                 "that has several backends; use new_group"
             )
-        runner = jobs.join_subset(self.asked_name, self._runner.comm, ranks, options._timeout)
-        return Backend(self.asked_name, runner.rank, runner.size, options._timeout, runner)
+        whole, timeout = self._runner, options._timeout
+        runner = jobs.join_subset(whole.options, whole.comm, ranks, timeout)
+        return Backend(runner.options.name, runner.rank, runner.size, timeout, runner)
 
     def perform_nocolor_split(self, device: torch.device) -> None:
         """The ranks outside a new group take no part in making it."""
@@ -72,7 +74,7 @@ class Backend(Operations, c10d.Backend):  # type: ignore[misc]
         aborts = bool(flags & dist.distributed_c10d.SHRINK_ABORT)
         runner = self._runner.shrink(excluded, aborts, timeout)
         adopt_shrunk_groups()
-        return Backend(self.asked_name, runner.rank, runner.size, timeout, runner)
+        return Backend(runner.options.name, runner.rank, runner.size, timeout, runner)
 
 
 @skip_dynamo
@@ -86,9 +88,10 @@ class ReconfigurableBackend(Backend):
     supports_reconfigure = True
 
     def __init__(
-        self, name: str, store: dist.Store, rank: int, size: int, timeout: timedelta
+        self, options: GroupOptions, store: dist.Store, rank: int, size: int, timeout: timedelta
     ) -> None:
-        super().__init__(name, rank, size, timeout, None)
+        super().__init__(options.name, rank, size, timeout, None)
+        self._group_options = options
         self._store, self._rank, self._size = store, rank, size
         # Handles sort by the first ranks, which orders the ranks of an unordered set.
         self._handle = f"{NAME}:{rank:010}:{uuid.uuid4().hex}"
@@ -109,12 +112,11 @@ class ReconfigurableBackend(Backend):
                 f"reconfigure needs each rank's handle once, and this rank's is {self._handle}"
             )
         self.abort()
+        self.shutdown()
         self.current_runner = None
         store = dist.PrefixStore(f"reconfigure/{options.uuid}", self._store)
         rank, size, timeout = handles.index(self._handle), len(handles), self._options._timeout
-        runner = jobs.join_job(
-            self.asked_name, store, rank, size, options.timeout or timeout, has_parent=True
-        )
-        runner.set_timeout(timeout)
+        comm = rendezvous(store, rank, size, time_limit(options.timeout or timeout))
+        runner = Runner(self._group_options, comm, timeout, parent=comm.duplicate())
         self.current_runner, self._rank, self._size = runner, rank, size
         return FINISHED

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+import weakref
 from datetime import timedelta
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 import torch.distributed as dist
 
 from . import DEVICE_TYPES, GLOO, NAME, is_at_least, jobs
+from .rendezvous import rendezvous, time_limit
+from .runner import GroupOptions, Runner
 
 
 def create(name: str, request: Any) -> Any:
@@ -18,12 +21,17 @@ def create(name: str, request: Any) -> Any:
     device_types = dist.Backend.backend_capability[NAME] = _device_types()
     store, rank, size = request.store, request.group_rank, request.group_size
     is_reconfigurable = getattr(request, "enable_reconfigure", False)
+    options = GroupOptions(name, via_host=name == GLOO)
+
+    def announce() -> None:
+        if name == GLOO and rank == 0:
+            _announce_replacement()
+
     runner = None
-    if not is_reconfigurable:
-        ranks = request.global_ranks_in_group
-        runner = jobs.join_group(name, store, rank, size, ranks, request.timeout)
-    if name == GLOO and rank == 0 and (runner is None or runner.started_job):
-        _announce_replacement()
+    if is_reconfigurable:
+        announce()
+    else:
+        runner = jobs.join_group(options, request, on_new_job=announce)
 
     if not is_at_least("2.14"):
         from .standalone_group import StandaloneGroup
@@ -35,7 +43,7 @@ def create(name: str, request: Any) -> Any:
     from .group import Group, ReconfigurableGroup
 
     if runner is None:
-        backend: Backend = ReconfigurableBackend(name, store, rank, size, request.timeout)
+        backend: Backend = ReconfigurableBackend(options, store, rank, size, request.timeout)
     else:
         backend = Backend(name, rank, size, request.timeout, runner)
     backend.options.global_ranks_in_group = request.global_ranks_in_group
@@ -52,19 +60,23 @@ def create(name: str, request: Any) -> Any:
 
 
 def create_from_store(
-    store: dist.Store, rank: int, size: int, timeout: timedelta
+    store: dist.Store, rank: int, size: int, timeout: timedelta, via_host: bool
 ) -> dist.ProcessGroup:
     """A group that is a job of its own, and that `torch.distributed` does not keep track of."""
-    runner = jobs.join_job(NAME, store, rank, size, timeout)
-    if not is_at_least("2.14"):
+    comm = rendezvous(store, rank, size, time_limit(timeout))
+    runner = Runner(GroupOptions(NAME, via_host, is_tracked=False), comm, timeout, parent=None)
+    group: dist.ProcessGroup
+    if is_at_least("2.14"):
+        from .backend import Backend
+        from .group import Group
+
+        group = Group(store, Backend(NAME, rank, size, timeout, runner), _device_types())
+    else:
         from .standalone_group import StandaloneGroup
 
-        return StandaloneGroup(store, runner, _device_types())
-
-    from .backend import Backend
-    from .group import Group
-
-    return Group(store, Backend(NAME, rank, size, timeout, runner), _device_types())
+        group = StandaloneGroup(store, runner, _device_types())
+    weakref.finalize(group, runner.begin_closing).atexit = False
+    return group
 
 
 def _device_types() -> list[str]:

@@ -10,6 +10,7 @@ from typing import Protocol
 from torch import Tensor
 from torch.futures import Future
 
+from .batch import OpenBatch
 from .dynamo import skip_dynamo
 from .staging import Staging
 from .work import NO_TIMEOUT, Work, records_flights, result_future, seconds, wait_timeout_error
@@ -135,11 +136,11 @@ class Collective(HostWork):
 class Transfer(HostWork):
     """A send or a receive."""
 
-    is_in_open_batch = False
-    """While it is, a wait returns at once, since the peer's part may come later in its batch."""
+    batch: OpenBatch | None = None
+    """Inside the batch a wait returns at once, since the peer's part may come later in its own."""
 
     def wait(self, timeout: timedelta | None = NO_TIMEOUT) -> bool:
-        return self.is_in_open_batch or self._wait(seconds(timeout))
+        return bool(self.batch and self.batch.defers_waits()) or self._wait(seconds(timeout))
 
 
 @skip_dynamo

@@ -23,17 +23,17 @@ class MonitoredBarrier:
 
     def __init__(self, comm: HostComm) -> None:
         self.comm, self._count, self._has_failed = comm, 0, False
+        # The waits have their own limits. A timeout would fail the communicator for good.
+        comm.timeout = None
 
     def run(self, limit: float | None, group_limit: float | None, names_all: bool) -> None:
         """Rank 0 waits for `limit` seconds. It may itself be as late as `group_limit`."""
         self._count += 1
         try:
             if self.comm.rank == 0:
-                self.comm.timeout = None
                 self._collect(limit, names_all)
             else:
-                self.comm.timeout = limit and group_limit and limit + group_limit
-                self._report()
+                self._report(None if limit is None or group_limit is None else limit + group_limit)
         except BaseException:
             self._has_failed = True
             raise
@@ -71,7 +71,7 @@ class MonitoredBarrier:
             error = DeadlineError(f"{who} failed to pass monitoredBarrier within {limit:g} s")
             raise _with_rank(error, late[0])
 
-    def _report(self) -> None:
+    def _report(self, limit: float | None) -> None:
         verdict = array("q", [0])
         failed = (
             f"Rank {self.comm.rank} successfully reached monitoredBarrier, but received errors "
@@ -79,10 +79,10 @@ class MonitoredBarrier:
         )
         try:
             self._start("send", 0, array("q", [0]))
-            self._start("recv", 0, verdict).wait()
+            has_verdict = self._start("recv", 0, verdict).wait(limit)
         except Error as cause:
             raise _with_rank(type(cause)(f"{failed}: {cause}"), cause.rank) from None
-        if (late := verdict[0]) != _NOBODY:
+        if (late := verdict[0] if has_verdict else 0) != _NOBODY:
             raise _with_rank(DeadlineError(f"{failed}: rank {late} did not arrive in time"), late)
 
     def _start(self, kind: str, peer: int, word: "array[int]") -> Request:

@@ -196,14 +196,15 @@ class Operations:
         self._runner.barrier(is_async=True).wait(timeout)
         return _started(FINISHED)
 
-    def monitored_barrier(self, opts: Any = None, wait_all_ranks: bool = False) -> None:
-        self._runner.monitored_barrier(getattr(opts, "timeout", opts), wait_all_ranks)
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        """C++ passes the timeout in an options object."""
+        self._runner.monitored_barrier(getattr(timeout, "timeout", timeout), wait_all_ranks)
 
-    def send(self, tensors: SingleTensor, peer: int, tag: int) -> Work:
-        return _started(self._runner.send(_one(tensors), peer, tag))
+    def send(self, tensors: SingleTensor, dstRank: int, tag: int) -> Work:
+        return _started(self._runner.send(_one(tensors), dstRank, tag))
 
-    def recv(self, tensors: SingleTensor, peer: int, tag: int) -> Work:
-        return _started(self._runner.recv(_one(tensors), peer, tag))
+    def recv(self, tensors: SingleTensor, srcRank: int, tag: int) -> Work:
+        return _started(self._runner.recv(_one(tensors), srcRank, tag))
 
     def recv_anysource(self, tensors: SingleTensor, tag: int) -> Work:
         return _started(self._runner.recv(_one(tensors), None, tag))

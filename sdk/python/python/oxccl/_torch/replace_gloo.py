@@ -1,5 +1,7 @@
 """Makes oxccl serve the groups that a program asks of "gloo". They keep that name."""
 
+import functools
+import inspect
 import warnings
 from typing import Any
 
@@ -19,6 +21,9 @@ def replace_gloo() -> None:
         # and another device's backend may have the type CUSTOM, so neither type will do.
         kind = dist.ProcessGroup.BackendType.UNDEFINED
         dist.Backend.register_backend(GLOO, _create, True, devices, _backend_type=kind)
+        # PyTorch 2.15 expects "gloo" to feed the flight recorder by itself.
+        if hasattr(c10d, "_FR_SELF_RECORDING_BACKENDS"):
+            c10d._FR_SELF_RECORDING_BACKENDS -= {GLOO}
     else:
         dist.Backend.register_backend(_SUBSTITUTE, _create, True, devices)
         _redirect_new_groups()
@@ -34,7 +39,10 @@ def _redirect_new_groups() -> None:
     """Wraps the function that makes every group, since it constructs Gloo's class by name."""
     make_group = c10d._new_process_group_helper
 
-    def redirected(size: int, rank: int, ranks: Any, backend: str, *rest: Any, **named: Any) -> Any:
+    @functools.wraps(make_group)
+    def redirected(*arguments: Any, **options: Any) -> Any:
+        call = inspect.signature(make_group).bind(*arguments, **options)
+        backend = call.arguments["backend"]
         config = dist.BackendConfig(backend)
         backends = set(config.get_device_backend_map().values())
         if backends != {GLOO}:
@@ -44,8 +52,9 @@ def _redirect_new_groups() -> None:
                     "cannot share a group with another backend",
                     stacklevel=1,
                 )
-            return make_group(size, rank, ranks, backend, *rest, **named)
-        group, store = make_group(size, rank, ranks, _SUBSTITUTE, *rest, **named)
+            return make_group(*arguments, **options)
+        call.arguments["backend"] = _SUBSTITUTE
+        group, store = make_group(*call.args, **call.kwargs)
         if group in c10d._world.pg_map:
             c10d._world.pg_map[group] = backend, store
             c10d._world.pg_backend_config[group] = str(config)

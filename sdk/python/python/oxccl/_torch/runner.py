@@ -1,11 +1,9 @@
-"""Runs a group's calls on the device of their tensors, and closes its communicators."""
+"""Runs a group's calls on the device of their tensors."""
 
-import atexit
-import sys
-from collections import deque
+import threading
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,55 +12,50 @@ from torch import Tensor
 from .._errors import PeerGoneError
 from .._native import KINDS, Call, HostComm, Request
 from . import GLOO
-from .any_source import AnySourceMatcher
+from .batch import Batch, OpenBatch
 from .calls import Calls, tag_of
 from .device import OPEN_GPUS, GpuComm, check_gpus
 from .elements import PLAIN_REDUCTIONS
-from .host import Collective, FutureThreads, Receive, Transfer
+from .host import Collective, Receive, Transfer
 from .monitored_barrier import MonitoredBarrier
 from .order import Writers
 from .profiler import ProfilerEvent, is_profiling
 from .rendezvous import time_limit, user_timeout
+from .resources import GroupResources
 from .staging import Staging
-from .watchdog import check_all, prepare_aborts_at_exit
-from .work import FINISHED, Batch, Work, seconds
+from .work import FINISHED, Work, seconds
 
 _ALL_REDUCE = KINDS["all_reduce"]
 _AllreduceOptions = dist.AllreduceOptions
 
-_OPEN: list["Runner"] = []
-"""The runners that have not finished closing."""
 
+class GroupOptions(NamedTuple):
+    """What a group passes on to the groups that are split or shrunk from it."""
 
-class Runner:
-    """One rank's communicators and threads, for a group of the backend `name`.
+    name: str
+    """The backend that the program asked for: oxccl or Gloo."""
+    via_host: bool
+    """Whether GPU tensors are copied through the host, as Gloo copies them.
 
-    The default group has a `parent`, from which `jobs` takes the communicators of other groups.
+    That needs no plugin, lets a rank use any number of GPUs, and makes every failure an exception.
     """
+    is_tracked: bool = True
+    """Whether `destroy_process_group` closes the group."""
+
+
+class Runner(GroupResources):
+    """Runs one rank's calls in one group."""
 
     def __init__(
-        self,
-        name: str,
-        comm: HostComm,
-        timeout: timedelta,
-        parent: HostComm | None = None,
-        started_job: bool = False,
+        self, options: GroupOptions, comm: HostComm, timeout: timedelta, parent: HostComm | None
     ) -> None:
-        self.comm, self.rank, self.size = comm, comm.rank, comm.size
-        self.parent, self.started_job = parent, started_job
+        super().__init__(comm, parent, options.is_tracked)
+        self.options, self.rank, self.size = options, comm.rank, comm.size
         self.collective_count = 0
-        self.recent: deque[Work] = deque(maxlen=256)
-        """Keeps alive works that only PyTorch's C++ holds, which cannot wait for a freed work."""
-        self._name = name
-        self._gpu: GpuComm | None = None
-        self._monitored_barrier: MonitoredBarrier | None = None
-        self._future_threads = FutureThreads()
-        self._matcher = AnySourceMatcher(comm)
         self._writers = Writers()
-        self._batch: list[Work] | None = None
-        self._is_closing = False
+        self._batches: dict[int, OpenBatch] = {}
+        """The open batch of each thread."""
         self.set_timeout(timeout)
-        _OPEN.append(self)
 
     def set_timeout(self, timeout: timedelta) -> None:
         """Applies to calls in progress too. OXCCL_TIMEOUT wins, where the user has set it."""
@@ -75,16 +68,10 @@ class Runner:
     def failure(self) -> Exception | None:
         return self.comm.failure()
 
-    # Calls.
-
     def calls(self, title: str, inputs: Sequence[Tensor], on_host: bool = False) -> Calls:
-        """An empty list of calls, for tensors on the device of `inputs`.
-
-        Gloo copies GPU tensors through the host, which lets a rank use any number of GPUs and
-        needs no plugin, so a group that replaces Gloo does the same.
-        """
+        """An empty list of calls, for tensors on the device of `inputs`."""
         like = inputs[0] if inputs else None
-        staging = Staging(like, on_host or self._name == GLOO, self._writers.wait_for)
+        staging = Staging(like, on_host or self.options.via_host, self._writers.wait_for)
         return Calls(title, inputs, staging, self.rank, self.size)
 
     def try_plain_all_reduce(self, tensors: Any, options: Any, max_bytes: int) -> bool:
@@ -192,13 +179,14 @@ class Runner:
         )
 
     def begin_batch(self) -> None:
-        self._batch = []
+        self._batches[threading.get_ident()] = OpenBatch()
 
     def end_batch(self) -> Work:
-        works, self._batch = self._batch or [], None
-        for work in works:
-            if isinstance(work, Transfer):
-                work.is_in_open_batch = False
+        batch = self._batches.pop(threading.get_ident(), None)
+        works: list[Work] = []
+        if batch:
+            # The works refer to the batch, and a cycle would keep their tensors allocated.
+            works, batch.works = batch.works, []
         return Batch(works)
 
     def _start(self, calls: Calls) -> list[Request]:
@@ -207,17 +195,19 @@ class Runner:
     def _profile(self, calls: Calls, is_async: bool) -> None:
         if is_profiling():
             # All of Gloo's events are asynchronous.
-            title, is_async = f"{self._name}:{calls.title}", is_async or self._name == GLOO
+            name = self.options.name
+            title, is_async = f"{name}:{calls.title}", is_async or name == GLOO
             calls.staging.event = ProfilerEvent(title, calls.inputs, is_async)
 
     def _add_to_batch(self, work: Work) -> Work:
-        if self._batch is not None:
-            self._batch.append(work)
+        batch = self._batches.get(threading.get_ident()) if self._batches else None
+        if batch and batch.is_abandoned():
+            self.end_batch()
+        elif batch:
+            batch.works.append(work)
             if isinstance(work, Transfer):
-                work.is_in_open_batch = True
+                work.batch = batch
         return work
-
-    # Shrinking and closing.
 
     def shrink(self, excluded: list[int], aborts: bool, timeout: timedelta) -> "Runner":
         """A runner for the ranks that are not excluded. With `aborts`, calls in progress fail."""
@@ -233,70 +223,4 @@ class Runner:
                 f"shrink_group found {missing} more of the ranks dead or late than the {excluded} "
                 "that it was given. Call it again with every lost rank in the list"
             )
-        return Runner(self._name, comm, timeout, self.parent and comm.duplicate())
-
-    def abort(self) -> None:
-        if self._gpu:
-            self._gpu.abort()
-        self.comm.abort()
-        self._begin_closing()
-        self._finish_closing()
-
-    def close(self) -> None:
-        """Closes the group. A subgroup with unfinished calls closes in the background.
-
-        PyTorch closes one group after another, the default group last. If a subgroup waited here,
-        a peer that waits for this rank in another group would never hear that it has left.
-        """
-        is_busy = self._begin_closing()
-        if self.parent:
-            _finish_all([runner for runner in _OPEN if runner._is_closing])
-        elif not is_busy:
-            self._finish_closing()
-        elif self._gpu:
-            self._gpu.close()
-
-    def _begin_closing(self) -> bool:
-        """Returns whether calls on the host are unfinished."""
-        if not self._is_closing:
-            self._is_closing = True
-            self._matcher.close()
-            self._future_threads.stop()
-            self.recent.clear()
-            if self._monitored_barrier:
-                self._monitored_barrier.begin_closing()
-            if self.parent:
-                self.parent.begin_closing()
-        return self.comm.begin_closing()
-
-    def _finish_closing(self) -> None:
-        if self not in _OPEN:
-            return
-        _OPEN.remove(self)
-        try:
-            if self._gpu:
-                self._gpu.close()
-        finally:
-            monitor = self._monitored_barrier.comm if self._monitored_barrier else None
-            for comm in filter(None, (self.comm, self.parent, monitor)):
-                comm.close()
-            self._future_threads.join()
-
-
-def _finish_all(runners: list[Runner]) -> None:
-    for runner in reversed(runners):
-        runner._finish_closing()
-
-
-@atexit.register
-def _end_all() -> None:
-    """After an uncaught exception, calls in flight may never be matched, so they are aborted."""
-    check_all()
-    if hasattr(sys, "last_value"):
-        prepare_aborts_at_exit()
-        for runner in _OPEN[::-1]:
-            runner.abort()
-    # Leave every group before waiting for any, as `close` explains.
-    for runner in _OPEN:
-        runner._begin_closing()
-    _finish_all(_OPEN.copy())
+        return Runner(self.options, comm, timeout, self.parent and comm.duplicate())

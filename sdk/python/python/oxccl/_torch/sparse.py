@@ -8,7 +8,7 @@ from torch.distributed import ReduceOp
 
 from .._errors import InvalidArgumentError
 from .runner import Runner
-from .work import Work
+from .work import FinishedWork, Work
 
 
 def all_reduce(runner: Runner, tensor: Tensor, op: Any) -> Work:
@@ -36,4 +36,4 @@ def all_reduce(runner: Runner, tensor: Tensor, op: Any) -> Work:
         tensor.copy_(total.coalesce())
     if tensor.is_cuda:
         torch.cuda.current_stream(tensor.device).synchronize()
-    return Work([tensor])
+    return FinishedWork([tensor])

@@ -1,5 +1,7 @@
 """The process group for releases before PyTorch 2.14, in which Python cannot be a `Backend`."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 
@@ -7,6 +9,7 @@ from . import NAME
 from .dynamo import skip_dynamo
 from .operations import Operations
 from .runner import Runner
+from .work import Work
 
 
 @skip_dynamo
@@ -22,6 +25,19 @@ class StandaloneGroup(Operations, dist.ProcessGroup):  # type: ignore[misc]
         self._store, self._name, self._description = store, "", ""
         for device_type in device_types:
             self._register_backend(torch.device(device_type), self.BackendType.CUSTOM, None)
+
+    # PyTorch's short forms of the methods, whose arguments callers may name.
+
+    def allreduce(
+        self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None
+    ) -> Work:
+        return Operations.allreduce(self, tensors, op if opts is None else opts)
+
+    def broadcast(self, tensors: Any, opts: Any = None, timeout: Any = None, root: int = 0) -> Work:
+        return Operations.broadcast(self, tensors, root if opts is None else opts)
+
+    def barrier(self, opts: Any = None, timeout: Any = None) -> Work:
+        return Operations.barrier(self, opts or timeout)
 
     def _get_backend(self, device: torch.device) -> "StandaloneGroup":
         return self

@@ -2,13 +2,12 @@
 
 import inspect
 import os
-from collections.abc import Sequence
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.futures import Future, collect_all
+from torch.futures import Future
 
 from .._errors import DeadlineError, Error
 from .dynamo import skip_dynamo
@@ -73,7 +72,9 @@ def _is_called_by_backward() -> bool:
     """Whether this function's caller was called by the backward pass's C++, and not by Python."""
     own = inspect.currentframe()
     caller = own and own.f_back and own.f_back.f_back
-    return caller is None or caller.f_code.co_name == "_engine_run_backward"
+    # A rank that has run out of data under `join` runs DDP's hook in place of a backward pass.
+    entries = ("_engine_run_backward", "_match_all_reduce_for_bwd_pass")
+    return caller is None or caller.f_code.co_name in entries
 
 
 def records_flights() -> bool:
@@ -94,34 +95,15 @@ def result_future(work: Work) -> Future[object]:
     )
 
 
-class _Finished(Work):
+class FinishedWork(Work):
+    """A blocking call."""
+
     if records_flights():
         get_future_result = result_future
 
 
-FINISHED = _Finished([])
+FINISHED = FinishedWork([])
 """Returned by blocking calls. PyTorch's Python accepts `None`, but its C++ crashes on it."""
-
-
-@skip_dynamo
-class Batch(Work):
-    """The calls that were made inside a coalescing manager."""
-
-    def __init__(self, works: Sequence[Work]) -> None:
-        super().__init__([result for work in works for result in work.result()])
-        self._works = works
-
-    def wait(self, timeout: timedelta | None = NO_TIMEOUT) -> bool:
-        return all(work.wait(timeout) for work in self._works)
-
-    def _get_future(self) -> Future[list[Tensor]]:
-        # Reading a part's value raises its error.
-        return collect_all([work.get_future() for work in self._works]).then(
-            lambda parts: [result for part in parts.value() for result in part.value()]
-        )
-
-    def _test(self) -> bool:
-        return all(work._test() for work in self._works)
 
 
 def seconds(timeout: timedelta | None) -> float | None:

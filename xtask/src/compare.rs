@@ -34,6 +34,14 @@ pub(crate) const SUITE: Suite = Suite {
     run: check,
 };
 
+pub(crate) const MODELS: Suite = Suite {
+    name: "models",
+    about: "the results of one round of `cargo xtask compare models`",
+    requirements: SUITE.requirements,
+    when: RunPolicy::Always,
+    run: |workspace| run(workspace, &["models", "--rounds", "1", "--strict"]),
+};
+
 pub(crate) fn run(workspace: &Workspace, options: &[impl AsRef<OsStr>]) -> Result<()> {
     workspace.build_releases()?;
     let compare = |own: &[&OsStr]| {

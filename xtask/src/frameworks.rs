@@ -6,12 +6,11 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::{
-    compare,
     python::PACKAGE,
-    requirements::from_pypi,
+    requirements::{Requirement, from_pypi},
     suite::{RunPolicy, Suite},
     wheel,
-    workspace::{Workspace, run},
+    workspace::{Workspace, has_program, run},
 };
 
 /// The newest release of each. torchft 0.2.0 cannot be imported with a later opentelemetry-sdk.
@@ -29,12 +28,12 @@ const PACKAGES: &[&str] = &[
 pub(crate) const SUITE: Suite = Suite {
     name: "frameworks",
     about: "Transformers, accelerate, Lightning, DeepSpeed and torchft, which take 7 GB",
-    requirements: compare::SUITE.requirements,
+    requirements: &[
+        Requirement::debian("iproute2", |_| has_program("ip")),
+        Requirement::debian("util-linux", |_| has_program("unshare")),
+    ],
     when: RunPolicy::Always,
-    run: |workspace| {
-        test(workspace)?;
-        compare::run(workspace, &["models", "--rounds", "1", "--strict"])
-    },
+    run: test,
 };
 
 fn test(workspace: &Workspace) -> Result<()> {

@@ -133,6 +133,7 @@ const SOAKS: &[Suite] = &[
     crate::wheel::SUITE,
     crate::pytorch::SUITE,
     crate::frameworks::SUITE,
+    compare::MODELS,
     crate::fuzz::SUITE,
 ];
 

@@ -20,6 +20,14 @@ use crate::{
 /// 10% faster on a 1 MiB all-reduce, but 12% slower on all-to-all.
 const CHUNKS: [usize; 7] = [64 << 10, 128 << 10, 256 << 10, 512 << 10, 1 << 20, 32 << 10, 16 << 10];
 
+/// The same sizes, for ranks on a network that is slower than the default.
+///
+/// A rank that computes meanwhile may advance a call only once in a scheduler tick of 4 ms, so a
+/// chunk should fill the link for that long. At 1 Gbit/s, 64 KiB chunks then measured 68 MB/s, and
+/// 512 KiB chunks the link's full rate.
+const SLOW_NETWORK_CHUNKS: [usize; 7] =
+    [512 << 10, 1 << 20, 256 << 10, 128 << 10, 64 << 10, 32 << 10, 16 << 10];
+
 /// The latency and per-message overhead, in seconds, of a network that is slower than the default.
 /// Such a network is most likely TCP on plain Ethernet.
 const SLOW_LATENCY: f64 = 2e-5;
@@ -164,7 +172,10 @@ impl Chooser {
     ) -> Result<Vec<Choice>, PlanError> {
         let call = call.shared();
         let mut all = Vec::new();
-        let chunks = self.chunk_bytes.as_ref().map_or(&CHUNKS[..], std::slice::from_ref);
+        let facts = &target.facts;
+        let is_slow = facts.host_count() > 1 && facts.far.bandwidth < LinkCost::NETWORK.bandwidth;
+        let usual = if is_slow { &SLOW_NETWORK_CHUNKS } else { &CHUNKS };
+        let chunks = self.chunk_bytes.as_ref().map_or(&usual[..], std::slice::from_ref);
         for algorithm in 0..self.algorithms.len() {
             let candidate =
                 |chunk| self.candidate(algorithm, &call, &target.with_chunk(chunk).facts);

@@ -5,6 +5,7 @@
 //! `OXCCL_TEST_SEEDS=FIRST..END` runs other seeds than the usual sample.
 
 mod calls;
+mod chunks;
 mod faults;
 mod job;
 mod lateness;

@@ -21,8 +21,8 @@ from .dynamo import skip_dynamo
 from .operations import STARTED
 from .work import FINISHED, Work, records_flights
 
-_SHORT_PATH_BYTES = 4096
-"""The largest blocking all-reduce that skips the dispatcher, which would triple its time."""
+_SHORT_PATH_BYTES = 256 << 10
+"""The largest blocking all-reduce that skips the dispatcher, which could double its time."""
 
 _Base = dist.ProcessGroup
 _dispatch_modes = torch._C._len_torch_dispatch_stack

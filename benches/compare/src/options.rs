@@ -222,8 +222,9 @@ mod tests {
     }
 
     #[test]
-    fn a_run_is_of_every_row_of_those_named_or_of_a_custom_table() {
-        assert_eq!(rows(&["--rounds", "3"]).unwrap(), Row::value_variants());
+    fn a_run_is_of_the_usual_rows_of_those_named_or_of_a_custom_table() {
+        let usual = rows(&["--rounds", "3"]).unwrap();
+        assert_eq!([usual, rows(&["models"]).unwrap()].concat(), Row::value_variants());
         assert_eq!(rows(&["tcp", "shared", "tcp"]).unwrap(), [Row::Shared, Row::Tcp]);
         assert_eq!(rows(&["--ranks", "2", "--sizes", "8"]).unwrap(), []);
     }

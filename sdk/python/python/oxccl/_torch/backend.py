@@ -46,7 +46,7 @@ class Backend(Operations, c10d.Backend):  # type: ignore[misc]
             self.current_runner.set_timeout(timeout)
 
     def get_error(self) -> Any:
-        if (failure := self._runner.failure()) is None:
+        if (failure := self._runner.comm.failure()) is None:
             return c10d.ErrorType.SUCCESS
         is_timeout = isinstance(failure, DeadlineError)
         return c10d.ErrorType.TIMEOUT if is_timeout else c10d.ErrorType.COMM_ERROR

@@ -1,6 +1,5 @@
 """The calls that one thread makes between `start_coalescing` and `end_coalescing`."""
 
-import inspect
 import threading
 from collections.abc import Sequence
 from datetime import timedelta
@@ -11,6 +10,7 @@ from torch import Tensor
 from torch.futures import Future, collect_all
 
 from .dynamo import skip_dynamo
+from .frames import calling_frame
 from .work import NO_TIMEOUT, Work
 
 
@@ -37,9 +37,7 @@ def _entered_generator() -> "GeneratorType[Any, Any, Any] | None":
 
     PyTorch does not tell a backend that the manager's body has raised, but the generator does.
     """
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "_coalescing_manager":
-        frame = frame.f_back
+    frame = calling_frame("_coalescing_manager")
     entered = frame.f_back.f_locals.get("self") if frame and frame.f_back else None
     return getattr(entered, "gen", None)
 

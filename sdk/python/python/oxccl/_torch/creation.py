@@ -1,7 +1,6 @@
 """Creates what PyTorch asks a backend for: a group, or one device's part of a group."""
 
 import functools
-import inspect
 import sys
 import weakref
 from datetime import timedelta
@@ -11,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from . import DEVICE_TYPES, GLOO, NAME, is_at_least, jobs
+from .frames import calling_frame
 from .rendezvous import rendezvous, time_limit
 from .runner import GroupOptions, Runner
 
@@ -89,9 +89,7 @@ def _is_only_backend() -> bool:
     PyTorch does not pass that on, so this reads a variable of the function that makes the group.
     Without the variable, the answer is no, and PyTorch's own group holds the backend.
     """
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "_new_process_group_helper":
-        frame = frame.f_back
+    frame = calling_frame("_new_process_group_helper")
     config = frame.f_locals.get("backend_config") if frame else None
     return config is not None and len(set(config.get_device_backend_map().values())) == 1
 

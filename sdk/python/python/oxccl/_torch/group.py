@@ -19,7 +19,7 @@ from . import NAME, is_at_least
 from .backend import Backend
 from .dynamo import skip_dynamo
 from .operations import STARTED
-from .work import FINISHED, Work, records_flights
+from .work import FINISHED, Work, wants_flight_recorder
 
 _SHORT_PATH_BYTES = 256 << 10
 """The largest blocking all-reduce that skips the dispatcher, which could double its time."""
@@ -79,7 +79,7 @@ class Group(_Base):  # type: ignore[misc,valid-type]
         for device_type in device_types:
             self._register_backend(torch.device(device_type), self.BackendType.CUSTOM, registered)
         checks_nans = os.getenv("TORCH_DIST_NAN_CHECK") == "1"
-        self._has_observers = is_debugged or checks_nans or records_flights()
+        self._has_observers = is_debugged or checks_nans or wants_flight_recorder()
 
     def getBackendName(self) -> str:
         # This is never "gloo", since DDP would then cast the backend to Gloo's class.

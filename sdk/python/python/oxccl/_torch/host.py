@@ -13,7 +13,14 @@ from torch.futures import Future
 from .batch import OpenBatch
 from .dynamo import skip_dynamo
 from .staging import Staging
-from .work import NO_TIMEOUT, Work, records_flights, result_future, seconds, wait_timeout_error
+from .work import (
+    NO_TIMEOUT,
+    Work,
+    result_future,
+    seconds,
+    wait_timeout_error,
+    wants_flight_recorder,
+)
 
 Task = Callable[[], None]
 
@@ -128,7 +135,7 @@ class HostWork(Work):
 class Collective(HostWork):
     """Collectives on host memory."""
 
-    if records_flights():
+    if wants_flight_recorder():
         get_future_result = result_future
 
 

@@ -63,7 +63,7 @@ def join_subset(
     runner = Runner(options, parent.subset(ranks), timeout, parent=None)
     try:
         # Programs rely on Gloo to return a group only once all of its ranks have asked for it.
-        runner.meet()
+        runner.wait_for_ranks()
     except BaseException:
         runner.abort()
         raise

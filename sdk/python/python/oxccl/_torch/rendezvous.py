@@ -40,9 +40,13 @@ def user_timeout() -> float | None:
 
 def time_limit(timeout: timedelta) -> float | None:
     """A group's timeout in seconds. OXCCL_TIMEOUT wins, since users cannot edit every program."""
-    if (limit := user_timeout()) is None:
-        limit = timeout.total_seconds()
-    return limit if 0 < limit < _MAX_WAIT else None
+    seconds = user_timeout()
+    return limit_of(timeout.total_seconds() if seconds is None else seconds)
+
+
+def limit_of(seconds: float) -> float | None:
+    """None stands for a timeout that is zero, negative, or too long for a store."""
+    return seconds if 0 < seconds < _MAX_WAIT else None
 
 
 def rendezvous(

@@ -20,7 +20,7 @@ from .host import Collective, Receive, Transfer
 from .monitored_barrier import MonitoredBarrier
 from .order import Writers
 from .profiler import ProfilerEvent, is_profiling
-from .rendezvous import time_limit, user_timeout
+from .rendezvous import limit_of, user_timeout
 from .resources import GroupResources
 from .staging import Staging
 from .work import FINISHED, Work, seconds
@@ -60,13 +60,10 @@ class Runner(GroupResources):
     def set_timeout(self, timeout: timedelta) -> None:
         """Applies to calls in progress too. OXCCL_TIMEOUT wins, where the user has set it."""
         if user_timeout() is None:
-            self.comm.timeout = time_limit(timeout)
+            self.comm.timeout = limit_of(timeout.total_seconds())
             if self._gpu:
                 self._gpu.set_timeout(self.comm.timeout)
         self._matcher.limit = self.comm.timeout
-
-    def failure(self) -> Exception | None:
-        return self.comm.failure()
 
     def calls(self, title: str, inputs: Sequence[Tensor], on_host: bool = False) -> Calls:
         """An empty list of calls, for tensors on the device of `inputs`."""
@@ -123,7 +120,7 @@ class Runner(GroupResources):
             work.get_future()
         return self._add_to_batch(work)
 
-    def meet(self) -> None:
+    def wait_for_ranks(self) -> None:
         """Waits for the other ranks, in a call that the program did not make."""
         self.comm.run(Call(KINDS["barrier"]))
 

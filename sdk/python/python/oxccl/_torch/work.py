@@ -77,7 +77,7 @@ def _is_called_by_backward() -> bool:
     return caller is None or caller.f_code.co_name in entries
 
 
-def records_flights() -> bool:
+def wants_flight_recorder() -> bool:
     """Whether the user has asked for PyTorch's flight recorder."""
     size = os.getenv("TORCH_FR_BUFFER_SIZE") or os.getenv("TORCH_NCCL_TRACE_BUFFER_SIZE")
     return size not in (None, "", "0")
@@ -98,7 +98,7 @@ def result_future(work: Work) -> Future[object]:
 class FinishedWork(Work):
     """A blocking call."""
 
-    if records_flights():
+    if wants_flight_recorder():
         get_future_result = result_future
 
 

@@ -20,7 +20,7 @@ pub struct Call<'a> {
     pub element_size: usize,
     /// The root; 0 where the collective takes none.
     pub root: usize,
-    /// Elements in this rank's own block; for all-reduce, reduce and broadcast, in the buffer.
+    /// Elements in this rank's own block; if the call has no blocks, in the buffer.
     pub count: usize,
     input_counts: RSlice<'a, usize>,
     output_counts: RSlice<'a, usize>,
@@ -92,6 +92,7 @@ impl<'a> Call<'a> {
         let uneven = self.input_counts().iter().chain(self.output_counts());
         let elements = match self.collective {
             Collective::ALL_REDUCE | Collective::REDUCE | Collective::BROADCAST => self.count,
+            Collective::SCAN | Collective::EXSCAN => self.count,
             collective if collective.is_uneven() => uneven.fold(0, |a, &b| b.saturating_add(a)),
             _ => self.count.saturating_mul(size),
         };
@@ -117,6 +118,7 @@ impl<'a> Call<'a> {
         match self.collective.even() {
             Collective::BARRIER => Shape::Unused,
             Collective::REDUCE | Collective::GATHER if rank != self.root => Shape::Unused,
+            Collective::EXSCAN if rank == 0 => Shape::Unused,
             Collective::ALL_GATHER | Collective::GATHER | Collective::ALL_TO_ALL => {
                 Shape::BlockPerRank
             }

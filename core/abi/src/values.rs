@@ -81,6 +81,10 @@ open_enum! {
         ALL_TO_ALL_V = 12, "all_to_all_v";
         /// No rank leaves before all have entered.
         BARRIER = 13, "barrier";
+        /// Rank r gets the reduction of the inputs of ranks 0 to r.
+        SCAN = 14, "scan";
+        /// Rank r gets the reduction of the inputs of the ranks below r. Rank 0 has no output.
+        EXSCAN = 15, "exscan";
     }
 }
 
@@ -105,6 +109,12 @@ impl Collective {
     /// Whether the collective takes an operator.
     pub const fn reduces(self) -> bool {
         matches!(self.even(), Self::ALL_REDUCE | Self::REDUCE | Self::REDUCE_SCATTER)
+            || self.is_scan()
+    }
+
+    /// Whether the collective is a prefix reduction: [`Self::SCAN`] or [`Self::EXSCAN`].
+    pub const fn is_scan(self) -> bool {
+        matches!(self, Self::SCAN | Self::EXSCAN)
     }
 
     /// Whether the collective takes a root.

@@ -37,7 +37,8 @@ impl Algorithm for Halving {
     }
 
     fn cost(&self, call: &Call<'_>, facts: &Facts<'_>) -> Option<f64> {
-        let (true, 2..) = (call.collective.reduces(), facts.size()) else { return None };
+        let reduces_all_ranks = call.collective.reduces() && !call.collective.is_scan();
+        let (true, 2..) = (reduces_all_ranks, facts.size()) else { return None };
         let size = CallSize::of(call, facts);
         let segments =
             (size.bytes / (segment_len(call) * call.element_size) as f64).ceil().max(1.0);

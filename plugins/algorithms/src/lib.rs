@@ -22,6 +22,7 @@ mod pairwise;
 mod partials;
 mod ranks;
 mod ring;
+mod scan;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -44,6 +45,9 @@ fn all() -> Vec<Box<dyn Algorithm>> {
         Box::new(halving::Halving),
         Box::new(tree::Tree),
         Box::new(hierarchical::Hierarchical),
+        Box::new(scan::ScanOneShot),
+        Box::new(scan::ScanDoubling),
+        Box::new(scan::ScanChain),
     ]
 }
 

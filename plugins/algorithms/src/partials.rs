@@ -6,7 +6,7 @@ use crate::cost::CallSize;
 
 /// A partial result of a narrow float is sent as f32, so that only the final result is rounded. A
 /// minimum or maximum equals one of the inputs, so it can stay narrow.
-fn travels_wide(call: &Call<'_>) -> bool {
+pub(crate) fn travels_wide(call: &Call<'_>) -> bool {
     !matches!(call.op, ReduceOp::MIN | ReduceOp::MAX)
 }
 

@@ -117,14 +117,17 @@ fn no_algorithm_narrows_a_partial_result_of_512_ranks() {
         }
     }
     let with_partials =
-        ["binomial", "circulant", "doubling", "halving", "hierarchical", "ring", "tree"];
-    assert_eq!(Vec::from_iter(seen), with_partials);
+        "binomial circulant doubling halving hierarchical ring scan_chain scan_doubling tree";
+    assert_eq!(Vec::from_iter(seen).join(" "), with_partials);
 }
 
 #[test]
 fn narrow_products_and_scaled_sums_are_rounded_once() {
     for op in [ReduceOp::PRODUCT, ReduceOp::SCALED_SUM, ReduceOp::AVERAGE, ReduceOp::MAX] {
         for mut call in SampleCall::kinds(5000).filter(|call| call.data_type == DataType::BF16) {
+            if op == ReduceOp::AVERAGE && call.collective.is_scan() {
+                continue;
+            }
             call.op = op;
             TestCase { call: with_root(call, 3), size: 11, in_place: 0x5a, chunk_bytes: 4096 }
                 .check();
@@ -217,6 +220,8 @@ fn small_calls_take_few_hops_and_large_ones_move_few_bytes() {
         (Collective::GATHER, "binomial", &["direct"]),
         (Collective::SCATTER, "binomial", &["direct"]),
         (Collective::ALL_TO_ALL, "bruck", &["pairwise"]),
+        (Collective::SCAN, "scan_doubling", &["scan_chain"]),
+        (Collective::EXSCAN, "scan_doubling", &["scan_chain"]),
     ] {
         assert_eq!(cheapest(collective, 2, 64, false), small, "{collective}");
         let chosen = cheapest(collective, 1 << 26, 64, false);
@@ -225,4 +230,6 @@ fn small_calls_take_few_hops_and_large_ones_move_few_bytes() {
     assert_eq!(cheapest(Collective::BARRIER, 0, 64, false), "circulant");
     assert_eq!(cheapest(Collective::ALL_REDUCE, 2, 2, true), "oneshot");
     assert_eq!(cheapest(Collective::ALL_REDUCE, 1 << 22, 8, true), "twoshot");
+    assert_eq!(cheapest(Collective::SCAN, 2, 2, true), "scan_oneshot");
+    assert_eq!(cheapest(Collective::SCAN, 1 << 22, 8, true), "scan_chain");
 }

@@ -8,6 +8,12 @@ pub trait Algorithm: Send + Sync {
     /// The name by which users select the algorithm.
     fn name(&self) -> &'static str;
 
+    /// Whether [`Self::cost`] is asked about [scans](crate::Collective::is_scan). An algorithm must
+    /// opt in, because a `cost` that accepts every reduction may have been written without them.
+    fn supports_scans(&self) -> bool {
+        false
+    }
+
     /// The predicted time in seconds, or `None` if the algorithm does not support the call. The
     /// cheapest algorithm runs. `call` holds only [the arguments that all ranks
     /// share](Call::shared).

@@ -20,7 +20,7 @@ use oxccl_log::warn;
 use oxccl_reduce::Kernel;
 use oxccl_select::PlanTarget;
 
-use crate::{Config, Error, ErrorKind, Result};
+use crate::{Config, Error, ErrorKind, Result, op::prepare::check_scan_operator};
 
 pub use oxccl_abi::{Collective, DataType, ReduceOp};
 pub use oxccl_inspect::{Format, RankReport, Report, StepReport};
@@ -87,6 +87,7 @@ impl Query {
             format!("a call of {bytes} bytes cannot be shown: the limit is {MAX_BYTES}")
         } else {
             Kernel::new(data_type, call.op).map_err(Error::invalid)?;
+            check_scan_operator(collective, call.op)?;
             call.count =
                 if collective == Collective::BARRIER { 0 } else { bytes / call.bytes(ranks) };
             return Ok(call);

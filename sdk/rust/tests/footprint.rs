@@ -80,6 +80,8 @@ fn calls(
     world.broadcast_in_place(&mut output[..count], 2).unwrap();
     world.all_gather(block, &mut output[..all]).unwrap();
     world.reduce_scatter_v(blocks, &mut output[..count], counts, Sum).unwrap();
+    world.scan(block, &mut output[..count], Sum).unwrap();
+    world.exscan_in_place(&mut output[..count], Sum).unwrap();
     world.gather_v(block, &mut output[..all], counts, 0).unwrap();
     world.scatter(blocks, &mut output[..count], 1).unwrap();
     world.all_to_all_in_place(&mut output[..all]).unwrap();

@@ -177,7 +177,9 @@ fn no_algorithm_deadlocks_in_the_order_of_a_stream() {
         let devices = buffer_config::devices(&hosts, vec![true; size], None, false);
         let target = PlanTarget::new(Facts::new(&hosts, true), Some(&devices));
         for &collective in Collective::ALL.iter().filter(|collective| !collective.is_uneven()) {
-            let is_whole = collective.is_rooted() || collective == Collective::ALL_REDUCE;
+            let is_whole = collective.is_rooted()
+                || collective.is_scan()
+                || collective == Collective::ALL_REDUCE;
             let rounds = if is_whole { 20 * size } else { 10 };
             let count = if collective == Collective::BARRIER { 0 } else { rounds * CHUNK / 4 };
             let mut call = Call::new(collective, DataType::F32, count);
@@ -235,6 +237,39 @@ fn every_algorithm_is_right_on_any_placement_of_devices_and_hosts() {
         }
     }
     assert_eq!(seen, chooser.names().into_iter().map(String::from).collect());
+}
+
+#[test]
+fn every_scan_is_right_on_up_to_33_devices_and_on_a_mix() {
+    const CHUNK: usize = 8192;
+    let mut chooser = chooser();
+    chooser.chunk_bytes = Some(CHUNK);
+    // The larger count has more rounds than a FIFO has slots.
+    let counts = [3, (DeviceLayout::MAX_SLOTS + 2) * CHUNK / 4];
+    let calls = counts.into_iter().flat_map(SampleCall::kinds);
+    for (turn, call) in calls.filter(|call| call.collective.is_scan()).enumerate() {
+        for (size, is_mixed) in (1..=33).flat_map(|size| [(size, false), (size, true)]) {
+            let hosts = vec![0; size];
+            let on_device = (0..size).map(|rank| !is_mixed || (rank + turn) % 3 > 0).collect();
+            let devices = DeviceLayout::new(&hosts, on_device, CHUNK);
+            let target = PlanTarget::new(Facts::new(&hosts, true), Some(&devices));
+            let sample = SampleCall::new(call, size, [0, 0xff, 0x65][(turn + size) % 3]);
+            let calls = sample.calls();
+            let choices = chooser.candidates(&call, &target).unwrap();
+            assert_eq!(choices.len(), if size == 1 { 1 } else { 3 });
+            for choice in &choices {
+                let plan = |rank: usize| chooser.plan(choice, &calls[rank], &target, rank).unwrap();
+                let plans = Vec::from_iter((0..size).map(plan));
+                let result = check(&calls, &plans, Guarantee::RoundedOnce, Some(&devices));
+                assert_eq!(
+                    result,
+                    Ok(()),
+                    "{} for {call:?} with {devices:?}",
+                    chooser.name(choice)
+                );
+            }
+        }
+    }
 }
 
 #[test]

@@ -242,7 +242,8 @@ impl History {
         let mut runs = Vec::new();
         for run in self.runs() {
             runs.push(run);
-            if !run.1.collective().is_rooted() {
+            let collective = run.1.collective();
+            if !collective.is_rooted() && !collective.is_scan() {
                 break;
             }
         }
@@ -331,5 +332,13 @@ mod tests {
         let recent = history_of([rooted, all, rooted, rooted]).unconfirmed();
         let expected = [None, Some(all), Some(rooted), Some(rooted), None];
         assert_eq!([1, 2, 3, 4, 5].map(|number| recent.get(number)), expected);
+    }
+
+    #[test]
+    fn a_scan_confirms_no_earlier_call() {
+        let calls = [Collective::BROADCAST, Collective::SCAN, Collective::EXSCAN];
+        let calls = calls.map(|collective| describe(collective, 1));
+        let recent = history_of(calls).unconfirmed();
+        assert_eq!([1, 2, 3].map(|number| recent.get(number)), calls.map(Some));
     }
 }

@@ -30,7 +30,9 @@ impl SampleCall {
         Collective::ALL.iter().flat_map(move |&collective| {
             let count = if collective == Collective::BARRIER { 0 } else { count };
             let arithmetic = &ARITHMETIC[..if collective.reduces() { ARITHMETIC.len() } else { 1 }];
-            arithmetic.iter().map(move |&(data_type, op)| {
+            // A scan has no average.
+            let is_defined = move |op| op != ReduceOp::AVERAGE || !collective.is_scan();
+            arithmetic.iter().filter(move |it| is_defined(it.1)).map(move |&(data_type, op)| {
                 let mut call = Call::new(collective, data_type, count);
                 call.op = op;
                 call

@@ -33,8 +33,10 @@ impl abi::Algorithm for NamedAlgorithm {
         let is_known = Collective::ALL.contains(&call.collective)
             && DataType::ALL.contains(&call.data_type)
             && ReduceOp::ALL.contains(&call.op);
-        self.algorithm
-            .with(|algorithm| Ok(is_known.then(|| algorithm.cost(call, facts)).flatten().into()))
+        self.algorithm.with(|algorithm| {
+            let is_offered = is_known && (!call.collective.is_scan() || algorithm.supports_scans());
+            Ok(is_offered.then(|| algorithm.cost(call, facts)).flatten().into())
+        })
     }
 
     fn keeps_order(&self, call: &Call<'_>, facts: &Facts<'_>) -> Outcome<bool> {

@@ -67,6 +67,16 @@ fn algorithm() {
 }
 
 #[test]
+fn an_algorithm_that_accepts_every_call_gets_no_scan_unless_it_opts_in() {
+    let (_host, all) = MockHost::start(PluginKind::ALGORITHM, PluginBox::algorithms);
+    let cost = |collective| {
+        all[0].cost(&Call::new(collective, DataType::F32, 5), &Facts::new(&[0, 0], true)).unwrap()
+    };
+    let collectives = [Collective::ALL_REDUCE, Collective::SCAN, Collective::EXSCAN];
+    assert_eq!(collectives.map(cost), [RSome(0.25), RNone, RNone]);
+}
+
+#[test]
 fn net_and_listener() {
     let (host, net) = MockHost::start(PluginKind::NET, PluginBox::net);
     assert_eq!(

@@ -25,6 +25,8 @@ collectives! {
     broadcast(root: usize) = BROADCAST.root(root);
     all_gather() = ALL_GATHER;
     reduce_scatter(op: impl Into<Reduction>) = REDUCE_SCATTER.reduction(op);
+    scan(op: impl Into<Reduction>) = SCAN.reduction(op);
+    exscan(op: impl Into<Reduction>) = EXSCAN.reduction(op);
     gather(root: usize) = GATHER.root(root);
     scatter(root: usize) = SCATTER.root(root);
     all_to_all() = ALL_TO_ALL;

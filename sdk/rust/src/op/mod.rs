@@ -135,6 +135,27 @@ collectives! {
     /// its own block `r`.
     fn reduce_scatter_in_place(op: impl Operator<T>) = REDUCE_SCATTER.with_operator(op);
 
+    /// Gives rank `r` the reduction of the inputs of ranks `0..=r`. The operator may be any but
+    /// [`Average`](crate::Average).
+    ///
+    /// ```
+    /// let world = oxccl::init()?;
+    /// let mut ranks_so_far = [0];
+    /// world.scan(&[1], &mut ranks_so_far, oxccl::Sum)?;
+    /// assert_eq!(ranks_so_far, [world.rank() as u32 + 1]);
+    /// # Ok::<(), oxccl::Error>(())
+    /// ```
+    fn scan(op: impl Operator<T>) = SCAN.with_operator(op);
+    /// Replaces rank `r`'s `data` with the reduction of the `data` of ranks `0..=r`.
+    fn scan_in_place(op: impl Operator<T>) = SCAN.with_operator(op);
+
+    /// Gives rank `r` the reduction of the inputs of ranks `0..r`. Rank 0's output is ignored. The
+    /// operator may be any but [`Average`](crate::Average).
+    fn exscan(op: impl Operator<T>) = EXSCAN.with_operator(op);
+    /// Replaces rank `r`'s `data` with the reduction of the `data` of ranks `0..r`. Rank 0's `data`
+    /// is left unchanged.
+    fn exscan_in_place(op: impl Operator<T>) = EXSCAN.with_operator(op);
+
     /// Gives `root` all inputs, concatenated in rank order. Other ranks' outputs are ignored.
     fn gather(root: usize) = GATHER.with_root(root);
     /// `data` has a block for each rank. Fills block `r` on `root` from rank `r`'s block `r`.

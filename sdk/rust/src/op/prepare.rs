@@ -63,6 +63,17 @@ pub(crate) fn check_kernel(call: Collective, data_type: DataType, op: ReduceOp) 
     }
 }
 
+/// Refuses the average in a scan, because the executors divide by the number of all ranks.
+#[inline(always)]
+pub(crate) fn check_scan_operator(call: Collective, op: ReduceOp) -> Result<()> {
+    if !call.is_scan() || op != ReduceOp::AVERAGE {
+        return Ok(());
+    }
+    Err(invalid(call, || {
+        "a scan has no average; use the sum, and divide by the number of ranks in the prefix".into()
+    }))
+}
+
 pub(crate) fn transfer(transfer: Transfer, size: usize) -> Result<Submission> {
     let call = if transfer.sends { "send" } else { "recv" };
     check_rank(call, "peer", transfer.peer, size)?;
@@ -95,6 +106,7 @@ impl Arguments<'_> {
         check_rank(collective, "root", call.root, size)?;
         let largest = if collective.reduces() { MAX_REDUCED_ELEMENT } else { MAX_ELEMENT };
         check_element(collective, call.element_size, largest)?;
+        check_scan_operator(collective, call.op)?;
         if matches!(call.op, ReduceOp::BIT_AND | ReduceOp::BIT_OR | ReduceOp::BIT_XOR) {
             check_kernel(collective, call.data_type, call.op)?;
         }
@@ -166,9 +178,11 @@ impl Arguments<'_> {
     #[inline(always)]
     fn own_block(&self) -> Result<(usize, usize)> {
         match self.call.collective {
-            Collective::ALL_REDUCE | Collective::REDUCE | Collective::BROADCAST => {
-                Ok((0, self.input.len))
-            }
+            Collective::ALL_REDUCE
+            | Collective::REDUCE
+            | Collective::BROADCAST
+            | Collective::SCAN
+            | Collective::EXSCAN => Ok((0, self.input.len)),
             _ => self.block("buffer", self.input.len, self.counts[0]),
         }
     }

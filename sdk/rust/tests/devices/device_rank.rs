@@ -131,6 +131,8 @@ impl DeviceRank {
         let calls = match (case.kind, case.uneven) {
             (AllReduce, _) => vec![op::all_reduce(input, output, op)],
             (Reduce, _) => vec![op::reduce(input, output, op, root)],
+            (Scan, _) => vec![op::scan(input, output, op)],
+            (Exscan, _) => vec![op::exscan(input, output, op)],
             (ReduceScatter, false) => vec![op::reduce_scatter(input, output, op)],
             (ReduceScatter, true) => vec![op::reduce_scatter_v(input, output, counts, op)],
             (Broadcast, _) => vec![op::broadcast(input, output, root)],

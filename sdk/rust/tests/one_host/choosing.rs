@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use oxccl::{Config, ErrorKind, Sum};
+use oxccl::{Config, ErrorKind, Sum, bf16};
 use oxccl_tune::tune;
 
 use crate::{
@@ -21,6 +21,37 @@ fn reproducible_sums_have_the_same_bits_under_any_algorithm_transport_and_size()
             let sizes = [4, 100, 4096, 70_000, 1 << 20, if size == 3 { 64 << 20 } else { 8 }];
             threads(&config, size, |world| exact::assert_pairwise(&world, &sizes));
         }
+    }
+}
+
+#[test]
+fn a_reproducible_scan_has_the_bits_of_an_all_reduce_of_its_prefix() {
+    for (turn, algorithm) in ["", "scan_oneshot", "scan_doubling", "scan_chain"].iter().enumerate()
+    {
+        for size in [3, 4, 7, 11] {
+            let transport = TestTransport::ALL[(turn + size) % TestTransport::ALL.len()];
+            let config = transport.config(false).set("REPRODUCIBLE", "1").set("ALGO", algorithm);
+            let sizes = [4, 100, 4096, 70_000, 1 << 20];
+            threads(&config, size, |world| exact::assert_pairwise_prefixes(&world, &sizes));
+        }
+    }
+}
+
+#[test]
+fn every_scan_rounds_a_narrow_sum_once() {
+    for algorithm in ["scan_oneshot", "scan_doubling", "scan_chain"] {
+        threads(&config().set("ALGO", algorithm).set("CHUNK_BYTES", "4096"), 6, |world| {
+            // In bf16, 256 + 1 is 256, so a rounded partial result would lose every 1.
+            let rank = world.rank();
+            let input = vec![bf16::from_f32(if rank == 0 { 256.0 } else { 1.0 }); 2500];
+            let [mut inclusive, mut exclusive] = [input.clone(), input];
+            world.scan_in_place(&mut inclusive, Sum).unwrap();
+            world.exscan_in_place(&mut exclusive, Sum).unwrap();
+            assert_eq!(world.latest_algorithm().unwrap(), algorithm);
+            let sum = |ones: usize| vec![bf16::from_f32(256.0 + ones as f32); 2500];
+            assert!(inclusive == sum(rank), "scan by {algorithm}");
+            assert!(exclusive == sum(rank.saturating_sub(1)), "exscan by {algorithm}");
+        });
     }
 }
 
@@ -97,7 +128,7 @@ fn a_name_that_nobody_knows_is_an_error_that_lists_the_known() {
         unknown.starts_with(r#"in OXCCL_ALGO or NCCL_ALGO, "trees" is none of: direct, "#),
         "{unknown}"
     );
-    assert!(unknown.contains("tree, hierarchical, PAT, CollNetDirect"), "{unknown}");
+    assert!(unknown.contains("scan_doubling, scan_chain, PAT, CollNetDirect"), "{unknown}");
     assert_eq!(
         error("PROTO", "fast"),
         r#"in OXCCL_PROTO or NCCL_PROTO, "fast" is none of: LL, LL128, Simple"#

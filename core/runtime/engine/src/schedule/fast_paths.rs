@@ -35,12 +35,12 @@ pub(crate) fn find(steps: &mut [BoundStep], call: &Call<'_>, comm: &CommInfo, pr
     let bytes_of_core = call.bytes(comm.hosts.len()) as f64 * comm.own_oversubscription;
     // In place, the output was the input a moment ago, and so is likelier to be cached.
     let is_cold = bytes_of_core >= MIN_NON_TEMPORAL_BYTES && !call.in_place;
+    // Data flows to or from a root, or towards the higher ranks.
+    let has_direction = call.collective.is_rooted() || call.collective.is_scan();
     for index in 0..steps.len() {
         let step = &steps[index];
         let pattern = match step.kind {
-            StepKind::Send { to, .. }
-                if call.collective.is_rooted() && !inbound.contains(&to.link) =>
-            {
+            StepKind::Send { to, .. } if has_direction && !inbound.contains(&to.link) => {
                 if receivers < MIN_DIRECT_READERS {
                     SendPattern::OneWay
                 } else {

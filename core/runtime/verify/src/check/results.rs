@@ -16,10 +16,7 @@ pub(super) fn verify(
     guarantee: Guarantee,
 ) -> Result<(), CheckError> {
     let size = calls.len();
-    let reduction = calls
-        .first()
-        .filter(|call| guarantee == Guarantee::Reproducible && call.collective.reduces());
-    let expected = reduction.and_then(|call| pairwise(&mut interpreter.exprs, call, size).ok());
+    let mut expected = None;
     let mut first: Option<Vec<(usize, Expr)>> = None;
     for (rank, call) in calls.iter().enumerate() {
         if call.collective == Collective::BARRIER
@@ -27,6 +24,13 @@ pub(super) fn verify(
         {
             return Err(CheckError::EarlyExit { rank, absent });
         }
+        // In reproducible mode, the expression to expect. Only a scan's differs from rank to rank.
+        let reduced = reduced_ranks(call, rank, size);
+        let has_order = guarantee == Guarantee::Reproducible && call.collective.reduces();
+        if has_order && reduced > 0 && (rank == 0 || call.collective.is_scan()) {
+            expected = pairwise(&mut interpreter.exprs, call, reduced).ok();
+        }
+
         // The ranks whose input each output block comes from. For a reduction, any rank's layout
         // will do.
         let origins = match call.output_shape(rank) {
@@ -42,8 +46,13 @@ pub(super) fn verify(
             for run in interpreter.output(rank, block.clone()) {
                 let error = |what: String| CheckError::Output { rank, element, what };
                 let expr = run.expr.ok_or_else(|| error("is never written".into()))?;
-                check_value(interpreter.exprs.info(expr), call, origin, size).map_err(error)?;
-                let roundings = interpreter.exprs.info(expr).roundings;
+                let info = interpreter.exprs.info(expr);
+                match call.collective.reduces() {
+                    true => check_reduction(info, call.op, reduced, size),
+                    false => check_copy(info, origin),
+                }
+                .map_err(error)?;
+                let roundings = info.roundings;
                 if guarantee == Guarantee::RoundedOnce && roundings > 1 && can_round(call) {
                     return Err(error(format!(
                         "is rounded to {} {roundings} times; keep partial results in wide scratch",
@@ -79,18 +88,27 @@ pub(super) fn verify(
     Ok(())
 }
 
+/// How many ranks, from rank 0 up, a reduction must combine in `rank`'s output.
+fn reduced_ranks(call: &Call<'_>, rank: usize, size: usize) -> usize {
+    match call.collective {
+        Collective::SCAN => rank + 1,
+        Collective::EXSCAN => rank,
+        _ => size,
+    }
+}
+
 /// Whether storing a partial result in the call's type can change it.
 fn can_round(call: &Call<'_>) -> bool {
     call.widens() && !matches!(call.op, ReduceOp::MIN | ReduceOp::MAX)
 }
 
-/// The only expression that reproducible mode allows.
-fn pairwise(exprs: &mut ExprTable, call: &Call<'_>, size: usize) -> Result<Expr, String> {
+/// The only reduction of the first `ranks` ranks that reproducible mode allows.
+fn pairwise(exprs: &mut ExprTable, call: &Call<'_>, ranks: usize) -> Result<Expr, String> {
     let operand = |rank| match (exprs.input(rank), call.op) {
         (input, ReduceOp::SCALED_SUM) => exprs.scaled(input, rank),
         (input, _) => Ok(input),
     };
-    let operands = (0..size).map(operand).collect::<Result<Vec<_>, _>>()?;
+    let operands = (0..ranks).map(operand).collect::<Result<Vec<_>, _>>()?;
     let mut expr = exprs.combined(&operands)?;
     if call.op == ReduceOp::AVERAGE {
         expr = exprs.divided(expr)?;
@@ -98,16 +116,26 @@ fn pairwise(exprs: &mut ExprTable, call: &Call<'_>, size: usize) -> Result<Expr,
     Ok(if call.data_type.is_narrow_float() { exprs.rounded(expr) } else { expr })
 }
 
-/// Checks that `info` describes what `call` should leave in a block that comes from `origin`.
-fn check_value(info: &ExprInfo, call: &Call<'_>, origin: usize, size: usize) -> Result<(), String> {
-    if !call.collective.reduces() {
-        let right = info.raw && info.ranks.contains(origin);
-        return if right { Ok(()) } else { Err(format!("is not from rank {origin}")) };
-    }
-    if let Some(rank) = info.ranks.first_missing(size) {
+/// Checks that `info` describes the unmodified input of rank `origin`.
+fn check_copy(info: &ExprInfo, origin: usize) -> Result<(), String> {
+    let right = info.raw && info.ranks.contains(origin);
+    if right { Ok(()) } else { Err(format!("is not from rank {origin}")) }
+}
+
+/// Checks that `info` describes the reduction by `op` of the first `reduced` of `size` ranks.
+fn check_reduction(
+    info: &ExprInfo,
+    op: ReduceOp,
+    reduced: usize,
+    size: usize,
+) -> Result<(), String> {
+    if let Some(rank) = info.ranks.first_missing(reduced) {
         return Err(format!("lacks rank {rank}'s input"));
     }
-    match call.op {
+    if let Some(rank) = (reduced..size).find(|&rank| info.ranks.contains(rank)) {
+        return Err(format!("includes rank {rank}'s input, which is not in its prefix"));
+    }
+    match op {
         ReduceOp::AVERAGE if !info.divided => Err("is an average that was not divided".into()),
         ReduceOp::SCALED_SUM if !info.scaled => Err("holds an input that was not scaled".into()),
         ReduceOp::ORDERED if info.in_order.is_none() => Err("is not in rank order".into()),

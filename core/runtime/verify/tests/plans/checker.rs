@@ -13,7 +13,7 @@ fn in_place(mut call: Call<'static>) -> Call<'static> {
     call
 }
 
-fn plans(call: &Call<'_>, size: usize, write: impl Fn(&mut Builder<'_>)) -> Vec<Plan> {
+pub(crate) fn plans(call: &Call<'_>, size: usize, write: impl Fn(&mut Builder<'_>)) -> Vec<Plan> {
     let hosts = vec![0; size];
     let plan = |rank| {
         let mut builder = Builder::new(call, &Facts::new(&hosts, true), rank);

@@ -79,8 +79,13 @@ fn cases(
     shapes: Vec<(usize, usize, usize)>,
     meaning: CountMeaning,
 ) -> impl Iterator<Item = TestCase> {
-    const UNCUT: [Collective; 3] =
-        [Collective::ALL_REDUCE, Collective::REDUCE, Collective::BROADCAST];
+    const UNCUT: [Collective; 5] = [
+        Collective::ALL_REDUCE,
+        Collective::REDUCE,
+        Collective::BROADCAST,
+        Collective::SCAN,
+        Collective::EXSCAN,
+    ];
     shapes.into_iter().enumerate().flat_map(move |(shape, (size, count, chunk_bytes))| {
         SampleCall::kinds(count).flat_map(move |mut call| {
             if meaning == CountMeaning::Share && UNCUT.contains(&call.collective) {

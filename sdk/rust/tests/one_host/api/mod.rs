@@ -7,6 +7,7 @@ mod joining;
 mod lifetimes;
 mod operators;
 mod requests;
+mod scans;
 mod sharing;
 mod splits;
 mod tags;

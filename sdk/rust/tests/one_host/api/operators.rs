@@ -36,6 +36,17 @@ fn check<T: Pod + PartialEq + Debug>(
         world.reduce(&input, &mut output, op, root).unwrap();
         assert!(me != root || output == expected, "reduce: {}", place());
     }
+
+    let prefix = |ranks: usize| {
+        let fold = |i| (0..ranks).map(|rank| element(rank, i)).reduce(combine).unwrap();
+        (0..len).map(fold).collect::<Vec<T>>()
+    };
+    world.scan(&input, &mut data, op).unwrap();
+    assert!(data == prefix(me + 1), "scan: {}", place());
+    // Rank 0 keeps its input, which is the prefix of one rank.
+    data.copy_from_slice(&input);
+    world.exscan_in_place(&mut data, op).unwrap();
+    assert!(data == prefix(me.max(1)), "exscan: {}", place());
 }
 
 type Matrix = [u32; 4];

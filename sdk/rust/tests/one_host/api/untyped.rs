@@ -39,6 +39,23 @@ fn a_call_ignores_the_arguments_that_its_collective_has_no_use_for() {
 }
 
 #[test]
+fn scans_run_in_place_and_out_of_place() {
+    threads(&config(), 3, |world| {
+        let rank = world.rank();
+        for (collective, sums) in [(Collective::SCAN, [1, 3, 7]), (Collective::EXSCAN, [1, 1, 3])] {
+            let [mut data, mut output] = [[1 << rank]; 2];
+            let input = span(&mut data);
+            for target in [span(&mut output), input] {
+                let call = Call::collective(collective, input, target);
+                // SAFETY: the spans are host memory, which is borrowed until the call is over.
+                world.run(unsafe { call.on_host() }).unwrap();
+            }
+            assert_eq!([data, output], [[sums[rank]]; 2], "{collective}");
+        }
+    });
+}
+
+#[test]
 fn an_unknown_collective_is_refused() {
     let world = config().threads(1).unwrap().remove(0);
     let call = Call::collective(Collective::from_code(200), span(&mut []), span(&mut []));

@@ -47,6 +47,28 @@ fn the_collective_differs() {
 }
 
 #[test]
+fn scans_differ() {
+    for len in [4, LARGE] {
+        assert_caught(len, [" scan(", "exscan("], |world, data| match world.rank() {
+            0 => world.scan_in_place(data, Sum),
+            _ => world.exscan_in_place(data, Sum),
+        });
+    }
+    assert_caught(8, ["count 7,", "count 8,"], |world, data| {
+        world.exscan_in_place(&mut data[..7 + world.rank()], Sum)
+    });
+    assert_caught(8, ["scan(u32", "scan(i32"], |world, data| match world.rank() {
+        0 => world.scan_in_place(data, Sum),
+        _ => world.scan_in_place::<i32>(bytemuck::cast_slice_mut(data), Sum),
+    });
+    // Both ranks only send.
+    assert_caught(4, ["scan(", "broadcast("], |world, data| match world.rank() {
+        0 => world.scan_in_place(data, Sum),
+        _ => world.broadcast_in_place(data, 1),
+    });
+}
+
+#[test]
 fn the_count_differs() {
     for counts in [[1000, 1001], [0, 1], [LARGE, LARGE - 1]] {
         let [first, second] = counts.map(|count| format!("count {count},"));

@@ -133,6 +133,8 @@ impl<'a, T: TestElement> PerfCase<'a, T> {
                 AllToAll => world.all_to_all(data, output),
                 Gather => world.gather(data, output, root),
                 Scatter => world.scatter(data, output, root),
+                Scan => world.scan(data, output, operator),
+                Exscan => world.exscan(data, output, operator),
                 SendRecv => send_to_next(data, output),
             },
             Placement::InPlace => match collective {
@@ -144,6 +146,8 @@ impl<'a, T: TestElement> PerfCase<'a, T> {
                 AllToAll => world.all_to_all_in_place(data),
                 Gather => world.gather_in_place(data, root),
                 Scatter => world.scatter_in_place(data, root),
+                Scan => world.scan_in_place(data, operator),
+                Exscan => world.exscan_in_place(data, operator),
                 SendRecv => send_to_next(data, output).map(|()| data.copy_from_slice(output)),
             },
         }
@@ -153,6 +157,7 @@ impl<'a, T: TestElement> PerfCase<'a, T> {
     fn received_len(&self) -> usize {
         match self.series.collective {
             Reduce | Gather if self.world.rank() != self.series.root => 0,
+            Exscan if self.world.rank() == 0 => 0,
             _ => self.output.len(),
         }
     }
@@ -172,6 +177,8 @@ impl<'a, T: TestElement> PerfCase<'a, T> {
         match collective {
             AllReduce | Reduce => pattern.reduced(operator, index),
             ReduceScatter => pattern.reduced(operator, rank * count + index),
+            Scan => pattern.prefix(operator, rank + 1, index),
+            Exscan => pattern.prefix(operator, rank, index),
             Broadcast => pattern.moved(root, index),
             Scatter => pattern.moved(root, rank * count + index),
             AllGather | Gather => pattern.moved(index / count, index % count),

@@ -1,10 +1,16 @@
 //! The shape of each collective's buffers, and what its bandwidth means.
 
 use crate::Collective::{self, *};
+use crate::Operator;
 
 impl Collective {
     pub(crate) fn reduces(self) -> bool {
-        matches!(self, AllReduce | ReduceScatter | Reduce)
+        matches!(self, AllReduce | ReduceScatter | Reduce | Scan | Exscan)
+    }
+
+    /// Whether the collective supports `operator`. A scan has no average.
+    pub(crate) fn takes(self, operator: Operator) -> bool {
+        operator != Operator::Average || !matches!(self, Scan | Exscan)
     }
 
     pub(crate) fn is_rooted(self) -> bool {
@@ -14,7 +20,7 @@ impl Collective {
     /// How many blocks the input and the output hold.
     pub(crate) fn blocks(self, ranks: usize) -> (usize, usize) {
         match self {
-            AllReduce | Broadcast | Reduce | SendRecv => (1, 1),
+            AllReduce | Broadcast | Reduce | SendRecv | Scan | Exscan => (1, 1),
             AllGather | Gather => (1, ranks),
             ReduceScatter | Scatter => (ranks, 1),
             AllToAll => (ranks, ranks),
@@ -25,7 +31,7 @@ impl Collective {
     /// for each rank, blocks are whole multiples of 16 bytes.
     pub(crate) fn count(self, bytes: usize, element_size: usize, ranks: usize) -> usize {
         match self {
-            AllReduce | Broadcast | Reduce | SendRecv => bytes / element_size,
+            AllReduce | Broadcast | Reduce | SendRecv | Scan | Exscan => bytes / element_size,
             _ => bytes / ranks / 16 * 16 / element_size,
         }
     }
@@ -35,7 +41,7 @@ impl Collective {
         let others = (ranks - 1) as f64 / ranks as f64;
         match self {
             AllReduce => 2.0 * others,
-            Broadcast | Reduce | SendRecv => 1.0,
+            Broadcast | Reduce | SendRecv | Scan | Exscan => 1.0,
             AllGather | ReduceScatter | AllToAll | Gather | Scatter => others,
         }
     }

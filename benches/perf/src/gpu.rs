@@ -77,6 +77,8 @@ impl PerfDevice {
             AllToAll => op::all_to_all(input, output),
             Gather => op::gather(input, output, root),
             Scatter => op::scatter(input, output, root),
+            Scan => op::scan(input, output, operator),
+            Exscan => op::exscan(input, output, operator),
             SendRecv => {
                 pass(input, (rank + 1) % size, spare.unwrap_or(output), (rank + size - 1) % size)?;
                 return spare.map_or(Ok(()), |spare| pass(spare, rank, output, rank));

@@ -55,6 +55,8 @@ named! {
         Gather = "gather",
         Scatter = "scatter",
         SendRecv = "sendrecv",
+        Scan = "scan",
+        Exscan = "exscan",
     }
 }
 

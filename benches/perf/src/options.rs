@@ -83,6 +83,10 @@ impl PerfOptions {
             && !operator.takes(data_type)
         {
             format!("-o {operator} takes integers, not {data_type}; try -d int32")
+        } else if let OneOrAll::One(operator) = self.operator
+            && !self.collective.takes(operator)
+        {
+            format!("{} has no -o {operator}; try -o sum", self.collective)
         } else if (max_bytes as u128 * 2).saturating_mul(ranks_on_host as u128) > memory {
             format!(
                 "-e is too large: two buffers of {max_bytes} bytes for each of {ranks_on_host} \
@@ -111,7 +115,9 @@ impl PerfOptions {
         let roots = root.among(&Vec::from_iter(0..ranks));
         let mut series = Vec::new();
         for data_type in self.data_type.among(DataType::ALL) {
-            for operator in operator.among(Operator::ALL) {
+            for operator in
+                operator.among(Operator::ALL).into_iter().filter(|&it| collective.takes(it))
+            {
                 let with_root = |&root| Series { collective, data_type, operator, root };
                 series.extend(roots.iter().map(with_root).filter(|_| operator.takes(data_type)));
             }

@@ -43,12 +43,22 @@ impl Pattern {
 
     /// The reduction of every rank's [`Self::operand`].
     pub(crate) fn reduced<T: TestElement>(self, operator: Operator, position: usize) -> T {
+        self.prefix(operator, self.ranks, position)
+    }
+
+    /// The reduction of the [`Self::operand`] of the first `ranks` ranks.
+    pub(crate) fn prefix<T: TestElement>(
+        self,
+        operator: Operator,
+        ranks: usize,
+        position: usize,
+    ) -> T {
         let generator = T::GENERATOR;
         let first = self.first_contributor(position);
         let contributors =
             (first..self.ranks).chain(0..first).take(generator.contributors(operator));
         let mut result = generator.neutral(operator);
-        for (place, rank) in contributors.enumerate() {
+        for (place, rank) in contributors.enumerate().filter(|&(_, rank)| rank < ranks) {
             let mut value = generator.draw(operator, place, self.random(rank, position));
             if operator == Operator::ScaledSum {
                 value = value * factor::<T>(rank);
@@ -56,7 +66,7 @@ impl Pattern {
             result = generator.combine(operator, result, value);
         }
         if operator == Operator::Average {
-            result = generator.average(result, self.ranks);
+            result = generator.average(result, ranks);
         }
         T::narrow(result)
     }

@@ -15,7 +15,7 @@ use oxccl_abi::{Collective, Protocol};
 use oxccl_select::TunedChoice;
 
 /// The collectives that have more than one algorithm.
-const TUNABLE: [Collective; 9] = [
+const TUNABLE: [Collective; 11] = [
     Collective::ALL_REDUCE,
     Collective::REDUCE,
     Collective::BROADCAST,
@@ -25,6 +25,8 @@ const TUNABLE: [Collective; 9] = [
     Collective::SCATTER,
     Collective::ALL_TO_ALL,
     Collective::BARRIER,
+    Collective::SCAN,
+    Collective::EXSCAN,
 ];
 
 /// The largest buffer that is measured.

@@ -30,8 +30,9 @@ pub(crate) struct CallTimer<'a> {
 
 impl<'a> CallTimer<'a> {
     pub(crate) fn new(world: &'a Communicator, call: Call<'static>) -> Result<Self> {
-        // As the root, a rank has its largest buffers.
-        let layout = Layout::new(&call, 0, world.size());
+        // As the root, a rank has its largest buffers. In an exscan, rank 0 alone has no output.
+        let rank = if call.collective.is_scan() { world.rank() } else { call.root };
+        let layout = Layout::new(&call, rank, world.size());
         let input = buffer(world, layout.input_len())?;
         let output = buffer(world, layout.output_len())?;
         Ok(Self { world, call, input, output })
@@ -83,6 +84,8 @@ impl<'a> CallTimer<'a> {
             Collective::GATHER => world.gather(input, output, root),
             Collective::SCATTER => world.scatter(input, output, root),
             Collective::ALL_TO_ALL => world.all_to_all(input, output),
+            Collective::SCAN => world.scan(input, output, Sum),
+            Collective::EXSCAN => world.exscan(input, output, Sum),
             _ => world.barrier(),
         }
     }

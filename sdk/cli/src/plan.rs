@@ -19,6 +19,8 @@ const COLLECTIVES: &[(&str, Collective)] = &[
     ("gather", Collective::GATHER),
     ("scatter", Collective::SCATTER),
     ("barrier", Collective::BARRIER),
+    ("scan", Collective::SCAN),
+    ("exscan", Collective::EXSCAN),
 ];
 
 const TYPES: &[(&str, DataType)] = &[

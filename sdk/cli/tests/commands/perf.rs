@@ -94,10 +94,24 @@ fn each_collective_rounds_and_labels_its_rows() {
         ("gather", "960 80 float none 2"),
         ("scatter", "960 80 float none 2"),
         ("sendrecv", "1000 250 float sum -1"),
+        ("scan", "1000 250 float sum -1"),
+        ("exscan", "1000 250 float sum -1"),
     ] {
         let words = format!("perf {collective} --np 3 -b 1003 -e 1003 -r 2 -n 2");
         assert_eq!(passing_rows(&mut oxccl(&words)), [row]);
     }
+}
+
+#[test]
+fn a_scan_passes_with_every_type_and_every_operator_but_the_average() {
+    let rows = |collective| {
+        passing_rows(&mut oxccl(&format!(
+            "perf {collective} --np 5 -b 4K -e 4K -n 1 -o all -d all"
+        )))
+    };
+    let mut expected = rows("all_reduce");
+    expected.retain(|row| !row.contains("avg"));
+    assert_eq!([rows("scan"), rows("exscan")], [expected.clone(), expected]);
 }
 
 #[test]

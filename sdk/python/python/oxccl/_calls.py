@@ -62,6 +62,21 @@ class Calls(ABC, Generic[R]):
         """Fills rank r's `out` with the reduction of block r of all `data`."""
         return self._call("reduce_scatter", data, out, op, counts=counts)
 
+    def scan(self, data: object, out: object = None, *, op: Operator = "sum") -> R:
+        """Gives rank r the reduction of the `data` of ranks 0 to r, in `out` or else in place.
+
+        `op` may be any operator but "average".
+        """
+        return self._call("scan", data, data if out is None else out, op)
+
+    def exscan(self, data: object, out: object = None, *, op: Operator = "sum") -> R:
+        """Gives rank r the reduction of the `data` of the ranks below r, in `out` or else in place.
+
+        Rank 0's arrays are left unchanged. `op` may be any operator but "average".
+        """
+        out = data if out is None else out
+        return self._call("exscan", data, _UNUSED if self.rank == 0 else out, op)
+
     def gather(self, data: object, out: object, *, root: int, counts: Counts = None) -> R:
         """Fills block r of the root's `out` with rank r's `data`.
 
@@ -159,7 +174,7 @@ class Calls(ABC, Generic[R]):
         return self._submit(call, (source, target), stream)
 
 
-_REDUCING = frozenset({"all_reduce", "reduce", "reduce_scatter"})
+_REDUCING = frozenset({"all_reduce", "reduce", "reduce_scatter", "scan", "exscan"})
 # Marks an array that a rank does not use. Using None for that would hide a user's mistake.
 _UNUSED = object()
 

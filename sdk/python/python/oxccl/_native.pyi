@@ -11,7 +11,7 @@ VERSION: Final[str]
 
 KINDS: Final[dict[str, int]]
 """all_reduce, reduce, broadcast, all_gather, reduce_scatter, gather, scatter, all_to_all, the last
-five with _v too, barrier, send and recv."""
+five with _v too, barrier, scan, exscan, send and recv."""
 
 TYPES: Final[dict[str, int]]
 """int8 to int64, uint8 to uint64, float16 to float64, bfloat16, float8_e4m3fn and float8_e5m2."""

@@ -53,6 +53,8 @@ def test_every_collective(make, dtype, counts):
 
         check("all_reduce", wholes[rank], sum(wholes))
         check("reduce", wholes[rank], at(1, sum(wholes)), root=1)
+        check("scan", wholes[rank], sum(wholes[: rank + 1]))
+        check("exscan", wholes[rank], sum(wholes[:rank]) if rank else None)
         check("all_gather", parts[rank], np.concatenate(parts), counts=counts)
         check("reduce_scatter", wholes[rank], np.split(sum(wholes), edges)[rank], counts=counts)
         known = counts and (at(2, counts) or ())
@@ -71,6 +73,19 @@ def test_every_collective(make, dtype, counts):
         make(world, "broadcast", data, root=1)
         np.testing.assert_array_equal(data, wholes[1])
         make(world, "barrier")
+
+    on_threads(SIZE, each)
+
+
+def test_scans_in_place():
+    def each(world):
+        inclusive, exclusive = np.full((2, 4), world.rank + 2)
+        world.scan(inclusive, op="product")
+        world.exscan(exclusive, op="product")
+        assert (inclusive == [2, 6, 24][world.rank]).all()
+        assert (exclusive == [2, 2, 6][world.rank]).all()
+        with pytest.raises(oxccl.InvalidArgumentError, match="a scan has no average"):
+            world.scan(inclusive, op="average")
 
     on_threads(SIZE, each)
 

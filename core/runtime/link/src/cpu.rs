@@ -19,6 +19,18 @@ pub(crate) fn prefetch_for_write<T>(address: *const T) {
     let _ = address;
 }
 
+/// Prefetches the cache line at `address`, which this core is about to read.
+#[inline]
+pub(crate) fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch changes no memory, and never faults.
+    unsafe {
+        asm!("prefetcht0 [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
 /// A timestamp counter, for comparing one copy with another. It may jump.
 #[inline]
 pub(crate) fn ticks() -> u64 {

@@ -8,6 +8,7 @@ mod copy_tuner;
 mod doorbell;
 #[cfg(any(fuzzing, test))]
 mod fuzz;
+mod one_way;
 mod receive;
 mod ring;
 mod segment;
@@ -105,6 +106,7 @@ pub struct ShmLink {
     sender: send::Sender,
     receiver: receive::Receiver,
     traffic: Traffic,
+    pattern: one_way::Pattern,
 }
 
 // SAFETY: the pointers lead into segments, mappings and blocks that the link owns or shares.
@@ -136,6 +138,7 @@ impl ShmLink {
             sender: send::Sender::new(resources.initial_count),
             receiver: receive::Receiver::default(),
             traffic: Traffic::default(),
+            pattern: one_way::Pattern::default(),
         }
     }
 

@@ -6,7 +6,7 @@ use oxccl_os::check_memory;
 use super::{RecycledBuf, ShmLink, ZeroCopyDesc, payload_kind, segment::SLOT_PAYLOAD};
 use crate::{
     AlignedBuf, FrameInfo, LinkError, LinkResources, RawBuf,
-    cpu::{self, NonTemporal},
+    cpu::NonTemporal,
     frame::{self, Header, MatchInfo},
     memory::{BLOCK, check_mapping},
 };
@@ -81,7 +81,10 @@ impl ShmLink {
         if let Some(current) = &self.receiver.current {
             return Ok(Some(FrameInfo { match_info: current.match_info, len: current.left }));
         }
-        let Some(body) = self.ring.peek() else { return Ok(None) };
+        let Some(body) = self.ring.peek() else {
+            self.pattern.note_empty();
+            return Ok(None);
+        };
         // SAFETY: the frame is published.
         let header = unsafe { body.header() };
         let payload = body.payload();
@@ -299,17 +302,21 @@ impl ShmLink {
 
         // The frame is finished. Keep its buffer for our next send, or check that the sender's was
         // valid.
-        if current.payload_kind == payload_kind::RECYCLED {
+        let kind = current.payload_kind;
+        if kind == payload_kind::RECYCLED {
             self.recycled_bufs.extend(self.receiver.recycled.take());
-        } else if current.payload_kind >= payload_kind::PRIVATE {
+        } else if kind >= payload_kind::PRIVATE {
             self.finish_zero_copy(resources)?;
         }
         self.receiver.current = None;
-        self.ring.consume();
-        // A reply is likely, and the peer is not yet polling for it. If this core owns the slot's
-        // cache line by then, the line crosses between the cores once and not twice.
-        cpu::prefetch_for_write(self.ring.next_slot());
+
+        // The sender waits for nothing that a frame holds if the payload was in the slot.
+        match kind {
+            payload_kind::SLOT => self.ring.consume_lazily(),
+            _ => self.ring.consume(),
+        }
         self.theirs.wake();
+        self.pattern.note_consumed(&self.ring, kind == payload_kind::SLOT);
         Ok(())
     }
 }

@@ -41,6 +41,17 @@ impl<B: Default, const N: usize> Default for RingMemory<B, N> {
     }
 }
 
+impl<B, const N: usize> RingMemory<B, N> {
+    /// The slot of the frame that follows `earlier` others. Consecutive frames are far apart, or the
+    /// reader's hardware prefetcher would take slots from the writer before they are written.
+    #[inline]
+    fn slot(&self, earlier: u64) -> &Slot<B> {
+        // An odd step visits every slot.
+        const { assert!(N.is_power_of_two()) };
+        &self.slots[(earlier as usize).wrapping_mul(27) % N]
+    }
+}
+
 /// One rank's end of a ring in each direction.
 pub(super) struct Ring<B, const N: usize> {
     inbound: *const RingMemory<B, N>,
@@ -115,24 +126,37 @@ impl<B, const N: usize> Ring<B, N> {
     /// The next slot's body, which may be written if there is room.
     #[inline]
     pub(super) fn next_slot(&self) -> &B {
-        &self.outbound().slots[self.sent as usize % N].body
+        &self.outbound().slot(self.sent).body
+    }
+
+    /// The body of the slot that is `distance` after the next, if that is known to be free.
+    #[inline]
+    pub(super) fn free_slot(&self, distance: u64) -> Option<&B> {
+        let frame = self.sent + distance;
+        (frame - self.peer_consumed < N as u64).then(|| &self.outbound().slot(frame).body)
+    }
+
+    /// The body of the inbound slot that is `distance` after the next, for prefetching only.
+    #[inline]
+    pub(super) fn later_frame(&self, distance: u64) -> *const B {
+        &self.inbound().slot(self.consumed + distance).body
     }
 
     /// Makes the next slot visible to the peer.
     #[inline]
     pub(super) fn publish(&mut self) {
-        let slot = self.sent as usize % N;
+        let frame = self.sent;
         self.sent += 1;
 
         // Release pairs with the Acquire in `peek`: the body and payload are written before the
         // number.
-        self.outbound().slots[slot].number.store(self.sent as u32, Release);
+        self.outbound().slot(frame).number.store(self.sent as u32, Release);
     }
 
     /// The next frame's body, once it is published. It does not change until it is consumed.
     #[inline]
     pub(super) fn peek(&self) -> Option<&B> {
-        let slot = &self.inbound().slots[self.consumed as usize % N];
+        let slot = self.inbound().slot(self.consumed);
 
         // Acquire pairs with the Release in `publish`.
         (slot.number.load(Acquire) == (self.consumed + 1) as u32).then_some(&slot.body)
@@ -145,6 +169,16 @@ impl<B, const N: usize> Ring<B, N> {
 
         // Release pairs with the Acquire in `poll_consumed`.
         self.outbound().consumed.0.store(self.consumed, Release);
+    }
+
+    /// As [`Self::consume`], but tells the peer only after each eighth of the ring. A peer whose ring
+    /// is full polls the count, so each store would have to fetch the count's cache line.
+    #[inline]
+    pub(super) fn consume_lazily(&mut self) {
+        match (self.consumed + 1).is_multiple_of(N.div_ceil(8) as u64) {
+            true => self.consume(),
+            false => self.consumed += 1,
+        }
     }
 }
 

@@ -335,6 +335,7 @@ impl ShmLink {
         self.sender.slot_resources[sent as usize % SLOTS] =
             SlotResources { side: self.sender.side.mark(), slice };
         resources.progress_count += 1;
+        self.pattern.note_sent(&self.ring);
         self.theirs.wake();
     }
 

@@ -1,4 +1,12 @@
-//! Shields the kernels from a thread that flushes denormals, rounds another way or traps.
+//! Shields oxccl's arithmetic from a thread that flushes denormals, rounds another way or traps.
+
+/// Runs `work` in the default mode. On x86-64, the thread also gets back its exception flags.
+pub fn in_default_float_mode<T>(work: impl FnOnce() -> T) -> T {
+    let _found = DefaultMode { saved: Some(register::read()) };
+    // SAFETY: this is the mode that Rust code assumes.
+    unsafe { register::write(register::DEFAULT) };
+    std::hint::black_box(std::hint::black_box(work)())
+}
 
 /// Keeps this thread's floating-point unit in its IEEE 754 default mode until it is dropped.
 ///

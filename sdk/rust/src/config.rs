@@ -102,6 +102,29 @@ impl Config {
             .map(Communicator::world)
     }
 
+    /// Like [`Self::join`], but this thread calls `progress` again and again until the rank has
+    /// joined.
+    ///
+    /// Use it if the id was sent through a library that progresses only inside its own calls, as
+    /// MPI does. A broadcast may return here before the other ranks have the id, and they would then
+    /// wait for this rank while it waits for them.
+    pub fn join_with_progress(
+        &self,
+        id: &JobId,
+        rank: usize,
+        size: usize,
+        progress: impl FnMut(),
+    ) -> Result<Communicator> {
+        oxccl_progress::block_with_progress(|| self.join(id, rank, size), progress).map_err(
+            |e| {
+                Error::new(
+                    ErrorKind::Startup,
+                    format!("cannot start a thread to join the job: {e}"),
+                )
+            },
+        )?
+    }
+
     /// Like [`Self::join`], but rank 0 creates the job and passes its id through a launcher's
     /// `store`.
     pub fn join_through(

@@ -59,7 +59,8 @@ impl RankConfig {
         oxccl_log::as_rank(rank as usize, || {
             info!(INIT, rank as usize, "rank {rank} nranks {size} - Init START");
             let logged = self.log_settings(&[]);
-            let context = RankContext::join(self, settings, rendezvous, rank, size)
+            let join = || RankContext::join(self, settings, rendezvous, rank, size);
+            let context = oxccl_reduce::in_default_float_mode(join)
                 .inspect_err(|error| self.log_startup_error(error))?;
             // Only now is it known which settings the plugins have.
             self.log_settings(&logged);

@@ -216,8 +216,8 @@ impl DeviceExecutor {
         for (_, submission, factor) in calls {
             match submission {
                 Submission::Collective(args) => {
-                    let schedule =
-                        schedules.select(&args.call, || self.schedule(gdr, &args.call))?;
+                    let schedule = schedules
+                        .select(&args.call, args.label, || self.schedule(gdr, &args.call))?;
                     let batch =
                         schedule.lower(args, *factor, self.scratch, self.buffers.scratch_bytes);
                     lowered

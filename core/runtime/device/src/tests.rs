@@ -72,8 +72,7 @@ fn lower(
     };
     let fifos: BTreeMap<FifoKey, Fifo> = schedule::fifo_keys(&plan).map(fifo).collect();
     let nowhere = std::ptr::null_mut();
-    let args =
-        CollArgs { call: *call, input: nowhere, output: nowhere, factor: [0; 8], combine: None };
+    let args = CollArgs::new(*call, nowhere, nowhere);
     let schedule = DeviceSchedule::new(plan, call, size, String::new(), &fifos);
     let outgoing = fifos.values().filter(|fifo| fifo.key.sends);
     let free = outgoing.flat_map(Fifo::wait_flags).map(|flag| flag.device()).collect();

@@ -4,6 +4,7 @@ use std::ptr::NonNull;
 
 use oxccl_abi::{Call, Collective, DataType};
 use oxccl_reduce::Source;
+use oxccl_select::Label;
 
 use crate::Transfer;
 
@@ -31,16 +32,25 @@ pub struct CollArgs {
     pub factor: [u8; 8],
     /// The operator, if it is the user's own.
     pub combine: Option<NonNull<dyn Combine>>,
+    /// What a front end knows about the call.
+    pub label: Label,
 }
 
 // SAFETY: the caller of `submit` lets any thread that polls use the buffers and the operator.
 unsafe impl Send for CollArgs {}
 
 impl CollArgs {
-    pub(crate) fn barrier() -> Self {
-        let call = Call::new(Collective::BARRIER, DataType::U8, 0);
+    /// A call with no factor, closure or label.
+    #[inline(always)]
+    pub fn new(call: Call<'static>, input: *const u8, output: *mut u8) -> Self {
+        Self { call, input, output, factor: [0; 8], combine: None, label: Label::default() }
+    }
+
+    /// A barrier.
+    #[inline]
+    pub fn barrier() -> Self {
         let nothing = std::ptr::dangling_mut();
-        Self { call, input: nothing, output: nothing, factor: [0; 8], combine: None }
+        Self::new(Call::new(Collective::BARRIER, DataType::U8, 0), nothing, nothing)
     }
 }
 

@@ -1,11 +1,14 @@
 //! Builds a schedule for each new call, and caches the schedules of recent calls.
 
-use oxccl_abi::{Call, Collective};
+use oxccl_abi::Collective;
 use oxccl_link::{CommInfo, Links};
 use oxccl_reduce::Kernel;
 use oxccl_select::{CachedPlan, Choice, PlanCache, PlanError, Planner};
 
-use crate::schedule::{BoundStep, Schedule};
+use crate::{
+    CollArgs,
+    schedule::{BoundStep, Schedule},
+};
 
 impl CachedPlan for Schedule {
     const MAX_WEIGHT: usize = 8192;
@@ -50,15 +53,16 @@ impl ScheduleCache {
         self.schedules = PlanCache::default();
     }
 
-    /// Makes `call`'s schedule the current one, building it if it is not cached.
+    /// Makes the call's schedule the current one, building it if it is not cached.
     #[inline]
     pub(crate) fn select(
         &mut self,
-        call: &Call<'_>,
+        args: &CollArgs,
         rank: (&CommInfo, &Planner),
         links: &mut Links,
     ) -> Result<&Schedule, PlanError> {
-        self.schedules.select(call, || compile(call, self.forced.as_ref(), rank, links))
+        self.schedules
+            .select(&args.call, args.label, || compile(args, self.forced.as_ref(), rank, links))
     }
 }
 
@@ -66,16 +70,17 @@ impl ScheduleCache {
 #[cold]
 #[inline(never)]
 fn compile(
-    call: &Call<'_>,
+    args: &CollArgs,
     forced: Option<&(Collective, Choice)>,
     (comm, planner): (&CommInfo, &Planner),
     links: &mut Links,
 ) -> Result<Schedule, PlanError> {
+    let call = &args.call;
     let forced = forced.filter(|forced| forced.0 == call.collective);
     let (choice, plan) = planner.plan(call, forced.map(|forced| &forced.1))?;
     let built_in = call.collective.reduces() && !call.op.is_custom();
     let kernel = built_in.then(|| Kernel::new(call.data_type, call.op)).transpose();
     let kernel = kernel.map_err(|why| PlanError::NoAlgorithm(format!(": {why}")))?;
     links.resources.needs_slow_path = true;
-    Ok(Schedule::bind(&plan, call, comm, choice, kernel, links))
+    Ok(Schedule::bind(&plan, args, comm, choice, kernel, links))
 }

@@ -148,8 +148,7 @@ impl Collectives {
                 let Some(args) = self.waiting.pop_front() else { return Ok(()) };
                 self.execution.args = args;
             }
-            let schedule =
-                self.cache.select(&self.execution.args.call, (comm, &self.planner), links);
+            let schedule = self.cache.select(&self.execution.args, (comm, &self.planner), links);
             let schedule =
                 schedule.map_err(|why| CollError::Unplanned(self.execution.args, why))?;
             self.execution.start(schedule).map_err(CollError::Unstarted)?;
@@ -157,7 +156,7 @@ impl Collectives {
                 history,
                 self.execution.sequence,
                 &schedule.description,
-                schedule.call_signature,
+                schedule.description_hash,
             ) {
                 links.resources.needs_slow_path = true;
             }

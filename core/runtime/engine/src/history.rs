@@ -104,8 +104,8 @@ impl Default for History {
 /// Writes the collectives of one [`History`], which each of its methods must be given.
 pub(crate) struct HistoryWriter {
     runs: Arc<SeqlockRing>,
-    /// The signature of the latest call.
-    signature: u64,
+    /// The hash of the latest call's description.
+    hash: u64,
 }
 
 /// The end of a history: the number of its last call, and its runs, newest first, each with the
@@ -134,10 +134,10 @@ fn find(
 
 impl HistoryWriter {
     pub(crate) fn new(history: &History) -> Self {
-        Self { runs: history.ring().clone(), signature: 0 }
+        Self { runs: history.ring().clone(), hash: 0 }
     }
 
-    /// Records that a collective has begun. Only identical calls have the same `signature`. Returns
+    /// Records that a collective has begun. `hash` is that of the description. Returns
     /// whether the history took more memory.
     #[inline]
     pub(crate) fn record(
@@ -145,10 +145,10 @@ impl HistoryWriter {
         history: &History,
         sequence: u64,
         description: &CallDescription,
-        signature: u64,
+        hash: u64,
     ) -> bool {
         let mut must_grow = false;
-        if self.signature != signature {
+        if self.hash != hash {
             must_grow = self.runs.entries.len() == FEW_RUNS
                 && self.runs.pushed.load(Relaxed) == FEW_RUNS as u64;
             if must_grow {
@@ -156,7 +156,7 @@ impl HistoryWriter {
             }
             let [names, size, count, counts] = description.0;
             self.runs.push([sequence, names, size, count, counts]);
-            self.signature = signature;
+            self.hash = hash;
         }
         history.latest.store(sequence, Release);
         must_grow

@@ -6,6 +6,7 @@
 //! [`progress_thread`] polls it instead.
 
 mod backoff;
+mod blocking;
 mod callbacks;
 mod doorbell_watcher;
 mod fork_guard;
@@ -21,6 +22,7 @@ mod wait;
 use std::{sync, thread};
 
 pub use backoff::Backoff;
+pub use blocking::block_with_progress;
 pub use callbacks::CallbackThread;
 pub use shared_engine::SharedEngine;
 pub use shared_links::SharedLinksOwner;

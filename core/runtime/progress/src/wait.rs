@@ -129,11 +129,11 @@ impl SharedEngine {
             }
         }
 
-        // The call is taking longer, so back off and check deadlines between polls.
-        drop(state);
-        wait_while(std::slice::from_mut(pending), &mut Backoff::default(), || {
-            NextStep::after(progress)
-        });
+        // The call is taking longer, so back off and check deadlines between polls. The lock is
+        // held until this thread counts as a caller, so the progress thread never runs this call's
+        // operator.
+        let caller = CallerGuard::with_lock(pending, state);
+        wait_while(caller, &mut Backoff::default(), || NextStep::after(progress));
         pending.take_outcome()
     }
 }
@@ -141,7 +141,7 @@ impl SharedEngine {
 /// Polls the engines of `calls` until all are over, and returns the first error among them. It
 /// calls `progress` between polls.
 pub fn wait(calls: &mut [PendingCall<'_>], progress: ProgressHook<'_>) -> CallResult {
-    wait_while(calls, &mut Backoff::default(), || NextStep::after(progress));
+    wait_while(CallerGuard::new(calls), &mut Backoff::default(), || NextStep::after(progress));
     calls.iter_mut().try_for_each(PendingCall::take_outcome)
 }
 
@@ -155,24 +155,24 @@ pub fn wait_for(
 ) -> Option<CallResult> {
     let mut calls = [PendingCall::new(shared_engine, request_id)];
     let start = Instant::now();
-    wait_while(&mut calls, backoff, || {
+    wait_while(CallerGuard::new(&mut calls), backoff, || {
         if start.elapsed() < limit { NextStep::MaySleep } else { NextStep::Stop }
     });
     calls[0].outcome.replace(Ok(()))
 }
 
-/// Polls the engines of `calls` until all are over, or `next` says to stop. `next` is called
-/// between polls and after each sleep, with no engine locked.
+/// Polls the engines of the `caller`'s calls until all are over, or `next` says to stop. `next` is
+/// called between polls and after each sleep, with no engine locked.
 ///
 /// Where ranks outnumber cores every call comes here to yield, and inlining this makes a small call
 /// a few percent faster.
 #[inline(always)]
 fn wait_while(
-    calls: &mut [PendingCall<'_>],
+    mut caller: CallerGuard<'_, '_>,
     backoff: &mut Backoff,
     mut next: impl FnMut() -> NextStep,
 ) {
-    let CallerGuard(calls) = &mut CallerGuard::new(calls);
+    let CallerGuard(calls) = &mut caller;
     let oversubscribed = calls.iter().any(|call| call.shared_engine.oversubscribed);
     let polls = if oversubscribed { 1 } else { POLLS };
     let mut prepared = None::<WaitSet>;
@@ -239,6 +239,14 @@ impl<'a, 'b> CallerGuard<'a, 'b> {
             request_ids.for_each(|request_id| state.engine.await_call(request_id));
         }
         Self(calls)
+    }
+
+    /// The guard of one call, whose engine's `state` is locked already.
+    #[inline(always)]
+    fn with_lock(call: &'a mut PendingCall<'b>, mut state: Guard<'_, EngineState>) -> Self {
+        state.callers += 1;
+        call.request_id.inspect(|&request_id| state.engine.await_call(request_id));
+        Self(std::slice::from_mut(call))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use oxccl_abi::Call;
 
-use crate::description::packed_kind;
+use crate::{Label, description::packed_kind};
 
 /// The most calls in a cache.
 const MAX_ENTRIES: usize = 256;
@@ -19,6 +19,7 @@ pub trait CachedPlan {
 struct CacheEntry<T> {
     /// The call, without its counts, which are in `counts`.
     call: Call<'static>,
+    label: Label,
     counts: [Box<[usize]>; 2],
     last_used: u64,
     /// The weight of the value, plus one for each count.
@@ -28,8 +29,9 @@ struct CacheEntry<T> {
 
 impl<T> CacheEntry<T> {
     #[inline]
-    fn is_for(&self, call: &Call<'_>) -> bool {
+    fn is_for(&self, call: &Call<'_>, label: Label) -> bool {
         packed_kind(&self.call) == packed_kind(call)
+            && self.label == label
             && (self.call.count, self.call.element_size) == (call.count, call.element_size)
             && self.call.in_place == call.in_place
             && (!call.collective.is_uneven()
@@ -76,22 +78,28 @@ impl<T: CachedPlan> PlanCache<T> {
     pub fn select<E>(
         &mut self,
         call: &Call<'_>,
+        label: Label,
         make: impl FnOnce() -> Result<T, E>,
     ) -> Result<&T, E> {
-        if !self.entries.get(self.current).is_some_and(|entry| entry.is_for(call)) {
-            self.search(call, make)?;
+        if !self.entries.get(self.current).is_some_and(|entry| entry.is_for(call, label)) {
+            self.search(call, label, make)?;
         }
         Ok(&self.entries[self.current].value)
     }
 
     #[inline(never)]
-    fn search<E>(&mut self, call: &Call<'_>, make: impl FnOnce() -> Result<T, E>) -> Result<(), E> {
+    fn search<E>(
+        &mut self,
+        call: &Call<'_>,
+        label: Label,
+        make: impl FnOnce() -> Result<T, E>,
+    ) -> Result<(), E> {
         let hash = packed_kind(call).rotate_left(32) ^ call.count as u64;
         let matches =
-            |&index: &usize| self.hashes[index] == hash && self.entries[index].is_for(call);
+            |&index: &usize| self.hashes[index] == hash && self.entries[index].is_for(call, label);
         self.current = match (0..self.hashes.len()).find(matches) {
             Some(index) => index,
-            None => self.insert(hash, call, make()?),
+            None => self.insert(hash, call, label, make()?),
         };
         self.clock += 1;
         self.entries[self.current].last_used = self.clock;
@@ -100,7 +108,7 @@ impl<T: CachedPlan> PlanCache<T> {
 
     /// Adds an entry, even if it alone exceeds the weight limit, and returns its index.
     #[cold]
-    fn insert(&mut self, hash: u64, call: &Call<'_>, value: T) -> usize {
+    fn insert(&mut self, hash: u64, call: &Call<'_>, label: Label, value: T) -> usize {
         let counts: [Box<[usize]>; 2] = [call.input_counts().into(), call.output_counts().into()];
         let weight = value.weight() + counts[0].len() + counts[1].len();
         let mut total = self.weight() + weight;
@@ -114,7 +122,7 @@ impl<T: CachedPlan> PlanCache<T> {
         self.entries.reserve_exact(usize::from(self.entries.is_empty()));
         self.hashes.push(hash);
         let call = call.with_counts(&[], &[]);
-        self.entries.push(CacheEntry { call, counts, last_used: 0, weight, value });
+        self.entries.push(CacheEntry { call, label, counts, last_used: 0, weight, value });
         self.entries.len() - 1
     }
 }

@@ -5,6 +5,11 @@ use std::fmt;
 use oxccl_abi::{Call, Collective, DataType, ReduceOp};
 use serde::{Deserialize, Serialize};
 
+use crate::{LABEL_WRITER, Label};
+
+/// Where the label starts in the word that it shares with the element size.
+const LABEL_SHIFT: u32 = 24;
+
 /// Folds `word` into `hash`, the same way in every build.
 #[inline]
 fn mix(hash: u64, word: u64) -> u64 {
@@ -13,8 +18,8 @@ fn mix(hash: u64, word: u64) -> u64 {
 }
 
 /// The shared arguments of a call, packed into words so that the flight recorder can store them in
-/// atomics. The words are the codes and the root, the element size, the count, and a hash of any
-/// uneven counts.
+/// atomics. The words are the codes and the root, the element size and the label, the count, and a
+/// hash of any uneven counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CallDescription(pub [u64; 4]);
 
@@ -27,8 +32,29 @@ impl CallDescription {
         Self([packed_kind(&call), call.element_size as u64, count, counts().fold(0, mix)])
     }
 
+    /// The same call, with `label` in place of its label.
+    pub fn labelled(mut self, label: Label) -> Self {
+        self.0[1] = self.element_size() | label.to_bits() << LABEL_SHIFT;
+        self
+    }
+
+    /// The call's label.
+    pub fn label(&self) -> Label {
+        Label::from_bits(self.0[1] >> LABEL_SHIFT)
+    }
+
+    /// The call without the parts of its label in which ranks may differ.
+    pub fn shared(self) -> Self {
+        self.labelled(Label { code: self.label().code, ..Label::default() })
+    }
+
     /// The call's signature: a hash that is equal on ranks whose calls match.
     pub fn signature(&self) -> u64 {
+        self.shared().hash()
+    }
+
+    /// A hash of the whole description.
+    pub fn hash(&self) -> u64 {
         self.0.into_iter().fold(0, mix)
     }
 
@@ -39,7 +65,22 @@ impl CallDescription {
 
     /// The bytes in an element.
     pub fn element_size(&self) -> u64 {
-        self.0[1]
+        self.0[1] & ((1 << LABEL_SHIFT) - 1)
+    }
+
+    /// The root, or 0 if the collective takes none.
+    pub fn root(&self) -> u64 {
+        self.0[0] >> 32
+    }
+
+    /// The elements in a block, or in all blocks if they are uneven and all ranks know the counts.
+    pub fn count(&self) -> u64 {
+        self.0[2]
+    }
+
+    /// A short hash of uneven counts, which shows in a message that two lists differ.
+    pub fn counts_hash(&self) -> u16 {
+        self.0[3] as u16
     }
 
     /// Formats the call with its sequence number, for messages.
@@ -59,23 +100,26 @@ pub fn element_name(data_type: DataType, size: u64) -> String {
 
 impl fmt::Display for CallDescription {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [names, element_size, count, counts] = self.0;
-        let collective = self.collective();
-        let [_, data_type, op, ..] = names.to_le_bytes();
+        if let Some(write) = LABEL_WRITER.get().filter(|_| self.label().code != 0) {
+            return write(self, f);
+        }
+        let (collective, count) = (self.collective(), self.count());
+        let [_, data_type, op, ..] = self.0[0].to_le_bytes();
         if collective == Collective::BARRIER {
             return write!(f, "{collective}");
         }
-        write!(f, "{collective}({}", element_name(DataType::from_code(data_type), element_size))?;
+        let element = element_name(DataType::from_code(data_type), self.element_size());
+        write!(f, "{collective}({element}")?;
         if !collective.is_uneven() {
             write!(f, ", count {count}")?;
         } else if collective.counts_are_shared() {
-            write!(f, ", counts that sum to {count} and hash to {:04x}", counts as u16)?;
+            write!(f, ", counts that sum to {count} and hash to {:04x}", self.counts_hash())?;
         }
         if collective.reduces() {
             write!(f, ", {}", ReduceOp::from_code(op))?;
         }
         if collective.is_rooted() {
-            write!(f, ", root {}", names >> 32)?;
+            write!(f, ", root {}", self.root())?;
         }
         f.write_str(")")
     }

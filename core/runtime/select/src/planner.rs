@@ -38,11 +38,14 @@ impl Planner {
         call: &Call<'_>,
         forced: Option<&Choice>,
     ) -> Result<(Choice, Plan), PlanError> {
-        let target = self.target();
-        let choice = forced.cloned().map_or_else(|| self.chooser.choose(call, &target), Ok)?;
-        let plan = self.chooser.plan(&choice, call, &target, self.rank)?;
-        self.report_choice(call, &choice);
-        Ok((choice, plan))
+        // Cost models divide by zero, on which a program may trap. Ranks must also round alike.
+        oxccl_reduce::in_default_float_mode(|| {
+            let target = self.target();
+            let choice = forced.cloned().map_or_else(|| self.chooser.choose(call, &target), Ok)?;
+            let plan = self.chooser.plan(&choice, call, &target, self.rank)?;
+            self.report_choice(call, &choice);
+            Ok((choice, plan))
+        })
     }
 
     /// Logs how a call will run. Rank 0 also warns of a fallback or a rejected algorithm.

@@ -1,7 +1,7 @@
 //! What the cache of plans tells apart, and what it keeps.
 
 use oxccl_abi::{Call, Collective, DataType, ReduceOp};
-use oxccl_select::{CachedPlan, PlanCache};
+use oxccl_select::{CachedPlan, Label, PlanCache};
 
 struct Weight(usize);
 
@@ -24,7 +24,7 @@ fn misses(cache: &mut PlanCache<Weight>, call: &Call<'_>, weight: usize) -> bool
         is_made = true;
         Ok::<_, ()>(Weight(weight))
     };
-    assert_eq!(cache.select(call, make).unwrap().0, weight);
+    assert_eq!(cache.select(call, Label::default(), make).unwrap().0, weight);
     is_made
 }
 
@@ -74,7 +74,10 @@ fn a_full_cache_drops_only_what_was_least_recently_used() {
 fn a_value_that_cannot_be_made_leaves_the_cache_as_it_was() {
     let mut cache = PlanCache::default();
     assert!(misses(&mut cache, &reduce(1), 1000));
-    assert_eq!(cache.select(&reduce(2), || Err("no plan")).err(), Some("no plan"));
+    assert_eq!(
+        cache.select(&reduce(2), Label::default(), || Err("no plan")).err(),
+        Some("no plan")
+    );
     assert_eq!(cache.current().map(|value| value.0), Some(1000));
     assert!(!misses(&mut cache, &reduce(1), 1000));
 }

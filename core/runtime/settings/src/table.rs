@@ -177,6 +177,13 @@ settings! {
     /// 1 makes oxccl serve the groups that a PyTorch program asks of Gloo. `import torch` reads
     /// it: see docs/pytorch.md
     REPLACE_GLOO(Oxccl, BOOLEAN, Is("0"));
+    /// 1 makes the MPI interposer pass every call to the MPI library: see docs/mpi.md
+    MPI_DISABLE(Oxccl, BOOLEAN, Is("0")) => mpi_disable: bool;
+    /// 1 promises that an MPI program's collectives use no GPU memory, so the interposer takes
+    /// them even where a GPU driver is loaded
+    MPI_HOST_MEMORY(Oxccl, BOOLEAN, Is("0")) => mpi_host_memory: bool;
+    /// 1 makes rank 0 print, at `MPI_Finalize`, how many calls the interposer took and passed on
+    MPI_REPORT(Oxccl, BOOLEAN, Is("0")) => mpi_report: bool;
     /// 1 verifies every payload, on every transport, against the sender's checksum. Must be the
     /// same on all ranks
     CHECKSUM(Oxccl, BOOLEAN, Is("0")) => checksum: bool;

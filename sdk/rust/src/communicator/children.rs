@@ -21,6 +21,7 @@ pub(crate) enum Origin<'a> {
     Duplicate(InitialLinks),
     Split { color: u32 },
     Subset { job_ranks: &'a [u32] },
+    Keyed { job_ranks: &'a [u32], key: [u64; 2] },
     Shrink,
 }
 
@@ -35,9 +36,13 @@ impl Origin<'_> {
             Self::Split { color } => (2, std::slice::from_ref(color)),
             Self::Subset { job_ranks } => (3, job_ranks),
             Self::Shrink => (4, &[]),
+            Self::Keyed { job_ranks, .. } => (5, job_ranks),
         };
         let mut hasher = blake3::Hasher::new();
         hasher.update(&parent.to_le_bytes()).update(&[kind]).update(bytemuck::cast_slice(detail));
+        if let Self::Keyed { key, .. } = &self {
+            hasher.update(bytemuck::bytes_of(key));
+        }
         let hash: u64 = bytemuck::pod_read_unaligned(&hasher.finalize().as_bytes()[..8]);
         WORLD + 1 + hash % (u64::MAX - (1 << 48))
     }
@@ -131,6 +136,15 @@ impl Communicator {
         }
         let list = self.shared.context.list(job_ranks.clone());
         self.next_child(Origin::Subset { job_ranks: &job_ranks }, list)
+    }
+
+    /// A [subset](Self::subset) that is matched by `key` and not by order, so its ranks may create
+    /// it at any time. `ranks` must be valid, and a key must be used only once for each list.
+    #[doc(hidden)]
+    pub fn keyed_subset(&self, ranks: &[usize], key: [u64; 2]) -> Result<Self> {
+        let job_ranks = self.job_ranks("subset", ranks)?;
+        let series = Origin::Keyed { job_ranks: &job_ranks, key }.series(self.shared.id);
+        Ok(self.child((series, 0), self.shared.context.list(job_ranks), InitialLinks::Shared))
     }
 
     /// Translates `ranks` of this communicator to job ranks. An error names the method `call`.

@@ -186,6 +186,13 @@ impl Communicator {
         Error::from_failure(engine.report_failure().expect("the engine has just failed"))
     }
 
+    /// The communicator's engine, for oxccl's own front ends that check their calls themselves.
+    #[doc(hidden)]
+    #[inline]
+    pub fn engine(&self) -> &Arc<SharedEngine> {
+        &self.shared.engine
+    }
+
     /// The communicator's planner, for `oxccl tune`.
     #[doc(hidden)]
     pub fn planner(&self) -> Planner {

@@ -132,7 +132,11 @@ impl Arguments<'_> {
             unsafe { &*std::ptr::from_ref(counts) }
         };
         let call = call.with_counts(used(shapes[0], counts[0]), used(shapes[1], counts[1]));
-        Ok(Submission::Collective(CollArgs { call, input, output, factor, combine }))
+        Ok(Submission::Collective(CollArgs {
+            factor,
+            combine,
+            ..CollArgs::new(call, input, output)
+        }))
     }
 
     /// The size of this rank's block in an out-of-place call. Both buffers must agree on it.

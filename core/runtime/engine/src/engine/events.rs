@@ -1,5 +1,7 @@
 //! How an engine handles control events from its peers, and errors of its own calls.
 
+use std::fmt::Display;
+
 use oxccl_link::{Exhausted, LinkClass, LinkError};
 use oxccl_select::{CallDescription, element_name};
 
@@ -141,7 +143,8 @@ impl Engine {
         let me = self.context.oob.name(self.context.comm.rank);
         match error {
             CollError::Unplanned(args, why) => {
-                let text = format!("{me} cannot run {}: {why}", CallDescription::of(&args.call));
+                let call = CallDescription::of(&args.call).labelled(args.label);
+                let text = format!("{me} cannot run {call}: {why}");
                 self.fail(CommError { kind: ErrorKind::Plugin, rank, text });
             }
             CollError::Unstarted(error) => self.link_failed(rank, error),
@@ -161,9 +164,15 @@ impl Engine {
     /// Fails every call, here and on the other ranks, because this rank has met a system limit.
     #[cold]
     pub fn fail_exhausted(&mut self, why: &Exhausted) {
+        self.fail_own(ErrorKind::Exhausted, why);
+    }
+
+    /// Fails every call, here and on the other ranks, with this rank at fault. `why` completes a
+    /// sentence that starts with this rank's name.
+    pub fn fail_own(&mut self, kind: ErrorKind, why: &dyn Display) {
         let rank = self.context.comm.rank;
         let text = format!("{} {why}", self.context.oob.name(rank));
-        self.fail(CommError { kind: ErrorKind::Exhausted, rank, text });
+        self.fail(CommError { kind, rank, text });
     }
 
     /// The error of a send and a receive that did not match. The communicator continues.

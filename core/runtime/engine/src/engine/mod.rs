@@ -293,9 +293,7 @@ impl Engine {
     /// Fails every call, now and later, here and on the other ranks. When it returns, no buffer is
     /// in use. `why` completes a sentence that starts with this rank's name.
     pub fn abort(&mut self, why: &str) {
-        let rank = self.context.comm.rank;
-        let text = format!("{} {why}", self.context.oob.name(rank));
-        self.fail(CommError { kind: ErrorKind::Aborted, rank, text });
+        self.fail_own(ErrorKind::Aborted, &why);
         self.report_failure();
     }
 

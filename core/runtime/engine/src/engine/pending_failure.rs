@@ -13,7 +13,7 @@ use std::{
 };
 
 use oxccl_link::{LinkError, LinkErrorKind, MatchInfo, encode};
-use oxccl_select::CallDescription;
+use oxccl_select::{CallDescription, Label};
 
 use super::Engine;
 use crate::{
@@ -189,7 +189,11 @@ impl Engine {
         };
         let rank = self.context.comm.rank;
         let name = |rank| self.context.oob.name(rank);
-        let text = if mine != theirs {
+        // Classes need to match only between a sender and its receiver, and `keys` shows that the
+        // peer has sent to this rank.
+        let labels = [mine.label(), theirs.label()];
+        let classes_differ = !Label::classes_match(labels[0].class, labels[1].class);
+        let text = if mine.shared() != theirs.shared() || keys.is_some() && classes_differ {
             let mut calls = [(rank, mine), (peer, theirs)];
             calls.sort_by_key(|call| call.0);
             let [first, second] = calls.map(|(rank, call)| format!("{} called {call}", name(rank)));
@@ -209,9 +213,13 @@ impl Engine {
                 name(rank)
             )
         } else if let Some((sent, expected)) = keys {
-            let size = mine.element_size();
+            let (size, unit) = match labels.map(|label| u64::from(label.element_size)) {
+                _ if labels[0].code == 0 => (mine.element_size(), "elements"),
+                [size, other] if size > 0 && size == other => (size, "elements"),
+                _ => (1, "bytes"),
+            };
             format!(
-                "the counts of call {number}, {mine}, differ between ranks: {} sends {} elements, \
+                "the counts of call {number}, {mine}, differ between ranks: {} sends {} {unit}, \
                  and {} expects {}",
                 name(peer),
                 sent.bytes() / size,

@@ -149,7 +149,7 @@ impl ProxyContext<'_> {
     unsafe fn progress_frame(&mut self, op: &mut ProxyOp) -> Result<Option<usize>, LinkError> {
         let ProxyOp { peer, call: (sequence, call), step_bytes, granule, bytes, .. } = *op;
         let key = StepKey::new(op.position, step_bytes);
-        let match_info = step_match_info(sequence, key.signature(call.signature()));
+        let match_info = step_match_info(0, sequence, key.signature(call.signature()));
 
         let index = self.0.context.links.get_or_add(peer, LinkClass::Collective);
         let (link, resources) = self.0.context.links.get(index);

@@ -6,6 +6,7 @@
 use oxccl_abi::ROUNDS_IN_FLIGHT;
 use oxccl_link::{Link, Links, MatchInfo, NonTemporal, Outgoing, RawBuf};
 use oxccl_reduce::{Source, Target};
+use oxccl_select::Label;
 
 use super::{Execution, StepCursor, StepError};
 use crate::schedule::{
@@ -22,7 +23,7 @@ impl Execution {
 
     #[inline]
     pub(super) fn match_info(&self, remote: &RemoteOperand) -> MatchInfo {
-        step_match_info(self.sequence, remote.step_signature)
+        step_match_info(remote.class, self.sequence, remote.step_signature)
     }
 
     /// Works on the `len` elements of a step's current round. Returns true once all are finished.
@@ -146,7 +147,10 @@ impl Execution {
         else {
             return Ok(false);
         };
-        if head.match_info != self.match_info(from) {
+        let MatchInfo { kind, sequence, signature } = head.match_info;
+        if (sequence, signature) != (self.sequence, from.step_signature)
+            || !Label::classes_match(kind as u8, from.class)
+        {
             let expected = StepKey::within(from.step_signature, schedule.call_signature);
             return Err(StepError::WrongFrame {
                 link: from.link,

@@ -5,13 +5,14 @@ mod fast_paths;
 
 use std::{collections::HashMap, ops::Range};
 
-use oxccl_abi::{Action, Call, Operand, Place, Plan, ROUNDS_IN_FLIGHT, ReduceOp};
+use oxccl_abi::{Action, Operand, Place, Plan, ROUNDS_IN_FLIGHT, ReduceOp};
 use oxccl_link::{CommInfo, LinkClass, Links, MatchInfo};
 use oxccl_plan::Layout;
 use oxccl_reduce::Kernel;
 use oxccl_select::{CallDescription, Choice};
 
 use self::fast_paths::FastPaths;
+use crate::CollArgs;
 
 /// The indices of an execution's buffers.
 pub(crate) const INPUT: usize = 0;
@@ -55,10 +56,11 @@ impl StepKey {
     }
 }
 
-/// The match information of every frame of a collective's step.
+/// The match information of every frame of a collective's step. The frame's kind is the `class` in
+/// the call's label.
 #[inline]
-pub(crate) fn step_match_info(sequence: u64, signature: u64) -> MatchInfo {
-    MatchInfo { kind: 0, sequence, signature }
+pub(crate) fn step_match_info(class: u8, sequence: u64, signature: u64) -> MatchInfo {
+    MatchInfo { kind: class.into(), sequence, signature }
 }
 
 /// An operand in the input, the output or scratch.
@@ -84,6 +86,8 @@ pub(crate) struct RemoteOperand {
     pub(crate) wide: bool,
     /// The call's signature with the step's [`StepKey`].
     pub(crate) step_signature: u64,
+    /// The class in the call's label, or 0 in a step with no elements, which matches any class.
+    pub(crate) class: u8,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -127,6 +131,7 @@ pub(crate) struct BoundStep {
 
 pub(crate) struct Schedule {
     pub(crate) description: CallDescription,
+    pub(crate) description_hash: u64,
     pub(crate) call_signature: u64,
     pub(crate) choice: Choice,
     pub(crate) steps: Vec<BoundStep>,
@@ -172,13 +177,13 @@ impl Schedule {
     /// Binds a plan that has been validated, and adds the links that it needs.
     pub(crate) fn bind(
         plan: &Plan,
-        call: &Call<'_>,
+        CollArgs { call, label, .. }: &CollArgs,
         comm: &CommInfo,
         choice: Choice,
         kernel: Option<Kernel>,
         links: &mut Links,
     ) -> Self {
-        let description = CallDescription::of(call);
+        let description = CallDescription::of(call).labelled(*label);
         let call_signature = description.signature();
         let rounds = plan.rounds();
 
@@ -217,7 +222,8 @@ impl Schedule {
                 let width = operand.width(call.element_size);
                 let step_signature =
                     StepKey::new(position, step.count * width).signature(call_signature);
-                RemoteOperand { link, queue, width, wide: operand.wide, step_signature }
+                let class = if step.count == 0 { 0 } else { label.class };
+                RemoteOperand { link, queue, width, wide: operand.wide, step_signature, class }
             };
             let first = &step.inputs[0];
             let output = &step.output;
@@ -279,6 +285,7 @@ impl Schedule {
             is_sequential: steps.iter().all(|bound| (bound.rounds, bound.lag) == (1, start))
                 && queues.iter().all(|users| users.len() == 1),
             description,
+            description_hash: description.hash(),
             call_signature,
             choice,
             steps,

@@ -105,7 +105,7 @@ impl ScenarioStep {
             let mut output = vec![0; expected.len()];
             let from = input.as_ptr().cast();
             let to = output.as_mut_ptr().cast();
-            let args = CollArgs { call, input: from, output: to, factor: [0; 8], combine: None };
+            let args = CollArgs::new(call, from, to);
             // SAFETY: the buffers fit the call, and the caller keeps them.
             let request_id = unsafe { engine.submit_collective(&args) };
             running.push(RunningCall { request_id, input, output, expected });

@@ -18,7 +18,7 @@ const TIMEOUT: Duration = Duration::from_secs(600);
 fn submit(engine: &mut Engine, collective: Collective) -> RequestId {
     let call = Call::new(collective, DataType::U8, 0);
     let nothing = ptr::dangling_mut();
-    let args = CollArgs { call, input: nothing, output: nothing, factor: [0; 8], combine: None };
+    let args = CollArgs::new(call, nothing, nothing);
     // SAFETY: the call has no elements.
     unsafe { engine.submit_collective(&args) }
 }

@@ -19,13 +19,11 @@ fn the_bf16_ones_of_512_ranks_sum_to_512() {
         let mut outputs = vec![0_u16; RANKS];
         let mut engines = engines(RANKS, algorithm, |text| panic!("{text}")).0;
         let submit = |(engine, output): (&mut Engine, &mut u16)| {
-            let args = CollArgs {
-                call: Call::new(collective, DataType::BF16, 1),
-                input: std::ptr::from_ref(&ONE).cast(),
-                output: std::ptr::from_mut(output).cast(),
-                factor: [0; 8],
-                combine: None,
-            };
+            let args = CollArgs::new(
+                Call::new(collective, DataType::BF16, 1),
+                std::ptr::from_ref(&ONE).cast(),
+                std::ptr::from_mut(output).cast(),
+            );
             // SAFETY: each buffer has the call's one element, and outlives the engines.
             unsafe { engine.submit_collective(&args) }
         };

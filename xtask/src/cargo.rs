@@ -32,17 +32,17 @@ impl Workspace {
         cargo
     }
 
-    /// Builds what suites use and no test program links: the command, the Python module and the
-    /// mock drivers.
+    /// Builds what suites use and no test program links: the command, the Python module, the
+    /// MPI interposer and the mock drivers.
     pub(crate) fn build_test_libraries(&self) -> Result<()> {
         // Asking for the examples gives the dependencies the features that they have in tests.
         run(self.cargo_on_all("build").args(["--lib", "--bins", "--examples"]))
     }
 
-    /// Builds the command, the C library and the comparison.
+    /// Builds the command, the C library, the MPI interposer and the comparison.
     pub(crate) fn build_releases(&self) -> Result<()> {
-        let packages =
-            ["oxccl-cli", "oxccl-compare", "oxccl-features"].map(|name| ["--package", name]);
+        let packages = ["oxccl-cli", "oxccl-compare", "oxccl-features", "oxccl-mpi"]
+            .map(|name| ["--package", name]);
         run(self.cargo(&["build", "--release"]).args(packages.as_flattened()))?;
         // Beside an rlib, it would get no link-time optimisation.
         run(&mut self.cargo(&["rustc", "--release", "--package", "oxccl-c", "--crate-type=cdylib"]))

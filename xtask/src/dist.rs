@@ -1,4 +1,4 @@
-//! Installs the command, the C library and the plugins in a tree that can be moved.
+//! Installs the command, the C library, the MPI interposer and the plugins in a tree that can be moved.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -42,6 +42,7 @@ pub(crate) fn install(workspace: &Workspace, prefix: &Path) -> Result<()> {
     let built = workspace.target.join("release");
     copy(&built.join("oxccl"), "bin/oxccl", 0o755)?;
     copy(&built.join("libnccl.so"), "lib/libnccl.so.2", 0o755)?;
+    copy(&built.join("liboxccl_mpi.so"), "lib/liboxccl_mpi.so", 0o755)?;
     copy(&workspace.root.join("sdk/c/include/nccl.h"), "include/nccl.h", 0o644)?;
     for name in plugins::shipped(workspace) {
         copy(&workspace.plugins().join(&name), &format!("lib/oxccl/{name}"), 0o755)?;

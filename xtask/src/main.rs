@@ -15,6 +15,7 @@ mod fuzz;
 mod gpu;
 mod launchers;
 mod lint;
+mod mpi;
 mod nccl;
 mod new_plugin;
 mod packages;

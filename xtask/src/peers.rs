@@ -18,8 +18,9 @@ const CONDA_PEERS: [(&str, &[&str]); 2] = [
 ];
 const INTEL_MPI: &[&str] = &["impi-rt==2021.18.1", "impi-devel==2021.18.1"];
 
-/// The MPI libraries where there is no micromamba. They are older, and come without UCC.
-const DEBIAN_PEERS: &[Requirement] = &[
+/// Debian's MPI libraries, which are the peers where there is no micromamba. They are older, and
+/// come without UCC.
+pub(crate) const DEBIAN_PEERS: &[Requirement] = &[
     Requirement::debian("openmpi-bin", |_| has_program("mpiexec.openmpi")),
     Requirement::debian("libopenmpi-dev", |_| is_installed("libopenmpi-dev")),
     Requirement::debian("mpich", |_| has_program("mpiexec.mpich")),

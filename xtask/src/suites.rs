@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    authoring, compare, gpu, launchers, packages,
+    authoring, compare, gpu, launchers, mpi, packages,
     pass_cache::PassCache,
     peers, plugin_list, plugins, programs, python, rdma,
     requirements::{Requirement, install_missing},
@@ -116,6 +116,7 @@ pub(crate) const EXTENDED_SUITES: &[Suite] = &[
     authoring::COMPILER,
     rdma::SUITE,
     launchers::SUITE,
+    mpi::SUITE,
     HP2P,
     packages::SUITE,
     packages::PIP,
@@ -130,6 +131,7 @@ const SOAKS: &[Suite] = &[
     CHAOS,
     crate::sanitizer::SUITE,
     authoring::RELEASED,
+    mpi::LARGE,
     crate::wheel::SUITE,
     crate::pytorch::SUITE,
     crate::frameworks::SUITE,

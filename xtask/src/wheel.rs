@@ -1,6 +1,6 @@
 //! Builds the manylinux wheel.
 //!
-//! maturin packs the Python package alone. The command, the C library and the plugins are added to
+//! maturin packs the Python package alone. The command, the libraries and the plugins are added to
 //! that wheel in the layout of `cargo xtask dist`, where each binary finds the plugins by itself.
 
 mod suite;
@@ -144,8 +144,9 @@ fn compile(workspace: &Workspace, wheels: &Path) -> Result<PathBuf> {
         run(command.env("CARGO_ENCODED_RUSTFLAGS", &flags).env(format!("CC_{target}"), &gcc))
     };
 
-    // With oxccl-features, the command, the C library and the module share their dependencies.
-    build(&mut workspace.cargo(&["build", "--package=oxccl-cli", "--package=oxccl-features"]))?;
+    // With oxccl-features, the command, the libraries and the module share their dependencies.
+    let packages = ["oxccl-cli", "oxccl-mpi", "oxccl-features"].map(|name| ["--package", name]);
+    build(workspace.cargo(&["build"]).args(packages.as_flattened()))?;
     // Beside an rlib, the C library would get no link-time optimisation.
     build(&mut workspace.cargo(&["rustc", "--package=oxccl-c", "--crate-type=cdylib"]))?;
 
@@ -171,6 +172,7 @@ fn add_binaries(workspace: &Workspace, built: &Path, tree: &Path) -> Result<()> 
     };
     copy(built.join("oxccl"), "bin/oxccl", 0o755)?;
     copy(built.join("libnccl.so"), "lib/libnccl.so.2", 0o755)?;
+    copy(built.join("liboxccl_mpi.so"), "lib/liboxccl_mpi.so", 0o755)?;
     copy(workspace.root.join("sdk/c/include/nccl.h"), "include/nccl.h", 0o644)?;
     for name in plugins().map(OwnPlugin::file_name) {
         copy(built.join("examples").join(&name), &format!("lib/oxccl/{name}"), 0o755)?;

@@ -6,6 +6,7 @@
 mod check;
 mod hp2p;
 mod info;
+mod mpi;
 mod perf;
 mod plan;
 mod plugin;
@@ -27,6 +28,8 @@ use clap::{CommandFactory, Parser};
 enum Command {
     /// Start a program as the ranks of a job on this host
     Run(run::Args),
+    /// Run an MPI program with its collectives on oxccl; start this under mpirun
+    Mpi(mpi::Args),
     /// Show what each rank of a running job is doing, and which ranks keep others waiting
     Status(status::Args),
     /// Time and check a collective, with the flags and the table of nccl-tests
@@ -49,6 +52,7 @@ enum Command {
 fn main() -> ExitCode {
     ExitCode::from(match Command::parse() {
         Command::Run(args) => args.execute(),
+        Command::Mpi(args) => args.execute(),
         Command::Status(args) => args.execute(),
         Command::Perf(args) => args.execute(),
         Command::Hp2p(args) => args.execute(),

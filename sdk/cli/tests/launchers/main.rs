@@ -1,12 +1,13 @@
 //! Jobs under the real launchers, on hosts made of namespaces.
 
-mod site;
 mod slurm;
 
 use std::{env, process::Command, thread};
 
-use oxccl_harness::{cluster, common};
-use site::{ADDRESSES, NAMES, TestSite, installed, outcome};
+use oxccl_harness::{
+    common,
+    site::{ADDRESSES, NAMES, TestSite, installed, outcome},
+};
 
 const OXCCL: &str = env!("CARGO_BIN_EXE_oxccl");
 const KEY: [(&str, &str); 1] = [("OXCCL_JOB_KEY", "a key that the test knows")];

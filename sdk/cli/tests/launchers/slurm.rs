@@ -7,11 +7,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{
-    KEY, assert_ran, assert_refused, openmpi, perf,
-    site::{TestSite, outcome},
-    torchrun,
-};
+use oxccl_harness::site::{TestSite, outcome};
+
+use crate::{KEY, assert_ran, assert_refused, openmpi, perf, torchrun};
 
 const AS_NOBODY: &str = "unshare --map-user=nobody --map-group=nogroup";
 

@@ -19,20 +19,46 @@ static void *allocate_shared(size_t bytes) {
 
 static void barrier(void) { MPI_Barrier(MPI_COMM_WORLD); }
 
+static void all_reduce_on_duplicate(const struct bench *b) {
+    MPI_Comm duplicate;
+    MPI_Comm_dup(MPI_COMM_WORLD, &duplicate);
+    MPI_Allreduce(b->input, b->output, (int)b->count, MPI_FLOAT, MPI_SUM, duplicate);
+    MPI_Comm_free(&duplicate);
+}
+
 static void call_on_floats(const struct bench *b, int root) {
     const MPI_Comm world = MPI_COMM_WORLD;
-    const int count = (int)b->count;
-    switch (b->collective) {
-    case ALL_REDUCE: MPI_Allreduce(b->input, b->output, count, MPI_FLOAT, MPI_SUM, world); break;
-    case BROADCAST: MPI_Bcast(b->input, count, MPI_FLOAT, root, world); break;
-    case REDUCE: MPI_Reduce(b->input, b->output, count, MPI_FLOAT, MPI_SUM, root, world); break;
-    case ALL_GATHER:
-        MPI_Allgather(b->input, count, MPI_FLOAT, b->output, count, MPI_FLOAT, world);
-        break;
+    const MPI_Datatype type = MPI_FLOAT;
+    float *const input = b->input, *const output = b->output;
+    const int count = (int)b->count, *const counts = b->counts, *const offsets = b->offsets;
+    switch (b->work) {
+    case ALL_REDUCE: MPI_Allreduce(input, output, count, type, MPI_SUM, world); break;
+    case BROADCAST: MPI_Bcast(input, count, type, root, world); break;
+    case REDUCE: MPI_Reduce(input, output, count, type, MPI_SUM, root, world); break;
+    case ALL_GATHER: MPI_Allgather(input, count, type, output, count, type, world); break;
     case REDUCE_SCATTER:
-        MPI_Reduce_scatter_block(b->input, b->output, count, MPI_FLOAT, MPI_SUM, world);
+        MPI_Reduce_scatter_block(input, output, count, type, MPI_SUM, world);
         break;
-    default: MPI_Alltoall(b->input, count, MPI_FLOAT, b->output, count, MPI_FLOAT, world);
+    case ALL_TO_ALL: MPI_Alltoall(input, count, type, output, count, type, world); break;
+    case GATHER: MPI_Gather(input, count, type, output, count, type, root, world); break;
+    case SCATTER: MPI_Scatter(input, count, type, output, count, type, root, world); break;
+    case SCAN: MPI_Scan(input, output, count, type, MPI_SUM, world); break;
+    case EXSCAN: MPI_Exscan(input, output, count, type, MPI_SUM, world); break;
+    case GATHER_V:
+        MPI_Gatherv(input, counts[b->rank], type, output, counts, offsets, type, root, world);
+        break;
+    case SCATTER_V:
+        MPI_Scatterv(input, counts, offsets, type, output, counts[b->rank], type, root, world);
+        break;
+    case ALL_GATHER_V:
+        MPI_Allgatherv(input, counts[b->rank], type, output, counts, offsets, type, world);
+        break;
+    case REDUCE_SCATTER_V: MPI_Reduce_scatter(input, output, counts, type, MPI_SUM, world); break;
+    case ALL_TO_ALL_V:
+        MPI_Alltoallv(input, counts, offsets, type, output, counts, offsets, type, world);
+        break;
+    case COMMUNICATOR: all_reduce_on_duplicate(b); break;
+    default: refuse(NAMES[b->work]);
     }
 }
 
@@ -40,6 +66,26 @@ static int64_t reduce_integer(int64_t number, int root) {
     int64_t total = -1;
     MPI_Reduce(&number, &total, 1, MPI_INT64_T, MPI_SUM, root, MPI_COMM_WORLD);
     return total;
+}
+
+static void send_floats(const float *data, size_t count, int to) {
+    MPI_Send(data, (int)count, MPI_FLOAT, to, 0, MPI_COMM_WORLD);
+}
+
+static void receive_floats(float *data, size_t count, int from) {
+    MPI_Recv(data, (int)count, MPI_FLOAT, from, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+}
+
+static void transfer_window(const struct bench *b) {
+    const MPI_Comm world = MPI_COMM_WORLD;
+    const int count = (int)b->count;
+    MPI_Request requests[MAX_WINDOW];
+    for (int at = 0; at < b->window; at++) {
+        const size_t start = at * b->count;
+        if (b->rank == 0) MPI_Isend(b->input + start, count, MPI_FLOAT, 1, 0, world, &requests[at]);
+        else MPI_Irecv(b->output + start, count, MPI_FLOAT, 0, 0, world, &requests[at]);
+    }
+    MPI_Waitall(b->window, requests, MPI_STATUSES_IGNORE);
 }
 
 static void leave(void) { MPI_Finalize(); }

@@ -49,7 +49,7 @@ static void barrier(void) {
 static void call_on_floats(const struct bench *b, int root) {
     float *const input = b->input, *const output = b->output;
     const size_t count = b->count;
-    switch (b->collective) {
+    switch (b->work) {
     case ALL_REDUCE:
         must(ncclAllReduce(input, output, count, ncclFloat, ncclSum, world, NULL));
         break;
@@ -61,7 +61,8 @@ static void call_on_floats(const struct bench *b, int root) {
     case REDUCE_SCATTER:
         must(ncclReduceScatter(input, output, count, ncclFloat, ncclSum, world, NULL));
         break;
-    default: must(ncclAlltoAll(input, output, count, ncclFloat, world, NULL));
+    case ALL_TO_ALL: must(ncclAlltoAll(input, output, count, ncclFloat, world, NULL)); break;
+    default: refuse(NAMES[b->work]);
     }
 }
 
@@ -69,6 +70,23 @@ static int64_t reduce_integer(int64_t number, int root) {
     int64_t total = -1;
     must(ncclReduce(&number, &total, 1, ncclInt64, ncclSum, root, world, NULL));
     return total;
+}
+
+static void send_floats(const float *data, size_t count, int to) {
+    must(ncclSend(data, count, ncclFloat, to, world, NULL));
+}
+
+static void receive_floats(float *data, size_t count, int from) {
+    must(ncclRecv(data, count, ncclFloat, from, world, NULL));
+}
+
+static void transfer_window(const struct bench *b) {
+    must(ncclGroupStart());
+    for (int at = 0; at < b->window; at++) {
+        if (b->rank == 0) send_floats(b->input + at * b->count, b->count, 1);
+        else receive_floats(b->output + at * b->count, b->count, 0);
+    }
+    must(ncclGroupEnd());
 }
 
 static void leave(void) { must(ncclCommDestroy(world)); }

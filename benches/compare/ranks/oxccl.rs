@@ -1,7 +1,7 @@
 //! oxccl's rank in the comparison: `oxccl-compare-rank SOCKET CAPACITY private|shared`.
 //!
-//! `rank.c` is the same program in C, function by function; change them together. `src/job.rs`
-//! describes the requests that they serve.
+//! `rank.c` and `work.c` are the same program in C; change them together. `src/job.rs` describes
+//! the requests that they serve.
 
 use std::io::{BufRead, BufReader, Write};
 use std::ops::DerefMut;
@@ -9,7 +9,7 @@ use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
 use anyhow::{Result, bail};
-use oxccl::{Communicator, SharedBuffer, Sum};
+use oxccl::{Communicator, Group, SharedBuffer, Sum, op};
 use oxccl_benches::styles::CallStyle;
 
 /// From this many bytes up, the input is rewritten before every call.
@@ -17,7 +17,7 @@ const REWRITE_FROM: usize = 32 * 1024;
 const PAGE: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Collective {
+enum Work {
     AllReduce,
     Broadcast,
     Reduce,
@@ -26,14 +26,18 @@ enum Collective {
     AllToAll,
     /// One integer, summed at a root.
     Integer(CallStyle),
+    /// Rank 0 sends a message, and rank 1 sends it back.
+    PingPong,
+    /// Rank 0 sends many messages at once, and rank 1 sends the first element back.
+    Window,
 }
 
-use Collective::*;
+use Work::*;
 
 struct RankBench<'a> {
     world: &'a Communicator,
-    collective: Collective,
-    /// The elements in a block.
+    work: Work,
+    /// The elements in a block or message.
     count: usize,
     input: &'a mut [f32],
     output: &'a mut [f32],
@@ -57,7 +61,7 @@ impl RankBench<'_> {
         let world = self.world;
         let input = &mut *self.input;
         let output = &mut *self.output;
-        match self.collective {
+        match self.work {
             AllReduce => world.all_reduce(input, output, Sum),
             Broadcast => world.broadcast_in_place(input, root),
             Reduce => world.reduce(input, output, Sum, root),
@@ -68,6 +72,28 @@ impl RankBench<'_> {
                 output[0] = style.reduce(world, input[0] as i64, root)?.unwrap_or(-1) as f32;
                 Ok(())
             }
+            PingPong if world.rank() == 0 => {
+                world.send(input, 1, 0)?;
+                world.recv(output, 1, 0)
+            }
+            PingPong => {
+                world.recv(output, 0, 0)?;
+                world.send(output, 0, 0)
+            }
+            Window if world.rank() == 0 => {
+                let mut group = Group::new();
+                input.chunks(self.count).for_each(|data| group.add(world, op::send(data, 1, 0)));
+                group.run()?;
+                world.recv(output, 1, 0)
+            }
+            Window => {
+                let mut group = Group::new();
+                for data in output.chunks_mut(self.count) {
+                    group.add(world, op::recv(data, 0, 0));
+                }
+                group.run()?;
+                world.send(&output[..1], 0, 0)
+            }
         }
     }
 
@@ -75,12 +101,13 @@ impl RankBench<'_> {
         let own = self.world.rank() * self.count;
         let count = self.count;
         let sum = |index| (0..self.world.size()).map(|rank| value(rank, index, root)).sum();
-        match self.collective {
+        match self.work {
             AllReduce | Reduce | Integer(_) => sum(index),
             Broadcast => value(root, index, root),
             AllGather => value(index / count, index % count, root),
             ReduceScatter => sum(own + index),
             AllToAll => value(index / count, own + index % count, root),
+            PingPong | Window => value(0, index, root),
         }
     }
 
@@ -91,8 +118,8 @@ impl RankBench<'_> {
             self.fill(root);
             self.output.fill(-1.0);
             self.call(root)?;
-            if !matches!(self.collective, Reduce | Integer(_)) || self.world.rank() == root {
-                let result = if self.collective == Broadcast { &self.input } else { &self.output };
+            if !matches!(self.work, Reduce | Integer(_)) || self.world.rank() == root {
+                let result = if self.work == Broadcast { &self.input } else { &self.output };
                 for (index, &element) in result.iter().enumerate() {
                     wrong += u128::from(element != self.expected(index, root));
                 }
@@ -158,13 +185,20 @@ fn main() -> Result<()> {
         };
         let (count, calls): (usize, usize) = (count.parse()?, calls.parse()?);
         let all = count * world.size();
-        let (collective, inputs, outputs) = match name {
+        let (name, window) = match name.strip_prefix("window_") {
+            Some(messages) => ("window", messages.parse()?),
+            None => (name, 1),
+        };
+        let (work, inputs, outputs) = match name {
             "all_reduce" => (AllReduce, count, count),
             "broadcast" => (Broadcast, count, count),
             "reduce" => (Reduce, count, count),
             "all_gather" => (AllGather, count, all),
             "reduce_scatter" => (ReduceScatter, all, count),
             "alltoall" => (AllToAll, all, all),
+            "ping_pong" => (PingPong, count, count),
+            "window" if world.rank() == 0 => (Window, window * count, 1),
+            "window" => (Window, 0, window * count),
             _ => match CallStyle::ALL.into_iter().find(|style| style.name() == name) {
                 Some(style) => (Integer(style), 1, 1),
                 None => bail!("unknown work {name}"),
@@ -172,7 +206,7 @@ fn main() -> Result<()> {
         };
         let input = page_aligned(&mut input, inputs);
         let output = page_aligned(&mut output, outputs);
-        let mut bench = RankBench { world: &world, collective, count, input, output };
+        let mut bench = RankBench { world: &world, work, count, input, output };
         let answer = if calls == 0 {
             vec![bench.check()?]
         } else {

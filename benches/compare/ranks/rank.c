@@ -1,8 +1,8 @@
 /* A C library's rank in the comparison: `PROGRAM SOCKET CAPACITY private|shared`. `mpi.c` and
  * `nccl.c` each include it, and define the functions that it declares.
  *
- * `oxccl.rs` is the same program in Rust, function by function; change them together.
- * `src/job.rs` describes the requests that they serve. */
+ * `oxccl.rs` is the same program in Rust, without the work that only the MPI libraries are asked
+ * for; change them together. `src/job.rs` describes the requests that they serve. */
 
 #include <stdint.h>
 #include <stdio.h>
@@ -13,24 +13,10 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "work.c"
+
 /* From this many bytes up, the input is rewritten before every call. */
 enum { REWRITE_FROM = 32 * 1024, PAGE = 4096 };
-
-enum collective {
-    ALL_REDUCE, BROADCAST, REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, INTEGER, UNKNOWN
-};
-
-static const char *const NAMES[] = {
-    "all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter", "alltoall", "integer",
-};
-
-struct bench {
-    int rank, ranks;
-    enum collective collective;
-    /* The elements in a block, in the input and in the output. */
-    size_t count, inputs, outputs;
-    float *input, *output;
-};
 
 /* Sets `rank` and `ranks`. A job has `socket` to itself, and any longer path that starts with it. */
 static void join(struct bench *b, const char *socket);
@@ -39,10 +25,19 @@ static void barrier(void);
 static void call_on_floats(const struct bench *b, int root);
 /* Gives `root` the sum of the ranks' numbers. */
 static int64_t reduce_integer(int64_t number, int root);
+static void send_floats(const float *data, size_t count, int to);
+static void receive_floats(float *data, size_t count, int from);
+/* Starts a window's sends on rank 0, or its receives on rank 1, and waits for all of them. */
+static void transfer_window(const struct bench *b);
 static void leave(void);
 
 static void fail(const char *what) {
     perror(what);
+    exit(1);
+}
+
+static void refuse(const char *work) {
+    fprintf(stderr, "this rank cannot do the work %s\n", work);
     exit(1);
 }
 
@@ -52,38 +47,41 @@ static uint64_t now(void) {
     return (uint64_t)time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
-/* A whole number under 1024, so that sums are exact. */
-static float value(size_t rank, size_t index, size_t call) {
-    uint32_t position = (uint32_t)index + (uint32_t)(rank * 7919 + call);
-    return (float)(int32_t)(position * 2654435761u >> 22);
-}
-
 static void fill(const struct bench *b, size_t call) {
-    for (size_t index = 0; index < b->inputs; index++) b->input[index] = value(b->rank, index, call);
+    for (size_t index = 0; index < b->inputs; index++)
+        b->input[index] = value(b->rank, index, call);
 }
 
 static void call(const struct bench *b, int root) {
-    if (b->collective == INTEGER) b->output[0] = (float)reduce_integer((int64_t)b->input[0], root);
-    else call_on_floats(b, root);
-}
-
-static float sum(const struct bench *b, size_t index, int root) {
-    float total = 0;
-    for (int rank = 0; rank < b->ranks; rank++) total += value(rank, index, root);
-    return total;
-}
-
-static float expected(const struct bench *b, size_t index, int root) {
-    const size_t own = b->rank * b->count, count = b->count;
-    switch (b->collective) {
-    case ALL_REDUCE:
-    case INTEGER:
-    case REDUCE: return sum(b, index, root);
-    case BROADCAST: return value(root, index, root);
-    case ALL_GATHER: return value(index / count, index % count, root);
-    case REDUCE_SCATTER: return sum(b, own + index, root);
-    default: return value(index / count, own + index % count, root);
+    switch (b->work) {
+    case INTEGER: b->output[0] = (float)reduce_integer((int64_t)b->input[0], root); break;
+    case BARRIER: barrier(); break;
+    case PING_PONG:
+        if (b->rank == 0) send_floats(b->input, b->count, 1);
+        receive_floats(b->output, b->count, 1 - b->rank);
+        if (b->rank == 1) send_floats(b->output, b->count, 0);
+        break;
+    case WINDOW:
+        transfer_window(b);
+        if (b->rank == 0) receive_floats(b->output, 1, 1);
+        else send_floats(b->output, 1, 0);
+        break;
+    default: call_on_floats(b, root);
     }
+}
+
+/* Whether this rank leaves a barrier before the rank `late` enters it. The ranks share a clock. */
+static bool leaves_barrier_early(const struct bench *b, int late) {
+    if (b->rank == late) usleep(10 * 1000);
+    const uint64_t entered = b->rank == late ? now() : 0;
+    barrier();
+    const uint64_t left = now();
+    bool is_early = false;
+    for (int root = 0; root < b->ranks; root++) {
+        const uint64_t late_entry = reduce_integer((int64_t)entered, root);
+        is_early |= root == b->rank && left < late_entry;
+    }
+    return is_early;
 }
 
 /* Counts wrong elements, in a call with the first rank as root and in one with the last. */
@@ -91,11 +89,15 @@ static uint64_t check(const struct bench *b) {
     uint64_t wrong = 0;
     for (int last = 0; last < 2; last++) {
         const int root = last ? b->ranks - 1 : 0;
+        if (b->work == BARRIER) {
+            wrong += leaves_barrier_early(b, root);
+            continue;
+        }
         fill(b, root);
         for (size_t index = 0; index < b->outputs; index++) b->output[index] = -1;
         call(b, root);
-        if ((b->collective != REDUCE && b->collective != INTEGER) || b->rank == root) {
-            const float *result = b->collective == BROADCAST ? b->input : b->output;
+        if (has_result(b, root)) {
+            const float *result = b->work == BROADCAST ? b->input : b->output;
             for (size_t index = 0; index < b->outputs; index++)
                 wrong += result[index] != expected(b, index, root);
         }
@@ -158,12 +160,7 @@ int main(int argc, char **argv) {
     char name[32];
     size_t calls;
     while (fscanf(requests, "%31s %zu %zu", name, &b.count, &calls) == 3) {
-        b.collective = 0;
-        while (b.collective < UNKNOWN && strcmp(name, NAMES[b.collective])) b.collective++;
-        if (b.collective == UNKNOWN) fail("unknown collective");
-        const size_t all = b.count * b.ranks;
-        b.inputs = b.collective == REDUCE_SCATTER || b.collective == ALL_TO_ALL ? all : b.count;
-        b.outputs = b.collective == ALL_GATHER || b.collective == ALL_TO_ALL ? all : b.count;
+        if (!choose_work(&b, name)) refuse(name);
         uint64_t *const answer = malloc((calls + 1) * sizeof *answer);
         if (!answer) fail("allocating an answer");
         size_t length = 1;

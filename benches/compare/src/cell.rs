@@ -8,19 +8,39 @@ pub(crate) const COLLECTIVES: &[&str] =
 /// One line of a result table: usually a collective on f32 at one size.
 #[derive(Clone, Copy)]
 pub(crate) struct BenchCase {
-    /// The name that is sent to the ranks.
+    /// The name by which the ranks know the work.
     pub(crate) work: &'static str,
-    /// The elements in a block.
+    /// The elements in a block or message.
     pub(crate) count: usize,
     /// The elements in the larger buffer.
     pub(crate) length: usize,
     pub(crate) has_root: bool,
+    /// The calls in a turn, if they are not as many as fill it.
+    pub(crate) calls_in_turn: Option<usize>,
+    /// Whether the size is part of the line's title.
+    is_sized: bool,
+    /// The messages that one call sends at once, if it is a window of sends.
+    window: Option<usize>,
 }
 
 impl BenchCase {
     /// A case that has no size.
     pub(crate) const fn named(work: &'static str, has_root: bool) -> Self {
-        Self { work, count: 1, length: 1, has_root }
+        Self {
+            work,
+            count: 1,
+            length: 1,
+            has_root,
+            calls_in_turn: None,
+            is_sized: false,
+            window: None,
+        }
+    }
+
+    /// A window of `messages` sends, of `size` bytes each.
+    pub(crate) fn window(messages: usize, size: usize) -> Self {
+        let one = Self::grid(&["window"], &[size], 2)[0];
+        Self { length: messages * one.count, window: Some(messages), ..one }
     }
 
     /// Every collective at every size. A size is rounded down to whole blocks of at least one
@@ -29,13 +49,18 @@ impl BenchCase {
         let mut cells = Vec::new();
         for &work in collectives {
             let blocks = match work {
-                "all_gather" | "reduce_scatter" | "alltoall" => ranks,
+                "gather" | "scatter" | "all_gather" | "reduce_scatter" | "alltoall" => ranks,
+                "gatherv" | "scatterv" | "all_gatherv" | "reduce_scatterv" | "alltoallv" => ranks,
                 _ => 1,
             };
-            let has_root = matches!(work, "broadcast" | "reduce");
+            let has_root = matches!(
+                work,
+                "broadcast" | "reduce" | "gather" | "scatter" | "gatherv" | "scatterv"
+            );
             for size in sizes {
                 let count = (size / size_of::<f32>() / blocks).max(1);
-                cells.push(Self { work, count, length: count * blocks, has_root });
+                let length = count * blocks;
+                cells.push(Self { count, length, is_sized: true, ..Self::named(work, has_root) });
             }
         }
         cells
@@ -45,20 +70,31 @@ impl BenchCase {
         self.length * size_of::<f32>()
     }
 
-    /// The size in bytes, formatted in the largest unit that divides it.
+    /// The `WORK` of a request to the ranks.
+    pub(crate) fn request_name(self) -> String {
+        match self.window {
+            Some(messages) => format!("{}_{messages}", self.work),
+            None => self.work.into(),
+        }
+    }
+
+    /// The size of the larger buffer, or of one message of a window, formatted in the largest unit
+    /// that divides it.
     pub(crate) fn size(self) -> String {
+        let bytes = self.bytes() / self.window.unwrap_or(1);
         let units = [(1 << 20, "MiB"), (1 << 10, "KiB")];
-        let whole = units.into_iter().find(|&(size, _)| self.bytes().is_multiple_of(size));
+        let whole = units.into_iter().find(|&(size, _)| bytes.is_multiple_of(size));
         let (size, unit) = whole.unwrap_or((1, "B"));
-        format!("{} {unit}", self.bytes() / size)
+        format!("{} {unit}", bytes / size)
     }
 }
 
 impl fmt::Display for BenchCase {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match COLLECTIVES.contains(&self.work) {
-            true => write!(f, "{} {}", self.work, self.size()),
-            false => f.write_str(self.work),
+        match (self.is_sized, self.window) {
+            (_, Some(messages)) => write!(f, "{messages} x {}", self.size()),
+            (true, None) => write!(f, "{} {}", self.work, self.size()),
+            (false, None) => f.write_str(self.work),
         }
     }
 }

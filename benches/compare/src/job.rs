@@ -6,6 +6,7 @@
 //! - The controller writes `WORK COUNT CALLS`. The rank makes the calls in equal batches, each
 //!   after a barrier. It answers with the number of calls in a batch, followed by the nanoseconds
 //!   that each batch took.
+//! - A window of `N` sends is the work `window_N`.
 //! - If `CALLS` is 0, the rank verifies one call and answers with the number of wrong elements.
 //! - The rank exits when the socket closes.
 
@@ -130,13 +131,28 @@ impl LibraryProcess {
         self.ranks.iter().map(RankProcess::processor_time).collect()
     }
 
+    /// Ends the job, and returns its output.
+    pub(crate) fn finish(mut self) -> Result<String> {
+        self.close_sockets();
+        ensure!(self.launcher_exits(), self.with_log(anyhow!("it did not end in time")));
+        let status = self.launcher.wait()?;
+        ensure!(status.success(), self.with_log(anyhow!("its launcher exited ({status})")));
+        Ok(String::from_utf8_lossy(&fs::read(&self.log)?).into_owned())
+    }
+
+    fn close_sockets(&self) {
+        for rank in &self.ranks {
+            let _ = rank.socket.get_ref().shutdown(std::net::Shutdown::Both);
+        }
+    }
+
     fn request_all(
         &mut self,
         cell: BenchCase,
         calls: usize,
         limit: Duration,
     ) -> Result<Vec<Vec<u64>>> {
-        let request = format!("{} {} {calls}\n", cell.work, cell.count);
+        let request = format!("{} {} {calls}\n", cell.request_name(), cell.count);
         let deadline = Instant::now() + limit;
         let mut exchange = || {
             for rank in &self.ranks {
@@ -191,9 +207,7 @@ fn slowest_rank_time(answers: &[Vec<u64>], calls: usize) -> Result<u64> {
 
 impl Drop for LibraryProcess {
     fn drop(&mut self) {
-        for rank in &self.ranks {
-            let _ = rank.socket.get_ref().shutdown(std::net::Shutdown::Both);
-        }
+        self.close_sockets();
         if !self.launcher_exits() {
             let _ = kill_process(Pid::from_child(&self.launcher), Signal::TERM);
             if !self.launcher_exits() {

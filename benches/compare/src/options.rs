@@ -7,7 +7,7 @@ use clap::{ArgGroup, ValueEnum, builder::PossibleValuesParser, value_parser};
 
 use crate::{
     cell::{BenchCase, COLLECTIVES},
-    libraries::{JobTransport, Library, MpiKind, Oxccl, RankProgram},
+    libraries::{JobTransport, Library, Mpi, MpiKind, Oxccl, RankProgram},
 };
 
 /// Times oxccl beside its peers, and prints each figure beside its target
@@ -86,6 +86,8 @@ pub(crate) enum Row {
     Collectives,
     /// All-reduce between 2 ranks over loopback TCP
     Tcp,
+    /// Latency and bandwidth of sends between 2 ranks, over shared memory and loopback TCP
+    P2p,
     /// All-reduce among 8 ranks on 2 cores
     Crowded,
     /// All-reduce among 4 hosts on links of 1 Gbit/s
@@ -96,6 +98,8 @@ pub(crate) enum Row {
     Idle,
     /// One integer summed at a root through five API styles, against MPI_Reduce
     Abstraction,
+    /// An MPI program on 2 ranks, with and without oxccl's interposer
+    Interposer,
     /// PyTorch on 2 ranks, beside Gloo
     Torch,
     /// Generation and training of a public language model, beside Gloo; runs only if named
@@ -147,34 +151,38 @@ impl CompareOptions {
 
     /// The MPI libraries that take part.
     pub(crate) fn peers(&self) -> Result<Vec<Library>> {
+        Ok(self.peers_among(MpiKind::value_variants())?.into_iter().map(Library::Mpi).collect())
+    }
+
+    /// Those of `kinds` that take part.
+    pub(crate) fn peers_among(&self, kinds: &[MpiKind]) -> Result<Vec<Mpi>> {
         const HINT: &str = "run `cargo xtask setup`";
+        let chosen: Vec<_> = kinds.iter().filter(|peer| self.is_chosen(peer)).collect();
         let mut libraries = Vec::new();
-        if self.no_peers {
-            return Ok(libraries);
-        }
-        for peer in MpiKind::value_variants().iter().filter(|peer| self.is_chosen(peer)) {
+        for peer in &chosen {
             match peer.find(&self.peers_dir) {
-                Some(mpi) => libraries.push(Library::Mpi(mpi)),
+                Some(mpi) => libraries.push(mpi),
                 None if self.peers.is_empty() => {}
                 None => bail!("{} is not installed; {HINT}", peer.name()),
             }
         }
-        ensure!(!libraries.is_empty(), "no MPI library is installed; {HINT}");
+        ensure!(chosen.is_empty() || !libraries.is_empty(), "no MPI library is installed; {HINT}");
         Ok(libraries)
     }
 
     /// The MPI libraries for this architecture that do not take part, each with the reason.
     pub(crate) fn peers_left_out(&self) -> Vec<String> {
+        self.left_out_among(MpiKind::value_variants())
+    }
+
+    /// Like [`Self::peers_left_out`], for a row that needs only `kinds`.
+    pub(crate) fn left_out_among(&self, kinds: &[MpiKind]) -> Vec<String> {
         let note = |peer: &MpiKind| match self.is_chosen(peer) {
             false => Some(format!("{} (not chosen)", peer.name())),
             true if peer.find(&self.peers_dir).is_some() => None,
             true => Some(format!("{} (not installed)", peer.name())),
         };
-        MpiKind::value_variants()
-            .iter()
-            .filter(|peer| peer.exists_here())
-            .filter_map(note)
-            .collect()
+        kinds.iter().filter(|peer| peer.exists_here()).filter_map(note).collect()
     }
 
     fn is_chosen(&self, peer: &MpiKind) -> bool {

@@ -2,6 +2,7 @@
 
 use oxccl_perf::median;
 
+use crate::cell::BenchCase;
 use crate::results::{Dropped, RatioSummary, Results, Role};
 
 /// The results of one row.
@@ -25,11 +26,19 @@ pub(crate) struct TargetResult {
     pub(crate) met: Option<bool>,
 }
 
+/// Turns the microseconds of a call into the figure that a table shows.
+pub(crate) type Conversion = fn(BenchCase, f64) -> f64;
+
 impl Section {
     /// The table of `results`, without any target.
     pub(crate) fn of(results: &Results) -> Self {
+        Self::in_unit(results, "Microseconds a call on the slowest rank", |_, time| time)
+    }
+
+    /// Like [`Self::of`], with each time of a call converted to `unit`.
+    pub(crate) fn in_unit(results: &Results, unit: &str, convert: Conversion) -> Self {
         let mut text = format!(
-            "Microseconds a call on the slowest rank, median of {} rounds; ranks are {}.\n",
+            "{unit}, median of {} rounds; ranks are {}.\n",
             results.rounds,
             if results.oversubscribed { "pinned, several to a core" } else { "pinned" },
         );
@@ -48,20 +57,37 @@ impl Section {
                 columns.map(|it| (it.name.replacen("oxccl", "Gain", 1), results.gains(it))),
             );
         }
-        text += &format!("\n{}", table(&lines(results, &ratios), 1));
+        text += &format!("\n{}", table(&lines(results, convert, &ratios), 1));
         let missing_peers =
             results.dropped.iter().map(|it| format!("{} (dropped)", it.name)).collect();
         Self { text, dropped: results.dropped.clone(), missing_peers, ..Self::default() }
     }
+
+    /// Appends `part` under a heading.
+    pub(crate) fn append(&mut self, heading: &str, part: Self) {
+        self.text += &format!("### {heading}\n\n{}\n", part.text);
+        self.target_results.extend(part.target_results);
+        self.dropped.extend(part.dropped);
+        for peer in part.missing_peers {
+            if !self.missing_peers.contains(&peer) {
+                self.missing_peers.push(peer);
+            }
+        }
+    }
 }
 
 /// The table's lines: the titles, one line for each cell, and a summary of the `ratios`.
-fn lines(results: &Results, ratios: &[(String, Vec<Option<f64>>)]) -> Vec<Vec<String>> {
+fn lines(
+    results: &Results,
+    convert: Conversion,
+    ratios: &[(String, Vec<Option<f64>>)],
+) -> Vec<Vec<String>> {
     let Results { cells, columns, .. } = results;
     let names = columns.iter().map(|it| &it.name).chain(ratios.iter().map(|it| &it.0));
     let mut lines = vec![[String::new()].into_iter().chain(names.cloned()).collect()];
     for (at, cell) in cells.iter().enumerate() {
-        let times = columns.iter().map(|it| or_dash(median(&it.times[at]).map(microseconds)));
+        let figure = |time| microseconds(convert(*cell, time));
+        let times = columns.iter().map(|it| or_dash(median(&it.times[at]).map(figure)));
         let ratios = ratios.iter().map(|it| or_dash(it.1[at].map(times_as_fast)));
         lines.push([cell.to_string()].into_iter().chain(times).chain(ratios).collect());
     }

@@ -83,6 +83,17 @@ pub(crate) fn paired(a: &[f64], b: &[f64], relate: impl Fn(f64, f64) -> f64) -> 
 }
 
 impl RatioSummary {
+    /// Like [`Self::of`], but only if every cell has a ratio: one without might be the lowest.
+    pub(crate) fn of_all(ratios: &[Option<f64>]) -> Option<Self> {
+        Self::of(ratios).filter(|_| ratios.iter().all(Option::is_some))
+    }
+
+    /// The mean and the lowest ratio in words, if the ratios are those of `cells`.
+    pub(crate) fn describe(&self, cells: &[BenchCase]) -> String {
+        let Self { geometric_mean, lowest, at } = *self;
+        format!("mean {geometric_mean:.2}x; lowest {lowest:.2}x, at {}", cells[at])
+    }
+
     pub(crate) fn of(ratios: &[Option<f64>]) -> Option<Self> {
         let known: Vec<_> = (0..ratios.len()).filter_map(|at| Some((ratios[at]?, at))).collect();
         let &(lowest, at) = known.iter().min_by(|a, b| a.0.total_cmp(&b.0))?;

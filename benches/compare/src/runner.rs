@@ -4,7 +4,7 @@ use std::path::Path;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use tempfile::TempDir;
 
 use crate::cell::BenchCase;
@@ -92,6 +92,21 @@ impl Runner<'_> {
         })
     }
 
+    /// Runs `steps` on a job of `library`, giving them the limit for a turn. Then ends the job, and
+    /// returns its output.
+    pub(crate) fn run_alone(
+        &self,
+        library: Library,
+        job_shape: (usize, JobTransport),
+        cells: &[BenchCase],
+        steps: impl FnOnce(&mut LibraryProcess, Duration) -> Result<()>,
+    ) -> Result<String> {
+        let mut jobs = self.start(vec![library], job_shape, cells)?;
+        let mut job = jobs.libraries.remove(0).job.map_err(|dropped| anyhow!(dropped.cause))?;
+        steps(&mut job, jobs.limit)?;
+        job.finish()
+    }
+
     /// Times every library in every cell.
     pub(crate) fn compare(
         &self,
@@ -131,6 +146,9 @@ impl JobSet {
         for &Workload { library_index, cell } in workloads {
             let prepare = |job: &mut LibraryProcess| {
                 job.check(cell, limit)?;
+                if let Some(calls) = cell.calls_in_turn {
+                    return Ok(calls);
+                }
                 calibrate(step, turn, |calls| {
                     let start = Instant::now();
                     job.time(cell, calls, limit).map(|_| start.elapsed())
@@ -198,7 +216,7 @@ impl LibraryTimes {
     pub(crate) fn of(library: &Library) -> Self {
         let role = match library {
             Library::Oxccl(oxccl) if oxccl.is_variant() => Role::Variant,
-            Library::Oxccl(_) => Role::Own,
+            Library::Oxccl(_) | Library::Interposed(_) => Role::Own,
             _ => Role::Peer,
         };
         Self { name: library.name(), role, times: Vec::new() }

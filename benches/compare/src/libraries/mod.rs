@@ -1,5 +1,6 @@
 //! The libraries that are compared, and the commands that start their jobs.
 
+mod interposer;
 mod mpi;
 mod oxccl;
 
@@ -12,13 +13,15 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 
+pub(crate) use interposer::{CallCounts, Interposed};
 pub(crate) use mpi::{Mpi, MpiKind};
 pub(crate) use oxccl::{HOST_LINK_BITS, Oxccl, RankProgram};
 
 /// The sources of the rank programs and the launch script, under the file names by which they
 /// include each other.
-const SOURCES: [(&str, &str); 7] = [
+const SOURCES: [(&str, &str); 8] = [
     ("rank.c", include_str!("../../ranks/rank.c")),
+    ("work.c", include_str!("../../ranks/work.c")),
     ("mpi.c", include_str!("../../ranks/mpi.c")),
     ("nccl.c", include_str!("../../ranks/nccl.c")),
     ("nccl.h", include_str!("../../../../sdk/c/include/nccl.h")),
@@ -54,6 +57,7 @@ pub(crate) struct JobConfig<'a> {
 pub(crate) enum Library {
     Oxccl(Oxccl),
     Mpi(Mpi),
+    Interposed(Interposed),
     /// Gloo has threads of its own, so it is timed both pinned and not pinned.
     Gloo {
         python: PathBuf,
@@ -65,26 +69,28 @@ impl Library {
     pub(crate) fn name(&self) -> String {
         match self {
             Self::Oxccl(oxccl) => oxccl.name(),
-            Self::Mpi(mpi) => mpi.peer.name().into(),
+            Self::Mpi(mpi) => mpi.name().into(),
+            Self::Interposed(interposed) => format!("oxccl on {}", interposed.mpi.name()),
             Self::Gloo { pinned: true, .. } => "Gloo".into(),
             Self::Gloo { pinned: false, .. } => "Gloo, not pinned".into(),
         }
     }
 
     pub(crate) fn is_peer(&self) -> bool {
-        !matches!(self, Self::Oxccl(_))
+        !matches!(self, Self::Oxccl(_) | Self::Interposed(_))
     }
 
     pub(crate) fn is_pinned(&self) -> bool {
         !matches!(self, Self::Gloo { pinned: false, .. })
     }
 
-    /// The command that starts a job whose ranks connect to `socket`. A peer's output goes to
-    /// `log`. oxccl's output stays visible, because `--setting` may turn on its debug log.
+    /// The command that starts a job whose ranks connect to `socket`. MPI's and Gloo's output goes
+    /// to `log`. oxccl's output stays visible, because `--setting` may turn on its debug log.
     pub(crate) fn launcher(&self, config: &JobConfig, socket: &Path, log: File) -> Result<Command> {
         let (mut command, rank_argument) = match self {
             Self::Oxccl(oxccl) => (oxccl.launcher(config)?, oxccl.rank_argument()),
-            Self::Mpi(mpi) => (mpi.launcher(config)?, "private"),
+            Self::Mpi(mpi) => (mpi.launcher(config, &[])?, "private"),
+            Self::Interposed(interposed) => (interposed.launcher(config)?, "private"),
             Self::Gloo { python, pinned } => {
                 let mut command = start_ranks(config, *pinned)?;
                 add_pytorch(&mut command, python, config);
@@ -92,7 +98,7 @@ impl Library {
             }
         };
         command.arg(socket).arg(config.capacity.to_string()).arg(rank_argument);
-        if self.is_peer() {
+        if !matches!(self, Self::Oxccl(_)) {
             command.stdout(log.try_clone()?).stderr(log);
         }
         Ok(command)

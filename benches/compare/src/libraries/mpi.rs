@@ -1,6 +1,7 @@
 //! How each MPI library is found, built against and launched.
 
 use std::env;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -23,7 +24,7 @@ pub(crate) enum MpiKind {
 /// An installed peer.
 #[derive(Clone)]
 pub(crate) struct Mpi {
-    pub(super) peer: MpiKind,
+    peer: MpiKind,
     prefix: PathBuf,
     /// What Debian appends to the names of the programs.
     suffix: &'static str,
@@ -62,14 +63,19 @@ impl MpiKind {
 }
 
 impl Mpi {
-    /// The command that starts a job, without the arguments of its ranks.
-    pub(super) fn launcher(&self, config: &JobConfig) -> Result<Command> {
+    pub(crate) fn name(&self) -> &'static str {
+        self.peer.name()
+    }
+
+    /// The command that starts a job, without the arguments of its ranks. The words of `wrapper`
+    /// come before the rank program.
+    pub(super) fn launcher(&self, config: &JobConfig, wrapper: &[&OsStr]) -> Result<Command> {
         let program = config.programs.join(format!("{:?}", self.peer));
         let mut mpicc = self.command("mpicc");
         compile(mpicc.envs([("OMPI_CC", "cc"), ("MPICH_CC", "cc")]), "mpi.c", &[], &program)?;
         let mut mpiexec = self.command("mpiexec");
         self.configure(&mut mpiexec, config);
-        mpiexec.args(["-n", &config.ranks.to_string()]).arg(program);
+        mpiexec.args(["-n", &config.ranks.to_string()]).args(wrapper).arg(program);
         Ok(mpiexec)
     }
 

@@ -2,6 +2,8 @@
 
 mod abstraction;
 mod costs;
+mod interposer;
+mod p2p;
 mod pytorch;
 mod speedups;
 
@@ -21,11 +23,13 @@ impl Row {
             Self::Shared => speedups::SHARED.measure(runner),
             Self::Collectives => speedups::OTHERS.measure(runner),
             Self::Tcp => speedups::TCP.measure(runner),
+            Self::P2p => p2p::measure(runner),
             Self::Crowded => speedups::CROWDED.measure(runner),
             Self::Hosts => speedups::hosts(runner),
             Self::Reproducible => costs::reproducible(runner),
             Self::Idle => costs::idle(runner),
             Self::Abstraction => abstraction::measure(runner),
+            Self::Interposer => interposer::measure(runner),
             Self::Torch => pytorch::calls(runner),
             Self::Models => pytorch::models(runner),
         }

@@ -84,10 +84,7 @@ pub(super) fn models(runner: &Runner) -> Result<Section> {
             let target = if transport == JobTransport::Shm { target } else { 1.0 };
             let rate = |time: f64| format!("{:.3} {unit} a second", amount * 1e6 / time);
             let subject = format!("{name}, {ranks} ranks on {place}");
-            let section = Section::of(&results);
-            whole.text += &format!("### {subject}\n\n{}\n", section.text);
-            whole.dropped.extend(section.dropped);
-            whole.missing_peers.extend(section.missing_peers);
+            whole.append(&subject, Section::of(&results));
             let result = check_target(&results, 0, Some(target), rate);
             whole.target_results.push(TargetResult { subject, ..result });
         }

@@ -73,11 +73,8 @@ impl PeerComparison {
     fn check_target(&self, results: &Results, own: &LibraryTimes) -> TargetResult {
         let speedups = results.speedups(own);
         let (mean, least) = self.targets;
-        // A cell with no peer might have been the lowest.
-        let summary = RatioSummary::of(&speedups).filter(|_| speedups.iter().all(Option::is_some));
-        let describe = |&RatioSummary { geometric_mean, lowest, at }: &RatioSummary| {
-            format!("mean {geometric_mean:.2}x; lowest {lowest:.2}x, at {}", results.cells[at])
-        };
+        let summary = RatioSummary::of_all(&speedups);
+        let describe = |summary: &RatioSummary| summary.describe(&results.cells);
         TargetResult {
             subject: own.name.clone(),
             figure: summary.as_ref().map_or("a cell has no peer".into(), describe),

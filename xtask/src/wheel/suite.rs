@@ -32,10 +32,13 @@ pub(crate) const SUITE: Suite = Suite {
         job_is_quiet(&user, &[])?;
         every_binary_finds_the_plugins(workspace, &user)?;
         script_behaves_as_the_command(&user)?;
+        command_preloads_the_interposer(&user)?;
         binaries_keep_their_link_options(workspace, &user)?;
         rdma_is_idle_without_its_library(&user)
     },
 };
+
+const INTERPOSER: &str = "lib/liboxccl_mpi.so";
 
 const JOB: &str = "oxccl run --np 2 -- python program.py";
 
@@ -163,6 +166,11 @@ fn script_behaves_as_the_command(user: &User) -> Result<()> {
     Ok(())
 }
 
+fn command_preloads_the_interposer(user: &User) -> Result<()> {
+    let maps = output(&mut user.command(&[], "oxccl mpi /bin/cat /proc/self/maps"))?;
+    assert_has(&maps, &format!("{}/{INTERPOSER}", user.package.display()))
+}
+
 /// The wheel has its own linker, which must do what the machine's linker does.
 fn binaries_keep_their_link_options(workspace: &Workspace, user: &User) -> Result<()> {
     let program = gcc_prefix(workspace).join(format!("bin/{ARCH}-conda-linux-gnu-readelf"));
@@ -178,7 +186,9 @@ fn binaries_keep_their_link_options(workspace: &Workspace, user: &User) -> Resul
     ensure!(!relocations.contains(" nccl"), "{library} may call another NCCL:\n{relocations}");
 
     let plugins = plugins().map(|plugin| format!("lib/oxccl/{}", plugin.file_name()));
-    for file in plugins.chain(["bin/oxccl", library, "_native.abi3.so"].map(String::from)) {
+    for file in
+        plugins.chain(["bin/oxccl", library, INTERPOSER, "_native.abi3.so"].map(String::from))
+    {
         // A binary whose panics abort does not import this.
         assert_has(&readelf("--dyn-syms", &file)?, "_Unwind_RaiseException")?;
         let dynamic = readelf("--dynamic", &file)?;

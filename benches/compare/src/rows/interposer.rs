@@ -12,7 +12,7 @@ use crate::{
     runner::Runner,
 };
 
-const HOST_LIBRARIES: &[MpiKind] = &[MpiKind::Openmpi, MpiKind::Mpich];
+const MPI_LIBRARIES: &[MpiKind] = &[MpiKind::Openmpi, MpiKind::Mpich];
 const JOB_SHAPE: (usize, JobTransport) = (2, JobTransport::Shm);
 
 /// The columns of a comparison: the MPI library alone, and with the interposer.
@@ -43,9 +43,6 @@ const BARRIER: BenchCase = BenchCase::named("barrier", false);
 const ALL_REDUCE_MEAN: f64 = 1.8;
 const LOWEST: f64 = 0.95;
 
-/// The interposer may leave a communicator's first calls to MPI, so this many barriers come first.
-const FIRST_BARRIERS: usize = 10_000;
-
 /// The communicators that are timed, the rounds that they are spread over, and the most time that
 /// they may take with the interposer, as a multiple of the time without.
 const COMMUNICATORS: usize = 100_000;
@@ -53,13 +50,13 @@ const COMMUNICATOR_ROUNDS: u16 = 100;
 const COMMUNICATOR_LIMIT: f64 = 2.0;
 
 pub(super) fn measure(runner: &Runner) -> Result<Section> {
-    let missing_peers = runner.options.left_out_among(HOST_LIBRARIES);
+    let missing_peers = runner.options.left_out_among(MPI_LIBRARIES);
     let mut whole = Section { missing_peers, ..Section::default() };
-    let host_libraries = runner.options.peers_among(HOST_LIBRARIES)?;
-    if host_libraries.is_empty() {
+    let mpi_libraries = runner.options.peers_among(MPI_LIBRARIES)?;
+    if mpi_libraries.is_empty() {
         whole.text = "This row needs Open MPI or MPICH.\n".into();
     }
-    for mpi in host_libraries {
+    for mpi in mpi_libraries {
         let name = mpi.name();
         on_cores(2, || {
             check_calls_are_taken(runner, &mpi)?;
@@ -89,7 +86,6 @@ fn check_calls_are_taken(runner: &Runner, mpi: &Mpi) -> Result<()> {
     let name = library.name();
     let cells = collective_cells();
     let output = runner.run_alone(library, JOB_SHAPE, &cells, |job, limit| {
-        job.time(BARRIER, FIRST_BARRIERS, limit)?;
         cells.iter().try_for_each(|&cell| job.check(cell, limit).context(cell))
     });
     output.and_then(|output| check_report(&output)).with_context(|| format!("{name} failed"))
@@ -101,9 +97,9 @@ fn check_report(output: &str) -> Result<()> {
             CallCounts::find(output, function).with_context(|| {
                 format!("the interposer reported no {function}; the job's output was {output:?}")
             })?;
-        let allowed = if function == "MPI_Barrier" { FIRST_BARRIERS as u64 } else { 0 };
+
         ensure!(
-            taken > 0 && passed <= allowed,
+            taken > 0 && passed == 0,
             "the interposer took {taken} calls of {function}, and passed {passed} on to MPI"
         );
     }
@@ -178,14 +174,14 @@ mod tests {
     use crate::results::{Role, tests::results};
 
     #[test]
-    fn only_the_first_barriers_may_be_passed_on() {
+    fn every_call_must_be_taken() {
         let lines = FUNCTIONS.map(|(_, function)| format!("{function} taken 10 passed 0\n"));
-        let report = lines.concat() + "MPI_Barrier taken 12000 passed 64\n";
+        let report = lines.concat() + "MPI_Barrier taken 12 passed 0\n";
         check_report(&report).unwrap();
         let error = |old, new| check_report(&report.replace(old, new)).unwrap_err().to_string();
         assert!(error("Scan taken 10 passed 0", "Scan taken 8 passed 2").contains("MPI_Scan,"));
         assert!(error("Bcast taken 10", "Bcast taken 0").contains("took 0 calls of MPI_Bcast"));
-        assert!(error("passed 64", "passed 10001").contains("MPI_Barrier"));
+        assert!(error("12 passed 0", "12 passed 1").contains("MPI_Barrier"));
         assert!(error("MPI_Gather ", "").contains("reported no MPI_Gather;"));
     }
 

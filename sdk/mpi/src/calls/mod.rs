@@ -27,7 +27,14 @@ use crate::{
 
 /// A buffer argument with one count.
 #[derive(Clone, Copy)]
-pub(crate) struct Even(pub(crate) *mut u8, pub(crate) i64, pub(crate) Handle);
+pub(crate) struct Even(*mut u8, i64, Handle);
+
+impl Even {
+    #[inline(always)]
+    pub(crate) fn new(address: *mut u8, count: impl Into<i64>, datatype: Handle) -> Self {
+        Self(address, count.into(), datatype)
+    }
+}
 
 /// A buffer argument with a count and a displacement for each rank.
 #[derive(Clone, Copy)]

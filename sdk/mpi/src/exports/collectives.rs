@@ -57,14 +57,14 @@ type Address = *mut u8;
 
 collectives! { |call, function, narrower, comm|
     Bcast(buffer: Address, count: N, datatype: Handle, root: c_int)
-        => call.broadcast(function, Even(buffer, i64::from(count), datatype), root);
+        => call.broadcast(function, Even::new(buffer, count, datatype), root);
     Gather(
         send: Address, send_count: N, send_type: Handle,
         receive: Address, receive_count: N, receive_type: Handle, root: c_int
     ) => call.gather(
         function,
-        Even(send, i64::from(send_count), send_type),
-        Even(receive, i64::from(receive_count), receive_type),
+        Even::new(send, send_count, send_type),
+        Even::new(receive, receive_count, receive_type),
         root,
     );
     Gatherv(
@@ -73,7 +73,7 @@ collectives! { |call, function, narrower, comm|
         displacements: *const N [narrower.peers_if_root(root)], receive_type: Handle, root: c_int
     ) => call.gather(
         function,
-        Even(send, i64::from(send_count), send_type),
+        Even::new(send, send_count, send_type),
         Uneven(receive, counts.into(), displacements.into(), receive_type),
         root,
     );
@@ -82,8 +82,8 @@ collectives! { |call, function, narrower, comm|
         receive: Address, receive_count: N, receive_type: Handle, root: c_int
     ) => call.scatter(
         function,
-        Even(send, i64::from(send_count), send_type),
-        Even(receive, i64::from(receive_count), receive_type),
+        Even::new(send, send_count, send_type),
+        Even::new(receive, receive_count, receive_type),
         root,
     );
     Scatterv(
@@ -93,7 +93,7 @@ collectives! { |call, function, narrower, comm|
     ) => call.scatter(
         function,
         Uneven(send, counts.into(), displacements.into(), send_type),
-        Even(receive, i64::from(receive_count), receive_type),
+        Even::new(receive, receive_count, receive_type),
         root,
     );
     Allgather(
@@ -101,8 +101,8 @@ collectives! { |call, function, narrower, comm|
         receive: Address, receive_count: N, receive_type: Handle
     ) => call.all_gather(
         function,
-        Even(send, i64::from(send_count), send_type),
-        Even(receive, i64::from(receive_count), receive_type),
+        Even::new(send, send_count, send_type),
+        Even::new(receive, receive_count, receive_type),
     );
     Allgatherv(
         send: Address, send_count: N, send_type: Handle,
@@ -110,7 +110,7 @@ collectives! { |call, function, narrower, comm|
         displacements: *const N [narrower.peers], receive_type: Handle
     ) => call.all_gather(
         function,
-        Even(send, i64::from(send_count), send_type),
+        Even::new(send, send_count, send_type),
         Uneven(receive, counts.into(), displacements.into(), receive_type),
     );
     Alltoall(
@@ -118,8 +118,8 @@ collectives! { |call, function, narrower, comm|
         receive: Address, receive_count: N, receive_type: Handle
     ) => call.all_to_all(
         function,
-        Even(send, i64::from(send_count), send_type),
-        Even(receive, i64::from(receive_count), receive_type),
+        Even::new(send, send_count, send_type),
+        Even::new(receive, receive_count, receive_type),
     );
     Alltoallv(
         send: Address, send_counts: *const N [narrower.peers_unless_in_place(send)],
@@ -132,15 +132,15 @@ collectives! { |call, function, narrower, comm|
         Uneven(receive, receive_counts.into(), receive_displacements.into(), receive_type),
     );
     Reduce(send: Address, receive: Address, count: N, datatype: Handle, op: Handle, root: c_int)
-        => call.reduce(function, send, Even(receive, i64::from(count), datatype), op, root);
+        => call.reduce(function, send, Even::new(receive, count, datatype), op, root);
     Allreduce(send: Address, receive: Address, count: N, datatype: Handle, op: Handle)
-        => call.reduce(function, send, Even(receive, i64::from(count), datatype), op, 0);
+        => call.reduce(function, send, Even::new(receive, count, datatype), op, 0);
     Scan(send: Address, receive: Address, count: N, datatype: Handle, op: Handle)
-        => call.reduce(function, send, Even(receive, i64::from(count), datatype), op, 0);
+        => call.reduce(function, send, Even::new(receive, count, datatype), op, 0);
     Exscan(send: Address, receive: Address, count: N, datatype: Handle, op: Handle)
-        => call.reduce(function, send, Even(receive, i64::from(count), datatype), op, 0);
+        => call.reduce(function, send, Even::new(receive, count, datatype), op, 0);
     Reduce_scatter_block(send: Address, receive: Address, count: N, datatype: Handle, op: Handle)
-        => call.reduce_scatter_block(function, send, Even(receive, i64::from(count), datatype), op);
+        => call.reduce_scatter_block(function, send, Even::new(receive, count, datatype), op);
     Reduce_scatter(
         send: Address, receive: Address, counts: *const N [narrower.size], datatype: Handle,
         op: Handle

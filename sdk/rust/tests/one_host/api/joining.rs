@@ -26,6 +26,25 @@ fn an_id_travels_as_bytes() {
     assert_fails(JobId::from_bytes(&[0; 128]), ErrorKind::InvalidArgument, &["id"]);
 }
 
+#[test]
+fn a_rank_that_is_joining_drives_the_library_that_carries_the_id() {
+    let id = config().create_job(Reach::ThisHost).unwrap();
+    let delivered = OnceLock::new();
+    let caller = thread::current().id();
+    thread::scope(|scope| {
+        scope.spawn(|| assert_usable(&config().join(delivered.wait(), 1, 2).unwrap()));
+        let mut polls = 0;
+        let deliver_at_last = || {
+            assert_eq!(thread::current().id(), caller);
+            polls += 1;
+            if polls == 100 {
+                delivered.set(id.clone()).unwrap();
+            }
+        };
+        assert_usable(&config().join_with_progress(&id, 0, 2, deliver_at_last).unwrap());
+    });
+}
+
 struct MemoryStore<'a>(&'a OnceLock<(String, Vec<u8>)>);
 
 impl Store for MemoryStore<'_> {

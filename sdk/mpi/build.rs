@@ -1,5 +1,5 @@
-//! Keeps `dlclose` from unmapping the library under its threads, and makes `MPI_X` call this library's
-//! own `PMPI_X`.
+//! Keeps `dlclose` from unmapping the library under its threads, and makes `MPI_X` call this
+//! library's own `PMPI_X`.
 
 fn main() {
     println!(

@@ -1,4 +1,5 @@
-//! Installs the command, the C library, the MPI interposer and the plugins in a tree that can be moved.
+//! Installs the command, the C library, the MPI interposer and the plugins in a tree that can be
+//! moved.
 
 use std::fs;
 use std::os::unix::fs::symlink;

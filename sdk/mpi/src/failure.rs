@@ -74,8 +74,12 @@ pub(crate) unsafe fn raise(mpi: &Library, comm: Handle, name: &str, failure: &Fa
         _ => mpi.abi.err_other(),
     };
     let code = code_with_text(mpi, class, &failure.text).unwrap_or(class);
-    // SAFETY: the caller passes a communicator.
-    unsafe { (mpi.Comm_call_errhandler)(comm, code) };
+    // SAFETY: null stands for every stream, and the caller passes a communicator.
+    unsafe {
+        // The launcher may now kill the ranks, and the program's output must not be lost.
+        libc::fflush(std::ptr::null_mut());
+        (mpi.Comm_call_errhandler)(comm, code);
+    }
     code
 }
 

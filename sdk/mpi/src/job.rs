@@ -10,17 +10,17 @@ use std::{
     time::Instant,
 };
 
-use oxccl::Communicator;
+use oxccl::{Communicator, ErrorKind};
 
 use crate::{
+    backing::ActiveBacking,
+    backings::Backings,
     calls::Context,
-    failure::{Stop, raise},
+    failure::{Failure, Stop, raise},
     function::Function,
     library::{Handle, Library, SUCCESS},
     progress::Progress,
     report::{Report, Route},
-    slot::ActiveSlot,
-    slots::Slots,
     types::Types,
 };
 
@@ -40,7 +40,7 @@ pub(crate) struct Joined {
     /// No call is made on this communicator, so a mismatch never keeps it from having children.
     pub(crate) parent: Communicator,
     pub(crate) progress: Progress,
-    pub(crate) slots: Slots,
+    pub(crate) backings: Backings,
     pub(crate) types: Types,
     pub(crate) is_reproducible: bool,
 }
@@ -72,15 +72,39 @@ pub(crate) unsafe fn stop() -> c_int {
     // SAFETY: the pointer came from `publish`, and nothing else uses it now.
     let Job { report, joined } = *unsafe { Box::from_raw(job) };
     report.inspect(Report::print);
-    let Some(Joined { parent, progress, slots, .. }) = joined else { return SUCCESS };
-    // SAFETY: neither is used again.
+    let Some(Joined { mpi, parent, progress, backings, .. }) = joined else { return SUCCESS };
+    // SAFETY: neither the backings nor the progress is used again.
     unsafe {
-        progress.drop_elsewhere((slots.close(), parent));
-        progress.stop().map_or_else(|raised| raised.0, |()| SUCCESS)
+        // Leave the job first, so that a peer which still waits in a collective is told.
+        let (states, logs) = backings.close();
+        progress.drop_elsewhere((states, parent));
+        match progress.stop().and_then(|()| logs.compare(mpi)) {
+            Ok(None) => SUCCESS,
+            Ok(Some(text)) => {
+                let failure = Failure { kind: ErrorKind::Mismatch, text, is_repeated: false };
+                raise(mpi, mpi.world, "MPI_Finalize", &failure);
+                SUCCESS
+            }
+            Err(raised) => raised.0,
+        }
     }
 }
 
-/// Gives a slot to a communicator that the program has just made, and returns an error code.
+/// Calls `free`, which frees the communicator at `comm`, and returns its error code.
+///
+/// # Safety
+/// `comm` must be a program's argument.
+pub(crate) unsafe fn unregister(comm: *const Handle, free: impl FnOnce() -> c_int) -> c_int {
+    // SAFETY: this is inside an MPI call, and the handle has the ABI's size.
+    unsafe {
+        let joined = Job::current().and_then(|job| job.joined.as_ref());
+        let Some(joined) = joined.filter(|_| !comm.is_null()) else { return free() };
+        let comm = joined.mpi.abi.read_handle(comm.cast());
+        joined.backings.while_freeing(comm, free).unwrap_or_else(|raised| raised.0)
+    }
+}
+
+/// Gives a backing to a communicator that the program has just made, and returns an error code.
 ///
 /// That takes a collective call of the MPI library. Here the ranks have just met anyway, whereas at
 /// the communicator's first collective they would wait where oxccl cannot name a late rank.
@@ -92,7 +116,7 @@ pub(crate) unsafe fn register(comm: *const Handle) -> c_int {
     unsafe {
         let Some(Job { joined: Some(joined), .. }) = Job::current() else { return SUCCESS };
         let comm = joined.mpi.abi.read_handle(comm.cast());
-        joined.slots.find(comm, &joined.progress).map_or_else(|raised| raised.0, |_| SUCCESS)
+        joined.backings.find(comm, &joined.progress).map_or_else(|raised| raised.0, |_| SUCCESS)
     }
 }
 
@@ -129,21 +153,22 @@ impl Joined {
         comm: Handle,
         take: impl FnOnce(&mut Context<'_>) -> Result<(), Stop>,
     ) -> Option<c_int> {
-        let Self { mpi, parent, progress, slots, types, is_reproducible } = self;
+        let Self { mpi, parent, progress, backings, types, is_reproducible } = self;
         let comm = mpi.abi.handle(comm);
         // SAFETY: the program may not free `comm` during a call on it.
-        let slot = match unsafe { slots.find(comm, progress) } {
-            Ok(slot) => slot?,
+        let backing = match unsafe { backings.find(comm, progress) } {
+            Ok(backing) => backing?,
             Err(raised) => return Some(raised.0),
         };
-        // SAFETY: this is a collective on the slot's communicator.
-        let slot = ActiveSlot { slot, state: unsafe { slot.state() }, parent, progress };
+        // SAFETY: this is a collective on the backing's communicator.
+        let backing =
+            ActiveBacking { backing, state: unsafe { backing.state() }, parent, progress };
         let is_reproducible = *is_reproducible;
         let derived = &Default::default();
-        let mut context = Context { mpi, types, derived, slot, comm, is_reproducible };
+        let mut context = Context { mpi, types, derived, backing, comm, is_reproducible };
         let stop = match take(&mut context) {
             Ok(()) => return Some(SUCCESS),
-            Err(Stop::Refused(failure)) => context.slot.refuse(&failure),
+            Err(Stop::Refused(failure)) => context.backing.refuse(&failure),
             Err(stop) => stop,
         };
 
@@ -151,7 +176,7 @@ impl Joined {
         match stop {
             Stop::Pass => None,
             Stop::Raised(code) => Some(code),
-            // SAFETY: `comm` has a slot, so it is a communicator.
+            // SAFETY: `comm` has a backing, so it is a communicator.
             Stop::Failed(failure) | Stop::Refused(failure) => unsafe {
                 Some(raise(mpi, comm, function.name(), &failure))
             },

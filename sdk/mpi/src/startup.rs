@@ -11,14 +11,14 @@ use oxccl::{Communicator, Config, ErrorKind, JobId, Reach};
 use oxccl_log::warn;
 
 use crate::{
+    backing::Backing,
+    backings::Backings,
     calls::label,
     failure::{Failure, raise},
     job::{self, Job, Joined},
     library::{Handle, Library, Object, Raised, SUCCESS, check, never_copy, output},
     progress::Progress,
     report::Report,
-    slot::Slot,
-    slots::Slots,
     types::Types,
 };
 
@@ -183,10 +183,10 @@ impl Startup {
         let mpi = self.mpi;
         label::name_calls_as_mpi();
         let world = self.all_succeed(parent.duplicate_with_private_links())?;
-        let world = Slot::new((0..self.size).collect(), self.rank, 0, Some(world));
+        let world = Backing::new((0..self.size).collect(), self.rank, 0, Some(world));
         // SAFETY: MPI is initialised, and `job::stop` runs before it is finalised.
-        let (slots, types) = unsafe { (Slots::new(mpi, world)?, Types::new(mpi)?) };
-        Ok(Joined { mpi, parent, progress, slots, types, is_reproducible })
+        let (backings, types) = unsafe { (Backings::new(mpi, world)?, Types::new(mpi)?) };
+        Ok(Joined { mpi, parent, progress, backings, types, is_reproducible })
     }
 
     fn greatest<const N: usize>(&self, values: [i64; N]) -> Result<[i64; N], Raised> {
@@ -194,8 +194,8 @@ impl Startup {
         unsafe { self.mpi.greatest(self.mpi.world, values) }
     }
 
-    /// Fails on every rank if `result` is an error on any, so that no rank waits for a rank that has
-    /// given up. Each rank gets the error of the lowest rank that failed.
+    /// Fails on every rank if `result` is an error on any, so that no rank waits for a rank that
+    /// has given up. Each rank gets the error of the lowest rank that failed.
     fn all_succeed<T>(&self, result: oxccl::Result<T>) -> Result<T, StartError> {
         let [lowest] =
             self.greatest([if result.is_err() { -(self.rank as i64) } else { i64::MIN }])?;

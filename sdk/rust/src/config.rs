@@ -106,8 +106,8 @@ impl Config {
     /// joined.
     ///
     /// Use it if the id was sent through a library that progresses only inside its own calls, as
-    /// MPI does. A broadcast may return here before the other ranks have the id, and they would then
-    /// wait for this rank while it waits for them.
+    /// MPI does. A broadcast may return here before the other ranks have the id, and they would
+    /// then wait for this rank while it waits for them.
     pub fn join_with_progress(
         &self,
         id: &JobId,

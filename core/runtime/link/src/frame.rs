@@ -24,7 +24,8 @@ pub(crate) fn checksum(header: &[u8], payload: &[u8]) -> u32 {
 /// What the receiver matches a frame against. A link carries it without interpreting it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct MatchInfo {
-    /// The kind of frame. It is below 256, and kinds from 128 up belong to the shared link.
+    /// The kind of frame. It is below 256, and kinds from 128 up belong to the shared link. In a
+    /// collective, it is the class of the elements if the call has a label, and otherwise 0.
     ///
     /// As a `u8` it would leave padding in the struct, and copying that padding cost a small call
     /// 15% of its time.

@@ -14,7 +14,7 @@ use oxccl_abi::{DataType, ReduceOp};
 use oxccl_engine::Combine;
 use oxccl_reduce::Source;
 
-use super::transfer::Elements;
+use super::checked::Elements;
 use crate::types::{
     Element,
     predefined::{Kind, Op},
@@ -123,8 +123,8 @@ const AND: u8 = 0;
 const OR: u8 = 1;
 const XOR: u8 = 2;
 
-/// A logical operator. A true result is 1 in C. In Fortran it is one of the operands, since only the
-/// program's compiler knows the value of `.TRUE.`.
+/// A logical operator. A true result is 1 in C. In Fortran it is one of the operands, since only
+/// the program's compiler knows the value of `.TRUE.`.
 struct Logical<T, const OP: u8, const IS_FORTRAN: bool>(PhantomData<T>);
 
 impl<T: Pod + Eq + From<bool>, const OP: u8, const IS_FORTRAN: bool> Binary

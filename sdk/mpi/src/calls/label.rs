@@ -71,13 +71,19 @@ pub(crate) fn amount(datatype: &Datatype, bytes: usize) -> String {
     }
 }
 
+fn field(code: u16, index: u32) -> u16 {
+    (code >> (index * FIELD_BITS)) & ((1 << FIELD_BITS) - 1)
+}
+
+/// The function in a label's `code`.
+pub(crate) fn function(code: u16) -> Option<Function> {
+    Function::ALL.get(usize::from(field(code, 0)).wrapping_sub(1)).copied()
+}
+
 /// The description may be a peer's, so no field is trusted to be in range.
 fn write(call: &CallDescription, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     let label = call.label();
-    let field = |index: u32| (label.code >> (index * FIELD_BITS)) & ((1 << FIELD_BITS) - 1);
-    let Some(function) = Function::ALL.get(usize::from(field(0)).wrapping_sub(1)) else {
-        return f.write_str("an unknown MPI call");
-    };
+    let Some(function) = function(label.code) else { return f.write_str("an unknown MPI call") };
     let collective = function.collective();
     f.write_str(function.name())?;
     if collective == Collective::BARRIER {
@@ -89,16 +95,19 @@ fn write(call: &CallDescription, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     write!(f, "({}", element.map_or("a derived type", |element| element.0))?;
     let (amount, unit) =
         bytes.checked_div(label.element_size.into()).map_or((bytes, " bytes"), |count| (count, ""));
-    if !call.collective().is_uneven() {
+    if call.collective() == Collective::BARRIER {
+        // The ranks only meet here, before they pass the call.
+        f.write_str(" in items of over 4 KiB")?;
+    } else if !call.collective().is_uneven() {
         write!(f, ", {}{amount}{unit}", if unit.is_empty() { "count " } else { "" })?;
     } else if collective.counts_are_shared() {
         write!(f, ", counts that sum to {amount}{unit} and hash to {:04x}", call.counts_hash())?;
     }
     if collective.reduces() {
         f.write_str(", ")?;
-        f.write_str(match OPERATORS.get(usize::from(field(1))) {
+        f.write_str(match OPERATORS.get(usize::from(field(label.code, 1))) {
             Some(operator) => operator.0,
-            None if field(1) == COMMUTATIVE => "a commutative user operator",
+            None if field(label.code, 1) == COMMUTATIVE => "a commutative user operator",
             None => "a non-commutative user operator",
         })?;
     }

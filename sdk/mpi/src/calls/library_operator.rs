@@ -1,4 +1,5 @@
-//! Applies an operator through `MPI_Reduce_local`, which can call a user's function in any language.
+//! Applies an operator through `MPI_Reduce_local`, which can call a user's function in any
+//! language.
 
 use std::{cell::Cell, ffi::c_int, ptr::NonNull};
 
@@ -8,7 +9,7 @@ use oxccl_reduce::Source;
 
 use super::{
     buffer::{Buffer, Direction, Packer, Staging},
-    transfer::Elements,
+    checked::Elements,
 };
 use crate::{
     failure::Stop,
@@ -39,8 +40,8 @@ pub(super) struct LibraryOperator<'a> {
     pub(super) raised: Cell<Option<Raised>>,
 }
 
-// SAFETY: oxccl runs the closure of a blocking call only on a thread that waits on its communicator,
-// and MPI allows one such thread.
+// SAFETY: oxccl runs the closure of a blocking call only on a thread that waits on its
+// communicator, and MPI allows one such thread.
 unsafe impl Sync for LibraryOperator<'_> {}
 
 impl<'a> LibraryOperator<'a> {
@@ -113,7 +114,8 @@ impl<'a> LibraryOperator<'a> {
         count: usize,
     ) -> Result<(), Raised> {
         let result = self.tile(index, count);
-        // SAFETY: the caller guarantees the sources, and the tree is no deeper than there are tiles.
+        // SAFETY: the caller guarantees the sources, and the tree is no deeper than there are
+        // tiles.
         unsafe {
             if let [only] = sources {
                 return self.packer.copy(

@@ -7,21 +7,21 @@
 //! call. Copying those through memory would add a quarter to the time of a small call.
 
 mod buffer;
+mod checked;
 mod kernels;
 pub(crate) mod label;
 mod library_operator;
 mod moving;
 mod reducing;
-mod transfer;
 
 use std::{cell::OnceCell, ffi::c_int};
 
 pub(crate) use self::buffer::Integers;
 use self::buffer::{Blocks, Buffer, Packer};
 use crate::{
+    backing::ActiveBacking,
     failure::Stop,
     library::{Handle, Library},
-    slot::ActiveSlot,
     types::{Datatype, Types},
 };
 
@@ -90,7 +90,7 @@ pub(crate) struct Context<'a> {
     pub(crate) types: &'a Types,
     /// Room for the descriptions of the call's derived datatypes.
     pub(crate) derived: &'a [OnceCell<Datatype>; 2],
-    pub(crate) slot: ActiveSlot<'a>,
+    pub(crate) backing: ActiveBacking<'a>,
     pub(crate) comm: Handle,
 
     pub(crate) is_reproducible: bool,
@@ -99,17 +99,17 @@ pub(crate) struct Context<'a> {
 impl<'a> Context<'a> {
     #[inline(always)]
     fn rank(&self) -> usize {
-        self.slot.slot.rank
+        self.backing.backing.rank
     }
 
     #[inline(always)]
     fn size(&self) -> usize {
-        self.slot.slot.ranks.len()
+        self.backing.backing.ranks.len()
     }
 
     #[inline(always)]
     fn packer(&self) -> Packer<'a> {
-        Packer { mpi: self.mpi, comm: self.comm, own_comm: self.slot.progress.own_comm }
+        Packer { mpi: self.mpi, comm: self.comm, own_comm: self.backing.progress.own_comm }
     }
 
     #[inline(always)]
@@ -141,6 +141,7 @@ impl<'a> Context<'a> {
             _ if count == 0 => self.mpi.byte,
             _ => return Err(Stop::Pass),
         };
+        // The call's first derived datatype takes the first room, and its second the other.
         let room = &self.derived[usize::from(self.derived[0].get().is_some())];
         // SAFETY: the handle is the program's, and is not null.
         let datatype = unsafe { self.types.datatype(handle, room) }?;
@@ -152,8 +153,8 @@ impl<'a> Context<'a> {
         }
     }
 
-    /// A null address is `MPI_BOTTOM`, which is valid only if the datatype or the displacements hold
-    /// the addresses.
+    /// A null address is `MPI_BOTTOM`, which is valid only if the datatype or the displacements
+    /// hold the addresses.
     #[inline(always)]
     fn check_address(&self, buffer: Buffer<'a>) -> Result<Buffer<'a>, Stop> {
         let is_null = buffer.address.is_null()

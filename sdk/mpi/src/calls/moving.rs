@@ -11,8 +11,8 @@ use oxccl_select::Label;
 use super::{
     Context, Even, PerRank,
     buffer::Buffer,
+    checked::{CheckedCall, Elements},
     label::{self, OperatorCode},
-    transfer::{Elements, Transfer},
 };
 use crate::{failure::Stop, function::Function, types::Datatype};
 
@@ -21,7 +21,7 @@ impl<'a> Context<'a> {
     pub(crate) fn barrier(&mut self, function: Function) -> Result<(), Stop> {
         let label = label::of(function, OperatorCode::default(), None);
         // SAFETY: a barrier has no buffers.
-        unsafe { self.slot.run(CollArgs { label, ..CollArgs::barrier() }) }
+        unsafe { self.backing.run(CollArgs { label, ..CollArgs::barrier() }) }
     }
 
     #[inline(always)]
@@ -37,7 +37,7 @@ impl<'a> Context<'a> {
             let buffer = self.buffer(buffer)?;
             let sends = self.rank() == root;
             let (input, output) = (sends.then_some(buffer), (!sends).then_some(buffer));
-            self.transfer(Transfer {
+            self.run(CheckedCall {
                 root,
                 input,
                 output,
@@ -59,7 +59,7 @@ impl<'a> Context<'a> {
         unsafe {
             if self.rank() != root {
                 let send = self.buffer(send)?;
-                return self.transfer(Transfer {
+                return self.run(CheckedCall {
                     root,
                     input: Some(send),
                     ..self.moving(function, send, send.bytes)
@@ -68,7 +68,7 @@ impl<'a> Context<'a> {
             let receive = receive.check(self)?;
             let send = self.own_block(function, send, receive)?;
             let (input, output) = (Some(send), Some(receive));
-            self.transfer(Transfer {
+            self.run(CheckedCall {
                 root,
                 input,
                 output,
@@ -90,7 +90,7 @@ impl<'a> Context<'a> {
         unsafe {
             if self.rank() != root {
                 let receive = self.buffer(receive)?;
-                return self.transfer(Transfer {
+                return self.run(CheckedCall {
                     root,
                     output: Some(receive),
                     ..self.moving(function, receive, receive.bytes)
@@ -100,7 +100,7 @@ impl<'a> Context<'a> {
             let keeps_output = self.is_in_place(receive.0);
             let receive = self.own_block(function, receive, send)?;
             let (input, output) = (Some(send), Some(receive));
-            self.transfer(Transfer {
+            self.run(CheckedCall {
                 root,
                 input,
                 output,
@@ -151,7 +151,7 @@ impl<'a> Context<'a> {
         receive: Buffer<'a>,
         own_bytes: usize,
     ) -> Result<(), Stop> {
-        let mut transfer = Transfer {
+        let mut checked = CheckedCall {
             input: Some(send),
             output: Some(receive),
             ..self.moving(function, receive, own_bytes)
@@ -159,10 +159,10 @@ impl<'a> Context<'a> {
         // A label has one class. Two classes that differ here are both valid: one is `MPI_BYTE`'s,
         // or this rank sends itself nothing.
         if send.datatype.class != receive.datatype.class {
-            transfer.label.class = 0;
+            checked.label.class = 0;
         }
         // SAFETY: the caller has checked both buffers.
-        unsafe { self.transfer(transfer) }
+        unsafe { self.run(checked) }
     }
 
     /// Checks the `argument` that holds this rank's own block of `all`, or is `MPI_IN_PLACE`.
@@ -206,10 +206,10 @@ impl<'a> Context<'a> {
         ))
     }
 
-    /// A transfer with no root or buffers yet, which is labelled with the datatype of `buffer`.
+    /// A call with no root or buffers yet, which is labelled with the datatype of `buffer`.
     #[inline(always)]
-    fn moving(&self, function: Function, buffer: Buffer<'a>, own_bytes: usize) -> Transfer<'a> {
-        Transfer {
+    fn moving(&self, function: Function, buffer: Buffer<'a>, own_bytes: usize) -> CheckedCall<'a> {
+        CheckedCall {
             collective: function.collective(),
             root: 0,
             input: None,

@@ -3,15 +3,16 @@
 use std::ffi::c_int;
 
 use oxccl_abi::{BUFFERED_BYTES, Collective};
+use oxccl_engine::CollArgs;
 use oxccl_reduce::Source;
 
 use super::{
     Context, Even, Integers, PerRank,
     buffer::{Buffer, Direction, Staging},
+    checked::{CheckedCall, Elements},
     kernels::{self, Kernel},
     label::{self, OperatorCode},
     library_operator::LibraryOperator,
-    transfer::{Elements, Transfer},
 };
 use crate::{
     failure::Stop,
@@ -136,7 +137,7 @@ impl<'a> Context<'a> {
                 && let Some(elements) = kernels::built_in(op, element)
             {
                 let code = OperatorCode::predefined(op, element.kind);
-                return self.transfer(self.reducing(reduction, code, elements));
+                return self.run(self.reducing(reduction, code, elements));
             }
             // The fields are copied one by one, so that only this path needs them in memory.
             let Reduction { function, input, result, gets_result, root, op } = reduction;
@@ -163,7 +164,7 @@ impl<'a> Context<'a> {
             };
             let code = OperatorCode::predefined(op, element.kind);
             match kernels::closure(op, element) {
-                Kernel::Own(elements) => self.transfer(self.reducing(reduction, code, elements)),
+                Kernel::Own(elements) => self.run(self.reducing(reduction, code, elements)),
                 Kernel::Library => {
                     let element = self.types.predefined(element.row)?;
                     let sizes = (reduction.input.bytes / element.size, self.size());
@@ -180,8 +181,17 @@ impl<'a> Context<'a> {
         let Reduction { function, input, op, .. } = reduction;
         // Every rank's datatype has the same size, so all ranks decide alike.
         let is_large = input.datatype.size > MAX_ELEMENT;
+        // SAFETY: the library checks the handle.
+        let is_commutative =
+            output(|commutes| unsafe { (self.mpi.Op_commutative)(op, commutes) })? != 0;
+        let code = OperatorCode::user(is_commutative);
         if is_large && !self.is_reproducible {
-            return Err(Stop::Pass);
+            // Meet first, so that a rank which is late or makes another call is still named.
+            let mut meeting = CollArgs::barrier();
+            meeting.label = label::of(function, code, Some(input.datatype));
+            meeting.call.root = reduction.root;
+            // SAFETY: a barrier has no buffers.
+            return unsafe { self.backing.run(meeting) }.and(Err(Stop::Pass));
         }
         // MPI libraries give an operator a small buffer whole, and some programs count on that,
         // against the standard. So such a buffer is one element.
@@ -191,10 +201,8 @@ impl<'a> Context<'a> {
         let sizes = (input.count, self.size());
         let operator =
             LibraryOperator::new(self.packer(), op, input.datatype, items_per_element, sizes)?;
-        // SAFETY: the library checks the handle, and the caller has checked the buffers.
+        // SAFETY: the caller has checked the buffers.
         unsafe {
-            let is_commutative = output(|commutes| (self.mpi.Op_commutative)(op, commutes))? != 0;
-            let code = OperatorCode::user(is_commutative);
             match is_large {
                 true => self.by_gathering(reduction, code, &operator),
                 false => self.with_library_operator(reduction, code, &operator, is_commutative),
@@ -209,9 +217,9 @@ impl<'a> Context<'a> {
         operator: &LibraryOperator<'_>,
         is_commutative: bool,
     ) -> Result<(), Stop> {
-        let transfer = self.reducing(reduction, code, operator.elements(is_commutative));
+        let checked = self.reducing(reduction, code, operator.elements(is_commutative));
         // SAFETY: the caller has checked the buffers, and the operator outlives the call.
-        let result = unsafe { self.transfer(transfer) };
+        let result = unsafe { self.run(checked) };
         operator.raised.get().map_or(result, |raised| Err(raised.into()))
     }
 
@@ -248,7 +256,7 @@ impl<'a> Context<'a> {
         unsafe {
             let all = self.buffer(Even(start, bytes as i64, self.mpi.byte))?;
             let own = input.part(0, input.count);
-            self.transfer(Transfer {
+            self.run(CheckedCall {
                 collective: if collective == Collective::REDUCE {
                     Collective::GATHER
                 } else {
@@ -273,9 +281,9 @@ impl<'a> Context<'a> {
         reduction: Reduction<'b>,
         code: OperatorCode,
         elements: Elements,
-    ) -> Transfer<'b> {
+    ) -> CheckedCall<'b> {
         let Reduction { function, input, result, gets_result, root, .. } = reduction;
-        Transfer {
+        CheckedCall {
             collective: function.collective(),
             root,
             input: Some(input),

@@ -1,9 +1,9 @@
 //! The functions that the library exports.
 //!
 //! Each has two names. Fortran bindings call `PMPI_X` and not `MPI_X`, and a call that was taken on
-//! one rank and missed on another would hang, so the work is done under `PMPI_X`. `MPI_X` goes there
-//! too, unless a profiling tool defines `MPI_X`. The tool then gets the call, and its own call of
-//! `PMPI_X` comes back here.
+//! one rank and missed on another would hang, so the work is done under `PMPI_X`. `MPI_X` goes
+//! there too, unless a profiling tool defines `MPI_X`. The tool then gets the call, and its own
+//! call of `PMPI_X` comes back here.
 
 mod collectives;
 mod narrow;
@@ -37,6 +37,18 @@ fn missing(name: &str) -> ! {
     process::abort()
 }
 
+/// An error handler may throw a C++ exception, which must reach the program. A panic must not.
+struct AbortOnPanic;
+
+impl Drop for AbortOnPanic {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            process::abort()
+        }
+    }
+}
+
 /// Exports `MPI_<name><suffix>` and `PMPI_<name><suffix>`. In the body, `$own` is a closure that
 /// gives the MPI library's function, if the library has it.
 macro_rules! export {
@@ -46,10 +58,10 @@ macro_rules! export {
 
             use $crate::library::{self, c_str};
 
-            type Pointer = unsafe extern "C" fn($($type),*) -> c_int;
+            type Pointer = unsafe extern "C-unwind" fn($($type),*) -> c_int;
 
             #[unsafe(export_name = concat!("MPI_", stringify!($name), $suffix))]
-            unsafe extern "C" fn standard($($argument: $type),*) -> c_int {
+            unsafe extern "C-unwind" fn standard($($argument: $type),*) -> c_int {
                 static OTHER: OnceLock<Option<library::Symbol>> = OnceLock::new();
                 let name = c_str!("MPI_", stringify!($name), $suffix);
                 // SAFETY: every definition of the function has this type.
@@ -63,7 +75,7 @@ macro_rules! export {
 
             #[unsafe(export_name = concat!("PMPI_", stringify!($name), $suffix))]
             #[inline(never)]
-            unsafe extern "C" fn profiled($($argument: $type),*) -> c_int {
+            unsafe extern "C-unwind" fn profiled($($argument: $type),*) -> c_int {
                 static OWN: OnceLock<Option<library::Symbol>> = OnceLock::new();
                 let $own = || {
                     let name = c_str!("PMPI_", stringify!($name), $suffix);
@@ -71,6 +83,7 @@ macro_rules! export {
                     // SAFETY: every definition of the function has this type.
                     symbol.map(|symbol| unsafe { symbol.function::<Pointer>() })
                 };
+                let _guard = $crate::exports::AbortOnPanic;
                 // SAFETY: the program passes what the MPI standard demands.
                 unsafe { $body }
             }
@@ -92,12 +105,13 @@ macro_rules! followed {
     )*};
 }
 
+type Arguments = *mut *mut *mut c_char;
 type Ints = *const c_int;
 type New = *mut Handle;
 
 followed! {
-    Init(argc: *mut c_int, argv: *mut *mut *mut c_char) => startup::start();
-    Init_thread(argc: *mut c_int, argv: *mut *mut *mut c_char, required: c_int, provided: *mut c_int)
+    Init(argc: *mut c_int, argv: Arguments) => startup::start();
+    Init_thread(argc: *mut c_int, argv: Arguments, required: c_int, provided: *mut c_int)
         => startup::start();
 
     Comm_dup(comm: Handle, new: New) => job::register(new);
@@ -122,3 +136,11 @@ followed! {
     ) => job::register(new);
     Intercomm_merge(comm: Handle, high: c_int, new: New) => job::register(new);
 }
+
+export!(Comm_free "" (comm: *mut Handle) |own| {
+    job::unregister(comm, || own().unwrap_or_else(|| missing("MPI_Comm_free"))(comm))
+});
+
+export!(Comm_disconnect "" (comm: *mut Handle) |own| {
+    job::unregister(comm, || own().unwrap_or_else(|| missing("MPI_Comm_disconnect"))(comm))
+});

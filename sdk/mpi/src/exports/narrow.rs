@@ -34,7 +34,7 @@ impl Narrower {
         let mpi = Library::get().ok()?;
         let comm = mpi.abi.handle(comm);
         // If `comm` is invalid, no array is converted, and the call itself reports the error.
-        let ask = |question: unsafe extern "C" fn(Handle, &mut c_int) -> c_int| {
+        let ask = |question: unsafe extern "C-unwind" fn(Handle, &mut c_int) -> c_int| {
             // SAFETY: the library checks the handle.
             let answer = || output(|answer| unsafe { question(comm, answer) }).ok();
             (comm != mpi.comm_null).then(answer).flatten().unwrap_or(0)
@@ -95,7 +95,8 @@ unchanged!(c_int, Handle, *mut u8);
 impl Narrow for i64 {
     type Int = c_int;
 
-    /// A count that is too large becomes negative. The library then reports it, if it is significant.
+    /// A count that is too large becomes negative. The library then reports it, if it is
+    /// significant.
     unsafe fn narrow(self, _: &Narrower, _: usize) -> c_int {
         self.try_into().unwrap_or(-1)
     }

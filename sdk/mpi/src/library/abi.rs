@@ -24,8 +24,8 @@ pub(crate) enum Abi {
     Standard,
 }
 
-/// A predefined handle: its value in MPICH's ABI and in the standard's, and the symbol whose address
-/// it is in Open MPI's.
+/// A predefined handle: its value in MPICH's ABI and in the standard's, and the symbol whose
+/// address it is in Open MPI's.
 #[derive(Clone, Copy)]
 pub(crate) struct Constant(pub(crate) u32, pub(crate) u16, pub(crate) &'static str);
 
@@ -37,6 +37,7 @@ pub(crate) const BYTE: Constant = Constant(0x4c00_010d, 0x247, "ompi_mpi_byte");
 pub(crate) const INT64: Constant = Constant(0x4c00_083a, 0x258, "ompi_mpi_int64_t");
 pub(crate) const OP_NULL: Constant = Constant(0x1800_0000, 0x20, "ompi_mpi_op_null");
 pub(crate) const MAX: Constant = Constant(0x5800_0001, 0x23, "ompi_mpi_op_max");
+pub(crate) const BXOR: Constant = Constant(0x5800_000a, 0x2a, "ompi_mpi_op_bxor");
 pub(crate) const REPLACE: Constant = Constant(0x5800_000d, 0x3c, "ompi_mpi_op_replace");
 pub(crate) const NO_OP: Constant = Constant(0x5800_000e, 0x3d, "ompi_mpi_op_no_op");
 

@@ -34,8 +34,8 @@ macro_rules! functions {
         /// Each field is the function `PMPI_<field>`.
         #[allow(non_snake_case, reason = "these are MPI's names")]
         pub(crate) struct Functions {
-            $(pub(crate) $name: unsafe extern "C" fn($($argument),*) -> c_int,)*
-            $(pub(crate) $optional: Option<unsafe extern "C" fn($($optional_argument),*) -> c_int>,)*
+            $(pub(crate) $name: unsafe extern "C-unwind" fn($($argument),*) -> c_int,)*
+            $(pub(crate) $optional: Option<unsafe extern "C-unwind" fn($($optional_argument),*) -> c_int>,)*
         }
 
         impl Functions {
@@ -62,6 +62,7 @@ functions! {
     required {
         Add_error_code(c_int, &mut c_int);
         Add_error_string(c_int, *const c_char);
+        Allgather(*const u8, c_int, Handle, *mut u8, c_int, Handle, Handle);
         Allreduce(*const i64, *mut i64, c_int, Handle, Handle, Handle);
         Bcast(*mut u8, c_int, Handle, c_int, Handle);
         Cancel(&mut Handle);

@@ -64,6 +64,7 @@ pub(crate) struct Library {
     pub(crate) byte: Handle,
     int64: Handle,
     max: Handle,
+    bxor: Handle,
 }
 
 impl Deref for Library {
@@ -113,6 +114,7 @@ impl Library {
             byte: constant(abi::BYTE)?,
             int64: constant(abi::INT64)?,
             max: constant(abi::MAX)?,
+            bxor: constant(abi::BXOR)?,
         })
     }
 
@@ -131,10 +133,30 @@ impl Library {
         comm: Handle,
         values: [i64; N],
     ) -> Result<[i64; N], Raised> {
+        // SAFETY: the caller passes an intra-communicator.
+        unsafe { self.all_reduce(comm, values, self.max) }
+    }
+
+    /// As [`Self::greatest`], for the exclusive or.
+    pub(crate) unsafe fn xor<const N: usize>(
+        &self,
+        comm: Handle,
+        values: [i64; N],
+    ) -> Result<[i64; N], Raised> {
+        // SAFETY: the caller passes an intra-communicator.
+        unsafe { self.all_reduce(comm, values, self.bxor) }
+    }
+
+    unsafe fn all_reduce<const N: usize>(
+        &self,
+        comm: Handle,
+        values: [i64; N],
+        op: Handle,
+    ) -> Result<[i64; N], Raised> {
         let mut result = [0; N];
         let (input, output) = (values.as_ptr(), result.as_mut_ptr());
         // SAFETY: both arrays have `N` elements.
-        check(unsafe { (self.Allreduce)(input, output, N as c_int, self.int64, self.max, comm) })?;
+        check(unsafe { (self.Allreduce)(input, output, N as c_int, self.int64, op, comm) })?;
         Ok(result)
     }
 

@@ -112,8 +112,8 @@ impl Types {
         Ok(Summary { is_in_order: joined.is_in_order && keeps_order, ..joined })
     }
 
-    /// Fortran's `MPI_Type_create_f90_*` give predefined datatypes that have C equivalents. A real of
-    /// 16 bytes has none, since it may be either extended or quadruple precision.
+    /// Fortran's `MPI_Type_create_f90_*` give predefined datatypes that have C equivalents. A real
+    /// of 16 bytes has none, since it may be either extended or quadruple precision.
     fn summarise_unnamed(&self, combiner: Combiner, size: usize) -> Result<Summary, Raised> {
         let name = match (combiner, size) {
             (Combiner::F90Integer, 1) => "MPI_INT8_T",

@@ -140,7 +140,7 @@ pub(crate) const OPERATORS: [(&str, Op, Constant); 12] = [
     ("MPI_MAX", Op::Max, abi::MAX),
     ("MPI_BAND", Op::BitAnd, Constant(0x5800_0006, 0x28, "ompi_mpi_op_band")),
     ("MPI_BOR", Op::BitOr, Constant(0x5800_0008, 0x29, "ompi_mpi_op_bor")),
-    ("MPI_BXOR", Op::BitXor, Constant(0x5800_000a, 0x2a, "ompi_mpi_op_bxor")),
+    ("MPI_BXOR", Op::BitXor, abi::BXOR),
     ("MPI_LAND", Op::And, Constant(0x5800_0005, 0x30, "ompi_mpi_op_land")),
     ("MPI_LOR", Op::Or, Constant(0x5800_0007, 0x31, "ompi_mpi_op_lor")),
     ("MPI_LXOR", Op::Xor, Constant(0x5800_0009, 0x32, "ompi_mpi_op_lxor")),

@@ -15,9 +15,15 @@ const REDUCING: &str = "Allreduce Reduce Scan Exscan Reduce_scatter Reduce_scatt
 fn data_moves_between_any_layouts() {
     let site = TestSite::new();
     for mpi in Mpi::all() {
-        Job::new(&site, mpi, 3, "moving", "every_form matching_types aliased_buffers")
-            .succeeds()
-            .took(MOVING);
+        Job::new(
+            &site,
+            mpi,
+            3,
+            "moving",
+            "every_form matching_types aliased_buffers read_only_input",
+        )
+        .succeeds()
+        .took(MOVING);
     }
     Job::new(&site, Mpich5, 7, "moving", "every_form").succeeds().took(MOVING);
 }
@@ -118,7 +124,7 @@ fn intra_communicators_are_taken_however_they_were_made() {
             [[9, 0], [0, 1]],
             "{mpi:?}"
         );
-        let cases = "float_traps independence abandoned_broadcast file_io callbacks";
+        let cases = "float_traps independence file_io callbacks";
         Job::new(&site, mpi, 2, "communicators", cases).succeeds().took("Bcast");
     }
 }

@@ -63,6 +63,51 @@ fn the_default_handler_ends_the_job_after_the_mismatch_is_printed() {
 }
 
 #[test]
+fn a_program_goes_on_after_mismatches_in_a_row_and_never_hangs_after_one() {
+    let site = TestSite::new();
+    for mpi in NEWEST {
+        Job::new(&site, mpi, 3, "faults", "repeated_mismatches").succeeds().took("Alltoall");
+    }
+    Job::new(&site, Mpi::OpenMpi5, 2, "faults", "unnoticed_by_the_root").succeeds().took("Bcast");
+}
+
+#[test]
+fn a_mismatch_that_no_call_notices_is_named_at_the_end() {
+    let site = TestSite::new();
+    for mpi in NEWEST {
+        Job::new(&site, mpi, 2, "faults", "two_roots_at_the_end").fails().says(
+            "rank 0 last made call 2, MPI_Bcast with root 0, and rank 1 last made call 2, MPI_Bcast \
+             with root 1",
+        );
+    }
+}
+
+#[test]
+fn a_broadcast_that_only_its_root_made_does_not_reach_a_later_communicator() {
+    let site = TestSite::new();
+    let output = Job::new(&site, Mpi::Mpich5, 2, "communicators", "abandoned_broadcast").fails();
+    output.says("MPI_Bcast with root 0, and rank 1 made no call").says("round 2 gave 2");
+}
+
+#[test]
+fn a_mismatch_between_a_call_that_is_taken_and_one_that_is_passed_is_named() {
+    let site = TestSite::new();
+    Job::new(&site, Mpi::Mpich5, 2, "faults", "large_and_small_items").fails().says(&difference([
+        "MPI_Allreduce(MPI_INT, count 10, a commutative user operator)",
+        "MPI_Allreduce(MPI_INT in items of over 4 KiB, a commutative user operator)",
+    ]));
+}
+
+#[test]
+fn an_error_handler_may_throw() {
+    let site = TestSite::new();
+    for mpi in [Mpi::OpenMpi4, Mpi::Mpich4] {
+        let ranks = interposed(2, &mpi.build("exceptions.cpp", ""));
+        assert_eq!(Job::launch(&site, Some(0), mpi, &ranks).succeeds().calls("Allreduce"), [1, 0]);
+    }
+}
+
+#[test]
 fn the_library_reports_invalid_arguments() {
     let site = TestSite::new();
     for mpi in NEWEST {

@@ -106,6 +106,7 @@ impl Mpi {
         let is_fortran = source.ends_with(".F90");
         let mut compiler = Command::new(self.tool(match self {
             _ if is_fortran => "mpif90",
+            _ if source.ends_with(".cpp") => "mpicxx",
             StandardAbi => "mpicc_abi",
             _ => "mpicc",
         }));

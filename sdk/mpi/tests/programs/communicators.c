@@ -18,7 +18,8 @@ static void constructors(void) {
   MPI_Comm_create_group(world, group, 0, &comms[3]);
   MPI_Cart_create(world, 2, (int[]){world_size, 1}, zeros, 0, &comms[4]);
   MPI_Cart_sub(comms[4], (int[]){1, 0}, &comms[5]);
-  MPI_Dist_graph_create_adjacent(world, 0, zeros, zeros, 0, zeros, zeros, MPI_INFO_NULL, 0, &comms[6]);
+  MPI_Dist_graph_create_adjacent(world, 0, zeros, zeros, 0, zeros, zeros, MPI_INFO_NULL, 0,
+                                 &comms[6]);
   MPI_Comm_idup(world, &comms[7], &request);
   MPI_Wait(&request, MPI_STATUS_IGNORE);
 
@@ -62,9 +63,10 @@ static void abandoned_broadcast(void) {
     int value = world_rank ? 0 : round;
     MPI_Comm_dup(MPI_COMM_WORLD, &comm);
     if (world_rank == 0 || round == 2) MPI_Bcast(&value, 1, MPI_INT, 0, comm);
-    CHECK(round == 1 || value == 2);
+    if (world_rank == 1) printf("round %d gave %d\n", round, value);
     MPI_Comm_free(&comm);
   }
+  fflush(stdout);
 }
 
 static int open_descriptors(void) {
@@ -75,16 +77,17 @@ static int open_descriptors(void) {
   return count;
 }
 
-/* Handles come back with other ranks, and more are freed than are kept for reuse. */
+/* Handles come back with other ranks, and more backings fall idle than are kept. */
 static void many(void) {
   MPI_Comm comms[150];
   int descriptors = 0;
-  for (int round = 0; round < 3; round++) {
+  for (int round = 0; round < 4; round++) {
+    int lowest = round % world_size, key = (world_rank - lowest + world_size) % world_size;
     for (int index = 0; index < LENGTH(comms); index++) {
-      MPI_Comm_split(MPI_COMM_WORLD, 0, (index + round) % 2 ? world_rank : -world_rank, &comms[index]);
+      MPI_Comm_split(MPI_COMM_WORLD, 0, key, &comms[index]);
       int root = world_rank;
       MPI_Bcast(&root, 1, MPI_INT, 0, comms[index]);
-      CHECK(root == ((index + round) % 2 ? 0 : world_size - 1));
+      CHECK(root == lowest);
     }
     for (int index = 0; index < LENGTH(comms); index++) {
       check_sum(comms[index], index);
@@ -112,7 +115,8 @@ static void threads(void) {
   MPI_Comm parents[4];
   pthread_t workers[4];
   for (int index = 0; index < 4; index++)
-    MPI_Cart_create(MPI_COMM_WORLD, index + 1, (int[]){world_size, 1, 1, 1}, (int[4]){0}, 0, &parents[index]);
+    MPI_Cart_create(MPI_COMM_WORLD, index + 1, (int[]){world_size, 1, 1, 1}, (int[4]){0}, 0,
+                    &parents[index]);
   for (int index = 0; index < 4; index++)
     CHECK(pthread_create(&workers[index], NULL, churn, &parents[(index + world_rank) % 4]) == 0);
   for (int index = 0; index < 4; index++) pthread_join(workers[index], NULL);
@@ -129,9 +133,15 @@ static int sum_when_deleted(MPI_Comm comm, int keyval, void *value, void *extra)
 static void callbacks(void) {
   int keyval;
   MPI_Comm comm;
-  MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, sum_when_deleted, &keyval, NULL);
+  MPI_Comm_create_keyval(MPI_COMM_DUP_FN, sum_when_deleted, &keyval, NULL);
+  /* The attribute is newer than the interposer's on `comm`, and older on each duplicate. */
   MPI_Comm_dup(MPI_COMM_WORLD, &comm);
   MPI_Comm_set_attr(comm, keyval, NULL);
+  for (int round = 0; round < 200; round++) {
+    MPI_Comm duplicate;
+    MPI_Comm_dup(comm, &duplicate);
+    MPI_Comm_free(&duplicate);
+  }
   MPI_Comm_free(&comm);
   if (world_rank == 0)
     MPI_Comm_set_attr(MPI_COMM_SELF, keyval, NULL);
@@ -170,7 +180,8 @@ static void float_traps(void) {
   MPI_Barrier(MPI_COMM_WORLD);
   MPI_Bcast(all, 0, MPI_INT, 0, MPI_COMM_WORLD);
   MPI_Alltoall(MPI_IN_PLACE, 1, MPI_INT, all, 1, MPI_INT, MPI_COMM_WORLD);
-  MPI_Alltoallv(MPI_IN_PLACE, counts, counts, MPI_INT, all, counts, counts, MPI_INT, MPI_COMM_WORLD);
+  MPI_Alltoallv(MPI_IN_PLACE, counts, counts, MPI_INT, all, counts, counts, MPI_INT,
+                MPI_COMM_WORLD);
   check_sum(MPI_COMM_WORLD, 1);
   CHECK(!fetestexcept(FE_DIVBYZERO | FE_INVALID | FE_OVERFLOW));
   fedisableexcept(FE_ALL_EXCEPT);
@@ -181,4 +192,5 @@ static void one_sum(void) { check_sum(MPI_COMM_WORLD, 1); }
 static void one_barrier(void) { MPI_Barrier(MPI_COMM_WORLD); }
 
 MAIN(CASE(constructors), CASE(independence), CASE(abandoned_broadcast), CASE(many), CASE(threads),
-     CASE(callbacks), CASE(early_root), CASE(file_io), CASE(float_traps), CASE(one_sum), CASE(one_barrier))
+     CASE(callbacks), CASE(early_root), CASE(file_io), CASE(float_traps), CASE(one_sum),
+     CASE(one_barrier))

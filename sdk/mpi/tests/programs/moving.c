@@ -2,6 +2,8 @@
 
 #include "harness.h"
 
+#include <sys/mman.h>
+
 enum { MAX_RANKS = 8, UNTOUCHED = -1 };
 
 /* Ways to lay out ints. Each item has two, so ranks with different layouts have one signature. */
@@ -37,7 +39,8 @@ struct buffer {
 };
 
 /* If `is_scattered`, the blocks are in reverse order, with a gap after each. */
-static struct buffer allocate(struct layout layout, int blocks, const int *pairs, int is_scattered) {
+static struct buffer allocate(struct layout layout, int blocks, const int *pairs,
+                              int is_scattered) {
   struct buffer buffer = {.layout = layout};
   int at = 0;
   for (int step = 0; step < blocks; step++) {
@@ -48,7 +51,8 @@ static struct buffer allocate(struct layout layout, int blocks, const int *pairs
   }
   buffer.length = at * layout.extent + 1;
   buffer.ints = memset(malloc(buffer.length * sizeof(int)), UNTOUCHED, buffer.length * sizeof(int));
-  buffer.expected = memcpy(malloc(buffer.length * sizeof(int)), buffer.ints, buffer.length * sizeof(int));
+  buffer.expected =
+      memcpy(malloc(buffer.length * sizeof(int)), buffer.ints, buffer.length * sizeof(int));
   return buffer;
 }
 
@@ -99,10 +103,11 @@ static void make_call(const struct call *call) {
     sent[peer] = pairs_between(call, rank, peer);
     received[peer] = pairs_between(call, receives_blocks ? peer : root, rank);
   }
-  struct buffer send = allocate(layouts[(call->first_layout + rank) % LAYOUTS], sends_blocks ? size : 1, sent,
-                                sends_blocks && call->is_scattered);
-  struct buffer receive = allocate(layouts[(call->first_layout + 2 * rank) % LAYOUTS], receives_blocks ? size : 1, received,
-                                   receives_blocks && call->is_scattered);
+  struct buffer send = allocate(layouts[(call->first_layout + rank) % LAYOUTS],
+                                sends_blocks ? size : 1, sent, sends_blocks && call->is_scattered);
+  struct buffer receive =
+      allocate(layouts[(call->first_layout + 2 * rank) % LAYOUTS], receives_blocks ? size : 1,
+               received, receives_blocks && call->is_scattered);
   int addressee = sends_blocks || function == SCATTER ? rank : 0;
   for (int block = 0; block < (sends_blocks ? size : 1); block++) {
     fill(&send, send.ints, block, rank, block);
@@ -184,13 +189,17 @@ static void matching_types(void) {
   double real = world_rank == 0 ? 2.5 : 0;
   static int integer;
   integer = world_rank == 0 ? 7 : 0;
-  struct { double real; int integer; } pair = {0, 0};
+  struct {
+    double real;
+    int integer;
+  } pair = {0, 0};
   MPI_Aint at[3] = {0};
   MPI_Get_address(&real, &at[0]);
   MPI_Get_address(&integer, &at[1]);
   at[2] = at[1];
   MPI_Datatype absolute;
-  MPI_Type_create_struct(3, (int[]){1, 1, 0}, at, (MPI_Datatype[]){MPI_DOUBLE, MPI_INT, MPI_BYTE}, &absolute);
+  MPI_Type_create_struct(3, (int[]){1, 1, 0}, at, (MPI_Datatype[]){MPI_DOUBLE, MPI_INT, MPI_BYTE},
+                         &absolute);
   MPI_Type_commit(&absolute);
   if (world_rank == 1)
     MPI_Bcast(&pair, 1, MPI_DOUBLE_INT, 0, MPI_COMM_WORLD);
@@ -204,7 +213,8 @@ static void matching_types(void) {
     MPI_Pack((int[]){3, 4}, 2, MPI_INT, ints, sizeof ints, &position, MPI_COMM_WORLD);
     MPI_Bcast(ints, position, MPI_PACKED, 0, MPI_COMM_WORLD);
   } else {
-    MPI_Bcast(ints, world_rank == 1 ? 1 : 2, world_rank == 1 ? MPI_2INT : MPI_INT, 0, MPI_COMM_WORLD);
+    MPI_Bcast(ints, world_rank == 1 ? 1 : 2, world_rank == 1 ? MPI_2INT : MPI_INT, 0,
+              MPI_COMM_WORLD);
   }
   CHECK(ints[0] == 3 && ints[1] == 4);
 
@@ -229,10 +239,27 @@ static void aliased_buffers(void) {
   for (int rank = 0; rank < world_size; rank++) CHECK(all[rank + 1] == rank * world_size);
 }
 
+/* In place, the root's own block stays where it is, in memory that it may only read. */
+static void read_only_input(void) {
+  int *ints = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  int ones[MAX_RANKS], at[MAX_RANKS], own = -1;
+  for (int gap = 0; gap < 2; gap++) {
+    mprotect(ints, 4096, PROT_READ | PROT_WRITE);
+    for (int rank = 0; rank < world_size; rank++)
+      ones[rank] = 1, at[rank] = rank * (1 + gap), ints[at[rank]] = rank;
+    mprotect(ints, 4096, PROT_READ);
+    MPI_Scatterv(ints, ones, at, MPI_INT, world_rank ? &own : MPI_IN_PLACE, 1, MPI_INT, 0,
+                 MPI_COMM_WORLD);
+    CHECK(own == (world_rank ? world_rank : -1));
+  }
+}
+
 /* The `_c` forms, found as mpi4py finds them, so they are called even if the library has none. */
 #if MPI_VERSION < 4
-int MPI_Allreduce_c(const void *, void *, MPI_Count, MPI_Datatype, MPI_Op, MPI_Comm) __attribute__((weak));
-int MPI_Gatherv_c(const void *, MPI_Count, MPI_Datatype, void *, const MPI_Count *, const MPI_Aint *, MPI_Datatype, int, MPI_Comm) __attribute__((weak));
+int MPI_Allreduce_c(const void *, void *, MPI_Count, MPI_Datatype, MPI_Op, MPI_Comm)
+    __attribute__((weak));
+int MPI_Gatherv_c(const void *, MPI_Count, MPI_Datatype, void *, const MPI_Count *,
+                  const MPI_Aint *, MPI_Datatype, int, MPI_Comm) __attribute__((weak));
 #endif
 
 static void large_count_forms(void) {
@@ -271,4 +298,5 @@ static void huge_item(void) {
   for (size_t at = 0; at < length; at++) CHECK(words[at] == (at == half && world_rank ? 0 : at));
 }
 
-MAIN(CASE(every_form), CASE(matching_types), CASE(aliased_buffers), CASE(large_count_forms), CASE(huge_item))
+MAIN(CASE(every_form), CASE(matching_types), CASE(aliased_buffers), CASE(read_only_input),
+     CASE(large_count_forms), CASE(huge_item))

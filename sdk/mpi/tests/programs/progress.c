@@ -22,13 +22,15 @@ static void pending_send(void) {
   int *ints = numbers();
   MPI_Request request = MPI_REQUEST_NULL;
   if (world_rank == 0) MPI_Isend(ints, 1, every_other_int(), 1, 0, MPI_COMM_WORLD, &request);
-  if (world_rank == 1) MPI_Recv(ints, 1, every_other_int(), 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+  if (world_rank == 1)
+    MPI_Recv(ints, 1, every_other_int(), 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
   MPI_Barrier(MPI_COMM_WORLD);
   MPI_Wait(&request, MPI_STATUS_IGNORE);
   CHECK(world_rank > 1 || ints[BYTES / 4 - 2] == BYTES / 4 - 2);
 }
 
-/* The root of a broadcast never waits if its peer is ahead of it, but the send must still finish. */
+/* The root of a broadcast never waits if its peer is ahead of it, but the send must still finish.
+ */
 static void pending_send_among_quick_calls(void) {
   int *ints = numbers(), is_done = 0;
   MPI_Request request;

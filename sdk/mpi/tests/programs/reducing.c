@@ -20,7 +20,8 @@ struct algebra {
   bool (*equal)(const void *a, const void *b);
 };
 
-static void make_call(const struct algebra *algebra, enum function function, int count, bool is_in_place) {
+static void make_call(const struct algebra *algebra, enum function function, int count,
+                      bool is_in_place) {
   MPI_Comm comm = MPI_COMM_WORLD;
   MPI_Datatype type = algebra->type;
   MPI_Op op = algebra->op;
@@ -44,7 +45,8 @@ static void make_call(const struct algebra *algebra, enum function function, int
   char *input = malloc(bytes), *output = memset(malloc(bytes), UNTOUCHED, bytes);
   for (int index = 0; index < total; index++)
     algebra->make((is_in_place ? output : input) + index * extent, rank, index);
-  void *from = is_in_place ? MPI_IN_PLACE : input, *to = function == REDUCE && !ranks ? NULL : output;
+  void *from = is_in_place ? MPI_IN_PLACE : input,
+       *to = function == REDUCE && !ranks ? NULL : output;
   switch (function) {
   case ALLREDUCE: MPI_Allreduce(from, to, count, type, op, comm); break;
   case REDUCE: MPI_Reduce(from, to, count, type, op, root, comm); break;
@@ -84,9 +86,16 @@ static int small(int rank, int index) { return (rank * 3 + index * (rank + 1)) %
 #define BITS op == MPI_BAND ? a & b : op == MPI_BOR ? a | b : op == MPI_BXOR ? a ^ b
 #define LOGIC op == MPI_LAND ? a && b : op == MPI_LOR ? a || b : op == MPI_LXOR ? !a != !b
 
-#define INTEGER ARITHMETIC : ORDER : BITS : LOGIC
-#define INTEGER_OPS MPI_SUM, MPI_PROD, MPI_MIN, MPI_MAX, MPI_BAND, MPI_BOR, MPI_BXOR, MPI_LAND, MPI_LOR, MPI_LXOR
-#define REAL ARITHMETIC : ORDER
+#define INTEGER                                                                                    \
+  ARITHMETIC:                                                                                      \
+  ORDER:                                                                                           \
+  BITS:                                                                                            \
+  LOGIC
+#define INTEGER_OPS                                                                                \
+  MPI_SUM, MPI_PROD, MPI_MIN, MPI_MAX, MPI_BAND, MPI_BOR, MPI_BXOR, MPI_LAND, MPI_LOR, MPI_LXOR
+#define REAL                                                                                       \
+  ARITHMETIC:                                                                                      \
+  ORDER
 #define REAL_OPS MPI_SUM, MPI_PROD, MPI_MIN, MPI_MAX
 #define ARITHMETIC_OPS MPI_SUM, MPI_PROD
 #define BITS_OPS MPI_BAND, MPI_BOR, MPI_BXOR
@@ -117,7 +126,8 @@ static int small(int rank, int index) { return (rank * 3 + index * (rank + 1)) %
   X(DOUBLE_INT, double, int) X(LONG_DOUBLE_INT, long double, int) X(2INTEGER, int, int)            \
   X(2REAL, float, float) X(2DOUBLE_PRECISION, double, double)
 
-#define IMAGINARY(T) _Generic((T)0, float complex: I, double complex: I, long double complex: I, default: 0)
+#define IMAGINARY(T)                                                                               \
+  _Generic((T)0, float complex: I, double complex: I, long double complex: I, default: 0)
 
 #define DEFINE_SCALAR(name, T, rules)                                                              \
   static void make_##name(void *item, int rank, int index) {                                       \
@@ -130,9 +140,13 @@ static int small(int rank, int index) { return (rank * 3 + index * (rank + 1)) %
   static bool equal_##name(const void *a, const void *b) { return *(const T *)a == *(const T *)b; }
 
 #define DEFINE_PAIR(name, V, L)                                                                    \
-  struct pair_##name { V value; L location; };                                                     \
+  struct pair_##name {                                                                             \
+    V value;                                                                                       \
+    L location;                                                                                    \
+  };                                                                                               \
   static void make_##name(void *item, int rank, int index) {                                       \
-    *(struct pair_##name *)item = (struct pair_##name){small(rank, index) / 2, (rank + index) % 5}; \
+    *(struct pair_##name *)item =                                                                  \
+        (struct pair_##name){small(rank, index) / 2, (rank + index) % 5};                          \
   }                                                                                                \
   static void apply_##name(const void *lower, void *higher, MPI_Op op) {                           \
     struct pair_##name a = *(const struct pair_##name *)lower, *b = higher;                        \
@@ -162,7 +176,8 @@ static void try_operators(struct algebra algebra, const char *name, const MPI_Op
 #define TRY(name, extent, ...)                                                                     \
   {                                                                                                \
     MPI_Op ops[] = {__VA_ARGS__};                                                                  \
-    struct algebra algebra = {MPI_##name, MPI_OP_NULL, extent, make_##name, apply_##name, equal_##name}; \
+    struct algebra algebra = {MPI_##name,  MPI_OP_NULL,  extent,                                   \
+                              make_##name, apply_##name, equal_##name};                            \
     try_operators(algebra, #name, ops, LENGTH(ops));                                               \
   }
 #define TRY_SCALAR(name, T, rules) TRY(name, sizeof(T), rules##_OPS)
@@ -171,7 +186,8 @@ static void try_operators(struct algebra algebra, const char *name, const MPI_Op
 static void predefined(void) {
   SCALARS(TRY_SCALAR)
   PAIRS(TRY_PAIR)
-  make_all_calls(&(struct algebra){MPI_INT, MPI_SUM, sizeof(int), make_INT, apply_INT, equal_INT}, "nothing", 0);
+  make_all_calls(&(struct algebra){MPI_INT, MPI_SUM, sizeof(int), make_INT, apply_INT, equal_INT},
+                 "nothing", 0);
 
   /* A predefined operator applies to the elements of a derived type. */
   MPI_Datatype spaced;
@@ -208,7 +224,8 @@ static bool equal_maps(const void *x, const void *y) {
 static void compose_all(void *lower, void *higher, int *count, MPI_Datatype *type) {
   CHECK(is_main_thread);
   for (int index = 0; index < *count; index++)
-    compose((uint32_t *)lower + index * map_words, (uint32_t *)higher + index * map_words, MPI_OP_NULL);
+    compose((uint32_t *)lower + index * map_words, (uint32_t *)higher + index * map_words,
+            MPI_OP_NULL);
   /* A careless operator must not harm a peer's data. Large items may go to the library. */
   if (map_words < 10) memset(lower, 0, sizeof(uint32_t));
   (void)type;
@@ -217,7 +234,8 @@ static void compose_all(void *lower, void *higher, int *count, MPI_Datatype *typ
 static void add_all(void *lower, void *higher, int *count, MPI_Datatype *type) {
   CHECK(is_main_thread && *type == MPI_LONG_DOUBLE);
   CHECK(((uintptr_t)lower | (uintptr_t)higher) % _Alignof(long double) == 0);
-  for (int index = 0; index < *count; index++) ((long double *)higher)[index] += ((long double *)lower)[index];
+  for (int index = 0; index < *count; index++)
+    ((long double *)higher)[index] += ((long double *)lower)[index];
 }
 
 static void add_long_doubles(const void *lower, void *higher, MPI_Op op) {
@@ -230,7 +248,8 @@ static struct algebra maps(int words) {
   MPI_Datatype members, type;
   scale_at = world_rank % 2 ? 2 : 0, offset_at = world_rank % 2 ? 0 : 1;
   map_words = words + world_rank % 2;
-  MPI_Type_indexed(3, (int[]){1, 1, words - 2}, (int[]){scale_at, offset_at, map_words - (words - 2)}, MPI_UINT32_T, &members);
+  MPI_Type_indexed(3, (int[]){1, 1, words - 2},
+                   (int[]){scale_at, offset_at, map_words - (words - 2)}, MPI_UINT32_T, &members);
   MPI_Type_create_resized(members, 0, map_words * sizeof(uint32_t), &type);
   MPI_Type_commit(&type);
   MPI_Op op;
@@ -242,7 +261,8 @@ static struct algebra maps(int words) {
 static void user_operators(void) {
   static const int COUNTS[] = {0, 1, 10, 30000};
   struct algebra ordered = maps(2);
-  struct algebra commutative = {MPI_LONG_DOUBLE, MPI_OP_NULL, sizeof(long double), make_LONG_DOUBLE, add_long_doubles, equal_LONG_DOUBLE};
+  struct algebra commutative = {MPI_LONG_DOUBLE,  MPI_OP_NULL,      sizeof(long double),
+                                make_LONG_DOUBLE, add_long_doubles, equal_LONG_DOUBLE};
   MPI_Op_create(add_all, true, &commutative.op);
   for (int index = 0; index < LENGTH(COUNTS); index++) {
     make_all_calls(&ordered, "maps", COUNTS[index]);
@@ -259,10 +279,13 @@ static void large_items(void) {
 static void add_floats(void *lower, void *higher, int *count, MPI_Datatype *type) {
   int bytes;
   MPI_Type_size(*type, &bytes);
-  for (size_t at = 0; at < *count * (bytes / sizeof(float)); at++) ((float *)higher)[at] += ((float *)lower)[at];
+  for (size_t at = 0; at < *count * (bytes / sizeof(float)); at++)
+    ((float *)higher)[at] += ((float *)lower)[at];
 }
 
-static float rough(int rank, int index) { return ldexpf(1.0f / (rank + index % 97 + 3), (rank * 7 + index) % 11); }
+static float rough(int rank, int index) {
+  return ldexpf(1.0f / (rank + index % 97 + 3), (rank * 7 + index) % 11);
+}
 
 /* The sum of `count` ranks from `first`, in the documented pairwise order. */
 static float pairwise_sum(int first, int count, int index) {
@@ -281,8 +304,14 @@ static void reproducible_sums(void) {
   MPI_Datatype large;
   MPI_Type_contiguous(ITEM, MPI_FLOAT, &large);
   MPI_Type_commit(&large);
-  struct { MPI_Datatype type; MPI_Op op; int floats; } ways[] = {
-      {MPI_FLOAT, MPI_SUM, 1}, {MPI_C_FLOAT_COMPLEX, MPI_SUM, 2}, {MPI_FLOAT, user, 1}, {large, user, ITEM}};
+  struct {
+    MPI_Datatype type;
+    MPI_Op op;
+    int floats;
+  } ways[] = {{MPI_FLOAT, MPI_SUM, 1},
+              {MPI_C_FLOAT_COMPLEX, MPI_SUM, 2},
+              {MPI_FLOAT, user, 1},
+              {large, user, ITEM}};
   for (int way = 0; way < LENGTH(ways); way++)
     for (int floats = ITEM; floats <= MOST; floats *= 300) {
       TRYING("way %d, %d floats", way, floats);
@@ -290,7 +319,8 @@ static void reproducible_sums(void) {
       MPI_Allreduce(input, output, count, ways[way].type, ways[way].op, MPI_COMM_WORLD);
       for (int at = 0; at < floats; at += 7) CHECK(output[at] == pairwise_sum(0, world_size, at));
       MPI_Scan(input, output, count, ways[way].type, ways[way].op, MPI_COMM_WORLD);
-      for (int at = 0; at < floats; at += 7) CHECK(output[at] == pairwise_sum(0, world_rank + 1, at));
+      for (int at = 0; at < floats; at += 7)
+        CHECK(output[at] == pairwise_sum(0, world_rank + 1, at));
     }
 }
 

@@ -2,8 +2,8 @@
 //!
 //! A slot's cache line crosses between the cores twice for each frame. Both crossings overlap with
 //! other work if each end prefetches, but only while the sender is several frames ahead. A receiver
-//! that has caught up polls the line that the sender is about to write, and then each frame waits for
-//! both crossings.
+//! that has caught up polls the line that the sender is about to write, and then each frame waits
+//! for both crossings.
 
 use std::hint;
 

@@ -42,11 +42,11 @@ impl<B: Default, const N: usize> Default for RingMemory<B, N> {
 }
 
 impl<B, const N: usize> RingMemory<B, N> {
-    /// The slot of the frame that follows `earlier` others. Consecutive frames are far apart, or the
-    /// reader's hardware prefetcher would take slots from the writer before they are written.
+    /// The slot of the frame that follows `earlier` others. Consecutive frames are far apart, or
+    /// the reader's hardware prefetcher would take slots from the writer before they are written.
     #[inline]
     fn slot(&self, earlier: u64) -> &Slot<B> {
-        // An odd step visits every slot.
+        // An odd step visits every slot. In a ring of 64, this step wraps too often to look steady.
         const { assert!(N.is_power_of_two()) };
         &self.slots[(earlier as usize).wrapping_mul(27) % N]
     }
@@ -171,8 +171,8 @@ impl<B, const N: usize> Ring<B, N> {
         self.outbound().consumed.0.store(self.consumed, Release);
     }
 
-    /// As [`Self::consume`], but tells the peer only after each eighth of the ring. A peer whose ring
-    /// is full polls the count, so each store would have to fetch the count's cache line.
+    /// As [`Self::consume`], but tells the peer only after each eighth of the ring. A peer whose
+    /// ring is full polls the count, so each store would have to fetch the count's cache line.
     #[inline]
     pub(super) fn consume_lazily(&mut self) {
         match (self.consumed + 1).is_multiple_of(N.div_ceil(8) as u64) {

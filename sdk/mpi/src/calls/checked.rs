@@ -40,7 +40,7 @@ impl Elements {
 
 /// One rank's part in a collective.
 #[derive(Clone, Copy)]
-pub(super) struct Transfer<'a> {
+pub(super) struct CheckedCall<'a> {
     pub(super) collective: Collective,
     pub(super) root: usize,
     /// `None` if this rank has no such buffer. The two may overlap in any way.
@@ -59,21 +59,29 @@ impl Context<'_> {
     /// The buffers must have the shapes that the collective gives this rank, and any closure must
     /// be valid.
     #[inline(always)]
-    pub(super) unsafe fn transfer(&mut self, transfer: Transfer<'_>) -> Result<(), Stop> {
-        let Transfer { collective, root, input, output, keeps_output, own_bytes, elements, label } =
-            transfer;
+    pub(super) unsafe fn run(&mut self, checked: CheckedCall<'_>) -> Result<(), Stop> {
+        let CheckedCall {
+            collective,
+            root,
+            input,
+            output,
+            keeps_output,
+            own_bytes,
+            elements,
+            label,
+        } = checked;
         let mut call = Call::new(collective, elements.data_type, elements.within(own_bytes));
         call.element_size = elements.size;
         call.op = elements.op;
         call.root = root;
-        let [input_counts, output_counts] = &mut self.slot.state.counts;
+        let [input_counts, output_counts] = &mut self.backing.state.counts;
         // SAFETY: the vectors are not changed or freed until the next call.
         let counts = unsafe {
             [count(input, elements, input_counts), count(output, elements, output_counts)]
         };
 
-        // Find each buffer's packed bytes. If the two overlap, and not as in oxccl's calls in place,
-        // the smaller needs a copy too.
+        // Find each buffer's packed bytes. If the two overlap, and not as in oxccl's calls in
+        // place, the smaller needs a copy too.
         let mut from = if let Some(input) = input { input.packed() } else { Some(NO_BYTES) };
         let mut to = if let Some(output) = output { output.packed() } else { Some(NO_BYTES) };
         if let (Some(input), Some(output), Some(a), Some(b)) = (input, output, from, to)
@@ -85,6 +93,9 @@ impl Context<'_> {
                 false if input.bytes <= output.bytes => from = None,
                 false => to = None,
             }
+        }
+        if keeps_output && !call.in_place {
+            to = None;
         }
 
         // SAFETY: the caller guarantees the buffers. Each copy has its buffer's bytes, and overlaps
@@ -108,7 +119,7 @@ impl Context<'_> {
                 call.in_place = true;
             }
             let call = call.with_counts(counts[0], counts[1]);
-            self.slot.run(CollArgs {
+            self.backing.run(CollArgs {
                 combine: elements.combine,
                 label,
                 ..CollArgs::new(call, from, to)

@@ -39,7 +39,8 @@ impl Report {
                 totals.each_ref().map(|total| total.nanoseconds.load(Relaxed) as f64 / 1e9);
             let name = function.name();
             format!(
-                "{name} taken {taken} passed {passed} ({in_oxccl:.6} s taken, {in_mpi:.6} s passed)\n"
+                "{name} taken {taken} passed {passed} \
+                 ({in_oxccl:.6} s taken, {in_mpi:.6} s passed)\n"
             )
         };
         print(&String::from_iter(Function::ALL.iter().zip(&self.0).map(line)));

@@ -127,9 +127,9 @@ impl Startup {
         } else if may_use_gpu != 0 {
             if self.rank == 0 {
                 warn(
-                    "no MPI call will run on oxccl, because a rank has loaded a GPU driver, and the \
-                     interposer cannot read GPU memory. If the program's collectives use only host \
-                     memory, set OXCCL_MPI_HOST_MEMORY=1",
+                    "no MPI call will run on oxccl, because a rank has loaded a GPU driver, and \
+                     the interposer cannot read GPU memory. If the program's collectives use only \
+                     host memory, set OXCCL_MPI_HOST_MEMORY=1",
                 );
             }
             None

@@ -38,7 +38,8 @@ macro_rules! collectives {
                     let Some((int_form, $narrower)) = Narrower::new(name, $comm) else {
                         missing($function.name())
                     };
-                    type IntForm = unsafe extern "C-unwind" fn($(<$type as Narrow>::Int,)* Handle) -> c_int;
+                    type IntForm =
+                        unsafe extern "C-unwind" fn($(<$type as Narrow>::Int,)* Handle) -> c_int;
                     $(let $argument = $argument.narrow(&$narrower, 0 $(+ $len)?);)*
                     $narrower.call(|| int_form.function::<IntForm>()($($argument,)* $comm))
                 })

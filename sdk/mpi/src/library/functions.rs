@@ -35,7 +35,8 @@ macro_rules! functions {
         #[allow(non_snake_case, reason = "these are MPI's names")]
         pub(crate) struct Functions {
             $(pub(crate) $name: unsafe extern "C-unwind" fn($($argument),*) -> c_int,)*
-            $(pub(crate) $optional: Option<unsafe extern "C-unwind" fn($($optional_argument),*) -> c_int>,)*
+            $(pub(crate) $optional:
+                Option<unsafe extern "C-unwind" fn($($optional_argument),*) -> c_int>,)*
         }
 
         impl Functions {

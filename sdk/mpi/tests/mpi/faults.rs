@@ -76,8 +76,8 @@ fn a_mismatch_that_no_call_notices_is_named_at_the_end() {
     let site = TestSite::new();
     for mpi in NEWEST {
         Job::new(&site, mpi, 2, "faults", "two_roots_at_the_end").fails().says(
-            "rank 0 last made call 2, MPI_Bcast with root 0, and rank 1 last made call 2, MPI_Bcast \
-             with root 1",
+            "rank 0 last made call 2, MPI_Bcast with root 0, and rank 1 last made call 2, \
+             MPI_Bcast with root 1",
         );
     }
 }

@@ -41,6 +41,8 @@ pub(crate) struct BackingState {
     recovery: Option<Box<Recovery>>,
     /// Room for the counts of an uneven call's input and output.
     pub(crate) counts: [Vec<usize>; 2],
+    /// Room for [`CollArgs::shifts`].
+    pub(crate) shifts: Vec<isize>,
 }
 
 impl Backing {

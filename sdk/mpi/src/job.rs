@@ -15,7 +15,7 @@ use oxccl::{Communicator, ErrorKind};
 use crate::{
     backing::ActiveBacking,
     backings::Backings,
-    calls::Context,
+    calls::{Context, Options},
     failure::{Failure, Stop, raise},
     function::Function,
     library::{Handle, Library, SUCCESS},
@@ -42,7 +42,7 @@ pub(crate) struct Joined {
     pub(crate) progress: Progress,
     pub(crate) backings: Backings,
     pub(crate) types: Types,
-    pub(crate) is_reproducible: bool,
+    pub(crate) options: Options,
 }
 
 impl Job {
@@ -153,7 +153,7 @@ impl Joined {
         comm: Handle,
         take: impl FnOnce(&mut Context<'_>) -> Result<(), Stop>,
     ) -> Option<c_int> {
-        let Self { mpi, parent, progress, backings, types, is_reproducible } = self;
+        let Self { mpi, parent, progress, backings, types, options } = self;
         let comm = mpi.abi.handle(comm);
         // SAFETY: the program may not free `comm` during a call on it.
         let backing = match unsafe { backings.find(comm, progress) } {
@@ -163,9 +163,9 @@ impl Joined {
         // SAFETY: this is a collective on the backing's communicator.
         let backing =
             ActiveBacking { backing, state: unsafe { backing.state() }, parent, progress };
-        let is_reproducible = *is_reproducible;
+
         let derived = &Default::default();
-        let mut context = Context { mpi, types, derived, backing, comm, is_reproducible };
+        let mut context = Context { mpi, types, derived, backing, comm, options: *options };
         let stop = match take(&mut context) {
             Ok(()) => return Some(SUCCESS),
             Err(Stop::Refused(failure)) => context.backing.refuse(&failure),

@@ -13,7 +13,7 @@ use oxccl_log::warn;
 use crate::{
     backing::Backing,
     backings::Backings,
-    calls::label,
+    calls::{Options, label},
     failure::{Failure, raise},
     job::{self, Job, Joined},
     library::{Handle, Library, Object, Raised, SUCCESS, check, never_copy, output},
@@ -186,7 +186,9 @@ impl Startup {
         let world = Backing::new((0..self.size).collect(), self.rank, 0, Some(world));
         // SAFETY: MPI is initialised, and `job::stop` runs before it is finalised.
         let (backings, types) = unsafe { (Backings::new(mpi, world)?, Types::new(mpi)?) };
-        Ok(Joined { mpi, parent, progress, backings, types, is_reproducible })
+        let shifts_blocks = parent.planner().chooser.third_party.is_empty();
+        let options = Options { is_reproducible, shifts_blocks };
+        Ok(Joined { mpi, parent, progress, backings, types, options })
     }
 
     fn greatest<const N: usize>(&self, values: [i64; N]) -> Result<[i64; N], Raised> {

@@ -34,16 +34,29 @@ pub struct CollArgs {
     pub combine: Option<NonNull<dyn Combine>>,
     /// What a front end knows about the call.
     pub label: Label,
+    /// Empty, or how many bytes each block is from where it would be if the blocks lay end to end:
+    /// a shift for each rank's block of the input, and then for each of the output. Only a call in
+    /// host memory whose counts are not shared may have shifts, and each step of its plan must stay
+    /// inside one block.
+    pub shifts: &'static [isize],
 }
 
 // SAFETY: the caller of `submit` lets any thread that polls use the buffers and the operator.
 unsafe impl Send for CollArgs {}
 
 impl CollArgs {
-    /// A call with no factor, closure or label.
+    /// A call with no factor, closure, label or shifts.
     #[inline(always)]
     pub fn new(call: Call<'static>, input: *const u8, output: *mut u8) -> Self {
-        Self { call, input, output, factor: [0; 8], combine: None, label: Label::default() }
+        Self {
+            call,
+            input,
+            output,
+            factor: [0; 8],
+            combine: None,
+            label: Label::default(),
+            shifts: &[],
+        }
     }
 
     /// A barrier.

@@ -127,7 +127,7 @@ impl<'a> Buffer<'a> {
     }
 
     #[inline(always)]
-    fn first_byte(self) -> *mut u8 {
+    pub(crate) fn first_byte(self) -> *mut u8 {
         self.address.wrapping_offset(self.datatype.true_lower_bound)
     }
 

@@ -9,6 +9,7 @@ use oxccl_select::Label;
 use super::{
     Context,
     buffer::{Blocks, Buffer, Direction, NO_BYTES, Staging},
+    scattered::shift_blocks,
 };
 use crate::failure::Stop;
 
@@ -80,11 +81,25 @@ impl Context<'_> {
             [count(input, elements, input_counts), count(output, elements, output_counts)]
         };
 
-        // Find each buffer's packed bytes. If the two overlap, and not as in oxccl's calls in
-        // place, the smaller needs a copy too.
+        // Find each buffer's packed bytes, or else its scattered blocks. If the two overlap, and
+        // not as in oxccl's calls in place, the smaller needs a copy too.
         let mut from = if let Some(input) = input { input.packed() } else { Some(NO_BYTES) };
         let mut to = if let Some(output) = output { output.packed() } else { Some(NO_BYTES) };
-        if let (Some(input), Some(output), Some(a), Some(b)) = (input, output, from, to)
+        let mut shifts: &[isize] = &[];
+        if !collective.counts_are_shared()
+            && from.and(to).is_none()
+            && self.options.shifts_blocks
+            && let Some(shifted) = shift_blocks(
+                [input, output],
+                (self.rank(), self.size()),
+                &mut self.backing.state.shifts,
+            )
+        {
+            (from, to) = (Some(shifted.input), Some(shifted.output));
+            call.in_place = shifted.is_in_place;
+            // SAFETY: the vector is not changed or freed until the next call.
+            shifts = unsafe { &*ptr::from_ref(self.backing.state.shifts.as_slice()) };
+        } else if let (Some(input), Some(output), Some(a), Some(b)) = (input, output, from, to)
             && a.max(b) < a.wrapping_add(input.bytes).min(b.wrapping_add(output.bytes))
         {
             call.in_place = is_in_place(&call.with_counts(counts[0], counts[1]), self.rank(), a, b);
@@ -122,6 +137,7 @@ impl Context<'_> {
             self.backing.run(CollArgs {
                 combine: elements.combine,
                 label,
+                shifts,
                 ..CollArgs::new(call, from, to)
             })?;
             if let (Some(_), Some(output), false) = (&output_copy, output, keeps_output) {

@@ -13,6 +13,7 @@ pub(crate) mod label;
 mod library_operator;
 mod moving;
 mod reducing;
+mod scattered;
 
 use std::{cell::OnceCell, ffi::c_int};
 
@@ -84,6 +85,14 @@ impl PerRank for Uneven {
     }
 }
 
+/// What the job's settings and plugins mean for its calls.
+#[derive(Clone, Copy)]
+pub(crate) struct Options {
+    pub(crate) is_reproducible: bool,
+    /// Whether only built-in algorithms are loaded, as [`scattered`] needs.
+    pub(crate) shifts_blocks: bool,
+}
+
 /// An MPI call that the interposer is working on.
 pub(crate) struct Context<'a> {
     pub(crate) mpi: &'a Library,
@@ -93,7 +102,7 @@ pub(crate) struct Context<'a> {
     pub(crate) backing: ActiveBacking<'a>,
     pub(crate) comm: Handle,
 
-    pub(crate) is_reproducible: bool,
+    pub(crate) options: Options,
 }
 
 impl<'a> Context<'a> {

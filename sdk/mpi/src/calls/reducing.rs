@@ -185,7 +185,7 @@ impl<'a> Context<'a> {
         let is_commutative =
             output(|commutes| unsafe { (self.mpi.Op_commutative)(op, commutes) })? != 0;
         let code = OperatorCode::user(is_commutative);
-        if is_large && !self.is_reproducible {
+        if is_large && !self.options.is_reproducible {
             // Meet first, so that a rank which is late or makes another call is still named.
             let mut meeting = CollArgs::barrier();
             meeting.label = label::of(function, code, Some(input.datatype));

@@ -1,7 +1,7 @@
 //! What each kind of step does with memory.
 //!
 //! The submitter of a call guarantees that its buffers are as long as the call says, and every
-//! range here is checked to lie inside them.
+//! range here is checked to lie inside them, before any shift of its block.
 
 use oxccl_abi::ROUNDS_IN_FLIGHT;
 use oxccl_link::{Link, Links, MatchInfo, NonTemporal, Outgoing, RawBuf};
@@ -18,7 +18,11 @@ impl Execution {
     #[inline]
     fn range(&self, local: &LocalOperand, round: usize, len: usize) -> RawBuf {
         let moved = (round & local.round_mask).wrapping_mul(local.stride);
-        self.buffers[local.buffer].part(local.offset + moved, len * local.width)
+        let range = self.buffers[local.buffer].part(local.offset + moved, len * local.width);
+        match self.args.shifts.get(local.block) {
+            Some(&shift) => RawBuf::new(range.start().wrapping_offset(shift), range.size()),
+            None => range,
+        }
     }
 
     #[inline]

@@ -5,7 +5,7 @@ mod fast_paths;
 
 use std::{collections::HashMap, ops::Range};
 
-use oxccl_abi::{Action, Operand, Place, Plan, ROUNDS_IN_FLIGHT, ReduceOp};
+use oxccl_abi::{Action, Call, Operand, Place, Plan, ROUNDS_IN_FLIGHT, ReduceOp};
 use oxccl_link::{CommInfo, LinkClass, Links, MatchInfo};
 use oxccl_plan::Layout;
 use oxccl_reduce::Kernel;
@@ -72,6 +72,8 @@ pub(crate) struct LocalOperand {
     /// flight.
     pub(crate) stride: usize,
     pub(crate) round_mask: usize,
+    /// The index of the operand's block in [`CollArgs::shifts`], or else `usize::MAX`.
+    pub(crate) block: usize,
     pub(crate) width: usize,
     pub(crate) wide: bool,
 }
@@ -173,6 +175,16 @@ impl BoundStep {
     }
 }
 
+/// Where each block ends, in elements, in a buffer whose blocks may be shifted.
+fn block_ends(call: &Call<'_>, counts: &[usize]) -> Vec<usize> {
+    let mut end = 0;
+    let counts = counts.iter().filter(|_| !call.collective.counts_are_shared());
+    Vec::from_iter(counts.map(|count| {
+        end += count;
+        end
+    }))
+}
+
 impl Schedule {
     /// Binds a plan that has been validated, and adds the links that it needs.
     pub(crate) fn bind(
@@ -190,6 +202,8 @@ impl Schedule {
         // Each round in flight has its own scratch: the narrow part, and then the wide part.
         let wide_at = (plan.scratch * call.element_size).next_multiple_of(128);
         let scratch_stride = (wide_at + plan.wide_scratch * size_of::<f32>()).next_multiple_of(128);
+        let block_ends =
+            [call.input_counts(), call.output_counts()].map(|counts| block_ends(call, counts));
         let local = |operand: &Operand| {
             let width = operand.width(call.element_size);
             let (buffer, base, stride, round_mask) = match operand.place {
@@ -203,7 +217,12 @@ impl Schedule {
                 }
             };
             let offset = base + operand.at * width;
-            LocalOperand { buffer, offset, stride, round_mask, width, wide: operand.wide }
+            let block =
+                block_ends.get(buffer).filter(|ends| !ends.is_empty()).map_or(usize::MAX, |ends| {
+                    let rank = ends.partition_point(|&end| end <= operand.at).min(ends.len() - 1);
+                    buffer * ends.len() + rank
+                });
+            LocalOperand { buffer, offset, stride, round_mask, block, width, wide: operand.wide }
         };
 
         // Bind each step's operands to buffer offsets or to links.

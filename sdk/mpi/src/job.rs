@@ -161,8 +161,8 @@ impl Joined {
             Err(raised) => return Some(raised.0),
         };
         // SAFETY: this is a collective on the backing's communicator.
-        let backing =
-            ActiveBacking { backing, state: unsafe { backing.state() }, parent, progress };
+        let state = unsafe { backing.state() };
+        let backing = ActiveBacking { backing, state, parent, progress };
 
         let derived = &Default::default();
         let mut context = Context { mpi, types, derived, backing, comm, options: *options };

@@ -14,7 +14,7 @@ use std::{
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    calls::label,
+    label,
     library::{Library, Raised, check, output},
 };
 

@@ -18,6 +18,7 @@ mod exports;
 mod failure;
 mod function;
 mod job;
+mod label;
 mod library;
 mod pool;
 mod progress;

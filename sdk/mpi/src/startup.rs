@@ -13,9 +13,10 @@ use oxccl_log::warn;
 use crate::{
     backing::Backing,
     backings::Backings,
-    calls::{Options, label},
+    calls::Options,
     failure::{Failure, raise},
     job::{self, Job, Joined},
+    label,
     library::{Handle, Library, Object, Raised, SUCCESS, check, never_copy, output},
     progress::Progress,
     report::Report,

@@ -1,11 +1,17 @@
 //! The arguments of a call that all ranks must agree on, and their hash, the call's signature.
 
-use std::fmt;
+use std::{fmt, sync::OnceLock};
 
 use oxccl_abi::{Call, Collective, DataType, ReduceOp};
 use serde::{Deserialize, Serialize};
 
-use crate::{LABEL_WRITER, Label};
+use crate::Label;
+
+/// Writes a labelled call in its front end's own terms.
+pub type LabelWriter = fn(&CallDescription, &mut fmt::Formatter<'_>) -> fmt::Result;
+
+/// Set by the front end, before its first labelled call.
+pub static LABEL_WRITER: OnceLock<LabelWriter> = OnceLock::new();
 
 /// Where the label starts in the word that it shares with the element size.
 const LABEL_SHIFT: u32 = 24;

@@ -1,15 +1,5 @@
 //! What a front end knows about a call beyond its [`Call`](oxccl_abi::Call).
 
-use std::{fmt, sync::OnceLock};
-
-use crate::CallDescription;
-
-/// Writes a labelled call in the front end's own terms.
-pub type LabelWriter = fn(&CallDescription, &mut fmt::Formatter<'_>) -> fmt::Result;
-
-/// Set by the front end, before its first labelled call.
-pub static LABEL_WRITER: OnceLock<LabelWriter> = OnceLock::new();
-
 /// The arguments of a call in another interface, such as MPI, whose types and operators oxccl runs
 /// as bytes and closures. A label is checked between ranks and shown in messages. It never affects
 /// a plan. Calls through oxccl's own API have the default label.

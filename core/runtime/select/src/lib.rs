@@ -18,8 +18,8 @@ mod tuning_file;
 
 pub use cache::{CachedPlan, PlanCache};
 pub use choose::{Alias, Choice, Chooser, PlanError};
-pub use description::{CallDescription, element_name};
-pub use label::{LABEL_WRITER, Label, LabelWriter};
+pub use description::{CallDescription, LABEL_WRITER, LabelWriter, element_name};
+pub use label::Label;
 pub use planner::Planner;
 pub use table::{TunedChoice, TuningTable};
 pub use target::PlanTarget;

@@ -9,7 +9,7 @@
 mod buffer;
 mod checked;
 mod kernels;
-pub(crate) mod label;
+
 mod library_operator;
 mod moving;
 mod reducing;

@@ -12,9 +12,13 @@ use super::{
     Context, Even, PerRank,
     buffer::Buffer,
     checked::{CheckedCall, Elements},
-    label::{self, OperatorCode},
 };
-use crate::{failure::Stop, function::Function, types::Datatype};
+use crate::{
+    failure::Stop,
+    function::Function,
+    label::{self, OperatorCode},
+    types::Datatype,
+};
 
 impl<'a> Context<'a> {
     #[inline(always)]

@@ -11,12 +11,12 @@ use super::{
     buffer::{Buffer, Direction, Staging},
     checked::{CheckedCall, Elements},
     kernels::{self, Kernel},
-    label::{self, OperatorCode},
     library_operator::LibraryOperator,
 };
 use crate::{
     failure::Stop,
     function::Function,
+    label::{self, OperatorCode},
     library::{Handle, output},
     types::Operator,
 };

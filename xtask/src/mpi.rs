@@ -6,6 +6,7 @@ use crate::{
     peers,
     requirements::{Requirement, install_missing},
     suite::{RunPolicy, Suite},
+    toolkits::CXX,
     workspace::{Workspace, has_program, run},
 };
 
@@ -15,6 +16,7 @@ pub(crate) const SUITE: Suite = Suite {
     requirements: &[
         Requirement::debian("iproute2", |_| has_program("ip")),
         Requirement::debian("gfortran", |_| has_program("gfortran")),
+        CXX,
     ],
     when: RunPolicy::Changed(&[
         "core/runtime/engine",

@@ -1,6 +1,11 @@
 //! Gives each MPI communicator a backing, and finds it again from the communicator's handle.
 
-use std::{cell::Cell, ffi::c_int, mem, ptr, sync::Mutex};
+use std::{
+    cell::Cell,
+    ffi::c_int,
+    mem, ptr,
+    sync::{LazyLock, Mutex},
+};
 
 use oxccl_os::lock;
 
@@ -12,6 +17,9 @@ use crate::{
     progress::Progress,
 };
 
+/// Outlives the job, because the library may delete an attribute after the job has stopped.
+static POOL: LazyLock<Mutex<Pool>> = LazyLock::new(Mutex::default);
+
 pub(crate) struct Backings {
     mpi: &'static Library,
     world: Backing,
@@ -19,8 +27,6 @@ pub(crate) struct Backings {
     /// The attribute whose value is the address of a communicator's backing, or 0 if the
     /// communicator's calls are passed.
     keyval: c_int,
-    /// Never freed, because the library may delete an attribute after the job has stopped.
-    pool: &'static Mutex<Pool>,
 }
 
 /// A communicator that this thread is freeing.
@@ -33,7 +39,6 @@ struct Freeing {
     is_deleted: Cell<bool>,
     /// The communicator whose callback is freeing this one, or null.
     outer: *const Freeing,
-    pool: &'static Mutex<Pool>,
 }
 
 thread_local! {
@@ -56,19 +61,17 @@ impl Drop for Freeing {
     fn drop(&mut self) {
         FREEING.set(self.outer);
         if self.is_deleted.get() {
-            lock(self.pool).release(self.backing);
+            lock(&POOL).release(self.backing);
         }
     }
 }
 
 /// The delete callback of the attribute. A library may call it some time after `MPI_Comm_free`.
-unsafe extern "C" fn release(_: Handle, _: c_int, backing: usize, pool: usize) -> c_int {
-    // SAFETY: the entry is used only here, and the keyval was created with the pool's address.
-    unsafe {
-        match Freeing::find(|freeing| freeing.backing == backing) {
-            Some(freeing) => freeing.is_deleted.set(true),
-            None => lock(&*ptr::with_exposed_provenance::<Mutex<Pool>>(pool)).release(backing),
-        }
+extern "C" fn release(_: Handle, _: c_int, backing: usize, _: usize) -> c_int {
+    // SAFETY: the entry is used only here.
+    match unsafe { Freeing::find(|freeing| freeing.backing == backing) } {
+        Some(freeing) => freeing.is_deleted.set(true),
+        None => lock(&POOL).release(backing),
     }
     SUCCESS
 }
@@ -77,15 +80,11 @@ impl Backings {
     /// # Safety
     /// MPI must be initialised, and stay so until [`Self::close`].
     pub(crate) unsafe fn new(mpi: &'static Library, world: Backing) -> Result<Self, Raised> {
-        let pool: &'static Mutex<Pool> = Box::leak(Box::default());
-        let pool_address = ptr::from_ref(pool).expose_provenance();
-        // SAFETY: `release` expects the pool's address.
+        // SAFETY: MPI is initialised, and the callbacks use no extra state.
         unsafe {
             let world_group = output(|group| (mpi.Comm_group)(mpi.world, group))?;
-            let keyval = output(|keyval| {
-                (mpi.Comm_create_keyval)(never_copy, release, keyval, pool_address)
-            })?;
-            Ok(Self { mpi, world, world_group, keyval, pool })
+            let keyval = output(|keyval| (mpi.Comm_create_keyval)(never_copy, release, keyval, 0))?;
+            Ok(Self { mpi, world, world_group, keyval })
         }
     }
 
@@ -146,7 +145,7 @@ impl Backings {
         // SAFETY: the caller passes the program's argument.
         let backing = unsafe { self.attribute(comm) }?.unwrap_or(0);
         let (is_deleted, outer) = (Cell::new(false), FREEING.get());
-        let freeing = Freeing { comm, backing, is_deleted, outer, pool: self.pool };
+        let freeing = Freeing { comm, backing, is_deleted, outer };
         FREEING.set(&freeing);
         Ok(free())
     }
@@ -162,7 +161,7 @@ impl Backings {
                 None => 0,
             };
             check((self.mpi.Comm_set_attr)(comm, self.keyval, address))?;
-            let surplus = lock(self.pool).remove_surplus();
+            let surplus = lock(&POOL).remove_surplus();
             if surplus.iter().any(|backing| backing.state().has_communicator()) {
                 progress.drop_elsewhere(surplus);
             }
@@ -200,7 +199,7 @@ impl Backings {
         let rank = rank.expect("a rank is in its own communicator");
 
         // Each rank offers an idle backing, and rank 0 also offers a key for a new backing.
-        let mut pool = lock(self.pool);
+        let mut pool = lock(&POOL);
         let offered = pool.take_idle(ranks);
         let new_key = if rank == 0 { pool.new_key() as i64 } else { 0 };
         drop(pool);
@@ -221,7 +220,7 @@ impl Backings {
         if key != 0 && high_key == -low_key && high_calls == -low_calls {
             return Ok(offered);
         }
-        let mut pool = lock(self.pool);
+        let mut pool = lock(&POOL);
         pool.release(offered);
         Ok(pool.add(Backing::new(ranks.into(), rank, new_key as u64, None)))
     }
@@ -233,7 +232,7 @@ impl Backings {
     pub(crate) unsafe fn close(&self) -> (Vec<BackingState>, Logs) {
         // SAFETY: the group is freed only here.
         unsafe { (self.mpi.Group_free)(&mut { self.world_group }) };
-        let (backings, mut logs) = mem::take(&mut *lock(self.pool)).into_parts();
+        let (backings, mut logs) = mem::take(&mut *lock(&POOL)).into_parts();
         let empty = |backing: &Backing| {
             // SAFETY: no call uses a backing any more.
             let state = mem::take(unsafe { backing.state() });

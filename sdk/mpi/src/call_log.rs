@@ -86,7 +86,7 @@ pub(crate) struct Logs {
     /// The entries of the backings that the rank still has.
     pub(crate) entries: Vec<Entry>,
     /// The digests of the backings that it has dropped.
-    pub(crate) dropped: u64,
+    pub(crate) dropped_digest: u64,
     /// Whether a call has failed, after which logs may rightly differ.
     pub(crate) has_failed: bool,
 }
@@ -96,7 +96,8 @@ impl Logs {
     /// `MPI_COMM_WORLD`.
     pub(crate) fn compare(mut self, mpi: &Library) -> Result<Option<String>, Raised> {
         // Compare digests, which is all that a correct job needs.
-        let digest = self.entries.iter().fold(self.dropped, |all, entry| all ^ entry.digest());
+        let digest =
+            self.entries.iter().fold(self.dropped_digest, |all, entry| all ^ entry.digest());
         let state = [self.has_failed.into(), self.entries.len() as i64];
         // SAFETY: `MPI_COMM_WORLD` is an intra-communicator.
         let ([digest], [has_failed, most]) =

@@ -83,7 +83,7 @@ impl Pool {
             self.all.remove(&address_of(backing));
             // SAFETY: the backing was idle, and is now out of the pool.
             let state = unsafe { backing.state() };
-            self.dropped.dropped ^= backing.entry(state).digest();
+            self.dropped.dropped_digest ^= backing.entry(state).digest();
             self.dropped.has_failed |= state.has_failed();
         }
         surplus

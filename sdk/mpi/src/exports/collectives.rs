@@ -34,8 +34,10 @@ macro_rules! collectives {
                     if let Some(own) = own() {
                         return own($($argument,)* $comm);
                     }
+                    static INT_FORM: OnceLock<Option<library::Symbol>> = OnceLock::new();
                     let name = c_str!("PMPI_", stringify!($name));
-                    let Some((int_form, $narrower)) = Narrower::new(name, $comm) else {
+                    let int_form = *INT_FORM.get_or_init(|| library::object()?.symbol(name));
+                    let (Some(int_form), Some($narrower)) = (int_form, Narrower::new($comm)) else {
                         missing($function.name())
                     };
                     type IntForm =

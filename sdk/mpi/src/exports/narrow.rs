@@ -5,10 +5,10 @@
 
 use std::{
     cell::{Cell, RefCell},
-    ffi::{CStr, c_int},
+    ffi::c_int,
 };
 
-use crate::library::{self, Handle, Library, Symbol, abi::ERR_COUNT, output};
+use crate::library::{Handle, Library, abi::ERR_COUNT, output};
 
 /// Converts the arguments of one call, and owns the converted arrays.
 pub(super) struct Narrower {
@@ -25,12 +25,9 @@ pub(super) struct Narrower {
 }
 
 impl Narrower {
-    /// Also returns the library's function `name`.
-    ///
     /// # Safety
     /// `comm` must be a program's argument.
-    pub(super) unsafe fn new(name: &CStr, comm: Handle) -> Option<(Symbol, Self)> {
-        let function = library::object()?.symbol(name)?;
+    pub(super) unsafe fn new(comm: Handle) -> Option<Self> {
         let mpi = Library::get().ok()?;
         let comm = mpi.abi.handle(comm);
         // If `comm` is invalid, no array is converted, and the call itself reports the error.
@@ -46,7 +43,7 @@ impl Narrower {
         };
         let (size, peers) = (size as usize, peers as usize);
         let (arrays, has_overflowed) = Default::default();
-        Some((function, Self { mpi, comm, size, peers, own_root, arrays, has_overflowed }))
+        Some(Self { mpi, comm, size, peers, own_root, arrays, has_overflowed })
     }
 
     pub(super) fn peers_if_root(&self, root: c_int) -> usize {

@@ -60,7 +60,7 @@ impl Backing {
     /// Nothing else may use the state meanwhile. That holds during a collective, since MPI allows
     /// only one at a time on a communicator, and for whoever has taken a backing from the pool.
     #[inline(always)]
-    #[allow(clippy::mut_from_ref, reason = "a lock would add a tenth to the time of a small call")]
+    #[allow(clippy::mut_from_ref, reason = "a lock would slow every small call")]
     pub(crate) unsafe fn state(&self) -> &mut BackingState {
         // SAFETY: the caller guarantees exclusive use.
         unsafe { &mut *self.state.get() }

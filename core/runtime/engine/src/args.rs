@@ -1,8 +1,8 @@
 //! A collective call with its buffers, as the engine and a device take it.
 
-use std::ptr::NonNull;
+use std::{mem, ptr::NonNull};
 
-use oxccl_abi::{Call, Collective, DataType};
+use oxccl_abi::{Call, Collective, DataType, Shape};
 use oxccl_reduce::Source;
 use oxccl_select::Label;
 
@@ -15,6 +15,36 @@ pub trait Combine: Sync {
     /// # Safety
     /// As for that function, with elements of the operator's type.
     unsafe fn combine(&self, target: *mut u8, sources: &[Source], count: usize) -> bool;
+}
+
+/// An operator as [`CollArgs`] holds it.
+#[inline(always)]
+pub fn erase_lifetime(operator: &dyn Combine) -> NonNull<dyn Combine> {
+    // SAFETY: only the lifetime changes, and a raw pointer makes no claim about validity.
+    unsafe { mem::transmute::<NonNull<dyn Combine + '_>, NonNull<dyn Combine>>(operator.into()) }
+}
+
+/// Whether an `input` and an `output` that overlap are laid out as in a call in place: the block of
+/// `rank` is at the same address in both.
+#[inline(always)]
+pub fn has_in_place_layout(
+    call: &Call<'_>,
+    rank: usize,
+    input: *const u8,
+    output: *mut u8,
+) -> bool {
+    let own_block = |start: *const u8, shape: Shape, counts: &[usize]| {
+        let before = match shape {
+            Shape::BlockPerRank if call.collective.is_uneven() => counts[..rank].iter().sum(),
+            Shape::BlockPerRank => rank * call.count,
+            Shape::OneBlock | Shape::Unused => 0,
+        };
+        start.wrapping_add(before * call.element_size)
+    };
+    own_block(input, call.input_shape(rank), call.input_counts())
+        == own_block(output, call.output_shape(rank), call.output_counts())
+        && (call.collective.even() != Collective::ALL_TO_ALL
+            || call.input_counts() == call.output_counts())
 }
 
 /// A collective call with its buffers. Every lifetime in it is erased: see

@@ -165,9 +165,9 @@ impl HistoryWriter {
     /// As [`Self::record`], where the calls since the last one may have been missed.
     pub(crate) fn record_seen(&mut self, history: &History, sequence: u64, call: &CallDescription) {
         if sequence > history.latest() + 1 {
-            self.record(history, history.latest() + 1, &UNSEEN, UNSEEN.signature());
+            self.record(history, history.latest() + 1, &UNSEEN, UNSEEN.hash());
         }
-        self.record(history, sequence, call, call.signature());
+        self.record(history, sequence, call, call.hash());
     }
 
     /// The memory that [`Self::trim`] would free.
@@ -283,7 +283,7 @@ mod tests {
         let history = History::default();
         let mut writer = HistoryWriter::new(&history);
         for (number, call) in (1..).zip(calls) {
-            writer.record(&history, number, &call, call.signature());
+            writer.record(&history, number, &call, call.hash());
         }
         history
     }
@@ -306,7 +306,7 @@ mod tests {
         let history = History::default();
         let mut writer = HistoryWriter::new(&history);
         for number in 1..=200 {
-            writer.record(&history, number, &call(number), call(number).signature());
+            writer.record(&history, number, &call(number), call(number).hash());
             if number == 100 {
                 writer.trim(&history);
                 assert_eq!(writer.spare_bytes(), 0);

@@ -30,7 +30,7 @@ mod tagged;
 mod transfer;
 mod watchdog;
 
-pub use args::{CollArgs, Combine, Submission};
+pub use args::{CollArgs, Combine, Submission, erase_lifetime, has_in_place_layout};
 pub use budget::Budget;
 pub use control::ControlEndpoint;
 pub use engine::{

@@ -2,8 +2,8 @@
 
 use std::ptr::{self, NonNull};
 
-use oxccl_abi::{Call, Collective, DataType, ReduceOp, Shape};
-use oxccl_engine::{CollArgs, Combine};
+use oxccl_abi::{Call, Collective, DataType, ReduceOp};
+use oxccl_engine::{CollArgs, Combine, has_in_place_layout};
 use oxccl_select::Label;
 
 use super::{
@@ -102,7 +102,8 @@ impl Context<'_> {
         } else if let (Some(input), Some(output), Some(a), Some(b)) = (input, output, from, to)
             && a.max(b) < a.wrapping_add(input.bytes).min(b.wrapping_add(output.bytes))
         {
-            call.in_place = is_in_place(&call.with_counts(counts[0], counts[1]), self.rank(), a, b);
+            call.in_place =
+                has_in_place_layout(&call.with_counts(counts[0], counts[1]), self.rank(), a, b);
             match call.in_place {
                 true => {}
                 false if input.bytes <= output.bytes => from = None,
@@ -170,22 +171,4 @@ unsafe fn count(
             .for_each(|(rank, count)| *count = counts.get(rank) as usize * per_item);
         &*ptr::from_ref(room.as_slice())
     }
-}
-
-/// Whether an `input` and an `output` that overlap are laid out as in oxccl's calls in place: this
-/// rank's block is at the same address in both.
-#[inline(always)]
-fn is_in_place(call: &Call<'_>, rank: usize, input: *mut u8, output: *mut u8) -> bool {
-    let own_block = |start: *mut u8, shape: Shape, counts: &[usize]| {
-        let before = match shape {
-            Shape::BlockPerRank if call.collective.is_uneven() => counts[..rank].iter().sum(),
-            Shape::BlockPerRank => rank * call.count,
-            Shape::OneBlock | Shape::Unused => 0,
-        };
-        start.wrapping_add(before * call.element_size)
-    };
-    own_block(input, call.input_shape(rank), call.input_counts())
-        == own_block(output, call.output_shape(rank), call.output_counts())
-        && (call.collective != Collective::ALL_TO_ALL_V
-            || call.input_counts() == call.output_counts())
 }

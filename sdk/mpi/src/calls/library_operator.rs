@@ -1,10 +1,10 @@
 //! Applies an operator through `MPI_Reduce_local`, which can call a user's function in any
 //! language.
 
-use std::{cell::Cell, ffi::c_int, ptr::NonNull};
+use std::{cell::Cell, ffi::c_int};
 
 use oxccl_abi::{DataType, ReduceOp};
-use oxccl_engine::Combine;
+use oxccl_engine::{Combine, erase_lifetime};
 use oxccl_reduce::Source;
 
 use super::{
@@ -88,15 +88,11 @@ impl<'a> LibraryOperator<'a> {
 
     /// The elements for a call that uses this operator, which must outlive the call.
     pub(super) fn elements(&self, is_commutative: bool) -> Elements {
-        let closure = NonNull::from(self as &dyn Combine);
         Elements {
             data_type: DataType::OPAQUE,
             size: (self.datatype.size * self.items_per_element).max(1),
             op: if is_commutative { ReduceOp::COMMUTATIVE } else { ReduceOp::ORDERED },
-            // SAFETY: only the lifetime changes, and a raw pointer makes no claim about validity.
-            combine: Some(unsafe {
-                std::mem::transmute::<NonNull<dyn Combine + '_>, NonNull<dyn Combine>>(closure)
-            }),
+            combine: Some(erase_lifetime(self)),
         }
     }
 

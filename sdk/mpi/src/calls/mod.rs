@@ -4,7 +4,7 @@
 //! whether a valid call is taken.
 //!
 //! A usual call's path is inlined into its exported function, and takes the address of no buffer or
-//! call. Copying those through memory would add a quarter to the time of a small call.
+//! call. Copying those through memory would slow every small call.
 
 mod buffer;
 mod checked;

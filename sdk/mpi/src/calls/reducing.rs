@@ -2,8 +2,9 @@
 
 use std::ffi::c_int;
 
-use oxccl_abi::{BUFFERED_BYTES, Collective};
+use oxccl_abi::Collective;
 use oxccl_engine::CollArgs;
+use oxccl_link::MAX_REDUCED_ELEMENT;
 use oxccl_reduce::Source;
 
 use super::{
@@ -20,9 +21,6 @@ use crate::{
     library::{Handle, output},
     types::Operator,
 };
-
-/// The largest element that oxccl can reduce.
-const MAX_ELEMENT: usize = BUFFERED_BYTES;
 
 /// One rank's part in a reduction.
 #[derive(Clone, Copy)]
@@ -75,15 +73,7 @@ impl<'a> Context<'a> {
         // SAFETY: both buffers are significant.
         unsafe {
             let input = Even(from, receive.1, receive.2).check(self)?;
-            let result = self.sibling(input, receive.0, receive.1 as usize, true)?;
-            self.run_reduction(Reduction {
-                function,
-                input,
-                result,
-                gets_result: true,
-                root: 0,
-                op,
-            })
+            self.run_reduce_scatter(function, input, receive.0, receive.1 as usize, op)
         }
     }
 
@@ -100,16 +90,24 @@ impl<'a> Context<'a> {
         // SAFETY: both buffers are significant.
         unsafe {
             let input = self.blocks(from, counts, None, datatype)?;
-            let result = self.sibling(input, receive, counts.get(self.rank()) as usize, true)?;
-            self.run_reduction(Reduction {
-                function,
-                input,
-                result,
-                gets_result: true,
-                root: 0,
-                op,
-            })
+            self.run_reduce_scatter(function, input, receive, counts.get(self.rank()) as usize, op)
         }
+    }
+
+    /// Runs a reduce-scatter in which this rank gets `count` items at `receive`.
+    #[inline(always)]
+    unsafe fn run_reduce_scatter(
+        &mut self,
+        function: Function,
+        input: Buffer<'a>,
+        receive: *mut u8,
+        count: usize,
+        op: Handle,
+    ) -> Result<(), Stop> {
+        let result = self.sibling(input, receive, count, true)?;
+        let reduction = Reduction { function, input, result, gets_result: true, root: 0, op };
+        // SAFETY: the caller has checked the input.
+        unsafe { self.run_reduction(reduction) }
     }
 
     /// A buffer of `count` items at `address`, which has the datatype of `input`.
@@ -180,7 +178,7 @@ impl<'a> Context<'a> {
     unsafe fn with_user_operator(&mut self, reduction: Reduction<'_>) -> Result<(), Stop> {
         let Reduction { function, input, op, .. } = reduction;
         // Every rank's datatype has the same size, so all ranks decide alike.
-        let is_large = input.datatype.size > MAX_ELEMENT;
+        let is_large = input.datatype.size > MAX_REDUCED_ELEMENT;
         // SAFETY: the library checks the handle.
         let is_commutative =
             output(|commutes| unsafe { (self.mpi.Op_commutative)(op, commutes) })? != 0;
@@ -195,7 +193,7 @@ impl<'a> Context<'a> {
         }
         // MPI libraries give an operator a small buffer whole, and some programs count on that,
         // against the standard. So such a buffer is one element.
-        let is_whole = input.bytes <= MAX_ELEMENT
+        let is_whole = input.bytes <= MAX_REDUCED_ELEMENT
             && function.collective().even() != Collective::REDUCE_SCATTER;
         let items_per_element = if is_whole { input.count } else { 1 };
         let sizes = (input.count, self.size());

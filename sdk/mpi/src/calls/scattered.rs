@@ -39,7 +39,8 @@ pub(super) fn shift_blocks(
             a.bytes == b.bytes && a.packed() == b.packed()
         };
         let has_one_block = buffers.iter().flatten().any(|it| matches!(it.blocks, Blocks::One));
-        if !if has_one_block { is_same(rank) } else { (0..size).all(is_same) } {
+        let is_in_place = if has_one_block { is_same(rank) } else { (0..size).all(is_same) };
+        if !is_in_place {
             return None;
         }
     }

@@ -1,10 +1,10 @@
 //! The types behind [`Operation`], which hold a call's arguments until it is prepared.
 
-use std::{marker::PhantomData, mem, ptr::NonNull};
+use std::marker::PhantomData;
 
 use bytemuck::Pod;
 use oxccl_abi::{Call, Collective};
-use oxccl_engine::{Combine, Submission, Transfer};
+use oxccl_engine::{Submission, Transfer, erase_lifetime};
 use oxccl_link::RawBuf;
 
 use super::{
@@ -148,18 +148,12 @@ where
         if let Some(value) = operator.factor() {
             factor[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&value));
         }
-        let erase = |closure: &dyn Combine| {
-            // SAFETY: only the lifetime changes, and a raw pointer makes no claim about validity.
-            unsafe {
-                mem::transmute::<NonNull<dyn Combine + '_>, NonNull<dyn Combine>>(closure.into())
-            }
-        };
         let counts = counts.as_ref();
         let output_counts = output_counts.as_ref().map_or(counts, AsRef::as_ref);
         let (input, output) = buffers.views();
         let arguments =
             Arguments { call, input, output, counts: [counts, output_counts], rank, size };
-        arguments.prepare(factor, operator.closure().map(erase))
+        arguments.prepare(factor, operator.closure().map(erase_lifetime))
     }
 }
 

@@ -1,7 +1,7 @@
 //! An untyped call, and the run-time checks of its types and buffers.
 
 use oxccl_abi::{Collective, ReduceOp, Shape};
-use oxccl_engine::{CollArgs, Submission, Transfer};
+use oxccl_engine::{CollArgs, Submission, Transfer, has_in_place_layout};
 use oxccl_link::RawBuf;
 
 use super::{Reduction, Span};
@@ -47,17 +47,6 @@ fn view(call: impl std::fmt::Display, span: Span<'_>) -> Result<BufferView> {
         address: std::ptr::with_exposed_provenance_mut(span.address as usize),
         len: span.len,
     })
-}
-
-/// The byte offset of `rank`'s block in a buffer of a checked call.
-#[inline(always)]
-fn own_offset(call: &oxccl_abi::Call<'_>, shape: Shape, counts: &[usize], rank: usize) -> u64 {
-    let elements = match shape {
-        Shape::BlockPerRank if call.collective.is_uneven() => counts[..rank].iter().sum(),
-        Shape::BlockPerRank => rank * call.count,
-        Shape::OneBlock | Shape::Unused => 0,
-    };
-    (elements * call.element_size) as u64
 }
 
 /// The buffers that a call reads or writes.
@@ -241,11 +230,7 @@ impl<'a> CollectiveDetails<'a> {
         if let (true, true, Some(a), Some(b)) = (reads, writes, input.bytes(), output.bytes())
             && a.start.max(b.start) < a.end.min(b.end)
         {
-            let own_input = a.start + own_offset(&args.call, shapes[0], counts[0], rank);
-            let own_output = b.start + own_offset(&args.call, shapes[1], counts[1], rank);
-            let counts_match =
-                collective.even() != Collective::ALL_TO_ALL || counts[0] == counts[1];
-            if !counts_match || own_input != own_output {
+            if !has_in_place_layout(&args.call, rank, args.input, args.output) {
                 return Err(invalid(collective, move || {
                     let spans = format!("the input, {input:?}, overlaps the output, {output:?}");
                     format!("{spans}, and not as in a call in place")

@@ -42,8 +42,8 @@ impl<B: Default, const N: usize> Default for RingMemory<B, N> {
 }
 
 impl<B, const N: usize> RingMemory<B, N> {
-    /// The slot of the frame that follows `earlier` others. Consecutive frames are far apart, or
-    /// the reader's hardware prefetcher would take slots from the writer before they are written.
+    /// The slot of the frame that follows `earlier` others. Consecutive frames are far apart, so
+    /// that a hardware prefetcher finds no run of unwritten slots to take from the writer.
     #[inline]
     fn slot(&self, earlier: u64) -> &Slot<B> {
         // An odd step visits every slot. In a ring of 64, this step wraps too often to look steady.

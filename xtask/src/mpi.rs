@@ -21,6 +21,7 @@ pub(crate) const SUITE: Suite = Suite {
     when: RunPolicy::Changed(&[
         "core/runtime/engine",
         "core/runtime/progress",
+        "core/runtime/select",
         "sdk/cli/src/mpi.rs",
         "sdk/mpi",
         "xtask/fixtures/harness",

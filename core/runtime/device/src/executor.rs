@@ -22,7 +22,7 @@ use crate::{
     deferred_free, exchange,
     fifo::{Fifo, FifoKey},
     flag::stamp_of,
-    resources::{DeviceResources, GdrCaps},
+    resources::{DeviceMemoryUse, DeviceResources, GdrCaps},
     schedule::{self, DeviceSchedule},
     shutdown::ShutdownStage,
     wait_unless, with_context,
@@ -126,6 +126,16 @@ impl DeviceExecutor {
         LinkClass::ALL
             .iter()
             .find_map(|&class| Some(fifos.get(&FifoKey { peer, class, sends: true })?.route))
+    }
+
+    /// The memory that the rank holds for its calls.
+    pub fn memory(&self) -> DeviceMemoryUse {
+        lock(&self.resources().memory).used
+    }
+
+    /// Whether a graph may still launch one of the rank's calls.
+    pub fn is_captured(&self) -> bool {
+        self.resources().is_in_graphs()
     }
 
     /// The name of the algorithm of the latest collective that was enqueued.

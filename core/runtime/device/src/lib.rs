@@ -36,7 +36,7 @@ pub use executor::{DeviceExecutor, EnqueueError};
 pub use fifo::Route;
 pub use launch::{PreparedLaunch, launch};
 pub use release::{HoldHandle, Release, wait_unless};
-pub use resources::GdrCaps;
+pub use resources::{DeviceMemoryUse, GdrCaps};
 
 #[cfg(test)]
 mod tests;

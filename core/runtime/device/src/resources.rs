@@ -63,6 +63,17 @@ pub(crate) struct OwnedMemory {
     pub(crate) regions: Vec<RegionBox>,
     pub(crate) vendor: Arc<DeviceBox>,
     pub(crate) number: usize,
+    pub(crate) used: DeviceMemoryUse,
+}
+
+/// The memory that one rank of a communicator holds for its calls.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceMemoryUse {
+    /// Bytes that the rank has allocated on its device.
+    pub device_bytes: usize,
+    /// Bytes of host memory that the rank has pinned.
+    pub pinned_bytes: usize,
 }
 
 /// The ways in which a network can take a device's memory (GPUDirect RDMA).
@@ -84,12 +95,14 @@ impl OwnedMemory {
             regions: Vec::new(),
             vendor,
             number,
+            used: DeviceMemoryUse::default(),
         }
     }
 
-    pub(crate) fn allocate(&self, size: usize) -> Result<DeviceMemoryBox, String> {
+    pub(crate) fn allocate(&mut self, size: usize) -> Result<DeviceMemoryBox, String> {
         let doing = format_args!("allocate {size} bytes, which NCCL_BUFFSIZE can reduce");
         with_context(doing, self.vendor.allocate(self.number, size))
+            .inspect(|_| self.used.device_bytes += size)
     }
 
     /// Pins whole pages.
@@ -103,6 +116,7 @@ impl OwnedMemory {
         let pinned = with_context(format_args!("pin {size} bytes"), pinned)?;
         let address = DualAddress { host, device: pinned.address() };
         self.own.push(pinned);
+        self.used.pinned_bytes += size;
         Ok(address)
     }
 

@@ -7,7 +7,7 @@ use std::{
 
 use oxccl_device::{DeviceExecutor, EnqueueError, PreparedLaunch};
 
-use super::{Call, Device, Route, Span, StreamRef};
+use super::{Call, Device, DeviceMemoryUse, Route, Span, StreamRef};
 use crate::{Communicator, Error, ErrorKind, LinkReport, Result};
 
 /// One rank's handle on a set of ranks, for calls on the rank's device. See
@@ -170,6 +170,16 @@ impl DeviceCommunicator {
     /// after the first send.
     pub fn route(&self, peer: usize) -> Option<Route> {
         self.executor.route(peer)
+    }
+
+    /// The device memory and the pinned memory that this rank holds for its calls.
+    pub fn memory(&self) -> DeviceMemoryUse {
+        self.executor.memory()
+    }
+
+    /// Whether a graph that still exists has captured one of this rank's calls.
+    pub fn is_captured(&self) -> bool {
+        self.executor.is_captured()
     }
 
     /// Describes the links that the proxy uses, and the traffic sent on each.

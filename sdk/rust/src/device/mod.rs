@@ -38,7 +38,7 @@ use crate::{Config, Error, ErrorKind, Result};
 
 pub use communicator::{DeviceCommunicator, Group};
 pub use memory::Buffer;
-pub use oxccl_device::Route;
+pub use oxccl_device::{DeviceMemoryUse, Route};
 pub use stream::{Graph, Stream, StreamRef};
 
 pub use crate::untyped::{Call, DataType, ReduceOp, Reduction, Span};

@@ -19,7 +19,7 @@ const WHEN: RunPolicy = RunPolicy::Changed(&[
     "core/loader",
     "core/os",
     "core/plan",
-    "core/reduce",
+    "core/runtime/reduce",
     "core/runtime/ip",
     "core/runtime/verify",
     "sdk/plugin",

@@ -32,10 +32,10 @@ fn assert_imports_only(Crate { directory, imports, .. }: &Crate, allowed: &[&str
 }
 
 #[test]
-fn the_minimal_core_has_under_4000_lines_and_imports_only_itself() {
+fn the_minimal_core_has_under_3000_lines_and_imports_only_itself() {
     let sources = minimal_core().flat_map(Crate::sources);
     let lines: usize = sources.map(|(_, text)| text.lines().count()).sum();
-    assert!(lines < 4000, "it has {lines} lines");
+    assert!(lines < 3000, "it has {lines} lines");
     for found in minimal_core() {
         assert_imports_only(found, &["core"]);
         assert!(found.imports.iter().all(|it| !it.0.starts_with(RUNTIME)), "{:?}", found.directory);
@@ -115,7 +115,7 @@ fn example_programs_import_only_oxccl() {
 }
 
 #[test]
-fn a_plugin_compiles_no_simulator_and_its_tests_only_the_checker() {
+fn a_plugin_compiles_no_simulator_and_its_tests_only_the_checker_and_the_kernels() {
     let of_runtime = |with_features| {
         let compiled = compiled_for("sdk/plugin".as_ref(), with_features).into_iter();
         Vec::from_iter(
@@ -123,7 +123,7 @@ fn a_plugin_compiles_no_simulator_and_its_tests_only_the_checker() {
         )
     };
     assert_eq!(of_runtime(false), [Path::new("ip")]);
-    assert_eq!(of_runtime(true), ["ip", "verify"].map(Path::new));
+    assert_eq!(of_runtime(true), ["ip", "reduce", "verify"].map(Path::new));
 }
 
 #[test]

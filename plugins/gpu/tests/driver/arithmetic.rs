@@ -1,4 +1,4 @@
-//! The kernels give the bits that `core/reduce` does, and touch nothing else.
+//! The kernels give the bits that the host does, and touch nothing else.
 
 use oxccl_abi::{DEVICE_SOURCES, DataType, DeviceMemoryBox, DeviceOp, DeviceOperand, ReduceOp};
 use oxccl_reduce::{Kernel, Source, Target};

@@ -27,6 +27,21 @@ pub struct DeviceProperties {
 #[derive(Clone, Debug, StableAbi)]
 pub struct Keepsake(#[doc(hidden)] pub RArc<u8>);
 
+/// A whole allocation of the program's, which other processes can map.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, StableAbi)]
+pub struct ExportedBuffer {
+    /// What [`Device::map`] takes in another process. The mapping's address is that of `base`.
+    pub handle: Handle,
+    /// The device address of the allocation's first byte.
+    pub base: u64,
+    /// The allocation's size in bytes.
+    pub size: u64,
+    /// Differs from the id of any other allocation of this process, even of an earlier one at the
+    /// same address.
+    pub id: u64,
+}
+
 /// The accelerators of one vendor.
 #[sabi_trait]
 pub trait Device: Send + Sync {
@@ -67,6 +82,12 @@ pub trait Device: Send + Sync {
 
     /// The address on `device` of the pinned or managed memory at `address`, if it is either.
     fn locate(&self, device: usize, address: u64) -> Outcome<ROption<u64>> {
+        let _ = (device, address);
+        Outcome::ROk(ROption::RNone)
+    }
+
+    /// Exports the allocation on `device` that contains `address`, if that can be exported.
+    fn export_buffer(&self, device: usize, address: u64) -> Outcome<ROption<ExportedBuffer>> {
         let _ = (device, address);
         Outcome::ROk(ROption::RNone)
     }

@@ -2,7 +2,7 @@
 
 use std::os::fd::OwnedFd;
 
-use crate::{DeviceOp, Error, Handle, Keepsake, Result};
+use crate::{DeviceOp, Error, ExportedBuffer, Handle, Keepsake, Result};
 
 /// One accelerator.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -115,6 +115,17 @@ pub unsafe trait Device: Send + Sync {
 
     /// Creates a stream that does not synchronise with the default stream.
     fn stream(&self, device: usize) -> Result<Box<dyn DeviceStream>>;
+
+    /// Exports the whole allocation that contains `address`, whoever allocated it on `device`.
+    /// Returns `None` for memory that cannot be exported, such as that of a pool or of virtual
+    /// memory management, managed or pinned memory, and another device's.
+    ///
+    /// It may be called repeatedly, and there is nothing to release. The allocation must not be
+    /// freed while another process [maps](Self::map) it.
+    fn export_buffer(&self, device: usize, address: u64) -> Result<Option<ExportedBuffer>> {
+        let _ = (device, address);
+        Ok(None)
+    }
 }
 
 /// Memory that a device can address. Dropping it frees, unpins or unmaps the memory. The runtime

@@ -61,9 +61,9 @@ pub use net::{Connection, Listener, Net, NetDevice, ReceiveBuffer, SendBuffer};
 pub use oxccl_abi::{
     BUFFERED_BYTES, Call, Collective, DEVICE_SLOTS, DEVICE_SOURCES, DEVICE_TRANSFERS, DataType,
     DeviceFlag, DeviceList, DeviceOp, DeviceOperand, DeviceStatus, DeviceTransfer, DmaBuf, Entry,
-    Facts, HOLD_RELEASE, HOLD_TRAP, Handle, Keepsake, LinkCost, LogLevel, MIN_DIRECT_READ_BYTES,
-    MIN_DIRECT_READERS, MemoryKind, NET_QUEUE, NetBuffer, NetProperties, NetWake, ReduceOp,
-    SCRATCH_LIMIT, Shape, Stamp,
+    ExportedBuffer, Facts, HOLD_RELEASE, HOLD_TRAP, Handle, Keepsake, LinkCost, LogLevel,
+    MIN_DIRECT_READ_BYTES, MIN_DIRECT_READERS, MemoryKind, NET_QUEUE, NetBuffer, NetProperties,
+    NetWake, ReduceOp, SCRATCH_LIMIT, Shape, Stamp,
 };
 #[cfg(feature = "check")]
 pub use oxccl_conformance as check;

@@ -13,7 +13,7 @@ use oxccl_abi::{
 use super::PanicGuard;
 use crate::{
     Device, DeviceGraph, DeviceMemory, DeviceOp, DeviceProperties, DeviceQueue, DeviceStream,
-    Handle, Keepsake,
+    ExportedBuffer, Handle, Keepsake,
 };
 
 /// An object with its address or handle, which was read once while catching panics.
@@ -81,6 +81,10 @@ impl abi::Device for PanicGuard<Box<dyn Device>> {
             let located = WithAddress(PanicGuard::new(self.plugin, stream), handle);
             Ok(DeviceStreamBox::from_value(located, TD_Opaque))
         })
+    }
+
+    fn export_buffer(&self, device: usize, address: u64) -> Outcome<ROption<ExportedBuffer>> {
+        self.with(|vendor| Ok(vendor.export_buffer(device, address)?.into()))
     }
 }
 

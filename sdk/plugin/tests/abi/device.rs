@@ -10,7 +10,8 @@ use abi_stable::std_types::{RNone, RSome};
 use oxccl_abi::{PluginBox, PluginKind};
 use oxccl_sdk::{
     DataType, Device, DeviceGraph, DeviceMemory, DeviceOp, DeviceOperand, DeviceProperties,
-    DeviceQueue, DeviceStream, DeviceTransfer, Handle, Keepsake, ReduceOp, Result, Stamp,
+    DeviceQueue, DeviceStream, DeviceTransfer, ExportedBuffer, Handle, Keepsake, ReduceOp, Result,
+    Stamp,
 };
 
 use crate::{handle, mock_host::MockHost, mock_plugin::MockPlugin};
@@ -73,6 +74,14 @@ unsafe impl Device for MockPlugin {
     fn stream(&self, device: usize) -> Result<Box<dyn DeviceStream>> {
         Ok(self.make(&format!("stream {device}"))?)
     }
+
+    fn export_buffer(&self, device: usize, address: u64) -> Result<Option<ExportedBuffer>> {
+        self.log_call(&format!("export_buffer {device} {address}")).map(|()| Some(exported()))
+    }
+}
+
+fn exported() -> ExportedBuffer {
+    ExportedBuffer { handle: handle(), base: 32, size: 1 << 32, id: 5 }
 }
 
 impl DeviceMemory for MockPlugin {
@@ -145,6 +154,8 @@ fn device_and_memory() {
     assert_eq!(mock_host.call("recognise 64", || device.recognise(64)), RSome(1));
     assert_eq!(mock_host.call("recognise 0", || device.recognise(0)), RNone);
     assert_eq!(mock_host.call("locate 1 64", || device.locate(1, 64)), RSome(128));
+    let found = mock_host.call("export_buffer 1 64", || device.export_buffer(1, 64));
+    assert_eq!(found, RSome(exported()));
     mock_host.call("reach 1 2", || device.reach(1, 2));
     mock_host.call(&format!("map 1 {:?}", handle()), || device.map(1, &handle()));
     let host = std::ptr::without_provenance_mut(4096);

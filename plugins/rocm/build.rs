@@ -2,12 +2,16 @@
 
 use oxccl_gpu_kernels::Compiler;
 
-/// MI200 and MI300. Code for an AMD GPU runs only on its own architecture.
-const ARCHITECTURES: &str = "gfx942,gfx90a";
+/// MI300, MI200 and MI350. Code for an AMD GPU runs only on its own architecture. Those that the
+/// compiler does not know are left out: HIP 6.3 lacks MI350.
+const ARCHITECTURES: [&str; 3] = ["gfx942", "gfx90a", "gfx950"];
 
 fn main() -> anyhow::Result<()> {
     let hiprtc = Compiler::find("hiprtc", "HIP_PATH", "/opt/rocm")?;
-    hiprtc.embed("OXCCL_BUILD_ROCM_ARCHITECTURES", ARCHITECTURES, |architecture| {
+    let known = hiprtc.amd_architectures()?;
+    let default = ARCHITECTURES.into_iter().filter(|name| known.iter().any(|it| it == name));
+    let default = Vec::from_iter(default).join(",");
+    hiprtc.embed("OXCCL_BUILD_ROCM_ARCHITECTURES", &default, |architecture| {
         let options = [
             &format!("--offload-arch={architecture}"),
             "-std=c++17",

@@ -1,7 +1,7 @@
-//! Compiles the kernels in a build script. NVRTC and hiprtc differ only in their names.
+//! Compiles the kernels in a build script. NVRTC and hiprtc have nearly the same interface.
 
-use std::ffi::{CString, c_char, c_int, c_void};
-use std::path::PathBuf;
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::path::{Path, PathBuf};
 use std::{env, fs, ptr, thread};
 
 use anyhow::{Context, Result, ensure};
@@ -17,6 +17,7 @@ pub struct Compiler {
     library: Library,
     /// The prefix of the compiler's function names.
     prefix: &'static str,
+    toolkit: PathBuf,
 }
 
 impl Compiler {
@@ -25,17 +26,45 @@ impl Compiler {
     pub fn find(prefix: &'static str, variable: &str, default: &str) -> Result<Self> {
         println!("cargo::rerun-if-env-changed={variable}");
         let toolkit = PathBuf::from(env::var_os(variable).unwrap_or_else(|| default.into()));
-        let name = format!("lib{prefix}.so");
-        let directories =
-            ["lib64", "lib"].into_iter().flat_map(|lib| fs::read_dir(toolkit.join(lib)));
-        let files = directories.flatten().flatten();
-        let named = files.filter(|file| file.file_name().to_string_lossy().starts_with(&name));
-        let path = named.map(|file| file.path()).min().with_context(|| {
-            format!("{toolkit:?} has no {name}: set {variable}, or build with `cargo xtask`")
-        })?;
-        // SAFETY: the user named this toolkit, and trusts it like any other compiler.
-        let library = unsafe { Library::new(&path) }.with_context(|| format!("in {path:?}"))?;
-        Ok(Self { library, prefix })
+        let library = open(&toolkit, prefix)
+            .with_context(|| format!("set {variable}, or build with `cargo xtask`"))?;
+        Ok(Self { library, prefix, toolkit })
+    }
+
+    /// The architectures for which NVRTC makes machine code, such as `sm_90`.
+    pub fn nvidia_architectures(&self) -> Result<Vec<String>> {
+        type Get = unsafe extern "C" fn(*mut c_int) -> c_int;
+        let mut count = 0;
+        // SAFETY: the types are those of nvrtc.h, and the first function sizes the buffer.
+        unsafe {
+            let counted = self.function::<Get>("GetNumSupportedArchs")?(&mut count);
+            let mut numbers = vec![0; count.try_into()?];
+            let listed = self.function::<Get>("GetSupportedArchs")?(numbers.as_mut_ptr());
+            ensure!((counted, listed) == (0, 0), "NVRTC does not list its architectures");
+            Ok(numbers.iter().map(|number| format!("sm_{number}")).collect())
+        }
+    }
+
+    /// The architectures for which hiprtc makes code, such as `gfx942`. It crashes on any other,
+    /// and has no list, so this asks the code object manager through which it compiles.
+    pub fn amd_architectures(&self) -> Result<Vec<String>> {
+        // Keep it loaded: LLVM aborts if the library registers its options a second time.
+        let manager = Box::leak(Box::new(open(&self.toolkit, "amd_comgr")?));
+        let mut count = 0;
+        // SAFETY: the types are those of amd_comgr.h, and each name is a static string.
+        unsafe {
+            type Count = unsafe extern "C" fn(*mut usize) -> c_int;
+            type Name = unsafe extern "C" fn(usize, *mut *const c_char) -> c_int;
+            let counted = manager.get::<Count>(b"amd_comgr_get_isa_count")?(&mut count);
+            ensure!(counted == 0, "comgr does not list its architectures");
+            let get_name = manager.get::<Name>(b"amd_comgr_get_isa_name")?;
+            let architecture = |index| {
+                let mut name = ptr::null();
+                ensure!(get_name(index, &mut name) == 0, "comgr has no architecture {index}");
+                Ok(CStr::from_ptr(name).to_str()?.trim_start_matches("amdgcn-amd-amdhsa--").into())
+            };
+            (0..count).map(architecture).collect()
+        }
     }
 
     /// Compiles the kernels for each architecture in the environment `variable`, or else in
@@ -109,4 +138,16 @@ impl Compiler {
         // SAFETY: the caller guarantees that `F` is the function's type.
         Ok(unsafe { self.library.get(format!("{}{name}", self.prefix).as_bytes()) }?)
     }
+}
+
+/// Opens any version of `lib{stem}.so` in `toolkit`.
+fn open(toolkit: &Path, stem: &str) -> Result<Library> {
+    let name = format!("lib{stem}.so");
+    let directories = ["lib64", "lib"].into_iter().flat_map(|lib| fs::read_dir(toolkit.join(lib)));
+    let files = directories.flatten().flatten();
+    let named = files.filter(|file| file.file_name().to_string_lossy().starts_with(&name));
+    let path = named.map(|file| file.path()).min();
+    let path = path.with_context(|| format!("{toolkit:?} has no {name}"))?;
+    // SAFETY: the user named this toolkit, and trusts it like any other compiler.
+    unsafe { Library::new(&path) }.with_context(|| format!("in {path:?}"))
 }

@@ -2,7 +2,9 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use cudarc::driver::sys::{self, CUdevice_attribute, CUmemRangeHandleType, CUpointer_attribute};
+use cudarc::driver::sys::{
+    self, CUdevice_attribute, CUlaunchConfig, CUmemRangeHandleType, CUpointer_attribute,
+};
 use libloading::Library;
 use oxccl_gpu::{Api, DriverHandle, DriverStatus, Extensions, bind, table};
 use oxccl_sdk::{Error, Result};
@@ -15,13 +17,20 @@ table! {
         retain_context(context: *mut DriverHandle, device: c_int);
         push_context(context: DriverHandle);
         pop_context(context: *mut DriverHandle);
+        current_context(context: *mut DriverHandle);
+        stream_context(stream: DriverHandle, context: *mut DriverHandle);
         context_device(device: *mut c_int);
         enable_peer(context: DriverHandle, flags: c_uint);
         allocate(address: *mut u64, size: usize);
         pointer_attributes(
-            count: c_uint, queries: *const [CUpointer_attribute; 4],
-            answers: *const [*mut c_void; 4], address: u64
+            count: c_uint, queries: *const CUpointer_attribute, answers: *const *mut u64,
+            address: u64
         );
+        launch(
+            config: *const CUlaunchConfig, function: DriverHandle, parameters: *mut *const c_void,
+            extra: *mut *mut c_void
+        );
+        stream_wait_value(stream: DriverHandle, address: u64, value: u64, flags: c_uint);
         range_handle(
             handle: *mut c_int, address: u64, size: usize, kind: CUmemRangeHandleType, flags: u64
         );
@@ -48,6 +57,7 @@ pub(crate) fn load() -> Result<(Api, CudaFunctions, Extensions)> {
                 device_attribute: cuDeviceGetAttribute(_, _, _),
                 can_access_peer: cuDeviceCanAccessPeer(_, _, _),
                 free: cuMemFree_v2(_),
+                address_range: cuMemGetAddressRange_v2(_, _, _),
                 host_register: cuMemHostRegister_v2(_, _, _),
                 host_device_pointer: cuMemHostGetDevicePointer_v2(_, _, _),
                 host_unregister: cuMemHostUnregister(_),
@@ -58,7 +68,6 @@ pub(crate) fn load() -> Result<(Api, CudaFunctions, Extensions)> {
                 copy_to_host: cuMemcpyDtoHAsync_v2(_, _, _, _),
                 module_load: cuModuleLoadData(_, _),
                 module_function: cuModuleGetFunction(_, _, _),
-                launch: cuLaunchKernel(_, _, _, _, _, _, _, _, _, _, _),
                 stream_create: cuStreamCreate(_, _),
                 stream_synchronize: cuStreamSynchronize(_),
                 stream_wait_event: cuStreamWaitEvent(_, _, _),
@@ -87,10 +96,14 @@ pub(crate) fn load() -> Result<(Api, CudaFunctions, Extensions)> {
                 retain_context: cuDevicePrimaryCtxRetain(_, _),
                 push_context: cuCtxPushCurrent_v2(_),
                 pop_context: cuCtxPopCurrent_v2(_),
+                current_context: cuCtxGetCurrent(_),
+                stream_context: cuStreamGetCtx(_, _),
                 context_device: cuCtxGetDevice(_),
                 enable_peer: cuCtxEnablePeerAccess(_, _),
                 allocate: cuMemAlloc_v2(_, _),
                 pointer_attributes: cuPointerGetAttributes(_, _, _, _),
+                launch: cuLaunchKernelEx(_, _, _, _),
+                stream_wait_value: cuStreamWaitValue64_v2(_, _, _, _),
                 range_handle: cuMemGetHandleForAddressRange(_, _, _, _, _),
             }
         );
@@ -99,7 +112,6 @@ pub(crate) fn load() -> Result<(Api, CudaFunctions, Extensions)> {
             sys,
             "Rust",
             Extensions {
-                stream_wait_value: cuStreamWaitValue64_v2(_, _, _, _),
                 event_record: cuEventRecordWithFlags(_, _, _),
                 user_object_create: cuUserObjectCreate(_, _, _, _, _),
                 graph_retain: cuGraphRetainUserObject(_, _, _, _),

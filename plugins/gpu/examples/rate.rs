@@ -36,19 +36,11 @@ fn main() {
         (0..3).map(|_| once()).fold(0.0, f64::max)
     };
     let [target, source, ..] = addresses;
-    // SAFETY: these are the functions' types, and the buffers have that size.
-    let baseline = unsafe {
-        if plugin::name() == "cuda" {
-            let retain: extern "C" fn(&mut usize, i32) -> u32 =
-                plugin::function("cuDevicePrimaryCtxRetain", "");
-            let choose: extern "C" fn(usize) -> u32 = plugin::function("cuCtxSetCurrent", "");
-            let mut context = 0;
-            assert_eq!([retain(&mut context, 0), choose(context)], [0; 2]);
-        }
-        let copy: extern "C" fn(u64, u64, usize, usize) -> u32 =
-            plugin::function("cuMemcpyDtoDAsync_v2", "hipMemcpyDtoDAsync");
-        rate(2, &mut || assert_eq!(copy(target, source, bytes, stream.handle()), 0))
-    };
+    plugin::make_current(0);
+    // SAFETY: that is the function's type.
+    let copy: extern "C" fn(u64, u64, usize, usize) -> u32 =
+        unsafe { plugin::function("cuMemcpyDtoDAsync_v2", "hipMemcpyDtoDAsync") };
+    let baseline = rate(2, &mut || assert_eq!(copy(target, source, bytes, stream.handle()), 0));
     println!("{}, buffers of {bytes} bytes", devices.devices().unwrap()[0].name);
     println!("{:<32}{baseline:>9.1} GB/s", "the driver's copy");
 

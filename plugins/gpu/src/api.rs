@@ -13,12 +13,18 @@ pub struct DriverStatus(pub u32);
 impl DriverStatus {
     /// The call worked.
     pub const SUCCESS: Self = Self(0);
+    /// An argument is not one that the function accepts.
+    pub const INVALID_VALUE: Self = Self(1);
     /// The device or the host has too little memory.
     pub const OUT_OF_MEMORY: Self = Self(2);
     /// There is no GPU.
     pub const NO_DEVICE: Self = Self(100);
+    /// The thread has no current context.
+    pub const INVALID_CONTEXT: Self = Self(201);
     /// The current device already has access to that peer.
     pub const PEER_ACCESS_ALREADY_ENABLED: Self = Self(704);
+    /// The device or the driver lacks the feature.
+    pub const NOT_SUPPORTED: Self = Self(801);
 }
 
 /// A driver's handle for a stream, event, graph, module, function or context.
@@ -50,6 +56,7 @@ table! {
         can_access_peer(can: *mut c_int, device: c_int, peer: c_int);
 
         free(address: u64);
+        address_range(base: *mut u64, size: *mut usize, address: u64);
         host_register(host: usize, size: usize, flags: c_uint);
         host_device_pointer(address: *mut u64, host: usize, flags: c_uint);
         host_unregister(host: usize);
@@ -61,11 +68,6 @@ table! {
 
         module_load(module: *mut DriverHandle, image: *const u8);
         module_function(function: *mut DriverHandle, module: DriverHandle, name: *const c_char);
-        launch(
-            function: DriverHandle, blocks: c_uint, blocks_y: c_uint, blocks_z: c_uint,
-            threads: c_uint, threads_y: c_uint, threads_z: c_uint, shared: c_uint,
-            stream: DriverHandle, parameters: *mut *const c_void, extra: *mut *mut c_void
-        );
 
         stream_create(stream: *mut DriverHandle, flags: c_uint);
         stream_synchronize(stream: DriverHandle);
@@ -91,9 +93,9 @@ table! {
 }
 
 table! {
-    /// Optional functions that improve a queue. Only CUDA has them in a reliable form.
+    /// The functions that order a graph against other streams, and tie resources to a graph. Only
+    /// CUDA has them in a reliable form.
     pub Extensions {
-        stream_wait_value(stream: DriverHandle, address: u64, value: u64, flags: c_uint);
         event_record(event: DriverHandle, stream: DriverHandle, flags: c_uint);
         user_object_create(
             object: *mut DriverHandle, data: *mut c_void, destroy: unsafe extern "C" fn(*mut c_void),
@@ -102,6 +104,14 @@ table! {
         graph_retain(graph: DriverHandle, object: DriverHandle, references: c_uint, flags: c_uint);
     }
 }
+
+/// `cuStreamWaitValue64`.
+pub type StreamWait = unsafe extern "C" fn(
+    stream: DriverHandle,
+    address: u64,
+    value: u64,
+    flags: c_uint,
+) -> DriverStatus;
 
 pub(crate) const HOST_REGISTER_PORTABLE_MAPPED: c_uint = 1 | 2;
 pub(crate) const IPC_LAZY_ENABLE_PEER_ACCESS: c_uint = 1;

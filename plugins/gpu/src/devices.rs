@@ -1,11 +1,12 @@
 //! The SDK's [`Device`] trait over a driver.
 
 use oxccl_sdk::{
-    Device, DeviceMemory, DeviceProperties, DeviceQueue, DeviceStream, Error, Handle, Result,
+    Device, DeviceMemory, DeviceProperties, DeviceQueue, DeviceStream, Error, ExportedBuffer,
+    Handle, Result,
 };
 
 use crate::driver::Gpu;
-use crate::memory::{ExportedHandle, GpuAllocation, IpcMapping, PinnedMemory};
+use crate::memory::{self, ExportedHandle, GpuAllocation, IpcMapping, PinnedMemory};
 use crate::{DriverStatus, GpuDriver, PointerKind, queue::GpuQueue, stream::GpuStream};
 
 struct GpuDevices(&'static GpuDriver);
@@ -38,18 +39,16 @@ unsafe impl Device for GpuDevices {
     fn recognise(&self, address: u64) -> Result<Option<usize>> {
         Ok(match self.memory_at(address)? {
             PointerKind::Device(device) | PointerKind::Managed(device) => Some(device.try_into()?),
-            PointerKind::Pinned(_) | PointerKind::Unknown => None,
+            PointerKind::Pinned | PointerKind::Unknown => None,
         })
     }
 
     fn locate(&self, device: usize, address: u64) -> Result<Option<u64>> {
-        let mut memory = self.memory_at(address)?;
-        if let PointerKind::Pinned(_) = memory {
-            let _guard = self.0.gpu(device)?.enter()?;
-            memory = self.memory_at(address)?;
-        }
-        Ok(match memory {
-            PointerKind::Pinned(found @ 1..) => Some(found),
+        Ok(match self.memory_at(address)? {
+            PointerKind::Pinned => {
+                let _guard = self.0.gpu(device)?.enter()?;
+                Some(self.0.vendor.pinned_address(address)?).filter(|&found| found != 0)
+            }
             PointerKind::Managed(_) => Some(address),
             _ => None,
         })
@@ -100,6 +99,12 @@ unsafe impl Device for GpuDevices {
 
     fn stream(&self, device: usize) -> Result<Box<dyn DeviceStream>> {
         Ok(Box::new(GpuStream::new(self.0.gpu(device)?)?))
+    }
+
+    fn export_buffer(&self, device: usize, address: u64) -> Result<Option<ExportedBuffer>> {
+        let gpu = self.0.gpu(device)?;
+        let is_own = self.memory_at(address)? == PointerKind::Device(gpu.number);
+        if is_own { memory::export_containing(gpu, address) } else { Ok(None) }
     }
 }
 

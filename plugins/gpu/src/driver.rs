@@ -13,7 +13,7 @@ use oxccl_gpu_kernels::layout::Kernel;
 use oxccl_sdk::{DeviceProperties, Error, Result, lock};
 
 use crate::{
-    Api, DriverHandle, DriverStatus, Vendor,
+    Api, DriverHandle, DriverStatus, GpuFeatures, Vendor,
     api::{CAPTURE_MODE_RELAXED, text},
 };
 
@@ -35,6 +35,7 @@ pub struct GpuDriver {
 pub(crate) struct GpuInfo {
     pub(crate) properties: DeviceProperties,
     pub(crate) multiprocessors: u32,
+    pub(crate) features: GpuFeatures,
     /// The number of queues that this process has on the GPU.
     pub(crate) queues: AtomicUsize,
     functions: Mutex<Option<Functions>>,
@@ -85,6 +86,7 @@ impl GpuDriver {
         Ok(GpuInfo {
             properties: DeviceProperties { name: ask(self.api.device_name)?, pci_path, uuid },
             multiprocessors: multiprocessors.unsigned_abs(),
+            features: self.vendor.features(device),
             queues: AtomicUsize::new(0),
             functions: Mutex::new(None),
         })
@@ -113,7 +115,8 @@ pub(crate) struct Gpu {
 pub(crate) struct GpuGuard {
     gpu: Gpu,
     previous: DriverHandle,
-    capture_mode: u32,
+    /// The thread's own capture mode, once that has been relaxed.
+    capture_mode: Option<u32>,
     _on_this_thread: PhantomData<*const ()>,
 }
 
@@ -123,25 +126,36 @@ impl Gpu {
     }
 
     pub(crate) fn enter(self) -> Result<GpuGuard> {
-        let mut capture_mode = CAPTURE_MODE_RELAXED;
-        // Relax the capture mode first, because the first use of a GPU allocates.
-        // SAFETY: the function swaps only `capture_mode`.
-        let status = unsafe { (self.api.exchange_capture_mode)(&mut capture_mode) };
-        self.check(status, "relax the capture mode")?;
-        match self.driver.vendor.enter(self.number) {
-            Ok(previous) => {
-                Ok(GpuGuard { gpu: self, previous, capture_mode, _on_this_thread: PhantomData })
-            }
-            Err(error) => {
-                self.restore(capture_mode);
-                Err(error)
-            }
+        // Relax the capture mode first, because the first use of a GPU allocates. A driver may
+        // refuse that to a thread with no context, so then relax it once the thread has one.
+        let check = |status| self.check(status, "relax the capture mode");
+        let (status, mode) = self.exchange_capture_mode(CAPTURE_MODE_RELAXED);
+        let capture_mode = match status {
+            DriverStatus::INVALID_CONTEXT => None,
+            _ => Some(check(status).map(|()| mode)?),
+        };
+        let entered = self.driver.vendor.enter(self.number);
+        let previous = entered.inspect_err(|_| self.restore(capture_mode))?;
+        let mut guard =
+            GpuGuard { gpu: self, previous, capture_mode, _on_this_thread: PhantomData };
+        if capture_mode.is_none() {
+            let (status, mode) = self.exchange_capture_mode(CAPTURE_MODE_RELAXED);
+            guard.capture_mode = Some(check(status).map(|()| mode)?);
         }
+        Ok(guard)
     }
 
-    fn restore(self, mut capture_mode: u32) {
-        // SAFETY: the function swaps only `capture_mode`.
-        let _ = unsafe { (self.api.exchange_capture_mode)(&mut capture_mode) };
+    /// Sets the thread's capture mode, and returns the previous one.
+    fn exchange_capture_mode(self, mut mode: u32) -> (DriverStatus, u32) {
+        // SAFETY: the function swaps only `mode`.
+        let status = unsafe { (self.api.exchange_capture_mode)(&mut mode) };
+        (status, mode)
+    }
+
+    fn restore(self, capture_mode: Option<u32>) {
+        if let Some(mode) = capture_mode {
+            let _ = self.exchange_capture_mode(mode);
+        }
     }
 
     /// Makes one driver call with the GPU current.
@@ -201,7 +215,8 @@ impl Gpu {
 
 impl Drop for GpuGuard {
     fn drop(&mut self) {
-        self.gpu.driver.vendor.leave(self.previous);
+        // Restore the mode while the thread is sure to have a context.
         self.gpu.restore(self.capture_mode);
+        self.gpu.driver.vendor.leave(self.previous);
     }
 }

@@ -15,8 +15,8 @@ mod steps;
 mod stream;
 mod vendor;
 
-pub use api::{Api, DriverHandle, DriverStatus, Extensions, IpcHandle, text};
+pub use api::{Api, DriverHandle, DriverStatus, Extensions, IpcHandle, StreamWait, text};
 #[doc(hidden)]
 pub use binding::{function, type_of};
 pub use driver::{GpuDriver, Images};
-pub use vendor::{PointerKind, Vendor};
+pub use vendor::{GpuFeatures, KernelLaunch, PointerKind, Vendor};

@@ -3,11 +3,11 @@
 use std::array;
 use std::os::fd::{FromRawFd, OwnedFd};
 
-use oxccl_sdk::{DeviceMemory, Handle, Result};
+use oxccl_sdk::{DeviceMemory, ExportedBuffer, Handle, Result};
 
-use crate::IpcHandle;
 use crate::api::{HOST_REGISTER_PORTABLE_MAPPED, IPC_LAZY_ENABLE_PEER_ACCESS};
 use crate::driver::Gpu;
+use crate::{DriverStatus, IpcHandle};
 
 /// The contents of a [`Handle`].
 pub(crate) struct ExportedHandle {
@@ -27,6 +27,34 @@ impl From<ExportedHandle> for Handle {
     fn from(ExportedHandle { handle, owner }: ExportedHandle) -> Self {
         let mut bytes = handle.0.into_iter().chain(owner);
         Self(array::from_fn(|_| bytes.next().unwrap_or(0)))
+    }
+}
+
+/// The handle of the allocation that starts at `base`, which is valid if the status is success.
+/// The GPU must be current.
+fn export(gpu: Gpu, base: u64) -> (DriverStatus, Handle) {
+    let mut handle = IpcHandle([0; 64]);
+    // SAFETY: the function writes only `handle`.
+    let status = unsafe { (gpu.api.ipc_get)(&mut handle, base) };
+    (status, ExportedHandle { handle, owner: gpu.info.properties.uuid }.into())
+}
+
+/// Exports the allocation that contains `address`, which is memory of `gpu`.
+pub(crate) fn export_containing(gpu: Gpu, address: u64) -> Result<Option<ExportedBuffer>> {
+    let _guard = gpu.enter()?;
+    let Some(id) = gpu.driver.vendor.exportable_id(address)? else { return Ok(None) };
+    let mut base = 0;
+    let mut size = 0;
+    // SAFETY: the function writes only `base` and `size`.
+    let status = unsafe { (gpu.api.address_range)(&mut base, &mut size, address) };
+    gpu.check(status, format_args!("find the allocation at {address:#x}"))?;
+    let (status, handle) = export(gpu, base);
+    // Check even a refusal, to clear the thread's last error.
+    let exported = gpu.check(status, format_args!("export the allocation at {base:#x}"));
+    match status {
+        // HIP shows only here that memory has no handle, and so does a machine without IPC.
+        DriverStatus::INVALID_VALUE | DriverStatus::NOT_SUPPORTED => Ok(None),
+        _ => exported.map(|()| Some(ExportedBuffer { handle, base, size: size as u64, id })),
     }
 }
 
@@ -51,11 +79,9 @@ impl DeviceMemory for GpuAllocation {
     }
 
     fn export(&self) -> Result<Handle> {
-        let mut handle = IpcHandle([0; 64]);
-        // SAFETY: the function writes only `handle`.
-        let get = || unsafe { (self.gpu.api.ipc_get)(&mut handle, self.address) };
-        self.gpu.call("export memory", get)?;
-        Ok(ExportedHandle { handle, owner: self.gpu.info.properties.uuid }.into())
+        let _guard = self.gpu.enter()?;
+        let (status, handle) = export(self.gpu, self.address);
+        self.gpu.check(status, "export memory").map(|()| handle)
     }
 
     fn dma_buf(&self) -> Result<OwnedFd> {

@@ -15,7 +15,7 @@ use crate::driver::{Functions, Gpu};
 use crate::launch::{Packer, StreamWork};
 use crate::memory::GpuAllocation;
 use crate::stream::{GpuEvent, GpuStream};
-use crate::{DriverHandle, DriverStatus, Extensions};
+use crate::{DriverHandle, DriverStatus, Extensions, KernelLaunch, StreamWait};
 
 pub(crate) struct GpuQueue {
     gpu: Gpu,
@@ -44,7 +44,7 @@ struct Capture {
 impl GpuQueue {
     pub(crate) fn new(gpu: Gpu, status: u64, yields: bool) -> Result<Self> {
         const STATE: [u8; 16] = [0; 16];
-        let extensions = gpu.driver.vendor.extensions(gpu.number);
+        let extensions = gpu.driver.vendor.extensions();
         let functions = gpu.functions()?;
         let state = GpuAllocation::new(gpu, STATE.len())?;
         let stream = GpuStream::new(gpu)?;
@@ -53,7 +53,7 @@ impl GpuQueue {
         let done = GpuEvent::new(gpu)?;
         let captured = GpuEvent::new(gpu)?;
         gpu.info.queues.fetch_add(1, Relaxed);
-        let yields = yields && extensions.is_some();
+        let yields = yields && gpu.info.features.stream_wait.is_some();
         Ok(Self {
             gpu,
             functions,
@@ -121,34 +121,25 @@ impl GpuQueue {
     fn submit(&self, stream: DriverHandle, work: StreamWork<'_>) -> Result<()> {
         match work {
             StreamWork::Launch { kernel, blocks, batch } => {
-                let launch = self.gpu.api.launch;
-                let function = self.functions[kernel as usize];
-                let mut parameter = ptr::from_ref(batch).cast::<c_void>();
-                // SAFETY: the kernel takes one `Batch`, which the driver copies during the call.
-                // The runtime guarantees the stream and every address in the batch.
-                let status = unsafe {
-                    launch(
-                        function,
-                        blocks,
-                        1,
-                        1,
-                        THREADS,
-                        1,
-                        1,
-                        0,
-                        stream,
-                        &mut parameter,
-                        ptr::null_mut(),
-                    )
+                let launch = KernelLaunch {
+                    function: self.functions[kernel as usize],
+                    blocks,
+                    threads: THREADS,
+                    stream,
+                    parameter: ptr::from_ref(batch).cast(),
+                    in_remote_domain: self.gpu.info.features.has_sync_domains,
                 };
+                // SAFETY: the kernel takes one `Batch`. The runtime guarantees the stream and every
+                // address in the batch.
+                let status = unsafe { self.gpu.driver.vendor.launch(launch) };
                 self.gpu.check(status, "launch a kernel")
             }
             StreamWork::DriverWait { flag } => {
                 // SAFETY: the runtime guarantees that the stream and the flag are valid.
-                let wait = |extensions: &Extensions| unsafe {
-                    (extensions.stream_wait_value)(stream, flag, u64::MAX, WAIT_VALUE_AND)
-                };
-                self.gpu.check(self.extensions.map_or(DriverStatus::SUCCESS, wait), "queue a wait")
+                let wait =
+                    |wait: StreamWait| unsafe { wait(stream, flag, u64::MAX, WAIT_VALUE_AND) };
+                let status = self.gpu.info.features.stream_wait.map_or(DriverStatus::SUCCESS, wait);
+                self.gpu.check(status, "queue a wait")
             }
         }
     }
@@ -161,6 +152,9 @@ impl DeviceQueue for GpuQueue {
             drop(unsafe { Box::from_raw(keepsake.cast::<Keepsake>()) });
         }
 
+        // The runtime calls this before it commits to a call, so here a wrong stream does no harm.
+        // SAFETY: the runtime guarantees that the stream is live.
+        unsafe { self.gpu.driver.vendor.check_stream(self.gpu.number, stream) }?;
         let _guard = self.gpu.enter()?;
         let Some(Capture { graph, .. }) = self.capture(stream)? else { return Ok(false) };
         let Some(extensions) = self.extensions else {

@@ -1,10 +1,10 @@
 //! Binds HIP's functions, from the version that the program has loaded or the system provides.
 
-use std::ffi::{c_char, c_int, c_uint};
+use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use hip_sys::hiprt;
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
-use oxccl_gpu::{Api, DriverStatus, bind, table};
+use oxccl_gpu::{Api, DriverHandle, DriverStatus, bind, table};
 use oxccl_sdk::{Error, Result};
 
 /// The versions with the same constants. Before HIP 6, memory types had other codes.
@@ -31,12 +31,20 @@ table! {
         enable_peer(peer: c_int, flags: c_uint);
         allocate(address: *mut u64, size: usize, flags: c_uint);
         pointer_attributes(attributes: *mut PointerAttributes, address: u64);
+        pointer_attribute(answer: *mut u64, attribute: hiprt::hipPointer_attribute, address: u64);
+        launch(
+            function: DriverHandle, blocks: c_uint, blocks_y: c_uint, blocks_z: c_uint,
+            threads: c_uint, threads_y: c_uint, threads_z: c_uint, shared: c_uint,
+            stream: DriverHandle, parameters: *mut *const c_void, extra: *mut *mut c_void
+        );
     }
 }
 
 /// The functions that do not return a status.
 pub(crate) struct OtherFunctions {
     pub(crate) error_string: unsafe extern "C" fn(DriverStatus) -> *const c_char,
+    /// The number of a stream's device, or -1.
+    pub(crate) stream_device: unsafe extern "C" fn(DriverHandle) -> c_int,
 }
 
 /// `hipMemGetHandleForAddressRange`, which is newer than the bindings and than some of HIP 6.
@@ -76,6 +84,7 @@ pub(crate) fn load() -> Result<(Api, HipFunctions, OtherFunctions, Option<RangeH
                 device_attribute: hipDeviceGetAttribute(_, _, _),
                 can_access_peer: hipDeviceCanAccessPeer(_, _, _),
                 free: hipFree(_),
+                address_range: hipMemGetAddressRange(_, _, _),
                 host_register: hipHostRegister(_, _, _),
                 host_device_pointer: hipHostGetDevicePointer(_, _, _),
                 host_unregister: hipHostUnregister(_),
@@ -86,7 +95,6 @@ pub(crate) fn load() -> Result<(Api, HipFunctions, OtherFunctions, Option<RangeH
                 copy_to_host: hipMemcpyDtoHAsync(_, _, _, _),
                 module_load: hipModuleLoadData(_, _),
                 module_function: hipModuleGetFunction(_, _, _),
-                launch: hipModuleLaunchKernel(_, _, _, _, _, _, _, _, _, _, _),
                 stream_create: hipStreamCreateWithFlags(_, _),
                 stream_synchronize: hipStreamSynchronize(_),
                 stream_wait_event: hipStreamWaitEvent(_, _, _),
@@ -116,10 +124,19 @@ pub(crate) fn load() -> Result<(Api, HipFunctions, OtherFunctions, Option<RangeH
                 enable_peer: hipDeviceEnablePeerAccess(_, _),
                 allocate: hipExtMallocWithFlags(_, _, _),
                 pointer_attributes: hipPointerGetAttributes(_, _),
+                pointer_attribute: hipPointerGetAttribute(_, _, _),
+                launch: hipModuleLaunchKernel(_, _, _, _, _, _, _, _, _, _, _),
             }
         );
-        let others =
-            bind!(library, hiprt, "C", OtherFunctions { error_string: hipGetErrorString(_) });
+        let others = bind!(
+            library,
+            hiprt,
+            "C",
+            OtherFunctions {
+                error_string: hipGetErrorString(_),
+                stream_device: hipGetStreamDeviceId(_)
+            }
+        );
         let range_handle = library.get::<RangeHandle>(b"hipMemGetHandleForAddressRange");
         Ok((api, own, others, range_handle.ok().map(|symbol| *symbol)))
     }

@@ -5,11 +5,13 @@
 mod functions;
 
 use std::ffi::c_int;
+use std::ptr;
 use std::sync::LazyLock;
 
-use hip_sys::hiprt::{hipDeviceAttribute_t, hipDeviceMallocFinegrained};
+use hip_sys::hiprt::{hipDeviceAttribute_t, hipPointer_attribute};
 use oxccl_gpu::{
-    DriverHandle, DriverStatus, Extensions, GpuDriver, Images, PointerKind, Vendor, text,
+    DriverHandle, DriverStatus, Extensions, GpuDriver, GpuFeatures, Images, KernelLaunch,
+    PointerKind, Vendor, text,
 };
 use oxccl_sdk::{Error, Plugin, Result};
 
@@ -32,11 +34,24 @@ const MEMORY_TYPE_HOST: u32 = 1;
 const MEMORY_TYPE_DEVICE: u32 = 2;
 const MEMORY_TYPE_MANAGED: u32 = 3;
 const RANGE_HANDLE_DMA_BUF: u32 = 1;
+const MALLOC_UNCACHED: u32 = 3;
+
+/// The handles up to this one are default streams, of whichever device is current.
+const LAST_DEFAULT_STREAM: DriverHandle = 2;
 
 struct Hip {
     own: HipFunctions,
     others: OtherFunctions,
     range_handle: Option<RangeHandle>,
+}
+
+impl Hip {
+    fn query(&self, address: u64) -> Result<PointerAttributes> {
+        let mut found = PointerAttributes::default();
+        // SAFETY: the function writes only `found`, whose size matches HIP's structure.
+        let status = unsafe { (self.own.pointer_attributes)(&mut found, address) };
+        self.check(status, &format_args!("query the memory at {address:#x}")).map(|()| found)
+    }
 }
 
 impl Vendor for Hip {
@@ -78,22 +93,33 @@ impl Vendor for Hip {
     }
 
     fn recognise(&self, address: u64) -> Result<PointerKind> {
-        let mut found = PointerAttributes::default();
-        // SAFETY: the function writes only `found`, whose size matches HIP's structure.
-        let status = unsafe { (self.own.pointer_attributes)(&mut found, address) };
-        self.check(status, &format_args!("query the memory at {address:#x}"))?;
+        let found = self.query(address)?;
         Ok(match found.kind {
-            MEMORY_TYPE_HOST => PointerKind::Pinned(found.device_pointer),
+            MEMORY_TYPE_HOST => PointerKind::Pinned,
             MEMORY_TYPE_DEVICE => PointerKind::Device(found.device),
             MEMORY_TYPE_MANAGED => PointerKind::Managed(found.device),
             _ => PointerKind::Unknown,
         })
     }
 
+    fn pinned_address(&self, address: u64) -> Result<u64> {
+        Ok(self.query(address)?.device_pointer)
+    }
+
+    /// HIP does not say in advance whether an allocation has an IPC handle.
+    fn exportable_id(&self, address: u64) -> Result<Option<u64>> {
+        let attribute = hipPointer_attribute::HIP_POINTER_ATTRIBUTE_BUFFER_ID;
+        let mut id = 0;
+        // SAFETY: the function writes only `id`. HIP 6 writes just its low 32 bits.
+        let status = unsafe { (self.own.pointer_attribute)(&mut id, attribute, address) };
+        self.check(status, &format_args!("query the memory at {address:#x}")).map(|()| Some(id))
+    }
+
     fn allocate(&self, address: &mut u64, size: usize) -> DriverStatus {
-        // Use fine-grained memory: ordinary memory is coherent between GPUs only between kernels.
+        // Ordinary memory is coherent between GPUs only between kernels. Use uncached memory, as
+        // RCCL does, so that a plain load never finds a stale line in a cache.
         // SAFETY: the function writes only `address`.
-        unsafe { (self.own.allocate)(address, size, hipDeviceMallocFinegrained) }
+        unsafe { (self.own.allocate)(address, size, MALLOC_UNCACHED) }
     }
 
     fn enable_peer(&self, peer: c_int) -> Result<DriverStatus> {
@@ -110,10 +136,32 @@ impl Vendor for Hip {
         self.check(status, &"make a dma-buf").map(|()| descriptor)
     }
 
+    /// HIP's wait for a value spins like a kernel, so it saves nothing.
+    fn features(&self, _: c_int) -> GpuFeatures {
+        GpuFeatures::default()
+    }
+
     /// HIP's graphs cannot hold events, and some versions of HIP 6 release user objects while a
-    /// graph can still run. HIP's wait for a value spins like a kernel, so it saves nothing.
-    fn extensions(&self, _: c_int) -> Option<&Extensions> {
+    /// graph can still run.
+    fn extensions(&self) -> Option<&Extensions> {
         None
+    }
+
+    unsafe fn check_stream(&self, device: c_int, stream: DriverHandle) -> Result<()> {
+        // SAFETY: the caller guarantees that the stream is live.
+        let owner = || unsafe { (self.others.stream_device)(stream) };
+        if stream > LAST_DEFAULT_STREAM && owner() != device {
+            return Err(Error::new(format!("stream {stream:#x} does not belong to GPU {device}")));
+        }
+        Ok(())
+    }
+
+    unsafe fn launch(&self, launch: KernelLaunch) -> DriverStatus {
+        let KernelLaunch { function, blocks, threads, stream, mut parameter, .. } = launch;
+        let launch = self.own.launch;
+        let none = ptr::null_mut();
+        // SAFETY: the caller guarantees the function, the stream and the parameter.
+        unsafe { launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, &mut parameter, none) }
     }
 }
 

@@ -8,4 +8,5 @@ mod memory;
 mod mock_driver;
 mod order;
 mod plugin;
+mod probes;
 mod test_queue;

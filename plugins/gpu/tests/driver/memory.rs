@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::env;
+use std::process::Command;
 
 use oxccl_abi::{DeviceOp, Handle};
 
 use crate::plugin;
-use crate::test_queue::{TestQueue, assert_passed, child, is_child};
+use crate::test_queue::{TestQueue, assert_passed, child_command};
 
 #[test]
 fn devices_are_told_apart_and_so_is_their_memory() {
@@ -45,21 +46,31 @@ fn running_out_of_memory_is_an_error_that_the_device_outlives() {
 
 pub(crate) const SHARED: &[u8] = b"from another process";
 
+const HANDLE: &str = "OXCCL_TEST_HANDLE";
+
+/// A command that runs the calling test again, where [`parents_handle`] returns `handle`.
+pub(crate) fn child_with_handle(handle: &Handle) -> Command {
+    let mut command = child_command();
+    command.env(HANDLE, handle.0.map(|byte| byte.to_string()).join(","));
+    command
+}
+
+pub(crate) fn parents_handle() -> Option<Handle> {
+    let bytes = env::var(HANDLE).ok()?.split(',').map(|byte| byte.parse().unwrap()).collect();
+    Some(Handle(Vec::try_into(bytes).unwrap()))
+}
+
 /// In a parent, exports memory of GPU 0 to a child with these `variables`. In the child, calls
 /// `test` with its handle.
 pub(crate) fn with_parents_memory(variables: &[(&str, &str)], test: impl FnOnce(&Handle)) {
-    const HANDLE: &str = "OXCCL_TEST_HANDLE";
-    if is_child() {
-        let bytes =
-            env::var(HANDLE).unwrap().split(',').map(|byte| byte.parse().unwrap()).collect();
-        return test(&Handle(Vec::try_into(bytes).unwrap()));
+    if let Some(handle) = parents_handle() {
+        return test(&handle);
     }
     let queue = TestQueue::new();
     let memory = queue.upload(SHARED);
     let handle = memory.export().unwrap();
     assert!(queue.devices.map(0, &handle).is_err(), "a process cannot map its own memory");
-    let text = handle.0.map(|byte| byte.to_string()).join(",");
-    assert_passed(&child(&[variables, &[(HANDLE, &text)]].concat()));
+    assert_passed(&child_with_handle(&handle).envs(variables.iter().copied()).output().unwrap());
 }
 
 /// What a kernel of `queue` finds at `source`.
@@ -78,4 +89,45 @@ fn another_process_maps_an_allocation_and_its_kernels_read_it() {
         drop(first);
         assert_eq!(fetch(&mut queue, second.address()), SHARED);
     });
+}
+
+#[test]
+fn a_programs_buffer_is_exported_whole_and_mapped_during_a_capture() {
+    const SIZE: usize = 4 << 20;
+    const OFFSET: u64 = 1000;
+    let mut queue = TestQueue::new();
+    plugin::make_current(0);
+    if let Some(handle) = parents_handle() {
+        queue.stream.begin_capture().unwrap();
+        let mapping = queue.devices.map(0, &handle).unwrap();
+        queue.stream.end_capture().unwrap();
+        return assert_eq!(fetch(&mut queue, mapping.address() + OFFSET), SHARED);
+    }
+    let mut base = 0u64;
+    assert_eq!(
+        plugin::call("cuMemAlloc_v2", "hipMalloc", &[plugin::out(&mut base), SIZE as u64]),
+        0
+    );
+    queue.write(base + OFFSET, SHARED);
+    queue.stream.begin_capture().unwrap();
+    let exported = queue.devices.export_buffer(0, base + OFFSET).unwrap().unwrap();
+    queue.stream.end_capture().unwrap();
+    assert_eq!((exported.base, exported.size), (base, SIZE as u64));
+    assert_passed(&child_with_handle(&exported.handle).output().unwrap());
+}
+
+#[test]
+fn each_allocation_has_its_own_id_and_host_memory_is_not_exported() {
+    let queue = TestQueue::new();
+    let export = |address| queue.devices.export_buffer(0, address).unwrap().into_option();
+    // Each is freed before the next, which may get the same address.
+    let ids = [(); 3].map(|()| {
+        let memory = queue.upload(&[0; 1000]);
+        let [first, last] = [0, 999].map(|at| export(memory.address() + at).unwrap());
+        assert_eq!((first.id, first.base), (last.id, last.base));
+        first.id
+    });
+    assert_eq!(BTreeSet::from(ids).len(), 3);
+    let pageable = [0u8; 8];
+    assert_eq!([0, pageable.as_ptr() as u64, queue.flag(0)].map(export), [None; 3]);
 }

@@ -1,6 +1,6 @@
 //! Loads the plugin, and the driver's library beside it.
 
-use std::env;
+use std::{array, env};
 
 use abi_stable::sabi_trait::TD_Opaque;
 use abi_stable::std_types::{RArc, ROption, RStr, RString};
@@ -52,4 +52,25 @@ pub(crate) unsafe fn function<F: Copy>(cuda: &str, hip: &str) -> F {
         let library = names.iter().find_map(|name| Library::new(name).ok()).unwrap();
         *Box::leak(Box::new(library)).get(by_vendor(cuda, hip).as_bytes()).unwrap()
     }
+}
+
+/// Calls a function of the driver's whose parameters are all words.
+pub(crate) fn call(cuda: &str, hip: &str, words: &[u64]) -> u32 {
+    let [a, b, c, d] = array::from_fn(|at| words.get(at).copied().unwrap_or(0));
+    // SAFETY: each test passes what the function takes, and it ignores the other registers.
+    unsafe { function::<extern "C" fn(u64, u64, u64, u64) -> u32>(cuda, hip)(a, b, c, d) }
+}
+
+/// The address of `value`, as a word for [`call`].
+pub(crate) fn out<T>(value: &mut T) -> u64 {
+    (value as *mut T).expose_provenance() as u64
+}
+
+/// Makes a GPU the thread's current one, as a program's own runtime would.
+pub(crate) fn make_current(device: u64) {
+    let mut current = device;
+    if name() == "cuda" {
+        assert_eq!(call("cuDevicePrimaryCtxRetain", "", &[out(&mut current), device]), 0);
+    }
+    assert_eq!(call("cuCtxSetCurrent", "hipSetDevice", &[current]), 0);
 }

@@ -159,11 +159,16 @@ pub(crate) fn is_child() -> bool {
     env::var_os(CHILD).is_some()
 }
 
+/// A command that runs the calling test again.
+pub(crate) fn child_command() -> Command {
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args(["--exact", thread::current().name().unwrap(), "--nocapture"]).env(CHILD, "1");
+    command
+}
+
 /// Runs the calling test again in a process with these `variables`.
 pub(crate) fn child(variables: &[(&str, &str)]) -> Output {
-    let mut command = Command::new(env::current_exe().unwrap());
-    command.args(["--exact", thread::current().name().unwrap(), "--nocapture"]);
-    command.env(CHILD, "1").envs(variables.iter().copied()).output().unwrap()
+    child_command().envs(variables.iter().copied()).output().unwrap()
 }
 
 #[track_caller]

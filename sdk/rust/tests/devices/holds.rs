@@ -109,6 +109,8 @@ fn holds_until_released(config: &Config, device: impl Fn(usize) -> Device) {
     for (turn, in_graph) in [false, false, true, true].into_iter().enumerate() {
         let device_rank = DeviceRank::on(&world, &device);
         let differs = turn % 2 == 0;
+        // Allocate it first, because allocating may wait for the held stream.
+        let spare = device.allocate::<u8>(1).unwrap();
         fail(&world, &device_rank, differs, in_graph);
         if world.rank() == 0 {
             later.enqueue(&device_rank);
@@ -117,7 +119,7 @@ fn holds_until_released(config: &Config, device: impl Fn(usize) -> Device) {
             assert_fails(device_rank.ranks.synchronize(), kind, &["rank 1"]);
             assert_eq!(device_rank.ranks.failure().unwrap().kind(), kind);
             // Freeing memory does not wait for the held stream.
-            drop(device.allocate::<u8>(1).unwrap());
+            drop(spare);
         }
         let DeviceRank { ranks, .. } = device_rank;
         match (world.rank(), turn) {

@@ -4,13 +4,14 @@ use std::{env, fs, path::Path};
 
 use oxccl::{
     Communicator, Config, ErrorKind, Sum,
-    device::{Route, op},
+    device::{Route, StreamRef, op},
 };
 
 use crate::{
     cluster::{self, Cluster},
     common,
     device_rank::{self, DeviceRank, config, device, small_fifos},
+    order,
     routes::{awkward, part, run, run_on_host, whole},
     support::{assert_fails, assert_usable},
 };
@@ -283,4 +284,57 @@ fn buffers_and_streams_of_another_device_are_refused() {
             assert_fails(device_rank.stream.write(&buffer, &[0_u8]), kind, &words);
         }
     });
+}
+
+/// Calls a function of a mock driver's, which takes at most three words and must succeed.
+fn call_driver(name: &str, words: [usize; 3]) {
+    let file = if name.starts_with("hip") { "libamdhip64.so.6" } else { "libcuda.so.1" };
+    // SAFETY: the plugin has loaded this library, and each test passes what the function takes.
+    unsafe {
+        let driver = libloading::Library::new(file).unwrap();
+        let function = driver.get::<extern "C" fn(usize, usize, usize) -> u32>(name.as_bytes());
+        assert_eq!(function.unwrap()(words[0], words[1], words[2]), 0, "{name}");
+    }
+}
+
+/// The handle that a mock driver's function creates.
+fn create(name: &str, [first, second]: [usize; 2]) -> usize {
+    let mut handle = 0_usize;
+    call_driver(name, [(&raw mut handle).expose_provenance(), first, second]);
+    handle
+}
+
+#[track_caller]
+fn assert_refuses_and_goes_on(device_rank: &DeviceRank, handle: usize, words: &str) {
+    // SAFETY: the stream is live, and the call is refused before anything uses it.
+    let stream = unsafe { StreamRef::from_raw(handle) };
+    assert_fails(device_rank.ranks.enqueue(stream, op::barrier()), ErrorKind::Device, &[words]);
+    device_rank.enqueue(op::barrier());
+    device_rank.finish().unwrap();
+}
+
+#[test]
+fn a_raw_stream_of_another_gpu_or_context_is_refused_and_the_communicator_goes_on() {
+    common::processes(1, || {
+        let world = config().init().unwrap();
+        let hip = DeviceRank::on(&world, &device("rocm", 0));
+        call_driver("hipSetDevice", [1, 0, 0]);
+        let stream = create("hipStreamCreateWithFlags", [1, 0]);
+        assert_refuses_and_goes_on(&hip, stream, "does not belong to GPU 0");
+
+        let cuda = DeviceRank::on(&world, &device("cuda", 0));
+        let words = "does not belong to the primary context of GPU 0";
+        call_driver("cuCtxSetCurrent", [create("cuDevicePrimaryCtxRetain", [1, 0]), 0, 0]);
+        assert_refuses_and_goes_on(&cuda, create("cuStreamCreate", [1, 0]), words);
+        create("cuCtxCreate_v2", [0, 0]);
+        assert_refuses_and_goes_on(&cuda, create("cuStreamCreate", [1, 0]), words);
+        // The new context is current, so the default stream is that context's too.
+        assert_refuses_and_goes_on(&cuda, 0, words);
+    });
+}
+
+/// As on a machine with one GPU, where rank 1 cannot pin memory while rank 0's kernel waits.
+#[test]
+fn threads_that_share_a_gpu_make_their_first_calls_in_turn() {
+    with_variable(1, "OXCCL_TEST_GPUS=1", |_| true, order::calls_return_in_turn);
 }

@@ -16,6 +16,10 @@ const LONG: usize = 300_000;
 
 #[test]
 fn a_call_returns_before_its_peer_has_made_it() {
+    calls_return_in_turn();
+}
+
+pub(crate) fn calls_return_in_turn() {
     device_rank::threads(&each_route(), 2, |world, device_rank| {
         let data = device_rank.put(&pattern(world.rank(), LONG));
         for turn in 0..2 {

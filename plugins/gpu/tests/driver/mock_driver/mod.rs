@@ -6,11 +6,12 @@ use std::fs::File;
 use std::os::fd::FromRawFd;
 use std::os::unix::fs::FileExt;
 
-use oxccl_abi::{DataType, DeviceOp, DeviceOperand, ReduceOp};
+use abi_stable::std_types::RArc;
+use oxccl_abi::{DataType, DeviceOp, DeviceOperand, Keepsake, ReduceOp};
 
 use crate::memory::{SHARED, fetch, with_parents_memory};
-use crate::plugin::{self, by_vendor};
-use crate::test_queue::{TestQueue, assert_passed, child, in_own_process, is_child};
+use crate::plugin::{self, by_vendor, call, out};
+use crate::test_queue::{TestQueue, assert_passed, child, in_own_process, is_child, wait_until};
 
 #[test]
 fn a_driver_that_does_not_start_leaves_the_plugin_unavailable_with_the_reason() {
@@ -110,6 +111,81 @@ fn a_dma_buf_has_the_allocations_bytes() {
     file.read_exact_at(&mut last, (1 << 16) - 1).unwrap();
     assert_eq!(last, [7]);
     assert!(queue.upload(b"not a page").dma_buf().err().unwrap().contains("cannot make a dma-buf"));
+}
+
+#[test]
+fn pools_managed_memory_and_other_gpus_memory_are_not_exported() {
+    in_own_process(&[("OXCCL_TEST_DEVICE", "cuda")], || {
+        let queue = TestQueue::new();
+        plugin::make_current(0);
+        let mut pooled = 0u64;
+        let mut managed = 0u64;
+        assert_eq!(call("cuMemAllocAsync", "", &[out(&mut pooled), 64, 0]), 0);
+        assert_eq!(call("cuMemAllocManaged", "", &[out(&mut managed), 64, 1]), 0);
+        let others = queue.devices.allocate(1, 64).unwrap();
+        for address in [pooled, managed, others.address()] {
+            assert!(queue.devices.export_buffer(0, address).unwrap().is_none());
+        }
+        assert!(queue.devices.export_buffer(1, others.address()).unwrap().is_some());
+    });
+}
+
+#[test]
+fn without_ipc_no_buffer_is_exported_and_the_program_sees_no_error() {
+    in_own_process(&[("OXCCL_TEST_IPC", "0"), ("OXCCL_TEST_DEVICE", "rocm")], || {
+        let queue = TestQueue::new();
+        let memory = queue.upload(&[0]);
+        assert!(queue.devices.export_buffer(0, memory.address()).unwrap().is_none());
+        assert_eq!(call("", "hipGetLastError", &[]), 0);
+    });
+}
+
+#[test]
+fn hip_allocates_uncached_memory() {
+    in_own_process(&[("OXCCL_TEST_DEVICE", "rocm")], || {
+        let memory = TestQueue::new().upload(&[0]);
+        let mut attributes = [0u32; 8];
+        assert_eq!(
+            call("", "hipPointerGetAttributes", &[out(&mut attributes), memory.address()]),
+            0
+        );
+        let [.., allocation_flags] = attributes;
+        assert_eq!(allocation_flags, 3);
+    });
+}
+
+/// Only GPU 1 is older than sm_90.
+#[test]
+fn kernels_run_in_the_remote_domain_from_sm_90() {
+    const NAME: &str = "oxccl_test_remote_launches";
+    let remote = [0, 1, 2].map(|device| {
+        let mut queue = TestQueue::on(device, false);
+        let before = call(NAME, NAME, &[]);
+        queue.run(&[queue.signal(0, 1)]);
+        call(NAME, NAME, &[]) - before
+    });
+    assert_eq!(remote, by_vendor([1, 0, 1], [0; 3]));
+}
+
+#[test]
+fn without_stream_waits_a_queue_spins_and_still_follows_its_graphs() {
+    in_own_process(&[("OXCCL_TEST_STREAM_WAITS", "0"), ("OXCCL_TEST_DEVICE", "cuda")], || {
+        let mut queue = TestQueue::on(0, true);
+        let keepsake = RArc::new(0);
+        queue.stream.begin_capture().unwrap();
+        // SAFETY: the stream is the test queue's.
+        unsafe { queue.queue.retain(queue.stream.handle(), Keepsake(keepsake.clone())) }.unwrap();
+        queue.enqueue(&[queue.wait(0, 1), queue.signal(1, 1)]);
+        let mut graph = queue.stream.end_capture().unwrap();
+        // SAFETY: the stream and the flags are the test queue's.
+        unsafe { graph.launch(queue.stream.handle()) }.unwrap();
+        wait_until(|| queue.turns(0) == 1);
+        queue.raise(0, 1);
+        queue.finish();
+        assert!(queue.queue.waits_for_graphs() && queue.value(1) == 1);
+        drop(graph);
+        wait_until(|| RArc::strong_count(&keepsake) == 1);
+    });
 }
 
 fn launches(queue: &mut TestQueue, ops: &[DeviceOp<'_>]) -> u64 {

@@ -1,30 +1,16 @@
 //! The mock drivers refuse, fault and block where the vendors say that their drivers do. Otherwise
 //! the other tests would prove little.
 
+use std::io::{self, BufRead, BufReader};
 use std::os::unix::process::ExitStatusExt;
-use std::thread;
+use std::process::Stdio;
+use std::{mem, thread};
 
 use oxccl_abi::DeviceOp;
 
-use crate::plugin::{self, by_vendor};
+use crate::memory::{child_with_handle, parents_handle};
+use crate::plugin::{self, by_vendor, call, out};
 use crate::test_queue::{TestQueue, child, in_own_process, is_child, wait_briefly, wait_until};
-
-/// Calls a function of the driver's whose parameters are all words.
-fn call(cuda: &str, hip: &str, words: &[u64]) -> u32 {
-    let word = |at: usize| words.get(at).copied().unwrap_or(0);
-    // SAFETY: each test passes what the function takes, and it ignores the other registers.
-    unsafe {
-        plugin::function::<extern "C" fn(u64, u64, u64) -> u32>(cuda, hip)(
-            word(0),
-            word(1),
-            word(2),
-        )
-    }
-}
-
-fn out<T>(value: &mut T) -> u64 {
-    (value as *mut T).expose_provenance() as u64
-}
 
 fn allocate() -> u32 {
     call("cuMemAlloc_v2", "hipMalloc", &[out(&mut 0u64), 1])
@@ -33,11 +19,7 @@ fn allocate() -> u32 {
 /// A test queue, on a thread that has chosen its GPU.
 fn on_current_gpu() -> TestQueue {
     let queue = TestQueue::new();
-    let mut context = 0u64;
-    if plugin::name() == "cuda" {
-        assert_eq!(call("cuDevicePrimaryCtxRetain", "", &[out(&mut context), 0]), 0);
-    }
-    assert_eq!(call("cuCtxSetCurrent", "hipSetDevice", &[context]), 0);
+    plugin::make_current(0);
     queue
 }
 
@@ -45,6 +27,37 @@ fn on_current_gpu() -> TestQueue {
 fn cuda_needs_a_context_and_the_plugin_leaves_none_behind() {
     let _rig = TestQueue::new();
     assert_eq!(allocate(), by_vendor(201, 0));
+    let names = ["cuThreadExchangeStreamCaptureMode", "hipThreadExchangeStreamCaptureMode"];
+    assert_eq!(call(names[0], names[1], &[out(&mut 0u32)]), by_vendor(201, 0));
+}
+
+#[test]
+fn cuda_needs_a_context_to_say_where_kernels_find_memory() {
+    in_own_process(&[("OXCCL_TEST_DEVICE", "cuda")], || {
+        let memory = TestQueue::new().upload(&[0]);
+        let ask = |mut query: u32| {
+            let mut found = 0u64;
+            let mut answer = out(&mut found);
+            let words = [1, out(&mut query), out(&mut answer), memory.address()];
+            call("cuPointerGetAttributes", "", &words)
+        };
+        // The memory's type, and its device pointer.
+        assert_eq!([2, 3].map(ask), [0, 201]);
+        plugin::make_current(0);
+        assert_eq!([2, 3].map(ask), [0, 0]);
+    });
+}
+
+#[test]
+fn cuda_refuses_work_on_a_stream_of_another_context() {
+    in_own_process(&[("OXCCL_TEST_DEVICE", "cuda")], || {
+        let mut queue = TestQueue::new();
+        let mut stream = 0usize;
+        assert_eq!(call("cuCtxCreate_v2", "", &[out(&mut 0u64), 0, 0]), 0);
+        assert_eq!(call("cuStreamCreate", "", &[out(&mut stream), 1]), 0);
+        let error = queue.try_enqueue(stream, &[queue.signal(0, 1)]).unwrap_err();
+        assert!(error.contains("launch a kernel") && error.ends_with("(error 400)"), "{error}");
+    });
 }
 
 #[test]
@@ -80,16 +93,56 @@ fn an_allocation_or_a_synchronisation_invalidates_a_capture() {
 }
 
 #[test]
-fn freeing_blocks_while_a_kernel_waits() {
-    let mut queue = TestQueue::new();
-    let memory = queue.upload(&[0]);
-    queue.enqueue(&[queue.wait(0, 1)]);
-    wait_until(|| queue.turns(0) == 1);
-    let freeing = thread::spawn(move || drop(memory));
-    wait_briefly();
-    assert!(!freeing.is_finished());
-    queue.raise(0, 1);
-    freeing.join().unwrap();
+fn allocating_pinning_and_freeing_block_while_a_kernel_waits() {
+    in_own_process(&[], || {
+        let mut queue = TestQueue::new();
+        let memory = queue.upload(&[0]);
+        queue.enqueue(&[queue.wait(0, 1)]);
+        wait_until(|| queue.turns(0) == 1);
+        // Each result is leaked, so that only the call itself can block.
+        let allocate = || mem::forget(plugin::start().unwrap().allocate(0, 1).unwrap());
+        let pin = || {
+            let byte = Box::leak(Box::new(0));
+            // SAFETY: the byte is leaked.
+            mem::forget(unsafe { plugin::start().unwrap().pin(0, byte, 1) }.unwrap());
+        };
+        let blocked =
+            [thread::spawn(allocate), thread::spawn(pin), thread::spawn(move || drop(memory))];
+        wait_briefly();
+        assert_eq!(blocked.each_ref().map(|thread| thread.is_finished()), [false; 3]);
+        queue.raise(0, 1);
+        blocked.into_iter().for_each(|thread| thread.join().unwrap());
+    });
+}
+
+/// The test's child owns the memory, and its own child maps it until its input ends.
+#[test]
+fn freeing_memory_that_another_process_maps_aborts() {
+    if let Some(handle) = parents_handle() {
+        let _mapping = plugin::start().unwrap().map(0, &handle).unwrap();
+        eprintln!("mapped");
+        return drop(io::read_to_string(io::stdin()));
+    }
+    if !is_child() {
+        let output = child(&[]);
+        let text = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(output.status.signal(), Some(6), "{text}");
+        return assert!(text.contains("were freed while another process maps them"), "{text}");
+    }
+    forbid_core_dumps();
+    let memory = TestQueue::new().upload(&[0]);
+    let mut command = child_with_handle(&memory.export().unwrap());
+    command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped());
+    let mut importer = command.spawn().unwrap();
+    let mut lines = BufReader::new(importer.stderr.take().unwrap()).lines();
+    assert_eq!(lines.next().unwrap().unwrap(), "mapped");
+    drop(memory);
+    importer.wait().unwrap();
+}
+
+fn forbid_core_dumps() {
+    let limit = rustix::process::Rlimit { current: Some(0), maximum: Some(0) };
+    rustix::process::setrlimit(rustix::process::Resource::Core, limit).unwrap();
 }
 
 #[test]
@@ -111,8 +164,7 @@ fn the_host_faults_on_a_device_pointer() {
     if !is_child() {
         return assert_eq!(child(&[]).status.signal(), Some(11));
     }
-    let limit = rustix::process::Rlimit { current: Some(0), maximum: Some(0) };
-    rustix::process::setrlimit(rustix::process::Resource::Core, limit).unwrap();
+    forbid_core_dumps();
     let memory = TestQueue::new().upload(&[0]);
     // SAFETY: this process is there to be killed by the read.
     unsafe { (memory.address() as *const u8).read_volatile() };

@@ -8,7 +8,7 @@ use abi_stable::{
     std_types::{RArc, RBox, ROption, RSlice, RString, RVec},
 };
 
-use crate::{DeviceOp, Handle, Outcome};
+use crate::{DeviceOp, Handle, KernelPlan, Outcome};
 
 /// One accelerator.
 #[repr(C)]
@@ -145,6 +145,20 @@ pub trait DeviceQueue: Send {
     /// Whether `synchronize` also waits for the launches of captured batches.
     fn waits_for_graphs(&self) -> bool {
         false
+    }
+
+    /// Whether the queue has `run`.
+    fn runs_kernel_plans(&self) -> bool {
+        false
+    }
+
+    /// Queues `kernel_plans` on `stream`, in order, and returns without waiting.
+    ///
+    /// # Safety
+    /// As for `enqueue`.
+    unsafe fn run(&mut self, stream: usize, plans: RSlice<'_, KernelPlan<'_>>) -> Outcome<()> {
+        let _ = (stream, plans);
+        Outcome::RErr("this queue does not run kernel plans".into())
     }
 }
 

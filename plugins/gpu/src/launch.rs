@@ -1,10 +1,12 @@
-//! Packs a batch's operations into as few kernel launches as will preserve their order.
+//! Packs a batch's operations into as few kernel launches as will preserve their order. Calls use
+//! batches only where processes share a GPU, since a kernel plan cannot give the GPU up as it
+//! waits.
 //!
 //! A single block runs its steps in order, so flags and small data steps share a one-block launch,
 //! and a wait occupies little of the GPU. A large data step gets a grid of blocks, none of which
 //! waits. Only a large exchange has several blocks that wait.
 
-use oxccl_gpu_kernels::layout::{self as code, BATCH_WORDS, Batch, Kernel, MAX_FLAGS, THREADS};
+use oxccl_gpu_kernels::layout::{self as code, BATCH_WORDS, Batch, MAX_FLAGS, THREADS};
 use oxccl_sdk::{DEVICE_SLOTS, DeviceOp, DeviceTransfer, Result};
 
 use crate::steps::{self, DataStep, WORD};
@@ -17,7 +19,6 @@ const WAVES: u32 = 16;
 /// What goes on a stream.
 pub(crate) enum StreamWork<'a> {
     Launch {
-        kernel: Kernel,
         blocks: u32,
         batch: &'a Batch,
     },
@@ -32,15 +33,14 @@ pub(crate) struct Packer {
     pub(crate) status: u64,
     pub(crate) hold: u64,
     pub(crate) multiprocessors: u32,
-    /// How many queues of this process share the GPU.
-    pub(crate) queues: usize,
+    /// The most blocks of a launch that waits.
+    pub(crate) waiting_blocks: u32,
     pub(crate) yields: bool,
 }
 
 /// The launch that is being filled.
 struct LaunchBuilder<F> {
     batch: Batch,
-    kernel: Option<Kernel>,
     blocks: u32,
     submit: F,
 }
@@ -56,7 +56,7 @@ impl Packer {
         ops.iter().try_for_each(steps::validate)?;
         let Self { queue, status, hold, .. } = *self;
         let batch = Batch { queue, status, hold, length: 0, words: [0; BATCH_WORDS] };
-        let mut launch = LaunchBuilder { batch, kernel: None, blocks: 1, submit };
+        let mut launch = LaunchBuilder { batch, blocks: 1, submit };
         // `first` is the first operation in the current launch, while that launch has several
         // blocks.
         let mut at = 0;
@@ -69,7 +69,7 @@ impl Packer {
                 let joins = launch.blocks > 1 && independent(&data, &ops[first..at]);
                 let blocks = if joins { blocks.max(launch.blocks) } else { blocks };
                 let ordered = launch.blocks == 1 && blocks == 1;
-                if launch.prepare(joins || ordered, data.words(), data.kernel, blocks)? {
+                if launch.prepare(joins || ordered, data.words(), blocks)? {
                     first = at;
                 }
                 data.write(&mut launch.batch);
@@ -88,7 +88,7 @@ impl Packer {
                 launch.flags(action, flags)?;
                 at += flags.len() - 1;
             } else if let DeviceOp::Advance { by } = *op {
-                launch.prepare(launch.blocks == 1, steps::ADVANCE_WORDS, None, 1)?;
+                launch.prepare(launch.blocks == 1, steps::ADVANCE_WORDS, 1)?;
                 steps::write_advance(&mut launch.batch, by);
             } else if let DeviceOp::Exchange { transfers } = op {
                 launch.exchange(transfers, self.exchange_blocks(transfers))?;
@@ -107,14 +107,11 @@ impl Packer {
         }
     }
 
-    /// All of an exchange's blocks must be resident at once, along with those of every other queue.
-    /// A multiprocessor holds two, so all queues together use at most half of the GPU, and one
-    /// queue at most an eighth.
     fn exchange_blocks(&self, transfers: &[DeviceTransfer]) -> u32 {
         let bytes =
             transfers.iter().fold(0, |sum: u64, transfer| sum.saturating_add(transfer.bytes));
-        let share = (self.multiprocessors as usize / self.queues.max(4)).max(1);
-        if bytes <= SMALL_BYTES { 1 } else { share.min(transfers.len() * DEVICE_SLOTS) as u32 }
+        let slots = (transfers.len() * DEVICE_SLOTS) as u32;
+        if bytes <= SMALL_BYTES { 1 } else { self.waiting_blocks.min(slots) }
     }
 }
 
@@ -137,44 +134,33 @@ fn mergeable_flag_ops<'a, 'b>(ops: &'a [DeviceOp<'b>], action: u8) -> &'a [Devic
 impl<F: FnMut(StreamWork<'_>) -> Result<()>> LaunchBuilder<F> {
     /// Makes room for a step: in this launch if it `may_join` and fits, and otherwise in a new one.
     /// Returns whether the step is the first of its launch.
-    fn prepare(
-        &mut self,
-        may_join: bool,
-        words: usize,
-        kernel: Option<Kernel>,
-        blocks: u32,
-    ) -> Result<bool> {
+    fn prepare(&mut self, may_join: bool, words: usize, blocks: u32) -> Result<bool> {
         let fits = self.batch.length as usize + words <= BATCH_WORDS;
-        let suits = kernel.is_none() || self.kernel.is_none() || kernel == self.kernel;
-        if !(may_join && fits && suits) {
+        if !(may_join && fits) {
             self.flush()?;
         }
-        self.kernel = self.kernel.or(kernel);
         self.blocks = blocks;
         Ok(self.batch.length == 0)
     }
 
     fn flags(&mut self, action: u8, ops: &[DeviceOp<'_>]) -> Result<()> {
-        self.prepare(self.blocks == 1, steps::flag_words(ops), None, 1)?;
+        self.prepare(self.blocks == 1, steps::flag_words(ops), 1)?;
         steps::write_flags(&mut self.batch, action, ops);
         Ok(())
     }
 
     fn exchange(&mut self, transfers: &[DeviceTransfer], blocks: u32) -> Result<()> {
         let ordered = self.blocks == 1 && blocks == 1;
-        self.prepare(ordered, steps::exchange_words(transfers), Some(Kernel::Int8), blocks)?;
+        self.prepare(ordered, steps::exchange_words(transfers), blocks)?;
         steps::write_exchange(&mut self.batch, transfers);
         if blocks > 1 { self.flush() } else { Ok(()) }
     }
 
     fn flush(&mut self) -> Result<()> {
         if self.batch.length > 0 {
-            // Without a reduction any kernel will do, and this one is among the smallest.
-            let kernel = self.kernel.unwrap_or(Kernel::Int32);
-            (self.submit)(StreamWork::Launch { kernel, blocks: self.blocks, batch: &self.batch })?;
+            (self.submit)(StreamWork::Launch { blocks: self.blocks, batch: &self.batch })?;
         }
         self.batch.length = 0;
-        self.kernel = None;
         self.blocks = 1;
         Ok(())
     }

@@ -5,9 +5,11 @@
 //! [`oxccl_sdk::Device`].
 
 mod api;
+mod arithmetic;
 mod binding;
 mod devices;
 mod driver;
+mod kernel_plan;
 mod launch;
 mod memory;
 mod queue;

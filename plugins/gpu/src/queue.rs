@@ -1,17 +1,20 @@
-//! Enqueues one rank's batches on streams, in order.
+//! Enqueues one rank's kernel plans and batches on streams, in order.
 
 use std::ffi::c_void;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{mem, ptr};
 
-use oxccl_gpu_kernels::layout::THREADS;
-use oxccl_sdk::{DeviceMemory, DeviceOp, DeviceQueue, DeviceStream, Error, Keepsake, Result};
+use oxccl_gpu_kernels::layout::{Kernel, THREADS};
+use oxccl_sdk::{
+    DeviceMemory, DeviceOp, DeviceQueue, DeviceStream, Error, Keepsake, KernelPlan, Result,
+};
 
 use crate::api::{
     CAPTURE_STATUS_ACTIVE, CAPTURE_STATUS_NONE, EVENT_EXTERNAL, GRAPH_USER_OBJECT_MOVE,
     USER_OBJECT_NO_DESTRUCTOR_SYNC, WAIT_VALUE_AND,
 };
 use crate::driver::{Functions, Gpu};
+use crate::kernel_plan::PlanLaunch;
 use crate::launch::{Packer, StreamWork};
 use crate::memory::GpuAllocation;
 use crate::stream::{GpuEvent, GpuStream};
@@ -21,7 +24,7 @@ pub(crate) struct GpuQueue {
     gpu: Gpu,
     functions: Functions,
     extensions: Option<&'static Extensions>,
-    /// Device memory for the counter, and for whether the queue has stopped.
+    /// Device memory for the batches' counter, and for whether the queue has stopped.
     state: GpuAllocation,
     status: u64,
     /// The flag at which the queue waits once it has stopped, or 0 for none.
@@ -118,21 +121,57 @@ impl GpuQueue {
         }
     }
 
+    /// The most blocks of a launch that waits. They must all be resident at once, along with those
+    /// of every other queue, and each takes a multiprocessor. One queue takes at most a quarter of
+    /// the GPU, and leaves the rest to the user's kernels.
+    fn waiting_blocks(&self) -> u32 {
+        let queues = self.gpu.info.queues.load(Relaxed) as u32;
+        (self.gpu.info.multiprocessors / queues.max(4)).max(1)
+    }
+
+    /// Runs `submit`, which puts work on `stream`, so that the work takes its turn in the queue.
+    fn in_order(
+        &mut self,
+        stream: DriverHandle,
+        submit: impl FnOnce(&Self) -> Result<()>,
+    ) -> Result<()> {
+        let _guard = self.gpu.enter()?;
+        let capture = self.capture(stream)?.map(|capture| capture.id);
+        self.gpu
+            .check(self.wait_for_previous(stream, capture), "order a call after the one before")?;
+        // Record the end even after a failure, so that `synchronize` covers what was launched.
+        let submitted = submit(self);
+        let recorded = self.record_end(stream, capture);
+        submitted.and(self.gpu.check(recorded, "mark the end of a call"))
+    }
+
+    /// Launches `kernel`, whose parameter must have the type `T`.
+    fn launch<T>(
+        &self,
+        stream: DriverHandle,
+        kernel: Kernel,
+        blocks: u32,
+        parameter: &T,
+    ) -> Result<()> {
+        assert_eq!(size_of::<T>(), kernel.parameter_bytes(), "for {kernel:?}");
+        let launch = KernelLaunch {
+            function: self.functions[kernel as usize],
+            blocks,
+            threads: THREADS,
+            stream,
+            parameter: ptr::from_ref(parameter).cast(),
+            in_remote_domain: self.gpu.info.features.has_sync_domains,
+        };
+        // SAFETY: the parameter is the kernel's. The runtime guarantees the stream and every
+        // address in the parameter.
+        let status = unsafe { self.gpu.driver.vendor.launch(launch) };
+        self.gpu.check(status, "launch a kernel")
+    }
+
     fn submit(&self, stream: DriverHandle, work: StreamWork<'_>) -> Result<()> {
         match work {
-            StreamWork::Launch { kernel, blocks, batch } => {
-                let launch = KernelLaunch {
-                    function: self.functions[kernel as usize],
-                    blocks,
-                    threads: THREADS,
-                    stream,
-                    parameter: ptr::from_ref(batch).cast(),
-                    in_remote_domain: self.gpu.info.features.has_sync_domains,
-                };
-                // SAFETY: the kernel takes one `Batch`. The runtime guarantees the stream and every
-                // address in the batch.
-                let status = unsafe { self.gpu.driver.vendor.launch(launch) };
-                self.gpu.check(status, "launch a kernel")
+            StreamWork::Launch { blocks, batch } => {
+                self.launch(stream, Kernel::Batch, blocks, batch)
             }
             StreamWork::DriverWait { flag } => {
                 // SAFETY: the runtime guarantees that the stream and the flag are valid.
@@ -180,17 +219,25 @@ impl DeviceQueue for GpuQueue {
             status: self.status,
             hold: self.hold,
             multiprocessors: self.gpu.info.multiprocessors,
-            queues: self.gpu.info.queues.load(Relaxed),
+            waiting_blocks: self.waiting_blocks(),
             yields: self.yields,
         };
-        let _guard = self.gpu.enter()?;
-        let capture = self.capture(stream)?.map(|capture| capture.id);
-        self.gpu
-            .check(self.wait_for_previous(stream, capture), "order a call after the one before")?;
-        // Record the end even after a failure, so that `synchronize` covers what was launched.
-        let packed = packer.pack(batch, |work| self.submit(stream, work));
-        let recorded = self.record_end(stream, capture);
-        packed.and(self.gpu.check(recorded, "mark the end of a call"))
+        self.in_order(stream, |queue| packer.pack(batch, |work| queue.submit(stream, work)))
+    }
+
+    fn runs_kernel_plans(&self) -> bool {
+        !self.yields
+    }
+
+    unsafe fn run(&mut self, stream: usize, plans: &[KernelPlan<'_>]) -> Result<()> {
+        let max_blocks = self.waiting_blocks();
+        self.in_order(stream, |queue| {
+            plans.iter().try_for_each(|plan| {
+                let PlanLaunch { blocks, parameter } =
+                    &PlanLaunch::new(plan, queue.status, queue.hold, max_blocks)?;
+                queue.launch(stream, Kernel::Plan, *blocks, parameter)
+            })
+        })
     }
 
     fn synchronize(&mut self) -> Result<()> {

@@ -2,11 +2,13 @@
 
 use std::ops::Range;
 
-use oxccl_gpu_kernels::layout::{self as code, Batch, Kernel};
+use oxccl_gpu_kernels::layout::{self as code, Batch, Element};
 use oxccl_sdk::{
     DEVICE_SLOTS, DEVICE_TRANSFERS, DataType, DeviceFlag, DeviceOp, DeviceOperand, DeviceTransfer,
-    Error, HOLD_RELEASE, HOLD_TRAP, ReduceOp, Result, Stamp,
+    Error, HOLD_RELEASE, HOLD_TRAP, Result, Stamp,
 };
+
+use crate::arithmetic::{ElementType, operator, trait_if};
 
 const MAX_SOURCES: usize = 1 << code::DEPTH;
 /// Words of a data step before its sources.
@@ -23,8 +25,8 @@ const _: () = {
 };
 
 /// The first word of a step, which `source/batch.cuh` decodes.
-fn header(action: u8, op: u8, traits: u16, items: usize, words: usize) -> u64 {
-    let low = u64::from(action) | u64::from(op) << 8 | u64::from(traits) << 16;
+fn header(action: u8, op: u8, [traits, element]: [u8; 2], items: usize, words: usize) -> u64 {
+    let low = u64::from(u32::from_le_bytes([action, op, traits, element]));
     low | (items as u64) << 32 | (words as u64) << 48
 }
 
@@ -39,10 +41,9 @@ fn append(batch: &mut Batch, words: impl IntoIterator<Item = u64>) {
 pub(crate) struct DataStep<'a> {
     action: u8,
     op: u8,
-    traits: u16,
-    /// `None` for a copy, which any kernel can do.
-    pub(crate) kernel: Option<Kernel>,
-    element: u64,
+    traits: u8,
+    element: Element,
+    element_bytes: u64,
     count: u64,
     argument: u64,
     target: DeviceOperand,
@@ -62,8 +63,8 @@ impl<'a> DataStep<'a> {
             action,
             op: code::SUM,
             traits: 0,
-            kernel: None,
-            element: 1,
+            element: Element::Int8,
+            element_bytes: 1,
             count: count as u64,
             argument,
             target: narrow(target),
@@ -85,7 +86,7 @@ impl<'a> DataStep<'a> {
                 let copied = matches!(**sources, [only] if !only.wide) && divisor == 0;
                 let reduction = Self {
                     op: operator(op, data_type)?,
-                    traits: if copied { code::COPIED } else { 0 },
+                    traits: trait_if(copied, code::COPIED),
                     target,
                     sources: Sources::Many(sources),
                     ..unary(code::REDUCE, 0, 0, count, divisor.into())
@@ -97,22 +98,11 @@ impl<'a> DataStep<'a> {
     }
 
     fn typed(mut self, data_type: DataType) -> Result<Self> {
-        let (Some(kernel), Some(size)) = (kernel(data_type), data_type.size()) else {
-            return Err(Error::new(format!("a GPU cannot compute with elements of {data_type}")));
-        };
-        if !data_type.is_narrow_float() && self.operands().any(|operand| operand.wide) {
-            return Err(Error::new(format!("{data_type} has no wide form")));
-        }
-        self.kernel = Some(kernel);
-        self.element = size as u64;
-        if matches!(data_type, DataType::I8 | DataType::I16 | DataType::I32 | DataType::I64) {
-            self.traits |= code::SIGNED;
-        }
-        let shift = self.target.address % WORD;
-        let alike = |operand: DeviceOperand| !operand.wide && operand.address % WORD == shift;
-        if shift.is_multiple_of(self.element) && self.operands().all(alike) {
-            self.traits |= code::UNIFORM;
-        }
+        let element_type = ElementType::of(data_type)?;
+        self.operands().try_for_each(|operand| element_type.check_width(operand.wide))?;
+        self.element = element_type.element;
+        self.element_bytes = element_type.bytes;
+        self.traits |= element_type.traits;
         Ok(self)
     }
 
@@ -128,13 +118,13 @@ impl<'a> DataStep<'a> {
     }
 
     fn range(&self, DeviceOperand { address, wide }: DeviceOperand) -> Range<u64> {
-        let size = self.count.saturating_mul(if wide { 4 } else { self.element });
+        let size = self.count.saturating_mul(if wide { 4 } else { self.element_bytes });
         address..address.saturating_add(size)
     }
 
     /// The bytes of one narrow operand.
     pub(crate) fn bytes(&self) -> u64 {
-        self.count.saturating_mul(self.element)
+        self.count.saturating_mul(self.element_bytes)
     }
 
     /// Whether this step writes what `other` reads or writes.
@@ -151,47 +141,18 @@ impl<'a> DataStep<'a> {
     pub(crate) fn write(&self, batch: &mut Batch) {
         let mark =
             |operand: DeviceOperand| operand.address | if operand.wide { code::WIDE } else { 0 };
-        let header = header(self.action, self.op, self.traits, self.sources().len(), self.words());
-        append(batch, [header, mark(self.target), self.count, self.argument]);
+        let details = [self.traits, self.element as u8];
+        let header = header(self.action, self.op, details, self.sources().len(), self.words());
+        append(batch, [header, mark(self.target), self.bytes(), self.argument]);
         append(batch, self.sources().iter().copied().map(mark));
     }
-}
-
-fn kernel(data_type: DataType) -> Option<Kernel> {
-    Some(match data_type {
-        DataType::I8 | DataType::U8 => Kernel::Int8,
-        DataType::I16 | DataType::U16 => Kernel::Int16,
-        DataType::I32 | DataType::U32 => Kernel::Int32,
-        DataType::I64 | DataType::U64 => Kernel::Int64,
-        DataType::F16 => Kernel::F16,
-        DataType::BF16 => Kernel::Bf16,
-        DataType::F32 => Kernel::F32,
-        DataType::F64 => Kernel::F64,
-        DataType::F8E4M3 => Kernel::E4m3,
-        DataType::F8E5M2 => Kernel::E5m2,
-        _ => return None,
-    })
-}
-
-fn operator(op: ReduceOp, data_type: DataType) -> Result<u8> {
-    let float = data_type.is_narrow_float() || matches!(data_type, DataType::F32 | DataType::F64);
-    Ok(match op {
-        ReduceOp::SUM | ReduceOp::AVERAGE | ReduceOp::SCALED_SUM => code::SUM,
-        ReduceOp::PRODUCT => code::PRODUCT,
-        ReduceOp::MAX => code::MAX,
-        ReduceOp::MIN => code::MIN,
-        ReduceOp::BIT_AND if !float => code::AND,
-        ReduceOp::BIT_OR if !float => code::OR,
-        ReduceOp::BIT_XOR if !float => code::XOR,
-        _ => return Err(Error::new(format!("a GPU cannot apply \"{op}\" to {data_type}"))),
-    })
 }
 
 /// Words in the step that advances the counter.
 pub(crate) const ADVANCE_WORDS: usize = 2;
 
 pub(crate) fn write_advance(batch: &mut Batch, by: u64) {
-    append(batch, [header(code::ADVANCE, 0, 0, 0, ADVANCE_WORDS), by]);
+    append(batch, [header(code::ADVANCE, 0, [0; 2], 0, ADVANCE_WORDS), by]);
 }
 
 /// The action, flag and stamp of a signal or a wait.
@@ -209,7 +170,7 @@ pub(crate) fn flag_words(ops: &[DeviceOp<'_>]) -> usize {
 
 /// Writes one step for the flags of `ops`, which are all signals or all waits.
 pub(crate) fn write_flags(batch: &mut Batch, action: u8, ops: &[DeviceOp<'_>]) {
-    append(batch, [header(action, 0, 0, ops.len(), flag_words(ops))]);
+    append(batch, [header(action, 0, [0; 2], ops.len(), flag_words(ops))]);
     for (_, flag, Stamp { value, counted }) in ops.iter().filter_map(flag) {
         append(batch, [flag | if counted { code::COUNTED } else { 0 }, value]);
     }
@@ -225,7 +186,7 @@ pub(crate) fn write_exchange(batch: &mut Batch, transfers: &[DeviceTransfer]) {
     let mut order: [usize; DEVICE_TRANSFERS] = std::array::from_fn(|index| index);
     let order = &mut order[..transfers.len()];
     order.sort_unstable_by_key(|&index| (flags(&transfers[index]).0, index));
-    append(batch, [header(code::EXCHANGE, 0, 0, transfers.len(), exchange_words(transfers))]);
+    append(batch, [header(code::EXCHANGE, 0, [0; 2], transfers.len(), exchange_words(transfers))]);
     for t in order.iter().map(|&index| &transfers[index]) {
         let (wait_flags, signal_flags) = flags(t);
         let first = usize::from(t.first) % DEVICE_SLOTS;

@@ -2,7 +2,7 @@
 
 use std::os::fd::OwnedFd;
 
-use crate::{DeviceOp, Error, ExportedBuffer, Handle, Keepsake, Result};
+use crate::{DeviceOp, Error, ExportedBuffer, Handle, Keepsake, KernelPlan, Result};
 
 /// One accelerator.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -178,7 +178,8 @@ pub trait DeviceQueue: Send {
     ///
     /// ```compile_fail,E0133
     /// # fn call(queue: &mut dyn oxccl_sdk::DeviceQueue) {
-    /// queue.enqueue(0, &[oxccl_sdk::DeviceOp::Copy { target: 8, source: 16, bytes: 1 }]); // needs `unsafe`
+    /// queue.enqueue(0, &[oxccl_sdk::DeviceOp::Copy { target: 8, source: 16, bytes: 1 }]); // needs
+    /// `unsafe`
     /// # }
     /// ```
     unsafe fn enqueue(&mut self, stream: usize, batch: &[DeviceOp<'_>]) -> Result<()>;
@@ -206,6 +207,33 @@ pub trait DeviceQueue: Send {
     /// Whether [`Self::synchronize`] also waits for the launches of captured batches.
     fn waits_for_graphs(&self) -> bool {
         false
+    }
+
+    /// Whether the queue has [`Self::run`]. oxccl then gives it each call as a kernel plan, which
+    /// is much faster than a batch. That takes two more things of the plugin:
+    ///
+    /// - The queue must offer [`Self::hold_when_stopped`].
+    /// - A device must be able to write what it has [mapped](Device::map) or
+    ///   [reached](Device::reach), and its owner must see those writes while a kernel runs.
+    ///
+    /// A kernel plan cannot give the device up as it waits, so a queue that `yields` should say no.
+    fn runs_kernel_plans(&self) -> bool {
+        false
+    }
+
+    /// Enqueues `kernel_plans` as [`Self::enqueue`] does a batch, each in one launch. Even if there
+    /// are none, `stream` is ordered with the queue's other work.
+    ///
+    /// Kernel plans keep their counter, and whether the queue has stopped, in their
+    /// [`KernelState`](crate::KernelState). A kernel plan that stops, or that finds the queue
+    /// stopped, holds its stream as a batch does.
+    ///
+    /// # Safety
+    /// As for [`Self::enqueue`], and also for the ranges and flags that the kernel plans' FIFOs
+    /// name.
+    unsafe fn run(&mut self, stream: usize, plans: &[KernelPlan<'_>]) -> Result<()> {
+        let _ = (stream, plans);
+        Err(Error::new("this queue does not run kernel plans"))
     }
 }
 

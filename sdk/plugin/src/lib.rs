@@ -59,11 +59,13 @@ pub use memory::{P2p, Region, Shm};
 pub use message::{MessageConnection, Messages};
 pub use net::{Connection, Listener, Net, NetDevice, ReceiveBuffer, SendBuffer};
 pub use oxccl_abi::{
-    BUFFERED_BYTES, Call, Collective, DEVICE_SLOTS, DEVICE_SOURCES, DEVICE_TRANSFERS, DataType,
-    DeviceFlag, DeviceList, DeviceOp, DeviceOperand, DeviceStatus, DeviceTransfer, DmaBuf, Entry,
-    ExportedBuffer, Facts, HOLD_RELEASE, HOLD_TRAP, Handle, Keepsake, LinkCost, LogLevel,
-    MIN_DIRECT_READ_BYTES, MIN_DIRECT_READERS, MemoryKind, NET_QUEUE, NetBuffer, NetProperties,
-    NetWake, ReduceOp, SCRATCH_LIMIT, Shape, Stamp,
+    Action, BUFFERED_BYTES, Call, Collective, DEVICE_FIFO_DEPTH, DEVICE_SLICES, DEVICE_SLOTS,
+    DEVICE_SOURCES, DEVICE_TILE_BYTES, DEVICE_TRANSFERS, DataType, DeviceFifo, DeviceFlag,
+    DeviceList, DeviceOp, DeviceOperand, DeviceSlotFlags, DeviceStatus, DeviceTransfer, DmaBuf,
+    Entry, ExportedBuffer, Facts, HOLD_RELEASE, HOLD_TRAP, Handle, KERNEL_OPERANDS, KERNEL_STEPS,
+    Keepsake, KernelOperand, KernelPlace, KernelPlan, KernelReport, KernelState, KernelStep,
+    LinkCost, LogLevel, MIN_DIRECT_READ_BYTES, MIN_DIRECT_READERS, MemoryKind, NET_QUEUE,
+    NetBuffer, NetProperties, NetWake, ReduceOp, SCRATCH_LIMIT, Shape, Stamp, StepOrder,
 };
 #[cfg(feature = "check")]
 pub use oxccl_conformance as check;

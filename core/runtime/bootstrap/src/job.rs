@@ -8,7 +8,7 @@ use std::{
 };
 
 use crate::{
-    Decision, EarlyResponder, EventHandler, LeftOut, RankInfo,
+    Decision, EarlyResponder, EventHandler, Gone, LeftOut, RankInfo,
     agreement::{Agreement, EXCLUDED_WAIT, QUORUM_WAIT},
     error,
     member::Member,
@@ -113,6 +113,15 @@ impl Job {
     /// Whether this rank has dropped channel `id`. It forgets all but the last 256 series.
     pub fn has_closed(&self, id: u64) -> bool {
         self.member().state().has_closed(id)
+    }
+
+    /// A function that says whether a rank is known to have died. It does not keep the job alive.
+    pub fn death_check(&self) -> impl Fn(u32) -> bool + Send + Sync + use<> {
+        let member = Arc::downgrade(&self.0.0);
+        move |rank| {
+            let member = member.upgrade().filter(|member| !member.is_inherited());
+            member.is_some_and(|it| matches!(it.state().gone_reason(rank), Some(Gone::Died(_))))
+        }
     }
 
     /// Makes `responder` reply to messages for channels that are not open yet. Only the first

@@ -201,11 +201,14 @@ impl RankContext {
     pub fn start_for_device(
         &self,
         gpu: &Gpu,
+        list: &RankList,
     ) -> Result<(Arc<Transports>, oxccl_device::DeviceArgs)> {
         let builder = TransportsBuilder::start(&self.config, &self.settings);
         let (mut transports, ..) =
             start_networks(builder, &self.settings, &self.job, &self.peer_infos)?;
-        let device_args = plugins::device_args(gpu, &mut transports, &self.settings)?;
+        let (ranks, has_died) = (list.ranks.clone(), self.job.death_check());
+        let is_dead = Arc::new(move |rank: usize| has_died(ranks[rank]));
+        let device_args = plugins::device_args(gpu, &mut transports, &self.settings, is_dead)?;
         Ok((Arc::new(transports), device_args))
     }
 

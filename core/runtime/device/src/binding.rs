@@ -20,8 +20,10 @@ use crate::{
     buffer_config::{self, BufferConfig},
     deferred_free,
     device_proxy::DeviceProxy,
+    executor::ExecutorArgs,
+    fifo::FifoKey,
     p2p::{P2pSetup, PeerDevice},
-    resources::{DeviceResources, GdrCaps, OwnedMemory},
+    resources::{DeviceResources, GdrCaps, IsDead, OwnedMemory},
 };
 
 /// A collective in host memory among the ranks that bind.
@@ -50,6 +52,12 @@ pub struct DeviceArgs {
     pub gdr: GdrCaps,
     /// How long a failed call may hold its stream before the device is stopped.
     pub failure_grace: Option<Duration>,
+    /// Whether a wait gives the device up. By default it does if another process shares the device.
+    pub yields: Option<bool>,
+    /// Whether the buffers of captured calls are registered.
+    pub registers_graphs: bool,
+    /// Which of the communicator's ranks have died.
+    pub is_dead: IsDead,
 }
 
 /// What each rank tells the others when they bind.
@@ -72,9 +80,9 @@ fn process() -> u64 {
 pub struct Binding {
     comm: CommInfo,
     devices: Arc<DeviceLayout>,
-    /// If this rank has a device: its resources, its scratch, and the GPUDirect support toward each
-    /// peer.
-    own: Option<(DeviceResources, u64, Vec<GdrCaps>)>,
+    buffers: BufferConfig,
+    /// Present if this rank has a device.
+    own: Option<(DeviceResources, ExecutorArgs)>,
 }
 
 /// Every rank's value, or an error on all ranks if any rank has none.
@@ -129,33 +137,40 @@ pub fn bind<G: AllGather>(
         (0..infos.len())
             .all(|other| p2p_domain(other).is_some() && p2p_domain(other) == p2p_domain(0)),
     );
-    let buffers = BufferConfig::new(&devices);
 
-    // Allocate this rank's FIFOs for the peers that can map them, and exchange the handles.
+    // Create the queue. Local peers share FIFOs, so they run kernel plans only if all of them can.
     let peer_devices =
         infos.iter().enumerate().filter_map(|(r, info)| Some((r, info.device.as_ref()?)));
     let is_local = |other: usize| {
         other == rank || p2p_domain(rank).is_some() && p2p_domain(other) == p2p_domain(rank)
     };
-    let local_ranks = peer_devices.clone().filter(|device| is_local(device.0)).collect();
+    let local_ranks: Vec<_> = peer_devices.clone().filter(|device| is_local(device.0)).collect();
     let args = args.ok().flatten();
     let start = |args: &DeviceArgs| {
         let is_time_sliced = |(other, device): (usize, &PeerDevice)| {
             hosts[other] == hosts[rank] && device.uuid == args.uuid && device.process != process()
         };
         let owned = OwnedMemory::new(args.vendor.clone(), args.number);
-        let yields = peer_devices.clone().any(is_time_sliced);
-        let resources = DeviceResources::new(owned, yields, rank, args.failure_grace)?;
-        Ok((P2pSetup::new(&comm, buffers, local_ranks), resources))
+        let yields = args.yields.unwrap_or_else(|| peer_devices.clone().any(is_time_sliced));
+        DeviceResources::new(owned, yields, rank, args.failure_grace, args.is_dead.clone())
     };
-    let mut own: Result<_, String> = args.as_ref().map(start).transpose();
-    let handles = match &mut own {
-        Ok(Some((p2p, resources))) => p2p.create_handles(resources),
-        Ok(None) => Ok(Default::default()),
-        Err(why) => Err(why.clone()),
+    let resources = args.as_ref().map(start).transpose();
+    let can_run = |own: &Option<DeviceResources>| {
+        own.as_ref().is_some_and(|own| lock(&own.queue).runs_kernel_plans())
     };
-    let all_handles = all_gather_ok(ranks, handles)?;
-    let mut own = own.ok().flatten();
+    let can_run = all_gather_ok(ranks, resources.as_ref().map(can_run).map_err(Clone::clone))?;
+    let buffers = BufferConfig::new(&devices, local_ranks.iter().all(|local| can_run[local.0]));
+
+    // Allocate this rank's FIFOs for the peers that can map them, and exchange the handles.
+    let p2p = P2pSetup::new(&comm, buffers, local_ranks);
+    let mut own = resources.ok().flatten().map(|resources| (p2p, resources));
+    let handles = own.as_mut().map(|(p2p, resources)| {
+        if buffers.runs_kernel_plans {
+            resources.fifo_table = Some(lock(&resources.memory).new_fifo_table(hosts.len() - 1)?);
+        }
+        p2p.create_handles(resources)
+    });
+    let all_handles = all_gather_ok(ranks, handles.unwrap_or(Ok(Default::default())))?;
 
     // Try each local peer's handles, and exchange the routes that worked.
     let routes = own.as_mut().map(|(p2p, resources)| p2p.probe(resources, &all_handles));
@@ -163,24 +178,33 @@ pub fn bind<G: AllGather>(
 
     // Build the FIFOs, and make sure that every rank succeeded.
     let finish = |((p2p, mut resources), args): ((P2pSetup<'_>, DeviceResources), DeviceArgs)| {
+        p2p.finish(&mut resources, &routes)?;
         let mut owned = lock(&resources.memory);
-        let (local_peers, fifos) = p2p.finish(&mut owned, &routes)?;
         let scratch = owned.allocate(buffers.scratch_bytes)?;
         let address = scratch.address();
         owned.own.push(scratch);
         drop(owned);
-        resources.local_peers = local_peers;
-        lock(&resources.tables).fifos = fifos;
         let gdr = |(other, info): (usize, &BindInfo)| {
             let is_far =
                 hosts[other] != hosts[rank] || info.shm_plugin.is_none() || shm_plugin.is_none();
             if is_far && info.net == infos[rank].net { args.gdr } else { GdrCaps::default() }
         };
-        Ok((resources, address, infos.iter().enumerate().map(gdr).collect()))
+        let mut gdr: Vec<GdrCaps> = infos.iter().enumerate().map(gdr).collect();
+        // A FIFO to the proxy is normally made on first use. That may wait for the device, and so
+        // for ever if a peer in this process is already waiting there for the same call.
+        let in_process =
+            peer_devices.clone().filter(|it| it.0 != rank && it.1.process == process());
+        for (peer, _) in in_process.filter(|it| !resources.local_peers.contains_key(&it.0)) {
+            for key in FifoKey::all_with(peer) {
+                resources.add_proxied_fifo(key, &buffers, &mut gdr[peer])?;
+            }
+        }
+        let registers_graphs = args.registers_graphs;
+        Ok((resources, ExecutorArgs { scratch: address, gdr, registers_graphs }))
     };
     let own: Result<_, String> = own.zip(args).map(finish).transpose();
     all_gather_ok(ranks, own.as_ref().map(drop).map_err(Clone::clone))?;
-    Ok(Binding { own: own.ok().flatten(), comm, devices: Arc::new(devices) })
+    Ok(Binding { own: own.ok().flatten(), comm, devices: Arc::new(devices), buffers })
 }
 
 impl Binding {
@@ -192,9 +216,8 @@ impl Binding {
         engine: &mut Engine,
         wake: Box<dyn Fn() + Send + Sync>,
     ) -> Option<DeviceExecutor> {
-        let Self { comm, devices, own } = self;
-        let buffers = BufferConfig::new(&devices);
-        let Some((resources, scratch, gdr)) = own else {
+        let Self { comm, devices, buffers, own } = self;
+        let Some((resources, args)) = own else {
             if devices.on_device().contains(&true) {
                 engine.join_devices(devices, buffers.piece_bytes);
             }
@@ -204,6 +227,6 @@ impl Binding {
         deferred_free::register(&resources);
         engine.attach_proxy(Box::new(DeviceProxy::new(resources.clone())), comm.transports.clone());
         let planner = Planner { devices: Some(devices), ..engine.planner().clone() };
-        Some(DeviceExecutor::new((comm, planner), buffers, resources, scratch, gdr, wake))
+        Some(DeviceExecutor::new((comm, planner), buffers, resources, args, wake))
     }
 }

@@ -9,11 +9,15 @@ use oxccl_verify::DeviceLayout;
 const SPARE_BYTES: usize = 2 << 20;
 
 /// The memory that a rank spends on its FIFOs, where all are read by devices. Large slots save
-/// launches, and context switches where processes share a device.
+/// waits, and context switches where processes share a device.
 const BUDGET: usize = 128 << 20;
 
 /// The size of a slot where some pair needs the proxy, and the largest piece of a send.
 const DEFAULT_SLOT: usize = 512 << 10;
+
+/// The largest message that travels as packets. They double its size, which beyond this is likely
+/// to cost more than the fence that they save.
+pub(crate) const PACKET_BYTES: usize = 32 << 10;
 
 /// The devices of ranks on `hosts`, given the FIFO size that the user asked for, and whether no
 /// pair is expected to need the proxy.
@@ -35,7 +39,9 @@ pub(crate) fn devices(
 /// The slots of each class of FIFO, and the size of a device's scratch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct BufferConfig {
-    /// The number of slots in a collective's FIFO.
+    /// Whether this rank and its local peers run kernel plans, and not batches of operations.
+    pub(crate) runs_kernel_plans: bool,
+    /// The number of messages that plans may count on a collective's FIFO to hold.
     slots: usize,
     slot_bytes: usize,
     /// Sends go in pieces of this size, and then one that is shorter.
@@ -45,9 +51,10 @@ pub(crate) struct BufferConfig {
 }
 
 impl BufferConfig {
-    pub(crate) fn new(devices: &DeviceLayout) -> Self {
+    pub(crate) fn new(devices: &DeviceLayout, runs_kernel_plans: bool) -> Self {
         let slot_bytes = devices.slot_bytes();
         Self {
+            runs_kernel_plans,
             slots: devices.slots(),
             slot_bytes,
             piece_bytes: slot_bytes.min(DEFAULT_SLOT),
@@ -55,8 +62,14 @@ impl BufferConfig {
         }
     }
 
+    /// A kernel plan may send a step's result as part of that step. The extra slot is always free
+    /// at that point in any order that the checker allows, so the step never waits for it.
     pub(crate) fn depth(&self, class: LinkClass) -> usize {
-        if class == LinkClass::Collective { self.slots } else { DEVICE_SLOTS }
+        if class == LinkClass::Collective {
+            self.slots + usize::from(self.runs_kernel_plans)
+        } else {
+            DEVICE_SLOTS
+        }
     }
 
     pub(crate) fn slot_bytes(&self, class: LinkClass) -> usize {

@@ -24,8 +24,11 @@ pub(crate) enum ProxyMsgKind {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ProxyMsg {
+    /// Its slot in a batch. A kernel plan's FIFO goes on from where the call before left it.
     pub(crate) slot: usize,
     pub(crate) bytes: usize,
+    /// The number of its slices in a kernel plan.
+    pub(crate) slices: usize,
     /// The value of its flag, without the counter.
     pub(crate) stamp: u64,
     pub(crate) kind: ProxyMsgKind,
@@ -46,6 +49,30 @@ pub(crate) struct CallRecord {
     pub(crate) proxy_work: Vec<ProxyArgs>,
 }
 
+/// Keeps the peers' mappings of a registered buffer for as long as it lives.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct BufferUse(Arc<()>);
+
+impl PartialEq for BufferUse {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl BufferUse {
+    /// Whether this is the only one for its buffer.
+    pub(crate) fn is_last(&self) -> bool {
+        Arc::strong_count(&self.0) == 1
+    }
+}
+
+/// A call that has been enqueued or captured.
+pub(crate) struct TableEntry {
+    pub(crate) record: Arc<CallRecord>,
+    /// The buffers that its peers read in place.
+    pub(crate) buffers: Vec<BufferUse>,
+}
+
 /// A call's number fits below the counter. One bit keeps it from being 0, and another says whether
 /// the call is captured.
 const NUMBERS: u64 = CALL_INCREMENT / 4;
@@ -55,29 +82,36 @@ const CAPTURED: u64 = 2;
 pub(crate) struct CallTable {
     /// The eager (uncaptured) calls, in order, each with how many eager collectives there are up to
     /// it.
-    eager: VecDeque<(Arc<CallRecord>, u64)>,
+    eager: VecDeque<(TableEntry, u64)>,
     collectives: u64,
     /// How many eager calls have been removed.
     retired: u64,
+    /// How many eager calls there have been up to the latest that needs the proxy, and up to the
+    /// latest whose request the proxy has taken.
+    last_proxied: u64,
+    last_requested: u64,
     /// Calls in graphs, each with what its graph holds.
-    captured: Vec<Option<(Arc<CallRecord>, Weak<u8>)>>,
+    captured: Vec<Option<(TableEntry, Weak<u8>)>>,
     vacant: Vec<usize>,
 }
 
 impl CallTable {
     /// Adds a call, which is captured if it has a `keepsake`, and returns its number.
-    pub(crate) fn insert(&mut self, record: Arc<CallRecord>, keepsake: Option<&Arc<u8>>) -> u64 {
+    pub(crate) fn insert(&mut self, entry: TableEntry, keepsake: Option<&Arc<u8>>) -> u64 {
         let Some(keepsake) = keepsake else {
             let serial = self.eager_count();
-            self.collectives += u64::from(record.description.is_some());
-            self.eager.push_back((record, self.collectives));
+            self.collectives += u64::from(entry.record.description.is_some());
+            if !entry.record.proxy_work.is_empty() {
+                self.last_proxied = serial + 1;
+            }
+            self.eager.push_back((entry, self.collectives));
             return (serial % NUMBERS) << 2 | 1;
         };
         let index = self.vacant.pop().unwrap_or_else(|| {
             self.captured.push(None);
             self.captured.len() - 1
         });
-        self.captured[index] = Some((record, Arc::downgrade(keepsake)));
+        self.captured[index] = Some((entry, Arc::downgrade(keepsake)));
         (index as u64) << 2 | CAPTURED | 1
     }
 
@@ -100,8 +134,8 @@ impl CallTable {
 
     pub(crate) fn get(&self, number: u64) -> Option<&Arc<CallRecord>> {
         match self.position(number) {
-            Some(position) => Some(&self.eager.get(position)?.0),
-            None => Some(&self.captured.get((number >> 2) as usize)?.as_ref()?.0),
+            Some(position) => Some(&self.eager.get(position)?.0.record),
+            None => Some(&self.captured.get((number >> 2) as usize)?.as_ref()?.0.record),
         }
     }
 
@@ -109,14 +143,40 @@ impl CallTable {
     pub(crate) fn back_from(&self, number: u64) -> impl Iterator<Item = (u64, CallDescription)> {
         let known = self.position(number).filter(|&position| position < self.eager.len());
         let earlier = self.eager.range(..known.map_or(0, |position| position + 1));
-        earlier.rev().filter_map(|(record, count)| Some((*count, record.description?)))
+        earlier.rev().filter_map(|(entry, count)| Some((*count, entry.record.description?)))
     }
 
-    /// Forgets the first `done` eager calls.
+    /// Notes that the proxy has taken the request of the call with this number, and returns whether
+    /// that call is eager.
+    pub(crate) fn note_request(&mut self, number: u64) -> bool {
+        let Some(position) = self.position(number) else { return false };
+        self.last_requested = self.retired + position as u64 + 1;
+        true
+    }
+
+    /// Whether an eager call has yet to make its request of the proxy.
+    pub(crate) fn awaits_request(&self) -> bool {
+        self.last_requested < self.last_proxied
+    }
+
+    /// Forgets the first `done` eager calls. A call that only sends may end before the proxy has
+    /// seen its request, and is kept until then.
     pub(crate) fn retire(&mut self, done: u64) {
-        while self.retired < done && self.eager.pop_front().is_some() {
+        while self.retired < done
+            && let Some((first, _)) = self.eager.front()
+            && (first.record.proxy_work.is_empty() || self.retired < self.last_requested)
+        {
+            self.eager.pop_front();
             self.retired += 1;
         }
+    }
+
+    /// Drops the buffers of the first `done` eager calls, and of the calls whose graphs are gone.
+    pub(crate) fn release_buffers(&mut self, done: u64) {
+        let finished = self.eager.iter_mut().take(done.saturating_sub(self.retired) as usize);
+        let abandoned = self.captured.iter_mut().flatten().filter(|it| it.1.strong_count() == 0);
+        finished.for_each(|call| call.0.buffers.clear());
+        abandoned.for_each(|call| call.0.buffers.clear());
     }
 
     /// The positions of the captured calls whose graphs are gone.

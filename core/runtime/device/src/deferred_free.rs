@@ -67,6 +67,22 @@ pub(crate) fn defer(resources: Arc<DeviceResources>) {
     lock(&DROPPED).push(resources);
 }
 
+/// Drops `items` unless a call that is not in a graph may be on a device, and returns whether they
+/// are gone. It is for the mappings of registered buffers, which must not outlast those buffers for
+/// as long as other graphs exist.
+pub(crate) fn try_drop(items: &mut Vec<Box<dyn Send>>) -> bool {
+    if items.is_empty() {
+        return true;
+    }
+    let Ok(_no_frees) = FREE_LOCK.try_write() else { return false };
+    let is_running = lock(&LIVE).iter().filter_map(Weak::upgrade).any(|it| it.is_running());
+    if is_running || hold_monitor::any_is_held() {
+        return false;
+    }
+    items.clear();
+    true
+}
+
 /// Frees what can be freed, and returns whether trying again soon might free more.
 pub(crate) fn collect() -> bool {
     let Ok(_no_frees) = FREE_LOCK.try_write() else { return true };
@@ -80,19 +96,19 @@ pub(crate) fn collect() -> bool {
     let deferred = std::mem::take(&mut *lock(&DEFERRED));
     drop(deferred);
 
-    // First unmap the peers' memory, and tell them.
+    // First unmap the peers' memory, and tell them. A mapping thread hands over its mappings as it
+    // ends.
     let mut dropped = lock(&DROPPED);
-    for resources in dropped.iter() {
+    for resources in dropped.iter().filter(|it| !it.has_mapping_thread.load(Acquire)) {
         lock(&resources.memory).mapped.clear();
         resources.local_peers.values().for_each(|peer| peer.announce(ShutdownStage::Unmapped));
     }
-    // Then free our own, once no peer maps it. After a failure a peer may be dead, and need not be
-    // awaited: drivers keep memory for a process that has it mapped.
+    // Then free our own, once no living peer maps it. Drivers leave an earlier free undefined.
     let awaited = |resources: &DeviceResources| {
-        let users =
-            resources.local_peers.values().filter(|user| user.stage() < ShutdownStage::Unmapped);
-        let users = users.filter(|user| user.is_in_process || !resources.has_failed.load(Acquire));
-        users.map(|user| user.is_in_process).max()
+        let peers = resources.local_peers.iter();
+        let users = peers.filter(|user| user.1.stage() < ShutdownStage::Unmapped);
+        let users = users.filter(|user| user.1.is_in_process || !(resources.is_dead)(*user.0));
+        users.map(|user| user.1.is_in_process).max()
     };
     // A proxy that still holds a reference would be the one to free the memory.
     dropped.retain(|it| Arc::strong_count(it) > 1 || it.is_in_graphs() || awaited(it).is_some());

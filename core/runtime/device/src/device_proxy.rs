@@ -11,6 +11,7 @@ use std::{
             fence,
         },
     },
+    time::{Duration, Instant},
 };
 
 use oxccl_engine::{AwaitedPeer, CommError, Proxy, ProxyContext, ProxyWait};
@@ -18,7 +19,7 @@ use oxccl_os::lock;
 use oxccl_select::CallDescription;
 
 use crate::{
-    call_table::CallTable,
+    call_table::{CallTable, ProxyArgs},
     fifo::{Fifo, FifoKey},
     fifo_proxy::FifoProxy,
     flag::{CALL_INCREMENT, RAISED},
@@ -27,10 +28,19 @@ use crate::{
     shutdown::ShutdownStage,
 };
 
+/// How long the proxy keeps polling for a graph's next call. The host cannot see a graph being
+/// launched, and one launch is likely to be followed soon by another.
+const SPIN_AFTER_REPLAY: Duration = Duration::from_secs(1);
+
 pub(crate) struct DeviceProxy {
     resources: Arc<DeviceResources>,
-    /// The FIFOs that have work.
+    /// The FIFOs that have work, and those that have had.
     proxies: BTreeMap<FifoKey, FifoProxy>,
+    idle: BTreeMap<FifoKey, FifoProxy>,
+    /// How many requests of kernel plans it has taken.
+    requests: u64,
+    /// When it last took the request of a graph's call.
+    replayed_at: Option<Instant>,
     /// How many messages they have completed.
     completed: u64,
     /// The number of the latest collective that the device began, and what it was.
@@ -45,7 +55,16 @@ fn awaited(FifoKey { peer, class, sends }: FifoKey) -> AwaitedPeer {
 
 impl DeviceProxy {
     pub(crate) fn new(resources: Arc<DeviceResources>) -> Self {
-        Self { resources, proxies: BTreeMap::new(), completed: 0, latest: (0, None), replays: 0 }
+        Self {
+            resources,
+            proxies: BTreeMap::new(),
+            idle: BTreeMap::new(),
+            requests: 0,
+            replayed_at: None,
+            completed: 0,
+            latest: (0, None),
+            replays: 0,
+        }
     }
 
     fn call(&self) -> Option<(u64, CallDescription)> {
@@ -74,29 +93,42 @@ impl DeviceProxy {
         self.latest = (sequence, description);
     }
 
-    /// Queues the work of a call for which the device has asked.
-    fn accept_request(&mut self, call_table: &CallTable, context: &mut ProxyContext<'_>) {
-        let Some(request) = self.resources.status.proxy_request.take() else { return };
-        let number = request % CALL_INCREMENT;
-        if let Some(record) = call_table.get(number) {
-            for (index, proxy_args) in record.proxy_work.iter().enumerate() {
-                let proxy = self
-                    .proxies
-                    .entry(proxy_args.fifo.key)
-                    .or_insert_with(|| FifoProxy::new(proxy_args.fifo));
+    /// The counter and the number of the next call for which the device has asked.
+    fn take_request(&mut self) -> Option<u64> {
+        let DeviceResources { status, fifo_table, .. } = &*self.resources;
+        let Some(table) = fifo_table else {
+            return status.proxy_request.take().inspect(|_| status.proxy_ready.raise(RAISED));
+        };
+        let flags = table.requests;
+        let request = flags.has_come(self.requests, 1).then(|| flags.stamp(self.requests))?;
+        flags.finish_reading(self.requests);
+        self.requests += 1;
+        Some(request)
+    }
+
+    /// Queues the work of the calls for which the device has asked.
+    fn accept_requests(&mut self, call_table: &mut CallTable, context: &mut ProxyContext<'_>) {
+        while let Some(request) = self.take_request() {
+            let number = request % CALL_INCREMENT;
+            if !call_table.note_request(number) {
+                self.replayed_at = Some(Instant::now());
+            }
+            context.note_progress();
+            let Some(record) = call_table.get(number) else { continue };
+            for (index, ProxyArgs { fifo, .. }) in record.proxy_work.iter().enumerate() {
+                let resume = || self.idle.remove(&fifo.key).unwrap_or(FifoProxy::new(*fifo));
+                let proxy = self.proxies.entry(fifo.key).or_insert_with(resume);
                 proxy.add(record.clone(), index, request - number);
             }
         }
-        self.resources.status.proxy_ready.raise(RAISED);
-        context.note_progress();
     }
 
-    /// Whether a local peer has yet to read something from this rank's memory, and still may.
-    fn is_undrained(&self, fifo: &Fifo) -> bool {
+    /// Whether a local peer has yet to read something that this rank sent, and still may.
+    fn is_undrained(&self, fifo: &Fifo, unread: &[FifoKey]) -> bool {
         let peer = self.resources.local_peers.get(&fifo.key.peer);
         fifo.key.sends
             && peer.is_some_and(|peer| peer.stage() == ShutdownStage::Working)
-            && fifo.wait_flags().any(|free| free.value() == 0)
+            && (unread.contains(&fifo.key) || fifo.wait_flags().any(|free| free.value() == 0))
     }
 }
 
@@ -105,8 +137,6 @@ impl Proxy for DeviceProxy {
         let resources = self.resources.clone();
         let status = resources.status;
         let is_leaving = resources.is_leaving.load(Acquire);
-        // Read these first. A call that they show to be over has already made its request, if it
-        // has one.
         let done = status.done.value();
         let stopped_at = status.stopped_at.op();
         {
@@ -114,44 +144,44 @@ impl Proxy for DeviceProxy {
             // SAFETY: the ranges belong to the resources, which this proxy keeps alive.
             ranges.drain(..).for_each(|range| unsafe { context.add_device_range(range) });
             self.record_started_calls(call_table, context);
-            self.accept_request(call_table, context);
+            self.accept_requests(call_table, context);
             call_table.retire(done);
         }
-        self.proxies.retain(|_, proxy| {
+        self.idle.extend(self.proxies.extract_if(.., |_, proxy| {
             self.completed += proxy.poll(context);
-            proxy.is_busy()
-        });
+            !proxy.is_busy()
+        }));
 
         // A device stops by itself only at a flag with the wrong value, which is a mismatch.
         if stopped_at == 0 && !is_leaving {
             return;
         }
-        let fifos = &lock(&resources.tables).fifos;
-        let is_culprit = |fifo: &&Fifo| fifo.wait_flags().any(|flag| flag.device() == stopped_at);
-        if let Some(fifo) = fifos.values().find(is_culprit) {
+        let Tables { fifos, unread, .. } = &*lock(&resources.tables);
+        let is_undrained = |fifo| self.is_undrained(fifo, unread);
+        if let Some(fifo) = fifos.values().find(|fifo| fifo.has_address(stopped_at)) {
             context.report_wrong_message(awaited(fifo.key), self.call());
-        } else if self.proxies.is_empty() && !fifos.values().any(|fifo| self.is_undrained(fifo)) {
+        } else if self.proxies.is_empty() && !fifos.values().any(is_undrained) {
             resources.is_drained.store(is_leaving, Release);
         }
     }
 
     fn waiting(&mut self, context: &mut ProxyContext<'_>) -> Option<ProxyWait> {
         let resources = self.resources.clone();
-        let Tables { call_table, fifos, .. } = &mut *lock(&resources.tables);
+        let Tables { call_table, fifos, unread, .. } = &mut *lock(&resources.tables);
         let abandoned = call_table.abandoned();
-        self.accept_request(call_table, context);
+        self.accept_requests(call_table, context);
         call_table.forget(abandoned);
 
         let is_leaving = resources.is_leaving.load(Acquire);
         let is_blocking = |fifo: &&Fifo| {
-            fifo.wait_flags().any(|flag| flag.is_awaited())
+            fifo.is_awaited()
                 || self.proxies.get(&fifo.key).is_some_and(FifoProxy::is_waiting)
-                || is_leaving && self.is_undrained(fifo)
+                || is_leaving && self.is_undrained(fifo, unread)
         };
         let peers: Vec<AwaitedPeer> =
             fifos.values().filter(is_blocking).map(|p| awaited(p.key)).collect();
-        let turns = fifos.values().flat_map(Fifo::wait_flags).map(|flag| flag.turns());
-        let progress_count = turns.fold(self.completed, u64::wrapping_add);
+        let counts = fifos.values().map(Fifo::ended_waits).chain([self.latest.0]);
+        let progress_count = counts.fold(self.completed, u64::wrapping_add);
         (!peers.is_empty()).then_some(ProxyWait { progress_count, call: self.call(), peers })
     }
 
@@ -162,6 +192,12 @@ impl Proxy for DeviceProxy {
             || call_table.has_eager()
             || call_table.has_captured()
             || is_leaving.load(Acquire) && !is_drained.load(Acquire)
+    }
+
+    fn must_spin(&self) -> bool {
+        !self.proxies.is_empty()
+            || lock(&self.resources.tables).call_table.awaits_request()
+            || self.replayed_at.is_some_and(|time| time.elapsed() < SPIN_AFTER_REPLAY)
     }
 
     fn stop(&mut self, failure: &CommError) {

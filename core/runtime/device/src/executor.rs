@@ -11,19 +11,26 @@ use std::{
 };
 
 use oxccl_abi::{Call, DeviceOp, Keepsake};
-use oxccl_engine::Submission;
+use oxccl_engine::{CollArgs, Submission};
 use oxccl_link::{CommInfo, LinkClass};
 use oxccl_os::lock;
 use oxccl_select::{CallDescription, PlanCache, Planner};
 
 use crate::{
-    HoldHandle, PreparedLaunch, Release, Route,
+    BufferOwner, BufferRegistration, HoldHandle, PreparedLaunch, Release, Route,
     buffer_config::BufferConfig,
-    deferred_free, exchange,
+    call_table::TableEntry,
+    deferred_free,
+    exchange::{self, Exchange},
     fifo::{Fifo, FifoKey},
     flag::stamp_of,
+    kernel_plan::PlanContext,
+    launch::LoweredCall,
+    mapping_thread::MappingThread,
+    messages,
+    registration::BufferLookup,
     resources::{DeviceMemoryUse, DeviceResources, GdrCaps},
-    schedule::{self, DeviceSchedule},
+    schedule::{DeviceSchedule, ScheduleForm, too_much_scratch},
     shutdown::ShutdownStage,
     wait_unless, with_context,
 };
@@ -42,9 +49,16 @@ pub enum EnqueueError {
     Device(String),
 }
 
+/// What binding has settled for a rank's executor.
+pub(crate) struct ExecutorArgs {
+    pub(crate) scratch: u64,
+    /// The GPUDirect support of the network toward each peer.
+    pub(crate) gdr: Vec<GdrCaps>,
+    pub(crate) registers_graphs: bool,
+}
+
 struct PlanningState {
     schedules: PlanCache<DeviceSchedule>,
-    /// The GPUDirect support of the network toward each peer.
     gdr: Vec<GdrCaps>,
 }
 
@@ -58,7 +72,9 @@ pub struct DeviceExecutor {
     buffers: BufferConfig,
     /// Present until it is dropped.
     resources: Option<Arc<DeviceResources>>,
+    mapping_thread: Option<MappingThread>,
     scratch: u64,
+    registers_graphs: bool,
     planning: Mutex<PlanningState>,
     wake: Box<dyn Fn() + Send + Sync>,
 }
@@ -68,8 +84,7 @@ impl DeviceExecutor {
         (comm, planner): (CommInfo, Planner),
         buffers: BufferConfig,
         resources: Arc<DeviceResources>,
-        scratch: u64,
-        gdr: Vec<GdrCaps>,
+        ExecutorArgs { scratch, gdr, registers_graphs }: ExecutorArgs,
         wake: Box<dyn Fn() + Send + Sync>,
     ) -> Self {
         let planning = Mutex::new(PlanningState { gdr, schedules: PlanCache::default() });
@@ -79,12 +94,14 @@ impl DeviceExecutor {
             communicator: comm.id,
             planner,
             buffers,
+            mapping_thread: MappingThread::start(&resources),
             resources: Some(resources),
             scratch,
+            registers_graphs,
             planning,
             wake,
         };
-        for &peer in streams.resources().local_peers.keys() {
+        for peer in 0..streams.planner.hosts.len() {
             streams.route(peer).inspect(|&route| streams.log(peer, route));
         }
         streams
@@ -112,7 +129,7 @@ impl DeviceExecutor {
     /// Leaks everything that the executor holds, as a forked child must. It can then only be
     /// dropped.
     pub fn disown(&mut self) {
-        std::mem::forget(self.resources.take());
+        std::mem::forget((self.resources.take(), self.mapping_thread.take()));
     }
 
     /// Whether the engine has failed, or the device has stopped, which will soon fail it.
@@ -138,6 +155,19 @@ impl DeviceExecutor {
         self.resources().is_in_graphs()
     }
 
+    /// Lets the rank's peers read in place what it sends from the allocation that contains
+    /// `address`. Returns `None` if none of them could.
+    ///
+    /// # Safety
+    /// Unless `owner` keeps the allocation, it must last until the result has been dropped.
+    pub unsafe fn register(
+        &self,
+        address: u64,
+        owner: Option<BufferOwner>,
+    ) -> Result<Option<BufferRegistration>, String> {
+        BufferRegistration::new(self.resources(), address, owner)
+    }
+
     /// The name of the algorithm of the latest collective that was enqueued.
     pub fn latest_algorithm(&self) -> Option<String> {
         lock(&self.planning).schedules.current().map(|schedule| schedule.algorithm.clone())
@@ -154,18 +184,12 @@ impl DeviceExecutor {
         for key in fifo_keys {
             let known = lock(&resources.tables).fifos.get(&key).copied();
             let make = || {
-                let made = lock(&resources.memory).new_proxied_fifo(
-                    key,
-                    &self.buffers,
-                    &mut gdr[key.peer],
-                );
-                let (fifo, range) = made.map_err(EnqueueError::Device)?;
-                if key.sends && self.route(key.peer).is_none() {
+                let is_first = key.sends && self.route(key.peer).is_none();
+                let made = resources.add_proxied_fifo(key, &self.buffers, &mut gdr[key.peer]);
+                let fifo = made.map_err(EnqueueError::Device)?;
+                if is_first {
                     self.log(key.peer, fifo.route);
                 }
-                let mut tables = lock(&resources.tables);
-                tables.ranges.extend(range);
-                tables.fifos.insert(key, fifo);
                 Ok(fifo)
             };
             fifos.insert(key, known.map_or_else(make, Ok)?);
@@ -183,20 +207,27 @@ impl DeviceExecutor {
             EnqueueError::Unplanned(format!("cannot run {}: {why}", CallDescription::of(call)))
         };
         let (choice, plan) = self.planner.plan(call, None).map_err(unplanned)?;
-        let fifos = self.fifos(gdr, schedule::fifo_keys(&plan))?;
+        let fifos = self.fifos(gdr, messages::fifo_keys(&plan))?;
         let algorithm = self.planner.chooser.name(&choice).into();
-        Ok(DeviceSchedule::new(plan, call, self.planner.hosts.len(), algorithm, &fifos))
+        let context = PlanContext {
+            rank: self.planner.rank,
+            size: self.planner.hosts.len(),
+            is_built_in: !self.planner.chooser.third_party.contains(&choice.algorithm),
+        };
+        DeviceSchedule::new(plan, call, context, algorithm, &self.buffers, &fifos)
+            .map_err(EnqueueError::Unplanned)
     }
 
     /// Prepares a group's calls, each with its stream and the address of any factor that is on the
     /// device. The collectives go in order, and then all sends and receives at once. The first use
-    /// of a peer through the proxy allocates.
+    /// of a peer through the proxy allocates. `owner_at` takes the first address of an allocation.
     ///
     /// # Safety
     /// The streams must be of this rank's device, and the counts of the calls still valid.
     pub unsafe fn prepare(
         &self,
         calls: &[(usize, Submission, Option<u64>)],
+        owner_at: &dyn Fn(u64) -> Option<BufferOwner>,
     ) -> Result<PreparedLaunch<'_>, EnqueueError> {
         let mut streams: Vec<usize> = calls.iter().map(|call| call.0).collect();
         streams.sort_unstable();
@@ -220,6 +251,8 @@ impl DeviceExecutor {
         // Lower each collective, and then the sends and receives as one exchange.
         let PlanningState { schedules, gdr } = &mut *lock(&self.planning);
         let rank = self.planner.rank;
+        let registers = self.registers_graphs && captured.contains(&true);
+        let new_lookup = || BufferLookup::new(resources, registers.then_some(owner_at));
         let mut lowered = Vec::new();
         let mut own = Vec::new();
         let mut others = Vec::new();
@@ -228,29 +261,62 @@ impl DeviceExecutor {
                 Submission::Collective(args) => {
                     let schedule = schedules
                         .select(&args.call, args.label, || self.schedule(gdr, &args.call))?;
-                    let batch =
-                        schedule.lower(args, *factor, self.scratch, self.buffers.scratch_bytes);
-                    lowered
-                        .push((schedule.record.clone(), batch.map_err(EnqueueError::Unplanned)?));
+                    lowered.push(self.lower_collective(schedule, args, *factor, new_lookup())?);
                 }
                 Submission::Transfer(transfer) if transfer.peer == rank => own.push(*transfer),
                 Submission::Transfer(transfer) => others.push(*transfer),
             }
         }
         if !(own.is_empty() && others.is_empty()) {
-            let mut batch = exchange::to_itself(&own).map_err(EnqueueError::Invalid)?;
+            let copies = exchange::to_itself(&own).map_err(EnqueueError::Invalid)?;
             let fifos = self.fifos(gdr, others.iter().map(exchange::fifo_key))?;
             let position = (rank, self.planner.hosts.len());
-            let (rest, record) =
-                exchange::lower(&others, position, self.buffers.piece_bytes, &fifos);
-            batch.append(rest);
-            lowered.push((Arc::new(record), batch));
+            let exchange =
+                Exchange::new(copies, &others, position, self.buffers.piece_bytes, &fifos);
+            lowered.push(self.lower_exchange(&exchange, new_lookup()));
         }
         if !lock(&resources.tables).call_table.has_room(lowered.len()) {
             return Err(EnqueueError::Invalid("too many calls are enqueued or in graphs".into()));
         }
         let keepsake = captured.contains(&true).then_some(keepsake);
         Ok(PreparedLaunch { resources, wake: &self.wake, streams, keepsake, calls: lowered })
+    }
+
+    fn lower_collective(
+        &self,
+        schedule: &DeviceSchedule,
+        args: &CollArgs,
+        factor: Option<u64>,
+        mut lookup: BufferLookup<'_>,
+    ) -> Result<(TableEntry, LoweredCall), EnqueueError> {
+        let call = match &schedule.form {
+            ScheduleForm::KernelPlan(kernel_plan) => LoweredCall::KernelPlan(kernel_plan.lower(
+                args,
+                factor,
+                self.scratch,
+                |peer, address, bytes| lookup.address_for(peer, address, bytes),
+            )),
+            ScheduleForm::Batch(batch) => batch
+                .lower(args, factor, self.scratch, self.buffers.scratch_bytes)
+                .map(LoweredCall::Batch)
+                .ok_or_else(|| EnqueueError::Unplanned(too_much_scratch(&schedule.algorithm)))?,
+        };
+        Ok((TableEntry { record: schedule.record.clone(), buffers: lookup.uses }, call))
+    }
+
+    fn lower_exchange(
+        &self,
+        exchange: &Exchange,
+        mut lookup: BufferLookup<'_>,
+    ) -> (TableEntry, LoweredCall) {
+        let call =
+            match self.buffers.runs_kernel_plans {
+                true => LoweredCall::KernelPlan(exchange.to_kernel_plan(|peer, address, bytes| {
+                    lookup.address_for(peer, address, bytes)
+                })),
+                false => LoweredCall::Batch(exchange.to_batch()),
+            };
+        (TableEntry { record: Arc::new(exchange.record()), buffers: lookup.uses }, call)
     }
 
     /// Waits for every call that was not captured, or until the rank [has
@@ -336,20 +402,25 @@ impl DeviceExecutor {
         let succeeded = self.release().wait().is_ok();
         resources.hold.close();
         resources.local_peers.values().for_each(|peer| peer.announce(ShutdownStage::Leaving));
-        resources.is_leaving.store(succeeded, Ordering::Release);
-        (self.wake)();
         let start = Instant::now();
         while succeeded && !resources.is_drained.load(Acquire) && !resources.is_aborted() {
+            resources.find_unread_fifos();
+            if !resources.is_leaving.swap(true, Ordering::Release) {
+                (self.wake)();
+            }
             thread::sleep((start.elapsed() / 8).min(FREE_TIMEOUT / 10));
         }
-        let was_drained = resources.is_drained.swap(true, Ordering::Release);
-        resources.has_failed.store(!was_drained, Ordering::Release);
+        resources.is_drained.store(true, Ordering::Release);
     }
 }
 
 impl Drop for DeviceExecutor {
     fn drop(&mut self) {
         let Some(resources) = self.resources.take() else { return };
+        resources.stop_graphs();
+        resources.registry.close();
+        resources.registry.await_unmapping();
+        self.mapping_thread = None;
         deferred_free::defer(resources);
         let start = Instant::now();
         while deferred_free::collect() && start.elapsed() < FREE_TIMEOUT {

@@ -12,6 +12,7 @@ use crate::{
     call_table::{CallRecord, ProxyMsg, ProxyMsgKind},
     fifo::Fifo,
     flag::{CALL_INCREMENT, RAISED},
+    slot_flags::SlotFlags,
 };
 
 /// The proxy's work for a call that the device has begun.
@@ -29,20 +30,25 @@ enum InFlightOp {
 
 /// A message that has its slot.
 struct InFlightMsg {
-    slot: usize,
+    /// Its number in the FIFO.
+    number: u64,
+    message: ProxyMsg,
+    /// Its stamp, with any counter added.
     stamp: u64,
     op: InFlightOp,
 }
 
 pub(crate) struct FifoProxy {
     fifo: Fifo,
+    /// How many messages the proxy has started on.
+    started: u64,
     queued: VecDeque<ActiveArgs>,
     in_flight: VecDeque<InFlightMsg>,
 }
 
 impl FifoProxy {
     pub(crate) fn new(fifo: Fifo) -> Self {
-        Self { fifo, queued: VecDeque::new(), in_flight: VecDeque::new() }
+        Self { fifo, started: 0, queued: VecDeque::new(), in_flight: VecDeque::new() }
     }
 
     /// Queues the work of the call that began with the queue's counter at `counter`.
@@ -73,28 +79,50 @@ impl FifoProxy {
 
         // Hand the slots of completed messages back to the device.
         let mut completed = 0;
-        while let Some(InFlightMsg { slot, stamp, .. }) =
+        while let Some(InFlightMsg { number, message, stamp, .. }) =
             self.in_flight.pop_front_if(|first| match &first.op {
                 InFlightOp::Step(op) => context.is_complete(op),
                 InFlightOp::Piece(request_id) => context.is_over(*request_id),
             })
         {
-            self.fifo.flags(slot).0.raise(if self.fifo.key.sends { RAISED } else { stamp });
+            match (self.kernel_plan_flags(), self.fifo.key.sends) {
+                (Some(flags), true) => flags.finish_reading(number),
+                (Some(flags), false) => flags.send(number, stamp, message.slices),
+                (None, true) => self.fifo.flags(message.slot).0.raise(RAISED),
+                (None, false) => self.fifo.flags(message.slot).0.raise(stamp),
+            }
             completed += 1;
         }
         completed
     }
 
+    fn kernel_plan_flags(&self) -> Option<SlotFlags> {
+        self.fifo.kernel_plan?.flags
+    }
+
+    /// Takes the slot of the next message, if the device is done with that slot.
+    fn take_slot(&self, message: &ProxyMsg) -> Option<usize> {
+        let Some(flags) = self.kernel_plan_flags() else {
+            return self.fifo.flags(message.slot).1.take().map(|_| message.slot);
+        };
+        let is_ready = match self.fifo.key.sends {
+            true => flags.has_come(self.started, message.slices),
+            false => flags.has_room(self.started),
+        };
+        is_ready.then(|| flags.slot(self.started))
+    }
+
     /// Starts on the next message, if the device is done with its slot.
     fn start(&mut self, context: &mut ProxyContext<'_>) -> Option<InFlightMsg> {
-        let active = self.queued.front_mut()?;
+        let active = self.queued.front()?;
         let messages = &active.record.proxy_work[active.work_index].messages;
-        let ProxyMsg { slot, bytes, stamp, kind } = messages[active.next];
-        self.fifo.flags(slot).1.take()?;
+        let message @ ProxyMsg { bytes, stamp, kind, .. } = messages[active.next];
+        let is_last = active.next + 1 == messages.len();
+        let slot = self.take_slot(&message)?;
         let peer = self.fifo.key.peer;
         let sends = self.fifo.key.sends;
         let bytes = RawBuf::new(self.fifo.address(slot, bytes).pointer(), bytes);
-        let in_flight = match kind {
+        let (stamp, op) = match kind {
             ProxyMsgKind::Step { step_bytes, granule, position } => {
                 let description = active.record.description.expect("a step is a collective's");
                 let call = (active.counter / CALL_INCREMENT, description);
@@ -109,23 +137,17 @@ impl FifoProxy {
                     bytes,
                     state: progress,
                 };
-                InFlightMsg {
-                    slot,
-                    stamp: stamp.wrapping_add(active.counter),
-                    op: InFlightOp::Step(op),
-                }
+                (stamp.wrapping_add(active.counter), InFlightOp::Step(op))
             }
             ProxyMsgKind::Piece(piece) => {
                 let piece = Transfer { buffer: bytes, ..piece };
                 // SAFETY: the slot is the proxy's until it raises the flag, and outlasts the links.
-                let op = InFlightOp::Piece(unsafe { context.transfer(&piece) });
-                InFlightMsg { slot, stamp, op }
+                (stamp, InFlightOp::Piece(unsafe { context.transfer(&piece) }))
             }
         };
-        active.next += 1;
-        if active.next == messages.len() {
-            self.queued.pop_front();
-        }
-        Some(in_flight)
+        self.queued[0].next += 1;
+        self.queued.pop_front_if(|_| is_last);
+        self.started += 1;
+        Some(InFlightMsg { number: self.started - 1, message, stamp, op })
     }
 }

@@ -4,7 +4,7 @@ use std::{
     mem::offset_of,
     ptr,
     sync::atomic::{
-        AtomicU64,
+        AtomicU32, AtomicU64,
         Ordering::{Acquire, Release},
     },
 };
@@ -52,8 +52,8 @@ pub(crate) struct PinnedWords(DualAddress);
 
 impl PinnedWords {
     /// # Safety
-    /// `address` must start a page that stays mapped for as long as the result, or anything made
-    /// from it, is used. No offset may leave the page.
+    /// `address` must be aligned, and in pages that stay mapped for as long as the result, or
+    /// anything made from it, is used. No offset may leave those pages.
     pub(crate) unsafe fn new(address: DualAddress) -> Self {
         Self(address)
     }
@@ -69,6 +69,12 @@ impl PinnedWords {
     /// The flag at `index` of an array that starts here.
     pub(crate) fn flag(self, index: usize) -> Flag {
         Flag(self.add(index * size_of::<DeviceFlag>()))
+    }
+
+    /// The first half of a word that is only ever used this way.
+    pub(crate) fn futex(&self) -> &AtomicU32 {
+        // SAFETY: the caller of `new` keeps the pages mapped, and every offset is an aligned word.
+        unsafe { AtomicU32::from_ptr(self.0.pointer().cast()) }
     }
 
     fn word(&self) -> &AtomicU64 {

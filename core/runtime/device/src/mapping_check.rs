@@ -1,7 +1,8 @@
 //! Proves that a peer's device memory, once mapped, really shows what the peer wrote.
 //!
-//! A driver may report peer access that the hardware does not give, as behind an IOMMU. Flags go
-//! through host memory, so they would still arrive, and calls would end with wrong data.
+//! A driver may report peer access that the hardware does not give, as behind an IOMMU. A batch's
+//! flags go through host memory and would still arrive, so its calls would end with wrong data. A
+//! kernel plan's calls would wait until their deadlines.
 
 use std::ptr;
 

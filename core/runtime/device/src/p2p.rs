@@ -1,8 +1,12 @@
 //! The FIFOs between devices of one vendor on one host, which need no proxy.
 //!
-//! A rank owns the flags and slots of all that it sends. Its region of host memory has a page of
-//! flags for each local peer, and then slots for each. Those slots are used only if the peer cannot
-//! map the corresponding slots in the rank's device memory.
+//! A rank's region of host memory has a page for each local peer, and then an *area* of slots for
+//! each. The rank has the same areas in its device's memory, and a pair uses those if each of the
+//! two can map the other's.
+//!
+//! A batch reads its peers' areas, and its flags are in the pages. A kernel plan writes to its
+//! peers' areas instead, since a store does not wait for a round trip, and its flags are in the
+//! areas.
 
 use std::collections::BTreeMap;
 
@@ -12,17 +16,22 @@ use oxccl_os::lock;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    buffer_config::BufferConfig,
+    buffer_config::{BufferConfig, PACKET_BYTES},
     fifo::{FLAG_BYTES, Fifo, FifoKey, Route},
+    fifo_table::{FifoTable, FlagPlace},
     flag::{DualAddress, PinnedWords, stamp_of},
+    mailbox::{Doorbell, MAILBOX_END},
     mapping_check::MappingCheck,
+    registry::Registry,
     resources::{DeviceResources, OwnedMemory},
     shutdown::{LocalPeer, LocalPeers},
+    slot_flags::SLOT_FLAG_BYTES,
     with_context,
 };
 
-/// Where in a page the flags start, after the region's token and its owner's shutdown stage.
+/// Where in a page the flags start, after the token, the shutdown stage and the mailbox.
 const FLAGS_AT: usize = FLAG_BYTES;
+const _: () = assert!(MAILBOX_END <= FLAGS_AT);
 const _: () = assert!(FLAGS_AT + LinkClass::ALL.len() * FLAG_BYTES <= 4096, "the smallest page");
 
 /// What the log says that a rank does without, if it cannot map a peer's slots.
@@ -51,7 +60,9 @@ pub(crate) struct FifoHandles {
 /// What a rank could map of a local peer's memory.
 struct PeerMemory {
     page: PinnedWords,
-    /// The host's address of the local peer's slots for this rank, and the device's if it has one.
+    first_page: PinnedWords,
+    /// The address of the local peer's area for this rank in its region, and on its device if this
+    /// rank can map that.
     staging: usize,
     slots: Option<u64>,
 }
@@ -93,9 +104,28 @@ impl<'a> P2pSetup<'a> {
         local_ranks.filter(move |it| it.0 != own).map(|(at, (rank, device))| (at, rank, device))
     }
 
-    /// Bytes of slots that a rank has for each local peer.
+    /// The bytes of a kernel plan's flags and packets for one class of FIFO.
+    fn control_bytes(&self, class: LinkClass) -> usize {
+        let packet_bytes = self.buffers.depth(class) * 2 * PACKET_BYTES;
+        let bytes = (SLOT_FLAG_BYTES + packet_bytes).next_multiple_of(rustix::param::page_size());
+        if self.buffers.runs_kernel_plans { bytes } else { 0 }
+    }
+
+    /// Where in an area the slots of a class start, and where its flags and packets do. Both ends
+    /// of an area are slots, so that the check of a mapping writes over nothing else.
+    fn offsets_in_area(&self, class: LinkClass) -> (usize, usize) {
+        let first = self.buffers.fifo_bytes(LinkClass::Collective);
+        if class == LinkClass::Collective {
+            return (0, first);
+        }
+        let control = first + self.control_bytes(LinkClass::Collective);
+        (control + self.control_bytes(class), control)
+    }
+
+    /// The size of an area.
     fn bytes_per_peer(&self) -> usize {
-        LinkClass::ALL.iter().map(|&class| self.buffers.fifo_bytes(class)).sum()
+        let bytes = |&class| self.buffers.fifo_bytes(class) + self.control_bytes(class);
+        LinkClass::ALL.iter().map(bytes).sum()
     }
 
     fn page_bytes(&self) -> usize {
@@ -132,6 +162,11 @@ impl<'a> P2pSetup<'a> {
             for (reader, ..) in self.others() {
                 let first = slots + self.offsets(self.position, reader).1 as u64;
                 check.mark(first, self.bytes_per_peer(), self.seed(self.position, reader))?;
+                let Some(table) = &resources.fifo_table else { continue };
+                for class in LinkClass::ALL {
+                    let control = first + self.offsets_in_area(class).1 as u64;
+                    table.zero(control, self.control_bytes(class))?;
+                }
             }
         }
         Ok(handles)
@@ -150,7 +185,7 @@ impl<'a> P2pSetup<'a> {
         // SAFETY: the pages are in a region that `memory` keeps.
         let pages = unsafe { memory.pin(host, self.page_bytes()) }?;
         self.pages = Some(pages);
-        for (position, ..) in self.others() {
+        for (position, ..) in self.others().filter(|_| !self.buffers.runs_kernel_plans) {
             // SAFETY: the page is in a region that `memory` keeps.
             let page =
                 unsafe { PinnedWords::new(pages.add(self.offsets(self.position, position).0)) };
@@ -168,8 +203,8 @@ impl<'a> P2pSetup<'a> {
         Ok(handles)
     }
 
-    /// Tries each local peer's handles. For each local rank, returns the route by which this rank
-    /// can read what that rank sends, if there is a route.
+    /// Tries each local peer's handles. For each local rank, returns the best route by which this
+    /// rank can reach that rank's memory, if there is a route.
     pub(crate) fn probe(
         &mut self,
         resources: &DeviceResources,
@@ -239,7 +274,9 @@ impl<'a> P2pSetup<'a> {
         // SAFETY: the page is in a region that `memory` keeps.
         let page =
             unsafe { PinnedWords::new(memory.pin(host + page, rustix::param::page_size())?) };
-        Ok(PeerMemory { page, staging: host + self.page_bytes() + slots, slots: None })
+        // SAFETY: the page is in a region that `memory` keeps. No device uses this address.
+        let first_page = unsafe { PinnedWords::new(DualAddress { host, device: 0 }) };
+        Ok(PeerMemory { page, first_page, staging: host + self.page_bytes() + slots, slots: None })
     }
 
     /// The address at which this rank's device reads a local peer's allocation.
@@ -270,49 +307,94 @@ impl<'a> P2pSetup<'a> {
     /// `routes` from [`Self::probe`].
     pub(crate) fn finish(
         mut self,
-        memory: &mut OwnedMemory,
+        resources: &mut DeviceResources,
         routes: &[Vec<Option<Route>>],
-    ) -> Result<(LocalPeers, BTreeMap<FifoKey, Fifo>), String> {
-        let mut local_peers = BTreeMap::new();
-        let mut fifos = BTreeMap::new();
+    ) -> Result<(), String> {
+        let memory = &mut *lock(&resources.memory);
         let own_slots = self.slots.as_ref().map(|slots| slots.address());
-        let route_to = |peer: usize| routes[peer].get(self.position).copied().flatten();
+        let route_of = |peer: usize| routes[peer].get(self.position).copied().flatten();
+        let mut readers = LocalPeers::new();
         for (position, peer, device) in self.others() {
-            let (Some(route_out), Some(found), Some(pages)) =
-                (route_to(peer), self.found.get(&peer), self.pages)
+            let (Some(their_route), Some(found), Some(pages)) =
+                (route_of(peer), self.found.get(&peer), self.pages)
             else {
                 continue;
             };
             let (page, offset) = self.offsets(self.position, position);
-            // SAFETY: the page is in a region that `memory` keeps.
-            let page = unsafe { PinnedWords::new(pages.add(page)) };
-            let mapped_slots =
-                own_slots.filter(|_| route_out == Route::Mapped).map(|s| s + offset as u64);
-            let outgoing = (true, page, mapped_slots, pages.host + self.page_bytes() + offset);
-            for (sends, page, mapped, staging) in
-                [outgoing, (false, found.page, found.slots, found.staging)]
-            {
-                let (route, mut slots) = match mapped {
-                    Some(address) => (Route::Mapped, DualAddress::on_device(address)),
-                    // SAFETY: the slots are in a region that `memory` keeps.
-                    None => (Route::Staged, unsafe { memory.pin(staging, self.bytes_per_peer()) }?),
-                };
-                for class in LinkClass::ALL {
-                    let key = FifoKey { peer, class, sends };
-                    fifos.insert(
-                        key,
-                        Fifo::new(key, route, &self.buffers, flags(page, class), slots),
-                    );
-                    slots = slots.add(self.buffers.fifo_bytes(class));
+            let local_peer = LocalPeer {
+                // SAFETY: the page is in a region that `memory` keeps.
+                own: unsafe { PinnedWords::new(pages.add(page)) },
+                theirs: found.page,
+                first_page: found.first_page,
+                is_in_process: device.process == self.local_ranks[self.position].1.process,
+            };
+            let (route, areas) = match (their_route, own_slots, found.slots) {
+                (Route::Mapped, Some(own), Some(theirs)) => {
+                    readers.extend(self.buffers.runs_kernel_plans.then_some((peer, local_peer)));
+                    (Route::Mapped, [own + offset as u64, theirs].map(DualAddress::on_device))
                 }
+                _ => {
+                    // SAFETY: both areas are in regions that `memory` keeps.
+                    let mut pin = |area| unsafe { memory.pin(area, self.bytes_per_peer()) };
+                    let own = pin(pages.host + self.page_bytes() + offset)?;
+                    (Route::Staged, [own, pin(found.staging)?])
+                }
+            };
+            for key in FifoKey::all_with(peer) {
+                let fifo =
+                    self.fifo(key, route, areas, &local_peer, resources.fifo_table.as_ref())?;
+                lock(&resources.tables).fifos.insert(key, fifo);
             }
-            let is_in_process = device.process == self.local_ranks[self.position].1.process;
-            local_peers.insert(peer, LocalPeer { own: page, theirs: found.page, is_in_process });
+            resources.local_peers.insert(peer, local_peer);
         }
-        if self.others().any(|(_, peer, _)| route_to(peer) == Some(Route::Mapped)) {
+        // SAFETY: the page is in a region that `memory` keeps.
+        let doorbell =
+            self.pages.map(|first| Doorbell::in_page(unsafe { PinnedWords::new(first) }));
+        resources.registry = Registry::new(readers, doorbell);
+        // A peer that has mapped the areas keeps them mapped, even if the pair does not use them.
+        if self.others().any(|(_, peer, _)| route_of(peer) == Some(Route::Mapped)) {
             memory.own.extend(self.slots.take());
+        } else if self.slots.is_some() {
+            memory.used.device_bytes -= self.region_bytes() - self.page_bytes();
         }
-        Ok((local_peers, fifos))
+        Ok(())
+    }
+
+    /// One of the FIFOs with a local peer, given this rank's area for it and its area for this
+    /// rank.
+    fn fifo(
+        &self,
+        key: FifoKey,
+        route: Route,
+        [own, theirs]: [DualAddress; 2],
+        peer: &LocalPeer,
+        table: Option<&FifoTable>,
+    ) -> Result<Fifo, String> {
+        let (sender, receiver) = if key.sends { (own, theirs) } else { (theirs, own) };
+        let (slots, control) = self.offsets_in_area(key.class);
+        let Some(table) = table else {
+            let page = if key.sends { peer.own } else { peer.theirs };
+            return Ok(Fifo::new(
+                key,
+                route,
+                &self.buffers,
+                flags(page, key.class),
+                sender.add(slots),
+            ));
+        };
+        let fifo =
+            Fifo::new(key, route, &self.buffers, flags(peer.own, key.class), receiver.add(slots));
+        let place = if route == Route::Mapped {
+            FlagPlace::Devices {
+                sender: sender.add(control).device,
+                receiver: receiver.add(control).device,
+                packets: receiver.add(control + SLOT_FLAG_BYTES).device,
+            }
+        } else {
+            // SAFETY: the area is in a region that the rank's memory keeps.
+            FlagPlace::Pinned(unsafe { PinnedWords::new(receiver.add(control)) })
+        };
+        table.add(fifo, place)
     }
 }
 

@@ -111,7 +111,10 @@ impl Release {
     }
 
     fn finish(&self) -> Result<(), String> {
+        // The abort may come before the wait, or during it.
+        self.resources.stop_graphs();
         let passed = self.resources.synchronize();
+        self.resources.stop_graphs();
         self.resources.hold.end_release(self.number, self.resources.has_interrupted_calls());
         passed
     }

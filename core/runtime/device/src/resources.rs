@@ -24,10 +24,13 @@ use crate::{
     buffer_config::BufferConfig,
     call_table::CallTable,
     fifo::{Fifo, FifoKey, Route},
+    fifo_table::{FifoTable, FlagPlace},
     flag::{DualAddress, Flag, PinnedWords, RAISED},
     guarded_queue,
     hold::{Hold, HoldSupport},
+    registry::Registry,
     shutdown::LocalPeers,
+    slot_flags::SLOT_FLAG_BYTES,
     with_context,
 };
 
@@ -99,6 +102,11 @@ impl OwnedMemory {
         }
     }
 
+    /// The plugin and the device's number, for a call that need not hold the memory's lock.
+    pub(crate) fn device(&self) -> (Arc<DeviceBox>, usize) {
+        (self.vendor.clone(), self.number)
+    }
+
     pub(crate) fn allocate(&mut self, size: usize) -> Result<DeviceMemoryBox, String> {
         let doing = format_args!("allocate {size} bytes, which NCCL_BUFFSIZE can reduce");
         with_context(doing, self.vendor.allocate(self.number, size))
@@ -148,24 +156,50 @@ impl OwnedMemory {
     }
 
     /// A FIFO to the proxy, and any device memory that the links must be told of. If the network
-    /// turns out not to take device memory after all, `gdr` is cleared.
-    pub(crate) fn new_proxied_fifo(
+    /// turns out not to take device memory after all, `gdr` is cleared. A queue that runs kernel
+    /// plans has a `table`.
+    fn new_proxied_fifo(
         &mut self,
         key: FifoKey,
         buffers: &BufferConfig,
         gdr: &mut GdrCaps,
+        table: Option<&FifoTable>,
     ) -> Result<(Fifo, Option<DeviceRange>), String> {
         let bytes = buffers.fifo_bytes(key.class);
         let range = if *gdr == GdrCaps::default() { None } else { self.for_network(bytes, *gdr)? };
         let small_bytes = buffers.depth(key.class) * BUFFERED_BYTES;
-        let (flags, pinned) = self.new_pinned(if range.is_some() { small_bytes } else { bytes })?;
-        Fifo::open(flags);
-        let Some(DeviceRange { address, .. }) = range else {
-            *gdr = GdrCaps::default();
-            return Ok((Fifo::new(key, Route::Proxied, buffers, flags, pinned), None));
+        let flag_bytes = table.map_or(0, |_| SLOT_FLAG_BYTES);
+        let (flags, first) =
+            self.new_pinned(flag_bytes + if range.is_some() { small_bytes } else { bytes })?;
+        let pinned = first.add(flag_bytes);
+        let fifo = match range {
+            Some(DeviceRange { address, .. }) => {
+                let slots = DualAddress::on_device(address);
+                Fifo::new(key, Route::Network, buffers, flags, slots).with_small_slots(pinned)
+            }
+            None => {
+                *gdr = GdrCaps::default();
+                Fifo::new(key, Route::Proxied, buffers, flags, pinned)
+            }
         };
-        let fifo = Fifo::new(key, Route::Network, buffers, flags, DualAddress::on_device(address));
-        Ok((fifo.with_small_slots(pinned), range))
+        let Some(table) = table else {
+            Fifo::open(flags);
+            return Ok((fifo, range));
+        };
+        // SAFETY: the flags are used only by those who share `self`, which keeps the pages.
+        let place = FlagPlace::Pinned(unsafe { PinnedWords::new(first) });
+        Ok((table.add(fifo, place)?, range))
+    }
+
+    /// The table for the kernel plans of a rank with so many `peers`.
+    pub(crate) fn new_fifo_table(&mut self, peers: usize) -> Result<FifoTable, String> {
+        let state = self.allocate(FifoTable::bytes(peers))?;
+        let address = state.address();
+        self.own.push(state);
+        let stream = with_context("make a stream", self.vendor.stream(self.number))?;
+        let (stall, flags) = self.new_pinned(SLOT_FLAG_BYTES)?;
+        // SAFETY: the flags are used only by those who share `self`, which keeps the pages.
+        FifoTable::new(address, stream, unsafe { PinnedWords::new(flags) }, stall.flag(0))
     }
 }
 
@@ -178,7 +212,7 @@ pub(crate) struct StatusWords {
     pub(crate) current: Flag,
     /// How many eager calls have ended.
     pub(crate) done: Flag,
-    /// As `current`, for a call that the proxy must not miss. The proxy raises `proxy_ready` for
+    /// As `current`, for a batch that the proxy must not miss. The proxy raises `proxy_ready` for
     /// the next.
     pub(crate) proxy_request: Flag,
     pub(crate) proxy_ready: Flag,
@@ -193,13 +227,23 @@ pub(crate) struct Tables {
     pub(crate) fifos: BTreeMap<FifoKey, Fifo>,
     /// Device memory that the links have yet to be told of.
     pub(crate) ranges: Vec<DeviceRange>,
+    /// While the communicator is being dropped, the kernel plans' FIFOs in which a local peer has
+    /// yet to read a message.
+    pub(crate) unread: Vec<FifoKey>,
 }
+
+/// Says whether a rank of the communicator is known to have died.
+pub type IsDead = Arc<dyn Fn(usize) -> bool + Send + Sync>;
 
 /// No lock here is held across a call that can block, except `queue` and `memory`, which the proxy
 /// never takes.
 pub(crate) struct DeviceResources {
     pub(crate) queue: Mutex<DeviceQueueBox>,
+    /// Present if the queue runs kernel plans.
+    pub(crate) fifo_table: Option<FifoTable>,
     pub(crate) memory: Mutex<OwnedMemory>,
+    pub(crate) registry: Registry,
+    pub(crate) has_mapping_thread: AtomicBool,
     pub(crate) tables: Mutex<Tables>,
     pub(crate) status: StatusWords,
     pub(crate) hold: Hold,
@@ -208,8 +252,8 @@ pub(crate) struct DeviceResources {
     /// to do.
     pub(crate) is_leaving: AtomicBool,
     pub(crate) is_drained: AtomicBool,
-    /// Whether the communicator had failed by then.
-    pub(crate) has_failed: AtomicBool,
+    /// Whether a rank is known to have died, and so maps nothing.
+    pub(crate) is_dead: IsDead,
 }
 
 impl DeviceResources {
@@ -219,6 +263,7 @@ impl DeviceResources {
         yields: bool,
         rank: usize,
         grace: Option<Duration>,
+        is_dead: IsDead,
     ) -> Result<Self, String> {
         let (words, _) = memory.new_pinned(0)?;
         // Each flag has its own cache line, since both sides write them.
@@ -246,7 +291,10 @@ impl DeviceResources {
         }
         Ok(Self {
             queue: Mutex::new(queue),
+            fifo_table: None,
             memory: Mutex::new(memory),
+            registry: Registry::new(LocalPeers::new(), None),
+            has_mapping_thread: AtomicBool::new(false),
             tables: Mutex::default(),
             status: StatusWords {
                 abort,
@@ -261,13 +309,57 @@ impl DeviceResources {
             local_peers: LocalPeers::new(),
             is_leaving: AtomicBool::new(false),
             is_drained: AtomicBool::new(false),
-            has_failed: AtomicBool::new(false),
+            is_dead,
         })
     }
 
     /// Waits in the driver for the queue's batches, however long a stream is held.
     pub(crate) fn synchronize(&self) -> Result<(), String> {
         with_context("wait for the device", lock(&self.queue).synchronize())
+    }
+
+    /// Makes a FIFO to the proxy. This pins memory and may allocate, so it may wait for the device.
+    pub(crate) fn add_proxied_fifo(
+        &self,
+        key: FifoKey,
+        buffers: &BufferConfig,
+        gdr: &mut GdrCaps,
+    ) -> Result<Fifo, String> {
+        let table = self.fifo_table.as_ref();
+        let (fifo, range) = lock(&self.memory).new_proxied_fifo(key, buffers, gdr, table)?;
+        let mut tables = lock(&self.tables);
+        tables.ranges.extend(range);
+        tables.fifos.insert(key, fifo);
+        Ok(fifo)
+    }
+
+    /// Tells the proxy which of the kernel plans' messages the local peers have yet to read. The
+    /// proxy cannot see that for itself, because the counts are in device memory.
+    pub(crate) fn find_unread_fifos(&self) {
+        let Some(table) = &self.fifo_table else { return };
+        let mut fifos = Vec::from_iter(lock(&self.tables).fifos.values().copied());
+        fifos.retain(|fifo| {
+            // The peers get nothing more from a device that cannot be read.
+            let has_unread = |end| table.has_unread(end, fifo.depth).unwrap_or(false);
+            fifo.key.sends && !fifo.is_proxied() && fifo.kernel_plan.is_some_and(has_unread)
+        });
+        lock(&self.tables).unread = fifos.iter().map(|fifo| fifo.key).collect();
+    }
+
+    /// Ends the use of registered buffers by the calls that have run, or whose graphs are gone.
+    pub(crate) fn release_finished_buffers(&self) {
+        let done = self.status.done.value();
+        lock(&self.tables).call_table.release_buffers(done);
+    }
+
+    /// Keeps the graphs of a communicator that has ended from running any more of its calls.
+    pub(crate) fn stop_graphs(&self) {
+        if let Some(table) =
+            self.fifo_table.as_ref().filter(|_| self.is_aborted() && self.is_in_graphs())
+        {
+            // A device that cannot be written to runs nothing either.
+            drop(table.stop());
+        }
     }
 
     /// Raises every flag that an aborted queue may wait for, so that it wakes and stops. This must

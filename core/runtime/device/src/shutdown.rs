@@ -24,6 +24,8 @@ pub(crate) enum ShutdownStage {
 pub(crate) struct LocalPeer {
     pub(crate) own: PinnedWords,
     pub(crate) theirs: PinnedWords,
+    /// The first page of the peer's region.
+    pub(crate) first_page: PinnedWords,
     pub(crate) is_in_process: bool,
 }
 

@@ -17,8 +17,8 @@ use oxccl_os::{PerProcess, lock};
 
 use crate::sleep::{Sleeper, Waker};
 
-/// How long after the last progress the thread keeps polling. It then sleeps, and never yields: it
-/// may share a core with a caller that computes, and the scheduler favours a thread that slept.
+/// How long after the last progress the thread keeps polling. It then sleeps, and does not yield:
+/// it may share a core with a caller that computes, and the scheduler favours a thread that slept.
 const SPIN_AFTER_PROGRESS: Duration = Duration::from_micros(50);
 
 /// What the progress thread polls: a communicator's engine, or a rank's shared links. No method
@@ -33,6 +33,11 @@ pub trait ProgressTask: Send + Sync {
     /// Whether the task needs the thread. Once this has returned false, new work must enqueue the
     /// task again.
     fn has_work(&self) -> bool;
+
+    /// As [`Engine::must_spin`](oxccl_engine::Engine::must_spin).
+    fn must_spin(&self) -> bool {
+        false
+    }
 
     /// As [`Engine::wake_sources`](oxccl_engine::Engine::wake_sources).
     fn wake_sources(&self, found: &mut dyn FnMut(WakeSource)) -> Option<Duration>;
@@ -100,7 +105,10 @@ fn work(waker: Arc<Waker>) {
             sleeper.note_progress();
         }
         let idle = now.saturating_duration_since(last_moved);
-        if tasks.is_empty() || idle > SPIN_AFTER_PROGRESS {
+        if idle > SPIN_AFTER_PROGRESS && tasks.iter().any(|task| task.must_spin()) {
+            // The caller computes on its device, so it seldom needs this core.
+            thread::yield_now();
+        } else if tasks.is_empty() || idle > SPIN_AFTER_PROGRESS {
             sleeper.sleep(idle, |found| {
                 let limit = |task: &Arc<dyn ProgressTask>| {
                     catching_panics(&**task, || task.wake_sources(found))?

@@ -120,6 +120,10 @@ impl ProgressTask for SharedEngine {
         self.state.try_lock().is_none_or(|state| state.needs_progress_thread())
     }
 
+    fn must_spin(&self) -> bool {
+        self.state.try_lock().is_some_and(|state| state.engine.must_spin())
+    }
+
     fn wake_sources(&self, found: &mut dyn FnMut(WakeSource)) -> Option<Duration> {
         self.state.try_lock()?.engine.wake_sources(found)
     }

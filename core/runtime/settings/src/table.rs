@@ -135,6 +135,11 @@ settings! {
     NET_GDR_LEVEL(Nccl, DISTANCE, Is("PXB")) => gdr_level: u8;
     /// The size of a GPU's FIFO to one peer: see docs/gpu.md
     BUFFSIZE(Nccl, BYTES, Unset("automatic")) => buffer_bytes: Option<usize>;
+    /// 0 stops the buffers of a captured GPU call from being registered: see docs/gpu.md
+    GRAPH_REGISTER(Nccl, BOOLEAN, Is("1")) => graph_register: bool;
+    /// Whether a GPU keeps running while a call waits for a peer, or is given to other processes:
+    /// see docs/gpu.md
+    DEVICE_WAIT(Oxccl, WAIT, Unset("automatic")) => device_yields: Option<bool>;
     /// A file that describes the host's topology in NCCL's XML format: see docs/topology.md
     TOPO_FILE(Nccl, FILE, Unset("detected")) => topo_file: Option<PathBuf>;
 

@@ -90,6 +90,17 @@ pub(crate) const FAMILY: SettingType<Option<String>> = SettingType {
     },
 };
 
+/// Whether a device's wait yields.
+pub(crate) const WAIT: SettingType<Option<bool>> = SettingType {
+    expected: "spin or yield",
+    canonical: None,
+    parse: |text| match trimmed(text)?.to_ascii_lowercase().as_str() {
+        "spin" => Some(Some(false)),
+        "yield" => Some(Some(true)),
+        _ => None,
+    },
+};
+
 pub(crate) const PORTS: SettingType<PortRange> = SettingType {
     expected: "a range of ports, as in 50000-50999",
     canonical: None,

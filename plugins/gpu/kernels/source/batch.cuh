@@ -1,4 +1,4 @@
-// A kernel's only parameter, as oxccl-gpu writes it.
+// The parameter of the kernel that runs batches of operations, as oxccl-gpu writes it.
 
 struct Batch {
     // Two words of the device's memory: the queue's counter, and whether it has stopped.
@@ -21,9 +21,10 @@ struct Step {
     const u64* words;
     u64 header;
 
-    INLINE u32 action() const { return u8(header); }
-    INLINE u32 op() const { return u8(header >> 8); }
-    INLINE bool has(u32 trait) const { return u16(header >> 16) & trait; }
+    INLINE u8 action() const { return u8(header); }
+    INLINE u8 op() const { return u8(header >> 8); }
+    INLINE u8 traits() const { return u8(header >> 16); }
+    INLINE u8 element() const { return u8(header >> 24); }
     // The number of its sources, flags or transfers.
     INLINE u32 items() const { return u16(header >> 32); }
     INLINE u32 length() const { return header >> 48; }

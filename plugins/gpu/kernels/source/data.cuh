@@ -1,57 +1,63 @@
-// The steps that move data: copy, reduce and scale.
+// The work that moves data: copy, reduce and scale.
 //
-// A step is cut into pieces of one 16-byte word, which the threads of the grid share. The cuts
-// follow the target's alignment, so there is a shorter piece at each end.
+// An operand is cut into pieces of one 16-byte word, counted from its start whatever its alignment.
+// So a thread block gets the same elements of every operand.
 
-struct DataStep : Step {
-    u64 target, count;
+struct DataStep {
+    // The operands, as `load_word` takes them. A target of 0 is skipped.
+    const u64 *sources, *targets;
+    // The flag for each target that takes packets.
+    const u32* packet_flags;
+    u32 source_count, target_count;
+    // The size of a copy's operands, or else of an operand that is not wide.
+    u64 bytes;
+    u8 action, op, traits, element;
     // A reduction's divisor or zero, or a scale's factor.
     u64 argument;
 
-    INLINE u64 source(u32 index) const { return words[4 + index]; }
-};
+    INLINE bool has(u32 trait) const { return traits & trait; }
 
-// This thread's first piece, and the distance to its next piece.
-struct Share {
-    u64 first, stride;
-};
-
-// Calls `any` with the first element and the length of each of this thread's pieces. If all
-// operands have the same alignment (`uniform`), the full pieces take a faster path instead: one
-// call of `whole`, with the first element, the end and the stride.
-template <u32 LANES, class Whole, class Any>
-INLINE void for_pieces(u64 target, u32 element_size, u64 count, bool uniform, Share share,
-                       Whole whole, Any any) {
-    const u64 head = least<u64>(count, u32(0 - target) % WORD / element_size);
-    const u64 full = (count - head) / LANES;
-    const u64 tail = head + full * LANES;
-    if (uniform) whole(head + share.first * LANES, tail, share.stride * LANES);
-    ROLLED for (u64 piece = share.first; piece < 2 + (uniform ? 0 : full); piece += share.stride) {
-        const u64 start = piece == 0 ? 0 : piece == 1 ? tail : head + (piece - 2) * LANES;
-        const u32 length = piece == 0 ? head : piece == 1 ? count - tail : LANES;
-        if (length > 0) any(start, length);
+    // Calls `store` with each target and its packets' flag.
+    template <class Store> INLINE void for_targets(Store store) const {
+        ROLLED for (u32 i = 0; i < target_count; i++) {
+            if (targets[i]) store(targets[i], targets[i] & PACKETS ? packet_flags[i] : 0);
+        }
     }
-}
+};
 
-// The loads that a thread has in flight at once. A single load would leave the memory idle.
+// A thread's share of a step. The tiles go to `blocks` blocks in turn. Of the pieces in the tiles
+// of `block`, the thread takes the piece numbered `first`, and every `stride`th after that.
+struct Share {
+    u32 first, stride, block, blocks;
+    // A tile has 2 to this power of pieces.
+    u32 tile_bits;
+
+    // Where the block's piece with this number starts.
+    INLINE u64 offset(u64 piece) const {
+        const u64 tile = (piece >> tile_bits) * blocks + block;
+        return ((tile << tile_bits) + (u32(piece) & ((1u << tile_bits) - 1))) * WORD;
+    }
+};
+
+// The loads that a thread of a copy has in flight at once. A single load would leave the memory
+// idle.
 constexpr u32 IN_FLIGHT = 4;
 
-INLINE void copy(u64 target, u64 source, u64 size, Share share) {
-    const auto whole = [&](u64 at, u64 end, u64 stride) {
-        ROLLED for (; at < end; at += IN_FLIGHT * stride) {
-            Word words[IN_FLIGHT] = {};
+DATA_FUNCTION void copy(DataStep step, Share share) {
+    const u64 source = step.sources[0];
+    ROLLED for (u64 piece = share.first; share.offset(piece) < step.bytes;
+                piece += IN_FLIGHT * share.stride) {
+        const auto offset_of = [&](u32 i) { return share.offset(piece + i * share.stride); };
+        Word words[IN_FLIGHT];
+        load_words<IN_FLIGHT>(words, source, step.bytes, offset_of);
+        step.for_targets([&](u64 target, u32 flag) {
             UNROLLED for (u32 i = 0; i < IN_FLIGHT; i++) {
-                if (at + i * stride < end) words[i] = read<Word>(source + at + i * stride);
+                const u64 offset = offset_of(i);
+                if (offset >= step.bytes) break;
+                store_word(target, flag, offset, bytes_at(offset, step.bytes), words[i]);
             }
-            UNROLLED for (u32 i = 0; i < IN_FLIGHT; i++) {
-                if (at + i * stride < end) write(target + at + i * stride, words[i]);
-            }
-        }
-    };
-    const auto any = [&](u64 at, u32 length) {
-        write_first(target + at, length, read_within(source, size, at));
-    };
-    for_pieces<WORD>(target, 1, size, (target - source) % WORD == 0, share, whole, any);
+        });
+    }
 }
 
 // The values of one piece.
@@ -78,12 +84,14 @@ template <class Type> struct Piece {
     }
 
     template <class With> INLINE void zip(const Piece& other, With with) {
-        UNROLLED for (u32 i = 0; i < LANES; i++) lanes[i] = with(lanes[i], other.lanes[i]);
+        UNROLLED for (u32 i = 0; i < LANES; i++) {
+            lanes[i] = with(lanes[i], other.lanes[i]);
+        }
     }
 };
 
 // A reduce or scale step. The operator is chosen at run time, by a branch that is uniform across
-// threads. Memory bandwidth is the limit anyway, and one kernel per type keeps the module small.
+// threads. Memory bandwidth is the limit anyway, and one function per type keeps the module small.
 template <class Type> struct Reduction {
     using Wide = typename Type::Wide;
     using Bits = typename Type::Bits;
@@ -92,15 +100,17 @@ template <class Type> struct Reduction {
     static constexpr u32 LANES = Values::LANES;
     // Words in a piece of a wide buffer.
     static constexpr u32 WIDE_WORDS = sizeof(Value) / sizeof(Bits);
+    // The sources whose loads are in flight together. Bytes take too many registers for more.
+    static constexpr u32 GROUP = sizeof(Bits) > 1 ? 8 : 4;
 
-    DataStep step;
+    const DataStep& step;
 
     static INLINE bool is_wide(u64 operand) { return WIDE_WORDS > 1 && operand & WIDE; }
     INLINE Bits sign() const { return Bits(step.has(SIGNED)) << (8 * sizeof(Bits) - 1); }
 
     // Every operator commutes, up to the bits of a NaN.
     INLINE void combine(Values& into, const Values& other) const {
-        const u32 op = step.op();
+        const u32 op = step.op;
         if (op == SUM) return into.zip(other, [](Value a, Value b) { return Value(a + b); });
         if (op == PRODUCT)
             return into.zip(other, [](Value a, Value b) { return Type::product(a, b); });
@@ -131,7 +141,7 @@ template <class Type> struct Reduction {
     }
 
     INLINE Values finish(Values values) const {
-        if (step.action() == SCALE) {
+        if (step.action == SCALE) {
             const Value factor = Type::decode(Bits(step.argument));
             values.zip(values, [&](Value a, Value) { return Type::product(a, factor); });
         } else if (const u32 divisor = step.argument) {
@@ -140,73 +150,110 @@ template <class Type> struct Reduction {
         return values;
     }
 
-    // Combines up to four sources from `first` on, in registers.
-    INLINE Values four(u32 first, u64 offset) const {
-        const u32 count = step.items() - first;
-        Word words[IN_FLIGHT] = {};
-        UNROLLED for (u32 i = 0; i < IN_FLIGHT; i++) {
-            if (i < count) words[i] = read<Word>(step.source(first + i) + offset);
+    // Combines pairwise the first `count` of `SIZE` words, of which there is at least one.
+    template <u32 SIZE> INLINE Values tree(const Word* words, u32 count) const {
+        Values values;
+        if constexpr (SIZE == 1) {
+            values.template decode<Type>(words[0]);
+        } else {
+            values = tree<SIZE / 2>(words, count);
+            if (count > SIZE / 2)
+                combine(values, tree<SIZE / 2>(words + SIZE / 2, count - SIZE / 2));
         }
-        const auto pair = [&](u32 i) {
-            Values left, right;
-            left.template decode<Type>(words[i]);
-            if (i + 1 < count) {
-                right.template decode<Type>(words[i + 1]);
-                combine(left, right);
-            }
-            return left;
-        };
-        Values values = pair(0);
-        if (count > 2) combine(values, pair(2));
         return values;
     }
 
-    INLINE Values load(u64 source, u64 at) const {
+    // Combines up to `GROUP` sources from `first` on, in registers. None is wide, or needs to be
+    // loaded by bytes.
+    INLINE Values group(u32 first, u64 offset, bool is_whole) const {
+        const u32 count = step.source_count - first, size = bytes_at(offset, step.bytes);
+        // Fetch the addresses first, or each fetch would wait for the load before it.
+        u64 sources[GROUP];
+        UNROLLED for (u32 i = 0; i < GROUP; i++) {
+            sources[i] = step.sources[first + least(i, count - 1)];
+        }
+        Word words[GROUP];
+        if (is_whole) {
+            UNROLLED for (u32 i = 0; i < GROUP; i++) {
+                words[i] = load_word<Loads::WHOLE>(sources[i], offset, i < count ? size : 0);
+            }
+        } else {
+            UNROLLED for (u32 i = 0; i < GROUP; i++) {
+                words[i] = load_word<Loads::IN_PARTS>(sources[i], offset, i < count ? size : 0);
+            }
+        }
+        return tree<GROUP>(words, count);
+    }
+
+    // The piece of one source that is at `offset` in an operand that is not wide.
+    INLINE Values load(u64 source, u64 offset) const {
         Values values;
         if (is_wide(source)) {
+            Word words[WIDE_WORDS];
+            const auto offset_of = [&](u32 i) { return offset * WIDE_WORDS + i * WORD; };
+            load_words<WIDE_WORDS>(words, source, step.bytes * WIDE_WORDS, offset_of);
             UNROLLED for (u32 i = 0; i < WIDE_WORDS; i++) {
-                const u64 size = step.count * sizeof(Value), offset = at * sizeof(Value) + i * WORD;
-                values.template decode<Wide>(read_within(source - WIDE, size, offset),
-                                             i * LANES / WIDE_WORDS);
+                values.template decode<Wide>(words[i], i * LANES / WIDE_WORDS);
             }
         } else {
-            values.template decode<Type>(
-                read_within(source, step.count * sizeof(Bits), at * sizeof(Bits)));
+            Word word;
+            load_words<1>(&word, source, step.bytes, [&](u32) { return offset; });
+            values.template decode<Type>(word);
         }
         return values;
     }
 
-    INLINE void store(u64 at, u32 length, const Values& values) const {
-        if (is_wide(step.target)) {
-            const u64 address = step.target - WIDE + at * sizeof(Value);
-            const u32 size = length * sizeof(Value);
-            UNROLLED for (u32 i = 0; i < WIDE_WORDS; i++) {
-                const Word word = values.template encode<Wide>(false, i * LANES / WIDE_WORDS);
-                if (i * WORD < size) write_first(address + i * WORD, size - i * WORD, word);
-            }
-        } else {
-            const Word word = values.template encode<Type>(step.has(COPIED));
-            write_first(step.target + at * sizeof(Bits), length * sizeof(Bits), word);
+    INLINE void store(u64 offset, const Values& values) const {
+        const auto to_all = [&](u64 at, u64 size, Word word) {
+            step.for_targets([&](u64 target, u32 flag) {
+                store_word(target, flag, at, bytes_at(at, size), word);
+            });
+        };
+        if (!is_wide(step.targets[0])) {
+            return to_all(offset, step.bytes, values.template encode<Type>(step.has(COPIED)));
+        }
+        UNROLLED for (u32 i = 0; i < WIDE_WORDS; i++) {
+            to_all(offset * WIDE_WORDS + i * WORD, step.bytes * WIDE_WORDS,
+                   values.template encode<Wide>(false, i * LANES / WIDE_WORDS));
         }
     }
 
     INLINE void run(Share share) const {
         Values stack[DEPTH];
-        const u32 sources = step.items();
-        const auto whole = [&](u64 at, u64 end, u64 stride) {
-            ROLLED for (; at < end; at += stride) {
-                const u64 offset = at * sizeof(Bits);
-                const auto leaf = [&](u32 index) { return four(index * IN_FLIGHT, offset); };
-                const Values values = fold((sources + IN_FLIGHT - 1) / IN_FLIGHT, stack, leaf);
-                write(step.target + offset, values.template encode<Type>(step.has(COPIED)));
-            }
-        };
-        const u32 target_size = is_wide(step.target) ? sizeof(Value) : sizeof(Bits);
-        const auto any = [&](u64 at, u32 length) {
-            store(at, length,
-                  fold(sources, stack, [&](u32 i) { return load(step.source(i), at); }));
-        };
-        for_pieces<LANES>(step.target, target_size, step.count, step.has(UNIFORM), share, whole,
-                          any);
+        u64 all_sources = 0;
+        for (u32 i = 0; i < step.source_count; i++) all_sources |= step.sources[i];
+        ROLLED for (u64 piece = share.first;; piece += share.stride) {
+            const u64 offset = share.offset(piece);
+            if (offset >= step.bytes) return;
+            const Loads loads = loads_for(all_sources, bytes_at(offset, step.bytes));
+            const bool in_groups = loads != Loads::BY_BYTES && !is_wide(all_sources);
+            const u32 leaves = in_groups ? (step.source_count - 1) / GROUP + 1 : step.source_count;
+            const auto leaf = [&](u32 i) {
+                if (in_groups) return group(GROUP * i, offset, loads == Loads::WHOLE);
+                return load(step.sources[i], offset);
+            };
+            store(offset, fold(leaves, stack, leaf));
+        }
     }
 };
+
+template <class Type> DATA_FUNCTION void reduce(DataStep step, Share share) {
+    Reduction<Type>{step}.run(share);
+}
+
+// Does a thread's share of any step. The cases are in the order of `Element`.
+INLINE void move_data(const DataStep& step, Share share) {
+    if (step.action == COPY) return copy(step, share);
+    switch (step.element) {
+        case 0: return reduce<Integer<u8>>(step, share);
+        case 1: return reduce<Integer<u16>>(step, share);
+        case 2: return reduce<Integer<u32>>(step, share);
+        case 3: return reduce<Integer<u64>>(step, share);
+        case 4: return reduce<F16>(step, share);
+        case 5: return reduce<Bf16>(step, share);
+        case 6: return reduce<F32>(step, share);
+        case 7: return reduce<F64>(step, share);
+        case 8: return reduce<E4m3>(step, share);
+        case 9: return reduce<E5m2>(step, share);
+    }
+}

@@ -83,7 +83,8 @@ struct Exchange {
         const u64 offset = waiters[owner].piece * now.slot_bytes();
         const u64 own = now.buffer + offset, staged = now.slots + slot(owner) * now.slot_bytes();
         const u64 size = least(now.bytes - offset, now.slot_bytes());
-        copy(now.sends() ? staged : own, now.sends() ? own : staged, size, {thread, THREADS});
+        const u64 source = now.sends() ? own : staged, target = now.sends() ? staged : own;
+        copy({&source, &target, nullptr, 1, 1, size, COPY, 0, 0, 0, 0}, {thread, THREADS, 0, 1, 0});
     }
 
     // If the thread's piece was copied, signals the peer and moves on. Returns whether the slot has

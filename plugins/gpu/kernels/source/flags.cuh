@@ -39,14 +39,6 @@ INLINE bool has_stopped(const Batch& batch) {
     return any_thread([&](u32 thread) { return thread == 0 && load_relaxed(batch.stopped()); });
 }
 
-// Calls `work` with the index of each of the first `count` threads, followed by a barrier.
-template <class Work> INLINE void first_threads(u32 count, Work work) {
-    any_thread([&](u32 thread) {
-        if (thread < count) work(thread);
-        return false;
-    });
-}
-
 // Two words per flag: its address, marked if the stamp is `COUNTED`, and the stamp's value.
 struct FlagStep : Step {
     INLINE u64 flag(u32 index) const { return words[1 + 2 * index] & ~COUNTED; }
@@ -85,19 +77,4 @@ INLINE bool wait(const Batch& batch, FlagStep step, Waiter* waiters) {
         if (has_stopped(batch)) return true;
         pause(polls);
     }
-}
-
-// Blocks a stopped queue's stream until the host decides, so that the failed call does not look
-// complete. The flag stays raised for the launches that follow.
-INLINE void hold(const Batch& batch) {
-    const auto is_held = [&](u32 thread) {
-        if (thread != 0) return false;
-        const u64 value = acquire(batch.hold);
-        if (value == HOLD_TRAP) trap();
-        if (value == HOLD_RELEASE) return false;
-        // The host starts the grace period when it sees this.
-        store_relaxed(batch.hold + 8, 1);
-        return true;
-    };
-    for (u32 polls = 0; any_thread(is_held); polls++) pause(polls);
 }

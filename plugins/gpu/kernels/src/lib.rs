@@ -18,12 +18,16 @@ pub fn source(machine: &str) -> String {
     const TYPES: &str = "using u8 = unsigned char; using u16 = unsigned short; \
                          using u32 = unsigned; using u64 = unsigned long long;\n";
     let kernels = files!(
-        "batch.cuh",
         "words.cuh",
         "numbers.cuh",
         "data.cuh",
+        "block.cuh",
+        "batch.cuh",
         "flags.cuh",
         "exchange.cuh",
+        "kernel_plan.cuh",
+        "fifo.cuh",
+        "interpreter.cuh",
         "kernels.cuh"
     );
     [TYPES, &layout::definitions(), machine, kernels].concat()

@@ -1,8 +1,11 @@
 //! The kernels give the bits that the host does, and touch nothing else.
 
-use oxccl_abi::{DEVICE_SOURCES, DataType, DeviceMemoryBox, DeviceOp, DeviceOperand, ReduceOp};
+use oxccl_abi::{
+    DEVICE_SOURCES, DataType, DeviceMemoryBox, DeviceOp, DeviceOperand, KernelState, ReduceOp,
+};
 use oxccl_reduce::{Kernel, Source, Target};
 
+use crate::kernel_plans::OneStep;
 use crate::test_queue::{Random, TestQueue};
 
 fn types() -> impl Iterator<Item = DataType> {
@@ -61,6 +64,7 @@ fn elements(data_type: DataType, count: usize, random: &mut Random) -> Vec<u64> 
 struct TestBuffers {
     queue: TestQueue,
     memory: DeviceMemoryBox,
+    state: DeviceMemoryBox,
     bytes: Vec<u8>,
     data_type: DataType,
 }
@@ -69,7 +73,8 @@ impl TestBuffers {
     fn new() -> Self {
         let queue = TestQueue::new();
         let memory = queue.devices.allocate(0, 8 << 20).unwrap();
-        Self { queue, memory, bytes: Vec::new(), data_type: DataType::U8 }
+        let state = queue.upload(&[0; size_of::<KernelState>()]);
+        Self { queue, memory, state, bytes: Vec::new(), data_type: DataType::U8 }
     }
 
     fn reset(&mut self, data_type: DataType) {
@@ -101,12 +106,12 @@ impl TestBuffers {
         self.add(&elements(self.stored(wide), count, random), wide, shift)
     }
 
-    /// Does `op` on both sides, and compares every byte.
+    /// Does `op` on the host, and on the device as a batch and as a kernel plan. Compares every
+    /// byte.
     #[track_caller]
     fn check(&mut self, op: DeviceOp<'_>) {
         let base = self.memory.address();
-        self.queue.write(base, &self.bytes);
-        self.queue.run(&[op]);
+        let before = self.bytes.clone();
         let host = self.bytes.as_mut_ptr();
         let at = |address: u64| host.wrapping_add((address - base) as usize);
         // SAFETY: `add` made each buffer, and a target is a source or overlaps none.
@@ -128,12 +133,25 @@ impl TestBuffers {
                 _ => unreachable!("only data is compared"),
             }
         }
+        self.queue.write(base, &before);
+        self.queue.run(&[op]);
+        self.compare("a batch", op);
+        if let Some(plan) = OneStep::of(op) {
+            self.queue.write(base, &before);
+            plan.run(&mut self.queue, self.state.address()).unwrap();
+            self.compare("a kernel plan", op);
+        }
+    }
+
+    #[track_caller]
+    fn compare(&self, form: &str, op: DeviceOp<'_>) {
+        let base = self.memory.address();
         let found = self.queue.read(base, self.bytes.len());
         if found != self.bytes {
             let at = found.iter().zip(&self.bytes).position(|(a, b)| a != b).unwrap();
             let found = &found[at..][..8];
             let wanted = &self.bytes[at..][..8];
-            panic!("{op:x?}: {found:02x?} for {wanted:02x?} at {:x}", base + at as u64);
+            panic!("{op:x?} as {form}: {found:02x?} for {wanted:02x?} at {:x}", base + at as u64);
         }
     }
 

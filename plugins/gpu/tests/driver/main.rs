@@ -4,6 +4,7 @@
 mod arithmetic;
 mod exchange;
 mod flags;
+mod kernel_plans;
 mod memory;
 mod mock_driver;
 mod order;

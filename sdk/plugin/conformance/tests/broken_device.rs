@@ -7,7 +7,7 @@ use std::{cell::Cell, collections::HashMap, mem, slice, sync::Arc};
 use abi_stable::std_types::RArc;
 use oxccl_sdk::{
     DataType, Device, DeviceMemory, DeviceOp, DeviceProperties, DeviceQueue, DeviceStream, Error,
-    Handle, Host, Keepsake, Plugin, Result,
+    Handle, Host, Keepsake, KernelPlan, Plugin, Result,
 };
 
 use crate::common::{choose_fault, faults, has};
@@ -25,6 +25,9 @@ faults! {
     unordered_streams: "device.order", "overtook";
     serial_exchange: "device.exchange", "`synchronize` did not return";
     drops_keepsakes: "device.graph", "dropped its keepsake";
+    skips_computing: "device.kernel-plan", "in the sum of i8";
+    skips_sending: "device.fifo", "call 1 reported [0, 0]";
+    skips_stopping: "device.fifo-stop", "did not wait at its hold flag";
     maps_other_memory: "device.share", "misread another process's memory";
     switches_devices: "device.threads", "current device went from 0 to 1";
     leaks_allocations: "device.leaks", "behind";
@@ -163,6 +166,14 @@ impl DeviceQueue for FaultyQueue {
     }
 
     unsafe fn hold_when_stopped(&mut self, _: u64) -> Result<bool> {
-        Ok(has("pretends_to_hold"))
+        Ok(has("pretends_to_hold") || self.runs_kernel_plans())
+    }
+
+    fn runs_kernel_plans(&self) -> bool {
+        ["skips_computing", "skips_sending", "skips_stopping"].into_iter().any(has)
+    }
+
+    unsafe fn run(&mut self, _: usize, _: &[KernelPlan<'_>]) -> Result<()> {
+        Ok(())
     }
 }

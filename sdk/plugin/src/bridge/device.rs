@@ -126,6 +126,16 @@ impl abi::DeviceQueue for PanicGuard<Box<dyn DeviceQueue>> {
     fn waits_for_graphs(&self) -> bool {
         self.with(|queue| Ok(queue.waits_for_graphs())).unwrap_or(false)
     }
+
+    fn runs_kernel_plans(&self) -> bool {
+        self.with(|queue| Ok(queue.runs_kernel_plans())).unwrap_or(false)
+    }
+
+    unsafe fn run(&mut self, stream: usize, plans: RSlice<'_, abi::KernelPlan<'_>>) -> Outcome<()> {
+        // SAFETY: the caller gives a stream of the queue's device, and addresses that are valid
+        // when the work runs.
+        self.with_mut(|queue| unsafe { queue.run(stream, &plans) })
+    }
 }
 
 impl abi::DeviceStream for WithAddress<Box<dyn DeviceStream>, usize> {

@@ -10,8 +10,8 @@ use abi_stable::std_types::{RNone, RSome};
 use oxccl_abi::{PluginBox, PluginKind};
 use oxccl_sdk::{
     DataType, Device, DeviceGraph, DeviceMemory, DeviceOp, DeviceOperand, DeviceProperties,
-    DeviceQueue, DeviceStream, DeviceTransfer, ExportedBuffer, Handle, Keepsake, ReduceOp, Result,
-    Stamp,
+    DeviceQueue, DeviceStream, DeviceTransfer, ExportedBuffer, Handle, Keepsake, KernelPlan,
+    ReduceOp, Result, Stamp,
 };
 
 use crate::{handle, mock_host::MockHost, mock_plugin::MockPlugin};
@@ -111,6 +111,14 @@ impl DeviceQueue for MockPlugin {
     fn synchronize(&mut self) -> Result<()> {
         self.log_call("synchronize queue")
     }
+
+    fn runs_kernel_plans(&self) -> bool {
+        true
+    }
+
+    unsafe fn run(&mut self, stream: usize, plans: &[KernelPlan<'_>]) -> Result<()> {
+        self.log_call(&format!("run {stream} {plans:?}"))
+    }
 }
 
 impl DeviceStream for MockPlugin {
@@ -206,6 +214,8 @@ fn device_queue() {
         let mut queue = host.call("queue 1 64 true", || device.queue(1, 64, true));
         assert!(host.call("retain 2 5", || queue.retain(2, Keepsake(kept.clone().into()))));
         host.call(&format!("enqueue 2 {batch:?}"), || queue.enqueue(2, batch[..].into()));
+        assert!(queue.runs_kernel_plans());
+        host.call("run 2 []", || queue.run(2, [][..].into()));
         host.call("synchronize queue", || queue.synchronize());
         host.drop_in_panic(queue);
     }

@@ -42,7 +42,7 @@ impl Communicator {
     fn bind(&self, device: Option<&Device>) -> Result<(Self, Option<DeviceExecutor>)> {
         // A rank whose device fails to start still takes part, so that every rank gets the error.
         let (transports, device_args) = match device
-            .map(|device| self.shared.context.start_for_device(&device.0))
+            .map(|device| self.shared.context.start_for_device(&device.0, &self.shared.list))
             .transpose()
         {
             Ok(found) => (found.as_ref().map(|found| found.0.clone()), Ok(found.map(|f| f.1))),

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use oxccl_device::{DeviceExecutor, EnqueueError, PreparedLaunch};
+use oxccl_device::{BufferOwner, DeviceExecutor, EnqueueError, PreparedLaunch};
 
 use super::{Call, Device, DeviceMemoryUse, Route, Span, StreamRef};
 use crate::{Communicator, Error, ErrorKind, LinkReport, Result};
@@ -208,7 +208,7 @@ impl DeviceCommunicator {
 
     /// Fails unless this device can access `span`. Memory that a graph allocates has no owner until
     /// the graph runs, so during a capture only a [`Buffer`](super::Buffer) can be checked.
-    fn check_accessible(&self, span: &Span<'_>, is_captured: bool) -> Result<()> {
+    pub(super) fn check_accessible(&self, span: &Span<'_>, is_captured: bool) -> Result<()> {
         match span.allocation() {
             Some(owner) => self.device.check_same_device("a buffer", &owner.device),
             None if is_captured || self.device.address_of(span.address)? == Some(span.address) => {
@@ -328,10 +328,14 @@ fn prepare_launch<'a>(calls: &[GroupEntry<'a>]) -> Result<PreparedLaunch<'a>> {
         submissions.push((stream.handle, submission, factor.map(|factor| factor.address)));
         spans.extend(accessed.into_iter().chain([factor]).flatten());
     }
+    let owner_at = |address| {
+        let mut allocations = spans.iter().filter_map(|span| span.allocation());
+        Some(allocations.find(|it| it.memory.address() == address)?.clone() as BufferOwner)
+    };
     // SAFETY: the streams belong to the device, as checked above or guaranteed by
     // `StreamRef::from_raw`, and `calls` still borrows the counts.
-    let prepare_launch =
-        unsafe { ranks.executor.prepare(&submissions) }.map_err(|why| ranks.enqueue_error(why))?;
+    let prepare_launch = unsafe { ranks.executor.prepare(&submissions, &owner_at) }
+        .map_err(|why| ranks.enqueue_error(why))?;
     spans.iter().try_for_each(|span| ranks.check_accessible(span, prepare_launch.is_captured()))?;
     for stream in calls.iter().filter_map(|call| call.1.owner) {
         stream.hold(spans.iter().filter_map(|span| span.allocation()));

@@ -27,6 +27,7 @@ mod bind;
 mod communicator;
 mod memory;
 pub mod op;
+mod registration;
 mod stream;
 
 use std::fmt;
@@ -39,6 +40,7 @@ use crate::{Config, Error, ErrorKind, Result};
 pub use communicator::{DeviceCommunicator, Group};
 pub use memory::Buffer;
 pub use oxccl_device::{DeviceMemoryUse, Route};
+pub use registration::DeviceRegistration;
 pub use stream::{Graph, Stream, StreamRef};
 
 pub use crate::untyped::{Call, DataType, ReduceOp, Reduction, Span};

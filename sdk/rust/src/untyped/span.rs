@@ -23,7 +23,8 @@ impl Span<'_> {
     /// access](crate::device::Device::address_of), or host memory for
     /// [`Call::on_host`](super::Call::on_host). They must stay allocated until every call that uses
     /// them has ended on its stream. For a call in a graph, that means for as long as the graph may
-    /// be launched.
+    /// be launched. If the span is [registered](crate::device::DeviceCommunicator::register), they
+    /// must also outlast the registration.
     #[inline]
     pub unsafe fn from_raw(address: u64, len: usize, data_type: DataType) -> Self {
         // The engine builds slices from buffers, and even an empty slice must not start at null.

@@ -4,7 +4,10 @@ use std::{cell::Cell, env, path::PathBuf};
 
 use oxccl::{
     Communicator, Config, Pod, Result,
-    device::{Buffer, Call, DataType, Device, DeviceCommunicator, Group, Span, Stream, op},
+    device::{
+        Buffer, Call, DataType, Device, DeviceCommunicator, DeviceRegistration, Group, Span,
+        Stream, op,
+    },
 };
 
 use crate::{
@@ -52,8 +55,6 @@ pub(crate) fn threads(
         for config in configs {
             common::threads(config, size, |world| {
                 let device_rank = DeviceRank::new(&world);
-                device_rank.create_proxied_fifos();
-                world.barrier().unwrap();
                 rank(&world, &device_rank);
                 device_rank.stream.synchronize().unwrap();
                 world.barrier().unwrap();
@@ -92,20 +93,9 @@ impl DeviceRank {
         Self { ranks: world.on_device(device).unwrap(), stream, arena, used, calls }
     }
 
-    /// The first call through the proxy pins memory, which may wait for the kernel of another rank
-    /// of this process. So this captures calls that reach every peer, and never launches them.
-    fn create_proxied_fifos(&self) {
-        let peers = (0..self.size()).filter(|&peer| peer != self.rank());
-        if peers.clone().all(|peer| self.ranks.route(peer).is_some()) {
-            return;
-        }
-        let [input, output] = [(); 2].map(|()| self.put(&vec![0_u8; self.size()]));
-        let counts = vec![1; self.size()];
-        let transfers = peers.flat_map(|peer| {
-            [op::send(input, peer, 0), op::recv(output.part(peer..peer + 1), peer, 0)]
-        });
-        let calls = transfers.chain([op::all_to_all_v(input, output, &counts, &counts)]);
-        self.stream.capture(|| self.group(calls)).unwrap();
+    /// Registers all that its calls use.
+    pub(crate) fn register_arena(&self) -> DeviceRegistration {
+        self.ranks.register(&self.arena).unwrap()
     }
 
     /// A copy of `elements` on the device.

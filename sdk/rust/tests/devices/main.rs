@@ -4,13 +4,16 @@
 //! need the mock drivers.
 
 mod arguments;
+mod costs;
 mod device_rank;
 mod factors;
 mod faults;
 mod holds;
+mod mock_counters;
 mod mock_driver;
 mod order;
 mod plans;
+mod registration;
 mod routes;
 
 use oxccl_harness::{cluster, common, suite, support};

@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// As [`common::processes`], with a variable set for each rank that `applies` to.
-fn with_variable(
+pub(crate) fn with_variable(
     size: usize,
     variable: &str,
     applies: impl Fn(usize) -> bool,
@@ -204,21 +204,6 @@ fn pci_distance_chooses_the_adapter_and_whether_it_gets_device_memory() {
         let shown: Vec<_> = info.devices.iter().filter(|d| d.name.starts_with("cuda")).collect();
         assert_eq!((shown.len(), shown[0].bus_id.as_ref()), (4, Some(&bus_id)));
         assert_eq!(shown[0].rails, ["second"]);
-    });
-}
-
-#[test]
-fn a_small_all_reduce_is_one_launch() {
-    device_rank::threads(&[config()], 8, |_, device_rank| {
-        // SAFETY: the plugin has loaded this library, and that is the function's signature.
-        let launches = || unsafe {
-            let driver = libloading::Library::new("libcuda.so.1").unwrap();
-            driver.get::<extern "C" fn() -> u64>(b"oxccl_test_launches").unwrap()()
-        };
-        let data = device_rank.put(&[1_f32; 256]);
-        let before = launches();
-        device_rank.enqueue(op::all_reduce(data, data, Sum));
-        assert_eq!((launches() - before, data.get()), (1, vec![8.0; 256]));
     });
 }
 

@@ -2,7 +2,7 @@
 
 use oxccl::{
     Communicator, Config, Sum, bf16,
-    device::{Device, Route, op},
+    device::{Route, op},
 };
 
 use crate::{
@@ -62,8 +62,8 @@ pub(crate) fn run_on_host(world: &Communicator, share: CaseSelection) {
 }
 
 /// Mapped where the devices can reach each other, as one always can itself.
-fn nearest(device_rank: &DeviceRank, own: &Device, peer: usize) -> Route {
-    let is_alone = *own == device(&vendor(), peer);
+pub(crate) fn nearest(device_rank: &DeviceRank, peer: usize) -> Route {
+    let is_alone = *device_rank.ranks.device() == device(&vendor(), peer);
     device_rank
         .ranks
         .route(peer)
@@ -74,7 +74,7 @@ fn nearest(device_rank: &DeviceRank, own: &Device, peer: usize) -> Route {
 fn spread_over_devices(size: usize, share: CaseSelection) {
     common::processes(size, || {
         let device_rank = DeviceRank::new(&config().init().unwrap());
-        run(&device_rank, share, |peer| nearest(&device_rank, device_rank.ranks.device(), peer));
+        run(&device_rank, share, |peer| nearest(&device_rank, peer));
     });
 }
 
@@ -122,6 +122,18 @@ fn without_either_they_use_the_proxy() {
 }
 
 #[test]
+fn processes_that_share_a_device_can_spin_on_each_route() {
+    common::processes(2, || {
+        let routes = [Route::Mapped, Route::Staged, Route::Proxied];
+        for (turn, (config, route)) in device_rank::each_route().into_iter().zip(routes).enumerate()
+        {
+            let world = config.set("DEVICE_WAIT", "spin").init().unwrap();
+            run(&DeviceRank::on(&world, &device(&vendor(), 0)), part(turn, 3, 10), |_| route);
+        }
+    });
+}
+
+#[test]
 fn ranks_in_host_memory_join_in() {
     common::processes(3, || {
         let world = small_fifos(config()).init().unwrap();
@@ -136,9 +148,7 @@ fn ranks_in_host_memory_join_in() {
 #[test]
 fn threads_of_one_process() {
     device_rank::threads(&[config()], 3, |_, device_rank| {
-        run(device_rank, part(2, 3, 9), |peer| {
-            nearest(device_rank, device_rank.ranks.device(), peer)
-        });
+        run(device_rank, part(2, 3, 9), |peer| nearest(device_rank, peer));
     });
 }
 

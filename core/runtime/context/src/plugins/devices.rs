@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use oxccl_abi::{DeviceBox, DeviceProperties, MemoryKind, Outcome, PluginBox, PluginKind};
-use oxccl_device::{DeviceArgs, GdrCaps};
+use oxccl_device::{DeviceArgs, GdrCaps, IsDead};
 use oxccl_link::{Network, Transports};
 use oxccl_settings::Settings;
 use oxccl_topology::{PciPosition, Topology};
@@ -61,6 +61,7 @@ pub(crate) fn device_args(
     gpu: &Gpu,
     transports: &mut Transports,
     settings: &Settings,
+    is_dead: IsDead,
 ) -> Result<DeviceArgs> {
     let topology = Topology::load(settings.topo_file.as_deref()).map_err(Error::startup)?;
     let position = topology.locate("", &gpu.properties.pci_path, 0).position;
@@ -75,6 +76,9 @@ pub(crate) fn device_args(
         // Checksums are computed on the host, so the data must pass through host memory.
         gdr: gdr.first().copied().filter(|_| !settings.checksum).unwrap_or_default(),
         failure_grace: settings.failure_grace,
+        yields: settings.device_yields,
+        registers_graphs: settings.graph_register,
+        is_dead,
     })
 }
 

@@ -35,6 +35,9 @@ pub trait Proxy: Send {
     /// Whether the proxy needs polling.
     fn is_busy(&self) -> bool;
 
+    /// Whether the device may need the proxy at any moment. A device cannot wake a thread.
+    fn must_spin(&self) -> bool;
+
     /// Aborts the device's calls, now that the engine has failed and its links are closed. The
     /// proxy is then dropped.
     fn stop(&mut self, failure: &CommError);
@@ -235,6 +238,11 @@ impl Engine {
         self.proxy_state =
             Some(Box::new(ProxyState { proxy, stall: Stall::default(), next_check: None }));
         self.stop_proxy();
+    }
+
+    /// Whether the thread that polls the engine must not sleep, since a device may need its proxy.
+    pub fn must_spin(&self) -> bool {
+        self.proxy_state.as_ref().is_some_and(|it| it.proxy.must_spin())
     }
 
     pub(super) fn proxy_has_work(&self) -> bool {

@@ -3,7 +3,7 @@
 use oxccl_abi::{DataType, DeviceOp, DeviceOperand, ReduceOp};
 use oxccl_reduce::{Kernel, Source, Target};
 
-use super::{fixture::DeviceFixture, with_fixture};
+use super::{fixture::DeviceFixture, plans, with_fixture};
 use crate::{
     pattern,
     worker::{TestContext, fail},
@@ -60,16 +60,34 @@ fn fill(operand: &mut [u8], width: usize, seed: usize) {
     }
 }
 
+/// Where operations run.
+#[derive(Clone, Copy)]
+struct Runner {
+    /// The device memory of their operands.
+    base: u64,
+    /// The address of a `KernelState`, if they run as kernel plans.
+    state: Option<u64>,
+}
+
+impl Runner {
+    fn new(fixture: &mut DeviceFixture<'_>, state: Option<u64>) -> Self {
+        Self { base: fixture.upload(&[0; STRIDE * OPERANDS]), state }
+    }
+}
+
 /// Runs `op` on a device copy of `before`, and fails unless the result equals `after`.
 fn compare(
     fixture: &mut DeviceFixture<'_>,
-    base: u64,
+    Runner { base, state }: Runner,
     [before, after]: [&[u8]; 2],
     op: DeviceOp<'_>,
     what: &str,
 ) {
     fixture.write(base, before);
-    fixture.run(&[op]);
+    match state {
+        Some(state) => kernel_plans::run_op(fixture, state, op),
+        None => fixture.run(&[op]),
+    }
     let found = fixture.read(base, after.len());
     if found != after {
         let at = found.iter().zip(after).take_while(|(a, b)| a == b).count();
@@ -88,21 +106,35 @@ fn kernels(op: ReduceOp) -> impl Iterator<Item = (DataType, usize, Kernel)> {
 }
 
 pub(super) fn reduce(context: &TestContext) {
-    with_fixture(context, |fixture| {
-        let base = fixture.upload(&[0; STRIDE * OPERANDS]);
-        for &op in ReduceOp::ALL {
-            for (data_type, size, kernel) in kernels(op) {
-                for shape in LAYOUTS {
-                    reduce_once(fixture, base, (data_type, size, kernel), op, shape);
-                }
+    with_fixture(context, |fixture| reduce_all(fixture, None));
+}
+
+pub(super) fn scale(context: &TestContext) {
+    with_fixture(context, |fixture| scale_all(fixture, None));
+}
+
+pub(super) fn kernel_plans(context: &TestContext) {
+    kernel_plans::with_kernel_plans(context, |fixture| {
+        let state = Some(kernel_plans::new_state(fixture));
+        reduce_all(fixture, state);
+        scale_all(fixture, state);
+    });
+}
+
+fn reduce_all(fixture: &mut DeviceFixture<'_>, state: Option<u64>) {
+    let runner = Runner::new(fixture, state);
+    for &op in ReduceOp::ALL {
+        for (data_type, size, kernel) in kernels(op) {
+            for shape in LAYOUTS {
+                reduce_once(fixture, runner, (data_type, size, kernel), op, shape);
             }
         }
-    });
+    }
 }
 
 fn reduce_once(
     fixture: &mut DeviceFixture<'_>,
-    base: u64,
+    runner: Runner,
     (data_type, size, kernel): (DataType, usize, Kernel),
     op: ReduceOp,
     shape: OperandLayout,
@@ -127,7 +159,8 @@ fn reduce_once(
     // source.
     unsafe { kernel.reduce(Target { ptr: host.add(at), wide }, &on_host, COUNT, divisor) };
 
-    let operand = |(at, wide): (usize, bool)| DeviceOperand { address: base + at as u64, wide };
+    let operand =
+        |(at, wide): (usize, bool)| DeviceOperand { address: runner.base + at as u64, wide };
     let on_device = Vec::from_iter(sources.map(place).map(operand));
     let target = operand(place(target));
     let sources = on_device[..].into();
@@ -135,38 +168,30 @@ fn reduce_once(
     let work = DeviceOp::Reduce { target, sources, count: COUNT, data_type, op, divisor };
     compare(
         fixture,
-        base,
+        runner,
         [&before, &after],
         work,
         &format!("the {op} of {data_type} with {shape:?}"),
     );
 }
 
-pub(super) fn scale(context: &TestContext) {
-    with_fixture(context, |fixture| {
-        let base = fixture.upload(&[0; STRIDE * 2]);
-        for (data_type, size, kernel) in kernels(ReduceOp::SCALED_SUM) {
-            for (source, target) in [(0, STRIDE), (1, 1)] {
-                let mut before = vec![0x5a; STRIDE * 2];
-                fill(&mut before[source..], size, source);
-                let mut factor = [0; 8];
-                factor[..size].fill(0x41);
-                let mut after = before.clone();
-                let host = after.as_mut_ptr();
-                // SAFETY: the two ranges are inside `after`, and are either the same or in separate
-                // strides.
-                unsafe { kernel.scale(host.add(target), host.add(source), COUNT, factor) };
-                let source = base + source as u64;
-                let target = base + target as u64;
-                let work = DeviceOp::Scale { target, source, count: COUNT, data_type, factor };
-                compare(
-                    fixture,
-                    base,
-                    [&before, &after],
-                    work,
-                    &format!("a scaling of {data_type}"),
-                );
-            }
+fn scale_all(fixture: &mut DeviceFixture<'_>, state: Option<u64>) {
+    let runner = Runner::new(fixture, state);
+    for (data_type, size, kernel) in kernels(ReduceOp::SCALED_SUM) {
+        for (source, target) in [(0, STRIDE), (1, 1)] {
+            let mut before = vec![0x5a; STRIDE * 2];
+            fill(&mut before[source..], size, source);
+            let mut factor = [0; 8];
+            factor[..size].fill(0x41);
+            let mut after = before.clone();
+            let host = after.as_mut_ptr();
+            // SAFETY: the two ranges are inside `after`, and are either the same or in separate
+            // strides.
+            unsafe { kernel.scale(host.add(target), host.add(source), COUNT, factor) };
+            let source = runner.base + source as u64;
+            let target = runner.base + target as u64;
+            let work = DeviceOp::Scale { target, source, count: COUNT, data_type, factor };
+            compare(fixture, runner, [&before, &after], work, &format!("a scaling of {data_type}"));
         }
-    });
+    }
 }

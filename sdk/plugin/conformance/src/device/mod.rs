@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod fixture;
+mod kernel_plans;
 mod waits;
 
 use std::{collections::HashSet, thread};
@@ -32,6 +33,17 @@ pub(crate) const RULES: &[Rule] = &[
     Rule::single("device.order", waits::order, "batches keep their order across streams"),
     Rule::single("device.exchange", waits::exchange, "transfers do not hold each other up"),
     Rule::single("device.graph", waits::graph, "captured work runs at each launch, and only then"),
+    Rule::single(
+        "device.kernel-plan",
+        arithmetic::kernel_plans,
+        "kernel plans give the host's bits, if it runs any",
+    ),
+    Rule::single("device.fifo", kernel_plans::fifo, "kernel plans pass messages through FIFOs"),
+    Rule::single(
+        "device.fifo-stop",
+        kernel_plans::stop,
+        "a kernel plan that fails stops and holds its stream",
+    ),
     Rule::paired("device.share", share, "what another process or device maps is the allocation"),
     Rule::single("device.threads", threads, "any thread may call, and keeps its current device"),
     Rule::single("device.leaks", leaks, "what is dropped leaves nothing behind"),

@@ -1,4 +1,7 @@
-//! Schedules, run on a model of devices that has only flags.
+//! Batches, run on a model of devices that has only flags, and what all schedules share.
+
+mod kernel_plan_model;
+mod kernel_plans;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -17,11 +20,12 @@ use oxccl_verify::{CheckError, DeviceLayout, Direction, Guarantee, SampleCall, c
 
 use crate::{
     batch::{Batch, ReduceArgs},
+    batch_schedule::{self, BatchSchedule},
     buffer_config::{self, BufferConfig},
     fifo::{FLAG_BYTES, Fifo, FifoKey, Route},
     flag::{DualAddress, PinnedWords},
     launch::turn_range,
-    schedule::{self, DeviceSchedule},
+    messages::{self, PlanMessages},
 };
 
 #[derive(Clone)]
@@ -54,7 +58,7 @@ fn lower(
     (rank, size): (usize, usize),
     devices: &DeviceLayout,
 ) -> (Batch, Vec<u64>) {
-    let buffers = &BufferConfig::new(devices);
+    let buffers = &BufferConfig::new(devices, false);
     let fifo = |key: FifoKey| {
         let (from, to) = if key.sends { (rank, key.peer) } else { (key.peer, rank) };
         let flags = DualAddress::on_device(((from * size + to) * FLAG_BYTES) as u64);
@@ -70,10 +74,11 @@ fn lower(
             ),
         )
     };
-    let fifos: BTreeMap<FifoKey, Fifo> = schedule::fifo_keys(&plan).map(fifo).collect();
+    let fifos: BTreeMap<FifoKey, Fifo> = messages::fifo_keys(&plan).map(fifo).collect();
     let nowhere = std::ptr::null_mut();
     let args = CollArgs::new(*call, nowhere, nowhere);
-    let schedule = DeviceSchedule::new(plan, call, size, String::new(), &fifos);
+    let messages = PlanMessages::new(&plan, call, &fifos);
+    let schedule = BatchSchedule::new(plan, call, size, messages);
     let outgoing = fifos.values().filter(|fifo| fifo.key.sends);
     let free = outgoing.flat_map(Fifo::wait_flags).map(|flag| flag.device()).collect();
     (schedule.lower(&args, None, 0, buffers.scratch_bytes).unwrap(), free)
@@ -318,12 +323,12 @@ fn a_reduction_of_very_many_sources_keeps_its_brackets() {
         let sources = (0..size as u64).map(at).collect();
         let whole = ReduceArgs { target: at(0), sources, count: 3, data_type, op, divisor: 9 };
         assert_eq!(
-            schedule::in_groups(whole.clone(), &call, (SPARE, 11)).is_some(),
+            batch_schedule::in_groups(whole.clone(), &call, (SPARE, 11)).is_some(),
             size <= DEVICE_SOURCES
         );
         let names: Vec<String> = (0..size).map(|source| source.to_string()).collect();
         let mut memory: HashMap<u64, String> = (0..).zip(names.clone()).collect();
-        for part in schedule::in_groups(whole, &call, (SPARE, 48)).unwrap() {
+        for part in batch_schedule::in_groups(whole, &call, (SPARE, 48)).unwrap() {
             let is_last = part.target.address == 0;
             assert!(part.sources.len() <= DEVICE_SOURCES);
             assert_eq!(

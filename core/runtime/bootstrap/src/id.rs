@@ -64,8 +64,8 @@ pub struct JobId {
 
 impl JobId {
     /// Starts a rendezvous server in this process, which need not hold a rank, and returns its id
-    /// with a fresh secret. The server closes when start-up has succeeded or failed, or after
-    /// `timeout`.
+    /// with a fresh secret. The server closes when start-up has succeeded or failed, or
+    /// `timeout` after the first rank arrived.
     pub fn create(
         reach: Reach,
         ports: PortRange,

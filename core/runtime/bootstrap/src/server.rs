@@ -75,12 +75,12 @@ async fn serve(
     shortage: ShortageWatch,
 ) {
     let mut table = JoinTable::default();
-    let mut deadline = background::deadline(limit);
+    // An id may be made long before it is used, so the deadline and the warning's timer start with
+    // the first request.
+    let mut deadline = background::deadline(None);
+    let mut warning = None;
     let mut probing = pin!(find_death(Vec::new()));
     let after = oxccl_log::warn_after(limit);
-    // An id may be made long before it is used, so the warning's timer starts with the first
-    // request.
-    let mut warning = None;
     let mut is_out_of_descriptors = false;
 
     // Collect requests, and meanwhile probe the registered ranks for deaths.
@@ -100,6 +100,7 @@ async fn serve(
                 // missing.
                 deadline = deadline.min(background::deadline(Some(joiner.time_left)));
                 if table.joiners().next().is_none() {
+                    deadline = deadline.min(background::deadline(limit));
                     warning = Some(Instant::now() + after);
                 }
                 table.add(joiner, reached);

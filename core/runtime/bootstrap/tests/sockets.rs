@@ -128,12 +128,10 @@ fn creating_and_destroying_leaks_no_descriptor() {
     drop(port);
     let id = JobId::create(Reach::ThisHost, Default::default(), None, None).unwrap();
     Job::join(Rendezvous::Id(id), join_args(0, 1)).unwrap();
-    JobId::create(
-        Reach::ThisHost,
-        Default::default(),
-        Some(std::time::Duration::from_millis(20)),
-        None,
-    )
-    .unwrap();
+    // An id's server closes when it is cancelled, or when its first rank has waited too long.
+    let timeout = Some(std::time::Duration::from_millis(20));
+    let create = || JobId::create(Reach::ThisHost, Default::default(), timeout, None).unwrap();
+    create().cancel(None, "it is not needed");
+    assert!(Job::join(Rendezvous::Id(create()), join_args(0, 2)).unwrap_err().is_timeout());
     eventually(|| snapshot.opened().is_empty().then_some(()));
 }

@@ -109,6 +109,14 @@ fn an_id_travels_through_a_store() {
 }
 
 #[test]
+fn an_id_outlives_the_timeout_until_a_rank_uses_it() {
+    let id = config().set("TIMEOUT", "50ms").create_job(Reach::ThisHost).unwrap();
+    thread::sleep(std::time::Duration::from_millis(300));
+    // The rank reaches the server, which then applies its timeout to the rank that is missing.
+    assert_fails(config().join(&id, 0, 2), ErrorKind::Timeout, &["rank 1", "never joined"]);
+}
+
+#[test]
 fn a_rank_outside_the_job_is_refused() {
     let id = config().set("TIMEOUT", "1").create_job(Reach::ThisHost).unwrap();
     let refused = ErrorKind::InvalidArgument;

@@ -11,7 +11,7 @@ use oxccl_nccl_abi::{
     HANDLE_BYTES, Logger, MEMORY_BITS, MESSAGE_LIMIT, NetConfig, NetDeviceProperties, NetTable,
     Opaque, Out, SUCCESS, Status,
 };
-use oxccl_sdk::{Error, NetDevice, PerProcess, Result, lock};
+use oxccl_sdk::{Error, Host, NetDevice, PerProcess, Result, lock};
 
 use crate::{
     log::{call, log_close_error},
@@ -29,6 +29,7 @@ pub(crate) struct PluginInstance {
     pub(crate) version: u8,
     /// From version 11, the context that `init` created.
     context: Opaque,
+    traffic_class: c_int,
 }
 
 // SAFETY: NCCL also calls a plugin from several threads, and only the plugin uses the context.
@@ -61,10 +62,30 @@ unsafe fn owned(text: *const c_char) -> String {
     text.unwrap_or_default().to_string_lossy().into_owned()
 }
 
-const DEFAULT_CONFIG: NetConfig = NetConfig { traffic_class: -1 };
+/// What a plugin is told about the communicator that it will serve.
+#[derive(Clone, Copy)]
+pub(crate) struct CommParameters {
+    /// The same on all ranks of a job, and 0 outside a job.
+    id: u64,
+    /// Negative for the plugin's default.
+    traffic_class: c_int,
+}
+
+impl CommParameters {
+    pub(crate) fn read(host: &Host) -> Self {
+        let traffic_class = host.setting("NET_TRAFFIC_CLASS").and_then(|text| text.parse().ok());
+        let id = host.setting("JOB_HASH").and_then(|text| text.parse().ok());
+        Self { id: id.unwrap_or(0), traffic_class: traffic_class.unwrap_or(-1) }
+    }
+}
 
 impl PluginInstance {
-    pub(crate) fn start(export: ExportedTable, logger: Logger) -> Result<Self> {
+    pub(crate) fn start(
+        export: ExportedTable,
+        logger: Logger,
+        comm: CommParameters,
+    ) -> Result<Self> {
+        let CommParameters { id, traffic_class } = comm;
         let ExportedTable { table: source, version } = export;
         let _init_guard = lock_init();
         let mut initialised = initialised();
@@ -72,7 +93,7 @@ impl PluginInstance {
         let read = || unsafe { NetTable::read(source, version) };
         let table = read();
         let mut context = null_mut();
-        let mut config = DEFAULT_CONFIG;
+        let mut config = NetConfig { traffic_class };
         let log = Some(logger);
         let profiler = Some(no_profiler as _);
         // SAFETY: each union field matches the table's version.
@@ -80,14 +101,14 @@ impl PluginInstance {
             Some(match version {
                 ..10 => table.init.v6?(log),
                 10 => table.init.v10?(log, profiler),
-                11.. => table.init.v11?(&mut context, 0, &mut config, log, profiler),
+                11.. => table.init.v11?(&mut context, id, &mut config, log, profiler),
             })
         };
         match version {
             ..11 => initialised.entry(source.addr()).or_insert_with(|| call("init", init)).clone(),
             11.. => call("init", init),
         }?;
-        Ok(Self { table: read(), version, context })
+        Ok(Self { table: read(), version, context, traffic_class })
     }
 
     pub(crate) fn name(&self) -> String {
@@ -149,7 +170,7 @@ impl PluginInstance {
         let handle = handle.0.as_mut_ptr();
         let mut created = null_mut();
         let mut on_gpu = null_mut();
-        let mut config = DEFAULT_CONFIG;
+        let mut config = NetConfig { traffic_class: self.traffic_class };
         // SAFETY: each union field matches the table's version, and `handle` has `HANDLE_BYTES`.
         call("connect", || unsafe {
             Some(match self.version {

@@ -22,7 +22,7 @@ use oxccl_sdk::{
 use crate::{
     connect_pool::PendingResult,
     connection::NcclNetConnection,
-    instance::{NcclHandle, PluginInstance},
+    instance::{CommParameters, NcclHandle, PluginInstance},
     search::ExportedTable,
     setup::PluginDevice,
 };
@@ -42,6 +42,7 @@ struct NcclNet {
 /// Starts the first plugin that loads, has the requested name, and has a device.
 fn start(host: &Host) -> Result<Box<dyn Net>> {
     let logger = log::logger(host);
+    let comm = CommParameters::read(host);
     let mut reasons = Vec::new();
     let requested = host.setting("NET").filter(|requested| !requested.eq_ignore_ascii_case(NAME));
     for candidate in search::candidates(host.setting("NET_PLUGIN").as_deref()) {
@@ -55,7 +56,7 @@ fn start(host: &Host) -> Result<Box<dyn Net>> {
                 continue;
             }
         };
-        match NcclNet::start(export, logger, requested.as_deref()) {
+        match NcclNet::start(export, logger, comm, requested.as_deref()) {
             Ok(net) => {
                 reasons.iter().for_each(|why| host.log(LogLevel::INFO, &format!("skipped {why}")));
                 let name = &net.name;
@@ -73,8 +74,13 @@ fn start(host: &Host) -> Result<Box<dyn Net>> {
 }
 
 impl NcclNet {
-    fn start(export: ExportedTable, logger: Logger, requested: Option<&str>) -> Result<Self> {
-        let plugin = PluginInstance::start(export, logger)?;
+    fn start(
+        export: ExportedTable,
+        logger: Logger,
+        comm: CommParameters,
+        requested: Option<&str>,
+    ) -> Result<Self> {
+        let plugin = PluginInstance::start(export, logger, comm)?;
         let name = plugin.name();
         if requested.is_some_and(|requested| !requested.eq_ignore_ascii_case(&name)) {
             return Err(Error::new(format!("its network is {name:?}")));
@@ -120,8 +126,8 @@ impl Net for NcclNet {
 
 /// The plugin, which `plugins/files` also builds as a shared object.
 pub fn plugin() -> Plugin {
-    // Revision 0 had no `check_settings`.
-    Plugin::new(NAME).revision(1).net(start).check_settings(search::check_named_plugins_load)
+    // Revision 0 had no `check_settings`, and revision 1 passed no traffic class or id.
+    Plugin::new(NAME).revision(2).net(start).check_settings(search::check_named_plugins_load)
 }
 
 // This copy is linked into programs, so it does not export its entry point.

@@ -78,6 +78,12 @@ impl Job {
         )
     }
 
+    /// A number that identifies this run, the same on all its ranks. It is not secret.
+    pub fn hash(&self) -> u64 {
+        let key = self.derive_key("oxccl membership: public hash of a job");
+        u64::from_le_bytes(std::array::from_fn(|index| key[index]))
+    }
+
     /// Waits up to a second for peers to receive all messages and announcements that are queued.
     pub fn flush(&self) {
         if !self.member().is_inherited() {

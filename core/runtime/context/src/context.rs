@@ -70,7 +70,7 @@ pub struct RankContext {
 
 /// Starts the networks of a rank that has joined its job.
 fn start_networks(
-    builder: TransportsBuilder,
+    mut builder: TransportsBuilder,
     settings: &Settings,
     job: &Job,
     peer_infos: &[PeerInfo],
@@ -81,6 +81,7 @@ fn start_networks(
         place.count_on_same_host(peer_infos.iter().map(|info| &info.place))
     };
     let local_position = (local_ranks_in(&peer_infos[..rank]), local_ranks_in(peer_infos));
+    builder.registry.job_hash = Some(job.hash());
     builder.finish(settings, job.ranks()[rank].address, place, local_position)
 }
 

@@ -123,6 +123,8 @@ settings! {
     NET(Nccl, TEXT, Unset("the best")) => net: Option<String>;
     /// The NCCL network plugins to try, separated by commas, or `none`: see docs/nccl-plugins.md
     NET_PLUGIN(Nccl, TEXT, Unset("libnccl-net.so"));
+    /// The traffic class that an NCCL network plugin is given, whose meaning the plugin defines
+    NET_TRAFFIC_CLASS(Oxccl, DECIMAL_BYTE, Unset("the plugin's"));
     /// The interfaces to use, as name prefixes separated by commas. A leading `=` requires exact
     /// names, and a leading `^` excludes the list
     SOCKET_IFNAME(Nccl, TEXT, Unset("automatic")) => socket_ifname: Option<String>;
@@ -189,6 +191,11 @@ settings! {
     MPI_HOST_MEMORY(Oxccl, BOOLEAN, Is("0")) => mpi_host_memory: bool;
     /// 1 makes rank 0 print, at `MPI_Finalize`, how many calls the interposer took and passed on
     MPI_REPORT(Oxccl, BOOLEAN, Is("0")) => mpi_report: bool;
+    /// 0 or 1 overrides `blocking` in the config of every communicator of the C API: see docs/c.md
+    COMM_BLOCKING(Nccl, OPTIONAL_BOOLEAN, Unset("the config's")) => comm_blocking: Option<bool>;
+    /// Rank 0's address, from which every rank of a C program can make the same id. Needs
+    /// `JOB_KEY`: see docs/c.md
+    COMM_ID(Nccl, ADDRESS, Unset("none")) => comm_id: Option<(String, u16)>;
     /// 1 verifies every payload, on every transport, against the sender's checksum. Must be the
     /// same on all ranks
     CHECKSUM(Oxccl, BOOLEAN, Is("0")) => checksum: bool;

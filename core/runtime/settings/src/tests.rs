@@ -143,6 +143,16 @@ fn switches_take_words_and_times_take_units() {
 }
 
 #[test]
+fn an_address_needs_a_host_and_a_port() {
+    let read = |text| Settings::read(&variables(&[("NCCL_COMM_ID", text)])).0.comm_id;
+    assert_eq!(read(" node7:29600"), Some(("node7".into(), 29600)));
+    assert_eq!(read("[fd00::7]:1"), Some(("[fd00::7]".into(), 1)));
+    for bad in ["node7", ":5", "node7:0", "node7:65536", "fd00::7"] {
+        assert_eq!(read(bad), None, "{bad}");
+    }
+}
+
+#[test]
 fn plugins_get_switches_and_times_as_numbers() {
     let values =
         variables(&[("NCCL_IB_DISABLE", "Yes"), ("OXCCL_TIMEOUT", "2m"), ("OXCCL_WIDGET", "yes")]);

@@ -24,6 +24,16 @@ pub(crate) const BOOLEAN: SettingType<bool> = SettingType {
     },
 };
 
+/// A switch whose absence differs from both of its values. As in NCCL, -1 leaves it unset.
+pub(crate) const OPTIONAL_BOOLEAN: SettingType<Option<bool>> = SettingType {
+    expected: BOOLEAN.expected,
+    canonical: None,
+    parse: |text| match integer(trimmed(text)?) {
+        Some(-1) => Some(None),
+        _ => (BOOLEAN.parse)(text).map(Some),
+    },
+};
+
 pub(crate) const BYTES: SettingType<Option<usize>> = SettingType {
     expected: "a number of bytes above 0",
     canonical: None,
@@ -54,6 +64,13 @@ bounded! {
     BYTE: 0 to 255;
     QUEUE_PAIRS: 1 to 128;
 }
+
+/// Like [`BYTE`], but plugins receive it in decimal.
+pub(crate) const DECIMAL_BYTE: SettingType<i64> = SettingType {
+    expected: BYTE.expected,
+    canonical: Some(|number| number.to_string()),
+    parse: |text| (BYTE.parse)(text).and(integer(trimmed(text)?)),
+};
 
 pub(crate) const TIME: SettingType<Option<Duration>> = SettingType {
     expected: "a time, as in 90, 500ms, 90s, 10m or 2h, or 0 for no limit",
@@ -105,6 +122,18 @@ pub(crate) const PORTS: SettingType<PortRange> = SettingType {
     expected: "a range of ports, as in 50000-50999",
     canonical: None,
     parse: |text| PortRange::parse(trimmed(text)?),
+};
+
+pub(crate) const ADDRESS: SettingType<Option<(String, u16)>> = SettingType {
+    expected: "a host and a port, as in node7:29600 or [fd00::7]:29600",
+    canonical: None,
+    parse: |text| {
+        let (host, port) = trimmed(text)?.rsplit_once(':')?;
+        let port = port.parse().ok().filter(|&port| port > 0)?;
+        let is_bracketed = host.starts_with('[') && host.ends_with(']');
+        let is_host = !host.is_empty() && (is_bracketed || !host.contains(':'));
+        is_host.then(|| Some((host.into(), port)))
+    },
 };
 
 /// A PCI distance, as an index from `LOC` (0) to `SYS` (4). NCCL's larger numbers count as `SYS`.

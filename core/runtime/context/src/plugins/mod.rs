@@ -40,10 +40,15 @@ struct HostServices {
     plugin: String,
     values: Values,
     address: Option<IpAddr>,
+    job_hash: Option<u64>,
 }
 
 impl oxccl_abi::Host for HostServices {
     fn setting(&self, name: RStr<'_>) -> ROption<RString> {
+        // The runtime sets this one, and the user cannot.
+        if name == "JOB_HASH" {
+            return self.job_hash.map(|hash| hash.to_string().into()).into();
+        }
         // Plugins must not see the job's secret.
         self.values.text(name.as_str()).filter(|_| name != "JOB_KEY").map(Into::into).into()
     }
@@ -64,7 +69,17 @@ impl oxccl_abi::Host for HostServices {
 
 /// The [`oxccl_abi::Host`] for `plugin`, in a rank that the others reach at `address`.
 pub fn host(plugin: &str, values: &Values, address: Option<IpAddr>) -> HostArc {
-    let services = HostServices { plugin: plugin.into(), values: values.clone(), address };
+    host_in_job(plugin, values, address, None)
+}
+
+fn host_in_job(
+    plugin: &str,
+    values: &Values,
+    address: Option<IpAddr>,
+    job_hash: Option<u64>,
+) -> HostArc {
+    let services =
+        HostServices { plugin: plugin.into(), values: values.clone(), address, job_hash };
     HostArc::from_ptr(RArc::new(services), TD_Opaque)
 }
 
@@ -74,6 +89,8 @@ pub struct PluginRegistry {
     values: Values,
     linked_in: &'static LinkedIn,
     started: Vec<PluginReport>,
+    /// Known once the rank has joined its job.
+    pub(crate) job_hash: Option<u64>,
 }
 
 impl PluginRegistry {
@@ -89,7 +106,7 @@ impl PluginRegistry {
             &directories,
             if settings.builtin_disable { &[] } else { linked_in.plugins },
         );
-        Self { found, values: values.clone(), linked_in, started: Vec::new() }
+        Self { found, values: values.clone(), linked_in, started: Vec::new(), job_hash: None }
     }
 
     /// Starts the components of one kind that are `wanted`, in the order found, until `enough` have
@@ -110,7 +127,8 @@ impl PluginRegistry {
                 break;
             }
             let name = loaded.name().to_owned();
-            match start(plugin, host(&name, &self.values, address)).into_result() {
+            let host = host_in_job(&name, &self.values, address, self.job_hash);
+            match start(plugin, host).into_result() {
                 Ok(component) => {
                     let file =
                         if let Origin::File(path) = origin { Some(path.clone()) } else { None };

@@ -117,3 +117,22 @@ fn the_same_plugin_is_used_after_every_communicator_is_destroyed() {
         assert_eq!(plugin.count("mock_inits"), inits);
     }
 }
+
+#[test]
+fn a_plugin_is_given_the_traffic_class() {
+    for version in 10..=12 {
+        let plugin = CPlugin::mock(version, &["CLASS=106"]);
+        let config = networked().set("NET_PLUGIN", &plugin.file).set("NET_TRAFFIC_CLASS", "0x6a");
+        threads(&config, 2, |world| assert_uses(&world, "nccl-net/Mock"));
+    }
+}
+
+#[test]
+fn a_plugin_is_given_one_id_for_each_job() {
+    let plugin = CPlugin::mock(11, &[]);
+    for jobs in 1..=2 {
+        let config = networked().set("NET_PLUGIN", &plugin.file);
+        threads(&config, 3, |world| assert_uses(&world, "nccl-net/Mock"));
+        assert_eq!((plugin.count("mock_inits"), plugin.count("mock_ids")), (3 * jobs, jobs));
+    }
+}

@@ -89,7 +89,7 @@ impl Config {
     /// Starts a rendezvous server in this process for one job, and returns the job's id. Send the
     /// id to every rank over a channel that keeps it secret, and have each rank call
     /// [`Self::join`]. If `JOB_KEY` is set, every rank also needs that key, and the id alone is not
-    /// enough to join.
+    /// enough to join. The id does not expire: `TIMEOUT` counts from the first rank's arrival.
     pub fn create_job(&self, reach: Reach) -> Result<JobId> {
         self.0.create_job(reach).map(JobId)
     }
@@ -100,6 +100,19 @@ impl Config {
         self.0
             .join(&self.0.settings()?, Rendezvous::Id(id.0.clone()), rank, size)
             .map(Communicator::world)
+    }
+
+    /// Like [`Self::join`], but rank 0 starts the rendezvous server at a `host` and `port` that
+    /// every rank knows, and the job's secret comes from `JOB_KEY` alone.
+    #[doc(hidden)]
+    pub fn join_at(&self, host: &str, port: u16, rank: usize, size: usize) -> Result<Communicator> {
+        let settings = self.0.settings()?;
+        let key = self.0.values.text("JOB_KEY").ok_or_else(|| {
+            let text = format!("OXCCL_JOB_KEY is not set, and the job at {host}:{port} needs it");
+            Error::new(ErrorKind::Startup, text)
+        })?;
+        let rendezvous = Rendezvous::Address { host, port, key: &key, one_host: false };
+        self.0.join(&settings, rendezvous, rank, size).map(Communicator::world)
     }
 
     /// Like [`Self::join`], but this thread calls `progress` again and again until the rank has

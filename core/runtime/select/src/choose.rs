@@ -135,6 +135,28 @@ impl Chooser {
         Ok(self.allowed.text())
     }
 
+    /// Whether `selection`, in the grammar of `NCCL_ALGO`, allows every algorithm that `NCCL_ALGO`
+    /// allows for `collective`. It may also list `foreign` names, which select nothing.
+    pub fn stays_within(
+        &self,
+        selection: &str,
+        foreign: &[&str],
+        collective: Collective,
+    ) -> Result<bool, String> {
+        let aliases = self.aliases.iter().map(|alias| alias.0);
+        let known = Vec::from_iter(self.names().into_iter().chain(aliases));
+        let selected = NameFilter::parse(selection, &[&known, foreign].concat())?;
+        let mut names = self.names().into_iter().map(|name| self.with_alias(name));
+        Ok(names
+            .all(|it| !self.allowed.allows(collective, &it) || selected.allows(collective, &it)))
+    }
+
+    /// An algorithm's name and its alias, which is the name again if it has none.
+    fn with_alias<'a>(&self, name: &'a str) -> [&'a str; 2] {
+        let alias = self.aliases.iter().find(|alias| alias.1 == Some(name));
+        [name, alias.map_or(name, |alias| alias.0)]
+    }
+
     /// Applies a value of `NCCL_PROTO`, and returns its canonical spelling.
     pub fn limit_protocols(&mut self, text: &str) -> Result<String, String> {
         let known: Vec<&str> = Protocol::ALL.iter().map(|protocol| protocol.name()).collect();
@@ -271,9 +293,7 @@ impl Chooser {
         let mut candidates = self.candidates(call, target)?;
         candidates.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
         let (allowed, others): (Vec<_>, _) = candidates.iter().partition(|choice| {
-            let name = self.name(choice);
-            let alias = self.aliases.iter().find(|alias| alias.1 == Some(name));
-            self.allowed.allows(collective, &[name, alias.map_or(name, |alias| alias.0)])
+            self.allowed.allows(collective, &self.with_alias(self.name(choice)))
         });
         // Find the smallest protocol that carries the whole call. A larger protocol would carry a
         // small message in the same way.

@@ -193,7 +193,13 @@ impl Communicator {
         &self.shared.engine
     }
 
-    /// The communicator's planner, for `oxccl tune`.
+    /// A number that identifies the communicator, the same on all its ranks. It is not secret.
+    #[doc(hidden)]
+    pub fn hash(&self) -> u64 {
+        self.shared.context.job.hash().wrapping_add(self.shared.id)
+    }
+
+    /// The communicator's planner, for oxccl's own front ends.
     #[doc(hidden)]
     pub fn planner(&self) -> Planner {
         self.shared.engine.lock().engine.planner().clone()

@@ -5,6 +5,7 @@ use std::{env, fs, path::PathBuf, process::Command};
 use anyhow::Result;
 
 use crate::{
+    c_libraries::C_LIBRARIES,
     plugin_list,
     workspace::{Workspace, run},
 };
@@ -39,13 +40,12 @@ impl Workspace {
         run(self.cargo_on_all("build").args(["--lib", "--bins", "--examples"]))
     }
 
-    /// Builds the command, the C library, the MPI interposer and the comparison.
+    /// Builds the command, the C libraries, the MPI interposer and the comparison.
     pub(crate) fn build_releases(&self) -> Result<()> {
         let packages = ["oxccl-cli", "oxccl-compare", "oxccl-features", "oxccl-mpi"]
             .map(|name| ["--package", name]);
         run(self.cargo(&["build", "--release"]).args(packages.as_flattened()))?;
-        // Beside an rlib, it would get no link-time optimisation.
-        run(&mut self.cargo(&["rustc", "--release", "--package", "oxccl-c", "--crate-type=cdylib"]))
+        C_LIBRARIES.iter().try_for_each(|library| run(library.build(self).arg("--release")))
     }
 
     /// `cargo test`, with [`Self::test_variables`].

@@ -1,4 +1,4 @@
-//! Installs the command, the C library, the MPI interposer and the plugins in a tree that can be
+//! Installs the command, the C libraries, the MPI interposer and the plugins in a tree that can be
 //! moved.
 
 use std::fs;
@@ -8,6 +8,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::c_libraries::{self, C_LIBRARIES, CLibrary};
 use crate::files::{copy_atomically, write_atomically};
 use crate::plugins;
 use crate::workspace::Workspace;
@@ -20,7 +21,7 @@ includedir=${prefix}/include
 
 Name: nccl
 Description: NCCL's C API, from oxccl
-Version: 2.28.9
+Version: 2.32.7
 Libs: -L${libdir} -lnccl
 Cflags: -I${includedir}
 ";
@@ -42,15 +43,16 @@ pub(crate) fn install(workspace: &Workspace, prefix: &Path) -> Result<()> {
         |source: &Path, name: &str, mode: u32| copy_atomically(source, &prefix.join(name), mode);
     let built = workspace.target.join("release");
     copy(&built.join("oxccl"), "bin/oxccl", 0o755)?;
-    copy(&built.join("libnccl.so"), "lib/libnccl.so.2", 0o755)?;
     copy(&built.join("liboxccl_mpi.so"), "lib/liboxccl_mpi.so", 0o755)?;
-    copy(&workspace.root.join("sdk/c/include/nccl.h"), "include/nccl.h", 0o644)?;
+    c_libraries::install(workspace, &built, prefix)?;
     for name in plugins::shipped(workspace) {
         copy(&workspace.plugins().join(&name), &format!("lib/oxccl/{name}"), 0o755)?;
     }
-    let link =
-        tempfile::Builder::new().make_in(&directory, |path| symlink("libnccl.so.2", path))?;
-    link.persist(prefix.join("lib/libnccl.so")).context("cannot link lib/libnccl.so")?;
+    for CLibrary { file, soname, .. } in C_LIBRARIES {
+        let link = tempfile::Builder::new().make_in(&directory, |path| symlink(soname, path))?;
+        link.persist(prefix.join("lib").join(file))
+            .with_context(|| format!("cannot link lib/{file}"))?;
+    }
     write_atomically(&prefix.join("lib/pkgconfig/nccl.pc"), PKG_CONFIG.as_bytes(), 0o644)?;
     for (shell, name) in COMPLETIONS {
         let script = Command::new(built.join("oxccl")).args(["completions", shell]).output()?;

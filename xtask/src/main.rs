@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod authoring;
+mod c_libraries;
 mod cargo;
 mod compare;
 mod dist;
@@ -53,12 +54,12 @@ enum XtaskCommand {
     BuildPlugins,
     /// Write a new plugin, as a crate of its own
     NewPlugin(new_plugin::NewPluginArgs),
-    /// Install the command, libnccl.so.2, its header and the plugins in a tree that can be moved
+    /// Install the command, the C libraries, their headers and the plugins in a movable tree
     Dist {
         #[arg(long, value_name = "DIR")]
         prefix: std::path::PathBuf,
     },
-    /// Write the manylinux wheel, with the command, libnccl.so.2 and the plugins, to target/dist
+    /// Write the manylinux wheel, with the command, the C libraries and the plugins, to target/dist
     Wheel,
     /// Install what the plugins, the extended test suites and the MPI peers need
     Setup,

@@ -83,6 +83,9 @@ fn moved_tree(workspace: &Workspace, outside: &Path) -> Result<()> {
         "cc all_reduce.c $(PKG_CONFIG_PATH=moved/lib/pkgconfig pkg-config --cflags --libs nccl)";
     let start = "OXCCL_BUILTIN_DISABLE=1 LD_LIBRARY_PATH=moved/lib ./a.out";
     shell(outside, &format!("{build}; {start}"), "rank 3 of 4: 10")?;
+    let build =
+        "sed s,nccl.h,rccl/rccl.h, all_reduce.c | cc -xc - -Imoved/include -Lmoved/lib -lrccl";
+    shell(outside, &format!("{build}; {start}"), "rank 3 of 4: 10")?;
     shell(outside, "moved/bin/oxccl mpi cat /proc/self/maps", "moved/lib/liboxccl_mpi.so")?;
     let complete = "COMP_WORDS=(oxccl pe) COMP_CWORD=1; _oxccl oxccl pe oxccl; echo $COMPREPLY";
     shell(outside, &format!(". moved/share/bash-completion/completions/oxccl; {complete}"), "perf")

@@ -17,6 +17,7 @@ use anyhow::{Context, Result, bail, ensure};
 pub(crate) use suite::SUITE;
 
 use crate::{
+    c_libraries::{self, C_LIBRARIES},
     files::copy_atomically,
     plugin_list::{FILES, OwnPlugin, PLUGINS},
     python::{MATURIN, PACKAGE},
@@ -147,8 +148,7 @@ fn compile(workspace: &Workspace, wheels: &Path) -> Result<PathBuf> {
     // With oxccl-features, the command, the libraries and the module share their dependencies.
     let packages = ["oxccl-cli", "oxccl-mpi", "oxccl-features"].map(|name| ["--package", name]);
     build(workspace.cargo(&["build"]).args(packages.as_flattened()))?;
-    // Beside an rlib, the C library would get no link-time optimisation.
-    build(&mut workspace.cargo(&["rustc", "--package=oxccl-c", "--crate-type=cdylib"]))?;
+    C_LIBRARIES.iter().try_for_each(|library| build(&mut library.build(workspace)))?;
 
     let mut cargo = workspace.cargo(&["build", "--package", FILES]);
     for OwnPlugin { package, .. } in plugins() {
@@ -171,9 +171,8 @@ fn add_binaries(workspace: &Workspace, built: &Path, tree: &Path) -> Result<()> 
         copy_atomically(&source, &package.join(name), mode)
     };
     copy(built.join("oxccl"), "bin/oxccl", 0o755)?;
-    copy(built.join("libnccl.so"), "lib/libnccl.so.2", 0o755)?;
     copy(built.join("liboxccl_mpi.so"), "lib/liboxccl_mpi.so", 0o755)?;
-    copy(workspace.root.join("sdk/c/include/nccl.h"), "include/nccl.h", 0o644)?;
+    c_libraries::install(workspace, built, &package)?;
     for name in plugins().map(OwnPlugin::file_name) {
         copy(built.join("examples").join(&name), &format!("lib/oxccl/{name}"), 0o755)?;
     }

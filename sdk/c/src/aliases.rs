@@ -22,11 +22,15 @@ profiling_aliases! {
     ncclGetVersion ncclGetErrorString ncclGetLastError ncclCommGetAsyncError
     ncclGetUniqueId ncclCommInitRank ncclCommInitRankConfig ncclCommInitRankScalable ncclCommInitAll
     ncclCommSplit ncclCommShrink ncclCommFinalize ncclCommDestroy ncclCommAbort ncclCommRevoke
-    ncclCommCount ncclCommUserRank ncclCommCuDevice
+    ncclCommGetUniqueId ncclCommGrow ncclCommSuspend ncclCommResume ncclCommMemStats
+    ncclCommCount ncclCommUserRank ncclCommCuDevice ncclCommQueryProperties
+    ncclTeamWorld ncclTeamLsa ncclTeamRail ncclTeamRankToWorld ncclTeamRankToLsa
     ncclMemAlloc ncclMemFree ncclCommRegister ncclCommDeregister
-    ncclCommWindowRegister ncclCommWindowDeregister
+    ncclCommWindowRegister ncclCommWindowDeregister ncclWinGetUserPtr
     ncclRedOpCreatePreMulSum ncclRedOpDestroy
     ncclAllReduce ncclReduce ncclReduceScatter ncclBroadcast ncclBcast ncclAllGather
     ncclAlltoAll ncclGather ncclScatter ncclSend ncclRecv
+    ncclAllReduceConfig ncclReduceConfig ncclReduceScatterConfig ncclBroadcastConfig
+    ncclAllGatherConfig ncclAlltoAllConfig ncclGatherConfig ncclScatterConfig
     ncclGroupStart ncclGroupEnd ncclGroupSimulateEnd
 }

@@ -1,50 +1,90 @@
 //! The Rust communicators behind one `ncclComm_t`: one for host memory and, on a rank that has a
 //! GPU, one for that GPU.
 
+use std::{
+    ffi::c_int,
+    sync::{Arc, Mutex},
+};
+
 use oxccl::{
     Communicator, Error, Sum,
     device::{Device, DeviceCommunicator, StreamRef},
 };
+use oxccl_os::lock;
 
 use crate::{
+    binding::Binding,
     gpus::{UnsupportedGpu, host_can_read},
     result::{ApiError, Result},
 };
 
 pub(crate) struct Backends {
-    pub(crate) on_gpu: Option<DeviceCommunicator>,
-    /// On a rank without a GPU, the counterpart of the other ranks' `on_gpu`.
-    host_peer_of_gpus: Option<Communicator>,
-    all_have_gpus: bool,
+    /// Present if any rank has a GPU, except while the communicator is suspended. Declared before
+    /// `world`, so that it is dropped first.
+    binding: Mutex<Option<Binding>>,
+    gpu: Option<Device>,
+    /// The number of ranks that have a GPU.
+    gpu_count: usize,
     pub(crate) unsupported_gpu: Option<&'static UnsupportedGpu>,
     pub(crate) world: Communicator,
 }
 
 /// The communicator that runs a call.
-#[derive(Clone, Copy)]
 pub(crate) enum Backend<'a> {
-    Host(&'a Communicator),
-    Gpu(&'a DeviceCommunicator),
+    World(&'a Communicator),
+    HostPeer(Arc<Communicator>),
+    Gpu(Arc<DeviceCommunicator>),
 }
 
 impl Backends {
     /// This is a collective call.
-    pub(crate) fn new(world: Communicator, gpu: Option<&Device>) -> Result<Self> {
-        let mut gpus = [u64::from(gpu.is_some())];
-        world.all_reduce_in_place(&mut gpus, Sum)?;
-        Ok(Self {
-            on_gpu: gpu.map(|gpu| world.on_device(gpu)).transpose()?,
-            host_peer_of_gpus: (gpu.is_none() && gpus != [0])
-                .then(|| world.on_host())
-                .transpose()?,
-            all_have_gpus: gpus == [world.size() as u64],
+    pub(crate) fn new(world: Communicator, gpu: Option<Device>) -> Result<Self> {
+        let mut gpu_count = [u64::from(gpu.is_some())];
+        world.all_reduce_in_place(&mut gpu_count, Sum)?;
+        let backends = Self {
+            binding: Mutex::default(),
+            gpu,
+            gpu_count: gpu_count[0] as usize,
             unsupported_gpu: UnsupportedGpu::find(),
             world,
-        })
+        };
+        backends.bind().map(|()| backends)
     }
 
+    /// Allocates what GPU calls need, unless the ranks have it. This is a collective call.
+    pub(crate) fn bind(&self) -> Result<()> {
+        if self.gpu_count > 0 && self.binding().is_none() {
+            let binding = Binding::new(&self.world, self.gpu())?;
+            *lock(&self.binding) = Some(binding);
+        }
+        Ok(())
+    }
+
+    /// Undoes [`Self::bind`]. Every rank must call this, or none.
+    pub(crate) fn unbind(&self) {
+        // Dropping waits for the peers, so it happens outside the lock.
+        let _binding = lock(&self.binding).take();
+    }
+
+    fn binding(&self) -> Option<Binding> {
+        lock(&self.binding).clone()
+    }
+
+    pub(crate) fn on_gpu(&self) -> Option<Arc<DeviceCommunicator>> {
+        match self.binding()? {
+            Binding::Gpu(on_gpu) => Some(on_gpu),
+            Binding::HostPeer(_) => None,
+        }
+    }
+
+    #[inline]
     pub(crate) fn gpu(&self) -> Option<&Device> {
-        self.on_gpu.as_ref().map(DeviceCommunicator::device)
+        self.gpu.as_ref()
+    }
+
+    /// The number of the rank's GPU, or -1 if it has none.
+    pub(crate) fn gpu_number(&self) -> c_int {
+        self.gpu().map_or(-1, |gpu| gpu.number() as c_int)
     }
 
     /// Whether a call on the buffers at `addresses` runs on the GPU. If it does, the addresses are
@@ -88,7 +128,7 @@ impl Backends {
             let text = format!("{pageable:#x} is not memory of {gpu}, and the other buffer is");
             return Err(ApiError::argument(text + " its own, managed or pinned memory"));
         }
-        if !self.all_have_gpus {
+        if self.gpu_count < self.world.size() {
             let rule = "some ranks have no GPU, so those that have one must give buffers on it";
             return Err(ApiError::usage(rule));
         }
@@ -97,11 +137,15 @@ impl Backends {
 
     /// The communicator for a call that [`Self::classify`] has classified.
     #[inline]
-    pub(crate) fn backend(&self, is_on_gpu: bool) -> Backend<'_> {
-        match &self.on_gpu {
-            Some(on_gpu) if is_on_gpu => Backend::Gpu(on_gpu),
-            _ => Backend::Host(self.host_peer_of_gpus.as_ref().unwrap_or(&self.world)),
+    pub(crate) fn backend(&self, is_on_gpu: bool) -> Result<Backend<'_>> {
+        if self.gpu_count == 0 {
+            return Ok(Backend::World(&self.world));
         }
+        Ok(match self.binding().ok_or_else(suspended)? {
+            Binding::Gpu(on_gpu) if is_on_gpu => Backend::Gpu(on_gpu),
+            Binding::Gpu(_) => Backend::World(&self.world),
+            Binding::HostPeer(on_host) => Backend::HostPeer(on_host),
+        })
     }
 
     /// Before a host call, waits for the work on `stream`, which may be writing the buffers: some
@@ -109,30 +153,29 @@ impl Backends {
     /// host call.
     #[inline]
     pub(crate) fn wait_for(&self, stream: StreamRef<'_>) -> Result<()> {
-        match (&self.on_gpu, self.unsupported_gpu) {
+        match (self.gpu(), self.unsupported_gpu) {
             (None, None) => Ok(()),
-            (Some(on_gpu), _) => Ok(on_gpu.synchronize_stream(stream)?),
+            (Some(_), _) => Ok(self.on_gpu().ok_or_else(suspended)?.synchronize_stream(stream)?),
             // `classify` has rejected any stream except the default stream.
             (None, Some(gpus)) => gpus.wait_for_default_stream(),
         }
     }
 
-    fn on_host(&self) -> impl Iterator<Item = &Communicator> {
-        self.host_peer_of_gpus.iter().chain([&self.world])
-    }
-
     pub(crate) fn failure(&self) -> Option<Error> {
-        let on_gpu = self.on_gpu.as_ref().and_then(DeviceCommunicator::failure);
-        on_gpu.or_else(|| self.on_host().find_map(Communicator::failure))
+        self.binding().and_then(|binding| binding.failure()).or_else(|| self.world.failure())
     }
 
     pub(crate) fn abort(&self) {
-        self.on_gpu.iter().for_each(DeviceCommunicator::abort);
-        self.on_host().for_each(Communicator::abort);
+        self.binding().inspect(Binding::abort);
+        self.world.abort();
     }
 
     /// Waits for the calls that are on streams.
     pub(crate) fn synchronize(&self) -> Result<()> {
-        Ok(self.on_gpu.as_ref().map_or(Ok(()), DeviceCommunicator::synchronize)?)
+        Ok(self.on_gpu().map_or(Ok(()), |on_gpu| on_gpu.synchronize())?)
     }
+}
+
+pub(crate) fn suspended() -> ApiError {
+    ApiError::usage("comm is suspended: call ncclCommResume on every rank first")
 }

@@ -2,10 +2,11 @@
 
 use std::{
     ffi::{c_int, c_void},
-    ptr::NonNull,
+    ptr::{self, NonNull},
 };
 
 use oxccl::{
+    Communicator,
     device::StreamRef,
     untyped::{Call, Collective, Span},
 };
@@ -13,6 +14,7 @@ use oxccl_os::lock;
 
 use crate::{
     backends::Backend,
+    call_config::{self, RawCallConfig},
     comm::Comm,
     group::{self, DeferredCall},
     handle::CommHandle,
@@ -40,6 +42,8 @@ struct CommonArgs {
     data_type: c_int,
     comm: CommHandle,
     stream: Stream,
+    /// Null except in a function with `Config` in its name.
+    config: *const RawCallConfig,
 }
 
 impl CommonArgs {
@@ -47,7 +51,7 @@ impl CommonArgs {
     /// receive buffers, and from whether they are on the GPU.
     ///
     /// # Safety
-    /// The buffers and the stream must be valid as `nccl.h` requires.
+    /// The buffers, the stream and the config must be valid as `nccl.h` requires.
     #[inline(always)]
     unsafe fn submit(
         self,
@@ -58,6 +62,9 @@ impl CommonArgs {
         group::exported_in_group(self.function, || {
             let comm = self.comm.get()?;
             let data_type = operators::data_type(self.data_type)?;
+            if cfg!(rccl) && collective.is_some_and(Collective::reduces) {
+                operators::check_rccl_reduces(data_type)?;
+            }
             let backends = comm.callable()?;
             let world = &backends.world;
             let is_own = |root: c_int| root as usize == world.rank();
@@ -91,27 +98,50 @@ impl CommonArgs {
                 }
             };
             let call = describe(&comm, is_on_gpu, [span(0), span(1)])?;
+            if let Some(collective) = collective.filter(|_| !self.config.is_null()) {
+                // SAFETY: the caller guarantees the config and the stream.
+                unsafe { call_config::apply(self.config, collective, backends, self.stream) }?;
+            }
+            if collective.is_some() && self.count == 0 {
+                return skip_empty(buffers.map(|buffer| buffer.1), world.size());
+            }
+
             // SAFETY: the caller guarantees that the stream belongs to the communicator's GPU.
             let stream = unsafe { StreamRef::from_raw(self.stream.addr()) };
-            match backends.backend(is_on_gpu) {
-                _ if group::is_open() => {
-                    let summary = (collective, data_type, extents[0].1.max(extents[1].1));
-                    group::defer_call(
-                        comm.clone(),
-                        DeferredCall { call, stream, is_on_gpu, summary },
-                    );
-                }
-                Backend::Host(world) => {
-                    backends.wait_for(stream)?;
-                    // SAFETY: `classify` found host memory, which the caller leaves alone until
-                    // this returns.
-                    world.run(unsafe { call.on_host() })?;
-                }
-                Backend::Gpu(backends) => backends.enqueue(stream, call)?,
+            if group::is_open() {
+                let summary = (collective, data_type, extents[0].1.max(extents[1].1));
+                group::defer_call(comm.clone(), DeferredCall { call, stream, is_on_gpu, summary });
+                return Ok(ResultCode::SUCCESS);
             }
+            let backend = backends.backend(is_on_gpu)?;
+            let ranks: &Communicator = match &backend {
+                Backend::World(world) => world,
+                Backend::HostPeer(peer) => peer,
+                Backend::Gpu(on_gpu) => {
+                    on_gpu.enqueue(stream, call)?;
+                    return Ok(ResultCode::SUCCESS);
+                }
+            };
+            backends.wait_for(stream)?;
+            // SAFETY: `classify` found host memory, which the caller leaves alone until this
+            // returns.
+            ranks.run(unsafe { call.on_host() })?;
             Ok(ResultCode::SUCCESS)
         })
     }
+}
+
+/// NCCL discards a collective of no elements, so some programs make it on only some of the ranks.
+#[cold]
+fn skip_empty(blocks: [Blocks; 2], size: usize) -> Result<ResultCode> {
+    for blocks in blocks {
+        if let Blocks::OneAt(root) | Blocks::EachAt(root) = blocks
+            && root as usize >= size
+        {
+            return Err(ApiError::argument(format!("root is {root}, and must be below {size}")));
+        }
+    }
+    Ok(ResultCode::SUCCESS)
 }
 
 /// Adds an `ncclRedOp_t` or a root to a call.
@@ -124,12 +154,14 @@ macro_rules! with_argument {
     };
 }
 
-/// Each line gives a function, its arguments after the type, its collective, and the blocks of its
-/// send and receive buffers.
-macro_rules! collectives {
-    ($($function:ident($($extra:ident),*) = $collective:ident: $sent:expr => $received:expr;)*) => {$(
+/// Defines one collective function. `$config` names its last parameter, if it has that.
+macro_rules! collective {
+    (
+        $function:ident($($extra:ident),*) $($config:ident)?
+        = $collective:ident: $sent:expr => $received:expr
+    ) => {
         #[unsafe(no_mangle)]
-        unsafe extern "C" fn $function(
+        pub(crate) unsafe extern "C" fn $function(
             input: Address,
             output: Address,
             count: usize,
@@ -137,30 +169,46 @@ macro_rules! collectives {
             $($extra: c_int,)*
             comm: CommHandle,
             stream: Stream,
+            $($config: *const RawCallConfig,)?
         ) -> ResultCode {
             use Blocks::*;
-            let common = CommonArgs { function: stringify!($function), count, data_type, comm, stream };
+            let function = stringify!($function);
+            let config = [$($config,)? ptr::null()][0];
+            let common = CommonArgs { function, count, data_type, comm, stream, config };
             let describe = |_comm: &Comm, _is_on_gpu, [input, output]: [Span<'static>; 2]| {
                 let call = Call::collective(Collective::$collective, input, output);
                 $(let call = with_argument!(call, _comm, _is_on_gpu, $extra, $extra);)*
                 Ok(call)
             };
             let buffers = [(input, $sent), (output, $received)];
-            // SAFETY: `nccl.h` requires the caller to pass valid buffers and a valid stream.
+            // SAFETY: `nccl.h` requires the caller to pass valid buffers, a valid stream and a null
+            // or initialised config.
             unsafe { common.submit(Some(Collective::$collective), buffers, describe) }
         }
+    };
+}
+
+/// Each line gives a function, its form with a config, their arguments after the type, their
+/// collective, and the blocks of their send and receive buffers.
+macro_rules! collectives {
+    ($(
+        $plain:ident, $configured:ident($($extra:ident),*)
+        = $collective:ident: $sent:expr => $received:expr;
+    )*) => {$(
+        collective!($plain($($extra),*) = $collective: $sent => $received);
+        collective!($configured($($extra),*) config = $collective: $sent => $received);
     )*};
 }
 
 collectives! {
-    ncclAllReduce(op) = ALL_REDUCE: One => One;
-    ncclReduce(op, root) = REDUCE: One => OneAt(root);
-    ncclReduceScatter(op) = REDUCE_SCATTER: Each => One;
-    ncclBroadcast(root) = BROADCAST: OneAt(root) => One;
-    ncclAllGather() = ALL_GATHER: One => Each;
-    ncclAlltoAll() = ALL_TO_ALL: Each => Each;
-    ncclGather(root) = GATHER: One => EachAt(root);
-    ncclScatter(root) = SCATTER: EachAt(root) => One;
+    ncclAllReduce, ncclAllReduceConfig(op) = ALL_REDUCE: One => One;
+    ncclReduce, ncclReduceConfig(op, root) = REDUCE: One => OneAt(root);
+    ncclReduceScatter, ncclReduceScatterConfig(op) = REDUCE_SCATTER: Each => One;
+    ncclBroadcast, ncclBroadcastConfig(root) = BROADCAST: OneAt(root) => One;
+    ncclAllGather, ncclAllGatherConfig() = ALL_GATHER: One => Each;
+    ncclAlltoAll, ncclAlltoAllConfig() = ALL_TO_ALL: Each => Each;
+    ncclGather, ncclGatherConfig(root) = GATHER: One => EachAt(root);
+    ncclScatter, ncclScatterConfig(root) = SCATTER: EachAt(root) => One;
 }
 
 #[unsafe(no_mangle)]
@@ -177,7 +225,7 @@ unsafe extern "C" fn ncclBcast(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclSend(
+pub(crate) unsafe extern "C" fn ncclSend(
     data: Address,
     count: usize,
     data_type: c_int,
@@ -185,7 +233,8 @@ unsafe extern "C" fn ncclSend(
     comm: CommHandle,
     stream: Stream,
 ) -> ResultCode {
-    let common = CommonArgs { function: "ncclSend", count, data_type, comm, stream };
+    let common =
+        CommonArgs { function: "ncclSend", count, data_type, comm, stream, config: ptr::null() };
     let send = |_: &Comm, _, [data, _]: [Span<'static>; 2]| {
         Ok(Call::send(data, non_negative("peer", peer)?, 0))
     };
@@ -194,7 +243,7 @@ unsafe extern "C" fn ncclSend(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ncclRecv(
+pub(crate) unsafe extern "C" fn ncclRecv(
     data: Address,
     count: usize,
     data_type: c_int,
@@ -202,7 +251,8 @@ unsafe extern "C" fn ncclRecv(
     comm: CommHandle,
     stream: Stream,
 ) -> ResultCode {
-    let common = CommonArgs { function: "ncclRecv", count, data_type, comm, stream };
+    let common =
+        CommonArgs { function: "ncclRecv", count, data_type, comm, stream, config: ptr::null() };
     let receive = |_: &Comm, _, [_, data]: [Span<'static>; 2]| {
         Ok(Call::recv(data, non_negative("peer", peer)?, 0))
     };

@@ -4,22 +4,29 @@ use std::{
     collections::BTreeMap,
     sync::{
         Arc, Mutex, OnceLock,
-        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
+        atomic::{AtomicBool, Ordering::SeqCst},
     },
 };
 
-use oxccl::Registration;
+use oxccl::{JobId, Registration};
+use oxccl_os::lock;
 
 use crate::{
-    backends::Backends,
+    backends::{self, Backends},
     config::CommOptions,
     operators::Operators,
     result::{ApiError, Result, ResultCode},
+    task::TaskStatus,
 };
 
-/// A communicator's registrations, by handle. GPU memory needs no registration, because networks
-/// only see the FIFO slots that stage it.
-type Registrations = BTreeMap<usize, Option<Registration>>;
+pub(crate) struct RegisteredBuffer {
+    pub(crate) address: usize,
+    /// GPU memory needs no registration, because networks only see the FIFO slots that stage it.
+    pub(crate) _on_host: Option<Registration>,
+}
+
+/// A communicator's registrations, by handle.
+type Registrations = BTreeMap<usize, RegisteredBuffer>;
 
 pub(crate) struct Comm {
     pub(crate) options: CommOptions,
@@ -27,8 +34,10 @@ pub(crate) struct Comm {
     /// Declared before `backends`, so that it is dropped first.
     pub(crate) registrations: Mutex<Registrations>,
     backends: OnceLock<Result<Backends>>,
-    /// The number of splits and shrinks of this communicator in progress.
-    pub(crate) children_initializing: AtomicUsize,
+    pub(crate) tasks: Arc<TaskStatus>,
+    /// The id from `ncclCommGetUniqueId`, until `ncclCommGrow` uses it.
+    pub(crate) grow_id: Mutex<Option<JobId>>,
+    pub(crate) suspended: AtomicBool,
     /// Set by finalize and by revoke, after which no call is accepted.
     pub(crate) finalized: AtomicBool,
     revoked: AtomicBool,
@@ -42,7 +51,9 @@ impl Comm {
             operators: Mutex::default(),
             registrations: Mutex::default(),
             backends: OnceLock::new(),
-            children_initializing: AtomicUsize::new(0),
+            tasks: Arc::default(),
+            grow_id: Mutex::default(),
+            suspended: AtomicBool::new(false),
             finalized: AtomicBool::new(false),
             revoked: AtomicBool::new(false),
             aborted: AtomicBool::new(false),
@@ -63,7 +74,7 @@ impl Comm {
         self.backends.get().into_iter().flatten().for_each(Backends::abort);
     }
 
-    /// Aborts the communicator's calls. It can still be split, shrunk or destroyed.
+    /// Aborts the communicator's calls. It can still be split, shrunk, grown or destroyed.
     pub(crate) fn revoke(&self) -> Result<()> {
         let backends = self.backends()?;
         if self.finalized.swap(true, SeqCst) {
@@ -78,10 +89,10 @@ impl Comm {
         self.revoked.load(SeqCst)
     }
 
-    /// The backends, if a child communicator may be created now.
-    pub(crate) fn as_parent(&self) -> Result<&Backends> {
-        let is_ready = self.children_initializing.load(SeqCst) == 0;
-        if self.is_revoked() && is_ready { self.backends() } else { self.callable() }
+    /// Closes the server of an id that was never used, and tells the new ranks that wait `why`.
+    pub(crate) fn cancel_grow_id(&self, why: &str) {
+        let unused = lock(&self.grow_id).take();
+        unused.inspect(|id| self.options.settings.0.cancel(&id.0, why));
     }
 
     #[inline]
@@ -89,27 +100,41 @@ impl Comm {
         self.backends.get().ok_or_else(not_ready)?.as_ref().map_err(ApiError::clone)
     }
 
-    /// The backends, if a call may be made now.
+    /// The backends, if no task is in progress.
     #[inline]
-    pub(crate) fn callable(&self) -> Result<&Backends> {
-        if self.children_initializing.load(SeqCst) > 0 {
-            return Err(not_ready());
-        }
+    pub(crate) fn ready(&self) -> Result<&Backends> {
+        if self.tasks.is_in_progress() { Err(not_ready()) } else { self.backends() }
+    }
+
+    /// As [`Self::ready`], if the communicator is neither finalized nor revoked.
+    #[inline]
+    pub(crate) fn open(&self) -> Result<&Backends> {
         if self.finalized.load(SeqCst) {
             let how = if self.is_revoked() { "comm was revoked" } else { "comm was finalized" };
             return Err(ApiError::usage(how));
         }
-        self.backends()
+        self.ready()
+    }
+
+    /// The backends, if a call may be made now.
+    #[inline]
+    pub(crate) fn callable(&self) -> Result<&Backends> {
+        let backends = self.open()?;
+        if self.suspended.load(SeqCst) { Err(backends::suspended()) } else { Ok(backends) }
+    }
+
+    /// The backends, if a child communicator may be created now.
+    pub(crate) fn as_parent(&self) -> Result<&Backends> {
+        if self.is_revoked() { self.ready() } else { self.open() }
     }
 
     /// The value for `ncclCommGetAsyncError`: success, in progress, or the failure.
     pub(crate) fn state(&self) -> Result<ResultCode> {
-        if self.backends.get().is_none() || self.children_initializing.load(SeqCst) > 0 {
-            return Ok(ResultCode::IN_PROGRESS);
-        }
-        if self.is_revoked() {
-            return Ok(ResultCode::SUCCESS);
-        }
+        match self.tasks.poll() {
+            Ok(ResultCode::IN_PROGRESS) => return Ok(ResultCode::IN_PROGRESS),
+            _ if self.is_revoked() => return Ok(ResultCode::SUCCESS),
+            tasks => tasks?,
+        };
         self.backends()?.failure().map_or(Ok(ResultCode::SUCCESS), |error| Err(error.into()))
     }
 }
@@ -132,7 +157,7 @@ impl Cleanup {
     /// still refers to it.
     pub(crate) fn run(self) -> Result<()> {
         let (Self::AfterAbort(comm) | Self::AfterDestroy(comm)) = &self;
-        let Some(gpu) = comm.backends().ok().and_then(|backends| backends.on_gpu.as_ref()) else {
+        let Some(gpu) = comm.backends().ok().and_then(|backends| backends.on_gpu()) else {
             return Ok(());
         };
         match (gpu.release_and_wait(), &self) {

@@ -1,106 +1,84 @@
-//! Initialises a communicator on a separate thread.
+//! The task that initialises a communicator, and the handle that the program gets for it.
 
-use std::{
-    sync::{Arc, atomic::Ordering::SeqCst},
-    thread::{self, JoinHandle},
-};
+use std::sync::Arc;
 
-use oxccl::{Communicator, device::Device};
+use oxccl::{Communicator, Config, device::Device};
 
 use crate::{
     backends::Backends,
     comm::Comm,
     config::{CommOptions, RawConfig},
-    result::{ApiError, Result, ResultCode, catch_panic},
+    group,
+    handle::CommHandle,
+    result::{ApiError, Out, Result, ResultCode, catch_panic, non_null},
+    task::Task,
 };
 
-/// Keeps a communicator in the `ncclInProgress` state while a child is created from it.
-struct BusyParent(Arc<Comm>);
+/// Fails a communicator whose initialisation is dropped before it has run.
+struct Uninitialized(Arc<Comm>);
 
-impl BusyParent {
-    fn new(comm: Arc<Comm>) -> Self {
-        comm.children_initializing.fetch_add(1, SeqCst);
-        Self(comm)
-    }
-}
-
-impl Drop for BusyParent {
+impl Drop for Uninitialized {
     fn drop(&mut self) {
-        self.0.children_initializing.fetch_sub(1, SeqCst);
+        let why = "comm was never initialised, because its group failed";
+        self.0.finish_init(Err(ApiError::usage(why)));
     }
 }
-
-type JoinFn = Box<dyn FnOnce() -> Result<Option<Communicator>> + Send>;
 
 /// One rank's initialisation of a communicator, before it has started.
 pub(crate) struct CommInit {
     pub(crate) child: Arc<Comm>,
-    parent: Option<BusyParent>,
-    gpu: Option<Device>,
-    /// Joins the other ranks. Returns `None` on a rank that takes part in a split without a color.
-    join: Option<JoinFn>,
+    pub(crate) task: Task,
 }
 
 impl CommInit {
+    /// `join` joins the other ranks, with the new communicator's settings. It returns `None` on a
+    /// rank that takes part in a split without a color.
     pub(crate) fn new(
         options: CommOptions,
         gpu: Option<Device>,
-        join: impl FnOnce() -> Result<Option<Communicator>> + Send + 'static,
+        join: impl FnOnce(&Config) -> Result<Option<Communicator>> + Send + 'static,
     ) -> Self {
         let child = Arc::new(Comm::initializing(options));
-        Self { child, parent: None, gpu, join: Some(Box::new(join)) }
+        let uninitialized = Uninitialized(child.clone());
+        let task = Task::new(&child.tasks, child.options.blocking, move || {
+            let Uninitialized(child) = &uninitialized;
+            let bind = |world| Backends::new(world, gpu);
+            let backends = catch_panic(|| join(&child.options.settings)?.map(bind).transpose());
+            let outcome = backends.as_ref().map(drop).map_err(ApiError::clone);
+            backends.transpose().into_iter().for_each(|backends| child.finish_init(backends));
+            outcome
+        });
+        Self { child, task }
     }
 
+    /// As [`Self::new`], on the parent's GPU. `join` also gets the parent's ranks.
+    ///
     /// # Safety
     /// As for [`CommOptions::with`].
     pub(crate) unsafe fn from_parent(
         parent: Arc<Comm>,
         config: *const RawConfig,
-        join: impl FnOnce(&Communicator) -> Result<Option<Communicator>> + Send + 'static,
+        join: impl FnOnce(&Communicator, &Config) -> Result<Option<Communicator>> + Send + 'static,
     ) -> Result<Self> {
         let gpu = parent.as_parent()?.gpu().cloned();
         // SAFETY: the caller guarantees what `CommOptions::with` requires.
         let options = unsafe { parent.options.clone().with(config) }?;
-        let busy = BusyParent::new(parent.clone());
-        let mut init = Self::new(options, gpu, move || join(&parent.backends()?.world));
-        init.parent = Some(busy);
-        Ok(init)
+        let parent_tasks = parent.tasks.clone();
+        let Self { child, task } =
+            Self::new(options, gpu, move |settings| join(&parent.backends()?.world, settings));
+        Ok(Self { child, task: task.involving(&parent_tasks) })
     }
 
-    fn run(mut self) -> Result<()> {
-        let join = self.join.take().expect("it runs once");
-        let gpu = self.gpu.as_ref();
-        let backends = catch_panic(|| join()?.map(|world| Backends::new(world, gpu)).transpose());
-        let outcome = backends.as_ref().map(drop).map_err(ApiError::clone);
-        backends.transpose().into_iter().for_each(|backends| self.child.finish_init(backends));
-        outcome
-    }
-
-    /// Starts every initialisation, since each may need the others, and waits for the blocking
-    /// ones.
-    pub(crate) fn begin_all(inits: Vec<Self>) -> Result<ResultCode> {
-        let mut blocking = Vec::new();
-        let mut code = ResultCode::SUCCESS;
-        for init in inits {
-            let blocks = init.child.options.blocking;
-            let thread = thread::Builder::new().name("oxccl-init".into()).spawn(|| init.run());
-            let thread =
-                thread.map_err(|e| ApiError::system(format!("cannot start a thread: {e}")))?;
-            match blocks {
-                true => blocking.push(thread),
-                false => code = ResultCode::IN_PROGRESS,
-            }
-        }
-        let outcomes: Vec<_> = blocking.into_iter().flat_map(JoinHandle::join).collect();
-        outcomes.into_iter().collect::<Result<()>>().map(|()| code)
+    /// Stores the new communicator's handle. Starts now, or at the end of the open group.
+    pub(crate) fn submit(self, stored: Option<&mut CommHandle>) -> Result<ResultCode> {
+        let Some(stored) = stored else { return group::begin(self.task) };
+        *stored = CommHandle::new(self.child);
+        let withdraw = |_: &_| drop(std::mem::replace(stored, CommHandle::NULL).retire());
+        group::begin(self.task).inspect_err(withdraw)
     }
 }
 
-/// An initialisation that never ran must not leave its communicator in progress.
-impl Drop for CommInit {
-    fn drop(&mut self) {
-        self.child.finish_init(Err(ApiError::usage(
-            "comm was never initialised, because its group failed",
-        )));
-    }
+/// Sets an output handle to null, which it remains if the function fails.
+pub(crate) fn cleared<'a>(name: &str, out: Out<'a, CommHandle>) -> Result<&'a mut CommHandle> {
+    Ok(non_null(name, out)?.write(CommHandle::NULL))
 }

@@ -2,25 +2,18 @@
 
 use std::{
     ffi::{CStr, OsStr, c_char, c_int, c_uint},
-    mem::offset_of,
     os::unix::ffi::OsStrExt,
     ptr,
 };
 
 use oxccl::Config;
 
-use crate::result::{ApiError, Result};
+use crate::{
+    result::{ApiError, Result},
+    versioned::{self, StructHeader},
+};
 
-const MAGIC: c_uint = 0xcafe_beef;
 const UNSET: c_int = c_int::MIN;
-
-/// The first fields of each of NCCL's versioned structures.
-#[repr(C)]
-pub(crate) struct StructHeader {
-    pub(crate) size: usize,
-    pub(crate) magic: c_uint,
-    version: c_uint,
-}
 
 /// The fields of `ncclConfig_t` that oxccl reads. A program built against an older header passes
 /// fewer.
@@ -40,18 +33,22 @@ const HAS_TRAFFIC_CLASS: c_uint = 22600;
 #[derive(Clone)]
 pub(crate) struct CommOptions {
     pub(crate) blocking: bool,
+    /// `NCCL_COMM_BLOCKING`, which overrides every config.
+    forced_blocking: Option<bool>,
     pub(crate) settings: Config,
 }
 
 impl CommOptions {
     pub(crate) fn from_env() -> Self {
-        // NCCL has no timeout, so a program written for it has its own or wants none. An invalid
-        // setting is left for start-up to report.
+        // An invalid setting is left for start-up to report.
         let mut settings = Config::new();
-        if settings.0.settings().is_ok_and(|read| !read.timeout_is_set) {
+        let read = settings.0.settings().ok();
+        // NCCL has no timeout, so a program written for it has its own or wants none.
+        if read.as_ref().is_some_and(|read| !read.timeout_is_set) {
             settings = settings.set("TIMEOUT", "0");
         }
-        Self { blocking: true, settings }
+        let forced_blocking = read.and_then(|read| read.comm_blocking);
+        Self { blocking: forced_blocking.unwrap_or(true), forced_blocking, settings }
     }
 
     /// Applies the fields that `config` sets.
@@ -59,31 +56,25 @@ impl CommOptions {
     /// # Safety
     /// `config` must be null, or point to a header and to as many bytes as the header says.
     pub(crate) unsafe fn with(mut self, config: *const RawConfig) -> Result<Self> {
-        // SAFETY: the caller guarantees that `config` is null or starts with a header.
-        let Some(header) = (unsafe { config.cast::<StructHeader>().as_ref() }) else {
+        if config.is_null() {
             return Ok(self);
-        };
-        if header.magic != MAGIC || header.size < offset_of!(RawConfig, _kernel_shape) {
-            return Err(ApiError::argument(
-                "config was not initialised with NCCL_CONFIG_INITIALIZER",
-            ));
         }
-        let mut own = RawConfig {
-            header: StructHeader { ..*header },
+        let defaults = RawConfig {
+            header: StructHeader::default(),
             blocking: UNSET,
             _kernel_shape: [UNSET; 3],
             net_name: ptr::null(),
             _split_share: UNSET,
             traffic_class: UNSET,
         };
-        let size = header.size.min(size_of::<RawConfig>());
-        // SAFETY: both structures have at least `size` bytes, and any bytes are a valid
-        // `RawConfig`.
-        unsafe { ptr::copy_nonoverlapping(config.cast::<u8>(), (&raw mut own).cast(), size) };
+        // SAFETY: the caller guarantees the size, and any bytes are a valid `RawConfig`.
+        let own = unsafe { versioned::read(config, defaults) }.ok_or_else(|| {
+            ApiError::argument("config was not initialised with NCCL_CONFIG_INITIALIZER")
+        })?;
 
         match own.blocking {
             UNSET => {}
-            flag @ (0 | 1) => self.blocking = flag == 1,
+            flag @ (0 | 1) => self.blocking = self.forced_blocking.unwrap_or(flag == 1),
             other => {
                 return Err(ApiError::argument(format!(
                     "config's blocking is {other}, not 0 or 1"
@@ -95,8 +86,12 @@ impl CommOptions {
             let name = unsafe { CStr::from_ptr(own.net_name) };
             self.settings = self.settings.set("NET", OsStr::from_bytes(name.to_bytes()));
         }
-        if header.version >= HAS_TRAFFIC_CLASS && own.traffic_class >= 0 {
-            self.settings = self.settings.set("IB_TC", own.traffic_class.to_string());
+        if own.header.version >= HAS_TRAFFIC_CLASS && own.traffic_class >= 0 {
+            let class = own.traffic_class;
+            let too_large = || format!("config's trafficClass is {class}, and must be 0 to 255");
+            let class =
+                u8::try_from(class).map_err(|_| ApiError::argument(too_large()))?.to_string();
+            self.settings = self.settings.set("IB_TC", &class).set("NET_TRAFFIC_CLASS", &class);
         }
         Ok(self)
     }

@@ -6,6 +6,9 @@ use std::{
     ptr,
 };
 
+pub(crate) const CUDA_LIBRARIES: &[&CStr] = &[c"libcuda.so.1"];
+pub(crate) const HIP_LIBRARIES: &[&CStr] = &[c"libamdhip64.so.7", c"libamdhip64.so.6"];
+
 /// `CU_POINTER_ATTRIBUTE_MEMORY_TYPE`. In both CUDA and HIP, the type of pageable memory is 0.
 const MEMORY_TYPE: c_uint = 2;
 
@@ -32,7 +35,7 @@ pub(crate) struct GpuDriver {
 
 /// # Safety
 /// `F` must be the type of the function.
-unsafe fn function<F>(libraries: &[&CStr], name: &CStr) -> Option<F> {
+pub(crate) unsafe fn function<F>(libraries: &[&CStr], name: &CStr) -> Option<F> {
     libraries.iter().find_map(|library| {
         // SAFETY: a driver is as trusted as the system and is never unloaded, and the caller
         // guarantees the function's type.
@@ -46,25 +49,23 @@ unsafe fn function<F>(libraries: &[&CStr], name: &CStr) -> Option<F> {
 
 impl GpuDriver {
     pub(crate) fn find() -> Option<Self> {
-        Self::cuda().or_else(Self::hip)
+        if cfg!(rccl) { Self::hip().or_else(Self::cuda) } else { Self::cuda().or_else(Self::hip) }
     }
 
     fn cuda() -> Option<Self> {
-        let names = [c"libcuda.so.1"];
         // SAFETY: the type aliases match CUDA's declarations.
         unsafe {
-            let attributes = Attributes::Cuda(function(&names, c"cuPointerGetAttributes")?);
-            let synchronize = function(&names, c"cuStreamSynchronize")?;
+            let attributes = Attributes::Cuda(function(CUDA_LIBRARIES, c"cuPointerGetAttributes")?);
+            let synchronize = function(CUDA_LIBRARIES, c"cuStreamSynchronize")?;
             Some(Self { vendor: "cuda", attributes, synchronize })
         }
     }
 
     fn hip() -> Option<Self> {
-        let names = [c"libamdhip64.so.7", c"libamdhip64.so.6"];
         // SAFETY: the type aliases match HIP's declarations.
         unsafe {
-            let attributes = Attributes::Hip(function(&names, c"hipPointerGetAttributes")?);
-            let synchronize = function(&names, c"hipStreamSynchronize")?;
+            let attributes = Attributes::Hip(function(HIP_LIBRARIES, c"hipPointerGetAttributes")?);
+            let synchronize = function(HIP_LIBRARIES, c"hipStreamSynchronize")?;
             Some(Self { vendor: "rocm", attributes, synchronize })
         }
     }

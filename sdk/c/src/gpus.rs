@@ -18,7 +18,8 @@ use crate::{
 /// The GPUs of the first vendor that has any.
 pub(crate) static GPUS: LazyLock<Vec<Device>> = LazyLock::new(|| {
     let config = Config::new();
-    ["cuda", "rocm"].iter().find_map(|vendor| config.devices(vendor).ok()).unwrap_or_default()
+    let vendors = if cfg!(rccl) { ["rocm", "cuda"] } else { ["cuda", "rocm"] };
+    vendors.iter().find_map(|vendor| config.devices(vendor).ok()).unwrap_or_default()
 });
 
 /// This thread's current GPU.

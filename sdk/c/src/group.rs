@@ -7,6 +7,7 @@ use std::{
 };
 
 use oxccl::{
+    Communicator,
     device::{self, StreamRef},
     inspect::Query,
     untyped::{Call, Collective, DataType},
@@ -15,9 +16,9 @@ use oxccl::{
 use crate::{
     backends::Backend,
     comm::{Cleanup, Comm},
-    comm_init::CommInit,
-    config::StructHeader,
     result::{ApiError, Result, ResultCode, catch_panic, exported, exported_async, non_null},
+    task::Task,
+    versioned::StructHeader,
 };
 
 /// A call whose arguments are checked, and which has not started.
@@ -53,7 +54,7 @@ impl DeferredCall {
 #[derive(Default)]
 struct GroupState {
     calls: Vec<(Arc<Comm>, DeferredCall)>,
-    inits: Vec<CommInit>,
+    tasks: Vec<Task>,
     cleanups: Vec<Cleanup>,
     /// The first error of a call in the group.
     first_error: Option<ApiError>,
@@ -93,12 +94,12 @@ pub(crate) fn defer_call(comm: Arc<Comm>, request: DeferredCall) {
     DEFERRED.with_borrow_mut(|deferred| deferred.calls.push((comm, request)));
 }
 
-/// Starts `init` now, or at the end of the group if one is open.
-pub(crate) fn begin(init: CommInit) -> Result<ResultCode> {
+/// Starts `task` now, or at the end of the group if one is open.
+pub(crate) fn begin(task: Task) -> Result<ResultCode> {
     if !is_open() {
-        return CommInit::begin_all(vec![init]);
+        return Task::begin_all(vec![task]);
     }
-    DEFERRED.with_borrow_mut(|deferred| deferred.inits.push(init));
+    DEFERRED.with_borrow_mut(|deferred| deferred.tasks.push(task));
     Ok(ResultCode::SUCCESS)
 }
 
@@ -114,35 +115,55 @@ pub(crate) fn clean_up(cleanup: Cleanup) -> Result<()> {
 /// Closes a group. If it is the outermost group and no call in it failed, passes its calls to
 /// `finish`. The group's clean-ups run afterwards in any case.
 fn close<T>(
-    finish: impl FnOnce(Vec<(Arc<Comm>, DeferredCall)>, Vec<CommInit>) -> Result<T>,
+    finish: impl FnOnce(Vec<(Arc<Comm>, DeferredCall)>, Vec<Task>) -> Result<T>,
 ) -> Result<T> {
     let depth = DEPTH.get().checked_sub(1).ok_or_else(|| ApiError::usage("no group is open"))?;
     DEPTH.set(depth);
-    let GroupState { calls, inits, cleanups, first_error } =
+    let GroupState { calls, tasks, cleanups, first_error } =
         if depth == 0 { DEFERRED.take() } else { GroupState::default() };
-    let outcome = first_error.map_or_else(|| finish(calls, inits), Err);
+    let outcome = first_error.map_or_else(|| finish(calls, tasks), Err);
     let cleaned = Vec::from_iter(cleanups.into_iter().map(Cleanup::run));
     outcome.and_then(|value| cleaned.into_iter().collect::<Result<()>>().map(|()| value))
 }
 
 fn run_calls(calls: &[(Arc<Comm>, DeferredCall)]) -> Result<()> {
+    let backends = calls.iter().map(|(comm, request)| comm.callable()?.backend(request.is_on_gpu));
+    let backends = backends.collect::<Result<Vec<_>>>()?;
     let mut on_host = oxccl::Group::new();
     let mut on_gpus = device::Group::new();
-    for (comm, request) in calls {
-        let backends = comm.callable()?;
-        match backends.backend(request.is_on_gpu) {
-            Backend::Host(world) => {
-                backends.wait_for(request.stream)?;
-                // SAFETY: the buffers are host memory, which the caller leaves alone until the
-                // group has ended.
-                on_host.add(world, unsafe { request.call.on_host() });
+    for ((comm, request), backend) in calls.iter().zip(&backends) {
+        let ranks: &Communicator = match backend {
+            Backend::World(world) => world,
+            Backend::HostPeer(peer) => peer,
+            Backend::Gpu(on_gpu) => {
+                on_gpus.add(on_gpu, request.stream, request.call);
+                continue;
             }
-            Backend::Gpu(backends) => on_gpus.add(backends, request.stream, request.call),
-        }
+        };
+        comm.backends()?.wait_for(request.stream)?;
+        // SAFETY: the buffers are host memory, which the caller leaves alone until the group has
+        // ended.
+        on_host.add(ranks, unsafe { request.call.on_host() });
     }
     // Enqueue the GPU calls first: that never waits, and the host calls may depend on them.
     on_gpus.enqueue()?;
     Ok(on_host.run()?)
+}
+
+fn end() -> Result<ResultCode> {
+    close(|calls, tasks| {
+        run_calls(&calls)?;
+        Task::begin_all(tasks)
+    })
+}
+
+/// Runs the body of an exported `function` in a group of its own.
+#[cfg(rccl)]
+pub(crate) fn exported_as_group(function: &str, body: impl FnOnce() -> Result<()>) -> ResultCode {
+    ncclGroupStart();
+    let code = exported_in_group(function, || body().map(|()| ResultCode::SUCCESS));
+    let ended = exported_async(function, end);
+    if code == ResultCode::SUCCESS { ended } else { code }
 }
 
 #[unsafe(no_mangle)]
@@ -153,12 +174,7 @@ extern "C" fn ncclGroupStart() -> ResultCode {
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGroupEnd() -> ResultCode {
-    exported_async("ncclGroupEnd", || {
-        close(|calls, inits| {
-            run_calls(&calls)?;
-            CommInit::begin_all(inits)
-        })
-    })
+    exported_async("ncclGroupEnd", end)
 }
 
 #[repr(C)]

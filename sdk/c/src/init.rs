@@ -2,56 +2,33 @@
 
 use std::{ffi::c_int, ptr::NonNull, slice};
 
-use oxccl::{Communicator, JobId, Reach};
+use oxccl::{Communicator, Config};
 
 use crate::{
-    comm_init::CommInit,
+    comm_init::{CommInit, cleared},
     config::{CommOptions, RawConfig},
     gpus::{GPUS, current_gpu},
     group,
     handle::CommHandle,
-    result::{ApiError, Out, Result, ResultCode, exported, exported_async, non_negative, non_null},
+    result::{ApiError, Out, Result, ResultCode, exported_async, non_negative, non_null},
     shrink,
+    task::Task,
+    unique_id::{Destination, UniqueId},
 };
-
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct UniqueId([u8; 128]);
 
 const NO_COLOR: c_int = -1;
 const SHRINK_ABORT: c_int = 1;
-
-/// Stores the handle of `init`'s communicator. Starts `init` now, or at the end of the open group.
-fn submit(init: CommInit, stored: Option<&mut CommHandle>) -> Result<ResultCode> {
-    let Some(stored) = stored else { return group::begin(init) };
-    *stored = CommHandle::new(init.child.clone());
-    group::begin(init).inspect_err(|_| drop(std::mem::replace(stored, CommHandle::NULL).retire()))
-}
-
-/// Sets an output handle to null, which it remains if the function fails.
-fn cleared<'a>(name: &str, out: Out<'a, CommHandle>) -> Result<&'a mut CommHandle> {
-    Ok(non_null(name, out)?.write(CommHandle::NULL))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ncclGetUniqueId(id: Out<'_, UniqueId>) -> ResultCode {
-    exported("ncclGetUniqueId", || {
-        let id = non_null("uniqueId", id)?;
-        id.write(UniqueId(CommOptions::from_env().settings.create_job(Reach::Network)?.to_bytes()));
-        Ok(())
-    })
-}
 
 /// Joins the job at `id`. Then closes the rendezvous server of `unused_id`, which would otherwise
 /// wait for ever.
 ///
 /// # Safety
 /// As for [`CommOptions::with`].
-unsafe fn join(
+pub(crate) unsafe fn join(
     stored: &mut CommHandle,
     (rank, size): (c_int, c_int),
     id: &UniqueId,
-    unused_id: Option<JobId>,
+    unused_id: Option<Destination>,
     config: *const RawConfig,
 ) -> Result<ResultCode> {
     let rank = non_negative("rank", rank)?;
@@ -61,16 +38,15 @@ unsafe fn join(
             "rank is {rank}, and must be below nranks, {size}"
         )));
     }
+    let destination = id.decode()?;
     // SAFETY: the caller guarantees what `CommOptions::with` requires.
-    let (id, options) =
-        (JobId::from_bytes(&id.0)?, unsafe { CommOptions::from_env().with(config) }?);
-    let settings = options.settings.clone();
-    let join = move || {
-        let world = settings.join(&id, rank, size)?;
-        unused_id.inspect(|unused_id| settings.0.cancel(&unused_id.0, "its job used another id"));
+    let options = unsafe { CommOptions::from_env().with(config) }?;
+    let join = move |settings: &Config| {
+        let world = destination.join(settings, rank, size)?;
+        unused_id.inspect(|unused_id| unused_id.cancel(settings, "its job used another id"));
         Ok(Some(world))
     };
-    submit(CommInit::new(options, current_gpu()?, join), Some(stored))
+    CommInit::new(options, current_gpu()?, join).submit(Some(stored))
 }
 
 #[unsafe(no_mangle)]
@@ -119,7 +95,7 @@ unsafe extern "C" fn ncclCommInitRankScalable(
             unsafe { slice::from_raw_parts(non_null("commIds", ids)?.as_ptr(), id_count as usize) };
         // The job uses only the first id. Rank `i` closes the server of id `i`.
         let unused_id = ids.get(rank as usize).filter(|_| rank > 0);
-        let unused_id = unused_id.map(|id| JobId::from_bytes(&id.0)).transpose()?;
+        let unused_id = unused_id.map(UniqueId::decode).transpose()?;
         // SAFETY: `nccl.h` requires `config` to be null or initialised.
         unsafe { join(stored, (rank, size), &ids[0], unused_id, config) }
     })
@@ -147,10 +123,10 @@ unsafe extern "C" fn ncclCommInitAll(
         let options = CommOptions::from_env();
         let mut inits = Vec::new();
         for (rank, world) in options.settings.threads(size)?.into_iter().enumerate() {
-            inits.push(CommInit::new(options.clone(), gpu_of(rank)?, || Ok(Some(world))));
+            inits.push(CommInit::new(options.clone(), gpu_of(rank)?, |_| Ok(Some(world))));
         }
-        let made: Vec<_> = inits.iter().map(|init| init.child.clone()).collect();
-        let code = CommInit::begin_all(inits)?;
+        let (made, tasks): (Vec<_>, _) = inits.into_iter().map(|it| (it.child, it.task)).unzip();
+        let code = Task::begin_all(tasks)?;
         for (rank, comm) in made.into_iter().enumerate() {
             // SAFETY: `nccl.h` requires `comms` to have room for `ndev` handles.
             unsafe { comms.add(rank).write(CommHandle::new(comm)) };
@@ -171,14 +147,13 @@ unsafe extern "C" fn ncclCommSplit(
         let stored = cleared("newcomm", child)?;
         let color = (color != NO_COLOR).then_some(color.cast_unsigned());
         let parent = comm.get()?.clone();
-        let is_revoked = parent.is_revoked();
-        let split = move |world: &Communicator| {
-            // A revoked communicator cannot run the split's collective, so shrink it first.
-            let working = is_revoked.then(|| shrink::shrink_exactly(world, &[])).transpose()?;
-            Ok(working.as_ref().unwrap_or(world).split(color, key.into())?)
+        let comm = parent.clone();
+        let split = move |world: &Communicator, _: &Config| {
+            let restored = shrink::restored_if_revoked(&comm)?;
+            Ok(restored.as_ref().unwrap_or(world).split(color, key.into())?)
         };
         // SAFETY: `nccl.h` requires `config` to be null or initialised.
-        submit(unsafe { CommInit::from_parent(parent, config, split) }?, color.and(Some(stored)))
+        unsafe { CommInit::from_parent(parent, config, split) }?.submit(color.and(Some(stored)))
     })
 }
 
@@ -219,12 +194,14 @@ unsafe extern "C" fn ncclCommShrink(
             other.ok_or_else(|| ApiError::argument(wrong()))
         };
         let excluded = listed.into_iter().flatten().map(other).collect::<Result<Vec<_>>>()?;
-        let shrink = move |world: &Communicator| shrink::shrink_exactly(world, &excluded).map(Some);
+        let shrink = move |world: &Communicator, _: &Config| {
+            shrink::shrink_exactly(world, &excluded).map(Some)
+        };
         // SAFETY: `nccl.h` requires `config` to be null or initialised.
         let init = unsafe { CommInit::from_parent(parent.clone(), config, shrink) }?;
         if flags == SHRINK_ABORT {
             backends.abort();
         }
-        submit(init, Some(stored))
+        init.submit(Some(stored))
     })
 }

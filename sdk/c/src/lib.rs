@@ -1,5 +1,6 @@
 //! `libnccl.so.2`: NCCL's C API, implemented on the `oxccl` crate. `include/nccl.h` states each
-//! function's contract.
+//! function's contract. The package in `rccl` builds the same source as `librccl.so.1`, with
+//! `cfg(rccl)`.
 //!
 //! An `ncclComm_t` is a `CommHandle` to a `Comm`. The `Backends` of a `Comm` send each call to the
 //! host or the GPU, depending on where its buffers are. Errors are `ApiError`s, which become a
@@ -14,19 +15,30 @@
 #[macro_use]
 mod aliases;
 mod backends;
+mod binding;
+mod call_config;
 mod calls;
 mod comm;
 mod comm_init;
 mod config;
 mod destroy;
 mod driver;
+mod events;
 mod gpus;
 mod group;
+mod grow;
 mod handle;
 mod init;
 mod memory;
 mod operators;
+mod properties;
 mod queries;
+#[cfg(rccl)]
+mod rccl;
 mod result;
 mod shrink;
+mod suspend;
+mod task;
+mod unique_id;
 mod unsupported;
+mod versioned;

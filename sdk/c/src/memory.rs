@@ -14,6 +14,7 @@ use oxccl::{Registration, SharedBuffer};
 use oxccl_os::lock;
 
 use crate::{
+    comm::RegisteredBuffer,
     gpus::{current_gpu, host_can_read},
     handle::CommHandle,
     result::{ApiError, Out, Result, ResultCode, exported, non_null},
@@ -74,7 +75,9 @@ unsafe fn register(
     // SAFETY: the caller guarantees that the buffer stays allocated while it is registered.
     let registration = is_on_host.then(|| unsafe { Registration::new(buffer, size) });
     *handle = NEXT.fetch_add(1, Relaxed);
-    lock(&comm.registrations).insert(*handle, registration);
+    let registered =
+        RegisteredBuffer { address: buffer.expose_provenance(), _on_host: registration };
+    lock(&comm.registrations).insert(*handle, registered);
     Ok(())
 }
 
@@ -82,8 +85,12 @@ fn deregister(comm: CommHandle, handle: usize) -> Result<()> {
     let registration = lock(&comm.get()?.registrations).remove(&handle);
     match registration.is_some() || handle == 0 {
         true => Ok(()),
-        false => Err(ApiError::argument("the handle is not registered with this communicator")),
+        false => Err(not_registered()),
     }
+}
+
+fn not_registered() -> ApiError {
+    ApiError::argument("the handle is not registered with this communicator")
 }
 
 #[unsafe(no_mangle)]
@@ -117,4 +124,18 @@ unsafe extern "C" fn ncclCommWindowRegister(
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommWindowDeregister(comm: CommHandle, window: usize) -> ResultCode {
     exported("ncclCommWindowDeregister", || deregister(comm, window))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclWinGetUserPtr(
+    comm: CommHandle,
+    window: usize,
+    pointer: Out<'_, *mut c_void>,
+) -> ResultCode {
+    exported("ncclWinGetUserPtr", || {
+        let pointer = non_null("outUserPtr", pointer)?.write(ptr::null_mut());
+        let address = lock(&comm.get()?.registrations).get(&window).map(|buffer| buffer.address);
+        *pointer = ptr::with_exposed_provenance_mut(address.ok_or_else(not_registered)?);
+        Ok(())
+    })
 }

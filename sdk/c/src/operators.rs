@@ -47,6 +47,19 @@ pub(crate) fn data_type(number: c_int) -> Result<DataType> {
     TYPES.get(number as usize).copied().ok_or_else(unknown)
 }
 
+/// On some AMD GPUs, RCCL's two 8-bit floats are the FNUZ formats, in which the bits of oxccl's -0
+/// are a NaN. A program does not say which format it has.
+#[inline]
+pub(crate) fn check_rccl_reduces(data_type: DataType) -> Result<()> {
+    if matches!(data_type, DataType::F8E4M3 | DataType::F8E5M2) {
+        return Err(ApiError::argument(
+            "librccl cannot reduce 8-bit floats, because their format in RCCL depends on the GPU; \
+             convert them to a wider type",
+        ));
+    }
+    Ok(())
+}
+
 /// The operators created for a communicator, by number.
 pub(crate) type Operators = BTreeMap<c_int, ScaledSum>;
 

@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// The NCCL release whose interface this library implements, as in `nccl.h`.
-const VERSION: c_int = 22809;
+const VERSION: c_int = 23207;
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGetVersion(version: Out<'_, c_int>) -> ResultCode {
@@ -73,6 +73,5 @@ extern "C" fn ncclCommUserRank(comm: CommHandle, rank: Out<'_, c_int>) -> Result
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommCuDevice(comm: CommHandle, device: Out<'_, c_int>) -> ResultCode {
-    let number = |backends: &Backends| backends.gpu().map_or(-1, |gpu| gpu.number() as c_int);
-    query("ncclCommCuDevice", comm, device, number)
+    query("ncclCommCuDevice", comm, device, Backends::gpu_number)
 }

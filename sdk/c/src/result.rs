@@ -24,6 +24,8 @@ impl ResultCode {
     const USAGE: Self = Self(5);
     const REMOTE: Self = Self(6);
     pub(crate) const IN_PROGRESS: Self = Self(7);
+    /// Only NCCL's device-side API returns this.
+    const TIMEOUT: Self = Self(8);
 
     pub(crate) fn text(self) -> &'static CStr {
         match self {
@@ -35,6 +37,7 @@ impl ResultCode {
             Self::USAGE => c"invalid usage (ncclGetLastError says why)",
             Self::REMOTE => c"a rank died, aborted or is late (ncclGetLastError says which)",
             Self::IN_PROGRESS => c"in progress",
+            Self::TIMEOUT => c"timeout",
             _ => c"not a result code",
         }
     }
@@ -61,6 +64,11 @@ impl ApiError {
     #[cold]
     pub(crate) fn usage(text: impl Into<Box<str>>) -> Self {
         Self { code: ResultCode::USAGE, text: text.into() }
+    }
+
+    #[cold]
+    pub(crate) fn device(text: impl Into<Box<str>>) -> Self {
+        Self { code: ResultCode::DEVICE, text: text.into() }
     }
 
     #[cold]

@@ -4,7 +4,10 @@ use std::collections::BTreeSet;
 
 use oxccl::Communicator;
 
-use crate::result::{ApiError, Result};
+use crate::{
+    comm::Comm,
+    result::{ApiError, Result},
+};
 
 /// Creates a communicator of exactly the ranks that are not `excluded`, or fails.
 ///
@@ -24,4 +27,10 @@ pub(crate) fn shrink_exactly(world: &Communicator, excluded: &[usize]) -> Result
          another rank. Call ncclCommShrink again with that in excludeRanksList too",
         oxccl_log::ranks(missing)
     )))
+}
+
+/// A revoked communicator cannot run the collectives of a split or a grow. This gives a working one
+/// with the same ranks.
+pub(crate) fn restored_if_revoked(comm: &Comm) -> Result<Option<Communicator>> {
+    comm.is_revoked().then(|| shrink_exactly(&comm.backends()?.world, &[])).transpose()
 }

@@ -8,6 +8,7 @@ use std::ffi::c_int;
 
 use crate::{
     group,
+    properties::Team,
     result::{ApiError, ResultCode},
 };
 
@@ -39,15 +40,6 @@ fn warn(function: &str, reason: &str) {
     oxccl_log::warn(&format!("{function}: {reason}"));
 }
 
-/// `ncclTeam_t`.
-#[repr(C)]
-#[derive(Default)]
-struct Team {
-    size: c_int,
-    rank: c_int,
-    stride: c_int,
-}
-
 fn empty_team(function: &str, reason: &str) -> Team {
     warn(function, reason);
     Team::default()
@@ -68,7 +60,6 @@ unsupported!(
     refuse,
     NO_DEVICE_API,
     [
-        ncclCommQueryProperties,
         ncclDevCommCreate,
         ncclDevCommDestroy,
         ncclGetCftDeviceLeInfo,
@@ -83,53 +74,15 @@ unsupported!(
         ncclGinOutboxCreateRequirement,
         ncclLLA2ACreateRequirement,
         ncclLsaBarrierCreateRequirement,
-        ncclWinGetUserPtr,
     ]
 );
-unsupported!(
-    Team,
-    empty_team,
-    NO_DEVICE_API,
-    [ncclTeamCft, ncclTeamCftMultimem, ncclTeamLsa, ncclTeamRail, ncclTeamWorld]
-);
-unsupported!(
-    c_int,
-    minus_one,
-    NO_DEVICE_API,
-    [ncclLLA2ACalcSlots, ncclTeamRankToLsa, ncclTeamRankToWorld]
-);
-unsupported!(
-    ResultCode,
-    refuse_with_group,
-    "oxccl's collectives take no configuration; call the function without Config in its name",
-    [
-        ncclAllGatherConfig,
-        ncclAllReduceConfig,
-        ncclAlltoAllConfig,
-        ncclBroadcastConfig,
-        ncclGatherConfig,
-        ncclReduceConfig,
-        ncclReduceScatterConfig,
-        ncclScatterConfig,
-    ]
-);
+unsupported!(Team, empty_team, NO_DEVICE_API, [ncclTeamCft, ncclTeamCftMultimem]);
+unsupported!(c_int, minus_one, NO_DEVICE_API, [ncclLLA2ACalcSlots]);
 unsupported!(
     ResultCode,
     refuse_with_group,
     "oxccl has no one-sided calls; use ncclSend and ncclRecv",
     [ncclPutSignal, ncclSignal, ncclWaitSignal]
-);
-unsupported!(
-    ResultCode,
-    refuse_with_group,
-    "oxccl's C API cannot grow a communicator; make a new one with ncclCommInitRank",
-    [ncclCommGetUniqueId, ncclCommGrow]
-);
-unsupported!(
-    ResultCode,
-    refuse,
-    "oxccl cannot suspend a communicator or report its memory; ncclCommDestroy frees the memory",
-    [ncclCommMemStats, ncclCommResume, ncclCommSuspend]
 );
 unsupported!(ResultCode, refuse, "oxccl does not encrypt data", [ncclSetEncryption]);
 unsupported!(
@@ -159,3 +112,26 @@ unsupported!(
     "oxccl sets its log up once; set NCCL_DEBUG before the process's first call",
     [ncclResetDebugInit, ncclResetDebugInitInternal]
 );
+
+#[cfg(rccl)]
+unsupported!(
+    ResultCode,
+    refuse_with_group,
+    "oxccl has no fused bias; call ncclAllReduce, and then add the bias",
+    [ncclAllReduceWithBias]
+);
+#[cfg(rccl)]
+unsupported!(
+    ResultCode,
+    refuse_with_group,
+    "oxccl does not read MSCCL's files; write the algorithm as a plugin",
+    [mscclLoadAlgo, mscclRunAlgo, mscclUnloadAlgo]
+);
+
+/// `ncclCommDump(ncclComm_t, std::unordered_map<std::string, std::string> &)`, a C++ function.
+#[cfg(rccl)]
+#[unsafe(export_name = "_Z12ncclCommDumpP8ncclCommRSt13unordered_mapINSt7__cxx1112basic_stringIc\
+                        St11char_traitsIcESaIcEEES7_St4hashIS7_ESt8equal_toIS7_ESaISt4pairIKS7_S7_EEE")]
+extern "C" fn comm_dump() -> ResultCode {
+    refuse("ncclCommDump", "oxccl has no such dump; `oxccl status` shows a job's state")
+}

@@ -2,9 +2,9 @@
 
 mod common;
 
-use std::{collections::BTreeSet, fs, process::Command};
+use std::{collections::BTreeSet, process::Command};
 
-use common::{exports, library, output, run_cases, source};
+use common::{declared, exports, library, output, run_cases, source};
 
 #[test]
 fn calls() {
@@ -17,22 +17,28 @@ fn lifecycle() {
 }
 
 #[test]
+fn growing() {
+    run_cases("growing", |_| {});
+}
+
+#[test]
+fn configs() {
+    run_cases("configs", |_| {});
+}
+
+#[test]
 fn interposed() {
     run_cases("interposed", |_| {});
 }
 
 #[test]
 fn it_exports_what_the_header_declares_and_an_alias_for_each_function() {
-    let header = fs::read_to_string(source("include/nccl.h")).unwrap();
-    let declared = BTreeSet::from_iter(header.lines().filter_map(|line| {
-        let rest = line.strip_prefix("ncclResult_t ").or(line.strip_prefix("const char *"))?;
-        Some(rest.split_once('(')?.0.to_owned())
-    }));
+    let declared = declared("nccl.h");
     let (functions, aliases): (BTreeSet<_>, BTreeSet<_>) =
         exports(&library()).into_iter().partition(|name| name.starts_with("nccl"));
     assert_eq!(Vec::from_iter(declared.difference(&functions)), [""; 0]);
     assert_eq!(aliases, functions.iter().map(|name| format!("p{name}")).collect());
-    assert_eq!((declared.len(), functions.len()), (40, 97));
+    assert_eq!((declared.len(), functions.len()), (60, 97));
     assert!(output(Command::new("readelf").arg("-d").arg(library())).contains("[libnccl.so.2]"));
 }
 

@@ -4,6 +4,10 @@ mod common;
 
 #[test]
 fn calls_on_gpus() {
-    let plugins = std::env::var_os("OXCCL_TEST_PLUGINS").expect("run `cargo xtask test gpu`");
-    common::run_cases("gpu", |case| _ = case.env("OXCCL_PLUGIN_PATH", &plugins));
+    common::run_cases_with_plugins("gpu");
+}
+
+#[test]
+fn lifecycle_on_gpus() {
+    common::run_cases_with_plugins("gpu_lifecycle");
 }

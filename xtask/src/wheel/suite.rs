@@ -11,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::{build, gcc_prefix, output, plugins};
 use crate::{
+    c_libraries::C_LIBRARIES,
     packages::PROGRAM,
     requirements::Requirement,
     suite::{RunPolicy, Suite},
@@ -177,17 +178,20 @@ fn binaries_keep_their_link_options(workspace: &Workspace, user: &User) -> Resul
     let readelf = |option: &str, file: &str| {
         output(Command::new(&program).args(["--wide", option]).arg(user.package.join(file)))
     };
-    let library = "lib/libnccl.so.2";
-    let dynamic = readelf("--dynamic", library)?;
-    assert_has(&dynamic, "soname: [libnccl.so.2]")?;
-    assert_has(&dynamic, "NODELETE")?;
-    // -Bsymbolic-functions leaves none of the library's own functions for the loader to bind.
-    let relocations = readelf("--relocs", library)?;
-    ensure!(!relocations.contains(" nccl"), "{library} may call another NCCL:\n{relocations}");
+    let libraries = C_LIBRARIES.map(|library| format!("lib/{}", library.soname));
+    for library in &libraries {
+        let dynamic = readelf("--dynamic", library)?;
+        assert_has(&dynamic, &format!("soname: [{}]", library.trim_start_matches("lib/")))?;
+        assert_has(&dynamic, "NODELETE")?;
+        // -Bsymbolic-functions leaves none of the library's own functions for the loader to bind.
+        let relocations = readelf("--relocs", library)?;
+        ensure!(!relocations.contains(" nccl"), "{library} may call another NCCL:\n{relocations}");
+    }
 
     let plugins = plugins().map(|plugin| format!("lib/oxccl/{}", plugin.file_name()));
-    for file in
-        plugins.chain(["bin/oxccl", library, INTERPOSER, "_native.abi3.so"].map(String::from))
+    for file in plugins
+        .chain(["bin/oxccl", INTERPOSER, "_native.abi3.so"].map(String::from))
+        .chain(libraries)
     {
         // A binary whose panics abort does not import this.
         assert_has(&readelf("--dyn-syms", &file)?, "_Unwind_RaiseException")?;

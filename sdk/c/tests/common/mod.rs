@@ -1,4 +1,5 @@
 //! Builds the C programs in `programs` against the header and the library, and runs their cases.
+//! The tests of `librccl` use this too.
 
 #![allow(dead_code, reason = "each test program uses some of this")]
 
@@ -6,16 +7,30 @@ use std::{
     collections::BTreeSet,
     env,
     ffi::{OsStr, OsString},
+    fs,
     path::{Path, PathBuf},
     process::Command,
 };
 
+const SONAME: &str = if cfg!(rccl) { "librccl.so.1" } else { "libnccl.so.2" };
+
 pub(crate) fn library() -> PathBuf {
-    env::current_exe().unwrap().with_file_name("libnccl.so")
+    env::current_exe().unwrap().with_file_name(SONAME.rsplit_once('.').unwrap().0)
 }
 
 pub(crate) fn source(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(if cfg!(rccl) { ".." } else { "" }).join(name)
+}
+
+/// The functions that a header in `include` declares.
+pub(crate) fn declared(header: &str) -> BTreeSet<String> {
+    let text = fs::read_to_string(source("include").join(header)).unwrap();
+    let function = |line: &str| {
+        let results = ["ncclResult_t ", "ncclTeam_t ", "int ", "const char *"];
+        let rest = results.iter().find_map(|result| line.strip_prefix(result))?;
+        Some(rest.split_once('(')?.0.to_owned())
+    };
+    text.lines().filter_map(function).collect()
 }
 
 /// What a command that must succeed printed.
@@ -37,6 +52,12 @@ pub(crate) fn run_cases(name: &str, prepare: impl Fn(&mut Command)) {
     run_cases_with_headers(name, &[source("include")], prepare);
 }
 
+/// As [`run_cases`], with the GPU plugins.
+pub(crate) fn run_cases_with_plugins(name: &str) {
+    let plugins = env::var_os("OXCCL_TEST_PLUGINS").expect("run `cargo xtask test gpu`");
+    run_cases(name, |case| _ = case.env("OXCCL_PLUGIN_PATH", &plugins));
+}
+
 /// As [`run_cases`], with the headers in `directories`.
 pub(crate) fn run_cases_with_headers(
     name: &str,
@@ -44,7 +65,7 @@ pub(crate) fn run_cases_with_headers(
     prepare: impl Fn(&mut Command),
 ) {
     let directory = tempfile::tempdir().unwrap();
-    std::os::unix::fs::symlink(library(), directory.path().join("libnccl.so.2")).unwrap();
+    std::os::unix::fs::symlink(library(), directory.path().join(SONAME)).unwrap();
     let program = directory.path().join(name);
     output(
         Command::new("cc")
@@ -63,6 +84,27 @@ pub(crate) fn run_cases_with_headers(
         command.envs([("OXCCL_CONF_FILE", "none"), ("NCCL_SOCKET_IFNAME", "lo")]);
         prepare(command.env("OXCCL_TIMEOUT", "60"));
         output(&mut command);
+    }
+}
+
+/// Runs a Python program in `clients` with the library preloaded, as a command that `prepare` has
+/// seen. Checks that oxccl ran calls on each of the program's `ranks`.
+pub(crate) fn run_client(name: &str, ranks: usize, prepare: impl FnOnce(&mut Command)) {
+    let python = env::var_os("OXCCL_TEST_PYTHON").expect("run `cargo xtask test nccl`");
+    let directory = tempfile::tempdir().unwrap();
+    let log = directory.path().join("log");
+    let mut command = Command::new("timeout");
+    command.arg("200").arg(python).arg("-B").arg(source("tests/clients").join(name));
+    command.envs([("OXCCL_CONF_FILE", "none"), ("NCCL_SOCKET_IFNAME", "lo")]);
+    // The real library does not read settings under these names.
+    command.envs([("OXCCL_DEBUG", "INFO"), ("OXCCL_DEBUG_SUBSYS", "COLL")]);
+    prepare(command.env("OXCCL_DEBUG_FILE", &log).env("LD_PRELOAD", library()));
+    output(&mut command);
+    let log = fs::read_to_string(log).unwrap();
+    for rank in 0..ranks {
+        let is_its_call =
+            |line: &str| line.contains(&format!("[{rank}]")) && line.contains("all_reduce");
+        assert!(log.lines().any(is_its_call), "rank {rank} is not in:\n{log}");
     }
 }
 

@@ -115,6 +115,22 @@ static void operators_rank(ncclUniqueId id, int rank, int size) {
 
 static void types_and_operators(void) { fork_ranks(2, -1, operators_rank); }
 
+static void skipping_rank(ncclUniqueId id, int rank, int size) {
+  ncclComm_t comm = joined(id, rank, size);
+  if (rank == 0) {
+    OK(ncclAllReduce(NULL, NULL, 0, ncclInt, ncclSum, comm, NULL));
+    OK(ncclGroupStart());
+    OK(ncclBroadcast(NULL, NULL, 0, ncclInt, 1, comm, NULL));
+    OK(ncclGroupEnd());
+    FAILS(ncclGather(NULL, NULL, 0, ncclInt, 2, comm, NULL), ncclInvalidArgument, "root is 2");
+    FAILS(ncclAllReduce(NULL, NULL, 0, ncclInt, 9, comm, NULL), ncclInvalidArgument, "op is 9");
+  }
+  check_works(comm, rank, size);
+  OK(ncclCommDestroy(comm));
+}
+
+static void a_rank_may_skip_an_empty_collective(void) { fork_ranks(2, -1, skipping_rank); }
+
 static void one_thread_drives_all_ranks(void) {
   enum { COUNT = 1 << 18 };
   static int sent[RANKS][COUNT], received[RANKS][COUNT], sums[RANKS];
@@ -160,7 +176,7 @@ static void bad_arguments(void) {
   void *pointer;
 #define REFUSED(call, words) FAILS(call, ncclInvalidArgument, words)
   OK(ncclGetVersion(&number));
-  CHECK(number == NCCL_VERSION(2, 28, 9));
+  CHECK(number == NCCL_VERSION(2, 32, 7));
 #ifdef OXCCL
   CHECK(number == NCCL_VERSION_CODE && number == NCCL_VERSION(NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH));
 #endif
@@ -224,9 +240,10 @@ static void bad_arguments(void) {
   CHECK(number == -1);
   OK(ncclCommDestroy(comm));
   REFUSED(ncclCommDestroy(comm), "was destroyed");
+  OK(ncclCommFinalize(NULL));
   OK(ncclCommDestroy(NULL));
   OK(ncclCommAbort(NULL));
 }
 
 MAIN(TEST(collectives), TEST(types_and_operators), TEST(one_thread_drives_all_ranks),
-     TEST(bad_arguments))
+     TEST(a_rank_may_skip_an_empty_collective), TEST(bad_arguments))

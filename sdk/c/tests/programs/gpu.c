@@ -1,56 +1,14 @@
 /* Calls on a GPU's memory, through CUDA's driver. Some cases need two GPUs. */
 
-#include "harness.h"
+#include "driver.h"
 
-#include <dlfcn.h>
 #include <errno.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <pthread.h>
 #include <stdbool.h>
-#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
-
-/* Calls a function of the driver, all of whose arguments here fit a register. */
-#define CUDA(name, ...) CHECK(!call_driver(#name, (size_t[4]){__VA_ARGS__}))
-
-static int call_driver(const char *name, const size_t arguments[4]) {
-  int (*function)(size_t, size_t, size_t, size_t);
-  *(void **)&function = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name);
-  CHECK(function);
-  return function(arguments[0], arguments[1], arguments[2], arguments[3]);
-}
-
-enum { COUNT = 5000, BYTES = COUNT * sizeof(int) };
-
-/* Makes a GPU current, and returns a stream on it. */
-static cudaStream_t use_gpu(int number) {
-  size_t context;
-  cudaStream_t stream;
-  CUDA(cuInit, 0);
-  CUDA(cuDevicePrimaryCtxRetain, (size_t)&context, number);
-  CUDA(cuCtxSetCurrent, context);
-  CUDA(cuStreamCreate, (size_t)&stream, 1);
-  return stream;
-}
-
-/* A buffer on the current GPU that counts up in steps of `step`. */
-static int *counting(int step, cudaStream_t stream) {
-  int *buffer, host[COUNT];
-  for (int at = 0; at < COUNT; at++) host[at] = at * step;
-  OK(ncclMemAlloc((void **)&buffer, BYTES));
-  CUDA(cuMemcpyHtoDAsync_v2, (size_t)buffer, (size_t)host, BYTES, (size_t)stream);
-  CUDA(cuStreamSynchronize, (size_t)stream);
-  return buffer;
-}
-
-static void check_counts(const int *buffer, int step, cudaStream_t stream) {
-  int host[COUNT];
-  CUDA(cuMemcpyDtoHAsync_v2, (size_t)host, (size_t)buffer, BYTES, (size_t)stream);
-  CUDA(cuStreamSynchronize, (size_t)stream);
-  for (int at = 0; at < COUNT; at++) CHECK(host[at] == at * step);
-}
 
 static void both_memories_rank(ncclUniqueId id, int rank, int size) {
   cudaStream_t stream = use_gpu(0);
@@ -86,29 +44,6 @@ static void both_memories_rank(ncclUniqueId id, int rank, int size) {
 }
 
 static void both_memories(void) { fork_ranks(2, -1, both_memories_rank); }
-
-/* Host memory that starts as zeros. */
-static void *pinned(void) {
-  void *host = mmap(NULL, BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  CUDA(cuMemHostRegister_v2, (size_t)host, BYTES, 3);
-  return host;
-}
-
-/* Holds the stream's later work until the result is set to 1. */
-static _Atomic size_t *hold(cudaStream_t stream) {
-  size_t address;
-  _Atomic size_t *flag = pinned();
-  CUDA(cuMemHostGetDevicePointer_v2, (size_t)&address, (size_t)flag, 0);
-  CUDA(cuStreamWaitValue64_v2, (size_t)stream, address, 1, 1);
-  return flag;
-}
-
-static size_t end_capture(cudaStream_t stream) {
-  size_t graph, replay;
-  CUDA(cuStreamEndCapture, (size_t)stream, (size_t)&graph);
-  CUDA(cuGraphInstantiateWithFlags, (size_t)&replay, graph, 0);
-  return replay;
-}
 
 static void every_kind_of_memory_rank(ncclUniqueId id, int rank, int size) {
   int *kinds[3], *in_graph, host[COUNT];
@@ -248,12 +183,6 @@ static void a_graphs_memory_is_known_in_a_sandbox(void) {
   check_counts(in_graph, 1, stream);
 }
 
-enum { NOT_READY = 600, LAUNCH_FAILED = 719 };
-
-static int query(cudaStream_t stream) {
-  return call_driver("cuStreamQuery", (size_t[4]){(size_t)stream});
-}
-
 /* Through this, each other rank tells rank 0 that its call is on its stream. */
 static int enqueued[2];
 
@@ -294,13 +223,6 @@ static void a_failed_call_holds_its_stream_rank(ncclUniqueId id, int rank, int s
 static void a_failed_call_holds_its_stream(void) {
   CHECK(!pipe(enqueued));
   fork_ranks(5, 0, a_failed_call_holds_its_stream_rank);
-}
-
-static size_t captured_all_reduce(ncclComm_t comm, cudaStream_t stream) {
-  int *data = counting(1, stream);
-  CUDA(cuStreamBeginCapture_v2, (size_t)stream, 0);
-  OK(ncclAllReduce(data, data, COUNT, ncclInt, ncclSum, comm, stream));
-  return end_capture(stream);
 }
 
 static void a_program_that_never_asks_gets_a_device_error(void) {

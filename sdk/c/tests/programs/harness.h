@@ -70,6 +70,14 @@ static inline void check_works(ncclComm_t comm, int rank, int size) {
   CHECK(sum == size * (size + 1) / 2);
 }
 
+#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 29, 7)
+static inline uint64_t memory_stat(ncclComm_t comm, ncclCommMemStat_t stat) {
+  uint64_t value;
+  OK(ncclCommMemStats(comm, stat, &value));
+  return value;
+}
+#endif
+
 struct test {
   const char *name;
   void (*run)(void);

@@ -29,13 +29,13 @@ static void a_profiler_reaches_the_library_through_its_alias(void) {
 }
 
 static void a_function_with_nothing_behind_it_says_why(void) {
-  ncclResult_t (*suspend)(void), (*configured)(void);
-  *(void **)&suspend = dlsym(RTLD_DEFAULT, "pncclCommSuspend");
-  *(void **)&configured = dlsym(RTLD_DEFAULT, "ncclAllReduceConfig");
-  FAILS(suspend(), ncclInvalidUsage, "ncclCommSuspend: oxccl cannot suspend");
+  ncclResult_t (*encrypt)(void), (*put)(void);
+  *(void **)&encrypt = dlsym(RTLD_DEFAULT, "pncclSetEncryption");
+  *(void **)&put = dlsym(RTLD_DEFAULT, "ncclPutSignal");
+  FAILS(encrypt(), ncclInvalidUsage, "ncclSetEncryption: oxccl does not encrypt");
   OK(ncclGroupStart());
-  FAILS(configured(), ncclInvalidUsage, "take no configuration");
-  FAILS(ncclGroupEnd(), ncclInvalidUsage, "ncclAllReduceConfig");
+  FAILS(put(), ncclInvalidUsage, "no one-sided calls");
+  FAILS(ncclGroupEnd(), ncclInvalidUsage, "ncclPutSignal");
 }
 
 /* On a thread that is hurried, the clock gains a second each time that it is read. */

@@ -2,7 +2,9 @@
 
 #include "harness.h"
 
+#include <netinet/in.h>
 #include <pthread.h>
+#include <sys/socket.h>
 
 static void joining_in_a_group(void) {
   ncclUniqueId id;
@@ -68,6 +70,91 @@ static void joining_without_blocking(void) {
   CHECK((state == ncclSuccess ? after(ncclSuccess, comms[1]) : state) == ncclRemoteError);
   CHECK(strstr(ncclGetLastError(comms[1]), "rank 0"));
   OK(ncclCommAbort(comms[1]));
+}
+
+static void a_child_and_its_parent_are_ready_together(void) {
+  ncclComm_t comm, child;
+  setenv("NCCL_COMM_BLOCKING", "0", 1);
+  CHECK(ncclCommInitAll(&comm, 1, NULL) == ncclInProgress);
+  OK(after(ncclInProgress, comm));
+  for (int turn = 0; turn < 100; turn++) {
+    ncclResult_t state = ncclCommSplit(comm, 0, 0, &child, NULL);
+    while (state == ncclInProgress) OK(ncclCommGetAsyncError(turn % 2 ? comm : child, &state));
+    check_works(turn % 2 ? child : comm, 0, 1);
+    OK(ncclCommDestroy(child));
+  }
+  OK(ncclCommFinalize(comm));
+  OK(ncclCommDestroy(comm));
+}
+
+static void the_blocking_setting_overrides_a_config(void) {
+  ncclUniqueId id;
+  ncclComm_t comm;
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  for (int blocks = 0; blocks < 2; blocks++) {
+    setenv("NCCL_COMM_BLOCKING", blocks ? "1" : "0", 1);
+    config.blocking = !blocks;
+    OK(ncclGetUniqueId(&id));
+    CHECK(ncclCommInitRankConfig(&comm, 1, id, 0, &config) == (blocks ? ncclSuccess : ncclInProgress));
+    OK(after(ncclInProgress, comm));
+    check_works(comm, 0, 1);
+    OK(ncclCommDestroy(comm));
+  }
+}
+
+/* Each rank makes the id by itself, for one communicator after another. */
+static void own_id_rank(ncclUniqueId unused, int rank, int size) {
+  for (int turn = 0; turn < 3; turn++) {
+    ncclUniqueId id;
+    OK(ncclGetUniqueId(&id));
+    CHECK(!memcmp(&id, &unused, sizeof id));
+    ncclComm_t comm = joined(id, rank, size);
+    check_works(comm, rank, size);
+    OK(ncclCommDestroy(comm));
+  }
+}
+
+static void every_rank_makes_the_same_id_from_an_address(void) {
+  /* Binding the port without listening keeps other tests from taking it. */
+  struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  const int holder = socket(AF_INET, SOCK_STREAM, 0);
+  CHECK(!setsockopt(holder, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)));
+  CHECK(!bind(holder, (void *)&address, sizeof address));
+  CHECK(!getsockname(holder, (void *)&address, &(socklen_t){sizeof address}));
+  char text[32];
+  ncclUniqueId id;
+  ncclComm_t comm;
+
+  setenv("NCCL_COMM_ID", "127.0.0.1", 1);
+  FAILS(ncclGetUniqueId(&id), ncclInvalidArgument, "NCCL_COMM_ID must be a host and a port");
+  sprintf(text, "127.0.0.1:%d", ntohs(address.sin_port));
+  setenv("NCCL_COMM_ID", text, 1);
+  unsetenv("OXCCL_JOB_KEY");
+  FAILS(ncclGetUniqueId(&id), ncclInvalidUsage, "same OXCCL_JOB_KEY");
+  setenv("OXCCL_JOB_KEY", "a secret that the ranks share", 1);
+  fork_ranks(3, -1, own_id_rank);
+
+  OK(ncclGetUniqueId(&id));
+  unsetenv("OXCCL_JOB_KEY");
+  FAILS(ncclCommInitRank(&comm, 2, id, 1), ncclSystemError, "OXCCL_JOB_KEY is not set");
+}
+
+static void the_traffic_class_becomes_the_networks_setting(void) {
+  FILE *log = tmpfile();
+  char text[8192] = "";
+  ncclUniqueId id;
+  ncclComm_t comm;
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  dup2(fileno(log), 1);
+  setenv("NCCL_DEBUG", "INFO", 1);
+  OK(ncclGetUniqueId(&id));
+  config.trafficClass = 256;
+  FAILS(ncclCommInitRankConfig(&comm, 1, id, 0, &config), ncclInvalidArgument, "trafficClass is 256");
+  config.trafficClass = 106;
+  OK(ncclCommInitRankConfig(&comm, 1, id, 0, &config));
+  OK(ncclCommDestroy(comm));
+  CHECK(pread(fileno(log), text, sizeof text - 1, 0) > 0);
+  CHECK(strstr(text, "IB_TC set by code to 106") && strstr(text, "CLASS set by code to 106"));
 }
 
 static void a_start_that_fails(void) {
@@ -222,4 +309,7 @@ MAIN(TEST(joining_in_a_group), TEST(joining_without_blocking), TEST(a_start_that
      TEST(splitting_and_shrinking), TEST(a_death_is_named_and_survived), TEST(calls_that_differ),
      TEST(abort_ends_another_threads_call), TEST(shrinking_gives_the_ranks_asked_for_or_fails),
      TEST(a_revoked_communicator_can_be_split_and_shrunk),
+     TEST(a_child_and_its_parent_are_ready_together), TEST(the_blocking_setting_overrides_a_config),
+     TEST(every_rank_makes_the_same_id_from_an_address),
+     TEST(the_traffic_class_becomes_the_networks_setting),
      TEST(the_spare_ids_of_a_scalable_start_are_closed))

@@ -274,7 +274,8 @@ ncclResult_t ncclMemAlloc(void **ptr, size_t size);
 ncclResult_t ncclMemFree(void *ptr);
 
 /* Promises that a buffer stays allocated until it is deregistered or the communicator is freed,
- * so that a network need register it only once. Calls work with or without this. */
+ * so that a network need register it only once, and other GPUs can read it in place. Calls work
+ * with or without this. */
 ncclResult_t ncclCommRegister(const ncclComm_t comm, void *buff, size_t size, void **handle);
 ncclResult_t ncclCommDeregister(const ncclComm_t comm, void *handle);
 

@@ -8,22 +8,17 @@ use std::{
     },
 };
 
-use oxccl::{JobId, Registration};
+use oxccl::JobId;
 use oxccl_os::lock;
 
 use crate::{
     backends::{self, Backends},
     config::CommOptions,
     operators::Operators,
+    registered::RegisteredBuffer,
     result::{ApiError, Result, ResultCode},
     task::TaskStatus,
 };
-
-pub(crate) struct RegisteredBuffer {
-    pub(crate) address: usize,
-    /// GPU memory needs no registration, because networks only see the FIFO slots that stage it.
-    pub(crate) _on_host: Option<Registration>,
-}
 
 /// A communicator's registrations, by handle.
 type Registrations = BTreeMap<usize, RegisteredBuffer>;

@@ -35,6 +35,7 @@ mod properties;
 mod queries;
 #[cfg(rccl)]
 mod rccl;
+mod registered;
 mod result;
 mod shrink;
 mod suspend;

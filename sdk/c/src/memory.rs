@@ -10,13 +10,13 @@ use std::{
     },
 };
 
-use oxccl::{Registration, SharedBuffer};
+use oxccl::SharedBuffer;
 use oxccl_os::lock;
 
 use crate::{
-    comm::RegisteredBuffer,
-    gpus::{current_gpu, host_can_read},
+    gpus::current_gpu,
     handle::CommHandle,
+    registered::RegisteredBuffer,
     result::{ApiError, Out, Result, ResultCode, exported, non_null},
 };
 
@@ -71,12 +71,9 @@ unsafe fn register(
     if isize::try_from(size).is_err() || buffer.addr().checked_add(size).is_none() {
         return Err(ApiError::argument(format!("a size of {size} is too large")));
     }
-    let is_on_host = comm.backends().map(|_| host_can_read(buffer.addr() as u64))?;
     // SAFETY: the caller guarantees that the buffer stays allocated while it is registered.
-    let registration = is_on_host.then(|| unsafe { Registration::new(buffer, size) });
+    let registered = unsafe { RegisteredBuffer::new(comm.backends()?, buffer, size) }?;
     *handle = NEXT.fetch_add(1, Relaxed);
-    let registered =
-        RegisteredBuffer { address: buffer.expose_provenance(), _on_host: registration };
     lock(&comm.registrations).insert(*handle, registered);
     Ok(())
 }

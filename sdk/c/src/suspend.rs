@@ -3,6 +3,7 @@
 use std::{ffi::c_int, sync::atomic::Ordering::SeqCst};
 
 use oxccl::Max;
+use oxccl_os::lock;
 
 use crate::{
     binding,
@@ -51,9 +52,10 @@ fn suspend(comm: &Comm) -> Result<()> {
 }
 
 fn resume(comm: &Comm) -> Result<()> {
-    comm.backends()?.bind()?;
+    let backends = comm.backends()?;
+    backends.bind()?;
     comm.suspended.store(false, SeqCst);
-    Ok(())
+    lock(&comm.registrations).values_mut().try_for_each(|buffer| buffer.register_on_gpu(backends))
 }
 
 /// Runs `change` now, or at the end of the open group.

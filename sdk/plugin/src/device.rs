@@ -178,8 +178,7 @@ pub trait DeviceQueue: Send {
     ///
     /// ```compile_fail,E0133
     /// # fn call(queue: &mut dyn oxccl_sdk::DeviceQueue) {
-    /// queue.enqueue(0, &[oxccl_sdk::DeviceOp::Copy { target: 8, source: 16, bytes: 1 }]); // needs
-    /// `unsafe`
+    /// queue.enqueue(0, &[oxccl_sdk::DeviceOp::Copy { target: 8, source: 16, bytes: 1 }]); // needs `unsafe`
     /// # }
     /// ```
     unsafe fn enqueue(&mut self, stream: usize, batch: &[DeviceOp<'_>]) -> Result<()>;

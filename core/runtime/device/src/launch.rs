@@ -30,6 +30,7 @@ pub(crate) fn turn_range(len: usize, turn: usize, turns: usize) -> Range<usize> 
 }
 
 /// A call, in the form that its rank's queue runs.
+#[allow(clippy::large_enum_variant, reason = "the large variant is the usual one")]
 pub(crate) enum LoweredCall {
     KernelPlan(KernelCall),
     Batch(Batch),

@@ -32,6 +32,7 @@ mod mapping_check;
 mod mapping_thread;
 mod messages;
 mod p2p;
+mod peer_area;
 mod registration;
 mod registry;
 mod release;

@@ -41,16 +41,27 @@ impl<'a> MappingCheck<'a> {
         self.copy(self.ends(slots, bytes))
     }
 
-    /// Fails unless this rank's device reads from `slots` what the peer marked them with.
+    /// Fails unless this rank's device reads from `slots` what the peer marked them with. Kernel
+    /// plans write to their peers' slots, so a queue that runs them must also read back its own mark.
     pub(crate) fn verify(&self, slots: u64, bytes: usize, seed: u64) -> Result<(), String> {
+        if !self.is_marked(slots, bytes, seed)? {
+            return Err("the driver mapped it, but it does not show what the peer wrote".into());
+        }
+        if self.resources.fifo_table.is_some() {
+            self.mark(slots, bytes, !seed)?;
+            if !self.is_marked(slots, bytes, !seed)? {
+                return Err("the driver mapped it, but writes to it are lost".into());
+            }
+        }
+        Ok(())
+    }
+
+    fn is_marked(&self, slots: u64, bytes: usize, seed: u64) -> Result<bool, String> {
         self.store([[0; _]; 2]);
         self.copy(self.ends(slots, bytes).map(|(slot, pinned)| (pinned, slot)))?;
         // SAFETY: the buffer has room for both tokens, and the device is done with it.
         let found = unsafe { ptr::read_volatile(self.buffer.pointer().cast::<[Token; 2]>()) };
-        if found != tokens(seed) {
-            return Err("the driver mapped it, but it does not show what the peer wrote".into());
-        }
-        Ok(())
+        Ok(found == tokens(seed))
     }
 
     /// The device's addresses of each end of the slots, and of that token in the buffer.

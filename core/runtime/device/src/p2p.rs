@@ -3,10 +3,6 @@
 //! A rank's region of host memory has a page for each local peer, and then an *area* of slots for
 //! each. The rank has the same areas in its device's memory, and a pair uses those if each of the
 //! two can map the other's.
-//!
-//! A batch reads its peers' areas, and its flags are in the pages. A kernel plan writes to its
-//! peers' areas instead, since a store does not wait for a round trip, and its flags are in the
-//! areas.
 
 use std::collections::BTreeMap;
 
@@ -16,23 +12,17 @@ use oxccl_os::lock;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    buffer_config::{BufferConfig, PACKET_BYTES},
-    fifo::{FLAG_BYTES, Fifo, FifoKey, Route},
-    fifo_table::{FifoTable, FlagPlace},
+    buffer_config::BufferConfig,
+    fifo::{Fifo, FifoKey, Route},
     flag::{DualAddress, PinnedWords, stamp_of},
-    mailbox::{Doorbell, MAILBOX_END},
+    mailbox::Doorbell,
     mapping_check::MappingCheck,
+    peer_area::{AreaLayout, pinned_flags},
     registry::Registry,
     resources::{DeviceResources, OwnedMemory},
     shutdown::{LocalPeer, LocalPeers},
-    slot_flags::SLOT_FLAG_BYTES,
     with_context,
 };
-
-/// Where in a page the flags start, after the token, the shutdown stage and the mailbox.
-const FLAGS_AT: usize = FLAG_BYTES;
-const _: () = assert!(MAILBOX_END <= FLAGS_AT);
-const _: () = assert!(FLAGS_AT + LinkClass::ALL.len() * FLAG_BYTES <= 4096, "the smallest page");
 
 /// What the log says that a rank does without, if it cannot map a peer's slots.
 const MAPPING: &str = "mapped device memory";
@@ -71,6 +61,7 @@ struct PeerMemory {
 pub(crate) struct P2pSetup<'a> {
     comm: &'a CommInfo,
     buffers: BufferConfig,
+    area: AreaLayout,
     /// This rank and its local peers, in order.
     local_ranks: Vec<(usize, &'a PeerDevice)>,
     position: usize,
@@ -90,6 +81,7 @@ impl<'a> P2pSetup<'a> {
         Self {
             comm,
             buffers,
+            area: AreaLayout { buffers },
             local_ranks,
             position,
             pages: None,
@@ -104,42 +96,18 @@ impl<'a> P2pSetup<'a> {
         local_ranks.filter(move |it| it.0 != own).map(|(at, (rank, device))| (at, rank, device))
     }
 
-    /// The bytes of a kernel plan's flags and packets for one class of FIFO.
-    fn control_bytes(&self, class: LinkClass) -> usize {
-        let packet_bytes = self.buffers.depth(class) * 2 * PACKET_BYTES;
-        let bytes = (SLOT_FLAG_BYTES + packet_bytes).next_multiple_of(rustix::param::page_size());
-        if self.buffers.runs_kernel_plans { bytes } else { 0 }
-    }
-
-    /// Where in an area the slots of a class start, and where its flags and packets do. Both ends
-    /// of an area are slots, so that the check of a mapping writes over nothing else.
-    fn offsets_in_area(&self, class: LinkClass) -> (usize, usize) {
-        let first = self.buffers.fifo_bytes(LinkClass::Collective);
-        if class == LinkClass::Collective {
-            return (0, first);
-        }
-        let control = first + self.control_bytes(LinkClass::Collective);
-        (control + self.control_bytes(class), control)
-    }
-
-    /// The size of an area.
-    fn bytes_per_peer(&self) -> usize {
-        let bytes = |&class| self.buffers.fifo_bytes(class) + self.control_bytes(class);
-        LinkClass::ALL.iter().map(bytes).sum()
-    }
-
     fn page_bytes(&self) -> usize {
         (self.local_ranks.len() - 1) * rustix::param::page_size()
     }
 
     fn region_bytes(&self) -> usize {
-        self.page_bytes() + (self.local_ranks.len() - 1) * self.bytes_per_peer()
+        self.page_bytes() + (self.local_ranks.len() - 1) * self.area.bytes()
     }
 
     /// Where the page and the slots for the local rank at `reader` are, among those of `owner`.
     fn offsets(&self, owner: usize, reader: usize) -> (usize, usize) {
         let index = reader - usize::from(reader > owner);
-        (index * rustix::param::page_size(), index * self.bytes_per_peer())
+        (index * rustix::param::page_size(), index * self.area.bytes())
     }
 
     /// The seed of the tokens in the slots of `owner` for `reader`. No other slots have had it.
@@ -161,11 +129,11 @@ impl<'a> P2pSetup<'a> {
             let check = MappingCheck::new(resources)?;
             for (reader, ..) in self.others() {
                 let first = slots + self.offsets(self.position, reader).1 as u64;
-                check.mark(first, self.bytes_per_peer(), self.seed(self.position, reader))?;
+                check.mark(first, self.area.bytes(), self.seed(self.position, reader))?;
                 let Some(table) = &resources.fifo_table else { continue };
                 for class in LinkClass::ALL {
-                    let control = first + self.offsets_in_area(class).1 as u64;
-                    table.zero(control, self.control_bytes(class))?;
+                    let control = first + self.area.offsets(class).1 as u64;
+                    table.zero(control, self.area.control_bytes(class))?;
                 }
             }
         }
@@ -189,7 +157,7 @@ impl<'a> P2pSetup<'a> {
             // SAFETY: the page is in a region that `memory` keeps.
             let page =
                 unsafe { PinnedWords::new(pages.add(self.offsets(self.position, position).0)) };
-            LinkClass::ALL.iter().for_each(|&class| Fifo::open(flags(page, class)));
+            LinkClass::ALL.iter().for_each(|&class| Fifo::open(pinned_flags(page, class)));
         }
         let mut handles = FifoHandles { region: Some(handle), slots: None };
         if self.local_ranks[self.position].1.allows_p2p {
@@ -232,7 +200,7 @@ impl<'a> P2pSetup<'a> {
         Ok(routes)
     }
 
-    /// The address of this rank's slots among those of `owner`, if its device can really read them.
+    /// The address of this rank's slots among those of `owner`, if its device can really use them.
     fn map_and_verify(
         &self,
         resources: &DeviceResources,
@@ -246,12 +214,10 @@ impl<'a> P2pSetup<'a> {
         let mapped = self.map(&mut lock(&resources.memory), device, slots);
         let all = ok_or_log(self.comm, MAPPING, mapped)?;
         let first = all + self.offsets(owner, self.position).1 as u64;
-        if let Err(why) =
-            check.verify(first, self.bytes_per_peer(), self.seed(owner, self.position))
-        {
+        if let Err(why) = check.verify(first, self.area.bytes(), self.seed(owner, self.position)) {
             oxccl_log::warn!(
                 own,
-                "rank {own} cannot read the GPU memory of rank {peer}: {why}. Their data goes \
+                "rank {own} cannot use the GPU memory of rank {peer}: {why}. Their data goes \
                  through host memory instead, which is slower. Check the host's IOMMU and PCIe ACS \
                  settings, or set NCCL_P2P_DISABLE=1"
             );
@@ -335,14 +301,19 @@ impl<'a> P2pSetup<'a> {
                 }
                 _ => {
                     // SAFETY: both areas are in regions that `memory` keeps.
-                    let mut pin = |area| unsafe { memory.pin(area, self.bytes_per_peer()) };
+                    let mut pin = |area| unsafe { memory.pin(area, self.area.bytes()) };
                     let own = pin(pages.host + self.page_bytes() + offset)?;
                     (Route::Staged, [own, pin(found.staging)?])
                 }
             };
             for key in FifoKey::all_with(peer) {
-                let fifo =
-                    self.fifo(key, route, areas, &local_peer, resources.fifo_table.as_ref())?;
+                let fifo = self.area.fifo(
+                    key,
+                    route,
+                    areas,
+                    &local_peer,
+                    resources.fifo_table.as_ref(),
+                )?;
                 lock(&resources.tables).fifos.insert(key, fifo);
             }
             resources.local_peers.insert(peer, local_peer);
@@ -359,43 +330,6 @@ impl<'a> P2pSetup<'a> {
         }
         Ok(())
     }
-
-    /// One of the FIFOs with a local peer, given this rank's area for it and its area for this
-    /// rank.
-    fn fifo(
-        &self,
-        key: FifoKey,
-        route: Route,
-        [own, theirs]: [DualAddress; 2],
-        peer: &LocalPeer,
-        table: Option<&FifoTable>,
-    ) -> Result<Fifo, String> {
-        let (sender, receiver) = if key.sends { (own, theirs) } else { (theirs, own) };
-        let (slots, control) = self.offsets_in_area(key.class);
-        let Some(table) = table else {
-            let page = if key.sends { peer.own } else { peer.theirs };
-            return Ok(Fifo::new(
-                key,
-                route,
-                &self.buffers,
-                flags(page, key.class),
-                sender.add(slots),
-            ));
-        };
-        let fifo =
-            Fifo::new(key, route, &self.buffers, flags(peer.own, key.class), receiver.add(slots));
-        let place = if route == Route::Mapped {
-            FlagPlace::Devices {
-                sender: sender.add(control).device,
-                receiver: receiver.add(control).device,
-                packets: receiver.add(control + SLOT_FLAG_BYTES).device,
-            }
-        } else {
-            // SAFETY: the area is in a region that the rank's memory keeps.
-            FlagPlace::Pinned(unsafe { PinnedWords::new(receiver.add(control)) })
-        };
-        table.add(fifo, place)
-    }
 }
 
 /// Keeps a region for as long as `memory` lasts, and returns its address.
@@ -403,8 +337,4 @@ fn keep(memory: &mut OwnedMemory, region: RegionBox) -> usize {
     let address = region.address().expose_provenance();
     memory.regions.push(region);
     address
-}
-
-fn flags(page: PinnedWords, class: LinkClass) -> PinnedWords {
-    page.add(FLAGS_AT + class as usize * FLAG_BYTES)
 }

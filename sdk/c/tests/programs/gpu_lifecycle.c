@@ -198,7 +198,43 @@ static void a_launch_event_follows_the_stream_and_not_the_peers(void) {
   check_counts(data[1], 3, stream);
 }
 
+/* The bytes that a broadcast from rank 0 makes this rank's GPU load from its peer's. */
+static uint64_t peer_loads(int *data, size_t bytes, ncclComm_t comm, int gpu, cudaStream_t stream) {
+  uint64_t before[6], after[6];
+  call_driver("oxccl_test_traffic", (size_t[4]){gpu, (size_t)before});
+  OK(ncclBroadcast(data, data, bytes, ncclChar, 0, comm, stream));
+  CUDA(cuStreamSynchronize, (size_t)stream);
+  call_driver("oxccl_test_traffic", (size_t[4]){gpu, (size_t)after});
+  return after[2] - before[2];
+}
+
+static void registering_rank(ncclUniqueId id, int rank, int size) {
+  enum { LARGE = 1 << 20 };
+  cudaStream_t stream = use_gpu(rank);
+  ncclComm_t comm = joined(id, rank, size);
+  int *data;
+  void *handle;
+  OK(ncclMemAlloc((void **)&data, LARGE));
+  CHECK(peer_loads(data, LARGE, comm, rank, stream) == 0);
+  OK(ncclCommRegister(comm, data, LARGE, &handle));
+  for (int turn = 0; turn < 2; turn++) {
+    CHECK(peer_loads(data, LARGE, comm, rank, stream) == (rank ? LARGE : 0));
+    OK(ncclCommSuspend(comm, NCCL_SUSPEND_MEM));
+    OK(ncclCommResume(comm));
+  }
+  CHECK(peer_loads(data, LARGE, comm, rank, stream) == (rank ? LARGE : 0));
+  /* The mock driver aborts if the peer still maps the buffer. */
+  OK(ncclCommDeregister(comm, handle));
+  OK(ncclMemFree(data));
+  OK(ncclCommDestroy(comm));
+}
+
+static void a_registered_buffer_is_read_in_place_even_after_a_resume(void) {
+  fork_ranks(2, -1, registering_rank);
+}
+
 MAIN(TEST(suspending_frees_what_the_statistics_say), TEST(processes_resume_with_and_without_gpus),
      TEST(a_graph_keeps_the_memory_and_replays_after_a_resume),
      TEST(a_grown_communicator_keeps_its_gpus), TEST(finalizing_and_revoking_need_not_block),
+     TEST(a_registered_buffer_is_read_in_place_even_after_a_resume),
      TEST(a_launch_event_follows_the_stream_and_not_the_peers))

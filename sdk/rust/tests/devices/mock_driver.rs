@@ -72,6 +72,19 @@ fn a_mapping_that_shows_the_wrong_data_is_not_used() {
 }
 
 #[test]
+fn a_mapping_that_loses_writes_is_not_used() {
+    with_variable(
+        2,
+        "OXCCL_TEST_LOST_PEER_WRITES=1",
+        |_| true,
+        || {
+            let device_rank = DeviceRank::new(&small_fifos(config()).init().unwrap());
+            run(&device_rank, part(0, 97, 2), |_| Route::Staged);
+        },
+    );
+}
+
+#[test]
 fn a_process_that_cannot_map_gets_its_messages_staged() {
     with_variable(
         3,

@@ -3,7 +3,7 @@
 use oxccl_abi::{DataType, DeviceOp, DeviceOperand, ReduceOp};
 use oxccl_reduce::{Kernel, Source, Target};
 
-use super::{fixture::DeviceFixture, plans, with_fixture};
+use super::{fixture::DeviceFixture, kernel_plans, with_fixture};
 use crate::{
     pattern,
     worker::{TestContext, fail},

@@ -181,7 +181,7 @@ pub(super) fn fifo(context: &TestContext) {
             let report = |flag| KernelReport { address: fixture.address(flag), value: calls };
             let (started, ended) = (report(STARTED), report(ENDED));
             let steps = [copy(bytes, 99); 2];
-            let plan = fifo.kernel_plan(&steps, operands.as_flattened());
+            let plan = fifo.plan(&steps, operands.as_flattened());
             enqueue(fixture, KernelPlan { is_exchange, advance: 100, started, ended, ..plan });
             fixture.finish();
 
@@ -209,7 +209,7 @@ fn old_packets_are_cleared(fixture: &mut DeviceFixture<'_>) {
     let small_slots = fifo.ends[RECEIVER].small_slots;
     fixture.write(small_slots, &[0x7f; DEPTH * 2 * SMALL_BYTES]);
     let operands = [buffer(0), message(SENDER, 0), message(RECEIVER, 0), buffer(0)];
-    (0..DEPTH).for_each(|_| enqueue(fixture, fifo.kernel_plan(&[copy(0, 1); 2], &operands)));
+    (0..DEPTH).for_each(|_| enqueue(fixture, fifo.plan(&[copy(0, 1); 2], &operands)));
     fixture.finish();
     let left = fixture.read(small_slots, DEPTH * 2 * SMALL_BYTES);
     ensure!(left.iter().all(|&byte| byte == 0), "the receiver left old packets in its small slots");
@@ -248,11 +248,11 @@ pub(super) fn stop(context: &TestContext) {
 
         // A wrong stamp stops the queue at its FIFO, and a later kernel plan does nothing.
         let fifo = Loopback::new(fixture, 0);
-        enqueue(fixture, fifo.kernel_plan(&[copy(8, 1), copy(8, 3)], both.as_flattened()));
+        enqueue(fixture, fifo.plan(&[copy(8, 1), copy(8, 3)], both.as_flattened()));
         ensure_held(context, fixture, "a wrong stamp");
         let stopped_at = fixture.load(PinnedWord::STOPPED_AT);
         ensure!(stopped_at == fifo.address(RECEIVER), "`stopped_at` is not the FIFO's address");
-        enqueue(fixture, fifo.kernel_plan(&[copy(8, 0)], &[buffer(source), buffer(target)]));
+        enqueue(fixture, fifo.plan(&[copy(8, 0)], &[buffer(source), buffer(target)]));
         ensure_held(context, fixture, "an earlier stop");
         ensure_untouched(fixture, "a wrong stamp");
 
@@ -264,14 +264,14 @@ pub(super) fn stop(context: &TestContext) {
         fixture.write(withdrawn(&fifo), &[1]);
         let scratch = buffer(fixture.upload(&[0; SLOT_BYTES]));
         let operands = [send_in_place, [receive[0], scratch], [scratch, buffer(target)]];
-        enqueue(fixture, fifo.kernel_plan(&[copy(SLOT_BYTES, 1); 3], operands.as_flattened()));
+        enqueue(fixture, fifo.plan(&[copy(SLOT_BYTES, 1); 3], operands.as_flattened()));
         ensure_held(context, fixture, "a withdrawal");
         ensure_untouched(fixture, "a withdrawal");
 
         // A send in place waits for its reader, says so, and withdraws its buffer at an abort.
         let fifo = Loopback::new(fixture, 0);
         fixture.store(PinnedWord::STOPPED_AT, 0);
-        enqueue(fixture, fifo.kernel_plan(&[copy(SLOT_BYTES, 1)], &send_in_place));
+        enqueue(fixture, fifo.plan(&[copy(SLOT_BYTES, 1)], &send_in_place));
         fixture.await_word(STALLS[SENDER], 1, "a long wait for a reader was not reported");
         ensure!(word(fixture, withdrawn(&fifo)) == 0, "a waiting sender withdrew its buffer");
         fixture.store(PinnedWord::ABORT, 1);

@@ -1,7 +1,8 @@
-//! [`DeviceExecutor`], which plans and lowers a rank's calls before they are enqueued.
+//! [`DeviceExecutor`], which is one rank's handle on its device, from binding until it is dropped.
+
+mod prepare;
 
 use std::{
-    collections::BTreeMap,
     sync::{
         Arc, Mutex,
         atomic::Ordering::{self, Acquire},
@@ -10,27 +11,20 @@ use std::{
     time::{Duration, Instant},
 };
 
-use oxccl_abi::{Call, DeviceOp, Keepsake};
-use oxccl_engine::{CollArgs, Submission};
+use oxccl_abi::{DeviceOp, Keepsake};
 use oxccl_link::{CommInfo, LinkClass};
 use oxccl_os::lock;
-use oxccl_select::{CallDescription, PlanCache, Planner};
+use oxccl_select::{PlanCache, Planner};
 
 use crate::{
-    BufferOwner, BufferRegistration, HoldHandle, PreparedLaunch, Release, Route,
+    BufferOwner, BufferRegistration, HoldHandle, Release, Route,
     buffer_config::BufferConfig,
-    call_table::TableEntry,
     deferred_free,
-    exchange::{self, Exchange},
-    fifo::{Fifo, FifoKey},
+    fifo::FifoKey,
     flag::stamp_of,
-    kernel_plan::PlanContext,
-    launch::LoweredCall,
     mapping_thread::MappingThread,
-    messages,
-    registration::BufferLookup,
     resources::{DeviceMemoryUse, DeviceResources, GdrCaps},
-    schedule::{DeviceSchedule, ScheduleForm, too_much_scratch},
+    schedule::DeviceSchedule,
     shutdown::ShutdownStage,
     wait_unless, with_context,
 };
@@ -171,152 +165,6 @@ impl DeviceExecutor {
     /// The name of the algorithm of the latest collective that was enqueued.
     pub fn latest_algorithm(&self) -> Option<String> {
         lock(&self.planning).schedules.current().map(|schedule| schedule.algorithm.clone())
-    }
-
-    /// The FIFOs with these keys. Those that are new are made as proxied FIFOs.
-    fn fifos(
-        &self,
-        gdr: &mut [GdrCaps],
-        fifo_keys: impl Iterator<Item = FifoKey>,
-    ) -> Result<BTreeMap<FifoKey, Fifo>, EnqueueError> {
-        let resources = self.resources();
-        let mut fifos = BTreeMap::new();
-        for key in fifo_keys {
-            let known = lock(&resources.tables).fifos.get(&key).copied();
-            let make = || {
-                let is_first = key.sends && self.route(key.peer).is_none();
-                let made = resources.add_proxied_fifo(key, &self.buffers, &mut gdr[key.peer]);
-                let fifo = made.map_err(EnqueueError::Device)?;
-                if is_first {
-                    self.log(key.peer, fifo.route);
-                }
-                Ok(fifo)
-            };
-            fifos.insert(key, known.map_or_else(make, Ok)?);
-        }
-        Ok(fifos)
-    }
-
-    /// Plans a call, and makes the FIFOs that it needs.
-    fn schedule(
-        &self,
-        gdr: &mut [GdrCaps],
-        call: &Call<'_>,
-    ) -> Result<DeviceSchedule, EnqueueError> {
-        let unplanned = |why| {
-            EnqueueError::Unplanned(format!("cannot run {}: {why}", CallDescription::of(call)))
-        };
-        let (choice, plan) = self.planner.plan(call, None).map_err(unplanned)?;
-        let fifos = self.fifos(gdr, messages::fifo_keys(&plan))?;
-        let algorithm = self.planner.chooser.name(&choice).into();
-        let context = PlanContext {
-            rank: self.planner.rank,
-            size: self.planner.hosts.len(),
-            is_built_in: !self.planner.chooser.third_party.contains(&choice.algorithm),
-        };
-        DeviceSchedule::new(plan, call, context, algorithm, &self.buffers, &fifos)
-            .map_err(EnqueueError::Unplanned)
-    }
-
-    /// Prepares a group's calls, each with its stream and the address of any factor that is on the
-    /// device. The collectives go in order, and then all sends and receives at once. The first use
-    /// of a peer through the proxy allocates. `owner_at` takes the first address of an allocation.
-    ///
-    /// # Safety
-    /// The streams must be of this rank's device, and the counts of the calls still valid.
-    pub unsafe fn prepare(
-        &self,
-        calls: &[(usize, Submission, Option<u64>)],
-        owner_at: &dyn Fn(u64) -> Option<BufferOwner>,
-    ) -> Result<PreparedLaunch<'_>, EnqueueError> {
-        let mut streams: Vec<usize> = calls.iter().map(|call| call.0).collect();
-        streams.sort_unstable();
-        streams.dedup();
-
-        // Find out whether the streams are being captured into a graph.
-        let resources = self.resources();
-        let keepsake = Arc::new(0);
-        let retain = |&stream| {
-            // SAFETY: the caller guarantees that the stream is of this rank's device.
-            let held =
-                unsafe { lock(&resources.queue).retain(stream, Keepsake(keepsake.clone().into())) };
-            with_context("look at a stream", held).map_err(EnqueueError::Device)
-        };
-        let captured = streams.iter().map(retain).collect::<Result<Vec<bool>, _>>()?;
-        if captured.contains(&true) && captured.contains(&false) {
-            let rule = "either all of a rank's streams in a group must be capturing, or none";
-            return Err(EnqueueError::Invalid(rule.into()));
-        }
-
-        // Lower each collective, and then the sends and receives as one exchange.
-        let PlanningState { schedules, gdr } = &mut *lock(&self.planning);
-        let rank = self.planner.rank;
-        let registers = self.registers_graphs && captured.contains(&true);
-        let new_lookup = || BufferLookup::new(resources, registers.then_some(owner_at));
-        let mut lowered = Vec::new();
-        let mut own = Vec::new();
-        let mut others = Vec::new();
-        for (_, submission, factor) in calls {
-            match submission {
-                Submission::Collective(args) => {
-                    let schedule = schedules
-                        .select(&args.call, args.label, || self.schedule(gdr, &args.call))?;
-                    lowered.push(self.lower_collective(schedule, args, *factor, new_lookup())?);
-                }
-                Submission::Transfer(transfer) if transfer.peer == rank => own.push(*transfer),
-                Submission::Transfer(transfer) => others.push(*transfer),
-            }
-        }
-        if !(own.is_empty() && others.is_empty()) {
-            let copies = exchange::to_itself(&own).map_err(EnqueueError::Invalid)?;
-            let fifos = self.fifos(gdr, others.iter().map(exchange::fifo_key))?;
-            let position = (rank, self.planner.hosts.len());
-            let exchange =
-                Exchange::new(copies, &others, position, self.buffers.piece_bytes, &fifos);
-            lowered.push(self.lower_exchange(&exchange, new_lookup()));
-        }
-        if !lock(&resources.tables).call_table.has_room(lowered.len()) {
-            return Err(EnqueueError::Invalid("too many calls are enqueued or in graphs".into()));
-        }
-        let keepsake = captured.contains(&true).then_some(keepsake);
-        Ok(PreparedLaunch { resources, wake: &self.wake, streams, keepsake, calls: lowered })
-    }
-
-    fn lower_collective(
-        &self,
-        schedule: &DeviceSchedule,
-        args: &CollArgs,
-        factor: Option<u64>,
-        mut lookup: BufferLookup<'_>,
-    ) -> Result<(TableEntry, LoweredCall), EnqueueError> {
-        let call = match &schedule.form {
-            ScheduleForm::KernelPlan(kernel_plan) => LoweredCall::KernelPlan(kernel_plan.lower(
-                args,
-                factor,
-                self.scratch,
-                |peer, address, bytes| lookup.address_for(peer, address, bytes),
-            )),
-            ScheduleForm::Batch(batch) => batch
-                .lower(args, factor, self.scratch, self.buffers.scratch_bytes)
-                .map(LoweredCall::Batch)
-                .ok_or_else(|| EnqueueError::Unplanned(too_much_scratch(&schedule.algorithm)))?,
-        };
-        Ok((TableEntry { record: schedule.record.clone(), buffers: lookup.uses }, call))
-    }
-
-    fn lower_exchange(
-        &self,
-        exchange: &Exchange,
-        mut lookup: BufferLookup<'_>,
-    ) -> (TableEntry, LoweredCall) {
-        let call =
-            match self.buffers.runs_kernel_plans {
-                true => LoweredCall::KernelPlan(exchange.to_kernel_plan(|peer, address, bytes| {
-                    lookup.address_for(peer, address, bytes)
-                })),
-                false => LoweredCall::Batch(exchange.to_batch()),
-            };
-        (TableEntry { record: Arc::new(exchange.record()), buffers: lookup.uses }, call)
     }
 
     /// Waits for every call that was not captured, or until the rank [has

@@ -94,7 +94,11 @@ enum XtaskCommand {
         command: Vec<OsString>,
     },
     /// Pack target/gpu-bundle, which tests and times the GPU plugins on a machine without Rust
-    GpuBundle,
+    GpuBundle {
+        /// Add the ROCm plugin, which needs HIP to build
+        #[arg(long)]
+        rocm: bool,
+    },
     /// Run rustfmt, Clippy and rustdoc on all Rust, and ruff and mypy on Python
     Lint,
     /// Time oxccl beside its peers and its targets (`compare --help` lists the options)
@@ -140,7 +144,7 @@ fn run_command(task: XtaskCommand) -> Result<()> {
         XtaskCommand::Soak { suite } => suites::soak(&workspace, suite.as_deref()),
         XtaskCommand::Fuzz { targets, seconds } => fuzz::fuzz(&workspace, &targets, seconds),
         XtaskCommand::Guest { command } => rdma::guest::run_command(&workspace, command),
-        XtaskCommand::GpuBundle => gpu::bundle(&workspace),
+        XtaskCommand::GpuBundle { rocm } => gpu::bundle(&workspace, rocm),
         XtaskCommand::Lint => lint::check(&workspace),
         XtaskCommand::Compare { options } => compare::run(&workspace, &options),
     }

@@ -1,4 +1,4 @@
-"""Runs PyTorch's own "nccl" back end on oxccl: `preload.py LIBNCCL [SETUP...]`.
+"""Runs PyTorch's own "nccl" back end on oxccl: `preload.py LIBNCCL [SETUP...]`, or `--list`.
 
 Each setup is two processes with the library in `LD_PRELOAD`, which share a GPU if there is only
 one. Each check has a group of its own, so that one failure does not cause the next.
@@ -22,7 +22,7 @@ import torch  # type: ignore[import-not-found, unused-ignore]
 dist = torch.distributed
 RANKS = 2
 COUNT = 5000
-SECONDS = 40
+SECONDS = 18
 NCCL_FLOAT, NCCL_SUM = 7, 0
 SETUPS = {
     "eager": {},
@@ -246,6 +246,8 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["--rank", number, name, address]:
             sys.exit(not run_rank(name, int(number), address))
+        case ["--list"]:
+            print(*SETUPS, sep="\n")
         case [path, *names] if set(names) <= set(SETUPS):
             outcomes = [run_setup(Path(path).resolve(True), name) for name in names or SETUPS]
             sys.exit(not all(outcomes))

@@ -1,8 +1,10 @@
 //! Builds the GPU plugins' tests, and runs them on the mock drivers.
 
 mod bundle;
+#[cfg(test)]
+mod runner_tests;
 
-use std::{path::Path, process::Command};
+use std::{env, path::Path, process::Command};
 
 use anyhow::Result;
 
@@ -25,7 +27,10 @@ pub(crate) const SUITE: Suite = Suite {
     when: RunPolicy::Always,
     run: |workspace| {
         let drivers = workspace.build_mock_drivers()?;
-        dry_run(workspace, &drivers, "cuda", &bundle::of_test_build(workspace)?)?;
+        let bundle = bundle::assemble(workspace, "debug", &["cuda"])?;
+        let stages = ["probe", "driver", "conformance", "collectives", "faults", "rate", "time"];
+        run_on(workspace, &drivers, "cuda", rehearsal(workspace, &bundle, "cuda").args(stages))?;
+        run_on(workspace, &drivers, "cuda", &mut mock_driver_tests(&bundle))?;
         // These use both vendors at once.
         run_on(
             workspace,
@@ -46,6 +51,8 @@ pub(crate) const BUNDLE: Suite = Suite {
         "plugins/cuda",
         "plugins/gpu",
         "plugins/rocm",
+        "sdk/c/tests/programs",
+        "sdk/python/tests/arrays",
         "sdk/python/tests/pytorch/on_gpus.py",
         "sdk/rust/tests/devices",
         "xtask/fixtures/mock-driver",
@@ -53,21 +60,32 @@ pub(crate) const BUNDLE: Suite = Suite {
     ]),
     run: |workspace| {
         let drivers = workspace.build_mock_drivers()?;
-        let bundle = bundle::pack(workspace)?;
-        ["cuda", "rocm"].iter().try_for_each(|vendor| dry_run(workspace, &drivers, vendor, &bundle))
+        let bundle = bundle::pack(workspace, &["cuda", "rocm"])?;
+        let path = env::var_os("PATH").unwrap_or_default();
+        let path = env::split_paths(&path);
+        let path = env::join_paths([python::torch(workspace).join("bin")].into_iter().chain(path))?;
+        // CUDA gets a single GPU, as many test machines have. oxccl stands in for NVIDIA's NCCL.
+        let mut cuda = rehearsal(workspace, &bundle.packed, "cuda");
+        cuda.env("OXCCL_TEST_NCCL", bundle.unpacked.join("lib/libnccl.so.2"));
+        run_on(workspace, &drivers, "cuda", cuda.env("PATH", path).env("OXCCL_TEST_GPUS", "1"))?;
+        run_on(workspace, &drivers, "rocm", &mut rehearsal(workspace, &bundle.packed, "rocm"))?;
+        run_on(workspace, &drivers, "rocm", &mut mock_driver_tests(&bundle.unpacked))
     },
 };
 
-/// Runs the hardware tests through the bundle's script, which also tests the script. Then runs the
-/// plugin's tests that need a mock driver.
-fn dry_run(workspace: &Workspace, drivers: &Path, vendor: &str, bundle: &Path) -> Result<()> {
-    run_on(
-        workspace,
-        drivers,
-        vendor,
-        Command::new(bundle.join("run")).args([vendor, "--rehearse"]),
-    )?;
-    run_on(workspace, drivers, vendor, Command::new(bundle.join("bin/driver")).arg("mock_driver::"))
+/// Runs the tests for hardware through a bundle's script, which also tests the script.
+fn rehearsal(workspace: &Workspace, bundle: &Path, vendor: &str) -> Command {
+    let mut script = Command::new(bundle.join("run"));
+    let results = workspace.target.join("gpu-bundle-results").join(vendor);
+    script.args([vendor, "--rehearse"]).env("OUT", results);
+    script
+}
+
+/// The plugin's tests that need a mock driver, which the script leaves out.
+fn mock_driver_tests(unpacked: &Path) -> Command {
+    let mut tests = Command::new(unpacked.join("bin/driver"));
+    tests.arg("mock_driver::");
+    tests
 }
 
 /// Runs `command` with the mock `drivers`, on the devices of `vendor`.

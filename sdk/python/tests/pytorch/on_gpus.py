@@ -35,12 +35,13 @@ if len(sys.argv) < 3:
     sys.exit(launch(sys.argv[1] if sys.argv[1:] else "cuda"))
 
 faulthandler.enable()
-faulthandler.dump_traceback_later(LIMIT, exit=True)
 
 # The launcher is spared the seconds that these take.
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 from torch import nn  # noqa: E402
+
+faulthandler.dump_traceback_later(LIMIT, exit=True)
 
 RANK, LARGE = int(sys.argv[3]), (1 << 22) + 3
 PEER = 1 - RANK

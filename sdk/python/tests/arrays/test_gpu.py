@@ -10,6 +10,8 @@ import sys
 import time
 import traceback
 import weakref
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -163,15 +165,14 @@ def leave_a_call_to_the_exit(world):
         print(arrays.get(data))
 
 
-def exits_of(function, **environment):
+def exits_of(function, size=2, **environment):
     if mock_drivers := os.environ.get("OXCCL_TEST_MOCK_DRIVERS"):
         environment["LD_LIBRARY_PATH"] = mock_drivers
     job = oxccl.create_job(one_host=True)
-    with (
-        process(function, job, 0, 2, OXCCL_TIMEOUT="30", **environment) as first,
-        process(function, job, 1, 2, OXCCL_TIMEOUT="30", **environment) as second,
-    ):
-        found = [exit_of(first), exit_of(second)]
+    with ExitStack() as stack:
+        start = partial(process, function, job, size=size, OXCCL_TIMEOUT="30", **environment)
+        ranks = [stack.enter_context(start(rank)) for rank in range(size)]
+        found = [exit_of(rank) for rank in ranks]
     for rank, (status, said) in enumerate(found):
         print(f"Rank {rank} ended with {status}:\n{said}")
     return found

@@ -147,6 +147,10 @@ def sends_and_receives(group):
     for work in dist.batch_isend_irecv([dist.P2POp(*pair, PEER, group) for pair in pairs]):
         work.wait()
     same(tensor, values(PEER, LARGE))
+    for source, lay in [(0, torch.clone), (1, spread)]:
+        tensor = lay(values(RANK, LARGE))
+        (dist.send if source == RANK else dist.recv)(tensor, PEER, group)
+        same(tensor, values(source, LARGE))
 
 
 def overlap(group):
@@ -195,10 +199,14 @@ def the_current_stream(group):
             same(tensor.clone(), expected)
             torch.cuda._sleep(50_000_000 * (2 - RANK))
             tensor.copy_(own)
-            send = dist.isend(tensor, PEER, group)
-            dist.recv(tensor, PEER, group)
+            send = dist.isend(tensor, PEER, group, tag=1)
+            dist.recv(tensor, PEER, group, tag=1)
             send.wait()
             same(tensor, values(PEER, LARGE))
+            torch.cuda._sleep(50_000_000 * (2 - RANK))
+            tensor.copy_(own)
+            (dist.recv if RANK else dist.send)(tensor, PEER, group)
+            same(tensor.clone(), values(0, LARGE))
 
 
 def train(spread_over_ranks):
@@ -258,15 +266,19 @@ def a_failure_in_another_group(group):
 
 
 def graphs(group):
-    tensor, graph = zeros(1000), torch.cuda.CUDAGraph()
+    tensor, passed, graph = zeros(1000), zeros(1000), torch.cuda.CUDAGraph()
+    transfer = partial(dist.recv, passed) if RANK else partial(dist.send, tensor)
     dist.all_reduce(tensor, group=group, async_op=True).wait()
+    transfer(PEER, group)
     with torch.cuda.graph(graph):
         dist.all_reduce(tensor, group=group)
         dist.all_reduce(tensor, group=group, async_op=True).wait()
+        transfer(PEER, group)
     for scale in range(3):
         tensor.copy_(values(RANK, 1000) * scale)
         graph.replay()
         same(tensor, total(1000) * scale * 2)
+        same(passed, tensor * RANK)
 
 
 def passes(case):

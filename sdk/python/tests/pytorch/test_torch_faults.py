@@ -35,7 +35,7 @@ def dies_during_backward(me):
         torch.cuda.synchronize()
         model(me.own(4, 8)).sum().backward()
     with pytest.raises(oxccl.PeerGoneError, match=r"rank 1 on \S+ died"):
-        dist.recv(me.zeros(1))
+        dist.recv(me.zeros(1), tag=1)
     dist.destroy_process_group()
 
 
@@ -97,7 +97,7 @@ def test_an_abort_releases_the_other_ranks(me):
 def test_ctrl_c_interrupts_a_wait(me):
     if me.rank == 0:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        work = dist.irecv(me.zeros(1), 1)
+        work = dist.irecv(me.zeros(1), 1, tag=1)
         with pytest.raises(KeyboardInterrupt):
             threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
             work.wait()
@@ -105,7 +105,7 @@ def test_ctrl_c_interrupts_a_wait(me):
     if me.rank == 0:
         assert work.wait()
     elif me.rank == 1:
-        dist.send(me.own(1), 0)
+        dist.send(me.own(1), 0, tag=1)
 
 
 @on_ranks
@@ -114,7 +114,7 @@ def test_a_timeout_can_be_changed_and_its_error_does_not_blame_the_setting(me):
     group.set_timeout(timedelta(seconds=0.5))
     if me.rank == 0:
         with pytest.raises(oxccl.DeadlineError, match=r"500ms.*raise the timeout that the program"):
-            dist.recv(me.zeros(1), 1, group=group)
+            dist.recv(me.zeros(1), 1, group=group, tag=1)
     me.file_barrier("changed")
     dist.destroy_process_group(group)
 

@@ -79,12 +79,12 @@ def test_futures_of_receives_complete_in_any_order(me):
 @on_ranks
 def test_a_message_of_another_size_is_an_error_and_the_group_goes_on(me):
     if me.rank == 0:
-        dist.send(me.own(3), 1)
-        dist.send(me.own(4).cpu(), 1)
+        dist.send(me.own(3), 1, tag=1)
+        dist.send(me.own(4).cpu(), 1, tag=1)
     elif me.rank == 1:
         with pytest.raises(RuntimeError, match=r"rank 0 .* sent 12 bytes of f32.* expected 16"):
-            dist.recv(me.zeros(4), 0)
-        dist.recv(tensor := me.zeros(4, dtype=torch.float32), 0)
+            dist.recv(me.zeros(4), 0, tag=1)
+        dist.recv(tensor := me.zeros(4, dtype=torch.float32), 0, tag=1)
         same(tensor, me.values(0, 4))
 
 

@@ -1,4 +1,4 @@
-"""Collectives on a GPU's streams."""
+"""Calls on a GPU's streams."""
 
 import time
 import warnings
@@ -28,12 +28,15 @@ def check_gpus() -> None:
 
 
 class GpuComm:
-    """A group's communicator on one device. Creating it is a collective call."""
+    """The communicator of a group, or of a pair of its ranks, on one device.
+
+    Creating it is a collective call.
+    """
 
     def __init__(self, comm: HostComm, device: torch.device) -> None:
         self.device = device
         self.side_stream = torch.cuda.Stream(device)
-        """The stream for calls with `async_op`."""
+        """The stream for sends, receives and calls with `async_op`."""
         self._comm = comm.on_device("rocm" if torch.version.hip else "cuda", device.index)
         self._is_open, self.has_raised, self._side_is_ahead = True, False, False
         self._failure: Exception | None = None
@@ -42,32 +45,47 @@ class GpuComm:
 
     def enqueue(self, calls: Sequence[Call], staging: Staging, is_async: bool) -> Work:
         """Enqueues calls after the work on the current stream."""
-        if staging.device != self.device:
-            raise InvalidArgumentError(
-                f"this rank of the group works on {self.device}, and got a tensor on "
-                f"{staging.device}; give each device a process, or a group"
-            )
-        self.check()
-        if not self._is_open:
-            raise InvalidArgumentError("the group has been destroyed")
+        if is_async:
+            return self.enqueue_async(calls, [staging])[0]
+        self._check_accepts([staging])
         current = torch.cuda.current_stream(self.device)
-        if not is_async:
-            # The call waits for earlier calls anyway, but not for their staging copies.
-            if self._side_is_ahead and not torch.cuda.is_current_stream_capturing():
-                current.wait_stream(self.side_stream)
-                self._side_is_ahead = False
-            staging.begin()
-            # The allocator reuses freed memory only on the same stream, so nothing needs holding.
-            self._comm.enqueue([(current.cuda_stream, call) for call in calls])
-            staging.finish()
-            return FINISHED
+        # The call waits for earlier calls anyway, but not for their staging copies.
+        if self._side_is_ahead and not torch.cuda.is_current_stream_capturing():
+            current.wait_stream(self.side_stream)
+            self._side_is_ahead = False
+        # The allocator reuses freed memory only on the same stream, so nothing needs holding.
+        self._enqueue_on(current, calls, [staging])
+        return FINISHED
+
+    def enqueue_async(self, calls: Sequence[Call], stagings: Sequence[Staging]) -> list["GpuWork"]:
+        """Enqueues calls as one group on the side stream, and returns a work for each staging."""
+        self._check_accepts(stagings)
+        current = torch.cuda.current_stream(self.device)
         self.side_stream.wait_stream(current)
         self._side_is_ahead = True
         with torch.cuda.stream(self.side_stream):
+            self._enqueue_on(self.side_stream, calls, stagings)
+        return [GpuWork(self, staging, current) for staging in stagings]
+
+    def _check_accepts(self, stagings: Sequence[Staging]) -> None:
+        for staging in stagings:
+            if staging.device != self.device:
+                raise InvalidArgumentError(
+                    f"this rank of the group works on {self.device}, and got a tensor on "
+                    f"{staging.device}; give each device a process, or a group"
+                )
+        self.check()
+        if not self._is_open:
+            raise InvalidArgumentError("the group has been destroyed")
+
+    def _enqueue_on(
+        self, current: torch.cuda.Stream, calls: Sequence[Call], stagings: Sequence[Staging]
+    ) -> None:
+        for staging in stagings:
             staging.begin()
-            self._comm.enqueue([(self.side_stream.cuda_stream, call) for call in calls])
+        self._comm.enqueue([(current.cuda_stream, call) for call in calls])
+        for staging in stagings:
             staging.finish()
-        return GpuWork(self, staging, current)
 
     def set_timeout(self, limit: float | None) -> None:
         if self._is_open:

@@ -3,6 +3,7 @@
 import atexit
 import sys
 from collections import deque
+from contextlib import ExitStack
 
 from .._native import HostComm
 from .any_source import AnySourceMatcher
@@ -27,6 +28,10 @@ class GroupResources:
         self.recent: deque[Work] = deque(maxlen=256)
         """Keeps alive works that only PyTorch's C++ holds, which cannot wait for a freed work."""
         self._gpu: GpuComm | None = None
+        self._pairs: dict[int, HostComm] = {}
+        """By peer, the two-rank communicators from which those in `_pair_gpus` are made."""
+        self._pair_gpus: dict[int, GpuComm] = {}
+        """By peer, the communicators for sends and receives that are not in a batch."""
         self._monitored_barrier: MonitoredBarrier | None = None
         self._future_threads = FutureThreads()
         self._matcher = AnySourceMatcher(comm)
@@ -34,15 +39,24 @@ class GroupResources:
         _retire_closed()
         _OPEN.append(self)
 
+    def _gpus(self) -> list[GpuComm]:
+        """The GPU communicators, in an order on which the ranks of each agree."""
+        pairs = [self._pair_gpus[peer] for peer in sorted(self._pair_gpus)]
+        return [self._gpu, *pairs] if self._gpu else pairs
+
+    def _abort_calls(self) -> None:
+        for gpu in self._gpus():
+            gpu.abort()
+        for comm in (self.comm, *self._pairs.values()):
+            comm.abort()
+
     def abort(self) -> None:
         """Fails the group's calls.
 
         The communicators stay open until `close`, or until the group is dropped, so that the
         program can still shrink the group or make another.
         """
-        if self._gpu:
-            self._gpu.abort()
-        self.comm.abort()
+        self._abort_calls()
         if self._monitored_barrier:
             self._monitored_barrier.comm.abort()
         self._stop()
@@ -60,8 +74,8 @@ class GroupResources:
             _finish_all([*tracked, self])
         elif not (self._is_tracked and is_busy):
             self._finish_closing()
-        elif self._gpu:
-            self._gpu.close()
+        else:
+            self._close_gpus()
         _retire_closed()
 
     def begin_closing(self) -> bool:
@@ -69,8 +83,8 @@ class GroupResources:
         self._stop()
         if self._monitored_barrier:
             self._monitored_barrier.begin_closing()
-        if self.parent:
-            self.parent.begin_closing()
+        for comm in filter(None, (self.parent, *self._pairs.values())):
+            comm.begin_closing()
         return self.comm.begin_closing()
 
     def _finish_closing(self) -> None:
@@ -78,7 +92,7 @@ class GroupResources:
         try:
             self._retire()
         finally:
-            for comm in filter(None, (self.comm, self.parent, monitor)):
+            for comm in filter(None, (self.comm, self.parent, monitor, *self._pairs.values())):
                 comm.close()
 
     def _stop(self) -> None:
@@ -94,10 +108,15 @@ class GroupResources:
             return
         _OPEN.remove(self)
         try:
-            if self._gpu:
-                self._gpu.close()
+            self._close_gpus()
         finally:
             self._future_threads.join()
+
+    def _close_gpus(self) -> None:
+        """Closes them all, even if one raises."""
+        with ExitStack() as closing:
+            for gpu in reversed(self._gpus()):
+                closing.callback(gpu.close)
 
 
 def _finish_all(groups: list[GroupResources]) -> None:

@@ -9,13 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._errors import PeerGoneError
+from .._errors import InvalidArgumentError, PeerGoneError
 from .._native import KINDS, Call, HostComm, Request
 from . import GLOO
 from .batch import Batch, OpenBatch
 from .calls import Calls, tag_of
 from .device import OPEN_GPUS, GpuComm, check_gpus
 from .elements import PLAIN_REDUCTIONS
+from .gpu_transfers import GpuTransfer, ListedBatch, listed_batch_frame, may_stay_on_gpu
 from .host import Collective, Receive, Transfer
 from .monitored_barrier import MonitoredBarrier
 from .order import Writers
@@ -55,14 +56,15 @@ class Runner(GroupResources):
         self._writers = Writers()
         self._batches: dict[int, OpenBatch] = {}
         """The open batch of each thread."""
+        self._listed_batch = ListedBatch()
         self.set_timeout(timeout)
 
     def set_timeout(self, timeout: timedelta) -> None:
         """Applies to calls in progress too. OXCCL_TIMEOUT wins, where the user has set it."""
         if user_timeout() is None:
             self.comm.timeout = limit_of(timeout.total_seconds())
-            if self._gpu:
-                self._gpu.set_timeout(self.comm.timeout)
+            for gpu in self._gpus():
+                gpu.set_timeout(self.comm.timeout)
         self._matcher.limit = self.comm.timeout
 
     def calls(self, title: str, inputs: Sequence[Tensor], on_host: bool = False) -> Calls:
@@ -142,10 +144,9 @@ class Runner(GroupResources):
         own_limit = 0 if timeout == timedelta(0) else seconds(timeout) or limit
         self._monitored_barrier.run(own_limit, limit, names_all)
 
-    # A GPU runs sends and receives in order unless they are grouped, and programs for Gloo do not
-    # group them. They go through the host, where order does not matter.
-
     def send(self, tensor: Tensor, peer: int, tag: int) -> Work:
+        if self._stays_on_gpu(tensor, peer, tag):
+            return self._transfer_on_gpu("send", tensor, peer)
         calls = self.calls("send", [tensor], on_host=True)
         calls.send(tensor, peer, tag)
         self._profile(calls, is_async=True)
@@ -156,6 +157,13 @@ class Runner(GroupResources):
         )
 
     def recv(self, tensor: Tensor, peer: int | None, tag: int) -> Work:
+        if peer is None and not self.options.via_host and may_stay_on_gpu(tensor, tag):
+            raise InvalidArgumentError(
+                "a receive from any rank into a GPU tensor needs a tag other than 0, in the send "
+                "too. With tag 0 a message stays on the GPU, where a receive must name its sender"
+            )
+        if peer is not None and self._stays_on_gpu(tensor, peer, tag):
+            return self._transfer_on_gpu("recv", tensor, peer)
         calls = self.calls("recvAnySource" if peer is None else "recv", [tensor], on_host=True)
         into = calls.staging.output([tensor])
         self._profile(calls, is_async=True)
@@ -175,6 +183,52 @@ class Runner(GroupResources):
             Receive(request, calls.staging, self._future_threads.unordered, lambda: peer)
         )
 
+    def _stays_on_gpu(self, tensor: Tensor, peer: int, tag: int) -> bool:
+        """Both ranks must come to the same answer, without asking each other."""
+        if self.options.via_host or not may_stay_on_gpu(tensor, tag):
+            return False
+        if self._open_batch() or listed_batch_frame():
+            # A batch uses the group's GPU communicator, which takes every rank to create. PyTorch
+            # promises that all are here only if this is the group's first collective call.
+            return self._gpu is not None or self.collective_count == 0
+        # A send to this rank itself would block the receive behind it.
+        return peer != self.rank
+
+    def _transfer_on_gpu(self, kind: str, tensor: Tensor, peer: int) -> Work:
+        """As in PyTorch's NCCL backend, a batch runs among the group's collectives. Any other
+        transfer has a communicator and a stream for its pair of ranks, and so blocks no other peer.
+        """
+        batch = self._open_batch()
+        frame = None if batch else listed_batch_frame()
+        is_alone = not (batch or frame)
+        # A pair's communicator numbers its ranks 0 and 1. `Calls` rejects a peer that is no rank.
+        position = int(peer > self.rank) if is_alone and 0 <= peer < self.size else peer
+        calls = self.calls(kind, [tensor])
+        if kind == "send":
+            calls.send(tensor, position, 0)
+        else:
+            calls.recv(tensor, calls.staging.output([tensor]), position, 0)
+        check_gpus()
+        self._profile(calls, is_async=True)
+
+        transfer = GpuTransfer(calls, peer, batch)
+        if is_alone:
+            GpuTransfer.enqueue_together(self._pair_gpu(peer, tensor.device), [transfer])
+            return transfer
+        gpu = self._gpu = self._gpu or GpuComm(self.comm, tensor.device)
+        if batch:
+            batch.works.append(transfer)
+        elif frame and (whole := self._listed_batch.add(frame, transfer)):
+            GpuTransfer.enqueue_together(gpu, whole)
+        return transfer
+
+    def _pair_gpu(self, peer: int, device: torch.device) -> GpuComm:
+        """The first call for a peer waits for that peer."""
+        if peer not in self._pair_gpus:
+            self._pairs[peer] = self.comm.subset(sorted([self.rank, peer]))
+            self._pair_gpus[peer] = GpuComm(self._pairs[peer], device)
+        return self._pair_gpus[peer]
+
     def begin_batch(self) -> None:
         self._batches[threading.get_ident()] = OpenBatch()
 
@@ -184,6 +238,9 @@ class Runner(GroupResources):
         if batch:
             # The works refer to the batch, and a cycle would keep their tensors allocated.
             works, batch.works = batch.works, []
+        transfers = [work for work in works if isinstance(work, GpuTransfer)]
+        if transfers and self._gpu:
+            GpuTransfer.enqueue_together(self._gpu, transfers)
         return Batch(works)
 
     def _start(self, calls: Calls) -> list[Request]:
@@ -196,11 +253,15 @@ class Runner(GroupResources):
             title, is_async = f"{name}:{calls.title}", is_async or name == GLOO
             calls.staging.event = ProfilerEvent(title, calls.inputs, is_async)
 
-    def _add_to_batch(self, work: Work) -> Work:
+    def _open_batch(self) -> OpenBatch | None:
         batch = self._batches.get(threading.get_ident()) if self._batches else None
         if batch and batch.is_abandoned():
             self.end_batch()
-        elif batch:
+            return None
+        return batch
+
+    def _add_to_batch(self, work: Work) -> Work:
+        if batch := self._open_batch():
             batch.works.append(work)
             if isinstance(work, Transfer):
                 work.batch = batch
@@ -209,9 +270,7 @@ class Runner(GroupResources):
     def shrink(self, excluded: list[int], aborts: bool, timeout: timedelta) -> "Runner":
         """A runner for the ranks that are not excluded. With `aborts`, calls in progress fail."""
         if aborts:
-            if self._gpu:
-                self._gpu.abort()
-            self.comm.abort()
+            self._abort_calls()
         comm = self.comm.shrink(excluded)
         # PyTorch works out the new ranks from the list alone.
         if missing := self.size - len(set(excluded)) - comm.size:

@@ -91,7 +91,7 @@ def _end_process(event: str) -> None:
     with suppress(Exception):
         sys.stdout.flush()
     text = (
-        f"oxccl: a collective on a GPU {event}. The process ends here, so that no "
+        f"oxccl: a call on a GPU {event}. The process ends here, so that no "
         "optimiser step or checkpoint uses its output. To get an exception instead, set "
         "OXCCL_TORCH_CONTINUE_ON_FAILURE=1\n"
     )

@@ -116,8 +116,7 @@ pub enum KernelPlace {
 pub struct KernelOperand {
     /// For memory, the first byte, at any alignment. For a send, 0 or else the *receiver's* address
     /// of a buffer that holds the data once the step has run. A round that is too large for a small
-    /// slot is then sent in place, and the kernel plan ends only when the FIFO's slots are all
-    /// free.
+    /// slot is then sent in place, and the kernel plan ends only when the peer has read it.
     pub address: u64,
     /// The FIFO's position in [`KernelPlan::fifos`], below 2 to the power of 24.
     pub fifo: u32,

@@ -10,7 +10,7 @@ use abi_stable::{
     StableAbi,
     type_layout::{TLData, TLField, TLFields, TypeLayout},
 };
-use oxccl_abi::{DeviceFlag, DeviceStatus, ModuleRef};
+use oxccl_abi::{DeviceFifo, DeviceFlag, DeviceSlotFlags, DeviceStatus, KernelState, ModuleRef};
 
 const DIRECTORY: &str = env!("CARGO_MANIFEST_DIR");
 
@@ -124,8 +124,15 @@ fn describe_values(source: &str) -> Lines {
 }
 
 fn describe() -> Lines {
-    // The last two are in memory that both sides use, and in no signature.
-    let mut lines = describe_types(&[ModuleRef::LAYOUT, DeviceFlag::LAYOUT, DeviceStatus::LAYOUT]);
+    // All but the first are in memory that both sides use, and in no signature.
+    let mut lines = describe_types(&[
+        ModuleRef::LAYOUT,
+        DeviceFlag::LAYOUT,
+        DeviceStatus::LAYOUT,
+        DeviceFifo::LAYOUT,
+        DeviceSlotFlags::LAYOUT,
+        KernelState::LAYOUT,
+    ]);
     for file in fs::read_dir(format!("{DIRECTORY}/src")).unwrap() {
         lines.extend(describe_values(&fs::read_to_string(file.unwrap().path()).unwrap()));
     }

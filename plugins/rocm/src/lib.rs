@@ -108,6 +108,13 @@ impl Vendor for Hip {
 
     /// HIP does not say in advance whether an allocation has an IPC handle.
     fn exportable_id(&self, address: u64) -> Result<Option<u64>> {
+        // A peer reads a program's ordinary memory while the kernel that wrote it is still running.
+        // Only on these GPUs does a fence write back and invalidate the second-level cache.
+        let is_coherent =
+            |name: &str| ["gfx90a", "gfx94", "gfx95"].iter().any(|it| name.starts_with(it));
+        if !IMAGES.iter().all(|image| is_coherent(image.0)) {
+            return Ok(None);
+        }
         let attribute = hipPointer_attribute::HIP_POINTER_ATTRIBUTE_BUFFER_ID;
         let mut id = 0;
         // SAFETY: the function writes only `id`. HIP 6 writes just its low 32 bits.

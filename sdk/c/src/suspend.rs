@@ -62,7 +62,7 @@ fn resume(comm: &Comm) -> Result<()> {
 fn begin(comm: CommHandle, change: fn(&Comm) -> Result<()>) -> Result<ResultCode> {
     let comm = comm.get()?.clone();
     let status = comm.tasks.clone();
-    group::begin(Task::new(&status, comm.options.blocking, move || change(&comm)))
+    group::begin(Task::after_calls(&status, comm.options.blocking, move || change(&comm)))
 }
 
 #[unsafe(no_mangle)]

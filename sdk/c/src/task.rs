@@ -58,6 +58,8 @@ pub(crate) struct Task {
     /// destroys one, that frees it on the program's thread, which waits for the peers.
     body: Box<dyn FnOnce() -> Result<()> + Send>,
     in_progress: InProgress,
+    /// A communicator that is in progress only once the task has started.
+    marked_later: Option<Arc<TaskStatus>>,
     blocking: bool,
 }
 
@@ -69,8 +71,25 @@ impl Task {
         blocking: bool,
         body: impl FnOnce() -> Result<()> + Send + 'static,
     ) -> Self {
-        let task = Self { body: Box::new(body), in_progress: InProgress(Vec::new()), blocking };
-        task.involving(status)
+        Self::after_calls(status, blocking, body).marked()
+    }
+
+    /// As [`Self::new`], but the communicator can be used until the task starts. So a group's calls
+    /// on it still run.
+    pub(crate) fn after_calls(
+        status: &Arc<TaskStatus>,
+        blocking: bool,
+        body: impl FnOnce() -> Result<()> + Send + 'static,
+    ) -> Self {
+        let marked_later = Some(status.clone());
+        Self { body: Box::new(body), in_progress: InProgress(Vec::new()), marked_later, blocking }
+    }
+
+    fn marked(mut self) -> Self {
+        match self.marked_later.take() {
+            Some(status) => self.involving(&status),
+            None => self,
+        }
     }
 
     /// Keeps another communicator in progress too.
@@ -81,7 +100,7 @@ impl Task {
     }
 
     fn run(self) -> Result<()> {
-        let Self { body, in_progress, blocking } = self;
+        let Self { body, in_progress, blocking, .. } = self;
         catch_panic(body).inspect_err(|error| {
             if !blocking {
                 in_progress.0[0].failure.get_or_init(|| error.clone());
@@ -93,7 +112,7 @@ impl Task {
     pub(crate) fn begin_all(tasks: Vec<Self>) -> Result<ResultCode> {
         let mut blocking = Vec::new();
         let mut code = ResultCode::SUCCESS;
-        for task in tasks {
+        for task in tasks.into_iter().map(Self::marked) {
             let blocks = task.blocking;
             let thread = thread::Builder::new().name("oxccl-task".into()).spawn(|| task.run());
             let thread =

@@ -7,7 +7,7 @@ mod outside;
 
 use std::process::Command;
 
-use common::expect_status;
+use common::{expect_status, oxccl};
 use outside::{BuiltPlugin, cargo, root};
 
 const RELEASE: &str = "7c720be";
@@ -30,4 +30,9 @@ fn the_released_example_plugins_pass_the_check_and_run() {
     net.assert_carries("packets");
     algorithm.assert_passes("algorithm.");
     device.assert_passes("device.");
+
+    // It has no kernel plans, so its calls are batches.
+    let mut perf = oxccl("perf all_reduce --np 2 --device emulator -b 8 -e 1M -f 32 -n 2 -w 1");
+    let (out, _) = expect_status(perf.env("OXCCL_PLUGIN_PATH", device.directory.path()), 0);
+    assert!(out.contains("Out of bounds values : 0 OK"), "{out}");
 }

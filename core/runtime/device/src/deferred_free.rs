@@ -10,13 +10,13 @@ use std::sync::{
 };
 
 use oxccl_abi::DeviceMemoryBox;
-use oxccl_os::lock;
+use oxccl_os::{PerProcess, lock};
 
 use crate::{hold_monitor, resources::DeviceResources, shutdown::ShutdownStage};
 
 /// Launches share this lock, and it is held exclusively while memory is freed.
 static FREE_LOCK: RwLock<()> = RwLock::new(());
-static LIVE: Mutex<Vec<Weak<DeviceResources>>> = Mutex::new(Vec::new());
+static LIVE: PerProcess<Mutex<Vec<Weak<DeviceResources>>>> = PerProcess::new();
 static DROPPED: Mutex<Vec<Arc<DeviceResources>>> = Mutex::new(Vec::new());
 /// A program's own buffers and streams, which it dropped while a stream was held.
 static DEFERRED: Mutex<Vec<Box<dyn Send>>> = Mutex::new(Vec::new());
@@ -26,16 +26,19 @@ pub fn free_later(owner: impl Send + 'static) {
     lock(&DEFERRED).push(Box::new(owner));
 }
 
-/// A program's device memory. Dropping it does not wait for a held stream, as freeing it would.
+/// A program's device memory. Dropping it does not wait for a held stream, as freeing it would. If
+/// it is registered, it is freed only once it is not, and no peer maps it.
 pub struct DeviceAllocation {
     address: u64,
-    memory: Option<DeviceMemoryBox>,
+    memory: Arc<FreeUnlessHeld>,
 }
+
+struct FreeUnlessHeld(Option<DeviceMemoryBox>);
 
 impl DeviceAllocation {
     /// Takes ownership of `memory`.
     pub fn new(memory: DeviceMemoryBox) -> Self {
-        Self { address: memory.address(), memory: Some(memory) }
+        Self { address: memory.address(), memory: Arc::new(FreeUnlessHeld(Some(memory))) }
     }
 
     /// The first byte, as the device sees it.
@@ -46,10 +49,23 @@ impl DeviceAllocation {
 
 impl Drop for DeviceAllocation {
     fn drop(&mut self) {
-        if hold_monitor::any_is_held() {
-            free_later(self.memory.take());
+        for resources in live() {
+            resources.registry.keep(self.address, self.memory.clone());
         }
     }
+}
+
+impl Drop for FreeUnlessHeld {
+    fn drop(&mut self) {
+        if hold_monitor::any_is_held() {
+            free_later(self.0.take());
+        }
+    }
+}
+
+/// The ranks of this process whose memory has not been freed.
+fn live() -> Vec<Arc<DeviceResources>> {
+    lock(LIVE.get()).iter().filter_map(Weak::upgrade).collect()
 }
 
 /// Keeps memory from being freed until the result is dropped.
@@ -58,7 +74,7 @@ pub(crate) fn block_frees() -> RwLockReadGuard<'static, ()> {
 }
 
 pub(crate) fn register(resources: &Arc<DeviceResources>) {
-    let mut living = lock(&LIVE);
+    let mut living = lock(LIVE.get());
     living.retain(|resources| resources.strong_count() > 0);
     living.push(Arc::downgrade(resources));
 }
@@ -67,16 +83,20 @@ pub(crate) fn defer(resources: Arc<DeviceResources>) {
     lock(&DROPPED).push(resources);
 }
 
-/// Drops `items` unless a call that is not in a graph may be on a device, and returns whether they
-/// are gone. It is for the mappings of registered buffers, which must not outlast those buffers for
-/// as long as other graphs exist.
-pub(crate) fn try_drop(items: &mut Vec<Box<dyn Send>>) -> bool {
+/// Drops `items` unless a kernel may be waiting for a launch of this process, and returns whether
+/// they are gone. It is for the mappings of registered buffers, which must not outlast those
+/// buffers for as long as other graphs exist.
+pub(crate) fn try_drop<T>(items: &mut Vec<T>) -> bool {
     if items.is_empty() {
         return true;
     }
     let Ok(_no_frees) = FREE_LOCK.try_write() else { return false };
-    let is_running = lock(&LIVE).iter().filter_map(Weak::upgrade).any(|it| it.is_running());
-    if is_running || hold_monitor::any_is_held() {
+    // A graph's kernel may be waiting too, but only for a peer in this process does that matter.
+    let may_wait = |it: Arc<DeviceResources>| {
+        let has_peer_here = it.local_peers.values().any(|peer| peer.is_in_process);
+        it.is_running() || has_peer_here && it.is_in_graphs() && !it.is_aborted()
+    };
+    if live().into_iter().any(may_wait) || hold_monitor::any_is_held() {
         return false;
     }
     items.clear();
@@ -88,7 +108,7 @@ pub(crate) fn collect() -> bool {
     let Ok(_no_frees) = FREE_LOCK.try_write() else { return true };
     let may_wait =
         |it: Arc<DeviceResources>| it.is_running() || it.is_in_graphs() && !it.is_aborted();
-    if lock(&LIVE).iter().filter_map(Weak::upgrade).any(may_wait) || hold_monitor::any_is_held() {
+    if live().into_iter().any(may_wait) || hold_monitor::any_is_held() {
         return false;
     }
     hold_monitor::prune();

@@ -48,7 +48,6 @@ pub use executor::{DeviceExecutor, EnqueueError};
 pub use fifo::Route;
 pub use launch::{PreparedLaunch, launch};
 pub use registration::BufferRegistration;
-pub use registry::BufferOwner;
 pub use release::{HoldHandle, Release, wait_unless};
 pub use resources::{DeviceMemoryUse, GdrCaps, IsDead};
 

@@ -10,7 +10,7 @@ use std::{
         atomic::{AtomicBool, Ordering::SeqCst},
     },
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use oxccl_abi::{DeviceMemoryBox, Handle};
@@ -19,14 +19,15 @@ use oxccl_os::lock;
 use crate::{
     deferred_free,
     mailbox::{Doorbell, Request},
+    registry::BufferOwner,
     resources::DeviceResources,
 };
 
-/// How often the thread looks for buffers whose graphs are gone, and retries a deferred unmapping.
+/// How often the thread looks for buffers whose graphs are gone.
 const INTERVAL: Duration = Duration::from_millis(20);
 
-/// How long an answer waits for the chance to unmap. The peer may free its buffer after the answer.
-const UNMAP_TIMEOUT: Duration = Duration::from_millis(500);
+/// How often it looks for a moment between calls, while it has something to unmap or to free.
+const RETRY_INTERVAL: Duration = Duration::from_millis(1);
 
 /// Ends the thread when it is dropped.
 pub(crate) struct MappingThread {
@@ -41,8 +42,9 @@ struct Server {
     may_map: bool,
     /// The peers' buffers, by rank and id.
     mapped: BTreeMap<(usize, u64), DeviceMemoryBox>,
-    /// What is to be unmapped or freed as soon as that is safe.
-    unwanted: Vec<Box<dyn Send>>,
+    /// What is to be unmapped, and what freed, as soon as that is safe.
+    to_unmap: Vec<DeviceMemoryBox>,
+    to_free: Vec<BufferOwner>,
 }
 
 impl MappingThread {
@@ -54,7 +56,8 @@ impl MappingThread {
             may_map: !resources.local_peers.values().any(|peer| peer.is_in_process),
             resources: resources.clone(),
             mapped: BTreeMap::new(),
-            unwanted: Vec::new(),
+            to_unmap: Vec::new(),
+            to_free: Vec::new(),
         };
         let own = Self { doorbell, is_stopped: is_stopped.clone() };
         let serve = move || {
@@ -63,8 +66,7 @@ impl MappingThread {
                 if is_stopped.load(SeqCst) {
                     return server.stop();
                 }
-                let has_more = server.serve();
-                doorbell.wait(rings, has_more.then_some(INTERVAL));
+                doorbell.wait(rings, server.serve());
             }
         };
         resources.has_mapping_thread.store(true, SeqCst);
@@ -86,25 +88,32 @@ impl Drop for MappingThread {
 }
 
 impl Server {
-    /// Does all that is due, and returns whether more may become due with no ring.
-    fn serve(&mut self) -> bool {
+    /// Does all that is due, and returns how soon more may be due with no ring.
+    fn serve(&mut self) -> Option<Duration> {
         let resources = self.resources.clone();
+        let mut owes_answer = false;
         for (rank, peer) in resources.registry.remote_peers() {
             match peer.request() {
                 Some(Request { id, handle: Some(handle) }) => {
                     peer.reply(self.map(rank, id, handle))
                 }
                 Some(Request { id, handle: None }) => {
-                    self.unmap(rank, id);
-                    peer.reply(0);
+                    self.to_unmap.extend(self.mapped.remove(&(rank, id)));
+                    // The peer may free its buffer as soon as it has the answer.
+                    if deferred_free::try_drop(&mut self.to_unmap) {
+                        peer.reply(0);
+                    } else {
+                        owes_answer = true;
+                    }
                 }
                 None => {}
             }
         }
         resources.release_finished_buffers();
         let (owners, has_buffers) = resources.registry.advance();
-        self.unwanted.extend(owners.into_iter().map(|owner| Box::new(owner) as _));
-        !deferred_free::try_drop(&mut self.unwanted) || has_buffers
+        self.to_free.extend(owners);
+        let must_retry = !deferred_free::try_drop(&mut self.to_free) || owes_answer;
+        if must_retry { Some(RETRY_INTERVAL) } else { has_buffers.then_some(INTERVAL) }
     }
 
     /// Returns this rank's address of the buffer, or 0.
@@ -122,18 +131,10 @@ impl Server {
         }
     }
 
-    fn unmap(&mut self, rank: usize, id: u64) {
-        self.unwanted.extend(self.mapped.remove(&(rank, id)).map(|mapped| Box::new(mapped) as _));
-        let start = Instant::now();
-        while !deferred_free::try_drop(&mut self.unwanted) && start.elapsed() < UNMAP_TIMEOUT {
-            thread::sleep(Duration::from_millis(1));
-        }
-    }
-
     /// Leaves all that remains to be dropped with the communicator's other memory.
     fn stop(self) {
-        lock(&self.resources.memory).mapped.extend(self.mapped.into_values());
-        deferred_free::free_later(self.unwanted);
+        lock(&self.resources.memory).mapped.extend(self.mapped.into_values().chain(self.to_unmap));
+        deferred_free::free_later(self.to_free);
         self.resources.has_mapping_thread.store(false, SeqCst);
     }
 }

@@ -3,15 +3,14 @@
 use std::sync::{Arc, Weak};
 
 use oxccl_abi::ExportedBuffer;
-use oxccl_os::lock;
+use oxccl_os::{Process, lock};
 
-use crate::{
-    call_table::BufferUse, registry::BufferOwner, resources::DeviceResources, with_context,
-};
+use crate::{call_table::BufferUse, resources::DeviceResources, with_context};
 
 /// Lets a rank's peers read one of its allocations in place. Dropping it waits for up to a second
 /// until they have unmapped the allocation, unless a call or a graph still uses that.
 pub struct BufferRegistration {
+    process: Process,
     resources: Weak<DeviceResources>,
     buffer: ExportedBuffer,
     in_use: Option<BufferUse>,
@@ -32,18 +31,24 @@ impl BufferRegistration {
     pub(crate) fn new(
         resources: &Arc<DeviceResources>,
         address: u64,
-        owner: Option<BufferOwner>,
     ) -> Result<Option<Self>, String> {
         let Some(buffer) = export(resources, address)? else { return Ok(None) };
-        let in_use = Some(resources.registry.add(buffer, owner));
+        let in_use = Some(resources.registry.add(buffer));
         resources.registry.entries().list(&buffer);
-        Ok(Some(Self { resources: Arc::downgrade(resources), buffer, in_use }))
+        Ok(Some(Self {
+            process: Process::current(),
+            resources: Arc::downgrade(resources),
+            buffer,
+            in_use,
+        }))
     }
 }
 
 impl Drop for BufferRegistration {
     fn drop(&mut self) {
-        let Some(resources) = self.resources.upgrade() else { return };
+        // A forked child has no mapping thread, and may have inherited a lock that is held.
+        let resources = self.resources.upgrade().filter(|_| self.process.is_current());
+        let Some(resources) = resources else { return };
         resources.registry.entries().unlist(&self.buffer);
         self.in_use = None;
         resources.release_finished_buffers();
@@ -54,41 +59,36 @@ impl Drop for BufferRegistration {
 /// Finds the peers' addresses of what one call sends.
 pub(crate) struct BufferLookup<'a> {
     resources: &'a DeviceResources,
-    /// For a captured call whose buffers are to be registered: finds an allocation's owner by its
-    /// first address.
-    graph_owners: Option<&'a dyn Fn(u64) -> Option<BufferOwner>>,
+    /// Whether the call is captured, and its buffers are to be registered.
+    registers: bool,
     registered: Vec<ExportedBuffer>,
     /// What keeps the call's buffers registered.
     pub(crate) uses: Vec<BufferUse>,
 }
 
 impl<'a> BufferLookup<'a> {
-    pub(crate) fn new(
-        resources: &'a DeviceResources,
-        graph_owners: Option<&'a dyn Fn(u64) -> Option<BufferOwner>>,
-    ) -> Self {
-        Self { resources, graph_owners, registered: Vec::new(), uses: Vec::new() }
+    pub(crate) fn new(resources: &'a DeviceResources, registers: bool) -> Self {
+        Self { resources, registers, registered: Vec::new(), uses: Vec::new() }
     }
 
     /// The address at which `peer` can read `bytes` from `address`, if there is one.
     pub(crate) fn address_for(&mut self, peer: usize, address: u64, bytes: u64) -> Option<u64> {
         let registry = &self.resources.registry;
         let listed = registry.entries().listed_at(address);
-        let id = listed.or_else(|| self.register_for_graph(address))?;
+        let id = listed.or_else(|| self.registers.then(|| self.register_for_graph(address))?)?;
         registry.entries().address_for(id, peer, address, bytes, &mut self.uses)
     }
 
     /// Returns the id of the allocation. It is asked of the driver for each call, because another
     /// graph's allocation at this address may have been freed.
     fn register_for_graph(&mut self, address: u64) -> Option<u64> {
-        let owner_at = self.graph_owners?;
         let contains = |it: &&ExportedBuffer| (it.base..it.base + it.size).contains(&address);
         if let Some(buffer) = self.registered.iter().find(contains) {
             return Some(buffer.id);
         }
         // Memory that the graph itself allocates is not known to the driver yet.
         let buffer = export(self.resources, address).ok()??;
-        self.uses.push(self.resources.registry.add(buffer, owner_at(buffer.base)));
+        self.uses.push(self.resources.registry.add(buffer));
         self.registered.push(buffer);
         Some(buffer.id)
     }

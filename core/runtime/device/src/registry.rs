@@ -8,7 +8,7 @@
 use std::{
     collections::BTreeMap,
     sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use oxccl_abi::ExportedBuffer;
@@ -24,8 +24,8 @@ use crate::{
 /// for its device, and so for the caller's next call.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Keeps a buffer allocated, if oxccl is the one that frees it.
-pub type BufferOwner = Arc<dyn Send + Sync>;
+/// Keeps a buffer of oxccl's own allocated, after its user has dropped it.
+pub(crate) type BufferOwner = Arc<dyn Send + Sync>;
 
 /// What a peer in another process has of a buffer.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,8 +51,8 @@ pub(crate) struct Entries {
     by_id: BTreeMap<u64, Entry>,
     /// How many registrations the user has of each buffer, by its first address and its id.
     listed: BTreeMap<(u64, u64), usize>,
-    /// The open request to each peer that has one.
-    asked: BTreeMap<usize, Request>,
+    /// The open request to each peer that has one, and when it was made.
+    asked: BTreeMap<usize, (Request, Instant)>,
     /// Whether the communicator has ended, so that no buffer is in use.
     is_closed: bool,
 }
@@ -112,7 +112,7 @@ impl Entries {
 
     /// Takes the peer's answer, if it has come, and makes the next request of it.
     fn exchange_with(&mut self, rank: usize, peer: &LocalPeer) {
-        if let Some(&Request { id, handle }) = self.asked.get(&rank) {
+        if let Some(&(Request { id, handle }, _)) = self.asked.get(&rank) {
             // A peer that has unmapped everything serves no more requests.
             let is_gone = peer.stage() == ShutdownStage::Unmapped;
             let Some(address) = peer.answer().or(is_gone.then_some(0)) else { return };
@@ -136,7 +136,7 @@ impl Entries {
                 continue;
             }
             entry.mappings.insert(rank, Mapping::Asked);
-            self.asked.insert(rank, Request { id, handle });
+            self.asked.insert(rank, (Request { id, handle }, Instant::now()));
             return peer.ask(Request { id, handle });
         }
     }
@@ -167,8 +167,17 @@ impl Registry {
         lock(&self.entries)
     }
 
+    /// Keeps `owner` for as long as the allocation that starts at `base` is registered. A graph's
+    /// registration needs no keeping unless some peer may map the buffer.
+    pub(crate) fn keep(&self, base: u64, owner: BufferOwner) {
+        let mut entries = self.entries();
+        let is_needed = self.doorbell.is_some() || entries.listed_at(base).is_some();
+        let at_base = entries.by_id.values_mut().filter(|it| is_needed && it.buffer.base == base);
+        at_base.for_each(|entry| _ = entry.owner.get_or_insert(owner.clone()));
+    }
+
     /// Registers `buffer`, and waits for a while until the peers have mapped it.
-    pub(crate) fn add(&self, buffer: ExportedBuffer, owner: Option<BufferOwner>) -> BufferUse {
+    pub(crate) fn add(&self, buffer: ExportedBuffer) -> BufferUse {
         let mut entries = self.entries();
         let is_new = !entries.by_id.contains_key(&buffer.id);
         let entry = entries.by_id.entry(buffer.id).or_insert_with(|| Entry {
@@ -177,8 +186,6 @@ impl Registry {
             mappings: self.remote_peers().map(|(rank, _)| (rank, Mapping::Absent)).collect(),
             owner: None,
         });
-        // Peers in this process map nothing, so the memory need not outlast its calls.
-        entry.owner = entry.owner.take().or(owner.filter(|_| self.doorbell.is_some()));
         let was_unused = entry.in_use.is_last();
         let in_use = entry.in_use.clone();
         if is_new || was_unused {
@@ -208,7 +215,10 @@ impl Registry {
             return entries.by_id.retain(|_, entry| !entry.in_use.is_last());
         };
         doorbell.ring();
-        let waited = self.changed.wait_timeout_while(entries, ANSWER_TIMEOUT, |it| !is_done(it));
+        // A peer that is late with one answer must not cost every later caller the whole timeout.
+        let oldest = entries.asked.values().map(|(_, time)| time.elapsed()).max();
+        let limit = ANSWER_TIMEOUT.saturating_sub(oldest.unwrap_or_default());
+        let waited = self.changed.wait_timeout_while(entries, limit, |it| !is_done(it));
         drop(waited.unwrap_or_else(PoisonError::into_inner));
     }
 

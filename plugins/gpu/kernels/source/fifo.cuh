@@ -21,8 +21,9 @@ struct Fifo : FifoFields {
     u32 slot;
     // Whether the host has been told that the block waits for this FIFO.
     bool is_stall_reported;
-    // Whether the peer may have been told to read a message from this rank's buffer.
-    bool has_sent_in_place;
+    // One more than the number of the latest message that the peer may have been told to read in
+    // this rank's buffer, or 0.
+    u64 in_place_end;
 
     INLINE void load(u64 address) {
         struct Words {
@@ -33,7 +34,8 @@ struct Fifo : FifoFields {
         }
         static_cast<FifoFields&>(*this) = reinterpret<FifoFields>(loaded);
         slot = count % depth;
-        is_stall_reported = has_sent_in_place = false;
+        is_stall_reported = false;
+        in_place_end = 0;
     }
 
     INLINE void save(u64 address) const { write(address + sizeof(FifoFields) - 8, count); }
@@ -60,6 +62,12 @@ struct Fifo : FifoFields {
     INLINE bool has_room(u32 ahead) const {
         const u32 its_slot = slot + ahead - (slot + ahead < depth ? 0 : depth);
         return load_relaxed(free + 8 * its_slot) + depth > count + ahead;
+    }
+
+    // Whether the peer has yet to read the message that `has_room(ahead)` waits for, and that is no
+    // later than one that was sent in place.
+    INLINE bool awaits_reader(u32 ahead) const {
+        return in_place_end && count + ahead < in_place_end + depth && !has_room(ahead);
     }
 
     INLINE void send_header(u64 stamp, u64 location) const {

@@ -113,7 +113,7 @@ struct Interpreter {
             is_ready = lane != 0 || fifo.has_room(0);
             if (lane == 0 && location(operand)) {
                 address = 0;
-                fifo.has_sent_in_place = true;
+                fifo.in_place_end = fifo.count + 1;
             }
         } else {
             Header header;
@@ -354,8 +354,7 @@ struct Interpreter {
         const auto is_unread = [&](const KernelOperand& operand, u32 index, u32 lane) {
             if (!is_first_use(index)) return false;
             const Fifo& fifo = shared.fifos[index];
-            return fifo.has_sent_in_place && lane < fifo.depth && !fifo.has_room(lane) &&
-                   note_blocked(operand, index);
+            return lane < fifo.depth && fifo.awaits_reader(lane) && note_blocked(operand, index);
         };
         for (u32 polls = 0;; polls++) {
             pass++;
@@ -395,7 +394,7 @@ struct Interpreter {
     // Tells the peers not to trust what they read in this rank's buffers from now on.
     INLINE void withdraw() const {
         first_threads(plan.operand_count, [&](u32 index) {
-            if (!is_first_use(index) || !shared.fifos[index].has_sent_in_place) return;
+            if (!is_first_use(index) || !shared.fifos[index].in_place_end) return;
             store_relaxed(shared.fifos[index].withdrawn(), 1);
             fence();
         });

@@ -35,8 +35,11 @@ static void suspending_frees_what_the_statistics_say(void) {
     OK(ncclGroupStart());
     for (int rank = 0; rank < 2; rank++)
       OK(ncclAllReduce(data[rank], data[rank], COUNT, ncclInt, ncclSum, comms[rank], streams[rank]));
-    OK(ncclGroupEnd());
-    OK(ncclGroupStart());
+    if (step > 2) {
+      /* In the first turn it is even in the same group. */
+      OK(ncclGroupEnd());
+      OK(ncclGroupStart());
+    }
     for (int rank = 0; rank < 2; rank++) OK(ncclCommSuspend(comms[rank], NCCL_SUSPEND_MEM));
     OK(ncclGroupEnd());
     check_counts(data[1], step, streams[1]);

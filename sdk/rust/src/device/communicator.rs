@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use oxccl_device::{BufferOwner, DeviceExecutor, EnqueueError, PreparedLaunch};
+use oxccl_device::{DeviceExecutor, EnqueueError, PreparedLaunch};
 
 use super::{Call, Device, DeviceMemoryUse, Route, Span, StreamRef};
 use crate::{Communicator, Error, ErrorKind, LinkReport, Result};
@@ -328,14 +328,10 @@ fn prepare_launch<'a>(calls: &[GroupEntry<'a>]) -> Result<PreparedLaunch<'a>> {
         submissions.push((stream.handle, submission, factor.map(|factor| factor.address)));
         spans.extend(accessed.into_iter().chain([factor]).flatten());
     }
-    let owner_at = |address| {
-        let mut allocations = spans.iter().filter_map(|span| span.allocation());
-        Some(allocations.find(|it| it.memory.address() == address)?.clone() as BufferOwner)
-    };
     // SAFETY: the streams belong to the device, as checked above or guaranteed by
     // `StreamRef::from_raw`, and `calls` still borrows the counts.
-    let prepare_launch = unsafe { ranks.executor.prepare(&submissions, &owner_at) }
-        .map_err(|why| ranks.enqueue_error(why))?;
+    let prepare_launch =
+        unsafe { ranks.executor.prepare(&submissions) }.map_err(|why| ranks.enqueue_error(why))?;
     spans.iter().try_for_each(|span| ranks.check_accessible(span, prepare_launch.is_captured()))?;
     for stream in calls.iter().filter_map(|call| call.1.owner) {
         stream.hold(spans.iter().filter_map(|span| span.allocation()));

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use oxccl_device::{BufferOwner, BufferRegistration};
+use oxccl_device::BufferRegistration;
 
 use super::{DeviceCommunicator, Span};
 use crate::Result;
@@ -29,9 +29,8 @@ impl DeviceCommunicator {
             return Ok(DeviceRegistration(None));
         }
         self.check_accessible(&span, false)?;
-        let owner = span.allocation().map(|allocation| allocation.clone() as BufferOwner);
-        // SAFETY: the owner keeps a buffer, and the creator of a raw span guaranteed its memory.
-        let registered = unsafe { self.executor.register(span.address, owner) };
+        // SAFETY: a buffer is a `DeviceAllocation`, and a raw span's creator guaranteed its memory.
+        let registered = unsafe { self.executor.register(span.address) };
         registered.map(DeviceRegistration).map_err(|why| self.device.error(why))
     }
 }

@@ -66,6 +66,23 @@ fn two_ranks_can_both_send_before_they_receive_from_registered_buffers() {
     });
 }
 
+#[test]
+fn a_send_in_place_does_not_make_a_later_short_send_wait() {
+    device_rank::threads(&[small_fifos(config())], 2, |world, device_rank| {
+        let _registration = device_rank.register_arena();
+        let [long, short] = [LONG, 2].map(|len| device_rank.put(&pattern(world.rank(), len)));
+        match world.rank() {
+            0 => device_rank.group([op::send(long, 1, 0), op::send(short, 1, 0)]).unwrap(),
+            _ => device_rank.enqueue(op::recv(long, 0, 0)),
+        }
+        device_rank.enqueue(op::barrier());
+        if world.rank() == 1 {
+            device_rank.enqueue(op::recv(short, 0, 0));
+        }
+        assert!(long.get() == pattern(0, LONG) && short.get() == pattern(0, 2));
+    });
+}
+
 mod mock_driver {
     use std::time::{Duration, Instant};
 
@@ -173,6 +190,8 @@ mod mock_driver {
                         }
                         std::thread::sleep(Duration::from_millis(5));
                     };
+                    // A peer cannot unmap while it waits in a call.
+                    world.barrier().unwrap();
                     let data = buffer.slice(..BYTES as usize);
                     let call = || ranks.enqueue(&stream, op::broadcast(data, data, round % 2));
                     if round < 2 {
@@ -189,6 +208,25 @@ mod mock_driver {
                 }
             },
         );
+    }
+
+    #[test]
+    fn a_buffer_is_not_freed_while_its_peer_is_too_busy_to_unmap_it() {
+        common::processes(2, || {
+            let world = config().init().unwrap();
+            let device_rank = DeviceRank::new(&world);
+            let buffer = device_rank.ranks.device().allocate::<u8>(1).unwrap();
+            let registration = device_rank.ranks.register(&buffer).unwrap();
+            if world.rank() == 1 {
+                device_rank.enqueue(op::barrier());
+            }
+            world.barrier().unwrap();
+            if world.rank() == 0 {
+                drop((buffer, registration));
+                device_rank.enqueue(op::barrier());
+            }
+            device_rank.finish().unwrap();
+        });
     }
 
     #[test]

@@ -17,7 +17,7 @@ use oxccl_os::lock;
 use oxccl_select::{PlanCache, Planner};
 
 use crate::{
-    BufferOwner, BufferRegistration, HoldHandle, Release, Route,
+    BufferRegistration, HoldHandle, Release, Route,
     buffer_config::BufferConfig,
     deferred_free,
     fifo::FifoKey,
@@ -153,13 +153,10 @@ impl DeviceExecutor {
     /// `address`. Returns `None` if none of them could.
     ///
     /// # Safety
-    /// Unless `owner` keeps the allocation, it must last until the result has been dropped.
-    pub unsafe fn register(
-        &self,
-        address: u64,
-        owner: Option<BufferOwner>,
-    ) -> Result<Option<BufferRegistration>, String> {
-        BufferRegistration::new(self.resources(), address, owner)
+    /// The allocation must be a [`DeviceAllocation`](crate::DeviceAllocation), or outlast the
+    /// result.
+    pub unsafe fn register(&self, address: u64) -> Result<Option<BufferRegistration>, String> {
+        BufferRegistration::new(self.resources(), address)
     }
 
     /// The name of the algorithm of the latest collective that was enqueued.

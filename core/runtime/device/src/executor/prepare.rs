@@ -9,7 +9,7 @@ use oxccl_select::CallDescription;
 
 use super::{DeviceExecutor, EnqueueError, PlanningState};
 use crate::{
-    BufferOwner, PreparedLaunch,
+    PreparedLaunch,
     call_table::TableEntry,
     exchange::{self, Exchange},
     fifo::{Fifo, FifoKey},
@@ -70,14 +70,13 @@ impl DeviceExecutor {
 
     /// Prepares a group's calls, each with its stream and the address of any factor that is on the
     /// device. The collectives go in order, and then all sends and receives at once. The first use
-    /// of a peer through the proxy allocates. `owner_at` takes the first address of an allocation.
+    /// of a peer through the proxy allocates.
     ///
     /// # Safety
     /// The streams must be of this rank's device, and the counts of the calls still valid.
     pub unsafe fn prepare(
         &self,
         calls: &[(usize, Submission, Option<u64>)],
-        owner_at: &dyn Fn(u64) -> Option<BufferOwner>,
     ) -> Result<PreparedLaunch<'_>, EnqueueError> {
         let mut streams: Vec<usize> = calls.iter().map(|call| call.0).collect();
         streams.sort_unstable();
@@ -102,7 +101,7 @@ impl DeviceExecutor {
         let PlanningState { schedules, gdr } = &mut *lock(&self.planning);
         let rank = self.planner.rank;
         let registers = self.registers_graphs && captured.contains(&true);
-        let new_lookup = || BufferLookup::new(resources, registers.then_some(owner_at));
+        let new_lookup = || BufferLookup::new(resources, registers);
         let mut lowered = Vec::new();
         let mut own = Vec::new();
         let mut others = Vec::new();

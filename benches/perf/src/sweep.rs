@@ -23,9 +23,10 @@ const MAX_REPEATS: f64 = 1e5;
 
 impl PerfOptions {
     /// Checks the options for a job of `ranks` ranks on this host, before any rank is started.
+    ///
+    /// Only the ranks check the device. A GPU's driver starts threads, and the launcher must fork.
     pub fn preflight(&self, ranks: usize) -> Result<(), Error> {
         self.validate(ranks, ranks)?;
-        self.device.as_deref().map(|vendor| oxccl::Config::new().devices(vendor)).transpose()?;
         self.plot.as_deref().map_or(Ok(()), plot::check_writable)?;
         self.json.as_deref().map_or(Ok(()), json::check_writable)
     }

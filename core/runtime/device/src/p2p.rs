@@ -60,7 +60,6 @@ struct PeerMemory {
 /// A rank's state while it sets up FIFOs with its local peers.
 pub(crate) struct P2pSetup<'a> {
     comm: &'a CommInfo,
-    buffers: BufferConfig,
     area: AreaLayout,
     /// This rank and its local peers, in order.
     local_ranks: Vec<(usize, &'a PeerDevice)>,
@@ -80,7 +79,6 @@ impl<'a> P2pSetup<'a> {
             local_ranks.iter().take_while(|local_peer| local_peer.0 != comm.rank).count();
         Self {
             comm,
-            buffers,
             area: AreaLayout { buffers },
             local_ranks,
             position,
@@ -153,7 +151,7 @@ impl<'a> P2pSetup<'a> {
         // SAFETY: the pages are in a region that `memory` keeps.
         let pages = unsafe { memory.pin(host, self.page_bytes()) }?;
         self.pages = Some(pages);
-        for (position, ..) in self.others().filter(|_| !self.buffers.runs_kernel_plans) {
+        for (position, ..) in self.others().filter(|_| !self.area.buffers.runs_kernel_plans) {
             // SAFETY: the page is in a region that `memory` keeps.
             let page =
                 unsafe { PinnedWords::new(pages.add(self.offsets(self.position, position).0)) };
@@ -296,7 +294,8 @@ impl<'a> P2pSetup<'a> {
             };
             let (route, areas) = match (their_route, own_slots, found.slots) {
                 (Route::Mapped, Some(own), Some(theirs)) => {
-                    readers.extend(self.buffers.runs_kernel_plans.then_some((peer, local_peer)));
+                    readers
+                        .extend(self.area.buffers.runs_kernel_plans.then_some((peer, local_peer)));
                     (Route::Mapped, [own + offset as u64, theirs].map(DualAddress::on_device))
                 }
                 _ => {

@@ -8,7 +8,7 @@ mod call;
 mod in_place;
 mod steps;
 
-use oxccl_abi::{Call, DataType, KernelOperand, KernelPlace, KernelStep, Plan, ReduceOp};
+use oxccl_abi::{Call, KernelOperand, KernelPlace, KernelStep, Plan, ReduceOp};
 use oxccl_engine::CollArgs;
 
 pub(crate) use call::{KernelCall, Reports, fifo_operand, memory_operand};
@@ -101,8 +101,6 @@ impl KernelSchedule {
         if args.call.collective.reduces() {
             call.set_arithmetic(args.call.data_type, args.call.op, self.divisor);
             call.set_factor(args.factor, factor);
-        } else {
-            call.set_arithmetic(DataType::U8, ReduceOp::SUM, 0);
         }
         for RelativeStep { step, operands } in &self.steps {
             let absolute = |relative: &RelativeOperand| {

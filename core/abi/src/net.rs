@@ -94,6 +94,12 @@ pub trait Net: Send + Sync {
     fn first_panic(&self) -> ROption<RString> {
         ROption::RNone
     }
+
+    /// Whether connections are flows on an ordinary IP network, which others may read and which may
+    /// cap each flow. Between hosts the runtime then encrypts, and may use several connections.
+    fn is_ip(&self) -> bool {
+        false
+    }
 }
 
 /// A [`Net`] from any plugin.

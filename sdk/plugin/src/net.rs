@@ -19,6 +19,13 @@ pub trait Net: Send + Sync {
     /// The network's fixed properties.
     fn properties(&self) -> NetProperties;
 
+    /// Whether connections are flows on an ordinary IP network, which others may read and which may
+    /// cap each flow. Between hosts the runtime then encrypts by default, and spreads a busy link
+    /// over several connections.
+    fn is_ip(&self) -> bool {
+        false
+    }
+
     /// The network's adapters, best first. A network with no adapter is skipped.
     fn devices(&self) -> Result<Vec<NetDevice>>;
 

@@ -2,8 +2,8 @@
 //!
 //! `Tcp` implements [`Net`], with one adapter per interface. A connection is a non-blocking socket
 //! wrapped in the SDK's [`StreamConnection`], which adds a length prefix to each message.
-//! Authentication, acknowledgements and reconnection belong to the runtime, in
-//! the modules `connect` and `net` of `core/runtime/link`.
+//! Encryption, acknowledgements and reconnection belong to the runtime, in the
+//! modules `connect` and `net` of `core/runtime/link`.
 
 #![forbid(unsafe_code)]
 
@@ -70,6 +70,10 @@ impl Net for Tcp {
         NetProperties { priority: 0, one_way: false, needs_registration: false }
     }
 
+    fn is_ip(&self) -> bool {
+        true
+    }
+
     fn devices(&self) -> Result<Vec<NetDevice>> {
         Ok(self.adapters.iter().map(describe).collect())
     }
@@ -106,7 +110,8 @@ impl Listener for TcpListener {
 
 /// The plugin, which `plugins/files` also builds as a shared object.
 pub fn plugin() -> Plugin {
-    Plugin::new("socket").net(start)
+    // Revision 0 had no `is_ip`, so its links would not be encrypted.
+    Plugin::new("socket").revision(1).net(start)
 }
 
 // This copy is linked into programs, so it does not export its entry point.

@@ -106,6 +106,8 @@ impl RankContext {
         let version = ("oxccl's version".into(), env!("CARGO_PKG_VERSION").into());
         let quorum = ("OXCCL_QUORUM_DISABLE".into(), u8::from(settings.quorum_disable).to_string());
         let checksum = ("OXCCL_CHECKSUM".into(), u8::from(settings.checksum).to_string());
+        let encrypt = settings.encrypt.map_or("unset".into(), |is_on| u8::from(is_on).to_string());
+        let encrypt = ("OXCCL_ENCRYPT".into(), encrypt);
         let startup = |error: postcard::Error| {
             Error::startup(format!("cannot encode or decode a rank's peer information: {error}"))
         };
@@ -114,7 +116,7 @@ impl RankContext {
             size,
             host_name: info.place.host_name().into(),
             peer_info: postcard::to_stdvec(&info).map_err(startup)?,
-            agreed: [&[version, quorum], &agreed[..], &[checksum]].concat(),
+            agreed: [&[version, quorum], &agreed[..], &[checksum, encrypt]].concat(),
             timeout: settings.timeout,
             peer_timeout: settings.peer_timeout,
             ports: settings.port_range,

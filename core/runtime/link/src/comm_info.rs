@@ -43,6 +43,17 @@ impl Network {
     }
 }
 
+/// The user's choices for links over networks.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct NetOptions {
+    /// Whether to encrypt on every network or on none; the same on every rank. By default, links
+    /// between hosts are encrypted on IP networks.
+    pub encrypt: Option<bool>,
+    /// How many connections carry a link's frames on an IP network. By default, a link adds
+    /// connections when it is busy.
+    pub flows: Option<usize>,
+}
+
 /// The started transport plugins, which all of a rank's communicators share.
 pub struct Transports {
     /// Shared memory, unless it is off.
@@ -51,7 +62,8 @@ pub struct Transports {
     pub p2p: Option<Named<P2pBox>>,
     /// The networks, best first.
     pub nets: Vec<Network>,
-
+    /// How links use the networks.
+    pub net_options: NetOptions,
     /// The buffers of this process that peers can map.
     pub allocations: &'static Allocations,
     /// Whether every frame has a checksum; the same on every rank.
@@ -104,6 +116,7 @@ impl Transports {
             shm: None,
             p2p: None,
             nets: Vec::new(),
+            net_options: NetOptions::default(),
             allocations: &ALLOCATIONS,
             checksum: false,
             warn: |_| {},

@@ -32,7 +32,7 @@ mod wake;
 
 pub use allocations::Allocations;
 pub use buffer::RawBuf;
-pub use comm_info::{CommInfo, Named, Network, Transports};
+pub use comm_info::{CommInfo, Named, NetOptions, Network, Transports};
 pub use connect::{ConnectMsg, Connector, LinkContext};
 pub use control::*;
 pub use cpu::NonTemporal;

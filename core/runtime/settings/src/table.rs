@@ -130,6 +130,11 @@ settings! {
     SOCKET_IFNAME(Nccl, TEXT, Unset("automatic")) => socket_ifname: Option<String>;
     /// The only version of IP to use
     SOCKET_FAMILY(Nccl, FAMILY, Unset("either")) => socket_family: Option<String>;
+    /// With `SOCKET_NTHREADS`: their product is the number of TCP connections that carry a link's
+    /// data, up to 64: see docs/networks.md
+    NSOCKS_PERTHREAD(Nccl, CONNECTIONS, Unset("automatic")) => flows_per_thread: Option<usize>;
+    /// See `NSOCKS_PERTHREAD`. oxccl starts no thread for a connection
+    SOCKET_NTHREADS(Nccl, CONNECTIONS, Unset("automatic")) => flow_threads: Option<usize>;
     /// The TCP ports on which ranks may listen, besides `MASTER_PORT`: see docs/networks.md
     PORT_RANGE(Oxccl, PORTS, Unset("any")) => port_range: PortRange;
     /// The greatest PCI distance between a GPU and a network adapter at which GPUDirect RDMA is
@@ -199,6 +204,9 @@ settings! {
     /// 1 verifies every payload, on every transport, against the sender's checksum. Must be the
     /// same on all ranks
     CHECKSUM(Oxccl, BOOLEAN, Is("0")) => checksum: bool;
+    /// 1 encrypts the data on every network, and 0 on none: see docs/security.md. Must be the same
+    /// on all ranks
+    ENCRYPT(Oxccl, OPTIONAL_BOOLEAN, Unset("TCP between hosts")) => encrypt: Option<bool>;
     /// The secret that a job's ranks share, such as the output of `openssl rand -hex 32`. It is
     /// never shown
     JOB_KEY(Oxccl, KEY, Unset("none"));

@@ -43,6 +43,18 @@ pub(crate) const BYTES: SettingType<Option<usize>> = SettingType {
     },
 };
 
+/// A factor of a link's number of connections.
+pub(crate) const CONNECTIONS: SettingType<Option<usize>> = SettingType {
+    expected: "a number from 0 to 64",
+    canonical: None,
+    parse: |text| match integer(trimmed(text)?)? {
+        // NCCL's own default is -2.
+        -2 | -1 => Some(None),
+        count @ 0..=64 => Some(Some(count as usize)),
+        _ => None,
+    },
+};
+
 /// Integer types for settings that a plugin parses itself. As in NCCL, -1 means the default.
 macro_rules! bounded {
     ($($name:ident: $least:literal to $most:literal;)+) => {$(

@@ -43,6 +43,11 @@ impl abi::Net for PanicGuard<Box<dyn Net>> {
     fn first_panic(&self) -> ROption<RString> {
         self.first_panic.as_ref().and_then(|first| first.get().cloned()).into()
     }
+
+    fn is_ip(&self) -> bool {
+        // A panic is recorded, and the runtime then never uses the network.
+        self.with(|net| Ok(net.is_ip())).unwrap_or(true)
+    }
 }
 
 impl abi::Listener for PanicGuard<Box<dyn Listener>> {

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use oxccl_abi::{P2pBox, PluginBox, PluginKind, ShmBox};
-use oxccl_link::{Named, Transports};
+use oxccl_link::{Named, NetOptions, Transports};
 use oxccl_log::warn;
 use oxccl_settings::Settings;
 use oxccl_topology::RankLocation;
@@ -51,9 +51,12 @@ impl TransportsBuilder {
         let nets = networks.into_networks(settings, place, index)?;
         let Self { shm, p2p, registry } = self;
         let allocations = &ALLOCATIONS;
+        let factors = [settings.flows_per_thread, settings.flow_threads];
+        let flows = factors.into_iter().flatten().reduce(|a, b| a * b);
+        let net_options = NetOptions { encrypt: settings.encrypt, flows };
         let checksum = settings.checksum;
         Ok((
-            Transports { shm, p2p, nets, allocations, checksum, warn },
+            Transports { shm, p2p, nets, net_options, allocations, checksum, warn },
             registry.started,
             bandwidth,
         ))

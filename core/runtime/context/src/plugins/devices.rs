@@ -68,13 +68,14 @@ pub(crate) fn device_args(
     let nets = transports.nets.iter_mut();
     let gdr: Vec<GdrCaps> =
         nets.map(|net| choose_rails(net, &topology, &position, settings)).collect::<Result<_>>()?;
+    // Checksums and encryption run on the host, so their data must pass through host memory.
+    let needs_host = settings.checksum || settings.encrypt == Some(true);
     Ok(DeviceArgs {
         name: gpu.vendor.to_string(),
         vendor: gpu.plugin.clone(),
         number: gpu.number,
         uuid: gpu.properties.uuid,
-        // Checksums are computed on the host, so the data must pass through host memory.
-        gdr: gdr.first().copied().filter(|_| !settings.checksum).unwrap_or_default(),
+        gdr: gdr.first().copied().filter(|_| !needs_host).unwrap_or_default(),
         failure_grace: settings.failure_grace,
         yields: settings.device_yields,
         registers_graphs: settings.graph_register,

@@ -143,6 +143,7 @@ impl Scenario {
             p2p: None,
             nets: [(0, rails), (1, 1)].map(net).into(),
             allocations: &ALLOCATIONS,
+            net_options: Default::default(),
             checksum: self.checksum,
             warn: |text| WARNINGS.set(WARNINGS.get() + usize::from(text.contains("continue over"))),
         };

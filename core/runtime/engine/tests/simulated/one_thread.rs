@@ -69,6 +69,7 @@ pub(crate) fn transports(warn: fn(&str)) -> Transports {
         p2p: None,
         nets: Vec::new(),
         allocations: &ALLOCATIONS,
+        net_options: Default::default(),
         checksum: false,
         warn,
     }

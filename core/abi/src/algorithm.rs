@@ -22,6 +22,12 @@ pub trait Algorithm: Send + Sync {
     /// The plan of `rank`, for a call that has a cost.
     #[sabi(last_prefix_field)]
     fn plan(&self, call: &Call<'_>, facts: &Facts<'_>, rank: usize) -> Outcome<Plan>;
+
+    /// How many ranks of the busiest host share that host's traffic with other hosts, in the plans
+    /// for a [shared](Call::shared) call. `cost` is given only the bandwidth of their adapters.
+    fn ranks_on_network(&self, _call: &Call<'_>, facts: &Facts<'_>) -> Outcome<usize> {
+        Outcome::ROk(facts.most_per_host())
+    }
 }
 
 /// An [`Algorithm`] from any plugin.

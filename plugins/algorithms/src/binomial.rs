@@ -102,6 +102,11 @@ impl Algorithm for Binomial {
         true
     }
 
+    fn ranks_on_network(&self, _: &Call<'_>, _: &Facts<'_>) -> usize {
+        // The root carries the most.
+        1
+    }
+
     fn plan(&self, plan: &mut Builder<'_>) {
         let collective = plan.call().collective;
         let node = BinomialNode::new(plan);

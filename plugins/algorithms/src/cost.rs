@@ -102,6 +102,12 @@ impl CostTerms {
     }
 }
 
+/// The ranks of the busiest host that use the network, in a plan in which the root of a rooted call
+/// exchanges all its data with other hosts itself.
+pub(crate) fn root_or_all_ranks(call: &Call<'_>, facts: &Facts<'_>) -> usize {
+    if call.collective.is_rooted() { 1 } else { facts.most_per_host() }
+}
+
 /// A call's dimensions, as floats for cost formulas.
 pub(crate) struct CallSize {
     /// n, the number of ranks.
@@ -144,6 +150,12 @@ impl CallSize {
             reduced: if reduces { bytes } else { 0.0 },
             widening: if call.widens() { 4.0 / call.element_size as f64 } else { 1.0 },
         }
+    }
+
+    /// The bytes in a rank's block. If the blocks are uneven, the largest sets the pace.
+    pub(crate) fn largest_block(&self, call: &Call<'_>) -> f64 {
+        let largest = call.input_counts().iter().chain(call.output_counts()).max();
+        largest.map_or(self.bytes / self.ranks, |&n| n as f64 * call.element_size as f64)
     }
 
     /// (n - 1) / n: the share of a buffer that belongs to the other ranks.

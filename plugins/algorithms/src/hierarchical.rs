@@ -1,13 +1,21 @@
-//! Reduces within each host, then across hosts with a double binary tree, then broadcasts within
-//! each host.
+//! Works within each host and across hosts in separate steps, so that little data leaves a host,
+//! and all of a host's ranks and adapters share it. It needs a commutative operator, several hosts,
+//! and several ranks on at least one host.
 //!
-//! Cost: log H (α + 2Cβ) + Bβ on the network for H hosts, and twice that for all-reduce, however
-//! many ranks each host has. A host's ranks share the work, each leading one channel of the buffer.
-//! It needs a commutative operator, several hosts, and several ranks on at least one host.
+//! All-reduce, reduce and broadcast reduce within each host, then across hosts with a double binary
+//! tree, and then broadcast within each host. Each of a host's ranks leads one channel of the
+//! buffer. Cost: log H (α + 2Cβ) + Bβ on the network for H hosts, and twice that for all-reduce,
+//! however many ranks each host has.
+//!
+//! All-gather and reduce-scatter use [a ring for each rail](rail_rings).
 
-use oxccl_sdk::{Algorithm, Builder, Call, Facts};
+use oxccl_sdk::{Algorithm, Builder, Call, Collective, Facts};
 
-use crate::double_tree::{self, DoubleTree};
+use crate::{
+    cost::root_or_all_ranks,
+    double_tree::{self, DoubleTree},
+    rail_rings,
+};
 
 pub(crate) struct Hierarchical;
 
@@ -20,15 +28,29 @@ impl Algorithm for Hierarchical {
         let (hosts @ 2.., largest @ 2..) = (facts.host_count(), facts.most_per_host()) else {
             return None;
         };
-        double_tree::cost(call, facts, hosts, largest)
+        match call.collective.even() {
+            Collective::ALL_GATHER | Collective::REDUCE_SCATTER => rail_rings::cost(call, facts),
+            _ => double_tree::cost(call, facts, hosts, largest),
+        }
+    }
+
+    fn ranks_on_network(&self, call: &Call<'_>, facts: &Facts<'_>) -> usize {
+        root_or_all_ranks(call, facts)
     }
 
     fn plan(&self, plan: &mut Builder<'_>) {
-        let facts = plan.facts();
-        let group_of = |rank: usize| facts.hosts()[rank] as usize;
-        let members = |host| (0..facts.size()).filter(|&rank| group_of(rank) == host).collect();
-        let groups = facts.host_count();
-        let largest = facts.most_per_host();
-        DoubleTree { groups, largest, group_of, members }.plan(plan);
+        match plan.call().collective.even() {
+            Collective::ALL_GATHER => rail_rings::all_gather(plan),
+            Collective::REDUCE_SCATTER => rail_rings::reduce_scatter(plan),
+            _ => {
+                let facts = plan.facts();
+                let group_of = |rank: usize| facts.hosts()[rank] as usize;
+                let members =
+                    |host| (0..facts.size()).filter(|&rank| group_of(rank) == host).collect();
+                let groups = facts.host_count();
+                let largest = facts.most_per_host();
+                DoubleTree { groups, largest, group_of, members }.plan(plan);
+            }
+        }
     }
 }

@@ -20,6 +20,7 @@ mod hierarchical;
 mod one_shot;
 mod pairwise;
 mod partials;
+mod rail_rings;
 mod ranks;
 mod ring;
 mod scan;

@@ -17,7 +17,7 @@ use crate::{
 pub(crate) struct Ring;
 
 /// A plan has steps for each rank, which limits their number.
-const MAX_RANKS: usize = 8192;
+pub(crate) const MAX_RANKS: usize = 8192;
 
 /// One of the parallel rings: the same part of every block, starting with this rank's block and
 /// going backwards round the ring.
@@ -28,7 +28,7 @@ type RingChannel = Vec<Span>;
 /// A block cannot be forwarded before it has arrived, which leaves the network idle at every hop.
 /// Large blocks are therefore split into two channels, so that one is in flight while the other is
 /// being reduced.
-fn channels(call: &Call<'_>, facts: &Facts<'_>) -> usize {
+pub(crate) fn channels(call: &Call<'_>, facts: &Facts<'_>) -> usize {
     let is_large = call.shared().bytes(facts.size()) / facts.size() >= 256 << 10;
     if is_large && facts.host_count() > 1 && !call.collective.is_rooted() { 2 } else { 1 }
 }
@@ -41,10 +41,7 @@ impl Algorithm for Ring {
     fn cost(&self, call: &Call<'_>, facts: &Facts<'_>) -> Option<f64> {
         let size = CallSize::of(call, facts);
         let widening = partials::widening(call, &size);
-        // With uneven blocks, the largest sets the pace.
-        let largest = call.input_counts().iter().chain(call.output_counts()).max();
-        let block =
-            largest.map_or(size.bytes / size.ranks, |&n| n as f64 * call.element_size as f64);
+        let block = size.largest_block(call);
         // A block's first hop carries an input, and its later hops carry a partial result.
         let mean_widening = (1.0 + (size.peers - 1.0) * widening) / size.peers;
         let (hops, sent_bytes) = match call.collective.even() {
@@ -86,6 +83,11 @@ impl Algorithm for Ring {
         };
         let is_supported = (2..=MAX_RANKS).contains(&facts.size()) && call.op != ReduceOp::ORDERED;
         terms.seconds(call, facts).filter(|_| is_supported)
+    }
+
+    fn ranks_on_network(&self, _: &Call<'_>, _: &Facts<'_>) -> usize {
+        // The last rank of a host sends to the first rank of the next.
+        1
     }
 
     fn plan(&self, plan: &mut Builder<'_>) {

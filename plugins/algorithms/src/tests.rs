@@ -6,7 +6,7 @@ use oxccl_abi::Action;
 use oxccl_sdk::{Algorithm, Builder, Call, Collective, DataType, Facts, ReduceOp};
 use oxccl_verify::{Guarantee, SampleCall, check};
 
-use crate::{all, ring::Ring, tree::Tree};
+use crate::{all, hierarchical::Hierarchical, ring::Ring, tree::Tree};
 
 #[derive(Clone, Copy, Debug)]
 struct TestCase {
@@ -20,14 +20,21 @@ struct TestCase {
 impl TestCase {
     /// Checks each algorithm that supports the case, and returns their names.
     fn check(&self) -> Vec<&'static str> {
+        self.check_on(
+            &Vec::from_iter((0..self.size as u32).map(SampleCall::irregular_host)),
+            &all(),
+        )
+    }
+
+    fn check_on(&self, hosts: &[u32], algorithms: &[Box<dyn Algorithm>]) -> Vec<&'static str> {
         let Self { call, size, .. } = *self;
-        let hosts: Vec<u32> = (0..size as u32).map(SampleCall::irregular_host).collect();
-        let mut facts = Facts::new(&hosts, true);
+        let mut facts = Facts::new(hosts, true);
         facts.chunk_bytes = self.chunk_bytes;
         let sample = SampleCall::new(call, size, self.in_place);
         let calls = sample.calls();
         let mut supported = Vec::new();
-        for algorithm in all().iter().filter(|a| a.cost(&calls[0].shared(), &facts).is_some()) {
+        for algorithm in algorithms.iter().filter(|a| a.cost(&calls[0].shared(), &facts).is_some())
+        {
             let plan = |rank: usize| {
                 let mut builder = Builder::new(&calls[rank], &facts, rank);
                 algorithm.plan(&mut builder);
@@ -184,10 +191,61 @@ fn a_ring_across_hosts_sends_large_blocks_in_two_channels() {
     }
 }
 
+fn is_gather_or_scatter_of_all(call: &Call<'_>) -> bool {
+    matches!(call.collective.even(), Collective::ALL_GATHER | Collective::REDUCE_SCATTER)
+        && call.op != ReduceOp::ORDERED
+}
+
+#[test]
+fn the_rings_of_rails_are_right_on_equal_unequal_and_interleaved_hosts() {
+    let placements: [&[u32]; 5] = [
+        &[0, 0, 1, 1],
+        &[0, 0, 0, 1, 1, 1, 2, 2, 2, 3, 3, 3],
+        &[0, 1, 2, 0, 1, 2],
+        &[0, 1, 1, 1, 1, 1, 2],
+        &[0, 0, 1, 1, 1, 1, 1, 2, 2, 2],
+    ];
+    for hosts in placements {
+        for (count, chunk_bytes) in [(1, 64), (5001, 1 << 11), (300_001, 1 << 17)] {
+            for call in SampleCall::kinds(count).filter(is_gather_or_scatter_of_all) {
+                for in_place in [0, 0xff, 0b1001_0010] {
+                    let case = TestCase { call, size: hosts.len(), in_place, chunk_bytes };
+                    case.check_on(hosts, &[Box::new(Hierarchical)]);
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn in_the_rings_of_rails_every_rank_sends_an_equal_share_to_the_like_rank_of_the_next_host() {
+    const COUNT: usize = 1 << 20;
+    let hosts: Vec<u32> = (0..32).map(|rank| rank / 8).collect();
+    let facts = Facts::new(&hosts, true);
+    for collective in [Collective::ALL_GATHER, Collective::REDUCE_SCATTER] {
+        for rank in 0..32 {
+            let mut builder =
+                Builder::new(&Call::new(collective, DataType::F32, COUNT), &facts, rank);
+            Hierarchical.plan(&mut builder);
+            let mut sent = 0;
+            for step in &builder.build().steps {
+                if let Some(peer) = step.output.peer().filter(|&peer| hosts[peer] != hosts[rank]) {
+                    assert_eq!(peer, (rank + 8) % 32);
+                    sent += step.count;
+                }
+            }
+            assert_eq!(sent, 3 * COUNT, "{collective}");
+        }
+    }
+}
+
 #[test]
 fn scratch_stays_within_the_limit_at_any_size() {
-    for (size, count) in [(2, 1 << 40), (7, 1 << 17), (7, 1 << 15), (300, 1 << 30), (300, 800)] {
-        let hosts = vec![0; size];
+    let on_one_host = [(2, 1 << 40), (7, 1 << 17), (7, 1 << 15), (300, 1 << 30), (300, 800)];
+    let cases = on_one_host.map(|(size, count)| (size, count, size));
+    for (size, count, per_host) in cases.into_iter().chain([(300, 1 << 30, 8), (300, 1 << 30, 150)])
+    {
+        let hosts = Vec::from_iter((0..size).map(|rank| (rank / per_host) as u32));
         let facts = Facts::new(&hosts, false);
         for mut call in SampleCall::kinds(count).filter(|call| !call.collective.is_uneven()) {
             call.in_place = true;

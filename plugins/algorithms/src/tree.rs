@@ -18,6 +18,11 @@ impl Algorithm for Tree {
         double_tree::cost(call, facts, facts.size(), 1)
     }
 
+    fn ranks_on_network(&self, _: &Call<'_>, facts: &Facts<'_>) -> usize {
+        // In each tree, one of a host's consecutive ranks has nearly all its links to other hosts.
+        if facts.is_contiguous() { 2 } else { facts.most_per_host() }
+    }
+
     fn plan(&self, plan: &mut Builder<'_>) {
         let members = |rank| vec![rank];
         DoubleTree { groups: plan.size(), largest: 1, group_of: |rank| rank, members }.plan(plan);

@@ -7,7 +7,7 @@
 use oxccl_sdk::{Algorithm, Builder, Call, Collective, Facts};
 
 use crate::{
-    cost::{CallSize, CostTerms},
+    cost::{CallSize, CostTerms, root_or_all_ranks},
     ranks::{all_sources, other_ranks},
 };
 
@@ -39,6 +39,10 @@ impl Algorithm for TwoShot {
 
     fn keeps_order(&self, _: &Call<'_>, _: &Facts<'_>) -> bool {
         true
+    }
+
+    fn ranks_on_network(&self, call: &Call<'_>, facts: &Facts<'_>) -> usize {
+        root_or_all_ranks(call, facts)
     }
 
     fn plan(&self, plan: &mut Builder<'_>) {

@@ -19,6 +19,13 @@ pub trait Algorithm: Send + Sync {
     /// share](Call::shared).
     fn cost(&self, call: &Call<'_>, facts: &Facts<'_>) -> Option<f64>;
 
+    /// How many ranks of the busiest host share that host's traffic with other hosts. A rank may
+    /// have only some of its host's adapters, so [`Self::cost`] finds in [`Facts::far`] only the
+    /// bandwidth that this many ranks reach. The default is all the ranks of a host.
+    fn ranks_on_network(&self, _call: &Call<'_>, facts: &Facts<'_>) -> usize {
+        facts.most_per_host()
+    }
+
     /// Whether the plans for this reduction combine the ranks pairwise, as [`Builder::reduce`]
     /// does, and keep partial results wide. Only such an algorithm runs in reproducible mode.
     fn keeps_order(&self, _call: &Call<'_>, _facts: &Facts<'_>) -> bool {

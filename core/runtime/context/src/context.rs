@@ -6,7 +6,7 @@ use oxccl_bootstrap::{ControlChannel, Job, JoinArgs, Rendezvous};
 use oxccl_engine::{Budget, CommRegistry, ControlEndpoint, Engine};
 use oxccl_link::{CommInfo, SharedLinksQueue, Transports};
 use oxccl_progress::{SharedEngine, SharedLinksOwner, progress_thread};
-use oxccl_select::Planner;
+use oxccl_select::{NominalBandwidth, Planner};
 use oxccl_settings::Settings;
 use oxccl_topology::RankLocation;
 use oxccl_trace::{TraceFile, Tracer};
@@ -74,7 +74,7 @@ fn start_networks(
     settings: &Settings,
     job: &Job,
     peer_infos: &[PeerInfo],
-) -> Result<(Transports, Vec<PluginReport>, f64)> {
+) -> Result<(Transports, Vec<PluginReport>, NominalBandwidth)> {
     let rank = job.rank() as usize;
     let place = &peer_infos[rank].place;
     let local_ranks_in = |peer_infos: &[PeerInfo]| {
@@ -142,8 +142,9 @@ impl RankContext {
         // Start the networks, and agree on the slowest host's bandwidth, which the cost model uses.
         let (transports, plugins, bandwidth) =
             start_networks(builder, settings, &job, &peer_infos)?;
-        let slowest = job.allreduce_min(bandwidth as u64, settings.timeout);
-        chooser.nominal_bandwidth = slowest.map_err(Error::from_bootstrap)? as f64;
+        let slowest = job.allreduce_min(bandwidth.to_key(), settings.timeout);
+        chooser.nominal_bandwidth =
+            NominalBandwidth::from_key(slowest.map_err(Error::from_bootstrap)?);
         if !is_existing_rank && peer_infos.iter().any(|info| info.is_existing_rank) {
             job.await_grow_commit(settings.timeout).map_err(Error::from_bootstrap)?;
         }

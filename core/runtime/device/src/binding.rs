@@ -50,6 +50,8 @@ pub struct DeviceArgs {
     pub uuid: [u8; 16],
     /// How the rank's best network may take the device's memory.
     pub gdr: GdrCaps,
+    /// The bytes a second that the device's rails on that network claim to carry.
+    pub bandwidth: Option<u64>,
     /// How long a failed call may hold its stream before the device is stopped.
     pub failure_grace: Option<Duration>,
     /// Whether a wait gives the device up. By default it does if another process shares the device.
@@ -67,6 +69,7 @@ struct BindInfo {
     /// The names of the plugin that gives the rank shared memory, and of its best network.
     shm_plugin: Option<String>,
     net: Option<String>,
+    bandwidth: Option<u64>,
     fifo_bytes: Option<usize>,
 }
 
@@ -122,6 +125,7 @@ pub fn bind<G: AllGather>(
         device: args.as_ref().map(device),
         shm_plugin: shm_plugin.cloned(),
         net: transports.nets.first().map(|net| net.name.clone()),
+        bandwidth: args.as_ref().and_then(|args| args.bandwidth),
         fifo_bytes,
     });
     let infos = all_gather_ok(ranks, info)?;
@@ -136,7 +140,8 @@ pub fn bind<G: AllGather>(
         infos.iter().filter_map(|info| info.fifo_bytes).min(),
         (0..infos.len())
             .all(|other| p2p_domain(other).is_some() && p2p_domain(other) == p2p_domain(0)),
-    );
+    )
+    .with_rank_bandwidth(infos.iter().filter_map(|info| info.bandwidth).min());
 
     // Create the queue. Local peers share FIFOs, so they run kernel plans only if all of them can.
     let peer_devices =

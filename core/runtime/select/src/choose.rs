@@ -6,10 +6,10 @@ use oxccl_abi::{
     AlgorithmBox, BUFFERED_BYTES, Call, Collective, DataType, Facts, INLINE_BYTES, LinkCost, Plan,
     Protocol, ReduceOp,
 };
-use oxccl_verify::{Guarantee, validate};
+use oxccl_verify::{DeviceLayout, Guarantee, validate};
 
 use crate::{
-    PlanTarget, TunedChoice, TuningTable,
+    NominalBandwidth, PlanTarget, TunedChoice, TuningTable,
     filter::NameFilter,
     third_party::{CheckCache, ThirdPartyAlgorithm},
 };
@@ -84,8 +84,8 @@ pub struct Chooser {
     pub chunk_bytes: Option<usize>,
     /// Whether reductions must keep the reproducible order.
     pub reproducible: bool,
-    /// The nominal bandwidth of a host's adapters in bytes per second, used if none was measured.
-    pub nominal_bandwidth: f64,
+    /// What the adapters claim to carry. A measured bandwidth takes its place.
+    pub nominal_bandwidth: NominalBandwidth,
     /// Measurements from the tuning file.
     pub table: TuningTable,
 }
@@ -112,7 +112,7 @@ impl Chooser {
             third_party: Vec::new(),
             chunk_bytes: None,
             reproducible: false,
-            nominal_bandwidth: LinkCost::NETWORK.bandwidth,
+            nominal_bandwidth: NominalBandwidth::TYPICAL,
             table,
         }
     }
@@ -169,15 +169,40 @@ impl Chooser {
         let mut facts = Facts::new(hosts, shared_memory);
         let near = if shared_memory { self.table.memory } else { self.table.loopback };
         facts.near = near.unwrap_or(facts.near);
-        let bandwidth = self.nominal_bandwidth;
+        let NominalBandwidth { host: bandwidth, rank } = self.nominal_bandwidth;
         let nominal = match bandwidth < facts.far.bandwidth {
             true => LinkCost { latency: SLOW_LATENCY, overhead: SLOW_OVERHEAD, bandwidth },
             false => LinkCost { bandwidth, ..facts.far },
         };
-        facts.far = self.table.network.unwrap_or(nominal);
+        // A link is measured between two ranks, so it shows only one rank's rails.
+        let of_host =
+            |link: LinkCost| LinkCost { bandwidth: link.bandwidth * (bandwidth / rank), ..link };
+        facts.far = self.table.network.map_or(nominal, of_host);
         facts.reproducible = self.reproducible;
         facts.crowding = crowding;
         facts
+    }
+
+    /// The facts of `target`, with only the bandwidth between hosts that the plans of `algorithm`
+    /// reach for the `shared` part of a call.
+    fn facts_for<'a>(
+        &self,
+        algorithm: usize,
+        shared: &Call<'_>,
+        target: &PlanTarget<'a>,
+    ) -> Result<Facts<'a>, PlanError> {
+        let mut facts = target.facts;
+        let NominalBandwidth { host, rank } = self.nominal_bandwidth;
+        let on_device = target.devices.and_then(DeviceLayout::rank_bandwidth);
+        let rank = on_device.map_or(rank, |bandwidth| bandwidth as f64);
+        if facts.host_count() > 1 && rank < host {
+            let plugin = &self.algorithms[algorithm];
+            let ranks = plugin.ranks_on_network(shared, &facts).into_result();
+            let ranks = ranks.map_err(|why| PlanError::Cost(plugin.name().into(), why.into()))?;
+            let ranks = ranks.clamp(1, facts.most_per_host());
+            facts.far.bandwidth *= (ranks as f64 * rank / host).min(1.0);
+        }
+        Ok(facts)
     }
 
     /// The name of a choice's algorithm.
@@ -199,8 +224,10 @@ impl Chooser {
         let usual = if is_slow { &SLOW_NETWORK_CHUNKS } else { &CHUNKS };
         let chunks = self.chunk_bytes.as_ref().map_or(&usual[..], std::slice::from_ref);
         for algorithm in 0..self.algorithms.len() {
+            let reached =
+                PlanTarget { facts: self.facts_for(algorithm, &call, target)?, ..*target };
             let candidate =
-                |chunk| self.candidate(algorithm, &call, &target.with_chunk(chunk).facts);
+                |chunk| self.candidate(algorithm, &call, &reached.with_chunk(chunk).facts);
             let first = all.len();
             for &chunk_bytes in chunks {
                 all.extend(candidate(chunk_bytes)?);

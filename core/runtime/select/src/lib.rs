@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod bandwidth;
 mod cache;
 mod choose;
 mod description;
@@ -16,6 +17,7 @@ mod target;
 mod third_party;
 mod tuning_file;
 
+pub use bandwidth::NominalBandwidth;
 pub use cache::{CachedPlan, PlanCache};
 pub use choose::{Alias, Choice, Chooser, PlanError};
 pub use description::{CallDescription, LABEL_WRITER, LabelWriter, element_name};

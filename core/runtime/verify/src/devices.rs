@@ -32,6 +32,7 @@ pub struct DeviceLayout {
     all_on_devices: bool,
     slots: usize,
     slot_bytes: usize,
+    rank_bandwidth: Option<u64>,
 }
 
 impl DeviceLayout {
@@ -52,7 +53,18 @@ impl DeviceLayout {
             on_device,
             slots: Self::slots_among(hosts),
             slot_bytes: 1 << slot_bytes.clamp(MIN_SLOT_BYTES, MAX_SLOT_BYTES).ilog2(),
+            rank_bandwidth: None,
         }
+    }
+
+    /// Sets [`Self::rank_bandwidth`].
+    pub fn with_rank_bandwidth(self, rank_bandwidth: Option<u64>) -> Self {
+        Self { rank_bandwidth, ..self }
+    }
+
+    /// The bytes a second that the slowest device's own rails claim to carry, if that is known.
+    pub fn rank_bandwidth(&self) -> Option<u64> {
+        self.rank_bandwidth
     }
 
     /// For each rank, whether it is on a device.

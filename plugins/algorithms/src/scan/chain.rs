@@ -43,6 +43,11 @@ impl Algorithm for ScanChain {
         .seconds(call, facts)
     }
 
+    fn ranks_on_network(&self, _: &Call<'_>, facts: &Facts<'_>) -> usize {
+        // Each rank sends only to the next.
+        if facts.is_contiguous() { 1 } else { facts.most_per_host() }
+    }
+
     fn plan(&self, plan: &mut Builder<'_>) {
         let call = plan.call();
         let rank = plan.rank();

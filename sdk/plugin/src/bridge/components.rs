@@ -50,6 +50,10 @@ impl abi::Algorithm for NamedAlgorithm {
             Ok(builder.build())
         })
     }
+
+    fn ranks_on_network(&self, call: &Call<'_>, facts: &Facts<'_>) -> Outcome<usize> {
+        self.algorithm.with(|algorithm| Ok(algorithm.ranks_on_network(call, facts)))
+    }
 }
 
 /// A region with its properties, which were read once while catching panics.

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use oxccl_abi::{P2pBox, PluginBox, PluginKind, ShmBox};
 use oxccl_link::{Named, NetOptions, Transports};
 use oxccl_log::warn;
+use oxccl_select::NominalBandwidth;
 use oxccl_settings::Settings;
 use oxccl_topology::RankLocation;
 
@@ -38,14 +39,14 @@ impl TransportsBuilder {
     }
 
     /// Starts the networks, now that the rank knows its `address`, and its `index` among its host's
-    /// `ranks`. It also returns the bytes a second that the host's adapters claim to carry.
+    /// `ranks`. It also returns what the host's adapters claim to carry.
     pub(crate) fn finish(
         mut self,
         settings: &Settings,
         address: IpAddr,
         place: &RankLocation,
         (index, ranks): (usize, usize),
-    ) -> Result<(Transports, Vec<PluginReport>, f64)> {
+    ) -> Result<(Transports, Vec<PluginReport>, NominalBandwidth)> {
         let networks = NetworkList::start(&mut self.registry, settings, address)?;
         let bandwidth = networks.bandwidth(place, ranks);
         let nets = networks.into_networks(settings, place, index)?;

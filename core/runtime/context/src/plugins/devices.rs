@@ -8,7 +8,7 @@ use oxccl_link::{Network, Transports};
 use oxccl_settings::Settings;
 use oxccl_topology::{PciPosition, Topology};
 
-use super::PluginRegistry;
+use super::{PluginRegistry, networks::nominal_bandwidth};
 use crate::{Error, ErrorKind, Result};
 
 /// One device of a started plugin.
@@ -66,8 +66,9 @@ pub(crate) fn device_args(
     let topology = Topology::load(settings.topo_file.as_deref()).map_err(Error::startup)?;
     let position = topology.locate("", &gpu.properties.pci_path, 0).position;
     let nets = transports.nets.iter_mut();
-    let gdr: Vec<GdrCaps> =
+    let chosen: Vec<_> =
         nets.map(|net| choose_rails(net, &topology, &position, settings)).collect::<Result<_>>()?;
+    let (gdr, bandwidth) = chosen.first().copied().unwrap_or_default();
     // Checksums and encryption run on the host, so their data must pass through host memory.
     let needs_host = settings.checksum || settings.encrypt == Some(true);
     Ok(DeviceArgs {
@@ -75,7 +76,8 @@ pub(crate) fn device_args(
         vendor: gpu.plugin.clone(),
         number: gpu.number,
         uuid: gpu.properties.uuid,
-        gdr: gdr.first().copied().filter(|_| !needs_host).unwrap_or_default(),
+        gdr: if needs_host { GdrCaps::default() } else { gdr },
+        bandwidth,
         failure_grace: settings.failure_grace,
         yields: settings.device_yields,
         registers_graphs: settings.graph_register,
@@ -84,13 +86,13 @@ pub(crate) fn device_args(
 }
 
 /// Gives a network the rails for a device at `position`, and returns the GPUDirect support that
-/// they all have.
+/// they all have, and the bytes a second that they claim to carry.
 fn choose_rails(
     net: &mut Network,
     topology: &Topology,
     position: &PciPosition,
     settings: &Settings,
-) -> Result<GdrCaps> {
+) -> Result<(GdrCaps, Option<u64>)> {
     let failed = |why| Error::new(ErrorKind::Plugin, format!("network {}: {why}", net.name));
     let offered = net.net.devices().into_result().map_err(failed)?;
     let located: Vec<_> =
@@ -109,6 +111,7 @@ fn choose_rails(
         "network {} uses {names:?} for the device, at distance {distance}: {gdr:?}",
         net.name
     );
+    let bandwidth = nominal_bandwidth(&located, &rails, &net.properties, 1);
     net.rails = rails;
-    Ok(gdr)
+    Ok((gdr, bandwidth.map(|bandwidth| bandwidth.rank as u64)))
 }

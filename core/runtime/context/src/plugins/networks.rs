@@ -5,6 +5,7 @@ use std::{cell::Cell, cmp::Reverse, net::IpAddr};
 use abi_stable::rtry;
 use oxccl_abi::{LinkCost, NetBox, NetDevice, NetProperties, Outcome, PluginBox, PluginKind};
 use oxccl_link::Network;
+use oxccl_select::NominalBandwidth;
 use oxccl_settings::Settings;
 use oxccl_topology::{PciDevice, RankLocation, Topology};
 
@@ -36,6 +37,27 @@ const NAMES_ANOTHER: &str = "OXCCL_NET or NCCL_NET names another";
 /// Whether the user asked for the network `name`, or for none.
 fn allows(settings: &Settings, name: &str) -> bool {
     settings.net.as_ref().is_none_or(|asked| asked.eq_ignore_ascii_case(name))
+}
+
+/// What a host's `ranks` can send if each has as many of its `adapters` as `rails` lists, unless
+/// those report no speed.
+pub(super) fn nominal_bandwidth(
+    adapters: &[PciDevice],
+    rails: &[usize],
+    properties: &NetProperties,
+    ranks: usize,
+) -> Option<NominalBandwidth> {
+    /// Bytes of payload a second for each claimed megabit.
+    const PAYLOAD: f64 = 0.95 * 1e6 / 8.0;
+    let speed = Some(adapters[*rails.first()?].speed).filter(|&speed| speed > 0)?;
+    let alike = adapters.iter().filter(|adapter| adapter.speed == speed).count();
+    let sent_by = |ranks: usize| {
+        let bytes = speed as f64 * alike.min(ranks * rails.len()) as f64 * PAYLOAD;
+        // A network that needs no registration copies, at the pace of the ranks' cores.
+        let copied = ranks as f64 * LinkCost::NETWORK.bandwidth;
+        if properties.needs_registration { bytes } else { bytes.min(copied) }
+    };
+    Some(NominalBandwidth { host: sent_by(ranks), rank: sent_by(1) })
 }
 
 impl NetworkList {
@@ -117,24 +139,14 @@ impl NetworkList {
         }
     }
 
-    /// Bytes a second that this host's `ranks` can send to other hosts. It goes by what the rails
-    /// of the rank at `place` claim, assuming that each of the others has as many.
-    pub(crate) fn bandwidth(&self, place: &RankLocation, ranks: usize) -> f64 {
-        /// Bytes of payload a second for each claimed megabit.
-        const PAYLOAD: f64 = 0.95 * 1e6 / 8.0;
-        let typical = LinkCost::NETWORK.bandwidth;
-        let Some(StartedNet { devices, properties, .. }) = self.networks.first() else {
-            return typical;
+    /// What this host's `ranks` can send to other hosts. It goes by what the rails of the rank at
+    /// `place` claim, assuming that each of the others has as many.
+    pub(crate) fn bandwidth(&self, place: &RankLocation, ranks: usize) -> NominalBandwidth {
+        let of_best = |StartedNet { devices, properties, .. }: &StartedNet| {
+            let rails = self.topology.position_of(place).rails(devices);
+            nominal_bandwidth(devices, &rails, properties, ranks)
         };
-        let rails = self.topology.position_of(place).rails(devices);
-        let speed = rails.first().map_or(0, |&rail| devices[rail].speed);
-        let alike = devices.iter().filter(|device| device.speed == speed).count();
-        match speed as f64 * alike.min(ranks * rails.len()) as f64 {
-            0.0 => typical,
-            megabits if properties.needs_registration => megabits * PAYLOAD,
-            // A network that needs no registration copies, at the pace of the ranks' cores.
-            megabits => (megabits * PAYLOAD).min(ranks as f64 * typical),
-        }
+        self.networks.first().and_then(of_best).unwrap_or(NominalBandwidth::TYPICAL)
     }
 
     /// The networks of the rank at `place`, which is the `index`th rank on its host.
@@ -157,5 +169,26 @@ impl NetworkList {
             Network { name, net, properties, rails, first_rail: index, warned: Default::default() }
         };
         Ok(self.networks.into_iter().map(component).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rank_has_the_bandwidth_of_its_own_rails_and_a_host_that_of_all_its_ranks() {
+        let bandwidth = |speed, rails: &[usize], needs_registration, ranks| {
+            let position = Default::default();
+            let adapter = PciDevice { name: String::new(), bus_id: None, speed, position };
+            let properties = NetProperties { priority: 0, one_way: false, needs_registration };
+            let found = nominal_bandwidth(&vec![adapter; 8], rails, &properties, ranks);
+            found.map(|found| [found.host, found.rank])
+        };
+        assert_eq!(bandwidth(400_000, &[3], true, 8), Some([380e9, 47.5e9]));
+        assert_eq!(bandwidth(400_000, &[3], true, 2), Some([95e9, 47.5e9]));
+        assert_eq!(bandwidth(400_000, &[0, 1, 2, 3], true, 8), Some([380e9, 190e9]));
+        assert_eq!(bandwidth(400_000, &[3], false, 8), Some([20e9, 2.5e9]));
+        assert_eq!(bandwidth(0, &[3], true, 8), None);
     }
 }

@@ -1,14 +1,14 @@
 //! Which chunk size wins among those that cost the same.
 
 use oxccl_abi::{Call, Collective, DataType, PluginBox};
-use oxccl_select::{Chooser, PlanTarget};
+use oxccl_select::{Chooser, NominalBandwidth, PlanTarget};
 
 use crate::job::start;
 
 #[test]
 fn a_slow_network_gets_chunks_that_fill_it_for_a_scheduler_tick() {
     let mut chooser = Chooser::new(start(&oxccl_algorithms::ENTRY, PluginBox::algorithms).into());
-    chooser.nominal_bandwidth = 125e6;
+    chooser.nominal_bandwidth = NominalBandwidth { host: 125e6, rank: 125e6 };
     let call = Call::new(Collective::ALL_REDUCE, DataType::F32, 25 << 18);
     let chunk_on = |hosts: &[u32]| {
         let target = PlanTarget::new(chooser.facts(hosts, true, 1.0), None);

@@ -4,6 +4,7 @@
 //! each read and write moves, how long they take, and what goes wrong.
 //! `OXCCL_TEST_SEEDS=FIRST..END` runs other seeds than the usual sample.
 
+mod adapters;
 mod calls;
 mod chunks;
 mod faults;

@@ -6,25 +6,40 @@
 //! announce each message's size in a separate message. The receiver posts a larger buffer for the
 //! first word, to check that `test` reports the message's size and not the buffer's.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, ptr::null_mut};
 
 use oxccl_sdk::{Error, MemoryKind, NET_QUEUE, NetBuffer, ReceiveBuffer, Result, SendBuffer};
+use rustix::{
+    mm::{self, MapFlags, ProtFlags},
+    param::page_size,
+};
 
 use crate::comm::{Completed, NetComm};
 
 const WORD: usize = size_of::<u64>();
 
 /// Registered memory for the handshake and for size announcements. The plugin may be using it at
-/// any time.
+/// any time. It is a page of its own, because a forked child may lack a registered page.
 struct ControlWords(*mut [u64; NET_QUEUE]);
 
-// SAFETY: the value owns the allocation behind its raw pointer.
+// SAFETY: the value owns the mapping behind its raw pointer.
 unsafe impl Send for ControlWords {}
+
+impl ControlWords {
+    fn new() -> Result<Self> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel chooses where the new page goes.
+        let page =
+            unsafe { mm::mmap_anonymous(null_mut(), page_size(), access, MapFlags::PRIVATE) };
+        let page = page.map_err(|error| Error::new(format!("cannot map a page: {error}")))?;
+        Ok(Self(page.cast()))
+    }
+}
 
 impl Drop for ControlWords {
     fn drop(&mut self) {
-        // SAFETY: the pointer came from `Box::into_raw` in `open`.
-        drop(unsafe { Box::from_raw(self.0) });
+        // SAFETY: this is the mapping that `new` made.
+        let _ = unsafe { mm::munmap(self.0.cast(), page_size()) };
     }
 }
 
@@ -51,7 +66,7 @@ impl SizedChannel {
         let (sends, receives) = Default::default();
         let mut channel = Self {
             comm,
-            words: ControlWords(Box::into_raw(Box::new([0; NET_QUEUE]))),
+            words: ControlWords::new()?,
             words_key: 0,
             words_posted: 1,
             message_limit,
@@ -61,7 +76,7 @@ impl SizedChannel {
             sends,
             receives,
         };
-        let all = NetBuffer { size: WORD * NET_QUEUE, ..channel.word(0) };
+        let all = NetBuffer { size: page_size(), ..channel.word(0) };
         // SAFETY: the field order frees the words after the connection is closed.
         channel.words_key = unsafe { channel.comm.register(all, None) }?;
         let size = if channel.comm.sends { WORD } else { 2 * WORD };

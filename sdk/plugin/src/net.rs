@@ -92,6 +92,9 @@ pub unsafe trait Connection: Send {
     ///
     /// The memory is valid only until it is deregistered, after which other memory may take its
     /// address. Registrations may overlap, and memory that is only sent from may be read-only.
+    ///
+    /// An error for host memory does not end the connection: the runtime copies that memory through
+    /// a buffer of its own, and drops the connection only if it cannot register that either.
     fn register(&mut self, _memory: NetBuffer) -> Result<u64> {
         Ok(0)
     }

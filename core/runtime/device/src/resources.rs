@@ -16,7 +16,7 @@ use oxccl_abi::{
     BUFFERED_BYTES, DeviceBox, DeviceMemoryBox, DeviceQueueBox, DeviceStatus, RegionBox,
 };
 use oxccl_engine::CommError;
-use oxccl_link::DeviceRange;
+use oxccl_link::{DeviceRange, StableRange};
 use oxccl_os::lock;
 use rustix::mm::{MapFlags, ProtFlags};
 
@@ -58,6 +58,8 @@ impl Drop for SharedPages {
 
 /// A device, and memory that it can address. Each field is dropped before what it depends on.
 pub(crate) struct OwnedMemory {
+    /// The pinned slots of the FIFOs to the proxy, which networks keep registered.
+    stable_ranges: Vec<StableRange>,
     /// The memory of peers.
     pub(crate) mapped: Vec<DeviceMemoryBox>,
     dma_bufs: Vec<OwnedFd>,
@@ -91,6 +93,7 @@ pub struct GdrCaps {
 impl OwnedMemory {
     pub(crate) fn new(vendor: Arc<DeviceBox>, number: usize) -> Self {
         Self {
+            stable_ranges: Vec::new(),
             mapped: Vec::new(),
             dma_bufs: Vec::new(),
             own: Vec::new(),
@@ -169,9 +172,12 @@ impl OwnedMemory {
         let range = if *gdr == GdrCaps::default() { None } else { self.for_network(bytes, *gdr)? };
         let small_bytes = buffers.depth(key.class) * BUFFERED_BYTES;
         let flag_bytes = table.map_or(0, |_| SLOT_FLAG_BYTES);
-        let (flags, first) =
-            self.new_pinned(flag_bytes + if range.is_some() { small_bytes } else { bytes })?;
+        let pinned_bytes = if range.is_some() { small_bytes } else { bytes };
+        let (flags, first) = self.new_pinned(flag_bytes + pinned_bytes)?;
         let pinned = first.add(flag_bytes);
+        let start = ptr::with_exposed_provenance(pinned.host);
+        // SAFETY: `self` keeps the pages, and drops the range before them.
+        self.stable_ranges.push(unsafe { StableRange::new(start, pinned_bytes) });
         let fifo = match range {
             Some(DeviceRange { address, .. }) => {
                 let slots = DualAddress::on_device(address);

@@ -9,6 +9,7 @@ use oxccl_select::{Choice, PlanError, Planner};
 use crate::{
     CollArgs,
     cache::ScheduleCache,
+    call_ranges::CallRanges,
     execution::{Execution, StepError},
     history::{History, HistoryWriter},
     schedule::Schedule,
@@ -31,6 +32,7 @@ pub(crate) struct Collectives {
     pub(crate) planner: Planner,
     cache: ScheduleCache,
     execution: Execution,
+    ranges: CallRanges,
     pub(crate) history_writer: HistoryWriter,
     submitted: u64,
     completed: u64,
@@ -43,6 +45,7 @@ impl Collectives {
             waiting: VecDeque::new(),
             cache: ScheduleCache::default(),
             execution: Execution::new(),
+            ranges: CallRanges::default(),
             history_writer: HistoryWriter::new(history),
             submitted: 0,
             completed: 0,
@@ -94,6 +97,11 @@ impl Collectives {
         self.waiting = VecDeque::new();
         self.execution = Execution::new();
         self.execution.sequence = self.completed;
+    }
+
+    /// Ends the registrations of a call that will never complete.
+    pub(crate) fn close(&mut self) {
+        self.ranges.end();
     }
 
     #[inline]
@@ -152,6 +160,9 @@ impl Collectives {
             let schedule =
                 schedule.map_err(|why| CollError::Unplanned(self.execution.args, why))?;
             self.execution.start(schedule).map_err(CollError::Unstarted)?;
+            // SAFETY: a call's buffers are valid until it completes or the engine stops, and both
+            // end the ranges.
+            unsafe { self.ranges.begin(&self.execution.args, schedule, comm, links) };
             if self.history_writer.record(
                 history,
                 self.execution.sequence,
@@ -166,6 +177,7 @@ impl Collectives {
         };
         self.execution.poll(schedule, links).map_err(CollError::Step)?;
         if self.execution.is_complete() {
+            self.ranges.end();
             self.completed += 1;
             history.finish(self.completed);
         }

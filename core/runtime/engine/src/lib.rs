@@ -15,6 +15,7 @@
 mod args;
 mod budget;
 mod cache;
+mod call_ranges;
 mod collectives;
 mod control;
 mod engine;

@@ -3,12 +3,17 @@
 use std::{
     alloc::{self, Layout},
     ptr::NonNull,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use oxccl_abi::BUFFERED_BYTES;
 use oxccl_os::{Limit, check_descriptors, check_memory};
+use rustix::param::page_size;
 
 use crate::{LinkError, RawBuf, StableRange};
+
+/// Whether this process has started a network that registers memory.
+static EXPECTS_REGISTRATION: AtomicBool = AtomicBool::new(false);
 
 /// Zeroed bytes at a fixed address, aligned to a pair of cache lines. They are reached only through
 /// [`RawBuf`]s, because plugins hold pointers into them while transfers are in flight.
@@ -16,6 +21,8 @@ use crate::{LinkError, RawBuf, StableRange};
 pub struct AlignedBuf {
     allocation: NonNull<u8>,
     size: usize,
+    /// The bytes start at a multiple of this, and the allocation has the rest of their last unit.
+    unit: usize,
     stable_range: Option<StableRange>,
 }
 
@@ -27,38 +34,62 @@ unsafe impl Sync for AlignedBuf {}
 impl AlignedBuf {
     const ALIGN: usize = 128;
 
-    /// Aligning by hand lets the allocator hand out untouched pages instead of clearing them.
-    fn layout(size: usize) -> Layout {
-        Layout::array::<u8>(size + Self::ALIGN).expect("sizes are bounded by the plan's limits")
+    /// Aligning by hand lets the allocator hand out untouched pages instead of clearing them. It
+    /// takes one more unit, which only a large buffer can afford.
+    fn layout(size: usize, unit: usize) -> Layout {
+        let layout = match size.next_multiple_of(unit) {
+            whole if whole >= 16 * unit => Layout::array::<u8>(whole + unit),
+            whole => Layout::from_size_align(whole, unit),
+        };
+        layout.expect("sizes are bounded by the plan's limits")
     }
 
     /// No bytes, and no allocation.
     pub fn empty() -> Self {
-        Self { allocation: NonNull::dangling(), size: 0, stable_range: None }
+        Self { allocation: NonNull::dangling(), size: 0, unit: Self::ALIGN, stable_range: None }
     }
 
     /// Allocates `size` bytes, unless they are not available or would leave the process with no
     /// memory to spare. The error says that they were for `purpose`.
     pub(crate) fn new(size: usize, purpose: &str) -> Result<Self, LinkError> {
+        Self::in_units_of(Self::ALIGN, size, purpose)
+    }
+
+    /// Allocates bytes that share no page with other memory. A forked child may lack the pages that
+    /// a network has registered, and must not lose its own objects with them.
+    pub(crate) fn in_own_pages(size: usize, purpose: &str) -> Result<Self, LinkError> {
+        Self::in_units_of(page_size(), size, purpose)
+    }
+
+    fn in_units_of(unit: usize, size: usize, purpose: &str) -> Result<Self, LinkError> {
         if size == 0 {
             return Ok(Self::empty());
         }
         // SAFETY: the layout is not empty.
-        let allocation = NonNull::new(unsafe { alloc::alloc_zeroed(Self::layout(size)) });
-        let bytes = allocation.map(|allocation| Self { allocation, size, stable_range: None });
+        let allocation = NonNull::new(unsafe { alloc::alloc_zeroed(Self::layout(size, unit)) });
+        let buffer =
+            allocation.map(|allocation| Self { allocation, size, unit, stable_range: None });
         // Free the bytes before formatting the error, which takes memory too.
-        let bytes = bytes.ok_or(Limit::Memory).and_then(|bytes| check_memory(0).map(|()| bytes));
-        bytes.map_err(|limit| {
+        let buffer = buffer.ok_or(Limit::Memory).and_then(|it| check_memory(0).map(|()| it));
+        buffer.map_err(|limit| {
             LinkError::exhausted(format!("allocate {size} bytes {purpose}"), limit)
         })
     }
 
+    /// Gives [stable](Self::stable) bytes pages of their own from now on. A rank calls this when it
+    /// starts a network that registers memory, before it has links. Other processes save the room.
+    pub fn expect_registration() {
+        EXPECTS_REGISTRATION.store(true, Relaxed);
+    }
+
     /// Allocates bytes that networks may keep registered.
     pub fn stable(size: usize, purpose: &str) -> Result<Self, LinkError> {
-        let mut bytes = Self::new(size, purpose)?;
+        let unit = if EXPECTS_REGISTRATION.load(Relaxed) { page_size() } else { Self::ALIGN };
+        let mut buffer = Self::in_units_of(unit, size, purpose)?;
+        let whole = size.next_multiple_of(unit);
         // SAFETY: the bytes never move, and dropping them ends the stable range first.
-        bytes.stable_range = Some(unsafe { StableRange::new(bytes.all().start(), size) });
-        Ok(bytes)
+        buffer.stable_range = Some(unsafe { StableRange::new(buffer.all().start(), whole) });
+        Ok(buffer)
     }
 
     /// Allocates bytes for a frame. A network receives straight into them, unless they are few.
@@ -70,8 +101,8 @@ impl AlignedBuf {
     /// All the bytes.
     #[inline]
     pub fn all(&self) -> RawBuf {
-        let start = self.allocation.as_ptr().map_addr(|start| start.next_multiple_of(Self::ALIGN));
-        RawBuf::new(start, self.size)
+        let mask = self.unit - 1;
+        RawBuf::new(self.allocation.as_ptr().map_addr(|start| (start + mask) & !mask), self.size)
     }
 }
 
@@ -79,8 +110,8 @@ impl Drop for AlignedBuf {
     fn drop(&mut self) {
         self.stable_range = None;
         if self.size > 0 {
-            // SAFETY: this is the allocation and layout of `new`.
-            unsafe { alloc::dealloc(self.allocation.as_ptr(), Self::layout(self.size)) }
+            // SAFETY: this is the allocation and layout of `in_units_of`.
+            unsafe { alloc::dealloc(self.allocation.as_ptr(), Self::layout(self.size, self.unit)) }
         }
     }
 }

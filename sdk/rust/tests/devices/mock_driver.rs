@@ -13,6 +13,7 @@ use crate::{
     device_rank::{self, DeviceRank, config, device, small_fifos},
     order,
     routes::{awkward, part, run, run_on_host, whole},
+    suite::TestRank,
     support::{assert_fails, assert_usable},
 };
 
@@ -180,6 +181,26 @@ fn a_network_takes_device_memory_by_pointer_and_from_a_host_rank() {
     common::processes(3, || match within_any_distance("device") {
         world if world.rank() == 1 => run_on_host(&world, part(0, 3, 7)),
         world => run(&DeviceRank::new(&world), part(0, 3, 7), |_| Route::Network),
+    });
+}
+
+#[test]
+fn the_proxys_slots_stay_registered() {
+    common::processes(2, || {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let directories = [common::strict_directory(), device_rank::plugin_directory()];
+        let config = device_rank::each_route()[2].clone().set("STRICT_LOG", log.path());
+        let world = config.set("PLUGIN_PATH", env::join_paths(directories).unwrap()).init();
+        let device_rank = DeviceRank::new(&world.unwrap());
+        let data = device_rank.put(&vec![1_u32; 1 << 20]);
+        let ended_after_call = |sum: u32| {
+            device_rank.enqueue(op::all_reduce(data, data, Sum));
+            assert!(data.get().iter().all(|&value| value == sum));
+            fs::read_to_string(&log).unwrap().matches("deregister").count()
+        };
+        assert_eq!(ended_after_call(2), ended_after_call(4));
+        assert_eq!(device_rank.ranks.links()[0].plugin, "strict");
+        device_rank.barrier().unwrap();
     });
 }
 

@@ -4,7 +4,7 @@ use std::{cell::Cell, cmp::Reverse, net::IpAddr};
 
 use abi_stable::rtry;
 use oxccl_abi::{LinkCost, NetBox, NetDevice, NetProperties, Outcome, PluginBox, PluginKind};
-use oxccl_link::Network;
+use oxccl_link::{AlignedBuf, Network};
 use oxccl_select::NominalBandwidth;
 use oxccl_settings::Settings;
 use oxccl_topology::{PciDevice, RankLocation, Topology};
@@ -163,6 +163,9 @@ impl NetworkList {
         }
         let position = self.topology.position_of(place);
         let component = |StartedNet { name, devices, net, properties }| {
+            if properties.needs_registration {
+                AlignedBuf::expect_registration();
+            }
             let rails = position.rails(&devices);
             let names: Vec<_> = rails.iter().map(|&rail| &devices[rail].name).collect();
             oxccl_log::info!(INIT | NET | GRAPH, None, "network {name} uses {names:?}");

@@ -374,6 +374,7 @@ impl Engine {
         self.connector.close();
         self.context.links.close();
         self.budget.take().inspect(|budget| budget.entries().remove(self.context.comm.id));
+        self.collectives.close();
         self.tagged.close();
         self.pending_failure = None;
         self.control.recorder.note_failure(&failure);

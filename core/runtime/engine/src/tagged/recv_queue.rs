@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use oxccl_link::{Completion, FrameInfo, Link, LinkError, LinkResources, RawBuf};
+use oxccl_link::{Completion, FrameInfo, Link, LinkError, LinkResources, RawBuf, StableRange};
 use oxccl_os::Limit;
 
 use super::{
@@ -24,6 +24,8 @@ pub(super) struct RecvQueue {
     peer: usize,
     unmatched: VecDeque<PendingTransfer>,
     accepted: VecDeque<PendingTransfer>,
+    /// Keeps the buffer of the first accepted receive registered, while its body arrives.
+    range: Option<StableRange>,
     unexpected: VecDeque<Unexpected>,
     unexpected_bytes: Vec<u8>,
     replies: VecDeque<TaggedFrame<'static>>,
@@ -38,6 +40,7 @@ impl RecvQueue {
             peer,
             unmatched: VecDeque::new(),
             accepted: VecDeque::new(),
+            range: None,
             unexpected: VecDeque::new(),
             unexpected_bytes: Vec::new(),
             replies: VecDeque::new(),
@@ -162,11 +165,16 @@ impl RecvQueue {
             r.number == head.match_info.sequence && head.len <= r.rest.size()
         };
         let receive = self.accepted.front_mut().filter(fits).ok_or_else(unexpected_frame)?;
+        if self.range.is_none() && link.may_register(resources) {
+            // SAFETY: the buffer is valid until the receive ends, which drops the range.
+            self.range = unsafe { StableRange::of_call(receive.rest) };
+        }
         // SAFETY: a receive's buffer is valid until the receive ends.
         let read = unsafe { link.read(resources, receive.rest) }?;
         let Some(read) = read else { return Ok(false) };
         receive.rest = receive.rest.skip(read);
         if let Some(receive) = self.accepted.pop_front_if(|receive| receive.rest.size() == 0) {
+            self.range = None;
             outcomes.slots[receive.slot] = Some(Ok(()));
         }
         Ok(true)

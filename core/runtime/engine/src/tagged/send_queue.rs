@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use oxccl_abi::BUFFERED_BYTES;
-use oxccl_link::{Link, LinkError, LinkResources};
+use oxccl_link::{Link, LinkError, LinkResources, StableRange};
 
 use super::{
     EAGER_CREDIT, EAGER_OVERHEAD, Outcomes, PendingTransfer, TransferMismatch,
@@ -19,6 +19,8 @@ pub(super) struct SendQueue {
     cleared: VecDeque<PendingTransfer>,
     /// Sends whose last frame is out, and whose buffers are not yet free.
     completing: VecDeque<PendingTransfer>,
+    /// Keeps the buffers of the sends whose bodies have begun registered. Each has its slot.
+    ranges: Vec<(usize, StableRange)>,
     started: u64,
     credit_used: u64,
     credit_returned: u64,
@@ -32,6 +34,7 @@ impl SendQueue {
             awaiting_cts: VecDeque::new(),
             cleared: VecDeque::new(),
             completing: VecDeque::new(),
+            ranges: Vec::new(),
             started: initial_count,
             credit_used: initial_count,
             credit_returned: initial_count,
@@ -141,6 +144,12 @@ impl SendQueue {
         outcomes: &mut Outcomes,
     ) -> Result<(), LinkError> {
         while let Some(send) = self.cleared.front_mut() {
+            let has_range = self.ranges.last().is_some_and(|range| range.0 == send.slot);
+            if !has_range && link.may_register(resources) {
+                // SAFETY: the buffer is valid until the send ends, which drops the range.
+                let range = unsafe { StableRange::of_call(send.rest) };
+                self.ranges.extend(range.map(|range| (send.slot, range)));
+            }
             let body = body(send.number, send.envelope, send.rest);
             // SAFETY: a send's buffer is valid until the send ends, which waits for its completion.
             let Some(sent) = unsafe { link.send(resources, &body, &mut send.completion) }? else {
@@ -154,6 +163,7 @@ impl SendQueue {
             outcomes.slots[send.slot] = is_complete.then_some(Ok(()));
             !is_complete
         });
+        self.ranges.retain(|range| outcomes.slots[range.0].is_none());
         Ok(())
     }
 }

@@ -1,8 +1,8 @@
 //! Which memory a network keeps registered, and for how long.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Mutex};
 
-use oxccl::{Communicator, Registered, SharedBuffer, Sum, op};
+use oxccl::{Communicator, Config, Custom, Registered, SharedBuffer, Sum, op};
 
 use super::net_log::NetLog;
 use crate::{
@@ -28,16 +28,138 @@ fn sum(world: &Communicator, data: &mut [u32]) {
     assert!(*data == summed(0..world.size(), data.len()));
 }
 
-#[test]
-fn ordinary_memory_is_registered_only_while_it_is_in_use() {
-    let (log, config) = NetLog::with_config(1, "");
-    let buffers = [(); 2].map(|()| std::sync::Mutex::new(vec![0; LEN]));
-    threads(&config, 2, |world| {
-        let mut data = buffers[world.rank()].lock().unwrap();
-        sum(&world, &mut data);
-        let [begun, ended] = counts(&log, &addresses(&data));
-        assert!(begun > 0 && begun == ended, "{begun} {ended}");
+/// Runs two ranks, each with two buffers of `len` elements whose addresses nothing else has had.
+fn with_buffers(
+    config: &Config,
+    len: usize,
+    rank: impl Fn(&Communicator, &mut [u32], &mut [u32]) + Sync,
+) {
+    let buffers = [(); 2].map(|()| Mutex::new([vec![0; len], vec![0; len]]));
+    threads(config, 2, |world| {
+        let [first, second] = &mut *buffers[world.rank()].lock().unwrap();
+        rank(&world, first, second);
     });
+}
+
+/// The strict network is one-way, so each rail has one connection out and one in.
+#[test]
+fn ordinary_memory_is_registered_once_for_a_call_on_each_connection() {
+    const LEN: usize = 4 << 20;
+    for rails in [1, 4] {
+        let (log, config) = NetLog::with_config(rails, "");
+        with_buffers(&config.set("CHUNK_BYTES", "1048576"), LEN, |world, first, second| {
+            let peer = 1 - world.rank();
+            sum(world, first);
+            assert_eq!(counts(&log, &addresses(first)), [2 * rails; 2]);
+            sum(world, first);
+            assert_eq!(counts(&log, &addresses(first)), [4 * rails; 2]);
+
+            // The input of an all-gather in place is a part of its output.
+            world.all_gather_in_place(&mut *second).unwrap();
+            assert_eq!(counts(&log, &addresses(second)), [2 * rails; 2]);
+
+            world.send_recv(&*first, peer, &mut *second, peer, 0).unwrap();
+            assert!(first == second);
+            assert_eq!(counts(&log, &addresses(first)), [5 * rails; 2]);
+            assert_eq!(counts(&log, &addresses(second)), [3 * rails; 2]);
+        });
+    }
+}
+
+#[test]
+fn the_buffers_of_a_small_call_are_copied_and_not_registered() {
+    let (log, config) = NetLog::with_config(1, "");
+    with_buffers(&config, 32 << 10, |world, first, second| {
+        let peer = 1 - world.rank();
+        for len in [2 << 10, 32 << 10] {
+            sum(world, &mut first[..len]);
+            world.send_recv(&first[..len], peer, &mut second[..len], peer, 0).unwrap();
+            assert!(first == second);
+        }
+        assert_eq!([first, second].map(|it| counts(&log, &addresses(it))), [[0; 2]; 2]);
+    });
+}
+
+#[test]
+fn a_failed_call_leaves_nothing_registered() {
+    let (log, config) = NetLog::with_config(1, "");
+    with_buffers(&config, 4 << 20, |world, first, _| {
+        let other = world.duplicate_with_private_links().unwrap();
+        let failing = Custom::commutative(|_: u32, _: u32| panic!("it was told to"));
+        other.all_reduce_in_place(&mut *first, failing).unwrap_err();
+        // A range that outlived its call would be shared with this call, and so would not end.
+        sum(world, first);
+        let [begun, ended] = counts(&log, &addresses(first));
+        assert!(begun >= 2 && begun == ended, "{begun} {ended}");
+    });
+}
+
+#[test]
+fn sends_of_overlapping_parts_of_a_buffer_may_end_in_any_order() {
+    const LEN: usize = 1 << 20;
+    let (log, config) = NetLog::with_config(1, "");
+    threads(&config, 3, |world| {
+        let data = &pattern(0, LEN);
+        for lens in [[LEN, LEN], [LEN / 2, LEN], [LEN, LEN / 8]] {
+            if let Some(len) = world.rank().checked_sub(1).map(|index| lens[index]) {
+                let mut received = vec![0; len];
+                world.recv(&mut received, 0, 0).unwrap();
+                assert!(received == data[..len]);
+                continue;
+            }
+            let world = &world;
+            std::thread::scope(|scope| {
+                for (peer, len) in (1..).zip(lens) {
+                    scope.spawn(move || world.send(&data[..len], peer, 0).unwrap());
+                }
+            });
+        }
+    });
+    // Each of rank 0's two links has two connections each way, and none was made again.
+    assert_eq!(log.lines("connect").len(), 8);
+}
+
+#[test]
+fn memory_that_cannot_be_registered_is_copied_over_the_same_connections() {
+    for rails in [1, 2] {
+        let (log, config) = NetLog::with_config(rails, "unpinnable=1000000");
+        with_buffers(&config, 1 << 20, |world, first, second| {
+            let peer = 1 - world.rank();
+            sum(world, first);
+            world.send_recv(&*first, peer, &mut *second, peer, 0).unwrap();
+            assert!(first == second);
+            assert_eq!(world.links()[0].plugin, "strict");
+            assert_eq!(counts(&log, &addresses(first)), [0; 2]);
+            assert!(log.lines("refuse").iter().any(|line| line[0] == addresses(first).start));
+        });
+        // Two links, each way, with a connection on each rail and one for acknowledgements.
+        assert_eq!(log.lines("connect").len(), 4 * (rails + 1));
+        assert_eq!(log.lines("register").len(), log.lines("deregister").len());
+    }
+}
+
+/// A forked child may lack every page that holds registered memory.
+#[test]
+fn memory_that_stays_registered_has_whole_pages_of_its_own() {
+    let page = rustix::param::page_size();
+    for algorithm in ["ring", "doubling", "halving"] {
+        let (log, config) = NetLog::with_config(1, "");
+        threads(&config.set("ALGO", algorithm), 3, |world| {
+            for ranks in [&world, &world.duplicate().unwrap()] {
+                [10, 5001, LEN].into_iter().for_each(|len| sum(ranks, &mut vec![0; len]));
+            }
+            world.barrier().unwrap();
+            if world.rank() == 0 {
+                let mut live = log.lines("register");
+                for ended in log.lines("deregister") {
+                    live.iter().position(|it| *it == ended).map(|it| live.swap_remove(it));
+                }
+                assert!(live.len() > 6, "{live:?}");
+                assert!(live.concat().iter().all(|it| it.is_multiple_of(page)), "{live:x?}");
+            }
+            world.barrier().unwrap();
+        });
+    }
 }
 
 /// Asserts that a buffer is registered once for each connection that uses it, until it is dropped.
@@ -45,7 +167,7 @@ fn assert_stays_registered<B: AsMut<[u32]> + Send>(make: impl Fn() -> B) {
     for devices in [1, 2] {
         let (log, config) = NetLog::with_config(devices, "");
         let latch = Latch::default();
-        let buffers = std::sync::Mutex::new(vec![make(), make()]);
+        let buffers = Mutex::new(vec![make(), make()]);
         threads(&config, 2, |world| {
             let mut buffer = buffers.lock().unwrap().pop().unwrap();
             let range = addresses(buffer.as_mut());

@@ -48,6 +48,11 @@ fn pin_advice(kind: MemoryKind, error: &io::Error, limit: Option<u64>) -> String
              `--ulimit memlock=-1`",
             limit >> 10
         ),
+        (_, Some(libc::EFAULT | libc::EOPNOTSUPP), _) => {
+            ". The kernel does not pin every kind of memory, such as a file that is mapped for \
+             writing"
+                .into()
+        }
         _ => String::new(),
     }
 }
@@ -73,7 +78,8 @@ mod tests {
         let low = advice(MemoryKind::HOST, libc::ENOMEM, Some(65536));
         assert!(low.contains("only 64 KiB") && low.contains("ulimit -l"), "{low}");
         assert_eq!(advice(MemoryKind::HOST, libc::ENOMEM, None), "");
-        assert_eq!(advice(MemoryKind::HOST, libc::EFAULT, Some(65536)), "");
+        let mapped = advice(MemoryKind::HOST, libc::EFAULT, Some(65536));
+        assert!(mapped.contains("a file that is mapped") && !mapped.contains("ulimit"), "{mapped}");
         assert!(advice(MemoryKind::DEVICE, libc::EFAULT, Some(65536)).contains("peer-memory"));
     }
 }

@@ -24,11 +24,40 @@ pub(crate) struct RdmaConnection {
     channel: RdmaChannel<QueuePairs>,
     sends: VecDeque<SendBuffer>,
     receives: VecDeque<ReceiveBuffer>,
-    /// At the connecting end, the handshake and its token until the reply arrives.
-    handshake: Option<(HandshakeSocket, Token)>,
+    /// Until the queue pairs are connected.
+    setup: Option<Setup>,
     /// Both ports, and the peer's host, for errors.
     name: String,
     failure: Option<Error>,
+}
+
+/// The connecting end sends its hello first. The accepting end connects its queue pairs before it
+/// answers, so that the connecting end may send as soon as it has connected its own.
+struct Setup {
+    socket: HandshakeSocket,
+    token: Token,
+    /// At the accepting end, the hello to answer with.
+    answer: Option<Hello>,
+    /// The peer's hello, once it has arrived.
+    received: Option<Hello>,
+}
+
+impl Setup {
+    /// Returns whether the queue pairs are connected.
+    fn advance(&mut self, channel: &mut RdmaChannel<QueuePairs>) -> Result<bool> {
+        if self.received.is_none() {
+            self.received = self.socket.receive_hello()?;
+        }
+        let Some(Hello { port, queue_pairs }) = &self.received else { return Ok(false) };
+        if !channel.queues().connect(port, queue_pairs, self.token as u32)? {
+            return Ok(false);
+        }
+        match &self.answer {
+            Some(answer) => self.socket.send_hello(answer)?,
+            None => channel.greet()?,
+        }
+        Ok(true)
+    }
 }
 
 // SAFETY: its raw pointers refer to its own memory, or to buffers that are posted to it.
@@ -51,30 +80,35 @@ impl LocalEndpoint {
 }
 
 impl RdmaConnection {
-    /// Creates the queue pairs, and sends a hello. The accepting end passes the peer's queue pair
-    /// numbers in `received`, and the connecting end passes `None`.
+    /// Creates the queue pairs, and starts to connect them. The accepting end passes the hello that
+    /// it has `received`, and the connecting end passes `None`.
     pub(crate) fn new(
         LocalEndpoint { domain, port, options }: LocalEndpoint,
         peer: &Port,
-        (mut handshake, token): (HandshakeSocket, Token),
-        received: Option<&[u32]>,
+        (mut socket, token): (HandshakeSocket, Token),
+        received: Option<Hello>,
     ) -> Result<Self> {
         port.route(peer)?;
-        let name = format!("{port}, to {peer} on host {}", handshake.peer);
+        let name = format!("{port}, to {peer} on host {}", socket.peer);
         let start = || {
             let mut channel =
                 RdmaChannel::new(QueuePairs::new(domain, port.clone(), peer, options)?)?;
-            if let Some(numbers) = received {
-                channel.queues().connect(peer, numbers, token as u32)?;
+            let hello = Hello { port, queue_pairs: channel.queues().numbers() };
+            if received.is_none() {
+                socket.send_hello(&hello)?;
+                return Ok((channel, Some(Setup { socket, token, answer: None, received })));
             }
-            handshake.send_hello(&Hello { port, queue_pairs: channel.queues().numbers() })?;
-            Ok(channel)
+            let mut setup = Setup { socket, token, answer: Some(hello), received };
+            let is_connected = setup.advance(&mut channel)?;
+            Ok((channel, (!is_connected).then_some(setup)))
         };
+        let (channel, setup) =
+            start().map_err(|error: Error| Error::new(format!("{name}: {error}")))?;
         Ok(Self {
-            channel: start().map_err(|error: Error| Error::new(format!("{name}: {error}")))?,
+            channel,
             sends: VecDeque::with_capacity(NET_QUEUE),
             receives: VecDeque::with_capacity(NET_QUEUE),
-            handshake: received.is_none().then_some((handshake, token)),
+            setup,
             name,
             failure: None,
         })
@@ -94,13 +128,13 @@ impl RdmaConnection {
 // SAFETY: dropping the channel destroys the queue pairs, and then ends its registrations.
 unsafe impl Connection for RdmaConnection {
     fn ready(&mut self) -> Result<bool> {
-        self.attempt(|Self { channel, handshake, .. }| {
-            if let Some((open, token)) = handshake {
-                let Some(answer) = open.receive_hello()? else { return Ok(false) };
-                channel.queues().connect(&answer.port, &answer.queue_pairs, *token as u32)?;
-                channel.greet()?;
-                *handshake = None;
+        self.attempt(|Self { channel, setup, .. }| {
+            if let Some(unfinished) = setup
+                && !unfinished.advance(channel)?
+            {
+                return Ok(false);
             }
+            *setup = None;
             channel.is_open()
         })
     }

@@ -10,6 +10,7 @@ mod advice;
 mod channel;
 #[cfg(feature = "verbs")]
 mod connection;
+mod events;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
 mod gid;
@@ -18,9 +19,11 @@ mod hca;
 #[cfg(feature = "verbs")]
 mod net;
 mod options;
+mod pin_budget;
 mod port;
 mod queues;
 mod regions;
+mod retries;
 #[cfg(feature = "verbs")]
 mod verbs;
 

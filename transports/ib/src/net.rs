@@ -12,6 +12,7 @@ use oxccl_sdk::{
 
 use crate::{
     connection::{LocalEndpoint, RdmaConnection},
+    gid::GidFilter,
     handshake::{HandshakeListener, HandshakeSocket, RdmaAddress},
     hca::{HcaFilter, RailAndPlane},
     options::IbOptions,
@@ -44,6 +45,7 @@ struct ActivePort {
 }
 
 struct Rdma {
+    host: Host,
     verbs: Verbs,
     rails: Vec<ActivePort>,
     options: IbOptions,
@@ -88,7 +90,7 @@ pub(crate) fn start(host: &Host) -> Result<Box<dyn Net>> {
     }
     if rails.is_empty() {
         let error = Error::new(format!("no port is usable: {}", reasons.join("; ")));
-        if pattern.is_some() || options.gid_index.is_some() {
+        if pattern.is_some() || options.gid != GidFilter::default() || options.pkey_index > 0 {
             warn(&error);
         }
         return Err(error);
@@ -96,7 +98,7 @@ pub(crate) fn start(host: &Host) -> Result<Box<dyn Net>> {
     rails.sort_by_key(|rail| rail.rail_and_plane);
     let address = host.address().unwrap_or(Ipv4Addr::LOCALHOST.into());
     let acceptor = Acceptor::new(vec![address], host.ports());
-    Ok(Box::new(Rdma { verbs, rails, options, acceptor }))
+    Ok(Box::new(Rdma { host: host.clone(), verbs, rails, options, acceptor }))
 }
 
 fn at_port(device: &str, number: u8) -> impl Fn(Error) -> Error {
@@ -115,7 +117,7 @@ fn list_ports(
     if filter.excludes_device(device) {
         return vec![Err(Error::new(format!("{device}: IB_HCA leaves it out")))];
     }
-    let domain = match Domain::open(verbs, device) {
+    let domain = match Domain::open(host, verbs, device) {
         Ok(domain) => domain,
         Err(error) => return vec![Err(Error::new(format!("{device}: {error}")))],
     };
@@ -123,7 +125,7 @@ fn list_ports(
     let rail = |number| {
         let rail_and_plane = filter.select(device, number);
         let rail_and_plane = rail_and_plane.ok_or_else(|| Error::new("IB_HCA leaves it out"))?;
-        host.log(LogLevel::INFO, &format!("found {}", adapter.port(number, options.gid_index)?));
+        host.log(LogLevel::INFO, &format!("found {}", adapter.port(number, &options)?));
         let mut description = NetDevice::new(match adapter.port_count() {
             1 => device.into(),
             _ => format!("{device}:{number}"),
@@ -148,8 +150,8 @@ impl Rdma {
         let rail =
             self.rails.get(rail).ok_or_else(|| Error::new(format!("there is no rail {rail}")))?;
         let open = || {
-            let domain = rail.domain.get(|| Domain::open(&self.verbs, &rail.device))?;
-            let port = domain.adapter.port(rail.number, self.options.gid_index)?;
+            let domain = rail.domain.get(|| Domain::open(&self.host, &self.verbs, &rail.device))?;
+            let port = domain.adapter.port(rail.number, &self.options)?;
             Ok(LocalEndpoint { domain, port, options: self.options })
         };
         open().map_err(at_port(&rail.device, rail.number))
@@ -203,14 +205,12 @@ impl Listener for RdmaListener {
         let Some((handshake, hello)) = self.handshake_listener.poll_hello()? else {
             return Ok(None);
         };
-        let end = self.end.clone();
-        let received = &hello.queue_pairs[..];
-        let end = end.with_at_most(received.len());
+        let end = self.end.clone().with_at_most(hello.queue_pairs.len());
         Ok(Some(Box::new(RdmaConnection::new(
             end,
-            &hello.port,
+            &hello.port.clone(),
             (handshake, self.handshake_listener.listener.token()),
-            Some(received),
+            Some(hello),
         )?)))
     }
 }

@@ -41,13 +41,12 @@ impl Port {
     pub(crate) fn route(&self, peer: &Self) -> Result<PeerRoute> {
         let refuse = |why| Err(Error::new(format!("{self} cannot reach {peer}: {why}")));
         let version = |gid: Gid| (gid.is_roce_v2, gid.is_roce_v2 && gid.is_ipv4());
-        let subnet = |gid: Gid| gid.address.to_bits() >> 64;
         match (self.fabric, peer.fabric) {
             (Fabric::InfiniBand { needs_gid: own, .. }, Fabric::InfiniBand { lid, needs_gid }) => {
-                Ok(PeerRoute {
-                    lid,
-                    by_gid: own || needs_gid || subnet(self.gid) != subnet(peer.gid),
-                })
+                // A LID means nothing in another subnet, but the routers know the peer's FLID.
+                let is_routed = self.gid.subnet() != peer.gid.subnet();
+                let lid = if is_routed && peer.gid.flid() != 0 { peer.gid.flid() } else { lid };
+                Ok(PeerRoute { lid, by_gid: own || needs_gid || is_routed })
             }
             (Fabric::Roce, Fabric::Roce) if version(self.gid) == version(peer.gid) => {
                 Ok(PeerRoute { lid: 0, by_gid: true })
@@ -96,6 +95,14 @@ pub(crate) mod tests {
         assert_eq!(route(infiniband(9, false, "fe80::2")), PeerRoute { lid: 9, by_gid: false });
         assert_eq!(route(infiniband(9, true, "fe80::2")), PeerRoute { lid: 9, by_gid: true });
         assert_eq!(route(infiniband(9, false, "fec0::2")), PeerRoute { lid: 9, by_gid: true });
+    }
+
+    #[test]
+    fn infiniband_goes_by_flid_only_to_another_subnet() {
+        let own = infiniband(4, false, "fec0:0:11:1::1");
+        let route = |address| own.route(&infiniband(9, false, address)).unwrap();
+        assert_eq!(route("fec0:0:12:1::2"), PeerRoute { lid: 9, by_gid: false });
+        assert_eq!(route("fec0:0:22:2::2"), PeerRoute { lid: 0x22, by_gid: true });
     }
 
     #[test]

@@ -29,6 +29,10 @@ pub(crate) trait Queues {
     unsafe fn post_recv(&mut self, qp: usize, id: u64, room: Sge) -> Result<()>;
 
     fn poll(&mut self) -> Result<Option<WorkCompletion>>;
+
+    /// Reads the adapter's asynchronous events, and fails if they show that the queue pairs cannot
+    /// work.
+    fn check_events(&mut self) -> Result<()>;
 }
 
 #[derive(Clone, Copy, Debug)]

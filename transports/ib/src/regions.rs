@@ -7,9 +7,10 @@
 use std::{
     collections::HashMap,
     sync::{Arc, Mutex, Weak},
+    time::{Duration, Instant},
 };
 
-use oxccl_sdk::{Error, NetBuffer, Result, lock};
+use oxccl_sdk::{Error, MemoryKind, NetBuffer, Result, lock};
 
 use crate::queues::{Access, MemoryRange, MemoryRegion, Queues};
 
@@ -42,23 +43,48 @@ impl RegionCache {
     }
 }
 
+/// How long memory that could not be pinned is copied before pinning is tried again. A limit on
+/// locked memory may have been reached only briefly.
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+
+struct Registration {
+    memory: MemoryRange,
+    region: Option<Arc<MemoryRegion>>,
+    /// The access for which the memory last could not be pinned, and when.
+    refused: Option<(Access, Instant)>,
+}
+
+impl Registration {
+    fn region(&mut self, queues: &impl Queues, access: Access) -> Result<Arc<MemoryRegion>> {
+        match &self.region {
+            Some(region) if region.access >= access => Ok(region.clone()),
+            _ => Ok(self.region.insert(queues.pin(&self.memory, access)?).clone()),
+        }
+    }
+}
+
 /// The registrations of one connection, by key.
 #[derive(Default)]
 pub(crate) struct Registrations {
-    entries: HashMap<u64, (MemoryRange, Option<Arc<MemoryRegion>>)>,
+    entries: HashMap<u64, Registration>,
     latest_key: u64,
 }
 
 impl Registrations {
     pub(crate) fn insert(&mut self, memory: MemoryRange) -> u64 {
         self.latest_key += 1;
-        self.entries.insert(self.latest_key, (memory, None));
+        self.entries.insert(self.latest_key, Registration { memory, region: None, refused: None });
         self.latest_key
     }
 
     pub(crate) fn remove(&mut self, key: u64) -> Result<()> {
         let entry = self.entries.remove(&key);
         entry.map(drop).ok_or_else(|| Error::new(format!("there is no registration {key}")))
+    }
+
+    fn holding(&mut self, buffer: &NetBuffer) -> Result<&mut Registration> {
+        let entry = self.entries.get_mut(&buffer.key).filter(|entry| entry.memory.holds(buffer));
+        entry.ok_or_else(|| Error::new("a buffer lies outside its registration"))
     }
 
     /// The region that holds a posted buffer.
@@ -68,20 +94,33 @@ impl Registrations {
         buffer: &NetBuffer,
         access: Access,
     ) -> Result<Arc<MemoryRegion>> {
-        let entry = self.entries.get_mut(&buffer.key).filter(|entry| entry.0.holds(buffer));
-        let (memory, region) =
-            entry.ok_or_else(|| Error::new("a buffer lies outside its registration"))?;
-        match region {
-            Some(region) if region.access >= access => Ok(region.clone()),
-            _ => Ok(region.insert(queues.pin(memory, access)?).clone()),
+        self.holding(buffer)?.region(queues, access)
+    }
+
+    /// As [`Self::region`], but returns `None` for host memory that cannot be pinned, which the
+    /// caller must copy.
+    pub(crate) fn region_if_pinnable(
+        &mut self,
+        queues: &impl Queues,
+        buffer: &NetBuffer,
+        access: Access,
+    ) -> Result<Option<Arc<MemoryRegion>>> {
+        let entry = self.holding(buffer)?;
+        if entry.refused.is_some_and(|(least, at)| least <= access && at.elapsed() < RETRY_AFTER) {
+            return Ok(None);
+        }
+        match entry.region(queues, access) {
+            Err(_) if buffer.kind == MemoryKind::HOST => {
+                entry.refused = Some((access, Instant::now()));
+                Ok(None)
+            }
+            region => region.map(Some),
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use oxccl_sdk::MemoryKind;
-
     use std::cell::Cell;
 
     use super::*;

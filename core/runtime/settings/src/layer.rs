@@ -80,10 +80,13 @@ pub(crate) fn is_strict(variable: &str) -> bool {
 }
 
 /// Strips the prefix from `variable`, or returns `None` if the variable is not ours. Every `OXCCL_`
-/// name is accepted, since a plugin may define it.
+/// name is accepted, since a plugin may define it. So is every `NCCL_IB_` name, so that those that
+/// are not honoured get a warning.
 pub(crate) fn setting_of(variable: &str) -> Option<&str> {
-    let is_shared =
-        |name: &&str| SettingSpec::named(name).is_some_and(|row| row.prefix == Prefix::Nccl);
+    let is_shared = |name: &&str| {
+        name.starts_with("IB_")
+            || SettingSpec::named(name).is_some_and(|row| row.prefix == Prefix::Nccl)
+    };
     variable.strip_prefix("OXCCL_").or_else(|| variable.strip_prefix("NCCL_").filter(is_shared))
 }
 

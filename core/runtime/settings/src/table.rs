@@ -156,6 +156,16 @@ settings! {
     IB_HCA(Nccl, TEXT, Unset("all"));
     /// The entry of a RoCE port's GID table to use
     IB_GID_INDEX(Nccl, BYTE, Unset("automatic"));
+    /// The version of IP of a RoCE port's GID, unless `IB_GID_INDEX` is set
+    IB_ADDR_FAMILY(Nccl, FAMILY, Unset("either"));
+    /// The addresses among which a RoCE port's GID must be, unless `IB_GID_INDEX` is set
+    IB_ADDR_RANGE(Nccl, ADDRESS_RANGE, Unset("any"));
+    /// The version of RoCE of a port's GID, unless `IB_GID_INDEX` is set
+    IB_ROCE_VERSION_NUM(Nccl, ROCE_VERSION, Unset("the newest"));
+    /// The entry of an InfiniBand port's GID table that has its FLID, if it has one
+    IB_ROUTABLE_FLID_GID_INDEX(Nccl, BYTE, Is("1"));
+    /// The entry of a port's partition table to use. It is an index, and not the key itself
+    IB_PKEY(Nccl, TWO_BYTES, Is("0"));
     /// The retransmission timeout, which is 4.096 µs times two to this power. 0 waits for ever
     IB_TIMEOUT(Nccl, FIVE_BITS, Is("20"));
     /// How many times a packet is retransmitted before its connection fails
@@ -167,6 +177,16 @@ settings! {
     /// The queue pairs that carry a connection's large messages, to spread them over a fabric's
     /// paths. Two ranks use the smaller of their values
     IB_QPS_PER_CONNECTION(Nccl, QUEUE_PAIRS, Is("1"));
+    /// 0 stops adapters from using PCIe's relaxed ordering. 1 and 2 allow it
+    IB_PCI_RELAXED_ORDERING(Nccl, THREE_WAYS, Is("2"));
+    /// 0 stops an adapter's asynchronous events from failing a connection
+    IB_RETURN_ASYNC_EVENTS(Nccl, ONE_BIT, Is("1"));
+    /// How many times connecting a queue pair is retried after a timeout
+    IB_MQP_RETRY_CNT(Nccl, TWO_BYTES, Is("34"));
+    /// The milliseconds before the first such retry. The nth waits n times as long
+    IB_MQP_RETRY_SLEEP_MSEC(Nccl, TWO_BYTES, Is("100"));
+    /// 1 retries after any error, and not only a timeout
+    IB_MQP_RETRY_ALL(Nccl, BOOLEAN, Is("0"));
 
     /// Directories to search first for plugins: see docs/plugins.md
     PLUGIN_PATH(Oxccl, DIRECTORIES, Unset("none")) => plugin_path: Vec<PathBuf>;

@@ -365,3 +365,16 @@ fn the_report_gives_sources_and_hides_the_key() {
     let everything = (&values, &report, values.log_lines(), Settings::read(&values));
     assert!(!format!("{everything:?}").contains(key.1));
 }
+
+#[test]
+fn each_of_nccls_ib_settings_is_honoured_or_named_in_a_warning() {
+    let names = ["IB_ECE_ENABLE", "IB_PKEY", "IB_AR_THRESHOLD", "IB_MQP_RETRY_CNT", "NVLS_ENABLE"];
+    let values = |names: &[&str]| {
+        Values::from_variables(names.iter().map(|name| (format!("NCCL_{name}").into(), "1".into())))
+    };
+    let warning = values(&names).unsupported_ib().unwrap().to_string();
+    assert!(warning.ends_with(": NCCL_IB_AR_THRESHOLD, NCCL_IB_ECE_ENABLE"), "{warning}");
+    assert_eq!(values(&names).text("IB_PKEY").as_deref(), Some("1"));
+    assert!(values(&names).unknown(true).is_empty());
+    assert!(values(&["IB_PKEY"]).unsupported_ib().is_none());
+}

@@ -1,6 +1,6 @@
 //! The types of setting, and how to parse each.
 
-use std::{env, ffi::OsStr, path::PathBuf, time::Duration};
+use std::{env, ffi::OsStr, net::IpAddr, path::PathBuf, time::Duration};
 
 use oxccl_ip::PortRange;
 use oxccl_log::{Level, Subsystems};
@@ -70,10 +70,14 @@ macro_rules! bounded {
 }
 
 bounded! {
+    ONE_BIT: 0 to 1;
+    THREE_WAYS: 0 to 2;
     THREE_BITS: 0 to 7;
     FOUR_BITS: 0 to 15;
     FIVE_BITS: 0 to 31;
     BYTE: 0 to 255;
+    TWO_BYTES: 0 to 65535;
+    ROCE_VERSION: 1 to 2;
     QUEUE_PAIRS: 1 to 128;
 }
 
@@ -116,6 +120,16 @@ pub(crate) const FAMILY: SettingType<Option<String>> = SettingType {
     canonical: None,
     parse: |text| {
         trimmed(text).filter(|t| matches!(*t, "AF_INET" | "AF_INET6")).map(|t| Some(t.into()))
+    },
+};
+
+pub(crate) const ADDRESS_RANGE: SettingType<()> = SettingType {
+    expected: "a range of addresses, as in 10.1.0.0/16 or fd00::/8",
+    canonical: None,
+    parse: |text| {
+        let (address, bits) = trimmed(text)?.split_once('/')?;
+        let most = if address.parse::<IpAddr>().ok()?.is_ipv4() { 32 } else { 128 };
+        (bits.parse::<u8>().ok()? <= most).then_some(())
     },
 };
 

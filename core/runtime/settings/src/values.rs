@@ -178,10 +178,7 @@ impl Values {
     /// `plugins_have_started`, only likely typos of a known name are reported.
     pub fn unknown(&self, plugins_have_started: bool) -> Vec<SettingWarning> {
         let known = self.known();
-        let names: BTreeSet<&String> = self.layers().flat_map(|layer| layer.0.keys()).collect();
-        let unknown = names.into_iter().filter(|n| !known.contains(n) && !n.starts_with("TEST_"));
-        let effective =
-            unknown.filter_map(|name| Some((name, self.effective(name)?))).take(MAX_UNKNOWN);
+        let effective = self.unknown_values(&known).filter(|(_, value)| is_strict(&value.name));
         let warn_about = |(name, value): (&String, &RawValue)| {
             let advice = match nearest(name, &known) {
                 Some(suggestion) => format!("Did you mean OXCCL_{suggestion}?"),
@@ -191,7 +188,23 @@ impl Values {
             let why = "neither oxccl nor a running plugin has such a setting";
             Some(SettingWarning(format!("{} is ignored: {why}. {advice}", value.origin())))
         };
-        effective.filter_map(warn_about).collect()
+        effective.take(MAX_UNKNOWN).filter_map(warn_about).collect()
+    }
+
+    /// One warning that names each `NCCL_IB_` variable that is set and that nothing honours.
+    pub fn unsupported_ib(&self) -> Option<SettingWarning> {
+        let known = self.known();
+        let unsupported = self.unknown_values(&known).filter(|(_, value)| !is_strict(&value.name));
+        let names = Vec::from_iter(unsupported.map(|(_, value)| excerpt(&value.name)));
+        let text = "these settings have no effect on oxccl's RDMA, as docs/rdma.md explains";
+        (!names.is_empty()).then(|| SettingWarning(format!("{text}: {}", names.join(", "))))
+    }
+
+    /// The effective value of each name that is not `known`, in order of name.
+    fn unknown_values(&self, known: &[String]) -> impl Iterator<Item = (&String, &RawValue)> {
+        let names: BTreeSet<&String> = self.layers().flat_map(|layer| layer.0.keys()).collect();
+        let unknown = names.into_iter().filter(|n| !known.contains(n) && !n.starts_with("TEST_"));
+        unknown.filter_map(|name| Some((name, self.effective(name)?)))
     }
 
     /// Reports every setting in the table, and the settings that plugins have looked up.

@@ -6,7 +6,7 @@ use oxccl::{Registered, SharedBuffer};
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
 use crate::{
-    guest::{PACKET, assert_sums, config, counter, job, networks, packets_during, run},
+    guest::{PACKET, assert_sums, config, counter, job, networks, packets_during, regions},
     suite::{self, CaseSelection},
     support::pattern,
 };
@@ -67,15 +67,6 @@ fn ranks_with_and_without_rdma_share_a_communicator() {
     assert_eq!(networks, [["ib", "socket"], ["ib", "socket"], ["socket", "socket"]]);
 }
 
-/// The kernel's number for each region of `bytes` that is pinned on `left0`.
-fn regions(bytes: usize) -> Vec<String> {
-    let all = run("rdma resource show mr dev left0");
-    let sized = all.lines().filter(|line| line.contains(&format!(" mrlen {bytes} ")));
-    sized
-        .map(|line| line.split(" mrn ").nth(1).unwrap().split(' ').next().unwrap().into())
-        .collect()
-}
-
 #[test]
 fn a_kept_buffer_is_pinned_once_for_all_peers_and_calls_until_it_is_dropped() {
     const LEN: usize = 150_001;
@@ -97,7 +88,7 @@ fn a_kept_buffer_is_pinned_once_for_all_peers_and_calls_until_it_is_dropped() {
             });
             assert!(pinned.iter().all(|now| now.len() == 1 && *now == pinned[0]), "{pinned:?}");
             drop(buffer);
-            assert_eq!(regions(4 * LEN), [""; 0]);
+            assert_eq!(regions(4 * LEN), [0; 0]);
             world.barrier().unwrap();
         }
     });

@@ -4,15 +4,19 @@ use std::{
     fs::File,
     io::Read,
     os::fd::{AsRawFd, FromRawFd},
+    ptr,
     sync::Arc,
+    thread,
+    time::Duration,
 };
 
 use abi_stable::{
     sabi_trait::TD_Opaque,
     std_types::{RArc, ROption, RStr, RString},
 };
-use oxccl_abi::{ConnectionBox, DmaBuf, HostArc, LogLevel, MemoryKind, NetBuffer};
+use oxccl_abi::{ConnectionBox, DmaBuf, HostArc, ListenerBox, LogLevel, MemoryKind, NetBuffer};
 use oxccl_loader::Loaded;
+use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
 use crate::guest::{Cut, RestoreRails, SHORT_TIMEOUT, plugin_file, run, until};
 
@@ -35,19 +39,29 @@ impl oxccl_abi::Host for FixedSettings {
     fn log(&self, _: LogLevel, _: RStr<'_>) {}
 }
 
-/// The left and the right end of a connection on the first rail.
-fn connect(settings: &[(&'static str, &'static str)]) -> [ConnectionBox; 2] {
+/// The left end of a connection on the first rail, which has begun to connect, and the right's
+/// listener.
+fn dial(settings: &[(&'static str, &'static str)]) -> (ConnectionBox, ListenerBox) {
     let plugin = Loaded::open(&plugin_file()).unwrap().plugin;
     let [left, right] = ["=left0", "=right0"].map(|adapter| {
         let settings = FixedSettings([settings, &[("IB_HCA", adapter)]].concat().into());
         plugin.net(HostArc::from_ptr(RArc::new(settings), TD_Opaque)).unwrap()
     });
-    let mut listener = right.listen(0).unwrap();
-    let mut left = left.connect(0, listener.address().unwrap().as_rslice()).unwrap();
-    let mut right = until(|| {
+    let listener = right.listen(0).unwrap();
+    (left.connect(0, listener.address().unwrap().as_rslice()).unwrap(), listener)
+}
+
+fn accept(left: &mut ConnectionBox, listener: &mut ListenerBox) -> Result<ConnectionBox, RString> {
+    until(|| {
         assert!(!left.ready().unwrap());
-        listener.accept().unwrap().into_option()
-    });
+        listener.accept().into_result().map(ROption::into_option).transpose()
+    })
+}
+
+/// The left and the right end of a connection on the first rail.
+fn connect(settings: &[(&'static str, &'static str)]) -> [ConnectionBox; 2] {
+    let (mut left, mut listener) = dial(settings);
+    let mut right = accept(&mut left, &mut listener).unwrap();
     until(|| (left.ready().unwrap() & right.ready().unwrap()).then_some(()));
     [left, right]
 }
@@ -178,4 +192,66 @@ fn both_ends_of_a_silent_rail_name_the_ports_the_status_and_what_to_check() {
             "{error}"
         );
     }
+}
+
+/// Both ends would otherwise wait for ever, since `IB_TIMEOUT` is 0.
+#[test]
+fn a_port_that_goes_down_is_named() {
+    let [mut left, _right] = connect(&[("IB_TIMEOUT", "0")]);
+    let _repair = RestoreRails;
+    post(&mut left, vec![0; 8], MemoryKind::HOST, false);
+    Cut::Unplugged(0).make();
+    let error = until(|| left.poll_receive().err().into_option());
+    assert!(error.starts_with("left0 port 1") && error.contains("port went down"), "{error}");
+}
+
+#[test]
+fn a_connection_outlasts_a_port_that_is_back_before_it_is_polled() {
+    let mut ends = connect(&[("IB_TIMEOUT", SHORT_TIMEOUT)]);
+    Cut::Unplugged(0).make();
+    drop(RestoreRails);
+    let room = post(&mut ends[1], vec![0; 50_000], MemoryKind::HOST, false);
+    thread::sleep(Duration::from_millis(200));
+    (0..100).for_each(|_| assert!(ends[1].poll_receive().unwrap().is_none()));
+    deliver(&mut ends, MemoryKind::HOST, room);
+}
+
+/// While every packet is lost, the kernel cannot resolve the peer's Ethernet address.
+#[test]
+fn connecting_a_queue_pair_is_retried_after_a_timeout() {
+    let repair = RestoreRails;
+    Cut::Silent(0).make();
+    run("ip neighbour flush all");
+    let (mut left, mut listener) = dial(&[("IB_MQP_RETRY_CNT", "0")]);
+    let error = accept(&mut left, &mut listener).map(drop).unwrap_err();
+    assert!(error.contains("cannot set up a queue pair: Connection timed out"), "{error}");
+
+    let (mut left, mut listener) = dial(&[]);
+    let mut right = accept(&mut left, &mut listener).unwrap();
+    assert!(!right.ready().unwrap());
+    drop(repair);
+    until(|| (left.ready().unwrap() & right.ready().unwrap()).then_some(()));
+    carry(&mut [left, right], 50_000, [MemoryKind::HOST; 2]);
+}
+
+/// As the kernel does for a file that is mapped for writing, it refuses a range that has a page
+/// that cannot be accessed.
+#[test]
+fn memory_that_the_kernel_refuses_to_pin_is_copied() {
+    const SIZE: usize = 1 << 17;
+    let mut ends = connect(&[]);
+    // SAFETY: the pages are new, and are never unmapped. Only the first half is posted.
+    let room = unsafe {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let start = mm::mmap_anonymous(ptr::null_mut(), 2 * SIZE, access, MapFlags::PRIVATE);
+        let address = start.unwrap().cast::<u8>();
+        mm::mprotect(address.add(SIZE).cast(), SIZE, MprotectFlags::empty()).unwrap();
+        let whole = NetBuffer { address, size: 2 * SIZE, kind: MemoryKind::HOST, key: 0 };
+        let room = NetBuffer { size: SIZE, key: ends[1].register(whole).unwrap(), ..whole };
+        ends[1].post_receive(room).unwrap();
+        room
+    };
+    deliver(&mut ends, MemoryKind::HOST, room);
+    let regions = run("rdma resource show mr dev right0");
+    assert!(regions.contains("mrlen") && !regions.contains(&format!("mrlen {} ", 2 * SIZE)));
 }

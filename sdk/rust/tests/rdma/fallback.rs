@@ -5,7 +5,10 @@ use oxccl_context::info;
 
 use crate::{
     common::is_rank,
-    guest::{self, Cut, RestoreRails, assert_sums, config, networks, plugin_file, until},
+    guest::{
+        self, Cut, RestoreRails, assert_sums, config, job, networks, packets_during, plugin_file,
+        until,
+    },
 };
 
 /// Why `oxccl info` says that the plugin is not used.
@@ -39,9 +42,38 @@ fn info_says_why_no_port_is_used() {
     assert_has(&why("IB_HCA", "mlx5"), &["left0: IB_HCA leaves it out"]);
     assert_has(&why("IB_HCA", "left:2"), &["left0 port 1: IB_HCA leaves it out"]);
     assert_has(&why("IB_GID_INDEX", "9"), &["IB_GID_INDEX is 9", "10.0.0.1 (RoCE v2)"]);
+    assert_has(&why("IB_ADDR_RANGE", "10.0.1.0/24"), &["10.0.1.0/24", "10.0.0.1 (RoCE v2)"]);
+    assert_has(&why("IB_ROCE_VERSION_NUM", "1"), &["IB_ROCE_VERSION_NUM is 1", "(RoCE v2)"]);
+    assert_has(&why("IB_PKEY", "0x8001"), &["IB_PKEY is 32769", "an index"]);
     let _repair = RestoreRails;
     Cut::Unplugged(0).make();
     assert_has(&until(|| reason_unused(&config(0, 1))), &["left0 port 1: it is down"]);
+}
+
+#[test]
+fn a_range_of_addresses_chooses_the_ports_that_carry_a_job() {
+    let configs = [0, 1].map(|rank| {
+        let config = config(rank, 2).set("IB_ADDR_RANGE", "10.0.1.0/24");
+        config.set("IB_ADDR_FAMILY", "AF_INET").set("IB_PCI_RELAXED_ORDERING", "0")
+    });
+    let packets = packets_during(|| drop(job(&configs, |world| assert_sums(&world, 100_000))));
+    assert!(packets[0] == 0 && packets[1] > 100, "{packets:?}");
+}
+
+#[test]
+fn settings_of_nccls_that_have_no_effect_are_named() {
+    if !is_rank() {
+        let set = ["env", "NCCL_IB_ECE_ENABLE=1", "NCCL_IB_PKEY=0", "NCCL_IB_MERGE_NICS=0"];
+        for warnings in guest::warnings_of(&set) {
+            assert_eq!(warnings.len(), 1, "{warnings:#?}");
+            assert!(
+                warnings[0].ends_with(": NCCL_IB_ECE_ENABLE, NCCL_IB_MERGE_NICS"),
+                "{warnings:?}"
+            );
+        }
+        return;
+    }
+    assert_sums(&guest::own_config(1).init().unwrap(), 10);
 }
 
 /// Runs a job in whose view of the files `script` has hidden something.

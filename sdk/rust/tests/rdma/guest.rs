@@ -39,6 +39,14 @@ pub(crate) fn counter(rail: usize, name: &str) -> u64 {
     ["left", "right"].into_iter().map(|side| read(side).trim().parse::<u64>().unwrap()).sum()
 }
 
+/// The kernel's number for each region of `bytes` that is pinned on `left0`.
+pub(crate) fn regions(bytes: usize) -> Vec<usize> {
+    let all = run("rdma resource show mr dev left0");
+    let sized = all.lines().filter(|line| line.contains(&format!(" mrlen {bytes} ")));
+    let number = |line: &str| line.split(" mrn ").nth(1)?.split(' ').next()?.parse().ok();
+    sized.map(|line| number(line).unwrap()).collect()
+}
+
 /// The packets that have arrived on each rail.
 pub(crate) fn packets() -> [u64; 2] {
     [0, 1].map(|rail| counter(rail, "rcvd_pkts"))

@@ -6,5 +6,6 @@ mod connections;
 mod failover;
 mod fallback;
 mod guest;
+mod pinning;
 
 use oxccl_harness::{common, suite, support};

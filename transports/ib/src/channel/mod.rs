@@ -4,6 +4,8 @@
 //! message, the receiver advertises its buffer in a [`ClearToSend`]. The sender writes into that
 //! buffer with RDMA, and then sends [`MessageKind::Written`]. All sends use the first queue pair.
 //! Any other queue pairs only carry *stripes* of the RDMA writes.
+//!
+//! If either end cannot pin its buffer, a large message goes through the slots too, in *fragments*.
 
 mod credits;
 mod pieces;
@@ -43,7 +45,7 @@ const CTS_CREDITS: u8 = 4;
 pub(crate) const MAX_ADVERTISED: usize = 4;
 
 /// The receives that the first queue pair keeps posted: enough for everything that the peer may
-/// send. There is a term for each [`MessageKind`].
+/// send. There is a term for each [`MessageKind`] but fragments.
 pub(crate) const SLOTS: usize = SMALL_CREDITS as usize
     + CTS_CREDITS as usize
     + MAX_ADVERTISED
@@ -55,6 +57,9 @@ pub(crate) const SLOTS: usize = SMALL_CREDITS as usize
 /// A peer that has been silent for this long is probed, because an end that only receives gets no
 /// error when the path or the peer dies.
 const PROBE_AFTER: Duration = Duration::from_secs(1);
+
+/// How often a connection on which nothing completes reads the adapter's asynchronous events.
+const READ_EVENTS_EVERY: Duration = Duration::from_millis(100);
 
 /// The number of empty polls between readings of the clock.
 const POLLS_PER_CLOCK_READ: u32 = 16;
@@ -71,11 +76,14 @@ enum MessageKind {
     /// Only credits. The connecting end also sends one to show that it is connected.
     Credits,
     Close,
+    /// A part of a large message, whose last part is sent as [`Self::Small`]. It takes the same
+    /// credits.
+    Fragment,
 }
 
 impl MessageKind {
-    const ALL: [Self; 5] =
-        [Self::Small, Self::ClearToSend, Self::Written, Self::Credits, Self::Close];
+    const ALL: [Self; 6] =
+        [Self::Small, Self::ClearToSend, Self::Written, Self::Credits, Self::Close, Self::Fragment];
 }
 
 /// Advertises the buffer for the message with this number, in case that message is large.
@@ -84,8 +92,15 @@ impl MessageKind {
 struct ClearToSend {
     number: u32,
     key: u32,
+    /// 0 if the buffer is not pinned.
     address: u64,
     size: u64,
+}
+
+impl ClearToSend {
+    fn asks_for_fragments(&self) -> bool {
+        self.address == 0
+    }
 }
 
 pub(crate) struct RdmaChannel<Q> {
@@ -104,6 +119,7 @@ pub(crate) struct RdmaChannel<Q> {
     peer_has_left: bool,
     empty_polls: u32,
     silent_since: Option<Instant>,
+    events_read_at: Instant,
     probe: Option<WorkId>,
 }
 
@@ -123,6 +139,7 @@ impl<Q: Queues> RdmaChannel<Q> {
             peer_has_left: false,
             empty_polls: 0,
             silent_since: None,
+            events_read_at: Instant::now(),
             probe: None,
         };
         (0..SLOTS).try_for_each(|slot| channel.post_slot(slot))?;
@@ -215,11 +232,15 @@ impl<Q: Queues> RdmaChannel<Q> {
             return self.advance();
         }
         self.empty_polls = self.empty_polls.wrapping_add(1);
-        if self.empty_polls.is_multiple_of(POLLS_PER_CLOCK_READ) {
-            self.probe_if_silent(Instant::now())
-        } else {
-            Ok(())
+        if !self.empty_polls.is_multiple_of(POLLS_PER_CLOCK_READ) {
+            return Ok(());
         }
+        let now = Instant::now();
+        if now - self.events_read_at >= READ_EVENTS_EVERY {
+            self.events_read_at = now;
+            self.qps.queues.check_events()?;
+        }
+        self.probe_if_silent(now)
     }
 
     /// Posts all work for which there are credits and room.
@@ -271,7 +292,8 @@ impl<Q: Queues> RdmaChannel<Q> {
         Ok(any)
     }
 
-    /// Builds the error for a failed completion. The real cause may be queued behind flushed work.
+    /// Builds the error for a failed completion. The real cause may be queued behind flushed work,
+    /// or be an asynchronous event.
     fn completion_error(&mut self, mut failed: WorkCompletion) -> Error {
         while failed.status == advice::FLUSHED
             && let Ok(Some(next)) = self.qps.queues.poll()
@@ -280,7 +302,11 @@ impl<Q: Queues> RdmaChannel<Q> {
                 failed = next;
             }
         }
-        advice::completion(failed.status, failed.vendor)
+        let error = advice::completion(failed.status, failed.vendor);
+        match self.qps.queues.check_events() {
+            Ok(()) => error,
+            Err(cause) => Error::new(format!("{cause}. It led to {error}")),
+        }
     }
 
     fn handle_message(
@@ -296,8 +322,8 @@ impl<Q: Queues> RdmaChannel<Q> {
         // the slot.
         let bytes = unsafe { std::slice::from_raw_parts(self.slots.incoming(slot, size).0, size) };
         match MessageKind::ALL.get(usize::from(kind)).ok_or_else(protocol_error)? {
-            MessageKind::Small => {
-                self.receiver.arrive_small(slot, size);
+            &kind @ (MessageKind::Small | MessageKind::Fragment) => {
+                self.receiver.arrive_in_slot(slot, size, kind == MessageKind::Small);
                 return Ok(());
             }
             MessageKind::ClearToSend => {

@@ -12,7 +12,7 @@ use crate::queues::{Access, MemoryRegion, Opcode, Queues, Sge};
 
 struct Incoming {
     buffer: NetBuffer,
-    /// Set once the buffer has been advertised.
+    /// Set once the buffer has been pinned and advertised.
     region: Option<Arc<MemoryRegion>>,
     /// The number of stripes that have ended on queue pairs other than the first.
     stripes: usize,
@@ -20,10 +20,12 @@ struct Incoming {
 
 #[derive(Clone, Copy)]
 enum Arrival {
-    /// The message is in a slot. `copy` is the adapter's copy from there to a device, if posted.
-    Small {
+    /// A small message or a fragment is in a slot. `copy` is the adapter's copy from there to a
+    /// device, if posted.
+    InSlot {
         slot: usize,
         size: usize,
+        ends_message: bool,
         copy: Option<WorkId>,
     },
     Written {
@@ -38,6 +40,10 @@ pub(super) struct ReceiveState {
     /// How many receives have been advertised, or do not need to be.
     considered: usize,
     arrivals: VecDeque<Arrival>,
+    /// How many messages end in `arrivals`.
+    arrived: usize,
+    /// The bytes that fragments have put in the oldest receive's buffer.
+    filled: usize,
     /// The reads that are flushing device memory, by address.
     flushes: Vec<(usize, WorkId)>,
 }
@@ -49,17 +55,21 @@ impl ReceiveState {
             number: 0,
             considered: 0,
             arrivals: VecDeque::with_capacity(SLOTS),
+            arrived: 0,
+            filled: 0,
             flushes: Vec::new(),
         }
     }
 
-    pub(super) fn arrive_small(&mut self, slot: usize, size: usize) {
-        self.arrivals.push_back(Arrival::Small { slot, size, copy: None });
+    pub(super) fn arrive_in_slot(&mut self, slot: usize, size: usize, ends_message: bool) {
+        self.arrivals.push_back(Arrival::InSlot { slot, size, ends_message, copy: None });
+        self.arrived += usize::from(ends_message);
     }
 
     pub(super) fn arrive_written(&mut self, size: usize) -> Result<()> {
-        let room = self.advertised(self.arrivals.len())?.buffer.size;
+        let room = self.advertised(self.arrived)?.buffer.size;
         self.arrivals.push_back(Arrival::Written { size });
+        self.arrived += 1;
         if (1..=room).contains(&size) { Ok(()) } else { Err(protocol_error()) }
     }
 
@@ -89,19 +99,22 @@ impl<Q: Queues> RdmaChannel<Q> {
         while self.receiver.considered < self.receiver.queue.len().min(MAX_ADVERTISED) {
             let index = self.receiver.considered;
             let buffer = self.receiver.queue[index].buffer;
-            if buffer.size > SMALL && index >= self.receiver.arrivals.len() {
+            if buffer.size > SMALL && index >= self.receiver.arrived {
                 if !(self.cts_credits.has_credit() && self.qps.has_room(0)) {
                     break;
                 }
-                let region =
-                    self.registrations.region(&self.qps.queues, &buffer, Access::Target)?;
+                let region = self.registrations.region_if_pinnable(
+                    &self.qps.queues,
+                    &buffer,
+                    Access::Target,
+                )?;
                 let cts = ClearToSend {
                     number: self.receiver.number.wrapping_add(index as u32),
-                    key: region.remote_key,
-                    address: buffer.address as u64,
+                    key: region.as_ref().map_or(0, |region| region.remote_key),
+                    address: if region.is_some() { buffer.address as u64 } else { 0 },
                     size: buffer.size as u64,
                 };
-                self.receiver.queue[index].region = Some(region);
+                self.receiver.queue[index].region = region;
                 self.cts_credits.spend();
                 self.post_copy(MessageKind::ClearToSend, bytemuck::bytes_of(&cts), false)?;
             }
@@ -118,44 +131,58 @@ impl<Q: Queues> RdmaChannel<Q> {
         let Some(buffer) = self.receiver.queue.front().map(|oldest| oldest.buffer) else {
             return Ok(None);
         };
-        let size = match self.receiver.arrivals.front() {
-            Some(&Arrival::Written { size }) if self.has_received() => size,
-            Some(&Arrival::Small { slot, size, .. }) => {
-                if !(self.has_received() && self.copy_out(buffer)?) {
-                    return Ok(None);
+        let size = loop {
+            match self.receiver.arrivals.front() {
+                Some(&Arrival::Written { size }) if self.has_received() => break size,
+                Some(&Arrival::InSlot { slot, size, ends_message, .. }) => {
+                    if !(self.has_received() && self.copy_out(buffer)?) {
+                        return Ok(None);
+                    }
+                    self.post_slot(slot)?;
+                    self.small_credits.owe();
+                    self.receiver.filled += size;
+                    if ends_message {
+                        break self.receiver.filled;
+                    }
+                    // Return the credits, which the sender needs for the next fragments.
+                    self.receiver.arrivals.pop_front();
+                    self.advance()?;
                 }
-                self.post_slot(slot)?;
-                self.small_credits.owe();
-                size
+                _ => return self.check_peer_open().map(|()| None),
             }
-            _ => return self.check_peer_open().map(|()| None),
         };
         let receiver = &mut self.receiver;
         receiver.queue.pop_front();
         receiver.arrivals.pop_front();
+        receiver.arrived -= 1;
+        receiver.filled = 0;
         receiver.number = receiver.number.wrapping_add(1);
         receiver.considered = receiver.considered.saturating_sub(1);
         self.advance().map(|()| Some(size))
     }
 
-    /// Whether the oldest receive needs no further completion.
+    /// Whether the oldest receive can advance with no further completion.
     pub(super) fn has_received(&self) -> bool {
         let ReceiveState { queue, arrivals, .. } = &self.receiver;
         queue.front().zip(arrivals.front()).is_some_and(|(oldest, arrival)| match *arrival {
-            Arrival::Small { copy, .. } => copy.is_none_or(|copy| self.qps.is_done(copy)),
+            Arrival::InSlot { copy, .. } => copy.is_none_or(|copy| self.qps.is_done(copy)),
             Arrival::Written { size } => oldest.stripes + 1 >= qps_used(size, self.qps.limits.qps),
         })
     }
 
-    /// Copies the oldest message from its slot to `buffer`. Returns whether the copy has finished.
-    fn copy_out(&mut self, buffer: NetBuffer) -> Result<bool> {
-        let Arrival::Small { slot, size: size @ 1.., copy: None } = self.receiver.arrivals[0]
+    /// Copies the oldest arrival from its slot to its place in the `whole` buffer. Returns whether
+    /// the copy has finished.
+    fn copy_out(&mut self, whole: NetBuffer) -> Result<bool> {
+        let Arrival::InSlot { slot, size: size @ 1.., ends_message, copy: None } =
+            self.receiver.arrivals[0]
         else {
             return Ok(true);
         };
-        if size > buffer.size {
-            return Err(too_large(size, buffer.size));
+        let filled = self.receiver.filled;
+        if filled + size > whole.size {
+            return Err(too_large(filled + size, whole.size));
         }
+        let buffer = NetBuffer { address: whole.address.wrapping_add(filled), size, ..whole };
         let (start, local) = self.slots.incoming(slot, size);
         if buffer.kind == MemoryKind::HOST {
             // SAFETY: the slot holds `size` bytes, the buffer is posted, and its size was checked
@@ -165,7 +192,7 @@ impl<Q: Queues> RdmaChannel<Q> {
         }
         let to = self.remote_sge(&buffer, size)?;
         let copy = self.loop_back(Opcode::Write { to, imm: None }, local)?;
-        self.receiver.arrivals[0] = Arrival::Small { slot, size, copy };
+        self.receiver.arrivals[0] = Arrival::InSlot { slot, size, ends_message, copy };
         Ok(false)
     }
 

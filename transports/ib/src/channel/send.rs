@@ -60,8 +60,9 @@ impl<Q: Queues> RdmaChannel<Q> {
     pub(crate) unsafe fn post_send(&mut self, buffer: NetBuffer) -> Result<()> {
         let is_copied = buffer.size == 0 || buffer.size <= SMALL && buffer.kind == MemoryKind::HOST;
         // Pin now, to overlap it with the wait for a clear-to-send.
-        let pin = || self.registrations.region(&self.qps.queues, &buffer, Access::Source);
-        let region = (!is_copied).then(pin).transpose()?;
+        let pin =
+            || self.registrations.region_if_pinnable(&self.qps.queues, &buffer, Access::Source);
+        let region = (!is_copied).then(pin).transpose()?.flatten();
         self.sender.queue.push_back(Outgoing { buffer, region, work_ids: 0 });
         self.advance()
     }
@@ -96,9 +97,13 @@ impl<Q: Queues> RdmaChannel<Q> {
         {
             let buffer = *buffer;
             let key = region.as_ref().map(|region| region.local_key);
-            let is_posted = match key {
-                Some(key) if buffer.size > SMALL => self.write_large(buffer, key)?,
-                _ => self.send_small(buffer, key)?,
+            let cts = self.sender.cts_queue.front().filter(|cts| cts.number == self.sender.number);
+            let is_posted = match (key.filter(|_| buffer.size > SMALL), cts.copied()) {
+                (Some(_), None) => false,
+                (Some(key), Some(cts)) if !cts.asks_for_fragments() => {
+                    self.write_large(buffer, key, cts)?
+                }
+                _ => self.send_into_slots(buffer, key)?,
             };
             if !is_posted {
                 break;
@@ -112,33 +117,41 @@ impl<Q: Queues> RdmaChannel<Q> {
         Ok(())
     }
 
-    /// Sends directly from device memory if there is a `key`, and otherwise sends a copy.
-    fn send_small(&mut self, buffer: NetBuffer, key: Option<u32>) -> Result<bool> {
-        if !(self.small_credits.has_credit() && self.qps.has_room(0)) {
-            return Ok(false);
+    /// Sends a small message, or as many fragments of a large message as there are credits for. It
+    /// sends directly from pinned memory if there is a `key`, and otherwise sends copies.
+    fn send_into_slots(&mut self, buffer: NetBuffer, key: Option<u32>) -> Result<bool> {
+        while self.small_credits.has_credit() && self.qps.has_room(0) {
+            self.small_credits.spend();
+            let start = buffer.address.wrapping_add(self.sender.offset);
+            let size = SMALL.min(buffer.size - self.sender.offset);
+            self.sender.offset += size;
+            let is_last = self.sender.offset == buffer.size;
+            let kind = if is_last { MessageKind::Small } else { MessageKind::Fragment };
+            if let Some(key) = key {
+                let local = Sge { address: start as u64, size: size as u32, key };
+                // SAFETY: the buffer stays posted until its last work request is done, and so are
+                // the earlier requests by then.
+                let work_id = unsafe { self.post_message(kind, local, false, is_last) }?;
+                if is_last {
+                    self.sender.wait_for(work_id);
+                }
+            } else if size == 0 {
+                self.post_copy(kind, &[], false)?;
+            } else {
+                // SAFETY: the buffer is in host memory, and the caller of `post_send` keeps it
+                // valid.
+                self.post_copy(kind, unsafe { slice::from_raw_parts(start, size) }, false)?;
+            }
+            if is_last {
+                return Ok(true);
+            }
         }
-        self.small_credits.spend();
-        if let Some(key) = key {
-            let local = Sge { address: buffer.address as u64, size: buffer.size as u32, key };
-            // SAFETY: the buffer stays posted until this work request is done.
-            let work_id = unsafe { self.post_message(MessageKind::Small, local, false, true) }?;
-            self.sender.wait_for(work_id);
-        } else if buffer.size == 0 {
-            self.post_copy(MessageKind::Small, &[], false)?;
-        } else {
-            // SAFETY: the buffer is in host memory, and the caller of `post_send` keeps it valid.
-            let bytes = unsafe { slice::from_raw_parts(buffer.address, buffer.size) };
-            self.post_copy(MessageKind::Small, bytes, false)?;
-        }
-        Ok(true)
+        Ok(false)
     }
 
-    /// Posts as many writes as there is room for, once the peer has advertised a buffer.
-    fn write_large(&mut self, buffer: NetBuffer, key: u32) -> Result<bool> {
-        let number = self.sender.number;
-        let Some(&cts) = self.sender.cts_queue.front().filter(|cts| cts.number == number) else {
-            return Ok(false);
-        };
+    /// Posts as many writes as there is room for, into the buffer that the peer has advertised.
+    fn write_large(&mut self, buffer: NetBuffer, key: u32, cts: ClearToSend) -> Result<bool> {
+        let number = cts.number;
         if buffer.size as u64 > cts.size {
             return Err(too_large(buffer.size, cts.size as usize));
         }

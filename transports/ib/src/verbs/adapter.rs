@@ -4,6 +4,7 @@ use std::{
     ffi::{CStr, c_char},
     fs, io, mem,
     net::Ipv6Addr,
+    os::fd::BorrowedFd,
     path::PathBuf,
     slice,
 };
@@ -14,6 +15,7 @@ use rdma_sys::*;
 use super::{Verbs, VerbsObject, checked};
 use crate::{
     gid::Gid,
+    options::IbOptions,
     port::{self, Fabric, Port},
 };
 
@@ -29,7 +31,7 @@ pub(crate) struct Adapter {
     pub(super) verbs: Verbs,
     pub(super) context: VerbsObject<ibv_context>,
     pub(super) attributes: ibv_device_attr,
-    name: String,
+    pub(super) name: String,
     /// The adapter's directory under `/sys/class/infiniband`.
     directory: PathBuf,
 }
@@ -95,6 +97,7 @@ impl Adapter {
                 let context = context.map_err(|error| {
                     Error::new(format!("cannot open it: {error}. Check access to /dev/infiniband"))
                 })?;
+                rustix::io::ioctl_fionbio(BorrowedFd::borrow_raw((*context.raw()).async_fd), true)?;
                 let mut attributes = mem::zeroed();
                 checked((verbs.ibv_query_device)(context.raw(), &mut attributes))?;
                 let directory = text(&(*device).ibdev_path).into();
@@ -125,8 +128,8 @@ impl Adapter {
         fs::read_to_string(self.directory.join(format!("ports/{port}/{file}"))).unwrap_or_default()
     }
 
-    /// Queries a port, and fails unless it is usable. `gid_index` applies only to RoCE.
-    pub(crate) fn port(&self, number: u8, gid_index: Option<u8>) -> Result<Port> {
+    /// Queries a port, and fails unless it is usable.
+    pub(crate) fn port(&self, number: u8, options: &IbOptions) -> Result<Port> {
         // SAFETY: the context is open, and the attributes are all integers. The call writes an
         // older form of the attributes, which is a prefix of this one that ends with `flags`.
         let port = unsafe {
@@ -140,15 +143,24 @@ impl Adapter {
             ibv_port_state::IBV_PORT_DOWN => return Err(Error::new("it is down")),
             _ => return Err(Error::new("it is not active. Check that a subnet manager runs")),
         }
-        let (fabric, entries, requested) = match port.link_layer {
-            LINK_LAYER_ETHERNET => (Fabric::Roce, port.gid_tbl_len as usize, gid_index),
-            _ => {
-                let needs_gid = port.flags & GRH_REQUIRED != 0;
-                (Fabric::InfiniBand { lid: port.lid, needs_gid }, 1, None)
-            }
+        if options.pkey_index >= port.pkey_tbl_len.max(1) {
+            return Err(Error::new(format!(
+                "IB_PKEY is {}, but it is an index in the port's partition table, whose last is {}",
+                options.pkey_index,
+                port.pkey_tbl_len.saturating_sub(1)
+            )));
+        }
+        let indices = (0..=u8::MAX).take(port.gid_tbl_len as usize);
+        let (fabric, gid) = if port.link_layer == LINK_LAYER_ETHERNET {
+            let table = Vec::from_iter(indices.filter_map(|index| self.gid(number, index)));
+            (Fabric::Roce, Gid::choose(&table, &options.gid)?)
+        } else {
+            let needs_gid = port.flags & GRH_REQUIRED != 0;
+            let wanted = indices.filter(|&index| index == 0 || index == options.flid_gid_index);
+            let table = Vec::from_iter(wanted.filter_map(|index| self.gid(number, index)));
+            let gid = Gid::choose_on_infiniband(&table, options.flid_gid_index)?;
+            (Fabric::InfiniBand { lid: port.lid, needs_gid }, gid)
         };
-        let table = (0..=u8::MAX).take(entries).filter_map(|index| self.gid(number, index));
-        let gid = Gid::choose(&table.collect::<Vec<_>>(), requested)?;
         let mtu = port.active_mtu;
         let largest = port.max_msg_sz.try_into()?;
         Ok(Port { device: self.name.clone(), number, fabric, gid, mtu, largest })

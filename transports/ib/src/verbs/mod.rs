@@ -1,6 +1,7 @@
 //! All use of libibverbs, behind safe types.
 
 mod adapter;
+mod async_events;
 mod domain;
 mod library;
 mod queue_pairs;

@@ -6,12 +6,13 @@ use std::{
     os::fd::{BorrowedFd, RawFd},
     ptr,
     sync::Arc,
+    time::Instant,
 };
 
 use oxccl_sdk::{Error, MemoryKind, Result};
 use rdma_sys::{ibv_qp_attr_mask as Mask, *};
 
-use super::{Domain, Verbs, VerbsObject, checked};
+use super::{Domain, Verbs, VerbsObject, async_events::QueueFault, checked};
 use crate::{
     advice,
     channel::{MAX_ADVERTISED, SLOTS},
@@ -21,6 +22,7 @@ use crate::{
         Access, MemoryRange, MemoryRegion, Opcode, QpLimits, Queues, Sge, WorkCompletion,
         WorkRequest,
     },
+    retries::Retries,
 };
 
 /// The depth of a send queue, if the adapter allows it.
@@ -34,11 +36,18 @@ pub(crate) struct QueuePairs {
     pairs: Vec<VerbsObject<ibv_qp>>,
     completions: VerbsObject<ibv_cq>,
     events: VerbsObject<ibv_comp_channel>,
+    fault: Arc<QueueFault>,
     domain: Arc<Domain>,
     limits: QpLimits,
     own: Port,
     options: IbOptions,
+    /// How many changes of state [`Self::connect`] has made, and the retries of the next.
+    transitions: usize,
+    retries: Retries,
 }
+
+/// A change of a queue pair's state: the new attributes, and which of them are set.
+type Transition = (ibv_qp_attr, Mask);
 
 fn creation_error(what: &'static str) -> impl Fn(io::Error) -> Error {
     move |error| advice::pin_error(what, MemoryKind::HOST, &error)
@@ -65,21 +74,37 @@ impl QueuePairs {
         // too.
         let capacity = (qps + 1) * (depth as usize + MAX_ADVERTISED) + SLOTS;
         let context = adapter.context.raw();
+        let fault = Arc::<QueueFault>::default();
         // SAFETY: each object is created from live objects, which the field order drops later.
         let (events, completions) = unsafe {
             let events = (verbs.ibv_create_comp_channel)(context);
             let events = VerbsObject::new(events, verbs.ibv_destroy_comp_channel)
                 .map_err(creation_error("make a completion channel"))?;
             rustix::io::ioctl_fionbio(BorrowedFd::borrow_raw((*events.raw()).fd), true)?;
-            let queue =
-                (verbs.ibv_create_cq)(context, capacity as c_int, ptr::null_mut(), events.raw(), 0);
+            let queue = (verbs.ibv_create_cq)(
+                context,
+                capacity as c_int,
+                fault.as_context(),
+                events.raw(),
+                0,
+            );
             let queue = VerbsObject::new(queue, verbs.ibv_destroy_cq);
             (events, queue.map_err(creation_error("make a completion queue"))?)
         };
         let largest = own.largest.min(peer.largest).get() as usize;
         let limits = QpLimits { qps, depth: depth.into(), inline: 0, largest };
-        let mut made =
-            Self { pairs: Vec::new(), completions, events, domain, limits, own, options };
+        let mut made = Self {
+            pairs: Vec::new(),
+            completions,
+            events,
+            fault,
+            domain,
+            limits,
+            own,
+            options,
+            transitions: 0,
+            retries: Retries::default(),
+        };
 
         let write = ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
         let first = |inline| made.add(SLOTS, inline, write).map(|()| inline as usize);
@@ -99,6 +124,7 @@ impl QueuePairs {
     fn add(&mut self, receives: usize, inline: u32, access: ibv_access_flags) -> Result<()> {
         // SAFETY: zero is valid in each field.
         let (mut shape, mut state): (ibv_qp_init_attr, ibv_qp_attr) = unsafe { mem::zeroed() };
+        shape.qp_context = self.fault.as_context();
         shape.send_cq = self.completions.raw();
         shape.recv_cq = self.completions.raw();
         shape.qp_type = ibv_qp_type::IBV_QPT_RC;
@@ -117,10 +143,11 @@ impl QueuePairs {
         }
         .map_err(creation_error("make a queue pair"))?;
         state.qp_state = ibv_qp_state::IBV_QPS_INIT;
+        state.pkey_index = self.options.pkey_index;
         state.port_num = self.own.number;
         state.qp_access_flags = access.0;
         let fields = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
-        modify(verbs, &pair, state, fields)?;
+        modify(verbs, &pair, (state, fields)).map_err(modify_error)?;
         self.pairs.push(pair);
         Ok(())
     }
@@ -133,21 +160,42 @@ impl QueuePairs {
     /// Connects each queue pair to the `peer`'s queue pair with the matching entry of `numbers`.
     /// Both ends start their packet sequence numbers at `sequence`, which separates them from
     /// earlier connections.
-    pub(crate) fn connect(&self, peer: &Port, numbers: &[u32], sequence: u32) -> Result<()> {
+    ///
+    /// Returns false if a step is to be retried. It must then be called again, with the same
+    /// arguments.
+    pub(crate) fn connect(&mut self, peer: &Port, numbers: &[u32], sequence: u32) -> Result<bool> {
         if numbers.len() != self.pairs.len() {
             return Err(Error::new("the peer made a different number of queue pairs"));
         }
-        let join = |(qp, &number)| self.join(qp, peer, number, sequence & 0xff_ffff);
-        numbers.iter().enumerate().try_for_each(join)
+        while let qp = self.transitions / 2
+            && let Some(&number) = numbers.get(qp)
+        {
+            let both = self.transitions_to(peer, number, sequence & 0xff_ffff)?;
+            let next = both.into_iter().nth(self.transitions % 2).expect("there are two");
+            let call = || modify(&self.domain.adapter.verbs, &self.pairs[qp], next);
+            let is_made = self.retries.attempt(self.options.modify_retries, Instant::now, call);
+            let is_made = is_made.map_err(|error| {
+                let error = modify_error(error);
+                Error::new(format!(
+                    "{error}. Check that this port has a route to the peer's address"
+                ))
+            })?;
+            if !is_made {
+                return Ok(false);
+            }
+            self.transitions += 1;
+        }
+        Ok(true)
     }
 
-    fn join(&self, qp: usize, peer: &Port, number: u32, sequence: u32) -> Result<()> {
+    /// The changes that connect a queue pair to the `peer`'s queue pair `number`: to
+    /// ready-to-receive, and then to ready-to-send.
+    fn transitions_to(&self, peer: &Port, number: u32, sequence: u32) -> Result<[Transition; 2]> {
         let route = self.own.route(peer)?;
         let options = &self.options;
         // SAFETY: zero is valid in each field.
         let (mut receiving, mut sending): (ibv_qp_attr, ibv_qp_attr) = unsafe { mem::zeroed() };
 
-        // Move to ready-to-receive, then to ready-to-send.
         receiving.qp_state = ibv_qp_state::IBV_QPS_RTR;
         receiving.path_mtu = self.own.mtu.min(peer.mtu);
         receiving.dest_qp_num = number;
@@ -168,15 +216,12 @@ impl QueuePairs {
                 traffic_class: options.traffic_class,
             };
         }
-        let fields = Mask::IBV_QP_AV
+        let receiving_fields = Mask::IBV_QP_AV
             | Mask::IBV_QP_PATH_MTU
             | Mask::IBV_QP_DEST_QPN
             | Mask::IBV_QP_RQ_PSN
             | Mask::IBV_QP_MAX_DEST_RD_ATOMIC
             | Mask::IBV_QP_MIN_RNR_TIMER;
-        modify(self.verbs(), &self.pairs[qp], receiving, fields).map_err(|error| {
-            Error::new(format!("{error}. Check that this port has a route to the peer's address"))
-        })?;
 
         sending.qp_state = ibv_qp_state::IBV_QPS_RTS;
         sending.sq_psn = sequence;
@@ -184,12 +229,12 @@ impl QueuePairs {
         sending.retry_cnt = options.retries.min(self.domain.adapter.max_retries());
         sending.rnr_retry = 7;
         sending.max_rd_atomic = 1;
-        let fields = Mask::IBV_QP_SQ_PSN
+        let sending_fields = Mask::IBV_QP_SQ_PSN
             | Mask::IBV_QP_TIMEOUT
             | Mask::IBV_QP_RETRY_CNT
             | Mask::IBV_QP_RNR_RETRY
             | Mask::IBV_QP_MAX_QP_RD_ATOMIC;
-        modify(self.verbs(), &self.pairs[qp], sending, fields)
+        Ok([(receiving, receiving_fields), (sending, sending_fields)])
     }
 
     /// Arms the completion queue. Returns a descriptor that becomes readable at the next
@@ -218,13 +263,15 @@ impl QueuePairs {
 fn modify(
     verbs: &Verbs,
     pair: &VerbsObject<ibv_qp>,
-    mut state: ibv_qp_attr,
-    fields: Mask,
-) -> Result<()> {
+    (mut state, fields): Transition,
+) -> io::Result<()> {
     let fields = (fields | Mask::IBV_QP_STATE).0 as c_int;
     // SAFETY: the queue pair is live, and the call only reads the attributes.
     checked(unsafe { (verbs.ibv_modify_qp)(pair.raw(), &mut state, fields) })
-        .map_err(|error| Error::new(format!("cannot set up a queue pair: {error}")))
+}
+
+fn modify_error(error: io::Error) -> Error {
+    Error::new(format!("cannot set up a queue pair: {error}"))
 }
 
 impl Queues for QueuePairs {
@@ -233,14 +280,17 @@ impl Queues for QueuePairs {
     }
 
     fn pin(&self, memory: &MemoryRange, access: Access) -> Result<Arc<MemoryRegion>> {
-        self.domain.pin(memory, access)
+        self.domain.pin(memory, access, self.options.relaxed_ordering)
     }
 
     fn add_loopback(&mut self) -> Result<()> {
         use ibv_access_flags as Flags;
         let qp = self.pairs.len();
         self.add(1, 0, Flags::IBV_ACCESS_REMOTE_WRITE | Flags::IBV_ACCESS_REMOTE_READ)?;
-        self.join(qp, &self.own, self.numbers()[qp], 0)
+        let mut transitions = self.transitions_to(&self.own, self.numbers()[qp], 0)?.into_iter();
+        transitions
+            .try_for_each(|it| modify(self.verbs(), &self.pairs[qp], it))
+            .map_err(modify_error)
     }
 
     unsafe fn post(&mut self, qp: usize, work: WorkRequest) -> Result<()> {
@@ -298,5 +348,10 @@ impl Queues for QueuePairs {
                 _ => Err(Error::new("cannot poll for completions. Check the kernel's log")),
             }
         }
+    }
+
+    fn check_events(&mut self) -> Result<()> {
+        let checked = self.domain.check_events(self.own.number).and_then(|()| self.fault.check());
+        if self.options.fails_on_events { checked } else { Ok(()) }
     }
 }

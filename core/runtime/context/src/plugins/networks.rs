@@ -117,6 +117,10 @@ impl NetworkList {
             }
         }
         networks.sort_by_key(|network| Reverse(network.properties.priority));
+        // A plugin of NCCL's reads the variables itself, and TCP has no use for them.
+        if networks.first().is_some_and(|best| best.name == "ib") {
+            registry.values.unsupported_ib().inspect(|it| oxccl_log::warn(&it.to_string()));
+        }
         Ok(Self { topology, networks, unused, refusal })
     }
 

@@ -11,7 +11,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use oxccl_sdk::Result;
+use oxccl_sdk::{Error, Result};
 
 use crate::{
     channel::{MAX_ADVERTISED, SLOTS},
@@ -39,6 +39,11 @@ pub(super) struct SimHost {
     /// By key.
     regions: Vec<(Range<u64>, Weak<MemoryRegion>)>,
     pub(super) posted: Vec<WorkRequest>,
+    /// Whether pinning fails for a range of this size, and how often it has.
+    pub(super) refuses: Option<fn(usize) -> bool>,
+    pub(super) refusals: usize,
+    /// What the asynchronous events have shown.
+    pub(super) event: Option<&'static str>,
 }
 
 impl SimHost {
@@ -151,14 +156,18 @@ impl Queues for SimAdapter {
 
     fn pin(&self, memory: &MemoryRange, access: Access) -> Result<Arc<MemoryRegion>> {
         self.with(|side| {
+            if side.refuses.is_some_and(|refuses| refuses(memory.size)) {
+                side.refusals += 1;
+                return Err(Error::new("it cannot be pinned"));
+            }
             let key = side.regions.len() as u32;
             let start = memory.address as u64;
             let region =
                 MemoryRegion { access, local_key: key, remote_key: key, _pin: Box::new(()) };
             let region = Arc::new(region);
             side.regions.push((start..start + memory.size as u64, Arc::downgrade(&region)));
-            region
-        })
+            Ok(region)
+        })?
     }
 
     fn add_loopback(&mut self) -> Result<()> {
@@ -196,5 +205,9 @@ impl Queues for SimAdapter {
             while qp.is_some_and(|qp| side.qps[qp].occupying.pop_front() != Some(completion.id)) {}
             Some(completion)
         })
+    }
+
+    fn check_events(&mut self) -> Result<()> {
+        self.with(|side| side.event)?.map_or(Ok(()), |event| Err(Error::new(event)))
     }
 }

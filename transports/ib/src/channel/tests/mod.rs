@@ -249,3 +249,66 @@ fn a_silent_peer_gets_one_probe_and_its_failure_is_reported_before_flushed_work(
     }
     assert_eq!(channel.progress(), Err(advice::completion(12, 0)));
 }
+
+#[test]
+fn memory_that_cannot_be_pinned_travels_in_fragments_among_other_messages() {
+    let [host, device] = [MemoryKind::HOST, MemoryKind::DEVICE];
+    // Only odd sizes are refused, so fragments come before and after RDMA writes.
+    let sizes = [100_001, 50_000, SMALL + 1, 7, 3 * SMALL - 1, 0, 90_000, 20_001];
+    for (refusing, kinds) in [
+        ([true, false], [host, host]),
+        ([false, true], [host, host]),
+        ([true, true], [host, host]),
+        ([true, false], [host, device]),
+        ([false, true], [device, host]),
+    ] {
+        for qps in [1, 3] {
+            let mut pair = Pair::new(QpLimits { qps, ..LIMITS });
+            for side in (0..2).filter(|&side| refusing[side]) {
+                pair.fabric.borrow_mut().sides[side].refuses = Some(|size| size % 2 == 1);
+            }
+            for (number, size) in sizes.into_iter().enumerate() {
+                pair.ends[0].send(message(number, size), kinds[0]).unwrap();
+                pair.ends[1].receive(message(number, size), size + 100, kinds[1]);
+            }
+            pair.finish().unwrap();
+            let sides = &pair.fabric.borrow().sides;
+            assert_eq!(sides[0].qps.iter().map(|qp| qp.written).sum::<usize>(), 140_000);
+            assert!(sides.iter().all(|side| side.pinned() == [Access::Local]));
+        }
+    }
+}
+
+#[test]
+fn a_registration_that_was_refused_is_not_tried_again_for_each_message() {
+    let mut pair = Pair::new(LIMITS);
+    pair.fabric.borrow_mut().sides[0].refuses = Some(|_| true);
+    let mut bytes = vec![0; 50_000];
+    let buffer = pair.ends[0].register(&mut bytes, MemoryKind::HOST);
+    // SAFETY: the bytes are kept until the channel is dropped.
+    (0..5).for_each(|_| unsafe { pair.ends[0].channel.post_send(buffer) }.unwrap());
+    assert_eq!(pair.fabric.borrow().sides[0].refusals, 1);
+    drop(pair);
+}
+
+#[test]
+fn fragments_do_not_overrun_a_receive() {
+    let mut pair = Pair::new(LIMITS);
+    pair.fabric.borrow_mut().sides[0].refuses = Some(|_| true);
+    let error = pair.transfer(20_000, 19_999).unwrap_err();
+    assert!(error.to_string().contains("20000 bytes is larger than its receive"), "{error}");
+}
+
+#[test]
+fn an_asynchronous_event_ends_a_wait_and_explains_a_failed_completion() {
+    let mut pair = Pair::new(LIMITS);
+    pair.fabric.borrow_mut().sides[0].event = Some("the port went down");
+    let channel = &mut pair.ends[0].channel;
+    channel.events_read_at -= READ_EVENTS_EVERY;
+    let error = (0..POLLS_PER_CLOCK_READ).try_for_each(|_| channel.progress()).unwrap_err();
+    assert_eq!(error.to_string(), "the port went down");
+
+    pair.fabric.borrow_mut().sides[0].complete(0, advice::FLUSHED);
+    let error = channel.progress().unwrap_err().to_string();
+    assert!(error.starts_with("the port went down. It led to completion status 5"), "{error}");
+}

@@ -189,7 +189,8 @@ fn the_proxys_slots_stay_registered() {
     common::processes(2, || {
         let log = tempfile::NamedTempFile::new().unwrap();
         let directories = [common::strict_directory(), device_rank::plugin_directory()];
-        let config = device_rank::each_route()[2].clone().set("STRICT_LOG", log.path());
+        let config =
+            device_rank::each_route()[2].clone().set("NET", "strict").set("STRICT_LOG", log.path());
         let world = config.set("PLUGIN_PATH", env::join_paths(directories).unwrap()).init();
         let device_rank = DeviceRank::new(&world.unwrap());
         let data = device_rank.put(&vec![1_u32; 1 << 20]);

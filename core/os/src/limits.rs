@@ -112,8 +112,9 @@ pub fn check_memory(bytes: usize) -> Result<(), Limit> {
     tried.err().and_then(Limit::of).map_or(Ok(()), Err)
 }
 
-/// Fails unless `count` more descriptors could be opened.
+/// Fails unless `count` more descriptors could be opened, if need be with a higher soft limit.
 pub fn check_descriptors(count: usize) -> Result<(), Limit> {
+    crate::reserve_descriptors(count);
     let opened: Result<Vec<_>, _> = (0..count).map(|_| eventfd(0, EventfdFlags::CLOEXEC)).collect();
     opened.err().and_then(Limit::of).map_or(Ok(()), Err)
 }

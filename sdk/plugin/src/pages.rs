@@ -1,19 +1,23 @@
 //! Anonymous memory that another process of the same user can map.
 
+mod file_server;
+
 use std::{
     fs, io,
     os::fd::{AsFd, AsRawFd, OwnedFd},
     ptr,
+    sync::Arc,
 };
 
 use bytemuck::{Pod, Zeroable};
-use oxccl_os::{check_file_size, explain};
+use oxccl_os::{check_file_size, explain, reserve_descriptors};
 use rustix::{
     fs::{FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags},
     mm::{MapFlags, ProtFlags},
     rand::GetRandomFlags,
 };
 
+use self::file_server::{ServedFile, ServerName};
 use crate::{Error, Handle, Region, Result};
 
 /// Where to find the pages, and a random token that proves that they are the right pages.
@@ -24,25 +28,37 @@ struct PagesId {
     descriptor: i32,
     token: [u64; 2],
     size: usize,
+    /// Where the creator serves the file, or zeros if it does not.
+    server: ServerName,
 }
 
 impl PagesId {
     fn file_name(&self) -> String {
         format!("oxccl-{:016x}{:016x}", self.token[0], self.token[1])
     }
+
+    /// A path to the `found` file, if that file holds these pages.
+    fn checked_path(&self, found: &OwnedFd) -> io::Result<String> {
+        let path = format!("/proc/self/fd/{}", found.as_raw_fd());
+        let expected = format!("/memfd:{} (deleted)", self.file_name());
+        let is_expected = fs::read_link(&path)?.as_os_str() == expected.as_str();
+        is_expected.then_some(path).ok_or_else(|| io::Error::other("it is another file"))
+    }
 }
 
 /// A [`Region`] of anonymous memory that another process of the same user can map.
 ///
 /// The memory is a memfd, so it takes no space in `/dev/shm` and is freed with the last process
-/// that maps it. A peer opens it through `/proc`, and must therefore share the creator's PID
-/// namespace. The creator holds one file descriptor for it.
+/// that maps it. A peer opens it through `/proc`. A peer in another user or PID namespace cannot, and
+/// gets the descriptor over an abstract Unix socket, so it must share the creator's network namespace.
+/// The creator holds one descriptor for the memory, and one socket and thread for all its pages.
 #[derive(Debug)]
 pub struct SharedPages {
     address: *mut u8,
     name: PagesId,
     /// Held by the creator only.
-    file: Option<OwnedFd>,
+    file: Option<Arc<OwnedFd>>,
+    _served: Option<ServedFile>,
 }
 
 // SAFETY: a mapping belongs to the process, and this type never reads or writes through it.
@@ -64,9 +80,15 @@ impl SharedPages {
             // A file that shrank would turn a peer's read into SIGBUS.
             rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK)?;
             name.descriptor = file.as_raw_fd();
-            Ok(Self { address: map(&file, size)?, name, file: Some(file) })
+            let address = map(&file, size)?;
+            let file = Arc::new(file);
+            // Most peers need no server, so the pages are of use without it.
+            let served = ServedFile::new(name.token, file.clone()).ok();
+            name.server = served.as_ref().map_or(name.server, ServedFile::server_name);
+            Ok(Self { address, name, file: Some(file), _served: served })
         };
         let failed = |why| Error::new(format!("cannot make {size} bytes of shared memory: {why}"));
+        reserve_descriptors(1);
         check_file_size(size).map_err(|limit| failed(limit.to_string()))?;
         create().map_err(|error| failed(explain(error)))
     }
@@ -75,24 +97,30 @@ impl SharedPages {
     pub fn open(handle: &Handle) -> Result<Self> {
         let name: PagesId = bytemuck::pod_read_unaligned(&handle.0[..size_of::<PagesId>()]);
         let path = format!("/proc/{}/fd/{}", name.process, name.descriptor);
-        let open = || -> io::Result<Self> {
+        let by_path = || -> io::Result<_> {
             // In another PID namespace the path names an unrelated file, so check it before opening
             // it.
             let found = rustix::fs::open(&path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-            let found_path = format!("/proc/self/fd/{}", found.as_raw_fd());
-            let expected = format!("/memfd:{} (deleted)", name.file_name());
-            if fs::read_link(&found_path)?.as_os_str() != expected.as_str() {
-                return Err(io::Error::other("it is another file"));
-            }
-            let file = fs::File::options().read(true).write(true).open(found_path)?;
+            fs::File::options().read(true).write(true).open(name.checked_path(&found)?)
+        };
+        let by_socket = || -> io::Result<_> {
+            let file = file_server::fetch(name.server, name.token)?;
+            name.checked_path(&file).map(|_| fs::File::from(file))
+        };
+        let failed = |why| Error::new(format!("cannot map a peer's memory at {path}: {why}"));
+        let file = by_path().or_else(|first| {
+            let both = |e| {
+                format!("{}; and asking the peer for it failed: {}", explain(first), explain(e))
+            };
+            by_socket().map_err(both).map_err(failed)
+        })?;
+        let open = || -> io::Result<Self> {
             if file.metadata()?.len() < name.size as u64 {
                 return Err(io::Error::other("it is too short"));
             }
-            Ok(Self { address: map(&file, name.size)?, name, file: None })
+            Ok(Self { address: map(&file, name.size)?, name, file: None, _served: None })
         };
-        open().map_err(|e| {
-            Error::new(format!("cannot map a peer's memory at {path}: {}", explain(e)))
-        })
+        open().map_err(|e| failed(explain(e)))
     }
 
     /// In the creator, frees the memory at once, so that every mapping reads as zeros. In a peer or
@@ -155,6 +183,29 @@ pub fn fuzz_pages_handle(bytes: &[u8]) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn pages_that_proc_does_not_show_come_by_socket_for_their_token_while_they_exist() {
+        let [pages, other] = [(); 2].map(|()| SharedPages::create(5000).unwrap());
+        let open = |change: fn(&mut PagesId), mut name: PagesId| {
+            name.process = 0;
+            change(&mut name);
+            let mut handle = Handle([0; _]);
+            handle.0[..size_of::<PagesId>()].copy_from_slice(bytemuck::bytes_of(&name));
+            SharedPages::open(&handle)
+        };
+        let name = pages.name;
+        let mapped = open(|_| {}, name).unwrap();
+        // SAFETY: both regions have the byte, and nothing else uses it.
+        unsafe {
+            pages.address.add(4999).write(7);
+            assert_eq!(mapped.address.add(4999).read_volatile(), 7);
+        }
+        assert!(open(|name| name.token[1] ^= 1, name).is_err());
+        drop(pages);
+        assert!(open(|_| {}, name).is_err());
+        assert!(open(|_| {}, other.name).is_ok());
+    }
 
     #[test]
     fn a_handle_with_any_bit_changed_opens_its_own_pages_or_none() {

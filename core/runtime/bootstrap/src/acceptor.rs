@@ -3,17 +3,16 @@
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::io;
-use std::task::Poll;
 use std::time::Duration;
 
 use serde::Serialize;
-use tokio::io::AsyncWriteExt;
 use tokio::net::TcpListener;
 use tokio::task::{AbortHandle, JoinSet};
 
 use crate::fork::CloseOnFork;
 use crate::handshake::{self, HandshakeError, Identity};
 use crate::net::{Listener, Stream};
+use crate::secure_stream::SecureStream;
 use crate::{Error, descriptors, wire};
 
 /// Beyond this many unfinished handshakes, the oldest is dropped. A rank that is dropped retries.
@@ -36,20 +35,20 @@ pub(crate) struct Acceptor {
 /// An authenticated connection, and the first frame that came over it.
 pub(crate) struct Incoming {
     pub(crate) from: u32,
-    pub(crate) stream: Stream,
+    pub(crate) stream: SecureStream,
     pub(crate) first_frame: Vec<u8>,
 }
 
 impl Incoming {
     /// Tells the client that its frame was handled, and closes the connection.
     pub(crate) async fn confirm(mut self) {
-        self.stream.write_u8(1).await.ok();
+        self.stream.send(&()).await.ok();
     }
 
     /// Sends the client a frame, and closes the connection.
     pub(crate) fn reply<T: Serialize>(mut self, reply: &T) -> impl Future<Output = ()> + use<T> {
-        let frame = wire::encode(reply);
-        async move { drop(tokio::time::timeout(handshake::LIMIT, self.stream.write_all(&frame)).await) }
+        self.stream.queue(&wire::encode(reply));
+        async move { drop(tokio::time::timeout(handshake::LIMIT, self.stream.flush()).await) }
     }
 }
 
@@ -105,13 +104,13 @@ impl Acceptor {
         self.handshakes.shutdown().await;
     }
 
-    fn challenge(&mut self, mut stream: Stream) {
+    fn challenge(&mut self, stream: Stream) {
         let identity = self.identity;
         let public = self.public;
         let frame_limit = self.frame_limit;
         let handshake = tokio::time::timeout(handshake::LIMIT, async move {
-            let from = identity.answer(public, &mut stream).await?;
-            let first_frame = wire::read(&mut stream, frame_limit).await?;
+            let (from, mut stream) = identity.answer(public, stream).await?;
+            let first_frame = stream.receive(frame_limit).await?;
             Ok(Incoming { from, stream, first_frame })
         });
         self.make_room(MAX_UNAUTHENTICATED);
@@ -129,14 +128,7 @@ impl Acceptor {
 
 async fn accept(listener: &TcpListener) -> io::Result<Stream> {
     poll_fn(|context| {
-        let accepted = CloseOnFork::new(|| match listener.poll_accept(context) {
-            Poll::Ready(accepted) => Ok(accepted?.0),
-            Poll::Pending => Err(io::ErrorKind::WouldBlock.into()),
-        });
-        match accepted {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Poll::Pending,
-            accepted => Poll::Ready(accepted),
-        }
+        CloseOnFork::poll_new(|| listener.poll_accept(context).map_ok(|(stream, _)| stream))
     })
     .await
 }

@@ -33,6 +33,10 @@ static CODE: AtomicI32 = AtomicI32::new(libc::EMFILE);
 pub fn note_failure(error: &io::Error) {
     static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
     let Some(code) = error.raw_os_error().filter(|_| is_shortage(error)) else { return };
+    // The retry succeeds if only the soft limit was in the way.
+    if oxccl_os::raise_descriptor_limit(0) {
+        return;
+    }
     CODE.store(code, SeqCst);
     let now = EPOCH.elapsed().as_millis() as u64 + 1;
     let gap = now.saturating_sub(LAST_FAILURE.swap(now, SeqCst));

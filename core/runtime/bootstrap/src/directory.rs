@@ -1,25 +1,32 @@
 //! How an outside process, such as `oxccl status`, finds the ranks of a running job.
 //!
 //! Each rank keeps the rank table and the secret in a memfd. Processes of the same user can open
-//! that through `/proc`, even while the rank is stopped, and it disappears with the rank.
+//! that through `/proc`, even while the rank is stopped, and it disappears with the rank. The kernel
+//! denies that to a process in another user namespace, which asks the rank's liveness socket.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use oxccl_log::MAX_CONCURRENT_QUERIES;
+use oxccl_log::{MAX_CONCURRENT_QUERIES, QUERY_TIMEOUT};
 use rustix::fs::{MemfdFlags, memfd_create};
-use tokio::io::AsyncWriteExt;
+use socket2::SockRef;
+use tokio::io::AsyncReadExt;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
+use crate::endpoint::Endpoint;
 use crate::fork::CloseOnFork;
 use crate::handshake::{self, HandshakeError, Identity, Key, QUERY_CLIENT, TABLE_READER};
+use crate::local_socket::{self, LocalStream};
+use crate::member::Member;
 use crate::query::Query;
 use crate::rank_table::{self, MAX_RANKS, RankTable};
-use crate::{Answer, Error, RankInfo, background, rendezvous, wire};
+use crate::{Answer, Error, RankInfo, background, liveness_socket, rendezvous, wire};
 
 const FILE_NAME: &str = "oxccl-job";
 
@@ -33,23 +40,75 @@ pub struct Directory {
 pub(crate) fn publish(secret: &Key, rank_table: &RankTable) -> io::Result<CloseOnFork<File>> {
     let mut file =
         CloseOnFork::new(|| Ok(File::from(memfd_create(FILE_NAME, MemfdFlags::CLOEXEC)?)))?;
-    file.write_all(&[&handshake::preamble()[..], secret, &wire::body(rank_table)].concat())?;
+    file.write_all(&encode(secret, rank_table))?;
     Ok(file)
+}
+
+fn encode(secret: &Key, rank_table: &RankTable) -> Vec<u8> {
+    [&handshake::preamble()[..], secret, &wire::body(rank_table)].concat()
+}
+
+/// Sends the directory to a `client` of this user, if the client asks for it by sending a byte.
+pub(crate) async fn serve(mut client: LocalStream, member: Arc<Member>) {
+    // All users that a namespace does not map have this one number there.
+    let unmapped = fs::read_to_string("/proc/sys/kernel/overflowuid").unwrap_or("65534".into());
+    if unmapped.trim() == rustix::process::geteuid().as_raw().to_string() {
+        return;
+    }
+    let exchange = async {
+        client.read_u8().await?;
+        let bytes = encode(&member.secret, &member.rank_table);
+        let mut rest = &bytes[..];
+        while !rest.is_empty() {
+            let send = || SockRef::from(&*client).send_with_flags(rest, libc::MSG_NOSIGNAL);
+            rest = &rest[client.async_io(tokio::io::Interest::WRITABLE, send).await?..];
+        }
+        io::Result::Ok(())
+    };
+    timeout(handshake::LIMIT, exchange).await.ok();
 }
 
 impl Directory {
     /// The job of each rank that `process` holds. The process must belong to this user.
     pub fn of_process(process: u32) -> io::Result<Vec<Directory>> {
         let wanted = format!("/memfd:{FILE_NAME} (deleted)");
-        let paths = fs::read_dir(format!("/proc/{process}/fd"))?.flatten().map(|fd| fd.path());
-        let read = |path| {
-            let limit = rank_table::join_result_limit(MAX_RANKS) as u64;
-            let mut bytes = Vec::new();
-            File::open(path).ok()?.take(limit).read_to_end(&mut bytes).ok()?;
-            Directory::parse(&bytes)
+        let mut directories = Vec::new();
+        for path in fs::read_dir(format!("/proc/{process}/fd"))?.flatten().map(|fd| fd.path()) {
+            match path.read_link() {
+                Ok(target) if target.as_os_str() == &*wanted => {
+                    directories.extend(File::open(path).ok().and_then(Directory::read));
+                }
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                    return Directory::ask_process(process);
+                }
+                _ => {}
+            }
+        }
+        Ok(directories)
+    }
+
+    /// Asks each liveness socket of `process` that is in this network namespace.
+    fn ask_process(process: u32) -> io::Result<Vec<Directory>> {
+        let sockets = fs::read("/proc/thread-self/net/unix")?;
+        let sockets = String::from_utf8_lossy(&sockets);
+        let names = sockets.lines().filter_map(|line| Some(line.split_once(" @")?.1));
+        let names =
+            BTreeSet::from_iter(names.filter(|it| it.starts_with(liveness_socket::NAME_PREFIX)));
+        let ask = |name| {
+            let rank = local_socket::connect(name).ok()?;
+            oxccl_os::peer_of_own_user(rank.as_fd()).filter(|peer| *peer == process)?;
+            rank.set_nonblocking(false).and(rank.set_read_timeout(Some(QUERY_TIMEOUT))).ok()?;
+            rank.send_with_flags(&[0], libc::MSG_NOSIGNAL).ok()?;
+            Directory::read(rank)
         };
-        let ours = paths.filter(|path| path.read_link().is_ok_and(|to| to.as_os_str() == &*wanted));
-        Ok(ours.filter_map(read).collect())
+        Ok(names.into_iter().filter_map(ask).collect())
+    }
+
+    fn read(source: impl Read) -> Option<Directory> {
+        let limit = rank_table::join_result_limit(MAX_RANKS) as u64;
+        let mut bytes = Vec::new();
+        source.take(limit).read_to_end(&mut bytes).ok()?;
+        Directory::parse(&bytes)
     }
 
     pub(crate) fn parse(bytes: &[u8]) -> Option<Directory> {
@@ -61,25 +120,22 @@ impl Directory {
     /// Gets the directory from the rank that listens at `host` and `port`, using the job key `key`.
     pub fn fetch(host: &str, port: u16, key: &str, limit: Duration) -> Result<Directory, Error> {
         let secret = rendezvous::secret_from(key);
-        let ask = move |address| async move {
-            let mut stream =
-                Identity::for_table_readers(&secret).connect(address, TABLE_READER).await?;
-            stream.write_all(&wire::encode(&())).await?;
-            let rank_table =
-                wire::read(&mut stream, rank_table::join_result_limit(MAX_RANKS)).await?;
-            Ok::<RankTable, HandshakeError>(wire::decode(&rank_table)?)
-        };
         let failed =
             |cause| Error::System { action: format!("ask the rank at {host}:{port}"), cause };
-        let mut last_error = String::new();
-        for address in rendezvous::resolve(host, port).map_err(failed)? {
-            last_error = match background::run(async move { timeout(limit, ask(address)).await })? {
-                Ok(Ok(rank_table)) => return Ok(Directory { secret, rank_table }),
-                Ok(Err(failure)) => failure.to_string(),
-                Err(_) => "it does not answer".into(),
-            };
+        let addresses = rendezvous::resolve(host, port).map_err(failed)?;
+        let identity = Identity::for_table_readers(&secret);
+        let ask = async move {
+            let rank = Endpoint::of_rank(identity, addresses, Default::default());
+            let mut stream = rank.connect(TABLE_READER).await?;
+            stream.send(&()).await?;
+            let rank_table = stream.receive(rank_table::join_result_limit(MAX_RANKS)).await?;
+            Ok::<RankTable, HandshakeError>(wire::decode(&rank_table)?)
+        };
+        match background::run(async move { timeout(limit, ask).await })? {
+            Ok(Ok(rank_table)) => Ok(Directory { secret, rank_table }),
+            Ok(Err(failure)) => Err(failed(failure.to_string())),
+            Err(_) => Err(failed("it does not answer".into())),
         }
-        Err(failed(last_error))
     }
 
     /// All ranks, in order.

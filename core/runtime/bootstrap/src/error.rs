@@ -99,7 +99,7 @@ pub enum Error {
     /// Time ran out before every rank had registered.
     #[error(
         "start-up timed out: {} of {size} never joined{}; check that every rank was started and \
-         can reach the rendezvous server, or raise the timeout",
+         can reach the rendezvous server, or raise the timeout{likely_cause}",
         list(missing), rejected_clause(*rejected)
     )]
     Absent {
@@ -109,7 +109,18 @@ pub enum Error {
         size: u32,
         /// How many clients had a wrong key or protocol version.
         rejected: u32,
+        /// Nothing, or a further sentence on a mistake that would look like this.
+        likely_cause: String,
     },
+    /// The rendezvous server's address is wrong, or the network does not lead there.
+    #[error("{0}")]
+    Unreachable(String),
+    /// Ranks are waiting at different rendezvous servers.
+    #[error(
+        "rank {0} and rank {1} each created an id and joined that id, so they wait for each other \
+         at different servers. Create the id in one process, and send it to every rank"
+    )]
+    SeparateIds(u32, u32),
     /// Time ran out at another step.
     #[error("start-up timed out: {0}")]
     Timeout(String),

@@ -10,6 +10,7 @@ use std::{
     ops::{Deref, DerefMut},
     os::fd::{AsRawFd, RawFd},
     sync::{Mutex, MutexGuard, Once},
+    task::Poll,
 };
 
 use oxccl_os::{Process, lock};
@@ -63,8 +64,21 @@ impl<T: AsRawFd> CloseOnFork<T> {
         let process = Process::current();
         let mut list = list();
         let owner = open().inspect_err(descriptors::note_failure)?;
+        oxccl_os::keep_descriptors_spare(owner.as_raw_fd());
         list.push(owner.as_raw_fd());
         Ok(CloseOnFork { owner: Some(owner), process })
+    }
+
+    /// As [`Self::new`], for an `open` that may not be ready.
+    pub(crate) fn poll_new(open: impl FnOnce() -> Poll<io::Result<T>>) -> Poll<io::Result<Self>> {
+        let opened = CloseOnFork::new(|| match open() {
+            Poll::Ready(opened) => opened,
+            Poll::Pending => Err(io::ErrorKind::WouldBlock.into()),
+        });
+        match opened {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Poll::Pending,
+            opened => Poll::Ready(opened),
+        }
     }
 
     /// Hands the descriptor to another owner.

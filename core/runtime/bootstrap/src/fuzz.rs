@@ -9,7 +9,7 @@ use crate::message::Frame;
 use crate::query::Query;
 use crate::rank_table::{self, JoinResult};
 use crate::state::State;
-use crate::{Directory, JobId, allreduce_min, handshake, wire};
+use crate::{Directory, JobId, exchange, handshake, wire};
 
 /// The frames that a rank's peers send, while it takes part in an agreement. Whatever they say, the
 /// rank acknowledges just the messages that came in order, numbers its own without gaps, and never
@@ -47,7 +47,7 @@ pub fn fuzz_join_requests(mut bytes: &[u8]) {
             Err(error) => register.fail(error),
         }
     }
-    use_join_result(register.result([0; _], 0));
+    use_join_result(register.result([0; _], 0, ""));
 }
 
 /// The join result that a rank gets, and the rank table in a rank's directory file.
@@ -56,14 +56,14 @@ pub fn fuzz_join_result(bytes: &[u8]) {
     Directory::parse(&[&handshake::preamble(), bytes].concat());
 }
 
-/// A job's id, a one-shot query, and the messages of [`crate::Job::allreduce_min`].
+/// A job's id, a one-shot query, and the messages of [`crate::Job::exchange`].
 pub fn fuzz_id_and_messages(bytes: &[u8]) {
     let mut id = [0; 128];
     id.iter_mut().zip(handshake::preamble().iter().chain(bytes)).for_each(|(to, from)| *to = *from);
     if let Ok(id) = JobId::from_bytes(&id).map(|id| id.to_bytes()) {
         assert_eq!(JobId::from_bytes(&id).map(|again| again.to_bytes()), Ok(id));
     }
-    drop((wire::decode::<Query>(bytes), wire::decode::<allreduce_min::MinMsg>(bytes)));
+    drop((wire::decode::<Query>(bytes), wire::decode::<exchange::ExchangeMsg>(bytes)));
 }
 
 fn use_join_result(join_result: JoinResult) {
@@ -110,6 +110,7 @@ mod tests {
             info: RankInfo {
                 host_name: "ash".into(),
                 address,
+                other_addresses: vec![address],
                 peer_info: vec![1],
                 namespace: None,
             },
@@ -146,12 +147,13 @@ mod tests {
     fn join_result() -> Vec<u8> {
         let mut register = JoinTable::default();
         (0..2).for_each(|rank| register.add(joiner(rank), Ipv4Addr::LOCALHOST.into()));
-        wire::body(&register.result([0; _], 0))
+        wire::body(&register.result([0; _], 0, ""))
     }
 
     fn id() -> Vec<u8> {
-        wire::encode(&(
-            std::net::SocketAddr::from((Ipv4Addr::LOCALHOST, 1)),
+        wire::body(&(
+            vec![std::net::IpAddr::from(Ipv4Addr::LOCALHOST)],
+            1_u16,
             false,
             [7_u8; 32],
             [7_u8; 8],

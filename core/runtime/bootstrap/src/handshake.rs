@@ -1,27 +1,23 @@
-//! The handshake in which both ends of a connection prove that they know the secret.
+//! The handshake that opens a control connection: the protocol's version, and then Noise.
 //!
 //! ```text
-//! client  -> preamble, its rank, nonce
-//!         <- preamble, nonce               listener
-//! client  -> proof
-//!         <- proof, or zeros if the client's was wrong
+//! client  -> preamble, its rank, Noise's first message
+//!         <- preamble, Noise's second message, or zeros if the first was wrong     listener
 //! ```
 //!
-//! The client proves itself first, so a client without the secret gets nothing to test guesses of
-//! the key against.
+//! A client without the secret gets nothing that depends on the key, and so nothing to test guesses
+//! against. A first message can be replayed, so a listener trusts a client only once the client's
+//! first frame has been authenticated.
 
-use std::{io, net::SocketAddr, time::Duration};
+use std::{io, time::Duration};
 
+use oxccl_noise::{HandshakeMessage, Initiator, NoiseError};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
 };
 
-use crate::{
-    background, descriptors,
-    net::{self, Stream},
-    wire::VERSION,
-};
+use crate::{descriptors, net::Stream, secure_stream::SecureStream, wire::VERSION};
 
 pub(crate) type Key = [u8; 32];
 /// A random value of each rank's listener, so that a later job on the same port is not mistaken for
@@ -53,14 +49,33 @@ pub(crate) enum HandshakeError {
     Version(u16),
     #[error("its key differs")]
     WrongKey,
+    /// This host has no route to any of the listener's addresses. The text lists them.
+    #[error("{0}")]
+    NoRoute(String),
+    /// No host answered at any of the listener's addresses. The text lists them.
+    #[error("{0}")]
+    NoAnswer(String),
     #[error(transparent)]
     Io(#[from] io::Error),
+}
+
+impl From<NoiseError> for HandshakeError {
+    fn from(error: NoiseError) -> Self {
+        match error {
+            NoiseError::NotAuthentic => HandshakeError::WrongKey,
+            NoiseError::Local(_) => io::Error::other(error).into(),
+        }
+    }
 }
 
 impl HandshakeError {
     /// Whether this shows that the wanted listener is not there, so that retrying is useless.
     pub(crate) fn is_refusal(&self) -> bool {
-        !matches!(self, HandshakeError::Io(error) if error.kind() != io::ErrorKind::ConnectionRefused)
+        match self {
+            Self::Foreign | Self::Version(_) | Self::WrongKey => true,
+            Self::NoRoute(_) | Self::NoAnswer(_) => false,
+            Self::Io(error) => error.kind() == io::ErrorKind::ConnectionRefused,
+        }
     }
 }
 
@@ -78,66 +93,56 @@ impl Identity {
         Identity::of_rank(secret, TABLE_READER, &Token::default())
     }
 
-    /// The client's proof and the listener's. `blake3::Hash` compares in constant time.
-    fn proofs(&self, client: u32, nonces: [Key; 2]) -> [blake3::Hash; 2] {
-        [b"dial", b"pick"].map(|direction| {
-            let mut hasher = blake3::Hasher::new_keyed(&self.key);
-            hasher.update(direction).update(&client.to_le_bytes()).update(&self.rank.to_le_bytes());
-            hasher.update(nonces.as_flattened()).finalize()
-        })
+    /// What Noise authenticates besides its own messages: all that is sent in the clear, and the
+    /// listener's rank.
+    fn context(&self, client: u32) -> Vec<u8> {
+        [&preamble()[..], &client.to_le_bytes(), &self.rank.to_le_bytes()].concat()
     }
 
-    /// Connects to the listener with this identity at `address`, as the rank `client`.
-    pub(crate) async fn connect(
+    /// Runs the handshake as the rank `client`, with the listener that has this identity.
+    pub(crate) async fn initiate(
         self,
-        address: SocketAddr,
+        mut stream: Stream,
         client: u32,
-    ) -> Result<Stream, HandshakeError> {
+    ) -> Result<SecureStream, HandshakeError> {
         let attempt = async {
-            let mut stream = net::connect(address).await?;
-
-            // Exchange versions and nonces.
-            let nonce = random()?;
-            stream.write_all(&[&preamble()[..], &client.to_le_bytes(), &nonce].concat()).await?;
+            let (initiator, first) = Initiator::start(&self.key, &self.context(client))?;
+            stream.write_all(&[&preamble()[..], &client.to_le_bytes(), &first].concat()).await?;
             match version_in(&read::<8>(&mut stream).await?).ok_or(HandshakeError::Foreign)? {
                 VERSION => {}
                 other => return Err(HandshakeError::Version(other)),
             }
-
-            // Send our proof, and check the listener's.
-            let [ours, theirs] = self.proofs(client, [nonce, read(&mut stream).await?]);
-            stream.write_all(ours.as_bytes()).await?;
-            let proved = theirs == read::<32>(&mut stream).await?;
+            let second = read(&mut stream).await?;
             descriptors::note_progress();
-            if proved { Ok(stream) } else { Err(HandshakeError::WrongKey) }
+            Ok(SecureStream::new(stream, initiator.finish(&second)?))
         };
         tokio::time::timeout(LIMIT, attempt).await.map_err(io::Error::from)?
     }
 
-    /// Runs the listener's side of the handshake, and returns the client's rank. A [`TABLE_READER`]
-    /// is checked against `public_identity`.
+    /// Runs the listener's side of the handshake, and returns the rank that the client claims. A
+    /// [`TABLE_READER`] is checked against `public_identity`.
     pub(crate) async fn answer(
         self,
         public_identity: Self,
-        stream: &mut TcpStream,
-    ) -> Result<u32, HandshakeError> {
+        mut stream: Stream,
+    ) -> Result<(u32, SecureStream), HandshakeError> {
         stream.set_nodelay(true)?;
 
         // Send our version even if the client's differs, so that the client can report both.
-        let version = version_in(&read::<8>(stream).await?).ok_or(HandshakeError::Foreign)?;
-        let nonce = random()?;
-        stream.write_all(&[&preamble()[..], &nonce].concat()).await?;
+        let version = version_in(&read::<8>(&mut stream).await?).ok_or(HandshakeError::Foreign)?;
         if version != VERSION {
+            stream.write_all(&preamble()).await?;
             return Err(HandshakeError::Version(version));
         }
 
-        // Check the client's proof, and send ours only if that was right.
+        // Answer with Noise's second message only if the first was made with the key.
         let client = stream.read_u32_le().await?;
         let identity = if client == TABLE_READER { public_identity } else { self };
-        let [theirs, ours] = identity.proofs(client, [read(stream).await?, nonce]);
-        let proved = theirs == read::<32>(stream).await?;
-        stream.write_all(if proved { ours.as_bytes() } else { &[0; 32] }).await?;
-        if proved { Ok(client) } else { Err(HandshakeError::WrongKey) }
+        let first = read(&mut stream).await?;
+        let response = oxccl_noise::respond(&identity.key, &identity.context(client), &first);
+        let second: HandshakeMessage = response.as_ref().map_or([0; _], |(_, second)| *second);
+        stream.write_all(&[&preamble()[..], &second].concat()).await?;
+        Ok((client, SecureStream::new(stream, response?.0)))
     }
 }
 
@@ -164,24 +169,4 @@ async fn read<const N: usize>(stream: &mut TcpStream) -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     stream.read_exact(&mut bytes).await?;
     Ok(bytes)
-}
-
-/// Repeats `attempt`, with growing pauses, until it succeeds or the listener at `address` is shown
-/// to be gone.
-pub(crate) async fn retry<T, Attempt: Future<Output = Result<T, HandshakeError>>>(
-    address: SocketAddr,
-    attempt: impl Fn() -> Attempt,
-) -> Option<T> {
-    let mut pause = Duration::ZERO;
-    loop {
-        match attempt().await {
-            Ok(answer) => return Some(answer),
-            Err(failure) if failure.is_refusal() => return None,
-            Err(failure) => {
-                oxccl_log::trace!(BOOTSTRAP, None, "could not reach {address}: {failure}")
-            }
-        }
-        pause = background::back_off(pause);
-        tokio::time::sleep(pause).await;
-    }
 }

@@ -6,17 +6,19 @@ use std::{
     time::Duration,
 };
 
-use oxccl_ip::PortRange;
-
 use crate::{
     Error, background,
+    endpoint::Endpoint,
     handshake::{self, Key},
-    net,
-    server::{self, RendezvousServer, ServerOwner},
+    net::{self, ListenOptions},
+    server::{self, RendezvousServer, ServerOptions, ServerOwner},
     wire,
 };
 
 type KeyCheck = [u8; 8];
+
+/// The bytes that an id has for its list of addresses, after the preamble and the other fields.
+const ADDRESS_BYTES: usize = 128 - 8 - (3 + 1 + size_of::<Key>() + size_of::<KeyCheck>());
 
 /// The hosts from which ranks may join, which decides the addresses that listeners bind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,7 +28,7 @@ pub enum Reach {
     ThisHost,
     /// Ranks may be on other hosts.
     Network,
-    /// As `Network`, and the other hosts reach this host at the given address.
+    /// As `Network`, and the other hosts try the given address of this host first.
     At(IpAddr),
 }
 
@@ -51,10 +53,12 @@ impl fmt::Debug for JobKey {
     }
 }
 
-/// The address of a rendezvous server, and the seed of the job's secret.
+/// The addresses of a rendezvous server, and the seed of the job's secret.
 #[derive(Clone)]
 pub struct JobId {
-    pub(crate) address: SocketAddr,
+    /// Best first. There is at least one.
+    ips: Vec<IpAddr>,
+    port: u16,
     pub(crate) reach: Reach,
     /// Random bytes. With no job key, they are the secret.
     seed: Key,
@@ -68,38 +72,40 @@ impl JobId {
     /// `timeout` after the first rank arrived.
     pub fn create(
         reach: Reach,
-        ports: PortRange,
+        listen: ListenOptions,
         timeout: Option<Duration>,
         key: Option<&JobKey>,
     ) -> Result<JobId, Error> {
-        Ok(JobId::open(reach, ports, timeout, key, None)?.0)
+        Ok(JobId::open(reach, &listen, timeout, key, None)?.0)
     }
 
     pub(crate) fn open(
         reach: Reach,
-        ports: PortRange,
+        listen: &ListenOptions,
         timeout: Option<Duration>,
         key: Option<&JobKey>,
         owner: ServerOwner,
     ) -> Result<(JobId, RendezvousServer), Error> {
-        let ip = match reach {
-            Reach::ThisHost => IpAddr::from(Ipv4Addr::LOCALHOST),
-            Reach::Network => net::public_address()?,
-            Reach::At(ip) => ip,
-        };
-        let (listener, port) =
-            net::listen_in((reach == Reach::ThisHost).then_some(ip), ports, None)?;
+        let ips = addresses_within(reach, listen);
+        let only_ip = (reach == Reach::ThisHost).then_some(ips[0]);
+        let (listener, port) = net::listen_in(only_ip, listen.ports, None)?;
         let seed = handshake::random().map_err(Error::system("generate a secret"))?;
-        let mut id = JobId { address: (ip, port).into(), reach, seed, key_check: [0; _] };
+        let mut id = JobId { ips, port, reach, seed, key_check: [0; _] };
         id.key_check = id.check_of(key);
-        let server = RendezvousServer::open(listener, id.secret(key), timeout, owner)?;
-        Ok((id, server))
+        let options =
+            ServerOptions { secret: id.secret(key), timeout, owner, unserved: Vec::new() };
+        Ok((id, RendezvousServer::open(listener, options)?))
     }
 
-    /// The secret for a holder of `key`. The address is mixed in too, so that an attacker who can
+    /// Where the server listens, best first.
+    pub(crate) fn addresses(&self) -> Vec<SocketAddr> {
+        self.ips.iter().map(|&ip| (ip, self.port).into()).collect()
+    }
+
+    /// The secret for a holder of `key`. The addresses are mixed in too, so that an attacker who can
     /// change an id in transit cannot route the ranks through a relay.
     pub(crate) fn secret(&self, key: Option<&JobKey>) -> Key {
-        let material = wire::body(&(self.seed, self.address));
+        let material = wire::body(&(self.seed, &self.ips, self.port));
         key.map_or(self.seed, |key| key.derive("oxccl membership: secret of an id", &material))
     }
 
@@ -116,14 +122,18 @@ impl JobId {
     /// Closes the rendezvous server, which gives `why` to the ranks that are waiting.
     pub fn cancel(&self, key: Option<&JobKey>, why: &str) {
         let error = Error::Cancelled(why.into());
-        background::run(server::cancel(self.address, self.secret(key), error)).ok();
+        background::run(server::cancel(
+            Endpoint::of_server(&self.secret(key), &self.addresses()),
+            error,
+        ))
+        .ok();
     }
 
     /// The id as bytes for the other ranks. With no job key, these bytes contain the secret.
     pub fn to_bytes(&self) -> [u8; 128] {
         let mut bytes = [0; 128];
         let network = self.reach != Reach::ThisHost;
-        let fields = wire::encode(&(self.address, network, self.seed, self.key_check));
+        let fields = wire::body(&(&self.ips, self.port, network, self.seed, self.key_check));
         bytes[..8].copy_from_slice(&handshake::preamble());
         bytes[8..8 + fields.len()].copy_from_slice(&fields);
         bytes
@@ -139,17 +149,38 @@ impl JobId {
             wire::VERSION => {}
             theirs => return Err(Error::Version { ours: wire::VERSION, theirs }),
         }
-        let (address, network, seed, key_check) =
-            wire::take(&mut &bytes[8..]).ok().flatten().ok_or_else(invalid)?;
+        let (ips, port, network, seed, key_check): (Vec<IpAddr>, _, _, _, _) =
+            wire::decode(&bytes[8..]).map_err(|_| invalid())?;
+        let is_valid = !ips.is_empty() && (network || ips.iter().all(IpAddr::is_loopback));
         let reach = if network { Reach::Network } else { Reach::ThisHost };
-        let id = JobId { address, reach, seed, key_check };
-        if network || id.address.ip().is_loopback() { Ok(id) } else { Err(invalid()) }
+        is_valid.then_some(JobId { ips, port, reach, seed, key_check }).ok_or_else(invalid)
     }
+}
+
+/// The addresses for an id, best first: as many as fit, and at least one.
+fn addresses_within(reach: Reach, listen: &ListenOptions) -> Vec<IpAddr> {
+    let (first, others) = match reach {
+        Reach::ThisHost => (None, Vec::new()),
+        Reach::At(ip) if ip.is_loopback() => (Some(ip), Vec::new()),
+        Reach::At(ip) => (Some(ip), listen.addresses()),
+        Reach::Network => (None, listen.addresses()),
+    };
+    let mut ips = Vec::from_iter(first);
+    for ip in others.into_iter().filter(|ip| Some(*ip) != first) {
+        ips.push(ip);
+        if wire::body(&ips).len() > ADDRESS_BYTES {
+            ips.pop();
+        }
+    }
+    if ips.is_empty() { vec![Ipv4Addr::LOCALHOST.into()] } else { ips }
 }
 
 impl fmt::Debug for JobId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("JobId");
-        fields.field("address", &self.address).field("reach", &self.reach).finish_non_exhaustive()
+        fields
+            .field("addresses", &self.addresses())
+            .field("reach", &self.reach)
+            .finish_non_exhaustive()
     }
 }

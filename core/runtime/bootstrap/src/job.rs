@@ -66,7 +66,7 @@ impl Job {
     pub fn listen_address(&self) -> Option<SocketAddr> {
         let member = self.member();
         (member.rank_table.size() > 1)
-            .then(|| member.rank_table.endpoint(&member.secret, member.rank).1)
+            .then(|| member.rank_table.endpoint(&member.secret, member.rank).address())
     }
 
     /// A key that all ranks of this run share. It differs by `context`, and between two runs with

@@ -8,29 +8,31 @@ use std::{
     time::Duration,
 };
 
-use oxccl_ip::PortRange;
-use tokio::{
-    io::AsyncWriteExt,
-    time::{Instant, sleep, timeout_at},
-};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::{
     Error, Gone, Job, JobKey, RankInfo, Reach, Rendezvous,
     acceptor::{Acceptor, Incoming},
     background,
     descriptors::{self, ShortageWatch},
-    directory, error,
+    directory,
+    endpoint::Endpoint,
+    error,
     handshake::{self, HandshakeError, Identity, Key, SERVER},
     join_table::{JoinRequest, ServerRequest},
     liveness_socket::LivenessSocket,
     member::{LocalHandles, Member},
     message::START_UP_CHANNEL,
-    net::{self, Listener},
+    net::{self, ListenOptions, Listener},
     rank_table::{self, JoinResult, MAX_HOST_NAME, MAX_PEER_INFO, MAX_RANKS, RankTable},
     rendezvous::ServerLocation,
-    server::{self, FAILURE_GRACE, RESULT_GRACE, ServerOwner},
+    retries::{Retries, ServerState},
+    server::{self, FAILURE_GRACE, RESULT_GRACE, ServerOwner, ServerReply},
     wire,
 };
+
+/// What a peer may cost, whichever plugin links to it: a control connection, and a link's.
+const DESCRIPTORS_PER_PEER: usize = 4;
 
 /// The arguments of [`Job::join`].
 #[derive(Clone, Debug)]
@@ -49,8 +51,8 @@ pub struct JoinArgs {
     pub timeout: Option<Duration>,
     /// A neighbour that is silent for this long is declared dead.
     pub peer_timeout: Option<Duration>,
-    /// The ports on which this rank, and any rendezvous server that it starts, may listen.
-    pub ports: PortRange,
+    /// Where this rank, and any rendezvous server that it starts, may listen.
+    pub listen: ListenOptions,
     /// The job key that goes with an id, or with one that this rank makes for a store.
     pub key: Option<JobKey>,
     /// When a job grows: the old job, and those of its ranks that come first in the new job. If any
@@ -73,6 +75,7 @@ impl Job {
     /// as the last rank registers does not fail this call: its death is delivered when a channel is
     /// opened.
     pub fn join(mut rendezvous: Rendezvous<'_>, args: JoinArgs) -> Result<Job, Error> {
+        oxccl_os::reserve_descriptors(DESCRIPTORS_PER_PEER * args.size as usize);
         let deadline = background::deadline(args.timeout);
         let shortage = ShortageWatch::watch();
         let with_rank = |error: Error| error.of_rank(args.rank, &args.host_name);
@@ -82,15 +85,20 @@ impl Job {
             let secret = handshake::random().map_err(Error::system("generate a secret"))?;
             let ranks = vec![request.info];
             let listeners = vec![(0, request.token)];
-            let rank_table =
-                RankTable { nonce: Key::default(), peer_timeout: None, ranks, listeners };
+            let rank_table = RankTable {
+                nonce: Key::default(),
+                peer_timeout: None,
+                ranks,
+                listeners,
+                known_addresses: Default::default(),
+            };
             return Ok(Job::new(Arc::new(Member::new(0, secret, rank_table, None))));
         }
 
         // Rank 0 starts the server, unless the creator of the id did.
         let server = match args.rank {
             0 => rendezvous
-                .start_server(args.ports, args.timeout, args.key.as_ref(), &request.info)
+                .start_server(&args.listen, args.timeout, args.key.as_ref(), &request.info)
                 .map_err(with_rank)?,
             _ => None,
         };
@@ -127,7 +135,8 @@ impl Job {
 fn report_shortage(rendezvous: &mut Rendezvous<'_>, args: &JoinArgs, error: Error) {
     let venue = rendezvous.locate(args.key.as_ref(), Some(FAILURE_GRACE));
     if let Ok(ServerLocation { addresses: Ok(addresses), secret, .. }) = venue {
-        background::run(server::cancel_with_retry(addresses, secret, error)).ok();
+        background::run(server::cancel_with_retry(Endpoint::of_server(&secret, &addresses), error))
+            .ok();
     }
 }
 
@@ -157,7 +166,7 @@ fn connect_neighbours(job: &Job, deadline: Instant, shortage: ShortageWatch) -> 
 }
 
 /// Leaves a job whose ranks have all registered. The neighbours that this rank has reached flood
-/// its `error`, and every rank gets that in [`Job::allreduce_min`].
+/// its `error`, and every rank gets that in [`Job::exchange`].
 fn leave_with(member: &Member, error: &Error) {
     let host = &member.rank_table.ranks[member.rank as usize].host_name;
     let payload = wire::body(&error.clone().of_rank(member.rank, host));
@@ -205,6 +214,7 @@ fn make_request(args: &JoinArgs) -> Result<JoinRequest, Error> {
         info: RankInfo {
             host_name,
             address: Ipv4Addr::LOCALHOST.into(),
+            other_addresses: Vec::new(),
             peer_info,
             namespace: None,
         },
@@ -236,35 +246,41 @@ fn register(
         liveness_socket.as_ref().map(|liveness_socket| liveness_socket.namespace);
     let mut listening = None;
     let mut pause = Duration::ZERO;
-    let mut last_error = String::new();
+    let mut retries = Retries::new(request.rank, args.timeout, Instant::now());
     loop {
         // Look the server up on every attempt: a store may still hold an earlier job's id.
         let ServerLocation { addresses, reach, secret, has_other_key } = rendezvous
             .locate(args.key.as_ref(), args.timeout.map(|_| background::remaining(deadline)))?;
-        if let Err(unresolved) = &addresses {
-            last_error.clone_from(unresolved);
-        }
-        let addresses = addresses.unwrap_or_default();
-        request.ipv6 = addresses.iter().filter(|a| a.is_ipv6()).find_map(|a| net::ipv6_source(*a));
-        for server in addresses {
+        if let Ok(addresses) = addresses.map_err(|why| retries.note_unresolved(why)) {
             // The request names this rank's own listener, which is reused across attempts.
             let (listener, port) = match listening.take() {
                 Some(listening) => listening,
                 None => {
-                    let ip = (reach == Reach::ThisHost).then_some(server.ip());
-                    net::listen_in(ip, args.ports, Some(server.port()))?
+                    let ip = (reach == Reach::ThisHost).then_some(addresses[0].ip());
+                    net::listen_in(ip, args.listen.ports, Some(addresses[0].port()))?
                 }
             };
             request.port = port;
-            let attempt = send_request(request.clone(), secret, server, reach, deadline);
+            if reach != Reach::ThisHost {
+                request.info.other_addresses = args.listen.addresses();
+                let mut ipv6 = addresses.iter().filter(|address| address.is_ipv6());
+                request.ipv6 = ipv6.find_map(|address| net::ipv6_source(*address));
+            }
+
+            let endpoint = Endpoint::of_server(&secret, &addresses);
+            let began = Instant::now();
+            let attempt = send_request(request.clone(), endpoint.clone(), reach, deadline);
             let attempt = async move {
                 tokio::select! {
                     outcome = timeout_at(deadline, attempt) => Ok(outcome),
                     error = shortage.wait() => Err(error),
                 }
             };
-            match background::run(attempt)?? {
-                Ok(Ok(owner)) => {
+            let outcome = background::run(attempt)??;
+            let server = endpoint.address();
+            match outcome {
+                Ok(Ok(reply)) => {
+                    let owner = reply?;
                     oxccl_log::info!(BOOTSTRAP, request.rank as usize, "registered at {server}");
                     return Ok(Registered {
                         request,
@@ -281,10 +297,14 @@ fn register(
                     return Err(Error::WrongKey(server));
                 }
                 Ok(Err(failure)) => {
-                    last_error = format!("{server}: {failure}");
+                    let state = match rendezvous {
+                        Rendezvous::Store { .. } => ServerState::MayMove,
+                        Rendezvous::Address { .. } if args.rank != 0 => ServerState::MayOpenLater,
+                        _ => ServerState::Opened,
+                    };
+                    retries.note_failure((server, state), &failure, [began, Instant::now()])?;
                     rendezvous.may_retry(server, failure)?;
                 }
-                Err(_) if last_error.is_empty() => last_error = format!("{server}: no answer"),
                 Err(_) => {}
             }
             listening = Some((listener, port));
@@ -293,30 +313,28 @@ fn register(
         pause = background::back_off(pause);
         std::thread::sleep(pause.min(background::remaining(deadline)));
         if Instant::now() >= deadline {
-            return Err(Error::Timeout(format!(
-                "rank {} could not reach the rendezvous server ({last_error}); check that rank 0 was \
-                 started, and that its address and port are right",
-                request.rank
-            )));
+            return Err(retries.into_timeout());
+        }
+        if let Some(warning) = retries.take_warning(Instant::now()) {
+            oxccl_log::warn!(request.rank as usize, "{warning}");
         }
     }
 }
 
 async fn send_request(
     mut request: JoinRequest,
-    secret: Key,
-    server: SocketAddr,
+    server: Endpoint,
     reach: Reach,
     deadline: Instant,
-) -> Result<ServerOwner, HandshakeError> {
-    let mut stream = Identity::of_server(&secret).connect(server, request.rank).await?;
+) -> Result<ServerReply, HandshakeError> {
+    let mut stream = server.connect(request.rank).await?;
     request.info.address = match reach {
-        Reach::ThisHost => server.ip(),
-        Reach::Network | Reach::At(_) => stream.local_addr()?.ip().to_canonical(),
+        Reach::ThisHost => server.address().ip(),
+        Reach::Network | Reach::At(_) => stream.socket().local_addr()?.ip().to_canonical(),
     };
     request.time_left = background::remaining(deadline);
-    stream.write_all(&wire::encode(&ServerRequest::Ok(request))).await?;
-    Ok(wire::decode(&wire::read(&mut stream, wire::MAX_FRAME).await?)?)
+    stream.send(&ServerRequest::Ok(request)).await?;
+    Ok(wire::decode(&stream.receive(wire::MAX_FRAME).await?)?)
 }
 
 impl Registered {
@@ -348,7 +366,7 @@ impl Registered {
                 None => Error::Closed(server),
             }),
             error = lost_existing_rank(existing_ranks) => {
-                server::cancel(server, secret, error.clone()).await;
+                server::cancel(Endpoint::of_server(&secret, &[server]), error.clone()).await;
                 return Err(error);
             }
             () = tokio::time::sleep_until(deadline) => return Err(Error::Timeout(format!(
@@ -371,11 +389,7 @@ impl Registered {
             let directory = directory::publish(&secret, &member.rank_table);
             let directory =
                 optional(directory, request.rank, "`oxccl status` will not find this rank")?;
-            member.start(
-                acceptor,
-                early,
-                LocalHandles { _liveness_socket: liveness_socket, _directory: directory },
-            );
+            member.start(acceptor, early, LocalHandles { liveness_socket, _directory: directory });
         }
 
         // Confirm to the parent only when the whole subtree has the table.

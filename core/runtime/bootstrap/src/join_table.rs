@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use oxccl_ip::MAX_ADDRESSES;
 use serde::{Deserialize, Serialize};
 
 use crate::handshake::{Key, Token};
@@ -31,7 +32,9 @@ pub(crate) struct JoinRequest {
 
 impl JoinRequest {
     pub(crate) fn is_valid(&self) -> bool {
-        self.rank < self.size && self.size <= MAX_RANKS
+        self.rank < self.size
+            && self.size <= MAX_RANKS
+            && self.info.other_addresses.len() <= MAX_ADDRESSES
     }
 
     pub(crate) fn listen_address(&self) -> SocketAddr {
@@ -44,8 +47,11 @@ pub(crate) struct JoinTable {
     /// Keyed by token too, so that a duplicate rank is kept and a retried request is not.
     joiners: BTreeMap<(u32, Token), JoinRequest>,
     largest_size: u32,
-    /// Where ranks on other hosts reached the rendezvous server.
-    public: Option<IpAddr>,
+    /// Where ranks reached the rendezvous server, loopback aside.
+    reached: BTreeSet<IpAddr>,
+    /// Where ranks on other hosts reached it, or else ranks on its own host, and whether they were
+    /// on other hosts.
+    public: Option<(bool, IpAddr)>,
     /// An error that makes it useless to wait for the remaining ranks.
     fault: Option<Error>,
 }
@@ -55,7 +61,8 @@ impl JoinTable {
     pub(crate) fn add(&mut self, joiner: JoinRequest, reached: IpAddr) {
         if !reached.is_loopback() {
             // IPv6 sorts last, and a rank comes that way only if it lacks IPv4.
-            self.public = self.public.max(Some(reached));
+            self.public = self.public.max(Some((joiner.info.address != reached, reached)));
+            self.reached.insert(reached);
         }
         self.largest_size = self.largest_size.max(joiner.size);
         self.fault = self.fault.take().or_else(|| self.conflict_with(&joiner));
@@ -89,7 +96,8 @@ impl JoinTable {
             && self.joiners.len() + usize::from(is_excused) >= self.largest_size as usize
     }
 
-    pub(crate) fn result(&self, nonce: Key, rejected: u32) -> JoinResult {
+    /// `likely_cause` goes into the error if ranks are missing.
+    pub(crate) fn result(&self, nonce: Key, rejected: u32, likely_cause: &str) -> JoinResult {
         if let Some(fault) = self.fault.clone().or_else(|| self.differing_setting()) {
             return Err(fault);
         }
@@ -98,6 +106,7 @@ impl JoinTable {
                 missing: self.missing(),
                 size: self.largest_size,
                 rejected,
+                likely_cause: likely_cause.into(),
             });
         }
         Ok(RankTable {
@@ -105,6 +114,7 @@ impl JoinTable {
             peer_timeout: self.joiners().filter_map(|joiner| joiner.peer_timeout).min(),
             ranks: self.joiners().map(|joiner| self.advertise(joiner)).collect(),
             listeners: self.joiners().map(|joiner| (joiner.port, joiner.token)).collect(),
+            known_addresses: Default::default(),
         })
     }
 
@@ -112,14 +122,21 @@ impl JoinTable {
         self.joiners.range((rank, [0; 16])..=(rank, [255; 16])).map(|(_, joiner)| joiner)
     }
 
-    /// The rank's information, with an address that all the other ranks can reach.
+    /// The rank's information, with the address first that the other ranks are most likely to reach.
     fn advertise(&self, joiner: &JoinRequest) -> RankInfo {
-        let address = match (self.public, joiner.ipv6) {
-            (Some(public), _) if joiner.info.address.is_loopback() => public,
-            (Some(IpAddr::V6(_)), Some(ipv6)) => ipv6,
-            _ => joiner.info.address,
+        let mut info = joiner.info.clone();
+        let Some((_, public)) = self.public else {
+            // Every rank came over loopback.
+            return RankInfo { other_addresses: Vec::new(), ..info };
         };
-        RankInfo { address, ..joiner.info.clone() }
+        // The address from which a rank reached a server on its own host shows nothing.
+        if info.address.is_loopback() || self.reached.contains(&info.address) {
+            info.address = public;
+        } else if public.is_ipv6() {
+            info.address = joiner.ipv6.unwrap_or(info.address);
+        }
+        info.other_addresses.retain(|other| *other != info.address);
+        info
     }
 
     fn conflict_with(&self, joiner: &JoinRequest) -> Option<Error> {

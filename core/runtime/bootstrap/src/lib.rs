@@ -9,12 +9,13 @@
 
 mod acceptor;
 mod agreement;
-mod allreduce_min;
 mod background;
 pub mod descriptors;
 mod directory;
+mod endpoint;
 mod error;
 mod event;
+mod exchange;
 mod fork;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -27,25 +28,31 @@ mod grow_commit;
 mod id_cipher;
 mod join_table;
 mod liveness_socket;
+mod local_socket;
 mod member;
 mod message;
 mod net;
 mod query;
 mod rank_table;
 mod rendezvous;
+mod retries;
+mod secure_stream;
+mod separate_ids;
 mod server;
 mod state;
 mod wire;
+mod wrong_loopback;
 
 pub use agreement::{Decision, LeftOut};
 pub use directory::Directory;
 pub use error::Error;
 pub use event::{EarlyResponder, Event, EventHandler, Gone};
+pub use exchange::Exchange;
 pub use id::{JobId, JobKey, Reach};
 pub use id_cipher::IdCipher;
 pub use job::{ControlChannel, Job};
 pub use join::JoinArgs;
-pub use net::public_address;
+pub use net::{ListenOptions, public_address};
 pub use query::Answer;
 pub use rank_table::RankInfo;
 pub use rendezvous::{Rendezvous, Store};

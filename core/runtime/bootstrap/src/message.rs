@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::agreement::AgreementMsg;
 
-/// The channel of [`Job::allreduce_min`](crate::Job::allreduce_min), the last step of start-up.
+/// The channel of [`Job::exchange`](crate::Job::exchange), the last step of start-up.
 pub(crate) const START_UP_CHANNEL: u64 = u64::MAX - 2;
 
 #[derive(Serialize, Deserialize)]

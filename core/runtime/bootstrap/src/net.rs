@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use oxccl_ip::PortRange;
+use oxccl_ip::{Interface, InterfaceChoice, PortRange};
 use socket2::{Domain, SockRef, Socket, Type};
 use tokio::{net::TcpStream, time::timeout};
 
@@ -14,6 +14,22 @@ use crate::{Error, fork::CloseOnFork};
 
 pub(crate) type Listener = CloseOnFork<TcpListener>;
 pub(crate) type Stream = CloseOnFork<TcpStream>;
+
+/// Where the user lets a job listen.
+#[derive(Clone, Debug, Default)]
+pub struct ListenOptions {
+    /// The ports.
+    pub ports: PortRange,
+    /// The interfaces whose addresses other hosts are told.
+    pub interfaces: InterfaceChoice,
+}
+
+impl ListenOptions {
+    /// The addresses at which other hosts may reach this one, best first.
+    pub(crate) fn addresses(&self) -> Vec<IpAddr> {
+        self.interfaces.advertised(&Interface::all())
+    }
+}
 
 /// How long a probe of a port waits for the other host.
 const PROBE: Duration = Duration::from_secs(1);
@@ -105,14 +121,5 @@ pub(crate) fn ipv6_source(remote: SocketAddr) -> Option<IpAddr> {
 
 /// The address at which other hosts are most likely to reach this one.
 pub fn public_address() -> Result<IpAddr, Error> {
-    let interfaces = if_addrs::get_if_addrs().map_err(Error::system("list network interfaces"))?;
-    let usable = interfaces.iter().filter(|interface| {
-        let needs_scope = interface.ip().is_ipv6() && interface.is_link_local();
-        interface.is_oper_up() && !needs_scope
-    });
-    let best = usable.min_by_key(|interface| {
-        let bridge = ["docker", "virbr", "br-"].iter().any(|name| interface.name.starts_with(name));
-        (interface.is_loopback(), bridge, interface.is_link_local(), interface.ip().is_ipv6())
-    });
-    Ok(best.map_or(Ipv4Addr::LOCALHOST.into(), |interface| interface.ip()))
+    Ok(ListenOptions::default().addresses().first().copied().unwrap_or(Ipv4Addr::LOCALHOST.into()))
 }

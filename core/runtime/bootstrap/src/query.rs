@@ -2,15 +2,12 @@
 //!
 //! Asking every rank this way takes a few descriptors, however large the job.
 
-use std::{net::SocketAddr, time::Duration};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tokio::{io::AsyncWriteExt, time::timeout};
+use tokio::time::timeout;
 
-use crate::{
-    handshake::{HandshakeError, Identity, QUERY_CLIENT, retry},
-    wire,
-};
+use crate::{endpoint::Endpoint, handshake::QUERY_CLIENT, secure_stream::SecureStream, wire};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Query {
@@ -33,13 +30,12 @@ pub enum Answer {
 }
 
 impl Query {
-    pub(crate) async fn ask(self, endpoint: (Identity, SocketAddr), limit: Duration) -> Answer {
-        let attempt = || async {
-            let mut stream = endpoint.0.connect(endpoint.1, QUERY_CLIENT).await?;
-            stream.write_all(&wire::encode(&self)).await?;
-            Ok::<_, HandshakeError>(wire::decode(&wire::read(&mut stream, wire::MAX_FRAME).await?)?)
+    pub(crate) async fn ask(&self, endpoint: Endpoint, limit: Duration) -> Answer {
+        let exchange = |mut stream: SecureStream| async move {
+            stream.send(self).await?;
+            wire::decode(&stream.receive(wire::MAX_FRAME).await?)
         };
-        match timeout(limit, retry(endpoint.1, attempt)).await {
+        match timeout(limit, endpoint.retry(QUERY_CLIENT, exchange)).await {
             Ok(Some(bytes)) => Answer::Replied(bytes),
             Ok(None) => Answer::Refused,
             Err(_) => Answer::TimedOut,

@@ -1,23 +1,26 @@
 //! The table of a job's ranks, the overlay that connects them, and the table's distribution.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::{IpAddr, SocketAddr},
-    sync::Arc,
+    collections::{BTreeMap, BTreeSet, HashMap},
+    net::IpAddr,
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
+use oxccl_ip::MAX_ADDRESSES;
+use oxccl_os::lock;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
     task::JoinSet,
     time::{Instant, sleep_until, timeout_at},
 };
 
 use crate::{
     Error, background,
-    handshake::{HandshakeError, Identity, Key, SERVER, Token, retry},
+    endpoint::{Endpoint, KnownAddress},
+    handshake::{Identity, Key, SERVER, Token},
     liveness_socket::Namespace,
+    secure_stream::SecureStream,
     wire,
 };
 
@@ -32,8 +35,10 @@ const MIN_DELIVERY_TIME: Duration = Duration::from_secs(5);
 pub struct RankInfo {
     /// The name of the rank's host, for messages.
     pub host_name: String,
-    /// The address at which the other ranks reach this rank.
+    /// The address at which the other ranks are most likely to reach this rank.
     pub address: IpAddr,
+    /// The rank's other addresses, best first, for ranks that cannot reach `address`.
+    pub(crate) other_addresses: Vec<IpAddr>,
     /// The opaque information that the rank gave about itself.
     pub peer_info: Vec<u8>,
     /// The network namespace of the rank's liveness socket, if it has such a socket.
@@ -50,6 +55,9 @@ pub(crate) struct RankTable {
     pub(crate) ranks: Vec<RankInfo>,
     /// Each rank's port and token.
     pub(crate) listeners: Vec<(u16, Token)>,
+    /// Where this process has reached each rank.
+    #[serde(skip)]
+    pub(crate) known_addresses: Mutex<HashMap<u32, KnownAddress>>,
 }
 
 impl Serialize for RankTable {
@@ -74,7 +82,7 @@ pub(crate) type JoinResult = Result<RankTable, Error>;
 
 /// The longest join result for a job of `size` ranks. An error may quote two join requests.
 pub(crate) fn join_result_limit(size: u32) -> usize {
-    2 * wire::MAX_FRAME + size as usize * (MAX_PEER_INFO + MAX_HOST_NAME + 64)
+    2 * wire::MAX_FRAME + size as usize * (MAX_PEER_INFO + MAX_HOST_NAME + MAX_ADDRESSES * 17 + 80)
 }
 
 /// The ranks at a distance of 2^k from `rank`, either way round the ring.
@@ -96,10 +104,13 @@ impl RankTable {
         self.ranks.len() as u32
     }
 
-    /// The identity and address of `rank`'s listener.
-    pub(crate) fn endpoint(&self, secret: &Key, rank: u32) -> (Identity, SocketAddr) {
+    /// The listener of `rank`.
+    pub(crate) fn endpoint(&self, secret: &Key, rank: u32) -> Endpoint {
         let (port, token) = &self.listeners[rank as usize];
-        (Identity::of_rank(secret, rank, token), (self.ranks[rank as usize].address, *port).into())
+        let RankInfo { address, other_addresses, .. } = &self.ranks[rank as usize];
+        let addresses = [address].into_iter().chain(other_addresses).map(|&ip| (ip, *port).into());
+        let known = lock(&self.known_addresses).entry(rank).or_default().clone();
+        Endpoint::of_rank(Identity::of_rank(secret, rank, token), addresses, known)
     }
 
     /// The token of `peer`, if `rank` can see its liveness socket. The addresses must match too,
@@ -148,17 +159,16 @@ impl RankTable {
 
 /// Sends an encoded join result to one rank, and returns whether the rank confirmed it.
 pub(crate) async fn send_join_result(
-    (identity, address): (Identity, SocketAddr),
+    endpoint: Endpoint,
     frame: Arc<[u8]>,
     time_limit: Option<Duration>,
 ) -> bool {
-    let attempt = || async {
-        let mut stream = identity.connect(address, SERVER).await?;
-        stream.write_all(&frame).await?;
-        Ok::<_, HandshakeError>(stream.read_u8().await?)
+    let frame = &frame;
+    let exchange = |mut stream: SecureStream| async move {
+        stream.queue(frame);
+        stream.flush().await?;
+        stream.receive(0).await
     };
-    matches!(
-        timeout_at(background::deadline(time_limit), retry(address, attempt)).await,
-        Ok(Some(_))
-    )
+    let sending = endpoint.retry(SERVER, exchange);
+    matches!(timeout_at(background::deadline(time_limit), sending).await, Ok(Some(_)))
 }

@@ -7,14 +7,12 @@ use std::{
     time::Duration,
 };
 
-use oxccl_ip::PortRange;
-
 use crate::{
     Error, JobId, JobKey, RankInfo, Reach,
     fork::CloseOnFork,
     handshake::{HandshakeError, Key},
-    net,
-    server::RendezvousServer,
+    net::{self, ListenOptions},
+    server::{RendezvousServer, ServerOptions},
     wire,
 };
 
@@ -26,6 +24,11 @@ pub trait Store {
     fn publish(&mut self, key: &str, value: &[u8]) -> io::Result<()>;
     /// Waits for the value under `key`; fails with [`io::ErrorKind::TimedOut`] after `timeout`.
     fn fetch(&mut self, key: &str, timeout: Option<Duration>) -> io::Result<Vec<u8>>;
+    /// Whether `fetch` may return an earlier job's value until rank 0 has published. If not, a rank
+    /// that cannot reach the fetched id's server fails without waiting for another id.
+    fn may_be_stale(&self) -> bool {
+        true
+    }
 }
 
 /// How the ranks find each other.
@@ -67,7 +70,7 @@ impl Rendezvous<'_> {
     /// Starts the rendezvous server on rank 0, unless the id's creator already runs it.
     pub(crate) fn start_server(
         &mut self,
-        ports: PortRange,
+        listen: &ListenOptions,
         timeout: Option<Duration>,
         job_key: Option<&JobKey>,
         info: &RankInfo,
@@ -76,7 +79,7 @@ impl Rendezvous<'_> {
         match *self {
             Rendezvous::Id(_) => Ok(None),
             Rendezvous::Store { ref mut store, reach } => {
-                let (id, server) = JobId::open(reach, ports, timeout, job_key, owner)?;
+                let (id, server) = JobId::open(reach, listen, timeout, job_key, owner)?;
                 if let Err(cause) = store.publish(STORE_KEY, &id.to_bytes()) {
                     server.close(Duration::ZERO)?;
                     return Err(Error::system("publish the job id in the launcher's store")(cause));
@@ -88,9 +91,14 @@ impl Rendezvous<'_> {
                 let action = format!(
                     "open the rendezvous server on port {port} (is another job or rank 0 using it?)"
                 );
-                let (listener, _) = net::listen(loopback(host, one_host), checked(port)?)
-                    .map_err(Error::system(action))?;
-                RendezvousServer::open(listener, secret_from(key), timeout, owner).map(Some)
+                let only_ip = loopback(host, one_host);
+                let (listener, _) =
+                    net::listen(only_ip, checked(port)?).map_err(Error::system(action))?;
+                // Only the address says that the job is on one host, and the address may be wrong.
+                let unserved =
+                    if only_ip.is_some() && !one_host { listen.addresses() } else { Vec::new() };
+                let options = ServerOptions { secret: secret_from(key), timeout, owner, unserved };
+                RendezvousServer::open(listener, options).map(Some)
             }
         }
     }
@@ -102,7 +110,13 @@ impl Rendezvous<'_> {
     ) -> Result<ServerLocation, Error> {
         let id = match *self {
             Rendezvous::Id(ref id) => id.clone(),
-            Rendezvous::Store { ref mut store, .. } => fetch(*store, timeout)?,
+            Rendezvous::Store { ref mut store, .. } => {
+                let id = fetch(*store, timeout)?;
+                if !store.may_be_stale() {
+                    *self = Rendezvous::Id(id.clone());
+                }
+                id
+            }
             Rendezvous::Address { host, port, key, one_host } => {
                 let port = checked(port)?;
                 let secret = secret_from(key);
@@ -114,7 +128,7 @@ impl Rendezvous<'_> {
             }
         };
         Ok(ServerLocation {
-            addresses: Ok(vec![id.address]),
+            addresses: Ok(id.addresses()),
             reach: id.reach,
             secret: id.secret(job_key),
             has_other_key: !id.matches_key(job_key),
@@ -136,7 +150,7 @@ impl Rendezvous<'_> {
             (_, HandshakeError::WrongKey) => Err(Error::WrongKey(server)),
             (Rendezvous::Id(_), failure) if failure.is_refusal() => Err(Error::Closed(server)),
             (_, HandshakeError::Foreign) => Err(Error::Foreign(server)),
-            (_, HandshakeError::Io(_)) => Ok(()),
+            _ => Ok(()),
         }
     }
 }
@@ -184,6 +198,9 @@ pub(crate) fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>, String> 
         format!("{host}: {error}")
     };
     let mut addresses = Vec::from_iter(found.map_err(unresolved)?);
+    if addresses.is_empty() {
+        return Err(format!("{host} has no address"));
+    }
     addresses.sort_by_key(SocketAddr::is_ipv6);
     Ok(addresses)
 }

@@ -4,22 +4,23 @@
 //! Its port stays open until every rank has the result. A rank that still waits can therefore take
 //! a closed port to mean that the server has died.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
 use crate::acceptor::Acceptor;
 use crate::descriptors::ShortageWatch;
+use crate::endpoint::Endpoint;
 use crate::handshake::{self, Identity, Key, QUERY_CLIENT};
 use crate::join_table::{JoinTable, ServerRequest};
 use crate::net::{self, Listener};
 use crate::rank_table::{self, RankTable};
-use crate::{Error, Gone, RankInfo, background, error, wire};
+use crate::wrong_loopback::WrongLoopbackWatch;
+use crate::{Error, Gone, RankInfo, background, error, separate_ids, wire};
 
 /// How long past the deadline the result may take to arrive.
 pub(crate) const RESULT_GRACE: Duration = Duration::from_secs(5);
@@ -34,24 +35,36 @@ const SENDS_AT_ONCE: usize = 32;
 /// The rank whose process runs the server, if that is known.
 pub(crate) type ServerOwner = Option<(u32, RankInfo)>;
 
+/// The answer to a join request: that the rank has registered, or why it never can.
+pub(crate) type ServerReply = Result<ServerOwner, Error>;
+
+pub(crate) struct ServerOptions {
+    pub(crate) secret: Key,
+    /// How long the server stays open after the first rank has arrived.
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) owner: ServerOwner,
+    /// For a server on loopback: the addresses at which ranks on other hosts may be looking for it.
+    pub(crate) unserved: Vec<IpAddr>,
+}
+
 /// A running rendezvous server. Dropping this handle leaves the server running.
 pub(crate) struct RendezvousServer(JoinHandle<()>);
 
 impl RendezvousServer {
     pub(crate) fn open(
         listener: Listener,
-        secret: Key,
-        limit: Option<Duration>,
-        owner: ServerOwner,
+        options: ServerOptions,
     ) -> Result<RendezvousServer, Error> {
+        let address = listener.local_addr().map_err(Error::system("find a listener's port"))?;
         let nonce = handshake::random().map_err(Error::system("generate a nonce"))?;
         let shortage = ShortageWatch::watch();
         background::run(async move {
-            let acceptor =
-                Acceptor::new(listener, [Identity::of_server(&secret); 2], wire::MAX_FRAME)?;
-            Ok(RendezvousServer(tokio::spawn(serve(
-                acceptor, secret, nonce, limit, owner, shortage,
-            ))))
+            let acceptor = Acceptor::new(
+                listener,
+                [Identity::of_server(&options.secret); 2],
+                wire::MAX_FRAME,
+            )?;
+            Ok(RendezvousServer(tokio::spawn(serve(acceptor, address, nonce, options, shortage))))
         })?
     }
 
@@ -68,10 +81,9 @@ impl RendezvousServer {
 
 async fn serve(
     mut acceptor: Acceptor,
-    secret: Key,
+    address: SocketAddr,
     nonce: Key,
-    limit: Option<Duration>,
-    mut owner: ServerOwner,
+    ServerOptions { secret, timeout: limit, mut owner, unserved }: ServerOptions,
     shortage: ShortageWatch,
 ) {
     let mut table = JoinTable::default();
@@ -82,6 +94,12 @@ async fn serve(
     let mut probing = pin!(find_death(Vec::new()));
     let after = oxccl_log::warn_after(limit);
     let mut is_out_of_descriptors = false;
+    let mut wrong_loopback = WrongLoopbackWatch::start(address, unserved, secret);
+    // The program made the id, and this process holds the only rank that has joined it so far.
+    let is_from_program = owner.is_none();
+    let mut is_creator_alone = false;
+    let mut other_id = pin!(separate_ids::find(None));
+    let likely_cause = |is_creator_alone| if is_creator_alone { separate_ids::ADVICE } else { "" };
 
     // Collect requests, and meanwhile probe the registered ranks for deaths.
     while !table.is_full() && Instant::now() < deadline {
@@ -91,11 +109,14 @@ async fn serve(
                     Ok(Ok(joiner)) if joiner.is_valid() => joiner,
                     request => break 'call request.ok().and_then(Result::err),
                 };
-                let Ok(reached) = incoming.stream.local_addr() else { break 'call None };
+                let Ok(reached) = incoming.stream.socket().local_addr() else { break 'call None };
                 let reached = reached.ip().to_canonical();
-                if joiner.process == std::process::id() && joiner.info.address == reached {
+                let is_ours = joiner.process == std::process::id() && joiner.info.address == reached;
+                if is_ours {
                     owner.get_or_insert_with(|| (joiner.rank, joiner.info.clone()));
                 }
+                is_creator_alone = is_from_program && is_ours && table.joiners().next().is_none();
+                other_id.set(separate_ids::find(is_creator_alone.then_some((joiner.rank, joiner.size))));
                 // Once one rank times out the job cannot start, so all are told then who is
                 // missing.
                 deadline = deadline.min(background::deadline(Some(joiner.time_left)));
@@ -107,11 +128,13 @@ async fn serve(
                 if table.has_fault() {
                     deadline = deadline.min(Instant::now() + FAILURE_GRACE);
                 }
-                incoming.reply(&owner).await;
+                incoming.reply(&ServerReply::Ok(owner.clone())).await;
                 None
             },
             // The ranks in this process fail too, which frees descriptors for telling the others.
             error = shortage.wait(), if !table.has_fault() => Some(error),
+            error = wrong_loopback.next_error() => Some(error),
+            error = &mut other_id, if !table.has_fault() => Some(error),
             death = &mut probing => {
                 let joiners = table.joiners().map(|g| (g.rank, g.info.clone(), g.listen_address()));
                 probing.set(find_death(joiners.collect()));
@@ -122,7 +145,8 @@ async fn serve(
                 let is_waiting = Instant::now() < deadline && !table.has_fault();
                 if warning.take().is_some() && is_waiting && !missing.is_empty() {
                     let missing = error::list(&missing);
-                    oxccl_log::warn!(None, "start-up has waited {after:?} for {missing} to join");
+                    let cause = likely_cause(is_creator_alone);
+                    oxccl_log::warn!(None, "start-up has waited {after:?} for {missing} to join{cause}");
                 }
                 None
             }
@@ -131,14 +155,19 @@ async fn serve(
             // A rank that is out of descriptors fails very early, when many others have yet to
             // register.
             is_out_of_descriptors = matches!(error, Error::OutOfDescriptors { .. });
-            let grace = if is_out_of_descriptors { FAILURE_GRACE } else { DEATH_GRACE };
+            // Ranks that are refused at another address try again only after a pause.
+            let awaits_ranks = is_out_of_descriptors || matches!(error, Error::Unreachable(_));
+            let grace = if awaits_ranks { FAILURE_GRACE } else { DEATH_GRACE };
             table.fail(name_owner(error, &owner));
             deadline = deadline.min(Instant::now() + grace);
         }
     }
 
+    other_id.set(separate_ids::find(None));
+    wrong_loopback.close().await;
+
     // Send the rank table down the tree from rank 0, or else the error to every rank.
-    let failure = match table.result(nonce, acceptor.rejected) {
+    let failure = match table.result(nonce, acceptor.rejected, likely_cause(is_creator_alone)) {
         Ok(rank_table) => tokio::select! {
             _ = timeout_at(deadline + RESULT_GRACE, rank_table.distribute(&secret, [0])) => None,
             error = shortage.wait() => Some(name_owner(error, &owner)),
@@ -162,25 +191,22 @@ fn name_owner(error: Error, owner: &ServerOwner) -> Error {
     }
 }
 
-/// Makes the server at `address` give `error` to every rank. Returns whether the server was there.
-pub(crate) async fn cancel(address: SocketAddr, secret: Key, error: Error) -> bool {
+/// Makes the `server` give `error` to every rank. Returns whether the server was there.
+pub(crate) async fn cancel(server: Endpoint, error: Error) -> bool {
     let attempt = async {
-        let mut stream = Identity::of_server(&secret).connect(address, QUERY_CLIENT).await.ok()?;
-        stream.write_all(&wire::encode(&ServerRequest::Err(error))).await.ok()?;
+        let mut stream = server.connect(QUERY_CLIENT).await.ok()?;
+        stream.send(&ServerRequest::Err(error)).await.ok()?;
         // The server closes the connection once it has read the request.
-        stream.read_u8().await.ok();
+        stream.receive(0).await.ok();
         Some(())
     };
     timeout(ERROR_SEND_TIMEOUT, attempt).await == Ok(Some(()))
 }
 
 /// As [`cancel`], for a server that may not be open yet. It retries only briefly.
-pub(crate) async fn cancel_with_retry(addresses: Vec<SocketAddr>, secret: Key, error: Error) {
+pub(crate) async fn cancel_with_retry(server: Endpoint, error: Error) {
     let attempts = async {
-        for &address in addresses.iter().cycle() {
-            if cancel(address, secret, error.clone()).await {
-                return;
-            }
+        while !cancel(server.clone(), error.clone()).await {
             sleep(Duration::from_millis(50)).await;
         }
     };
@@ -210,7 +236,8 @@ async fn send_error_to_all(table: &JoinTable, secret: &Key, error: Error) {
                 sends.join_next().await;
             }
             let identity = Identity::of_rank(secret, joiner.rank, &joiner.token);
-            let endpoint = (identity, joiner.listen_address());
+            let endpoint =
+                Endpoint::of_rank(identity, [joiner.listen_address()], Default::default());
             sends.spawn(rank_table::send_join_result(
                 endpoint,
                 frame.clone(),

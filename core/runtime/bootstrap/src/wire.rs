@@ -4,11 +4,9 @@ use std::io;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::io::AsyncReadExt;
-use tokio::net::TcpStream;
 
 /// Changes whenever anything on the wire does.
-pub(crate) const VERSION: u16 = 3;
+pub(crate) const VERSION: u16 = 4;
 /// The longest message or announcement.
 pub(crate) const MAX_MESSAGE: usize = 64 << 10;
 /// The longest frame, a rank table aside.
@@ -28,20 +26,18 @@ pub(crate) fn decode<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
     postcard::from_bytes(body).map_err(io::Error::other)
 }
 
-/// Reads the body of one frame, and not a byte more.
-pub(crate) async fn read(stream: &mut TcpStream, limit: usize) -> io::Result<Vec<u8>> {
-    let mut body = vec![0; checked(stream.read_u32_le().await?, limit)?];
-    stream.read_exact(&mut body).await?;
-    Ok(body)
-}
-
-/// Takes one frame off the front of `input`, if the whole of it is there.
-pub(crate) fn take<T: DeserializeOwned>(input: &mut &[u8]) -> io::Result<Option<T>> {
+/// Takes one frame off the front of `input`, if the whole of it is there, and returns its body.
+pub(crate) fn take_body<'a>(input: &mut &'a [u8], limit: usize) -> io::Result<Option<&'a [u8]>> {
     let Some((length, rest)) = input.split_first_chunk() else { return Ok(None) };
-    let length = checked(u32::from_le_bytes(*length), MAX_FRAME)?;
+    let length = checked(u32::from_le_bytes(*length), limit)?;
     let Some((body, rest)) = rest.split_at_checked(length) else { return Ok(None) };
     *input = rest;
-    decode(body).map(Some)
+    Ok(Some(body))
+}
+
+/// As [`take_body`], and decodes the body.
+pub(crate) fn take<T: DeserializeOwned>(input: &mut &[u8]) -> io::Result<Option<T>> {
+    take_body(input, MAX_FRAME)?.map(decode).transpose()
 }
 
 fn checked(length: u32, limit: usize) -> io::Result<usize> {

@@ -40,13 +40,15 @@ impl SocketSnapshot {
         descriptors().difference(&self.before).map(|(number, _)| *number).collect()
     }
 
-    /// Copies of the new sockets that listen, or of those that do not.
+    /// Copies of the new TCP sockets that listen, or of those that do not.
     fn sockets(&self, listening: bool) -> Vec<Socket> {
         let numbers = self.opened();
         let process = pidfd_open(getpid(), PidfdFlags::empty()).unwrap();
         let copies =
             numbers.iter().flat_map(|n| pidfd_getfd(&process, *n, PidfdGetfdFlags::empty()));
-        copies.map(Socket::from).filter(|s| s.is_listener().ok() == Some(listening)).collect()
+        let tcp =
+            copies.map(Socket::from).filter(|s| s.domain().ok() != Some(socket2::Domain::UNIX));
+        tcp.filter(|s| s.is_listener().ok() == Some(listening)).collect()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use oxccl_abi::Entry;
-use oxccl_bootstrap::{Job, JobId, JobKey, Reach};
+use oxccl_bootstrap::{Job, JobId, JobKey, ListenOptions, Reach};
 use oxccl_ip::InterfaceChoice;
 use oxccl_log::warn;
 use oxccl_select::Alias;
@@ -33,19 +33,29 @@ pub struct RankConfig {
 impl RankConfig {
     /// Starts a rendezvous server in this process, for one job.
     pub fn create_job(&self, reach: Reach) -> Result<JobId> {
-        let Settings { port_range, timeout, .. } = self.settings()?;
+        let settings = self.settings()?;
         let reach = self.choose_interface(reach)?;
-        JobId::create(reach, port_range, timeout, self.job_key().as_ref())
-            .map_err(Error::from_bootstrap)
+        JobId::create(
+            reach,
+            self.listen_options(&settings),
+            settings.timeout,
+            self.job_key().as_ref(),
+        )
+        .map_err(Error::from_bootstrap)
     }
 
     /// Puts a rendezvous server for other hosts on the interface that the user chose.
     pub(crate) fn choose_interface(&self, reach: Reach) -> Result<Reach> {
         let Reach::Network = reach else { return Ok(reach) };
-        let usual = oxccl_bootstrap::public_address().map_err(Error::from_bootstrap)?;
         let choice = InterfaceChoice::new(|name| self.values.text(name));
-        let chosen = choice.and_then(|choice| choice.first_address(usual));
-        chosen.map(Reach::At).map_err(Error::startup)
+        let chosen = choice.and_then(|choice| choice.first_address());
+        Ok(chosen.map_err(Error::startup)?.map_or(reach, Reach::At))
+    }
+
+    pub(crate) fn listen_options(&self, settings: &Settings) -> ListenOptions {
+        // An invalid choice is reported where a server or a network needs an interface.
+        let interfaces = InterfaceChoice::new(|name| self.values.text(name)).unwrap_or_default();
+        ListenOptions { ports: settings.port_range, interfaces }
     }
 
     pub(crate) fn job_key(&self) -> Option<JobKey> {

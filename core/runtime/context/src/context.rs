@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use oxccl_bootstrap::{ControlChannel, Job, JoinArgs, Rendezvous};
 use oxccl_engine::{Budget, CommRegistry, ControlEndpoint, Engine};
 use oxccl_link::{CommInfo, SharedLinksQueue, Transports};
-use oxccl_progress::{SharedEngine, SharedLinksOwner, progress_thread};
+use oxccl_progress::{CpuSupply, SharedEngine, SharedLinksOwner, progress_thread};
 use oxccl_select::{NominalBandwidth, Planner};
 use oxccl_settings::Settings;
 use oxccl_topology::RankLocation;
@@ -13,6 +13,7 @@ use oxccl_trace::{TraceFile, Tracer};
 
 use crate::{
     Error, Gpu, PluginReport, RankConfig, RankList, Result,
+    memory_probe::MemoryProbe,
     oob::{EventForwarder, JobOob, NotYetMade},
     plugins::{self, TransportsBuilder},
     ranks::PeerInfo,
@@ -57,6 +58,7 @@ pub struct RankContext {
     /// The `comm` and `planner` of the whole job, from which each communicator's are derived.
     comm: CommInfo,
     planner: Planner,
+    cpu_supply: CpuSupply,
     peer_infos: Vec<PeerInfo>,
     /// All the ranks of the job.
     pub all_ranks: Arc<RankList>,
@@ -119,7 +121,7 @@ impl RankContext {
             agreed: [&[version, quorum], &agreed[..], &[checksum, encrypt]].concat(),
             timeout: settings.timeout,
             peer_timeout: settings.peer_timeout,
-            ports: settings.port_range,
+            listen: config.listen_options(settings),
             key: config.job_key(),
             existing_ranks: config.existing_ranks.clone(),
         };
@@ -131,7 +133,7 @@ impl RankContext {
             .ranks()
             .iter()
             .map(|rank_info| postcard::from_bytes(&rank_info.peer_info).map_err(startup));
-        let peer_infos = peer_infos.collect::<Result<Vec<PeerInfo>>>()?;
+        let mut peer_infos = peer_infos.collect::<Result<Vec<PeerInfo>>>()?;
         let traces = peer_infos[0].traces.as_ref().map_err(Error::startup)?;
         let tracer = traces.then(|| Tracer::start(&job, trace_file.ok().flatten())).transpose();
         let tracer = tracer
@@ -139,30 +141,51 @@ impl RankContext {
         let own_oversubscription = info.place.crowding(peer_infos.iter().map(|info| &info.place));
         let crowding = oxccl_topology::crowding(peer_infos.iter().map(|info| &info.place));
 
-        // Start the networks, and agree on the slowest host's bandwidth, which the cost model uses.
+        let is_rationed = info.place.is_over_quota(peer_infos.iter().map(|info| &info.place));
+        let cpu_supply = match own_oversubscription > 1.0 {
+            false => CpuSupply::Enough,
+            true if is_rationed => CpuSupply::OverQuota,
+            true => CpuSupply::SharedCores,
+        };
+        oxccl_log::info!(
+            INIT,
+            rank as usize,
+            "{own_oversubscription} ranks for each CPU: {cpu_supply:?}"
+        );
+
+        // Start the networks.
         let (transports, plugins, bandwidth) =
             start_networks(builder, settings, &job, &peer_infos)?;
-        let slowest = job.allreduce_min(bandwidth.to_key(), settings.timeout);
-        chooser.nominal_bandwidth =
-            NominalBandwidth::from_key(slowest.map_err(Error::from_bootstrap)?);
-        if !is_existing_rank && peer_infos.iter().any(|info| info.is_existing_rank) {
-            job.await_grow_commit(settings.timeout).map_err(Error::from_bootstrap)?;
-        }
-
-        // Set up the shared links, and start answering status requests.
-        let all_ranks = RankList::new((0..size).collect(), &peer_infos);
-        let comm = CommInfo {
+        let mut comm = CommInfo {
             id: LINKS_CHANNEL,
             parent: None,
             rank: rank as usize,
-            hosts: all_ranks.hosts.clone(),
-            shared_memory: all_ranks.shares_memory,
+            hosts: oxccl_topology::hosts(peer_infos.iter().map(|info| &info.place)).into(),
+            shared_memory: false,
             own_oversubscription,
             key: job.derive_key("oxccl links"),
             timeout: None,
             timeout_is_overridden: false,
             transports: Arc::new(transports),
         };
+
+        // Agree on what the cost model needs: the slowest host's bandwidth, and whether the ranks of
+        // each host share memory.
+        let mut exchange = job.exchange(settings.timeout);
+        let probe = MemoryProbe::run(&mut exchange, &comm, &peer_infos)?;
+        let minima = exchange.allreduce_min([bandwidth.to_key(), probe.vote()]);
+        let [slowest, lowest_vote] = minima.map_err(Error::from_bootstrap)?;
+        chooser.nominal_bandwidth = NominalBandwidth::from_key(slowest);
+        if !probe.conclude(lowest_vote) {
+            peer_infos.iter_mut().for_each(|info| info.shares_memory = false);
+        }
+        if !is_existing_rank && peer_infos.iter().any(|info| info.is_existing_rank) {
+            job.await_grow_commit(settings.timeout).map_err(Error::from_bootstrap)?;
+        }
+
+        // Set up the shared links, and start answering status requests.
+        let all_ranks = RankList::new((0..size).collect(), &peer_infos);
+        comm.shared_memory = all_ranks.shares_memory;
         let planner = Planner {
             chooser: Arc::new(chooser),
             rank: comm.rank,
@@ -192,6 +215,7 @@ impl RankContext {
             config: RankConfig { existing_ranks: None, ..config.clone() },
             comm,
             planner,
+            cpu_supply,
             budget: Arc::new(budget),
             peer_infos,
             all_ranks,
@@ -245,8 +269,7 @@ impl RankContext {
         if let Some(tracer) = &self.tracer {
             engine.observe(tracer.observer(id, ranks));
         }
-        let shared_engine =
-            Arc::new(SharedEngine::new(engine, self.comm.own_oversubscription > 1.0));
+        let shared_engine = Arc::new(SharedEngine::new(engine, self.cpu_supply));
         control.wake_with(progress_thread::waker(&shared_engine));
         let deliver = move |event| control.deliver(event);
         channel.open(Arc::new(EventForwarder { deliver, list: args.list.clone() }));

@@ -10,6 +10,7 @@ mod config;
 mod context;
 mod error;
 mod info;
+mod memory_probe;
 mod oob;
 mod plugins;
 mod published_id;

@@ -1,6 +1,11 @@
 //! Chooses interfaces by `SOCKET_IFNAME` and `SOCKET_FAMILY`.
 
-use std::net::IpAddr;
+use std::{
+    collections::HashSet,
+    net::{IpAddr, Ipv4Addr},
+};
+
+use crate::MAX_ADDRESSES;
 
 /// Why no interface could be chosen.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -24,6 +29,8 @@ pub struct Interface {
     pub name: String,
     /// The address.
     pub address: IpAddr,
+    /// How many leading bits all the addresses of its subnet share.
+    prefix: u8,
 }
 
 impl Interface {
@@ -32,7 +39,33 @@ impl Interface {
     pub fn all() -> Vec<Self> {
         let all = if_addrs::get_if_addrs().unwrap_or_default().into_iter();
         let usable = all.filter(|i| i.is_oper_up() && !(i.ip().is_ipv6() && i.is_link_local()));
-        usable.map(|i| Self { address: i.ip(), name: i.name }).collect()
+        let prefix = |i: &if_addrs::Interface| match &i.addr {
+            if_addrs::IfAddr::V4(address) => address.prefixlen,
+            if_addrs::IfAddr::V6(address) => address.prefixlen,
+        };
+        usable.map(|i| Self { address: i.ip(), prefix: prefix(&i), name: i.name }).collect()
+    }
+
+    /// Whether `other` is in this address's subnet.
+    pub fn is_on_subnet_of(&self, other: IpAddr) -> bool {
+        let shared_bits = match (self.address, other) {
+            (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
+            (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
+            _ => return false,
+        };
+        shared_bits >= self.prefix.into()
+    }
+
+    /// Whether the name is that of IP over InfiniBand, which NCCL prefers to any other interface.
+    fn is_infiniband(&self) -> bool {
+        self.name.starts_with("ib")
+    }
+
+    /// Whether the name is that of a bridge or a cable to this host's containers or guests.
+    fn is_for_guests(&self) -> bool {
+        const NAMES: [&str; 9] =
+            ["docker", "virbr", "br-", "podman", "cni", "lxcbr", "lxdbr", "veth", "cali"];
+        NAMES.iter().any(|name| self.name.starts_with(name))
     }
 }
 
@@ -50,6 +83,7 @@ fn matches(pattern: &str, name: &str) -> bool {
 }
 
 /// The user's `SOCKET_IFNAME` and `SOCKET_FAMILY`.
+#[derive(Clone, Debug, Default)]
 pub struct InterfaceChoice {
     pattern: Option<String>,
     ipv6: Option<bool>,
@@ -73,6 +107,16 @@ impl InterfaceChoice {
         self.pattern.is_none() && self.ipv6.is_none()
     }
 
+    /// Whether `SOCKET_IFNAME` has a value.
+    pub fn has_pattern(&self) -> bool {
+        self.pattern.is_some()
+    }
+
+    /// Whether `SOCKET_FAMILY` allows the IP version of `address`.
+    pub fn allows_family_of(&self, address: IpAddr) -> bool {
+        self.ipv6.is_none_or(|v6| v6 == address.is_ipv6())
+    }
+
     /// Chooses the interfaces for a rank that its peers contact at `own_address`. If that is a
     /// loopback address, the job is on one host and uses only loopback.
     pub fn for_rank(&self, all: &[Interface], own_address: IpAddr) -> Result<Vec<Interface>> {
@@ -82,18 +126,46 @@ impl InterfaceChoice {
                 return Ok(chosen);
             }
         }
-        let unnamed = || Interface { name: own_address.to_string(), address: own_address };
-        Ok(vec![all.iter().find(|i| i.address == own_address).cloned().unwrap_or_else(unnamed)])
+        let unnamed =
+            || Interface { name: own_address.to_string(), address: own_address, prefix: 0 };
+        let own = all.iter().find(|i| i.address == own_address).cloned().unwrap_or_else(unnamed);
+        // InfiniBand is likely to be faster than the network on which the ranks met.
+        let is_faster =
+            |i: &&Interface| i.is_infiniband() && i.address.is_ipv6() == own_address.is_ipv6();
+        let may_move = !own.is_infiniband() && !own_address.is_loopback();
+        Ok(vec![all.iter().find(is_faster).filter(|_| may_move).cloned().unwrap_or(own)])
     }
 
-    /// The address of the first interface that the settings select, or `default_address` if neither
-    /// setting has a value.
-    pub fn first_address(&self, default_address: IpAddr) -> Result<IpAddr> {
+    /// The addresses that the settings allow and that other hosts may reach, best first.
+    pub fn advertised(&self, all: &[Interface]) -> Vec<IpAddr> {
+        let is_allowed = |i: &&Interface| {
+            !i.address.is_loopback()
+                && self.pattern.as_ref().is_none_or(|pattern| matches(pattern, &i.name))
+                && self.allows_family_of(i.address)
+        };
+        // An interface's further addresses come last, so that they crowd out no other interface.
+        let mut seen = HashSet::new();
+        let mut ranked = Vec::from_iter(all.iter().filter(is_allowed).map(|i| {
+            let is_alias = !seen.insert((&i.name, i.address.is_ipv6()));
+            let is_link_local = matches!(i.address, IpAddr::V4(ip) if ip.is_link_local());
+            let rank = (is_alias, i.is_for_guests(), !i.is_infiniband(), is_link_local);
+            (rank, i.address)
+        }));
+        ranked.sort_by_key(|&(rank, address)| (rank, address.is_ipv6()));
+        ranked.into_iter().map(|(_, address)| address).take(MAX_ADDRESSES).collect()
+    }
+
+    /// The address of the first interface that the settings select, or none if neither setting has
+    /// a value.
+    pub fn first_address(&self) -> Result<Option<IpAddr>> {
         if self.is_default() {
-            Ok(default_address)
-        } else {
-            Ok(self.matching(&Interface::all(), default_address)?[0].address)
+            return Ok(None);
         }
+        let all = Interface::all();
+        let best = [self, &Self::default()]
+            .into_iter()
+            .find_map(|it| it.advertised(&all).first().copied());
+        Ok(Some(self.matching(&all, best.unwrap_or(Ipv4Addr::LOCALHOST.into()))?[0].address))
     }
 
     /// Returns one address for each matching interface, sorted by name. Without a pattern, only the
@@ -104,13 +176,12 @@ impl InterfaceChoice {
             None => all.iter().any(|i| i.name == name && i.address == default_address),
         };
         let mut chosen = all.to_vec();
-        chosen
-            .retain(|i| is_named(&i.name) && self.ipv6.is_none_or(|v6| v6 == i.address.is_ipv6()));
+        chosen.retain(|i| is_named(&i.name) && self.allows_family_of(i.address));
         if chosen.iter().any(|i| !i.address.is_loopback()) {
             chosen.retain(|i| !i.address.is_loopback());
         }
         // Sort by length first, so that eth2 comes before eth10.
-        chosen.sort_by_key(|Interface { name, address }| {
+        chosen.sort_by_key(|Interface { name, address, .. }| {
             (
                 name.len(),
                 name.clone(),
@@ -149,6 +220,30 @@ impl InterfaceChoice {
 mod tests {
     use super::*;
 
+    fn interface(name: &str, ip: &str) -> Interface {
+        Interface { name: name.into(), address: ip.parse().unwrap(), prefix: 24 }
+    }
+
+    #[test]
+    fn infiniband_is_advertised_first_and_bridges_last_and_each_interface_before_any_alias() {
+        let mut all = vec![interface("lo", "127.0.0.1"), interface("docker0", "172.17.0.1")];
+        all.push(interface("eth0", "2001:db8::1"));
+        all.extend((1..40).map(|host| interface("eth0", &format!("192.0.2.{host}"))));
+        all.extend([interface("eth1", "198.51.100.1"), interface("ib0", "203.0.113.1")]);
+        let advertised = |pattern: &str, family: &str| {
+            let setting =
+                |name: &str| Some(if name == "SOCKET_IFNAME" { pattern } else { family }.into());
+            let addresses = InterfaceChoice::new(setting).unwrap().advertised(&all);
+            assert!(addresses.len() <= MAX_ADDRESSES);
+            Vec::from_iter(addresses.iter().take(6).map(ToString::to_string)).join(" ")
+        };
+        let best = "203.0.113.1 192.0.2.1 198.51.100.1 2001:db8::1 172.17.0.1 192.0.2.2";
+        assert_eq!(advertised("", ""), best);
+        assert_eq!(advertised("^eth0,ib", ""), "198.51.100.1 172.17.0.1");
+        assert_eq!(advertised("", "AF_INET6"), "2001:db8::1");
+        assert_eq!(advertised("lo", ""), "");
+    }
+
     /// The chosen addresses, or the error.
     fn choose(pattern: &str, family: &str, own_address: &str) -> String {
         let all = [
@@ -158,8 +253,7 @@ mod tests {
             ("ib0", "192.0.2.20"),
             ("eth1", "2001:db8::1"),
         ];
-        let all =
-            all.map(|(name, ip)| Interface { name: name.into(), address: ip.parse().unwrap() });
+        let all = all.map(|(name, ip)| interface(name, ip));
         let setting =
             |name: &str| Some(if name == "SOCKET_IFNAME" { pattern } else { family }.into());
         match InterfaceChoice::new(setting)

@@ -4,8 +4,10 @@
 
 #![forbid(unsafe_code)]
 
+mod candidates;
 mod interfaces;
 mod ports;
 
+pub use candidates::{HEAD_START, MAX_ADDRESSES, STAGGER, split_off_own};
 pub use interfaces::{Interface, InterfaceChoice, InterfaceError};
 pub use ports::PortRange;

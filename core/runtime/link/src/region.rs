@@ -28,12 +28,14 @@ pub enum RegionKind {
     AccessProbe,
     /// The flags and slots of the FIFOs of the rank's device.
     DeviceFifos,
+    /// A word by which the ranks of a host find out at start-up whether they can share memory.
+    StartUpProbe,
 }
 
 impl RegionKind {
     fn name(self) -> &'static str {
         match self {
-            Self::Segment => "shared memory",
+            Self::Segment | Self::StartUpProbe => "shared memory",
             Self::AccessProbe => "peer access",
             Self::DeviceFifos => "memory that devices share",
         }
@@ -82,7 +84,9 @@ impl RegionHandle {
             RegionKind::Segment | RegionKind::DeviceFifos => created
                 .inspect_err(|why| (transports.warn)(&format!("{why}; using the network instead")))
                 .ok(),
-            RegionKind::AccessProbe => ok_or_log(comm, kind.name(), created),
+            RegionKind::AccessProbe | RegionKind::StartUpProbe => {
+                ok_or_log(comm, kind.name(), created)
+            }
         };
         Ok(region.map(|region| {
             token_word(&region).store(kind.token(comm, comm.rank), Release);
@@ -100,22 +104,34 @@ impl RegionHandle {
         owner: usize,
         size: usize,
     ) -> Result<Option<RegionBox>, Exhausted> {
-        let Some(handle) = handle_from(&self.handle) else { return Ok(None) };
+        Ok(ok_or_log(comm, kind.name(), self.attach_or_explain(comm, kind, owner, size)?))
+    }
+
+    /// As [`Self::attach`], and says why this rank does not share the region.
+    pub fn attach_or_explain(
+        &self,
+        comm: &CommInfo,
+        kind: RegionKind,
+        owner: usize,
+        size: usize,
+    ) -> Result<Result<RegionBox, String>, Exhausted> {
+        let Some(handle) = handle_from(&self.handle) else {
+            return Ok(Err(format!("rank {owner}'s handle is malformed")));
+        };
         let answer = match (self.is_from_shm, &comm.transports.shm, &comm.transports.p2p) {
             (true, Some(shm), _) if shm.name == self.plugin => shm.inner.attach(&handle),
             (false, _, Some(p2p)) if p2p.name == self.plugin => p2p.inner.map(&handle),
-            _ => return Ok(None),
+            _ => return Ok(Err(format!("this rank does not use the plugin {}", self.plugin))),
         };
         let attached = within_limits(answer, size, || check_mapping(size)).map_err(|limit| {
             Exhausted { action: format!("map {size} bytes of a peer's shared memory"), limit }
         })?;
-        let proved = attached.and_then(|region| {
+        Ok(attached.and_then(|region| {
             if token_word(&region).load(Acquire) != kind.token(comm, owner) {
                 return Err(format!("the memory that was mapped is not rank {owner}'s"));
             }
             Ok(region)
-        });
-        Ok(ok_or_log(comm, kind.name(), proved))
+        }))
     }
 }
 

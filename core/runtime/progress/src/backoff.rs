@@ -16,6 +16,21 @@ use crate::sleep::poll_fd;
 const SPIN: Duration = Duration::from_micros(40);
 const YIELD: Duration = Duration::from_millis(2);
 
+/// The shortest sleep, which is what a sleep after [`YIELD`] takes.
+const MIN_SLEEP: Duration = Duration::from_micros(250);
+
+/// Whether a rank's waiting takes CPU time from its peers. Later values are scarcer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum CpuSupply {
+    /// Each rank has a core to itself.
+    #[default]
+    Enough,
+    /// Ranks outnumber cores, so spinning would delay a peer.
+    SharedCores,
+    /// A cgroup's quota is less than the ranks can use. Yielding on an idle core uses it up too.
+    OverQuota,
+}
+
 /// What to do next while nothing moves.
 pub(crate) enum Pause {
     Spin,
@@ -33,11 +48,12 @@ impl Backoff {
     }
 
     /// A sleep is an eighth of the wait so far, so a missed wake-up costs little in proportion.
-    pub(crate) fn next(&mut self, now: Instant, oversubscribed: bool) -> Pause {
+    pub(crate) fn next(&mut self, now: Instant, cpu_supply: CpuSupply) -> Pause {
+        let yield_for = if cpu_supply == CpuSupply::OverQuota { SPIN } else { YIELD };
         match now - *self.0.get_or_insert(now) {
-            waited if waited < SPIN && !oversubscribed => Pause::Spin,
-            waited if waited < YIELD => Pause::Yield,
-            waited => Pause::Sleep((waited / 8).min(Duration::from_millis(10))),
+            waited if waited < SPIN && cpu_supply == CpuSupply::Enough => Pause::Spin,
+            waited if waited < yield_for => Pause::Yield,
+            waited => Pause::Sleep((waited / 8).clamp(MIN_SLEEP, Duration::from_millis(10))),
         }
     }
 }
@@ -88,9 +104,20 @@ mod tests {
     #[test]
     fn a_caller_spins_only_with_a_core_to_itself_and_then_sleeps() {
         let start = Instant::now();
-        assert!(matches!(Backoff::default().next(start, false), Pause::Spin));
+        assert!(matches!(Backoff::default().next(start, CpuSupply::Enough), Pause::Spin));
         let mut oversubscribed = Backoff::default();
-        assert!(matches!(oversubscribed.next(start, true), Pause::Yield));
-        assert!(matches!(oversubscribed.next(start + YIELD, true), Pause::Sleep(_)));
+        assert!(matches!(oversubscribed.next(start, CpuSupply::SharedCores), Pause::Yield));
+        assert!(matches!(
+            oversubscribed.next(start + YIELD, CpuSupply::SharedCores),
+            Pause::Sleep(_)
+        ));
+    }
+
+    #[test]
+    fn a_caller_over_a_quota_sleeps_where_others_would_yield() {
+        let start = Instant::now();
+        let after_spin = |cpu_supply| Backoff(Some(start)).next(start + SPIN, cpu_supply);
+        assert!(matches!(after_spin(CpuSupply::SharedCores), Pause::Yield));
+        assert!(matches!(after_spin(CpuSupply::OverQuota), Pause::Sleep(MIN_SLEEP)));
     }
 }

@@ -21,7 +21,7 @@ mod wait;
 // The model check gives `spin_lock` its own versions of these.
 use std::{sync, thread};
 
-pub use backoff::Backoff;
+pub use backoff::{Backoff, CpuSupply};
 pub use blocking::block_with_progress;
 pub use callbacks::CallbackThread;
 pub use shared_engine::SharedEngine;

@@ -12,6 +12,7 @@ use oxccl_link::WakeSource;
 use oxccl_log::warn;
 
 use crate::{
+    CpuSupply,
     fork_guard::ForkGuard,
     progress_thread::{self, ProgressTask},
     spin_lock::Guard,
@@ -26,14 +27,13 @@ pub struct SharedEngine {
     state: ForkGuard,
     /// Whether the progress thread has this engine on its list.
     is_queued: AtomicBool,
-    /// Whether ranks outnumber cores here, so that spinning would delay a peer.
-    pub(crate) oversubscribed: bool,
+    pub(crate) cpu_supply: CpuSupply,
 }
 
 impl SharedEngine {
-    /// `oversubscribed` says whether ranks outnumber cores here.
-    pub fn new(engine: Engine, oversubscribed: bool) -> Self {
-        Self { state: ForkGuard::new(engine), is_queued: AtomicBool::new(false), oversubscribed }
+    /// `cpu_supply` decides how callers wait.
+    pub fn new(engine: Engine, cpu_supply: CpuSupply) -> Self {
+        Self { state: ForkGuard::new(engine), is_queued: AtomicBool::new(false), cpu_supply }
     }
 
     /// Locks the engine. The guard must be held only briefly.

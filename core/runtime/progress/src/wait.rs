@@ -10,7 +10,7 @@ use std::{
 use oxccl_engine::{Engine, RequestId, Submission};
 
 use crate::{
-    CallResult, SharedEngine,
+    CallResult, CpuSupply, SharedEngine,
     backoff::{Backoff, Pause, WaitSet},
     spin_lock::Guard,
     state::EngineState,
@@ -120,7 +120,7 @@ impl SharedEngine {
         progress: ProgressHook<'_>,
     ) -> CallResult {
         // The fast path: keep the lock and poll, with no clock. Most small calls end here.
-        let mut left = if self.oversubscribed { 1 } else { POLLS * IDLE_POLLS };
+        let mut left = if self.cpu_supply == CpuSupply::Enough { POLLS * IDLE_POLLS } else { 1 };
         while left > 0 {
             left = left.saturating_sub(if state.engine.poll() { IDLE_POLLS } else { 1 });
             if pending.is_over(&mut state.engine) {
@@ -173,8 +173,9 @@ fn wait_while(
     mut next: impl FnMut() -> NextStep,
 ) {
     let CallerGuard(calls) = &mut caller;
-    let oversubscribed = calls.iter().any(|call| call.shared_engine.oversubscribed);
-    let polls = if oversubscribed { 1 } else { POLLS };
+    let cpu_supply =
+        calls.iter().map(|call| call.shared_engine.cpu_supply).max().unwrap_or_default();
+    let polls = if cpu_supply == CpuSupply::Enough { POLLS } else { 1 };
     let mut prepared = None::<WaitSet>;
     loop {
         let mut moved = false;
@@ -208,7 +209,7 @@ fn wait_while(
 
         // Nothing moved. A sleep takes two passes: arm the wake sources, poll again, and then
         // sleep.
-        match (backoff.next(Instant::now(), oversubscribed), wait_set) {
+        match (backoff.next(Instant::now(), cpu_supply), wait_set) {
             (Pause::Spin, _) => hint::spin_loop(),
             (Pause::Sleep(limit), Some(wait_set)) if next == NextStep::MaySleep => {
                 wait_set.sleep(limit)

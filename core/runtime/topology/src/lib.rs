@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod cpu_quota;
 mod file;
 mod location;
 mod notation;

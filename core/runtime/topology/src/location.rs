@@ -5,6 +5,8 @@ use std::{collections::HashMap, fs};
 use rustix::thread::CpuSet;
 use serde::{Deserialize, Serialize};
 
+use crate::cpu_quota::{self, CpuQuota};
+
 /// The host and cores of one rank.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RankLocation {
@@ -13,6 +15,7 @@ pub struct RankLocation {
     boot_id: String,
     /// A bit for each core that the rank may run on.
     cores: Vec<u8>,
+    quotas: Vec<CpuQuota>,
 }
 
 impl RankLocation {
@@ -21,7 +24,8 @@ impl RankLocation {
         let host_name = rustix::system::uname().nodename().to_string_lossy().into();
         let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
-        Self::new(host_name, boot_id, (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)))
+        let allowed = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
+        Self { quotas: cpu_quota::of_this_process(), ..Self::new(host_name, boot_id, allowed) }
     }
 
     pub(crate) fn new(
@@ -34,7 +38,7 @@ impl RankLocation {
             cores.resize(cores.len().max(core / 8 + 1), 0);
             cores[core / 8] |= 1 << (core % 8);
         }
-        Self { host_name, boot_id, cores }
+        Self { host_name, boot_id, cores, quotas: Vec::new() }
     }
 
     /// The host's name.
@@ -55,25 +59,52 @@ impl RankLocation {
         self.cores.iter().zip(mask).all(|(own, allowed)| own & !allowed == 0)
     }
 
-    /// The oversubscription of this rank's machine: ranks of `job` per core, and at least 1. Above
+    /// The oversubscription of this rank's machine: ranks of `job` per CPU, and at least 1. Above
     /// 1, a spinning rank would keep another rank from running.
     pub fn crowding<'a>(&self, job: impl IntoIterator<Item = &'a Self>) -> f64 {
         crowding(job.into_iter().filter(|location| location.boot_id == self.boot_id))
     }
+
+    /// Whether this rank is in a cgroup whose quota would run out if its ranks in `job` all waited
+    /// by polling. The kernel would then stop all of them until the quota's next period.
+    pub fn is_over_quota<'a>(&self, job: impl IntoIterator<Item = &'a Self> + Clone) -> bool {
+        self.quotas.iter().any(|quota| {
+            let shares =
+                |other: &&Self| other.boot_id == self.boot_id && other.quotas.contains(quota);
+            let mut cores = Vec::new();
+            let sharing = job.clone().into_iter().filter(shares);
+            let ranks = sharing.inspect(|other| add_cores(&mut cores, &other.cores)).count();
+            1000 * (ranks as u64).min(count(&cores).into()) > quota.millicpus
+        })
+    }
 }
 
-/// The job's oversubscription: the most ranks per core on any machine, and at least 1.
+fn add_cores(all: &mut Vec<u8>, more: &[u8]) {
+    all.resize(all.len().max(more.len()), 0);
+    all.iter_mut().zip(more).for_each(|(all, more)| *all |= more);
+}
+
+fn count(cores: &[u8]) -> u32 {
+    cores.iter().map(|byte| byte.count_ones()).sum::<u32>().max(1)
+}
+
+/// The job's oversubscription: the most ranks per core on any machine, or per CPU of any cgroup's
+/// quota, and at least 1.
 pub fn crowding<'a>(locations: impl IntoIterator<Item = &'a RankLocation>) -> f64 {
     let mut machines: HashMap<&str, (f64, Vec<u8>)> = HashMap::new();
+    let mut cgroups: HashMap<(&str, u64), (u64, u64)> = HashMap::new();
     for location in locations {
         let (ranks, cores) = machines.entry(&location.boot_id).or_default();
         *ranks += 1.0;
-        cores.resize(cores.len().max(location.cores.len()), 0);
-        cores.iter_mut().zip(&location.cores).for_each(|(all, own)| *all |= own);
+        add_cores(cores, &location.cores);
+        for CpuQuota { cgroup, millicpus } in &location.quotas {
+            cgroups.entry((&location.boot_id, *cgroup)).or_insert((0, *millicpus)).0 += 1;
+        }
     }
-    let count =
-        |cores: &[u8]| f64::from(cores.iter().map(|byte| byte.count_ones()).sum::<u32>().max(1));
-    machines.values().map(|(ranks, cores)| ranks / count(cores)).fold(1.0, f64::max)
+    let by_cores = machines.values().map(|(ranks, cores)| ranks / f64::from(count(cores)));
+    let by_quota =
+        cgroups.values().map(|(ranks, millicpus)| (1000 * ranks) as f64 / *millicpus as f64);
+    by_cores.chain(by_quota).fold(1.0, f64::max)
 }
 
 /// Numbers the hosts from 0 in order of first appearance, and returns each rank's host number.
@@ -110,8 +141,30 @@ mod tests {
         let containers =
             [location("a", "1", &[0, 1]), location("b", "1", &[0, 1]), location("c", "1", &[1])];
         assert_eq!(containers[0].crowding(&containers), 1.5);
-        let here = [RankLocation::here()];
+        let here = [RankLocation { quotas: Vec::new(), ..RankLocation::here() }];
         assert_eq!(here[0].crowding(&here), 1.0);
+    }
+
+    #[test]
+    fn ranks_share_the_quota_of_each_cgroup_that_holds_them() {
+        let rank = |boot_id, quotas: &[(u64, u64)]| RankLocation {
+            quotas: quotas
+                .iter()
+                .map(|&(cgroup, millicpus)| CpuQuota { cgroup, millicpus })
+                .collect(),
+            ..location("a", boot_id, &[0, 1, 2, 3, 4, 5, 6, 7])
+        };
+        let outcome = |job: &[RankLocation]| (job[0].crowding(job), job[0].is_over_quota(job));
+        let in_one = |ranks, millicpus| vec![rank("1", &[(1, millicpus)]); ranks];
+        assert_eq!(outcome(&in_one(4, 2000)), (2.0, true));
+        assert_eq!(outcome(&in_one(4, 4000)), (1.0, false));
+        assert_eq!(outcome(&in_one(1, 500)), (2.0, true));
+        // The cores run out before the quota does.
+        assert_eq!(outcome(&in_one(16, 8000)), (2.0, false));
+        assert_eq!(outcome(&[rank("1", &[(1, 1000)]), rank("1", &[(2, 1000)])]), (1.0, false));
+        assert_eq!(outcome(&[rank("1", &[(1, 1000)]), rank("2", &[(1, 1000)])]), (1.0, false));
+        let siblings = [2, 3].map(|own| rank("1", &[(own, 1000), (1, 1000)]));
+        assert_eq!(outcome(&siblings), (2.0, true));
     }
 
     #[test]

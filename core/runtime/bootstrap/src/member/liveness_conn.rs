@@ -12,13 +12,14 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::AsyncWriteExt;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use crate::handshake::{self, HandshakeError, Identity};
+use crate::endpoint::Endpoint;
+use crate::handshake::{self, HandshakeError};
 use crate::message::Frame;
 use crate::net::Stream;
+use crate::secure_stream::SecureStream;
 use crate::{background, wire};
 
 /// Keeps an idle connection in the tables of firewalls.
@@ -39,28 +40,25 @@ impl LivenessConn {
 
     /// Accepts a connection that opened with [`Frame::LivenessConn`] and the `client`'s own
     /// address.
-    pub(crate) fn accept(stream: Stream, client: SocketAddr) -> LivenessConn {
+    pub(crate) fn accept(mut stream: SecureStream, client: SocketAddr) -> LivenessConn {
         let plain = |address: SocketAddr| (address.ip().to_canonical(), address.port());
-        let is_direct = stream.peer_addr().is_ok_and(|seen| plain(seen) == plain(client));
+        let is_direct = stream.socket().peer_addr().is_ok_and(|seen| plain(seen) == plain(client));
         // If this write fails, the client gives up and connects again.
-        stream.try_write(&wire::encode(&Frame::LivenessConnAccepted { is_direct })).ok();
-        LivenessConn::new(stream, is_direct)
+        stream.try_send_last(&Frame::LivenessConnAccepted { is_direct });
+        LivenessConn::new(stream.into_socket(), is_direct)
     }
 
-    async fn connect(
-        endpoint: (Identity, SocketAddr),
-        rank: u32,
-    ) -> Result<LivenessConn, HandshakeError> {
-        // Wrap the stream before the peer hears what it is for, so that any failure resets it.
-        let mut liveness_conn =
-            LivenessConn::new(endpoint.0.connect(endpoint.1, rank).await?, false);
-        let first_frame = Frame::LivenessConn(liveness_conn.stream.local_addr()?);
-        liveness_conn.stream.write_all(&wire::encode(&first_frame)).await?;
-        let answer = wire::read(&mut liveness_conn.stream, wire::MAX_FRAME).await?;
+    async fn connect(endpoint: &Endpoint, rank: u32) -> Result<LivenessConn, HandshakeError> {
+        let mut stream = endpoint.connect(rank).await?;
+        // Once the peer has heard what the connection is for, any failure must reset it.
+        SockRef::from(stream.socket()).set_linger(Some(Duration::ZERO))?;
+        stream.send(&Frame::LivenessConn(stream.socket().local_addr()?)).await?;
+        let answer = stream.receive(wire::MAX_FRAME).await?;
         let Frame::LivenessConnAccepted { is_direct } = wire::decode(&answer)? else {
             return Err(io::Error::from(io::ErrorKind::ConnectionAborted).into());
         };
-        liveness_conn.is_direct = is_direct;
+        let liveness_conn = LivenessConn::new(stream.into_socket(), is_direct);
+        liveness_conn.reset_on_close(false);
         Ok(liveness_conn)
     }
 
@@ -114,7 +112,7 @@ impl LivenessConns {
 
     /// Starts connecting to the peer's `endpoint` as `rank`, unless a connection exists or is being
     /// made.
-    pub(crate) fn ensure(&mut self, endpoint: impl FnOnce() -> (Identity, SocketAddr), rank: u32) {
+    pub(crate) fn ensure(&mut self, endpoint: impl FnOnce() -> Endpoint, rank: u32) {
         if !self.held.is_empty() || !self.connecting.is_empty() {
             return;
         }
@@ -123,7 +121,7 @@ impl LivenessConns {
             let mut pause = Duration::ZERO;
             loop {
                 if let Ok(Ok(made)) =
-                    timeout(handshake::LIMIT, LivenessConn::connect(endpoint, rank)).await
+                    timeout(handshake::LIMIT, LivenessConn::connect(&endpoint, rank)).await
                 {
                     return made;
                 }
@@ -172,7 +170,7 @@ mod tests {
     use std::net::{Ipv4Addr, TcpListener};
 
     use super::*;
-    use crate::net;
+    use crate::{handshake::Identity, net};
 
     /// What a liveness connection shows after the peer has called `end` on its side. The peer
     /// reported a port that is `port_offset` higher than its real port.
@@ -183,16 +181,18 @@ mod tests {
             let accepted = listener.accept().unwrap().0;
             accepted.set_nonblocking(true).unwrap();
             let accepted = Stream::new(|| tokio::net::TcpStream::from_std(accepted)).unwrap();
-            accepted.writable().await.unwrap();
+            let identity = Identity::of_server(&[1; _]);
+            let (connected, accepted) =
+                tokio::join!(identity.initiate(connected, 0), identity.answer(identity, accepted));
+            let mut connected = connected.unwrap();
 
-            let mut client = connected.local_addr().unwrap();
+            let mut client = connected.socket().local_addr().unwrap();
             client.set_port(client.port().wrapping_add(port_offset));
             let mut own = LivenessConns::default();
             let mut peers = LivenessConns::default();
-            own.add(LivenessConn::accept(accepted, client));
-            let mut liveness_conn = LivenessConn::new(connected, true);
-            wire::read(&mut liveness_conn.stream, wire::MAX_FRAME).await.unwrap();
-            peers.add(liveness_conn);
+            own.add(LivenessConn::accept(accepted.unwrap().1, client));
+            connected.receive(wire::MAX_FRAME).await.unwrap();
+            peers.add(LivenessConn::new(connected.into_socket(), true));
 
             end(peers);
             while !own.held.is_empty() {

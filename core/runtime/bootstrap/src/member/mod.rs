@@ -33,10 +33,10 @@ use self::{
 use crate::{
     Answer, EarlyResponder, Event, EventHandler,
     acceptor::{Acceptor, Incoming},
-    background,
+    background, directory,
     fork::CloseOnFork,
     handshake::{Key, QUERY_CLIENT, SERVER, TABLE_READER},
-    liveness_socket::LivenessSocket,
+    liveness_socket::{self, LivenessSocket},
     message::Frame,
     query::Query,
     rank_table::RankTable,
@@ -54,7 +54,7 @@ type SendFn = fn(&mut State, u64, u32, Vec<u8>);
 /// The handles by which other processes on this host find the rank. They stay open until it has
 /// left.
 pub(crate) struct LocalHandles {
-    pub(crate) _liveness_socket: Option<LivenessSocket>,
+    pub(crate) liveness_socket: Option<LivenessSocket>,
     pub(crate) _directory: Option<CloseOnFork<File>>,
 }
 
@@ -207,6 +207,9 @@ impl Member {
             tokio::select! {
                 () = self.changed.notified() => tokio::task::yield_now().await,
                 incoming = acceptor.next() => peers.answer(incoming).await,
+                client = liveness_socket::accept(handles.liveness_socket.as_ref()) => {
+                    peers.tasks.spawn(directory::serve(client, self.clone()));
+                }
                 Some(_) = queries.join_next() => {}
                 Some(_) = peers.tasks.join_next() => {}
                 () = sleep_until(goodbye_deadline.unwrap_or_else(Instant::now)),
@@ -289,7 +292,7 @@ impl PeerTasks {
         link.send(signal).ok();
     }
 
-    async fn answer(&mut self, incoming: Incoming) {
+    async fn answer(&mut self, mut incoming: Incoming) {
         if incoming.from == SERVER {
             // This is the rank table again, from a rank that replaces this rank's parent in the
             // tree. A rank that is leaving may not have forwarded the table, so it does not
@@ -313,10 +316,14 @@ impl PeerTasks {
         {
             let mut state = self.member.state();
             if state.is_cut_off(incoming.from) {
-                incoming.stream.try_write(&wire::encode(&state.status_frame(incoming.from))).ok();
+                incoming.stream.try_send_last(&state.status_frame(incoming.from));
             } else {
                 state.mark_connected(incoming.from);
                 drop(state);
+                if let Ok(source) = incoming.stream.socket().peer_addr() {
+                    let Member { rank_table, secret, .. } = &*self.member;
+                    rank_table.endpoint(secret, incoming.from).note_source(source);
+                }
                 let signal = match wire::decode(&incoming.first_frame) {
                     Ok(Frame::LivenessConn(caller)) => {
                         Signal::LivenessConn(LivenessConn::accept(incoming.stream, caller))

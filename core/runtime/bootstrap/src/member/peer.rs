@@ -9,7 +9,6 @@ use std::{
 };
 
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
     sync::mpsc::UnboundedReceiver,
     time::{Instant, Interval, MissedTickBehavior, interval_at, sleep, timeout},
 };
@@ -19,8 +18,8 @@ use super::{
     liveness_conn::{Liveness, LivenessConn, LivenessConns},
 };
 use crate::{
-    Gone, background, handshake::Token, liveness_socket, message::Frame, net::Stream, rank_table,
-    state::State, wire,
+    Gone, background, handshake::Token, liveness_socket, message::Frame, rank_table,
+    secure_stream::SecureStream, state::State, wire,
 };
 
 /// How long the higher rank of a pair waits for the lower to connect, when both want a connection.
@@ -38,14 +37,14 @@ pub(crate) enum Signal {
     /// There is something to send, or the peer is gone.
     Wake,
     /// The peer has connected to this rank.
-    Accepted(Stream),
+    Accepted(SecureStream),
     /// The peer has opened a liveness connection.
     LivenessConn(LivenessConn),
 }
 
 enum Connection {
-    Outgoing(Stream),
-    Incoming(Stream),
+    Outgoing(SecureStream),
+    Incoming(SecureStream),
 }
 
 pub(crate) struct PeerTask {
@@ -118,12 +117,12 @@ impl PeerTask {
         let rank = self.member.rank;
         let peer = self.peer;
         let mut pause = self.pause;
-        let (identity, address) = self.member.rank_table.endpoint(&self.member.secret, peer);
+        let endpoint = &self.member.rank_table.endpoint(&self.member.secret, peer);
         let attempt = |pause: Duration| async move {
             if !pause.is_zero() {
                 sleep(pause).await;
             }
-            identity.connect(address, rank).await
+            endpoint.connect(rank).await
         };
         let mut connecting = std::pin::pin!(attempt(pause));
         // The sum of the pauses after refusals. Like `silence`, it is not read from a clock.
@@ -145,12 +144,13 @@ impl PeerTask {
                     oxccl_log::trace!(BOOTSTRAP, rank as usize, "connecting to rank {peer}: {failure}");
                     pause = background::back_off(pause);
                     if failure.is_refusal() {
-                        self.handle_refusal(address, refused_for);
+                        self.handle_refusal(endpoint.address(), refused_for);
                         refused_for += pause;
                     }
                     connecting.set(attempt(pause));
                 }
                 _ = self.heartbeat.tick() => if let Some(limit) = self.count_silence() {
+                    let address = endpoint.address();
                     self.give_up(format!("job rank {rank} could not reach it at {address} for \
                                           {limit:?}"));
                 },
@@ -217,7 +217,7 @@ impl PeerTask {
     }
 
     /// Moves frames until the peer is gone, or until the connection breaks or is replaced.
-    async fn exchange(&mut self, connection: Connection) -> ControlFlow<(), Option<Stream>> {
+    async fn exchange(&mut self, connection: Connection) -> ControlFlow<(), Option<SecureStream>> {
         let rank = self.member.rank;
         let peer = self.peer;
         // When both ends connect at once, the lower rank keeps its own connection and drops the
@@ -229,46 +229,42 @@ impl PeerTask {
                 (stream, false)
             }
         };
-        let (mut reader, mut writer) = stream.split();
-        let mut input = Vec::new();
-        let mut output = Vec::new();
         let mut cursor = 0;
         let mut ack_due = true;
-        let mut writable = true;
+        // Frames may have arrived together with the one that opened the connection.
+        let mut has_input = !stream.plaintext().is_empty();
+        let drop_connection = |error: io::Error| {
+            if matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::Other) {
+                oxccl_log::warn!(
+                    rank as usize,
+                    "dropped a control connection to rank {peer}, and will connect again: {error}"
+                );
+            }
+            Continue(None)
+        };
         while !self.member.state().is_cut_off(peer) {
+            if std::mem::take(&mut has_input) {
+                self.silence = Duration::ZERO;
+                self.pause = Duration::ZERO;
+                keeps_own = false;
+                match self.handle_input(stream.plaintext()) {
+                    Ok(had_messages) => ack_due |= had_messages,
+                    Err(error) => return drop_connection(error),
+                }
+                continue;
+            }
             self.withhold_proof_if_left_out();
             if self.opens_liveness_conn() {
                 self.liveness_conns
                     .ensure(|| self.member.rank_table.endpoint(&self.member.secret, peer), rank);
             }
-            if output.is_empty() {
-                self.fill(&mut output, &mut cursor, std::mem::take(&mut ack_due));
+            if stream.is_flushed() {
+                stream.queue(&self.next_frames(&mut cursor, std::mem::take(&mut ack_due)));
             }
-            input.reserve(1024);
             tokio::select! {
-                read = reader.read_buf(&mut input) => {
-                    if !matches!(read, Ok(1..)) {
-                        return Continue(None);
-                    }
-                    self.silence = Duration::ZERO;
-                    self.pause = Duration::ZERO;
-                    keeps_own = false;
-                    match self.handle_input(&mut input) {
-                        Ok(had_messages) => ack_due |= had_messages,
-                        Err(error) => {
-                            oxccl_log::warn!(
-                                rank as usize,
-                                "dropped a control connection to rank {peer} that \
-                                 sent a malformed frame: {error}"
-                            );
-                            return Continue(None);
-                        }
-                    }
-                }
-                sent = writer.write(&output), if writable && !output.is_empty() => match sent {
-                    Ok(count) => drop(output.drain(..count)),
-                    // Read on to the end: a goodbye may be waiting there.
-                    Err(_) => writable = false,
+                transferred = stream.transfer() => match transferred {
+                    Ok(has_plaintext) => has_input = has_plaintext,
+                    Err(error) => return drop_connection(error),
                 },
                 signal = self.signals.recv() => match signal {
                     Some(Signal::Wake) => {}
@@ -281,7 +277,7 @@ impl PeerTask {
                     ack_due = true;
                     self.liveness_conns.check();
                     if !self.is_neighbour {
-                        output.extend(wire::encode(&Frame::Ping));
+                        stream.queue(&wire::encode(&Frame::Ping));
                     }
                     if let Some(limit) = self.count_silence() {
                         let how = format!("job rank {rank} heard nothing from it for {limit:?}");
@@ -292,12 +288,13 @@ impl PeerTask {
         }
 
         // The peer is gone. If it was declared dead but still runs, this frame tells it so.
-        output.extend(wire::encode(&self.member.state().status_frame(peer)));
-        timeout(LAST_FRAME_TIMEOUT, writer.write_all(&output)).await.ok();
+        stream.queue(&wire::encode(&self.member.state().status_frame(peer)));
+        timeout(LAST_FRAME_TIMEOUT, stream.flush()).await.ok();
         Break(())
     }
 
-    fn fill(&self, output: &mut Vec<u8>, cursor: &mut u64, with_ack: bool) {
+    fn next_frames(&self, cursor: &mut u64, with_ack: bool) -> Vec<u8> {
+        let mut output = Vec::new();
         let state = self.member.state();
         if with_ack {
             output.extend(wire::encode(&state.status_frame(self.peer)));
@@ -307,6 +304,7 @@ impl PeerTask {
         {
             output.extend(wire::encode(&frame));
         }
+        output
     }
 
     /// Handles the complete frames in `input`, and returns whether any needs an acknowledgement.

@@ -26,7 +26,7 @@ pub(crate) fn join_args(rank: u32, size: u32) -> JoinArgs {
         agreed: vec![("ALGO".into(), "ring".into())],
         timeout: Some(LONG),
         peer_timeout: Some(LONG),
-        ports: Default::default(),
+        listen: Default::default(),
         key: None,
         existing_ranks: None,
     }

@@ -151,9 +151,12 @@ fn ranks_join_from_inside_a_tokio_runtime() {
 #[test]
 fn the_minimum_reaches_every_rank() {
     for size in SIZES {
-        let values =
-            each(job_of(size), |job| job.allreduce_min(u64::from(job.rank() ^ 1) + 7, Some(LONG)));
-        assert_eq!(values, vec![Ok(if size == 1 { 8 } else { 7 }); size as usize]);
+        let values = each(job_of(size), |job| {
+            let rank = u64::from(job.rank());
+            job.exchange(Some(LONG)).allreduce_min([(rank ^ 1) + 7, 100 - rank])
+        });
+        let minima = [if size == 1 { 8 } else { 7 }, 101 - u64::from(size)];
+        assert_eq!(values, vec![Ok(minima); size as usize]);
     }
 }
 
@@ -161,12 +164,12 @@ fn the_minimum_reaches_every_rank() {
 fn a_rank_that_gives_no_value_is_named_by_all() {
     let mut jobs = job_of(6);
     drop(jobs.remove(4));
-    for error in each(jobs, |job| job.allreduce_min(0, Some(LONG)).unwrap_err()) {
+    for error in each(jobs, |job| job.exchange(Some(LONG)).allreduce_min([0]).unwrap_err()) {
         assert_says(&error, "rank 4 on host4 left during start-up");
     }
     let mut jobs = job_of(6);
     let _late = [jobs.remove(4), jobs.remove(1)];
-    for error in each(&jobs, |job| job.allreduce_min(0, SHORT).unwrap_err()) {
+    for error in each(&jobs, |job| job.exchange(SHORT).allreduce_min([0]).unwrap_err()) {
         assert_says(&error, "ranks 1, 4 joined, but did not finish starting");
     }
 }

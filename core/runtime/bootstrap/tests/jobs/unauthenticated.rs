@@ -1,7 +1,7 @@
 //! What clients without the secret can do and see.
 
 use std::io::{Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream};
+use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::thread;
 use std::time::Duration;
 
@@ -9,11 +9,13 @@ use oxccl_bootstrap::{Job, JobId, Reach, Rendezvous};
 
 use crate::common::*;
 
-/// Copies one direction of a connection, and returns what passed.
-fn relay(mut from: &TcpStream, mut to: &TcpStream) -> Vec<u8> {
+/// Copies one direction of a connection, and returns what passed. It changes the byte at `flip`.
+fn relay(mut from: &TcpStream, mut to: &TcpStream, flip: Option<usize>) -> Vec<u8> {
     let mut seen = Vec::new();
     let mut buffer = [0; 4096];
     while let Ok(count @ 1..) = from.read(&mut buffer) {
+        let offset = flip.and_then(|at| at.checked_sub(seen.len()));
+        offset.and_then(|at| buffer[..count].get_mut(at)).into_iter().for_each(|byte| *byte ^= 1);
         seen.extend(&buffer[..count]);
         to.write_all(&buffer[..count]).ok();
     }
@@ -47,34 +49,86 @@ fn clients_that_idle_reset_or_send_junk_keep_nobody_out() {
     });
 }
 
+/// The bytes of a client's handshake, and of a listener's.
+const HELLO: usize = 8 + 4 + 48;
+const ANSWER: usize = 8 + 48;
+
+/// A job's id, and a copy of it that leads to a proxy.
+struct Detour {
+    id: JobId,
+    through_proxy: JobId,
+    proxy: TcpListener,
+    server: SocketAddr,
+    secret: [u8; 32],
+}
+
+impl Detour {
+    fn new() -> Detour {
+        let id = JobId::create(Reach::ThisHost, Default::default(), Some(LONG), None).unwrap();
+        let proxy = TcpListener::bind("127.0.0.1:0").unwrap();
+        // After its preamble an id has the addresses, the port, the reach, the secret and a check.
+        let mut bytes = id.to_bytes();
+        let (ips, port, network, secret, check): (Vec<IpAddr>, u16, bool, [u8; 32], [u8; 8]) =
+            postcard::from_bytes(&bytes[8..]).unwrap();
+        let fields = (&ips, proxy.local_addr().unwrap().port(), network, secret, check);
+        postcard::to_slice(&fields, &mut bytes[8..]).unwrap();
+        let through_proxy = JobId::from_bytes(&bytes).unwrap();
+        Detour { id, through_proxy, proxy, server: (ips[0], port).into(), secret }
+    }
+
+    /// Relays one connection, and returns what the client and the server sent.
+    fn relay(&self, flip: Option<usize>) -> Vec<Vec<u8>> {
+        let near = self.proxy.accept().unwrap().0;
+        let far = TcpStream::connect(self.server).unwrap();
+        each([(&near, &far, flip), (&far, &near, None)], |(from, to, flip)| relay(from, to, flip))
+    }
+
+    /// All that the server sends to a client that sends `bytes`.
+    fn answer_to(&self, bytes: &[u8]) -> Vec<u8> {
+        let mut client = TcpStream::connect(self.server).unwrap();
+        client.write_all(bytes).unwrap();
+        let mut answer = Vec::new();
+        client.read_to_end(&mut answer).ok();
+        answer
+    }
+}
+
 #[test]
-fn the_secret_stays_off_the_wire_and_a_recording_admits_nobody() {
-    let id = JobId::create(Reach::ThisHost, Default::default(), Some(LONG), None).unwrap();
-    let proxy = TcpListener::bind("127.0.0.1:0").unwrap();
-    // An id is 12 bytes of header, the address in postcard, the reach, the secret and a check.
-    let bytes = id.to_bytes();
-    let (server, network, secret, check): (std::net::SocketAddr, bool, [u8; 32], [u8; 8]) =
-        postcard::from_bytes(&bytes[12..]).unwrap();
-    let fields =
-        postcard::to_stdvec(&(proxy.local_addr().unwrap(), network, secret, check)).unwrap();
-    let mut detour = [0; 128];
-    let header = [&bytes[..8], &(fields.len() as u32).to_le_bytes(), &fields].concat();
-    detour[..header.len()].copy_from_slice(&header);
-    let detour = JobId::from_bytes(&detour).unwrap();
+fn a_recording_shows_no_request_and_no_secret_and_admits_nobody() {
+    let detour = Detour::new();
+    let id = detour.through_proxy.clone();
+    let joiner = thread::spawn(|| Job::join(Rendezvous::Id(id), join_args(1, 2)).unwrap());
+    let seen = detour.relay(None);
+    assert!(seen[0].len() > HELLO + 1024 && seen[1].len() > ANSWER, "the request was not recorded");
+    for hidden in [&b"host1"[..], b"ALGO", &[1; 8]].into_iter().chain(detour.secret.chunks(8)) {
+        assert!(!seen.iter().any(|seen| contains(seen, hidden)), "{hidden:?}");
+    }
 
-    let joiner = thread::spawn(|| Job::join(Rendezvous::Id(detour), join_args(1, 2)).unwrap());
-    let near = proxy.accept().unwrap().0;
-    let far = TcpStream::connect(server).unwrap();
-    let seen = each([(&near, &far), (&far, &near)], |(from, to)| relay(from, to));
-    assert!(contains(&seen[0], b"host1"), "the join request was not recorded");
-    assert!(!secret.chunks(8).any(|part| seen.iter().any(|seen| contains(seen, part))));
+    // A replay gets a new key, and no reply to the request.
+    let answer = detour.answer_to(&seen[0]);
+    assert!(answer.len() == ANSWER && answer[8..40] != seen[1][8..40]);
 
-    let mut replay = TcpStream::connect(server).unwrap();
-    replay.write_all(&seen[0]).unwrap();
-    let mut answer = [1; 72];
-    replay.read_exact(&mut answer).unwrap();
-    assert_eq!(answer[40..], [0; 32], "the rendezvous server gave its proof");
+    // A client that cannot make the first message gets nothing that depends on the secret.
+    for at in 8..HELLO {
+        let mut hello = seen[0][..HELLO].to_vec();
+        hello[at] ^= 1;
+        assert_eq!(detour.answer_to(&hello)[8..], [0; 48], "byte {at}");
+    }
 
-    let host = Job::join(Rendezvous::Id(id), join_args(0, 2)).unwrap();
+    let host = Job::join(Rendezvous::Id(detour.id), join_args(0, 2)).unwrap();
     assert_eq!(host.ranks(), joiner.join().unwrap().ranks());
+}
+
+#[test]
+fn a_changed_request_is_not_taken_and_the_rank_sends_it_again() {
+    let detour = Detour::new();
+    let id = detour.through_proxy.clone();
+    let joiner = thread::spawn(|| Job::join(Rendezvous::Id(id), join_args(1, 2)).unwrap());
+    for at in [2, 10, 500, 1000] {
+        assert_eq!(detour.relay(Some(HELLO + at))[1].len(), ANSWER, "byte {at} was accepted");
+    }
+    detour.relay(None);
+    let host = Job::join(Rendezvous::Id(detour.id), join_args(0, 2)).unwrap();
+    assert_eq!(host.ranks()[1].peer_info, [1; 1024]);
+    joiner.join().unwrap();
 }

@@ -2,27 +2,37 @@
 //!
 //! An [`Acceptor`] serves all of a rank's listeners on one port. Each listener has a random token,
 //! which its peer sends first. A rank therefore needs one port for any number of links, and the
-//! runtime never sees a connection without a valid token.
+//! runtime never sees a connection without a valid token. A [`Connector`] is the other end. It finds
+//! an address of the listener that works.
+
+mod connector;
 
 use std::{
     collections::{HashMap, VecDeque},
     io::{self, ErrorKind, Read},
-    net::{IpAddr, SocketAddr, TcpStream},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream},
+    os::fd::{AsFd, AsRawFd},
     sync::{Arc, Mutex, Weak},
 };
 
+use oxccl_os::{keep_descriptors_spare, raise_descriptor_limit};
 use rustix::{
     io::Errno,
+    net::SendFlags,
     rand::{GetRandomFlags, getrandom},
 };
 use socket2::{Domain, Socket, Type};
 
-use crate::{Error, PortRange, Result, explain, lock};
+use crate::{Error, Host, PortRange, Result, explain, lock};
 
-pub use oxccl_ip::{Interface, InterfaceChoice, InterfaceError};
+pub use connector::{Connector, Route};
+pub use oxccl_ip::{Interface, InterfaceChoice, InterfaceError, MAX_ADDRESSES};
 
 /// The first bytes that a connection sends, in little-endian order, to select its listener.
 pub type Token = u128;
+
+/// No token has this bit. A client that sets it is sent one byte if its connection is accepted.
+const CONFIRM: Token = 1 << 127;
 
 /// How many connections may be waiting to send a token, beyond one per listener. Past this limit
 /// the oldest is dropped. It is also the most connections that one poll accepts.
@@ -33,6 +43,8 @@ const BACKLOG: i32 = 1024;
 /// Creates listeners that share a port. The port is open only while a listener exists.
 pub struct Acceptor {
     addresses: Vec<IpAddr>,
+    /// Whether one socket serves all the addresses.
+    is_wildcard: bool,
     ports: PortRange,
     shared_port: Mutex<Weak<SharedPort>>,
 }
@@ -40,13 +52,33 @@ pub struct Acceptor {
 impl Acceptor {
     /// Listens on one of `ports`, at the first of `addresses` and at any others that work.
     pub fn new(addresses: Vec<IpAddr>, ports: PortRange) -> Self {
-        Self { addresses, ports, shared_port: Mutex::default() }
+        Self { addresses, is_wildcard: false, ports, shared_port: Mutex::default() }
+    }
+
+    /// Listens at `first`, and wherever else the settings let the job's other hosts reach this rank.
+    /// A job on one host uses `first` alone.
+    pub fn for_rank(host: &Host, first: IpAddr) -> Result<Self> {
+        if first.is_loopback() {
+            return Ok(Self::new(vec![first], host.ports()));
+        }
+        let choice = InterfaceChoice::new(|name| host.setting(name))?;
+        let own =
+            host.address().filter(|&own| !choice.has_pattern() && choice.allows_family_of(own));
+        let mut addresses = vec![first];
+        for address in own.into_iter().chain(choice.advertised(&Interface::all())) {
+            if !addresses.contains(&address) && addresses.len() < MAX_ADDRESSES {
+                addresses.push(address);
+            }
+        }
+        let is_wildcard = !choice.has_pattern() && addresses.len() > 1;
+        Ok(Self { is_wildcard, ..Self::new(addresses, host.ports()) })
     }
 
     /// Creates a listener with a new token.
     pub fn listen(&self) -> Result<TokenListener> {
         let mut latest = lock(&self.shared_port);
-        let open = || SharedPort::open(&self.addresses, self.ports).map(Arc::new);
+        let open = if self.is_wildcard { SharedPort::open_wildcard } else { SharedPort::open };
+        let open = || open(&self.addresses, self.ports).map(Arc::new);
         let shared_port = latest.upgrade().map_or_else(open, Ok)?;
         *latest = Arc::downgrade(&shared_port);
         TokenListener::at(shared_port)
@@ -64,11 +96,31 @@ pub fn connect(place: SocketAddr, source: Option<IpAddr>) -> io::Result<TcpStrea
 }
 
 fn socket(address: SocketAddr) -> io::Result<Socket> {
-    Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
+    let open = || Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None);
+    with_room(open)
+}
+
+/// Opens a socket, and raises the soft limit on descriptors if that is reached or near.
+fn with_room(open: impl Fn() -> io::Result<Socket>) -> io::Result<Socket> {
+    let socket = match open() {
+        Err(e) if Errno::from_io_error(&e) == Some(Errno::MFILE) && raise_descriptor_limit(0) => {
+            open()
+        }
+        opened => opened,
+    }?;
+    keep_descriptors_spare(socket.as_raw_fd());
+    Ok(socket)
+}
+
+/// Writes without raising `SIGPIPE`.
+fn send(socket: impl AsFd, bytes: &[u8]) -> io::Result<usize> {
+    Ok(rustix::net::send(socket, bytes, SendFlags::NOSIGNAL)?)
 }
 
 struct SharedPort {
     sockets: Vec<(Socket, SocketAddr)>,
+    /// Where peers may connect, best first.
+    places: Vec<SocketAddr>,
     pending: Mutex<PendingAccepts>,
 }
 
@@ -86,6 +138,9 @@ fn listen(address: IpAddr, ports: PortRange) -> io::Result<(Socket, SocketAddr)>
         let address = SocketAddr::new(address, port);
         let socket = socket(address)?;
         socket.set_reuse_address(port != 0)?;
+        if address.ip() == Ipv6Addr::UNSPECIFIED {
+            socket.set_only_v6(false)?;
+        }
         socket.bind(&address.into())?;
         socket.listen(BACKLOG)?;
         let bound = socket.local_addr()?.as_socket().ok_or(ErrorKind::AddrNotAvailable)?;
@@ -101,7 +156,21 @@ impl SharedPort {
         let failed = |e| Error::new(format!("cannot listen on {first}: {}", explain(e)));
         let first = listen(first, ports).map_err(failed)?;
         let others = others.iter().flat_map(|&address| listen(address, ports));
-        Ok(Self { sockets: [first].into_iter().chain(others).collect(), pending: Mutex::default() })
+        let sockets = Vec::from_iter([first].into_iter().chain(others));
+        let places = sockets.iter().map(|socket| socket.1).collect();
+        Ok(Self { sockets, places, pending: Mutex::default() })
+    }
+
+    /// Serves all the `addresses` with one socket, so that they cost one port.
+    fn open_wildcard(addresses: &[IpAddr], ports: PortRange) -> Result<Self> {
+        let any = match addresses.iter().any(IpAddr::is_ipv6) {
+            true => IpAddr::from(Ipv6Addr::UNSPECIFIED),
+            false => Ipv4Addr::UNSPECIFIED.into(),
+        };
+        let mut shared_port = Self::open(&[any], ports)?;
+        let port = shared_port.places[0].port();
+        shared_port.places = addresses.iter().map(|&address| (address, port).into()).collect();
+        Ok(shared_port)
     }
 
     /// Accepts new connections, and hands each connection that has sent a token to its listener.
@@ -109,8 +178,8 @@ impl SharedPort {
         pending.polls += 1;
         for (socket, _) in &self.sockets {
             for _ in 0..MAX_UNIDENTIFIED {
-                match socket.accept() {
-                    Ok((socket, _)) => {
+                match with_room(|| Ok(socket.accept()?.0)) {
+                    Ok(socket) => {
                         socket.set_nonblocking(true)?;
                         pending.unidentified.push_back((socket, Vec::new()));
                     }
@@ -127,9 +196,12 @@ impl SharedPort {
                     pending.unidentified.push_back((socket, sent))
                 }
                 _ => {
-                    let token = sent.try_into().map(Token::from_le_bytes).ok();
-                    if let Some(place) = token.and_then(|token| pending.expected.get_mut(&token)) {
-                        place.get_or_insert(socket);
+                    let Ok(token) = sent.try_into().map(Token::from_le_bytes) else { continue };
+                    let confirm = || send(&socket, &[1]).is_ok();
+                    if let Some(place @ None) = pending.expected.get_mut(&(token & !CONFIRM))
+                        && (token & CONFIRM == 0 || confirm())
+                    {
+                        *place = Some(socket);
                     }
                 }
             }
@@ -155,7 +227,7 @@ impl TokenListener {
         let mut token = [0; size_of::<Token>()];
         // Reads of up to 256 bytes are never cut short.
         getrandom(&mut token[..], GetRandomFlags::empty()).map_err(io::Error::from)?;
-        let token = Token::from_le_bytes(token);
+        let token = Token::from_le_bytes(token) & !CONFIRM;
         let mut pending = lock(&shared_port.pending);
         pending.expected.insert(token, None);
         let polls = pending.polls;
@@ -170,7 +242,7 @@ impl TokenListener {
 
     /// The addresses to which the peer may connect, best first. There is at least one.
     pub fn places(&self) -> Vec<SocketAddr> {
-        self.shared_port.sockets.iter().map(|socket| socket.1).collect()
+        self.shared_port.places.clone()
     }
 
     /// Returns the connection that has sent the token, if it has arrived. It does not block.

@@ -1,17 +1,17 @@
 //! The address that a listener gives to its peer.
 
-use std::{
-    fmt,
-    net::{IpAddr, SocketAddr},
-};
+use std::{fmt, net::SocketAddr};
 
-use oxccl_sdk::{Error, Result, tcp::Token};
+use oxccl_sdk::{
+    Error, Result,
+    tcp::{MAX_ADDRESSES, Token},
+};
 
 /// Encoded as text: the token in hexadecimal, then each endpoint, separated by spaces.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct ListenerAddress {
     pub(crate) token: Token,
-    /// One endpoint for each IP version that the listener has, best first.
+    /// The listener's addresses, best first.
     pub(crate) endpoints: Vec<SocketAddr>,
 }
 
@@ -19,22 +19,12 @@ impl ListenerAddress {
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self> {
         let parse = || {
             let (token, endpoints) = str::from_utf8(bytes).ok()?.split_once(' ')?;
-            let endpoints = endpoints.splitn(2, ' ').map(|endpoint| endpoint.parse().ok());
+            let endpoints =
+                endpoints.splitn(MAX_ADDRESSES, ' ').map(|endpoint| endpoint.parse().ok());
             let endpoints = endpoints.collect::<Option<_>>()?;
             Some(Self { token: Token::from_str_radix(token, 16).ok()?, endpoints })
         };
         parse().ok_or_else(|| Error::new("a peer's address is malformed"))
-    }
-
-    /// Chooses the endpoint to connect to from an interface with the addresses `own`, and the
-    /// source address of the same IP version, if there is one.
-    pub(crate) fn route_from(&self, own: &[IpAddr]) -> (SocketAddr, Option<IpAddr>) {
-        let route = |&from: &IpAddr| {
-            let endpoint =
-                self.endpoints.iter().find(|endpoint| endpoint.is_ipv6() == from.is_ipv6())?;
-            Some((*endpoint, Some(from)))
-        };
-        own.iter().find_map(route).unwrap_or((self.endpoints[0], None))
     }
 }
 
@@ -49,28 +39,18 @@ impl fmt::Display for ListenerAddress {
 #[cfg(any(fuzzing, test))]
 pub fn fuzz_socket_address(bytes: &[u8]) {
     if let Ok(address) = ListenerAddress::parse(bytes) {
-        assert!(address.endpoints.contains(&address.route_from(&[]).0));
+        assert!((1..=MAX_ADDRESSES).contains(&address.endpoints.len()));
         assert_eq!(ListenerAddress::parse(address.to_string().as_bytes()), Ok(address));
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::net::IpAddr;
+
     use proptest::{prelude::*, sample::Index, test_runner::RngSeed};
 
     use super::*;
-
-    #[test]
-    fn a_rank_connects_by_its_own_version_of_ip_where_the_peer_has_it() {
-        let dual = ListenerAddress::parse(b"1 [2001:db8::1]:7 192.0.2.1:8").unwrap();
-        let four = "192.0.2.2".parse().unwrap();
-        let six = "2001:db8::2".parse().unwrap();
-        assert_eq!(dual.route_from(&[four]), (dual.endpoints[1], Some(four)));
-        assert_eq!(dual.route_from(&[six, four]), (dual.endpoints[0], Some(six)));
-        let plain = ListenerAddress::parse(b"1 192.0.2.1:8").unwrap();
-        assert_eq!(plain.route_from(&[six, four]), (plain.endpoints[0], Some(four)));
-        assert_eq!(plain.route_from(&[six]), (plain.endpoints[0], None));
-    }
 
     proptest! {
         #![proptest_config(ProptestConfig {
@@ -82,7 +62,7 @@ mod tests {
         #[test]
         fn addresses_round_trip_and_corrupt_ones_are_handled(
             token: Token,
-            endpoints in prop::collection::vec(any::<(IpAddr, u16)>(), 1..=2),
+            endpoints in prop::collection::vec(any::<(IpAddr, u16)>(), 1..=MAX_ADDRESSES),
             (at, byte) in any::<(Index, u8)>(),
         ) {
             let address = ListenerAddress { token, endpoints: endpoints.into_iter().map(Into::into).collect() };

@@ -10,12 +10,12 @@
 mod address;
 mod stream;
 
-use std::{fs, net::IpAddr, path::Path};
+use std::{fs, net::SocketAddr, path::Path};
 
 use oxccl_sdk::{
-    Connection, Error, Host, Listener, Net, NetDevice, NetProperties, Plugin, Result,
-    StreamConnection, explain,
-    tcp::{self, Acceptor, Interface, InterfaceChoice, TokenListener},
+    Connection, Error, Host, Listener, LogLevel, Net, NetDevice, NetProperties, Plugin, Result,
+    StreamConnection,
+    tcp::{Acceptor, Connector, Interface, InterfaceChoice, Route, TokenListener},
 };
 
 use crate::{address::ListenerAddress, stream::TcpStream};
@@ -24,37 +24,61 @@ use crate::{address::ListenerAddress, stream::TcpStream};
 pub use crate::address::fuzz_socket_address;
 
 struct Adapter {
-    name: String,
-    /// The chosen address, then an address of the other IP version, for peers that have only that.
-    addresses: Vec<IpAddr>,
+    interface: Interface,
     acceptor: Acceptor,
 }
 
 struct Tcp {
     adapters: Vec<Adapter>,
-    /// Whether the user chose the interfaces. Otherwise routing picks a connection's source
-    /// address.
-    binds_source: bool,
+    choice: InterfaceChoice,
+    /// Each address of the interfaces that the user chose. With no such choice there is none, and
+    /// routing picks a connection's source address.
+    sources: Vec<Interface>,
+    host: Host,
 }
 
 fn start(host: &Host) -> Result<Box<dyn Net>> {
     let address = host.address().ok_or_else(|| Error::new("this rank has no IP address"))?;
     let choice = InterfaceChoice::new(|name| host.setting(name))?;
     let all = Interface::all();
-    let adapter = |chosen: Interface| {
-        let addresses =
-            Vec::from_iter([chosen.address].into_iter().chain(choice.twin(&all, &chosen)));
-        Adapter {
-            name: chosen.name,
-            acceptor: Acceptor::new(addresses.clone(), host.ports()),
-            addresses,
-        }
-    };
-    let adapters = choice.for_rank(&all, address)?.into_iter().map(adapter).collect();
-    Ok(Box::new(Tcp { adapters, binds_source: !choice.is_default() }))
+    let mut adapters = Vec::new();
+    let mut sources = Vec::new();
+    for interface in choice.for_rank(&all, address)? {
+        let acceptor = if choice.has_pattern() {
+            // Each adapter keeps to its interface. The twin serves peers of the other IP version.
+            let twin = choice.twin(&all, &interface);
+            sources.push(interface.clone());
+            sources.extend(all.iter().find(|other| Some(other.address) == twin).cloned());
+            Acceptor::new([interface.address].into_iter().chain(twin).collect(), host.ports())
+        } else {
+            Acceptor::for_rank(host, interface.address)?
+        };
+        adapters.push(Adapter { interface, acceptor });
+    }
+    Ok(Box::new(Tcp { adapters, choice, sources, host: host.clone() }))
 }
 
-fn describe(interface: &Adapter) -> NetDevice {
+impl Tcp {
+    /// The routes from `adapter` to a listener at `places`, best first.
+    fn routes(&self, adapter: &Adapter, mut places: Vec<SocketAddr>) -> Vec<Route> {
+        if self.sources.is_empty() {
+            // A job on one host stays on its loopback address, whatever the settings.
+            places.retain(|it| it.ip().is_loopback() || self.choice.allows_family_of(it.ip()));
+            return Route::to_each(&places);
+        }
+        // The hosts may name or order their interfaces differently, so any chosen interface may be
+        // the one that reaches the listener. One on the listener's subnet is the most likely.
+        let pairs = self.sources.iter().flat_map(|from| places.iter().map(move |to| (from, *to)));
+        let mut pairs =
+            Vec::from_iter(pairs.filter(|(from, to)| from.address.is_ipv6() == to.is_ipv6()));
+        pairs.sort_by_key(|(from, to)| {
+            (!from.is_on_subnet_of(to.ip()), from.name != adapter.interface.name)
+        });
+        pairs.into_iter().map(|(from, place)| Route { place, source: Some(from.address) }).collect()
+    }
+}
+
+fn describe(interface: &Interface) -> NetDevice {
     let sysfs = Path::new("/sys/class/net").join(&interface.name);
     let mut device = NetDevice::new(&interface.name);
     if let Ok(path) = fs::canonicalize(sysfs.join("device")) {
@@ -75,7 +99,7 @@ impl Net for Tcp {
     }
 
     fn devices(&self) -> Result<Vec<NetDevice>> {
-        Ok(self.adapters.iter().map(describe).collect())
+        Ok(self.adapters.iter().map(|adapter| describe(&adapter.interface)).collect())
     }
 
     fn listen(&self, device: usize) -> Result<Box<dyn Listener>> {
@@ -83,15 +107,20 @@ impl Net for Tcp {
     }
 
     fn connect(&self, device: usize, address: &[u8]) -> Result<Box<dyn Connection>> {
-        let address = ListenerAddress::parse(address)?;
-        let own = &self.adapters[device].addresses;
-        let (endpoint, source) = address.route_from(own);
-        let socket = tcp::connect(endpoint, self.binds_source.then(|| source.unwrap_or(own[0])));
-        let stream = socket
-            .and_then(|socket| TcpStream::new(socket.into(), Some((endpoint, address.token))));
-        let failed =
-            |e| Error::new(format!("cannot connect to {endpoint} from {}: {}", own[0], explain(e)));
-        Ok(Box::new(StreamConnection::new(stream.map_err(failed)?)))
+        let ListenerAddress { token, endpoints } = ListenerAddress::parse(address)?;
+        let routes = self.routes(&self.adapters[device], endpoints);
+        let best = routes.first().copied();
+        let host = self.host.clone();
+        let on_connected = move |route: Route| {
+            if let Some(best) = best.filter(|best| *best != route) {
+                host.log(LogLevel::INFO, &format!("connected to {route}, and not to {best}"));
+            }
+        };
+        let stream = TcpStream::Connecting(Box::new((
+            Connector::new(routes, token)?,
+            Box::new(on_connected),
+        )));
+        Ok(Box::new(StreamConnection::new(stream)))
     }
 }
 
@@ -104,7 +133,7 @@ impl Listener for TcpListener {
 
     fn accept(&mut self) -> Result<Option<Box<dyn Connection>>> {
         let Some(socket) = self.0.accept()? else { return Ok(None) };
-        Ok(Some(Box::new(StreamConnection::new(TcpStream::new(socket.into(), None)?))))
+        Ok(Some(Box::new(StreamConnection::new(TcpStream::connected(socket)?))))
     }
 }
 

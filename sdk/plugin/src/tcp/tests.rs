@@ -64,3 +64,37 @@ fn an_exhausted_port_range_is_named() {
     let error = SharedPort::open(&[Ipv4Addr::LOCALHOST.into()], range).err().unwrap();
     assert!(error.to_string().contains("OXCCL_PORT_RANGE"), "{error}");
 }
+
+#[test]
+fn a_connector_passes_over_routes_that_refuse_stay_silent_or_lead_to_another_listener() {
+    let [mut wanted, mut other] =
+        [(); 2].map(|()| TokenListener::at(shared_port(PortRange::default())).unwrap());
+    let silent = net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let bound = socket(wanted.places()[0]).unwrap();
+    bound.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into()).unwrap();
+    let refusing = bound.local_addr().unwrap().as_socket().unwrap();
+    let [right, wrong] = [wanted.places()[0], other.places()[0]];
+    let token = wanted.token;
+    let mut accepted = Vec::new();
+    let mut run = |places: &[SocketAddr]| -> Result<(TcpStream, Route)> {
+        let mut connector = Connector::new(Route::to_each(places), token)?;
+        loop {
+            assert!(other.accept().unwrap().is_none());
+            accepted.extend(wanted.accept().unwrap());
+            if let Some(connection) = connector.poll()? {
+                return Ok(connection);
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    };
+
+    let error = run(&[refusing, wrong]).unwrap_err().to_string();
+    assert!(error.contains(&format!("{refusing}: Connection refused")), "{error}");
+    assert!(error.contains(&format!("{wrong}: the peer does not listen there")), "{error}");
+
+    let (mut stream, route) = run(&[refusing, wrong, silent.local_addr().unwrap(), right]).unwrap();
+    assert_eq!((route.place, accepted.len()), (right, 1));
+    // Neither end is left with a byte of the exchange.
+    assert_eq!(stream.read(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
+    assert_eq!(accepted[0].read(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
+}

@@ -1,6 +1,9 @@
 //! Jobs across hosts.
 
+mod addresses;
+mod containers;
 mod data_links;
+mod failed_starts;
 mod partitions;
 
 use std::{env, fs, process::Command};
@@ -68,7 +71,7 @@ fn growing_sends_no_secret_in_the_clear() {
         return Cluster::new(&["ash", "birch"], ipv4).launch(&[0, 1], "192.0.2.1");
     }
     const PLAIN: [u8; 16] = *b"sent as it is...";
-    let config = common::config();
+    let config = common::config().set("ENCRYPT", "0");
     let world = config.init().unwrap();
     world.barrier().unwrap();
     let captured = capture_packets();
@@ -83,6 +86,31 @@ fn growing_sends_no_secret_in_the_clear() {
         assert!(!was_sent(&id.to_bytes()[24..48]), "the secret was sent");
     }
     grown.barrier().unwrap();
+}
+
+#[test]
+fn a_capture_shows_nothing_of_the_control_connections_even_if_data_is_not_encrypted() {
+    const HOSTS: [&str; 2] = ["the-first-host", "the-second-host"];
+    if !is_rank() {
+        return Cluster::new(&HOSTS, ipv4).launch(&[0, 1], "192.0.2.1");
+    }
+    let config = common::config().set("ENCRYPT", "0");
+    // Both hosts are capturing when this job has started.
+    let captured = capture_packets();
+    drop(config.init().unwrap());
+    let world = config.init().unwrap();
+    world.barrier().unwrap();
+    assert_eq!(oxccl_context::JobStatus::of_processes(None).unwrap().len(), 1);
+    world.barrier().unwrap();
+    let packets = captured();
+    let count =
+        |text: &str| packets.windows(text.len()).filter(|sent| *sent == text.as_bytes()).count();
+    assert!(count("oxccl\0") >= 6, "the capture is incomplete");
+    // The join request, the rank table, a link's addresses and a status would show these.
+    let key = env::var("OXCCL_JOB_KEY").unwrap();
+    for text in [HOSTS[0], HOSTS[1], "OXCCL_CHECKSUM", "192.0.2.1:", "socket", "barrier", &key] {
+        assert_eq!(count(text), 0, "{text}");
+    }
 }
 
 #[test]
@@ -121,15 +149,7 @@ fn launch_with_rails(placement: &[usize]) {
     cluster.add_network("rail0", |host| format!("198.51.100.{}/24", host + 1));
     cluster.add_network("rail1", |host| format!("203.0.113.{}/24", host + 1));
     cluster.add_network("cut0", |host| format!("10.0.{host}.1/24"));
-    // The kernel marks an interface as running a moment after it is brought up.
-    for host in 0..2 {
-        let words = [cluster.enter(host), ["ip", "link"].map(String::from).into()].concat();
-        let is_running = || {
-            let links = Command::new(&words[0]).args(&words[1..]).output().unwrap().stdout;
-            String::from_utf8(links).unwrap().matches("state UP").count() == 4
-        };
-        assert!((0..2000).any(|_| is_running()), "the interfaces did not come up");
-    }
+    (0..2).for_each(|host| addresses::await_running(&cluster, host, 4));
     cluster.launch(placement, "192.0.2.1");
 }
 

@@ -3,12 +3,13 @@
 use std::{fs, os::fd::AsRawFd, thread};
 
 use oxccl::ErrorKind;
-use rustix::process::{Resource, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::processes::{config, given, start_ranks};
 use crate::{
-    common::is_rank,
+    common::{self, TestTransport, is_rank},
     processes::{pause, report_checkpoint},
+    support::assert_usable,
 };
 
 /// Lets this process open only so many more descriptors, and returns its new limit.
@@ -17,10 +18,39 @@ fn leave_spare(spare: usize) -> usize {
     let fillers = Vec::from_iter((0..16).map(|_| fs::File::open("/dev/null").unwrap()));
     std::mem::forget(fillers);
     let limit = fs::File::open("/dev/null").unwrap().as_raw_fd() as usize + spare;
-    let mut limits = getrlimit(Resource::Nofile);
-    limits.current = Some(limit as u64);
-    setrlimit(Resource::Nofile, limits).unwrap();
+    let both = Some(limit as u64);
+    setrlimit(Resource::Nofile, Rlimit { current: both, maximum: both }).unwrap();
     limit
+}
+
+#[test]
+fn the_soft_limit_is_raised_when_it_is_near_and_only_then() {
+    let soft_limit = || getrlimit(Resource::Nofile).current.unwrap();
+    let set = |soft| {
+        setrlimit(Resource::Nofile, Rlimit { current: Some(soft), ..getrlimit(Resource::Nofile) })
+            .unwrap()
+    };
+    common::processes(3, || {
+        for transport in [TestTransport::Both, TestTransport::Socket] {
+            set(1024);
+            assert_usable(&transport.config(false).init().unwrap());
+            assert_eq!(soft_limit(), 1024);
+
+            // None is free when the job starts, when its links are made, and for a shared buffer.
+            let use_all = || set(fs::File::open("/dev/null").unwrap().as_raw_fd() as u64);
+            let config = transport.config(false);
+            use_all();
+            let world = config.init().unwrap();
+            use_all();
+            assert_usable(&world);
+            if transport == TestTransport::Both {
+                use_all();
+                let buffers =
+                    Vec::from_iter((0..300).map(|_| oxccl::SharedBuffer::<u8>::zeroed(1).unwrap()));
+                assert!(soft_limit() > buffers.len() as u64 + 100);
+            }
+        }
+    });
 }
 
 /// The spares cover each step: the listeners, registering, the rank table, and the neighbours.

@@ -1,9 +1,9 @@
 //! A rank runs out of memory or descriptors: every rank gets an error that names the limit.
 
-use std::{env, fs, os::fd::IntoRawFd};
+use std::{env, fs};
 
 use oxccl::{Communicator, Config, ErrorKind, Result, SharedBuffer, Sum};
-use rustix::process::{Resource, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::{
     common::{TestTransport, assert_passed, is_rank, outputs, ranks},
@@ -43,7 +43,7 @@ fn warm_up(world: &Communicator) -> Communicator {
 
 /// Has `lower` take effect before either rank's first call on `world`, whose links the other rank's
 /// progress thread would otherwise help to make in time.
-fn before_any_link(world: &Communicator, lower: impl FnOnce() -> LoweredLimit) -> LoweredLimit {
+fn before_any_link<T>(world: &Communicator, lower: impl FnOnce() -> T) -> T {
     let other = world.duplicate().unwrap();
     other.barrier().unwrap();
     let lowered = lower();
@@ -74,17 +74,21 @@ impl LoweredLimit {
         Self::leaving_free(world, Resource::As, "VmSize:", mebibytes)
     }
 
-    /// Leaves none of 100 descriptors free.
-    fn descriptors(world: &Communicator) -> Self {
-        while fs::File::open("/dev/null").unwrap().into_raw_fd() < 99 {}
-        Self::to(world, Resource::Nofile, 100)
-    }
-
     fn set(&self, current: Option<u64>) {
         let mut limit = getrlimit(self.0);
         limit.current = current;
         setrlimit(self.0, limit).unwrap();
     }
+}
+
+/// Leaves rank 1 none of 100 descriptors free, until the result is dropped. The hard limit stays
+/// there, since oxccl would raise a soft one.
+fn use_all_descriptors(world: &Communicator) -> Vec<fs::File> {
+    if world.rank() != 1 {
+        return Vec::new();
+    }
+    setrlimit(Resource::Nofile, Rlimit { current: Some(100), maximum: Some(100) }).unwrap();
+    std::iter::from_fn(|| fs::File::open("/dev/null").ok()).collect()
 }
 
 impl Drop for LoweredLimit {
@@ -148,7 +152,7 @@ fn no_descriptor_for_a_link_fails_the_call() {
     in_processes(
         &[TestTransport::Both, TestTransport::Socket].map(|it| it.config(false)),
         |world| {
-            let _limit = before_any_link(world, || LoweredLimit::descriptors(world));
+            let _limit = before_any_link(world, || use_all_descriptors(world));
             assert_exhausted(world, world.barrier(), &["(ulimit -n) is 100"]);
         },
     );
@@ -160,7 +164,7 @@ fn a_shared_link_that_could_not_be_made_fails_no_later_communicator() {
         &[TestTransport::Both, TestTransport::Socket].map(|it| it.config(false)),
         |world| {
             assert_usable(world);
-            let limit = LoweredLimit::descriptors(world);
+            let limit = use_all_descriptors(world);
             let first = world.duplicate().unwrap();
             world.barrier().unwrap();
             assert_exhausted(&first, first.barrier(), &["(ulimit -n) is 100"]);

@@ -10,6 +10,7 @@ pub mod fuzz;
 mod id_token;
 mod local_store;
 mod nesting;
+mod open_mpi;
 mod pmi;
 mod pmix;
 mod slurm;

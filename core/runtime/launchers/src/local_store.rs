@@ -6,7 +6,7 @@
 use std::{
     io::{self, ErrorKind, Read, Write},
     os::{
-        fd::AsRawFd,
+        fd::{AsFd, AsRawFd},
         linux::net::SocketAddrExt,
         unix::net::{SocketAddr, UnixListener, UnixStream},
     },
@@ -108,14 +108,7 @@ fn read_value(mut server: UnixStream, deadline: Deadline) -> io::Result<Vec<u8>>
 }
 
 fn is_own_user(peer: &UnixStream) -> bool {
-    let mut credentials = libc::ucred { pid: 0, uid: !0, gid: !0 };
-    let place = (&raw mut credentials).cast();
-    let mut size = size_of::<libc::ucred>() as libc::socklen_t;
-    // SAFETY: `SO_PEERCRED` writes a `ucred`, and `place` and `size` describe one.
-    unsafe {
-        libc::getsockopt(peer.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, place, &mut size)
-    };
-    credentials.uid == geteuid().as_raw()
+    oxccl_os::peer_of_own_user(peer.as_fd()).is_some()
 }
 
 impl Store for LocalStore {

@@ -141,6 +141,10 @@ impl Pmi {
 }
 
 impl Store for Pmi {
+    fn may_be_stale(&self) -> bool {
+        false
+    }
+
     fn publish(&mut self, key: &str, value: &[u8]) -> io::Result<()> {
         self.exchange(key, Some(value), Deadline::after(self.timeout)).map(drop)
     }

@@ -16,7 +16,10 @@ use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW, Symbol};
 use oxccl_bootstrap::Store;
 
 use crate::{
-    Launch, LaunchOptions, Launcher, RendezvousMethod, Result, local_store::rendezvous_name,
+    Launch, LaunchOptions, Launcher, RendezvousMethod, Result,
+    local_store::rendezvous_name,
+    open_mpi, slurm,
+    variables::{is_set, optional},
 };
 
 pub(crate) const LAUNCHER: Launcher =
@@ -83,15 +86,35 @@ struct Pmix {
 }
 
 fn read(options: &LaunchOptions) -> Result<Launch> {
-    let start = || -> io::Result<_> {
-        let pmix = Pmix::start(options.timeout)?;
-        Ok((pmix.count(c"pmix.job.size")?, pmix.count(c"pmix.local.size")?, pmix))
+    let failed = |error| format!("cannot reach the launcher by PMIx: {error}");
+    let pmix = match Pmix::start(options.timeout) {
+        Ok(pmix) => pmix,
+        Err(error) => return read_without_pmix(options, &failed(error)),
     };
-    let (size, here, pmix) =
-        start().map_err(|e| format!("cannot reach the launcher by PMIx: {e}"))?;
+    let size = pmix.count(c"pmix.job.size").map_err(failed)?;
+    let here = pmix.count(c"pmix.local.size").map_err(failed)?;
     Launch::new("PMIx", (pmix.own.rank as usize, size), here == size, || {
         Ok(RendezvousMethod::Store(Box::new(pmix)))
     })
+}
+
+/// Falls back on the variables of the launcher that offered PMIx, which has failed for the reason
+/// `why`.
+fn read_without_pmix(options: &LaunchOptions, why: &str) -> Result<Launch> {
+    // `mpirun` starts its daemons with `srun`, so its ranks have Slurm's variables too.
+    let rank = optional::<usize>("PMIX_RANK")?;
+    let (launch, advice) = if rank.is_some() && optional(open_mpi::RANK)? == rank {
+        (open_mpi::read(options), "")
+    } else if is_set(slurm::LAUNCHER.variables[0]) {
+        (
+            (slurm::LAUNCHER.read)(options),
+            ". `srun --mpi=none` does not try PMIx, and `--mpi=pmi2` needs no library",
+        )
+    } else {
+        return Err(why.into());
+    };
+    oxccl_log::info!(INIT, rank, "{why}; using the launcher's variables instead");
+    launch.map_err(|error| format!("{why}. Without PMIx: {error}{advice}"))
 }
 
 /// Loads Open MPI's own copy of the library, or else the system's.
@@ -100,8 +123,11 @@ fn open() -> io::Result<Library> {
         env::var_os("OMPI_LIBDIR_LOC").map(|directory| PathBuf::from(directory).join(LIBRARY));
     let file = own.filter(|file| file.exists()).unwrap_or_else(|| LIBRARY.into());
     // SAFETY: loading runs the library's initialisers, and the launcher's own library is trusted.
-    unsafe { Library::open(Some(file), RTLD_NOW | RTLD_LOCAL) }
-        .map_err(|error| io::Error::other(format!("{error}; add its directory to LD_LIBRARY_PATH")))
+    unsafe { Library::open(Some(file), RTLD_NOW | RTLD_LOCAL) }.map_err(|error| {
+        io::Error::other(format!(
+            "{error}; if it is installed, add its directory to LD_LIBRARY_PATH"
+        ))
+    })
 }
 
 /// # Safety
@@ -216,6 +242,10 @@ impl Pmix {
 }
 
 impl Store for Pmix {
+    fn may_be_stale(&self) -> bool {
+        false
+    }
+
     fn publish(&mut self, key: &str, value: &[u8]) -> io::Result<()> {
         let key = self.key(key)?;
         let bytes = ByteObject { start: value.as_ptr(), size: value.len() };

@@ -1,9 +1,15 @@
 //! Plain `srun`, which gives ranks no way to exchange data. With `--mpi` it offers PMI or PMIx.
 
-use std::num::NonZeroU16;
+use std::{
+    net::ToSocketAddrs,
+    num::NonZeroU16,
+    process::{Command, Stdio},
+    time::Duration,
+};
 
 use crate::{
     Launch, LaunchOptions, Launcher, RendezvousMethod, Result,
+    deadline::Deadline,
     local_store::LocalStore,
     variables::{identity, optional, required},
 };
@@ -27,7 +33,7 @@ fn read(options: &LaunchOptions) -> Result<Launch> {
             return Ok(RendezvousMethod::Store(Box::new(LocalStore::new(&step))));
         }
         let key = options.require_key("Without --mpi=pmix or --mpi=pmi2, srun")?;
-        let host = first_host(&required::<String>("SLURM_STEP_NODELIST")?);
+        let host = address_of(&first_host(&required::<String>("SLURM_STEP_NODELIST")?), options)?;
         let port = match optional::<NonZeroU16>("MASTER_PORT")? {
             Some(port) => port.get(),
             None => port(required("SLURM_JOB_ID")?, required("SLURM_STEP_ID")?),
@@ -36,6 +42,36 @@ fn read(options: &LaunchOptions) -> Result<Launch> {
         // ranks.
         Ok(RendezvousMethod::Address { host, port, key: format!("{step}{key}") })
     })
+}
+
+/// A name for the `node` that resolves. Slurm's own name for a node may be an alias.
+fn address_of(node: &str, options: &LaunchOptions) -> Result<String> {
+    /// A step's nodes are all running, so only a passing fault makes their names resolve late.
+    const LOOKUP_LIMIT: Duration = Duration::from_secs(20);
+    let resolves = |name: &&str| (*name, 0).to_socket_addrs().is_ok();
+    if resolves(&node) {
+        return Ok(node.into());
+    }
+    // `MASTER_ADDR` comes last, since a script may set it for the job and not for this step.
+    let others = [configured_address(node), optional("MASTER_ADDR")?];
+    let names =
+        Vec::from_iter([node].into_iter().chain(others.iter().flatten().map(String::as_str)));
+    let limit = options.timeout.map(|timeout| (timeout / 20).max(LOOKUP_LIMIT).min(timeout));
+    let found = Deadline::after(limit).retry(|| Ok(names.iter().copied().find(resolves)));
+    found.map(Into::into).map_err(|_| {
+        format!(
+            "Slurm calls the step's first node {node}, and no address was found for {names:?}. Set \
+             MASTER_ADDR to that node's address, or use `srun --mpi=pmi2`"
+        )
+    })
+}
+
+/// The `NodeAddr` of the `node`, if `scontrol` is there to give it.
+fn configured_address(node: &str) -> Option<String> {
+    let mut scontrol = Command::new("scontrol");
+    let output = scontrol.args(["show", "node", node]).stdin(Stdio::null()).output().ok()?;
+    let text = String::from_utf8_lossy(&output.stdout);
+    text.split_whitespace().find_map(|word| word.strip_prefix("NodeAddr=")).map(Into::into)
 }
 
 /// Derives a port below Linux's ephemeral range. Nearby job and step numbers get different ports.

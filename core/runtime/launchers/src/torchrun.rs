@@ -83,13 +83,33 @@ pub(crate) fn read_length_prefixed(mut store: impl Read) -> io::Result<Vec<u8>> 
 }
 
 impl AgentStore {
+    /// Connects, and retries until `deadline` while the store's name does not resolve or its host
+    /// does not answer.
     fn connect(&self, deadline: Deadline) -> io::Result<TcpStream> {
+        let mut last_error = None;
+        let connected = deadline.retry(|| match self.connect_once(deadline) {
+            // The store was open before this process started, so a refusal means that it has closed.
+            Err(error)
+                if error.kind() == ErrorKind::ConnectionRefused
+                    || descriptors::is_shortage(&error) =>
+            {
+                Err(error)
+            }
+            outcome => Ok(outcome.map_err(|error| last_error = Some(error)).ok()),
+        });
+        connected.map_err(|error| match error.kind() {
+            ErrorKind::TimedOut => last_error.unwrap_or(error),
+            _ => error,
+        })
+    }
+
+    fn connect_once(&self, deadline: Deadline) -> io::Result<TcpStream> {
+        /// One address that does not answer must leave time for the next.
+        const LIMIT: Duration = Duration::from_secs(10);
         let mut outcome = Err(ErrorKind::NotFound.into());
         for address in (self.host.as_str(), self.port).to_socket_addrs()? {
-            outcome = match deadline.remaining()? {
-                Some(remaining) => TcpStream::connect_timeout(&address, remaining),
-                None => TcpStream::connect(address),
-            };
+            let limit = deadline.remaining()?.map_or(LIMIT, |remaining| remaining.min(LIMIT));
+            outcome = TcpStream::connect_timeout(&address, limit);
             if outcome.is_ok() {
                 break;
             }

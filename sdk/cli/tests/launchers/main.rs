@@ -86,6 +86,28 @@ fn open_mpi_starts_a_job() {
     assert_ran([&mut site.command(None, &across)], "PMIx", &[0, 0, 1, 1]);
 }
 
+/// The words that make a rank find a PMIx library that cannot be loaded.
+fn without_pmix(site: &TestSite) -> String {
+    site.write("libpmix.so.2", "");
+    format!("env OMPI_LIBDIR_LOC={}", site.directory().display())
+}
+
+#[test]
+fn open_mpi_starts_a_job_without_the_pmix_library() {
+    const LAUNCHER: &str = "mpirun without PMIx";
+    let site = TestSite::new();
+    let program = format!("{} {}", without_pmix(&site), perf());
+    let here = format!("{} -n 3 {program}", openmpi());
+    assert_ran([&mut site.command(Some(1), &here)], LAUNCHER, &[1, 1, 1]);
+    let [first, second] = ADDRESSES;
+    let remote = format!("--prtemca plm_ssh_agent {} -H {first}:2,{second}:2", site.remote_shell());
+    let across =
+        |words: &str| site.command(None, &format!("{} {remote} {words} -n 4 {program}", openmpi()));
+    assert_refused([&mut across("")], "Without PMIx: a job across hosts needs MASTER_ADDR");
+    let passed = format!("-x MASTER_ADDR={first} -x MASTER_PORT=29500 -x OXCCL_JOB_KEY");
+    assert_ran([across(&passed).envs(KEY)], LAUNCHER, &[0, 0, 1, 1]);
+}
+
 #[test]
 fn mpich_starts_a_job() {
     let site = TestSite::new();
@@ -138,6 +160,16 @@ fn torchrun_starts_a_job_and_needs_a_key_only_across_hosts() {
     assert_ran(agents.each_mut().map(|agent| agent.envs(KEY)), "torchrun", &[0, 0, 1, 1]);
     let unshared = agents.each_mut().map(|a| a.env("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1"));
     assert_ran(unshared, "torchrun", &[0, 0, 1, 1]);
+}
+
+#[test]
+fn a_rank_waits_for_the_name_of_torchruns_store() {
+    let site = TestSite::new();
+    // Only the ranks use the name, which resolves some time after they have started.
+    let add_name = format!("sleep 3; echo {} late >> hosts", ADDRESSES[0]);
+    site.write("rank", &format!("({add_name}) & MASTER_ADDR=late exec {}", perf()));
+    let mut agents = agents(&site, "sh rank");
+    assert_ran(agents.each_mut().map(|agent| agent.envs(KEY)), "torchrun", &[0, 0, 1, 1]);
 }
 
 #[test]

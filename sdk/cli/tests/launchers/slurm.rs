@@ -9,7 +9,7 @@ use std::{
 
 use oxccl_harness::site::{TestSite, outcome};
 
-use crate::{KEY, assert_ran, assert_refused, openmpi, perf, torchrun};
+use crate::{KEY, assert_ran, assert_refused, openmpi, perf, torchrun, without_pmix};
 
 const AS_NOBODY: &str = "unshare --map-user=nobody --map-group=nogroup";
 
@@ -28,11 +28,15 @@ struct Slurm {
 
 impl Slurm {
     fn start() -> Self {
+        Self::with_nodes(NODES)
+    }
+
+    fn with_nodes(nodes: &str) -> Self {
         let site = TestSite::new();
         let settings = SETTINGS.split_whitespace().map(|line| line.to_owned() + "\n");
         let settings =
             settings.collect::<String>().replace("HERE", site.directory().to_str().unwrap());
-        site.write("slurm.conf", &(settings + NODES));
+        site.write("slurm.conf", &(settings + nodes));
         let mut slurm = Self { site: Some(site), daemons: Vec::new() };
         for (host, daemon) in [(0, "slurmctld"), (0, "slurmd"), (1, "slurmd")] {
             let mut command = slurm.on(host, &format!("/usr/sbin/{daemon} -D"));
@@ -80,6 +84,28 @@ fn srun_starts_a_job_with_each_kind_of_mpi_support() {
         }
         assert_ran([&mut across], launcher, &[0, 0, 1, 1]);
     }
+}
+
+#[test]
+fn srun_with_pmix_falls_back_where_the_library_cannot_be_loaded() {
+    let slurm = Slurm::start();
+    let broken = without_pmix(slurm.site.as_ref().unwrap());
+    let srun = |words: &str| slurm.srun(&format!("--mpi=pmix {words} {broken}"));
+    assert_ran([&mut srun("-w node02 -n 1")], "srun", &[1]);
+    assert_ran([&mut srun("-w node02 -n 2")], "srun", &[1, 1]);
+    assert_refused([&mut srun("-N 2 -n 4")], "`srun --mpi=none` does not try PMIx");
+    assert_ran([srun("-N 2 -n 4").envs(KEY)], "srun", &[0, 0, 1, 1]);
+}
+
+#[test]
+fn plain_srun_finds_a_node_whose_name_is_an_alias() {
+    let slurm = Slurm::with_nodes(&NODES.replace("NodeName=", "NodeName=alias[1-2] NodeHostname="));
+    assert_ran([slurm.srun("-N 2 -n 4").envs(KEY)], "srun", &[0, 0, 1, 1]);
+    // A container has no `scontrol`.
+    let mut bare = slurm.srun("-N 2 -n 4 env PATH=/nowhere");
+    assert_refused([bare.envs(KEY).env("OXCCL_TIMEOUT", "2")], "first node alias1, and no address");
+    let named = bare.env("OXCCL_TIMEOUT", "300").env("MASTER_ADDR", "node01");
+    assert_ran([named], "srun", &[0, 0, 1, 1]);
 }
 
 #[test]

@@ -4,14 +4,12 @@
 mod descriptors;
 mod fork;
 mod limits;
-mod peer;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use descriptors::*;
 pub use fork::{PerProcess, Process};
 pub use limits::*;
-pub use peer::peer_of_own_user;
 
 /// Takes a lock even if it is poisoned. oxccl turns a panic into an error and continues, so its
 /// locks protect only values that a panic cannot leave unusable.

@@ -34,7 +34,7 @@ pub fn note_failure(error: &io::Error) {
     static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
     let Some(code) = error.raw_os_error().filter(|_| is_shortage(error)) else { return };
     // The retry succeeds if only the soft limit was in the way.
-    if oxccl_os::raise_descriptor_limit(0) {
+    if code == libc::EMFILE && oxccl_os::raise_descriptor_limit(0) {
         return;
     }
     CODE.store(code, SeqCst);

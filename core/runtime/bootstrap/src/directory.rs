@@ -23,7 +23,6 @@ use crate::endpoint::Endpoint;
 use crate::fork::CloseOnFork;
 use crate::handshake::{self, HandshakeError, Identity, Key, QUERY_CLIENT, TABLE_READER};
 use crate::local_socket::{self, LocalStream};
-use crate::member::Member;
 use crate::query::Query;
 use crate::rank_table::{self, MAX_RANKS, RankTable};
 use crate::{Answer, Error, RankInfo, background, liveness_socket, rendezvous, wire};
@@ -44,12 +43,12 @@ pub(crate) fn publish(secret: &Key, rank_table: &RankTable) -> io::Result<CloseO
     Ok(file)
 }
 
-fn encode(secret: &Key, rank_table: &RankTable) -> Vec<u8> {
+pub(crate) fn encode(secret: &Key, rank_table: &RankTable) -> Vec<u8> {
     [&handshake::preamble()[..], secret, &wire::body(rank_table)].concat()
 }
 
 /// Sends the directory to a `client` of this user, if the client asks for it by sending a byte.
-pub(crate) async fn serve(mut client: LocalStream, member: Arc<Member>) {
+pub(crate) async fn serve(mut client: LocalStream, encode: impl FnOnce() -> Vec<u8>) {
     // All users that a namespace does not map have this one number there.
     let unmapped = fs::read_to_string("/proc/sys/kernel/overflowuid").unwrap_or("65534".into());
     if unmapped.trim() == rustix::process::geteuid().as_raw().to_string() {
@@ -57,7 +56,7 @@ pub(crate) async fn serve(mut client: LocalStream, member: Arc<Member>) {
     }
     let exchange = async {
         client.read_u8().await?;
-        let bytes = encode(&member.secret, &member.rank_table);
+        let bytes = encode();
         let mut rest = &bytes[..];
         while !rest.is_empty() {
             let send = || SockRef::from(&*client).send_with_flags(rest, libc::MSG_NOSIGNAL);
@@ -96,7 +95,7 @@ impl Directory {
             BTreeSet::from_iter(names.filter(|it| it.starts_with(liveness_socket::NAME_PREFIX)));
         let ask = |name| {
             let rank = local_socket::connect(name).ok()?;
-            oxccl_os::peer_of_own_user(rank.as_fd()).filter(|peer| *peer == process)?;
+            oxccl_ip::peer_of_own_user(rank.as_fd()).filter(|peer| *peer == process)?;
             rank.set_nonblocking(false).and(rank.set_read_timeout(Some(QUERY_TIMEOUT))).ok()?;
             rank.send_with_flags(&[0], libc::MSG_NOSIGNAL).ok()?;
             Directory::read(rank)

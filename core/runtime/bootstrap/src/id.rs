@@ -10,8 +10,9 @@ use crate::{
     Error, background,
     endpoint::Endpoint,
     handshake::{self, Key},
+    join_table::ServerOwner,
     net::{self, ListenOptions},
-    server::{self, RendezvousServer, ServerOptions, ServerOwner},
+    server::{self, RendezvousServer, ServerOptions},
     wire,
 };
 
@@ -86,6 +87,7 @@ impl JobId {
         key: Option<&JobKey>,
         owner: ServerOwner,
     ) -> Result<(JobId, RendezvousServer), Error> {
+        oxccl_os::reserve_descriptors(1);
         let ips = addresses_within(reach, listen);
         let only_ip = (reach == Reach::ThisHost).then_some(ips[0]);
         let (listener, port) = net::listen_in(only_ip, listen.ports, None)?;

@@ -19,7 +19,7 @@ use crate::{
     endpoint::Endpoint,
     error,
     handshake::{self, HandshakeError, Identity, Key, SERVER},
-    join_table::{JoinRequest, ServerRequest},
+    join_table::{JoinRequest, ServerOwner, ServerReply, ServerRequest},
     liveness_socket::LivenessSocket,
     member::{LocalHandles, Member},
     message::START_UP_CHANNEL,
@@ -27,7 +27,7 @@ use crate::{
     rank_table::{self, JoinResult, MAX_HOST_NAME, MAX_PEER_INFO, MAX_RANKS, RankTable},
     rendezvous::ServerLocation,
     retries::{Retries, ServerState},
-    server::{self, FAILURE_GRACE, RESULT_GRACE, ServerOwner, ServerReply},
+    server::{self, FAILURE_GRACE, RESULT_GRACE},
     wire,
 };
 

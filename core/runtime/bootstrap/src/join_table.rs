@@ -14,6 +14,12 @@ use crate::{Error, RankInfo};
 /// What a client sends to the server: its join request, or an error that cancels start-up.
 pub(crate) type ServerRequest = Result<JoinRequest, Error>;
 
+/// The rank whose process runs the server, if that is known.
+pub(crate) type ServerOwner = Option<(u32, RankInfo)>;
+
+/// The answer to a join request: that the rank has registered, or why it never can.
+pub(crate) type ServerReply = Result<ServerOwner, Error>;
+
 /// What a rank tells the rendezvous server.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct JoinRequest {

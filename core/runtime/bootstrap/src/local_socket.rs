@@ -35,7 +35,7 @@ pub(crate) async fn accept(listener: &LocalListener) -> LocalStream {
             CloseOnFork::poll_new(|| listener.poll_accept(context).map_ok(|(stream, _)| stream))
         });
         match accepted.await {
-            Ok(client) if oxccl_os::peer_of_own_user(client.as_fd()).is_some() => return client,
+            Ok(client) if oxccl_ip::peer_of_own_user(client.as_fd()).is_some() => return client,
             Ok(_) => tokio::task::yield_now().await,
             Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
         }
@@ -47,6 +47,6 @@ pub(crate) async fn accept(listener: &LocalListener) -> LocalStream {
 pub(crate) fn connect(name: &str) -> io::Result<Socket> {
     let (socket, address) = open(name)?;
     socket.connect(&address)?;
-    oxccl_os::peer_of_own_user(socket.as_fd()).ok_or(io::ErrorKind::PermissionDenied)?;
+    oxccl_ip::peer_of_own_user(socket.as_fd()).ok_or(io::ErrorKind::PermissionDenied)?;
     Ok(socket)
 }

@@ -16,7 +16,7 @@ use crate::acceptor::Acceptor;
 use crate::descriptors::ShortageWatch;
 use crate::endpoint::Endpoint;
 use crate::handshake::{self, Identity, Key, QUERY_CLIENT};
-use crate::join_table::{JoinTable, ServerRequest};
+use crate::join_table::{JoinTable, ServerOwner, ServerReply, ServerRequest};
 use crate::net::{self, Listener};
 use crate::rank_table::{self, RankTable};
 use crate::wrong_loopback::WrongLoopbackWatch;
@@ -31,12 +31,6 @@ const DEATH_GRACE: Duration = Duration::from_millis(300);
 /// How long one rank is given to receive an error.
 const ERROR_SEND_TIMEOUT: Duration = Duration::from_secs(3);
 const SENDS_AT_ONCE: usize = 32;
-
-/// The rank whose process runs the server, if that is known.
-pub(crate) type ServerOwner = Option<(u32, RankInfo)>;
-
-/// The answer to a join request: that the rank has registered, or why it never can.
-pub(crate) type ServerReply = Result<ServerOwner, Error>;
 
 pub(crate) struct ServerOptions {
     pub(crate) secret: Key,

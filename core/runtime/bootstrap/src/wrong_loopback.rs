@@ -15,10 +15,8 @@ use crate::{
     Error,
     acceptor::Acceptor,
     handshake::{Identity, Key},
-    join_table::ServerRequest,
-    net,
-    server::ServerReply,
-    wire,
+    join_table::{ServerReply, ServerRequest},
+    net, wire,
 };
 
 /// A job on one host has usually started by now, and never listens beyond loopback.

@@ -108,7 +108,7 @@ fn read_value(mut server: UnixStream, deadline: Deadline) -> io::Result<Vec<u8>>
 }
 
 fn is_own_user(peer: &UnixStream) -> bool {
-    oxccl_os::peer_of_own_user(peer.as_fd()).is_some()
+    oxccl_ip::peer_of_own_user(peer.as_fd()).is_some()
 }
 
 impl Store for LocalStore {

@@ -16,7 +16,8 @@ use std::{
     time::Duration,
 };
 
-use oxccl_os::{PerProcess, Process, lock, peer_of_own_user};
+use oxccl_ip::peer_of_own_user;
+use oxccl_os::{PerProcess, Process, lock};
 use rustix::{
     event::{PollFd, PollFlags, poll},
     io::{Errno, retry_on_intr},

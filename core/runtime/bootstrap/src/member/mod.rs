@@ -208,7 +208,9 @@ impl Member {
                 () = self.changed.notified() => tokio::task::yield_now().await,
                 incoming = acceptor.next() => peers.answer(incoming).await,
                 client = liveness_socket::accept(handles.liveness_socket.as_ref()) => {
-                    peers.tasks.spawn(directory::serve(client, self.clone()));
+                    let member = self.clone();
+                    let encode = move || directory::encode(&member.secret, &member.rank_table);
+                    peers.tasks.spawn(directory::serve(client, encode));
                 }
                 Some(_) = queries.join_next() => {}
                 Some(_) = peers.tasks.join_next() => {}

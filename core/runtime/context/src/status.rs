@@ -221,7 +221,7 @@ mod tests {
     /// The answer of a rank that waits for `ranks`.
     fn waiting_for(ranks: &[usize]) -> Vec<u8> {
         let text = String::new;
-        let waits = vec![(text(), 0.0, ranks)];
+        let waits = vec![(text(), 0.0, ranks, None::<String>)];
         let activity = (text(), 3_usize, Some(text()), vec![text()], waits, Some(text()));
         postcard::to_stdvec(&(Some(1_u32), vec![activity], 0_usize)).unwrap()
     }

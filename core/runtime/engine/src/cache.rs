@@ -7,7 +7,7 @@ use oxccl_select::{CachedPlan, Choice, PlanCache, PlanError, Planner};
 
 use crate::{
     CollArgs,
-    schedule::{BoundStep, Schedule},
+    schedule::{BoundStep, RoundGroups, Schedule},
 };
 
 impl CachedPlan for Schedule {
@@ -82,5 +82,6 @@ fn compile(
     let kernel = built_in.then(|| Kernel::new(call.data_type, call.op)).transpose();
     let kernel = kernel.map_err(|why| PlanError::NoAlgorithm(format!(": {why}")))?;
     links.resources.needs_slow_path = true;
-    Ok(Schedule::bind(&plan, args, comm, choice, kernel, links))
+    let groups = RoundGroups::of(comm, planner, &choice);
+    Ok(Schedule::bind(&plan, args, comm, (choice, groups), kernel, links))
 }

@@ -1,6 +1,6 @@
 //! A communicator's collectives, which run one at a time in the order that they were submitted.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, sync::Arc};
 
 use oxccl_abi::Collective;
 use oxccl_link::{CommInfo, LinkError, Links};
@@ -10,7 +10,9 @@ use crate::{
     CollArgs,
     cache::ScheduleCache,
     call_ranges::CallRanges,
+    counters::CallCounts,
     execution::{Execution, StepError},
+    flight_recorder::FlightRecorder,
     history::{History, HistoryWriter},
     schedule::Schedule,
 };
@@ -34,19 +36,21 @@ pub(crate) struct Collectives {
     execution: Execution,
     ranges: CallRanges,
     pub(crate) history_writer: HistoryWriter,
+    counts: Arc<CallCounts>,
     submitted: u64,
     completed: u64,
 }
 
 impl Collectives {
-    pub(crate) fn new(planner: Planner, history: &History) -> Self {
+    pub(crate) fn new(planner: Planner, recorder: &FlightRecorder) -> Self {
         Self {
             planner,
             waiting: VecDeque::new(),
             cache: ScheduleCache::default(),
             execution: Execution::new(),
             ranges: CallRanges::default(),
-            history_writer: HistoryWriter::new(history),
+            history_writer: HistoryWriter::new(&recorder.history),
+            counts: recorder.calls.clone(),
             submitted: 0,
             completed: 0,
         }
@@ -171,6 +175,8 @@ impl Collectives {
             ) {
                 links.resources.needs_slow_path = true;
             }
+            let [input, output] = schedule.buffer_bytes;
+            self.counts.add_collective(schedule.description.collective(), input.max(output) as u64);
             links.replenish_pool();
             links.resources.progress_count += 1;
             schedule

@@ -7,13 +7,15 @@ use std::{
         Arc, Mutex, Weak,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
+    time::Duration,
 };
 
+use oxccl_link::LinkEvent;
 use oxccl_os::lock;
 use oxccl_select::CallDescription;
 use serde::{Deserialize, Serialize};
 
-use crate::{CommError, history::History};
+use crate::{CommError, Counters, PeerCounter, counters::CallCounts, history::History};
 
 /// The number of the communicator of all ranks.
 pub const WORLD: u64 = 0;
@@ -31,6 +33,8 @@ pub struct Waiting {
     pub seconds: f64,
     /// The ranks that the call waits for.
     pub ranks: Vec<usize>,
+    /// Which of the links to those ranks is not delivering, and why, if that is known.
+    pub stalled_link: Option<String>,
 }
 
 /// What a rank is doing in one communicator. Peers are given by their ranks in the job.
@@ -84,10 +88,13 @@ struct RecorderState {
 #[derive(Debug, Default)]
 pub(crate) struct FlightRecorder {
     pub(crate) history: History,
+    pub(crate) calls: Arc<CallCounts>,
     state: Mutex<RecorderState>,
     /// Whether this rank's program has been told of the failure, or caused it.
     pub(crate) is_failure_known: AtomicBool,
     communicator: u64,
+    /// Each rank's rank in the job.
+    ranks: Arc<[u32]>,
     registry: Weak<CommRegistry>,
 }
 
@@ -96,12 +103,25 @@ impl Drop for FlightRecorder {
         if let Some(registry) = self.registry.upgrade() {
             let entries = &mut *lock(&registry.0);
             entries.all.remove(&self.communicator);
+            entries.past_calls.add_all(&self.calls);
             entries.waiting.remove(&self.communicator);
         }
     }
 }
 
 impl FlightRecorder {
+    /// Counts a wait for these ranks of the communicator.
+    pub(crate) fn add_wait(&self, peers: impl Iterator<Item = usize>, wait: Duration) {
+        let registry = self.registry.upgrade();
+        let mut entries = registry.as_ref().map(|registry| lock(&registry.0));
+        // The iterator must run to its end, also with no registry.
+        for peer in peers {
+            if let Some(entries) = &mut entries {
+                entries.peers[self.ranks[peer] as usize].add_wait(wait);
+            }
+        }
+    }
+
     pub(crate) fn note_wait(&self, waiter: WaitKey, sequence: Option<u64>, mut wait: Waiting) {
         wait.ranks.truncate(MAX_RANKS_SHOWN);
         lock(&self.state).waits.insert(waiter, (sequence, wait));
@@ -175,6 +195,8 @@ struct CommEntry {
     position: u64,
     ranks: Arc<[u32]>,
     recorder: Weak<FlightRecorder>,
+    /// The counts stay here until they are moved to `past_calls`, so that the totals never dip.
+    calls: Arc<CallCounts>,
 }
 
 impl CommEntry {
@@ -207,6 +229,17 @@ struct CommEntries {
     /// The communicators that may have a stalled call, so that a request need not search them all.
     waiting: BTreeSet<u64>,
     made: u64,
+    /// The calls of the communicators that have ended.
+    past_calls: CallCounts,
+    /// By rank in the job.
+    peers: Vec<PeerCounter>,
+}
+
+impl CommEntries {
+    /// Makes room for the counters of ranks up to `last`, so that counting never allocates.
+    fn extend_peers(&mut self, last: usize) {
+        self.peers.extend((self.peers.len()..=last).map(PeerCounter::new));
+    }
 }
 
 /// The flight recorders of all the communicators of one rank.
@@ -218,11 +251,19 @@ impl CommRegistry {
     pub(crate) fn add(self: &Arc<Self>, id: u64, ranks: Arc<[u32]>) -> Arc<FlightRecorder> {
         let mut recorder = FlightRecorder::default();
         recorder.communicator = id;
+        recorder.ranks = ranks.clone();
         recorder.registry = Arc::downgrade(self);
         let recorder = Arc::new(recorder);
         let mut entries = lock(&self.0);
-        let entry =
-            CommEntry { id, position: entries.made, ranks, recorder: Arc::downgrade(&recorder) };
+        entries.extend_peers(ranks.iter().max().map_or(0, |&last| last as usize));
+        let calls = recorder.calls.clone();
+        let entry = CommEntry {
+            id,
+            position: entries.made,
+            ranks,
+            recorder: Arc::downgrade(&recorder),
+            calls,
+        };
         entries.all.insert(id, entry);
         entries.made += 1;
         recorder
@@ -233,6 +274,23 @@ impl CommRegistry {
         let mut entries = Vec::from_iter(lock(&self.0).all.values().cloned());
         entries.sort_by_key(|entry| entry.position);
         entries.iter().filter_map(CommEntry::activity).collect()
+    }
+
+    /// Counts what has happened to a link to this rank of the job.
+    pub fn count(&self, peer: usize, event: LinkEvent) {
+        let mut entries = lock(&self.0);
+        entries.extend_peers(peer);
+        entries.peers[peer].count(event);
+    }
+
+    /// The rank's totals.
+    pub fn counters(&self) -> Counters {
+        let entries = lock(&self.0);
+        let calls = CallCounts::default();
+        calls.add_all(&entries.past_calls);
+        entries.all.values().for_each(|entry| calls.add_all(&entry.calls));
+        let peers = entries.peers.iter().filter(|it| **it != PeerCounter::new(it.peer));
+        Counters { calls: calls.report(), peers: peers.cloned().collect() }
     }
 
     pub(crate) fn find(&self, communicator: u64) -> Option<Arc<FlightRecorder>> {

@@ -18,6 +18,7 @@ mod cache;
 mod call_ranges;
 mod collectives;
 mod control;
+mod counters;
 mod engine;
 mod error;
 mod execution;
@@ -34,6 +35,7 @@ mod watchdog;
 pub use args::{CollArgs, Combine, Submission, erase_lifetime, has_in_place_layout};
 pub use budget::Budget;
 pub use control::ControlEndpoint;
+pub use counters::{CallCounter, Counters, PeerCounter};
 pub use engine::{
     AwaitedPeer, Engine, Proxy, ProxyContext, ProxyOp, ProxyOpState, ProxyWait, RequestId,
 };

@@ -91,7 +91,12 @@ mod tests {
 
     fn waiting_ranks(size: usize, call: impl Fn(usize) -> String) -> BTreeMap<usize, RankStatus> {
         let status = |rank: usize| {
-            let wait = Waiting { call: call(rank), seconds: 0.0, ranks: vec![(rank + 1) % size] };
+            let wait = Waiting {
+                call: call(rank),
+                seconds: 0.0,
+                ranks: vec![(rank + 1) % size],
+                stalled_link: None,
+            };
             (rank, RankStatus { latest: 7, wait: Some(wait), ..RankStatus::default() })
         };
         (0..size).filter(|&rank| rank != 5).map(status).collect()

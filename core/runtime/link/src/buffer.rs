@@ -76,6 +76,14 @@ impl RawBuf {
         unsafe { std::slice::from_raw_parts(self.start, self.len) }
     }
 
+    /// # Safety
+    /// The bytes must be host memory that stays allocated, and that nothing else uses, for `'a`.
+    #[inline]
+    pub(crate) unsafe fn as_mut_slice<'a>(self) -> &'a mut [u8] {
+        // SAFETY: the caller promises that the bytes are valid and unshared for that long.
+        unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
+    }
+
     /// The value at the start.
     ///
     /// # Safety

@@ -52,6 +52,8 @@ pub struct NetOptions {
     /// How many connections carry a link's frames on an IP network. By default, a link adds
     /// connections when it is busy.
     pub flows: Option<usize>,
+    /// How many bytes must be in flight to keep the job's longest link busy; the same on every rank.
+    pub in_flight_bytes: usize,
 }
 
 /// The started transport plugins, which all of a rank's communicators share.
@@ -64,6 +66,8 @@ pub struct Transports {
     pub nets: Vec<Network>,
     /// How links use the networks.
     pub net_options: NetOptions,
+    /// Each link that has several connections on an IP network holds a clone.
+    pub wide_links: Arc<()>,
     /// The buffers of this process that peers can map.
     pub allocations: &'static Allocations,
     /// Whether every frame has a checksum; the same on every rank.
@@ -117,6 +121,7 @@ impl Transports {
             p2p: None,
             nets: Vec::new(),
             net_options: NetOptions::default(),
+            wide_links: Arc::default(),
             allocations: &ALLOCATIONS,
             checksum: false,
             warn: |_| {},

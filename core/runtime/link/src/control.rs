@@ -42,6 +42,20 @@ pub trait OobChannel: Send {
     fn has_closed(&self, _communicator: u64) -> bool {
         false
     }
+
+    /// Counts what has happened to a link to `peer`, for operators.
+    fn count(&self, _peer: usize, _event: LinkEvent) {}
+}
+
+/// Why a link over a network has moved to new connections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LinkEvent {
+    /// Its connections failed, and it resumed on the same paths.
+    Resumed,
+    /// It gave up a path, and went on over others.
+    FailedOver,
+    /// It took back a path that it had given up.
+    Returned,
 }
 
 /// The channel of a communicator that has closed. It sends nothing.

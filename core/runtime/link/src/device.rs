@@ -22,6 +22,10 @@ pub struct DeviceRange {
 pub struct DeviceRanges(Vec<(Range<usize>, StableRange)>);
 
 impl DeviceRanges {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     #[inline]
     pub(crate) fn kind_at(&self, bytes: RawBuf) -> MemoryKind {
         match self.0.iter().any(|range| range.0.contains(&bytes.start().addr())) {

@@ -71,4 +71,17 @@ pub struct LinkReport {
     pub plugin: String,
     /// What this rank has sent over the link.
     pub sent: Traffic,
+    /// Whether the link is over a network, and encrypted.
+    pub is_encrypted: bool,
+    /// How many connections carry the link's data, if it is over a network.
+    pub connections: usize,
+    /// Why the link is not delivering, if it is known not to.
+    pub stall: Option<String>,
+}
+
+impl LinkReport {
+    /// A report that has only what was `sent` over earlier links.
+    pub(crate) fn new(peer: usize, sent: Traffic) -> Self {
+        Self { peer, plugin: String::new(), sent, is_encrypted: false, connections: 0, stall: None }
+    }
 }

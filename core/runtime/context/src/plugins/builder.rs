@@ -1,6 +1,6 @@
 //! Starts a rank's transport plugins, in two steps: before and after the rank has joined its job.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::Arc};
 
 use oxccl_abi::{P2pBox, PluginBox, PluginKind, ShmBox};
 use oxccl_link::{Named, NetOptions, Transports};
@@ -54,10 +54,19 @@ impl TransportsBuilder {
         let allocations = &ALLOCATIONS;
         let factors = [settings.flows_per_thread, settings.flow_threads];
         let flows = factors.into_iter().flatten().reduce(|a, b| a * b);
-        let net_options = NetOptions { encrypt: settings.encrypt, flows };
+        let net_options = NetOptions { encrypt: settings.encrypt, flows, in_flight_bytes: 0 };
         let checksum = settings.checksum;
         Ok((
-            Transports { shm, p2p, nets, net_options, allocations, checksum, warn },
+            Transports {
+                shm,
+                p2p,
+                nets,
+                net_options,
+                wide_links: Arc::default(),
+                allocations,
+                checksum,
+                warn,
+            },
             registry.started,
             bandwidth,
         ))

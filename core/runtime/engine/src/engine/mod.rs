@@ -7,6 +7,7 @@ mod proxy;
 mod slow_path;
 mod switch;
 mod timeouts;
+mod wait_time;
 
 use std::{
     collections::BTreeMap,
@@ -17,7 +18,10 @@ use std::{
 use oxccl_link::{ClosedChannel, CommInfo, Connector, LinkContext, LinkReport, OobChannel, encode};
 use oxccl_select::Planner;
 
-use self::{pending_failure::PendingFailure, pieces::SplitTransfers, proxy::ProxyState};
+use self::{
+    pending_failure::PendingFailure, pieces::SplitTransfers, proxy::ProxyState,
+    wait_time::WaitClock,
+};
 use crate::{
     Budget, CollArgs, CommError, ControlEndpoint, ErrorKind, Submission, Transfer,
     collectives::Collectives,
@@ -63,6 +67,7 @@ pub struct Engine {
     /// Counts the progress of collectives alone, which decides whether a collective has stalled.
     collective_progress_count: u64,
     collective_stall: Stall,
+    wait_clock: WaitClock,
     /// When the network links are next polled whether or not a call needs them.
     next_service: Option<Instant>,
     /// A failure that is certain, while its cause is being established.
@@ -85,7 +90,7 @@ impl Engine {
             context: LinkContext::new(comm, oob, |message| encode(&EngineMsg::Connect(message))),
             connector: Connector::default(),
             budget: None,
-            collectives: Collectives::new(planner, &control.recorder.history),
+            collectives: Collectives::new(planner, &control.recorder),
             control,
             tagged: TagMatcher::default(),
             watchdog: Watchdog::default(),
@@ -93,6 +98,7 @@ impl Engine {
             is_trim_due: false,
             collective_progress_count: 0,
             collective_stall: Stall::default(),
+            wait_clock: WaitClock::default(),
             next_service: None,
             pending_failure: None,
             failure: None,
@@ -155,6 +161,10 @@ impl Engine {
             return RequestId(RequestKind::AlreadyFailed);
         }
         self.control.recorder.history.record_transfer(transfer);
+        // A proxy's transfers are only pieces of the program's.
+        if self.proxy_state.is_none() {
+            self.control.recorder.calls.add_transfer(transfer.sends, transfer.buffer.size());
+        }
         if self.pieces.as_ref().is_some_and(|pieces| pieces.applies_to(transfer.peer)) {
             return self.submit_pieces(transfer);
         }
@@ -254,7 +264,11 @@ impl Engine {
         if self.context.links.resources.needs_slow_path {
             self.run_slow_path();
         }
-        self.context.links.resources.progress_count != before
+        let has_moved = self.context.links.resources.progress_count != before;
+        if self.wait_clock.is_open && has_moved {
+            self.close_wait(Instant::now());
+        }
+        has_moved
     }
 
     #[cold]

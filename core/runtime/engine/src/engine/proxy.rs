@@ -9,6 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use oxccl_abi::Collective;
 use oxccl_link::{
     Completion, DeviceRange, LinkClass, LinkError, Outgoing, RawBuf, SendPattern, Transports,
 };
@@ -17,6 +18,7 @@ use oxccl_select::CallDescription;
 use super::{Engine, RequestId};
 use crate::{
     CommError, ErrorKind, Transfer,
+    flight_recorder::FlightRecorder,
     schedule::{StepKey, step_match_info},
     watchdog::{Stall, StalledWait},
 };
@@ -93,6 +95,14 @@ pub struct ProxyOpState {
     completion: Completion,
 }
 
+/// The size of a call among `size` ranks, as far as its description tells.
+fn bytes_of(call: &CallDescription, size: usize) -> u64 {
+    use Collective as C;
+    let has_blocks = [C::ALL_GATHER, C::REDUCE_SCATTER, C::GATHER, C::SCATTER, C::ALL_TO_ALL];
+    let blocks = if has_blocks.contains(&call.collective()) { size as u64 } else { 1 };
+    call.count() * call.element_size() * blocks
+}
+
 pub(super) struct ProxyState {
     proxy: Box<dyn Proxy>,
     stall: Stall,
@@ -106,7 +116,12 @@ impl ProxyContext<'_> {
     /// Records that the collective with this number has begun, for peers that ask. It counts as
     /// over except while the device waits in it.
     pub fn record(&mut self, sequence: u64, call: &CallDescription) {
-        let history = &self.0.control.recorder.history;
+        let FlightRecorder { history, calls, .. } = &*self.0.control.recorder;
+        if let Some(unseen) = sequence.checked_sub(history.latest() + 1) {
+            calls.add_unseen(unseen);
+            calls
+                .add_collective(call.collective(), bytes_of(call, self.0.context.comm.hosts.len()));
+        }
         self.0.collectives.history_writer.record_seen(history, sequence, call);
         history.finish(sequence);
     }
@@ -300,12 +315,11 @@ impl Engine {
         };
         let call = call.filter(|_| peers.iter().any(|peer| peer.class == LinkClass::Collective));
         call.inspect(|call| recorder.history.finish(call.0 - 1));
-        if !self.watchdog.is_due(
-            (None, stall, progress_count),
-            self.context.comm.timeout,
-            recorder,
-            now,
-        ) {
+        let lasted = stall.lasted;
+        let timeout = self.context.comm.timeout;
+        let is_due = self.watchdog.is_due((None, stall, progress_count), timeout, recorder, now);
+        recorder.add_wait(peers.iter().map(|it| it.peer), stall.lasted.saturating_sub(lasted));
+        if !is_due {
             return Ok(());
         }
         let what = call.map_or("a send or receive".into(), |call| call.1.numbered(call.0));

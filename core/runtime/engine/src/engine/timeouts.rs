@@ -31,6 +31,7 @@ impl Engine {
         self.watchdog.timestamp_death(now);
         if self.is_healthy() {
             self.poll_links(now);
+            self.time_waits(now);
             self.watchdog.poll_status_query(&self.context, &self.control.recorder, now);
         }
         let had_failed = self.failure.is_some();
@@ -87,7 +88,10 @@ impl Engine {
             ) {
                 let what = schedule.description.numbered(run.sequence);
                 let sequence = Some(run.sequence);
-                let links = run.awaited(schedule, &mut self.context.links);
+                let mut links = Vec::new();
+                run.for_each_awaited(schedule, &mut self.context.links, |_, link, receives| {
+                    links.push((link, receives))
+                });
                 let wait =
                     StalledWait { waiter: None, stall, is_awaited: true, what, sequence, links };
                 self.watchdog.check_stall(wait, &mut self.context, recorder, now)?;

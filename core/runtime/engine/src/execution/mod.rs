@@ -12,7 +12,7 @@ use oxccl_reduce::Source;
 
 use crate::{
     CollArgs,
-    schedule::{BoundStep, Schedule, StepKey, StepKind},
+    schedule::{BoundStep, RemoteOperand, Schedule, StepKey, StepKind},
 };
 
 /// Why an execution cannot continue.
@@ -45,8 +45,8 @@ pub(crate) struct Execution {
     buffers: [RawBuf; 3],
     scratch: AlignedBuf,
     cursors: Vec<StepCursor>,
-    /// What each send's rounds in flight wait for.
-    completions: Vec<[Completion; ROUNDS_IN_FLIGHT]>,
+    /// What each send's rounds in flight wait for. Between calls all are done.
+    completions: Vec<Completion>,
     /// For each of the schedule's queues, the position of the step whose turn it is.
     turns: Vec<usize>,
     /// The first step that is not done, while a sequential schedule runs in order. Meanwhile,
@@ -54,7 +54,7 @@ pub(crate) struct Execution {
     next: Option<usize>,
     /// A bit for each step that may be able to progress.
     runnable: Vec<u64>,
-    /// The earliest time (round plus lag) that is not complete. `steps_at_oldest` counts the steps
+    /// The earliest time (group plus lag) that is not complete. `steps_at_oldest` counts the steps
     /// that have yet to complete it.
     oldest_time: usize,
     steps_at_oldest: usize,
@@ -89,8 +89,8 @@ impl Execution {
         if self.scratch.all().size() < schedule.scratch_bytes {
             self.grow_scratch(schedule.scratch_bytes)?;
         }
-        if self.completions.len() < steps {
-            self.completions.resize(steps, Default::default());
+        if self.completions.len() < steps * schedule.window {
+            self.completions.resize(steps * schedule.window, Completion::DONE);
         }
         self.sequence += 1;
         let [input, output] = schedule.buffer_bytes;
@@ -145,7 +145,8 @@ impl Execution {
             let Some(step) = schedule.steps.get(index) else { return Ok(()) };
             if self.work(schedule, index, step.count, links)? {
                 links.resources.progress_count += 1;
-                let is_done = self.completions[index][0] == Completion::DONE;
+                let is_done =
+                    self.completions[schedule.completion_of(index, 0)] == Completion::DONE;
                 self.cursors[index] = StepCursor { round: 1, done: is_done.into(), offset: 0 };
                 if is_done {
                     self.steps_at_oldest -= 1;
@@ -190,7 +191,8 @@ impl Execution {
     ) -> Result<bool, StepError> {
         let step = &schedule.steps[index];
 
-        // Do the work of the step's current round, and pass its turn on each shared queue.
+        // Do the work of the step's current round, and after a group pass its turn on each shared
+        // queue.
         let mut is_runnable = self.may_work(schedule, index);
         if is_runnable {
             let StepCursor { round, .. } = self.cursors[index];
@@ -199,8 +201,10 @@ impl Execution {
                 links.resources.progress_count += 1;
                 self.cursors[index] =
                     StepCursor { round: round + 1, offset: 0, ..self.cursors[index] };
-                for &queue in &step.shared_queues {
-                    self.pass_turn(schedule, queue, round + step.lag);
+                if schedule.groups.is_last(round, step.rounds) {
+                    for &queue in &step.shared_queues {
+                        self.pass_turn(schedule, queue, schedule.time(step, round));
+                    }
                 }
                 is_runnable = round + 1 < step.rounds;
             }
@@ -210,7 +214,7 @@ impl Execution {
         while self.cursors[index].done < self.cursors[index].round {
             if let StepKind::Send { to, .. } = &step.kind {
                 let completion =
-                    &mut self.completions[index][self.cursors[index].done % ROUNDS_IN_FLIGHT];
+                    &mut self.completions[schedule.completion_of(index, self.cursors[index].done)];
                 let (link, resources) = links.get(to.link);
                 if !link.is_complete(resources, *completion) {
                     return Ok(true);
@@ -232,7 +236,7 @@ impl Execution {
             self.cursors[other].done >= schedule.steps[other].rounds.min(round + 1)
         };
         round < step.rounds
-            && round + step.lag < self.oldest_time + ROUNDS_IN_FLIGHT
+            && schedule.time(step, round) < self.oldest_time + ROUNDS_IN_FLIGHT
             && step.after.iter().all(is_past)
             && self.has_turn(schedule, index)
     }
@@ -254,10 +258,10 @@ impl Execution {
         let time = |position: usize| {
             let step = &schedule.steps[users[position]];
             let round = self.cursors[users[position]].round;
-            (round < step.rounds).then_some((round + step.lag, position))
+            (round < step.rounds).then_some((schedule.time(step, round), position))
         };
 
-        // A message's time is its round plus its step's lag. Messages go in order of time, and then
+        // A message's time is its group plus its step's lag. Messages go in order of time, and then
         // of position in the plan. The peer uses the same order.
         let same_time = (self.turns[queue] + 1..users.len()).filter_map(time).find(|t| t.0 == now);
         if let Some((_, next)) = same_time.or_else(|| (0..users.len()).filter_map(time).min()) {
@@ -270,15 +274,19 @@ impl Execution {
     #[inline]
     fn complete(&mut self, schedule: &Schedule, step: &BoundStep, index: usize) {
         step.dependents.iter().for_each(|&later| self.mark_runnable(later));
-        self.steps_at_oldest -=
-            usize::from(self.cursors[index].done + step.lag == self.oldest_time);
+        let done = self.cursors[index].done;
+        self.steps_at_oldest -= usize::from(
+            schedule.time(step, done) == self.oldest_time
+                && schedule.groups.is_last(done, step.rounds),
+        );
         self.cursors[index].done += 1;
         while self.steps_at_oldest == 0 && self.oldest_time + 1 < schedule.times.end {
             self.oldest_time += 1;
             for (index, step) in schedule.steps.iter().enumerate() {
                 if self.cursors[index].done < step.rounds {
-                    self.steps_at_oldest +=
-                        usize::from(self.cursors[index].done + step.lag == self.oldest_time);
+                    self.steps_at_oldest += usize::from(
+                        schedule.time(step, self.cursors[index].done) == self.oldest_time,
+                    );
                     self.mark_runnable(index);
                 }
             }
@@ -298,9 +306,14 @@ impl Execution {
         }
     }
 
-    /// The links that the execution is waiting on, each with whether it waits to receive.
-    pub(crate) fn awaited(&self, schedule: &Schedule, links: &mut Links) -> Vec<(usize, bool)> {
-        let mut awaited = Vec::new();
+    /// Passes to `found` each link that the execution is waiting on, with whether it waits to
+    /// receive.
+    pub(crate) fn for_each_awaited(
+        &self,
+        schedule: &Schedule,
+        links: &mut Links,
+        mut found: impl FnMut(&mut Links, usize, bool),
+    ) {
         for (index, step) in schedule.steps.iter().enumerate() {
             let in_flight = self.cursors[index].done < self.cursors[index].round;
             if !in_flight && !self.may_work(schedule, index) {
@@ -310,17 +323,16 @@ impl Execution {
             // Of a reduction's several inputs, those that have arrived are not awaited. All may
             // have, if the last arrived after the poll, and the sender of an earlier input may
             // rightly be gone.
-            let is_silent = |&link: &usize| {
-                let (link, resources) = links.get(link);
+            for &RemoteOperand { link: index, .. } in step.remotes() {
+                let (link, resources) = links.get(index);
                 // A substream that is switching to a private link is still read from the shared
                 // link.
                 let is_arriving = matches!(link, Link::Net(link) if !link.has_whole_frame());
-                !receives || is_arriving || !matches!(link.peek(resources), Ok(Some(_)))
-            };
-            let silent = step.remotes().map(|remote| remote.link).filter(is_silent);
-            awaited.extend(silent.map(|link| (link, receives)));
+                if !receives || is_arriving || !matches!(link.peek(resources), Ok(Some(_))) {
+                    found(links, index, receives);
+                }
+            }
         }
-        awaited
     }
 }
 

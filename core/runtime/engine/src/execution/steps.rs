@@ -3,7 +3,6 @@
 //! The submitter of a call guarantees that its buffers are as long as the call says, and every
 //! range here is checked to lie inside them, before any shift of its block.
 
-use oxccl_abi::ROUNDS_IN_FLIGHT;
 use oxccl_link::{Link, Links, MatchInfo, NonTemporal, Outgoing, RawBuf};
 use oxccl_reduce::{Source, Target};
 use oxccl_select::Label;
@@ -121,7 +120,7 @@ impl Execution {
             pattern: schedule.steps[index].fast_paths.pattern,
             is_result: from.buffer != INPUT,
         };
-        let completion = &mut self.completions[index][round % ROUNDS_IN_FLIGHT];
+        let completion = &mut self.completions[schedule.completion_of(index, round)];
         loop {
             // SAFETY: no step writes the range, and the call does not end, until this round is
             // complete, which waits for `completion`.

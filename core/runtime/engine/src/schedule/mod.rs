@@ -2,6 +2,7 @@
 //! times.
 
 mod fast_paths;
+mod groups;
 
 use std::{collections::HashMap, ops::Range};
 
@@ -13,6 +14,8 @@ use oxccl_select::{CallDescription, Choice};
 
 use self::fast_paths::FastPaths;
 use crate::CollArgs;
+
+pub(crate) use self::groups::RoundGroups;
 
 /// The indices of an execution's buffers.
 pub(crate) const INPUT: usize = 0;
@@ -144,7 +147,10 @@ pub(crate) struct Schedule {
     /// A bit for each step that waits for no other.
     pub(crate) initially_ready: Vec<u64>,
     pub(crate) chunk: usize,
-    /// The times (round plus lag) at which steps work. `first_steps` is how many work at the first.
+    pub(crate) groups: RoundGroups,
+    /// The most rounds of one step that are in flight. It is a power of two.
+    pub(crate) window: usize,
+    /// The times (group plus lag) at which steps work. `first_steps` is how many work at the first.
     pub(crate) times: Range<usize>,
     pub(crate) first_steps: usize,
     /// Whether there is one round and no queue is shared, so that the steps can simply run in
@@ -186,18 +192,31 @@ fn block_ends(call: &Call<'_>, counts: &[usize]) -> Vec<usize> {
 }
 
 impl Schedule {
+    /// The time of a step's round, which orders messages and bounds the rounds in flight.
+    #[inline]
+    pub(crate) fn time(&self, step: &BoundStep, round: usize) -> usize {
+        self.groups.of_round(round) + step.lag
+    }
+
+    /// The position of a send's round among an execution's completions.
+    #[inline]
+    pub(crate) fn completion_of(&self, index: usize, round: usize) -> usize {
+        index * self.window + (round & (self.window - 1))
+    }
+
     /// Binds a plan that has been validated, and adds the links that it needs.
     pub(crate) fn bind(
         plan: &Plan,
         CollArgs { call, label, .. }: &CollArgs,
         comm: &CommInfo,
-        choice: Choice,
+        (choice, groups): (Choice, RoundGroups),
         kernel: Option<Kernel>,
         links: &mut Links,
     ) -> Self {
         let description = CallDescription::of(call).labelled(*label);
         let call_signature = description.signature();
         let rounds = plan.rounds();
+        let window = (ROUNDS_IN_FLIGHT * groups.rounds()).min(rounds.next_power_of_two());
 
         // Each round in flight has its own scratch: the narrow part, and then the wide part.
         let wide_at = (plan.scratch * call.element_size).next_multiple_of(128);
@@ -209,7 +228,7 @@ impl Schedule {
             let (buffer, base, stride, round_mask) = match operand.place {
                 Place::SCRATCH => {
                     let base = if operand.wide { wide_at } else { 0 };
-                    (SCRATCH, base, scratch_stride, ROUNDS_IN_FLIGHT - 1)
+                    (SCRATCH, base, scratch_stride, window - 1)
                 }
                 place => {
                     let buffer = if place == Place::INPUT { INPUT } else { OUTPUT };
@@ -296,10 +315,11 @@ impl Schedule {
         }
         let first_turn = |users: &Vec<usize>| (0..users.len()).min_by_key(|&i| steps[users[i]].lag);
         let start = steps.iter().map(|bound| bound.lag).min().unwrap_or(0);
+        let end_of = |bound: &BoundStep| groups.of_round(bound.rounds - 1) + bound.lag + 1;
         let layout = Layout::new(call, comm.rank, comm.hosts.len());
         Self {
             first_turns: queues.iter().filter_map(first_turn).collect(),
-            times: start..steps.iter().map(|bound| bound.lag + bound.rounds).max().unwrap_or(0),
+            times: start..steps.iter().map(end_of).max().unwrap_or(0),
             first_steps: steps.iter().filter(|bound| bound.lag == start).count(),
             is_sequential: steps.iter().all(|bound| (bound.rounds, bound.lag) == (1, start))
                 && queues.iter().all(|users| users.len() == 1),
@@ -311,9 +331,11 @@ impl Schedule {
             queues,
             initially_ready,
             chunk: plan.chunk,
+            groups,
+            window,
             buffer_bytes: [layout.input_len(), layout.output_len()]
                 .map(|len| len * call.element_size),
-            scratch_bytes: scratch_stride * rounds.min(ROUNDS_IN_FLIGHT),
+            scratch_bytes: scratch_stride * rounds.min(window),
             reduces: call.collective.reduces(),
             kernel,
         }

@@ -1,4 +1,4 @@
-//! Works out from the ranks' statuses which ranks are blocking a wait.
+//! Works out from the ranks' statuses which ranks, or which link, are blocking a wait.
 
 use std::collections::BTreeMap;
 
@@ -15,6 +15,36 @@ pub(super) struct Finding {
     pub(super) rank: usize,
     /// All of them, and what each is doing.
     pub(super) text: String,
+}
+
+/// The first of this rank's `links` that is known not to deliver. Its peer counts as at fault.
+pub(super) fn stalled_link(links: &[(usize, bool)], context: &mut LinkContext) -> Option<Finding> {
+    links.iter().find_map(|&(index, _)| {
+        let why = context.links.stall(index)?;
+        let rank = context.links.entries[index].peer;
+        let [me, peer] = [context.comm.rank, rank].map(|rank| context.oob.name(rank));
+        Some(Finding { rank, text: format!("the link between {me} and {peer}: {why}") })
+    })
+}
+
+/// A link that blocks a wait: this rank's `own`, or else one that another rank waits for.
+///
+/// A link is at fault only if the ranks that it leads to answer. Otherwise their silence is the
+/// better explanation.
+pub(super) fn find_link(
+    statuses: &BTreeMap<usize, RankStatus>,
+    own: Option<Finding>,
+) -> Option<Finding> {
+    own.filter(|own| statuses.contains_key(&own.rank)).or_else(|| {
+        statuses.iter().find_map(|(&rank, status)| {
+            let wait = status.wait.as_ref()?;
+            let text = wait.stalled_link.clone()?;
+            wait.ranks
+                .iter()
+                .all(|peer| statuses.contains_key(peer))
+                .then_some(Finding { rank, text })
+        })
+    })
 }
 
 /// The ranks that block a wait for `peers`, in collective `sequence` if it is one. They are the
@@ -125,7 +155,7 @@ mod tests {
         #[test]
         fn any_status_can_be_described(
             numbers: (bool, u64, Option<[u64; 4]>, u64, Option<[u64; 4]>, bool),
-            waits: [Option<(String, f64, Vec<usize>)>; 2],
+            waits: [Option<(String, f64, Vec<usize>, Option<String>)>; 2],
         ) {
             let bytes = encode(&(numbers, waits));
             let status: RankStatus = postcard::from_bytes(&bytes).unwrap();

@@ -17,7 +17,7 @@ use std::{
 use oxccl_link::{ClassCounts, Link, LinkContext, OobChannel};
 use oxccl_log::QUERY_TIMEOUT;
 
-use self::status_query::StatusQuery;
+use self::{blame::stalled_link, status_query::StatusQuery};
 use crate::{
     CommError, ErrorKind,
     flight_recorder::{FlightRecorder, RankStatus, WaitKey, Waiting},
@@ -50,7 +50,7 @@ const MAX_PEERS_ASKED: usize = 8;
 pub(crate) struct Stall {
     progress_count: u64,
     seen: Option<Instant>,
-    lasted: Duration,
+    pub(crate) lasted: Duration,
     asked: Duration,
     /// The peers that have been asked, each with how long the wait had lasted by then.
     asked_peers: Vec<(usize, Duration)>,
@@ -275,7 +275,8 @@ impl Watchdog {
             if wait.is_awaited {
                 let call = wait.what.clone();
                 let seconds = lasted.as_secs_f64();
-                let waiting = Waiting { call, seconds, ranks: peers.clone() };
+                let stalled_link = stalled_link(&wait.links, context).map(|found| found.text);
+                let waiting = Waiting { call, seconds, ranks: peers.clone(), stalled_link };
                 recorder.note_wait(wait.waiter, wait.sequence, waiting);
                 self.recorded.insert(wait.waiter);
             }
@@ -334,9 +335,9 @@ impl Watchdog {
     /// Warns about a long wait, or fails it at the timeout, naming the ranks that block it.
     fn check_lateness(
         &mut self,
-        StalledWait { stall, what, sequence, .. }: StalledWait<'_>,
+        StalledWait { stall, what, sequence, links, .. }: StalledWait<'_>,
         peers: &[usize],
-        (context, recorder): (&LinkContext, &FlightRecorder),
+        (context, recorder): (&mut LinkContext, &FlightRecorder),
         now: Instant,
     ) -> Result<(), CommError> {
         let me = context.comm.rank;
@@ -362,10 +363,15 @@ impl Watchdog {
 
         let others = (0..context.comm.hosts.len()).filter(|&rank| rank != me);
         let present = Vec::from_iter(others.filter(|&rank| !self.is_gone(rank)));
+        let of_link = blame::find_link(&statuses, stalled_link(&links, context));
+        let is_link = of_link.is_some();
         let blame::Finding { rank, text } =
-            blame::find(&statuses, &present, peers, sequence, context);
+            of_link.unwrap_or_else(|| blame::find(&statuses, &present, peers, sequence, context));
         let name = context.oob.name(me);
         let text = format!("{name} made no progress for {limit:?} in {what}, waiting for {text}");
+        if expired.is_some() && is_link {
+            return Err(CommError { kind: ErrorKind::Transport, rank, text });
+        }
         if expired.is_some() {
             let source = match context.comm.timeout_is_overridden {
                 true => "the timeout that the program set",

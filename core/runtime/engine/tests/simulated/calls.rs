@@ -13,17 +13,22 @@ pub(crate) struct RunningCall {
     pub(crate) request_id: RequestId,
     input: Vec<u32>,
     output: Vec<u32>,
-    expected: Vec<u32>,
+    /// None for a sum of floats, whose bits depend on the algorithm.
+    expected: Option<Vec<u32>>,
 }
 
 impl RunningCall {
-    /// Checks the result, if there is one, and then reuses the buffers as a caller may.
-    pub(crate) fn finish(&mut self, has_result: bool) {
-        let wrong =
-            || self.output.iter().zip(&self.expected).position(|(got, expected)| got != expected);
-        assert!(!has_result || self.output == self.expected, "element {:?} is wrong", wrong());
+    /// Checks the result, if there is one, and then reuses the buffers as a caller may. Returns a
+    /// result that cannot be checked here.
+    pub(crate) fn finish(&mut self, has_result: bool) -> Option<Vec<u32>> {
+        if let Some(expected) = self.expected.as_ref().filter(|_| has_result) {
+            let wrong = || self.output.iter().zip(expected).position(|(got, right)| got != right);
+            assert!(self.output == *expected, "element {:?} is wrong", wrong());
+        }
+        let unchecked = self.expected.is_none().then(|| self.output.clone());
         self.input.fill(POISON);
         self.output.fill(POISON);
+        unchecked
     }
 
     pub(crate) fn assert_untouched_since(&self) {
@@ -65,6 +70,16 @@ impl ScenarioStep {
         Self { salt: rng.u32(..), collective, messages }
     }
 
+    pub(crate) fn all_reduce(count: usize) -> Self {
+        let call = Call::new(Collective::ALL_REDUCE, DataType::U32, count);
+        Self { salt: 0x9e37_79b9, collective: Some(call), messages: Vec::new() }
+    }
+
+    pub(crate) fn float_sum(count: usize) -> Self {
+        let call = Call::new(Collective::ALL_REDUCE, DataType::F32, count);
+        Self { collective: Some(call), ..Self::all_reduce(count) }
+    }
+
     /// Elements of a rank's input.
     fn data(&self, rank: usize, start: usize, len: usize) -> impl Iterator<Item = u32> + use<> {
         let salt = self.salt.wrapping_mul(2 * rank as u32 + 1);
@@ -101,8 +116,11 @@ impl ScenarioStep {
         let mut running = Vec::new();
         if let Some(call) = self.collective {
             let (len, expected) = self.model(&call, rank, size);
-            let input: Vec<u32> = self.data(rank, 0, len).collect();
+            let is_float = call.data_type == DataType::F32;
+            let element = |value| if is_float { (value as f32).to_bits() } else { value };
+            let input: Vec<u32> = self.data(rank, 0, len).map(element).collect();
             let mut output = vec![0; expected.len()];
+            let expected = (!is_float).then_some(expected);
             let from = input.as_ptr().cast();
             let to = output.as_mut_ptr().cast();
             let args = CollArgs::new(call, from, to);
@@ -128,7 +146,7 @@ impl ScenarioStep {
             let transfer = Transfer { sends, peer, tag, data_type, element_size: 4, buffer };
             // SAFETY: the buffer fits the transfer, and the caller keeps it.
             let request_id = unsafe { engine.submit_transfer(&transfer) };
-            running.push(RunningCall { request_id, input, output, expected });
+            running.push(RunningCall { request_id, input, output, expected: Some(expected) });
         }
         running
     }

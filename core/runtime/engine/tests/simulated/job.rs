@@ -12,20 +12,20 @@ use abi_stable::{
 };
 use fastrand::Rng;
 use oxccl_abi::{Entry, HostArc, LogLevel, NetProperties, PluginBox};
-use oxccl_engine::ErrorKind;
-use oxccl_link::{Allocations, CommInfo, Named, Network, Transports};
+use oxccl_engine::{CommError, ErrorKind};
+use oxccl_link::{Allocations, CommInfo, Named, NetOptions, Network, Transports};
 use oxccl_select::Chooser;
 
 use crate::{
     calls::ScenarioStep,
     faults::SimFault,
-    network::{SharedWorld, SimNetwork},
+    network::{SharedWorld, SimNetwork, SimWorld},
     one_thread::planner,
     oob::SimOob,
     rank::SimulatedRank,
 };
 
-/// No call that ends takes so long: on a link's last path, each silent break doubles the wait.
+/// No call that ends takes so long.
 const HUNG: Duration = Duration::from_secs(3600);
 const MAX_TURNS: usize = 3_000_000;
 
@@ -76,6 +76,15 @@ pub(crate) struct Scenario {
     pub(crate) faults: Vec<SimFault>,
     /// Whether the engines start on shared links.
     pub(crate) shares_links: bool,
+    pub(crate) net_options: NetOptions,
+    /// Which of the two networks are IP networks.
+    pub(crate) is_ip: [bool; 2],
+    /// The first network's rails, and the algorithm with its chunk size, unless they are random.
+    pub(crate) rails: Option<usize>,
+    pub(crate) algorithm: Option<(&'static str, usize)>,
+    pub(crate) timeout: Option<Duration>,
+    /// Whether a script breaks the network for good.
+    pub(crate) expects_link_failure: bool,
 }
 
 impl Scenario {
@@ -84,17 +93,41 @@ impl Scenario {
         let size = rng.u32(2..=5);
         let shares = rng.u8(..5) == 0;
         let checksum = rng.u8(..4) == 0;
-        Self {
+        let mut other = Rng::with_seed(!seed);
+        let net_options = NetOptions {
+            encrypt: [None, None, Some(true), Some(false)][other.usize(..4)],
+            flows: [None, None, None, Some(3)][other.usize(..4)],
+            in_flight_bytes: [0, 50_000, 400_000, 8 << 20][other.usize(..4)],
+        };
+        let detects_flips = checksum || net_options.encrypt == Some(true);
+        let mut scenario = Self {
             hosts: (0..size).map(|rank| if shares { rank / 2 } else { rank }).collect(),
             calls: rng.usize(1..10),
             largest: [2000, 2000, 40_000, 40_000, 250_000][rng.usize(..5)],
             initial_count: [0, (1 << 31) - 2, (1 << 32) - if shares { 70 } else { 2 }]
                 [rng.usize(..3)],
             checksum,
-            faults: (0..rng.usize(..7)).map(|_| SimFault::draw(&mut rng, checksum)).collect(),
+            faults: (0..rng.usize(..7)).map(|_| SimFault::draw(&mut rng, detects_flips)).collect(),
             shares_links: false,
+            net_options,
+            is_ip: [other.bool(), other.bool()],
+            rails: None,
+            algorithm: None,
+            // With no timeout, a wait that nothing else would end shows as a hang.
+            timeout: None,
+            expects_link_failure: false,
             rng,
+        };
+        if net_options.encrypt == Some(true) {
+            for fault in scenario.faults.iter_mut().filter(|fault| **fault == SimFault::Break) {
+                *fault = [*fault, SimFault::Flip, SimFault::Replay, SimFault::Reorder][other.usize(..4)];
+            }
         }
+        // Faults are taken from the end, so this comes after all the others.
+        if other.bool() {
+            scenario.faults.insert(0, SimFault::Repair);
+        }
+        scenario
     }
 
     /// A scenario on shared links, with enough data that most engines move to private ones and
@@ -119,16 +152,27 @@ impl Scenario {
         let mut chooser =
             Chooser::new(start(&oxccl_algorithms::ENTRY, PluginBox::algorithms).into());
         let algorithm = agreed.choice(chooser.names()).unwrap().to_owned();
-        chooser.limit_algorithms(&algorithm, &[]).unwrap();
-        chooser.chunk_bytes = Some([20_000, 200_000, 1 << 20][agreed.usize(..3)]);
+        let chunk_bytes = [20_000, 200_000, 1 << 20][agreed.usize(..3)];
+        let (algorithm, chunk_bytes) = self.algorithm.unwrap_or((&algorithm, chunk_bytes));
+        chooser.limit_algorithms(algorithm, &[]).unwrap();
+        chooser.chunk_bytes = Some(chunk_bytes);
         let rails = agreed.usize(1..=3);
         let are_uneven = agreed.u8(..5) == 0;
         let rails = if are_uneven { self.rng.usize(1..=3) } else { rails };
-        let net = |(number, rails)| {
+        let rails = self.rails.unwrap_or(rails);
+        let net = |(number, rails): (usize, usize)| {
+            let is_ip = self.is_ip[number];
             let one_way = agreed.bool();
             let needs_registration = agreed.bool();
             let properties = NetProperties { priority: 0, one_way, needs_registration };
-            NEXT.set(Some(SimNetwork { world: world.clone(), rank, number, rails, properties }));
+            NEXT.set(Some(SimNetwork {
+                world: world.clone(),
+                rank,
+                number,
+                rails,
+                properties,
+                is_ip,
+            }));
             let name = format!("net{number}");
             let net = start(&ENTRY, PluginBox::net);
             let rails = (0..rails).collect();
@@ -143,7 +187,8 @@ impl Scenario {
             p2p: None,
             nets: [(0, rails), (1, 1)].map(net).into(),
             allocations: &ALLOCATIONS,
-            net_options: Default::default(),
+            net_options: self.net_options,
+            wide_links: Arc::default(),
             checksum: self.checksum,
             warn: |text| WARNINGS.set(WARNINGS.get() + usize::from(text.contains("continue over"))),
         };
@@ -156,14 +201,22 @@ impl Scenario {
 pub(crate) struct RunReport {
     pub(crate) ending: &'static str,
     turns: usize,
-    lasted: Duration,
+    /// When the last call ended.
+    pub(crate) lasted: Duration,
+    /// The lowest rank's failure, if any rank failed.
+    pub(crate) failure: Option<CommError>,
+    pub(crate) float_sums: Vec<Vec<u32>>,
+    /// The most connections that any link had at the end.
+    pub(crate) connections: usize,
 }
 
 pub(crate) struct SimJob {
     scenario: Scenario,
-    world: SharedWorld,
-    steps: Vec<ScenarioStep>,
-    ranks: Vec<SimulatedRank>,
+    pub(crate) world: SharedWorld,
+    pub(crate) steps: Vec<ScenarioStep>,
+    pub(crate) ranks: Vec<SimulatedRank>,
+    turns: usize,
+    is_harmed_by_script: bool,
     /// The faults that have happened, each with the rank that it was drawn for.
     injected: Vec<(SimFault, usize)>,
 }
@@ -187,8 +240,7 @@ impl SimJob {
                 shared_memory: true,
                 own_oversubscription: 1.0,
                 key: [7; 32],
-                // With no timeout, a wait that nothing else would end shows as a hang.
-                timeout: None,
+                timeout: scenario.timeout,
                 timeout_is_overridden: false,
                 transports: Arc::new(transports),
             };
@@ -202,23 +254,59 @@ impl SimJob {
         };
         let ranks = (0..size).map(rank).collect();
         WARNINGS.set(0);
-        Self { scenario, world, steps, ranks, injected: Vec::new() }
+        Self {
+            scenario,
+            world,
+            steps,
+            ranks,
+            turns: 0,
+            is_harmed_by_script: false,
+            injected: Vec::new(),
+        }
     }
 
-    pub(crate) fn run(mut self) -> RunReport {
+    pub(crate) fn run(self) -> RunReport {
+        self.run_with(|_, _| {})
+    }
+
+    /// Runs the job, and checks how it ended. Before each turn, `script` gets the network and the
+    /// number of steps that rank 0 has begun.
+    pub(crate) fn run_with(mut self, script: impl FnMut(&mut SimWorld, usize)) -> RunReport {
+        let failure = self.run_to_any_end(script);
+        let lasted = self.ranks.iter().map(|rank| rank.step_ended).max().unwrap();
+        RunReport {
+            ending: self.check_outcome(),
+            turns: self.turns,
+            lasted,
+            failure,
+            connections: self.ranks.iter().map(|rank| rank.connections).max().unwrap_or(0),
+            float_sums: self.ranks.into_iter().flat_map(|rank| rank.float_sums).collect(),
+        }
+    }
+
+    /// Runs the job, and returns the failure of the lowest rank that has one.
+    pub(crate) fn run_to_any_end(
+        &mut self,
+        mut script: impl FnMut(&mut SimWorld, usize),
+    ) -> Option<CommError> {
         let start = Instant::now();
         let size = self.ranks.len();
         let mut rng = self.scenario.rng.fork();
         let odds = [3, 20, 20, 150, 1000][rng.usize(..5)];
-        let mut turns = 0;
         let mut idle = 0;
         while self.ranks.iter().any(|rank| rank.engine.is_some()) {
             let (now, progress_count) = {
-                let world = self.world.lock();
+                let mut world = self.world.lock();
+                script(&mut world, self.ranks[0].steps);
+                self.is_harmed_by_script |= world.drops_large_writes || !world.cuts.is_empty();
                 (world.now, world.progress_count)
             };
-            assert!(now < HUNG && turns < MAX_TURNS, "it hung at {now:?}: {}", self.describe());
-            turns += 1;
+            assert!(
+                now < HUNG && self.turns < MAX_TURNS,
+                "it hung at {now:?}: {}",
+                self.describe()
+            );
+            self.turns += 1;
             let rank = rng.usize(..size);
             let mut moved = false;
             if now >= self.ranks[rank].stopped_until {
@@ -237,8 +325,7 @@ impl SimJob {
             idle = if moved { 0 } else { idle + 1 };
             self.world.lock().now += Duration::from_micros(10 << (idle / size).min(10));
         }
-        let lasted = self.world.lock().now;
-        RunReport { ending: self.check_outcome(), turns, lasted }
+        self.ranks.iter().find_map(|rank| rank.failure.clone())
     }
 
     fn inject(&mut self, rank: usize) {
@@ -271,13 +358,18 @@ impl SimJob {
         for failure in failures() {
             let names_the_dead = failure.kind == ErrorKind::PeerGone
                 && self.injected.contains(&(SimFault::Kill, failure.rank));
+            // An encrypted link resumes after a flip. A checksum only detects it.
+            let is_corrupted = suffered(|fault| fault == SimFault::Flip)
+                && self.scenario.net_options.encrypt != Some(true);
+            let is_cut_off =
+                suffered(|fault| fault == SimFault::Isolate) || self.scenario.expects_link_failure;
             let is_excused = names_the_dead
-                || suffered(|fault| fault == SimFault::Flip) && failure.kind != ErrorKind::Mismatch
-                || suffered(|fault| fault == SimFault::Isolate)
-                    && failure.kind == ErrorKind::Transport;
+                || is_corrupted && failure.kind != ErrorKind::Mismatch
+                || is_cut_off && failure.kind == ErrorKind::Transport;
             assert!(is_excused, "{failure}: {}", self.describe());
         }
-        let was_harmed = suffered(|fault| !matches!(fault, SimFault::Stop | SimFault::Intruder));
+        let was_harmed = suffered(|fault| !matches!(fault, SimFault::Stop | SimFault::Intruder))
+            || self.is_harmed_by_script;
         assert!(was_harmed || WARNINGS.get() == 0, "a path was given up: {}", self.describe());
         match failures().next().map(|failure| failure.kind) {
             Some(ErrorKind::PeerGone) => "named a rank that died",

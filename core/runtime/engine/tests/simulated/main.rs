@@ -11,6 +11,7 @@ mod faults;
 mod job;
 mod lateness;
 mod network;
+mod networks;
 mod one_thread;
 mod oob;
 mod rank;
@@ -58,7 +59,12 @@ fn assert_every_seed_ends_well(scenario: fn(u64) -> Scenario) {
 #[test]
 fn a_rank_that_has_sent_its_part_and_left_is_not_blamed_for_a_slower_one() {
     for seed in [4026, 5015] {
-        assert!(SimJob::new(Scenario::sharing(seed)).run().ending.starts_with("succeeded"));
+        let plain = Scenario {
+            net_options: Default::default(),
+            is_ip: [false; 2],
+            ..Scenario::sharing(seed)
+        };
+        assert!(SimJob::new(plain).run().ending.starts_with("succeeded"));
     }
 }
 

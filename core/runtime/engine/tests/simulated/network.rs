@@ -8,6 +8,7 @@ use std::{
 };
 
 use fastrand::Rng;
+use oxccl_link::LinkEvent;
 use oxccl_sdk::{
     Connection, Error, Listener, Net, NetDevice, NetProperties, Result, Stream, StreamConnection,
 };
@@ -30,7 +31,7 @@ pub(crate) struct PipeEnd {
     pub(crate) health: Health,
     /// What is on its way here, and when each piece arrives.
     pub(crate) coming: VecDeque<(Duration, VecDeque<u8>)>,
-    queued: usize,
+    pub(crate) queued: usize,
     pub(crate) is_open: bool,
 }
 
@@ -50,8 +51,14 @@ pub(crate) struct SimWorld {
     listened: u64,
     /// What a connection to or from a rank's rail meets, if that is cut.
     pub(crate) cuts: BTreeMap<(usize, Rail), Health>,
+    /// Whether a write of over 1,200 bytes silences its connection, as under a wrong MTU.
+    pub(crate) drops_large_writes: bool,
+    /// How many bytes each new pipe holds, unless that is random.
+    pub(crate) capacity: Option<usize>,
+    /// What each rank has counted of its links.
+    pub(crate) events: Vec<(usize, LinkEvent)>,
     /// The longest that bytes take.
-    latency: Duration,
+    pub(crate) latency: Duration,
     /// Counts the reads and writes that moved something.
     pub(crate) progress_count: u64,
 }
@@ -63,8 +70,19 @@ impl SharedWorld {
     pub(crate) fn new(mut rng: Rng) -> Self {
         let latency = Duration::from_micros([0, 50, 3000, 40_000][rng.usize(..4)]);
         let (now, pipes, listeners, listened, cuts, progress_count) = Default::default();
-        let world =
-            SimWorld { rng, now, pipes, listeners, listened, cuts, latency, progress_count };
+        let world = SimWorld {
+            rng,
+            now,
+            pipes,
+            listeners,
+            listened,
+            cuts,
+            drops_large_writes: false,
+            capacity: None,
+            events: Vec::new(),
+            latency,
+            progress_count,
+        };
         Self(Arc::new(Mutex::new(world)))
     }
 
@@ -90,6 +108,7 @@ impl SimWorld {
             |rank| PipeEnd { rank, health, coming: VecDeque::new(), queued: 0, is_open: true };
         let ends = [end(rank), end(found.map(|found| found.0))];
         let capacity = [3000, 70_000, 70_000, 1 << 20][self.rng.usize(..4)];
+        let capacity = self.capacity.unwrap_or(capacity);
         if let Some(listener) =
             self.listeners.get_mut(&listener).filter(|_| health == Health::Healthy)
         {
@@ -97,6 +116,17 @@ impl SimWorld {
         }
         self.pipes.push(SimPipe { rail, ends, capacity });
         self.pipes.len() - 1
+    }
+
+    /// Cuts some of a rank's rails. `signs` say what its ends, and its peers', then do.
+    pub(crate) fn cut(&mut self, rank: usize, is_cut: &dyn Fn(Rail) -> bool, signs: [Health; 2]) {
+        let rails = (0..2).flat_map(|net| (0..3).map(move |rail| (net, rail)));
+        self.cuts.extend(rails.filter(|&rail| is_cut(rail)).map(|rail| ((rank, rail), signs[0])));
+        for pipe in self.pipes.iter_mut().filter(|pipe| is_cut(pipe.rail)) {
+            if let Some(side) = pipe.ends.iter().position(|end| end.rank == Some(rank)) {
+                (pipe.ends[side].health, pipe.ends[1 - side].health) = signs.into();
+            }
+        }
     }
 
     /// How many of `len` bytes one call moves.
@@ -123,12 +153,15 @@ impl SimWorld {
         if own.health == Health::Reset || own.health == Health::Healthy && !far.is_open {
             return Err(ErrorKind::ConnectionReset.into());
         }
-        let len = from.iter().map(|slice| slice.len()).sum::<usize>().min(capacity - far.queued);
+        let len = from.iter().map(|slice| slice.len()).sum::<usize>().min(capacity.saturating_sub(far.queued));
         let len = self.share(len)?;
         let arrival = self.arrival();
         let mut bytes = Vec::with_capacity(len);
         from.iter().for_each(|slice| bytes.extend(&slice[..slice.len().min(len - bytes.len())]));
         let far = &mut self.pipes[pipe].ends[1 - side];
+        if self.drops_large_writes && len > 1200 {
+            far.health = Health::Silent;
+        }
         far.queued += len;
         far.coming.push_back((arrival, bytes.into()));
         Ok(len)
@@ -207,11 +240,16 @@ pub(crate) struct SimNetwork {
     pub(crate) number: usize,
     pub(crate) rails: usize,
     pub(crate) properties: NetProperties,
+    pub(crate) is_ip: bool,
 }
 
 impl Net for SimNetwork {
     fn properties(&self) -> NetProperties {
         self.properties
+    }
+
+    fn is_ip(&self) -> bool {
+        self.is_ip
     }
 
     fn devices(&self) -> Result<Vec<NetDevice>> {

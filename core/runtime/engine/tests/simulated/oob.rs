@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use oxccl_link::{OobChannel, OobEvent};
+use oxccl_link::{LinkEvent, OobChannel, OobEvent};
 
 use crate::network::SharedWorld;
 
@@ -84,5 +84,9 @@ impl OobChannel for SimOob {
 
     fn name(&self, rank: usize) -> String {
         format!("rank {rank}")
+    }
+
+    fn count(&self, _: usize, event: LinkEvent) {
+        self.world.lock().events.push((self.rank, event));
     }
 }

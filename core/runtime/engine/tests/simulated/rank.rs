@@ -28,10 +28,15 @@ pub(crate) struct SimulatedRank {
     /// How many steps it has begun.
     pub(crate) steps: usize,
     /// When it next begins a step or, after the last, asks its peers what they have received.
-    busy_until: Duration,
+    pub(crate) busy_until: Duration,
     /// Until then it does nothing at all.
     pub(crate) stopped_until: Duration,
     pub(crate) failure: Option<CommError>,
+    /// When its latest step ended.
+    pub(crate) step_ended: Duration,
+    pub(crate) float_sums: Vec<Vec<u32>>,
+    /// The most connections that any of its links had at the end.
+    pub(crate) connections: usize,
 }
 
 impl SimulatedRank {
@@ -64,6 +69,9 @@ impl SimulatedRank {
             busy_until: Duration::ZERO,
             stopped_until: Duration::ZERO,
             failure: None,
+            step_ended: Duration::ZERO,
+            float_sums: Vec::new(),
+            connections: 0,
         }
     }
 
@@ -77,7 +85,8 @@ impl SimulatedRank {
 
     pub(crate) fn end(&mut self, death: Option<&str>) {
         self.oob_sim.close(death);
-        self.engine = None;
+        let links = self.engine.take().map(|mut engine| engine.links()).unwrap_or_default();
+        self.connections = links.iter().map(|link| link.connections).max().unwrap_or(0);
         self.shared.0.close();
         self.spent.iter().for_each(RunningCall::assert_untouched_since);
     }
@@ -110,7 +119,7 @@ impl SimulatedRank {
             match engine.outcome(call.request_id) {
                 None => self.running.push(call),
                 Some(outcome) => {
-                    call.finish(outcome.is_ok());
+                    self.float_sums.extend(call.finish(outcome.is_ok()));
                     self.spent.push(call);
                     self.failure = self.failure.take().or(outcome.err());
                     moved = true;
@@ -118,6 +127,7 @@ impl SimulatedRank {
             }
         }
         if was_running && self.running.is_empty() {
+            self.step_ended = now;
             self.busy_until = now + Duration::from_millis([0, 0, 0, 1, 30, 2500][rng.usize(..6)]);
             // This stands for the budget, which may ask for that at any time.
             if self.shares_links && rng.bool() {

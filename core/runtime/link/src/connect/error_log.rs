@@ -1,6 +1,6 @@
 //! Records why a network link's connections failed, and words that for the user.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::{collections::BTreeSet, sync::atomic::Ordering::Relaxed};
 
 use super::{
     PeerCtx,
@@ -53,6 +53,11 @@ impl ErrorLog {
         format!("{} failed between them ({})", name(ctx, lost), self.reasons.join("; "))
     }
 
+    /// Says that the link is reconnecting on `active_paths`, and why.
+    pub(super) fn describe_outage(&self, ctx: &PeerCtx<'_>, active_paths: &ActivePaths) -> String {
+        format!("{} is down ({})", name(ctx, active_paths.set()), self.reasons.join("; "))
+    }
+
     /// Warns that a link continues over `active_paths` without the `lost` paths, unless this rank
     /// has already warned about all their adapters.
     pub(super) fn warn(&self, ctx: &PeerCtx<'_>, lost: PathSet, active_paths: &ActivePaths) {
@@ -65,23 +70,33 @@ impl ErrorLog {
             let [me, peer] = [ctx.comm.rank, ctx.peer].map(|rank| ctx.oob.name(rank));
             (ctx.comm.transports.warn)(&format!(
                 "{me} and {peer} continue over {}, since {}",
-                name(ctx, super::paths::set_of(active_paths.paths.iter().copied())),
+                name(ctx, active_paths.set()),
                 self.describe(ctx, lost)
             ));
         }
     }
 }
 
-/// This rank's adapters on some paths, as in `network a on a0, a1 and network b on b0`.
+/// Says that connections on `active_paths` are up, and do not deliver.
+pub(super) fn describe_stall(ctx: &PeerCtx<'_>, active_paths: &ActivePaths) -> String {
+    format!(
+        "{} is connected, but data that was sent does not arrive. Check the MTU and any firewall \
+         on that route",
+        name(ctx, active_paths.set())
+    )
+}
+
+/// The adapters at both ends of some paths, this rank's first, as in `network a on a0, a1 to a0 and
+/// network b on b0 to b1`.
 fn name(ctx: &PeerCtx<'_>, paths: PathSet) -> String {
-    let mut rails: Vec<usize> = paths_in(paths & ctx.paths.all(|_| true)).collect();
-    let place = |&path: &usize| (ctx.paths.get(path).net, ctx.paths.get(path).rail);
-    rails.sort_by_key(place);
-    rails.dedup_by_key(|path| place(path));
+    let paths = Vec::from_iter(paths_in(paths & ctx.paths.all(|_| true)));
+    let list = |names: BTreeSet<String>| Vec::from_iter(names).join(", ");
     let network = |paths: &[usize]| {
-        let names: Vec<String> = paths.iter().map(|&path| ctx.adapter(path).name()).collect();
-        format!("network {} on {}", ctx.adapter(paths[0]).net.name, names.join(", "))
+        let own = list(paths.iter().map(|&path| ctx.adapter(path).name()).collect());
+        let theirs = paths.iter().map(|&path| ctx.paths.get(path).peer_adapter.clone());
+        let net = &ctx.adapter(paths[0]).net.name;
+        format!("network {net} on {own} to {}", list(theirs.collect()))
     };
-    let networks = rails.chunk_by(|a, b| place(a).0 == place(b).0).map(network);
-    networks.collect::<Vec<_>>().join(" and ")
+    let networks = paths.chunk_by(|&a, &b| ctx.paths.get(a).net == ctx.paths.get(b).net);
+    Vec::from_iter(networks.map(network)).join(" and ")
 }

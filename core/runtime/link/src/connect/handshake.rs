@@ -10,18 +10,20 @@
 use std::time::{Duration, Instant};
 
 use abi_stable::std_types::RString;
+use oxccl_noise::Session;
 use oxccl_os::{Limit, check_descriptors, check_memory};
 use serde::{Deserialize, Serialize};
 
 use super::{
     Attempt, NetConnectMsg, PeerCtx,
     error_log::ErrorLog,
+    keys::Keys,
     paths::{ActivePaths, PathSet, set_of},
     pending::{Adapter, PendingConn},
 };
 use crate::{
     Counts,
-    net::{ConnSet, Direction, NetResult},
+    net::{ConnSet, Direction, NetResult, RailConn},
 };
 
 /// The shortest tick.
@@ -43,6 +45,10 @@ pub(crate) struct ConnectRequest {
     /// failed.
     addresses: Vec<Option<Vec<u8>>>,
     counts: Counts,
+    /// The first message of each connection's key exchange, if the sender starts those.
+    key_messages: Vec<u8>,
+    /// Whether the sender's links carry device memory, which a lesser network may not take.
+    pub(super) uses_device_memory: bool,
     /// Why the sender's last connections failed.
     pub(super) why: Option<String>,
 }
@@ -59,10 +65,25 @@ pub(crate) struct HandshakeReport {
     pub(super) why: Option<String>,
 }
 
+/// What decides how long an attempt waits for paths that do not answer.
+#[derive(Clone, Copy)]
+pub(super) struct Patience {
+    /// Whether the link has been up before.
+    pub(super) has_worked: bool,
+    /// The paths that the link could not go on with, if those of this attempt failed.
+    pub(super) unusable: PathSet,
+}
+
+impl Patience {
+    /// A trial never waits long, since the link has other paths.
+    pub(super) const TRIAL: Self = Self { has_worked: true, unusable: 0 };
+}
+
 /// How an attempt ended.
 pub(super) enum AttemptResult {
-    /// All connections are up. The counts are the peer's.
-    Connected(ConnSet, Counts),
+    /// All connections are up, in the order of [`ConnSet`], each with its keys if it is encrypted.
+    /// The counts are the peer's.
+    Connected(Vec<(RailConn, Option<Session>)>, Counts),
     Failed {
         failed: PathSet,
         silent: PathSet,
@@ -70,10 +91,11 @@ pub(super) enum AttemptResult {
 }
 
 pub(super) struct Handshake {
-    attempt: Attempt,
-    active_paths: ActivePaths,
+    pub(super) attempt: Attempt,
+    pub(super) active_paths: ActivePaths,
     /// The connections, in the order of [`ConnSet`], each with its path.
     pending_conns: Vec<(usize, PendingConn)>,
+    keys: Keys,
     /// The frame counts from the peer's request.
     counts: Option<Counts>,
     own_report: HandshakeReport,
@@ -89,7 +111,7 @@ impl Handshake {
     pub(super) fn begin(
         ctx: &PeerCtx<'_>,
         (attempt, active_paths): (Attempt, ActivePaths),
-        counts: Counts,
+        (counts, uses_device_memory): (Counts, bool),
         error_log: &mut ErrorLog,
     ) -> Self {
         let rank = ctx.comm.rank;
@@ -108,6 +130,7 @@ impl Handshake {
             attempt,
             active_paths,
             pending_conns: pending_conns.collect(),
+            keys: Keys::None,
             counts: None,
             own_report: HandshakeReport::default(),
             last_sent: HandshakeReport::default(),
@@ -121,7 +144,13 @@ impl Handshake {
             new.pending_conns.push((path, conn.unwrap_or(PendingConn::Failed)));
             addresses.push(address);
         }
-        ctx.send(NetConnectMsg::ConnectRequest(ConnectRequest { attempt, addresses, counts, why }));
+        let mut key_messages = Vec::new();
+        if !attempt.is_trial && ctx.encrypts(new.active_paths.paths[0]) {
+            (new.keys, key_messages) = Keys::start(ctx, attempt, new.pending_conns.len());
+        }
+        let request =
+            ConnectRequest { attempt, addresses, counts, key_messages, uses_device_memory, why };
+        ctx.send(NetConnectMsg::ConnectRequest(request));
         new
     }
 
@@ -158,6 +187,10 @@ impl Handshake {
         if self.counts.replace(request.counts).is_some() {
             return;
         }
+        let connections = (self.attempt, self.pending_conns.len());
+        if let Some(answers) = self.keys.on_request(ctx, connections, &request.key_messages) {
+            ctx.send(NetConnectMsg::KeyAnswers(self.attempt, answers));
+        }
         for (index, address) in request.addresses.iter().enumerate() {
             if let (Some(&(path, PendingConn::AwaitingAddress)), Some(address)) =
                 (self.pending_conns.get(index), address)
@@ -173,11 +206,15 @@ impl Handshake {
         self.peer_report = report;
     }
 
-    /// Advances the attempt. A link that `has_worked` gives up sooner on paths that are silent.
+    pub(super) fn on_key_answers(&mut self, answers: &[u8]) {
+        self.keys.on_answers(answers);
+    }
+
+    /// Advances the attempt, and returns how it ended once both ranks know.
     pub(super) fn advance(
         &mut self,
         ctx: &PeerCtx<'_>,
-        has_worked: bool,
+        patience: Patience,
         error_log: &mut ErrorLog,
         now: Instant,
     ) -> Option<AttemptResult> {
@@ -185,8 +222,13 @@ impl Handshake {
 
         // Poll our connections, and report every change to the peer.
         if !self.own_report.is_last {
+            if let Keys::Failed(error) = &self.keys {
+                self.own_report.failed = self.all();
+                self.own_report.why =
+                    Some(error_log.note(&format!("in the key exchange, {error}")));
+            }
             self.advance_conns(ctx, error_log);
-            self.advance_tick(ctx, has_worked, error_log, now);
+            self.advance_tick(ctx, patience, error_log, now);
             self.own_report.is_last = self.pending() == 0;
             if self.own_report != self.last_sent {
                 self.last_sent.clone_from(&self.own_report);
@@ -204,15 +246,31 @@ impl Handshake {
         let rails: Vec<_> =
             std::mem::take(&mut self.pending_conns).into_iter().map(connected).collect();
         Some(match rails.into_iter().collect::<Option<Vec<_>>>().filter(|_| failed == 0) {
-            Some(rails) => AttemptResult::Connected(
-                ConnSet::new(rails.into_iter(), self.active_paths.paths.len()),
-                counts,
-            ),
+            Some(rails) => AttemptResult::Connected(self.with_keys(ctx, rails), counts),
             None => AttemptResult::Failed {
                 failed,
                 silent: self.own_report.silent | self.peer_report.silent,
             },
         })
+    }
+
+    /// Pairs each connection with its keys.
+    fn with_keys(
+        &mut self,
+        ctx: &PeerCtx<'_>,
+        rails: Vec<RailConn>,
+    ) -> Vec<(RailConn, Option<Session>)> {
+        let mut sessions = match std::mem::replace(&mut self.keys, Keys::None) {
+            Keys::None => return rails.into_iter().map(|rail| (rail, None)).collect(),
+            Keys::Agreed(sessions) => sessions,
+            _ => unreachable!("an attempt fails unless its keys are agreed"),
+        };
+        // On a one-way network, the connections that the lower rank has first are the higher rank's
+        // last.
+        if ctx.comm.rank > ctx.peer {
+            sessions.rotate_left(ConnSet::layout(&self.active_paths.paths).count());
+        }
+        rails.into_iter().zip(sessions.into_iter().map(Some)).collect()
     }
 
     fn advance_conns(&mut self, ctx: &PeerCtx<'_>, error_log: &mut ErrorLog) {
@@ -234,13 +292,14 @@ impl Handshake {
     }
 
     fn all(&self) -> PathSet {
-        set_of(self.active_paths.paths.iter().copied())
+        self.active_paths.set()
     }
 
-    /// The paths that have not failed, and have a connection that is not up yet.
+    /// The paths that have not failed, and have a connection that is not up or lacks its keys.
     fn pending(&self) -> PathSet {
+        let is_up = |conn: &PendingConn| matches!(conn, PendingConn::Connected(_));
         let unconnected =
-            self.pending_conns.iter().filter(|conn| !matches!(conn.1, PendingConn::Connected(_)));
+            self.pending_conns.iter().filter(|conn| !is_up(&conn.1) || self.keys.is_pending());
         set_of(unconnected.map(|conn| conn.0)) & !(self.own_report.failed | self.peer_report.failed)
     }
 
@@ -249,7 +308,7 @@ impl Handshake {
     fn advance_tick(
         &mut self,
         ctx: &PeerCtx<'_>,
-        has_worked: bool,
+        Patience { has_worked, unusable }: Patience,
         error_log: &mut ErrorLog,
         now: Instant,
     ) {
@@ -261,7 +320,7 @@ impl Handshake {
         self.own_report.tick += 1;
         self.next_tick = Some(now + TICK);
         let pending = self.pending();
-        let has_others = ctx.paths.active_paths(self.attempt.lost | pending).is_some();
+        let has_others = ctx.paths.active_paths(unusable | pending).is_some();
         let gives_up_early = has_others && (has_worked || pending != self.all());
         let max_ticks = if gives_up_early { SHORT_TIMEOUT_TICKS } else { LONG_TIMEOUT_TICKS };
         if pending != 0 && self.own_report.tick >= max_ticks {

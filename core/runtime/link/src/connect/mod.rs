@@ -5,23 +5,28 @@
 //! succeeded. Otherwise they connect over the best network that both have. A rank answers these
 //! messages whether or not it needs the link itself.
 
+mod attempt;
 mod error_log;
 mod handshake;
+mod keys;
 mod local;
 mod paths;
 mod pending;
 mod reconnect;
 mod stall_probe;
+mod trial;
+mod widening;
 
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use serde::{Deserialize, Serialize};
 
 use self::{
+    attempt::Attempt,
     local::{LocalShm, ProbeResult, ShmHandles},
     paths::{NetInfo, Paths},
     pending::Adapter,
-    reconnect::{Attempt, ConnectState, NetConnectMsg},
+    reconnect::{ConnectState, NetConnectMsg},
 };
 use crate::{
     CommInfo, Doorbell, Link, LinkClass, LinkEntry, LinkError, LinkMode, Links, OobChannel,
@@ -110,6 +115,15 @@ impl<'a> PeerCtx<'a> {
         let path = self.paths.get(path);
         Adapter { net: &self.comm.transports.nets[path.net], rail: path.rail }
     }
+
+    fn is_ip_between_hosts(&self, path: usize) -> bool {
+        self.paths.get(path).is_ip && self.comm.hosts[self.peer] != self.comm.hosts[self.comm.rank]
+    }
+
+    /// Whether connections on `path` are encrypted. Both ranks give the same answer.
+    fn encrypts(&self, path: usize) -> bool {
+        self.comm.transports.net_options.encrypt.unwrap_or_else(|| self.is_ip_between_hosts(path))
+    }
 }
 
 /// A link, as the log names it.
@@ -146,7 +160,7 @@ impl PeerConnect {
             reconnect::LinkAndResources<'_>,
         ) -> Result<(), LinkError>,
     ) -> Result<bool, LinkError> {
-        let LinkEntry { link, peer, class } = &mut context.links.entries[index];
+        let LinkEntry { link, peer, class, .. } = &mut context.links.entries[index];
         let Some(link) = link.as_net() else { return Ok(false) };
         let comm = &context.comm;
         let oob = &*context.oob;
@@ -280,7 +294,7 @@ impl Connector {
                     resources.progress_count += 1;
                 }
                 (Link::Pending, Transport::Network, _) => {
-                    *link = Link::Net(Box::new(NetLink::new(class, resources.initial_count)?));
+                    *link = Link::Net(Box::new(NetLink::new(class, resources)?));
                     self.connecting |= state.connect_state(context, index, ConnectState::begin)?;
                 }
                 _ => {}

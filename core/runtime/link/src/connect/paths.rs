@@ -3,6 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::pending::Adapter;
 use crate::Network;
 
 /// The most rails of one network that a link uses.
@@ -24,26 +25,39 @@ pub(super) fn paths_in(set: PathSet) -> impl Iterator<Item = usize> {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct NetInfo {
     name: String,
-    rails: usize,
+    /// The name of each rail's adapter.
+    adapters: Vec<String>,
     first_rail: usize,
+    is_ip: bool,
 }
 
 impl NetInfo {
     pub(super) fn of(net: &Network) -> Self {
-        Self { name: net.name.clone(), rails: net.rails.len(), first_rail: net.first_rail }
+        let adapters = (0..net.rails.len().min(MAX_RAILS)).map(|rail| Adapter { net, rail }.name());
+        let Network { name, first_rail, .. } = net;
+        Self {
+            name: name.clone(),
+            adapters: adapters.collect(),
+            first_rail: *first_rail,
+            is_ip: net.net.is_ip(),
+        }
     }
 
     fn rails(&self) -> usize {
-        self.rails.clamp(1, MAX_RAILS)
+        self.adapters.len().clamp(1, MAX_RAILS)
     }
 }
 
 /// One of this rank's rails, paired with one of the peer's.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub(super) struct Path {
     /// A position in this rank's networks, and one in that network's rails.
     pub(super) net: usize,
     pub(super) rail: usize,
+    /// The name of the peer's adapter.
+    pub(super) peer_adapter: String,
+    /// Whether either rank says that the network is an ordinary IP network.
+    pub(super) is_ip: bool,
     /// How many of the network's paths are used at once.
     width: usize,
 }
@@ -56,7 +70,19 @@ pub(super) struct Paths(Vec<Path>);
 #[derive(Debug)]
 pub(super) struct ActivePaths {
     pub(super) net: usize,
+    /// The path of each connection that carries frames.
     pub(super) paths: Vec<usize>,
+}
+
+impl ActivePaths {
+    pub(super) fn set(&self) -> PathSet {
+        set_of(self.paths.iter().copied())
+    }
+
+    /// Puts equally many connections on each path, and at least `flows` in all.
+    pub(super) fn with_flows(self, flows: usize) -> Self {
+        Self { paths: self.paths.repeat(flows.div_ceil(self.paths.len())), ..self }
+    }
 }
 
 impl Paths {
@@ -72,32 +98,61 @@ impl Paths {
             let their = peer.rails();
             // Hosts with equally many rails are likely to be cabled alike, so rail i pairs with
             // rail i.
-            let first_rail =
-                if leads || mine != their { own[net].first_rail } else { peer.first_rail } % mine;
+            let [first_rail, their_first] = match mine == their {
+                true if leads => [own[net].first_rail % mine; 2],
+                true => [peer.first_rail % mine; 2],
+                false => [own[net].first_rail % mine, peer.first_rail % their],
+            };
             let width = mine.min(their);
             (0..mine.max(their)).map(move |index| Path {
                 net,
                 rail: (first_rail + index) % mine,
+                peer_adapter: peer
+                    .adapters
+                    .get((their_first + index) % their)
+                    .cloned()
+                    .unwrap_or_default(),
+                is_ip: own[net].is_ip || peer.is_ip,
                 width,
             })
         });
         Self(paths.take(PathSet::BITS as usize).collect())
     }
 
-    pub(super) fn get(&self, path: usize) -> Path {
-        self.0[path]
+    pub(super) fn get(&self, path: usize) -> &Path {
+        &self.0[path]
     }
 
     /// The paths that pass a test.
-    pub(super) fn all(&self, test: impl Fn(Path) -> bool) -> PathSet {
-        set_of((0..self.0.len()).filter(|&path| test(self.0[path])))
+    pub(super) fn all(&self, test: impl Fn(&Path) -> bool) -> PathSet {
+        set_of((0..self.0.len()).filter(|&path| test(&self.0[path])))
     }
 
     /// The best paths that are not `lost`: what is left of the first network that has any.
     pub(super) fn active_paths(&self, lost: PathSet) -> Option<ActivePaths> {
-        let Path { net, width, .. } = self.0[paths_in(self.all(|_| true) & !lost).next()?];
-        let paths = paths_in(self.all(|path| path.net == net) & !lost).take(width).collect();
-        Some(ActivePaths { net, paths })
+        let mut active = self.first_network_of(!lost)?;
+        active.paths.truncate(self.0[active.paths[0]].width);
+        Some(active)
+    }
+
+    /// Those paths of `set` that are on the best network among them.
+    pub(super) fn first_network_of(&self, set: PathSet) -> Option<ActivePaths> {
+        let net = self.0[paths_in(self.all(|_| true) & set).next()?].net;
+        Some(ActivePaths { net, paths: paths_in(self.all(|path| path.net == net) & set).collect() })
+    }
+
+    /// For each network on which the link would gain by them, its `lost` paths.
+    pub(super) fn worth_regaining(&self, lost: PathSet) -> Vec<PathSet> {
+        let mut sets = Vec::new();
+        for network in self.0.chunk_by(|a, b| a.net == b.net) {
+            let all = self.all(|path| path.net == network[0].net);
+            let remaining = (all & !lost).count_ones() as usize;
+            sets.extend((remaining < network[0].width).then_some(all & lost));
+            if remaining > 0 {
+                break;
+            }
+        }
+        sets
     }
 }
 
@@ -109,7 +164,12 @@ mod tests {
     use crate::seeded;
 
     fn net_info(name: &str, (rails, first_rail): (usize, usize)) -> NetInfo {
-        NetInfo { name: name.into(), rails, first_rail }
+        NetInfo {
+            name: name.into(),
+            adapters: (0..rails).map(|rail| rail.to_string()).collect(),
+            first_rail,
+            is_ip: false,
+        }
     }
 
     /// The active rails on each side, given each side's number of rails and first rail.
@@ -138,6 +198,27 @@ mod tests {
     fn a_rank_with_fewer_rails_pairs_with_each_rail_of_its_peer() {
         let active_paths = [0, 0b1, 0b11].map(|lost| rails((1, 0), (3, 1), lost));
         assert_eq!(active_paths, [[[0], [1]], [[0], [2]], [[0], [0]]]);
+    }
+
+    #[test]
+    fn each_rank_knows_the_adapter_at_the_other_end() {
+        for sides in [[(2, 3), (2, 0)], [(1, 0), (3, 1)], [(8, 6), (4, 1)]] {
+            let [leader, other] = sides.map(|side| [net_info("a", side)]);
+            let mine = Paths::between(&leader, &other, true);
+            for (mine, theirs) in mine.0.iter().zip(Paths::between(&other, &leader, false).0) {
+                assert_eq!(mine.peer_adapter, theirs.rail.to_string());
+                assert_eq!(theirs.peer_adapter, mine.rail.to_string());
+            }
+        }
+    }
+
+    #[test]
+    fn lost_paths_are_worth_regaining_if_the_link_would_use_them() {
+        let nets = |rails| [net_info("a", (rails, 0)), net_info("b", (2, 0))];
+        let even = Paths::between(&nets(2), &nets(2), true);
+        assert_eq!(even.worth_regaining(0b0101), [0b0001]);
+        assert_eq!(even.worth_regaining(0b0111), [0b0011, 0b0100]);
+        assert_eq!(Paths::between(&nets(1), &nets(2), true).worth_regaining(0b01), [0; 0]);
     }
 
     proptest! {

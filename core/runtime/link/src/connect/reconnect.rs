@@ -2,8 +2,9 @@
 //! give up. The first connection is just the first attempt, which resumes the link from frame zero.
 //!
 //! Either rank may start an attempt by sending a [`ConnectRequest`]. A rank that gets a request for
-//! a different attempt from its own moves to the later number, and gives up every path that either
-//! rank has given up. So the two ranks always converge on one attempt.
+//! a different attempt from its own [merges](Attempt::merged) the two, so the ranks always converge
+//! on one attempt. A link that is up also reconnects in order to [widen](super::widening), or to
+//! return to paths that have passed a [trial](super::trial).
 
 use std::{
     collections::BTreeMap,
@@ -14,15 +15,17 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    PeerCtx,
-    error_log::ErrorLog,
-    handshake::{AttemptResult, ConnectRequest, Handshake, HandshakeReport},
+    Attempt, PeerCtx,
+    error_log::{ErrorLog, describe_stall},
+    handshake::{AttemptResult, ConnectRequest, Handshake, HandshakeReport, Patience},
     link_name,
     paths::{ActivePaths, PathSet, paths_in, set_of},
-    stall_probe::StallProbe,
+    stall_probe::{ProbeFinding, StallProbe},
+    trial::Trials,
+    widening::{WIDE_FLOWS, Widening},
 };
 use crate::{
-    Counts, LinkError, LinkResources,
+    Counts, LinkError, LinkEvent, LinkResources,
     net::{ConnSet, NetLink},
 };
 
@@ -30,6 +33,11 @@ use crate::{
 const MAX_FAILURES: u32 = 3;
 /// The same limit, if there are no other paths.
 const MAX_FAILURES_ON_LAST_PATH: u32 = 9;
+/// How long a link that has worked keeps trying its last paths, however fast each attempt fails. An
+/// RDMA adapter rides out 34 s by default, and a port takes some seconds more to come up.
+const LONGEST_OUTAGE: Duration = Duration::from_secs(45);
+/// The most time that counts between two polls, since this rank may have been stopped.
+const MAX_GAP: Duration = Duration::from_secs(1);
 
 /// How many times in a row a network may connect and then fail to deliver the same frame.
 const MAX_STALLED_RESUMES: u32 = 8;
@@ -38,25 +46,15 @@ const MAX_STALLED_RESUMES: u32 = 8;
 const PAUSE: Duration = Duration::from_millis(2);
 const DOUBLINGS: u32 = 7;
 
-/// Identifies one attempt to connect a link.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Attempt {
-    number: u64,
-    /// The paths that are given up.
-    pub(super) lost: PathSet,
-}
-
-impl Attempt {
-    pub(super) fn to_words(self) -> [u64; 3] {
-        [self.number, self.lost as u64, (self.lost >> 64) as u64]
-    }
-}
-
 /// The control messages that the two ends of a network link exchange.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum NetConnectMsg {
     ConnectRequest(ConnectRequest),
     Report(Attempt, HandshakeReport),
+    /// The second message of each connection's key exchange.
+    KeyAnswers(Attempt, Vec<u8>),
+    /// Asks the peer to start a wider attempt than this, if it can afford to.
+    Widen(Attempt),
     /// Asks for `Counts`.
     Probe,
     Counts(Counts),
@@ -80,15 +78,21 @@ pub(super) type LinkAndResources<'a> = (&'a mut NetLink, &'a mut LinkResources);
 pub(super) struct ConnectState {
     attempt: Attempt,
     phase: Phase,
-    /// The paths that were lost when the link was last up, if it has been.
-    lost_when_up: Option<PathSet>,
+    /// The attempt on which the link was last up, if it has been.
+    attempt_when_up: Option<Attempt>,
     failures: BTreeMap<usize, u32>,
     stalled_resumes: u32,
     /// The link's progress when its connections last failed. `retries` counts the attempts since it
     /// last changed.
     progress: u64,
     retries: u32,
+    /// How long the link has been down, and when that was last counted.
+    outage: (Duration, Option<Instant>),
+    /// Whether either rank's links carry device memory.
+    uses_device_memory: bool,
     probe: StallProbe,
+    trials: Trials,
+    widening: Widening,
     error_log: ErrorLog,
 }
 
@@ -101,6 +105,8 @@ impl ConnectState {
     ) -> Result<(), LinkError> {
         link.disconnect(resources);
         self.phase = Phase::Idle;
+        self.uses_device_memory |= !resources.devices.is_empty();
+        self.attempt = self.attempt.with_flows(ctx.comm.transports.net_options.flows.unwrap_or(0));
 
         // A network whose plugin has panicked is never tried again.
         while let net = self.active_paths(ctx)?.net
@@ -110,19 +116,38 @@ impl ConnectState {
             self.attempt.lost |= ctx.paths.all(|path| path.net == net);
         }
         let attempt = (self.attempt, self.active_paths(ctx)?);
-        let handshake = Handshake::begin(ctx, attempt, link.counts(), &mut self.error_log);
+        let own = (link.counts(), self.uses_device_memory);
+        let handshake = Handshake::begin(ctx, attempt, own, &mut self.error_log);
         self.phase = Phase::Connecting(Box::new(handshake));
         Ok(())
     }
 
     fn active_paths(&self, ctx: &PeerCtx<'_>) -> Result<ActivePaths, LinkError> {
-        ctx.paths.active_paths(self.attempt.lost).ok_or_else(|| match ctx.paths.active_paths(0) {
+        let with_flows = |active: ActivePaths| match ctx.paths.get(active.paths[0]).is_ip {
+            true => active.with_flows(self.attempt.flows()),
+            false => active,
+        };
+        let active_paths = ctx.paths.active_paths(self.attempt.lost).map(with_flows);
+        active_paths.ok_or_else(|| match ctx.paths.active_paths(0) {
             Some(_) => LinkError::new(self.error_log.describe(ctx, self.attempt.lost)),
             None => LinkError::new(
                 "they cannot share memory and have no network in common; check that both load \
                  the same network plugins, and have the same NCCL_NET",
             ),
         })
+    }
+
+    /// The paths on which the link could not go on: those that are lost and, if it carries device
+    /// memory, those of any other network.
+    fn unusable(&self, ctx: &PeerCtx<'_>) -> PathSet {
+        let lost = self.attempt.lost;
+        let active = self.uses_device_memory.then(|| ctx.paths.active_paths(lost)).flatten();
+        lost | active.map_or(0, |active| ctx.paths.all(|path| path.net != active.net))
+    }
+
+    /// Whether the link could not go on without the paths `failed`.
+    fn are_last(&self, ctx: &PeerCtx<'_>, failed: PathSet) -> bool {
+        ctx.paths.active_paths(self.unusable(ctx) | failed).is_none()
     }
 
     /// Handles a control message from the peer's end of the link.
@@ -134,29 +159,19 @@ impl ConnectState {
     ) -> Result<(), LinkError> {
         let (link, resources) = ends;
         match (message, &mut self.phase) {
-            (NetConnectMsg::ConnectRequest(request), phase) => {
-                // Merge the peer's attempt with ours, and restart if that changes ours.
-                let theirs = request.attempt;
-                let number = self.attempt.number.max(theirs.number);
-                let mut merged = Attempt { number, lost: self.attempt.lost | theirs.lost };
-                let is_new = merged != self.attempt;
-                if is_new {
-                    merged.lost |= if let Phase::Down(to_drop, _) = phase { *to_drop } else { 0 };
-                    let why = link.take_broken();
-                    self.disconnect(ctx, (link, resources), why.as_deref(), 0)?;
-                }
-                self.error_log.note_peers(ctx, request.why.as_deref());
-                if is_new {
-                    self.attempt = merged;
-                    self.begin(ctx, (link, resources))?;
-                }
-
-                // Connect only when both ranks are on the very same attempt.
-                if let Phase::Connecting(handshake) = &mut self.phase
-                    && theirs == self.attempt
+            // A trial belongs to one attempt, and ends with that attempt's connections.
+            (NetConnectMsg::ConnectRequest(request), phase) if request.attempt.is_trial => {
+                if request.attempt.number == self.attempt.number
+                    && !matches!(phase, Phase::Down(..))
                 {
-                    handshake.handle_request(ctx, request, &mut self.error_log);
+                    self.trials.on_request(ctx, request);
                 }
+            }
+            (NetConnectMsg::Report(attempt, report), _) if attempt.is_trial => {
+                self.trials.on_report(attempt, report)
+            }
+            (NetConnectMsg::ConnectRequest(request), _) => {
+                self.on_request(ctx, (link, resources), request)?
             }
             (NetConnectMsg::Report(attempt, report), Phase::Connecting(handshake))
                 if attempt == self.attempt =>
@@ -164,64 +179,131 @@ impl ConnectState {
                 self.error_log.note_peers(ctx, report.why.as_deref());
                 handshake.on_report(report);
             }
+            (NetConnectMsg::KeyAnswers(attempt, answers), Phase::Connecting(handshake))
+                if attempt == self.attempt =>
+            {
+                handshake.on_key_answers(&answers)
+            }
+            (NetConnectMsg::Widen(attempt), Phase::Up) if attempt == self.attempt => {
+                if link.is_connected() && self.may_widen(ctx)? {
+                    self.improve(ctx, (link, resources), attempt.with_flows(WIDE_FLOWS))?;
+                }
+            }
             (NetConnectMsg::Probe, _) => {
                 resources.needs_service = true;
                 ctx.send(NetConnectMsg::Counts(link.counts()));
             }
             (NetConnectMsg::Counts(counts), Phase::Up) => {
-                let active_paths = self.active_paths(ctx)?;
-                let is_last = ctx
-                    .paths
-                    .active_paths(self.attempt.lost | 1 << active_paths.paths[0])
-                    .is_none();
-                if let Some(rail) = self.probe.on_answer(link, counts, is_last) {
-                    // A rail that connects and then carries nothing would be retried for ever.
-                    let is_dead_path = self.stalled_resumes > 0 && self.progress == link.progress();
-                    let to_drop =
-                        if is_dead_path && !is_last { 1 << active_paths.paths[rail] } else { 0 };
-                    self.disconnect(
-                        ctx,
-                        (link, resources),
-                        Some("what was sent did not arrive"),
-                        to_drop,
-                    )?;
-                }
+                self.on_counts(ctx, (link, resources), counts)?
             }
             _ => {}
         }
         Ok(())
     }
 
-    /// Drops the connections. `why` is this rank's reason, or none if the peer asked for it.
+    fn on_request(
+        &mut self,
+        ctx: &PeerCtx<'_>,
+        (link, resources): LinkAndResources<'_>,
+        request: ConnectRequest,
+    ) -> Result<(), LinkError> {
+        // Merge the peer's attempt with ours, and restart if that changes ours.
+        let theirs = request.attempt;
+        let mut merged = self.attempt.merged(theirs);
+        let is_new = merged != self.attempt;
+        if is_new {
+            merged.lost |= if let Phase::Down(to_drop, _) = self.phase { to_drop } else { 0 };
+            let why = link.take_broken();
+            self.disconnect(ctx, (link, resources), why.as_deref(), 0);
+        }
+        self.error_log.note_peers(ctx, request.why.as_deref());
+        self.uses_device_memory |= request.uses_device_memory;
+        if is_new {
+            self.attempt = merged;
+            self.begin(ctx, (link, resources))?;
+        }
+
+        // Connect only when both ranks are on the very same attempt.
+        if let Phase::Connecting(handshake) = &mut self.phase
+            && theirs == self.attempt
+        {
+            handshake.handle_request(ctx, request, &mut self.error_log);
+        }
+        Ok(())
+    }
+
+    /// Handles the peer's answer to a probe.
+    fn on_counts(
+        &mut self,
+        ctx: &PeerCtx<'_>,
+        (link, resources): LinkAndResources<'_>,
+        counts: Counts,
+    ) -> Result<(), LinkError> {
+        let active_paths = self.active_paths(ctx)?;
+        let is_last = self.are_last(ctx, 1 << active_paths.paths[0]);
+        match self.probe.on_answer(link, counts, is_last) {
+            ProbeFinding::Nothing => {}
+            ProbeFinding::Healthy => link.set_stall(None),
+            ProbeFinding::Stalled => link.set_stall(Some(describe_stall(ctx, &active_paths))),
+            ProbeFinding::Dead { rail } => {
+                // A rail that connects and then carries nothing would be retried for ever.
+                let is_dead_path = self.stalled_resumes > 0 && self.progress == link.progress();
+                let to_drop =
+                    if is_dead_path && !is_last { 1 << active_paths.paths[rail] } else { 0 };
+                let why = "what was sent did not arrive";
+                self.disconnect(ctx, (link, resources), Some(why), to_drop);
+            }
+        }
+        Ok(())
+    }
+
+    fn may_widen(&self, ctx: &PeerCtx<'_>) -> Result<bool, LinkError> {
+        let ActivePaths { paths, .. } = self.active_paths(ctx)?;
+        Ok(Widening::allows(ctx, paths[0], paths.len()))
+    }
+
+    /// Leaves working connections for those of a `better` attempt.
+    fn improve(
+        &mut self,
+        ctx: &PeerCtx<'_>,
+        (link, resources): LinkAndResources<'_>,
+        better: Attempt,
+    ) -> Result<(), LinkError> {
+        self.disconnect(ctx, (link, resources), None, 0);
+        self.attempt = better.next(0);
+        self.begin(ctx, (link, resources))
+    }
+
+    /// Drops the connections. `why` is this rank's reason, or none if they have not failed here.
     fn disconnect(
         &mut self,
         ctx: &PeerCtx<'_>,
         (link, resources): LinkAndResources<'_>,
         why: Option<&str>,
         to_drop: PathSet,
-    ) -> Result<(), LinkError> {
+    ) {
         link.disconnect(resources);
+        self.trials.cancel();
         if mem::replace(&mut self.progress, link.progress()) != link.progress() {
             (self.error_log, self.retries) = Default::default();
         }
         if let Some(why) = why {
             oxccl_log::info!(INIT | NET, ctx.comm.rank, "reconnecting to rank {}: {why}", ctx.peer);
-
             self.error_log.note_break(why);
         }
         self.phase = Phase::Down(to_drop, None);
-        Ok(())
     }
 
     /// Drops an attempt that the peer will never answer.
     pub(super) fn abandon(&mut self) {
+        self.trials.cancel();
         if self.is_connecting() {
             self.phase = Phase::Idle;
         }
     }
 
     pub(super) fn is_connecting(&self) -> bool {
-        matches!(self.phase, Phase::Down(..) | Phase::Connecting(_))
+        matches!(self.phase, Phase::Down(..) | Phase::Connecting(_)) || self.trials.is_running()
     }
 
     /// Advances the current attempt, or starts an attempt if the link needs one.
@@ -233,21 +315,25 @@ impl ConnectState {
     ) -> Result<(), LinkError> {
         let (link, resources) = ends;
         if let Some(why) = link.take_broken() {
-            self.disconnect(ctx, (link, resources), Some(&why), 0)?;
+            self.disconnect(ctx, (link, resources), Some(&why), 0);
         }
+        if !matches!(self.phase, Phase::Up) {
+            let counted = self.outage.1.replace(now).unwrap_or(now);
+            self.outage.0 += now.saturating_duration_since(counted).min(MAX_GAP);
+        }
+        let patience =
+            Patience { has_worked: self.attempt_when_up.is_some(), unusable: self.unusable(ctx) };
         match &mut self.phase {
             Phase::Down(to_drop, since) => {
                 let pause = PAUSE * ((1 << self.retries.min(DOUBLINGS)) - 1);
                 if now >= *since.get_or_insert(now) + pause {
-                    let number = self.attempt.number.saturating_add(1);
-                    self.attempt = Attempt { number, lost: self.attempt.lost | *to_drop };
+                    self.attempt = self.attempt.next(*to_drop);
                     self.retries += 1;
                     self.begin(ctx, (link, resources))?;
                 }
             }
             Phase::Connecting(handshake) => {
-                let has_worked = self.lost_when_up.is_some();
-                let outcome = handshake.advance(ctx, has_worked, &mut self.error_log, now);
+                let outcome = handshake.advance(ctx, patience, &mut self.error_log, now);
                 // Neither another attempt nor another path would avoid a system limit.
                 if let Some(limit) = handshake.limit {
                     let peer = ctx.oob.name(ctx.peer);
@@ -258,35 +344,65 @@ impl ConnectState {
                 }
                 match outcome {
                     Some(AttemptResult::Connected(conns, peer)) => {
+                        let conns = ConnSet::new(conns, handshake.active_paths.paths.len())?;
                         self.resume(ctx, (link, resources), conns, peer)?
                     }
                     Some(AttemptResult::Failed { failed, silent }) => {
+                        let outage = self.error_log.describe_outage(ctx, &handshake.active_paths);
+                        link.set_stall(Some(outage));
                         self.count_failure(ctx, failed, silent)
                     }
                     None => {}
                 }
             }
-            Phase::Up if self.probe.is_due(link, now) => ctx.send(NetConnectMsg::Probe),
-            Phase::Up | Phase::Idle => {}
+            Phase::Up => self.poll_up(ctx, (link, resources), now)?,
+            Phase::Idle => {}
         }
         Ok(())
     }
 
+    /// Watches a link that is up for a stall, and for a chance of better connections.
+    fn poll_up(
+        &mut self,
+        ctx: &PeerCtx<'_>,
+        (link, resources): LinkAndResources<'_>,
+        now: Instant,
+    ) -> Result<(), LinkError> {
+        if self.probe.is_due(link, now) {
+            ctx.send(NetConnectMsg::Probe);
+        }
+        let best_path = (!self.attempt.lost).trailing_zeros() as usize;
+        if self.attempt.flows() < WIDE_FLOWS
+            && ctx.is_ip_between_hosts(best_path)
+            && self.widening.is_due(link.bulk_bytes())
+            && self.may_widen(ctx)?
+        {
+            ctx.send(NetConnectMsg::Widen(self.attempt));
+        }
+        self.trials.start_if_due(ctx, self.attempt, link.progress(), now);
+        match self.trials.advance(ctx, now) {
+            Some(working) => self.improve(ctx, (link, resources), self.attempt.regaining(working)),
+            None => Ok(()),
+        }
+    }
+
     /// Counts a failed attempt against the paths that failed it.
     fn count_failure(&mut self, ctx: &PeerCtx<'_>, failed: PathSet, silent: PathSet) {
-        let is_last = ctx.paths.active_paths(self.attempt.lost | failed).is_none();
+        let is_last = self.are_last(ctx, failed);
         let limit = if is_last { MAX_FAILURES_ON_LAST_PATH } else { MAX_FAILURES };
 
         // An attempt that got no answer has already waited long, so it counts as several failures.
         // The exception is the last paths of a link that has worked, which may be in an outage.
-        let counts_more = if is_last && self.lost_when_up.is_some() { 0 } else { silent };
+        let may_be_outage = is_last && self.attempt_when_up.is_some();
+        let counts_more = if may_be_outage { 0 } else { silent };
+        let must_wait = may_be_outage && self.outage.0 < LONGEST_OUTAGE;
 
         // Only failures in a row count. Give up the paths that reach the limit.
         self.failures.retain(|&path, _| failed & 1 << path != 0);
         let is_exhausted = |&path: &usize| {
             let failures = self.failures.entry(path).or_default();
             *failures += if counts_more & 1 << path != 0 { MAX_FAILURES } else { 1 };
-            *failures >= limit
+            *failures >= limit && !must_wait
         };
         self.phase = Phase::Down(set_of(paths_in(failed).filter(is_exhausted)), None);
     }
@@ -300,28 +416,53 @@ impl ConnectState {
         peer: Counts,
     ) -> Result<(), LinkError> {
         let active_paths = self.active_paths(ctx)?;
-        let lost = self.attempt.lost;
         let name = &ctx.comm.transports.nets[active_paths.net].name;
-        let rank = ctx.comm.rank;
         let was_stalled = link.resume(resources, name, conns, peer);
-        let newly_lost = lost & !self.lost_when_up.replace(lost).unwrap_or(0);
+        let previous = self.attempt_when_up.replace(self.attempt);
+        let newly_lost = self.attempt.lost & !previous.map_or(0, |previous| previous.lost);
         self.stalled_resumes =
             if was_stalled && newly_lost == 0 { self.stalled_resumes + 1 } else { 0 };
         self.phase = Phase::Up;
         self.failures.clear();
+        self.outage = Default::default();
         self.probe.reset();
-        let link_name = link_name(ctx.comm, ctx.peer, ctx.class);
-        oxccl_log::info!(INIT | NET, rank, "{link_name} via NET/{name}");
-        self.error_log.warn(ctx, newly_lost & ctx.paths.all(|_| true), &active_paths);
+        if self.attempt.flows() > 1 {
+            self.widening.note_wide(ctx);
+        }
+        self.report_resume(ctx, previous, &active_paths);
+
+        // A link that was awaited in vain counts as stalled until a frame or a probe shows otherwise.
+        let stall = (self.stalled_resumes > 0).then(|| describe_stall(ctx, &active_paths));
+        link.set_stall(stall);
         if self.stalled_resumes == MAX_STALLED_RESUMES {
             let to_drop = ctx.paths.all(|path| path.net == active_paths.net);
-            self.disconnect(
-                ctx,
-                (link, resources),
-                Some("it keeps failing on the same frame"),
-                to_drop,
-            )?;
+            let why = "it connects, and keeps failing on the same frame. Check the MTU";
+            self.disconnect(ctx, (link, resources), Some(why), to_drop);
         }
         Ok(())
+    }
+
+    /// Logs and counts a new set of connections. The link was last up on the `previous` attempt.
+    fn report_resume(&self, ctx: &PeerCtx<'_>, previous: Option<Attempt>, active: &ActivePaths) {
+        oxccl_log::info!(
+            INIT | NET,
+            ctx.comm.rank,
+            "{} via NET/{} (connections for data: {}, encrypted: {})",
+            link_name(ctx.comm, ctx.peer, ctx.class),
+            ctx.comm.transports.nets[active.net].name,
+            active.paths.len(),
+            ctx.encrypts(active.paths[0])
+        );
+        let lost = self.attempt.lost & ctx.paths.all(|_| true);
+        let lost_before = previous.map_or(0, |previous| previous.lost) & ctx.paths.all(|_| true);
+        self.error_log.warn(ctx, lost & !lost_before, active);
+        let event = match previous {
+            _ if lost & !lost_before != 0 => LinkEvent::FailedOver,
+            _ if lost_before & !lost != 0 => LinkEvent::Returned,
+            Some(previous) if previous.flows() == self.attempt.flows() => LinkEvent::Resumed,
+            // The link's first connections, or wider ones.
+            _ => return,
+        };
+        ctx.oob.count(ctx.peer, event);
     }
 }

@@ -18,8 +18,25 @@ const ASK_AFTER: Duration = Duration::from_millis(500);
 /// After this many such answers in a row the connections are dropped, if there are other paths.
 /// Each drop doubles the limit, so that a link that is only slow gets through.
 const MAX_BAD_ANSWERS: u32 = 3;
-/// The same limit, if there are no other paths.
+/// The same limit if there are no other paths, and the most that doubling reaches. A link must
+/// therefore deliver a frame in about 10 s.
 const MAX_BAD_ANSWERS_ON_LAST_PATH: u32 = 20;
+
+/// After this many such answers in a row, errors and `oxccl status` name the link as stalled.
+const BAD_ANSWERS_TO_REPORT: u32 = 2;
+
+/// What a peer's answer shows.
+pub(super) enum ProbeFinding {
+    /// Nothing yet.
+    Nothing,
+    /// Nothing that the peer sent is missing, so any wait is for the peer itself.
+    Healthy,
+    Stalled,
+    /// The connections should be dropped. `rail` is the position of one that lags.
+    Dead {
+        rail: usize,
+    },
+}
 
 #[derive(Default)]
 pub(super) struct StallProbe {
@@ -60,23 +77,32 @@ impl StallProbe {
         self.is_asking
     }
 
-    /// Handles the peer's answer. Returns the position of the lagging rail if the connections
-    /// should be dropped.
+    /// Handles the peer's answer.
     pub(super) fn on_answer(
         &mut self,
         link: &mut NetLink,
         peer: Counts,
         is_last: bool,
-    ) -> Option<usize> {
+    ) -> ProbeFinding {
         if !mem::take(&mut self.is_asking) || self.progress != link.progress() {
-            return None;
+            return ProbeFinding::Nothing;
         }
-        let lagging = link.lagging_rail(peer);
         self.since = None;
-        self.bad_answers = lagging.map_or(0, |_| self.bad_answers + 1);
-        let limit = if is_last { MAX_BAD_ANSWERS_ON_LAST_PATH } else { MAX_BAD_ANSWERS };
-        let rail = lagging.filter(|_| self.bad_answers >= limit << self.times_dropped.min(8))?;
-        self.times_dropped += 1;
-        Some(rail)
+        let Some(rail) = link.lagging_rail(peer) else {
+            self.bad_answers = 0;
+            return ProbeFinding::Healthy;
+        };
+        self.bad_answers += 1;
+        let doubled = MAX_BAD_ANSWERS << self.times_dropped.min(8);
+        if self.bad_answers >= MAX_BAD_ANSWERS_ON_LAST_PATH
+            || !is_last && self.bad_answers >= doubled
+        {
+            self.times_dropped += 1;
+            ProbeFinding::Dead { rail }
+        } else if self.bad_answers >= BAD_ANSWERS_TO_REPORT {
+            ProbeFinding::Stalled
+        } else {
+            ProbeFinding::Nothing
+        }
     }
 }

@@ -78,7 +78,7 @@ impl Links {
             let entry = &mut self.entries[index];
             if was_private && mode == LinkMode::Shared {
                 let past = sharing.past_traffic.entry(peer).or_default();
-                let mut report = LinkReport { peer, plugin: String::new(), sent: *past };
+                let mut report = LinkReport::new(peer, *past);
                 entry.link.private().report(&mut report);
                 entry.link.private().release(&mut self.resources);
                 *past = report.sent;

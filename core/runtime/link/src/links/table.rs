@@ -22,6 +22,8 @@ pub struct LinkEntry {
     pub peer: usize,
     /// What the link carries.
     pub class: LinkClass,
+    /// Whether the wait that the engine is timing is for this link.
+    pub is_awaited: bool,
 }
 
 /// How many frames have passed in each direction on each class's network link.
@@ -75,7 +77,12 @@ impl Links {
     #[cold]
     fn add(&mut self, peer: usize, class: LinkClass) -> usize {
         let link = self.sharing.as_ref().map(|sharing| sharing.link(peer, class, Link::Pending));
-        self.entries.push(LinkEntry { link: link.unwrap_or(Link::Pending), peer, class });
+        self.entries.push(LinkEntry {
+            link: link.unwrap_or(Link::Pending),
+            peer,
+            class,
+            is_awaited: false,
+        });
         self.indices[peer][class as usize] = self.entries.len() as u32;
         self.resources.needs_slow_path = true;
         self.entries.len() - 1
@@ -149,7 +156,7 @@ impl Links {
     /// The peers that may not yet have received something that was sent to them over a network.
     pub fn undrained(&mut self) -> Vec<usize> {
         let sharing = self.sharing.as_ref();
-        let waits = |LinkEntry { link, peer, class }: &mut LinkEntry| {
+        let waits = |LinkEntry { link, peer, class, .. }: &mut LinkEntry| {
             let is_drained = link.as_net().is_none_or(|link| link.is_acknowledged())
                 && sharing.is_none_or(|it| it.links.is_delivered(it.substream(*peer, *class)));
             (!is_drained).then_some(*peer)
@@ -186,13 +193,24 @@ impl Links {
         self.resources.needs_service = false;
     }
 
+    /// Why link `index` is not delivering, if it is known not to.
+    pub fn stall(&mut self, index: usize) -> Option<String> {
+        let LinkEntry { link, peer, class, .. } = &mut self.entries[index];
+        let mut report = LinkReport::new(*peer, Default::default());
+        if let (Link::Shared(_), Some(sharing)) = (&link, &self.sharing) {
+            sharing.links.report(sharing.substream(*peer, *class), &mut report);
+        }
+        link.private().report(&mut report);
+        report.stall
+    }
+
     /// How this rank is linked to each peer that it has talked to.
     pub fn report(&mut self) -> Vec<LinkReport> {
         let size = self.indices.len();
         let report = |peer: usize| {
             let past = self.sharing.as_ref().and_then(|sharing| sharing.past_traffic.get(&peer));
             let sent = past.copied().unwrap_or_default();
-            let mut report = LinkReport { peer, plugin: String::new(), sent };
+            let mut report = LinkReport::new(peer, sent);
             for class in LinkClass::ALL {
                 let Some(index) = self.find(peer, class) else { continue };
                 if let Some(sharing) = &self.sharing {

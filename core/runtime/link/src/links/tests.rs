@@ -138,7 +138,7 @@ fn conns(device: &Arc<Mutex<Device>>, kind: Option<MemoryKind>) -> ConnSet {
         let rules = MemoryRules { registration: true, device: kind };
         RailConn::new(ConnectionBox::from_value(loopback, TD_Opaque), rules)
     };
-    ConnSet::new((0..2).map(rail), 1)
+    ConnSet::new((0..2).map(rail).map(|rail| (rail, None)).collect(), 1).unwrap()
 }
 
 /// A link to itself, whose adapter takes device memory as `kind`.
@@ -147,7 +147,7 @@ fn link(device: &Arc<Mutex<Device>>, kind: Option<MemoryKind>) -> (Link, Links) 
     let range = DeviceRange { address: BASE as u64, size: SIZE, dma_buf: Some(9) };
     // SAFETY: only the loopback connection uses the range, and it keeps the device alive.
     unsafe { links.resources.devices.add(range) };
-    let mut link = NetLink::new(LinkClass::Collective, 0).unwrap();
+    let mut link = NetLink::new(LinkClass::Collective, &Links::bare().resources).unwrap();
     link.resume(&mut links.resources, "loopback", conns(device, kind), Counts::default());
     (Link::Net(Box::new(link)), links)
 }
@@ -210,7 +210,7 @@ fn device_memory_is_registered_once_and_flushed_before_it_is_reported() {
             assert!(output == input, "{len}");
         }
         assert_eq!(device.lock().unwrap().registered, [(kind, source, SIZE)]);
-        let mut report = LinkReport { peer: 0, plugin: String::new(), sent: Default::default() };
+        let mut report = LinkReport::new(0, Default::default());
         link.report(&mut report);
         assert_eq!(report.sent.device, 2 * lens.iter().sum::<usize>() as u64);
     }
@@ -232,7 +232,7 @@ fn connections_that_cannot_register_the_links_memory_count_as_stalled() {
     for refuses in [false, true] {
         let device = Device { refuses_to_register: refuses, ..Device::default() };
         let conns = conns(&Arc::new(Mutex::new(device)), None);
-        let mut link = NetLink::new(LinkClass::Collective, 0).unwrap();
+        let mut link = NetLink::new(LinkClass::Collective, &Links::bare().resources).unwrap();
         let mut links = Links::bare();
         assert_eq!(
             link.resume(&mut links.resources, "loopback", conns, Counts::default()),

@@ -9,6 +9,8 @@
 //! frames. So the link outlasts its connections: given new ones, it resumes where it was.
 
 mod acks;
+mod conn;
+mod encrypted;
 mod format;
 mod rail;
 mod receive;
@@ -53,6 +55,11 @@ pub struct NetLink {
     takes_device: bool,
     needs_device: bool,
     plugin: String,
+    /// Whether the latest connections are encrypted, and how many of them carry frames.
+    is_encrypted: bool,
+    flows: usize,
+    /// Why the link is not delivering, and its progress when that was found.
+    stall: Option<(String, u64)>,
     sender: send::Sender,
     receiver: receive::Receiver,
     acks: acks::Acks,
@@ -60,8 +67,10 @@ pub struct NetLink {
 }
 
 impl NetLink {
-    /// A link that has no connections yet, and counts its frames from `initial_count`.
-    pub(crate) fn new(class: LinkClass, initial_count: u64) -> Result<Self, LinkError> {
+    /// A link that has no connections yet.
+    pub(crate) fn new(class: LinkClass, resources: &LinkResources) -> Result<Self, LinkError> {
+        let initial_count = resources.initial_count;
+        let in_flight_bytes = resources.transports.net_options.in_flight_bytes;
         let ring_bytes =
             if class == LinkClass::Tagged { SEND_RING_BYTES / 2 } else { SEND_RING_BYTES };
         Ok(Self {
@@ -71,7 +80,10 @@ impl NetLink {
             takes_device: false,
             needs_device: false,
             plugin: String::new(),
-            sender: send::Sender::new(ring_bytes, initial_count),
+            is_encrypted: false,
+            flows: 0,
+            stall: None,
+            sender: send::Sender::new(ring_bytes, in_flight_bytes, initial_count),
             receiver: receive::Receiver::new(initial_count),
             acks: acks::Acks::default(),
             memory: AlignedBuf::stable(SEND_RING_AT + ring_bytes, "for a link")?,
@@ -105,6 +117,8 @@ impl NetLink {
         peer: Counts,
     ) -> bool {
         self.plugin = plugin.into();
+        self.is_encrypted = conns.is_encrypted();
+        self.flows = conns.flows();
         self.takes_device = conns.takes_device_memory() && !resources.transports.checksum;
         self.acknowledge(resources, peer.received);
         self.skip_acknowledged();
@@ -168,6 +182,20 @@ impl NetLink {
         self.receiver.received.wrapping_add(self.sender.acknowledged)
     }
 
+    /// How many bytes the link has sent in large batches.
+    pub(crate) fn bulk_bytes(&self) -> u64 {
+        self.sender.bulk_bytes
+    }
+
+    /// Records why the link is not delivering. That holds until a frame gets through.
+    pub(crate) fn set_stall(&mut self, why: Option<String>) {
+        self.stall = why.map(|why| (why, self.progress()));
+    }
+
+    pub(crate) fn stall(&self) -> Option<String> {
+        self.stall.as_ref().filter(|stall| stall.1 == self.progress()).map(|stall| stall.0.clone())
+    }
+
     /// The position of a rail that has not delivered something that a peer with these counts has
     /// sent.
     pub(crate) fn lagging_rail(&mut self, peer: Counts) -> Option<usize> {
@@ -220,6 +248,9 @@ impl NetLink {
 
     pub(crate) fn report(&self, report: &mut LinkReport) {
         report.plugin.clone_from(&self.plugin);
+        report.is_encrypted = self.is_encrypted;
+        report.connections = report.connections.max(self.flows);
+        report.stall = report.stall.take().or_else(|| self.stall());
         report.sent.network += self.sender.bytes;
         report.sent.device += self.sender.device_bytes;
     }

@@ -16,13 +16,19 @@ use crate::{
     memory::{BLOCK, ByteRing},
 };
 
-/// The most batches, and the most blocks, that are kept for retransmission.
+/// The most batches, and the most blocks, that are kept for retransmission. A long link keeps more
+/// batches.
 ///
 /// The sender requests an acknowledgement at half of either limit or of the send ring, and
 /// whenever the batches since its last request would leave no room for a small frame. So it never
 /// waits for an acknowledgement that is not coming.
 const MAX_UNACKED_BATCHES: usize = 32;
 const MAX_UNACKED_BLOCKS: usize = 8;
+/// About as many headers as the send ring holds.
+const MAX_UNACKED_BATCHES_ON_LONG_LINK: usize = 256;
+
+/// The size from which a batch is large. Such a batch gains by several connections.
+const BULK_BYTES: usize = 64 << 10;
 
 /// What has been sent since the last request for an acknowledgement.
 #[derive(Clone, Copy, Debug, Default)]
@@ -92,6 +98,7 @@ pub(super) struct Sender {
     /// The batches that are not yet both complete and acknowledged. `blocks` has their copies.
     unacked: VecDeque<Batch>,
     blocks: VecDeque<AlignedBuf>,
+    max_unacked: usize,
     /// On the present connections: the next message to post, the next to complete, and how many lie
     /// between.
     posted: Cursor,
@@ -101,16 +108,20 @@ pub(super) struct Sender {
     ring: ByteRing,
     since_request: SinceAckRequest,
     pub(super) bytes: u64,
+    pub(super) bulk_bytes: u64,
     pub(super) device_bytes: u64,
 }
 
 impl Sender {
-    pub(super) fn new(ring_bytes: usize, initial_count: u64) -> Self {
+    pub(super) fn new(ring_bytes: usize, in_flight_bytes: usize, initial_count: u64) -> Self {
+        let max_unacked = (in_flight_bytes / BULK_BYTES)
+            .clamp(MAX_UNACKED_BATCHES, MAX_UNACKED_BATCHES_ON_LONG_LINK);
         Self {
             frames: initial_count,
             acknowledged: initial_count,
             ack_requested: initial_count,
-            unacked: VecDeque::with_capacity(MAX_UNACKED_BATCHES),
+            unacked: VecDeque::with_capacity(max_unacked),
+            max_unacked,
             blocks: VecDeque::with_capacity(MAX_UNACKED_BLOCKS),
             posted: Cursor::default(),
             completed: Cursor::default(),
@@ -118,6 +129,7 @@ impl Sender {
             ring: ByteRing::new(ring_bytes, initial_count),
             since_request: SinceAckRequest::default(),
             bytes: 0,
+            bulk_bytes: 0,
             device_bytes: 0,
         }
     }
@@ -160,8 +172,7 @@ impl Sender {
     fn reserve(&mut self, size: usize) -> Option<(usize, usize)> {
         self.ring.restart_if_empty();
         let before = self.ring.used();
-        let offset =
-            (self.unacked.len() < MAX_UNACKED_BATCHES).then(|| self.ring.reserve(size))??;
+        let offset = (self.unacked.len() < self.max_unacked).then(|| self.ring.reserve(size))??;
         Some((SEND_RING_AT + offset, self.ring.used() - before))
     }
 
@@ -175,7 +186,7 @@ impl Sender {
         let requests_ack = must
             || 2 * since_request.ring_bytes >= self.ring.capacity()
             || !self.ring.would_fit(MAX_HEADER_MSG, since_request.ring_bytes)
-            || 2 * since_request.batches >= MAX_UNACKED_BATCHES
+            || 2 * since_request.batches >= self.max_unacked
             || 2 * since_request.blocks >= MAX_UNACKED_BLOCKS;
         if requests_ack {
             *since_request = SinceAckRequest::default();
@@ -347,6 +358,7 @@ impl NetLink {
         sender.frames = batch.end();
         sender.unacked.push_back(batch);
         sender.bytes += len as u64;
+        sender.bulk_bytes += if len >= BULK_BYTES { len as u64 } else { 0 };
         sender.device_bytes += if is_on_device { len as u64 } else { 0 };
         if requests_ack {
             sender.ack_requested = sender.frames;

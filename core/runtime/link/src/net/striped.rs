@@ -1,4 +1,5 @@
-//! Several connections, one on each rail, that act as one connection.
+//! Several connections that act as one connection. Each counts as a rail here, though on an IP
+//! network several may share an adapter.
 //!
 //! A large message is cut into stripes, which go round the rails, starting where the last large
 //! message ended. Both ends can compute that from the sizes alone, so nothing about it is sent. Any
@@ -7,9 +8,15 @@
 use std::{collections::VecDeque, ops::Range, os::fd::RawFd};
 
 use oxccl_abi::NetBuffer;
+use oxccl_noise::Session;
 
-use super::rail::{Direction, MAX_POSTED, NetResult, RailConn};
-use crate::RawBuf;
+use super::{
+    conn::Conn,
+    encrypted::EncryptedConn,
+    format::Ack,
+    rail::{Direction, MAX_POSTED, NetResult, RailConn},
+};
+use crate::{LinkError, RawBuf, memory::BLOCK};
 
 /// The smallest stripe.
 const MIN_STRIPE: usize = 64 << 10;
@@ -79,13 +86,13 @@ impl InFlight {
 
 /// A connection over one or more rails. A receive for a large message must have exactly its size.
 pub(super) struct StripedConn {
-    rails: Vec<RailConn>,
+    rails: Vec<Conn>,
     /// Indexed by [`Direction`]. A single rail needs none.
     in_flights: Option<Box<[InFlight; 2]>>,
 }
 
 impl StripedConn {
-    fn new(rails: Vec<RailConn>) -> Option<Self> {
+    fn new(rails: Vec<Conn>) -> Option<Self> {
         let in_flights = (rails.len() > 1).then(|| Box::new([rails.len(); 2].map(InFlight::new)));
         (!rails.is_empty()).then_some(Self { rails, in_flights })
     }
@@ -183,14 +190,37 @@ impl ConnSet {
     }
 
     /// From the connections of each direction in turn, as [`Self::layout`] has them for that
-    /// many `rails`.
-    pub(crate) fn new(mut connections: impl Iterator<Item = RailConn>, rails: usize) -> Self {
-        let conn = |width| StripedConn::new(connections.by_ref().take(width).collect());
-        Self([rails, 1, rails, 1].into_iter().map_while(conn).collect())
+    /// many `rails`. A connection that has keys is encrypted.
+    pub(crate) fn new(
+        connections: Vec<(RailConn, Option<Session>)>,
+        rails: usize,
+    ) -> Result<Self, LinkError> {
+        let mut connections = connections.into_iter();
+        let mut conns = Vec::new();
+        for (width, longest) in [(rails, BLOCK), (1, size_of::<Ack>())].repeat(2) {
+            let wrap = |(rail, session)| match session {
+                Some(session) => {
+                    EncryptedConn::new(rail, session, longest).map(Box::new).map(Conn::Encrypted)
+                }
+                None => Ok(Conn::Clear(rail)),
+            };
+            let wrapped = connections.by_ref().take(width).map(wrap);
+            conns.extend(StripedConn::new(wrapped.collect::<Result<_, _>>()?));
+        }
+        Ok(Self(conns))
+    }
+
+    pub(super) fn is_encrypted(&self) -> bool {
+        matches!(self.0[0].rails[0], Conn::Encrypted(_))
+    }
+
+    /// How many connections carry frames in each direction.
+    pub(super) fn flows(&self) -> usize {
+        self.0[0].rails.len()
     }
 
     pub(super) fn takes_device_memory(&self) -> bool {
-        self.0.iter().flat_map(|conn| &conn.rails).all(RailConn::takes_device_memory)
+        self.0.iter().flat_map(|conn| &conn.rails).all(Conn::takes_device_memory)
     }
 
     #[inline]

@@ -317,10 +317,14 @@ impl Mux {
     }
 
     pub(super) fn report(&mut self, id: SubstreamId, report: &mut LinkReport) {
-        let Some(substream) = self.substreams.get(&id) else { return };
         let Some(index) = self.context.links.find(id.peer, LinkClass::Collective) else { return };
         let link = self.context.links.get(index).0;
-        // The link's own figures cover all its substreams, so keep only the plugin's name.
+        // A substream that waits for its first frame has no entry yet.
+        let Some(substream) = self.substreams.get(&id) else {
+            report.stall = report.stall.take().or_else(|| link.as_net()?.stall());
+            return;
+        };
+        // The link's own figures cover all its substreams, so keep none of them.
         let own = report.sent;
         link.report(report);
         report.sent = own;

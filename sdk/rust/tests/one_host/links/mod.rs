@@ -2,6 +2,7 @@
 //! and unauthenticated peers.
 
 mod checksums;
+mod encryption;
 mod fast_paths;
 mod net_log;
 mod rails;

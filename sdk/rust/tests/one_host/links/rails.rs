@@ -100,7 +100,7 @@ fn when_a_rail_is_cut_the_others_take_its_traffic_whoever_sees_an_error() {
     };
     for (mut warnings, fault) in warnings(&faults, job).into_iter().zip(faults) {
         let (sign, device) = fault.split_once('=').unwrap();
-        let failed = format!("since network strict on strict{device} failed");
+        let failed = format!("since network strict on strict{device} to strict{device} failed");
         let reason = if sign == "silent" { "did not arrive" } else { "the cable was cut" };
         assert_each_warned(&mut warnings, &[&failed]);
         assert!(warnings.iter().any(|warning| warning.contains(reason)), "{warnings:#?}");
@@ -115,7 +115,7 @@ fn when_all_rails_are_cut_the_next_network_takes_over() {
         assert!(bytes.iter().sum::<usize>() > 1_000_000, "{bytes:?}");
     };
     for mut warnings in warnings(&faults, job) {
-        let words = ["continue over network socket", "network strict on strict0, strict1 failed"];
+        let words = ["continue over network socket", "on strict0, strict1 to strict0, strict1 failed"];
         assert_each_warned(&mut warnings, &words);
     }
 }
@@ -139,7 +139,9 @@ fn a_network_that_panics_is_not_asked_again() {
 
 #[test]
 fn with_no_other_network_the_rails_that_failed_are_named() {
-    threads(&NetLog::with_config(2, "loud=0,1").1.set("NET", "strict"), 2, |world| {
+    // The link would go on trying for longer than the timeout, as this may be a short outage.
+    let config = NetLog::with_config(2, "loud=0,1").1.set("NET", "strict").set("TIMEOUT", "5");
+    threads(&config, 2, |world| {
         let outcome = world.all_reduce_in_place(&mut vec![1_u32; 1 << 20], Sum);
         let words = ["rank 0", "rank 1", "network strict on strict0, strict1", "the cable was cut"];
         assert_fails(outcome, ErrorKind::Transport, &words);

@@ -47,8 +47,8 @@ mod tests {
         #[test]
         fn a_damaged_handshake_does_no_harm(edits in vec(any::<(Index, u8)>(), 0..4)) {
             let port = port(Fabric::Roce, "fe80::1");
-            let socket = "[::1]:9".parse().unwrap();
-            let address = RdmaAddress { socket, token: 1, port: port.clone(), qps: 2 };
+            let sockets = vec!["[::1]:9".parse().unwrap()];
+            let address = RdmaAddress { sockets, token: 1, port: port.clone(), qps: 2 };
             let hello = Hello { port, queue_pairs: vec![17, 18] };
             let mut bytes = postcard::to_stdvec(&(address, hello)).unwrap();
             edits.iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = *byte);

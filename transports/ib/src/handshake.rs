@@ -11,7 +11,7 @@ use std::{
 
 use oxccl_sdk::{
     Error, Result,
-    tcp::{self, Token, TokenListener},
+    tcp::{Connector, Route, Token, TokenListener},
 };
 use serde::{Deserialize, Serialize};
 use socket2::Socket;
@@ -26,7 +26,8 @@ const HUNG_UP: &str = "the peer hung up. Check its log";
 /// A listener's address.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct RdmaAddress {
-    pub(crate) socket: SocketAddr,
+    /// Best first.
+    pub(crate) sockets: Vec<SocketAddr>,
     pub(crate) token: Token,
     pub(crate) port: Port,
     /// The most queue pairs that the listener will create.
@@ -42,28 +43,34 @@ pub(crate) struct Hello {
 
 /// A TCP connection that carries one hello each way.
 pub(crate) struct HandshakeSocket {
-    socket: Socket,
+    socket: State,
+    /// The peer's address or, while connecting, its best address.
     pub(crate) peer: IpAddr,
     unsent: Vec<u8>,
     received: Vec<u8>,
 }
 
+enum State {
+    Connecting(Box<Connector>),
+    Connected(Socket),
+}
+
 impl HandshakeSocket {
     pub(crate) fn accepted(socket: TcpStream) -> io::Result<Self> {
         Ok(Self {
-            peer: socket.peer_addr()?.ip(),
-            socket: socket.into(),
+            peer: socket.peer_addr()?.ip().to_canonical(),
+            socket: State::Connected(socket.into()),
             unsent: Vec::new(),
             received: Vec::new(),
         })
     }
 
-    pub(crate) fn connect(address: SocketAddr, token: Token) -> Result<Self> {
-        let peer = address.ip();
-        let unsent = token.to_le_bytes().into();
+    pub(crate) fn connect(places: &[SocketAddr], token: Token) -> Result<Self> {
+        let peer = places.first().ok_or_else(|| Error::new("the peer has no IP address"))?.ip();
+        let connector = Connector::new(Route::to_each(places), token);
         let socket =
-            tcp::connect(address, None).map_err(|error| handshake_error(peer, error))?.into();
-        Ok(Self { socket, peer, unsent, received: Vec::new() })
+            State::Connecting(connector.map_err(|error| handshake_error(peer, error))?.into());
+        Ok(Self { socket, peer, unsent: Vec::new(), received: Vec::new() })
     }
 
     /// Sends a hello. On an established socket this completes at once, since its buffer is empty.
@@ -73,8 +80,16 @@ impl HandshakeSocket {
     }
 
     fn send(&mut self) -> Result<()> {
+        if let State::Connecting(connector) = &mut self.socket
+            && let Some((socket, route)) =
+                connector.poll().map_err(|error| handshake_error(self.peer, error))?
+        {
+            self.peer = route.place.ip();
+            self.socket = State::Connected(socket.into());
+        }
+        let State::Connected(socket) = &self.socket else { return Ok(()) };
         while !self.unsent.is_empty() {
-            match self.socket.send_with_flags(&self.unsent, libc::MSG_NOSIGNAL) {
+            match socket.send_with_flags(&self.unsent, libc::MSG_NOSIGNAL) {
                 Ok(sent) => drop(self.unsent.drain(..sent)),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 Err(error) => return Err(handshake_error(self.peer, error)),
@@ -86,8 +101,9 @@ impl HandshakeSocket {
     /// The peer's hello, once it has arrived.
     pub(crate) fn receive_hello(&mut self) -> Result<Option<Hello>> {
         self.send()?;
+        let State::Connected(socket) = &self.socket else { return Ok(None) };
         let room = MAX_HELLO_BYTES - self.received.len() as u64;
-        let read = (&self.socket).take(room).read_to_end(&mut self.received);
+        let read = socket.take(room).read_to_end(&mut self.received);
         match (postcard::from_bytes::<Hello>(&self.received), read) {
             (Ok(hello), _) => Ok(Some(hello)),
             (Err(postcard::Error::DeserializeUnexpectedEnd), Err(error)) => match error.kind() {
@@ -162,7 +178,7 @@ mod tests {
         let _silent = Vec::from_iter((0..32).map(|_| TcpStream::connect(place).unwrap()));
         TcpStream::connect(place).unwrap().write_all(&[0xff; 5000]).unwrap();
         let handshake = |token| {
-            let mut handshake = HandshakeSocket::connect(place, token).unwrap();
+            let mut handshake = HandshakeSocket::connect(&[place], token).unwrap();
             handshake.send_hello(&hello()).unwrap();
             handshake
         };

@@ -95,9 +95,13 @@ pub(crate) fn start(host: &Host) -> Result<Box<dyn Net>> {
         }
         return Err(error);
     }
+    if let Some(names) = host.setting("UNSUPPORTED_RDMA_SETTINGS") {
+        let text = "these settings have no effect on oxccl's RDMA, as docs/rdma.md explains";
+        host.log(LogLevel::WARN, &format!("{text}: {names}"));
+    }
     rails.sort_by_key(|rail| rail.rail_and_plane);
     let address = host.address().unwrap_or(Ipv4Addr::LOCALHOST.into());
-    let acceptor = Acceptor::new(vec![address], host.ports());
+    let acceptor = Acceptor::for_rank(host, address)?;
     Ok(Box::new(Rdma { host: host.clone(), verbs, rails, options, acceptor }))
 }
 
@@ -175,13 +179,13 @@ impl Net for Rdma {
     }
 
     fn connect(&self, device: usize, address: &[u8]) -> Result<Box<dyn Connection>> {
-        let RdmaAddress { socket, token, port, qps } = postcard::from_bytes(address)
+        let RdmaAddress { sockets, token, port, qps } = postcard::from_bytes(address)
             .map_err(|_| Error::new("that is not the address of an RDMA listener"))?;
         let end = self.end(device)?.with_at_most(qps);
         Ok(Box::new(RdmaConnection::new(
             end,
             &port,
-            (HandshakeSocket::connect(socket, token)?, token),
+            (HandshakeSocket::connect(&sockets, token)?, token),
             None,
         )?))
     }
@@ -194,11 +198,11 @@ struct RdmaListener {
 
 impl Listener for RdmaListener {
     fn address(&self) -> Result<Vec<u8>> {
-        let socket = self.handshake_listener.listener.places()[0];
+        let sockets = self.handshake_listener.listener.places();
         let token = self.handshake_listener.listener.token();
         let port = self.end.port.clone();
         let qps = self.end.options.qps;
-        Ok(postcard::to_stdvec(&RdmaAddress { socket, token, port, qps })?)
+        Ok(postcard::to_stdvec(&RdmaAddress { sockets, token, port, qps })?)
     }
 
     fn accept(&mut self) -> Result<Option<Box<dyn Connection>>> {

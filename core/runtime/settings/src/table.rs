@@ -137,6 +137,9 @@ settings! {
     SOCKET_NTHREADS(Nccl, CONNECTIONS, Unset("automatic")) => flow_threads: Option<usize>;
     /// The TCP ports on which ranks may listen, besides `MASTER_PORT`: see docs/networks.md
     PORT_RANGE(Oxccl, PORTS, Unset("any")) => port_range: PortRange;
+    /// 1 lets two ranks pair unlike adapters, so that each uses its nearest. With 0 or 2, like
+    /// adapters are paired: see docs/topology.md
+    CROSS_NIC(Nccl, CROSSING, Is("2")) => cross_nic: bool;
     /// The greatest PCI distance between a GPU and a network adapter at which GPUDirect RDMA is
     /// used: see docs/gpu.md
     NET_GDR_LEVEL(Nccl, DISTANCE, Is("PXB")) => gdr_level: u8;

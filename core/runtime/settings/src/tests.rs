@@ -372,9 +372,9 @@ fn each_of_nccls_ib_settings_is_honoured_or_named_in_a_warning() {
     let values = |names: &[&str]| {
         Values::from_variables(names.iter().map(|name| (format!("NCCL_{name}").into(), "1".into())))
     };
-    let warning = values(&names).unsupported_ib().unwrap().to_string();
-    assert!(warning.ends_with(": NCCL_IB_AR_THRESHOLD, NCCL_IB_ECE_ENABLE"), "{warning}");
+    let unsupported = values(&names).unsupported_for_rdma().unwrap();
+    assert_eq!(unsupported, "NCCL_IB_AR_THRESHOLD, NCCL_IB_ECE_ENABLE");
     assert_eq!(values(&names).text("IB_PKEY").as_deref(), Some("1"));
     assert!(values(&names).unknown(true).is_empty());
-    assert!(values(&["IB_PKEY"]).unsupported_ib().is_none());
+    assert!(values(&["IB_PKEY"]).unsupported_for_rdma().is_none());
 }

@@ -133,6 +133,13 @@ pub(crate) const ADDRESS_RANGE: SettingType<()> = SettingType {
     },
 };
 
+/// Whether unlike adapters may be paired.
+pub(crate) const CROSSING: SettingType<bool> = SettingType {
+    expected: THREE_WAYS.expected,
+    canonical: None,
+    parse: |text| (THREE_WAYS.parse)(text).and(Some(integer(trimmed(text)?)? == 1)),
+};
+
 /// Whether a device's wait yields.
 pub(crate) const WAIT: SettingType<Option<bool>> = SettingType {
     expected: "spin or yield",

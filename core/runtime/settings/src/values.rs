@@ -191,13 +191,12 @@ impl Values {
         effective.take(MAX_UNKNOWN).filter_map(warn_about).collect()
     }
 
-    /// One warning that names each `NCCL_IB_` variable that is set and that nothing honours.
-    pub fn unsupported_ib(&self) -> Option<SettingWarning> {
+    /// The `NCCL_IB_` variables that are set and that nothing honours, separated by commas.
+    pub fn unsupported_for_rdma(&self) -> Option<String> {
         let known = self.known();
         let unsupported = self.unknown_values(&known).filter(|(_, value)| !is_strict(&value.name));
         let names = Vec::from_iter(unsupported.map(|(_, value)| excerpt(&value.name)));
-        let text = "these settings have no effect on oxccl's RDMA, as docs/rdma.md explains";
-        (!names.is_empty()).then(|| SettingWarning(format!("{text}: {}", names.join(", "))))
+        (!names.is_empty()).then(|| names.join(", "))
     }
 
     /// The effective value of each name that is not `known`, in order of name.

@@ -45,9 +45,12 @@ struct HostServices {
 
 impl oxccl_abi::Host for HostServices {
     fn setting(&self, name: RStr<'_>) -> ROption<RString> {
-        // The runtime sets this one, and the user cannot.
+        // The runtime sets these two, and the user cannot.
         if name == "JOB_HASH" {
             return self.job_hash.map(|hash| hash.to_string().into()).into();
+        }
+        if name == "UNSUPPORTED_RDMA_SETTINGS" {
+            return self.values.unsupported_for_rdma().map(Into::into).into();
         }
         // Plugins must not see the job's secret.
         self.values.text(name.as_str()).filter(|_| name != "JOB_KEY").map(Into::into).into()

@@ -4,7 +4,7 @@ use std::{cell::Cell, cmp::Reverse, net::IpAddr};
 
 use abi_stable::rtry;
 use oxccl_abi::{LinkCost, NetBox, NetDevice, NetProperties, Outcome, PluginBox, PluginKind};
-use oxccl_link::{AlignedBuf, Network};
+use oxccl_link::{AlignedBuf, Network, Rails};
 use oxccl_select::NominalBandwidth;
 use oxccl_settings::Settings;
 use oxccl_topology::{PciDevice, RankLocation, Topology};
@@ -117,10 +117,6 @@ impl NetworkList {
             }
         }
         networks.sort_by_key(|network| Reverse(network.properties.priority));
-        // A plugin of NCCL's reads the variables itself, and TCP has no use for them.
-        if networks.first().is_some_and(|best| best.name == "ib") {
-            registry.values.unsupported_ib().inspect(|it| oxccl_log::warn(&it.to_string()));
-        }
         Ok(Self { topology, networks, unused, refusal })
     }
 
@@ -173,7 +169,10 @@ impl NetworkList {
             let rails = position.rails(&devices);
             let names: Vec<_> = rails.iter().map(|&rail| &devices[rail].name).collect();
             oxccl_log::info!(INIT | NET | GRAPH, None, "network {name} uses {names:?}");
-            Network { name, net, properties, rails, first_rail: index, warned: Default::default() }
+            let speeds = devices.iter().map(|device| device.speed).collect();
+            let rails =
+                Rails { nearest: rails, first: index, speeds, may_cross: settings.cross_nic };
+            Network { name, net, properties, rails, warned: Default::default() }
         };
         Ok(self.networks.into_iter().map(component).collect())
     }

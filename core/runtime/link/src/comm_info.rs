@@ -8,7 +8,7 @@ use std::{
 use abi_stable::std_types::RString;
 use oxccl_abi::{NetBox, NetProperties, P2pBox, ShmBox};
 
-use crate::Allocations;
+use crate::{Allocations, Rails};
 
 /// A started plugin component, with the plugin's name.
 pub struct Named<T> {
@@ -26,12 +26,8 @@ pub struct Network {
     pub net: NetBox,
     /// The properties that the network reported.
     pub properties: NetProperties,
-    /// The equally good adapters that this rank uses, in the network's order. There is at least
-    /// one.
-    pub rails: Vec<usize>,
-    /// The position in `rails` at which this rank starts, so that the ranks of a host spread over
-    /// the rails.
-    pub first_rail: usize,
+    /// The adapters that this rank uses.
+    pub rails: Rails,
     /// A bit for each rail whose failure the user has been told of, in any communicator.
     pub warned: AtomicU64,
 }

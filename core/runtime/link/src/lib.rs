@@ -24,6 +24,7 @@ mod frame;
 mod links;
 mod memory;
 mod net;
+mod rails;
 mod region;
 mod shared;
 mod shm;
@@ -45,6 +46,7 @@ pub use links::{
     ClassCounts, Link, LinkEntry, LinkMode, Links, Multiplexer, SERVICE_EVERY, SwitchReason,
 };
 pub use memory::AlignedBuf;
+pub use rails::Rails;
 pub use region::{RegionHandle, RegionKind, handle_from, ok_or_log};
 pub use resources::{LinkReport, LinkResources, Traffic};
 pub use shared::{SharedLinks, SharedLinksQueue};

@@ -170,9 +170,11 @@ fn within_any_distance(takes: &str) -> Communicator {
 }
 
 #[test]
-fn a_network_takes_device_memory_by_dma_buf() {
+fn a_network_takes_device_memory_by_dma_buf_even_if_it_takes_pointers() {
     common::processes(2, || {
-        run(&DeviceRank::new(&within_any_distance("dma-buf")), whole(6), |_| Route::Network);
+        for takes in ["dma-buf", "device,dma-buf"] {
+            run(&DeviceRank::new(&within_any_distance(takes)), whole(6), |_| Route::Network);
+        }
     });
 }
 
@@ -239,6 +241,28 @@ fn pci_distance_chooses_the_adapter_and_whether_it_gets_device_memory() {
         let shown: Vec<_> = info.devices.iter().filter(|d| d.name.starts_with("cuda")).collect();
         assert_eq!((shown.len(), shown[0].bus_id.as_ref()), (4, Some(&bus_id)));
         assert_eq!(shown[0].rails, ["second"]);
+    });
+}
+
+#[test]
+fn a_device_gives_its_memory_only_to_the_adapters_that_are_near_it() {
+    common::processes(2, || {
+        // Rank 0's device is near the first adapter, which takes only host memory.
+        let file = tempfile::NamedTempFile::new().unwrap();
+        write_topology(file.path());
+        let rank = env::var("RANK").unwrap();
+        if rank == "0" {
+            let first = r#"<pci busid="0000:f1:00.0"><nic><net name="first"/></nic></pci>"#;
+            let second = r#"<pci busid="0000:f2:00.0" class="0x020000"/>"#;
+            fs::write(&file, fs::read_to_string(&file).unwrap().replace(second, first)).unwrap();
+        }
+        for cross_nic in ["2", "1"] {
+            let config = device_net("dma-buf").set("TOPO_FILE", file.path());
+            let world = config.set("CROSS_NIC", cross_nic).init().unwrap();
+            let route =
+                if cross_nic == "1" && rank == "1" { Route::Network } else { Route::Proxied };
+            run(&DeviceRank::on(&world, &device("cuda", 0)), part(0, 97, 9), |_| route);
+        }
     });
 }
 

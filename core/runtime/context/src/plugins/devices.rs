@@ -70,7 +70,8 @@ pub(crate) fn device_args(
         nets.map(|net| choose_rails(net, &topology, &position, settings)).collect::<Result<_>>()?;
     let (gdr, bandwidth) = chosen.first().copied().unwrap_or_default();
     // Checksums and encryption run on the host, so their data must pass through host memory.
-    let needs_host = settings.checksum || settings.encrypt == Some(true);
+    let is_ip = transports.nets.first().is_some_and(|net| net.net.is_ip());
+    let needs_host = settings.checksum || settings.encrypt.unwrap_or(is_ip);
     Ok(DeviceArgs {
         name: gpu.vendor.to_string(),
         vendor: gpu.plugin.clone(),
@@ -112,6 +113,6 @@ fn choose_rails(
         net.name
     );
     let bandwidth = nominal_bandwidth(&located, &rails, &net.properties, 1);
-    net.rails = rails;
+    net.rails.nearest = rails;
     Ok((gdr, bandwidth.map(|bandwidth| bandwidth.rank as u64)))
 }

@@ -13,7 +13,7 @@ use abi_stable::{
 use fastrand::Rng;
 use oxccl_abi::{Entry, HostArc, LogLevel, NetProperties, PluginBox};
 use oxccl_engine::{CommError, ErrorKind};
-use oxccl_link::{Allocations, CommInfo, Named, NetOptions, Network, Transports};
+use oxccl_link::{Allocations, CommInfo, Named, NetOptions, Network, Rails, Transports};
 use oxccl_select::Chooser;
 
 use crate::{
@@ -120,7 +120,8 @@ impl Scenario {
         };
         if net_options.encrypt == Some(true) {
             for fault in scenario.faults.iter_mut().filter(|fault| **fault == SimFault::Break) {
-                *fault = [*fault, SimFault::Flip, SimFault::Replay, SimFault::Reorder][other.usize(..4)];
+                *fault =
+                    [*fault, SimFault::Flip, SimFault::Replay, SimFault::Reorder][other.usize(..4)];
             }
         }
         // Faults are taken from the end, so this comes after all the others.
@@ -175,9 +176,10 @@ impl Scenario {
             }));
             let name = format!("net{number}");
             let net = start(&ENTRY, PluginBox::net);
-            let rails = (0..rails).collect();
+            let nearest = (0..rails).collect();
+            let rails = Rails { nearest, first: rank, speeds: vec![0; rails], may_cross: false };
             let warned = Default::default();
-            Network { name, net, properties, rails, first_rail: rank, warned }
+            Network { name, net, properties, rails, warned }
         };
         let transports = Transports {
             shm: Some(Named {

@@ -153,7 +153,11 @@ impl SimWorld {
         if own.health == Health::Reset || own.health == Health::Healthy && !far.is_open {
             return Err(ErrorKind::ConnectionReset.into());
         }
-        let len = from.iter().map(|slice| slice.len()).sum::<usize>().min(capacity.saturating_sub(far.queued));
+        let len = from
+            .iter()
+            .map(|slice| slice.len())
+            .sum::<usize>()
+            .min(capacity.saturating_sub(far.queued));
         let len = self.share(len)?;
         let arrival = self.arrival();
         let mut bytes = Vec::with_capacity(len);

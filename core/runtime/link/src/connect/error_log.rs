@@ -63,7 +63,7 @@ impl ErrorLog {
     pub(super) fn warn(&self, ctx: &PeerCtx<'_>, lost: PathSet, active_paths: &ActivePaths) {
         let is_new = |&path: &usize| {
             let adapter = ctx.adapter(path);
-            let bit = 1 << adapter.rail;
+            let bit = 1 << (adapter.rail % 64);
             adapter.net.warned.fetch_or(bit, Relaxed) & bit == 0
         };
         if paths_in(lost).filter(is_new).count() > 0 {

@@ -178,7 +178,8 @@ pub struct Connector {
     /// This rank's shared memory, made when a peer on its host first needs it. It is `None` until
     /// then, and `Some(None)` if shared memory is not available.
     local: Option<Option<LocalShm>>,
-    peers: BTreeMap<usize, PeerConnect>,
+    /// Boxed, because a map's nodes are partly empty.
+    peers: BTreeMap<usize, Box<PeerConnect>>,
     /// Whether some link is connecting, and so needs polling.
     connecting: bool,
 }
@@ -270,7 +271,8 @@ impl Connector {
         let transport = Transport::AwaitingInfo;
         let paths = Paths::default();
         let connect_states = Default::default();
-        self.peers.insert(peer, PeerConnect { transport, sent_shm_handles, paths, connect_states });
+        let state = PeerConnect { transport, sent_shm_handles, paths, connect_states };
+        self.peers.insert(peer, Box::new(state));
         Ok(())
     }
 

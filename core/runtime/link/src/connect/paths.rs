@@ -3,8 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::pending::Adapter;
-use crate::Network;
+use crate::{Network, Rails};
 
 /// The most rails of one network that a link uses.
 const MAX_RAILS: usize = 32;
@@ -25,33 +24,24 @@ pub(super) fn paths_in(set: PathSet) -> impl Iterator<Item = usize> {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct NetInfo {
     name: String,
-    /// The name of each rail's adapter.
+    rails: Rails,
+    /// The name of each of the network's adapters.
     adapters: Vec<String>,
-    first_rail: usize,
     is_ip: bool,
 }
 
 impl NetInfo {
     pub(super) fn of(net: &Network) -> Self {
-        let adapters = (0..net.rails.len().min(MAX_RAILS)).map(|rail| Adapter { net, rail }.name());
-        let Network { name, first_rail, .. } = net;
-        Self {
-            name: name.clone(),
-            adapters: adapters.collect(),
-            first_rail: *first_rail,
-            is_ip: net.net.is_ip(),
-        }
-    }
-
-    fn rails(&self) -> usize {
-        self.adapters.len().clamp(1, MAX_RAILS)
+        let devices = net.net.devices().unwrap_or_default();
+        let adapters = devices.into_iter().map(|device| device.name.into()).collect();
+        Self { name: net.name.clone(), rails: net.rails.clone(), adapters, is_ip: net.net.is_ip() }
     }
 }
 
 /// One of this rank's rails, paired with one of the peer's.
 #[derive(Debug)]
 pub(super) struct Path {
-    /// A position in this rank's networks, and one in that network's rails.
+    /// A position in this rank's networks, and one in that network's adapters.
     pub(super) net: usize,
     pub(super) rail: usize,
     /// The name of the peer's adapter.
@@ -94,25 +84,30 @@ impl Paths {
             shared.sort_unstable_by_key(|(net, _)| *net);
         }
         let paths = shared.into_iter().flat_map(|(net, peer)| {
-            let mine = own[net].rails();
-            let their = peer.rails();
+            let is_ip = own[net].is_ip || peer.is_ip;
+            let names = &peer.adapters;
+            let (own, peer) = (&own[net].rails, &peer.rails);
+            let adapters = own.toward(peer, leads);
+            let peer_adapters = peer.toward(own, !leads);
+            let [mine, their] =
+                [adapters.len(), peer_adapters.len()].map(|it| it.clamp(1, MAX_RAILS));
             // Hosts with equally many rails are likely to be cabled alike, so rail i pairs with
             // rail i.
             let [first_rail, their_first] = match mine == their {
-                true if leads => [own[net].first_rail % mine; 2],
-                true => [peer.first_rail % mine; 2],
-                false => [own[net].first_rail % mine, peer.first_rail % their],
+                true if leads => [own.first % mine; 2],
+                true => [peer.first % mine; 2],
+                false => [own.first % mine, peer.first % their],
             };
             let width = mine.min(their);
+            let peer_adapter = move |index: usize| {
+                let position = peer_adapters.get((their_first + index) % their);
+                position.and_then(|&position| names.get(position)).cloned().unwrap_or_default()
+            };
             (0..mine.max(their)).map(move |index| Path {
                 net,
-                rail: (first_rail + index) % mine,
-                peer_adapter: peer
-                    .adapters
-                    .get((their_first + index) % their)
-                    .cloned()
-                    .unwrap_or_default(),
-                is_ip: own[net].is_ip || peer.is_ip,
+                rail: adapters[(first_rail + index) % mine],
+                peer_adapter: peer_adapter(index),
+                is_ip,
                 width,
             })
         });
@@ -163,13 +158,11 @@ mod tests {
     use super::*;
     use crate::seeded;
 
-    fn net_info(name: &str, (rails, first_rail): (usize, usize)) -> NetInfo {
-        NetInfo {
-            name: name.into(),
-            adapters: (0..rails).map(|rail| rail.to_string()).collect(),
-            first_rail,
-            is_ip: false,
-        }
+    fn net_info(name: &str, (count, first): (usize, usize)) -> NetInfo {
+        let nearest = (0..count.max(1)).collect();
+        let rails = Rails { nearest, first, speeds: vec![0; count], may_cross: false };
+        let adapters = (0..count).map(|adapter| adapter.to_string()).collect();
+        NetInfo { name: name.into(), rails, adapters, is_ip: false }
     }
 
     /// The active rails on each side, given each side's number of rails and first rail.

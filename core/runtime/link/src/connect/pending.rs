@@ -27,14 +27,14 @@ fn check_length(address: &[u8]) -> NetResult<()> {
 #[derive(Clone, Copy)]
 pub(super) struct Adapter<'a> {
     pub(super) net: &'a Network,
-    /// A position in the network's rails.
+    /// A position in the network's adapters.
     pub(super) rail: usize,
 }
 
 impl Adapter<'_> {
     fn device(self) -> Option<oxccl_abi::NetDevice> {
         let devices = self.net.net.devices().into_result().ok()?;
-        devices.into_iter().nth(self.net.rails[self.rail])
+        devices.into_iter().nth(self.rail)
     }
 
     pub(super) fn name(self) -> String {
@@ -46,7 +46,8 @@ impl Adapter<'_> {
         let kinds = registration.then(|| self.device()).flatten().map(|device| device.memory);
         let takes = |kind: &MemoryKind| kinds.as_ref().is_some_and(|kinds| kinds.contains(kind));
         let device = [MemoryKind::DEVICE, MemoryKind::DMA_BUF].into_iter().find(takes);
-        let rail = RailConn::new(connection, MemoryRules { registration, device });
+        let takes_dma_buf = takes(&MemoryKind::DMA_BUF);
+        let rail = RailConn::new(connection, MemoryRules { registration, device, takes_dma_buf });
         // The handshake finds the system limit behind any error here.
         let proof = AlignedBuf::new(blake3::OUT_LEN, "for a proof").map_err(|_| "out of memory")?;
         Ok(AuthExchange { rail, proof, is_posted: false })
@@ -54,7 +55,7 @@ impl Adapter<'_> {
 
     /// Starts listening, and returns the pending connection and its address.
     pub(super) fn listen(self) -> NetResult<(PendingConn, Vec<u8>)> {
-        let listener = self.net.net.listen(self.net.rails[self.rail]).into_result()?;
+        let listener = self.net.net.listen(self.rail).into_result()?;
         let address = listener.address().into_result()?.into_vec();
         check_length(&address)?;
         Ok((PendingConn::Listening(listener, VecDeque::new()), address))
@@ -62,7 +63,7 @@ impl Adapter<'_> {
 
     pub(super) fn connect(self, address: &[u8]) -> NetResult<PendingConn> {
         check_length(address)?;
-        let connection = self.net.net.connect(self.net.rails[self.rail], address.into());
+        let connection = self.net.net.connect(self.rail, address.into());
         Ok(PendingConn::Connecting(self.start_auth(connection.into_result()?)?))
     }
 }

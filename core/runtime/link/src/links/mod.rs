@@ -213,6 +213,11 @@ impl Link {
         if let Self::Net(link) = self.private() { Some(link) } else { None }
     }
 
+    /// Whether the link is private, or about to be, over a network that may register memory.
+    pub fn may_register(&mut self, resources: &LinkResources) -> bool {
+        self.as_net().is_some_and(|link| link.may_register(resources))
+    }
+
     /// Whether the link is made, and has connections if it needs any.
     pub(crate) fn is_connected(&self) -> bool {
         match self {

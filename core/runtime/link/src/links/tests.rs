@@ -135,7 +135,7 @@ fn conns(device: &Arc<Mutex<Device>>, kind: Option<MemoryKind>) -> ConnSet {
             receives: VecDeque::new(),
             delays_flush: false,
         };
-        let rules = MemoryRules { registration: true, device: kind };
+        let rules = MemoryRules { registration: true, device: kind, takes_dma_buf: false };
         RailConn::new(ConnectionBox::from_value(loopback, TD_Opaque), rules)
     };
     ConnSet::new((0..2).map(rail).map(|rail| (rail, None)).collect(), 1).unwrap()

@@ -9,7 +9,7 @@ use oxccl_abi::{ConnectionBox, MemoryKind, NetBuffer};
 
 use self::registering::{LockedConn, RegisteringConn};
 use super::NetLink;
-use crate::{Link, LinkResources, RawBuf};
+use crate::{LinkResources, RawBuf};
 
 /// The result of a plugin's method. After an error, the connection is unusable.
 pub(crate) type NetResult<T> = Result<T, RString>;
@@ -31,6 +31,8 @@ pub(crate) struct MemoryRules {
     pub(crate) registration: bool,
     /// The kind by which the adapter takes a device's memory, if it does.
     pub(crate) device: Option<MemoryKind>,
+    /// Whether it takes dma-bufs too. As in NCCL, memory that has one is then registered by it.
+    pub(crate) takes_dma_buf: bool,
 }
 
 pub(crate) struct RailConn(RailKind);
@@ -63,7 +65,7 @@ impl RailConn {
         if !rules.registration {
             return Self(RailKind::Plain(connection));
         }
-        Self(RailKind::Registering(LockedConn::new(connection, rules.device)))
+        Self(RailKind::Registering(LockedConn::new(connection, rules)))
     }
 
     fn with<T>(&mut self, work: impl FnOnce(&mut ConnectionBox) -> NetResult<T>) -> NetResult<T> {
@@ -85,7 +87,7 @@ impl RailConn {
 
     pub(super) fn takes_device_memory(&self) -> bool {
         let RailKind::Registering(locked) = &self.0 else { return false };
-        locked.with(|registering| Ok(registering.device.is_some())) == Ok(true)
+        locked.with(|registering| Ok(registering.rules.device.is_some())) == Ok(true)
     }
 
     /// Posts a send or a receive.
@@ -149,13 +151,6 @@ impl LinkResources {
     /// Whether any of the rank's networks registers memory.
     pub fn may_register(&self) -> bool {
         self.transports.nets.iter().any(|net| net.properties.needs_registration)
-    }
-}
-
-impl Link {
-    /// Whether the link is private, or about to be, over a network that may register memory.
-    pub fn may_register(&mut self, resources: &LinkResources) -> bool {
-        self.as_net().is_some_and(|link| link.may_register(resources))
     }
 }
 

@@ -13,7 +13,7 @@ use std::{
 use oxccl_abi::{ConnectionBox, MemoryKind, NetBuffer};
 use oxccl_os::lock;
 
-use super::{Direction, MAX_POSTED, NetResult, host_buffer, post};
+use super::{Direction, MAX_POSTED, MemoryRules, NetResult, host_buffer, post};
 use crate::{
     AlignedBuf, RawBuf,
     frame::MAX_COPIED,
@@ -37,7 +37,7 @@ pub(super) struct LockedConn(Mutex<Option<RegisteringConn>>);
 pub(super) struct RegisteringConn {
     /// First, so that it is dropped before the bounce buffers that it may be using.
     pub(super) connection: ConnectionBox,
-    pub(super) device: Option<MemoryKind>,
+    pub(super) rules: MemoryRules,
     /// The most recently used is last.
     cached: Vec<Cached>,
     /// The outstanding buffers in each direction, oldest first.
@@ -71,10 +71,10 @@ enum Registration {
 }
 
 impl LockedConn {
-    pub(super) fn new(connection: ConnectionBox, device: Option<MemoryKind>) -> Arc<Self> {
+    pub(super) fn new(connection: ConnectionBox, rules: MemoryRules) -> Arc<Self> {
         Arc::new(Self(Mutex::new(Some(RegisteringConn {
             connection,
-            device,
+            rules,
             cached: Vec::new(),
             posted: Default::default(),
             idle_bounce_buffers: Vec::new(),
@@ -115,7 +115,10 @@ impl RegisteringConn {
         cache: &Arc<LockedConn>,
     ) -> NetResult<()> {
         if buffer.kind != MemoryKind::HOST {
-            buffer.kind = self.device.ok_or("the adapter takes no device memory")?;
+            let usual = self.rules.device.ok_or("the adapter takes no device memory")?;
+            let has_dma_buf = self.find_range(buffer, cache).is_some_and(|it| it.dma_buf.is_some());
+            buffer.kind =
+                if has_dma_buf && self.rules.takes_dma_buf { MemoryKind::DMA_BUF } else { usual };
         }
         // SAFETY: the caller keeps the buffer valid until it completes.
         let registration = match unsafe { self.register(buffer, cache) }? {
@@ -141,6 +144,15 @@ impl RegisteringConn {
         unsafe { post(&mut self.connection, registered, direction) }
     }
 
+    /// The stable range that has `buffer`. Only the process's table knows whether a call's range may
+    /// be used, since that depends on the other calls that are under way.
+    fn find_range(&self, buffer: NetBuffer, cache: &Arc<LockedConn>) -> Option<RangeInfo> {
+        let addresses = buffer.address.addr()..buffer.address.addr() + buffer.size;
+        let mut lasting = self.cached.iter().map(|it| &it.range).filter(|it| !it.is_of_call);
+        let known = lasting.rfind(|range| range.covers(&addresses)).cloned();
+        known.or_else(|| stable_range::find_and_subscribe(&addresses, cache))
+    }
+
     /// Registers a buffer. Returns `None` if it is host memory that is to be copied instead.
     ///
     /// # Safety
@@ -150,15 +162,8 @@ impl RegisteringConn {
         buffer: NetBuffer,
         cache: &Arc<LockedConn>,
     ) -> NetResult<Option<Registration>> {
-        let addresses = buffer.address.addr()..buffer.address.addr() + buffer.size;
         let is_host = buffer.kind == MemoryKind::HOST;
-
-        // Find the buffer's stable range. Only the process's table knows whether a call's range
-        // may be used, since that depends on the other calls that are under way.
-        let mut lasting = self.cached.iter().map(|it| &it.range).filter(|it| !it.is_of_call);
-        let known = lasting.rfind(|range| range.covers(&addresses)).cloned();
-        let Some(range) = known.or_else(|| stable_range::find_and_subscribe(&addresses, cache))
-        else {
+        let Some(range) = self.find_range(buffer, cache) else {
             // SAFETY: the caller keeps the buffer valid until it completes, which deregisters it.
             return match unsafe { self.connection.register(buffer) }.into_result() {
                 Err(_) if is_host => Ok(None),

@@ -6,6 +6,8 @@
 //! on one attempt. A link that is up also reconnects in order to [widen](super::widening), or to
 //! return to paths that have passed a [trial](super::trial).
 
+mod while_up;
+
 use std::{
     collections::BTreeMap,
     mem,
@@ -20,9 +22,9 @@ use super::{
     handshake::{AttemptResult, ConnectRequest, Handshake, HandshakeReport, Patience},
     link_name,
     paths::{ActivePaths, PathSet, paths_in, set_of},
-    stall_probe::{ProbeFinding, StallProbe},
+    stall_probe::StallProbe,
     trial::Trials,
-    widening::{WIDE_FLOWS, Widening},
+    widening::Widening,
 };
 use crate::{
     Counts, LinkError, LinkEvent, LinkResources,
@@ -160,17 +162,17 @@ impl ConnectState {
         let (link, resources) = ends;
         match (message, &mut self.phase) {
             // A trial belongs to one attempt, and ends with that attempt's connections.
-            (NetConnectMsg::ConnectRequest(request), phase) if request.attempt.is_trial => {
-                if request.attempt.number == self.attempt.number
-                    && !matches!(phase, Phase::Down(..))
-                {
-                    self.trials.on_request(ctx, request);
-                }
+            (NetConnectMsg::ConnectRequest(request), phase)
+                if request.attempt.is_trial
+                    && request.attempt.number == self.attempt.number
+                    && !matches!(phase, Phase::Down(..)) =>
+            {
+                self.trials.on_request(ctx, request)
             }
             (NetConnectMsg::Report(attempt, report), _) if attempt.is_trial => {
                 self.trials.on_report(attempt, report)
             }
-            (NetConnectMsg::ConnectRequest(request), _) => {
+            (NetConnectMsg::ConnectRequest(request), _) if !request.attempt.is_trial => {
                 self.on_request(ctx, (link, resources), request)?
             }
             (NetConnectMsg::Report(attempt, report), Phase::Connecting(handshake))
@@ -185,9 +187,7 @@ impl ConnectState {
                 handshake.on_key_answers(&answers)
             }
             (NetConnectMsg::Widen(attempt), Phase::Up) if attempt == self.attempt => {
-                if link.is_connected() && self.may_widen(ctx)? {
-                    self.improve(ctx, (link, resources), attempt.with_flows(WIDE_FLOWS))?;
-                }
+                self.on_widen(ctx, (link, resources))?
             }
             (NetConnectMsg::Probe, _) => {
                 resources.needs_service = true;
@@ -230,48 +230,6 @@ impl ConnectState {
             handshake.handle_request(ctx, request, &mut self.error_log);
         }
         Ok(())
-    }
-
-    /// Handles the peer's answer to a probe.
-    fn on_counts(
-        &mut self,
-        ctx: &PeerCtx<'_>,
-        (link, resources): LinkAndResources<'_>,
-        counts: Counts,
-    ) -> Result<(), LinkError> {
-        let active_paths = self.active_paths(ctx)?;
-        let is_last = self.are_last(ctx, 1 << active_paths.paths[0]);
-        match self.probe.on_answer(link, counts, is_last) {
-            ProbeFinding::Nothing => {}
-            ProbeFinding::Healthy => link.set_stall(None),
-            ProbeFinding::Stalled => link.set_stall(Some(describe_stall(ctx, &active_paths))),
-            ProbeFinding::Dead { rail } => {
-                // A rail that connects and then carries nothing would be retried for ever.
-                let is_dead_path = self.stalled_resumes > 0 && self.progress == link.progress();
-                let to_drop =
-                    if is_dead_path && !is_last { 1 << active_paths.paths[rail] } else { 0 };
-                let why = "what was sent did not arrive";
-                self.disconnect(ctx, (link, resources), Some(why), to_drop);
-            }
-        }
-        Ok(())
-    }
-
-    fn may_widen(&self, ctx: &PeerCtx<'_>) -> Result<bool, LinkError> {
-        let ActivePaths { paths, .. } = self.active_paths(ctx)?;
-        Ok(Widening::allows(ctx, paths[0], paths.len()))
-    }
-
-    /// Leaves working connections for those of a `better` attempt.
-    fn improve(
-        &mut self,
-        ctx: &PeerCtx<'_>,
-        (link, resources): LinkAndResources<'_>,
-        better: Attempt,
-    ) -> Result<(), LinkError> {
-        self.disconnect(ctx, (link, resources), None, 0);
-        self.attempt = better.next(0);
-        self.begin(ctx, (link, resources))
     }
 
     /// Drops the connections. `why` is this rank's reason, or none if they have not failed here.
@@ -359,31 +317,6 @@ impl ConnectState {
             Phase::Idle => {}
         }
         Ok(())
-    }
-
-    /// Watches a link that is up for a stall, and for a chance of better connections.
-    fn poll_up(
-        &mut self,
-        ctx: &PeerCtx<'_>,
-        (link, resources): LinkAndResources<'_>,
-        now: Instant,
-    ) -> Result<(), LinkError> {
-        if self.probe.is_due(link, now) {
-            ctx.send(NetConnectMsg::Probe);
-        }
-        let best_path = (!self.attempt.lost).trailing_zeros() as usize;
-        if self.attempt.flows() < WIDE_FLOWS
-            && ctx.is_ip_between_hosts(best_path)
-            && self.widening.is_due(link.bulk_bytes())
-            && self.may_widen(ctx)?
-        {
-            ctx.send(NetConnectMsg::Widen(self.attempt));
-        }
-        self.trials.start_if_due(ctx, self.attempt, link.progress(), now);
-        match self.trials.advance(ctx, now) {
-            Some(working) => self.improve(ctx, (link, resources), self.attempt.regaining(working)),
-            None => Ok(()),
-        }
     }
 
     /// Counts a failed attempt against the paths that failed it.

@@ -11,6 +11,7 @@ mod perf;
 mod plan;
 mod plugin;
 mod print;
+mod prometheus;
 mod run;
 mod status;
 mod tune;

@@ -11,7 +11,7 @@ use oxccl_log::printable;
 
 use crate::{
     print::{cell, json, print, table},
-    print_error,
+    print_error, prometheus,
 };
 
 #[derive(clap::Args)]
@@ -27,6 +27,9 @@ pub(crate) struct Args {
     /// Print JSON instead of tables
     #[arg(long)]
     json: bool,
+    /// Print the ranks' counters in Prometheus's text format. With no job, print no samples
+    #[arg(long, conflicts_with = "json")]
+    prometheus: bool,
 }
 
 fn address(text: &str) -> Result<(String, u16), &'static str> {
@@ -42,6 +45,10 @@ impl Args {
             None => JobStatus::of_processes(self.process),
         };
         let Ok(jobs) = jobs.map_err(print_error) else { return 1 };
+        // A collector runs this at all times, and a host with no job is nothing wrong.
+        if self.prometheus {
+            return print(|out| prometheus::write(out, &jobs));
+        }
         if jobs.is_empty() {
             let place =
                 self.process.map_or("on this host".into(), |id| format!("under process {id}"));
@@ -70,6 +77,9 @@ fn show(out: &mut dyn Write, job: &JobStatus) -> io::Result<()> {
             rank.rank,
             describe_activity(rank)
         )?;
+    }
+    for link in &job.stalled_links {
+        writeln!(out, "Stalled: {}", printable(link))?;
     }
     if !job.deadlocked.is_empty() {
         writeln!(out, "Deadlock: {} wait for each other in a cycle", list(&job.deadlocked))?;

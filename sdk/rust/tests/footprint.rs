@@ -97,10 +97,11 @@ fn calls(
 fn a_repeated_call_allocates_nothing() {
     common::processes(3, || {
         MAIN_IS_HARNESS.store(!is_main_thread(), Relaxed);
-        for transport in
-            [TestTransport::Both, TestTransport::Shm, TestTransport::P2p, TestTransport::Socket]
-        {
-            let world = transport.config(false).init().unwrap();
+        let clear =
+            [TestTransport::Both, TestTransport::Shm, TestTransport::P2p, TestTransport::Socket];
+        let clear = clear.into_iter().map(|transport| (transport, "0"));
+        for (transport, encrypt) in clear.chain([(TestTransport::Socket, "1")]) {
+            let world = transport.config(false).set("ENCRYPT", encrypt).init().unwrap();
             for count in [2, 256, 16_384, 300_000] {
                 let private = vec![1.0; 3 * count];
                 let shared = SharedBuffer::from_slice(&private).unwrap();

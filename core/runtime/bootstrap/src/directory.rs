@@ -142,6 +142,12 @@ impl Directory {
         &self.rank_table.ranks
     }
 
+    /// A name for this run of the job, which is not secret.
+    pub fn public_id(&self) -> String {
+        let hash = blake3::derive_key("oxccl status: public id of a job", &self.rank_table.nonce);
+        format!("{:016x}", u64::from_le_bytes(std::array::from_fn(|index| hash[index])))
+    }
+
     /// Whether both directories describe the same job.
     pub fn is_same_job(&self, other: &Directory) -> bool {
         self.rank_table.nonce == other.rank_table.nonce

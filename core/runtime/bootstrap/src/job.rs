@@ -78,6 +78,12 @@ impl Job {
         )
     }
 
+    /// The longest of the round trips between a rank and the rendezvous server, the same on all
+    /// ranks.
+    pub fn longest_round_trip(&self) -> Duration {
+        self.member().rank_table.longest_round_trip
+    }
+
     /// A number that identifies this run, the same on all its ranks. It is not secret.
     pub fn hash(&self) -> u64 {
         let key = self.derive_key("oxccl membership: public hash of a job");

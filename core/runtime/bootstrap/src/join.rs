@@ -88,6 +88,7 @@ impl Job {
             let rank_table = RankTable {
                 nonce: Key::default(),
                 peer_timeout: None,
+                longest_round_trip: Duration::ZERO,
                 ranks,
                 listeners,
                 known_addresses: Default::default(),

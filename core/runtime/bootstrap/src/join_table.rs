@@ -53,6 +53,7 @@ pub(crate) struct JoinTable {
     /// Keyed by token too, so that a duplicate rank is kept and a retried request is not.
     joiners: BTreeMap<(u32, Token), JoinRequest>,
     largest_size: u32,
+    pub(crate) longest_round_trip: Duration,
     /// Where ranks reached the rendezvous server, loopback aside.
     reached: BTreeSet<IpAddr>,
     /// Where ranks on other hosts reached it, or else ranks on its own host, and whether they were
@@ -118,6 +119,7 @@ impl JoinTable {
         Ok(RankTable {
             nonce,
             peer_timeout: self.joiners().filter_map(|joiner| joiner.peer_timeout).min(),
+            longest_round_trip: self.longest_round_trip,
             ranks: self.joiners().map(|joiner| self.advertise(joiner)).collect(),
             listeners: self.joiners().map(|joiner| (joiner.port, joiner.token)).collect(),
             known_addresses: Default::default(),

@@ -3,6 +3,7 @@
 use std::{
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket},
+    os::fd::AsRawFd,
     time::Duration,
 };
 
@@ -96,6 +97,20 @@ pub(crate) async fn connect(address: SocketAddr) -> io::Result<Stream> {
     Ok(stream)
 }
 
+/// The shortest round trip that the kernel has seen on a connection, or zero if it does not say.
+/// Unlike a time taken here, it does not include waiting for a busy processor.
+pub(crate) fn round_trip(stream: &TcpStream) -> Duration {
+    /// The position of `tcpi_min_rtt` in Linux's `tcp_info`, which the libc crate lacks.
+    const MIN_RTT_WORD: usize = 37;
+    let mut info = [0_u32; MIN_RTT_WORD + 1];
+    let mut len = size_of_val(&info) as libc::socklen_t;
+    let (socket, words) = (stream.as_raw_fd(), info.as_mut_ptr().cast());
+    // SAFETY: the kernel writes at most `len` bytes, and nothing if it fails.
+    unsafe { libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_INFO, words, &mut len) };
+    let microseconds = Some(info[MIN_RTT_WORD]).filter(|&known| known != u32::MAX);
+    Duration::from_micros(microseconds.unwrap_or(0).into())
+}
+
 /// Closes a connection with a reset, so that it leaves no `TIME_WAIT` state.
 fn reset(stream: Stream) {
     SockRef::from(&*stream).set_linger(Some(Duration::ZERO)).ok();
@@ -122,4 +137,20 @@ pub(crate) fn ipv6_source(remote: SocketAddr) -> Option<IpAddr> {
 /// The address at which other hosts are most likely to reach this one.
 pub fn public_address() -> Result<IpAddr, Error> {
     Ok(ListenOptions::default().addresses().first().copied().unwrap_or(Ipv4Addr::LOCALHOST.into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::AsyncWriteExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn the_kernel_reports_a_connections_round_trip() {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let mut stream = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        stream.write_all(b"nobody reads this").await.unwrap();
+        let measured = round_trip(&stream);
+        assert!(Duration::ZERO < measured && measured < Duration::from_secs(10), "{measured:?}");
+    }
 }

@@ -52,6 +52,8 @@ pub(crate) struct RankTable {
     pub(crate) nonce: Key,
     /// The shortest of the ranks' peer timeouts, which paces everyone's heartbeats.
     pub(crate) peer_timeout: Option<Duration>,
+    /// The longest of the round trips between a rank and the rendezvous server.
+    pub(crate) longest_round_trip: Duration,
     pub(crate) ranks: Vec<RankInfo>,
     /// Each rank's port and token.
     pub(crate) listeners: Vec<(u16, Token)>,

@@ -119,6 +119,8 @@ async fn serve(
                     warning = Some(Instant::now() + after);
                 }
                 table.add(joiner, reached);
+                let round_trip = net::round_trip(incoming.stream.socket());
+                table.longest_round_trip = table.longest_round_trip.max(round_trip);
                 if table.has_fault() {
                     deadline = deadline.min(Instant::now() + FAILURE_GRACE);
                 }

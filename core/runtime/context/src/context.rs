@@ -12,7 +12,7 @@ use oxccl_topology::RankLocation;
 use oxccl_trace::{TraceFile, Tracer};
 
 use crate::{
-    Error, Gpu, PluginReport, RankConfig, RankList, Result,
+    Error, Gpu, PluginReport, RankConfig, RankList, Result, in_flight,
     memory_probe::MemoryProbe,
     oob::{EventForwarder, JobOob, NotYetMade},
     plugins::{self, TransportsBuilder},
@@ -176,6 +176,9 @@ impl RankContext {
         let minima = exchange.allreduce_min([bandwidth.to_key(), probe.vote()]);
         let [slowest, lowest_vote] = minima.map_err(Error::from_bootstrap)?;
         chooser.nominal_bandwidth = NominalBandwidth::from_key(slowest);
+        let transports = Arc::get_mut(&mut comm.transports).expect("no link has been made yet");
+        transports.net_options.in_flight_bytes =
+            in_flight::bytes(job.longest_round_trip(), chooser.nominal_bandwidth.rank);
         if !probe.conclude(lowest_vote) {
             peer_infos.iter_mut().for_each(|info| info.shares_memory = false);
         }
@@ -194,8 +197,13 @@ impl RankContext {
             crowding,
             devices: None,
         };
-        let oob =
-            JobOob { channel: channel.clone(), job: job.clone(), ranks: all_ranks.ranks.clone() };
+        let recorders = Arc::<CommRegistry>::default();
+        let oob = JobOob {
+            channel: channel.clone(),
+            job: job.clone(),
+            ranks: all_ranks.ranks.clone(),
+            recorders: recorders.clone(),
+        };
         let control = Arc::<SharedLinksQueue>::default();
         let shared_links = SharedLinksOwner::new(comm.clone(), Box::new(oob), &control);
         let budget = Budget::new(shared_links.links().expect("this process made them").clone());
@@ -204,7 +212,6 @@ impl RankContext {
             None
         };
         channel.open(Arc::new(EventForwarder { deliver, list: all_ranks.clone() }));
-        let recorders = Arc::<CommRegistry>::default();
         job.respond_early(Arc::new(NotYetMade(recorders.clone())));
         Ok(Self {
             _status: status::serve(&job, recorders.clone()),
@@ -261,7 +268,12 @@ impl RankContext {
             ..self.planner.clone()
         };
         let control = Arc::new(ControlEndpoint::new(&self.recorders, id, ranks.clone()));
-        let oob = JobOob { channel: channel.clone(), job: self.job.clone(), ranks: ranks.clone() };
+        let oob = JobOob {
+            channel: channel.clone(),
+            job: self.job.clone(),
+            ranks: ranks.clone(),
+            recorders: self.recorders.clone(),
+        };
         let mut engine = Engine::new(comm, planner, Box::new(oob), control.clone());
         if args.initial_links == InitialLinks::Shared && self.shared_links.links().is_some() {
             engine.share(self.budget.clone(), ranks.clone());

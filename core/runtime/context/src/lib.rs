@@ -9,6 +9,7 @@
 mod config;
 mod context;
 mod error;
+mod in_flight;
 mod info;
 mod memory_probe;
 mod oob;

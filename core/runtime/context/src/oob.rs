@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use oxccl_bootstrap::{ControlChannel, EarlyResponder, Event, EventHandler, Gone, Job};
 use oxccl_engine::CommRegistry;
-use oxccl_link::{OobChannel, OobEvent};
+use oxccl_link::{LinkEvent, OobChannel, OobEvent};
 
 use crate::RankList;
 
@@ -13,6 +13,7 @@ pub(crate) struct JobOob {
     pub(crate) channel: Arc<ControlChannel>,
     pub(crate) job: Job,
     pub(crate) ranks: Arc<[u32]>,
+    pub(crate) recorders: Arc<CommRegistry>,
 }
 
 impl OobChannel for JobOob {
@@ -40,6 +41,10 @@ impl OobChannel for JobOob {
 
     fn has_closed(&self, communicator: u64) -> bool {
         self.job.has_closed(communicator)
+    }
+
+    fn count(&self, peer: usize, event: LinkEvent) {
+        self.recorders.count(self.ranks[peer] as usize, event);
     }
 }
 

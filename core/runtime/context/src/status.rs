@@ -2,10 +2,10 @@
 //!
 //! Ranks answer on their bootstrap threads, so a job that hangs answers too.
 
-use std::{collections::BTreeMap, fs, process, sync::Arc, time::Duration};
+use std::{cmp::Reverse, collections::BTreeMap, fs, process, sync::Arc, time::Duration};
 
 use oxccl_bootstrap::{Answer, ControlChannel, Directory, Event, EventHandler, Job};
-use oxccl_engine::{Activity, CommRegistry, ends_of_waits};
+use oxccl_engine::{Activity, CommRegistry, Counters, PeerCounter, ends_of_waits};
 use oxccl_launchers::parent_process;
 use serde::{Deserialize, Serialize};
 
@@ -20,16 +20,23 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 /// What a rank's answer must fit in.
 const MAX_REPORT_BYTES: usize = 60 << 10;
 
+/// The most peers whose counters a rank reports. They take about half of that room.
+const MAX_PEERS_REPORTED: usize = 2048;
+
 /// A running job.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct JobStatus {
+    /// A name for the job, which is the same from every host and reveals nothing of its secret.
+    pub id: String,
     /// The job's ranks, in order.
     pub ranks: Vec<RankEntry>,
     /// The ranks at the ends of the chains of waits.
     pub holdups: Vec<Holdup>,
     /// The ranks whose waits lead only into a cycle.
     pub deadlocked: Vec<usize>,
+    /// Each link that a rank waits for and that is not delivering, with the reason.
+    pub stalled_links: Vec<String>,
 }
 
 /// A straggler: a rank that is waited for, and waits for nobody itself.
@@ -80,6 +87,8 @@ pub struct RankReport {
     pub communicators: Vec<Activity>,
     /// How many more communicators it has than its answer had room for.
     pub omitted: usize,
+    /// Its totals. A rank with thousands of peers reports those that matter most.
+    pub counters: Counters,
 }
 
 impl JobStatus {
@@ -119,7 +128,7 @@ impl JobStatus {
     fn ask(job: &Directory) -> Result<Self> {
         let answers = job.ask_all(CHANNEL, ANSWER_TIMEOUT).map_err(Error::from_bootstrap)?;
         let hosts = job.ranks().iter().map(|rank_info| rank_info.host_name.clone());
-        Ok(Self::of_answers(hosts.zip(answers)))
+        Ok(Self { id: job.public_id(), ..Self::of_answers(hosts.zip(answers)) })
     }
 
     fn of_answers(answers: impl Iterator<Item = (String, Answer)>) -> Self {
@@ -144,13 +153,18 @@ impl JobStatus {
         let awaited: Vec<Vec<usize>> = ranks.iter().map(awaited_by).collect();
         let mut blocked = BTreeMap::<usize, Vec<usize>>::new();
         let mut deadlocked = Vec::new();
+        let waits =
+            ranks.iter().flat_map(|rank| &rank.report.communicators).flat_map(|it| &it.waits);
+        let stalled_links = Vec::from_iter(waits.filter_map(|wait| wait.stalled_link.clone()));
         for (rank, peers) in awaited.iter().enumerate().filter(|(_, peers)| !peers.is_empty()) {
             let ends = ends_of_waits(peers, |peer| &awaited[peer]);
             deadlocked.extend(ends.is_empty().then_some(rank));
             ends.into_iter().for_each(|end| blocked.entry(end).or_default().push(rank));
         }
         let holdups = blocked.into_iter().map(|(rank, waiting)| Holdup { rank, waiting }).collect();
-        Self { ranks, holdups, deadlocked }
+        // The ranks at the two ends of a stalled link wait for each other, through no fault of theirs.
+        deadlocked.retain(|_| stalled_links.is_empty());
+        Self { id: String::new(), ranks, holdups, deadlocked, stalled_links }
     }
 }
 
@@ -193,14 +207,25 @@ impl EventHandler for StatusHandler {
         communicators
             .sort_by_key(|activity| (activity.waits.is_empty(), activity.current.is_none()));
         let all = communicators.len();
-        let mut room = MAX_REPORT_BYTES;
+        let mut counters = self.0.counters();
+        let concern =
+            |it: &PeerCounter| (it.resumptions + it.failovers, it.waited_seconds.to_bits());
+        counters.peers.sort_by_key(|peer| Reverse(concern(peer)));
+        counters.peers.truncate(MAX_PEERS_REPORTED);
+        counters.peers.sort_by_key(|counter| counter.peer);
+        let mut room = MAX_REPORT_BYTES.saturating_sub(postcard::to_stdvec(&counters).ok()?.len());
         communicators.retain(|activity| {
             let size = postcard::to_stdvec(activity).map_or(usize::MAX, |bytes| bytes.len());
             room.checked_sub(size).inspect(|&left| room = left).is_some()
         });
         let omitted = all - communicators.len();
-        postcard::to_stdvec(&RankReport { process: Some(process::id()), communicators, omitted })
-            .ok()
+        postcard::to_stdvec(&RankReport {
+            process: Some(process::id()),
+            communicators,
+            omitted,
+            counters,
+        })
+        .ok()
     }
 }
 
@@ -223,7 +248,7 @@ mod tests {
         let text = String::new;
         let waits = vec![(text(), 0.0, ranks, None::<String>)];
         let activity = (text(), 3_usize, Some(text()), vec![text()], waits, Some(text()));
-        postcard::to_stdvec(&(Some(1_u32), vec![activity], 0_usize)).unwrap()
+        postcard::to_stdvec(&(Some(1_u32), vec![activity], 0_usize, Counters::default())).unwrap()
     }
 
     proptest! {

@@ -9,7 +9,7 @@ use std::{
 
 use oxccl_abi::DeviceBox;
 use oxccl_engine::Engine;
-use oxccl_link::CommInfo;
+use oxccl_link::{CommInfo, Rails};
 use oxccl_os::lock;
 use oxccl_select::Planner;
 use oxccl_verify::DeviceLayout;
@@ -69,6 +69,8 @@ struct BindInfo {
     /// The names of the plugin that gives the rank shared memory, and of its best network.
     shm_plugin: Option<String>,
     net: Option<String>,
+    /// The rails on that network, and what they claim to carry.
+    rails: Option<Rails>,
     bandwidth: Option<u64>,
     fifo_bytes: Option<usize>,
 }
@@ -125,6 +127,7 @@ pub fn bind<G: AllGather>(
         device: args.as_ref().map(device),
         shm_plugin: shm_plugin.cloned(),
         net: transports.nets.first().map(|net| net.name.clone()),
+        rails: transports.nets.first().map(|net| net.rails.clone()),
         bandwidth: args.as_ref().and_then(|args| args.bandwidth),
         fifo_bytes,
     });
@@ -192,7 +195,16 @@ pub fn bind<G: AllGather>(
         let gdr = |(other, info): (usize, &BindInfo)| {
             let is_far =
                 hosts[other] != hosts[rank] || info.shm_plugin.is_none() || shm_plugin.is_none();
-            if is_far && info.net == infos[rank].net { args.gdr } else { GdrCaps::default() }
+            // Only the nearest adapters are known to be near enough to take the device's memory.
+            let stays_near =
+                infos[rank].rails.as_ref().zip(info.rails.as_ref()).is_some_and(|(own, peer)| {
+                    own.toward(peer, rank < other).iter().all(|rail| own.nearest.contains(rail))
+                });
+            if is_far && stays_near && info.net == infos[rank].net {
+                args.gdr
+            } else {
+                GdrCaps::default()
+            }
         };
         let mut gdr: Vec<GdrCaps> = infos.iter().enumerate().map(gdr).collect();
         // A FIFO to the proxy is normally made on first use. That may wait for the device, and so

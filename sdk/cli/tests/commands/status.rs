@@ -85,12 +85,45 @@ fn it_shows_each_ranks_calls_and_that_a_stopped_rank_holds_up_the_rest() {
 }
 
 #[test]
+fn counters_rise_and_are_the_same_metrics_in_json_and_for_prometheus() {
+    let job = StatusJob::start();
+    let all_reduces = |status: &Value| {
+        let calls = status["ranks"][1]["counters"]["calls"].as_array()?;
+        calls.iter().find(|counter| counter["call"] == "all_reduce")?["count"].as_u64()
+    };
+    let first = job.once(|status| {
+        all_reduces(status) > Some(100) && status["ranks"][1]["counters"]["peers"][0].is_object()
+    });
+    job.once(|status| all_reduces(status) > all_reduces(&first));
+
+    let text = job.text("--prometheus");
+    let [id, host] = [&first["id"], &first["ranks"][1]["host"]];
+    let value = |name: &str, extra: &str| {
+        let start = format!(r#"{name}{{job_id={id},rank="1",host={host}{extra}}} "#);
+        let found = text.lines().find_map(|line| line.strip_prefix(&start));
+        found.unwrap_or_else(|| panic!("{start} is not in:\n{text}")).parse::<f64>().unwrap()
+    };
+    let peer = format!(r#",peer="{}""#, first["ranks"][1]["counters"]["peers"][0]["peer"]);
+    assert_eq!(value("oxccl_up", ""), 1.0);
+    assert!(
+        value("oxccl_calls_total", r#",call="all_reduce""#) > all_reduces(&first).unwrap() as f64
+    );
+    assert!(value("oxccl_call_bytes_total", r#",call="all_reduce""#) > 64.0);
+    assert!(value("oxccl_wait_seconds_total", &peer) > 0.0);
+    assert_eq!(value("oxccl_link_resumptions_total", &peer), 0.0);
+    assert_eq!(value("oxccl_link_failovers_total", &peer), 0.0);
+    assert_eq!(text.matches("# TYPE oxccl_calls_total counter\n").count(), 1);
+}
+
+#[test]
 fn a_process_with_no_job_is_explained() {
     let mut idle = std::process::Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
     let status = || oxccl(&format!("status {}", idle.id()));
     let mut before = status();
     let mut after = status();
     assert!(expect_status(&mut before, 1).1.contains("no job of yours runs under process"));
+    let (metrics, _) = expect_status(status().arg("--prometheus"), 0);
+    assert!(metrics.lines().all(|line| line.starts_with('#')), "{metrics}");
     idle.wait().unwrap();
     assert!(expect_status(&mut after, 1).1.contains("cannot look into process"));
     assert!(expect_status(&mut oxccl("status --at nowhere"), 2).1.contains("a colon and a port"));

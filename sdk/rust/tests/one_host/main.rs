@@ -3,6 +3,7 @@
 mod api;
 mod chaos;
 mod choosing;
+mod counters;
 mod faults;
 mod links;
 mod matrix;

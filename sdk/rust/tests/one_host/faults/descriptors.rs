@@ -37,7 +37,11 @@ fn the_soft_limit_is_raised_when_it_is_near_and_only_then() {
             assert_eq!(soft_limit(), 1024);
 
             // None is free when the job starts, when its links are made, and for a shared buffer.
-            let use_all = || set(fs::File::open("/dev/null").unwrap().as_raw_fd() as u64);
+            let use_all = || {
+                // The last step may have needed no descriptor, if a peer made the links first.
+                set(1024);
+                set(fs::File::open("/dev/null").unwrap().as_raw_fd() as u64)
+            };
             let config = transport.config(false);
             use_all();
             let world = config.init().unwrap();

@@ -20,7 +20,8 @@ fn every_network_is_encrypted_on_demand_and_none_within_a_host_by_default() {
             threads(&transport.config(false).set("ENCRYPT", setting), 2, |world| {
                 let peer = 1 - world.rank();
                 let around_records = (1..=2).flat_map(|n| n * RECORD - 1..=n * RECORD + 17);
-                for len in [0, 1, 4096, 4097, 1 << 18, 1_000_003].into_iter().chain(around_records) {
+                for len in [0, 1, 4096, 4097, 1 << 18, 1_000_003].into_iter().chain(around_records)
+                {
                     let bytes = |rank| Vec::from_iter((0..len).map(|at| (at * 7 + rank) as u8));
                     let mut data = vec![0xff; len + 32];
                     world.send_recv(&bytes(world.rank()), peer, &mut data[..len], peer, 0).unwrap();

@@ -1,8 +1,8 @@
 //! Links over several adapters, some of which fail, and settings that choose among them.
 
-use std::{env, fs};
+use std::{env, fs, thread};
 
-use oxccl::{Communicator, ErrorKind, Sum};
+use oxccl::{Communicator, ErrorKind, Reach, Sum};
 
 use super::net_log::NetLog;
 use crate::{
@@ -115,7 +115,8 @@ fn when_all_rails_are_cut_the_next_network_takes_over() {
         assert!(bytes.iter().sum::<usize>() > 1_000_000, "{bytes:?}");
     };
     for mut warnings in warnings(&faults, job) {
-        let words = ["continue over network socket", "on strict0, strict1 to strict0, strict1 failed"];
+        let words =
+            ["continue over network socket", "on strict0, strict1 to strict0, strict1 failed"];
         assert_each_warned(&mut warnings, &words);
     }
 }
@@ -146,6 +147,54 @@ fn with_no_other_network_the_rails_that_failed_are_named() {
         let words = ["rank 0", "rank 1", "network strict on strict0, strict1", "the cable was cut"];
         assert_fails(outcome, ErrorKind::Transport, &words);
     });
+}
+
+/// Makes the calls on two ranks with four adapters each, of which the `nearest` are near the rank.
+/// Returns the link's network, and the bytes that each adapter was given.
+fn with_nearest(nearest: [&[usize]; 2], cross_nic: &str) -> (String, Vec<usize>) {
+    let (log, config) = NetLog::with_config(4, "");
+    let config = config.set("STRICT_ROUTED", if cross_nic == "1" { "1" } else { "" });
+    let id = &config.create_job(Reach::ThisHost).unwrap();
+    let run = |rank: usize| {
+        let adapters = |are_near| {
+            let chosen = (0..4).filter(|adapter| nearest[rank].contains(adapter) == are_near);
+            String::from_iter(chosen.map(|it| format!("<nic><net name='strict{it}'/></nic>")))
+        };
+        let cores = vec!["ffffffff"; 32].join(",");
+        let near = format!("<cpu numaid='0' affinity='{cores}'>{}</cpu>", adapters(true));
+        let far = format!("<cpu numaid='1' affinity='0'>{}</cpu>", adapters(false));
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, format!("<system>{near}{far}</system>")).unwrap();
+        let config = config.clone().set("TOPO_FILE", file.path()).set("CROSS_NIC", cross_nic);
+        let world = config.join(id, rank, 2).unwrap();
+        calls(&world);
+        world.links().remove(0).plugin
+    };
+    let plugin = thread::scope(|scope| {
+        scope.spawn(|| run(1));
+        run(0)
+    });
+    (plugin, (0..4).map(|device| log.sent(device)).collect())
+}
+
+#[test]
+fn like_rails_meet_although_the_ranks_are_near_different_adapters() {
+    for (nearest, cross_nic, used) in [
+        ([&[3][..], &[0]], "", [false, false, false, true]),
+        ([&[2, 3], &[0, 1]], "0", [false, false, true, true]),
+        ([&[0, 1], &[1, 2]], "2", [false, true, false, false]),
+    ] {
+        let (plugin, bytes) = with_nearest(nearest, cross_nic);
+        assert_eq!(plugin, "strict");
+        assert!(bytes.iter().map(|&sent| sent > 0).eq(used), "{bytes:?}");
+    }
+}
+
+#[test]
+fn ranks_that_may_cross_rails_each_use_their_nearest_adapter() {
+    let (plugin, bytes) = with_nearest([&[3], &[0]], "1");
+    assert_eq!(plugin, "strict");
+    assert!(bytes.iter().map(|&sent| sent > 0).eq([true, false, false, true]), "{bytes:?}");
 }
 
 #[test]

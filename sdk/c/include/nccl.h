@@ -454,6 +454,24 @@ typedef struct ncclSimInfo_v22200 {
 /* Ends a group without making its calls, and predicts their time in host memory. */
 ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *simInfo);
 
+typedef enum { NCCL_ENCRYPTION_MODE_NONE = 0, NCCL_ENCRYPTION_MODE_PSK = 1 } ncclEncryptionMode_t;
+
+typedef struct ncclEncryptionConfig_v23200 {
+  size_t size;
+  unsigned int magic;
+  unsigned int version;
+  int mode;
+  const char *psk; /* a string of at least 32 bytes, which is copied */
+} ncclEncryptionConfig_t;
+
+#define NCCL_ENCRYPTION_CONFIG_INITIALIZER                                                        \
+  { sizeof(ncclEncryptionConfig_t), 0xcafebeef, NCCL_VERSION_CODE, NCCL_ENCRYPTION_MODE_NONE, NULL }
+
+/* With a key, the process's later ids and jobs encrypt their data on every network, and admit only
+ * ranks that have the same key. NULL or NCCL_ENCRYPTION_MODE_NONE restores the default, under which
+ * TCP between hosts is still encrypted. */
+ncclResult_t ncclSetEncryption(const ncclEncryptionConfig_t *config);
+
 #ifdef __cplusplus
 }
 #endif

@@ -9,6 +9,7 @@ use std::{
 use oxccl::Config;
 
 use crate::{
+    encryption,
     result::{ApiError, Result},
     versioned::{self, StructHeader},
 };
@@ -41,7 +42,7 @@ pub(crate) struct CommOptions {
 impl CommOptions {
     pub(crate) fn from_env() -> Self {
         // An invalid setting is left for start-up to report.
-        let mut settings = Config::new();
+        let mut settings = encryption::apply(Config::new());
         let read = settings.0.settings().ok();
         // NCCL has no timeout, so a program written for it has its own or wants none.
         if read.as_ref().is_some_and(|read| !read.timeout_is_set) {

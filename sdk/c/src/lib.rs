@@ -23,6 +23,7 @@ mod comm_init;
 mod config;
 mod destroy;
 mod driver;
+mod encryption;
 mod events;
 mod gpus;
 mod group;

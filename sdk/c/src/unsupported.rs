@@ -84,7 +84,6 @@ unsupported!(
     "oxccl has no one-sided calls; use ncclSend and ncclRecv",
     [ncclPutSignal, ncclSignal, ncclWaitSignal]
 );
-unsupported!(ResultCode, refuse, "oxccl does not encrypt data", [ncclSetEncryption]);
 unsupported!(
     ResultCode,
     refuse,

@@ -27,6 +27,11 @@ fn configs() {
 }
 
 #[test]
+fn encryption() {
+    run_cases("encryption", |_| {});
+}
+
+#[test]
 fn interposed() {
     run_cases("interposed", |_| {});
 }
@@ -38,7 +43,7 @@ fn it_exports_what_the_header_declares_and_an_alias_for_each_function() {
         exports(&library()).into_iter().partition(|name| name.starts_with("nccl"));
     assert_eq!(Vec::from_iter(declared.difference(&functions)), [""; 0]);
     assert_eq!(aliases, functions.iter().map(|name| format!("p{name}")).collect());
-    assert_eq!((declared.len(), functions.len()), (60, 97));
+    assert_eq!((declared.len(), functions.len()), (61, 97));
     assert!(output(Command::new("readelf").arg("-d").arg(library())).contains("[libnccl.so.2]"));
 }
 

@@ -29,10 +29,10 @@ static void a_profiler_reaches_the_library_through_its_alias(void) {
 }
 
 static void a_function_with_nothing_behind_it_says_why(void) {
-  ncclResult_t (*encrypt)(void), (*put)(void);
-  *(void **)&encrypt = dlsym(RTLD_DEFAULT, "pncclSetEncryption");
+  ncclResult_t (*signal_peer)(void), (*put)(void);
+  *(void **)&signal_peer = dlsym(RTLD_DEFAULT, "pncclSignal");
   *(void **)&put = dlsym(RTLD_DEFAULT, "ncclPutSignal");
-  FAILS(encrypt(), ncclInvalidUsage, "ncclSetEncryption: oxccl does not encrypt");
+  FAILS(signal_peer(), ncclInvalidUsage, "ncclSignal: oxccl has no one-sided calls");
   OK(ncclGroupStart());
   FAILS(put(), ncclInvalidUsage, "no one-sided calls");
   FAILS(ncclGroupEnd(), ncclInvalidUsage, "ncclPutSignal");

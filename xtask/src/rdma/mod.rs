@@ -32,6 +32,7 @@ pub(crate) const SUITE: Suite = Suite {
         "Cargo.lock",
         "transports/ib",
         "plugins/files/ib.rs",
+        "core/runtime/link/src/connect",
         "core/runtime/link/src/net",
         "core/abi",
         "sdk/plugin",

@@ -17,7 +17,7 @@ use crate::{
     common::{TestTransport, config, is_rank, threads},
 };
 
-const LEN: usize = 1 << 20;
+pub(crate) const LEN: usize = 1 << 20;
 
 fn assert_sums_with(world: &Communicator, add: impl Fn(u32, u32) -> u32 + Send + Sync) {
     let rank = world.rank() as u32;
@@ -27,19 +27,19 @@ fn assert_sums_with(world: &Communicator, add: impl Fn(u32, u32) -> u32 + Send +
     assert!(data.iter().zip(0..).all(|(&sum, index)| sum == size * index + size * (size - 1) / 2));
 }
 
-fn assert_sums(world: &Communicator) {
+pub(crate) fn assert_sums(world: &Communicator) {
     assert_sums_with(world, |a, b| a + b);
 }
 
 /// Runs a command on this host.
-fn here(line: &str) -> String {
+pub(crate) fn here(line: &str) -> String {
     let output = Command::new("sh").args(["-c", line]).output().unwrap();
     assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
 }
 
 /// The kernel marks an interface as running a moment after it is brought up.
-fn await_running(interface: &str) {
+pub(crate) fn await_running(interface: &str) {
     let is_running = |_| here(&format!("ip link show {interface}")).contains("state UP");
     assert!((0..2000).any(is_running), "{interface} did not come up");
 }

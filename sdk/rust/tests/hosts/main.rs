@@ -1,6 +1,7 @@
 //! Jobs across hosts.
 
 mod addresses;
+mod cloud_links;
 mod containers;
 mod data_links;
 mod failed_starts;

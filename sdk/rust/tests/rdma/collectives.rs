@@ -123,3 +123,15 @@ fn a_buffer_may_take_the_address_of_one_that_was_freed() {
         assert_eq!(networks(&world), ["ib"]);
     });
 }
+
+#[test]
+fn rdma_is_encrypted_only_on_demand() {
+    for setting in ["", "1"] {
+        let configs = [0, 1].map(|rank| config(rank, 2).set("ENCRYPT", setting));
+        job(&configs, |world| {
+            [1, 1100, 16_380, 300_000].into_iter().for_each(|len| assert_sums(&world, len));
+            assert_eq!(networks(&world), ["ib"]);
+            assert_eq!(world.links()[0].is_encrypted, setting == "1");
+        });
+    }
+}

@@ -3,9 +3,11 @@
 use std::{
     array,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    thread,
+    time::Duration,
 };
 
-use oxccl::Custom;
+use oxccl::{Custom, Max};
 
 use crate::{
     common::is_rank,
@@ -70,4 +72,43 @@ fn the_first_rail_falls_silent() {
 #[test]
 fn with_all_rails_cut_it_ends_on_tcp() {
     assert_survives(&[Cut::Unplugged(0), Cut::Unplugged(1)], "socket", [false, false]);
+}
+
+#[test]
+fn an_outage_of_30_seconds_is_ridden_out_and_a_link_that_left_for_tcp_returns() {
+    const OUTAGE: Duration = Duration::from_secs(30);
+    if !is_rank() {
+        let _repair = RestoreRails;
+        guest::warnings_of(&[]);
+        return;
+    }
+    let may_leave = guest::own_config(1).init().unwrap();
+    let must_stay = guest::own_config(1).set("NET", "ib").init().unwrap();
+    for world in [&may_leave, &must_stay] {
+        assert_sums(world, 1000);
+        assert_eq!(networks(world), ["ib"]);
+    }
+    must_stay.barrier().unwrap();
+    may_leave.barrier().unwrap();
+    let repair = (may_leave.rank() == 0).then(|| {
+        Cut::Unplugged(0).make();
+        thread::spawn(|| {
+            thread::sleep(OUTAGE);
+            drop(RestoreRails);
+        })
+    });
+    assert_sums(&may_leave, 1 << 16);
+    assert_eq!(networks(&may_leave), ["socket"]);
+
+    // This call can end only once the rail is back.
+    assert_sums(&must_stay, 1 << 16);
+    repair.into_iter().for_each(|repair| repair.join().unwrap());
+    guest::until(|| {
+        let mut is_away = [u8::from(networks(&may_leave) != ["ib"])];
+        may_leave.all_reduce_in_place(&mut is_away, Max).unwrap();
+        (is_away == [0]).then_some(())
+    });
+    let packets = packets_during(|| assert_sums(&may_leave, 1 << 18));
+    assert!(packets[0] * PACKET > 1 << 19, "{packets:?}");
+    may_leave.barrier().unwrap();
 }

@@ -1,0 +1,156 @@
+//! Links between hosts as clouds have them: watched, tampered with, capped and broken for a while.
+
+use std::{process, thread, time::Duration};
+
+use oxccl::{Communicator, ErrorKind, Max, Reach, Sum};
+use oxccl_context::JobStatus;
+use oxccl_engine::PeerCounter;
+
+use crate::{
+    capture_packets,
+    cluster::{Cluster, bytes_on, ipv4},
+    common::{config, is_rank},
+    data_links::{LEN, assert_sums, await_running, here},
+};
+
+fn on_two_hosts() {
+    Cluster::new(&["ash", "birch"], ipv4).launch(&[0, 1], "192.0.2.1");
+}
+
+/// What this rank has counted of its peer, as `oxccl status` would show it.
+fn peer_counter(world: &Communicator) -> PeerCounter {
+    let job = JobStatus::of_processes(Some(process::id())).unwrap().remove(0);
+    job.ranks[world.rank()].report.counters.peers.first().cloned().unwrap_or_default()
+}
+
+/// Adds an nftables `rule` for the packets that arrive at this host.
+fn filter_input(rule: &str) {
+    here(&format!(
+        "nft 'add table inet t; add chain inet t c {{ type filter hook input priority 0; }}; \
+         add rule inet t c iifname eth0 {rule}'"
+    ));
+}
+
+#[test]
+fn a_capture_shows_no_payload_and_no_secret_unless_encryption_is_off() {
+    const TEXT: [u8; 16] = *b"a secret weight.";
+    if !is_rank() {
+        return on_two_hosts();
+    }
+    let launcher = config().init().unwrap();
+    for (setting, is_encrypted) in [("", true), ("1", true), ("0", false)] {
+        let config = config().set("ENCRYPT", setting);
+        let mut id = config.create_job(Reach::Network).unwrap().to_bytes();
+        launcher.broadcast_in_place(&mut id, 0).unwrap();
+        let captured = capture_packets();
+        let world =
+            config.join(&oxccl::JobId::from_bytes(&id).unwrap(), launcher.rank(), 2).unwrap();
+        // A frame of each kind, on private links and on shared ones.
+        for communicator in [&world, &world.duplicate().unwrap()] {
+            for len in [1, 500] {
+                communicator.all_gather_in_place(&mut vec![TEXT; 2 * len]).unwrap();
+            }
+            match world.rank() {
+                0 => communicator.send(&[TEXT], 1, 7).unwrap(),
+                _ => communicator.recv(&mut [[0_u8; 16]], 0, 7).unwrap(),
+            }
+            assert_eq!(communicator.links()[0].is_encrypted, is_encrypted);
+        }
+        let packets = captured();
+        let was_sent = |bytes: &[u8]| packets.windows(bytes.len()).any(|sent| sent == bytes);
+        assert!(packets.len() > 32_000, "the capture is incomplete");
+        assert_eq!(was_sent(&TEXT), !is_encrypted);
+        // Most of an id is its secret, its addresses and zeros.
+        let is_secret = |part: &&[u8]| part.iter().filter(|&&byte| byte == 0).count() < 3;
+        assert!(!id[8..].windows(16).filter(is_secret).any(was_sent));
+    }
+}
+
+#[test]
+fn bytes_that_are_changed_on_the_way_are_sent_again() {
+    if !is_rank() {
+        return on_two_hosts();
+    }
+    let world = config().init().unwrap();
+    // A veth checks no checksum, so TCP passes the change on.
+    filter_input("meta length gt 2000 numgen inc mod 50 eq 49 @th,8000,16 set 0x5a5a");
+    (0..4).for_each(|_| assert_sums(&world));
+    assert!(peer_counter(&world).resumptions > 0);
+    world.barrier().unwrap();
+}
+
+#[test]
+fn a_busy_link_gets_more_connections_or_as_many_as_the_settings_say() {
+    if !is_rank() {
+        return on_two_hosts();
+    }
+    let connections = |world: &Communicator| world.links()[0].connections;
+    let world = config().init().unwrap();
+    world.barrier().unwrap();
+    assert_eq!(connections(&world), 1);
+    let is_wide = |_| {
+        assert_sums(&world);
+        let mut narrow = [u8::from(connections(&world) != 8)];
+        world.all_reduce_in_place(&mut narrow, Max).unwrap();
+        narrow == [0]
+    };
+    assert!((0..100).any(is_wide));
+    assert_eq!(peer_counter(&world).resumptions, 0);
+    world.barrier().unwrap();
+
+    for (per_thread, threads, expected) in
+        [("3", "2", 6), ("", "4", 4), ("1", "", 1), ("64", "16", 64)]
+    {
+        let config = config().set("NSOCKS_PERTHREAD", per_thread).set("SOCKET_NTHREADS", threads);
+        let world = config.init().unwrap();
+        (0..4).for_each(|_| assert_sums(&world));
+        assert_eq!(connections(&world), expected);
+    }
+}
+
+#[test]
+fn a_link_that_drops_large_packets_is_blamed_and_no_rank() {
+    if !is_rank() {
+        return Cluster::new(&["ash", "birch"], ipv4).launch(&[0, 1, 0], "192.0.2.1");
+    }
+    let world = config().set("TIMEOUT", "8").init().unwrap();
+    assert_sums(&world);
+    if world.rank() == 1 {
+        filter_input("meta length gt 1200 drop");
+    }
+    world.barrier().unwrap();
+    let error = world.all_reduce_in_place(&mut vec![1_u32; 1 << 16], Sum).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Transport, "{error}");
+    let words = ["the link between", "on birch", "network socket on eth0 to eth0", "MTU"];
+    assert!(words.iter().all(|word| error.to_string().contains(word)), "{error}");
+}
+
+#[test]
+fn a_link_returns_to_an_interface_that_is_back() {
+    if !is_rank() {
+        let cluster = Cluster::new(&["ash", "birch"], ipv4);
+        cluster.add_network("rail0", |host| format!("198.51.100.{}/24", host + 1));
+        cluster.add_network("rail1", |host| format!("203.0.113.{}/24", host + 1));
+        return cluster.launch(&[0, 1], "192.0.2.1");
+    }
+    ["rail0", "rail1"].into_iter().for_each(await_running);
+    let world = config().set("SOCKET_IFNAME", "rail").init().unwrap();
+    assert_sums(&world);
+    let set_rail = |state| (world.rank() == 0).then(|| here(&format!("ip link set rail0 {state}")));
+    set_rail("down");
+    assert_sums(&world);
+    assert_eq!(peer_counter(&world).failovers, 1);
+
+    set_rail("up");
+    let uses_rail = |_| {
+        let before = bytes_on("rail0");
+        assert_sums(&world);
+        let mut is_used = [u8::from(bytes_on("rail0") - before > LEN as u64)];
+        world.all_reduce_in_place(&mut is_used, Max).unwrap();
+        thread::sleep(Duration::from_millis(100));
+        is_used == [1]
+    };
+    assert!((0..1200).any(uses_rail));
+    assert_eq!(peer_counter(&world).returns, 1);
+    world.barrier().unwrap();
+}

@@ -16,10 +16,11 @@ const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 pub(crate) const SUITE: Suite = Suite {
     name: "compare",
-    about: "the results of a brief `cargo xtask compare`; needs the peers, namespaces and tc",
+    about: "the results of a brief `cargo xtask compare`; needs the peers, namespaces, tc and nft",
     requirements: &[
         Requirement::debian("iproute2", |_| has_program("tc")),
         Requirement::debian("util-linux", |_| has_program("unshare")),
+        Requirement::debian("nftables", |_| has_program("nft")),
         python::TORCH,
     ],
     when: RunPolicy::Changed(&[

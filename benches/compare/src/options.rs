@@ -92,6 +92,8 @@ pub(crate) enum Row {
     Crowded,
     /// All-reduce among 4 hosts on links of 1 Gbit/s
     Hosts,
+    /// Two hosts on encrypted, capped and long links
+    Networks,
     /// What reproducible sums cost on one host
     Reproducible,
     /// The processor time of an idle communicator

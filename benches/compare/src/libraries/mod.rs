@@ -128,7 +128,7 @@ pub(crate) fn unpack(programs: &Path) -> Result<()> {
 }
 
 /// The path of a file that cargo built next to this program.
-fn built(name: &str) -> Result<PathBuf> {
+pub(crate) fn built(name: &str) -> Result<PathBuf> {
     let path = std::env::current_exe()?.with_file_name(name);
     ensure!(path.exists(), "{} is not built; run this as `cargo xtask compare`", path.display());
     Ok(path)

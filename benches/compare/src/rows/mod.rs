@@ -3,6 +3,7 @@
 mod abstraction;
 mod costs;
 mod interposer;
+mod networks;
 mod p2p;
 mod pytorch;
 mod speedups;
@@ -26,6 +27,7 @@ impl Row {
             Self::P2p => p2p::measure(runner),
             Self::Crowded => speedups::CROWDED.measure(runner),
             Self::Hosts => speedups::hosts(runner),
+            Self::Networks => networks::measure(runner),
             Self::Reproducible => costs::reproducible(runner),
             Self::Idle => costs::idle(runner),
             Self::Abstraction => abstraction::measure(runner),

@@ -114,6 +114,10 @@ impl Net for Tcp {
         let on_connected = move |route: Route| {
             if let Some(best) = best.filter(|best| *best != route) {
                 host.log(LogLevel::INFO, &format!("connected to {route}, and not to {best}"));
+                let text = "a link uses a later address of its peer, since the first did not answer, \
+                            and may be slower. NCCL_DEBUG=INFO names both, and NCCL_SOCKET_IFNAME \
+                            chooses the interfaces";
+                host.log(LogLevel::WARN, text);
             }
         };
         let stream = TcpStream::Connecting(Box::new((

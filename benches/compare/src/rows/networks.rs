@@ -99,7 +99,7 @@ impl Case {
         let rounds = usize::from(runner.rounds);
         // A large call takes up to seconds. Small calls differ little, and need many rounds.
         let (calls, rounds) =
-            if self.bytes == SMALL { (1000, 20 * rounds) } else { (1, rounds.div_ceil(3)) };
+            if self.bytes == SMALL { (1000, 4 * rounds) } else { (1, rounds.div_ceil(3)) };
         let mut command = Command::new(runner.scratch.join("hosts.sh"));
         command.args(["2", "1", self.rate]).arg(built("oxccl-compare-network")?);
         command.args([self.bytes, calls, rounds].map(|it| it.to_string())).args(self.contenders);
@@ -145,7 +145,9 @@ pub(super) fn measure(runner: &Runner) -> Result<Section> {
     let mut lines = vec![Vec::from_iter(["Link".to_owned()].into_iter().chain(headings))];
     let mut target_results = Vec::new();
     for case in &CASES {
-        let times = case.run(runner)?;
+        // A small call's time varies by a few percent with where a process's memory lies.
+        let launches = if case.bytes == SMALL { 5 } else { 1 };
+        let times = (0..launches).map(|_| case.run(runner)).collect::<Result<Vec<_>>>()?.concat();
         let cells = COLUMNS.map(|column| case.cell(&times, column.0).unwrap_or("-".into()));
         lines.push([case.name.to_owned()].into_iter().chain(cells).collect());
         let share = case.share(&times).context("a case lacks its baseline")?;

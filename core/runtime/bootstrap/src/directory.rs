@@ -49,6 +49,12 @@ pub(crate) fn encode(secret: &Key, rank_table: &RankTable) -> Vec<u8> {
 
 /// Sends the directory to a `client` of this user, if the client asks for it by sending a byte.
 pub(crate) async fn serve(mut client: LocalStream, encode: impl FnOnce() -> Vec<u8>) {
+    // Outside a user namespace, `/proc` is enough. It also keeps out other containers on the host's
+    // network, whose root would pass for this user here.
+    let map = fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
+    if map.is_empty() || map.split_whitespace().eq(["0", "0", "4294967295"]) {
+        return;
+    }
     // All users that a namespace does not map have this one number there.
     let unmapped = fs::read_to_string("/proc/sys/kernel/overflowuid").unwrap_or("65534".into());
     if unmapped.trim() == rustix::process::geteuid().as_raw().to_string() {

@@ -172,8 +172,8 @@ impl Race {
                 }
                 (false, ..) => STAGGER,
                 // A listener that has ended refuses at once, and silent addresses must not delay
-                // that news for long.
-                (true, true, false) => head_start,
+                // that news for long. But the refusal may be a firewall's, so allow for a lost SYN.
+                (true, true, false) => HEAD_START,
                 (true, true, true) => FIRST_ADDRESS_GRACE,
                 (true, false, _) => 2 * LIMIT,
             };

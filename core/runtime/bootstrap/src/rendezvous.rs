@@ -198,8 +198,10 @@ pub(crate) fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>, String> 
         format!("{host}: {error}")
     };
     let mut addresses = Vec::from_iter(found.map_err(unresolved)?);
+    // A host's own name may resolve to a link-local address, which means nothing to its peers.
+    addresses.retain(|it| !matches!(it.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local()));
     if addresses.is_empty() {
-        return Err(format!("{host} has no address"));
+        return Err(format!("{host} has no address, other than link-local ones"));
     }
     addresses.sort_by_key(SocketAddr::is_ipv6);
     Ok(addresses)

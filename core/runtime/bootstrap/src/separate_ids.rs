@@ -22,10 +22,25 @@ pub(crate) const ADVICE: &str = ". Only the process that created the id has join
 const LISTEN_DELAY: Duration = Duration::from_secs(1);
 const SEARCH_DELAY: Duration = Duration::from_secs(4);
 
+/// Whether the launcher gave this process the same rank and size. Ids of smaller groups may rightly
+/// have one rank each for a while, and be of different groups.
+fn is_whole_job((rank, size): (u32, u32)) -> bool {
+    const VARIABLES: [[&str; 2]; 4] = [
+        ["RANK", "WORLD_SIZE"],
+        ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
+        ["PMI_RANK", "PMI_SIZE"],
+        ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"],
+    ];
+    let number = |name| std::env::var(name).ok()?.trim().parse().ok();
+    VARIABLES.iter().any(|names| names.map(number) == [Some(rank), Some(size)])
+}
+
 /// Returns once another rank is known to be alone at its own id. `alone` has the rank and the job's
 /// size, if this server's only rank is in this process.
 pub(crate) async fn find(alone: Option<(u32, u32)>) -> Error {
-    let Some((rank, size)) = alone else { return pending().await };
+    let Some((rank, size)) = alone.filter(|&alone| is_whole_job(alone)) else {
+        return pending().await;
+    };
     let parent = std::os::unix::process::parent_id();
     let name = |rank: u32| format!("oxccl-alone-{parent}-{size}-{rank}");
     sleep(LISTEN_DELAY).await;

@@ -1,6 +1,6 @@
 //! [`RankContext`], a rank that has joined its job, from which each of its communicators is made.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use oxccl_bootstrap::{ControlChannel, Job, JoinArgs, Rendezvous};
 use oxccl_engine::{Budget, CommRegistry, ControlEndpoint, Engine};
@@ -179,6 +179,10 @@ impl RankContext {
         let transports = Arc::get_mut(&mut comm.transports).expect("no link has been made yet");
         transports.net_options.in_flight_bytes =
             in_flight::bytes(job.longest_round_trip(), chooser.nominal_bandwidth.rank);
+        // Machines that were restored from one snapshot look like one host, but for their addresses.
+        let addresses = comm.hosts.iter().zip(job.ranks()).map(|(host, info)| (host, info.address));
+        transports.net_options.doubts_hosts =
+            BTreeSet::from_iter(addresses).len() > BTreeSet::from_iter(comm.hosts.iter()).len();
         if !probe.conclude(lowest_vote) {
             peer_infos.iter_mut().for_each(|info| info.shares_memory = false);
         }

@@ -150,20 +150,29 @@ impl JobStatus {
             let waits = rank.report.communicators.iter().flat_map(|activity| &activity.waits);
             waits.flat_map(|wait| &wait.ranks).copied().filter(|&r| r < ranks.len()).collect()
         };
-        let awaited: Vec<Vec<usize>> = ranks.iter().map(awaited_by).collect();
+        let stalled_links_of = |rank: &RankEntry| {
+            let waits = rank.report.communicators.iter().flat_map(|activity| &activity.waits);
+            Vec::from_iter(waits.filter_map(|wait| wait.stalled_link.clone()))
+        };
+        let stalled: Vec<Vec<String>> = ranks.iter().map(stalled_links_of).collect();
+
+        // A chain of waits also ends at a rank that waits for a stalled link. That is neither a
+        // deadlock nor the fault of a rank.
+        let mut awaited: Vec<Vec<usize>> = ranks.iter().map(awaited_by).collect();
+        awaited
+            .iter_mut()
+            .zip(&stalled)
+            .for_each(|(peers, links)| peers.retain(|_| links.is_empty()));
         let mut blocked = BTreeMap::<usize, Vec<usize>>::new();
         let mut deadlocked = Vec::new();
-        let waits =
-            ranks.iter().flat_map(|rank| &rank.report.communicators).flat_map(|it| &it.waits);
-        let stalled_links = Vec::from_iter(waits.filter_map(|wait| wait.stalled_link.clone()));
         for (rank, peers) in awaited.iter().enumerate().filter(|(_, peers)| !peers.is_empty()) {
             let ends = ends_of_waits(peers, |peer| &awaited[peer]);
             deadlocked.extend(ends.is_empty().then_some(rank));
-            ends.into_iter().for_each(|end| blocked.entry(end).or_default().push(rank));
+            let at_fault = ends.into_iter().filter(|&end| stalled[end].is_empty());
+            at_fault.for_each(|end| blocked.entry(end).or_default().push(rank));
         }
         let holdups = blocked.into_iter().map(|(rank, waiting)| Holdup { rank, waiting }).collect();
-        // The ranks at the two ends of a stalled link wait for each other, through no fault of theirs.
-        deadlocked.retain(|_| stalled_links.is_empty());
+        let stalled_links = stalled.concat();
         Self { id: String::new(), ranks, holdups, deadlocked, stalled_links }
     }
 }
@@ -245,10 +254,29 @@ mod tests {
 
     /// The answer of a rank that waits for `ranks`.
     fn waiting_for(ranks: &[usize]) -> Vec<u8> {
+        waiting_on_link(ranks, None)
+    }
+
+    fn waiting_on_link(ranks: &[usize], stalled_link: Option<&str>) -> Vec<u8> {
         let text = String::new;
-        let waits = vec![(text(), 0.0, ranks, None::<String>)];
+        let waits = vec![(text(), 0.0, ranks, stalled_link)];
         let activity = (text(), 3_usize, Some(text()), vec![text()], waits, Some(text()));
         postcard::to_stdvec(&(Some(1_u32), vec![activity], 0_usize, Counters::default())).unwrap()
+    }
+
+    #[test]
+    fn a_stalled_link_is_no_deadlock_and_hides_none() {
+        let waits = [
+            waiting_on_link(&[1], Some("eth0")),
+            waiting_for(&[0]),
+            waiting_for(&[3]),
+            waiting_for(&[2]),
+        ];
+        let status = JobStatus::of_answers(
+            waits.into_iter().map(|it| (String::new(), Answer::Replied(Some(it)))),
+        );
+        assert_eq!((status.stalled_links, status.deadlocked), (vec!["eth0".into()], vec![2, 3]));
+        assert_eq!(status.holdups, []);
     }
 
     proptest! {

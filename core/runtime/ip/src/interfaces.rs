@@ -143,12 +143,14 @@ impl InterfaceChoice {
                 && self.pattern.as_ref().is_none_or(|pattern| matches(pattern, &i.name))
                 && self.allows_family_of(i.address)
         };
+        // Control connections take the first address that works, and must outlive a failed RDMA
+        // port. So InfiniBand comes late here, though data prefers it.
         // An interface's further addresses come last, so that they crowd out no other interface.
         let mut seen = HashSet::new();
         let mut ranked = Vec::from_iter(all.iter().filter(is_allowed).map(|i| {
             let is_alias = !seen.insert((&i.name, i.address.is_ipv6()));
             let is_link_local = matches!(i.address, IpAddr::V4(ip) if ip.is_link_local());
-            let rank = (is_alias, i.is_for_guests(), !i.is_infiniband(), is_link_local);
+            let rank = (is_alias, i.is_for_guests(), is_link_local, i.is_infiniband());
             (rank, i.address)
         }));
         ranked.sort_by_key(|&(rank, address)| (rank, address.is_ipv6()));
@@ -225,7 +227,7 @@ mod tests {
     }
 
     #[test]
-    fn infiniband_is_advertised_first_and_bridges_last_and_each_interface_before_any_alias() {
+    fn ethernet_is_advertised_first_and_bridges_last_and_each_interface_before_any_alias() {
         let mut all = vec![interface("lo", "127.0.0.1"), interface("docker0", "172.17.0.1")];
         all.push(interface("eth0", "2001:db8::1"));
         all.extend((1..40).map(|host| interface("eth0", &format!("192.0.2.{host}"))));
@@ -237,7 +239,7 @@ mod tests {
             assert!(addresses.len() <= MAX_ADDRESSES);
             Vec::from_iter(addresses.iter().take(6).map(ToString::to_string)).join(" ")
         };
-        let best = "203.0.113.1 192.0.2.1 198.51.100.1 2001:db8::1 172.17.0.1 192.0.2.2";
+        let best = "192.0.2.1 198.51.100.1 2001:db8::1 203.0.113.1 172.17.0.1 192.0.2.2";
         assert_eq!(advertised("", ""), best);
         assert_eq!(advertised("^eth0,ib", ""), "198.51.100.1 172.17.0.1");
         assert_eq!(advertised("", "AF_INET6"), "2001:db8::1");

@@ -103,9 +103,13 @@ fn read(options: &LaunchOptions) -> Result<Launch> {
 fn read_without_pmix(options: &LaunchOptions, why: &str) -> Result<Launch> {
     // `mpirun` starts its daemons with `srun`, so its ranks have Slurm's variables too.
     let rank = optional::<usize>("PMIX_RANK")?;
+    // Another launcher's ranks inherit the variables of the step that it was started in.
+    let is_slurms = optional::<String>("PMIX_NAMESPACE")?
+        .is_some_and(|it| it.starts_with("slurm."))
+        && optional("SLURM_PROCID")? == rank;
     let (launch, advice) = if rank.is_some() && optional(open_mpi::RANK)? == rank {
         (open_mpi::read(options), "")
-    } else if is_set(slurm::LAUNCHER.variables[0]) {
+    } else if is_slurms && is_set(slurm::LAUNCHER.variables[0]) {
         (
             (slurm::LAUNCHER.read)(options),
             ". `srun --mpi=none` does not try PMIx, and `--mpi=pmi2` needs no library",

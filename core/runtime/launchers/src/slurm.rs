@@ -4,7 +4,7 @@ use std::{
     net::ToSocketAddrs,
     num::NonZeroU16,
     process::{Command, Stdio},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use crate::{
@@ -46,18 +46,22 @@ fn read(options: &LaunchOptions) -> Result<Launch> {
 
 /// A name for the `node` that resolves. Slurm's own name for a node may be an alias.
 fn address_of(node: &str, options: &LaunchOptions) -> Result<String> {
-    /// A step's nodes are all running, so only a passing fault makes their names resolve late.
-    const LOOKUP_LIMIT: Duration = Duration::from_secs(20);
+    /// How long a passing fault of the name service is given, before `MASTER_ADDR` is believed.
+    const MASTER_ADDR_AFTER: Duration = Duration::from_secs(5);
     let resolves = |name: &&str| (*name, 0).to_socket_addrs().is_ok();
     if resolves(&node) {
         return Ok(node.into());
     }
     // `MASTER_ADDR` comes last, since a script may set it for the job and not for this step.
-    let others = [configured_address(node), optional("MASTER_ADDR")?];
-    let names =
-        Vec::from_iter([node].into_iter().chain(others.iter().flatten().map(String::as_str)));
-    let limit = options.timeout.map(|timeout| (timeout / 20).max(LOOKUP_LIMIT).min(timeout));
-    let found = Deadline::after(limit).retry(|| Ok(names.iter().copied().find(resolves)));
+    let configured = configured_address(node);
+    let master = optional::<String>("MASTER_ADDR")?;
+    let slurms = Vec::from_iter([Some(node), configured.as_deref()].into_iter().flatten());
+    let names = [&slurms[..], &Vec::from_iter(master.as_deref())].concat();
+    let start = Instant::now();
+    let found = Deadline::after(options.timeout).retry(|| {
+        let believed = if start.elapsed() < MASTER_ADDR_AFTER { &slurms } else { &names };
+        Ok(believed.iter().copied().find(resolves))
+    });
     found.map(Into::into).map_err(|_| {
         format!(
             "Slurm calls the step's first node {node}, and no address was found for {names:?}. Set \

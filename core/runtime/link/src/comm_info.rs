@@ -50,6 +50,8 @@ pub struct NetOptions {
     pub flows: Option<usize>,
     /// How many bytes must be in flight to keep the job's longest link busy; the same on every rank.
     pub in_flight_bytes: usize,
+    /// Whether ranks that seem to share a host may be on different machines; the same on every rank.
+    pub doubts_hosts: bool,
 }
 
 /// The started transport plugins, which all of a rank's communicators share.

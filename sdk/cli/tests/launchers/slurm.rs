@@ -95,6 +95,9 @@ fn srun_with_pmix_falls_back_where_the_library_cannot_be_loaded() {
     assert_ran([&mut srun("-w node02 -n 2")], "srun", &[1, 1]);
     assert_refused([&mut srun("-N 2 -n 4")], "`srun --mpi=none` does not try PMIx");
     assert_ran([srun("-N 2 -n 4").envs(KEY)], "srun", &[0, 0, 1, 1]);
+    // The ranks of another launcher, started inside a step, must not each run alone.
+    let mut nested = slurm.srun(&format!("--mpi=pmix -n 1 {broken} PMIX_NAMESPACE=prterun-ash@1"));
+    assert_refused([&mut nested], "cannot reach the launcher by PMIx");
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Connects to a [`TokenListener`](super::TokenListener) by the first route that leads to it.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{HashMap, HashSet, VecDeque},
     fmt,
     io::{self, ErrorKind, Read},
     net::{IpAddr, SocketAddr, TcpStream},
@@ -23,6 +23,11 @@ type Addresses = (IpAddr, Option<IpAddr>);
 
 /// For each best route that has lost: the route that won, and when.
 static DETOURS: PerProcess<Mutex<HashMap<Addresses, (Addresses, Instant)>>> = PerProcess::new();
+
+/// The best routes that have worked. If such a route fails later, it is in an outage. The runtime
+/// waits for that to end or moves to another adapter, and knows to return. A detour would hide the
+/// outage, and keep the link on a slower network for good.
+static PROVEN: PerProcess<Mutex<HashSet<Addresses>>> = PerProcess::new();
 
 /// One way to a listener.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,8 +106,12 @@ impl Connector {
         if let Some((detour, _)) = detour.filter(|(_, since)| since.elapsed() < REMEMBER_FOR) {
             routes.sort_by_key(|route| route.addresses() != detour);
         }
+        let token = if routes.len() > 1 { token | CONFIRM } else { token & !CONFIRM };
+        if let Some(best) = best.filter(|best| lock(PROVEN.get()).contains(&best.addresses())) {
+            routes = vec![best];
+        }
         let mut connector = Self {
-            token: if routes.len() > 1 { token | CONFIRM } else { token & !CONFIRM },
+            token,
             best,
             untried: routes.into(),
             attempts: Vec::new(),
@@ -174,6 +183,7 @@ impl Connector {
             |&(detour, since): &(_, Instant)| detour == winner && since.elapsed() < REMEMBER_FOR;
         if winner == best {
             detours.remove(&best);
+            lock(PROVEN.get()).insert(best);
         } else if !detours.get(&best).is_some_and(is_current) {
             detours.insert(best, (winner, Instant::now()));
         }

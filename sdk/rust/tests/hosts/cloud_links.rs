@@ -10,7 +10,7 @@ use crate::{
     capture_packets,
     cluster::{Cluster, bytes_on, ipv4},
     common::{config, is_rank},
-    data_links::{LEN, assert_sums, await_running, here},
+    data_links::{LEN, assert_sums, await_running, connections, here},
 };
 
 fn on_two_hosts() {
@@ -27,7 +27,7 @@ fn peer_counter(world: &Communicator) -> PeerCounter {
 fn filter_input(rule: &str) {
     here(&format!(
         "nft 'add table inet t; add chain inet t c {{ type filter hook input priority 0; }}; \
-         add rule inet t c iifname eth0 {rule}'"
+         add rule inet t c {rule}'"
     ));
 }
 
@@ -67,15 +67,38 @@ fn a_capture_shows_no_payload_and_no_secret_unless_encryption_is_off() {
 }
 
 #[test]
-fn bytes_that_are_changed_on_the_way_are_sent_again() {
+fn machines_that_look_like_one_host_encrypt_too() {
+    if !is_rank() {
+        // Hosts of one name share this machine's boot id, as those from one snapshot would.
+        return Cluster::new(&["twin", "twin"], ipv4).launch(&[0, 1], "192.0.2.1");
+    }
+    let world = config().init().unwrap();
+    assert_sums(&world);
+    assert!(world.links().iter().all(|link| link.plugin == "socket" && link.is_encrypted));
+}
+
+#[test]
+fn a_forged_message_on_a_connection_only_makes_the_link_resume() {
     if !is_rank() {
         return on_two_hosts();
     }
-    let world = config().init().unwrap();
-    // A veth checks no checksum, so TCP passes the change on.
-    filter_input("meta length gt 2000 numgen inc mod 50 eq 49 @th,8000,16 set 0x5a5a");
-    (0..4).for_each(|_| assert_sums(&world));
-    assert!(peer_counter(&world).resumptions > 0);
+    let world = config().set("NSOCKS_PERTHREAD", "1").init().unwrap();
+    let control = connections();
+    for round in 1..=3 {
+        assert_sums(&world);
+        // It has a valid length prefix, so only its authentication can fail.
+        let forged = [&72_u64.to_le_bytes()[..], &[0x5a; 72]].concat();
+        for (descriptor, _) in connections().into_iter().filter(|it| !control.contains(it)) {
+            if world.rank() == 0 {
+                // SAFETY: the bytes are as long as is said.
+                unsafe {
+                    libc::send(descriptor, forged.as_ptr().cast(), forged.len(), libc::MSG_NOSIGNAL)
+                };
+            }
+        }
+        assert_sums(&world);
+        assert!(peer_counter(&world).resumptions >= round);
+    }
     world.barrier().unwrap();
 }
 
@@ -116,13 +139,41 @@ fn a_link_that_drops_large_packets_is_blamed_and_no_rank() {
     let world = config().set("TIMEOUT", "8").init().unwrap();
     assert_sums(&world);
     if world.rank() == 1 {
-        filter_input("meta length gt 1200 drop");
+        filter_input("iifname eth0 meta length gt 1200 drop");
     }
     world.barrier().unwrap();
     let error = world.all_reduce_in_place(&mut vec![1_u32; 1 << 16], Sum).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Transport, "{error}");
     let words = ["the link between", "on birch", "network socket on eth0 to eth0", "MTU"];
     assert!(words.iter().all(|word| error.to_string().contains(word)), "{error}");
+}
+
+#[test]
+fn a_short_outage_does_not_move_a_link_to_a_slower_network() {
+    if !is_rank() {
+        let cluster = Cluster::new(&["ash", "birch"], ipv4);
+        cluster.add_network("ib0", |host| format!("198.51.100.{}/24", host + 1));
+        (0..2).for_each(|host| crate::addresses::await_running(&cluster, host, 2));
+        return cluster.launch(&[0, 1], "192.0.2.1");
+    }
+    let world = config().set("NSOCKS_PERTHREAD", "1").init().unwrap();
+    assert_sums(&world);
+    world.barrier().unwrap();
+    thread::scope(|scope| {
+        if world.rank() == 0 {
+            // Resets make the link reconnect at once, and fail each attempt.
+            filter_input("iifname ib0 meta l4proto tcp reject with tcp reset");
+            scope.spawn(|| {
+                thread::sleep(Duration::from_secs(3));
+                here("nft delete table inet t");
+            });
+        }
+        assert_sums(&world);
+    });
+    let before = bytes_on("ib0");
+    assert_sums(&world);
+    assert!(bytes_on("ib0") - before > 3 * LEN as u64 && peer_counter(&world).resumptions > 0);
+    world.barrier().unwrap();
 }
 
 #[test]

@@ -133,7 +133,7 @@ fn an_interface_that_goes_down_in_a_call_leaves_the_traffic_to_the_other() {
 }
 
 /// The descriptors of this process that are connections, each with its port and its peer's.
-fn connections() -> Vec<(i32, [u16; 2])> {
+pub(crate) fn connections() -> Vec<(i32, [u16; 2])> {
     let connection = |descriptor| {
         // SAFETY: it is never closed through this, and one that is no socket only gives errors.
         let stream = std::mem::ManuallyDrop::new(unsafe {

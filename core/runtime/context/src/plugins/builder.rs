@@ -54,7 +54,7 @@ impl TransportsBuilder {
         let allocations = &ALLOCATIONS;
         let factors = [settings.flows_per_thread, settings.flow_threads];
         let flows = factors.into_iter().flatten().reduce(|a, b| a * b);
-        let net_options = NetOptions { encrypt: settings.encrypt, flows, in_flight_bytes: 0 };
+        let net_options = NetOptions { encrypt: settings.encrypt, flows, ..Default::default() };
         let checksum = settings.checksum;
         Ok((
             Transports {

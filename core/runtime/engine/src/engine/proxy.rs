@@ -5,6 +5,7 @@
 //! same deadlines to the device's waits as to its own.
 
 use std::{
+    collections::BTreeSet,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -318,7 +319,8 @@ impl Engine {
         let lasted = stall.lasted;
         let timeout = self.context.comm.timeout;
         let is_due = self.watchdog.is_due((None, stall, progress_count), timeout, recorder, now);
-        recorder.add_wait(peers.iter().map(|it| it.peer), stall.lasted.saturating_sub(lasted));
+        let distinct = BTreeSet::from_iter(peers.iter().map(|it| it.peer));
+        recorder.add_wait(distinct.into_iter(), stall.lasted.saturating_sub(lasted));
         if !is_due {
             return Ok(());
         }

@@ -6,6 +6,8 @@
 
 use std::time::{Duration, Instant};
 
+use oxccl_link::{LinkClass, Links};
+
 use super::Engine;
 
 /// A shorter wait is not counted.
@@ -40,8 +42,10 @@ impl Engine {
     fn open_wait(&mut self) {
         let links = &mut self.context.links;
         let mut is_open = false;
-        let mut mark = |links: &mut oxccl_link::Links, link: usize| {
-            links.entries[link].is_awaited = true;
+        let mut mark = |links: &mut Links, link: usize| {
+            // Both links to a peer share one mark, so that the wait counts once.
+            let first = links.find(links.entries[link].peer, LinkClass::Collective).unwrap_or(link);
+            links.entries[first].is_awaited = true;
             is_open = true;
         };
         if let Some((run, schedule)) = self.collectives.running() {

@@ -75,6 +75,11 @@ impl ScenarioStep {
         Self { salt: 0x9e37_79b9, collective: Some(call), messages: Vec::new() }
     }
 
+    pub(crate) fn broadcast(count: usize) -> Self {
+        let call = Call::new(Collective::BROADCAST, DataType::U32, count);
+        Self { collective: Some(call), ..Self::all_reduce(count) }
+    }
+
     pub(crate) fn float_sum(count: usize) -> Self {
         let call = Call::new(Collective::ALL_REDUCE, DataType::F32, count);
         Self { collective: Some(call), ..Self::all_reduce(count) }

@@ -98,6 +98,7 @@ impl Scenario {
             encrypt: [None, None, Some(true), Some(false)][other.usize(..4)],
             flows: [None, None, None, Some(3)][other.usize(..4)],
             in_flight_bytes: [0, 50_000, 400_000, 8 << 20][other.usize(..4)],
+            doubts_hosts: false,
         };
         let detects_flips = checksum || net_options.encrypt == Some(true);
         let mut scenario = Self {

@@ -81,6 +81,32 @@ fn a_link_returns_to_the_better_network_once_that_is_back() {
 }
 
 #[test]
+fn a_link_that_loses_its_last_path_tries_those_that_it_lost_before() {
+    for (seed, health) in [(0, Health::Reset), (1, Health::Silent)] {
+        // The second network never works, which shows only once the first is given up.
+        let mut first_network = outage(1, health, 30 * SECOND);
+        let report = job(seed, 2, (6, 50_000), |_| {}).run_with(|world, calls| {
+            first_network(world, calls);
+            world.cut(0, &|rail| rail.0 == 1, [health; 2]);
+        });
+        assert!(report.ending.starts_with("succeeded"), "{seed}");
+    }
+}
+
+#[test]
+fn at_most_16_links_of_a_rank_widen_even_if_all_are_due_at_once() {
+    let mut job = job(1, 20, (0, 0), |scenario| {
+        scenario.algorithm = Some(("direct", 1 << 20));
+        scenario.is_ip = [true; 2];
+        scenario.net_options.encrypt = Some(false);
+    });
+    job.steps = (0..3).map(|_| ScenarioStep::broadcast(1 << 20)).collect();
+    job.world.lock().latency = Duration::from_millis(3);
+    assert_eq!(job.run_to_any_end(|_, _| {}), None);
+    assert_eq!(job.ranks.iter().skip(1).filter(|rank| rank.connections == 8).count(), 16);
+}
+
+#[test]
 fn a_link_that_drops_large_packets_is_named_with_or_without_a_timeout() {
     for seed in 0..6 {
         let change: fn(&mut Scenario) = match seed % 2 {

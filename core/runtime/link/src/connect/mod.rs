@@ -117,7 +117,10 @@ impl<'a> PeerCtx<'a> {
     }
 
     fn is_ip_between_hosts(&self, path: usize) -> bool {
-        self.paths.get(path).is_ip && self.comm.hosts[self.peer] != self.comm.hosts[self.comm.rank]
+        let CommInfo { hosts, rank, transports, .. } = self.comm;
+        let may_leave_host =
+            hosts[self.peer] != hosts[*rank] || transports.net_options.doubts_hosts;
+        self.paths.get(path).is_ip && may_leave_host
     }
 
     /// Whether connections on `path` are encrypted. Both ranks give the same answer.

@@ -20,8 +20,9 @@ const MAX_WIDE_LINKS: usize = 16;
 /// threshold doubles.
 const WIDEN_AFTER: u64 = 4 << 20;
 
-/// A link widens only if that leaves many descriptors for the program.
-const SPARE_DESCRIPTORS: usize = 64;
+/// A link widens only if this many descriptors are free: enough for all the links that may be
+/// widening at the same moment, and many more for the program.
+const FREE_DESCRIPTORS: usize = MAX_WIDE_LINKS * WIDE_FLOWS + 64;
 
 #[derive(Default)]
 pub(super) struct Widening {
@@ -32,13 +33,13 @@ pub(super) struct Widening {
 
 impl Widening {
     /// Whether this rank lets a link widen that has `flows` connections on `path`'s network.
-    pub(super) fn allows(ctx: &PeerCtx<'_>, path: usize, flows: usize) -> bool {
+    pub(super) fn allows(&self, ctx: &PeerCtx<'_>, path: usize, flows: usize) -> bool {
         let transports = &ctx.comm.transports;
         flows < WIDE_FLOWS
             && transports.net_options.flows.is_none()
             && ctx.is_ip_between_hosts(path)
-            && Arc::strong_count(&transports.wide_links) <= MAX_WIDE_LINKS
-            && check_descriptors(WIDE_FLOWS + SPARE_DESCRIPTORS).is_ok()
+            && (self.slot.is_some() || Arc::strong_count(&transports.wide_links) <= MAX_WIDE_LINKS)
+            && check_descriptors(FREE_DESCRIPTORS).is_ok()
     }
 
     /// Whether it is time to ask again, for a link that has sent `bulk_bytes` of large messages.
@@ -48,8 +49,13 @@ impl Widening {
         is_due
     }
 
-    /// Counts the link as wide from now on.
-    pub(super) fn note_wide(&mut self, ctx: &PeerCtx<'_>) {
+    /// Counts the link as wide. Many links may be due in the same call, so each counts from the
+    /// moment that it asks.
+    pub(super) fn reserve(&mut self, ctx: &PeerCtx<'_>) {
         self.slot.get_or_insert_with(|| ctx.comm.transports.wide_links.clone());
+    }
+
+    pub(super) fn release(&mut self) {
+        self.slot = None;
     }
 }

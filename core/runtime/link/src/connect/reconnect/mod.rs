@@ -57,6 +57,8 @@ pub(crate) enum NetConnectMsg {
     KeyAnswers(Attempt, Vec<u8>),
     /// Asks the peer to start a wider attempt than this, if it can afford to.
     Widen(Attempt),
+    /// The answer if it cannot.
+    NotWidened,
     /// Asks for `Counts`.
     Probe,
     Counts(Counts),
@@ -92,6 +94,13 @@ pub(super) struct ConnectState {
     outage: (Duration, Option<Instant>),
     /// Whether either rank's links carry device memory.
     uses_device_memory: bool,
+    /// Whether connections have failed, at either end, since the link was last up.
+    has_failed: bool,
+    /// The paths of the latest attempt.
+    last_tried: PathSet,
+    /// Whether the link has lost every path since it last carried a frame, and is giving the paths
+    /// that it lost earlier one more attempt each.
+    is_last_chance: bool,
     probe: StallProbe,
     trials: Trials,
     widening: Widening,
@@ -110,6 +119,16 @@ impl ConnectState {
         self.uses_device_memory |= !resources.devices.is_empty();
         self.attempt = self.attempt.with_flows(ctx.comm.transports.net_options.flows.unwrap_or(0));
 
+        // Paths that were given up while others remained may be working again by now.
+        let lost_earlier = ctx.paths.all(|_| true) & !self.last_tried;
+        if ctx.paths.active_paths(self.attempt.lost).is_none()
+            && self.attempt_when_up.is_some()
+            && !mem::replace(&mut self.is_last_chance, true)
+        {
+            self.attempt = self.attempt.regaining(lost_earlier);
+            self.stalled_resumes = 0;
+        }
+
         // A network whose plugin has panicked is never tried again.
         while let net = self.active_paths(ctx)?.net
             && let Some(panic) = ctx.comm.transports.nets[net].first_panic()
@@ -118,6 +137,7 @@ impl ConnectState {
             self.attempt.lost |= ctx.paths.all(|path| path.net == net);
         }
         let attempt = (self.attempt, self.active_paths(ctx)?);
+        self.last_tried = attempt.1.set();
         let own = (link.counts(), self.uses_device_memory);
         let handshake = Handshake::begin(ctx, attempt, own, &mut self.error_log);
         self.phase = Phase::Connecting(Box::new(handshake));
@@ -186,9 +206,8 @@ impl ConnectState {
             {
                 handshake.on_key_answers(&answers)
             }
-            (NetConnectMsg::Widen(attempt), Phase::Up) if attempt == self.attempt => {
-                self.on_widen(ctx, (link, resources))?
-            }
+            (NetConnectMsg::Widen(attempt), _) => self.on_widen(ctx, (link, resources), attempt)?,
+            (NetConnectMsg::NotWidened, _) if self.attempt.flows() == 1 => self.widening.release(),
             (NetConnectMsg::Probe, _) => {
                 resources.needs_service = true;
                 ctx.send(NetConnectMsg::Counts(link.counts()));
@@ -217,6 +236,7 @@ impl ConnectState {
             self.disconnect(ctx, (link, resources), why.as_deref(), 0);
         }
         self.error_log.note_peers(ctx, request.why.as_deref());
+        self.has_failed |= request.why.is_some();
         self.uses_device_memory |= request.uses_device_memory;
         if is_new {
             self.attempt = merged;
@@ -243,11 +263,12 @@ impl ConnectState {
         link.disconnect(resources);
         self.trials.cancel();
         if mem::replace(&mut self.progress, link.progress()) != link.progress() {
-            (self.error_log, self.retries) = Default::default();
+            (self.error_log, self.retries, self.is_last_chance) = Default::default();
         }
         if let Some(why) = why {
             oxccl_log::info!(INIT | NET, ctx.comm.rank, "reconnecting to rank {}: {why}", ctx.peer);
             self.error_log.note_break(why);
+            self.has_failed = true;
         }
         self.phase = Phase::Down(to_drop, None);
     }
@@ -335,7 +356,7 @@ impl ConnectState {
         let is_exhausted = |&path: &usize| {
             let failures = self.failures.entry(path).or_default();
             *failures += if counts_more & 1 << path != 0 { MAX_FAILURES } else { 1 };
-            *failures >= limit && !must_wait
+            self.is_last_chance || *failures >= limit && !must_wait
         };
         self.phase = Phase::Down(set_of(paths_in(failed).filter(is_exhausted)), None);
     }
@@ -360,14 +381,15 @@ impl ConnectState {
         self.outage = Default::default();
         self.probe.reset();
         if self.attempt.flows() > 1 {
-            self.widening.note_wide(ctx);
+            self.widening.reserve(ctx);
         }
         self.report_resume(ctx, previous, &active_paths);
+        self.has_failed = false;
 
         // A link that was awaited in vain counts as stalled until a frame or a probe shows otherwise.
         let stall = (self.stalled_resumes > 0).then(|| describe_stall(ctx, &active_paths));
         link.set_stall(stall);
-        if self.stalled_resumes == MAX_STALLED_RESUMES {
+        if self.stalled_resumes >= if self.is_last_chance { 2 } else { MAX_STALLED_RESUMES } {
             let to_drop = ctx.paths.all(|path| path.net == active_paths.net);
             let why = "it connects, and keeps failing on the same frame. Check the MTU";
             self.disconnect(ctx, (link, resources), Some(why), to_drop);
@@ -392,7 +414,7 @@ impl ConnectState {
         let event = match previous {
             _ if lost & !lost_before != 0 => LinkEvent::FailedOver,
             _ if lost_before & !lost != 0 => LinkEvent::Returned,
-            Some(previous) if previous.flows() == self.attempt.flows() => LinkEvent::Resumed,
+            Some(_) if self.has_failed => LinkEvent::Resumed,
             // The link's first connections, or wider ones.
             _ => return,
         };

@@ -2,15 +2,12 @@
 
 use std::time::Instant;
 
-use super::{ConnectState, LinkAndResources, NetConnectMsg};
+use super::{ConnectState, LinkAndResources, NetConnectMsg, Phase};
 use crate::{
     Counts, LinkError,
     connect::{
-        Attempt, PeerCtx,
-        error_log::describe_stall,
-        paths::ActivePaths,
-        stall_probe::ProbeFinding,
-        widening::{WIDE_FLOWS, Widening},
+        Attempt, PeerCtx, error_log::describe_stall, paths::ActivePaths, stall_probe::ProbeFinding,
+        widening::WIDE_FLOWS,
     },
 };
 
@@ -31,6 +28,7 @@ impl ConnectState {
             && self.widening.is_due(link.bulk_bytes())
             && self.may_widen(ctx)?
         {
+            self.widening.reserve(ctx);
             ctx.send(NetConnectMsg::Widen(self.attempt));
         }
         self.trials.start_if_due(ctx, self.attempt, link.progress(), now);
@@ -65,21 +63,25 @@ impl ConnectState {
         Ok(())
     }
 
-    /// Handles the peer's request for more connections.
+    /// Handles the peer's request for more connections than `current` has.
     pub(super) fn on_widen(
         &mut self,
         ctx: &PeerCtx<'_>,
         (link, resources): LinkAndResources<'_>,
+        current: Attempt,
     ) -> Result<(), LinkError> {
-        if link.is_connected() && self.may_widen(ctx)? {
-            self.improve(ctx, (link, resources), self.attempt.with_flows(WIDE_FLOWS))?;
+        let is_up = matches!(self.phase, Phase::Up) && link.is_connected();
+        if is_up && current == self.attempt && self.may_widen(ctx)? {
+            self.widening.reserve(ctx);
+            return self.improve(ctx, (link, resources), current.with_flows(WIDE_FLOWS));
         }
+        ctx.send(NetConnectMsg::NotWidened);
         Ok(())
     }
 
     fn may_widen(&self, ctx: &PeerCtx<'_>) -> Result<bool, LinkError> {
         let ActivePaths { paths, .. } = self.active_paths(ctx)?;
-        Ok(Widening::allows(ctx, paths[0], paths.len()))
+        Ok(self.widening.allows(ctx, paths[0], paths.len()))
     }
 
     /// Leaves working connections for those of a `better` attempt.

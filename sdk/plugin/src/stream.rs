@@ -12,6 +12,9 @@ use crate::{Connection, Error, NET_QUEUE, NetWake, ReceiveBuffer, Result, SendBu
 /// Each message is preceded by its size, in this many little-endian bytes.
 const PREFIX: usize = 8;
 
+/// The size of the largest message that is not a frame.
+const TINY: usize = 32;
+
 /// The size of the read-ahead buffer: enough for any small frame to arrive in one read.
 const READ_AHEAD: usize = 4352;
 
@@ -65,8 +68,7 @@ impl<S: Stream> StreamConnection<S> {
     pub fn new(stream: S) -> Self {
         Self {
             stream,
-            // As many as the runtime posts at once.
-            sends: VecDeque::with_capacity(NET_QUEUE / 2),
+            sends: VecDeque::with_capacity(1),
             written: 0,
             receives: VecDeque::with_capacity(2),
             missing: None,
@@ -89,6 +91,11 @@ unsafe impl<S: Stream> Connection for StreamConnection<S> {
     }
 
     fn post_send(&mut self, buffer: SendBuffer) -> Result<()> {
+        // Make room for as many sends as the runtime posts at once, so that timing never decides
+        // which call allocates. A connection for acknowledgements has one tiny send at a time.
+        if buffer.raw().size > TINY && self.sends.capacity() < NET_QUEUE / 2 {
+            self.sends.reserve_exact(NET_QUEUE / 2 - self.sends.len());
+        }
         self.sends.push_back((buffer.raw().size.to_le_bytes(), buffer));
         Ok(())
     }

@@ -313,7 +313,7 @@ impl Watchdog {
             if known_for(peer) >= Some(DEPARTURE_GRACE)
                 || lasted >= ASK_AFTER && self.closing.get(&peer).is_some_and(has_nothing_more)
             {
-                absent.get_or_insert(peer);
+                absent.get_or_insert((peer, index));
             }
         }
         let since_death = self.deaths.first().and_then(|death| known_for(death.0));
@@ -321,7 +321,14 @@ impl Watchdog {
         if absent.is_some() || since_death >= Some(DEATH_GRACE) {
             self.death(&*context.oob).map_or(Ok(()), Err)?;
         }
-        let Some(rank) = absent else { return Ok(()) };
+        let Some((rank, index)) = absent else { return Ok(()) };
+        // The peer may have sent its last frame on a link that then failed.
+        if let Some(why) = context.links.shared_failure(index) {
+            let [me, peer] = [context.comm.rank, rank].map(|rank| context.oob.name(rank));
+            let text =
+                format!("{peer} has left, and there was no working link from it to {me}: {why}");
+            return Err(CommError { kind: ErrorKind::Transport, rank, text });
+        }
         let text = format!(
             "{} has left the communicator, while {} waits for it in {}. Every rank must make the \
              same calls before it drops the communicator or exits",

@@ -87,6 +87,9 @@ pub trait Multiplexer: Send + Sync {
     /// Adds what the substream has sent to `report`, with the plugin's name if it has been used.
     fn report(&self, id: SubstreamId, report: &mut LinkReport);
 
+    /// Why the substream's link has been given up, if it has.
+    fn failure(&self, id: SubstreamId) -> Option<String>;
+
     /// Makes and repairs links, and receives their frames. Returns whether anything progressed.
     fn poll(&self, now: Instant) -> bool;
 

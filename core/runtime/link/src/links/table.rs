@@ -193,6 +193,15 @@ impl Links {
         self.resources.needs_service = false;
     }
 
+    /// Why the shared link has been given up, if link `index` is a substream on such a link.
+    pub fn shared_failure(&self, index: usize) -> Option<String> {
+        let LinkEntry { link: Link::Shared(_), peer, class, .. } = &self.entries[index] else {
+            return None;
+        };
+        let sharing = self.sharing.as_ref()?;
+        sharing.links.failure(sharing.substream(*peer, *class))
+    }
+
     /// Why link `index` is not delivering, if it is known not to.
     pub fn stall(&mut self, index: usize) -> Option<String> {
         let LinkEntry { link, peer, class, .. } = &mut self.entries[index];

@@ -25,7 +25,7 @@ use oxccl_os::lock;
 
 use self::mux::Mux;
 use crate::{
-    CommInfo, LinkReport, Multiplexer, OobChannel, Outgoing, WakeSource,
+    CommInfo, LinkClass, LinkReport, Multiplexer, OobChannel, Outgoing, WakeSource,
     links::{Broken, QueuedFrame, SubstreamId},
 };
 
@@ -137,6 +137,11 @@ impl Multiplexer for SharedLinks {
 
     fn report(&self, id: SubstreamId, report: &mut LinkReport) {
         self.lock().report(id, report);
+    }
+
+    fn failure(&self, id: SubstreamId) -> Option<String> {
+        let mux = self.lock();
+        mux.peers.get(mux.context.links.find(id.peer, LinkClass::Collective)?)?.broken.clone()
     }
 
     fn poll(&self, now: Instant) -> bool {

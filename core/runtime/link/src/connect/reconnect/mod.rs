@@ -399,12 +399,13 @@ impl ConnectState {
 
     /// Logs and counts a new set of connections. The link was last up on the `previous` attempt.
     fn report_resume(&self, ctx: &PeerCtx<'_>, previous: Option<Attempt>, active: &ActivePaths) {
+        let link = link_name(ctx.comm, ctx.peer, ctx.class);
+        let network = &ctx.comm.transports.nets[active.net].name;
+        oxccl_log::info!(INIT | NET, ctx.comm.rank, "{link} via NET/{network}");
         oxccl_log::info!(
             INIT | NET,
             ctx.comm.rank,
-            "{} via NET/{} (connections for data: {}, encrypted: {})",
-            link_name(ctx.comm, ctx.peer, ctx.class),
-            ctx.comm.transports.nets[active.net].name,
+            "{link}: connections for data: {}, encrypted: {}",
             active.paths.len(),
             ctx.encrypts(active.paths[0])
         );

@@ -10,7 +10,7 @@ use crate::{
     capture_packets,
     cluster::{Cluster, bytes_on, ipv4},
     common::{config, is_rank},
-    data_links::{LEN, assert_sums, await_running, connections, here},
+    data_links::{LEN, assert_sums, connections, here, init_on_two_rails, launch_on_two_rails},
 };
 
 fn on_two_hosts() {
@@ -179,13 +179,9 @@ fn a_short_outage_does_not_move_a_link_to_a_slower_network() {
 #[test]
 fn a_link_returns_to_an_interface_that_is_back() {
     if !is_rank() {
-        let cluster = Cluster::new(&["ash", "birch"], ipv4);
-        cluster.add_network("rail0", |host| format!("198.51.100.{}/24", host + 1));
-        cluster.add_network("rail1", |host| format!("203.0.113.{}/24", host + 1));
-        return cluster.launch(&[0, 1], "192.0.2.1");
+        return launch_on_two_rails();
     }
-    ["rail0", "rail1"].into_iter().for_each(await_running);
-    let world = config().set("SOCKET_IFNAME", "rail").init().unwrap();
+    let world = init_on_two_rails();
     assert_sums(&world);
     let set_rail = |state| (world.rank() == 0).then(|| here(&format!("ip link set rail0 {state}")));
     set_rail("down");

@@ -114,16 +114,26 @@ fn assert_sums_despite(world: &Communicator, harm: impl Fn() + Sync) {
     assert!(!is_due.into_inner());
 }
 
+/// Launches a rank on each of two hosts that the networks `rail0` and `rail1` join.
+pub(crate) fn launch_on_two_rails() {
+    let cluster = Cluster::new(&["ash", "birch"], ipv4);
+    cluster.add_network("rail0", |host| format!("198.51.100.{}/24", host + 1));
+    cluster.add_network("rail1", |host| format!("203.0.113.{}/24", host + 1));
+    cluster.launch(&[0, 1], "192.0.2.1");
+}
+
+/// Joins the job of `launch_on_two_rails`, once both networks are running.
+pub(crate) fn init_on_two_rails() -> Communicator {
+    ["rail0", "rail1"].into_iter().for_each(await_running);
+    config().set("SOCKET_IFNAME", "rail").init().unwrap()
+}
+
 #[test]
 fn an_interface_that_goes_down_in_a_call_leaves_the_traffic_to_the_other() {
     if !is_rank() {
-        let cluster = Cluster::new(&["ash", "birch"], ipv4);
-        cluster.add_network("rail0", |host| format!("198.51.100.{}/24", host + 1));
-        cluster.add_network("rail1", |host| format!("203.0.113.{}/24", host + 1));
-        return cluster.launch(&[0, 1], "192.0.2.1");
+        return launch_on_two_rails();
     }
-    ["rail0", "rail1"].into_iter().for_each(await_running);
-    let world = config().set("SOCKET_IFNAME", "rail").init().unwrap();
+    let world = init_on_two_rails();
     assert_sums(&world);
     assert!(bytes_on("rail0") > LEN as u64 && bytes_on("rail1") > LEN as u64);
     assert_sums_despite(&world, || _ = here("ip link set rail0 down"));

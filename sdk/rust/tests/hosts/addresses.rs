@@ -19,7 +19,7 @@ const NAMES: [&str; 3] = ["ash", "birch", "cedar"];
 const BLOCK: usize = 1 << 20;
 
 /// Waits until `count` interfaces of `host` are running, which is a moment after they are brought up.
-pub(crate) fn await_running(cluster: &Cluster, host: usize, count: usize) {
+pub(crate) fn await_interfaces(cluster: &Cluster, host: usize, count: usize) {
     let words = [cluster.enter(host), ["ip", "link"].map(String::from).into()].concat();
     let is_running = || {
         let links = Command::new(&words[0]).args(&words[1..]).output().unwrap().stdout;
@@ -100,7 +100,7 @@ fn the_one_network_that_joins_two_hosts_is_found_behind_those_that_do_not() {
             false => ipv4(host),
         });
         for host in 0..2 {
-            await_running(&cluster, host, 4);
+            await_interfaces(&cluster, host, 4);
             add_silent_default_route(&cluster, host, "eth0");
         }
         launch_with_id_file(&cluster, 2, &[]);
@@ -125,7 +125,7 @@ fn three_hosts_use_another_cable_for_each_pair() {
         cluster.add_network(cable, |host| format!("10.9.{absent}.{}/24", host + 1));
         run(&cluster.enter(absent), &format!("ip link set {cable} down"));
     }
-    (0..3).for_each(|host| await_running(&cluster, host, 3));
+    (0..3).for_each(|host| await_interfaces(&cluster, host, 3));
     launch_with_id_file(&cluster, 3, &[]);
 }
 
@@ -147,7 +147,7 @@ fn chosen_interfaces_are_matched_by_network_and_no_other_is_used() {
             run(&cluster.enter(host), &format!("ip link set {old} name fast{number} up"));
         }
     }
-    (0..2).for_each(|host| await_running(&cluster, host, 3));
+    (0..2).for_each(|host| await_interfaces(&cluster, host, 3));
     launch_with_id_file(&cluster, 2, &[]);
 }
 
@@ -165,7 +165,7 @@ fn data_takes_infiniband_where_that_joins_the_hosts_and_the_settings_allow_it() 
         cluster
             .add_network("ib0", |host| format!("10.{}.0.{}/24", host * (1 - is_joined), host + 1));
         for host in 0..2 {
-            await_running(&cluster, host, 2);
+            await_interfaces(&cluster, host, 2);
             add_silent_default_route(&cluster, host, "ib0");
         }
         let is_joined = is_joined.to_string();
@@ -190,7 +190,7 @@ fn an_id_holds_as_many_addresses_as_fit_and_the_family_setting_is_kept_to() {
     let cluster = Cluster::new(&NAMES[..2], ipv4);
     cluster.add_network("eth1", |host| format!("2001:db8::{}/64 nodad", host + 1));
     for host in 0..2 {
-        await_running(&cluster, host, 2);
+        await_interfaces(&cluster, host, 2);
         for alias in 1..=20 {
             run(&cluster.enter(host), &format!("ip address add 10.7.{host}.{alias}/32 dev eth0"));
         }

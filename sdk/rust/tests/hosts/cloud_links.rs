@@ -132,6 +132,25 @@ fn a_busy_link_gets_more_connections_or_as_many_as_the_settings_say() {
 }
 
 #[test]
+fn a_rank_that_exits_while_its_link_widens_has_still_sent_everything() {
+    if !is_rank() {
+        return on_two_hosts();
+    }
+    // The link asks to widen after 64 such calls, and the receiver is some calls behind by then.
+    let world = config().init().unwrap();
+    world.barrier().unwrap();
+    for call in 1..=70 {
+        let mut data = vec![if world.rank() == 0 { call } else { 0_u8 }; 64 << 10];
+        thread::sleep(Duration::from_millis([2, 10][world.rank()]));
+        world.broadcast_in_place(&mut data, 0).unwrap();
+        assert!(data.iter().all(|&byte| byte == call));
+    }
+    if world.rank() == 0 {
+        process::exit(0);
+    }
+}
+
+#[test]
 fn a_link_that_drops_large_packets_is_blamed_and_no_rank() {
     if !is_rank() {
         return Cluster::new(&["ash", "birch"], ipv4).launch(&[0, 1, 0], "192.0.2.1");
@@ -153,7 +172,7 @@ fn a_short_outage_does_not_move_a_link_to_a_slower_network() {
     if !is_rank() {
         let cluster = Cluster::new(&["ash", "birch"], ipv4);
         cluster.add_network("ib0", |host| format!("198.51.100.{}/24", host + 1));
-        (0..2).for_each(|host| crate::addresses::await_running(&cluster, host, 2));
+        (0..2).for_each(|host| crate::addresses::await_interfaces(&cluster, host, 2));
         return cluster.launch(&[0, 1], "192.0.2.1");
     }
     let world = config().set("NSOCKS_PERTHREAD", "1").init().unwrap();

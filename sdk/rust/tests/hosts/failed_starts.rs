@@ -9,12 +9,12 @@ use oxccl_harness::{
 };
 
 use crate::addresses::{
-    add_silent_default_route, await_running, launch_with_id_file, shared_id, variable,
+    add_silent_default_route, await_interfaces, launch_with_id_file, shared_id, variable,
 };
 
 fn two_hosts() -> Cluster {
     let cluster = Cluster::new(&["ash", "birch"], ipv4);
-    (0..2).for_each(|host| await_running(&cluster, host, 1));
+    (0..2).for_each(|host| await_interfaces(&cluster, host, 1));
     cluster
 }
 
@@ -105,7 +105,7 @@ fn an_id_that_was_used_is_refused_although_one_of_its_addresses_is_silent() {
     let cluster = Cluster::new(&["ash", "birch"], |host| format!("10.{host}.0.1/24"));
     cluster.add_network("eth1", ipv4);
     for host in 0..2 {
-        await_running(&cluster, host, 2);
+        await_interfaces(&cluster, host, 2);
         add_silent_default_route(&cluster, host, "eth0");
     }
     launch_with_id_file(&cluster, 2, &[]);
@@ -125,7 +125,7 @@ fn an_id_that_leads_nowhere_fails_and_lists_its_addresses() {
     }
     let cluster = Cluster::new(&["ash", "birch"], |host| format!("10.{host}.0.1/24"));
     cluster.add_network("eth1", |host| format!("10.{host}.1.1/24"));
-    await_running(&cluster, 0, 2);
+    await_interfaces(&cluster, 0, 2);
     launch_with_id_file(&cluster, 2, &[]);
 }
 

@@ -150,7 +150,7 @@ fn launch_with_rails(placement: &[usize]) {
     cluster.add_network("rail0", |host| format!("198.51.100.{}/24", host + 1));
     cluster.add_network("rail1", |host| format!("203.0.113.{}/24", host + 1));
     cluster.add_network("cut0", |host| format!("10.0.{host}.1/24"));
-    (0..2).for_each(|host| addresses::await_running(&cluster, host, 4));
+    (0..2).for_each(|host| addresses::await_interfaces(&cluster, host, 4));
     cluster.launch(placement, "192.0.2.1");
 }
 

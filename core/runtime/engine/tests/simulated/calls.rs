@@ -75,8 +75,9 @@ impl ScenarioStep {
         Self { salt: 0x9e37_79b9, collective: Some(call), messages: Vec::new() }
     }
 
-    pub(crate) fn broadcast(count: usize) -> Self {
-        let call = Call::new(Collective::BROADCAST, DataType::U32, count);
+    pub(crate) fn broadcast(count: usize, root: usize) -> Self {
+        let mut call = Call::new(Collective::BROADCAST, DataType::U32, count);
+        call.root = root;
         Self { collective: Some(call), ..Self::all_reduce(count) }
     }
 

@@ -7,6 +7,7 @@
 mod adapters;
 mod calls;
 mod chunks;
+mod exits;
 mod faults;
 mod job;
 mod lateness;

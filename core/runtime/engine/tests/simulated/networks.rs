@@ -15,7 +15,12 @@ const SECOND: Duration = Duration::from_secs(1);
 
 /// A job of `size` hosts with one rail on each of two networks, which makes `calls` all-reduces of
 /// `count` elements.
-fn job(seed: u64, size: u32, (calls, count): (usize, usize), change: fn(&mut Scenario)) -> SimJob {
+pub(crate) fn job(
+    seed: u64,
+    size: u32,
+    (calls, count): (usize, usize),
+    change: fn(&mut Scenario),
+) -> SimJob {
     let mut scenario = Scenario {
         hosts: (0..size).collect(),
         rails: Some(1),
@@ -31,7 +36,7 @@ fn job(seed: u64, size: u32, (calls, count): (usize, usize), change: fn(&mut Sce
 }
 
 /// Cuts rank 0 off from the first `networks` for `length`, once it has made two calls.
-fn outage(
+pub(crate) fn outage(
     networks: usize,
     health: Health,
     length: Duration,
@@ -100,7 +105,7 @@ fn at_most_16_links_of_a_rank_widen_even_if_all_are_due_at_once() {
         scenario.is_ip = [true; 2];
         scenario.net_options.encrypt = Some(false);
     });
-    job.steps = (0..3).map(|_| ScenarioStep::broadcast(1 << 20)).collect();
+    job.steps = (0..3).map(|_| ScenarioStep::broadcast(1 << 20, 0)).collect();
     job.world.lock().latency = Duration::from_millis(3);
     assert_eq!(job.run_to_any_end(|_, _| {}), None);
     assert_eq!(job.ranks.iter().skip(1).filter(|rank| rank.connections == 8).count(), 16);

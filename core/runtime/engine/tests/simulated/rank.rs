@@ -31,6 +31,8 @@ pub(crate) struct SimulatedRank {
     pub(crate) busy_until: Duration,
     /// Until then it does nothing at all.
     pub(crate) stopped_until: Duration,
+    /// Whether it exits straight after its last step, without dropping its communicator.
+    pub(crate) exits_at_once: bool,
     pub(crate) failure: Option<CommError>,
     /// When its latest step ended.
     pub(crate) step_ended: Duration,
@@ -68,6 +70,7 @@ impl SimulatedRank {
             steps: 0,
             busy_until: Duration::ZERO,
             stopped_until: Duration::ZERO,
+            exits_at_once: false,
             failure: None,
             step_ended: Duration::ZERO,
             float_sums: Vec::new(),
@@ -132,6 +135,9 @@ impl SimulatedRank {
             // This stands for the budget, which may ask for that at any time.
             if self.shares_links && rng.bool() {
                 engine.release_private_links();
+            }
+            if self.exits_at_once && self.steps == steps.len() {
+                self.end(Some("it exited"));
             }
             return true;
         }

@@ -240,18 +240,29 @@ impl Handshake {
         if !(self.own_report.is_last && self.peer_report.is_last) {
             return None;
         }
+        Some(self.finish(ctx, counts))
+    }
+
+    /// Ends the attempt of a peer that has gone, if this rank has sent its last report. The peer
+    /// may have used the connections from then on, though its own last report never came.
+    pub(super) fn finish_without_peer(&mut self, ctx: &PeerCtx<'_>) -> Option<AttemptResult> {
+        let counts = self.counts.filter(|_| self.own_report.is_last)?;
+        Some(self.finish(ctx, counts))
+    }
+
+    fn finish(&mut self, ctx: &PeerCtx<'_>, counts: Counts) -> AttemptResult {
         let failed = (self.own_report.failed | self.peer_report.failed) & self.all();
         let connected =
             |(_, conn)| if let PendingConn::Connected(rail) = conn { Some(rail) } else { None };
         let rails: Vec<_> =
             std::mem::take(&mut self.pending_conns).into_iter().map(connected).collect();
-        Some(match rails.into_iter().collect::<Option<Vec<_>>>().filter(|_| failed == 0) {
+        match rails.into_iter().collect::<Option<Vec<_>>>().filter(|_| failed == 0) {
             Some(rails) => AttemptResult::Connected(self.with_keys(ctx, rails), counts),
             None => AttemptResult::Failed {
                 failed,
                 silent: self.own_report.silent | self.peer_report.silent,
             },
-        })
+        }
     }
 
     /// Pairs each connection with its keys.

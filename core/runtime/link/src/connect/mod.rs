@@ -6,6 +6,7 @@
 //! messages whether or not it needs the link itself.
 
 mod attempt;
+mod change;
 mod error_log;
 mod handshake;
 mod keys;
@@ -375,12 +376,10 @@ impl Connector {
             let poll_one = |connect_state: &mut ConnectState,
                             ctx: &PeerCtx<'_>,
                             ends: reconnect::LinkAndResources<'_>| {
-                if !is_gone(peer) {
-                    return connect_state.poll(ctx, ends, now);
+                match is_gone(peer) {
+                    true => connect_state.abandon(ctx, ends),
+                    false => connect_state.poll(ctx, ends, now),
                 }
-                ends.0.take_broken();
-                connect_state.abandon();
-                Ok(())
             };
             self.connecting |=
                 state.connect_state(context, index, poll_one).map_err(|error| (peer, error))?;

@@ -11,9 +11,38 @@ use crate::LinkResources;
 pub(super) struct Acks {
     pub(super) is_owed: bool,
     is_in_flight: bool,
+    /// Whether the connection has failed, and so is not used again.
+    pub(super) has_failed: bool,
+    /// Why, until the connector asks.
+    failure: Option<String>,
 }
 
 impl NetLink {
+    /// Runs `work` on the connection for acknowledgements, if that is working. An error leaves the
+    /// other connections open: if the peer has exited, they hold its last frames.
+    #[inline]
+    pub(super) fn with_acks(
+        &mut self,
+        resources: &mut LinkResources,
+        work: impl FnOnce(&mut Self, &mut ConnSet, &mut LinkResources) -> NetResult<()>,
+    ) {
+        if self.acks.has_failed {
+            return;
+        }
+        self.with_conns(resources, |link, conns, resources| {
+            if let Err(reason) = work(link, conns, resources) {
+                link.acks.has_failed = true;
+                link.acks.failure = Some(reason.into());
+                resources.needs_service = true;
+            }
+            Ok(())
+        });
+    }
+
+    pub(crate) fn take_ack_failure(&mut self) -> Option<String> {
+        self.acks.failure.take()
+    }
+
     pub(super) fn send_ack(
         &mut self,
         conns: &mut ConnSet,

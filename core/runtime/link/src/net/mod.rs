@@ -219,12 +219,10 @@ impl NetLink {
 
     pub(crate) fn service(&mut self, resources: &mut LinkResources) -> Result<(), LinkError> {
         self.check_device(false)?;
-        self.with_conns(resources, |link, conns, resources| {
-            link.flush(conns, resources)?;
-            link.send_ack(conns, resources)
-        });
+        self.with_conns(resources, Self::flush);
+        self.with_acks(resources, Self::send_ack);
         self.poll_header(resources)?;
-        self.with_conns(resources, Self::read_acks);
+        self.with_acks(resources, Self::read_acks);
         resources.needs_service |= self.broken.is_some();
         Ok(())
     }
@@ -233,14 +231,14 @@ impl NetLink {
     /// is a `None` for each connection that has no descriptor.
     pub(crate) fn descriptors(&mut self) -> impl Iterator<Item = Option<(RawFd, bool)>> + use<> {
         let flushed = self.sender.is_flushed();
-        let acknowledged = self.is_acknowledged();
+        let reads_acks = !self.is_acknowledged() && !self.acks.has_failed;
         let all = self.conns.as_mut().map(|conns| {
             [
                 self.receiver
                     .awaits_network()
                     .then(|| conns.frames(Direction::In).descriptor(Direction::In)),
                 (!flushed).then(|| conns.frames(Direction::Out).descriptor(Direction::Out)),
-                (!acknowledged).then(|| conns.acks(Direction::In).descriptor(Direction::In)),
+                reads_acks.then(|| conns.acks(Direction::In).descriptor(Direction::In)),
             ]
         });
         all.into_iter().flatten().flatten()

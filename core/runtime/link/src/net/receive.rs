@@ -216,7 +216,7 @@ impl NetLink {
         let is_last = receiver.unplaced == 0 && receiver.arrived == receiver.frames.len();
         if is_last && head.header.payload_kind & WANTS_ACK != 0 {
             self.acks.is_owed = true;
-            self.with_conns(resources, Self::send_ack);
+            self.with_acks(resources, Self::send_ack);
         }
         Ok(())
     }

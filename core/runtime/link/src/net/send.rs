@@ -95,6 +95,10 @@ pub(super) struct Sender {
     pub(super) acknowledged: u64,
     /// The number of frames up to the last for which an acknowledgement was requested.
     ack_requested: u64,
+    /// The number of frames up to the last whose send completes only on its acknowledgement.
+    ack_awaited: u64,
+    /// Whether new sends wait, because the connections are about to change.
+    is_paused: bool,
     /// The batches that are not yet both complete and acknowledged. `blocks` has their copies.
     unacked: VecDeque<Batch>,
     blocks: VecDeque<AlignedBuf>,
@@ -120,6 +124,8 @@ impl Sender {
             frames: initial_count,
             acknowledged: initial_count,
             ack_requested: initial_count,
+            ack_awaited: initial_count,
+            is_paused: false,
             unacked: VecDeque::with_capacity(max_unacked),
             max_unacked,
             blocks: VecDeque::with_capacity(MAX_UNACKED_BLOCKS),
@@ -223,6 +229,17 @@ impl NetLink {
         self.sender.acknowledged == self.sender.frames
     }
 
+    pub(crate) fn pause_sends(&mut self, is_paused: bool) {
+        self.sender.is_paused = is_paused;
+    }
+
+    /// How many frames the peer must have before the connections can be closed safely. It needs
+    /// none if a call waits for the last frame's acknowledgement, since that call will resend them.
+    pub(crate) fn frames_needed_before_closing(&self) -> u64 {
+        let Sender { frames, ack_awaited, .. } = self.sender;
+        if ack_awaited == frames { 0 } else { frames }
+    }
+
     /// Records that the peer has received that many frames.
     pub(crate) fn acknowledge(&mut self, resources: &mut LinkResources, received: u64) {
         let sender = &mut self.sender;
@@ -258,7 +275,7 @@ impl NetLink {
         outgoing: &Outgoing,
         completion: &mut Completion,
     ) -> Result<Option<usize>, LinkError> {
-        if self.conns.is_none() {
+        if self.conns.is_none() || self.sender.is_paused {
             return Ok(None);
         }
 
@@ -285,7 +302,7 @@ impl NetLink {
         let Some((head_at, ring_bytes)) = reserve(&mut self.sender).or_else(|| {
             self.is_awaited = true;
             self.with_conns(resources, Self::flush);
-            self.with_conns(resources, Self::read_acks);
+            self.with_acks(resources, Self::read_acks);
             reserve(&mut self.sender)
         }) else {
             return Ok(None);
@@ -373,6 +390,7 @@ impl NetLink {
         // The caller's buffer may be needed for a retransmission until the peer has it all.
         if is_zero_copy {
             completion.peer_consumed = self.sender.frames;
+            self.sender.ack_awaited = self.sender.frames;
         }
         if !self.sender.is_flushed() {
             completion.flushed = self.sender.frames;
@@ -389,7 +407,7 @@ impl NetLink {
         let is_flushed =
             self.sender.frames_before(self.sender.completed.batch) >= completion.flushed;
         if is_flushed && self.sender.frames_before(0) < completion.peer_consumed {
-            self.with_conns(resources, Self::read_acks);
+            self.with_acks(resources, Self::read_acks);
         }
         let is_complete = is_flushed && self.sender.frames_before(0) >= completion.peer_consumed;
         self.is_awaited |= !is_complete;

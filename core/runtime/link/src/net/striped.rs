@@ -76,6 +76,15 @@ impl InFlight {
         rails.find(|&rail| self.stripes[rail].1.is_empty())
     }
 
+    /// Whether the first rail awaits only the newest of several messages, such as the next header.
+    /// If the peer has exited, polling for that header would fail the connection before the other
+    /// rails have delivered the last payloads.
+    fn first_rail_is_ahead(&self) -> bool {
+        self.messages.len() > 1
+            && self.stripes[0].0 == 1
+            && matches!(self.messages.back(), Some(Stripes { start: 0, count: 1 }))
+    }
+
     /// Removes the oldest message and returns its size, if it has completed on all its rails.
     fn take_complete(&mut self) -> Option<usize> {
         let is_complete = self.lagging().is_none();
@@ -150,7 +159,9 @@ impl StripedConn {
         let Some(in_flights) = &mut self.in_flights else { return self.rails[0].poll_receive() };
         let in_flight = &mut in_flights[Direction::In as usize];
         if in_flight.lagging().is_some() {
-            for (rail, (outstanding, sizes)) in self.rails.iter_mut().zip(&mut in_flight.stripes) {
+            let skipped = usize::from(in_flight.first_rail_is_ahead());
+            let rails = self.rails.iter_mut().zip(&mut in_flight.stripes);
+            for (rail, (outstanding, sizes)) in rails.skip(skipped) {
                 let size = if *outstanding > 0 { rail.poll_receive()? } else { None };
                 *outstanding -= usize::from(size.is_some());
                 sizes.extend(size);

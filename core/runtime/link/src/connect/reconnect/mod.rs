@@ -3,8 +3,8 @@
 //!
 //! Either rank may start an attempt by sending a [`ConnectRequest`]. A rank that gets a request for
 //! a different attempt from its own [merges](Attempt::merged) the two, so the ranks always converge
-//! on one attempt. A link that is up also reconnects in order to [widen](super::widening), or to
-//! return to paths that have passed a [trial](super::trial).
+//! on one attempt. A link that is up also [changes](super::change) its connections in order to
+//! [widen](super::widening), or to return to paths that have passed a [trial](super::trial).
 
 mod while_up;
 
@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Attempt, PeerCtx,
+    change::{ChangeMsg, Changes},
     error_log::{ErrorLog, describe_stall},
     handshake::{AttemptResult, ConnectRequest, Handshake, HandshakeReport, Patience},
     link_name,
@@ -55,10 +56,9 @@ pub(crate) enum NetConnectMsg {
     Report(Attempt, HandshakeReport),
     /// The second message of each connection's key exchange.
     KeyAnswers(Attempt, Vec<u8>),
-    /// Asks the peer to start a wider attempt than this, if it can afford to.
-    Widen(Attempt),
-    /// The answer if it cannot.
-    NotWidened,
+    Change(ChangeMsg),
+    /// This attempt's connection for acknowledgements has failed, so the peer is to reconnect.
+    AcksFailed(Attempt),
     /// Asks for `Counts`.
     Probe,
     Counts(Counts),
@@ -101,7 +101,10 @@ pub(super) struct ConnectState {
     /// Whether the link has lost every path since it last carried a frame, and is giving the paths
     /// that it lost earlier one more attempt each.
     is_last_chance: bool,
+    /// Why the connection for acknowledgements failed, once the peer has been told.
+    ack_failure: Option<String>,
     probe: StallProbe,
+    changes: Changes,
     trials: Trials,
     widening: Widening,
     error_log: ErrorLog,
@@ -176,10 +179,9 @@ impl ConnectState {
     pub(super) fn on_message(
         &mut self,
         ctx: &PeerCtx<'_>,
-        ends: LinkAndResources<'_>,
+        (link, resources): LinkAndResources<'_>,
         message: NetConnectMsg,
     ) -> Result<(), LinkError> {
-        let (link, resources) = ends;
         match (message, &mut self.phase) {
             // A trial belongs to one attempt, and ends with that attempt's connections.
             (NetConnectMsg::ConnectRequest(request), phase)
@@ -206,8 +208,14 @@ impl ConnectState {
             {
                 handshake.on_key_answers(&answers)
             }
-            (NetConnectMsg::Widen(attempt), _) => self.on_widen(ctx, (link, resources), attempt)?,
-            (NetConnectMsg::NotWidened, _) if self.attempt.flows() == 1 => self.widening.release(),
+            (NetConnectMsg::Change(message), _) => self.on_change(ctx, link, message),
+            (NetConnectMsg::AcksFailed(attempt), Phase::Up | Phase::Connecting(_))
+                if attempt == self.attempt =>
+            {
+                let why = link.take_broken();
+                self.disconnect(ctx, (link, resources), why.as_deref(), 0);
+                self.has_failed = true;
+            }
             (NetConnectMsg::Probe, _) => {
                 resources.needs_service = true;
                 ctx.send(NetConnectMsg::Counts(link.counts()));
@@ -260,8 +268,12 @@ impl ConnectState {
         why: Option<&str>,
         to_drop: PathSet,
     ) {
+        // After an agreed change, an error only shows that the peer has closed the connections.
+        let ack_failure = self.ack_failure.take().or_else(|| link.take_ack_failure());
+        let why = why.or(ack_failure.as_deref()).filter(|_| !self.changes.has_agreed());
         link.disconnect(resources);
         self.trials.cancel();
+        self.changes.cancel(link);
         if mem::replace(&mut self.progress, link.progress()) != link.progress() {
             (self.error_log, self.retries, self.is_last_chance) = Default::default();
         }
@@ -273,26 +285,40 @@ impl ConnectState {
         self.phase = Phase::Down(to_drop, None);
     }
 
-    /// Drops an attempt that the peer will never answer.
-    pub(super) fn abandon(&mut self) {
+    /// Drops whatever awaits a peer that has gone. Connections that work stay, for its last frames.
+    pub(super) fn abandon(
+        &mut self,
+        ctx: &PeerCtx<'_>,
+        (link, resources): LinkAndResources<'_>,
+    ) -> Result<(), LinkError> {
+        link.take_broken();
         self.trials.cancel();
+        self.changes.cancel(link);
+        if let Phase::Connecting(handshake) = &mut self.phase
+            && let Some(AttemptResult::Connected(conns, peer)) = handshake.finish_without_peer(ctx)
+        {
+            let conns = ConnSet::new(conns, handshake.active_paths.paths.len())?;
+            self.resume(ctx, (link, resources), conns, peer)?;
+        }
         if self.is_connecting() {
             self.phase = Phase::Idle;
         }
+        Ok(())
     }
 
     pub(super) fn is_connecting(&self) -> bool {
-        matches!(self.phase, Phase::Down(..) | Phase::Connecting(_)) || self.trials.is_running()
+        matches!(self.phase, Phase::Down(..) | Phase::Connecting(_))
+            || self.trials.is_running()
+            || self.changes.needs_polling()
     }
 
     /// Advances the current attempt, or starts an attempt if the link needs one.
     pub(super) fn poll(
         &mut self,
         ctx: &PeerCtx<'_>,
-        ends: LinkAndResources<'_>,
+        (link, resources): LinkAndResources<'_>,
         now: Instant,
     ) -> Result<(), LinkError> {
-        let (link, resources) = ends;
         if let Some(why) = link.take_broken() {
             self.disconnect(ctx, (link, resources), Some(&why), 0);
         }

@@ -1,4 +1,5 @@
-//! What makes a link leave connections that have reported no error: a stall, or better connections.
+//! What makes a link leave connections that still carry frames, or seem to: a stall, lost
+//! acknowledgements, or better connections.
 
 use std::time::Instant;
 
@@ -6,9 +7,10 @@ use super::{ConnectState, LinkAndResources, NetConnectMsg, Phase};
 use crate::{
     Counts, LinkError,
     connect::{
-        Attempt, PeerCtx, error_log::describe_stall, paths::ActivePaths, stall_probe::ProbeFinding,
-        widening::WIDE_FLOWS,
+        Attempt, PeerCtx, change::ChangeMsg, error_log::describe_stall, paths::ActivePaths,
+        stall_probe::ProbeFinding, widening::WIDE_FLOWS,
     },
+    net::NetLink,
 };
 
 impl ConnectState {
@@ -22,20 +24,47 @@ impl ConnectState {
         if self.probe.is_due(link, now) {
             ctx.send(NetConnectMsg::Probe);
         }
-        let best_path = (!self.attempt.lost).trailing_zeros() as usize;
-        if self.attempt.flows() < WIDE_FLOWS
-            && ctx.is_ip_between_hosts(best_path)
-            && self.widening.is_due(link.bulk_bytes())
-            && self.may_widen(ctx)?
-        {
-            self.widening.reserve(ctx);
-            ctx.send(NetConnectMsg::Widen(self.attempt));
+
+        // The peer may have exited and left frames to be read. So the peer starts the reconnection.
+        if let Some(why) = link.take_ack_failure() {
+            self.ack_failure = Some(why);
+            ctx.send(NetConnectMsg::AcksFailed(self.attempt));
         }
+
+        if let Some(better) = self.find_better_attempt(ctx, link, now) {
+            self.changes.request(ctx, link, (self.attempt, better), now);
+        }
+        if let Some(better) = self.changes.advance(ctx, link, now) {
+            self.disconnect(ctx, (link, resources), None, 0);
+            self.attempt = better.next(0);
+            self.begin(ctx, (link, resources))?;
+        }
+        Ok(())
+    }
+
+    /// An attempt with paths that have passed a trial, or with more connections if those are due.
+    fn find_better_attempt(
+        &mut self,
+        ctx: &PeerCtx<'_>,
+        link: &NetLink,
+        now: Instant,
+    ) -> Option<Attempt> {
         self.trials.start_if_due(ctx, self.attempt, link.progress(), now);
-        match self.trials.advance(ctx, now) {
-            Some(working) => self.improve(ctx, (link, resources), self.attempt.regaining(working)),
-            None => Ok(()),
+        if let Some(working) = self.trials.advance(ctx, now) {
+            return Some(self.attempt.regaining(working));
         }
+        if self.attempt.flows() >= WIDE_FLOWS || self.changes.is_pending() {
+            return None;
+        }
+        // Any earlier request to widen has come to nothing.
+        if self.attempt.flows() == 1 {
+            self.widening.release();
+        }
+        let best_path = (!self.attempt.lost).trailing_zeros() as usize;
+        let widens = ctx.is_ip_between_hosts(best_path)
+            && self.widening.is_due(link.bulk_bytes())
+            && self.try_reserve_wide_link(ctx);
+        widens.then(|| self.attempt.with_flows(WIDE_FLOWS))
     }
 
     /// Handles the peer's answer to a probe.
@@ -63,36 +92,26 @@ impl ConnectState {
         Ok(())
     }
 
-    /// Handles the peer's request for more connections than `current` has.
-    pub(super) fn on_widen(
-        &mut self,
-        ctx: &PeerCtx<'_>,
-        (link, resources): LinkAndResources<'_>,
-        current: Attempt,
-    ) -> Result<(), LinkError> {
-        let is_up = matches!(self.phase, Phase::Up) && link.is_connected();
-        if is_up && current == self.attempt && self.may_widen(ctx)? {
+    /// Handles the peer's message about a change of connections.
+    pub(super) fn on_change(&mut self, ctx: &PeerCtx<'_>, link: &mut NetLink, message: ChangeMsg) {
+        let accepts = match message {
+            ChangeMsg::Request { from, flows, .. } => {
+                matches!(self.phase, Phase::Up)
+                    && from == self.attempt
+                    && (flows == from.flows() || self.try_reserve_wide_link(ctx))
+            }
+            _ => false,
+        };
+        self.changes.on_message(ctx, link, message, accepts);
+    }
+
+    /// Counts the link among this rank's wide links, unless it may not widen.
+    fn try_reserve_wide_link(&mut self, ctx: &PeerCtx<'_>) -> bool {
+        let allows = |ActivePaths { paths, .. }| self.widening.allows(ctx, paths[0], paths.len());
+        let is_allowed = self.active_paths(ctx).is_ok_and(allows);
+        if is_allowed {
             self.widening.reserve(ctx);
-            return self.improve(ctx, (link, resources), current.with_flows(WIDE_FLOWS));
         }
-        ctx.send(NetConnectMsg::NotWidened);
-        Ok(())
-    }
-
-    fn may_widen(&self, ctx: &PeerCtx<'_>) -> Result<bool, LinkError> {
-        let ActivePaths { paths, .. } = self.active_paths(ctx)?;
-        Ok(self.widening.allows(ctx, paths[0], paths.len()))
-    }
-
-    /// Leaves working connections for those of a `better` attempt.
-    fn improve(
-        &mut self,
-        ctx: &PeerCtx<'_>,
-        (link, resources): LinkAndResources<'_>,
-        better: Attempt,
-    ) -> Result<(), LinkError> {
-        self.disconnect(ctx, (link, resources), None, 0);
-        self.attempt = better.next(0);
-        self.begin(ctx, (link, resources))
+        is_allowed
     }
 }

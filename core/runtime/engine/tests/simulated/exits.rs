@@ -75,6 +75,20 @@ fn the_last_messages_arrive_even_if_the_link_is_about_to_return_to_a_path() {
 }
 
 #[test]
+fn a_request_to_widen_is_withdrawn_if_the_receiver_is_busy() {
+    const BUSY: Duration = Duration::from_secs(60);
+    for seed in (0..20).step_by(2) {
+        // After one more all-reduce, rank 1 is busy. Rank 0 has room to copy all that it still sends.
+        let mut job = broadcasts(seed, 67, LARGE);
+        job.steps.insert(4 + 62, ScenarioStep::all_reduce(2));
+        job.ranks[1].busy_after = Some((4 + 62 + 1, BUSY));
+        assert_eq!(job.run_to_any_end(|_, _| {}), None, "seed {seed}");
+        assert!(job.ranks[0].step_ended + BUSY / 2 < job.ranks[1].step_ended, "seed {seed}");
+        assert_eq!(job.ranks[0].connections, 1, "seed {seed}");
+    }
+}
+
+#[test]
 fn a_link_widens_although_no_send_waits_for_an_acknowledgement() {
     for seed in 0..10 {
         let job = job(seed, 2, (300, LARGE), on_ip);

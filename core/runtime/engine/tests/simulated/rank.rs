@@ -31,6 +31,8 @@ pub(crate) struct SimulatedRank {
     pub(crate) busy_until: Duration,
     /// Until then it does nothing at all.
     pub(crate) stopped_until: Duration,
+    /// The step after which it is busy for a set time, and that time.
+    pub(crate) busy_after: Option<(usize, Duration)>,
     /// Whether it exits straight after its last step, without dropping its communicator.
     pub(crate) exits_at_once: bool,
     pub(crate) failure: Option<CommError>,
@@ -70,6 +72,7 @@ impl SimulatedRank {
             steps: 0,
             busy_until: Duration::ZERO,
             stopped_until: Duration::ZERO,
+            busy_after: None,
             exits_at_once: false,
             failure: None,
             step_ended: Duration::ZERO,
@@ -132,6 +135,11 @@ impl SimulatedRank {
         if was_running && self.running.is_empty() {
             self.step_ended = now;
             self.busy_until = now + Duration::from_millis([0, 0, 0, 1, 30, 2500][rng.usize(..6)]);
+            if let Some((step, length)) = self.busy_after
+                && step == self.steps
+            {
+                self.busy_until = now + length;
+            }
             // This stands for the budget, which may ask for that at any time.
             if self.shares_links && rng.bool() {
                 engine.release_private_links();

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use super::{Attempt, PeerCtx, reconnect::NetConnectMsg};
 use crate::net::NetLink;
 
-/// How long a request lasts. A rank may not want its frames until it gets a send that is paused.
+/// A request must expire, because a rank may not read its peer's frames until a paused send has gone.
 const WITHDRAW_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Serialize, Deserialize)]

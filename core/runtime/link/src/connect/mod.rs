@@ -171,7 +171,10 @@ impl PeerConnect {
         let paths = &self.paths;
         let ctx = PeerCtx { comm, oob, peer: *peer, class: *class, paths, wrap: context.wrap };
         let connect_state = &mut self.connect_states[*class as usize];
+        let was_paused = link.is_paused();
         work(connect_state, &ctx, (link, &mut context.links.resources))?;
+        // A send that was paused can go now, and nothing else would wake its thread.
+        context.links.resources.progress_count += u64::from(was_paused && !link.is_paused());
         Ok(connect_state.is_connecting())
     }
 }

@@ -110,13 +110,15 @@ impl Trials {
                 AttemptResult::Failed { failed, .. } => tried & !failed,
             };
         self.running = None;
-        if working == 0 || ctx.comm.rank > ctx.peer {
-            self.failures = self.failures.saturating_add(1);
-            return None;
-        }
+        // A trial counts as failed until the link has returned, which the peer must agree to.
+        self.failures = self.failures.saturating_add(1);
+        (working != 0 && ctx.comm.rank < ctx.peer).then_some(working)
+    }
+
+    /// Records that the link is returning to paths that have passed a trial.
+    pub(super) fn note_return(&mut self, now: Instant) {
         self.failures = 0;
         self.recent_returns += 1;
         self.last_return = Some(now);
-        Some(working)
     }
 }

@@ -229,6 +229,10 @@ impl NetLink {
         self.sender.acknowledged == self.sender.frames
     }
 
+    pub(crate) fn is_paused(&self) -> bool {
+        self.sender.is_paused
+    }
+
     pub(crate) fn pause_sends(&mut self, is_paused: bool) {
         self.sender.is_paused = is_paused;
     }

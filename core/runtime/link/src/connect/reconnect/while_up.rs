@@ -35,6 +35,9 @@ impl ConnectState {
             self.changes.request(ctx, link, (self.attempt, better), now);
         }
         if let Some(better) = self.changes.advance(ctx, link, now) {
+            if better.lost != self.attempt.lost {
+                self.trials.note_return(now);
+            }
             self.disconnect(ctx, (link, resources), None, 0);
             self.attempt = better.next(0);
             self.begin(ctx, (link, resources))?;

@@ -9,7 +9,7 @@ use oxccl_engine::PeerCounter;
 use crate::{
     capture_packets,
     cluster::{Cluster, bytes_on, ipv4},
-    common::{config, is_rank},
+    common::{self, assert_passed, config, is_rank},
     data_links::{LEN, assert_sums, connections, here, init_on_two_rails, launch_on_two_rails},
 };
 
@@ -134,7 +134,13 @@ fn a_busy_link_gets_more_connections_or_as_many_as_the_settings_say() {
 #[test]
 fn a_rank_that_exits_while_its_link_widens_has_still_sent_everything() {
     if !is_rank() {
-        return on_two_hosts();
+        let cluster = Cluster::new(&["ash", "birch"], ipv4);
+        let mut ranks = common::ranks(2, |rank| cluster.enter(rank));
+        ranks.iter_mut().for_each(|rank| _ = rank.env("MASTER_ADDR", "192.0.2.1"));
+        let outputs = common::outputs(ranks);
+        // Rank 0 exits before its test can print a result.
+        assert!(outputs[0].status.success(), "{:?}", outputs[0]);
+        return assert_passed(&outputs[1]);
     }
     // The link asks to widen after 64 such calls, and the receiver is some calls behind by then.
     let world = config().init().unwrap();

@@ -76,8 +76,8 @@ pub trait Listener: Send {
 ///
 /// Each receive takes one whole message, which is no larger than its buffer. At most
 /// [`NET_QUEUE`](crate::NET_QUEUE) sends, and as many receives, are outstanding. They complete in
-/// order, by returning their buffers. After an error the runtime only drops the connection, though
-/// perhaps not at once.
+/// order, by returning their buffers. After an error the runtime starts no more sends or receives
+/// on the connection, and drops it, though perhaps not at once.
 ///
 /// # Safety
 /// Dropping the connection must end all use of its buffers and registrations, by any thread or

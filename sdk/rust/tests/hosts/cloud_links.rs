@@ -135,9 +135,7 @@ fn a_busy_link_gets_more_connections_or_as_many_as_the_settings_say() {
 fn a_rank_that_exits_while_its_link_widens_has_still_sent_everything() {
     if !is_rank() {
         let cluster = Cluster::new(&["ash", "birch"], ipv4);
-        let mut ranks = common::ranks(2, |rank| cluster.enter(rank));
-        ranks.iter_mut().for_each(|rank| _ = rank.env("MASTER_ADDR", "192.0.2.1"));
-        let outputs = common::outputs(ranks);
+        let outputs = common::outputs(cluster.ranks(&[0, 1], "192.0.2.1"));
         // Rank 0 exits before its test can print a result.
         assert!(outputs[0].status.success(), "{:?}", outputs[0]);
         return assert_passed(&outputs[1]);

@@ -98,9 +98,9 @@ fn ranks_of_a_host_that_cannot_share_warn_once_and_choose_as_if_without_shared_m
     // These have one name and one kernel, and so count as one host.
     let cluster = Cluster::new(&["twin", "twin"], ipv4);
     for (placement, warnings) in [([0, 0, 1, 1], 1), ([0; 4], 0)] {
-        let mut ranks = common::ranks(4, |rank| cluster.enter(placement[rank]));
+        let mut ranks = cluster.ranks(&placement, "192.0.2.1");
         for rank in &mut ranks {
-            rank.env("MASTER_ADDR", "192.0.2.1").env("WARNINGS", warnings.to_string());
+            rank.env("WARNINGS", warnings.to_string());
         }
         let outputs = common::outputs(ranks);
         outputs.iter().for_each(assert_passed);

@@ -31,7 +31,7 @@ pub(crate) struct SimulatedRank {
     pub(crate) busy_until: Duration,
     /// Until then it does nothing at all.
     pub(crate) stopped_until: Duration,
-    /// The step after which it is busy for a set time, and that time.
+    /// A step's number, and how long the rank is busy after that step.
     pub(crate) busy_after: Option<(usize, Duration)>,
     /// Whether it exits straight after its last step, without dropping its communicator.
     pub(crate) exits_at_once: bool,

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use super::{Attempt, PeerCtx, reconnect::NetConnectMsg};
 use crate::net::NetLink;
 
-/// A request must expire, because a rank may not read its peer's frames until a paused send has gone.
+/// A request must expire: the peer may be busy, or may read no more frames until a paused send arrives.
 const WITHDRAW_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Serialize, Deserialize)]

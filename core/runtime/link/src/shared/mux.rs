@@ -235,7 +235,8 @@ impl Mux {
             // The substream learns of a broken link when it next needs the link.
             _ = self.on_link(index, |mux| {
                 mux.peers[index].credits.push_back(control_match_info(CREDIT, id, total));
-                // If the peer has exited, the write fails the link and discards what is unread.
+                // Receive first: sending to a peer that has exited closes the connections, which
+                // discards any unread frames.
                 if mux.context.links.get(index).0.as_net().is_some() {
                     mux.receive(index, None)?;
                 }

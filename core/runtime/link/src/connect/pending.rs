@@ -49,7 +49,8 @@ impl Adapter<'_> {
         let takes_dma_buf = takes(&MemoryKind::DMA_BUF);
         let rail = RailConn::new(connection, MemoryRules { registration, device, takes_dma_buf });
         // The handshake finds the system limit behind any error here.
-        let proof = AlignedBuf::new(blake3::OUT_LEN, "for a proof").map_err(|_| "out of memory")?;
+        let proof = AlignedBuf::stable(blake3::OUT_LEN, "for a proof");
+        let proof = proof.map_err(|_| "out of memory")?;
         Ok(AuthExchange { rail, proof, is_posted: false })
     }
 

@@ -140,25 +140,23 @@ fn memory_that_cannot_be_registered_is_copied_over_the_same_connections() {
 
 /// A forked child may lack every page that holds registered memory.
 #[test]
-fn memory_that_stays_registered_has_whole_pages_of_its_own() {
+fn the_librarys_own_memory_is_registered_in_whole_pages() {
     let page = rustix::param::page_size();
     for algorithm in ["ring", "doubling", "halving"] {
         let (log, config) = NetLog::with_config(1, "");
+        let buffers = [(); 3].map(|()| Mutex::new(vec![0; LEN]));
         threads(&config.set("ALGO", algorithm), 3, |world| {
+            let mut buffer = buffers[world.rank()].lock().unwrap();
             for ranks in [&world, &world.duplicate().unwrap()] {
-                [10, 5001, LEN].into_iter().for_each(|len| sum(ranks, &mut vec![0; len]));
+                [10, 5001, LEN].into_iter().for_each(|len| sum(ranks, &mut buffer[..len]));
             }
-            world.barrier().unwrap();
-            if world.rank() == 0 {
-                let mut live = log.lines("register");
-                for ended in log.lines("deregister") {
-                    live.iter().position(|it| *it == ended).map(|it| live.swap_remove(it));
-                }
-                assert!(live.len() > 6, "{live:?}");
-                assert!(live.concat().iter().all(|it| it.is_multiple_of(page)), "{live:x?}");
-            }
-            world.barrier().unwrap();
         });
+        let buffers = buffers.each_ref().map(|buffer| addresses(&buffer.lock().unwrap()));
+        let mut own = log.lines("register");
+        own.retain(|line| !buffers.iter().any(|buffer| buffer.contains(&line[0])));
+        assert!(own.len() > 6, "{own:?}");
+        own.retain(|line| !line.iter().all(|it| it.is_multiple_of(page)));
+        assert!(own.is_empty(), "{own:x?}");
     }
 }
 

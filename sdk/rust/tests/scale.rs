@@ -4,7 +4,7 @@
 use std::{fs, time::Instant};
 
 use cluster::{Cluster, ipv4};
-use common::{assert_passed, is_rank};
+use common::{assert_all_passed, is_rank};
 use oxccl::{Max, Sum};
 use oxccl_harness::{cluster, common};
 
@@ -76,7 +76,7 @@ fn launch(size: usize, master: &str, enter: impl Fn(usize) -> Vec<String>) {
     let mut ranks = common::ranks(size, |rank| [&enter(rank)[..], &limited].concat());
     ranks.iter_mut().for_each(|rank| _ = rank.env("MASTER_ADDR", master));
     let outputs = common::outputs(ranks);
-    outputs.iter().for_each(assert_passed);
+    assert_all_passed(&outputs);
     let text = String::from_utf8_lossy(&outputs[0].stdout);
     println!("\n{}", text.lines().find(|line| line.contains("ranks started")).unwrap());
 }

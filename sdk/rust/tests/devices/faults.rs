@@ -45,7 +45,7 @@ fn an_abort_releases_every_waiting_stream() {
 fn a_peer_dies(route: usize) {
     if !common::is_rank() {
         let outputs = common::outputs(common::ranks(3, |_| Vec::new()));
-        return outputs[..2].iter().for_each(common::assert_passed);
+        return common::assert_all_passed(&outputs[..2]);
     }
     let world = each_route()[route].init().unwrap();
     let device_rank = DeviceRank::new(&world);

@@ -142,7 +142,7 @@ fn a_failed_call_says_why_and_holds_its_stream_until_abort_shrink_or_drop() {
         // Processes that share a device wait in the driver.
         holds_until_released(&config(), |_| device(&vendor(), 0));
     });
-    outputs.iter().for_each(common::assert_passed);
+    common::assert_all_passed(&outputs);
     let words = ["a call on the GPU of rank 0 failed", "count 7", "aborted the", "stream is held"];
     outputs.first().inspect(|output| assert_says(output, &words));
 }
@@ -223,7 +223,7 @@ mod mock_driver {
             never_asks(|_| device("cuda", 2), true);
             never_asks(|rank| device("rocm", rank), true);
         });
-        outputs.iter().for_each(common::assert_passed);
+        common::assert_all_passed(&outputs);
         let words = ["OXCCL_FAILURE_GRACE", "stopping its GPU", "count 7"];
         outputs.first().inspect(|output| assert_says(output, &words));
     }

@@ -28,7 +28,7 @@ pub(crate) fn with_variable(
         return rank();
     }
     let prefix = |rank| if applies(rank) { vec!["env".into(), variable.into()] } else { vec![] };
-    common::outputs(common::ranks(size, prefix)).iter().for_each(common::assert_passed);
+    common::assert_all_passed(&common::outputs(common::ranks(size, prefix)));
 }
 
 #[test]

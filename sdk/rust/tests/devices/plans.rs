@@ -58,7 +58,7 @@ fn assert_one_warning(size: usize, words: &[&str], rank: impl FnOnce()) {
         return rank();
     }
     let outputs = common::outputs(common::ranks(size, |_| Vec::new()));
-    outputs.iter().for_each(common::assert_passed);
+    common::assert_all_passed(&outputs);
     let said: String = outputs.iter().map(|o| String::from_utf8_lossy(&o.stderr)).collect();
     let warnings = Vec::from_iter(said.lines().filter(|line| line.starts_with("oxccl: warning")));
     let [warning] = warnings[..] else { panic!("not one warning: {said}") };

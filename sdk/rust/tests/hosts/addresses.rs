@@ -12,7 +12,7 @@ use oxccl::{Communicator, Config, JobId, Reach, Sum};
 use oxccl_context::{JobStatus, RankState};
 use oxccl_harness::{
     cluster::{Cluster, bytes_on, ipv4, run},
-    common::{self, assert_passed, is_rank},
+    common::{self, assert_all_passed, is_rank},
 };
 
 const NAMES: [&str; 3] = ["ash", "birch", "cedar"];
@@ -45,7 +45,7 @@ pub(crate) fn launch_with_id_file(cluster: &Cluster, size: usize, variables: &[(
     for rank in &mut ranks {
         rank.env("ID_FILE", directory.path().join("id")).envs(variables.iter().copied());
     }
-    common::outputs(ranks).iter().for_each(assert_passed);
+    assert_all_passed(&common::outputs(ranks));
 }
 
 pub(crate) fn variable(name: &str) -> usize {

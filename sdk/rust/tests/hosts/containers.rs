@@ -6,7 +6,7 @@ use oxccl::{SharedBuffer, Sum};
 use oxccl_context::JobStatus;
 use oxccl_harness::{
     cluster::{Cluster, bytes_on, ipv4},
-    common::{self, TestTransport, assert_passed, is_rank},
+    common::{self, TestTransport, assert_all_passed, assert_passed, is_rank},
     processes::{RankProcesses, pause, report_checkpoint},
 };
 
@@ -103,7 +103,7 @@ fn ranks_of_a_host_that_cannot_share_warn_once_and_choose_as_if_without_shared_m
             rank.env("WARNINGS", warnings.to_string());
         }
         let outputs = common::outputs(ranks);
-        outputs.iter().for_each(assert_passed);
+        assert_all_passed(&outputs);
         let text = String::from_iter(outputs.iter().map(|it| String::from_utf8_lossy(&it.stderr)));
         assert_eq!(text.matches("cannot share memory with rank").count(), warnings, "{text}");
     }

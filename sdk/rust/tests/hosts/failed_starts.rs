@@ -5,7 +5,7 @@ use std::{env, fs, thread, time::Duration};
 use oxccl::{Communicator, Config, ErrorKind, Reach};
 use oxccl_harness::{
     cluster::{Cluster, ipv4, run},
-    common::{self, assert_passed, is_rank},
+    common::{self, assert_all_passed, is_rank},
 };
 
 use crate::addresses::{
@@ -70,7 +70,7 @@ fn localhost_on_rank_0_is_named_by_every_rank() {
     {
         rank.env("MASTER_ADDR", address);
     }
-    common::outputs(ranks).iter().for_each(assert_passed);
+    assert_all_passed(&common::outputs(ranks));
 }
 
 #[test]
@@ -89,7 +89,7 @@ fn ranks_that_each_create_an_id_are_told_so() {
     let cluster = two_hosts();
     let mut ranks = common::ranks(4, |rank| cluster.enter(rank / 2));
     ranks.iter_mut().for_each(|rank| _ = rank.env("LIMIT", "120"));
-    common::outputs(ranks).iter().for_each(assert_passed);
+    assert_all_passed(&common::outputs(ranks));
     launch_with_id_file(&cluster, 2, &[("LIMIT", "2")]);
 }
 
@@ -170,7 +170,7 @@ fn a_late_rank_0_a_late_name_and_late_joiners_of_an_id_still_start() {
                 if case == "loopback" {
                     let mut ranks = common::ranks(2, |_| cluster.enter(0));
                     ranks.iter_mut().for_each(|rank| _ = rank.envs(variables));
-                    return common::outputs(ranks).iter().for_each(assert_passed);
+                    return assert_all_passed(&common::outputs(ranks));
                 }
                 thread::scope(|scope| {
                     scope.spawn(|| {

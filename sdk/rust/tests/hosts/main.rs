@@ -10,7 +10,7 @@ mod partitions;
 use std::{env, fs, process::Command};
 
 use cluster::{Cluster, bytes_on, ipv4};
-use common::{TestTransport, assert_passed, is_rank};
+use common::{TestTransport, assert_all_passed, is_rank};
 use oxccl::{Communicator, Config, Reach};
 use oxccl_harness::{cluster, common, exact, processes, suite};
 use suite::CaseSelection;
@@ -287,7 +287,7 @@ fn under_nccl_algo_tree_every_collective_runs_and_broadcast_uses_the_tree() {
             .env("OXCCL_TRACE_FILE", &path);
     }
     let outputs = common::outputs(ranks);
-    outputs.iter().for_each(assert_passed);
+    assert_all_passed(&outputs);
     let warnings: String =
         outputs.iter().map(|rank| String::from_utf8_lossy(&rank.stderr)).collect();
     for (collective, times) in

@@ -12,7 +12,7 @@ use std::{
 use oxccl::{ErrorKind, Sum};
 use serde_json::{Value, json};
 
-use crate::common::{assert_passed, config, is_rank, outputs, ranks, threads};
+use crate::common::{assert_all_passed, config, is_rank, outputs, ranks, threads};
 
 fn read(path: &Path) -> Option<Vec<Value>> {
     let trace: Value = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
@@ -61,7 +61,7 @@ fn processes_share_one_timeline_that_names_the_algorithm() {
     for command in &mut commands {
         command.env("NCCL_ALGO", "Tree").env("OXCCL_CHUNK_BYTES", "65536");
     }
-    outputs(commands).iter().for_each(assert_passed);
+    assert_all_passed(&outputs(commands));
 
     let events = read(&path).unwrap();
     let slices = slices(&events);
@@ -161,5 +161,5 @@ fn a_path_that_rank_0_cannot_write_stops_every_rank_from_starting() {
         return assert!(parts.iter().all(|part| error.to_string().contains(part)), "{error}");
     }
     let directory = tempfile::tempdir().unwrap();
-    outputs(traced(3, &directory.path().join("missing/trace.json"))).iter().for_each(assert_passed);
+    assert_all_passed(&outputs(traced(3, &directory.path().join("missing/trace.json"))));
 }

@@ -135,7 +135,7 @@ pub(crate) fn job<R: Send>(configs: &[Config], rank: impl Fn(Communicator) -> R 
 pub(crate) fn warnings_of(prefix: &[&str]) -> Vec<Vec<String>> {
     let outputs =
         common::outputs(common::ranks(2, |_| prefix.iter().map(|&word| word.into()).collect()));
-    outputs.iter().for_each(common::assert_passed);
+    common::assert_all_passed(&outputs);
     let lines = |bytes: &[u8]| String::from_utf8_lossy(bytes).lines().map(Into::into).collect();
     outputs.iter().map(|output| lines(&output.stderr)).collect()
 }

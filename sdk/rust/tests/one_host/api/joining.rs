@@ -5,7 +5,7 @@ use std::{env, io, sync::OnceLock, thread, time::Duration};
 use oxccl::{ErrorKind, JobId, Reach, Store};
 
 use crate::{
-    common::{assert_passed, config, is_rank, outputs, processes, ranks},
+    common::{assert_all_passed, config, is_rank, outputs, processes, ranks},
     support::{assert_fails, assert_usable},
 };
 
@@ -157,5 +157,5 @@ fn a_bad_environment_is_explained() {
         command.env(name, value).env("EXPECTED", expected);
         command
     };
-    outputs(cases.map(command).into()).iter().for_each(assert_passed);
+    assert_all_passed(&outputs(cases.map(command).into()));
 }

@@ -10,7 +10,8 @@ use oxccl_tune::tune;
 
 use crate::{
     common::{
-        TestTransport, assert_passed, config, directory_of, is_rank, outputs, ranks, threads,
+        TestTransport, assert_all_passed, assert_passed, config, directory_of, is_rank, outputs,
+        ranks, threads,
     },
     support::{TRANSPORTS, assert_fails, pattern, summed, tuning_file},
 };
@@ -75,7 +76,7 @@ fn an_algorithm_whose_plans_fail_costs_one_warning_and_the_next_is_used() {
         let mut ranks = ranks(3, |_| Vec::new());
         ranks.iter_mut().for_each(|rank| _ = rank.env("ALGORITHM", algorithm));
         let outputs = outputs(ranks);
-        outputs.iter().for_each(assert_passed);
+        assert_all_passed(&outputs);
         let said: String = outputs.iter().map(|o| String::from_utf8_lossy(&o.stderr)).collect();
         let warnings =
             Vec::from_iter(said.lines().filter(|line| line.starts_with("oxccl: warning")));

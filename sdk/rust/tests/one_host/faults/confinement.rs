@@ -10,7 +10,9 @@ use std::{
 use oxccl::{Communicator, ErrorKind, Reach, Sum};
 
 use crate::{
-    common::{TestTransport, assert_passed, config, is_rank, outputs, processes, ranks, threads},
+    common::{
+        TestTransport, assert_all_passed, config, is_rank, outputs, processes, ranks, threads,
+    },
     support::{LARGE, assert_fails, assert_usable, pattern, summed},
 };
 
@@ -58,7 +60,7 @@ fn a_rank_that_may_not_read_its_peer_gets_copies() {
     for denied in ["0 1", "1"] {
         let mut ranks = ranks(2, |_| Vec::new());
         ranks.iter_mut().for_each(|rank| _ = rank.env("DENIED", denied));
-        outputs(ranks).iter().for_each(assert_passed);
+        assert_all_passed(&outputs(ranks));
     }
 }
 
@@ -105,7 +107,7 @@ fn a_job_on_one_host_listens_on_loopback_only() {
     }
     let mut ranks = ranks(3, |_| Vec::new());
     ranks.iter_mut().for_each(|rank| _ = rank.env("LOCAL_WORLD_SIZE", "3"));
-    outputs(ranks).iter().for_each(assert_passed);
+    assert_all_passed(&outputs(ranks));
 }
 
 #[test]

@@ -6,7 +6,7 @@ use oxccl::{Communicator, Config, ErrorKind, Result, SharedBuffer, Sum};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::{
-    common::{TestTransport, assert_passed, is_rank, outputs, ranks},
+    common::{TestTransport, assert_all_passed, is_rank, outputs, ranks},
     support::{LARGE, assert_fails, assert_usable},
 };
 
@@ -27,7 +27,7 @@ fn in_processes(configs: &[Config], rank: impl FnOnce(&Communicator)) {
             // A backtrace needs memory too.
             rank.env("RUST_BACKTRACE", "0");
         }
-        outputs(ranks).iter().for_each(assert_passed);
+        assert_all_passed(&outputs(ranks));
     }
 }
 

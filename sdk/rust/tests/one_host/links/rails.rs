@@ -6,7 +6,7 @@ use oxccl::{Communicator, ErrorKind, Reach, Sum};
 
 use super::net_log::NetLog;
 use crate::{
-    common::{self, assert_passed, is_rank, threads},
+    common::{self, assert_all_passed, is_rank, threads},
     support::{assert_fails, assert_usable},
 };
 
@@ -69,7 +69,7 @@ fn warnings(faults: &[&str], job: impl Fn(&str)) -> Vec<Vec<String>> {
     let mut jobs = common::ranks(faults.len(), |_| Vec::new());
     jobs.iter_mut().zip(faults).for_each(|(job, fault)| _ = job.env("FAULT", fault));
     let outputs = common::outputs(jobs);
-    outputs.iter().for_each(assert_passed);
+    assert_all_passed(&outputs);
     let lines = |text: &str| {
         text.lines()
             .filter_map(|line| line.strip_prefix("oxccl: warning: "))

@@ -11,7 +11,7 @@ use std::{env, fs, process::Command};
 
 use cluster::{Cluster, bytes_on, ipv4};
 use common::{TestTransport, assert_all_passed, is_rank};
-use oxccl::{Communicator, Config, Reach};
+use oxccl::{Communicator, Config, Min, Reach};
 use oxccl_harness::{cluster, common, exact, processes, suite};
 use suite::CaseSelection;
 
@@ -163,8 +163,15 @@ fn tenths_sent(config: &Config, len: usize, times: usize) -> [usize; 3] {
     let pair = world.split(Some((world.rank() % half) as _), 0).unwrap().unwrap();
     let input: Vec<u8> = (0..len).map(|index| (index % 251) as u8).collect();
     let mut output = vec![0; 2 * len];
-    // The pair moves to private links first, since new links start their turns on the rails anew.
-    (0..2).for_each(|_| pair.all_gather_in_place(&mut vec![0_u8; 4 << 20]).unwrap());
+    // New connections start their turns on the rails anew. So the pair first moves to a private
+    // link, and goes on until both ends have widened it.
+    let has_widened = (0..200).any(|_| {
+        pair.all_gather_in_place(&mut vec![0_u8; 4 << 20]).unwrap();
+        let mut connections = [pair.links()[0].connections as u32];
+        pair.all_reduce_in_place(&mut connections, Min).unwrap();
+        connections == [8]
+    });
+    assert!(has_widened, "{:?}", pair.links());
     world.barrier().unwrap();
     let before = count();
     world.barrier().unwrap();

@@ -11,6 +11,8 @@ fn it_gives_the_bits_of_one_whose_factor_is_a_constant() {
         // The last is more than fits beside its copies of the factor.
         let cases = sized.map(|&data_type| (data_type, 1001)).chain([(DataType::F64, 600_001)]);
         let arena = device_rank.ranks.device().allocate::<u8>(15 << 20).unwrap();
+        // Allocating may wait for the whole device, so no rank's kernel may be waiting yet.
+        world.barrier().unwrap();
         let byte = |at: usize| ((at * at + world.rank()).wrapping_mul(0x9e37_79b9) >> 24) as u8;
         for (data_type, len) in cases {
             let size = data_type.size().unwrap();

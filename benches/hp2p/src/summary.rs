@@ -170,6 +170,12 @@ impl Table {
             let pairs = pairs.iter().flatten().map(|labels| labels.join(", "));
             table.add(name, &[*min, *max, *mean, *deviation], pairs);
         }
+        table
+    }
+
+    /// These are three separate ratios, and not the extremes and the mean of one figure.
+    fn of_efficiency(statistics: &Statistics) -> Self {
+        let mut table = Self::new(&["", "Min / min", "Max / max", "Mean / mean"], 3);
         table.add("Bisection efficiency, %", &statistics.efficiency, None);
         table
     }
@@ -181,7 +187,8 @@ impl Summary {
         let damage = |[a, b]: &[String; 2]| format!("Messages between {a} and {b} were damaged.");
         let damaged = first_few(verdict.wrong_pairs.iter().map(damage), verdict.wrong_pairs.len());
         let slow = first_few(verdict.outliers.iter().map(finding), verdict.outlier_count);
-        let tables = |statistics| [Table::of_kinds(report), Table::of_statistics(statistics)];
+        let tables =
+            |it| [Table::of_kinds(report), Table::of_statistics(it), Table::of_efficiency(it)];
         Self {
             plan: plan(&report.settings, &report.ranks),
             progress: progress(report),
@@ -224,6 +231,21 @@ mod tests {
     use super::*;
     use crate::accumulator::tests::simulate;
     use crate::pairing::Pairing;
+
+    #[test]
+    fn a_figure_under_mean_lies_between_those_under_min_and_max() {
+        let mut bandwidths = [1.0, 1.0, 100.0, 30.0, 1.0, 1.0, 1.0, 30.0].into_iter().cycle();
+        let hosts = ["a", "b", "c", "d"];
+        let report = simulate(&hosts, (Pairing::All, 4), |_| bandwidths.next().unwrap());
+        let [_, of_maximums, of_means] = report.statistics.as_ref().unwrap().efficiency;
+        assert!(of_means > of_maximums, "{of_means} {of_maximums}");
+        let tables = Summary::of(&report).tables;
+        let spreads = tables.iter().find(|table| table.rows[0][1..4] == ["Min", "Max", "Mean"]);
+        for row in &spreads.unwrap().rows[1..] {
+            let [min, max, mean] = [1, 2, 3].map(|at| row[at].replace(',', "").parse::<f64>());
+            assert!((min.unwrap()..=max.unwrap()).contains(&mean.unwrap()), "{row:?}");
+        }
+    }
 
     #[test]
     fn the_verdict_says_when_it_could_not_judge_the_network() {

@@ -111,7 +111,8 @@ impl<'a> Builder<'a> {
     /// number of pieces. All ranks must give the same number.
     ///
     /// In a pipelined plan, spans that overlap must start at the same element, unless they are
-    /// parts of a span that is no longer than a chunk.
+    /// parts of a span that is no longer than a chunk. A plan that writes one of two spans that
+    /// break this rule is refused.
     ///
     /// # Panics
     /// If the plan already has steps or scratch.
@@ -224,7 +225,7 @@ impl<'a> Builder<'a> {
         let used = if wide { &mut self.plan.wide_scratch } else { &mut self.plan.scratch };
         let start = *used;
         *used += len.min(self.plan.chunk);
-        Span::new(Place::SCRATCH, wide, start..start + len)
+        Span::scratch(wide, start, len, self.plan.chunk)
     }
 
     fn scaled(&mut self, input: Operand, count: usize) -> Operand {

@@ -9,11 +9,19 @@ use oxccl_abi::{Operand, Place};
 pub struct Span {
     pub(crate) operand: Operand,
     pub(crate) len: usize,
+    /// How many of the elements exist at once. Pipelined scratch has room for only one chunk.
+    room: usize,
 }
 
 impl Span {
     pub(crate) fn new(place: Place, wide: bool, range: Range<usize>) -> Self {
-        Self { operand: Operand { place, wide, at: range.start }, len: range.len() }
+        let operand = Operand { place, wide, at: range.start };
+        Self { operand, len: range.len(), room: range.len() }
+    }
+
+    /// Scratch of `len` elements, which each round of a plan uses one `chunk` of.
+    pub(crate) fn scratch(wide: bool, start: usize, len: usize, chunk: usize) -> Self {
+        Self { room: len.min(chunk), ..Self::new(Place::SCRATCH, wide, start..start + len) }
     }
 
     /// The number of elements.
@@ -34,11 +42,16 @@ impl Span {
     /// A subrange of the span. Scratch in a pipelined plan can be sliced only from its start.
     ///
     /// # Panics
-    /// If `range` is not inside the span.
+    /// If `range` is not inside the span, or breaks that rule.
     pub fn slice(self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len, "{range:?} of {}", self.len);
+        assert!(
+            range.start == 0 || range.is_empty() || range.end <= self.room,
+            "`pipeline` allows scratch that is longer than a chunk to be sliced only from its \
+             start, and not at {range:?}: take separate scratch for each part"
+        );
         let operand = Operand { at: self.operand.at + range.start, ..self.operand };
-        Self { operand, len: range.len() }
+        Self { operand, len: range.len(), room: range.len().min(self.room) }
     }
 
     /// Part `index` of `parts` nearly equal ones, of which none is longer than the first. Parts

@@ -32,6 +32,9 @@ pub(crate) struct Check {
     /// How many connections are open at once
     #[arg(long, value_name = "N", default_value_t = Options::default().connections)]
     connections: usize,
+    /// Prove an algorithm's plans for these numbers of ranks, in place of samples up to 1024
+    #[arg(long, value_name = "N,...", value_delimiter = ',')]
+    ranks: Vec<usize>,
     /// Try only these rules or groups, such as net.order,shm
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     rules: Vec<String>,
@@ -44,11 +47,12 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 
 impl Command {
     pub(crate) fn execute(self) -> u8 {
-        let Self::Check(Check { file, patience, largest, connections, rules }) = self;
+        let Self::Check(Check { file, patience, largest, connections, ranks, rules }) = self;
         let mut options = Options::default();
         options.patience = patience;
         options.largest = largest;
         options.connections = connections;
+        options.ranks = ranks;
         options.rules = rules;
         // Ignore write errors: the exit status still reports the result.
         let show = |verdict: &_| _ = writeln!(io::stdout(), "{verdict}");

@@ -117,7 +117,8 @@ impl TopologyFile {
             if name != "system" {
                 return Err(format!("the outermost element is {name:?}, and must be <system>"));
             }
-            element.get("version", "1", |text| (text == "1").then_some(()))?;
+            // RCCL writes version 2, which differs only in what is ignored here.
+            element.get("version", "1 or 2", |text| matches!(text, "1" | "2").then_some(()))?;
             return Ok(OpenElement { name, ..OpenElement::default() });
         };
         let mut scope = OpenElement { name, ..parent.clone() };

@@ -139,6 +139,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
         format!("\u{feff}<?xml version=\"1.0\"?>\n<!-- <pci> -->\n{TWO_SOCKETS}"),
         TWO_SOCKETS.replace('\n', "\r\n").replace('"', "'"),
         TWO_SOCKETS.replace("0000:1b", "00000000:1B").replace('=', " = "),
+        TWO_SOCKETS.replace(r#"<system version="1">"#, r#"<system version="2">"#),
     ] {
         assert_eq!(read(&saved), read(TWO_SOCKETS), "{saved}");
     }
@@ -154,7 +155,7 @@ fn a_bad_file_is_named_with_the_cause() {
         (b"{}".into(), "line 1: there is text"),
         (b"<graphs/>".into(), "must be <system>"),
         (b"<system/><system/>".into(), "follows </system>"),
-        (b"<system version='2'/>".into(), r#"is "2", and must be 1"#),
+        (b"<system version='3'/>".into(), r#"is "3", and must be 1 or 2"#),
         (b"<system>\n<cpu>\n".into(), r#"line 2: the file ends inside "cpu""#),
         (inside("<cpu>"), "</cpu>"),
         (inside("<cpu numaid=0/>"), "line 2: a bad attribute"),

@@ -9,6 +9,7 @@
 mod check;
 mod devices;
 mod merge;
+mod overlap;
 mod sample;
 mod serial;
 mod validate;

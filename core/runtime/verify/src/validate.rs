@@ -7,6 +7,8 @@ use oxccl_abi::{
 };
 use oxccl_plan::Layout;
 
+use crate::overlap;
+
 const MAX_LAG: usize = 1 << 16;
 
 /// Why a plan cannot be run.
@@ -35,6 +37,17 @@ pub enum InvalidPlan {
         bytes: usize,
         /// The size of a slot.
         slot: usize,
+    },
+    /// Two steps would reach the same elements in different rounds, which nothing orders.
+    #[error(
+        "steps {first} and {second} use spans that overlap but start at different elements, which \
+         `pipeline` allows only inside one chunk; cut the buffer into the same parts in every step"
+    )]
+    ShiftedOverlap {
+        /// The earlier step's position.
+        first: usize,
+        /// The later step's position.
+        second: usize,
     },
     /// A step breaks a rule.
     #[error("step {step} {rule}")]
@@ -76,7 +89,9 @@ pub(crate) fn validate_within(
     let validator = Validator { plan, call, rank, size, layout: Layout::new(call, rank, size) };
     plan.steps.iter().enumerate().try_for_each(|(index, step)| {
         validator.step(index, step).map_err(|rule| InvalidPlan::Step { step: index, rule })
-    })
+    })?;
+    let overlap = overlap::find_shifted(plan, &validator.layout);
+    overlap.map_or(Ok(()), |(first, second)| Err(InvalidPlan::ShiftedOverlap { first, second }))
 }
 
 struct Validator<'a> {

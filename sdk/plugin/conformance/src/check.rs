@@ -19,6 +19,8 @@ impl Options {
             format!("a largest message of {} bytes is not from 4 KiB to 4 GiB", self.largest)
         } else if !(2..=4096).contains(&self.connections) {
             format!("{} connections are not from 2 to 4096", self.connections)
+        } else if let Some(ranks) = self.ranks.iter().find(|ranks| !(1..=4096).contains(*ranks)) {
+            format!("{ranks} ranks are not from 1 to 4096")
         } else if let Some(name) = unknown {
             let known: Vec<_> = rules::all().map(|rule| rule.name).collect();
             format!("there is no rule {name:?}; the rules are {}", known.join(", "))

@@ -1,10 +1,10 @@
-//! The `Host` for a plugin that is checked from a test.
+//! The `Host`s that the check gives a plugin.
 
 use std::{
     collections::HashMap,
     env,
     io::{self, Write},
-    net::Ipv4Addr,
+    net::{IpAddr, Ipv4Addr},
 };
 
 use abi_stable::{
@@ -36,4 +36,26 @@ impl Host for TestHost {
 /// A host whose `settings` override the environment's.
 pub(crate) fn new(settings: HashMap<String, String>) -> HostArc {
     HostArc::from_ptr(RArc::new(TestHost(settings)), TD_Opaque)
+}
+
+#[derive(Clone)]
+struct Readdressed(HostArc, IpAddr);
+
+impl Host for Readdressed {
+    fn setting(&self, name: RStr<'_>) -> ROption<RString> {
+        self.0.setting(name)
+    }
+
+    fn address(&self) -> ROption<RString> {
+        ROption::RSome(self.1.to_string().into())
+    }
+
+    fn log(&self, level: LogLevel, text: RStr<'_>) {
+        self.0.log(level, text);
+    }
+}
+
+/// The same host, for a rank that the others reach at `address`.
+pub(crate) fn with_address(host: HostArc, address: IpAddr) -> HostArc {
+    HostArc::from_ptr(RArc::new(Readdressed(host, address)), TD_Opaque)
 }

@@ -74,9 +74,21 @@ fn end(message: WorkerMessage) -> ! {
     }
 }
 
+/// What [`fail`] adds to its message.
+static EXPLANATION: Mutex<&str> = Mutex::new("");
+
+/// Adds `text` to any failure from now on.
+pub(crate) fn explain_failures(text: &'static str) {
+    *lock(&EXPLANATION) = text;
+}
+
 /// Ends the test with a failure.
 pub(crate) fn fail(how: impl Display) -> ! {
-    end(WorkerMessage::Broken(how.to_string()))
+    let message = match *lock(&EXPLANATION) {
+        "" => how.to_string(),
+        explanation => format!("{how}, {explanation}"),
+    };
+    end(WorkerMessage::Broken(message))
 }
 
 /// Fails with a formatted message unless a condition holds.

@@ -4,8 +4,11 @@ mod common;
 
 use std::process;
 
+use oxccl_conformance::{Check, Options};
 use oxccl_example_algorithm::Star;
-use oxccl_sdk::{Algorithm, Builder, Call, Facts, Host, Plugin, ReduceOp, Result, Source};
+use oxccl_sdk::{
+    Algorithm, Builder, Call, DataType, Facts, Host, Plugin, ReduceOp, Result, Source,
+};
 
 use crate::common::{choose_fault, faults, has};
 
@@ -15,6 +18,11 @@ faults! {
     supports_nothing: "algorithm.cost", "faulty supported none";
     deadlocks: "algorithm.plans", "faulty: deadlock";
     forgets_an_input: "algorithm.plans", "rank 0's output";
+    shifts_a_span: "algorithm.plans", "steps 0 and 1 use spans that overlap but start at different";
+    cuts_long_scratch: "algorithm.plans", "to be sliced only from its start";
+    wrong_from_32_ranks: "algorithm.ranks", "lacks rank 31's input, in all_reduce of 64 ";
+    wrong_from_1001_ranks: "algorithm.ranks", "lacks rank 1000's input";
+    rounds_fp8_at_every_hop: "algorithm.rounding", "is rounded to f8e5m2 3 times";
     sums_backwards: "algorithm.order", "faulty: element 0";
     receives_first: "algorithm.device", "rank 0 waits at step 1 for a message from rank 1";
     overfills_a_fifo: "algorithm.device", "for a free slot to rank 1";
@@ -81,6 +89,17 @@ impl Algorithm for FaultyAlgorithm {
         } else if has("pipelines_on_rank_0_only") && plan.rank() > 0 && is_over_a_chunk {
             plan.send(input, 0);
             plan.receive(0, output);
+        } else if has("shifts_a_span") && is_over_a_chunk && !plan.call().in_place {
+            plan.pipeline(1);
+            plan.copy(input, output);
+            plan.send(output.part(1, 2), (plan.rank() + 1) % plan.size());
+        } else if has("cuts_long_scratch") && is_over_a_chunk {
+            plan.pipeline(1);
+            plan.scratch(input.len()).part(1, 2);
+        } else if has("rounds_fp8_at_every_hop") && plan.call().data_type == DataType::F8E5M2 {
+            chain(plan);
+        } else if let Some(ranks) = most_ranks().filter(|&ranks| plan.size() > ranks) {
+            star_of_the_first(plan, ranks);
         } else if plan.rank() == 0 && (has("forgets_an_input") || sums_backwards) {
             plan.pipeline(plan.size());
             let own = Some(input.into()).filter(|_| sums_backwards);
@@ -90,6 +109,45 @@ impl Algorithm for FaultyAlgorithm {
             Star.plan(plan);
         }
     }
+}
+
+/// How many ranks' inputs the algorithm can take, if that is its fault.
+fn most_ranks() -> Option<usize> {
+    let limits = [("wrong_from_32_ranks", 31), ("wrong_from_1001_ranks", 1000)];
+    limits.into_iter().find(|limit| has(limit.0)).map(|limit| limit.1)
+}
+
+/// Rank 0 reduces the inputs of only the first `ranks`.
+fn star_of_the_first(plan: &mut Builder<'_>, ranks: usize) {
+    let (input, output) = (plan.input(), plan.output());
+    plan.pipeline(ranks);
+    if plan.rank() == 0 {
+        plan.finish([input.into()].into_iter().chain((1..ranks).map(Source::peer)), output);
+        return (1..plan.size()).for_each(|peer| plan.send(output, peer));
+    }
+    if plan.rank() < ranks {
+        plan.send(input, 0);
+    }
+    plan.receive(0, output);
+}
+
+/// Each rank adds its input to its predecessor's sum, in the call's own type.
+fn chain(plan: &mut Builder<'_>) {
+    let (input, output) = (plan.input(), plan.output());
+    let (rank, last) = (plan.rank(), plan.size() - 1);
+    plan.pipeline(1);
+    if rank == 0 {
+        plan.send(input, 1);
+    } else {
+        plan.reduce([Source::peer(rank - 1), input.into()], output);
+    }
+    if rank == last {
+        return (0..last).for_each(|peer| plan.send(output, peer));
+    }
+    if rank > 0 {
+        plan.send(output, rank + 1);
+    }
+    plan.receive(last, output);
 }
 
 /// Each rank sends its input to all others in so many `parts`, and reduces those of all ranks. A
@@ -122,4 +180,14 @@ fn exchange(plan: &mut Builder<'_>, parts: usize, reduces_first: bool) {
 fn plans_that_deadlock_only_on_a_device_break_no_other_rule() {
     let report = common::check("receives_first", &[], 30);
     assert_eq!(report.broken(), ["algorithm.device"], "{report}");
+}
+
+#[test]
+fn the_ranks_that_are_asked_for_replace_the_samples() {
+    let mut options = Options::default();
+    options.ranks = vec![19, 45];
+    options.rules = vec!["algorithm.ranks".into()];
+    let report =
+        Check::linked(&ENTRY).set("FAULT", "wrong_from_32_ranks").options(options).report();
+    assert!(report.to_string().contains(", 45 ranks on hosts"), "{report}");
 }

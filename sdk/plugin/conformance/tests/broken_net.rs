@@ -1,5 +1,7 @@
 //! The example network, with faults.
 
+#[path = "broken_net/careless_tcp.rs"]
+mod careless_tcp;
 mod common;
 
 use std::{
@@ -25,12 +27,15 @@ faults! {
     panics: "net.connect", "plugin broken panicked: out of luck";
     crashes: "net.connect", "SIGABRT";
     exits: "net.connect", "the process ended (exit status: 0)";
+    binds_any_address: "net.address", "it binds 0.0.0.0:";
+    announces_any_address: "net.address", "must announce that address, and not 0.0.0.0";
     reorders: "net.order", "a message is larger than its buffer";
     corrupts: "net.order", "message 1, of 4096 bytes, arrived wrong from byte 4000";
     overruns: "net.order", "bytes outside the buffer of message 0";
     completes_early: "net.order", "arrived wrong";
     skips_empty: "net.empty", "no message completed";
     truncates: "net.huge", "arrived with 1048576 bytes, and not 2097152";
+    sequence_wraps: "net.long-run", "after 65536 messages";
     half_duplex: "net.duplex", "no message completed";
     few_connections: "net.many", "too many connections";
     bound_to_thread: "net.threads", "wrong thread";
@@ -50,6 +55,9 @@ oxccl_sdk::plugin!(Plugin::new("broken").net(start), export_if = any());
 
 fn start(host: &Host) -> Result<Box<dyn Net>> {
     choose_fault(host);
+    if has("binds_any_address") || has("announces_any_address") {
+        return Ok(Box::new(careless_tcp::Tcp(host.address().unwrap())));
+    }
     Ok(Box::new(Faulty(oxccl_example_net::start(host)?)))
 }
 
@@ -183,6 +191,10 @@ unsafe impl Connection for FaultyConnection {
             return Ok(None);
         }
         let Some((mut buffer, size)) = self.inner().poll_receive()? else { return Ok(None) };
+        // The sender's number has 16 bits, and the receiver drops what looks like a duplicate.
+        if has("sequence_wraps") && usize::from(self.received as u16) < self.received {
+            return self.inner().post_receive(buffer).map(|()| None);
+        }
         self.received += 1;
         refuse_if(has("wears_out") && self.received > 40, "worn out")?;
         if has("corrupts") && size > 4000 {

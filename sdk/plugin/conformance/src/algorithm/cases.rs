@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use oxccl_abi::{Call, Collective, Facts};
+use oxccl_abi::{Call, Collective, DataType, Facts, ReduceOp};
 use oxccl_verify::{DeviceLayout, SampleCall};
 
 /// A call, and the job that makes it.
@@ -38,7 +38,7 @@ impl fmt::Display for TestCase {
         let counts = Vec::from_iter(calls.iter().map(|call| call.count));
         let Call { collective, data_type, op, root, count, .. } = calls[0];
         match collective.is_uneven() {
-            true => write!(f, "{collective} of {counts:?} {data_type}")?,
+            true => write!(f, "{collective} of {} {data_type}", listed(&counts))?,
             false => write!(f, "{collective} of {count} {data_type}")?,
         }
         if collective.reduces() {
@@ -48,13 +48,22 @@ impl fmt::Display for TestCase {
             write!(f, " with root {root}")?;
         }
         let in_place = Vec::from_iter((0..calls.len()).filter(|&rank| calls[rank].in_place));
-        write!(f, ", ranks on hosts {hosts:?}, in place on {in_place:?}, ")?;
+        write!(f, ", {} ranks on hosts {}, ", hosts.len(), listed(hosts))?;
+        write!(f, "in place on {}, ", listed(&in_place))?;
         write!(f, "chunks of {chunk_bytes} bytes")?;
         let Some(devices) = &self.devices else { return Ok(()) };
         let ranks = Vec::from_iter((0..hosts.len()).filter(|&rank| devices.on_device()[rank]));
         let slots = devices.slots();
         let slot_bytes = devices.slot_bytes();
         write!(f, ", ranks {ranks:?} on devices, FIFOs of {slots} slots of {slot_bytes} bytes")
+    }
+}
+
+/// A list with an entry for each rank, or its start if there are many ranks.
+fn listed(items: &[impl fmt::Debug]) -> String {
+    match items.split_at_checked(20) {
+        Some((start, [_, ..])) => format!("{start:?} and so on"),
+        _ => format!("{items:?}"),
     }
 }
 
@@ -73,9 +82,18 @@ enum CountMeaning {
     Share,
 }
 
-/// Every kind of call for each of the `shapes`, which are (ranks, elements, chunk bytes). Each call
-/// is repeated for each placement, with a different root and different ranks in place.
+/// Every kind of call that can change a plan, for each of the `shapes`.
 fn cases(
+    shapes: Vec<(usize, usize, usize)>,
+    meaning: CountMeaning,
+) -> impl Iterator<Item = TestCase> {
+    cases_of(SampleCall::kinds, shapes, meaning)
+}
+
+/// The `kinds` of call for each of the `shapes`, which are (ranks, elements, chunk bytes). Each call
+/// is repeated for each placement, with a different root and different ranks in place.
+fn cases_of<K: Iterator<Item = Call<'static>>>(
+    kinds: impl Fn(usize) -> K,
     shapes: Vec<(usize, usize, usize)>,
     meaning: CountMeaning,
 ) -> impl Iterator<Item = TestCase> {
@@ -87,7 +105,7 @@ fn cases(
         Collective::EXSCAN,
     ];
     shapes.into_iter().enumerate().flat_map(move |(shape, (size, count, chunk_bytes))| {
-        SampleCall::kinds(count).flat_map(move |mut call| {
+        kinds(count).flat_map(move |mut call| {
             if meaning == CountMeaning::Share && UNCUT.contains(&call.collective) {
                 call.count *= size;
             }
@@ -115,6 +133,38 @@ pub(super) fn provable() -> impl Iterator<Item = TestCase> {
 
 fn small_calls() -> impl Iterator<Item = (usize, usize, usize)> {
     (1..=9).chain([12, 16, 17]).map(|size| (size, 3, 64 << 10))
+}
+
+/// Every reduction that rounds, of every narrow float. An algorithm may treat one type, or one size
+/// of call, differently from the others.
+pub(super) fn narrow_floats() -> impl Iterator<Item = TestCase> {
+    const ROUNDING: [ReduceOp; 4] =
+        [ReduceOp::SUM, ReduceOp::PRODUCT, ReduceOp::AVERAGE, ReduceOp::SCALED_SUM];
+    let kinds = |count| {
+        let reductions = Collective::ALL.iter().filter(|collective| collective.reduces());
+        let calls = reductions.flat_map(move |&collective| {
+            let narrow = DataType::ALL.iter().filter(|data_type| data_type.is_narrow_float());
+            narrow.map(move |&data_type| Call::new(collective, data_type, count))
+        });
+        let with_op = |mut call: Call<'static>, op| {
+            call.op = op;
+            call
+        };
+        let calls = calls.flat_map(move |call| ROUNDING.map(|op| with_op(call, op)));
+        calls.filter(|call| call.op != ReduceOp::AVERAGE || !call.collective.is_scan())
+    };
+    let shapes = vec![(4, 3, 64 << 10), (7, 3, 64 << 10), (4, 1 << 18, 1 << 20)];
+    cases_of(kinds, shapes, CountMeaning::Share)
+}
+
+/// The cases of one collective among `size` ranks, as one list for each placement. The cases of a
+/// list differ only in their type and operator.
+pub(super) fn among(size: usize, collective: Collective) -> Vec<Vec<TestCase>> {
+    let kinds = |count| SampleCall::kinds(count).filter(move |it| it.collective == collective);
+    let mut by_placement = vec![Vec::new(); PLACEMENTS.len()];
+    let all = cases_of(kinds, vec![(size, 2, 1 << 20)], CountMeaning::Share);
+    all.enumerate().for_each(|(index, case)| by_placement[index % PLACEMENTS.len()].push(case));
+    by_placement
 }
 
 /// Cases on devices. Each runs once with all ranks on devices, and once with some on the host.

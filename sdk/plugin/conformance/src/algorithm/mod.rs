@@ -1,6 +1,7 @@
 //! The rules for `Algorithm`s.
 
 mod cases;
+mod many_ranks;
 
 use std::{
     collections::{BTreeSet, HashSet},
@@ -21,6 +22,8 @@ pub(crate) const RULES: &[Rule] = &[
         .basic(),
     Rule::single("algorithm.cost", cost, "each supports some call, with a finite cost"),
     Rule::single("algorithm.plans", plans, "the plans of all ranks together perform the call"),
+    Rule::single("algorithm.ranks", many_ranks::prove, "the plans are also right for many ranks"),
+    Rule::single("algorithm.rounding", rounding, "every narrow float is rounded only once"),
     Rule::single("algorithm.order", order, "a plan that claims the reproducible order keeps it"),
     Rule::single("algorithm.device", device, "the plans also work in the order of a device"),
     Rule::single(
@@ -142,8 +145,16 @@ fn cost(context: &TestContext) {
 }
 
 fn plans(context: &TestContext) {
+    prove_each(context, cases::provable());
+}
+
+fn rounding(context: &TestContext) {
+    prove_each(context, cases::narrow_floats());
+}
+
+fn prove_each(context: &TestContext, cases: impl Iterator<Item = TestCase>) {
     let mut proved = 0;
-    let unused = for_each_supported(context, cases::provable(), |subject| {
+    let unused = for_each_supported(context, cases, |subject| {
         let result = check(subject.calls, &subject.plans(), Guarantee::RoundedOnce, None);
         result.unwrap_or_else(|error| subject.fail(error));
         proved += 1;

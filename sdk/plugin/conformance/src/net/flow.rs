@@ -76,6 +76,13 @@ impl MessageFlow {
 
     /// Posts as many buffers as possible, and polls for completions. Returns true if any completed.
     pub(super) fn step(&mut self, connection: &mut ConnectionBox) -> Result<bool, String> {
+        self.post_and_poll(connection).map_err(|why| match self.completed {
+            0 => why,
+            completed => format!("{why}, after {completed} messages"),
+        })
+    }
+
+    fn post_and_poll(&mut self, connection: &mut ConnectionBox) -> Result<bool, String> {
         if self.needs_registration && self.key.is_none() {
             let whole = self.buffer(0..self.memory.len());
             // SAFETY: the memory outlives the connection or is deregistered first, as the type's

@@ -20,7 +20,10 @@ pub(super) enum PendingEnd {
 
 impl<'a> TestNet<'a> {
     pub(super) fn start(context: &'a TestContext) -> Self {
-        let net = context.start(PluginBox::net);
+        Self::of(context, context.start(PluginBox::net))
+    }
+
+    pub(super) fn of(context: &'a TestContext, net: Watched<NetBox>) -> Self {
         Self { context, properties: call("properties", || net.properties()), net }
     }
 

@@ -1,5 +1,6 @@
 //! The rules for a `Net`.
 
+mod address;
 mod flow;
 mod link;
 mod speed;
@@ -22,9 +23,11 @@ use crate::{
 pub(crate) const RULES: &[Rule] = &[
     Rule::single("net.start", start, "it starts, with named adapters for host memory").basic(),
     Rule::paired("net.connect", connect, "every adapter connects and carries messages").basic(),
+    Rule::paired("net.address", address::check, "it binds and announces the rank's own address"),
     Rule::paired("net.order", order, "messages arrive whole and in order"),
     Rule::paired("net.empty", empty, "an empty message is a message"),
     Rule::paired("net.huge", huge, "a huge message arrives"),
+    Rule::paired("net.long-run", long_run, "a connection outlasts a 16-bit counter"),
     Rule::paired("net.duplex", duplex, "both sides can send at once"),
     Rule::paired("net.many", many, "many connections work, each on its own"),
     Rule::paired("net.threads", threads, "threads share the network and pass connections on"),
@@ -90,6 +93,12 @@ fn empty(context: &TestContext) {
 
 fn huge(context: &TestContext) {
     on_link(context, |link| link.each_way(&TrafficSpec::new(&[context.options.largest], 1, 1)));
+}
+
+fn long_run(context: &TestContext) {
+    // Keep the queue full well past 2^16 messages, so that a window of numbers spans the wrap.
+    let traffic = TrafficSpec::new(&[8, 24, 5], (1 << 16) + 4096, 1);
+    on_link(context, |link| link.each_way(&traffic));
 }
 
 fn duplex(context: &TestContext) {

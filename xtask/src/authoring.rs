@@ -16,7 +16,7 @@ const WHEN: RunPolicy = RunPolicy::Changed(&[
     "Cargo.toml",
     "Cargo.lock",
     "core/abi",
-    "core/loader",
+    "core/runtime/loader",
     "core/os",
     "core/plan",
     "core/runtime/reduce",
@@ -24,12 +24,12 @@ const WHEN: RunPolicy = RunPolicy::Changed(&[
     "core/runtime/verify",
     "sdk/plugin",
     "examples/plugins",
+    "sdk/cli/src/new_plugin.rs",
     "sdk/cli/src/plugin.rs",
     "sdk/cli/tests/authoring",
     "sdk/cli/tests/common",
     "sdk/cli/tests/compiler.rs",
     "xtask/src/authoring.rs",
-    "xtask/src/new_plugin.rs",
 ]);
 
 pub(crate) const SUITE: Suite = Suite {

@@ -18,7 +18,6 @@ mod launchers;
 mod lint;
 mod mpi;
 mod nccl;
-mod new_plugin;
 mod packages;
 mod pass_cache;
 mod peers;
@@ -52,8 +51,6 @@ use workspace::Workspace;
 enum XtaskCommand {
     /// Write every plugin that this machine can build to target/plugins
     BuildPlugins,
-    /// Write a new plugin, as a crate of its own
-    NewPlugin(new_plugin::NewPluginArgs),
     /// Install the command, the C libraries, their headers and the plugins in a movable tree
     Dist {
         #[arg(long, value_name = "DIR")]
@@ -126,7 +123,6 @@ fn run_command(task: XtaskCommand) -> Result<()> {
             toolkits::fetch_libclang_if_needed(&workspace);
             plugins::build(&workspace)
         }
-        XtaskCommand::NewPlugin(args) => args.write(&workspace),
         XtaskCommand::Dist { prefix } => {
             toolkits::fetch_libclang_if_needed(&workspace);
             dist::install(&workspace, &prefix)

@@ -3,6 +3,7 @@
 use std::{fs, path::Path, process::Command};
 
 use anyhow::{Result, ensure};
+use serde_json::Value;
 
 use crate::{
     dist,
@@ -21,11 +22,13 @@ const WHEN: RunPolicy = RunPolicy::Changed(&[
     "Cargo.lock",
     "*/build.rs",
     ".gitignore",
-    "core/loader",
+    "core/runtime/loader",
     "examples/c",
+    "examples/plugins",
     "examples/src/bin/all_reduce.rs",
     "sdk/c/include",
     "sdk/cli/src/main.rs",
+    "sdk/cli/src/new_plugin.rs",
     "sdk/python/pyproject.toml",
     "sdk/python/tests/arrays/test_package.py",
     "xtask/src",
@@ -33,13 +36,14 @@ const WHEN: RunPolicy = RunPolicy::Changed(&[
 
 pub(crate) const SUITE: Suite = Suite {
     name: "packages",
-    about: "`dist`, and cargo from a git URL; needs git and pkg-config",
+    about: "`dist`, and cargo from a git URL and from packages; needs git and pkg-config",
     requirements: &[GIT, Requirement::debian("pkg-config", |_| has_program("pkg-config"))],
     when: WHEN,
     run: |workspace| {
         let outside = tempfile::tempdir()?;
         moved_tree(workspace, outside.path())?;
-        from_git(workspace, outside.path())
+        from_git(workspace, outside.path())?;
+        from_packages(workspace, outside.path())
     },
 };
 
@@ -135,7 +139,54 @@ fn from_git(workspace: &Workspace, outside: &Path) -> Result<()> {
     )?;
     cargo(&["add", "--quiet", "--manifest-path", "user/Cargo.toml", "--git", &url, "oxccl"])?;
     cargo(&["install", "--quiet", "--debug", "--root", "cargo", "--path", "user"])?;
-    shell(outside, "cargo/bin/oxccl run --np 2 -- cargo/bin/user", "rank 1 of 2")
+    shell(outside, "cargo/bin/oxccl run --np 2 -- cargo/bin/user", "rank 1 of 2")?;
+
+    let new = format!("cargo/bin/oxccl plugin new tuner from-git --git '{url}'");
+    shell(outside, &new, "Wrote from-git")?;
+    cargo(&["build", "--quiet", "--manifest-path", "from-git/Cargo.toml"])
+}
+
+/// The name and the version of each crate that may be published.
+fn published_crates(workspace: &Workspace) -> Result<Vec<[String; 2]>> {
+    let output = workspace.cargo(&["metadata", "--format-version=1", "--no-deps"]).output()?;
+    let metadata: Value = serde_json::from_slice(&output.stdout)?;
+    let packages = metadata["packages"].as_array().into_iter().flatten();
+    let describe = |package: &Value| {
+        ["name", "version"].map(|field| package[field].as_str().unwrap_or_default().to_owned())
+    };
+    Ok(packages.filter(|package| package["publish"].is_null()).map(describe).collect())
+}
+
+/// Builds the command, and then a plugin that it writes, from what `cargo package` makes.
+fn from_packages(workspace: &Workspace, outside: &Path) -> Result<()> {
+    let crates = published_crates(workspace)?;
+    let mut package = workspace.cargo(&["package", "--quiet", "--no-verify", "--allow-dirty"]);
+    run(package.args(crates.iter().flat_map(|[name, _]| ["--package", name])))?;
+
+    // The unpacked packages take the place of the registry, for every build under `root`.
+    let root = outside.join("packaged");
+    fs::create_dir_all(root.join(".cargo"))?;
+    let mut patches = String::from("[patch.crates-io]\n");
+    for [name, version] in &crates {
+        let file = workspace.target.join(format!("package/{name}-{version}.crate"));
+        run(Command::new("tar").arg("-xzmf").arg(file).current_dir(&root))?;
+        patches += &format!("{name}.path = \"{name}-{version}\"\n");
+    }
+    fs::write(root.join(".cargo/config.toml"), patches)?;
+
+    let build = |directory: &str| {
+        let mut cargo = workspace.cargo(&["build", "--quiet"]);
+        run(unoptimised(workspace, &mut cargo).current_dir(root.join(directory)))
+    };
+    build(concat!("oxccl-cli-", env!("CARGO_PKG_VERSION")))?;
+    let built = workspace.target.join("packages/debug");
+    fs::copy(built.join("oxccl"), root.join("oxccl"))?;
+    shell(&root, "./oxccl plugin new algorithm packaged", "Wrote packaged")?;
+    build("packaged")?;
+    fs::create_dir(root.join("plugins"))?;
+    fs::copy(built.join("liboxccl_packaged.so"), root.join("plugins/liboxccl_packaged.so"))?;
+    let settings = "OXCCL_PLUGIN_PATH=plugins NCCL_ALGO=packaged";
+    shell(&root, &format!("{settings} ./{PERF}"), PERF_PASSED)
 }
 
 /// An all-reduce that needs no other package.

@@ -26,6 +26,8 @@ pub(crate) const PLUGINS: &[OwnPlugin] = &[
     OwnPlugin { package: "oxccl-cuda", requirements: &[toolkits::NVRTC] },
     OwnPlugin { package: "oxccl-rocm", requirements: &[toolkits::HIP] },
     OwnPlugin { package: "oxccl-nccl-net", requirements: &[] },
+    OwnPlugin { package: "oxccl-nccl-tuner", requirements: &[] },
+    OwnPlugin { package: "oxccl-nccl-profiler", requirements: &[] },
     OwnPlugin { package: "oxccl-dummy-net", requirements: &[] },
 ];
 

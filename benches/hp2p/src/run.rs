@@ -46,6 +46,11 @@ fn hide_names(settings: &RunSettings) {
 ///
 /// This takes over SIGUSR1, SIGALRM, SIGTERM and SIGINT for the rest of the process's life.
 pub fn run(world: &Communicator, options: &Hp2pOptions) -> Result<RunOutcome, Error> {
+    // The benchmark times sends and receives. Its collectives only coordinate the ranks.
+    oxccl_select::with_fallback_warnings(false, || run_rank(world, options))
+}
+
+fn run_rank(world: &Communicator, options: &Hp2pOptions) -> Result<RunOutcome, Error> {
     let mut settings = options.settings.clone();
     if settings.seed < 0 {
         settings.seed = fastrand::u32(..).into();

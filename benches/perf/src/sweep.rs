@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use oxccl::device::Device;
 use oxccl::{Average, Communicator, Max, Min, Sum};
+use oxccl_select::with_fallback_warnings;
 
 use crate::case::{PerfCase, Placement};
 use crate::element::{TestElement, with_type};
@@ -34,6 +35,15 @@ impl PerfOptions {
 
 /// Runs the benchmark as one rank of `world`. Rank 0 writes the table to `out`, row by row.
 pub fn run(world: &Communicator, options: &PerfOptions, out: &mut dyn Write) -> Result<(), Error> {
+    // Most of the calls below are not those that the user asked to time.
+    with_fallback_warnings(false, || run_sweep(world, options, out))
+}
+
+fn run_sweep(
+    world: &Communicator,
+    options: &PerfOptions,
+    out: &mut dyn Write,
+) -> Result<(), Error> {
     let (memory, device, mut report) = fail_if_any_rank_failed(world, prepare(world, options))?;
     let gpu = device.map(|device| PerfDevice::new(world.on_device(&device)?)).transpose()?;
     let gpu = gpu.as_ref();
@@ -186,7 +196,7 @@ fn time<T: TestElement>(
 ) -> Result<f64, Error> {
     // Make one extra warm-up call, because the first call connects links and builds a plan.
     for _ in 0..=options.warmup_iterations {
-        case.call()?;
+        with_fallback_warnings(true, || case.call())?;
     }
     let mut calls = || (0..iterations).try_for_each(|_| case.call());
     let capturing = gpu.filter(|_| options.graph_launches > 0);

@@ -12,7 +12,7 @@ use oxccl::{Communicator, Error, ErrorKind, Result};
 use oxccl_abi::{BUFFERED_BYTES, Call, Collective, DataType, Protocol};
 use oxccl_inspect::simulate;
 use oxccl_perf::median;
-use oxccl_select::{Choice, Chooser, PlanError, PlanTarget, TuningTable};
+use oxccl_select::{Choice, PlanError, Planner, TuningTable};
 
 use super::{
     Timing, TuningResult,
@@ -58,12 +58,9 @@ fn calls_in_a_turn(seconds: f64) -> usize {
 }
 
 /// Lists the automatic choice, followed by every other choice that could behave differently.
-fn choices(
-    chooser: &Chooser,
-    call: &Call<'_>,
-    target: &PlanTarget<'_>,
-) -> std::result::Result<Vec<Choice>, PlanError> {
-    let mut choices = vec![chooser.choose(call, target)?];
+fn choices(planner: &Planner, call: &Call<'_>) -> std::result::Result<Vec<Choice>, PlanError> {
+    let (chooser, target) = (&planner.chooser, &planner.target());
+    let mut choices = vec![planner.choose(call)?];
     let bytes = call.bytes(target.facts.size());
     let mut all = chooser.candidates(call, target)?;
     // A tuned choice is trusted like a user's choice, so exclude algorithms that failed their
@@ -137,8 +134,7 @@ pub(crate) fn tune_call(
     let planner = world.planner();
     let chooser = &planner.chooser;
     let target = planner.target();
-    let choices =
-        choices(chooser, &call, &target).map_err(|why| Error::new(ErrorKind::Plugin, why))?;
+    let choices = choices(&planner, &call).map_err(|why| Error::new(ErrorKind::Plugin, why))?;
 
     // Run the three stages. The automatic choice stays at index 0 until the last stage is over.
     let mut timer = CallTimer::new(world, call)?;

@@ -1,5 +1,6 @@
 //! The stable ABI between oxccl and its plugins. A plugin exports an [`Entry`] that leads to a
-//! [`Plugin`], which starts a [`Net`], [`Shm`], [`P2p`], [`Device`] or [`Algorithm`].
+//! [`Plugin`], which starts a [`Net`], [`Shm`], [`P2p`], [`Device`], [`Algorithm`], [`Tuner`]
+//! or [`Profiler`].
 //!
 //! Plugin authors use `oxccl-sdk`, which wraps these in plain Rust traits and states each contract.
 //! The ABI grows only by appending: a method with a default body, a field of [`Module`], or a value
@@ -11,6 +12,7 @@
 
 mod algorithm;
 mod call;
+mod communicator;
 mod device;
 mod device_op;
 mod facts;
@@ -19,10 +21,13 @@ mod memory;
 mod module;
 mod net;
 mod plan;
+mod profiler;
+mod tuner;
 mod values;
 
 pub use algorithm::*;
 pub use call::*;
+pub use communicator::*;
 pub use device::*;
 pub use device_op::*;
 pub use facts::*;
@@ -31,6 +36,8 @@ pub use memory::*;
 pub use module::*;
 pub use net::*;
 pub use plan::*;
+pub use profiler::*;
+pub use tuner::*;
 pub use values::*;
 
 /// What a plugin's method returns. The error is text for the user.

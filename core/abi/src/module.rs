@@ -8,7 +8,10 @@ use abi_stable::{
     std_types::{RArc, RBox, ROption, RStr, RString, RVec},
 };
 
-use crate::{AlgorithmBox, DeviceBox, LogLevel, NetBox, Outcome, P2pBox, PluginKind, ShmBox};
+use crate::{
+    AlgorithmBox, DeviceBox, LogLevel, NetBox, Outcome, P2pBox, PluginKind, ProfilerBox, ShmBox,
+    TunerBox,
+};
 
 /// The name under which a plugin's `.so` exports its [`Entry`].
 pub const ENTRY_SYMBOL: &str = "oxccl_plugin";
@@ -69,6 +72,16 @@ pub trait Plugin: Send + Sync {
     /// calls this when the plugin's network does not start, and an error stops the job.
     fn check_settings(&self, _host: HostArc) -> Outcome<()> {
         Outcome::ROk(())
+    }
+
+    /// Starts the plugin's tuner.
+    fn tuner(&self, _host: HostArc) -> Outcome<TunerBox> {
+        Outcome::RErr("the plugin has no such component".into())
+    }
+
+    /// Starts the plugin's profiler.
+    fn profiler(&self, _host: HostArc) -> Outcome<ProfilerBox> {
+        Outcome::RErr("the plugin has no such component".into())
     }
 }
 

@@ -71,6 +71,30 @@ pub struct NetWake {
     pub writable: bool,
 }
 
+/// The other end of a connection that is being made.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, StableAbi)]
+pub struct NetPeer {
+    /// The peer's rank in the job.
+    pub rank: usize,
+    /// The same at both ends of the connections that two ranks make, and later drop, together. It
+    /// differs from that of any other connection of the job.
+    pub group: u64,
+    traffic_class: ROption<u8>,
+}
+
+impl NetPeer {
+    /// Describes a peer.
+    pub fn new(rank: usize, group: u64, traffic_class: Option<u8>) -> Self {
+        Self { rank, group, traffic_class: traffic_class.into() }
+    }
+
+    /// The class that the user gave the job's traffic, if any. The network defines its meaning.
+    pub fn traffic_class(&self) -> Option<u8> {
+        self.traffic_class.into()
+    }
+}
+
 /// A network.
 #[sabi_trait]
 pub trait Net: Send + Sync {
@@ -98,6 +122,27 @@ pub trait Net: Send + Sync {
     /// Whether connections are flows on an ordinary IP network, which others may read and which may
     /// cap each flow. Between hosts the runtime then encrypts, and may use several connections.
     fn is_ip(&self) -> bool {
+        false
+    }
+
+    /// Starts listening on an adapter, for a known peer.
+    fn listen_for(&self, device: usize, _peer: &NetPeer) -> Outcome<ListenerBox> {
+        self.listen(device)
+    }
+
+    /// Starts connecting to a known peer's listener.
+    fn connect_to(
+        &self,
+        device: usize,
+        address: RSlice<'_, u8>,
+        _peer: &NetPeer,
+    ) -> Outcome<ConnectionBox> {
+        self.connect(device, address)
+    }
+
+    /// Whether the runtime is to wait without limit for a connection or a message, and give a path
+    /// up only after an error.
+    fn needs_patience(&self) -> bool {
         false
     }
 }
@@ -167,6 +212,12 @@ pub trait Connection: Send {
     /// Arms one wake-up for the sends, or else for the receives, and returns its descriptor.
     #[sabi(last_prefix_field)]
     fn wake(&mut self, sends: bool) -> Outcome<ROption<NetWake>>;
+
+    /// Does the timed work that is due, and returns the nanoseconds within which to call this
+    /// again. A connection that returns none is never asked again.
+    fn run_timers(&mut self) -> Outcome<ROption<u64>> {
+        Outcome::ROk(ROption::RNone)
+    }
 }
 
 /// A [`Connection`] from any plugin.

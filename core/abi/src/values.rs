@@ -268,6 +268,26 @@ open_enum! {
         DEVICE = 3, "device";
         /// Collective algorithms.
         ALGORITHM = 4, "algorithm";
+        /// Edits of the costs by which algorithms are chosen.
+        TUNER = 5, "tuner";
+        /// A receiver of events.
+        PROFILER = 6, "profiler";
+    }
+}
+
+open_enum! {
+    /// What a step does, as a profiler sees it.
+    StepKind {
+        /// Sends to a peer.
+        SEND = 0, "send";
+        /// Receives from a peer.
+        RECEIVE = 1, "receive";
+        /// Copies within the rank.
+        COPY = 2, "copy";
+        /// Multiplies by this rank's factor.
+        SCALE = 3, "scale";
+        /// Combines inputs, some of which may be peers' messages.
+        REDUCE = 4, "reduce";
     }
 }
 

@@ -3,12 +3,14 @@
 
 mod descriptors;
 mod fork;
+mod library;
 mod limits;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use descriptors::*;
 pub use fork::{PerProcess, Process};
+pub use library::open_library;
 pub use limits::*;
 
 /// Takes a lock even if it is poisoned. oxccl turns a panic into an error and continues, so its

@@ -1,221 +1,254 @@
-//! A plugin's connection, used under the same rules as NCCL follows.
+//! A plugin's connection. The service thread registers memory on it and closes it, and the progress
+//! thread moves its data.
 
 use std::{
-    collections::VecDeque,
     ffi::c_int,
+    mem,
     ptr::{self, null_mut},
-    sync::Arc,
+    sync::{Arc, Mutex},
 };
 
-use oxccl_nccl_abi::{DEVICE_MEMORY, HOST_MEMORY, Opaque, request_limit};
-use oxccl_sdk::{DmaBuf, Error, MemoryKind, NetBuffer, Result};
+use oxccl_nccl_abi::{DEVICE_MEMORY, HOST_MEMORY, Opaque};
+use oxccl_sdk::{DmaBuf, Error, MemoryKind, Result, lock};
+use rustix::mm::{self, MapFlags, ProtFlags};
 
-use crate::{
-    instance::PluginInstance,
-    log::{call, log_close_error},
-};
+use crate::{NET, instance::PluginInstance};
 
-/// A completed transfer, with its size if the plugin reported one.
-pub(crate) struct Completed(pub(crate) Option<usize>);
+/// Registered memory. `region` is what the plugin returned, which may be the same for several.
+#[derive(Clone, Copy)]
+pub(crate) struct Registered {
+    pub(crate) address: usize,
+    pub(crate) size: usize,
+    pub(crate) region: usize,
+}
 
+impl Registered {
+    pub(crate) fn part(self, offset: usize, size: usize) -> Self {
+        assert!(offset + size <= self.size, "a part lies inside its memory");
+        Self { address: self.address + offset, size, ..self }
+    }
+
+    pub(crate) fn start(self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.address)
+    }
+
+    fn region(self) -> Opaque {
+        ptr::with_exposed_provenance_mut(self.region)
+    }
+}
+
+/// A transfer or a flush that the plugin has accepted.
+#[derive(Clone, Copy)]
+pub(crate) struct Request(Opaque);
+
+// SAFETY: the value means something only to the plugin.
+unsafe impl Send for Request {}
+
+/// What must be undone when the connection closes.
+#[derive(Default)]
+struct Resources {
+    regions: Vec<usize>,
+    mappings: Vec<Registered>,
+}
+
+/// Nothing is freed unless it is [closed](Self::close), since the plugin may still use it.
 pub(crate) struct NetComm {
     plugin: Arc<PluginInstance>,
     raw: Opaque,
     pub(crate) sends: bool,
-    /// The live registrations. A plugin may return the same value for several.
-    regions: Vec<Opaque>,
-    /// Transfers that the plugin has not accepted yet, and the requests of those that it has.
-    waiting: VecDeque<NetBuffer>,
-    requests: VecDeque<Opaque>,
-    /// The flush in progress, and its address.
-    flush: Option<(Opaque, *mut u8)>,
+    /// `None` once it is closed.
+    resources: Mutex<Option<Resources>>,
 }
 
 // SAFETY: NCCL also creates a connection on one thread and uses it on another.
 unsafe impl Send for NetComm {}
-
-fn region(key: u64) -> Opaque {
-    ptr::with_exposed_provenance_mut(key as usize)
-}
+// SAFETY: NCCL also registers memory on one thread while another moves data.
+unsafe impl Sync for NetComm {}
 
 /// Converts a size for a function that takes an `int`.
 fn narrow(size: usize) -> Result<c_int> {
     size.try_into().map_err(|_| Error::new(format!("its interface cannot express {size} bytes")))
 }
 
+/// The service thread's calls.
 impl NetComm {
-    /// Takes ownership of the result of `connect` or `accept`, unless it is null.
+    /// Takes the result of `connect` or `accept`, unless it is null.
     pub(crate) fn new(plugin: &Arc<PluginInstance>, raw: Opaque, sends: bool) -> Option<Self> {
-        let (regions, waiting, requests, flush) = Default::default();
-        let own = || Self { plugin: plugin.clone(), raw, sends, regions, waiting, requests, flush };
-        (!raw.is_null()).then(own)
+        let resources = Mutex::new(Some(Resources::default()));
+        (!raw.is_null()).then(|| Self { plugin: plugin.clone(), raw, sends, resources })
     }
 
     /// # Safety
-    /// The memory must stay valid until it is deregistered, or this is dropped.
+    /// The memory must stay valid until it is deregistered, or the connection is closed.
     pub(crate) unsafe fn register(
-        &mut self,
-        memory: NetBuffer,
+        &self,
+        (address, size, kind): (usize, usize, MemoryKind),
         source: Option<DmaBuf>,
-    ) -> Result<u64> {
+    ) -> Result<Registered> {
+        let mut resources = lock(&self.resources);
+        let resources = resources.as_mut().ok_or_else(|| Error::new("it has been closed"))?;
         let table = &self.plugin.table;
-        let NetBuffer { address, size, .. } = memory;
-        let kind = if memory.kind == MemoryKind::HOST { HOST_MEMORY } else { DEVICE_MEMORY };
+        let start = ptr::with_exposed_provenance_mut(address);
+        let kind = if kind == MemoryKind::HOST { HOST_MEMORY } else { DEVICE_MEMORY };
         let raw = self.raw;
         let mut created = null_mut();
         // SAFETY: the caller keeps the memory valid, and each union field matches the table's
         // version.
         unsafe {
             match (source, self.plugin.version) {
-                (Some(DmaBuf { descriptor, offset }), _) => call("regMrDmaBuf", || {
+                (Some(DmaBuf { descriptor, offset }), _) => NET.call("regMrDmaBuf", || {
                     let register = table.register_dma_buf?;
-                    Some(register(raw, address, size, kind, offset, descriptor, &mut created))
+                    Some(register(raw, start, size, kind, offset, descriptor, &mut created))
                 }),
                 (None, ..8) => narrow(size).and_then(|size| {
-                    call("regMr", || {
-                        Some(table.register.v6?(raw, address, size, kind, &mut created))
+                    NET.call("regMr", || {
+                        Some(table.register.v6?(raw, start, size, kind, &mut created))
                     })
                 }),
-                (None, 8..) => call("regMr", || {
-                    Some(table.register.v8?(raw, address, size, kind, &mut created))
+                (None, 8..) => NET.call("regMr", || {
+                    Some(table.register.v8?(raw, start, size, kind, &mut created))
                 }),
             }
         }?;
-        self.regions.push(created);
-        Ok(created.expose_provenance() as u64)
+        let region = created.expose_provenance();
+        resources.regions.push(region);
+        Ok(Registered { address, size, region })
     }
 
-    pub(crate) fn deregister(&mut self, key: u64) -> Result<()> {
-        let position = self.regions.iter().rposition(|&known| known == region(key));
-        let position = position.ok_or_else(|| Error::new("there is no such registration"))?;
-        let region = self.regions.swap_remove(position);
-        // SAFETY: the registration is in `regions`, so it is live and belongs to this connection.
-        call("deregMr", || Some(unsafe { self.plugin.table.deregister?(self.raw, region) }))
+    /// Maps and registers host memory that lasts until the connection is closed. It has pages of
+    /// its own, because a forked child may lack a registered page.
+    pub(crate) fn allocate(&self, size: usize) -> Result<Registered> {
+        let size = size.next_multiple_of(rustix::param::page_size());
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel chooses where the new pages go.
+        let pages = unsafe { mm::mmap_anonymous(null_mut(), size, access, MapFlags::PRIVATE) };
+        let pages = pages.map_err(|e| Error::new(format!("cannot map {size} bytes: {e}")))?;
+        // SAFETY: `close` unmaps the pages only after it has deregistered them.
+        let registered =
+            unsafe { self.register((pages.expose_provenance(), size, MemoryKind::HOST), None) };
+        match (&registered, lock(&self.resources).as_mut()) {
+            (Ok(memory), Some(resources)) => resources.mappings.push(*memory),
+            // SAFETY: the pages were mapped above, and are not registered.
+            _ => drop(unsafe { mm::munmap(pages, size) }),
+        }
+        registered
     }
 
-    /// Queues a transfer.
+    /// Ends a registration, unless closing has ended it.
+    pub(crate) fn deregister(&self, region: usize) -> Result<()> {
+        let mut resources = lock(&self.resources);
+        let Some(Resources { regions, .. }) = resources.as_mut() else { return Ok(()) };
+        let position = regions.iter().rposition(|&known| known == region);
+        regions.swap_remove(position.ok_or_else(|| Error::new("there is no such registration"))?);
+        // SAFETY: the registration was in `regions`.
+        unsafe { self.end_registration(region) }
+    }
+
+    /// # Safety
+    /// The registration must be live, and belong to this connection.
+    unsafe fn end_registration(&self, region: usize) -> Result<()> {
+        let region = ptr::with_exposed_provenance_mut(region);
+        // SAFETY: the caller guarantees the registration.
+        NET.call("deregMr", || Some(unsafe { self.plugin.table.deregister?(self.raw, region) }))
+    }
+
+    /// Deregisters all memory and closes the connection, in NCCL's order.
     ///
     /// # Safety
-    /// The buffer must be registered, and be left to the plugin until the transfer has completed
-    /// or this is dropped.
-    pub(crate) unsafe fn post(&mut self, buffer: NetBuffer) -> Result<()> {
-        self.waiting.push_back(buffer);
-        self.submit_waiting()
-    }
-
-    /// Submits as many waiting transfers as the plugin accepts.
-    fn submit_waiting(&mut self) -> Result<()> {
-        // Reserve one request for a flush.
-        while self.requests.len() + 1 < request_limit(self.plugin.version)
-            && let Some(&buffer) = self.waiting.front()
-        {
-            let request = if self.sends { self.send(buffer) } else { self.receive(buffer) }?;
-            if request.is_null() {
-                break;
-            }
-            self.waiting.pop_front();
-            self.requests.push_back(request);
-        }
-        Ok(())
-    }
-
-    fn send(&self, NetBuffer { address, size, key, .. }: NetBuffer) -> Result<Opaque> {
-        let send = &self.plugin.table.send;
-        let short = narrow(size)?;
-        let mut request = null_mut();
-        // SAFETY: the caller of `post` guaranteed the buffer, and each union field matches the
-        // table's version.
-        call("isend", || unsafe {
-            Some(match self.plugin.version {
-                ..9 => send.v6?(self.raw, address, short, 0, region(key), &mut request),
-                9 => send.v9?(self.raw, address, size, 0, region(key), &mut request),
-                10.. => {
-                    send.v10?(self.raw, address, size, 0, region(key), null_mut(), &mut request)
-                }
-            })
-        })?;
-        Ok(request)
-    }
-
-    fn receive(&self, buffer: NetBuffer) -> Result<Opaque> {
-        let receive = &self.plugin.table.receive;
-        let raw = self.raw;
-        let mut request = null_mut();
-        let at = &mut { buffer.address };
-        let size = &mut { buffer.size };
-        let short = &mut narrow(buffer.size)?;
-        let tag = &mut 0;
-        let region = &mut region(buffer.key);
-        let event = &mut null_mut();
-        // SAFETY: the caller of `post` guaranteed the buffer, and each union field matches the
-        // table's version.
-        call("irecv", || unsafe {
-            Some(match self.plugin.version {
-                ..9 => receive.v6?(raw, 1, at, short, tag, region, &mut request),
-                9 => receive.v9?(raw, 1, at, size, tag, region, &mut request),
-                10.. => receive.v10?(raw, 1, at, size, tag, region, event, &mut request),
-            })
-        })?;
-        Ok(request)
-    }
-
-    /// # Safety
-    /// The request must be this connection's, and must not have been found done.
-    unsafe fn test(&self, request: Opaque) -> Result<Option<Completed>> {
-        let mut done = 0;
-        let mut size = -1;
-        // SAFETY: the caller guarantees that the request is this connection's and is not done.
-        call("test", || Some(unsafe { self.plugin.table.test?(request, &mut done, &mut size) }))?;
-        Ok((done != 0).then(|| Completed(size.try_into().ok())))
-    }
-
-    /// Progresses the transfers, and returns the oldest if it has completed.
-    pub(crate) fn poll(&mut self) -> Result<Option<Completed>> {
-        self.submit_waiting()?;
-        let Some(&oldest) = self.requests.front() else { return Ok(None) };
-        // SAFETY: a request leaves the queue when it is done.
-        let done = unsafe { self.test(oldest) }?;
-        if done.is_some() {
-            self.requests.pop_front();
-        }
-        Ok(done)
-    }
-
-    /// Whether what was received into registered `memory` is visible to its device yet.
-    pub(crate) fn flush(&mut self, memory: NetBuffer) -> Result<bool> {
-        if memory.kind == MemoryKind::HOST || memory.size == 0 {
-            return Ok(true);
-        }
-        let Some((request, address)) = self.flush else {
-            let at = &mut { memory.address };
-            let size = &mut narrow(memory.size)?;
-            let region = &mut region(memory.key);
-            let mut request = null_mut();
-            // SAFETY: the memory is registered.
-            call("iflush", || unsafe {
-                Some(self.plugin.table.flush?(self.raw, 1, at, size, region, &mut request))
-            })?;
-            self.flush = (!request.is_null()).then_some((request, memory.address));
-            return Ok(request.is_null());
+    /// The progress thread must be done with the connection. If a request is in flight, that thread
+    /// must have stopped, since a plugin may complete it while polling any other connection.
+    pub(crate) unsafe fn close(&self) {
+        let Some(Resources { regions, mappings }) = mem::take(&mut *lock(&self.resources)) else {
+            return;
         };
-        // SAFETY: `self.flush` is cleared as soon as the request is done.
-        let is_done = unsafe { self.test(request) }?.is_some();
-        self.flush.take_if(|_| is_done);
-        Ok(is_done && address == memory.address)
-    }
-}
-
-impl Drop for NetComm {
-    /// The interface cannot cancel a request, so deregister and close, as NCCL does when it aborts.
-    fn drop(&mut self) {
-        while let Some(&region) = self.regions.last() {
-            log_close_error(self.deregister(region.addr() as u64));
+        for region in regions.into_iter().rev() {
+            // SAFETY: the registration was in `regions`.
+            NET.log_close_error(unsafe { self.end_registration(region) });
         }
         let (name, close) = match self.sends {
             true => ("closeSend", self.plugin.table.close_send),
             false => ("closeRecv", self.plugin.table.close_receive),
         };
-        // SAFETY: the connection is open, and is not used again.
-        log_close_error(call(name, || Some(unsafe { close?(self.raw) })));
+        // SAFETY: the connection was open, and is not used again.
+        NET.log_close_error(NET.call(name, || Some(unsafe { close?(self.raw) })));
+        for pages in mappings {
+            // SAFETY: `allocate` mapped the pages, and the plugin has finished with them.
+            let _ = unsafe { mm::munmap(pages.start().cast(), pages.size) };
+        }
+    }
+}
+
+/// The progress thread's calls. The connection must be open.
+impl NetComm {
+    /// Starts a send or a receive. Returns `None` if the plugin has no room for it yet.
+    ///
+    /// # Safety
+    /// The memory must be left to the plugin until the request is done, or the connection closed.
+    pub(crate) unsafe fn start(&self, memory: Registered) -> Result<Option<Request>> {
+        let PluginInstance { table, version, .. } = &*self.plugin;
+        let (raw, send, receive) = (self.raw, &table.send, &table.receive);
+        let (mut at, mut size, mut region) = (memory.start(), memory.size, memory.region());
+        let (mut short, mut tag, mut event) = (narrow(size)?, 0, null_mut());
+        let mut request = null_mut();
+        let out = &raw mut request;
+        // SAFETY: the caller guarantees the memory, and each union field matches the table's version.
+        unsafe {
+            match self.sends {
+                true => NET.call("isend", || {
+                    Some(match version {
+                        ..9 => send.v6?(raw, at, short, tag, region, out),
+                        9 => send.v9?(raw, at, size, tag, region, out),
+                        10.. => send.v10?(raw, at, size, tag, region, event, out),
+                    })
+                }),
+                false => NET.call("irecv", || {
+                    let (at, tag, region) = (&mut at, &mut tag, &mut region);
+                    Some(match version {
+                        ..9 => receive.v6?(raw, 1, at, &mut short, tag, region, out),
+                        9 => receive.v9?(raw, 1, at, &mut size, tag, region, out),
+                        10.. => receive.v10?(raw, 1, at, &mut size, tag, region, &mut event, out),
+                    })
+                }),
+            }
+        }?;
+        Ok((!request.is_null()).then_some(Request(request)))
+    }
+
+    /// Starts making received data visible to a device. Returns `None` if that needs no request.
+    ///
+    /// # Safety
+    /// As for [`Self::start`].
+    pub(crate) unsafe fn flush(&self, memory: Registered) -> Result<Option<Request>> {
+        let (mut at, mut size, mut region) =
+            (memory.start(), narrow(memory.size)?, memory.region());
+        let mut request = null_mut();
+        // SAFETY: the caller guarantees the memory.
+        NET.call("iflush", || unsafe {
+            Some(self.plugin.table.flush?(
+                self.raw,
+                1,
+                &mut at,
+                &mut size,
+                &mut region,
+                &mut request,
+            ))
+        })?;
+        Ok((!request.is_null()).then_some(Request(request)))
+    }
+
+    /// Whether a request is done. NCCL does not rely on the sizes that `test` reports, so some
+    /// plugins report none, or wrong ones.
+    ///
+    /// # Safety
+    /// The request must be this connection's, and must not have been found done.
+    pub(crate) unsafe fn test(&self, Request(request): Request) -> Result<bool> {
+        /// NCCL passes room for this many sizes.
+        const SIZES: usize = 32;
+        let (mut done, mut sizes) = (0, [0; SIZES]);
+        // SAFETY: the caller guarantees the request.
+        NET.call("test", || {
+            Some(unsafe { self.plugin.table.test?(request, &mut done, sizes.as_mut_ptr()) })
+        })?;
+        Ok(done != 0)
     }
 }

@@ -1,6 +1,7 @@
 //! An initialised plugin, and those of its functions that are not tied to a connection.
 
 use std::{
+    cell::UnsafeCell,
     collections::BTreeMap,
     ffi::{CStr, c_char, c_int},
     ptr::null_mut,
@@ -11,12 +12,10 @@ use oxccl_nccl_abi::{
     HANDLE_BYTES, Logger, MEMORY_BITS, MESSAGE_LIMIT, NetConfig, NetDeviceProperties, NetTable,
     Opaque, Out, SUCCESS, Status,
 };
+use oxccl_nccl_loader::ExportedTable;
 use oxccl_sdk::{Error, Host, NetDevice, PerProcess, Result, lock};
 
-use crate::{
-    log::{call, log_close_error},
-    search::ExportedTable,
-};
+use crate::NET;
 
 /// A listener's address. Plugins store structures in it, so it has the maximum alignment.
 #[derive(Clone)]
@@ -29,7 +28,8 @@ pub(crate) struct PluginInstance {
     pub(crate) version: u8,
     /// From version 11, the context that `init` created.
     context: Opaque,
-    traffic_class: c_int,
+    /// As under NCCL, it stays at one address for as long as the plugin may use it.
+    config: Box<UnsafeCell<NetConfig>>,
 }
 
 // SAFETY: NCCL also calls a plugin from several threads, and only the plugin uses the context.
@@ -93,7 +93,7 @@ impl PluginInstance {
         let read = || unsafe { NetTable::read(source, version) };
         let table = read();
         let mut context = null_mut();
-        let mut config = NetConfig { traffic_class };
+        let config = Box::new(UnsafeCell::new(NetConfig { traffic_class }));
         let log = Some(logger);
         let profiler = Some(no_profiler as _);
         // SAFETY: each union field matches the table's version.
@@ -101,14 +101,16 @@ impl PluginInstance {
             Some(match version {
                 ..10 => table.init.v6?(log),
                 10 => table.init.v10?(log, profiler),
-                11.. => table.init.v11?(&mut context, id, &mut config, log, profiler),
+                11.. => table.init.v11?(&mut context, id, config.get(), log, profiler),
             })
         };
         match version {
-            ..11 => initialised.entry(source.addr()).or_insert_with(|| call("init", init)).clone(),
-            11.. => call("init", init),
+            ..11 => {
+                initialised.entry(source.addr()).or_insert_with(|| NET.call("init", init)).clone()
+            }
+            11.. => NET.call("init", init),
         }?;
-        Ok(Self { table: read(), version, context, traffic_class })
+        Ok(Self { table: read(), version, context, config })
     }
 
     pub(crate) fn name(&self) -> String {
@@ -122,13 +124,13 @@ impl PluginInstance {
         let mut devices = Vec::new();
         let mut limit = MESSAGE_LIMIT;
         // SAFETY: the function writes only `count`.
-        call("devices", || Some(unsafe { self.table.devices?(&mut count) }))?;
+        NET.call("devices", || Some(unsafe { self.table.devices?(&mut count) }))?;
         for number in 0..count {
             let mut storage = NetDeviceProperties::default();
             let storage = (&raw mut storage).cast();
             // SAFETY: no version's properties are larger than the latest, and they hold C strings.
             let (properties, name, pci_path) = unsafe {
-                call("getProperties", || Some(self.table.properties?(number, storage)))?;
+                NET.call("getProperties", || Some(self.table.properties?(number, storage)))?;
                 let properties @ NetDeviceProperties { name, pci_path, .. } =
                     NetDeviceProperties::read(storage, self.version);
                 (properties, owned(name), owned(pci_path))
@@ -155,7 +157,7 @@ impl PluginInstance {
         let handle = handle.0.as_mut_ptr();
         let mut created = null_mut();
         // SAFETY: each union field matches the table's version, and `handle` has `HANDLE_BYTES`.
-        call("listen", || unsafe {
+        NET.call("listen", || unsafe {
             Some(match self.version {
                 ..11 => listen.v6?(device, handle, &mut created),
                 11.. => listen.v11?(self.context, device, handle, &mut created),
@@ -170,13 +172,12 @@ impl PluginInstance {
         let handle = handle.0.as_mut_ptr();
         let mut created = null_mut();
         let mut on_gpu = null_mut();
-        let mut config = NetConfig { traffic_class: self.traffic_class };
         // SAFETY: each union field matches the table's version, and `handle` has `HANDLE_BYTES`.
-        call("connect", || unsafe {
+        NET.call("connect", || unsafe {
             Some(match self.version {
                 ..7 => connect.v6?(device, handle, &mut created),
                 7..10 => connect.v7?(device, handle, &mut created, &mut on_gpu),
-                10 => connect.v10?(device, &mut config, handle, &mut created, &mut on_gpu),
+                10 => connect.v10?(device, self.config.get(), handle, &mut created, &mut on_gpu),
                 11.. => connect.v11?(self.context, device, handle, &mut created, &mut on_gpu),
             })
         })?;
@@ -192,7 +193,7 @@ impl PluginInstance {
         let mut on_gpu = null_mut();
         // SAFETY: the caller guarantees the listener, and each union field matches the table's
         // version.
-        call("accept", || unsafe {
+        NET.call("accept", || unsafe {
             Some(match self.version {
                 ..7 => self.table.accept.v6?(listener, &mut created),
                 7.. => self.table.accept.v7?(listener, &mut created, &mut on_gpu),
@@ -200,14 +201,22 @@ impl PluginInstance {
         })?;
         Ok(created)
     }
+
+    /// # Safety
+    /// The `listener` must be open, and is not used again.
+    pub(crate) unsafe fn close_listener(&self, listener: Opaque) {
+        // SAFETY: the caller guarantees the listener.
+        let close = || Some(unsafe { self.table.close_listen?(listener) });
+        NET.log_close_error(NET.call("closeListen", close));
+    }
 }
 
 impl Drop for PluginInstance {
     fn drop(&mut self) {
         if let Some(finalize) = self.table.finalize {
             let _init_guard = lock_init();
-            // SAFETY: every listener and connection holds the instance, so all are closed.
-            log_close_error(call("finalize", || Some(unsafe { finalize(self.context) })));
+            // SAFETY: whatever could still call the plugin holds the instance.
+            NET.log_close_error(NET.call("finalize", || Some(unsafe { finalize(self.context) })));
         }
     }
 }

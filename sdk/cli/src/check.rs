@@ -9,25 +9,32 @@ use std::{
 use oxccl::{Config, Error, ErrorKind, Result};
 use oxccl_conformance::{Check, Options, Report, Verdict};
 use oxccl_loader::Loaded;
+use oxccl_nccl_loader::NcclKind;
 
 /// Loads the plugin that runs `file`, and returns it with the settings that it needs.
 fn load(config: Config, file: &Path) -> std::result::Result<(Config, Loaded), String> {
     let own = Loaded::open(file);
     let path = path::absolute(file).map_err(|e| e.to_string())?;
-    let may_be_nccl_plugin = own.is_err() || oxccl_nccl_net::is_named_for_nccl(&path);
-    let (config, loaded) = match may_be_nccl_plugin && oxccl_nccl_net::is_plugin(&path) {
-        true => {
-            let config = config.set("NET_PLUGIN", path).set("NET", oxccl_nccl_net::NAME);
-            (config, Loaded::linked(&oxccl_nccl_net::ENTRY))
+    let adapters = [
+        (NcclKind::Net, &oxccl_nccl_net::ENTRY),
+        (NcclKind::Tuner, &oxccl_nccl_tuner::ENTRY),
+        (NcclKind::Profiler, &oxccl_nccl_profiler::ENTRY),
+    ];
+    let named = adapters.iter().filter(|(kind, _)| kind.has_name_of(&path));
+    let mut likely = named.chain(adapters.iter().filter(|_| own.is_err()));
+    let (config, loaded) = match likely.find(|(kind, _)| kind.is_exported_by(&path)) {
+        Some((kind, entry)) => {
+            let config = config.set(kind.setting(), &path).set("NET", oxccl_nccl_net::NAME);
+            (config, Loaded::linked(entry))
         }
-        false => (config, own),
+        None => (config, own),
     };
     Ok((config, loaded.map_err(|why| why.to_string())?))
 }
 
 /// Checks the plugin in `file` with these settings, and passes each verdict to `each`.
 ///
-/// An NCCL network plugin is checked through the adapter that oxccl runs it with. A file that has
+/// An NCCL plugin is checked through the adapter that oxccl runs it with. A file that has
 /// both interfaces counts as an NCCL plugin if its name follows NCCL's convention.
 ///
 /// Each rule runs in new processes, which are this program started again with the same arguments.

@@ -7,6 +7,7 @@ mod check;
 mod hp2p;
 mod info;
 mod mpi;
+mod new_plugin;
 mod perf;
 mod plan;
 mod plugin;

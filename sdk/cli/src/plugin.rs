@@ -10,10 +10,12 @@ use oxccl::Config;
 use oxccl_conformance::Options;
 use oxccl_perf::parse_size;
 
-use crate::{check::check_plugin, fail, print_error};
+use crate::{check::check_plugin, fail, new_plugin, print_error};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
+    /// Write a working plugin, as a new crate
+    New(new_plugin::Args),
     /// Check that a plugin follows the rules of its traits, and name the rules that it breaks
     Check(Check),
 }
@@ -47,7 +49,16 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 
 impl Command {
     pub(crate) fn execute(self) -> u8 {
-        let Self::Check(Check { file, patience, largest, connections, ranks, rules }) = self;
+        match self {
+            Self::New(args) => args.write().map_or_else(|error| fail(&error), |()| 0),
+            Self::Check(check) => check.execute(),
+        }
+    }
+}
+
+impl Check {
+    fn execute(self) -> u8 {
+        let Self { file, patience, largest, connections, ranks, rules } = self;
         let mut options = Options::default();
         options.patience = patience;
         options.largest = largest;

@@ -17,6 +17,9 @@ pub trait Algorithm: Send + Sync {
     /// The predicted time in seconds, or `None` if the algorithm does not support the call. The
     /// cheapest algorithm runs. `call` holds only [the arguments that all ranks
     /// share](Call::shared).
+    ///
+    /// Return `None` for [`ReduceOp::ORDERED`](crate::ReduceOp::ORDERED) unless the plans combine
+    /// the ranks from left to right, since that operator's operands must not be swapped.
     fn cost(&self, call: &Call<'_>, facts: &Facts<'_>) -> Option<f64>;
 
     /// How many ranks of the busiest host share that host's traffic with other hosts. A rank may

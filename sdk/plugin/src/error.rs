@@ -2,8 +2,6 @@
 
 use std::fmt;
 
-/// Why a plugin's method failed, as text for the user: what happened, and what to try.
-///
 /// Why a plugin's method failed, as a message for the user: what happened, and what to try.
 ///
 /// `?` converts any standard error to this type.

@@ -1,9 +1,10 @@
 //! The SDK for oxccl's plugins: the only crate that a plugin needs to import.
 //!
-//! A plugin implements one or more of [`Net`], [`Shm`], [`P2p`], [`Device`] and [`Algorithm`],
-//! and passes a [`Plugin`] to the [`plugin!`] macro. A panic in any method comes back to the
-//! runtime as an error that names the plugin. With the feature `check`, its tests can check it
-//! against the traits' rules. `cargo xtask new-plugin` writes a working crate to start from.
+//! A plugin implements one or more of [`Net`], [`Shm`], [`P2p`], [`Device`], [`Algorithm`],
+//! [`Tuner`] and [`Profiler`], and passes a [`Plugin`] to the [`plugin!`] macro. A panic in any
+//! method comes back to the runtime as an error that names the plugin. With the feature `check`,
+//! its tests can check it against the traits' rules. `oxccl plugin new` writes a working crate to
+//! start from.
 //!
 //! ```
 //! use oxccl_sdk::{Algorithm, Builder, Call, Collective, Facts, Plugin};
@@ -48,8 +49,10 @@ mod message;
 mod net;
 mod pages;
 mod plugin;
+mod profiler;
 mod stream;
 pub mod tcp;
+mod tuner;
 
 pub use algorithm::Algorithm;
 pub use device::{Device, DeviceGraph, DeviceMemory, DeviceProperties, DeviceQueue, DeviceStream};
@@ -59,13 +62,14 @@ pub use memory::{P2p, Region, Shm};
 pub use message::{MessageConnection, Messages};
 pub use net::{Connection, Listener, Net, NetDevice, ReceiveBuffer, SendBuffer};
 pub use oxccl_abi::{
-    Action, BUFFERED_BYTES, Call, Collective, DEVICE_FIFO_DEPTH, DEVICE_SLICES, DEVICE_SLOTS,
-    DEVICE_SOURCES, DEVICE_TILE_BYTES, DEVICE_TRANSFERS, DataType, DeviceFifo, DeviceFlag,
-    DeviceList, DeviceOp, DeviceOperand, DeviceSlotFlags, DeviceStatus, DeviceTransfer, DmaBuf,
-    Entry, ExportedBuffer, Facts, HOLD_RELEASE, HOLD_TRAP, Handle, KERNEL_OPERANDS, KERNEL_STEPS,
-    Keepsake, KernelOperand, KernelPlace, KernelPlan, KernelReport, KernelState, KernelStep,
-    LinkCost, LogLevel, MIN_DIRECT_READ_BYTES, MIN_DIRECT_READERS, MemoryKind, NET_QUEUE,
-    NetBuffer, NetProperties, NetWake, ReduceOp, SCRATCH_LIMIT, Shape, Stamp, StepOrder,
+    Action, BUFFERED_BYTES, Call, CallInfo, Collective, CommunicatorInfo, Cost, DEVICE_FIFO_DEPTH,
+    DEVICE_SLICES, DEVICE_SLOTS, DEVICE_SOURCES, DEVICE_TILE_BYTES, DEVICE_TRANSFERS, DataType,
+    DeviceFifo, DeviceFlag, DeviceList, DeviceOp, DeviceOperand, DeviceSlotFlags, DeviceStatus,
+    DeviceTransfer, DmaBuf, Entry, Event, EventMask, ExportedBuffer, Facts, HOLD_RELEASE,
+    HOLD_TRAP, Handle, KERNEL_OPERANDS, KERNEL_STEPS, Keepsake, KernelOperand, KernelPlace,
+    KernelPlan, KernelReport, KernelState, KernelStep, LinkCost, LogLevel, MIN_DIRECT_READ_BYTES,
+    MIN_DIRECT_READERS, MemoryKind, NET_QUEUE, NetBuffer, NetPeer, NetProperties, NetWake,
+    Protocol, ReduceOp, SCRATCH_LIMIT, Shape, Stamp, StepKind, StepOrder, TransferInfo, TunedCall,
 };
 #[cfg(feature = "check")]
 pub use oxccl_conformance as check;
@@ -74,7 +78,9 @@ pub use oxccl_os::{PerProcess, Process, explain, lock};
 pub use oxccl_plan::{Builder, Source, Span};
 pub use pages::SharedPages;
 pub use plugin::Plugin;
+pub use profiler::{CommProfiler, Profiler};
 pub use stream::{Stream, StreamConnection};
+pub use tuner::{CommTuner, Tuner};
 #[cfg(any(fuzzing, test))]
 pub use {pages::fuzz_pages_handle, stream::fuzz::fuzz_stream};
 

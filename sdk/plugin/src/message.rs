@@ -1,6 +1,6 @@
 //! Builds a [`Connection`] on a transport that moves one message at a time.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, time::Duration};
 
 use crate::{Connection, NetWake, ReceiveBuffer, Result, SendBuffer};
 
@@ -18,11 +18,17 @@ pub trait Messages: Send {
     fn send(&mut self, message: &[u8]) -> Result<bool>;
 
     /// Receives as much of the next message as has arrived. Returns its size once it is complete.
+    /// A message that is larger than `room` is an error.
     fn receive(&mut self, room: &mut [u8]) -> Result<Option<usize>>;
 
     /// See [`Connection::wake`].
     fn wake(&mut self, _sends: bool) -> Option<NetWake> {
         None
+    }
+
+    /// See [`Connection::run_timers`].
+    fn run_timers(&mut self) -> Result<Option<Duration>> {
+        Ok(None)
     }
 }
 
@@ -70,5 +76,9 @@ unsafe impl<M: Messages> Connection for MessageConnection<M> {
 
     fn wake(&mut self, sends: bool) -> Option<NetWake> {
         self.messages.wake(sends)
+    }
+
+    fn run_timers(&mut self) -> Result<Option<Duration>> {
+        self.messages.run_timers()
     }
 }

@@ -1,6 +1,8 @@
 //! The traits for networks.
 
-use crate::{DmaBuf, Error, MemoryKind, NetBuffer, NetProperties, NetWake, Result};
+use std::time::Duration;
+
+use crate::{DmaBuf, Error, MemoryKind, NetBuffer, NetPeer, NetProperties, NetWake, Result};
 
 /// A network: ordered, reliable messages between two ranks. No method may block.
 ///
@@ -34,6 +36,29 @@ pub trait Net: Send + Sync {
 
     /// Starts connecting to a peer's [`Listener::address`].
     fn connect(&self, device: usize, address: &[u8]) -> Result<Box<dyn Connection>>;
+
+    /// As [`Self::listen`], for a network that wants to know its peer. A job calls this. NCCL, and
+    /// oxccl 0.1.0, know nothing of the peer and call `listen`.
+    fn listen_for(&self, device: usize, _peer: &NetPeer) -> Result<Box<dyn Listener>> {
+        self.listen(device)
+    }
+
+    /// As [`Self::connect`], for a network that wants to know its peer. See [`Self::listen_for`].
+    fn connect_to(
+        &self,
+        device: usize,
+        address: &[u8],
+        _peer: &NetPeer,
+    ) -> Result<Box<dyn Connection>> {
+        self.connect(device, address)
+    }
+
+    /// Whether the runtime is to wait without limit for a connection or a message, and give a path
+    /// up only after an error. Otherwise it gives up a path that is silent for some seconds. A call
+    /// still has its deadline.
+    fn needs_patience(&self) -> bool {
+        false
+    }
 }
 
 /// One adapter of a network.
@@ -74,7 +99,8 @@ pub trait Listener: Send {
 
 /// Ordered messages to and from one peer.
 ///
-/// Each receive takes one whole message, which is no larger than its buffer. At most
+/// Each receive takes one whole message. The runtime sends none that is larger than its buffer, so
+/// such a message is from a stranger or damaged: return an error, and never a part of it. At most
 /// [`NET_QUEUE`](crate::NET_QUEUE) sends, and as many receives, are outstanding. They complete in
 /// order, by returning their buffers. After an error the runtime starts no more sends or receives
 /// on the connection, and drops it, though perhaps not at once.
@@ -133,6 +159,17 @@ pub unsafe trait Connection: Send {
     /// If it returns `None`, a waiting rank polls with short sleeps instead.
     fn wake(&mut self, _sends: bool) -> Option<NetWake> {
         None
+    }
+
+    /// Does the timed work that is due, such as retransmitting, and returns the time within which
+    /// to call this again. The runtime keeps that deadline even while the program makes no calls.
+    /// It also calls this before it sleeps, so a send may bring the deadline forward. Return zero if
+    /// the work has let a send or a receive complete, so that the runtime polls before it sleeps.
+    ///
+    /// A connection that returns `None` is never asked again. It is then polled only while the
+    /// runtime awaits one of its sends or receives.
+    fn run_timers(&mut self) -> Result<Option<Duration>> {
+        Ok(None)
     }
 }
 

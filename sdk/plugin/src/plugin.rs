@@ -1,6 +1,6 @@
 //! How a plugin declares what it provides.
 
-use crate::{Algorithm, Device, Host, Net, P2p, Result, Shm};
+use crate::{Algorithm, Device, Host, Net, P2p, Profiler, Result, Shm, Tuner};
 
 /// Starts one component of a plugin. An error means that the component is unavailable, and says
 /// why.
@@ -18,6 +18,8 @@ pub struct Plugin {
     pub(crate) p2p: Option<Start<Box<dyn P2p>>>,
     pub(crate) device: Option<Start<Box<dyn Device>>>,
     pub(crate) algorithms: Option<Start<Vec<Box<dyn Algorithm>>>>,
+    pub(crate) tuner: Option<Start<Box<dyn Tuner>>>,
+    pub(crate) profiler: Option<Start<Box<dyn Profiler>>>,
 }
 
 impl Plugin {
@@ -32,6 +34,8 @@ impl Plugin {
             p2p: None,
             device: None,
             algorithms: None,
+            tuner: None,
+            profiler: None,
         }
     }
 
@@ -71,6 +75,16 @@ impl Plugin {
     /// Adds algorithms.
     pub fn algorithms(self, start: Start<Vec<Box<dyn Algorithm>>>) -> Self {
         Self { algorithms: Some(start), ..self }
+    }
+
+    /// Adds a tuner.
+    pub fn tuner(self, start: Start<Box<dyn Tuner>>) -> Self {
+        Self { tuner: Some(start), ..self }
+    }
+
+    /// Adds a profiler.
+    pub fn profiler(self, start: Start<Box<dyn Profiler>>) -> Self {
+        Self { profiler: Some(start), ..self }
     }
 }
 

@@ -5,6 +5,7 @@ use std::{
     io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write},
     ops::Range,
     os::fd::RawFd,
+    time::Duration,
 };
 
 use crate::{Connection, Error, NET_QUEUE, NetWake, ReceiveBuffer, Result, SendBuffer};
@@ -32,6 +33,11 @@ pub trait Stream: Read + Write + Send {
     /// would.
     fn descriptor(&self) -> Option<RawFd> {
         None
+    }
+
+    /// See [`Connection::run_timers`].
+    fn run_timers(&mut self) -> io::Result<Option<Duration>> {
+        Ok(None)
     }
 }
 
@@ -173,6 +179,10 @@ unsafe impl<S: Stream> Connection for StreamConnection<S> {
 
     fn wake(&mut self, sends: bool) -> Option<NetWake> {
         Some(NetWake { descriptor: self.stream.descriptor()?, writable: sends })
+    }
+
+    fn run_timers(&mut self) -> Result<Option<Duration>> {
+        Ok(self.stream.run_timers()?)
     }
 }
 

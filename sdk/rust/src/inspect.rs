@@ -135,7 +135,11 @@ impl Config {
         let facts = chooser.facts(&hosts, !(settings.shm_disable && settings.p2p_disable), 1.0);
         let unplanned = |why: String| Error::new(ErrorKind::Plugin, why);
         let target = PlanTarget::new(facts, None);
-        let choice = chooser.choose(&call, &target).map_err(|why| unplanned(why.to_string()))?;
+        let ranks = Vec::from_iter(0..query.ranks as u32);
+        let tuners =
+            chooser.open_tuners(&oxccl_abi::CommunicatorInfo::new(0, 0, 0, &ranks, &hosts));
+        let choice = chooser.choose_tuned(&call, &target, &tuners);
+        let choice = choice.map_err(|why| unplanned(why.to_string()))?;
         chooser.take_warnings(&choice).iter().for_each(|warning| warn(warning));
         let plan_of =
             |rank| chooser.plan(&choice, &call, &target, rank).map_err(|why| why.to_string());

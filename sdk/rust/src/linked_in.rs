@@ -9,6 +9,8 @@ pub(crate) static LINKED_IN: LinkedIn = LinkedIn {
         &oxccl_nccl_net::ENTRY,
         &oxccl_socket::ENTRY,
         &oxccl_algorithms::ENTRY,
+        &oxccl_nccl_tuner::ENTRY,
+        &oxccl_nccl_profiler::ENTRY,
     ],
     // NCCL's algorithm names that oxccl does not share. All except PAT need NVIDIA's network or
     // switch hardware, so they are accepted and select nothing.

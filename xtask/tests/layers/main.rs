@@ -90,6 +90,7 @@ fn only_one_file_of_oxccl_names_its_linked_in_plugins() {
 #[test]
 fn plugins_see_only_the_sdk() {
     const GPU: [&str; 3] = ["plugins/cuda", "plugins/rocm", "plugins/gpu"];
+    const NCCL: [&str; 3] = ["plugins/nccl-net", "plugins/nccl-profiler", "plugins/nccl-tuner"];
     let directories = ["transports", "plugins", "examples/plugins", "xtask/fixtures/strict-net"];
     for plugin in directories.into_iter().flat_map(crates_in) {
         let allowed: &[&str] = match &plugin.directory {
@@ -98,6 +99,8 @@ fn plugins_see_only_the_sdk() {
             }
             // The two GPU plugins share code, which itself sees only the SDK.
             directory if is_in(directory, &GPU) => &["sdk/plugin", GPU[2]],
+            // So do the adapters for NCCL's plugins.
+            directory if is_in(directory, &NCCL) => &["sdk/plugin", "plugins/nccl-loader"],
             _ => &["sdk/plugin"],
         };
         assert_imports_only(plugin, allowed);
@@ -115,7 +118,7 @@ fn example_programs_import_only_oxccl() {
 }
 
 #[test]
-fn a_plugin_compiles_no_simulator_and_its_tests_only_the_checker_and_the_kernels() {
+fn a_plugin_compiles_no_simulator_and_its_tests_only_the_loader_the_checker_and_the_kernels() {
     let of_runtime = |with_features| {
         let compiled = compiled_for("sdk/plugin".as_ref(), with_features).into_iter();
         Vec::from_iter(
@@ -123,7 +126,7 @@ fn a_plugin_compiles_no_simulator_and_its_tests_only_the_checker_and_the_kernels
         )
     };
     assert_eq!(of_runtime(false), [Path::new("ip")]);
-    assert_eq!(of_runtime(true), ["ip", "reduce", "verify"].map(Path::new));
+    assert_eq!(of_runtime(true), ["ip", "loader", "reduce", "verify"].map(Path::new));
 }
 
 #[test]
@@ -185,8 +188,11 @@ fn boxes(lines: &str) -> Vec<(&str, &str)> {
 }
 
 #[test]
-fn only_the_crates_that_users_import_may_be_published() {
+fn only_the_crates_that_users_name_and_those_that_they_need_may_be_published() {
     let public = crates_in("").into_iter().filter(|found| found.is_public);
-    let directories = BTreeSet::from_iter(public.map(|found| &found.directory));
-    assert_eq!(Vec::from_iter(directories), ["sdk/plugin", "sdk/rust"].map(Path::new));
+    let named = ["sdk/plugin", "sdk/rust", "sdk/cli"].into_iter();
+    assert_eq!(
+        BTreeSet::from_iter(public.map(|found| found.directory.clone())),
+        BTreeSet::from_iter(named.flat_map(|directory| compiled_for(directory.as_ref(), true)))
+    );
 }

@@ -1,7 +1,8 @@
 //! The last step of start-up, for what a rank knows only once it has the rank table. Ranks may pass
-//! each other a note, and then take minima over all ranks.
+//! each other a note, and then merge a value over all ranks.
 //!
-//! In step k of the minima, each rank sends the minimum so far to the rank 2^k after it, which is a neighbour.
+//! In step k of the merge, each rank sends its value so far to the rank 2^k after it, which is a
+//! neighbour.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -9,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::time::Instant;
 
 use crate::{
@@ -19,7 +20,7 @@ use crate::{
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum ExchangeMsg {
-    Min(Vec<u64>),
+    Merged(Vec<u8>),
     Note(Vec<u8>),
     Ping,
     Pong,
@@ -47,7 +48,7 @@ pub struct Exchange<'a> {
     channel: ControlChannel,
     events: mpsc::Receiver<Event>,
     deadline: Instant,
-    heard: BTreeMap<u32, Vec<u64>>,
+    heard: BTreeMap<u32, Vec<u8>>,
     notes: BTreeMap<u32, Vec<u8>>,
     present: BTreeSet<u32>,
     gone: BTreeMap<u32, Gone>,
@@ -55,7 +56,7 @@ pub struct Exchange<'a> {
 
 impl Job {
     /// Begins the last step of start-up, which may take `timeout`. Every rank calls this, once in a
-    /// job, and then [`Exchange::allreduce_min`].
+    /// job, and then [`Exchange::all_reduce`].
     pub fn exchange(&self, timeout: Option<Duration>) -> Exchange<'_> {
         let (sender, events) = mpsc::channel();
         let channel = self.open(START_UP_CHANNEL, Arc::new(Forward(sender)));
@@ -73,23 +74,27 @@ impl Exchange<'_> {
         note.inspect_err(|error| self.announce(error))
     }
 
-    /// For each of the `values`, the minimum of those that the ranks give.
-    pub fn allreduce_min<const N: usize>(
+    /// Merges the values that the ranks give. A value may be merged in more than once, and in any
+    /// order, so `merge` must be like a minimum.
+    pub fn all_reduce<T: Serialize + DeserializeOwned>(
         mut self,
-        mut values: [u64; N],
-    ) -> Result<[u64; N], Error> {
+        mut value: T,
+        merge: impl Fn(T, T) -> T,
+    ) -> Result<T, Error> {
         let rank = self.job.rank();
         let size = self.job.member().rank_table.size();
         for step in rank_table::steps(size) {
-            self.channel.send((rank + step) % size, wire::body(&ExchangeMsg::Min(values.into())));
+            let message = ExchangeMsg::Merged(wire::body(&value));
+            self.channel.send((rank + step) % size, wire::body(&message));
             let from = (rank + size - step) % size;
-            let heard = self.await_rank(from, |exchange| exchange.heard.remove(&from));
+            let heard =
+                self.await_rank(from, |exchange| wire::decode(&exchange.heard.remove(&from)?).ok());
             let heard = heard.inspect_err(|error| self.announce(error))?;
-            values.iter_mut().zip(heard).for_each(|(own, theirs)| *own = theirs.min(*own));
+            value = merge(value, heard);
         }
         // Flush, so that the others can finish even if this process exits now.
         self.job.member().flush();
-        Ok(values)
+        Ok(value)
     }
 
     fn announce(&self, error: &Error) {
@@ -121,7 +126,7 @@ impl Exchange<'_> {
     fn receive(&mut self, deadline: Instant) -> Result<bool, Error> {
         match self.events.recv_timeout(background::remaining(deadline)) {
             Ok(Event::Message { from, bytes }) => match wire::decode(&bytes) {
-                Ok(ExchangeMsg::Min(values)) => drop(self.heard.insert(from, values)),
+                Ok(ExchangeMsg::Merged(value)) => drop(self.heard.insert(from, value)),
                 Ok(ExchangeMsg::Note(note)) => drop(self.notes.insert(from, note)),
                 _ => drop(self.present.insert(from)),
             },

@@ -2,9 +2,10 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
+use oxccl_abi::{CommProfilerBox, CommunicatorInfo, ProfilerBox};
 use oxccl_bootstrap::{ControlChannel, Job, JoinArgs, Rendezvous};
 use oxccl_engine::{Budget, CommRegistry, ControlEndpoint, Engine};
-use oxccl_link::{CommInfo, SharedLinksQueue, Transports};
+use oxccl_link::{CommInfo, Named, SharedLinksQueue, Transports};
 use oxccl_progress::{CpuSupply, SharedEngine, SharedLinksOwner, progress_thread};
 use oxccl_select::{NominalBandwidth, Planner};
 use oxccl_settings::Settings;
@@ -13,6 +14,7 @@ use oxccl_trace::{TraceFile, Tracer};
 
 use crate::{
     Error, Gpu, PluginReport, RankConfig, RankList, Result, in_flight,
+    late_values::LateValues,
     memory_probe::MemoryProbe,
     oob::{EventForwarder, JobOob, NotYetMade},
     plugins::{self, TransportsBuilder},
@@ -65,7 +67,8 @@ pub struct RankContext {
     /// The links that the rank's communicators share.
     pub shared_links: SharedLinksOwner,
     budget: Arc<Budget>,
-    tracer: Option<Tracer>,
+    profilers: Vec<Named<ProfilerBox>>,
+    _tracer: Option<Tracer>,
     recorders: Arc<CommRegistry>,
     _status: ControlChannel,
 }
@@ -153,9 +156,15 @@ impl RankContext {
             "{own_oversubscription} ranks for each CPU: {cpu_supply:?}"
         );
 
-        // Start the networks.
+        // Start the profilers and the networks. A network may limit the algorithms and protocols.
+        builder.registry.job_hash = Some(job.hash());
+        let mut profilers = builder.registry.start_profilers(job.ranks()[rank as usize].address);
+        profilers
+            .extend(tracer.iter().map(|it| Named { name: "trace".into(), inner: it.profiler() }));
         let (transports, plugins, bandwidth) =
             start_networks(builder, settings, &job, &peer_infos)?;
+        let latest_settings = plugins::settings_after_networks(&config.values);
+        let limits = plugins::limit_choices(&mut chooser, &latest_settings, config.linked_in)?;
         let mut comm = CommInfo {
             id: LINKS_CHANNEL,
             parent: None,
@@ -169,12 +178,14 @@ impl RankContext {
             transports: Arc::new(transports),
         };
 
-        // Agree on what the cost model needs: the slowest host's bandwidth, and whether the ranks of
-        // each host share memory.
+        // Agree on those limits, and on what the cost model needs: the slowest host's bandwidth, and
+        // whether the ranks of each host share memory.
         let mut exchange = job.exchange(settings.timeout);
         let probe = MemoryProbe::run(&mut exchange, &comm, &peer_infos)?;
-        let minima = exchange.allreduce_min([bandwidth.to_key(), probe.vote()]);
-        let [slowest, lowest_vote] = minima.map_err(Error::from_bootstrap)?;
+        let own = LateValues::new(rank, [bandwidth.to_key(), probe.vote()], limits);
+        let merged = exchange.all_reduce(own, LateValues::merged).map_err(Error::from_bootstrap)?;
+        merged.check_agreement(&job)?;
+        let [slowest, lowest_vote] = merged.minima;
         chooser.nominal_bandwidth = NominalBandwidth::from_key(slowest);
         let transports = Arc::get_mut(&mut comm.transports).expect("no link has been made yet");
         transports.net_options.in_flight_bytes =
@@ -200,6 +211,7 @@ impl RankContext {
             shared_memory: comm.shared_memory,
             crowding,
             devices: None,
+            tuners: None,
         };
         let recorders = Arc::<CommRegistry>::default();
         let oob = JobOob {
@@ -231,7 +243,8 @@ impl RankContext {
             peer_infos,
             all_ranks,
             shared_links,
-            tracer,
+            profilers,
+            _tracer: tracer,
         })
     }
 
@@ -265,7 +278,11 @@ impl RankContext {
             timeout_is_overridden: args.timeout_is_overridden,
             ..self.comm.clone()
         };
+        let hash = self.job.hash().wrapping_add(id);
+        let info = CommunicatorInfo::new(id, hash, comm.rank, ranks, &args.list.hosts);
+        let tuners = self.planner.chooser.open_tuners(&info);
         let planner = Planner {
+            tuners: (!tuners.is_empty()).then(|| Arc::new(tuners)),
             rank: comm.rank,
             hosts: comm.hosts.clone(),
             shared_memory: comm.shared_memory,
@@ -282,14 +299,22 @@ impl RankContext {
         if args.initial_links == InitialLinks::Shared && self.shared_links.links().is_some() {
             engine.share(self.budget.clone(), ranks.clone());
         }
-        if let Some(tracer) = &self.tracer {
-            engine.observe(tracer.observer(id, ranks));
-        }
+        engine.profile(self.open_profilers(&info));
         let shared_engine = Arc::new(SharedEngine::new(engine, self.cpu_supply));
         control.wake_with(progress_thread::waker(&shared_engine));
         let deliver = move |event| control.deliver(event);
         channel.open(Arc::new(EventForwarder { deliver, list: args.list.clone() }));
         shared_engine
+    }
+
+    /// Opens each profiler for a communicator, which runs without those that fail.
+    fn open_profilers(&self, communicator: &CommunicatorInfo<'_>) -> Vec<Named<CommProfilerBox>> {
+        let open = |Named { name, inner }: &Named<ProfilerBox>| {
+            let warn = |why: &_| oxccl_log::warn(&format!("profiler {name} is skipped: {why}"));
+            let opened = inner.open(communicator).into_result().inspect_err(warn).ok()?;
+            Some(Named { name: name.clone(), inner: opened })
+        };
+        self.profilers.iter().filter_map(open).collect()
     }
 
     /// The list of these `ranks` of the job.

@@ -35,7 +35,7 @@ pub struct HostInfo {
 pub struct PluginInfo {
     /// The plugin's name, if it loaded.
     pub name: Option<String>,
-    /// `net`, `shm`, `p2p`, `device` or `algorithm`, if it loaded.
+    /// `net`, `shm`, `p2p`, `device`, `algorithm`, `tuner` or `profiler`, if it loaded.
     pub kind: Option<String>,
     /// The plugin's path, or `linked in`.
     pub origin: String,
@@ -109,11 +109,15 @@ fn plugins(
         PluginKind::P2P,
         PluginKind::DEVICE,
         PluginKind::ALGORITHM,
+        PluginKind::TUNER,
+        PluginKind::PROFILER,
     ] {
         let start = |plugin: &PluginBox, host: HostArc| match kind {
             PluginKind::SHM => plugin.shm(host).map(drop),
             PluginKind::P2P => plugin.p2p(host).map(drop),
             PluginKind::DEVICE => plugin.device(host).map(drop),
+            PluginKind::TUNER => plugin.tuner(host).map(drop),
+            PluginKind::PROFILER => plugin.profiler(host).map(drop),
             _ => plugin.algorithms(host).map(drop),
         };
         let origins = registry.found.providing(kind).map(|loaded| loaded.origin.to_string());

@@ -11,6 +11,7 @@ mod context;
 mod error;
 mod in_flight;
 mod info;
+mod late_values;
 mod memory_probe;
 mod oob;
 mod plugins;

@@ -39,6 +39,10 @@ impl OobChannel for JobOob {
         }
     }
 
+    fn job_rank(&self, rank: usize) -> usize {
+        self.ranks[rank] as usize
+    }
+
     fn has_closed(&self, communicator: u64) -> bool {
         self.job.has_closed(communicator)
     }

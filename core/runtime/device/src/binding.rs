@@ -242,8 +242,10 @@ impl Binding {
         };
         let resources = Arc::new(resources);
         deferred_free::register(&resources);
-        engine.attach_proxy(Box::new(DeviceProxy::new(resources.clone())), comm.transports.clone());
+        let is_profiled = engine.profiles(oxccl_abi::EventMask::DEVICE);
+        let proxy = DeviceProxy::new(resources.clone(), is_profiled);
+        engine.attach_proxy(Box::new(proxy), comm.transports.clone());
         let planner = Planner { devices: Some(devices), ..engine.planner().clone() };
-        Some(DeviceExecutor::new((comm, planner), buffers, resources, args, wake))
+        Some(DeviceExecutor::new((comm, planner), buffers, resources, args, is_profiled, wake))
     }
 }

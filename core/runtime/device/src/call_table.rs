@@ -10,7 +10,11 @@ use std::{
 use oxccl_engine::Transfer;
 use oxccl_select::CallDescription;
 
-use crate::{fifo::Fifo, flag::CALL_INCREMENT};
+use crate::{
+    fifo::Fifo,
+    flag::CALL_INCREMENT,
+    profiling::{EnqueuedWork, WorkInfo},
+};
 
 /// What a message is part of, which the engine needs in order to send it.
 #[derive(Clone, Copy, Debug)]
@@ -71,6 +75,8 @@ pub(crate) struct TableEntry {
     pub(crate) record: Arc<CallRecord>,
     /// The buffers that its peers read in place.
     pub(crate) buffers: Vec<BufferUse>,
+    /// Present if a profiler follows the device.
+    pub(crate) info: Option<Arc<WorkInfo>>,
 }
 
 /// A call's number fits below the counter. One bit keeps it from being 0, and another says whether
@@ -93,11 +99,21 @@ pub(crate) struct CallTable {
     /// Calls in graphs, each with what its graph holds.
     captured: Vec<Option<(TableEntry, Weak<u8>)>>,
     vacant: Vec<usize>,
+    /// The calls that profilers have yet to hear of.
+    pub(crate) unreported: Vec<EnqueuedWork>,
 }
 
 impl CallTable {
     /// Adds a call, which is captured if it has a `keepsake`, and returns its number.
-    pub(crate) fn insert(&mut self, entry: TableEntry, keepsake: Option<&Arc<u8>>) -> u64 {
+    pub(crate) fn insert(&mut self, mut entry: TableEntry, keepsake: Option<&Arc<u8>>) -> u64 {
+        let info = entry.info.take();
+        let number = self.store(entry, keepsake);
+        let eager_count = keepsake.is_none().then(|| self.eager_count());
+        self.unreported.extend(info.map(|info| EnqueuedWork { info, number, eager_count }));
+        number
+    }
+
+    fn store(&mut self, entry: TableEntry, keepsake: Option<&Arc<u8>>) -> u64 {
         let Some(keepsake) = keepsake else {
             let serial = self.eager_count();
             self.collectives += u64::from(entry.record.description.is_some());

@@ -24,6 +24,7 @@ use crate::{
     fifo_proxy::FifoProxy,
     flag::{CALL_INCREMENT, RAISED},
     hold_monitor,
+    profiling::DeviceEvents,
     resources::{DeviceResources, Tables},
     shutdown::ShutdownStage,
 };
@@ -47,6 +48,8 @@ pub(crate) struct DeviceProxy {
     latest: (u64, Option<CallDescription>),
     /// How many collectives had been replayed when an eager collective was last seen to begin.
     replays: u64,
+    /// Present if a profiler follows the device.
+    events: Option<DeviceEvents>,
 }
 
 fn awaited(FifoKey { peer, class, sends }: FifoKey) -> AwaitedPeer {
@@ -54,7 +57,7 @@ fn awaited(FifoKey { peer, class, sends }: FifoKey) -> AwaitedPeer {
 }
 
 impl DeviceProxy {
-    pub(crate) fn new(resources: Arc<DeviceResources>) -> Self {
+    pub(crate) fn new(resources: Arc<DeviceResources>, is_profiled: bool) -> Self {
         Self {
             resources,
             proxies: BTreeMap::new(),
@@ -64,6 +67,7 @@ impl DeviceProxy {
             completed: 0,
             latest: (0, None),
             replays: 0,
+            events: is_profiled.then(DeviceEvents::default),
         }
     }
 
@@ -139,6 +143,13 @@ impl Proxy for DeviceProxy {
         let is_leaving = resources.is_leaving.load(Acquire);
         let done = status.done.value();
         let stopped_at = status.stopped_at.op();
+        if let Some(events) = &mut self.events {
+            // Read the word first, so that every call that it can name is among those taken. A
+            // device that has stopped passes its calls without running them.
+            let words = (status.current.value(), if stopped_at == 0 { done } else { 0 });
+            let new = std::mem::take(&mut lock(&resources.tables).call_table.unreported);
+            events.report(new, words, context);
+        }
         {
             let Tables { call_table, ranges, .. } = &mut *lock(&resources.tables);
             // SAFETY: the ranges belong to the resources, which this proxy keeps alive.
@@ -197,6 +208,7 @@ impl Proxy for DeviceProxy {
     fn must_spin(&self) -> bool {
         !self.proxies.is_empty()
             || lock(&self.resources.tables).call_table.awaits_request()
+            || self.events.as_ref().is_some_and(DeviceEvents::is_waiting)
             || self.replayed_at.is_some_and(|time| time.elapsed() < SPIN_AFTER_REPLAY)
     }
 

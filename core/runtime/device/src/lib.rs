@@ -33,6 +33,7 @@ mod mapping_thread;
 mod messages;
 mod p2p;
 mod peer_area;
+mod profiling;
 mod registration;
 mod registry;
 mod release;

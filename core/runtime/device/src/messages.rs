@@ -4,7 +4,6 @@ use std::{collections::BTreeMap, mem};
 
 use oxccl_abi::{Call, DEVICE_SLICES, DEVICE_TILE_BYTES, Operand, Plan, Step};
 use oxccl_link::LinkClass;
-use oxccl_select::CallDescription;
 use oxccl_verify::{Direction, StepRound, bursts, messages};
 
 use crate::{
@@ -71,9 +70,13 @@ pub(crate) fn slices(bytes: usize) -> usize {
 }
 
 impl PlanMessages {
-    /// `fifos` must have all of the plan's [`fifo_keys`].
-    pub(crate) fn new(plan: &Plan, call: &Call<'_>, fifos: &BTreeMap<FifoKey, Fifo>) -> Self {
-        let signature = CallDescription::of(call).signature();
+    /// `signature` is that of the call, and `fifos` must have all of the plan's [`fifo_keys`].
+    pub(crate) fn new(
+        plan: &Plan,
+        call: &Call<'_>,
+        signature: u64,
+        fifos: &BTreeMap<FifoKey, Fifo>,
+    ) -> Self {
         let mut used = BTreeMap::new();
         let messages_of = |step: &Step| {
             let message = |(key, operand): (FifoKey, &Operand)| {

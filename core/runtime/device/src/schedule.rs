@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use oxccl_abi::{Call, Plan};
+use oxccl_abi::{Call, CallInfo, Plan};
 use oxccl_select::{CachedPlan, CallDescription};
 
 use crate::{
@@ -12,12 +12,14 @@ use crate::{
     fifo::{Fifo, FifoKey},
     kernel_plan::{KernelSchedule, PlanContext},
     messages::PlanMessages,
+    profiling::WorkInfo,
 };
 
 /// Everything that a call needs except its buffers.
 pub(crate) struct DeviceSchedule {
     pub(crate) algorithm: String,
     pub(crate) record: Arc<CallRecord>,
+    pub(crate) info: Arc<WorkInfo>,
     pub(crate) form: ScheduleForm,
 }
 
@@ -45,13 +47,14 @@ impl DeviceSchedule {
     /// [keys](crate::messages::fifo_keys).
     pub(crate) fn new(
         plan: Plan,
-        call: &Call<'_>,
+        (call, description): (&Call<'_>, CallDescription),
         context: PlanContext,
-        algorithm: String,
+        info: CallInfo<'_>,
         buffers: &BufferConfig,
         fifos: &BTreeMap<FifoKey, Fifo>,
     ) -> Result<Self, String> {
-        let messages = PlanMessages::new(&plan, call, fifos);
+        let algorithm = String::from(info.algorithm);
+        let messages = PlanMessages::new(&plan, call, description.signature(), fifos);
         let proxy_work = messages.proxy_work(&plan, call);
         let form = if buffers.runs_kernel_plans {
             let kernel_plan =
@@ -60,8 +63,20 @@ impl DeviceSchedule {
         } else {
             ScheduleForm::Batch(BatchSchedule::new(plan, call, context.size, messages))
         };
-        let description = Some(CallDescription::of(call));
-        Ok(Self { algorithm, record: Arc::new(CallRecord { description, proxy_work }), form })
+        let record = Arc::new(CallRecord { description: Some(description), proxy_work });
+        let CallInfo { collective, data_type, op, protocol, root, count, bytes, .. } = info;
+        let unnamed = CallInfo {
+            collective,
+            data_type,
+            op,
+            protocol,
+            root,
+            count,
+            bytes,
+            algorithm: "".into(),
+        };
+        let info = Arc::new(WorkInfo::Collective(unnamed, algorithm.clone()));
+        Ok(Self { algorithm, record, info, form })
     }
 }
 

@@ -83,5 +83,6 @@ fn compile(
     let kernel = kernel.map_err(|why| PlanError::NoAlgorithm(format!(": {why}")))?;
     links.resources.needs_slow_path = true;
     let groups = RoundGroups::of(comm, planner, &choice);
-    Ok(Schedule::bind(&plan, args, comm, (choice, groups), kernel, links))
+    let description = planner.chooser.describe(call, &choice);
+    Ok(Schedule::bind(&plan, args, comm, (description, choice, groups), kernel, links))
 }

@@ -25,8 +25,9 @@ mod execution;
 mod flight_recorder;
 mod history;
 mod messages;
-mod observer;
+mod profiling;
 mod report;
+mod request_id;
 mod schedule;
 mod tagged;
 mod transfer;
@@ -36,12 +37,11 @@ pub use args::{CollArgs, Combine, Submission, erase_lifetime, has_in_place_layou
 pub use budget::Budget;
 pub use control::ControlEndpoint;
 pub use counters::{CallCounter, Counters, PeerCounter};
-pub use engine::{
-    AwaitedPeer, Engine, Proxy, ProxyContext, ProxyOp, ProxyOpState, ProxyWait, RequestId,
-};
+pub use engine::{AwaitedPeer, Engine, Proxy, ProxyContext, ProxyOp, ProxyOpState, ProxyWait};
 pub use error::{CommError, ErrorKind};
 pub use flight_recorder::{Activity, CommRegistry, WORLD, Waiting, ends_of_waits};
-pub use observer::{Observer, ProfileEvent};
+pub use profiling::{call_info, event_time};
+pub use request_id::RequestId;
 pub use transfer::{Envelope, TAG_BITS, Transfer};
 #[cfg(any(fuzzing, test))]
 pub use {control::fuzz_control_message, tagged::fuzz_tagged_frame, watchdog::fuzz_status};

@@ -1,7 +1,10 @@
 //! What links are made from: a rank's started transports, and its position in a communicator.
 
 use std::{
-    sync::{Arc, atomic::AtomicU64},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64},
+    },
     time::Duration,
 };
 
@@ -30,6 +33,8 @@ pub struct Network {
     pub rails: Rails,
     /// A bit for each rail whose failure the user has been told of, in any communicator.
     pub warned: AtomicU64,
+    /// Whether the user has been told that the network lost a send's completion.
+    pub has_lost_completion: AtomicBool,
 }
 
 impl Network {
@@ -48,6 +53,8 @@ pub struct NetOptions {
     /// How many connections carry a link's frames on an IP network. By default, a link adds
     /// connections when it is busy.
     pub flows: Option<usize>,
+    /// The traffic class, which networks are told.
+    pub traffic_class: Option<u8>,
     /// How many bytes must be in flight to keep the job's longest link busy; the same on every rank.
     pub in_flight_bytes: usize,
     /// Whether ranks that seem to share a host may be on different machines; the same on every rank.

@@ -37,6 +37,11 @@ pub trait OobChannel: Send {
     /// A rank as error messages name it, with its host.
     fn name(&self, rank: usize) -> String;
 
+    /// A rank's rank in the job.
+    fn job_rank(&self, rank: usize) -> usize {
+        rank
+    }
+
     /// Whether this rank has destroyed `communicator`, as opposed to having it or being yet to make
     /// it. Only [`SharedLinks`](crate::SharedLinks) ask.
     fn has_closed(&self, _communicator: u64) -> bool {

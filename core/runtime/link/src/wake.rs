@@ -1,6 +1,6 @@
 //! What a thread can sleep on.
 
-use std::os::fd::RawFd;
+use std::{os::fd::RawFd, time::Duration};
 
 use crate::Doorbell;
 
@@ -15,4 +15,6 @@ pub enum WakeSource {
         /// Whether to wait for the descriptor to be writable, instead of readable.
         writes: bool,
     },
+    /// A connection's timer, which ends the sleep after this long.
+    Timer(Duration),
 }

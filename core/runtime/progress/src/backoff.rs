@@ -64,6 +64,7 @@ pub(crate) struct WaitSet {
     doorbell: Option<ArmedDoorbell>,
     /// Each with whether it is awaited for writing.
     descriptors: [Option<(RawFd, bool)>; 16],
+    next_timer: Option<Duration>,
 }
 
 impl WaitSet {
@@ -73,6 +74,9 @@ impl WaitSet {
         let mut wait_set = Self::default();
         let mut slots = wait_set.descriptors.iter_mut();
         engine.wake_sources(&mut |source| match source {
+            WakeSource::Timer(time) => {
+                wait_set.next_timer = Some(wait_set.next_timer.map_or(time, |next| next.min(time)));
+            }
             WakeSource::Doorbell(doorbell) => {
                 _ = wait_set.doorbell.get_or_insert_with(|| doorbell.arm())
             }
@@ -85,6 +89,7 @@ impl WaitSet {
 
     /// Sleeps until a descriptor is ready or, if there is none, until the doorbell rings.
     pub(crate) fn sleep(self, limit: Duration) {
+        let limit = self.next_timer.map_or(limit, |next| next.min(limit));
         match (self.descriptors[0], self.doorbell) {
             (Some(first), _) => {
                 let all = self.descriptors.map(|found| found.unwrap_or(first));

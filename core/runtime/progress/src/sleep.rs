@@ -124,7 +124,9 @@ impl Sleeper {
             return self.park(short_sleep);
         }
 
+        let mut next_timer = Duration::MAX;
         let limit = list(&mut |source| match source {
+            WakeSource::Timer(time) => next_timer = next_timer.min(time),
             WakeSource::Doorbell(doorbell) => self.doorbells.push(doorbell.arm()),
             WakeSource::Descriptor { descriptor, writes } => {
                 self.descriptors.push(poll_fd(descriptor, writes));
@@ -136,7 +138,7 @@ impl Sleeper {
             return;
         }
         let is_watching = self.start_watching();
-        let mut limit = limit.filter(|_| is_watching).unwrap_or(short_sleep);
+        let mut limit = limit.filter(|_| is_watching).unwrap_or(short_sleep).min(next_timer);
         // A peer that sent just as a doorbell was armed may not have rung it.
         if self.quiet_passes == 2 && !self.doorbells.is_empty() {
             limit = limit.min(MAX_POLLING_SLEEP);

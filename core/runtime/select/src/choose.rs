@@ -3,13 +3,14 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use oxccl_abi::{
-    AlgorithmBox, BUFFERED_BYTES, Call, Collective, DataType, Facts, INLINE_BYTES, LinkCost, Plan,
-    Protocol, ReduceOp,
+    AlgorithmBox, BUFFERED_BYTES, Call, Collective, CommunicatorInfo, Cost, DataType, Facts,
+    INLINE_BYTES, LinkCost, Plan, Protocol, ReduceOp,
 };
 use oxccl_verify::{DeviceLayout, Guarantee, validate};
 
 use crate::{
-    NominalBandwidth, PlanTarget, TunedChoice, TuningTable,
+    CallDescription, Choice, CommTuners, NamedTuner, NominalBandwidth, PlanError, PlanTarget,
+    TuningTable,
     filter::NameFilter,
     third_party::{CheckCache, ThirdPartyAlgorithm},
 };
@@ -40,35 +41,6 @@ pub type Alias = (&'static str, Option<&'static str>);
 /// when frames hold whole elements.
 const LL_ELEMENT: usize = 16;
 
-/// How a call will run.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Choice {
-    /// The algorithm's index in the chooser's list.
-    pub algorithm: usize,
-    /// Limits the size of the frames into which links cut the messages.
-    pub protocol: Protocol,
-    /// See [`Facts::chunk_bytes`].
-    pub chunk_bytes: usize,
-    /// The algorithm's predicted time.
-    pub seconds: f64,
-    /// If this choice is not what the user asked for, a warning that says why.
-    pub fallback: Option<String>,
-}
-
-/// Why a call has no plan.
-#[derive(Debug, thiserror::Error)]
-pub enum PlanError {
-    /// The algorithm's plugin failed to estimate the cost. Holds its name and the reason.
-    #[error("algorithm {0} gave no cost: {1}")]
-    Cost(String, String),
-    /// The algorithm's plugin failed or returned an invalid plan. Holds its name and the reason.
-    #[error("algorithm {0} gave no usable plan: {1}")]
-    Plan(String, String),
-    /// No algorithm may run the call. The text says where, and why any algorithms were rejected.
-    #[error("no loaded algorithm supports the call{0}")]
-    NoAlgorithm(String),
-}
-
 /// The loaded algorithms, and the settings and measurements that guide the choice among them.
 pub struct Chooser {
     algorithms: Vec<AlgorithmBox>,
@@ -88,6 +60,10 @@ pub struct Chooser {
     pub nominal_bandwidth: NominalBandwidth,
     /// Measurements from the tuning file.
     pub table: TuningTable,
+    /// The tuner of the tuning file's winners, if there is a file.
+    file_tuner: Option<NamedTuner>,
+    /// The plugins' tuners, which edit the costs after the tuning file, in this order.
+    pub tuners: Vec<NamedTuner>,
 }
 
 /// Whether the bits of a call's result can depend on the order of reduction.
@@ -96,6 +72,18 @@ fn order_matters(call: &Call<'_>) -> bool {
         call.data_type.is_narrow_float() || matches!(call.data_type, DataType::F32 | DataType::F64);
     let selects = matches!(call.op, ReduceOp::MIN | ReduceOp::MAX);
     call.collective.reduces() && (call.op.is_custom() || float && !selects)
+}
+
+/// The smallest protocol that carries all of a call among `size` ranks. A larger protocol would
+/// carry a small message in the same way.
+fn smallest_protocol(call: &Call<'_>, size: usize) -> Protocol {
+    let widest =
+        if call.data_type.is_narrow_float() { size_of::<f32>() / call.element_size } else { 1 };
+    match call.shared().bytes(size).saturating_mul(widest) {
+        bytes if bytes == 0 || bytes > BUFFERED_BYTES => Protocol::SIMPLE,
+        ..=INLINE_BYTES => Protocol::LL,
+        _ => Protocol::LL128,
+    }
 }
 
 impl Chooser {
@@ -114,7 +102,36 @@ impl Chooser {
             reproducible: false,
             nominal_bandwidth: NominalBandwidth::TYPICAL,
             table,
+            file_tuner: None,
+            tuners: Vec::new(),
         }
+    }
+
+    /// Applies a tuning file's link costs and winners.
+    pub fn use_tuning_file(&mut self, table: TuningTable) {
+        self.file_tuner = Some(NamedTuner { name: "file".into(), tuner: table.tuner() });
+        self.table = table;
+    }
+
+    /// Opens the tuners of a new communicator.
+    pub fn open_tuners(&self, communicator: &CommunicatorInfo<'_>) -> CommTuners {
+        CommTuners::open(self.file_tuner.iter().chain(&self.tuners), communicator)
+    }
+
+    /// Describes `call` as it runs under `choice`. Only a plugin's tuner can make ranks choose
+    /// differently, so only then is the choice among what ranks compare.
+    pub fn describe(&self, call: &Call<'_>, choice: &Choice) -> CallDescription {
+        let description = CallDescription::of(call);
+        if self.tuners.is_empty() { description } else { description.with_choice(choice) }
+    }
+
+    /// Names the choice that [`Self::describe`] put in a description.
+    pub fn choice_in(&self, description: &CallDescription) -> String {
+        let named = description.choice().and_then(|(algorithm, protocol, chunk_bytes)| {
+            let name = self.algorithms.get(algorithm)?.name();
+            Some(format!("{name} with protocol {protocol} and chunks of {chunk_bytes} bytes"))
+        });
+        named.unwrap_or_else(|| "an unknown algorithm".into())
     }
 
     /// The names of the algorithms.
@@ -285,7 +302,7 @@ impl Chooser {
         }
         // A winner in the tuning file counts as selected, but it was measured on f32 in host
         // memory. That says nothing about its rounding, or about deadlocks on a device.
-        let winner = self.measured(call.collective, shared.bytes(facts.size()), facts);
+        let winner = self.table.winner(call.collective, shared.bytes(facts.size()), facts);
         let has_won = winner.is_some_and(|winner| winner.algorithm == name)
             && !call.widens()
             && target.devices.is_none();
@@ -308,45 +325,67 @@ impl Chooser {
         self.checks.take_warnings(Some(choice.algorithm))
     }
 
-    /// Chooses how to run `call`. Prefers the tuning file's winner, and then the lowest predicted
-    /// time. If no algorithm that `NCCL_ALGO` allows may run the call, falls back to the others.
+    /// Chooses how to run `call` in a communicator that has no tuners.
     pub fn choose(&self, call: &Call<'_>, target: &PlanTarget<'_>) -> Result<Choice, PlanError> {
+        self.choose_tuned(call, target, &CommTuners::default())
+    }
+
+    /// The candidates for `call` with their protocols, cheapest first once `tuners` have edited the
+    /// costs.
+    fn ranked(
+        &self,
+        call: &Call<'_>,
+        target: &PlanTarget<'_>,
+        tuners: &CommTuners,
+    ) -> Result<Vec<Choice>, PlanError> {
+        let mut candidates = self.candidates(call, target)?;
+        candidates.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+        let smallest = smallest_protocol(call, target.facts.size());
+        candidates.iter_mut().for_each(|choice| choice.protocol = smallest);
+        if tuners.is_empty() {
+            return Ok(candidates);
+        }
+
+        // Tuners see every protocol, at one cost. The usual protocol is first, and so wins a tie.
+        let others = Protocol::ALL.iter().rev().copied().filter(|&other| other != smallest);
+        let protocols = Vec::from_iter([smallest].into_iter().chain(others));
+        let with_protocols = |choice: &Choice| {
+            Vec::from_iter(protocols.iter().map(|&protocol| Choice { protocol, ..choice.clone() }))
+        };
+        let rows = Vec::from_iter(candidates.iter().flat_map(with_protocols));
+        let cost = |it: &Choice| Cost::new(self.name(it), it.protocol, it.chunk_bytes, it.seconds);
+        let mut costs = Vec::from_iter(rows.iter().map(cost));
+        tuners.tune(call, target, &mut costs)?;
+        let mut tuned = Vec::from_iter(costs.iter().map(|cost| cost.seconds).zip(rows));
+        tuned.sort_by(|a, b| a.0.total_cmp(&b.0));
+        Ok(tuned.into_iter().map(|row| row.1).collect())
+    }
+
+    /// Chooses the cheapest way to run `call`, by the costs as `tuners` leave them. If no algorithm
+    /// that `NCCL_ALGO` allows may run the call, falls back to the others.
+    pub fn choose_tuned(
+        &self,
+        call: &Call<'_>,
+        target: &PlanTarget<'_>,
+        tuners: &CommTuners,
+    ) -> Result<Choice, PlanError> {
         let facts = &target.facts;
         let has_devices = target.devices.is_some();
         let collective = call.collective;
-        let bytes = call.shared().bytes(facts.size());
 
-        // Rank the candidates by cost, and separate those that `NCCL_ALGO` allows.
-        let mut candidates = self.candidates(call, target)?;
-        candidates.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+        // Separate the candidates that `NCCL_ALGO` allows.
+        let candidates = self.ranked(call, target, tuners)?;
         let (allowed, others): (Vec<_>, _) = candidates.iter().partition(|choice| {
             self.allowed.allows(collective, &self.with_alias(self.name(choice)))
         });
-        // Find the smallest protocol that carries the whole call. A larger protocol would carry a
-        // small message in the same way.
-        let widest =
-            if call.data_type.is_narrow_float() { size_of::<f32>() / call.element_size } else { 1 };
-        let smallest = match bytes.saturating_mul(widest) {
-            bytes if bytes == 0 || bytes > BUFFERED_BYTES => Protocol::SIMPLE,
-            ..=INLINE_BYTES => Protocol::LL,
-            _ => Protocol::LL128,
-        };
-        let winner = self.measured(collective, bytes, facts);
         // Pick the algorithm. `may_run` can run the checker, so ask it only about a candidate that
         // would otherwise win.
         let best_of = |pool: &[&Choice]| {
-            let as_winner = |&choice: &&Choice| {
-                let winner = winner.filter(|winner| winner.algorithm == self.name(choice))?;
-                (has_devices || winner.chunk_bytes == choice.chunk_bytes)
-                    .then(|| (choice.clone(), winner.protocol))
-            };
-            let by_cost = pool.iter().map(|&choice| (choice.clone(), smallest));
-            let mut ranked = pool.iter().filter_map(as_winner).chain(by_cost);
-            ranked.find(|(choice, _)| self.may_run(choice, call, target))
+            pool.iter().find(|choice| self.may_run(choice, call, target)).copied().cloned()
         };
         let best_allowed = best_of(&allowed);
         let is_allowed = best_allowed.is_some();
-        let (choice, best) = best_allowed.or_else(|| best_of(&others)).ok_or_else(|| {
+        let choice = best_allowed.or_else(|| best_of(&others)).ok_or_else(|| {
             let reasons = self.checks.take_warnings(None);
             let reasons: String = reasons.iter().map(|reason| format!("; {reason}")).collect();
             PlanError::NoAlgorithm(format!("{}{reasons}", target.on_devices_text()))
@@ -356,8 +395,9 @@ impl Chooser {
         let fits = |protocol: &Protocol| {
             *protocol != Protocol::LL || !collective.reduces() || call.element_size <= LL_ELEMENT
         };
-        let mut usable =
-            [best, Protocol::SIMPLE, Protocol::LL128, Protocol::LL].into_iter().filter(fits);
+        let mut usable = [choice.protocol, Protocol::SIMPLE, Protocol::LL128, Protocol::LL]
+            .into_iter()
+            .filter(fits);
         let protocol = match has_devices {
             // The smaller protocols would make a link copy from device memory.
             true => Some(Protocol::SIMPLE),
@@ -387,22 +427,6 @@ impl Chooser {
             Some(_) => None,
         };
         Ok(Choice { protocol: used, fallback, ..choice })
-    }
-
-    /// The tuning file's winner at the nearest size, if that size is within a factor of four.
-    fn measured(
-        &self,
-        collective: Collective,
-        bytes: usize,
-        facts: &Facts<'_>,
-    ) -> Option<&TunedChoice> {
-        let same_shape =
-            self.table.shape == (facts.size(), facts.host_count(), facts.shared_memory);
-        let winners =
-            self.table.winners.iter().filter(|w| same_shape && w.collective == collective.even());
-        let ratio =
-            |w: &TunedChoice| w.bytes.max(bytes).max(1) as f64 / w.bytes.min(bytes).max(1) as f64;
-        winners.filter(|w| ratio(w) <= 4.0).min_by(|a, b| ratio(a).total_cmp(&ratio(b)))
     }
 
     /// True only on the first call for each collective, so that its warning is printed once.

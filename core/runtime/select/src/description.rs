@@ -2,10 +2,10 @@
 
 use std::{fmt, sync::OnceLock};
 
-use oxccl_abi::{Call, Collective, DataType, ReduceOp};
+use oxccl_abi::{Call, Collective, DataType, Protocol, ReduceOp};
 use serde::{Deserialize, Serialize};
 
-use crate::Label;
+use crate::{Choice, Label};
 
 /// Writes a labelled call in its front end's own terms.
 pub type LabelWriter = fn(&CallDescription, &mut fmt::Formatter<'_>) -> fmt::Result;
@@ -25,7 +25,7 @@ fn mix(hash: u64, word: u64) -> u64 {
 
 /// The shared arguments of a call, packed into words so that the flight recorder can store them in
 /// atomics. The words are the codes and the root, the element size and the label, the count, and a
-/// hash of any uneven counts.
+/// hash of any uneven counts with any tuned choice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CallDescription(pub [u64; 4]);
 
@@ -35,7 +35,30 @@ impl CallDescription {
         let call = call.shared();
         let counts = || call.input_counts().iter().chain(call.output_counts()).map(|&n| n as u64);
         let count = call.count as u64 + counts().sum::<u64>();
-        Self([packed_kind(&call), call.element_size as u64, count, counts().fold(0, mix)])
+        let counts_hash = u64::from(counts().fold(0, mix) as u32);
+        Self([packed_kind(&call), call.element_size as u64, count, counts_hash])
+    }
+
+    /// The same call, as it runs under `choice`. The chunk sizes among which tuners choose differ in
+    /// their logarithms.
+    pub(crate) fn with_choice(mut self, choice: &Choice) -> Self {
+        let [low, high] = (choice.algorithm as u16 + 1).to_le_bytes();
+        let bytes = [low, high, choice.protocol.code(), choice.chunk_bytes.max(1).ilog2() as u8];
+        self.0[3] |= u64::from(u32::from_le_bytes(bytes)) << 32;
+        self
+    }
+
+    /// The algorithm's index, the protocol and the chunk size, if the description has a choice.
+    pub(crate) fn choice(&self) -> Option<(usize, Protocol, u64)> {
+        let [.., low, high, protocol, chunk] = self.0[3].to_le_bytes();
+        let algorithm = u16::from_le_bytes([low, high]).checked_sub(1)?;
+        Some((algorithm.into(), Protocol::from_code(protocol), 1_u64.checked_shl(chunk.into())?))
+    }
+
+    /// The call's arguments alone.
+    pub fn without_choice(mut self) -> Self {
+        self.0[3] = u64::from(self.0[3] as u32);
+        self
     }
 
     /// The same call, with `label` in place of its label.

@@ -7,6 +7,7 @@
 
 mod bandwidth;
 mod cache;
+mod choice;
 mod choose;
 mod description;
 mod filter;
@@ -15,14 +16,17 @@ mod planner;
 mod table;
 mod target;
 mod third_party;
+mod tuners;
 mod tuning_file;
 
 pub use bandwidth::NominalBandwidth;
 pub use cache::{CachedPlan, PlanCache};
-pub use choose::{Alias, Choice, Chooser, PlanError};
+pub use choice::{Choice, PlanError};
+pub use choose::{Alias, Chooser};
 pub use description::{CallDescription, LABEL_WRITER, LabelWriter, element_name};
 pub use label::Label;
-pub use planner::Planner;
+pub use planner::{Planner, with_fallback_warnings};
 pub use table::{TunedChoice, TuningTable};
 pub use target::PlanTarget;
+pub use tuners::{CommTuners, NamedTuner};
 pub use tuning_file::TuningFileError;

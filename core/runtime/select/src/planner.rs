@@ -1,14 +1,27 @@
 //! Builds a rank's plan for a call, for the host or for a device.
 
-use std::sync::Arc;
+use std::{cell::Cell, sync::Arc};
 
 use oxccl_abi::{Call, Plan};
 use oxccl_verify::DeviceLayout;
 
-use crate::{CallDescription, Choice, Chooser, PlanError, PlanTarget};
+use crate::{CallDescription, Choice, Chooser, CommTuners, PlanError, PlanTarget};
 
-/// Plans the calls of one rank of one communicator. All fields but `rank` are the same on every
-/// rank.
+thread_local! {
+    static WARNS_OF_FALLBACKS: Cell<bool> = const { Cell::new(true) };
+}
+
+/// Runs `work`, whose blocking calls warn only if `warns` when `NCCL_ALGO` or `NCCL_PROTO` allows
+/// nothing for them. The user should not hear of calls that oxccl makes for its own purposes.
+pub fn with_fallback_warnings<T>(warns: bool, work: impl FnOnce() -> T) -> T {
+    let before = WARNS_OF_FALLBACKS.replace(warns);
+    let result = work();
+    WARNS_OF_FALLBACKS.set(before);
+    result
+}
+
+/// Plans the calls of one rank of one communicator. All fields but `rank` and `tuners` are the
+/// same on every rank.
 #[derive(Clone)]
 pub struct Planner {
     /// The algorithms, and the rules for choosing among them.
@@ -23,6 +36,8 @@ pub struct Planner {
     pub crowding: f64,
     /// Which ranks are on devices, if any are.
     pub devices: Option<Arc<DeviceLayout>>,
+    /// The communicator's tuners, if it has any.
+    pub tuners: Option<Arc<CommTuners>>,
 }
 
 impl Planner {
@@ -30,6 +45,12 @@ impl Planner {
     pub fn target(&self) -> PlanTarget<'_> {
         let facts = self.chooser.facts(&self.hosts, self.shared_memory, self.crowding);
         PlanTarget::new(facts, self.devices.as_deref())
+    }
+
+    /// Chooses how to run `call`.
+    pub fn choose(&self, call: &Call<'_>) -> Result<Choice, PlanError> {
+        let untuned = CommTuners::default();
+        self.chooser.choose_tuned(call, &self.target(), self.tuners.as_deref().unwrap_or(&untuned))
     }
 
     /// Builds this rank's plan for `call`, with the `forced` choice or else the chooser's.
@@ -41,7 +62,7 @@ impl Planner {
         // Cost models divide by zero, on which a program may trap. Ranks must also round alike.
         oxccl_reduce::in_default_float_mode(|| {
             let target = self.target();
-            let choice = forced.cloned().map_or_else(|| self.chooser.choose(call, &target), Ok)?;
+            let choice = forced.cloned().map_or_else(|| self.choose(call), Ok)?;
             let plan = self.chooser.plan(&choice, call, &target, self.rank)?;
             self.report_choice(call, &choice);
             Ok((choice, plan))
@@ -54,6 +75,7 @@ impl Planner {
             oxccl_log::warn(warning);
         }
         if let Some(why) = choice.fallback.as_ref().filter(|_| self.rank == 0)
+            && WARNS_OF_FALLBACKS.get()
             && self.chooser.is_first_fallback(call.collective)
         {
             oxccl_log::warn(why);

@@ -112,6 +112,8 @@ settings! {
     REPRODUCIBLE(Oxccl, BOOLEAN, Is("0")) => reproducible: bool;
     /// A file from `oxccl tune`, whose measurements guide the choice of algorithm
     TUNING_FILE(Oxccl, FILE, Unset("none")) => tuning_file: Option<PathBuf>;
+    /// An NCCL tuner plugin, or `none`: see docs/nccl-plugins.md
+    TUNER_PLUGIN(Nccl, TEXT, Unset("libnccl-tuner.so"));
 
     /// 1 stops ranks from staging data in shared memory
     SHM_DISABLE(Nccl, BOOLEAN, Is("0")) => shm_disable: bool;
@@ -123,8 +125,8 @@ settings! {
     NET(Nccl, TEXT, Unset("the best")) => net: Option<String>;
     /// The NCCL network plugins to try, separated by commas, or `none`: see docs/nccl-plugins.md
     NET_PLUGIN(Nccl, TEXT, Unset("libnccl-net.so"));
-    /// The traffic class that an NCCL network plugin is given, whose meaning the plugin defines
-    NET_TRAFFIC_CLASS(Oxccl, DECIMAL_BYTE, Unset("the plugin's"));
+    /// The traffic class that a network plugin is given, whose meaning the plugin defines
+    NET_TRAFFIC_CLASS(Oxccl, DECIMAL_BYTE, Unset("the plugin's")) => traffic_class: Option<u8>;
     /// The interfaces to use, as name prefixes separated by commas. A leading `=` requires exact
     /// names, and a leading `^` excludes the list
     SOCKET_IFNAME(Nccl, TEXT, Unset("automatic")) => socket_ifname: Option<String>;
@@ -243,6 +245,8 @@ settings! {
     /// A file in which to record all ranks' calls on one timeline, for Perfetto: see
     /// docs/inspecting.md
     TRACE_FILE(Oxccl, FILE, Unset("none")) => trace_file: Option<PathBuf>;
+    /// An NCCL profiler plugin, or `none`: see docs/nccl-plugins.md
+    PROFILER_PLUGIN(Nccl, TEXT, Unset("libnccl-profiler.so"));
     /// The user's settings file. `none` reads no file, not even /etc/nccl.conf
     CONF_FILE(Nccl, FILE, Unset("~/.nccl.conf"));
 }

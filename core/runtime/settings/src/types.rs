@@ -82,10 +82,10 @@ bounded! {
 }
 
 /// Like [`BYTE`], but plugins receive it in decimal.
-pub(crate) const DECIMAL_BYTE: SettingType<i64> = SettingType {
+pub(crate) const DECIMAL_BYTE: SettingType<Option<u8>> = SettingType {
     expected: BYTE.expected,
-    canonical: Some(|number| number.to_string()),
-    parse: |text| (BYTE.parse)(text).and(integer(trimmed(text)?)),
+    canonical: Some(|number| number.unwrap_or_default().to_string()),
+    parse: |text| integer(trimmed(text)?)?.try_into().ok().map(Some),
 };
 
 pub(crate) const TIME: SettingType<Option<Duration>> = SettingType {

@@ -27,6 +27,8 @@ const MAX_UNKNOWN: usize = 20;
 pub struct Values {
     code: Layer,
     environment: Layer,
+    /// Whether `environment` is a copy of this process's.
+    is_from_env: bool,
     files: Vec<ConfigFile>,
     /// The user's and the system's default settings files.
     default_files: [Option<PathBuf>; 2],
@@ -60,7 +62,8 @@ pub struct SettingReport {
 impl Values {
     /// Reads this process's environment and the configuration files.
     pub fn from_env() -> Self {
-        Self::from_variables(env::vars_os()).with_files(env::home_dir(), "/etc/nccl.conf".into())
+        let values = Self { is_from_env: true, ..Self::from_variables(env::vars_os()) };
+        values.with_files(env::home_dir(), "/etc/nccl.conf".into())
     }
 
     /// Reads only the given environment variables, and no file.
@@ -100,6 +103,20 @@ impl Values {
         self.code.0.insert(name.into(), value);
         if name == "CONF_FILE" {
             self.read_files();
+        }
+    }
+
+    /// Reads these settings from the environment again, since a plugin may have set them there.
+    /// Values from [`Self::from_variables`] stay as they are.
+    pub fn reread_from_env(&mut self, names: &[&str]) {
+        for name in names.iter().filter(|_| self.is_from_env).map(|name| format!("NCCL_{name}")) {
+            let Some(text) = env::var_os(&name) else { continue };
+            let setting = setting_of(&name).unwrap_or_default();
+            if self.environment.0.get(setting).is_none_or(|value| value.name == name) {
+                let setting = setting.into();
+                let value = RawValue { text, name, source: ValueSource::Environment };
+                self.environment.0.insert(setting, value);
+            }
         }
     }
 

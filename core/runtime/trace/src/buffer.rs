@@ -1,13 +1,16 @@
-//! Buffers a rank's events until they are sent to rank 0.
+//! The trace's profiler, which buffers a rank's events until they are sent to rank 0.
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Mutex, MutexGuard},
+};
 
-use oxccl_abi::Call;
-use oxccl_engine::{Observer, ProfileEvent};
+use abi_stable::{sabi_trait::TD_Opaque, std_types::RSome};
+use oxccl_abi::{
+    CallInfo, CommProfiler, CommProfilerBox, CommunicatorInfo, Event, EventMask, Outcome, Profiler,
+};
 use oxccl_os::lock;
 use serde::{Deserialize, Serialize};
-
-use super::clock::now;
 
 /// The most peers in one event, and the most characters in an algorithm's name.
 const MAX_PEERS: usize = 16;
@@ -78,21 +81,35 @@ impl EventBuffer {
     }
 }
 
+pub(super) struct TraceProfiler(pub(super) Arc<EventBuffer>);
+
+impl Profiler for TraceProfiler {
+    fn open(&self, communicator: &CommunicatorInfo<'_>) -> Outcome<CommProfilerBox> {
+        let trace = CommTrace {
+            buffer: self.0.clone(),
+            communicator: communicator.id,
+            ranks: communicator.job_ranks().into(),
+            in_call: false,
+            tracks: Vec::new(),
+            enqueued: VecDeque::new(),
+        };
+        Outcome::ROk(CommProfilerBox::from_value(trace, TD_Opaque))
+    }
+}
+
 /// Writes one communicator's events to the buffer, translating its ranks to the job's ranks.
-pub(super) struct TraceObserver {
+struct CommTrace {
     buffer: Arc<EventBuffer>,
     communicator: u64,
-    ranks: Arc<[u32]>,
+    ranks: Box<[u32]>,
     in_call: bool,
     /// The step and round that occupy each track after track 0.
     tracks: Vec<Option<(usize, usize)>>,
+    /// The collectives that a device has yet to begin, each with its id.
+    enqueued: VecDeque<(u64, EventKind)>,
 }
 
-impl TraceObserver {
-    pub(super) fn new(buffer: Arc<EventBuffer>, communicator: u64, ranks: Arc<[u32]>) -> Self {
-        Self { buffer, communicator, ranks, in_call: false, tracks: Vec::new() }
-    }
-
+impl CommTrace {
     /// Records the start of a call or round. Returns false if the buffer is full.
     fn begin(&self, at: i64, track: usize, body: impl FnOnce() -> EventKind) -> bool {
         let mut state = self.buffer.state();
@@ -108,16 +125,11 @@ impl TraceObserver {
         self.buffer.state().events.push(end);
     }
 
-    fn describe(&self, number: u64, call: &Call<'_>, algorithm: &str) -> EventKind {
-        let sums = [call.input_counts(), call.output_counts()].map(|counts| counts.iter().sum());
-        let bytes = match call.collective.is_uneven() {
-            true => sums.into_iter().fold(call.count, usize::max) * call.element_size,
-            false => call.bytes(self.ranks.len()),
-        };
+    fn describe(&self, number: u64, call: &CallInfo<'_>) -> EventKind {
         let details = CallDetails {
             number,
-            algorithm: algorithm.chars().take(MAX_NAME_LENGTH).collect(),
-            bytes,
+            algorithm: call.algorithm.chars().take(MAX_NAME_LENGTH).collect(),
+            bytes: call.bytes,
             r#type: call.data_type.to_string(),
             op: call.collective.reduces().then(|| call.op.to_string()),
             root: call.collective.is_rooted().then(|| self.ranks[call.root]),
@@ -126,44 +138,53 @@ impl TraceObserver {
     }
 }
 
-impl Observer for TraceObserver {
-    fn now(&self) -> i64 {
-        now()
+impl CommProfiler for CommTrace {
+    fn mask(&self) -> EventMask {
+        EventMask::CALLS | EventMask::STEPS | EventMask::DEVICE
     }
 
-    fn on_event(&mut self, at: i64, event: ProfileEvent<'_>) {
-        match event {
-            ProfileEvent::CallBegan { number, call, algorithm } => {
-                self.in_call = self.begin(at, 0, || self.describe(number, call, algorithm));
+    fn on_event(&mut self, time: u64, event: &Event<'_>) -> Outcome<()> {
+        let at = time as i64;
+        match *event {
+            Event::CallBegan { number, call } => {
+                self.in_call = self.begin(at, 0, || self.describe(number, &call));
             }
-            ProfileEvent::RoundBegan { step, round, kind, peers, count } => {
+            Event::StepBegan { step, round, kind, peers, count } => {
                 let free =
                     self.tracks.iter().position(Option::is_none).unwrap_or(self.tracks.len());
                 let body = || {
                     let peers = peers.iter().take(MAX_PEERS).map(|&peer| self.ranks[peer]);
                     let details = RoundDetails { step, round, count, peers: peers.collect() };
-                    EventKind::Round(kind.into(), details)
+                    EventKind::Round(kind.to_string(), details)
                 };
                 if self.begin(at, free + 1, body) {
                     self.tracks.resize(self.tracks.len().max(free + 1), None);
                     self.tracks[free] = Some((step, round));
                 }
             }
-            ProfileEvent::RoundEnded { step, round } => {
+            Event::StepEnded { step, round } => {
                 if let Some(track) = self.tracks.iter().position(|&it| it == Some((step, round))) {
                     self.tracks[track] = None;
                     self.end(at, track + 1);
                 }
             }
-            ProfileEvent::CallEnded if self.in_call => self.end(at, 0),
-            ProfileEvent::CallEnded => {}
+            Event::DeviceEnqueued { id, is_captured: false, call: RSome(call), .. } => {
+                self.enqueued.push_back((id, self.describe(id, &call)));
+            }
+            Event::DeviceBegan { id } => {
+                let call = self.enqueued.pop_front_if(|call| call.0 == id);
+                self.in_call = call.is_some_and(|call| self.begin(at, 0, || call.1));
+            }
+            Event::CallEnded { .. } | Event::DeviceEnded { .. } if self.in_call => self.end(at, 0),
+            _ => {}
         }
+        Outcome::ROk(())
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use oxccl_abi::{Collective, DataType};
+    use oxccl_abi::{Collective, DataType, Protocol, ReduceOp, StepKind};
 
     use super::{
         super::{EVENTS_PER_MESSAGE, TraceMessage},
@@ -172,15 +193,27 @@ mod tests {
 
     fn record(capacity: usize, calls: usize, algorithm: &str) -> Vec<TraceEvent> {
         let buffer = Arc::new(EventBuffer::new(capacity));
-        let mut observer = TraceObserver::new(buffer.clone(), u64::MAX, [7, 9].into());
-        let call = &Call::new(Collective::REDUCE_SCATTER, DataType::F8E4M3, usize::MAX / 2);
-        for _ in 0..calls {
-            let round =
-                ProfileEvent::RoundBegan { step: 0, round: 0, kind: "send", peers: &[1], count: 1 };
-            observer.on_event(now(), ProfileEvent::CallBegan { number: u64::MAX, call, algorithm });
-            observer.on_event(now(), round);
-            observer.on_event(now(), ProfileEvent::RoundEnded { step: 0, round: 0 });
-            observer.on_event(now(), ProfileEvent::CallEnded);
+        let communicator = CommunicatorInfo::new(u64::MAX, 0, 0, &[7, 9], &[0, 0]);
+        let mut trace = TraceProfiler(buffer.clone()).open(&communicator).unwrap();
+        let call = CallInfo {
+            collective: Collective::REDUCE_SCATTER,
+            data_type: DataType::F8E4M3,
+            op: ReduceOp::SCALED_SUM,
+            protocol: Protocol::SIMPLE,
+            root: 0,
+            count: usize::MAX / 2,
+            bytes: usize::MAX,
+            algorithm: algorithm.into(),
+        };
+        let (number, kind, peers) = (u64::MAX, StepKind::SEND, [1][..].into());
+        let events = [
+            Event::CallBegan { number, call },
+            Event::StepBegan { step: 0, round: 0, kind, peers, count: 1 },
+            Event::StepEnded { step: 0, round: 0 },
+            Event::CallEnded { number },
+        ];
+        for event in events.iter().cycle().take(events.len() * calls) {
+            trace.on_event(oxccl_engine::event_time(), event).unwrap();
         }
         buffer.take()
     }

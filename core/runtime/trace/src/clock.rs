@@ -1,20 +1,11 @@
 //! A process's clock, and its offset from rank 0's clock.
 
-use std::{
-    sync::LazyLock,
-    time::{Instant, SystemTime},
-};
-
 /// The replies from rank 0 that are needed before the offset counts as known.
 const MIN_SAMPLES: usize = 8;
 
-/// Nanoseconds since 1970. The value is monotonic, and agrees between the processes of a host.
+/// The time on the clock of events.
 pub(super) fn now() -> i64 {
-    static START: LazyLock<(SystemTime, Instant)> =
-        LazyLock::new(|| (SystemTime::now(), Instant::now()));
-    let (date, instant) = *START;
-    let start = date.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-    (start + instant.elapsed()).as_nanos() as i64
+    oxccl_engine::event_time() as i64
 }
 
 /// What to add to this process's time to get rank 0's.

@@ -1,6 +1,6 @@
 //! Records a job's collectives in one trace file (`OXCCL_TRACE_FILE`), which rank 0 writes.
 //!
-//! Each rank has a [`Tracer`]. Engines append events to the tracer's buffer. The tracer's thread
+//! Each rank has a [`Tracer`]. Its profiler appends events to a buffer. The tracer's thread
 //! periodically drains the buffer and sends the events to rank 0 over the control connections. Rank
 //! 0's thread appends them to the [`TraceFile`].
 
@@ -21,13 +21,14 @@ use std::{
     time::{Duration, Instant},
 };
 
+use abi_stable::sabi_trait::TD_Opaque;
+use oxccl_abi::ProfilerBox;
 use oxccl_bootstrap::{ControlChannel, EventHandler, Gone, Job};
-use oxccl_engine::Observer;
 use oxccl_os::Process;
 use serde::{Deserialize, Serialize};
 
 use self::{
-    buffer::{EventBuffer, EventKind, TraceEvent, TraceObserver},
+    buffer::{EventBuffer, EventKind, TraceEvent, TraceProfiler},
     clock::{ClockOffset, now},
 };
 
@@ -96,9 +97,9 @@ impl Tracer {
         Ok(Self { buffer, commands, thread: Some(thread), process: Process::current() })
     }
 
-    /// Returns the observer for communicator `id`, whose members are these `ranks` of the job.
-    pub fn observer(&self, id: u64, ranks: &Arc<[u32]>) -> Box<dyn Observer> {
-        Box::new(TraceObserver::new(self.buffer.clone(), id, ranks.clone()))
+    /// The profiler that feeds this tracer.
+    pub fn profiler(&self) -> ProfilerBox {
+        ProfilerBox::from_value(TraceProfiler(self.buffer.clone()), TD_Opaque)
     }
 }
 

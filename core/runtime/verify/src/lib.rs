@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod check;
+mod cost_edits;
 mod devices;
 mod merge;
 mod overlap;
@@ -15,6 +16,7 @@ mod serial;
 mod validate;
 
 pub use check::{BlockedRank, CheckError, Guarantee, WorkBudget, check, check_within};
+pub use cost_edits::check_cost_edits;
 pub use devices::DeviceLayout;
 pub use sample::{SampleCall, call_of_rank};
 pub use serial::{Direction, StepRound, bursts, messages};

@@ -14,18 +14,23 @@ pub(crate) fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap()
 }
 
-/// Runs `cargo xtask new-plugin WORDS --dir DIRECTORY`.
+/// The command `oxccl plugin new WORDS --dir DIRECTORY`.
 pub(crate) fn new_plugin(words: &str, directory: &Path) -> Command {
-    let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(["xtask", "new-plugin"]).args(words.split(' ')).arg("--dir").arg(directory);
-    cargo.current_dir(root());
-    cargo
+    let mut command = oxccl(&format!("plugin new {words} --dir"));
+    command.arg(directory);
+    command
 }
 
-/// A new crate from a template.
+/// A new crate from a template, which builds on the checkout's SDK and its versions of other crates.
 pub(crate) fn from_template(kind: &str, name: &str) -> TempDir {
     let directory = TempDir::new().unwrap();
     expect_status(&mut new_plugin(&format!("{kind} {name}"), directory.path()), 0);
+    let manifest = directory.path().join("Cargo.toml");
+    let text = fs::read_to_string(&manifest).unwrap();
+    assert!(!text.contains("path"), "{text}");
+    let sdk = root().join("sdk/plugin");
+    fs::write(manifest, format!("{text}[patch.crates-io]\noxccl-sdk.path = {sdk:?}\n")).unwrap();
+    fs::copy(root().join("Cargo.lock"), directory.path().join("Cargo.lock")).unwrap();
     directory
 }
 

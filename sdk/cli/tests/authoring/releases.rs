@@ -30,8 +30,10 @@ impl PatchedRelease {
             let tail = tail.split_once("\n[profile.").unwrap().0;
             format!("{head}\nmembers = [\"examples/plugins/*\"]\n\n{tail}")
         });
-        let ours = format!("version = \"{}\"", release.version());
-        release.replace("core/abi/Cargo.toml", &ours, &format!("version = \"{version}\""));
+        let ours = release.version();
+        for (manifest, start) in [("core/abi/Cargo.toml", "version = \""), ("Cargo.toml", "\"=")] {
+            release.replace(manifest, &format!("{start}{ours}\""), &format!("{start}{version}\""));
+        }
         release
     }
 

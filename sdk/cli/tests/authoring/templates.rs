@@ -37,6 +37,19 @@ fn a_new_device_passes_the_check_and_its_own_test() {
 }
 
 #[test]
+fn a_new_tuner_and_a_new_profiler_pass_the_check_and_work_together() {
+    let [tuner, profiler] = [("tuner", "rings"), ("profiler", "stopwatch")].map(|(kind, name)| {
+        let plugin = BuiltPlugin::by(&mut cargo("build", from_template(kind, name).path()), name);
+        plugin.assert_passes(&format!("{kind}.leaks"));
+        plugin
+    });
+    assert!(!profiler.run_all_reduce(&[]).contains("all_reduce by ring"));
+    fs::copy(&tuner.file, profiler.directory.path().join("liboxccl_rings.so")).unwrap();
+    let log = profiler.run_all_reduce(&[]);
+    assert_eq!(log.matches("all_reduce by ring in").count(), 4, "{log}");
+}
+
+#[test]
 fn a_bad_name_or_a_directory_in_use_is_refused() {
     let directory = TempDir::new().unwrap();
     fs::write(directory.path().join("Cargo.toml"), "mine").unwrap();
@@ -49,7 +62,7 @@ fn a_bad_name_or_a_directory_in_use_is_refused() {
         ("ok", "in the way"),
     ] {
         let (_, error) =
-            expect_status(&mut new_plugin(&format!("net {name}"), directory.path()), 1);
+            expect_status(&mut new_plugin(&format!("net {name}"), directory.path()), 2);
         assert!(error.contains(why), "{error}");
     }
     assert_eq!(fs::read_dir(directory.path()).unwrap().count(), 1);

@@ -245,3 +245,15 @@ fn bad_flags_are_explained_once() {
         assert_eq!((&*table, err.matches(explanation).count()), ("", 1), "{flags}: {err}");
     }
 }
+
+#[test]
+fn only_the_collective_that_was_asked_for_warns_of_a_fallback() {
+    let warnings = |words: &str| {
+        let (_, err) = expect_status(oxccl(words).env("NCCL_ALGO", "doubling"), 0);
+        Vec::from_iter(err.lines().filter(|line| line.contains("NCCL_ALGO")).map(String::from))
+    };
+    assert_eq!(warnings("perf all_reduce --np 2 -b 64 -e 128"), [""; 0]);
+    assert_eq!(warnings("perf sendrecv --np 2 -b 64 -e 128"), [""; 0]);
+    let found = warnings("perf alltoall --np 2 -b 64 -e 128");
+    assert!(!found.is_empty() && found.iter().all(|it| it.contains("all_to_all")), "{found:?}");
+}

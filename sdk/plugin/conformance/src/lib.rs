@@ -8,6 +8,7 @@
 
 mod algorithm;
 mod check;
+mod communicator;
 mod device;
 mod host;
 mod leaks;
@@ -15,11 +16,13 @@ mod memory;
 mod net;
 mod options;
 mod pattern;
+mod profiler;
 mod protocol;
 mod report;
 mod rule;
 mod rules;
 mod supervisor;
+mod tuner;
 mod worker;
 
 pub use check::Check;

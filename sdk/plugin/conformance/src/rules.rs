@@ -3,9 +3,10 @@
 use oxccl_abi::PluginKind;
 
 use crate::{
-    algorithm, device, memory, net,
+    algorithm, device, memory, net, profiler,
     protocol::WorkerMessage,
     rule::{Rule, is_usable},
+    tuner,
     worker::{TestContext, ensure},
 };
 
@@ -18,6 +19,8 @@ pub(crate) static GROUPS: &[(PluginKind, &[Rule])] = &[
     (PluginKind::P2P, memory::p2p::RULES),
     (PluginKind::DEVICE, device::RULES),
     (PluginKind::ALGORITHM, algorithm::RULES),
+    (PluginKind::TUNER, tuner::RULES),
+    (PluginKind::PROFILER, profiler::RULES),
 ];
 
 pub(crate) fn all() -> impl Iterator<Item = &'static Rule> {

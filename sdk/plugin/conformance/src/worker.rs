@@ -114,6 +114,18 @@ pub(crate) fn attempt<T>(
     watched(name, code).into_result().map_err(|why| format!("`{name}` failed: {why}"))
 }
 
+/// Fails if `poll`, which has nothing to do, sleeps. Only the fastest of many tries counts, so a
+/// busy machine does not cause a failure.
+pub(crate) fn ensure_nonblocking(name: &str, mut poll: impl FnMut()) {
+    let mut time = |_| {
+        let start = Instant::now();
+        poll();
+        start.elapsed()
+    };
+    let is_prompt = (0..50).map(&mut time).any(|took| took < Duration::from_millis(1));
+    ensure!(is_prompt, "an idle `{name}` always takes a millisecond or more");
+}
+
 /// A plugin object whose destructor is timed like any other call.
 pub(crate) struct Watched<T>(Option<T>);
 

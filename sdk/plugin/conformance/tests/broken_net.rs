@@ -35,7 +35,7 @@ faults! {
     completes_early: "net.order", "arrived wrong";
     skips_empty: "net.empty", "no message completed";
     truncates: "net.huge", "arrived with 1048576 bytes, and not 2097152";
-    sequence_wraps: "net.long-run", "after 65536 messages";
+    sequence_wraps: "net.long-run", "after 65535 messages";
     half_duplex: "net.duplex", "no message completed";
     few_connections: "net.many", "too many connections";
     bound_to_thread: "net.threads", "wrong thread";
@@ -43,6 +43,8 @@ faults! {
     sleeps: "net.blocking", "an idle `poll_receive` always takes";
     never_waits: "net.back-pressure", "completed with no receive posted";
     never_wakes: "net.wake", "showed nothing of a receive";
+    timer_always_due: "net.timers", "asked to be polled at once";
+    timer_sleeps: "net.timers", "an idle `run_timers` always takes";
     lingers: "net.close", "after the drop";
     raises_sigpipe: "net.dead-peer", "SIGPIPE";
     leaks_descriptors: "net.leaks", "descriptors behind";
@@ -208,7 +210,18 @@ unsafe impl Connection for FaultyConnection {
 
     fn wake(&mut self, sends: bool) -> Option<NetWake> {
         let silence = NetWake { descriptor: self.silent.0.as_raw_fd(), writable: false };
-        if has("never_wakes") { Some(silence) } else { self.inner().wake(sends) }
+        let is_silent = has("never_wakes") || has("relies_on_timers");
+        if is_silent { Some(silence) } else { self.inner().wake(sends) }
+    }
+
+    fn run_timers(&mut self) -> Result<Option<Duration>> {
+        if has("timer_sleeps") {
+            thread::sleep(Duration::from_millis(2));
+        }
+        let period = Duration::from_millis(if has("timer_always_due") { 0 } else { 3 });
+        let has_timers =
+            ["timer_always_due", "timer_sleeps", "relies_on_timers"].into_iter().any(has);
+        Ok(has_timers.then_some(period))
     }
 }
 
@@ -232,4 +245,11 @@ fn a_broken_basic_rule_leaves_the_rest_untried() {
         last.starts_with("untried net.order") && last.ends_with("net.start is broken"),
         "{report}"
     );
+}
+
+#[test]
+fn a_network_may_rely_on_its_timers_to_wake_a_rank() {
+    let rules = ["net.wake", "net.timers", "net.close", "net.dead-peer", "net.leaks"];
+    let report = common::check("relies_on_timers", &rules, 30);
+    assert!(report.broken().is_empty() && !report.to_string().contains("it has none"), "{report}");
 }

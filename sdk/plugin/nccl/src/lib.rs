@@ -14,7 +14,7 @@ use std::{
 
 use oxccl_abi::MemoryKind;
 
-pub use oxccl_loader::open_library;
+pub use oxccl_os::open_library;
 pub use properties::NetDeviceProperties;
 pub use table::*;
 
@@ -26,11 +26,6 @@ pub const HANDLE_BYTES: usize = 128;
 
 /// The largest message, unless a device's properties say less.
 pub const MESSAGE_LIMIT: usize = 1 << 30;
-
-/// The most requests that may be outstanding on a connection.
-pub const fn request_limit(version: u8) -> usize {
-    if version == 6 { 8 } else { 32 }
-}
 
 /// An object that one side creates, and the other side only passes back.
 pub type Opaque = *mut c_void;

@@ -4,6 +4,8 @@
 mod components;
 mod device;
 mod net;
+mod profiler;
+mod tuner;
 
 use std::{
     mem::ManuallyDrop,
@@ -19,7 +21,7 @@ use abi_stable::{
 };
 use oxccl_abi::{
     self as abi, AlgorithmBox, DeviceBox, Entry, HostArc, Module, ModuleRef, NetBox, Outcome,
-    P2pBox, PluginBox, PluginKind, ShmBox,
+    P2pBox, PluginBox, PluginKind, ProfilerBox, ShmBox, TunerBox,
 };
 
 use crate::{Error, Host, Plugin, Result};
@@ -129,6 +131,8 @@ impl abi::Plugin for StablePlugin {
             PluginKind::P2P => self.0.p2p.is_some(),
             PluginKind::DEVICE => self.0.device.is_some(),
             PluginKind::ALGORITHM => self.0.algorithms.is_some(),
+            PluginKind::TUNER => self.0.tuner.is_some(),
+            PluginKind::PROFILER => self.0.profiler.is_some(),
             _ => false,
         }
     }
@@ -166,6 +170,18 @@ impl abi::Plugin for StablePlugin {
         let Self(plugin) = self;
         let wrap = |algorithm| components::algorithm(plugin.name, algorithm);
         plugin.start(plugin.algorithms, host, |all| all.into_iter().map(wrap).collect())
+    }
+
+    fn tuner(&self, host: HostArc) -> Outcome<TunerBox> {
+        let Self(plugin) = self;
+        let wrap = |tuner| TunerBox::from_value(PanicGuard::new(plugin.name, tuner), TD_Opaque);
+        plugin.start(plugin.tuner, host, wrap)
+    }
+
+    fn profiler(&self, host: HostArc) -> Outcome<ProfilerBox> {
+        let Self(plugin) = self;
+        let wrap = |new| ProfilerBox::from_value(PanicGuard::new(plugin.name, new), TD_Opaque);
+        plugin.start(plugin.profiler, host, wrap)
     }
 }
 

@@ -1,11 +1,14 @@
 //! Implements the stable ABI's traits for a plugin's [`Net`], [`Listener`] and [`Connection`].
 
+use std::time::Duration;
+
 use abi_stable::{
     sabi_trait::TD_Opaque,
     std_types::{ROption, RSlice, RString, RVec},
 };
 use oxccl_abi::{
-    self as abi, ConnectionBox, DmaBuf, ListenerBox, NetBuffer, NetProperties, NetWake, Outcome,
+    self as abi, ConnectionBox, DmaBuf, ListenerBox, NetBuffer, NetPeer, NetProperties, NetWake,
+    Outcome,
 };
 
 use super::PanicGuard;
@@ -47,6 +50,25 @@ impl abi::Net for PanicGuard<Box<dyn Net>> {
     fn is_ip(&self) -> bool {
         // A panic is recorded, and the runtime then never uses the network.
         self.with(|net| Ok(net.is_ip())).unwrap_or(true)
+    }
+
+    fn listen_for(&self, device: usize, peer: &NetPeer) -> Outcome<ListenerBox> {
+        self.with(|net| net.listen_for(device, peer))
+            .map(|new| ListenerBox::from_value(self.child(new), TD_Opaque))
+    }
+
+    fn connect_to(
+        &self,
+        device: usize,
+        address: RSlice<'_, u8>,
+        peer: &NetPeer,
+    ) -> Outcome<ConnectionBox> {
+        self.with(|net| net.connect_to(device, &address, peer))
+            .map(|new| ConnectionBox::from_value(self.child(new), TD_Opaque))
+    }
+
+    fn needs_patience(&self) -> bool {
+        self.with(|net| Ok(net.needs_patience())).unwrap_or(false)
     }
 }
 
@@ -107,5 +129,10 @@ impl abi::Connection for PanicGuard<Box<dyn Connection>> {
 
     fn wake(&mut self, sends: bool) -> Outcome<ROption<NetWake>> {
         self.with_mut(|connection| Ok(connection.wake(sends).into()))
+    }
+
+    fn run_timers(&mut self) -> Outcome<ROption<u64>> {
+        let nanoseconds = |time: Duration| time.as_nanos().try_into().unwrap_or(u64::MAX);
+        self.with_mut(|connection| Ok(connection.run_timers()?.map(nanoseconds).into()))
     }
 }

@@ -39,6 +39,7 @@ struct ConnectionState {
     connection: ConnectionBox,
     network: Arc<ExportedNet>,
     sends: bool,
+    has_timers: bool,
     requests: [NcclRequest; REQUESTS],
     /// The request indices of the transfers in progress, and of the flushes, oldest first.
     transferring: VecDeque<usize>,
@@ -57,6 +58,7 @@ impl NcclConnection {
             connection,
             network,
             sends,
+            has_timers: true,
             requests,
             transferring,
             flushing,
@@ -80,6 +82,8 @@ impl ConnectionState {
     }
 
     fn advance(&mut self) -> Result<()> {
+        // NCCL calls a plugin only while it has a request, so timers run only then.
+        self.has_timers = self.has_timers && checked(self.connection.run_timers())?.is_some();
         let mut sent = if self.sends { checked(self.connection.poll_send())? } else { 0 };
         while let Some(&oldest) = self.transferring.front() {
             let size = match self.requests[oldest] {

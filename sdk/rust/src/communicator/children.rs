@@ -12,6 +12,7 @@ use std::{
 use oxccl_context::{InitialLinks, RankList};
 use oxccl_engine::WORLD;
 use oxccl_os::lock;
+use oxccl_select::with_fallback_warnings;
 
 use crate::{Communicator, Error, Result};
 
@@ -80,7 +81,7 @@ impl Communicator {
         }
         let mine = SplitKey { color: color.map_or(-1, i64::from), key };
         let mut split_keys = vec![mine; self.size()];
-        self.all_gather_in_place(&mut split_keys)?;
+        with_fallback_warnings(false, || self.all_gather_in_place(&mut split_keys))?;
         let mut counts = lock(&self.shared.children.0);
         let number = take_next(&mut counts.splits);
         let Some(color) = color else { return Ok(None) };

@@ -3,6 +3,7 @@
 use oxccl_device::{AllGather, DeviceExecutor, HoldHandle, Release};
 use oxccl_os::lock;
 use oxccl_progress::progress_thread;
+use oxccl_select::with_fallback_warnings;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Device, DeviceCommunicator};
@@ -61,7 +62,7 @@ impl Communicator {
         )?;
         let executor = binding.start(&mut engine.lock().engine, progress_thread::waker(engine));
         // No rank may send on the new communicator until every rank's engine is ready.
-        self.barrier()?;
+        with_fallback_warnings(false, || self.barrier())?;
         Ok((ranks, executor))
     }
 }
@@ -73,7 +74,8 @@ impl AllGather for HostAllGather<'_> {
     type Error = Error;
 
     fn all_gather<T: Serialize + DeserializeOwned>(&self, own: &T) -> Result<Vec<T>> {
-        self.0.broadcast_value(self.0.gather_values(own, 0)?.as_ref(), 0)
+        let exchange = || self.0.broadcast_value(self.0.gather_values(own, 0)?.as_ref(), 0);
+        with_fallback_warnings(false, exchange)
     }
 
     fn blame(&self, rank: usize, why: &str) -> Error {

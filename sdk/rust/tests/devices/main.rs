@@ -13,6 +13,7 @@ mod mock_counters;
 mod mock_driver;
 mod order;
 mod plans;
+mod profilers;
 mod registration;
 mod routes;
 

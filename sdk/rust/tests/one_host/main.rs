@@ -8,8 +8,10 @@ mod faults;
 mod links;
 mod matrix;
 mod nccl;
+mod profilers;
 mod reserved_port;
 mod settings;
 mod trace;
+mod tuners;
 
 use oxccl_harness::{common, exact, processes, suite, support};

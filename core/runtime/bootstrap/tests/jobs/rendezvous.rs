@@ -153,7 +153,8 @@ fn the_minimum_reaches_every_rank() {
     for size in SIZES {
         let values = each(job_of(size), |job| {
             let rank = u64::from(job.rank());
-            job.exchange(Some(LONG)).allreduce_min([(rank ^ 1) + 7, 100 - rank])
+            job.exchange(Some(LONG))
+                .all_reduce([(rank ^ 1) + 7, 100 - rank], |a, b| [a[0].min(b[0]), a[1].min(b[1])])
         });
         let minima = [if size == 1 { 8 } else { 7 }, 101 - u64::from(size)];
         assert_eq!(values, vec![Ok(minima); size as usize]);
@@ -164,12 +165,12 @@ fn the_minimum_reaches_every_rank() {
 fn a_rank_that_gives_no_value_is_named_by_all() {
     let mut jobs = job_of(6);
     drop(jobs.remove(4));
-    for error in each(jobs, |job| job.exchange(Some(LONG)).allreduce_min([0]).unwrap_err()) {
+    for error in each(jobs, |job| job.exchange(Some(LONG)).all_reduce(0, u64::min).unwrap_err()) {
         assert_says(&error, "rank 4 on host4 left during start-up");
     }
     let mut jobs = job_of(6);
     let _late = [jobs.remove(4), jobs.remove(1)];
-    for error in each(&jobs, |job| job.exchange(SHORT).allreduce_min([0]).unwrap_err()) {
+    for error in each(&jobs, |job| job.exchange(SHORT).all_reduce(0, u64::min).unwrap_err()) {
         assert_says(&error, "ranks 1, 4 joined, but did not finish starting");
     }
 }

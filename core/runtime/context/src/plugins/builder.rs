@@ -54,7 +54,12 @@ impl TransportsBuilder {
         let allocations = &ALLOCATIONS;
         let factors = [settings.flows_per_thread, settings.flow_threads];
         let flows = factors.into_iter().flatten().reduce(|a, b| a * b);
-        let net_options = NetOptions { encrypt: settings.encrypt, flows, ..Default::default() };
+        let net_options = NetOptions {
+            encrypt: settings.encrypt,
+            flows,
+            traffic_class: settings.traffic_class,
+            ..Default::default()
+        };
         let checksum = settings.checksum;
         Ok((
             Transports {

@@ -11,7 +11,7 @@ use abi_stable::{
     sabi_trait::TD_Opaque,
     std_types::{RArc, ROption, RStr, RString},
 };
-use oxccl_abi::{HostArc, LogLevel, Outcome, P2pBox, PluginBox, PluginKind};
+use oxccl_abi::{HostArc, LogLevel, Outcome, P2pBox, PluginBox, PluginKind, ProfilerBox};
 use oxccl_link::{Allocations, Named};
 use oxccl_loader::{Loaded, Origin, Plugins};
 use oxccl_log::warn;
@@ -20,10 +20,26 @@ use oxccl_settings::{Settings, Values};
 use crate::{LinkedIn, RankConfig};
 
 pub use self::devices::Gpu;
-pub(crate) use self::{builder::TransportsBuilder, devices::device_args, networks::NetworkList};
+pub(crate) use self::{
+    algorithms::{CHOICE_LIMITS, limit_choices},
+    builder::TransportsBuilder,
+    devices::device_args,
+    networks::NetworkList,
+};
 
 /// The buffers of this process that peers can map.
 pub static ALLOCATIONS: Allocations = Allocations::new();
+
+/// The settings that a network's plugin may put in the environment as it starts, as aws-ofi-nccl
+/// does. NCCL reads them only afterwards.
+const SET_BY_NETWORKS: [&str; 3] = ["ALGO", "PROTO", "TOPO_FILE"];
+
+/// The settings as they are once the networks have started.
+pub(crate) fn settings_after_networks(values: &Values) -> Settings {
+    let mut values = values.clone();
+    values.reread_from_env(&SET_BY_NETWORKS);
+    Settings::read(&values).0
+}
 
 /// A plugin that a rank has started.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -168,6 +184,12 @@ impl PluginRegistry {
     ) -> std::result::Result<T, String> {
         let (mut components, reasons) = self.start(kind, address, |found| found == name, 1);
         components.pop().map(|started| started.inner).ok_or_else(|| reasons.concat())
+    }
+
+    /// Every profiler that starts, in a rank that the others reach at `address`.
+    pub(crate) fn start_profilers(&mut self, address: IpAddr) -> Vec<Named<ProfilerBox>> {
+        let kind = (PluginKind::PROFILER, PluginBox::profiler);
+        self.start(kind, Some(address), |_| true, usize::MAX).0
     }
 
     /// The first plugin for peer access that starts.

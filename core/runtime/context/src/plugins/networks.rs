@@ -9,7 +9,7 @@ use oxccl_select::NominalBandwidth;
 use oxccl_settings::Settings;
 use oxccl_topology::{PciDevice, RankLocation, Topology};
 
-use super::{PluginRegistry, host};
+use super::{PluginRegistry, host, settings_after_networks};
 use crate::{Error, ErrorKind, Result};
 
 /// A network that has started, and may be used.
@@ -67,7 +67,6 @@ impl NetworkList {
         settings: &Settings,
         address: IpAddr,
     ) -> Result<Self> {
-        let topology = Topology::load(settings.topo_file.as_deref()).map_err(Error::startup)?;
         let is_another = Cell::new(false);
         let open = |plugin: &PluginBox, host| -> Outcome<_> {
             let net = rtry!(plugin.net(host));
@@ -77,13 +76,13 @@ impl NetworkList {
                 is_another.set(true);
                 return Outcome::RErr(NAMES_ANOTHER.into());
             }
-            let locate = |d: &NetDevice| topology.locate(&d.name, &d.pci_path, d.speed);
-            let devices: Vec<PciDevice> = rtry!(net.devices()).iter().map(locate).collect();
-            if devices.is_empty() {
+            let adapters = rtry!(net.devices());
+            if adapters.is_empty() {
                 return Outcome::RErr("it has no devices".into());
             }
             let name = names.join("/");
-            net.properties().map(|properties| StartedNet { name, devices, net, properties })
+            let properties = rtry!(net.properties());
+            Outcome::ROk((StartedNet { name, devices: Vec::new(), net, properties }, adapters))
         };
         let mut networks = Vec::new();
         let mut unused = Vec::new();
@@ -98,7 +97,7 @@ impl NetworkList {
                 false => registry.start_named((PluginKind::NET, open), Some(address), &name),
             };
             match network {
-                Ok(network) if network.properties.priority < 0 && settings.net.is_none() => {
+                Ok((network, _)) if network.properties.priority < 0 && settings.net.is_none() => {
                     let why = format!("{name} is skipped: it is used only if OXCCL_NET names it");
                     unused.push((name, why));
                 }
@@ -116,6 +115,14 @@ impl NetworkList {
                 }
             }
         }
+
+        // A network may have named the topology file as it started.
+        let topo_file = settings_after_networks(&registry.values).topo_file;
+        let topology = Topology::load(topo_file.as_deref()).map_err(Error::startup)?;
+        let locate = |d: &NetDevice| topology.locate(&d.name, &d.pci_path, d.speed);
+        let mut networks = Vec::from_iter(networks.into_iter().map(|(network, adapters)| {
+            StartedNet { devices: adapters.iter().map(locate).collect(), ..network }
+        }));
         networks.sort_by_key(|network| Reverse(network.properties.priority));
         Ok(Self { topology, networks, unused, refusal })
     }
@@ -172,7 +179,8 @@ impl NetworkList {
             let speeds = devices.iter().map(|device| device.speed).collect();
             let rails =
                 Rails { nearest: rails, first: index, speeds, may_cross: settings.cross_nic };
-            Network { name, net, properties, rails, warned: Default::default() }
+            let (warned, has_lost_completion) = Default::default();
+            Network { name, net, properties, rails, warned, has_lost_completion }
         };
         Ok(self.networks.into_iter().map(component).collect())
     }

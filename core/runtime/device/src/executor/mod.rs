@@ -69,6 +69,8 @@ pub struct DeviceExecutor {
     mapping_thread: Option<MappingThread>,
     scratch: u64,
     registers_graphs: bool,
+    /// Whether a profiler follows the device.
+    is_profiled: bool,
     planning: Mutex<PlanningState>,
     wake: Box<dyn Fn() + Send + Sync>,
 }
@@ -79,6 +81,7 @@ impl DeviceExecutor {
         buffers: BufferConfig,
         resources: Arc<DeviceResources>,
         ExecutorArgs { scratch, gdr, registers_graphs }: ExecutorArgs,
+        is_profiled: bool,
         wake: Box<dyn Fn() + Send + Sync>,
     ) -> Self {
         let planning = Mutex::new(PlanningState { gdr, schedules: PlanCache::default() });
@@ -92,6 +95,7 @@ impl DeviceExecutor {
             resources: Some(resources),
             scratch,
             registers_graphs,
+            is_profiled,
             planning,
             wake,
         };

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use oxccl_abi::{Call, Keepsake};
-use oxccl_engine::{CollArgs, Submission};
+use oxccl_engine::{CollArgs, Submission, Transfer, call_info};
 use oxccl_os::lock;
 use oxccl_select::CallDescription;
 
@@ -16,6 +16,7 @@ use crate::{
     kernel_plan::PlanContext,
     launch::LoweredCall,
     messages,
+    profiling::WorkInfo,
     registration::BufferLookup,
     resources::GdrCaps,
     schedule::{DeviceSchedule, ScheduleForm, too_much_scratch},
@@ -58,13 +59,15 @@ impl DeviceExecutor {
         };
         let (choice, plan) = self.planner.plan(call, None).map_err(unplanned)?;
         let fifos = self.fifos(gdr, messages::fifo_keys(&plan))?;
-        let algorithm = self.planner.chooser.name(&choice).into();
+        let algorithm = self.planner.chooser.name(&choice);
         let context = PlanContext {
             rank: self.planner.rank,
             size: self.planner.hosts.len(),
             is_built_in: !self.planner.chooser.third_party.contains(&choice.algorithm),
         };
-        DeviceSchedule::new(plan, call, context, algorithm, &self.buffers, &fifos)
+        let description = self.planner.chooser.describe(call, &choice);
+        let info = call_info(call, context.size, &choice, algorithm);
+        DeviceSchedule::new(plan, (call, description), context, info, &self.buffers, &fifos)
             .map_err(EnqueueError::Unplanned)
     }
 
@@ -122,7 +125,10 @@ impl DeviceExecutor {
             let position = (rank, self.planner.hosts.len());
             let exchange =
                 Exchange::new(copies, &others, position, self.buffers.piece_bytes, &fifos);
-            lowered.push(self.lower_exchange(&exchange, new_lookup()));
+            let (mut entry, call) = self.lower_exchange(&exchange, new_lookup());
+            let infos = own.iter().chain(&others).map(Transfer::info);
+            entry.info = self.is_profiled.then(|| Arc::new(WorkInfo::Transfers(infos.collect())));
+            lowered.push((entry, call));
         }
         if !lock(&resources.tables).call_table.has_room(lowered.len()) {
             return Err(EnqueueError::Invalid("too many calls are enqueued or in graphs".into()));
@@ -150,7 +156,8 @@ impl DeviceExecutor {
                 .map(LoweredCall::Batch)
                 .ok_or_else(|| EnqueueError::Unplanned(too_much_scratch(&schedule.algorithm)))?,
         };
-        Ok((TableEntry { record: schedule.record.clone(), buffers: lookup.uses }, call))
+        let info = self.is_profiled.then(|| schedule.info.clone());
+        Ok((TableEntry { record: schedule.record.clone(), buffers: lookup.uses, info }, call))
     }
 
     fn lower_exchange(
@@ -165,6 +172,6 @@ impl DeviceExecutor {
                 })),
                 false => LoweredCall::Batch(exchange.to_batch()),
             };
-        (TableEntry { record: Arc::new(exchange.record()), buffers: lookup.uses }, call)
+        (TableEntry { record: Arc::new(exchange.record()), buffers: lookup.uses, info: None }, call)
     }
 }

@@ -48,7 +48,8 @@ pub(super) fn lower(
         (key, fifo)
     };
     let fifos: BTreeMap<_, _> = messages::fifo_keys(plan).map(fifo).collect();
-    let messages = PlanMessages::new(plan, call, &fifos);
+    let messages =
+        PlanMessages::new(plan, call, oxccl_select::CallDescription::of(call).signature(), &fifos);
     let schedule = KernelSchedule::new(plan, call, context, &messages, config.scratch_bytes);
     let [input, output] = buffers.map(|offset| (base(rank) + offset) as *mut u8);
     let args = CollArgs::new(call.with_counts(&[], &[]), input, output);

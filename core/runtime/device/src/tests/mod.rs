@@ -77,7 +77,8 @@ fn lower(
     let fifos: BTreeMap<FifoKey, Fifo> = messages::fifo_keys(&plan).map(fifo).collect();
     let nowhere = std::ptr::null_mut();
     let args = CollArgs::new(*call, nowhere, nowhere);
-    let messages = PlanMessages::new(&plan, call, &fifos);
+    let messages =
+        PlanMessages::new(&plan, call, oxccl_select::CallDescription::of(call).signature(), &fifos);
     let schedule = BatchSchedule::new(plan, call, size, messages);
     let outgoing = fifos.values().filter(|fifo| fifo.key.sends);
     let free = outgoing.flat_map(Fifo::wait_flags).map(|flag| flag.device()).collect();

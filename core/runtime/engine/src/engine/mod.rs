@@ -3,6 +3,7 @@
 mod events;
 mod pending_failure;
 mod pieces;
+mod profiled;
 mod proxy;
 mod slow_path;
 mod switch;
@@ -26,29 +27,13 @@ use crate::{
     Budget, CollArgs, CommError, ControlEndpoint, ErrorKind, Submission, Transfer,
     collectives::Collectives,
     messages::EngineMsg,
-    observer::{Observer, ObserverState},
+    profiling::Profiling,
+    request_id::{RequestId, RequestKind},
     tagged::TagMatcher,
     watchdog::{Stall, Watchdog},
 };
 
 pub use self::proxy::{AwaitedPeer, Proxy, ProxyContext, ProxyOp, ProxyOpState, ProxyWait};
-
-/// Identifies a submitted call until its outcome is collected, which must be done only once.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RequestId(RequestKind);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum RequestKind {
-    Collective(u64),
-    Transfer {
-        slot: usize,
-        link: usize,
-    },
-    /// A transfer that was split into pieces, by its number.
-    Pieces(u64),
-    /// The communicator had already failed.
-    AlreadyFailed,
-}
 
 /// The state machine of one rank of one communicator. No method blocks.
 pub struct Engine {
@@ -73,7 +58,7 @@ pub struct Engine {
     /// A failure that is certain, while its cause is being established.
     pending_failure: Option<Box<PendingFailure>>,
     failure: Option<CommError>,
-    observed: Option<Box<ObserverState>>,
+    profiling: Option<Box<Profiling>>,
     proxy_state: Option<Box<ProxyState>>,
     pieces: Option<Box<SplitTransfers>>,
 }
@@ -102,7 +87,7 @@ impl Engine {
             next_service: None,
             pending_failure: None,
             failure: None,
-            observed: None,
+            profiling: None,
             proxy_state: None,
             pieces: None,
         }
@@ -121,11 +106,6 @@ impl Engine {
         let mut engine = Self::new(comm, planner, Box::new(ClosedChannel), Arc::default());
         engine.abort(why);
         engine
-    }
-
-    /// Makes `observer` follow the collectives, none of which may have been submitted yet.
-    pub fn observe(&mut self, observer: Box<dyn Observer>) {
-        self.observed = Some(Box::new(ObserverState::new(observer)));
     }
 
     /// Makes a new engine count calls, frames and bytes from `initial_count`, so that tests reach
@@ -165,11 +145,16 @@ impl Engine {
         if self.proxy_state.is_none() {
             self.control.recorder.calls.add_transfer(transfer.sends, transfer.buffer.size());
         }
-        if self.pieces.as_ref().is_some_and(|pieces| pieces.applies_to(transfer.peer)) {
-            return self.submit_pieces(transfer);
+        let request_id = if self.pieces.as_ref().is_some_and(|it| it.applies_to(transfer.peer)) {
+            self.submit_pieces(transfer)
+        } else {
+            let (slot, link) = self.tagged.submit(transfer, &mut self.context.links);
+            RequestId(RequestKind::Transfer { slot, link })
+        };
+        if let (Some(profiling), None) = (&mut self.profiling, &self.proxy_state) {
+            profiling.begin_transfer(request_id, transfer);
         }
-        let (slot, link) = self.tagged.submit(transfer, &mut self.context.links);
-        RequestId(RequestKind::Transfer { slot, link })
+        request_id
     }
 
     /// Queues a call of either kind.
@@ -213,6 +198,16 @@ impl Engine {
     /// jump table.
     #[inline(never)]
     fn other_outcome(&mut self, kind: &RequestKind) -> Option<Result<(), CommError>> {
+        let outcome = self.transfer_outcome(kind);
+        if let (Some(profiling), Some(_)) = (&mut self.profiling, &outcome) {
+            profiling.end_transfers(|request_id| request_id.0 == *kind);
+        }
+        outcome
+    }
+
+    /// How a transfer ended, or else the communicator's failure.
+    #[inline(always)]
+    fn transfer_outcome(&mut self, kind: &RequestKind) -> Option<Result<(), CommError>> {
         match *kind {
             // A poisoned engine has no links, but gets the request ids of the engine that it
             // replaces.
@@ -233,9 +228,11 @@ impl Engine {
     /// Moves data as far as possible without blocking, and returns whether any moved.
     #[inline(always)]
     pub fn poll(&mut self) -> bool {
-        if self.observed.is_some() {
-            return self.poll_observed();
-        }
+        if self.profiling.is_some() { self.poll_profiled() } else { self.poll_unprofiled() }
+    }
+
+    #[inline(always)]
+    fn poll_unprofiled(&mut self) -> bool {
         let before = self.context.links.resources.progress_count;
         if self.control.queue.has_events() {
             self.handle_events();
@@ -271,21 +268,6 @@ impl Engine {
         has_moved
     }
 
-    #[cold]
-    #[inline(never)]
-    fn poll_observed(&mut self) -> bool {
-        let mut observed = self.observed.take().expect("the engine is observed");
-        let before = observed.observer.now();
-        let was_busy = self.collectives.is_busy();
-        let moved = self.poll();
-        if let Some((run, schedule)) = self.collectives.latest().filter(|_| was_busy) {
-            let algorithm = self.planner().chooser.name(&schedule.choice);
-            observed.report(before, (run, schedule), algorithm, &self.context.links);
-        }
-        self.observed = Some(observed);
-        moved
-    }
-
     #[inline]
     fn is_healthy(&self) -> bool {
         self.failure.is_none() && self.pending_failure.is_none()
@@ -297,6 +279,7 @@ impl Engine {
         let calls = self.collectives.is_busy() || self.tagged.is_busy();
         let has_background_work = self.context.links.resources.needs_service
             || self.connector.is_connecting()
+            || self.connector.has_timers()
             || self.watchdog.has_status_query();
         self.control.queue.has_events()
             || self.failure.is_none()
@@ -337,6 +320,7 @@ impl Engine {
 
     /// Drops all links and the out-of-band channel, without failing the other ranks.
     pub fn close(&mut self) {
+        self.profiling = None;
         if self.failure.is_none() {
             self.leave_last_calls();
             let rank = self.context.comm.rank;
@@ -392,6 +376,7 @@ impl Engine {
         self.tagged.close();
         self.pending_failure = None;
         self.control.recorder.note_failure(&failure);
+        self.profiling.iter_mut().for_each(|profiling| profiling.fail(&failure.text));
         self.failure = Some(failure);
         self.stop_proxy();
     }

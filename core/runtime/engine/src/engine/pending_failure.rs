@@ -193,11 +193,22 @@ impl Engine {
         // peer has sent to this rank.
         let labels = [mine.label(), theirs.label()];
         let classes_differ = !Label::classes_match(labels[0].class, labels[1].class);
-        let text = if mine.shared() != theirs.shared() || keys.is_some() && classes_differ {
-            let mut calls = [(rank, mine), (peer, theirs)];
-            calls.sort_by_key(|call| call.0);
+        let mut calls = [(rank, mine), (peer, theirs)];
+        calls.sort_by_key(|call| call.0);
+        let arguments = |call: CallDescription| call.shared().without_choice();
+        let text = if arguments(mine) != arguments(theirs) || keys.is_some() && classes_differ {
             let [first, second] = calls.map(|(rank, call)| format!("{} called {call}", name(rank)));
             format!("call {number} differs between ranks: {first}, and {second}")
+        } else if mine.shared() != theirs.shared() {
+            let chooser = &self.planner().chooser;
+            let [first, second] = calls
+                .map(|(rank, call)| format!("{} chose {}", name(rank), chooser.choice_in(&call)));
+            let tuners = Vec::from_iter(chooser.tuners.iter().map(|tuner| tuner.name.as_str()));
+            format!(
+                "the ranks chose differently for call {number}, {mine}: {first}, and {second}. The \
+                 tuner {} must make the same edits on every rank",
+                tuners.join(" or ")
+            )
         } else if let Some((sent, expected)) = keys.filter(|k| k.0.position() != k.1.position()) {
             // On a device the engine does not know which algorithm runs.
             let algorithm = self

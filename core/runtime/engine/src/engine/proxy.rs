@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use oxccl_abi::Collective;
+use oxccl_abi::{Collective, Event};
 use oxccl_link::{
     Completion, DeviceRange, LinkClass, LinkError, Outgoing, RawBuf, SendPattern, Transports,
 };
@@ -18,7 +18,7 @@ use oxccl_select::CallDescription;
 
 use super::{Engine, RequestId};
 use crate::{
-    CommError, ErrorKind, Transfer,
+    CommError, ErrorKind, Transfer, event_time,
     flight_recorder::FlightRecorder,
     schedule::{StepKey, step_match_info},
     watchdog::{Stall, StalledWait},
@@ -125,6 +125,13 @@ impl ProxyContext<'_> {
         }
         self.0.collectives.history_writer.record_seen(history, sequence, call);
         history.finish(sequence);
+    }
+
+    /// Gives profilers an event that has just been seen.
+    pub fn emit(&mut self, event: &Event<'_>) {
+        if let Some(profiling) = &mut self.0.profiling {
+            profiling.profilers.emit(event_time(), event);
+        }
     }
 
     /// Notes that there is likely to be more to do soon.

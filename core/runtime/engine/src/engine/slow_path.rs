@@ -52,7 +52,7 @@ impl Engine {
         }
     }
 
-    /// Makes the next poll trim, once the collectives are over. An observer of this poll has yet to
+    /// Makes the next poll trim, once the collectives are over. A profiler of this poll has yet to
     /// read the last call's schedule.
     fn defer_trim(&mut self) {
         match self.collectives.is_busy() {

@@ -209,11 +209,11 @@ impl Schedule {
         plan: &Plan,
         CollArgs { call, label, .. }: &CollArgs,
         comm: &CommInfo,
-        (choice, groups): (Choice, RoundGroups),
+        (description, choice, groups): (CallDescription, Choice, RoundGroups),
         kernel: Option<Kernel>,
         links: &mut Links,
     ) -> Self {
-        let description = CallDescription::of(call).labelled(*label);
+        let description = description.labelled(*label);
         let call_signature = description.signature();
         let rounds = plan.rounds();
         let window = (ROUNDS_IN_FLIGHT * groups.rounds()).min(rounds.next_power_of_two());

@@ -147,6 +147,10 @@ impl TagMatcher {
         Ok(senders)
     }
 
+    pub(crate) fn has_outcome(&self, slot: usize) -> bool {
+        self.outcomes.slots[slot].is_some()
+    }
+
     /// The outcome in `slot`, which is freed, if there is one.
     pub(crate) fn collect(&mut self, slot: usize) -> Option<Result<(), Box<TransferMismatch>>> {
         let outcome = self.outcomes.slots[slot].take()?;

@@ -95,6 +95,7 @@ impl Scenario {
         let checksum = rng.u8(..4) == 0;
         let mut other = Rng::with_seed(!seed);
         let net_options = NetOptions {
+            traffic_class: None,
             encrypt: [None, None, Some(true), Some(false)][other.usize(..4)],
             flows: [None, None, None, Some(3)][other.usize(..4)],
             in_flight_bytes: [0, 50_000, 400_000, 8 << 20][other.usize(..4)],
@@ -180,7 +181,14 @@ impl Scenario {
             let nearest = (0..rails).collect();
             let rails = Rails { nearest, first: rank, speeds: vec![0; rails], may_cross: false };
             let warned = Default::default();
-            Network { name, net, properties, rails, warned }
+            Network {
+                name,
+                net,
+                properties,
+                rails,
+                warned,
+                has_lost_completion: Default::default(),
+            }
         };
         let transports = Transports {
             shm: Some(Named {

@@ -57,6 +57,7 @@ pub(crate) fn planner(comm: &CommInfo, chooser: Arc<Chooser>) -> Planner {
         shared_memory: true,
         crowding: 1.0,
         devices: None,
+        tuners: None,
     }
 }
 

@@ -86,6 +86,25 @@ pub(super) fn describe_stall(ctx: &PeerCtx<'_>, active_paths: &ActivePaths) -> S
     )
 }
 
+/// Says that connections on `active_paths` are taking long to be made.
+pub(super) fn describe_slow_start(ctx: &PeerCtx<'_>, active_paths: &ActivePaths) -> String {
+    format!("{} is still connecting", name(ctx, active_paths.set()))
+}
+
+/// Says that a network has lost a send's completion, and warns of that once for each network.
+pub(super) fn warn_of_stuck_send(ctx: &PeerCtx<'_>, active_paths: &ActivePaths) -> String {
+    let why =
+        format!("{} delivered a send, but did not complete it", name(ctx, active_paths.set()));
+    if !ctx.comm.transports.nets[active_paths.net].has_lost_completion.swap(true, Relaxed) {
+        let [me, peer] = [ctx.comm.rank, ctx.peer].map(|rank| ctx.oob.name(rank));
+        (ctx.comm.transports.warn)(&format!(
+            "{me} reconnects to {peer}, since {why}. That is most likely a fault in the network's \
+             plugin"
+        ));
+    }
+    why
+}
+
 /// The adapters at both ends of some paths, this rank's first, as in `network a on a0, a1 to a0 and
 /// network b on b0 to b1`.
 fn name(ctx: &PeerCtx<'_>, paths: PathSet) -> String {

@@ -140,7 +140,8 @@ impl Handshake {
         };
         let mut addresses = Vec::new();
         for path in layout.into_iter().filter(|_| listens) {
-            let (conn, address) = new.try_on_path(ctx, path, error_log, Adapter::listen).unzip();
+            let listen = |adapter: Adapter<'_>| adapter.listen(&ctx.net_peer(attempt));
+            let (conn, address) = new.try_on_path(ctx, path, error_log, listen).unzip();
             new.pending_conns.push((path, conn.unwrap_or(PendingConn::Failed)));
             addresses.push(address);
         }
@@ -195,8 +196,9 @@ impl Handshake {
             if let (Some(&(path, PendingConn::AwaitingAddress)), Some(address)) =
                 (self.pending_conns.get(index), address)
             {
-                let conn =
-                    self.try_on_path(ctx, path, error_log, |adapter| adapter.connect(address));
+                let peer = ctx.net_peer(self.attempt);
+                let connect = |adapter: Adapter<'_>| adapter.connect(address, &peer);
+                let conn = self.try_on_path(ctx, path, error_log, connect);
                 self.pending_conns[index].1 = conn.unwrap_or(PendingConn::Failed);
             }
         }
@@ -241,6 +243,11 @@ impl Handshake {
             return None;
         }
         Some(self.finish(ctx, counts))
+    }
+
+    /// Whether the attempt has lasted so long that errors should name its paths.
+    pub(super) fn is_slow(&self) -> bool {
+        self.own_report.tick.max(self.peer_report.tick) > SHORT_TIMEOUT_TICKS
     }
 
     /// Ends the attempt of a peer that has gone, if this rank has sent its last report. The peer
@@ -334,7 +341,9 @@ impl Handshake {
         let has_others = ctx.paths.active_paths(unusable | pending).is_some();
         let gives_up_early = has_others && (has_worked || pending != self.all());
         let max_ticks = if gives_up_early { SHORT_TIMEOUT_TICKS } else { LONG_TIMEOUT_TICKS };
-        if pending != 0 && self.own_report.tick >= max_ticks {
+        // A trial has its limit on any network, since the link does not wait for it.
+        let has_limit = self.attempt.is_trial || !ctx.needs_patience(&self.active_paths);
+        if has_limit && pending != 0 && self.own_report.tick >= max_ticks {
             self.own_report.failed |= pending;
             self.own_report.silent = pending;
             let why = format!("no connection within {:?}", TICK * max_ticks);

@@ -20,12 +20,13 @@ mod widening;
 
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
+use oxccl_abi::NetPeer;
 use serde::{Deserialize, Serialize};
 
 use self::{
     attempt::Attempt,
     local::{LocalShm, ProbeResult, ShmHandles},
-    paths::{NetInfo, Paths},
+    paths::{ActivePaths, NetInfo, Paths},
     pending::Adapter,
     reconnect::{ConnectState, NetConnectMsg},
 };
@@ -117,6 +118,22 @@ impl<'a> PeerCtx<'a> {
         Adapter { net: &self.comm.transports.nets[path.net], rail: path.rail }
     }
 
+    /// What a network is told of the connections of `attempt`.
+    fn net_peer(&self, attempt: Attempt) -> NetPeer {
+        // The third word keeps this hash apart from every proof, whose third word is a class.
+        let (rank, peer) = (self.comm.rank, self.peer);
+        let link = [rank.min(peer), rank.max(peer), usize::MAX, self.class as usize];
+        let hash =
+            self.comm.proof(&[&link.map(|word| word as u64)[..], &attempt.to_words()].concat());
+        let group = bytemuck::pod_read_unaligned(&hash.as_bytes()[..size_of::<u64>()]);
+        NetPeer::new(self.oob.job_rank(peer), group, self.comm.transports.net_options.traffic_class)
+    }
+
+    /// Whether only an error, and no silence, ends connections on these paths.
+    fn needs_patience(&self, active_paths: &ActivePaths) -> bool {
+        self.comm.transports.nets[active_paths.net].net.needs_patience()
+    }
+
     fn is_ip_between_hosts(&self, path: usize) -> bool {
         let CommInfo { hosts, rank, transports, .. } = self.comm;
         let may_leave_host =
@@ -189,6 +206,8 @@ pub struct Connector {
     peers: BTreeMap<usize, Box<PeerConnect>>,
     /// Whether some link is connecting, and so needs polling.
     connecting: bool,
+    /// Whether some connection has timers, and so needs polling even while it is idle.
+    has_timers: bool,
 }
 
 impl Connector {
@@ -199,6 +218,12 @@ impl Connector {
     /// Whether some network link is connecting, and so needs [`Self::poll`].
     pub fn is_connecting(&self) -> bool {
         self.connecting
+    }
+
+    /// Whether some connection needs [`Self::poll`] by a deadline, which [`Self::wake_sources`]
+    /// gives.
+    pub fn has_timers(&self) -> bool {
+        self.has_timers
     }
 
     /// Starts making the links that were added since the last call.
@@ -239,6 +264,9 @@ impl Connector {
     /// wake such a sleeper.
     pub fn wake_sources(&self, links: &mut Links, found: &mut dyn FnMut(WakeSource)) -> bool {
         self.segment().inspect(|&segment| found(WakeSource::Doorbell(Doorbell(segment.clone()))));
+        if self.has_timers {
+            links.run_timers().inspect(|&time| found(WakeSource::Timer(time)));
+        }
         let mut is_all = !self.connecting;
         let networks = links.entries.iter_mut().filter_map(|entry| entry.link.as_net());
         for descriptor in networks.flat_map(|link| link.descriptors()) {
@@ -387,6 +415,7 @@ impl Connector {
             self.connecting |=
                 state.connect_state(context, index, poll_one).map_err(|error| (peer, error))?;
         }
+        self.has_timers = context.links.run_timers().is_some();
         Ok(())
     }
 

@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 
-use oxccl_abi::{ConnectionBox, ListenerBox, MemoryKind};
+use oxccl_abi::{ConnectionBox, ListenerBox, MemoryKind, NetPeer};
 
 use crate::{
     AlignedBuf, Network,
@@ -55,16 +55,16 @@ impl Adapter<'_> {
     }
 
     /// Starts listening, and returns the pending connection and its address.
-    pub(super) fn listen(self) -> NetResult<(PendingConn, Vec<u8>)> {
-        let listener = self.net.net.listen(self.rail).into_result()?;
+    pub(super) fn listen(self, peer: &NetPeer) -> NetResult<(PendingConn, Vec<u8>)> {
+        let listener = self.net.net.listen_for(self.rail, peer).into_result()?;
         let address = listener.address().into_result()?.into_vec();
         check_length(&address)?;
         Ok((PendingConn::Listening(listener, VecDeque::new()), address))
     }
 
-    pub(super) fn connect(self, address: &[u8]) -> NetResult<PendingConn> {
+    pub(super) fn connect(self, address: &[u8], peer: &NetPeer) -> NetResult<PendingConn> {
         check_length(address)?;
-        let connection = self.net.net.connect(self.rail, address.into());
+        let connection = self.net.net.connect_to(self.rail, address.into(), peer);
         Ok(PendingConn::Connecting(self.start_auth(connection.into_result()?)?))
     }
 }
@@ -94,6 +94,7 @@ impl AuthExchange {
                 self.rail.post(host_buffer(bytes), direction)?;
             }
         }
+        self.rail.run_timers()?;
         let done = match direction {
             Direction::Out => self.rail.poll_send()? > 0,
             Direction::In => self.rail.poll_receive()?.is_some(),
@@ -150,6 +151,11 @@ impl PendingConn {
                     }
                 }
                 Self::Listening(listener, waiting)
+            }
+            Self::Connected(mut rail) => {
+                // The peer may have closed it already, which the link finds when it takes over.
+                let _ = rail.run_timers();
+                Self::Connected(rail)
             }
             other => other,
         };

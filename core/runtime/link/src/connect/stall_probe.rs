@@ -3,7 +3,8 @@
 //! While a call waits for a link on which nothing moves, this rank asks the peer for its frame
 //! counts. That makes the peer poll its own connections, which may show it an error. If the peer
 //! keeps answering that it has sent frames that have not arrived, the connections are dead, or too
-//! slow to tell from dead.
+//! slow to tell from dead. If it keeps answering that it has a frame whose send has not completed
+//! here, the network has lost that completion.
 
 use std::{
     mem,
@@ -36,6 +37,19 @@ pub(super) enum ProbeFinding {
     Dead {
         rail: usize,
     },
+    /// The connections should be replaced, because a send that was delivered does not complete.
+    StuckSend,
+}
+
+/// How soon connections that do not deliver are dropped.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum DropPolicy {
+    /// There are other paths.
+    Soon,
+    /// These are the last paths.
+    Late,
+    /// The network reports its own failures.
+    Never,
 }
 
 #[derive(Default)]
@@ -46,6 +60,7 @@ pub(super) struct StallProbe {
     since: Option<Instant>,
     is_asking: bool,
     bad_answers: u32,
+    stuck_answers: u32,
     times_dropped: u32,
 }
 
@@ -82,21 +97,32 @@ impl StallProbe {
         &mut self,
         link: &mut NetLink,
         peer: Counts,
-        is_last: bool,
+        policy: DropPolicy,
     ) -> ProbeFinding {
         if !mem::take(&mut self.is_asking) || self.progress != link.progress() {
             return ProbeFinding::Nothing;
         }
         self.since = None;
+        if link.has_stuck_send(peer) {
+            self.stuck_answers += 1;
+            let is_patient = policy == DropPolicy::Never;
+            let limit = if is_patient { MAX_BAD_ANSWERS_ON_LAST_PATH } else { MAX_BAD_ANSWERS };
+            let is_stuck = self.stuck_answers >= limit;
+            return if is_stuck { ProbeFinding::StuckSend } else { ProbeFinding::Nothing };
+        }
+        self.stuck_answers = 0;
         let Some(rail) = link.lagging_rail(peer) else {
             self.bad_answers = 0;
             return ProbeFinding::Healthy;
         };
         self.bad_answers += 1;
         let doubled = MAX_BAD_ANSWERS << self.times_dropped.min(8);
-        if self.bad_answers >= MAX_BAD_ANSWERS_ON_LAST_PATH
-            || !is_last && self.bad_answers >= doubled
-        {
+        let limit = match policy {
+            DropPolicy::Soon => doubled.min(MAX_BAD_ANSWERS_ON_LAST_PATH),
+            DropPolicy::Late => MAX_BAD_ANSWERS_ON_LAST_PATH,
+            DropPolicy::Never => u32::MAX,
+        };
+        if self.bad_answers >= limit {
             self.times_dropped += 1;
             ProbeFinding::Dead { rail }
         } else if self.bad_answers >= BAD_ANSWERS_TO_REPORT {

@@ -134,6 +134,12 @@ impl Links {
         Ok(())
     }
 
+    /// Runs the timers of every connection that has any, and returns the time until the next.
+    pub(crate) fn run_timers(&mut self) -> Option<Duration> {
+        let networks = self.entries.iter_mut().filter_map(|entry| entry.link.as_net());
+        networks.filter_map(|link| link.run_timers(&mut self.resources)).min()
+    }
+
     /// How many frames have passed on the private links to `peer`, if those are over a network.
     pub fn class_counts(&mut self, peer: usize) -> ClassCounts {
         let counts = LinkClass::ALL.map(|class| {

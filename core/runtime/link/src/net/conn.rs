@@ -1,6 +1,6 @@
 //! One of a link's connections, encrypted or not.
 
-use std::os::fd::RawFd;
+use std::{os::fd::RawFd, time::Duration};
 
 use oxccl_abi::{MemoryKind, NetBuffer};
 
@@ -56,6 +56,13 @@ impl Conn {
         match self {
             Self::Clear(rail) => rail.poll_receive(),
             Self::Encrypted(conn) => conn.poll_receive(),
+        }
+    }
+
+    pub(super) fn run_timers(&mut self) -> NetResult<Option<Duration>> {
+        match self {
+            Self::Clear(rail) => rail.run_timers(),
+            Self::Encrypted(conn) => conn.rail.run_timers(),
         }
     }
 

@@ -33,7 +33,7 @@ struct SentRecord {
 
 pub(crate) struct EncryptedConn {
     /// First, so that it is dropped before the memory that it may be using.
-    rail: RailConn,
+    pub(super) rail: RailConn,
     session: Session,
     /// The send ring, then a slot for each posted receive, and then a spare slot.
     memory: AlignedBuf,

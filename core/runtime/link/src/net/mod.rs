@@ -18,7 +18,7 @@ mod send;
 
 mod striped;
 
-use std::{mem, os::fd::RawFd};
+use std::{mem, os::fd::RawFd, time::Duration};
 
 use format::Ack;
 #[cfg(test)]
@@ -51,6 +51,8 @@ pub struct NetLink {
     broken: Option<String>,
     /// Whether a call has waited for the link, since the connector last asked.
     is_awaited: bool,
+    /// False once the connections have said that they have no timers.
+    may_have_timers: bool,
     /// Whether the latest connections can take device memory, and whether the link needs them to.
     takes_device: bool,
     needs_device: bool,
@@ -77,6 +79,7 @@ impl NetLink {
             conns: None,
             broken: None,
             is_awaited: false,
+            may_have_timers: false,
             takes_device: false,
             needs_device: false,
             plugin: String::new(),
@@ -119,6 +122,7 @@ impl NetLink {
         self.plugin = plugin.into();
         self.is_encrypted = conns.is_encrypted();
         self.flows = conns.flows();
+        self.may_have_timers = true;
         self.takes_device = conns.takes_device_memory() && !resources.transports.checksum;
         self.acknowledge(resources, peer.received);
         self.skip_acknowledged();
@@ -225,6 +229,24 @@ impl NetLink {
         self.with_acks(resources, Self::read_acks);
         resources.needs_service |= self.broken.is_some();
         Ok(())
+    }
+
+    /// Runs the connections' timers, and returns the time until the next, if they have any.
+    pub(crate) fn run_timers(&mut self, resources: &mut LinkResources) -> Option<Duration> {
+        if !self.may_have_timers {
+            return None;
+        }
+        let mut next = None;
+        self.with_acks(resources, |_, conns, _| conns.run_ack_timers(&mut next));
+        self.with_conns(resources, |_, conns, _| conns.run_frame_timers(&mut next));
+        self.may_have_timers = next.is_some();
+        next
+    }
+
+    /// Whether the oldest send that has not completed is of frames that a peer with these counts
+    /// has received.
+    pub(crate) fn has_stuck_send(&self, peer: Counts) -> bool {
+        self.conns.is_some() && self.sender.is_sending_only_up_to(peer.received)
     }
 
     /// The descriptors on which progress would show, each with whether it is for writing. There

@@ -2,7 +2,7 @@
 
 mod registering;
 
-use std::{os::fd::RawFd, sync::Arc};
+use std::{os::fd::RawFd, sync::Arc, time::Duration};
 
 use abi_stable::std_types::RString;
 use oxccl_abi::{ConnectionBox, MemoryKind, NetBuffer};
@@ -35,7 +35,11 @@ pub(crate) struct MemoryRules {
     pub(crate) takes_dma_buf: bool,
 }
 
-pub(crate) struct RailConn(RailKind);
+pub(crate) struct RailConn {
+    kind: RailKind,
+    /// False once the connection has said that it has no timers.
+    may_have_timers: bool,
+}
 
 enum RailKind {
     Plain(ConnectionBox),
@@ -62,14 +66,15 @@ unsafe fn post(
 
 impl RailConn {
     pub(crate) fn new(connection: ConnectionBox, rules: MemoryRules) -> Self {
-        if !rules.registration {
-            return Self(RailKind::Plain(connection));
-        }
-        Self(RailKind::Registering(LockedConn::new(connection, rules)))
+        let kind = match rules.registration {
+            true => RailKind::Registering(LockedConn::new(connection, rules)),
+            false => RailKind::Plain(connection),
+        };
+        Self { kind, may_have_timers: true }
     }
 
     fn with<T>(&mut self, work: impl FnOnce(&mut ConnectionBox) -> NetResult<T>) -> NetResult<T> {
-        match &mut self.0 {
+        match &mut self.kind {
             RailKind::Plain(connection) => work(connection),
             RailKind::Registering(locked) => {
                 locked.with(|registering| work(&mut registering.connection))
@@ -82,11 +87,11 @@ impl RailConn {
     }
 
     pub(super) fn registers(&self) -> bool {
-        matches!(self.0, RailKind::Registering(_))
+        matches!(self.kind, RailKind::Registering(_))
     }
 
     pub(super) fn takes_device_memory(&self) -> bool {
-        let RailKind::Registering(locked) = &self.0 else { return false };
+        let RailKind::Registering(locked) = &self.kind else { return false };
         locked.with(|registering| Ok(registering.rules.device.is_some())) == Ok(true)
     }
 
@@ -97,7 +102,7 @@ impl RailConn {
     /// is dropped.
     #[inline]
     pub(crate) unsafe fn post(&mut self, buffer: NetBuffer, direction: Direction) -> NetResult<()> {
-        match &mut self.0 {
+        match &mut self.kind {
             RailKind::Plain(_) if buffer.kind != MemoryKind::HOST => {
                 Err("the network takes no device memory".into())
             }
@@ -113,7 +118,7 @@ impl RailConn {
     /// How many more sends have completed.
     #[inline]
     pub(crate) fn poll_send(&mut self) -> NetResult<usize> {
-        match &mut self.0 {
+        match &mut self.kind {
             RailKind::Plain(connection) => connection.poll_send().into_result(),
             RailKind::Registering(locked) => locked.with(RegisteringConn::poll_send),
         }
@@ -122,12 +127,22 @@ impl RailConn {
     /// The size of the oldest receive's message, once it can be used.
     #[inline]
     pub(crate) fn poll_receive(&mut self) -> NetResult<Option<usize>> {
-        match &mut self.0 {
+        match &mut self.kind {
             RailKind::Plain(connection) => {
                 Ok(connection.poll_receive().into_result()?.into_option())
             }
             RailKind::Registering(locked) => locked.with(RegisteringConn::poll_receive),
         }
+    }
+
+    /// Runs the connection's timers, and returns the time until the next, if it has any.
+    pub(crate) fn run_timers(&mut self) -> NetResult<Option<Duration>> {
+        if !self.may_have_timers {
+            return Ok(None);
+        }
+        let next = self.with(|connection| connection.run_timers().into_result())?.into_option();
+        self.may_have_timers = next.is_some();
+        Ok(next.map(Duration::from_nanos))
     }
 
     /// The descriptor on which progress would show, and whether it is awaited for writing.
@@ -141,7 +156,7 @@ impl RailConn {
 impl Drop for RailConn {
     fn drop(&mut self) {
         // A thread that is dropping a stable range may hold the other reference.
-        if let RailKind::Registering(locked) = &self.0 {
+        if let RailKind::Registering(locked) = &self.kind {
             locked.close();
         }
     }

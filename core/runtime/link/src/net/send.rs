@@ -149,6 +149,11 @@ impl Sender {
         self.frames_before(0) < self.ack_requested && self.ack_requested <= received
     }
 
+    /// Whether a batch is being sent, and the oldest such batch ends within the first `frames`.
+    pub(super) fn is_sending_only_up_to(&self, frames: u64) -> bool {
+        self.unacked.get(self.completed.batch).is_some_and(|batch| batch.end() <= frames)
+    }
+
     /// With the connection gone, everything that is kept must be sent again.
     pub(super) fn rewind(&mut self, resources: &mut LinkResources) {
         (self.posted, self.completed, self.outstanding) = Default::default();

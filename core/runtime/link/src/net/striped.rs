@@ -5,7 +5,7 @@
 //! message ended. Both ends can compute that from the sizes alone, so nothing about it is sent. Any
 //! smaller message goes whole on the first rail.
 
-use std::{collections::VecDeque, ops::Range, os::fd::RawFd};
+use std::{collections::VecDeque, ops::Range, os::fd::RawFd, time::Duration};
 
 use oxccl_abi::NetBuffer;
 use oxccl_noise::Session;
@@ -232,6 +232,24 @@ impl ConnSet {
 
     pub(super) fn takes_device_memory(&self) -> bool {
         self.0.iter().flat_map(|conn| &conn.rails).all(Conn::takes_device_memory)
+    }
+
+    /// Runs the timers of the connections for frames, and brings `next` forward to the earliest.
+    pub(super) fn run_frame_timers(&mut self, next: &mut Option<Duration>) -> NetResult<()> {
+        self.run_timers(0, next)
+    }
+
+    /// As [`Self::run_frame_timers`], of the connections for acknowledgements.
+    pub(super) fn run_ack_timers(&mut self, next: &mut Option<Duration>) -> NetResult<()> {
+        self.run_timers(1, next)
+    }
+
+    fn run_timers(&mut self, kind: usize, next: &mut Option<Duration>) -> NetResult<()> {
+        let of_kind = self.0.iter_mut().skip(kind).step_by(Self::KINDS);
+        for conn in of_kind.flat_map(|striped| &mut striped.rails) {
+            *next = conn.run_timers()?.into_iter().chain(*next).min();
+        }
+        Ok(())
     }
 
     #[inline]

@@ -74,7 +74,9 @@ impl Mux {
     }
 
     pub(super) fn poll(&mut self, now: Instant) {
-        if self.is_closed || self.next_service.is_some_and(|next| now < next) && !self.has_work() {
+        if self.is_closed
+            || self.next_service.is_some_and(|next| now < next) && !self.must_be_polled()
+        {
             return;
         }
         self.next_service = Some(now + SERVICE_EVERY);
@@ -164,6 +166,11 @@ impl Mux {
     }
 
     pub(super) fn has_work(&self) -> bool {
+        self.must_be_polled() || self.connector.has_timers()
+    }
+
+    /// Whether there is work that no wake source would announce.
+    fn must_be_polled(&self) -> bool {
         self.has_backlog
             || !self.dying.is_empty()
             || self.context.links.resources.needs_service
@@ -183,7 +190,7 @@ impl Mux {
     pub(super) fn wake_sources(&mut self, found: &mut dyn FnMut(WakeSource)) -> bool {
         self.has_sleeper = true;
         let is_covered = self.connector.wake_sources(&mut self.context.links, found);
-        is_covered && !self.has_work()
+        is_covered && !self.must_be_polled()
     }
 
     /// Gives up the link to `peer` permanently, and tells the peer. Its substreams then ask for

@@ -92,7 +92,7 @@ fn a_plan_that_is_safe_only_out_of_place_races_in_place() {
 }
 
 #[test]
-fn a_shifted_range_races_with_the_next_round() {
+fn a_shifted_range_that_would_race_with_the_next_round_is_refused() {
     let call = all_reduce(1 << 20);
     let plans = plans(&call, 1, |plan| {
         plan.pipeline(1);
@@ -100,7 +100,9 @@ fn a_shifted_range_races_with_the_next_round() {
         let scratch = plan.scratch(1 << 19);
         plan.copy(plan.output().slice(1..(1 << 19) + 1), scratch);
     });
-    assert!(check_result(call, &plans).starts_with("on rank 0, steps 0 and 1 touch"));
+    let found = check_result(call, &plans);
+    assert!(found.contains("steps 0 and 1 use spans that overlap"), "{found}");
+    assert!(found.contains("`pipeline` allows only inside one chunk"), "{found}");
 }
 
 #[test]

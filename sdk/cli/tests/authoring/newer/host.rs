@@ -28,7 +28,7 @@ impl Host for Quiet {
 
 /// The module's new field, in a file that the loader has accepted.
 fn field(path: &Path) -> Option<u32> {
-    let library = oxccl_loader::open_library(path).unwrap();
+    let library = oxccl_os::open_library(path).unwrap();
     // SAFETY: the loader has checked this entry, and keeps its file loaded.
     let module: ModuleRef = unsafe {
         let header = *library.get::<&LibHeader>(ENTRY_SYMBOL.as_bytes()).unwrap();

@@ -1,8 +1,16 @@
 //! Connects the two sides of a test in the same way as the runtime.
 
-use oxccl_abi::{ConnectionBox, ListenerBox, NetBox, NetProperties, NetWake, PluginBox};
+use std::sync::{
+    MutexGuard,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
 
-use super::flow::{MessageFlow, TrafficSpec};
+use oxccl_abi::{ListenerBox, NetBox, NetPeer, NetProperties, PluginBox};
+
+use super::{
+    flow::{MessageFlow, TrafficSpec},
+    timed::{ConnectionState, TimedConnection},
+};
 use crate::worker::{PollResult, TestContext, Watched, call, fail};
 
 /// A started network.
@@ -10,12 +18,14 @@ pub(super) struct TestNet<'a> {
     pub(super) context: &'a TestContext,
     pub(super) net: Watched<NetBox>,
     pub(super) properties: NetProperties,
+    /// How many links have been arranged, which is the same on both sides.
+    links: AtomicU64,
 }
 
 /// This side's end of a connection that has not been made yet.
 pub(super) enum PendingEnd {
     Listens(Watched<ListenerBox>),
-    Connects { device: usize, address: Vec<u8> },
+    Connects { device: usize, address: Vec<u8>, peer: NetPeer },
 }
 
 impl<'a> TestNet<'a> {
@@ -24,11 +34,17 @@ impl<'a> TestNet<'a> {
     }
 
     pub(super) fn of(context: &'a TestContext, net: Watched<NetBox>) -> Self {
-        Self { context, properties: call("properties", || net.properties()), net }
+        let properties = call("properties", || net.properties());
+        Self { context, net, properties, links: 0.into() }
     }
 
+    /// Listens for an unknown peer, as NCCL and older releases do.
     pub(super) fn listen(&self, device: usize) -> (Watched<ListenerBox>, Vec<u8>) {
-        let listener = Watched::new(call("listen", || self.net.listen(device)));
+        Self::with_address(call("listen", || self.net.listen(device)))
+    }
+
+    fn with_address(listener: ListenerBox) -> (Watched<ListenerBox>, Vec<u8>) {
+        let listener = Watched::new(listener);
         let address = call("address", || listener.address());
         (listener, address.into())
     }
@@ -36,11 +52,14 @@ impl<'a> TestNet<'a> {
     /// Exchanges addresses for a connection from side 1 to side 0, and for one in the other
     /// direction if the network is one-way.
     pub(super) fn arrange(&self, device: usize) -> Vec<PendingEnd> {
+        let peer = NetPeer::new(1 - self.context.side, self.links.fetch_add(1, Relaxed), None);
         let end = |listening_side| {
             if self.context.side != listening_side {
-                return PendingEnd::Connects { device, address: self.context.receive_from_peer() };
+                let address = self.context.receive_from_peer();
+                return PendingEnd::Connects { device, address, peer };
             }
-            let (listener, address) = self.listen(device);
+            let listener = call("listen", || self.net.listen_for(device, &peer));
+            let (listener, address) = Self::with_address(listener);
             self.context.send_to_peer(&address);
             PendingEnd::Listens(listener)
         };
@@ -68,8 +87,8 @@ impl<'a> TestNet<'a> {
         self.context.poll_until("no connection came", || {
             connection = match &mut end {
                 PendingEnd::Listens(listener) => call("accept", || listener.accept()).into(),
-                PendingEnd::Connects { device, address } => {
-                    Some(call("connect", || self.net.connect(*device, address[..].into())))
+                PendingEnd::Connects { device, address, peer } => {
+                    Some(call("connect", || self.net.connect_to(*device, address[..].into(), peer)))
                 }
             };
             PollResult::done_if(connection.is_some())
@@ -79,8 +98,11 @@ impl<'a> TestNet<'a> {
             PollResult::done_if(call("ready", || connection.ready()))
         });
         let needs_registration = self.properties.needs_registration;
-        let mut test_connection =
-            TestConnection { connection, flows: [None, None], needs_registration };
+        let mut test_connection = TestConnection {
+            connection: TimedConnection::new(connection),
+            flows: [None, None],
+            needs_registration,
+        };
         test_connection
             .begin(TrafficSpec::new(&[32], 1, 0), matches!(end, PendingEnd::Connects { .. }));
         self.context
@@ -92,7 +114,7 @@ impl<'a> TestNet<'a> {
 /// One connection, and its flows in progress.
 struct TestConnection {
     /// Declared first, so that it is dropped before the memory that it may be using.
-    connection: Watched<ConnectionBox>,
+    connection: TimedConnection,
     /// The receiving flow and the sending flow.
     flows: [Option<MessageFlow>; 2],
     needs_registration: bool,
@@ -107,8 +129,10 @@ impl TestConnection {
     /// Progresses the flows. Returns true if a message completed.
     fn step(&mut self) -> Result<bool, String> {
         let mut moved = false;
+        let mut state = self.connection.lock();
+        state.wants_poll = false;
         for flow in self.flows.iter_mut().flatten().filter(|flow| !flow.is_finished()) {
-            moved |= flow.step(&mut self.connection)?;
+            moved |= flow.step(&mut state.connection)?;
         }
         Ok(moved)
     }
@@ -117,7 +141,7 @@ impl TestConnection {
     fn poll(&mut self) -> PollResult {
         let moved = self.step().unwrap_or_else(|why| fail(why));
         for flow in self.flows.iter_mut().filter_map(|flow| flow.take_if(|f| f.is_finished())) {
-            flow.release(&mut self.connection).unwrap_or_else(|why| fail(why));
+            flow.release(&mut self.connection.lock().connection).unwrap_or_else(|why| fail(why));
         }
         match self.flows {
             [None, None] => PollResult::Done,
@@ -182,9 +206,9 @@ impl TestLink<'_> {
         }
     }
 
-    /// The descriptor to sleep on until the sends, or the receives, can progress.
-    pub(super) fn wake(&mut self, sends: bool) -> Option<NetWake> {
-        call("wake", || self.test_connection(sends).connection.wake(sends)).into()
+    /// The connection that sends, or that receives. Its timers wait while this is held.
+    pub(super) fn connection(&mut self, sends: bool) -> MutexGuard<'_, ConnectionState> {
+        self.test_connection(sends).connection.lock()
     }
 
     /// Drops the connections, and returns the flow that they were receiving.

@@ -5,6 +5,7 @@ mod flow;
 mod link;
 mod speed;
 mod stalls;
+mod timed;
 
 use std::thread;
 
@@ -34,6 +35,7 @@ pub(crate) const RULES: &[Rule] = &[
     Rule::paired("net.blocking", stalls::blocking, "no call waits for the peer"),
     Rule::paired("net.back-pressure", stalls::back_pressure, "sends wait for a slow receiver"),
     Rule::paired("net.wake", stalls::wake, "a rank that sleeps is woken when it should poll"),
+    Rule::paired("net.timers", stalls::timers, "an idle connection's timers let a rank sleep"),
     Rule::paired("net.close", stalls::close, "a dropped connection touches no buffer"),
     Rule::paired("net.dead-peer", stalls::dead_peer, "a peer's death does no harm"),
     Rule::paired("net.leaks", leaks, "a dropped connection leaves nothing behind"),

@@ -1,31 +1,17 @@
 //! The rules for a `Net` whose peer is idle, slow or gone.
 
-use std::{
-    os::fd::BorrowedFd,
-    thread,
-    time::{Duration, Instant},
-};
+use std::{os::fd::BorrowedFd, thread, time::Duration};
 
 use oxccl_abi::{NET_QUEUE, NetWake};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::{flow::TrafficSpec, frame, link::TestNet, mixed, on_link};
-use crate::worker::{PollResult, SHORT_WAIT, TestContext, Watched, attempt, call, ensure};
+use super::{flow::TrafficSpec, frame, link::TestNet, mixed, on_link, timed::ConnectionState};
+use crate::worker::{
+    PollResult, SHORT_WAIT, TestContext, Watched, attempt, call, ensure, ensure_nonblocking,
+};
 
 /// More bytes than any network and its buffers can hold.
 const FLOOD: usize = 256 << 20;
-
-/// Fails if `poll`, which has nothing to do, sleeps. Only the fastest of many tries counts, so a
-/// busy machine does not cause a failure.
-fn ensure_nonblocking(name: &str, mut poll: impl FnMut()) {
-    let mut time = |_| {
-        let start = Instant::now();
-        poll();
-        start.elapsed()
-    };
-    let is_prompt = (0..50).map(&mut time).any(|took| took < Duration::from_millis(1));
-    ensure!(is_prompt, "an idle `{name}` always takes a millisecond or more");
-}
 
 pub(super) fn blocking(context: &TestContext) {
     let network = TestNet::start(context);
@@ -95,14 +81,8 @@ pub(super) fn wake(context: &TestContext) {
             }
             context.poll_until("no message completed", || {
                 let poll = link.poll();
-                if let PollResult::Idle = poll
-                    && let Some(wake) = link.wake(sends)
-                {
-                    sleep(
-                        wake,
-                        if sends { "send" } else { "receive" },
-                        context.options.patience * 5 / 4,
-                    );
+                if let PollResult::Idle = poll {
+                    sleep(&mut link.connection(sends), sends, context.options.patience * 5 / 4);
                 }
                 poll
             });
@@ -110,16 +90,46 @@ pub(super) fn wake(context: &TestContext) {
     });
 }
 
-fn sleep(NetWake { descriptor, writable }: NetWake, awaited: &str, patience: Duration) {
+/// Sleeps as the runtime would, until the sends or the receives can progress or a timer is due.
+fn sleep(state: &mut ConnectionState, sends: bool, patience: Duration) {
+    let timer = state.run_timers().filter(|&next| next < patience);
+    let wake = call("wake", || state.connection.wake(sends)).into_option();
+    let Some(NetWake { descriptor, writable }) = wake.filter(|_| !state.wants_poll) else { return };
     ensure!(descriptor >= 0, "its descriptor is {descriptor}");
     // SAFETY: the descriptor is only polled, and a closed descriptor just reports `NVAL`.
     let borrowed = unsafe { BorrowedFd::borrow_raw(descriptor) };
     let mut polled =
         [PollFd::new(&borrowed, if writable { PollFlags::OUT } else { PollFlags::IN })];
-    let woken = poll(&mut polled, Timespec::try_from(patience).ok().as_ref());
-    ensure!(woken != Ok(0), "its descriptor showed nothing of a {awaited} for {patience:?}");
+    let woken = poll(&mut polled, Timespec::try_from(timer.unwrap_or(patience)).ok().as_ref());
+    let awaited = if sends { "send" } else { "receive" };
+    let is_woken = woken != Ok(0) || timer.is_some();
+    ensure!(is_woken, "its descriptor showed nothing of a {awaited} for {patience:?}");
     let is_open = !polled[0].revents().contains(PollFlags::NVAL);
     ensure!(is_open, "its descriptor, {descriptor}, is not open");
+}
+
+pub(super) fn timers(context: &TestContext) {
+    on_link(context, |link| {
+        link.each_way(&mixed(context, 4, 1));
+        context.barrier();
+        let mut has_timers = false;
+        for sends in [true, false] {
+            let mut state = link.connection(sends);
+            ensure_nonblocking("run_timers", || has_timers |= state.run_timers().is_some());
+            context.poll_until("an idle connection asked to be polled at once", || {
+                PollResult::done_if(state.run_timers() != Some(Duration::ZERO))
+            });
+        }
+        if !has_timers {
+            if context.side == 0 {
+                context.note("it has none");
+            }
+            return;
+        }
+        // Its timers run meanwhile, and must leave the connection usable.
+        thread::sleep(SHORT_WAIT);
+        link.each_way(&mixed(context, 4, 2));
+    });
 }
 
 pub(super) fn close(context: &TestContext) {

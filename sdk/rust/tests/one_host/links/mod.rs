@@ -5,6 +5,7 @@ mod checksums;
 mod encryption;
 mod fast_paths;
 mod net_log;
+mod net_requests;
 mod rails;
 mod registrations;
 mod zero_copy;

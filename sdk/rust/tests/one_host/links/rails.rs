@@ -213,3 +213,20 @@ fn a_bad_topology_file_fails_start_up() {
     let text = error.to_string();
     assert!(text.contains(file.path().to_str().unwrap()) && text.contains("line 2"), "{text}");
 }
+
+#[test]
+fn a_send_that_is_delivered_but_never_completes_is_redialled_and_the_network_is_named() {
+    let job = |fault: &str| {
+        let (_log, config) = NetLog::with_config(1, fault);
+        threads(&config, 2, |world| {
+            (0..40).for_each(|_| assert_usable(&world));
+            calls(&world);
+        });
+    };
+    for warnings in warnings(&["stuck=100"], job) {
+        let cause =
+            "network strict on strict0 to strict0 delivered a send, but did not complete it";
+        assert!(matches!(warnings.len(), 1 | 2), "{warnings:#?}");
+        assert!(warnings.iter().all(|warning| warning.contains(cause)), "{warnings:#?}");
+    }
+}

@@ -90,10 +90,8 @@ fn device_memory_is_registered_as_such_and_shows_once_flushed() {
             receiver.post_receive(to).unwrap();
             until(|| (sender.poll_send().unwrap() == 1).then_some(()));
             assert_eq!(until(|| receiver.poll_receive().unwrap().into_option()), 100);
-            let received = NetBuffer { size: 100, ..to };
-            assert!(!receiver.flush(received).unwrap());
-            assert_eq!(to.address.read(), 0);
-            until(|| receiver.flush(received).unwrap().then_some(()));
+            // The mock shows nothing before a flush, which the proxy has made by now.
+            assert_eq!(to.address.read(), 7);
         }
         drop((sender, receiver));
         assert_eq!(room[..], [[7; 100], [0; 100]].concat());
@@ -102,40 +100,84 @@ fn device_memory_is_registered_as_such_and_shows_once_flushed() {
 }
 
 #[test]
-fn sizes_that_the_plugin_cannot_take_are_refused() {
-    for (version, size, why) in [(8, 1 << 31, "of 1073741824"), (9, 101 << 20, "of 104857600")] {
-        let plugin = CPlugin::mock(version, &[]);
-        let [mut sender, _receiver] = connect(&start(&plugin));
-        let huge = NetBuffer { size, ..buffer(&mut [], MemoryKind::HOST) };
-        // SAFETY: it is refused before the memory is touched.
-        let error = unsafe { sender.post_send(huge) }.unwrap_err();
-        assert!(error.contains(why), "{error}");
-    }
+fn a_range_that_the_plugins_version_cannot_express_is_refused() {
     let plugin = CPlugin::mock(7, &[]);
     let [mut sender, _receiver] = connect(&start(&plugin));
-    let huge = NetBuffer { size: 1 << 31, ..buffer(&mut [], MemoryKind::HOST) };
-    // SAFETY: as above.
+    let huge = NetBuffer { size: 1 << 31, ..buffer(&mut [], MemoryKind::DEVICE) };
+    // SAFETY: it is refused before the memory is touched.
     assert!(unsafe { sender.register(huge) }.unwrap_err().contains("cannot express 2147483648"));
 }
 
 #[test]
-fn a_plugin_that_gives_the_buffers_size_for_the_messages_is_refused() {
-    let plugin = CPlugin::mock(8, &["GIVES_ROOM"]);
-    let net = start(&plugin);
-    let mut listener = net.listen(0).unwrap();
-    let _sender = net.connect(0, listener.address().unwrap()[..].into()).unwrap();
-    let error = until(|| listener.accept().into_result().err());
-    assert!(error.contains("not of a receive"), "{error}");
+fn a_message_over_the_plugins_limit_arrives_whole() {
+    let plugin = CPlugin::mock(9, &[]);
+    let mut message = Vec::from_iter((0..3 << 20).map(|at: usize| (at % 251) as u8));
+    let mut room = vec![0; message.len()];
+    let [mut sender, mut receiver] = connect(&start(&plugin));
+    // SAFETY: the vectors outlive the connections, and are read only once the message is complete.
+    unsafe {
+        sender.post_send(buffer(&mut message, MemoryKind::HOST)).unwrap();
+        receiver.post_receive(buffer(&mut room, MemoryKind::HOST)).unwrap();
+    }
+    assert_eq!(until(|| receiver.poll_receive().unwrap().into_option()), message.len());
+    assert!(room == message);
 }
 
 #[test]
-fn a_listener_that_nobody_came_to_is_closed_though_its_accept_blocks() {
-    let plugin = CPlugin::mock(12, &["BLOCKS"]);
+fn a_connection_that_is_dropped_in_mid_message_is_closed_with_nothing_in_flight() {
+    let plugin = CPlugin::mock(6, &[]);
     let net = start(&plugin);
-    let lonely: Vec<_> = (0..5).map(|_| net.listen(0).unwrap()).collect();
-    // These come after the others, so by now a thread is blocked for each of those.
+    let [mut message, mut room] = [(); 2].map(|()| vec![1; 8 << 20]);
+    for first_dropped in [0, 1] {
+        let mut ends = connect(&net);
+        // SAFETY: the vectors outlive the connections, and are never read.
+        unsafe {
+            ends[0].post_send(buffer(&mut message, MemoryKind::HOST)).unwrap();
+            ends[1].post_receive(buffer(&mut room, MemoryKind::HOST)).unwrap();
+            ends[1].post_receive(buffer(&mut [], MemoryKind::HOST)).unwrap();
+        }
+        ends.swap(0, first_dropped);
+        drop(ends);
+        plugin.assert_settles("mock_open", 0);
+    }
+    assert_eq!(plugin.count("mock_aborts"), 0);
+}
+
+#[test]
+fn a_receive_into_device_memory_that_cannot_finish_stops_the_proxy_before_it_is_closed() {
+    let plugin = CPlugin::mock(12, &["STALLS=1000"]);
+    let net = start(&plugin);
+    let (mut message, mut room) = ([7; 2000], [0; 2000]);
+    let mut to = buffer(&mut room, MemoryKind::DEVICE);
+    let ([mut sender, mut receiver], [mut other, _peer]) = (connect(&net), connect(&net));
+    // SAFETY: the arrays outlive the connections, and are never read.
+    unsafe {
+        to.key = receiver.register(to).unwrap();
+        receiver.post_receive(to).unwrap();
+        sender.post_send(buffer(&mut message, MemoryKind::HOST)).unwrap();
+        plugin.assert_settles("mock_stalled", 1);
+        drop(receiver);
+        assert_eq!(["mock_aborts", "mock_open"].map(|name| plugin.count(name)), [1, 0]);
+        other.post_send(buffer(&mut [], MemoryKind::HOST)).unwrap();
+    }
+    assert!(other.poll_send().unwrap_err().contains("its proxy has stopped"));
+    // The next connection gets a new proxy.
     drop(connect(&net));
-    drop((lonely, net));
-    plugin.assert_settles("mock_open", 0);
-    plugin.assert_settles("mock_contexts", 0);
+    assert_eq!(plugin.count("mock_endpoints"), 2);
+}
+
+#[test]
+fn a_listener_that_nobody_came_to_is_closed_whether_or_not_its_accept_blocks() {
+    for definitions in [&[][..], &["BLOCKS"]] {
+        let plugin = CPlugin::mock(12, definitions);
+        let net = start(&plugin);
+        let mut lonely: Vec<_> = (0..5).map(|_| net.listen(0).unwrap()).collect();
+        lonely[..3].iter_mut().for_each(|listener| assert!(listener.accept().unwrap().is_none()));
+        // This comes after the others, so by now each `accept` has been called.
+        drop((connect(&net), lonely));
+        plugin.assert_settles("mock_open", 0);
+        drop(net);
+        plugin.assert_settles("mock_contexts", 0);
+        assert_eq!(plugin.count("mock_aborts"), 0);
+    }
 }

@@ -1,7 +1,9 @@
-//! External networks: NCCL's own plugins, and the dummy through both interfaces.
+//! NCCL's own plugins, and the dummy network through both interfaces.
 
 mod choosing;
 mod memory;
+mod profilers;
+mod tuners;
 
 use std::{ops::RangeInclusive, path::PathBuf};
 
@@ -11,6 +13,7 @@ use oxccl_harness::nccl::CPlugin;
 use crate::{
     common::{self, TestTransport, plugin_directory, threads},
     suite::{self, CaseSelection},
+    support::assert_usable,
 };
 
 const VERSIONS: RangeInclusive<u8> = 6..=12;
@@ -84,6 +87,46 @@ fn run_suite_over(plugin: &CPlugin, size: usize, turn: u8) {
 }
 
 #[test]
+fn each_rank_has_one_endpoint_whatever_its_communicators() {
+    let plugin = CPlugin::mock(6, &[]);
+    threads(&networked().set("NET_PLUGIN", &plugin.file), 4, |world| {
+        for _again in 0..3 {
+            assert_uses(&world.duplicate_with_private_links().unwrap(), "nccl-net/Mock");
+            assert_usable(&world.duplicate().unwrap());
+        }
+    });
+    plugin.assert_settles("mock_open", 0);
+    assert_eq!(plugin.count("mock_endpoints"), 4);
+}
+
+#[test]
+fn a_slow_connect_is_waited_for_and_no_rail_is_given_up() {
+    let [quick, slow] = [&["DEVICES=2"][..], &["DEVICES=2", "SLOW=3"]].map(|definitions| {
+        let plugin = CPlugin::mock(8, definitions);
+        let config = networked().set("NET_PLUGIN", &plugin.file);
+        threads(&config, 2, |world| assert_uses(&world, "nccl-net/Mock"));
+        plugin.count("mock_connects")
+    });
+    assert_eq!(slow, quick);
+}
+
+#[test]
+fn a_plugin_that_sets_nccl_proto_as_it_starts_does_not_make_ranks_disagree() {
+    common::processes(2, || {
+        let plugin = CPlugin::mock(6, &["SETS_PROTO"]);
+        let config = networked().set("NET_PLUGIN", &plugin.file);
+        // Only in this process has the plugin set the variable before the job starts.
+        if std::env::var("RANK").unwrap() == "1" {
+            threads(&config, 2, |world| assert_uses(&world, "nccl-net/Mock"));
+            assert_eq!(std::env::var("NCCL_PROTO").unwrap(), "simple");
+        }
+        let world = config.init().unwrap();
+        assert_uses(&world, "nccl-net/Mock");
+        assert_usable(&world);
+    });
+}
+
+#[test]
 fn a_mock_plugin_is_used_at_every_version() {
     for version in VERSIONS {
         let devices = format!("DEVICES={}", 1 + version % 2);
@@ -99,9 +142,9 @@ fn a_plugin_whose_connect_and_accept_block_is_used() {
 }
 
 #[test]
-fn a_plugin_that_gives_no_sizes_is_used() {
-    for version in [6, 12] {
-        run_suite_over(&CPlugin::mock(version, &["SIZELESS"]), 3, version);
+fn a_plugin_that_gives_no_sizes_or_those_of_the_buffers_is_used() {
+    for (version, sizes) in [(6, "SIZELESS"), (8, "GIVES_ROOM"), (12, "SIZELESS")] {
+        run_suite_over(&CPlugin::mock(version, &[sizes]), 3, version);
     }
 }
 

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Attempt, PeerCtx,
     change::{ChangeMsg, Changes},
-    error_log::{ErrorLog, describe_stall},
+    error_log::{ErrorLog, describe_slow_start, describe_stall},
     handshake::{AttemptResult, ConnectRequest, Handshake, HandshakeReport, Patience},
     link_name,
     paths::{ActivePaths, PathSet, paths_in, set_of},
@@ -356,6 +356,9 @@ impl ConnectState {
                         let outage = self.error_log.describe_outage(ctx, &handshake.active_paths);
                         link.set_stall(Some(outage));
                         self.count_failure(ctx, failed, silent)
+                    }
+                    None if handshake.is_slow() && link.stall().is_none() => {
+                        link.set_stall(Some(describe_slow_start(ctx, &handshake.active_paths)));
                     }
                     None => {}
                 }

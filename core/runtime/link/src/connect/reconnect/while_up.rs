@@ -7,8 +7,12 @@ use super::{ConnectState, LinkAndResources, NetConnectMsg, Phase};
 use crate::{
     Counts, LinkError,
     connect::{
-        Attempt, PeerCtx, change::ChangeMsg, error_log::describe_stall, paths::ActivePaths,
-        stall_probe::ProbeFinding, widening::WIDE_FLOWS,
+        Attempt, PeerCtx,
+        change::ChangeMsg,
+        error_log::{describe_stall, warn_of_stuck_send},
+        paths::ActivePaths,
+        stall_probe::{DropPolicy, ProbeFinding},
+        widening::WIDE_FLOWS,
     },
     net::NetLink,
 };
@@ -79,7 +83,12 @@ impl ConnectState {
     ) -> Result<(), LinkError> {
         let active_paths = self.active_paths(ctx)?;
         let is_last = self.are_last(ctx, 1 << active_paths.paths[0]);
-        match self.probe.on_answer(link, counts, is_last) {
+        let policy = match is_last {
+            _ if ctx.needs_patience(&active_paths) => DropPolicy::Never,
+            true => DropPolicy::Late,
+            false => DropPolicy::Soon,
+        };
+        match self.probe.on_answer(link, counts, policy) {
             ProbeFinding::Nothing => {}
             ProbeFinding::Healthy => link.set_stall(None),
             ProbeFinding::Stalled => link.set_stall(Some(describe_stall(ctx, &active_paths))),
@@ -90,6 +99,10 @@ impl ConnectState {
                     if is_dead_path && !is_last { 1 << active_paths.paths[rail] } else { 0 };
                 let why = "what was sent did not arrive";
                 self.disconnect(ctx, (link, resources), Some(why), to_drop);
+            }
+            ProbeFinding::StuckSend => {
+                let why = warn_of_stuck_send(ctx, &active_paths);
+                self.disconnect(ctx, (link, resources), Some(&why), 0);
             }
         }
         Ok(())

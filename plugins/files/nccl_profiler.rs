@@ -1,0 +1,3 @@
+//! `liboxccl_nccl_profiler.so`.
+
+oxccl_sdk::plugin!(oxccl_nccl_profiler::plugin());

@@ -139,6 +139,7 @@ pub enum Event<'a> {
         transfers: RSlice<'a, TransferInfo>,
     },
     /// The host saw that the device had begun the work. A device runs a communicator's work in order.
+    /// Sends and receives count as begun once the communicator's earlier work is complete.
     DeviceBegan {
         /// The work's number.
         id: u64,

@@ -153,7 +153,12 @@ impl Drop for NcclNetConnection {
             return self.proxy.stop();
         }
         while let Some(&key) = self.regions.keys().next() {
-            NET.log_close_error(self.deregister(key));
+            let result = self.deregister(key);
+            if self.proxy.has_stopped() {
+                // Another thread is closing every connection, which this waits for.
+                return self.proxy.stop();
+            }
+            NET.log_close_error(result);
         }
     }
 }

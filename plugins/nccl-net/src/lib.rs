@@ -120,6 +120,9 @@ impl NcclNet {
         let device = index.try_into().ok().filter(|_| index < self.devices.len());
         let device = device.ok_or_else(|| Error::new(format!("it has no device {index}")))?;
         let mut current = lock(&self.proxy);
+        if let Some(proxy) = current.as_ref().filter(|it| it.has_too_many_unclosed()) {
+            proxy.stop();
+        }
         let proxy = match current.as_ref().filter(|proxy| !proxy.has_stopped()) {
             Some(proxy) => proxy.clone(),
             None => current.insert(Arc::new(Proxy::start()?)).clone(),

@@ -7,6 +7,8 @@
 
 use std::{
     collections::VecDeque,
+    mem::MaybeUninit,
+    ptr,
     sync::{
         Arc, Condvar, Mutex, MutexGuard, PoisonError,
         mpsc::{self, Receiver, RecvTimeoutError},
@@ -31,11 +33,27 @@ const PAUSES: (Duration, Duration) = (Duration::from_micros(50), Duration::from_
 
 pub(crate) const STOPPED: &str = "its proxy has stopped";
 
+/// Starts a thread that calls the plugin.
 pub(crate) fn spawn<T: Send + 'static>(
     name: &str,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<JoinHandle<T>> {
-    Ok(thread::Builder::new().name(name.into()).spawn(work)?)
+    Ok(thread::Builder::new().name(name.into()).spawn(|| {
+        block_sigpipe();
+        work()
+    })?)
+}
+
+/// Some plugins write to a closed socket without `MSG_NOSIGNAL`, which would end a C program. The
+/// threads that a plugin starts from this thread inherit the mask.
+fn block_sigpipe() {
+    let mut set = MaybeUninit::uninit();
+    // SAFETY: the first call initialises the set, and only this thread's mask changes.
+    unsafe {
+        libc::sigemptyset(set.as_mut_ptr());
+        libc::sigaddset(set.as_mut_ptr(), libc::SIGPIPE);
+        libc::pthread_sigmask(libc::SIG_BLOCK, set.as_ptr(), ptr::null_mut());
+    }
 }
 
 type Job = Box<dyn FnOnce() + Send>;
@@ -138,8 +156,15 @@ impl Service {
 
     /// Gives up the tasks, runs the jobs and then `last_job`, and waits for the thread to end.
     pub(crate) fn stop_after(self: &Arc<Self>, last_job: impl FnOnce() + Send + 'static) {
-        let done = self.submit(last_job);
-        self.state().is_stopping = true;
+        // Both change under one lock, so that no other job, and no call that may block, follows.
+        let (answer, done) = mpsc::channel();
+        let mut state = self.state();
+        state.jobs.push_back(Box::new(move || {
+            last_job();
+            _ = answer.send(());
+        }));
+        state.is_stopping = true;
+        drop(state);
         self.changed.notify_one();
         while done.recv_timeout(CHECK_PERIOD) == Err(RecvTimeoutError::Timeout) {
             self.check_for_blocking();

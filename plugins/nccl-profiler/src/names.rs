@@ -8,7 +8,9 @@ use oxccl_sdk::{Collective, DataType, Protocol};
 #[derive(Clone, Copy)]
 pub(crate) struct Name(pub(crate) u8, pub(crate) &'static CStr);
 
-const UNKNOWN: Name = Name(u8::MAX, c"Unknown");
+/// An algorithm that NCCL lacks. Version 1 has no number for that, and its plugins may crash on one
+/// that they do not know, so it gets the ring's.
+const UNKNOWN: Name = Name(1, c"Unknown");
 
 /// `None` if NCCL has no such collective.
 pub(crate) fn function(collective: Collective) -> Option<Name> {

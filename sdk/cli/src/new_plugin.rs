@@ -15,6 +15,20 @@ const MAX_NAME_LENGTH: usize = 64;
 const SDK_CRATES: [&str; 10] =
     ["abi", "conformance", "ip", "loader", "nccl-abi", "os", "plan", "reduce", "sdk", "verify"];
 
+/// A file with one of these names would take the place of oxccl's own plugin.
+const OWN_PLUGINS: [&str; 10] = [
+    "algorithms",
+    "cuda",
+    "ib",
+    "nccl-net",
+    "nccl-profiler",
+    "nccl-tuner",
+    "p2p",
+    "rocm",
+    "shm",
+    "socket",
+];
+
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// What the plugin provides
@@ -65,7 +79,10 @@ fn check_name(name: &str) -> Result<()> {
         format!("{name:?} cannot be a name: give a letter, then letters, digits, '-' or '_'")
     } else if name.len() > MAX_NAME_LENGTH {
         format!("a name has at most {MAX_NAME_LENGTH} characters, and this has {}", name.len())
-    } else if SDK_CRATES.contains(&name.to_ascii_lowercase().replace('_', "-").as_str()) {
+    } else if [SDK_CRATES, OWN_PLUGINS]
+        .concat()
+        .contains(&name.to_ascii_lowercase().replace('_', "-").as_str())
+    {
         format!("oxccl-{name} is a crate of oxccl's own")
     } else {
         return Ok(());

@@ -17,7 +17,7 @@ mod requests;
 mod sender;
 mod staging;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use oxccl_sdk::{Error, Result};
 
@@ -53,6 +53,8 @@ pub(crate) struct Channel {
     direction: Direction,
     /// See [`NetPeer::group`](oxccl_sdk::NetPeer::group).
     pub(crate) group: Option<u64>,
+    /// When the last wait before closing began.
+    pub(crate) lingers_since: Option<Instant>,
 }
 
 impl Channel {
@@ -70,7 +72,11 @@ impl Channel {
         };
         let end =
             End { mailbox, requests: Requests::new(comm.clone()), staging, has_peer_left: false };
-        Ok(Self { end, direction, group })
+        Ok(Self { end, direction, group, lingers_since: None })
+    }
+
+    pub(crate) fn sends(&self) -> bool {
+        matches!(self.direction, Direction::Sends(_))
     }
 
     /// Moves what can be moved, and returns whether anything did. After an error, the channel must

@@ -20,6 +20,9 @@ use crate::{NET, comm::NetComm, service::Service};
 /// How long a proxy that is no longer needed waits for its peers to close their ends.
 const CLOSING_LIMIT: Duration = Duration::from_secs(2);
 
+/// How many failed connections stay open, beyond one for each that works.
+const SPARE_UNCLOSED: usize = 16;
+
 /// The network, its listeners and its connections hold the proxy. Its own threads never do.
 pub(crate) struct Proxy {
     pub(crate) service: Arc<Service>,
@@ -47,6 +50,13 @@ impl Proxy {
 
     pub(crate) fn has_stopped(&self) -> bool {
         self.has_stopped.load(Relaxed)
+    }
+
+    /// Whether it should be stopped, to close the connections that have failed. Stopping makes the
+    /// connections that are in use fail at their peers. Waiting until the failed ones outnumber those
+    /// keeps stops from spreading through the job.
+    pub(crate) fn has_too_many_unclosed(self: &Arc<Self>) -> bool {
+        self.progress.unclosed() > SPARE_UNCLOSED + Arc::strong_count(self)
     }
 
     /// Waits until `is_done`, for `limit` at most. Returns whether it is.

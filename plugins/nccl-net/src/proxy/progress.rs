@@ -10,9 +10,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use oxccl_sdk::{Error, PerProcess, Result, lock};
+use oxccl_sdk::{Error, LogLevel, PerProcess, Result, lock};
 
 use crate::{
+    NET,
     channel::{Channel, PEER_CLOSED},
     comm::NetComm,
     service::{CHECK_PERIOD, STOPPED, Service, spawn},
@@ -24,6 +25,9 @@ const AWAKE_AFTER_POLL: Duration = Duration::from_micros(20);
 
 /// The longest sleep while there is a channel. The interface has nothing to sleep on.
 const MAX_SLEEP: Duration = Duration::from_millis(10);
+
+/// Longer than [`MAX_SLEEP`], so that a peer whose thread was asleep has polled.
+const LINGER: Duration = Duration::from_millis(20);
 
 /// Once the process is exiting, a plugin's destructors may have run. The threads then poll only for
 /// a runtime that is still waiting for something.
@@ -45,6 +49,8 @@ pub(crate) struct Progress {
     new_channels: Mutex<Option<Vec<Channel>>>,
     /// How many channels have not ended.
     open: AtomicUsize,
+    /// How many have failed with requests in flight, and so cannot be closed while the thread runs.
+    unclosed: AtomicUsize,
     is_woken: AtomicBool,
     is_stopping: AtomicBool,
     thread: OnceLock<Thread>,
@@ -81,6 +87,10 @@ impl Progress {
         if !self.is_woken.load(SeqCst) && !self.is_woken.swap(true, SeqCst) {
             self.thread.get().inspect(|thread| thread.unpark());
         }
+    }
+
+    pub(super) fn unclosed(&self) -> usize {
+        self.unclosed.load(SeqCst)
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -140,7 +150,7 @@ impl Progress {
             let was_closed = channel.is_closed_by_peer();
             let result = channel.advance();
             moved |= result != Ok(false);
-            let has_ended = result.is_err() || channel.is_finished();
+            let is_finished = channel.is_finished();
 
             // The peer drops a group at once. Closing this rank's senders too, without waiting for
             // the runtime, lets the peer's receivers close.
@@ -151,7 +161,7 @@ impl Progress {
                 let of_group = channels.iter_mut().filter(|other| other.group == Some(group));
                 of_group.for_each(Channel::note_peer_has_left);
             }
-            if !has_ended {
+            if result.is_ok() && (!is_finished || must_linger(channels, index)) {
                 index += 1;
                 continue;
             }
@@ -159,9 +169,12 @@ impl Progress {
             // A connection that failed with requests in flight stays open until the thread stops.
             let channel = channels.swap_remove(index);
             let has_requests = channel.has_requests();
-            let comm = channel.end(result.err().unwrap_or_else(|| Error::new(PEER_CLOSED)));
+            let why = result.err().unwrap_or_else(|| Error::new(PEER_CLOSED));
+            let comm = channel.end(why.clone());
             if has_requests {
+                NET.log(LogLevel::INFO, &format!("a connection cannot be closed yet: {why}"));
                 unclosed.push(comm);
+                self.unclosed.fetch_add(1, SeqCst);
             } else {
                 // SAFETY: the channel has ended with nothing in flight.
                 service.submit(move || unsafe { comm.close() });
@@ -170,4 +183,15 @@ impl Progress {
         }
         moved
     }
+}
+
+/// Whether a channel that has finished stays open for now. Some plugins fail a receive, and lose its
+/// message, if they find the end of the stream just behind it. So a sender waits until the peer has
+/// closed its side of the group, and then for [`LINGER`].
+fn must_linger(channels: &mut [Channel], index: usize) -> bool {
+    let Some(group) = channels[index].group.filter(|_| channels[index].sends()) else {
+        return false;
+    };
+    channels.iter().any(|other| other.group == Some(group) && !other.sends())
+        || channels[index].lingers_since.get_or_insert_with(Instant::now).elapsed() < LINGER
 }

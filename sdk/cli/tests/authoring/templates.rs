@@ -59,6 +59,7 @@ fn a_bad_name_or_a_directory_in_use_is_refused() {
         ("plan", "oxccl's own"),
         ("ip", "oxccl's own"),
         ("nccl_abi", "oxccl's own"),
+        ("socket", "oxccl's own"),
         ("ok", "in the way"),
     ] {
         let (_, error) =

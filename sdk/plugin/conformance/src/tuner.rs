@@ -128,7 +128,8 @@ fn agree(context: &TestContext) {
             differing.inspect(|(question, _)| question.fail(how));
         };
         compare(&first, "it made other edits when it was asked again");
-        for rank in [1 % communicator.size(), communicator.size() - 1] {
+        // The step is odd, so the sampled ranks have every place in a host.
+        for rank in (1..communicator.size()).rev().step_by((communicator.size() / 32) | 1) {
             let how = format!("ranks 0 and {rank} made different edits");
             compare(&open(&tuner, &communicator, rank), &how);
         }

@@ -19,7 +19,7 @@ faults! {
     sorts_the_table: "tuner.edits", "it moved or replaced a row";
     counts_on_ring: "tuner.edits", "with a table of binomial, direct";
     learns: "tuner.agree", "when it was asked again";
-    depends_on_rank: "tuner.agree", "ranks 0 and 1 made different edits";
+    depends_on_rank: "tuner.agree", "ranks 0 and 2 made different edits";
     depends_on_process: "tuner.agree", "two processes made different edits";
     leaks_memory: "tuner.leaks", "KiB of memory behind";
 }
@@ -58,7 +58,7 @@ impl CommTuner for FaultyComm {
             ("gives_nan", f64::NAN),
             ("gives_a_negative_cost", -1.0),
             ("learns", self.asked.fetch_add(1, Ordering::Relaxed).into()),
-            ("depends_on_rank", self.rank.into()),
+            ("depends_on_rank", u32::from(self.rank == 2).into()),
             ("depends_on_process", process::id().into()),
         ];
         if let Some((_, seconds)) = wrong_costs.into_iter().find(|(fault, _)| has(fault)) {

@@ -23,6 +23,11 @@ impl SplitTransfers {
     pub(super) fn applies_to(&self, peer: usize) -> bool {
         self.peers[peer]
     }
+
+    /// The last piece of a transfer, unless its outcome has been collected. Pieces end in order.
+    pub(super) fn last_of(&self, number: u64) -> Option<RequestId> {
+        self.open.get(&number)?.0.back().copied()
+    }
 }
 
 impl Engine {

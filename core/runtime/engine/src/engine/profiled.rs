@@ -32,8 +32,13 @@ impl Engine {
             let context = (&self.collectives.planner, &self.context.links);
             profiling.collectives.report(&mut profiling.profilers, before, latest, context);
         }
-        profiling.end_transfers(|RequestId(kind)| {
-            matches!(kind, RequestKind::Transfer { slot, .. } if self.tagged.has_outcome(slot))
+        profiling.end_transfers(|request_id| {
+            let last = match (request_id.0, &self.pieces) {
+                (RequestKind::Pieces(number), Some(pieces)) => pieces.last_of(number),
+                _ => Some(request_id),
+            };
+            matches!(last, Some(RequestId(RequestKind::Transfer { slot, .. }))
+                if self.tagged.has_outcome(slot))
         });
         moved
     }

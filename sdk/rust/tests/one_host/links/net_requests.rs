@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    sync::Barrier,
     thread,
     time::{Duration, Instant},
 };
@@ -41,23 +42,20 @@ fn every_connections_timers_run_while_the_program_makes_no_calls() {
 #[test]
 fn a_network_learns_its_peers_rank_in_the_job_and_the_traffic_class() {
     let (log, config) = NetLog::with_config(1, "");
+    let all_ranks = Barrier::new(4);
     threads(&config.set("NET_TRAFFIC_CLASS", "0x6a"), 4, |world| {
-        let pair = world.split(Some(world.rank() as u32 % 2), 0).unwrap().unwrap();
-        (0..2).for_each(|_| world.barrier().unwrap());
-        if world.rank() % 2 == 1 {
-            assert_usable(&pair.duplicate_with_private_links().unwrap());
-        }
+        // Ranks 1 and 3 of the job are ranks 0 and 1 of the pair.
+        let pair = (world.rank() % 2 == 1).then(|| world.subset(&[1, 3]).unwrap());
+        let private = pair.as_ref().map(|pair| pair.duplicate_with_private_links().unwrap());
+        pair.iter().chain(&private).for_each(assert_usable);
+        all_ranks.wait();
+        let (lines, peers, groups) =
+            (log.lines("peer"), tally(&log, "peer", 0), tally(&log, "peer", 1));
+        all_ranks.wait();
+
+        assert!(lines.iter().all(|line| line.get(2) == Some(&0x6a)), "{lines:?}");
+        // Each of the two links has four one-way connections, whose ends name each other.
+        assert_eq!(peers, [(1, 8), (3, 8)].into());
+        assert_eq!(Vec::from_iter(groups.into_values()), [8, 8]);
     });
-    let lines = log.lines("peer");
-    assert!(lines.iter().all(|line| line.get(2) == Some(&0x6a)), "{lines:?}");
-    let mut groups = BTreeMap::<usize, BTreeMap<usize, usize>>::new();
-    for line in &lines {
-        *groups.entry(line[1]).or_default().entry(line[0]).or_default() += 1;
-    }
-    // A link has four one-way connections, and each end names the other.
-    for peers in groups.values() {
-        assert_eq!(Vec::from_iter(peers.values()), [&4, &4], "{groups:?}");
-    }
-    // The last link is that of the pair, whose own ranks are 0 and 1.
-    assert_eq!(Vec::from_iter(groups[&lines.last().unwrap()[1]].keys()), [&1, &3]);
 }

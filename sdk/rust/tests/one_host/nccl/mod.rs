@@ -5,7 +5,7 @@ mod memory;
 mod profilers;
 mod tuners;
 
-use std::{ops::RangeInclusive, path::PathBuf};
+use std::{ops::RangeInclusive, path::PathBuf, sync::Barrier, thread, time::Duration};
 
 use oxccl::{Communicator, Config};
 use oxccl_harness::nccl::CPlugin;
@@ -97,6 +97,35 @@ fn each_rank_has_one_endpoint_whatever_its_communicators() {
     });
     plugin.assert_settles("mock_open", 0);
     assert_eq!(plugin.count("mock_endpoints"), 4);
+}
+
+#[test]
+fn connections_that_failed_do_not_pile_up() {
+    let plugin = CPlugin::mock(8, &["FAILS=40"]);
+    threads(&networked().set("NET_PLUGIN", &plugin.file), 2, |world| {
+        (0..1500).for_each(|_| assert_usable(&world));
+        let [connects, open] = ["mock_connects", "mock_open"].map(|name| plugin.count(name));
+        assert!(connects > 250 && open < 100, "{open} are open after {connects} connects");
+    });
+}
+
+#[test]
+fn the_last_message_arrives_although_the_plugin_loses_what_is_just_before_the_end() {
+    let plugin = CPlugin::mock(6, &["READS_AHEAD"]);
+    let sent = Barrier::new(2);
+    threads(&networked().set("NET_PLUGIN", &plugin.file), 2, |world| {
+        assert_usable(&world);
+        if world.rank() == 0 {
+            world.send(&[7_u8], 1, 0).unwrap();
+            sent.wait();
+        } else {
+            sent.wait();
+            thread::sleep(Duration::from_millis(100));
+            let mut message = [0_u8];
+            world.recv(&mut message, 0, 0).unwrap();
+            assert_eq!(message, [7]);
+        }
+    });
 }
 
 #[test]

@@ -245,8 +245,8 @@ impl NetComm {
         /// NCCL passes room for this many sizes.
         const SIZES: usize = 32;
         let (mut done, mut sizes) = (0, [0; SIZES]);
-        // SAFETY: the caller guarantees the request.
         NET.call("test", || {
+            // SAFETY: the caller guarantees the request.
             Some(unsafe { self.plugin.table.test?(request, &mut done, sizes.as_mut_ptr()) })
         })?;
         Ok(done != 0)

@@ -8,14 +8,15 @@ use std::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    thread::{self, JoinHandle},
+    thread,
     time::{Duration, Instant},
 };
 
 use oxccl_sdk::{LogLevel, Process, Result, lock};
 
 pub(crate) use self::progress::Progress;
-use crate::{NET, comm::NetComm, service::Service};
+use self::progress::ProgressThread;
+use crate::{NET, service::Service};
 
 /// How long a proxy that is no longer needed waits for its peers to close their ends.
 const CLOSING_LIMIT: Duration = Duration::from_secs(2);
@@ -27,8 +28,7 @@ const SPARE_UNCLOSED: usize = 16;
 pub(crate) struct Proxy {
     pub(crate) service: Arc<Service>,
     pub(crate) progress: Arc<Progress>,
-    /// The progress thread, which ends with the connections that it could not close.
-    thread: Mutex<Option<JoinHandle<Vec<Arc<NetComm>>>>>,
+    thread: Mutex<Option<ProgressThread>>,
     has_stopped: AtomicBool,
     pub(crate) process: Process,
 }

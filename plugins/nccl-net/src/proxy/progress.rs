@@ -43,6 +43,9 @@ extern "C" fn at_exit() {
     }
 }
 
+/// The thread ends with the connections that it could not close.
+pub(super) type ProgressThread = JoinHandle<Vec<Arc<NetComm>>>;
+
 #[derive(Default)]
 pub(crate) struct Progress {
     /// The channels that the thread has yet to take. It is `None` once the thread has stopped.
@@ -57,10 +60,7 @@ pub(crate) struct Progress {
 }
 
 impl Progress {
-    /// The thread ends with the connections that it could not close.
-    pub(super) fn start(
-        service: Arc<Service>,
-    ) -> Result<(Arc<Self>, JoinHandle<Vec<Arc<NetComm>>>)> {
+    pub(super) fn start(service: Arc<Service>) -> Result<(Arc<Self>, ProgressThread)> {
         static EXIT_HANDLER: Once = Once::new();
         // SAFETY: the handler does not unwind, and its library is never unloaded.
         EXIT_HANDLER.call_once(|| _ = unsafe { libc::atexit(at_exit) });

@@ -70,7 +70,7 @@ fn sends_and_receives_are_reported_and_the_mask_leaves_out_the_rest() {
             assert_usable(&world);
             match world.rank() {
                 0 => world.send(&pattern(0, len), 1, 9).unwrap(),
-                _ => drop(world.recv(&mut pattern(1, len), 0, 9).unwrap()),
+                _ => world.recv(&mut pattern(1, len), 0, 9).unwrap(),
             }
         });
         for (rank, sends) in [(0, true), (1, false)] {

@@ -20,7 +20,7 @@ fn events(version: u8, mask: i32) -> Vec<String> {
         (0..2).for_each(|_| assert_usable(&world));
         match world.rank() {
             0 => world.send(&[0_f64; 3], 1, 0).unwrap(),
-            _ => drop(world.recv(&mut [0_f64; 3], 0, 0).unwrap()),
+            _ => world.recv(&mut [0_f64; 3], 0, 0).unwrap(),
         }
     });
     plugin.assert_settles("mock_contexts", 0);

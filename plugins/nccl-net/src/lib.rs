@@ -1,6 +1,6 @@
 //! The `nccl-net` plugin: runs an unmodified NCCL or RCCL network plugin as a [`Net`].
 //!
-//! Such a plugin is written for NCCL's proxy, and may rely on how that behaves. So a [`Proxy`] here
+//! Such a plugin is written for NCCL's proxy, and may rely on how that behaves. So a `Proxy` here
 //! behaves the same: its service thread makes and closes connections, and its progress thread moves
 //! their data. The runtime's threads never call the plugin. They pass buffers through each
 //! connection's `Mailbox`. `docs/nccl-plugins.md` has the rules.

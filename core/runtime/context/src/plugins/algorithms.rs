@@ -13,7 +13,7 @@ use crate::{Error, ErrorKind, LinkedIn, Result};
 
 impl PluginRegistry {
     /// A chooser among every algorithm, and the names and values of what affects its choices, for
-    /// the ranks of a job to compare. Those of [`limit_choices`] are compared later.
+    /// the ranks of a job to compare. Those of `limit_choices` are compared later.
     pub fn start_chooser(
         &mut self,
         settings: &Settings,

@@ -95,9 +95,10 @@ fn add_rust_tests(workspace: &Workspace, bin: &Path) -> Result<()> {
         let program = program.with_context(|| format!("cargo did not say where {name} is"))?;
         strip(&program.file, &bin.join(name))?;
     }
-    // `devices` looks for this beside itself.
-    let algorithms = "liboxccl_test_algorithms.so";
-    strip(&workspace.target.join("debug/deps").join(algorithms), &bin.join(algorithms))
+    // `devices` looks for these beside itself.
+    ["liboxccl_test_algorithms.so", "liboxccl_test_profiler.so"].into_iter().try_for_each(|name| {
+        strip(&workspace.target.join("debug/deps").join(name), &bin.join(name))
+    })
 }
 
 /// Compiles the timing program, and those of the C API's test programs that use a GPU.

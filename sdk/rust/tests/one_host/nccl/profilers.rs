@@ -1,4 +1,4 @@
-//! NCCL's own profilers.
+//! NCCL's own profilers. A process has one mask of events, so each test has a process of its own.
 
 use std::fs;
 
@@ -6,7 +6,7 @@ use tempfile::NamedTempFile;
 
 use super::CPlugin;
 use crate::{
-    common::{config, threads},
+    common::{config, processes, threads},
     support::assert_usable,
 };
 
@@ -29,35 +29,39 @@ fn events(version: u8, mask: i32) -> Vec<String> {
 
 #[test]
 fn a_profiler_of_any_version_gets_nccls_events_in_nccls_order() {
-    for version in 1..=6 {
-        let sum = |sequence| match version {
-            1 => format!("{sequence} 4 5 3 0 1"),
-            _ => format!("{sequence} AllReduce 5 ncclUint32 0 RING"),
-        };
-        let send = if version == 1 { "6 3 8 1" } else { "Send 3 ncclFloat64 1" };
-        let calls = [
-            (2, 512, sum(0), "AllReduce 5 ncclUint32"),
-            (2, 512, sum(1), "AllReduce 5 ncclUint32"),
-            (4, 1024, send.into(), "Send 3 ncclFloat64"),
-        ];
-        let expected = calls.into_iter().flat_map(|(own, api, fields, api_fields)| {
-            let parent = if version >= 5 { api } else { 1 };
-            let with_first_versions = [
-                (format!("{api} in 256: {api_fields}"), 5),
-                (format!("{own} in {parent}: {fields}"), 1),
-                ("1 in 0".into(), 1),
-                ("256 in 0".into(), 5),
-                (format!("64 in {own}"), 3),
+    processes(1, || {
+        for version in 1..=6 {
+            let sum = |sequence| match version {
+                1 => format!("{sequence} 4 5 3 0 1"),
+                _ => format!("{sequence} AllReduce 5 ncclUint32 0 RING"),
+            };
+            let send = if version == 1 { "6 3 8 1" } else { "Send 3 ncclFloat64 1" };
+            let calls = [
+                (2, 512, sum(0), "AllReduce 5 ncclUint32"),
+                (2, 512, sum(1), "AllReduce 5 ncclUint32"),
+                (4, 1024, send.into(), "Send 3 ncclFloat64"),
             ];
-            with_first_versions.into_iter().filter(|it| it.1 <= version).map(|it| it.0)
-        });
-        assert_eq!(events(version, -1), Vec::from_iter(expected), "version {version}");
-    }
+            let expected = calls.into_iter().flat_map(|(own, api, fields, api_fields)| {
+                let parent = if version >= 5 { api } else { 1 };
+                let with_first_versions = [
+                    (format!("{api} in 256: {api_fields}"), 5),
+                    (format!("{own} in {parent}: {fields}"), 1),
+                    ("1 in 0".into(), 1),
+                    ("256 in 0".into(), 5),
+                    (format!("64 in {own}"), 3),
+                ];
+                with_first_versions.into_iter().filter(|it| it.1 <= version).map(|it| it.0)
+            });
+            assert_eq!(events(version, -1), Vec::from_iter(expected), "version {version}");
+        }
+    });
 }
 
 #[test]
 fn the_mask_selects_types_and_their_ancestors() {
-    assert_eq!(events(4, 0), [""; 0]);
-    let of_transfers = events(4, 4).into_iter().filter(|event| event != "1 in 0");
-    assert_eq!(Vec::from_iter(of_transfers), ["4 in 1: Send 3 ncclFloat64 1"]);
+    processes(1, || {
+        assert_eq!(events(4, 0), [""; 0]);
+        let of_transfers = events(4, 4).into_iter().filter(|event| event != "1 in 0");
+        assert_eq!(Vec::from_iter(of_transfers), ["4 in 1: Send 3 ncclFloat64 1"]);
+    });
 }

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use crate::{
     peers, python,
-    requirements::Requirement,
+    requirements::{Requirement, install_missing},
     suite::{RunPolicy, Suite},
     workspace::{self, Workspace, has_program},
 };
@@ -14,13 +14,16 @@ use crate::{
 /// The public model of the `models` row.
 const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
+const NFT: Requirement = Requirement::debian("nftables", |_| has_program("nft"));
+
 pub(crate) const SUITE: Suite = Suite {
     name: "compare",
     about: "the results of a brief `cargo xtask compare`; needs the peers, namespaces, tc and nft",
     requirements: &[
         Requirement::debian("iproute2", |_| has_program("tc")),
         Requirement::debian("util-linux", |_| has_program("unshare")),
-        Requirement::debian("nftables", |_| has_program("nft")),
+        NFT,
+        Requirement::debian("g++", |_| has_program("c++")),
         python::TORCH,
     ],
     when: RunPolicy::Changed(&[
@@ -53,6 +56,9 @@ pub(crate) fn run(workspace: &Workspace, options: &[impl AsRef<OsStr>]) -> Resul
     // The wheel takes a while to build. Bad options list nothing, and are reported below.
     let rows = compare(&["--list".as_ref()]).output()?.stdout;
     let has_row = |name: &str| String::from_utf8_lossy(&rows).lines().any(|row| row == name);
+    if has_row("networks") {
+        install_missing(workspace, [&NFT])?;
+    }
     if !(has_row("torch") || has_row("models")) {
         return workspace::run(&mut compare(&[]));
     }

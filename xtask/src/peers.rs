@@ -17,6 +17,8 @@ const CONDA_PEERS: [(&str, &[&str]); 2] = [
     ("mpich", &["mpich==5.0.2", "ucx==1.22.0"]),
 ];
 const INTEL_MPI: &[&str] = &["impi-rt==2021.18.1", "impi-devel==2021.18.1"];
+/// Later releases of these packages need `libccl.so.2`, which they do not include.
+const ONECCL: &[&str] = &["oneccl-cpu==2021.16.2", "oneccl-cpu-devel==2021.16.2"];
 
 /// Debian's MPI libraries, which are the peers where there is no micromamba. They are older, and
 /// come without UCC.
@@ -40,6 +42,9 @@ pub(crate) fn install(workspace: &Workspace) -> Result<()> {
     if cfg!(target_arch = "x86_64") {
         let prefix = peers.join("intel");
         install_once(&prefix, INTEL_MPI, || from_pypi(workspace, &prefix, INTEL_MPI))?;
+        let prefix = peers.join("oneccl");
+        let packages = [INTEL_MPI, ONECCL].concat();
+        install_once(&prefix, &packages, || from_pypi(workspace, &prefix, &packages))?;
     }
     Ok(())
 }

@@ -2,13 +2,38 @@
 
 #include <mpi.h>
 
+#define HAS_TRANSFERS
 #include "rank.c"
+
+/* MPI has no bf16. A library's own extension is used if it has one, and otherwise `add_bf16`. */
+#if defined(MPIX_BFLOAT16)
+#define BF16_TYPE_AND_SUM MPIX_BFLOAT16, MPI_SUM
+#else
+#define BF16_TYPE_AND_SUM MPI_UINT16_T, bf16_operator
+#endif
+static MPI_Op bf16_operator;
+
+/* Adds in f32, and rounds to the nearest even value. */
+#ifdef __x86_64__
+__attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
+#endif
+static void add_bf16(void *terms, void *totals, int *count, MPI_Datatype *type) {
+    (void)type;
+    const uint16_t *restrict const term = terms;
+    uint16_t *restrict const total = totals;
+    for (int at = 0, end = *count; at < end; at++) {
+        union { uint32_t bits; float number; } a = {term[at] << 16}, b = {total[at] << 16};
+        a.number += b.number;
+        total[at] = (a.bits + 0x7fff + (a.bits >> 16 & 1)) >> 16;
+    }
+}
 
 static void join(struct bench *b, const char *socket) {
     (void)socket;
     MPI_Init(NULL, NULL);
     MPI_Comm_rank(MPI_COMM_WORLD, &b->rank);
     MPI_Comm_size(MPI_COMM_WORLD, &b->ranks);
+    MPI_Op_create(add_bf16, 1, &bf16_operator);
 }
 
 static void *allocate_shared(size_t bytes) {
@@ -33,6 +58,11 @@ static void call_on_floats(const struct bench *b, int root) {
     const int count = (int)b->count, *const counts = b->counts, *const offsets = b->offsets;
     switch (b->work) {
     case ALL_REDUCE: MPI_Allreduce(input, output, count, type, MPI_SUM, world); break;
+    case ALL_REDUCE_BF16: MPI_Allreduce(input, output, 2 * count, BF16_TYPE_AND_SUM, world); break;
+    case CHANGING:
+        MPI_Alltoallv(input, b->sent.counts, b->sent.offsets, type, output, b->received.counts,
+                      b->received.offsets, type, world);
+        break;
     case BROADCAST: MPI_Bcast(input, count, type, root, world); break;
     case REDUCE: MPI_Reduce(input, output, count, type, MPI_SUM, root, world); break;
     case ALL_GATHER: MPI_Allgather(input, count, type, output, count, type, world); break;

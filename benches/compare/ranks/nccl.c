@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#define HAS_TRANSFERS
 #define OXCCL_NO_CUDA
 #include "nccl.h"
 #include "rank.c"
@@ -52,6 +53,9 @@ static void call_on_floats(const struct bench *b, int root) {
     switch (b->work) {
     case ALL_REDUCE:
         must(ncclAllReduce(input, output, count, ncclFloat, ncclSum, world, NULL));
+        break;
+    case ALL_REDUCE_BF16:
+        must(ncclAllReduce(input, output, 2 * count, ncclBfloat16, ncclSum, world, NULL));
         break;
     case BROADCAST: must(ncclBcast(input, count, ncclFloat, root, world, NULL)); break;
     case REDUCE:

@@ -4,17 +4,21 @@
 //! the requests that they serve.
 
 use std::io::{BufRead, BufReader, Write};
-use std::ops::DerefMut;
+use std::ops::{DerefMut, Range};
 use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
 use anyhow::{Result, bail};
-use oxccl::{Communicator, Group, SharedBuffer, Sum, op};
+use bytemuck::{cast_slice, cast_slice_mut};
+use oxccl::{Communicator, Group, SharedBuffer, Sum, bf16, op};
 use oxccl_benches::styles::CallStyle;
 
 /// From this many bytes up, the input is rewritten before every call.
 const REWRITE_FROM: usize = 32 * 1024;
 const PAGE: usize = 4096;
+
+/// How many floats into a page the input and the output start, in unaligned work.
+const SHIFTS: [usize; 2] = [5, 11];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Work {
@@ -24,6 +28,10 @@ enum Work {
     AllGather,
     ReduceScatter,
     AllToAll,
+    /// An all-reduce in which each float's four bytes are two bf16 values.
+    AllReduceBf16,
+    /// An uneven all-to-all whose counts are new in every call.
+    Changing,
     /// One integer, summed at a root.
     Integer(CallStyle),
     /// Rank 0 sends a message, and rank 1 sends it back.
@@ -41,6 +49,9 @@ struct RankBench<'a> {
     count: usize,
     input: &'a mut [f32],
     output: &'a mut [f32],
+    /// The number of the latest call with changing counts, and what it sent and received.
+    shape: &'a mut u32,
+    counts: [Vec<usize>; 2],
 }
 
 /// A whole number under 1024, so that sums are exact.
@@ -49,11 +60,54 @@ fn value(rank: usize, index: usize, call: usize) -> f32 {
     (position.wrapping_mul(2_654_435_761) >> 22) as i32 as f32
 }
 
+/// The sum over `ranks` of two small whole numbers, as two bf16 values in the bytes of one float.
+/// It is exact for up to 32 ranks.
+fn bf16_sum(ranks: Range<usize>, index: usize, call: usize) -> f32 {
+    let numbers = ranks.map(|rank| value(rank, index, call) as i32);
+    let (low, high) = numbers.fold((0, 0), |(low, high), it| (low + it % 8, high + it / 128));
+    f32::from_bits((low as f32).to_bits() >> 16 | (high as f32).to_bits())
+}
+
 impl RankBench<'_> {
+    /// What `from` sends `to` in the latest call with changing counts: from half of `count` to all.
+    fn changing_count(&self, from: usize, to: usize) -> usize {
+        let seed = self.shape.wrapping_mul(7919).wrapping_add((from * 1031 + to) as u32);
+        let mixed = seed.wrapping_mul(2_654_435_761);
+        let mixed = (mixed ^ mixed >> 15).wrapping_mul(2_654_435_761);
+        self.count - ((mixed as usize * (self.count / 2 + 1)) >> 32)
+    }
+
+    fn call_with_new_counts(&mut self) -> oxccl::Result<()> {
+        *self.shape = self.shape.wrapping_add(1);
+        let rank = self.world.rank();
+        for peer in 0..self.world.size() {
+            self.counts[0][peer] = self.changing_count(rank, peer);
+            self.counts[1][peer] = self.changing_count(peer, rank);
+        }
+        let [sent, received] = &self.counts;
+        let input = &self.input[..sent.iter().sum()];
+        self.world.all_to_all_v(input, &mut self.output[..received.iter().sum()], sent, received)
+    }
+
+    /// An element of the output after that call. Those after the last block are -1.
+    fn expected_of_changing(&self, mut index: usize, root: usize) -> f32 {
+        for (peer, &count) in self.counts[1].iter().enumerate() {
+            if index < count {
+                let before = (0..self.world.rank()).map(|to| self.changing_count(peer, to));
+                return value(peer, before.sum::<usize>() + index, root);
+            }
+            index -= count;
+        }
+        -1.0
+    }
+
     fn fill(&mut self, call: usize) {
         let rank = self.world.rank();
         for (index, element) in self.input.iter_mut().enumerate() {
-            *element = value(rank, index, call);
+            *element = match self.work {
+                AllReduceBf16 => bf16_sum(rank..rank + 1, index, call),
+                _ => value(rank, index, call),
+            };
         }
     }
 
@@ -68,6 +122,10 @@ impl RankBench<'_> {
             AllGather => world.all_gather(input, output),
             ReduceScatter => world.reduce_scatter(input, output, Sum),
             AllToAll => world.all_to_all(input, output),
+            AllReduceBf16 => {
+                world.all_reduce(cast_slice::<_, bf16>(input), cast_slice_mut(output), Sum)
+            }
+            Changing => self.call_with_new_counts(),
             Integer(style) => {
                 output[0] = style.reduce(world, input[0] as i64, root)?.unwrap_or(-1) as f32;
                 Ok(())
@@ -103,6 +161,8 @@ impl RankBench<'_> {
         let sum = |index| (0..self.world.size()).map(|rank| value(rank, index, root)).sum();
         match self.work {
             AllReduce | Reduce | Integer(_) => sum(index),
+            AllReduceBf16 => bf16_sum(0..self.world.size(), index, root),
+            Changing => self.expected_of_changing(index, root),
             Broadcast => value(root, index, root),
             AllGather => value(index / count, index % count, root),
             ReduceScatter => sum(own + index),
@@ -154,7 +214,7 @@ impl RankBench<'_> {
 }
 
 fn allocate(capacity: usize, shared: bool) -> Result<Box<dyn DerefMut<Target = [f32]>>> {
-    let padded = capacity + PAGE / size_of::<f32>();
+    let padded = capacity + 2 * PAGE / size_of::<f32>();
     Ok(if shared {
         Box::new(SharedBuffer::<f32>::zeroed(padded)?)
     } else {
@@ -162,8 +222,9 @@ fn allocate(capacity: usize, shared: bool) -> Result<Box<dyn DerefMut<Target = [
     })
 }
 
-fn page_aligned(buffer: &mut [f32], length: usize) -> &mut [f32] {
-    let start = buffer.as_ptr().align_offset(PAGE);
+/// The `length` elements that start `shift` elements into a page.
+fn placed(buffer: &mut [f32], shift: usize, length: usize) -> &mut [f32] {
+    let start = buffer.as_ptr().align_offset(PAGE) + shift;
     &mut buffer[start..][..length]
 }
 
@@ -178,6 +239,7 @@ fn main() -> Result<()> {
     let mut controller = &UnixStream::connect(socket)?;
     controller.write_all(format!("{} {}\n", world.rank(), world.size()).as_bytes())?;
 
+    let mut shape = 0;
     for request in BufReader::new(controller).lines() {
         let request = request?;
         let [name, count, calls] = request.split(' ').collect::<Vec<_>>()[..] else {
@@ -185,6 +247,8 @@ fn main() -> Result<()> {
         };
         let (count, calls): (usize, usize) = (count.parse()?, calls.parse()?);
         let all = count * world.size();
+        let (name, shifts) =
+            name.strip_prefix("unaligned_").map_or((name, [0; 2]), |it| (it, SHIFTS));
         let (name, window) = match name.strip_prefix("window_") {
             Some(messages) => ("window", messages.parse()?),
             None => (name, 1),
@@ -196,6 +260,8 @@ fn main() -> Result<()> {
             "all_gather" => (AllGather, count, all),
             "reduce_scatter" => (ReduceScatter, all, count),
             "alltoall" => (AllToAll, all, all),
+            "all_reduce_bf16" => (AllReduceBf16, count, count),
+            "alltoallv_changing" => (Changing, all, all),
             "ping_pong" => (PingPong, count, count),
             "window" if world.rank() == 0 => (Window, window * count, 1),
             "window" => (Window, 0, window * count),
@@ -204,9 +270,11 @@ fn main() -> Result<()> {
                 None => bail!("unknown work {name}"),
             },
         };
-        let input = page_aligned(&mut input, inputs);
-        let output = page_aligned(&mut output, outputs);
-        let mut bench = RankBench { world: &world, work, count, input, output };
+        let input = placed(&mut input, shifts[0], inputs);
+        let output = placed(&mut output, shifts[1], outputs);
+        let counts = [vec![0; world.size()], vec![0; world.size()]];
+        let mut bench =
+            RankBench { world: &world, work, count, input, output, shape: &mut shape, counts };
         let answer = if calls == 0 {
             vec![bench.check()?]
         } else {

@@ -1,5 +1,5 @@
-/* A C library's rank in the comparison: `PROGRAM SOCKET CAPACITY private|shared`. `mpi.c` and
- * `nccl.c` each include it, and define the functions that it declares.
+/* A C library's rank in the comparison: `PROGRAM SOCKET CAPACITY private|shared`. Each
+ * library's file includes it, and defines the functions that it declares.
  *
  * `oxccl.rs` is the same program in Rust, without the work that only the MPI libraries are asked
  * for; change them together. `src/job.rs` describes the requests that they serve. */
@@ -18,28 +18,41 @@
 /* From this many bytes up, the input is rewritten before every call. */
 enum { REWRITE_FROM = 32 * 1024, PAGE = 4096 };
 
+/* With this before the name of the work, the buffers start this many floats into a page. */
+#define UNALIGNED "unaligned_"
+enum { INPUT_SHIFT = 5, OUTPUT_SHIFT = 11 };
+
 /* Sets `rank` and `ranks`. A job has `socket` to itself, and any longer path that starts with it. */
 static void join(struct bench *b, const char *socket);
 static void *allocate_shared(size_t bytes);
 static void barrier(void);
 static void call_on_floats(const struct bench *b, int root);
+static void leave(void);
+
+static _Noreturn void fail(const char *what) {
+    perror(what);
+    exit(1);
+}
+
+static _Noreturn void refuse(const char *work) {
+    fprintf(stderr, "this rank cannot do the work %s\n", work);
+    exit(1);
+}
+
+/* A library that is timed on more than collectives of floats defines `HAS_TRANSFERS` and these. */
+#ifdef HAS_TRANSFERS
 /* Gives `root` the sum of the ranks' numbers. */
 static int64_t reduce_integer(int64_t number, int root);
 static void send_floats(const float *data, size_t count, int to);
 static void receive_floats(float *data, size_t count, int from);
 /* Starts a window's sends on rank 0, or its receives on rank 1, and waits for all of them. */
 static void transfer_window(const struct bench *b);
-static void leave(void);
-
-static void fail(const char *what) {
-    perror(what);
-    exit(1);
-}
-
-static void refuse(const char *work) {
-    fprintf(stderr, "this rank cannot do the work %s\n", work);
-    exit(1);
-}
+#else
+#define reduce_integer(number, root) (refuse(NAMES[INTEGER]), (void)(number), 0)
+#define send_floats(data, count, to) refuse(NAMES[PING_PONG])
+#define receive_floats(data, count, from) refuse(NAMES[PING_PONG])
+#define transfer_window(b) refuse(NAMES[WINDOW])
+#endif
 
 static uint64_t now(void) {
     struct timespec time;
@@ -48,11 +61,13 @@ static uint64_t now(void) {
 }
 
 static void fill(const struct bench *b, size_t call) {
+    const bool is_bf16 = b->work == ALL_REDUCE_BF16;
     for (size_t index = 0; index < b->inputs; index++)
-        b->input[index] = value(b->rank, index, call);
+        b->input[index] =
+            is_bf16 ? bf16_sum(b->rank, b->rank + 1, index, call) : value(b->rank, index, call);
 }
 
-static void call(const struct bench *b, int root) {
+static void call(struct bench *b, int root) {
     switch (b->work) {
     case INTEGER: b->output[0] = (float)reduce_integer((int64_t)b->input[0], root); break;
     case BARRIER: barrier(); break;
@@ -65,6 +80,10 @@ static void call(const struct bench *b, int root) {
         transfer_window(b);
         if (b->rank == 0) receive_floats(b->output, 1, 1);
         else send_floats(b->output, 1, 0);
+        break;
+    case CHANGING:
+        change_counts(b);
+        call_on_floats(b, root);
         break;
     default: call_on_floats(b, root);
     }
@@ -85,7 +104,7 @@ static bool leaves_barrier_early(const struct bench *b, int late) {
 }
 
 /* Counts wrong elements, in a call with the first rank as root and in one with the last. */
-static uint64_t check(const struct bench *b) {
+static uint64_t check(struct bench *b) {
     uint64_t wrong = 0;
     for (int last = 0; last < 2; last++) {
         const int root = last ? b->ranks - 1 : 0;
@@ -107,7 +126,7 @@ static uint64_t check(const struct bench *b) {
 
 /* Makes `calls` calls. Gives `answer` the calls in a batch, then the nanoseconds that this rank
  * spent in each batch, and returns how many numbers that is. */
-static size_t time_calls(const struct bench *b, size_t calls, uint64_t *answer) {
+static size_t time_calls(struct bench *b, size_t calls, uint64_t *answer) {
     const size_t longer = b->inputs > b->outputs ? b->inputs : b->outputs;
     const size_t batch = longer * sizeof(float) >= REWRITE_FROM ? 1 : calls;
     size_t length = 0;
@@ -129,9 +148,9 @@ static size_t time_calls(const struct bench *b, size_t calls, uint64_t *answer) 
 }
 
 static float *allocate(size_t capacity, int shared) {
-    if (shared) return allocate_shared(capacity * sizeof(float));
+    if (shared) return allocate_shared(capacity * sizeof(float) + PAGE);
     void *buffer;
-    if (posix_memalign(&buffer, PAGE, capacity * sizeof(float))) fail("allocating a buffer");
+    if (posix_memalign(&buffer, PAGE, capacity * sizeof(float) + PAGE)) fail("allocating a buffer");
     return buffer;
 }
 
@@ -148,19 +167,22 @@ int main(int argc, char **argv) {
         fputs("this program is started by oxccl-compare\n", stderr);
         return 2;
     }
-    struct bench b;
+    static struct bench b;
     join(&b, argv[1]);
-    b.input = allocate(strtoull(argv[2], NULL, 10), !strcmp(argv[3], "shared"));
-    b.output = allocate(strtoull(argv[2], NULL, 10), !strcmp(argv[3], "shared"));
+    float *const input = allocate(strtoull(argv[2], NULL, 10), !strcmp(argv[3], "shared"));
+    float *const output = allocate(strtoull(argv[2], NULL, 10), !strcmp(argv[3], "shared"));
     const int controller = connect_to(argv[1]);
     dprintf(controller, "%d %d\n", b.rank, b.ranks);
 
     FILE *requests = fdopen(controller, "r"), *answers = fdopen(dup(controller), "w");
     if (!requests || !answers) fail("opening the controller's socket");
-    char name[32];
+    char name[64];
     size_t calls;
-    while (fscanf(requests, "%31s %zu %zu", name, &b.count, &calls) == 3) {
-        if (!choose_work(&b, name)) refuse(name);
+    while (fscanf(requests, "%63s %zu %zu", name, &b.count, &calls) == 3) {
+        const size_t prefix = strncmp(name, UNALIGNED, strlen(UNALIGNED)) ? 0 : strlen(UNALIGNED);
+        b.input = input + (prefix ? INPUT_SHIFT : 0);
+        b.output = output + (prefix ? OUTPUT_SHIFT : 0);
+        if (!choose_work(&b, name + prefix)) refuse(name);
         uint64_t *const answer = malloc((calls + 1) * sizeof *answer);
         if (!answer) fail("allocating an answer");
         size_t length = 1;

@@ -21,6 +21,8 @@ pub(crate) struct BenchCase {
     is_sized: bool,
     /// The messages that one call sends at once, if it is a window of sends.
     window: Option<usize>,
+    /// Whether the buffers start a few elements into a page.
+    is_unaligned: bool,
 }
 
 impl BenchCase {
@@ -34,7 +36,13 @@ impl BenchCase {
             calls_in_turn: None,
             is_sized: false,
             window: None,
+            is_unaligned: false,
         }
+    }
+
+    /// The same case, on buffers that start at neither a page nor a cache line.
+    pub(crate) fn unaligned(self) -> Self {
+        Self { is_unaligned: true, ..self }
     }
 
     /// A window of `messages` sends, of `size` bytes each.
@@ -51,6 +59,7 @@ impl BenchCase {
             let blocks = match work {
                 "gather" | "scatter" | "all_gather" | "reduce_scatter" | "alltoall" => ranks,
                 "gatherv" | "scatterv" | "all_gatherv" | "reduce_scatterv" | "alltoallv" => ranks,
+                "alltoallv_changing" => ranks,
                 _ => 1,
             };
             let has_root = matches!(
@@ -74,6 +83,7 @@ impl BenchCase {
     pub(crate) fn request_name(self) -> String {
         match self.window {
             Some(messages) => format!("{}_{messages}", self.work),
+            None if self.is_unaligned => format!("unaligned_{}", self.work),
             None => self.work.into(),
         }
     }

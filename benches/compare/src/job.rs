@@ -7,6 +7,7 @@
 //!   after a barrier. It answers with the number of calls in a batch, followed by the nanoseconds
 //!   that each batch took.
 //! - A window of `N` sends is the work `window_N`.
+//! - With `unaligned_` before the work, the buffers start a few elements into a page.
 //! - If `CALLS` is 0, the rank verifies one call and answers with the number of wrong elements.
 //! - The rank exits when the socket closes.
 

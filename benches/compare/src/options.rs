@@ -74,6 +74,9 @@ pub(crate) struct CustomTable {
     /// The transport [default: shm]
     #[arg(long, group = "custom")]
     transport: Option<JobTransport>,
+    /// Start the buffers at neither a page nor a cache line
+    #[arg(long, group = "custom")]
+    unaligned: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -84,6 +87,12 @@ pub(crate) enum Row {
     Shared,
     /// The other collectives between 2 ranks over shared memory
     Collectives,
+    /// All six collectives at sizes between the usual ones, with odd counts and unaligned buffers
+    Between,
+    /// All-reduce of bf16 between 2 ranks over shared memory
+    Bf16,
+    /// All-to-all between 2 ranks, with new counts in every call
+    Changing,
     /// All-reduce between 2 ranks over loopback TCP
     Tcp,
     /// Latency and bandwidth of sends between 2 ranks, over shared memory and loopback TCP
@@ -143,9 +152,12 @@ fn parse_size(text: &str) -> Result<usize> {
 impl CompareOptions {
     /// The rows to measure, which is none if a custom table was requested.
     pub(crate) fn rows(&self) -> Vec<Row> {
-        let CustomTable { collective, sizes, ranks, transport } = &self.custom;
-        let is_custom =
-            !collective.is_empty() || !sizes.is_empty() || ranks.is_some() || transport.is_some();
+        let CustomTable { collective, sizes, ranks, transport, unaligned } = &self.custom;
+        let is_custom = !collective.is_empty()
+            || !sizes.is_empty()
+            || ranks.is_some()
+            || transport.is_some()
+            || *unaligned;
         let is_default = |row: &Row| self.rows.is_empty() && *row != Row::Models;
         let is_chosen = |row: &Row| !is_custom && (is_default(row) || self.rows.contains(row));
         Row::value_variants().iter().copied().filter(is_chosen).collect()
@@ -217,7 +229,8 @@ impl CustomTable {
         let chosen: Vec<_> = COLLECTIVES.iter().copied().filter(is_chosen).collect();
         let collectives = if chosen.is_empty() { &COLLECTIVES[..1] } else { &chosen };
         let sizes = if self.sizes.is_empty() { SIZES } else { &self.sizes };
-        BenchCase::grid(collectives, sizes, self.ranks())
+        let cells = BenchCase::grid(collectives, sizes, self.ranks()).into_iter();
+        cells.map(|cell| if self.unaligned { cell.unaligned() } else { cell }).collect()
     }
 }
 
@@ -246,13 +259,15 @@ mod tests {
             let args = ["compare", "--peers-dir", directory.path().to_str().unwrap(), peers];
             CompareOptions::parse_from(args).peers_left_out()
         };
-        let intel = cfg!(target_arch = "x86_64").then_some("Intel MPI (not installed)");
+        let intel = cfg!(target_arch = "x86_64")
+            .then_some(["Intel MPI (not installed)", "oneCCL (not chosen)"]);
         let programs = directory.path().join("openmpi/bin");
         std::fs::create_dir_all(&programs).unwrap();
         for name in ["mpicc", "mpiexec"] {
             std::fs::write(programs.join(name), "").unwrap();
         }
-        let expected: Vec<_> = ["MPICH (not chosen)"].into_iter().chain(intel).collect();
+        let expected: Vec<_> =
+            ["MPICH (not chosen)"].into_iter().chain(intel.into_iter().flatten()).collect();
         assert_eq!(left_out("--peers=openmpi,ucx,ucc,intel"), expected);
         assert_eq!(left_out("--no-peers")[0], "Open MPI (not chosen)");
     }

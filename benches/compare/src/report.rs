@@ -3,7 +3,7 @@
 use oxccl_perf::median;
 
 use crate::cell::BenchCase;
-use crate::results::{Dropped, RatioSummary, Results, Role};
+use crate::results::{Dropped, LibraryTimes, RatioSummary, Results, Role};
 
 /// The results of one row.
 #[derive(Default)]
@@ -46,9 +46,11 @@ impl Section {
         if results.with_role(Role::Peer).next().is_some() {
             text += "Ratio: the best peer's time over oxccl's, median of paired rounds.\n";
             let columns = results.columns.iter().filter(|column| column.role != Role::Peer);
-            ratios.extend(
-                columns.map(|it| (it.name.replacen("oxccl", "Ratio", 1), results.speedups(it))),
-            );
+            let title = |it: &LibraryTimes| match it.role {
+                Role::Floor => "Ratio, floor".into(),
+                _ => it.name.replacen("oxccl", "Ratio", 1),
+            };
+            ratios.extend(columns.map(|it| (title(it), results.speedups(it))));
         }
         if results.with_role(Role::Variant).next().is_some() {
             text += "Gain: plain oxccl's time over its variant's, median of paired rounds.\n";

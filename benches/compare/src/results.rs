@@ -36,6 +36,8 @@ pub(crate) enum Role {
     Own,
     /// A modified oxccl, which is compared with the first default column.
     Variant,
+    /// Hand-written loops with no library.
+    Floor,
 }
 
 /// A column's ratios, over the cells that have one.
@@ -60,6 +62,12 @@ impl Results {
     /// For each cell, the speedup of `variant` over default oxccl.
     pub(crate) fn gains(&self, variant: &LibraryTimes) -> Vec<Option<f64>> {
         self.against(variant, || self.with_role(Role::Own).take(1))
+    }
+
+    /// For each cell, the time of `column` divided by the floor's.
+    pub(crate) fn over_floor(&self, column: &LibraryTimes) -> Vec<Option<f64>> {
+        let speeds = self.against(column, || self.with_role(Role::Floor));
+        speeds.into_iter().map(|speed| speed.map(f64::recip)).collect()
     }
 
     fn against<'a, Baselines: Iterator<Item = &'a LibraryTimes>>(

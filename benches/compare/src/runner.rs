@@ -217,6 +217,7 @@ impl LibraryTimes {
         let role = match library {
             Library::Oxccl(oxccl) if oxccl.is_variant() => Role::Variant,
             Library::Oxccl(_) | Library::Interposed(_) => Role::Own,
+            Library::Floor(_) => Role::Floor,
             _ => Role::Peer,
         };
         Self { name: library.name(), role, times: Vec::new() }

@@ -1,5 +1,6 @@
 //! The libraries that are compared, and the commands that start their jobs.
 
+mod floor;
 mod interposer;
 mod mpi;
 mod oxccl;
@@ -13,17 +14,23 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 
+pub(crate) use floor::Floor;
 pub(crate) use interposer::{CallCounts, Interposed};
 pub(crate) use mpi::{Mpi, MpiKind};
 pub(crate) use oxccl::{HOST_LINK_BITS, Oxccl, RankProgram};
 
 /// The sources of the rank programs and the launch script, under the file names by which they
 /// include each other.
-const SOURCES: [(&str, &str); 8] = [
+const SOURCES: [(&str, &str); 13] = [
     ("rank.c", include_str!("../../ranks/rank.c")),
     ("work.c", include_str!("../../ranks/work.c")),
     ("mpi.c", include_str!("../../ranks/mpi.c")),
     ("nccl.c", include_str!("../../ranks/nccl.c")),
+    ("floor.c", include_str!("../../ranks/floor.c")),
+    ("floor_tcp.c", include_str!("../../ranks/floor_tcp.c")),
+    ("loops.c", include_str!("../../ranks/loops.c")),
+    ("oneccl.c", include_str!("../../ranks/oneccl.c")),
+    ("oneccl_calls.cpp", include_str!("../../ranks/oneccl_calls.cpp")),
     ("nccl.h", include_str!("../../../../sdk/c/include/nccl.h")),
     ("pytorch.py", include_str!("../../ranks/pytorch.py")),
     ("models.py", include_str!("../../ranks/models.py")),
@@ -58,6 +65,7 @@ pub(crate) enum Library {
     Oxccl(Oxccl),
     Mpi(Mpi),
     Interposed(Interposed),
+    Floor(Floor),
     /// Gloo has threads of its own, so it is timed both pinned and not pinned.
     Gloo {
         python: PathBuf,
@@ -71,13 +79,14 @@ impl Library {
             Self::Oxccl(oxccl) => oxccl.name(),
             Self::Mpi(mpi) => mpi.name().into(),
             Self::Interposed(interposed) => format!("oxccl on {}", interposed.mpi.name()),
+            Self::Floor(_) => "floor".into(),
             Self::Gloo { pinned: true, .. } => "Gloo".into(),
             Self::Gloo { pinned: false, .. } => "Gloo, not pinned".into(),
         }
     }
 
     pub(crate) fn is_peer(&self) -> bool {
-        !matches!(self, Self::Oxccl(_) | Self::Interposed(_))
+        !matches!(self, Self::Oxccl(_) | Self::Interposed(_) | Self::Floor(_))
     }
 
     pub(crate) fn is_pinned(&self) -> bool {
@@ -91,6 +100,9 @@ impl Library {
             Self::Oxccl(oxccl) => (oxccl.launcher(config)?, oxccl.rank_argument()),
             Self::Mpi(mpi) => (mpi.launcher(config, &[])?, "private"),
             Self::Interposed(interposed) => (interposed.launcher(config)?, "private"),
+            Self::Floor(floor) => {
+                (floor.launcher(config)?, if floor.shared_buffers { "shared" } else { "private" })
+            }
             Self::Gloo { python, pinned } => {
                 let mut command = start_ranks(config, *pinned)?;
                 add_pytorch(&mut command, python, config);

@@ -19,6 +19,8 @@ pub(crate) enum MpiKind {
     Ucc,
     Mpich,
     Intel,
+    /// Intel's oneCCL, on Intel MPI
+    Oneccl,
 }
 
 /// An installed peer.
@@ -38,12 +40,17 @@ impl MpiKind {
             Self::Ucc => "Open MPI + UCC",
             Self::Mpich => "MPICH",
             Self::Intel => "Intel MPI",
+            Self::Oneccl => "oneCCL",
         }
     }
 
     /// Whether the library is available for this CPU architecture.
     pub(crate) fn exists_here(self) -> bool {
-        self != Self::Intel || cfg!(target_arch = "x86_64")
+        !self.is_from_intel() || cfg!(target_arch = "x86_64")
+    }
+
+    fn is_from_intel(self) -> bool {
+        matches!(self, Self::Intel | Self::Oneccl)
     }
 
     /// Looks in the directory that `cargo xtask setup` fills, and then for Debian's package.
@@ -53,6 +60,7 @@ impl MpiKind {
             Self::Ucx | Self::Ucc => ("openmpi", None),
             Self::Mpich => ("mpich", Some(".mpich")),
             Self::Intel => ("intel", None),
+            Self::Oneccl => ("oneccl", None),
         };
         let own = Mpi { peer: self, prefix: peers_dir.join(directory), suffix: "" };
         let debian = debian_suffix.map(|suffix| Mpi { peer: self, prefix: "/usr".into(), suffix });
@@ -72,7 +80,13 @@ impl Mpi {
     pub(super) fn launcher(&self, config: &JobConfig, wrapper: &[&OsStr]) -> Result<Command> {
         let program = config.programs.join(format!("{:?}", self.peer));
         let mut mpicc = self.command("mpicc");
-        compile(mpicc.envs([("OMPI_CC", "cc"), ("MPICH_CC", "cc")]), "mpi.c", &[], &program)?;
+        mpicc.envs([("OMPI_CC", "cc"), ("MPICH_CC", "cc")]);
+        if self.peer == MpiKind::Oneccl {
+            mpicc.args(["-Wl,--no-as-needed", "-lccl", "-lstdc++"]);
+            compile(&mut mpicc, "oneccl.c", &["oneccl_calls.cpp"], &program)?;
+        } else {
+            compile(&mut mpicc, "mpi.c", &[], &program)?;
+        }
         let mut mpiexec = self.command("mpiexec");
         self.configure(&mut mpiexec, config);
         mpiexec.args(["-n", &config.ranks.to_string()]).args(wrapper).arg(program);
@@ -92,7 +106,7 @@ impl Mpi {
             let path = [self.prefix.join("bin").into_os_string(), inherited].join(":".as_ref());
             command.env("PATH", path).env("LD_LIBRARY_PATH", self.prefix.join("lib"));
         }
-        if self.peer == MpiKind::Intel {
+        if self.peer.is_from_intel() {
             command
                 .env("I_MPI_ROOT", &self.prefix)
                 .env("FI_PROVIDER_PATH", self.prefix.join("lib"));
@@ -153,7 +167,12 @@ impl Mpi {
                     variables.push(("MPIR_CVAR_NOLOCAL", "1"));
                 }
             }
-            MpiKind::Intel => {
+            MpiKind::Intel | MpiKind::Oneccl => {
+                if self.peer == MpiKind::Oneccl {
+                    // A rank has one core, so the calling thread must do the work itself.
+                    variables.extend([("CCL_WORKER_OFFLOAD", "0"), ("CCL_ATL_TRANSPORT", "mpi")]);
+                    variables.push(("CCL_KVS_IFACE", "lo"));
+                }
                 mpiexec.args(["-bootstrap", "fork", "-iface", "lo", "-localhost", "127.0.0.1"]);
                 if yielding {
                     variables.extend([("I_MPI_PIN", "0"), ("I_MPI_SPIN_COUNT", "1")]);

@@ -11,7 +11,7 @@ mod speedups;
 use anyhow::Result;
 
 use crate::{
-    libraries::{JobTransport, Library, Oxccl, RankProgram},
+    libraries::{Floor, JobTransport, Library, Oxccl, RankProgram},
     options::Row,
     report::Section,
     runner::Runner,
@@ -23,6 +23,9 @@ impl Row {
             Self::AllReduce => speedups::ALL_REDUCE.measure(runner),
             Self::Shared => speedups::SHARED.measure(runner),
             Self::Collectives => speedups::OTHERS.measure(runner),
+            Self::Between => speedups::BETWEEN.measure(runner),
+            Self::Bf16 => speedups::BF16.measure(runner),
+            Self::Changing => speedups::changing(runner),
             Self::Tcp => speedups::TCP.measure(runner),
             Self::P2p => p2p::measure(runner),
             Self::Crowded => speedups::CROWDED.measure(runner),
@@ -45,8 +48,9 @@ pub(crate) fn custom(runner: &Runner) -> Result<Section> {
     if custom.transport() == JobTransport::Shm {
         libraries.push(Library::Oxccl(Oxccl { shared_buffers: true, ..Oxccl::default() }));
     }
-    let results =
-        runner.compare(libraries, (custom.ranks(), custom.transport()), custom.cells())?;
+    let job_shape = (custom.ranks(), custom.transport());
+    libraries.extend(Floor::of(job_shape, &custom.cells(), false).map(Library::Floor));
+    let results = runner.compare(libraries, job_shape, custom.cells())?;
     Ok(Section::of(&results))
 }
 

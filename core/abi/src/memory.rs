@@ -64,6 +64,14 @@ pub trait P2p: Send + Sync {
         target: *mut u8,
         size: usize,
     ) -> Outcome<()>;
+
+    /// Replaces whole pages of an allocation with copies that no peer maps.
+    ///
+    /// # Safety
+    /// The range must be empty, or lie in a live allocation and be otherwise unused.
+    unsafe fn unshare(&self, _address: usize, _size: usize) -> Outcome<()> {
+        Outcome::RErr("the plugin cannot unshare pages".into())
+    }
 }
 
 /// A [`P2p`] from any plugin.

@@ -1,6 +1,6 @@
 //! The traits for memory that ranks on one host share or read from each other.
 
-use crate::{Handle, Result};
+use crate::{Error, Handle, Result};
 
 /// Memory that is mapped into this process until the value is dropped.
 /// [`SharedPages`](crate::SharedPages) implements this trait.
@@ -83,4 +83,17 @@ pub unsafe trait P2p: Send + Sync {
 
     /// Fills `target` from `offset` in a peer's exported buffer.
     fn read(&self, handle: &Handle, offset: usize, target: &mut [u8]) -> Result<()>;
+
+    /// Replaces whole pages of an allocation with copies that no peer maps, as
+    /// [`SharedPages::unshare`](crate::SharedPages::unshare) does. The runtime calls it after a call
+    /// has failed, if a peer was stopped while it wrote there.
+    ///
+    /// Peers write only into the allocations for which this succeeds with a `size` of 0. By default
+    /// it fails, so peers only read.
+    ///
+    /// # Safety
+    /// The range must be empty, or lie in a live allocation and be otherwise unused.
+    unsafe fn unshare(&self, _address: usize, _size: usize) -> Result<()> {
+        Err(Error::new("the plugin cannot unshare pages"))
+    }
 }

@@ -13,7 +13,7 @@ use bytemuck::{Pod, Zeroable};
 use oxccl_os::{check_file_size, explain, reserve_descriptors};
 use rustix::{
     fs::{FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags},
-    mm::{MapFlags, ProtFlags},
+    mm::{MapFlags, MremapFlags, ProtFlags},
     rand::GetRandomFlags,
 };
 
@@ -133,6 +133,24 @@ impl SharedPages {
         }
         Ok(())
     }
+
+    /// Replaces whole pages of a mapping with private copies. Other mappings keep the old pages.
+    ///
+    /// # Safety
+    /// The range must be empty, or lie in live `SharedPages` and be otherwise unused in this process.
+    pub unsafe fn unshare(address: usize, size: usize) -> Result<()> {
+        let pages = ptr::with_exposed_provenance_mut::<u8>(address);
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the copy is a new mapping, and the caller lets it replace the pages.
+        let replace = || unsafe {
+            let copy =
+                rustix::mm::mmap_anonymous(ptr::null_mut(), size, access, MapFlags::PRIVATE)?;
+            copy.cast::<u8>().copy_from_nonoverlapping(pages, size);
+            rustix::mm::mremap_fixed(copy, size, size, MremapFlags::MAYMOVE, pages.cast()).map(drop)
+        };
+        let failed = |error| Error::new(format!("cannot unshare {size} bytes: {}", explain(error)));
+        if size == 0 { Ok(()) } else { replace().map_err(failed) }
+    }
 }
 
 fn map(file: impl AsFd, size: usize) -> rustix::io::Result<*mut u8> {
@@ -205,6 +223,21 @@ mod tests {
         drop(pages);
         assert!(open(|_| {}, name).is_err());
         assert!(open(|_| {}, other.name).is_ok());
+    }
+
+    #[test]
+    fn unshared_pages_keep_their_bytes_and_miss_a_peers_later_writes() {
+        let page = rustix::param::page_size();
+        let pages = SharedPages::create(3 * page).unwrap();
+        let mapped = SharedPages::open(&pages.handle()).unwrap();
+        // SAFETY: both regions have three pages, and nothing else uses them.
+        let seen = unsafe {
+            mapped.address.write_bytes(1, 3 * page);
+            SharedPages::unshare(pages.address.add(page).expose_provenance(), page).unwrap();
+            mapped.address.write_bytes(2, 3 * page);
+            [0, 1, 2].map(|index| pages.address.add(index * page).read_volatile())
+        };
+        assert_eq!(seen, [2, 1, 2]);
     }
 
     #[test]

@@ -84,6 +84,11 @@ unsafe impl P2p for HostAccess {
         }
         Ok(())
     }
+
+    unsafe fn unshare(&self, address: usize, size: usize) -> Result<()> {
+        // SAFETY: every allocation is `SharedPages`, and the caller guarantees the rest.
+        unsafe { SharedPages::unshare(address, size) }
+    }
 }
 
 /// The plugin, which `plugins/files` also builds as a shared object.

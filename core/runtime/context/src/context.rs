@@ -5,12 +5,13 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use oxccl_abi::{CommProfilerBox, CommunicatorInfo, ProfilerBox};
 use oxccl_bootstrap::{ControlChannel, Job, JoinArgs, Rendezvous};
 use oxccl_engine::{Budget, CommRegistry, ControlEndpoint, Engine};
-use oxccl_link::{CommInfo, Named, SharedLinksQueue, Transports};
+use oxccl_link::{CommInfo, Cpus, Named, SharedLinksQueue, Transports};
 use oxccl_progress::{CpuSupply, SharedEngine, SharedLinksOwner, progress_thread};
 use oxccl_select::{NominalBandwidth, Planner};
 use oxccl_settings::Settings;
 use oxccl_topology::RankLocation;
 use oxccl_trace::{TraceFile, Tracer};
+use oxccl_workers::Workers;
 
 use crate::{
     Error, Gpu, PluginReport, RankConfig, RankList, Result, in_flight,
@@ -178,18 +179,23 @@ impl RankContext {
             transports: Arc::new(transports),
         };
 
-        // Agree on those limits, and on what the cost model needs: the slowest host's bandwidth, and
-        // whether the ranks of each host share memory.
+        // Agree on those limits, and on what the cost model needs: the slowest host's bandwidth,
+        // whether the ranks of each host share memory, and the fewest threads that a rank has.
+        let owned_cores = info.place.owned_cores(peer_infos.iter().map(|info| &info.place));
+        let threads = owned_cores.min(settings.threads);
         let mut exchange = job.exchange(settings.timeout);
         let probe = MemoryProbe::run(&mut exchange, &comm, &peer_infos)?;
-        let own = LateValues::new(rank, [bandwidth.to_key(), probe.vote()], limits);
+        let own = LateValues::new(rank, [bandwidth.to_key(), probe.vote(), threads as u64], limits);
         let merged = exchange.all_reduce(own, LateValues::merged).map_err(Error::from_bootstrap)?;
         merged.check_agreement(&job)?;
-        let [slowest, lowest_vote] = merged.minima;
+        let [slowest, lowest_vote, fewest_threads] = merged.minima;
+        chooser.all_have_workers = fewest_threads > 1;
         chooser.nominal_bandwidth = NominalBandwidth::from_key(slowest);
         let transports = Arc::get_mut(&mut comm.transports).expect("no link has been made yet");
         transports.net_options.in_flight_bytes =
             in_flight::bytes(job.longest_round_trip(), chooser.nominal_bandwidth.rank);
+        transports.cpus =
+            Cpus { workers: Workers::new(threads), numa_node: info.place.numa_node() };
         // Machines that were restored from one snapshot look like one host, but for their addresses.
         let addresses = comm.hosts.iter().zip(job.ranks()).map(|(host, info)| (host, info.address));
         transports.net_options.doubts_hosts =

@@ -21,20 +21,20 @@ impl Extremes {
 /// One rank's values, or those of several ranks merged.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct LateValues {
-    /// The lowest key of a host's bandwidth, and the lowest vote on sharing memory.
-    pub(crate) minima: [u64; 2],
+    /// The lowest key of a host's bandwidth, the lowest vote on sharing memory, and the fewest threads.
+    pub(crate) minima: [u64; 3],
     /// In the order of [`CHOICE_LIMITS`].
     choice_limits: [Extremes; 2],
 }
 
 impl LateValues {
-    pub(crate) fn new(rank: u32, minima: [u64; 2], choice_limits: [String; 2]) -> Self {
+    pub(crate) fn new(rank: u32, minima: [u64; 3], choice_limits: [String; 2]) -> Self {
         let own = |value: String| Extremes([(value.clone(), rank), (value, rank)]);
         Self { minima, choice_limits: choice_limits.map(own) }
     }
 
     pub(crate) fn merged(self, other: Self) -> Self {
-        let minima = [0, 1].map(|index| self.minima[index].min(other.minima[index]));
+        let minima = [0, 1, 2].map(|index| self.minima[index].min(other.minima[index]));
         let ([algo, proto], [other_algo, other_proto]) = (self.choice_limits, other.choice_limits);
         Self { minima, choice_limits: [algo.merged(other_algo), proto.merged(other_proto)] }
     }

@@ -3,11 +3,11 @@
 use oxccl_abi::Collective;
 use oxccl_link::{CommInfo, Links};
 use oxccl_reduce::Kernel;
-use oxccl_select::{CachedPlan, Choice, PlanCache, PlanError, Planner};
+use oxccl_select::{CachedPlan, CallDescription, Choice, PlanCache, PlanError, Planner};
 
 use crate::{
     CollArgs,
-    schedule::{BoundStep, RoundGroups, Schedule},
+    schedule::{BoundStep, RoundGroups, Schedule, moves_whole_blocks},
 };
 
 impl CachedPlan for Schedule {
@@ -15,6 +15,10 @@ impl CachedPlan for Schedule {
 
     fn weight(&self) -> usize {
         self.steps.len()
+    }
+
+    fn takes_any_counts(&self) -> bool {
+        self.block_starts.is_some()
     }
 }
 
@@ -61,8 +65,18 @@ impl ScheduleCache {
         rank: (&CommInfo, &Planner),
         links: &mut Links,
     ) -> Result<&Schedule, PlanError> {
-        self.schedules
-            .select(&args.call, args.label, || compile(args, self.forced.as_ref(), rank, links))
+        let make = || compile(args, self.forced.as_ref(), rank, links);
+        let schedule = self.schedules.select(&args.call, args.label, make)?;
+        schedule.recount(args, rank.0);
+        Ok(schedule)
+    }
+
+    /// As [`Self::select`], for a schedule that is cached.
+    #[inline(always)]
+    pub(crate) fn find(&mut self, args: &CollArgs, comm: &CommInfo) -> Option<&Schedule> {
+        let schedule = self.schedules.find(&args.call, args.label)?;
+        schedule.recount(args, comm);
+        Some(schedule)
     }
 }
 
@@ -84,5 +98,34 @@ fn compile(
     links.resources.needs_slow_path = true;
     let groups = RoundGroups::of(comm, planner, &choice);
     let description = planner.chooser.describe(call, &choice);
-    Ok(Schedule::bind(&plan, args, comm, (description, choice, groups), kernel, links))
+    let how = (description, choice, groups);
+    let for_any_counts = compile_for_any_counts(args, how.clone(), (comm, planner), links);
+    Ok(for_any_counts
+        .unwrap_or_else(|| Schedule::bind(&plan, (call, args.label), comm, how, kernel, links)))
+}
+
+/// A schedule that serves the call whatever its uneven counts, if its algorithm allows one. Only a
+/// built-in algorithm is known to treat every count alike.
+fn compile_for_any_counts(
+    args: &CollArgs,
+    how: (CallDescription, Choice, RoundGroups),
+    (comm, planner): (&CommInfo, &Planner),
+    links: &mut Links,
+) -> Option<Schedule> {
+    let call = &args.call;
+    let has_private_counts = call.collective.is_uneven() && !call.collective.counts_are_shared();
+    if !has_private_counts
+        || call.in_place
+        || planner.chooser.third_party.contains(&how.1.algorithm)
+    {
+        return None;
+    }
+    let ones = vec![1; comm.hosts.len()];
+    let mut unit =
+        call.with_counts(&ones[..call.input_counts().len()], &ones[..call.output_counts().len()]);
+    unit.count = 1;
+    let plan = planner.chooser.plan(&how.1, &unit, &planner.target(), comm.rank);
+    let plan = plan.ok().filter(moves_whole_blocks)?;
+    let mut schedule = Schedule::bind(&plan, (&unit, args.label), comm, how, None, links);
+    schedule.allow_recounts().then_some(schedule)
 }

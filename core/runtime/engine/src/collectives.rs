@@ -11,7 +11,7 @@ use crate::{
     cache::ScheduleCache,
     call_ranges::CallRanges,
     counters::CallCounts,
-    execution::{Execution, StepError},
+    execution::{Execution, ShortStop, StepError},
     flight_recorder::FlightRecorder,
     history::{History, HistoryWriter},
     schedule::Schedule,
@@ -25,6 +25,31 @@ pub(crate) enum CollError {
     Unplanned(CollArgs, PlanError),
     /// The call's scratch could not be allocated.
     Unstarted(LinkError),
+}
+
+/// How far [`Collectives::run_short`] got.
+pub(crate) enum ShortRun {
+    Declined,
+    /// The call has this number and is under way, unless it has met this error.
+    Started(u64, Option<Box<CollError>>),
+    Done,
+}
+
+/// Records that a call has begun, for the peers that ask and for the rank's totals.
+#[inline(always)]
+fn record(
+    schedule: &Schedule,
+    sequence: u64,
+    (writer, history): (&mut HistoryWriter, &History),
+    counts: &CallCounts,
+    links: &mut Links,
+) {
+    if writer.record(history, sequence, &schedule.description, schedule.description_hash) {
+        links.resources.needs_slow_path = true;
+    }
+    let [input, output] = schedule.buffer_bytes;
+    counts.add_collective(schedule.description.collective(), input.max(output) as u64);
+    links.resources.progress_count += 1;
 }
 
 pub(crate) struct Collectives {
@@ -140,6 +165,40 @@ impl Collectives {
         }
     }
 
+    /// Runs a call at once, if it is short and like an earlier call. No call may be under way.
+    #[inline(always)]
+    pub(crate) fn run_short(
+        &mut self,
+        args: &CollArgs,
+        patience: usize,
+        (comm, history): (&CommInfo, &History),
+        links: &mut Links,
+    ) -> ShortRun {
+        let Some(schedule) = self.cache.find(args, comm).filter(|schedule| schedule.is_short)
+        else {
+            return ShortRun::Declined;
+        };
+        if self.execution.scratch_bytes() < schedule.scratch_bytes {
+            return ShortRun::Declined;
+        }
+        self.submitted += 1;
+        record(schedule, self.submitted, (&mut self.history_writer, history), &self.counts, links);
+        let Err((step, stop)) = self.execution.run_short(schedule, args, patience, links) else {
+            self.completed += 1;
+            history.finish(self.completed);
+            return ShortRun::Done;
+        };
+
+        // Turn the call into an ordinary one that has got as far.
+        self.execution.args = *args;
+        let started = self.execution.start(schedule, links).map_err(CollError::Unstarted);
+        let error = started.map(|()| self.execution.skip_steps(step)).err().or(match stop {
+            ShortStop::Blocked => None,
+            ShortStop::Failed(error) => Some(CollError::Step(*error)),
+        });
+        ShortRun::Started(self.submitted, error.map(Box::new))
+    }
+
     /// Starts the next call if none is running, and advances the running call.
     ///
     /// All of a small call's work is inlined here. Each loop that waits for a call inlines
@@ -163,26 +222,18 @@ impl Collectives {
             let schedule = self.cache.select(&self.execution.args, (comm, &self.planner), links);
             let schedule =
                 schedule.map_err(|why| CollError::Unplanned(self.execution.args, why))?;
-            self.execution.start(schedule).map_err(CollError::Unstarted)?;
+            self.execution.start(schedule, links).map_err(CollError::Unstarted)?;
             // SAFETY: a call's buffers are valid until it completes or the engine stops, and both
             // end the ranges.
             unsafe { self.ranges.begin(&self.execution.args, schedule, comm, links) };
-            if self.history_writer.record(
-                history,
-                self.execution.sequence,
-                &schedule.description,
-                schedule.description_hash,
-            ) {
-                links.resources.needs_slow_path = true;
-            }
-            let [input, output] = schedule.buffer_bytes;
-            self.counts.add_collective(schedule.description.collective(), input.max(output) as u64);
+            let sequence = self.execution.sequence;
+            record(schedule, sequence, (&mut self.history_writer, history), &self.counts, links);
             links.replenish_pool();
-            links.resources.progress_count += 1;
             schedule
         };
         self.execution.poll(schedule, links).map_err(CollError::Step)?;
         if self.execution.is_complete() {
+            self.execution.finish(schedule, links);
             self.ranges.end();
             self.completed += 1;
             history.finish(self.completed);

@@ -5,14 +5,18 @@ use std::sync::{
     atomic::{AtomicU64, Ordering},
 };
 
-use oxccl_abi::{Handle, RegionBox};
+use oxccl_abi::{Handle, P2pBox, RegionBox};
 use oxccl_os::lock;
 
+use crate::Named;
+
 #[derive(Clone, Debug)]
-struct Allocation {
-    start: usize,
-    size: usize,
-    handle: Handle,
+pub(crate) struct Allocation {
+    pub(crate) start: usize,
+    pub(crate) size: usize,
+    pub(crate) handle: Handle,
+    /// Whether the plugin can replace some of the pages, which peers may then be let to write.
+    pub(crate) can_unshare: bool,
     plugin: String,
 }
 
@@ -32,18 +36,28 @@ impl Allocations {
     }
 
     /// Records a region that `plugin` allocated.
-    pub fn insert(&self, plugin: &str, region: &RegionBox) {
+    pub fn insert(&self, plugin: &Named<P2pBox>, region: &RegionBox) {
         let start = region.address().addr();
         let size = region.size();
         let handle = region.handle();
+        // SAFETY: a range of no bytes changes nothing.
+        let can_unshare = unsafe { plugin.inner.unshare(start, 0) }.is_ok();
         let mut live = self.change();
         let position = live.partition_point(|other| other.start < start);
-        live.insert(position, Allocation { start, size, handle, plugin: plugin.into() });
+        live.insert(
+            position,
+            Allocation { start, size, handle, can_unshare, plugin: plugin.name.clone() },
+        );
     }
 
     /// Forgets a region, which must be done before it is dropped.
     pub fn remove(&self, region: &RegionBox) {
-        self.change().retain(|allocation| allocation.start != region.address().addr());
+        self.remove_at(region.address().addr());
+    }
+
+    /// Forgets the allocation that holds `address`, so that it counts as private memory.
+    pub(crate) fn remove_at(&self, address: usize) {
+        self.change().retain(|it| !(it.start..it.start + it.size).contains(&address));
     }
 
     fn change(&self) -> MutexGuard<'_, Vec<Allocation>> {
@@ -61,15 +75,14 @@ pub(crate) struct AllocationCache {
 }
 
 impl AllocationCache {
-    /// The handle of the allocation that holds a buffer, the buffer's offset in it, and the
-    /// allocation's size.
+    /// The allocation that holds a buffer.
     pub(crate) fn find(
         &mut self,
         source: &Allocations,
         plugin: &str,
         address: usize,
         size: usize,
-    ) -> Option<(Handle, usize, usize)> {
+    ) -> Option<&Allocation> {
         let version = source.version.load(Ordering::Acquire);
         if version != self.version {
             let live = lock(&source.live);
@@ -80,7 +93,6 @@ impl AllocationCache {
         let found = self.live
             [..self.live.partition_point(|allocation| allocation.start <= address)]
             .last()?;
-        let offset = address - found.start;
-        (offset + size <= found.size).then_some((found.handle, offset, found.size))
+        (address - found.start + size <= found.size).then_some(found)
     }
 }

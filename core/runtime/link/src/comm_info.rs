@@ -10,6 +10,7 @@ use std::{
 
 use abi_stable::std_types::RString;
 use oxccl_abi::{NetBox, NetProperties, P2pBox, ShmBox};
+use oxccl_workers::Workers;
 
 use crate::{Allocations, Rails};
 
@@ -61,6 +62,15 @@ pub struct NetOptions {
     pub doubts_hosts: bool,
 }
 
+/// What a rank's cores offer its links.
+#[derive(Default)]
+pub struct Cpus {
+    /// The threads that share large copies and reductions.
+    pub workers: Workers,
+    /// The NUMA node that has all the cores, if the host has several.
+    pub numa_node: Option<u16>,
+}
+
 /// The started transport plugins, which all of a rank's communicators share.
 pub struct Transports {
     /// Shared memory, unless it is off.
@@ -71,6 +81,8 @@ pub struct Transports {
     pub nets: Vec<Network>,
     /// How links use the networks.
     pub net_options: NetOptions,
+    /// The rank's cores.
+    pub cpus: Cpus,
     /// Each link that has several connections on an IP network holds a clone.
     pub wide_links: Arc<()>,
     /// The buffers of this process that peers can map.
@@ -126,6 +138,7 @@ impl Transports {
             p2p: None,
             nets: Vec::new(),
             net_options: NetOptions::default(),
+            cpus: Cpus::default(),
             wide_links: Arc::default(),
             allocations: &ALLOCATIONS,
             checksum: false,

@@ -90,6 +90,8 @@ pub struct Outgoing {
     pub pattern: SendPattern,
     /// Whether the call itself wrote the bytes, as the next call is likely to again.
     pub is_result: bool,
+    /// Whether the peer may write the same bytes of its reply into memory that it was granted.
+    pub is_granting: bool,
 }
 
 impl Outgoing {
@@ -97,7 +99,16 @@ impl Outgoing {
     pub fn new(match_info: MatchInfo, bytes: RawBuf, pattern: SendPattern) -> Self {
         let protocol = Protocol::SIMPLE;
         let total_bytes = bytes.size();
-        Self { match_info, bytes, protocol, granule: 1, total_bytes, pattern, is_result: false }
+        Self {
+            match_info,
+            bytes,
+            protocol,
+            granule: 1,
+            total_bytes,
+            pattern,
+            is_result: false,
+            is_granting: false,
+        }
     }
 }
 

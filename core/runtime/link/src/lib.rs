@@ -33,7 +33,7 @@ mod wake;
 
 pub use allocations::Allocations;
 pub use buffer::RawBuf;
-pub use comm_info::{CommInfo, Named, NetOptions, Network, Transports};
+pub use comm_info::{CommInfo, Cpus, Named, NetOptions, Network, Transports};
 pub use connect::{ConnectMsg, Connector, LinkContext};
 pub use control::*;
 pub use cpu::NonTemporal;
@@ -50,7 +50,7 @@ pub use rails::Rails;
 pub use region::{RegionHandle, RegionKind, handle_from, ok_or_log};
 pub use resources::{LinkReport, LinkResources, Traffic};
 pub use shared::{SharedLinks, SharedLinksQueue};
-pub use shm::{ArmedDoorbell, Doorbell};
+pub use shm::{ArmedDoorbell, Doorbell, GrantedMemory, MAX_GRANTED_WRITE, Multicast, ShortPoll};
 pub use stable_range::StableRange;
 pub use wake::WakeSource;
 #[cfg(any(fuzzing, test))]

@@ -82,9 +82,13 @@ impl AlignedBuf {
         EXPECTS_REGISTRATION.store(true, Relaxed);
     }
 
+    pub(crate) fn expects_registration() -> bool {
+        EXPECTS_REGISTRATION.load(Relaxed)
+    }
+
     /// Allocates bytes that networks may keep registered.
     pub fn stable(size: usize, purpose: &str) -> Result<Self, LinkError> {
-        let unit = if EXPECTS_REGISTRATION.load(Relaxed) { page_size() } else { Self::ALIGN };
+        let unit = if Self::expects_registration() { page_size() } else { Self::ALIGN };
         let mut buffer = Self::in_units_of(unit, size, purpose)?;
         let whole = size.next_multiple_of(unit);
         // SAFETY: the bytes never move, and dropping them ends the stable range first.
@@ -243,25 +247,5 @@ impl ByteRing {
     #[inline]
     pub(crate) fn release(&mut self, mark: u64) {
         self.tail = mark;
-    }
-}
-
-/// Slices in a rank's pool in shared memory.
-pub(crate) const SLICES: usize = 256;
-
-/// The free slices of this rank's pool, which all its links share.
-#[derive(Debug)]
-pub(crate) struct SlicePool(pub(crate) Vec<u16>);
-
-impl Default for SlicePool {
-    fn default() -> Self {
-        Self((0..SLICES as u16).rev().collect())
-    }
-}
-
-impl SlicePool {
-    #[inline]
-    pub(crate) fn is_low(&self) -> bool {
-        self.0.len() < SLICES / 4
     }
 }

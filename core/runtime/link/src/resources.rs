@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 
+use oxccl_workers::Workers;
+
 use crate::{
-    Transports,
-    allocations::AllocationCache,
-    device::DeviceRanges,
-    memory::{BlockPool, SlicePool},
+    NonTemporal, RawBuf, Transports, allocations::AllocationCache, device::DeviceRanges,
+    memory::BlockPool, shm::SlicePool,
 };
+
+/// The bytes that one thread copies at a time, when workers share a copy.
+const COPIED_PIECE: usize = 64 << 10;
 
 /// The buffers, plugins and flags that all of a communicator's links share.
 pub struct LinkResources {
@@ -43,6 +46,36 @@ impl LinkResources {
             progress_count: 0,
         }
     }
+
+    /// The threads that share the rank's large copies and reductions.
+    #[inline]
+    pub fn workers(&self) -> &Workers {
+        &self.transports.cpus.workers
+    }
+
+    /// Copies all of `source` to the start of `target`, with the workers' help if it is large.
+    ///
+    /// # Safety
+    /// As for [`RawBuf::copy_with`], and the two must be the same or not overlap.
+    #[inline]
+    pub unsafe fn copy(&self, target: RawBuf, source: RawBuf, is_non_temporal: bool) {
+        // SAFETY: the caller guarantees both ranges, and each thread has its own part of them.
+        let copy = move |target: RawBuf, source| unsafe {
+            target.copy_with(source, is_non_temporal.then(|| NonTemporal).as_ref());
+        };
+        match self.workers().gain_on(2 * source.size()) {
+            true => self.workers().split(source.size(), COPIED_PIECE, &move |part| {
+                copy(target.skip(part.start), source.part(part.start, part.len()));
+            }),
+            false => copy(target, source),
+        }
+    }
+
+    /// Forgets the multicasts of a call that is over.
+    #[inline]
+    pub fn end_multicasts(&mut self) {
+        self.pool.end_multicasts();
+    }
 }
 
 /// Bytes that a rank has sent to a peer, by how they travelled.
@@ -51,9 +84,11 @@ impl LinkResources {
 pub struct Traffic {
     /// Copied through shared memory.
     pub staged: u64,
+    /// The part of `staged` that was copied only once for several peers.
+    pub multicast: u64,
     /// Read by the peer straight from this rank's private memory.
     pub read: u64,
-    /// Accessed by the peer in place, in a shared buffer.
+    /// Read by the peer in this rank's shared buffer, or written into the peer's.
     pub mapped: u64,
     /// Sent over a network.
     pub network: u64,

@@ -83,6 +83,7 @@ fn start() -> Option<Arc<Waker>> {
 }
 
 fn work(waker: Arc<Waker>) {
+    oxccl_workers::mark_background_thread();
     let mut sleeper = Sleeper::new(waker);
     let mut tasks = Vec::<Arc<dyn ProgressTask>>::new();
     let mut last_moved = Instant::now();

@@ -1,7 +1,7 @@
 //! How a caller polls engines until its calls are over.
 
 use std::{
-    hint,
+    hint, mem,
     sync::Arc,
     thread,
     time::{Duration, Instant},
@@ -22,6 +22,9 @@ const POLLS: usize = 48;
 /// On the fast path, this many idle polls count as one poll. An idle poll is so short that
 /// [`POLLS`] of them would end before a peer's reply could arrive from another core.
 const IDLE_POLLS: usize = 8;
+
+/// How many idle polls a short call makes before it becomes an ordinary one: about a microsecond.
+const SHORT_POLLS: usize = 256;
 
 /// A caller's own progress function. It is called between polls, and returns whether to stay awake.
 pub type ProgressHook<'a> = &'a mut dyn FnMut() -> bool;
@@ -102,14 +105,24 @@ impl SharedEngine {
     ) -> CallResult {
         let mut pending = PendingCall { shared_engine: self, request_id: None, outcome: None };
         let mut state = self.lock();
+        let patience = if self.cpu_supply == CpuSupply::Enough { SHORT_POLLS } else { 0 };
         // SAFETY: the caller's buffers are valid until this returns. If a panic unwinds first,
         // dropping `pending` aborts the call.
-        pending.request_id = Some(unsafe { state.engine.submit(call) });
+        pending.request_id = unsafe {
+            match call {
+                Submission::Collective(args) => state.engine.run_collective(args, patience),
+                Submission::Transfer(_) => Some(state.engine.submit(call)),
+            }
+        };
+        if pending.request_id.is_none() {
+            mem::forget(pending);
+            self.unlock(state);
+            return Ok(());
+        }
         self.finish(&mut pending, state, progress)
     }
 
-    /// Polls until the call ends. This is separate from [`Self::run`] so that `run` can be inlined,
-    /// and write the call's arguments straight into the engine.
+    /// Polls until the call ends. This is separate from [`Self::run`] so that `run` can be inlined.
     ///
     /// `pending` is passed by reference, since copying what was just written field by field stalls
     /// the CPU.

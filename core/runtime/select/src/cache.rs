@@ -14,6 +14,11 @@ pub trait CachedPlan {
 
     /// The memory cost of this plan, in units that the executor chooses.
     fn weight(&self) -> usize;
+
+    /// Whether the plan also serves calls that differ from its own only in their uneven counts.
+    fn takes_any_counts(&self) -> bool {
+        false
+    }
 }
 
 struct CacheEntry<T> {
@@ -27,17 +32,33 @@ struct CacheEntry<T> {
     value: T,
 }
 
-impl<T> CacheEntry<T> {
+impl<T: CachedPlan> CacheEntry<T> {
     #[inline]
     fn is_for(&self, call: &Call<'_>, label: Label) -> bool {
         packed_kind(&self.call) == packed_kind(call)
             && self.label == label
-            && (self.call.count, self.call.element_size) == (call.count, call.element_size)
-            && self.call.in_place == call.in_place
-            && (!call.collective.is_uneven()
-                || *self.counts[0] == *call.input_counts()
-                    && *self.counts[1] == *call.output_counts())
+            && (self.call.element_size, self.call.in_place) == (call.element_size, call.in_place)
+            && if call.collective.is_uneven() {
+                self.has_counts_of(call)
+            } else {
+                self.call.count == call.count
+            }
     }
+
+    #[inline(never)]
+    fn has_counts_of(&self, call: &Call<'_>) -> bool {
+        self.value.takes_any_counts()
+            || self.call.count == call.count
+                && *self.counts[0] == *call.input_counts()
+                && *self.counts[1] == *call.output_counts()
+    }
+}
+
+/// It leaves out the count of an uneven call, since one value may serve all counts.
+#[inline]
+fn hash_of(call: &Call<'_>) -> u64 {
+    packed_kind(call).rotate_left(32)
+        ^ if call.collective.is_uneven() { 0 } else { call.count as u64 }
 }
 
 /// A least-recently-used cache with one value per call.
@@ -80,35 +101,42 @@ impl<T: CachedPlan> PlanCache<T> {
         call: &Call<'_>,
         label: Label,
         make: impl FnOnce() -> Result<T, E>,
-    ) -> Result<&T, E> {
-        if !self.entries.get(self.current).is_some_and(|entry| entry.is_for(call, label)) {
-            self.search(call, label, make)?;
+    ) -> Result<&mut T, E> {
+        if self.find(call, label).is_none() {
+            self.current = self.insert(call, label, make()?);
+            self.note_use();
         }
-        Ok(&self.entries[self.current].value)
+        Ok(&mut self.entries[self.current].value)
+    }
+
+    /// Makes the value for `call` current and returns it, if the cache has it.
+    #[inline]
+    pub fn find(&mut self, call: &Call<'_>, label: Label) -> Option<&mut T> {
+        if !self.entries.get(self.current)?.is_for(call, label) {
+            self.search(call, label)?;
+        }
+        Some(&mut self.entries[self.current].value)
     }
 
     #[inline(never)]
-    fn search<E>(
-        &mut self,
-        call: &Call<'_>,
-        label: Label,
-        make: impl FnOnce() -> Result<T, E>,
-    ) -> Result<(), E> {
-        let hash = packed_kind(call).rotate_left(32) ^ call.count as u64;
+    fn search(&mut self, call: &Call<'_>, label: Label) -> Option<()> {
+        let hash = hash_of(call);
         let matches =
             |&index: &usize| self.hashes[index] == hash && self.entries[index].is_for(call, label);
-        self.current = match (0..self.hashes.len()).find(matches) {
-            Some(index) => index,
-            None => self.insert(hash, call, label, make()?),
-        };
+        self.current = (0..self.hashes.len()).find(matches)?;
+        self.note_use();
+        Some(())
+    }
+
+    #[inline]
+    fn note_use(&mut self) {
         self.clock += 1;
         self.entries[self.current].last_used = self.clock;
-        Ok(())
     }
 
     /// Adds an entry, even if it alone exceeds the weight limit, and returns its index.
     #[cold]
-    fn insert(&mut self, hash: u64, call: &Call<'_>, label: Label, value: T) -> usize {
+    fn insert(&mut self, call: &Call<'_>, label: Label, value: T) -> usize {
         let counts: [Box<[usize]>; 2] = [call.input_counts().into(), call.output_counts().into()];
         let weight = value.weight() + counts[0].len() + counts[1].len();
         let mut total = self.weight() + weight;
@@ -120,7 +148,7 @@ impl<T: CachedPlan> PlanCache<T> {
         }
         // Most communicators make few kinds of call, so allocate no spare room for the first.
         self.entries.reserve_exact(usize::from(self.entries.is_empty()));
-        self.hashes.push(hash);
+        self.hashes.push(hash_of(call));
         let call = call.with_counts(&[], &[]);
         self.entries.push(CacheEntry { call, label, counts, last_used: 0, weight, value });
         self.entries.len() - 1

@@ -29,6 +29,9 @@ const CHUNKS: [usize; 7] = [64 << 10, 128 << 10, 256 << 10, 512 << 10, 1 << 20, 
 const SLOW_NETWORK_CHUNKS: [usize; 7] =
     [512 << 10, 1 << 20, 256 << 10, 128 << 10, 64 << 10, 32 << 10, 16 << 10];
 
+/// The same, for a large call on one host whose ranks all have workers. A smaller chunk is too little to share.
+const WORKER_CHUNKS: [usize; 2] = [512 << 10, 1 << 20];
+
 /// The latency and per-message overhead, in seconds, of a network that is slower than the default.
 /// Such a network is most likely TCP on plain Ethernet.
 const SLOW_LATENCY: f64 = 2e-5;
@@ -56,6 +59,8 @@ pub struct Chooser {
     pub chunk_bytes: Option<usize>,
     /// Whether reductions must keep the reproducible order.
     pub reproducible: bool,
+    /// Whether every rank of the job has threads that share its large copies and reductions.
+    pub all_have_workers: bool,
     /// What the adapters claim to carry. A measured bandwidth takes its place.
     pub nominal_bandwidth: NominalBandwidth,
     /// Measurements from the tuning file.
@@ -100,6 +105,7 @@ impl Chooser {
             third_party: Vec::new(),
             chunk_bytes: None,
             reproducible: false,
+            all_have_workers: false,
             nominal_bandwidth: NominalBandwidth::TYPICAL,
             table,
             file_tuner: None,
@@ -238,8 +244,15 @@ impl Chooser {
         let mut all = Vec::new();
         let facts = &target.facts;
         let is_slow = facts.host_count() > 1 && facts.far.bandwidth < LinkCost::NETWORK.bandwidth;
-        let usual = if is_slow { &SLOW_NETWORK_CHUNKS } else { &CHUNKS };
-        let chunks = self.chunk_bytes.as_ref().map_or(&usual[..], std::slice::from_ref);
+        let is_in_memory =
+            facts.host_count() == 1 && facts.shared_memory && target.devices.is_none();
+        let is_large = call.bytes(facts.size()) >= 2 * WORKER_CHUNKS[0];
+        let usual = match is_slow {
+            true => &SLOW_NETWORK_CHUNKS[..],
+            false if is_in_memory && is_large && self.all_have_workers => &WORKER_CHUNKS,
+            false => &CHUNKS,
+        };
+        let chunks = self.chunk_bytes.as_ref().map_or(usual, std::slice::from_ref);
         for algorithm in 0..self.algorithms.len() {
             let reached =
                 PlanTarget { facts: self.facts_for(algorithm, &call, target)?, ..*target };

@@ -43,6 +43,14 @@ pub(crate) const BYTES: SettingType<Option<usize>> = SettingType {
     },
 };
 
+pub(crate) const THREADS: SettingType<usize> = SettingType {
+    expected: "a number from 1 to 64",
+    canonical: None,
+    parse: |text| {
+        integer(trimmed(text)?).filter(|count| (1..=64).contains(count)).map(|count| count as usize)
+    },
+};
+
 /// A factor of a link's number of connections.
 pub(crate) const CONNECTIONS: SettingType<Option<usize>> = SettingType {
     expected: "a number from 0 to 64",

@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod cpu_domains;
 mod cpu_quota;
 mod file;
 mod location;
@@ -14,7 +15,7 @@ mod position;
 mod tree;
 
 pub use file::{DeviceKind, FileError};
-pub use location::{RankLocation, crowding, hosts};
+pub use location::{RankLocation, crowding, domains, hosts};
 pub use position::{Distance, PciDevice, PciPosition};
 pub use tree::Topology;
 

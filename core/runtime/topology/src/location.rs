@@ -5,7 +5,10 @@ use std::{collections::HashMap, fs};
 use rustix::thread::CpuSet;
 use serde::{Deserialize, Serialize};
 
-use crate::cpu_quota::{self, CpuQuota};
+use crate::{
+    cpu_domains::CpuDomains,
+    cpu_quota::{self, CpuQuota},
+};
 
 /// The host and cores of one rank.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -16,6 +19,7 @@ pub struct RankLocation {
     /// A bit for each core that the rank may run on.
     cores: Vec<u8>,
     quotas: Vec<CpuQuota>,
+    domains: CpuDomains,
 }
 
 impl RankLocation {
@@ -24,8 +28,13 @@ impl RankLocation {
         let host_name = rustix::system::uname().nodename().to_string_lossy().into();
         let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
-        let allowed = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
-        Self { quotas: cpu_quota::of_this_process(), ..Self::new(host_name, boot_id, allowed) }
+        let allowed = Vec::from_iter((0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)));
+        let domains = CpuDomains::read("/sys/devices/system".as_ref(), &allowed);
+        Self {
+            quotas: cpu_quota::of_this_process(),
+            domains,
+            ..Self::new(host_name, boot_id, allowed)
+        }
     }
 
     pub(crate) fn new(
@@ -38,12 +47,37 @@ impl RankLocation {
             cores.resize(cores.len().max(core / 8 + 1), 0);
             cores[core / 8] |= 1 << (core % 8);
         }
-        Self { host_name, boot_id, cores, quotas: Vec::new() }
+        Self { host_name, boot_id, cores, quotas: Vec::new(), domains: CpuDomains::default() }
     }
 
     /// The host's name.
     pub fn host_name(&self) -> &str {
         &self.host_name
+    }
+
+    /// The NUMA node that has all the rank's cores, if its host has several.
+    pub fn numa_node(&self) -> Option<u16> {
+        self.domains.numa_node
+    }
+
+    /// How many cores this rank has to itself, and at least 1. A core that several ranks of `job` may
+    /// run on is divided among them, and so is a cgroup's quota.
+    pub fn owned_cores<'a>(&self, job: impl IntoIterator<Item = &'a Self>) -> usize {
+        let machine = Vec::from_iter(job.into_iter().filter(|other| other.boot_id == self.boot_id));
+        let share = |is_shared: &dyn Fn(&Self) -> bool| {
+            1.0 / machine.iter().filter(|it| is_shared(it)).count().max(1) as f64
+        };
+        let own = (0..8 * self.cores.len()).filter(|&core| self.may_run_on(core));
+        let by_cores = own.map(|core| share(&|other| other.may_run_on(core))).sum();
+        let by_quota = self.quotas.iter().map(|quota| {
+            quota.millicpus as f64 / 1e3 * share(&|other| other.quotas.contains(quota))
+        });
+        // Shares such as three thirds may add up to slightly less than a whole core.
+        ((by_quota.fold(by_cores, f64::min) + 1e-6) as usize).max(1)
+    }
+
+    fn may_run_on(&self, core: usize) -> bool {
+        self.cores.get(core / 8).is_some_and(|byte| byte >> (core % 8) & 1 == 1)
     }
 
     /// Counts the ranks in `others` that are on this rank's host.
@@ -118,6 +152,30 @@ pub fn hosts<'a>(locations: impl IntoIterator<Item = &'a RankLocation>) -> Vec<u
     locations.into_iter().map(number).collect()
 }
 
+/// Numbers the *domains* from 0 in order of first appearance, and returns each rank's number. A domain
+/// is a last-level cache, or else a NUMA node, within which ranks exchange data faster than with the
+/// rest of their host.
+///
+/// It returns `None` unless every rank is within one domain, some host has several domains, and the
+/// domains have two ranks or more on average.
+pub fn domains<'a>(
+    locations: impl IntoIterator<Item = &'a RankLocation> + Clone,
+) -> Option<Vec<u32>> {
+    let hosts = hosts(locations.clone());
+    let host_count = *hosts.iter().max()? as usize + 1;
+    let levels: [fn(&CpuDomains) -> Option<u16>; 2] = [|it| it.cache, |it| it.numa_node];
+    levels.into_iter().find_map(|domain_of| {
+        let mut numbers = HashMap::new();
+        let number = |(location, host): (&RankLocation, &u32)| {
+            let next = numbers.len() as u32;
+            Some(*numbers.entry((*host, domain_of(&location.domains)?)).or_insert(next))
+        };
+        let domains: Vec<u32> =
+            locations.clone().into_iter().zip(&hosts).map(number).collect::<Option<_>>()?;
+        (host_count + 1..=hosts.len() / 2).contains(&numbers.len()).then_some(domains)
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -165,6 +223,36 @@ mod tests {
         assert_eq!(outcome(&[rank("1", &[(1, 1000)]), rank("2", &[(1, 1000)])]), (1.0, false));
         let siblings = [2, 3].map(|own| rank("1", &[(own, 1000), (1, 1000)]));
         assert_eq!(outcome(&siblings), (2.0, true));
+    }
+
+    #[test]
+    fn a_rank_owns_its_share_of_each_core_and_of_its_quota() {
+        let owned = |job: &[RankLocation]| job[0].owned_cores(job);
+        let nine = location("a", "1", &Vec::from_iter(0..9));
+        assert_eq!(owned(&vec![nine.clone(); 3]), 3);
+        assert_eq!(owned(&vec![nine.clone(); 20]), 1);
+        assert_eq!(owned(&[nine.clone(), location("a", "1", &[9]), location("b", "2", &[0])]), 9);
+        assert_eq!(owned(&[nine.clone(), location("container", "1", &[0, 1, 2])]), 7);
+        let quotas = vec![CpuQuota { cgroup: 1, millicpus: 5000 }];
+        assert_eq!(owned(&vec![RankLocation { quotas, ..nine }; 2]), 2);
+    }
+
+    #[test]
+    fn a_domain_is_the_smallest_level_that_groups_ranks() {
+        let domains_of = |ranks: &[(&str, Option<u16>, Option<u16>)]| {
+            let rank = |&(host, numa_node, cache): &(&str, _, _)| RankLocation {
+                domains: CpuDomains { numa_node, cache },
+                ..location(host, host, &[0])
+            };
+            domains(&Vec::from_iter(ranks.iter().map(rank)))
+        };
+        let on = |node, cache| ("a", Some(node), Some(cache));
+        assert_eq!(domains_of(&[on(0, 8), on(0, 0), on(0, 8), on(0, 0)]), Some(vec![0, 1, 0, 1]));
+        assert_eq!(domains_of(&[on(0, 0), on(0, 1), on(1, 2), on(1, 3)]), Some(vec![0, 0, 1, 1]));
+        assert_eq!(domains_of(&[on(0, 0); 4]), None);
+        assert_eq!(domains_of(&[on(0, 0), on(0, 0), on(1, 2), ("a", None, None)]), None);
+        let other_host = ("b", Some(0), Some(0));
+        assert_eq!(domains_of(&[on(0, 0), on(0, 0), other_host, other_host]), None);
     }
 
     #[test]

@@ -114,4 +114,9 @@ impl abi::P2p for PanicGuard<Box<dyn P2p>> {
         let target = unsafe { std::slice::from_raw_parts_mut(to, size) };
         self.with(|p2p| p2p.read(from, offset, target))
     }
+
+    unsafe fn unshare(&self, address: usize, size: usize) -> Outcome<()> {
+        // SAFETY: the two traits ask the same of their callers.
+        self.with(|p2p| unsafe { p2p.unshare(address, size) })
+    }
 }

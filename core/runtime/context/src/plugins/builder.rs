@@ -3,7 +3,7 @@
 use std::{net::IpAddr, sync::Arc};
 
 use oxccl_abi::{P2pBox, PluginBox, PluginKind, ShmBox};
-use oxccl_link::{Named, NetOptions, Transports};
+use oxccl_link::{Cpus, Named, NetOptions, Transports};
 use oxccl_log::warn;
 use oxccl_select::NominalBandwidth;
 use oxccl_settings::Settings;
@@ -67,6 +67,7 @@ impl TransportsBuilder {
                 p2p,
                 nets,
                 net_options,
+                cpus: Cpus::default(),
                 wide_links: Arc::default(),
                 allocations,
                 checksum,

@@ -25,7 +25,7 @@ use self::{
 };
 use crate::{
     Budget, CollArgs, CommError, ControlEndpoint, ErrorKind, Submission, Transfer,
-    collectives::Collectives,
+    collectives::{Collectives, ShortRun},
     messages::EngineMsg,
     profiling::Profiling,
     request_id::{RequestId, RequestKind},
@@ -130,6 +130,40 @@ impl Engine {
             return RequestId(RequestKind::AlreadyFailed);
         }
         RequestId(RequestKind::Collective(self.collectives.submit(args)))
+    }
+
+    /// As [`Self::submit_collective`], for a caller that will wait. If the engine has nothing else to
+    /// do, and the call is short and like an earlier one, it runs at once, until `patience` polls
+    /// have found nothing. Returns `None` if the call is then complete.
+    ///
+    /// # Safety
+    /// As for [`Self::submit_collective`].
+    #[inline(never)]
+    pub unsafe fn run_collective(&mut self, args: &CollArgs, patience: usize) -> Option<RequestId> {
+        let is_idle = !self.collectives.is_busy()
+            && !self.tagged.is_busy()
+            && !self.context.links.resources.needs_slow_path
+            && !self.control.queue.has_events();
+        let is_plain = self.is_healthy() && self.profiling.is_none() && self.proxy_state.is_none();
+        if is_idle && is_plain {
+            let rank = (&self.context.comm, &self.control.recorder.history);
+            self.collective_progress_count += 1;
+            match self.collectives.run_short(args, patience, rank, &mut self.context.links) {
+                ShortRun::Declined => {}
+                ShortRun::Started(number, error) => {
+                    error.into_iter().for_each(|error| self.handle_coll_error(*error));
+                    return Some(RequestId(RequestKind::Collective(number)));
+                }
+                ShortRun::Done => {
+                    if self.context.links.resources.needs_slow_path {
+                        self.run_slow_path();
+                    }
+                    return None;
+                }
+            }
+        }
+        // SAFETY: the caller's guarantee is the same.
+        Some(unsafe { self.submit_collective(args) })
     }
 
     /// Queues a send or a receive.

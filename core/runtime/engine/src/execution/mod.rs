@@ -3,6 +3,8 @@
 //! A small call runs its steps in order, with no bookkeeping. Any other call keeps a bit for each
 //! runnable step, and a step that completes a round marks its dependents as runnable.
 
+mod fused;
+mod short;
 mod steps;
 mod tiles;
 
@@ -14,6 +16,8 @@ use crate::{
     CollArgs,
     schedule::{BoundStep, RemoteOperand, Schedule, StepKey, StepKind},
 };
+
+pub(crate) use self::short::ShortStop;
 
 /// Why an execution cannot continue.
 #[derive(Debug)]
@@ -58,7 +62,9 @@ pub(crate) struct Execution {
     /// that have yet to complete it.
     oldest_time: usize,
     steps_at_oldest: usize,
+    /// The inputs of the reduction that is running, and the places that its result is copied to.
     sources: Vec<Source>,
+    copies: Vec<RawBuf>,
 }
 
 // SAFETY: the pointers are those of the call, whose submitter lets any polling thread use them.
@@ -79,12 +85,17 @@ impl Execution {
             oldest_time: 0,
             steps_at_oldest: 0,
             sources: Vec::new(),
+            copies: Vec::new(),
         }
     }
 
     /// Begins the call in `args`, as the next call.
     #[inline]
-    pub(crate) fn start(&mut self, schedule: &Schedule) -> Result<(), LinkError> {
+    pub(crate) fn start(
+        &mut self,
+        schedule: &Schedule,
+        links: &mut Links,
+    ) -> Result<(), LinkError> {
         let steps = schedule.steps.len();
         if self.scratch.all().size() < schedule.scratch_bytes {
             self.grow_scratch(schedule.scratch_bytes)?;
@@ -106,6 +117,9 @@ impl Execution {
         self.next = Some(0);
         if !schedule.is_sequential {
             self.start_scheduling(schedule);
+        }
+        if !schedule.sends_with_replies.is_empty() {
+            self.open_grants(schedule, links);
         }
         Ok(())
     }

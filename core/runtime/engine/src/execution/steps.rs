@@ -3,11 +3,12 @@
 //! The submitter of a call guarantees that its buffers are as long as the call says, and every
 //! range here is checked to lie inside them, before any shift of its block.
 
-use oxccl_link::{Link, Links, MatchInfo, NonTemporal, Outgoing, RawBuf};
-use oxccl_reduce::{Source, Target};
+use oxccl_abi::BUFFERED_BYTES;
+use oxccl_link::{Link, Links, MatchInfo, Multicast, Outgoing, RawBuf};
+use oxccl_reduce::Source;
 use oxccl_select::Label;
 
-use super::{Execution, StepCursor, StepError};
+use super::{Execution, StepCursor, StepError, tiles::combine};
 use crate::schedule::{
     BoundOperand, INPUT, LocalOperand, RemoteOperand, Schedule, StepKey, StepKind, step_match_info,
 };
@@ -15,13 +16,10 @@ use crate::schedule::{
 impl Execution {
     /// The `len` elements of an operand in one round.
     #[inline]
-    fn range(&self, local: &LocalOperand, round: usize, len: usize) -> RawBuf {
+    pub(super) fn range(&self, local: &LocalOperand, round: usize, len: usize) -> RawBuf {
         let moved = (round & local.round_mask).wrapping_mul(local.stride);
         let range = self.buffers[local.buffer].part(local.offset + moved, len * local.width);
-        match self.args.shifts.get(local.block) {
-            Some(&shift) => RawBuf::new(range.start().wrapping_offset(shift), range.size()),
-            None => range,
-        }
+        local.shifted(range, &self.args)
     }
 
     #[inline]
@@ -39,7 +37,6 @@ impl Execution {
         links: &mut Links,
     ) -> Result<bool, StepError> {
         let round = self.cursors[index].round;
-        let fast_paths = &schedule.steps[index].fast_paths;
         match &schedule.steps[index].kind {
             StepKind::Send { from, to } => self.send(schedule, index, from, to, len, links),
             StepKind::Receive { from, to } => {
@@ -53,10 +50,19 @@ impl Execution {
                 {
                     let StepCursor { offset, .. } = self.cursors[index];
                     let target = self.range(to, round, len).skip(offset * to.width);
-                    if fast_paths.fused_send.is_some() || fast_paths.is_non_temporal {
-                        count = self.combine_by_fast_path(schedule, index, target, count, links)?;
+                    // A short reduction gains nothing by a fast path.
+                    if len * to.width > BUFFERED_BYTES {
+                        count = self.combine_and_send(schedule, index, target, count, links)?;
                     } else {
-                        self.combine(schedule, (target, to), count, *divisor)?;
+                        let sources = &self.sources;
+                        combine(
+                            schedule,
+                            self.args.combine,
+                            sources,
+                            (target, to),
+                            count,
+                            *divisor,
+                        )?;
                     }
                     for input in inputs {
                         if let BoundOperand::Remote(from) = input {
@@ -77,10 +83,7 @@ impl Execution {
                 let target = self.range(to, round, len);
                 // SAFETY: no other step touches the target in this round. A non-temporal copy is
                 // between two buffers of a call that is not in place.
-                unsafe {
-                    target
-                        .copy_with(source, fast_paths.is_non_temporal.then(|| NonTemporal).as_ref())
-                };
+                unsafe { links.resources.copy(target, source, schedule.is_non_temporal(index)) };
                 Ok(true)
             }
             StepKind::Scale { from, to } => {
@@ -111,20 +114,33 @@ impl Execution {
         if offset > 0 && offset == len * to.width {
             return Ok(true);
         }
+        let fast_paths = &schedule.steps[index].fast_paths;
         let mut outgoing = Outgoing {
             match_info: self.match_info(to),
             bytes: self.range(from, round, len).skip(offset),
             protocol: schedule.choice.protocol,
             granule: if schedule.reduces { to.width } else { 1 },
             total_bytes: schedule.steps[index].count * to.width,
-            pattern: schedule.steps[index].fast_paths.pattern,
+            pattern: fast_paths.pattern,
             is_result: from.buffer != INPUT,
+            is_granting: fast_paths.reply.is_some()
+                && matches!(link, Link::Shm(link) if link.has_grant()),
         };
         let completion = &mut self.completions[schedule.completion_of(index, round)];
         loop {
             // SAFETY: no step writes the range, and the call does not end, until this round is
             // complete, which waits for `completion`.
-            let sent = unsafe { link.send(resources, &outgoing, completion) };
+            let sent = unsafe {
+                match (&mut *link, fast_paths.multicast) {
+                    (Link::Shm(link), Some((message, readers))) => {
+                        let position = round.wrapping_mul(schedule.chunk) * to.width
+                            + self.cursors[index].offset;
+                        let multicast = Multicast { message, position, readers };
+                        link.send_multicast(resources, &outgoing, multicast, completion)
+                    }
+                    _ => link.send(resources, &outgoing, completion),
+                }
+            };
             let Some(sent) = sent.map_err(|error| StepError::Link(to.link, error))? else {
                 return Ok(false);
             };
@@ -184,7 +200,7 @@ impl Execution {
             // SAFETY: no other step touches the range until this round is complete.
             let read = unsafe {
                 match link {
-                    Link::Shm(link) if schedule.steps[index].fast_paths.is_non_temporal => {
+                    Link::Shm(link) if schedule.is_non_temporal(index) => {
                         link.read::<true>(resources, target).map(Some)
                     }
                     _ => link.read(resources, target),
@@ -242,27 +258,5 @@ impl Execution {
             self.sources.push(source);
         }
         Ok(complete.then_some(count))
-    }
-
-    #[inline(always)]
-    pub(super) fn combine(
-        &self,
-        schedule: &Schedule,
-        (target, to): (RawBuf, &LocalOperand),
-        count: usize,
-        divisor: Option<u32>,
-    ) -> Result<(), StepError> {
-        let target = Target { ptr: target.first(count * to.width).start(), wide: to.wide };
-        // SAFETY: each source has `count` elements, and the target is exactly one of them or
-        // overlaps none. A user's operator is valid until its call ends.
-        unsafe {
-            match (&schedule.kernel, self.args.combine) {
-                (Some(kernel), _) => kernel.reduce(target, &self.sources, count, divisor),
-                (None, Some(combine))
-                    if combine.as_ref().combine(target.ptr, &self.sources, count) => {}
-                (None, _) => return Err(StepError::Panicked),
-            }
-        }
-        Ok(())
     }
 }

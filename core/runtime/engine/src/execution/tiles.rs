@@ -1,102 +1,129 @@
-//! Reductions that go through the first-level cache a tile at a time, because their result goes to
-//! two places or is written with non-temporal stores.
+//! The loops of a reduction. A result that goes to several places, or past the cache, passes through
+//! the first-level cache a tile at a time. A large reduction is shared with the rank's workers.
 
-use std::mem::MaybeUninit;
+use std::{mem::MaybeUninit, ops::Range, ptr::NonNull};
 
-use oxccl_link::{Link, Links, MAX_REDUCED_ELEMENT, NonTemporal, RawBuf};
+use oxccl_link::{LinkResources, MAX_REDUCED_ELEMENT, NonTemporal, RawBuf};
+use oxccl_reduce::{Source, Target};
 
-use super::{Execution, StepError};
-use crate::schedule::{Schedule, StepKind};
+use super::StepError;
+use crate::{
+    Combine,
+    schedule::{BoundOperand, LocalOperand, Schedule},
+};
 
 const TILE_BYTES: usize = MAX_REDUCED_ELEMENT;
+
+/// The bytes that one thread reads and writes at a time, when workers share a reduction.
+const PIECE_TRAFFIC: usize = 128 << 10;
+
+/// The most inputs of a reduction that workers share. Each thread keeps its own list on its stack.
+const MAX_SHARED_SOURCES: usize = 64;
 
 #[repr(align(64))]
 struct Tile([MaybeUninit<u8>; TILE_BYTES]);
 
-impl Execution {
-    /// Combines some of the `count` collected elements by the step's fast paths, and returns how
-    /// many.
-    #[inline(never)]
-    pub(super) fn combine_by_fast_path(
-        &mut self,
-        schedule: &Schedule,
-        index: usize,
-        target: RawBuf,
-        count: usize,
-        links: &mut Links,
-    ) -> Result<usize, StepError> {
-        let step = &schedule.steps[index];
-        let StepKind::Reduce { to, divisor, .. } = &step.kind else {
-            unreachable!("it is a reduction")
-        };
-        let own = self.cursors[index];
+/// Combines `count` elements of each of the `sources` into the target, with the schedule's kernel
+/// or else the user's `operator`.
+#[inline(always)]
+pub(super) fn combine(
+    schedule: &Schedule,
+    operator: Option<NonNull<dyn Combine>>,
+    sources: &[Source],
+    (target, to): (RawBuf, &LocalOperand),
+    count: usize,
+    divisor: Option<u32>,
+) -> Result<(), StepError> {
+    let target = Target { ptr: target.first(count * to.width).start(), wide: to.wide };
+    // SAFETY: each source has `count` elements, and the target is exactly one of them or overlaps
+    // none. A user's operator is valid until its call ends.
+    unsafe {
+        match (&schedule.kernel, operator) {
+            (Some(kernel), _) => kernel.reduce(target, sources, count, divisor),
+            (None, Some(operator)) if operator.as_ref().combine(target.ptr, sources, count) => {}
+            (None, _) => return Err(StepError::Panicked),
+        }
+    }
+    Ok(())
+}
 
-        // Reduce straight into the outgoing frame, if the send has kept pace with the reduction.
-        if let Some(send) = step.fast_paths.fused_send
-            && let StepKind::Send { to: remote, .. } = &schedule.steps[send].kind
-            && self.cursors[send].round == own.round
-            && self.cursors[send].offset == own.offset * to.width
-            && self.has_turn(schedule, send)
-            && let overwrites_input =
-                step.remotes().any(|it| (it.link, it.wide) == (remote.link, to.wide))
-            && let (Link::Shm(link), resources) = links.get(remote.link)
-            && let Some(frame) =
-                link.reserve_send(resources, count * to.width, to.width, overwrites_input)
-        {
-            let bytes = frame.size();
-            self.combine_in_tiles(schedule, index, target, bytes / to.width, Some(frame))?;
-            // Check the inputs here: the next rank cannot tell whether their senders had aborted.
-            for from in step.remotes() {
-                if let (Link::Shm(link), _) = links.get(from.link) {
-                    link.confirm_viewed().map_err(|error| StepError::Link(from.link, error))?;
-                }
-            }
-            let (Link::Shm(link), resources) = links.get(remote.link) else {
-                unreachable!("the link has just reserved a frame")
-            };
-            link.commit_send(resources, self.match_info(remote), bytes);
-            self.cursors[send].offset += bytes;
-            return Ok(bytes / to.width);
+/// Some elements of one reduction step, and the places that their result goes to.
+pub(super) struct Reduction<'a> {
+    pub(super) schedule: &'a Schedule,
+    pub(super) operator: Option<NonNull<dyn Combine>>,
+    pub(super) inputs: &'a [BoundOperand],
+    pub(super) to: &'a LocalOperand,
+    pub(super) divisor: Option<u32>,
+    /// Where the result is computed. With none, it is computed on the stack.
+    pub(super) first: Option<RawBuf>,
+    /// Where the result is then copied. Each place is one of the sources, or overlaps none.
+    pub(super) copies: &'a [RawBuf],
+    pub(super) is_non_temporal: bool,
+}
+
+/// A reduction with a built-in kernel, of which each thread takes its own elements.
+struct SharedReduction<'a>(&'a Reduction<'a>, &'a [Source]);
+
+// SAFETY: a built-in kernel keeps no state, and threads touch different elements of each buffer.
+unsafe impl Sync for SharedReduction<'_> {}
+
+impl SharedReduction<'_> {
+    fn run(&self, elements: Range<usize>) {
+        let Self(reduction, all) = *self;
+        let mut sources = [all[0]; MAX_SHARED_SOURCES];
+        let sources = &mut sources[..all.len()];
+        sources.copy_from_slice(all);
+        reduction.skip(sources, elements.start);
+        reduction.run_part(sources, elements).expect("a built-in kernel cannot fail");
+    }
+}
+
+impl Reduction<'_> {
+    /// Combines `count` elements of the `sources`, which it may leave pointing anywhere.
+    pub(super) fn run(
+        &self,
+        sources: &mut [Source],
+        count: usize,
+        resources: &LinkResources,
+    ) -> Result<(), StepError> {
+        let traffic_of_one = (sources.len() + self.copies.len() + 1) * self.to.width;
+        // A user's operator runs only on the thread that made the call.
+        let may_share = self.schedule.kernel.is_some() && sources.len() <= MAX_SHARED_SOURCES;
+        if !may_share || !resources.workers().gain_on(count * traffic_of_one) {
+            return self.run_part(sources, 0..count);
         }
-        // A result that was not sent above is about to be read by its send, so it stays in the
-        // cache.
-        match step.fast_paths.is_non_temporal && step.fast_paths.fused_send.is_none() {
-            true => self.combine_in_tiles(schedule, index, target, count, None)?,
-            false => self.combine(schedule, (target, to), count, *divisor)?,
-        }
-        Ok(count)
+        let shared = SharedReduction(self, sources);
+        let piece = (PIECE_TRAFFIC / traffic_of_one).next_power_of_two();
+        resources.workers().split(count, piece, &|elements| shared.run(elements));
+        Ok(())
     }
 
-    /// Combines `count` collected elements into `frame`, or else onto the stack, and copies each
-    /// tile from there to `target`.
-    fn combine_in_tiles(
-        &mut self,
-        schedule: &Schedule,
-        index: usize,
-        target: RawBuf,
-        count: usize,
-        frame: Option<RawBuf>,
-    ) -> Result<(), StepError> {
-        let op = &schedule.steps[index];
-        let StepKind::Reduce { inputs, to, divisor } = &op.kind else {
-            unreachable!("it is a reduction")
-        };
+    /// Combines the `elements`, to the first of which the `sources` point.
+    fn run_part(&self, sources: &mut [Source], elements: Range<usize>) -> Result<(), StepError> {
+        let Self { schedule, operator, to, divisor, .. } = *self;
         let mut tile = Tile([MaybeUninit::uninit(); _]);
-        let step = TILE_BYTES / to.width;
-        let non_temporal = op.fast_paths.is_non_temporal.then(|| NonTemporal);
-        for start in (0..count).step_by(step) {
-            let len = step.min(count - start);
+        let on_stack = RawBuf::new(tile.0.as_mut_ptr().cast(), TILE_BYTES);
+        let step =
+            if self.copies.is_empty() { elements.len().max(1) } else { TILE_BYTES / to.width };
+        let non_temporal = self.is_non_temporal.then(|| NonTemporal);
+        for start in elements.clone().step_by(step) {
+            let len = step.min(elements.end - start);
             let at = start * to.width;
-            let own = RawBuf::new(tile.0.as_mut_ptr().cast(), TILE_BYTES);
-            let result = frame.map_or(own, |frame| frame.skip(at)).first(len * to.width);
-            self.combine(schedule, (result, to), len, *divisor)?;
-            // SAFETY: the result was just written. Later tiles read none of this part of the
-            // target, even if that is a source.
-            unsafe { target.skip(at).copy_with(result, non_temporal.as_ref()) };
-            for (source, input) in self.sources.iter_mut().zip(inputs) {
-                source.ptr = source.ptr.wrapping_add(len * input.width());
+            let result = self.first.map_or(on_stack, |first| first.skip(at)).first(len * to.width);
+            combine(schedule, operator, sources, (result, to), len, divisor)?;
+            for copy in self.copies {
+                // SAFETY: the result was just written. Later tiles read none of this part of the
+                // copy's memory, even if that is a source.
+                unsafe { copy.skip(at).copy_with(result, non_temporal.as_ref()) };
             }
+            self.skip(sources, len);
         }
         Ok(())
+    }
+
+    fn skip(&self, sources: &mut [Source], elements: usize) {
+        for (source, input) in sources.iter_mut().zip(self.inputs) {
+            source.ptr = source.ptr.wrapping_add(elements * input.width());
+        }
     }
 }

@@ -9,6 +9,7 @@
 //! does not. But a step still waits only for its own round, so the link never idles between steps.
 //! Each element is computed by the same steps whatever the group, so the group changes no bits.
 
+use oxccl_abi::ROUNDS_IN_FLIGHT;
 use oxccl_link::CommInfo;
 use oxccl_select::{Choice, Planner};
 
@@ -31,8 +32,9 @@ impl RoundGroups {
         Self { shift: rounds.clamp(1, MAX_GROUP_ROUNDS).next_power_of_two().ilog2() }
     }
 
-    pub(crate) fn rounds(self) -> usize {
-        1 << self.shift
+    /// The most rounds of one step that may be in flight.
+    pub(crate) fn rounds_in_flight(self) -> usize {
+        ROUNDS_IN_FLIGHT << self.shift
     }
 
     /// The group that has `round`.

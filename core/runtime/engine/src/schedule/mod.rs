@@ -3,19 +3,22 @@
 
 mod fast_paths;
 mod groups;
+mod recount;
 
 use std::{collections::HashMap, ops::Range};
 
-use oxccl_abi::{Action, Call, Operand, Place, Plan, ROUNDS_IN_FLIGHT, ReduceOp};
-use oxccl_link::{CommInfo, LinkClass, Links, MatchInfo};
+use oxccl_abi::{
+    Action, BUFFERED_BYTES, Call, INLINE_BYTES, Operand, Place, Plan, Protocol, ReduceOp,
+};
+use oxccl_link::{CommInfo, LinkClass, Links, MatchInfo, RawBuf};
 use oxccl_plan::Layout;
 use oxccl_reduce::Kernel;
-use oxccl_select::{CallDescription, Choice};
+use oxccl_select::{CallDescription, Choice, Label};
 
-use self::fast_paths::FastPaths;
+use self::{fast_paths::FastPaths, recount::BlockStarts};
 use crate::CollArgs;
 
-pub(crate) use self::groups::RoundGroups;
+pub(crate) use self::{groups::RoundGroups, recount::moves_whole_blocks};
 
 /// The indices of an execution's buffers.
 pub(crate) const INPUT: usize = 0;
@@ -67,7 +70,7 @@ pub(crate) fn step_match_info(class: u8, sequence: u64, signature: u64) -> Match
 }
 
 /// An operand in the input, the output or scratch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct LocalOperand {
     pub(crate) buffer: usize,
     pub(crate) offset: usize,
@@ -79,6 +82,17 @@ pub(crate) struct LocalOperand {
     pub(crate) block: usize,
     pub(crate) width: usize,
     pub(crate) wide: bool,
+}
+
+impl LocalOperand {
+    /// Moves a `range` of the operand to where the call has put its block.
+    #[inline(always)]
+    pub(crate) fn shifted(&self, range: RawBuf, args: &CollArgs) -> RawBuf {
+        match args.shifts.get(self.block) {
+            Some(&shift) => RawBuf::new(range.start().wrapping_offset(shift), range.size()),
+            None => range,
+        }
+    }
 }
 
 /// An operand that is sent to a peer, or received from one.
@@ -156,6 +170,14 @@ pub(crate) struct Schedule {
     /// Whether there is one round and no queue is shared, so that the steps can simply run in
     /// order.
     pub(crate) is_sequential: bool,
+    /// Whether the steps are sequential, and each message is one small frame.
+    pub(crate) is_short: bool,
+    /// Whether final output is written with non-temporal stores.
+    pub(crate) is_cold: bool,
+    /// The sends that have a [reply](FastPaths::reply).
+    pub(crate) sends_with_replies: Vec<usize>,
+    /// Present if the schedule [takes any counts](recount).
+    pub(crate) block_starts: Option<Box<BlockStarts>>,
     /// The bytes in the input and in the output.
     pub(crate) buffer_bytes: [usize; 2],
     pub(crate) scratch_bytes: usize,
@@ -207,16 +229,16 @@ impl Schedule {
     /// Binds a plan that has been validated, and adds the links that it needs.
     pub(crate) fn bind(
         plan: &Plan,
-        CollArgs { call, label, .. }: &CollArgs,
+        (call, label): (&Call<'_>, Label),
         comm: &CommInfo,
         (description, choice, groups): (CallDescription, Choice, RoundGroups),
         kernel: Option<Kernel>,
         links: &mut Links,
     ) -> Self {
-        let description = description.labelled(*label);
+        let description = description.labelled(label);
         let call_signature = description.signature();
         let rounds = plan.rounds();
-        let window = (ROUNDS_IN_FLIGHT * groups.rounds()).min(rounds.next_power_of_two());
+        let window = groups.rounds_in_flight().min(rounds.next_power_of_two());
 
         // Each round in flight has its own scratch: the narrow part, and then the wide part.
         let wide_at = (plan.scratch * call.element_size).next_multiple_of(128);
@@ -304,7 +326,7 @@ impl Schedule {
                 fast_paths: FastPaths::default(),
             });
         }
-        fast_paths::find(&mut steps, call, comm, choice.protocol);
+        fast_paths::find(&mut steps, call, choice.protocol, (comm, links));
 
         // Precompute what the execution needs in order to start, and to order steps on a link.
         let mut initially_ready = vec![0; steps.len().div_ceil(64)];
@@ -317,7 +339,14 @@ impl Schedule {
         let start = steps.iter().map(|bound| bound.lag).min().unwrap_or(0);
         let end_of = |bound: &BoundStep| groups.of_round(bound.rounds - 1) + bound.lag + 1;
         let layout = Layout::new(call, comm.rank, comm.hosts.len());
-        Self {
+        let buffer_bytes =
+            [layout.input_len(), layout.output_len()].map(|len| len * call.element_size);
+        let has_reply = |&index: &usize| steps[index].fast_paths.reply.is_some();
+        let mut schedule = Self {
+            is_short: false,
+            is_cold: fast_paths::is_cold(buffer_bytes[INPUT].max(buffer_bytes[OUTPUT]), call, comm),
+            sends_with_replies: (0..steps.len()).filter(has_reply).collect(),
+            block_starts: None,
             first_turns: queues.iter().filter_map(first_turn).collect(),
             times: start..steps.iter().map(end_of).max().unwrap_or(0),
             first_steps: steps.iter().filter(|bound| bound.lag == start).count(),
@@ -333,11 +362,24 @@ impl Schedule {
             chunk: plan.chunk,
             groups,
             window,
-            buffer_bytes: [layout.input_len(), layout.output_len()]
-                .map(|len| len * call.element_size),
+            buffer_bytes,
             scratch_bytes: scratch_stride * rounds.min(window),
             reduces: call.collective.reduces(),
             kernel,
-        }
+        };
+        schedule.is_short = schedule.has_only_short_steps();
+        schedule
+    }
+
+    fn has_only_short_steps(&self) -> bool {
+        let most = if self.choice.protocol == Protocol::LL { INLINE_BYTES } else { BUFFERED_BYTES };
+        let is_short = |step: &BoundStep| step.remotes().all(|it| step.count * it.width <= most);
+        self.is_sequential && self.steps.iter().all(is_short)
+    }
+
+    /// Whether a step writes with non-temporal stores.
+    #[inline]
+    pub(crate) fn is_non_temporal(&self, index: usize) -> bool {
+        self.is_cold && self.steps[index].fast_paths.writes_final_output
     }
 }

@@ -199,6 +199,7 @@ impl Scenario {
             nets: [(0, rails), (1, 1)].map(net).into(),
             allocations: &ALLOCATIONS,
             net_options: self.net_options,
+            cpus: Default::default(),
             wide_links: Arc::default(),
             checksum: self.checksum,
             warn: |text| WARNINGS.set(WARNINGS.get() + usize::from(text.contains("continue over"))),

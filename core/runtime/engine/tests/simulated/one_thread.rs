@@ -71,6 +71,7 @@ pub(crate) fn transports(warn: fn(&str)) -> Transports {
         nets: Vec::new(),
         allocations: &ALLOCATIONS,
         net_options: Default::default(),
+        cpus: Default::default(),
         wide_links: Arc::default(),
         checksum: false,
         warn,

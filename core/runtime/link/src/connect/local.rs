@@ -52,6 +52,7 @@ impl LocalShm {
         };
         let Some(segment) = Segment::new(region, ranks, has_pool) else { return Ok(None) };
         segment.set_buffers_valid();
+        comm.transports.cpus.numa_node.inspect(|&node| segment.place_on(node));
 
         let (probe, to_map) =
             RegionHandle::create(comm, RegionKind::AccessProbe, TOKEN_BYTES)?.unzip();

@@ -199,6 +199,12 @@ impl Link {
         }
     }
 
+    /// The link, if it is private and through shared memory.
+    #[inline(always)]
+    pub(crate) fn as_shm(&mut self) -> Option<&mut ShmLink> {
+        if let Self::Shm(link) = self { Some(link) } else { None }
+    }
+
     pub(crate) fn as_shared(&mut self) -> Option<&mut SubstreamEnd> {
         if let Self::Shared(link) = self { Some(link) } else { None }
     }

@@ -1,6 +1,10 @@
 //! All the links of one communicator, or all the shared links of a rank.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -8,7 +12,8 @@ use super::{Link, Multiplexer, substream::SharedState};
 use crate::{
     LinkClass, LinkError, LinkReport, LinkResources, Transports,
     device::DeviceRanges,
-    memory::{BlockPool, SlicePool},
+    memory::BlockPool,
+    shm::{ShmLink, SlicePool, WRITE_WAIT},
 };
 
 /// How often network links that no call is polling are polled anyway.
@@ -110,6 +115,12 @@ impl Links {
         (&mut self.entries[index].link, &mut self.resources)
     }
 
+    /// As [`Self::get`], if the link is private and through shared memory.
+    #[inline(always)]
+    pub fn get_shm(&mut self, index: usize) -> Option<(&mut ShmLink, &mut LinkResources)> {
+        Some((self.entries[index].link.as_shm()?, &mut self.resources))
+    }
+
     /// Takes back slices of the pool from links that are idle, if it is running out.
     #[inline]
     pub fn replenish_pool(&mut self) {
@@ -181,8 +192,17 @@ impl Links {
         self.entries.iter_mut().filter_map(|it| it.link.as_net().and(Some(it.peer))).collect()
     }
 
-    /// Drops every link, after which no plugin touches a user's buffer.
+    /// Drops every link, after which no plugin or peer touches a user's buffer.
     pub fn close(&mut self) {
+        // End this rank's own writes first, since their peers may be waiting in the same way.
+        self.entries
+            .iter_mut()
+            .filter_map(|entry| entry.link.as_shm())
+            .for_each(ShmLink::end_write);
+        let deadline = Instant::now() + WRITE_WAIT;
+        for link in self.entries.iter_mut().filter_map(|entry| entry.link.as_shm()) {
+            link.revoke_grant(&self.resources, deadline);
+        }
         self.entries.iter_mut().for_each(|entry| entry.link = Link::Pending);
         self.free_buffers();
         self.resources.devices = DeviceRanges::default();

@@ -26,7 +26,7 @@ pub fn fuzz_shm_frame(bytes: &[u8]) {
     {
         let address = payload.start().addr();
         let len = payload.size();
-        let last = segment.slice(crate::memory::SLICES - 1).expect("the segment has a pool");
+        let last = segment.pool_from(0).expect("the segment has a pool");
         let start = link.inbound.ring().addr();
         let end = last.start().addr() + last.size();
         assert!(len == head.len && start <= address && address + len <= end);
@@ -52,7 +52,7 @@ mod tests {
 
         #[test]
         fn any_frame_is_refused_or_lies_in_the_segment(
-            payload_kind in 0..7_u8,
+            payload_kind in 0..8_u8,
             len in size(),
             offset in size(),
         ) {

@@ -2,17 +2,22 @@
 //!
 //! Every frame takes a slot in a ring in the receiver's segment. A payload of up to 96 bytes is in
 //! the slot. A larger payload is in the side buffer beside the ring, in a 32 KiB slice of a pool,
-//! or still in the sender's own buffer (zero-copy). `send.rs` chooses among those.
+//! or still in the sender's own buffer (zero-copy). `send.rs` chooses among those. With a `grant`, the
+//! sender writes the payload straight into the receiver's buffer.
 
 mod copy_tuner;
 mod doorbell;
 #[cfg(any(fuzzing, test))]
 mod fuzz;
+mod grant;
+mod numa;
 mod one_way;
+mod pool;
 mod receive;
 mod ring;
 mod segment;
 mod send;
+mod short;
 
 use std::sync::{self, Arc};
 
@@ -21,16 +26,20 @@ use serde::{Deserialize, Serialize};
 
 use self::{
     ring::Ring,
-    segment::{PeerArea, SLOTS, SlotBody},
+    segment::{PeerArea, SLICE, SLICES, SLOTS, SlotBody},
 };
 use crate::{
-    Counts, LinkClass, LinkError, LinkReport, LinkResources, RawBuf, Traffic, memory::SLICES,
+    Counts, LinkClass, LinkError, LinkReport, LinkResources, RawBuf, Traffic,
+    allocations::Allocation,
 };
 
 pub use doorbell::{ArmedDoorbell, Doorbell};
 #[cfg(any(fuzzing, test))]
 pub use fuzz::fuzz_shm_frame;
-pub(crate) use segment::Segment;
+pub use grant::{GrantedMemory, MAX_GRANTED_WRITE};
+pub use pool::Multicast;
+pub use short::ShortPoll;
+pub(crate) use {grant::WRITE_WAIT, pool::SlicePool, segment::Segment};
 
 /// Where a frame's payload is.
 mod payload_kind {
@@ -38,14 +47,19 @@ mod payload_kind {
     pub(super) const SLOT: u8 = 0;
     /// In the side buffer, at an offset that the slot gives.
     pub(super) const SIDE: u8 = 1;
-    /// In the slice of the sender's pool that the slot gives.
+    /// In the sender's pool, from the slice that the slot gives.
     pub(super) const POOL: u8 = 2;
     /// In a [`RecycledBuf`](super::RecycledBuf), which the receiver keeps for its next send.
     pub(super) const RECYCLED: u8 = 3;
+    /// In the receiver's own buffer, at the position in its [grant](super::grant) that the slot
+    /// gives.
+    pub(super) const WRITTEN: u8 = 4;
     /// In a private buffer of the sender's, which the receiver reads through `P2p`.
-    pub(super) const PRIVATE: u8 = 4;
+    pub(super) const PRIVATE: u8 = 5;
     /// In an allocation of the sender's, which the receiver maps.
-    pub(super) const MAPPED: u8 = 5;
+    pub(super) const MAPPED: u8 = 6;
+    /// Added to any of those when the frame comes with a grant.
+    pub(super) const GRANTING: u8 = 0x40;
     /// Added to any of those when the frame has a checksum.
     pub(super) const CHECKED: u8 = 0x80;
 }
@@ -72,7 +86,7 @@ impl RecycledBuf {
 
 /// What the slot holds for a zero-copy payload: where the receiver finds the sender's buffer.
 #[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
+#[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
 struct ZeroCopyDesc {
     offset: usize,
     handle: [u8; 80],
@@ -80,6 +94,16 @@ struct ZeroCopyDesc {
     size: usize,
 }
 const _: () = assert!(size_of::<ZeroCopyDesc>() <= segment::SLOT_PAYLOAD);
+
+impl ZeroCopyDesc {
+    fn of(allocation: &Allocation, address: usize) -> Self {
+        Self {
+            offset: address - allocation.start,
+            handle: allocation.handle.0,
+            size: allocation.size,
+        }
+    }
+}
 
 /// What a probe showed that one rank can do with another's buffers.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -103,6 +127,9 @@ pub struct ShmLink {
     access: PeerAccess,
     /// The recycled buffers that this rank holds, most recently read last.
     recycled_bufs: Vec<RecycledBuf>,
+    /// The peer's NUMA node, if it is known and is not this rank's.
+    remote_node: Option<u16>,
+    grants: grant::Grants,
     sender: send::Sender,
     receiver: receive::Receiver,
     traffic: Traffic,
@@ -131,6 +158,8 @@ impl ShmLink {
             // SAFETY: the link keeps both segments.
             ring: unsafe { Ring::new([inbound.ring(), outbound.ring()], resources.initial_count) },
             has_checksums: resources.transports.checksum,
+            remote_node: theirs.numa_node().filter(|&node| mine.numa_node() != Some(node)),
+            grants: grant::Grants::default(),
             mine,
             theirs,
             access,
@@ -155,8 +184,11 @@ impl ShmLink {
         ))
     }
 
+    #[inline]
     fn recycled_slice(&self, RecycledBuf(number): RecycledBuf) -> Option<RawBuf> {
-        number.checked_sub(SLICES).map_or_else(|| self.mine.slice(number), |i| self.theirs.slice(i))
+        let segment = if number < SLICES { &self.mine } else { &self.theirs };
+        let index = number.checked_sub(SLICES).unwrap_or(number);
+        segment.pool_from(index).map(|rest| rest.first(SLICE))
     }
 
     pub(crate) fn counts(&self) -> Counts {
@@ -166,6 +198,7 @@ impl ShmLink {
     pub(crate) fn report(&self, report: &mut LinkReport) {
         report.plugin.clone_from(&self.plugin);
         report.sent.staged += self.traffic.staged;
+        report.sent.multicast += self.traffic.multicast;
         report.sent.read += self.traffic.read;
         report.sent.mapped += self.traffic.mapped;
     }

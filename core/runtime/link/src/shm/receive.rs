@@ -6,7 +6,6 @@ use oxccl_os::check_memory;
 use super::{RecycledBuf, ShmLink, ZeroCopyDesc, payload_kind, segment::SLOT_PAYLOAD};
 use crate::{
     AlignedBuf, FrameInfo, LinkError, LinkResources, RawBuf,
-    cpu::NonTemporal,
     frame::{self, Header, MatchInfo},
     memory::{BLOCK, check_mapping},
 };
@@ -25,6 +24,7 @@ const MAX_FETCH: usize = 64 << 10;
 struct CurrentFrame {
     match_info: MatchInfo,
     payload_kind: u8,
+    is_granting: bool,
     /// Bytes not yet consumed.
     left: usize,
     /// The next of those bytes, where they can be read. Only a private payload has fewer readable
@@ -100,8 +100,9 @@ impl ShmLink {
         } else {
             self.locate(resources, &header, payload)?
         };
-        let payload_kind = header.payload_kind & !payload_kind::CHECKED;
-        let current = CurrentFrame { match_info, payload_kind, left: len, readable };
+        let payload_kind = header.payload_kind & !(payload_kind::CHECKED | payload_kind::GRANTING);
+        let is_granting = header.payload_kind & payload_kind::GRANTING != 0;
+        let current = CurrentFrame { match_info, payload_kind, is_granting, left: len, readable };
         self.receiver.current = Some(current);
         Ok(Some(FrameInfo { match_info, len }))
     }
@@ -170,19 +171,17 @@ impl ShmLink {
         // SAFETY: the frame is published, so its slot stays as it is.
         let ZeroCopyDesc { offset, handle, size } = unsafe { slot.read() };
         let len = header.len as usize;
-        let payload = match header.payload_kind {
+        let payload = match header.payload_kind & !payload_kind::GRANTING {
             _ if !header.is_from(resources.communicator) => None,
             payload_kind::SLOT => slot.get(0, len),
             payload_kind::SIDE => self.inbound.side().get(offset, len),
-            payload_kind::POOL => self.theirs.slice(offset).and_then(|slice| slice.get(0, len)),
+            payload_kind::POOL => self.theirs.pool_from(offset).and_then(|rest| rest.get(0, len)),
+            payload_kind::WRITTEN => self.grants.written(offset, len),
             payload_kind::RECYCLED => {
                 self.receiver.recycled = Some(RecycledBuf(offset));
                 self.recycled_slice(RecycledBuf(offset)).and_then(|slice| slice.get(0, len))
             }
-            payload_kind::MAPPED => {
-                let region = self.mapping(resources, Handle(handle), size)?;
-                RawBuf::new(region.address(), region.size()).get(offset, len)
-            }
+            payload_kind::MAPPED => self.mapping(resources, Handle(handle), size)?.get(offset, len),
             payload_kind::PRIVATE => {
                 self.receiver.private = Some((Handle(handle), offset));
                 Some(RawBuf::EMPTY)
@@ -192,12 +191,13 @@ impl ShmLink {
         payload.ok_or_else(|| LinkError::new("a frame in shared memory is malformed"))
     }
 
-    fn mapping(
+    /// The peer's allocation that has `handle`.
+    pub(super) fn mapping(
         &mut self,
         resources: &LinkResources,
         handle: Handle,
         size: usize,
-    ) -> Result<&RegionBox, LinkError> {
+    ) -> Result<RawBuf, LinkError> {
         let mappings = &mut self.receiver.mappings;
         if let Some(known) = mappings.iter().rposition(|mapping| mapping.0 == handle) {
             mappings[known..].rotate_left(1);
@@ -208,7 +208,17 @@ impl ShmLink {
             }
             mappings.push((handle, region));
         }
-        Ok(&mappings[mappings.len() - 1].1)
+        let region = &mappings[mappings.len() - 1].1;
+        Ok(RawBuf::new(region.address(), region.size()))
+    }
+
+    #[inline]
+    pub(super) fn has_current_frame(&self) -> bool {
+        self.receiver.current.is_some()
+    }
+
+    pub(super) fn is_frame_granting(&self) -> bool {
+        self.receiver.current.is_some_and(|current| current.is_granting)
     }
 
     /// Takes the recycled buffer that holds the current frame, if that is all unconsumed and has
@@ -270,17 +280,16 @@ impl ShmLink {
         let CurrentFrame { left, readable, .. } = *self.current();
         let len = if readable.size() == 0 { left } else { readable.size() }.min(MAX_COPY);
 
-        // A private payload is read straight from the sender's memory into the target.
+        // A private payload is read straight from the sender's memory into the target. A payload
+        // that was written under a grant is there already.
         if readable.size() < len {
             // SAFETY: the caller promises that the target is valid.
             unsafe { self.fetch(resources, target.first(len)) }?;
             self.current().readable = target.first(len);
-        } else {
+        } else if readable.start() != target.start() {
             // SAFETY: the caller guarantees a valid target, and `peek` checked that the payload
             // lies in mapped memory.
-            unsafe {
-                target.copy_with(readable.first(len), NON_TEMPORAL.then(|| NonTemporal).as_ref())
-            };
+            unsafe { resources.copy(target, readable.first(len), NON_TEMPORAL) };
         }
         self.consume(resources, len)?;
         Ok(len)
@@ -309,14 +318,20 @@ impl ShmLink {
             self.finish_zero_copy(resources)?;
         }
         self.receiver.current = None;
+        self.release_slot(kind == payload_kind::SLOT);
+        Ok(())
+    }
 
-        // The sender waits for nothing that a frame holds if the payload was in the slot.
-        match kind {
-            payload_kind::SLOT => self.ring.consume_lazily(),
-            _ => self.ring.consume(),
+    /// Gives the finished frame's slot back to the sender, which waits for nothing else that the
+    /// frame holds if the payload `was_in_slot`.
+    #[inline(always)]
+    pub(super) fn release_slot(&mut self, was_in_slot: bool) {
+        if was_in_slot {
+            self.ring.consume_lazily()
+        } else {
+            self.ring.consume()
         }
         self.theirs.wake();
-        self.pattern.note_consumed(&self.ring, kind == payload_kind::SLOT);
-        Ok(())
+        self.pattern.note_consumed(&self.ring, was_in_slot);
     }
 }

@@ -208,3 +208,31 @@ impl ValidFlag {
         self.0.load(Relaxed) != 0
     }
 }
+
+/// Where a peer is writing in a rank's buffer: the position plus 1, or 0 if it is not writing.
+#[repr(transparent)]
+#[derive(Default)]
+pub(super) struct WriteFlag(AtomicU64);
+
+impl WriteFlag {
+    /// Called by the writer. Returns whether it may write, which it must then [end](Self::end).
+    pub(super) fn begin(&self, position: u64, owner: &ValidFlag) -> bool {
+        self.0.store(position + 1, Relaxed);
+
+        // This pairs with the fence in `ValidFlag::invalidate`. Either the owner then sees the
+        // position, or the load below sees that the buffer is no longer valid.
+        fence(SeqCst);
+        owner.0.load(Relaxed) != 0
+    }
+
+    #[inline]
+    pub(super) fn end(&self) {
+        // Release pairs with the Acquire in `position`: the write is over.
+        self.0.store(0, Release);
+    }
+
+    /// Called by the owner, after it has invalidated its buffers.
+    pub(super) fn position(&self) -> Option<u64> {
+        self.0.load(Acquire).checked_sub(1)
+    }
+}

@@ -1,19 +1,24 @@
 //! The layout of a rank's shared-memory segment.
 //!
 //! A segment holds a header, a *peer area* for each class and each rank on the host, and the slice
-//! pool. A peer area has a ring and a side buffer. Only that peer writes it, and only the segment's
+//! pool. A peer area has a ring, a side buffer, and room for a [grant](super::grant). Only that peer writes it, and only the segment's
 //! owner polls it.
 
 use std::{
     cell::UnsafeCell,
-    sync::atomic::{AtomicU32, AtomicU64},
+    sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
 };
 
 use bytemuck::Zeroable;
 use oxccl_abi::RegionBox;
 
-use super::ring::{self, Padded, ValidFlag};
-use crate::{AlignedBuf, LinkClass, LinkError, RawBuf, frame::Header, memory::SLICES};
+use super::{
+    grant::GrantDesc,
+    numa,
+    pool::SliceRun,
+    ring::{self, Padded, ValidFlag, WriteFlag},
+};
+use crate::{AlignedBuf, LinkClass, LinkError, RawBuf, frame::Header};
 
 /// Frames that may be in a ring at once.
 pub(super) const SLOTS: usize = 64;
@@ -25,12 +30,16 @@ pub(super) const SIDE_BYTES: usize = 16 << 10;
 /// Bytes in a slice of the pool. Smaller slices need more frames: 16 KiB measured 5% slower, and
 /// 8 KiB 14% slower.
 pub(super) const SLICE: usize = 32 << 10;
+/// Slices in the pool.
+pub(super) const SLICES: usize = 256;
 
 #[repr(C)]
 struct SegmentHeader {
     /// The [handshake](crate::RegionHandle) uses this.
     _token: AtomicU64,
     buffers_valid: ValidFlag,
+    /// The owner's NUMA node plus 1, or 0 if it is not on one of several.
+    numa_node: AtomicU32,
     /// The owner's [`Doorbell`](super::Doorbell).
     doorbell: Padded<AtomicU32>,
 }
@@ -77,6 +86,8 @@ impl SlotBody {
 #[repr(C)]
 struct PeerAreaLayout {
     ring: ring::RingMemory<SlotBody, SLOTS>,
+    write_flag: Padded<WriteFlag>,
+    grant: Padded<GrantDesc>,
     side: [u8; SIDE_BYTES],
     checksums: [u32; SLOTS],
 }
@@ -154,6 +165,21 @@ impl Segment {
     }
 
     #[inline]
+    pub(super) fn valid_flag(&self) -> &ValidFlag {
+        &self.header().buffers_valid
+    }
+
+    /// Puts the peer areas on the owner's NUMA node, before any peer knows of the segment.
+    pub(crate) fn place_on(&self, node: u16) {
+        self.header().numa_node.store(u32::from(node) + 1, Relaxed);
+        numa::prefer_node(RawBuf::new(self.base, Self::size(self.ranks, false)), node);
+    }
+
+    pub(super) fn numa_node(&self) -> Option<u16> {
+        self.header().numa_node.load(Relaxed).checked_sub(1).map(|node| node as u16)
+    }
+
+    #[inline]
     pub(super) fn doorbell_word(&self) -> &AtomicU32 {
         &self.header().doorbell.0
     }
@@ -170,12 +196,20 @@ impl Segment {
         self.has_pool
     }
 
-    /// A slice of the pool, if there is such a slice.
+    /// The pool from slice `index` to its end, if there is such a slice.
     #[inline]
-    pub(super) fn slice(&self, index: usize) -> Option<RawBuf> {
+    pub(super) fn pool_from(&self, index: usize) -> Option<RawBuf> {
         let pool = Self::size(self.ranks, false).next_multiple_of(SLICE);
-        (self.has_pool && index < SLICES)
-            .then(|| RawBuf::new(self.base.wrapping_add(pool + index * SLICE), SLICE))
+        (self.has_pool && index < SLICES).then(|| {
+            RawBuf::new(self.base.wrapping_add(pool + index * SLICE), (SLICES - index) * SLICE)
+        })
+    }
+
+    /// The memory of a run that was taken from this segment's pool.
+    #[inline]
+    pub(super) fn run(&self, run: SliceRun) -> RawBuf {
+        let rest = self.pool_from(run.first.into()).expect("the run is from the pool");
+        rest.first(usize::from(run.len) * SLICE)
     }
 }
 
@@ -193,6 +227,18 @@ impl PeerArea {
     pub(super) fn side(self) -> RawBuf {
         // SAFETY: the `ShmLink` that holds this area also holds the segment.
         RawBuf::new(unsafe { &raw mut (*self.0).side }.cast(), SIDE_BYTES)
+    }
+
+    #[inline]
+    pub(super) fn write_flag(&self) -> &WriteFlag {
+        // SAFETY: the `ShmLink` that holds this area also holds the segment, and the flag is atomic.
+        unsafe { &(*self.0).write_flag.0 }
+    }
+
+    #[inline]
+    pub(super) fn grant(self) -> RawBuf {
+        // SAFETY: the `ShmLink` that holds this area also holds the segment.
+        RawBuf::new(unsafe { &raw mut (*self.0).grant }.cast(), size_of::<GrantDesc>())
     }
 
     /// The checksum word of the frame that follows `earlier` others. There is one for each slot.

@@ -5,13 +5,14 @@ use oxccl_abi::{BUFFERED_BYTES, MIN_DIRECT_READ_BYTES, Protocol};
 use super::{
     MAX_RECYCLED, RecycledBuf, ShmLink, ZeroCopyDesc,
     copy_tuner::CopyTuner,
-    payload_kind,
-    segment::{SIDE_BYTES, SLICE, SLOT_PAYLOAD, SLOTS},
+    numa, payload_kind,
+    pool::{Multicast, SliceRun},
+    segment::{SIDE_BYTES, SLICE, SLICES, SLOT_PAYLOAD, SLOTS},
 };
 use crate::{
     Completion, LinkError, LinkResources, Outgoing, RawBuf, SendPattern, cpu,
     frame::{self, Header, MatchInfo, fit_granules},
-    memory::{BLOCK, ByteRing, SLICES},
+    memory::{BLOCK, ByteRing},
 };
 
 /// The smallest result that is sent zero-copy from a shared buffer in an exchange. A smaller result
@@ -21,21 +22,25 @@ const MIN_MAPPED_RESULT: usize = 4 << 20;
 /// The most bytes in one zero-copy frame.
 const MAX_ZERO_COPY: usize = 1 << 30;
 
-/// The most slices of the pool that one link holds.
+/// The slices in a frame that the rank's workers copy together. One slice is too little to share.
+const WIDE_RUN: usize = 16;
+
+/// The most slices of the pool that one link holds, in single slices and in wide runs.
 const SLICES_PER_LINK: usize = 16;
+const WIDE_SLICES_PER_LINK: usize = 3 * WIDE_RUN;
 
 /// What a frame holds until the peer has consumed it.
 #[derive(Clone, Copy, Default)]
 struct SlotResources {
     side: u64,
-    slice: Option<u16>,
+    run: Option<SliceRun>,
 }
 
 pub(super) struct Sender {
     side: ByteRing,
     slices: usize,
     /// The slices of this rank's pool that it has dedicated to the link as recycled buffers.
-    dedicated: Vec<u16>,
+    dedicated: Vec<SliceRun>,
     slot_resources: [SlotResources; SLOTS],
     tuner: CopyTuner,
 }
@@ -60,8 +65,10 @@ impl ShmLink {
         for frame in self.ring.poll_consumed() {
             let slot_resources = sender.slot_resources[frame as usize % SLOTS];
             sender.side.release(slot_resources.side);
-            sender.slices -= usize::from(slot_resources.slice.is_some());
-            resources.pool.0.extend(slot_resources.slice);
+            if let Some(run) = slot_resources.run {
+                sender.slices -= usize::from(run.len);
+                resources.pool.release(run);
+            }
         }
     }
 
@@ -69,7 +76,7 @@ impl ShmLink {
     /// have consumed every frame, and must send no more.
     pub(crate) fn release(mut self, resources: &mut LinkResources) {
         self.reclaim(resources);
-        resources.pool.0.append(&mut self.sender.dedicated);
+        self.sender.dedicated.drain(..).for_each(|run| resources.pool.release(run));
         // SAFETY: the peer has nothing left to write in the ring, and the link ends here.
         unsafe { self.inbound.ring().cast_mut().write_bytes(0, 1) };
     }
@@ -86,7 +93,7 @@ impl ShmLink {
     }
 
     #[inline]
-    fn has_room(&mut self, resources: &mut LinkResources) -> bool {
+    pub(super) fn has_room(&mut self, resources: &mut LinkResources) -> bool {
         if !self.ring.has_room() {
             self.reclaim(resources);
         }
@@ -168,35 +175,33 @@ impl ShmLink {
             MIN_DIRECT_READ_BYTES
         };
         let maps = reads || !is_result || total_bytes >= min_result;
-        let (payload_kind, (handle, offset, size)) = if self.access.map
+        let (payload_kind, descriptor) = if self.access.map
             && maps
-            && let Some(found) = resources.allocations.find(
+            && let Some(allocation) = resources.allocations.find(
                 resources.transports.allocations,
                 &p2p.name,
                 address,
                 len,
             ) {
             self.traffic.mapped += len as u64;
-            (payload_kind::MAPPED, found)
+            (payload_kind::MAPPED, ZeroCopyDesc::of(allocation, address))
         } else if self.access.read && reads {
             self.traffic.read += len as u64;
-            (
-                payload_kind::PRIVATE,
-                (p2p.inner.export(address, len).into_result().map_err(LinkError::new)?, 0, len),
-            )
+            let handle = p2p.inner.export(address, len).into_result().map_err(LinkError::new)?;
+            (payload_kind::PRIVATE, ZeroCopyDesc { offset: 0, handle: handle.0, size: len })
         } else {
             return Ok(None);
         };
-        self.write_descriptor(ZeroCopyDesc { offset, handle: handle.0, size });
+        self.write_descriptor(descriptor);
         Ok(Some(self.publish(resources, outgoing, payload_kind, len, None)))
     }
 
-    /// Copies some of the bytes to a recycled buffer, or else to a slice of the pool. If they are
-    /// few, or the pool is empty, it copies them to the side buffer.
+    /// Copies some of the bytes to a recycled buffer, or else to the pool. If they are few, or the
+    /// pool is empty, it copies them to the side buffer.
     ///
     /// # Safety
     /// The bytes must be valid.
-    unsafe fn send_copied(
+    pub(super) unsafe fn send_copied(
         &mut self,
         resources: &mut LinkResources,
         outgoing: &Outgoing,
@@ -204,21 +209,21 @@ impl ShmLink {
         let len = outgoing.bytes.size();
         let granule = outgoing.granule;
         cpu::prefetch_for_write(self.ring.next_slot());
-        let mut slice = None;
+        let mut run = None;
         let is_large = len > BUFFERED_BYTES && self.mine.has_pool();
-        let recycled = if self.mine.has_pool() { self.take_recycled(resources) } else { None };
+        let slices = if is_large { self.slices_for(resources, len) } else { 1 };
+        let may_recycle = self.mine.has_pool() && slices == 1;
+        let recycled = if may_recycle { self.take_recycled(resources) } else { None };
         if is_large && recycled.is_none() {
-            self.reclaim(resources);
-            if self.sender.slices == SLICES_PER_LINK {
+            if !self.may_hold(resources, slices) {
                 return None;
             }
-            slice = resources.pool.0.pop();
+            run = self.take_run(resources, slices, self.remote_node);
         }
         let (payload_kind, descriptor, room) = if let Some(recycled) = recycled {
             (payload_kind::RECYCLED, recycled.to_peer_index().0, self.recycled_slice(recycled)?)
-        } else if let Some(slice) = slice {
-            self.sender.slices += 1;
-            (payload_kind::POOL, slice.into(), self.mine.slice(slice.into())?)
+        } else if let Some(run) = run {
+            (payload_kind::POOL, run.first.into(), self.mine.run(run))
         } else {
             let len = fit_granules(len, BUFFERED_BYTES, granule);
             let offset = self.sender.side.reserve(len).or_else(|| {
@@ -231,14 +236,99 @@ impl ShmLink {
         let source = outgoing.bytes.first(len);
         // SAFETY: the room was just reserved, and the caller guarantees a valid source.
         unsafe {
-            match slice.is_some() && outgoing.pattern == SendPattern::OneWay {
+            match run.is_some_and(|run| run.len == 1) && outgoing.pattern == SendPattern::OneWay {
                 true => self.sender.tuner.copy(room, source),
-                false => room.copy_from(source),
+                false => resources.copy(room, source, false),
             }
         }
         self.write_descriptor::<usize>(descriptor);
         self.traffic.staged += len as u64;
-        Some(self.publish(resources, outgoing, payload_kind, len, slice))
+        Some(self.publish(resources, outgoing, payload_kind, len, run))
+    }
+
+    /// How many slices the next frame should have, of a payload of `len` bytes.
+    fn slices_for(&self, resources: &LinkResources, len: usize) -> usize {
+        // With checksums, a frame must fit in a block.
+        if resources.workers().gain_on(2 * len) && !self.has_checksums { WIDE_RUN } else { 1 }
+    }
+
+    /// Whether the link may hold a frame of that many more `slices`, once it has freed what it can.
+    fn may_hold(&mut self, resources: &mut LinkResources, slices: usize) -> bool {
+        self.reclaim(resources);
+        self.sender.slices + slices
+            <= if slices > 1 { WIDE_SLICES_PER_LINK } else { SLICES_PER_LINK }
+    }
+
+    /// Takes that many `slices`, or else one, for a reader on another NUMA `node` or on this rank's.
+    fn take_run(
+        &self,
+        resources: &mut LinkResources,
+        slices: usize,
+        node: Option<u16>,
+    ) -> Option<SliceRun> {
+        let place =
+            |run| node.into_iter().for_each(|node| numa::prefer_node(self.mine.run(run), node));
+        let pool = &mut resources.pool;
+        pool.take(slices, node, place).or_else(|| pool.take(1, node, place))
+    }
+
+    /// As [`Link::send`](crate::Link::send), for bytes that other peers on this host get too. The
+    /// first link to send them copies them to the pool, and every link's frame points there.
+    ///
+    /// # Safety
+    /// As for [`Link::send`](crate::Link::send).
+    #[inline(never)]
+    pub unsafe fn send_multicast(
+        &mut self,
+        resources: &mut LinkResources,
+        outgoing: &Outgoing,
+        multicast: Multicast,
+        completion: &mut Completion,
+    ) -> Result<Option<usize>, LinkError> {
+        let Outgoing { bytes, granule, .. } = *outgoing;
+        if !self.has_room(resources)
+            || !self.may_hold(resources, self.slices_for(resources, bytes.size()))
+        {
+            return Ok(None);
+        }
+        let mut staged = resources.pool.claim(multicast);
+        if staged.is_none() && bytes.size() > BUFFERED_BYTES {
+            // The readers can all map a shared buffer, which needs no copy at all.
+            if let Some(len) = self.send_zero_copy(resources, outgoing)? {
+                completion.peer_consumed = self.ring.sent();
+                return Ok(Some(len));
+            }
+            if let Some(room) = self.stage(resources, multicast, bytes.size(), granule) {
+                // SAFETY: the room was just reserved, and the caller guarantees a valid source.
+                unsafe { resources.copy(room, bytes.first(room.size()), false) };
+                staged = resources.pool.claim(multicast);
+            }
+        }
+        // SAFETY: the caller's guarantee is the same.
+        let Some((run, len)) = staged else {
+            return unsafe { self.send(resources, outgoing, completion) };
+        };
+        self.write_descriptor::<usize>(run.first.into());
+        self.traffic.staged += len as u64;
+        self.traffic.multicast += len as u64;
+        Ok(Some(self.publish(resources, outgoing, payload_kind::POOL, len, Some(run))))
+    }
+
+    /// Reserves room in the pool for as many of a multicast's next `len` bytes as fit. The caller
+    /// must fill the room before any link sends those bytes.
+    pub fn stage(
+        &self,
+        resources: &mut LinkResources,
+        multicast: Multicast,
+        len: usize,
+        granule: usize,
+    ) -> Option<RawBuf> {
+        let slices = self.mine.has_pool().then(|| self.slices_for(resources, len))?;
+        let run = self.take_run(resources, slices, None)?;
+        let room = self.mine.run(run);
+        let len = fit_granules(len, room.size(), granule);
+        resources.pool.stage(multicast, run, len);
+        Some(room.first(len))
     }
 
     /// Reserves a buffer in which the caller itself writes the next frame, with as many of `len`
@@ -254,8 +344,9 @@ impl ShmLink {
         granule: usize,
         overwrites_input: bool,
     ) -> Option<RawBuf> {
-        // A checksum is of the source, so that it covers the copy too.
-        if self.has_checksums || !self.mine.has_pool() || !self.has_room(resources) {
+        // A checksum is of the source, so that it covers the copy too. Workers need a wide frame.
+        let is_wide = self.slices_for(resources, len) > 1;
+        if self.has_checksums || is_wide || !self.mine.has_pool() || !self.has_room(resources) {
             return None;
         }
         let viewed = if overwrites_input { self.take_viewed_recycled(len) } else { None };
@@ -286,17 +377,17 @@ impl ShmLink {
     /// plenty.
     fn take_recycled(&mut self, resources: &mut LinkResources) -> Option<RecycledBuf> {
         self.recycled_bufs.pop().or_else(|| {
-            let can_spare =
-                self.sender.dedicated.len() < MAX_RECYCLED && resources.pool.0.len() > SLICES / 2;
-            let slice = resources.pool.0.pop_if(|_| can_spare)?;
-            self.sender.dedicated.push(slice);
-            Some(RecycledBuf(slice.into()))
+            let can_spare = self.sender.dedicated.len() < MAX_RECYCLED
+                && resources.pool.free_slices() > SLICES / 2;
+            let run = can_spare.then(|| self.take_run(resources, 1, None))??;
+            self.sender.dedicated.push(run);
+            Some(RecycledBuf(run.first.into()))
         })
     }
 
     /// Writes in the next slot where its payload is.
     #[inline]
-    fn write_descriptor<T: bytemuck::Pod>(&mut self, descriptor: T) {
+    pub(super) fn write_descriptor<T: bytemuck::Pod>(&mut self, descriptor: T) {
         // SAFETY: every caller has checked `has_room`, so the peer is not reading the slot.
         unsafe { self.ring.next_slot().payload().write(descriptor) }
     }
@@ -308,32 +399,36 @@ impl ShmLink {
         outgoing: &Outgoing,
         payload_kind: u8,
         len: usize,
-        slice: Option<u16>,
+        run: Option<SliceRun>,
     ) -> usize {
         let sent = self.ring.sent();
         let mut header =
             Header::new(resources.communicator, sent, outgoing.match_info, payload_kind, len);
+        if outgoing.is_granting {
+            header.payload_kind |= payload_kind::GRANTING;
+        }
         if self.has_checksums {
             header.payload_kind |= payload_kind::CHECKED;
             self.write_checksum(header, outgoing.bytes.first(len));
         }
-        self.publish_header(resources, &header, slice);
+        self.publish_header(resources, &header, run);
         len
     }
 
     #[inline(always)]
-    fn publish_header(
+    pub(super) fn publish_header(
         &mut self,
         resources: &mut LinkResources,
         header: &Header,
-        slice: Option<u16>,
+        run: Option<SliceRun>,
     ) {
         let sent = self.ring.sent();
         // SAFETY: only this link writes the ring, and every caller has checked `has_room`.
         unsafe { self.ring.next_slot().set_header(header) };
         self.ring.publish();
         self.sender.slot_resources[sent as usize % SLOTS] =
-            SlotResources { side: self.sender.side.mark(), slice };
+            SlotResources { side: self.sender.side.mark(), run };
+        self.sender.slices += run.map_or(0, |run| run.len.into());
         resources.progress_count += 1;
         self.pattern.note_sent(&self.ring);
         self.theirs.wake();

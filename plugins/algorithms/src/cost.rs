@@ -14,8 +14,8 @@ const CONTENTION: f64 = 0.1;
 /// The delay of a message for each other rank that shares a core.
 const CONTEXT_SWITCH_SECONDS: f64 = 4e-6;
 
-/// The bytes of a message that stay in a core's cache, and the relative cost of the rest.
-const CACHED_BYTES: f64 = (64 << 10) as f64;
+/// The bytes of a message that usually stay in a core's cache, and the relative cost of the rest.
+pub(crate) const CACHED_BYTES: f64 = (64 << 10) as f64;
 const UNCACHED_FACTOR: f64 = 1.5;
 
 /// The overhead of each message that a peer on the same host reads directly from the sender's
@@ -32,6 +32,8 @@ pub(crate) struct CostTerms {
     pub(crate) messages: f64,
     /// If the plan is pipelined, the bytes in each of those messages over all rounds.
     pub(crate) pipelined_bytes: f64,
+    /// The bytes of a message that stay in a core's cache.
+    pub(crate) cached_bytes: f64,
     /// The hops that it takes to fill the pipeline.
     pub(crate) fill_hops: f64,
     /// Bytes that the rank sends, or receives if those are more.
@@ -52,6 +54,7 @@ impl CostTerms {
         far_hops: 0.0,
         messages: 0.0,
         pipelined_bytes: 0.0,
+        cached_bytes: CACHED_BYTES,
         fill_hops: 0.0,
         sent_bytes: 0.0,
         inter_host_bytes: 0.0,
@@ -90,7 +93,7 @@ impl CostTerms {
         let (reads, spilled) =
             match is_direct_read && self.pipelined_bytes >= MIN_DIRECT_READ_BYTES as f64 {
                 true => (DIRECT_READ_SECONDS * in_memory, 0.0),
-                false => (0.0, (1.0 - CACHED_BYTES / message).max(0.0) * in_memory),
+                false => (0.0, (1.0 - self.cached_bytes / message).max(0.0) * in_memory),
             };
         let on_core = self.messages * rounds * (2.0 * overhead + reads)
             + self.sent_bytes / near.bandwidth * (1.0 + (UNCACHED_FACTOR - 1.0) * spilled)

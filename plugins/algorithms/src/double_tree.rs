@@ -126,6 +126,7 @@ pub(crate) fn cost(
         local_bytes: size.reduced,
         fan_in: levels.clamp(1.0, 3.0),
         average: size.share(),
+        ..CostTerms::NONE
     };
     terms.seconds(call, facts)
 }

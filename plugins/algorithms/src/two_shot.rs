@@ -7,9 +7,12 @@
 use oxccl_sdk::{Algorithm, Builder, Call, Collective, Facts};
 
 use crate::{
-    cost::{CallSize, CostTerms, root_or_all_ranks},
+    cost::{CACHED_BYTES, CallSize, CostTerms, root_or_all_ranks},
     ranks::{all_sources, other_ranks},
 };
+
+/// The bytes of all the parts in a round that stay in a core's cache.
+const ROUND_BYTES: f64 = (512 << 10) as f64;
 
 pub(crate) struct TwoShot;
 
@@ -32,6 +35,8 @@ impl Algorithm for TwoShot {
             sent_bytes: one.sent_bytes * if call.collective.is_rooted() { 1.25 } else { 2.0 },
             inter_host_bytes: 2.0 * one.inter_host_bytes,
             local_bytes: one.sent_bytes,
+            // Each round waits for a reply, so few ranks gain by rounds as large as the cache holds.
+            cached_bytes: (ROUND_BYTES / size.ranks).max(CACHED_BYTES),
             ..one
         };
         both.seconds(call, facts).filter(|_| !is_wasteful)

@@ -112,7 +112,7 @@ impl Comm {
     }
 
     /// The backends, if a call may be made now.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn callable(&self) -> Result<&Backends> {
         let backends = self.open()?;
         if self.suspended.load(SeqCst) { Err(backends::suspended()) } else { Ok(backends) }

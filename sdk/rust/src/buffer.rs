@@ -1,4 +1,4 @@
-//! Buffers that peers on the same host can read without a copy.
+//! Buffers that peers on the same host reach without a copy.
 
 use std::{
     fmt,
@@ -21,7 +21,7 @@ use crate::{Config, Error, ErrorKind, Result};
 static ALLOCATOR: OnceLock<Option<Named<P2pBox>>> = OnceLock::new();
 
 /// A slice in memory that peers on the same host can map, so that they reduce or copy from it
-/// directly. Networks such as RDMA keep it registered.
+/// directly, and write their sums into it. Networks such as RDMA keep it registered.
 ///
 /// A shared buffer works with any communicator, and each rank decides for itself whether to use
 /// one. Each buffer holds a file descriptor, so create a few large buffers and reuse them.
@@ -32,8 +32,8 @@ pub struct SharedBuffer<T: Pod> {
     region: RegionBox,
 }
 
-// SAFETY: the buffer owns its elements as a `Vec` does. Peers read them only during a call that
-// borrows the buffer.
+// SAFETY: the buffer owns its elements as a `Vec` does. Peers touch them only during a call that
+// borrows the buffer, and write only that call's output.
 unsafe impl<T: Pod + Send> Send for SharedBuffer<T> {}
 // SAFETY: a shared reference gives only shared access to the elements, as with a `Vec`.
 unsafe impl<T: Pod + Sync> Sync for SharedBuffer<T> {}

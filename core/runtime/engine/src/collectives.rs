@@ -30,8 +30,8 @@ pub(crate) enum CollError {
 /// How far [`Collectives::run_short`] got.
 pub(crate) enum ShortRun {
     Declined,
-    /// The call has this number and is under way, unless it has met this error.
-    Started(u64, Option<Box<CollError>>),
+    /// The call is under way, unless it has met this error.
+    Started(Option<Box<CollError>>),
     Done,
 }
 
@@ -134,6 +134,11 @@ impl Collectives {
     }
 
     #[inline]
+    pub(crate) fn submitted(&self) -> u64 {
+        self.submitted
+    }
+
+    #[inline]
     pub(crate) fn completed(&self) -> u64 {
         self.completed
     }
@@ -196,7 +201,7 @@ impl Collectives {
             ShortStop::Blocked => None,
             ShortStop::Failed(error) => Some(CollError::Step(*error)),
         });
-        ShortRun::Started(self.submitted, error.map(Box::new))
+        ShortRun::Started(error.map(Box::new))
     }
 
     /// Starts the next call if none is running, and advances the running call.

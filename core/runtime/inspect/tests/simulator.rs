@@ -68,6 +68,17 @@ fn a_small_send_is_buffered_and_a_large_one_waits_for_its_receiver() {
 }
 
 #[test]
+fn only_the_first_send_of_a_multicast_pays_for_the_copy() {
+    let last_arrival = |second: Step| {
+        let steps =
+            [vec![send(1, LARGE), second], vec![receive(0, LARGE)], vec![receive(0, LARGE)]];
+        times(&facts(&[0, 0, 0]), &steps)[2][0].0
+    };
+    assert_eq!(last_arrival(send(2, LARGE)), 16.0);
+    assert_eq!(last_arrival(copy(Operand { at: LARGE, ..LOCAL }, peer(2), LARGE, &[]),), 20.0);
+}
+
+#[test]
 fn a_processor_does_one_thing_at_a_time_and_is_slowed_by_oversubscription() {
     let sum = Step { action: Action::REDUCE, inputs: vec![LOCAL; 3].into(), ..receive(0, LARGE) };
     let steps = [vec![copy(LOCAL, LOCAL, LARGE, &[]), sum]];

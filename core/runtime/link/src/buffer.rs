@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 use oxccl_reduce::copy;
 
-use crate::cpu::NonTemporal;
+use crate::cpu::{self, NonTemporal};
 
 /// An address and a length of memory that something else owns: a user's buffer, a link's own
 /// memory, a peer's or a device's.
@@ -66,6 +66,12 @@ impl RawBuf {
     #[inline]
     pub fn skip(self, len: usize) -> Self {
         self.part(len, self.len.wrapping_sub(len))
+    }
+
+    /// Starts to bring the bytes into this core's cache.
+    #[inline]
+    pub fn prefetch(self) {
+        (0..self.len).step_by(64).for_each(|offset| cpu::prefetch(self.start.wrapping_add(offset)));
     }
 
     /// # Safety

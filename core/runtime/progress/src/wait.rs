@@ -108,17 +108,17 @@ impl SharedEngine {
         let patience = if self.cpu_supply == CpuSupply::Enough { SHORT_POLLS } else { 0 };
         // SAFETY: the caller's buffers are valid until this returns. If a panic unwinds first,
         // dropping `pending` aborts the call.
-        pending.request_id = unsafe {
+        pending.request_id = Some(unsafe {
             match call {
-                Submission::Collective(args) => state.engine.run_collective(args, patience),
-                Submission::Transfer(_) => Some(state.engine.submit(call)),
+                // A short call gives the engine no other work, so it needs no progress thread.
+                Submission::Collective(args) if state.engine.run_collective(args, patience) => {
+                    mem::forget(pending);
+                    return Ok(());
+                }
+                Submission::Collective(_) => state.engine.unfinished_collective(),
+                Submission::Transfer(transfer) => state.engine.submit_transfer(&{ *transfer }),
             }
-        };
-        if pending.request_id.is_none() {
-            mem::forget(pending);
-            self.unlock(state);
-            return Ok(());
-        }
+        });
         self.finish(&mut pending, state, progress)
     }
 

@@ -169,7 +169,7 @@ def join(job: bytes, rank: int, size: int, settings: Settings = None) -> Communi
 
 
 def shared_memory(size: int) -> memoryview:
-    """Allocates `size` zeroed bytes that peers on the same host can read without a copy.
+    """Allocates `size` zeroed bytes that peers on the same host read and write without a copy.
 
     View them as an array: `numpy.frombuffer(oxccl.shared_memory(4096), "float32")`. Each
     allocation holds a file descriptor, so make a few large ones and reuse them.

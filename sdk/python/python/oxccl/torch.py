@@ -1,14 +1,17 @@
 """What a PyTorch program can use beyond `torch.distributed`. Most programs need none of it."""
 
+from collections.abc import Sequence
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
+from ._communicator import shared_memory
 from ._errors import InvalidArgumentError
 from ._torch.creation import create_from_store
 from ._torch.operations import runner_of
 
-__all__ = ["collective_count", "create_group"]
+__all__ = ["collective_count", "create_group", "shared_zeros"]
 
 
 def create_group(
@@ -37,3 +40,14 @@ def collective_count(group: dist.ProcessGroup | None = None) -> int | None:
     """
     runner = runner_of(group or dist.distributed_c10d._get_default_group())
     return runner.collective_count if runner else None
+
+
+def shared_zeros(shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
+    """A CPU tensor of zeros that peers on the same host read and write without a copy.
+
+    Each allocation holds a file descriptor, so make a few large tensors and reuse them.
+    """
+    like = torch.empty(shape, dtype=dtype, device="meta")
+    # `frombuffer` refuses an empty buffer.
+    memory = shared_memory(max(like.numel(), 1) * like.element_size())
+    return torch.frombuffer(memory, dtype=like.dtype)[: like.numel()].view(like.shape)

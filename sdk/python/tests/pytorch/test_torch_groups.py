@@ -18,7 +18,7 @@ import torch.distributed as dist
 from oxccl import StartupError
 from oxccl._torch.operations import runner_of
 from oxccl._torch.rendezvous import rendezvous, time_limit
-from oxccl.torch import collective_count, create_group
+from oxccl.torch import collective_count, create_group, shared_zeros
 from torch.distributed.device_mesh import init_device_mesh
 from torch_ranks import PATIENCE, on_ranks, same
 
@@ -26,6 +26,17 @@ from torch_ranks import PATIENCE, on_ranks, same
 def check_sum(me, members, group=None):
     dist.all_reduce(tensor := me.own(9), group=group)
     same(tensor, me.all(9)[members].sum(0))
+
+
+@on_ranks
+def test_shared_tensors(me):
+    for shape, dtype in [((300, 401), None), (5, torch.bfloat16), ((), torch.int64), ((0, 3), None)]:
+        tensor = shared_zeros(shape, dtype)
+        gc.collect()
+        same(tensor, torch.zeros(shape, dtype=dtype))
+        for _ in range(2):
+            dist.all_reduce(tensor.fill_(me.rank + 1))
+            same(tensor, torch.full_like(tensor, sum(me.ranks) + me.size))
 
 
 @on_ranks

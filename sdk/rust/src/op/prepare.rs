@@ -56,6 +56,9 @@ fn check_element(call: impl Display, element_size: usize, largest: usize) -> Res
 
 #[inline(always)]
 pub(crate) fn check_kernel(call: Collective, data_type: DataType, op: ReduceOp) -> Result<()> {
+    if op == ReduceOp::SUM && data_type.size().is_some() {
+        return Ok(());
+    }
     // Every instruction set has the same kernels, and the portable one needs no detection.
     match Kernel::with_isa(Isa::Portable, data_type, op) {
         Ok(_) => Ok(()),

@@ -134,12 +134,13 @@ impl Engine {
 
     /// As [`Self::submit_collective`], for a caller that will wait. If the engine has nothing else to
     /// do, and the call is short and like an earlier one, it runs at once, until `patience` polls
-    /// have found nothing. Returns `None` if the call is then complete.
+    /// have found nothing. Returns true if the call is complete and has left no work. Otherwise
+    /// [`Self::unfinished_collective`] names it.
     ///
     /// # Safety
     /// As for [`Self::submit_collective`].
     #[inline(never)]
-    pub unsafe fn run_collective(&mut self, args: &CollArgs, patience: usize) -> Option<RequestId> {
+    pub unsafe fn run_collective(&mut self, args: &CollArgs, patience: usize) -> bool {
         let is_idle = !self.collectives.is_busy()
             && !self.tagged.is_busy()
             && !self.context.links.resources.needs_slow_path
@@ -150,20 +151,27 @@ impl Engine {
             self.collective_progress_count += 1;
             match self.collectives.run_short(args, patience, rank, &mut self.context.links) {
                 ShortRun::Declined => {}
-                ShortRun::Started(number, error) => {
+                ShortRun::Started(error) => {
                     error.into_iter().for_each(|error| self.handle_coll_error(*error));
-                    return Some(RequestId(RequestKind::Collective(number)));
+                    return false;
                 }
-                ShortRun::Done => {
-                    if self.context.links.resources.needs_slow_path {
-                        self.run_slow_path();
-                    }
-                    return None;
-                }
+                // Rare work that the call has found is left to the caller's next poll.
+                ShortRun::Done => return !self.context.links.resources.needs_slow_path,
             }
         }
         // SAFETY: the caller's guarantee is the same.
-        Some(unsafe { self.submit_collective(args) })
+        unsafe { self.submit_collective(args) };
+        false
+    }
+
+    /// The call that [`Self::run_collective`] has just left unfinished. Returning this from there
+    /// would go through memory, which stalls a short call.
+    #[inline]
+    pub fn unfinished_collective(&self) -> RequestId {
+        RequestId(match self.failure {
+            Some(_) => RequestKind::AlreadyFailed,
+            None => RequestKind::Collective(self.collectives.submitted()),
+        })
     }
 
     /// Queues a send or a receive.

@@ -111,14 +111,26 @@ impl Reduction<'_> {
             let at = start * to.width;
             let result = self.first.map_or(on_stack, |first| first.skip(at)).first(len * to.width);
             combine(schedule, operator, sources, (result, to), len, divisor)?;
+            self.skip(sources, len);
+            self.prefetch(sources, (elements.end - start - len).min(step));
             for copy in self.copies {
                 // SAFETY: the result was just written. Later tiles read none of this part of the
                 // copy's memory, even if that is a source.
                 unsafe { copy.skip(at).copy_with(result, non_temporal.as_ref()) };
             }
-            self.skip(sources, len);
         }
         Ok(())
+    }
+
+    /// Starts to fetch the next `count` elements from peers, so that those lines cross between the
+    /// cores while the last tile is being copied. Many sources divide one tile's worth among them.
+    fn prefetch(&self, sources: &[Source], count: usize) {
+        let count = count / (sources.len() - 1).max(1);
+        for (source, input) in sources.iter().zip(self.inputs) {
+            if let BoundOperand::Remote(from) = input {
+                RawBuf::new(source.ptr, count * from.width).prefetch();
+            }
+        }
     }
 
     fn skip(&self, sources: &mut [Source], elements: usize) {

@@ -18,6 +18,7 @@ mod oob;
 mod rank;
 mod regions;
 mod sums;
+mod workers;
 
 use std::{env, ops::Range, panic};
 

@@ -84,9 +84,19 @@ pub(crate) fn engines(
     algorithm: &str,
     warn: fn(&str),
 ) -> (Vec<Engine>, Arc<MessageBus>) {
+    engines_on(transports(warn), size, algorithm)
+}
+
+/// As [`engines`], on these `transports`.
+pub(crate) fn engines_on(
+    transports: Transports,
+    size: usize,
+    algorithm: &str,
+) -> (Vec<Engine>, Arc<MessageBus>) {
     let mut chooser = Chooser::new(start(&oxccl_algorithms::ENTRY, PluginBox::algorithms).into());
     chooser.limit_algorithms(algorithm, &[]).unwrap();
-    let transports = Arc::new(transports(warn));
+    chooser.all_have_workers = transports.cpus.workers.gain_on(usize::MAX);
+    let transports = Arc::new(transports);
     let chooser = Arc::new(chooser);
     let exchange = Arc::new(MessageBus {
         endpoints: (0..size).map(|_| Arc::default()).collect(),

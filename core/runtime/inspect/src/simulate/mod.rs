@@ -7,6 +7,7 @@
 //! - A message costs each end the link's overhead, and arrives after the link's latency.
 //! - Within a host, each end spends half of the transfer time. Between hosts, the bytes pass
 //!   through both hosts' NICs, and a NIC carries one message at a time in each direction.
+//! - Of the sends of a multicast through shared memory, only the first spends its half.
 //! - A copy reads its input at memory bandwidth. A reduction reads each input after the first.
 
 mod simulator;

@@ -1,8 +1,8 @@
 //! The plans of all ranks, packed into a few flat tables.
 
-use std::ops::Range;
+use std::{collections::HashSet, hash::Hash, ops::Range};
 
-use oxccl_abi::{Action, Call, Facts, LinkCost, Operand, Plan, Step};
+use oxccl_abi::{Action, BUFFERED_BYTES, Call, Facts, LinkCost, Operand, Plan, Step};
 
 use super::SimulationError;
 
@@ -122,6 +122,21 @@ fn round_cost(step: &Step, rank: usize, call: &Call<'_>, facts: &Facts<'_>) -> (
     (overhead * facts.crowding, per_element * facts.crowding)
 }
 
+/// For a large send through shared memory, a value that is equal in all the sends of the same bytes.
+/// Only the first of those sends copies the bytes.
+fn multicast_of<'a>(
+    step: &'a Step,
+    rank: usize,
+    call: &Call<'_>,
+    facts: &Facts<'_>,
+) -> Option<impl Eq + Hash + use<'a>> {
+    let is_in_memory = facts.shared_memory && link(facts, rank, step.output.peer()?).1;
+    let from = step.inputs[0];
+    let is_large = step.count * from.width(call.element_size) > BUFFERED_BYTES;
+    (is_in_memory && is_large)
+        .then(|| (from.place.code(), from.wide, from.at, step.count, step.after.as_slice()))
+}
+
 impl SimState {
     /// Adds the plan of the next rank.
     pub(super) fn add(&mut self, plan: &Plan, call: &Call<'_>, facts: &Facts<'_>) {
@@ -137,6 +152,7 @@ impl SimState {
         }
         edges.sort_unstable();
         let mut edges = edges.into_iter().peekable();
+        let mut multicasts = HashSet::new();
 
         for (index, step) in plan.steps.iter().enumerate() {
             let mut bounds = [self.lists.len() as Id; 4];
@@ -154,7 +170,10 @@ impl SimState {
             let rounds = plan.rounds_of(step.count);
             let time = first_time + (step.lag - times.start);
             self.pending[time..time + rounds].iter_mut().for_each(|pending| *pending += 1);
-            let (overhead, per_element) = round_cost(step, rank, call, facts);
+            let (overhead, mut per_element) = round_cost(step, rank, call, facts);
+            if multicast_of(step, rank, call, facts).is_some_and(|it| !multicasts.insert(it)) {
+                per_element = 0.0;
+            }
             let sent_width = step.output.peer().map_or(0, |_| step.output.width(call.element_size));
             self.tasks.push(Task {
                 rank: rank as Id,

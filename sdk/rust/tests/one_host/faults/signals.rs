@@ -83,3 +83,41 @@ fn a_stopped_reader_that_wakes_after_its_peer_gave_up_fails() {
         ranks_under_test.finish_all();
     }
 }
+
+#[test]
+fn a_stopped_writer_that_wakes_after_its_peer_gave_up_changes_nothing() {
+    if is_rank() {
+        let is_owner = given::<usize>("RANK") == 0;
+        let timeout = if is_owner { "2" } else { "60" };
+        let world = config().set("TIMEOUT", timeout).set("ALGO", "twoshot").init().unwrap();
+        let mut data = SharedBuffer::<u32>::zeroed(LARGE).unwrap();
+        // The operator is the one place where a rank is sure to be in the middle of a write.
+        let stops = AtomicBool::new(false);
+        let sum = |a: u32, b| {
+            if stops.swap(false, Relaxed) {
+                // SAFETY: this signal runs no handler.
+                assert_eq!(unsafe { libc::raise(libc::SIGSTOP) }, 0);
+            }
+            a + b
+        };
+        world.all_reduce_in_place(&mut data, Custom::commutative(sum)).unwrap();
+        data.fill(1);
+        stops.store(!is_owner, Relaxed);
+        let outcome = world.all_reduce_in_place(&mut data, Custom::commutative(sum));
+        assert!(outcome.is_err());
+        if is_owner {
+            data.fill(7);
+            report_checkpoint("the timeout");
+            pause();
+            assert!(data.iter().all(|&element| element == 7));
+        }
+        return;
+    }
+    let mut ranks_under_test = start_ranks(2, 0, &[]);
+    let stopped = waitpid(Some(ranks_under_test.pid(1)), WaitOptions::UNTRACED).unwrap().unwrap();
+    assert!(stopped.1.stopped());
+    ranks_under_test.await_checkpoint([0], "the timeout");
+    ranks_under_test.resume(1);
+    ranks_under_test.finish([1]);
+    ranks_under_test.finish_all();
+}

@@ -68,7 +68,7 @@ fn a_relayed_reduction_takes_elements_of_any_size() {
 }
 
 /// A result this large would be sent zero-copy from a shared buffer, were it not already in a
-/// frame.
+/// frame. The first call has no links yet on which to grant its output.
 #[test]
 fn a_result_is_reduced_straight_into_its_frames() {
     threads(&TestTransport::Both.config(false).set("ALGO", "twoshot"), 2, |world| {
@@ -82,16 +82,120 @@ fn a_result_is_reduced_straight_into_its_frames() {
 }
 
 #[test]
-fn a_root_copies_for_two_peers_and_three_fetch_for_themselves() {
+fn a_root_copies_its_blocks_for_two_peers_and_three_fetch_their_own() {
     for (size, is_fetched) in [(3, false), (4, true)] {
         threads(&TestTransport::Both.config(false).set("ALGO", "direct"), size, |world| {
-            let mut data = pattern(world.rank(), LARGE);
-            world.broadcast_in_place(&mut data, 0).unwrap();
-            assert!(data == pattern(0, LARGE));
+            let blocks = pattern(0, size * LARGE);
+            let own = written(LARGE, |output| world.scatter(&blocks, output, 0));
+            assert!(own == blocks[world.rank() * LARGE..][..LARGE]);
             for link in world.links().iter().filter(|_| world.rank() == 0) {
                 let sent = (link.sent.read as usize, link.sent.staged as usize);
                 let expected = if is_fetched { (4 * LARGE, 0) } else { (0, 4 * LARGE) };
                 assert_eq!(sent, expected);
+            }
+        });
+    }
+}
+
+#[test]
+fn bytes_for_several_peers_are_copied_once() {
+    let multicast = |world: &Communicator| {
+        Vec::from_iter(world.links().iter().map(|link| link.sent.multicast as usize))
+    };
+    threads(&TestTransport::Both.config(false).set("ALGO", "direct,twoshot"), 4, |world| {
+        // Each part is a whole number of slices, so no tail is short enough to be sent separately.
+        const COUNT: usize = 1 << 18;
+        let mut data = pattern(world.rank(), COUNT);
+        world.all_reduce_in_place(&mut data, Sum).unwrap();
+        assert!(data == summed(0..4, COUNT));
+        assert_eq!(multicast(&world), [4 * COUNT / 4; 3]);
+        let mut data = pattern(world.rank(), COUNT);
+        world.broadcast_in_place(&mut data, 2).unwrap();
+        assert!(data == pattern(2, COUNT));
+        assert_eq!(multicast(&world), [COUNT + if world.rank() == 2 { 4 * COUNT } else { 0 }; 3]);
+    });
+}
+
+/// Sums `count` elements that start `shift` into shared buffers, and returns the bytes that this rank
+/// copied for its peers meanwhile.
+fn staged_by_shared_sums(world: &Communicator, shift: usize, count: usize) -> usize {
+    let staged = || world.links().iter().map(|link| link.sent.staged as usize).sum::<usize>();
+    let padded =
+        |elements: Vec<u32>| [vec![u32::MAX; shift], elements, vec![u32::MAX; 2000]].concat();
+    let mut data = SharedBuffer::from_slice(&padded(pattern(world.rank(), count))).unwrap();
+    let mut sums = SharedBuffer::from_slice(&padded(vec![0; count])).unwrap();
+    let before = staged();
+    world.all_reduce(&data[shift..][..count], &mut sums[shift..][..count], Sum).unwrap();
+    world.all_reduce_in_place(&mut data[shift..][..count], Sum).unwrap();
+    assert!(*sums == padded(summed(0..world.size(), count)) && *data == *sums, "{shift} {count}");
+    staged() - before
+}
+
+#[test]
+fn peers_write_their_sums_into_the_whole_pages_of_a_shared_output() {
+    for size in [2, 3, 5] {
+        threads(&TestTransport::Both.config(false).set("ALGO", "twoshot"), size, |world| {
+            // A call grants memory only on links that exist when it starts.
+            staged_by_shared_sums(&world, 0, 30_000);
+            let staged = staged_by_shared_sums(&world, 0, size << 14);
+            assert_eq!(staged, 0);
+            for (shift, count) in [(1, 6001), (1023, 100_003), (5, HUGE)] {
+                staged_by_shared_sums(&world, shift, count);
+            }
+        });
+    }
+}
+
+#[test]
+fn ranks_may_differ_in_whether_their_buffers_are_shared() {
+    threads(&TestTransport::Both.config(false).set("ALGO", "twoshot"), 3, |world| {
+        let mut shared = SharedBuffer::zeroed(LARGE).unwrap();
+        let mut private = vec![0; LARGE];
+        for is_shared in 0..8 {
+            let data: &mut [u32] =
+                if is_shared >> world.rank() & 1 == 1 { &mut shared } else { &mut private };
+            data.copy_from_slice(&pattern(world.rank(), LARGE));
+            world.all_reduce_in_place(data, Sum).unwrap();
+            assert!(*data == summed(0..3, LARGE), "{is_shared:b}");
+        }
+    });
+}
+
+/// The count from one rank to another in a call: none, or enough for a slot, a frame or many rounds.
+fn changing_count(call: usize, from: usize, to: usize) -> usize {
+    const COUNTS: [usize; 7] = [0, 1, 24, 25, 1024, 1025, 90_001];
+    COUNTS[(call * (2 * from + 1) + call / 7 * (to + 1) + to) % if call % 3 == 0 { 7 } else { 5 }]
+}
+
+#[test]
+fn one_schedule_serves_uneven_calls_whatever_their_counts() {
+    for (size, transport) in [
+        (1, TestTransport::Both),
+        (2, TestTransport::Both),
+        (3, TestTransport::Both),
+        (3, TestTransport::P2p),
+    ] {
+        threads(&transport.config(false), size, |world| {
+            let rank = world.rank();
+            for call in 0..100 {
+                let block = |from, to| pattern(from * size + to, changing_count(call, from, to));
+                let sent = Vec::from_iter((0..size).map(|to| block(rank, to)));
+                let received = Vec::from_iter((0..size).map(|from| block(from, rank)));
+                let [sends, receives] =
+                    [&sent, &received].map(|blocks| Vec::from_iter(blocks.iter().map(Vec::len)));
+                let (input, expected) = (sent.concat(), received.concat());
+                let root = call % size;
+                let all = written(expected.len(), |output| {
+                    world.all_to_all_v(&input, output, &sends, &receives)
+                });
+                assert!(all == expected, "call {call}");
+                let gathered = written(expected.len(), |output| {
+                    world.gather_v(&sent[root], output, &receives, root)
+                });
+                assert!(gathered == expected || rank != root, "call {call}");
+                let own =
+                    written(receives[root], |output| world.scatter_v(&input, output, &sends, root));
+                assert!(own == received[root], "call {call}");
             }
         });
     }

@@ -9,8 +9,8 @@
 #include "rank.c"
 #include "loops.c"
 
-/* The floats that a rank sends before it receives as many. */
-enum { CHUNK = 32 * 1024 };
+/* The bytes that a rank adds up at a time, and the most that it sends ahead of those. */
+enum { CHUNK = 256 * 1024, AHEAD = 2 * CHUNK };
 
 static int connection;
 
@@ -50,26 +50,29 @@ static size_t moved(ssize_t result) {
     return result < 0 ? 0 : result;
 }
 
-static void exchange(const void *source, void *target, size_t bytes) {
-    for (size_t sent = 0, received = 0; sent < bytes || received < bytes;) {
-        if (sent < bytes)
-            sent += moved(send(connection, source + sent, bytes - sent, MSG_DONTWAIT | MSG_NOSIGNAL));
-        if (received < bytes)
-            received += moved(recv(connection, target + received, bytes - received, MSG_DONTWAIT));
+static void all_reduce(const float *input, float *output, size_t bytes) {
+    static _Alignas(PAGE) float arrived[CHUNK / sizeof(float)];
+    for (size_t sent = 0, added = 0, received = 0; sent < bytes || added < bytes;) {
+        const size_t sendable = least(bytes, added + AHEAD) - sent, wanted = least(CHUNK, bytes - added);
+        if (sendable > 0)
+            sent += moved(send(connection, (char *)input + sent, sendable, MSG_DONTWAIT | MSG_NOSIGNAL));
+        if (received < wanted)
+            received += moved(recv(connection, (char *)arrived + received, wanted - received, MSG_DONTWAIT));
+        if (received == wanted) {
+            const size_t at = added / sizeof(float);
+            add(output + at, input + at, arrived, wanted / sizeof(float));
+            added += wanted;
+            received = 0;
+        }
     }
 }
 
-static void barrier(void) { exchange("", &(char){0}, 1); }
+static void barrier(void) { all_reduce(&(float){0}, &(float){0}, sizeof(float)); }
 
 static void call_on_floats(const struct bench *b, int root) {
     (void)root;
-    static _Alignas(PAGE) float arrived[CHUNK];
     if (b->work != ALL_REDUCE) refuse(NAMES[b->work]);
-    for (size_t at = 0; at < b->count; at += CHUNK) {
-        const size_t length = least(CHUNK, b->count - at);
-        exchange(b->input + at, arrived, length * sizeof(float));
-        add(b->output + at, b->input + at, arrived, length);
-    }
+    all_reduce(b->input, b->output, b->count * sizeof(float));
 }
 
 static void leave(void) {}

@@ -165,8 +165,8 @@ pub(crate) fn tune_call(
     measured.far = links.network.unwrap_or(measured.far);
     let plan_of =
         |rank| chooser.plan(&automatic.choice, &call, &target, rank).map_err(|why| why.to_string());
-    let simulation =
-        (world.size() <= SIMULATED_RANKS).then(|| simulate(&call, &measured, &[], plan_of).ok());
+    let simulation = (world.size() <= SIMULATED_RANKS)
+        .then(|| simulate(&call, &measured, None, &[], plan_of).ok());
     Ok(TuningResult {
         collective: collective.name(),
         bytes: call.bytes(world.size()),

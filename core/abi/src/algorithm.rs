@@ -28,6 +28,16 @@ pub trait Algorithm: Send + Sync {
     fn ranks_on_network(&self, _call: &Call<'_>, facts: &Facts<'_>) -> Outcome<usize> {
         Outcome::ROk(facts.most_per_host())
     }
+
+    /// As `cost`, where hosts have domains. In the second level's facts, each domain is a host.
+    fn level_cost(&self, call: &Call<'_>, levels: &[Facts<'_>; 2]) -> Outcome<ROption<f64>> {
+        self.cost(call, &levels[0])
+    }
+
+    /// As `plan`, for a call that has a cost in those levels.
+    fn level_plan(&self, call: &Call<'_>, levels: &[Facts<'_>; 2], rank: usize) -> Outcome<Plan> {
+        self.plan(call, &levels[0], rank)
+    }
 }
 
 /// An [`Algorithm`] from any plugin.

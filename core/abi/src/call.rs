@@ -46,20 +46,10 @@ impl<'a> Call<'a> {
     /// The same call, with the per-rank counts of an uneven (`_V`) collective.
     #[inline]
     pub fn with_counts<'b>(self, input: &'b [usize], output: &'b [usize]) -> Call<'b> {
-        let Self { collective, data_type, op, in_place, element_size, root, count, .. } = self;
-        let input_counts = input.into();
-        let output_counts = output.into();
-        Call {
-            collective,
-            data_type,
-            op,
-            in_place,
-            element_size,
-            root,
-            count,
-            input_counts,
-            output_counts,
-        }
+        let Self { op, in_place, element_size, root, .. } = self;
+        let (input_counts, output_counts) = (input.into(), output.into());
+        let plain = Call::new(self.collective, self.data_type, self.count);
+        Call { op, in_place, element_size, root, input_counts, output_counts, ..plain }
     }
 
     /// Elements in each rank's block of the input, if it has uneven blocks; else empty.

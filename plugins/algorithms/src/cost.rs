@@ -22,6 +22,11 @@ const UNCACHED_FACTOR: f64 = 1.5;
 /// buffer.
 const DIRECT_READ_SECONDS: f64 = 3e-6;
 
+/// The delay of each hop where ranks share cores.
+pub(crate) fn context_switch_seconds(facts: &Facts<'_>) -> f64 {
+    CONTEXT_SWITCH_SECONDS * (facts.crowding - 1.0)
+}
+
 /// What the busiest rank of a plan does.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct CostTerms {
@@ -72,7 +77,7 @@ impl CostTerms {
         let far_share = if self.hops > 0.0 { self.far_hops / self.hops } else { 0.0 };
         let blend = |near: f64, far: f64| near + (far - near) * far_share;
         let overhead = blend(near.overhead, far.overhead);
-        let switch = CONTEXT_SWITCH_SECONDS * (facts.crowding - 1.0);
+        let switch = context_switch_seconds(facts);
         let hop = blend(near.latency, far.latency) + switch;
 
         // The costs of pipelining: filling it, stalls on shared cores, and hops that cannot

@@ -5,11 +5,16 @@
 //! rank leads each group: it reduces the group's data, represents the group in the tree, and
 //! distributes the result. In a rooted call, the root's group is above both trees, and the root
 //! leads it.
+//!
+//! A group whose ranks are in several domains has one more level. One rank leads each domain, and only
+//! those ranks exchange data with the group's leader.
+
+use std::collections::BTreeMap;
 
 use oxccl_sdk::{Builder, Call, Collective, Facts, ReduceOp, Source};
 
 use crate::{
-    cost::{CallSize, CostTerms},
+    cost::{CallSize, CostTerms, context_switch_seconds},
     partials,
 };
 
@@ -62,14 +67,19 @@ impl BinaryTree {
 }
 
 /// The groups of a communicator.
-pub(crate) struct DoubleTree<G, M> {
+pub(crate) struct DoubleTree<'a, G, M> {
     pub(crate) groups: usize,
     /// The most ranks in a group.
     pub(crate) largest: usize,
     /// Functions that give the group of a rank, and the ranks of a group.
     pub(crate) group_of: G,
     pub(crate) members: M,
+    /// Each rank's domain, if groups have several.
+    pub(crate) domains: Option<&'a [u32]>,
 }
+
+/// A rank that sends its data up to this rank, and whether that is a partial result and not its input.
+type Child = (usize, bool);
 
 /// The number of channels: one per rank of the largest group, rounded up to use both trees, unless
 /// that would make them tiny.
@@ -83,6 +93,7 @@ pub(crate) fn cost(
     facts: &Facts<'_>,
     groups: usize,
     largest: usize,
+    domains: Option<&Facts<'_>>,
 ) -> Option<f64> {
     let size = CallSize::of(call, facts);
     let widening = partials::widening(call, &size);
@@ -114,7 +125,7 @@ pub(crate) fn cost(
         inside * narrow * if rooted { largest as f64 - 1.0 } else { 1.0 - 1.0 / largest as f64 };
     let spans_hosts = if largest == 1 { size.per_host.min(2.0) } else { 1.0 };
     let hops = phases * (levels + inside);
-    let terms = CostTerms {
+    let mut terms = CostTerms {
         hops,
         far_hops: phases * levels.min(size.far_log + size.far),
         messages: phases
@@ -128,10 +139,60 @@ pub(crate) fn cost(
         average: size.share(),
         ..CostTerms::NONE
     };
-    terms.seconds(call, facts)
+    let Some(domains) = domains else { return terms.seconds(call, facts) };
+
+    // With domains, a rank receives from its domain's ranks in the channels in which it leads that
+    // domain, and from the other domains in the channels in which it leads the group.
+    let per_domain = domains.most_per_host() as f64;
+    let per_group = (largest as f64 / per_domain).ceil().max(2.0);
+    let led = |ranks: f64| if rooted { channels } else { (channels / ranks).ceil() };
+    let inner = (per_domain - 1.0) * led(per_domain);
+    let outer = (per_group - 1.0) * led(largest as f64);
+    let inner_bytes = inner * narrow / channels * facts.near.bandwidth / domains.near.bandwidth;
+    terms.messages += phases
+        * (inner + outer
+            - (largest as f64 - 1.0)
+            - if groups == 1 && channels > 1.0 { 2.0 } else { 0.0 });
+    terms.sent_bytes =
+        inner_bytes + outer * bytes / channels + size.far * between_groups / largest as f64;
+    Some(
+        terms.seconds(call, facts)?
+            + phases * (domains.near.latency + context_switch_seconds(facts)),
+    )
 }
 
-impl<G: Fn(usize) -> usize, M: Fn(usize) -> Vec<usize>> DoubleTree<G, M> {
+impl<G: Fn(usize) -> usize, M: Fn(usize) -> Vec<usize>> DoubleTree<'_, G, M> {
+    /// A rank's place in its own group, in one channel: its parent unless it is the `leader`, its
+    /// children, and its distance from the leader.
+    fn within_group(
+        &self,
+        rank: usize,
+        leader: usize,
+        members: &[usize],
+        channel: usize,
+    ) -> (Option<usize>, Vec<Child>, usize) {
+        let domain_of = |rank: usize| self.domains.map_or(0, |domains| domains[rank]);
+        let mut by_domain = BTreeMap::<u32, Vec<usize>>::new();
+        members
+            .iter()
+            .for_each(|&member| by_domain.entry(domain_of(member)).or_default().push(member));
+        let leader_of = |ranks: &[usize]| {
+            if ranks.contains(&leader) { leader } else { ranks[channel % ranks.len()] }
+        };
+        let own = by_domain.remove(&domain_of(rank)).expect("a rank is a member of its group");
+        let own_leader = leader_of(&own);
+        if rank != own_leader {
+            return (Some(own_leader), Vec::new(), if own_leader == leader { 1 } else { 2 });
+        }
+        let neighbours =
+            own.iter().filter(|&&member| member != rank).map(|&member| (member, false));
+        if rank != leader {
+            return (Some(leader), neighbours.collect(), 1);
+        }
+        let other_leaders = by_domain.values().map(|ranks| (leader_of(ranks), ranks.len() > 1));
+        (None, other_leaders.chain(neighbours).collect(), 0)
+    }
+
     pub(crate) fn plan(&self, plan: &mut Builder<'_>) {
         let call = plan.call();
         let rank = plan.rank();
@@ -145,7 +206,7 @@ impl<G: Fn(usize) -> usize, M: Fn(usize) -> Vec<usize>> DoubleTree<G, M> {
         let first = root_group.map_or(0, |root_group| root_group + 1);
         let node_of = |group: usize| (group + self.groups - first) % self.groups;
         let group_at = |node: usize| (node + first) % self.groups;
-        let deepest = self.groups.ilog2() as usize + 2;
+        let deepest = self.groups.ilog2() as usize + 2 + usize::from(self.domains.is_some());
 
         for channel in 0..channels {
             let tree = BinaryTree {
@@ -171,23 +232,20 @@ impl<G: Fn(usize) -> usize, M: Fn(usize) -> Vec<usize>> DoubleTree<G, M> {
             let depth = std::iter::successors(parent_of(&group), parent_of).count();
             let leader = leader_of(group, &members);
             // Find this rank's parent and children in this channel. A leader's children are the
-            // leaders of the child groups and its own group's members. The flag says whether a
-            // child sends a partial result instead of its plain input.
-            let mut children: Vec<(usize, bool)> = Vec::new();
-            let (above, depth) = if rank == leader {
-                for child in children_of(group) {
-                    let ranks = (self.members)(child);
-                    children.push((
-                        leader_of(child, &ranks),
-                        ranks.len() > 1 || !children_of(child).is_empty(),
-                    ));
-                }
-                children
-                    .extend(members.iter().filter(|&&member| member != rank).map(|&m| (m, false)));
-                (parent_of(&group).map(|parent| leader_of(parent, &(self.members)(parent))), depth)
-            } else {
-                (Some(leader), depth + 1)
+            // leaders of the child groups, and then its children in its own group.
+            let (parent, own_children, distance) =
+                self.within_group(rank, leader, &members, channel);
+            let child_leader = |child: usize| {
+                let ranks = (self.members)(child);
+                (leader_of(child, &ranks), ranks.len() > 1 || !children_of(child).is_empty())
             };
+            let child_groups = if rank == leader { children_of(group) } else { Vec::new() };
+            let children: Vec<Child> =
+                child_groups.into_iter().map(child_leader).chain(own_children).collect();
+            let above = parent.or_else(|| {
+                parent_of(&group).map(|parent| leader_of(parent, &(self.members)(parent)))
+            });
+            let depth = depth + distance;
 
             let input = plan.input().part(channel, channels);
             let output = plan.output().part(channel, channels);
@@ -197,7 +255,7 @@ impl<G: Fn(usize) -> usize, M: Fn(usize) -> Vec<usize>> DoubleTree<G, M> {
             if call.collective != Collective::BROADCAST {
                 plan.lag(deepest - depth);
                 let partial = partials::scratch(plan, input.len());
-                let theirs = |&(peer, is_partial): &(usize, bool)| match is_partial {
+                let theirs = |&(peer, is_partial): &Child| match is_partial {
                     true => partial.like_from(peer),
                     false => Source::peer(peer),
                 };

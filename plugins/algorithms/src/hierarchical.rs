@@ -5,7 +5,9 @@
 //! All-reduce, reduce and broadcast reduce within each host, then across hosts with a double binary
 //! tree, and then broadcast within each host. Each of a host's ranks leads one channel of the
 //! buffer. Cost: log H (α + 2Cβ) + Bβ on the network for H hosts, and twice that for all-reduce,
-//! however many ranks each host has.
+//! however many ranks each host has. Where a host's ranks are in several domains, these three first
+//! work within each domain, so that a domain sends B bytes however many ranks it has. They then run on
+//! one host too.
 //!
 //! All-gather and reduce-scatter use [a ring for each rail](rail_rings).
 
@@ -30,7 +32,7 @@ impl Algorithm for Hierarchical {
         };
         match call.collective.even() {
             Collective::ALL_GATHER | Collective::REDUCE_SCATTER => rail_rings::cost(call, facts),
-            _ => double_tree::cost(call, facts, hosts, largest),
+            _ => double_tree::cost(call, facts, hosts, largest, None),
         }
     }
 
@@ -42,15 +44,34 @@ impl Algorithm for Hierarchical {
         match plan.call().collective.even() {
             Collective::ALL_GATHER => rail_rings::all_gather(plan),
             Collective::REDUCE_SCATTER => rail_rings::reduce_scatter(plan),
-            _ => {
-                let facts = plan.facts();
-                let group_of = |rank: usize| facts.hosts()[rank] as usize;
-                let members =
-                    |host| (0..facts.size()).filter(|&rank| group_of(rank) == host).collect();
-                let groups = facts.host_count();
-                let largest = facts.most_per_host();
-                DoubleTree { groups, largest, group_of, members }.plan(plan);
-            }
+            _ => plan_tree(plan, None),
         }
     }
+
+    fn cost_with_domains(
+        &self,
+        call: &Call<'_>,
+        facts: &Facts<'_>,
+        domains: &Facts<'_>,
+    ) -> Option<f64> {
+        let (hosts, largest) = (facts.host_count(), facts.most_per_host());
+        double_tree::cost(call, facts, hosts, largest, Some(domains))
+            .or_else(|| self.cost(call, facts))
+    }
+
+    fn plan_with_domains(&self, plan: &mut Builder<'_>, domains: &Facts<'_>) {
+        match plan.call().collective.even() {
+            Collective::ALL_GATHER | Collective::REDUCE_SCATTER => self.plan(plan),
+            _ => plan_tree(plan, Some(domains.hosts())),
+        }
+    }
+}
+
+fn plan_tree(plan: &mut Builder<'_>, domains: Option<&[u32]>) {
+    let facts = plan.facts();
+    let group_of = |rank: usize| facts.hosts()[rank] as usize;
+    let members = |host| (0..facts.size()).filter(|&rank| group_of(rank) == host).collect();
+    let groups = facts.host_count();
+    let largest = facts.most_per_host();
+    DoubleTree { groups, largest, group_of, members, domains }.plan(plan);
 }

@@ -6,7 +6,9 @@ use oxccl_abi::Action;
 use oxccl_sdk::{Algorithm, Builder, Call, Collective, DataType, Facts, ReduceOp};
 use oxccl_verify::{Guarantee, SampleCall, check};
 
-use crate::{all, hierarchical::Hierarchical, ring::Ring, tree::Tree};
+use crate::{
+    all, direct::Direct, hierarchical::Hierarchical, ring::Ring, tree::Tree, two_shot::TwoShot,
+};
 
 #[derive(Clone, Copy, Debug)]
 struct TestCase {
@@ -237,6 +239,76 @@ fn in_the_rings_of_rails_every_rank_sends_an_equal_share_to_the_like_rank_of_the
             assert_eq!(sent, 3 * COUNT, "{collective}");
         }
     }
+}
+
+/// Each rank's plan from `hierarchical`, for ranks on these hosts and in these domains.
+fn plans_with_domains(calls: &[Call<'_>], hosts: &[u32], domains: &[u32]) -> Vec<oxccl_abi::Plan> {
+    let mut facts = Facts::new(hosts, true);
+    facts.chunk_bytes = 1 << 13;
+    let domains = Facts::new(domains, true);
+    assert!(Hierarchical.cost_with_domains(&calls[0].shared(), &facts, &domains).unwrap() > 0.0);
+    let plan = |(rank, call)| {
+        let mut builder = Builder::new(call, &facts, rank);
+        Hierarchical.plan_with_domains(&mut builder, &domains);
+        builder.build()
+    };
+    calls.iter().enumerate().map(plan).collect()
+}
+
+fn assert_right_with_domains(call: Call<'static>, hosts: &[u32], domains: &[u32]) {
+    let sample = SampleCall::new(call, hosts.len(), 0b1001_0110);
+    let plans = plans_with_domains(&sample.calls(), hosts, domains);
+    let result = check(&sample.calls(), &plans, Guarantee::RoundedOnce, None);
+    assert_eq!(result, Ok(()), "{call:?} in {domains:?}");
+}
+
+fn tree_calls(count: usize) -> impl Iterator<Item = Call<'static>> {
+    let collectives = [Collective::ALL_REDUCE, Collective::REDUCE, Collective::BROADCAST];
+    SampleCall::kinds(count)
+        .filter(move |call| collectives.contains(&call.collective) && call.op != ReduceOp::ORDERED)
+}
+
+#[test]
+fn the_level_of_domains_is_right_on_equal_unequal_and_interleaved_domains() {
+    let placements: [(&[u32], &[u32]); 5] = [
+        (&[0; 4], &[0, 0, 1, 1]),
+        (&[0; 7], &[0, 1, 2, 0, 1, 0, 0]),
+        (&[0, 0, 0, 0, 1, 1, 1, 1], &[0, 0, 1, 1, 2, 2, 3, 3]),
+        (&[0, 1, 0, 1, 0, 2, 0, 1], &[0, 1, 2, 1, 0, 3, 2, 1]),
+        (&[0, 0, 0, 1, 1, 1, 2, 2, 2, 3, 3, 3], &[0, 0, 1, 2, 3, 3, 4, 4, 4, 5, 5, 5]),
+    ];
+    for (hosts, domains) in placements {
+        for call in [0, 3, 5001, 150_001].into_iter().flat_map(tree_calls) {
+            for root in if call.collective.is_rooted() { 0..hosts.len() } else { 0..1 } {
+                assert_right_with_domains(with_root(call, root), hosts, domains);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_host_of_256_ranks_is_right_with_and_without_domains() {
+    let domains = Vec::from_iter((0..256).map(|rank| rank / 16));
+    for call in
+        [2, 1 << 16].into_iter().flat_map(tree_calls).filter(|call| call.op == ReduceOp::SUM)
+    {
+        let call = with_root(call, 21);
+        assert_right_with_domains(call, &[0; 256], &domains);
+        let multicasting: [Box<dyn Algorithm>; 2] = [Box::new(Direct), Box::new(TwoShot)];
+        TestCase { call, size: 256, in_place: 0x0f, chunk_bytes: 1 << 16 }
+            .check_on(&[0; 256], &multicasting);
+    }
+}
+
+#[test]
+fn a_domain_sends_the_buffer_out_less_than_twice_however_many_ranks_it_has() {
+    const COUNT: usize = 1 << 20;
+    let domains = Vec::from_iter((0..32).map(|rank| rank / 8));
+    let calls = [Call::new(Collective::ALL_REDUCE, DataType::F32, COUNT); 32];
+    let plans = plans_with_domains(&calls, &[0; 32], &domains);
+    let steps = plans[..8].iter().flat_map(|plan| &plan.steps);
+    let leaving = steps.filter(|step| step.output.peer().is_some_and(|peer| peer >= 8));
+    assert_eq!(leaving.map(|step| step.count).sum::<usize>(), 2 * COUNT * 3 / 4);
 }
 
 #[test]

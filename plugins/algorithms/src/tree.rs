@@ -15,7 +15,7 @@ impl Algorithm for Tree {
     }
 
     fn cost(&self, call: &Call<'_>, facts: &Facts<'_>) -> Option<f64> {
-        double_tree::cost(call, facts, facts.size(), 1)
+        double_tree::cost(call, facts, facts.size(), 1, None)
     }
 
     fn ranks_on_network(&self, _: &Call<'_>, facts: &Facts<'_>) -> usize {
@@ -25,6 +25,13 @@ impl Algorithm for Tree {
 
     fn plan(&self, plan: &mut Builder<'_>) {
         let members = |rank| vec![rank];
-        DoubleTree { groups: plan.size(), largest: 1, group_of: |rank| rank, members }.plan(plan);
+        DoubleTree {
+            groups: plan.size(),
+            largest: 1,
+            group_of: |rank| rank,
+            members,
+            domains: None,
+        }
+        .plan(plan);
     }
 }

@@ -67,6 +67,9 @@ pub(crate) struct Args {
     /// The number of hosts, which ranks fill in order
     #[arg(long, value_name = "H", default_value = "1", value_parser = positive)]
     hosts: NonZeroUsize,
+    /// The number of shared caches or NUMA nodes on each host, which its ranks fill in order
+    #[arg(long, value_name = "D", default_value = "1", value_parser = positive)]
+    domains: NonZeroUsize,
     /// Force an algorithm, as OXCCL_ALGO does
     #[arg(long, value_name = "A")]
     algo: Option<String>,
@@ -92,10 +95,22 @@ pub(crate) struct Args {
 
 impl Args {
     pub(crate) fn execute(self) -> u8 {
-        let Self { collective, ranks, hosts, algo, root, bytes, data_type, op, rank, format } =
-            self;
+        let Self {
+            collective,
+            ranks,
+            hosts,
+            domains,
+            algo,
+            root,
+            bytes,
+            data_type,
+            op,
+            rank,
+            format,
+        } = self;
         let mut query = Query::new(collective, ranks.get());
         query.hosts = hosts.get();
+        query.domains = domains.get();
         query.root = root;
         query.rank = rank;
         query.bytes = bytes;

@@ -38,4 +38,21 @@ pub trait Algorithm: Send + Sync {
     /// Writes one rank's steps for a call that [`Self::cost`] accepted. The messages must not
     /// depend on whether the call is in place, since ranks may differ in that.
     fn plan(&self, plan: &mut Builder<'_>);
+
+    /// Replaces [`Self::cost`] where the ranks of a host are in several *domains*, which are shared
+    /// caches or NUMA nodes. `domains` describes the same ranks with each domain as a host: its
+    /// `near` link is within a domain, and its `far` link is `facts.near`, between a host's domains.
+    fn cost_with_domains(
+        &self,
+        call: &Call<'_>,
+        facts: &Facts<'_>,
+        _domains: &Facts<'_>,
+    ) -> Option<f64> {
+        self.cost(call, facts)
+    }
+
+    /// Replaces [`Self::plan`] for a call that [`Self::cost_with_domains`] accepted.
+    fn plan_with_domains(&self, plan: &mut Builder<'_>, _domains: &Facts<'_>) {
+        self.plan(plan);
+    }
 }

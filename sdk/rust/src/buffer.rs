@@ -69,7 +69,7 @@ impl<T: Pod> SharedBuffer<T> {
         let start = start
             .filter(|_| region.size() >= size)
             .ok_or_else(|| failed("the plugin's memory is too small or misaligned"))?;
-        ALLOCATIONS.insert(allocator, &region);
+        ALLOCATIONS.insert(&allocator.name, &allocator.inner, &region);
         // SAFETY: the region stays mapped until `_stable_range` is dropped, by the order of the
         // fields.
         let _stable_range = unsafe { StableRange::new(region.address(), size) };

@@ -47,6 +47,8 @@ pub struct Query {
     pub ranks: usize,
     /// The number of hosts. Ranks fill the hosts in order, as evenly as possible.
     pub hosts: usize,
+    /// The number of shared caches or NUMA nodes on each host. Its ranks fill them in the same way.
+    pub domains: usize,
     /// The root, if the collective takes one.
     pub root: usize,
     /// Bytes in the larger buffer, rounded down to whole elements in each block.
@@ -65,7 +67,17 @@ impl Query {
     pub fn new(collective: Collective, ranks: usize) -> Self {
         let data_type = DataType::F32;
         let op = ReduceOp::SUM;
-        Self { collective, ranks, hosts: 1, root: 0, bytes: 1 << 20, data_type, op, rank: None }
+        Self {
+            collective,
+            ranks,
+            hosts: 1,
+            domains: 1,
+            root: 0,
+            bytes: 1 << 20,
+            data_type,
+            op,
+            rank: None,
+        }
     }
 
     fn call(&self) -> Result<Call<'static>> {
@@ -79,6 +91,12 @@ impl Query {
             format!("a job of {ranks} ranks cannot be shown: it must have from 1 to {MAX_RANKS}")
         } else if !(1..=ranks).contains(&hosts) {
             format!("the ranks cannot fill {hosts} hosts: there must be from 1 to {ranks}")
+        } else if !(1..=ranks / hosts).contains(&self.domains) {
+            format!(
+                "a host's ranks cannot fill {} domains: there must be from 1 to {}",
+                self.domains,
+                ranks / hosts
+            )
         } else if call.root >= ranks {
             format!("root {} is not a rank of this job, whose last is {}", call.root, ranks - 1)
         } else if let Some(rank) = self.rank.filter(|&rank| rank >= ranks) {
@@ -134,7 +152,9 @@ impl Config {
         let hosts: Vec<u32> = (0..query.ranks).map(host_of).collect();
         let facts = chooser.facts(&hosts, !(settings.shm_disable && settings.p2p_disable), 1.0);
         let unplanned = |why: String| Error::new(ErrorKind::Plugin, why);
-        let target = PlanTarget::new(facts, None);
+        let domain_of = |rank: usize| (rank * query.hosts * query.domains / query.ranks) as u32;
+        let domains = (query.domains > 1).then(|| Vec::from_iter((0..query.ranks).map(domain_of)));
+        let target = PlanTarget::new(facts, None).with_domains(domains.as_deref());
         let ranks = Vec::from_iter(0..query.ranks as u32);
         let tuners =
             chooser.open_tuners(&oxccl_abi::CommunicatorInfo::new(0, 0, 0, &ranks, &hosts));
@@ -149,11 +169,12 @@ impl Config {
         let start = Instant::now();
         let mut built = 0;
         let mut is_slow = false;
-        let simulation = simulate(&call, &facts, &watched, |rank| {
-            is_slow = would_overrun(start.elapsed(), built, query.ranks);
-            built += 1;
-            if is_slow { Err(String::new()) } else { plan_of(rank) }
-        });
+        let simulation =
+            simulate(&call, &target.facts, target.domains.as_ref(), &watched, |rank| {
+                is_slow = would_overrun(start.elapsed(), built, query.ranks);
+                built += 1;
+                if is_slow { Err(String::new()) } else { plan_of(rank) }
+            });
         let (seconds, timelines, unsimulated) = match simulation {
             Ok(simulation) => (simulation.seconds, simulation.timelines, None),
             Err(why @ SimulationError::TooLarge) => {

@@ -214,6 +214,7 @@ impl RankContext {
             chooser: Arc::new(chooser),
             rank: comm.rank,
             hosts: comm.hosts.clone(),
+            domains: all_ranks.domains.clone(),
             shared_memory: comm.shared_memory,
             crowding,
             devices: None,
@@ -291,6 +292,7 @@ impl RankContext {
             tuners: (!tuners.is_empty()).then(|| Arc::new(tuners)),
             rank: comm.rank,
             hosts: comm.hosts.clone(),
+            domains: args.list.domains.clone(),
             shared_memory: comm.shared_memory,
             ..self.planner.clone()
         };

@@ -24,6 +24,7 @@ pub struct RankList {
     /// The inverse of `ranks`.
     positions: HashMap<u32, u32>,
     pub(crate) hosts: Arc<[u32]>,
+    pub(crate) domains: Option<Arc<[u32]>>,
     pub(crate) shares_memory: bool,
 }
 
@@ -33,6 +34,7 @@ impl RankList {
         Arc::new(Self {
             positions: ranks.iter().copied().zip(0..).collect(),
             hosts: oxccl_topology::hosts(infos().map(|info| &info.place)).into(),
+            domains: oxccl_topology::domains(infos().map(|info| &info.place)).map(Arc::from),
             shares_memory: infos().all(|info| info.shares_memory),
             ranks,
         })

@@ -52,7 +52,7 @@ fn run(facts: &Facts<'_>, steps: &[Vec<Step>]) -> Result<Simulation, SimulationE
         wide_scratch: 0,
     };
     let call = Call::new(Collective::ALL_REDUCE, DataType::U8, 0);
-    simulate(&call, facts, &Vec::from_iter(0..steps.len()), |rank| Ok(plan(rank)))
+    simulate(&call, facts, None, &Vec::from_iter(0..steps.len()), |rank| Ok(plan(rank)))
 }
 
 fn times(facts: &Facts<'_>, steps: &[Vec<Step>]) -> Vec<Vec<(f64, f64)>> {
@@ -76,6 +76,27 @@ fn only_the_first_send_of_a_multicast_pays_for_the_copy() {
     };
     assert_eq!(last_arrival(send(2, LARGE)), 16.0);
     assert_eq!(last_arrival(copy(Operand { at: LARGE, ..LOCAL }, peer(2), LARGE, &[]),), 20.0);
+}
+
+#[test]
+fn a_message_within_a_domain_takes_the_domains_link() {
+    let arrival = |numbers: &[u32]| {
+        let mut domains = facts(numbers);
+        domains.near.latency = 1.0;
+        let steps = [send(1, LARGE), receive(0, LARGE)];
+        let plan = |rank: usize| {
+            Ok(Plan {
+                steps: vec![steps[rank].clone()].into(),
+                chunk: LARGE,
+                scratch: 0,
+                wide_scratch: 0,
+            })
+        };
+        let call = Call::new(Collective::BROADCAST, DataType::U8, LARGE);
+        simulate(&call, &facts(&[0, 0]), Some(&domains), &[1], plan).unwrap().timelines[0].steps[0]
+            .0
+    };
+    assert_eq!([arrival(&[0, 0]), arrival(&[0, 1])], [6.0, 15.0]);
 }
 
 #[test]

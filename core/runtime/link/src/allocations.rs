@@ -8,8 +8,6 @@ use std::sync::{
 use oxccl_abi::{Handle, P2pBox, RegionBox};
 use oxccl_os::lock;
 
-use crate::Named;
-
 #[derive(Clone, Debug)]
 pub(crate) struct Allocation {
     pub(crate) start: usize,
@@ -35,19 +33,16 @@ impl Allocations {
         Self { version: AtomicU64::new(0), live: Mutex::new(Vec::new()) }
     }
 
-    /// Records a region that `plugin` allocated.
-    pub fn insert(&self, plugin: &Named<P2pBox>, region: &RegionBox) {
+    /// Records a region that the `plugin` with this `name` allocated.
+    pub fn insert(&self, name: &str, plugin: &P2pBox, region: &RegionBox) {
         let start = region.address().addr();
         let size = region.size();
         let handle = region.handle();
         // SAFETY: a range of no bytes changes nothing.
-        let can_unshare = unsafe { plugin.inner.unshare(start, 0) }.is_ok();
+        let can_unshare = unsafe { plugin.unshare(start, 0) }.is_ok();
         let mut live = self.change();
         let position = live.partition_point(|other| other.start < start);
-        live.insert(
-            position,
-            Allocation { start, size, handle, can_unshare, plugin: plugin.name.clone() },
-        );
+        live.insert(position, Allocation { start, size, handle, can_unshare, plugin: name.into() });
     }
 
     /// Forgets a region, which must be done before it is dropped.

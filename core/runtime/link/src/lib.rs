@@ -24,6 +24,7 @@ mod frame;
 mod links;
 mod memory;
 mod net;
+mod pool;
 mod rails;
 mod region;
 mod shared;
@@ -46,11 +47,12 @@ pub use links::{
     ClassCounts, Link, LinkEntry, LinkMode, Links, Multiplexer, SERVICE_EVERY, SwitchReason,
 };
 pub use memory::AlignedBuf;
+pub use pool::Multicast;
 pub use rails::Rails;
 pub use region::{RegionHandle, RegionKind, handle_from, ok_or_log};
 pub use resources::{LinkReport, LinkResources, Traffic};
 pub use shared::{SharedLinks, SharedLinksQueue};
-pub use shm::{ArmedDoorbell, Doorbell, GrantedMemory, MAX_GRANTED_WRITE, Multicast, ShortPoll};
+pub use shm::{ArmedDoorbell, Doorbell, GrantedMemory, MAX_GRANTED_WRITE, ShortPoll};
 pub use stable_range::StableRange;
 pub use wake::WakeSource;
 #[cfg(any(fuzzing, test))]

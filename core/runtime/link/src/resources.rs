@@ -6,7 +6,7 @@ use oxccl_workers::Workers;
 
 use crate::{
     NonTemporal, RawBuf, Transports, allocations::AllocationCache, device::DeviceRanges,
-    memory::BlockPool, shm::SlicePool,
+    memory::BlockPool, pool::SlicePool,
 };
 
 /// The bytes that one thread copies at a time, when workers share a copy.

@@ -17,8 +17,8 @@ use crate::{
 
 /// The chunk sizes at which a call's cost is estimated. On a tie, the earlier size wins.
 ///
-/// 64 KiB comes first because it suits every collective in shared memory. 256 KiB measured 3% to
-/// 10% faster on a 1 MiB all-reduce, but 12% slower on all-to-all.
+/// 64 KiB comes first because it suits most collectives in shared memory. 256 KiB measured 12%
+/// slower on all-to-all.
 const CHUNKS: [usize; 7] = [64 << 10, 128 << 10, 256 << 10, 512 << 10, 1 << 20, 32 << 10, 16 << 10];
 
 /// The same sizes, for ranks on a network that is slower than the default.
@@ -256,8 +256,7 @@ impl Chooser {
         for algorithm in 0..self.algorithms.len() {
             let reached =
                 PlanTarget { facts: self.facts_for(algorithm, &call, target)?, ..*target };
-            let candidate =
-                |chunk| self.candidate(algorithm, &call, &reached.with_chunk(chunk).facts);
+            let candidate = |chunk| self.candidate(algorithm, &call, &reached.with_chunk(chunk));
             let first = all.len();
             for &chunk_bytes in chunks {
                 all.extend(candidate(chunk_bytes)?);
@@ -279,11 +278,15 @@ impl Chooser {
         &self,
         algorithm: usize,
         shared: &Call<'_>,
-        facts: &Facts<'_>,
+        PlanTarget { facts, domains, .. }: &PlanTarget<'_>,
     ) -> Result<Option<Choice>, PlanError> {
         let plugin = &self.algorithms[algorithm];
         let cost_error = |why| PlanError::Cost(plugin.name().into(), String::from(why));
-        let cost = plugin.cost(shared, facts).into_result().map_err(cost_error)?;
+        let cost = match domains {
+            Some(domains) => plugin.level_cost(shared, &[*facts, *domains]),
+            None => plugin.cost(shared, facts),
+        };
+        let cost = cost.into_result().map_err(cost_error)?;
         let Some(seconds) = cost.into_option() else { return Ok(None) };
         let needs_order = facts.reproducible && order_matters(shared);
         if needs_order && !plugin.keeps_order(shared, facts).into_result().map_err(cost_error)? {
@@ -306,7 +309,7 @@ impl Chooser {
         let shared = call.shared();
         let target = &target.with_chunk(choice.chunk_bytes);
         let facts = &target.facts;
-        let plugin_plan = |call: &Call<'_>, rank| self.plugin_plan(choice, call, facts, rank).ok();
+        let plugin_plan = |call: &Call<'_>, rank| self.plugin_plan(choice, call, target, rank).ok();
         if target.devices.is_some_and(|devices| !devices.plans_fit(&shared, facts, plugin_plan)) {
             return false;
         }
@@ -469,7 +472,7 @@ impl Chooser {
         target: &PlanTarget<'_>,
         rank: usize,
     ) -> Result<Plan, String> {
-        let mut plan = self.plugin_plan(choice, call, &target.facts, rank)?;
+        let mut plan = self.plugin_plan(choice, call, target, rank)?;
         if let Some(devices) = target.devices {
             if self.chunk_bytes.is_none() {
                 devices.merge_rounds(&mut plan, call);
@@ -484,10 +487,15 @@ impl Chooser {
         &self,
         choice: &Choice,
         call: &Call<'_>,
-        facts: &Facts<'_>,
+        PlanTarget { facts, domains, .. }: &PlanTarget<'_>,
         rank: usize,
     ) -> Result<Plan, String> {
-        let plan = self.algorithms[choice.algorithm].plan(call, facts, rank).into_result()?;
+        let plugin = &self.algorithms[choice.algorithm];
+        let plan = match domains {
+            Some(domains) => plugin.level_plan(call, &[*facts, *domains], rank),
+            None => plugin.plan(call, facts, rank),
+        };
+        let plan = plan.into_result()?;
         validate(&plan, call, rank, facts.size()).map_err(|why| why.to_string())?;
         Ok(plan)
     }

@@ -30,6 +30,8 @@ pub struct Planner {
     pub rank: usize,
     /// Each rank's host, numbered from 0 in order of first appearance.
     pub hosts: Arc<[u32]>,
+    /// Each rank's domain, if the ranks of some host are in several.
+    pub domains: Option<Arc<[u32]>>,
     /// Whether ranks on one host are expected to share memory.
     pub shared_memory: bool,
     /// The job's oversubscription: the most ranks per core on any machine.
@@ -44,7 +46,7 @@ impl Planner {
     /// The communicator's properties that affect the choice of plan.
     pub fn target(&self) -> PlanTarget<'_> {
         let facts = self.chooser.facts(&self.hosts, self.shared_memory, self.crowding);
-        PlanTarget::new(facts, self.devices.as_deref())
+        PlanTarget::new(facts, self.devices.as_deref()).with_domains(self.domains.as_deref())
     }
 
     /// Chooses how to run `call`.

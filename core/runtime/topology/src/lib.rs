@@ -6,16 +6,16 @@
 
 #![forbid(unsafe_code)]
 
+mod cpu_domains;
 mod cpu_quota;
 mod file;
 mod location;
 mod notation;
-mod numa;
 mod position;
 mod tree;
 
 pub use file::{DeviceKind, FileError};
-pub use location::{RankLocation, crowding, hosts};
+pub use location::{RankLocation, crowding, domains, hosts};
 pub use position::{Distance, PciDevice, PciPosition};
 pub use tree::Topology;
 

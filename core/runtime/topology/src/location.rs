@@ -6,8 +6,8 @@ use rustix::thread::CpuSet;
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    cpu_domains::CpuDomains,
     cpu_quota::{self, CpuQuota},
-    numa,
 };
 
 /// The host and cores of one rank.
@@ -19,7 +19,7 @@ pub struct RankLocation {
     /// A bit for each core that the rank may run on.
     cores: Vec<u8>,
     quotas: Vec<CpuQuota>,
-    numa_node: Option<u16>,
+    domains: CpuDomains,
 }
 
 impl RankLocation {
@@ -29,10 +29,10 @@ impl RankLocation {
         let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
         let allowed = Vec::from_iter((0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)));
-        let numa_node = numa::node_of("/sys/devices/system".as_ref(), &allowed);
+        let domains = CpuDomains::read("/sys/devices/system".as_ref(), &allowed);
         Self {
             quotas: cpu_quota::of_this_process(),
-            numa_node,
+            domains,
             ..Self::new(host_name, boot_id, allowed)
         }
     }
@@ -47,7 +47,7 @@ impl RankLocation {
             cores.resize(cores.len().max(core / 8 + 1), 0);
             cores[core / 8] |= 1 << (core % 8);
         }
-        Self { host_name, boot_id, cores, quotas: Vec::new(), numa_node: None }
+        Self { host_name, boot_id, cores, quotas: Vec::new(), domains: CpuDomains::default() }
     }
 
     /// The host's name.
@@ -57,7 +57,7 @@ impl RankLocation {
 
     /// The NUMA node that has all the rank's cores, if its host has several.
     pub fn numa_node(&self) -> Option<u16> {
-        self.numa_node
+        self.domains.numa_node
     }
 
     /// How many cores this rank has to itself, and at least 1. A core that several ranks of `job` may
@@ -152,6 +152,30 @@ pub fn hosts<'a>(locations: impl IntoIterator<Item = &'a RankLocation>) -> Vec<u
     locations.into_iter().map(number).collect()
 }
 
+/// Numbers the *domains* from 0 in order of first appearance, and returns each rank's number. A domain
+/// is a last-level cache, or else a NUMA node, within which ranks exchange data faster than with the
+/// rest of their host.
+///
+/// It returns `None` unless every rank is within one domain, some host has several domains, and the
+/// domains have two ranks or more on average.
+pub fn domains<'a>(
+    locations: impl IntoIterator<Item = &'a RankLocation> + Clone,
+) -> Option<Vec<u32>> {
+    let hosts = hosts(locations.clone());
+    let host_count = *hosts.iter().max()? as usize + 1;
+    let levels: [fn(&CpuDomains) -> Option<u16>; 2] = [|it| it.cache, |it| it.numa_node];
+    levels.into_iter().find_map(|domain_of| {
+        let mut numbers = HashMap::new();
+        let number = |(location, host): (&RankLocation, &u32)| {
+            let next = numbers.len() as u32;
+            Some(*numbers.entry((*host, domain_of(&location.domains)?)).or_insert(next))
+        };
+        let domains: Vec<u32> =
+            locations.clone().into_iter().zip(&hosts).map(number).collect::<Option<_>>()?;
+        (host_count + 1..=hosts.len() / 2).contains(&numbers.len()).then_some(domains)
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -211,6 +235,24 @@ mod tests {
         assert_eq!(owned(&[nine.clone(), location("container", "1", &[0, 1, 2])]), 7);
         let quotas = vec![CpuQuota { cgroup: 1, millicpus: 5000 }];
         assert_eq!(owned(&vec![RankLocation { quotas, ..nine }; 2]), 2);
+    }
+
+    #[test]
+    fn a_domain_is_the_smallest_level_that_groups_ranks() {
+        let domains_of = |ranks: &[(&str, Option<u16>, Option<u16>)]| {
+            let rank = |&(host, numa_node, cache): &(&str, _, _)| RankLocation {
+                domains: CpuDomains { numa_node, cache },
+                ..location(host, host, &[0])
+            };
+            domains(&Vec::from_iter(ranks.iter().map(rank)))
+        };
+        let on = |node, cache| ("a", Some(node), Some(cache));
+        assert_eq!(domains_of(&[on(0, 8), on(0, 0), on(0, 8), on(0, 0)]), Some(vec![0, 1, 0, 1]));
+        assert_eq!(domains_of(&[on(0, 0), on(0, 1), on(1, 2), on(1, 3)]), Some(vec![0, 0, 1, 1]));
+        assert_eq!(domains_of(&[on(0, 0); 4]), None);
+        assert_eq!(domains_of(&[on(0, 0), on(0, 0), on(1, 2), ("a", None, None)]), None);
+        let other_host = ("b", Some(0), Some(0));
+        assert_eq!(domains_of(&[on(0, 0), on(0, 0), other_host, other_host]), None);
     }
 
     #[test]

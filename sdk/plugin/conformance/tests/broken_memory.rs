@@ -19,6 +19,7 @@ faults! {
     short_allocations: "p2p.allocate", "a region of 70001 bytes has only 4096";
     private_allocations: "p2p.share", "lacks its owner's bytes";
     reused_allocations: "p2p.freed", "neither its own nor zeros";
+    keeps_sharing: "p2p.unshare", "unshared pages have changed";
     ignores_offsets: "p2p.read", "a read of bytes 1..4095 gave others";
     ignores_bounds: "p2p.bounds", "101 bytes were read";
     reads_the_dead: "p2p.dead-peer", "it succeeded";
@@ -88,6 +89,11 @@ unsafe impl P2p for FaultyMemory {
 
     fn map(&self, handle: &Handle) -> Result<Box<dyn Region>> {
         self.attach(handle)
+    }
+
+    unsafe fn unshare(&self, address: usize, size: usize) -> Result<()> {
+        // SAFETY: every allocation is `SharedPages`, and the caller guarantees the rest.
+        unsafe { SharedPages::unshare(address, if has("keeps_sharing") { 0 } else { size }) }
     }
 
     fn export(&self, address: usize, size: usize) -> Result<Handle> {

@@ -22,12 +22,12 @@ pub(super) fn algorithm(plugin: &'static str, algorithm: Box<dyn Algorithm>) -> 
     AlgorithmBox::from_value(named, TD_Opaque)
 }
 
-impl abi::Algorithm for NamedAlgorithm {
-    fn name(&self) -> RStr<'_> {
-        self.name.into()
-    }
-
-    fn cost(&self, call: &Call<'_>, facts: &Facts<'_>) -> Outcome<ROption<f64>> {
+impl NamedAlgorithm {
+    fn cost_if_offered(
+        &self,
+        call: &Call<'_>,
+        cost: impl FnOnce(&dyn Algorithm) -> Option<f64>,
+    ) -> Outcome<ROption<f64>> {
         // Decline values that a later release added. They may need steps that this builder cannot
         // write.
         let is_known = Collective::ALL.contains(&call.collective)
@@ -35,8 +35,29 @@ impl abi::Algorithm for NamedAlgorithm {
             && ReduceOp::ALL.contains(&call.op);
         self.algorithm.with(|algorithm| {
             let is_offered = is_known && (!call.collective.is_scan() || algorithm.supports_scans());
-            Ok(is_offered.then(|| algorithm.cost(call, facts)).flatten().into())
+            Ok(is_offered.then(|| cost(&**algorithm)).flatten().into())
         })
+    }
+
+    fn build(
+        &self,
+        mut builder: Builder<'_>,
+        plan: impl FnOnce(&dyn Algorithm, &mut Builder<'_>),
+    ) -> Outcome<Plan> {
+        self.algorithm.with(|algorithm| {
+            plan(&**algorithm, &mut builder);
+            Ok(builder.build())
+        })
+    }
+}
+
+impl abi::Algorithm for NamedAlgorithm {
+    fn name(&self) -> RStr<'_> {
+        self.name.into()
+    }
+
+    fn cost(&self, call: &Call<'_>, facts: &Facts<'_>) -> Outcome<ROption<f64>> {
+        self.cost_if_offered(call, |algorithm| algorithm.cost(call, facts))
     }
 
     fn keeps_order(&self, call: &Call<'_>, facts: &Facts<'_>) -> Outcome<bool> {
@@ -44,10 +65,25 @@ impl abi::Algorithm for NamedAlgorithm {
     }
 
     fn plan(&self, call: &Call<'_>, facts: &Facts<'_>, rank: usize) -> Outcome<Plan> {
-        self.algorithm.with(|algorithm| {
-            let mut builder = Builder::new(call, facts, rank);
-            algorithm.plan(&mut builder);
-            Ok(builder.build())
+        self.build(Builder::new(call, facts, rank), |algorithm, plan| algorithm.plan(plan))
+    }
+
+    fn level_cost(
+        &self,
+        call: &Call<'_>,
+        [facts, domains]: &[Facts<'_>; 2],
+    ) -> Outcome<ROption<f64>> {
+        self.cost_if_offered(call, |algorithm| algorithm.cost_with_domains(call, facts, domains))
+    }
+
+    fn level_plan(
+        &self,
+        call: &Call<'_>,
+        [facts, domains]: &[Facts<'_>; 2],
+        rank: usize,
+    ) -> Outcome<Plan> {
+        self.build(Builder::new(call, facts, rank), |algorithm, plan| {
+            algorithm.plan_with_domains(plan, domains)
         })
     }
 

@@ -30,7 +30,8 @@ def check_sum(me, members, group=None):
 
 @on_ranks
 def test_shared_tensors(me):
-    for shape, dtype in [((300, 401), None), (5, torch.bfloat16), ((), torch.int64), ((0, 3), None)]:
+    cases = [((300, 401), None), (5, torch.bfloat16), ((), torch.int64), ((0, 3), None)]
+    for shape, dtype in cases:
         tensor = shared_zeros(shape, dtype)
         gc.collect()
         same(tensor, torch.zeros(shape, dtype=dtype))

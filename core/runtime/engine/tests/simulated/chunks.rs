@@ -15,5 +15,20 @@ fn a_slow_network_gets_chunks_that_fill_it_for_a_scheduler_tick() {
         chooser.choose(&call, &target).unwrap().chunk_bytes
     };
     assert_eq!(chunk_on(&[0, 1]), 512 << 10);
-    assert_eq!(chunk_on(&[0, 0]), 64 << 10);
+    assert_eq!(chunk_on(&[0, 0]), 256 << 10);
+    assert_eq!(chunk_on(&[0; 8]), 64 << 10);
+}
+
+#[test]
+fn a_large_host_works_within_its_domains_first() {
+    let chooser = Chooser::new(start(&oxccl_algorithms::ENTRY, PluginBox::algorithms).into());
+    let numbers = Vec::from_iter((0..128).map(|rank| rank / 8));
+    let chosen = |domains| {
+        let target =
+            PlanTarget::new(chooser.facts(&[0; 128], true, 1.0), None).with_domains(domains);
+        let call = Call::new(Collective::ALL_REDUCE, DataType::F32, 1 << 24);
+        chooser.name(&chooser.choose(&call, &target).unwrap()).to_owned()
+    };
+    assert_eq!(chosen(Some(&numbers)), "hierarchical");
+    assert_ne!(chosen(None), "hierarchical");
 }

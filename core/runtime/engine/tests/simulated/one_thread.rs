@@ -55,6 +55,7 @@ pub(crate) fn planner(comm: &CommInfo, chooser: Arc<Chooser>) -> Planner {
         rank: comm.rank,
         hosts: comm.hosts.clone(),
         shared_memory: true,
+        domains: None,
         crowding: 1.0,
         devices: None,
         tuners: None,

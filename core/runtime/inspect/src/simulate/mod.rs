@@ -15,7 +15,10 @@ mod state;
 
 use oxccl_abi::{Call, Facts, Plan};
 
-use self::{simulator::Simulator, state::SimState};
+use self::{
+    simulator::Simulator,
+    state::{Machine, SimState},
+};
 
 /// The most rounds of steps, over all ranks, that can be simulated. A step with several peers
 /// counts once for each peer.
@@ -67,17 +70,19 @@ pub struct ReceivedMessage {
 }
 
 /// Simulates the plan that `plan_of` returns for each rank, and records the timelines of the
-/// `watched` ranks. The plans must be valid.
+/// `watched` ranks. The plans must be valid. Ranks on one host of `domains` use its `near` link.
 ///
 /// # Panics
 /// If a watched rank does not exist.
 pub fn simulate(
     call: &Call<'_>,
     facts: &Facts<'_>,
+    domains: Option<&Facts<'_>>,
     watched: &[usize],
     mut plan_of: impl FnMut(usize) -> Result<Plan, String>,
 ) -> Result<Simulation, SimulationError> {
     let mut plan_of = |rank| plan_of(rank).map_err(|why| SimulationError::NoPlan { rank, why });
+    let machine = Machine { facts, domains };
     let size = facts.size();
     // Sample a few ranks to refuse most oversized jobs quickly. Ignore the heaviest samples, since
     // one may be a root with far more steps than other ranks.
@@ -95,10 +100,10 @@ pub fn simulate(
     for rank in 0..size {
         let plan = plan_of(rank)?;
         budget = budget.checked_sub(weight(&plan)).ok_or(SimulationError::TooLarge)?;
-        state.add(&plan, call, facts);
+        state.add(&plan, call, machine);
     }
     state.pair_link_ends()?;
-    Simulator::new(state, facts, watched).run()
+    Simulator::new(state, machine, watched).run()
 }
 
 /// A plan's share of the budget: its rounds of steps, or its span of times if that is larger.

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use oxccl_abi::{BUFFERED_BYTES, Facts, ROUNDS_IN_FLIGHT};
+use oxccl_abi::{BUFFERED_BYTES, ROUNDS_IN_FLIGHT};
 
 use super::{
     ReceivedMessage, Simulation, SimulationError, Timeline,
-    state::{Id, SimState, link, span},
+    state::{Id, Machine, SimState, span},
 };
 
 #[derive(Clone, Copy)]
@@ -23,7 +23,7 @@ enum SimEvent {
 
 pub(super) struct Simulator<'a> {
     state: SimState,
-    facts: &'a Facts<'a>,
+    machine: Machine<'a>,
     now: f64,
     /// Future events, keyed by the bits of their time, which sort like the time. Ranks mostly move
     /// in lockstep, so there are far fewer times than events.
@@ -36,7 +36,8 @@ pub(super) struct Simulator<'a> {
 }
 
 impl<'a> Simulator<'a> {
-    pub(super) fn new(state: SimState, facts: &'a Facts<'a>, ranks: &[usize]) -> Self {
+    pub(super) fn new(state: SimState, machine: Machine<'a>, ranks: &[usize]) -> Self {
+        let facts = machine.facts;
         let mut watched = vec![None; facts.size()];
         let mut timelines = Vec::new();
         for &rank in ranks {
@@ -45,7 +46,7 @@ impl<'a> Simulator<'a> {
             timelines.push(Timeline { steps, ..Timeline::default() });
         }
         let nics = vec![(0.0, 0.0); facts.hosts().iter().max().map_or(0, |&n| n as usize + 1)];
-        Self { state, facts, now: 0.0, event_queue: BTreeMap::new(), nics, watched, timelines }
+        Self { state, machine, now: 0.0, event_queue: BTreeMap::new(), nics, watched, timelines }
     }
 
     pub(super) fn run(mut self) -> Result<Simulation, SimulationError> {
@@ -187,11 +188,11 @@ impl<'a> Simulator<'a> {
         let is_buffered = bytes <= BUFFERED_BYTES && link_end.passed == received && is_caught_up;
         link_end.buffered |= is_buffered;
         link_end.passed += 1;
-        let (cost, is_near) = link(self.facts, rank, link_end.peer as usize);
+        let (cost, is_near) = self.machine.link(rank, link_end.peer as usize);
         if is_near {
             self.schedule(self.now + cost.latency, SimEvent::Arrived(remote_end));
         } else {
-            let free_at = &mut self.nics[self.facts.hosts()[rank] as usize].0;
+            let free_at = &mut self.nics[self.machine.facts.hosts()[rank] as usize].0;
             let start = self.now.max(*free_at);
             *free_at = start + bytes as f64 / cost.bandwidth;
             self.schedule(start + cost.latency, SimEvent::Reached { link_end: remote_end, bytes });
@@ -201,9 +202,10 @@ impl<'a> Simulator<'a> {
 
     fn receive_at_nic(&mut self, link_end: Id, bytes: usize) {
         let remote_end = self.state.link_ends[link_end as usize].remote_end;
-        let host = self.facts.hosts()[self.state.link_ends[remote_end as usize].peer as usize];
+        let host =
+            self.machine.facts.hosts()[self.state.link_ends[remote_end as usize].peer as usize];
         let free_at = &mut self.nics[host as usize].1;
-        *free_at = self.now.max(*free_at) + bytes as f64 / self.facts.far.bandwidth;
+        *free_at = self.now.max(*free_at) + bytes as f64 / self.machine.facts.far.bandwidth;
         let arrival = *free_at;
         self.schedule(arrival, SimEvent::Arrived(link_end));
     }
@@ -218,7 +220,7 @@ impl<'a> Simulator<'a> {
         let (rank, _) = self.locate(id);
         let (peer, peer_step) = self.locate(sender);
         if !std::mem::take(&mut self.state.link_ends[remote_end as usize].buffered) {
-            let latency = link(self.facts, rank, peer).0.latency;
+            let latency = self.machine.link(rank, peer).0.latency;
             self.schedule(self.now + latency, SimEvent::Received(sender));
         }
         if self.state.tasks[id as usize].worked == 0

@@ -94,10 +94,22 @@ pub(super) fn times(plan: &Plan) -> Range<usize> {
     first.unwrap_or(0)..plan.steps.iter().map(end).max().unwrap_or(0)
 }
 
-/// The cost of the link between two ranks, and whether the link is within a host.
-pub(super) fn link(facts: &Facts<'_>, a: usize, b: usize) -> (LinkCost, bool) {
-    let is_near = facts.hosts()[a] == facts.hosts()[b];
-    (if is_near { facts.near } else { facts.far }, is_near)
+/// The costs of a simulated job.
+#[derive(Clone, Copy)]
+pub(super) struct Machine<'a> {
+    pub(super) facts: &'a Facts<'a>,
+    /// The same ranks with each domain as a host, if hosts have several domains.
+    pub(super) domains: Option<&'a Facts<'a>>,
+}
+
+impl Machine<'_> {
+    /// The cost of the link between two ranks, and whether the link is within a host.
+    pub(super) fn link(self, a: usize, b: usize) -> (LinkCost, bool) {
+        let inside =
+            |level: &Facts<'_>| (level.hosts()[a] == level.hosts()[b]).then_some(level.near);
+        let near = self.domains.and_then(inside).or(inside(self.facts));
+        (near.unwrap_or(self.facts.far), near.is_some())
+    }
 }
 
 fn remotes(step: &Step) -> impl Iterator<Item = (&Operand, bool)> {
@@ -106,20 +118,20 @@ fn remotes(step: &Step) -> impl Iterator<Item = (&Operand, bool)> {
 }
 
 /// The processor seconds that `rank` spends per round of a step, and per element in a round.
-fn round_cost(step: &Step, rank: usize, call: &Call<'_>, facts: &Facts<'_>) -> (f64, f64) {
+fn round_cost(step: &Step, rank: usize, call: &Call<'_>, machine: Machine<'_>) -> (f64, f64) {
     let width = |operand: &Operand| operand.width(call.element_size) as f64;
     let mut overhead = 0.0;
     let mut per_element = 0.0;
     for (operand, _) in remotes(step) {
-        let (cost, is_near) = link(facts, rank, operand.at);
+        let (cost, is_near) = machine.link(rank, operand.at);
         overhead += cost.overhead;
         per_element += if is_near { width(operand) / cost.bandwidth / 2.0 } else { 0.0 };
     }
     if step.action != Action::COPY || remotes(step).next().is_none() {
         let touched = step.inputs.iter().skip(usize::from(step.inputs.len() > 1));
-        per_element += touched.map(width).sum::<f64>() / facts.memory_bandwidth;
+        per_element += touched.map(width).sum::<f64>() / machine.facts.memory_bandwidth;
     }
-    (overhead * facts.crowding, per_element * facts.crowding)
+    (overhead * machine.facts.crowding, per_element * machine.facts.crowding)
 }
 
 /// For a large send through shared memory, a value that is equal in all the sends of the same bytes.
@@ -128,9 +140,9 @@ fn multicast_of<'a>(
     step: &'a Step,
     rank: usize,
     call: &Call<'_>,
-    facts: &Facts<'_>,
+    machine: Machine<'_>,
 ) -> Option<impl Eq + Hash + use<'a>> {
-    let is_in_memory = facts.shared_memory && link(facts, rank, step.output.peer()?).1;
+    let is_in_memory = machine.facts.shared_memory && machine.link(rank, step.output.peer()?).1;
     let from = step.inputs[0];
     let is_large = step.count * from.width(call.element_size) > BUFFERED_BYTES;
     (is_in_memory && is_large)
@@ -139,7 +151,7 @@ fn multicast_of<'a>(
 
 impl SimState {
     /// Adds the plan of the next rank.
-    pub(super) fn add(&mut self, plan: &Plan, call: &Call<'_>, facts: &Facts<'_>) {
+    pub(super) fn add(&mut self, plan: &Plan, call: &Call<'_>, machine: Machine<'_>) {
         let rank = self.ranks.len();
         let first_task = self.tasks.len() as Id;
         let link_ends = self.add_link_ends(plan, first_task);
@@ -170,8 +182,8 @@ impl SimState {
             let rounds = plan.rounds_of(step.count);
             let time = first_time + (step.lag - times.start);
             self.pending[time..time + rounds].iter_mut().for_each(|pending| *pending += 1);
-            let (overhead, mut per_element) = round_cost(step, rank, call, facts);
-            if multicast_of(step, rank, call, facts).is_some_and(|it| !multicasts.insert(it)) {
+            let (overhead, mut per_element) = round_cost(step, rank, call, machine);
+            if multicast_of(step, rank, call, machine).is_some_and(|it| !multicasts.insert(it)) {
                 per_element = 0.0;
             }
             let sent_width = step.output.peer().map_or(0, |_| step.output.width(call.element_size));

@@ -13,7 +13,8 @@ use crate::{
     LinkClass, LinkError, LinkReport, LinkResources, Transports,
     device::DeviceRanges,
     memory::BlockPool,
-    shm::{ShmLink, SlicePool, WRITE_WAIT},
+    pool::SlicePool,
+    shm::{ShmLink, WRITE_WAIT},
 };
 
 /// How often network links that no call is polling are polled anyway.

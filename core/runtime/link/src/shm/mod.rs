@@ -12,7 +12,6 @@ mod fuzz;
 mod grant;
 mod numa;
 mod one_way;
-mod pool;
 mod receive;
 mod ring;
 mod segment;
@@ -26,20 +25,19 @@ use serde::{Deserialize, Serialize};
 
 use self::{
     ring::Ring,
-    segment::{PeerArea, SLICE, SLICES, SLOTS, SlotBody},
+    segment::{PeerArea, SLICE, SLOTS, SlotBody},
 };
 use crate::{
     Counts, LinkClass, LinkError, LinkReport, LinkResources, RawBuf, Traffic,
-    allocations::Allocation,
+    allocations::Allocation, pool::SLICES,
 };
 
 pub use doorbell::{ArmedDoorbell, Doorbell};
 #[cfg(any(fuzzing, test))]
 pub use fuzz::fuzz_shm_frame;
 pub use grant::{GrantedMemory, MAX_GRANTED_WRITE};
-pub use pool::Multicast;
 pub use short::ShortPoll;
-pub(crate) use {grant::WRITE_WAIT, pool::SlicePool, segment::Segment};
+pub(crate) use {grant::WRITE_WAIT, segment::Segment};
 
 /// Where a frame's payload is.
 mod payload_kind {

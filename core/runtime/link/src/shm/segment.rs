@@ -15,10 +15,13 @@ use oxccl_abi::RegionBox;
 use super::{
     grant::GrantDesc,
     numa,
-    pool::SliceRun,
     ring::{self, Padded, ValidFlag, WriteFlag},
 };
-use crate::{AlignedBuf, LinkClass, LinkError, RawBuf, frame::Header};
+use crate::{
+    AlignedBuf, LinkClass, LinkError, RawBuf,
+    frame::Header,
+    pool::{SLICES, SliceRun},
+};
 
 /// Frames that may be in a ring at once.
 pub(super) const SLOTS: usize = 64;
@@ -30,8 +33,6 @@ pub(super) const SIDE_BYTES: usize = 16 << 10;
 /// Bytes in a slice of the pool. Smaller slices need more frames: 16 KiB measured 5% slower, and
 /// 8 KiB 14% slower.
 pub(super) const SLICE: usize = 32 << 10;
-/// Slices in the pool.
-pub(super) const SLICES: usize = 256;
 
 #[repr(C)]
 struct SegmentHeader {

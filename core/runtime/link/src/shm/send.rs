@@ -6,13 +6,13 @@ use super::{
     MAX_RECYCLED, RecycledBuf, ShmLink, ZeroCopyDesc,
     copy_tuner::CopyTuner,
     numa, payload_kind,
-    pool::{Multicast, SliceRun},
-    segment::{SIDE_BYTES, SLICE, SLICES, SLOT_PAYLOAD, SLOTS},
+    segment::{SIDE_BYTES, SLICE, SLOT_PAYLOAD, SLOTS},
 };
 use crate::{
     Completion, LinkError, LinkResources, Outgoing, RawBuf, SendPattern, cpu,
     frame::{self, Header, MatchInfo, fit_granules},
     memory::{BLOCK, ByteRing},
+    pool::{Multicast, SLICES, SliceRun},
 };
 
 /// The smallest result that is sent zero-copy from a shared buffer in an exchange. A smaller result

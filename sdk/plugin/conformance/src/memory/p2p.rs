@@ -23,6 +23,11 @@ pub(crate) const RULES: &[Rule] = &[
     )
     .basic(),
     Rule::paired("p2p.freed", freed, "a stale mapping is readable and shows no other allocation"),
+    Rule::paired(
+        "p2p.unshare",
+        unshare,
+        "unshared pages keep their bytes, and miss a peer's writes",
+    ),
     Rule::paired("p2p.read", read, "a peer reads just the bytes that it asks for"),
     Rule::paired("p2p.bounds", bounds, "a read past an exported buffer's end fails"),
     Rule::paired("p2p.dead-peer", dead_peer, "a read from a dead peer fails"),
@@ -64,6 +69,23 @@ fn freed(context: &TestContext) {
     let is_clean = theirs.bytes(SIZE).iter().zip(old).all(|(&now, old)| now == old || now == 0);
     ensure!(is_clean, "it shows bytes that are neither its own nor zeros");
     context.barrier();
+}
+
+fn unshare(context: &TestContext) {
+    let size = 2 * rustix::param::page_size();
+    let p2p = start(context);
+    let (mut own, mut theirs) = p2p.pair(context, size, 0);
+    let address = own.0.address().expose_provenance();
+    // SAFETY: the range is empty or is the allocation, which the peer leaves alone until the barrier.
+    let unshare = |size| attempt("unshare", || unsafe { p2p.unshare(address, size) });
+    if unshare(0).is_err() {
+        return context.note("pages cannot be unshared, so peers only read allocations");
+    }
+    unshare(size).unwrap_or_else(|why| fail(why));
+    context.barrier();
+    pattern::fill(theirs.bytes(size), 2);
+    context.barrier();
+    own.ensure_pattern(size, context.side, "unshared pages have changed");
 }
 
 /// Each side's view of a buffer that the other has exported.

@@ -3,7 +3,7 @@
 use oxccl::{Communicator, Custom, SharedBuffer, Sum};
 
 use crate::{
-    common::{TestTransport, threads},
+    common::{TestTransport, processes, threads},
     support::{LARGE, pattern, summed},
 };
 
@@ -131,34 +131,35 @@ fn staged_by_shared_sums(world: &Communicator, shift: usize, count: usize) -> us
     staged() - before
 }
 
+/// It has a process of its own, since a rank grants nothing once another test has started a network
+/// that registers memory.
 #[test]
 fn peers_write_their_sums_into_the_whole_pages_of_a_shared_output() {
-    for size in [2, 3, 5] {
-        threads(&TestTransport::Both.config(false).set("ALGO", "twoshot"), size, |world| {
-            // A call grants memory only on links that exist when it starts.
-            staged_by_shared_sums(&world, 0, 30_000);
-            let staged = staged_by_shared_sums(&world, 0, size << 14);
-            assert_eq!(staged, 0);
-            for (shift, count) in [(1, 6001), (1023, 100_003), (5, HUGE)] {
-                staged_by_shared_sums(&world, shift, count);
-            }
-        });
-    }
-}
-
-#[test]
-fn ranks_may_differ_in_whether_their_buffers_are_shared() {
-    threads(&TestTransport::Both.config(false).set("ALGO", "twoshot"), 3, |world| {
-        let mut shared = SharedBuffer::zeroed(LARGE).unwrap();
-        let mut private = vec![0; LARGE];
-        for is_shared in 0..8 {
-            let data: &mut [u32] =
-                if is_shared >> world.rank() & 1 == 1 { &mut shared } else { &mut private };
-            data.copy_from_slice(&pattern(world.rank(), LARGE));
-            world.all_reduce_in_place(data, Sum).unwrap();
-            assert!(*data == summed(0..3, LARGE), "{is_shared:b}");
+    processes(1, || {
+        for size in [2, 3, 5] {
+            threads(&TestTransport::Both.config(false).set("ALGO", "twoshot"), size, |world| {
+                // A call grants memory only on links that exist when it starts.
+                staged_by_shared_sums(&world, 0, 30_000);
+                assert_eq!(staged_by_shared_sums(&world, 0, size << 14), 0);
+                for (shift, count) in [(1, 6001), (1023, 100_003), (5, HUGE)] {
+                    staged_by_shared_sums(&world, shift, count);
+                }
+                assert_ranks_may_differ_in_their_buffers(&world);
+            });
         }
     });
+}
+
+fn assert_ranks_may_differ_in_their_buffers(world: &Communicator) {
+    let mut shared = SharedBuffer::zeroed(LARGE).unwrap();
+    let mut private = vec![0; LARGE];
+    for is_shared in 0..8 {
+        let data: &mut [u32] =
+            if is_shared >> (world.rank() % 3) & 1 == 1 { &mut shared } else { &mut private };
+        data.copy_from_slice(&pattern(world.rank(), LARGE));
+        world.all_reduce_in_place(data, Sum).unwrap();
+        assert!(*data == summed(0..world.size(), LARGE), "{is_shared:b}");
+    }
 }
 
 /// The count from one rank to another in a call: none, or enough for a slot, a frame or many rounds.

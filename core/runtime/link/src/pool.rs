@@ -1,17 +1,18 @@
-//! The bookkeeping of a rank's pool of slices, which all its links share.
+//! The bookkeeping of a rank's pool of slices in shared memory, which all its links share.
 
 use std::collections::VecDeque;
 
-use super::segment::SLICES;
+/// Slices in the pool.
+pub(crate) const SLICES: usize = 256;
 
 /// The most slices that staged multicasts hold. The rounds in flight seldom need as many.
 const MAX_STAGED_SLICES: usize = SLICES / 2;
 
 /// Consecutive slices that hold one payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct SliceRun {
-    pub(super) first: u16,
-    pub(super) len: u16,
+pub(crate) struct SliceRun {
+    pub(crate) first: u16,
+    pub(crate) len: u16,
 }
 
 /// Some bytes that a call sends to several peers on its host, and so copies to the pool only once.
@@ -66,13 +67,13 @@ impl SlicePool {
     }
 
     #[inline]
-    pub(super) fn free_slices(&self) -> usize {
+    pub(crate) fn free_slices(&self) -> usize {
         SLICES - self.taken
     }
 
     /// Takes `len` slices for a reader on another NUMA `node`, or else on this rank's. It prefers
     /// slices that are there already, and then untouched slices, which it passes to `place`.
-    pub(super) fn take(
+    pub(crate) fn take(
         &mut self,
         len: usize,
         node: Option<u16>,
@@ -116,7 +117,7 @@ impl SlicePool {
     }
 
     /// Ends one hold on `run`, and frees it if that was the last.
-    pub(super) fn release(&mut self, run: SliceRun) {
+    pub(crate) fn release(&mut self, run: SliceRun) {
         let states = &mut self.states[run.first.into()..][..run.len.into()];
         states[0].holders -= 1;
         if states[0].holders == 0 {
@@ -127,7 +128,7 @@ impl SlicePool {
     }
 
     /// Records that `run`, which was just taken, has the first `bytes` bytes of a multicast.
-    pub(super) fn stage(&mut self, multicast: Multicast, run: SliceRun, bytes: usize) {
+    pub(crate) fn stage(&mut self, multicast: Multicast, run: SliceRun, bytes: usize) {
         self.staged.reserve(MAX_STAGED_SLICES + 1 - self.staged.len());
         self.staged.push_back(Staged { multicast, run, bytes });
         // A reader that got the bytes in another way never claims them, so forget the oldest.
@@ -139,7 +140,7 @@ impl SlicePool {
     }
 
     /// Gives one more reader a hold on a staged multicast. Returns its slices and its bytes.
-    pub(super) fn claim(&mut self, wanted: Multicast) -> Option<(SliceRun, usize)> {
+    pub(crate) fn claim(&mut self, wanted: Multicast) -> Option<(SliceRun, usize)> {
         let key = |multicast: Multicast| (multicast.message, multicast.position);
         let index = self.staged.iter().rposition(|it| key(it.multicast) == key(wanted))?;
         let Staged { multicast, run, bytes } = &mut self.staged[index];

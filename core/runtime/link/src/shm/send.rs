@@ -304,8 +304,8 @@ impl ShmLink {
                 staged = resources.pool.claim(multicast);
             }
         }
-        // SAFETY: the caller's guarantee is the same.
         let Some((run, len)) = staged else {
+            // SAFETY: the caller's guarantee is the same.
             return unsafe { self.send(resources, outgoing, completion) };
         };
         self.write_descriptor::<usize>(run.first.into());

@@ -165,7 +165,8 @@ fn assert_ranks_may_differ_in_their_buffers(world: &Communicator) {
 /// The count from one rank to another in a call: none, or enough for a slot, a frame or many rounds.
 fn changing_count(call: usize, from: usize, to: usize) -> usize {
     const COUNTS: [usize; 7] = [0, 1, 24, 25, 1024, 1025, 90_001];
-    COUNTS[(call * (2 * from + 1) + call / 7 * (to + 1) + to) % if call % 3 == 0 { 7 } else { 5 }]
+    COUNTS[(call * (2 * from + 1) + call / 7 * (to + 1) + to)
+        % if call.is_multiple_of(3) { 7 } else { 5 }]
 }
 
 #[test]

@@ -9,7 +9,7 @@
 //! A group whose ranks are in several domains has one more level. One rank leads each domain, and only
 //! those ranks exchange data with the group's leader.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use oxccl_sdk::{Builder, Call, Collective, Facts, ReduceOp, Source};
 
@@ -69,7 +69,7 @@ impl BinaryTree {
 /// The groups of a communicator.
 pub(crate) struct DoubleTree<'a, G, M> {
     pub(crate) groups: usize,
-    /// The most ranks in a group.
+    /// The most ranks in a group or, with domains, the [`width_with_domains`].
     pub(crate) largest: usize,
     /// Functions that give the group of a rank, and the ranks of a group.
     pub(crate) group_of: G,
@@ -85,6 +85,16 @@ type Child = (usize, bool);
 /// that would make them tiny.
 fn channels(bytes: usize, largest: usize) -> usize {
     largest.next_multiple_of(2).min(bytes / 4096).max(1)
+}
+
+/// The most ranks of a host whose data meets in one rank: those of its domain, and a leader of each
+/// other domain. A channel for every rank of a large host would leave only tiny chunks of scratch.
+pub(crate) fn width_with_domains(facts: &Facts<'_>, domains: &Facts<'_>) -> usize {
+    let mut per_host = vec![0; facts.host_count()];
+    let places = BTreeSet::from_iter(facts.hosts().iter().zip(domains.hosts()));
+    places.into_iter().for_each(|(&host, _)| per_host[host as usize] += 1);
+    let most_domains: usize = per_host.into_iter().max().unwrap_or(1);
+    (domains.most_per_host() + most_domains - 1).min(facts.most_per_host())
 }
 
 /// The cost for `groups` groups, the largest of which has `largest` ranks.
@@ -108,7 +118,8 @@ pub(crate) fn cost(
         if rooted { (groups - 1).checked_ilog2().map_or(0, |l| l + 1) } else { groups.ilog2() };
     let levels = f64::from(levels);
     let inside = f64::from(u8::from(largest > 1));
-    let channels = channels(size.bytes as usize, largest) as f64;
+    let width = domains.map_or(largest, |domains| width_with_domains(facts, domains));
+    let channels = channels(size.bytes as usize, width) as f64;
     // With only one tree, an inner node carries twice its share. With only two groups, each carries
     // half.
     let between_groups = bytes
@@ -144,7 +155,7 @@ pub(crate) fn cost(
     // With domains, a rank receives from its domain's ranks in the channels in which it leads that
     // domain, and from the other domains in the channels in which it leads the group.
     let per_domain = domains.most_per_host() as f64;
-    let per_group = (largest as f64 / per_domain).ceil().max(2.0);
+    let per_group = (width as f64 + 1.0 - per_domain).max(2.0);
     let led = |ranks: f64| if rooted { channels } else { (channels / ranks).ceil() };
     let inner = (per_domain - 1.0) * led(per_domain);
     let outer = (per_group - 1.0) * led(largest as f64);
@@ -154,7 +165,7 @@ pub(crate) fn cost(
             - (largest as f64 - 1.0)
             - if groups == 1 && channels > 1.0 { 2.0 } else { 0.0 });
     terms.sent_bytes =
-        inner_bytes + outer * bytes / channels + size.far * between_groups / largest as f64;
+        inner_bytes + outer * bytes / channels + size.far * between_groups / width as f64;
     Some(
         terms.seconds(call, facts)?
             + phases * (domains.near.latency + context_switch_seconds(facts)),
@@ -227,6 +238,8 @@ impl<G: Fn(usize) -> usize, M: Fn(usize) -> Vec<usize>> DoubleTree<'_, G, M> {
             };
             let leader_of = |group: usize, members: &[usize]| match Some(group) == root_group {
                 true => call.root,
+                // There are fewer channels than ranks, so spread the leaders over the domains.
+                false if self.domains.is_some() => members[channel * members.len() / channels],
                 false => members[channel % members.len()],
             };
             let depth = std::iter::successors(parent_of(&group), parent_of).count();

@@ -62,16 +62,18 @@ impl Algorithm for Hierarchical {
     fn plan_with_domains(&self, plan: &mut Builder<'_>, domains: &Facts<'_>) {
         match plan.call().collective.even() {
             Collective::ALL_GATHER | Collective::REDUCE_SCATTER => self.plan(plan),
-            _ => plan_tree(plan, Some(domains.hosts())),
+            _ => plan_tree(plan, Some(domains)),
         }
     }
 }
 
-fn plan_tree(plan: &mut Builder<'_>, domains: Option<&[u32]>) {
+fn plan_tree(plan: &mut Builder<'_>, domains: Option<&Facts<'_>>) {
     let facts = plan.facts();
     let group_of = |rank: usize| facts.hosts()[rank] as usize;
     let members = |host| (0..facts.size()).filter(|&rank| group_of(rank) == host).collect();
     let groups = facts.host_count();
-    let largest = facts.most_per_host();
+    let largest =
+        domains.map_or(facts.most_per_host(), |it| double_tree::width_with_domains(&facts, it));
+    let domains = domains.map(Facts::hosts);
     DoubleTree { groups, largest, group_of, members, domains }.plan(plan);
 }

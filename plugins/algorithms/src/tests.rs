@@ -302,7 +302,7 @@ fn a_host_of_256_ranks_is_right_with_and_without_domains() {
 
 #[test]
 fn a_domain_sends_the_buffer_out_less_than_twice_however_many_ranks_it_has() {
-    const COUNT: usize = 1 << 20;
+    const COUNT: usize = 3 << 18;
     let domains = Vec::from_iter((0..32).map(|rank| rank / 8));
     let calls = [Call::new(Collective::ALL_REDUCE, DataType::F32, COUNT); 32];
     let plans = plans_with_domains(&calls, &[0; 32], &domains);

@@ -2,7 +2,7 @@
 
 use oxccl_abi::Collective;
 use oxccl_link::{CommInfo, Links};
-use oxccl_reduce::Kernel;
+use oxccl_reduce::{Kernel, in_default_float_mode};
 use oxccl_select::{CachedPlan, CallDescription, Choice, PlanCache, PlanError, Planner};
 
 use crate::{
@@ -124,7 +124,8 @@ fn compile_for_any_counts(
     let mut unit =
         call.with_counts(&ones[..call.input_counts().len()], &ones[..call.output_counts().len()]);
     unit.count = 1;
-    let plan = planner.chooser.plan(&how.1, &unit, &planner.target(), comm.rank);
+    let plan =
+        in_default_float_mode(|| planner.chooser.plan(&how.1, &unit, &planner.target(), comm.rank));
     let plan = plan.ok().filter(moves_whole_blocks)?;
     let mut schedule = Schedule::bind(&plan, (&unit, args.label), comm, how, None, links);
     schedule.allow_recounts().then_some(schedule)

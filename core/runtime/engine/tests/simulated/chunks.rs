@@ -22,11 +22,11 @@ fn a_slow_network_gets_chunks_that_fill_it_for_a_scheduler_tick() {
 #[test]
 fn a_large_host_works_within_its_domains_first() {
     let chooser = Chooser::new(start(&oxccl_algorithms::ENTRY, PluginBox::algorithms).into());
-    let numbers = Vec::from_iter((0..128).map(|rank| rank / 8));
+    let numbers = Vec::from_iter((0..256).map(|rank| rank / 16));
     let chosen = |domains| {
         let target =
-            PlanTarget::new(chooser.facts(&[0; 128], true, 1.0), None).with_domains(domains);
-        let call = Call::new(Collective::ALL_REDUCE, DataType::F32, 1 << 24);
+            PlanTarget::new(chooser.facts(&[0; 256], true, 1.0), None).with_domains(domains);
+        let call = Call::new(Collective::ALL_REDUCE, DataType::F32, 1 << 18);
         chooser.name(&chooser.choose(&call, &target).unwrap()).to_owned()
     };
     assert_eq!(chosen(Some(&numbers)), "hierarchical");

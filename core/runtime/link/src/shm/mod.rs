@@ -13,6 +13,7 @@ mod grant;
 mod numa;
 mod one_way;
 mod receive;
+mod recycled;
 mod ring;
 mod segment;
 mod send;
@@ -24,6 +25,7 @@ use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
 use self::{
+    recycled::{RecycledBuf, RecycledBufs},
     ring::Ring,
     segment::{PeerArea, SLICE, SLOTS, SlotBody},
 };
@@ -60,26 +62,6 @@ mod payload_kind {
     pub(super) const GRANTING: u8 = 0x40;
     /// Added to any of those when the frame has a checksum.
     pub(super) const CHECKED: u8 = 0x80;
-}
-
-/// The most slices that each rank dedicates to one link as recycled buffers.
-const MAX_RECYCLED: usize = 8;
-
-/// A 32 KiB bounce buffer whose ownership moves with the frame. The receiver keeps the buffer, and
-/// uses it for its next send to the same peer.
-///
-/// The receiver has just read these cache lines, so writing them is cheap. Writing lines that the
-/// other core read last was six times slower between the dies of an AMD EPYC.
-///
-/// Indices below [`SLICES`] are in this rank's pool, and the rest are in the peer's.
-#[derive(Clone, Copy)]
-struct RecycledBuf(usize);
-
-impl RecycledBuf {
-    /// The same slice as the peer numbers it.
-    fn to_peer_index(self) -> Self {
-        Self(self.0 ^ SLICES)
-    }
 }
 
 /// What the slot holds for a zero-copy payload: where the receiver finds the sender's buffer.
@@ -123,8 +105,7 @@ pub struct ShmLink {
     has_checksums: bool,
     /// What the peer can do with this rank's buffers.
     access: PeerAccess,
-    /// The recycled buffers that this rank holds, most recently read last.
-    recycled_bufs: Vec<RecycledBuf>,
+    recycled_bufs: RecycledBufs,
     /// The peer's NUMA node, if it is known and is not this rank's.
     remote_node: Option<u16>,
     grants: grant::Grants,
@@ -161,7 +142,7 @@ impl ShmLink {
             mine,
             theirs,
             access,
-            recycled_bufs: Vec::with_capacity(2 * MAX_RECYCLED),
+            recycled_bufs: RecycledBufs::new(),
             sender: send::Sender::new(resources.initial_count),
             receiver: receive::Receiver::default(),
             traffic: Traffic::default(),

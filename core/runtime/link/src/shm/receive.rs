@@ -38,8 +38,8 @@ pub(super) struct Receiver {
     /// For a private payload: its handle, and the offset of what is not yet fetched.
     private: Option<(Handle, usize)>,
     fetched: Option<AlignedBuf>,
-    /// The recycled buffer that holds the frame, if any.
-    recycled: Option<RecycledBuf>,
+    /// The recycled buffer that holds the frame, if any, and the frame's length.
+    recycled: Option<(RecycledBuf, usize)>,
     /// Most recently used last.
     mappings: Vec<(Handle, RegionBox)>,
 }
@@ -178,7 +178,7 @@ impl ShmLink {
             payload_kind::POOL => self.theirs.pool_from(offset).and_then(|rest| rest.get(0, len)),
             payload_kind::WRITTEN => self.grants.written(offset, len),
             payload_kind::RECYCLED => {
-                self.receiver.recycled = Some(RecycledBuf(offset));
+                self.receiver.recycled = Some((RecycledBuf(offset), len));
                 self.recycled_slice(RecycledBuf(offset)).and_then(|slice| slice.get(0, len))
             }
             payload_kind::MAPPED => self.mapping(resources, Handle(handle), size)?.get(offset, len),
@@ -225,10 +225,11 @@ impl ShmLink {
     /// `len` bytes.
     pub(super) fn take_viewed_recycled(&mut self, len: usize) -> Option<RecycledBuf> {
         let current = self.receiver.current?;
-        let slice = self.recycled_slice(self.receiver.recycled?)?;
+        let slice = self.recycled_slice(self.receiver.recycled?.0)?;
         self.receiver
             .recycled
             .take_if(|_| current.left == len && current.readable.start() == slice.start())
+            .map(|(buffer, _)| buffer)
     }
 
     #[inline]
@@ -312,8 +313,8 @@ impl ShmLink {
         // The frame is finished. Keep its buffer for our next send, or check that the sender's was
         // valid.
         let kind = current.payload_kind;
-        if kind == payload_kind::RECYCLED {
-            self.recycled_bufs.extend(self.receiver.recycled.take());
+        if let Some((buffer, bytes_read)) = self.receiver.recycled.take() {
+            self.recycled_bufs.keep(buffer, bytes_read);
         } else if kind >= payload_kind::PRIVATE {
             self.finish_zero_copy(resources)?;
         }

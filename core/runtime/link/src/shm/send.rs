@@ -3,9 +3,10 @@
 use oxccl_abi::{BUFFERED_BYTES, MIN_DIRECT_READ_BYTES, Protocol};
 
 use super::{
-    MAX_RECYCLED, RecycledBuf, ShmLink, ZeroCopyDesc,
+    RecycledBuf, ShmLink, ZeroCopyDesc,
     copy_tuner::CopyTuner,
     numa, payload_kind,
+    recycled::MAX_RECYCLED,
     segment::{SIDE_BYTES, SLICE, SLOT_PAYLOAD, SLOTS},
 };
 use crate::{
@@ -213,7 +214,7 @@ impl ShmLink {
         let is_large = len > BUFFERED_BYTES && self.mine.has_pool();
         let slices = if is_large { self.slices_for(resources, len) } else { 1 };
         let may_recycle = self.mine.has_pool() && slices == 1;
-        let recycled = if may_recycle { self.take_recycled(resources) } else { None };
+        let recycled = if may_recycle { self.take_recycled(resources, len) } else { None };
         if is_large && recycled.is_none() {
             if !self.may_hold(resources, slices) {
                 return None;
@@ -350,7 +351,7 @@ impl ShmLink {
             return None;
         }
         let viewed = if overwrites_input { self.take_viewed_recycled(len) } else { None };
-        let recycled = viewed.or_else(|| self.take_recycled(resources))?;
+        let recycled = viewed.or_else(|| self.take_recycled(resources, len))?;
         self.write_descriptor::<usize>(recycled.to_peer_index().0);
         Some(self.recycled_slice(recycled)?.first(fit_granules(len, SLICE, granule)))
     }
@@ -373,10 +374,10 @@ impl ShmLink {
         self.publish_header(resources, &header, None);
     }
 
-    /// A recycled buffer to send in: the last that was received, or a new one if the pool has
+    /// A recycled buffer to send `len` bytes in: one that was received, or a new one if the pool has
     /// plenty.
-    fn take_recycled(&mut self, resources: &mut LinkResources) -> Option<RecycledBuf> {
-        self.recycled_bufs.pop().or_else(|| {
+    fn take_recycled(&mut self, resources: &mut LinkResources, len: usize) -> Option<RecycledBuf> {
+        self.recycled_bufs.take(len.min(SLICE)).or_else(|| {
             let can_spare = self.sender.dedicated.len() < MAX_RECYCLED
                 && resources.pool.free_slices() > SLICES / 2;
             let run = can_spare.then(|| self.take_run(resources, 1, None))??;

@@ -89,7 +89,7 @@ impl ShmLink {
         // SAFETY: the frame is published, so its slot stays as it is.
         let (header, descriptor) = unsafe { (body.header(), body.payload().read::<usize>()) };
         if header.payload_kind == payload_kind::RECYCLED {
-            self.recycled_bufs.push(RecycledBuf(descriptor));
+            self.recycled_bufs.keep(RecycledBuf(descriptor), header.len as usize);
         }
         self.release_slot(header.payload_kind == payload_kind::SLOT);
     }

@@ -6,11 +6,15 @@ use oxccl_perf::median;
 
 use crate::{
     cell::BenchCase,
-    libraries::{JobTransport, Library, Oxccl, RankProgram},
+    libraries::{JobTransport, Library, MpiKind, Oxccl, RankProgram},
     report::{Section, TargetResult, or_dash, table, times_as_fast},
     results::{LibraryTimes, Results, Role, paired},
     runner::{Runner, Workload},
 };
+
+/// The peers that have `MPI_Reduce`.
+const PEERS: &[MpiKind] =
+    &[MpiKind::Openmpi, MpiKind::Ucx, MpiKind::Ucc, MpiKind::Mpich, MpiKind::Intel];
 
 /// The overhead that a style may have over the raw call: a fraction of its time, or else a number
 /// of nanoseconds.
@@ -25,7 +29,8 @@ fn allowed_overhead(style: CallStyle) -> Option<(f64, Option<f64>)> {
 
 pub(super) fn measure(runner: &Runner) -> Result<Section> {
     let cell = BenchCase::named("integer", true);
-    let mut libraries = runner.options.peers()?;
+    let mut libraries =
+        Vec::from_iter(runner.options.peers_among(PEERS)?.into_iter().map(Library::Mpi));
     libraries.push(Library::Oxccl(Oxccl { program: RankProgram::C, ..Oxccl::default() }));
     let mut columns: Vec<_> = libraries.iter().map(LibraryTimes::of).collect();
     let mut workloads: Vec<_> =

@@ -6,8 +6,8 @@
 //! distributes the result. In a rooted call, the root's group is above both trees, and the root
 //! leads it.
 //!
-//! A group whose ranks are in several domains has one more level. One rank leads each domain, and only
-//! those ranks exchange data with the group's leader.
+//! A group whose ranks are in several domains has one more level. One rank leads each domain, and
+//! only those ranks exchange data with the group's leader.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -78,7 +78,8 @@ pub(crate) struct DoubleTree<'a, G, M> {
     pub(crate) domains: Option<&'a [u32]>,
 }
 
-/// A rank that sends its data up to this rank, and whether that is a partial result and not its input.
+/// A rank that sends its data up to this rank, and whether that is a partial result and not its
+/// input.
 type Child = (usize, bool);
 
 /// The number of channels: one per rank of the largest group, rounded up to use both trees, unless

@@ -35,7 +35,8 @@ impl Algorithm for TwoShot {
             sent_bytes: one.sent_bytes * if call.collective.is_rooted() { 1.25 } else { 2.0 },
             inter_host_bytes: 2.0 * one.inter_host_bytes,
             local_bytes: one.sent_bytes,
-            // Each round waits for a reply, so few ranks gain by rounds as large as the cache holds.
+            // Each round waits for a reply, so few ranks gain by rounds as large as the cache
+            // holds.
             cached_bytes: (ROUND_BYTES / size.ranks).max(CACHED_BYTES),
             ..one
         };

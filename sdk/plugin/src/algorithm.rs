@@ -41,7 +41,8 @@ pub trait Algorithm: Send + Sync {
 
     /// Replaces [`Self::cost`] where the ranks of a host are in several *domains*, which are shared
     /// caches or NUMA nodes. `domains` describes the same ranks with each domain as a host: its
-    /// `near` link is within a domain, and its `far` link is `facts.near`, between a host's domains.
+    /// `near` link is within a domain, and its `far` link is `facts.near`, between a host's
+    /// domains.
     fn cost_with_domains(
         &self,
         call: &Call<'_>,

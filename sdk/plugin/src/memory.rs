@@ -85,8 +85,8 @@ pub unsafe trait P2p: Send + Sync {
     fn read(&self, handle: &Handle, offset: usize, target: &mut [u8]) -> Result<()>;
 
     /// Replaces whole pages of an allocation with copies that no peer maps, as
-    /// [`SharedPages::unshare`](crate::SharedPages::unshare) does. The runtime calls it after a call
-    /// has failed, if a peer was stopped while it wrote there.
+    /// [`SharedPages::unshare`](crate::SharedPages::unshare) does. The runtime calls it after a
+    /// call has failed, if a peer was stopped while it wrote there.
     ///
     /// Peers write only into the allocations for which this succeeds with a `size` of 0. By default
     /// it fails, so peers only read.

@@ -137,7 +137,8 @@ impl SharedPages {
     /// Replaces whole pages of a mapping with private copies. Other mappings keep the old pages.
     ///
     /// # Safety
-    /// The range must be empty, or lie in live `SharedPages` and be otherwise unused in this process.
+    /// The range must be empty, or lie in live `SharedPages` and be otherwise unused in this
+    /// process.
     pub unsafe fn unshare(address: usize, size: usize) -> Result<()> {
         let pages = ptr::with_exposed_provenance_mut::<u8>(address);
         let access = ProtFlags::READ | ProtFlags::WRITE;

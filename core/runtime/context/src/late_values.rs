@@ -21,7 +21,8 @@ impl Extremes {
 /// One rank's values, or those of several ranks merged.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct LateValues {
-    /// The lowest key of a host's bandwidth, the lowest vote on sharing memory, and the fewest threads.
+    /// The lowest key of a host's bandwidth, the lowest vote on sharing memory, and the fewest
+    /// threads.
     pub(crate) minima: [u64; 3],
     /// In the order of [`CHOICE_LIMITS`].
     choice_limits: [Extremes; 2],

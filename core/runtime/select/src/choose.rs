@@ -29,7 +29,8 @@ const CHUNKS: [usize; 7] = [64 << 10, 128 << 10, 256 << 10, 512 << 10, 1 << 20, 
 const SLOW_NETWORK_CHUNKS: [usize; 7] =
     [512 << 10, 1 << 20, 256 << 10, 128 << 10, 64 << 10, 32 << 10, 16 << 10];
 
-/// The same, for a large call on one host whose ranks all have workers. A smaller chunk is too little to share.
+/// The same, for a large call on one host whose ranks all have workers. A smaller chunk is too
+/// little to share.
 const WORKER_CHUNKS: [usize; 2] = [512 << 10, 1 << 20];
 
 /// The latency and per-message overhead, in seconds, of a network that is slower than the default.

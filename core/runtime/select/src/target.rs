@@ -3,8 +3,8 @@
 use oxccl_abi::{Facts, LinkCost};
 use oxccl_verify::DeviceLayout;
 
-/// How much slower a link between two domains is than one within a domain: in its latency, and in its
-/// time for each byte. Both were measured between the dies of an AMD EPYC.
+/// How much slower a link between two domains is than one within a domain: in its latency, and in
+/// its time for each byte. Both were measured between the dies of an AMD EPYC.
 const ACROSS_LATENCY: f64 = 3.0;
 const ACROSS_TIME_PER_BYTE: f64 = 1.7;
 

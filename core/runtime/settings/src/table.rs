@@ -107,8 +107,8 @@ settings! {
     /// The most bytes that one step of a pipelined plan moves in one round. Must be the same on all
     /// ranks
     CHUNK_BYTES(Oxccl, BYTES, Unset("automatic")) => chunk_bytes: Option<usize>;
-    /// The most threads that copy and reduce for one call, with the caller's. A rank never uses more
-    /// than the cores that it has to itself: see docs/algorithms.md
+    /// The most threads that copy and reduce for one call, with the caller's. A rank never uses
+    /// more than the cores that it has to itself: see docs/algorithms.md
     THREADS(Oxccl, THREADS, Is("8")) => threads: usize;
     /// 1 makes the bits of a reduction depend only on its inputs: see docs/algorithms.md. Must be
     /// the same on all ranks

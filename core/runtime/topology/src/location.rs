@@ -60,8 +60,8 @@ impl RankLocation {
         self.domains.numa_node
     }
 
-    /// How many cores this rank has to itself, and at least 1. A core that several ranks of `job` may
-    /// run on is divided among them, and so is a cgroup's quota.
+    /// How many cores this rank has to itself, and at least 1. A core that several ranks of `job`
+    /// may run on is divided among them, and so is a cgroup's quota.
     pub fn owned_cores<'a>(&self, job: impl IntoIterator<Item = &'a Self>) -> usize {
         let machine = Vec::from_iter(job.into_iter().filter(|other| other.boot_id == self.boot_id));
         let share = |is_shared: &dyn Fn(&Self) -> bool| {
@@ -152,9 +152,9 @@ pub fn hosts<'a>(locations: impl IntoIterator<Item = &'a RankLocation>) -> Vec<u
     locations.into_iter().map(number).collect()
 }
 
-/// Numbers the *domains* from 0 in order of first appearance, and returns each rank's number. A domain
-/// is a last-level cache, or else a NUMA node, within which ranks exchange data faster than with the
-/// rest of their host.
+/// Numbers the *domains* from 0 in order of first appearance, and returns each rank's number. A
+/// domain is a last-level cache, or else a NUMA node, within which ranks exchange data faster than
+/// with the rest of their host.
 ///
 /// It returns `None` unless every rank is within one domain, some host has several domains, and the
 /// domains have two ranks or more on average.

@@ -1,9 +1,9 @@
 //! Threads that share a large copy or reduction with the calling thread, for a rank that has
 //! several cores. [`Workers::split`] is the entry point.
 //!
-//! The work is cut into pieces, and each thread claims one piece at a time. The caller claims pieces
-//! too, and waits only for those that a worker has begun. So a worker whose core is busy with the
-//! program's own threads does not delay the call.
+//! The work is cut into pieces, and each thread claims one piece at a time. The caller claims
+//! pieces too, and waits only for those that a worker has begun. So a worker whose core is busy
+//! with the program's own threads does not delay the call.
 
 mod task;
 
@@ -63,8 +63,8 @@ impl Workers {
         self.most > 0 && traffic >= MIN_SPLIT_TRAFFIC && !IS_BACKGROUND.get()
     }
 
-    /// Runs `work` on ranges that together cover `0..len`, and returns when all are done. Each range
-    /// starts at a multiple of `piece`.
+    /// Runs `work` on ranges that together cover `0..len`, and returns when all are done. Each
+    /// range starts at a multiple of `piece`.
     ///
     /// # Panics
     /// If `work` panics on any thread.
@@ -78,8 +78,8 @@ impl Workers {
         assert!(!has_panicked, "a piece of a copy or reduction panicked");
     }
 
-    /// Workers inherit the caller's cores, which the program may have narrowed since start-up. If the
-    /// system refuses a thread, the call does without it.
+    /// Workers inherit the caller's cores, which the program may have narrowed since start-up. If
+    /// the system refuses a thread, the call does without it.
     #[cold]
     fn start(&self) -> StartedWorkers {
         let cores = rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count() as usize);

@@ -132,10 +132,10 @@ impl Engine {
         RequestId(RequestKind::Collective(self.collectives.submit(args)))
     }
 
-    /// As [`Self::submit_collective`], for a caller that will wait. If the engine has nothing else to
-    /// do, and the call is short and like an earlier one, it runs at once, until `patience` polls
-    /// have found nothing. Returns true if the call is complete and has left no work. Otherwise
-    /// [`Self::unfinished_collective`] names it.
+    /// As [`Self::submit_collective`], for a caller that will wait. If the engine has nothing else
+    /// to do, and the call is short and like an earlier one, it runs at once, until `patience`
+    /// polls have found nothing. Returns true if the call is complete and has left no work.
+    /// Otherwise [`Self::unfinished_collective`] names it.
     ///
     /// # Safety
     /// As for [`Self::submit_collective`].

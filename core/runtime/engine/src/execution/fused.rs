@@ -1,5 +1,5 @@
-//! Lets a reduction write its result straight to where its sends would copy it: the buffers of peers
-//! that have granted them, one recycled buffer, or slices that several peers read.
+//! Lets a reduction write its result straight to where its sends would copy it: the buffers of
+//! peers that have granted them, one recycled buffer, or slices that several peers read.
 
 use oxccl_link::{Links, MAX_GRANTED_WRITE, Multicast, RawBuf};
 
@@ -110,8 +110,8 @@ impl Execution {
             return Ok(count);
         }
 
-        // Phase 3: send. Check the inputs first, since the receivers cannot tell whether the inputs'
-        // senders had aborted.
+        // Phase 3: send. Check the inputs first, since the receivers cannot tell whether the
+        // inputs' senders had aborted.
         for from in step.remotes() {
             if let Some((link, _)) = links.get_shm(from.link) {
                 link.confirm_viewed().map_err(|error| StepError::Link(from.link, error))?;
@@ -132,7 +132,8 @@ impl Execution {
         Ok(count)
     }
 
-    /// Reserves room for up to `count` elements, which start `position` bytes into the step's result.
+    /// Reserves room for up to `count` elements, which start `position` bytes into the step's
+    /// result.
     fn choose_destination(
         &mut self,
         schedule: &Schedule,
@@ -179,8 +180,8 @@ impl Execution {
         Ok(room.unwrap_or(Destination::Target))
     }
 
-    /// Announces a write to the peer of each of the `sends`, and puts their memory in `copies`, if all
-    /// of them have granted `position`. It lowers `count` to end where a grant ends or begins.
+    /// Announces a write to the peer of each of the `sends`, and puts their memory in `copies`, if
+    /// all of them have granted `position`. It lowers `count` to end where a grant ends or begins.
     fn begin_granted_writes(
         &mut self,
         schedule: &Schedule,

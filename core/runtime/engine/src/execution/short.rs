@@ -1,7 +1,7 @@
 //! Runs a short call over shared memory in one go, with none of an execution's bookkeeping.
 //!
-//! Every step is one whole frame or one local operation, in the plan's order. At the first step that
-//! cannot finish soon, the call becomes an ordinary execution that resumes at that step.
+//! Every step is one whole frame or one local operation, in the plan's order. At the first step
+//! that cannot finish soon, the call becomes an ordinary execution that resumes at that step.
 
 use oxccl_link::{Links, RawBuf, ShortPoll};
 use oxccl_reduce::Source;
@@ -112,8 +112,8 @@ impl ShortCall<'_> {
 }
 
 impl Execution {
-    /// Runs a [short](Schedule::is_short) call as the next call, and gives up after `patience` polls
-    /// have found nothing. If it stops early, it returns the step at which it did.
+    /// Runs a [short](Schedule::is_short) call as the next call, and gives up after `patience`
+    /// polls have found nothing. If it stops early, it returns the step at which it did.
     #[inline(always)]
     pub(crate) fn run_short(
         &mut self,

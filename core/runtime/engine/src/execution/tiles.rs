@@ -1,5 +1,6 @@
-//! The loops of a reduction. A result that goes to several places, or past the cache, passes through
-//! the first-level cache a tile at a time. A large reduction is shared with the rank's workers.
+//! The loops of a reduction. A result that goes to several places, or past the cache, passes
+//! through the first-level cache a tile at a time. A large reduction is shared with the rank's
+//! workers.
 
 use std::{mem::MaybeUninit, ops::Range, ptr::NonNull};
 

@@ -1,4 +1,5 @@
-//! Large calls on ranks that have workers, which a machine with few cores never gives several ranks.
+//! Large calls on ranks that have workers, which a machine with few cores never gives several
+//! ranks.
 
 use std::time::Instant;
 

@@ -134,8 +134,8 @@ fn round_cost(step: &Step, rank: usize, call: &Call<'_>, machine: Machine<'_>) -
     (overhead * machine.facts.crowding, per_element * machine.facts.crowding)
 }
 
-/// For a large send through shared memory, a value that is equal in all the sends of the same bytes.
-/// Only the first of those sends copies the bytes.
+/// For a large send through shared memory, a value that is equal in all the sends of the same
+/// bytes. Only the first of those sends copies the bytes.
 fn multicast_of<'a>(
     step: &'a Step,
     rank: usize,

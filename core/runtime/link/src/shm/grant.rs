@@ -1,12 +1,13 @@
 //! Lets a peer write a message straight into this rank's shared buffer.
 //!
-//! A rank that sends a peer the terms of a sum, and expects the sums back, may *grant* that peer the
-//! memory where the sums belong. Each frame of the terms then says so, and allows the peer to write
-//! the same bytes of the reply. The reply's frames carry no payload.
+//! A rank that sends a peer the terms of a sum, and expects the sums back, may *grant* that peer
+//! the memory where the sums belong. Each frame of the terms then says so, and allows the peer to
+//! write the same bytes of the reply. The reply's frames carry no payload.
 //!
 //! A failed call must return its buffers at once, although the peer may have been stopped in the
-//! middle of a write. So the peer announces each write first. If a write does not end soon after the
-//! failure, this rank replaces those pages with private copies, and the write lands in the old pages.
+//! middle of a write. So the peer announces each write first. If a write does not end soon after
+//! the failure, this rank replaces those pages with private copies, and the write lands in the old
+//! pages.
 
 use std::{
     ops::Range,
@@ -72,8 +73,8 @@ pub struct GrantedMemory {
 }
 
 impl ShmLink {
-    /// Grants the peer `reply`, a part of the call's `output`, for the frames that have `signature`.
-    /// Returns false if the peer cannot write there safely.
+    /// Grants the peer `reply`, a part of the call's `output`, for the frames that have
+    /// `signature`. It does nothing if the peer cannot write there safely.
     ///
     /// # Safety
     /// Nothing else may use the output until [`Self::end_grant`], or until the links are closed.
@@ -83,12 +84,12 @@ impl ShmLink {
         signature: u64,
         reply: RawBuf,
         output: RawBuf,
-    ) -> bool {
+    ) {
         // A checksum covers a copy. A network's registration would keep pages that were replaced.
         if self.has_checksums || !self.access.map || AlignedBuf::expects_registration() {
-            return false;
+            return;
         }
-        let Some(p2p) = &resources.transports.p2p else { return false };
+        let Some(p2p) = &resources.transports.p2p else { return };
         let address = reply.start().addr();
         let found = resources.allocations.find(
             resources.transports.allocations,
@@ -97,7 +98,7 @@ impl ShmLink {
             reply.size(),
         );
         let Some(allocation) = found.filter(|allocation| allocation.can_unshare) else {
-            return false;
+            return;
         };
 
         // Only pages that hold nothing but the output can be replaced, since the program's other
@@ -116,7 +117,6 @@ impl ShmLink {
             unsafe { self.outbound.grant().write(grant) };
         }
         self.grants.open = Some((reply, positions));
-        true
     }
 
     /// Whether the running call has granted the peer any memory.
@@ -154,7 +154,8 @@ impl ShmLink {
         // output.
         if let Err(why) = unsafe { p2p.inner.unshare(start, end - start) }.into_result() {
             (transports.warn)(&format!(
-                "ending the process, because a stopped peer could still write into the buffer of a failed call: {why}"
+                "ending the process, because a stopped peer could still write into the buffer \
+                 of a failed call: {why}"
             ));
             std::process::abort();
         }

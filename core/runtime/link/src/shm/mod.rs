@@ -2,8 +2,8 @@
 //!
 //! Every frame takes a slot in a ring in the receiver's segment. A payload of up to 96 bytes is in
 //! the slot. A larger payload is in the side buffer beside the ring, in a 32 KiB slice of a pool,
-//! or still in the sender's own buffer (zero-copy). `send.rs` chooses among those. With a `grant`, the
-//! sender writes the payload straight into the receiver's buffer.
+//! or still in the sender's own buffer (zero-copy). `send.rs` chooses among those. With a `grant`,
+//! the sender writes the payload straight into the receiver's buffer.
 
 mod copy_tuner;
 mod doorbell;

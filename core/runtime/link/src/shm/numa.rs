@@ -1,5 +1,5 @@
-//! Places shared memory on the NUMA node of the rank that reads it. A remote write is buffered, but a
-//! remote read stalls the core.
+//! Places shared memory on the NUMA node of the rank that reads it. A remote write is buffered, but
+//! a remote read stalls the core.
 
 use rustix::param::page_size;
 

@@ -1,5 +1,5 @@
-//! Bounce buffers whose ownership moves with the frame. The receiver keeps the buffer, and uses it for
-//! a later send to the same peer.
+//! Bounce buffers whose ownership moves with the frame. The receiver keeps the buffer, and uses it
+//! for a later send to the same peer.
 //!
 //! The receiver has just read those cache lines, so writing them is cheap. Writing lines that the
 //! other core read last was six times slower between the dies of an AMD EPYC.
@@ -20,7 +20,8 @@ impl RecycledBuf {
     }
 }
 
-/// The buffers that this rank holds, most recently read last, each with the bytes that it read there.
+/// The buffers that this rank holds, most recently read last, each with the bytes that it read
+/// there.
 pub(super) struct RecycledBufs(Vec<(RecycledBuf, usize)>);
 
 impl RecycledBufs {

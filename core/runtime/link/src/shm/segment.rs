@@ -1,8 +1,8 @@
 //! The layout of a rank's shared-memory segment.
 //!
 //! A segment holds a header, a *peer area* for each class and each rank on the host, and the slice
-//! pool. A peer area has a ring, a side buffer, and room for a [grant](super::grant). Only that peer writes it, and only the segment's
-//! owner polls it.
+//! pool. A peer area has a ring, a side buffer, and room for a [grant](super::grant). Only that
+//! peer writes it, and only the segment's owner polls it.
 
 use std::{
     cell::UnsafeCell,
@@ -232,7 +232,8 @@ impl PeerArea {
 
     #[inline]
     pub(super) fn write_flag(&self) -> &WriteFlag {
-        // SAFETY: the `ShmLink` that holds this area also holds the segment, and the flag is atomic.
+        // SAFETY: the `ShmLink` that holds this area also holds the segment, and the flag is
+        // atomic.
         unsafe { &(*self.0).write_flag.0 }
     }
 

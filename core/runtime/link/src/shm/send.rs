@@ -260,7 +260,8 @@ impl ShmLink {
             <= if slices > 1 { WIDE_SLICES_PER_LINK } else { SLICES_PER_LINK }
     }
 
-    /// Takes that many `slices`, or else one, for a reader on another NUMA `node` or on this rank's.
+    /// Takes that many `slices`, or else one, for a reader on another NUMA `node` or on this
+    /// rank's.
     fn take_run(
         &self,
         resources: &mut LinkResources,
@@ -374,8 +375,8 @@ impl ShmLink {
         self.publish_header(resources, &header, None);
     }
 
-    /// A recycled buffer to send `len` bytes in: one that was received, or a new one if the pool has
-    /// plenty.
+    /// A recycled buffer to send `len` bytes in: one that was received, or a new one if the pool
+    /// has plenty.
     fn take_recycled(&mut self, resources: &mut LinkResources, len: usize) -> Option<RecycledBuf> {
         self.recycled_bufs.take(len.min(SLICE)).or_else(|| {
             let can_spare = self.sender.dedicated.len() < MAX_RECYCLED

@@ -76,7 +76,8 @@ fn unshare(context: &TestContext) {
     let p2p = start(context);
     let (mut own, mut theirs) = p2p.pair(context, size, 0);
     let address = own.0.address().expose_provenance();
-    // SAFETY: the range is empty or is the allocation, which the peer leaves alone until the barrier.
+    // SAFETY: the range is empty or is the allocation, which the peer leaves alone until the
+    // barrier.
     let unshare = |size| attempt("unshare", || unsafe { p2p.unshare(address, size) });
     if unshare(0).is_err() {
         return context.note("pages cannot be unshared, so peers only read allocations");

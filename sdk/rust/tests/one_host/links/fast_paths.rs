@@ -116,8 +116,8 @@ fn bytes_for_several_peers_are_copied_once() {
     });
 }
 
-/// Sums `count` elements that start `shift` into shared buffers, and returns the bytes that this rank
-/// copied for its peers meanwhile.
+/// Sums `count` elements that start `shift` into shared buffers, and returns the bytes that this
+/// rank copied for its peers meanwhile.
 fn staged_by_shared_sums(world: &Communicator, shift: usize, count: usize) -> usize {
     let staged = || world.links().iter().map(|link| link.sent.staged as usize).sum::<usize>();
     let padded =
@@ -162,7 +162,8 @@ fn assert_ranks_may_differ_in_their_buffers(world: &Communicator) {
     }
 }
 
-/// The count from one rank to another in a call: none, or enough for a slot, a frame or many rounds.
+/// The count from one rank to another in a call: none, or enough for a slot, a frame or many
+/// rounds.
 fn changing_count(call: usize, from: usize, to: usize) -> usize {
     const COUNTS: [usize; 7] = [0, 1, 24, 25, 1024, 1025, 90_001];
     COUNTS[(call * (2 * from + 1) + call / 7 * (to + 1) + to)

@@ -82,6 +82,12 @@ impl Backends {
         self.gpu.as_ref()
     }
 
+    /// Whether every call is in host memory, and no stream can be using its buffers.
+    #[inline]
+    pub(crate) fn is_host_only(&self) -> bool {
+        self.gpu_count == 0 && self.unsupported_gpu.is_none()
+    }
+
     /// The number of the rank's GPU, or -1 if it has none.
     pub(crate) fn gpu_number(&self) -> c_int {
         self.gpu().map_or(-1, |gpu| gpu.number() as c_int)

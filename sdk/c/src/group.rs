@@ -73,16 +73,19 @@ pub(crate) fn exported_in_group(
     function: &str,
     body: impl FnOnce() -> Result<ResultCode>,
 ) -> ResultCode {
-    catch_panic(body).unwrap_or_else(|error| {
-        if is_open() {
-            let text = format!("{function}: {}", error.text).into();
-            let note = |deferred: &RefCell<GroupState>| {
-                deferred.borrow_mut().first_error.get_or_insert(ApiError { text, ..error });
-            };
-            DEFERRED.try_with(note).ok();
-        }
-        error.report(function)
-    })
+    catch_panic(body).unwrap_or_else(|error| report_in_group(function, &error))
+}
+
+#[cold]
+fn report_in_group(function: &str, error: &ApiError) -> ResultCode {
+    if is_open() {
+        let text = format!("{function}: {}", error.text).into();
+        let note = |deferred: &RefCell<GroupState>| {
+            deferred.borrow_mut().first_error.get_or_insert(ApiError { text, ..*error });
+        };
+        DEFERRED.try_with(note).ok();
+    }
+    error.report(function)
 }
 
 #[inline]

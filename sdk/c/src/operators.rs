@@ -43,8 +43,12 @@ const SCALAR_HOST_IMMEDIATE: c_int = 1;
 
 #[inline]
 pub(crate) fn data_type(number: c_int) -> Result<DataType> {
-    let unknown = || ApiError::argument(format!("datatype is {number}, and must be 0 to 11"));
-    TYPES.get(number as usize).copied().ok_or_else(unknown)
+    TYPES.get(number as usize).copied().ok_or_else(|| unknown_type(number))
+}
+
+#[cold]
+fn unknown_type(number: c_int) -> ApiError {
+    ApiError::argument(format!("datatype is {number}, and must be 0 to 11"))
 }
 
 /// On some AMD GPUs, RCCL's two 8-bit floats are the FNUZ formats, in which the bits of oxccl's -0
@@ -126,17 +130,17 @@ unsafe fn scaled_by(address: usize, data_type: DataType) -> Reduction {
     Reduction::scaled_sum(data_type, factor)
 }
 
-/// The match arms join outside a `Result`, which keeps a built-in operator in registers.
 #[inline(always)]
+pub(crate) fn built_in(number: c_int) -> Option<ReduceOp> {
+    BUILT_IN.get(number as usize).copied()
+}
+
 pub(crate) fn reduction(
     own: &Mutex<Operators>,
     number: c_int,
     is_on_gpu: bool,
 ) -> Result<Reduction> {
-    Ok(match BUILT_IN.get(number as usize) {
-        Some(&op) => op.into(),
-        None => created(own, number, is_on_gpu)?,
-    })
+    built_in(number).map_or_else(|| created(own, number, is_on_gpu), |op| Ok(op.into()))
 }
 
 fn created(own: &Mutex<Operators>, number: c_int, is_on_gpu: bool) -> Result<Reduction> {

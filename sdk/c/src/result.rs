@@ -142,13 +142,21 @@ pub(crate) fn exported(function: &str, body: impl FnOnce() -> Result<()>) -> Res
 /// Unwraps the pointer argument `name`, or fails if it is null.
 #[inline]
 pub(crate) fn non_null<T>(name: &str, pointer: Option<T>) -> Result<T> {
-    pointer.ok_or_else(|| ApiError::argument(format!("{name} is NULL")))
+    pointer.ok_or_else(|| null_error(name))
+}
+
+#[cold]
+fn null_error(name: &str) -> ApiError {
+    ApiError::argument(format!("{name} is NULL"))
 }
 
 /// Converts the argument `name`, or fails if it is negative.
 #[inline]
 pub(crate) fn non_negative(name: &str, number: c_int) -> Result<usize> {
-    number
-        .try_into()
-        .map_err(|_| ApiError::argument(format!("{name} is {number}, which is negative")))
+    number.try_into().map_err(|_| negative_error(name, number))
+}
+
+#[cold]
+fn negative_error(name: &str, number: c_int) -> ApiError {
+    ApiError::argument(format!("{name} is {number}, which is negative"))
 }

@@ -3,7 +3,7 @@
 use oxccl_abi::Collective;
 use oxccl_link::{CommInfo, Links};
 use oxccl_reduce::{Kernel, in_default_float_mode};
-use oxccl_select::{CachedPlan, CallDescription, Choice, PlanCache, PlanError, Planner};
+use oxccl_select::{CachedPlan, CallDescription, CallKey, Choice, PlanCache, PlanError, Planner};
 
 use crate::{
     CollArgs,
@@ -73,8 +73,13 @@ impl ScheduleCache {
 
     /// As [`Self::select`], for a schedule that is cached.
     #[inline(always)]
-    pub(crate) fn find(&mut self, args: &CollArgs, comm: &CommInfo) -> Option<&Schedule> {
-        let schedule = self.schedules.find(&args.call, args.label)?;
+    pub(crate) fn find(
+        &mut self,
+        key: CallKey,
+        args: &CollArgs,
+        comm: &CommInfo,
+    ) -> Option<&Schedule> {
+        let schedule = self.schedules.find(key, &args.call)?;
         schedule.recount(args, comm);
         Some(schedule)
     }

@@ -4,7 +4,7 @@ use std::{collections::VecDeque, sync::Arc};
 
 use oxccl_abi::Collective;
 use oxccl_link::{CommInfo, LinkError, Links};
-use oxccl_select::{Choice, PlanError, Planner};
+use oxccl_select::{CallKey, Choice, PlanError, Planner};
 
 use crate::{
     CollArgs,
@@ -174,12 +174,12 @@ impl Collectives {
     #[inline(always)]
     pub(crate) fn run_short(
         &mut self,
-        args: &CollArgs,
+        (key, args): (CallKey, &CollArgs),
         patience: usize,
         (comm, history): (&CommInfo, &History),
         links: &mut Links,
     ) -> ShortRun {
-        let Some(schedule) = self.cache.find(args, comm).filter(|schedule| schedule.is_short)
+        let Some(schedule) = self.cache.find(key, args, comm).filter(|schedule| schedule.is_short)
         else {
             return ShortRun::Declined;
         };

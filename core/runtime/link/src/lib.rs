@@ -52,7 +52,9 @@ pub use rails::Rails;
 pub use region::{RegionHandle, RegionKind, handle_from, ok_or_log};
 pub use resources::{LinkReport, LinkResources, Traffic};
 pub use shared::{SharedLinks, SharedLinksQueue};
-pub use shm::{ArmedDoorbell, Doorbell, GrantedMemory, MAX_GRANTED_WRITE, ShortPoll};
+pub use shm::{
+    ArmedDoorbell, Doorbell, GrantedMemory, MAX_GRANTED_WRITE, ShmLink, ShortFrame, ShortPoll,
+};
 pub use stable_range::StableRange;
 pub use wake::WakeSource;
 #[cfg(any(fuzzing, test))]

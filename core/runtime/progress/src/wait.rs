@@ -110,11 +110,8 @@ impl SharedEngine {
         // dropping `pending` aborts the call.
         pending.request_id = Some(unsafe {
             match call {
-                // A short call leaves no work for the progress thread. The engine gets a copy, so
-                // that the arguments stay in registers until here.
-                Submission::Collective(args)
-                    if state.engine.run_collective(&{ *args }, patience) =>
-                {
+                // A short call leaves no work for the progress thread.
+                Submission::Collective(args) if state.engine.run_collective(args, patience) => {
                     mem::forget(pending);
                     return Ok(());
                 }

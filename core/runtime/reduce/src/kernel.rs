@@ -96,12 +96,24 @@ impl Kernel {
         divisor: Option<u32>,
     ) {
         if let (&[a, b], None) = (sources, divisor) {
-            let _mode = self.routines.is_float.then(DefaultMode::enter);
+            let pair = self.prepare_pair(target.wide, [a.wide, b.wide]);
             // SAFETY: the caller guarantees `count` elements in all three buffers.
-            unsafe { self.pair(target, a, b, count) }
+            unsafe { pair.run(target.ptr, [a.ptr, b.ptr], count) }
         } else {
             // SAFETY: `reduce_any` has this function's contract.
             unsafe { self.reduce_any(target, sources, count, divisor) }
+        }
+    }
+
+    /// Does all of [`Self::reduce`] that needs no data, for two sources and no divisor. Each flag
+    /// says whether that buffer is wide.
+    #[inline(always)]
+    pub fn prepare_pair(&self, wide_target: bool, wide_sources: [bool; 2]) -> PreparedPair {
+        let wide_count = usize::from(wide_sources[0]) + usize::from(wide_sources[1]);
+        PreparedPair {
+            combine: self.routines.combine[usize::from(wide_target)][wide_count],
+            swaps: wide_sources[1],
+            _mode: self.routines.is_float.then(DefaultMode::enter),
         }
     }
 
@@ -178,6 +190,26 @@ impl Kernel {
         let convert = self.routines.convert[usize::from(target.wide)][usize::from(source.wide)];
         // SAFETY: the caller guarantees valid buffers, and `with_isa` checked the CPU.
         unsafe { convert(target.ptr, source.ptr, count) }
+    }
+}
+
+/// A reduction of two sources that waits only for its data. Until it is dropped, the thread's
+/// floating-point unit may be in its default mode.
+pub struct PreparedPair {
+    combine: routines::Combine,
+    /// Built-in operators commute, so one loop serves a wide source on either side.
+    swaps: bool,
+    _mode: Option<DefaultMode>,
+}
+
+impl PreparedPair {
+    /// # Safety
+    /// As for [`Kernel::reduce`], with buffers that are as wide as was said.
+    #[inline(always)]
+    pub unsafe fn run(self, target: *mut u8, [a, b]: [*const u8; 2], count: usize) {
+        let (first, second) = if self.swaps { (b, a) } else { (a, b) };
+        // SAFETY: the caller guarantees valid buffers, and `with_isa` checked the CPU.
+        unsafe { (self.combine)(target, first, second, count) }
     }
 }
 

@@ -41,5 +41,5 @@ pub use custom::reduce_with;
 pub use float_mode::in_default_float_mode;
 pub use fp8::{F8E4M3, F8E5M2};
 pub use isa::Isa;
-pub use kernel::{Kernel, Unsupported};
+pub use kernel::{Kernel, PreparedPair, Unsupported};
 pub use operand::{Source, Target};

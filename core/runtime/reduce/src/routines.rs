@@ -9,7 +9,7 @@ use crate::arithmetic::{And, Max, Min, Number, Operator, Or, Product, Sum, Xor};
 use crate::format::{Bf16, E4m3, E5m2, E5m2Copy, F32, F64, Format, Plain};
 use crate::isa::Loops;
 
-type Combine = unsafe fn(target: *mut u8, a: *const u8, b: *const u8, count: usize);
+pub(crate) type Combine = unsafe fn(target: *mut u8, a: *const u8, b: *const u8, count: usize);
 type Convert = unsafe fn(target: *mut u8, source: *const u8, count: usize);
 type Divide = unsafe fn(target: *mut u8, source: *const u8, count: usize, divisor: u32);
 type Scale = unsafe fn(target: *mut u8, source: *const u8, count: usize, factor: [u8; 8]);

@@ -21,10 +21,32 @@ pub trait CachedPlan {
     }
 }
 
+/// What a cache compares of a call, besides its sizes. It is two words, so that a caller can pass it
+/// in registers: a word that is read back from bytes that were just stored stalls the processor.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct CallKey {
+    kind: u64,
+    label: u64,
+}
+
+impl CallKey {
+    /// The key of `call` with `label`.
+    #[inline(always)]
+    pub fn new(call: &Call<'_>, label: Label) -> Self {
+        Self { kind: packed_kind(call) | u64::from(call.in_place) << 24, label: label.to_bits() }
+    }
+
+    /// It leaves out the count of an uneven call, since one value may serve all counts.
+    #[inline]
+    fn hash_with_count(self, call: &Call<'_>) -> u64 {
+        self.kind.rotate_left(32) ^ if call.collective.is_uneven() { 0 } else { call.count as u64 }
+    }
+}
+
 struct CacheEntry<T> {
-    /// The call, without its counts, which are in `counts`.
-    call: Call<'static>,
-    label: Label,
+    key: CallKey,
+    element_size: usize,
+    count: usize,
     counts: [Box<[usize]>; 2],
     last_used: u64,
     /// The weight of the value, plus one for each count.
@@ -33,32 +55,24 @@ struct CacheEntry<T> {
 }
 
 impl<T: CachedPlan> CacheEntry<T> {
-    #[inline]
-    fn is_for(&self, call: &Call<'_>, label: Label) -> bool {
-        packed_kind(&self.call) == packed_kind(call)
-            && self.label == label
-            && (self.call.element_size, self.call.in_place) == (call.element_size, call.in_place)
+    #[inline(always)]
+    fn is_for(&self, key: CallKey, call: &Call<'_>) -> bool {
+        self.key == key
+            && self.element_size == call.element_size
             && if call.collective.is_uneven() {
                 self.has_counts_of(call)
             } else {
-                self.call.count == call.count
+                self.count == call.count
             }
     }
 
     #[inline(never)]
     fn has_counts_of(&self, call: &Call<'_>) -> bool {
         self.value.takes_any_counts()
-            || self.call.count == call.count
+            || self.count == call.count
                 && *self.counts[0] == *call.input_counts()
                 && *self.counts[1] == *call.output_counts()
     }
-}
-
-/// It leaves out the count of an uneven call, since one value may serve all counts.
-#[inline]
-fn hash_of(call: &Call<'_>) -> u64 {
-    packed_kind(call).rotate_left(32)
-        ^ if call.collective.is_uneven() { 0 } else { call.count as u64 }
 }
 
 /// A least-recently-used cache with one value per call.
@@ -102,27 +116,28 @@ impl<T: CachedPlan> PlanCache<T> {
         label: Label,
         make: impl FnOnce() -> Result<T, E>,
     ) -> Result<&mut T, E> {
-        if self.find(call, label).is_none() {
-            self.current = self.insert(call, label, make()?);
+        let key = CallKey::new(call, label);
+        if self.find(key, call).is_none() {
+            self.current = self.insert(key, call, make()?);
             self.note_use();
         }
         Ok(&mut self.entries[self.current].value)
     }
 
-    /// Makes the value for `call` current and returns it, if the cache has it.
-    #[inline]
-    pub fn find(&mut self, call: &Call<'_>, label: Label) -> Option<&mut T> {
-        if !self.entries.get(self.current)?.is_for(call, label) {
-            self.search(call, label)?;
+    /// Makes the value for `call`, which has `key`, current and returns it, if the cache has it.
+    #[inline(always)]
+    pub fn find(&mut self, key: CallKey, call: &Call<'_>) -> Option<&mut T> {
+        if !self.entries.get(self.current)?.is_for(key, call) {
+            self.search(key, call)?;
         }
         Some(&mut self.entries[self.current].value)
     }
 
     #[inline(never)]
-    fn search(&mut self, call: &Call<'_>, label: Label) -> Option<()> {
-        let hash = hash_of(call);
+    fn search(&mut self, key: CallKey, call: &Call<'_>) -> Option<()> {
+        let hash = key.hash_with_count(call);
         let matches =
-            |&index: &usize| self.hashes[index] == hash && self.entries[index].is_for(call, label);
+            |&index: &usize| self.hashes[index] == hash && self.entries[index].is_for(key, call);
         self.current = (0..self.hashes.len()).find(matches)?;
         self.note_use();
         Some(())
@@ -136,7 +151,7 @@ impl<T: CachedPlan> PlanCache<T> {
 
     /// Adds an entry, even if it alone exceeds the weight limit, and returns its index.
     #[cold]
-    fn insert(&mut self, call: &Call<'_>, label: Label, value: T) -> usize {
+    fn insert(&mut self, key: CallKey, call: &Call<'_>, value: T) -> usize {
         let counts: [Box<[usize]>; 2] = [call.input_counts().into(), call.output_counts().into()];
         let weight = value.weight() + counts[0].len() + counts[1].len();
         let mut total = self.weight() + weight;
@@ -148,9 +163,17 @@ impl<T: CachedPlan> PlanCache<T> {
         }
         // Most communicators make few kinds of call, so allocate no spare room for the first.
         self.entries.reserve_exact(usize::from(self.entries.is_empty()));
-        self.hashes.push(hash_of(call));
-        let call = call.with_counts(&[], &[]);
-        self.entries.push(CacheEntry { call, label, counts, last_used: 0, weight, value });
+        self.hashes.push(key.hash_with_count(call));
+        let Call { element_size, count, .. } = *call;
+        self.entries.push(CacheEntry {
+            key,
+            element_size,
+            count,
+            counts,
+            last_used: 0,
+            weight,
+            value,
+        });
         self.entries.len() - 1
     }
 }

@@ -4,7 +4,7 @@
 /// as bytes and closures. A label is checked between ranks and shown in messages. It never affects
 /// a plan. Calls through oxccl's own API have the default label.
 #[repr(C, align(8))]
-#[derive(Clone, Copy, Debug, Default, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Label {
     /// Must be equal on all ranks. It is not 0 in a labelled call.
     pub code: u16,
@@ -34,13 +34,5 @@ impl Label {
     #[inline]
     pub fn classes_match(a: u8, b: u8) -> bool {
         a == b || a == 0 || b == 0
-    }
-}
-
-/// One comparison of words, since every call compares its label with the cached plan's.
-impl PartialEq for Label {
-    #[inline]
-    fn eq(&self, other: &Self) -> bool {
-        self.to_bits() == other.to_bits()
     }
 }

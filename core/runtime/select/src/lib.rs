@@ -20,7 +20,7 @@ mod tuners;
 mod tuning_file;
 
 pub use bandwidth::NominalBandwidth;
-pub use cache::{CachedPlan, PlanCache};
+pub use cache::{CachedPlan, CallKey, PlanCache};
 pub use choice::{Choice, PlanError};
 pub use choose::{Alias, Chooser};
 pub use description::{CallDescription, LABEL_WRITER, LabelWriter, element_name};

@@ -51,6 +51,12 @@ struct StartedWorkers {
     owner: Process,
 }
 
+/// It is not inlined, since the compiler would look up the thread's storage even for a small copy.
+#[inline(never)]
+fn is_background() -> bool {
+    IS_BACKGROUND.get()
+}
+
 impl Workers {
     /// Workers that bring a call up to this many `threads`, with the caller's.
     pub fn new(threads: usize) -> Self {
@@ -60,7 +66,7 @@ impl Workers {
     /// Whether work that reads and writes `traffic` bytes should go to [`Self::split`].
     #[inline]
     pub fn gain_on(&self, traffic: usize) -> bool {
-        self.most > 0 && traffic >= MIN_SPLIT_TRAFFIC && !IS_BACKGROUND.get()
+        self.most > 0 && traffic >= MIN_SPLIT_TRAFFIC && !is_background()
     }
 
     /// Runs `work` on ranges that together cover `0..len`, and returns when all are done. Each

@@ -78,7 +78,7 @@ impl<'a> Call<'a> {
     /// As in NCCL, a call is in place if its two buffers are the same, or if the smaller buffer is
     /// this rank's block of the larger. The buffers must not overlap in any other way. A buffer
     /// that a rank ignores may be empty, but must have the call's type.
-    #[inline]
+    #[inline(always)]
     pub fn collective(
         collective: Collective,
         input: impl Into<Span<'a>>,
@@ -94,38 +94,38 @@ impl<'a> Call<'a> {
     }
 
     /// Sends `data` to rank `to`. On a device, [messages match in order](crate::device::op::send).
-    #[inline]
+    #[inline(always)]
     pub fn send(data: impl Into<Span<'a>>, to: usize, tag: u32) -> Self {
         Self(CallKind::Transfer { data: data.into(), peer: to, tag, sends: true })
     }
 
     /// Fills `data` with a message from rank `from`.
-    #[inline]
+    #[inline(always)]
     pub fn recv(data: impl Into<Span<'a>>, from: usize, tag: u32) -> Self {
         Self(CallKind::Transfer { data: data.into(), peer: from, tag, sends: false })
     }
 
     /// Sets the operator of a collective that reduces.
-    #[inline]
+    #[inline(always)]
     pub fn reduction(self, reduction: impl Into<Reduction>) -> Self {
         self.change(Collective::reduces, |details| details.reduction = reduction.into())
     }
 
     /// Sets the root of a rooted collective.
-    #[inline]
+    #[inline(always)]
     pub fn root(self, root: usize) -> Self {
         self.change(Collective::is_rooted, |details| details.root = root)
     }
 
     /// Sets the number of elements in each rank's block of an uneven collective, for both buffers.
-    #[inline]
+    #[inline(always)]
     pub fn counts(self, counts: &'a [usize]) -> Self {
         self.change(Collective::is_uneven, |details| details.counts = [counts; 2])
     }
 
     /// Sets the number of elements that an uneven all-to-all receives from each rank. Call it after
     /// [`Self::counts`].
-    #[inline]
+    #[inline(always)]
     pub fn output_counts(self, counts: &'a [usize]) -> Self {
         self.change(|it| it == Collective::ALL_TO_ALL_V, |details| details.counts[1] = counts)
     }

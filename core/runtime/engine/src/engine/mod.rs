@@ -17,7 +17,7 @@ use std::{
 };
 
 use oxccl_link::{ClosedChannel, CommInfo, Connector, LinkContext, LinkReport, OobChannel, encode};
-use oxccl_select::Planner;
+use oxccl_select::{CallKey, Planner};
 
 use self::{
     pending_failure::PendingFailure, pieces::SplitTransfers, proxy::ProxyState,
@@ -139,8 +139,17 @@ impl Engine {
     ///
     /// # Safety
     /// As for [`Self::submit_collective`].
-    #[inline(never)]
+    #[inline(always)]
     pub unsafe fn run_collective(&mut self, args: &CollArgs, patience: usize) -> bool {
+        // SAFETY: the caller's guarantee is the same. The copy lets the caller keep the arguments in
+        // registers until here.
+        unsafe { self.run_with_key(CallKey::new(&args.call, args.label), &{ *args }, patience) }
+    }
+
+    /// # Safety
+    /// As for [`Self::submit_collective`].
+    #[inline(never)]
+    unsafe fn run_with_key(&mut self, key: CallKey, args: &CollArgs, patience: usize) -> bool {
         let is_idle = !self.collectives.is_busy()
             && !self.tagged.is_busy()
             && !self.context.links.resources.needs_slow_path
@@ -149,7 +158,7 @@ impl Engine {
         if is_idle && is_plain {
             let rank = (&self.context.comm, &self.control.recorder.history);
             self.collective_progress_count += 1;
-            match self.collectives.run_short(args, patience, rank, &mut self.context.links) {
+            match self.collectives.run_short((key, args), patience, rank, &mut self.context.links) {
                 ShortRun::Declined => {}
                 ShortRun::Started(error) => {
                     error.into_iter().for_each(|error| self.handle_coll_error(*error));

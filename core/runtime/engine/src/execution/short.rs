@@ -3,7 +3,7 @@
 //! Every step is one whole frame or one local operation, in the plan's order. At the first step
 //! that cannot finish soon, the call becomes an ordinary execution that resumes at that step.
 
-use oxccl_link::{Links, RawBuf, ShortPoll};
+use oxccl_link::{Links, RawBuf, ShmLink, ShortFrame, ShortPoll};
 use oxccl_reduce::Source;
 
 use super::{Execution, StepCursor, StepError, tiles::combine};
@@ -20,51 +20,52 @@ pub(crate) enum ShortStop {
     Failed(Box<StepError>),
 }
 
+#[derive(Clone, Copy)]
 struct ShortCall<'a> {
     schedule: &'a Schedule,
     args: &'a CollArgs,
-    buffers: [RawBuf; 3],
+    buffers: &'a [RawBuf; 3],
     sequence: u64,
-    /// How many more polls may find nothing.
+    /// How many polls for one message may find nothing.
     patience: usize,
 }
 
 impl ShortCall<'_> {
     #[inline(always)]
-    fn range(&self, local: &LocalOperand, count: usize) -> RawBuf {
+    fn range(self, local: &LocalOperand, count: usize) -> RawBuf {
         local.shifted(self.buffers[local.buffer].part(local.offset, count * local.width), self.args)
     }
 
-    /// Waits for the step's message from a peer, and returns its bytes.
+    /// Waits for the step's message from a peer, and returns the message with its link.
     #[inline(always)]
-    fn await_message(
-        &mut self,
+    fn await_message<'l>(
+        self,
         from: &RemoteOperand,
         count: usize,
-        links: &mut Links,
-    ) -> Result<RawBuf, ShortStop> {
+        links: &'l mut Links,
+    ) -> Result<(&'l mut ShmLink, ShortFrame), ShortStop> {
         let (link, resources) = links.get_shm(from.link).ok_or(ShortStop::Blocked)?;
         let match_info = step_match_info(from.class, self.sequence, from.step_signature);
+        let mut patience = self.patience;
         loop {
             match link.poll_short(resources, match_info, count * from.width) {
-                ShortPoll::Ready(bytes) => return Ok(bytes),
-                ShortPoll::Empty if self.patience > 0 => self.patience -= 1,
+                ShortPoll::Ready(frame) => return Ok((link, frame)),
+                ShortPoll::Empty if patience > 0 => patience -= 1,
                 ShortPoll::Empty | ShortPoll::Declined => return Err(ShortStop::Blocked),
             }
         }
     }
 
+    /// Work before a wait overlaps with the message's way between the cores, and work after the
+    /// wait does not. So each step first does all that needs no message.
     #[inline(always)]
     fn run_step(
-        &mut self,
+        self,
         step: &BoundStep,
         sources: &mut Vec<Source>,
         links: &mut Links,
     ) -> Result<(), ShortStop> {
         let count = step.count;
-        let consume = |from: &RemoteOperand, links: &mut Links| {
-            links.get_shm(from.link).expect("the message came by this link").0.consume_short();
-        };
         match &step.kind {
             StepKind::Send { from, to } => {
                 let (link, resources) = links.get_shm(to.link).ok_or(ShortStop::Blocked)?;
@@ -76,10 +77,10 @@ impl ShortCall<'_> {
             }
             StepKind::Receive { from, to } => {
                 let target = self.range(to, count);
-                let message = self.await_message(from, count, links)?;
+                let (link, frame) = self.await_message(from, count, links)?;
                 // SAFETY: the target is in the call's buffers, and the message is not yet consumed.
-                unsafe { target.copy_from(message) };
-                consume(from, links);
+                unsafe { target.copy_from(frame.bytes) };
+                link.consume_short(frame);
             }
             // SAFETY: both ranges are in the call's buffers.
             StepKind::Copy { from, to } => unsafe {
@@ -87,24 +88,54 @@ impl ShortCall<'_> {
             },
             StepKind::Scale { .. } => return Err(ShortStop::Blocked),
             StepKind::Reduce { inputs, to, divisor } => {
-                let target = self.range(to, count);
-                sources.clear();
-                for input in inputs {
-                    let (bytes, wide) = match input {
-                        BoundOperand::Local(from) => (self.range(from, count), from.wide),
-                        BoundOperand::Remote(from) => {
-                            (self.await_message(from, count, links)?, from.wide)
-                        }
-                    };
-                    sources.push(Source { ptr: bytes.start(), wide });
+                use BoundOperand::{Local, Remote};
+                let ([Local(own), Remote(from)] | [Remote(from), Local(own)], Some(kernel), None) =
+                    (&inputs[..], &self.schedule.kernel, divisor)
+                else {
+                    return self.reduce_any(inputs, (to, *divisor), count, sources, links);
+                };
+                // Built-in operators commute, so the order of the two sources does not matter.
+                let (target, terms) = (self.range(to, count), self.range(own, count));
+                let pair = kernel.prepare_pair(to.wide, [own.wide, from.wide]);
+                let (link, frame) = self.await_message(from, count, links)?;
+                // SAFETY: all three have `count` elements, the message is not yet consumed, and a
+                // valid plan has the target and the terms the same or disjoint.
+                unsafe { pair.run(target.start(), [terms.start(), frame.bytes.start()], count) };
+                link.consume_short(frame);
+            }
+        }
+        Ok(())
+    }
+
+    /// A reduction with any inputs and operator.
+    #[inline(never)]
+    fn reduce_any(
+        self,
+        inputs: &[BoundOperand],
+        (to, divisor): (&LocalOperand, Option<u32>),
+        count: usize,
+        sources: &mut Vec<Source>,
+        links: &mut Links,
+    ) -> Result<(), ShortStop> {
+        let target = self.range(to, count);
+        sources.clear();
+        for input in inputs {
+            let (bytes, wide) = match input {
+                BoundOperand::Local(from) => (self.range(from, count), from.wide),
+                BoundOperand::Remote(from) => {
+                    (self.await_message(from, count, links)?.1.bytes, from.wide)
                 }
-                combine(self.schedule, self.args.combine, sources, (target, to), count, *divisor)
-                    .map_err(|error| ShortStop::Failed(Box::new(error)))?;
-                for input in inputs {
-                    if let BoundOperand::Remote(from) = input {
-                        consume(from, links);
-                    }
-                }
+            };
+            sources.push(Source { ptr: bytes.start(), wide });
+        }
+        combine(self.schedule, self.args.combine, sources, (target, to), count, divisor)
+            .map_err(|error| ShortStop::Failed(Box::new(error)))?;
+        for input in inputs {
+            if let BoundOperand::Remote(from) = input {
+                let Ok((link, frame)) = self.await_message(from, count, links) else {
+                    unreachable!("the message has arrived")
+                };
+                link.consume_short(frame);
             }
         }
         Ok(())
@@ -112,8 +143,9 @@ impl ShortCall<'_> {
 }
 
 impl Execution {
-    /// Runs a [short](Schedule::is_short) call as the next call, and gives up after `patience`
-    /// polls have found nothing. If it stops early, it returns the step at which it did.
+    /// Runs a [short](Schedule::is_short) call as the next call, and gives up once `patience`
+    /// polls for a message have found nothing. If it stops early, it returns the step at which it
+    /// did.
     #[inline(always)]
     pub(crate) fn run_short(
         &mut self,
@@ -124,8 +156,8 @@ impl Execution {
     ) -> Result<(), (usize, ShortStop)> {
         let [input, output] = schedule.buffer_bytes;
         let scratch = if schedule.scratch_bytes > 0 { self.scratch.all() } else { RawBuf::EMPTY };
-        let buffers = [RawBuf::new(args.input, input), RawBuf::new(args.output, output), scratch];
-        let mut call = ShortCall { schedule, args, buffers, sequence: self.sequence + 1, patience };
+        let buffers = &[RawBuf::new(args.input, input), RawBuf::new(args.output, output), scratch];
+        let call = ShortCall { schedule, args, buffers, sequence: self.sequence + 1, patience };
         for (index, step) in schedule.steps.iter().enumerate() {
             call.run_step(step, &mut self.sources, links).map_err(|stop| (index, stop))?;
         }

@@ -38,7 +38,7 @@ pub use doorbell::{ArmedDoorbell, Doorbell};
 #[cfg(any(fuzzing, test))]
 pub use fuzz::fuzz_shm_frame;
 pub use grant::{GrantedMemory, MAX_GRANTED_WRITE};
-pub use short::ShortPoll;
+pub use short::{ShortFrame, ShortPoll};
 pub(crate) use {grant::WRITE_WAIT, segment::Segment};
 
 /// Where a frame's payload is.

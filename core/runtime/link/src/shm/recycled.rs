@@ -39,9 +39,16 @@ impl RecycledBufs {
     /// with its full slices, which made such messages three times slower.
     #[inline]
     pub(super) fn take(&mut self, len: usize) -> Option<RecycledBuf> {
-        if let Some((latest, _)) = self.0.pop_if(|latest| latest.1 == len) {
-            return Some(latest);
-        }
+        self.take_latest(len).or_else(|| self.take_best_fit(len))
+    }
+
+    /// Takes the latest buffer, if exactly `len` bytes were read there.
+    #[inline(always)]
+    pub(super) fn take_latest(&mut self, len: usize) -> Option<RecycledBuf> {
+        self.0.pop_if(|latest| latest.1 == len).map(|latest| latest.0)
+    }
+
+    fn take_best_fit(&mut self, len: usize) -> Option<RecycledBuf> {
         let misfit = |&index: &usize| (self.0[index].1 < len, self.0[index].1.abs_diff(len));
         let best = (0..self.0.len()).rev().min_by_key(misfit)?;
         Some(self.0.remove(best).0)

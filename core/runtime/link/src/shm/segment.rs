@@ -107,7 +107,8 @@ enum Backing {
 pub(crate) struct Segment {
     base: *mut u8,
     ranks: usize,
-    has_pool: bool,
+    /// Empty if the segment has no pool.
+    pool: RawBuf,
     _backing: Backing,
 }
 
@@ -130,18 +131,19 @@ impl Segment {
         let base = region.address();
         let fits = region.size() >= Self::size(ranks, has_pool)
             && base.cast::<SegmentHeader>().is_aligned();
-        fits.then_some(Self {
-            base,
-            ranks,
-            has_pool,
-            _backing: Backing::Shared { _region: region },
-        })
+        fits.then(|| Self::at(base, ranks, has_pool, Backing::Shared { _region: region }))
+    }
+
+    fn at(base: *mut u8, ranks: usize, has_pool: bool, _backing: Backing) -> Self {
+        let pool_start = base.wrapping_add(Self::size(ranks, false).next_multiple_of(SLICE));
+        let pool = if has_pool { RawBuf::new(pool_start, SLICES * SLICE) } else { RawBuf::EMPTY };
+        Self { base, ranks, pool, _backing }
     }
 
     pub(super) fn private(has_pool: bool) -> Result<Self, LinkError> {
         let bytes = AlignedBuf::new(Self::size(1, has_pool), "for its link to itself")?;
         let base = bytes.all().start();
-        Ok(Self { base, ranks: 1, has_pool, _backing: Backing::Private { _bytes: bytes } })
+        Ok(Self::at(base, 1, has_pool, Backing::Private { _bytes: bytes }))
     }
 
     #[inline]
@@ -194,16 +196,13 @@ impl Segment {
 
     #[inline]
     pub(super) fn has_pool(&self) -> bool {
-        self.has_pool
+        self.pool.size() > 0
     }
 
     /// The pool from slice `index` to its end, if there is such a slice.
     #[inline]
     pub(super) fn pool_from(&self, index: usize) -> Option<RawBuf> {
-        let pool = Self::size(self.ranks, false).next_multiple_of(SLICE);
-        (self.has_pool && index < SLICES).then(|| {
-            RawBuf::new(self.base.wrapping_add(pool + index * SLICE), (SLICES - index) * SLICE)
-        })
+        (index < self.pool.size() / SLICE).then(|| self.pool.skip(index * SLICE))
     }
 
     /// The memory of a run that was taken from this segment's pool.

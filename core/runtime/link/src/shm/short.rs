@@ -4,7 +4,7 @@
 use oxccl_abi::BUFFERED_BYTES;
 
 use super::{RecycledBuf, ShmLink, payload_kind, segment::SLOT_PAYLOAD};
-use crate::{LinkResources, MatchInfo, Outgoing, RawBuf, SendPattern, frame::Header};
+use crate::{LinkResources, MatchInfo, Outgoing, RawBuf, SendPattern, cpu, frame::Header};
 
 /// How often one poll looks at the ring, so that it lasts about as long as a poll of the engine.
 const PEEKS: usize = 8;
@@ -14,10 +14,19 @@ const PEEKS: usize = 8;
 pub enum ShortPoll {
     /// Nothing has arrived.
     Empty,
-    /// The message has arrived, and these are its bytes.
-    Ready(RawBuf),
+    /// The message has arrived.
+    Ready(ShortFrame),
     /// Some other frame has arrived.
     Declined,
+}
+
+/// A short message that has arrived, and is not yet consumed.
+#[derive(Clone, Copy)]
+pub struct ShortFrame {
+    /// The payload.
+    pub bytes: RawBuf,
+    payload_kind: u8,
+    descriptor: usize,
 }
 
 impl ShmLink {
@@ -36,15 +45,27 @@ impl ShmLink {
         debug_assert!(len <= BUFFERED_BYTES);
         if self.has_checksums || !self.has_room(resources) {
             return false;
-        } else if len > SLOT_PAYLOAD {
+        }
+        let payload_kind = if len <= SLOT_PAYLOAD {
+            // SAFETY: the slot is free, and the caller guarantees a valid source.
+            unsafe { self.ring.next_slot().payload().copy_from(bytes) };
+            payload_kind::SLOT
+        } else if self.mine.has_pool()
+            && let Some(buffer) = self.recycled_bufs.take_latest(len)
+            && let Some(slice) = self.recycled_slice(buffer)
+        {
+            cpu::prefetch_for_write(self.ring.next_slot());
+            // SAFETY: this rank holds the buffer, and the caller guarantees a valid source.
+            unsafe { slice.copy_from(bytes) };
+            self.write_descriptor::<usize>(buffer.to_peer_index().0);
+            payload_kind::RECYCLED
+        } else {
             let outgoing = Outgoing::new(match_info, bytes, SendPattern::Exchange);
             // SAFETY: the caller guarantees a valid source.
             return unsafe { self.send_copied(resources, &outgoing) }.is_some();
-        }
-        // SAFETY: the slot is free, and the caller guarantees a valid source.
-        unsafe { self.ring.next_slot().payload().copy_from(bytes) };
+        };
         let sent = self.ring.sent();
-        let header = Header::new(resources.communicator, sent, match_info, payload_kind::SLOT, len);
+        let header = Header::new(resources.communicator, sent, match_info, payload_kind, len);
         self.publish_header(resources, &header, None);
         self.traffic.staged += len as u64;
         true
@@ -69,28 +90,28 @@ impl ShmLink {
             && header.len as usize == len
             && !self.has_current_frame();
         // SAFETY: the frame is published, so its slot stays as it is.
-        let descriptor = || unsafe { body.payload().read::<usize>() };
-        let payload = match header.payload_kind {
+        let descriptor = unsafe { body.payload().read::<usize>() };
+        let payload_kind = header.payload_kind;
+        let payload = match payload_kind {
             _ if !is_expected => None,
             payload_kind::SLOT => body.payload().get(0, len),
             payload_kind::RECYCLED => {
-                self.recycled_slice(RecycledBuf(descriptor())).and_then(|slice| slice.get(0, len))
+                self.recycled_slice(RecycledBuf(descriptor)).and_then(|slice| slice.get(0, len))
             }
-            payload_kind::SIDE => self.inbound.side().get(descriptor(), len),
+            payload_kind::SIDE => self.inbound.side().get(descriptor, len),
             _ => None,
         };
-        payload.map_or(ShortPoll::Declined, ShortPoll::Ready)
+        payload.map_or(ShortPoll::Declined, |bytes| {
+            ShortPoll::Ready(ShortFrame { bytes, payload_kind, descriptor })
+        })
     }
 
-    /// Consumes the frame that [`Self::poll_short`] has just found ready.
+    /// Consumes the `frame` that [`Self::poll_short`] has just found ready on this link.
     #[inline(always)]
-    pub fn consume_short(&mut self) {
-        let body = self.ring.peek().expect("the frame was ready");
-        // SAFETY: the frame is published, so its slot stays as it is.
-        let (header, descriptor) = unsafe { (body.header(), body.payload().read::<usize>()) };
-        if header.payload_kind == payload_kind::RECYCLED {
-            self.recycled_bufs.keep(RecycledBuf(descriptor), header.len as usize);
+    pub fn consume_short(&mut self, frame: ShortFrame) {
+        if frame.payload_kind == payload_kind::RECYCLED {
+            self.recycled_bufs.keep(RecycledBuf(frame.descriptor), frame.bytes.size());
         }
-        self.release_slot(header.payload_kind == payload_kind::SLOT);
+        self.release_slot(frame.payload_kind == payload_kind::SLOT);
     }
 }

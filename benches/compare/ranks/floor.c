@@ -96,7 +96,8 @@ static void barrier(void) {
 }
 
 /* Gives `target` what has `arrived`, plus `own` if there is that. */
-static void deliver(float *target, const float *own, const float *arrived, size_t at, size_t length) {
+static void deliver(float *target, const float *own, const float *arrived, size_t at,
+                    size_t length) {
     if (own) add(target + at, own + at, arrived, length);
     else copy(target + at, arrived, length);
 }
@@ -116,22 +117,26 @@ static void exchange(const float *source, float *target, const float *own, size_
         }
         for (size_t at = first, slice = 0; at < end; at += SLICE, slice++) {
             take();
-            deliver(target, own, areas[!rank ^ is_swapped].slices[slice], at, least(SLICE, end - at));
+            const float *const arrived = areas[!rank ^ is_swapped].slices[slice];
+            deliver(target, own, arrived, at, least(SLICE, end - at));
         }
     }
 }
 
 /* One rank sends, through a ring of slices. With a rotating root, a short message has a reply, so
- * it goes in the slice that was just read. */
+ * it goes in the slice that was just read. A long message overwrites lines that the peer read last,
+ * which `memcpy` does fastest. */
 static void stream(bool sends, const float *source, float *target, const float *own, size_t count) {
     static uint64_t written, read;
-    if (count <= INLINE) return sends ? post(source, count) : deliver(target, own, take(), 0, count);
+    if (count <= INLINE)
+        return sends ? post(source, count) : deliver(target, own, take(), 0, count);
     for (size_t at = 0; at < count; at += SLICE) {
         const size_t length = least(SLICE, count - at);
         const uint64_t number = written + read;
         if (sends) {
             while (written - atomic_load(&mine->consumed.number) >= RING - 1) {}
-            copy(areas->ring[count <= SLICE ? 0 : number % RING], source + at, length);
+            if (count <= SLICE) copy(areas->ring[0], source, length);
+            else memcpy(areas->ring[number % RING], source + at, length * sizeof *source);
             written++;
             post(NULL, 0);
         } else {
@@ -154,7 +159,8 @@ static void all_reduce_by_halves(const float *input, float *output, size_t count
                 const size_t start = starts[half] + at, length = least(SLICE, lengths[half] - at);
                 if (phase > 0) take();
                 if (phase == 0) copy(outbound[slice], input + start, length);
-                if (phase == 1) add_twice(output + start, inbound[slice], input + start, inbound[slice], length);
+                if (phase == 1)
+                    add_twice(output + start, inbound[slice], input + start, inbound[slice], length);
                 if (phase == 2) copy(output + start, outbound[slice], length);
                 if (phase < 2) post(NULL, 0);
             }
@@ -166,7 +172,8 @@ static void all_reduce_by_halves(const float *input, float *output, size_t count
 static void all_reduce_shared(const float *input, float *output, size_t count) {
     const size_t start = rank * (count / 2), length = rank ? count - start : count / 2;
     barrier();
-    add_twice(output + start, peer_buffers[1] + start, input + start, peer_buffers[0] + start, length);
+    const float *const peer_input = peer_buffers[0];
+    add_twice(output + start, peer_buffers[1] + start, input + start, peer_input + start, length);
     barrier();
 }
 
@@ -180,12 +187,14 @@ static void all_reduce_among_many(const float *input, float *output, size_t coun
         return;
     }
     for (size_t first = 0; first < count; first += ranks * SLICE) {
-        const size_t round = least(ranks * SLICE, count - first), part = (round + ranks - 1) / ranks;
+        const size_t round = least(ranks * SLICE, count - first);
+        const size_t part = (round + ranks - 1) / ranks;
         size_t starts[MAX_CROWD], lengths[MAX_CROWD];
         for (int peer = 0; peer < ranks; peer++) {
             starts[peer] = first + least(round, peer * part);
             lengths[peer] = least(part, first + round - starts[peer]);
-            if (peer != rank) copy(mine->parts[peer], input + starts[peer], lengths[peer]);
+            if (peer == rank) continue;
+            memcpy(mine->parts[peer], input + starts[peer], lengths[peer] * sizeof *input);
         }
         meet(NULL, 0);
         const float *total = input + starts[rank];

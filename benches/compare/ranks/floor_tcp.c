@@ -53,11 +53,14 @@ static size_t moved(ssize_t result) {
 static void all_reduce(const float *input, float *output, size_t bytes) {
     static _Alignas(PAGE) float arrived[CHUNK / sizeof(float)];
     for (size_t sent = 0, added = 0, received = 0; sent < bytes || added < bytes;) {
-        const size_t sendable = least(bytes, added + AHEAD) - sent, wanted = least(CHUNK, bytes - added);
+        const size_t sendable = least(bytes, added + AHEAD) - sent;
+        const size_t wanted = least(CHUNK, bytes - added);
         if (sendable > 0)
-            sent += moved(send(connection, (char *)input + sent, sendable, MSG_DONTWAIT | MSG_NOSIGNAL));
+            sent += moved(send(connection, (char *)input + sent, sendable,
+                               MSG_DONTWAIT | MSG_NOSIGNAL));
         if (received < wanted)
-            received += moved(recv(connection, (char *)arrived + received, wanted - received, MSG_DONTWAIT));
+            received += moved(recv(connection, (char *)arrived + received, wanted - received,
+                                   MSG_DONTWAIT));
         if (received == wanted) {
             const size_t at = added / sizeof(float);
             add(output + at, input + at, arrived, wanted / sizeof(float));

@@ -34,7 +34,9 @@ static void call_on_floats(const struct bench *b, int root) {
     case ALL_GATHER: oneccl_all_gather(b->input, b->output, b->count); break;
     case REDUCE_SCATTER: oneccl_reduce_scatter(b->input, b->output, b->count); break;
     case ALL_TO_ALL: oneccl_all_to_all(b->input, b->output, b->count); break;
-    case CHANGING: oneccl_all_to_all_v(b->input, b->sent.counts, b->output, b->received.counts); break;
+    case CHANGING:
+        oneccl_all_to_all_v(b->input, b->sent.counts, b->output, b->received.counts);
+        break;
     default: refuse(NAMES[b->work]);
     }
 }

@@ -6,8 +6,8 @@
 //! tree, and then broadcast within each host. Each of a host's ranks leads one channel of the
 //! buffer. Cost: log H (α + 2Cβ) + Bβ on the network for H hosts, and twice that for all-reduce,
 //! however many ranks each host has. Where a host's ranks are in several domains, these three first
-//! work within each domain, so that a domain sends B bytes however many ranks it has. They then run
-//! on one host too.
+//! work within each domain, so that a domain sends at most 2B bytes however many ranks it has. They
+//! then run on one host too.
 //!
 //! All-gather and reduce-scatter use [a ring for each rail](rail_rings).
 

@@ -2,6 +2,7 @@
 
 use std::{
     ffi::{c_int, c_void},
+    hint::black_box,
     ptr::{self, NonNull},
     sync::Arc,
 };
@@ -107,7 +108,9 @@ impl CallArgs {
                 && !group::is_open();
             let Some(op) = operators::built_in(self.op).filter(|_| is_plain) else {
                 // SAFETY: the caller's guarantee is the same.
-                return unsafe { { self }.submit_any(&comm, backends, data_type, &{ describe }) };
+                return unsafe {
+                    black_box(self).submit_any(&comm, backends, data_type, &{ describe })
+                };
             };
             let extents = self.extents(&backends.world)?;
             // SAFETY: with no GPU, the buffers are host memory. The caller guarantees their

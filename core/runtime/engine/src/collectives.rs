@@ -196,7 +196,7 @@ impl Collectives {
 
         // Turn the call into an ordinary one that has got as far.
         self.execution.args = *args;
-        let started = self.execution.start(schedule, links).map_err(CollError::Unstarted);
+        let started = start(&mut self.execution, &mut self.ranges, schedule, comm, links);
         let error = started.map(|()| self.execution.skip_steps(step)).err().or(match stop {
             ShortStop::Blocked => None,
             ShortStop::Failed(error) => Some(CollError::Step(*error)),
@@ -227,13 +227,9 @@ impl Collectives {
             let schedule = self.cache.select(&self.execution.args, (comm, &self.planner), links);
             let schedule =
                 schedule.map_err(|why| CollError::Unplanned(self.execution.args, why))?;
-            self.execution.start(schedule, links).map_err(CollError::Unstarted)?;
-            // SAFETY: a call's buffers are valid until it completes or the engine stops, and both
-            // end the ranges.
-            unsafe { self.ranges.begin(&self.execution.args, schedule, comm, links) };
+            start(&mut self.execution, &mut self.ranges, schedule, comm, links)?;
             let sequence = self.execution.sequence;
             record(schedule, sequence, (&mut self.history_writer, history), &self.counts, links);
-            links.replenish_pool();
             schedule
         };
         self.execution.poll(schedule, links).map_err(CollError::Step)?;
@@ -245,4 +241,21 @@ impl Collectives {
         }
         Ok(())
     }
+}
+
+/// Begins the call in `execution.args`, and prepares its links.
+#[inline(always)]
+fn start(
+    execution: &mut Execution,
+    ranges: &mut CallRanges,
+    schedule: &Schedule,
+    comm: &CommInfo,
+    links: &mut Links,
+) -> Result<(), CollError> {
+    execution.start(schedule, links).map_err(CollError::Unstarted)?;
+    // SAFETY: a call's buffers are valid until it completes or the engine stops, and both end the
+    // ranges.
+    unsafe { ranges.begin(&execution.args, schedule, comm, links) };
+    links.replenish_pool();
+    Ok(())
 }

@@ -53,7 +53,8 @@ pub use region::{RegionHandle, RegionKind, handle_from, ok_or_log};
 pub use resources::{LinkReport, LinkResources, Traffic};
 pub use shared::{SharedLinks, SharedLinksQueue};
 pub use shm::{
-    ArmedDoorbell, Doorbell, GrantedMemory, MAX_GRANTED_WRITE, ShmLink, ShortFrame, ShortPoll,
+    ArmedDoorbell, Doorbell, GrantedMemory, MAX_GRANTED_WRITE, MAX_SHORT_BYTES, ShmLink,
+    ShortFrame, ShortPoll,
 };
 pub use stable_range::StableRange;
 pub use wake::WakeSource;

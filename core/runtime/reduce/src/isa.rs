@@ -69,6 +69,13 @@ pub(crate) trait Loops {
         A: Format<Value = T::Value>,
         B: Format<Value = T::Value>;
 
+    /// `target[i] = a[i] op b[i]` for both `targets`, which are disjoint.
+    unsafe fn combine_twice<O: Operator<T::Value>, T: Format>(
+        targets: [*mut u8; 2],
+        sources: [*const u8; 2],
+        count: usize,
+    );
+
     /// `target[i] = source[i]`.
     unsafe fn convert<T: Format, S: Format<Value = T::Value>>(
         target: *mut u8,
@@ -110,6 +117,17 @@ macro_rules! compile_loops {
             {
                 // SAFETY: the caller guarantees valid buffers, and a CPU that runs the loop.
                 unsafe { $crate::loops::binary::<T, A, B>(target, a, b, count, O::apply) }
+            }
+
+            $(#[target_feature(enable = $features)])?
+            #[inline(never)]
+            unsafe fn combine_twice<O: Operator<T::Value>, T: Format>(
+                targets: [*mut u8; 2],
+                sources: [*const u8; 2],
+                count: usize,
+            ) {
+                // SAFETY: the caller guarantees valid buffers, and a CPU that runs the loop.
+                unsafe { $crate::loops::binary_twice::<T>(targets, sources, count, O::apply) }
             }
 
             $(#[target_feature(enable = $features)])?

@@ -117,6 +117,24 @@ impl Kernel {
         }
     }
 
+    /// As [`Self::reduce`] with two sources and no divisor, but writes the result to both `targets`
+    /// in one pass.
+    ///
+    /// # Safety
+    /// As for [`Self::reduce`], with each of the targets. Those two are disjoint, and no buffer is
+    /// wide.
+    #[inline]
+    pub unsafe fn reduce_twice(
+        &self,
+        targets: [*mut u8; 2],
+        sources: [*const u8; 2],
+        count: usize,
+    ) {
+        let _mode = self.routines.is_float.then(DefaultMode::enter);
+        // SAFETY: the caller guarantees valid buffers, and `with_isa` checked the CPU.
+        unsafe { (self.routines.combine_twice)(targets, sources, count) }
+    }
+
     /// Sets `target[i]` to `source[i] * factor` for each `i` below `count`, rounded to the element
     /// type; integers wrap. `factor` starts with the native-endian bytes of one element.
     ///

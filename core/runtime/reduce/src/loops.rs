@@ -49,6 +49,27 @@ pub(crate) unsafe fn binary<T: Format, A: Format<Value = T::Value>, B: Format<Va
     }
 }
 
+/// `target[i] = f(a[i], b[i])` for both `targets`.
+///
+/// # Safety
+/// As for [`binary`], with each of the targets. Those two are disjoint.
+#[inline(always)]
+pub(crate) unsafe fn binary_twice<T: Format>(
+    [first, second]: [*mut u8; 2],
+    [a, b]: [*const u8; 2],
+    count: usize,
+    f: impl Fn(T::Value, T::Value) -> T::Value,
+) {
+    // SAFETY: every block lies within the first `count` elements.
+    unsafe {
+        for_blocks!(T::Value, count, |at, N| {
+            let elements = T::encode(zip(load::<T, N>(a, at), load::<T, N>(b, at), &f));
+            write_block(first, at, elements);
+            write_block(second, at, elements);
+        });
+    }
+}
+
 /// Runs `$step` on blocks of `$lanes` elements from `$at`, which together cover `$count`: blocks of
 /// 64 bytes of values for as long as they fit, then one block for each bit of the remainder.
 macro_rules! for_blocks {
@@ -104,12 +125,14 @@ unsafe fn load<F: Format, const N: usize>(buffer: *const u8, at: usize) -> [F::V
 /// Elements `at..at + N` of `buffer` are writable, and the CPU runs the format.
 #[inline(always)]
 unsafe fn store<F: Format, const N: usize>(buffer: *mut u8, at: usize, values: [F::Value; N]) {
+    // SAFETY: the caller's guarantee is the same.
+    unsafe { write_block(buffer, at, F::encode(values)) }
+}
+
+/// # Safety
+/// Elements `at..at + N` of `buffer` are writable.
+#[inline(always)]
+unsafe fn write_block<E, const N: usize>(buffer: *mut u8, at: usize, elements: [E; N]) {
     // SAFETY: the caller guarantees that the block is writable.
-    unsafe {
-        buffer
-            .cast::<F::Element>()
-            .add(at)
-            .cast::<[F::Element; N]>()
-            .write_unaligned(F::encode(values))
-    }
+    unsafe { buffer.cast::<E>().add(at).cast::<[E; N]>().write_unaligned(elements) }
 }

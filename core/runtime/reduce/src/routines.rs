@@ -10,6 +10,7 @@ use crate::format::{Bf16, E4m3, E5m2, E5m2Copy, F32, F64, Format, Plain};
 use crate::isa::Loops;
 
 pub(crate) type Combine = unsafe fn(target: *mut u8, a: *const u8, b: *const u8, count: usize);
+type CombineTwice = unsafe fn(targets: [*mut u8; 2], sources: [*const u8; 2], count: usize);
 type Convert = unsafe fn(target: *mut u8, source: *const u8, count: usize);
 type Divide = unsafe fn(target: *mut u8, source: *const u8, count: usize, divisor: u32);
 type Scale = unsafe fn(target: *mut u8, source: *const u8, count: usize, factor: [u8; 8]);
@@ -22,6 +23,8 @@ pub(crate) struct Routines {
     pub(crate) size: [usize; 2],
     /// By target, then by the number of wide sources. If only one is wide, it comes first.
     pub(crate) combine: [[Combine; 3]; 2],
+    /// No buffer is wide.
+    pub(crate) combine_twice: CombineTwice,
     /// By target, then by source.
     pub(crate) convert: [[Convert; 2]; 2],
     /// By target. The source is wide.
@@ -61,21 +64,13 @@ where
     Max: Operator<T>,
 {
     Some(match op {
-        ReduceOp::SUM => {
-            &const { integer::<L, T, U>(L::combine::<Sum, Plain<U>, Plain<U>, Plain<U>>) }
-        }
-        ReduceOp::PRODUCT => {
-            &const { integer::<L, T, U>(L::combine::<Product, Plain<U>, Plain<U>, Plain<U>>) }
-        }
-        ReduceOp::MIN => {
-            &const { integer::<L, T, U>(L::combine::<Min, Plain<T>, Plain<T>, Plain<T>>) }
-        }
-        ReduceOp::MAX => {
-            &const { integer::<L, T, U>(L::combine::<Max, Plain<T>, Plain<T>, Plain<T>>) }
-        }
-        ReduceOp::BIT_AND => &const { integer::<L, T, U>(combine_bytes::<L, And, U>) },
-        ReduceOp::BIT_OR => &const { integer::<L, T, U>(combine_bytes::<L, Or, U>) },
-        ReduceOp::BIT_XOR => &const { integer::<L, T, U>(combine_bytes::<L, Xor, U>) },
+        ReduceOp::SUM => &const { integer::<L, T, U>(on_elements::<L, Sum, U>()) },
+        ReduceOp::PRODUCT => &const { integer::<L, T, U>(on_elements::<L, Product, U>()) },
+        ReduceOp::MIN => &const { integer::<L, T, U>(on_elements::<L, Min, T>()) },
+        ReduceOp::MAX => &const { integer::<L, T, U>(on_elements::<L, Max, T>()) },
+        ReduceOp::BIT_AND => &const { integer::<L, T, U>(on_bytes::<L, And, U>()) },
+        ReduceOp::BIT_OR => &const { integer::<L, T, U>(on_bytes::<L, Or, U>()) },
+        ReduceOp::BIT_XOR => &const { integer::<L, T, U>(on_bytes::<L, Xor, U>()) },
         _ => return None,
     })
 }
@@ -99,7 +94,9 @@ where
     })
 }
 
-const fn integer<L: Loops, T: Number, U: Pod>(combine: Combine) -> Routines
+const fn integer<L: Loops, T: Number, U: Pod>(
+    (combine, combine_twice): (Combine, CombineTwice),
+) -> Routines
 where
     Product: Operator<U>,
 {
@@ -107,6 +104,7 @@ where
         is_float: false,
         size: [size_of::<T>(); 2],
         combine: [[combine; 3]; 2],
+        combine_twice,
         convert: [[copy::<U>; 2]; 2],
         divide: [L::divide::<Plain<T>, Plain<T>>; 2],
         scale: L::apply::<Product, Plain<U>>,
@@ -126,6 +124,7 @@ where
             [L::combine::<O, N, N, N>, L::combine::<O, N, W, N>, L::combine::<O, N, W, W>],
             [L::combine::<O, W, N, N>, L::combine::<O, W, W, N>, L::combine::<O, W, W, W>],
         ],
+        combine_twice: L::combine_twice::<O, N>,
         convert: [
             [L::convert::<C, C>, L::convert::<N, W>],
             [L::convert::<W, N>, L::convert::<W, W>],
@@ -135,18 +134,23 @@ where
     }
 }
 
-/// # Safety
-/// As for [`Loops::combine`] on elements of type `T`.
-unsafe fn combine_bytes<L: Loops, O: Operator<u8>, T>(
-    target: *mut u8,
-    a: *const u8,
-    b: *const u8,
-    count: usize,
-) {
-    // SAFETY: these are the same ranges, counted in bytes.
-    unsafe {
-        L::combine::<O, Plain<u8>, Plain<u8>, Plain<u8>>(target, a, b, count * size_of::<T>())
-    }
+/// The loops that combine integers of type `T`.
+const fn on_elements<L: Loops, O: Operator<T>, T: Pod>() -> (Combine, CombineTwice) {
+    (L::combine::<O, Plain<T>, Plain<T>, Plain<T>>, L::combine_twice::<O, Plain<T>>)
+}
+
+/// The loops that combine integers of type `T` byte by byte.
+const fn on_bytes<L: Loops, O: Operator<u8>, T>() -> (Combine, CombineTwice) {
+    (
+        // SAFETY: these are the caller's ranges, counted in bytes.
+        |target, a, b, count| unsafe {
+            on_elements::<L, O, u8>().0(target, a, b, count * size_of::<T>());
+        },
+        // SAFETY: these are the caller's ranges, counted in bytes.
+        |targets, sources, count| unsafe {
+            on_elements::<L, O, u8>().1(targets, sources, count * size_of::<T>());
+        },
+    )
 }
 
 /// # Safety

@@ -11,27 +11,10 @@ use oxccl_verify::{DeviceLayout, Guarantee, validate};
 use crate::{
     CallDescription, Choice, CommTuners, NamedTuner, NominalBandwidth, PlanError, PlanTarget,
     TuningTable,
+    chunk_sizes::chunk_sizes,
     filter::NameFilter,
     third_party::{CheckCache, ThirdPartyAlgorithm},
 };
-
-/// The chunk sizes at which a call's cost is estimated. On a tie, the earlier size wins.
-///
-/// 64 KiB comes first because it suits most collectives in shared memory. 256 KiB measured 12%
-/// slower on all-to-all.
-const CHUNKS: [usize; 7] = [64 << 10, 128 << 10, 256 << 10, 512 << 10, 1 << 20, 32 << 10, 16 << 10];
-
-/// The same sizes, for ranks on a network that is slower than the default.
-///
-/// A rank that computes meanwhile may advance a call only once in a scheduler tick of 4 ms, so a
-/// chunk should fill the link for that long. At 1 Gbit/s, 64 KiB chunks then measured 68 MB/s, and
-/// 512 KiB chunks the link's full rate.
-const SLOW_NETWORK_CHUNKS: [usize; 7] =
-    [512 << 10, 1 << 20, 256 << 10, 128 << 10, 64 << 10, 32 << 10, 16 << 10];
-
-/// The same, for a large call on one host whose ranks all have workers. A smaller chunk is too
-/// little to share.
-const WORKER_CHUNKS: [usize; 2] = [512 << 10, 1 << 20];
 
 /// The latency and per-message overhead, in seconds, of a network that is slower than the default.
 /// Such a network is most likely TCP on plain Ethernet.
@@ -243,16 +226,7 @@ impl Chooser {
     ) -> Result<Vec<Choice>, PlanError> {
         let call = call.shared();
         let mut all = Vec::new();
-        let facts = &target.facts;
-        let is_slow = facts.host_count() > 1 && facts.far.bandwidth < LinkCost::NETWORK.bandwidth;
-        let is_in_memory =
-            facts.host_count() == 1 && facts.shared_memory && target.devices.is_none();
-        let is_large = call.bytes(facts.size()) >= 2 * WORKER_CHUNKS[0];
-        let usual = match is_slow {
-            true => &SLOW_NETWORK_CHUNKS[..],
-            false if is_in_memory && is_large && self.all_have_workers => &WORKER_CHUNKS,
-            false => &CHUNKS,
-        };
+        let usual = chunk_sizes(&call, target, self.all_have_workers);
         let chunks = self.chunk_bytes.as_ref().map_or(usual, std::slice::from_ref);
         for algorithm in 0..self.algorithms.len() {
             let reached =

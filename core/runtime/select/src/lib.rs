@@ -9,6 +9,7 @@ mod bandwidth;
 mod cache;
 mod choice;
 mod choose;
+mod chunk_sizes;
 mod description;
 mod filter;
 mod label;

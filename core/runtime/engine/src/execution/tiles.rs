@@ -102,6 +102,9 @@ impl Reduction<'_> {
     /// Combines the `elements`, to the first of which the `sources` point.
     fn run_part(&self, sources: &mut [Source], elements: Range<usize>) -> Result<(), StepError> {
         let Self { schedule, operator, to, divisor, .. } = *self;
+        if self.run_in_one_pass(sources, &elements) {
+            return Ok(());
+        }
         let mut tile = Tile([MaybeUninit::uninit(); _]);
         let on_stack = RawBuf::new(tile.0.as_mut_ptr().cast(), TILE_BYTES);
         let step =
@@ -121,6 +124,25 @@ impl Reduction<'_> {
             }
         }
         Ok(())
+    }
+
+    /// As [`Self::run_part`], with no tiles, if two sources go to two places through the cache.
+    /// Returns whether they do. A tile's copy would leave the link between the cores idle.
+    fn run_in_one_pass(&self, sources: &[Source], elements: &Range<usize>) -> bool {
+        let (Some(kernel), &[a, b], Some(first), &[second], None) =
+            (&self.schedule.kernel, sources, self.first, self.copies, self.divisor)
+        else {
+            return false;
+        };
+        if self.is_non_temporal || self.to.wide || a.wide || b.wide {
+            return false;
+        }
+        let (at, len) = (elements.start * self.to.width, elements.len() * self.to.width);
+        let targets = [first, second].map(|target| target.part(at, len).start());
+        // SAFETY: each source has these elements. The two targets are disjoint, and each is exactly
+        // one of the sources or overlaps none.
+        unsafe { kernel.reduce_twice(targets, [a.ptr, b.ptr], elements.len()) };
+        true
     }
 
     /// Starts to fetch the next `count` elements from peers, so that those lines cross between the

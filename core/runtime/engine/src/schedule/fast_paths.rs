@@ -30,6 +30,12 @@ pub(crate) struct FastPaths {
     pub(crate) writes_final_output: bool,
 }
 
+impl FastPaths {
+    pub(super) fn saves_a_copy(&self) -> bool {
+        self.multicast.is_some() || self.reply.is_some() || !self.fused_sends.is_empty()
+    }
+}
+
 /// Whether a call whose larger buffer has `bytes` should write its final output with non-temporal
 /// stores. In place, the output was the input a moment ago, and so is likelier to be cached.
 #[inline]

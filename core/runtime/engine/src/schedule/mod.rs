@@ -10,7 +10,7 @@ use std::{collections::HashMap, ops::Range};
 use oxccl_abi::{
     Action, BUFFERED_BYTES, Call, INLINE_BYTES, Operand, Place, Plan, Protocol, ReduceOp,
 };
-use oxccl_link::{CommInfo, LinkClass, Links, MatchInfo, RawBuf};
+use oxccl_link::{CommInfo, LinkClass, Links, MAX_SHORT_BYTES, MatchInfo, RawBuf};
 use oxccl_plan::Layout;
 use oxccl_reduce::Kernel;
 use oxccl_select::{CallDescription, Choice, Label};
@@ -170,7 +170,7 @@ pub(crate) struct Schedule {
     /// Whether there is one round and no queue is shared, so that the steps can simply run in
     /// order.
     pub(crate) is_sequential: bool,
-    /// Whether the steps are sequential, and each message is one small frame.
+    /// Whether the steps are sequential, and each message is one frame that is simply copied.
     pub(crate) is_short: bool,
     /// Whether final output is written with non-temporal stores.
     pub(crate) is_cold: bool,
@@ -372,9 +372,16 @@ impl Schedule {
     }
 
     fn has_only_short_steps(&self) -> bool {
-        let most = if self.choice.protocol == Protocol::LL { INLINE_BYTES } else { BUFFERED_BYTES };
-        let is_short = |step: &BoundStep| step.remotes().all(|it| step.count * it.width <= most);
-        self.is_sequential && self.steps.iter().all(is_short)
+        let most = match self.choice.protocol {
+            Protocol::LL => INLINE_BYTES,
+            Protocol::LL128 => BUFFERED_BYTES,
+            _ => MAX_SHORT_BYTES,
+        };
+        let is_short = |step: &BoundStep| {
+            !step.fast_paths.saves_a_copy()
+                && step.remotes().all(|it| step.count * it.width <= most)
+        };
+        self.is_sequential && !self.is_cold && self.steps.iter().all(is_short)
     }
 
     /// Whether a step writes with non-temporal stores.

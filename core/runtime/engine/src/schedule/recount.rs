@@ -92,12 +92,12 @@ impl Schedule {
             .map(|side| starts.0[side][starts.0[side].len() - 1] * call.element_size);
         self.times = 0..self.groups.of_round(rounds - 1) + 1;
         self.is_sequential = rounds == 1;
-        self.is_short = self.has_only_short_steps();
         self.is_cold = fast_paths::is_cold(
             self.buffer_bytes[INPUT].max(self.buffer_bytes[OUTPUT]),
             call,
             comm,
         );
+        self.is_short = self.has_only_short_steps();
     }
 
     /// Makes a schedule whose plan [moves whole blocks](moves_whole_blocks) take any counts.

@@ -10,6 +10,7 @@ mod doorbell;
 #[cfg(any(fuzzing, test))]
 mod fuzz;
 mod grant;
+mod multicast;
 mod numa;
 mod one_way;
 mod receive;
@@ -38,7 +39,7 @@ pub use doorbell::{ArmedDoorbell, Doorbell};
 #[cfg(any(fuzzing, test))]
 pub use fuzz::fuzz_shm_frame;
 pub use grant::{GrantedMemory, MAX_GRANTED_WRITE};
-pub use short::{ShortFrame, ShortPoll};
+pub use short::{MAX_SHORT_BYTES, ShortFrame, ShortPoll};
 pub(crate) use {grant::WRITE_WAIT, segment::Segment};
 
 /// Where a frame's payload is.

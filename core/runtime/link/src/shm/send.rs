@@ -10,10 +10,12 @@ use super::{
     segment::{SIDE_BYTES, SLICE, SLOT_PAYLOAD, SLOTS},
 };
 use crate::{
-    Completion, LinkError, LinkResources, Outgoing, RawBuf, SendPattern, cpu,
+    Completion, LinkError, LinkResources, Outgoing, RawBuf, SendPattern,
+    allocations::Allocation,
+    cpu,
     frame::{self, Header, MatchInfo, fit_granules},
     memory::{BLOCK, ByteRing},
-    pool::{Multicast, SLICES, SliceRun},
+    pool::{SLICES, SliceRun},
 };
 
 /// The smallest result that is sent zero-copy from a shared buffer in an exchange. A smaller result
@@ -150,13 +152,11 @@ impl ShmLink {
 
     /// Sends only a descriptor of the bytes, if the peer can reach them and that is faster than
     /// copying.
-    fn send_zero_copy(
+    pub(super) fn send_zero_copy(
         &mut self,
         resources: &mut LinkResources,
         outgoing: &Outgoing,
     ) -> Result<Option<usize>, LinkError> {
-        let Some(p2p) = &resources.transports.p2p else { return Ok(None) };
-        let address = outgoing.bytes.start().expose_provenance();
         // With checksums, a frame is checked whole before any of it is used, so it must fit in a
         // block.
         let len = fit_granules(
@@ -176,17 +176,17 @@ impl ShmLink {
             MIN_DIRECT_READ_BYTES
         };
         let maps = reads || !is_result || total_bytes >= min_result;
-        let (payload_kind, descriptor) = if self.access.map
-            && maps
-            && let Some(allocation) = resources.allocations.find(
-                resources.transports.allocations,
-                &p2p.name,
-                address,
-                len,
-            ) {
+        let bytes = outgoing.bytes.first(len);
+        let address = bytes.start().expose_provenance();
+        let (payload_kind, descriptor) = if maps
+            && let Some(allocation) = self.mappable_allocation(resources, bytes)
+        {
             self.traffic.mapped += len as u64;
             (payload_kind::MAPPED, ZeroCopyDesc::of(allocation, address))
-        } else if self.access.read && reads {
+        } else if self.access.read
+            && reads
+            && let Some(p2p) = &resources.transports.p2p
+        {
             self.traffic.read += len as u64;
             let handle = p2p.inner.export(address, len).into_result().map_err(LinkError::new)?;
             (payload_kind::PRIVATE, ZeroCopyDesc { offset: 0, handle: handle.0, size: len })
@@ -195,6 +195,17 @@ impl ShmLink {
         };
         self.write_descriptor(descriptor);
         Ok(Some(self.publish(resources, outgoing, payload_kind, len, None)))
+    }
+
+    /// The shared buffer that holds all the `bytes`, if there is one and the peer can map it.
+    pub(super) fn mappable_allocation<'r>(
+        &self,
+        resources: &'r mut LinkResources,
+        bytes: RawBuf,
+    ) -> Option<&'r Allocation> {
+        let p2p = resources.transports.p2p.as_ref().filter(|_| self.access.map)?;
+        let (address, all) = (bytes.start().addr(), resources.transports.allocations);
+        resources.allocations.find(all, &p2p.name, address, bytes.size())
     }
 
     /// Copies some of the bytes to a recycled buffer, or else to the pool. If they are few, or the
@@ -248,13 +259,13 @@ impl ShmLink {
     }
 
     /// How many slices the next frame should have, of a payload of `len` bytes.
-    fn slices_for(&self, resources: &LinkResources, len: usize) -> usize {
+    pub(super) fn slices_for(&self, resources: &LinkResources, len: usize) -> usize {
         // With checksums, a frame must fit in a block.
         if resources.workers().gain_on(2 * len) && !self.has_checksums { WIDE_RUN } else { 1 }
     }
 
     /// Whether the link may hold a frame of that many more `slices`, once it has freed what it can.
-    fn may_hold(&mut self, resources: &mut LinkResources, slices: usize) -> bool {
+    pub(super) fn may_hold(&mut self, resources: &mut LinkResources, slices: usize) -> bool {
         self.reclaim(resources);
         self.sender.slices + slices
             <= if slices > 1 { WIDE_SLICES_PER_LINK } else { SLICES_PER_LINK }
@@ -262,7 +273,7 @@ impl ShmLink {
 
     /// Takes that many `slices`, or else one, for a reader on another NUMA `node` or on this
     /// rank's.
-    fn take_run(
+    pub(super) fn take_run(
         &self,
         resources: &mut LinkResources,
         slices: usize,
@@ -272,65 +283,6 @@ impl ShmLink {
             |run| node.into_iter().for_each(|node| numa::prefer_node(self.mine.run(run), node));
         let pool = &mut resources.pool;
         pool.take(slices, node, place).or_else(|| pool.take(1, node, place))
-    }
-
-    /// As [`Link::send`](crate::Link::send), for bytes that other peers on this host get too. The
-    /// first link to send them copies them to the pool, and every link's frame points there.
-    ///
-    /// # Safety
-    /// As for [`Link::send`](crate::Link::send).
-    #[inline(never)]
-    pub unsafe fn send_multicast(
-        &mut self,
-        resources: &mut LinkResources,
-        outgoing: &Outgoing,
-        multicast: Multicast,
-        completion: &mut Completion,
-    ) -> Result<Option<usize>, LinkError> {
-        let Outgoing { bytes, granule, .. } = *outgoing;
-        if !self.has_room(resources)
-            || !self.may_hold(resources, self.slices_for(resources, bytes.size()))
-        {
-            return Ok(None);
-        }
-        let mut staged = resources.pool.claim(multicast);
-        if staged.is_none() && bytes.size() > BUFFERED_BYTES {
-            // The readers can all map a shared buffer, which needs no copy at all.
-            if let Some(len) = self.send_zero_copy(resources, outgoing)? {
-                completion.peer_consumed = self.ring.sent();
-                return Ok(Some(len));
-            }
-            if let Some(room) = self.stage(resources, multicast, bytes.size(), granule) {
-                // SAFETY: the room was just reserved, and the caller guarantees a valid source.
-                unsafe { resources.copy(room, bytes.first(room.size()), false) };
-                staged = resources.pool.claim(multicast);
-            }
-        }
-        let Some((run, len)) = staged else {
-            // SAFETY: the caller's guarantee is the same.
-            return unsafe { self.send(resources, outgoing, completion) };
-        };
-        self.write_descriptor::<usize>(run.first.into());
-        self.traffic.staged += len as u64;
-        self.traffic.multicast += len as u64;
-        Ok(Some(self.publish(resources, outgoing, payload_kind::POOL, len, Some(run))))
-    }
-
-    /// Reserves room in the pool for as many of a multicast's next `len` bytes as fit. The caller
-    /// must fill the room before any link sends those bytes.
-    pub fn stage(
-        &self,
-        resources: &mut LinkResources,
-        multicast: Multicast,
-        len: usize,
-        granule: usize,
-    ) -> Option<RawBuf> {
-        let slices = self.mine.has_pool().then(|| self.slices_for(resources, len))?;
-        let run = self.take_run(resources, slices, None)?;
-        let room = self.mine.run(run);
-        let len = fit_granules(len, room.size(), granule);
-        resources.pool.stage(multicast, run, len);
-        Some(room.first(len))
     }
 
     /// Reserves a buffer in which the caller itself writes the next frame, with as many of `len`
@@ -395,7 +347,7 @@ impl ShmLink {
     }
 
     #[inline(always)]
-    fn publish(
+    pub(super) fn publish(
         &mut self,
         resources: &mut LinkResources,
         outgoing: &Outgoing,

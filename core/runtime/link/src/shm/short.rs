@@ -3,8 +3,14 @@
 
 use oxccl_abi::BUFFERED_BYTES;
 
-use super::{RecycledBuf, ShmLink, payload_kind, segment::SLOT_PAYLOAD};
+use super::{
+    RecycledBuf, ShmLink, payload_kind,
+    segment::{SLICE, SLOT_PAYLOAD},
+};
 use crate::{LinkResources, MatchInfo, Outgoing, RawBuf, SendPattern, cpu, frame::Header};
+
+/// The most bytes in a short message.
+pub const MAX_SHORT_BYTES: usize = SLICE;
 
 /// How often one poll looks at the ring, so that it lasts about as long as a poll of the engine.
 const PEEKS: usize = 8;
@@ -30,7 +36,7 @@ pub struct ShortFrame {
 }
 
 impl ShmLink {
-    /// Sends all the `bytes` or none, and returns which. They must be [buffered](BUFFERED_BYTES).
+    /// Sends all the `bytes` or none, and returns which. There are at most [`MAX_SHORT_BYTES`].
     ///
     /// # Safety
     /// The bytes must be valid host memory.
@@ -42,7 +48,7 @@ impl ShmLink {
         bytes: RawBuf,
     ) -> bool {
         let len = bytes.size();
-        debug_assert!(len <= BUFFERED_BYTES);
+        debug_assert!(len <= MAX_SHORT_BYTES);
         if self.has_checksums || !self.has_room(resources) {
             return false;
         }
@@ -50,6 +56,9 @@ impl ShmLink {
             // SAFETY: the slot is free, and the caller guarantees a valid source.
             unsafe { self.ring.next_slot().payload().copy_from(bytes) };
             payload_kind::SLOT
+        } else if len > BUFFERED_BYTES {
+            // SAFETY: the caller guarantees a valid source.
+            return unsafe { self.send_slice(resources, match_info, bytes) };
         } else if self.mine.has_pool()
             && let Some(buffer) = self.recycled_bufs.take_latest(len)
             && let Some(slice) = self.recycled_slice(buffer)
@@ -68,6 +77,26 @@ impl ShmLink {
         let header = Header::new(resources.communicator, sent, match_info, payload_kind, len);
         self.publish_header(resources, &header, None);
         self.traffic.staged += len as u64;
+        true
+    }
+
+    /// As [`Self::send_short`], for more bytes than the side buffer takes in one frame.
+    #[inline(never)]
+    unsafe fn send_slice(
+        &mut self,
+        resources: &mut LinkResources,
+        match_info: MatchInfo,
+        bytes: RawBuf,
+    ) -> bool {
+        // The peer may map a shared buffer, which is faster than any copy.
+        if self.mappable_allocation(resources, bytes).is_some() {
+            return false;
+        }
+        cpu::prefetch_for_write(self.ring.next_slot());
+        let Some(room) = self.reserve_send(resources, bytes.size(), 1, false) else { return false };
+        // SAFETY: the room was just reserved, and the caller guarantees a valid source.
+        unsafe { room.copy_from(bytes) };
+        self.commit_send(resources, match_info, bytes.size());
         true
     }
 
@@ -99,6 +128,7 @@ impl ShmLink {
                 self.recycled_slice(RecycledBuf(descriptor)).and_then(|slice| slice.get(0, len))
             }
             payload_kind::SIDE => self.inbound.side().get(descriptor, len),
+            payload_kind::POOL => self.theirs.pool_from(descriptor).and_then(|it| it.get(0, len)),
             _ => None,
         };
         payload.map_or(ShortPoll::Declined, |bytes| {

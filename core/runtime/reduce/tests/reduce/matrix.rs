@@ -1,9 +1,9 @@
 //! Every type, operator and instruction set against the reference.
 
 use oxccl_abi::{DataType, ReduceOp};
-use oxccl_reduce::Isa;
+use oxccl_reduce::{Isa, Kernel};
 
-use crate::harness::{KernelCall, Random, data_types, kernels, scale};
+use crate::harness::{GuardedBytes, KernelCall, Random, data_types, kernels, scale};
 use crate::reference;
 
 const SOURCES: [usize; 10] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 17];
@@ -48,6 +48,38 @@ fn in_place_on_each_source_and_on_several() {
                 let count = if op == ReduceOp::SUM && sources <= 5 { long(data_type) } else { 79 };
                 KernelCall { in_place, ..KernelCall::new(data_type, op, sources) }
                     .check_random(count, &mut random);
+            }
+        }
+    }
+}
+
+#[test]
+fn two_targets_get_the_same_bits_as_one() {
+    let mut random = Random(7);
+    for (data_type, op) in kernels() {
+        for (count, isa) in (0..=131).flat_map(|count| Isa::available().map(move |it| (count, it)))
+        {
+            let inputs =
+                [(); 2].map(|()| Vec::from_iter((0..count).map(|_| random.element(data_type))));
+            let expected = KernelCall::new(data_type, op, 2).run(isa, &inputs, 0);
+            let mut buffers =
+                [0, 1, 0, 1].map(|it| GuardedBytes::new(data_type, &inputs[it], random.below(64)));
+            // Each target is the opposite source's buffer, or has a buffer of its own.
+            let targets = [[1, 2], [0, 3]].map(|choices| choices[random.below(2)]);
+            let pointers = buffers.each_mut().map(GuardedBytes::ptr);
+            let kernel = Kernel::with_isa(isa, data_type, op).unwrap();
+            // SAFETY: each buffer holds `count` elements, and the targets differ.
+            unsafe {
+                kernel.reduce_twice(
+                    targets.map(|it| pointers[it]),
+                    [pointers[0], pointers[1]],
+                    count,
+                )
+            };
+            for (index, buffer) in buffers.iter().enumerate() {
+                let expected =
+                    if targets.contains(&index) { &expected } else { &inputs[index % 2] };
+                assert_eq!(buffer.elements(), *expected, "{isa}, {data_type}, {op}, {targets:?}");
             }
         }
     }

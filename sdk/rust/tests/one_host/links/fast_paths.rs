@@ -1,5 +1,7 @@
 //! The fast paths through shared memory are taken, and change no result.
 
+use std::{thread, time::Duration};
+
 use oxccl::{Communicator, Custom, SharedBuffer, Sum};
 
 use crate::{
@@ -44,6 +46,43 @@ fn outputs_too_large_for_the_cache_are_right() {
         [(2, TestTransport::Both), (3, TestTransport::Both), (2, TestTransport::P2p)]
     {
         threads(&transport.config(false), size, |world| assert_huge_calls_are_right(&world));
+    }
+}
+
+/// A repeated call whose messages are one frame each runs in one pass. It must become an ordinary
+/// call where a rank is late, has no buffer to send in, or sends from a shared buffer.
+#[test]
+fn repeated_calls_of_one_frame_a_message_are_right() {
+    for size in [2, 3] {
+        threads(&TestTransport::Both.config(false), size, |world| {
+            let rank = world.rank();
+            for (block, call) in [1024, 1025, 5001, 8192, 8193]
+                .into_iter()
+                .flat_map(|it| (0..24).map(move |call| (it, call)))
+            {
+                let all = |rank| pattern(rank + call, size * block);
+                let (private, own) = (all(rank), rank * block..(rank + 1) * block);
+                let shared = SharedBuffer::from_slice(&private).unwrap();
+                let input: &[u32] = if (call + rank) % 5 == 0 { &shared } else { &private };
+                if call % 11 == rank {
+                    thread::sleep(Duration::from_millis(1));
+                }
+                let blocks =
+                    Vec::from_iter((0..size).flat_map(|from| all(from)[own.clone()].to_vec()));
+                assert!(written(size * block, |output| world.all_to_all(input, output)) == blocks);
+                let sums = summed(call..call + size, size * block);
+                assert!(
+                    written(block, |output| world.reduce_scatter(input, output, Sum)) == sums[own]
+                );
+                // The root keeps giving buffers away, until it has to send from its pool.
+                for _ in 0..4 {
+                    assert!(
+                        written(block, |output| world.broadcast(&input[..block], output, 0))
+                            == all(0)[..block]
+                    );
+                }
+            }
+        });
     }
 }
 

@@ -124,8 +124,8 @@ static void exchange(const float *source, float *target, const float *own, size_
 }
 
 /* One rank sends, through a ring of slices. With a rotating root, a short message has a reply, so
- * it goes in the slice that was just read. A long message overwrites lines that the peer read last,
- * which `memcpy` does fastest. */
+ * it goes in the slice that was just read. A long message overwrites lines that are in no near
+ * cache, which `memcpy` does fastest. */
 static void stream(bool sends, const float *source, float *target, const float *own, size_t count) {
     static uint64_t written, read;
     if (count <= INLINE)
@@ -141,7 +141,9 @@ static void stream(bool sends, const float *source, float *target, const float *
             post(NULL, 0);
         } else {
             take();
-            deliver(target, own, areas->ring[count <= SLICE ? 0 : number % RING], at, length);
+            const float *const arrived = areas->ring[count <= SLICE ? 0 : number % RING];
+            if (own || count <= SLICE) deliver(target, own, arrived, at, length);
+            else memcpy(target + at, arrived, length * sizeof *target);
             atomic_store_explicit(&theirs->consumed.number, ++read, memory_order_release);
         }
     }

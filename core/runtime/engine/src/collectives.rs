@@ -197,10 +197,11 @@ impl Collectives {
         // Turn the call into an ordinary one that has got as far.
         self.execution.args = *args;
         let started = start(&mut self.execution, &mut self.ranges, schedule, comm, links);
-        let error = started.map(|()| self.execution.skip_steps(step)).err().or(match stop {
-            ShortStop::Blocked => None,
-            ShortStop::Failed(error) => Some(CollError::Step(*error)),
-        });
+        let error =
+            started.map(|()| self.execution.skip_steps(schedule, step)).err().or(match stop {
+                ShortStop::Blocked => None,
+                ShortStop::Failed(error) => Some(CollError::Step(*error)),
+            });
         ShortRun::Started(error.map(Box::new))
     }
 

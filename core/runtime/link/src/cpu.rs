@@ -1,5 +1,5 @@
-//! Cache control: prefetches and non-temporal stores. Only x86-64 has them; elsewhere copies are
-//! plain.
+//! Cache control: prefetches, string copies and non-temporal stores. Only x86-64 has them;
+//! elsewhere copies are plain.
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::{
@@ -41,6 +41,30 @@ pub(crate) fn ticks() -> u64 {
     }
     #[cfg(not(target_arch = "x86_64"))]
     0
+}
+
+/// Copies with the string instruction, which can overwrite a whole cache line without fetching it.
+///
+/// # Safety
+/// As for [`std::ptr::copy_nonoverlapping`].
+#[inline]
+pub(crate) unsafe fn string_copy(target: *mut u8, source: *const u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the caller guarantees valid, disjoint ranges, and Rust keeps the direction flag clear.
+    unsafe {
+        asm!(
+            "rep movsb",
+            inout("rdi") target => _,
+            inout("rsi") source => _,
+            inout("rcx") len => _,
+            options(nostack, preserves_flags),
+        );
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    // SAFETY: the caller guarantees valid, disjoint ranges.
+    unsafe {
+        target.copy_from_nonoverlapping(source, len);
+    }
 }
 
 /// A guard for non-temporal copies, which write to memory without first fetching the target's

@@ -17,6 +17,7 @@ mod resources;
 
 mod comm_info;
 mod control;
+mod copy_tuner;
 mod cpu;
 mod device;
 mod error;
@@ -37,6 +38,7 @@ pub use buffer::RawBuf;
 pub use comm_info::{CommInfo, Cpus, Named, NetOptions, Network, Transports};
 pub use connect::{ConnectMsg, Connector, LinkContext};
 pub use control::*;
+pub use copy_tuner::CopyTuner;
 pub use cpu::NonTemporal;
 pub use device::DeviceRange;
 pub use error::{Exhausted, LinkError, LinkErrorKind};

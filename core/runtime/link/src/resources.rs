@@ -5,8 +5,12 @@ use std::sync::Arc;
 use oxccl_workers::Workers;
 
 use crate::{
-    NonTemporal, RawBuf, Transports, allocations::AllocationCache, device::DeviceRanges,
-    memory::BlockPool, pool::SlicePool,
+    NonTemporal, RawBuf, Transports,
+    allocations::AllocationCache,
+    copy_tuner::{CopyTuner, MIN_TUNED_BYTES},
+    device::DeviceRanges,
+    memory::BlockPool,
+    pool::SlicePool,
 };
 
 /// The bytes that one thread copies at a time, when workers share a copy.
@@ -54,19 +58,30 @@ impl LinkResources {
     }
 
     /// Copies all of `source` to the start of `target`, with the workers' help if it is large.
+    /// The `tuner` chooses the method for a copy that stays on this thread and in the cache.
     ///
     /// # Safety
     /// As for [`RawBuf::copy_with`], and the two must be the same or not overlap.
     #[inline]
-    pub unsafe fn copy(&self, target: RawBuf, source: RawBuf, is_non_temporal: bool) {
+    pub unsafe fn copy(
+        &self,
+        target: RawBuf,
+        source: RawBuf,
+        is_non_temporal: bool,
+        tuner: &mut CopyTuner,
+    ) {
         // SAFETY: the caller guarantees both ranges, and each thread has its own part of them.
         let copy = move |target: RawBuf, source| unsafe {
             target.copy_with(source, is_non_temporal.then(|| NonTemporal).as_ref());
         };
+        let are_apart = target.start().addr().abs_diff(source.start().addr()) >= source.size();
+        let is_tuned = source.size() >= MIN_TUNED_BYTES && !is_non_temporal && are_apart;
         match self.workers().gain_on(2 * source.size()) {
             true => self.workers().split(source.size(), COPIED_PIECE, &move |part| {
                 copy(target.skip(part.start), source.part(part.start, part.len()));
             }),
+            // SAFETY: the caller guarantees both ranges, which do not overlap.
+            false if is_tuned => unsafe { tuner.copy(target, source) },
             false => copy(target, source),
         }
     }

@@ -9,7 +9,7 @@ mod steps;
 mod tiles;
 
 use oxccl_abi::{Call, ROUNDS_IN_FLIGHT};
-use oxccl_link::{AlignedBuf, Completion, Link, LinkError, Links, MatchInfo, RawBuf};
+use oxccl_link::{AlignedBuf, Completion, CopyTuner, Link, LinkError, Links, MatchInfo, RawBuf};
 use oxccl_reduce::Source;
 
 use crate::{
@@ -65,6 +65,8 @@ pub(crate) struct Execution {
     /// The inputs of the reduction that is running, and the places that its result is copied to.
     sources: Vec<Source>,
     copies: Vec<RawBuf>,
+    /// For the steps that copy within this rank.
+    copy_tuner: CopyTuner,
 }
 
 // SAFETY: the pointers are those of the call, whose submitter lets any polling thread use them.
@@ -86,6 +88,7 @@ impl Execution {
             steps_at_oldest: 0,
             sources: Vec::new(),
             copies: Vec::new(),
+            copy_tuner: CopyTuner::default(),
         }
     }
 

@@ -3,8 +3,8 @@
 //! Every step is one whole frame or one local operation, in the plan's order. At the first step
 //! that cannot finish soon, the call becomes an ordinary execution that resumes at that step.
 
-use oxccl_link::{Links, RawBuf, ShmLink, ShortFrame, ShortPoll};
-use oxccl_reduce::Source;
+use oxccl_link::{LinkResources, Links, RawBuf, ShmLink, ShortFrame, ShortPoll};
+use oxccl_reduce::{Kernel, Source};
 
 use super::{Execution, StepCursor, StepError, tiles::combine};
 use crate::{
@@ -43,28 +43,30 @@ impl ShortCall<'_> {
         from: &RemoteOperand,
         count: usize,
         links: &'l mut Links,
-    ) -> Result<(&'l mut ShmLink, ShortFrame), ShortStop> {
+    ) -> Result<(&'l mut ShmLink, ShortFrame, &'l mut LinkResources), ShortStop> {
         let (link, resources) = links.get_shm(from.link).ok_or(ShortStop::Blocked)?;
         let match_info = step_match_info(from.class, self.sequence, from.step_signature);
         let mut patience = self.patience;
         loop {
             match link.poll_short(resources, match_info, count * from.width) {
-                ShortPoll::Ready(frame) => return Ok((link, frame)),
+                ShortPoll::Ready(frame) => return Ok((link, frame, resources)),
                 ShortPoll::Empty if patience > 0 => patience -= 1,
                 ShortPoll::Empty | ShortPoll::Declined => return Err(ShortStop::Blocked),
             }
         }
     }
 
+    /// Returns how many steps it has done, from the step at `index`.
+    ///
     /// Work before a wait overlaps with the message's way between the cores, and work after the
     /// wait does not. So each step first does all that needs no message.
     #[inline(always)]
     fn run_step(
         self,
-        step: &BoundStep,
+        (index, step): (usize, &BoundStep),
         sources: &mut Vec<Source>,
         links: &mut Links,
-    ) -> Result<(), ShortStop> {
+    ) -> Result<usize, ShortStop> {
         let count = step.count;
         match &step.kind {
             StepKind::Send { from, to } => {
@@ -73,11 +75,11 @@ impl ShortCall<'_> {
                 // SAFETY: the range is in the call's buffers.
                 let is_sent =
                     unsafe { link.send_short(resources, match_info, self.range(from, count)) };
-                return is_sent.then_some(()).ok_or(ShortStop::Blocked);
+                return is_sent.then_some(1).ok_or(ShortStop::Blocked);
             }
             StepKind::Receive { from, to } => {
                 let target = self.range(to, count);
-                let (link, frame) = self.await_message(from, count, links)?;
+                let (link, frame, _) = self.await_message(from, count, links)?;
                 // SAFETY: the target is in the call's buffers, and the message is not yet consumed.
                 unsafe { target.copy_from(frame.bytes) };
                 link.consume_short(frame);
@@ -92,19 +94,52 @@ impl ShortCall<'_> {
                 let ([Local(own), Remote(from)] | [Remote(from), Local(own)], Some(kernel), None) =
                     (&inputs[..], &self.schedule.kernel, divisor)
                 else {
-                    return self.reduce_any(inputs, (to, *divisor), count, sources, links);
+                    return self
+                        .reduce_any(inputs, (to, *divisor), count, sources, links)
+                        .map(|()| 1);
                 };
                 // Built-in operators commute, so the order of the two sources does not matter.
                 let (target, terms) = (self.range(to, count), self.range(own, count));
+                if step.fast_paths.returns_result
+                    && self.reduce_and_return(index, (kernel, from), [target, terms], links)?
+                {
+                    return Ok(2);
+                }
                 let pair = kernel.prepare_pair(to.wide, [own.wide, from.wide]);
-                let (link, frame) = self.await_message(from, count, links)?;
+                let (link, frame, _) = self.await_message(from, count, links)?;
                 // SAFETY: all three have `count` elements, the message is not yet consumed, and a
                 // valid plan has the target and the terms the same or disjoint.
                 unsafe { pair.run(target.start(), [terms.start(), frame.bytes.start()], count) };
                 link.consume_short(frame);
             }
         }
-        Ok(())
+        Ok(1)
+    }
+
+    /// Does the reduction at `index` and the send after it, by writing the result over the message
+    /// too, and sending that back. Returns false if the message cannot be sent back.
+    #[inline(never)]
+    fn reduce_and_return(
+        self,
+        index: usize,
+        (kernel, from): (&Kernel, &RemoteOperand),
+        [target, terms]: [RawBuf; 2],
+        links: &mut Links,
+    ) -> Result<bool, ShortStop> {
+        let send = &self.schedule.steps[index + 1];
+        let to = send.remotes().next().expect("a send has a peer");
+        let match_info = step_match_info(to.class, self.sequence, to.step_signature);
+        let (link, frame, resources) = self.await_message(from, send.count, links)?;
+        let Some(message) = link.returnable(resources, frame).map(RawBuf::start) else {
+            return Ok(false);
+        };
+        // SAFETY: all three have the step's elements, this rank holds the message's buffer, and a
+        // valid plan has the target and the terms the same or disjoint.
+        unsafe {
+            kernel.reduce_twice([message, target.start()], [terms.start(), message], send.count)
+        };
+        link.return_short(resources, match_info, frame);
+        Ok(true)
     }
 
     /// A reduction with any inputs and operator.
@@ -132,7 +167,7 @@ impl ShortCall<'_> {
             .map_err(|error| ShortStop::Failed(Box::new(error)))?;
         for input in inputs {
             if let BoundOperand::Remote(from) = input {
-                let Ok((link, frame)) = self.await_message(from, count, links) else {
+                let Ok((link, frame, _)) = self.await_message(from, count, links) else {
                     unreachable!("the message has arrived")
                 };
                 link.consume_short(frame);
@@ -158,17 +193,27 @@ impl Execution {
         let scratch = if schedule.scratch_bytes > 0 { self.scratch.all() } else { RawBuf::EMPTY };
         let buffers = &[RawBuf::new(args.input, input), RawBuf::new(args.output, output), scratch];
         let call = ShortCall { schedule, args, buffers, sequence: self.sequence + 1, patience };
-        for (index, step) in schedule.steps.iter().enumerate() {
-            call.run_step(step, &mut self.sources, links).map_err(|stop| (index, stop))?;
+        let mut index = 0;
+        while let Some(step) = schedule.steps.get(index) {
+            index += call
+                .run_step((index, step), &mut self.sources, links)
+                .map_err(|stop| (index, stop))?;
         }
         self.sequence += 1;
         Ok(())
     }
 
-    /// Counts the first `steps` of a sequential call that has just started as done.
-    pub(crate) fn skip_steps(&mut self, steps: usize) {
+    /// Counts the first `steps` of a short call that has just started as done.
+    pub(crate) fn skip_steps(&mut self, schedule: &Schedule, steps: usize) {
         self.cursors[..steps].fill(StepCursor { round: 1, done: 1, offset: 0 });
         self.steps_at_oldest -= steps;
-        self.next = Some(steps);
+        if schedule.is_sequential {
+            self.next = Some(steps);
+            return;
+        }
+        for (turn, users) in self.turns.iter_mut().zip(&schedule.queues) {
+            *turn = users.iter().position(|&user| user >= steps).unwrap_or(0);
+        }
+        (steps..schedule.steps.len()).for_each(|index| self.mark_runnable(index));
     }
 }

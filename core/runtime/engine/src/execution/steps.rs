@@ -83,7 +83,14 @@ impl Execution {
                 let target = self.range(to, round, len);
                 // SAFETY: no other step touches the target in this round. A non-temporal copy is
                 // between two buffers of a call that is not in place.
-                unsafe { links.resources.copy(target, source, schedule.is_non_temporal(index)) };
+                unsafe {
+                    links.resources.copy(
+                        target,
+                        source,
+                        schedule.is_non_temporal(index),
+                        &mut self.copy_tuner,
+                    )
+                };
                 Ok(true)
             }
             StepKind::Scale { from, to } => {

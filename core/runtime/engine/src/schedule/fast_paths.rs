@@ -6,7 +6,7 @@ use std::collections::{HashMap, HashSet};
 use oxccl_abi::{BUFFERED_BYTES, Call, MIN_DIRECT_READERS, Protocol};
 use oxccl_link::{CommInfo, Links, SendPattern};
 
-use super::{BoundStep, INPUT, OUTPUT, StepKind};
+use super::{BoundOperand, BoundStep, INPUT, OUTPUT, StepKind};
 
 /// From this many bytes among the ranks of a core, output is written with non-temporal stores,
 /// since it would not stay in the cache anyway. At 4 MiB it does stay, and those stores measured
@@ -26,13 +26,17 @@ pub(crate) struct FastPaths {
     /// For a reduction, the steps that send its result. The reduction may write straight into their
     /// frames, which saves a pass over the result.
     pub(crate) fused_sends: Box<[usize]>,
+    /// Whether the step reduces one message into local terms, and only the next step sends the
+    /// result, back to that message's sender. No operand is wide.
+    pub(crate) returns_result: bool,
     /// Whether the step writes output that no later step reads, so that it need not be cached.
     pub(crate) writes_final_output: bool,
 }
 
 impl FastPaths {
-    pub(super) fn saves_a_copy(&self) -> bool {
-        self.multicast.is_some() || self.reply.is_some() || !self.fused_sends.is_empty()
+    /// Whether the step has a fast path that a short call would not take.
+    pub(super) fn needs_ordinary_call(&self) -> bool {
+        self.multicast.is_some() || !self.fused_sends.is_empty() && !self.returns_result
     }
 }
 
@@ -72,6 +76,8 @@ pub(super) fn find(
             StepKind::Copy { from, to } => to.buffer == OUTPUT && from.buffer != OUTPUT,
             StepKind::Send { .. } | StepKind::Scale { .. } => false,
         };
+        steps[index].fast_paths.returns_result =
+            *fused_sends == [index + 1] && returns_result(step, &steps[index + 1]);
         steps[index].fast_paths.fused_sends = fused_sends;
         steps[index].fast_paths.writes_final_output = is_alone && fills_output;
     }
@@ -155,4 +161,18 @@ fn can_fuse(step: &BoundStep, later: &BoundStep) -> bool {
         && (step.count, step.lag) == (later.count, later.lag)
         && later.after.len() == 1
         && step.count * to.width > BUFFERED_BYTES
+}
+
+/// Whether the fused send `later` goes to the peer that gave `step` its only message.
+fn returns_result(step: &BoundStep, later: &BoundStep) -> bool {
+    use BoundOperand::{Local, Remote};
+    let (StepKind::Reduce { inputs, .. }, StepKind::Send { to, .. }) = (&step.kind, &later.kind)
+    else {
+        return false;
+    };
+    matches!(
+        &inputs[..],
+        [Local(own), Remote(from)] | [Remote(from), Local(own)]
+            if from.link == to.link && !(own.wide || from.wide || to.wide)
+    )
 }

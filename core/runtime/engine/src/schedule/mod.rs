@@ -170,7 +170,7 @@ pub(crate) struct Schedule {
     /// Whether there is one round and no queue is shared, so that the steps can simply run in
     /// order.
     pub(crate) is_sequential: bool,
-    /// Whether the steps are sequential, and each message is one frame that is simply copied.
+    /// Whether there is one round, and each message is one frame that goes to one peer.
     pub(crate) is_short: bool,
     /// Whether final output is written with non-temporal stores.
     pub(crate) is_cold: bool,
@@ -378,10 +378,11 @@ impl Schedule {
             _ => MAX_SHORT_BYTES,
         };
         let is_short = |step: &BoundStep| {
-            !step.fast_paths.saves_a_copy()
+            (step.rounds, step.lag) == (1, self.times.start)
+                && !step.fast_paths.needs_ordinary_call()
                 && step.remotes().all(|it| step.count * it.width <= most)
         };
-        self.is_sequential && !self.is_cold && self.steps.iter().all(is_short)
+        !self.is_cold && self.steps.iter().all(is_short)
     }
 
     /// Whether a step writes with non-temporal stores.

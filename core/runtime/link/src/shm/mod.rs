@@ -5,7 +5,6 @@
 //! or still in the sender's own buffer (zero-copy). `send.rs` chooses among those. With a `grant`,
 //! the sender writes the payload straight into the receiver's buffer.
 
-mod copy_tuner;
 mod doorbell;
 #[cfg(any(fuzzing, test))]
 mod fuzz;

@@ -35,8 +35,9 @@ impl ShmLink {
                 return Ok(Some(len));
             }
             if let Some(room) = self.stage(resources, multicast, bytes.size(), granule) {
+                let tuner = &mut self.sender.pool_tuner;
                 // SAFETY: the room was just reserved, and the caller guarantees a valid source.
-                unsafe { resources.copy(room, bytes.first(room.size()), false) };
+                unsafe { resources.copy(room, bytes.first(room.size()), false, tuner) };
                 staged = resources.pool.claim(multicast);
             }
         }

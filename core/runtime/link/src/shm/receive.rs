@@ -5,7 +5,7 @@ use oxccl_os::check_memory;
 
 use super::{RecycledBuf, ShmLink, ZeroCopyDesc, payload_kind, segment::SLOT_PAYLOAD};
 use crate::{
-    AlignedBuf, FrameInfo, LinkError, LinkResources, RawBuf,
+    AlignedBuf, CopyTuner, FrameInfo, LinkError, LinkResources, RawBuf,
     frame::{self, Header, MatchInfo},
     memory::{BLOCK, check_mapping},
 };
@@ -42,6 +42,7 @@ pub(super) struct Receiver {
     recycled: Option<(RecycledBuf, usize)>,
     /// Most recently used last.
     mappings: Vec<(Handle, RegionBox)>,
+    tuner: CopyTuner,
 }
 
 impl Receiver {
@@ -290,7 +291,9 @@ impl ShmLink {
         } else if readable.start() != target.start() {
             // SAFETY: the caller guarantees a valid target, and `peek` checked that the payload
             // lies in mapped memory.
-            unsafe { resources.copy(target, readable.first(len), NON_TEMPORAL) };
+            unsafe {
+                resources.copy(target, readable.first(len), NON_TEMPORAL, &mut self.receiver.tuner)
+            };
         }
         self.consume(resources, len)?;
         Ok(len)

@@ -3,14 +3,12 @@
 use oxccl_abi::{BUFFERED_BYTES, MIN_DIRECT_READ_BYTES, Protocol};
 
 use super::{
-    RecycledBuf, ShmLink, ZeroCopyDesc,
-    copy_tuner::CopyTuner,
-    numa, payload_kind,
+    RecycledBuf, ShmLink, ZeroCopyDesc, numa, payload_kind,
     recycled::MAX_RECYCLED,
     segment::{SIDE_BYTES, SLICE, SLOT_PAYLOAD, SLOTS},
 };
 use crate::{
-    Completion, LinkError, LinkResources, Outgoing, RawBuf, SendPattern,
+    Completion, CopyTuner, LinkError, LinkResources, Outgoing, RawBuf, SendPattern,
     allocations::Allocation,
     cpu,
     frame::{self, Header, MatchInfo, fit_granules},
@@ -45,7 +43,11 @@ pub(super) struct Sender {
     /// The slices of this rank's pool that it has dedicated to the link as recycled buffers.
     dedicated: Vec<SliceRun>,
     slot_resources: [SlotResources; SLOTS],
-    tuner: CopyTuner,
+    /// For copies to recycled buffers, to slices that go one way, and to any other slices. Their
+    /// targets are in different caches.
+    recycled_tuner: CopyTuner,
+    one_way_tuner: CopyTuner,
+    pub(super) pool_tuner: CopyTuner,
 }
 
 impl Sender {
@@ -55,7 +57,9 @@ impl Sender {
             slices: 0,
             dedicated: Vec::with_capacity(MAX_RECYCLED),
             slot_resources: [SlotResources::default(); SLOTS],
-            tuner: CopyTuner::default(),
+            recycled_tuner: CopyTuner::default(),
+            one_way_tuner: CopyTuner::bypassing_cache(),
+            pool_tuner: CopyTuner::default(),
         }
     }
 }
@@ -246,13 +250,13 @@ impl ShmLink {
         };
         let len = fit_granules(len, room.size(), granule);
         let source = outgoing.bytes.first(len);
+        let tuner = match outgoing.pattern {
+            _ if recycled.is_some() => &mut self.sender.recycled_tuner,
+            SendPattern::OneWay => &mut self.sender.one_way_tuner,
+            _ => &mut self.sender.pool_tuner,
+        };
         // SAFETY: the room was just reserved, and the caller guarantees a valid source.
-        unsafe {
-            match run.is_some_and(|run| run.len == 1) && outgoing.pattern == SendPattern::OneWay {
-                true => self.sender.tuner.copy(room, source),
-                false => resources.copy(room, source, false),
-            }
-        }
+        unsafe { resources.copy(room, source, false, tuner) };
         self.write_descriptor::<usize>(descriptor);
         self.traffic.staged += len as u64;
         Some(self.publish(resources, outgoing, payload_kind, len, run))

@@ -136,6 +136,31 @@ impl ShmLink {
         })
     }
 
+    /// The bytes of the `frame` that has just arrived, if they may be overwritten and then
+    /// [sent back](Self::return_short).
+    #[inline]
+    pub fn returnable(
+        &mut self,
+        resources: &mut LinkResources,
+        frame: ShortFrame,
+    ) -> Option<RawBuf> {
+        let is_recycled = frame.payload_kind == payload_kind::RECYCLED && !self.has_checksums;
+        (is_recycled && self.has_room(resources)).then_some(frame.bytes)
+    }
+
+    /// Consumes a [returnable](Self::returnable) `frame`, and sends its bytes as they are now.
+    #[inline]
+    pub fn return_short(
+        &mut self,
+        resources: &mut LinkResources,
+        match_info: MatchInfo,
+        frame: ShortFrame,
+    ) {
+        self.write_descriptor::<usize>(RecycledBuf(frame.descriptor).to_peer_index().0);
+        self.commit_send(resources, match_info, frame.bytes.size());
+        self.release_slot(false);
+    }
+
     /// Consumes the `frame` that [`Self::poll_short`] has just found ready on this link.
     #[inline(always)]
     pub fn consume_short(&mut self, frame: ShortFrame) {

@@ -53,10 +53,12 @@ fn outputs_too_large_for_the_cache_are_right() {
 /// call where a rank is late, has no buffer to send in, or sends from a shared buffer.
 #[test]
 fn repeated_calls_of_one_frame_a_message_are_right() {
-    for size in [2, 3] {
-        threads(&TestTransport::Both.config(false), size, |world| {
+    for (size, algorithms) in
+        [(2, "direct,twoshot"), (2, "ring"), (3, "direct,twoshot"), (4, "halving,direct")]
+    {
+        threads(&TestTransport::Both.config(false).set("ALGO", algorithms), size, |world| {
             let rank = world.rank();
-            for (block, call) in [1024, 1025, 5001, 8192, 8193]
+            for (block, call) in [3, 1024, 1025, 5001, 8192, 8193]
                 .into_iter()
                 .flat_map(|it| (0..24).map(move |call| (it, call)))
             {
@@ -73,6 +75,9 @@ fn repeated_calls_of_one_frame_a_message_are_right() {
                 let sums = summed(call..call + size, size * block);
                 assert!(
                     written(block, |output| world.reduce_scatter(input, output, Sum)) == sums[own]
+                );
+                assert!(
+                    written(size * block, |output| world.all_reduce(input, output, Sum)) == sums
                 );
                 // The root keeps giving buffers away, until it has to send from its pool.
                 for _ in 0..4 {

@@ -199,7 +199,7 @@ impl RankBench<'_> {
         for first in (0..calls).step_by(batch) {
             // A rank that is done must not take a core, or the memory bus, from one that is timed.
             self.world.barrier()?;
-            self.fill(first);
+            self.input.fill((1 + first % 16) as f32);
             self.world.barrier()?;
             let start = Instant::now();
             for _ in 0..batch {

@@ -33,18 +33,27 @@ pub fn has_in_place_layout(
     input: *const u8,
     output: *mut u8,
 ) -> bool {
-    let own_block = |start: *const u8, shape: Shape, counts: &[usize]| {
-        let before = match shape {
-            Shape::BlockPerRank if call.collective.is_uneven() => counts[..rank].iter().sum(),
-            Shape::BlockPerRank => rank * call.count,
-            Shape::OneBlock | Shape::Unused => 0,
-        };
-        start.wrapping_add(before * call.element_size)
-    };
-    own_block(input, call.input_shape(rank), call.input_counts())
-        == own_block(output, call.output_shape(rank), call.output_counts())
+    input.wrapping_add(own_block_offset(call, rank, call.input_shape(rank), call.input_counts()))
+        == output.wrapping_add(own_block_offset(
+            call,
+            rank,
+            call.output_shape(rank),
+            call.output_counts(),
+        ))
         && (call.collective.even() != Collective::ALL_TO_ALL
             || call.input_counts() == call.output_counts())
+}
+
+/// The bytes before the block of `rank`, in a buffer of that `shape`. Inlining keeps the call in
+/// registers.
+#[inline(always)]
+fn own_block_offset(call: &Call<'_>, rank: usize, shape: Shape, counts: &[usize]) -> usize {
+    let before = match shape {
+        Shape::BlockPerRank if call.collective.is_uneven() => counts[..rank].iter().sum(),
+        Shape::BlockPerRank => rank * call.count,
+        Shape::OneBlock | Shape::Unused => 0,
+    };
+    before * call.element_size
 }
 
 /// A collective call with its buffers. Every lifetime in it is erased: see

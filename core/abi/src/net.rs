@@ -218,6 +218,11 @@ pub trait Connection: Send {
     fn run_timers(&mut self) -> Outcome<ROption<u64>> {
         Outcome::ROk(ROption::RNone)
     }
+
+    /// The bytes that have arrived so far, counting parts of messages, or always 0.
+    fn bytes_received(&mut self) -> Outcome<u64> {
+        Outcome::ROk(0)
+    }
 }
 
 /// A [`Connection`] from any plugin.

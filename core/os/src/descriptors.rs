@@ -21,22 +21,18 @@ pub fn raise_descriptor_limit(wanted: u64) -> bool {
     raised > soft && setrlimit(Resource::Nofile, Rlimit { current: Some(raised), maximum }).is_ok()
 }
 
-fn make_room_below(number: u64) {
-    if getrlimit(Resource::Nofile).current.is_some_and(|soft| soft < number + SPARE) {
-        raise_descriptor_limit(number + SPARE);
-    }
-}
-
 /// Raises the soft limit if the descriptor that was just `opened` is near it. The kernel gives out
 /// the lowest free number, so that many descriptors are in use.
 pub fn keep_descriptors_spare(opened: RawFd) {
-    make_room_below(opened as u64);
+    if getrlimit(Resource::Nofile).current.is_some_and(|soft| soft < opened as u64 + SPARE) {
+        raise_descriptor_limit(opened as u64 + SPARE);
+    }
 }
 
 /// Raises the soft limit if `count` more descriptors would come near it.
 pub fn reserve_descriptors(count: usize) {
     match eventfd(0, EventfdFlags::CLOEXEC) {
-        Ok(next) => make_room_below(next.as_raw_fd() as u64 + count as u64),
+        Ok(next) => keep_descriptors_spare(next.as_raw_fd().saturating_add_unsigned(count as u32)),
         Err(rustix::io::Errno::MFILE) => _ = raise_descriptor_limit(count as u64),
         Err(_) => {}
     }

@@ -171,6 +171,13 @@ pub unsafe trait Connection: Send {
     fn run_timers(&mut self) -> Result<Option<Duration>> {
         Ok(None)
     }
+
+    /// The bytes that have arrived so far, counting parts of messages. While this rises, the runtime
+    /// takes the connection for slow, and not for dead. A connection that always returns 0 must
+    /// deliver a whole message every 2 s.
+    fn bytes_received(&mut self) -> u64 {
+        0
+    }
 }
 
 /// A message to send. The connection may use the memory until it returns the buffer or is dropped.

@@ -57,6 +57,7 @@ pub struct StreamConnection<S> {
     ahead: Vec<u8>,
     /// The bytes of `ahead` that were read and are not yet delivered.
     unread: Range<usize>,
+    bytes_received: u64,
 }
 
 /// The bytes that a read or write transferred, or `None` if it would have blocked.
@@ -80,6 +81,7 @@ impl<S: Stream> StreamConnection<S> {
             missing: None,
             ahead: Vec::new(),
             unread: 0..0,
+            bytes_received: 0,
         }
     }
 
@@ -152,10 +154,10 @@ unsafe impl<S: Stream> Connection for StreamConnection<S> {
             } else {
                 self.ahead.copy_within(self.unread.clone(), 0);
                 self.unread = 0..self.unread.len();
-                match moved(self.stream.read(&mut self.ahead[self.unread.end..]))? {
-                    Some(bytes) => self.unread.end += bytes,
-                    None => return Ok(None),
-                }
+                let read = self.stream.read(&mut self.ahead[self.unread.end..]);
+                let Some(bytes) = moved(read)? else { return Ok(None) };
+                self.unread.end += bytes;
+                self.bytes_received += bytes as u64;
             }
         }
 
@@ -170,6 +172,7 @@ unsafe impl<S: Stream> Connection for StreamConnection<S> {
             let mut slices =
                 [IoSliceMut::new(&mut room[missing.clone()]), IoSliceMut::new(&mut self.ahead)];
             let bytes = moved(self.stream.read_vectored(&mut slices))?.unwrap_or(0);
+            self.bytes_received += bytes as u64;
             self.unread = 0..bytes.saturating_sub(missing.len());
             missing.start += bytes.min(missing.len());
         }
@@ -183,6 +186,10 @@ unsafe impl<S: Stream> Connection for StreamConnection<S> {
 
     fn run_timers(&mut self) -> Result<Option<Duration>> {
         Ok(self.stream.run_timers()?)
+    }
+
+    fn bytes_received(&mut self) -> u64 {
+        self.bytes_received
     }
 }
 

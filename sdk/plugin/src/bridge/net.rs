@@ -135,4 +135,8 @@ impl abi::Connection for PanicGuard<Box<dyn Connection>> {
         let nanoseconds = |time: Duration| time.as_nanos().try_into().unwrap_or(u64::MAX);
         self.with_mut(|connection| Ok(connection.run_timers()?.map(nanoseconds).into()))
     }
+
+    fn bytes_received(&mut self) -> Outcome<u64> {
+        self.with_mut(|connection| Ok(connection.bytes_received()))
+    }
 }

@@ -134,8 +134,8 @@ impl Engine {
 
     /// As [`Self::submit_collective`], for a caller that will wait. If the engine has nothing else
     /// to do, and the call is short and like an earlier one, it runs at once, until `patience`
-    /// polls have found nothing. Returns true if the call is complete and has left no work.
-    /// Otherwise [`Self::unfinished_collective`] names it.
+    /// polls for one message have found nothing. Returns true if the call is complete and has left
+    /// no work. Otherwise [`Self::unfinished_collective`] names it.
     ///
     /// # Safety
     /// As for [`Self::submit_collective`].

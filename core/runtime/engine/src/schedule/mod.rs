@@ -170,7 +170,8 @@ pub(crate) struct Schedule {
     /// Whether there is one round and no queue is shared, so that the steps can simply run in
     /// order.
     pub(crate) is_sequential: bool,
-    /// Whether there is one round, and each message is one frame that goes to one peer.
+    /// Whether the steps can run in order with no record of progress: there is one round, each
+    /// message is one frame, and no step needs a fast path of an ordinary call.
     pub(crate) is_short: bool,
     /// Whether final output is written with non-temporal stores.
     pub(crate) is_cold: bool,

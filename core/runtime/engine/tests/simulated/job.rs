@@ -85,6 +85,8 @@ pub(crate) struct Scenario {
     pub(crate) timeout: Option<Duration>,
     /// Whether a script breaks the network for good.
     pub(crate) expects_link_failure: bool,
+    /// While nothing moves, how often the clock's step doubles in one turn for each rank.
+    pub(crate) idle_doublings: usize,
 }
 
 impl Scenario {
@@ -118,6 +120,7 @@ impl Scenario {
             // With no timeout, a wait that nothing else would end shows as a hang.
             timeout: None,
             expects_link_failure: false,
+            idle_doublings: 1,
             rng,
         };
         if net_options.encrypt == Some(true) {
@@ -335,7 +338,8 @@ impl SimJob {
             }
             // The longer nothing moves, the faster time passes.
             idle = if moved { 0 } else { idle + 1 };
-            self.world.lock().now += Duration::from_micros(10 << (idle / size).min(10));
+            let doublings = idle * self.scenario.idle_doublings / size;
+            self.world.lock().now += Duration::from_micros(10 << doublings.min(10));
         }
         self.ranks.iter().find_map(|rank| rank.failure.clone())
     }

@@ -44,7 +44,10 @@ fn assert_every_seed_ends_well(scenario: fn(u64) -> Scenario) {
     let mut broken = Vec::new();
     let mut endings = std::collections::BTreeMap::new();
     for seed in seeds() {
-        match panic::catch_unwind(|| SimJob::new(scenario(seed)).run()) {
+        // A faster clock halves the turns, and makes ranks seem to be scheduled later.
+        let idle_doublings = if seed % 8 == 0 { 1 } else { 4 };
+        let run = || SimJob::new(Scenario { idle_doublings, ..scenario(seed) }).run();
+        match panic::catch_unwind(run) {
             Ok(report) => *endings.entry(report.ending).or_insert(0) += 1,
             Err(_) => {
                 println!("seed {seed} failed; OXCCL_TEST_SEEDS={seed}..{} repeats it", seed + 1);

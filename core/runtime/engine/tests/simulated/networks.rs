@@ -63,6 +63,22 @@ fn an_outage_of_30_seconds_on_every_path_is_ridden_out() {
 }
 
 #[test]
+fn a_link_that_takes_a_minute_for_a_frame_keeps_its_connections() {
+    for seed in 0..4 {
+        let job = job(seed, 2, (1, 1 << 16), |scenario| {
+            scenario.algorithm = Some(("oneshot", 1 << 20));
+            scenario.net_options.encrypt = Some(scenario.rng.bool());
+        });
+        let world = job.world.clone();
+        world.lock().latency = Duration::from_millis(100);
+        world.lock().capacity = Some(200);
+        let report = job.run();
+        assert!(report.ending == "succeeded" && report.lasted > 60 * SECOND, "{report:?}");
+        assert_eq!(world.lock().events, []);
+    }
+}
+
+#[test]
 fn an_outage_that_does_not_end_fails_the_call_and_names_both_adapters() {
     let report = job(0, 2, (6, 50_000), |scenario| scenario.expects_link_failure = true)
         .run_with(outage(2, Health::Reset, Duration::from_secs(9999)));

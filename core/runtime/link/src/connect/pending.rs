@@ -78,8 +78,12 @@ pub(super) struct AuthExchange {
 }
 
 impl AuthExchange {
-    /// Sends `proof`, or receives the peer's and compares the two. Returns true when that is done.
-    fn advance(&mut self, proof: blake3::Hash, direction: Direction) -> NetResult<bool> {
+    /// Sends the `proof`, or receives the peer's and compares the two. Returns true when that is done.
+    fn advance(
+        &mut self,
+        proof: impl Fn(Direction) -> blake3::Hash,
+        direction: Direction,
+    ) -> NetResult<bool> {
         let bytes = self.proof.all();
         if !self.is_posted {
             if !self.rail.is_ready()? {
@@ -89,7 +93,7 @@ impl AuthExchange {
             // SAFETY: `rail` is dropped before `proof`, so the bytes outlive its use of them.
             unsafe {
                 if direction == Direction::Out {
-                    bytes.write(*proof.as_bytes());
+                    bytes.write(*proof(direction).as_bytes());
                 }
                 self.rail.post(host_buffer(bytes), direction)?;
             }
@@ -100,7 +104,7 @@ impl AuthExchange {
             Direction::In => self.rail.poll_receive()?.is_some(),
         };
         // SAFETY: the transfer has completed, so nothing else uses the bytes.
-        if done && proof != unsafe { bytes.read::<[u8; blake3::OUT_LEN]>() } {
+        if done && proof(direction) != unsafe { bytes.read::<[u8; blake3::OUT_LEN]>() } {
             return Err("a connection did not know the job's secret".into());
         }
         Ok(done)
@@ -124,12 +128,10 @@ impl PendingConn {
         proof: impl Fn(Direction) -> blake3::Hash,
     ) -> NetResult<()> {
         *self = match std::mem::replace(self, Self::Failed) {
-            Self::Connecting(mut auth) => {
-                match auth.advance(proof(Direction::Out), Direction::Out)? {
-                    true => Self::Connected(auth.rail),
-                    false => Self::Connecting(auth),
-                }
-            }
+            Self::Connecting(mut auth) => match auth.advance(&proof, Direction::Out)? {
+                true => Self::Connected(auth.rail),
+                false => Self::Connecting(auth),
+            },
             Self::Listening(mut listener, mut candidates) => {
                 // Accept any number of clients. The first to send the right proof is the peer.
                 if let Some(connection) = listener.accept().into_result()?.into_option() {
@@ -138,7 +140,7 @@ impl PendingConn {
                 }
                 let mut waiting = VecDeque::new();
                 for mut candidate in candidates {
-                    match candidate.advance(proof(Direction::In), Direction::In) {
+                    match candidate.advance(&proof, Direction::In) {
                         Ok(true) => {
                             *self = Self::Connected(candidate.rail);
                             return Ok(());

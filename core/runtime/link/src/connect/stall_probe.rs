@@ -2,9 +2,9 @@
 //!
 //! While a call waits for a link on which nothing moves, this rank asks the peer for its frame
 //! counts. That makes the peer poll its own connections, which may show it an error. If the peer
-//! keeps answering that it has sent frames that have not arrived, the connections are dead, or too
-//! slow to tell from dead. If it keeps answering that it has a frame whose send has not completed
-//! here, the network has lost that completion.
+//! keeps answering that it has sent frames of which no more bytes arrive, the connections are dead.
+//! If it keeps answering that it has a frame whose send has not completed here, the network has
+//! lost that completion.
 
 use std::{
     mem,
@@ -20,7 +20,7 @@ const ASK_AFTER: Duration = Duration::from_millis(500);
 /// Each drop doubles the limit, so that a link that is only slow gets through.
 const MAX_BAD_ANSWERS: u32 = 3;
 /// The same limit if there are no other paths, and the most that doubling reaches. A link must
-/// therefore deliver a frame in about 10 s.
+/// therefore deliver something in about 10 s.
 const MAX_BAD_ANSWERS_ON_LAST_PATH: u32 = 20;
 
 /// After this many such answers in a row, errors and `oxccl status` name the link as stalled.
@@ -30,7 +30,7 @@ const BAD_ANSWERS_TO_REPORT: u32 = 2;
 pub(super) enum ProbeFinding {
     /// Nothing yet.
     Nothing,
-    /// Nothing that the peer sent is missing, so any wait is for the peer itself.
+    /// What the peer sent has arrived, or is arriving.
     Healthy,
     Stalled,
     /// The connections should be dropped. `rail` is the position of one that lags.
@@ -58,6 +58,8 @@ pub(super) struct StallProbe {
     frames_sent: u64,
     /// When a call was first seen waiting since the link last moved, or the peer last answered.
     since: Option<Instant>,
+    /// The link's count of bytes at that time.
+    bytes_received: u64,
     is_asking: bool,
     bad_answers: u32,
     stuck_answers: u32,
@@ -88,6 +90,9 @@ impl StallProbe {
         if !is_awaited || self.is_asking {
             return false;
         }
+        if self.since.is_none() {
+            self.bytes_received = link.bytes_received();
+        }
         self.is_asking = now >= *self.since.get_or_insert(now) + ASK_AFTER;
         self.is_asking
     }
@@ -111,7 +116,8 @@ impl StallProbe {
             return if is_stuck { ProbeFinding::StuckSend } else { ProbeFinding::Nothing };
         }
         self.stuck_answers = 0;
-        let Some(rail) = link.lagging_rail(peer) else {
+        let is_silent = self.bytes_received == link.bytes_received();
+        let Some(rail) = link.lagging_rail(peer).filter(|_| is_silent) else {
             self.bad_answers = 0;
             return ProbeFinding::Healthy;
         };

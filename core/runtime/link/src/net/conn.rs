@@ -66,6 +66,13 @@ impl Conn {
         }
     }
 
+    pub(super) fn bytes_received(&mut self) -> u64 {
+        match self {
+            Self::Clear(rail) => rail.bytes_received(),
+            Self::Encrypted(conn) => conn.rail.bytes_received(),
+        }
+    }
+
     pub(super) fn descriptor(&mut self, direction: Direction) -> Option<(RawFd, bool)> {
         match self {
             Self::Clear(rail) => rail.descriptor(direction),

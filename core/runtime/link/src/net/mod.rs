@@ -186,6 +186,11 @@ impl NetLink {
         self.receiver.received.wrapping_add(self.sender.acknowledged)
     }
 
+    /// A number that changes whenever part of a frame arrives, if the network can tell.
+    pub(crate) fn bytes_received(&mut self) -> u64 {
+        self.conns.as_mut().map_or(0, |conns| conns.frames(Direction::In).bytes_received())
+    }
+
     /// How many bytes the link has sent in large batches.
     pub(crate) fn bulk_bytes(&self) -> u64 {
         self.sender.bulk_bytes

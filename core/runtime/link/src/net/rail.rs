@@ -145,6 +145,11 @@ impl RailConn {
         Ok(next.map(Duration::from_nanos))
     }
 
+    /// The bytes that have arrived, if the network counts them. A poll reports any error.
+    pub(super) fn bytes_received(&mut self) -> u64 {
+        self.with(|connection| connection.bytes_received().into_result()).unwrap_or(0)
+    }
+
     /// The descriptor on which progress would show, and whether it is awaited for writing.
     pub(super) fn descriptor(&mut self, direction: Direction) -> Option<(RawFd, bool)> {
         let wake =

@@ -178,6 +178,10 @@ impl StripedConn {
             .unwrap_or(0)
     }
 
+    pub(super) fn bytes_received(&mut self) -> u64 {
+        self.rails.iter_mut().map(Conn::bytes_received).fold(0, u64::wrapping_add)
+    }
+
     /// The descriptor on which progress would show, and whether it is awaited for writing.
     pub(super) fn descriptor(&mut self, direction: Direction) -> Option<(RawFd, bool)> {
         let awaited = self.awaited(direction);

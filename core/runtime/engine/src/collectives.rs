@@ -196,7 +196,8 @@ impl Collectives {
 
         // Turn the call into an ordinary one that has got as far.
         self.execution.args = *args;
-        let started = start(&mut self.execution, &mut self.ranges, schedule, comm, links);
+        let started = start(&mut self.execution, &mut self.ranges, schedule, comm, links)
+            .map_err(CollError::Unstarted);
         let error =
             started.map(|()| self.execution.skip_steps(schedule, step)).err().or(match stop {
                 ShortStop::Blocked => None,
@@ -228,7 +229,8 @@ impl Collectives {
             let schedule = self.cache.select(&self.execution.args, (comm, &self.planner), links);
             let schedule =
                 schedule.map_err(|why| CollError::Unplanned(self.execution.args, why))?;
-            start(&mut self.execution, &mut self.ranges, schedule, comm, links)?;
+            start(&mut self.execution, &mut self.ranges, schedule, comm, links)
+                .map_err(CollError::Unstarted)?;
             let sequence = self.execution.sequence;
             record(schedule, sequence, (&mut self.history_writer, history), &self.counts, links);
             schedule
@@ -252,8 +254,8 @@ fn start(
     schedule: &Schedule,
     comm: &CommInfo,
     links: &mut Links,
-) -> Result<(), CollError> {
-    execution.start(schedule, links).map_err(CollError::Unstarted)?;
+) -> Result<(), LinkError> {
+    execution.start(schedule, links)?;
     // SAFETY: a call's buffers are valid until it completes or the engine stops, and both end the
     // ranges.
     unsafe { ranges.begin(&execution.args, schedule, comm, links) };

@@ -1,5 +1,5 @@
-/* The floor over shared memory: the fastest hand-written loops that are known, with no library and
- * no checks. Two ranks make six collectives, and more ranks make only an all-reduce. */
+/* The floor over shared memory: simple hand-written loops, with no library and no checks. Two ranks
+ * make six collectives, and more ranks make only an all-reduce. */
 
 #define _GNU_SOURCE
 #include <fcntl.h>

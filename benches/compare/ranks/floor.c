@@ -162,7 +162,8 @@ static void all_reduce_by_halves(const float *input, float *output, size_t count
                 if (phase > 0) take();
                 if (phase == 0) copy(outbound[slice], input + start, length);
                 if (phase == 1)
-                    add_twice(output + start, inbound[slice], input + start, inbound[slice], length);
+                    add_twice(output + start, inbound[slice], input + start, inbound[slice],
+                              length);
                 if (phase == 2) copy(output + start, outbound[slice], length);
                 if (phase < 2) post(NULL, 0);
             }

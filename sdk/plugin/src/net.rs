@@ -172,9 +172,9 @@ pub unsafe trait Connection: Send {
         Ok(None)
     }
 
-    /// The bytes that have arrived so far, counting parts of messages. While this rises, the runtime
-    /// takes the connection for slow, and not for dead. A connection that always returns 0 must
-    /// deliver a whole message every 2 s.
+    /// The bytes that have arrived so far, counting parts of messages. While this rises, the
+    /// runtime takes the connection for slow, and not for dead. A connection that always returns 0
+    /// must deliver a whole message every 2 s.
     fn bytes_received(&mut self) -> u64 {
         0
     }

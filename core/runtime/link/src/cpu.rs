@@ -50,7 +50,7 @@ pub(crate) fn ticks() -> u64 {
 #[inline]
 pub(crate) unsafe fn string_copy(target: *mut u8, source: *const u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: the caller guarantees valid, disjoint ranges, and Rust keeps the direction flag clear.
+    // SAFETY: the caller guarantees valid, disjoint ranges. Rust keeps the direction flag clear.
     unsafe {
         asm!(
             "rep movsb",

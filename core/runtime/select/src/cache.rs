@@ -21,8 +21,8 @@ pub trait CachedPlan {
     }
 }
 
-/// What a cache compares of a call, besides its sizes. It is two words, so that a caller can pass it
-/// in registers: a word that is read back from bytes that were just stored stalls the processor.
+/// What a cache compares of a call, besides its sizes. It is two words, so that a caller can pass
+/// it in registers: a word that is read back from bytes that were just stored stalls the processor.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct CallKey {
     kind: u64,

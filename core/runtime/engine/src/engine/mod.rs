@@ -141,8 +141,8 @@ impl Engine {
     /// As for [`Self::submit_collective`].
     #[inline(always)]
     pub unsafe fn run_collective(&mut self, args: &CollArgs, patience: usize) -> bool {
-        // SAFETY: the caller's guarantee is the same. The copy lets the caller keep the arguments in
-        // registers until here.
+        // SAFETY: the caller's guarantee is the same. The copy lets the caller keep the arguments
+        // in registers until here.
         unsafe { self.run_with_key(CallKey::new(&args.call, args.label), &{ *args }, patience) }
     }
 

@@ -78,7 +78,7 @@ pub(super) struct AuthExchange {
 }
 
 impl AuthExchange {
-    /// Sends the `proof`, or receives the peer's and compares the two. Returns true when that is done.
+    /// Sends the `proof`, or receives the peer's and compares the two. Returns true once done.
     fn advance(
         &mut self,
         proof: impl Fn(Direction) -> blake3::Hash,
